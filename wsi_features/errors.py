@@ -1,0 +1,33 @@
+"""Errors, sorted by how much they cost: the run, one unit (a slide), or one item (a patch)."""
+
+
+class WsiFeaturesError(Exception):
+    """Something a user can act on: what went wrong, and what to do about it."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause = cause
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
+
+
+class RunError(WsiFeaturesError):
+    """The run cannot start or go on."""
+
+
+class UnitError(WsiFeaturesError):
+    """One slide fails; the rest go on."""
+
+
+class ItemError(WsiFeaturesError):
+    """One patch cannot be read; it is left out and listed."""
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error as a clause of one of our sentences."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""What is kept on disk: recipes, unfinished parts and feature files."""

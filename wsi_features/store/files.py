@@ -1,0 +1,102 @@
+"""Files that are whole or absent, and fingerprints that survive a move or a copy."""
+
+import errno
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from wsi_features.errors import RunError, brief
+
+_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_UNWRITABLE = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
+_SAMPLE_BYTES = 32 << 10
+_SAMPLES = 8
+
+
+@contextmanager
+def storing(path: Path) -> Iterator[None]:
+    """Stop the run on a fault of the output's storage, since every later slide would meet it too."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _FULL:
+            remedy = "Free some space or raise the quota, then run the same command again; saved work is kept."
+        elif error.errno in _UNWRITABLE:
+            remedy = "Make the folder writable, or choose another --out."
+        elif error.errno == errno.EXDEV:
+            remedy = "Keep the whole output folder, with its .work, on one file system."
+        else:
+            raise
+        raise RunError(f"Cannot write {path}: {brief(error)}.", remedy) from error
+
+
+@contextmanager
+def publishing(path: Path, staging: Path | None = None, *, replace: bool = True) -> Iterator[BinaryIO]:
+    """Write a file under a temporary name in `staging`, and give it its real name once it is safely on disk.
+
+    Without `replace`, the first of several writers wins and the others' files are dropped.
+    """
+    staging = staging or path.parent
+    # Not mkstemp: its mode 0600 would survive the rename and lock colleagues out.
+    temporary = staging / f".{secrets.token_hex(8)}.tmp"
+    with storing(path):
+        staging.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("x+b") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if replace:
+                temporary.replace(path)
+            else:
+                _link_if_absent(temporary, path)
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def _link_if_absent(temporary: Path, path: Path) -> None:
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        pass
+    except OSError:  # SMB, exFAT and object-store mounts have no hard links
+        if not path.exists():
+            temporary.replace(path)
+
+
+def write_json(path: Path, value: Any, staging: Path | None = None, *, replace: bool = True) -> None:
+    with publishing(path, staging, replace=replace) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None if it is absent or is not JSON."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def fingerprint(path: Path, *, whole_below: int = 1 << 20) -> str:
+    """A digest of the file's size and content; of a large file, only evenly spaced samples are read."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        result = hashlib.sha256(str(size).encode())
+        if size < whole_below:
+            result.update(file.readall())
+        else:
+            for sample in range(_SAMPLES):
+                offset = (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
+                result.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return result.hexdigest()[:32]

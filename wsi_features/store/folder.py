@@ -1,0 +1,146 @@
+"""The layout of an output folder."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from wsi_features.errors import RunError
+from wsi_features.store.feature_files import read_header
+from wsi_features.store.files import digest, read_json, storing, write_json
+from wsi_features.store.recipe import Recipe
+
+RESERVED_NAMES = ("patches", "overlays", "contours", "lists", "h5_files", "pt_files", "outcomes")
+
+
+@dataclass(frozen=True)
+class EncoderFolder:
+    """One encoder's recipe, feature files and unfinished work."""
+
+    name: str
+    root: Path
+    work: Path
+
+    @property
+    def recipe_path(self) -> Path:
+        return self.root / "recipe.json"
+
+    def h5(self, unit_id: str) -> Path:
+        return self.root / "h5_files" / f"{unit_id}.h5"
+
+    def pt(self, unit_id: str) -> Path:
+        return self.root / "pt_files" / f"{unit_id}.pt"
+
+    def note(self, unit_id: str) -> Path:
+        """Says why a unit has no features. It is not under `.work`, which users may delete."""
+        return self.root / "outcomes" / f"{unit_id}.json"
+
+    def unfinished(self, unit_id: str) -> Path:
+        return self.work / unit_id
+
+    def clear_unfinished(self, unit_id: str) -> None:
+        shutil.rmtree(self.unfinished(unit_id), ignore_errors=True)
+
+    def stored_recipe(self) -> Recipe | None:
+        """The folder's recipe. If `recipe.json` is lost or damaged, the feature files still know it."""
+        if (stored := read_json(self.recipe_path)) is not None:
+            return Recipe.from_json(stored, self.recipe_path)
+        headers = map(read_header, self.root.glob("h5_files/*.h5"))
+        return next((header.recipe for header in headers if header), None)
+
+    def holds_work(self) -> bool:
+        return any(self.root.glob("h5_files/*.h5")) or any(self.work.glob("*/*.part"))
+
+    def reconcile(self, recipe: Recipe) -> Recipe:
+        """The recipe to go on with. Another than the stored one is refused, unless nothing has been made with that."""
+        stored = self.stored_recipe()
+        if stored and not recipe.differences(stored):
+            return stored
+        if stored and self.holds_work():
+            raise self._refusal(recipe, stored)
+        return recipe
+
+    def record(self, recipe: Recipe) -> None:
+        if read_json(self.recipe_path) != recipe.to_json():
+            write_json(self.recipe_path, recipe.to_json(), self.work)
+
+    def confirm(self, recipe: Recipe) -> None:
+        """Stop if a run with other options has taken the folder since this one started."""
+        stored = self.stored_recipe()
+        if stored and recipe.differences(stored):
+            raise self._refusal(recipe, stored)
+
+    def _refusal(self, recipe: Recipe, stored: Recipe) -> RunError:
+        return RunError(
+            f"{self.root} holds features made with another recipe: {'; '.join(recipe.differences(stored))}.",
+            f"Use the options recorded in {self.recipe_path}, or choose another output folder.",
+        )
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    root: Path
+
+    @property
+    def work(self) -> Path:
+        return self.root / ".work"
+
+    @property
+    def tiling_path(self) -> Path:
+        return self.root / "tiling.json"
+
+    def bag(self, unit_id: str) -> Path:
+        return self.root / "patches" / f"{unit_id}.h5"
+
+    def overlay(self, unit_id: str) -> Path:
+        return self.root / "overlays" / f"{unit_id}.jpg"
+
+    def contours(self, unit_id: str) -> Path:
+        return self.root / "contours" / f"{unit_id}.geojson"
+
+    def staging(self, unit_id: str) -> Path:
+        return self.work / "tiling" / unit_id
+
+    def clear_staging(self, unit_id: str) -> None:
+        shutil.rmtree(self.staging(unit_id), ignore_errors=True)
+
+    def encoder(self, name: str, *, flat: bool = False) -> EncoderFolder:
+        """`flat` is CLAM's layout, with the files directly under the root."""
+        return EncoderFolder(name, self.root if flat else self.root / name, self.work / "parts" / name)
+
+    def encoders(self) -> Iterator[EncoderFolder]:
+        if (flat := read_json(self.root / "recipe.json")) is not None:
+            yield self.encoder(Recipe.from_json(flat, self.root / "recipe.json").encoder, flat=True)
+        for path in sorted(self.root.glob("*/recipe.json")):
+            yield self.encoder(path.parent.name)
+
+    def record_list(self, origin: Path, rows: list[dict[str, Any]], *, partial: bool = False) -> None:
+        """Keep a copy of the list, for `status`. It replaces the copy of an earlier edition of the same file."""
+        path = self.root / "lists" / f"{digest(str(origin.resolve()))[:16]}.json"
+        stored = read_json(path) or {}
+        if partial:
+            rows = list({row["slide_id"]: row for row in [*stored.get("slides", []), *rows]}.values())
+        if stored.get("slides") != rows:
+            write_json(path, {"origin": str(origin.resolve()), "slides": rows}, self.work)
+
+    def listed(self) -> list[dict[str, Any]]:
+        """The rows of every list that was run into this folder, each slide once."""
+        paths = sorted(self.root.glob("lists/*.json"), key=lambda path: path.stat().st_mtime)
+        rows = (row for path in paths for row in (read_json(path) or {}).get("slides", []))
+        return list({row["slide_id"]: row for row in rows}.values())
+
+    def create(self) -> None:
+        with storing(self.root):
+            self.work.mkdir(parents=True, exist_ok=True)
+
+    def sweep(self) -> None:
+        """Remove small temporary files that a kill left behind."""
+        for path in [*self.work.glob(".*.tmp"), *self.work.glob("parts/*/.*.tmp")]:
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > 3600:
+                    path.unlink()

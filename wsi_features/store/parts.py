@@ -1,0 +1,129 @@
+"""Unfinished work: the rows of one unit, saved as sealed parts that a later run continues from.
+
+A part is a small HDF5 file that is written once, because one reopened for appending can be wrong after a kill.
+Its name holds the range of input positions it covers; a position in that range without a row was unreadable.
+Two workers may leave parts that overlap, so they are trimmed on reading.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from wsi_features.store.files import publishing
+
+_OPEN_PART_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class _SealedRows:
+    """Rows of a part on disk. Plain reads, not a memory map: another worker may delete the file meanwhile."""
+
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
+        breaks = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1), len(indices)]
+        with self.path.open("rb", buffering=0) as file:
+            for begin, end in pairwise(breaks):
+                file.seek(self.offset + int(indices[begin]) * rows[0].nbytes)
+                if file.readinto(rows[begin:end].data) != rows[begin:end].nbytes:
+                    raise OSError(f"{self.path} is cut short")
+        return rows
+
+
+class Rows:
+    """All rows of a unit, wherever they lie, addressed by input position."""
+
+    def __init__(self, segments: list[tuple[np.ndarray, np.ndarray | _SealedRows]]) -> None:
+        self._segments = segments
+        self.positions = np.concatenate([positions for positions, _ in segments])
+        self.row_shape = segments[0][1].shape[1:]
+        self.dtype = segments[0][1].dtype
+
+    def take(self, wanted: np.ndarray) -> np.ndarray:
+        result = np.empty((len(wanted), *self.row_shape), self.dtype)
+        for positions, rows in self._segments:
+            here = np.flatnonzero((wanted >= positions[0]) & (wanted <= positions[-1]))
+            if len(here):
+                result[here] = rows[np.searchsorted(positions, wanted[here])]
+        return result
+
+
+class Parts:
+    """The rows computed so far for positions 0 to `covered`. `key` tells this work from that for other inputs."""
+
+    def __init__(self, folder: Path, key: str) -> None:
+        self._folder = folder
+        self._key = key
+        self._sealed: list[tuple[np.ndarray, np.ndarray | _SealedRows]] = []
+        self._open: list[tuple[np.ndarray, np.ndarray]] = []
+        self._open_bytes = 0
+        self._sealed_until = self.covered = self.kept = 0
+        self._resume()
+
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray) -> None:
+        """Cover the input up to `stop`, with a row for each of the (ascending) `positions`."""
+        new = positions >= self.covered
+        if new.any():
+            self._open.append((positions[new], rows[new]))
+            self._open_bytes += rows.nbytes
+            self.kept += int(new.sum())
+        self.covered = max(self.covered, stop)
+        if self._open_bytes >= _OPEN_PART_BYTES:
+            self.seal()
+
+    def seal(self) -> None:
+        if not self._open:
+            return
+        positions, rows = self._open_rows()
+        path = self._folder / f"{self._key}.{self._sealed_until}-{self.covered}.part"
+        with publishing(path) as file, h5py.File(file, "w") as part:
+            part["positions"] = positions
+            part["features"] = rows
+            part.attrs["crc32"] = _checksum(positions, rows)
+            offset = part["features"].id.get_offset()
+        self._sealed.append((positions, _SealedRows(path, offset, rows.shape, rows.dtype)))
+        self._open, self._open_bytes, self._sealed_until = [], 0, self.covered
+
+    def rows(self) -> Rows:
+        return Rows([*self._sealed, self._open_rows()] if self._open else self._sealed)
+
+    def _open_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        positions, rows = zip(*self._open, strict=True)
+        return np.concatenate(positions), np.concatenate(rows)
+
+    def _resume(self) -> None:
+        names = (re.fullmatch(rf"{self._key}\.(\d+)-(\d+)\.part", path.name) for path in self._folder.glob("*.part"))
+        for start, stop, name in sorted((int(match[1]), int(match[2]), match[0]) for match in names if match):
+            if start <= self.covered < stop and self._adopt(self._folder / name):
+                self._sealed_until = self.covered = stop
+
+    def _adopt(self, path: Path) -> bool:
+        try:
+            with h5py.File(path, "r", locking=False) as part:
+                positions, rows = part["positions"][:], part["features"][:]
+                offset = part["features"].id.get_offset()
+                if part.attrs["crc32"] != _checksum(positions, rows):
+                    return False
+        except (OSError, KeyError, RuntimeError):
+            return False
+        skipped = int(np.searchsorted(positions, self.covered))
+        if skipped < len(positions):
+            trimmed = _SealedRows(path, offset + rows[:skipped].nbytes, rows[skipped:].shape, rows.dtype)
+            self._sealed.append((positions[skipped:], trimmed))
+            self.kept += len(positions) - skipped
+        return True
+
+
+def _checksum(positions: np.ndarray, rows: np.ndarray) -> int:
+    return zlib.crc32(rows.data, zlib.crc32(positions.data))

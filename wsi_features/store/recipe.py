@@ -1,0 +1,73 @@
+"""The recipe: everything that decides the values of the features."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from wsi_features.errors import RunError
+
+FORMAT_VERSION = 1
+_PROBE_TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A setting that is off is None, which compares equal to absent, so that a new setting leaves old folders valid."""
+
+    encoder: str
+    model: dict[str, Any]  # digests of the weights and the configuration
+    preprocessing: dict[str, Any]
+    pooling: str
+    precision: str
+    patches: dict[str, Any]  # grid and colour policy
+    stored_dtype: str = "float32"
+    # A user's own code has no version, so it is known by what it answers for a fixed picture.
+    probe: list[float] | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+
+    @classmethod
+    def from_json(cls, stored: Any, where: object) -> Recipe:
+        try:
+            if stored["format_version"] > FORMAT_VERSION:
+                raise RunError(f"{where} was written by a newer wsi-features.", "Upgrade wsi-features.")
+            return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+        except (KeyError, TypeError) as error:
+            raise RunError(
+                f"{where} is not a recipe that wsi-features wrote.", "Remove that file, or choose another --out."
+            ) from error
+
+    def differences(self, stored: Recipe) -> list[str]:
+        """Each field in which this recipe departs from the stored one, in words."""
+        new, old = (dict(_flattened(recipe.to_json() | {"probe": None})) for recipe in (self, stored))
+        changes = [
+            f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"
+            for name in old | new
+            if old.get(name) != new.get(name)
+        ]
+        if not changes and not _same_probe(self.probe or [], stored.probe or []):
+            changes.append("probe differs, which means that the encoder's code now computes other values")
+        return changes
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str) and len(value) == 64:
+        return value[:12] + "..."
+    return "not set" if value is None else str(value)
+
+
+def _same_probe(new: list[float], old: list[float]) -> bool:
+    return len(new) == len(old) and math.dist(new, old) <= _PROBE_TOLERANCE * math.hypot(*old)
