@@ -1,0 +1,128 @@
+"""Choosing the fastest way to run an encoder that still gives its values."""
+
+import io
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from wsi_features.encoders.cache import cache_folder
+from wsi_features.encoders.eager import EagerRunner
+from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.network import Network, agrees, answer_probe
+from wsi_features.encoders.preprocessing import Shape, prepared_shape
+from wsi_features.errors import RunError, brief
+from wsi_features.store.files import digest
+
+_CACHE_EDITION = 1  # raise it when a change here or in a loader alters a built model
+_BUILDERS = ("openvino", "torch", "timm", "transformers")
+
+
+class Runner(Protocol):
+    def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
+        """Start on uint8 patches of one shape. The function returned waits for their features."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    devices: Sequence[str]
+    threads: int
+    batch_size: int
+    may_compile: bool = True
+
+
+class Backend:
+    """An encoder, ready to run. A compiled model takes one input shape, so each shape gets its own runner."""
+
+    def __init__(self, blueprint: Blueprint, precision: str, hardware: Hardware, say: Callable[[str], None]) -> None:
+        self._blueprint = blueprint
+        self._precision = precision
+        self._hardware = hardware
+        self._say = say
+        self._runners: dict[Shape, Runner] = {}
+        self._eager: EagerRunner | None = None
+        self._runner(prepared_shape(blueprint.preprocessing, (blueprint.patch_size or 256,) * 2))
+
+    def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
+        height, width, _ = patches[0].shape
+        return self._runner((height, width)).submit(patches)
+
+    def _runner(self, shape: Shape) -> Runner:
+        if self._eager:
+            return self._eager
+        if shape not in self._runners:
+            compiles = self._hardware.may_compile and self._hardware.devices[0] == "cpu"
+            runner = (compiles and self._compiled_runner(shape)) or self._eager_runner(shape)
+            self._runners[shape] = runner
+            engine = "PyTorch" if self._eager else "OpenVINO"
+            self._say(f"{self._blueprint.name}: {engine} on {', '.join(self._hardware.devices)}, {self._precision}")
+        return self._runners[shape]
+
+    def _network(self, shape: Shape) -> tuple[Network, np.ndarray]:
+        network = Network(self._blueprint.build(), self._blueprint.preprocessing)
+        return network, answer_probe(network, shape, self._blueprint.name)
+
+    def _eager_runner(self, shape: Shape) -> Runner:
+        torch.set_num_threads(self._hardware.threads)
+        network, reference = self._network(shape)
+        if not _try_memory_format(network, torch.channels_last, shape, reference):
+            _try_memory_format(network, torch.contiguous_format, shape, reference)
+        self._eager = EagerRunner(network, self._hardware.devices, self._precision, self._hardware.batch_size)
+        return self._eager
+
+    def _compiled_runner(self, shape: Shape) -> Runner | None:
+        from wsi_features.encoders import compiled
+
+        if not compiled.supports(self._precision):
+            return None
+        cached = self._cache_entry(shape)
+        if cached:
+            with suppress(OSError, RuntimeError, ValueError, EOFError, compiled.Disagreement):  # absent or damaged
+                return compiled.CompiledRunner(*compiled.load(cached), self._precision, self._hardware.threads)
+        network, reference = self._network(shape)
+        try:
+            with _hushed():
+                model = compiled.convert(network, shape)
+            runner = compiled.CompiledRunner(model, reference, self._precision, self._hardware.threads)
+        except Exception as error:  # noqa: BLE001  exporting runs the model's own code
+            self._say(f"{self._blueprint.name} does not convert to OpenVINO ({brief(error)[:100]})")
+            return None
+        if cached:
+            compiled.save(cached, model, reference)
+        return runner
+
+    def _cache_entry(self, shape: Shape) -> Path | None:
+        """None for a user's own code, since no key can tell when that has changed."""
+        blueprint = self._blueprint
+        if blueprint.probe is not None:
+            return None
+        key = [blueprint.identity, blueprint.pooling, asdict(blueprint.preprocessing), shape, _CACHE_EDITION]
+        return cache_folder() / "openvino" / f"{blueprint.name}-{digest([key, *map(version, _BUILDERS)])[:16]}"
+
+
+def _try_memory_format(network: Network, layout: torch.memory_format, shape: Shape, reference: np.ndarray) -> bool:
+    """Channels-last makes convolutions faster, but breaks a model that calls `view` on them."""
+    network.to(memory_format=layout)
+    network.channels_last = layout == torch.channels_last
+    try:
+        return agrees(answer_probe(network, shape, ""), reference, 1e-3)
+    except RunError:
+        return False
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """A failed export logs pages of graph, and to us it only means that PyTorch runs the model."""
+    disabled = logging.root.manager.disable
+    logging.disable()
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)

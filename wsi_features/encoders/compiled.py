@@ -1,0 +1,92 @@
+"""Running a network with OpenVINO on the CPU: a stream per core, one patch at a time in each."""
+
+import shutil
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from wsi_features.encoders.network import Network, agrees, probe_patches
+from wsi_features.encoders.preprocessing import Shape
+
+# Importing OpenVINO sends a usage event, unless this package is absent; then it uses a silent stub.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+import openvino
+from openvino.tools.ovc import convert_impl, telemetry_stub, telemetry_utils, utils
+
+for _sender in (convert_impl, telemetry_utils, utils):  # in case the calling program imported OpenVINO before us
+    _sender.tm = telemetry_stub
+
+_HINTS = {"fp32": "f32", "bf16": "bf16"}
+_TOLERANCES = {"fp32": 1e-3, "bf16": 1e-1}
+
+
+def supports(precision: str) -> bool:
+    capabilities = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return precision in _HINTS and precision.upper() in capabilities
+
+
+class Disagreement(Exception):
+    pass
+
+
+class CompiledRunner:
+    """Raises Disagreement unless the model gives PyTorch's `reference` for the probe patches, on this very CPU."""
+
+    def __init__(self, model: Any, reference: np.ndarray, precision: str, threads: int) -> None:
+        settings = {
+            "INFERENCE_PRECISION_HINT": _HINTS[precision],  # left alone, it picks bf16 where the CPU has it
+            "NUM_STREAMS": threads,
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,  # several workers would pin themselves to the same cores
+        }
+        self._compiled = openvino.Core().compile_model(model, "CPU", settings)
+        self._local = threading.local()
+        self._pool = ThreadPoolExecutor(threads, "openvino")
+        _, height, width, _ = model.input(0).shape
+        if not agrees(self.submit(list(probe_patches((height, width))))(), reference, _TOLERANCES[precision]):
+            raise Disagreement("its output differs from PyTorch's")
+
+    def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
+        rows = [self._pool.submit(self._infer, patch) for patch in patches]
+        return lambda: np.concatenate([row.result() for row in rows])
+
+    def _infer(self, patch: np.ndarray) -> np.ndarray:
+        if not hasattr(self._local, "request"):
+            self._local.request = self._compiled.create_infer_request()
+        return self._local.request.infer(patch[None])[0]
+
+
+def convert(network: Network, shape: Shape) -> Any:
+    """By export, not tracing: a trace would silently freeze a branch that depends on the pixels."""
+    example = torch.from_numpy(probe_patches(shape)[:1])
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        model = openvino.convert_model(torch.export.export(network, (example,)))
+    model.reshape(list(example.shape))
+    return model
+
+
+def load(folder: Path) -> tuple[Any, np.ndarray]:
+    return openvino.Core().read_model(folder / "model.xml"), np.load(folder / "reference.npy")
+
+
+def save(folder: Path, model: Any, reference: np.ndarray) -> None:
+    """A cache that is full or read-only only costs time."""
+    with suppress(OSError, RuntimeError):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
+            fresh = Path(staging, "model")
+            fresh.mkdir()
+            openvino.save_model(model, fresh / "model.xml", compress_to_fp16=False)
+            np.save(fresh / "reference.npy", reference)
+            shutil.rmtree(folder, ignore_errors=True)
+            fresh.rename(folder)

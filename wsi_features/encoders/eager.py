@@ -1,0 +1,99 @@
+"""Running a network with PyTorch, on any device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from wsi_features.encoders.network import Network
+from wsi_features.errors import RunError
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_BATCH = 4  # larger ones outgrow the caches, and spend their time on page faults
+
+
+class _Autocast(nn.Module):
+    """Enters both modes inside `forward`, because DataParallel's threads inherit neither properly."""
+
+    def __init__(self, network: Network, precision: str) -> None:
+        super().__init__()
+        self.network = network
+        self.half_type = _HALF_TYPES.get(precision)
+
+    def forward(self, patches: Tensor) -> Tensor:
+        autocast = torch.autocast(patches.device.type, self.half_type) if self.half_type else nullcontext()
+        with torch.inference_mode(), autocast:
+            return self.network(patches)
+
+
+class EagerRunner:
+    """With several devices, the network is wrapped in DataParallel."""
+
+    def __init__(self, network: Network, devices: Sequence[str], precision: str, batch_size: int) -> None:
+        self._device = torch.device(devices[0])
+        self._step = min(batch_size, _CPU_BATCH) if self._device.type == "cpu" else batch_size
+        self._copy_stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._module: nn.Module = _Autocast(network, precision)
+        try:
+            self._module.to(self._device)
+        except torch.OutOfMemoryError as error:
+            raise self._no_memory() from error
+        if len(devices) > 1:
+            self._module = nn.DataParallel(self._module, [torch.device(name) for name in devices])
+
+    def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
+        if self._copy_stream is None:
+            features = self._forward(torch.from_numpy(np.stack(patches))).cpu()
+            return features.numpy
+        # Torch's allocator reuses pinned blocks, each only once its copy is over.
+        pinned = torch.empty((len(patches), *patches[0].shape), dtype=torch.uint8, pin_memory=True)
+        np.stack(patches, out=pinned.numpy())
+        with torch.cuda.device(self._device), _without_tf32():
+            features = self._forward(pinned).to("cpu", non_blocking=True)
+            copied = torch.cuda.Event()
+            copied.record()
+
+        def collect() -> np.ndarray:
+            copied.synchronize()
+            return features.numpy()
+
+        return collect
+
+    def _forward(self, batch: Tensor) -> Tensor:
+        while True:
+            try:
+                with torch.no_grad():
+                    return torch.cat([self._module(self._upload(piece)) for piece in batch.split(self._step)])
+            except torch.OutOfMemoryError as error:
+                if min(self._step, len(batch)) == 1:
+                    raise self._no_memory() from error
+                self._step = min(self._step, len(batch)) // 2
+            torch.cuda.empty_cache()  # outside the handler, whose traceback holds the tensors
+
+    def _upload(self, piece: Tensor) -> Tensor:
+        if self._copy_stream is None:
+            return piece.to(self._device)
+        with torch.cuda.stream(self._copy_stream):
+            uploaded = piece.to(self._device, non_blocking=True)
+        torch.cuda.current_stream().wait_stream(self._copy_stream)
+        uploaded.record_stream(torch.cuda.current_stream())
+        return uploaded
+
+    def _no_memory(self) -> RunError:
+        return RunError(
+            f"{self._device} has too little free memory for this model, even for one patch.",
+            "Free it, or choose another --device.",
+        )
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds fp32 convolutions to 10 bits, so fp32 would depend on the card."""
+    allowed = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = allowed

@@ -1,0 +1,41 @@
+"""The record that users write for their own model, and the one that the rest of the package works with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from wsi_features.encoders.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """A module that maps a normalised float batch (N, 3, H, W) to features (N, D), and how to feed it.
+
+    `name` names the output folder; `mpp` and `patch_size` are the grid to use when a run gives none.
+    """
+
+    module: nn.Module
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    name: str | None = None
+    mpp: float | None = None
+    patch_size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """All that is known of an encoder before its model is built, which a run with nothing to do never does."""
+
+    name: str
+    preprocessing: Preprocessing
+    pooling: str
+    identity: dict[str, Any]
+    build: Callable[[], nn.Module]
+    gpu_precision: str = "fp32"
+    mpp: float | None = None
+    patch_size: int | None = None
+    probe: list[float] | None = None  # set for a user's own code; see Recipe.probe

@@ -1,0 +1,57 @@
+"""Files from the Hugging Face hub. One that is already on disk is used without opening a connection."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from wsi_features.errors import RunError, brief
+
+
+def fetch(repo: str, names: Sequence[str]) -> Path:
+    """The first of these files that the repository has."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        for name in names:
+            if isinstance(cached := try_to_load_from_cache(repo, name), str):
+                return Path(cached)
+    except HFValidationError as error:
+        raise RunError(f"{repo!r} is neither a folder nor a hub repository.", "Write it as OWNER/MODEL.") from error
+    for name in names:
+        try:
+            return Path(hf_hub_download(repo, name))
+        except Exception as error:
+            if _status(error) != 404 or name == names[-1]:
+                raise _explained(repo, error) from error
+    raise ValueError("no file names given")
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error; the client reports most of them as "not found in the local cache"."""
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return response.status_code
+        error = error.__cause__
+    return None
+
+
+def _explained(repo: str, error: Exception) -> RunError:
+    from huggingface_hub.constants import HF_HUB_OFFLINE
+
+    page = f"https://huggingface.co/{repo}"
+    status = _status(error)
+    if status == 401:
+        why = "the hub wants a valid token (401), so the model is gated, private or misspelt"
+        remedy = f"Check {page}, then run `hf auth login` or set HF_TOKEN"
+    elif status == 403:
+        why, remedy = "access is refused (403)", f"Request access at {page} and let your token read gated repositories"
+    elif status == 404:
+        why, remedy = "the hub has no such model or file (404)", f"Check the name against {page}"
+    elif status is not None:
+        why, remedy = f"the hub answered {status}", "Try again later"
+    elif isinstance(error, OSError) and error.errno:
+        why, remedy = brief(error), "Set HF_HOME to a writable folder with room"
+    else:
+        why = "HF_HUB_OFFLINE is set and it is not in the cache" if HF_HUB_OFFLINE else "the hub cannot be reached"
+        remedy = "Download it first on a machine that has internet access and shares this HF_HOME"
+    return RunError(f"Cannot download {repo}: {why}.", f"{remedy}; or give a local checkpoint with --weights PATH.")
