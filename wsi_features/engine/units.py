@@ -1,0 +1,57 @@
+"""What the engine asks of the things it embeds."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from wsi_features.encoders.preprocessing import Picture, Preprocessing, Shape
+from wsi_features.engine.events import Outcome
+from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.parts import Rows
+from wsi_features.store.recipe import Recipe
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One encoder's side of a run."""
+
+    folder: EncoderFolder
+    recipe: Recipe
+    preprocessing: Preprocessing
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+
+class Items(Protocol):
+    """An open unit: `count` items in an order that is the same in every run."""
+
+    count: int
+    shape: Shape
+    identity: dict[str, str]  # all that decides the items and their order
+
+    def start_at(self, position: int) -> None:
+        """Each item from here on is about to be loaded once."""
+
+    def load(self, position: int) -> Picture:
+        """Called from many threads. Raises ItemError to have the item left out."""
+
+    def finish(self, target: Target, rows: Rows) -> Outcome:
+        """Publish the rows."""
+
+    def close(self) -> None: ...
+
+
+class Empty(Exception):
+    """The unit has no items, for the reason given."""
+
+
+class Unit(Protocol):
+    id: str
+    weight: int  # in proportion to the work it takes
+
+    def settled(self, target: Target) -> Outcome | None:
+        """The outcome, if a valid result is there already. Raises UnitError if one for other inputs is."""
+
+    def open(self) -> Items:
+        """Raises Empty or UnitError."""
