@@ -1,0 +1,1 @@
+"""Slides: lists, readers, tissue, tiling and bags."""

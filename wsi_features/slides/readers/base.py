@@ -1,0 +1,64 @@
+"""What every slide reader offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from wsi_features.errors import UnitError
+from wsi_features.slides.grid import Level
+
+WHITE = (255, 255, 255)
+
+
+@dataclass(frozen=True)
+class SlideInfo:
+    levels: Sequence[Level]
+    vendor: str
+    scanner: str = ""
+    mpp: tuple[float, float] | None = None  # x and y, as the file states them
+    mpp_source: str = ""
+    background: tuple[int, int, int] = WHITE
+    striped: bool = False  # stored in rows of the whole width
+
+
+class Slide(ABC):
+    """Reads are thread-safe. They give uint8 RGB, or RGBA where some pixels may be unscanned or off the slide.
+
+    Pixels that do not decode raise ItemError.
+    """
+
+    info: SlideInfo
+
+    @abstractmethod
+    def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        """A rectangle in the level's own pixels."""
+
+    def read_patch(self, level: int, x: int, y: int, size: int) -> np.ndarray:
+        """A square at a level-0 position."""
+        downsample = self.info.levels[level].downsample
+        return self.read_block(level, round(x / downsample), round(y / downsample), size, size)
+
+    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:  # noqa: B027
+        """A hint: rectangles with these corners, in the level's pixels, will each be read once."""
+
+    @abstractmethod
+    def icc_profile(self) -> bytes | None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def not_brightfield(path: Path, what: str) -> UnitError:
+    return UnitError(
+        f"{path.name} is not a brightfield RGB image: {what}.", "Leave it out of the list, or export it as 8-bit RGB."
+    )

@@ -1,0 +1,145 @@
+"""Everything that OpenSlide opens. Where decoding the stored tiles ourselves gives its very pixels, we do that."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import openslide
+import tifffile
+from tifffile import COMPRESSION
+
+from wsi_features.errors import ItemError, UnitError, brief
+from wsi_features.slides.grid import Level
+from wsi_features.slides.readers.base import WHITE, Slide, SlideInfo
+from wsi_features.slides.readers.tiff_slide import mpp_from_resolution
+from wsi_features.slides.readers.tiles import TiledLevel
+
+_CACHE_BYTES = 64 << 20
+# Not APERIO_JP2000_YCBC, where imagecodecs rounds the colour conversion differently.
+_EXACT_CODECS = {
+    COMPRESSION.NONE,
+    COMPRESSION.JPEG,
+    COMPRESSION.LZW,
+    COMPRESSION.DEFLATE,
+    COMPRESSION.ADOBE_DEFLATE,
+    COMPRESSION.ZSTD,
+    COMPRESSION.APERIO_JP2000_RGB,
+}
+_SCANNER_KEYS = ("aperio.ScanScope ID", "hamamatsu.Product", "tiff.Model", "dicom.ManufacturerModelName")
+
+
+class OpenSlideSlide(Slide):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._handle = self._open()
+        self._lock = threading.Lock()
+        self._tiff: tifffile.TiffFile | None = None
+        self._tiled: dict[int, TiledLevel | None] = {}
+        sizes, downsamples = self._handle.level_dimensions, self._handle.level_downsamples
+        self.info = _info(self._handle.properties, [Level(*a, b) for a, b in zip(sizes, downsamples, strict=True)])
+
+    def read_patch(self, level: int, x: int, y: int, size: int) -> np.ndarray:
+        downsample = self.info.levels[level].downsample
+        left, top = x / downsample, y / downsample
+        # Between pixels OpenSlide interpolates, and left of or above the slide it has rules of its own.
+        if left.is_integer() and top.is_integer() and min(x, y) >= 0:
+            return self.read_block(level, int(left), int(top), size, size)
+        return self._read_region(level, x, y, size, size)
+
+    def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        if tiled := self._tiles(level):
+            with suppress(ItemError):  # OpenSlide has the last word on a damaged tile
+                return tiled.read(left, top, width, height)
+        downsample = self.info.levels[level].downsample
+        return self._read_region(level, round(left * downsample), round(top * downsample), width, height)
+
+    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
+        if tiled := self._tiles(level):
+            tiled.expect(corners[(corners % 1 == 0).all(axis=1)].astype(np.int64), width, height)
+
+    def icc_profile(self) -> bytes | None:
+        profile = self._handle.color_profile
+        return profile.tobytes() if profile else None
+
+    def close(self) -> None:
+        self._handle.close()
+        if self._tiff:
+            self._tiff.close()
+
+    def _open(self) -> openslide.OpenSlide:
+        try:
+            handle = openslide.OpenSlide(self._path)
+        except openslide.OpenSlideError as error:
+            raise UnitError(
+                f"OpenSlide cannot open {self._path}: {brief(error)}.",
+                "If the file is damaged or incomplete, copy it again; otherwise export it as RGB OME-TIFF.",
+            ) from error
+        handle.set_cache(openslide.OpenSlideCache(_CACHE_BYTES))
+        return handle
+
+    def _read_region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
+        try:
+            image = self._handle.read_region((x, y), level, (width, height))
+        except openslide.OpenSlideError:
+            # One bad tile spoils a handle for all threads, so only a private one tells whose tile it was.
+            private = self._open()
+            try:
+                image = private.read_region((x, y), level, (width, height))
+            except openslide.OpenSlideError as error:
+                self._handle = self._open()
+                raise ItemError(f"At ({x}, {y}): {brief(error)}.") from error
+            self._handle = private
+        return np.asarray(image.convert("RGB") if image.getchannel("A").getextrema() == (255, 255) else image)
+
+    def _tiles(self, level: int) -> TiledLevel | None:
+        with self._lock:
+            if level not in self._tiled:
+                self._tiled[level] = None
+                if self.info.vendor in ("aperio", "generic-tiff"):
+                    with suppress(ValueError, IndexError, UnitError):  # tifffile is stricter than OpenSlide
+                        self._tiled[level] = self._exact_tiles(level)
+            return self._tiled[level]
+
+    def _exact_tiles(self, level: int) -> TiledLevel | None:
+        self._tiff = self._tiff or tifffile.TiffFile(self._path)
+        pages = [page for page in self._tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
+        width, height, downsample = self.info.levels[level]
+        matches = [page for page in pages if page.shape == (height, width, 3) and page.dtype == np.uint8]
+        if len(matches) != 1 or (page := matches[0]).compression not in _EXACT_CODECS:
+            return None
+        if level and self.info.vendor == "aperio" and not all(all(other.databytecounts) for other in pages):
+            return None  # OpenSlide redraws the tiles above a missing one from the level below
+        tiled = TiledLevel([page])
+        # Hold one sample to OpenSlide's pixels: from the fullest tile, where a whole-pixel position can reach it.
+        row, column = divmod(int(np.argmax(page.databytecounts)), -(-width // page.tilewidth))
+        left, top = (column * page.tilewidth, row * page.tilelength) if downsample.is_integer() else (0, 0)
+        for x, y in ((left, top), (0, 0)):
+            with suppress(ItemError):
+                reference = self._read_region(level, int(x * downsample), int(y * downsample), 64, 64)
+                return tiled if np.array_equal(tiled.read(x, y, 64, 64), reference) else None
+        return None
+
+
+def _info(properties: Mapping[str, str], levels: list[Level]) -> SlideInfo:
+    vendor = properties[openslide.PROPERTY_NAME_VENDOR]
+    mpp, source = None, ""
+    with suppress(KeyError, ValueError):
+        if "openslide.mpp-x" in properties:
+            x = properties["openslide.mpp-x"]
+            mpp = float(x), float(properties.get("openslide.mpp-y", x))
+        else:
+            resolution = float(properties["tiff.XResolution"]), float(properties["tiff.YResolution"])
+            mpp = mpp_from_resolution(resolution, properties["tiff.ResolutionUnit"])
+        from_tags = vendor == "generic-tiff" or "openslide.mpp-x" not in properties
+        source = "" if mpp is None else "TIFF resolution" if from_tags else "scanner"
+    colour = bytes.fromhex(properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "")) or WHITE
+    return SlideInfo(
+        levels=levels,
+        vendor=vendor,
+        scanner=next((properties[key] for key in _SCANNER_KEYS if key in properties), ""),
+        mpp=mpp,
+        mpp_source=source,
+        background=(colour[0], colour[1], colour[2]),
+    )

@@ -1,0 +1,65 @@
+"""PNG, JPEG and BMP: one level, decoded whole on the first read."""
+
+import threading
+import warnings
+from pathlib import Path
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from wsi_features.errors import UnitError, brief
+from wsi_features.slides.grid import Level
+from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE
+from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield
+
+
+class PictureSlide(Slide):
+    """A picture's dpi describes paper or a screen, so it is never taken for the mpp."""
+
+    def __init__(self, path: Path) -> None:
+        too_large = UnitError(f"{path.name} has more than {MAX_PIXELS_AT_ONCE:,} pixels and no tiles.", CONVERT)
+        try:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                self._image: Image.Image = Image.open(path, formats=["PNG", "JPEG", "BMP"])
+        except Image.DecompressionBombError as error:
+            raise too_large from error
+        self._path = path
+        self._lock = threading.Lock()
+        self._decoded: Image.Image | None = None
+        width, height = self._image.size
+        self.info = SlideInfo(levels=[Level(width, height, 1.0)], vendor=str(self._image.format).lower())
+        if width * height > MAX_PIXELS_AT_ONCE:
+            self.close()
+            raise too_large
+        if (mode := self._image.mode) not in ("RGB", "RGBA", "P"):
+            self.close()
+            raise not_brightfield(path, f"its colour mode is {mode}")
+
+    def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        with self._lock:
+            image = self._decoded = self._decoded or self._decode()
+        x0, y0 = min(max(left, 0), image.width), min(max(top, 0), image.height)
+        x1, y1 = max(min(left + width, image.width), x0), max(min(top + height, image.height), y0)
+        inside = image.crop((x0, y0, x1, y1))
+        if inside.size == (width, height) and inside.mode == "RGB" and not inside.has_transparency_data:
+            return np.asarray(inside)
+        canvas = Image.new("RGBA", (width, height))
+        canvas.paste(inside.convert("RGBA"), (x0 - left, y0 - top))
+        return np.asarray(canvas)
+
+    def icc_profile(self) -> bytes | None:
+        return self._image.info.get("icc_profile")
+
+    def close(self) -> None:
+        self._image.close()
+        self._decoded = None
+
+    def _decode(self) -> Image.Image:
+        try:
+            if self._image.format == "JPEG":  # Pillow would fill a damaged stretch with grey
+                return Image.fromarray(simplejpeg.decode_jpeg(self._path.read_bytes(), strict=True))
+            self._image.load()
+        except (OSError, ValueError, SyntaxError) as error:
+            raise UnitError(f"{self._path} is damaged: {brief(error)}.", "Copy the file again.") from error
+        return self._image
