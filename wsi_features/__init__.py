@@ -1,0 +1,32 @@
+"""Patch features from whole-slide images. The names in `__all__` are the whole public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from wsi_features.api import extract
+    from wsi_features.cohort.features import Features, load_features
+    from wsi_features.encoders.encoder import Encoder
+    from wsi_features.encoders.preprocessing import Preprocessing
+    from wsi_features.engine.events import Outcome
+    from wsi_features.errors import WsiFeaturesError
+
+__version__ = "0.1.0"
+__all__ = ["Encoder", "Features", "Outcome", "Preprocessing", "WsiFeaturesError", "extract", "load_features"]
+
+# Imported on first use, so that `--help` stays quick.
+_HOMES = {
+    "Encoder": "encoders.encoder",
+    "Features": "cohort.features",
+    "Outcome": "engine.events",
+    "Preprocessing": "encoders.preprocessing",
+    "WsiFeaturesError": "errors",
+    "extract": "api",
+    "load_features": "cohort.features",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,76 @@
+"""The main job, for Python programs."""
+
+import logging
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict, Unpack
+
+from wsi_features.engine.events import Event, Note, Outcome
+from wsi_features.job import DEFAULT_ENCODER, Job
+from wsi_features.launch.worker import Worker
+
+StrPath = str | os.PathLike[str]
+_log = logging.getLogger("wsi_features")
+
+
+class Options(TypedDict, total=False):
+    """The command line's options of the same names."""
+
+    id_column: str
+    limit: int
+    overwrite: bool
+    mpp: float
+    patch_size: int
+    overlap: int
+    min_tissue: float
+    transparent: Literal["background", "black"]
+    icc: bool
+    max_bad_patches: float
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    device: str
+    backend: Literal["auto", "eager"]
+    batch_size: int
+    threads: int
+    data_parallel: bool
+    checkpoint_seconds: float
+
+
+def extract(
+    csv: StrPath | None = None,
+    *,
+    slides: StrPath | None = None,
+    bags: StrPath | None = None,
+    out: StrPath = "features",
+    encoder: str | Sequence[str] = DEFAULT_ENCODER,
+    weights: StrPath | Mapping[str, StrPath] | None = None,
+    **options: Unpack[Options],
+) -> list[Outcome]:
+    """Do what `wsi-features extract` does, in this process, and return an outcome for each slide and encoder.
+
+    A slide that fails is an outcome, not an exception. WsiFeaturesError means that the run as a whole cannot go on.
+    """
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"extract() got an unexpected keyword argument {min(unknown)!r}")
+    if isinstance(weights, Mapping):
+        checkpoints = [f"{name}={os.fspath(path)}" for name, path in weights.items()]
+    else:
+        checkpoints = [] if weights is None else [os.fspath(weights)]
+    encoders = [encoder] if isinstance(encoder, str) else list(encoder)
+    job = Job.from_options(
+        csv=csv, slides=slides, bags=bags, out=out, encoders=encoders, weights=checkpoints, **options
+    )
+    outcomes: list[Outcome] = []
+    said: set[Note] = set()
+
+    def collect(event: Event) -> None:
+        if isinstance(event, Outcome):
+            outcomes.append(event)
+            if event.state == "failed":
+                _log.warning("%s failed: %s %s", event.id, event.reason, event.remedy)
+        elif isinstance(event, Note) and event not in said:
+            said.add(event)
+            _log.log(logging.WARNING if event.warning else logging.INFO, "%s", event.text)
+
+    Worker(job, collect).run(threading.Event())
+    return sorted(outcomes, key=lambda outcome: (outcome.id, outcome.encoder))

@@ -1,0 +1,67 @@
+"""CLAM's command lines, translated into our options."""
+
+import argparse
+
+from wsi_features.errors import RunError
+from wsi_features.job import MAX_PATCH_SIZE, ClamStyle
+
+_RENAMED = {
+    "csv_path": "csv",
+    "data_h5_dir": "bags",
+    "data_dir": "bags",
+    "data_slide_dir": "slides",
+    "feat_dir": "out",
+    "no_auto_skip": "overwrite",
+    "model_name": "encoders",
+}
+_STYLE = ("slide_ext", "target_patch_size", "custom_downsample")
+
+
+def add_clam_options(parser: argparse.ArgumentParser) -> None:
+    about = "With --csv_path, a command line of extract_features_fp.py or extract_features.py works unchanged."
+    add = parser.add_argument_group("CLAM's options", about).add_argument
+    add("--csv_path", metavar="FILE", help="the slide list")
+    add("--data_h5_dir", metavar="DIR", help="the parent of patches/, with bags of coordinates")
+    add("--data_dir", metavar="DIR", help="the parent of patches/, with bags of pixels")
+    add("--data_slide_dir", metavar="DIR", help="the folder of the slides")
+    add("--slide_ext", metavar="EXT", help="default: .svs")
+    add("--feat_dir", metavar="DIR", help="gets h5_files/ and pt_files/")
+    add("--model_name", metavar="NAME", nargs=1, help="as --encoder")
+    add("--no_auto_skip", action="store_true", default=None, help="as --overwrite")
+    add("--target_patch_size", metavar="N", type=int, help="default: 224; none with --data_dir or --custom_downsample")
+    add("--custom_downsample", metavar="N", type=int, help="shrink each patch by this factor")
+
+
+def with_clam_options(arguments: argparse.Namespace, options: dict[str, object]) -> dict[str, object]:
+    given = {name: value for name in (*_RENAMED, *_STYLE) if (value := getattr(arguments, name)) is not None}
+    if not given:
+        return options
+    if "csv_path" not in given:
+        raise RunError(
+            f"--{next(iter(given))} is one of CLAM's options.", "Use it with --csv_path, or see --help for ours."
+        )
+    options = dict(options)
+    for theirs in given.keys() & _RENAMED:
+        if _RENAMED[theirs] in options:
+            raise RunError(f"--{theirs} says what another of the options says.", "Give only one of them.")
+        options[_RENAMED[theirs]] = given[theirs]
+    if "bags" not in options or "out" not in options or ("data_h5_dir" in given and "slides" not in options):
+        raise RunError(
+            "This CLAM command line is incomplete.",
+            "It needs --feat_dir, and either --data_h5_dir with --data_slide_dir, or --data_dir.",
+        )
+    if isinstance(encoders := options.get("encoders"), list) and len(encoders) > 1:
+        raise RunError("CLAM's layout holds one encoder.", "For several, use --csv and --out.")
+    return {"transparent": "black", "precision": "fp32", **options, "clam": _style(arguments)}
+
+
+def _style(arguments: argparse.Namespace) -> ClamStyle:
+    extension = ".svs" if arguments.slide_ext is None else arguments.slide_ext
+    target, downsample = arguments.target_patch_size, arguments.custom_downsample
+    if (target or 0) > MAX_PATCH_SIZE:
+        raise RunError(f"--target_patch_size {target} is out of range.", f"Give at most {MAX_PATCH_SIZE}.")
+    resize = target if target and target > 0 else None
+    if downsample is None and arguments.data_dir is None:
+        return ClamStyle(extension, 224 if target is None else resize)
+    # The scripts from before April 2024: Pillow's default filter, and no resize unless asked.
+    return ClamStyle(extension, resize, "bicubic", 1 if resize else max(downsample or 1, 1))

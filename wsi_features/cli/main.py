@@ -1,0 +1,89 @@
+"""The `wsi-features` command. Nothing heavy is imported until a command has been chosen."""
+
+import argparse
+import difflib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from wsi_features import __version__
+from wsi_features.cli.clam import add_clam_options
+from wsi_features.cli.options import add_job_options
+from wsi_features.errors import WsiFeaturesError, brief
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="wsi-features",
+        description="Patch features from whole-slide images, for multiple-instance learning.",
+        epilog="Exit status: 0 all done or empty; 1 some slide failed; 2 the run cannot go on; 128+N signal N.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, module: str, about: str, usage: str | None = None) -> argparse.ArgumentParser:
+        usage = usage and f"%(prog)s {usage}"
+        child = commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False)
+        child.add_argument("--debug", action="store_true", help="show tracebacks")
+        child.set_defaults(module=module)
+        return child
+
+    cohort = "[--csv FILE] [--slides DIR] [--bags DIR] [--out DIR] [--encoder NAME]... [options]"
+    extract = command("extract", "runs", "Turn slides into feature bags; run it again to resume.", cohort)
+    add_job_options(extract)
+    add_clam_options(extract)
+
+    demo = command("demo", "runs", "Draw small slides and run the main job on them.")
+    demo.add_argument("--out", metavar="DIR", default="demo", help="default: demo")
+    demo.add_argument("--weights", metavar="PATH", help="a local ResNet-18 checkpoint (default: the model hub)")
+
+    check = command("check", "reports", "Examine a cohort before a run, without loading a model.", cohort)
+    check.add_argument("--json", action="store_true", help="print every finding as JSON")
+    add_job_options(check)
+
+    add_job_options(command("tile", "runs", "Only find the tissue, and write bags, overlays and contours.", cohort))
+
+    status = command("status", "reports", "Say how each slide of an output folder stands.")
+    status.add_argument("out", metavar="OUT", help="the output folder")
+    status.add_argument("--json", action="store_true", help="print a row for each slide and encoder as JSON")
+    return parser, commands.choices
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser, commands = build_parser()
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        chosen = commands[arguments.command]
+        close = difflib.get_close_matches(unknown[0].split("=")[0], list(chosen._option_string_actions), n=1)
+        chosen.error(f"unrecognized arguments: {' '.join(unknown)}" + (f" (did you mean {close[0]}?)" if close else ""))
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # clusters often run with an ASCII locale
+            stream.reconfigure(errors="backslashreplace")
+    arguments = parse(argv)
+    if arguments.debug:
+        import logging
+
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("wsi_features").setLevel(logging.DEBUG)
+    try:
+        return getattr(import_module(f"{__package__}.{arguments.module}"), arguments.command)(arguments)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `status --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:  # noqa: BLE001  no traceback without --debug
+        if arguments.debug:
+            sys.excepthook(type(error), error, error.__traceback__)
+        if not isinstance(error, WsiFeaturesError):
+            where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
+            error = WsiFeaturesError(f"{type(error).__name__}: {brief(error)}{where}.", "Add --debug to see where.")
+        print(f"Error: {error.cause}\n{error.remedy}".strip(), file=sys.stderr)
+        return 2

@@ -1,0 +1,79 @@
+"""The options that extract, tile and check share."""
+
+import argparse
+from dataclasses import fields
+
+from wsi_features.errors import RunError
+from wsi_features.job import CHOICES, DEFAULT_ENCODER, Inputs, Job, Models, Patches, Runtime
+
+_NAMES = [item.name for group in (Inputs, Patches, Models, Runtime) for item in fields(group)]
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("input and output").add_argument
+    add("--csv", metavar="FILE", help="the slide list, CSV or .xlsx (default: every slide under --slides)")
+    add("--slides", metavar="DIR", help="where slides are looked for, recursively (default: the list's folder)")
+    add("--bags", metavar="DIR", help="existing bags, in DIR or DIR/patches (default: find the tissue and tile it)")
+    add("--out", metavar="DIR", help=f"the output folder (default: {Job.out})")
+    add("--id-column", metavar="NAME", help="the column that names the slides, if it has an unusual title")
+    add("--limit", metavar="N", type=int, help="take only the first N slides")
+    add("--overwrite", action="store_true", default=None, help="redo finished slides")
+
+    add = parser.add_argument_group("encoders").add_argument
+    add(
+        "--encoder",
+        metavar="NAME",
+        action="append",
+        dest="encoders",
+        help=f"a preset, timm:NAME, hf:REPO or FILE.py:FUNCTION; repeatable (default: {DEFAULT_ENCODER})",
+    )
+    add("--weights", metavar="[NAME=]PATH", action="append", help="a local checkpoint (default: the model hub)")
+    add(
+        "--precision",
+        choices=CHOICES["precision"],
+        help="auto is what the folder records; else fp32 on a CPU, and the preset's on a GPU",
+    )
+
+    group = parser.add_argument_group("patches")
+    scale = group.add_mutually_exclusive_group().add_argument
+    scale("--mpp", metavar="X", type=float, help="µm per pixel to tile at (default: the encoder's own)")
+    scale("--mag", metavar="X", type=float, help="the same as a magnification: 20 is 0.5 µm per pixel")
+    add = group.add_argument
+    add("--patch-size", metavar="N", type=int, help="in pixels at that scale (default: the encoder's own)")
+    add("--overlap", metavar="N", type=int, help="pixels that neighbouring patches share (default: 0)")
+    add("--min-tissue", metavar="F", type=float, help="the share of a patch that must be tissue (default: 0.1)")
+    add(
+        "--transparent",
+        choices=CHOICES["transparent"],
+        help=f"what unscanned pixels become; CLAM and TRIDENT use black (default: {Patches.transparent})",
+    )
+    add("--icc", action="store_true", default=None, help="convert to sRGB by the slide's colour profile")
+    add(
+        "--max-bad-patches",
+        metavar="F",
+        type=float,
+        help=f"the share of unreadable patches above which a slide fails (default: {Job.max_bad_patches})",
+    )
+
+    add = parser.add_argument_group("speed (these never change the features beyond rounding)").add_argument
+    add("--device", metavar="D", help="auto, cpu, cuda, cuda:0,1 or mps (default: auto)")
+    add("--backend", choices=CHOICES["backend"], help="auto compiles for a CPU with OpenVINO; eager is plain PyTorch")
+    add("--batch-size", "--batch_size", metavar="N", type=int, help="patches a step (default on a GPU: 128)")
+    add("--threads", metavar="N", type=int, help="default: the cores that this process may use")
+    add("--data-parallel", action="store_true", default=None, help="spread each batch over the GPUs with DataParallel")
+    add(
+        "--checkpoint-seconds",
+        metavar="S",
+        type=float,
+        help=f"the most work that a kill can lose (default: {Runtime.checkpoint_seconds})",
+    )
+
+
+def job_options(arguments: argparse.Namespace) -> dict[str, object]:
+    """Those that were given."""
+    options = {name: getattr(arguments, name) for name in (*_NAMES, "out", "overwrite", "max_bad_patches")}
+    if arguments.mag is not None:
+        if not 0.1 <= arguments.mag <= 200:
+            raise RunError(f"--mag {arguments.mag:g} is out of range.", "Give a value from 0.1 to 200, such as 20.")
+        options["mpp"] = 10 / arguments.mag
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,142 @@
+"""Following a run: bars on a terminal, plain lines in a log."""
+
+import time
+from collections import Counter
+from typing import Self
+
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.table import Column
+from rich.text import Text
+
+from wsi_features.cli.text import STYLES, console, counted, describe, duration
+from wsi_features.engine.events import Advanced, Event, Note, Outcome, Planned
+
+_LINE_SECONDS = 15
+
+
+class Tally:
+    """What has happened so far. A slide counts by its weight, since its patches are unknown until it is opened."""
+
+    def __init__(self) -> None:
+        self.plan = Planned({}, ())
+        self.outcomes: dict[tuple[str, str], Outcome] = {}
+        self.embedded = self.finished = 0
+        self._ends: Counter[str] = Counter()
+        self._open: dict[str, float] = {}
+        self._total = self._behind = 0.0
+        self._first: tuple[float, int, float] | None = None  # time, patches and weight at the first batch
+        self._latest = 0.0
+
+    def add(self, event: Planned | Advanced | Outcome) -> None:
+        if isinstance(event, Planned):
+            self.plan, self._total = event, sum(event.weights.values()) + len(event.weights)
+        elif isinstance(event, Advanced):
+            self.embedded += event.embedded
+            self._latest = time.monotonic()
+            if self._ends[event.id] < len(self.plan.encoders):
+                self._open[event.id] = self._weight(event.id) * event.position / max(event.count, 1)
+            self._first = self._first or (self._latest, self.embedded, self._worked)
+        else:
+            is_new = (event.id, event.encoder) not in self.outcomes
+            self.outcomes[event.id, event.encoder] = event
+            self._ends[event.id] += is_new
+            if is_new and self._ends[event.id] == len(self.plan.encoders):
+                self.finished += 1
+                if self._open.pop(event.id, None) is None:  # skipped or failed at once: it says nothing of speed
+                    self._total -= self._weight(event.id)
+                else:
+                    self._behind += self._weight(event.id)
+
+    @property
+    def share(self) -> float:
+        return self._worked / self._total if self._total else float(bool(self.finished))
+
+    @property
+    def rate(self) -> float | None:
+        if self._first is None or self._latest <= self._first[0]:
+            return None
+        return (self.embedded - self._first[1]) / (self._latest - self._first[0])
+
+    def pace(self) -> str:
+        if self._first is None or not self.rate or self._worked <= self._first[2]:
+            return ""
+        left = (self._total - self._worked) / (self._worked - self._first[2]) * (self._latest - self._first[0])
+        return f"{self.rate:,.0f} patches/s, {duration(left)} left"
+
+    @property
+    def _worked(self) -> float:
+        return self._behind + sum(self._open.values())
+
+    def _weight(self, unit_id: str) -> int:
+        return self.plan.weights[unit_id] + 1
+
+
+class Display:
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self._console = console(errors=True)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(max_width=36, no_wrap=True)),
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            disable=not self._console.is_interactive,
+        )
+        self._overall = self._bars.add_task("starting", total=None, detail="")
+        self._rows: dict[str, TaskID] = {}
+        self._said: set[Note] = set()
+        self._printed_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_interactive:
+            self._bars.stop()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Note):
+            if event not in self._said:
+                self._said.add(event)
+                self._print(Text(f"Warning: {event.text}", "yellow") if event.warning else Text(event.text))
+            return
+        tally = self.tally
+        tally.add(event)
+        slides = f"{tally.finished:,}/{len(tally.plan.weights):,}"
+        if isinstance(event, Planned):
+            self._print(Text(f"{counted(len(event.weights), 'slide')}, {', '.join(event.encoders)}"))
+        elif isinstance(event, Advanced):
+            self._advance(event, slides)
+        else:
+            self._end(event, slides)
+        self._bars.update(
+            self._overall, description=f"{slides} slides", total=1, completed=tally.share, detail=tally.pace()
+        )
+
+    def _advance(self, event: Advanced, slides: str) -> None:
+        detail = f"{event.position:,}/{event.count:,} patches"
+        if self._console.is_interactive:
+            if event.id not in self._rows:
+                self._rows[event.id] = self._bars.add_task(event.id, total=event.count, detail=detail)
+            self._bars.update(self._rows[event.id], completed=event.position, detail=detail)
+        elif time.monotonic() - self._printed_at > _LINE_SECONDS and (pace := self.tally.pace()):
+            self._print(Text(f"[{slides}] {event.id}: {detail}; {pace}"))
+
+    def _end(self, outcome: Outcome, slides: str) -> None:
+        if outcome.id in self._rows:
+            self._bars.remove_task(self._rows.pop(outcome.id))
+        if outcome.skipped or (outcome.state == "done" and not outcome.lost and self._console.is_interactive):
+            return
+        name = outcome.id + (f" ({outcome.encoder})" if len(self.tally.plan.encoders) > 1 else "")
+        # The reason for a failure comes once, in the summary; a log that is cut short needs it here.
+        detail = "" if outcome.state == "failed" and self._console.is_interactive else f": {describe(outcome)}"
+        pace = f"; {pace}" if outcome.state == "done" and (pace := self.tally.pace()) else ""
+        self._print(Text.assemble(f"[{slides}] {name} ", (outcome.state, STYLES[outcome.state]), detail, pace))
+
+    def _print(self, text: Text) -> None:
+        self._console.print(text)
+        self._printed_at = time.monotonic()

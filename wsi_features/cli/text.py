@@ -1,0 +1,84 @@
+"""How things are worded and printed."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from wsi_features.engine.events import Outcome, State
+
+STYLES: dict[State, str] = {"done": "green", "empty": "yellow", "failed": "red", "running": "cyan", "pending": "dim"}
+_LISTED = 30
+
+
+def console(*, errors: bool = False) -> Console:
+    """Ids and paths are never read as markup, nor broken across lines."""
+    return Console(
+        file=sys.stderr if errors else sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60:02} min"
+
+
+def size(count: float) -> str:
+    for unit in ("kB", "MB", "GB"):
+        if (count := count / 1000) < 1000:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1000:,.1f} TB"
+
+
+def describe(outcome: Outcome) -> str:
+    if outcome.state != "done":
+        return outcome.reason
+    return counted(outcome.patches, "patch") + (f", {outcome.lost:,} unreadable and left out" if outcome.lost else "")
+
+
+def print_totals(out: Console, outcomes: Iterable[Outcome]) -> None:
+    by_encoder = defaultdict(list)
+    for outcome in outcomes:
+        by_encoder[outcome.encoder].append(outcome)
+    for encoder, group in by_encoder.items():
+        states = Counter(outcome.state for outcome in group)
+        skipped = sum(outcome.skipped for outcome in group)
+        words = {state: f"{states[state]:,} {state}" for state in STYLES if states[state] or state == "done"}
+        words["done"] += f" ({skipped:,} skipped as already done)" if skipped else ""
+        listed = Text(", ").join(Text(text, STYLES[state]) for state, text in words.items())
+        patches = counted(sum(outcome.patches for outcome in group), "patch")
+        out.print(Text.assemble((encoder, "bold"), ": ", listed, f"; {patches}"))
+
+
+def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str) -> None:
+    """Every slide that needs a look, once, with the remedy under each group that shares it."""
+    for title, style, chosen in (
+        ("Empty", "yellow", [outcome for outcome in outcomes if outcome.state == "empty"]),
+        ("With unreadable patches (see failed_coords)", "yellow", [outcome for outcome in outcomes if outcome.lost]),
+        ("Unfinished", "yellow", [outcome for outcome in outcomes if outcome.state == "pending" and outcome.reason]),
+        ("Failed", "red", [outcome for outcome in outcomes if outcome.state == "failed"]),
+    ):
+        print_group(out, title, style, [(outcome.id, describe(outcome), outcome.remedy) for outcome in chosen], more)
+
+
+def print_group(out: Console, title: str, style: str, rows: Sequence[tuple[str, str, str]], more: str) -> None:
+    by_remedy = defaultdict(list)
+    for name, reason, remedy in sorted(set(rows)):
+        by_remedy[remedy].append((name, reason))
+    if by_remedy:
+        out.print(f"\n{title}:", style=f"bold {style}")
+    for remedy, slides in by_remedy.items():
+        for name, reason in slides[:_LISTED]:
+            out.print(Text.assemble("  ", (name, "bold"), f": {reason}"))
+        if len(slides) > _LISTED:
+            out.print(f"  and {len(slides) - _LISTED:,} more{more and f'; see {more}'}")
+        if remedy:
+            out.print(f"    Remedy: {remedy}", style="cyan")

@@ -1,0 +1,1 @@
+"""Looking at a cohort: before a run, and at its outputs after one."""

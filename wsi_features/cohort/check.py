@@ -1,0 +1,166 @@
+"""The preflight: what a run would meet, found without loading a model or writing a file."""
+
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from wsi_features.encoders.devices import usable_cores
+from wsi_features.encoders.resolve import preset_of
+from wsi_features.engine.task import outcome_of
+from wsi_features.errors import ItemError
+from wsi_features.job import Job
+from wsi_features.slides.bags import read_bag
+from wsi_features.slides.entries import Entry
+from wsi_features.slides.overview import read_overview, require_overview
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.base import Slide
+from wsi_features.slides.regions import read_mask
+from wsi_features.slides.resolution import resolution_of
+from wsi_features.slides.tiling import Tiling, plan_scale, require_brightfield, tile
+from wsi_features.sources.slide_source import MIXED_FIELD_OF_VIEW, SlideSource
+
+_SEGMENTED_SLIDES = 40
+_SEGMENTED_PIXELS = 400_000_000
+_USUAL_TISSUE_SHARE = 0.3
+_USUAL_DIMENSIONS = 1024
+_CHUNK = 256
+
+
+@dataclass(slots=True)
+class Finding:
+    slide_id: str
+    ok: bool = True
+    path: str | None = None
+    bag: str | None = None
+    dialect: str | None = None
+    scanner: str | None = None
+    width: int | None = None
+    height: int | None = None
+    mpp: float | None = None
+    mpp_source: str | None = None
+    field_of_view_um: float | None = None
+    patches: int | None = None
+    estimated: bool = False
+    reason: str = ""
+    remedy: str = ""
+    warnings: list[str] = field(default_factory=list)
+    places: int = 0  # of the whole grid, tissue or not
+
+
+@dataclass(frozen=True)
+class Preflight:
+    slides: list[Finding]
+    warnings: list[str]
+    tiling: Tiling | None
+    patches: int
+    disk_bytes: int
+    free_bytes: int
+
+
+def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: None) -> Preflight:
+    source = SlideSource(job, lambda _: None)
+    presets = {spec: preset_of(spec) for spec in job.models.encoders}
+    tiling = source.choose_grid({name: (item.mpp, item.patch_size) for name, item in presets.items() if item})
+    entries, findings = source.entries, []
+    stride = -(-len(entries) // _SEGMENTED_SLIDES)
+    with ThreadPoolExecutor(job.runtime.threads or usable_cores()) as pool:
+        for start in range(0, len(entries), _CHUNK):
+            indices = range(start, min(start + _CHUNK, len(entries)))
+            for finding in pool.map(lambda index: _examine(entries[index], tiling, index % stride == 0), indices):
+                findings.append(finding)
+                advance(len(findings), len(entries))
+    _estimate_patches(findings)
+    patches = sum(finding.patches or 0 for finding in findings)
+    row_bytes = sum(2 * 4 * (item.dimensions if item else _USUAL_DIMENSIONS) + 16 for item in presets.values())
+    disk_bytes, free_bytes = patches * row_bytes, _free_bytes(job.out)
+    warnings = _mixture(findings)
+    if disk_bytes > free_bytes:
+        warnings.append(f"The features need about {disk_bytes / 1e9:,.1f} GB, and {free_bytes / 1e9:,.1f} GB are free.")
+    return Preflight(findings, warnings, tiling if source.tiles else None, patches, disk_bytes, free_bytes)
+
+
+def _examine(entry: Entry, tiling: Tiling, segment: bool) -> Finding:
+    finding = Finding(entry.id, path=str(entry.slide or "") or None, bag=str(entry.bag or "") or None)
+    try:
+        _fill(finding, entry, tiling, segment)
+    except Exception as error:  # noqa: BLE001  one slide never stops the rest
+        outcome = outcome_of(error, entry.id, "")
+        finding.ok, finding.reason, finding.remedy, finding.patches = False, outcome.reason, outcome.remedy, None
+    if finding.patches == 0:
+        finding.warnings.append("It has no patches, and will be empty.")
+    return finding
+
+
+def _fill(finding: Finding, entry: Entry, tiling: Tiling, segment: bool) -> None:
+    if entry.problem:
+        raise entry.problem
+    if bag := entry.bag and read_bag(entry.bag):
+        finding.dialect, finding.patches = bag.dialect, len(bag.coords)
+        if bag.pixels or not len(bag.coords):
+            return
+    with open_slide(entry.required_slide()) as slide:
+        info = slide.info
+        resolution = resolution_of(info, entry.mpp)
+        finding.scanner = f"{info.vendor} {info.scanner}".strip()
+        finding.width, finding.height, _ = info.levels[0]
+        finding.mpp, finding.mpp_source = resolution.mpp, resolution.source or None
+        if bag:
+            footprint = bag.grid(info.levels).footprint
+            if resolution.problem:
+                finding.warnings.append(f"{resolution.problem} Its field of view is unknown.")
+        else:
+            mpp = resolution.required()
+            scale, step = plan_scale(info, mpp, tiling)
+            footprint, finding.places = scale.footprint, -(-finding.width // step) * -(-finding.height // step)
+            require_overview(slide)
+            if scale.read_size < 0.8 * tiling.patch_size:
+                finding.warnings.append(f"At {mpp:.3g} µm/px it is coarser than the grid, and will be enlarged.")
+            if segment and info.levels[-1].width * info.levels[-1].height <= _SEGMENTED_PIXELS:
+                finding.patches = len(tile(slide, mpp, tiling, entry.mask).grid.coords)
+            elif entry.mask:
+                read_mask(entry.mask, finding.width, finding.height)
+            elif not _shows_glass(slide):
+                require_brightfield(read_overview(slide, info.levels[-1].downsample))
+        finding.field_of_view_um = resolution.mpp and round(resolution.mpp * footprint, 2)
+
+
+def _shows_glass(slide: Slide) -> bool:
+    """A few small looks settle nearly every slide without reading a whole level."""
+    level = len(slide.info.levels) - 1
+    width, height, _ = slide.info.levels[level]
+    for place in (0.5, 0.1, 0.9, 0.3, 0.7):
+        with suppress(ItemError):
+            sample = slide.read_block(level, int(width * place), int(height * place), 16, 16)
+            if np.median(sample[..., :3].min(axis=2)) > 100:
+                return True
+    return False
+
+
+def _estimate_patches(findings: list[Finding]) -> None:
+    tiled = [finding for finding in findings if finding.ok and finding.places]
+    counted = [finding for finding in tiled if finding.patches is not None]
+    share = _USUAL_TISSUE_SHARE
+    if counted:
+        share = sum(finding.patches or 0 for finding in counted) / sum(finding.places for finding in counted)
+    for finding in tiled:
+        if finding.patches is None:
+            finding.patches, finding.estimated = round(share * finding.places), True
+
+
+def _mixture(findings: list[Finding]) -> list[str]:
+    fields = [(finding.field_of_view_um, finding.slide_id) for finding in findings if finding.field_of_view_um]
+    if not fields or max(fields)[0] <= MIXED_FIELD_OF_VIEW * min(fields)[0]:
+        return []
+    return [
+        "Mixed resolutions: a patch spans from {:.0f} µm ({}) to {:.0f} µm ({}). ".format(*min(fields), *max(fields))
+        + "Leave out the bags to tile all slides at one --mpp."
+    ]
+
+
+def _free_bytes(out: Path) -> int:
+    return shutil.disk_usage(next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())).free

@@ -1,0 +1,46 @@
+"""How each slide of an output folder stands, judged by the files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from wsi_features.engine.events import Outcome
+from wsi_features.errors import RunError, UnitError
+from wsi_features.store.feature_files import pt_matches, read_header
+from wsi_features.store.files import read_json
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+
+_RERUN = "Run the same command again."
+
+
+def encoder_folders(out: Path) -> list[EncoderFolder]:
+    folders = list(OutputFolder(out).encoders())
+    if not folders:
+        raise RunError(f"{out} holds no features from wsi-features.", "Give the folder that was extract's --out.")
+    return folders
+
+
+def status(out: Path) -> Iterator[Outcome]:
+    folders = encoder_folders(out)
+    listed = [row["slide_id"] for row in OutputFolder(out).listed()]
+    for folder in folders:
+        stored = sorted(path.stem for path in folder.root.glob("h5_files/*.h5"))
+        for slide_id in dict.fromkeys([*listed, *stored]):
+            yield _state(folder, slide_id)
+
+
+def _state(folder: EncoderFolder, slide_id: str) -> Outcome:
+    if note := read_json(folder.note(slide_id)):
+        return Outcome(slide_id, folder.name, note["state"], reason=note["reason"], remedy=note["remedy"])
+    try:
+        header = read_header(folder.h5(slide_id))
+    except UnitError as error:
+        return Outcome(slide_id, folder.name, "failed", reason=error.cause, remedy=error.remedy)
+    if header and pt_matches(folder.pt(slide_id), header):
+        return Outcome(slide_id, folder.name, "done", header.patches, header.lost)
+    if header:
+        reason = "Its .pt file is missing or damaged."
+    elif folder.h5(slide_id).exists():
+        reason = "Its .h5 file is damaged."
+    else:
+        reason = "Part of it is saved." if any(folder.unfinished(slide_id).glob("*.part")) else ""
+    return Outcome(slide_id, folder.name, "pending", reason=reason, remedy=_RERUN if reason else "")

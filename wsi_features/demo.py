@@ -1,0 +1,61 @@
+"""Small made-up slides for the demo: stained blobs on glass, saved as Aperio-style JPEG pyramids."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pandas as pd
+import tifffile
+
+from wsi_features.store.files import publishing
+
+_GLASS, _STROMA, _TUMOUR, _NUCLEUS = (243, 242, 244), (232, 160, 196), (190, 120, 180), (84, 48, 132)
+_WIDTH_MICRONS, _HEIGHT_MICRONS = 1024, 768
+_SLIDES = 6
+
+
+def make_cohort(folder: Path) -> Path:
+    """Draw the slides, from two scanners' resolutions, unless they are there. Returns their list."""
+    rows = []
+    for number in range(_SLIDES):
+        path, tumour = folder / f"demo_{number + 1:02}.svs", number % 2 == 1
+        mpp = 0.25 if number in (2, 3) else 0.5
+        if not path.exists():
+            write_slide(path, draw_tissue(np.random.default_rng(number), mpp, tumour), mpp)
+        rows.append({"slide_id": path.stem, "label": "tumour" if tumour else "normal"})
+    with publishing(folder / "slides.csv") as file:
+        file.write(pd.DataFrame(rows).to_csv(index=False).encode())
+    return folder / "slides.csv"
+
+
+def draw_tissue(random: np.random.Generator, mpp: float, tumour: bool) -> np.ndarray:
+    width, height = round(_WIDTH_MICRONS / mpp), round(_HEIGHT_MICRONS / mpp)
+
+    def field(microns: float) -> np.ndarray:
+        coarse = random.random((round(_HEIGHT_MICRONS / microns), round(_WIDTH_MICRONS / microns)), np.float32)
+        return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
+
+    def blob(x: float, y: float, radius: float) -> np.ndarray:
+        ys, xs = (np.linspace(0, 1, side, dtype=np.float32) for side in (height, width))
+        return np.hypot(xs - np.float32(x), ys[:, None] - np.float32(y)) < radius * (0.75 + 0.5 * field(160))
+
+    tissue = blob(0.5, 0.5, 0.38)
+    focus = blob(random.uniform(0.38, 0.62), random.uniform(0.38, 0.62), 0.17) & tissue & tumour
+    layers = np.array([_GLASS, _STROMA, _TUMOUR], np.uint8)[tissue.astype(np.uint8) + focus]
+    pixels = cv2.add(layers, cv2.merge([(np.clip(field(6), 0, 1) * 36 * tissue).astype(np.uint8)] * 3))
+    for x, y, size, angle, chance in random.random((14_000, 5)):
+        centre = (int(x * width), int(y * height))
+        crowded = focus[centre[::-1]]
+        if crowded or (tissue[centre[::-1]] and chance < 0.12):
+            radius = (3 + 3 * size if crowded else 2 + size) / mpp
+            axes = (round(radius * 1.3), round(radius * 0.8))
+            cv2.ellipse(pixels, centre, axes, angle * 180, 0, 360, _NUCLEUS, -1, cv2.LINE_AA)
+    return pixels
+
+
+def write_slide(path: Path, pixels: np.ndarray, mpp: float) -> None:
+    description = f"Aperio-compatible drawing by wsi-features|AppMag = {10 / mpp:g}|MPP = {mpp}"
+    with publishing(path) as file, tifffile.TiffWriter(file) as tiff:
+        for shrink in (1, 4):
+            level = cv2.resize(pixels, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA)
+            tiff.write(level, tile=(256, 256), compression="jpeg", description=description, metadata=None)

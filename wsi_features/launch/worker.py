@@ -1,0 +1,106 @@
+"""One worker, from a job to its outcomes. Every way of running ends up here."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from wsi_features.encoders.devices import choose_devices, usable_cores
+from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.resolve import resolve
+from wsi_features.engine.events import Emit, Note, Planned
+from wsi_features.engine.pipeline import Pace, Pipeline
+from wsi_features.engine.task import Task
+from wsi_features.engine.units import Target
+from wsi_features.errors import RunError
+from wsi_features.job import Job
+from wsi_features.sources.slide_source import SlideSource
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.recipe import Recipe
+
+if TYPE_CHECKING:
+    from wsi_features.encoders.backend import Runner
+
+_GPU_BATCH = 128
+_GPU_WINDOW_BYTES = 768 << 20
+_CPU_WINDOW_BYTES_PER_THREAD = 8 << 20
+
+
+class Worker:
+    """Making one checks the job, and writes nothing."""
+
+    def __init__(self, job: Job, emit: Emit) -> None:
+        self._job = job
+        self._emit = emit
+        self._threads = job.runtime.threads or usable_cores()
+        self._source = SlideSource(job, emit)
+        self._blueprints = {self._target(item): item for item in self._source.fit(resolve(job.models))}
+
+    def run(self, stop: threading.Event) -> None:
+        targets = list(self._blueprints)
+        self._source.record()
+        for target in targets:
+            target.folder.record(target.recipe)
+        units = self._source.units(secrets.token_hex(8) if self._job.overwrite else None)
+        self._emit(Planned({unit.id: unit.weight for unit in units}, tuple(target.name for target in targets)))
+        pending = []
+        for unit in units:
+            if stop.is_set():
+                return
+            task = Task(unit, targets)
+            task.look_for_results()
+            for target in task.outcomes:
+                self._emit(task.record(target))
+            if task.live:
+                pending.append((unit, task.live))
+        if pending:
+            pending.sort(key=lambda item: -item[0].weight)
+            tasks = (Task(unit, live, self._job.max_bad_patches) for unit, live in pending)
+            Pipeline(self._start, self._pace, self._emit, stop).run(tasks)
+
+    @cached_property
+    def _devices(self) -> list[str]:
+        runtime = self._job.runtime
+        devices = choose_devices(runtime.device)
+        if runtime.data_parallel and len(devices) < 2:
+            self._emit(Note(f"--data-parallel has no effect on one device ({devices[0]}).", warning=True))
+        return devices if runtime.data_parallel else devices[:1]
+
+    @cached_property
+    def _pace(self) -> Pace:
+        runtime = self._job.runtime
+        if self._devices == ["cpu"]:  # a large batch gains nothing here, and delays the checkpoint
+            batch_size = min(runtime.batch_size or _GPU_BATCH, 4 * self._threads)
+            window_bytes = _CPU_WINDOW_BYTES_PER_THREAD * self._threads
+        else:
+            batch_size, window_bytes = runtime.batch_size or _GPU_BATCH * len(self._devices), _GPU_WINDOW_BYTES
+        return Pace(self._threads, batch_size, window_bytes, runtime.checkpoint_seconds)
+
+    def _target(self, blueprint: Blueprint) -> Target:
+        folder = OutputFolder(self._job.out).encoder(blueprint.name, flat=self._job.clam is not None)
+        precision = self._job.models.precision
+        if precision == "int8":
+            raise RunError("--precision int8 is not available in this version.", "Use fp32, bf16 or fp16.")
+        if precision == "auto" and folder.holds_work() and (stored := folder.stored_recipe()):
+            precision = stored.precision
+        elif precision == "auto":
+            precision = blueprint.gpu_precision if self._devices[0].startswith("cuda") else "fp32"
+        recipe = Recipe(
+            encoder=blueprint.name,
+            model=blueprint.identity,
+            preprocessing=asdict(blueprint.preprocessing),
+            pooling=blueprint.pooling,
+            precision=precision,
+            patches=self._source.recipe(),
+            probe=blueprint.probe,
+        )
+        return Target(folder, folder.reconcile(recipe), blueprint.preprocessing)
+
+    def _start(self, target: Target) -> Runner:
+        from wsi_features.encoders.backend import Backend, Hardware
+
+        hardware = Hardware(self._devices, self._threads, self._pace.batch_size, self._job.runtime.backend == "auto")
+        return Backend(self._blueprints[target], target.recipe.precision, hardware, lambda text: self._emit(Note(text)))
