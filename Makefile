@@ -19,6 +19,7 @@ benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.throughput
 
 .venv/installed: setup.cfg
+	@echo "Installing into .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

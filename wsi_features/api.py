@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
 
     id_column: str
     limit: int
+    shard: str
     overwrite: bool
     mpp: float
     patch_size: int
@@ -34,6 +35,9 @@ class Options(TypedDict, total=False):
     threads: int
     data_parallel: bool
     checkpoint_seconds: float
+    scratch: StrPath
+    scratch_gb: float
+    lease_seconds: float
 
 
 def extract(

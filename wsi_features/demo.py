@@ -1,13 +1,15 @@
 """Small made-up slides for the demo: stained blobs on glass, saved as Aperio-style JPEG pyramids."""
 
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import cv2
 import numpy as np
 import pandas as pd
 import tifffile
 
-from wsi_features.store.files import publishing
+from wsi_features.store.files import publish, write_text
 
 _GLASS, _STROMA, _TUMOUR, _NUCLEUS = (243, 242, 244), (232, 160, 196), (190, 120, 180), (84, 48, 132)
 _WIDTH_MICRONS, _HEIGHT_MICRONS = 1024, 768
@@ -21,10 +23,9 @@ def make_cohort(folder: Path) -> Path:
         path, tumour = folder / f"demo_{number + 1:02}.svs", number % 2 == 1
         mpp = 0.25 if number in (2, 3) else 0.5
         if not path.exists():
-            write_slide(path, draw_tissue(np.random.default_rng(number), mpp, tumour), mpp)
+            publish(path, partial(write_slide, pixels=draw_tissue(np.random.default_rng(number), mpp, tumour), mpp=mpp))
         rows.append({"slide_id": path.stem, "label": "tumour" if tumour else "normal"})
-    with publishing(folder / "slides.csv") as file:
-        file.write(pd.DataFrame(rows).to_csv(index=False).encode())
+    write_text(folder / "slides.csv", pd.DataFrame(rows).to_csv(index=False))
     return folder / "slides.csv"
 
 
@@ -53,9 +54,9 @@ def draw_tissue(random: np.random.Generator, mpp: float, tumour: bool) -> np.nda
     return pixels
 
 
-def write_slide(path: Path, pixels: np.ndarray, mpp: float) -> None:
+def write_slide(file: BinaryIO, pixels: np.ndarray, mpp: float) -> None:
     description = f"Aperio-compatible drawing by wsi-features|AppMag = {10 / mpp:g}|MPP = {mpp}"
-    with publishing(path) as file, tifffile.TiffWriter(file) as tiff:
+    with tifffile.TiffWriter(file) as tiff:
         for shrink in (1, 4):
             level = cv2.resize(pixels, None, fx=1 / shrink, fy=1 / shrink, interpolation=cv2.INTER_AREA)
             tiff.write(level, tile=(256, 256), compression="jpeg", description=description, metadata=None)

@@ -31,3 +31,17 @@ def brief(error: BaseException) -> str:
         return error.strerror
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def as_reportable(error: BaseException) -> WsiFeaturesError:
+    if isinstance(error, WsiFeaturesError):
+        return error
+    where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
+    return RunError(f"{type(error).__name__}: {brief(error)}{where}.", "Add --debug to see where.")
+
+
+def missing_extra(extra: str, needed_by: str) -> RunError:
+    return RunError(
+        f"{needed_by} needs the extra {extra!r}, which is not installed.",
+        f'In a clone of wsi-features, run: pip install ".[{extra}]"',
+    )

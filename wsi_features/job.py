@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import secrets
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -25,8 +27,12 @@ _RANGES = {
     "checkpoint_seconds": (0, 86_400),
     "batch_size": (1, 65_536),
     "threads": (1, 1024),
+    "workers": (1, 10_000),
+    "scratch_gb": (0, 10**6),
+    "lease_seconds": (1, 86_400),
+    "hang_seconds": (1, 86_400),
 }
-_PATHS = ("csv", "slides", "bags", "out")
+_PATHS = ("csv", "slides", "bags", "out", "scratch")
 
 
 def flag(option: str) -> str:
@@ -42,6 +48,7 @@ class Inputs:
     bags: Path | None = None
     id_column: str | None = None
     limit: int | None = None
+    shard: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,11 @@ class Runtime:
     threads: int | None = None
     data_parallel: bool = False
     checkpoint_seconds: float = 30
+    workers: int | None = None
+    scratch: Path | None = None
+    scratch_gb: float = 50
+    lease_seconds: float = 90  # longer than NFS caches a file's attributes (60 s)
+    hang_seconds: float = 300
 
 
 @dataclass(frozen=True)
@@ -92,14 +104,20 @@ class Job:
     models: Models = field(default_factory=Models)
     runtime: Runtime = field(default_factory=Runtime)
     out: Path = Path("features")
-    overwrite: bool = False
+    redo: str | None = None  # with --overwrite, a mark on the files of this run: its workers redo all others
     max_bad_patches: float = 0.05
     clam: ClamStyle | None = None
+
+    @property
+    def overwrite(self) -> bool:
+        return self.redo is not None
 
     @classmethod
     def from_options(cls, **options: Any) -> Job:
         """Check flat options and sort them into their groups. An option that is None takes its default."""
         given = {name: _checked(name, value) for name, value in options.items() if value is not None}
+        if given.pop("overwrite", False):
+            given.setdefault("redo", secrets.token_hex(8))
 
         def take(group: Any) -> Any:
             return group(**{item.name: given.pop(item.name) for item in fields(group) if item.name in given})
@@ -115,6 +133,11 @@ def _checked(name: str, value: Any) -> Any:
         low, high = _RANGES[name]
         if not low <= value <= high:
             raise RunError(f"{flag(name)} {value} is out of range.", f"Give a value from {low:,} to {high:,}.")
+    if name == "shard":
+        match = re.fullmatch(r"(\d+)/([1-9]\d*)", value)
+        if not match or int(match[1]) > int(match[2]):
+            raise RunError(f"--shard cannot be {value!r}.", "Write I/N, with I from 0 to N-1, or from 1 to N.")
+        return int(match[1]) % int(match[2]), int(match[2])
     if name in _PATHS:
         return Path(value).expanduser()
     return tuple(value) if isinstance(value, list) else value

@@ -11,8 +11,9 @@ from importlib import import_module
 
 from wsi_features import __version__
 from wsi_features.cli.clam import add_clam_options
-from wsi_features.cli.options import add_job_options
-from wsi_features.errors import WsiFeaturesError, brief
+from wsi_features.cli.options import add_job_options, add_ray_option
+from wsi_features.cli.submit import add_slurm_options
+from wsi_features.errors import as_reportable
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -34,6 +35,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     cohort = "[--csv FILE] [--slides DIR] [--bags DIR] [--out DIR] [--encoder NAME]... [options]"
     extract = command("extract", "runs", "Turn slides into feature bags; run it again to resume.", cohort)
     add_job_options(extract)
+    add_ray_option(extract)
     add_clam_options(extract)
 
     demo = command("demo", "runs", "Draw small slides and run the main job on them.")
@@ -45,6 +47,10 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add_job_options(check)
 
     add_job_options(command("tile", "runs", "Only find the tissue, and write bags, overlays and contours.", cohort))
+
+    submit = command("submit", "submit", "Run extract on SLURM, as an array that requeues itself.", cohort)
+    add_slurm_options(submit)
+    add_job_options(submit)
 
     status = command("status", "reports", "Say how each slide of an output folder stands.")
     status.add_argument("out", metavar="OUT", help="the output folder")
@@ -82,8 +88,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # noqa: BLE001  no traceback without --debug
         if arguments.debug:
             sys.excepthook(type(error), error, error.__traceback__)
-        if not isinstance(error, WsiFeaturesError):
-            where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
-            error = WsiFeaturesError(f"{type(error).__name__}: {brief(error)}{where}.", "Add --debug to see where.")
-        print(f"Error: {error.cause}\n{error.remedy}".strip(), file=sys.stderr)
+        problem = as_reportable(error)
+        print(f"Error: {problem.cause}\n{problem.remedy}".strip(), file=sys.stderr)
         return 2

@@ -18,6 +18,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--id-column", metavar="NAME", help="the column that names the slides, if it has an unusual title")
     add("--limit", metavar="N", type=int, help="take only the first N slides")
     add("--overwrite", action="store_true", default=None, help="redo finished slides")
+    add("--redo", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("encoders").add_argument
     add(
@@ -59,7 +60,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--device", metavar="D", help="auto, cpu, cuda, cuda:0,1 or mps (default: auto)")
     add("--backend", choices=CHOICES["backend"], help="auto compiles for a CPU with OpenVINO; eager is plain PyTorch")
     add("--batch-size", "--batch_size", metavar="N", type=int, help="patches a step (default on a GPU: 128)")
-    add("--threads", metavar="N", type=int, help="default: the cores that this process may use")
+    add("--threads", metavar="N", type=int, help="for each worker (default: its share of the allotted cores)")
     add("--data-parallel", action="store_true", default=None, help="spread each batch over the GPUs with DataParallel")
     add(
         "--checkpoint-seconds",
@@ -68,10 +69,33 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         help=f"the most work that a kill can lose (default: {Runtime.checkpoint_seconds})",
     )
 
+    add = parser.add_argument_group("clusters (the same command may run on any number of nodes at once)").add_argument
+    add("--workers", metavar="N", type=int, help="worker processes (default: one for each GPU, or one on a CPU)")
+    add("--shard", metavar="I/N", help="take only the I-th of N fixed parts of the list")
+    add("--scratch", metavar="DIR", help="copy the next slides to this local folder while the current one runs")
+    add("--scratch-gb", metavar="N", type=float, help=f"the cap on those copies (default: {Runtime.scratch_gb})")
+    add(
+        "--lease-seconds",
+        metavar="S",
+        type=float,
+        help=f"how long a silent worker keeps its slide (default: {Runtime.lease_seconds})",
+    )
+    add(
+        "--hang-seconds",
+        metavar="S",
+        type=float,
+        help=f"how long without progress counts as a hang (default: {Runtime.hang_seconds})",
+    )
+
+
+def add_ray_option(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Ray").add_argument
+    add("--ray", metavar="ADDRESS", help="run the workers on this Ray cluster; `local` starts one")
+
 
 def job_options(arguments: argparse.Namespace) -> dict[str, object]:
     """Those that were given."""
-    options = {name: getattr(arguments, name) for name in (*_NAMES, "out", "overwrite", "max_bad_patches")}
+    options = {name: getattr(arguments, name) for name in (*_NAMES, "out", "overwrite", "redo", "max_bad_patches")}
     if arguments.mag is not None:
         if not 0.1 <= arguments.mag <= 200:
             raise RunError(f"--mag {arguments.mag:g} is out of range.", "Give a value from 0.1 to 200, such as 20.")

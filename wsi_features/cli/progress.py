@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from dataclasses import asdict
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
@@ -9,7 +10,7 @@ from rich.table import Column
 from rich.text import Text
 
 from wsi_features.cli.text import STYLES, console, counted, describe, duration
-from wsi_features.engine.events import Advanced, Event, Note, Outcome, Planned
+from wsi_features.engine.events import Advanced, Event, Holding, Loading, Note, Outcome, Planned, Spent
 
 _LINE_SECONDS = 15
 
@@ -21,14 +22,17 @@ class Tally:
         self.plan = Planned({}, ())
         self.outcomes: dict[tuple[str, str], Outcome] = {}
         self.embedded = self.finished = 0
+        self.spent: Counter[str] = Counter()
         self._ends: Counter[str] = Counter()
         self._open: dict[str, float] = {}
         self._total = self._behind = 0.0
         self._first: tuple[float, int, float] | None = None  # time, patches and weight at the first batch
         self._latest = 0.0
 
-    def add(self, event: Planned | Advanced | Outcome) -> None:
-        if isinstance(event, Planned):
+    def add(self, event: Planned | Advanced | Outcome | Spent) -> None:
+        if isinstance(event, Spent):
+            self.spent.update(asdict(event))
+        elif isinstance(event, Planned):
             self.plan, self._total = event, sum(event.weights.values()) + len(event.weights)
         elif isinstance(event, Advanced):
             self.embedded += event.embedded
@@ -37,8 +41,10 @@ class Tally:
                 self._open[event.id] = self._weight(event.id) * event.position / max(event.count, 1)
             self._first = self._first or (self._latest, self.embedded, self._worked)
         else:
+            # Every worker reports every slide; the one that did the work knows best.
             is_new = (event.id, event.encoder) not in self.outcomes
-            self.outcomes[event.id, event.encoder] = event
+            if is_new or not event.skipped or self.outcomes[event.id, event.encoder].state != event.state:
+                self.outcomes[event.id, event.encoder] = event
             self._ends[event.id] += is_new
             if is_new and self._ends[event.id] == len(self.plan.encoders):
                 self.finished += 1
@@ -105,13 +111,16 @@ class Display:
                 self._print(Text(f"Warning: {event.text}", "yellow") if event.warning else Text(event.text))
             return
         tally = self.tally
+        if isinstance(event, Holding | Loading) or (isinstance(event, Planned) and tally.plan.encoders):
+            return
+        repeated = isinstance(event, Outcome) and tally.outcomes.get((event.id, event.encoder)) == event
         tally.add(event)
         slides = f"{tally.finished:,}/{len(tally.plan.weights):,}"
         if isinstance(event, Planned):
             self._print(Text(f"{counted(len(event.weights), 'slide')}, {', '.join(event.encoders)}"))
         elif isinstance(event, Advanced):
             self._advance(event, slides)
-        else:
+        elif isinstance(event, Outcome) and not repeated:
             self._end(event, slides)
         self._bars.update(
             self._overall, description=f"{slides} slides", total=1, completed=tally.share, detail=tally.pace()

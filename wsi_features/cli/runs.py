@@ -14,10 +14,18 @@ from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, duration, print_totals, print_troubles
 from wsi_features.engine.events import Emit
 from wsi_features.job import Job
+from wsi_features.launch.local import Supervisor
+from wsi_features.launch.worker_process import STOP_SIGNALS
+
+_ADVICE = {
+    "reading": "Give each worker more CPU cores, or on network storage add --scratch DIR.",
+    "model": "For more speed use more or faster GPUs, a lower --precision, or a smaller encoder.",
+    "writing": "Put --out on faster storage, or raise --checkpoint-seconds.",
+}
 
 
 def extract(arguments: argparse.Namespace) -> int:
-    return _extract(Job.from_options(**with_clam_options(arguments, job_options(arguments))))
+    return _extract(Job.from_options(**with_clam_options(arguments, job_options(arguments))), arguments.ray)
 
 
 def tile(arguments: argparse.Namespace) -> int:
@@ -41,11 +49,17 @@ def demo(arguments: argparse.Namespace) -> int:
     return _extract(Job.from_options(csv=slide_list, out=out, encoders=["resnet18"], weights=weights))
 
 
-def _extract(job: Job) -> int:
-    from wsi_features.launch.worker import Worker
+def _extract(job: Job, ray: str | None = None) -> int:
+    def run(emit: Emit, stop: threading.Event) -> None:
+        if ray:
+            from wsi_features.launch.ray_cluster import run_on_ray
+
+            run_on_ray(job, ray, emit, stop)
+        else:
+            Supervisor(job, emit, stop).run()
 
     more = f"`wsi-features status {shlex.quote(str(job.out))} --json`"
-    return _follow(lambda emit, stop: Worker(job, emit).run(stop), f"Output: {job.out}", more)
+    return _follow(run, f"Output: {job.out}", more)
 
 
 def _follow(run: Callable[[Emit, threading.Event], None], where: str, more: str) -> int:
@@ -55,7 +69,7 @@ def _follow(run: Callable[[Emit, threading.Event], None], where: str, more: str)
         received.append(number)
         stop.set()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, on_signal)
     with Display() as display:
         run(display, stop)
@@ -66,6 +80,9 @@ def _follow(run: Callable[[Emit, threading.Event], None], where: str, more: str)
     print_totals(out, outcomes)
     rate = f" ({tally.rate:,.0f} patches/s while running)" if tally.rate else ""
     out.print(f"This run: {counted(tally.embedded, 'patch')} in {duration(time.monotonic() - started)}{rate}.")
+    if tally.embedded and (total := sum(max(seconds, 0) for seconds in tally.spent.values())):
+        stage, seconds = tally.spent.most_common(1)[0]
+        out.print(f"Bottleneck: {stage} ({seconds / total:.0%} of the waiting). {_ADVICE[stage]}")
     out.print(where)
     if received:
         out.print(f"Stopped by {signal.Signals(received[0]).name}. Run the same command to go on.", style="yellow")

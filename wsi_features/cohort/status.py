@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wsi_features.engine.events import Outcome
 from wsi_features.errors import RunError, UnitError
+from wsi_features.store.claims import is_claimed, live_claims
 from wsi_features.store.feature_files import pt_matches, read_header
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
@@ -22,10 +23,13 @@ def encoder_folders(out: Path) -> list[EncoderFolder]:
 def status(out: Path) -> Iterator[Outcome]:
     folders = encoder_folders(out)
     listed = [row["slide_id"] for row in OutputFolder(out).listed()]
+    claims = live_claims(OutputFolder(out).claims)
     for folder in folders:
         stored = sorted(path.stem for path in folder.root.glob("h5_files/*.h5"))
         for slide_id in dict.fromkeys([*listed, *stored]):
-            yield _state(folder, slide_id)
+            outcome = _state(folder, slide_id)
+            running = outcome.state != "done" and is_claimed(slide_id, claims)
+            yield Outcome(slide_id, folder.name, "running") if running else outcome
 
 
 def _state(folder: EncoderFolder, slide_id: str) -> Outcome:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,8 @@ def choose_devices(asked: str) -> list[str]:
         return ["cpu"]
     if not re.fullmatch(r"auto|mps|cuda(:\d+(,(cuda:)?\d+)*)?", asked):
         raise RunError(f"--device cannot be {asked!r}.", "Use auto, cpu, cuda, cuda:0,1 or mps.")
+    if asked == "auto" and not _may_have_gpu():
+        return ["cpu"]
     import torch
 
     visible = torch.cuda.device_count()
@@ -30,6 +33,11 @@ def choose_devices(asked: str) -> list[str]:
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu.",
         )
     return [f"cuda:{index}" for index in indices]
+
+
+def _may_have_gpu() -> bool:
+    """Spares a machine without any driver (NVIDIA, WSL, AMD, Jetson) the seconds that importing torch takes."""
+    return sys.platform != "linux" or any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd", "nvmap"))
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

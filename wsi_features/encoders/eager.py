@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from wsi_features.encoders.network import Network
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, brief
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_BATCH = 4  # larger ones outgrow the caches, and spend their time on page faults
@@ -47,19 +47,31 @@ class EagerRunner:
         if self._copy_stream is None:
             features = self._forward(torch.from_numpy(np.stack(patches))).cpu()
             return features.numpy
-        # Torch's allocator reuses pinned blocks, each only once its copy is over.
-        pinned = torch.empty((len(patches), *patches[0].shape), dtype=torch.uint8, pin_memory=True)
-        np.stack(patches, out=pinned.numpy())
-        with torch.cuda.device(self._device), _without_tf32():
+        with self._on_gpu(), _without_tf32():
+            # Torch's allocator reuses pinned blocks, each only once its copy is over.
+            pinned = torch.empty((len(patches), *patches[0].shape), dtype=torch.uint8, pin_memory=True)
+            np.stack(patches, out=pinned.numpy())
             features = self._forward(pinned).to("cpu", non_blocking=True)
             copied = torch.cuda.Event()
             copied.record()
 
         def collect() -> np.ndarray:
-            copied.synchronize()
+            with self._on_gpu():
+                copied.synchronize()
             return features.numpy()
 
         return collect
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        """After a CUDA error every later call fails too, so it is not a slide's fault."""
+        try:
+            with torch.cuda.device(self._device):
+                yield
+        except torch.AcceleratorError as error:
+            raise RunError(
+                f"{self._device} failed: {brief(error)}.", "Run again, on another GPU if it recurs."
+            ) from error
 
     def _forward(self, batch: Tensor) -> Tensor:
         while True:

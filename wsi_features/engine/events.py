@@ -1,8 +1,10 @@
 """What a run reports while it goes. Plain data, so that it can cross between processes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
+
+from wsi_features.errors import UnitError
 
 State = Literal["done", "empty", "failed", "running", "pending"]
 
@@ -45,5 +47,37 @@ class Note:
     warning: bool = False
 
 
-Event = Outcome | Planned | Advanced | Note
+@dataclass(frozen=True)
+class Spent:
+    """Seconds for which each stage held the others up, since the last such event."""
+
+    reading: float = 0
+    model: float = 0
+    writing: float = 0
+
+
+@dataclass(frozen=True)
+class Holding:
+    """The worker has taken up a unit, or let go of it: if it dies, these are the suspects."""
+
+    id: str
+    held: bool
+
+
+@dataclass(frozen=True)
+class Loading:
+    """While a model loads, no unit is to blame for a silence or a crash."""
+
+    busy: bool
+
+
+@dataclass(frozen=True)
+class History:
+    """What a worker is told of those that died before it: the units open then, and those found to be the cause."""
+
+    suspects: Collection[str] = ()
+    given_up: Mapping[str, UnitError] = field(default_factory=dict)
+
+
+Event = Outcome | Planned | Advanced | Note | Spent | Holding | Loading
 Emit = Callable[[Event], None]

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from wsi_features.encoders.preprocessing import Preprocessing, prepare, prepared_shape
-from wsi_features.engine.events import Advanced, Emit
+from wsi_features.engine.events import Advanced, Emit, Loading, Spent
 from wsi_features.engine.stream import Ahead
 from wsi_features.engine.task import Task
 from wsi_features.engine.units import Target
@@ -64,8 +65,14 @@ class Pipeline:
         self._pace = pace
         self._emit = emit
         self._stop = stop
+        self._spent = {"reading": 0.0, "model": 0.0, "collecting": 0.0, "writing": 0.0, "idle": 0.0}
+        self._reported = Spent()
 
-    def run(self, tasks: Iterable[Task]) -> None:
+    def idle(self) -> AbstractContextManager[None]:
+        """For a wait, while tasks are drawn, that is not reading's fault."""
+        return self._timing("idle")
+
+    def run(self, tasks: Iterable[Task], on_end: Callable[[str], None]) -> None:
         window = self._pace.window_bytes
         pool = ThreadPoolExecutor(self._pace.threads, "reader")
         reading = Ahead(
@@ -75,7 +82,7 @@ class Pipeline:
         )
         computing = Ahead(self._compute(reading), _BATCHES_AHEAD)
         try:
-            self._save(computing.poll(_POLL_SECONDS))
+            self._save(computing.poll(_POLL_SECONDS), on_end)
         finally:
             reading.cancel()
             computing.cancel()
@@ -88,8 +95,12 @@ class Pipeline:
             for span in _split(task.open(), self._pace.batch_size):
                 if not (live := task.live):
                     break
-                # A model is loaded only once there is a patch for it.
-                self._runners |= {target: self._start(target) for target in live if target not in self._runners}
+                for target in live:
+                    if target not in self._runners:  # a model is loaded only once there is a patch for it
+                        self._emit(Loading(True))
+                        with self.idle():
+                            self._runners[target] = self._start(target)
+                        self._emit(Loading(False))
                 kinds = {target.preprocessing for target in live}
                 size = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._pace.threads))
                 loads = [pool.submit(_load, task, positions, kinds) for positions in _split(span, size)]
@@ -98,28 +109,34 @@ class Pipeline:
             yield task
 
     def _compute(self, batches: Iterable[_Reading | Task]) -> Iterator[_Computing | Task]:
-        for batch in batches:
+        stream = iter(batches)
+        while True:
+            with self._timing("reading"):
+                batch = next(stream, None)
+            if batch is None:
+                return
             if isinstance(batch, Task):
                 yield batch
                 continue
             task, features = batch.task, {}
-            loaded = {position: item for load in batch.loads for position, item in load.result().items()}
+            with self._timing("reading"):
+                loaded = {position: item for load in batch.loads for position, item in load.result().items()}
             for target in task.live:
                 if batch.span.stop > task.parts[target].covered:
-                    with task.guard(target):
+                    with task.guard(target), self._timing("model"):
                         patches = [item[target.preprocessing] for item in loaded.values()]
                         features[target] = self._runners[target].submit(patches) if patches else _no_rows
             yield _Computing(task, batch.span, np.fromiter(loaded, np.int64), features)
 
-    def _save(self, batches: Iterable[_Computing | Task | None]) -> None:
+    def _save(self, batches: Iterable[_Computing | Task | None], on_end: Callable[[str], None]) -> None:
         current: Task | None = None
         sealed_at = arrived_at = time.monotonic()
         try:
             for batch in batches:
                 if isinstance(batch, Task):
                     current = None
-                    for outcome in batch.finish():
-                        self._emit(outcome)
+                    self._finish(batch)
+                    on_end(batch.unit.id)
                     sealed_at = arrived_at = time.monotonic()
                 elif batch:
                     current = batch.task
@@ -127,7 +144,8 @@ class Pipeline:
                     now = time.monotonic()
                     # Seal if the next batch, taking as long as this one, would come too late.
                     if (now - sealed_at) + (now - arrived_at) >= self._pace.checkpoint_seconds:
-                        current.seal()
+                        with self._timing("writing"):
+                            current.seal()
                         sealed_at = now
                     arrived_at = now
                 if self._stop.is_set():
@@ -141,9 +159,30 @@ class Pipeline:
         for target, collect in batch.features.items():
             if target in task.live:
                 with task.guard(target):
-                    task.append(target, batch.span.stop, batch.positions, collect())
+                    with self._timing("collecting"):
+                        features = collect()
+                    with self._timing("writing"):
+                        task.append(target, batch.span.stop, batch.positions, features)
         if task.live:
             self._emit(Advanced(task.unit.id, batch.span.stop, task.items.count, len(batch.positions)))
+
+    def _finish(self, task: Task) -> None:
+        with self._timing("writing"):
+            outcomes = task.finish()
+        if task.parts:
+            spent, before = self._spent, self._reported
+            now = Spent(spent["reading"] - spent["idle"], spent["model"] + spent["collecting"], spent["writing"])
+            self._emit(Spent(now.reading - before.reading, now.model - before.model, now.writing - before.writing))
+            self._reported = now
+        for outcome in outcomes:
+            self._emit(outcome)
+
+    @contextmanager
+    def _timing(self, stage: str) -> Iterator[None]:
+        """Each stage is timed on one thread only."""
+        began = time.monotonic()
+        yield
+        self._spent[stage] += time.monotonic() - began
 
 
 def _load(task: Task, positions: range, kinds: set[Preprocessing]) -> Loaded:

@@ -1,6 +1,8 @@
 """What the engine asks of the things it embeds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from wsi_features.encoders.preprocessing import Picture, Preprocessing, Shape
@@ -52,6 +54,9 @@ class Unit(Protocol):
 
     def settled(self, target: Target) -> Outcome | None:
         """The outcome, if a valid result is there already. Raises UnitError if one for other inputs is."""
+
+    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+        """Have its large files copied, and read from the copy of the first."""
 
     def open(self) -> Items:
         """Raises Empty or UnitError."""

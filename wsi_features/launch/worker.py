@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import secrets
 import threading
 from dataclasses import asdict
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from wsi_features.encoders.devices import choose_devices, usable_cores
 from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.resolve import resolve
-from wsi_features.engine.events import Emit, Note, Planned
+from wsi_features.engine.events import Emit, History, Note
+from wsi_features.engine.loop import Loop
 from wsi_features.engine.pipeline import Pace, Pipeline
-from wsi_features.engine.task import Task
 from wsi_features.engine.units import Target
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.sources.slide_source import SlideSource
+from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
+from wsi_features.store.scratch import Scratch
 
 if TYPE_CHECKING:
     from wsi_features.encoders.backend import Runner
@@ -39,27 +40,17 @@ class Worker:
         self._source = SlideSource(job, emit)
         self._blueprints = {self._target(item): item for item in self._source.fit(resolve(job.models))}
 
-    def run(self, stop: threading.Event) -> None:
-        targets = list(self._blueprints)
+    def run(self, stop: threading.Event, history: History | None = None) -> None:
+        job, runtime, targets = self._job, self._job.runtime, list(self._blueprints)
         self._source.record()
         for target in targets:
             target.folder.record(target.recipe)
-        units = self._source.units(secrets.token_hex(8) if self._job.overwrite else None)
-        self._emit(Planned({unit.id: unit.weight for unit in units}, tuple(target.name for target in targets)))
-        pending = []
-        for unit in units:
-            if stop.is_set():
-                return
-            task = Task(unit, targets)
-            task.look_for_results()
-            for target in task.outcomes:
-                self._emit(task.record(target))
-            if task.live:
-                pending.append((unit, task.live))
-        if pending:
-            pending.sort(key=lambda item: -item[0].weight)
-            tasks = (Task(unit, live, self._job.max_bad_patches) for unit, live in pending)
-            Pipeline(self._start, self._pace, self._emit, stop).run(tasks)
+        claims = Claims(OutputFolder(job.out).claims, runtime.lease_seconds)
+        scratch = Scratch(runtime.scratch, int(runtime.scratch_gb * 1e9)) if runtime.scratch else None
+        pipeline = cache(lambda: Pipeline(self._start, self._pace, self._emit, stop))
+        loop = Loop(claims, scratch, job.max_bad_patches, self._emit, stop)
+        loop.run(self._source.units(), targets, pipeline, history or History())
+        OutputFolder(job.out).sweep()
 
     @cached_property
     def _devices(self) -> list[str]:

@@ -16,13 +16,20 @@ _BAG_SUFFIXES = (".h5", "_patches.h5", ".coordinates.meta.json", ".coordinates.n
 _PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "visualization")
 
 
-def slide_fingerprint(path: Path) -> str:
-    """Covers the companion files that hold the pixels, but not their names."""
+def slide_files(path: Path) -> list[Path]:
+    """The file and the companions that hold its pixels; none for Hamamatsu's VMS and VMU, where we cannot tell."""
+    if path.suffix.lower() in (".vms", ".vmu"):
+        return []
     if path.suffix.lower() == ".mrxs":
-        files = [path, *(file for file in path.with_suffix("").glob("*") if file.suffix.lower() == ".dat")]
-    else:
-        files = dicom.series_of(path) if dicom.is_dicom(path) else [path]
-    return digest(sorted(map(fingerprint, files)))
+        return [path, *(file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini"))]
+    if suffix_of(path.name).lower() in ("", ".dcm") and dicom.is_dicom(path):
+        return [path, *(file for file in dicom.series_of(path) if file != path)]
+    return [path]
+
+
+def slide_fingerprint(path: Path) -> str:
+    """Covers the companions, but no names. Viewers write to a MIRAX slide's .ini."""
+    return digest(sorted(fingerprint(file) for file in slide_files(path) or [path] if file.suffix.lower() != ".ini"))
 
 
 def distinct(paths: Iterable[Path]) -> list[Path]:

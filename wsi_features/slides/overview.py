@@ -7,6 +7,7 @@ from itertools import product
 import cv2
 import numpy as np
 
+from wsi_features import liveness
 from wsi_features.errors import ItemError, UnitError
 from wsi_features.slides.grid import NATIVE_TOLERANCE, finest_enough
 from wsi_features.slides.limits import CONVERT, MAX_UNPYRAMIDED_PIXELS
@@ -67,6 +68,7 @@ class _Painter:
 
     def paint(self, index: int, x: int, y: int, width: int, height: int) -> None:
         """Around a damaged tile, narrow down to it, and then try the finer levels."""
+        liveness.working.set()
         level = self._slide.info.levels[index]
         factor = self.overview.scale / level.downsample
         left, top = min(round(x * factor), level.width - 1), min(round(y * factor), level.height - 1)

@@ -6,6 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from wsi_features import liveness
 from wsi_features.errors import UnitError
 from wsi_features.slides.grid import PatchGrid, Scale, choose_scale, lattice
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
@@ -69,6 +70,7 @@ def tile(slide: Slide, slide_mpp: float, tiling: Tiling, mask: Path | None = Non
 def _covered(region: Region, xs: np.ndarray, ys: np.ndarray, footprint: int, least: float) -> np.ndarray:
     rows, count = [], 0
     for y in ys.tolist():
+        liveness.working.set()
         kept = xs[region.coverage(xs, y, footprint) >= max(least - 1e-9, 1e-9)]
         rows.append(np.column_stack([kept, np.full_like(kept, y)]))
         if (count := count + len(kept)) > MAX_PATCHES:

@@ -15,7 +15,7 @@ from wsi_features.slides.regions import to_geojson
 from wsi_features.slides.resolution import resolution_of
 from wsi_features.slides.tiling import Tiling, tile
 from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import fingerprint, publishing, read_json, write_json
+from wsi_features.store.files import fingerprint, publish, read_json, write_json, write_text
 from wsi_features.store.folder import OutputFolder
 
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
@@ -97,18 +97,17 @@ class Tiler:
         )
         require_same_rows(self.out, entry.id, bag, self.redone)
         staging = self.out.staging(entry.id)
-        with publishing(self.out.overlay(entry.id), staging) as file:
-            draw_overlay(tiled.overview, grid, polygons).save(file, "JPEG", quality=85)
-        with publishing(self.out.contours(entry.id), staging) as file:
-            file.write(json.dumps(to_geojson(polygons)).encode())
+        overlay = draw_overlay(tiled.overview, grid, polygons)
+        publish(self.out.overlay(entry.id), lambda file: overlay.save(file, "JPEG", quality=85), staging)
+        write_text(self.out.contours(entry.id), json.dumps(to_geojson(polygons)), staging)
         extra = {
             "name": entry.id.encode(errors="replace").decode(),
             "save_path": "patches",
             "mpp": slide_mpp * slide.info.levels[grid.level].downsample * grid.read_size / grid.size,
             "wsi_features": json.dumps(made_with),
         }
-        with publishing(self.out.bag(entry.id), staging) as file:  # last, so that a bag has its pictures
-            write_bag(file, grid, slide.info.levels, extra)
+        # Last, so that a bag always has its pictures.
+        publish(self.out.bag(entry.id), lambda file: write_bag(file, grid, slide.info.levels, extra), staging)
         self.out.clear_staging(entry.id)
         return read_bag(self.out.bag(entry.id))
 

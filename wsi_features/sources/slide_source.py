@@ -61,15 +61,15 @@ class SlideSource:
     def record(self) -> None:
         inputs = self.job.inputs
         self._out.create()
-        self._out.sweep()
         if self.tiles:
             self._tiler.record()
         origin = inputs.csv or inputs.slides or inputs.bags or self.job.out
         self._out.record_list(origin, list(map(_listed, self.entries)), partial=inputs.limit is not None)
 
-    def units(self, redo: str | None = None) -> list[SlideUnit]:
-        run = SlideRun(self.job, self._tiler, redo, self._emit, self._note_scale)
-        return [SlideUnit(entry, run) for entry in self.entries]
+    def units(self) -> list[SlideUnit]:
+        run = SlideRun(self.job, self._tiler, self._emit, self._note_scale)
+        index, count = self.job.inputs.shard or (0, 1)
+        return [SlideUnit(entry, run) for entry in self.entries[index::count]]
 
     def _note_scale(self, slide_id: str, microns: float) -> None:
         first_id, first = self._first_field = self._first_field or (slide_id, microns)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,13 +18,13 @@ from wsi_features.errors import UnitError
 from wsi_features.job import Job
 from wsi_features.slides.bags import Bag, bag_files, read_bag
 from wsi_features.slides.entries import Entry
-from wsi_features.slides.finding import slide_fingerprint
+from wsi_features.slides.finding import slide_files, slide_fingerprint
 from wsi_features.slides.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.resolution import resolution_of
 from wsi_features.sources.slide_bags import WHOLE_FILE_BYTES, Tiler, require_same_rows
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
-from wsi_features.store.files import digest, fingerprint, publishing, storing
+from wsi_features.store.files import digest, fingerprint, publish, storing
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.parts import Rows
 
@@ -34,11 +34,10 @@ _REDO = "Choose another output folder, or replace it with --overwrite."
 
 @dataclass(frozen=True)
 class SlideRun:
-    """What the slides of one run share. `redo` marks the files of a run with --overwrite, which redoes all others."""
+    """What the slides of one run share."""
 
     job: Job
     tiler: Tiler
-    redo: str | None
     emit: Emit
     note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
 
@@ -53,7 +52,7 @@ class SlideUnit:
     def settled(self, target: Target) -> Outcome | None:
         folder, path = target.folder, target.folder.h5(self.id)
         header = read_header(path) if path.exists() else None
-        if header is None or (self.run.redo and header.source.get("redo") != self.run.redo):
+        if header is None or (self.run.job.redo and header.source.get("redo") != self.run.job.redo):
             return None
         if header.recipe is None:
             raise UnitError(f"{path} was made by another tool, so nothing says how, or that it is complete.", _REDO)
@@ -63,6 +62,10 @@ class SlideUnit:
         if not pt_matches(folder.pt(self.id), header) and not _derive_pt(folder, self.id, header):
             return None
         return Outcome(self.id, target.name, "done", header.patches, header.lost, skipped=True)
+
+    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+        if self._entry.slide and (files := slide_files(self._entry.slide)):
+            self._entry = replace(self._entry, slide=copy(files))
 
     def open(self) -> SlideItems:
         bag = self.bag()
@@ -156,16 +159,20 @@ class SlideItems:
         return Picture(resample(picture.pixels, self.shape, "bicubic"), self.shape)  # CLAM's --custom_downsample
 
     def finish(self, target: Target, rows: Rows) -> Outcome:
-        unit, folder, redo = self._unit, target.folder, self._unit.run.redo
+        unit, folder, redo = self._unit, target.folder, self._unit.run.job.redo
+        path = folder.h5(unit.id)
+        existed = path.exists()  # one that appears from now on is another worker's, and stays
         if (outcome := unit.settled(target)) is None:
             positions = np.argsort(self._patches.order)
             kept = np.isin(positions, rows.positions)
             placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self._attributes)
-            stale = folder.h5(unit.id).exists()
-            with publishing(folder.h5(unit.id), folder.unfinished(unit.id), replace=stale) as file:
+
+            def write(file: BinaryIO) -> None:
                 write_h5(file, rows, placement, target.recipe, self.identity | ({"redo": redo} if redo else {}))
-                if stale:
+                if existed or not path.exists():
                     folder.pt(unit.id).unlink(missing_ok=True)  # never an old .pt beside a new .h5
+
+            publish(path, write, folder.unfinished(unit.id), replace=existed)
             outcome = unit.settled(target)  # reads the file back, and derives the .pt from it
         if outcome is None:
             raise UnitError(f"{folder.h5(unit.id)} does not read back as it was written.", "Check the storage.")
@@ -177,11 +184,11 @@ class SlideItems:
 
 def _derive_pt(folder: EncoderFolder, slide_id: str, header: Header) -> bool:
     """False, leaving neither file, if the `.h5`'s values no longer have the checksum that it records."""
-    with publishing(folder.pt(slide_id), folder.unfinished(slide_id)) as file:
-        write_pt(file, folder.h5(slide_id))
+    publish(folder.pt(slide_id), lambda file: write_pt(file, folder.h5(slide_id)), folder.unfinished(slide_id))
     if pt_matches(folder.pt(slide_id), header):
         return True
-    _remove(folder, slide_id)
+    if read_header(folder.h5(slide_id)) == header:
+        _remove(folder, slide_id)
     return False
 
 
@@ -193,8 +200,6 @@ def _remove(folder: EncoderFolder, slide_id: str) -> None:
 
 def _size(path: Path | None) -> int:
     with suppress(OSError):
-        if path and path.suffix.lower() == ".mrxs":
-            return sum(file.stat().st_size for file in path.with_suffix("").iterdir())
         if path:
-            return path.stat().st_size
+            return sum(file.stat().st_size for file in slide_files(path) or [path])
     return 0

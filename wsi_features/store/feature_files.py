@@ -7,11 +7,12 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import h5py
 import numpy as np
 
+from wsi_features import liveness
 from wsi_features.errors import UnitError, brief
 from wsi_features.store.parts import Rows
 from wsi_features.store.recipe import FORMAT_VERSION, Recipe
@@ -57,6 +58,7 @@ def write_h5(file: BinaryIO, rows: Rows, placement: Placement, recipe: Recipe, s
             values = rows.take(placement.positions[start : start + block])
             features[start : start + block] = values
             checksum = zlib.crc32(values.data, checksum)
+            liveness.working.set()
         features.attrs["crc32"] = checksum
 
 
@@ -86,6 +88,20 @@ def read_header(path: Path) -> Header | None:
         raise UnitError(f"Cannot read {path}: {brief(error)}.", "Check its permissions and the storage.") from error
 
 
+class _InBlocks:
+    """torch writes a tensor in one call, which for a huge bag would look like a hang."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.flush = file.flush
+
+    def write(self, data: memoryview) -> int:
+        for start in range(0, len(data), _BLOCK_BYTES):
+            self._file.write(data[start : start + _BLOCK_BYTES])
+            liveness.working.set()
+        return len(data)
+
+
 def write_pt(file: BinaryIO, h5_path: Path) -> None:
     """Copy the features through a memory map, so that a bag larger than memory works."""
     import torch
@@ -94,7 +110,7 @@ def write_pt(file: BinaryIO, h5_path: Path) -> None:
         features = h5["features"]
         mapped = np.memmap(source, features.dtype, "c", features.id.get_offset(), features.shape)
     try:
-        torch.save(torch.from_numpy(mapped), file)
+        torch.save(torch.from_numpy(mapped), cast(BinaryIO, _InBlocks(file)))
     except RuntimeError as error:
         # After a failed write torch fails again on closing, which hides the cause (a full disk, say).
         raise error.__context__ or error from None

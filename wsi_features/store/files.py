@@ -5,10 +5,10 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from wsi_features.errors import RunError, brief
 
@@ -16,6 +16,9 @@ _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _UNWRITABLE = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
 _SAMPLE_BYTES = 32 << 10
 _SAMPLES = 8
+_RETRIES = 3
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -35,30 +38,37 @@ def storing(path: Path) -> Iterator[None]:
         raise RunError(f"Cannot write {path}: {brief(error)}.", remedy) from error
 
 
-@contextmanager
-def publishing(path: Path, staging: Path | None = None, *, replace: bool = True) -> Iterator[BinaryIO]:
+def publish(path: Path, write: Callable[[BinaryIO], T], staging: Path | None = None, *, replace: bool = True) -> T:
     """Write a file under a temporary name in `staging`, and give it its real name once it is safely on disk.
 
     Without `replace`, the first of several writers wins and the others' files are dropped.
     """
-    staging = staging or path.parent
+    with storing(path):
+        for _ in range(_RETRIES):
+            with suppress(FileNotFoundError):  # another worker has tidied the staging folder away
+                return _publish(path, write, staging or path.parent, replace)
+        return _publish(path, write, staging or path.parent, replace)
+
+
+def _publish(path: Path, write: Callable[[BinaryIO], T], staging: Path, replace: bool) -> T:
     # Not mkstemp: its mode 0600 would survive the rename and lock colleagues out.
     temporary = staging / f".{secrets.token_hex(8)}.tmp"
-    with storing(path):
-        staging.mkdir(parents=True, exist_ok=True)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("x+b") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            if replace:
-                temporary.replace(path)
-            else:
-                _link_if_absent(temporary, path)
-        finally:
-            with suppress(OSError):
-                temporary.unlink()
+    for folder in (staging, path.parent):
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+    try:
+        with temporary.open("x+b") as file:
+            result = write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            temporary.replace(path)
+        else:
+            _link_if_absent(temporary, path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+    return result
 
 
 def _link_if_absent(temporary: Path, path: Path) -> None:
@@ -71,9 +81,12 @@ def _link_if_absent(temporary: Path, path: Path) -> None:
             temporary.replace(path)
 
 
-def write_json(path: Path, value: Any, staging: Path | None = None, *, replace: bool = True) -> None:
-    with publishing(path, staging, replace=replace) as file:
-        file.write(json.dumps(value, indent=2).encode() + b"\n")
+def write_text(path: Path, text: str, staging: Path | None = None) -> None:
+    publish(path, lambda file: file.write(text.encode(errors="replace")), staging)
+
+
+def write_json(path: Path, value: Any, staging: Path | None = None) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n", staging)
 
 
 def read_json(path: Path) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import digest, read_json, storing, write_json
 from wsi_features.store.recipe import Recipe
 
-RESERVED_NAMES = ("patches", "overlays", "contours", "lists", "h5_files", "pt_files", "outcomes")
+RESERVED_NAMES = ("patches", "overlays", "contours", "lists", "logs", "h5_files", "pt_files", "outcomes")
 
 
 @dataclass(frozen=True)
@@ -91,6 +90,10 @@ class OutputFolder:
         return self.root / ".work"
 
     @property
+    def claims(self) -> Path:
+        return self.work / "claims"
+
+    @property
     def tiling_path(self) -> Path:
         return self.root / "tiling.json"
 
@@ -139,8 +142,7 @@ class OutputFolder:
             self.work.mkdir(parents=True, exist_ok=True)
 
     def sweep(self) -> None:
-        """Remove small temporary files that a kill left behind."""
-        for path in [*self.work.glob(".*.tmp"), *self.work.glob("parts/*/.*.tmp")]:
+        """Remove the small temporary files that kills left behind. A worker that loses one writes it again."""
+        for path in [*self.work.glob(".*.tmp"), *self.work.glob("parts/*/.*.tmp"), *self.work.glob("tiling/*")]:
             with suppress(OSError):
-                if time.time() - path.stat().st_mtime > 3600:
-                    path.unlink()
+                path.rmdir() if path.is_dir() else path.unlink()

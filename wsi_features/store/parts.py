@@ -12,11 +12,12 @@ import zlib
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import BinaryIO
 
 import h5py
 import numpy as np
 
-from wsi_features.store.files import publishing
+from wsi_features.store.files import publish
 
 _OPEN_PART_BYTES = 16 << 20
 
@@ -87,11 +88,7 @@ class Parts:
             return
         positions, rows = self._open_rows()
         path = self._folder / f"{self._key}.{self._sealed_until}-{self.covered}.part"
-        with publishing(path) as file, h5py.File(file, "w") as part:
-            part["positions"] = positions
-            part["features"] = rows
-            part.attrs["crc32"] = _checksum(positions, rows)
-            offset = part["features"].id.get_offset()
+        offset = publish(path, lambda file: _write_part(file, positions, rows))
         self._sealed.append((positions, _SealedRows(path, offset, rows.shape, rows.dtype)))
         self._open, self._open_bytes, self._sealed_until = [], 0, self.covered
 
@@ -123,6 +120,15 @@ class Parts:
             self._sealed.append((positions[skipped:], trimmed))
             self.kept += len(positions) - skipped
         return True
+
+
+def _write_part(file: BinaryIO, positions: np.ndarray, rows: np.ndarray) -> int:
+    """Returns where in the file the rows begin."""
+    with h5py.File(file, "w") as part:
+        part["positions"] = positions
+        part["features"] = rows
+        part.attrs["crc32"] = _checksum(positions, rows)
+        return part["features"].id.get_offset()
 
 
 def _checksum(positions: np.ndarray, rows: np.ndarray) -> int:

@@ -1,0 +1,73 @@
+"""The submit command."""
+
+import argparse
+import shlex
+
+from wsi_features.cli.options import job_options
+from wsi_features.errors import RunError
+from wsi_features.job import Job, flag
+
+
+def add_slurm_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "SLURM (--workers is the size of the array; the rest is for each worker)"
+    ).add_argument
+    add("--partition", metavar="NAME")
+    add("--gpus", metavar="[TYPE:]N", help="default: 1, or 0 with --device cpu")
+    add("--cpus", "--cpus-per-task", metavar="N", type=int, default=8, help="default: 8")
+    add("--mem", "--memory", metavar="SIZE", default="32G", help="default: 32G")
+    add("--time", metavar="LIMIT", default="4:00:00", help="at which it requeues itself (default: 4:00:00)")
+    add("--sbatch", metavar="OPTION", action="append", default=[], help="any other, as in --sbatch=--account=lab")
+    add("--dry-run", action="store_true", help="print the script, and neither fetch nor submit")
+    add("further", nargs="*", metavar="-- OPTION", help="further sbatch options may also follow a --")
+
+
+def submit(arguments: argparse.Namespace) -> int:
+    from wsi_features.launch import slurm
+
+    options = job_options(arguments)
+    job = Job.from_options(**options)
+    if job.inputs.shard:
+        raise RunError("With --shard, every task of the array would take the same part.", "Leave it out.")
+    request = slurm.Request(
+        workers=job.runtime.workers or 1,
+        gpus=arguments.gpus or ("0" if job.runtime.device == "cpu" else "1"),
+        cpus=arguments.cpus,
+        memory=arguments.mem,
+        time=arguments.time,
+        partition=arguments.partition,
+        extra=[*arguments.sbatch, *_paired(arguments.further)],
+    )
+    # With one mark for all, a requeued task does not redo what this submission has already redone.
+    text = slurm.script(job, request, _as_arguments(options | {"workers": None, "redo": job.redo}))
+    if arguments.dry_run:
+        print(text, end="")
+        return 0
+    number, out = slurm.submit(job, text), shlex.quote(str(job.out))
+    print(f"Submitted job {number}, with {request.workers} worker(s).")
+    print(f"  Queue:     squeue --job {number}")
+    print(f"  Progress:  wsi-features status {out}")
+    print(f"  Logs:      tail -f {shlex.quote(str(slurm.log_folder(job)))}/{number}_*.log")
+    print(f"  Stop:      scancel {number}")
+    return 0
+
+
+def _paired(words: list[str]) -> list[str]:
+    """`--qos high` is one option."""
+    options: list[str] = []
+    for word in words:
+        if options and not word.startswith("-"):
+            options[-1] += f" {word}"
+        else:
+            options.append(word)
+    return options
+
+
+def _as_arguments(options: dict[str, object]) -> list[str]:
+    arguments = []
+    for name, given in options.items():
+        option = "--encoder" if name == "encoders" else flag(name)
+        for value in given if isinstance(given, list) else [given]:
+            if value is not None:
+                arguments.append(option if value is True else f"{option}={value}")
+    return arguments

@@ -1,0 +1,122 @@
+"""The same workers on a Ray cluster: an actor for each GPU, each supervising its worker as on one machine."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from wsi_features.engine.events import Emit, Event, Note
+from wsi_features.errors import RunError, WsiFeaturesError, as_reportable, brief, missing_extra
+from wsi_features.job import Job
+from wsi_features.launch.local import Supervisor
+
+_POLL_SECONDS = 0.25
+_PARTING_SECONDS = 10
+
+
+class Actor:
+    """Starts in its constructor, which Ray runs again after a restart. A repeated poll loses only progress."""
+
+    def __init__(self, job: Job, cwd: Path) -> None:
+        self._events: queue.SimpleQueue[Event | WsiFeaturesError] = queue.SimpleQueue()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=(job, cwd), daemon=True)
+        self._thread.start()
+
+    def poll(self, stop: bool) -> tuple[list[Event | WsiFeaturesError], bool]:
+        if stop:
+            self._stop.set()
+        self._thread.join(_POLL_SECONDS)
+        ended = not self._thread.is_alive()
+        return [self._events.get() for _ in range(self._events.qsize())], ended
+
+    def _run(self, job: Job, cwd: Path) -> None:
+        try:
+            if not cwd.is_dir():
+                raise RunError(f"A Ray node does not see {cwd}.", "Run from a folder that all nodes share.")
+            Supervisor(job, self._events.put, self._stop, cwd).run()
+        except Exception as error:  # noqa: BLE001  the driver reports it
+            self._events.put(as_reportable(error))
+
+
+def run_on_ray(job: Job, address: str, emit: Emit, stop: threading.Event) -> None:
+    ray = connect(address)
+    try:
+        count, needs = _actors(job, ray.cluster_resources(), sum(node["Alive"] for node in ray.nodes()))
+        device = "cuda" if needs["num_gpus"] else "cpu"
+        runtime = replace(job.runtime, workers=1, device=device, threads=max(1, int(needs["num_cpus"])))
+        factory = ray.remote(max_restarts=-1, max_task_retries=-1, **needs)(Actor)
+        actors = [factory.remote(replace(job, runtime=runtime), Path.cwd()) for _ in range(count)]
+        emit(Note(f"Ray: {count} actor(s), each with {needs['num_cpus']:g} CPU(s) and {needs['num_gpus']:g} GPU(s)"))
+        _follow(ray, actors, emit, stop)
+    except ray.exceptions.RayError as error:
+        raise RunError(
+            f"Ray failed: {brief(error)}.", "Install the same wsi-features on every node, then run the command again."
+        ) from error
+    finally:
+        ray.shutdown()
+
+
+def connect(address: str) -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if address == "local":
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, keeps a local cluster on loopback
+    try:
+        import ray
+    except ImportError as error:
+        raise missing_extra("ray", "--ray") from error
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    # Ray would take SIGTERM for itself, and exit before the workers have saved their rows.
+    with mock.patch("ray._private.utils.set_sigterm_handler"):
+        try:
+            if address == "local":
+                # Even with usage reports off, Ray's API server asks the clouds' metadata services where it runs.
+                with mock.patch("ray._private.node.Node.start_api_server"):
+                    ray.init("local", include_dashboard=False, object_store_memory=100 << 20, **quiet)
+            else:
+                ray.init(address, **quiet)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise RunError(f"Cannot reach Ray at {address}: {brief(error)}.", "Check it with `ray status`.") from error
+    return ray
+
+
+def _actors(job: Job, resources: dict[str, float], nodes: int) -> tuple[int, dict[str, float]]:
+    runtime = job.runtime
+    gpus = 0 if runtime.device == "cpu" else int(resources.get("GPU", 0))
+    if runtime.device not in ("auto", "cpu", "cuda") or runtime.data_parallel:
+        raise RunError("Ray assigns the GPUs itself.", "With --ray, give --device auto, cpu or cuda, and no more.")
+    if runtime.device == "cuda" and not gpus:
+        raise RunError("The Ray cluster has no GPU.", "Use --device cpu.")
+    count = runtime.workers or gpus or nodes
+    share = resources.get("CPU", 0) / max(count, gpus)
+    return count, {"num_gpus": min(gpus, 1), "num_cpus": runtime.threads or int(share) or int(share * 100) / 100}
+
+
+def _follow(ray: Any, actors: list[Any], emit: Emit, stop: threading.Event) -> None:
+    """One worker that ends by itself has seen the whole cohort end; the others may not even have found a node."""
+    polls = {actor.poll.remote(False): actor for actor in actors}
+    errors: list[WsiFeaturesError] = []
+    deadline = None
+    while polls and (deadline is None or time.monotonic() < deadline):
+        ready, _ = ray.wait(list(polls), timeout=_POLL_SECONDS)
+        ending = stop.is_set()
+        for poll in ready:
+            actor = polls.pop(poll)
+            events, ended = ray.get(poll)
+            for event in events:
+                if isinstance(event, WsiFeaturesError):
+                    errors.append(event)
+                else:
+                    emit(event)
+            ending |= ended
+            if not ended:
+                polls[actor.poll.remote(deadline is not None)] = actor
+        if ending and deadline is None:
+            deadline = time.monotonic() + _PARTING_SECONDS
+    if errors:
+        raise errors[0]

@@ -1,0 +1,79 @@
+"""Copies of slow files on a local disk, within a size cap."""
+
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from wsi_features import liveness
+from wsi_features.errors import RunError, brief
+
+_COPY_BYTES = 8 << 20
+
+
+class Scratch:
+    def __init__(self, root: Path, capacity: int) -> None:
+        prefix = f"wsi-features-{socket.gethostname()}-"
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            for folder in root.glob(f"{prefix}*"):
+                if not _runs(folder.name.removeprefix(prefix).partition("-")[0]):
+                    shutil.rmtree(folder, ignore_errors=True)
+            self._folder = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=root))
+        except OSError as error:
+            raise RunError(
+                f"Cannot use {root} as scratch: {brief(error)}.", "Give --scratch a writable folder."
+            ) from error
+        self.capacity = capacity
+        self._used: dict[str, int] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def copy(self, key: str, files: Sequence[Path]) -> Path:
+        """Wait for room, copy the files as they lie around the first, and return its copy. Raises OSError."""
+        size = sum(file.stat().st_size for file in files)
+        if size > self.capacity:
+            raise OSError("larger than the cap")
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or sum(self._used.values()) + size <= self.capacity)
+            self._used[key] = size
+        try:
+            for file in files:
+                self._copy_file(file, self._folder / key / file.relative_to(files[0].parent))
+        except OSError:
+            self.release(key)
+            raise
+        return self._folder / key / files[0].name
+
+    def release(self, key: str) -> None:
+        shutil.rmtree(self._folder / key, ignore_errors=True)
+        with self._changed:
+            self._used.pop(key, None)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _copy_file(self, source: Path, copy: Path) -> None:
+        with self._changed:
+            if self._closed:
+                raise OSError("the run is stopping")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+        with source.open("rb") as reader, copy.open("wb") as writer:
+            while block := reader.read(_COPY_BYTES):
+                writer.write(block)
+                liveness.working.set()
+
+
+def _runs(pid: str) -> bool:
+    try:
+        os.kill(int(pid), 0)
+    except (OSError, ValueError) as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
