@@ -16,7 +16,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed
-	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks
 
 .venv/installed: setup.cfg
 	@echo "Installing into .venv; the first time takes a few minutes."

@@ -14,7 +14,7 @@ from wsi_features.slides.limits import CONVERT, MAX_UNPYRAMIDED_PIXELS
 from wsi_features.slides.patches import opaque
 from wsi_features.slides.readers.base import WHITE, Slide
 
-_MAX_PIXELS = 6_000_000
+_MAX_PIXELS = 4_000_000
 _BLOCK_SIDE = 1536
 _SMALLEST_RETRY = 128
 _MAX_FAILED_READS = 3000

@@ -19,7 +19,7 @@ _GRAIN_WINDOW = 24
 
 def is_dark_field(overview: Overview) -> bool:
     """Fluorescence: mostly black, and with no bright glass anywhere."""
-    pixels = overview.pixels[overview.scanned]
+    pixels = overview.pixels[::3, ::3][overview.scanned[::3, ::3]]
     return bool(len(pixels)) and np.mean(pixels.max(axis=1) < 60) > 0.3 and np.mean(pixels.min(axis=1) > 170) < 0.02
 
 

@@ -55,7 +55,8 @@ def _open_tiff(path: Path) -> Slide:
         if path.suffix.lower() == ".vsi":  # a TIFF of previews; the slide lies in a folder beside it
             raise UnitError(f"{path.name} is an Olympus VSI slide, which we cannot read.", _EXPORT)
         page = tiff.pages.first
-        if page.is_tiled and not (tiff.is_ome or page.subifds):
+        # OpenSlide does not see the levels in SubIFDs, and shows one channel of an OME-TIFF as grey.
+        if page.is_tiled and not (tiff.is_ome or (page.subifds and page.subifds[0] and len(tiff.pages) == 1)):
             require_rgb(path, page)
             return OpenSlideSlide(path)
         slide = TiffSlide(path, tiff)

@@ -14,7 +14,7 @@ from wsi_features.errors import ItemError, UnitError, brief
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import WHITE, Slide, SlideInfo
 from wsi_features.slides.readers.tiff_slide import mpp_from_resolution
-from wsi_features.slides.readers.tiles import TiledLevel
+from wsi_features.slides.readers.tiles import CorruptTile, TiledLevel
 
 _CACHE_BYTES = 64 << 20
 # Not APERIO_JP2000_YCBC, where imagecodecs rounds the colour conversion differently.
@@ -50,8 +50,12 @@ class OpenSlideSlide(Slide):
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
         if tiled := self._tiles(level):
-            with suppress(ItemError):  # OpenSlide has the last word on a damaged tile
+            try:
                 return tiled.read(left, top, width, height)
+            except CorruptTile:  # OpenSlide stops at a tile's last row, and so overlooks some damage
+                raise
+            except ItemError:
+                pass
         downsample = self.info.levels[level].downsample
         return self._read_region(level, round(left * downsample), round(top * downsample), width, height)
 
@@ -119,7 +123,7 @@ class OpenSlideSlide(Slide):
             with suppress(ItemError):
                 reference = self._read_region(level, int(x * downsample), int(y * downsample), 64, 64)
                 return tiled if np.array_equal(tiled.read(x, y, 64, 64), reference) else None
-        return None
+        return tiled if page.compression == COMPRESSION.NONE else None  # libtiff trips over some raw tile sizes
 
 
 def _info(properties: Mapping[str, str], levels: list[Level]) -> SlideInfo:

@@ -5,13 +5,13 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from wsi_features.errors import UnitError, brief
 from wsi_features.slides.grid import Level
 from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE
 from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield
+from wsi_features.slides.readers.tiles import decode_jpeg
 
 
 class PictureSlide(Slide):
@@ -58,7 +58,7 @@ class PictureSlide(Slide):
     def _decode(self) -> Image.Image:
         try:
             if self._image.format == "JPEG":  # Pillow would fill a damaged stretch with grey
-                return Image.fromarray(simplejpeg.decode_jpeg(self._path.read_bytes(), strict=True))
+                return Image.fromarray(decode_jpeg(self._path.read_bytes()))
             self._image.load()
         except (OSError, ValueError, SyntaxError) as error:
             raise UnitError(f"{self._path} is damaged: {brief(error)}.", "Copy the file again.") from error

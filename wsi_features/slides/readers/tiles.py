@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -19,6 +20,10 @@ from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE
 _CACHE_BYTES = 256 << 20
 _RAW_STRIP_ROWS = 32
 _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # its last byte, 0 or 1, says RGB or YCbCr
+
+
+class CorruptTile(ItemError):
+    """The data is certainly damaged, and not merely unusual."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +128,8 @@ class TiledLevel:
                 if pixels.shape[0] < height or pixels.shape[1] < width:
                     raise ValueError("it has the wrong size")
             except (ValueError, RuntimeError, IndexError) as error:
-                raise ItemError(f"Tile {index} is damaged: {brief(error)}.") from error
+                kind = CorruptTile if str(error).startswith(("Corrupt JPEG", "Premature end")) else ItemError
+                raise kind(f"Tile {index} is damaged: {brief(error)}.") from error
             channels.append(pixels[:height, :width])
         return channels[0] if len(channels) == 1 else np.concatenate(channels, axis=2)
 
@@ -164,7 +170,16 @@ def _jpeg_decoder(tables: bytes | None, samples: int, is_ycbcr: bool) -> Callabl
     """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged tile with grey and say nothing."""
     head = b"\xff\xd8" + _ADOBE_MARKER + bytes([is_ycbcr]) + _without_headers(tables or b"")[:-2]
     colours = "GRAY" if samples == 1 else "RGB"
-    return lambda data, _: simplejpeg.decode_jpeg(head + _without_headers(data), colours, strict=True)
+    return lambda data, _: decode_jpeg(head + _without_headers(data), colours)
+
+
+def decode_jpeg(stream: bytes, colours: str = "RGB") -> np.ndarray:
+    try:
+        return simplejpeg.decode_jpeg(stream, colours, strict=True)
+    except ValueError as error:
+        if not re.search(r": \d extraneous bytes", str(error)):  # a few are an encoder's padding
+            raise
+        return simplejpeg.decode_jpeg(stream, colours, strict=False)
 
 
 def _without_headers(stream: bytes) -> bytes:

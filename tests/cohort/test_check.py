@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from tests.support import DATA, extract, glass, needs_data, run, tissue, write_bag, write_slide
+from wsi_features.cohort import check as checking
+from wsi_features.job import Job
+
+
+def test_every_row_is_resolved_or_explained_without_a_model_or_a_file_written(tmp_path):
+    write_slide(tmp_path / "a.svs", tissue(1024, 512), 0.25)
+    write_slide(tmp_path / "b.tif", tissue(512, 512), None)
+    write_slide(tmp_path / "c.svs", tissue(512, 512), None)
+    write_slide(tmp_path / "dark.svs", glass(512, 512) // 20)
+    (tmp_path / "list.csv").write_text("slide_id,mpp\na,\nb,0.5\nc,\ndark,\ngone,\n")
+    result = run("check", "--csv", "list.csv", "--json", cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert result.returncode == 1 and " torch\n" not in result.stderr and not (tmp_path / "features").exists()
+    report = json.loads(result.stdout)
+    a, b, *failed = report["slides"]
+    assert (a["scanner"], a["mpp"], a["mpp_source"], a["field_of_view_um"], a["patches"]) == (
+        "aperio",
+        0.25,
+        "scanner",
+        128,
+        2,
+    )
+    assert (b["mpp_source"], b["patches"]) == ("list", 4)
+    for row, words in zip(failed, ("resolution", "fluorescence", "not found"), strict=True):
+        assert not row["ok"] and words in row["reason"] and row["remedy"]
+    assert report["disk_bytes"] == pytest.approx(6 * 2 * 1024 * 4, rel=0.01)
+
+
+def test_mixed_resolutions_and_foreign_bags_are_flagged(cohort, tmp_path, caplog):
+    write_slide(tmp_path / "s1.svs", tissue(300, 300), 0.25)
+    write_slide(tmp_path / "s2.svs", tissue(300, 300))
+    write_bag(cohort["bags"] / "s2.h5", [(0, 0)], level_dim=(400, 400))
+    result = run("check", "--slides", tmp_path, "--bags", cohort["bags"])
+    assert "Mixed resolutions: a patch spans from 16 µm (s1) to 32 µm (s0)" in result.stdout
+    assert "s2: The bag's level_dim" in result.stdout and "2 of 3 slides ready: 52 patches" in result.stdout
+    extract(**cohort)
+    assert "Mixed resolutions" in caplog.text
+
+
+def test_a_large_cohort_is_estimated_from_a_sample_but_all_of_it_is_looked_at(tmp_path, monkeypatch):
+    monkeypatch.setattr(checking, "_SEGMENTED_SLIDES", 1)
+    for name, pixels in {"a": tissue(512, 512), "b": tissue(1024, 512), "c": glass(512, 512) // 20}.items():
+        write_slide(tmp_path / f"{name}.svs", pixels)
+    slides = checking.check(Job.from_options(slides=tmp_path)).slides
+    assert [(item.patches, item.estimated, item.ok) for item in slides] == [
+        (4, False, True),
+        (8, True, True),
+        (None, False, False),
+    ]
+
+
+@needs_data
+def test_the_real_slides():
+    slides = {item.slide_id: item for item in checking.check(Job.from_options(slides=DATA / "slides")).slides}
+    assert len(slides) == 8
+    assert {name for name, item in slides.items() if item.ok} == {"1065626", "CMU-1-Small-Region", "highdicom"}

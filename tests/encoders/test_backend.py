@@ -1,0 +1,135 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.models import convolution
+from tests.support import relative_distance, tissue
+from wsi_features.encoders import compiled
+from wsi_features.encoders.backend import Backend, Hardware
+from wsi_features.encoders.devices import choose_devices, usable_cores
+from wsi_features.encoders.eager import EagerRunner
+from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.network import Network
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.errors import RunError
+
+RECIPE = Preprocessing(resize=32)
+PATCHES = [tissue(32, 32, seed) for seed in range(6)] + [np.zeros((32, 32, 3), np.uint8)]
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("WSI_FEATURES_CACHE", str(tmp_path))
+
+
+def plain(module):
+    images = torch.from_numpy(np.stack(PATCHES)).permute(0, 3, 1, 2).contiguous() / 255
+    with torch.no_grad():
+        return module.eval()(
+            (images - torch.tensor(RECIPE.mean).view(3, 1, 1)) / torch.tensor(RECIPE.std).view(3, 1, 1)
+        ).numpy()
+
+
+def embed(build, devices=("cpu",), precision="fp32", may_compile=True):
+    said = []
+    item = Blueprint(name="m", preprocessing=RECIPE, pooling="model", identity={}, build=build)
+    return Backend(item, precision, Hardware(devices, 2, 8, may_compile), said.append).submit(PATCHES)(), said[-1]
+
+
+def test_a_converted_model_is_true_fp32_and_is_cached_and_a_damaged_cache_is_rebuilt(tmp_path):
+    expected = plain(convolution())
+    for build in (convolution, lambda: pytest.fail("built again")):
+        features, said = embed(build)
+        assert "OpenVINO" in said and relative_distance(features, expected) < 1e-5
+    (weights,) = tmp_path.glob("openvino/*/model.bin")
+    weights.write_bytes(bytes(weights.stat().st_size))
+    features, said = embed(convolution)
+    assert "OpenVINO" in said and relative_distance(features, expected) < 1e-5 and any(weights.read_bytes())
+
+
+class Branching(nn.Module):
+    def forward(self, images):
+        return torch.stack([image.mean((1, 2)) if image.mean() > -1.5 else image[:, 0, 0] + 9 for image in images])
+
+
+class Disagreeing(nn.Module):
+    def forward(self, images):
+        return images.mean((2, 3)) + torch.compiler.is_exporting()
+
+
+class Viewing(nn.Module):
+    def forward(self, images):
+        return images.view(len(images), -1)
+
+
+@pytest.mark.parametrize(("kind", "may_compile"), [(Branching, True), (Disagreeing, True), (Viewing, False)])
+def test_pytorch_runs_what_cannot_be_sped_up_safely(kind, may_compile, capfd):
+    features, said = embed(kind, may_compile=may_compile)
+    assert "PyTorch" in said and relative_distance(features, plain(kind())) < 1e-5
+    assert capfd.readouterr() == ("", "")
+
+
+def test_openvino_has_only_its_silent_telemetry_stub():
+    assert compiled.telemetry_utils.tm is compiled.telemetry_stub
+    with pytest.raises(ImportError):
+        import openvino_telemetry  # noqa: F401
+
+
+def test_bf16_is_close_to_fp32_and_is_not_fp32():
+    assert 1e-4 < relative_distance(embed(convolution, precision="bf16")[0], plain(convolution())) < 3e-2
+
+
+class Cramped(nn.Module):
+    def __init__(self, room):
+        super().__init__()
+        self.room = room
+
+    def forward(self, images):
+        if len(images) > self.room:
+            raise torch.OutOfMemoryError
+        return images.mean((2, 3))
+
+
+def test_the_batch_shrinks_after_running_out_of_memory():
+    features = EagerRunner(Network(Cramped(1), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)()
+    assert relative_distance(features, plain(Cramped(9))) < 1e-5
+    with pytest.raises(RunError, match="even for one patch"):
+        EagerRunner(Network(Cramped(0), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("bf16", 3e-2)])
+def test_gpus_give_the_cpus_values(count, precision, tolerance):
+    if torch.cuda.device_count() < count:
+        pytest.skip("too few GPUs")
+    features, _ = embed(convolution, [f"cuda:{index}" for index in range(count)], precision)
+    assert relative_distance(features, plain(convolution())) < tolerance
+
+
+def test_naming_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert choose_devices("cuda") == ["cuda:0", "cuda:1", "cuda:2"]
+    assert choose_devices("cuda:2,0") == ["cuda:2", "cuda:0"]
+    for wrong in ("cuda:3", "gpu"):
+        with pytest.raises(RunError, match="--device"):
+            choose_devices(wrong)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/job/step", {"job/cpu.max": "350000 100000", "job/step/cpu.max": "max 100000"}, 4),
+        ("4:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "400000", "cpu/job/cpu.cfs_period_us": "100000"}, 4),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_threads_follow_the_affinity_mask_and_the_cgroup(tmp_path, monkeypatch, membership, files, expected):
+    monkeypatch.setattr(os, "cpu_count", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert usable_cores(tmp_path, tmp_path / "membership") == expected

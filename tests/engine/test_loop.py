@@ -1,0 +1,91 @@
+"""The engine with units that are not slides."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from wsi_features.encoders.preprocessing import Picture, Preprocessing
+from wsi_features.engine.events import History, Outcome, Spent
+from wsi_features.engine.loop import Loop
+from wsi_features.engine.pipeline import Pace, Pipeline
+from wsi_features.engine.units import Target
+from wsi_features.store.claims import Claims
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.recipe import Recipe
+
+
+class Numbers:
+    shape = (1, 1)
+
+    def __init__(self, name, count, log, read_seconds=0.0, write_seconds=0.0):
+        self.id, self.count, self.weight, self.identity = name, count, count, {"name": name}
+        self.log, self.read_seconds, self.write_seconds = log, read_seconds, write_seconds
+
+    def settled(self, target):
+        return None
+
+    def open(self):
+        return self
+
+    def start_at(self, position):
+        pass
+
+    def load(self, position):
+        time.sleep(self.read_seconds * (position % 3))
+        self.log.append(("load", self.id))
+        return Picture(np.full((1, 1, 3), position, np.uint8), self.shape)
+
+    def finish(self, target, rows):
+        time.sleep(self.write_seconds)
+        self.log.append(("finish", self.id))
+        self.values = rows.take(rows.positions)[:, 0].tolist()
+        return Outcome(self.id, target.name, "done", len(self.values))
+
+    def close(self):
+        pass
+
+
+def run_units(tmp_path, units, model_seconds=0.0, window=10**6):
+    class Runner:
+        def submit(self, patches):
+            time.sleep(model_seconds * len(patches))
+            units[0].log.extend([("model", "")] * len(patches))
+            return lambda: np.stack(patches).reshape(-1, 3)
+
+    events, stop = [], threading.Event()
+    target = Target(
+        OutputFolder(tmp_path).encoder("e"), Recipe("e", {}, {}, "", "fp32", {}), Preprocessing(resize=None)
+    )
+    pipeline = Pipeline(lambda _: Runner(), Pace(3, 4, window, 30), events.append, stop)
+    Loop(Claims(tmp_path / "claims", 90), None, 0, events.append, stop).run(
+        units, [target], lambda: pipeline, History()
+    )
+    return events
+
+
+def test_rows_keep_their_order_and_the_largest_unit_goes_first(tmp_path):
+    log = []
+    units = [Numbers(name, count, log, read_seconds=0.002) for name, count in (("a", 5), ("b", 50), ("c", 20))]
+    run_units(tmp_path, units)
+    assert [unit.values for unit in units] == [list(range(unit.count)) for unit in units]
+    assert [name for step, name in log if step == "finish"] == ["b", "c", "a"]
+
+
+def test_the_next_unit_is_read_while_the_last_is_computed_but_within_the_window(tmp_path):
+    log = []
+    run_units(tmp_path, [Numbers("a", 100, log), Numbers("b", 99, log)], model_seconds=0.003, window=16 * 3)
+    assert log.index(("load", "b")) < log.index(("finish", "a"))
+    lead = np.cumsum([{"load": 1, "model": -1, "finish": 0}[step] for step, _ in log])
+    assert 8 <= lead.max() <= 16 + 2 * 4
+
+
+@pytest.mark.parametrize(
+    ("stage", "read", "model", "write"), [("reading", 0.03, 0, 0), ("model", 0, 0.01, 0), ("writing", 0, 0, 0.15)]
+)
+def test_the_slow_stage_is_reported(tmp_path, stage, read, model, write):
+    log = []
+    events = run_units(tmp_path, [Numbers(name, 16, log, read, write) for name in "abc"], model)
+    spent = {name: sum(getattr(event, name) for event in events if isinstance(event, Spent)) for name in vars(Spent())}
+    assert spent[stage] > 0.7 * sum(spent.values())

@@ -1,0 +1,83 @@
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.support import IN_CI, assert_clean_result, extract_arguments, make_cohort, run, wait_until, work_files
+from wsi_features.launch.slurm import _seconds
+
+needs_slurm = pytest.mark.skipif(
+    not os.environ.get("WSI_FEATURES_TEST_SLURM") and not IN_CI, reason="run it under .ci/with-slurm"
+)
+AWKWARD = "a b'\"$(touch x)`touch y`;#%j"
+
+
+def slurm(*words):
+    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+
+
+def submit(cohort, *more, **options):
+    arguments = extract_arguments(cohort, cpus=1, mem="1G", **options)
+    result = run("submit", *arguments, *more, env={"TEST_ROW_SECONDS": "0.03"})
+    assert result.returncode == 0 and "squeue" in result.stdout, result.stderr
+    return re.search(r"job (\d+)", result.stdout)[1]
+
+
+def wait_for_end(job):
+    wait_until(lambda: not slurm("squeue", "--noheader", "--jobs", job), 200)
+
+
+def logs(cohort):
+    return "".join(path.read_text() for path in (cohort["out"] / "logs").iterdir())
+
+
+@needs_slurm
+def test_an_array_that_is_warned_in_mid_slide_requeues_itself_and_finishes(tmp_path):
+    cohort = make_cohort(tmp_path, [1350, 1350, 400]) | {"out": tmp_path / AWKWARD}
+    job = submit(cohort, "--overwrite", f"--sbatch=--comment={AWKWARD}", workers=2, checkpoint_seconds=0.2)
+    wait_until(lambda: len({path.parent for path in work_files(cohort["out"], ".part")}) == 2)
+    assert f"Comment={AWKWARD}" in slurm("scontrol", "show", "job", job)
+    slurm("scancel", "--signal=USR2", job)
+    wait_for_end(job)
+    text = logs(cohort)
+    assert text.count("Stopped by SIGUSR2") == 2 and "means: 3 done" in text, text
+    assert sum(map(int, re.findall(r"This run: (\d+) patch", text))) <= 441 * 2 + 36
+    assert slurm("scontrol", "show", "job", job).count("JobState=COMPLETED") == 2
+    assert_clean_result(cohort)
+
+
+@needs_slurm
+def test_scancel_does_not_requeue(tmp_path):
+    cohort = make_cohort(tmp_path, [1350])
+    job = submit(cohort, checkpoint_seconds=0.2)
+    wait_until(lambda: work_files(cohort["out"], ".part"))
+    slurm("scancel", job)
+    wait_for_end(job)
+    assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", job)
+    assert json.loads(run("status", cohort["out"], "--json").stdout)[0]["state"] == "pending"
+
+
+@needs_slurm
+def test_a_refusal_by_sbatch_is_passed_on(cohort):
+    result = run("submit", *extract_arguments(cohort, partition="nowhere"))
+    assert result.returncode == 2 and "nvalid partition" in result.stderr
+
+
+def test_users_text_stays_text_in_the_script(tmp_path):
+    words = ["--csv", AWKWARD, "--id-column=-x\n#SBATCH --y", "--workers", 4, "--gpus", "a100:1", "--time", "2-00"]
+    script = run("submit", *words, "--dry-run", "--", "--qos", "high", cwd=tmp_path).stdout
+    for option in ("--array=0-3", "--gres=gpu:a100:1", "--signal=USR2@120", "--requeue", "--qos high"):
+        assert f"\n#SBATCH {option}\n" in script
+    echo = subprocess.run(
+        ["bash", "-c", "srun() { printf '%s\\0' \"$@\"; }\n" + script], capture_output=True, text=True
+    )
+    assert echo.stdout.split("\0")[-4:] == ["extract", f"--csv={AWKWARD}", "--id-column=-x\n#SBATCH --y", ""]
+    assert list(tmp_path.iterdir()) == []
+    assert run("submit", "--csv", "x", "--partition", "a\ntouch x", "--dry-run").returncode == 2
+
+
+def test_slurms_forms_of_time():
+    forms = ["5", "5:30", "1:00:05", "1-2", "1-2:03", "1-2:03:04"]
+    assert list(map(_seconds, forms)) == [300, 330, 3605, 93_600, 93_780, 93_784]

@@ -1,0 +1,72 @@
+"""Tiny encoders for the tests, named on the command line as FILE.py:FUNCTION."""
+
+import os
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from wsi_features import Encoder, Preprocessing
+
+
+class Means(nn.Module):
+    """The mean colour of each quarter of the patch. Variables make it slow, and have it count its rows."""
+
+    def forward(self, images):
+        time.sleep(float(os.environ.get("TEST_ROW_SECONDS", 0)) * len(images))
+        if (log := os.environ.get("TEST_ROW_LOG")) and len(images) != 2:  # the probe has two
+            with Path(log).open("a") as file:
+                file.write("x" * len(images))
+        return nn.functional.adaptive_avg_pool2d(images, 2).flatten(1)
+
+
+class Pixels(nn.Module):
+    def forward(self, images):
+        return (images * 255).round().permute(0, 2, 3, 1).flatten(1)
+
+
+class NanForDark(Means):
+    def forward(self, images):
+        return super().forward(images) * torch.where(images.mean((1, 2, 3)) < -1.9, torch.nan, 1)[:, None]
+
+
+def means():
+    return Means()
+
+
+def small():
+    return Encoder(module=Means(), preprocessing=Preprocessing(resize=32, interpolation="bicubic"))
+
+
+def pixels():
+    """Its features are the patch itself."""
+    return Encoder(module=Pixels(), preprocessing=Preprocessing(resize=None, mean=(0, 0, 0), std=(1, 1, 1)))
+
+
+def nan_for_dark():
+    return NanForDark()
+
+
+def convolution():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def with_faulty_reader():
+    """Makes the real reader crash or hang, in the worker's process, on slides that are named so."""
+    import ctypes
+
+    from wsi_features.slides.readers.openslide_slide import OpenSlideSlide
+
+    read_patch = OpenSlideSlide.read_patch
+
+    def faulty(slide, *arguments):
+        if slide._path.stem == "crash":
+            ctypes.string_at(0)
+        if slide._path.stem == "hang":
+            ctypes.PyDLL(None).sleep(1000)  # holding the GIL
+        return read_patch(slide, *arguments)
+
+    OpenSlideSlide.read_patch = faulty
+    return Means()

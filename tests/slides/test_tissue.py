@@ -1,0 +1,126 @@
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import DATA, glass, needs_data, tissue
+from wsi_features.errors import UnitError
+from wsi_features.slides.overview import Overview
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.tiling import Tiling, tile
+from wsi_features.slides.tissue import find_tissue
+
+
+def segment(pixels, mpp=8):
+    shape = pixels.shape[:2]
+    return find_tissue(Overview(pixels, np.ones(shape, bool), np.zeros(shape, bool), 1), mpp)
+
+
+def noisy(pixels, amount=1.0):
+    return np.clip(pixels + np.random.default_rng(0).normal(0, amount, (*pixels.shape[:2], 1)), 0, 255).astype(np.uint8)
+
+
+def fat():
+    pixels = glass(200, 200)
+    pixels[::11] = pixels[:, ::11] = (232, 212, 226)
+    return pixels
+
+
+@pytest.mark.parametrize(
+    "stain",
+    [
+        tissue(200, 200),
+        fat(),
+        noisy(np.full((200, 200, 3), (236, 220, 231)), 2),
+        noisy(np.full((200, 200, 3), (208, 208, 221)), 6),
+        noisy(np.full((200, 200, 3), (150, 110, 70)), 8),
+        noisy(np.full((200, 200, 3), (70, 45, 115)), 8),
+        noisy(np.full((200, 200, 3), (70, 130, 200)), 14),
+    ],
+    ids=["h&e", "fat", "pale", "counterstain", "dab", "lymphoid", "trichrome"],
+)
+def test_tissue_is_kept(stain):
+    pixels = noisy(glass(500, 400))
+    pixels[100:300, 100:300] = stain
+    mask = segment(pixels)
+    assert mask[105:295, 105:295].mean() > 0.97 and mask.sum() < 210**2
+
+
+@pytest.mark.parametrize(
+    "colour",
+    [
+        (30, 60, 190),
+        (120, 170, 235),
+        (20, 130, 70),
+        (25, 25, 30),
+        (215, 30, 40),
+        (0, 0, 0),
+        (150, 150, 150),
+        (255, 255, 255),
+    ],
+    ids=["blue", "pale blue", "green", "black", "red", "border", "grey border", "filler"],
+)
+def test_ink_and_borders_are_left_out(colour):
+    pixels = glass(500, 400)
+    pixels[150:250, 100:200] = tissue(100, 100)
+    cv2.circle(pixels, (150, 200), 110, colour, 24, cv2.LINE_AA)
+    pixels[:, 450:] = colour
+    mask = segment(noisy(pixels))
+    assert mask[150:250, 100:200].all() and mask.sum() < 106**2
+
+
+@pytest.mark.parametrize("tint", [(242, 242, 242), (255, 255, 255), (205, 205, 210), (240, 235, 218)])
+def test_blank_glass_with_dust_and_shading_is_empty_but_a_tiny_biopsy_is_found(tint):
+    pixels = noisy(np.ones((400, 500, 1)) * tint * np.linspace(0.96, 1, 500)[:, None])
+    pixels[50:53, 60:63] = 90
+    cv2.line(pixels, (0, 380), (499, 370), np.multiply(tint, 0.7).tolist(), 2)
+    assert not segment(pixels).any()
+    pixels[200:212, 200:212] = tissue(12, 12)
+    assert segment(pixels)[200:212, 200:212].all()
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("name", "mpp", "inside", "outside"),
+    [
+        (
+            "Rat-Kidney_PanCytokeratin.jpg",
+            10,
+            [(600, 100), (1000, 400), (400, 330), (120, 350)],
+            [(60, 60), (1080, 680)],
+        ),
+        ("Rat-Kidney_HE.jpg", 10, [(600, 100), (100, 400)], [(60, 60), (1120, 740)]),
+        ("Izd2-29-041-w35_HE.jpg", 3.5, [(450, 350), (830, 400), (150, 620)], []),
+        ("tcga-green-pen.png", 4, [(130, 130), (600, 300), (60, 370)], [(380, 100), (300, 260), (210, 560)]),
+        ("wsi-blue-pen.png", 32, [(100, 40), (20, 70)], [(160, 68), (152, 118), (160, 30)]),
+    ],
+)
+def test_real_thumbnails(name, mpp, inside, outside):
+    mask = segment(np.array(Image.open(DATA / "thumbnails" / name).convert("RGB")), mpp)
+    assert [mask[y, x] for x, y in inside + outside] == [True] * len(inside) + [False] * len(outside)
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("name", "mpp", "counts", "points"),
+    [
+        ("1065626.svs", 0.5026, (15, 50), [(7900, 7250), (8500, 7500), (4800, 6350), (4200, 6900), (2900, 1900)]),
+        ("CMU-1-Small-Region.svs", 0.499, (45, 65), [(1100, 1500), (300, 1080), (1700, 2600)]),
+        ("tcga-cr-7395-01a-01-ts1.svs", 0.25, (42, 54), [(400, 1500), (3300, 200), (3500, 3300)]),
+    ],
+)
+def test_real_slides(name, mpp, counts, points):
+    with open_slide(DATA / "slides" / name) as slide:
+        grid = tile(slide, mpp, Tiling()).grid
+    assert counts[0] <= len(grid.coords) <= counts[1]
+    for point in points:
+        assert ((grid.coords <= point) & (grid.coords + grid.footprint > point)).all(axis=1).any()
+
+
+@needs_data
+def test_fluorescence_is_refused():
+    with (
+        open_slide(DATA / "slides" / "test3-TRITC 2 (560).ndpi") as slide,
+        pytest.raises(UnitError, match="fluorescence"),
+    ):
+        tile(slide, 0.228, Tiling())

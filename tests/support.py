@@ -1,0 +1,217 @@
+"""Making slides and bags, and running the product."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import openslide
+import psutil
+import pytest
+import tifffile
+import torch
+from PIL import Image
+
+import wsi_features
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT.parent / "shared" / "data"
+IN_CI = os.environ.get("CI") == "true"
+needs_data = pytest.mark.skipif(not DATA.is_dir() and not IN_CI, reason="the real slides are not here")
+
+
+def model(function):
+    return f"{ROOT / 'tests' / 'models.py'}:{function}"
+
+
+def tissue(width, height, seed=0):
+    random = np.random.default_rng(seed)
+    coarse = random.integers((150, 60, 130), (240, 150, 210), (height // 6 + 1, width // 6 + 1, 3), np.uint8)
+    return np.array(Image.fromarray(coarse).resize((width, height), Image.BILINEAR))
+
+
+def glass(width, height):
+    return np.full((height, width, 3), 242, np.uint8)
+
+
+def position_coded(width, height):
+    """Red is x / 8 and green is y / 8, up to 2,048 pixels."""
+    ys, xs = np.mgrid[:height, :width]
+    return np.dstack([xs // 8, ys // 8, np.full_like(xs, 128)]).astype(np.uint8)
+
+
+def write_slide(path, pixels, mpp=0.5, downsamples=(1,), tile=128, compression="jpeg", **options):
+    """An Aperio slide if the name ends in .svs, else a generic tiled TIFF."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix.lower() == ".svs":
+        options["description"] = "Aperio test" + (f"|MPP = {mpp}" if mpp else "|x = 1")
+    elif mpp:
+        options = {"resolution": (1e4 / mpp, 1e4 / mpp), "resolutionunit": "CENTIMETER"} | options
+    image = Image.fromarray(pixels)
+    with tifffile.TiffWriter(path) as tiff:
+        for downsample in downsamples:
+            level = image.resize((round(image.width / downsample), round(image.height / downsample)), Image.BOX)
+            reduced = int(downsample > 1 and path.suffix.lower() != ".svs")
+            tiff.write(
+                np.asarray(level),
+                tile=(tile, tile),
+                compression=compression,
+                subfiletype=reduced,
+                metadata=None,
+                **options,
+            )
+    return path
+
+
+def write_bag(path, coords, size=64, level=0, **attributes):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as bag:
+        bag["coords"] = np.array(coords, np.int64).reshape(-1, 2)
+        bag["coords"].attrs.update(patch_size=size, patch_level=level, **attributes)
+    return path
+
+
+def columns(width, height, step=64, start=5):
+    """In CLAM's order, and off the tile grid."""
+    return [(x, y) for x in range(start, width - step, step) for y in range(start, height - step, step)]
+
+
+def make_cohort(folder, sides):
+    """Slides s0, s1... with bags, and their list."""
+    for number, side in enumerate(sides):
+        write_slide(folder / f"s{number}.svs", tissue(side, side, number))
+        write_bag(folder / "bags" / f"s{number}.h5", columns(side, side))
+    (folder / "list.csv").write_text("slide_id\n" + "".join(f"s{number}\n" for number in range(len(sides))))
+    return {"csv": folder / "list.csv", "bags": folder / "bags", "out": folder / "out"}
+
+
+def damage_tile(path, index, page=0, filler=b"\0"):
+    """Overwrite the second half of a tile, which lenient JPEG decoders pass over."""
+    with tifffile.TiffFile(path) as tiff:
+        offset, count = tiff.pages[page].dataoffsets[index], tiff.pages[page].databytecounts[index]
+    with path.open("r+b") as file:
+        file.seek(offset + count // 2)
+        file.write((filler * count)[: count - count // 2])
+
+
+def read_region(path, xy, level, size):
+    with openslide.OpenSlide(path) as slide:
+        return slide.read_region(tuple(map(int, xy)), level, (size, size))
+
+
+def extract(encoder="means", **options):
+    """In this process. Returns the outcomes by slide."""
+    outcomes = wsi_features.extract(**{"encoder": model(encoder), "backend": "eager", "device": "cpu"} | options)
+    return {outcome.id: outcome for outcome in outcomes}
+
+
+def as_arguments(options):
+    return [text for name, value in options.items() for text in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "wsi_features", *map(str, arguments)]
+
+
+def extract_arguments(options, encoder="means", **more):
+    return as_arguments({"encoder": model(encoder), "backend": "eager", "device": "cpu"} | options | more)
+
+
+def run(*arguments, env=None, timeout=240, **options):
+    return subprocess.run(
+        command(*arguments), env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout, **options
+    )
+
+
+@contextlib.contextmanager
+def running(*arguments, env=None):
+    process = subprocess.Popen(
+        command(*arguments),
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        process.stdout.close()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def work_files(out, suffix=""):
+    return [
+        Path(folder, name) for folder, _, names in os.walk(out / ".work") for name in names if name.endswith(suffix)
+    ]
+
+
+def assert_same_outputs(folder, reference):
+    names = sorted(path.name for path in (reference / "h5_files").iterdir())
+    assert names and sorted(path.name for path in (folder / "h5_files").iterdir()) == names
+    assert len(list((folder / "pt_files").iterdir())) == len(names)
+    for name in names:
+        with h5py.File(folder / "h5_files" / name) as got, h5py.File(reference / "h5_files" / name) as wanted:
+            for dataset in ("features", "coords", "failed_coords"):
+                np.testing.assert_array_equal(got[dataset][:], wanted[dataset][:])
+            tensor = torch.load(folder / "pt_files" / f"{name[:-3]}.pt", weights_only=True)
+            np.testing.assert_array_equal(tensor.numpy(), wanted["features"][:])
+
+
+def assert_clean_result(cohort, encoder="means"):
+    """Equal to an undisturbed run's, with nothing left over."""
+    reference = cohort["out"].with_name("reference")
+    extract(**cohort | {"out": reference})
+    assert_same_outputs(cohort["out"] / encoder, reference / "means")
+    assert work_files(cohort["out"]) == []
+
+
+def relative_distance(got, wanted):
+    return (np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)).max()
+
+
+def hub_file(repo, name="model.safetensors"):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, name))
+    except OSError:
+        if IN_CI:
+            raise
+        pytest.skip(f"{repo} cannot be downloaded")
+
+
+def peak_megabytes(*arguments, cap_gigabytes=8, timeout=200):
+    """Run a command under caps on time and address space; return its exit status, output and peak memory."""
+    script = (
+        "import resource, subprocess, sys;"
+        f"resource.setrlimit(resource.RLIMIT_DATA, ({cap_gigabytes << 30},) * 2);"
+        "code = subprocess.call(sys.argv[1:]);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024); sys.exit(code)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", script, *command(*arguments)], capture_output=True, text=True, timeout=timeout
+    )
+    return result.returncode, result.stdout + result.stderr, int(result.stdout.split()[-1])
