@@ -70,3 +70,21 @@ def with_faulty_reader():
 
     OpenSlideSlide.read_patch = faulty
     return Means()
+
+
+class Huge(Means):
+    def forward(self, images):
+        return super().forward(images) + 1e5
+
+
+class Quarters(nn.Module):
+    def forward(self, images):
+        return nn.functional.adaptive_avg_pool2d(images, 2).flatten(2).transpose(1, 2)
+
+
+def huge():
+    return Huge()
+
+
+def quarters():
+    return Encoder(module=Quarters(), prefix_tokens=0)

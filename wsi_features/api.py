@@ -29,6 +29,9 @@ class Options(TypedDict, total=False):
     icc: bool
     max_bad_patches: float
     precision: Literal["auto", "fp32", "bf16", "fp16"]
+    pooling: Literal["cls", "mean", "cls+mean", "tokens"]
+    store_dtype: Literal["float32", "float16"]
+    trust_remote_code: bool
     device: str
     backend: Literal["auto", "eager"]
     batch_size: int

@@ -14,6 +14,8 @@ DEFAULT_ENCODER = "resnet50_trunc"
 MAX_PATCH_SIZE = 8192
 CHOICES = {
     "precision": ("auto", "fp32", "bf16", "fp16", "int8"),
+    "pooling": ("cls", "mean", "cls+mean", "tokens"),
+    "store_dtype": ("float32", "float16"),
     "transparent": ("background", "black"),
     "backend": ("auto", "eager"),
 }
@@ -68,6 +70,9 @@ class Models:
     encoders: tuple[str, ...] = (DEFAULT_ENCODER,)
     weights: tuple[str, ...] = ()
     precision: str = "auto"
+    pooling: str | None = None
+    store_dtype: str = "float32"
+    trust_remote_code: bool = False
 
 
 @dataclass(frozen=True)

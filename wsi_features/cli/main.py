@@ -48,6 +48,14 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     add_job_options(command("tile", "runs", "Only find the tissue, and write bags, overlays and contours.", cohort))
 
+    formats = command("encoders", "models", "List the preset encoders.").add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print each with its whole recipe, as JSON")
+    formats.add_argument("--markdown", action="store_true", help="print the table of the documentation")
+
+    fetch = command("fetch", "models", "Download weights ahead of a run on nodes without internet access.")
+    fetch.add_argument("names", metavar="NAME", nargs="+", help="as for --encoder")
+    fetch.add_argument("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
+
     submit = command("submit", "submit", "Run extract on SLURM, as an array that requeues itself.", cohort)
     add_slurm_options(submit)
     add_job_options(submit)

@@ -34,6 +34,9 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["precision"],
         help="auto is what the folder records; else fp32 on a CPU, and the preset's on a GPU",
     )
+    add("--pooling", choices=CHOICES["pooling"], help="tokens stores the whole grid (default: as the authors pool)")
+    add("--store-dtype", choices=CHOICES["store_dtype"], help="float16 halves the files (default: float32)")
+    add("--trust-remote-code", action="store_true", default=None, help="run the Python code of an hf: repository")
 
     group = parser.add_argument_group("patches")
     scale = group.add_mutually_exclusive_group().add_argument

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from wsi_features.encoders.devices import usable_cores
-from wsi_features.encoders.resolve import preset_of
+from wsi_features.encoders.presets import Preset, preset_of
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
 from wsi_features.job import Job
@@ -28,6 +28,7 @@ _SEGMENTED_SLIDES = 40
 _SEGMENTED_PIXELS = 400_000_000
 _USUAL_TISSUE_SHARE = 0.3
 _USUAL_DIMENSIONS = 1024
+_POOLED_WIDTHS = {"cls+mean": 2, "tokens": 256}
 _CHUNK = 256
 
 
@@ -65,7 +66,7 @@ class Preflight:
 def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: None) -> Preflight:
     source = SlideSource(job, lambda _: None)
     presets = {spec: preset_of(spec) for spec in job.models.encoders}
-    tiling = source.choose_grid({name: (item.mpp, item.patch_size) for name, item in presets.items() if item})
+    tiling = source.tiling
     entries, findings = source.entries, []
     stride = -(-len(entries) // _SEGMENTED_SLIDES)
     with ThreadPoolExecutor(job.runtime.threads or usable_cores()) as pool:
@@ -76,12 +77,20 @@ def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: No
                 advance(len(findings), len(entries))
     _estimate_patches(findings)
     patches = sum(finding.patches or 0 for finding in findings)
-    row_bytes = sum(2 * 4 * (item.dimensions if item else _USUAL_DIMENSIONS) + 16 for item in presets.values())
+    value_bytes = np.dtype(job.models.store_dtype).itemsize
+    row_bytes = sum(2 * value_bytes * _values(item, job.models.pooling) + 16 for item in presets.values())
     disk_bytes, free_bytes = patches * row_bytes, _free_bytes(job.out)
     warnings = _mixture(findings)
     if disk_bytes > free_bytes:
         warnings.append(f"The features need about {disk_bytes / 1e9:,.1f} GB, and {free_bytes / 1e9:,.1f} GB are free.")
     return Preflight(findings, warnings, tiling if source.tiles else None, patches, disk_bytes, free_bytes)
+
+
+def _values(preset: Preset | None, pooling: str | None) -> int:
+    """How many a patch gets: exact for a preset's own pooling, and otherwise rough."""
+    if preset is None:
+        return _USUAL_DIMENSIONS * _POOLED_WIDTHS.get(pooling or "", 1)
+    return preset.dimensions * _POOLED_WIDTHS.get(pooling or preset.pooling, 1) // _POOLED_WIDTHS.get(preset.pooling, 1)
 
 
 def _examine(entry: Entry, tiling: Tiling, segment: bool) -> Finding:

@@ -66,7 +66,7 @@ class Backend:
 
     def _network(self, shape: Shape) -> tuple[Network, np.ndarray]:
         network = Network(self._blueprint.build(), self._blueprint.preprocessing)
-        return network, answer_probe(network, shape, self._blueprint.name)
+        return network, answer_probe(network, shape, self._blueprint.name, self._blueprint.pooling == "tokens")
 
     def _eager_runner(self, shape: Shape) -> Runner:
         torch.set_num_threads(self._hardware.threads)
@@ -111,7 +111,7 @@ def _try_memory_format(network: Network, layout: torch.memory_format, shape: Sha
     network.to(memory_format=layout)
     network.channels_last = layout == torch.channels_last
     try:
-        return agrees(answer_probe(network, shape, ""), reference, 1e-3)
+        return agrees(answer_probe(network, shape, "", reference.ndim == 3), reference, 1e-3)
     except RunError:
         return False
 

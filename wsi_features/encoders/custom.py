@@ -12,27 +12,34 @@ from torch import nn
 from wsi_features.encoders import weights
 from wsi_features.encoders.encoder import Blueprint, Encoder
 from wsi_features.encoders.network import Network, answer_probe
+from wsi_features.encoders.pooling import GivenTokens, pooled
 from wsi_features.encoders.preprocessing import Preprocessing, prepared_shape
 from wsi_features.errors import RunError, WsiFeaturesError, brief
 
 _PROBE_VALUES = 16
 
 
-def describe(file: Path, function: str, checkpoint: Path | None) -> Blueprint:
+def describe(file: Path, function: str, checkpoint: Path | None, pooling: str | None) -> Blueprint:
     encoder = _call(file, function)
     name, module = encoder.name or function, encoder.module.eval().cpu()
     if checkpoint:
-        weights.load_strictly(module, weights.read(weights.locate(name, checkpoint)), name)
+        weights.load_strictly(module, weights.read(weights.local_files(checkpoint)), name)
+    identity = {"weights_sha256": _state_sha256(module)}
+    if encoder.prefix_tokens is not None:
+        pooling = pooling or encoder.pooling
+        module = pooled(GivenTokens(module, encoder.prefix_tokens), pooling, name)
+    elif pooling:
+        raise RunError(f"{name} offers no tokens for --pooling {pooling}.", "Return an Encoder with prefix_tokens.")
     shape = prepared_shape(encoder.preprocessing, (encoder.patch_size or 256,) * 2)
     answer = np.nan_to_num(
-        answer_probe(Network(module, encoder.preprocessing), shape, name), posinf=0, neginf=0
+        answer_probe(Network(module, encoder.preprocessing), shape, name, pooling == "tokens"), posinf=0, neginf=0
     ).ravel()
     projection = np.random.RandomState(0).standard_normal((_PROBE_VALUES, len(answer)))
     return Blueprint(
         name=name,
         preprocessing=encoder.preprocessing,
-        pooling="model",
-        identity={"weights_sha256": _state_sha256(module)},
+        pooling=pooling or "model",
+        identity=identity,
         build=lambda: module,
         mpp=encoder.mpp,
         patch_size=encoder.patch_size,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from wsi_features.encoders.preprocessing import Preprocessing
 
@@ -17,6 +17,8 @@ class Encoder:
     """A module that maps a normalised float batch (N, 3, H, W) to features (N, D), and how to feed it.
 
     `name` names the output folder; `mpp` and `patch_size` are the grid to use when a run gives none.
+    A module may instead return tokens (N, T, D). Then `prefix_tokens` says how many of them, the class token first,
+    are no patches, and `pooling` what is stored unless the run asks for another.
     """
 
     module: nn.Module
@@ -24,6 +26,8 @@ class Encoder:
     name: str | None = None
     mpp: float | None = None
     patch_size: int | None = None
+    prefix_tokens: int | None = None
+    pooling: Literal["cls", "mean", "cls+mean", "tokens"] = "mean"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,4 +42,5 @@ class Blueprint:
     gpu_precision: str = "fp32"
     mpp: float | None = None
     patch_size: int | None = None
+    trained_microns: Sequence[float] = ()  # the least and most that a patch spanned in training
     probe: list[float] | None = None  # set for a user's own code; see Recipe.probe

@@ -6,24 +6,34 @@ from pathlib import Path
 from wsi_features.errors import RunError, brief
 
 
-def fetch(repo: str, names: Sequence[str]) -> Path:
+def fetch(repo: str, names: Sequence[str], repo_type: str = "model") -> Path:
     """The first of these files that the repository has."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
     try:
         for name in names:
-            if isinstance(cached := try_to_load_from_cache(repo, name), str):
+            if isinstance(cached := try_to_load_from_cache(repo, name, repo_type=repo_type), str):
                 return Path(cached)
     except HFValidationError as error:
         raise RunError(f"{repo!r} is neither a folder nor a hub repository.", "Write it as OWNER/MODEL.") from error
     for name in names:
         try:
-            return Path(hf_hub_download(repo, name))
+            return Path(hf_hub_download(repo, name, repo_type=repo_type))
         except Exception as error:
             if _status(error) != 404 or name == names[-1]:
                 raise _explained(repo, error) from error
     raise ValueError("no file names given")
+
+
+def fetch_code(repo: str) -> Path:
+    """The folder with the repository's Python files and settings."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, allow_patterns=["*.py", "*.json"]))
+    except Exception as error:
+        raise _explained(repo, error) from error
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -53,5 +63,5 @@ def _explained(repo: str, error: Exception) -> RunError:
         why, remedy = brief(error), "Set HF_HOME to a writable folder with room"
     else:
         why = "HF_HUB_OFFLINE is set and it is not in the cache" if HF_HUB_OFFLINE else "the hub cannot be reached"
-        remedy = "Download it first on a machine that has internet access and shares this HF_HOME"
+        remedy = "Run `wsi-features fetch NAME` on a machine that has internet access and shares this HF_HOME"
     return RunError(f"Cannot download {repo}: {why}.", f"{remedy}; or give a local checkpoint with --weights PATH.")

@@ -41,7 +41,7 @@ def probe_patches(shape: Shape) -> np.ndarray:
     return (pixels + random.uniform(-12, 12, pixels.shape)).astype(np.uint8)
 
 
-def answer_probe(network: Network, shape: Shape, name: str) -> np.ndarray:
+def answer_probe(network: Network, shape: Shape, name: str, tokens: bool = False) -> np.ndarray:
     """The plain fp32 answer on the CPU, which every faster route is held to."""
     patches = torch.from_numpy(probe_patches(shape))
     remedy = f"It must map a float batch (N, 3, {shape[0]}, {shape[1]}) to features (N, D)."
@@ -50,7 +50,7 @@ def answer_probe(network: Network, shape: Shape, name: str) -> np.ndarray:
             features = network(patches)
     except Exception as error:
         raise RunError(f"The encoder {name} fails on a test batch: {brief(error)}.", remedy) from error
-    if features.ndim != 2 or len(features) != len(patches) or not features.numel():
+    if features.ndim != 2 + tokens or len(features) != len(patches) or not features.numel():
         raise RunError(f"The encoder {name} returns the shape {tuple(features.shape)} for 2 patches.", remedy)
     return features.numpy()
 
@@ -58,4 +58,5 @@ def answer_probe(network: Network, shape: Shape, name: str) -> np.ndarray:
 def agrees(answer: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
     if answer.shape != reference.shape:
         return False
-    return bool(np.all(np.linalg.norm(answer - reference, axis=1) <= tolerance * np.linalg.norm(reference, axis=1)))
+    errors, sizes = (np.linalg.norm(rows.reshape(len(rows), -1), axis=1) for rows in (answer - reference, reference))
+    return bool(np.all(errors <= tolerance * sizes))

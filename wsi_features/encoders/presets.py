@@ -1,35 +1,104 @@
 """Named encoders, read from presets.toml."""
 
+import difflib
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
+from wsi_features.errors import RunError
+
+_STATISTICS = {
+    "imagenet": (IMAGENET_MEAN, IMAGENET_STD),
+    "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
+    "half": ((0.5,) * 3, (0.5,) * 3),
+    "hoptimus": ((0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)),
+    "hibou": ((0.7068, 0.5755, 0.7220), (0.1950, 0.2316, 0.1816)),
+    "lunit": ((0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464)),
+    "raddino": ((0.5307,) * 3, (0.2583,) * 3),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
     name: str
-    loader: str  # timm or transformers
-    repo: str
-    architecture: str  # timm's name, or transformers' model type
-    preprocessing: Preprocessing
-    pooling: str  # "model" leaves it to the architecture
     about: str = ""
-    dimensions: int = 0
+    aliases: list[str] = field(default_factory=list)
+    licence: str = ""
+    gated: bool = False
+
+    repo: str | None = None  # None: not on the hub
+    repo_type: str = "model"
+    files: list[str] = field(default_factory=list)  # the checkpoint's possible names, if not the usual ones
+    variable: str | None = None  # an environment variable that may hold the checkpoint's path
+    not_sha256: dict[str, str] = field(default_factory=dict)  # other presets' checkpoints that would load just as well
+
+    loader: str  # timm or transformers
+    architecture: str  # timm's name, or transformers' model type
     arguments: dict[str, Any] = field(default_factory=dict)
     remove: list[str] = field(default_factory=list)  # submodules cut out, whose weights a checkpoint may still hold
+    take: dict[str, str] = field(default_factory=dict)  # the only prefixes of the checkpoint to use, and ours for them
+    convert: str | None = None  # a further step from the checkpoint's layout to ours
+    head: str | None = None  # one of heads.py
+    code: str | None = None  # the folder of a repository's own, trusted code
+
+    preprocessing: Preprocessing
+    pooling: str  # "model" leaves it to the architecture
+    dimensions: int = 0
+    parameters: int = 0
     gpu_precision: str = "fp32"
     mpp: float | None = None
     patch_size: int | None = None
+    trained_mpp: list[float] = field(default_factory=list)  # the range for patches of that size; empty: not on slides
+    real_weights_tested: bool = False
+    note: str = ""
+
+    @property
+    def poolings(self) -> list[str]:
+        has_class_token = self.pooling != "mean"
+        return list(dict.fromkeys([self.pooling, *(["cls", "cls+mean"] if has_class_token else []), "mean", "tokens"]))
 
 
 @cache
 def presets() -> dict[str, Preset]:
     tables = tomllib.loads(files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
     return {
-        name: Preset(name=name, **table | {"preprocessing": Preprocessing(**table.get("preprocessing", {}))})
+        name: Preset(name=name, **table | {"preprocessing": _preprocessing(**table.get("preprocessing", {}))})
         for name, table in tables.items()
     }
+
+
+def preset_of(spec: str) -> Preset | None:
+    """The preset, under the name that was asked for, or None for the other kinds of encoder."""
+    if spec.startswith(("timm:", "hf:")) or ".py:" in spec:
+        return None
+    named = {_key(name): (name, preset) for preset in presets().values() for name in (preset.name, *preset.aliases)}
+    if _key(spec) not in named:
+        close = difflib.get_close_matches(_key(spec), named, n=1)
+        raise RunError(
+            f"There is no encoder {spec!r}.",
+            (f"Did you mean {named[close[0]][0]}? " if close else "")
+            + "See `wsi-features encoders`, or give timm:NAME, hf:REPO or FILE.py:FUNCTION.",
+        )
+    name, preset = named[_key(spec)]
+    return replace(preset, name=name)
+
+
+def recommended_grids(specs: tuple[str, ...]) -> dict[str, tuple[float | None, int | None]]:
+    """Of the presets among them: known without fetching or building anything."""
+    return {spec: (preset.mpp, preset.patch_size) for spec in specs if (preset := preset_of(spec))}
+
+
+def statistics_name(preprocessing: Preprocessing) -> str:
+    return next(name for name, values in _STATISTICS.items() if values == (preprocessing.mean, preprocessing.std))
+
+
+def _key(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def _preprocessing(resize: int = 224, statistics: str = "imagenet", **steps: Any) -> Preprocessing:
+    mean, std = _STATISTICS[statistics]
+    return Preprocessing(resize=resize or None, mean=mean, std=std, **steps)

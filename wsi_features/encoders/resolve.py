@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import difflib
+import os
 import re
 from collections import Counter
 from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from wsi_features.encoders import hub, timm_models, weights
+from wsi_features.encoders import hub, weights
 from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.presets import Preset, presets
+from wsi_features.encoders.presets import Preset, preset_of
 from wsi_features.errors import RunError, WsiFeaturesError, brief
 from wsi_features.job import Models
-from wsi_features.store.files import digest, read_json
+from wsi_features.store.files import digest, fingerprint, read_json
 from wsi_features.store.folder import RESERVED_NAMES
 
 if TYPE_CHECKING:
@@ -25,29 +25,16 @@ if TYPE_CHECKING:
 
 def resolve(models: Models) -> list[Blueprint]:
     specs = list(dict.fromkeys(models.encoders))
-    for spec in specs:  # a typing error in the last should not wait for the download of the first
-        preset_of(spec)
+    for preset in filter(None, map(preset_of, specs)):  # a mistake in the last need not wait for the first's download
+        if models.pooling not in (None, *preset.poolings):
+            raise RunError(f"{preset.name} has no pooling {models.pooling}.", f"It has {', '.join(preset.poolings)}.")
     checkpoints = _checkpoints(specs, models.weights)
-    blueprints = [_blueprint(spec, checkpoints.get(spec)) for spec in specs]
+    blueprints = [_blueprint(spec, checkpoints.get(spec), models) for spec in specs]
     blueprints = [replace(item, name=re.sub(r"[^\w.+-]+", "_", item.name).strip(".")) for item in blueprints]
     for name, uses in Counter(item.name for item in blueprints).items():
         if uses > 1 or not name or name in RESERVED_NAMES:
             raise RunError(f"The folder name {name!r} is taken.", "Give each encoder function a name of its own.")
     return blueprints
-
-
-def preset_of(spec: str) -> Preset | None:
-    """The preset of that name, or None for the other kinds of encoder."""
-    if spec.startswith(("timm:", "hf:")) or ".py:" in spec:
-        return None
-    if spec not in presets():
-        close = difflib.get_close_matches(spec, presets(), n=1)
-        raise RunError(
-            f"There is no encoder {spec!r}.",
-            (f"Did you mean {close[0]}? " if close else "")
-            + f"Choose from {', '.join(presets())}, timm:NAME, hf:REPO or FILE.py:FUNCTION.",
-        )
-    return presets()[spec]
 
 
 def _checkpoints(specs: list[str], given: tuple[str, ...]) -> dict[str, Path]:
@@ -69,67 +56,100 @@ def _checkpoints(specs: list[str], given: tuple[str, ...]) -> dict[str, Path]:
     return result
 
 
-def _blueprint(spec: str, checkpoint: Path | None) -> Blueprint:
-    if preset := preset_of(spec):
-        return _from_preset(preset, checkpoint)
+def _blueprint(spec: str, checkpoint: Path | None, models: Models) -> Blueprint:
     kind, _, name = spec.partition(":")
-    if kind == "timm":
-        return _from_preset(timm_models.describe_name(name), checkpoint)
-    if kind == "hf":
-        return _from_repository(name, checkpoint)
-    from wsi_features.encoders import custom
-
-    file, _, function = spec.rpartition(":")
-    return custom.describe(Path(file).expanduser(), function, checkpoint)
-
-
-def _from_repository(repo: str, checkpoint: Path | None) -> Blueprint:
-    folder = checkpoint if checkpoint is None or checkpoint.is_dir() else checkpoint.parent
-    if (local := Path(repo).expanduser()).is_dir():
-        repo, checkpoint, folder = local.resolve().name, checkpoint or local, local
-
-    def settings_file(name: str) -> Path:
-        if folder and (folder / name).is_file():
-            return folder / name
-        if folder is local:
-            raise RunError(f"{local} has no {name}.", "Copy the model's whole repository there.")
-        return hub.fetch(repo, [name])
-
-    config = read_json(settings_file("config.json")) or {}
-    if "architecture" in config:
-        preset = timm_models.describe_config(f"hf_{repo}", repo, config)
+    identity: dict[str, Any] = {}
+    if preset := preset_of(spec):
+        if checkpoint is None and preset.variable and os.environ.get(preset.variable):
+            checkpoint = Path(os.environ[preset.variable]).expanduser()
+        if preset.convert == "open_clip":
+            settings = read_json(_settings_file(preset.repo or "", checkpoint, "open_clip_config.json"))
+            identity["activation"] = "quick_gelu" if settings["model_cfg"].get("quick_gelu") else "gelu"
+            preset = replace(preset, arguments=preset.arguments | {"act_layer": identity["activation"]})
+    elif kind == "timm":
+        preset = _loader("timm").describe_name(name)
+    elif kind == "hf":
+        if (local := Path(name).expanduser()).is_dir():
+            name, checkpoint = str(local.resolve()), checkpoint or local
+        preset, identity = _describe_repository(name, checkpoint, models.trust_remote_code)
     else:
-        from wsi_features.encoders import transformers_models
+        from wsi_features.encoders import custom
 
-        processor = settings_file("preprocessor_config.json")
-        preset = transformers_models.describe_config(f"hf_{repo}", repo, config, processor)
-    blueprint = _from_preset(preset, checkpoint)
-    return replace(blueprint, identity=blueprint.identity | {"config": digest(config)})
+        file, _, function = spec.rpartition(":")
+        return custom.describe(Path(file).expanduser(), function, checkpoint, models.pooling)
+    return _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
 
 
-def _from_preset(preset: Preset, checkpoint: Path | None) -> Blueprint:
-    files = weights.locate(preset.repo, checkpoint)
+def _loader(name: str) -> Any:
+    """Imported late: each takes seconds."""
+    return import_module(f"{__package__}.{name}_models")
+
+
+def _settings_file(repo: str, checkpoint: Path | None, name: str) -> Path:
+    """From the local repository, from beside the checkpoint, or from the hub."""
+    local = Path(repo) if Path(repo).is_absolute() else None
+    beside = checkpoint.parent if checkpoint and checkpoint.is_file() else checkpoint
+    for folder in filter(None, (local, beside)):
+        if (folder / name).is_file():
+            return folder / name
+    if local:
+        raise RunError(f"{local} has no {name}.", "Copy the model's whole repository there.")
+    return hub.fetch(repo, [name])
+
+
+def _describe_repository(repo: str, checkpoint: Path | None, trusted: bool) -> tuple[Preset, dict[str, Any]]:
+    name = f"hf_{Path(repo).name if Path(repo).is_absolute() else repo}"
+    config_path = _settings_file(repo, checkpoint, "config.json")
+    config = read_json(config_path) or {}
+    identity, code = {"config": digest(config)}, None
+    if "architecture" in config:
+        return _loader("timm").describe_config(name, repo, config), identity
+    if reference := config.get("auto_map", {}).get("AutoModel"):
+        if not trusted:
+            raise RunError(f"{repo} comes with its own Python code.", "Read it, and add --trust-remote-code to run it.")
+        code = config_path.parent
+        if not (code / f"{reference.partition('.')[0]}.py").exists():
+            code = hub.fetch_code(repo)
+        identity["code"] = digest(sorted(map(fingerprint, code.glob("*.py"))))
+    processor = _settings_file(repo, checkpoint, "preprocessor_config.json")
+    return _loader("transformers").describe_config(name, repo, config, processor, code), identity
+
+
+def _from_preset(preset: Preset, checkpoint: Path | None, pooling: str, identity: dict[str, Any]) -> Blueprint:
+    if checkpoint:
+        files = weights.local_files(checkpoint, preset.files)
+    elif preset.repo:
+        files = weights.hub_files(preset.repo, preset.files, preset.repo_type)
+    else:
+        raise RunError(f"{preset.name} is not on the hub. {preset.note}", "Give the file with --weights PATH.")
+    sha256 = weights.sha256(files)
+    for other, known in preset.not_sha256.items():
+        if sha256 == known:
+            raise RunError(f"{files[0]} holds the weights of {other}, not of {preset.name}.", f"Use --encoder {other}.")
 
     @cache
     def build() -> nn.Module:
-        loader = import_module(f"{__package__}.{preset.loader}_models")
+        from wsi_features.encoders.pooling import pooled
+
         try:
-            return loader.build(preset, weights.read(files)).eval()
+            backbone = _loader(preset.loader).build(preset, weights.read(files, preset.take))
         except WsiFeaturesError:
             raise
         except Exception as error:
             raise RunError(
-                f"{preset.loader} cannot build {preset.name}: {brief(error)}.",
-                f"Upgrade {preset.loader}, or load the model yourself with --encoder FILE.py:FUNCTION.",
+                f"{preset.loader} cannot build {preset.name} from {files[0]}: {brief(error)}.",
+                f"Check that these are its weights, and that {preset.loader} is up to date.",
             ) from error
+        return pooled(backbone, pooling, preset.name).eval()
 
     return Blueprint(
         name=preset.name,
         preprocessing=preset.preprocessing,
-        pooling=preset.pooling,
-        identity={"weights_sha256": weights.sha256(files)},
+        pooling=pooling,
+        identity=identity | {"weights_sha256": sha256},
         build=build,
         gpu_precision=preset.gpu_precision,
         mpp=preset.mpp,
         patch_size=preset.patch_size,
+        trained_microns=[mpp * (preset.patch_size or 0) for mpp in preset.trained_mpp],
     )

@@ -1,22 +1,26 @@
 """Models that timm builds."""
 
-from __future__ import annotations
+import re
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
+import timm
+import torch
+from timm.data import resolve_data_config
+from timm.layers import SwiGLUPacked
+from torch import Tensor, nn
 
 from wsi_features.encoders import weights
+from wsi_features.encoders.heads import HEADS, ConvolutionalStem
+from wsi_features.encoders.pooling import Backbone
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.presets import Preset
 from wsi_features.errors import RunError
 
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
 
 def describe_name(name: str) -> Preset:
     """`timm:NAME`, with the preprocessing that timm records for those weights."""
-    import timm
-
     if not timm.is_model(name):
         raise RunError(f"timm has no model {name!r}.", "See timm.list_models(pretrained=True); for a repo use hf:REPO.")
     try:
@@ -51,8 +55,6 @@ def describe_config(name: str, repo: str, config: dict[str, Any]) -> Preset:
 
 
 def _preprocessing(settings: dict[str, Any]) -> Preprocessing:
-    from timm.data import resolve_data_config
-
     data = resolve_data_config(pretrained_cfg=settings)
     channels, height, width = data["input_size"]
     if channels != 3 or height != width or data["crop_mode"] == "border":
@@ -67,13 +69,75 @@ def _preprocessing(settings: dict[str, Any]) -> Preprocessing:
     )
 
 
-def build(preset: Preset, state: dict[str, Tensor]) -> nn.Module:
-    import timm
-    from torch import nn
+class _Timm(Backbone):
+    def __init__(self, trunk: Any, head: str | None) -> None:
+        super().__init__()
+        self.trunk = trunk
+        self.head = HEADS[head](trunk.num_features) if head else None
+        self.prefix = getattr(trunk, "num_prefix_tokens", int(getattr(trunk, "cls_token", None) is not None))
 
-    model = timm.create_model(preset.architecture, pretrained=False, **preset.arguments | {"num_classes": 0})
+    def forward(self, images: Tensor) -> Tensor:
+        return self.trunk(images) if self.head is None else self.head(self.tokens(images))
+
+    def tokens(self, images: Tensor) -> Tensor:
+        features = self.trunk.forward_features(images)
+        if features.ndim == 3:
+            return features
+        channels_last = getattr(self.trunk, "output_fmt", "NCHW") == "NHWC"
+        return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)
+
+
+def skeleton(preset: Preset) -> _Timm:
+    """The architecture, without its weights."""
+    arguments = preset.arguments | {"num_classes": 0}
+    if arguments.pop("swiglu", False):
+        arguments |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
+    if arguments.pop("convolutional_stem", False):
+        arguments["embed_layer"] = ConvolutionalStem
+    trunk = timm.create_model(preset.architecture, pretrained=False, **arguments)
     for submodule in preset.remove:
-        setattr(model, submodule, nn.Identity())
-    heads = model.pretrained_cfg.get("classifier") or ()
-    weights.load_strictly(model, state, preset.name, [*preset.remove, *([heads] if isinstance(heads, str) else heads)])
+        setattr(trunk, submodule, nn.Identity())
+    return _Timm(trunk, preset.head)
+
+
+def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
+    # Random values for a billion parameters take half a minute. A plain ViT has none that a checkpoint lacks.
+    with torch.device("meta") if preset.parameters and preset.architecture.startswith("vit_") else nullcontext():
+        model = skeleton(preset)
+    if preset.convert:
+        state = _CONVERSIONS[preset.convert](state, model.trunk)
+    classifiers = model.trunk.pretrained_cfg.get("classifier") or ()
+    unused = [*preset.remove, *([classifiers] if isinstance(classifiers, str) else classifiers)]
+    if preset.head:
+        weights.load_strictly(model, state, preset.name, [f"trunk.{name}" for name in unused])
+    else:
+        weights.load_strictly(model.trunk, state, preset.name, unused)
     return model
+
+
+def _by_timm(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
+    """timm's own renaming of other projects' keys. It also resamples the position table, as Meta's code does."""
+    return import_module(type(trunk).__module__).checkpoint_filter_fn(state, trunk)
+
+
+def _from_open_clip(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
+    state = _by_timm(state, trunk)
+    state.pop("head.bias", None)  # zeros that timm adds
+    return {"head.projection.weight" if key == "head.weight" else f"trunk.{key}": value for key, value in state.items()}
+
+
+def _from_keep(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
+    return {re.sub(r"(\.ls[12])\.weight$", r"\1.gamma", key): value for key, value in state.items()}
+
+
+def _from_conch_v15(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
+    """The authors enlarge a 14 × 14 position table by 28.1 / 14, without antialiasing; timm's resampling differs."""
+    table = state.get("trunk.pos_embed")
+    if table is None or table.shape[1] != 1 + 14 * 14:
+        return state
+    grid = table[:, 1:].float().unflatten(1, (14, 14)).permute(0, 3, 1, 2)
+    grid = nn.functional.interpolate(grid, scale_factor=28.1 / 14, mode="bicubic")
+    return state | {"trunk.pos_embed": torch.cat([table[:, :1].float(), grid.flatten(2).transpose(1, 2)], dim=1)}
+
+
+_CONVERSIONS = {"timm": _by_timm, "open_clip": _from_open_clip, "keep": _from_keep, "conch_v15": _from_conch_v15}

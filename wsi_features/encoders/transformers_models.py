@@ -1,14 +1,17 @@
 """Models that transformers builds."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from wsi_features.encoders import weights
+from wsi_features.encoders.pooling import Backbone
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.presets import Preset
 from wsi_features.errors import RunError
@@ -18,18 +21,21 @@ _FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
 _HEADS = ("classifier", "pooler", "decoder", "lm_head")
 
 
-def describe_config(name: str, repo: str, config: dict[str, Any], processor_path: Path) -> Preset:
-    """A hub repository in transformers' layout, with the preprocessing of its image processor."""
-    if "auto_map" in config or config.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise RunError(f"{repo} needs code that is not part of transformers.", _OWN_CODE)
+def describe_config(name: str, repo: str, config: dict[str, Any], processor_path: Path, code: Path | None) -> Preset:
+    """A repository in transformers' layout, with the preprocessing of its image processor."""
+    if not code and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise RunError(f"transformers does not know the model type of {repo}.", f"Upgrade it. Or else: {_OWN_CODE}")
     with _quietly():
-        processor = transformers.AutoImageProcessor.from_pretrained(processor_path.parent, local_files_only=True)
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            processor_path.parent, local_files_only=True, trust_remote_code=bool(code)
+        )
     return Preset(
         name=name,
         loader="transformers",
         repo=repo,
         architecture=config["model_type"],
         arguments={key: value for key, value in config.items() if key != "model_type"},
+        code=str(code) if code else None,
         preprocessing=_preprocessing(repo, processor.to_dict()),
         pooling="model",
     )
@@ -65,28 +71,64 @@ def _preprocessing(repo: str, settings: dict[str, Any]) -> Preprocessing:
     )
 
 
-class _Pooled(nn.Module):
-    """One vector per image: a dual encoder's projection, else the class token, else the model's own pooling."""
+class _Transformers(Backbone):
+    """Its own output is a dual encoder's projection, else the class token, else the model's pooled vector."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        has_class_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
-        self.takes_class_token = has_class_token and not getattr(model.config, "use_mean_pooling", False)
+        config = model.config
+        self.is_clip_tower = isinstance(model, transformers.CLIPVisionModelWithProjection)
+        self.is_dual = hasattr(model, "get_image_features")
+        names = [name.rpartition(".")[2] for name, _ in model.named_parameters()]
+        has_class_token = "cls_token" in names or "class_embedding" in names
+        extras = getattr(config, "num_register_tokens", 0) + ("distillation_token" in names)
+        self.prefix = None if self.is_dual else has_class_token + extras
+        self.takes_class_token = "cls_token" in names and not (
+            self.is_dual or getattr(config, "use_mean_pooling", False)
+        )
+        if self.takes_class_token and hasattr(model, "pooler"):
+            model.pooler = None  # a dense layer that most checkpoints leave untrained
 
     def forward(self, images: Tensor) -> Tensor:
-        if project := getattr(self.model, "get_image_features", None):
-            return project(pixel_values=images).pooler_output
+        if self.is_dual:
+            return self.model.get_image_features(pixel_values=images).pooler_output
         output = self.model(pixel_values=images)
+        if self.is_clip_tower:
+            return output.image_embeds
         return output.last_hidden_state[:, 0] if self.takes_class_token else output.pooler_output.flatten(1)
 
+    def tokens(self, images: Tensor) -> Tensor:
+        hidden = self.model(pixel_values=images).last_hidden_state
+        if self.is_clip_tower:
+            return self.model.vision_model.post_layernorm(hidden)
+        return hidden if hidden.ndim == 3 else hidden.flatten(2).transpose(1, 2)
 
-def build(preset: Preset, state: dict[str, Tensor]) -> nn.Module:
+
+def _class_and_config(preset: Preset) -> tuple[Any, Any]:
+    if preset.code:
+        config = transformers.AutoConfig.from_pretrained(preset.code, trust_remote_code=True)
+        return get_class_from_dynamic_module(preset.arguments["auto_map"]["AutoModel"], preset.code), config
     config = transformers.AutoConfig.for_model(preset.architecture, **preset.arguments)
     if getattr(config, "mask_ratio", 0):  # a masked autoencoder would hide most of each patch, at random
         config.mask_ratio = 0.0
+    if preset.pooling == "projection":
+        return transformers.CLIPVisionModelWithProjection, config
+    return transformers.MODEL_MAPPING[type(config)], config
+
+
+def skeleton(preset: Preset) -> Backbone:
+    """The architecture, without its weights."""
+    model_class, config = _class_and_config(preset)
+    return _Transformers(model_class(config))
+
+
+def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
     with _quietly():
-        model, report = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+        model_class, config = _class_and_config(preset)
+        if preset.convert == "stored_grid" and (table := state.get("embeddings.position_embeddings")) is not None:
+            config.image_size = math.isqrt(table.shape[1] - 1) * config.patch_size
+        model, report = model_class.from_pretrained(
             None,
             config=config,
             state_dict=state,
@@ -94,15 +136,15 @@ def build(preset: Preset, state: dict[str, Tensor]) -> nn.Module:
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    pooled = _Pooled(model)
-    unused = ("pooler.",) if pooled.takes_class_token else ()
+    backbone = _Transformers(model)
+    unused = ("pooler.",) if backbone.takes_class_token else ()
     weights.require_fit(
         preset.name,
         missing=[key for key in report["missing_keys"] if not key.startswith(unused)],
         unexpected=[key for key in report["unexpected_keys"] if not any(head in key for head in _HEADS)],
         misshapen=[key for key, *_ in report["mismatched_keys"]],
     )
-    return pooled
+    return backbone
 
 
 @contextmanager

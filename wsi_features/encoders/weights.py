@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,21 +27,28 @@ _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DataParallel and torch.compile
 
 
-def locate(repo: str, given: Path | None) -> list[Path]:
-    """The checkpoint's file, or its shards: those given, else the hub's."""
-    path = hub.fetch(repo, _STANDARD_NAMES) if given is None else _local_file(given)
-    if not path.name.endswith(".index.json"):
-        return [path]
-    shards = sorted(set((read_json(path) or {}).get("weight_map", {}).values()))
-    return [hub.fetch(repo, [name]) if given is None else _local_file(path.parent / name) for name in shards]
+def hub_files(repo: str, names: Sequence[str] = (), repo_type: str = "model") -> list[Path]:
+    """The checkpoint's file, or its shards."""
+    path = hub.fetch(repo, names or _STANDARD_NAMES, repo_type)
+    return [hub.fetch(repo, [name], repo_type) for name in _shards(path)] or [path]
 
 
-def _local_file(given: Path) -> Path:
+def local_files(given: Path, names: Sequence[str] = ()) -> list[Path]:
+    path = _local_file(given, names)
+    return [_local_file(path.parent / name) for name in _shards(path)] or [path]
+
+
+def _shards(path: Path) -> list[str]:
+    index = read_json(path) if path.name.endswith(".index.json") else None
+    return sorted(set((index or {}).get("weight_map", {}).values()))
+
+
+def _local_file(given: Path, names: Sequence[str] = ()) -> Path:
     if given.is_file():
         return given
     if not given.is_dir():
         raise RunError(f"The weights {given} do not exist.", "Give --weights a checkpoint file or its folder.")
-    for name in _STANDARD_NAMES:
+    for name in (*names, *_STANDARD_NAMES):
         if (given / name).is_file():
             return given / name
     found = sorted(path for path in given.iterdir() if path.suffix in _SUFFIXES)
@@ -72,12 +79,20 @@ def _remembered_sha256(path: Path) -> str:
     return result
 
 
-def read(paths: list[Path]) -> dict[str, Tensor]:
+def read(paths: list[Path], take: Mapping[str, str] | None = None) -> dict[str, Tensor]:
+    """With `take`, only the tensors under its prefixes, which are replaced by its values."""
     state = {name: tensor for path in paths for name, tensor in _read_file(path).items()}
     for prefix in _WRAPPER_PREFIXES:
         if all(name.startswith(prefix) for name in state):
             state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
-    return state
+    if not take:
+        return state
+    return {
+        new + name.removeprefix(old): tensor
+        for name, tensor in state.items()
+        for old, new in take.items()
+        if name.startswith(old)
+    }
 
 
 def _read_file(path: Path) -> Mapping[str, Tensor]:
@@ -110,7 +125,8 @@ def load_strictly(module: nn.Module, state: Mapping[str, Tensor], name: str, unu
         unexpected=[key for key in state if key not in expected],
         misshapen=[key for key in state if key in expected and state[key].shape != expected[key].shape],
     )
-    module.load_state_dict(state)
+    converted = {key: value.to(expected[key].dtype).contiguous() for key, value in state.items()}
+    module.load_state_dict(converted, assign=any(tensor.is_meta for tensor in expected.values()))
 
 
 def require_fit(name: str, **faults: Collection[str]) -> None:

@@ -69,11 +69,12 @@ class Task:
         with np.errstate(over="ignore"):
             rows = np.array(features, target.recipe.stored_dtype, order="C")
         if not np.isfinite(rows).all():
-            overflows = target.recipe.precision == "fp16" or np.isfinite(features).all()
-            raise UnitError(
-                f"The encoder {target.name} gave NaN or infinite values.",
-                "fp16 overflows above 65,504: use fp32." if overflows else "Check the model and its weights.",
+            if np.isfinite(features).all():
+                raise UnitError(f"{target.name} gave values beyond float16's 65,504.", "Use --store-dtype float32.")
+            remedy = (
+                "Try --precision fp32." if target.recipe.precision != "fp32" else "Check the model and its weights."
             )
+            raise UnitError(f"The encoder {target.name} gave NaN or infinite values.", remedy)
         parts = self.parts[target]
         parts.append(stop, positions, rows)
         lost, count = parts.covered - parts.kept, self.items.count

@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from wsi_features.encoders.devices import usable_cores
-from wsi_features.encoders.resolve import preset_of
 from wsi_features.engine.events import Advanced, Emit, Outcome, Planned
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import RunError
@@ -20,7 +19,6 @@ def tile_cohort(job: Job, emit: Emit, stop: threading.Event) -> None:
     source = SlideSource(job, emit)
     if not source.tiles:
         raise RunError("Every slide has its bag already, so there is nothing to tile.", "Leave out the bags.")
-    source.choose_grid({spec: (item.mpp, item.patch_size) for spec in job.models.encoders if (item := preset_of(spec))})
     source.record()
     units = source.units()
     emit(Planned({unit.id: unit.weight for unit in units}, (_NAME,)))

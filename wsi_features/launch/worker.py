@@ -86,6 +86,7 @@ class Worker:
             pooling=blueprint.pooling,
             precision=precision,
             patches=self._source.recipe(),
+            stored_dtype=self._job.models.store_dtype,
             probe=blueprint.probe,
         )
         return Target(folder, folder.reconcile(recipe), blueprint.preprocessing)

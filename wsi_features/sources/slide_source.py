@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.presets import recommended_grids
 from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError
 from wsi_features.job import Job, flag
@@ -15,6 +16,7 @@ from wsi_features.sources.slides import SlideRun, SlideUnit
 from wsi_features.store.folder import OutputFolder
 
 MIXED_FIELD_OF_VIEW = 1.15  # native pixels within 5% either way are not a mixture
+_FAR = 1.5
 
 
 class SlideSource:
@@ -27,16 +29,23 @@ class SlideSource:
         self._tiler = Tiler(self._out, Tiling())
         self._first_field: tuple[str, float] | None = None
         self._mixed = False
+        self._blueprints: Sequence[Blueprint] = ()
         given = [flag(name) for name in asdict(Tiling()) if getattr(job.patches, name) is not None]
         if given and not self.tiles:
             raise RunError(
                 f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",
                 "Leave that out, or leave out the bags to have the slides tiled.",
             )
+        self._choose_grid(recommended_grids(job.models.encoders))  # a conflict should not wait for a download
+
+    @property
+    def tiling(self) -> Tiling:
+        return self._tiler.tiling
 
     def fit(self, blueprints: Sequence[Blueprint]) -> list[Blueprint]:
         """Settle the grid for these encoders, and return them as this job feeds them."""
-        self.choose_grid({item.name: (item.mpp, item.patch_size) for item in blueprints})
+        self._blueprints = blueprints
+        self._choose_grid({item.name: (item.mpp, item.patch_size) for item in blueprints})
         self._tiler = replace(self._tiler, redone=[item.name for item in blueprints if self.job.overwrite])
         if (clam := self.job.clam) is None:
             return list(blueprints)
@@ -44,10 +53,9 @@ class SlideSource:
         resize["keep_aspect"] = clam.interpolation == "bilinear"  # the old scripts resized both sides
         return [replace(item, preprocessing=replace(item.preprocessing, **resize)) for item in blueprints]
 
-    def choose_grid(self, wishes: dict[str, tuple[float | None, int | None]]) -> Tiling:
+    def _choose_grid(self, wishes: dict[str, tuple[float | None, int | None]]) -> None:
         if self.tiles:
             self._tiler = Tiler(self._out, choose_tiling(self.job, wishes), self.job.overwrite)
-        return self._tiler.tiling
 
     def recipe(self) -> dict[str, Any]:
         job = self.job
@@ -72,6 +80,14 @@ class SlideSource:
         return [SlideUnit(entry, run) for entry in self.entries[index::count]]
 
     def _note_scale(self, slide_id: str, microns: float) -> None:
+        for item in self._blueprints:
+            if (spans := item.trained_microns) and not spans[0] / _FAR <= microns <= spans[-1] * _FAR:
+                text = (
+                    f"{item.name} is fed far from the resolution it was trained at: patches span about "
+                    f"{float(f'{microns:.2g}'):g} µm, where its own grid ({item.patch_size} px at {item.mpp:g} µm/px) "
+                    f"gives {(item.patch_size or 0) * (item.mpp or 0):g} µm."
+                )
+                self._emit(Note(text, warning=True))
         first_id, first = self._first_field = self._first_field or (slide_id, microns)
         if not self._mixed and max(first / microns, microns / first) > MIXED_FIELD_OF_VIEW:
             self._mixed = True

@@ -58,7 +58,7 @@ class Claims:
         for unit_id in list(self._held):
             self.release(unit_id)
         for path in self._folder.glob("*"):
-            if not _is_live(path):
+            if path.suffix != ".lease" or not _is_live(path):  # filelock renames a lease while it breaks it
                 with suppress(OSError):
                     path.unlink()
 
@@ -86,7 +86,7 @@ def _acquire(lease: SoftFileLease) -> bool:
 def _is_live(path: Path) -> bool:
     """By this host's clock, so only fit for reporting and tidying."""
     try:
-        seconds = float(path.name.partition(".")[2].partition(".lease")[0])
+        seconds = float(path.name.partition(".")[2].removesuffix(".lease"))
         fresh = time.time() - path.stat().st_mtime < seconds
         return fresh and not _holder_has_died(SoftFileLease(path, lease_duration=seconds))
     except (OSError, ValueError):

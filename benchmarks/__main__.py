@@ -1,0 +1,26 @@
+"""Makes its own slides, runs the contenders in turn, and prints Markdown tables."""
+
+import argparse
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+SUITES = {"kills": "resilience", "many": "resilience"}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "wsi-features-benchmarks"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--slides", type=int, default=10_000, help="for the suite `many`")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - SUITES.keys():
+        parser.error(f"there is no suite {min(unknown)}")
+    for suite in arguments.suites or SUITES:
+        getattr(import_module(f"benchmarks.{SUITES[suite]}"), suite)(arguments.folder.absolute(), arguments)
+
+
+if __name__ == "__main__":
+    main()

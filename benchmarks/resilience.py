@@ -1,0 +1,84 @@
+"""Many kills, and many slides."""
+
+import multiprocessing
+import random
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+import torch
+
+from benchmarks.cohorts import TINY, make_cohort
+from benchmarks.measure import measure, ours, print_table
+from wsi_features.engine.events import Holding
+from wsi_features.job import Job
+from wsi_features.launch.worker import Worker
+
+TINY_ENCODER = f"{Path(__file__).with_name('free.py')}:tiny"
+_WORKERS = 3
+
+
+def _work(cohort, out, started):
+    options = {"csv": cohort / "list.csv", "slides": cohort / "slides", "bags": cohort, "out": out, "threads": 1}
+    job = Job.from_options(**options, encoders=[TINY_ENCODER], backend="eager", device="cpu", checkpoint_seconds=0.02)
+    Worker(job, lambda event: started.set() if isinstance(event, Holding) else None).run(threading.Event())
+
+
+def kills(root, arguments):
+    """Three workers share a folder; one at a time gets SIGKILL and is replaced, until the cohort is complete."""
+    context = multiprocessing.get_context("forkserver")  # so that a replacement does not import torch anew
+    context.set_forkserver_preload([__name__, "wsi_features.encoders.backend", "wsi_features.encoders.custom"])
+    cohort, out, reference = make_cohort(root, TINY, 24, 400), root / "killed", root / "unbroken"
+    shutil.rmtree(reference, ignore_errors=True)
+    _work(cohort, reference, threading.Event())
+    dice, killed, cohorts, rows, faults = random.Random(0), 0, 0, 0, []
+
+    def start():
+        started = context.Event()
+        process = context.Process(target=_work, args=(cohort, out, started))
+        process.start()
+        return process, started
+
+    while killed < arguments.kills:
+        shutil.rmtree(out, ignore_errors=True)
+        workers = [start() for _ in range(_WORKERS)]
+        while all(process.is_alive() for process, _ in workers):
+            time.sleep(dice.uniform(0, 0.3))
+            if (victim := workers[index := dice.randrange(_WORKERS)])[1].wait(30) and victim[0].is_alive():
+                victim[0].kill()
+                victim[0].join()
+                killed += victim[0].exitcode < 0
+                workers[index] = start()
+        for process, _ in workers:
+            process.join()
+            faults += [f"exit status {process.exitcode}"] if process.exitcode else []
+        for path in reference.glob("tiny/h5_files/*.h5"):
+            with h5py.File(path) as wanted, h5py.File(out / path.relative_to(reference)) as got:
+                tensor = torch.load(out / "tiny" / "pt_files" / f"{path.stem}.pt").numpy()
+                pairs = [(got[name][:], wanted[name][:]) for name in wanted] + [(tensor, wanted["features"][:])]
+                faults += [] if all(np.array_equal(*pair) for pair in pairs) else [f"{path.name} differs"]
+                rows += len(tensor)
+        faults += [f"left over: {path}" for path in (out / ".work").rglob("*") if path.is_file()]
+        faults += [f"noted as failed: {path.read_text()}" for path in out.glob("tiny/outcomes/*")]
+        cohorts += 1
+    header = ["Kills", "Cohorts finished", "Rows compared", "Wrong or lost rows, failures and files left over"]
+    print_table("Kills", header, [[f"{killed:,}", cohorts, f"{rows:,}", len(faults)]])
+    if faults:
+        sys.exit("\n".join(faults))
+
+
+def many(root, arguments):
+    rows = []
+    for slides in (arguments.slides // 10, arguments.slides):
+        cohort, out = make_cohort(root, TINY, slides, 4), root / "many"
+        shutil.rmtree(out, ignore_errors=True)
+        command = ours(cohort, out, "--encoder", TINY_ENCODER, "--backend", "eager")
+        check = [*command[:3], "check", "--csv", cohort / "list.csv"]
+        for name, words in (("check, with tiling", check), ("extract", command), ("extract again", command)):
+            result = measure(words)
+            rows.append([f"{slides:,}", name, f"{result.seconds:.1f}", f"{result.megabytes:.0f}", result.files])
+    print_table("Many tiny slides", ["Slides", "Command", "Seconds", "Peak MB", "Peak open files"], rows)

@@ -1,0 +1,101 @@
+"""Encoders' options in whole runs."""
+
+import json
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+
+import wsi_features
+from tests.support import as_arguments, extract, hub_file, run, tissue, write_slide
+from wsi_features import WsiFeaturesError, load_features
+
+
+def test_float16_halves_the_values_and_overflow_is_never_done(cohort, tmp_path):
+    extract(**cohort, store_dtype="float16")
+    extract(**cohort | {"out": tmp_path / "full"})
+    tensor = torch.load(cohort["out"] / "means/pt_files/s0.pt")
+    assert tensor.dtype == torch.float16
+    np.testing.assert_array_equal(tensor, load_features(tmp_path / "full", "s0").features.astype(np.float16))
+    outcome = extract("huge", **cohort, store_dtype="float16")["s0"]
+    assert outcome.state == "failed" and "--store-dtype float32" in outcome.remedy
+    assert extract("huge", **cohort)["s0"].state == "done"
+
+
+def test_a_users_tokens_are_pooled_or_stored_whole(cohort, tmp_path):
+    extract("quarters", **cohort, pooling="tokens", checkpoint_seconds=0)
+    extract("quarters", **cohort | {"out": tmp_path / "mean"})
+    tokens = torch.load(cohort["out"] / "quarters/pt_files/s0.pt")
+    assert tokens.shape == (36, 4, 3)
+    np.testing.assert_allclose(tokens.mean(1), load_features(tmp_path / "mean", "s0").features, atol=1e-6)
+    with pytest.raises(WsiFeaturesError, match="pooling was tokens and is now mean"):
+        extract("quarters", **cohort)
+    for name in ("quarters", "means"):
+        with pytest.raises(WsiFeaturesError, match="--pooling cls"):
+            extract(name, **cohort, pooling="cls")
+    with pytest.raises(WsiFeaturesError, match="It has mean, tokens"):
+        wsi_features.extract(**cohort, pooling="cls")
+
+
+def test_differing_grids_stop_the_run_before_any_download(cohort):
+    with pytest.raises(WsiFeaturesError, match=r"uni_v1: 256 px.*virchow2: 224 px.*--mpp and --patch-size"):
+        wsi_features.extract(cohort["csv"], out=cohort["out"], encoder=["uni_v1", "virchow2"])
+
+
+@pytest.mark.parametrize(("mpp", "warned"), [(None, False), (2, True)])
+def test_a_resolution_far_from_the_models_own_is_warned_of(tmp_path, caplog, mpp, warned):
+    write_slide(tmp_path / "a.svs", tissue(224, 224))
+    torch.save(timm.create_model("vit_small_patch16_224").state_dict(), tmp_path / "w.pth")
+    options = {"encoder": "lunit-vits16", "weights": tmp_path / "w.pth", "backend": "eager"}
+    wsi_features.extract(slides=tmp_path, out=tmp_path / "out", mpp=mpp, **options)
+    assert ("far from the resolution" in caplog.text) == warned
+    assert load_features(tmp_path / "out", "a").patch_size_level0 == (896 if warned else 224)
+
+
+def test_remote_code_runs_only_when_trusted(cohort, tmp_path):
+    repository, marker = tmp_path / "repository", tmp_path / "ran"
+    config = transformers.ViTConfig(hidden_size=12, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+    transformers.ViTModel(config).save_pretrained(repository, save_original_format=False)
+    transformers.ViTImageProcessor().save_pretrained(repository)
+    settings = json.loads((repository / "config.json").read_text()) | {"auto_map": {"AutoModel": "own.Own"}}
+    (repository / "config.json").write_text(json.dumps(settings))
+    (repository / "own.py").write_text(
+        f"import transformers\nopen({str(marker)!r}, 'w')\nclass Own(transformers.ViTModel): pass\n"
+    )
+    arguments = ["extract", *as_arguments(cohort), "--encoder", f"hf:{repository}", "--backend", "eager"]
+    result = run(*arguments)
+    assert result.returncode == 2 and "--trust-remote-code" in result.stderr and not marker.exists()
+    result = run(*arguments, "--trust-remote-code", env={"HF_MODULES_CACHE": str(tmp_path / "modules")})
+    assert result.returncode == 0 and marker.exists(), result.stderr
+    assert load_features(cohort["out"], "s0").features.shape == (36, 12)
+
+
+def test_after_fetch_a_run_opens_no_connection(cohort, tmp_path):
+    hub_file("timm/resnet18.a1_in1k")
+    hub_file("facebook/dinov2-small")
+    names = ["resnet18", "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"]
+    assert run("fetch", *names).stdout.count("ready for offline runs") == 3
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "def watch(event, arguments):\n"
+        "    if event in ('socket.connect', 'socket.getaddrinfo', 'socket.sendto'):\n"
+        f"        print(event, arguments, file=open({str(tmp_path / 'attempts')!r}, 'a'))\n"
+        "        raise OSError('blocked by the test')\n"
+        "sys.addaudithook(watch)\n"
+        f"open({str(tmp_path / 'attempts')!r}, 'a')\n"
+    )
+    # OpenVINO keeps quiet by itself under CI=true, which would hide a failure of ours.
+    environment = {
+        "PYTHONPATH": str(tmp_path),
+        "CI": "",
+        "WSI_FEATURES_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_DISABLE_TELEMETRY": "",
+    }
+    cohort["csv"].write_text("slide_id\ns1\n")
+    result = run(
+        "extract", *as_arguments(cohort), *(f"--encoder={name}" for name in names), "--device=cpu", env=environment
+    )
+    assert result.returncode == 0 and result.stderr.count("OpenVINO on cpu") == 3, result.stderr
+    assert (tmp_path / "attempts").read_text() == ""

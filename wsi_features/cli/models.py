@@ -1,0 +1,78 @@
+"""The commands about encoders: encoders and fetch."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from wsi_features.cli.text import console
+from wsi_features.encoders.presets import Preset, presets, statistics_name
+from wsi_features.job import Models
+
+_PUBLIC = (
+    *("name", "about", "aliases", "repo", "licence", "gated", "parameters", "dimensions", "pooling", "poolings"),
+    *("mpp", "patch_size", "gpu_precision", "real_weights_tested", "note"),
+)
+_NARROW = ("Name", "Size", "Grid", "Licence", "Gated", "Tested with")
+
+
+def encoders(arguments: argparse.Namespace) -> int:
+    if arguments.json:
+        rows = [
+            {name: getattr(preset, name) for name in _PUBLIC} | {"preprocessing": asdict(preset.preprocessing)}
+            for preset in presets().values()
+        ]
+        print(json.dumps(rows, indent=2))
+    elif arguments.markdown:
+        print(markdown())
+    else:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for name in _NARROW:
+            table.add_column(name, no_wrap=name != "Licence", justify="right" if name == "Size" else "left")
+        for cells in map(_cells, presets().values()):
+            table.add_row(*(cells[name] for name in _NARROW))
+        out = console()
+        out.width = out.width if out.is_terminal else 120
+        out.print(table)
+        out.print("\nSize: values for a patch. Grid: pixels @ µm per pixel. Tested with: the real weights, or only")
+        out.print("its structure, with made-up weights. --json has each recipe.")
+    return 0
+
+
+def markdown() -> str:
+    rows = [
+        _cells(preset) | {"Name": ", ".join(f"`{name}`" for name in (preset.name, *preset.aliases))}
+        for preset in presets().values()
+    ]
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    notes = [f"- `{preset.name}`: {preset.note}" for preset in presets().values() if preset.note]
+    return "\n".join([*("| " + " | ".join(line) + " |" for line in lines), "", *notes])
+
+
+def _cells(preset: Preset) -> dict[str, Any]:
+    steps = preset.preprocessing
+    resize = f"{steps.resize} {steps.interpolation}" if steps.resize else "as cut"
+    crop = f", crop {steps.crop}" if steps.crop not in (None, steps.resize) else ""
+    return {
+        "Name": preset.name,
+        "Model": preset.about,
+        "Input": f"{resize}{crop}; {statistics_name(steps)}",
+        "Pooling": preset.pooling,
+        "Size": str(preset.dimensions),
+        "Grid": f"{preset.patch_size} @ {preset.mpp:g}" if preset.mpp else "-",
+        "On a GPU": preset.gpu_precision,
+        "Licence": preset.licence,
+        "Gated": "yes" if preset.gated else "no",
+        "Tested with": "real weights" if preset.real_weights_tested else "structure",
+    }
+
+
+def fetch(arguments: argparse.Namespace) -> int:
+    from wsi_features.encoders.resolve import resolve
+
+    for blueprint in resolve(Models(tuple(arguments.names), trust_remote_code=arguments.trust_remote_code)):
+        print(f"{blueprint.name} is ready for offline runs (SHA-256 {blueprint.identity['weights_sha256'][:12]}...).")
+    return 0
