@@ -5,7 +5,15 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-SUITES = {"kills": "resilience", "many": "resilience"}
+SUITES = {
+    "resnet50": "models",
+    "dinov2": "models",
+    "reading": "reading",
+    "scaling": "reading",
+    "precision": "precision",
+    "kills": "resilience",
+    "many": "resilience",
+}
 
 
 def main():
@@ -13,6 +21,14 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "wsi-features-benchmarks"))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--patches", type=int, default=1000, help="for the suites with real models")
+    parser.add_argument("--batch", type=int, help="the other tools' best batch (default: 4 on a CPU, 128 on a GPU)")
+    parser.add_argument(
+        "--peers", nargs="*", default=["lazyslide", "slide2vec"], help="installed from PyPI on first use"
+    )
+    parser.add_argument("--without", nargs="*", default=[], metavar="PRECISION")
+    parser.add_argument("--tiles", type=Path, help="labelled tiles for `precision`, as train/CLASS/* and test/CLASS/*")
+    parser.add_argument("--models", nargs="*", default=["resnet50", "dinov2"], help="for `precision`")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--slides", type=int, default=10_000, help="for the suite `many`")
     arguments = parser.parse_args()

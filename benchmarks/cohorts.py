@@ -31,9 +31,8 @@ JPEG_20X = Kind("RGB JPEG", 240, 0.5, 256)
 JPEG_40X = Kind("YCbCr JPEG", 256, 0.25, 512)
 FRACTIONAL = Kind("RGB JPEG", 240, 0.25, 256, level=1)
 JPEG_2000 = Kind("JPEG 2000", 256, 0.5, 256)
-JPEG_2000_YCC = Kind("YCbCr JPEG 2000", 240, 0.5, 256)
 TINY = Kind("YCbCr JPEG", 64, 0.5, 32)
-_COMPRESSION = {"RGB JPEG": 7, "YCbCr JPEG": 7, "JPEG 2000": 33005, "YCbCr JPEG 2000": 33003}
+_COMPRESSION = {"RGB JPEG": 7, "YCbCr JPEG": 7, "JPEG 2000": 33005}
 
 
 def texture(side):
@@ -52,9 +51,8 @@ def texture(side):
 
 def encode(pixels, codec):
     if codec.endswith("2000"):
-        pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2YCrCb)[..., [0, 2, 1]] if "YCbCr" in codec else pixels
         return imagecodecs.jpeg2k_encode(
-            np.ascontiguousarray(pixels), 36, codecformat="j2k", reversible=False, mct="YCbCr" not in codec
+            np.ascontiguousarray(pixels), 36, codecformat="j2k", reversible=False, mct=True
         )
     options = {"outcolorspace": "rgb", "subsampling": "444"} if codec == "RGB JPEG" else {"subsampling": "420"}
     return imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), 70, colorspace="rgb", **options)

@@ -88,3 +88,11 @@ def huge():
 
 def quarters():
     return Encoder(module=Quarters(), prefix_tokens=0)
+
+
+def lopsided():
+    """One huge channel leaves eight bits no room for the others."""
+    model = nn.Sequential(*convolution(), nn.Linear(8, 4))
+    model[0].bias.data[0] = 1000
+    model[-1].weight.data[:, 0] = 0
+    return model

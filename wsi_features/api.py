@@ -27,8 +27,9 @@ class Options(TypedDict, total=False):
     min_tissue: float
     transparent: Literal["background", "black"]
     icc: bool
+    fast_pixels: bool
     max_bad_patches: float
-    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"]
     pooling: Literal["cls", "mean", "cls+mean", "tokens"]
     store_dtype: Literal["float32", "float16"]
     trust_remote_code: bool
@@ -37,6 +38,7 @@ class Options(TypedDict, total=False):
     batch_size: int
     threads: int
     data_parallel: bool
+    compile: bool
     checkpoint_seconds: float
     scratch: StrPath
     scratch_gb: float

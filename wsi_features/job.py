@@ -63,6 +63,7 @@ class Patches:
     min_tissue: float | None = None
     transparent: str = "background"
     icc: bool = False
+    fast_pixels: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Runtime:
     batch_size: int | None = None
     threads: int | None = None
     data_parallel: bool = False
+    compile: bool = False
     checkpoint_seconds: float = 30
     workers: int | None = None
     scratch: Path | None = None
@@ -128,7 +130,12 @@ class Job:
             return group(**{item.name: given.pop(item.name) for item in fields(group) if item.name in given})
 
         groups = [take(group) for group in (Inputs, Patches, Models, Runtime)]
-        return cls(*groups, **given)
+        job = cls(*groups, **given)
+        if job.runtime.compile and job.runtime.data_parallel:
+            raise RunError(
+                "--compile and --data-parallel do not combine.", "Drop --data-parallel: a worker per GPU is faster."
+            )
+        return job
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -33,10 +33,12 @@ def plain(module):
         ).numpy()
 
 
-def embed(build, devices=("cpu",), precision="fp32", may_compile=True):
+def embed(build, devices=("cpu",), precision="fp32", openvino=True, torch_compile=False):
     said = []
     item = Blueprint(name="m", preprocessing=RECIPE, pooling="model", identity={}, build=build)
-    return Backend(item, precision, Hardware(devices, 2, 8, may_compile), said.append).submit(PATCHES)(), said[-1]
+    return Backend(item, precision, Hardware(devices, 2, 8, openvino, torch_compile), said.append).submit(
+        PATCHES
+    )(), said[-1]
 
 
 def test_a_converted_model_is_true_fp32_and_is_cached_and_a_damaged_cache_is_rebuilt(tmp_path):
@@ -65,9 +67,9 @@ class Viewing(nn.Module):
         return images.view(len(images), -1)
 
 
-@pytest.mark.parametrize(("kind", "may_compile"), [(Branching, True), (Disagreeing, True), (Viewing, False)])
-def test_pytorch_runs_what_cannot_be_sped_up_safely(kind, may_compile, capfd):
-    features, said = embed(kind, may_compile=may_compile)
+@pytest.mark.parametrize(("kind", "openvino"), [(Branching, True), (Disagreeing, True), (Viewing, False)])
+def test_pytorch_runs_what_cannot_be_sped_up_safely(kind, openvino, capfd):
+    features, said = embed(kind, openvino=openvino)
     assert "PyTorch" in said and relative_distance(features, plain(kind())) < 1e-5
     assert capfd.readouterr() == ("", "")
 
@@ -80,6 +82,19 @@ def test_openvino_has_only_its_silent_telemetry_stub():
 
 def test_bf16_is_close_to_fp32_and_is_not_fp32():
     assert 1e-4 < relative_distance(embed(convolution, precision="bf16")[0], plain(convolution())) < 3e-2
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_torch_compile_is_used_only_if_it_keeps_the_values(monkeypatch, error):
+    calls, real = [], torch.compile
+
+    def backend(graph, _):  # the real front end, without the minute that code generation takes
+        return lambda *inputs: calls.append(1) or [output + error for output in graph(*inputs)]
+
+    monkeypatch.setattr(torch, "compile", lambda module: real(module, backend=backend))
+    features, _ = embed(convolution, openvino=False, torch_compile=True)
+    assert relative_distance(features, plain(convolution())) < 1e-5
+    assert len(calls) == (1 if error else 3 + 2)
 
 
 class Cramped(nn.Module):

@@ -1,6 +1,7 @@
 """Encoders' options in whole runs."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 import wsi_features
-from tests.support import as_arguments, extract, hub_file, run, tissue, write_slide
+from tests.support import as_arguments, extract, hub_file, relative_distance, run, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
 
 
@@ -99,3 +100,35 @@ def test_after_fetch_a_run_opens_no_connection(cohort, tmp_path):
     )
     assert result.returncode == 0 and result.stderr.count("OpenVINO on cpu") == 3, result.stderr
     assert (tmp_path / "attempts").read_text() == ""
+
+
+@pytest.fixture
+def varied_cohort(cohort, tmp_path):
+    for number, side in enumerate((400, 300)):
+        shades = tissue(side // 10, side // 10, number).repeat(10, 0).repeat(10, 1)
+        write_slide(tmp_path / f"s{number}.svs", tissue(side, side) // 4 + shades // 2)
+    return cohort | {"backend": "auto"}
+
+
+def test_int8_is_calibrated_once_reported_and_kept_with_the_output(varied_cohort, tmp_path, caplog):
+    cohort = varied_cohort
+    with caplog.at_level("INFO", "wsi_features"):
+        extract("convolution", **cohort, precision="int8", limit=1)
+        (stored,) = cohort["out"].glob("convolution/int8-*.npz")
+        extract("convolution", **cohort)
+    assert caplog.text.count("calibrating") == 1 and caplog.text.count("held-out patches") == 2
+    extract("convolution", **cohort | {"out": tmp_path / "exact"})
+    ours, exact = (load_features(out, "s1") for out in (cohort["out"], tmp_path / "exact"))
+    assert ours.recipe["int8_sha256"] and 1e-4 < relative_distance(ours.features, exact.features) < 0.05
+    stored.unlink()
+    with pytest.raises(WsiFeaturesError, match="int8_sha256 was"):
+        extract("convolution", **cohort)
+
+
+def test_int8_is_refused_below_the_floor_or_without_its_extra(varied_cohort, monkeypatch):
+    with pytest.raises(WsiFeaturesError, match=r"strays too far.*floor is 0\.95"):
+        extract("lopsided", **varied_cohort, precision="int8")
+    assert not (varied_cohort["out"] / "lopsided").exists()
+    monkeypatch.setitem(sys.modules, "nncf", None)
+    with pytest.raises(WsiFeaturesError, match=r"\[int8\]"):
+        extract("convolution", **varied_cohort, precision="int8")

@@ -77,6 +77,20 @@ def test_real_slides_have_exactly_openslides_pixels(name, fast):
                 np.testing.assert_array_equal(rgba(slide.read_patch(level, x, y, 300)), expected)
 
 
+@needs_data
+@pytest.mark.parametrize(
+    ("name", "level"), [("1065626.svs", 0), ("1065626.svs", 1), ("tcga-cr-7395-01a-01-ts1.svs", 1)]
+)
+def test_fast_pixels_stay_within_rounding_of_openslide_and_do_without_it(name, level, monkeypatch):
+    with open_slide(DATA / "slides" / name, fast_pixels=True) as slide:
+        assert slide._tiles(level)
+        monkeypatch.delattr(type(slide), "_read_region")
+        for x, y in np.random.default_rng(0).integers(1000, 2800, (8, 2)).tolist():
+            expected = np.asarray(read_region(DATA / "slides" / name, (x, y), level, 256))[..., :3]
+            error = np.abs(slide.read_patch(level, x, y, 256).astype(int) - expected)
+            assert error.max() <= 2 and error.mean() < (0.01 if name.startswith("tcga") else 0.8)
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_each_tile_is_decoded_once_whatever_the_order(tmp_path, monkeypatch, shuffled):
     coords = np.array(columns(1500, 1500, step=100))

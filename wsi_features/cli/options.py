@@ -53,6 +53,12 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--icc", action="store_true", default=None, help="convert to sRGB by the slide's colour profile")
     add(
+        "--fast-pixels",
+        action="store_true",
+        default=None,
+        help="read fractional levels and YCbCr JPEG 2000 ourselves, within 2 grey levels of OpenSlide",
+    )
+    add(
         "--max-bad-patches",
         metavar="F",
         type=float,
@@ -64,6 +70,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=CHOICES["backend"], help="auto compiles for a CPU with OpenVINO; eager is plain PyTorch")
     add("--batch-size", "--batch_size", metavar="N", type=int, help="patches a step (default on a GPU: 128)")
     add("--threads", metavar="N", type=int, help="for each worker (default: its share of the allotted cores)")
+    add("--compile", action="store_true", default=None, help="use torch.compile where PyTorch runs the model (GPUs)")
     add("--data-parallel", action="store_true", default=None, help="spread each batch over the GPUs with DataParallel")
     add(
         "--checkpoint-seconds",

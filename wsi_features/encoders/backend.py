@@ -15,7 +15,7 @@ import torch
 from wsi_features.encoders.cache import cache_folder
 from wsi_features.encoders.eager import EagerRunner
 from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.network import Network, agrees, answer_probe
+from wsi_features.encoders.network import TOLERANCES, Network, agrees, answer_probe, probe_patches
 from wsi_features.encoders.preprocessing import Shape, prepared_shape
 from wsi_features.errors import RunError, brief
 from wsi_features.store.files import digest
@@ -34,7 +34,8 @@ class Hardware:
     devices: Sequence[str]
     threads: int
     batch_size: int
-    may_compile: bool = True
+    openvino: bool = True
+    torch_compile: bool = False
 
 
 class Backend:
@@ -57,7 +58,7 @@ class Backend:
         if self._eager:
             return self._eager
         if shape not in self._runners:
-            compiles = self._hardware.may_compile and self._hardware.devices[0] == "cpu"
+            compiles = self._hardware.openvino and self._hardware.devices[0] == "cpu"
             runner = (compiles and self._compiled_runner(shape)) or self._eager_runner(shape)
             self._runners[shape] = runner
             engine = "PyTorch" if self._eager else "OpenVINO"
@@ -74,6 +75,11 @@ class Backend:
         if not _try_memory_format(network, torch.channels_last, shape, reference):
             _try_memory_format(network, torch.contiguous_format, shape, reference)
         self._eager = EagerRunner(network, self._hardware.devices, self._precision, self._hardware.batch_size)
+        if self._hardware.torch_compile:
+            try:
+                self._eager.compile(probe_patches(shape), reference, TOLERANCES[self._precision])
+            except Exception as error:  # noqa: BLE001  the compiler's errors have no common base
+                self._say(f"{self._blueprint.name} runs without --compile, which failed ({brief(error)[:100]})")
         return self._eager
 
     def _compiled_runner(self, shape: Shape) -> Runner | None:
@@ -84,12 +90,12 @@ class Backend:
         cached = self._cache_entry(shape)
         if cached:
             with suppress(OSError, RuntimeError, ValueError, EOFError, compiled.Disagreement):  # absent or damaged
-                return compiled.CompiledRunner(*compiled.load(cached), self._precision, self._hardware.threads)
+                return compiled.checked_runner(*compiled.load(cached), self._precision, self._hardware.threads)
         network, reference = self._network(shape)
         try:
             with _hushed():
                 model = compiled.convert(network, shape)
-            runner = compiled.CompiledRunner(model, reference, self._precision, self._hardware.threads)
+            runner = compiled.checked_runner(model, reference, self._precision, self._hardware.threads)
         except Exception as error:  # noqa: BLE001  exporting runs the model's own code
             self._say(f"{self._blueprint.name} does not convert to OpenVINO ({brief(error)[:100]})")
             return None
@@ -106,12 +112,23 @@ class Backend:
         return cache_folder() / "openvino" / f"{blueprint.name}-{digest([key, *map(version, _BUILDERS)])[:16]}"
 
 
+def quantised_runner(path: Path, name: str, threads: int, say: Callable[[str], None]) -> Runner:
+    from wsi_features.encoders import compiled, quantised
+
+    stored = quantised.read(path)
+    runner = compiled.CompiledRunner(stored.model, "int8", threads)
+    if not agrees(runner.submit(list(stored.patches))(), stored.features, TOLERANCES["int8"]):
+        raise RunError(f"This CPU computes other int8 values for {name} than the first did.", "Use nodes of one kind.")
+    say(f"{name}: OpenVINO on cpu, int8; {stored.describe()}")
+    return runner
+
+
 def _try_memory_format(network: Network, layout: torch.memory_format, shape: Shape, reference: np.ndarray) -> bool:
     """Channels-last makes convolutions faster, but breaks a model that calls `view` on them."""
     network.to(memory_format=layout)
     network.channels_last = layout == torch.channels_last
     try:
-        return agrees(answer_probe(network, shape, "", reference.ndim == 3), reference, 1e-3)
+        return agrees(answer_probe(network, shape, "", reference.ndim == 3), reference, TOLERANCES["fp32"])
     except RunError:
         return False
 

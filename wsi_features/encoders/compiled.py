@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wsi_features.encoders.network import Network, agrees, probe_patches
+from wsi_features.encoders.network import TOLERANCES, Network, agrees, probe_patches
 from wsi_features.encoders.preprocessing import Shape
 
 # Importing OpenVINO sends a usage event, unless this package is absent; then it uses a silent stub.
@@ -26,8 +26,7 @@ from openvino.tools.ovc import convert_impl, telemetry_stub, telemetry_utils, ut
 for _sender in (convert_impl, telemetry_utils, utils):  # in case the calling program imported OpenVINO before us
     _sender.tm = telemetry_stub
 
-_HINTS = {"fp32": "f32", "bf16": "bf16"}
-_TOLERANCES = {"fp32": 1e-3, "bf16": 1e-1}
+_HINTS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
 
 
 def supports(precision: str) -> bool:
@@ -40,9 +39,7 @@ class Disagreement(Exception):
 
 
 class CompiledRunner:
-    """Raises Disagreement unless the model gives PyTorch's `reference` for the probe patches, on this very CPU."""
-
-    def __init__(self, model: Any, reference: np.ndarray, precision: str, threads: int) -> None:
+    def __init__(self, model: Any, precision: str, threads: int) -> None:
         settings = {
             "INFERENCE_PRECISION_HINT": _HINTS[precision],  # left alone, it picks bf16 where the CPU has it
             "NUM_STREAMS": threads,
@@ -52,9 +49,6 @@ class CompiledRunner:
         self._compiled = openvino.Core().compile_model(model, "CPU", settings)
         self._local = threading.local()
         self._pool = ThreadPoolExecutor(threads, "openvino")
-        _, height, width, _ = model.input(0).shape
-        if not agrees(self.submit(list(probe_patches((height, width))))(), reference, _TOLERANCES[precision]):
-            raise Disagreement("its output differs from PyTorch's")
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
         rows = [self._pool.submit(self._infer, patch) for patch in patches]
@@ -64,6 +58,14 @@ class CompiledRunner:
         if not hasattr(self._local, "request"):
             self._local.request = self._compiled.create_infer_request()
         return self._local.request.infer(patch[None])[0]
+
+
+def checked_runner(model: Any, reference: np.ndarray, precision: str, threads: int) -> CompiledRunner:
+    """Raises Disagreement unless the model gives PyTorch's `reference` for the probe patches, on this very CPU."""
+    runner, (_, height, width, _) = CompiledRunner(model, precision, threads), model.input(0).shape
+    if not agrees(runner.submit(list(probe_patches((height, width))))(), reference, TOLERANCES[precision]):
+        raise Disagreement("its output differs from PyTorch's")
+    return runner
 
 
 def convert(network: Network, shape: Shape) -> Any:

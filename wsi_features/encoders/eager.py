@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from wsi_features.encoders.network import Network
+from wsi_features.encoders.network import Network, agrees
 from wsi_features.errors import RunError, brief
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -42,6 +43,19 @@ class EagerRunner:
             raise self._no_memory() from error
         if len(devices) > 1:
             self._module = nn.DataParallel(self._module, [torch.device(name) for name in devices])
+
+    def compile(self, probe: np.ndarray, reference: np.ndarray, tolerance: float) -> None:
+        """Compile now, for any batch size. If that fails, or changes the values, stay as before and raise."""
+        plain = self._module
+        self._module = cast(nn.Module, torch.compile(plain))
+        try:
+            for count in (self._step, 3, 1):  # a second size makes the graph dynamic, and 1 is a case of its own
+                rows = np.arange(count) % len(probe)
+                if not agrees(self.submit(list(probe[rows]))(), reference[rows], tolerance):
+                    raise ValueError("it changed the values")
+        except BaseException:
+            self._module = plain
+            raise
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
         if self._copy_stream is None:

@@ -4,8 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wsi_features.encoders.agreement import relative_distances
 from wsi_features.encoders.preprocessing import Preprocessing, Shape
 from wsi_features.errors import RunError, brief
+
+# How far from the probe's plain answer a faster route may be. They catch a wrong graph, not rounding.
+TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 1e-1, "int8": 5e-2}
 
 
 class Network(nn.Module):
@@ -56,7 +60,4 @@ def answer_probe(network: Network, shape: Shape, name: str, tokens: bool = False
 
 
 def agrees(answer: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
-    if answer.shape != reference.shape:
-        return False
-    errors, sizes = (np.linalg.norm(rows.reshape(len(rows), -1), axis=1) for rows in (answer - reference, reference))
-    return bool(np.all(errors <= tolerance * sizes))
+    return answer.shape == reference.shape and bool(np.all(relative_distances(answer, reference) <= tolerance))

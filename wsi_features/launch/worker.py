@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
+from wsi_features.encoders import weights
 from wsi_features.encoders.devices import choose_devices, usable_cores
 from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.resolve import resolve
@@ -16,8 +17,10 @@ from wsi_features.engine.pipeline import Pace, Pipeline
 from wsi_features.engine.units import Target
 from wsi_features.errors import RunError
 from wsi_features.job import Job
+from wsi_features.launch.calibration import sample
 from wsi_features.sources.slide_source import SlideSource
 from wsi_features.store.claims import Claims
+from wsi_features.store.files import publish
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
 from wsi_features.store.scratch import Scratch
@@ -41,8 +44,10 @@ class Worker:
         self._blueprints = {self._target(item): item for item in self._source.fit(resolve(job.models))}
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
-        job, runtime, targets = self._job, self._job.runtime, list(self._blueprints)
+        job, runtime = self._job, self._job.runtime
         self._source.record()
+        self._blueprints = {self._calibrated(target): blueprint for target, blueprint in self._blueprints.items()}
+        targets = list(self._blueprints)
         for target in targets:
             target.folder.record(target.recipe)
         claims = Claims(OutputFolder(job.out).claims, runtime.lease_seconds)
@@ -73,8 +78,6 @@ class Worker:
     def _target(self, blueprint: Blueprint) -> Target:
         folder = OutputFolder(self._job.out).encoder(blueprint.name, flat=self._job.clam is not None)
         precision = self._job.models.precision
-        if precision == "int8":
-            raise RunError("--precision int8 is not available in this version.", "Use fp32, bf16 or fp16.")
         if precision == "auto" and folder.holds_work() and (stored := folder.stored_recipe()):
             precision = stored.precision
         elif precision == "auto":
@@ -89,10 +92,37 @@ class Worker:
             stored_dtype=self._job.models.store_dtype,
             probe=blueprint.probe,
         )
+        if precision == "int8" and folder.quantised(recipe).exists():
+            recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
         return Target(folder, folder.reconcile(recipe), blueprint.preprocessing)
 
-    def _start(self, target: Target) -> Runner:
-        from wsi_features.encoders.backend import Backend, Hardware
+    def _calibrated(self, target: Target) -> Target:
+        if target.recipe.precision != "int8" or target.recipe.int8_sha256:
+            return target
+        from wsi_features.encoders.quantised import quantise
 
-        hardware = Hardware(self._devices, self._threads, self._pace.batch_size, self._job.runtime.backend == "auto")
-        return Backend(self._blueprints[target], target.recipe.precision, hardware, lambda text: self._emit(Note(text)))
+        self._require_cpu()
+        self._emit(Note(f"{target.name}: calibrating int8 on patches of these slides"))
+        blueprint = self._blueprints[target]
+        model = quantise(blueprint, sample(self._source.units(), target.preprocessing), self._threads)
+        publish(target.folder.quantised(target.recipe), model.write, target.folder.work, replace=False)
+        return self._target(blueprint)
+
+    def _require_cpu(self) -> None:
+        if self._devices != ["cpu"]:
+            raise RunError("--precision int8 runs on CPUs only.", "Add --device cpu, or on a GPU use fp16.")
+
+    def _start(self, target: Target) -> Runner:
+        from wsi_features.encoders.backend import Backend, Hardware, quantised_runner
+
+        def say(text: str) -> None:
+            self._emit(Note(text))
+
+        if target.recipe.precision == "int8":
+            self._require_cpu()
+            return quantised_runner(target.folder.quantised(target.recipe), target.name, self._threads, say)
+        runtime = self._job.runtime
+        hardware = Hardware(
+            self._devices, self._threads, self._pace.batch_size, runtime.backend == "auto", runtime.compile
+        )
+        return Backend(self._blueprints[target], target.recipe.precision, hardware, say)

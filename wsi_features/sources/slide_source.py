@@ -63,6 +63,7 @@ class SlideSource:
             "grid": asdict(self._tiler.tiling) if self.tiles else None,
             "transparent": job.patches.transparent,
             "icc": "sRGB" if job.patches.icc else None,
+            "fast_pixels": job.patches.fast_pixels or None,
             "custom_downsample": job.clam.downsample if job.clam and job.clam.downsample > 1 else None,
         }
 

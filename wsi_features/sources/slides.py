@@ -80,7 +80,7 @@ class SlideUnit:
                 run.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
             return SlideItems(self, StoredPatches(entry.bag), bag, identity, {"patch_size_level0": bag.footprint})
         with ExitStack() as cleanup:
-            slide = cleanup.enter_context(open_slide(entry.required_slide()))
+            slide = cleanup.enter_context(open_slide(entry.required_slide(), run.job.patches.fast_pixels))
             grid = bag.grid(slide.info.levels)
             patches = SlidePatches(slide, grid, run.job.patches.transparent, run.job.patches.icc)
             attributes: dict[str, Any] = {"patch_size_level0": grid.footprint, "icc_applied": bool(patches.to_srgb)}

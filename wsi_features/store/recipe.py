@@ -25,6 +25,7 @@ class Recipe:
     precision: str
     patches: dict[str, Any]  # grid and colour policy
     stored_dtype: str = "float32"
+    int8_sha256: str | None = None  # of the quantised model
     # A user's own code has no version, so it is known by what it answers for a fixed picture.
     probe: list[float] | None = None
 

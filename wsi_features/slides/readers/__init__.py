@@ -23,7 +23,7 @@ _EXPORT = "Export it as a tiled RGB OME-TIFF, with the scanner's software or Bio
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # we report a damaged file ourselves
 
 
-def open_slide(path: Path) -> Slide:
+def open_slide(path: Path, fast_pixels: bool = False) -> Slide:
     with path.open("rb") as file:
         start = file.read(4)
     if path.suffix.lower() == ".mrxs" and not (path.with_suffix("") / "Slidedat.ini").is_file():
@@ -35,9 +35,9 @@ def open_slide(path: Path) -> Slide:
     vendor = openslide.OpenSlide.detect_format(path)
     try:
         if start.startswith(_TIFF_STARTS) and vendor in (None, "generic-tiff"):
-            return _open_tiff(path)
+            return _open_tiff(path, fast_pixels)
         if vendor:
-            return OpenSlideSlide(path)
+            return OpenSlideSlide(path, fast_pixels)
         if start.startswith(_PICTURE_STARTS):
             return PictureSlide(path)
     except (ValueError, IndexError, KeyError, struct.error, ParseError, UnidentifiedImageError) as error:
@@ -47,7 +47,7 @@ def open_slide(path: Path) -> Slide:
     raise UnitError(f"{path} is damaged, or in a format that we cannot read.", f"If it opens elsewhere: {_EXPORT}")
 
 
-def _open_tiff(path: Path) -> Slide:
+def _open_tiff(path: Path, fast_pixels: bool) -> Slide:
     with ExitStack() as cleanup:
         tiff = cleanup.enter_context(tifffile.TiffFile(path))
         if not tiff.pages:
@@ -58,7 +58,7 @@ def _open_tiff(path: Path) -> Slide:
         # OpenSlide does not see the levels in SubIFDs, and shows one channel of an OME-TIFF as grey.
         if page.is_tiled and not (tiff.is_ome or (page.subifds and page.subifds[0] and len(tiff.pages) == 1)):
             require_rgb(path, page)
-            return OpenSlideSlide(path)
+            return OpenSlideSlide(path, fast_pixels)
         slide = TiffSlide(path, tiff)
         cleanup.pop_all()
         return slide

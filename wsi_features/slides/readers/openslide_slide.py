@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import cv2
 import numpy as np
 import openslide
 import tifffile
@@ -31,8 +32,11 @@ _SCANNER_KEYS = ("aperio.ScanScope ID", "hamamatsu.Product", "tiff.Model", "dico
 
 
 class OpenSlideSlide(Slide):
-    def __init__(self, path: Path) -> None:
+    """With `fast_pixels`, we also decode where that only comes within rounding of OpenSlide's pixels."""
+
+    def __init__(self, path: Path, fast_pixels: bool = False) -> None:
         self._path = path
+        self._fast_pixels = fast_pixels
         self._handle = self._open()
         self._lock = threading.Lock()
         self._tiff: tifffile.TiffFile | None = None
@@ -46,6 +50,11 @@ class OpenSlideSlide(Slide):
         # Between pixels OpenSlide interpolates, and left of or above the slide it has rules of its own.
         if left.is_integer() and top.is_integer() and min(x, y) >= 0:
             return self.read_block(level, int(left), int(top), size, size)
+        width, height, _ = self.info.levels[level]
+        if self._fast_pixels and 0 <= left < width - size and 0 <= top < height - size and self._tiles(level):
+            block = self.read_block(level, int(left), int(top), size + 1, size + 1)
+            if block.shape[2] == 3:
+                return _shifted(block, left % 1, top % 1)
         return self._read_region(level, x, y, size, size)
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
@@ -61,7 +70,9 @@ class OpenSlideSlide(Slide):
 
     def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
         if tiled := self._tiles(level):
-            tiled.expect(corners[(corners % 1 == 0).all(axis=1)].astype(np.int64), width, height)
+            between = (corners % 1 != 0).any(axis=1)
+            ours = ~between | self._fast_pixels
+            tiled.expect(corners[ours].astype(np.int64), np.array([width, height]) + between[ours, None])
 
     def icc_profile(self) -> bytes | None:
         profile = self._handle.color_profile
@@ -103,15 +114,19 @@ class OpenSlideSlide(Slide):
                 self._tiled[level] = None
                 if self.info.vendor in ("aperio", "generic-tiff"):
                     with suppress(ValueError, IndexError, UnitError):  # tifffile is stricter than OpenSlide
-                        self._tiled[level] = self._exact_tiles(level)
+                        self._tiled[level] = self._own_tiles(level)
             return self._tiled[level]
 
-    def _exact_tiles(self, level: int) -> TiledLevel | None:
+    def _own_tiles(self, level: int) -> TiledLevel | None:
         self._tiff = self._tiff or tifffile.TiffFile(self._path)
         pages = [page for page in self._tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
         width, height, downsample = self.info.levels[level]
         matches = [page for page in pages if page.shape == (height, width, 3) and page.dtype == np.uint8]
-        if len(matches) != 1 or (page := matches[0]).compression not in _EXACT_CODECS:
+        if len(matches) != 1:
+            return None
+        page = matches[0]
+        tolerance = int(self._fast_pixels and page.compression == COMPRESSION.APERIO_JP2000_YCBC)
+        if not tolerance and page.compression not in _EXACT_CODECS:
             return None
         if level and self.info.vendor == "aperio" and not all(all(other.databytecounts) for other in pages):
             return None  # OpenSlide redraws the tiles above a missing one from the level below
@@ -122,8 +137,17 @@ class OpenSlideSlide(Slide):
         for x, y in ((left, top), (0, 0)):
             with suppress(ItemError):
                 reference = self._read_region(level, int(x * downsample), int(y * downsample), 64, 64)
-                return tiled if np.array_equal(tiled.read(x, y, 64, 64), reference) else None
+                sample = tiled.read(x, y, 64, 64).astype(int)
+                return (
+                    tiled if sample.shape == reference.shape and np.abs(sample - reference).max() <= tolerance else None
+                )
         return tiled if page.compression == COMPRESSION.NONE else None  # libtiff trips over some raw tile sizes
+
+
+def _shifted(block: np.ndarray, right: float, down: float) -> np.ndarray:
+    """Bilinear, and rounded as cairo rounds for OpenSlide. It differs along the seams of tiles."""
+    weights = np.outer([1 - down, down], [1 - right, right]).astype(np.float32) * 256 / 255
+    return cv2.filter2D(block, -1, weights, anchor=(0, 0), delta=-0.4999)[:-1, :-1]
 
 
 def _info(properties: Mapping[str, str], levels: list[Level]) -> SlideInfo:

@@ -69,7 +69,7 @@ class TiffSlide(Slide):
         return self._levels[level].read(left, top, width, height)
 
     def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
-        self._levels[level].expect(np.round(corners).astype(np.int64), width, height)
+        self._levels[level].expect(np.round(corners).astype(np.int64), np.array([width, height]))
 
     def icc_profile(self) -> bytes | None:
         return self._page.iccprofile

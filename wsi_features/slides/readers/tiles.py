@@ -64,10 +64,10 @@ class TiledLevel:
         self._cache: OrderedDict[int, _Slot] = OrderedDict()
         self._lock = threading.Lock()
 
-    def expect(self, corners: np.ndarray, width: int, height: int) -> None:
+    def expect(self, corners: np.ndarray, sizes: np.ndarray) -> None:
         """Count the coming reads of each tile, so that it is kept exactly until its last."""
         extent, tile = (self._width, self._height), (self._tile_width, self._tile_height)
-        begin, end = np.clip(corners, 0, extent), np.clip(corners + np.array([width, height]), 0, extent)
+        begin, end = np.clip(corners, 0, extent), np.clip(corners + sizes, 0, extent)
         inside = (end > begin).all(axis=1)
         first, beyond = begin[inside] // tile, (end[inside] - 1) // tile + 1
         steps = np.zeros((self._rows + 1, self._columns + 1), np.int32)

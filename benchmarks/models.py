@@ -1,0 +1,92 @@
+"""Whole runs with real models, against the other tools."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+
+from benchmarks.cohorts import JPEG_20X, make_cohort
+from benchmarks.measure import interleave, measure, ours, print_table, spread
+from wsi_features.encoders import compiled
+from wsi_features.encoders.devices import usable_cores
+
+CONTENDER = Path(__file__).with_name("contender.py")
+PEERS = {"lazyslide": "lazyslide==0.13.0", "slide2vec": "slide2vec==7.1.4"}
+
+
+def encoder_options(model):
+    if model == "dinov2":
+        return ["--encoder", "dinov2_small"]
+    return ["--encoder", "resnet50_trunc", "--weights", hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")]
+
+
+def peer_python(root, name):
+    """Its own environment, which borrows what it can from ours, so that all run the same PyTorch."""
+    folder = root / "peers" / name
+    if not (folder / "installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        (next(folder.glob("lib/*/site-packages")) / "shared.pth").write_text(str(Path(torch.__file__).parents[1]))
+        subprocess.run([folder / "bin/pip", "install", "--quiet", PEERS[name]], check=True)
+        (folder / "installed").touch()
+    return folder / "bin/python"
+
+
+def compare(root, arguments, model):
+    cohort, options = make_cohort(root, JPEG_20X, 1, arguments.patches), encoder_options(model)
+    on_gpu = torch.cuda.is_available()
+    workers, batch = 8 if on_gpu else usable_cores(), arguments.batch or (128 if on_gpu else 4)
+    commands, outs = {}, {}
+
+    def out(name):
+        return outs.setdefault(name, root / "runs" / f"{model}-{len(outs)}")
+
+    others = [("plain", 256)] * (model == "resnet50") + [("plain", batch)] + [(name, batch) for name in arguments.peers]
+    for tool, size in others:
+        name, python = f"{tool}, batch {size}", peer_python(root, tool) if tool in PEERS else sys.executable
+        commands[name] = [python, CONTENDER, tool, model, cohort, out(name), size, workers]
+    variants = (
+        [["fp32"], ["fp16"], ["fp16", "--compile"]]
+        if on_gpu
+        else [[name] for name in ("fp32", "bf16", "int8") if compiled.supports(name)]
+    )
+    for variant in variants:
+        if variant[0] not in arguments.without:
+            name = f"wsi-features, {' '.join(variant)}"
+            commands[name] = ours(cohort, out(name), *options, "--precision", *variant)
+    measure(ours(make_cohort(root, JPEG_20X, 1, 4), out("warm"), *options, "--overwrite"))  # converts the model, once
+    os.environ["HF_HUB_OFFLINE"] = "1"  # nobody is timed asking the hub for news
+    results = interleave(commands, outs, arguments.rounds)
+    del os.environ["HF_HUB_OFFLINE"]
+
+    def features(name):
+        return torch.load(outs[name] / "s0.pt" if "batch" in name else next(outs[name].glob("*/pt_files/s0.pt")))
+
+    first, rows = next(iter(commands)), []
+    best = [
+        min(results[name][turn].seconds for name in commands if "batch" in name) for turn in range(arguments.rounds)
+    ]
+    for name, runs in results.items():
+        error = ((features(name) - features(first)).norm(dim=1) / features(first).norm(dim=1)).max()
+        rows.append(
+            [
+                name,
+                spread(arguments.patches / run.seconds for run in runs),
+                spread((base.seconds / run.seconds for base, run in zip(results[first], runs, strict=True)), 2),
+                spread((base / run.seconds for base, run in zip(best, runs, strict=True)), 2),
+                f"{max(run.megabytes for run in runs):,.0f}",
+                f"{error:.2%}",
+            ]
+        )
+    header = ["", "Patches/s", "Times the first", "Times the best other", "Peak MB", "Worst row's error"]
+    print_table(f"{model}, {arguments.patches:,} patches", header, rows)
+
+
+def resnet50(root, arguments):
+    compare(root, arguments, "resnet50")
+
+
+def dinov2(root, arguments):
+    compare(root, arguments, "dinov2")

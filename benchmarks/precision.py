@@ -1,0 +1,53 @@
+"""What a lower precision does to the features, and to a linear probe on them."""
+
+import shutil
+import sys
+
+import h5py
+import numpy as np
+from PIL import Image
+
+import wsi_features
+from benchmarks.measure import print_table
+from benchmarks.models import encoder_options
+from wsi_features.encoders.agreement import cosines
+
+
+def precision(root, arguments):
+    """`--tiles` holds train/CLASS/* and test/CLASS/* pictures of one size."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    if not arguments.tiles:
+        print("The suite `precision` needs --tiles.", file=sys.stderr)
+        return
+    shutil.rmtree(bags := root / "tiles", ignore_errors=True)
+    bags.mkdir(parents=True)
+    labels = {}
+    for split in ("train", "test"):
+        paths = sorted((arguments.tiles / split).glob("*/*"))
+        labels[split] = [path.parent.name for path in paths]
+        with h5py.File(bags / f"{split}.h5", "w") as bag:
+            bag["imgs"] = np.stack([Image.open(path).convert("RGB") for path in paths])
+    rows = []
+    for model in arguments.models:
+        options, exact = encoder_options(model), None
+        for name in ("fp32", "bf16", "int8"):
+            if name in arguments.without:
+                continue
+            out = bags / f"{model}-{name}"
+            try:
+                wsi_features.extract(
+                    bags=bags, out=out, encoder=options[1], weights=next(iter(options[3:]), None), precision=name
+                )
+            except wsi_features.WsiFeaturesError as error:
+                rows.append([model, name, f"refused: {error.cause}", "", ""])
+                continue
+            train, test = (wsi_features.load_features(out, split).features for split in labels)
+            exact = test if exact is None else exact
+            probe = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)).fit(train, labels["train"])
+            plain, centred = cosines(test, exact)
+            agreement = [f"{values.mean():.4f} ({values.min():.4f})" for values in (plain, centred)]
+            rows.append([model, name, *agreement, f"{probe.score(test, labels['test']):.1%}"])
+    print_table("Precision", ["", "", "Cosine to fp32 (lowest)", "After centring (lowest)", "Linear probe"], rows)
