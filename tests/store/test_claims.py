@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import time
@@ -32,3 +33,13 @@ def test_a_killed_holder_is_replaced_at_once_even_before_it_is_reaped(tmp_path):
         wait_until(lambda: not live_claims(tmp_path), 5)
         assert claims.take("a")
     claims.close()
+
+
+def test_a_lease_that_its_maker_never_signed_is_taken_over(tmp_path):
+    claims = Claims(tmp_path, 90)
+    claims.take("a")
+    (path,) = tmp_path.iterdir()
+    claims.release("a")
+    path.touch()
+    os.utime(path, (time.time() - 5,) * 2)
+    assert Claims(tmp_path, 90).take("a")

@@ -13,6 +13,7 @@ from filelock import SoftFileLease, Timeout
 from wsi_features.store.files import digest, storing
 
 _HEARTBEAT_SECONDS = 10
+_SIGNING_SECONDS = 2
 
 
 class Claims:
@@ -95,9 +96,11 @@ def _is_live(path: Path) -> bool:
 
 def _holder_has_died(lease: SoftFileLease) -> bool:
     owner = lease.owner
-    if owner is None or owner.hostname != _this_host():
-        return False
     try:
+        if owner is None:  # killed between making the file and signing it
+            return time.time() - Path(lease.lock_file).stat().st_mtime > _SIGNING_SECONDS
+        if owner.hostname != _this_host():
+            return False
         os.kill(owner.pid, 0)
         return Path(f"/proc/{owner.pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
     except OSError as error:
