@@ -47,17 +47,28 @@ class CompiledRunner:
             "ENABLE_CPU_PINNING": False,  # several workers would pin themselves to the same cores
         }
         self._compiled = openvino.Core().compile_model(model, "CPU", settings)
+        self._threads = threads
         self._local = threading.local()
         self._pool = ThreadPoolExecutor(threads, "openvino")
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
-        rows = [self._pool.submit(self._infer, patch) for patch in patches]
-        return lambda: np.concatenate([row.result() for row in rows])
+        size = -(-len(patches) // self._threads)
+        shares = [
+            self._pool.submit(self._infer, patches[start : start + size]) for start in range(0, len(patches), size)
+        ]
+        return lambda: np.concatenate([row for share in shares for row in share.result()])
 
-    def _infer(self, patch: np.ndarray) -> np.ndarray:
+    def _infer(self, patches: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Through the request's own buffers: OpenVINO's Python conveniences hold the GIL several times as long."""
         if not hasattr(self._local, "request"):
             self._local.request = self._compiled.create_infer_request()
-        return self._local.request.infer(patch[None])[0]
+        request, rows = self._local.request, []
+        buffer = request.get_input_tensor().data
+        for patch in patches:
+            buffer[0] = patch
+            request.infer(share_outputs=True)
+            rows.append(request.get_output_tensor().data.copy())
+        return rows
 
 
 def checked_runner(model: Any, reference: np.ndarray, precision: str, threads: int) -> CompiledRunner:

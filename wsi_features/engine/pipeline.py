@@ -23,7 +23,8 @@ from wsi_features.errors import ItemError
 if TYPE_CHECKING:
     from wsi_features.encoders.backend import Runner
 
-_ITEMS_PER_LOAD = 8
+_ITEMS_PER_LOAD = 16
+_QUICK_SECONDS = 0.1
 _UNITS_AHEAD = 2
 _BATCHES_AHEAD = 2
 _POLL_SECONDS = 0.2
@@ -34,10 +35,13 @@ Loaded = dict[int, dict[Preprocessing, np.ndarray]]  # by position, without the 
 
 @dataclass(frozen=True)
 class Pace:
+    """Batches start at `batch_size`, and grow towards `largest_batch` while they pass very quickly."""
+
     threads: int
     batch_size: int
     window_bytes: int
     checkpoint_seconds: float
+    largest_batch: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ class Pipeline:
         self._stop = stop
         self._spent = {"reading": 0.0, "model": 0.0, "collecting": 0.0, "writing": 0.0, "idle": 0.0}
         self._reported = Spent()
+        self._batch_size = pace.batch_size
+        self._recent = _QUICK_SECONDS  # seconds for an item, smoothed
 
     def idle(self) -> AbstractContextManager[None]:
         """For a wait, while tasks are drawn, that is not reading's fault."""
@@ -92,9 +98,10 @@ class Pipeline:
 
     def _read(self, tasks: Iterable[Task], pool: ThreadPoolExecutor) -> Iterator[_Reading | Task]:
         for task in tasks:
-            for span in _split(task.open(), self._pace.batch_size):
-                if not (live := task.live):
-                    break
+            rest = task.open()
+            while rest and (live := task.live):
+                span = rest[: self._batch_size]
+                rest = rest[len(span) :]
                 for target in live:
                     if target not in self._runners:  # a model is loaded only once there is a patch for it
                         self._emit(Loading(True))
@@ -147,12 +154,20 @@ class Pipeline:
                         with self._timing("writing"):
                             current.seal()
                         sealed_at = now
+                    self._adapt(len(batch.span), now - arrived_at)
                     arrived_at = now
                 if self._stop.is_set():
                     return
         finally:
             if current:
                 current.seal()
+
+    def _adapt(self, count: int, seconds: float) -> None:
+        """With a light model, handing small batches from thread to thread costs as much as the work."""
+        self._recent = 0.8 * self._recent + 0.2 * seconds / count
+        fitting = int(min(_QUICK_SECONDS, self._pace.checkpoint_seconds / 4) / max(self._recent, 1e-9))
+        least = self._pace.batch_size
+        self._batch_size = max(least, min(fitting, self._pace.largest_batch) // least * least)
 
     def _append(self, batch: _Computing) -> None:
         task = batch.task

@@ -68,12 +68,14 @@ class Worker:
     @cached_property
     def _pace(self) -> Pace:
         runtime = self._job.runtime
-        if self._devices == ["cpu"]:  # a large batch gains nothing here, and delays the checkpoint
-            batch_size = min(runtime.batch_size or _GPU_BATCH, 4 * self._threads)
-            window_bytes = _CPU_WINDOW_BYTES_PER_THREAD * self._threads
-        else:
-            batch_size, window_bytes = runtime.batch_size or _GPU_BATCH * len(self._devices), _GPU_WINDOW_BYTES
-        return Pace(self._threads, batch_size, window_bytes, runtime.checkpoint_seconds)
+        if self._devices != ["cpu"]:
+            batch_size = runtime.batch_size or _GPU_BATCH * len(self._devices)
+            return Pace(self._threads, batch_size, _GPU_WINDOW_BYTES, runtime.checkpoint_seconds)
+        # A large batch does not speed a model up here, and delays the checkpoint.
+        least, most = (min(runtime.batch_size or _GPU_BATCH, each * self._threads) for each in (4, 32))
+        return Pace(
+            self._threads, least, _CPU_WINDOW_BYTES_PER_THREAD * self._threads, runtime.checkpoint_seconds, most
+        )
 
     def _target(self, blueprint: Blueprint) -> Target:
         folder = OutputFolder(self._job.out).encoder(blueprint.name, flat=self._job.clam is not None)
