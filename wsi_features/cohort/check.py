@@ -115,7 +115,7 @@ def _fill(finding: Finding, entry: Entry, tiling: Tiling, segment: bool) -> None
     with open_slide(entry.required_slide()) as slide:
         info = slide.info
         resolution = resolution_of(info, entry.mpp)
-        finding.scanner = f"{info.vendor} {info.scanner}".strip()
+        finding.scanner = info.device
         finding.width, finding.height, _ = info.levels[0]
         finding.mpp, finding.mpp_source = resolution.mpp, resolution.source or None
         if bag:

@@ -84,6 +84,8 @@ class SlideUnit:
             grid = bag.grid(slide.info.levels)
             patches = SlidePatches(slide, grid, run.job.patches.transparent, run.job.patches.icc)
             attributes: dict[str, Any] = {"patch_size_level0": grid.footprint, "icc_applied": bool(patches.to_srgb)}
+            attributes |= {"level0_width": slide.info.levels[0].width, "level0_height": slide.info.levels[0].height}
+            attributes["scanner"] = slide.info.device
             if slide_mpp := resolution_of(slide.info, entry.mpp).mpp:
                 microns = slide_mpp * slide.info.levels[grid.level].downsample * grid.read_size
                 attributes |= {"mpp": microns / grid.size, "level0_mpp": slide_mpp}

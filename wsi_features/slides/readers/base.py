@@ -24,6 +24,10 @@ class SlideInfo:
     background: tuple[int, int, int] = WHITE
     striped: bool = False  # stored in rows of the whole width
 
+    @property
+    def device(self) -> str:
+        return f"{self.vendor} {self.scanner}".strip()
+
 
 class Slide(ABC):
     """Reads are thread-safe. They give uint8 RGB, or RGBA where some pixels may be unscanned or off the slide.
