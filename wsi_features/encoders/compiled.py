@@ -50,6 +50,8 @@ class CompiledRunner:
         self._threads = threads
         self._local = threading.local()
         self._pool = ThreadPoolExecutor(threads, "openvino")
+        # The bindings set themselves up on first use, and deadlock if two threads get there together.
+        self._infer([np.zeros(list(model.input(0).shape)[1:], np.uint8)])
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
         size = -(-len(patches) // self._threads)

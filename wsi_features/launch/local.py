@@ -18,6 +18,7 @@ from wsi_features.launch.worker_process import Complete, Pulse
 
 _TICK_SECONDS = 0.2
 _PARTING_SECONDS = 8
+_LOADING_SECONDS = 1800
 
 
 def divide(runtime: Runtime, devices: list[str], cores: int) -> list[Runtime]:
@@ -112,14 +113,17 @@ class Supervisor:
 
     def _end_hung(self) -> None:
         for child in self._children:
-            if child.held and not child.loading and child.silent_seconds > self._job.runtime.hang_seconds:
+            if child.held and child.silent_seconds > self._patience(child):
                 child.hung = True
                 child.process.kill()
+
+    def _patience(self, child: _Child) -> float:
+        return max(self._job.runtime.hang_seconds, _LOADING_SECONDS if child.loading else 0)
 
     def _bury(self, child: _Child) -> None:
         if child.complete or self._complete or self._stop.wait(_TICK_SECONDS):  # a signal to all of us is on its way
             return
-        hang = f"hung for {self._job.runtime.hang_seconds:g} s"
+        hang = f"hung for {self._patience(child):g} s"
         fault = hang if child.hung else self._blame.fault_of(child.process.returncode)
         held = () if child.loading else child.held
         self._blame.death(fault, held)
