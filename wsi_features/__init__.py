@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from wsi_features.api import extract
+    from wsi_features.cohort.dataset import BagDataset
     from wsi_features.cohort.features import Features, load_features
     from wsi_features.encoders.encoder import Encoder
     from wsi_features.encoders.preprocessing import Preprocessing
@@ -12,10 +13,20 @@ if TYPE_CHECKING:
     from wsi_features.errors import WsiFeaturesError
 
 __version__ = "0.1.0"
-__all__ = ["Encoder", "Features", "Outcome", "Preprocessing", "WsiFeaturesError", "extract", "load_features"]
+__all__ = [
+    "BagDataset",
+    "Encoder",
+    "Features",
+    "Outcome",
+    "Preprocessing",
+    "WsiFeaturesError",
+    "extract",
+    "load_features",
+]
 
 # Imported on first use, so that `--help` stays quick.
 _HOMES = {
+    "BagDataset": "cohort.dataset",
     "Encoder": "encoders.encoder",
     "Features": "cohort.features",
     "Outcome": "engine.events",

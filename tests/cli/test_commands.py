@@ -27,8 +27,10 @@ def test_help_imports_nothing_heavy_and_works_from_any_folder(tmp_path):
     }
 
 
-def test_the_public_api_is_there_without_torch():
-    script = "import sys, wsi_features as w; [getattr(w, name) for name in w.__all__]; sys.exit('torch' in sys.modules)"
+def test_the_public_api_but_for_the_dataset_is_there_without_torch():
+    script = (
+        "import sys, wsi_features as w; [getattr(w, name) for name in w.__all__[1:]]; sys.exit('torch' in sys.modules)"
+    )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
@@ -122,5 +124,6 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     first = run("demo", cwd=tmp_path, env=environment)
     assert first.returncode == 0 and "resnet18: 6 done" in first.stdout, first.stderr
     assert len(list(tmp_path.glob("demo/resnet18/pt_files/*.pt"))) == 6
+    assert run("report", "demo", cwd=tmp_path, env=environment).returncode == 0
     again = run("demo", cwd=tmp_path, env=environment | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert "6 skipped" in again.stdout and " torch\n" not in again.stderr and " h5py\n" in again.stderr

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from wsi_features import __version__
 from wsi_features.cli.clam import add_clam_options
@@ -60,9 +61,27 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     add_slurm_options(submit)
     add_job_options(submit)
 
-    status = command("status", "reports", "Say how each slide of an output folder stands.")
-    status.add_argument("out", metavar="OUT", help="the output folder")
+    def after_run(name: str, module: str, about: str) -> argparse.ArgumentParser:
+        child = command(name, module, about)
+        child.add_argument("out", metavar="OUT", help="the output folder")
+        return child
+
+    status = after_run("status", "reports", "Say how each slide of an output folder stands.")
     status.add_argument("--json", action="store_true", help="print a row for each slide and encoder as JSON")
+
+    verify = after_run("verify", "results", "Check every stored value; the next run repairs what is wrong.")
+    report = after_run("report", "results", "Write OUT/report.html, with pictures, batch effects and outliers.")
+    export = after_run("export", "results", "Rewrite the features for another tool, with a table to train from.")
+    for child in (verify, report, export):
+        child.add_argument("--encoder", metavar="NAME", help="which of the folder's encoders")
+    for child in (verify, report):
+        child.add_argument("--slides", metavar="DIR", type=Path, help="where the slides are now, if they have moved")
+    verify.add_argument("--recompute", metavar="N", type=int, default=0, help="embed N patches of each slide again")
+    verify.add_argument("--against", metavar="DIR", type=Path, help="compare with features from CLAM or TRIDENT")
+    verify.add_argument("--weights", metavar="PATH", help="where the checkpoint is now, if it has moved")
+    verify.add_argument("--trust-remote-code", action="store_true", help="as for extract")
+    export.add_argument("--format", required=True, choices=("clam", "trident", "stamp"))
+    export.add_argument("--to", required=True, metavar="DIR", type=Path, help="a new folder")
     return parser, commands.choices
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 from rich import box
-from rich.progress import Progress
 from rich.table import Table
 
 from wsi_features.cli.options import job_options
-from wsi_features.cli.text import console, counted, print_group, print_totals, print_troubles, size
+from wsi_features.cli.text import console, counted, print_group, print_totals, print_troubles, progress_bar, size
 from wsi_features.job import Job
 
 _TABLE_ROWS = 30
@@ -35,16 +34,8 @@ def status(arguments: argparse.Namespace) -> int:
 def check(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.check import check
 
-    job, errors = Job.from_options(**job_options(arguments)), console(errors=True)
-    bars = Progress(console=errors, transient=True)
-    bar = bars.add_task("Checking", total=None)
-    if errors.is_interactive:
-        bars.start()
-    try:
-        result = check(job, lambda done, total: bars.update(bar, completed=done, total=total))
-    finally:
-        if errors.is_interactive:
-            bars.stop()
+    with progress_bar("Checking") as advance:
+        result = check(Job.from_options(**job_options(arguments)), advance)
     failed = [(item.slide_id, item.reason, item.remedy) for item in result.slides if not item.ok]
     if arguments.json:
         print(json.dumps(asdict(result), indent=2))

@@ -2,9 +2,11 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
+from rich.progress import Progress
 from rich.text import Text
 
 from wsi_features.engine.events import Outcome, State
@@ -18,6 +20,15 @@ def console(*, errors: bool = False) -> Console:
     return Console(
         file=sys.stderr if errors else sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True
     )
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """On a terminal only. Gives a function to call with what is done and the total."""
+    bars = Progress(console=console(errors=True), transient=True)
+    bar = bars.add_task(title, total=None)
+    with bars if bars.console.is_interactive else nullcontext():
+        yield lambda done, total: bars.update(bar, completed=done, total=total)
 
 
 def counted(number: int, noun: str) -> str:
@@ -69,16 +80,18 @@ def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str) -> None
         print_group(out, title, style, [(outcome.id, describe(outcome), outcome.remedy) for outcome in chosen], more)
 
 
-def print_group(out: Console, title: str, style: str, rows: Sequence[tuple[str, str, str]], more: str) -> None:
+def print_group(
+    out: Console, title: str, style: str, rows: Sequence[tuple[str, str, str]], more: str, limit: int | None = _LISTED
+) -> None:
     by_remedy = defaultdict(list)
     for name, reason, remedy in sorted(set(rows)):
         by_remedy[remedy].append((name, reason))
     if by_remedy:
         out.print(f"\n{title}:", style=f"bold {style}")
     for remedy, slides in by_remedy.items():
-        for name, reason in slides[:_LISTED]:
+        for name, reason in slides[:limit]:
             out.print(Text.assemble("  ", (name, "bold"), f": {reason}"))
-        if len(slides) > _LISTED:
-            out.print(f"  and {len(slides) - _LISTED:,} more{more and f'; see {more}'}")
+        if limit and len(slides) > limit:
+            out.print(f"  and {len(slides) - limit:,} more{more and f'; see {more}'}")
         if remedy:
             out.print(f"    Remedy: {remedy}", style="cyan")

@@ -31,11 +31,14 @@ class Features:
 
 def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | None = None) -> Features:
     """Load a slide from an output folder. `encoder` is a folder's name, and is needed only if there are several."""
-    folder = choose_folder(Path(out), encoder)
+    return read_features(choose_folder(Path(out), encoder), slide_id)
+
+
+def read_features(folder: EncoderFolder, slide_id: str) -> Features:
     path = folder.h5(slide_id)
-    damaged = UnitError(f"{path} is damaged, or is another tool's file.", "Remove it and run extract again.")
+    damaged = UnitError(f"{path} is damaged, or is another tool's file.", "Run verify, and then extract again.")
     if not path.exists():
-        note = read_json(folder.note(slide_id)) or {"reason": "", "remedy": f"See `wsi-features status {out}`."}
+        note = read_json(folder.note(slide_id)) or {"reason": "", "remedy": "See `wsi-features status`."}
         raise UnitError(f"{slide_id} has no features in {folder.root}. {note['reason']}".strip(), note["remedy"])
     header = read_header(path)
     if header is None or header.recipe is None:
@@ -59,5 +62,7 @@ def choose_folder(out: Path, encoder: str | None) -> EncoderFolder:
     folders = encoder_folders(out)
     chosen = [folder for folder in folders if encoder in (None, folder.name)]
     if len(chosen) != 1:
-        raise RunError(f"{out} holds features of {', '.join(folder.name for folder in folders)}.", "Name one of them.")
+        raise RunError(
+            f"{out} holds features of {', '.join(folder.name for folder in folders)}.", "Name one, with --encoder."
+        )
     return chosen[0]

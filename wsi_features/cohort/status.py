@@ -1,6 +1,6 @@
 """How each slide of an output folder stands, judged by the files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from wsi_features.engine.events import Outcome
@@ -20,21 +20,27 @@ def encoder_folders(out: Path) -> list[EncoderFolder]:
     return folders
 
 
+def slide_ids(folder: EncoderFolder, listed: Iterable[str]) -> list[str]:
+    """Those listed, and then any others that have features."""
+    return list(dict.fromkeys([*listed, *sorted(path.stem for path in folder.root.glob("h5_files/*.h5"))]))
+
+
 def status(out: Path) -> Iterator[Outcome]:
     folders = encoder_folders(out)
     listed = [row["slide_id"] for row in OutputFolder(out).listed()]
     claims = live_claims(OutputFolder(out).claims)
     for folder in folders:
-        stored = sorted(path.stem for path in folder.root.glob("h5_files/*.h5"))
-        for slide_id in dict.fromkeys([*listed, *stored]):
-            outcome = _state(folder, slide_id)
+        for slide_id in slide_ids(folder, listed):
+            outcome = state_of(folder, slide_id)
             running = outcome.state != "done" and is_claimed(slide_id, claims)
             yield Outcome(slide_id, folder.name, "running") if running else outcome
 
 
-def _state(folder: EncoderFolder, slide_id: str) -> Outcome:
+def state_of(folder: EncoderFolder, slide_id: str) -> Outcome:
     if note := read_json(folder.note(slide_id)):
         return Outcome(slide_id, folder.name, note["state"], reason=note["reason"], remedy=note["remedy"])
+    if fault := read_json(folder.fault(slide_id)):
+        return Outcome(slide_id, folder.name, "pending", reason=fault["reason"], remedy=_RERUN)
     try:
         header = read_header(folder.h5(slide_id))
     except UnitError as error:

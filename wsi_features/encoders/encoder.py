@@ -42,5 +42,6 @@ class Blueprint:
     gpu_precision: str = "fp32"
     mpp: float | None = None
     patch_size: int | None = None
+    origin: dict[str, str | None] = field(default_factory=dict)  # --encoder and --weights, with absolute paths
     trained_microns: Sequence[float] = ()  # the least and most that a patch spanned in training
     probe: list[float] | None = None  # set for a user's own code; see Recipe.probe

@@ -70,14 +70,17 @@ def _blueprint(spec: str, checkpoint: Path | None, models: Models) -> Blueprint:
         preset = _loader("timm").describe_name(name)
     elif kind == "hf":
         if (local := Path(name).expanduser()).is_dir():
-            name, checkpoint = str(local.resolve()), checkpoint or local
+            name, checkpoint, spec = str(local.resolve()), checkpoint or local, f"hf:{local.resolve()}"
         preset, identity = _describe_repository(name, checkpoint, models.trust_remote_code)
     else:
         from wsi_features.encoders import custom
 
         file, _, function = spec.rpartition(":")
-        return custom.describe(Path(file).expanduser(), function, checkpoint, models.pooling)
-    return _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
+        path = Path(file).expanduser()
+        blueprint, spec = custom.describe(path, function, checkpoint, models.pooling), f"{path.absolute()}:{function}"
+    if preset:
+        blueprint = _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
+    return replace(blueprint, origin={"encoder": spec, "weights": str(checkpoint.absolute()) if checkpoint else None})
 
 
 def _loader(name: str) -> Any:

@@ -49,7 +49,7 @@ class Worker:
         self._blueprints = {self._calibrated(target): blueprint for target, blueprint in self._blueprints.items()}
         targets = list(self._blueprints)
         for target in targets:
-            target.folder.record(target.recipe)
+            target.folder.record(target.recipe, self._blueprints[target].origin)
         claims = Claims(OutputFolder(job.out).claims, runtime.lease_seconds)
         scratch = Scratch(runtime.scratch, int(runtime.scratch_gb * 1e9)) if runtime.scratch else None
         pipeline = cache(lambda: Pipeline(self._start, self._pace, self._emit, stop))

@@ -84,7 +84,7 @@ class Tiler:
             raise UnitError(
                 f"{path} is another tool's bag.", f"Use it with --bags {self.out.root}, or replace it with --overwrite."
             )
-        return bag if bag.made_with == self.inputs(entry, slide_fingerprint) else None
+        return bag if bag.made_with == self.inputs(entry, slide_fingerprint) | {"digest": bag.digest} else None
 
     def make(self, entry: Entry, slide_fingerprint: str) -> Bag:
         made_with = self.inputs(entry, slide_fingerprint)
@@ -104,7 +104,7 @@ class Tiler:
             "name": entry.id.encode(errors="replace").decode(),
             "save_path": "patches",
             "mpp": slide_mpp * slide.info.levels[grid.level].downsample * grid.read_size / grid.size,
-            "wsi_features": json.dumps(made_with),
+            "wsi_features": json.dumps(made_with | {"digest": bag.digest}),
         }
         # Last, so that a bag always has its pictures.
         publish(self.out.bag(entry.id), lambda file: write_bag(file, grid, slide.info.levels, extra), staging)
@@ -115,7 +115,8 @@ class Tiler:
 def require_same_rows(out: OutputFolder, slide_id: str, bag: Bag, redone: Collection[str]) -> None:
     """All encoders of a folder must line up, row by row."""
     for folder in out.encoders():
-        header = None if folder.name in redone else read_header(folder.h5(slide_id))
+        to_be_replaced = folder.name in redone or folder.fault(slide_id).exists()
+        header = None if to_be_replaced else read_header(folder.h5(slide_id))
         if header and header.recipe and header.source["bag"] != bag.digest:
             raise UnitError(
                 f"{folder.h5(slide_id)} was made from another bag: the grid, the mask, the mpp or the slide differs.",

@@ -51,7 +51,7 @@ class SlideUnit:
 
     def settled(self, target: Target) -> Outcome | None:
         folder, path = target.folder, target.folder.h5(self.id)
-        header = read_header(path) if path.exists() else None
+        header = read_header(path) if path.exists() and not folder.fault(self.id).exists() else None
         if header is None or (self.run.job.redo and header.source.get("redo") != self.run.job.redo):
             return None
         if header.recipe is None:
@@ -74,6 +74,10 @@ class SlideUnit:
         if not len(bag.coords):
             self._remove_redone_features()
             raise Empty("Its bag has no patches." if entry.bag else NO_TISSUE)
+        return self.items(bag)
+
+    def items(self, bag: Bag) -> SlideItems:
+        run, entry = self.run, self._entry
         identity = {"bag": bag.digest, "bag_origin": self._bag_origin()}
         if entry.bag and bag.pixels:
             if not bag.has_coords:
@@ -151,6 +155,11 @@ class SlideItems:
         if "mpp" in attributes:
             self._attributes["mpp"] *= patches.shape[1] / self.shape[1]
 
+    @property
+    def positions(self) -> np.ndarray:
+        """Of each row of the bag."""
+        return np.argsort(self._patches.order)
+
     def start_at(self, position: int) -> None:
         self._patches.expect(self._patches.order[position:])
 
@@ -165,7 +174,7 @@ class SlideItems:
         path = folder.h5(unit.id)
         existed = path.exists()  # one that appears from now on is another worker's, and stays
         if (outcome := unit.settled(target)) is None:
-            positions = np.argsort(self._patches.order)
+            positions = self.positions
             kept = np.isin(positions, rows.positions)
             placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self._attributes)
 
@@ -175,6 +184,7 @@ class SlideItems:
                     folder.pt(unit.id).unlink(missing_ok=True)  # never an old .pt beside a new .h5
 
             publish(path, write, folder.unfinished(unit.id), replace=existed)
+            folder.fault(unit.id).unlink(missing_ok=True)
             outcome = unit.settled(target)  # reads the file back, and derives the .pt from it
         if outcome is None:
             raise UnitError(f"{folder.h5(unit.id)} does not read back as it was written.", "Check the storage.")
@@ -198,6 +208,7 @@ def _remove(folder: EncoderFolder, slide_id: str) -> None:
     with storing(folder.root):
         folder.pt(slide_id).unlink(missing_ok=True)
         folder.h5(slide_id).unlink(missing_ok=True)
+        folder.fault(slide_id).unlink(missing_ok=True)
 
 
 def _size(path: Path | None) -> int:

@@ -14,7 +14,18 @@ from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import digest, read_json, storing, write_json
 from wsi_features.store.recipe import Recipe
 
-RESERVED_NAMES = ("patches", "overlays", "contours", "lists", "logs", "h5_files", "pt_files", "outcomes")
+RESERVED_NAMES = (
+    "patches",
+    "overlays",
+    "contours",
+    "lists",
+    "logs",
+    "report_files",
+    "faults",
+    "h5_files",
+    "pt_files",
+    "outcomes",
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,11 @@ class EncoderFolder:
     @property
     def recipe_path(self) -> Path:
         return self.root / "recipe.json"
+
+    @property
+    def origin_path(self) -> Path:
+        """How the encoder and its weights were last named, for `verify`. Paths are no part of the recipe."""
+        return self.root / "origin.json"
 
     def quantised(self, recipe: Recipe) -> Path:
         """Named after what it was made from, so that a model for other weights is never picked up."""
@@ -44,6 +60,10 @@ class EncoderFolder:
     def note(self, unit_id: str) -> Path:
         """Says why a unit has no features. It is not under `.work`, which users may delete."""
         return self.root / "outcomes" / f"{unit_id}.json"
+
+    def fault(self, unit_id: str) -> Path:
+        """Left by `verify`: the unit's files are wrong, and the next run replaces them."""
+        return self.root / "faults" / f"{unit_id}.json"
 
     def unfinished(self, unit_id: str) -> Path:
         return self.work / unit_id
@@ -70,9 +90,10 @@ class EncoderFolder:
             raise self._refusal(recipe, stored)
         return recipe
 
-    def record(self, recipe: Recipe) -> None:
-        if read_json(self.recipe_path) != recipe.to_json():
-            write_json(self.recipe_path, recipe.to_json(), self.work)
+    def record(self, recipe: Recipe, origin: dict[str, str | None]) -> None:
+        for path, value in ((self.origin_path, origin), (self.recipe_path, recipe.to_json())):
+            if read_json(path) != value:
+                write_json(path, value, self.work)
 
     def confirm(self, recipe: Recipe) -> None:
         """Stop if a run with other options has taken the folder since this one started."""

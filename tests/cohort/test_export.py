@@ -1,0 +1,89 @@
+import csv
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from tests.support import damage_tile, extract, tissue, write_slide
+from wsi_features import load_features
+from wsi_features.cli.main import main
+from wsi_features.slides.bags import read_bag
+from wsi_features.slides.grid import Level
+
+
+@pytest.fixture
+def out(cohort, tmp_path):
+    write_slide(tmp_path / "s0.svs", tissue(400, 400), 0.265)
+    write_slide(tmp_path / "s1.svs", tissue(300, 300), None)
+    damage_tile(tmp_path / "s0.svs", 0)
+    cohort["csv"].write_text("slide_id,path,Patient,y,=note\ns0,,p1,1,=1+1\n@s1,s1.svs,,0,-2.5\n=gone,,p3,1,\n")
+    extract(**cohort, max_bad_patches=0.2, store_dtype="float16")
+    return cohort["out"]
+
+
+def export(out, name):
+    to = out.with_name(name)
+    assert main(["export", str(out), "--format", name, "--to", str(to)]) == 0
+    return to, *(list(csv.reader((to / table).read_text().splitlines())) for table in ("dataset.csv", "left_out.csv"))
+
+
+def test_clam_gets_float32_and_tables_without_formulas(out):
+    to, dataset, left_out = export(out, "clam")
+    assert dataset == [
+        ["case_id", "slide_id", "Patient", "y", "'=note"],
+        ["p1", "s0", "p1", "1", "'=1+1"],
+        ["_@s1", "_@s1", "", "0", "-2.5"],
+    ]
+    assert left_out[1][0] == "'=gone" and "no bag" in left_out[1][1]
+    tensor = torch.load(to / "pt_files/_@s1.pt")
+    assert tensor.dtype == torch.float32
+    np.testing.assert_array_equal(tensor, load_features(out, "@s1").features)
+
+
+def test_stamp_gets_microns(out):
+    to, dataset, left_out = export(out, "stamp")
+    assert dataset[1][:2] == ["p1", "s0.h5"] and "mpp is unknown" in left_out[1][1]
+    with h5py.File(to / "means/s0.h5") as h5:
+        assert (h5["feats"].dtype, h5["coords"].dtype, set(h5)) == (np.float16, np.float32, {"feats", "coords"})
+        np.testing.assert_allclose(h5["coords"], load_features(out, "s0").coords * 0.265, rtol=1e-6)
+        assert dict(h5.attrs) == {
+            "extractor": "means",
+            "unit": "um",
+            "feat_type": "tile",
+            "tile_size_um": 64 * 0.265,
+            "tile_size_px": 64,
+        }
+
+
+def test_torchmil_trains_a_step_on_the_trident_export(out):
+    from torchmil.data import collate_fn
+    from torchmil.datasets import TridentWSIDataset
+    from torchmil.models import ABMIL
+
+    to, *_ = export(out, "trident")
+    (grid,) = to.glob("*x_64px_0px_overlap")
+    assert read_bag(grid / "patches/s0_patches.h5").grid([Level(400, 400, 1)]).footprint == 64
+    columns = {"wsi_name_col": "slide_id", "wsi_label_col": "y"}
+    bags = TridentWSIDataset(
+        f"{grid}/", str(to / "dataset.csv"), "means", bag_keys=["X", "Y", "coords"], patch_size=64, **columns
+    )
+    assert bags[1]["X"].shape == (32, 12) and bags[1]["coords"].shape == (32, 2)
+    batch, model = collate_fn([bags[0], bags[1]]), ABMIL((12,))
+    optimiser, losses = torch.optim.SGD(model.parameters(), 0.01), []
+    for _ in range(2):
+        loss = sum(model.compute_loss(batch["Y"].flatten(), batch["X"], batch["mask"])[1].values())
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    assert losses[1] < losses[0]
+
+
+def test_it_overwrites_only_its_own_export_and_drops_what_has_gone_bad(out, capsys):
+    assert main(["export", str(out), "--format", "clam", "--to", str(out / "means")]) == 2
+    assert "a new folder" in capsys.readouterr().err
+    export(out, "clam")
+    with h5py.File(out / "means/h5_files/s0.h5", "r+") as h5:
+        h5["features"][0] = 0
+    to, dataset, _ = export(out, "clam")
+    assert len(dataset) == 2 and not list(to.glob("*_files/s0.*"))

@@ -1,0 +1,64 @@
+"""Embedding a few patches again with plain PyTorch in fp32, as the reference for stored features."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from wsi_features.encoders.backend import Backend, Hardware
+from wsi_features.encoders.devices import choose_devices, usable_cores
+from wsi_features.encoders.preprocessing import Preprocessing, prepare
+from wsi_features.encoders.resolve import resolve
+from wsi_features.errors import RunError
+from wsi_features.job import CHOICES, ClamStyle, Job, Models, Patches
+from wsi_features.slides.bags import Bag
+from wsi_features.slides.entries import Entry
+from wsi_features.slides.tiling import Tiling
+from wsi_features.sources.slide_bags import Tiler
+from wsi_features.sources.slides import SlideRun, SlideUnit
+from wsi_features.store.files import read_json
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.recipe import Recipe
+
+
+class Recomputer:
+    """`weights` replaces the path that the folder records."""
+
+    def __init__(self, folder: EncoderFolder, recipe: Recipe, weights: str | None, trust_remote_code: bool) -> None:
+        self._folder = folder
+        self._recipe = recipe
+        self._weights = weights
+        self._trust_remote_code = trust_remote_code
+        self._preprocessing = Preprocessing(**recipe.preprocessing)
+        settings = recipe.patches
+        patches = Patches(
+            transparent=settings["transparent"], icc=bool(settings["icc"]), fast_pixels=bool(settings["fast_pixels"])
+        )
+        job = Job(patches=patches, clam=ClamStyle(downsample=settings["custom_downsample"] or 1))
+        self._run = SlideRun(job, Tiler(OutputFolder(Path()), Tiling()), lambda _: None, lambda *_: None)
+
+    def embed(self, entry: Entry, bag: Bag, rows: np.ndarray) -> np.ndarray:
+        with closing(SlideUnit(entry, self._run).items(bag)) as items:
+            patches = [prepare(self._preprocessing, items.load(position)) for position in items.positions[rows]]
+        return self._backend.submit(patches)()
+
+    @cached_property
+    def _backend(self) -> Backend:
+        origin, recipe = read_json(self._folder.origin_path), self._recipe
+        if origin is None:
+            raise RunError(f"{self._folder.origin_path} is missing.", "Run extract again, which rewrites it.")
+        weights = self._weights or origin["weights"]
+        pooling = recipe.pooling if recipe.pooling in CHOICES["pooling"] else None
+        models = Models(
+            (origin["encoder"],),
+            (weights,) if weights else (),
+            pooling=pooling,
+            trust_remote_code=self._trust_remote_code,
+        )
+        (blueprint,) = resolve(models)
+        if changes := replace(recipe, model=blueprint.identity, probe=blueprint.probe).differences(recipe):
+            raise RunError(f"This is not the model that made {self._folder.root}: {changes[0]}.", "Give --weights.")
+        hardware = Hardware(choose_devices("auto")[:1], usable_cores(), 32, openvino=False)
+        return Backend(replace(blueprint, preprocessing=self._preprocessing), "fp32", hardware, lambda _: None)
