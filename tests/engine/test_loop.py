@@ -26,6 +26,9 @@ class Numbers:
     def settled(self, target):
         return None
 
+    def vet(self):
+        pass
+
     def open(self):
         return self
 

@@ -84,6 +84,14 @@ def test_mixed_scanners_give_one_field_of_view_and_a_slide_without_mpp_is_named(
         np.testing.assert_allclose(bag.features, load_features(tmp_path / "out", "c").features, atol=0.03)
 
 
+def test_a_slide_without_mpp_and_a_missing_one_are_named_before_any_work(tmp_path):
+    write_slide(tmp_path / "large.svs", section())
+    write_slide(tmp_path / "small.svs", tissue(99, 99), None)
+    (tmp_path / "list.csv").write_text("slide_id\nlarge\nsmall\ngone\n")
+    log = run("extract", *extract_arguments({"csv": tmp_path / "list.csv", "out": tmp_path / "out"})).stderr
+    assert log.index("small failed: The slide does not say") < log.index("gone failed") < log.index("PyTorch on cpu")
+
+
 def test_pixels_are_resampled_once(tmp_path):
     from wsi_features.encoders.preprocessing import Picture, Preprocessing, prepare
 

@@ -141,8 +141,7 @@ class Display:
         if outcome.skipped or (outcome.state == "done" and not outcome.lost and self._console.is_interactive):
             return
         name = outcome.id + (f" ({outcome.encoder})" if len(self.tally.plan.encoders) > 1 else "")
-        # The reason for a failure comes once, in the summary; a log that is cut short needs it here.
-        detail = "" if outcome.state == "failed" and self._console.is_interactive else f": {describe(outcome)}"
+        detail = f": {describe(outcome)}"
         pace = f"; {pace}" if outcome.state == "done" and (pace := self.tally.pace()) else ""
         self._print(Text.assemble(f"[{slides}] {name} ", (outcome.state, STYLES[outcome.state]), detail, pace))
 

@@ -18,7 +18,7 @@ from wsi_features.launch.local import Supervisor
 from wsi_features.launch.worker_process import STOP_SIGNALS
 
 _ADVICE = {
-    "reading": "Give each worker more CPU cores, or on network storage add --scratch DIR.",
+    "reading": "Give it more CPU cores (more --workers if they sit idle), or on network storage add --scratch DIR.",
     "model": "For more speed use more or faster GPUs, a lower --precision, or a smaller encoder.",
     "writing": "Put --out on faster storage, or raise --checkpoint-seconds.",
 }

@@ -64,4 +64,7 @@ def _explained(repo: str, error: Exception) -> RunError:
     else:
         why = "HF_HUB_OFFLINE is set and it is not in the cache" if HF_HUB_OFFLINE else "the hub cannot be reached"
         remedy = "Run `wsi-features fetch NAME` on a machine that has internet access and shares this HF_HOME"
-    return RunError(f"Cannot download {repo}: {why}.", f"{remedy}; or give a local checkpoint with --weights PATH.")
+    return RunError(
+        f"Cannot download {repo}: {why}.",
+        f"{remedy}; or give a local checkpoint with --weights PATH, or another --encoder.",
+    )

@@ -67,6 +67,8 @@ class Loop:
                 if unit.id in history.given_up:
                     raise history.given_up[unit.id]
                 task.look_for_results()
+                if task.live:
+                    unit.vet()
             for target in task.outcomes:
                 self._emit(task.record(target))
             self._emit(Holding(unit.id, False))

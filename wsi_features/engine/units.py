@@ -55,6 +55,9 @@ class Unit(Protocol):
     def settled(self, target: Target) -> Outcome | None:
         """The outcome, if a valid result is there already. Raises UnitError if one for other inputs is."""
 
+    def vet(self) -> None:
+        """Raise UnitError for what is quick to see, so that it is reported before any work."""
+
     def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
         """Have its large files copied, and read from the copy of the first."""
 

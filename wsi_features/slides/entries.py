@@ -124,7 +124,7 @@ def _each_once(entries: Iterable[Entry]) -> list[Entry]:
             lines = f" (lines {first.line} and {entry.line})" if entry.line else ""
             raise RunError(
                 f"The id {entry.id!r} is given to {conflict}{lines}.",
-                "Give each slide one row, with a slide_id of its own and a path column.",
+                "Give each slide one row, with a path and a slide_id of its own, or choose another --id-column.",
             )
     return list(by_id.values())
 

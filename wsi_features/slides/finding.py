@@ -13,7 +13,7 @@ from wsi_features.store.files import digest, fingerprint
 
 _BAG_SUFFIXES = (".h5", "_patches.h5", ".coordinates.meta.json", ".coordinates.npz", ".patch.h5", ".features.h5")
 # Where we, CLAM and TRIDENT put pictures that carry the slides' own names.
-_PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "visualization")
+_PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "visualization", "report_files")
 
 
 def slide_files(path: Path) -> list[Path]:

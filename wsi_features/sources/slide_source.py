@@ -28,7 +28,7 @@ class SlideSource:
         self._out = OutputFolder(job.out)
         self._tiler = Tiler(self._out, Tiling())
         self._first_field: tuple[str, float] | None = None
-        self._mixed = False
+        self._mixed = self._new_list = False
         self._blueprints: Sequence[Blueprint] = ()
         given = [flag(name) for name in asdict(Tiling()) if getattr(job.patches, name) is not None]
         if given and not self.tiles:
@@ -73,10 +73,11 @@ class SlideSource:
         if self.tiles:
             self._tiler.record()
         origin = inputs.csv or inputs.slides or inputs.bags or self.job.out
-        self._out.record_list(origin, list(map(_listed, self.entries)), partial=inputs.limit is not None)
+        rows = list(map(_listed, self.entries))
+        self._new_list = self._out.record_list(origin, rows, partial=inputs.limit is not None)
 
     def units(self) -> list[SlideUnit]:
-        run = SlideRun(self.job, self._tiler, self._emit, self._note_scale)
+        run = SlideRun(self.job, self._tiler, self._emit, self._note_scale, self._new_list)
         index, count = self.job.inputs.shard or (0, 1)
         return [SlideUnit(entry, run) for entry in self.entries[index::count]]
 

@@ -22,6 +22,7 @@ from wsi_features.slides.finding import slide_files, slide_fingerprint
 from wsi_features.slides.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.resolution import resolution_of
+from wsi_features.slides.tiling import plan_scale
 from wsi_features.sources.slide_bags import WHOLE_FILE_BYTES, Tiler, require_same_rows
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
 from wsi_features.store.files import digest, fingerprint, publish, storing
@@ -40,6 +41,7 @@ class SlideRun:
     tiler: Tiler
     emit: Emit
     note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
+    new_list: bool = False  # then every slide is looked at first; a worker that joins or resumes need not
 
 
 class SlideUnit:
@@ -62,6 +64,16 @@ class SlideUnit:
         if not pt_matches(folder.pt(self.id), header) and not _derive_pt(folder, self.id, header):
             return None
         return Outcome(self.id, target.name, "done", header.patches, header.lost, skipped=True)
+
+    def vet(self) -> None:
+        entry = self._entry
+        if entry.problem:
+            raise entry.problem
+        if entry.bag is None:
+            path = entry.required_slide()
+            if self.run.new_list and not self.run.tiler.out.bag(self.id).exists():
+                with open_slide(path) as slide:
+                    plan_scale(slide.info, resolution_of(slide.info, entry.mpp).required(), self.run.tiler.tiling)
 
     def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
         if self._entry.slide and (files := slide_files(self._entry.slide)):

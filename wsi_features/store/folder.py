@@ -149,14 +149,16 @@ class OutputFolder:
         for path in sorted(self.root.glob("*/recipe.json")):
             yield self.encoder(path.parent.name)
 
-    def record_list(self, origin: Path, rows: list[dict[str, Any]], *, partial: bool = False) -> None:
-        """Keep a copy of the list, for `status`. It replaces the copy of an earlier edition of the same file."""
+    def record_list(self, origin: Path, rows: list[dict[str, Any]], *, partial: bool = False) -> bool:
+        """Keep a copy of the list, in place of an earlier edition of the same file. Says whether it is new."""
         path = self.root / "lists" / f"{digest(str(origin.resolve()))[:16]}.json"
         stored = read_json(path) or {}
         if partial:
             rows = list({row["slide_id"]: row for row in [*stored.get("slides", []), *rows]}.values())
-        if stored.get("slides") != rows:
-            write_json(path, {"origin": str(origin.resolve()), "slides": rows}, self.work)
+        if stored.get("slides") == rows:
+            return False
+        write_json(path, {"origin": str(origin.resolve()), "slides": rows}, self.work)
+        return True
 
     def listed(self) -> list[dict[str, Any]]:
         """The rows of every list that was run into this folder, each slide once."""
