@@ -44,11 +44,12 @@ def measure(command) -> Measurement:
 
 
 def interleave(commands: dict, outs: dict, rounds: int) -> dict:
-    """Each command once a round, into an emptied folder, so that a drift in the machine's speed hits all alike."""
+    """Each command once a round, with its folder in `outs` emptied, so that a drift in the machine's speed hits all alike."""
     results = {name: [] for name in commands}
     for number in range(rounds):
         for name, command in commands.items():
-            shutil.rmtree(outs[name], ignore_errors=True)
+            if name in outs:
+                shutil.rmtree(outs[name], ignore_errors=True)
             results[name].append(measure(command))
             print(f"  round {number + 1}: {name}: {results[name][-1].seconds:.1f} s", file=sys.stderr, flush=True)
     return results

@@ -56,9 +56,13 @@ def compare(root, arguments, model):
         if variant[0] not in arguments.without:
             name = f"wsi-features, {' '.join(variant)}"
             commands[name] = ours(cohort, out(name), *options, "--precision", *variant)
+    emptied = dict(outs)
+    if first_run := commands.get("wsi-features, int8"):  # which spends most of its time on calibration
+        name = "wsi-features, int8, once calibrated"
+        commands[name], outs[name] = [*first_run, "--overwrite"], outs["wsi-features, int8"]
     measure(ours(make_cohort(root, JPEG_20X, 1, 4), out("warm"), *options, "--overwrite"))  # converts the model, once
     os.environ["HF_HUB_OFFLINE"] = "1"  # nobody is timed asking the hub for news
-    results = interleave(commands, outs, arguments.rounds)
+    results = interleave(commands, emptied, arguments.rounds)
     del os.environ["HF_HUB_OFFLINE"]
 
     def features(name):
