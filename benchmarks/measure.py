@@ -44,7 +44,7 @@ def measure(command) -> Measurement:
 
 
 def interleave(commands: dict, outs: dict, rounds: int) -> dict:
-    """Each command once a round, with its folder in `outs` emptied, so that a drift in the machine's speed hits all alike."""
+    """Each command once a round, so that a drift in speed hits all alike. Its folder in `outs` is emptied first."""
     results = {name: [] for name in commands}
     for number in range(rounds):
         for name, command in commands.items():
