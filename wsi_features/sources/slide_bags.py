@@ -15,7 +15,7 @@ from wsi_features.slides.regions import to_geojson
 from wsi_features.slides.resolution import resolution_of
 from wsi_features.slides.tiling import Tiling, tile
 from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import fingerprint, publish, read_json, write_json, write_text
+from wsi_features.store.files import fingerprint, publish, read_json, update_json, write_text
 from wsi_features.store.folder import OutputFolder
 
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
@@ -62,8 +62,7 @@ class Tiler:
     redone: Collection[str] = ()
 
     def record(self) -> None:
-        if read_json(self.out.tiling_path) != asdict(self.tiling):
-            write_json(self.out.tiling_path, asdict(self.tiling), self.out.work)
+        update_json(self.out.tiling_path, asdict(self.tiling), self.out.work)
 
     def inputs(self, entry: Entry, slide_fingerprint: str) -> dict[str, Any]:
         """All that decides the bag."""

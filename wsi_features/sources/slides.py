@@ -139,9 +139,8 @@ class SlideUnit:
             if header.source["slide"] != self._slide_fingerprint:
                 raise UnitError(f"{path} was made from another slide than {self._entry.slide}.", _REDO)
         has_bag = self._entry.bag or self.run.tiler.out.bag(self.id).exists()
-        if (header.source["bag_origin"] != self._bag_origin() or not has_bag) and header.source[
-            "bag"
-        ] != self.bag().digest:
+        known_unchanged = header.source["bag_origin"] == self._bag_origin() and has_bag
+        if not known_unchanged and header.source["bag"] != self.bag().digest:
             raise UnitError(f"{path} was made from another bag: its coordinates or its patch size differ.", _REDO)
 
     def _remove_redone_features(self) -> None:

@@ -89,6 +89,14 @@ def write_json(path: Path, value: Any, staging: Path | None = None) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n", staging)
 
 
+def update_json(path: Path, value: Any, staging: Path) -> bool:
+    """Write it unless the file holds it already, and say whether it was written."""
+    if read_json(path) == value:
+        return False
+    write_json(path, value, staging)
+    return True
+
+
 def read_json(path: Path) -> Any:
     """The file's value, or None if it is absent or is not JSON."""
     try:

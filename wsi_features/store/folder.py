@@ -11,7 +11,7 @@ from typing import Any
 
 from wsi_features.errors import RunError
 from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import digest, read_json, storing, write_json
+from wsi_features.store.files import digest, read_json, storing, update_json
 from wsi_features.store.recipe import Recipe
 
 RESERVED_NAMES = (
@@ -91,9 +91,8 @@ class EncoderFolder:
         return recipe
 
     def record(self, recipe: Recipe, origin: dict[str, str | None]) -> None:
-        for path, value in ((self.origin_path, origin), (self.recipe_path, recipe.to_json())):
-            if read_json(path) != value:
-                write_json(path, value, self.work)
+        update_json(self.origin_path, origin, self.work)
+        update_json(self.recipe_path, recipe.to_json(), self.work)
 
     def confirm(self, recipe: Recipe) -> None:
         """Stop if a run with other options has taken the folder since this one started."""
@@ -152,13 +151,10 @@ class OutputFolder:
     def record_list(self, origin: Path, rows: list[dict[str, Any]], *, partial: bool = False) -> bool:
         """Keep a copy of the list, in place of an earlier edition of the same file. Says whether it is new."""
         path = self.root / "lists" / f"{digest(str(origin.resolve()))[:16]}.json"
-        stored = read_json(path) or {}
         if partial:
+            stored = read_json(path) or {}
             rows = list({row["slide_id"]: row for row in [*stored.get("slides", []), *rows]}.values())
-        if stored.get("slides") == rows:
-            return False
-        write_json(path, {"origin": str(origin.resolve()), "slides": rows}, self.work)
-        return True
+        return update_json(path, {"origin": str(origin.resolve()), "slides": rows}, self.work)
 
     def listed(self) -> list[dict[str, Any]]:
         """The rows of every list that was run into this folder, each slide once."""
