@@ -10,6 +10,7 @@ SUITES = {
     "dinov2": "models",
     "reading": "reading",
     "scaling": "reading",
+    "small_slides": "reading",
     "precision": "precision",
     "kills": "resilience",
     "many": "resilience",
@@ -22,7 +23,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "wsi-features-benchmarks"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patches", type=int, default=1000, help="for the suites with real models")
-    parser.add_argument("--batch", type=int, help="the other tools' best batch (default: 4 on a CPU, 128 on a GPU)")
+    parser.add_argument("--batch", type=int, help="the other tools' best batch (default: found by trial)")
     parser.add_argument(
         "--peers", nargs="*", default=["lazyslide", "slide2vec"], help="installed from PyPI on first use"
     )

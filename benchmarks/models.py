@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
 
 from benchmarks.cohorts import JPEG_20X, make_cohort
+from benchmarks.contender import load_model
 from benchmarks.measure import interleave, measure, ours, print_table, spread
 from wsi_features.encoders import compiled
 from wsi_features.encoders.devices import usable_cores
@@ -34,10 +36,22 @@ def peer_python(root, name):
     return folder / "bin/python"
 
 
+def best_batch(name):
+    """The batch size at which eager PyTorch runs the model fastest on this CPU."""
+    model, seconds = load_model(name)[0], {size: [] for size in (1, 2, 4, 8, 16, 32)}
+    with torch.inference_mode():
+        for size in [*seconds] * 3:
+            began = time.perf_counter()
+            for images in torch.randn(32, 3, 224, 224).split(size):
+                model(images)
+            seconds[size].append(time.perf_counter() - began)
+    return min(seconds, key=lambda size: min(seconds[size]))
+
+
 def compare(root, arguments, model):
     cohort, options = make_cohort(root, JPEG_20X, 1, arguments.patches), encoder_options(model)
     on_gpu = torch.cuda.is_available()
-    workers, batch = 8 if on_gpu else usable_cores(), arguments.batch or (128 if on_gpu else 4)
+    workers, batch = 8 if on_gpu else usable_cores(), arguments.batch or (128 if on_gpu else best_batch(model))
     commands, outs = {}, {}
 
     def out(name):

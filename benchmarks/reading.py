@@ -11,7 +11,7 @@ import numpy as np
 import simplejpeg
 
 from benchmarks.cohorts import FRACTIONAL, JPEG_20X, JPEG_40X, JPEG_2000, encoded_tiles, make_cohort
-from benchmarks.measure import interleave, ours, print_table, spread
+from benchmarks.measure import interleave, measure, ours, print_table, spread
 from wsi_features.encoders.devices import usable_cores
 from wsi_features.encoders.preprocessing import resample
 
@@ -95,6 +95,7 @@ def scaling(root, arguments):
         "1 slide of 10,000 patches": (JPEG_20X, 1, 10_000, one),
         "the same, three encoders": (JPEG_20X, 1, 10_000, three),
         "200 slides of 50": (JPEG_20X, 200, 50, one),
+        "the same, a worker per core": (JPEG_20X, 200, 50, with_options(*free("free"), f"--workers={usable_cores()}")),
         "1 slide of 1,000": (JPEG_20X, 1, 1000, one),
         "20 slides of 50": (JPEG_20X, 20, 50, one),
     }
@@ -110,3 +111,13 @@ def scaling(root, arguments):
         for name, (_, slides, patches, _) in cases.items()
     ]
     print_table("Scaling", ["", "Seconds", "Peak MB", "Rate per added patch, % of the first"], rows)
+
+
+def small_slides(root, arguments):
+    """Unlike the rest, with a real model: the lightest preset."""
+    command = with_options("--encoder", "resnet18")
+    cases = {"1 slide of 10,000 patches": (JPEG_20X, 1, 10_000, command), "200 of 50": (JPEG_20X, 200, 50, command)}
+    measure(command(make_cohort(root, JPEG_20X, 1, _FEW), root / "converted"))
+    one, many = added_rates(root, cases, arguments.rounds)[0].values()
+    row = ["ResNet-18", spread(one, 0), spread(many, 0), spread(100 * many / one, 0)]
+    print_table("Small slides, in added patches/s", ["", *cases, "%"], [row])

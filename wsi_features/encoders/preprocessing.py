@@ -59,9 +59,12 @@ def resample(pixels: np.ndarray, shape: Shape, interpolation: str) -> np.ndarray
         return np.ascontiguousarray(pixels)
     import torch
 
-    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    # Axes are turned in numpy: every call into torch, however small, hands the GIL over.
+    image = torch.from_numpy(
+        np.require(pixels, requirements=["C", "W"]).reshape(1, *pixels.shape).transpose(0, 3, 1, 2)
+    )
     resized = torch.nn.functional.interpolate(image, shape, mode=interpolation, antialias=True)
-    return np.ascontiguousarray(resized[0].permute(1, 2, 0).numpy())
+    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
 
 
 def _resized_shape(preprocessing: Preprocessing, shape: Shape) -> Shape:
