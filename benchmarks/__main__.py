@@ -12,6 +12,7 @@ SUITES = {
     "scaling": "reading",
     "small_slides": "reading",
     "precision": "precision",
+    "mining": "mining",
     "kills": "resilience",
     "many": "resilience",
 }
@@ -30,6 +31,7 @@ def main():
     parser.add_argument("--without", nargs="*", default=[], metavar="PRECISION")
     parser.add_argument("--tiles", type=Path, help="labelled tiles for `precision`, as train/CLASS/* and test/CLASS/*")
     parser.add_argument("--models", nargs="*", default=["resnet50", "dinov2"], help="for `precision`")
+    parser.add_argument("--dimensions", type=int, nargs="*", default=[128, 512], help="for `mining`")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--slides", type=int, default=10_000, help="for the suite `many`")
     arguments = parser.parse_args()

@@ -4,10 +4,11 @@ import os
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
-from wsi_features import Encoder, Preprocessing
+from wsi_features import DualEncoder, Encoder, Preprocessing
 
 
 class Means(nn.Module):
@@ -90,9 +91,27 @@ def quarters():
     return Encoder(module=Quarters(), prefix_tokens=0)
 
 
+def colours():
+    """A retriever that compares an image's mean colour with a query such as `255 0 0`, and is as slow as Means."""
+
+    def embed_images(images):
+        time.sleep(float(os.environ.get("TEST_ROW_SECONDS", 0)) * len(images))
+        return torch.tensor(np.array([np.mean(image, (0, 1)) for image in images]))
+
+    def embed_texts(texts):
+        return torch.tensor([[float(word) if word.isdigit() else 1 for word in text.split()[:3]] for text in texts])
+
+    return DualEncoder(module=nn.Identity(), embed_images=embed_images, embed_texts=embed_texts)
+
+
 def lopsided():
     """One huge channel leaves eight bits no room for the others."""
     model = nn.Sequential(*convolution(), nn.Linear(8, 4))
     model[0].bias.data[0] = 1000
     model[-1].weight.data[:, 0] = 0
     return model
+
+
+def unresized():
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    return Encoder(module=module, preprocessing=Preprocessing(resize=None, mean=(0, 0, 0), std=(1, 1, 1)))

@@ -7,14 +7,16 @@ if TYPE_CHECKING:
     from wsi_features.api import extract
     from wsi_features.cohort.dataset import BagDataset
     from wsi_features.cohort.features import Features, load_features
-    from wsi_features.encoders.encoder import Encoder
+    from wsi_features.encoders.encoder import DualEncoder, Encoder
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
     from wsi_features.errors import WsiFeaturesError
+    from wsi_features.store.prompt_files import prompt_file
 
 __version__ = "0.1.0"
 __all__ = [
     "BagDataset",
+    "DualEncoder",
     "Encoder",
     "Features",
     "Outcome",
@@ -22,11 +24,13 @@ __all__ = [
     "WsiFeaturesError",
     "extract",
     "load_features",
+    "prompt_file",
 ]
 
 # Imported on first use, so that `--help` stays quick.
 _HOMES = {
     "BagDataset": "cohort.dataset",
+    "DualEncoder": "encoders.encoder",
     "Encoder": "encoders.encoder",
     "Features": "cohort.features",
     "Outcome": "engine.events",
@@ -34,6 +38,7 @@ _HOMES = {
     "WsiFeaturesError": "errors",
     "extract": "api",
     "load_features": "cohort.features",
+    "prompt_file": "store.prompt_files",
 }
 
 

@@ -6,7 +6,7 @@ import re
 import secrets
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from wsi_features.errors import RunError
 
@@ -18,9 +18,12 @@ CHOICES = {
     "store_dtype": ("float32", "float16"),
     "transparent": ("background", "black"),
     "backend": ("auto", "eager"),
+    "padding": ("masked", "attended"),
 }
 _RANGES = {
     "limit": (0, 10**9),
+    "shard_id": (0, 10**9),
+    "max_length": (2, 32_768),
     "mpp": (0.05, 100),
     "patch_size": (8, MAX_PATCH_SIZE),
     "overlap": (0, MAX_PATCH_SIZE),
@@ -34,11 +37,11 @@ _RANGES = {
     "lease_seconds": (1, 86_400),
     "hang_seconds": (1, 86_400),
 }
-_PATHS = ("csv", "slides", "bags", "out", "scratch")
+_PATHS = ("csv", "slides", "bags", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
 
 
 def flag(option: str) -> str:
-    return "--" + option.replace("_", "-")
+    return "--encoder" if option == "encoders" else "--" + option.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,40 @@ class ClamStyle:
 
 
 @dataclass(frozen=True)
+class Images:
+    manifest: Path | None = None
+    root: Path | None = None
+
+
+@dataclass(frozen=True)
+class Shards:
+    src: Path
+    dest: Path
+    shard_id: int | None = None
+    key: str | None = None
+    image_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Prompts:
+    jsonl: Path
+    pooled_encoder: str | None = None
+    max_length: int | None = None
+    padding: str | None = None
+
+
+@dataclass(frozen=True)
+class RetrievalSide:
+    """For mining: the queries or the documents of a dataset, as `listing` has them."""
+
+    side: Literal["queries", "documents"]
+    listing: Path
+
+
+SOURCES = {"images": Images, "shards": Shards, "prompts": Prompts}
+
+
+@dataclass(frozen=True)
 class Job:
     inputs: Inputs = field(default_factory=Inputs)
     patches: Patches = field(default_factory=Patches)
@@ -114,13 +151,14 @@ class Job:
     redo: str | None = None  # with --overwrite, a mark on the files of this run: its workers redo all others
     max_bad_patches: float = 0.05
     clam: ClamStyle | None = None
+    source: Images | Shards | Prompts | RetrievalSide | None = None  # None: slides
 
     @property
     def overwrite(self) -> bool:
         return self.redo is not None
 
     @classmethod
-    def from_options(cls, **options: Any) -> Job:
+    def from_options(cls, command: str = "extract", **options: Any) -> Job:
         """Check flat options and sort them into their groups. An option that is None takes its default."""
         given = {name: _checked(name, value) for name, value in options.items() if value is not None}
         if given.pop("overwrite", False):
@@ -130,6 +168,10 @@ class Job:
             return group(**{item.name: given.pop(item.name) for item in fields(group) if item.name in given})
 
         groups = [take(group) for group in (Inputs, Patches, Models, Runtime)]
+        if command in SOURCES:
+            given["source"] = source = take(SOURCES[command])
+            if isinstance(source, Shards):  # hidden, since loaders take every file of the folder for data
+                given["out"] = source.dest / ".wsi-features"
         job = cls(*groups, **given)
         if job.runtime.compile and job.runtime.data_parallel:
             raise RunError(

@@ -14,7 +14,7 @@ from torchvision import transforms
 
 from tests.support import hub_file, relative_distance, run, tissue
 from wsi_features.encoders.backend import Backend, Hardware
-from wsi_features.encoders.preprocessing import Picture, Preprocessing, prepare, prepared_shape
+from wsi_features.encoders.preprocessing import Picture, Preprocessing
 from wsi_features.encoders.resolve import resolve
 from wsi_features.errors import RunError
 from wsi_features.job import Models
@@ -30,7 +30,7 @@ def blueprint(spec, weights=None):
 def embed(spec, weights=None, compiled=False):
     item = blueprint(spec, weights)
     backend = Backend(item, "fp32", Hardware(["cpu"], 2, 8, compiled), lambda _: None)
-    return backend.submit([prepare(item.preprocessing, Picture(patch, patch.shape[:2])) for patch in PATCHES])()
+    return backend.submit([item.preprocessing.prepare(Picture(patch, patch.shape[:2])) for patch in PATCHES])()
 
 
 @given(
@@ -44,8 +44,8 @@ def test_preprocessing_equals_torchvisions_on_a_pillow_image(height, width, size
     pixels = tissue(width, height)
     recipe = Preprocessing(resize=size, interpolation=interpolation, crop=size - margin)
     steps = [transforms.Resize(size, transforms.InterpolationMode(interpolation)), transforms.CenterCrop(size - margin)]
-    ours = prepare(recipe, Picture(pixels, (height, width)))
-    assert ours.shape[:2] == prepared_shape(recipe, (height, width))
+    ours = recipe.prepare(Picture(pixels, (height, width)))
+    assert ours.shape[:2] == recipe.prepared_shape((height, width))
     assert np.abs(ours.astype(int) - transforms.Compose(steps)(Image.fromarray(pixels))).max() <= 2
 
 

@@ -20,7 +20,7 @@ from wsi_features.cli.models import markdown
 from wsi_features.encoders import presets as preset_module
 from wsi_features.encoders.backend import Backend, Hardware
 from wsi_features.encoders.pooling import pooled
-from wsi_features.encoders.preprocessing import Picture, prepare, prepared_shape
+from wsi_features.encoders.preprocessing import Picture
 from wsi_features.encoders.presets import preset_of, presets
 from wsi_features.encoders.resolve import resolve
 from wsi_features.errors import RunError
@@ -70,9 +70,9 @@ def test_each_preset_has_its_stated_size_and_its_authors_preprocessing(name):
     preset = presets()[name]
     model, steps = skeleton(preset), preset.preprocessing
     assert sum(parameter.numel() for parameter in model.parameters()) == preset.parameters
-    images = torch.empty(2, 3, *prepared_shape(steps, (256, 256)), device="meta")
+    images = torch.empty(2, 3, *steps.prepared_shape((256, 256)), device="meta")
     assert pooled(model, preset.pooling, name)(images).shape == (2, preset.dimensions)
-    ours = (prepare(steps, Picture(PATCHES[0], (300, 300))) / 255 - steps.mean) / steps.std
+    ours = (steps.prepare(Picture(PATCHES[0], (300, 300))) / 255 - steps.mean) / steps.std
     error = np.abs(ours - reference_inputs(name)[0].permute(1, 2, 0).numpy()) * steps.std * 255
     assert error.max() < 2.01 and error.mean() < 0.02
     assert preset.licence and preset.gpu_precision in ("fp32", "fp16", "bf16")
@@ -119,7 +119,7 @@ def embed(tmp_path, monkeypatch):
         torch.save(state, tmp_path / (shortened.files or ["pytorch_model.bin"])[0].rpartition("/")[2])
         (item,) = resolve(Models((name,), (str(tmp_path),), pooling=pooling))
         backend = Backend(item, "fp32", Hardware(["cpu"], 2, 8, compiled), lambda _: None)
-        return backend.submit([prepare(item.preprocessing, Picture(patch, (300, 300))) for patch in PATCHES])()
+        return backend.submit([item.preprocessing.prepare(Picture(patch, (300, 300))) for patch in PATCHES])()
 
     with torch.no_grad():
         yield embed

@@ -8,6 +8,7 @@ import pytest
 
 from wsi_features.encoders.preprocessing import Picture, Preprocessing
 from wsi_features.engine.events import History, Outcome, Spent
+from wsi_features.engine.gathering import Gathering
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pipeline import Pace, Pipeline
 from wsi_features.engine.units import Target
@@ -20,7 +21,7 @@ class Numbers:
     shape = (1, 1)
 
     def __init__(self, name, count, log, read_seconds=0.0, write_seconds=0.0):
-        self.id, self.count, self.weight, self.identity = name, count, count, {"name": name}
+        self.id, self.count, self.weight = name, count, count
         self.log, self.read_seconds, self.write_seconds = log, read_seconds, write_seconds
 
     def settled(self, target):
@@ -40,14 +41,24 @@ class Numbers:
         self.log.append(("load", self.id))
         return Picture(np.full((1, 1, 3), position, np.uint8), self.shape)
 
-    def finish(self, target, rows):
-        time.sleep(self.write_seconds)
-        self.log.append(("finish", self.id))
-        self.values = rows.take(rows.positions)[:, 0].tolist()
-        return Outcome(self.id, target.name, "done", len(self.values))
+    def sink(self, target):
+        return NumberSink(self, target)
 
     def close(self):
         pass
+
+
+class NumberSink(Gathering):
+    def __init__(self, unit, target):
+        super().__init__(target, unit.id, unit.id, unit.count)
+        self.unit = unit
+
+    def finish(self):
+        unit, rows = self.unit, self.rows()
+        time.sleep(unit.write_seconds)
+        unit.log.append(("finish", unit.id))
+        unit.values = rows.take(rows.positions)[:, 0].tolist()
+        return Outcome(unit.id, self.target.name, "done", len(unit.values))
 
 
 def run_units(tmp_path, units, model_seconds=0.0, window=10**6):
@@ -62,9 +73,7 @@ def run_units(tmp_path, units, model_seconds=0.0, window=10**6):
         OutputFolder(tmp_path).encoder("e"), Recipe("e", {}, {}, "", "fp32", {}), Preprocessing(resize=None)
     )
     pipeline = Pipeline(lambda _: Runner(), Pace(3, 4, window, 30), events.append, stop)
-    Loop(Claims(tmp_path / "claims", 90), None, 0, events.append, stop).run(
-        units, [target], lambda: pipeline, History()
-    )
+    Loop(Claims(tmp_path / "claims", 90), None, events.append, stop).run(units, [target], lambda: pipeline, History())
     return events
 
 

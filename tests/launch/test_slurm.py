@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.inputs import read_tar, samples, write_tar
 from tests.support import IN_CI, assert_clean_result, extract_arguments, make_cohort, run, wait_until, work_files
 from wsi_features.launch.slurm import _seconds
 
@@ -57,6 +58,16 @@ def test_scancel_does_not_requeue(tmp_path):
     wait_for_end(job)
     assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", job)
     assert json.loads(run("status", cohort["out"], "--json").stdout)[0]["state"] == "pending"
+
+
+@needs_slurm
+def test_other_inputs_are_submitted_too(tmp_path):
+    for number in range(2):
+        write_tar(tmp_path / f"{number}.tar", samples(3, number))
+    options = {"src": tmp_path, "dest": tmp_path / "dest", "key": "e", "cpus": 1, "mem": "1G", "workers": 2}
+    result = run("submit", "shards", *extract_arguments(options))
+    wait_for_end(re.search(r"job (\d+)", result.stdout)[1])
+    assert [list(read_tar(tmp_path / "dest" / f"{number}.tar"))[-1] for number in "01"] == ["s0_2.e.npy", "s1_2.e.npy"]
 
 
 @needs_slurm

@@ -93,11 +93,11 @@ def test_a_slide_without_mpp_and_a_missing_one_are_named_before_any_work(tmp_pat
 
 
 def test_pixels_are_resampled_once(tmp_path):
-    from wsi_features.encoders.preprocessing import Picture, Preprocessing, prepare
+    from wsi_features.encoders.preprocessing import Picture, Preprocessing
 
     pixels = np.random.default_rng(0).integers(0, 256, (483, 483, 3), np.uint8)
     once = np.asarray(Image.fromarray(pixels).resize((224, 224), Image.BILINEAR))
-    assert np.abs(prepare(Preprocessing(), Picture(pixels, (256, 256))).astype(int) - once).max() <= 1
+    assert np.abs(Preprocessing().prepare(Picture(pixels, (256, 256))).astype(int) - once).max() <= 1
 
 
 def test_tile_writes_a_bag_that_reads_as_clam_reads_it_with_overlay_and_contours(tmp_path):

@@ -9,10 +9,12 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from wsi_features import __version__
 from wsi_features.cli.clam import add_clam_options
-from wsi_features.cli.options import add_job_options, add_ray_option
+from wsi_features.cli.options import add_ray_option, add_slide_options
+from wsi_features.cli.other_options import INPUTS, add_mining_options
 from wsi_features.cli.submit import add_slurm_options
 from wsi_features.errors import as_reportable
 
@@ -21,21 +23,22 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     parser = argparse.ArgumentParser(
         prog="wsi-features",
         description="Patch features from whole-slide images, for multiple-instance learning.",
-        epilog="Exit status: 0 all done or empty; 1 some slide failed; 2 the run cannot go on; 128+N signal N.",
+        epilog="Exit status: 0 all done or empty; 1 some input failed; 2 the run cannot go on; 128+N signal N.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def command(name: str, module: str, about: str, usage: str | None = None) -> argparse.ArgumentParser:
+        listed: dict[str, Any] = {} if " " in name else {"help": about}
         usage = usage and f"%(prog)s {usage}"
-        child = commands.add_parser(name, help=about, description=about, usage=usage, allow_abbrev=False)
+        child = commands.add_parser(name, description=about, usage=usage, allow_abbrev=False, **listed)
         child.add_argument("--debug", action="store_true", help="show tracebacks")
-        child.set_defaults(module=module)
+        child.set_defaults(module=module, function=name.split()[0])
         return child
 
     cohort = "[--csv FILE] [--slides DIR] [--bags DIR] [--out DIR] [--encoder NAME]... [options]"
     extract = command("extract", "runs", "Turn slides into feature bags; run it again to resume.", cohort)
-    add_job_options(extract)
+    add_slide_options(extract)
     add_ray_option(extract)
     add_clam_options(extract)
 
@@ -45,9 +48,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     check = command("check", "reports", "Examine a cohort before a run, without loading a model.", cohort)
     check.add_argument("--json", action="store_true", help="print every finding as JSON")
-    add_job_options(check)
+    add_slide_options(check)
 
-    add_job_options(command("tile", "runs", "Only find the tissue, and write bags, overlays and contours.", cohort))
+    add_slide_options(command("tile", "runs", "Only find the tissue, and write bags, overlays and contours.", cohort))
 
     formats = command("encoders", "models", "List the preset encoders.").add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print each with its whole recipe, as JSON")
@@ -57,9 +60,10 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     fetch.add_argument("names", metavar="NAME", nargs="+", help="as for --encoder")
     fetch.add_argument("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
 
-    submit = command("submit", "submit", "Run extract on SLURM, as an array that requeues itself.", cohort)
+    about = "Run extract on SLURM, as an array that requeues itself; also `submit images`, `shards` and `prompts`."
+    submit = command("submit", "submit", about, cohort)
     add_slurm_options(submit)
-    add_job_options(submit)
+    add_slide_options(submit)
 
     def after_run(name: str, module: str, about: str) -> argparse.ArgumentParser:
         child = command(name, module, about)
@@ -82,12 +86,26 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     verify.add_argument("--trust-remote-code", action="store_true", help="as for extract")
     export.add_argument("--format", required=True, choices=("clam", "trident", "stamp"))
     export.add_argument("--to", required=True, metavar="DIR", type=Path, help="a new folder")
+
+    for name, (add_options, about, usage) in INPUTS.items():
+        add_options(here := command(name, "runs", about, usage))
+        add_ray_option(here)
+        here.set_defaults(function="other_input")
+        add_slurm_options(queued := command(f"submit {name}", "submit", f"On SLURM: {about}", usage))
+        add_options(queued)
+
+    usage = "(--queries PATH --documents PATH --positives FILE | --dataset PATH --encoder NAME) [options]"
+    add_mining_options(mine := command("mine", "mining", "Find hard negatives by exact inner product.", usage))
+    add_ray_option(mine)
     return parser, commands.choices
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser, commands = build_parser()
-    arguments, unknown = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if " ".join(words[:2]) in commands:
+        words[:2] = [" ".join(words[:2])]
+    arguments, unknown = parser.parse_known_args(words)
     if unknown:
         chosen = commands[arguments.command]
         close = difflib.get_close_matches(unknown[0].split("=")[0], list(chosen._option_string_actions), n=1)
@@ -106,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("wsi_features").setLevel(logging.DEBUG)
     try:
-        return getattr(import_module(f"{__package__}.{arguments.module}"), arguments.command)(arguments)
+        return getattr(import_module(f"{__package__}.{arguments.module}"), arguments.function)(arguments)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `status --json | head`

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from dataclasses import asdict
 from typing import Any
 
 from rich import box
@@ -22,7 +21,7 @@ _NARROW = ("Name", "Size", "Grid", "Licence", "Gated", "Tested with")
 def encoders(arguments: argparse.Namespace) -> int:
     if arguments.json:
         rows = [
-            {name: getattr(preset, name) for name in _PUBLIC} | {"preprocessing": asdict(preset.preprocessing)}
+            {name: getattr(preset, name) for name in _PUBLIC} | {"preprocessing": preset.preprocessing.settings()}
             for preset in presets().values()
         ]
         print(json.dumps(rows, indent=2))

@@ -1,43 +1,59 @@
-"""The options that extract, tile and check share."""
+"""The options that commands share."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import fields
 
 from wsi_features.errors import RunError
-from wsi_features.job import CHOICES, DEFAULT_ENCODER, Inputs, Job, Models, Patches, Runtime
+from wsi_features.job import CHOICES, DEFAULT_ENCODER, SOURCES, Inputs, Job, Models, Patches, Runtime
 
-_NAMES = [item.name for group in (Inputs, Patches, Models, Runtime) for item in fields(group)]
+Add = Callable[..., object]
+_GROUPS = (Inputs, Patches, Models, Runtime, *SOURCES.values())
+_NAMES = [*(item.name for group in _GROUPS for item in fields(group)), "out", "overwrite", "redo", "max_bad_patches"]
 
 
-def add_job_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("input and output").add_argument
+def add_slide_options(parser: argparse.ArgumentParser) -> None:
+    add: Add = parser.add_argument_group("input and output").add_argument
     add("--csv", metavar="FILE", help="the slide list, CSV or .xlsx (default: every slide under --slides)")
     add("--slides", metavar="DIR", help="where slides are looked for, recursively (default: the list's folder)")
     add("--bags", metavar="DIR", help="existing bags, in DIR or DIR/patches (default: find the tissue and tile it)")
     add("--out", metavar="DIR", help=f"the output folder (default: {Job.out})")
     add("--id-column", metavar="NAME", help="the column that names the slides, if it has an unusual title")
-    add("--limit", metavar="N", type=int, help="take only the first N slides")
-    add("--overwrite", action="store_true", default=None, help="redo finished slides")
+    add_selection(add, "slides")
+    add_image_encoder_options(parser)
+    _add_patch_options(parser)
+    add = add_runtime_options(parser)
+    add("--shard", metavar="I/N", help="take only the I-th of N fixed parts of the list")
+    add_scratch(add, "slides")
+
+
+def add_selection(add: Add, things: str) -> None:
+    add("--limit", metavar="N", type=int, help=f"take only the first N {things}")
+    add("--overwrite", action="store_true", default=None, help=f"redo finished {things}")
     add("--redo", help=argparse.SUPPRESS)
 
+
+def add_encoder_options(parser: argparse.ArgumentParser, about: str, required: bool = False) -> Add:
     add = parser.add_argument_group("encoders").add_argument
-    add(
-        "--encoder",
-        metavar="NAME",
-        action="append",
-        dest="encoders",
-        help=f"a preset, timm:NAME, hf:REPO or FILE.py:FUNCTION; repeatable (default: {DEFAULT_ENCODER})",
-    )
+    add("--encoder", metavar="NAME", action="append", dest="encoders", required=required, help=about)
     add("--weights", metavar="[NAME=]PATH", action="append", help="a local checkpoint (default: the model hub)")
     add(
         "--precision",
         choices=CHOICES["precision"],
         help="auto is what the folder records; else fp32 on a CPU, and the preset's on a GPU",
     )
-    add("--pooling", choices=CHOICES["pooling"], help="tokens stores the whole grid (default: as the authors pool)")
     add("--store-dtype", choices=CHOICES["store_dtype"], help="float16 halves the files (default: float32)")
+    return add
+
+
+def add_image_encoder_options(parser: argparse.ArgumentParser) -> None:
+    about = f"a preset, timm:NAME, hf:REPO or FILE.py:FUNCTION; repeatable (default: {DEFAULT_ENCODER})"
+    add = add_encoder_options(parser, about)
+    add("--pooling", choices=CHOICES["pooling"], help="tokens stores the whole grid (default: as the authors pool)")
     add("--trust-remote-code", action="store_true", default=None, help="run the Python code of an hf: repository")
 
+
+def _add_patch_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("patches")
     scale = group.add_mutually_exclusive_group().add_argument
     scale("--mpp", metavar="X", type=float, help="µm per pixel to tile at (default: the encoder's own)")
@@ -65,10 +81,13 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         help=f"the share of unreadable patches above which a slide fails (default: {Job.max_bad_patches})",
     )
 
+
+def add_runtime_options(parser: argparse.ArgumentParser) -> Add:
+    """Returns the way to add to the group for clusters."""
     add = parser.add_argument_group("speed (these never change the features beyond rounding)").add_argument
     add("--device", metavar="D", help="auto, cpu, cuda, cuda:0,1 or mps (default: auto)")
     add("--backend", choices=CHOICES["backend"], help="auto compiles for a CPU with OpenVINO; eager is plain PyTorch")
-    add("--batch-size", "--batch_size", metavar="N", type=int, help="patches a step (default on a GPU: 128)")
+    add("--batch-size", "--batch_size", metavar="N", type=int, help="items a step (default on a GPU: 128)")
     add("--threads", metavar="N", type=int, help="for each worker (default: its share of the allotted cores)")
     add("--compile", action="store_true", default=None, help="use torch.compile where PyTorch runs the model (GPUs)")
     add("--data-parallel", action="store_true", default=None, help="spread each batch over the GPUs with DataParallel")
@@ -81,14 +100,11 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("clusters (the same command may run on any number of nodes at once)").add_argument
     add("--workers", metavar="N", type=int, help="worker processes (default: one for each GPU, or one on a CPU)")
-    add("--shard", metavar="I/N", help="take only the I-th of N fixed parts of the list")
-    add("--scratch", metavar="DIR", help="copy the next slides to this local folder while the current one runs")
-    add("--scratch-gb", metavar="N", type=float, help=f"the cap on those copies (default: {Runtime.scratch_gb})")
     add(
         "--lease-seconds",
         metavar="S",
         type=float,
-        help=f"how long a silent worker keeps its slide (default: {Runtime.lease_seconds})",
+        help=f"how long a silent worker keeps its claim (default: {Runtime.lease_seconds})",
     )
     add(
         "--hang-seconds",
@@ -96,6 +112,12 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         type=float,
         help=f"how long without progress counts as a hang (default: {Runtime.hang_seconds})",
     )
+    return add
+
+
+def add_scratch(add: Add, things: str) -> None:
+    add("--scratch", metavar="DIR", help=f"copy the next {things} to this local folder while the current one runs")
+    add("--scratch-gb", metavar="N", type=float, help=f"the cap on those copies (default: {Runtime.scratch_gb})")
 
 
 def add_ray_option(parser: argparse.ArgumentParser) -> None:
@@ -105,8 +127,8 @@ def add_ray_option(parser: argparse.ArgumentParser) -> None:
 
 def job_options(arguments: argparse.Namespace) -> dict[str, object]:
     """Those that were given."""
-    options = {name: getattr(arguments, name) for name in (*_NAMES, "out", "overwrite", "redo", "max_bad_patches")}
-    if arguments.mag is not None:
+    options = {name: getattr(arguments, name, None) for name in _NAMES}
+    if getattr(arguments, "mag", None) is not None:
         if not 0.1 <= arguments.mag <= 200:
             raise RunError(f"--mag {arguments.mag:g} is out of range.", "Give a value from 0.1 to 200, such as 20.")
         options["mpp"] = 10 / arguments.mag

@@ -9,20 +9,22 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Column
 from rich.text import Text
 
-from wsi_features.cli.text import STYLES, console, counted, describe, duration
-from wsi_features.engine.events import Advanced, Event, Holding, Loading, Note, Outcome, Planned, Spent
+from wsi_features.cli.text import STYLES, console, counted, describe, duration, plural
+from wsi_features.engine.events import Advanced, Event, Holding, Loading, Note, Outcome, Planned, Receipt, Spent
 
 _LINE_SECONDS = 15
 
 
 class Tally:
-    """What has happened so far. A slide counts by its weight, since its patches are unknown until it is opened."""
+    """What has happened so far. A unit counts by its weight, since its items are unknown until it is opened."""
 
     def __init__(self) -> None:
         self.plan = Planned({}, ())
         self.outcomes: dict[tuple[str, str], Outcome] = {}
         self.embedded = self.finished = 0
         self.spent: Counter[str] = Counter()
+        self.written: Counter[str] = Counter()  # items with files of their own, by encoder
+        self._finished_weight = 0
         self._ends: Counter[str] = Counter()
         self._open: dict[str, float] = {}
         self._total = self._behind = 0.0
@@ -41,17 +43,34 @@ class Tally:
                 self._open[event.id] = self._weight(event.id) * event.position / max(event.count, 1)
             self._first = self._first or (self._latest, self.embedded, self._worked)
         else:
-            # Every worker reports every slide; the one that did the work knows best.
+            if isinstance(event, Receipt):
+                self.written[event.encoder] += event.embedded
+            # Every worker reports every unit; the one that did the work knows best.
             is_new = (event.id, event.encoder) not in self.outcomes
             if is_new or not event.skipped or self.outcomes[event.id, event.encoder].state != event.state:
                 self.outcomes[event.id, event.encoder] = event
             self._ends[event.id] += is_new
             if is_new and self._ends[event.id] == len(self.plan.encoders):
                 self.finished += 1
+                self._finished_weight += self.plan.weights[event.id]
                 if self._open.pop(event.id, None) is None:  # skipped or failed at once: it says nothing of speed
                     self._total -= self._weight(event.id)
                 else:
                     self._behind += self._weight(event.id)
+
+    @property
+    def has_failures(self) -> bool:
+        """A slide or a shard is done even if it lost items; a lost image or prompt is itself a failure."""
+        return any(
+            item.state == "failed" or (item.lost and not self.plan.words.unit) for item in self.outcomes.values()
+        )
+
+    @property
+    def counts(self) -> tuple[int, int, str]:
+        """How many have ended, of how many, and of what."""
+        if unit := self.plan.words.unit:
+            return self.finished, len(self.plan.weights), unit
+        return self._finished_weight, sum(self.plan.weights.values()), self.plan.words.item
 
     @property
     def share(self) -> float:
@@ -67,7 +86,7 @@ class Tally:
         if self._first is None or not self.rate or self._worked <= self._first[2]:
             return ""
         left = (self._total - self._worked) / (self._worked - self._first[2]) * (self._latest - self._first[0])
-        return f"{self.rate:,.0f} patches/s, {duration(left)} left"
+        return f"{self.rate:,.0f} {plural(self.plan.words.item)}/s, {duration(left)} left"
 
     @property
     def _worked(self) -> float:
@@ -115,35 +134,37 @@ class Display:
             return
         repeated = isinstance(event, Outcome) and tally.outcomes.get((event.id, event.encoder)) == event
         tally.add(event)
-        slides = f"{tally.finished:,}/{len(tally.plan.weights):,}"
+        ended, total, noun = tally.counts
+        fraction = f"{ended:,}/{total:,}"
         if isinstance(event, Planned):
-            self._print(Text(f"{counted(len(event.weights), 'slide')}, {', '.join(event.encoders)}"))
+            self._print(Text(f"{counted(total, noun)}, {', '.join(event.encoders)}"))
         elif isinstance(event, Advanced):
-            self._advance(event, slides)
+            self._advance(event, fraction)
         elif isinstance(event, Outcome) and not repeated:
-            self._end(event, slides)
+            self._end(event, fraction)
         self._bars.update(
-            self._overall, description=f"{slides} slides", total=1, completed=tally.share, detail=tally.pace()
+            self._overall, description=f"{fraction} {plural(noun)}", total=1, completed=tally.share, detail=tally.pace()
         )
 
-    def _advance(self, event: Advanced, slides: str) -> None:
-        detail = f"{event.position:,}/{event.count:,} patches"
+    def _advance(self, event: Advanced, fraction: str) -> None:
+        detail = f"{event.position:,}/{event.count:,} {plural(self.tally.plan.words.item)}"
         if self._console.is_interactive:
             if event.id not in self._rows:
                 self._rows[event.id] = self._bars.add_task(event.id, total=event.count, detail=detail)
             self._bars.update(self._rows[event.id], completed=event.position, detail=detail)
         elif time.monotonic() - self._printed_at > _LINE_SECONDS and (pace := self.tally.pace()):
-            self._print(Text(f"[{slides}] {event.id}: {detail}; {pace}"))
+            self._print(Text(f"[{fraction}] {event.id}: {detail}; {pace}"))
 
-    def _end(self, outcome: Outcome, slides: str) -> None:
+    def _end(self, outcome: Outcome, fraction: str) -> None:
         if outcome.id in self._rows:
             self._bars.remove_task(self._rows.pop(outcome.id))
-        if outcome.skipped or (outcome.state == "done" and not outcome.lost and self._console.is_interactive):
+        is_routine = outcome.state == "done" and not outcome.lost
+        if outcome.skipped or (is_routine and (self._console.is_interactive or not self.tally.plan.words.unit)):
             return
         name = outcome.id + (f" ({outcome.encoder})" if len(self.tally.plan.encoders) > 1 else "")
-        detail = f": {describe(outcome)}"
+        detail = f": {describe(outcome, self.tally.plan.words.item)}"
         pace = f"; {pace}" if outcome.state == "done" and (pace := self.tally.pace()) else ""
-        self._print(Text.assemble(f"[{slides}] {name} ", (outcome.state, STYLES[outcome.state]), detail, pace))
+        self._print(Text.assemble(f"[{fraction}] {name} ", (outcome.state, STYLES[outcome.state]), detail, pace))
 
     def _print(self, text: Text) -> None:
         self._console.print(text)

@@ -1,4 +1,4 @@
-"""The commands that do work: extract, tile and demo."""
+"""The commands that do work: extract, tile, demo, and those for the other inputs."""
 
 import argparse
 import shlex
@@ -10,30 +10,31 @@ from pathlib import Path
 
 from wsi_features.cli.clam import with_clam_options
 from wsi_features.cli.options import job_options
-from wsi_features.cli.progress import Display
-from wsi_features.cli.text import console, counted, duration, print_totals, print_troubles
+from wsi_features.cli.progress import Display, Tally
+from wsi_features.cli.summary import print_summary
+from wsi_features.cli.text import console
 from wsi_features.engine.events import Emit
 from wsi_features.job import Job
 from wsi_features.launch.local import Supervisor
 from wsi_features.launch.worker_process import STOP_SIGNALS
 
-_ADVICE = {
-    "reading": "Give it more CPU cores (more --workers if they sit idle), or on network storage add --scratch DIR.",
-    "model": "For more speed use more or faster GPUs, a lower --precision, or a smaller encoder.",
-    "writing": "Put --out on faster storage, or raise --checkpoint-seconds.",
-}
-
 
 def extract(arguments: argparse.Namespace) -> int:
-    return _extract(Job.from_options(**with_clam_options(arguments, job_options(arguments))), arguments.ray)
+    job = Job.from_options("extract", **with_clam_options(arguments, job_options(arguments)))
+    return run_job(job, arguments.ray, f"Output: {job.out}")[0]
+
+
+def other_input(arguments: argparse.Namespace) -> int:
+    job = Job.from_options(arguments.command, **job_options(arguments))
+    return run_job(job, arguments.ray, f"Output: {getattr(arguments, 'dest', job.out)}")[0]
 
 
 def tile(arguments: argparse.Namespace) -> int:
     from wsi_features.launch.tiling import tile_cohort
 
-    job = Job.from_options(**job_options(arguments))
+    job = Job.from_options("extract", **job_options(arguments))
     where = f"Bags: {job.out / 'patches'}. Pictures to look through: {job.out / 'overlays'}."
-    return _follow(lambda emit, stop: tile_cohort(job, emit, stop), where, "`wsi-features check --json`")
+    return _follow(lambda emit, stop: tile_cohort(job, emit, stop), where, "`wsi-features check --json`")[0]
 
 
 def demo(arguments: argparse.Namespace) -> int:
@@ -46,10 +47,13 @@ def demo(arguments: argparse.Namespace) -> int:
     command += ["--weights", arguments.weights] if arguments.weights else []
     console(errors=True).print(f"$ {shlex.join(command)}", style="bold")
     weights = [arguments.weights] if arguments.weights else None
-    return _extract(Job.from_options(csv=slide_list, out=out, encoders=["resnet18"], weights=weights))
+    job = Job.from_options(csv=slide_list, out=out, encoders=["resnet18"], weights=weights)
+    return run_job(job, None, f"Output: {out}")[0]
 
 
-def _extract(job: Job, ray: str | None = None) -> int:
+def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:
+    """The exit status, and what happened."""
+
     def run(emit: Emit, stop: threading.Event) -> None:
         if ray:
             from wsi_features.launch.ray_cluster import run_on_ray
@@ -58,33 +62,29 @@ def _extract(job: Job, ray: str | None = None) -> int:
         else:
             Supervisor(job, emit, stop).run()
 
-    more = f"`wsi-features status {shlex.quote(str(job.out))} --json`"
-    return _follow(run, f"Output: {job.out}", more)
+    more = "" if job.source else f"`wsi-features status {shlex.quote(str(job.out))} --json`"
+    return _follow(run, where, more)
 
 
-def _follow(run: Callable[[Emit, threading.Event], None], where: str, more: str) -> int:
+def _follow(run: Callable[[Emit, threading.Event], None], where: str | None, more: str) -> tuple[int, Tally]:
     started, stop, received = time.monotonic(), threading.Event(), []
 
     def on_signal(number: int, _: object) -> None:
         received.append(number)
         stop.set()
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, on_signal)
-    with Display() as display:
-        run(display, stop)
+    handlers = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
+    try:
+        with Display() as display:
+            run(display, stop)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     tally, out = display.tally, console()
-    outcomes = list(tally.outcomes.values())
-    print_troubles(out, outcomes, more)
-    out.print()
-    print_totals(out, outcomes)
-    rate = f" ({tally.rate:,.0f} patches/s while running)" if tally.rate else ""
-    out.print(f"This run: {counted(tally.embedded, 'patch')} in {duration(time.monotonic() - started)}{rate}.")
-    if tally.embedded and (total := sum(max(seconds, 0) for seconds in tally.spent.values())):
-        stage, seconds = tally.spent.most_common(1)[0]
-        out.print(f"Bottleneck: {stage} ({seconds / total:.0%} of the waiting). {_ADVICE[stage]}")
-    out.print(where)
+    print_summary(out, tally, time.monotonic() - started, more)
+    if where:
+        out.print(where)
     if received:
         out.print(f"Stopped by {signal.Signals(received[0]).name}. Run the same command to go on.", style="yellow")
-        return 128 + received[0]
-    return int(any(outcome.state == "failed" for outcome in outcomes))
+        return 128 + received[0], tally
+    return int(tally.has_failures), tally

@@ -26,7 +26,8 @@ def submit(arguments: argparse.Namespace) -> int:
     from wsi_features.launch import slurm
 
     options = job_options(arguments)
-    job = Job.from_options(**options)
+    command = arguments.command.partition(" ")[2] or "extract"
+    job = Job.from_options(command, **options)
     if job.inputs.shard:
         raise RunError("With --shard, every task of the array would take the same part.", "Leave it out.")
     request = slurm.Request(
@@ -39,14 +40,15 @@ def submit(arguments: argparse.Namespace) -> int:
         extra=[*arguments.sbatch, *_paired(arguments.further)],
     )
     # With one mark for all, a requeued task does not redo what this submission has already redone.
-    text = slurm.script(job, request, _as_arguments(options | {"workers": None, "redo": job.redo}))
+    text = slurm.script(job, request, [command, *_as_arguments(options | {"workers": None, "redo": job.redo})])
     if arguments.dry_run:
         print(text, end="")
         return 0
     number, out = slurm.submit(job, text), shlex.quote(str(job.out))
     print(f"Submitted job {number}, with {request.workers} worker(s).")
     print(f"  Queue:     squeue --job {number}")
-    print(f"  Progress:  wsi-features status {out}")
+    if job.source is None:
+        print(f"  Progress:  wsi-features status {out}")
     print(f"  Logs:      tail -f {shlex.quote(str(slurm.log_folder(job)))}/{number}_*.log")
     print(f"  Stop:      scancel {number}")
     return 0
@@ -66,8 +68,7 @@ def _paired(words: list[str]) -> list[str]:
 def _as_arguments(options: dict[str, object]) -> list[str]:
     arguments = []
     for name, given in options.items():
-        option = "--encoder" if name == "encoders" else flag(name)
         for value in given if isinstance(given, list) else [given]:
             if value is not None:
-                arguments.append(option if value is True else f"{option}={value}")
+                arguments.append(flag(name) if value is True else f"{flag(name)}={value}")
     return arguments

@@ -32,7 +32,11 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    return {"patch": "patches", "query": "queries"}.get(noun, f"{noun}s")
 
 
 def duration(seconds: float) -> str:
@@ -49,13 +53,14 @@ def size(count: float) -> str:
     return f"{count / 1000:,.1f} TB"
 
 
-def describe(outcome: Outcome) -> str:
+def describe(outcome: Outcome, item: str = "patch") -> str:
     if outcome.state != "done":
         return outcome.reason
-    return counted(outcome.patches, "patch") + (f", {outcome.lost:,} unreadable and left out" if outcome.lost else "")
+    lost = "unreadable and left out" if item == "patch" else "more unreadable"
+    return counted(outcome.patches, item) + (f", {outcome.lost:,} {lost}" if outcome.lost else "")
 
 
-def print_totals(out: Console, outcomes: Iterable[Outcome]) -> None:
+def print_totals(out: Console, outcomes: Iterable[Outcome], item: str = "patch") -> None:
     by_encoder = defaultdict(list)
     for outcome in outcomes:
         by_encoder[outcome.encoder].append(outcome)
@@ -65,7 +70,7 @@ def print_totals(out: Console, outcomes: Iterable[Outcome]) -> None:
         words = {state: f"{states[state]:,} {state}" for state in STYLES if states[state] or state == "done"}
         words["done"] += f" ({skipped:,} skipped as already done)" if skipped else ""
         listed = Text(", ").join(Text(text, STYLES[state]) for state, text in words.items())
-        patches = counted(sum(outcome.patches for outcome in group), "patch")
+        patches = counted(sum(outcome.patches for outcome in group), item)
         out.print(Text.assemble((encoder, "bold"), ": ", listed, f"; {patches}"))
 
 

@@ -40,6 +40,8 @@ def read_features(folder: EncoderFolder, slide_id: str) -> Features:
     if not path.exists():
         note = read_json(folder.note(slide_id)) or {"reason": "", "remedy": "See `wsi-features status`."}
         raise UnitError(f"{slide_id} has no features in {folder.root}. {note['reason']}".strip(), note["remedy"])
+    if fault := read_json(folder.fault(slide_id)):
+        raise UnitError(f"verify found {slide_id} faulty. {fault['reason']}", "Run the same extract command again.")
     header = read_header(path)
     if header is None or header.recipe is None:
         raise damaged

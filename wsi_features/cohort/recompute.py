@@ -3,23 +3,20 @@
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from wsi_features.encoders.backend import Backend, Hardware
 from wsi_features.encoders.devices import choose_devices, usable_cores
-from wsi_features.encoders.preprocessing import Preprocessing, prepare
+from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.job import CHOICES, ClamStyle, Job, Models, Patches
+from wsi_features.job import CHOICES, Models, Patches
 from wsi_features.slides.bags import Bag
 from wsi_features.slides.entries import Entry
-from wsi_features.slides.tiling import Tiling
-from wsi_features.sources.slide_bags import Tiler
-from wsi_features.sources.slides import SlideRun, SlideUnit
+from wsi_features.sources.bag_pixels import BagPixels
 from wsi_features.store.files import read_json
-from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.recipe import Recipe
 
 
@@ -33,15 +30,14 @@ class Recomputer:
         self._trust_remote_code = trust_remote_code
         self._preprocessing = Preprocessing(**recipe.preprocessing)
         settings = recipe.patches
-        patches = Patches(
+        self._downsample = settings["custom_downsample"] or 1
+        self._options = Patches(
             transparent=settings["transparent"], icc=bool(settings["icc"]), fast_pixels=bool(settings["fast_pixels"])
         )
-        job = Job(patches=patches, clam=ClamStyle(downsample=settings["custom_downsample"] or 1))
-        self._run = SlideRun(job, Tiler(OutputFolder(Path()), Tiling()), lambda _: None, lambda *_: None)
 
     def embed(self, entry: Entry, bag: Bag, rows: np.ndarray) -> np.ndarray:
-        with closing(SlideUnit(entry, self._run).items(bag)) as items:
-            patches = [prepare(self._preprocessing, items.load(position)) for position in items.positions[rows]]
+        with closing(BagPixels(entry, bag, self._options, self._downsample)) as items:
+            patches = [self._preprocessing.prepare(items.load(position)) for position in items.positions[rows]]
         return self._backend.submit(patches)()
 
     @cached_property

@@ -14,7 +14,14 @@ _RERUN = "Run the same command again."
 
 
 def encoder_folders(out: Path) -> list[EncoderFolder]:
-    folders = list(OutputFolder(out).encoders())
+    kinds = {folder: (read_json(folder.recipe_path) or {}).get("input") for folder in OutputFolder(out).encoders()}
+    folders = [folder for folder, kind in kinds.items() if kind is None]
+    if kinds and not folders:
+        kind = next(iter(kinds.values()))
+        raise RunError(
+            f"{out} holds features of {kind}, and this command is for slides.",
+            f"Run the same `wsi-features {kind}` again: it checks every file, and embeds only what is missing.",
+        )
     if not folders:
         raise RunError(f"{out} holds no features from wsi-features.", "Give the folder that was extract's --out.")
     return folders

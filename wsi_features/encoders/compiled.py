@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wsi_features.encoders.network import TOLERANCES, Network, agrees, probe_patches
-from wsi_features.encoders.preprocessing import Shape
+from wsi_features.encoders.network import TOLERANCES, Network, agrees
 
 # Importing OpenVINO sends a usage event, unless this package is absent; then it uses a silent stub.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -73,17 +72,19 @@ class CompiledRunner:
         return rows
 
 
-def checked_runner(model: Any, reference: np.ndarray, precision: str, threads: int) -> CompiledRunner:
-    """Raises Disagreement unless the model gives PyTorch's `reference` for the probe patches, on this very CPU."""
-    runner, (_, height, width, _) = CompiledRunner(model, precision, threads), model.input(0).shape
-    if not agrees(runner.submit(list(probe_patches((height, width))))(), reference, TOLERANCES[precision]):
+def checked_runner(
+    model: Any, reference: np.ndarray, probe: np.ndarray, precision: str, threads: int
+) -> CompiledRunner:
+    """Raises Disagreement unless the model gives PyTorch's `reference` for the probe, on this very CPU."""
+    runner = CompiledRunner(model, precision, threads)
+    if not agrees(runner.submit(list(probe))(), reference, TOLERANCES[precision]):
         raise Disagreement("its output differs from PyTorch's")
     return runner
 
 
-def convert(network: Network, shape: Shape) -> Any:
+def convert(network: Network, probe: np.ndarray) -> Any:
     """By export, not tracing: a trace would silently freeze a branch that depends on the pixels."""
-    example = torch.from_numpy(probe_patches(shape)[:1])
+    example = torch.from_numpy(probe[:1])
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         model = openvino.convert_model(torch.export.export(network, (example,)))
     model.reshape(list(example.shape))

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,29 +14,29 @@ from wsi_features.encoders import weights
 from wsi_features.encoders.encoder import Blueprint, Encoder
 from wsi_features.encoders.network import Network, answer_probe
 from wsi_features.encoders.pooling import GivenTokens, pooled
-from wsi_features.encoders.preprocessing import Preprocessing, prepared_shape
+from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.errors import RunError, WsiFeaturesError, brief
 
 _PROBE_VALUES = 16
 
 
-def describe(file: Path, function: str, checkpoint: Path | None, pooling: str | None) -> Blueprint:
-    encoder = _call(file, function)
+def describe(file: Path, function: str, checkpoint: Path | None, pooling: str | None) -> Blueprint[Preprocessing]:
+    encoder = call_function(file, function)
+    if isinstance(encoder, nn.Module):
+        encoder = Encoder(module=encoder, preprocessing=Preprocessing(keep_aspect=False))
+    if not isinstance(encoder, Encoder):
+        raise RunError(
+            f"{file}:{function} returned {type(encoder).__name__}.",
+            "Return a torch.nn.Module or a wsi_features.Encoder.",
+        )
     name, module = encoder.name or function, encoder.module.eval().cpu()
-    if checkpoint:
-        weights.load_strictly(module, weights.read(weights.local_files(checkpoint)), name)
-    identity = {"weights_sha256": _state_sha256(module)}
+    identity = load_and_identify(module, checkpoint, name)
     if encoder.prefix_tokens is not None:
         pooling = pooling or encoder.pooling
         module = pooled(GivenTokens(module, encoder.prefix_tokens), pooling, name)
     elif pooling:
         raise RunError(f"{name} offers no tokens for --pooling {pooling}.", "Return an Encoder with prefix_tokens.")
-    shape = prepared_shape(encoder.preprocessing, (encoder.patch_size or 256,) * 2)
-    answer = np.nan_to_num(
-        answer_probe(Network(module, encoder.preprocessing), shape, name, pooling == "tokens"), posinf=0, neginf=0
-    ).ravel()
-    projection = np.random.RandomState(0).standard_normal((_PROBE_VALUES, len(answer)))
-    return Blueprint(
+    blueprint = Blueprint(
         name=name,
         preprocessing=encoder.preprocessing,
         pooling=pooling or "model",
@@ -43,11 +44,19 @@ def describe(file: Path, function: str, checkpoint: Path | None, pooling: str | 
         build=lambda: module,
         mpp=encoder.mpp,
         patch_size=encoder.patch_size,
-        probe=[float(f"{value:.6g}") for value in projection @ answer],
     )
+    probe = encoder.preprocessing.probe(blueprint.usual_shape)
+    answer = answer_probe(Network(module, encoder.preprocessing), probe, name, pooling == "tokens")
+    return replace(blueprint, probe=signature(answer))
 
 
-def _call(file: Path, function: str) -> Encoder:
+def signature(answer: np.ndarray) -> list[float]:
+    """A few numbers that stand for a model's answer to the probe."""
+    projection = np.random.RandomState(0).standard_normal((_PROBE_VALUES, answer.size))
+    return [float(f"{value:.6g}") for value in projection @ np.nan_to_num(answer, posinf=0, neginf=0).ravel()]
+
+
+def call_function(file: Path, function: str) -> object:
     specification = importlib.util.spec_from_file_location(f"wsi_features_user_{file.stem}", file)
     if not file.is_file() or specification is None or specification.loader is None:
         raise RunError(f"The encoder file {file} does not exist.", "Give --encoder FILE.py:FUNCTION a Python file.")
@@ -57,26 +66,21 @@ def _call(file: Path, function: str) -> Encoder:
         specification.loader.exec_module(source)
         if not callable(getattr(source, function, None)):
             raise RunError(f"{file} has no function {function!r}.", "Check the name after the colon.")
-        made = getattr(source, function)()
+        return getattr(source, function)()
     except WsiFeaturesError:
         raise
     except Exception as error:
         raise RunError(
             f"{file}:{function} raised {type(error).__name__}: {brief(error)}.", "Add --debug to see where."
         ) from error
-    if isinstance(made, nn.Module):
-        return Encoder(module=made, preprocessing=Preprocessing(keep_aspect=False))
-    if not isinstance(made, Encoder):
-        raise RunError(
-            f"{file}:{function} returned {type(made).__name__}.", "Return a torch.nn.Module or a wsi_features.Encoder."
-        )
-    return made
 
 
-def _state_sha256(module: nn.Module) -> str:
+def load_and_identify(module: nn.Module, checkpoint: Path | None, name: str) -> dict[str, str]:
+    if checkpoint:
+        weights.load_strictly(module, weights.read(weights.local_files(checkpoint)), name)
     result = hashlib.sha256()
     for name, tensor in sorted(module.state_dict().items()):
         if isinstance(tensor, torch.Tensor):
             result.update(f"{name}{tuple(tensor.shape)}".encode())
-            result.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return result.hexdigest()
+            result.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return {"weights_sha256": result.hexdigest()}

@@ -1,7 +1,7 @@
 """Running a network with PyTorch, on any device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 import numpy as np
@@ -15,17 +15,20 @@ _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_BATCH = 4  # larger ones outgrow the caches, and spend their time on page faults
 
 
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, _HALF_TYPES[precision]) if precision in _HALF_TYPES else nullcontext()
+
+
 class _Autocast(nn.Module):
     """Enters both modes inside `forward`, because DataParallel's threads inherit neither properly."""
 
     def __init__(self, network: Network, precision: str) -> None:
         super().__init__()
         self.network = network
-        self.half_type = _HALF_TYPES.get(precision)
+        self.precision = precision
 
     def forward(self, patches: Tensor) -> Tensor:
-        autocast = torch.autocast(patches.device.type, self.half_type) if self.half_type else nullcontext()
-        with torch.inference_mode(), autocast:
+        with torch.inference_mode(), autocast(patches.device, self.precision):
             return self.network(patches)
 
 
@@ -61,9 +64,10 @@ class EagerRunner:
         if self._copy_stream is None:
             features = self._forward(torch.from_numpy(np.stack(patches))).cpu()
             return features.numpy
-        with self._on_gpu(), _without_tf32():
+        with self._on_gpu(), without_tf32():
             # Torch's allocator reuses pinned blocks, each only once its copy is over.
-            pinned = torch.empty((len(patches), *patches[0].shape), dtype=torch.uint8, pin_memory=True)
+            dtype = torch.uint8 if patches[0].dtype == np.uint8 else torch.int64
+            pinned = torch.empty((len(patches), *patches[0].shape), dtype=dtype, pin_memory=True)
             np.stack(patches, out=pinned.numpy())
             features = self._forward(pinned).to("cpu", non_blocking=True)
             copied = torch.cuda.Event()
@@ -115,7 +119,7 @@ class EagerRunner:
 
 
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """By default cuDNN rounds fp32 convolutions to 10 bits, so fp32 would depend on the card."""
     allowed = torch.backends.cudnn.allow_tf32
     torch.backends.cudnn.allow_tf32 = False

@@ -1,15 +1,18 @@
-"""The record that users write for their own model, and the one that the rest of the package works with."""
+"""The records that users write for their own models, and the one that the rest of the package works with."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.preprocessing import Feed, Preprocessing, Shape
 
 if TYPE_CHECKING:
-    from torch import nn
+    from PIL.Image import Image
+    from torch import Tensor, nn
+
+F = TypeVar("F", bound=Feed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +34,24 @@ class Encoder:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class DualEncoder:
+    """A retriever, for `mine`: two functions that each map a list to vectors (N, D), compared by inner product.
+
+    `module` holds the weights of both. We move it to the device; the functions move their inputs to where it is.
+    """
+
+    module: nn.Module
+    embed_images: Callable[[list[Image]], Tensor]
+    embed_texts: Callable[[list[str]], Tensor]
+    name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint(Generic[F]):
     """All that is known of an encoder before its model is built, which a run with nothing to do never does."""
 
     name: str
-    preprocessing: Preprocessing
+    preprocessing: F
     pooling: str
     identity: dict[str, Any]
     build: Callable[[], nn.Module]
@@ -45,3 +61,9 @@ class Blueprint:
     origin: dict[str, str | None] = field(default_factory=dict)  # --encoder and --weights, with absolute paths
     trained_microns: Sequence[float] = ()  # the least and most that a patch spanned in training
     probe: list[float] | None = None  # set for a user's own code; see Recipe.probe
+    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)  # several are flattened and joined in a row
+    call: Callable[[Sequence[Any]], Tensor] | None = None  # used in place of the module, which cannot take an array
+
+    @property
+    def usual_shape(self) -> Shape:
+        return self.preprocessing.prepared_shape((self.patch_size or 256,) * 2)

@@ -8,15 +8,10 @@ from wsi_features.errors import RunError, brief
 
 def fetch(repo: str, names: Sequence[str], repo_type: str = "model") -> Path:
     """The first of these files that the repository has."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub import hf_hub_download
 
-    try:
-        for name in names:
-            if isinstance(cached := try_to_load_from_cache(repo, name, repo_type=repo_type), str):
-                return Path(cached)
-    except HFValidationError as error:
-        raise RunError(f"{repo!r} is neither a folder nor a hub repository.", "Write it as OWNER/MODEL.") from error
+    if cached := _cached(repo, names, repo_type):
+        return cached
     for name in names:
         try:
             return Path(hf_hub_download(repo, name, repo_type=repo_type))
@@ -24,6 +19,30 @@ def fetch(repo: str, names: Sequence[str], repo_type: str = "model") -> Path:
             if _status(error) != 404 or name == names[-1]:
                 raise _explained(repo, error) from error
     raise ValueError("no file names given")
+
+
+def fetch_with(repo: str, names: Sequence[str], companions: Sequence[str]) -> Path:
+    """As `fetch`, and before it whichever of the companions the repository has."""
+    if cached := _cached(repo, names):
+        return cached
+    for name in companions:
+        try:
+            fetch(repo, [name])
+        except RunError as error:
+            if _status(error) != 404:
+                raise
+    return fetch(repo, names)
+
+
+def _cached(repo: str, names: Sequence[str], repo_type: str = "model") -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        found = [try_to_load_from_cache(repo, name, repo_type=repo_type) for name in names]
+    except HFValidationError as error:
+        raise RunError(f"{repo!r} is neither a folder nor a hub repository.", "Write it as OWNER/MODEL.") from error
+    return next((Path(path) for path in found if isinstance(path, str)), None)
 
 
 def fetch_code(repo: str) -> Path:

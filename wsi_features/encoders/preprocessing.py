@@ -1,7 +1,7 @@
-"""From decoded pixels to the 8-bit array that a model is fed. Normalising happens later, on the device."""
+"""From an item to what a model is fed. For pixels that is an 8-bit array; normalising happens on the device."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +19,21 @@ class Picture(NamedTuple):
     shape: Shape
 
 
+class Feed(Protocol):
+    """Makes a model's input of an item. Encoders with equal feeds share that work."""
+
+    def prepare(self, item: Any) -> np.ndarray: ...
+
+    def prepared_shape(self, shape: Shape) -> Shape:
+        """The first two axes of what an item of this shape becomes."""
+
+    def probe(self, shape: Shape) -> np.ndarray:
+        """Two fixed, prepared inputs of this shape."""
+
+    def settings(self) -> dict[str, Any]:
+        """Its part of the recipe."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
     """Resize the shorter side (or both, without `keep_aspect`), crop the centre, scale to 0..1 and normalise."""
@@ -27,6 +42,7 @@ class Preprocessing:
     keep_aspect: bool = True
     interpolation: str = "bilinear"
     crop: int | None = None
+    crop_rounds_down: bool = False  # an odd margin, as transformers does; torchvision rounds to the even pixel
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
 
@@ -40,17 +56,31 @@ class Preprocessing:
         if self.crop and self.crop > (self.resize or 0):
             raise RunError(f"The crop {self.crop} is larger than the resize {self.resize}.", "Resize to at least that.")
 
+    def prepare(self, item: Picture) -> np.ndarray:
+        pixels = resample(item.pixels, self._resized_shape(item.shape), self.interpolation)
+        if crop := self.crop:
+            top, left = ((int if self.crop_rounds_down else round)((side - crop) / 2) for side in pixels.shape[:2])
+            pixels = np.ascontiguousarray(pixels[top : top + crop, left : left + crop])
+        return pixels
 
-def prepared_shape(preprocessing: Preprocessing, shape: Shape) -> Shape:
-    return (preprocessing.crop, preprocessing.crop) if preprocessing.crop else _resized_shape(preprocessing, shape)
+    def prepared_shape(self, shape: Shape) -> Shape:
+        return (self.crop, self.crop) if self.crop else self._resized_shape(shape)
 
+    def probe(self, shape: Shape) -> np.ndarray:
+        return probe_patches(shape)
 
-def prepare(preprocessing: Preprocessing, picture: Picture) -> np.ndarray:
-    pixels = resample(picture.pixels, _resized_shape(preprocessing, picture.shape), preprocessing.interpolation)
-    if crop := preprocessing.crop:
-        top, left = (round((side - crop) / 2) for side in pixels.shape[:2])
-        pixels = np.ascontiguousarray(pixels[top : top + crop, left : left + crop])
-    return pixels
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "crop_rounds_down" or value}
+
+    def for_squares(self) -> "Preprocessing":
+        """Without a setting that could not change a square, so that it stays out of the recipe."""
+        margin = (self.resize or 0) - self.crop if self.crop else 0
+        return replace(self, crop_rounds_down=self.crop_rounds_down and round(margin / 2) != margin // 2)
+
+    def _resized_shape(self, shape: Shape) -> Shape:
+        if (side := self.resize) is None:
+            return shape
+        return (side * shape[0] // min(shape), side * shape[1] // min(shape)) if self.keep_aspect else (side, side)
 
 
 def resample(pixels: np.ndarray, shape: Shape, interpolation: str) -> np.ndarray:
@@ -67,10 +97,10 @@ def resample(pixels: np.ndarray, shape: Shape, interpolation: str) -> np.ndarray
     return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
 
 
-def _resized_shape(preprocessing: Preprocessing, shape: Shape) -> Shape:
-    side = preprocessing.resize
-    if side is None:
-        return shape
-    if not preprocessing.keep_aspect:
-        return side, side
-    return side * shape[0] // min(shape), side * shape[1] // min(shape)
+def probe_patches(shape: Shape) -> np.ndarray:
+    """Two fixed pictures with the colours and grain of stained tissue. RandomState's stream never changes."""
+    random = np.random.RandomState(0)
+    height, width = shape
+    cells = random.rand(2, height // 8 + 1, width // 8 + 1, 1).repeat(8, 1).repeat(8, 2)[:, :height, :width]
+    pixels = np.array([240, 200, 220]) - cells * np.array([[130, 150, 80], [40, 90, 60]])[:, None, None]
+    return (pixels + random.uniform(-12, 12, pixels.shape)).astype(np.uint8)

@@ -53,20 +53,23 @@ def read(path: Path) -> Quantised:
         return Quantised(model, stored["patches"], stored["features"], stored["agreement"])
 
 
-def quantise(blueprint: Blueprint, patches: Sequence[np.ndarray], threads: int) -> Quantised:
+def quantise(blueprint: Blueprint[Any], patches: Sequence[np.ndarray], threads: int) -> Quantised:
     try:
         import nncf  # after `compiled`, which has blocked the telemetry that NNCF shares with OpenVINO
     except ImportError as error:
         raise missing_extra("int8", "--precision int8") from error
     nncf.set_log_level(logging.ERROR)
-    network, (height, width, _) = Network(blueprint.build(), blueprint.preprocessing), patches[0].shape
+    network, probe = (
+        Network(blueprint.build(), blueprint.preprocessing),
+        blueprint.preprocessing.probe(patches[0].shape[:2]),
+    )
     held_out = list(patches[::_HELD_OUT])
     calibration = [patch[None] for index, patch in enumerate(patches) if index % _HELD_OUT]
-    reference = answer_probe(network, (height, width), blueprint.name, blueprint.pooling == "tokens")
+    reference = answer_probe(network, probe, blueprint.name, blueprint.pooling == "tokens")
     attempts = []
     try:
-        model = compiled.convert(network, (height, width))
-        exact = compiled.checked_runner(model, reference, "fp32", threads).submit(held_out)()
+        model = compiled.convert(network, probe)
+        exact = compiled.checked_runner(model, reference, probe, "fp32", threads).submit(held_out)()
         for share in _SHARES_IN_FLOAT:
             with redirect_stdout(StringIO()):  # its progress bars
                 small = nncf.quantize(

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from wsi_features.encoders import hub, weights
 from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.presets import Preset, preset_of
 from wsi_features.errors import RunError, WsiFeaturesError, brief
 from wsi_features.job import Models
@@ -23,21 +24,25 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-def resolve(models: Models) -> list[Blueprint]:
+def resolve(models: Models) -> list[Blueprint[Preprocessing]]:
     specs = list(dict.fromkeys(models.encoders))
     for preset in filter(None, map(preset_of, specs)):  # a mistake in the last need not wait for the first's download
         if models.pooling not in (None, *preset.poolings):
             raise RunError(f"{preset.name} has no pooling {models.pooling}.", f"It has {', '.join(preset.poolings)}.")
-    checkpoints = _checkpoints(specs, models.weights)
+    checkpoints = checkpoints_of(specs, models.weights)
     blueprints = [_blueprint(spec, checkpoints.get(spec), models) for spec in specs]
-    blueprints = [replace(item, name=re.sub(r"[^\w.+-]+", "_", item.name).strip(".")) for item in blueprints]
+    blueprints = [replace(item, name=folder_name(item.name)) for item in blueprints]
     for name, uses in Counter(item.name for item in blueprints).items():
         if uses > 1 or not name or name in RESERVED_NAMES:
             raise RunError(f"The folder name {name!r} is taken.", "Give each encoder function a name of its own.")
     return blueprints
 
 
-def _checkpoints(specs: list[str], given: tuple[str, ...]) -> dict[str, Path]:
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", name).strip(".")
+
+
+def checkpoints_of(specs: list[str], given: tuple[str, ...]) -> dict[str, Path]:
     by_name = {name: spec for spec in specs for name in (spec.rpartition(":")[2], spec)}
     result = {}
     for text in given:
@@ -56,7 +61,7 @@ def _checkpoints(specs: list[str], given: tuple[str, ...]) -> dict[str, Path]:
     return result
 
 
-def _blueprint(spec: str, checkpoint: Path | None, models: Models) -> Blueprint:
+def _blueprint(spec: str, checkpoint: Path | None, models: Models) -> Blueprint[Preprocessing]:
     kind, _, name = spec.partition(":")
     identity: dict[str, Any] = {}
     if preset := preset_of(spec):
@@ -118,7 +123,9 @@ def _describe_repository(repo: str, checkpoint: Path | None, trusted: bool) -> t
     return _loader("transformers").describe_config(name, repo, config, processor, code), identity
 
 
-def _from_preset(preset: Preset, checkpoint: Path | None, pooling: str, identity: dict[str, Any]) -> Blueprint:
+def _from_preset(
+    preset: Preset, checkpoint: Path | None, pooling: str, identity: dict[str, Any]
+) -> Blueprint[Preprocessing]:
     if checkpoint:
         files = weights.local_files(checkpoint, preset.files)
     elif preset.repo:
@@ -147,7 +154,7 @@ def _from_preset(preset: Preset, checkpoint: Path | None, pooling: str, identity
 
     return Blueprint(
         name=preset.name,
-        preprocessing=preset.preprocessing,
+        preprocessing=replace(preset.preprocessing, crop_rounds_down=preset.loader == "transformers"),
         pooling=pooling,
         identity=identity | {"weights_sha256": sha256},
         build=build,

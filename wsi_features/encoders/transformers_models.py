@@ -25,7 +25,7 @@ def describe_config(name: str, repo: str, config: dict[str, Any], processor_path
     """A repository in transformers' layout, with the preprocessing of its image processor."""
     if not code and config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise RunError(f"transformers does not know the model type of {repo}.", f"Upgrade it. Or else: {_OWN_CODE}")
-    with _quietly():
+    with quietly():
         processor = transformers.AutoImageProcessor.from_pretrained(
             processor_path.parent, local_files_only=True, trust_remote_code=bool(code)
         )
@@ -124,7 +124,7 @@ def skeleton(preset: Preset) -> Backbone:
 
 
 def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
-    with _quietly():
+    with quietly():
         model_class, config = _class_and_config(preset)
         if preset.convert == "stored_grid" and (table := state.get("embeddings.position_embeddings")) is not None:
             config.image_size = math.isqrt(table.shape[1] - 1) * config.patch_size
@@ -148,7 +148,7 @@ def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """We report a misfit ourselves, and draw our own progress."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

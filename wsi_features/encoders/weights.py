@@ -27,10 +27,10 @@ _NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DataParallel and torch.compile
 
 
-def hub_files(repo: str, names: Sequence[str] = (), repo_type: str = "model") -> list[Path]:
-    """The checkpoint's file, or its shards."""
-    path = hub.fetch(repo, names or _STANDARD_NAMES, repo_type)
-    return [hub.fetch(repo, [name], repo_type) for name in _shards(path)] or [path]
+def hub_files(repo: str, names: Sequence[str] = (), repo_type: str = "model", prefix: str = "") -> list[Path]:
+    """The checkpoint's file, or its shards. `prefix` is a subfolder, with its slash."""
+    path = hub.fetch(repo, [prefix + name for name in names or _STANDARD_NAMES], repo_type)
+    return [hub.fetch(repo, [prefix + name], repo_type) for name in _shards(path)] or [path]
 
 
 def local_files(given: Path, names: Sequence[str] = ()) -> list[Path]:

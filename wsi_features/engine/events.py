@@ -24,11 +24,28 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Receipt(Outcome):
+    """For units whose items have names: how many this worker embedded, and why each lost one was lost."""
+
+    embedded: int = 0
+    losses: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Words:
+    """What users call a unit and an item. Without a word for it, the unit is only our grouping, weighed in items."""
+
+    unit: str | None = "slide"
+    item: str = "patch"
+
+
+@dataclass(frozen=True)
 class Planned:
     """The units of the run, each with its share of the work."""
 
     weights: dict[str, int]
     encoders: tuple[str, ...]
+    words: Words = field(default_factory=Words)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from wsi_features.engine.events import Emit, History, Holding, Note, Outcome, Planned
+from wsi_features.engine.events import Emit, History, Holding, Note, Outcome
 from wsi_features.engine.pipeline import Pipeline
 from wsi_features.engine.stream import Ahead
 from wsi_features.engine.task import Task
@@ -28,12 +28,9 @@ class _Pending:
 
 
 class Loop:
-    def __init__(
-        self, claims: Claims, scratch: Scratch | None, max_lost: float, emit: Emit, stop: threading.Event
-    ) -> None:
+    def __init__(self, claims: Claims, scratch: Scratch | None, emit: Emit, stop: threading.Event) -> None:
         self._claims = claims
         self._scratch = scratch
-        self._max_lost = max_lost
         self._emit = emit
         self._stop = stop
         self._over = threading.Event()
@@ -41,7 +38,6 @@ class Loop:
     def run(
         self, units: Sequence[Unit], targets: Sequence[Target], pipeline: Callable[[], Pipeline], history: History
     ) -> None:
-        self._emit(Planned({unit.id: unit.weight for unit in units}, tuple(target.name for target in targets)))
         try:
             pending = sorted(self._unfinished(units, targets, history), key=lambda item: -item.unit.weight)
             # A suspect runs alone, so that another crash can only be its own.
@@ -97,11 +93,11 @@ class Loop:
                     continue
                 self._emit(Holding(item.unit.id, True))
                 if targets := self._still_to_do(item):
-                    yield Task(item.unit, targets, self._max_lost)
+                    yield Task(item.unit, targets)
                 else:
                     self._let_go(item.unit.id)
             if len(busy) == len(items):
-                self._emit(Note("Waiting for slides that other workers hold; a dead worker's are taken over."))
+                self._emit(Note("Waiting for what other workers hold; a dead worker's share is taken over."))
                 with pipeline.idle():
                     time.sleep(_REVISIT_SECONDS)
             items = busy
@@ -124,7 +120,7 @@ class Loop:
                 try:
                     task.unit.use_copy(lambda files: scratch.copy(task.unit.id, files))  # noqa: B023  called at once
                 except OSError as error:
-                    self._emit(Note(f"Some slides are read in place, not from scratch: {brief(error)}.", warning=True))
+                    self._emit(Note(f"Some files are read in place, not from scratch: {brief(error)}.", warning=True))
             yield task
 
     def _let_go(self, unit_id: str) -> None:

@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from wsi_features.encoders.preprocessing import Preprocessing, prepare, prepared_shape
+from wsi_features.encoders.preprocessing import Feed
 from wsi_features.engine.events import Advanced, Emit, Loading, Spent
 from wsi_features.engine.stream import Ahead
 from wsi_features.engine.task import Task
@@ -30,7 +30,7 @@ _BATCHES_AHEAD = 2
 _POLL_SECONDS = 0.2
 _PARTING_SECONDS = 2
 
-Loaded = dict[int, dict[Preprocessing, np.ndarray]]  # by position, without the unreadable ones
+Loaded = dict[int, dict[Feed, np.ndarray]]  # by position, without the unreadable ones
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Pace:
 @dataclass(frozen=True)
 class _Reading:
     task: Task
-    span: range
+    span: list[int]
     loads: list[Future[Loaded]]
     nbytes: int
 
@@ -55,9 +55,9 @@ class _Reading:
 @dataclass(frozen=True)
 class _Computing:
     task: Task
-    span: range
-    positions: np.ndarray
-    features: dict[Target, Callable[[], np.ndarray]]
+    span: list[int]
+    readable: int
+    features: dict[Target, tuple[np.ndarray, Callable[[], np.ndarray]]]  # the positions, and the wait for their rows
 
 
 class Pipeline:
@@ -99,11 +99,11 @@ class Pipeline:
     def _read(self, tasks: Iterable[Task], pool: ThreadPoolExecutor) -> Iterator[_Reading | Task]:
         for task in tasks:
             rest = task.open()
-            while rest and (live := task.live):
-                span = rest[: self._batch_size]
+            while len(rest) and (live := task.live):
+                span = rest[: self._batch_size].tolist()
                 rest = rest[len(span) :]
                 for target in live:
-                    if target not in self._runners:  # a model is loaded only once there is a patch for it
+                    if target not in self._runners:  # a model is loaded only once there is an item for it
                         self._emit(Loading(True))
                         with self.idle():
                             self._runners[target] = self._start(target)
@@ -111,7 +111,7 @@ class Pipeline:
                 kinds = {target.preprocessing for target in live}
                 size = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._pace.threads))
                 loads = [pool.submit(_load, task, positions, kinds) for positions in _split(span, size)]
-                item_bytes = sum(3 * math.prod(prepared_shape(kind, task.items.shape)) for kind in kinds)
+                item_bytes = sum(3 * math.prod(kind.prepared_shape(task.items.shape)) for kind in kinds)
                 yield _Reading(task, span, loads, len(span) * item_bytes)
             yield task
 
@@ -129,11 +129,12 @@ class Pipeline:
             with self._timing("reading"):
                 loaded = {position: item for load in batch.loads for position, item in load.result().items()}
             for target in task.live:
-                if batch.span.stop > task.parts[target].covered:
-                    with task.guard(target), self._timing("model"):
-                        patches = [item[target.preprocessing] for item in loaded.values()]
-                        features[target] = self._runners[target].submit(patches) if patches else _no_rows
-            yield _Computing(task, batch.span, np.fromiter(loaded, np.int64), features)
+                with task.guard(target), self._timing("model"):
+                    positions = [position for position in loaded if position in task.sinks[target].needed]
+                    inputs = [loaded[position][target.preprocessing] for position in positions]
+                    collect = self._runners[target].submit(inputs) if inputs else _no_rows
+                    features[target] = np.array(positions, np.int64), collect
+            yield _Computing(task, batch.span, len(loaded), features)
 
     def _save(self, batches: Iterable[_Computing | Task | None], on_end: Callable[[str], None]) -> None:
         current: Task | None = None
@@ -170,21 +171,21 @@ class Pipeline:
         self._batch_size = max(least, min(fitting, self._pace.largest_batch) // least * least)
 
     def _append(self, batch: _Computing) -> None:
-        task = batch.task
-        for target, collect in batch.features.items():
+        task, stop = batch.task, batch.span[-1] + 1
+        for target, (positions, collect) in batch.features.items():
             if target in task.live:
                 with task.guard(target):
                     with self._timing("collecting"):
                         features = collect()
                     with self._timing("writing"):
-                        task.append(target, batch.span.stop, batch.positions, features)
+                        task.append(target, stop, positions, features)
         if task.live:
-            self._emit(Advanced(task.unit.id, batch.span.stop, task.items.count, len(batch.positions)))
+            self._emit(Advanced(task.unit.id, stop, task.items.count, batch.readable))
 
     def _finish(self, task: Task) -> None:
         with self._timing("writing"):
             outcomes = task.finish()
-        if task.parts:
+        if task.sinks:
             spent, before = self._spent, self._reported
             now = Spent(spent["reading"] - spent["idle"], spent["model"] + spent["collecting"], spent["writing"])
             self._emit(Spent(now.reading - before.reading, now.model - before.model, now.writing - before.writing))
@@ -200,20 +201,17 @@ class Pipeline:
         self._spent[stage] += time.monotonic() - began
 
 
-def _load(task: Task, positions: range, kinds: set[Preprocessing]) -> Loaded:
+def _load(task: Task, positions: list[int], kinds: set[Feed]) -> Loaded:
     loaded: Loaded = {}
     with task.guard():
         for position in positions if task.live else ():
-            try:
-                picture = task.items.load(position)
-            except ItemError as error:
-                task.first_loss = task.first_loss or error.cause
-            else:
-                loaded[position] = {kind: prepare(kind, picture) for kind in kinds}
+            with suppress(ItemError):  # the sink reports it
+                item = task.items.load(position)
+                loaded[position] = {kind: kind.prepare(item) for kind in kinds}
     return loaded
 
 
-def _split(span: range, size: int) -> Iterator[range]:
+def _split(span: list[int], size: int) -> Iterator[list[int]]:
     return (span[start : start + size] for start in range(0, len(span), size))
 
 

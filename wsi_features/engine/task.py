@@ -1,17 +1,17 @@
-"""One unit on its way through the engine: its saved parts, and how it ends for each encoder."""
+"""One unit on its way through the engine: its sinks, and how it ends for each encoder."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import reduce
 
 import numpy as np
 
 from wsi_features.engine.events import Outcome
-from wsi_features.engine.units import Empty, Items, Target, Unit
+from wsi_features.engine.units import Empty, Items, Sink, Target, Unit
 from wsi_features.errors import RunError, UnitError, brief
-from wsi_features.store.files import digest, storing, write_json
-from wsi_features.store.parts import Parts
+from wsi_features.store.files import storing, write_json
 
 _log = logging.getLogger(__name__)
 
@@ -21,13 +21,11 @@ class Task:
 
     items: Items
 
-    def __init__(self, unit: Unit, targets: Sequence[Target], max_lost: float = 0) -> None:
+    def __init__(self, unit: Unit, targets: Sequence[Target]) -> None:
         self.unit = unit
         self.targets = targets
         self.outcomes: dict[Target, Outcome] = {}
-        self.parts: dict[Target, Parts] = {}
-        self.first_loss = ""
-        self._max_lost = max_lost
+        self.sinks: dict[Target, Sink] = {}
 
     @property
     def live(self) -> list[Target]:
@@ -51,19 +49,18 @@ class Task:
                 if outcome := self.unit.settled(target):
                     self.outcomes[target] = outcome
 
-    def open(self) -> range:
-        """Open the unit and pick up its parts. Returns the positions that some encoder still needs."""
+    def open(self) -> np.ndarray:
+        """Open the unit and pick up its saved work. Returns the positions that some encoder still needs."""
         self.look_for_results()
         if self.live:
             with self.guard():
                 self.items = self.unit.open()
                 for target in self.live:
-                    key = digest([target.recipe.to_json(), self.items.identity])[:16]
-                    self.parts[target] = Parts(target.folder.unfinished(self.unit.id), key)
-                first = min(parts.covered for parts in self.parts.values())
-                self.items.start_at(first)
-                return range(first, self.items.count)
-        return range(0)
+                    self.sinks[target] = self.items.sink(target)
+                needed = reduce(np.union1d, (np.fromiter(sink.needed, np.int64) for sink in self.sinks.values()))
+                self.items.start_at(int(needed[0]) if len(needed) else self.items.count)
+                return needed
+        return np.empty(0, np.int64)
 
     def append(self, target: Target, stop: int, positions: np.ndarray, features: np.ndarray) -> None:
         with np.errstate(over="ignore"):
@@ -75,38 +72,30 @@ class Task:
                 "Try --precision fp32." if target.recipe.precision != "fp32" else "Check the model and its weights."
             )
             raise UnitError(f"The encoder {target.name} gave NaN or infinite values.", remedy)
-        parts = self.parts[target]
-        parts.append(stop, positions, rows)
-        lost, count = parts.covered - parts.kept, self.items.count
-        if lost > self._max_lost * count + 1e-9 or lost == count:
-            target.folder.clear_unfinished(self.unit.id)  # so that the next run reads those patches again
-            raise UnitError(
-                f"At least {lost:,} of {count:,} patches cannot be read. {self.first_loss}".strip(),
-                "Copy the file again, or raise --max-bad-patches to leave them out.",
-            )
+        self.sinks[target].append(stop, positions, rows)
 
     def seal(self) -> None:
         for target in self.live:
             with self.guard(target):
-                self.parts[target].seal()
+                self.sinks[target].seal()
 
     def finish(self) -> list[Outcome]:
         for target in self.live:
             with self.guard(target):
                 target.folder.confirm(target.recipe)
                 try:
-                    self.outcomes[target] = self.items.finish(target, self.parts[target].rows())
+                    self.outcomes[target] = self.sinks[target].finish()
                 except RunError:
                     with suppress(RunError):  # there may be room for a part, though not for the whole
-                        self.parts[target].seal()
+                        self.sinks[target].seal()
                     raise
-        if self.parts:
+        if self.sinks:
             self.items.close()
         return [self.record(target) for target in self.targets]
 
     def record(self, target: Target) -> Outcome:
         outcome, folder = self.outcomes[target], target.folder
-        if outcome.state == "failed" and target in self.parts:
+        if outcome.state == "failed" and target in self.sinks:
             with suppress(UnitError, OSError):  # another worker may have finished it, and removed our parts
                 outcome = self.unit.settled(target) or outcome
         note = folder.note(outcome.id)

@@ -1,14 +1,15 @@
 """What the engine asks of the things it embeds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from wsi_features.encoders.preprocessing import Picture, Preprocessing, Shape
+import numpy as np
+
+from wsi_features.encoders.preprocessing import Feed, Shape
 from wsi_features.engine.events import Outcome
 from wsi_features.store.folder import EncoderFolder
-from wsi_features.store.parts import Rows
 from wsi_features.store.recipe import Recipe
 
 
@@ -18,28 +19,40 @@ class Target:
 
     folder: EncoderFolder
     recipe: Recipe
-    preprocessing: Preprocessing
+    preprocessing: Feed
 
     @property
     def name(self) -> str:
         return self.folder.name
 
 
+class Sink(Protocol):
+    """Where one encoder's rows for an open unit go."""
+
+    needed: Sequence[int]  # the positions that earlier runs have left to do, ascending
+
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray) -> None:
+        """A needed position below `stop` that has been given no row is unreadable."""
+
+    def seal(self) -> None:
+        """Make all that was appended survive a kill."""
+
+    def finish(self) -> Outcome: ...
+
+
 class Items(Protocol):
     """An open unit: `count` items in an order that is the same in every run."""
 
     count: int
-    shape: Shape
-    identity: dict[str, str]  # all that decides the items and their order
+    shape: Shape  # of a typical item, by which the reading ahead is bounded
+
+    def sink(self, target: Target) -> Sink: ...
 
     def start_at(self, position: int) -> None:
         """Each item from here on is about to be loaded once."""
 
-    def load(self, position: int) -> Picture:
-        """Called from many threads. Raises ItemError to have the item left out."""
-
-    def finish(self, target: Target, rows: Rows) -> Outcome:
-        """Publish the rows."""
+    def load(self, position: int) -> Any:
+        """A Picture or a text. Called from many threads. Raises ItemError to have the item left out."""
 
     def close(self) -> None: ...
 

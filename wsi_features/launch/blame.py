@@ -60,13 +60,13 @@ class Blame:
 
     def _give_up(self, unit_id: str, fault: str) -> None:
         self._given_up[unit_id] = UnitError(
-            f"The worker {fault} on this slide, and gave up after {TRIES} tries.",
+            f"The worker {fault} on it, and gave up after {TRIES} tries.",
             "Check that it opens in a viewer, and copy or convert it again. On slow storage, raise --hang-seconds.",
         )
         self._given_up_in_a_row += 1
         if self._given_up_in_a_row >= _MAX_GIVEN_UP_IN_A_ROW:
             raise RunError(
-                f"The worker {fault} on {_MAX_GIVEN_UP_IN_A_ROW} slides in a row, so the slides are hardly the cause.",
+                f"The worker {fault} on {_MAX_GIVEN_UP_IN_A_ROW} inputs in a row, so they are hardly the cause.",
                 "Check the storage and the memory, or try --backend eager.",
             )
 

@@ -1,11 +1,11 @@
-"""Patches from all over the cohort, to calibrate an int8 model on."""
+"""Items from all over the input, to calibrate an int8 model on."""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
 import numpy as np
 
-from wsi_features.encoders.preprocessing import Preprocessing, prepare
+from wsi_features.encoders.preprocessing import Feed
 from wsi_features.engine.units import Empty, Unit
 from wsi_features.errors import ItemError, RunError, UnitError
 
@@ -14,19 +14,19 @@ _UNITS = 16
 _FEWEST_PATCHES = 24
 
 
-def sample(units: Sequence[Unit], preprocessing: Preprocessing) -> list[np.ndarray]:
+def sample(units: Sequence[Unit], preprocessing: Feed) -> list[np.ndarray]:
     random, patches = np.random.default_rng(0), []
     share = _PATCHES // max(1, min(len(units), _UNITS))
     for index in random.permutation(len(units)):
         with suppress(UnitError, Empty, OSError), closing(units[index].open()) as items:  # the run reports them
             for position in np.sort(random.permutation(items.count)[:share]):
                 with suppress(ItemError):
-                    patches.append(prepare(preprocessing, items.load(int(position))))
+                    patches.append(preprocessing.prepare(items.load(int(position))))
         if len(patches) >= _PATCHES:
             break
     if len(patches) < _FEWEST_PATCHES or len({patch.shape for patch in patches}) > 1:
         raise RunError(
-            f"int8 needs at least {_FEWEST_PATCHES} patches of one size to calibrate on; there are {len(patches)}.",
-            "See what `wsi-features check` says of the slides, or use --precision fp32.",
+            f"int8 needs at least {_FEWEST_PATCHES} inputs of one size to calibrate on; there are {len(patches)}.",
+            "Use --precision fp32. For slides, see also what `wsi-features check` says.",
         )
     return patches

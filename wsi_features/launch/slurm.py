@@ -33,7 +33,8 @@ def log_folder(job: Job) -> Path:
     return job.out.absolute() / "logs"
 
 
-def script(job: Job, request: Request, extract_arguments: Sequence[str]) -> str:
+def script(job: Job, request: Request, arguments: Sequence[str]) -> str:
+    """`arguments` follow `wsi-features`."""
     options = [
         "--job-name=wsi-features",
         f"--array=0-{request.workers - 1}",
@@ -50,7 +51,7 @@ def script(job: Job, request: Request, extract_arguments: Sequence[str]) -> str:
         f"--output={str(log_folder(job)).replace('%', '%%')}/%A_%a.log",
         *request.extra,
     ]
-    command = shlex.join([*_program(), "extract", *extract_arguments])
+    command = shlex.join([*_program(), *arguments])
     return "\n".join(
         [
             "#!/bin/bash",

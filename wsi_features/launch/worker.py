@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from wsi_features.encoders import weights
 from wsi_features.encoders.devices import choose_devices, usable_cores
 from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.resolve import resolve
-from wsi_features.engine.events import Emit, History, Note
+from wsi_features.engine.events import Emit, History, Note, Planned
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pipeline import Pace, Pipeline
 from wsi_features.engine.units import Target
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.calibration import sample
-from wsi_features.sources.slide_source import SlideSource
+from wsi_features.sources.source import open_source
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import publish
 from wsi_features.store.folder import OutputFolder
@@ -40,12 +39,12 @@ class Worker:
         self._job = job
         self._emit = emit
         self._threads = job.runtime.threads or usable_cores()
-        self._source = SlideSource(job, emit)
-        self._blueprints = {self._target(item): item for item in self._source.fit(resolve(job.models))}
+        self._source = open_source(job, emit)
+        self._blueprints = {self._target(item): item for item in self._source.blueprints()}
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
         job, runtime = self._job, self._job.runtime
-        self._source.record()
+        self._source.record(list(self._blueprints))
         self._blueprints = {self._calibrated(target): blueprint for target, blueprint in self._blueprints.items()}
         targets = list(self._blueprints)
         for target in targets:
@@ -53,8 +52,9 @@ class Worker:
         claims = Claims(OutputFolder(job.out).claims, runtime.lease_seconds)
         scratch = Scratch(runtime.scratch, int(runtime.scratch_gb * 1e9)) if runtime.scratch else None
         pipeline = cache(lambda: Pipeline(self._start, self._pace, self._emit, stop))
-        loop = Loop(claims, scratch, job.max_bad_patches, self._emit, stop)
-        loop.run(self._source.units(), targets, pipeline, history or History())
+        units, names = self._source.units(), tuple(target.name for target in targets)
+        self._emit(Planned({unit.id: unit.weight for unit in units}, names, self._source.words))
+        Loop(claims, scratch, self._emit, stop).run(units, targets, pipeline, history or History())
         OutputFolder(job.out).sweep()
 
     @cached_property
@@ -77,8 +77,8 @@ class Worker:
             self._threads, least, _CPU_WINDOW_BYTES_PER_THREAD * self._threads, runtime.checkpoint_seconds, most
         )
 
-    def _target(self, blueprint: Blueprint) -> Target:
-        folder = OutputFolder(self._job.out).encoder(blueprint.name, flat=self._job.clam is not None)
+    def _target(self, blueprint: Blueprint[Any]) -> Target:
+        folder = self._source.folder(blueprint.name)
         precision = self._job.models.precision
         if precision == "auto" and folder.holds_work() and (stored := folder.stored_recipe()):
             precision = stored.precision
@@ -87,12 +87,12 @@ class Worker:
         recipe = Recipe(
             encoder=blueprint.name,
             model=blueprint.identity,
-            preprocessing=asdict(blueprint.preprocessing),
+            preprocessing=blueprint.preprocessing.settings(),
             pooling=blueprint.pooling,
             precision=precision,
-            patches=self._source.recipe(),
             stored_dtype=self._job.models.store_dtype,
             probe=blueprint.probe,
+            **self._source.recipe(),
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
@@ -104,7 +104,7 @@ class Worker:
         from wsi_features.encoders.quantised import quantise
 
         self._require_cpu()
-        self._emit(Note(f"{target.name}: calibrating int8 on patches of these slides"))
+        self._emit(Note(f"{target.name}: calibrating int8 on a sample of the input"))
         blueprint = self._blueprints[target]
         model = quantise(blueprint, sample(self._source.units(), target.preprocessing), self._threads)
         publish(target.folder.quantised(target.recipe), model.write, target.folder.work, replace=False)
@@ -127,4 +127,8 @@ class Worker:
         hardware = Hardware(
             self._devices, self._threads, self._pace.batch_size, runtime.backend == "auto", runtime.compile
         )
-        return Backend(self._blueprints[target], target.recipe.precision, hardware, say)
+        if (blueprint := self._blueprints[target]).call:
+            from wsi_features.encoders.dual import CallRunner
+
+            return CallRunner(blueprint, self._devices[0], target.recipe.precision, self._threads)
+        return Backend(blueprint, target.recipe.precision, hardware, say)

@@ -30,6 +30,10 @@ class PatchGrid:
     footprint: int
     resample: str | None = None
 
+    def microns(self, levels: Sequence[Level], slide_mpp: float) -> float:
+        """A patch's side, without the rounding of `footprint`."""
+        return slide_mpp * levels[self.level].downsample * self.read_size
+
 
 class Scale(NamedTuple):
     level: int

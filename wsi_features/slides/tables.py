@@ -32,12 +32,14 @@ def read_table(path: Path, header_rank: Callable[[list[str]], int]) -> list[Row]
         with path.open("rb") as file:
             data = file.read(MAX_LIST_BYTES + 1)
     except OSError as error:
-        raise RunError(f"Cannot read the list {path}: {brief(error)}.", "Give --csv a CSV or .xlsx file.") from error
+        raise RunError(
+            f"Cannot read the list {path}: {brief(error)}.", "Give the path of a CSV or .xlsx file."
+        ) from error
     if len(data) > MAX_LIST_BYTES:
         raise _too_large(path)
     if data.startswith(b"PK\x03\x04"):
         return _read_workbook(path, data, header_rank)
-    text = _decoded(data)
+    text = decoded(data)
     if re.search(r"[\x00-\x08]", text[:4096]):
         raise RunError(f"{path} is not a text file or an .xlsx workbook.", f"Check that it is the list. {_SAVE_AS}")
     if declared := re.match(r'"?sep=(.)"?[^\S\r\n]*[,;]*(?=[\r\n])', text, re.IGNORECASE):
@@ -53,7 +55,7 @@ def read_table(path: Path, header_rank: Callable[[list[str]], int]) -> list[Row]
     return rows[:-1]
 
 
-def _decoded(data: bytes) -> str:
+def decoded(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return data.decode("utf-32", "replace")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

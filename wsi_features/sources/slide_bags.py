@@ -102,7 +102,7 @@ class Tiler:
         extra = {
             "name": entry.id.encode(errors="replace").decode(),
             "save_path": "patches",
-            "mpp": slide_mpp * slide.info.levels[grid.level].downsample * grid.read_size / grid.size,
+            "mpp": grid.microns(slide.info.levels, slide_mpp) / grid.size,
             "wsi_features": json.dumps(made_with | {"digest": bag.digest}),
         }
         # Last, so that a bag always has its pictures.

@@ -5,21 +5,26 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.presets import recommended_grids
-from wsi_features.engine.events import Emit, Note
+from wsi_features.encoders.resolve import resolve
+from wsi_features.engine.events import Emit, Note, Words
+from wsi_features.engine.units import Target
 from wsi_features.errors import RunError
 from wsi_features.job import Job, flag
 from wsi_features.slides.entries import Entry, find_entries
 from wsi_features.slides.tiling import Tiling
 from wsi_features.sources.slide_bags import Tiler, choose_tiling
 from wsi_features.sources.slides import SlideRun, SlideUnit
-from wsi_features.store.folder import OutputFolder
+from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 MIXED_FIELD_OF_VIEW = 1.15  # native pixels within 5% either way are not a mixture
 _FAR = 1.5
 
 
 class SlideSource:
+    words = Words()
+
     def __init__(self, job: Job, emit: Emit) -> None:
         self.job = job
         self.entries = find_entries(job.inputs, job.clam)
@@ -29,7 +34,7 @@ class SlideSource:
         self._tiler = Tiler(self._out, Tiling())
         self._first_field: tuple[str, float] | None = None
         self._mixed = self._new_list = False
-        self._blueprints: Sequence[Blueprint] = ()
+        self._blueprints: Sequence[Blueprint[Preprocessing]] = ()
         given = [flag(name) for name in asdict(Tiling()) if getattr(job.patches, name) is not None]
         if given and not self.tiles:
             raise RunError(
@@ -42,13 +47,15 @@ class SlideSource:
     def tiling(self) -> Tiling:
         return self._tiler.tiling
 
-    def fit(self, blueprints: Sequence[Blueprint]) -> list[Blueprint]:
-        """Settle the grid for these encoders, and return them as this job feeds them."""
-        self._blueprints = blueprints
+    def blueprints(self) -> list[Blueprint[Preprocessing]]:
+        """Also settles the grid, which depends on them."""
+        blueprints = self._blueprints = [
+            replace(item, preprocessing=item.preprocessing.for_squares()) for item in resolve(self.job.models)
+        ]
         self._choose_grid({item.name: (item.mpp, item.patch_size) for item in blueprints})
         self._tiler = replace(self._tiler, redone=[item.name for item in blueprints if self.job.overwrite])
         if (clam := self.job.clam) is None:
-            return list(blueprints)
+            return blueprints
         resize: dict[str, Any] = {"resize": clam.resize, "interpolation": clam.interpolation, "crop": None}
         resize["keep_aspect"] = clam.interpolation == "bilinear"  # the old scripts resized both sides
         return [replace(item, preprocessing=replace(item.preprocessing, **resize)) for item in blueprints]
@@ -57,17 +64,21 @@ class SlideSource:
         if self.tiles:
             self._tiler = Tiler(self._out, choose_tiling(self.job, wishes), self.job.overwrite)
 
+    def folder(self, encoder: str) -> EncoderFolder:
+        return self._out.encoder(encoder, flat=self.job.clam is not None)
+
     def recipe(self) -> dict[str, Any]:
         job = self.job
-        return {
+        patches = {
             "grid": asdict(self._tiler.tiling) if self.tiles else None,
             "transparent": job.patches.transparent,
             "icc": "sRGB" if job.patches.icc else None,
             "fast_pixels": job.patches.fast_pixels or None,
             "custom_downsample": job.clam.downsample if job.clam and job.clam.downsample > 1 else None,
         }
+        return {"patches": patches}
 
-    def record(self) -> None:
+    def record(self, targets: Sequence[Target] = ()) -> None:
         inputs = self.job.inputs
         self._out.create()
         if self.tiles:

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
-from wsi_features.encoders.preprocessing import Picture, resample
+from wsi_features.encoders.preprocessing import Picture
 from wsi_features.engine.events import Emit, Note, Outcome
+from wsi_features.engine.gathering import Gathering
 from wsi_features.engine.units import Empty, Target
-from wsi_features.errors import UnitError
+from wsi_features.errors import ItemError, UnitError
 from wsi_features.job import Job
 from wsi_features.slides.bags import Bag, bag_files, read_bag
 from wsi_features.slides.entries import Entry
 from wsi_features.slides.finding import slide_files, slide_fingerprint
-from wsi_features.slides.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.resolution import resolution_of
 from wsi_features.slides.tiling import plan_scale
+from wsi_features.sources.bag_pixels import BagPixels
 from wsi_features.sources.slide_bags import WHOLE_FILE_BYTES, Tiler, require_same_rows
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
 from wsi_features.store.files import digest, fingerprint, publish, storing
@@ -86,28 +87,15 @@ class SlideUnit:
         if not len(bag.coords):
             self._remove_redone_features()
             raise Empty("Its bag has no patches." if entry.bag else NO_TISSUE)
-        return self.items(bag)
-
-    def items(self, bag: Bag) -> SlideItems:
-        run, entry = self.run, self._entry
         identity = {"bag": bag.digest, "bag_origin": self._bag_origin()}
-        if entry.bag and bag.pixels:
-            if not bag.has_coords:
-                run.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
-            return SlideItems(self, StoredPatches(entry.bag), bag, identity, {"patch_size_level0": bag.footprint})
-        with ExitStack() as cleanup:
-            slide = cleanup.enter_context(open_slide(entry.required_slide(), run.job.patches.fast_pixels))
-            grid = bag.grid(slide.info.levels)
-            patches = SlidePatches(slide, grid, run.job.patches.transparent, run.job.patches.icc)
-            attributes: dict[str, Any] = {"patch_size_level0": grid.footprint, "icc_applied": bool(patches.to_srgb)}
-            attributes |= {"level0_width": slide.info.levels[0].width, "level0_height": slide.info.levels[0].height}
-            attributes["scanner"] = slide.info.device
-            if slide_mpp := resolution_of(slide.info, entry.mpp).mpp:
-                microns = slide_mpp * slide.info.levels[grid.level].downsample * grid.read_size
-                attributes |= {"mpp": microns / grid.size, "level0_mpp": slide_mpp}
-                run.note_scale(self.id, microns)
-            cleanup.pop_all()
-        return SlideItems(self, patches, bag, identity | {"slide": self._slide_fingerprint}, attributes)
+        if not bag.pixels:
+            identity["slide"] = self._slide_fingerprint
+        elif not bag.has_coords:
+            run.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
+        items = SlideItems(self, entry, bag, identity)
+        if items.microns:
+            run.note_scale(self.id, items.microns)
+        return items
 
     def bag(self) -> Bag:
         entry, tiler = self._entry, self.run.tiler
@@ -149,45 +137,34 @@ class SlideUnit:
                 _remove(folder, self.id)
 
 
-class SlideItems:
-    """Positions count along the reading order; the bag's order is restored when the file is written."""
+class SlideItems(BagPixels):
+    """The bag's order is restored when the file is written."""
 
-    def __init__(
-        self, unit: SlideUnit, patches: PatchSource, bag: Bag, identity: dict[str, str], attributes: dict[str, Any]
-    ) -> None:
-        self._unit = unit
-        self._patches = patches
+    def __init__(self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str]) -> None:
+        job = unit.run.job
+        super().__init__(entry, bag, job.patches, job.clam.downsample if job.clam else 1)
+        self.unit, self.identity = unit, identity
+        self.first_loss = ""
         self._coords = bag.coords
-        self.identity = identity
-        self.count = len(bag.coords)
-        downsample = clam.downsample if (clam := unit.run.job.clam) else 1
-        self.shape = (max(1, patches.shape[0] // downsample), max(1, patches.shape[1] // downsample))
-        self._attributes = attributes | {"patch_size": self.shape[1]}
-        if "mpp" in attributes:
-            self._attributes["mpp"] *= patches.shape[1] / self.shape[1]
 
-    @property
-    def positions(self) -> np.ndarray:
-        """Of each row of the bag."""
-        return np.argsort(self._patches.order)
-
-    def start_at(self, position: int) -> None:
-        self._patches.expect(self._patches.order[position:])
+    def sink(self, target: Target) -> _BagSink:
+        return _BagSink(self, target)
 
     def load(self, position: int) -> Picture:
-        picture = self._patches.read(int(self._patches.order[position]))
-        if picture.shape == self.shape:
-            return picture
-        return Picture(resample(picture.pixels, self.shape, "bicubic"), self.shape)  # CLAM's --custom_downsample
+        try:
+            return super().load(position)
+        except ItemError as error:
+            self.first_loss = self.first_loss or error.cause
+            raise
 
-    def finish(self, target: Target, rows: Rows) -> Outcome:
-        unit, folder, redo = self._unit, target.folder, self._unit.run.job.redo
+    def publish(self, target: Target, rows: Rows) -> Outcome:
+        unit, folder, redo = self.unit, target.folder, self.unit.run.job.redo
         path = folder.h5(unit.id)
         existed = path.exists()  # one that appears from now on is another worker's, and stays
         if (outcome := unit.settled(target)) is None:
             positions = self.positions
             kept = np.isin(positions, rows.positions)
-            placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self._attributes)
+            placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self.attributes)
 
             def write(file: BinaryIO) -> None:
                 write_h5(file, rows, placement, target.recipe, self.identity | ({"redo": redo} if redo else {}))
@@ -201,8 +178,24 @@ class SlideItems:
             raise UnitError(f"{folder.h5(unit.id)} does not read back as it was written.", "Check the storage.")
         return replace(outcome, skipped=False)
 
-    def close(self) -> None:
-        self._patches.close()
+
+class _BagSink(Gathering):
+    def __init__(self, items: SlideItems, target: Target) -> None:
+        super().__init__(target, items.unit.id, items.identity, items.count)
+        self._items = items
+
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray) -> None:
+        super().append(stop, positions, rows)
+        items, lost = self._items, self.covered - self.kept
+        if lost > items.unit.run.job.max_bad_patches * items.count + 1e-9 or lost == items.count:
+            self.target.folder.clear_unfinished(items.unit.id)  # so that the next run reads those patches again
+            raise UnitError(
+                f"At least {lost:,} of {items.count:,} patches cannot be read. {items.first_loss}".strip(),
+                "Copy the file again, or raise --max-bad-patches to leave them out.",
+            )
+
+    def finish(self) -> Outcome:
+        return self._items.publish(self.target, self.rows())
 
 
 def _derive_pt(folder: EncoderFolder, slide_id: str, header: Header) -> bool:

@@ -16,6 +16,7 @@ _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _UNWRITABLE = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
 _SAMPLE_BYTES = 32 << 10
 _SAMPLES = 8
+_WHOLE_BELOW = 1 << 20
 _RETRIES = 3
 
 T = TypeVar("T")
@@ -91,7 +92,7 @@ def write_json(path: Path, value: Any, staging: Path | None = None) -> None:
 
 def update_json(path: Path, value: Any, staging: Path) -> bool:
     """Write it unless the file holds it already, and say whether it was written."""
-    if read_json(path) == value:
+    if json.dumps(read_json(path)) == json.dumps(value):  # the order of an index counts
         return False
     write_json(path, value, staging)
     return True
@@ -109,15 +110,19 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def fingerprint(path: Path, *, whole_below: int = 1 << 20) -> str:
+def fingerprint(path: Path, *, whole_below: int = _WHOLE_BELOW) -> str:
     """A digest of the file's size and content; of a large file, only evenly spaced samples are read."""
     with path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        result = hashlib.sha256(str(size).encode())
-        if size < whole_below:
-            result.update(file.readall())
-        else:
-            for sample in range(_SAMPLES):
-                offset = (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
-                result.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+        return fingerprint_of_open(file.fileno(), whole_below)
+
+
+def fingerprint_of_open(descriptor: int, whole_below: int = _WHOLE_BELOW) -> str:
+    size = os.fstat(descriptor).st_size
+    result = hashlib.sha256(str(size).encode())
+    if size < whole_below:
+        result.update(os.pread(descriptor, size, 0))
+    else:
+        for sample in range(_SAMPLES):
+            offset = (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
+            result.update(os.pread(descriptor, _SAMPLE_BYTES, offset))
     return result.hexdigest()[:32]

@@ -26,6 +26,7 @@ RESERVED_NAMES = (
     "pt_files",
     "outcomes",
 )
+_RESULTS = {None: "h5_files/*.h5", "prompts": "*.pth", "shards": "shards/**/*.json"}  # by Recipe.input
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class EncoderFolder:
     def origin_path(self) -> Path:
         """How the encoder and its weights were last named, for `verify`. Paths are no part of the recipe."""
         return self.root / "origin.json"
+
+    @property
+    def index_path(self) -> Path:
+        """Of images or prompts: each one's file, in the order of the list."""
+        return self.root / "index.json"
 
     def quantised(self, recipe: Recipe) -> Path:
         """Named after what it was made from, so that a model for other weights is never picked up."""
@@ -79,7 +85,8 @@ class EncoderFolder:
         return next((header.recipe for header in headers if header), None)
 
     def holds_work(self) -> bool:
-        return any(self.root.glob("h5_files/*.h5")) or any(self.work.glob("*/*.part"))
+        kind = (read_json(self.recipe_path) or {}).get("input")
+        return any(self.root.glob(_RESULTS.get(kind, "**/*.pt"))) or any(self.work.glob("*/*.part"))
 
     def reconcile(self, recipe: Recipe) -> Recipe:
         """The recipe to go on with. Another than the stored one is refused, unless nothing has been made with that."""
@@ -91,7 +98,8 @@ class EncoderFolder:
         return recipe
 
     def record(self, recipe: Recipe, origin: dict[str, str | None]) -> None:
-        update_json(self.origin_path, origin, self.work)
+        if origin:
+            update_json(self.origin_path, origin, self.work)
         update_json(self.recipe_path, recipe.to_json(), self.work)
 
     def confirm(self, recipe: Recipe) -> None:
@@ -101,6 +109,10 @@ class EncoderFolder:
             raise self._refusal(recipe, stored)
 
     def _refusal(self, recipe: Recipe, stored: Recipe) -> RunError:
+        if recipe.input != stored.input:
+            return RunError(
+                f"{self.root} holds features of {stored.input or 'slides'}.", "Choose another output folder."
+            )
         return RunError(
             f"{self.root} holds features made with another recipe: {'; '.join(recipe.differences(stored))}.",
             f"Use the options recorded in {self.recipe_path}, or choose another output folder.",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from wsi_features.errors import RunError
+from wsi_features.store.files import digest
 
 FORMAT_VERSION = 1
 _PROBE_TOLERANCE = 2e-3
@@ -23,14 +25,22 @@ class Recipe:
     preprocessing: dict[str, Any]
     pooling: str
     precision: str
-    patches: dict[str, Any]  # grid and colour policy
+    patches: dict[str, Any] = field(default_factory=dict)  # for slides: grid and colour policy
     stored_dtype: str = "float32"
     int8_sha256: str | None = None  # of the quantised model
     # A user's own code has no version, so it is known by what it answers for a fixed picture.
     probe: list[float] | None = None
+    input: str | None = None  # what is embedded, if not slides
 
     def to_json(self) -> dict[str, Any]:
-        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}))
+        values = {"format_version": FORMAT_VERSION, **asdict(self)}
+        if self.input is None:  # saved parts are found by a digest of this
+            del values["input"]
+        return json.loads(json.dumps(values))
+
+    @cached_property
+    def digest(self) -> str:
+        return digest({name: value for name, value in _flattened(self.to_json()) if value is not None})
 
     @classmethod
     def from_json(cls, stored: Any, where: object) -> Recipe:

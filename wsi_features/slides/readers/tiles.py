@@ -17,6 +17,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from wsi_features.errors import ItemError, UnitError, brief
 from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE
 
+CORRUPT_JPEG = ("Corrupt JPEG", "Premature end")  # how libjpeg's reports of certain damage begin
 _CACHE_BYTES = 256 << 20
 _RAW_STRIP_ROWS = 32
 _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # its last byte, 0 or 1, says RGB or YCbCr
@@ -128,7 +129,7 @@ class TiledLevel:
                 if pixels.shape[0] < height or pixels.shape[1] < width:
                     raise ValueError("it has the wrong size")
             except (ValueError, RuntimeError, IndexError) as error:
-                kind = CorruptTile if str(error).startswith(("Corrupt JPEG", "Premature end")) else ItemError
+                kind = CorruptTile if str(error).startswith(CORRUPT_JPEG) else ItemError
                 raise kind(f"Tile {index} is damaged: {brief(error)}.") from error
             channels.append(pixels[:height, :width])
         return channels[0] if len(channels) == 1 else np.concatenate(channels, axis=2)

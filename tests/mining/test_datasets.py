@@ -1,0 +1,114 @@
+"""The whole job, from a dataset to a dataset."""
+
+import os
+import signal
+import sys
+from contextlib import ExitStack
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.inputs import encoded, read_jsonl, tiny_clip, write_files, write_jsonl
+from tests.support import model, run, running, tissue, wait_until, work_files
+from wsi_features.errors import RunError
+from wsi_features.mining.formats import open_dataset
+
+COLOURS = np.random.default_rng(0).integers(0, 256, (300, 3))
+
+
+def colour_rows(count):
+    """Two queries for each document."""
+    return [
+        {
+            "query": " ".join(map(str, COLOURS[(number * 7) % 300])),
+            "image": encoded(Image.new("RGB", (9, 7), tuple(COLOURS[number // 2]))),
+            "image_filename": f"page {number // 2}",
+            "source": number,
+        }
+        for number in range(2 * count)
+    ]
+
+
+def as_jsonl(folder, rows):
+    write_files(folder, {f"{row['image_filename']}.png": row["image"] for row in rows})
+    return write_jsonl(folder / "d.jsonl", [row | {"image": f"{row['image_filename']}.png"} for row in rows])
+
+
+def assert_equal_to_brute_force(mined, documents, rows, k):
+    assert [row["image_filename"] for row in documents] == [row["image_filename"] for row in rows[::2]]
+    assert [row["source"] for row in mined] == [row["source"] for row in rows]
+    for number, row in enumerate(mined):
+        top = np.argsort(-COLOURS[: len(documents)] @ COLOURS[(number * 7) % 300], kind="stable")[:k].tolist()
+        assert row["positive_passages"] == [number // 2] and row[f"gold_in_top_{k}"] == (number // 2 in top)
+        assert row["negative_passages"] == [index for index in top if index != number // 2] and "image" not in row
+
+
+def test_clip_gives_the_ranking_of_transformers_and_an_unreadable_page_is_left_out(tmp_path):
+    import transformers
+
+    clip = tiny_clip(tmp_path / "clip")
+    pages = [tissue(50 + number, 40, number) // (1 + number % 3) for number in range(9)]
+    rows = [
+        {"query": f"{number} cats", "image": encoded(page), "image_filename": f"p{number}"}
+        for number, page in enumerate(pages)
+    ]
+    rows[4]["query"] = None
+    path = as_jsonl(tmp_path / "in", [{"query": "lost", "image": b"junk", "image_filename": "bad"}, *rows])
+    result = run("mine", "--dataset", path, "--encoder", f"hf:{clip}", "--top-k", 4, "--backend", "eager", cwd=tmp_path)
+    assert result.returncode == 1 and "bad: It is not an image" in result.stdout, result.stderr
+    queries = [row["query"] for row in rows if row["query"]]
+    inputs = transformers.AutoTokenizer.from_pretrained(clip)(queries, padding=True, return_tensors="pt")
+    inputs |= transformers.AutoImageProcessor.from_pretrained(clip)(pages, return_tensors="pt")
+    with torch.no_grad():
+        tops = transformers.CLIPModel.from_pretrained(clip)(**inputs).logits_per_text.topk(4).indices.tolist()
+    mined, documents = (read_jsonl(tmp_path / "mined" / f"{name}.jsonl") for name in ("mined", "documents"))
+    positives = [0, 1, 2, 3, 5, 6, 7, 8]
+    assert [(row["query"], *row["positive_passages"]) for row in mined] == list(zip(queries, positives, strict=True))
+    assert [row["negative_passages"] for row in mined] == [
+        [index for index in top if index != positive] for top, positive in zip(tops, positives, strict=True)
+    ]
+    np.testing.assert_array_equal(Image.open(documents[8]["image"]), pages[8])
+
+
+def test_arrow_formats_come_back_as_they_came_and_share_the_cache(tmp_path):
+    rows = colour_rows(40)
+    dataset = datasets.Dataset.from_list([row | {"image": {"bytes": row["image"], "path": None}} for row in rows])
+    dataset = dataset.cast_column("image", datasets.Image())
+    datasets.DatasetDict(train=dataset, test=dataset.select([0])).save_to_disk(tmp_path / "disk")
+    dataset.to_parquet(tmp_path / "d.parquet")
+    readers = {
+        "disk": lambda name: datasets.load_from_disk(tmp_path / "mined" / name),
+        "d.parquet": lambda name: datasets.Dataset.from_parquet(f"{tmp_path}/mined/{name}.parquet", cache_dir=tmp_path),
+    }
+    for (name, read), counts in zip(readers.items(), ("40 embedded, 0 skipped", "0 embedded, 40 skipped"), strict=True):
+        result = run("mine", "--dataset", name, "--encoder", model("colours"), "--top-k", 9, cwd=tmp_path)
+        assert result.returncode == 0 and counts in result.stdout, result.stderr
+        assert_equal_to_brute_force(read("mined"), read("documents"), rows, 9)
+        assert read("documents")[3]["image"].getpixel((0, 0)) == tuple(COLOURS[3])
+
+
+def test_after_a_kill_two_runs_at_once_finish_it(tmp_path):
+    rows, out = colour_rows(300), tmp_path / "out"
+    arguments = ["mine", "--dataset", as_jsonl(tmp_path / "in", rows), "--encoder", model("colours"), "--out", out]
+    with running(*arguments, env={"TEST_ROW_SECONDS": "0.02"}) as process:
+        wait_until(lambda: any(out.glob("embeddings/documents/**/*.pt")))
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not (out / "mined.jsonl").exists()
+    with ExitStack() as stack:
+        workers = [stack.enter_context(running(*arguments)) for _ in range(2)]
+        texts = [worker.communicate(timeout=120)[0] for worker in workers]
+        assert [worker.returncode for worker in workers] == [0, 0], texts
+    assert_equal_to_brute_force(read_jsonl(out / "mined.jsonl"), read_jsonl(out / "documents.jsonl"), rows, 100)
+    assert work_files(out) == []
+
+
+def test_a_missing_column_and_the_missing_extra_are_named(tmp_path, monkeypatch):
+    datasets.Dataset.from_dict({"query": ["a"], "image": ["b"]}).to_parquet(tmp_path / "d.parquet")
+    with pytest.raises(RunError, match="has no image_filename"):
+        open_dataset(tmp_path / "d.parquet", None)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(RunError, match=r"\[datasets\]"):
+        open_dataset(tmp_path / "d.parquet", None)

@@ -1,0 +1,135 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.inputs import embed, tiny_bert, tiny_clip, write_jsonl
+from tests.support import hub_file
+from wsi_features import WsiFeaturesError, prompt_file
+from wsi_features.errors import RunError
+from wsi_features.store.prompt_files import prompt_name
+
+T5 = "google-t5/t5-small"
+TEXTS = ["a photo of a cat and a dog", "the tumour " * 60, "", " "]
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return tiny_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return tiny_bert(tmp_path_factory.mktemp("bert"))
+
+
+def cached(tmp_path, encoder, **options):
+    path = write_jsonl(tmp_path / "p.jsonl", [{"prompt": text} for text in TEXTS[:2]])
+    _, notes = embed("prompts", f"hf:{encoder}", jsonl=path, out=tmp_path / "out", **options)
+    stored = [torch.load(prompt_file(tmp_path / "out", text), weights_only=True) for text in TEXTS]
+    assert [item.pop("prompt") for item in stored] == TEXTS
+    return *(torch.stack([item[key] for item in stored]) for key in ("prompt_embeds", "pooled_prompt_embeds")), notes
+
+
+def plain(model_class, place, length, masked=True):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+    tokens = tokenizer(TEXTS, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+    with torch.no_grad():
+        output = model_class.from_pretrained(place)(tokens.input_ids, tokens.attention_mask if masked else None)
+    real = zip(output.last_hidden_state, tokens.attention_mask, strict=True)
+    return output, torch.stack([hidden[mask == 1].mean(0) for hidden, mask in real])
+
+
+def close(got, wanted):
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_t5_with_real_weights(tmp_path):
+    hub_file(T5)
+    sequences, pooled, _ = cached(tmp_path, T5)
+    output, means = plain(transformers.T5EncoderModel, T5, 512)
+    close(sequences, output.last_hidden_state)
+    close(pooled, means)
+
+
+def test_clip_is_padded_to_its_own_limit(tmp_path, clip):
+    sequences, pooled, notes = cached(tmp_path, clip)
+    output, _ = plain(transformers.CLIPTextModel, clip, 77)
+    close(sequences, output.last_hidden_state)
+    close(pooled, output.pooler_output)
+    assert "longer than 77 tokens" in notes
+    with pytest.raises(RunError, match="at most 77 tokens"):
+        cached(tmp_path, clip, max_length=78)
+
+
+def test_bert_alone_and_with_another_model_for_the_pooled_vector(tmp_path, bert, clip):
+    output, _ = plain(transformers.BertModel, bert, 16)
+    sequences, pooled, _ = cached(tmp_path, bert, max_length=16, pooling="cls")
+    close(sequences, output.last_hidden_state)
+    close(pooled, output.last_hidden_state[:, 0])
+    shutil.rmtree(tmp_path / "out")
+    sequences, pooled, _ = cached(tmp_path, bert, max_length=16, pooled_encoder=f"hf:{clip}")
+    close(sequences, output.last_hidden_state)
+    close(pooled, plain(transformers.CLIPTextModel, clip, 77)[0].pooler_output)
+
+
+def test_a_flux_style_folder_is_run_as_flux_runs_it(tmp_path, clip):
+    hub_file(T5)
+    flux, index = tmp_path / "flux", {"_class_name": "FluxPipeline"}
+    for end, model_class, place in (("", transformers.CLIPTextModel, clip), ("_2", transformers.T5EncoderModel, T5)):
+        model_class.from_pretrained(place).save_pretrained(flux / f"text_encoder{end}", max_shard_size="80MB")
+        transformers.AutoTokenizer.from_pretrained(place).save_pretrained(flux / f"tokenizer{end}")
+        index[f"text_encoder{end}"] = ["transformers", model_class.__name__]
+    (flux / "model_index.json").write_text(json.dumps(index))
+    sequences, pooled, _ = cached(tmp_path, flux, max_length=40)
+    close(sequences, plain(transformers.T5EncoderModel, T5, 40, masked=False)[0].last_hidden_state)
+    close(pooled, plain(transformers.CLIPTextModel, clip, 77, masked=False)[0].pooler_output)
+
+
+def test_templates_repeats_the_index_and_a_text_that_cannot_be_encoded(tmp_path, bert):
+    records = [
+        {"PLACEHOLDER_prompts": ["PLACEHOLDER", "of PLACEHOLDER"], "subjects": ["a cat", "a dog"]},
+        {"PLACEHOLDER_prompts": "the PLACEHOLDER", "subjects": "cat"},
+        {"prompt": "the cat"},
+        {"prompt": "cut \ud83d"},
+    ]
+    (outcome,), _ = embed("prompts", bert, jsonl=write_jsonl(tmp_path / "p.jsonl", records), out=tmp_path, max_length=8)
+    assert (outcome.embedded, outcome.lost) == (5, 1)
+    index = json.loads((tmp_path / "index.json").read_text())
+    assert list(index) == ["a cat and a dog", "of a cat and a dog", "the cat", "cut \ud83d", "", " "]
+    assert (index[""], index[" "]) == ("negative_embeds.pth", "space_prompt.pth")
+    assert prompt_file(tmp_path, "the cat").name == index["the cat"] and index["the cat"].startswith("the_cat-")
+    with pytest.raises(WsiFeaturesError, match="does not hold the prompt 'The cat'"):
+        prompt_file(tmp_path, "The cat")
+
+
+@given(st.text(max_size=400), st.sampled_from([str.upper, str.strip, lambda text: text + "!", lambda text: text * 2]))
+def test_names_fit_and_differ_even_where_case_is_ignored(text, change):
+    name = prompt_name(text)
+    assert len(name.encode()) < 120 and "/" not in name and name[0] not in ".-"
+    assert (name.casefold() == prompt_name(change(text)).casefold()) == (text == change(text))
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"text": "a"}, "line 2: the record has no prompt"),
+        ({"prompt": 7}, "line 2: prompt is"),
+        ({"PLACEHOLDER_prompts": "a PLACEHOLDER"}, "line 2: subjects is missing"),
+    ],
+)
+def test_a_wrong_record_stops_the_run(tmp_path, record, message):
+    with pytest.raises(RunError, match=message):
+        embed("prompts", "hf:none", jsonl=write_jsonl(tmp_path / "p.jsonl", [{"prompt": "a"}, record]), out=tmp_path)
+
+
+def test_a_model_that_lacks_its_vocabulary_or_its_weights_is_refused(tmp_path, bert, clip):
+    with pytest.raises(RunError, match="does not fit"):
+        cached(tmp_path, bert, weights=[str(clip / "model.safetensors")])
+    shutil.copytree(bert, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer.json", "vocab.txt"))
+    with pytest.raises(RunError, match=r"has no tokenizer\.json"):
+        cached(tmp_path, tmp_path / "bare")

@@ -1,0 +1,74 @@
+"""The mine command."""
+
+import argparse
+from contextlib import closing
+from pathlib import Path
+
+from wsi_features.cli.options import job_options
+from wsi_features.cli.runs import run_job
+from wsi_features.cli.text import console, counted, print_group, progress_bar
+from wsi_features.encoders.presets import preset_of
+from wsi_features.errors import RunError
+from wsi_features.job import Job, flag
+from wsi_features.mining.corpus import Corpus
+from wsi_features.mining.formats import open_dataset
+from wsi_features.mining.matrices import open_matrix
+from wsi_features.mining.negatives import Miner, read_positives, write_lines
+
+_MATRICES = ("queries", "documents", "positives")
+_WAYS = "Give --queries, --documents and --positives; or else --dataset and --encoder."
+
+
+def mine(arguments: argparse.Namespace) -> int:
+    if arguments.top_k < 1:
+        raise RunError(f"--top-k {arguments.top_k} is out of range.", "Give at least 1.")
+    needed, foreign = _MATRICES, ("encoders", "split", "limit", "ray")
+    if arguments.dataset:
+        needed, foreign = ("encoders",), _MATRICES  # type: ignore[assignment]
+    for name in (*foreign, *needed):
+        if (getattr(arguments, name) is None) == (name in needed):
+            raise RunError(f"{flag(name)} {'is missing' if name in needed else 'does not apply here'}.", _WAYS)
+    options = {"out": "mined" if arguments.dataset else "mined.jsonl"} | job_options(arguments)
+    return (_from_dataset if arguments.dataset else _from_matrices)(arguments, Job.from_options("mine", **options))
+
+
+def _from_matrices(arguments: argparse.Namespace, job: Job) -> int:
+    paths = [Path(getattr(arguments, name)) for name in _MATRICES]
+    if job.out.is_dir() or job.out.resolve() in [path.resolve() for path in paths]:
+        raise RunError(f"{job.out} is a folder, or one of the inputs.", "Give --out the name of a new file.")
+    queries, documents = map(open_matrix, paths[:2])
+    positives = read_positives(paths[2], queries, documents)
+    with progress_bar("Mining") as advance:
+        miner = Miner(arguments.top_k, job.runtime, advance)
+        write_lines(job.out, miner.records(queries, documents, positives))
+    console().print(f"{_recall(miner)}\nOutput: {job.out}")
+    return 0
+
+
+def _from_dataset(arguments: argparse.Namespace, job: Job) -> int:
+    out = console()
+    preset_of(job.models.encoders[0])  # a mistyped name should not wait for the dataset
+    with closing(Corpus(open_dataset(Path(arguments.dataset), arguments.split), job)) as corpus:
+        corpus.stage()
+        for text in corpus.warnings():
+            out.print(f"Warning: {text}", style="yellow")
+        print_group(out, "Unreadable", "red", [(*item, "") for item in corpus.unreadable.items()], "", limit=None)
+        worst = int(bool(corpus.unreadable))
+        for side in ("queries", "documents"):
+            status, tally = run_job(corpus.job(side), arguments.ray, None)
+            if status > 1 or any(item.state == "failed" for item in tally.outcomes.values()):
+                return status
+            worst = max(worst, status)
+            out.print()
+        with progress_bar("Mining") as advance:
+            miner = Miner(arguments.top_k, job.runtime, advance)
+            documents, mined = corpus.mine(tally.plan.encoders[0], miner)
+    if worst:
+        out.print(f"Left out: what failed above, and so {counted(corpus.left_out, 'query')}.", style="yellow")
+    out.print(f"{_recall(miner)}\nOutput: {documents} and {mined}")
+    return worst
+
+
+def _recall(miner: Miner) -> str:
+    share = miner.found / miner.queries
+    return f"{counted(miner.queries, 'query')}; for {share:.1%} the positive is among the top {miner.top_k}."

@@ -1,0 +1,124 @@
+"""Dual encoders, one side at a time: CLIP-like models, and a user's own pair of functions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from wsi_features.encoders import custom
+from wsi_features.encoders.eager import autocast, without_tf32
+from wsi_features.encoders.encoder import Blueprint, DualEncoder
+from wsi_features.encoders.preprocessing import Picture, Shape, probe_patches
+from wsi_features.encoders.presets import preset_of
+from wsi_features.encoders.resolve import checkpoints_of, folder_name, resolve
+from wsi_features.encoders.tokens import PROBE_TEXTS
+from wsi_features.errors import RunError, brief
+from wsi_features.job import Models
+
+_CPU_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Untouched:
+    """For functions that do their own preprocessing."""
+
+    texts: bool
+
+    def prepare(self, item: Picture | str) -> np.ndarray:
+        return np.array(item, object) if isinstance(item, str) else item.pixels
+
+    def prepared_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def probe(self, shape: Shape) -> np.ndarray:
+        return np.array(PROBE_TEXTS, object) if self.texts else probe_patches(shape)
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+
+class CallRunner:
+    def __init__(self, blueprint: Blueprint[Any], device: str, precision: str, threads: int) -> None:
+        assert blueprint.call
+        torch.set_num_threads(threads)
+        self._call, self._device, self._precision = blueprint.call, torch.device(device), precision
+        self._step = _CPU_BATCH if device == "cpu" else None
+        blueprint.build().to(device)
+
+    def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
+        step = self._step or len(patches)
+        try:
+            with torch.inference_mode(), autocast(self._device, self._precision), without_tf32():
+                pieces = [self._call(patches[start : start + step]) for start in range(0, len(patches), step)]
+        except torch.OutOfMemoryError as error:
+            raise RunError(f"{self._device} ran out of memory.", "Lower --batch-size.") from error
+        return torch.cat(pieces).float().cpu().numpy
+
+
+def side_of(models: Models, texts: bool) -> Blueprint[Any]:
+    if len(models.encoders) > 1:
+        raise RunError("Mining takes one encoder.", "Give --encoder once.")
+    (spec,) = models.encoders
+    checkpoint = checkpoints_of([spec], models.weights).get(spec)
+    if ".py:" in spec:
+        if models.precision == "int8":
+            raise RunError("We cannot quantise a pair of functions.", "Use --precision fp32, bf16 or fp16.")
+        return _own_side(spec, checkpoint, texts)
+    preset = preset_of(spec)
+    if spec.startswith("timm:") or (preset and preset.architecture != "clip_vision_model"):
+        raise _not_dual(spec)
+    from wsi_features.encoders.text import text_tower
+
+    if (text_side := text_tower(f"hf:{preset.repo}" if preset else spec, checkpoint)) is None:
+        raise _not_dual(spec)
+    return replace(text_side if texts else resolve(models)[0], name=preset.name if preset else text_side.name)
+
+
+def _not_dual(spec: str) -> RunError:
+    return RunError(
+        f"{spec} does not embed both images and text.",
+        "Use plip, a CLIP-like hf:REPO, or a FILE.py:FUNCTION that returns a wsi_features.DualEncoder.",
+    )
+
+
+def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> Blueprint[Untouched]:
+    file, _, function = spec.rpartition(":")
+    encoder = custom.call_function(Path(file).expanduser(), function)
+    if not isinstance(encoder, DualEncoder):
+        raise _not_dual(spec)
+    name, feed, module = folder_name(encoder.name or function), Untouched(texts), encoder.module.eval()
+    identity = custom.load_and_identify(module, checkpoint, name)
+    what = f"{'embed_texts' if texts else 'embed_images'} of {name}"
+    remedy = "It must map a list of N to a tensor (N, D)."
+
+    def call(items: Sequence[np.ndarray]) -> Tensor:
+        if texts:
+            vectors = encoder.embed_texts([str(item) for item in items])
+        else:
+            vectors = encoder.embed_images([Image.fromarray(item) for item in items])
+        if not isinstance(vectors, Tensor) or vectors.ndim != 2 or len(vectors) != len(items):
+            got = f"the shape {tuple(vectors.shape)}" if isinstance(vectors, Tensor) else type(vectors).__name__
+            raise RunError(f"{what} returns {got} for a list of {len(items)}.", remedy)
+        return vectors
+
+    try:
+        with torch.inference_mode():
+            answer = call(list(feed.probe((224, 224)))).float().cpu().numpy()
+    except RunError:
+        raise
+    except Exception as error:
+        raise RunError(f"{what} fails on a test batch: {brief(error)}.", remedy) from error
+    return Blueprint(
+        name=name,
+        preprocessing=feed,
+        pooling="model",
+        identity=identity,
+        build=lambda: module,
+        call=call,
+        probe=custom.signature(answer),
+    )

@@ -1,0 +1,1 @@
+"""Hard-negative mining: the documents nearest to each query, by exact inner product."""

@@ -1,0 +1,144 @@
+"""A dataset's distinct documents and queries: laying them out for the engine, and mining once they are embedded."""
+
+import hashlib
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from torch.nn.functional import normalize
+
+from wsi_features.errors import ItemError, RunError
+from wsi_features.job import Job, RetrievalSide
+from wsi_features.mining.formats import Dataset
+from wsi_features.mining.matrices import Matrix, of_files
+from wsi_features.mining.negatives import Miner
+from wsi_features.sources.images import read_image
+from wsi_features.sources.retrieval import vector_file
+from wsi_features.store.claims import Claims, is_claimed, live_claims
+from wsi_features.store.files import digest, storing, write_json
+from wsi_features.store.folder import OutputFolder
+
+Side = Literal["queries", "documents"]
+
+
+@dataclass(frozen=True)
+class _Document:
+    filename: str
+    key: str  # a digest of its content
+
+
+@dataclass(frozen=True)
+class _Query:
+    row: int
+    key: str
+    document: _Document
+
+
+class Corpus:
+    """Close it, to remove what `stage` has laid out."""
+
+    def __init__(self, dataset: Dataset, job: Job) -> None:
+        self._dataset, self._job = dataset, job
+        self._out = OutputFolder(job.out)
+        self._staging = self._out.work / f"dataset-{secrets.token_hex(8)}"
+        self._claims = Claims(self._out.claims, job.runtime.lease_seconds)
+        self._first_rows: dict[_Document, int] = {}
+        self._queries: list[_Query] = []
+        self._texts: dict[str, str] = {}
+        self.unreadable: dict[str, str] = {}  # documents that never reach the engine
+        self.rows = self.left_out = 0
+
+    def stage(self) -> None:
+        """Copy or link each distinct image into `OUT/.work`, where every worker can read it."""
+        self._claims.take(self._staging.name)
+        for folder in self._out.work.glob("dataset-*"):
+            if not is_claimed(folder.name, live_claims(self._out.claims)):  # a killed run's
+                shutil.rmtree(folder, ignore_errors=True)
+        with storing(self._staging):
+            self._staging.mkdir(parents=True)
+            for row, record in enumerate(islice(self._dataset.rows(), self._job.inputs.limit)):
+                self.rows += 1
+                filename, query = record["image_filename"], record["query"]
+                if filename is None or not isinstance(query, str | None):
+                    raise RunError(f"Row {row} has no image_filename, or a query that is not a text.", "Correct it.")
+                try:
+                    document = _Document(str(filename), self._staged(record["image"]))
+                except ItemError as error:
+                    self.unreadable[str(filename)] = error.cause
+                    self.left_out += bool(query)
+                    continue
+                self._first_rows.setdefault(document, row)
+                if query:
+                    self._queries.append(_Query(row, digest(query), document))
+                    self._texts[digest(query)] = query
+        if not self._queries:
+            why = "".join(f" {name}: {reason}" for name, reason in islice(self.unreadable.items(), 1))
+            raise RunError(f"No row has both a query and a readable image.{why}", "Check the dataset.")
+        write_json(self._staging / "queries.json", self._texts)
+        write_json(self._staging / "documents.json", {item.key: item.filename for item in self._first_rows})
+
+    def warnings(self) -> Iterator[str]:
+        if without := self.rows - len(self._queries) - self.left_out:
+            yield f"{without:,} of {self.rows:,} rows have no query; their images are documents all the same."
+        for counts, what in (
+            (Counter(item.filename for item in self._first_rows), "file names stand for several different images"),
+            (Counter(item.key for item in self._first_rows), "images stand under several file names"),
+        ):
+            if repeated := sum(count > 1 for count in counts.values()):
+                yield f"{repeated:,} {what}; each counts as a document of its own."
+
+    def job(self, side: Side) -> Job:
+        source = RetrievalSide(side, self._staging / f"{side}.json")
+        return replace(self._job, out=self._job.out / "embeddings" / side, source=source)
+
+    def mine(self, encoder: str, miner: Miner) -> tuple[Path, Path]:
+        """A document without an embedding is left out, with its queries."""
+
+        def file(side: Side, key: str) -> Path:
+            return self.job(side).out / encoder / vector_file(key)
+
+        documents = [item for item in self._first_rows if file("documents", item.key).exists()]
+        numbers = {document: number for number, document in enumerate(documents)}
+        queries = [item for item in self._queries if item.document in numbers and file("queries", item.key).exists()]
+        self.left_out += len(self._queries) - len(queries)
+        if not queries:
+            raise RunError("No query and its document could both be embedded.", "See the reasons above.")
+        mined = miner.records(
+            self._matrix([file("queries", item.key) for item in queries]),
+            self._matrix([file("documents", item.key) for item in documents]),
+            [numbers[item.document] for item in queries],
+        )
+        out, first_rows = self._job.out, [self._first_rows[item] for item in documents]
+        mined_path = self._dataset.save_mined(out / "mined", [item.row for item in queries], mined, self._staging)
+        return self._dataset.save_documents(out / "documents", first_rows, self._staging), mined_path
+
+    def close(self) -> None:
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._claims.close()
+
+    def _matrix(self, files: list[Path]) -> Matrix:
+        matrix = of_files(files[0].parents[1], files)
+        if ".py:" in self._job.models.encoders[0]:
+            return matrix
+        return replace(matrix, read=lambda start, stop: normalize(matrix.rows(start, stop)))  # CLIP compares cosines
+
+    def _staged(self, image: Any) -> str:
+        if isinstance(image, dict):
+            image = image.get("bytes") or image.get("path")
+        if not isinstance(image, str | bytes):
+            raise ItemError("Its image is neither a path nor the bytes of a file.")
+        data = read_image(self._dataset.base / image)[0] if isinstance(image, str) else image
+        path = self._staging / hashlib.sha256(data).hexdigest()[:32]
+        if not path.exists():
+            if isinstance(image, str):
+                with suppress(OSError):  # where there are no links, it is copied
+                    path.symlink_to((self._dataset.base / image).absolute())
+                    return path.name
+            path.write_bytes(data)
+        return path.name

@@ -1,0 +1,200 @@
+"""Retrieval datasets as JSON Lines, as Parquet, or as a Hugging Face dataset on disk."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+from wsi_features.errors import RunError, brief, missing_extra
+from wsi_features.mining.negatives import write_lines
+from wsi_features.sources.records import read_records
+from wsi_features.store.files import publish, storing
+
+COLUMNS = ("query", "image", "image_filename")
+Record = dict[str, Any]
+_ROWS_AT_ONCE = 64
+_ACCEPTED = "Give a .jsonl or .parquet file, a folder of Parquet files, or a folder made by save_to_disk."
+
+
+class Dataset(Protocol):
+    base: Path  # where paths of images start from
+
+    def rows(self) -> Iterator[Record]:
+        """Each with at least the three COLUMNS."""
+
+    def save_documents(self, stem: Path, rows: Sequence[int], staging: Path) -> Path:
+        """The image and image_filename of these rows, which ascend."""
+
+    def save_mined(self, stem: Path, rows: Sequence[int], mined: Iterable[Record], staging: Path) -> Path:
+        """These rows without their images, each joined with its record."""
+
+
+def open_dataset(path: Path, split: str | None) -> Dataset:
+    if not path.exists():
+        raise RunError(f"{path} does not exist.", _ACCEPTED)
+    if (path / "dataset_dict.json").exists():
+        splits = sorted(file.parent.name for file in path.glob("*/state.json"))
+        split = split or (splits[0] if len(splits) == 1 else "train")
+        if split not in splits:
+            raise RunError(f"{path} has no split {split!r}.", f"Give --split one of: {', '.join(splits)}.")
+        return _OnDisk(path / split)
+    if path.is_dir() and not (path / "state.json").exists():
+        files = sorted(path.rglob("*.parquet"))
+        splits = sorted({file.name.partition("-")[0] for file in files if "-of-" in file.name})  # as on the hub
+        if split or len(splits) > 1:
+            files = [file for file in files if file.name.partition("-")[0] == (split or "train")]
+        if not files:
+            raise RunError(f"{path} holds no dataset, or not the split {split or 'train'!r}.", _ACCEPTED)
+        return _Parquet(path, files)
+    if split:
+        raise RunError(f"{path} has no splits.", "Leave out --split.")
+    if path.is_dir():
+        return _OnDisk(path)
+    return _Parquet(path.parent, [path]) if path.suffix == ".parquet" else _Lines(path)
+
+
+class _Lines:
+    def __init__(self, path: Path) -> None:
+        self.base = path.parent
+        self._records = []
+        for where, record in read_records(path, COLUMNS):
+            _require_columns(where, [*record, "query"])
+            self._records.append(record)
+
+    def rows(self) -> Iterator[Record]:
+        return ({"query": None} | record for record in self._records)
+
+    def save_documents(self, stem: Path, rows: Sequence[int], staging: Path) -> Path:
+        records = ({name: self._records[row][name] for name in COLUMNS[1:]} for row in rows)
+        write_lines(path := stem.with_suffix(".jsonl"), (_anchored(record, self.base) for record in records))
+        return path
+
+    def save_mined(self, stem: Path, rows: Sequence[int], mined: Iterable[Record], staging: Path) -> Path:
+        kept = ({name: value for name, value in self._records[row].items() if name != "image"} for row in rows)
+        write_lines(path := stem.with_suffix(".jsonl"), (old | new for old, new in zip(kept, mined, strict=True)))
+        return path
+
+
+class _Arrow:
+    """What Parquet and Hugging Face's files share."""
+
+    base: Path
+
+    def __init__(self, origin: Path, schema: Any) -> None:
+        _require_columns(str(origin), schema.names)
+        self._arrow, self._schema = _library("pyarrow"), schema
+
+    def _batches(self, columns: Sequence[str]) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _write(self, stem: Path, schema: Any, records: Iterator[Record], staging: Path) -> Path:
+        raise NotImplementedError
+
+    def rows(self) -> Iterator[Record]:
+        return self._records(COLUMNS)
+
+    def save_documents(self, stem: Path, rows: Sequence[int], staging: Path) -> Path:
+        records = (_anchored(record, self.base) for record in self._chosen(COLUMNS[1:], rows))
+        return self._write(stem, self._schema_of(COLUMNS[1:], []), records, staging)
+
+    def save_mined(self, stem: Path, rows: Sequence[int], mined: Iterable[Record], staging: Path) -> Path:
+        arrow, records = self._arrow, iter(mined)
+        first = next(records)
+        added = [
+            (name, arrow.list_(arrow.int64()) if isinstance(first[name], list) else arrow.bool_()) for name in first
+        ]
+        columns = [name for name in self._schema.names if name != "image" and name not in first]
+        joined = (old | new for old, new in zip(self._chosen(columns, rows), chain([first], records), strict=True))
+        return self._write(stem, self._schema_of(columns, added), joined, staging)
+
+    def _records(self, columns: Sequence[str]) -> Iterator[Record]:
+        return (record for batch in self._batches(columns) for record in batch.to_pylist())
+
+    def _chosen(self, columns: Sequence[str], rows: Sequence[int]) -> Iterator[Record]:
+        wanted = set(rows)
+        return (record for number, record in enumerate(self._records(columns)) if number in wanted)
+
+    def _schema_of(self, columns: Sequence[str], added: list[tuple[str, Any]]) -> Any:
+        """With the old metadata, from which `datasets` learns that a column holds images."""
+        metadata = {key: value for key, value in (self._schema.metadata or {}).items() if key == b"huggingface"}
+        return self._arrow.schema([*map(self._schema.field, columns), *added], metadata)
+
+    def _fill(self, writer: Any, schema: Any, records: Iterator[Record]) -> None:
+        with writer:
+            while some := list(islice(records, _ROWS_AT_ONCE if "image" in schema.names else _ROWS_AT_ONCE**2)):
+                writer.write_table(self._arrow.Table.from_pylist(some, schema))
+
+
+class _Parquet(_Arrow):
+    def __init__(self, base: Path, files: list[Path]) -> None:
+        self.base, self._files, self._parquet = base, files, _library("pyarrow.parquet")
+        for path in files:
+            try:
+                super().__init__(path, self._parquet.read_schema(path))
+            except (OSError, ValueError) as error:
+                raise RunError(f"Cannot read {path}: {brief(error)}.", "Copy it again.") from error
+
+    def _batches(self, columns: Sequence[str]) -> Iterator[Any]:
+        for path in self._files:
+            with self._parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                yield from file.iter_batches(_ROWS_AT_ONCE, columns=list(columns))
+
+    def _write(self, stem: Path, schema: Any, records: Iterator[Record], staging: Path) -> Path:
+        def write(file: BinaryIO) -> None:
+            self._fill(self._parquet.ParquetWriter(file, schema), schema, records)
+
+        publish(path := stem.with_suffix(".parquet"), write, staging)
+        return path
+
+
+class _OnDisk(_Arrow):
+    def __init__(self, path: Path) -> None:
+        self.base, self._datasets = path, _library("datasets")
+        self._datasets.disable_progress_bars()
+        try:
+            self._table = self._datasets.load_from_disk(str(path.absolute())).data.table
+        except (OSError, ValueError) as error:
+            raise RunError(f"Cannot read {path}: {brief(error)}.", _ACCEPTED) from error
+        super().__init__(path, self._table.schema)
+
+    def _batches(self, columns: Sequence[str]) -> Iterator[Any]:
+        return iter(self._table.select(list(columns)).to_batches(_ROWS_AT_ONCE))
+
+    def _write(self, stem: Path, schema: Any, records: Iterator[Record], staging: Path) -> Path:
+        stream, new, old = (staging.absolute() / f"{stem.name}.{end}" for end in ("arrow", "new", "old"))
+        with storing(stem):
+            self._fill(self._arrow.ipc.new_stream(str(stream), schema), schema, records)
+            self._datasets.Dataset.from_file(str(stream)).save_to_disk(str(new))
+            with suppress(FileNotFoundError):
+                stem.rename(old)
+            try:
+                new.rename(stem)
+            except OSError:
+                if not (stem / "state.json").exists():  # else another run has just put the same there
+                    raise
+        return stem
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise missing_extra("datasets", "A Parquet or Hugging Face dataset") from error
+
+
+def _require_columns(where: str, names: Sequence[str]) -> None:
+    if missing := [name for name in COLUMNS if name not in names]:
+        raise RunError(f"{where} has no {missing[0]}.", "Each row needs query, image and image_filename.")
+
+
+def _anchored(record: Record, base: Path) -> Record:
+    """With a path to its image that holds from the output folder too."""
+    image = record["image"]
+    if isinstance(image, str):
+        return record | {"image": os.fspath((base / image).absolute())}
+    if isinstance(image, dict) and not image.get("bytes"):
+        return record | {"image": image | {"path": os.fspath((base / image["path"]).absolute())}}
+    return record

@@ -1,0 +1,107 @@
+"""Vectors on disk, read a block of rows at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+
+from wsi_features.errors import RunError, brief
+from wsi_features.store.files import read_json
+from wsi_features.store.prompt_files import SPECIAL_PROMPTS
+
+_ACCEPTED = "Give a .npy or .pt matrix, a slide's .h5, or the folder of an encoder's images or of prompts."
+
+
+@dataclass(frozen=True)
+class Matrix:
+    origin: Path
+    count: int
+    width: int
+    read: Callable[[int, int], Any]
+    names: Sequence[str] = ()
+
+    def rows(self, start: int, stop: int) -> torch.Tensor:
+        rows = self.read(start, min(stop, self.count))
+        block = (
+            rows.float() if isinstance(rows, torch.Tensor) else torch.from_numpy(np.array(rows, np.float32, order="C"))
+        )
+        if not block.sum().isfinite() and len(bad := (~block.isfinite().all(1)).nonzero()):
+            raise RunError(f"Row {start + int(bad[0])} of {self.origin} has NaN or infinite values.", "Embed it again.")
+        return block
+
+
+def open_matrix(path: Path) -> Matrix:
+    if path.is_dir():
+        return _of_folder(path)
+    if path.suffix == ".h5":
+        shape = _checked(path, lambda: _h5_features(path, lambda features: np.empty(features.shape, "V0")))
+        return Matrix(path, *shape, lambda start, stop: _h5_features(path, lambda features: features[start:stop]))
+    # Mapped anew for each block, so that the pages of earlier ones are let go.
+    return Matrix(path, *_checked(path, lambda: mapped(path)), lambda start, stop: mapped(path)[start:stop])
+
+
+def of_files(origin: Path, files: Sequence[Path], names: Sequence[str] = ()) -> Matrix:
+    """A row from each file."""
+
+    def vector(path: Path) -> torch.Tensor:
+        stored = _loaded(path, lambda: torch.load(path, mmap=True, weights_only=True))
+        return (stored["pooled_prompt_embeds"] if isinstance(stored, dict) else stored).clone()
+
+    shape = vector(files[0]).shape
+    if len(shape) != 1:
+        raise RunError(f"{origin} holds token grids, not vectors.", "Embed them without --pooling tokens.")
+    return Matrix(origin, len(files), shape[0], lambda a, b: torch.stack(list(map(vector, files[a:b]))), names)
+
+
+def mapped(path: Path) -> Any:
+    if path.suffix == ".npy":
+        return _loaded(path, lambda: np.load(path, mmap_mode="r"))
+    if path.suffix not in (".pt", ".pth"):
+        raise RunError(f"{path} is not a matrix that we can read.", _ACCEPTED)
+    stored = _loaded(path, lambda: torch.load(path, map_location="cpu", mmap=True, weights_only=True))
+    if not isinstance(stored, torch.Tensor):
+        raise RunError(f"{path} holds a {type(stored).__name__}, not a tensor.", "Save the tensor alone.")
+    return stored.detach()
+
+
+def _of_folder(folder: Path) -> Matrix:
+    if not (folder / "index.json").exists() and len(inner := list(folder.glob("*/index.json"))) == 1:
+        folder = inner[0].parent
+    index = {
+        name: file for name, file in (read_json(folder / "index.json") or {}).items() if name not in SPECIAL_PROMPTS
+    }
+    if not index:
+        raise RunError(f"{folder} has no index.json of images or prompts.", _ACCEPTED)
+    for name, file in index.items():
+        if file is None or not (folder / file).exists():  # leaving it out would shift every later row
+            raise RunError(
+                f"{folder} has no embedding of {name!r}.", "Finish that run, or take it off the list and rerun."
+            )
+    return of_files(folder, [folder / file for file in index.values()], list(index))
+
+
+def _h5_features(path: Path, take: Callable[[Any], Any]) -> Any:
+    def read() -> Any:
+        with h5py.File(path, "r", locking=False) as h5:
+            return take(h5["features"])
+
+    return _loaded(path, read)
+
+
+def _loaded(path: Path, load: Callable[[], Any]) -> Any:
+    try:
+        return load()
+    except Exception as error:
+        reason = brief(error) if path.exists() else "it does not exist"
+        raise RunError(f"Cannot read {path}: {reason}.", _ACCEPTED) from error
+
+
+def _checked(path: Path, load: Callable[[], Any]) -> tuple[int, int]:
+    shape = tuple(load().shape)
+    if len(shape) != 2 or not all(shape):
+        raise RunError(f"{path} has the shape {shape}.", "Give a matrix with a row for each vector.")
+    return shape

@@ -1,0 +1,137 @@
+"""Loose images, each embedded to a file of its own."""
+
+import hashlib
+import os
+import posixpath
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.preprocessing import Picture, Preprocessing
+from wsi_features.encoders.resolve import resolve
+from wsi_features.engine.events import Emit, Note, Words
+from wsi_features.engine.units import Target
+from wsi_features.errors import ItemError, RunError, brief
+from wsi_features.job import Images, Job
+from wsi_features.sources.groups import Group, Origin, groups_of, record_index
+from wsi_features.sources.manifests import images_under, read_manifest
+from wsi_features.sources.pictures import MAX_BYTES, USUAL_SHAPE, decode_picture, with_centre_crop
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+
+_NAME_BYTES = 255
+
+
+class ImageSource:
+    """An image's name is its path from the root."""
+
+    words = Words(None, "image")
+    shape = USUAL_SHAPE
+
+    def __init__(self, job: Job, images: Images, emit: Emit) -> None:
+        self._job = job
+        self._out = OutputFolder(job.out)
+        root = images.root or (images.manifest and images.manifest.parent)
+        if root is None:
+            raise RunError("No images are given.", "Give --root DIR, --manifest FILE, or both.")
+        records = read_manifest(images.manifest) if images.manifest else None
+        if not root.is_dir():
+            raise RunError(f"The folder {root} does not exist.", "Give --root the folder that the paths start from.")
+        self._root = root
+        if records is None:
+            names = list(images_under(root))
+            if not names:
+                raise RunError(f"There is no image under {root}.", "Check --root.")
+        else:
+            if without := sum(not paths for paths in records):
+                emit(Note(f"{without:,} of the {len(records):,} records name no image.", warning=True))
+            names = list(dict.fromkeys(self._name(text) for paths in records for text in paths))
+            if not any(os.path.exists(root / name) for name in names):  # noqa: PTH110  it takes any string
+                raise RunError(
+                    f"None of the images exists; the first would be {root / names[0]}.",
+                    "Give --root the folder that the paths start from.",
+                )
+        self._names = names[: job.inputs.limit]
+
+    def blueprints(self) -> list[Blueprint[Preprocessing]]:
+        return list(map(with_centre_crop, resolve(self._job.models)))
+
+    def folder(self, encoder: str) -> EncoderFolder:
+        return self._out.encoder(encoder)
+
+    def recipe(self) -> dict[str, Any]:
+        return {"input": "images"}
+
+    def record(self, targets: Sequence[Target]) -> None:
+        self._out.create()
+        for target in targets:
+            record_index(target.folder, self, self._names)
+
+    def units(self) -> list[Group]:
+        return groups_of(self, self._names, self._job.redo)
+
+    def file(self, name: str) -> str | None:
+        return None if _objection(name) else f"{name}.pt"
+
+    def load(self, name: str) -> tuple[Picture, Origin]:
+        if objection := _objection(name):
+            raise ItemError(objection)
+        data, origin = read_image(self._root / name)
+        return decode_picture(data), origin
+
+    def is_unchanged(self, name: str, origin: Origin) -> bool:
+        path = self._root / name
+        try:
+            return _seen(path.stat()) == origin["seen"] or read_image(path)[1]["sha256"] == origin["sha256"]
+        except (OSError, ItemError):  # people delete images that are done
+            return True
+
+    def label(self, name: str) -> str:
+        return name
+
+    def content(self, name: str, row: Any) -> object:
+        return row
+
+    def _name(self, text: str) -> str:
+        if "\\" in text and not os.path.exists(self._root / text):  # noqa: PTH110  written on Windows
+            text = text.replace("\\", "/")
+        name = posixpath.normpath(text)
+        if _leaves(name):
+            whole = Path(os.path.abspath(self._root / name))  # noqa: PTH100  without following links
+            for root in (Path(os.path.abspath(self._root)), self._root.resolve()):  # noqa: PTH100
+                if whole.is_relative_to(root):
+                    return whole.relative_to(root).as_posix()
+        return name
+
+
+def read_image(path: Path) -> tuple[bytes, Origin]:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
+            raise ItemError(f"It is not a file of at most {MAX_BYTES >> 30} GiB.")
+        data = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ItemError(f"Cannot read it: {brief(error)}.") from error
+    return data, {"sha256": hashlib.sha256(data).hexdigest()[:32], "seen": _seen(status)}
+
+
+def _seen(status: os.stat_result) -> str:
+    """Spares reading a file that nobody has touched. The change time cannot be set back."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _leaves(name: str) -> bool:
+    return name.partition("/")[0] in ("", "..")
+
+
+def _objection(name: str) -> str | None:
+    if _leaves(name):
+        return "It lies outside --root, so it has no place in the output."
+    try:
+        parts = os.fsencode(f"{name}.pt").split(b"/")
+    except UnicodeEncodeError:
+        parts = [b"\0"]
+    if any(len(part) > _NAME_BYTES or b"\0" in part for part in parts):
+        return "Its name, with .pt added, is too long or not valid."
+    return None

@@ -1,0 +1,75 @@
+"""From the bytes of an image file to upright 8-bit RGB, and how encoders take pictures of any shape."""
+
+import io
+import warnings
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.preprocessing import Picture, Preprocessing
+from wsi_features.errors import ItemError, brief
+from wsi_features.slides.limits import MAX_PIXELS_AT_ONCE
+from wsi_features.slides.patches import opaque
+from wsi_features.slides.readers.base import WHITE
+from wsi_features.slides.readers.tiles import CORRUPT_JPEG, decode_jpeg
+
+SUFFIXES = ("png", "jpg", "jpeg", "jfif", "tif", "tiff", "bmp", "webp", "gif", "jp2", "ppm", "pgm", "pbm", "avif")
+MAX_BYTES = 1 << 30
+USUAL_SHAPE = (512, 512)
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM", "AVIF")  # not those that start a program
+_MAX_ASPECT = 200  # resizing the short side of a thinner strip would take gigabytes
+_ORIENTATION = 0x0112
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
+
+
+def with_centre_crop(blueprint: Blueprint[Preprocessing]) -> Blueprint[Preprocessing]:
+    """An encoder that names no crop was written for square patches, so it gets the central square."""
+    steps = blueprint.preprocessing
+    if steps.keep_aspect and steps.resize and not steps.crop:
+        return replace(blueprint, preprocessing=replace(steps, crop=steps.resize))
+    return blueprint
+
+
+def decode_picture(data: bytes) -> Picture:
+    try:
+        pixels = _rgb(_upright(data))
+    except UnidentifiedImageError as error:
+        raise ItemError("It is not an image that we can read." if data else "It is an empty file.") from error
+    except Image.DecompressionBombError as error:
+        raise ItemError(f"It has more than {MAX_PIXELS_AT_ONCE:,} pixels.") from error
+    except ItemError:
+        raise
+    except Exception as error:  # on damaged data, Pillow's decoders raise all sorts
+        raise ItemError(f"It is damaged: {brief(error)}.") from error
+    return Picture(pixels, pixels.shape[:2])
+
+
+def _upright(data: bytes) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS_AT_ONCE:
+        raise Image.DecompressionBombError
+    if max(image.size) > _MAX_ASPECT * min(image.size):
+        raise ItemError(f"At {image.width:,} × {image.height:,} pixels it is too thin to resize.")
+    if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+        try:
+            strict = Image.fromarray(decode_jpeg(data))
+        except ValueError as error:
+            if str(error).startswith(CORRUPT_JPEG):  # Pillow would fill the damaged stretch with grey
+                raise
+        else:
+            strict.getexif()[_ORIENTATION] = image.getexif().get(_ORIENTATION, 1)
+            image = strict
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _rgb(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
+        values, white = np.asarray(image), 1 if image.mode == "F" else 65_535
+        if not 0 <= values.min() <= values.max() <= white:
+            raise ItemError(f"Its values run from {values.min():g} to {values.max():g}, and not within 0 to {white}.")
+        image = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    return opaque(np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")), WHITE)

@@ -1,0 +1,110 @@
+"""Prompts, each embedded to a file of its own."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.tokens import Tokenising
+from wsi_features.engine.events import Emit, Note, Words
+from wsi_features.engine.units import Target
+from wsi_features.errors import ItemError, RunError
+from wsi_features.job import Job, Prompts
+from wsi_features.sources.groups import Group, Origin, groups_of, record_index
+from wsi_features.sources.records import read_records
+from wsi_features.store.files import digest
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.prompt_files import SPECIAL_PROMPTS, prompt_name
+
+_TEMPLATES = "PLACEHOLDER_prompts"
+_SHOWN = 60
+
+
+class PromptSource:
+    """A prompt's name is its text."""
+
+    words = Words(None, "prompt")
+    shape = (1, 1)
+    _blueprint: Blueprint[Tokenising]
+
+    def __init__(self, job: Job, prompts: Prompts, emit: Emit) -> None:
+        self._job, self._prompts, self._emit = job, prompts, emit
+        self._out = OutputFolder(job.out)
+        listed = list(dict.fromkeys(read_prompts(prompts.jsonl)))
+        if not listed:
+            raise RunError(f"{prompts.jsonl} holds no prompt.", 'Write one {"prompt": "..."} on each line.')
+        self._texts = list(dict.fromkeys([*listed[: job.inputs.limit], *SPECIAL_PROMPTS]))
+
+    def blueprints(self) -> list[Blueprint[Tokenising]]:
+        from wsi_features.encoders.text import prompt_encoder
+
+        self._blueprint = prompt_encoder(self._job.models, self._prompts)
+        return [self._blueprint]
+
+    def folder(self, encoder: str) -> EncoderFolder:
+        return self._out.encoder(encoder, flat=True)
+
+    def recipe(self) -> dict[str, Any]:
+        return {"input": "prompts"}
+
+    def record(self, targets: Sequence[Target]) -> None:
+        self._out.create()
+        record_index(targets[0].folder, self, self._texts)
+
+    def units(self) -> list[Group]:
+        return groups_of(self, self._texts, self._job.redo)
+
+    def file(self, name: str) -> str:
+        return prompt_name(name)
+
+    def load(self, name: str) -> tuple[str, Origin]:
+        return checked_text(name, self._blueprint.preprocessing, self._emit), {"text": digest(name)}
+
+    def is_unchanged(self, name: str, origin: Origin) -> bool:
+        return origin["text"] == digest(name)
+
+    def label(self, name: str) -> str:
+        return shortened(name)
+
+    def content(self, name: str, row: Any) -> object:
+        shapes = self._blueprint.outputs
+        pieces = row.split([math.prod(shape) for shape in shapes.values()])
+        return {"prompt": name} | {
+            key: piece.view(shapes[key]).clone() for key, piece in zip(shapes, pieces, strict=True)
+        }
+
+
+def checked_text(text: str, feed: object, emit: Emit) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ItemError("It holds half of a surrogate pair, as when an emoji is cut in two.") from error
+    for length in feed.exceeded(text) if isinstance(feed, Tokenising) else ():
+        emit(Note(f"Some texts are longer than {length} tokens, and are cut there.", warning=True))
+    return text
+
+
+def shortened(text: str) -> str:
+    return repr(text if len(text) <= _SHOWN else f"{text[:_SHOWN]}...")
+
+
+def read_prompts(path: Path) -> Iterator[str]:
+    for where, record in read_records(path, ("prompt", _TEMPLATES)):
+        if record.get("prompt") is not None:
+            yield from _texts(record, "prompt", where)
+        elif record.get(_TEMPLATES):
+            for template in _texts(record, _TEMPLATES, where):
+                subjects = _texts(record, "subjects", where) if "PLACEHOLDER" in template else []
+                yield template.replace("PLACEHOLDER", " and ".join(subjects))
+        else:
+            raise RunError(
+                f"{where}: the record has no prompt.", f"Give it a prompt, or {_TEMPLATES} together with subjects."
+            )
+
+
+def _texts(record: dict[str, Any], key: str, where: str) -> list[str]:
+    values: list[Any] = value if isinstance(value := record.get(key), list) else [value]
+    if not values or not all(isinstance(item, str) for item in values):
+        raise RunError(f"{where}: {key} is missing, or is neither a text nor a list of texts.", "Correct that record.")
+    return values

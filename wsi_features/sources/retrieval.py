@@ -1,0 +1,73 @@
+"""The queries or the documents of a retrieval dataset, each embedded to a vector that is filed by its content."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.engine.events import Emit, Words
+from wsi_features.engine.units import Target
+from wsi_features.errors import RunError
+from wsi_features.job import Job, RetrievalSide
+from wsi_features.sources.groups import Group, Origin, groups_of
+from wsi_features.sources.images import read_image
+from wsi_features.sources.pictures import USUAL_SHAPE, decode_picture, with_centre_crop
+from wsi_features.sources.prompts import checked_text, shortened
+from wsi_features.store.files import read_json
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+
+
+def vector_file(key: str) -> str:
+    return f"{key[:2]}/{key}.pt"
+
+
+class RetrievalSource:
+    """The listing maps digests to query texts, or to the names of documents whose bytes lie beside it."""
+
+    shape = USUAL_SHAPE
+    _feed: object
+
+    def __init__(self, job: Job, side: RetrievalSide, emit: Emit) -> None:
+        self._job, self._side, self._emit = job, side, emit
+        self._out = OutputFolder(job.out)
+        self._texts = side.side == "queries"
+        self.words = Words(None, "query" if self._texts else "document")
+        self._listing: dict[str, str] = read_json(side.listing)
+        if self._listing is None:
+            raise RunError(f"{side.listing} has gone.", "Run the command again.")
+
+    def blueprints(self) -> list[Blueprint[Any]]:
+        from wsi_features.encoders.dual import side_of
+
+        blueprint = side_of(self._job.models, self._texts)
+        self._feed = blueprint.preprocessing
+        return [with_centre_crop(blueprint) if isinstance(self._feed, Preprocessing) else blueprint]
+
+    def folder(self, encoder: str) -> EncoderFolder:
+        return self._out.encoder(encoder)
+
+    def recipe(self) -> dict[str, Any]:
+        return {"input": self._side.side}
+
+    def record(self, targets: Sequence[Target]) -> None:
+        self._out.create()
+
+    def units(self) -> list[Group]:
+        return groups_of(self, list(self._listing), self._job.redo)
+
+    def file(self, name: str) -> str:
+        return vector_file(name)
+
+    def load(self, name: str) -> tuple[Any, Origin]:
+        if self._texts:
+            return checked_text(self._listing[name], self._feed, self._emit), {}
+        return decode_picture(read_image(self._side.listing.parent / name)[0]), {}
+
+    def is_unchanged(self, name: str, origin: Origin) -> bool:
+        return True
+
+    def label(self, name: str) -> str:
+        return shortened(self._listing[name]) if self._texts else self._listing[name]
+
+    def content(self, name: str, row: Any) -> object:
+        return row

@@ -1,0 +1,34 @@
+"""Torch files that say what they were made from, in the comment of their zip archive, which torch.load ignores."""
+
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from wsi_features.store.files import publish
+
+_MARK = b"wsi-features "
+_TAIL_BYTES = 512
+
+
+def save_stamped(path: Path, content: object, stamp: dict[str, Any], staging: Path) -> None:
+    import torch
+
+    archive, comment = io.BytesIO(), _MARK + json.dumps(stamp).encode()
+    torch.save(content, archive)
+    archive.seek(-2, os.SEEK_END)  # a zip archive ends with the length of its comment
+    archive.write(len(comment).to_bytes(2, "little") + comment)
+    publish(path, lambda file: file.write(archive.getbuffer()), staging)
+
+
+def read_stamp(path: Path) -> dict[str, Any] | None:
+    """None if the file is absent, cut short or not ours."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        _, mark, comment = tail.rpartition(_MARK)
+        return json.loads(comment) if mark else None
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
