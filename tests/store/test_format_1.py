@@ -1,0 +1,50 @@
+"""Outputs of format version 1, with their inputs, as that version wrote them. They are never regenerated."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.inputs import embed
+from tests.support import read_region
+from wsi_features import BagDataset, extract, load_features, prompt_file
+from wsi_features.cli.main import main
+
+ENCODER = "tiny.py:tiny"
+
+
+@pytest.fixture(autouse=True)
+def study(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "study"))
+
+
+def test_slides_open():
+    bag = load_features("features", "done")
+    assert (bag.features.shape, bag.mpp, bag.patch_size_level0, bag.recipe["format_version"]) == ((76, 12), 2, 32, 1)
+    pixels = np.asarray(read_region("done.svs", bag.coords[30], 0, 32))[..., :3] / 255
+    quarters = (pixels.reshape(2, 16, 2, 16, 3).mean((1, 3)) - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    np.testing.assert_allclose(bag.features[30], quarters.transpose(2, 0, 1).ravel(), atol=1e-4)
+    dataset = BagDataset("features", label="label")
+    assert (dataset.slide_ids, dataset[0]["label"], set(dataset.left_out)) == (["done"], 1, {"empty", "unfinished"})
+    np.testing.assert_array_equal(dataset[0]["features"], bag.features)
+    assert main(["export", "features", "--format", "clam", "--to", "clam"]) == main(["report", "features"]) == 0
+
+
+def test_a_stopped_run_goes_on_from_its_part(capsys):
+    assert main(["extract", "--csv", "slides.csv", "--encoder", ENCODER, "--backend", "eager"]) == 0
+    assert f"This run: {len(load_features('features', 'unfinished').coords) - 20} patches" in capsys.readouterr().out
+    outcomes = extract("slides.csv", encoder=ENCODER)
+    assert [(item.state, item.skipped) for item in outcomes] == [("done", True), ("empty", False), ("done", True)]
+    assert main(["verify", "features", "--recompute", "76"]) == 0
+
+
+def test_the_other_inputs_count_as_done():
+    for command, encoder, options in (
+        ("images", ENCODER, {"root": "images", "out": "image_features"}),
+        ("shards", ENCODER, {"src": "tars", "dest": "shard_features"}),
+        ("prompts", "bert", {"jsonl": "prompts.jsonl", "out": "prompt_features", "max_length": 8}),
+    ):
+        assert [outcome.skipped for outcome in embed(command, encoder, **options)[0]] == [True]
+    assert torch.load(prompt_file("prompt_features", "a photo of a tumour"))["prompt_embeds"].shape == (8, 16)
