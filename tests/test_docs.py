@@ -2,48 +2,116 @@
 
 import re
 import shlex
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import wsi_features
+from tests.inputs import read_jsonl, tiny_clip
 from tests.support import ROOT, hub_file, run
 from wsi_features.cli.main import main, parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SETTING_UP = ("make", "source", "pip", "hf")
 
 
-def examples(page, language):
+def examples(name, language):
+    page = next(page for page in PAGES if page.name == name)
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def commands(page):
-    lines = "".join(examples(page, "sh")).replace("\\\n", "").replace("python run_extract.py", "wsi-features extract")
-    words = (shlex.split(line, comments=True) for line in re.split(r"\n|&&", lines))
-    return [line[1:] for line in words if line[:1] == ["wsi-features"]]
+def runnable(words):
+    """With stand-ins for a cluster and for weights that need a token, or are too large for a test."""
+    stand_ins = {"uni_v2": "resnet18", "virchow2": "dinov2_small", "plip": "hf:clip", "HEAD:6379": "local"}
+    words = [stand_ins.get(word, word) for word in words]
+    arguments = parse(words)
+    if arguments.command == "extract":
+        words += ["--backend", "eager"]
+        if arguments.encoders in (None, ["resnet50"]):
+            words += ["--weights", str(hub_file("timm/resnet50.a1_in1k"))]
+    return [words[0], "--dry-run", *words[1:]] if arguments.command == "submit" else words
+
+
+def run_commands(name):
+    script = "".join(examples(name, "sh")).replace("\\\n", "").replace("python run_extract.py", "wsi-features extract")
+    for step in re.findall(r"for .*?\ndone[^\n]*|[^\n&]+", script, re.DOTALL):
+        words = shlex.split(step, comments=True)
+        if words[0] == "wsi-features" and "--ray" in words:  # Ray leaves signal handlers behind
+            assert run(*runnable(words[1:])).returncode == 0
+        elif words[0] == "wsi-features":
+            assert main(runnable(words[1:])) == 0, step
+        elif words[0] not in SETTING_UP:
+            subprocess.run(["bash", "-c", step], check=True)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def demo(tmp_path_factory):
     hub_file("timm/resnet18.a1_in1k")
     path = tmp_path_factory.mktemp("manual")
     assert run("demo", cwd=path).returncode == 0
-    return path
+    return path / "demo"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_lead_somewhere(page):
-    assert all(parse(words).command for words in commands(page))
-    assert [
-        link for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()) if not (page.parent / link).exists()
-    ] == []
+@pytest.fixture(autouse=True)
+def folder(demo, tmp_path, monkeypatch):
+    """The demo, and one of its slides under the names that the pages use."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(demo, tmp_path / "demo")
+    for name in ("slides", "SLIDES", "RESULTS/patches", "JOB/20x_256px_0px_overlap/patches"):
+        (tmp_path / name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(demo / ("patches/demo_01.h5" if "patches" in name else "slides/demo_01.svs"), name)
+    for name in ("slides.csv", "RESULTS/process_list_autogen.csv"):
+        (tmp_path / name).write_text("slide_id\ndemo_01.svs\n")
+    return tmp_path
 
 
-def test_after_the_run(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    page, names = ROOT / "docs" / "after-the-run.md", {}
-    assert [main(words) for words in commands(page)] == [0, 0, 0]
-    exec(examples(page, "python")[0], names)
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [title.lower().replace("`", "").replace(" ", "-") for title in titles], (page, anchor)
+
+
+@pytest.mark.parametrize(
+    ("page", "result"),
+    [
+        ("README.md", "features/report.html"),
+        ("migrating.md", "FEATURES/pt_files/demo_01.pt"),
+        ("slides.md", "features/resnet50_trunc/h5_files/demo_01.h5"),
+        ("clusters.md", "features/resnet50_trunc/h5_files/demo_01.h5"),
+        ("images.md", "cache/dinov2_small/index.json"),
+        ("shards.md", "embedded/00000.tar"),
+        ("prompts.md", "text/negative_embeds.pth"),
+    ],
+)
+def test_a_pages_commands_leave_their_result(folder, page, result):
+    run_commands(page)
+    assert (folder / result).is_file()
+    for code in examples(page, "python"):
+        exec(code, {})
+
+
+@pytest.mark.parametrize(("page", "said"), [("encoders.md", "ready for offline runs"), ("other-inputs.md", "#SBATCH")])
+def test_a_pages_commands_answer(page, said, capsys):
+    run_commands(page)
+    assert said in capsys.readouterr().out
+
+
+def test_mining(folder):
+    tiny_clip(folder / "clip")
+    run_commands("mining.md")
+    assert [len(read_jsonl(folder / name)) for name in ("mined.jsonl", "mined/mined.jsonl")] == [6, 3]
+
+
+def test_after_the_run():
+    run_commands("after-the-run.md")
+    exec(examples("after-the-run.md", "python")[0], names := {})
     assert names["accuracy"] == 1 and names["loss"] < 0.1
     # The drawn tumour is the darkest part of the slide.
     bag, slide = names["bag"], names["slide"]
@@ -53,9 +121,10 @@ def test_after_the_run(folder, monkeypatch):
     assert Image.open("attention.png").width == 800
 
 
-def test_python_api(folder, monkeypatch, capsys):
-    monkeypatch.chdir(folder)
-    usage, own_model = examples(ROOT / "docs" / "python.md", "python")
+def test_python_api(folder, capsys):
+    text = (ROOT / "docs" / "python.md").read_text()
+    assert [name for name in wsi_features.__all__ if f"`{name}" not in text] == []
+    usage, own_model = examples("python.md", "python")
     exec(usage, {})
     assert re.match(r"\[\]\n\(\d+, 512\) .* 0.5\n", capsys.readouterr().out)
     (folder / "own.py").write_text(own_model)
