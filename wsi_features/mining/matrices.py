@@ -27,7 +27,9 @@ class Matrix:
     def rows(self, start: int, stop: int) -> torch.Tensor:
         rows = self.read(start, min(stop, self.count))
         block = (
-            rows.float() if isinstance(rows, torch.Tensor) else torch.from_numpy(np.array(rows, np.float32, order="C"))
+            rows.float().contiguous()
+            if isinstance(rows, torch.Tensor)
+            else torch.from_numpy(np.array(rows, np.float32, order="C"))
         )
         if not block.sum().isfinite() and len(bad := (~block.isfinite().all(1)).nonzero()):
             raise RunError(f"Row {start + int(bad[0])} of {self.origin} has NaN or infinite values.", "Embed it again.")

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix
 
 _QUERY_BYTES = 256 << 20  # the queries, and their best documents, that are held through one pass over the documents
-_DOCUMENT_BYTES = 32 << 20
-_SCORES = {"cpu": (512, 8192), "gpu": (4096, 65_536)}  # queries by documents, at a time
+_SCORES = {"cpu": (1024, 2048), "gpu": (4096, 16_384)}  # queries by documents, at a time
 _BUNDLE = 32
 _LOW = 2**32 - 1
 _NOTHING = torch.iinfo(torch.int64).min
@@ -27,40 +27,76 @@ def nearest(
             "Embed both with the same model.",
         )
     k = min(k, documents.count)
-    height, most = _SCORES["cpu" if device == "cpu" else "gpu"]
-    width = max(_BUNDLE, min(most, _DOCUMENT_BYTES // (4 * documents.width)) // _BUNDLE * _BUNDLE)
-    held = max(1, _QUERY_BYTES // (4 * queries.width + 8 * k))
-    scores = torch.empty(height * width, device=device)
+    height, width = _SCORES["cpu" if device == "cpu" else "gpu"]
+    held = max(1, _QUERY_BYTES // (4 * queries.width + 16 * k))
     for first in range(0, queries.count, held):
         chunk = queries.rows(first, first + held).to(device)
-        best = torch.full((len(chunk), k), _NOTHING, device=device)
+        leaders = [_Leaders(some, k) for some in chunk.split(height)]
         for start in range(0, documents.count, width):
             block = documents.rows(start, start + width).to(device)
-            for some, their_best in zip(chunk.split(height), best.split(height), strict=True):
-                product = scores[: len(some) * len(block)].view(len(some), len(block))
-                _merge(their_best, torch.mm(some, block.T, out=product), start)
+            for some in leaders:
+                some.offer(block, start)
             advance(first * documents.count + len(chunk) * (start + len(block)), queries.count * documents.count)
-        yield from (_LOW - (best & _LOW)).cpu().numpy()
+        for some in leaders:
+            yield from some.indices()
 
 
-def _merge(best: Tensor, scores: Tensor, start: int) -> None:
-    """Selecting costs more than multiplying, so it looks only at bundles whose maximum could enter a query's best."""
-    columns = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
-    maxima = scores
-    if scores.shape[1] % _BUNDLE == 0:
-        # A bundle is every n-th column, so that its maximum is taken across whole rows of memory.
-        bundles = scores.view(len(scores), _BUNDLE, -1)
+class _Leaders:
+    """Some queries' best documents so far. Sorting costs more than multiplying, so few scores ever get to it."""
+
+    def __init__(self, queries: Tensor, k: int) -> None:
+        self._queries, self._k = queries, k
+        self._keys = torch.full((len(queries), k), _NOTHING, device=queries.device)
+        self._bars = torch.full((len(queries), 1), -torch.inf, device=queries.device)  # to beat, for a place
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and keys that have beaten the bar
+        self._waiting_count = 0
+
+    def offer(self, documents: Tensor, start: int) -> None:
+        scores = _products(self._queries, documents)
+        # A bundle is every n-th column, so that its maximum is taken along whole rows of memory.
+        bundles = scores.view(len(scores), 1 if len(documents) % _BUNDLE else _BUNDLE, -1)
         maxima = bundles.amax(1)
-        wanted = int((_keys(maxima, _LOW) > best[:, -1:]).sum(1).max())
-        chosen = maxima.topk(wanted, sorted=False).indices
-        columns = (chosen[:, None, :] + columns[0, :: bundles.shape[2], None]).flatten(1)
-        scores = scores.gather(1, columns)
-    if not maxima.isfinite().all():
-        raise RunError("The inner products overflow float32.", "Scale the vectors down.")
-    best[:] = torch.cat([best, _keys(scores, columns + start)], 1).topk(best.shape[1]).values
+        if not maxima.sum(dtype=torch.float64).isfinite():
+            raise RunError("The inner products overflow float32.", "Scale the vectors down.")
+        if start == 0 and len(documents) >= self._k:
+            self._bars = scores.topk(self._k).values[:, -1:].nextafter(self._bars)
+        rows, columns = (maxima > self._bars).nonzero(as_tuple=True)
+        members = bundles[rows, :, columns]
+        hits, places = (members > self._bars[rows]).nonzero(as_tuple=True)
+        indices = start + places * bundles.shape[2] + columns[hits]
+        ranks = _ordered(members[hits, places] + 0.0)  # the sum turns -0 into 0
+        self._waiting.append((rows[hits], (ranks.long() << 32) | (_LOW - indices)))
+        self._waiting_count += len(hits)
+        if 2 * self._waiting_count >= self._keys.numel():
+            self._admit()
+
+    def indices(self) -> np.ndarray:
+        if self._waiting:
+            self._admit()
+        return (_LOW - (self._keys & _LOW)).cpu().numpy()
+
+    def _admit(self) -> None:
+        rows, keys = map(torch.cat, zip(*self._waiting, strict=True))
+        self._waiting, self._waiting_count = [], 0
+        rows, order = rows.sort()
+        places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
+        table = functional.pad(self._keys, (0, int(places.max()) + 1 if len(rows) else 0))
+        table[:, self._k :] = _NOTHING
+        table[rows, self._k + places] = keys[order]
+        self._keys = table.topk(self._k).values
+        last = self._keys[:, -1:]
+        self._bars = torch.where(last == _NOTHING, -torch.inf, _ordered((last >> 32).int()).view(torch.float32))
 
 
-def _keys(scores: Tensor, indices: Tensor | int) -> Tensor:
-    """One integer that sorts as the score does, and then as the index does not."""
-    bits = (scores + 0.0).view(torch.int32)  # the sum turns -0 into 0
-    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) | (_LOW - indices)
+def _ordered(values: Tensor) -> Tensor:
+    """The bits of floats as integers that sort alike, and back. With the index below them, one key settles ties."""
+    bits = values.view(torch.int32)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _products(queries: Tensor, documents: Tensor) -> Tensor:
+    if queries.device.type != "cpu":
+        return queries @ documents.T
+    # As a convolution, which goes to oneDNN: on AMD's processors, MKL's matrix product runs at half the speed.
+    images = queries.view(1, len(queries), 1, -1).permute(0, 3, 1, 2)
+    return functional.conv2d(images, documents[:, :, None, None]).permute(0, 2, 3, 1).reshape(len(queries), -1)
