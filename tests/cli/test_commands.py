@@ -47,12 +47,25 @@ def test_the_public_api_but_for_the_dataset_is_there_without_torch():
         ("tile --csv list.csv --overlap 300", "not less than"),
         ("tile --csv list.csv --out list.csv", "Cannot write"),
         ("status bags", "holds no features"),
+        ("extract --csv bags --slides list.csv", "The list goes to --csv"),
+        ("extract --csv list.csv --encoder uni,conch", "Repeat --encoder"),
+        ("extract --csv list.csv --encoder owner/model", "write hf:owner/model"),
+        ("extract list.csv", "needs its own option"),
+        ("extrakt", "did you mean extract"),
+        ("", "mine"),
     ],
 )
 def test_a_wrong_command_gets_one_message_and_status_2(cohort, tmp_path, words, message):
     result = run(*words.split(), cwd=tmp_path)
     assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
     assert not (tmp_path / "features").exists()
+
+
+def test_a_wrong_folder_prints_a_screenful_and_a_magnification_as_mpp_is_queried(tmp_path):
+    (tmp_path / "list.csv").write_text("slide_id\n" + "".join(f"s{number}\n" for number in range(500)))
+    result = run("tile", "--csv", "list.csv", "--mpp", 20, cwd=tmp_path)
+    assert result.returncode == 1 and "500 failed" in result.stdout and f"under {tmp_path}." in result.stdout
+    assert len((result.stdout + result.stderr).splitlines()) < 60 and "write --mag" in result.stderr
 
 
 def test_summary_and_status_name_each_failure_with_its_remedy(cohort, tmp_path):

@@ -105,11 +105,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     words = list(sys.argv[1:] if argv is None else argv)
     if " ".join(words[:2]) in commands:
         words[:2] = [" ".join(words[:2])]
+    if not words:
+        parser.exit(2, parser.format_help())
+    if words[0] not in commands and words[0] not in parser._option_string_actions:
+        guess = (
+            [f"extract {words[0]} ..."] if words[0].startswith("-") else difflib.get_close_matches(words[0], commands)
+        )
+        parser.error(f"there is no command {words[0]!r} ({f'did you mean {guess[0]}?' if guess else 'see --help'})")
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
         chosen = commands[arguments.command]
         close = difflib.get_close_matches(unknown[0].split("=")[0], list(chosen._option_string_actions), n=1)
-        chosen.error(f"unrecognized arguments: {' '.join(unknown)}" + (f" (did you mean {close[0]}?)" if close else ""))
+        hint = f" (did you mean {close[0]}?)" if close else ""
+        if not unknown[0].startswith("-"):
+            hint = " (each value needs its own option before it, as in --encoder A --encoder B)"
+        chosen.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     return arguments
 
 

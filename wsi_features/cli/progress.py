@@ -13,6 +13,7 @@ from wsi_features.cli.text import STYLES, console, counted, describe, duration, 
 from wsi_features.engine.events import Advanced, Event, Holding, Loading, Note, Outcome, Planned, Receipt, Spent
 
 _LINE_SECONDS = 15
+_LIKE_FAILURES = 10  # a wrong folder should not print 10,000 lines
 
 
 class Tally:
@@ -113,6 +114,7 @@ class Display:
         self._overall = self._bars.add_task("starting", total=None, detail="")
         self._rows: dict[str, TaskID] = {}
         self._said: set[Note] = set()
+        self._remedies: Counter[str] = Counter()
         self._printed_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -161,6 +163,11 @@ class Display:
         is_routine = outcome.state == "done" and not outcome.lost
         if outcome.skipped or (is_routine and (self._console.is_interactive or not self.tally.plan.words.unit)):
             return
+        if outcome.state == "failed":
+            self._remedies[outcome.remedy] += 1
+            if self._remedies[outcome.remedy] > _LIKE_FAILURES:
+                self(Note("More fail in the same way; the summary will count them.", warning=True))
+                return
         name = outcome.id + (f" ({outcome.encoder})" if len(self.tally.plan.encoders) > 1 else "")
         detail = f": {describe(outcome, self.tally.plan.words.item)}"
         pace = f"; {pace}" if outcome.state == "done" and (pace := self.tally.pace()) else ""

@@ -11,6 +11,7 @@ import numpy as np
 
 from wsi_features.encoders.devices import usable_cores
 from wsi_features.encoders.presets import Preset, preset_of
+from wsi_features.engine.events import Event, Note
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
 from wsi_features.job import Job
@@ -64,7 +65,8 @@ class Preflight:
 
 
 def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: None) -> Preflight:
-    source = SlideSource(job, lambda _: None)
+    events: list[Event] = []
+    source = SlideSource(job, events.append)
     presets = {spec: preset_of(spec) for spec in job.models.encoders}
     tiling = source.tiling
     entries, findings = source.entries, []
@@ -80,7 +82,7 @@ def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: No
     value_bytes = np.dtype(job.models.store_dtype).itemsize
     row_bytes = sum(2 * value_bytes * _values(item, job.models.pooling) + 16 for item in presets.values())
     disk_bytes, free_bytes = patches * row_bytes, _free_bytes(job.out)
-    warnings = _mixture(findings)
+    warnings = [*(event.text for event in events if isinstance(event, Note)), *_mixture(findings)]
     if disk_bytes > free_bytes:
         warnings.append(f"The features need about {disk_bytes / 1e9:,.1f} GB, and {free_bytes / 1e9:,.1f} GB are free.")
     return Preflight(findings, warnings, tiling if source.tiles else None, patches, disk_bytes, free_bytes)

@@ -1,9 +1,7 @@
 """Choosing the fastest way to run an encoder that still gives its values."""
 
-import io
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby
@@ -103,7 +101,7 @@ class Backend:
                 return compiled.checked_runner(*compiled.load(cached), probe, self._precision, self._hardware.threads)
         network, reference = self._network(probe)
         try:
-            with _hushed():
+            with compiled.hushed():
                 model = compiled.convert(network, probe)
             runner = compiled.checked_runner(model, reference, probe, self._precision, self._hardware.threads)
         except Exception as error:  # noqa: BLE001  exporting runs the model's own code
@@ -141,15 +139,3 @@ def _try_memory_format(network: Network, layout: torch.memory_format, probe: np.
         return agrees(answer_probe(network, probe, "", reference.ndim == 3), reference, TOLERANCES["fp32"])
     except RunError:
         return False
-
-
-@contextmanager
-def _hushed() -> Iterator[None]:
-    """A failed export logs pages of graph, and to us it only means that PyTorch runs the model."""
-    disabled = logging.root.manager.disable
-    logging.disable()
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(disabled)

@@ -1,13 +1,15 @@
 """Running a network with OpenVINO on the CPU: a stream per core, one patch at a time in each."""
 
+import io
+import logging
 import shutil
 import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,3 +108,15 @@ def save(folder: Path, model: Any, reference: np.ndarray) -> None:
             np.save(fresh / "reference.npy", reference)
             shutil.rmtree(folder, ignore_errors=True)
             fresh.rename(folder)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """A failed export logs pages of graph, and NNCF draws progress bars. We report both outcomes ourselves."""
+    disabled = logging.root.manager.disable
+    logging.disable()
+    try:
+        with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)

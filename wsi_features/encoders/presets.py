@@ -77,10 +77,16 @@ def preset_of(spec: str) -> Preset | None:
     named = {_key(name): (name, preset) for preset in presets().values() for name in (preset.name, *preset.aliases)}
     if _key(spec) not in named:
         close = difflib.get_close_matches(_key(spec), named, n=1)
+        hint = f"Did you mean {named[close[0]][0]}? " if close else ""
+        if "," in spec:
+            hint = "Repeat --encoder for each. "
+        elif spec.endswith(".py"):
+            hint = f"Add the function, as in {spec}:my_model. "
+        elif "/" in spec:
+            hint += f"For a repository or a folder, write hf:{spec}. "
         raise RunError(
             f"There is no encoder {spec!r}.",
-            (f"Did you mean {named[close[0]][0]}? " if close else "")
-            + "See `wsi-features encoders`, or give timm:NAME, hf:REPO or FILE.py:FUNCTION.",
+            f"{hint}See `wsi-features encoders`, or give timm:NAME, hf:REPO or FILE.py:FUNCTION.",
         )
     name, preset = named[_key(spec)]
     return replace(preset, name=name)

@@ -1,10 +1,7 @@
 """An int8 model, calibrated on the user's patches, as one file that all workers of a run share."""
 
-import logging
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
-from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
@@ -53,12 +50,12 @@ def read(path: Path) -> Quantised:
         return Quantised(model, stored["patches"], stored["features"], stored["agreement"])
 
 
+@compiled.hushed()
 def quantise(blueprint: Blueprint[Any], patches: Sequence[np.ndarray], threads: int) -> Quantised:
     try:
         import nncf  # after `compiled`, which has blocked the telemetry that NNCF shares with OpenVINO
     except ImportError as error:
         raise missing_extra("int8", "--precision int8") from error
-    nncf.set_log_level(logging.ERROR)
     network, probe = (
         Network(blueprint.build(), blueprint.preprocessing),
         blueprint.preprocessing.probe(patches[0].shape[:2]),
@@ -71,10 +68,9 @@ def quantise(blueprint: Blueprint[Any], patches: Sequence[np.ndarray], threads: 
         model = compiled.convert(network, probe)
         exact = compiled.checked_runner(model, reference, probe, "fp32", threads).submit(held_out)()
         for share in _SHARES_IN_FLOAT:
-            with redirect_stdout(StringIO()):  # its progress bars
-                small = nncf.quantize(
-                    model, nncf.Dataset(calibration), subset_size=len(calibration), **_settings(nncf, model, share)
-                )
+            small = nncf.quantize(
+                model, nncf.Dataset(calibration), subset_size=len(calibration), **_settings(nncf, model, share)
+            )
             features = compiled.CompiledRunner(small, "int8", threads).submit(held_out)()
             attempts.append(Quantised(small, np.stack(held_out[:4]), features[:4], cosines(features, exact)[1]))
             if attempts[-1].agreement.mean() >= _GOOD_ENOUGH:

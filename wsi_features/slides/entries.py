@@ -34,7 +34,8 @@ class Entry:
 
 def find_entries(inputs: Inputs, clam: ClamStyle | None = None) -> list[Entry]:
     if inputs.slides and not inputs.slides.is_dir():
-        raise RunError(f"The slide folder {inputs.slides} is not a folder.", "Give the folder that holds the slides.")
+        swapped = " The list goes to --csv." if inputs.slides.suffix.lower() in (".csv", ".tsv", ".xlsx") else ""
+        raise RunError(f"--slides {inputs.slides} is not a folder.", f"Give the folder that holds the slides.{swapped}")
     bags = BagFinder(inputs.bags) if inputs.bags else None
     bases = [folder for folder in (inputs.slides, inputs.csv and inputs.csv.parent) if folder] or [Path()]
     slides = SlideFinder(bases)

@@ -56,9 +56,10 @@ class SlideFinder:
                 "Give each row a path, and a slide_id of its own.",
             )
         if not found:
+            root = self._root if self._root.name else self._root.absolute()
             tried = ", ".join(dict.fromkeys(str(base / _as_path(text)) for base in self._bases))
             raise UnitError(
-                f"The slide was not found: tried {tried}, and its name with any slide extension under {self._root}.",
+                f"The slide was not found: tried {tried}, and its name with any slide extension under {root}.",
                 "Correct the row, or point --slides to the folder of the slides.",
             )
         return found[0]

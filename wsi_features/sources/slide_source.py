@@ -20,6 +20,7 @@ from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 MIXED_FIELD_OF_VIEW = 1.15  # native pixels within 5% either way are not a mixture
 _FAR = 1.5
+_MAGNIFICATIONS = (10, 20, 40)
 
 
 class SlideSource:
@@ -41,6 +42,9 @@ class SlideSource:
                 f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",
                 "Leave that out, or leave out the bags to have the slides tiled.",
             )
+        if job.patches.mpp in _MAGNIFICATIONS:
+            text = f"--mpp {job.patches.mpp:g} is very coarse. For {job.patches.mpp:g}x, write --mag."
+            emit(Note(text, warning=True))
         self._choose_grid(recommended_grids(job.models.encoders))  # a conflict should not wait for a download
 
     @property
