@@ -68,6 +68,8 @@ def test_each_fault_is_named_and_the_next_run_repairs_it(cohort, verify, harm, w
         code, text = verify(cohort["out"])
         assert code == 1 and words in text.partition("s0: ")[2]
     assert "s0" in wsi_features.BagDataset(cohort["out"]).left_out
+    with pytest.raises(wsi_features.WsiFeaturesError, match="s0"):
+        wsi_features.load_features(cohort["out"], "s0")
     assert not extract(**cohort)["s0"].skipped
     assert verify(cohort["out"]) == (0, "means: 2 slides, 0 faults\n")
     assert_clean_result(cohort)
