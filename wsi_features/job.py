@@ -158,7 +158,7 @@ class Job:
         return self.redo is not None
 
     @classmethod
-    def from_options(cls, command: str = "extract", **options: Any) -> Job:
+    def from_options(cls, command: str = "extract", /, **options: Any) -> Job:
         """Check flat options and sort them into their groups. An option that is None takes its default."""
         given = {name: _checked(name, value) for name, value in options.items() if value is not None}
         if given.pop("overwrite", False):

@@ -1,9 +1,11 @@
+import io
 import json
 import os
 import shutil
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -62,6 +64,9 @@ def test_grey_deep_palette_and_alpha_pictures():
     deep = grey.astype(np.uint16) * 257
     for data in (encoded(grey), encoded(deep), encoded(deep, "TIFF"), encoded((grey / 255).astype("f4"), "TIFF")):
         np.testing.assert_array_equal(decode_picture(data).pixels, np.dstack([grey] * 3))
+    for values in (255 - grey, 65_535 - deep):
+        tifffile.imwrite(file := io.BytesIO(), values, photometric="miniswhite")
+        np.testing.assert_array_equal(decode_picture(file.getvalue()).pixels[..., 1], grey)
     palette = Image.fromarray(PIXELS).quantize(16)
     np.testing.assert_array_equal(decode_picture(encoded(palette)).pixels, palette.convert("RGB"))
     assert (decode_picture(encoded(palette, transparency=3)).pixels[np.asarray(palette) == 3] == 255).all()

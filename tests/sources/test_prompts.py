@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.inputs import embed, tiny_bert, tiny_clip, write_jsonl
+from tests.inputs import embed, tiny_bert, tiny_clip, write_files, write_jsonl
 from tests.support import hub_file
 from wsi_features import WsiFeaturesError, prompt_file
 from wsi_features.errors import RunError
@@ -77,7 +78,7 @@ def test_bert_alone_and_with_another_model_for_the_pooled_vector(tmp_path, bert,
     close(pooled, plain(transformers.CLIPTextModel, clip, 77)[0].pooler_output)
 
 
-def test_a_flux_style_folder_is_run_as_flux_runs_it(tmp_path, clip):
+def test_a_flux_style_folder_or_repository_is_run_as_flux_runs_it(tmp_path, clip, monkeypatch):
     hub_file(T5)
     flux, index = tmp_path / "flux", {"_class_name": "FluxPipeline"}
     for end, model_class, place in (("", transformers.CLIPTextModel, clip), ("_2", transformers.T5EncoderModel, T5)):
@@ -88,6 +89,12 @@ def test_a_flux_style_folder_is_run_as_flux_runs_it(tmp_path, clip):
     sequences, pooled, _ = cached(tmp_path, flux, max_length=40)
     close(sequences, plain(transformers.T5EncoderModel, T5, 40, masked=False)[0].last_hidden_state)
     close(pooled, plain(transformers.CLIPTextModel, clip, 77, masked=False)[0].pooler_output)
+
+    repository = write_files(tmp_path / "hub" / "models--lab--flux", {"refs/main": b"0" * 40})
+    shutil.copytree(flux, repository / "snapshots" / ("0" * 40), copy_function=os.link)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    shutil.rmtree(tmp_path / "out")
+    close(cached(tmp_path, "lab/flux", max_length=40)[0], sequences)
 
 
 def test_templates_repeats_the_index_and_a_text_that_cannot_be_encoded(tmp_path, bert):

@@ -43,3 +43,9 @@ def test_a_lease_that_its_maker_never_signed_is_taken_over(tmp_path):
     path.touch()
     os.utime(path, (time.time() - 5,) * 2)
     assert Claims(tmp_path, 90).take("a")
+
+
+def test_a_lease_whose_maker_was_killed_before_signing_is_cleared_on_leaving(tmp_path):
+    (tmp_path / "abc.90.lease").touch()
+    Claims(tmp_path, 90).close()
+    assert list(tmp_path.iterdir()) == []

@@ -58,6 +58,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     fetch = command("fetch", "models", "Download weights ahead of a run on nodes without internet access.")
     fetch.add_argument("names", metavar="NAME", nargs="+", help="as for --encoder")
+    fetch.add_argument("--text", action="store_true", help="they are text models, or the text side of a dual encoder")
     fetch.add_argument("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
 
     about = "Run extract on SLURM, as an array that requeues itself; also `submit images`, `shards` and `prompts`."

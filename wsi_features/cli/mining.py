@@ -16,20 +16,19 @@ from wsi_features.mining.matrices import open_matrix
 from wsi_features.mining.negatives import Miner, read_positives, write_lines
 
 _MATRICES = ("queries", "documents", "positives")
+_FOR_DATASETS = ("encoders", "split", "limit", "ray")
 _WAYS = "Give --queries, --documents and --positives; or else --dataset and --encoder."
 
 
 def mine(arguments: argparse.Namespace) -> int:
     if arguments.top_k < 1:
         raise RunError(f"--top-k {arguments.top_k} is out of range.", "Give at least 1.")
-    needed, foreign = _MATRICES, ("encoders", "split", "limit", "ray")
-    if arguments.dataset:
-        needed, foreign = ("encoders",), _MATRICES  # type: ignore[assignment]
+    needed, foreign = (("encoders",), _MATRICES) if arguments.dataset else (_MATRICES, _FOR_DATASETS)
     for name in (*foreign, *needed):
         if (getattr(arguments, name) is None) == (name in needed):
             raise RunError(f"{flag(name)} {'is missing' if name in needed else 'does not apply here'}.", _WAYS)
     options = {"out": "mined" if arguments.dataset else "mined.jsonl"} | job_options(arguments)
-    return (_from_dataset if arguments.dataset else _from_matrices)(arguments, Job.from_options("mine", **options))
+    return (_from_dataset if arguments.dataset else _from_matrices)(arguments, Job.from_options(**options))
 
 
 def _from_matrices(arguments: argparse.Namespace, job: Job) -> int:

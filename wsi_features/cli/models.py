@@ -72,6 +72,12 @@ def _cells(preset: Preset) -> dict[str, Any]:
 def fetch(arguments: argparse.Namespace) -> int:
     from wsi_features.encoders.resolve import resolve
 
+    if arguments.text:
+        from wsi_features.encoders.text_files import find
+
+        for name in arguments.names:
+            print(f"{find(name, None)[0].name} is ready for offline runs.")
+        return 0
     for blueprint in resolve(Models(tuple(arguments.names), trust_remote_code=arguments.trust_remote_code)):
         print(f"{blueprint.name} is ready for offline runs (SHA-256 {blueprint.identity['weights_sha256'][:12]}...).")
     return 0

@@ -35,7 +35,7 @@ def check(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.check import check
 
     with progress_bar("Checking") as advance:
-        result = check(Job.from_options("extract", **job_options(arguments)), advance)
+        result = check(Job.from_options(**job_options(arguments)), advance)
     failed = [(item.slide_id, item.reason, item.remedy) for item in result.slides if not item.ok]
     if arguments.json:
         print(json.dumps(asdict(result), indent=2))

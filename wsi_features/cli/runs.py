@@ -20,7 +20,7 @@ from wsi_features.launch.worker_process import STOP_SIGNALS
 
 
 def extract(arguments: argparse.Namespace) -> int:
-    job = Job.from_options("extract", **with_clam_options(arguments, job_options(arguments)))
+    job = Job.from_options(**with_clam_options(arguments, job_options(arguments)))
     return run_job(job, arguments.ray, f"Output: {job.out}")[0]
 
 
@@ -32,7 +32,7 @@ def other_input(arguments: argparse.Namespace) -> int:
 def tile(arguments: argparse.Namespace) -> int:
     from wsi_features.launch.tiling import tile_cohort
 
-    job = Job.from_options("extract", **job_options(arguments))
+    job = Job.from_options(**job_options(arguments))
     where = f"Bags: {job.out / 'patches'}. Pictures to look through: {job.out / 'overlays'}."
     return _follow(lambda emit, stop: tile_cohort(job, emit, stop), where, "`wsi-features check --json`")[0]
 

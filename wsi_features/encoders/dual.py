@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from wsi_features import liveness
 from wsi_features.encoders import custom
 from wsi_features.encoders.eager import autocast, without_tf32
 from wsi_features.encoders.encoder import Blueprint, DualEncoder
@@ -97,6 +98,7 @@ def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> Blueprint[Unto
     remedy = "It must map a list of N to a tensor (N, D)."
 
     def call(items: Sequence[np.ndarray]) -> Tensor:
+        liveness.working.set()
         if texts:
             vectors = encoder.embed_texts([str(item) for item in items])
         else:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wsi_features import liveness
 from wsi_features.encoders.network import Network, agrees
 from wsi_features.errors import RunError, brief
 
@@ -95,12 +96,16 @@ class EagerRunner:
         while True:
             try:
                 with torch.no_grad():
-                    return torch.cat([self._module(self._upload(piece)) for piece in batch.split(self._step)])
+                    return torch.cat([self._step_on(piece) for piece in batch.split(self._step)])
             except torch.OutOfMemoryError as error:
                 if min(self._step, len(batch)) == 1:
                     raise self._no_memory() from error
                 self._step = min(self._step, len(batch)) // 2
             torch.cuda.empty_cache()  # outside the handler, whose traceback holds the tensors
+
+    def _step_on(self, piece: Tensor) -> Tensor:
+        liveness.working.set()  # on a CPU, a batch of T5-XXL takes longer than a hang
+        return self._module(self._upload(piece))
 
     def _upload(self, piece: Tensor) -> Tensor:
         if self._copy_stream is None:

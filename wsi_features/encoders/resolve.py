@@ -120,7 +120,7 @@ def _describe_repository(repo: str, checkpoint: Path | None, trusted: bool) -> t
             code = hub.fetch_code(repo)
         identity["code"] = digest(sorted(map(fingerprint, code.glob("*.py"))))
     if "vocab_size" in config and not any("vision" in key or "image" in key for key in config):
-        raise RunError(f"{repo} is a text model.", "Give an image encoder, or use it with `wsi-features prompts`.")
+        raise RunError(f"{repo} is a text model.", "Give an image encoder, or use it with `prompts` or `fetch --text`.")
     processor = _settings_file(repo, checkpoint, "preprocessor_config.json")
     return _loader("transformers").describe_config(name, repo, config, processor, code), identity
 

@@ -80,7 +80,7 @@ class Worker:
     def _target(self, blueprint: Blueprint[Any]) -> Target:
         folder = self._source.folder(blueprint.name)
         precision = self._job.models.precision
-        if precision == "auto" and folder.holds_work() and (stored := folder.stored_recipe()):
+        if precision == "auto" and (stored := folder.stored_recipe()) and folder.holds_work():
             precision = stored.precision
         elif precision == "auto":
             precision = blueprint.gpu_precision if self._devices[0].startswith("cuda") else "fp32"

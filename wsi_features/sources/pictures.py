@@ -20,7 +20,7 @@ MAX_BYTES = 1 << 30
 USUAL_SHAPE = (512, 512)
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM", "AVIF")  # not those that start a program
 _MAX_ASPECT = 200  # resizing the short side of a thinner strip would take gigabytes
-_ORIENTATION = 0x0112
+_BITS, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274  # tags of TIFF and EXIF
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
 
@@ -68,8 +68,11 @@ def _upright(data: bytes) -> Image.Image:
 
 def _rgb(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65_535
+        tags = getattr(image, "tag_v2", {})
+        values, white = np.asarray(image), 1 if image.mode == "F" else 2 ** min(tags.get(_BITS, (16,))[0], 16) - 1
         if not 0 <= values.min() <= values.max() <= white:
             raise ItemError(f"Its values run from {values.min():g} to {values.max():g}, and not within 0 to {white}.")
+        if tags.get(_PHOTOMETRIC) == 0:  # zero is white, which Pillow heeds only at 8 bits
+            values = white - values
         image = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
     return opaque(np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")), WHITE)

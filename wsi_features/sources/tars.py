@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import re
 import tarfile
 import tempfile
 import zlib
@@ -17,8 +16,6 @@ from wsi_features import liveness
 from wsi_features.errors import UnitError, brief
 
 _BLOCK_BYTES = 4 << 20
-_NAME = re.compile(r"((?:.*/|)[^.]+)\.([^/]*)")  # WebDataset's rule: the key ends at the base name's first dot
-_METADATA = re.compile(r"__[^/]*__(/|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +29,15 @@ class Member:
     @property
     def end(self) -> int:
         return self.offset + self.size + -self.size % tarfile.BLOCKSIZE
+
+
+def _key_and_extension(name: str) -> tuple[str, str] | None:
+    """The key ends at the base name's first dot. Hidden files and those under `__meta__` belong to no sample."""
+    folder, slash, base = name.rpartition("/")
+    stem, dot, extension = base.partition(".")
+    top = name.partition("/")[0]
+    is_metadata = top.startswith("__") and top.endswith("__")
+    return (folder + slash + stem, extension) if stem and dot and not is_metadata else None
 
 
 class Tar:
@@ -77,8 +83,8 @@ class Tar:
             while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
                 liveness.working.set()
-                if entry.isreg() and not _METADATA.match(entry.name) and (name := _NAME.fullmatch(entry.name)):
-                    yield Member(name[1], name[2], entry.offset_data, entry.size, int(entry.mtime))
+                if entry.isreg() and (name := _key_and_extension(entry.name)):
+                    yield Member(*name, entry.offset_data, entry.size, int(entry.mtime))
         except tarfile.TarError as error:
             raise self._damaged(brief(error)) from error
         # tarfile takes a damaged header, or the end of a file that is cut short, for the end of the archive.

@@ -59,6 +59,7 @@ class Claims:
         for unit_id in list(self._held):
             self.release(unit_id)
         for path in self._folder.glob("*"):
+            _wait_until_signed(path)
             if path.suffix != ".lease" or not _is_live(path):  # filelock renames a lease while it breaks it
                 with suppress(OSError):
                     path.unlink()
@@ -92,6 +93,14 @@ def _is_live(path: Path) -> bool:
         return fresh and not _holder_has_died(SoftFileLease(path, lease_duration=seconds))
     except (OSError, ValueError):
         return False
+
+
+def _wait_until_signed(path: Path) -> None:
+    """An empty lease is being signed, or its maker was killed just then. Only time tells which."""
+    deadline = time.monotonic() + _SIGNING_SECONDS + 0.1
+    with suppress(OSError):
+        while not path.stat().st_size and _is_live(path) and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 def _holder_has_died(lease: SoftFileLease) -> bool:
