@@ -266,3 +266,10 @@ def test_the_real_striped_tiff_equals_pillows_reading(tmp_path):
     path = shutil.copy(DATA / "slides" / "kidney-48-5.tif", tmp_path / "k.tif")
     with open_slide(path) as slide, Image.open(path) as image:
         np.testing.assert_array_equal(slide.read_patch(0, 250, 450, 256), image.crop((250, 450, 506, 706)))
+
+
+@pytest.mark.parametrize(("unit", "pixels"), [("CENTIMETER", 20_000), ("MILLIMETER", 2000), ("MICROMETER", 2)])
+def test_a_striped_tiffs_resolution_in_each_of_tifffiles_units(tmp_path, unit, pixels):
+    tifffile.imwrite(tmp_path / "s.tif", tissue(64, 64), resolution=(pixels, pixels), resolutionunit=unit)
+    with open_slide(tmp_path / "s.tif") as slide:
+        assert slide.info.mpp == (0.5, 0.5)

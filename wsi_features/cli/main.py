@@ -85,7 +85,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     verify.add_argument("--against", metavar="DIR", type=Path, help="compare with features from CLAM or TRIDENT")
     verify.add_argument("--weights", metavar="PATH", help="where the checkpoint is now, if it has moved")
     verify.add_argument("--trust-remote-code", action="store_true", help="as for extract")
-    export.add_argument("--format", required=True, choices=("clam", "trident", "stamp"))
+    export.add_argument("--format", required=True, choices=("clam", "trident", "stamp"), help="whose layout to write")
     export.add_argument("--to", required=True, metavar="DIR", type=Path, help="a new folder")
 
     for name, (add_options, about, usage) in INPUTS.items():

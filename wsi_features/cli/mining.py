@@ -16,7 +16,7 @@ from wsi_features.mining.matrices import open_matrix
 from wsi_features.mining.negatives import Miner, read_positives, write_lines
 
 _MATRICES = ("queries", "documents", "positives")
-_FOR_DATASETS = ("encoders", "split", "limit", "ray")
+_FOR_DATASETS = ("encoders", "weights", "precision", "store_dtype", "split", "limit", "ray")
 _WAYS = "Give --queries, --documents and --positives; or else --dataset and --encoder."
 
 
