@@ -135,6 +135,13 @@ def test_an_image_that_changed_behind_its_date_is_embedded_again(tmp_path):
     assert not torch.equal(*(torch.load(tmp_path / "means" / f"{name}.bmp.pt") for name in "ab"))
 
 
+def test_a_file_knows_its_recipe_even_if_the_folder_has_lost_its_own(tmp_path):
+    embed("images", root=write_files(tmp_path / "in", {"a.png": PNG}), out=tmp_path)
+    (tmp_path / "means" / "recipe.json").unlink()
+    embed("images", root=tmp_path / "in", out=tmp_path, store_dtype="float16")
+    assert torch.load(tmp_path / "means" / "a.png.pt").dtype == torch.float16
+
+
 def test_slides_and_images_do_not_share_an_encoders_folder(cohort, tmp_path):
     embed("images", root=write_files(tmp_path / "in", {"a.png": PNG}), out=cohort["out"])
     with pytest.raises(RunError, match="holds features of images"):

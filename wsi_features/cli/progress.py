@@ -13,6 +13,7 @@ from wsi_features.cli.text import STYLES, console, counted, describe, duration, 
 from wsi_features.engine.events import Advanced, Event, Holding, Loading, Note, Outcome, Planned, Receipt, Spent
 
 _LINE_SECONDS = 15
+_RATE_SECONDS = 0.5  # Ray's events come in bursts, so a shorter span says nothing
 _LIKE_FAILURES = 10  # a wrong folder should not print 10,000 lines
 
 
@@ -79,7 +80,7 @@ class Tally:
 
     @property
     def rate(self) -> float | None:
-        if self._first is None or self._latest <= self._first[0]:
+        if self._first is None or self._latest - self._first[0] < _RATE_SECONDS:
             return None
         return (self.embedded - self._first[1]) / (self._latest - self._first[0])
 
