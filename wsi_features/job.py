@@ -37,6 +37,7 @@ _RANGES = {
     "lease_seconds": (1, 86_400),
     "hang_seconds": (1, 86_400),
 }
+Side = Literal["queries", "documents"]
 _PATHS = ("csv", "slides", "bags", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
 
 
@@ -134,7 +135,7 @@ class Prompts:
 class RetrievalSide:
     """For mining: the queries or the documents of a dataset, as `listing` has them."""
 
-    side: Literal["queries", "documents"]
+    side: Side
     listing: Path
 
 

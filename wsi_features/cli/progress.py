@@ -26,7 +26,7 @@ class Tally:
         self.embedded = self.finished = 0
         self.spent: Counter[str] = Counter()
         self.written: Counter[str] = Counter()  # items with files of their own, by encoder
-        self._finished_weight = 0
+        self._finished_weight = self._planned_weight = 0
         self._ends: Counter[str] = Counter()
         self._open: dict[str, float] = {}
         self._total = self._behind = 0.0
@@ -37,7 +37,8 @@ class Tally:
         if isinstance(event, Spent):
             self.spent.update(asdict(event))
         elif isinstance(event, Planned):
-            self.plan, self._total = event, sum(event.weights.values()) + len(event.weights)
+            self.plan, self._planned_weight = event, sum(event.weights.values())
+            self._total = self._planned_weight + len(event.weights)
         elif isinstance(event, Advanced):
             self.embedded += event.embedded
             self._latest = time.monotonic()
@@ -72,7 +73,7 @@ class Tally:
         """How many have ended, of how many, and of what."""
         if unit := self.plan.words.unit:
             return self.finished, len(self.plan.weights), unit
-        return self._finished_weight, sum(self.plan.weights.values()), self.plan.words.item
+        return self._finished_weight, self._planned_weight, self.plan.words.item
 
     @property
     def share(self) -> float:

@@ -14,7 +14,7 @@ _RERUN = "Run the same command again."
 
 
 def encoder_folders(out: Path) -> list[EncoderFolder]:
-    kinds = {folder: (read_json(folder.recipe_path) or {}).get("input") for folder in OutputFolder(out).encoders()}
+    kinds = {folder: folder.stored_input() for folder in OutputFolder(out).encoders()}
     folders = [folder for folder, kind in kinds.items() if kind is None]
     if kinds and not folders:
         kind = next(iter(kinds.values()))

@@ -14,7 +14,7 @@ from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.resolve import checkpoints_of, folder_name
 from wsi_features.encoders.text_files import TextFiles, find
 from wsi_features.encoders.tokens import Tokenising
-from wsi_features.encoders.transformers_models import quietly
+from wsi_features.encoders.transformers_models import load_state
 from wsi_features.errors import RunError
 from wsi_features.job import Models, Prompts
 
@@ -121,15 +121,7 @@ def _encoder_class(files: TextFiles) -> Any:
 
 def _build(model_class: Any, config: Any, files: TextFiles) -> nn.Module:
     """The checkpoint may hold more than this: a decoder, a head, or an image tower."""
-    with quietly():
-        model, report = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=weights.read(files.weights),
-            dtype="float32",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+    model, report = load_state(model_class, config, weights.read(files.weights))
     weights.require_fit(
         files.name,
         missing=[key for key in report["missing_keys"] if not key.startswith("pooler.")],  # BERT's, which we do not use

@@ -128,14 +128,7 @@ def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
         model_class, config = _class_and_config(preset)
         if preset.convert == "stored_grid" and (table := state.get("embeddings.position_embeddings")) is not None:
             config.image_size = math.isqrt(table.shape[1] - 1) * config.patch_size
-        model, report = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype="float32",
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-        )
+    model, report = load_state(model_class, config, state)
     backbone = _Transformers(model)
     unused = ("pooler.",) if backbone.takes_class_token else ()
     weights.require_fit(
@@ -145,6 +138,19 @@ def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
         misshapen=[key for key, *_ in report["mismatched_keys"]],
     )
     return backbone
+
+
+def load_state(model_class: Any, config: Any, state: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
+    """The model in fp32, and transformers' report of what did not fit, which the caller must judge."""
+    with quietly():
+        return model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype="float32",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
 
 
 @contextmanager

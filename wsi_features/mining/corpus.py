@@ -1,6 +1,5 @@
 """A dataset's distinct documents and queries: laying them out for the engine, and mining once they are embedded."""
 
-import hashlib
 import secrets
 import shutil
 from collections import Counter
@@ -9,22 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from torch.nn.functional import normalize
 
 from wsi_features.errors import ItemError, RunError
-from wsi_features.job import Job, RetrievalSide
+from wsi_features.job import Job, RetrievalSide, Side
 from wsi_features.mining.formats import Dataset
 from wsi_features.mining.matrices import Matrix, of_files
 from wsi_features.mining.negatives import Miner
 from wsi_features.sources.images import read_image
 from wsi_features.sources.retrieval import vector_file
 from wsi_features.store.claims import Claims, is_claimed, live_claims
-from wsi_features.store.files import digest, storing, write_json
+from wsi_features.store.files import content_digest, digest, storing, write_json
 from wsi_features.store.folder import OutputFolder
-
-Side = Literal["queries", "documents"]
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,6 @@ class Corpus:
         self._claims = Claims(self._out.claims, job.runtime.lease_seconds)
         self._first_rows: dict[_Document, int] = {}
         self._queries: list[_Query] = []
-        self._texts: dict[str, str] = {}
         self.unreadable: dict[str, str] = {}  # documents that never reach the engine
         self.rows = self.left_out = 0
 
@@ -60,6 +56,7 @@ class Corpus:
         for folder in self._out.work.glob("dataset-*"):
             if not is_claimed(folder.name, live_claims(self._out.claims)):  # a killed run's
                 shutil.rmtree(folder, ignore_errors=True)
+        texts = {}
         with storing(self._staging):
             self._staging.mkdir(parents=True)
             for row, record in enumerate(islice(self._dataset.rows(), self._job.inputs.limit)):
@@ -75,12 +72,13 @@ class Corpus:
                     continue
                 self._first_rows.setdefault(document, row)
                 if query:
-                    self._queries.append(_Query(row, digest(query), document))
-                    self._texts[digest(query)] = query
+                    key = digest(query)
+                    self._queries.append(_Query(row, key, document))
+                    texts[key] = query
         if not self._queries:
             why = "".join(f" {name}: {reason}" for name, reason in islice(self.unreadable.items(), 1))
             raise RunError(f"No row has both a query and a readable image.{why}", "Check the dataset.")
-        write_json(self._staging / "queries.json", self._texts)
+        write_json(self._staging / "queries.json", texts)
         write_json(self._staging / "documents.json", {item.key: item.filename for item in self._first_rows})
 
     def warnings(self) -> Iterator[str]:
@@ -95,13 +93,13 @@ class Corpus:
 
     def job(self, side: Side) -> Job:
         source = RetrievalSide(side, self._staging / f"{side}.json")
-        return replace(self._job, out=self._job.out / "embeddings" / side, source=source)
+        return replace(self._job, out=self._cache(side), source=source)
 
     def mine(self, encoder: str, miner: Miner) -> tuple[Path, Path]:
         """A document without an embedding is left out, with its queries."""
 
         def file(side: Side, key: str) -> Path:
-            return self.job(side).out / encoder / vector_file(key)
+            return self._cache(side) / encoder / vector_file(key)
 
         documents = [item for item in self._first_rows if file("documents", item.key).exists()]
         numbers = {document: number for number, document in enumerate(documents)}
@@ -122,6 +120,9 @@ class Corpus:
         shutil.rmtree(self._staging, ignore_errors=True)
         self._claims.close()
 
+    def _cache(self, side: Side) -> Path:
+        return self._job.out / "embeddings" / side
+
     def _matrix(self, files: list[Path]) -> Matrix:
         matrix = of_files(files[0].parents[1], files)
         if ".py:" in self._job.models.encoders[0]:
@@ -133,8 +134,11 @@ class Corpus:
             image = image.get("bytes") or image.get("path")
         if not isinstance(image, str | bytes):
             raise ItemError("Its image is neither a path nor the bytes of a file.")
-        data = read_image(self._dataset.base / image)[0] if isinstance(image, str) else image
-        path = self._staging / hashlib.sha256(data).hexdigest()[:32]
+        if isinstance(image, str):
+            data, origin = read_image(self._dataset.base / image)
+            path = self._staging / origin["sha256"]
+        else:
+            data, path = image, self._staging / content_digest(image)
         if not path.exists():
             if isinstance(image, str):
                 with suppress(OSError):  # where there are no links, it is copied

@@ -1,6 +1,5 @@
 """Loose images, each embedded to a file of its own."""
 
-import hashlib
 import os
 import posixpath
 import stat
@@ -18,6 +17,7 @@ from wsi_features.job import Images, Job
 from wsi_features.sources.groups import Group, Origin, groups_of, record_index
 from wsi_features.sources.manifests import images_under, read_manifest
 from wsi_features.sources.pictures import MAX_BYTES, USUAL_SHAPE, decode_picture, with_centre_crop
+from wsi_features.store.files import content_digest
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 _NAME_BYTES = 255
@@ -113,7 +113,7 @@ def read_image(path: Path) -> tuple[bytes, Origin]:
         data = path.read_bytes()
     except (OSError, ValueError) as error:
         raise ItemError(f"Cannot read it: {brief(error)}.") from error
-    return data, {"sha256": hashlib.sha256(data).hexdigest()[:32], "seen": _seen(status)}
+    return data, {"sha256": content_digest(data), "seen": _seen(status)}
 
 
 def _seen(status: os.stat_result) -> str:

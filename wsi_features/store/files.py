@@ -107,7 +107,11 @@ def read_json(path: Path) -> Any:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return content_digest(json.dumps(value, sort_keys=True).encode())
+
+
+def content_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def fingerprint(path: Path, *, whole_below: int = _WHOLE_BELOW) -> str:

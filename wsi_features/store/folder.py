@@ -84,9 +84,12 @@ class EncoderFolder:
         headers = map(read_header, self.root.glob("h5_files/*.h5"))
         return next((header.recipe for header in headers if header), None)
 
+    def stored_input(self) -> str | None:
+        """The recipe's `input`, without opening a feature file: None for slides, or if there is no recipe."""
+        return (read_json(self.recipe_path) or {}).get("input")
+
     def holds_work(self) -> bool:
-        kind = (read_json(self.recipe_path) or {}).get("input")
-        return any(self.root.glob(_RESULTS.get(kind, "**/*.pt"))) or any(self.work.glob("*/*.part"))
+        return any(self.root.glob(_RESULTS.get(self.stored_input(), "**/*.pt"))) or any(self.work.glob("*/*.part"))
 
     def reconcile(self, recipe: Recipe) -> Recipe:
         """The recipe to go on with. Another than the stored one is refused, unless nothing has been made with that."""
