@@ -1,5 +1,6 @@
 """Tiny encoders for the tests, named on the command line as FILE.py:FUNCTION."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -115,3 +116,43 @@ def lopsided():
 def unresized():
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     return Encoder(module=module, preprocessing=Preprocessing(resize=None, mean=(0, 0, 0), std=(1, 1, 1)))
+
+
+def wide():
+    return Encoder(module=Means(), mpp=1.0, patch_size=512)
+
+
+class Touchy(Means):
+    """It crashes on a red picture, and raises on a green one."""
+
+    def forward(self, images):
+        red, green, _ = images.mean((2, 3)).T
+        if (red - green > 4).any():
+            os.abort()
+        if (green - red > 4).any():
+            raise ValueError("too green")
+        return super().forward(images)
+
+
+def touchy():
+    return Touchy()
+
+
+class Sick(Means):
+    """In the first process to get to a real batch, it breaks for good, in the way that TEST_FAULT names."""
+
+    is_sick, batches = False, 0
+
+    def forward(self, images):
+        self.batches += len(images) != 2
+        if self.batches == 2 and "TEST_FAULT" in os.environ:
+            with contextlib.suppress(FileExistsError):
+                Path(os.environ["TEST_FAULT_MARK"]).touch(exist_ok=False)
+                self.is_sick = True
+        if self.is_sick and os.environ["TEST_FAULT"] != "nan":
+            raise RuntimeError(os.environ["TEST_FAULT"])
+        return super().forward(images) * (torch.nan if self.is_sick else 1)
+
+
+def sick():
+    return Sick()

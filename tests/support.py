@@ -39,6 +39,14 @@ def glass(width, height):
     return np.full((height, width, 3), 242, np.uint8)
 
 
+def section(width=1024, height=768):
+    pixels = glass(width, height)
+    pixels[height // 3 : 2 * height // 3, width // 4 : 3 * width // 4] = tissue(
+        width // 2, 2 * height // 3 - height // 3
+    )
+    return pixels
+
+
 def position_coded(width, height):
     """Red is x / 8 and green is y / 8, up to 2,048 pixels."""
     ys, xs = np.mgrid[:height, :width]
@@ -65,6 +73,33 @@ def write_slide(path, pixels, mpp=0.5, downsamples=(1,), tile=128, compression="
                 metadata=None,
                 **options,
             )
+    return path
+
+
+def write_scn(path, pixels, corner):
+    """A Leica slide, whose scan begins at `corner` of a glass of 4,096 pixels a side."""
+
+    def image(page, width, height, view):
+        return (
+            f'<image><creationDate>2020-01-01T00:00:00Z</creationDate><device model="SCN400" version="1"/>'
+            f'<pixels sizeX="{width}" sizeY="{height}"><dimension sizeX="{width}" sizeY="{height}" r="0" '
+            f'ifd="{page}"/></pixels>'
+            + '<view sizeX="{}" sizeY="{}" offsetX="{}" offsetY="{}"/>'.format(*(500 * value for value in view))
+            + "<scanSettings><objectiveSettings><objective>20</objective></objectiveSettings><illuminationSettings>"
+            "<numericalAperture>0.4</numericalAperture><illuminationSource>brightfield</illuminationSource>"
+            "</illuminationSettings></scanSettings></image>"
+        )
+
+    size = pixels.shape[1::-1]
+    description = (
+        '<?xml version="1.0"?><scn xmlns="http://www.leica-microsystems.com/scn/2010/10/01">'
+        f'<collection sizeX="2048000" sizeY="2048000">{image(0, 256, 256, (4096, 4096, 0, 0))}'
+        f"{image(1, *size, (*size, *corner))}</collection></scn>"
+    )
+    options = {"tile": (256, 256), "compression": "jpeg", "metadata": None, "resolutionunit": "CENTIMETER"}
+    with tifffile.TiffWriter(path) as tiff:
+        tiff.write(glass(256, 256), description=description, resolution=(1250, 1250), **options)
+        tiff.write(pixels, resolution=(2e4, 2e4), **options)
     return path
 
 

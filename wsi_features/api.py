@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict, Unpack
 
 from wsi_features.engine.events import Event, Note, Outcome
+from wsi_features.errors import printable
 from wsi_features.job import DEFAULT_ENCODER, Job
 from wsi_features.launch.worker import Worker
 
 StrPath = str | os.PathLike[str]
 _log = logging.getLogger("wsi_features")
+_COMMAND_LINE_ONLY = ("workers", "ray", "hang_seconds")
 
 
 class Options(TypedDict, total=False):
@@ -21,7 +23,9 @@ class Options(TypedDict, total=False):
     limit: int
     shard: str
     overwrite: bool
+    redo_changed: bool
     mpp: float
+    mag: float
     patch_size: int
     overlap: int
     min_tissue: float
@@ -60,7 +64,8 @@ def extract(
     A slide that fails is an outcome, not an exception. WsiFeaturesError means that the run as a whole cannot go on.
     """
     if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"extract() got an unexpected keyword argument {min(unknown)!r}")
+        why = "; it runs one worker, in this process" if min(unknown) in _COMMAND_LINE_ONLY else ""
+        raise TypeError(f"extract() got an unexpected keyword argument {min(unknown)!r}{why}")
     if isinstance(weights, Mapping):
         checkpoints = [f"{name}={os.fspath(path)}" for name, path in weights.items()]
     else:
@@ -76,10 +81,10 @@ def extract(
         if isinstance(event, Outcome):
             outcomes.append(event)
             if event.state == "failed":
-                _log.warning("%s failed: %s %s", event.id, event.reason, event.remedy)
+                _log.warning("%s", printable(f"{event.id} failed: {event.reason} {event.remedy}"))
         elif isinstance(event, Note) and event not in said:
             said.add(event)
-            _log.log(logging.WARNING if event.warning else logging.INFO, "%s", event.text)
+            _log.log(logging.WARNING if event.warning else logging.INFO, "%s", printable(str(event)))
 
     Worker(job, collect).run(threading.Event())
     return sorted(outcomes, key=lambda outcome: (outcome.id, outcome.encoder))

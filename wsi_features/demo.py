@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import tifffile
 
-from wsi_features.store.files import publish, write_text
+from wsi_features.store.files import publish
 
 _GLASS, _STROMA, _TUMOUR, _NUCLEUS = (243, 242, 244), (232, 160, 196), (190, 120, 180), (84, 48, 132)
 _WIDTH_MICRONS, _HEIGHT_MICRONS = 1024, 768
@@ -17,7 +17,7 @@ _SLIDES = 6
 
 
 def make_cohort(folder: Path) -> Path:
-    """Draw the slides, from two scanners' resolutions, unless they are there. Returns their list."""
+    """Draw the slides, from two scanners' resolutions, and write their list, unless they are there."""
     rows = []
     for number in range(_SLIDES):
         path, tumour = folder / f"demo_{number + 1:02}.svs", number % 2 == 1
@@ -25,7 +25,8 @@ def make_cohort(folder: Path) -> Path:
         if not path.exists():
             publish(path, partial(write_slide, pixels=draw_tissue(np.random.default_rng(number), mpp, tumour), mpp=mpp))
         rows.append({"slide_id": path.stem, "label": "tumour" if tumour else "normal"})
-    write_text(folder / "slides.csv", pd.DataFrame(rows).to_csv(index=False))
+    text = pd.DataFrame(rows).to_csv(index=False)
+    publish(folder / "slides.csv", lambda file: file.write(text.encode()), replace=False)
     return folder / "slides.csv"
 
 

@@ -1,5 +1,11 @@
 """Errors, sorted by how much they cost: the run, one unit (a slide), or one item (a patch)."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 class WsiFeaturesError(Exception):
     """Something a user can act on: what went wrong, and what to do about it."""
@@ -17,12 +23,36 @@ class RunError(WsiFeaturesError):
     """The run cannot start or go on."""
 
 
+class WorkerError(RunError):
+    """This worker's device or model is broken. Other workers may be well, and take over its slides."""
+
+
 class UnitError(WsiFeaturesError):
     """One slide fails; the rest go on."""
 
 
+class ModelError(UnitError):
+    """The model failed on one slide. Another worker tries it all the same, in case the device was to blame."""
+
+
 class ItemError(WsiFeaturesError):
     """One patch cannot be read; it is left out and listed."""
+
+
+@contextmanager
+def parsing(kind: type[WsiFeaturesError], cause: str, remedy: str) -> Iterator[None]:
+    """Around a library that reads a file: on damaged data, parsers raise errors of every type."""
+    try:
+        yield
+    except WsiFeaturesError:
+        raise
+    except Exception as error:
+        raise kind(f"{cause}: {brief(error)}.", remedy) from error
+
+
+def printable(text: str) -> str:
+    """With the characters that would steer a terminal written out as escapes."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def brief(error: BaseException) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numbers
+import os
 import re
 import secrets
 from dataclasses import dataclass, field, fields
@@ -25,6 +27,7 @@ _RANGES = {
     "shard_id": (0, 10**9),
     "max_length": (2, 32_768),
     "mpp": (0.05, 100),
+    "mag": (0.1, 200),
     "patch_size": (8, MAX_PATCH_SIZE),
     "overlap": (0, MAX_PATCH_SIZE),
     "min_tissue": (0, 1),
@@ -37,12 +40,17 @@ _RANGES = {
     "lease_seconds": (1, 86_400),
     "hang_seconds": (1, 86_400),
 }
+_WHOLE = ("limit", "shard_id", "max_length", "patch_size", "overlap", "batch_size", "threads", "workers")
 Side = Literal["queries", "documents"]
 _PATHS = ("csv", "slides", "bags", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
 
 
 def flag(option: str) -> str:
     return "--encoder" if option == "encoders" else "--" + option.replace("_", "-")
+
+
+def home_expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  which leaves an unknown ~user alone
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,11 @@ class Inputs:
     id_column: str | None = None
     limit: int | None = None
     shard: tuple[int, int] | None = None
+
+    @property
+    def origin(self) -> Path:
+        """What names the slides."""
+        return self.csv or self.slides or self.bags or Path()
 
 
 @dataclass(frozen=True)
@@ -150,6 +163,8 @@ class Job:
     runtime: Runtime = field(default_factory=Runtime)
     out: Path = Path("features")
     redo: str | None = None  # with --overwrite, a mark on the files of this run: its workers redo all others
+    redo_changed: bool = False
+    only_tiles: bool = False
     max_bad_patches: float = 0.05
     clam: ClamStyle | None = None
     source: Images | Shards | Prompts | RetrievalSide | None = None  # None: slides
@@ -162,6 +177,10 @@ class Job:
     def from_options(cls, command: str = "extract", /, **options: Any) -> Job:
         """Check flat options and sort them into their groups. An option that is None takes its default."""
         given = {name: _checked(name, value) for name, value in options.items() if value is not None}
+        if "mag" in given:
+            if "mpp" in given:
+                raise RunError("--mag and --mpp say the same.", "Give only one of them.")
+            given["mpp"] = _checked("mpp", 10 / given.pop("mag"))
         if given.pop("overwrite", False):
             given.setdefault("redo", secrets.token_hex(8))
 
@@ -185,14 +204,18 @@ def _checked(name: str, value: Any) -> Any:
     if name in CHOICES and value not in CHOICES[name]:
         raise RunError(f"{flag(name)} cannot be {value!r}.", f"Choose from {', '.join(CHOICES[name])}.")
     if name in _RANGES:
+        if not isinstance(value, numbers.Real) or (name in _WHOLE and value % 1):
+            raise RunError(f"{flag(name)} cannot be {value!r}.", f"Give a {'whole ' * (name in _WHOLE)}number.")
+        number: Any = value
+        value = int(number) if name in _WHOLE or isinstance(number, numbers.Integral) else float(number)
         low, high = _RANGES[name]
         if not low <= value <= high:
             raise RunError(f"{flag(name)} {value} is out of range.", f"Give a value from {low:,} to {high:,}.")
     if name == "shard":
-        match = re.fullmatch(r"(\d+)/([1-9]\d*)", value)
+        match = re.fullmatch(r"(\d+)/([1-9]\d*)", str(value))
         if not match or int(match[1]) > int(match[2]):
             raise RunError(f"--shard cannot be {value!r}.", "Write I/N, with I from 0 to N-1, or from 1 to N.")
         return int(match[1]) % int(match[2]), int(match[2])
     if name in _PATHS:
-        return Path(value).expanduser()
+        return home_expanded(value)
     return tuple(value) if isinstance(value, list) else value

@@ -8,8 +8,11 @@ import torch
 from tests.support import damage_tile, extract, tissue, write_slide
 from wsi_features import load_features
 from wsi_features.cli.main import main
+from wsi_features.cohort.tool_names import name_in
+from wsi_features.encoders.presets import preset_of
 from wsi_features.slides.bags import read_bag
 from wsi_features.slides.grid import Level
+from wsi_features.store.recipe import Recipe
 
 
 @pytest.fixture
@@ -87,3 +90,36 @@ def test_it_overwrites_only_its_own_export_and_drops_what_has_gone_bad(out, caps
         h5["features"][0] = 0
     to, dataset, _ = export(out, "clam")
     assert len(dataset) == 2 and not list(to.glob("*_files/s0.*"))
+
+
+def test_a_second_export_writes_only_what_is_missing(out):
+    to, *_ = export(out, "clam")
+    before = {path.name: path.stat().st_mtime_ns for path in to.glob("*_files/*")}
+    (to / "pt_files/s0.pt").write_bytes(b"PK")
+    export(out, "clam")
+    assert {path.name for path in to.glob("*_files/*") if path.stat().st_mtime_ns != before[path.name]} == {
+        "s0.h5",
+        "s0.pt",
+    }
+    assert not (to / ".work").exists()
+
+
+@pytest.mark.parametrize(
+    ("encoder", "pooling", "stamp", "trident"),
+    [
+        ("virchow", None, "virchow-full", "virchow"),
+        ("virchow", "cls", "virchow", "virchow_wsi_features"),
+        ("virchow2", None, "virchow2_wsi_features", "virchow2"),
+        ("virchow2", "cls", "virchow2", "virchow2-cls"),
+        ("chief_ctranspath", None, "chief-ctranspath", "ctranspath"),
+        ("ctranspath", None, "ctranspath", "ctranspath_wsi_features"),
+        ("uni2-h", None, "uni2", "uni_v2"),
+        ("uni", "mean", "uni_wsi_features", "uni"),
+        ("prov-gigapath", None, "gigapath", "gigapath"),
+        ("midnight12k", None, "midnight12k", "midnight12k_wsi_features"),
+    ],
+)
+def test_other_tools_names_go_only_to_the_features_that_they_mean(encoder, pooling, stamp, trident):
+    preset = preset_of(encoder)
+    recipe = Recipe(encoder, {}, preset.preprocessing.settings(), pooling or preset.pooling, "fp32")
+    assert [name_in(tool, encoder, recipe) for tool in ("stamp", "trident", "clam")] == [stamp, trident, encoder]

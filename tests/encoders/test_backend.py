@@ -10,7 +10,7 @@ from tests.support import relative_distance, tissue
 from wsi_features.encoders import compiled
 from wsi_features.encoders.backend import Backend, Hardware
 from wsi_features.encoders.devices import choose_devices, usable_cores
-from wsi_features.encoders.eager import EagerRunner
+from wsi_features.encoders.eager import EagerRunner, without_tf32
 from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.network import Network
 from wsi_features.encoders.preprocessing import Preprocessing
@@ -148,3 +148,14 @@ def test_threads_follow_the_affinity_mask_and_the_cgroup(tmp_path, monkeypatch, 
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path, tmp_path / "membership") == expected
+
+
+@pytest.mark.parametrize("setting", ["ieee", "tf32"])
+def test_fp32_holds_whatever_the_calling_program_has_set(monkeypatch, setting):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", setting)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+    with without_tf32():
+        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == setting
+    for openvino in (False, True):
+        assert relative_distance(embed(convolution, openvino=openvino)[0], plain(convolution())) < 1e-5

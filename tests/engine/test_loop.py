@@ -7,28 +7,27 @@ import numpy as np
 import pytest
 
 from wsi_features.encoders.preprocessing import Picture, Preprocessing
-from wsi_features.engine.events import History, Outcome, Spent
+from wsi_features.engine.events import Outcome, Spent
 from wsi_features.engine.gathering import Gathering
+from wsi_features.engine.items import Target, UnitOfItems
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pipeline import Pace, Pipeline
-from wsi_features.engine.units import Target
 from wsi_features.store.claims import Claims
+from wsi_features.store.files import InputWatch
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
 
 
-class Numbers:
+class Numbers(UnitOfItems):
+    unrelated = False
     shape = (1, 1)
 
     def __init__(self, name, count, log, read_seconds=0.0, write_seconds=0.0):
         self.id, self.count, self.weight = name, count, count
         self.log, self.read_seconds, self.write_seconds = log, read_seconds, write_seconds
 
-    def settled(self, target):
+    def finished(self, target):
         return None
-
-    def vet(self):
-        pass
 
     def open(self):
         return self
@@ -50,7 +49,7 @@ class Numbers:
 
 class NumberSink(Gathering):
     def __init__(self, unit, target):
-        super().__init__(target, unit.id, unit.id, unit.count)
+        super().__init__(target, unit.id, unit.id, unit.count, InputWatch([]))
         self.unit = unit
 
     def finish(self):
@@ -70,10 +69,12 @@ def run_units(tmp_path, units, model_seconds=0.0, window=10**6):
 
     events, stop = [], threading.Event()
     target = Target(
-        OutputFolder(tmp_path).encoder("e"), Recipe("e", {}, {}, "", "fp32", {}), Preprocessing(resize=None)
+        folder=OutputFolder(tmp_path).encoder("e"),
+        recipe=Recipe("e", {}, {}, "", "fp32", {}),
+        preprocessing=Preprocessing(resize=None),
     )
     pipeline = Pipeline(lambda _: Runner(), Pace(3, 4, window, 30), events.append, stop)
-    Loop(Claims(tmp_path / "claims", 90), None, events.append, stop).run(units, [target], lambda: pipeline, History())
+    Loop(Claims(tmp_path / "claims", 90), None, events.append, stop).run(units, [target], lambda: pipeline)
     return events
 
 

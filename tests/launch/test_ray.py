@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import alive, assert_clean_result, extract_arguments, make_cohort, running, wait_until, work_files
 from wsi_features.errors import RunError
-from wsi_features.job import Job
+from wsi_features.job import Runtime
 from wsi_features.launch import ray_cluster
 
 
@@ -39,9 +39,19 @@ def test_a_local_cluster_stops_on_a_signal_and_survives_a_killed_actor(tmp_path)
     assert_clean_result(cohort)
 
 
-def test_an_actor_for_each_gpu():
-    assert ray_cluster._actors(Job(), {"GPU": 8, "CPU": 100}, 2) == (8, {"num_gpus": 1, "num_cpus": 12})
-    assert ray_cluster._actors(Job(), {"CPU": 48}, 3) == (3, {"num_gpus": 0, "num_cpus": 16})
+def planned(nodes, **options):
+    listed = [{"NodeID": name, "Resources": {"CPU": cpus, "GPU": gpus}} for name, (cpus, gpus) in nodes.items()]
+    return sorted(ray_cluster.plan_actors(Runtime(**options), listed))
+
+
+def test_an_actor_for_each_gpu_or_node_with_a_share_of_its_own_nodes_cores():
+    assert planned({"a": (50, 4), "b": (50, 4)}) == [("a", 12, 1)] * 4 + [("b", 12, 1)] * 4
+    assert planned(dict.fromkeys("abc", (16, 0))) == [(name, 16, 0) for name in "abc"]
+    cluster = {"head": (8, 0)} | dict.fromkeys("abcd", (16, 1))
+    assert planned(cluster) == [(name, 16, 1) for name in "abcd"]
+    assert planned(cluster, device="cpu")[-1] == ("head", 8, 0)
+    assert planned({"head": (0, 0), "a": (4, 0), "b": (64, 0)}, workers=3) == [("a", 4, 0), *[("b", 32, 0)] * 2]
+    assert planned({"a": (8, 2), "b": (64, 4)}, workers=2) == [("a", 4, 1), ("b", 16, 1)]
 
 
 def test_the_missing_extra_is_named(monkeypatch):

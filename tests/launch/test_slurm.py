@@ -92,3 +92,28 @@ def test_users_text_stays_text_in_the_script(tmp_path):
 def test_slurms_forms_of_time():
     forms = ["5", "5:30", "1:00:05", "1-2", "1-2:03", "1-2:03:04"]
     assert list(map(_seconds, forms)) == [300, 330, 3605, 93_600, 93_780, 93_784]
+
+
+@needs_slurm
+def test_the_last_task_requeues_only_itself_and_our_flags_beat_sbatchs_variables(tmp_path):
+    cohort = make_cohort(tmp_path, [1350, 1350])
+    arguments = extract_arguments(cohort, cpus=1, mem_per_cpu="500M", time="30", workers=2, checkpoint_seconds=0.2)
+    variables = {"SBATCH_TIMELIMIT": "7", "SBATCH_MEM_PER_NODE": "1G", "SBATCH_NO_REQUEUE": "1", "SBATCH_WCKEY": ""}
+    result = run("submit", *arguments, env={"TEST_ROW_SECONDS": "0.03"} | variables)
+    assert "ignored: SBATCH_MEM_PER_NODE, SBATCH_NO_REQUEUE, SBATCH_TIMELIMIT." in result.stderr
+    job = re.search(r"job (\d+)", result.stdout)[1]
+    wait_until(lambda: len({path.parent for path in work_files(cohort["out"], ".part")}) == 2)
+    assert all(
+        words in slurm("scontrol", "show", "job", f"{job}_1") for words in ("TimeLimit=00:30", "MinMemoryCPU=500M")
+    )
+    assert f"JobId={job} " in slurm("scontrol", "show", "job", f"{job}_1")
+    slurm("scancel", "--signal=USR2", f"{job}_1")
+    wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", f"{job}_1"))
+    assert "Restarts=0" in slurm("scontrol", "show", "job", f"{job}_0")
+    slurm("scancel", job)
+    wait_for_end(job)
+
+
+def test_other_ways_to_ask_for_memory_and_gpus_replace_ours(tmp_path):
+    script = run("submit", "--csv", "x", "--dry-run", "--", "--mem-per-gpu=9G", "--gpus-per-node", 2).stdout
+    assert "--mem=" not in script and "--gres" not in script and "#SBATCH --mem-per-gpu=9G" in script

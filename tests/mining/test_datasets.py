@@ -1,6 +1,7 @@
 """The whole job, from a dataset to a dataset."""
 
 import os
+import shutil
 import signal
 import sys
 from contextlib import ExitStack
@@ -13,7 +14,10 @@ from PIL import Image
 
 from tests.inputs import encoded, read_jsonl, tiny_clip, write_files, write_jsonl
 from tests.support import model, run, running, tissue, wait_until, work_files
+from wsi_features.cli.main import main
 from wsi_features.errors import RunError
+from wsi_features.job import Job
+from wsi_features.mining.corpus import Corpus
 from wsi_features.mining.formats import open_dataset
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (300, 3))
@@ -112,3 +116,32 @@ def test_a_missing_column_and_the_missing_extra_are_named(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(RunError, match=r"\[datasets\]"):
         open_dataset(tmp_path / "d.parquet", None)
+
+
+@pytest.mark.parametrize("name", ["documents", "mined"])
+def test_only_its_own_results_are_replaced(tmp_path, capsys, name):
+    rows = [row | {"image": {"bytes": row["image"], "path": None}} for row in colour_rows(2)]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "disk")
+    words = ["mine", "--dataset", f"{tmp_path}/disk", "--encoder", model("colours"), "--out", f"{tmp_path}/out"]
+    notes = write_files(tmp_path / "out" / name, {"notes.txt": b"precious"}) / "notes.txt"
+    assert main(words) == 2 and "not an earlier result" in capsys.readouterr().err and notes.exists()
+    shutil.rmtree(notes.parent)
+    assert main(words) == 0
+    shutil.rmtree(tmp_path / "out/.wsi-features")  # as the first release left it
+    Corpus(open_dataset(tmp_path / "disk", None), Job(out=tmp_path / "out")).close()
+    notes.write_bytes(b"precious")
+    assert main(words) == 2 and notes.exists()
+
+
+def test_a_file_that_is_no_result_is_not_replaced_by_one(tmp_path):
+    np.save(tmp_path / "v.npy", np.eye(2))
+    (tmp_path / "p.txt").write_text("0\n1\n")
+    out = write_jsonl(tmp_path / "mined.jsonl", [{"query": "mine"}])
+    words = [
+        "mine",
+        *(f"--{side}={tmp_path}/v.npy" for side in ("queries", "documents")),
+        f"--positives={tmp_path}/p.txt",
+    ]
+    assert main([*words, f"--out={out}"]) == 2 and read_jsonl(out) == [{"query": "mine"}]
+    out.unlink()
+    assert main([*words, f"--out={out}"]) == main([*words, f"--out={out}", "--top-k=1"]) == 0

@@ -133,3 +133,32 @@ def test_published_lists(name, first, header_rows):
     rows = read_list(DATA / "lists" / name)
     assert rows[0].name.startswith(first)
     assert len(rows) == len((DATA / "lists" / name).read_text().splitlines()) - header_rows
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,modality\na,WSI\nb,WSI\n",
+        "id,modality\na,slide\nb,image\n",
+        "name;kind\na;CT\nb;File\n",
+        "Slides\nid,modality\na,WSI\nb,TMA\n",
+        "Name:,cohort 2\nwsi,label\na,1\nb,2\n",
+        "Slides\nwsi\na\nb\n",
+        "slide_id,n\na,1\nb,2\nTotal,3\n",
+        "slide_id\na\nb\nGrand total: 2\n",
+        "site,slide_id,n\nx,a,1\ny,b,2\nTOTAL,,3\n",
+        "site,slide_id\nx,a\ny,b\nTotal,2\n",
+        "resection,slide_id\nPartial,a\nTotal,b\n",
+        "```\nslide_id\na\nb\n```\n",
+    ],
+)
+def test_values_are_no_header_and_a_sum_is_no_slide(tmp_path, content):
+    assert [row.name for row in read(tmp_path, content)] == ["a", "b"]
+
+
+def test_what_only_looks_like_a_header_or_a_sum(tmp_path):
+    assert [row.name for row in read(tmp_path, "a.svs,WSI\nb.svs,TMA\n")] == ["a.svs", "b.svs"]
+    assert len(read(tmp_path, "slide_id\na\nTotal\n", exists=lambda _: True)) == 2
+    for content, words in (("barcode,kind\na,WSI\nb,WSI\n", "no slide_id"), ("slide_id,y,y\na,1,2\n", "two values")):
+        with pytest.raises(RunError, match=words):
+            read(tmp_path, content)

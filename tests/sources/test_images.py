@@ -15,7 +15,7 @@ from torchvision import transforms
 from tests.inputs import embed, encoded, write_files, write_jsonl
 from tests.support import as_arguments, extract, hub_file, model, relative_distance, run, tissue
 from wsi_features.errors import ItemError, RunError
-from wsi_features.job import Images, Job
+from wsi_features.job import Images, Job, Models
 from wsi_features.sources.images import ImageSource
 from wsi_features.sources.manifests import read_manifest
 from wsi_features.sources.pictures import decode_picture
@@ -153,7 +153,10 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     root = write_files(tmp_path / "in", {"a/1.PNG": PNG, "a/._1.PNG": b"", "../far/2.png": PNG})
     (root / "a" / "up").symlink_to(root)
     (root / "far").symlink_to(tmp_path / "far")
-    assert ImageSource(Job(), Images(root=root), print).units()[0].names == ["a/1.PNG", "far/2.png"]
+    assert ImageSource(Job(models=Models((model("means"),))), Images(root=root), print).units()[0].names == [
+        "a/1.PNG",
+        "far/2.png",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -193,6 +196,6 @@ def test_a_wrong_manifest_stops_the_run(tmp_path, text, message):
 def test_no_path_leaves_the_output(tmp_path_factory, text):
     root = write_files(tmp_path_factory.getbasetemp() / "in", {"b.png": PNG})
     manifest = write_jsonl(root / "m.jsonl", [{"image_paths": ["b.png", text]}])
-    source = ImageSource(Job(), Images(manifest), print)
+    source = ImageSource(Job(models=Models((model("means"),))), Images(manifest), print)
     for file in filter(None, map(source.file, source.units()[0].names)):
         assert os.path.normpath(os.path.join("/out", file)).startswith("/out/")  # noqa: PTH118

@@ -23,6 +23,7 @@ from tests.support import (
     position_coded,
     read_region,
     run,
+    section,
     tissue,
     write_slide,
 )
@@ -30,14 +31,6 @@ from wsi_features import WsiFeaturesError, load_features
 
 CODED = position_coded(1400, 1000)
 RECTANGLE = {"type": "Feature", "geometry": shapely.box(256, 0, 768, 512).__geo_interface__}
-
-
-def section(width=1024, height=768):
-    pixels = glass(width, height)
-    pixels[height // 3 : 2 * height // 3, width // 4 : 3 * width // 4] = tissue(
-        width // 2, 2 * height // 3 - height // 3
-    )
-    return pixels
 
 
 @settings(max_examples=15)

@@ -1,5 +1,6 @@
 """Outputs of format version 1, with their inputs, as that version wrote them. They are never regenerated."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -48,3 +49,40 @@ def test_the_other_inputs_count_as_done():
     ):
         assert [outcome.skipped for outcome in embed(command, encoder, **options)[0]] == [True]
     assert torch.load(prompt_file("prompt_features", "a photo of a tumour"))["prompt_embeds"].shape == (8, 16)
+
+
+MISREAD = {"csv": "misread/slides.csv", "out": "misread/features", "encoder": ENCODER, "backend": "eager"}
+
+
+def test_what_version_1_misread_is_found_by_recomputing_and_redone(capsys):
+    assert all(outcome.skipped for outcome in extract(**MISREAD))
+    assert main(["verify", "misread/features"]) == 0 and main(["verify", "misread/features", "--recompute", "1"]) == 1
+    said = capsys.readouterr().out
+    for words in (
+        "3 faults",
+        "colours: It was embedded with the wrong",
+        "bounds: Its patches lie",
+        "glow: The slide has a",
+    ):
+        assert words in said
+    outcomes = {outcome.id: (outcome.state, outcome.skipped) for outcome in extract(**MISREAD)}
+    assert outcomes == {
+        "bounds": ("done", False),
+        "colours": ("done", False),
+        "glow": ("failed", False),
+        "right": ("done", True),
+    }
+    extract(**MISREAD | {"out": "fresh"})
+    for name in ("bounds", "colours", "right"):
+        np.testing.assert_equal(vars(load_features("misread/features", name)), vars(load_features("fresh", name)))
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_version_1_contours_count_as_edited_only_if_they_are(edited):
+    path = Path("features/contours/done.geojson")
+    content = json.loads(path.read_text())
+    if edited:
+        content["features"][0]["geometry"] = {"type": "Polygon", "coordinates": [[[0, 0], [64, 0], [64, 32], [0, 32]]]}
+    path.write_text(json.dumps(content))  # newer than the bag, as a copy can leave it
+    done = extract("slides.csv", encoder=ENCODER, backend="eager", redo_changed=True)[0]
+    assert (done.skipped, done.patches) == ((False, 2) if edited else (True, 76))

@@ -14,7 +14,9 @@ ROWS = np.arange(COUNT * 3, dtype=np.float32).reshape(COUNT, 3)
 
 def advance(parts, stop, lost=()):
     positions = np.array([position for position in range(parts.covered, stop) if position not in lost], np.int64)
-    parts.append(stop, positions, ROWS[positions])
+    parts.append(
+        stop, positions, ROWS[positions], {position: f"lost {position}" for position in lost if position < stop}
+    )
 
 
 @given(

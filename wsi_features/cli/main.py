@@ -16,7 +16,7 @@ from wsi_features.cli.clam import add_clam_options
 from wsi_features.cli.options import add_ray_option, add_slide_options
 from wsi_features.cli.other_options import INPUTS, add_mining_options
 from wsi_features.cli.submit import add_slurm_options
-from wsi_features.errors import as_reportable
+from wsi_features.errors import as_reportable, printable
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -79,6 +79,9 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     export = after_run("export", "results", "Rewrite the features for another tool, with a table to train from.")
     for child in (verify, report, export):
         child.add_argument("--encoder", metavar="NAME", help="which of the folder's encoders")
+    for child in (status, verify, report, export):
+        child.add_argument("--csv", metavar="FILE", type=Path, help="a list that chooses the slides, and their labels")
+        child.add_argument("--id-column", metavar="NAME", help="its column of ids, if that has an unusual title")
     for child in (verify, report):
         child.add_argument("--slides", metavar="DIR", type=Path, help="where the slides are now, if they have moved")
     verify.add_argument("--recompute", metavar="N", type=int, default=0, help="embed N patches of each slide again")
@@ -120,11 +123,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         hint = f" (did you mean {close[0]}?)" if close else ""
         if not unknown[0].startswith("-"):
             hint = " (each value needs its own option before it, as in --encoder A --encoder B)"
-        chosen.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        chosen.error(printable(f"unrecognized arguments: {' '.join(unknown)}{hint}"))
     return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _reopen_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # clusters often run with an ASCII locale
             stream.reconfigure(errors="backslashreplace")
@@ -135,7 +139,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("wsi_features").setLevel(logging.DEBUG)
     try:
-        return getattr(import_module(f"{__package__}.{arguments.module}"), arguments.function)(arguments)
+        status = getattr(import_module(f"{__package__}.{arguments.module}"), arguments.function)(arguments)
+        sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `status --json | head`
@@ -144,6 +150,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # noqa: BLE001  no traceback without --debug
         if arguments.debug:
             sys.excepthook(type(error), error, error.__traceback__)
+        from wsi_features.cli.text import console
+
         problem = as_reportable(error)
-        print(f"Error: {problem.cause}\n{problem.remedy}".strip(), file=sys.stderr)
+        console(errors=True).print(f"Error: {problem.cause}\n{problem.remedy}".strip())
         return 2
+
+
+def _reopen_closed_streams() -> None:
+    """Or the next file that is opened would get their number, and with it whatever a library prints."""
+    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(number, True)
+    os.close(number)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wsi_features.cli.options import job_options
 from wsi_features.cli.runs import run_job
-from wsi_features.cli.text import console, counted, print_group, progress_bar
+from wsi_features.cli.text import console, counted, print_group, print_warnings, progress_bar
 from wsi_features.encoders.presets import preset_of
 from wsi_features.errors import RunError
 from wsi_features.job import Job, flag
@@ -14,6 +14,7 @@ from wsi_features.mining.corpus import Corpus
 from wsi_features.mining.formats import open_dataset
 from wsi_features.mining.matrices import open_matrix
 from wsi_features.mining.negatives import Miner, read_positives, write_lines
+from wsi_features.mining.results import require_replaceable_lines
 
 _MATRICES = ("queries", "documents", "positives")
 _FOR_DATASETS = ("encoders", "weights", "precision", "store_dtype", "split", "limit", "ray")
@@ -35,6 +36,7 @@ def _from_matrices(arguments: argparse.Namespace, job: Job) -> int:
     paths = [Path(getattr(arguments, name)) for name in _MATRICES]
     if job.out.is_dir() or job.out.resolve() in [path.resolve() for path in paths]:
         raise RunError(f"{job.out} is a folder, or one of the inputs.", "Give --out the name of a new file.")
+    require_replaceable_lines(job.out)
     queries, documents = map(open_matrix, paths[:2])
     positives = read_positives(paths[2], queries, documents)
     with progress_bar("Mining") as advance:
@@ -49,8 +51,7 @@ def _from_dataset(arguments: argparse.Namespace, job: Job) -> int:
     preset_of(job.models.encoders[0])  # a mistyped name should not wait for the dataset
     with closing(Corpus(open_dataset(Path(arguments.dataset), arguments.split), job)) as corpus:
         corpus.stage()
-        for text in corpus.warnings():
-            out.print(f"Warning: {text}", style="yellow")
+        print_warnings(out, corpus.warnings())
         print_group(out, "Unreadable", "red", [(*item, "") for item in corpus.unreadable.items()], "", limit=None)
         worst = int(bool(corpus.unreadable))
         for side in ("queries", "documents"):

@@ -4,12 +4,14 @@ import argparse
 from collections.abc import Callable
 from dataclasses import fields
 
-from wsi_features.errors import RunError
 from wsi_features.job import CHOICES, DEFAULT_ENCODER, SOURCES, Inputs, Job, Models, Patches, Runtime
 
 Add = Callable[..., object]
 _GROUPS = (Inputs, Patches, Models, Runtime, *SOURCES.values())
-_NAMES = [*(item.name for group in _GROUPS for item in fields(group)), "out", "overwrite", "redo", "max_bad_patches"]
+_NAMES = [
+    *(item.name for group in _GROUPS for item in fields(group)),
+    *("out", "overwrite", "redo", "redo_changed", "max_bad_patches", "mag"),
+]
 
 
 def add_slide_options(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,7 @@ def add_slide_options(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help=f"the output folder (default: {Job.out})")
     add("--id-column", metavar="NAME", help="the column that names the slides, if it has an unusual title")
     add_selection(add, "slides")
+    add_redo_changed(add, "slides whose file, bag, mask, contours or mpp has changed")
     add_image_encoder_options(parser)
     _add_patch_options(parser)
     add = add_runtime_options(parser)
@@ -31,6 +34,10 @@ def add_selection(add: Add, things: str) -> None:
     add("--limit", metavar="N", type=int, help=f"take only the first N {things}")
     add("--overwrite", action="store_true", default=None, help=f"redo finished {things}")
     add("--redo", help=argparse.SUPPRESS)
+
+
+def add_redo_changed(add: Add, things: str) -> None:
+    add("--redo-changed", action="store_true", default=None, help=f"redo only the finished {things}")
 
 
 def add_encoder_options(parser: argparse.ArgumentParser, about: str, required: bool = False) -> Add:
@@ -128,8 +135,4 @@ def add_ray_option(parser: argparse.ArgumentParser) -> None:
 def job_options(arguments: argparse.Namespace) -> dict[str, object]:
     """Those that were given."""
     options = {name: getattr(arguments, name, None) for name in _NAMES}
-    if getattr(arguments, "mag", None) is not None:
-        if not 0.1 <= arguments.mag <= 200:
-            raise RunError(f"--mag {arguments.mag:g} is out of range.", "Give a value from 0.1 to 200, such as 20.")
-        options["mpp"] = 10 / arguments.mag
     return {name: value for name, value in options.items() if value is not None}

@@ -6,6 +6,7 @@ from wsi_features.cli.options import (
     Add,
     add_encoder_options,
     add_image_encoder_options,
+    add_redo_changed,
     add_runtime_options,
     add_scratch,
     add_selection,
@@ -33,6 +34,7 @@ def add_shard_options(parser: argparse.ArgumentParser) -> None:
     add("--key", metavar="NAME", help="call the new member <key>.NAME.npy (default: the encoder's name)")
     add("--image-key", metavar="EXT", help="the ending of the member to embed, if samples have several images")
     add_selection(add, "shards")
+    add_redo_changed(add, "shards whose content has changed")
     add_image_encoder_options(parser)
     add_scratch(add_runtime_options(parser), "shards")
 

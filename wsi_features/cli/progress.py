@@ -10,7 +10,18 @@ from rich.table import Column
 from rich.text import Text
 
 from wsi_features.cli.text import STYLES, console, counted, describe, duration, plural
-from wsi_features.engine.events import Advanced, Event, Holding, Loading, Note, Outcome, Planned, Receipt, Spent
+from wsi_features.engine.events import (
+    Advanced,
+    Attempting,
+    Event,
+    Holding,
+    Loading,
+    Note,
+    Outcome,
+    Planned,
+    Receipt,
+    Spent,
+)
 
 _LINE_SECONDS = 15
 _RATE_SECONDS = 0.5  # Ray's events come in bursts, so a shorter span says nothing
@@ -26,6 +37,7 @@ class Tally:
         self.embedded = self.finished = 0
         self.spent: Counter[str] = Counter()
         self.written: Counter[str] = Counter()  # items with files of their own, by encoder
+        self.doubts: list[Note] = []  # warnings about single units
         self._finished_weight = self._planned_weight = 0
         self._ends: Counter[str] = Counter()
         self._open: dict[str, float] = {}
@@ -131,10 +143,13 @@ class Display:
         if isinstance(event, Note):
             if event not in self._said:
                 self._said.add(event)
-                self._print(Text(f"Warning: {event.text}", "yellow") if event.warning else Text(event.text))
+                if event.about:
+                    self.tally.doubts.append(event)
+                if not event.about or len(self.tally.doubts) <= _LIKE_FAILURES:
+                    self._print(Text(f"Warning: {event}", "yellow") if event.warning else Text(str(event)))
             return
         tally = self.tally
-        if isinstance(event, Holding | Loading) or (isinstance(event, Planned) and tally.plan.encoders):
+        if isinstance(event, Holding | Attempting | Loading) or (isinstance(event, Planned) and tally.plan.encoders):
             return
         repeated = isinstance(event, Outcome) and tally.outcomes.get((event.id, event.encoder)) == event
         tally.add(event)

@@ -4,23 +4,34 @@ import argparse
 import json
 import shlex
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from rich import box
 from rich.table import Table
 
 from wsi_features.cli.options import job_options
-from wsi_features.cli.text import console, counted, print_group, print_totals, print_troubles, progress_bar, size
+from wsi_features.cli.text import (
+    console,
+    counted,
+    print_group,
+    print_totals,
+    print_troubles,
+    print_warnings,
+    progress_bar,
+    size,
+)
+from wsi_features.errors import printable
 from wsi_features.job import Job
 
 _TABLE_ROWS = 30
 
 
 def status(arguments: argparse.Namespace) -> int:
+    from wsi_features.cli.results import open_cohort
     from wsi_features.cohort.status import status
 
-    outcomes = list(status(Path(arguments.out)))
+    outcomes = list(status(open_cohort(arguments)))
     if arguments.json:
         names = ("encoder", "state", "patches", "lost", "reason", "remedy")
         rows = [{"slide_id": item.id} | {name: getattr(item, name) for name in names} for item in outcomes]
@@ -41,20 +52,24 @@ def check(arguments: argparse.Namespace) -> int:
         print(json.dumps(asdict(result), indent=2))
         return int(bool(failed))
     out = console()
-    if usable := [asdict(item) for item in result.slides if item.ok]:
+    if usable := [_table_row(item) for item in result.slides if item.ok]:
         out.print(_table(pd.DataFrame(usable)))
     noted = [(item.slide_id, text, "") for item in result.slides if item.ok for text in item.warnings]
     print_group(out, "Worth a look", "yellow", noted, "--json")
     print_group(out, "Will fail", "red", failed, "--json")
     out.print()
-    for text in result.warnings:
-        out.print(f"Warning: {text}", style="yellow")
+    print_warnings(out, result.warnings)
     grid = f" of {tiling.patch_size} px at {tiling.mpp:g} µm/px" if (tiling := result.tiling) else ""
     about = "about " if any(item.estimated for item in result.slides) else ""
     slides, patches = counted(len(result.slides), "slide"), counted(result.patches, "patch")
     out.print(f"{len(usable):,} of {slides} ready: {about}{patches}{grid}.")
     out.print(f"Disk space: about {size(result.disk_bytes)} needed, {size(result.free_bytes)} free.")
     return int(bool(failed))
+
+
+def _table_row(finding: Any) -> dict[str, Any]:
+    """pandas cannot hold a file name that is not UTF-8."""
+    return {name: printable(value) if isinstance(value, str) else value for name, value in asdict(finding).items()}
 
 
 def _table(slides: pd.DataFrame) -> Table:

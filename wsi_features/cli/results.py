@@ -3,25 +3,28 @@
 import argparse
 from pathlib import Path
 
-from wsi_features.cli.text import console, counted, print_group, progress_bar
-from wsi_features.cohort.features import choose_folder
-from wsi_features.cohort.status import encoder_folders
-from wsi_features.cohort.stored import stored_entries
+from wsi_features.cli.text import console, counted, print_group, print_warnings, progress_bar
+from wsi_features.cohort.stored import Cohort
 from wsi_features.errors import RunError
+
+
+def open_cohort(arguments: argparse.Namespace) -> Cohort:
+    cohort = Cohort(Path(arguments.out), arguments.csv, arguments.id_column, getattr(arguments, "slides", None))
+    print_warnings(console(errors=True), cohort.warnings)
+    return cohort
 
 
 def verify(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.verify import Verifier, Wishes
 
-    root, out, faulty = Path(arguments.out), console(), False
+    cohort, out, faulty = open_cohort(arguments), console(), False
     if arguments.recompute < 0:
         raise RunError(f"--recompute {arguments.recompute} is out of range.", "Give the number of patches a slide.")
     only_one = arguments.encoder or arguments.against or arguments.weights
-    folders = [choose_folder(root, arguments.encoder)] if only_one else encoder_folders(root)
-    entries = stored_entries(root, arguments.slides)
+    folders = [cohort.folder(arguments.encoder)] if only_one else cohort.encoder_folders()
     wishes = Wishes(arguments.recompute, arguments.against, arguments.weights, arguments.trust_remote_code)
     for folder in folders:
-        verifier, verdicts = Verifier(folder, entries, wishes), []
+        verifier, verdicts = Verifier(cohort, folder, wishes), []
         with progress_bar(f"Verifying {folder.name}") as advance:
             for verdict in verifier:
                 verdicts.append(verdict)
@@ -41,6 +44,8 @@ def verify(arguments: argparse.Namespace) -> int:
                 out.print(f"{words}: no slide at all.", style="red")
                 faulty = True
         print_group(out, "Not fully checked", "yellow", unchecked, "")
+        doubts = [(item.slide_id, text, "") for item in verdicts for text in item.warnings]
+        print_group(out, "Worth a look", "yellow", doubts, "", limit=None)
         print_group(out, "Faults", "red", faults, "", limit=None)
         faulty |= bool(faults)
     return int(faulty)
@@ -49,20 +54,21 @@ def verify(arguments: argparse.Namespace) -> int:
 def report(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.report import write_report
 
-    root = Path(arguments.out)
-    folder = choose_folder(root, arguments.encoder) if arguments.encoder else encoder_folders(root)[0]
+    cohort = open_cohort(arguments)
+    folder = cohort.folder(arguments.encoder) if arguments.encoder else cohort.encoder_folders()[0]
     with progress_bar("Drawing") as advance:
-        path = write_report(root, folder, stored_entries(root, arguments.slides), advance)
-    print(f"Wrote {path}, for {folder.name}.")
+        path = write_report(cohort, folder, advance)
+    console().print(f"Wrote {path}, for {folder.name}.")
     return 0
 
 
 def export(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.export import export
 
-    root, to, out = Path(arguments.out), arguments.to, console()
+    cohort, to, out = open_cohort(arguments), arguments.to, console()
     with progress_bar("Exporting") as advance:
-        result = export(choose_folder(root, arguments.encoder), stored_entries(root), arguments.format, to, advance)
+        result = export(cohort, cohort.folder(arguments.encoder), arguments.format, to, advance)
+    print_warnings(console(errors=True), result.warnings)
     out.print(f"Exported {counted(result.exported, 'slide')} to {result.features}. Train from {to / 'dataset.csv'}.")
     print_group(out, f"Left out (see {to / 'left_out.csv'})", "yellow", result.left_out, "")
     return int(not result.exported)

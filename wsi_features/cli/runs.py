@@ -30,11 +30,9 @@ def other_input(arguments: argparse.Namespace) -> int:
 
 
 def tile(arguments: argparse.Namespace) -> int:
-    from wsi_features.launch.tiling import tile_cohort
-
-    job = Job.from_options(**job_options(arguments))
+    job = Job.from_options(**job_options(arguments), only_tiles=True)
     where = f"Bags: {job.out / 'patches'}. Pictures to look through: {job.out / 'overlays'}."
-    return _follow(lambda emit, stop: tile_cohort(job, emit, stop), where, "`wsi-features check --json`")[0]
+    return _follow(lambda emit, stop: Supervisor(job, emit, stop).run(), where, "`wsi-features check --json`")[0]
 
 
 def demo(arguments: argparse.Namespace) -> int:

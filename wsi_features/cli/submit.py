@@ -1,6 +1,7 @@
 """The submit command."""
 
 import argparse
+import os
 import shlex
 
 from wsi_features.cli.options import job_options
@@ -9,13 +10,14 @@ from wsi_features.job import Job, flag
 
 
 def add_slurm_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group(
-        "SLURM (--workers is the size of the array; the rest is for each worker)"
-    ).add_argument
+    group = parser.add_argument_group("SLURM (--workers is the size of the array; the rest is for each worker)")
+    add = group.add_argument
     add("--partition", metavar="NAME")
     add("--gpus", metavar="[TYPE:]N", help="default: 1, or 0 with --device cpu")
     add("--cpus", "--cpus-per-task", metavar="N", type=int, default=8, help="default: 8")
-    add("--mem", "--memory", metavar="SIZE", default="32G", help="default: 32G")
+    memory = group.add_mutually_exclusive_group().add_argument
+    memory("--mem", "--memory", metavar="SIZE", default="32G", help="default: 32G")
+    memory("--mem-per-cpu", metavar="SIZE", help="in place of --mem")
     add("--time", metavar="LIMIT", default="4:00:00", help="at which it requeues itself (default: 4:00:00)")
     add("--sbatch", metavar="OPTION", action="append", default=[], help="any other, as in --sbatch=--account=lab")
     add("--dry-run", action="store_true", help="print the script, and neither fetch nor submit")
@@ -23,6 +25,7 @@ def add_slurm_options(parser: argparse.ArgumentParser) -> None:
 
 
 def submit(arguments: argparse.Namespace) -> int:
+    from wsi_features.cli.text import console
     from wsi_features.launch import slurm
 
     options = job_options(arguments)
@@ -38,13 +41,18 @@ def submit(arguments: argparse.Namespace) -> int:
         time=arguments.time,
         partition=arguments.partition,
         extra=[*arguments.sbatch, *_paired(arguments.further)],
+        memory_per_cpu=arguments.mem_per_cpu,
     )
+    sbatch_options = slurm.sbatch_options(job, request)
     # With one mark for all, a requeued task does not redo what this submission has already redone.
-    text = slurm.script(job, request, [command, *_as_arguments(options | {"workers": None, "redo": job.redo})])
+    text = slurm.script(sbatch_options, [command, *_as_arguments(options | {"workers": None, "redo": job.redo})])
+    if ignored := slurm.overruling_variables(sbatch_options, os.environ):
+        what = "would overrule this script; unset before sbatch" if arguments.dry_run else "are set, and are ignored"
+        console(errors=True).print(f"Warning: these variables {what}: {', '.join(ignored)}.", style="yellow")
     if arguments.dry_run:
         print(text, end="")
         return 0
-    number, out = slurm.submit(job, text), shlex.quote(str(job.out))
+    number, out = slurm.submit(job, text, ignored), shlex.quote(str(job.out))
     print(f"Submitted job {number}, with {request.workers} worker(s).")
     print(f"  Queue:     squeue --job {number}")
     if job.source is None:

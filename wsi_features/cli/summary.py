@@ -16,6 +16,7 @@ _ADVICE = {
 
 def print_summary(out: Console, tally: Tally, seconds: float, more: str) -> None:
     outcomes, words = list(tally.outcomes.values()), tally.plan.words
+    print_group(out, "Worth a look", "yellow", [(note.about, note.text, "") for note in tally.doubts], "", limit=None)
     if words == Words():
         print_troubles(out, outcomes, more)
     else:

@@ -1,23 +1,38 @@
 """How things are worded and printed."""
 
+import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import Progress
+from rich.segment import Segment
 from rich.text import Text
 
 from wsi_features.engine.events import Outcome, State
+from wsi_features.errors import printable
 
 STYLES: dict[State, str] = {"done": "green", "empty": "yellow", "failed": "red", "running": "cyan", "pending": "dim"}
 _LISTED = 30
 
 
+class _Console(Console):
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        """Ids, labels and paths come from files, and must not steer the terminal."""
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=printable(segment.text))
+
+    def on_broken_pipe(self) -> None:
+        """Nobody is reading, which is no reason to stop the work or to change its exit status."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def console(*, errors: bool = False) -> Console:
     """Ids and paths are never read as markup, nor broken across lines."""
-    return Console(
+    return _Console(
         file=sys.stderr if errors else sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True
     )
 
@@ -29,6 +44,11 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     bar = bars.add_task(title, total=None)
     with bars if bars.console.is_interactive else nullcontext():
         yield lambda done, total: bars.update(bar, completed=done, total=total)
+
+
+def print_warnings(out: Console, texts: Iterable[str]) -> None:
+    for text in texts:
+        out.print(f"Warning: {text}", style="yellow")
 
 
 def counted(number: int, noun: str) -> str:

@@ -9,21 +9,27 @@ from pathlib import Path
 
 import numpy as np
 
+from wsi_features.cohort.patients import patient_warnings
 from wsi_features.encoders.devices import usable_cores
 from wsi_features.encoders.presets import Preset, preset_of
+from wsi_features.encoders.resolve import own_grids
 from wsi_features.engine.events import Event, Note
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
 from wsi_features.job import Job
 from wsi_features.slides.bags import read_bag
+from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.entries import Entry
+from wsi_features.slides.masks import read_mask
 from wsi_features.slides.overview import read_overview, require_overview
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
-from wsi_features.slides.regions import read_mask
 from wsi_features.slides.resolution import resolution_of
 from wsi_features.slides.tiling import Tiling, plan_scale, require_brightfield, tile
-from wsi_features.sources.slide_source import MIXED_FIELD_OF_VIEW, SlideSource
+from wsi_features.sources.slide_bags import OwnBag
+from wsi_features.sources.slide_cohort import SlideCohort
+from wsi_features.sources.slide_source import MIXED_FIELD_OF_VIEW
+from wsi_features.store.folder import OutputFolder
 
 _SEGMENTED_SLIDES = 40
 _SEGMENTED_PIXELS = 400_000_000
@@ -66,15 +72,19 @@ class Preflight:
 
 def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: None) -> Preflight:
     events: list[Event] = []
-    source = SlideSource(job, events.append)
+    cohort = SlideCohort(job, events.append)
     presets = {spec: preset_of(spec) for spec in job.models.encoders}
-    tiling = source.tiling
-    entries, findings = source.entries, []
+    tiling = cohort.tiling(own_grids(job.models.encoders) if cohort.tiles else {})
+    entries, findings = cohort.entries, []
     stride = -(-len(entries) // _SEGMENTED_SLIDES)
+
+    def examine(index: int) -> Finding:
+        return _examine(entries[index], cohort.out, tiling or Tiling(), index % stride == 0)
+
     with ThreadPoolExecutor(job.runtime.threads or usable_cores()) as pool:
         for start in range(0, len(entries), _CHUNK):
             indices = range(start, min(start + _CHUNK, len(entries)))
-            for finding in pool.map(lambda index: _examine(entries[index], tiling, index % stride == 0), indices):
+            for finding in pool.map(examine, indices):
                 findings.append(finding)
                 advance(len(findings), len(entries))
     _estimate_patches(findings)
@@ -83,9 +93,13 @@ def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: No
     row_bytes = sum(2 * value_bytes * _values(item, job.models.pooling) + 16 for item in presets.values())
     disk_bytes, free_bytes = patches * row_bytes, _free_bytes(job.out)
     warnings = [*(event.text for event in events if isinstance(event, Note)), *_mixture(findings)]
+    table = cohort.table  # changed here in memory only
+    changes = table.update(job.inputs.origin, [entry.as_row() for entry in entries], partial=True)
+    warnings += [*changes.corrections, *table.warnings()]
+    warnings += patient_warnings({entry.id: table.rows[entry.id].columns for entry in entries})
     if disk_bytes > free_bytes:
         warnings.append(f"The features need about {disk_bytes / 1e9:,.1f} GB, and {free_bytes / 1e9:,.1f} GB are free.")
-    return Preflight(findings, warnings, tiling if source.tiles else None, patches, disk_bytes, free_bytes)
+    return Preflight(findings, warnings, tiling, patches, disk_bytes, free_bytes)
 
 
 def _values(preset: Preset | None, pooling: str | None) -> int:
@@ -95,10 +109,10 @@ def _values(preset: Preset | None, pooling: str | None) -> int:
     return preset.dimensions * _POOLED_WIDTHS.get(pooling or preset.pooling, 1) // _POOLED_WIDTHS.get(preset.pooling, 1)
 
 
-def _examine(entry: Entry, tiling: Tiling, segment: bool) -> Finding:
+def _examine(entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> Finding:
     finding = Finding(entry.id, path=str(entry.slide or "") or None, bag=str(entry.bag or "") or None)
     try:
-        _fill(finding, entry, tiling, segment)
+        _fill(finding, entry, out, tiling, segment)
     except Exception as error:  # noqa: BLE001  one slide never stops the rest
         outcome = outcome_of(error, entry.id, "")
         finding.ok, finding.reason, finding.remedy, finding.patches = False, outcome.reason, outcome.remedy, None
@@ -107,21 +121,22 @@ def _examine(entry: Entry, tiling: Tiling, segment: bool) -> Finding:
     return finding
 
 
-def _fill(finding: Finding, entry: Entry, tiling: Tiling, segment: bool) -> None:
-    if entry.problem:
-        raise entry.problem
+def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> None:
+    entry.require_valid()
     if bag := entry.bag and read_bag(entry.bag):
         finding.dialect, finding.patches = bag.dialect, len(bag.coords)
         if bag.pixels or not len(bag.coords):
             return
-    with open_slide(entry.required_slide()) as slide:
+    with open_slide(entry.required_slide(), scene=entry.scene) as slide:
         info = slide.info
         resolution = resolution_of(info, entry.mpp)
         finding.scanner = info.device
         finding.width, finding.height, _ = info.levels[0]
         finding.mpp, finding.mpp_source = resolution.mpp, resolution.source or None
+        grid = None
         if bag:
-            footprint = bag.grid(info.levels).footprint
+            grid = bag.grid(info.levels)
+            footprint = grid.footprint
             if resolution.problem:
                 finding.warnings.append(f"{resolution.problem} Its field of view is unknown.")
         else:
@@ -131,12 +146,14 @@ def _fill(finding: Finding, entry: Entry, tiling: Tiling, segment: bool) -> None
             require_overview(slide)
             if scale.read_size < 0.8 * tiling.patch_size:
                 finding.warnings.append(f"At {mpp:.3g} µm/px it is coarser than the grid, and will be enlarged.")
+            path = OwnBag(out, entry, tiling).mask
+            mask = read_mask(path, info, finding.warnings.append) if path else None
             if segment and info.levels[-1].width * info.levels[-1].height <= _SEGMENTED_PIXELS:
-                finding.patches = len(tile(slide, mpp, tiling, entry.mask).grid.coords)
-            elif entry.mask:
-                read_mask(entry.mask, finding.width, finding.height)
-            elif not _shows_glass(slide):
+                grid = tile(slide, mpp, tiling, mask).grid
+                finding.patches = len(grid.coords)
+            elif not mask and not _shows_glass(slide):
                 require_brightfield(read_overview(slide, info.levels[-1].downsample))
+        finding.warnings += doubts_about(entry, slide, grid)
         finding.field_of_view_um = resolution.mpp and round(resolution.mpp * footprint, 2)
 
 

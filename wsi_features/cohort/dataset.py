@@ -1,5 +1,6 @@
 """An output folder as a PyTorch dataset of bags."""
 
+import logging
 import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -10,20 +11,20 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from wsi_features.cohort.features import choose_folder
-from wsi_features.cohort.status import slide_ids as stored_ids
-from wsi_features.cohort.status import state_of
-from wsi_features.cohort.stored import opened
-from wsi_features.errors import RunError
-from wsi_features.store.folder import OutputFolder
+from wsi_features.cohort.labels import Labels, folded, is_blank, read_column
+from wsi_features.cohort.stored import REPAIR, Cohort, opened
+from wsi_features.errors import RunError, UnitError, parsing, printable
+from wsi_features.store.cohort_table import matching_title
+from wsi_features.store.feature_files import map_pt
 
-_NO_LABEL = ("", "NA", "N/A", "#N/A", "nan", "NaN")
+_log = logging.getLogger("wsi_features")
 
 
 class BagDataset(Dataset[dict[str, Any]]):
     """The finished slides, each as a dict of `slide_id`, `features`, `coords` and, with `label`, `label`.
 
-    `label` names a column of the list. Numbers are taken as they are; text becomes an index into `classes`.
+    `label` names a column. Numbers are taken as they are; text becomes an index into `classes`, which may be given.
+    `csv` is a list that chooses the slides, and whose columns go before the folder's.
     With `max_patches`, a larger bag gives a new random subset each time. `left_out` says why a slide is not here.
     """
 
@@ -35,37 +36,48 @@ class BagDataset(Dataset[dict[str, Any]]):
         label: str | None = None,
         max_patches: int | None = None,
         slide_ids: Collection[str] | None = None,
+        classes: Sequence[object] | None = None,
+        csv: str | os.PathLike[str] | None = None,
+        id_column: str | None = None,
     ) -> None:
-        self._folder = choose_folder(Path(out), encoder)
+        cohort = Cohort(Path(out), None if csv is None else Path(csv), id_column)
+        self._folder = cohort.folder(encoder)
         self._max_patches = max_patches
-        columns = {row["slide_id"]: row["columns"] for row in OutputFolder(Path(out)).listed()}
-        known = stored_ids(self._folder, columns)
+        known = cohort.slide_ids(self._folder)
         if max_patches is not None and max_patches < 1:
             raise RunError(f"max_patches is {max_patches}.", "Give 1 or more, or None.")
+        if classes is not None and (not label or isinstance(classes, str | set | frozenset)):
+            raise RunError(
+                "classes is a list of the values of label, in order.", "Give both, as in classes=['a', 'b']."
+            )
         if unknown := set(slide_ids or ()) - set(known):
-            raise RunError(f"{out} has no slide {min(unknown, key=str)!r}.", "Give ids as text, without extensions.")
-        if label and not any(label in row for row in columns.values()):
-            titles = ", ".join(sorted({title for row in columns.values() for title in row})) or "none"
-            raise RunError(f"The list has no column {label!r}.", f"Its label columns are: {titles}.")
-        # Of the whole list, so that a split that lacks a class numbers the others alike.
-        texts = {name: row[label] for name, row in columns.items() if label and row.get(label, "") not in _NO_LABEL}
-        self.classes, self._labels = _encoded(texts)
+            raise RunError(
+                f"{csv or out} has no slide {min(unknown, key=str)!r}.", "Give ids as text, without extensions."
+            )
+        chosen = known if slide_ids is None else list(slide_ids)
+        labels = _labels(cohort, cohort.all_ids(self._folder), chosen, label, classes) if label else Labels({})
+        self.classes, self._labels = labels.classes, labels.values
         self.slide_ids: list[str] = []
         self.left_out: dict[str, str] = {}
-        for name in known if slide_ids is None else slide_ids:
-            if (outcome := state_of(self._folder, name)).state != "done":
+        for name in chosen:
+            if (outcome := cohort.standing(self._folder, name).outcome).state != "done":
                 self.left_out[name] = outcome.reason or outcome.state
-            elif label and name not in texts:
+            elif label and name not in self._labels:
                 self.left_out[name] = f"It has no {label}."
             else:
                 self.slide_ids.append(name)
+        for text in filter(None, [*cohort.warnings, labels.warning]):
+            _log.warning("%s", printable(text))
+        for name, reason in list(self.left_out.items())[:1]:
+            _log.warning("%s", printable(f"{len(self.left_out):,} slide(s) are in left_out, such as {name}: {reason}"))
 
     def __len__(self) -> int:
         return len(self.slide_ids)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         name = self.slide_ids[index]
-        features = torch.load(self._folder.pt(name), weights_only=True, mmap=True)
+        with parsing(UnitError, f"{self._folder.pt(name)} is damaged", REPAIR):
+            features = map_pt(self._folder.pt(name))
         with opened(self._folder, name) as h5:
             coords = torch.from_numpy(h5["coords"][:])
         if self._max_patches and len(features) > self._max_patches:
@@ -88,10 +100,17 @@ class BagDataset(Dataset[dict[str, Any]]):
         return batch | {"label": torch.tensor([item["label"] for item in items])} if "label" in items[0] else batch
 
 
-def _encoded(texts: dict[str, str]) -> tuple[list[str] | None, dict[str, float]]:
-    with suppress(ValueError):
-        numbers = {name: float(text.replace(",", ".")) for name, text in texts.items()}
-        whole = all(number.is_integer() for number in numbers.values())
-        return None, {name: int(number) if whole else number for name, number in numbers.items()}
-    classes = sorted(set(texts.values()))
-    return classes, {name: classes.index(text) for name, text in texts.items()}
+def _labels(
+    cohort: Cohort, everyone: list[str], chosen: list[str], label: str, classes: Sequence[object] | None
+) -> Labels:
+    titles = {title for entry in cohort.entries.values() for title in entry.columns}
+    if (title := matching_title(label, titles)) is None:
+        listed = ", ".join(sorted(titles)) or "none"
+        raise RunError(f"The list has no column {label!r}.", f"Its label columns are: {listed}.")
+    own, whole = ({name: cohort.entry(name).columns.get(title, "") for name in ids} for ids in (chosen, everyone))
+    stored = {folded(columns.get(title, "")) for columns in cohort.stored_columns.values()}
+    # By the whole cohort, so that a split that lacks a class numbers the others alike; unless it has words of its own.
+    if classes is None and all(folded(cell) in stored or is_blank(cell) for cell in own.values()):
+        with suppress(RunError):  # the slide that is unclear may be one that was left out
+            return read_column(title, whole | own)
+    return read_column(title, own, classes)

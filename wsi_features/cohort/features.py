@@ -1,20 +1,25 @@
 """Reading a slide's features back."""
 
 import json
+import logging
 import os
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
-from wsi_features.cohort.status import encoder_folders
-from wsi_features.errors import RunError, UnitError
-from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import read_json
-from wsi_features.store.folder import EncoderFolder
+from wsi_features.cohort.stored import REPAIR, Cohort, opened
+from wsi_features.errors import UnitError, printable
+from wsi_features.sources.slide_standing import Condition, Standing
+from wsi_features.store.feature_files import Header, blocks, coords_checksum
+from wsi_features.store.files import last_seen
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+
+_log = logging.getLogger("wsi_features")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,40 +36,54 @@ class Features:
 
 def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | None = None) -> Features:
     """Load a slide from an output folder. `encoder` is a folder's name, and is needed only if there are several."""
-    return read_features(choose_folder(Path(out), encoder), slide_id)
+    root = Path(out).absolute()
+    settings = [*OutputFolder(root).lists.glob("*.json"), *root.glob("recipe.json"), *root.glob("*/recipe.json")]
+    cohort = _cohort(root, frozenset((path, last_seen(path.stat())) for path in settings))
+    folder = cohort.folder(encoder)
+    found = cohort.standing(folder, slide_id)
+    header = _loadable(folder, found)
+    with opened(folder, slide_id) as h5:
+        coords, failed_coords = checked_coords(h5, header)
+        features = np.empty(h5["features"].shape, h5["features"].dtype)
+        for start, block in checked_blocks(h5, header):
+            features[start : start + len(block)] = block
+        recipe = json.loads(h5.attrs["recipe"])
+    attributes = header.attributes
+    return Features(features, coords, failed_coords, attributes["patch_size_level0"], attributes.get("mpp"), recipe)
 
 
-def read_features(folder: EncoderFolder, slide_id: str) -> Features:
-    path = folder.h5(slide_id)
-    damaged = UnitError(f"{path} is damaged, or is another tool's file.", "Run verify, and then extract again.")
-    if not path.exists():
-        note = read_json(folder.note(slide_id)) or {"reason": "", "remedy": "See `wsi-features status`."}
-        raise UnitError(f"{slide_id} has no features in {folder.root}. {note['reason']}".strip(), note["remedy"])
-    if fault := read_json(folder.fault(slide_id)):
-        raise UnitError(f"verify found {slide_id} faulty. {fault['reason']}", "Run the same extract command again.")
-    header = read_header(path)
-    if header is None or header.recipe is None:
-        raise damaged
-    with h5py.File(path, "r", locking=False) as h5:
-        attributes = h5["coords"].attrs
-        result = Features(
-            h5["features"][:],
-            h5["coords"][:],
-            h5["failed_coords"][:],
-            int(attributes["patch_size_level0"]),
-            float(attributes["mpp"]) if "mpp" in attributes else None,
-            json.loads(h5.attrs["recipe"]),
+@lru_cache(maxsize=2)
+def _cohort(root: Path, as_of: object) -> Cohort:
+    """Kept between calls, or a loop over a cohort would read its table once for each slide."""
+    return Cohort(root)
+
+
+def _loadable(folder: EncoderFolder, found: Standing) -> Header:
+    """One slide is asked for by name, so a whole .h5 is given until a run or `verify` has ruled against it."""
+    outcome, is_outdated = found.outcome, found.condition in (Condition.CHANGED, Condition.MAYBE_CHANGED)
+    is_whole = is_outdated or found.condition in (Condition.DONE, Condition.NO_PT)
+    if found.header is None or found.note or found.mark or not is_whole:
+        raise UnitError(
+            f"{found.slide_id} is {outcome.state} in {folder.root}, and cannot be loaded. {outcome.reason}".strip(),
+            outcome.remedy or "See `wsi-features status`.",
         )
-    if zlib.crc32(result.features.data) != header.crc32:
-        raise damaged
-    return result
+    if is_outdated:
+        _log.warning("%s", printable(f"{found.reason} {found.remedy}"))
+    return found.header
 
 
-def choose_folder(out: Path, encoder: str | None) -> EncoderFolder:
-    folders = encoder_folders(out)
-    chosen = [folder for folder in folders if encoder in (None, folder.name)]
-    if len(chosen) != 1:
-        raise RunError(
-            f"{out} holds features of {', '.join(folder.name for folder in folders)}.", "Name one, with --encoder."
-        )
-    return chosen[0]
+def checked_coords(h5: Any, header: Header) -> tuple[np.ndarray, np.ndarray]:
+    coords, failed_coords = h5["coords"][:], h5["failed_coords"][:]
+    if header.coords_crc32 not in (None, coords_checksum(coords, failed_coords)):
+        raise UnitError(f"{h5.filename} is damaged: its coordinates do not match their checksum.", REPAIR)
+    return coords, failed_coords
+
+
+def checked_blocks(h5: Any, header: Header) -> Iterator[tuple[int, np.ndarray]]:
+    """The features in pieces, as `blocks` gives them. After the last, a wrong checksum raises UnitError."""
+    checksum = 0
+    for start, block in blocks(h5["features"]):
+        checksum = zlib.crc32(block.data, checksum)
+        yield start, block
+    if checksum != header.crc32:
+        raise UnitError(f"{h5.filename} is damaged: its values do not match their checksum.", REPAIR)

@@ -1,6 +1,6 @@
 """One slide's features as another tool stores them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -8,84 +8,99 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from wsi_features.cohort.features import Features
 from wsi_features.errors import UnitError
+from wsi_features.store.feature_files import write_pt
 from wsi_features.store.files import publish
 
-_STAMP_NAMES = {"uni_v1": "uni", "uni_v2": "uni2", "conch_v1": "conch", "conch_v15": "conch1_5"}
-_STAMP_NAMES |= {"hoptimus0": "h-optimus-0", "hoptimus1": "h-optimus-1"}
+STAMP_ATTRIBUTE = "exported_from"
 _MAGNIFICATIONS = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))  # TRIDENT's, by mpp below
 
 
 @dataclass(frozen=True)
 class Exported:
+    """`stamp` is kept with the features, and tells a later export that they are current."""
+
     name: str
-    encoder: str
-    bag: Features
+    encoder: str  # as the other tool calls it
+    shape: tuple[int, ...]
+    blocks: Iterator[tuple[int, np.ndarray]]
+    coords: np.ndarray
     attributes: Mapping[str, Any]
+    overlap: int
+    stamp: str
+    staging: Path
 
 
 @dataclass(frozen=True)
 class Format:
-    files: Callable[[str, str], list[str]]  # for a slide's name and the encoder's
+    files: Callable[[str, str], list[str]]  # for a slide's name and the encoder's; the first has the features
     write: Callable[[Exported, list[Path]], None]
     key_columns: Callable[[str, str], dict[str, str]]  # for a slide's name and its patient
+    dataset: str = "features"
 
 
-def _write_h5(path: Path, datasets: Mapping[str, np.ndarray], attributes: Mapping[str, Mapping[str, Any]]) -> None:
+def _write_h5(
+    path: Path,
+    slide: Exported,
+    coords: np.ndarray,
+    attributes: Mapping[str, Mapping[str, Any]],
+    features: tuple[str, type] | None = ("features", np.float32),  # CLAM's trainer does not cast
+) -> None:
     def write(file: BinaryIO) -> None:
         with h5py.File(file, "w") as h5:
-            h5.update(datasets)
+            h5["coords"] = coords
+            if features:
+                dataset = h5.create_dataset(features[0], slide.shape, features[1])
+                for start, block in slide.blocks:
+                    with np.errstate(over="ignore"):
+                        cast: np.ndarray = block.astype(features[1], copy=False)
+                    dataset[start : start + len(block)] = cast
+                    if np.isinf(cast).any() and np.isfinite(block).all():
+                        raise UnitError("Its values overflow STAMP's float16.", "Use another format.")
+                dataset.attrs[STAMP_ATTRIBUTE] = slide.stamp
             for name, values in attributes.items():
                 h5[name].attrs.update(values)
 
-    publish(path, write)
+    publish(path, write, slide.staging)
 
 
 def _clam(slide: Exported, paths: list[Path]) -> None:
-    import torch
-
-    features = slide.bag.features.astype(np.float32, copy=False)  # its trainer does not cast
-    size = {"patch_size_level0": slide.bag.patch_size_level0}
-    _write_h5(paths[0], {"features": features, "coords": slide.bag.coords}, {"coords": size})
-    publish(paths[1], lambda file: torch.save(torch.from_numpy(features), file))
+    paths[1].unlink(missing_ok=True)  # never an old .pt beside a new .h5
+    _write_h5(paths[0], slide, slide.coords, {"coords": {"patch_size_level0": slide.attributes["patch_size_level0"]}})
+    publish(paths[1], lambda file: write_pt(file, paths[0]), slide.staging)
 
 
 def _trident(slide: Exported, paths: list[Path]) -> None:
     """The bag holds only the rows that have features, since torchmil takes its coordinates from there."""
-    bag, stored = slide.bag, slide.attributes
+    stored, (features, bag) = slide.attributes, paths
     attributes = {
         name: stored[name]
         for name in ("patch_size", "patch_size_level0", "level0_width", "level0_height")
         if name in stored
     }
-    attributes |= {"name": slide.name, "savetodir": str(paths[0].parents[1]), "overlap": _overlap(bag)}
+    attributes |= {"name": slide.name, "savetodir": _text(bag.parents[1]), "overlap": slide.overlap}
     if magnification := next((value for limit, value in _MAGNIFICATIONS if stored.get("level0_mpp", 99) < limit), None):
         # TRIDENT derives a patch's extent from their ratio, so that must be the true one.
-        target = magnification * stored["patch_size"] / bag.patch_size_level0
+        target = magnification * stored["patch_size"] / stored["patch_size_level0"]
         attributes |= {"level0_magnification": magnification, "target_magnification": target}
-    about = {"name": slide.name, "savetodir": str(paths[1].parent), "encoder": slide.encoder}
-    _write_h5(paths[0], {"coords": bag.coords}, {"coords": attributes})
-    datasets = {"features": bag.features.astype(np.float32, copy=False), "coords": bag.coords}
-    _write_h5(paths[1], datasets, {"coords": attributes, "features": about})
-
-
-def _overlap(bag: Features) -> int:
-    return (bag.recipe["patches"]["grid"] or {}).get("overlap", 0)
+    about = {"name": slide.name, "savetodir": _text(features.parent), "encoder": slide.encoder}
+    _write_h5(bag, slide, slide.coords, {"coords": attributes}, features=None)
+    _write_h5(features, slide, slide.coords, {"coords": attributes, "features": about})
 
 
 def _stamp(slide: Exported, paths: list[Path]) -> None:
-    bag, mpp = slide.bag, slide.attributes.get("level0_mpp")
-    if mpp is None:
+    stored = slide.attributes
+    if (mpp := stored.get("level0_mpp")) is None:
         raise UnitError(
-            "STAMP counts in µm, and its mpp is unknown.", "Add an mpp column, and redo it with --overwrite."
+            "STAMP counts in µm, and its mpp is unknown.", "Add an mpp column, and run extract with --redo-changed."
         )
-    if np.abs(bag.features).max() > np.finfo(np.float16).max:
-        raise UnitError("Its values overflow STAMP's float16.", "Use another format.")
-    root = {"extractor": _STAMP_NAMES.get(slide.encoder, slide.encoder), "unit": "um", "feat_type": "tile"}
-    root |= {"tile_size_um": bag.patch_size_level0 * mpp, "tile_size_px": slide.attributes["patch_size"]}
-    datasets = {"feats": bag.features.astype(np.float16), "coords": (bag.coords * mpp).astype(np.float32)}
-    _write_h5(paths[0], datasets, {"/": root})
+    root = {"extractor": slide.encoder, "unit": "um", "feat_type": "tile"}
+    root |= {"tile_size_um": stored["patch_size_level0"] * mpp, "tile_size_px": stored["patch_size"]}
+    _write_h5(paths[0], slide, (slide.coords * mpp).astype(np.float32), {"/": root}, ("feats", np.float16))
+
+
+def _text(path: Path) -> str:
+    return str(path).encode(errors="replace").decode()
 
 
 FORMATS = {
@@ -95,13 +110,14 @@ FORMATS = {
         lambda name, patient: {"case_id": patient, "slide_id": name},
     ),
     "trident": Format(
-        lambda name, encoder: [f"patches/{name}_patches.h5", f"features_{encoder}/{name}.h5"],
+        lambda name, encoder: [f"features_{encoder}/{name}.h5", f"patches/{name}_patches.h5"],
         _trident,
         lambda name, patient: {"case_id": patient, "slide_id": name},
     ),
     "stamp": Format(
-        lambda name, encoder: [f"{_STAMP_NAMES.get(encoder, encoder)}/{name}.h5"],
+        lambda name, encoder: [f"{encoder}/{name}.h5"],
         _stamp,
         lambda name, patient: {"PATIENT": patient, "FILENAME": f"{name}.h5"},
+        "feats",
     ),
 }

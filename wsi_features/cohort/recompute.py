@@ -35,9 +35,11 @@ class Recomputer:
             transparent=settings["transparent"], icc=bool(settings["icc"]), fast_pixels=bool(settings["fast_pixels"])
         )
 
-    def embed(self, entry: Entry, bag: Bag, rows: np.ndarray) -> np.ndarray:
-        with closing(BagPixels(entry, bag, self._options, self._downsample)) as items:
-            patches = [self._preprocessing.prepare(items.load(position)) for position in items.positions[rows]]
+    def open(self, entry: Entry, bag: Bag) -> closing[BagPixels]:
+        return closing(BagPixels(entry, bag, self._options, self._downsample))
+
+    def embed(self, items: BagPixels, rows: np.ndarray) -> np.ndarray:
+        patches = [self._preprocessing.prepare(items.load(position)) for position in items.positions[rows]]
         return self._backend.submit(patches)()
 
     @cached_property

@@ -1,38 +1,112 @@
-"""The slides of an output folder as its lists recorded them, and their finished files."""
+"""An output folder as every reader sees it: its slides, their labels, and how each stands."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import h5py
-import numpy as np
-
-from wsi_features.errors import RunError
-from wsi_features.slides.entries import Entry
+from wsi_features.errors import RunError, UnitError, parsing
+from wsi_features.slides.entries import Entry, read_labels
 from wsi_features.slides.finding import SlideFinder
+from wsi_features.sources.slide_standing import SlideInputs, Standing, standing, tiling_of
+from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.recipe import Recipe
 
-_BLOCK_BYTES = 32 << 20
+REPAIR = "Run verify, and then extract again."
 
 
-def stored_entries(out: Path, slides: Path | None = None) -> dict[str, Entry]:
-    """By id. A file that has gone is None; `slides` says where the slides lie now."""
-    folder, finder, entries = OutputFolder(out), slides and SlideFinder([slides]), {}
-    for row in folder.listed():
-        slide = Path(row["path"]) if row["path"] else None
-        if finder and slide:
-            slide = next(iter(finder.candidates(str(Path(*slide.parts[-2:]))) or finder.candidates(slide.name)), None)
-        bag = Path(row["bag"]) if row["bag"] else folder.bag(row["slide_id"])
-        slide, bag_if_there = (path if path and path.is_file() else None for path in (slide, bag))
-        entries[row["slide_id"]] = Entry(
-            row["slide_id"], 0, slide, bag_if_there, mpp=row["mpp"], columns=row["columns"]
-        )
-    return entries
+class Cohort:
+    """`csv` is a list of the reader's own, which chooses the slides and whose columns go before the folder's.
+
+    `slides` says where the slides lie now. Nothing is written.
+    """
+
+    def __init__(
+        self, out: Path, csv: Path | None = None, id_column: str | None = None, slides: Path | None = None
+    ) -> None:
+        if id_column and not csv:
+            raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
+        self.out = OutputFolder(out)
+        self.warnings: list[str] = []
+        self.recipe = cache(_recipe_of)
+        table = CohortTable(self.out)
+        self.stored_columns = {row.slide_id: dict(row.columns) for row in table.rows.values()}
+        self._chosen: list[str] | None = None
+        if csv:
+            known = {*table.rows, *(name for folder in self.out.encoders() for name in _with_features(folder))}
+            own = read_labels(csv, id_column, known, self.warnings.append)
+            self._chosen = [entry.id for entry in own]
+            if known.isdisjoint(self._chosen):
+                raise RunError(
+                    f"{out} has none of the slides of {csv}, such as {self._chosen[0]!r}.",
+                    "Check the list; --id-column chooses another column for the ids.",
+                )
+            for row, title, value in table.cells([entry.as_row() for entry in own]):
+                row.settle(title, value)
+        self.warnings += table.warnings(self._chosen)
+        self._listed = [row.slide_id for row in table.rows.values() if row.lists]
+        self.entries = {name: Entry.from_row(row) for name, row in table.rows.items()}
+        if slides:
+            finder = SlideFinder([slides])
+            self.entries = {name: _moved(entry, finder) for name, entry in self.entries.items()}
+
+    def encoder_folders(self) -> list[EncoderFolder]:
+        kinds = {folder: folder.stored_input() for folder in self.out.encoders()}
+        folders = [folder for folder, kind in kinds.items() if kind is None]
+        if kinds and not folders:
+            kind = next(iter(kinds.values()))
+            raise RunError(
+                f"{self.out.root} holds features of {kind}, and this command is for slides.",
+                f"Run the same `wsi-features {kind}` again: it checks every file, and embeds only what is missing.",
+            )
+        if not folders:
+            raise RunError(
+                f"{self.out.root} holds no features from wsi-features.", "Give the folder that was extract's --out."
+            )
+        return folders
+
+    def folder(self, encoder: str | None) -> EncoderFolder:
+        folders = self.encoder_folders()
+        chosen = [folder for folder in folders if encoder in (None, folder.name)]
+        if len(chosen) != 1:
+            names = ", ".join(folder.name for folder in folders)
+            raise RunError(f"{self.out.root} holds features of {names}.", "Name one, with --encoder.")
+        return chosen[0]
+
+    def slide_ids(self, folder: EncoderFolder) -> list[str]:
+        return self.all_ids(folder) if self._chosen is None else self._chosen
+
+    def all_ids(self, folder: EncoderFolder) -> list[str]:
+        """Those that the folder's lists name, and then any others that have features."""
+        return list(dict.fromkeys([*self._listed, *sorted(_with_features(folder))]))
+
+    def entry(self, slide_id: str) -> Entry:
+        return self.entries.get(slide_id) or Entry(slide_id)
+
+    def inputs(self, folder: EncoderFolder, slide_id: str, *, thorough: bool = False) -> SlideInputs:
+        return SlideInputs(self.out, self.entry(slide_id), tiling_of(self.recipe(folder)), thorough=thorough)
+
+    def standing(self, folder: EncoderFolder, slide_id: str) -> Standing:
+        return standing(folder, self.recipe(folder), self.inputs(folder, slide_id))
 
 
-def recipe_of(folder: EncoderFolder) -> Recipe:
+def _with_features(folder: EncoderFolder) -> Iterator[str]:
+    return (path.stem for path in folder.root.glob("h5_files/*.h5"))
+
+
+def _moved(entry: Entry, finder: SlideFinder) -> Entry:
+    if (old := entry.slide) is None:
+        return entry
+    found = finder.candidates(str(Path(*old.parts[-2:]))) or finder.candidates(old.name)
+    return replace(entry, slide=next(filter(os.path.isfile, found), None))
+
+
+def _recipe_of(folder: EncoderFolder) -> Recipe:
     if (recipe := folder.stored_recipe()) is None:
         raise RunError(f"{folder.recipe_path} is damaged.", "Run extract again, which rewrites it.")
     return recipe
@@ -40,11 +114,5 @@ def recipe_of(folder: EncoderFolder) -> Recipe:
 
 @contextmanager
 def opened(folder: EncoderFolder, slide_id: str) -> Iterator[Any]:
-    with h5py.File(folder.h5(slide_id), "r", locking=False) as h5:
+    with parsing(UnitError, f"{folder.h5(slide_id)} is damaged", REPAIR), open_h5(folder.h5(slide_id)) as h5:
         yield h5
-
-
-def blocks(features: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """A dataset in pieces that fit in memory, each with its first row's number."""
-    size = max(1, _BLOCK_BYTES * len(features) // max(1, features.nbytes))
-    return ((start, features[start : start + size]) for start in range(0, len(features), size))

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-import pickle
+import logging
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-import h5py
 import numpy as np
-import torch
 
 from wsi_features.cohort.recompute import Recomputer
-from wsi_features.cohort.status import slide_ids, state_of
-from wsi_features.cohort.stored import blocks, opened, recipe_of
+from wsi_features.cohort.stored import Cohort, opened
 from wsi_features.encoders.agreement import relative_distances
-from wsi_features.errors import ItemError, RunError, UnitError, brief
+from wsi_features.engine.task import outcome_of
+from wsi_features.errors import ItemError, RunError, UnitError, parsing
 from wsi_features.slides.bags import Bag, read_bag
-from wsi_features.slides.entries import Entry
-from wsi_features.slides.finding import slide_fingerprint
-from wsi_features.store.feature_files import Header, read_header
-from wsi_features.store.files import read_json, write_json
+from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.base import NotBrightfield
+from wsi_features.sources.slide_standing import Condition, SlideInputs, Standing, standing
+from wsi_features.store.claims import is_claimed, live_claims
+from wsi_features.store.feature_files import Header, blocks, coords_checksum, map_pt
+from wsi_features.store.files import last_seen
 from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.hdf5 import open_h5
 
+_log = logging.getLogger(__name__)
 # The largest relative distance of a row from plain fp32, by precision.
 TOLERANCES = {"fp32": 0.003, "fp16": 0.03, "bf16": 0.1, "int8": 0.35}
 OTHER_TOOLS = 0.01
@@ -52,79 +54,105 @@ class Verdict:
     unchecked: str = ""
     recomputed: float | None = None  # the worst relative distance
     against: float | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 class _Fault(Exception):
     """Something in a slide's files is wrong, and embedding it again mends that."""
 
 
+class _Misvalued(_Fault):
+    """Whole files with wrong values, which only recomputing shows."""
+
+
 class Verifier:
-    def __init__(self, folder: EncoderFolder, entries: dict[str, Entry], wishes: Wishes) -> None:
+    def __init__(self, cohort: Cohort, folder: EncoderFolder, wishes: Wishes) -> None:
+        self._cohort = cohort
         self._folder = folder
-        self._entries = entries
         self._wishes = wishes
-        self._recipe = recipe_of(folder)
+        self._recipe = cohort.recipe(folder)
         self._recomputer = Recomputer(folder, self._recipe, wishes.weights, wishes.trust_remote_code)
         self._random = np.random.default_rng(0)
         self._theirs = wishes.against and _feature_folder(wishes.against)
-        self.slide_ids = slide_ids(folder, entries)
+        self.slide_ids = cohort.slide_ids(folder)
 
     def __iter__(self) -> Iterator[Verdict]:
         return map(self._verify, self.slide_ids)
 
     def _verify(self, slide_id: str) -> Verdict:
-        folder, verdict = self._folder, Verdict(slide_id, self._folder.name)
-        if not folder.h5(slide_id).exists():
-            outcome = state_of(folder, slide_id)
-            if outcome.state != "empty":
-                verdict.fault = f"It has no features. {outcome.reason}".strip()
-                verdict.remedy = outcome.remedy or _REPAIR
-            return verdict
-        entry = self._entries.get(slide_id, Entry(slide_id))
+        verdict, before = Verdict(slide_id, self._folder.name), self._file_times(slide_id)
+        inputs = self._cohort.inputs(self._folder, slide_id, thorough=True)
+        found = standing(self._folder, self._recipe, inputs)
         try:
-            with self._marking(slide_id):
-                header = self._check_files(slide_id)
-                bag = self._check_inputs(entry, header, verdict)
+            if found.condition is Condition.ABSENT:
+                self._check_absent(found, inputs, verdict)
+                return verdict
+            with self._marking(found, before):
+                header = self._check_files(found)
+                bag = self._check_inputs(inputs, header, verdict)
+            if (outcome := replace(found, mark=None).outcome).state != "done":
+                raise UnitError(outcome.reason, outcome.remedy)
             if bag and self._theirs:
-                self._compare(entry, bag, self._theirs, verdict)
+                self._compare(inputs, bag, self._theirs, verdict)
         except _Fault as fault:
             verdict.fault, verdict.remedy = str(fault), _REPAIR
-        except (UnitError, ItemError) as error:
-            verdict.fault, verdict.remedy = error.cause, error.remedy
+        except RunError:
+            raise
+        except Exception as error:  # noqa: BLE001  one slide never stops the rest
+            _log.debug("%s failed", slide_id, exc_info=True)
+            outcome = outcome_of(UnitError(error.cause) if isinstance(error, ItemError) else error, slide_id, "")
+            verdict.fault, verdict.remedy = outcome.reason, outcome.remedy
         return verdict
 
+    def _file_times(self, slide_id: str) -> list[str]:
+        paths = (self._folder.h5(slide_id), self._folder.pt(slide_id))
+        with suppress(OSError):
+            return [last_seen(path.stat()) for path in paths if path.exists()]
+        return []
+
     @contextmanager
-    def _marking(self, slide_id: str) -> Iterator[None]:
+    def _marking(self, found: Standing, before: list[str]) -> Iterator[None]:
         """A mark tells the next run to redo the slide, and keeps it out of exports. The files stay as they are."""
-        mark = self._folder.fault(slide_id)
+        slide_id = found.slide_id
         try:
             yield
         except _Fault as fault:
+            if is_claimed(slide_id, live_claims(self._cohort.out.claims)) or self._file_times(slide_id) != before:
+                raise UnitError("A run is working on it.", "Verify it again when that has ended.") from fault
             with suppress(RunError):  # a read-only folder can still be verified
-                write_json(mark, {"reason": str(fault), "recomputed": isinstance(fault, _Misvalued)})
+                self._folder.mark_faulty(slide_id, str(fault), recomputed=isinstance(fault, _Misvalued))
             raise
-        if (stored := read_json(mark)) and (self._wishes.recompute or not stored["recomputed"]):
+        if found.mark and found.mark.recomputed and not self._wishes.recompute:
+            raise _Fault(found.mark.reason)
+        if found.mark:
             with suppress(OSError):
-                mark.unlink()
-        elif stored:  # only recomputing could clear it
-            raise _Fault(stored["reason"])
+                self._folder.fault(slide_id).unlink()
 
-    def _check_files(self, slide_id: str) -> Header:
-        header = read_header(self._folder.h5(slide_id))
-        if header is None:
-            raise _Fault("Its .h5 file is truncated or damaged.")
-        if header.recipe is None:
-            raise UnitError("Its .h5 file was made by another tool.", "Move it away, and run extract again.")
-        if changes := self._recipe.differences(header.recipe):
-            raise _Fault(f"It was made with another recipe: {'; '.join(changes)}.")
+    def _check_absent(self, found: Standing, inputs: SlideInputs, verdict: Verdict) -> None:
+        if (outcome := found.outcome).state != "empty":
+            raise UnitError(f"It has no features. {outcome.reason}".strip(), outcome.remedy or _REPAIR)
+        if self._wishes.recompute and inputs.has_slide and inputs.own_bag:
+            with open_slide(inputs.entry.required_slide(), scene=inputs.entry.scene) as slide:
+                verdict.warnings = list(doubts_about(inputs.entry, slide, None))
+            _check_placement(inputs)
+
+    def _check_files(self, found: Standing) -> Header:
+        slide_id, header = found.slide_id, found.header
+        is_ours = header is not None and header.recipe is not None
+        if found.condition in (Condition.DAMAGED, Condition.CHANGED) or (
+            found.condition is Condition.BLOCKED and is_ours
+        ):
+            raise _Fault(found.reason)
+        if header is None or found.condition not in (Condition.DONE, Condition.NO_PT):
+            raise UnitError(found.reason, found.remedy)
         tensor, tensor_fault = _read_pt(self._folder.pt(slide_id))
         checksum = 0
-        with opened(self._folder, slide_id) as h5:
+        with _as_fault(), opened(self._folder, slide_id) as h5:
             if tensor is not None and (tensor.shape, tensor.dtype) != (h5["features"].shape, h5["features"].dtype):
                 tensor, tensor_fault = None, "Its .pt file has another shape or type than its .h5."
             for start, block in blocks(h5["features"]):
                 if not np.isfinite(block).all():
-                    raise _Fault("Its features hold NaN or infinite values.")
+                    raise UnitError("Its features hold NaN or infinite values.")
                 checksum = zlib.crc32(block.data, checksum)
                 if tensor is not None and not np.array_equal(tensor[start : start + len(block)], block):
                     tensor_fault = tensor_fault or "Its .pt file holds other values than its .h5."
@@ -134,47 +162,53 @@ class Verifier:
             raise _Fault(tensor_fault)
         return header
 
-    def _check_inputs(self, entry: Entry, header: Header, verdict: Verdict) -> Bag | None:
-        if entry.slide and header.source.get("slide") not in (None, slide_fingerprint(entry.slide)):
-            raise _Fault(f"It was made from another slide than {entry.slide}.")
-        if entry.bag is None:
-            verdict.unchecked = "Its bag is not there, so its rows were not compared with it."
-            return None
-        try:
-            bag = read_bag(entry.bag)
-        except UnitError as error:
-            raise _Fault(error.cause) from error
-        with opened(self._folder, entry.id) as h5:
-            rows = _rows_in_bag(bag.coords, h5["coords"][:], h5["failed_coords"][:])
+    def _check_inputs(self, inputs: SlideInputs, header: Header, verdict: Verdict) -> Bag | None:
+        entry = inputs.entry
+        with _as_fault(), opened(self._folder, entry.id) as h5:
+            coords, failed = h5["coords"][:], h5["failed_coords"][:]
+        path, bag, rows = entry.bag or self._cohort.out.bag(entry.id), None, None
+        if path.is_file():
+            with _as_fault():
+                rows = _rows_in_bag((bag := read_bag(path)).coords, coords, failed)
             if rows is None or header.source["bag"] != bag.digest:
-                raise _Fault(f"Its rows do not match the bag {entry.bag}.")
-            if entry.slide is None and not bag.pixels:
-                verdict.unchecked = (
-                    "Its slide is not there, so nothing was compared with it; --slides says where it is."
-                )
-            elif self._wishes.recompute:
-                chosen = np.sort(self._random.permutation(len(rows))[: self._wishes.recompute])
-                fresh = self._recomputer.embed(entry, bag, rows[chosen])
-                verdict.recomputed = float(relative_distances(h5["features"][chosen], fresh).max())
-                if not verdict.recomputed <= TOLERANCES[self._recipe.precision]:
-                    raise _Misvalued(f"Patches that were embedded again differ by up to {verdict.recomputed:.2%}.")
+                raise _Fault(f"Its rows do not match the bag {path}.")
+        if header.coords_crc32 not in (None, coords_checksum(coords, failed)):
+            raise _Fault("The coordinates in its .h5 file do not match their checksum.")
+        if bag is None or rows is None:
+            verdict.unchecked = "Its bag is not there, so its rows were not compared with it."
+        elif not inputs.has_slide and not bag.pixels:
+            verdict.unchecked = "Its slide is not there, so nothing was compared with it; --slides says where it is."
+        elif self._wishes.recompute:
+            try:
+                self._recompute(inputs, header, bag, rows, verdict)
+            except NotBrightfield as error:
+                raise _Misvalued(error.cause) from error
         return bag
 
-    def _compare(self, entry: Entry, bag: Bag, folder: Path, verdict: Verdict) -> None:
+    def _recompute(self, inputs: SlideInputs, header: Header, bag: Bag, rows: np.ndarray, verdict: Verdict) -> None:
+        chosen = np.sort(self._random.permutation(len(rows))[: self._wishes.recompute])
+        with self._recomputer.open(inputs.entry, bag) as items:
+            verdict.warnings = items.warnings
+            if items.recoloured and "colours" not in header.source:
+                raise _Misvalued("It was embedded with the wrong colours: its tiles are not stored as its tags say.")
+            if items.attributes["patch_size_level0"] != header.attributes["patch_size_level0"]:
+                raise _Misvalued("The patch_size_level0 in its .h5 file is not its bag's.")
+            _check_placement(inputs)
+            fresh = self._recomputer.embed(items, rows[chosen])
+        with opened(self._folder, inputs.entry.id) as h5:
+            verdict.recomputed = float(relative_distances(h5["features"][chosen], fresh).max())
+        if not verdict.recomputed <= TOLERANCES[self._recipe.precision]:
+            raise _Misvalued(f"Patches that were embedded again differ by up to {verdict.recomputed:.2%}.")
+
+    def _compare(self, inputs: SlideInputs, bag: Bag, folder: Path, verdict: Verdict) -> None:
         """Rows that both tools made are compared as stored. Of theirs that we lack, a sample is embedded."""
+        entry = inputs.entry
         if not (path := folder / f"{entry.id}.h5").exists():
             verdict.unchecked = f"It is not among the features in {folder}."
             return
         remedy = "Check the encoder, the weights and --transparent black; see docs/migrating.md."
-        try:
-            with h5py.File(path, "r", locking=False) as h5:
-                theirs, coords, attributes = (
-                    h5["features"][:],
-                    h5["coords"][:].astype(np.int64),
-                    dict(h5["coords"].attrs),
-                )
-        except (OSError, KeyError) as error:
-            raise UnitError(f"Cannot read {path}: {brief(error)}.", "It needs `features` and `coords`.") from error
+        with parsing(UnitError, f"Cannot read {path}", "It needs `features` and `coords`."), open_h5(path) as h5:
+            theirs, coords, attributes = h5["features"][:], h5["coords"][:].astype(np.int64), dict(h5["coords"].attrs)
         with opened(self._folder, entry.id) as h5:
             ours, side = h5["features"][:], h5["coords"].attrs["patch_size_level0"]
             same_size = attributes.get("patch_size_level0", side) == side
@@ -184,11 +218,12 @@ class Verifier:
         rows = np.array([row_of.get(tuple(xy), -1) for xy in coords.tolist()])
         shared, others = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
         distances = [relative_distances(ours[rows[shared]], theirs[shared])] if len(shared) else []
-        if len(others) and entry.slide and not bag.pixels:
+        if len(others) and inputs.has_slide and not bag.pixels:
             chosen = self._random.permutation(others)[: self._wishes.recompute or _FOREIGN_SAMPLE]
             # CLAM's files do not say how large their patches were, so they are taken to be like ours.
             their_bag = read_bag(path) if "target_magnification" in attributes else replace(bag, coords=coords)
-            distances.append(relative_distances(self._recomputer.embed(entry, their_bag, chosen), theirs[chosen]))
+            with self._recomputer.open(entry, their_bag) as items:
+                distances.append(relative_distances(self._recomputer.embed(items, chosen), theirs[chosen]))
         if not distances:
             verdict.unchecked = f"It shares no patch with {path}."
             return
@@ -197,20 +232,31 @@ class Verifier:
             raise UnitError(f"Its rows differ from those in {path} by up to {verdict.against:.2%}.", remedy)
 
 
-class _Misvalued(_Fault):
-    """Whole files with wrong values, which only recomputing shows."""
+@contextmanager
+def _as_fault() -> Iterator[None]:
+    try:
+        yield
+    except UnitError as error:
+        raise _Fault(error.cause) from error
+
+
+def _check_placement(inputs: SlideInputs) -> None:
+    own = inputs.own_bag
+    if own and own.stored and inputs.can_compare_bag() and own.may_be_misplaced():  # noqa: SIM102
+        if own.make(lambda _: None).bag.digest != own.stored.digest:
+            raise _Misvalued("Its patches lie in the wrong places: its mask or its colours were misread in tiling.")
 
 
 def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
+    """A missing one is no fault of the slide's: it is written just after the .h5, and any run derives it."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
                 return None, "The values in its .pt file do not match their checksum."
-        tensor: Any = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        return tensor.numpy(), ""
+        return map_pt(path).numpy(), ""
     except FileNotFoundError:
-        return None, "Its .pt file is missing."
-    except (OSError, RuntimeError, TypeError, AttributeError, zipfile.BadZipFile, pickle.UnpicklingError):
+        return None, ""
+    except Exception:  # noqa: BLE001  zipfile and torch raise errors of every type
         return None, "Its .pt file is truncated or damaged."
 
 

@@ -16,7 +16,7 @@ from wsi_features.encoders.eager import EagerRunner
 from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.network import TOLERANCES, Network, agrees, answer_probe
 from wsi_features.encoders.preprocessing import Preprocessing, Shape
-from wsi_features.errors import RunError, brief
+from wsi_features.errors import RunError, WorkerError, brief
 from wsi_features.store.files import digest
 
 _CACHE_EDITION = 1  # raise it when a change here or in a loader alters a built model
@@ -126,7 +126,9 @@ def quantised_runner(path: Path, name: str, threads: int, say: Callable[[str], N
     stored = quantised.read(path)
     runner = compiled.CompiledRunner(stored.model, "int8", threads)
     if not agrees(runner.submit(list(stored.patches))(), stored.features, TOLERANCES["int8"]):
-        raise RunError(f"This CPU computes other int8 values for {name} than the first did.", "Use nodes of one kind.")
+        raise WorkerError(
+            f"This CPU computes other int8 values for {name} than the first did.", "Use nodes of one kind."
+        )
     say(f"{name}: OpenVINO on cpu, int8; {stored.describe()}")
     return runner
 

@@ -77,10 +77,10 @@ def call_function(file: Path, function: str) -> object:
 
 def load_and_identify(module: nn.Module, checkpoint: Path | None, name: str) -> dict[str, str]:
     if checkpoint:
-        weights.load_strictly(module, weights.read(weights.local_files(checkpoint)), name)
+        weights.load(weights.local_files(checkpoint), lambda state: weights.load_strictly(module, state, name))
     result = hashlib.sha256()
-    for name, tensor in sorted(module.state_dict().items()):
+    for key, tensor in sorted(module.state_dict().items()):
         if isinstance(tensor, torch.Tensor):
-            result.update(f"{name}{tuple(tensor.shape)}".encode())
+            result.update(f"{key}{tuple(tensor.shape)}".encode())
             result.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return {"weights_sha256": result.hexdigest()}

@@ -16,10 +16,10 @@ from wsi_features.encoders.eager import autocast, without_tf32
 from wsi_features.encoders.encoder import Blueprint, DualEncoder
 from wsi_features.encoders.preprocessing import Picture, Shape, probe_patches
 from wsi_features.encoders.presets import preset_of
-from wsi_features.encoders.resolve import checkpoints_of, folder_name, resolve
+from wsi_features.encoders.resolve import checkpoints_of, folder_name, is_own_code, resolve
 from wsi_features.encoders.tokens import PROBE_TEXTS
-from wsi_features.errors import RunError, brief
-from wsi_features.job import Models
+from wsi_features.errors import RunError, WorkerError, brief
+from wsi_features.job import Models, home_expanded
 
 _CPU_BATCH = 8
 
@@ -57,7 +57,7 @@ class CallRunner:
             with torch.inference_mode(), autocast(self._device, self._precision), without_tf32():
                 pieces = [self._call(patches[start : start + step]) for start in range(0, len(patches), step)]
         except torch.OutOfMemoryError as error:
-            raise RunError(f"{self._device} ran out of memory.", "Lower --batch-size.") from error
+            raise WorkerError(f"{self._device} ran out of memory.", "Lower --batch-size.") from error
         return torch.cat(pieces).float().cpu().numpy
 
 
@@ -66,7 +66,7 @@ def side_of(models: Models, texts: bool) -> Blueprint[Any]:
         raise RunError("Mining takes one encoder.", "Give --encoder once.")
     (spec,) = models.encoders
     checkpoint = checkpoints_of([spec], models.weights).get(spec)
-    if ".py:" in spec:
+    if is_own_code(spec):
         if models.precision == "int8":
             raise RunError("We cannot quantise a pair of functions.", "Use --precision fp32, bf16 or fp16.")
         return _own_side(spec, checkpoint, texts)
@@ -89,7 +89,7 @@ def _not_dual(spec: str) -> RunError:
 
 def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> Blueprint[Untouched]:
     file, _, function = spec.rpartition(":")
-    encoder = custom.call_function(Path(file).expanduser(), function)
+    encoder = custom.call_function(home_expanded(file), function)
     if not isinstance(encoder, DualEncoder):
         raise _not_dual(spec)
     name, feed, module = folder_name(encoder.name or function), Untouched(texts), encoder.module.eval()

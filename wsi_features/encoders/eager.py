@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from wsi_features import liveness
 from wsi_features.encoders.network import Network, agrees
-from wsi_features.errors import RunError, brief
+from wsi_features.errors import WorkerError, brief
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_BATCH = 4  # larger ones outgrow the caches, and spend their time on page faults
@@ -63,8 +63,8 @@ class EagerRunner:
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
         if self._copy_stream is None:
-            features = self._forward(torch.from_numpy(np.stack(patches))).cpu()
-            return features.numpy
+            with without_tf32():
+                return self._forward(torch.from_numpy(np.stack(patches))).cpu().numpy
         with self._on_gpu(), without_tf32():
             # Torch's allocator reuses pinned blocks, each only once its copy is over.
             dtype = torch.uint8 if patches[0].dtype == np.uint8 else torch.int64
@@ -88,7 +88,7 @@ class EagerRunner:
             with torch.cuda.device(self._device):
                 yield
         except torch.AcceleratorError as error:
-            raise RunError(
+            raise WorkerError(
                 f"{self._device} failed: {brief(error)}.", "Run again, on another GPU if it recurs."
             ) from error
 
@@ -116,8 +116,8 @@ class EagerRunner:
         uploaded.record_stream(torch.cuda.current_stream())
         return uploaded
 
-    def _no_memory(self) -> RunError:
-        return RunError(
+    def _no_memory(self) -> WorkerError:
+        return WorkerError(
             f"{self._device} has too little free memory for this model, even for one patch.",
             "Free it, or choose another --device.",
         )
@@ -125,10 +125,20 @@ class EagerRunner:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """By default cuDNN rounds fp32 convolutions to 10 bits, so fp32 would depend on the card."""
-    allowed = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
+    """By default cuDNN rounds fp32 convolutions to 10 bits, and the calling program may have asked for more of that."""
+    backends: Any = torch.backends
+    settings = (
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.cuda.matmul,
+        backends.mkldnn.conv,
+        backends.mkldnn.matmul,
+    )
+    rounding = [(item, item.fp32_precision) for item in settings if item.fp32_precision not in ("ieee", "none")]
+    for item, _ in rounding:
+        item.fp32_precision = "ieee"
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+        for item, precision in rounding:
+            item.fp32_precision = precision

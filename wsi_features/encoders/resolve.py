@@ -6,17 +6,17 @@ import os
 import re
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from wsi_features.encoders import hub, weights
-from wsi_features.encoders.encoder import Blueprint
+from wsi_features.encoders.encoder import Blueprint, Encoder
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.encoders.presets import Preset, preset_of
+from wsi_features.encoders.presets import Preset, preset_of, recommended_grids
 from wsi_features.errors import RunError, WsiFeaturesError, brief
-from wsi_features.job import Models
+from wsi_features.job import Models, home_expanded
 from wsi_features.store.files import digest, fingerprint, read_json
 from wsi_features.store.folder import RESERVED_NAMES
 
@@ -38,6 +38,22 @@ def resolve(models: Models) -> list[Blueprint[Preprocessing]]:
     return blueprints
 
 
+def is_own_code(spec: str) -> bool:
+    return ".py:" in spec and not spec.startswith(("timm:", "hf:"))
+
+
+def own_grids(specs: tuple[str, ...]) -> dict[str, tuple[float | None, int | None]]:
+    """Each encoder's mpp and patch size, without fetching weights. A user's own function has to be called for it."""
+    grids = recommended_grids(specs)
+    for spec in filter(is_own_code, specs):
+        from wsi_features.encoders import custom
+
+        file, _, function = spec.rpartition(":")
+        encoder = custom.call_function(home_expanded(file), function)
+        grids[function] = (encoder.mpp, encoder.patch_size) if isinstance(encoder, Encoder) else (None, None)
+    return grids
+
+
 def folder_name(name: str) -> str:
     return re.sub(r"[^\w.+-]+", "_", name).strip(".")
 
@@ -57,7 +73,7 @@ def checkpoints_of(specs: list[str], given: tuple[str, ...]) -> dict[str, Path]:
             spec, path = specs[0], text
         if spec in result:
             raise RunError(f"--weights is given twice for {spec}.", "Give it once.")
-        result[spec] = Path(path).expanduser()
+        result[spec] = home_expanded(path)
     return result
 
 
@@ -74,14 +90,14 @@ def _blueprint(spec: str, checkpoint: Path | None, models: Models) -> Blueprint[
     elif kind == "timm":
         preset = _loader("timm").describe_name(name)
     elif kind == "hf":
-        if (local := Path(name).expanduser()).is_dir():
+        if (local := home_expanded(name)).is_dir():
             name, checkpoint, spec = str(local.resolve()), checkpoint or local, f"hf:{local.resolve()}"
         preset, identity = _describe_repository(name, checkpoint, models.trust_remote_code)
     else:
         from wsi_features.encoders import custom
 
         file, _, function = spec.rpartition(":")
-        path = Path(file).expanduser()
+        path = home_expanded(file)
         blueprint, spec = custom.describe(path, function, checkpoint, models.pooling), f"{path.absolute()}:{function}"
     if preset:
         blueprint = _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
@@ -144,7 +160,7 @@ def _from_preset(
         from wsi_features.encoders.pooling import pooled
 
         try:
-            backbone = _loader(preset.loader).build(preset, weights.read(files, preset.take))
+            backbone = weights.load(files, partial(_loader(preset.loader).build, preset), preset.take)
         except WsiFeaturesError:
             raise
         except Exception as error:

@@ -121,10 +121,13 @@ def _encoder_class(files: TextFiles) -> Any:
 
 def _build(model_class: Any, config: Any, files: TextFiles) -> nn.Module:
     """The checkpoint may hold more than this: a decoder, a head, or an image tower."""
-    model, report = load_state(model_class, config, weights.read(files.weights))
-    weights.require_fit(
-        files.name,
-        missing=[key for key in report["missing_keys"] if not key.startswith("pooler.")],  # BERT's, which we do not use
-        misshapen=[key for key, *_ in report["mismatched_keys"]],
-    )
-    return model.eval()
+
+    def fill(state: dict[str, Tensor]) -> nn.Module:
+        model, report = load_state(model_class, config, state)
+        missing = [
+            key for key in report["missing_keys"] if not key.startswith("pooler.")
+        ]  # BERT's, which we do not use
+        weights.require_fit(files.name, missing=missing, misshapen=[key for key, *_ in report["mismatched_keys"]])
+        return model.eval()
+
+    return weights.load(files.weights, fill)

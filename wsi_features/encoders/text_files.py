@@ -10,6 +10,7 @@ from wsi_features.encoders import hub, weights
 from wsi_features.encoders.tokens import PROBE_TEXTS
 from wsi_features.encoders.transformers_models import quietly
 from wsi_features.errors import RunError, brief
+from wsi_features.job import home_expanded
 from wsi_features.store.files import digest, read_json
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")
@@ -35,14 +36,14 @@ class TextFiles:
 def find(spec: str, checkpoint: Path | None) -> list[TextFiles]:
     """The model; or of a FLUX-style pipeline, its T5 and its CLIP."""
     place = spec.removeprefix("hf:")
-    is_local = Path(place).expanduser().is_dir()
+    is_local = home_expanded(place).is_dir()
     if not is_local and place == spec:
         raise RunError(
             f"{spec!r} is not a text encoder.", "Give hf:REPO, such as hf:google-t5/t5-small, or the model's folder."
         )
     name, repo = f"hf_{place}", _Repository(place, None)
     if is_local:
-        folder = Path(place).expanduser().resolve()
+        folder = home_expanded(place).resolve()
         name, repo = f"hf_{folder.name}", _Repository(place, folder)
     if checkpoint and any((checkpoint / file).is_file() for file in ("config.json", "model_index.json")):
         repo, checkpoint = _Repository(place, checkpoint), None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from wsi_features.encoders import hub
 from wsi_features.encoders.cache import cache_folder
@@ -16,6 +16,7 @@ from wsi_features.store.files import digest, read_json, write_json
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+T = TypeVar("T")
 _STANDARD_NAMES = (
     "model.safetensors",
     "pytorch_model.bin",
@@ -79,14 +80,28 @@ def _remembered_sha256(path: Path) -> str:
     return result
 
 
-def read(paths: list[Path], take: Mapping[str, str] | None = None) -> dict[str, Tensor]:
-    """With `take`, only the tensors under its prefixes, which are replaced by its values."""
+def load(paths: list[Path], fill: Callable[[dict[str, Tensor]], T], take: Mapping[str, str] | None = None) -> T:
+    """Give `fill` the checkpoint's tensors. If they do not fit, try them without a prefix that all of them share.
+
+    With `take`, it gets only the tensors under those prefixes, which are replaced by its values.
+    """
     state = {name: tensor for path in paths for name, tensor in _read_file(path).items()}
     for prefix in _WRAPPER_PREFIXES:
         if all(name.startswith(prefix) for name in state):
             state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
+    try:
+        return fill(_taken(state, take))
+    except Exception:
+        while state and len({name.partition(".")[0] for name in state}) == 1 and all("." in name for name in state):
+            state = {name.partition(".")[2]: tensor for name, tensor in state.items()}
+            with suppress(Exception):  # the first complaint is the one to report
+                return fill(_taken(state, take))
+        raise
+
+
+def _taken(state: dict[str, Tensor], take: Mapping[str, str] | None) -> dict[str, Tensor]:
     if not take:
-        return state
+        return dict(state)
     return {
         new + name.removeprefix(old): tensor
         for name, tensor in state.items()

@@ -60,8 +60,14 @@ class Advanced:
 
 @dataclass(frozen=True)
 class Note:
+    """A warning `about` one unit is repeated in the summary."""
+
     text: str
     warning: bool = False
+    about: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.about}: {self.text}" if self.about else self.text
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,14 @@ class Holding:
 
 
 @dataclass(frozen=True)
+class Attempting:
+    """The worker is busy with this one item of a unit and nothing else, or (None) is past it."""
+
+    id: str
+    position: int | None
+
+
+@dataclass(frozen=True)
 class Loading:
     """While a model loads, no unit is to blame for a silence or a crash."""
 
@@ -94,7 +108,8 @@ class History:
 
     suspects: Collection[str] = ()
     given_up: Mapping[str, UnitError] = field(default_factory=dict)
+    lost_items: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # by unit and position, with the reason
 
 
-Event = Outcome | Planned | Advanced | Note | Spent | Holding | Loading
+Event = Outcome | Planned | Advanced | Note | Spent | Holding | Attempting | Loading
 Emit = Callable[[Event], None]

@@ -1,88 +1,112 @@
-"""The worker loop: claim the largest unit that is free, run it, and leave only when every unit has ended."""
+"""The one loop over units: claim the largest that is free, have it worked on, and leave when all have ended."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, Protocol
 
-from wsi_features.engine.events import Emit, History, Holding, Note, Outcome
-from wsi_features.engine.pipeline import Pipeline
+from wsi_features.engine.events import Emit, History, Holding, Note
+from wsi_features.engine.notes import read_note
 from wsi_features.engine.stream import Ahead
-from wsi_features.engine.task import Task
-from wsi_features.engine.units import Target, Unit
+from wsi_features.engine.task import Task, UnitT
+from wsi_features.engine.units import OutputT
 from wsi_features.errors import brief
 from wsi_features.store.claims import Claims
-from wsi_features.store.files import read_json
+from wsi_features.store.files import refresh
 from wsi_features.store.scratch import Scratch
 
 _REVISIT_SECONDS = 0.5
 Stamp = tuple[int, int] | None
 
 
+class Processor(Protocol[UnitT, OutputT]):
+    """Does the work on claimed units."""
+
+    def run(self, tasks: Iterable[Task[UnitT, OutputT]], on_end: Callable[[str], None]) -> None:
+        """End each task, emit its outcomes, and then call `on_end` with the unit's id. Returns early on a stop."""
+
+    def idle(self) -> AbstractContextManager[None]:
+        """Around a wait for other workers, while tasks are drawn."""
+
+
 @dataclass(frozen=True)
-class _Pending:
-    unit: Unit
-    notes: dict[Target, Stamp]  # the targets left to do, each with its note as it was at the start
+class _Pending(Generic[UnitT, OutputT]):
+    unit: UnitT
+    notes: dict[OutputT, Stamp]  # the outputs left to do, each with its note as it was at the start
 
 
-class Loop:
-    def __init__(self, claims: Claims, scratch: Scratch | None, emit: Emit, stop: threading.Event) -> None:
+class Loop(Generic[UnitT, OutputT]):
+    def __init__(
+        self, claims: Claims, scratch: Scratch | None, emit: Emit, stop: threading.Event, history: History | None = None
+    ) -> None:
         self._claims = claims
         self._scratch = scratch
         self._emit = emit
         self._stop = stop
+        self._history = history or History()
         self._over = threading.Event()
 
     def run(
-        self, units: Sequence[Unit], targets: Sequence[Target], pipeline: Callable[[], Pipeline], history: History
+        self, units: Sequence[UnitT], outputs: Sequence[OutputT], processor: Callable[[], Processor[UnitT, OutputT]]
     ) -> None:
+        """The processor is asked for only if there is work."""
         try:
-            pending = sorted(self._unfinished(units, targets, history), key=lambda item: -item.unit.weight)
+            pending = sorted(self._unfinished(units, outputs), key=lambda item: -item.unit.weight)
             # A suspect runs alone, so that another crash can only be its own.
-            rounds = [[item] for item in pending if item.unit.id in history.suspects]
-            rounds.append([item for item in pending if item.unit.id not in history.suspects])
+            rounds = [[item] for item in pending if item.unit.id in self._history.suspects]
+            rounds.append([item for item in pending if item.unit.id not in self._history.suspects])
             for items in rounds:
                 if items and not self._stop.is_set():
-                    self._run_round(items, pipeline())
+                    self._run_round(items, processor())
         finally:
             self._over.set()
             self._claims.close()
             if self._scratch:
                 self._scratch.close()
 
-    def _unfinished(self, units: Sequence[Unit], targets: Sequence[Target], history: History) -> Iterator[_Pending]:
+    def _task(self, unit: UnitT, outputs: Sequence[OutputT]) -> Task[UnitT, OutputT]:
+        is_suspect = unit.id in self._history.suspects
+        return Task(unit, outputs, self._history.lost_items.get(unit.id, {}) if is_suspect else None)
+
+    def _unfinished(self, units: Sequence[UnitT], outputs: Sequence[OutputT]) -> Iterator[_Pending[UnitT, OutputT]]:
         for unit in units:
             if self._stop.is_set():
                 return
-            task = Task(unit, targets)
-            notes = {target: _stamp(target.folder.note(unit.id)) for target in targets}
+            task = self._task(unit, outputs)
+            notes = {output: _stamp(output.folder.note(unit.id)) for output in outputs}
             self._emit(Holding(unit.id, True))
             with task.guard():
-                if unit.id in history.given_up:
-                    raise history.given_up[unit.id]
+                if unit.id in self._history.given_up:
+                    raise self._history.given_up[unit.id]
                 task.look_for_results()
                 if task.live:
-                    unit.vet()
-            for target in task.outcomes:
-                self._emit(task.record(target))
+                    unit.precheck()
+            for output in list(task.outcomes):
+                self._emit(task.record(output))
+            if task.leftovers() and self._claims.take(unit.id):
+                task.tidy()
+                self._claims.release(unit.id)
             self._emit(Holding(unit.id, False))
             if task.live:
-                yield _Pending(unit, {target: notes[target] for target in task.live})
+                yield _Pending(unit, {output: notes[output] for output in task.live})
 
-    def _run_round(self, items: list[_Pending], pipeline: Pipeline) -> None:
-        tasks = self._claimed(items, pipeline)
+    def _run_round(self, items: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]) -> None:
+        tasks = self._claimed(items, processor)
         if self._scratch is None:
-            pipeline.run(tasks, self._let_go)
+            processor.run(tasks, self._let_go)
             return
         copying = Ahead(self._copied(tasks, self._scratch), budget=1)
         try:
-            pipeline.run(copying, self._let_go)
+            processor.run(copying, self._let_go)
         finally:
             copying.cancel()
 
-    def _claimed(self, items: list[_Pending], pipeline: Pipeline) -> Iterator[Task]:
+    def _claimed(
+        self, items: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]
+    ) -> Iterator[Task[UnitT, OutputT]]:
         while items:
             busy = []
             for item in items:
@@ -92,30 +116,31 @@ class Loop:
                     busy.append(item)
                     continue
                 self._emit(Holding(item.unit.id, True))
-                if targets := self._still_to_do(item):
-                    yield Task(item.unit, targets)
+                if outputs := self._still_to_do(item):
+                    yield self._task(item.unit, outputs)
                 else:
                     self._let_go(item.unit.id)
             if len(busy) == len(items):
                 self._emit(Note("Waiting for what other workers hold; a dead worker's share is taken over."))
-                with pipeline.idle():
+                with processor.idle():
                     time.sleep(_REVISIT_SECONDS)
             items = busy
 
-    def _still_to_do(self, item: _Pending) -> list[Target]:
+    def _still_to_do(self, item: _Pending[UnitT, OutputT]) -> list[OutputT]:
         """A failure that another worker has noted since we started stands for this run."""
-        targets = []
-        for target, stamp in item.notes.items():
-            path = target.folder.note(item.unit.id)
-            if _stamp(path) != stamp and (note := read_json(path)):
-                self._emit(Outcome(**note))
+        outputs = []
+        for output, stamp in item.notes.items():
+            folder, path = output.folder, output.folder.note(item.unit.id)
+            refresh(folder.root, path.parent, folder.work)
+            if _stamp(path) != stamp and (note := read_note(folder, item.unit.id, by_model=False)):
+                self._emit(note)
             else:
-                targets.append(target)
-        return targets
+                outputs.append(output)
+        return outputs
 
-    def _copied(self, tasks: Iterable[Task], scratch: Scratch) -> Iterator[Task]:
+    def _copied(self, tasks: Iterable[Task[UnitT, OutputT]], scratch: Scratch) -> Iterator[Task[UnitT, OutputT]]:
         for task in tasks:
-            task.look_for_results()
+            task.look_for_results(mend=True)
             if task.live:
                 try:
                     task.unit.use_copy(lambda files: scratch.copy(task.unit.id, files))  # noqa: B023  called at once

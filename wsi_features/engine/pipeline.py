@@ -7,18 +7,20 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from wsi_features.encoders.preprocessing import Feed
-from wsi_features.engine.events import Advanced, Emit, Loading, Spent
+from wsi_features.engine.events import Advanced, Attempting, Emit, Loading, Spent
+from wsi_features.engine.items import Target, UnitOfItems
+from wsi_features.engine.open_unit import OpenUnit
 from wsi_features.engine.stream import Ahead
-from wsi_features.engine.task import Task
-from wsi_features.engine.units import Target
-from wsi_features.errors import ItemError
+from wsi_features.engine.task import Task, outcome_of
+from wsi_features.engine.watched_model import Answer, WatchedModel
+from wsi_features.errors import ItemError, RunError
 
 if TYPE_CHECKING:
     from wsi_features.encoders.backend import Runner
@@ -30,7 +32,7 @@ _BATCHES_AHEAD = 2
 _POLL_SECONDS = 0.2
 _PARTING_SECONDS = 2
 
-Loaded = dict[int, dict[Feed, np.ndarray]]  # by position, without the unreadable ones
+Loaded = dict[int, dict[Feed, np.ndarray] | str]  # by position: the item for each preprocessing, or why it is lost
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class _Reading:
-    task: Task
+    unit: OpenUnit
     span: list[int]
     loads: list[Future[Loaded]]
     nbytes: int
@@ -54,18 +56,18 @@ class _Reading:
 
 @dataclass(frozen=True)
 class _Computing:
-    task: Task
+    unit: OpenUnit
     span: list[int]
-    readable: int
-    features: dict[Target, tuple[np.ndarray, Callable[[], np.ndarray]]]  # the positions, and the wait for their rows
+    losses: dict[int, str]
+    answers: dict[Target, tuple[list[int], Callable[[], Answer]]]  # the positions, and the wait for their rows
 
 
 class Pipeline:
-    """A task travels behind its own batches, and so marks their end."""
+    """A unit travels behind its own batches, and so marks their end."""
 
     def __init__(self, start: Callable[[Target], Runner], pace: Pace, emit: Emit, stop: threading.Event) -> None:
         self._start = start
-        self._runners: dict[Target, Runner] = {}
+        self._models: dict[Target, WatchedModel] = {}
         self._pace = pace
         self._emit = emit
         self._stop = stop
@@ -78,7 +80,7 @@ class Pipeline:
         """For a wait, while tasks are drawn, that is not reading's fault."""
         return self._timing("idle")
 
-    def run(self, tasks: Iterable[Task], on_end: Callable[[str], None]) -> None:
+    def run(self, tasks: Iterable[Task[UnitOfItems, Target]], on_end: Callable[[str], None]) -> None:
         window = self._pace.window_bytes
         pool = ThreadPoolExecutor(self._pace.threads, "reader")
         reading = Ahead(
@@ -96,58 +98,83 @@ class Pipeline:
             reading.join(_PARTING_SECONDS)
             computing.join(_PARTING_SECONDS)
 
-    def _read(self, tasks: Iterable[Task], pool: ThreadPoolExecutor) -> Iterator[_Reading | Task]:
+    def _read(
+        self, tasks: Iterable[Task[UnitOfItems, Target]], pool: ThreadPoolExecutor
+    ) -> Iterator[_Reading | OpenUnit]:
         for task in tasks:
-            rest = task.open()
-            while len(rest) and (live := task.live):
-                span = rest[: self._batch_size].tolist()
-                rest = rest[len(span) :]
-                for target in live:
-                    if target not in self._runners:  # a model is loaded only once there is an item for it
-                        self._emit(Loading(True))
-                        with self.idle():
-                            self._runners[target] = self._start(target)
-                        self._emit(Loading(False))
-                kinds = {target.preprocessing for target in live}
-                size = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._pace.threads))
-                loads = [pool.submit(_load, task, positions, kinds) for positions in _split(span, size)]
-                item_bytes = sum(3 * math.prod(kind.prepared_shape(task.items.shape)) for kind in kinds)
-                yield _Reading(task, span, loads, len(span) * item_bytes)
-            yield task
+            unit = OpenUnit(task)
+            rest = unit.needed
+            if task.lost_items is not None and len(rest) and unit.items.unrelated:
+                self._run_one_by_one(unit, pool)
+            else:
+                while len(rest) and task.live:
+                    span = rest[: self._batch_size].tolist()
+                    rest = rest[len(span) :]
+                    self._load_models(task.live)
+                    yield self._start_reading(unit, span, pool)
+            if not self._stop.is_set():
+                yield unit
 
-    def _compute(self, batches: Iterable[_Reading | Task]) -> Iterator[_Computing | Task]:
+    def _run_one_by_one(self, unit: OpenUnit, pool: ThreadPoolExecutor) -> None:
+        """A worker has died on this unit. With nothing overlapping, the next death shows which item is the cause."""
+        self._load_models(unit.task.live)
+        for position in unit.needed.tolist():
+            if self._stop.is_set():
+                return
+            self._emit(Attempting(unit.task.unit.id, position))
+            self._append(self._start_computing(self._start_reading(unit, [position], pool)))
+            self._emit(Attempting(unit.task.unit.id, None))
+
+    def _load_models(self, targets: list[Target]) -> None:
+        """A model is loaded only once there is an item for it."""
+        for target in targets:
+            if target not in self._models:
+                self._emit(Loading(True))
+                with self.idle():
+                    self._models[target] = WatchedModel(self._start(target), target)
+                self._emit(Loading(False))
+
+    def _start_reading(self, unit: OpenUnit, span: list[int], pool: ThreadPoolExecutor) -> _Reading:
+        kinds = {target.preprocessing for target in unit.task.live}
+        size = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._pace.threads))
+        loads = [pool.submit(_load, unit, positions, kinds) for positions in _split(span, size)]
+        item_bytes = sum(3 * math.prod(kind.prepared_shape(unit.items.shape)) for kind in kinds)
+        return _Reading(unit, span, loads, len(span) * item_bytes)
+
+    def _compute(self, batches: Iterable[_Reading | OpenUnit]) -> Iterator[_Computing | OpenUnit]:
         stream = iter(batches)
         while True:
             with self._timing("reading"):
                 batch = next(stream, None)
             if batch is None:
                 return
-            if isinstance(batch, Task):
-                yield batch
-                continue
-            task, features = batch.task, {}
-            with self._timing("reading"):
-                loaded = {position: item for load in batch.loads for position, item in load.result().items()}
-            for target in task.live:
-                with task.guard(target), self._timing("model"):
-                    positions = [position for position in loaded if position in task.sinks[target].needed]
-                    inputs = [loaded[position][target.preprocessing] for position in positions]
-                    collect = self._runners[target].submit(inputs) if inputs else _no_rows
-                    features[target] = np.array(positions, np.int64), collect
-            yield _Computing(task, batch.span, len(loaded), features)
+            yield batch if isinstance(batch, OpenUnit) else self._start_computing(batch)
 
-    def _save(self, batches: Iterable[_Computing | Task | None], on_end: Callable[[str], None]) -> None:
-        current: Task | None = None
+    def _start_computing(self, batch: _Reading) -> _Computing:
+        unit, answers = batch.unit, {}
+        with self._timing("reading"):
+            loaded = {position: item for load in batch.loads for position, item in load.result().items()}
+        prepared = {position: item for position, item in loaded.items() if not isinstance(item, str)}
+        for target in unit.task.live:
+            with unit.task.guard(target), self._timing("model"):
+                positions = [position for position in prepared if position in unit.sinks[target].needed]
+                inputs = [prepared[position][target.preprocessing] for position in positions]
+                answers[target] = positions, self._models[target].submit(inputs) if inputs else _no_answer
+        losses = {position: item for position, item in loaded.items() if isinstance(item, str)}
+        return _Computing(unit, batch.span, losses, answers)
+
+    def _save(self, batches: Iterable[_Computing | OpenUnit | None], on_end: Callable[[str], None]) -> None:
+        current: OpenUnit | None = None
         sealed_at = arrived_at = time.monotonic()
         try:
             for batch in batches:
-                if isinstance(batch, Task):
+                if isinstance(batch, OpenUnit):
                     current = None
                     self._finish(batch)
-                    on_end(batch.unit.id)
+                    on_end(batch.task.unit.id)
                     sealed_at = arrived_at = time.monotonic()
                 elif batch:
-                    current = batch.task
+                    current = batch.unit
                     self._append(batch)
                     now = time.monotonic()
                     # Seal if the next batch, taking as long as this one, would come too late.
@@ -171,21 +198,21 @@ class Pipeline:
         self._batch_size = max(least, min(fitting, self._pace.largest_batch) // least * least)
 
     def _append(self, batch: _Computing) -> None:
-        task, stop = batch.task, batch.span[-1] + 1
-        for target, (positions, collect) in batch.features.items():
+        unit, task, stop = batch.unit, batch.unit.task, batch.span[-1] + 1
+        for target, (positions, collect) in batch.answers.items():
             if target in task.live:
                 with task.guard(target):
                     with self._timing("collecting"):
-                        features = collect()
+                        answer = collect()
                     with self._timing("writing"):
-                        task.append(target, stop, positions, features)
+                        unit.append(target, stop, positions, answer, batch.losses)
         if task.live:
-            self._emit(Advanced(task.unit.id, stop, task.items.count, batch.readable))
+            self._emit(Advanced(task.unit.id, stop, unit.items.count, len(batch.span) - len(batch.losses)))
 
-    def _finish(self, task: Task) -> None:
+    def _finish(self, unit: OpenUnit) -> None:
         with self._timing("writing"):
-            outcomes = task.finish()
-        if task.sinks:
+            outcomes = unit.finish()
+        if unit.sinks:
             spent, before = self._spent, self._reported
             now = Spent(spent["reading"] - spent["idle"], spent["model"] + spent["collecting"], spent["writing"])
             self._emit(Spent(now.reading - before.reading, now.model - before.model, now.writing - before.writing))
@@ -201,19 +228,29 @@ class Pipeline:
         self._spent[stage] += time.monotonic() - began
 
 
-def _load(task: Task, positions: list[int], kinds: set[Feed]) -> Loaded:
+def _load(unit: OpenUnit, positions: list[int], kinds: set[Feed]) -> Loaded:
     loaded: Loaded = {}
-    with task.guard():
-        for position in positions if task.live else ():
-            with suppress(ItemError):  # the sink reports it
-                item = task.items.load(position)
-                loaded[position] = {kind: kind.prepare(item) for kind in kinds}
+    with unit.task.guard():
+        for position in positions if unit.task.live else ():
+            loaded[position] = (unit.task.lost_items or {}).get(position) or _load_one(unit, position, kinds)
     return loaded
+
+
+def _load_one(unit: OpenUnit, position: int, kinds: set[Feed]) -> dict[Feed, np.ndarray] | str:
+    try:
+        item = unit.items.load(position)
+        return {kind: kind.prepare(item) for kind in kinds}
+    except ItemError as error:
+        return error.cause
+    except Exception as error:
+        if isinstance(error, RunError) or not unit.items.unrelated:
+            raise
+        return outcome_of(error, "", "").reason
 
 
 def _split(span: list[int], size: int) -> Iterator[list[int]]:
     return (span[start : start + size] for start in range(0, len(span), size))
 
 
-def _no_rows() -> np.ndarray:
-    return np.empty(0)
+def _no_answer() -> Answer:
+    return Answer(np.empty(0), {})

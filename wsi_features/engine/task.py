@@ -1,113 +1,108 @@
-"""One unit on its way through the engine: its sinks, and how it ends for each encoder."""
+"""One unit on its way through the loop, and how it ends for each output."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from functools import reduce
-
-import numpy as np
+from pathlib import Path
+from typing import Generic, TypeVar
 
 from wsi_features.engine.events import Outcome
-from wsi_features.engine.units import Empty, Items, Sink, Target, Unit
-from wsi_features.errors import RunError, UnitError, brief
-from wsi_features.store.files import storing, write_json
+from wsi_features.engine.notes import remove_note, write_note
+from wsi_features.engine.units import Empty, OutputT, Unit
+from wsi_features.errors import ModelError, RunError, UnitError, brief
+from wsi_features.store.files import storing
 
 _log = logging.getLogger(__name__)
+UnitT = TypeVar("UnitT", bound=Unit)  # type: ignore[type-arg]
 
 
-class Task:
-    """The stages share it; each passes over a target that has an outcome."""
+class Task(Generic[UnitT, OutputT]):
+    """Several threads may share it; each passes over an output that has an outcome.
 
-    items: Items
+    `lost_items` is set if a worker has died with the unit open, and has the items that were found to be the cause.
+    """
 
-    def __init__(self, unit: Unit, targets: Sequence[Target]) -> None:
+    def __init__(self, unit: UnitT, outputs: Sequence[OutputT], lost_items: Mapping[int, str] | None = None) -> None:
         self.unit = unit
-        self.targets = targets
-        self.outcomes: dict[Target, Outcome] = {}
-        self.sinks: dict[Target, Sink] = {}
+        self.outputs = outputs
+        self.lost_items = lost_items
+        self.outcomes: dict[OutputT, Outcome] = {}
+        self._failed_in_model: set[OutputT] = set()
+        self._started: set[OutputT] = set()
 
     @property
-    def live(self) -> list[Target]:
-        return [target for target in self.targets if target not in self.outcomes]
+    def live(self) -> list[OutputT]:
+        return [output for output in self.outputs if output not in self.outcomes]
 
     @contextmanager
-    def guard(self, *targets: Target) -> Iterator[None]:
-        """An error ends the unit for these targets (by default all), and never the run, unless it is a RunError."""
+    def guard(self, *outputs: OutputT) -> Iterator[None]:
+        """An error ends the unit for these outputs (by default all), and never the run, unless it is a RunError."""
         try:
             yield
         except RunError:
             raise
         except Exception as error:  # noqa: BLE001
             _log.debug("%s failed", self.unit.id, exc_info=True)
-            for target in targets or self.targets:
-                self.outcomes.setdefault(target, outcome_of(error, self.unit.id, target.name))
+            for output in outputs or self.outputs:
+                self.outcomes.setdefault(output, outcome_of(error, self.unit.id, output.name))
+                if isinstance(error, ModelError):
+                    self._failed_in_model.add(output)
 
-    def look_for_results(self) -> None:
-        for target in self.live:
-            with self.guard(target):
-                if outcome := self.unit.settled(target):
-                    self.outcomes[target] = outcome
+    def look_for_results(self, *, mend: bool = False) -> None:
+        """Only the holder of the claim may `mend`."""
+        for output in self.live:
+            with self.guard(output):
+                if mend:
+                    self.unit.mend(output)
+                if outcome := self.unit.finished(output):
+                    self.outcomes[output] = outcome
 
-    def open(self) -> np.ndarray:
-        """Open the unit and pick up its saved work. Returns the positions that some encoder still needs."""
-        self.look_for_results()
-        if self.live:
-            with self.guard():
-                self.items = self.unit.open()
-                for target in self.live:
-                    self.sinks[target] = self.items.sink(target)
-                needed = reduce(np.union1d, (np.fromiter(sink.needed, np.int64) for sink in self.sinks.values()))
-                self.items.start_at(int(needed[0]) if len(needed) else self.items.count)
-                return needed
-        return np.empty(0, np.int64)
+    def start(self, output: OutputT) -> None:
+        """New work begins. That of an --overwrite run is marked, since to a plain run the unit looks finished."""
+        self._started.add(output)
+        if output.redo:
+            with storing(mark := self._redo_mark(output)):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
-    def append(self, target: Target, stop: int, positions: np.ndarray, features: np.ndarray) -> None:
-        with np.errstate(over="ignore"):
-            rows = np.array(features, target.recipe.stored_dtype, order="C")
-        if not np.isfinite(rows).all():
-            if np.isfinite(features).all():
-                raise UnitError(f"{target.name} gave values beyond float16's 65,504.", "Use --store-dtype float32.")
-            remedy = (
-                "Try --precision fp32." if target.recipe.precision != "fp32" else "Check the model and its weights."
-            )
-            raise UnitError(f"The encoder {target.name} gave NaN or infinite values.", remedy)
-        self.sinks[target].append(stop, positions, rows)
-
-    def seal(self) -> None:
-        for target in self.live:
-            with self.guard(target):
-                self.sinks[target].seal()
-
-    def finish(self) -> list[Outcome]:
-        for target in self.live:
-            with self.guard(target):
-                target.folder.confirm(target.recipe)
-                try:
-                    self.outcomes[target] = self.sinks[target].finish()
-                except RunError:
-                    with suppress(RunError):  # there may be room for a part, though not for the whole
-                        self.sinks[target].seal()
-                    raise
-        if self.sinks:
-            self.items.close()
-        return [self.record(target) for target in self.targets]
-
-    def record(self, target: Target) -> Outcome:
-        outcome, folder = self.outcomes[target], target.folder
-        if outcome.state == "failed" and target in self.sinks:
-            with suppress(UnitError, OSError):  # another worker may have finished it, and removed our parts
-                outcome = self.unit.settled(target) or outcome
-        note = folder.note(outcome.id)
+    def record(self, output: OutputT) -> Outcome:
+        outcome = self.outcomes[output]
+        if outcome.state != "done":
+            write_note(output.folder, outcome, by_model=output in self._failed_in_model)
+        if outcome.state == "failed":
+            # Another worker may have finished it, and removed our parts. Asked after writing, so no stale note stays.
+            with suppress(UnitError, OSError):
+                outcome = self.outcomes[output] = self._finished_meanwhile(output) or outcome
         if outcome.state == "done":
-            with storing(note):
-                if note.exists():
-                    note.unlink(missing_ok=True)
-        else:
-            write_json(note, asdict(outcome), folder.work)
-        if outcome.state != "failed":
-            folder.clear_unfinished(outcome.id)
+            remove_note(output.folder, outcome.id)
         return outcome
+
+    def leftovers(self) -> list[OutputT]:
+        """The outputs whose unfinished work nobody needs any more."""
+        return [
+            output
+            for output, outcome in self.outcomes.items()
+            if outcome.state != "failed"
+            and output.folder.unfinished(self.unit.id).exists()
+            and (output in self._started or output.redo or not self._redo_mark(output).exists())
+        ]
+
+    def tidy(self) -> None:
+        """Only the holder of the claim may."""
+        for output in self.leftovers():
+            output.folder.clear_unfinished(self.unit.id)
+
+    def end(self) -> list[Outcome]:
+        outcomes = [self.record(output) for output in self.outputs]
+        self.tidy()
+        return outcomes
+
+    def _finished_meanwhile(self, output: OutputT) -> Outcome | None:
+        may_crash = self.lost_items is not None and output not in self._started
+        return None if may_crash else self.unit.finished(output)
+
+    def _redo_mark(self, output: OutputT) -> Path:
+        return output.folder.unfinished(self.unit.id) / "overwriting"
 
 
 def outcome_of(error: Exception, unit_id: str, encoder: str) -> Outcome:

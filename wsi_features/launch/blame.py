@@ -1,12 +1,12 @@
 """Deciding, when a worker dies, whether a slide is at fault and whether to go on."""
 
 import signal
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from wsi_features.engine.events import History
+from wsi_features.engine.events import Attempting, History
 from wsi_features.errors import RunError, UnitError
 
 TRIES = 3
@@ -19,12 +19,13 @@ class Blame:
     def __init__(self) -> None:
         self._tries: Counter[str] = Counter()
         self._given_up: dict[str, UnitError] = {}
+        self._lost_items: dict[str, dict[int, str]] = defaultdict(dict)
         self._blameless_faults = self._kills = self._given_up_in_a_row = 0
         self._memory_kills = _memory_kills()
 
     @property
     def history(self) -> History:
-        return History(set(self._tries), dict(self._given_up))
+        return History(set(self._tries), dict(self._given_up), dict(self._lost_items))
 
     def progress(self) -> None:
         self._blameless_faults = self._kills = self._given_up_in_a_row = 0
@@ -38,12 +39,15 @@ class Blame:
             return None
         return f"crashed ({signal.strsignal(-returncode) if returncode < 0 else f'exit status {returncode}'})"
 
-    def death(self, fault: str | None, held: Collection[str]) -> None:
-        """Raises RunError when starting another worker is hopeless."""
+    def death(self, fault: str | None, held: Collection[str], attempt: Attempting | None = None) -> None:
+        """`attempt` is the one item that was in hand, if that is known. Raises RunError when going on is hopeless."""
         if fault is None:
             self._kills += 1
             if self._kills >= _MAX_FRUITLESS_KILLS:
                 raise RunError("Something keeps killing the workers.", "Check the job's memory and time limits.")
+        elif attempt and attempt.position is not None:
+            self._lost_items[attempt.id][attempt.position] = f"The worker {fault} on it."
+            self._count_conviction(fault)
         elif not held:
             self._blameless_faults += 1
             if self._blameless_faults >= TRIES:
@@ -63,6 +67,9 @@ class Blame:
             f"The worker {fault} on it, and gave up after {TRIES} tries.",
             "Check that it opens in a viewer, and copy or convert it again. On slow storage, raise --hang-seconds.",
         )
+        self._count_conviction(fault)
+
+    def _count_conviction(self, fault: str) -> None:
         self._given_up_in_a_row += 1
         if self._given_up_in_a_row >= _MAX_GIVEN_UP_IN_A_ROW:
             raise RunError(

@@ -6,7 +6,8 @@ from contextlib import closing, suppress
 import numpy as np
 
 from wsi_features.encoders.preprocessing import Feed
-from wsi_features.engine.units import Empty, Unit
+from wsi_features.engine.items import UnitOfItems
+from wsi_features.engine.units import Empty
 from wsi_features.errors import ItemError, RunError, UnitError
 
 _PATCHES = 240
@@ -14,7 +15,7 @@ _UNITS = 16
 _FEWEST_PATCHES = 24
 
 
-def sample(units: Sequence[Unit], preprocessing: Feed) -> list[np.ndarray]:
+def sample(units: Sequence[UnitOfItems], preprocessing: Feed) -> list[np.ndarray]:
     random, patches = np.random.default_rng(0), []
     share = _PATCHES // max(1, min(len(units), _UNITS))
     for index in random.permutation(len(units)):

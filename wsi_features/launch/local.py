@@ -9,8 +9,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from wsi_features.encoders.devices import choose_devices, usable_cores
-from wsi_features.engine.events import Advanced, Emit, Holding, Loading, Note
-from wsi_features.errors import WsiFeaturesError
+from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note
+from wsi_features.errors import WorkerError, WsiFeaturesError
 from wsi_features.job import Job, Runtime
 from wsi_features.launch import worker_process
 from wsi_features.launch.blame import Blame
@@ -43,6 +43,8 @@ class _Child:
     silent_seconds: float = 0
     hung: bool = False
     complete: bool = False
+    attempt: Attempting | None = None
+    broken: WorkerError | None = None
 
 
 class Supervisor:
@@ -58,10 +60,11 @@ class Supervisor:
     def run(self) -> None:
         job = self._job
         try:
-            for runtime in divide(job.runtime, choose_devices(job.runtime.device), usable_cores()):
+            devices = ["cpu"] if job.only_tiles else choose_devices(job.runtime.device)
+            for runtime in divide(job.runtime, devices, usable_cores()):
                 self._start(replace(job, runtime=runtime))
             while self._children and not self._stop.is_set():
-                for child in self._listen():
+                for child in sorted(self._listen(), key=lambda child: child.broken is not None):
                     self._bury(child)
                 self._end_hung()
         finally:
@@ -88,7 +91,9 @@ class Supervisor:
                 self._children.remove(child)
                 ended.append(child)
                 continue
-            if not isinstance(message, WsiFeaturesError):
+            if isinstance(message, WorkerError):
+                child.broken = message
+            elif not isinstance(message, WsiFeaturesError):
                 self._hear(child, message)
             elif raising:
                 raise message
@@ -100,6 +105,8 @@ class Supervisor:
         match message:
             case Holding(id=unit_id, held=held):
                 (child.held.add if held else child.held.discard)(unit_id)
+            case Attempting():
+                child.attempt = message
             case Loading(busy=busy):
                 child.loading = busy
             case Complete():
@@ -107,7 +114,7 @@ class Supervisor:
             case Pulse():
                 pass
             case _:
-                if isinstance(message, Advanced):
+                if isinstance(message, Advanced) and message.embedded:
                     self._blame.progress()
                 self._emit(message)  # type: ignore[arg-type]
 
@@ -123,10 +130,16 @@ class Supervisor:
     def _bury(self, child: _Child) -> None:
         if child.complete or self._complete or self._stop.wait(_TICK_SECONDS):  # a signal to all of us is on its way
             return
+        if child.broken:
+            if not self._children:
+                raise child.broken
+            text = f"The worker on {child.job.runtime.device} has stopped, and the others go on. {child.broken.cause}"
+            self._emit(Note(text, warning=True))
+            return
         hang = f"hung for {self._patience(child):g} s"
         fault = hang if child.hung else self._blame.fault_of(child.process.returncode)
         held = () if child.loading else child.held
-        self._blame.death(fault, held)
+        self._blame.death(fault, held, child.attempt)
         where = f" with {', '.join(sorted(held))} open" if held else ""
         self._emit(Note(f"A worker {fault or 'was killed'}{where}; starting another.", warning=True))
         self._start(child.job)

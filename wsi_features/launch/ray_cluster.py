@@ -5,18 +5,27 @@ import os
 import queue
 import threading
 import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from wsi_features.engine.events import Emit, Event, Note
-from wsi_features.errors import RunError, WsiFeaturesError, as_reportable, brief, missing_extra
-from wsi_features.job import Job
+from wsi_features.errors import RunError, WorkerError, WsiFeaturesError, as_reportable, brief, missing_extra
+from wsi_features.job import Job, Runtime
 from wsi_features.launch.local import Supervisor
 
 _POLL_SECONDS = 0.25
 _PARTING_SECONDS = 10
+
+
+class Place(NamedTuple):
+    node: str
+    cpus: float
+    gpus: int
 
 
 class Actor:
@@ -47,12 +56,19 @@ class Actor:
 def run_on_ray(job: Job, address: str, emit: Emit, stop: threading.Event) -> None:
     ray = connect(address)
     try:
-        count, needs = _actors(job, ray.cluster_resources(), sum(node["Alive"] for node in ray.nodes()))
-        device = "cuda" if needs["num_gpus"] else "cpu"
-        runtime = replace(job.runtime, workers=1, device=device, threads=max(1, int(needs["num_cpus"])))
-        factory = ray.remote(max_restarts=-1, max_task_retries=-1, **needs)(Actor)
-        actors = [factory.remote(replace(job, runtime=runtime), Path.cwd()) for _ in range(count)]
-        emit(Note(f"Ray: {count} actor(s), each with {needs['num_cpus']:g} CPU(s) and {needs['num_gpus']:g} GPU(s)"))
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        places = plan_actors(job.runtime, [node for node in ray.nodes() if node["Alive"]])
+        factory, actors = ray.remote(max_restarts=-1, max_task_retries=-1)(Actor), []
+        for place in places:
+            device = "cuda" if place.gpus else "cpu"
+            runtime = replace(job.runtime, workers=1, device=device, threads=max(1, int(place.cpus)))
+            # Soft, so that an actor whose node has gone can start on another.
+            strategy = NodeAffinitySchedulingStrategy(place.node, soft=True)
+            options = factory.options(num_cpus=place.cpus, num_gpus=place.gpus, scheduling_strategy=strategy)
+            actors.append(options.remote(replace(job, runtime=runtime), Path.cwd()))
+        cpus = " or ".join(f"{count:g}" for count in sorted({place.cpus for place in places}))
+        emit(Note(f"Ray: {len(places)} actor(s), each with {cpus} CPU(s) and {places[0].gpus} GPU(s)"))
         _follow(ray, actors, emit, stop)
     except ray.exceptions.RayError as error:
         raise RunError(
@@ -85,22 +101,37 @@ def connect(address: str) -> Any:
     return ray
 
 
-def _actors(job: Job, resources: dict[str, float], nodes: int) -> tuple[int, dict[str, float]]:
-    runtime = job.runtime
-    gpus = 0 if runtime.device == "cpu" else int(resources.get("GPU", 0))
+def plan_actors(runtime: Runtime, nodes: Sequence[Mapping[str, Any]]) -> list[Place]:
+    """One for each GPU, or else for each node, with a share of its own node's cores. `nodes` are as Ray lists them."""
     if runtime.device not in ("auto", "cpu", "cuda") or runtime.data_parallel:
         raise RunError("Ray assigns the GPUs itself.", "With --ray, give --device auto, cpu or cuda, and no more.")
-    if runtime.device == "cuda" and not gpus:
+    cpus, gpus = ({node["NodeID"]: node["Resources"].get(kind, 0) for node in nodes} for kind in ("CPU", "GPU"))
+    # In rounds, so that a few workers are spread over the nodes.
+    slots = [node for number in range(int(max(gpus.values()))) for node in gpus if gpus[node] >= number + 1]
+    if runtime.device == "cuda" and not slots:
         raise RunError("The Ray cluster has no GPU.", "Use --device cpu.")
-    count = runtime.workers or gpus or nodes
-    share = resources.get("CPU", 0) / max(count, gpus)
-    return count, {"num_gpus": min(gpus, 1), "num_cpus": runtime.threads or int(share) or int(share * 100) / 100}
+    has_gpus = bool(slots) and runtime.device != "cpu"
+    if has_gpus:
+        chosen, sharers = slots[: runtime.workers], Counter(slots)
+    else:
+        usable = sorted((node for node in cpus if cpus[node]), key=lambda node: -cpus[node])
+        if not usable:
+            raise RunError("No node of the Ray cluster offers a CPU.", "Check it with `ray status`.")
+        chosen = list(islice(cycle(usable), runtime.workers or len(usable)))
+        sharers = Counter(chosen)
+
+    def cores(node: str) -> float:
+        share = cpus[node] / sharers[node]
+        return min(runtime.threads, cpus[node]) if runtime.threads else int(share) or int(share * 100) / 100
+
+    return [Place(node, cores(node), int(has_gpus)) for node in chosen]
 
 
 def _follow(ray: Any, actors: list[Any], emit: Emit, stop: threading.Event) -> None:
     """One worker that ends by itself has seen the whole cohort end; the others may not even have found a node."""
     polls = {actor.poll.remote(False): actor for actor in actors}
     errors: list[WsiFeaturesError] = []
+    broken: dict[Any, WorkerError] = {}
     deadline = None
     while polls and (deadline is None or time.monotonic() < deadline):
         ready, _ = ray.wait(list(polls), timeout=_POLL_SECONDS)
@@ -109,14 +140,19 @@ def _follow(ray: Any, actors: list[Any], emit: Emit, stop: threading.Event) -> N
             actor = polls.pop(poll)
             events, ended = ray.get(poll)
             for event in events:
-                if isinstance(event, WsiFeaturesError):
+                if isinstance(event, WorkerError):
+                    broken[actor] = event
+                    emit(
+                        Note(f"An actor has stopped, and leaves its slides to any others. {event.cause}", warning=True)
+                    )
+                elif isinstance(event, WsiFeaturesError):
                     errors.append(event)
                 else:
                     emit(event)
-            ending |= ended
+            ending |= ended and actor not in broken
             if not ended:
                 polls[actor.poll.remote(deadline is not None)] = actor
         if ending and deadline is None:
             deadline = time.monotonic() + _PARTING_SECONDS
-    if errors:
-        raise errors[0]
+    if errors or len(broken) == len(actors):
+        raise [*errors, *broken.values()][0]

@@ -1,19 +1,33 @@
 """A job as a SLURM array whose tasks requeue themselves at the time limit."""
 
+import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wsi_features.errors import RunError, brief
 from wsi_features.job import Job
+from wsi_features.store.cohort_table import SUBMISSION_VARIABLE
 from wsi_features.store.files import storing
 
 _WARNING_SECONDS = 120
+_THIS_TASK = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"  # the last task's own id is that of the whole array
+_MEMORY = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
+_GPUS = {"--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task"}
+_SHORT = {
+    "-A": "--account",
+    "-p": "--partition",
+    "-q": "--qos",
+    "-C": "--constraint",
+    "-e": "--error",
+    "-M": "--clusters",
+}
+_VARIABLES = {"--array": "ARRAY_INX", "--time": "TIMELIMIT", "--mem": "MEM_PER_NODE"}  # the others are named alike
 
 
 @dataclass(frozen=True)
@@ -27,30 +41,45 @@ class Request:
     time: str
     partition: str | None = None
     extra: Sequence[str] = ()
+    memory_per_cpu: str | None = None
 
 
 def log_folder(job: Job) -> Path:
     return job.out.absolute() / "logs"
 
 
-def script(job: Job, request: Request, arguments: Sequence[str]) -> str:
-    """`arguments` follow `wsi-features`."""
-    options = [
+def sbatch_options(job: Job, request: Request) -> list[str]:
+    others = {_name(option) for option in request.extra}
+    memory = f"--mem-per-cpu={request.memory_per_cpu}" if request.memory_per_cpu else f"--mem={request.memory}"
+    return [
         "--job-name=wsi-features",
         f"--array=0-{request.workers - 1}",
         "--nodes=1",
         "--ntasks=1",
-        f"--cpus-per-task={request.cpus}",
-        f"--mem={request.memory}",
+        *([] if "--cpus-per-gpu" in others else [f"--cpus-per-task={request.cpus}"]),
+        *([] if others & _MEMORY else [memory]),
         f"--time={request.time}",
         *([f"--partition={request.partition}"] if request.partition else []),
-        *([f"--gres=gpu:{request.gpus}"] if request.gpus != "0" else []),
+        *([] if request.gpus == "0" or others & _GPUS else [f"--gres=gpu:{request.gpus}"]),
         f"--signal=USR2@{min(_WARNING_SECONDS, _seconds(request.time) // 4) or _WARNING_SECONDS}",
         "--requeue",
         "--open-mode=append",
         f"--output={str(log_folder(job)).replace('%', '%%')}/%A_%a.log",
         *request.extra,
     ]
+
+
+def overruling_variables(options: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    """sbatch lets its variables win over a script's own lines. These are set, and concern what the options say."""
+    names = {_SHORT.get(name, name) for name in map(_name, options)} | _GPUS
+    names |= _MEMORY if names & _MEMORY else set()
+    names |= {"--no-requeue", "--requeue", "--cpus-per-gpu"}
+    variables = {_VARIABLES.get(name, name.lstrip("-").upper().replace("-", "_")) for name in names}
+    return sorted(name for name in environment if name.startswith("SBATCH_") and name[7:] in variables)
+
+
+def script(options: Sequence[str], arguments: Sequence[str]) -> str:
+    """`arguments` follow `wsi-features`."""
     command = shlex.join([*_program(), *arguments])
     return "\n".join(
         [
@@ -58,26 +87,38 @@ def script(job: Job, request: Request, arguments: Sequence[str]) -> str:
             *map(_directive, options),
             "",
             f"cd {shlex.quote(str(Path.cwd()))} || exit 2",
+            f'export {SUBMISSION_VARIABLE}="$SLURM_ARRAY_JOB_ID"',
             "trap : USR2",
             f'srun --ntasks=1 ${{SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}} {command}',
             "status=$?",
             "# Only the warning of the time limit leads to a requeue; scancel sends SIGTERM.",
-            f'if [ "$status" -eq {128 + signal.SIGUSR2} ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+            f'if [ "$status" -eq {128 + signal.SIGUSR2} ]; then scontrol requeue "{_THIS_TASK}"; fi',
             'exit "$status"',
             "",
         ]
     )
 
 
-def submit(job: Job, text: str) -> str:
-    """Check the job and fetch its weights here, where there is a network, and queue it. Returns the job's id."""
+def submit(job: Job, text: str, ignored: Collection[str]) -> str:
+    """Check the job and fetch its weights here, where there is a network, and queue it. Returns the job's id.
+
+    `ignored` are variables that sbatch must not see.
+    """
     from wsi_features.launch.worker import Worker
 
     Worker(replace(job, runtime=replace(job.runtime, device="cpu")), lambda _: None)
     with storing(log_folder(job)):
         log_folder(job).mkdir(parents=True, exist_ok=True)
+    # Inside another job, its memory variables would reach our srun, which refuses a mixture of them.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ignored and not name.startswith("SLURM_MEM_PER_")
+    }
     try:
-        result = subprocess.run(["sbatch", "--parsable"], input=text, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            ["sbatch", "--parsable"], input=text, env=environment, capture_output=True, text=True, check=False
+        )
     except OSError as error:
         raise RunError(
             f"Cannot run sbatch: {brief(error)}.", "Submit from a login node, or print the script with --dry-run."
@@ -95,6 +136,10 @@ def _program() -> list[str]:
     root = Path(__file__).parents[2]
     prefix = ["env", f"PYTHONPATH={root}"] if (root / "run_extract.py").exists() else []
     return [*prefix, sys.executable, "-m", "wsi_features"]
+
+
+def _name(option: str) -> str:
+    return re.split(r"[=\s]", option)[0] if option.startswith("--") else option[:2]
 
 
 def _directive(option: str) -> str:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -90,5 +91,6 @@ def serve(descriptor: int) -> NoReturn:
         if debug:
             traceback.print_exc()
         send(as_reportable(error))
-    sys.stdout.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     os._exit(0)  # without waiting for a reader thread that hangs

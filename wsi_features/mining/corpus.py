@@ -17,6 +17,7 @@ from wsi_features.job import Job, RetrievalSide, Side
 from wsi_features.mining.formats import Dataset
 from wsi_features.mining.matrices import Matrix, of_files
 from wsi_features.mining.negatives import Miner
+from wsi_features.mining.results import Results
 from wsi_features.sources.images import read_image
 from wsi_features.sources.retrieval import vector_file
 from wsi_features.store.claims import Claims, is_claimed, live_claims
@@ -43,6 +44,7 @@ class Corpus:
     def __init__(self, dataset: Dataset, job: Job) -> None:
         self._dataset, self._job = dataset, job
         self._out = OutputFolder(job.out)
+        self._results = Results(job.out, dataset.suffix, dataset.columns_of)
         self._staging = self._out.work / f"dataset-{secrets.token_hex(8)}"
         self._claims = Claims(self._out.claims, job.runtime.lease_seconds)
         self._first_rows: dict[_Document, int] = {}
@@ -112,9 +114,15 @@ class Corpus:
             self._matrix([file("documents", item.key) for item in documents]),
             [numbers[item.document] for item in queries],
         )
-        out, first_rows = self._job.out, [self._first_rows[item] for item in documents]
-        mined_path = self._dataset.save_mined(out / "mined", [item.row for item in queries], mined, self._staging)
-        return self._dataset.save_documents(out / "documents", first_rows, self._staging), mined_path
+        results = self._results
+        new_mined, new_documents = (
+            self._staging / "results" / path.name for path in (results.mined, results.documents)
+        )
+        with storing(self._staging):
+            new_mined.parent.mkdir()
+        self._dataset.save_mined(new_mined, [item.row for item in queries], mined)
+        self._dataset.save_documents(new_documents, [self._first_rows[item] for item in documents])
+        return results.put(new_documents, results.documents), results.put(new_mined, results.mined)
 
     def close(self) -> None:
         shutil.rmtree(self._staging, ignore_errors=True)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from importlib import import_module
 from itertools import chain, islice
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, BinaryIO, Protocol
 
 from wsi_features.errors import RunError, brief, missing_extra
 from wsi_features.mining.negatives import write_lines
+from wsi_features.mining.results import first_columns
 from wsi_features.sources.records import read_records
 from wsi_features.store.files import publish, storing
 
@@ -21,14 +21,18 @@ _ACCEPTED = "Give a .jsonl or .parquet file, a folder of Parquet files, or a fol
 
 class Dataset(Protocol):
     base: Path  # where paths of images start from
+    suffix: str  # of the results
+
+    def columns_of(self, path: Path) -> list[str]:
+        """Of another dataset in this format."""
 
     def rows(self) -> Iterator[Record]:
         """Each with at least the three COLUMNS."""
 
-    def save_documents(self, stem: Path, rows: Sequence[int], staging: Path) -> Path:
+    def save_documents(self, path: Path, rows: Sequence[int]) -> None:
         """The image and image_filename of these rows, which ascend."""
 
-    def save_mined(self, stem: Path, rows: Sequence[int], mined: Iterable[Record], staging: Path) -> Path:
+    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
         """These rows without their images, each joined with its record."""
 
 
@@ -57,6 +61,9 @@ def open_dataset(path: Path, split: str | None) -> Dataset:
 
 
 class _Lines:
+    suffix = ".jsonl"
+    columns_of = staticmethod(first_columns)
+
     def __init__(self, path: Path) -> None:
         self.base = path.parent
         self._records = []
@@ -67,15 +74,13 @@ class _Lines:
     def rows(self) -> Iterator[Record]:
         return ({"query": None} | record for record in self._records)
 
-    def save_documents(self, stem: Path, rows: Sequence[int], staging: Path) -> Path:
+    def save_documents(self, path: Path, rows: Sequence[int]) -> None:
         records = ({name: self._records[row][name] for name in COLUMNS[1:]} for row in rows)
-        write_lines(path := stem.with_suffix(".jsonl"), (_anchored(record, self.base) for record in records))
-        return path
+        write_lines(path, (_anchored(record, self.base) for record in records))
 
-    def save_mined(self, stem: Path, rows: Sequence[int], mined: Iterable[Record], staging: Path) -> Path:
+    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
         kept = ({name: value for name, value in self._records[row].items() if name != "image"} for row in rows)
-        write_lines(path := stem.with_suffix(".jsonl"), (old | new for old, new in zip(kept, mined, strict=True)))
-        return path
+        write_lines(path, (old | new for old, new in zip(kept, mined, strict=True)))
 
 
 class _Arrow:
@@ -90,17 +95,17 @@ class _Arrow:
     def _batches(self, columns: Sequence[str]) -> Iterator[Any]:
         raise NotImplementedError
 
-    def _write(self, stem: Path, schema: Any, records: Iterator[Record], staging: Path) -> Path:
+    def _write(self, path: Path, schema: Any, records: Iterator[Record]) -> None:
         raise NotImplementedError
 
     def rows(self) -> Iterator[Record]:
         return self._records(COLUMNS)
 
-    def save_documents(self, stem: Path, rows: Sequence[int], staging: Path) -> Path:
+    def save_documents(self, path: Path, rows: Sequence[int]) -> None:
         records = (_anchored(record, self.base) for record in self._chosen(COLUMNS[1:], rows))
-        return self._write(stem, self._schema_of(COLUMNS[1:], []), records, staging)
+        self._write(path, self._schema_of(COLUMNS[1:], []), records)
 
-    def save_mined(self, stem: Path, rows: Sequence[int], mined: Iterable[Record], staging: Path) -> Path:
+    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
         arrow, records = self._arrow, iter(mined)
         first = next(records)
         added = [
@@ -108,7 +113,7 @@ class _Arrow:
         ]
         columns = [name for name in self._schema.names if name != "image" and name not in first]
         joined = (old | new for old, new in zip(self._chosen(columns, rows), chain([first], records), strict=True))
-        return self._write(stem, self._schema_of(columns, added), joined, staging)
+        self._write(path, self._schema_of(columns, added), joined)
 
     def _records(self, columns: Sequence[str]) -> Iterator[Record]:
         return (record for batch in self._batches(columns) for record in batch.to_pylist())
@@ -129,6 +134,8 @@ class _Arrow:
 
 
 class _Parquet(_Arrow):
+    suffix = ".parquet"
+
     def __init__(self, base: Path, files: list[Path]) -> None:
         self.base, self._files, self._parquet = base, files, _library("pyarrow.parquet")
         for path in files:
@@ -142,15 +149,19 @@ class _Parquet(_Arrow):
             with self._parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
                 yield from file.iter_batches(_ROWS_AT_ONCE, columns=list(columns))
 
-    def _write(self, stem: Path, schema: Any, records: Iterator[Record], staging: Path) -> Path:
+    def columns_of(self, path: Path) -> list[str]:
+        return self._parquet.read_schema(path).names
+
+    def _write(self, path: Path, schema: Any, records: Iterator[Record]) -> None:
         def write(file: BinaryIO) -> None:
             self._fill(self._parquet.ParquetWriter(file, schema), schema, records)
 
-        publish(path := stem.with_suffix(".parquet"), write, staging)
-        return path
+        publish(path, write)
 
 
 class _OnDisk(_Arrow):
+    suffix = ""
+
     def __init__(self, path: Path) -> None:
         self.base, self._datasets = path, _library("datasets")
         self._datasets.disable_progress_bars()
@@ -163,19 +174,14 @@ class _OnDisk(_Arrow):
     def _batches(self, columns: Sequence[str]) -> Iterator[Any]:
         return iter(self._table.select(list(columns)).to_batches(_ROWS_AT_ONCE))
 
-    def _write(self, stem: Path, schema: Any, records: Iterator[Record], staging: Path) -> Path:
-        stream, new, old = (staging.absolute() / f"{stem.name}.{end}" for end in ("arrow", "new", "old"))
-        with storing(stem):
-            self._fill(self._arrow.ipc.new_stream(str(stream), schema), schema, records)
-            self._datasets.Dataset.from_file(str(stream)).save_to_disk(str(new))
-            with suppress(FileNotFoundError):
-                stem.rename(old)
-            try:
-                new.rename(stem)
-            except OSError:
-                if not (stem / "state.json").exists():  # else another run has just put the same there
-                    raise
-        return stem
+    def columns_of(self, path: Path) -> list[str]:
+        return self._datasets.load_from_disk(str(path.absolute())).column_names
+
+    def _write(self, path: Path, schema: Any, records: Iterator[Record]) -> None:
+        stream = str(path.absolute().with_suffix(".arrow"))
+        with storing(path):
+            self._fill(self._arrow.ipc.new_stream(stream, schema), schema, records)
+            self._datasets.Dataset.from_file(stream).save_to_disk(str(path.absolute()))
 
 
 def _library(name: str) -> Any:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import torch
 
 from wsi_features.errors import RunError, brief
+from wsi_features.store.feature_files import map_pt
 from wsi_features.store.files import read_json
+from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.prompt_files import SPECIAL_PROMPTS
 
 _ACCEPTED = "Give a .npy or .pt matrix, a slide's .h5, or the folder of an encoder's images or of prompts."
@@ -50,7 +51,7 @@ def of_files(origin: Path, files: Sequence[Path], names: Sequence[str] = ()) -> 
     """A row from each file."""
 
     def vector(path: Path) -> torch.Tensor:
-        stored = _loaded(path, lambda: torch.load(path, mmap=True, weights_only=True))
+        stored = _loaded(path, lambda: map_pt(path))
         return (stored["pooled_prompt_embeds"] if isinstance(stored, dict) else stored).clone()
 
     shape = vector(files[0]).shape
@@ -64,7 +65,7 @@ def mapped(path: Path) -> Any:
         return _loaded(path, lambda: np.load(path, mmap_mode="r"))
     if path.suffix not in (".pt", ".pth"):
         raise RunError(f"{path} is not a matrix that we can read.", _ACCEPTED)
-    stored = _loaded(path, lambda: torch.load(path, map_location="cpu", mmap=True, weights_only=True))
+    stored = _loaded(path, lambda: map_pt(path))
     if not isinstance(stored, torch.Tensor):
         raise RunError(f"{path} holds a {type(stored).__name__}, not a tensor.", "Save the tensor alone.")
     return stored.detach()
@@ -88,7 +89,7 @@ def _of_folder(folder: Path) -> Matrix:
 
 def _h5_features(path: Path, take: Callable[[Any], Any]) -> Any:
     def read() -> Any:
-        with h5py.File(path, "r", locking=False) as h5:
+        with open_h5(path) as h5:
             return take(h5["features"])
 
     return _loaded(path, read)

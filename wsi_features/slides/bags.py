@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +14,10 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from wsi_features.errors import UnitError, brief
+from wsi_features.errors import UnitError, parsing
 from wsi_features.slides.grid import Level, PatchGrid, finest_enough
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
+from wsi_features.store.hdf5 import open_h5
 
 _REMAKE = "Make the bag again, or leave out --bags to have the slide tiled."
 _OTHER_SLIDE = "The bag was made from another slide, or by a reader that sees other levels. " + _REMAKE
@@ -41,6 +41,7 @@ class Bag:
     pixels: str | None = None  # a digest of the stored images, if it has them
     has_coords: bool = True
     made_with: dict[str, Any] | None = None  # of our own bags: the slide and the settings
+    edition: int = 1  # of our own bags: of the rules by which they were made
 
     @cached_property
     def digest(self) -> str:
@@ -102,14 +103,12 @@ def bag_files(path: Path) -> list[Path]:
 
 
 def read_bag(path: Path) -> Bag:
-    try:
+    with parsing(UnitError, f"{path} is damaged, or is not a patch bag", _REMAKE):
         if len(files := bag_files(path)) == 2:
             bag = _read_hs2p(*files)
         else:
-            with h5py.File(path, "r", locking=False) as file:
+            with open_h5(path) as file:
                 bag = _read_stored_pixels(file) if "imgs" in file else _read_coordinates(file)
-    except (OSError, KeyError, ValueError, TypeError, IndexError, ArithmeticError, zipfile.BadZipFile) as error:
-        raise UnitError(f"{path} is damaged, or is not a patch bag: {brief(error)}.", _REMAKE) from error
     _require_size(bag.size)
     if bag.level < 0:
         raise UnitError(f"The bag's patch_level is {bag.level}.", _REMAKE)
@@ -154,7 +153,8 @@ def _read_coordinates(file: h5py.File) -> Bag:
         resample=resample,
         downsample=float(np.mean(attributes["downsample"])) if "downsample" in attributes else None,
         level_size=_pair(attributes.get("level_dim")),
-        made_with=json.loads(attributes.get("wsi_features", "null")),
+        made_with=dict(json.loads(attributes["wsi_features"])) if "wsi_features" in attributes else None,
+        edition=int(attributes.get("wsi_features_edition", 1)),
     )
 
 

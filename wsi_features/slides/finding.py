@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from wsi_features.errors import RunError, UnitError
+from wsi_features.job import home_expanded
 from wsi_features.slides import dicom
 from wsi_features.slides.names import PICTURE_SUFFIXES, base_name, folded, suffix_of, without_suffix
 from wsi_features.store.files import digest, fingerprint
@@ -27,9 +28,14 @@ def slide_files(path: Path) -> list[Path]:
     return [path]
 
 
-def slide_fingerprint(path: Path) -> str:
-    """Covers the companions, but no names. Viewers write to a MIRAX slide's .ini."""
-    return digest(sorted(fingerprint(file) for file in slide_files(path) or [path] if file.suffix.lower() != ".ini"))
+def identifying_files(path: Path) -> list[Path]:
+    """Viewers write to a MIRAX slide's .ini."""
+    return [file for file in slide_files(path) or [path] if file.suffix.lower() != ".ini"]
+
+
+def slide_fingerprint(path: Path, scene: int | None = None) -> str:
+    """Covers the companions, but no names."""
+    return digest([*sorted(map(fingerprint, identifying_files(path))), *([scene] if (scene or 1) > 1 else [])])
 
 
 def distinct(paths: Iterable[Path]) -> list[Path]:
@@ -46,6 +52,7 @@ class SlideFinder:
     def __init__(self, bases: Sequence[Path]) -> None:
         self._bases = list(dict.fromkeys(bases))
         self._root = bases[0]
+        self._listings: dict[Path, dict[str, list[Path]]] = {}
 
     def find(self, text: str) -> Path:
         """Raises UnitError if there is no such slide, and RunError if the text could mean several."""
@@ -57,7 +64,7 @@ class SlideFinder:
             )
         if not found:
             root = self._root if self._root.name else self._root.absolute()
-            tried = ", ".join(dict.fromkeys(str(base / _as_path(text)) for base in self._bases))
+            tried = ", ".join(dict.fromkeys(str(base / as_path(text)) for base in self._bases))
             raise UnitError(
                 f"The slide was not found: tried {tried}, and its name with any slide extension under {root}.",
                 "Correct the row, or point --slides to the folder of the slides.",
@@ -65,16 +72,16 @@ class SlideFinder:
         return found[0]
 
     def candidates(self, text: str) -> list[Path]:
-        given = _as_path(text)
+        given = as_path(text)
         if suffix_of(given.name) or len(given.parts) > 1:
             if direct := [path for base in self._bases if _is_slide(path := base / given)]:
                 return direct
             if given.parent.parts:  # a path without its extension
                 folders = [base / given.parent for base in self._bases if os.path.isdir(base / given.parent)]  # noqa: PTH112
-                near = [path for folder in folders for path in folder.iterdir() if suffix_of(path.name)]
+                near = [path for folder in folders for path in self._listing(folder).get(_key(given.name), [])]
                 if matches := _named(given.name, near):
                     return matches
-        matches = _named(given.name, self._by_name.get(folded(without_suffix(given.name)), []))
+        matches = _named(given.name, self._by_name.get(_key(given.name), []))
         if given.parent.parts:  # moved since the list was made; a namesake in some other folder will not do
             matches = [path for path in matches if path.parent == self._root or path.parent.name == given.parent.name]
         return matches or [path for base in self._bases if given.name and _is_slide(path := base / given)]
@@ -116,14 +123,28 @@ class SlideFinder:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        index = defaultdict(list)
-        for path in self._walked:
-            index[folded(without_suffix(path.name))].append(path)
-        return index
+        return _indexed(self._walked)
+
+    def _listing(self, folder: Path) -> dict[str, list[Path]]:
+        if folder not in self._listings:
+            self._listings[folder] = _indexed(path for path in folder.glob("*") if suffix_of(path.name))
+        return self._listings[folder]
 
 
-def _as_path(text: str) -> Path:
-    return Path(os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111  which leaves an unknown ~user alone
+def _key(name: str) -> str:
+    return folded(without_suffix(name))
+
+
+def _indexed(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    index = defaultdict(list)
+    for path in paths:
+        index[_key(path.name)].append(path)
+    return index
+
+
+def as_path(text: str) -> Path:
+    """A cell of a list, which may have been written on Windows."""
+    return home_expanded(text.replace("\\", "/").replace("\0", "\ufffd"))
 
 
 def _named(name: str, paths: Iterable[Path]) -> list[Path]:

@@ -19,21 +19,27 @@ _OTHERS = {
     "bag": ["bag", "bagpath", "bagfile"],
     "mask": ["mask", "maskpath", "maskfile"],
     "mpp": ["mpp", "spacingatlevel0", "level0mpp", "basempp", "micronsperpixel", "umperpixel", "umpx", "mppx"],
+    "scene": ["tiffscene"],
 }
 _NAMING = [*_IDS, *_PATHS, *_LAST_RESORT_IDS]
+_ALSO_VALUES = {"slide", "slides", "path", "file", "wsi", "image", "id", "name", "sample"}  # as in a modality column
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|sum|count|totale|totaal|summe|gesamt|合计|总计)\b[\s\d:=(),.n]*(slides)?", re.I
+)
 _NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
 
 
 @dataclass(frozen=True)
 class Listed:
-    """One row, still as text."""
+    """One row, still as text. None means that the list has no such column."""
 
     line: int
     name: str
     path: str = ""
-    bag: str = ""
-    mask: str = ""
-    mpp: str = ""
+    bag: str | None = None
+    mask: str | None = None
+    mpp: str | None = None
+    scene: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
 
 
@@ -46,20 +52,78 @@ def read_list(
     def rank(cells: list[str]) -> int:
         return max((len(naming) - naming.index(key) for key in map(_key, cells) if key in naming), default=0)
 
-    rows = [row for row in read_table(path, rank) if not row.cells[0].startswith("# ") or rank(row.cells)]
+    def names_a_slide(cell: str) -> bool:
+        return bool(cell) and (bool(suffix_of(cell)) or exists(cell))
+
+    rows = [row for row in read_table(path, rank) if not row.cells[0].startswith(("# ", "```")) or rank(row.cells)]
     if not rows:
         raise RunError(f"The list {path} is empty.", "Give it a slide_id column and a row for each slide.")
-    first = max(rows[:PREAMBLE_ROWS], key=lambda row: (rank(row.cells), len(row.cells) > 1))
-    if rank(first.cells):
+    if first := _header_row(rows[:PREAMBLE_ROWS], rank, names_a_slide):
         header = first.cells
         rows = [row for row in rows if row.line > first.line and row.cells != header]
         roles = _roles(path, header, id_column)
     else:
         header = [f"column_{number + 1}" for number in range(max(len(row.cells) for row in rows))]
         roles = {"name": _id_position(path, rows, id_column, exists)}
+    while len(rows) > 1 and _is_total(rows, roles, names_a_slide):
+        rows.pop()
     if not rows:
         raise RunError(f"The list {path} has a header but no slides.", "Add a row for each slide.")
     return [_listed(path, row, header, roles) for row in rows]
+
+
+def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide: Callable[[str], bool]) -> Row | None:
+    """The row with the best title, of those that are not rows of values."""
+    header = None
+    for row in rows:
+        if rank(row.cells) and not _holds_values(row, header, rows, rank, names_a_slide):
+            candidates = [header, row] if header else [row]
+            header = max(candidates, key=lambda item: _fitness(item, rank))
+    return header
+
+
+def _fitness(row: Row, rank: Callable[[list[str]], int]) -> tuple[bool, int, bool]:
+    """A lone word such as `Slide` above a wider header is a heading."""
+    is_lone_word = len(row.cells) == 1 and _key(row.cells[0]) in _ALSO_VALUES
+    return not is_lone_word, rank(row.cells), len(row.cells) > 1
+
+
+def _holds_values(
+    row: Row,
+    header: Row | None,
+    rows: list[Row],
+    rank: Callable[[list[str]], int],
+    names_a_slide: Callable[[str], bool],
+) -> bool:
+    """A word such as WSI is a title in one list, and a modality in another."""
+    titles = {place: cell for place, cell in enumerate(row.cells) if rank([cell])}
+    if not all(_key(cell) in _ALSO_VALUES for cell in titles.values()):
+        return False
+    if header and not header.cells[0].endswith(":") and len(header.cells) >= len(row.cells):
+        return len(header.cells) > 1 or names_a_slide(row.cells[0])  # a lone word above it may be a heading
+    others = [cell for place, cell in enumerate(row.cells) if place not in titles]
+    is_repeated = any(
+        len(other.cells) == len(row.cells)
+        and other.cells != row.cells
+        and all(_cell(other, place) == cell for place, cell in titles.items())
+        for other in rows
+    )
+    return is_repeated or any(map(names_a_slide, others))
+
+
+def _cell(row: Row, place: int) -> str:
+    return row.cells[place] if place < len(row.cells) else ""
+
+
+def _is_total(rows: list[Row], roles: dict[str, int], names_a_slide: Callable[[str], bool]) -> bool:
+    """Whether the last row sums the others up. `Total` may also be a value, as it is of a resection."""
+    *others, last = rows
+    place, word = next((place, cell) for place, cell in enumerate(last.cells) if cell)
+    name = _cell(last, roles["name"])
+    if not _TOTAL.fullmatch(word) or names_a_slide(name) or suffix_of(_cell(last, roles.get("path", roles["name"]))):
+        return False
+    is_count = name.isdecimal() and not any(_cell(row, roles["name"]).isdecimal() for row in others)
+    return (name in ("", word) or is_count) and all(_cell(row, place) != word for row in others)
 
 
 def parse_mpp(text: str) -> float:
@@ -147,9 +211,8 @@ def _listed(path: Path, row: Row, header: list[str], roles: dict[str, int]) -> L
         raise RunError(f"{where} has nothing in its {header[roles['name']]} column.", "Fill it in, or remove the row.")
     if re.search(r"[\r\n]", values["name"]):
         raise RunError(f"{where}: the slide's name runs over several lines.", "Look for a stray quote.")
-    kept = {
-        name: cell
-        for index, (name, cell) in enumerate(zip(header, cells, strict=True))
-        if name and index not in roles.values()
-    }
+    kept: dict[str, str] = {}
+    for index, (name, cell) in enumerate(zip(header, cells, strict=True)):
+        if name and index not in roles.values() and kept.setdefault(name, cell) != cell:
+            raise RunError(f"{where} has two values for {name!r}, which titles two columns.", "Rename one of them.")
     return Listed(row.line, columns=kept, **values)

@@ -1,11 +1,11 @@
 """The pixels of a grid's patches, from a slide or from a bag that stores them."""
 
 import io
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
 import cv2
-import h5py
 import numpy as np
 from PIL import Image, ImageCms
 
@@ -13,6 +13,7 @@ from wsi_features.encoders.preprocessing import Picture, Shape, resample
 from wsi_features.errors import ItemError, UnitError, brief
 from wsi_features.slides.grid import PatchGrid, reading_order
 from wsi_features.slides.readers.base import Slide
+from wsi_features.store.hdf5 import open_h5
 
 
 class PatchSource(Protocol):
@@ -59,8 +60,8 @@ class SlidePatches:
 
 class StoredPatches:
     def __init__(self, path: Path) -> None:
-        self._file = h5py.File(path, "r", locking=False)
-        self._images = self._file["imgs"]
+        self._open_file = ExitStack()
+        self._images = self._open_file.enter_context(open_h5(path))["imgs"]
         self.order = np.arange(len(self._images))
         self.shape: Shape = self._images.shape[1:3]
 
@@ -76,7 +77,7 @@ class StoredPatches:
             raise ItemError(f"Image {row} of the bag is damaged: {brief(error)}.") from error
 
     def close(self) -> None:
-        self._file.close()
+        self._open_file.close()
 
 
 def opaque(pixels: np.ndarray, background: tuple[int, int, int] | None) -> np.ndarray:

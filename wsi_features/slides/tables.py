@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_features.errors import RunError, brief
-from wsi_features.slides.limits import MAX_LIST_BYTES, MAX_LIST_ROWS
+from wsi_features.errors import RunError, brief, parsing
+from wsi_features.slides.limits import MAX_LIST_BYTES, MAX_LIST_ROWS, MAX_SHEET_CELLS, MAX_SHEET_ROWS
 
 PREAMBLE_ROWS = 40
 _DELIMITERS = "\t;,|"  # in order of preference: commas also stand in numbers and names
@@ -42,11 +42,11 @@ def read_table(path: Path, header_rank: Callable[[list[str]], int]) -> list[Row]
     text = decoded(data)
     if re.search(r"[\x00-\x08]", text[:4096]):
         raise RunError(f"{path} is not a text file or an .xlsx workbook.", f"Check that it is the list. {_SAVE_AS}")
-    if declared := re.match(r'"?sep=(.)"?[^\S\r\n]*[,;]*(?=[\r\n])', text, re.IGNORECASE):
-        text, delimiter = text[declared.end() :], declared[1]
-    else:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(text[:65_536], candidate, header_rank))
     try:
+        if declared := re.match(r'"?sep=([^\r\n"])"?[^\S\r\n]*[,;]*(?=[\r\n])', text, re.IGNORECASE):
+            text, delimiter = text[declared.end() :], declared[1]
+        else:
+            delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(text[:65_536], candidate, header_rank))
         rows = _limited(path, _parse(f"{text}\n{_END}", delimiter))
     except csv.Error as error:
         raise RunError(f"{path} is not valid CSV: {error}.", "Look for a quote that is never closed.") from error
@@ -118,15 +118,13 @@ def _too_large(path: Path) -> RunError:
 def _read_workbook(path: Path, data: bytes, header_rank: Callable[[list[str]], int]) -> list[Row]:
     import openpyxl
 
-    try:
+    with parsing(RunError, f"{path} is damaged, or is not an .xlsx workbook", _SAVE_AS):
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(entry.file_size for entry in archive.infolist()) > MAX_LIST_BYTES:
                 raise _too_large(path)
         with warnings.catch_warnings(action="ignore"):  # about styles and other things that we do not read
             workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            sheets = {sheet.title: _limited(path, _sheet_rows(sheet)) for sheet in workbook.worksheets}
-    except (zipfile.BadZipFile, KeyError, ValueError, OSError, SyntaxError) as error:
-        raise RunError(f"{path} is damaged, or is not an .xlsx workbook.", _SAVE_AS) from error
+            sheets = {sheet.title: _limited(path, _sheet_rows(path, sheet)) for sheet in workbook.worksheets}
     filled = {title: rows for title, rows in sheets.items() if rows}
     lists = {
         title: rows for title, rows in filled.items() if any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])
@@ -139,10 +137,19 @@ def _read_workbook(path: Path, data: bytes, header_rank: Callable[[list[str]], i
     return next(iter(candidates.values()), [])
 
 
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
+def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some writers record a wrong extent
+    seen = 0
     for line, cells in enumerate(sheet.iter_rows(), 1):
-        if row := _tidy(line, [_cell_text(cell) for cell in cells]):
+        seen += len(cells)
+        if line > MAX_SHEET_ROWS or seen > MAX_SHEET_CELLS:
+            raise RunError(
+                f"The sheet {sheet.title!r} of {path} is past the limit of {MAX_SHEET_ROWS:,} rows or "
+                f"{MAX_SHEET_CELLS:,} cells, counting blank ones.",
+                "Delete the empty rows and columns around the list, or save it as CSV.",
+            )
+        width = next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.value is not None), 0)
+        if width and (row := _tidy(line, [_cell_text(cell) for cell in cells[:width]])):
             yield row
 
 

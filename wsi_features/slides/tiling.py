@@ -1,19 +1,19 @@
 """From a slide to its grid of patches."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import cv2
 import numpy as np
 
 from wsi_features import liveness
 from wsi_features.errors import UnitError
+from wsi_features.slides.colours import fluorescence_error, is_dark_field
 from wsi_features.slides.grid import PatchGrid, Scale, choose_scale, lattice
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
 from wsi_features.slides.overview import Overview, read_overview
 from wsi_features.slides.readers.base import Slide, SlideInfo
-from wsi_features.slides.regions import RasterRegion, Region, read_mask
-from wsi_features.slides.tissue import WORKING_MPP, find_tissue, is_dark_field
+from wsi_features.slides.regions import RasterRegion, Region
+from wsi_features.slides.tissue import WORKING_MPP, find_tissue
 
 _MAX_ENLARGEMENT = 4.2
 _LEAST_OVERVIEW_SIDE = 1000  # so that a small slide's overlay is worth looking at
@@ -54,12 +54,11 @@ def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale
     return scale, step
 
 
-def tile(slide: Slide, slide_mpp: float, tiling: Tiling, mask: Path | None = None) -> Tiled:
+def tile(slide: Slide, slide_mpp: float, tiling: Tiling, mask: Region | None = None) -> Tiled:
     scale, step = plan_scale(slide.info, slide_mpp, tiling)
     width, height, _ = slide.info.levels[0]
-    region = read_mask(mask, width, height) if mask else None
     overview = read_overview(slide, min(WORKING_MPP / slide_mpp, max(width, height) / _LEAST_OVERVIEW_SIDE))
-    region = region or _tissue_region(overview, slide_mpp)
+    region = mask or _tissue_region(overview, slide_mpp)
     xs, ys = (lattice(length, scale.footprint, step) for length in (width, height))
     coords = _covered(region, xs, ys, scale.footprint, tiling.min_tissue)
     if not len(coords) and not mask and tiling.min_tissue <= Tiling.min_tissue:
@@ -79,11 +78,8 @@ def _covered(region: Region, xs: np.ndarray, ys: np.ndarray, footprint: int, lea
 
 
 def require_brightfield(overview: Overview) -> None:
-    if is_dark_field(overview):
-        raise UnitError(
-            "The slide has a dark background: it looks like fluorescence, not brightfield.",
-            "Leave it out, or give it a mask to have it tiled all the same.",
-        )
+    if is_dark_field(overview.pixels[overview.scanned][::3]):
+        raise fluorescence_error()
 
 
 def _tissue_region(overview: Overview, slide_mpp: float) -> Region:

@@ -17,12 +17,6 @@ _THINNEST_STROKE = 70
 _GRAIN_WINDOW = 24
 
 
-def is_dark_field(overview: Overview) -> bool:
-    """Fluorescence: mostly black, and with no bright glass anywhere."""
-    pixels = overview.pixels[::3, ::3][overview.scanned[::3, ::3]]
-    return bool(len(pixels)) and np.mean(pixels.max(axis=1) < 60) > 0.3 and np.mean(pixels.min(axis=1) > 170) < 0.02
-
-
 def find_tissue(overview: Overview, mpp: float) -> np.ndarray:
     """A boolean mask. `mpp` is the overview's own."""
     pixels, scanned = overview.pixels, overview.scanned

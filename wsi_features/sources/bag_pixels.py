@@ -8,6 +8,7 @@ import numpy as np
 from wsi_features.encoders.preprocessing import Picture, resample
 from wsi_features.job import Patches
 from wsi_features.slides.bags import Bag
+from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.entries import Entry
 from wsi_features.slides.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.readers import open_slide
@@ -19,6 +20,8 @@ class BagPixels:
 
     def __init__(self, entry: Entry, bag: Bag, options: Patches, downsample: int) -> None:
         self.count = len(bag.coords)
+        self.warnings: list[str] = []
+        self.recoloured = False
         self.microns: float | None = None  # a patch's side
         self.attributes: dict[str, Any] = {"patch_size_level0": bag.footprint}
         self._patches: PatchSource = (
@@ -49,9 +52,11 @@ class BagPixels:
 
     def _from_slide(self, entry: Entry, bag: Bag, options: Patches) -> SlidePatches:
         with ExitStack() as cleanup:
-            slide = cleanup.enter_context(open_slide(entry.required_slide(), options.fast_pixels))
+            slide = cleanup.enter_context(open_slide(entry.required_slide(), options.fast_pixels, entry.scene))
             levels = slide.info.levels
             grid = bag.grid(levels)
+            self.warnings = list(doubts_about(entry, slide, grid))
+            self.recoloured = slide.info.recoloured
             patches = SlidePatches(slide, grid, options.transparent, options.icc)
             self.attributes = {
                 "patch_size_level0": grid.footprint,

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.preprocessing import Picture, Preprocessing
+from wsi_features.encoders.preprocessing import Picture
 from wsi_features.encoders.resolve import resolve
 from wsi_features.engine.events import Emit, Note, Words
-from wsi_features.engine.units import Target
+from wsi_features.engine.items import Target
 from wsi_features.errors import ItemError, RunError, brief
 from wsi_features.job import Images, Job
 from wsi_features.sources.groups import Group, Origin, groups_of, record_index
 from wsi_features.sources.manifests import images_under, read_manifest
 from wsi_features.sources.pictures import MAX_BYTES, USUAL_SHAPE, decode_picture, with_centre_crop
-from wsi_features.store.files import content_digest
+from wsi_features.store.files import content_digest, last_seen
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 _NAME_BYTES = 255
@@ -30,7 +29,6 @@ class ImageSource:
     shape = USUAL_SHAPE
 
     def __init__(self, job: Job, images: Images, emit: Emit) -> None:
-        self._job = job
         self._out = OutputFolder(job.out)
         root = images.root or (images.manifest and images.manifest.parent)
         if root is None:
@@ -53,23 +51,20 @@ class ImageSource:
                     "Give --root the folder that the paths start from.",
                 )
         self._names = names[: job.inputs.limit]
-
-    def blueprints(self) -> list[Blueprint[Preprocessing]]:
-        return list(map(with_centre_crop, resolve(self._job.models)))
+        self.encoders = list(map(with_centre_crop, resolve(job.models)))
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self, in_use: bool) -> dict[str, Any]:
         return {"input": "images"}
 
     def record(self, targets: Sequence[Target]) -> None:
-        self._out.create()
         for target in targets:
             record_index(target.folder, self, self._names)
 
     def units(self) -> list[Group]:
-        return groups_of(self, self._names, self._job.redo)
+        return groups_of(self, self._names)
 
     def file(self, name: str) -> str | None:
         return None if _objection(name) else f"{name}.pt"
@@ -83,7 +78,7 @@ class ImageSource:
     def is_unchanged(self, name: str, origin: Origin) -> bool:
         path = self._root / name
         try:
-            return _seen(path.stat()) == origin["seen"] or read_image(path)[1]["sha256"] == origin["sha256"]
+            return last_seen(path.stat()) == origin["seen"] or read_image(path)[1]["sha256"] == origin["sha256"]
         except (OSError, ItemError):  # people delete images that are done
             return True
 
@@ -113,12 +108,7 @@ def read_image(path: Path) -> tuple[bytes, Origin]:
         data = path.read_bytes()
     except (OSError, ValueError) as error:
         raise ItemError(f"Cannot read it: {brief(error)}.") from error
-    return data, {"sha256": content_digest(data), "seen": _seen(status)}
-
-
-def _seen(status: os.stat_result) -> str:
-    """Spares reading a file that nobody has touched. The change time cannot be set back."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return data, {"sha256": content_digest(data), "seen": last_seen(status)}
 
 
 def _leaves(name: str) -> bool:

@@ -13,7 +13,7 @@ from wsi_features.errors import ItemError, brief
 from wsi_features.slides.limits import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.patches import opaque
 from wsi_features.slides.readers.base import WHITE
-from wsi_features.slides.readers.tiles import CORRUPT_JPEG, decode_jpeg
+from wsi_features.slides.readers.tile_codecs import CORRUPT_JPEG, decode_jpeg
 
 SUFFIXES = ("png", "jpg", "jpeg", "jfif", "tif", "tiff", "bmp", "webp", "gif", "jp2", "ppm", "pgm", "pbm", "avif")
 MAX_BYTES = 1 << 30

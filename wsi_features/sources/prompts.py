@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.tokens import Tokenising
 from wsi_features.engine.events import Emit, Note, Words
-from wsi_features.engine.units import Target
+from wsi_features.engine.items import Target
 from wsi_features.errors import ItemError, RunError
 from wsi_features.job import Job, Prompts
 from wsi_features.sources.groups import Group, Origin, groups_of, record_index
@@ -26,34 +25,30 @@ class PromptSource:
 
     words = Words(None, "prompt")
     shape = (1, 1)
-    _blueprint: Blueprint[Tokenising]
 
     def __init__(self, job: Job, prompts: Prompts, emit: Emit) -> None:
-        self._job, self._prompts, self._emit = job, prompts, emit
+        self._emit = emit
         self._out = OutputFolder(job.out)
         listed = list(dict.fromkeys(read_prompts(prompts.jsonl)))
         if not listed:
             raise RunError(f"{prompts.jsonl} holds no prompt.", 'Write one {"prompt": "..."} on each line.')
         self._texts = list(dict.fromkeys([*listed[: job.inputs.limit], *SPECIAL_PROMPTS]))
+        from wsi_features.encoders.text import prompt_encoder  # slow to import, so only once the list is known good
 
-    def blueprints(self) -> list[Blueprint[Tokenising]]:
-        from wsi_features.encoders.text import prompt_encoder
-
-        self._blueprint = prompt_encoder(self._job.models, self._prompts)
-        return [self._blueprint]
+        self._blueprint = prompt_encoder(job.models, prompts)
+        self.encoders = [self._blueprint]
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder, flat=True)
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self, in_use: bool) -> dict[str, Any]:
         return {"input": "prompts"}
 
     def record(self, targets: Sequence[Target]) -> None:
-        self._out.create()
         record_index(targets[0].folder, self, self._texts)
 
     def units(self) -> list[Group]:
-        return groups_of(self, self._texts, self._job.redo)
+        return groups_of(self, self._texts)
 
     def file(self, name: str) -> str:
         return prompt_name(name)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.events import Emit, Words
-from wsi_features.engine.units import Target
+from wsi_features.engine.items import Target
 from wsi_features.errors import RunError
 from wsi_features.job import Job, RetrievalSide
 from wsi_features.sources.groups import Group, Origin, groups_of
@@ -25,35 +24,32 @@ class RetrievalSource:
     """The listing maps digests to query texts, or to the names of documents whose bytes lie beside it."""
 
     shape = USUAL_SHAPE
-    _feed: object
 
     def __init__(self, job: Job, side: RetrievalSide, emit: Emit) -> None:
-        self._job, self._side, self._emit = job, side, emit
+        self._side, self._emit = side, emit
         self._out = OutputFolder(job.out)
         self._texts = side.side == "queries"
         self.words = Words(None, "query" if self._texts else "document")
         self._listing: dict[str, str] = read_json(side.listing)
         if self._listing is None:
             raise RunError(f"{side.listing} has gone.", "Run the command again.")
+        from wsi_features.encoders.dual import side_of  # slow to import
 
-    def blueprints(self) -> list[Blueprint[Any]]:
-        from wsi_features.encoders.dual import side_of
-
-        blueprint = side_of(self._job.models, self._texts)
+        blueprint = side_of(job.models, self._texts)
         self._feed = blueprint.preprocessing
-        return [with_centre_crop(blueprint) if isinstance(self._feed, Preprocessing) else blueprint]
+        self.encoders = [with_centre_crop(blueprint) if isinstance(self._feed, Preprocessing) else blueprint]
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self, in_use: bool) -> dict[str, Any]:
         return {"input": self._side.side}
 
     def record(self, targets: Sequence[Target]) -> None:
-        self._out.create()
+        pass
 
     def units(self) -> list[Group]:
-        return groups_of(self, list(self._listing), self._job.redo)
+        return groups_of(self, list(self._listing))
 
     def file(self, name: str) -> str:
         return vector_file(name)

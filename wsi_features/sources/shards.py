@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.resolve import resolve
 from wsi_features.engine.events import Words
-from wsi_features.engine.units import Target
+from wsi_features.engine.items import Target
 from wsi_features.errors import RunError
 from wsi_features.job import Job, Shards
 from wsi_features.sources.pictures import with_centre_crop
-from wsi_features.sources.shard_unit import ShardUnit
+from wsi_features.sources.shard_unit import ShardRun, ShardUnit
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -23,32 +21,28 @@ class ShardSource:
     words = Words("shard", "sample")
 
     def __init__(self, job: Job, shards: Shards) -> None:
-        self._job, self._shards = job, shards
         self._out = OutputFolder(job.out)
         if shards.key is not None and len(set(job.models.encoders)) > 1:
             raise RunError("--key names one encoder's member.", "With several encoders, leave it out.")
         if shards.key is not None and not re.fullmatch(r"\w[\w.+-]*", shards.key):
             raise RunError(f"--key cannot be {shards.key!r}.", "Use letters, digits, _, - and dots.")
         self._paths = _chosen(_find(shards), shards.shard_id)[: job.inputs.limit]
-        self._extensions: dict[str, str] = {}
-
-    def blueprints(self) -> list[Blueprint[Preprocessing]]:
-        blueprints = list(map(with_centre_crop, resolve(self._job.models)))
-        key = self._shards.key and self._shards.key.removesuffix(".npy")
-        self._extensions = {item.name: f"{key or item.name}.npy" for item in blueprints}
-        return blueprints
+        self.encoders = list(map(with_centre_crop, resolve(job.models)))
+        key = shards.key and shards.key.removesuffix(".npy")
+        extensions = {item.name: f"{key or item.name}.npy" for item in self.encoders}
+        self._run = ShardRun(shards, self._out, extensions, job.redo_changed)
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
 
-    def recipe(self) -> dict[str, Any]:
+    def recipe(self, in_use: bool) -> dict[str, Any]:
         return {"input": "shards"}
 
     def record(self, targets: Sequence[Target]) -> None:
-        self._out.create()
+        pass
 
     def units(self) -> list[ShardUnit]:
-        return [ShardUnit(path, self._job, self._shards, self._extensions) for path in self._paths]
+        return [ShardUnit(path, self._run) for path in self._paths]
 
 
 def _find(shards: Shards) -> list[Path]:

@@ -1,123 +1,159 @@
-"""Each slide's bag: the one that was given, the one that an earlier run made, or a new one."""
+"""The bags that we make ourselves, under `OUT/patches`, with their overlays and contours."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from wsi_features.errors import RunError, UnitError
-from wsi_features.job import Job, flag
+from PIL import Image
+
+from wsi_features.errors import UnitError
+from wsi_features.slides import contours
 from wsi_features.slides.bags import Bag, read_bag, write_bag
 from wsi_features.slides.entries import Entry
+from wsi_features.slides.finding import identifying_files, slide_fingerprint
+from wsi_features.slides.masks import read_mask
 from wsi_features.slides.overlay import draw_overlay
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.regions import to_geojson
+from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.resolution import resolution_of
-from wsi_features.slides.tiling import Tiling, tile
-from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import fingerprint, publish, read_json, update_json, write_text
+from wsi_features.slides.tiling import Tiled, Tiling, tile
+from wsi_features.store.files import InputWatch, fingerprint, publish, storing, write_text
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.hdf5 import open_h5
 
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
-
-
-def choose_tiling(job: Job, wishes: dict[str, tuple[float | None, int | None]]) -> Tiling:
-    """The options given, else the encoders' own mpp and patch size (`wishes`), else what the folder has."""
-    out = OutputFolder(job.out)
-    stored = Tiling(**settings) if (settings := read_json(out.tiling_path)) else None
-    given = {name: value for name in asdict(Tiling()) if (value := getattr(job.patches, name)) is not None}
-    for index, name in enumerate(("mpp", "patch_size")):
-        wanted = {wish[index] for wish in wishes.values()} - {None}
-        if name not in given and len(wanted) > 1:
-            grids = "; ".join(f"{encoder}: {size} px at {mpp} µm/px" for encoder, (mpp, size) in wishes.items() if size)
-            raise RunError(
-                f"One output folder has one grid, but the encoders recommend different ones ({grids}).",
-                "Choose one with --mpp and --patch-size, or run them into separate folders.",
-            )
-        if wanted:
-            given.setdefault(name, wanted.pop())
-    tiling = replace(stored or Tiling(), **given)
-    if tiling.overlap >= tiling.patch_size:
-        raise RunError(f"--overlap {tiling.overlap} is not less than the patch size, {tiling.patch_size}.", "Lower it.")
-    if stored and stored != tiling and any(out.root.glob("patches/*.h5")):
-        has_features = any(folder.holds_work() for folder in out.encoders())
-        if has_features or not job.overwrite:
-            changed = {name: old for name, old in asdict(stored).items() if old != getattr(tiling, name)}
-            what = "; ".join(
-                f"{name} was {old:g} and is now {getattr(tiling, name):g}" for name, old in changed.items()
-            )
-            options = " ".join(f"{flag(name)} {old:g}" for name, old in changed.items())
-            other = "choose another --out" if has_features else "--overwrite to tile it anew"
-            raise RunError(f"{job.out} was tiled with another grid: {what}.", f"Add {options} to keep it, or {other}.")
-    return tiling
+_EDITION = 2  # the first took QuPath's coordinates for level 0's, and some tiles' colours from their tags
+_OVERLAY_MARK = b"wsi-features"
 
 
 @dataclass(frozen=True)
-class Tiler:
-    """Makes and keeps the bags under `OUT/patches`. `redone` names the encoders that this run overwrites."""
+class NewBag:
+    """Not saved yet. `watch` has looked at the slide before it was read."""
 
-    out: OutputFolder
-    tiling: Tiling
-    overwrite: bool = False
-    redone: Collection[str] = ()
+    bag: Bag
+    tiled: Tiled
+    info: SlideInfo
+    slide_mpp: float
+    watch: InputWatch
 
-    def record(self) -> None:
-        update_json(self.out.tiling_path, asdict(self.tiling), self.out.work)
 
-    def inputs(self, entry: Entry, slide_fingerprint: str) -> dict[str, Any]:
-        """All that decides the bag."""
-        if entry.mask and not entry.mask.is_file():
-            raise UnitError(f"The mask {entry.mask} does not exist.", "Correct the list's mask column.")
-        mask = entry.mask and fingerprint(entry.mask, whole_below=WHOLE_FILE_BYTES)
-        return {"slide": slide_fingerprint, "mask": mask, "listed_mpp": entry.mpp, **asdict(self.tiling)}
+class OwnBag:
+    """One slide's, as the files stand when this is made. Only `save` writes."""
 
-    def existing(self, entry: Entry, slide_fingerprint: str) -> Bag | None:
-        path = self.out.bag(entry.id)
-        if self.overwrite or not path.exists():
-            return None
-        try:
-            bag = read_bag(path)
-        except UnitError:
-            return None
-        if bag.made_with is None:
+    def __init__(self, out: OutputFolder, entry: Entry, tiling: Tiling) -> None:
+        self._out = out
+        self._entry = entry
+        self._tiling = tiling
+        self.path = out.bag(entry.id)
+
+    @cached_property
+    def stored(self) -> Bag | None:
+        """None if there is none, or it is damaged, or it is another tool's."""
+        with suppress(UnitError):
+            if self.path.exists() and (bag := read_bag(self.path)).made_with:
+                return bag
+        return None
+
+    @cached_property
+    def contours_are_edited(self) -> bool:
+        path, bag = self._out.contours(self._entry.id), self.stored
+        if not path.is_file() or contours.is_sealed(content := contours.read_contours(path)):
+            return False
+        if not contours.is_early(content) or (bag and bag.edition > 1):
+            return True
+        # An early release wrote the contours before the bag, so only later ones need the slow comparison.
+        if bag is None or path.stat().st_mtime <= self.path.stat().st_mtime:
+            return False
+        return not contours.outlines_patches(content, bag.coords, round(bag.read_size * (bag.downsample or 1)))
+
+    @property
+    def mask(self) -> Path | None:
+        return self._entry.mask or (self._out.contours(self._entry.id) if self.contours_are_edited else None)
+
+    def inputs(self, slide: str) -> dict[str, Any]:
+        """All that decides the bag, given the slide's fingerprint."""
+        mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
+        return {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **asdict(self._tiling)}
+
+    def current(self, slide: str) -> Bag | None:
+        """The stored bag, if it was made from these inputs."""
+        bag = self.stored
+        return bag if bag and bag.made_with == self.inputs(slide) | {"digest": bag.digest} else None
+
+    def may_be_misplaced(self) -> bool:
+        """Whether an early release made it from a slide that it misread. This opens the slide."""
+        if self.stored is None or self.stored.edition >= _EDITION:
+            return False
+        with open_slide(self._entry.required_slide()) as slide:
+            return slide.info.recoloured or bool(self.mask and slide.info.bounds)
+
+    def require_ours(self) -> None:
+        is_foreign = False
+        if self.stored is None:
+            with suppress(Exception), open_h5(self.path) as file:  # one that does not open is absent or damaged
+                is_foreign = not {"wsi_features", "wsi_features_edition"} & set(file.get("coords", file).attrs)
+        if is_foreign:
             raise UnitError(
-                f"{path} is another tool's bag.", f"Use it with --bags {self.out.root}, or replace it with --overwrite."
+                f"{self.path} is another tool's bag.",
+                f"Use it with --bags {self._out.root}, or replace it with --overwrite.",
             )
-        return bag if bag.made_with == self.inputs(entry, slide_fingerprint) | {"digest": bag.digest} else None
 
-    def make(self, entry: Entry, slide_fingerprint: str) -> Bag:
-        made_with = self.inputs(entry, slide_fingerprint)
-        with open_slide(entry.required_slide()) as slide:
+    def make(self, warn: Callable[[str], None], copy: Path | None = None) -> NewBag:
+        """`copy` is where to read the slide, if not in its place."""
+        entry = self._entry
+        watch = InputWatch([*identifying_files(path := entry.required_slide()), *filter(None, [self.mask])])
+        inputs = self.inputs(slide_fingerprint(copy or path, entry.scene))
+        if entry.mask and self.contours_are_edited and not self._mask_is_contours():
+            warn(f"{self._out.contours(entry.id)} was edited, but the list gives a mask, which is used instead.")
+        with open_slide(copy or path, scene=entry.scene) as slide:
             slide_mpp = resolution_of(slide.info, entry.mpp).required()
-            tiled = tile(slide, slide_mpp, self.tiling, entry.mask)
-        grid, polygons = tiled.grid, tiled.region.polygons()
+            tiled = tile(slide, slide_mpp, self._tiling, read_mask(self.mask, slide.info, warn) if self.mask else None)
+        grid = tiled.grid
         bag = Bag(
             dialect="wsi_features", coords=grid.coords, size=grid.size, level=grid.level, read_size=grid.read_size
         )
-        require_same_rows(self.out, entry.id, bag, self.redone)
-        staging = self.out.staging(entry.id)
-        overlay = draw_overlay(tiled.overview, grid, polygons)
-        publish(self.out.overlay(entry.id), lambda file: overlay.save(file, "JPEG", quality=85), staging)
-        write_text(self.out.contours(entry.id), json.dumps(to_geojson(polygons)), staging)
+        return NewBag(replace(bag, made_with=inputs | {"digest": bag.digest}), tiled, slide.info, slide_mpp, watch)
+
+    def save(self, new: NewBag) -> Bag:
+        new.watch.require_unchanged()
+        slide_id, grid, polygons = self._entry.id, new.tiled.grid, new.tiled.region.polygons()
+        staging = self._out.tiles.unfinished(slide_id)
+        if self.path.exists() or not _is_foreign_picture(self._out.overlay(slide_id)):
+            overlay = draw_overlay(new.tiled.overview, grid, polygons)
+            options = {"quality": 85, "comment": _OVERLAY_MARK}
+            publish(self._out.overlay(slide_id), lambda file: overlay.save(file, "JPEG", **options), staging)
+        if not self.contours_are_edited and not self._mask_is_contours():
+            self._write_contours(contours.contours_text(polygons, new.info), staging)
         extra = {
-            "name": entry.id.encode(errors="replace").decode(),
+            "name": slide_id.encode(errors="replace").decode(),
             "save_path": "patches",
-            "mpp": grid.microns(slide.info.levels, slide_mpp) / grid.size,
-            "wsi_features": json.dumps(made_with | {"digest": bag.digest}),
+            "mpp": grid.microns(new.info.levels, new.slide_mpp) / grid.size,
+            "wsi_features": json.dumps(new.bag.made_with),
+            "wsi_features_edition": _EDITION,
         }
         # Last, so that a bag always has its pictures.
-        publish(self.out.bag(entry.id), lambda file: write_bag(file, grid, slide.info.levels, extra), staging)
-        self.out.clear_staging(entry.id)
-        return read_bag(self.out.bag(entry.id))
+        publish(self.path, lambda file: write_bag(file, grid, new.info.levels, extra), staging)
+        self._out.tiles.clear_unfinished(slide_id)
+        return read_bag(self.path)
+
+    def _mask_is_contours(self) -> bool:
+        return self.mask is not None and self.mask.resolve() == self._out.contours(self._entry.id).resolve()
+
+    def _write_contours(self, text: str, staging: Path) -> None:
+        path = self._out.contours(self._entry.id)
+        if path.is_file() and contours.is_early(old := contours.read_contours(path)):
+            shapes = [[item.get("geometry") for item in content["features"]] for content in (old, json.loads(text))]
+            if shapes[0] != shapes[1]:  # it has no seal, so it may hold an edit too small to show in the patches
+                with storing(path):
+                    path.replace(path.with_name(f"{path.name}.old"))
+        write_text(path, text, staging)
 
 
-def require_same_rows(out: OutputFolder, slide_id: str, bag: Bag, redone: Collection[str]) -> None:
-    """All encoders of a folder must line up, row by row."""
-    for folder in out.encoders():
-        to_be_replaced = folder.name in redone or folder.fault(slide_id).exists()
-        header = None if to_be_replaced else read_header(folder.h5(slide_id))
-        if header and header.recipe and header.source["bag"] != bag.digest:
-            raise UnitError(
-                f"{folder.h5(slide_id)} was made from another bag: the grid, the mask, the mpp or the slide differs.",
-                f"Choose another --out, or redo it by running {folder.name} with --overwrite.",
-            )
+def _is_foreign_picture(path: Path) -> bool:
+    with suppress(OSError), Image.open(path) as image:
+        return image.info.get("comment") != _OVERLAY_MARK
+    return path.exists()

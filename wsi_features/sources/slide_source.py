@@ -7,96 +7,77 @@ from typing import Any
 from wsi_features.encoders.encoder import Blueprint
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.presets import recommended_grids
-from wsi_features.encoders.resolve import resolve
+from wsi_features.encoders.resolve import is_own_code, resolve
 from wsi_features.engine.events import Emit, Note, Words
-from wsi_features.engine.units import Target
-from wsi_features.errors import RunError
-from wsi_features.job import Job, flag
-from wsi_features.slides.entries import Entry, find_entries
-from wsi_features.slides.tiling import Tiling
-from wsi_features.sources.slide_bags import Tiler, choose_tiling
+from wsi_features.engine.items import Target
+from wsi_features.job import ClamStyle, Job
+from wsi_features.sources.slide_cohort import SlideCohort
+from wsi_features.sources.slide_standing import tiling_of
 from wsi_features.sources.slides import SlideRun, SlideUnit
-from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.folder import EncoderFolder
 
 MIXED_FIELD_OF_VIEW = 1.15  # native pixels within 5% either way are not a mixture
 _FAR = 1.5
-_MAGNIFICATIONS = (10, 20, 40)
 
 
 class SlideSource:
     words = Words()
 
     def __init__(self, job: Job, emit: Emit) -> None:
-        self.job = job
-        self.entries = find_entries(job.inputs, job.clam)
-        self.tiles = job.inputs.bags is None and not all(entry.bag for entry in self.entries)
-        self._emit = emit
-        self._out = OutputFolder(job.out)
-        self._tiler = Tiler(self._out, Tiling())
-        self._first_field: tuple[str, float] | None = None
-        self._mixed = self._new_list = False
-        self._blueprints: Sequence[Blueprint[Preprocessing]] = ()
-        given = [flag(name) for name in asdict(Tiling()) if getattr(job.patches, name) is not None]
-        if given and not self.tiles:
-            raise RunError(
-                f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",
-                "Leave that out, or leave out the bags to have the slides tiled.",
-            )
-        if job.patches.mpp in _MAGNIFICATIONS:
-            text = f"--mpp {job.patches.mpp:g} is very coarse. For {job.patches.mpp:g}x, write --mag."
-            emit(Note(text, warning=True))
-        self._choose_grid(recommended_grids(job.models.encoders))  # a conflict should not wait for a download
-
-    @property
-    def tiling(self) -> Tiling:
-        return self._tiler.tiling
-
-    def blueprints(self) -> list[Blueprint[Preprocessing]]:
-        """Also settles the grid, which depends on them."""
-        blueprints = self._blueprints = [
-            replace(item, preprocessing=item.preprocessing.for_squares()) for item in resolve(self.job.models)
-        ]
-        self._choose_grid({item.name: (item.mpp, item.patch_size) for item in blueprints})
-        self._tiler = replace(self._tiler, redone=[item.name for item in blueprints if self.job.overwrite])
-        if (clam := self.job.clam) is None:
-            return blueprints
-        resize: dict[str, Any] = {"resize": clam.resize, "interpolation": clam.interpolation, "crop": None}
-        resize["keep_aspect"] = clam.interpolation == "bilinear"  # the old scripts resized both sides
-        return [replace(item, preprocessing=replace(item.preprocessing, **resize)) for item in blueprints]
-
-    def _choose_grid(self, wishes: dict[str, tuple[float | None, int | None]]) -> None:
-        if self.tiles:
-            self._tiler = Tiler(self._out, choose_tiling(self.job, wishes), self.job.overwrite)
+        self._job = job
+        self._cohort = SlideCohort(job, emit)
+        if not any(map(is_own_code, job.models.encoders)):  # a wrong grid should not wait for a download
+            self._cohort.tiling(recommended_grids(job.models.encoders))
+        self.encoders = [_for_patches(item, job.clam) for item in resolve(job.models)]
+        self._grids = {item.name: (item.mpp, item.patch_size) for item in self.encoders}
+        self._rules = self._cohort.rules(self._cohort.tiling(self._grids), list(self._grids))
+        self._scales = _Scales(self.encoders, emit)
 
     def folder(self, encoder: str) -> EncoderFolder:
-        return self._out.encoder(encoder, flat=self.job.clam is not None)
+        return self._cohort.out.encoder(encoder, flat=self._job.clam is not None)
 
-    def recipe(self) -> dict[str, Any]:
-        job = self.job
+    def recipe(self, in_use: bool) -> dict[str, Any]:
+        options, tiling = self._job.patches, self._cohort.tiling(self._grids, in_use)
         patches = {
-            "grid": asdict(self._tiler.tiling) if self.tiles else None,
-            "transparent": job.patches.transparent,
-            "icc": "sRGB" if job.patches.icc else None,
-            "fast_pixels": job.patches.fast_pixels or None,
-            "custom_downsample": job.clam.downsample if job.clam and job.clam.downsample > 1 else None,
+            "grid": tiling and asdict(tiling),
+            "transparent": options.transparent,
+            "icc": "sRGB" if options.icc else None,
+            "fast_pixels": options.fast_pixels or None,
+            "custom_downsample": self._downsample if self._downsample > 1 else None,
         }
         return {"patches": patches}
 
-    def record(self, targets: Sequence[Target] = ()) -> None:
-        inputs = self.job.inputs
-        self._out.create()
-        if self.tiles:
-            self._tiler.record()
-        origin = inputs.csv or inputs.slides or inputs.bags or self.job.out
-        rows = list(map(_listed, self.entries))
-        self._new_list = self._out.record_list(origin, rows, partial=inputs.limit is not None)
+    def record(self, targets: Sequence[Target]) -> None:
+        self._rules = self._cohort.record(replace(self._rules, tiling=tiling_of(targets[0].recipe)))
 
     def units(self) -> list[SlideUnit]:
-        run = SlideRun(self.job, self._tiler, self._emit, self._note_scale, self._new_list)
-        index, count = self.job.inputs.shard or (0, 1)
-        return [SlideUnit(entry, run) for entry in self.entries[index::count]]
+        job = self._job
+        run = SlideRun(self._rules, job.patches, self._downsample, job.max_bad_patches, self._scales.note)
+        return [SlideUnit(entry, run) for entry in self._cohort.share]
 
-    def _note_scale(self, slide_id: str, microns: float) -> None:
+    @property
+    def _downsample(self) -> int:
+        return self._job.clam.downsample if self._job.clam else 1
+
+
+def _for_patches(blueprint: Blueprint[Preprocessing], clam: ClamStyle | None) -> Blueprint[Preprocessing]:
+    steps = blueprint.preprocessing.for_squares()
+    if clam:
+        keep_aspect = clam.interpolation == "bilinear"  # the old scripts resized both sides
+        steps = replace(steps, resize=clam.resize, interpolation=clam.interpolation, crop=None, keep_aspect=keep_aspect)
+    return replace(blueprint, preprocessing=steps)
+
+
+class _Scales:
+    """Warns of patches whose field of view is far from the encoders' own, or from the other slides'."""
+
+    def __init__(self, blueprints: Sequence[Blueprint[Preprocessing]], emit: Emit) -> None:
+        self._blueprints = blueprints
+        self._emit = emit
+        self._first: tuple[str, float] | None = None
+        self._mixed = False
+
+    def note(self, slide_id: str, microns: float) -> None:
         for item in self._blueprints:
             if (spans := item.trained_microns) and not spans[0] / _FAR <= microns <= spans[-1] * _FAR:
                 text = (
@@ -105,7 +86,7 @@ class SlideSource:
                     f"gives {(item.patch_size or 0) * (item.mpp or 0):g} µm."
                 )
                 self._emit(Note(text, warning=True))
-        first_id, first = self._first_field = self._first_field or (slide_id, microns)
+        first_id, first = self._first = self._first or (slide_id, microns)
         if not self._mixed and max(first / microns, microns / first) > MIXED_FIELD_OF_VIEW:
             self._mixed = True
             text = (
@@ -113,9 +94,3 @@ class SlideSource:
                 "Run `wsi-features check` to see them all, or leave out the bags to tile all at one --mpp."
             )
             self._emit(Note(text, warning=True))
-
-
-def _listed(entry: Entry) -> dict[str, Any]:
-    files = {"path": entry.slide, "bag": entry.bag, "mask": entry.mask}
-    paths = {name: path and str(path.absolute()) for name, path in files.items()}
-    return {"slide_id": entry.id, **paths, "mpp": entry.mpp, "columns": entry.columns}

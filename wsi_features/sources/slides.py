@@ -2,210 +2,210 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from wsi_features.encoders.preprocessing import Picture
-from wsi_features.engine.events import Emit, Note, Outcome
+from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.gathering import Gathering
-from wsi_features.engine.units import Empty, Target
-from wsi_features.errors import ItemError, UnitError
-from wsi_features.job import Job
-from wsi_features.slides.bags import Bag, bag_files, read_bag
+from wsi_features.engine.items import Target, UnitOfItems
+from wsi_features.engine.units import Empty
+from wsi_features.errors import UnitError
+from wsi_features.job import Patches
+from wsi_features.slides.bags import Bag
+from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.entries import Entry
-from wsi_features.slides.finding import slide_files, slide_fingerprint
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.resolution import resolution_of
-from wsi_features.slides.tiling import plan_scale
 from wsi_features.sources.bag_pixels import BagPixels
-from wsi_features.sources.slide_bags import WHOLE_FILE_BYTES, Tiler, require_same_rows
+from wsi_features.sources.slide_standing import Condition, SlideInputs, Standing, standing
+from wsi_features.sources.slide_tiling import NO_TISSUE, BagRules, SlideBag
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
-from wsi_features.store.files import digest, fingerprint, publish, storing
+from wsi_features.store.files import InputWatch, publish, refresh, storing
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.parts import Rows
-
-NO_TISSUE = "No tissue was found, or less than --min-tissue of any patch."
-_REDO = "Choose another output folder, or replace it with --overwrite."
 
 
 @dataclass(frozen=True)
 class SlideRun:
     """What the slides of one run share."""
 
-    job: Job
-    tiler: Tiler
-    emit: Emit
+    bags: BagRules
+    patches: Patches
+    downsample: int  # CLAM's --custom_downsample
+    max_bad_patches: float
     note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
-    new_list: bool = False  # then every slide is looked at first; a worker that joins or resumes need not
 
 
-class SlideUnit:
+class SlideUnit(UnitOfItems):
     def __init__(self, entry: Entry, run: SlideRun) -> None:
-        self.id = entry.id
-        self.weight = _size(entry.bag or entry.slide)
-        self._entry = entry
         self.run = run
+        self._entry = entry
+        self._bag = SlideBag(entry, run.bags)
+        self.id, self.weight = entry.id, self._bag.weight
+        self._has_retiled = False
+        self._before_copy: InputWatch | None = None
 
-    def settled(self, target: Target) -> Outcome | None:
-        folder, path = target.folder, target.folder.h5(self.id)
-        header = read_header(path) if path.exists() and not folder.fault(self.id).exists() else None
-        if header is None or (self.run.job.redo and header.source.get("redo") != self.run.job.redo):
+    def finished(self, target: Target) -> Outcome | None:
+        inputs = self._bag.inputs()
+        found = standing(target.folder, target.recipe, inputs)
+        if self._is_replaced(found, target):
             return None
-        if header.recipe is None:
-            raise UnitError(f"{path} was made by another tool, so nothing says how, or that it is complete.", _REDO)
-        if header.recipe != target.recipe and (changes := target.recipe.differences(header.recipe)):
-            raise UnitError(f"{path} was made with another recipe: {'; '.join(changes)}.", _REDO)
-        self._require_same_source(header, path)
-        if not pt_matches(folder.pt(self.id), header) and not _derive_pt(folder, self.id, header):
+        if found.header and "slide" in found.header.source and not inputs.has_slide:
+            self.run.bags.emit(Note("Some finished slides are gone; their features are kept unchecked.", warning=True))
+        elif found.header and found.header.recipe:
+            self._entry.require_valid()
+        if found.lacks_bag and not self._has_retiled:
             return None
-        return Outcome(self.id, target.name, "done", header.patches, header.lost, skipped=True)
+        if found.condition is Condition.DONE:
+            return replace(replace(found, note=None).outcome, skipped=True)
+        has_changed = found.condition in (Condition.CHANGED, Condition.MAYBE_CHANGED)
+        if found.condition is Condition.BLOCKED or (has_changed and not self.run.bags.redo_changed):
+            raise UnitError(found.reason, found.remedy)
+        return None
 
-    def vet(self) -> None:
-        entry = self._entry
-        if entry.problem:
-            raise entry.problem
-        if entry.bag is None:
-            path = entry.required_slide()
-            if self.run.new_list and not self.run.tiler.out.bag(self.id).exists():
-                with open_slide(path) as slide:
-                    plan_scale(slide.info, resolution_of(slide.info, entry.mpp).required(), self.run.tiler.tiling)
+    def precheck(self) -> None:
+        self._bag.precheck()
 
     def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
-        if self._entry.slide and (files := slide_files(self._entry.slide)):
-            self._entry = replace(self._entry, slide=copy(files))
+        self._before_copy = self._bag.inputs().watch if self._entry.slide else None
+        self._bag.use_copy(copy)
+
+    def mend(self, target: Target) -> None:
+        folder = target.folder
+        self._bag.refresh()
+        refresh(*(path.parent for path in (folder.h5(self.id), folder.pt(self.id), folder.fault(self.id))))
+        found = standing(folder, target.recipe, inputs := self._bag.inputs())
+        if found.header is None or self._is_replaced(found, target):
+            return
+        if found.lacks_bag and not self._has_retiled:
+            self._has_retiled = True
+            self._entry.require_valid()
+            self._bag.restore(inputs, found.header.source["bag"])
+            if not self.run.bags.redo_changed:
+                self._bag.forget()
+            found = standing(folder, target.recipe, self._bag.inputs())
+        if found.condition is Condition.NO_PT and found.header:
+            _derive_pt(folder, self.id, found.header)
 
     def open(self) -> SlideItems:
-        bag = self.bag()
-        run, entry = self.run, self._entry
-        require_same_rows(run.tiler.out, self.id, bag, run.tiler.redone)
+        inputs, entry = self._bag.inputs(), self._entry
+        watch = self._before_copy or (inputs.watch if inputs.has_slide else None)
+        bag = self._bag.get(inputs)
         if not len(bag.coords):
+            self._say_why_empty(inputs)
             self._remove_redone_features()
             raise Empty("Its bag has no patches." if entry.bag else NO_TISSUE)
-        identity = {"bag": bag.digest, "bag_origin": self._bag_origin()}
-        if not bag.pixels:
-            identity["slide"] = self._slide_fingerprint
-        elif not bag.has_coords:
-            run.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
-        items = SlideItems(self, entry, bag, identity)
+        identity = {"bag": bag.digest, "bag_origin": inputs.bag_origin("" if entry.bag else inputs.fingerprint)}
+        if bag.pixels and entry.bag:
+            watch = InputWatch([entry.bag])
+            if not bag.has_coords:
+                self.run.bags.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
+        else:
+            identity["slide"] = inputs.fingerprint
+        items = SlideItems(
+            self, replace(entry, slide=self._bag.copy or entry.slide), bag, identity, watch or inputs.watch
+        )
+        items.slide_seen = "" if bag.pixels else inputs.seen
+        for text in items.warnings:
+            self._bag.warn(text)
         if items.microns:
-            run.note_scale(self.id, items.microns)
+            self.run.note_scale(self.id, items.microns)
         return items
 
-    def bag(self) -> Bag:
-        entry, tiler = self._entry, self.run.tiler
-        if entry.problem:
-            raise entry.problem
-        if entry.bag:
-            return read_bag(entry.bag)
-        return tiler.existing(entry, self._slide_fingerprint) or tiler.make(entry, self._slide_fingerprint)
+    def _is_replaced(self, found: Standing, target: Target) -> bool:
+        """Whether this run redoes the slide, whatever its files hold."""
+        if target.redo:
+            return found.header is None or found.header.source.get("redo") != target.redo or bool(found.mark)
+        return bool(found.mark) and not (found.header and found.header.recipe is None)
 
-    @cached_property
-    def _slide_fingerprint(self) -> str:
-        return slide_fingerprint(self._entry.required_slide())
-
-    def _bag_origin(self) -> str:
-        """A shortcut to knowing that the bag is unchanged: CLAM's are slow to read, and ours slower to make."""
-        if self._entry.problem:
-            raise self._entry.problem
-        if path := self._entry.bag:
-            return digest(
-                [fingerprint(file, whole_below=WHOLE_FILE_BYTES) for file in bag_files(path) if file.exists()]
-            )
-        return digest(self.run.tiler.inputs(self._entry, self._slide_fingerprint))
-
-    def _require_same_source(self, header: Header, path: Path) -> None:
-        if "slide" in header.source:
-            if self._entry.slide is None:  # people delete slides that are done, to make room for the next
-                self.run.emit(Note("Some finished slides are gone; their features are kept unchecked.", warning=True))
-                return
-            if header.source["slide"] != self._slide_fingerprint:
-                raise UnitError(f"{path} was made from another slide than {self._entry.slide}.", _REDO)
-        has_bag = self._entry.bag or self.run.tiler.out.bag(self.id).exists()
-        known_unchanged = header.source["bag_origin"] == self._bag_origin() and has_bag
-        if not known_unchanged and header.source["bag"] != self.bag().digest:
-            raise UnitError(f"{path} was made from another bag: its coordinates or its patch size differ.", _REDO)
+    def _say_why_empty(self, inputs: SlideInputs) -> None:
+        """The tissue may be in another scene, or in colours that we do not take for it."""
+        if inputs.own_bag and inputs.has_slide:
+            with open_slide(self._bag.copy or self._entry.required_slide(), scene=self._entry.scene) as slide:
+                for text in doubts_about(self._entry, slide, None):
+                    self._bag.warn(text)
 
     def _remove_redone_features(self) -> None:
-        for folder in self.run.tiler.out.encoders():
-            if folder.name in self.run.tiler.redone:
-                _remove(folder, self.id)
+        rules = self.run.bags
+        for folder in rules.out.encoders():
+            if folder.name in rules.encoders:
+                header = read_header(folder.h5(self.id))
+                if rules.overwrite or (header.recipe if header else folder.h5(self.id).exists()):
+                    _remove(folder, self.id)
 
 
 class SlideItems(BagPixels):
     """The bag's order is restored when the file is written."""
 
-    def __init__(self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str]) -> None:
-        job = unit.run.job
-        super().__init__(entry, bag, job.patches, job.clam.downsample if job.clam else 1)
-        self.unit, self.identity = unit, identity
-        self.first_loss = ""
+    unrelated = False
+    slide_seen = ""
+
+    def __init__(self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str], watch: InputWatch) -> None:
+        super().__init__(entry, bag, unit.run.patches, unit.run.downsample)
+        self.unit, self.watch = unit, watch
+        # An early release misread such a slide, so its parts must not be joined with ours.
+        self.identity = identity | ({"colours": "stream"} if self.recoloured else {})
         self._coords = bag.coords
 
     def sink(self, target: Target) -> _BagSink:
         return _BagSink(self, target)
 
-    def load(self, position: int) -> Picture:
-        try:
-            return super().load(position)
-        except ItemError as error:
-            self.first_loss = self.first_loss or error.cause
-            raise
+    def name(self, position: int) -> str:
+        return "the patch at ({}, {})".format(*self._coords[self._patches.order[position]])
 
     def publish(self, target: Target, rows: Rows) -> Outcome:
-        unit, folder, redo = self.unit, target.folder, self.unit.run.job.redo
+        unit, folder = self.unit, target.folder
         path = folder.h5(unit.id)
         existed = path.exists()  # one that appears from now on is another worker's, and stays
-        if (outcome := unit.settled(target)) is None:
+        if not existed or (outcome := unit.finished(target)) is None:
             positions = self.positions
             kept = np.isin(positions, rows.positions)
             placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self.attributes)
+            source = self.identity | ({"redo": target.redo} if target.redo else {})
 
             def write(file: BinaryIO) -> None:
-                write_h5(file, rows, placement, target.recipe, self.identity | ({"redo": redo} if redo else {}))
+                write_h5(file, rows, placement, target.recipe, source, self.slide_seen)
                 if existed or not path.exists():
                     folder.pt(unit.id).unlink(missing_ok=True)  # never an old .pt beside a new .h5
 
             publish(path, write, folder.unfinished(unit.id), replace=existed)
             folder.fault(unit.id).unlink(missing_ok=True)
-            outcome = unit.settled(target)  # reads the file back, and derives the .pt from it
+            if (header := read_header(path)) and header.recipe:
+                _derive_pt(folder, unit.id, header)
+            outcome = unit.finished(target)
         if outcome is None:
-            raise UnitError(f"{folder.h5(unit.id)} does not read back as it was written.", "Check the storage.")
+            raise UnitError(f"{path} does not read back as it was written, or an input has changed.", "Run again.")
         return replace(outcome, skipped=False)
 
 
 class _BagSink(Gathering):
     def __init__(self, items: SlideItems, target: Target) -> None:
-        super().__init__(target, items.unit.id, items.identity, items.count)
+        super().__init__(target, items.unit.id, items.identity, items.count, items.watch)
         self._items = items
 
-    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray) -> None:
-        super().append(stop, positions, rows)
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
+        super().append(stop, positions, rows, losses)
         items, lost = self._items, self.covered - self.kept
-        if lost > items.unit.run.job.max_bad_patches * items.count + 1e-9 or lost == items.count:
-            self.target.folder.clear_unfinished(items.unit.id)  # so that the next run reads those patches again
-            raise UnitError(
-                f"At least {lost:,} of {items.count:,} patches cannot be read. {items.first_loss}".strip(),
+        if lost > items.unit.run.max_bad_patches * items.count + 1e-9 or lost == items.count:
+            self.require_unchanged()
+            raise self.give_up(
+                f"At least {lost:,} of {items.count:,} patches cannot be read. {self.reason()}",
                 "Copy the file again, or raise --max-bad-patches to leave them out.",
             )
 
     def finish(self) -> Outcome:
+        self.require_unchanged()
         return self._items.publish(self.target, self.rows())
 
 
-def _derive_pt(folder: EncoderFolder, slide_id: str, header: Header) -> bool:
-    """False, leaving neither file, if the `.h5`'s values no longer have the checksum that it records."""
+def _derive_pt(folder: EncoderFolder, slide_id: str, header: Header) -> None:
+    """It leaves neither file if the `.h5`'s values no longer have the checksum that it records."""
     publish(folder.pt(slide_id), lambda file: write_pt(file, folder.h5(slide_id)), folder.unfinished(slide_id))
-    if pt_matches(folder.pt(slide_id), header):
-        return True
-    if read_header(folder.h5(slide_id)) == header:
+    if not pt_matches(folder.pt(slide_id), header) and read_header(folder.h5(slide_id)) == header:
         _remove(folder, slide_id)
-    return False
 
 
 def _remove(folder: EncoderFolder, slide_id: str) -> None:
@@ -213,10 +213,3 @@ def _remove(folder: EncoderFolder, slide_id: str) -> None:
         folder.pt(slide_id).unlink(missing_ok=True)
         folder.h5(slide_id).unlink(missing_ok=True)
         folder.fault(slide_id).unlink(missing_ok=True)
-
-
-def _size(path: Path | None) -> int:
-    with suppress(OSError):
-        if path:
-            return sum(file.stat().st_size for file in slide_files(path) or [path])
-    return 0

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from wsi_features.encoders.encoder import Blueprint
 from wsi_features.engine.events import Emit, Words
-from wsi_features.engine.units import Target, Unit
+from wsi_features.engine.items import Target, UnitOfItems
 from wsi_features.job import Images, Job, Prompts, RetrievalSide, Shards
 from wsi_features.sources.images import ImageSource
 from wsi_features.sources.prompts import PromptSource
@@ -16,22 +16,23 @@ from wsi_features.store.folder import EncoderFolder
 
 
 class Source(Protocol):
-    """Making one reads and checks the list. Nothing is written before `record`."""
+    """Making one reads and checks the list, and then finds the encoders. Nothing is written before `record`."""
 
     words: Words
 
-    def blueprints(self) -> Sequence[Blueprint[Any]]:
+    @property
+    def encoders(self) -> Sequence[Blueprint[Any]]:
         """The job's encoders, as this input feeds them."""
 
     def folder(self, encoder: str) -> EncoderFolder: ...
 
-    def recipe(self) -> dict[str, Any]:
-        """Its fields of the Recipe."""
+    def recipe(self, in_use: bool) -> dict[str, Any]:
+        """Its fields of the Recipe. `in_use` says that another run is at work in the folder."""
 
     def record(self, targets: Sequence[Target]) -> None:
-        """Make the output folder, and note there what is being run."""
+        """Note in the output folder what is being run."""
 
-    def units(self) -> Sequence[Unit]: ...
+    def units(self) -> Sequence[UnitOfItems]: ...
 
 
 def open_source(job: Job, emit: Emit) -> Source:

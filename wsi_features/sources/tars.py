@@ -1,21 +1,23 @@
 """A WebDataset tar: where its samples lie, and copying it with members added."""
 
 import gzip
+import hashlib
 import os
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from wsi_features import liveness
-from wsi_features.errors import UnitError, brief
+from wsi_features.errors import UnitError, brief, parsing
 
 _BLOCK_BYTES = 4 << 20
+_COPY_AGAIN = "Copy it again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,10 +27,8 @@ class Member:
     offset: int
     size: int
     mtime: int
-
-    @property
-    def end(self) -> int:
-        return self.offset + self.size + -self.size % tarfile.BLOCKSIZE
+    end: int  # where the next header begins
+    pieces: tuple[tuple[int, int], ...] | None = None  # of a sparse file: where each stored stretch goes, and its size
 
 
 def _key_and_extension(name: str) -> tuple[str, str] | None:
@@ -43,7 +43,7 @@ def _key_and_extension(name: str) -> tuple[str, str] | None:
 class Tar:
     """Read by position, from any thread. One that is gzipped is first unpacked into a nameless file in `scratch`."""
 
-    def __init__(self, path: Path, scratch: Path) -> None:
+    def __init__(self, path: Path, scratch: Path | None) -> None:
         self._path = path
         self._file: BinaryIO = path.open("rb")
         self._gzipped = os.pread(self._file.fileno(), 2, 0) == b"\x1f\x8b"
@@ -56,7 +56,13 @@ class Tar:
         return (list(members) for _, members in groupby(self._members(), lambda member: member.key))
 
     def read(self, member: Member) -> bytes:
-        return b"".join(self._blocks(member.offset, member.offset + member.size))
+        if member.pieces is None:
+            return b"".join(self._blocks(member.offset, member.offset + member.size))
+        content, position = bytearray(member.size), member.offset
+        for start, size in member.pieces:
+            content[start : start + size] = b"".join(self._blocks(position, position + size))
+            position += size
+        return bytes(content)
 
     def copy(self, file: BinaryIO, additions: Iterable[tuple[Member, str, bytes]]) -> None:
         """Each addition is the member that it follows, its extension and its content. Call `samples` first."""
@@ -73,22 +79,37 @@ class Tar:
             out.write(bytes(2 * tarfile.BLOCKSIZE))
             out.write(bytes(-out.tell() % tarfile.RECORDSIZE))
 
+    def contents(self, without: Collection[str] = ()) -> Iterator[tuple[str, str, str]]:
+        """The key, the extension and a digest of each member whose extension is not among these."""
+        for member in self._members():
+            if member.extension not in without:
+                result = hashlib.sha256()
+                for block in self._blocks(member.offset, member.end):
+                    result.update(block)
+                yield member.key, member.extension, result.hexdigest()
+
     def close(self) -> None:
         self._file.close()
 
     def _members(self) -> Iterator[Member]:
-        try:
+        size = os.fstat(self._file.fileno()).st_size
+        with parsing(UnitError, f"{self._path} is damaged, or is not a tar file", _COPY_AGAIN):
             self._file.seek(0)
             archive = tarfile.TarFile(fileobj=self._file)
             while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
                 liveness.working.set()
+                stretches: Any = entry.sparse
+                pieces = None if stretches is None else tuple(piece for piece in stretches if piece[1])
+                stored = entry.size if pieces is None else sum(length for _, length in pieces)
+                if entry.size < 0 or archive.offset <= entry.offset or any(min(piece) < 0 for piece in pieces or ()):
+                    raise ValueError(f"the member at byte {entry.offset:,} has a negative size")
+                if entry.isreg() and entry.offset_data + stored > min(archive.offset, size):
+                    raise ValueError("it is cut short")
                 if entry.isreg() and (name := _key_and_extension(entry.name)):
-                    yield Member(*name, entry.offset_data, entry.size, int(entry.mtime))
-        except tarfile.TarError as error:
-            raise self._damaged(brief(error)) from error
+                    yield Member(*name, entry.offset_data, entry.size, int(entry.mtime), archive.offset, pieces)
         # tarfile takes a damaged header, or the end of a file that is cut short, for the end of the archive.
-        self._end, size = archive.offset, os.fstat(self._file.fileno()).st_size
+        self._end = archive.offset
         if size < self._end + tarfile.BLOCKSIZE:
             raise self._damaged("it is cut short")
         if any(block.strip(b"\0") for block in self._blocks(self._end, size)):
@@ -102,7 +123,7 @@ class Tar:
             liveness.working.set()
             yield block
 
-    def _unpacked(self, scratch: Path) -> BinaryIO:
+    def _unpacked(self, scratch: Path | None) -> BinaryIO:
         with ExitStack() as cleanup:
             plain = cleanup.enter_context(tempfile.TemporaryFile(dir=scratch))
             try:
@@ -117,4 +138,4 @@ class Tar:
         return plain
 
     def _damaged(self, why: str) -> UnitError:
-        return UnitError(f"{self._path} is damaged, or is not a tar file: {why}.", "Copy it again.")
+        return UnitError(f"{self._path} is damaged, or is not a tar file: {why}.", _COPY_AGAIN)

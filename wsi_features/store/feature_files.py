@@ -4,8 +4,8 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -14,10 +14,22 @@ import numpy as np
 
 from wsi_features import liveness
 from wsi_features.errors import UnitError, brief
+from wsi_features.store.files import digest
+from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.parts import Rows
 from wsi_features.store.recipe import FORMAT_VERSION, Recipe
 
 _BLOCK_BYTES = 16 << 20
+_ATTRIBUTES = {
+    "patch_size": int,
+    "patch_size_level0": int,
+    "level0_width": int,
+    "level0_height": int,
+    "mpp": float,
+    "level0_mpp": float,
+    "icc_applied": bool,
+    "scanner": str,
+}
 
 
 @dataclass(frozen=True)
@@ -25,11 +37,14 @@ class Header:
     """What a whole `.h5` says about itself. The recipe is None in another tool's file."""
 
     recipe: Recipe | None
-    source: dict[str, str]
-    patches: int
-    lost: int
-    nbytes: int
-    crc32: int | None
+    source: dict[str, str] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)  # those of `coords`
+    patches: int = 0
+    lost: int = 0
+    nbytes: int = 0
+    crc32: int | None = None
+    coords_crc32: int | None = None  # early files have none
+    slide_seen: str | None = None  # see InputWatch.seen
 
 
 @dataclass(frozen=True)
@@ -42,7 +57,9 @@ class Placement:
     attributes: Mapping[str, Any]
 
 
-def write_h5(file: BinaryIO, rows: Rows, placement: Placement, recipe: Recipe, source: Mapping[str, str]) -> None:
+def write_h5(
+    file: BinaryIO, rows: Rows, placement: Placement, recipe: Recipe, source: Mapping[str, str], slide_seen: str
+) -> None:
     count = len(placement.positions)
     block = max(1, _BLOCK_BYTES // (math.prod(rows.row_shape) * rows.dtype.itemsize))
     with h5py.File(file, "w") as h5:
@@ -60,32 +77,65 @@ def write_h5(file: BinaryIO, rows: Rows, placement: Placement, recipe: Recipe, s
             checksum = zlib.crc32(values.data, checksum)
             liveness.working.set()
         features.attrs["crc32"] = checksum
+        h5.attrs["checks"] = json.dumps(
+            {
+                "header": _header_digest(source, _typed(placement.attributes), features),
+                "coords": coords_checksum(placement.coords, placement.failed_coords),
+                "slide_seen": slide_seen,
+            }
+        )
 
 
 def read_header(path: Path) -> Header | None:
     """None if the file is absent or damaged. HDF5 notices a truncated file on opening it."""
     try:
-        with h5py.File(path, "r", locking=False) as h5:
-            features = h5["features"]
-            if "recipe" not in h5.attrs:
-                return Header(None, {}, len(features), 0, features.nbytes, None)
-            if len(h5["coords"]) != len(features):
-                return None
-            return Header(
-                Recipe.from_json(json.loads(h5.attrs["recipe"]), path),
-                json.loads(h5.attrs["source"]),
-                len(features),
-                len(h5["failed_coords"]),
-                features.nbytes,
-                int(features.attrs["crc32"]),
-            )
-    except (FileNotFoundError, KeyError, ValueError, RuntimeError):
+        with open_h5(path) as h5:
+            return _header(h5, path)
+    except (FileNotFoundError, NotADirectoryError):
         return None
-    except OSError as error:
-        if error.errno is None:
+    except Exception as error:  # a damaged file makes h5py raise errors of every type
+        if not isinstance(error, OSError) or error.errno is None:
             return None
         # A file that the system will not hand over may be perfectly good, so it must not be replaced.
         raise UnitError(f"Cannot read {path}: {brief(error)}.", "Check its permissions and the storage.") from error
+
+
+def _header(h5: Any, path: Path) -> Header | None:
+    if "recipe" not in h5.attrs and "failed_coords" not in h5:
+        return Header(None)
+    features, coords, failed = h5["features"], h5["coords"], h5["failed_coords"]
+    source, attributes = dict(json.loads(h5.attrs["source"])), _typed(dict(coords.attrs))
+    checks = json.loads(h5.attrs["checks"]) if "checks" in h5.attrs else {}
+    recipe = Recipe.from_json(json.loads(h5.attrs["recipe"]), path)
+    is_whole = (
+        (coords.shape, failed.shape[1:]) == ((len(features), 2), (2,))
+        and (features.dtype, coords.dtype, failed.dtype) == (recipe.stored_dtype, np.int64, np.int64)
+        and {"bag", "bag_origin"} <= source.keys()
+        and {"patch_size", "patch_size_level0"} <= attributes.keys()
+        and (not checks or checks["header"] == _header_digest(source, attributes, features))
+    )
+    if not is_whole:
+        return None
+    counts = len(features), len(failed), features.nbytes, int(features.attrs["crc32"])
+    return Header(recipe, source, attributes, *counts, checks.get("coords"), checks.get("slide_seen"))
+
+
+def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: kind(attributes[name]) for name, kind in _ATTRIBUTES.items() if name in attributes}
+
+
+def _header_digest(source: Mapping[str, str], attributes: Mapping[str, Any], features: Any) -> str:
+    return digest([source, attributes, features.shape])
+
+
+def coords_checksum(coords: np.ndarray, failed_coords: np.ndarray) -> int:
+    return zlib.crc32(np.concatenate([coords, failed_coords]).astype("<i8").tobytes())
+
+
+def blocks(features: Any) -> Iterator[tuple[int, np.ndarray]]:
+    """A dataset in pieces that fit in memory, each with its first row's number."""
+    size = max(1, _BLOCK_BYTES * len(features) // max(1, features.nbytes))
+    return ((start, features[start : start + size]) for start in range(0, len(features), size))
 
 
 class _InBlocks:
@@ -118,11 +168,33 @@ def write_pt(file: BinaryIO, h5_path: Path) -> None:
 
 def pt_matches(path: Path, header: Header) -> bool:
     """Whether the `.pt` is whole and was made from this `.h5`, judged by its zip directory alone."""
+    tensor = _tensor_entry(path)
+    return tensor is not None and (tensor.file_size, tensor.CRC) == (header.nbytes, header.crc32)
+
+
+def is_whole_pt(path: Path) -> bool:
+    return _tensor_entry(path) is not None
+
+
+def is_another_tools_pt(path: Path) -> bool:
+    """torch names the folder inside a `.pt` after the file, unless it is given an open one, as we give it."""
+    tensor = _tensor_entry(path)
+    return tensor is not None and not tensor.filename.startswith("archive/")
+
+
+def _tensor_entry(path: Path) -> zipfile.ZipInfo | None:
     try:
         with zipfile.ZipFile(path) as archive:
-            return any(
-                entry.filename.endswith("/data/0") and (entry.file_size, entry.CRC) == (header.nbytes, header.crc32)
-                for entry in archive.infolist()
-            )
-    except (OSError, zipfile.BadZipFile):
-        return False
+            return next((entry for entry in archive.infolist() if entry.filename.endswith("/data/0")), None)
+    except Exception:  # noqa: BLE001  absent, or damaged in one of many ways
+        return None
+
+
+def map_pt(path: Path) -> Any:
+    """The tensor, memory-mapped. torch maps only a file whose name is valid UTF-8."""
+    import torch
+
+    if str(path).encode(errors="replace").decode() == str(path):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    with path.open("rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)

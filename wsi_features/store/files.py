@@ -5,12 +5,13 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from wsi_features.errors import RunError, brief
+from wsi_features import liveness
+from wsi_features.errors import RunError, UnitError, brief
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _UNWRITABLE = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
@@ -102,7 +103,7 @@ def read_json(path: Path) -> Any:
     """The file's value, or None if it is absent or is not JSON."""
     try:
         return json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
 
 
@@ -112,6 +113,15 @@ def digest(value: Any) -> str:
 
 def content_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def whole_digest(path: Path) -> str:
+    result = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_WHOLE_BELOW):
+            result.update(block)
+            liveness.working.set()
+    return result.hexdigest()[:32]
 
 
 def fingerprint(path: Path, *, whole_below: int = _WHOLE_BELOW) -> str:
@@ -130,3 +140,29 @@ def fingerprint_of_open(descriptor: int, whole_below: int = _WHOLE_BELOW) -> str
             offset = (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
             result.update(os.pread(descriptor, _SAMPLE_BYTES, offset))
     return result.hexdigest()[:32]
+
+
+def last_seen(status: os.stat_result) -> str:
+    """Spares reading a file that nobody has touched. The change time cannot be set back."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def refresh(*folders: Path) -> None:
+    """NFS remembers for up to a minute that a name was missing, unless its folder is read again."""
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            next(entries, None)
+
+
+class InputWatch:
+    """Notices that an input is written to while it is being read."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._seen = {path: last_seen(path.stat()) for path in paths}
+        self.seen = digest(sorted(self._seen.values()))
+
+    def require_unchanged(self) -> None:
+        for path, seen in self._seen.items():
+            with suppress(FileNotFoundError):  # what was read of a file that has gone is still of one piece
+                if last_seen(path.stat()) != seen:
+                    raise UnitError(f"{path} changed while it was being read.", "Run again once it is complete.")

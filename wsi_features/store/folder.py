@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from wsi_features.errors import RunError
 from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import digest, read_json, storing, update_json
+from wsi_features.store.files import digest, read_json, storing, update_json, write_json
 from wsi_features.store.recipe import Recipe
 
 RESERVED_NAMES = (
@@ -30,12 +29,27 @@ _RESULTS = {None: "h5_files/*.h5", "prompts": "*.pth", "shards": "shards/**/*.js
 
 
 @dataclass(frozen=True)
-class EncoderFolder:
-    """One encoder's recipe, feature files and unfinished work."""
+class WorkFolder:
+    """Where one kind of result keeps its notes on units, and its unfinished work."""
 
     name: str
     root: Path
     work: Path
+
+    def note(self, unit_id: str) -> Path:
+        """Says why a unit has no result. It is not under `.work`, which users may delete."""
+        return self.root / "outcomes" / f"{unit_id}.json"
+
+    def unfinished(self, unit_id: str) -> Path:
+        return self.work / unit_id
+
+    def clear_unfinished(self, unit_id: str) -> None:
+        shutil.rmtree(self.unfinished(unit_id), ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class EncoderFolder(WorkFolder):
+    """One encoder's recipe, feature files and unfinished work."""
 
     @property
     def recipe_path(self) -> Path:
@@ -63,19 +77,13 @@ class EncoderFolder:
     def pt(self, unit_id: str) -> Path:
         return self.root / "pt_files" / f"{unit_id}.pt"
 
-    def note(self, unit_id: str) -> Path:
-        """Says why a unit has no features. It is not under `.work`, which users may delete."""
-        return self.root / "outcomes" / f"{unit_id}.json"
-
     def fault(self, unit_id: str) -> Path:
-        """Left by `verify`: the unit's files are wrong, and the next run replaces them."""
+        """Says that the unit's files are wrong, so that the next run replaces them."""
         return self.root / "faults" / f"{unit_id}.json"
 
-    def unfinished(self, unit_id: str) -> Path:
-        return self.work / unit_id
-
-    def clear_unfinished(self, unit_id: str) -> None:
-        shutil.rmtree(self.unfinished(unit_id), ignore_errors=True)
+    def mark_faulty(self, unit_id: str, reason: str, *, recomputed: bool = False) -> None:
+        """`recomputed` says that the files are whole, so that a look at them alone cannot clear the mark."""
+        write_json(self.fault(unit_id), {"reason": reason, "recomputed": recomputed})
 
     def stored_recipe(self) -> Recipe | None:
         """The folder's recipe. If `recipe.json` is lost or damaged, the feature files still know it."""
@@ -86,17 +94,18 @@ class EncoderFolder:
 
     def stored_input(self) -> str | None:
         """The recipe's `input`, without opening a feature file: None for slides, or if there is no recipe."""
-        return (read_json(self.recipe_path) or {}).get("input")
+        stored = read_json(self.recipe_path)
+        return stored.get("input") if isinstance(stored, dict) else None
 
     def holds_work(self) -> bool:
         return any(self.root.glob(_RESULTS.get(self.stored_input(), "**/*.pt"))) or any(self.work.glob("*/*.part"))
 
-    def reconcile(self, recipe: Recipe) -> Recipe:
-        """The recipe to go on with. Another than the stored one is refused, unless nothing has been made with that."""
+    def reconcile(self, recipe: Recipe, in_use: bool = False) -> Recipe:
+        """The recipe to go on with. Another than the stored one is refused, unless nothing is made with that."""
         stored = self.stored_recipe()
         if stored and not recipe.differences(stored):
             return stored
-        if stored and self.holds_work():
+        if stored and (in_use or self.holds_work()):
             raise self._refusal(recipe, stored)
         return recipe
 
@@ -116,8 +125,9 @@ class EncoderFolder:
             return RunError(
                 f"{self.root} holds features of {stored.input or 'slides'}.", "Choose another output folder."
             )
+        has = "holds features made" if self.holds_work() else "is being filled by another run,"
         return RunError(
-            f"{self.root} holds features made with another recipe: {'; '.join(recipe.differences(stored))}.",
+            f"{self.root} {has} with another recipe: {'; '.join(recipe.differences(stored))}.",
             f"Use the options recorded in {self.recipe_path}, or choose another output folder.",
         )
 
@@ -138,6 +148,10 @@ class OutputFolder:
     def tiling_path(self) -> Path:
         return self.root / "tiling.json"
 
+    @property
+    def lists(self) -> Path:
+        return self.root / "lists"
+
     def bag(self, unit_id: str) -> Path:
         return self.root / "patches" / f"{unit_id}.h5"
 
@@ -147,11 +161,9 @@ class OutputFolder:
     def contours(self, unit_id: str) -> Path:
         return self.root / "contours" / f"{unit_id}.geojson"
 
-    def staging(self, unit_id: str) -> Path:
-        return self.work / "tiling" / unit_id
-
-    def clear_staging(self, unit_id: str) -> None:
-        shutil.rmtree(self.staging(unit_id), ignore_errors=True)
+    @property
+    def tiles(self) -> WorkFolder:
+        return WorkFolder("tiling", self.lists, self.work / "tiling")
 
     def encoder(self, name: str, *, flat: bool = False) -> EncoderFolder:
         """`flat` is CLAM's layout, with the files directly under the root."""
@@ -162,20 +174,6 @@ class OutputFolder:
             yield self.encoder(Recipe.from_json(flat, self.root / "recipe.json").encoder, flat=True)
         for path in sorted(self.root.glob("*/recipe.json")):
             yield self.encoder(path.parent.name)
-
-    def record_list(self, origin: Path, rows: list[dict[str, Any]], *, partial: bool = False) -> bool:
-        """Keep a copy of the list, in place of an earlier edition of the same file. Says whether it is new."""
-        path = self.root / "lists" / f"{digest(str(origin.resolve()))[:16]}.json"
-        if partial:
-            stored = read_json(path) or {}
-            rows = list({row["slide_id"]: row for row in [*stored.get("slides", []), *rows]}.values())
-        return update_json(path, {"origin": str(origin.resolve()), "slides": rows}, self.work)
-
-    def listed(self) -> list[dict[str, Any]]:
-        """The rows of every list that was run into this folder, each slide once."""
-        paths = sorted(self.root.glob("lists/*.json"), key=lambda path: path.stat().st_mtime)
-        rows = (row for path in paths for row in (read_json(path) or {}).get("slides", []))
-        return list({row["slide_id"]: row for row in rows}.values())
 
     def create(self) -> None:
         with storing(self.root):

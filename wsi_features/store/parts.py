@@ -7,8 +7,10 @@ Two workers may leave parts that overlap, so they are trimmed on reading.
 
 from __future__ import annotations
 
+import json
 import re
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +20,7 @@ import h5py
 import numpy as np
 
 from wsi_features.store.files import publish
+from wsi_features.store.hdf5 import open_h5
 
 _OPEN_PART_BYTES = 16 << 20
 
@@ -61,19 +64,24 @@ class Rows:
 
 
 class Parts:
-    """The rows computed so far for positions 0 to `covered`. `key` tells this work from that for other inputs."""
+    """The rows computed so far for positions 0 to `covered`. `key` tells this work from that for other inputs.
 
-    def __init__(self, folder: Path, key: str) -> None:
+    Parts that an earlier release saved under `old_key` are taken up too.
+    """
+
+    def __init__(self, folder: Path, key: str, old_key: str | None = None) -> None:
         self._folder = folder
         self._key = key
+        self._losses: dict[int, str] = {}
         self._sealed: list[tuple[np.ndarray, np.ndarray | _SealedRows]] = []
         self._open: list[tuple[np.ndarray, np.ndarray]] = []
         self._open_bytes = 0
         self._sealed_until = self.covered = self.kept = 0
-        self._resume()
+        self._resume(f"{key}|{old_key or key}")
 
-    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray) -> None:
-        """Cover the input up to `stop`, with a row for each of the (ascending) `positions`."""
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
+        """Cover the input up to `stop`, with rows for the (ascending) `positions`, and reasons for the rest."""
+        self._losses |= losses
         new = positions >= self.covered
         if new.any():
             self._open.append((positions[new], rows[new]))
@@ -88,32 +96,40 @@ class Parts:
             return
         positions, rows = self._open_rows()
         path = self._folder / f"{self._key}.{self._sealed_until}-{self.covered}.part"
-        offset = publish(path, lambda file: _write_part(file, positions, rows))
+        losses = {position: reason for position, reason in self._losses.items() if position >= self._sealed_until}
+        offset = publish(path, lambda file: _write_part(file, positions, rows, losses))
         self._sealed.append((positions, _SealedRows(path, offset, rows.shape, rows.dtype)))
         self._open, self._open_bytes, self._sealed_until = [], 0, self.covered
 
     def rows(self) -> Rows:
         return Rows([*self._sealed, self._open_rows()] if self._open else self._sealed)
 
+    def reason(self, position: int | None = None) -> str:
+        """Why that position, or else the first that was lost, has no row."""
+        position = min(self._losses, default=-1) if position is None else position
+        return self._losses.get(position, "An earlier run could not read it.")
+
     def _open_rows(self) -> tuple[np.ndarray, np.ndarray]:
         positions, rows = zip(*self._open, strict=True)
         return np.concatenate(positions), np.concatenate(rows)
 
-    def _resume(self) -> None:
-        names = (re.fullmatch(rf"{self._key}\.(\d+)-(\d+)\.part", path.name) for path in self._folder.glob("*.part"))
+    def _resume(self, keys: str) -> None:
+        names = (re.fullmatch(rf"(?:{keys})\.(\d+)-(\d+)\.part", path.name) for path in self._folder.glob("*.part"))
         for start, stop, name in sorted((int(match[1]), int(match[2]), match[0]) for match in names if match):
             if start <= self.covered < stop and self._adopt(self._folder / name):
                 self._sealed_until = self.covered = stop
 
     def _adopt(self, path: Path) -> bool:
         try:
-            with h5py.File(path, "r", locking=False) as part:
+            with open_h5(path) as part:
                 positions, rows = part["positions"][:], part["features"][:]
                 offset = part["features"].id.get_offset()
                 if part.attrs["crc32"] != _checksum(positions, rows):
                     return False
-        except (OSError, KeyError, RuntimeError):
+                losses = dict(json.loads(part["losses"][()])) if "losses" in part else {}
+        except Exception:  # noqa: BLE001  a damaged file makes h5py raise errors of every type
             return False
+        self._losses |= losses
         skipped = int(np.searchsorted(positions, self.covered))
         if skipped < len(positions):
             trimmed = _SealedRows(path, offset + rows[:skipped].nbytes, rows[skipped:].shape, rows.dtype)
@@ -122,11 +138,13 @@ class Parts:
         return True
 
 
-def _write_part(file: BinaryIO, positions: np.ndarray, rows: np.ndarray) -> int:
+def _write_part(file: BinaryIO, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> int:
     """Returns where in the file the rows begin."""
     with h5py.File(file, "w") as part:
         part["positions"] = positions
         part["features"] = rows
+        if losses:
+            part["losses"] = json.dumps(list(losses.items()))
         part.attrs["crc32"] = _checksum(positions, rows)
         return part["features"].id.get_offset()
 

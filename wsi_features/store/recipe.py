@@ -47,7 +47,10 @@ class Recipe:
         try:
             if stored["format_version"] > FORMAT_VERSION:
                 raise RunError(f"{where} was written by a newer wsi-features.", "Upgrade wsi-features.")
-            return cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+            recipe = cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+            if not all(isinstance(part, dict) for part in (recipe.model, recipe.preprocessing, recipe.patches)):
+                raise TypeError
+            return recipe
         except (KeyError, TypeError) as error:
             raise RunError(
                 f"{where} is not a recipe that wsi-features wrote.", "Remove that file, or choose another --out."

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,19 @@ def read_stamp(path: Path) -> dict[str, Any] | None:
             size = os.fstat(file.fileno()).st_size
             tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
         _, mark, comment = tail.rpartition(_MARK)
-        return json.loads(comment) if mark else None
+        stamp = json.loads(comment) if mark else None
+        return stamp if isinstance(stamp, dict) and stamp.keys() >= {"recipe", "origin", "redo"} else None
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether a file lies there that we did not write. One of ours that is cut short still begins as a zip archive."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            start = file.read(2)
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            has_mark = _MARK in file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return not has_mark and (bool(start.strip(b"PK\0")) or zipfile.is_zipfile(path))

@@ -4,7 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,19 @@ from wsi_features.cohort.report import pictures
 from wsi_features.cohort.report.components import Components
 from wsi_features.cohort.report.flags import find_flags
 from wsi_features.cohort.status import status
-from wsi_features.cohort.stored import blocks, opened, recipe_of
+from wsi_features.cohort.stored import Cohort, opened
 from wsi_features.encoders.devices import usable_cores
 from wsi_features.engine.events import Outcome
+from wsi_features.errors import RunError, UnitError
 from wsi_features.slides.entries import Entry
+from wsi_features.store.feature_files import blocks
 from wsi_features.store.files import digest, write_text
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 _INLINE_SLIDES = 100  # beyond this the pictures go into a folder, and are loaded when looked at
 _SAMPLED_SLIDES = 200
 _SAMPLED_ROWS = 64
+_TITLE = b"<title>wsi-features report</title>"
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,22 @@ class _Palette:
         return (25 + 205 * np.clip(np.nan_to_num(shares), 0, 1)).astype(np.uint8)
 
 
-def write_report(
-    out: Path, folder: EncoderFolder, entries: dict[str, Entry], advance: Callable[[int, int], None]
-) -> Path:
-    everything = list(status(out))
+def write_report(cohort: Cohort, folder: EncoderFolder, advance: Callable[[int, int], None]) -> Path:
+    out = cohort.out.root
+    if (path := out / "report.html").exists() and _TITLE not in path.read_bytes()[:1024]:
+        raise RunError(f"{path} is not a report of ours, and would be replaced.", "Move it away.")
+    everything = list(status(cohort))
     outcomes = [outcome for outcome in everything if outcome.encoder == folder.name]
     palette = _palette(folder, [outcome.id for outcome in outcomes if outcome.state == "done"])
     inline = len(outcomes) <= _INLINE_SLIDES
 
     def describe(outcome: Outcome) -> tuple[dict[str, Any], str | None, np.ndarray | None]:
-        return _describe(out, folder, entries.get(outcome.id, Entry(outcome.id)), outcome, palette, inline)
+        entry = cohort.entry(outcome.id)
+        try:
+            return _describe(out, folder, entry, outcome, palette, inline)
+        except UnitError as error:
+            damaged = replace(outcome, state="failed", patches=0, reason=error.cause, remedy=error.remedy)
+            return _describe(out, folder, entry, damaged, palette, inline)
 
     slides, finished, sources, means = [], [], [], []
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
@@ -66,7 +76,7 @@ def write_report(
             slide["point"] = [float(f"{value:.4g}") for value in point]
         for index, kind, words in find_flags(finished, sources, stacked):
             finished[index]["flags"].append([kind, words])
-    recipe = recipe_of(folder)
+    recipe = cohort.recipe(folder)
     data = {
         "title": out.resolve().name,
         "encoder": folder.name,
@@ -77,8 +87,12 @@ def write_report(
         },
         "slides": slides,
     }
-    write_text(out / "report.html", _page(data))
-    return out / "report.html"
+    write_text(path, _page(data))
+    shown = {slide.get(kind) for slide in slides for kind in ("map", "thumbnail")}
+    for picture in out.glob(f"report_files/{'[0-9a-f]' * 16}.*g"):  # of slides that a list has since left out
+        if f"report_files/{picture.name}" not in shown:
+            picture.unlink(missing_ok=True)
+    return path
 
 
 def _page(data: dict[str, Any]) -> str:
@@ -98,7 +112,7 @@ def _vectors(block: np.ndarray) -> np.ndarray:
 def _palette(folder: EncoderFolder, done: list[str]) -> _Palette | None:
     samples = []
     for slide_id in done[:: len(done) // _SAMPLED_SLIDES + 1]:
-        with opened(folder, slide_id) as h5:
+        with suppress(UnitError), opened(folder, slide_id) as h5:  # it is named when its turn comes
             samples.append(_vectors(h5["features"][:: len(h5["features"]) // _SAMPLED_ROWS + 1]))
     if not samples:
         return None
@@ -139,6 +153,6 @@ def _describe(
             }
     # A slide that failed may be one that crashes its reader.
     path = entry.slide if outcome.state in ("done", "empty") else None
-    thumbnail = pictures.thumbnail(OutputFolder(out).overlay(entry.id), path, coords, footprint)
+    thumbnail = pictures.thumbnail(OutputFolder(out).overlay(entry.id), path, entry.scene, coords, footprint)
     slide["thumbnail"] = pictures.link(thumbnail, "jpeg", picture)
     return slide, source, mean

@@ -20,7 +20,9 @@ _SIDE = 560
 _LARGEST_LEVEL = 400_000_000  # a thumbnail is not worth reading more pixels than this
 
 
-def thumbnail(overlay: Path, slide_path: Path | None, coords: np.ndarray, footprint: int) -> Image.Image | None:
+def thumbnail(
+    overlay: Path, slide_path: Path | None, scene: int | None, coords: np.ndarray, footprint: int
+) -> Image.Image | None:
     """From tiling's overlay, else from the slide; None if neither can be read."""
     with suppress(OSError, WsiFeaturesError):
         if overlay.exists():
@@ -28,7 +30,7 @@ def thumbnail(overlay: Path, slide_path: Path | None, coords: np.ndarray, footpr
                 image.thumbnail((_SIDE, _SIDE))
                 return image.copy()
         if slide_path:
-            with open_slide(slide_path) as slide:
+            with open_slide(slide_path, scene=scene) as slide:
                 levels = slide.info.levels
                 if levels[-1].width * levels[-1].height <= _LARGEST_LEVEL:
                     overview = read_overview(slide, max(levels[0][:2]) / _SIDE)

@@ -23,6 +23,10 @@ class SlideInfo:
     mpp_source: str = ""
     background: tuple[int, int, int] = WHITE
     striped: bool = False  # stored in rows of the whole width
+    bounds: tuple[int, int, int, int] | None = None  # x, y, width and height of what QuPath shows, if not the whole
+    scenes: int = 1  # separate scans in the file, of which this is one
+    recoloured: bool = False  # its tiles hold other colours than a reader that follows the tags would take them for
+    other_mpp: float | None = None  # a second statement in the file, which disagrees
 
     @property
     def device(self) -> str:
@@ -62,7 +66,11 @@ class Slide(ABC):
         self.close()
 
 
+class NotBrightfield(UnitError):
+    pass
+
+
 def not_brightfield(path: Path, what: str) -> UnitError:
-    return UnitError(
+    return NotBrightfield(
         f"{path.name} is not a brightfield RGB image: {what}.", "Leave it out of the list, or export it as 8-bit RGB."
     )

@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import cv2
 import numpy as np
@@ -12,10 +14,12 @@ import tifffile
 from tifffile import COMPRESSION
 
 from wsi_features.errors import ItemError, UnitError, brief
+from wsi_features.slides import dicom
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import WHITE, Slide, SlideInfo
-from wsi_features.slides.readers.tiff_slide import mpp_from_resolution
-from wsi_features.slides.readers.tiles import CorruptTile, TiledLevel
+from wsi_features.slides.readers.stated_mpp import Stated, from_tiff
+from wsi_features.slides.readers.tile_codecs import tag_says_ycbcr
+from wsi_features.slides.readers.tiles import CorruptTile, TiledLevel, require_side
 
 _CACHE_BYTES = 64 << 20
 # Not APERIO_JP2000_YCBC, where imagecodecs rounds the colour conversion differently.
@@ -34,15 +38,18 @@ _SCANNER_KEYS = ("aperio.ScanScope ID", "hamamatsu.Product", "tiff.Model", "dico
 class OpenSlideSlide(Slide):
     """With `fast_pixels`, we also decode where that only comes within rounding of OpenSlide's pixels."""
 
-    def __init__(self, path: Path, fast_pixels: bool = False) -> None:
+    def __init__(self, path: Path, vendor: str, fast_pixels: bool = False, scenes: int = 1) -> None:
         self._path = path
+        self._links = _series_alone(path) if vendor == "dicom" else None
         self._fast_pixels = fast_pixels
         self._handle = self._open()
         self._lock = threading.Lock()
         self._tiff: tifffile.TiffFile | None = None
         self._tiled: dict[int, TiledLevel | None] = {}
         sizes, downsamples = self._handle.level_dimensions, self._handle.level_downsamples
-        self.info = _info(self._handle.properties, [Level(*a, b) for a, b in zip(sizes, downsamples, strict=True)])
+        require_side(*sizes[0])
+        levels = [Level(*size, downsample) for size, downsample in zip(sizes, downsamples, strict=True)]
+        self.info = replace(_info(self._handle.properties, levels), scenes=scenes)
 
     def read_patch(self, level: int, x: int, y: int, size: int) -> np.ndarray:
         downsample = self.info.levels[level].downsample
@@ -82,10 +89,12 @@ class OpenSlideSlide(Slide):
         self._handle.close()
         if self._tiff:
             self._tiff.close()
+        if self._links:
+            self._links.cleanup()
 
     def _open(self) -> openslide.OpenSlide:
         try:
-            handle = openslide.OpenSlide(self._path)
+            handle = openslide.OpenSlide(Path(self._links.name, self._path.name) if self._links else self._path)
         except openslide.OpenSlideError as error:
             raise UnitError(
                 f"OpenSlide cannot open {self._path}: {brief(error)}.",
@@ -113,7 +122,7 @@ class OpenSlideSlide(Slide):
             if level not in self._tiled:
                 self._tiled[level] = None
                 if self.info.vendor in ("aperio", "generic-tiff"):
-                    with suppress(ValueError, IndexError, UnitError):  # tifffile is stricter than OpenSlide
+                    with suppress(Exception):  # tifffile is stricter than OpenSlide
                         self._tiled[level] = self._own_tiles(level)
             return self._tiled[level]
 
@@ -130,7 +139,7 @@ class OpenSlideSlide(Slide):
             return None
         if level and self.info.vendor == "aperio" and not all(all(other.databytecounts) for other in pages):
             return None  # OpenSlide redraws the tiles above a missing one from the level below
-        tiled = TiledLevel([page])
+        tiled = TiledLevel([page], page.compression == COMPRESSION.JPEG and tag_says_ycbcr(page))
         # Hold one sample to OpenSlide's pixels: from the fullest tile, where a whole-pixel position can reach it.
         row, column = divmod(int(np.argmax(page.databytecounts)), -(-width // page.tilewidth))
         left, top = (column * page.tilewidth, row * page.tilelength) if downsample.is_integer() else (0, 0)
@@ -150,24 +159,39 @@ def _shifted(block: np.ndarray, right: float, down: float) -> np.ndarray:
     return cv2.filter2D(block, -1, weights, anchor=(0, 0), delta=-0.4999)[:-1, :-1]
 
 
+def _series_alone(path: Path) -> TemporaryDirectory[str] | None:
+    """A folder of links to the series, since OpenSlide reads every header in the folder each time that it opens one."""
+    if len(dicom.series_in(path.parent)) > 1:
+        with suppress(OSError):
+            folder = TemporaryDirectory(prefix="wsi-features-")
+            for file in dicom.series_of(path):
+                Path(folder.name, file.name).symlink_to(file.absolute())
+            return folder
+    return None
+
+
 def _info(properties: Mapping[str, str], levels: list[Level]) -> SlideInfo:
     vendor = properties[openslide.PROPERTY_NAME_VENDOR]
-    mpp, source = None, ""
-    with suppress(KeyError, ValueError):
-        if "openslide.mpp-x" in properties:
-            x = properties["openslide.mpp-x"]
-            mpp = float(x), float(properties.get("openslide.mpp-y", x))
-        else:
-            resolution = float(properties["tiff.XResolution"]), float(properties["tiff.YResolution"])
-            mpp = mpp_from_resolution(resolution, properties["tiff.ResolutionUnit"])
-        from_tags = vendor == "generic-tiff" or "openslide.mpp-x" not in properties
-        source = "" if mpp is None else "TIFF resolution" if from_tags else "scanner"
     colour = bytes.fromhex(properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "")) or WHITE
+    whole = (0, 0, levels[0].width, levels[0].height)
+    x, y, width, height = (
+        int(properties.get(f"openslide.bounds-{name}", value))
+        for name, value in zip(("x", "y", "width", "height"), whole, strict=True)
+    )
     return SlideInfo(
         levels=levels,
         vendor=vendor,
         scanner=next((properties[key] for key in _SCANNER_KEYS if key in properties), ""),
-        mpp=mpp,
-        mpp_source=source,
         background=(colour[0], colour[1], colour[2]),
+        bounds=None if (x, y, width, height) == whole else (x, y, width, height),
+        **_stated_mpp(properties, vendor)._asdict(),
     )
+
+
+def _stated_mpp(properties: Mapping[str, str], vendor: str) -> Stated:
+    if "openslide.mpp-x" in properties and vendor != "generic-tiff":
+        x = properties["openslide.mpp-x"]
+        return Stated((float(x), float(properties.get("openslide.mpp-y", x))), "scanner")
+    across, down = (float(properties.get(f"tiff.{axis}Resolution", 0)) for axis in "XY")
+    unit, description = (properties.get(f"tiff.{name}", "") for name in ("ResolutionUnit", "ImageDescription"))
+    return from_tiff((across, down), unit, description)

@@ -7,16 +7,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from wsi_features.errors import UnitError, brief
+from wsi_features.errors import UnitError, parsing
 from wsi_features.slides.grid import Level
 from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE
 from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield
-from wsi_features.slides.readers.tiles import decode_jpeg
+from wsi_features.slides.readers.stated_mpp import from_dpi
+from wsi_features.slides.readers.tile_codecs import decode_jpeg
 
 
 class PictureSlide(Slide):
-    """A picture's dpi describes paper or a screen, so it is never taken for the mpp."""
-
     def __init__(self, path: Path) -> None:
         too_large = UnitError(f"{path.name} has more than {MAX_PIXELS_AT_ONCE:,} pixels and no tiles.", CONVERT)
         try:
@@ -28,7 +27,8 @@ class PictureSlide(Slide):
         self._lock = threading.Lock()
         self._decoded: Image.Image | None = None
         width, height = self._image.size
-        self.info = SlideInfo(levels=[Level(width, height, 1.0)], vendor=str(self._image.format).lower())
+        stated = from_dpi(self._image.info.get("dpi"))
+        self.info = SlideInfo([Level(width, height, 1.0)], str(self._image.format).lower(), **stated._asdict())
         if width * height > MAX_PIXELS_AT_ONCE:
             self.close()
             raise too_large
@@ -56,10 +56,8 @@ class PictureSlide(Slide):
         self._decoded = None
 
     def _decode(self) -> Image.Image:
-        try:
+        with parsing(UnitError, f"{self._path} is damaged", "Copy the file again."):
             if self._image.format == "JPEG":  # Pillow would fill a damaged stretch with grey
                 return Image.fromarray(decode_jpeg(self._path.read_bytes()))
             self._image.load()
-        except (OSError, ValueError, SyntaxError) as error:
-            raise UnitError(f"{self._path} is damaged: {brief(error)}.", "Copy the file again.") from error
         return self._image

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
+import struct
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import simplejpeg
-from tifffile import COMPRESSION, PHOTOMETRIC
 
 from wsi_features.errors import ItemError, UnitError, brief
-from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE
+from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE, MAX_SLIDE_SIDE
+from wsi_features.slides.readers.tile_codecs import CORRUPT_JPEG, Decode, tile_decoder
 
-CORRUPT_JPEG = ("Corrupt JPEG", "Premature end")  # how libjpeg's reports of certain damage begin
 _CACHE_BYTES = 256 << 20
 _RAW_STRIP_ROWS = 32
-_ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # its last byte, 0 or 1, says RGB or YCbCr
 
 
 class CorruptTile(ItemError):
@@ -33,7 +30,7 @@ class _Plane:
 
     offsets: Sequence[int]
     counts: Sequence[int]
-    decode: Callable[[bytes, int], np.ndarray]
+    decode: Decode
 
 
 @dataclass
@@ -45,20 +42,14 @@ class _Slot:
 class TiledLevel:
     """`pages` holds one page of RGB or RGBA, or one page for each colour."""
 
-    def __init__(self, pages: Sequence[Any]) -> None:
+    def __init__(self, pages: Sequence[Any], is_ycbcr: bool) -> None:
         page = pages[0].keyframe
+        require_within_limits(page)
         self._file = page.parent.filehandle
         self._width, self._height = page.imagewidth, page.imagelength
-        self._tile_width = page.tilewidth or self._width
-        self._tile_height = page.tilelength or (_RAW_STRIP_ROWS if _is_raw_block(page) else page.rowsperstrip)
-        if self._tile_width * self._tile_height > MAX_PIXELS_AT_ONCE:
-            raise UnitError(
-                f"It is stored in pieces of {self._tile_width:,} × {self._tile_height:,} pixels; "
-                f"the limit is {MAX_PIXELS_AT_ONCE:,} pixels.",
-                CONVERT,
-            )
+        self._tile_width, self._tile_height = _piece_size(page)
         self._columns, self._rows = -(-self._width // self._tile_width), -(-self._height // self._tile_height)
-        self._planes = [plane for page in pages for plane in _planes(page, self._columns * self._rows)]
+        self._planes = [plane for page in pages for plane in _planes(page, self._columns * self._rows, is_ycbcr)]
         self._channels = len(pages) * page.samplesperpixel
         self._capacity = max(2, _CACHE_BYTES // (self._tile_width * self._tile_height * self._channels))
         self._uses = np.zeros(self._columns * self._rows, np.int32)
@@ -120,26 +111,49 @@ class TiledLevel:
         for plane in self._planes:
             count = plane.counts[index]
             try:
-                if count > self._file.size:
-                    raise ValueError("it claims to be larger than the file")
+                if not 0 <= plane.offsets[index] <= plane.offsets[index] + count <= self._file.size:
+                    raise ValueError("the file is cut short")
                 data = os.pread(self._file.fileno(), count, plane.offsets[index])  # an OSError fails the whole slide
                 if len(data) != count:
                     raise ValueError("the file is cut short")
                 pixels = plane.decode(data, index)
                 if pixels.shape[0] < height or pixels.shape[1] < width:
                     raise ValueError("it has the wrong size")
-            except (ValueError, RuntimeError, IndexError) as error:
+            except (ValueError, RuntimeError, IndexError, TypeError, struct.error) as error:
                 kind = CorruptTile if str(error).startswith(CORRUPT_JPEG) else ItemError
                 raise kind(f"Tile {index} is damaged: {brief(error)}.") from error
             channels.append(pixels[:height, :width])
         return channels[0] if len(channels) == 1 else np.concatenate(channels, axis=2)
 
 
+def require_side(width: int, height: int) -> None:
+    if not 0 < min(width, height) <= max(width, height) <= MAX_SLIDE_SIDE:
+        raise UnitError(
+            f"It claims {width:,} × {height:,} pixels; the limit is 1 to {MAX_SLIDE_SIDE:,} a side.",
+            "The file is probably damaged; copy it again.",
+        )
+
+
+def require_within_limits(page: Any) -> None:
+    require_side(page.imagewidth, page.imagelength)
+    width, height = _piece_size(page)
+    if width * height > MAX_PIXELS_AT_ONCE:
+        raise UnitError(
+            f"It is stored in pieces of {width:,} × {height:,} pixels; the limit is {MAX_PIXELS_AT_ONCE:,} pixels.",
+            CONVERT,
+        )
+
+
+def _piece_size(page: Any) -> tuple[int, int]:
+    rows = _RAW_STRIP_ROWS if _is_raw_block(page) else page.rowsperstrip
+    return page.tilewidth or page.imagewidth, page.tilelength or rows
+
+
 def _is_raw_block(page: Any) -> bool:
     return bool(not page.is_tiled and page.is_final)
 
 
-def _planes(frame: Any, tiles: int) -> list[_Plane]:
+def _planes(frame: Any, tiles: int, is_ycbcr: bool) -> list[_Plane]:
     page = frame.keyframe
     separate, _, height, width, samples = page.shaped
     if _is_raw_block(page):  # often one strip of gigabytes, which we can cut as we like
@@ -155,37 +169,6 @@ def _planes(frame: Any, tiles: int) -> list[_Plane]:
         ]
     if len(frame.dataoffsets) != tiles * separate or len(frame.databytecounts) != tiles * separate:
         raise ValueError("its table of tiles does not match its size")
-    if page.compression == COMPRESSION.JPEG:
-        decode = _jpeg_decoder(frame.jpegtables, samples, page.photometric == PHOTOMETRIC.YCBCR)
-    else:
-        decode_segment = page.decode
-
-        def decode(data: bytes, index: int) -> np.ndarray:
-            return decode_segment(data, index)[0][0]
-
+    decode = tile_decoder(frame, is_ycbcr)
     spans = [slice(plane * tiles, (plane + 1) * tiles) for plane in range(separate)]
     return [_Plane(frame.dataoffsets[span], frame.databytecounts[span], decode) for span in spans]
-
-
-def _jpeg_decoder(tables: bytes | None, samples: int, is_ycbcr: bool) -> Callable[[bytes, int], np.ndarray]:
-    """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged tile with grey and say nothing."""
-    head = b"\xff\xd8" + _ADOBE_MARKER + bytes([is_ycbcr]) + _without_headers(tables or b"")[:-2]
-    colours = "GRAY" if samples == 1 else "RGB"
-    return lambda data, _: decode_jpeg(head + _without_headers(data), colours)
-
-
-def decode_jpeg(stream: bytes, colours: str = "RGB") -> np.ndarray:
-    try:
-        return simplejpeg.decode_jpeg(stream, colours, strict=True)
-    except ValueError as error:
-        if not re.search(r": \d extraneous bytes", str(error)):  # a few are an encoder's padding
-            raise
-        return simplejpeg.decode_jpeg(stream, colours, strict=False)
-
-
-def _without_headers(stream: bytes) -> bytes:
-    """Drop the start marker and application segments: in a TIFF, the tags say what the colours are."""
-    position = 2
-    while b"\xff\xe0" <= stream[position : position + 2] <= b"\xff\xef":
-        position += 2 + int.from_bytes(stream[position + 2 : position + 4])
-    return stream[position:]

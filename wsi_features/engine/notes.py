@@ -1,0 +1,28 @@
+"""The small files that say why a unit has no result."""
+
+from dataclasses import asdict
+
+from wsi_features.engine.events import Outcome
+from wsi_features.store.files import read_json, storing, write_json
+from wsi_features.store.folder import WorkFolder
+
+
+def write_note(folder: WorkFolder, outcome: Outcome, *, by_model: bool = False) -> None:
+    write_json(folder.note(outcome.id), asdict(outcome) | ({"by_model": True} if by_model else {}), folder.work)
+
+
+def read_note(folder: WorkFolder, unit_id: str, *, by_model: bool = True) -> Outcome | None:
+    """Without `by_model`, a failure in the model is passed over: it may have been that worker's alone."""
+    note = read_json(folder.note(unit_id))
+    if not isinstance(note, dict) or note.get("state") not in ("empty", "failed"):
+        return None
+    if note.get("by_model") and not by_model:
+        return None
+    reason, remedy = (str(note.get(name, "")) for name in ("reason", "remedy"))
+    return Outcome(unit_id, folder.name, note["state"], reason=reason, remedy=remedy)
+
+
+def remove_note(folder: WorkFolder, unit_id: str) -> None:
+    if (path := folder.note(unit_id)).exists():
+        with storing(path):
+            path.unlink(missing_ok=True)

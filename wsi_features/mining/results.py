@@ -1,0 +1,91 @@
+"""Telling an earlier result of `mine`, which may be replaced, from anything else that lies in its place."""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+
+from wsi_features.errors import RunError
+from wsi_features.store.files import digest, storing, whole_digest
+
+_MOVE = "Move it away, or choose another --out."
+_DATASET_FILE = re.compile(r"state\.json|dataset_info\.json|data-\d+-of-\d+\.arrow")
+
+
+def is_mined(columns: Collection[str]) -> bool:
+    has_gold = any(re.fullmatch(r"gold_in_top_\d+", name) for name in columns)
+    return has_gold and {"positive_passages", "negative_passages"} <= set(columns)
+
+
+def first_columns(path: Path) -> list[str]:
+    with path.open("rb") as file:
+        return list(json.loads(file.readline(1 << 26)).keys())
+
+
+def require_replaceable_lines(path: Path) -> None:
+    """For the result of mining matrices, which has no folder of ours around it."""
+    with suppress(OSError, ValueError, AttributeError):
+        if not path.exists() or not path.stat().st_size or (is_mined(names := first_columns(path)) and len(names) == 3):
+            return
+    raise RunError(f"{path} is not an earlier result of mine, and would be replaced.", _MOVE)
+
+
+class Results:
+    """The `documents` and `mined` under a folder. A digest of each is noted there before it takes its name."""
+
+    def __init__(self, out: Path, suffix: str, columns_of: Callable[[Path], list[str]]) -> None:
+        self.documents, self.mined = out / f"documents{suffix}", out / f"mined{suffix}"
+        self._receipts = out / ".wsi-features"
+        # An early release noted nothing, so its results are known by their columns and the cache beside them.
+        early = self._receipts / f"adopted{suffix}"
+        if not early.exists() and (out / "embeddings").is_dir():
+            with suppress(Exception):  # absent, or no dataset at all
+                if is_mined(columns_of(self.mined)):
+                    self.note(self.mined)
+                    if sorted(columns_of(self.documents)) == ["image", "image_filename"]:
+                        self.note(self.documents)
+        for path in (self.documents, self.mined):
+            self.require_replaceable(path)
+        self._touch(early)
+
+    def require_replaceable(self, path: Path) -> None:
+        with suppress(FileNotFoundError):  # another run is replacing it
+            if path.exists() and not (self._receipts / _digest(path)).exists():
+                raise RunError(f"{path} is not an earlier result of mine, or was changed since. It is kept.", _MOVE)
+
+    def note(self, path: Path) -> None:
+        if not path.is_dir() or all(_DATASET_FILE.fullmatch(file.name) for file in _own_files(path)):
+            self._touch(self._receipts / _digest(path))
+
+    def put(self, new: Path, path: Path) -> Path:
+        """Move a finished file or folder, from the staging folder, into its place."""
+        self.require_replaceable(path)
+        self.note(new)
+        with storing(path):
+            if not new.is_dir():
+                return new.replace(path)
+            with suppress(FileNotFoundError):
+                path.rename(new.with_suffix(".old"))
+            try:
+                new.rename(path)
+            except OSError:
+                if not (path / "state.json").exists():  # else another run has just put the same there
+                    raise
+        return path
+
+    def _touch(self, path: Path) -> None:
+        with storing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """Without the caches that `datasets` leaves beside a dataset that it has loaded."""
+    return sorted(path for path in folder.iterdir() if not re.fullmatch(r"cache-\w+\.arrow", path.name))
+
+
+def _digest(path: Path) -> str:
+    if not path.is_dir():
+        return whole_digest(path)
+    return digest([(file.name, file.is_file() and whole_digest(file)) for file in _own_files(path)])

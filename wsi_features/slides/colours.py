@@ -1,0 +1,79 @@
+"""Whether a slide's colours can be a brightfield stain's. If not, it is fluorescence, or its file is misread."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from wsi_features.errors import ItemError, UnitError
+from wsi_features.slides.grid import PatchGrid
+from wsi_features.slides.readers.base import NotBrightfield, Slide
+
+_GLANCE, _CLOSER_LOOK = 3, 48  # patches
+_SIDE = 96
+
+
+def fluorescence_error() -> UnitError:
+    return NotBrightfield(
+        "The slide has a dark background: it looks like fluorescence, not brightfield.",
+        "Leave it out, or give it a mask to have it used all the same.",
+    )
+
+
+def is_dark_field(pixels: np.ndarray, least_dark: float = 0.3) -> bool:
+    """Of (N, 3) pixels: mostly dark, and with no glass or stain among the rest, as there is on a black canvas."""
+    if not len(pixels):
+        return False
+    darkest, brightest = pixels.min(axis=1), pixels.max(axis=1)
+    glass = darkest > 170
+    stain = (darkest > 50) & (brightest > 120) & (brightest - darkest > 20)
+    is_lit_through = (glass | stain).sum() > 0.5 * max((brightest >= 25).sum(), 20)
+    return bool(np.mean(brightest < 60) > least_dark and glass.mean() < 0.02 and not is_lit_through)
+
+
+def oddity(pixels: np.ndarray) -> str | None:
+    """What is wrong with the colours of these (N, 3) pixels, in words."""
+    if is_dark_field(pixels, 0.6):
+        return "it is nearly black"
+    pixels = pixels[pixels.max(axis=1) >= 25].astype(np.int16)
+    if len(pixels) < 100:
+        return None
+    red, green, blue = pixels.T
+    chroma = np.ptp(pixels, axis=1)
+    has_neutral_chroma = np.maximum(abs(green - 128), abs(blue - 128))
+    only_red_varies = max(green.std(), blue.std()) < 0.5 * red.std() > 4 and np.median(has_neutral_chroma) < 45
+    if only_red_varies or np.mean((red > 200) & (has_neutral_chroma < 8)) > 0.2:
+        return "it looks like YCbCr taken for RGB"
+    if np.mean((red > 250) & (blue > 245) & (green < 190)) > 0.1:
+        return "it is a pure magenta, like RGB taken for YCbCr"
+    if np.sum(green - np.maximum(red, blue) > 20) > 0.6 * max(np.sum(chroma > 20), 0.1 * len(pixels)):
+        return "it is mostly green"
+    if np.percentile(chroma, 99.5) <= 2 and red.std() > 10:
+        return "it is grey throughout"
+    return None
+
+
+def examine_colours(slide: Slide, grid: PatchGrid | None, *, allow_dark: bool) -> str | None:
+    """A warning, from a few of the grid's patches, or else from across the slide. Fluorescence raises UnitError."""
+    if grid is None or not len(grid.coords):
+        corners = np.linspace((0, 0), slide.info.levels[0][:2], _CLOSER_LOOK, endpoint=False).astype(np.int64)
+        grid, allow_dark = PatchGrid(corners, 0, _SIDE, _SIDE, _SIDE), True
+    if not oddity(_sample(slide, grid, _GLANCE)):
+        return None
+    pixels = _sample(slide, grid, _CLOSER_LOOK)
+    if not allow_dark and is_dark_field(pixels, 0.6) and pixels.std(axis=0).max() > 2:  # flat black is only blank
+        raise fluorescence_error()
+    if what := oddity(pixels):
+        return f"Its colours are no usual brightfield stain's: {what}. Compare them with the scanner's own viewer."
+    return None
+
+
+def _sample(slide: Slide, grid: PatchGrid, count: int) -> np.ndarray:
+    side, downsample = min(_SIDE, grid.read_size), slide.info.levels[grid.level].downsample
+    shares = (0.5 + np.arange(count) * 0.618) % 1  # spread, but not in step with the rows of the grid
+    rows = np.unique((shares * len(grid.coords)).astype(int))
+    samples = [np.empty((0, 3), np.uint8)]
+    for left, top in (grid.coords[rows] / downsample + (grid.read_size - side) // 2).astype(int).tolist():
+        with suppress(ItemError):  # the run reports it
+            block = slide.read_block(grid.level, left, top, side, side)[::3, ::3]
+            samples.append(block[block[..., 3] == 255, :3] if block.shape[2] == 4 else block.reshape(-1, 3))
+    return np.concatenate(samples)

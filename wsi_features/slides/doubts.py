@@ -1,0 +1,25 @@
+"""What a user should know about a slide that we can read, but perhaps not as she expects."""
+
+from collections.abc import Iterator
+
+from wsi_features.slides.colours import examine_colours
+from wsi_features.slides.entries import Entry
+from wsi_features.slides.grid import PatchGrid
+from wsi_features.slides.readers.base import Slide
+
+
+def doubts_about(entry: Entry, slide: Slide, grid: PatchGrid | None) -> Iterator[str]:
+    """Raises UnitError if the patches show fluorescence."""
+    info = slide.info
+    if info.scenes > 1 and entry.scene is None:
+        yield (
+            f"Its file holds {info.scenes} scenes, and only one of them is read. Give each scene "
+            f"a row, with the same path, a slide_id of its own and a tiff_scene from 1 to {info.scenes}."
+        )
+    if info.mpp and info.other_mpp and entry.mpp is None:
+        yield (
+            f"Its TIFF resolution, which is used, gives {info.mpp[0]:.4g} µm/px, but its description says "
+            f"{info.other_mpp:.4g}. Give the right one in an mpp column."
+        )
+    if warning := examine_colours(slide, grid, allow_dark=entry.mask is not None):
+        yield warning

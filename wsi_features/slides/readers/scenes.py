@@ -1,0 +1,53 @@
+"""The separate scans in one TIFF, as opposed to its pyramid's levels, its label and its overview."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from xml.etree import ElementTree
+
+import tifffile
+
+from wsi_features.slides.readers.stated_mpp import from_ome
+
+_NO_SCAN = re.compile(r"label|macro|overview|thumbnail|preview|mask|barcode", re.IGNORECASE)
+_OVERVIEW_FACTOR = 8
+
+
+@dataclass(frozen=True)
+class Scene:
+    series: Any
+    levels: Sequence[Sequence[Any]]  # the pages of each
+    pixels: ElementTree.Element | None  # OME's description
+
+    @property
+    def page(self) -> Any:
+        return self.series.keyframe
+
+
+def scenes_of(tiff: tifffile.TiffFile, *, largest_first: bool) -> list[Scene]:
+    """The largest, or else the file's first, and then the others in the file's order."""
+    described = ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image/{*}Pixels") if tiff.ome_metadata else []
+    found = []
+    for number, series in enumerate(tiff.series):
+        pixels = described[number] if number < len(described) else None
+        if len(series.pages) > 1 and series.keyframe.samplesperpixel >= 3 and not tiff.is_ome:  # pages of one size
+            found += [Scene(series, [[page]], None) for page in series.pages]
+        else:
+            found.append(Scene(series, [level.pages for level in series.levels], pixels))
+    main = max(found, key=lambda scene: scene.page.size) if largest_first else found[0]
+    return [main, *(scene for scene in found if scene is not main and _is_scan(scene, main))]
+
+
+def _is_scan(scene: Scene, main: Scene) -> bool:
+    page, first = scene.page, main.page
+    if page.is_reduced or (page.dtype, page.samplesperpixel) != (first.dtype, first.samplesperpixel):
+        return False
+    if _NO_SCAN.search(scene.series.name or "") and not _NO_SCAN.search(main.series.name or ""):
+        return False
+    shrink = first.imagewidth / page.imagewidth
+    same_shape = abs(first.imagelength / shrink - page.imagelength) <= 2 + 0.01 * page.imagelength
+    if (mpp := from_ome(scene.pixels)) and (main_mpp := from_ome(main.pixels)):
+        coarser = mpp[0] / main_mpp[0]
+        return coarser < _OVERVIEW_FACTOR and not (same_shape and shrink > 1.1 and abs(coarser / shrink - 1) < 0.05)
+    return page.is_tiled == first.is_tiled and not (same_shape and shrink > 1.4)

@@ -1,0 +1,158 @@
+"""Decoding one stored tile to RGB, whatever the file's tags say of its colours."""
+
+import os
+import re
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import imagecodecs
+import numpy as np
+import simplejpeg
+from tifffile import COMPRESSION, PHOTOMETRIC
+
+Decode = Callable[[bytes, int], np.ndarray]  # from a tile's bytes and its index
+# How libjpeg's reports of certain damage begin, and ours.
+CORRUPT_JPEG = ("Corrupt JPEG", "Premature end", "It claims")
+
+_JPEG_2000 = (33003, 33004, 33005, 34712)
+_OFTEN_MISTAGGED = (33003, 33004)  # libvips writes YCbCr under an RGB tag, and Bio-Formats true RGB
+_ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # its last byte, 0 or 1, says RGB or YCbCr
+_FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC9, 0xCA)
+_FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
+_HEADER_BYTES = 1 << 16
+_SAMPLED_TILES = 8
+
+
+def tile_decoder(frame: Any, is_ycbcr: bool) -> Decode:
+    """`is_ycbcr` says that the stored channels need converting."""
+    page = frame.keyframe
+    limit = (page.tilelength or page.rowsperstrip) * (page.tilewidth or page.imagewidth)
+    if page.compression == COMPRESSION.JPEG:
+        head = b"\xff\xd8" + _ADOBE_MARKER + bytes([is_ycbcr]) + _without_headers(frame.jpegtables or b"")[:-2]
+        colours = "GRAY" if page.shaped[-1] == 1 else "RGB"
+        return lambda data, _: decode_jpeg(head + _without_headers(data), colours, limit)
+    decode_segment = page.decode
+
+    def decode(data: bytes, index: int) -> np.ndarray:
+        if page.compression == COMPRESSION.PNG:
+            _require_size(struct.unpack_from(">II", data, 16), limit)
+        if page.compression in _JPEG_2000:  # not through tifffile, which refuses one that is tagged as YCbCr
+            _require_size(_jpeg_2000_header(data)[:2], limit)
+            pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
+        else:
+            pixels = decode_segment(data, index)[0][0]
+        if pixels.dtype != np.uint8 or pixels.shape[2] != page.shaped[-1]:
+            raise ValueError("it has other channels than the file says")
+        return np.clip(_as_rgb(pixels) + 0.5, 0, 255).astype(np.uint8) if is_ycbcr else pixels
+
+    return decode
+
+
+def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = None) -> np.ndarray:
+    """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing."""
+    if most_pixels:
+        _require_size(simplejpeg.decode_jpeg_header(stream, strict=False)[1::-1], most_pixels)
+    try:
+        return simplejpeg.decode_jpeg(stream, colours, strict=True)
+    except ValueError as error:
+        if not re.search(r": \d extraneous bytes", str(error)):  # a few are an encoder's padding
+            raise
+        return simplejpeg.decode_jpeg(stream, colours, strict=False)
+
+
+def tag_says_ycbcr(page: Any) -> bool:
+    return bool(page.photometric == PHOTOMETRIC.YCBCR)
+
+
+def holds_ycbcr(frame: Any) -> bool:
+    """Whether the decoded channels are still YCbCr. A stream's own word counts for more than the tag."""
+    page = frame.keyframe
+    tagged = tag_says_ycbcr(page)
+    if page.shaped[-1] != 3 or not any(frame.databytecounts):
+        return tagged and page.compression == COMPRESSION.JPEG
+    fullest = int(np.argmax(frame.databytecounts))
+    if page.compression == COMPRESSION.JPEG:
+        said = _jpeg_says_ycbcr((frame.jpegtables or b"\xff\xd8..")[:-2] + _stored(frame, fullest, _HEADER_BYTES)[2:])
+        if said is None or said == tagged:
+            return tagged
+        return said and _could_be_ycbcr(frame, fullest)  # some writers put a JFIF marker on anything
+    if page.compression in _JPEG_2000:
+        if not tagged and page.compression not in _OFTEN_MISTAGGED:
+            return False
+        with suppress(ValueError, struct.error):
+            if _jpeg_2000_header(_stored(frame, fullest, _HEADER_BYTES))[2]:  # the decoder converts those itself
+                return False
+        return _could_be_ycbcr(frame, fullest)
+    return tagged and page.compression in (COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD, 32773, 32946)
+
+
+def _could_be_ycbcr(frame: Any, fullest: int) -> bool:
+    """Glass and pale tissue in RGB, taken for YCbCr, lie far outside the colours that exist."""
+    page, decode = frame.keyframe, tile_decoder(frame, False)
+    stored = np.flatnonzero(frame.databytecounts)
+    spread = stored[np.linspace(0, len(stored) - 1, _SAMPLED_TILES).astype(int)].tolist()
+    width, height = page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip
+    for index in dict.fromkeys([fullest, *spread]):
+        row, column = divmod(index, -(-page.imagewidth // width))
+        with suppress(ValueError, RuntimeError, IndexError, struct.error):  # a damaged tile is reported when it is read
+            tile = decode(_stored(frame, index), index)
+            rgb = _as_rgb(tile[: page.imagelength - row * height : 4, : page.imagewidth - column * width : 4])
+            if ((rgb < -25) | (rgb > 280)).any(axis=-1).mean() > 0.02:
+                return False
+    return True
+
+
+def _as_rgb(ycbcr: np.ndarray) -> np.ndarray:
+    return (ycbcr - np.array([0, 128, 128], np.float32)) @ _FROM_YCBCR
+
+
+def _stored(frame: Any, index: int, most: int | None = None) -> bytes:
+    file = frame.parent.filehandle
+    return os.pread(file.fileno(), min(frame.databytecounts[index], most or file.size), frame.dataoffsets[index])
+
+
+def _segments(stream: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each marker of a JPEG's header, with its content."""
+    position = 2
+    while stream[position : position + 1] == b"\xff" and stream[position + 1 : position + 2] not in (b"", b"\xda"):
+        end = position + 2 + int.from_bytes(stream[position + 2 : position + 4])
+        yield stream[position + 1], stream[position + 4 : end]
+        position = end
+
+
+def _jpeg_says_ycbcr(stream: bytes) -> bool | None:
+    said = None
+    for marker, content in _segments(stream):
+        if marker == 0xEE and content.startswith(b"Adobe"):
+            return content[11:12] != b"\0"
+        if marker == 0xE0 and content.startswith(b"JFIF"):
+            said = True
+        elif marker in _FRAME_MARKERS:
+            if content[6::3] == b"RGB":
+                return False
+            if len(set(content[7::3])) > 1:  # only chroma is subsampled
+                said = True
+    return said
+
+
+def _without_headers(stream: bytes) -> bytes:
+    """Without the start marker and application segments, since we have settled what the colours are."""
+    position = 2
+    while b"\xff\xe0" <= stream[position : position + 2] <= b"\xff\xef":
+        position += 2 + int.from_bytes(stream[position + 2 : position + 4])
+    return stream[position:]
+
+
+def _jpeg_2000_header(data: bytes) -> tuple[int, int, bool]:
+    """The width, the height, and whether the second channel is subsampled."""
+    start = data.index(b"\xff\x4f\xff\x51") + 8
+    right, bottom, left, top = struct.unpack_from(">IIII", data, start)
+    return right - left, bottom - top, data[start + 38 : start + 40] != b"\1\1"
+
+
+def _require_size(size: tuple[int, ...], most_pixels: int) -> None:
+    width, height = size
+    if width * height > 4 * most_pixels + 4096:  # some writers pad
+        raise ValueError(f"It claims {width:,} × {height:,} pixels, far more than a tile has")

@@ -1,0 +1,187 @@
+"""The one table of an output folder: each slide's files and labels, as the lists that were run have left them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wsi_features.errors import RunError, parsing
+from wsi_features.store.files import digest, read_json, update_json
+from wsi_features.store.folder import OutputFolder
+
+SUBMISSION_VARIABLE = "WSI_FEATURES_SUBMISSION"
+_FILE = "cohort.json"
+_INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene")
+_EXAMPLES = 3
+
+
+@dataclass
+class Row:
+    slide_id: str
+    path: str | None = None
+    bag: str | None = None
+    bag_listed: bool = False  # the list named it, and not --bags
+    mask: str | None = None
+    mpp: float | None = None
+    scene: int | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    lists: list[str] = field(default_factory=list)  # those whose last edition names it
+    disputed: list[str] = field(default_factory=list)  # columns in which early lists disagree
+
+    def settle(self, title: str, value: str) -> None:
+        self.columns[title] = value
+        self.disputed = [other for other in self.disputed if other != title]
+
+
+class Changes(NamedTuple):
+    """What a list has done to the table, in words."""
+
+    additions: list[str]
+    corrections: list[str]
+
+
+def title_key(title: str) -> str:
+    """`Case ID` and `case_id` are one column, but `ER+` and `ER-` are two."""
+    return re.sub(r"(?<=[^\W_])[\s_.-]+(?=[^\W_])", "", title.casefold())
+
+
+def matching_title(title: str, titles: Collection[str]) -> str | None:
+    if title in titles:
+        return title
+    alike = [other for other in titles if title_key(other) == title_key(title)]
+    return alike[0] if len(alike) == 1 else None
+
+
+class CohortTable:
+    def __init__(self, out: OutputFolder) -> None:
+        """Early releases kept a file for each list. Those are read into the table, and left as they are."""
+        self._out = out
+        self.rows: dict[str, Row] = {}
+        self._absorbed: list[str] = []
+        self._submissions: list[str] = []
+        if (path := out.lists / _FILE).exists():
+            with _reading(path):
+                stored = read_json(path)
+                self.rows = {row.slide_id: row for row in map(_row, stored["slides"])}
+                self._absorbed, self._submissions = stored["absorbed"], stored["submissions"]
+        early = (path for path in out.lists.glob("*.json") if re.fullmatch(r"[0-9a-f]{16}", path.stem))
+        for path in sorted(early, key=lambda path: (path.stat().st_mtime, path.name)):
+            if (stored := read_json(path)) and digest(stored) not in self._absorbed:
+                with _reading(path):
+                    self._absorb(path.stem, list(map(_row, stored["slides"])))
+                self._absorbed.append(digest(stored))
+
+    @property
+    def titles(self) -> list[str]:
+        return list(dict.fromkeys(title for row in self.rows.values() for title in row.columns))
+
+    def warnings(self, slide_ids: Iterable[str] | None = None) -> Iterator[str]:
+        by_title = defaultdict(list)
+        for row in map(self.rows.__getitem__, self.rows if slide_ids is None else slide_ids):
+            for title in row.disputed:
+                by_title[title].append(f"{row.slide_id} is taken as {row.columns[title]!r}")
+        for title, cells in by_title.items():
+            yield (
+                f"Lists that were run into {self._out.root} disagree on the {title} of {_slides(cells)}. Only their "
+                "file times say which came last, and a copy changes those. To settle it, run extract again with the "
+                "right list; finished slides are skipped."
+            )
+
+    def update(self, origin: Path, rows: list[Row], *, partial: bool = False) -> Changes:
+        """Take over the columns that these rows have. `partial` is --limit's list."""
+        name = digest(str(origin.resolve()))[:16]
+        if submission := os.environ.get(SUBMISSION_VARIABLE):
+            # A task that is requeued must not undo a correction that was run since its first start.
+            if (mark := digest([submission, list(map(asdict, rows))])) in self._submissions:
+                return Changes([], [])
+            self._submissions.append(mark)
+        was_empty, new = not self.rows, [row.slide_id for row in rows if row.slide_id not in self.rows]
+        changed, added = defaultdict(list), defaultdict(list)
+        for row, title, value in self.cells(rows):
+            if title not in row.columns:
+                added[title].append(row.slide_id)
+            elif row.columns[title] != value:
+                changed[title].append(f"{row.slide_id} from {row.columns[title]!r} to {value!r}")
+            row.settle(title, value)
+        for row in rows:
+            for option in self._take_inputs(name, row):
+                changed[option].append(row.slide_id)
+        named = {row.slide_id for row in rows}
+        dropped = [row for row in self.rows.values() if name in row.lists and row.slide_id not in named and not partial]
+        for row in dropped:
+            row.lists.remove(name)
+        if was_empty:
+            return Changes([], [])
+        fresh = set(new)
+        additions = [f"The list adds {_slides(new)}."] if new else []
+        corrections = [f"The list changes the {title} of {_slides(cells)}." for title, cells in changed.items()]
+        for title, ids in added.items():
+            if known := [slide_id for slide_id in ids if slide_id not in fresh]:
+                additions.append(f"The list adds the column {title} to {_slides(known)}.")
+        if dropped:
+            corrections.append(
+                f"The list no longer names {_slides([row.slide_id for row in dropped])}. What is finished stays, with "
+                "its labels; to leave it out, give the list to export, report, verify or BagDataset too."
+            )
+        return Changes(additions, corrections)
+
+    def cells(self, rows: list[Row]) -> Iterator[tuple[Row, str, str]]:
+        """For each cell of a list: the table's row, which is added if need be, the table's title, and the value."""
+        theirs = dict.fromkeys(title for row in rows for title in row.columns)
+        ours = self.titles
+        unmatched = [title for title in ours if title not in theirs]
+        titles = {
+            title: (title not in ours and matching_title(title, unmatched)) or title
+            for title in theirs
+            if sum(title_key(other) == title_key(title) for other in theirs) == 1
+        }
+        for row in rows:
+            stored = self.rows.setdefault(row.slide_id, Row(row.slide_id))
+            for title, value in row.columns.items():
+                yield stored, titles.get(title, title), value
+
+    def save(self) -> bool:
+        """Says whether the file has changed."""
+        slides = [vars(row) for row in self.rows.values()]
+        content = {"slides": slides, "absorbed": self._absorbed, "submissions": self._submissions}
+        return update_json(self._out.lists / _FILE, content, self._out.work)
+
+    def _absorb(self, name: str, rows: list[Row]) -> None:
+        for row, title, value in self.cells(rows):
+            if row.columns.get(title, value) != value and title not in row.disputed:
+                row.disputed.append(title)
+            row.columns[title] = value
+        for row in rows:
+            self._take_inputs(name, row)
+
+    def _take_inputs(self, name: str, row: Row) -> list[str]:
+        """Returns which of the slide's settings change. A slide that has gone keeps its last known path."""
+        stored = self.rows[row.slide_id]
+        was_known = bool(stored.lists or stored.path)
+        changed = [item for item in ("mask", "mpp", "scene") if getattr(row, item) != getattr(stored, item)]
+        for item in _INPUTS:
+            if item != "path" or row.path:
+                setattr(stored, item, getattr(row, item))
+        if name not in stored.lists:
+            stored.lists.append(name)
+        return changed if was_known else []
+
+
+def _reading(path: Path) -> Any:
+    remedy = "Restore it; or remove it and run extract with your whole list, which skips the finished slides."
+    return parsing(RunError, f"{path}, which holds the labels, is damaged", remedy)
+
+
+def _row(stored: dict[str, Any]) -> Row:
+    return Row(**{item.name: stored[item.name] for item in fields(Row) if item.name in stored})
+
+
+def _slides(examples: Iterable[str]) -> str:
+    items = list(examples)
+    more = ", ..." if len(items) > _EXAMPLES else ""
+    return f"{len(items):,} slide{'s' * (len(items) != 1)} ({', '.join(items[:_EXAMPLES])}{more})"
