@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-oldest lint benchmark
 
 demo: .venv/installed
 	$(BIN)/wsi-features demo
 
 test: .venv/installed
 	$(BIN)/python -m pytest
+
+# With every dependency at the lowest version that setup.cfg allows.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -n 's/^ *\([a-z0-9_-]*\)>=/\1==/p' setup.cfg > .venv-oldest/bounds.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/bounds.txt --editable ".[dev]"
+	.venv-oldest/bin/python -m pytest
 
 lint: .venv/installed
 	$(BIN)/ruff check .

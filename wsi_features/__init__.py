@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from wsi_features.errors import WsiFeaturesError
     from wsi_features.store.prompt_files import prompt_file
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BagDataset",
     "DualEncoder",

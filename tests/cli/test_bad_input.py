@@ -84,6 +84,10 @@ def as_mask(path):
     read_mask(path, SlideInfo([Level(96, 96, 1)], "")).coverage(np.array([0, 32]), 0, 32)
 
 
+def own_bag(path):
+    extract(slides=write_slide(path.parents[1] / "in/a.svs", tissue(300, 300)).parent, out=path.parents[1])
+
+
 def tiff(**options):
     return lambda path: tifffile.imwrite(path, tissue(96, 96), **options)
 
@@ -100,6 +104,7 @@ GEOJSON = (
         ("list.xlsx", lambda path: path.write_bytes(workbook()), read_list),
         ("list.csv", lambda path: path.write_text('sep=;\nslide_id;mpp;y\n"a";0,5;x\nb;;\n'), read_list),
         ("bags/s0.h5", lambda path: make_cohort(path.parents[1], [200]), read_bag),
+        ("patches/a.h5", own_bag, read_bag),
         ("a.svs", lambda path: write_slide(path, tissue(96, 96), downsamples=(1, 2), tile=48), read_slide),
         ("a.tif", tiff(tile=(48, 48), compression="jpeg"), read_slide),
         ("a.ome.tif", tiff(tile=(48, 48), compression="jpeg2000"), read_slide),
@@ -146,6 +151,14 @@ def test_a_flipped_bit_in_an_attribute_is_found_and_stops_nothing(cohort, tmp_pa
     out = str(cohort["out"])
     assert main(["export", out, "--format", "trident", "--to", str(tmp_path / "to")]) == main(["report", out]) == 0
     assert main(["verify", out]) == 1 and "2 slides, 1 fault" in capsys.readouterr().out
+
+
+def test_a_wrong_size_in_the_table_of_texts_does_not_hang(cohort):
+    extract(**cohort)
+    data = bytearray((path := cohort["out"] / "means/h5_files/s0.h5").read_bytes())
+    data[data.index(b"GCOL") + 25] ^= 0x08
+    path.write_bytes(data)
+    assert "2 slides, 1 fault" in run("verify", cohort["out"], timeout=60).stdout
 
 
 def test_a_latin_1_file_name_goes_all_the_way(tmp_path):

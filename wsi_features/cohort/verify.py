@@ -27,7 +27,7 @@ from wsi_features.store.claims import is_claimed, live_claims
 from wsi_features.store.feature_files import Header, blocks, coords_checksum, map_pt
 from wsi_features.store.files import last_seen
 from wsi_features.store.folder import EncoderFolder
-from wsi_features.store.hdf5 import open_h5
+from wsi_features.store.hdf5 import attributes_of, open_h5
 
 _log = logging.getLogger(__name__)
 # The largest relative distance of a row from plain fp32, by precision.
@@ -208,7 +208,8 @@ class Verifier:
             return
         remedy = "Check the encoder, the weights and --transparent black; see docs/migrating.md."
         with parsing(UnitError, f"Cannot read {path}", "It needs `features` and `coords`."), open_h5(path) as h5:
-            theirs, coords, attributes = h5["features"][:], h5["coords"][:].astype(np.int64), dict(h5["coords"].attrs)
+            theirs, coords = h5["features"][:], h5["coords"][:].astype(np.int64)
+            attributes = attributes_of(h5["coords"], ("patch_size_level0", "target_magnification"))
         with opened(self._folder, entry.id) as h5:
             ours, side = h5["features"][:], h5["coords"].attrs["patch_size_level0"]
             same_size = attributes.get("patch_size_level0", side) == side

@@ -18,7 +18,7 @@ from wsi_features.errors import RunError
 
 _OWN_CODE = "Load it yourself with --encoder FILE.py:FUNCTION."
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
-_HEADS = ("classifier", "pooler", "decoder", "lm_head")
+_UNUSED = ("classifier", "pooler", "decoder", "lm_head", "position_ids")  # heads, and a buffer that old releases saved
 
 
 def describe_config(name: str, repo: str, config: dict[str, Any], processor_path: Path, code: Path | None) -> Preset:
@@ -134,7 +134,7 @@ def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
     weights.require_fit(
         preset.name,
         missing=[key for key in report["missing_keys"] if not key.startswith(unused)],
-        unexpected=[key for key in report["unexpected_keys"] if not any(head in key for head in _HEADS)],
+        unexpected=[key for key in report["unexpected_keys"] if not any(part in key for part in _UNUSED)],
         misshapen=[key for key, *_ in report["mismatched_keys"]],
     )
     return backbone

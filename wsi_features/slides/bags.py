@@ -17,11 +17,16 @@ import numpy as np
 from wsi_features.errors import UnitError, parsing
 from wsi_features.slides.grid import Level, PatchGrid, finest_enough
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
-from wsi_features.store.hdf5 import open_h5
+from wsi_features.store.hdf5 import attributes_of, open_h5
 
 _REMAKE = "Make the bag again, or leave out --bags to have the slide tiled."
 _OTHER_SLIDE = "The bag was made from another slide, or by a reader that sees other levels. " + _REMAKE
 _SAMPLED_IMAGES = 16
+_ATTRIBUTES = (
+    *("patch_size", "patch_level", "downsample", "level_dim", "custom_downsample", "target_patch_size"),
+    *("level0_magnification", "target_magnification", "level0_width", "level0_height"),
+    *("patch_size_to_resize_to_for_desired_mpp", "wsi_features", "wsi_features_edition"),
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -117,7 +122,7 @@ def read_bag(path: Path) -> Bag:
 
 def _read_coordinates(file: h5py.File) -> Bag:
     coords = _coordinates(file["coords"])
-    attributes = {**file.attrs, **file["coords"].attrs}
+    attributes = attributes_of(file, _ATTRIBUTES) | attributes_of(file["coords"], _ATTRIBUTES)
     if "patch_size" not in attributes:
         raise ValueError("its coords have no patch_size attribute")
     size = int(attributes["patch_size"])

@@ -15,7 +15,7 @@ import numpy as np
 from wsi_features import liveness
 from wsi_features.errors import UnitError, brief
 from wsi_features.store.files import digest
-from wsi_features.store.hdf5 import open_h5
+from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.parts import Rows
 from wsi_features.store.recipe import FORMAT_VERSION, Recipe
 
@@ -104,9 +104,9 @@ def _header(h5: Any, path: Path) -> Header | None:
     if "recipe" not in h5.attrs and "failed_coords" not in h5:
         return Header(None)
     features, coords, failed = h5["features"], h5["coords"], h5["failed_coords"]
-    source, attributes = dict(json.loads(h5.attrs["source"])), _typed(dict(coords.attrs))
-    checks = json.loads(h5.attrs["checks"]) if "checks" in h5.attrs else {}
-    recipe = Recipe.from_json(json.loads(h5.attrs["recipe"]), path)
+    texts = {name: json.loads(text) for name, text in attributes_of(h5, ("recipe", "source", "checks")).items()}
+    recipe, source, checks = Recipe.from_json(texts["recipe"], path), dict(texts["source"]), texts.get("checks", {})
+    attributes = _typed(attributes_of(coords, _ATTRIBUTES))
     is_whole = (
         (coords.shape, failed.shape[1:]) == ((len(features), 2), (2,))
         and (features.dtype, coords.dtype, failed.dtype) == (recipe.stored_dtype, np.int64, np.int64)
@@ -116,7 +116,7 @@ def _header(h5: Any, path: Path) -> Header | None:
     )
     if not is_whole:
         return None
-    counts = len(features), len(failed), features.nbytes, int(features.attrs["crc32"])
+    counts = len(features), len(failed), features.nbytes, int(attributes_of(features, ["crc32"])["crc32"])
     return Header(recipe, source, attributes, *counts, checks.get("coords"), checks.get("slide_seen"))
 
 

@@ -1,18 +1,48 @@
 """Opening an HDF5 file to read it."""
 
-from collections.abc import Iterator
+import os
+import re
+import struct
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import h5py
 
+_HEAP_REACH = 32 << 10  # the texts of our files lie this close to either end
+
 
 @contextmanager
 def open_h5(path: Path) -> Iterator[Any]:
     """An OSError with an errno is the system's; any other error means that the file is damaged."""
-    path.open("rb").close()  # HDF5 would not say why it cannot
+    with path.open("rb", buffering=0) as raw:  # HDF5 would not say why it cannot open a file
+        size = os.fstat(raw.fileno()).st_size
+        for start in {0, max(0, size - _HEAP_REACH)}:
+            _require_sound_heaps(os.pread(raw.fileno(), _HEAP_REACH, start))
     # Without locks, which some file systems lack. HDF5 refuses that for a file which the calling program has open
     # with locks, unless it comes through another driver.
     with h5py.File(path, "r", driver="stdio", locking=False) as file:
         yield file
+
+
+def _require_sound_heaps(data: bytes) -> None:
+    """HDF5 keeps texts in heaps, and loops for ever on one in which a wrong size leads it to an entry of no length."""
+    for heap in re.finditer(b"GCOL\x01...(.{8})", data, re.DOTALL):
+        position, end = heap.end(), min(heap.start() + int.from_bytes(heap[1], "little"), len(data))
+        while position + 16 <= end:
+            number, size = struct.unpack_from("<H6xQ", data, position)
+            if not (step := (16 + -(-size // 8) * 8 if number else size) % 2**64):
+                raise ValueError("its table of texts is damaged")
+            position += step
+
+
+def attributes_of(node: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Those of them that it has. HDF5 crashes on reading a text whose type is damaged, so that is looked at first."""
+    found = {}
+    for name in filter(node.attrs.__contains__, names):
+        dtype = node.attrs.get_id(name).dtype
+        if dtype.kind not in "biufS" and not h5py.check_string_dtype(dtype):
+            raise ValueError(f"its attribute {name} is neither a number nor a text")
+        found[name] = node.attrs[name]
+    return found

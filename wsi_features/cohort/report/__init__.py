@@ -21,7 +21,7 @@ from wsi_features.encoders.devices import usable_cores
 from wsi_features.engine.events import Outcome
 from wsi_features.errors import RunError, UnitError
 from wsi_features.slides.entries import Entry
-from wsi_features.store.feature_files import blocks
+from wsi_features.store.feature_files import blocks, read_header
 from wsi_features.store.files import digest, write_text
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
@@ -133,8 +133,10 @@ def _describe(
     coords, footprint, source, mean = np.empty((0, 2), np.int64), 0, None, None
     if outcome.state == "done" and palette:
         with opened(folder, entry.id) as h5:
-            coords, attributes, colours, sums = h5["coords"][:], dict(h5["coords"].attrs), [], []
-            source = json.loads(h5.attrs.get("source", "{}")).get("slide")
+            if (header := read_header(folder.h5(entry.id))) is None:
+                raise ValueError("it has changed meanwhile")
+            coords, attributes, colours, sums = h5["coords"][:], header.attributes, [], []
+            source = header.source.get("slide")
             for _, block in blocks(h5["features"]):
                 colours.append(palette.colours(rows := _vectors(block)))
                 sums.append(rows.sum(axis=0))

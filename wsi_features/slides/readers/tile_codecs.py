@@ -19,7 +19,7 @@ CORRUPT_JPEG = ("Corrupt JPEG", "Premature end", "It claims")
 _JPEG_2000 = (33003, 33004, 33005, 34712)
 _OFTEN_MISTAGGED = (33003, 33004)  # libvips writes YCbCr under an RGB tag, and Bio-Formats true RGB
 _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # its last byte, 0 or 1, says RGB or YCbCr
-_FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC9, 0xCA)
+_FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB)
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 _HEADER_BYTES = 1 << 16
 _SAMPLED_TILES = 8
@@ -53,7 +53,8 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> Decode:
 def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = None) -> np.ndarray:
     """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing."""
     if most_pixels:
-        _require_size(simplejpeg.decode_jpeg_header(stream, strict=False)[1::-1], most_pixels)
+        frame = next((content for marker, content in _segments(stream) if marker in _FRAME_MARKERS), bytes(5))
+        _require_size(struct.unpack_from(">HH", frame, 1)[::-1], most_pixels)
     try:
         return simplejpeg.decode_jpeg(stream, colours, strict=True)
     except ValueError as error:

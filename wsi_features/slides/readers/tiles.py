@@ -119,7 +119,7 @@ class TiledLevel:
                 pixels = plane.decode(data, index)
                 if pixels.shape[0] < height or pixels.shape[1] < width:
                     raise ValueError("it has the wrong size")
-            except (ValueError, RuntimeError, IndexError, TypeError, struct.error) as error:
+            except (ValueError, RuntimeError, LookupError, TypeError, ArithmeticError, struct.error) as error:
                 kind = CorruptTile if str(error).startswith(CORRUPT_JPEG) else ItemError
                 raise kind(f"Tile {index} is damaged: {brief(error)}.") from error
             channels.append(pixels[:height, :width])
