@@ -12,8 +12,8 @@ from huggingface_hub import hf_hub_download
 from benchmarks.cohorts import JPEG_20X, make_cohort
 from benchmarks.contender import load_model
 from benchmarks.measure import interleave, measure, ours, print_table, spread
-from wsi_features.encoders import compiled
-from wsi_features.encoders.devices import usable_cores
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends import openvino_runner
 
 CONTENDER = Path(__file__).with_name("contender.py")
 PEERS = {"lazyslide": "lazyslide==0.13.0", "slide2vec": "slide2vec==7.1.4"}
@@ -64,7 +64,7 @@ def compare(root, arguments, model):
     variants = (
         [["fp32"], ["fp16"], ["fp16", "--compile"]]
         if on_gpu
-        else [[name] for name in ("fp32", "bf16", "int8") if compiled.supports(name)]
+        else [[name] for name in ("fp32", "bf16", "int8") if openvino_runner.supports(name)]
     )
     for variant in variants:
         if variant[0] not in arguments.without:

@@ -10,7 +10,7 @@ from PIL import Image
 import wsi_features
 from benchmarks.measure import print_table
 from benchmarks.models import encoder_options
-from wsi_features.encoders.agreement import cosines
+from wsi_features.encoders.backends.agreement import cosines
 
 
 def precision(root, arguments):

@@ -12,8 +12,8 @@ import simplejpeg
 
 from benchmarks.cohorts import FRACTIONAL, JPEG_20X, JPEG_40X, JPEG_2000, encoded_tiles, make_cohort
 from benchmarks.measure import interleave, measure, ours, print_table, spread
-from wsi_features.encoders.devices import usable_cores
-from wsi_features.encoders.preprocessing import resample
+from wsi_features.cores import usable_cores
+from wsi_features.pixels import resample
 
 CONTENDER = Path(__file__).with_name("contender.py")
 _FEW = 50

@@ -31,7 +31,9 @@ def _work(cohort, out, started):
 def kills(root, arguments):
     """Three workers share a folder; one at a time gets SIGKILL and is replaced, until the cohort is complete."""
     context = multiprocessing.get_context("forkserver")  # so that a replacement does not import torch anew
-    context.set_forkserver_preload([__name__, "wsi_features.encoders.backend", "wsi_features.encoders.custom"])
+    context.set_forkserver_preload(
+        [__name__, "wsi_features.encoders.backends.backend", "wsi_features.encoders.vision.custom"]
+    )
     cohort, out, reference = make_cohort(root, TINY, 24, 400), root / "killed", root / "unbroken"
     shutil.rmtree(reference, ignore_errors=True)
     _work(cohort, reference, threading.Event())

@@ -46,6 +46,10 @@ def pixels():
     return Encoder(module=Pixels(), preprocessing=Preprocessing(resize=None, mean=(0, 0, 0), std=(1, 1, 1)))
 
 
+def resized_pixels():
+    return Encoder(module=Pixels(), preprocessing=Preprocessing(resize=32, mean=(0, 0, 0), std=(1, 1, 1)))
+
+
 def nan_for_dark():
     return NanForDark()
 

@@ -8,8 +8,9 @@ from typing import Literal, TypedDict, Unpack
 
 from wsi_features.engine.events import Event, Note, Outcome
 from wsi_features.errors import printable
-from wsi_features.job import DEFAULT_ENCODER, Job
+from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
+from wsi_features.options import DEFAULT_ENCODER
 
 StrPath = str | os.PathLike[str]
 _log = logging.getLogger("wsi_features")

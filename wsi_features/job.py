@@ -1,27 +1,36 @@
-"""What a user asks for, as plain checked data. Light to import: the command line reads its defaults here."""
+"""What a user asks for, as plain checked data that can be sent to a worker."""
 
 from __future__ import annotations
 
 import numbers
-import os
 import re
 import secrets
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from wsi_features.errors import RunError
+from wsi_features.options import (
+    CHOICES,
+    DEFAULT_MAX_BAD_PATCHES,
+    DEFAULT_OUT,
+    MAX_PATCH_SIZE,
+    SHARD_RECORDS,
+    SOURCES,
+    ClamStyle,
+    Images,
+    Inputs,
+    Models,
+    Patches,
+    Prompts,
+    RetrievalSide,
+    Runtime,
+    Shards,
+    Slides,
+    flag,
+    home_expanded,
+)
 
-DEFAULT_ENCODER = "resnet50_trunc"
-MAX_PATCH_SIZE = 8192
-CHOICES = {
-    "precision": ("auto", "fp32", "bf16", "fp16", "int8"),
-    "pooling": ("cls", "mean", "cls+mean", "tokens"),
-    "store_dtype": ("float32", "float16"),
-    "transparent": ("background", "black"),
-    "backend": ("auto", "eager"),
-    "padding": ("masked", "attended"),
-}
 _RANGES = {
     "limit": (0, 10**9),
     "shard_id": (0, 10**9),
@@ -41,118 +50,7 @@ _RANGES = {
     "hang_seconds": (1, 86_400),
 }
 _WHOLE = ("limit", "shard_id", "max_length", "patch_size", "overlap", "batch_size", "threads", "workers")
-Side = Literal["queries", "documents"]
 _PATHS = ("csv", "slides", "bags", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
-
-
-def flag(option: str) -> str:
-    return "--encoder" if option == "encoders" else "--" + option.replace("_", "-")
-
-
-def home_expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111  which leaves an unknown ~user alone
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """Which slides, and where their files are."""
-
-    csv: Path | None = None
-    slides: Path | None = None
-    bags: Path | None = None
-    id_column: str | None = None
-    limit: int | None = None
-    shard: tuple[int, int] | None = None
-
-    @property
-    def origin(self) -> Path:
-        """What names the slides."""
-        return self.csv or self.slides or self.bags or Path()
-
-
-@dataclass(frozen=True)
-class Patches:
-    """Where patches are cut and how they are coloured. None means: what the folder or the encoder says."""
-
-    mpp: float | None = None
-    patch_size: int | None = None
-    overlap: int | None = None
-    min_tissue: float | None = None
-    transparent: str = "background"
-    icc: bool = False
-    fast_pixels: bool = False
-
-
-@dataclass(frozen=True)
-class Models:
-    encoders: tuple[str, ...] = (DEFAULT_ENCODER,)
-    weights: tuple[str, ...] = ()
-    precision: str = "auto"
-    pooling: str | None = None
-    store_dtype: str = "float32"
-    trust_remote_code: bool = False
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """All that changes only speed."""
-
-    device: str = "auto"
-    backend: str = "auto"
-    batch_size: int | None = None
-    threads: int | None = None
-    data_parallel: bool = False
-    compile: bool = False
-    checkpoint_seconds: float = 30
-    workers: int | None = None
-    scratch: Path | None = None
-    scratch_gb: float = 50
-    lease_seconds: float = 90  # longer than NFS caches a file's attributes (60 s)
-    hang_seconds: float = 300
-
-
-@dataclass(frozen=True)
-class ClamStyle:
-    """What a CLAM command line changes, beyond our own options. It also puts the files directly under `out`."""
-
-    slide_ext: str = ".svs"
-    resize: int | None = 224
-    interpolation: str = "bilinear"
-    downsample: int = 1
-
-
-@dataclass(frozen=True)
-class Images:
-    manifest: Path | None = None
-    root: Path | None = None
-
-
-@dataclass(frozen=True)
-class Shards:
-    src: Path
-    dest: Path
-    shard_id: int | None = None
-    key: str | None = None
-    image_key: str | None = None
-
-
-@dataclass(frozen=True)
-class Prompts:
-    jsonl: Path
-    pooled_encoder: str | None = None
-    max_length: int | None = None
-    padding: str | None = None
-
-
-@dataclass(frozen=True)
-class RetrievalSide:
-    """For mining: the queries or the documents of a dataset, as `listing` has them."""
-
-    side: Side
-    listing: Path
-
-
-SOURCES = {"images": Images, "shards": Shards, "prompts": Prompts}
 
 
 @dataclass(frozen=True)
@@ -161,17 +59,20 @@ class Job:
     patches: Patches = field(default_factory=Patches)
     models: Models = field(default_factory=Models)
     runtime: Runtime = field(default_factory=Runtime)
-    out: Path = Path("features")
+    out: Path = DEFAULT_OUT
     redo: str | None = None  # with --overwrite, a mark on the files of this run: its workers redo all others
     redo_changed: bool = False
     only_tiles: bool = False
-    max_bad_patches: float = 0.05
+    max_bad_patches: float = DEFAULT_MAX_BAD_PATCHES
     clam: ClamStyle | None = None
     source: Images | Shards | Prompts | RetrievalSide | None = None  # None: slides
 
     @property
-    def overwrite(self) -> bool:
-        return self.redo is not None
+    def slides(self) -> Slides:
+        overwrite = self.redo is not None
+        return Slides(
+            self.out, self.inputs, self.patches, self.clam, overwrite, self.redo_changed, self.max_bad_patches
+        )
 
     @classmethod
     def from_options(cls, command: str = "extract", /, **options: Any) -> Job:
@@ -190,8 +91,8 @@ class Job:
         groups = [take(group) for group in (Inputs, Patches, Models, Runtime)]
         if command in SOURCES:
             given["source"] = source = take(SOURCES[command])
-            if isinstance(source, Shards):  # hidden, since loaders take every file of the folder for data
-                given["out"] = source.dest / ".wsi-features"
+            if isinstance(source, Shards):
+                given["out"] = source.dest / SHARD_RECORDS
         job = cls(*groups, **given)
         if job.runtime.compile and job.runtime.data_parallel:
             raise RunError(

@@ -37,13 +37,13 @@ from tests.support import (
 )
 from wsi_features import BagDataset, WsiFeaturesError, load_features
 from wsi_features.cli.main import main
-from wsi_features.slides.bags import read_bag
+from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.grid import Level
-from wsi_features.slides.lists import read_list
-from wsi_features.slides.masks import read_mask
+from wsi_features.slides.lists.columns import read_list
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.sources.tars import Tar
+from wsi_features.slides.tissue.masks import read_mask
+from wsi_features.sources.shards.tars import Tar
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 80))
 
@@ -288,9 +288,9 @@ def test_export_does_not_hold_the_bag_twice(tmp_path):
 
 
 def test_paths_without_extensions_list_their_folder_once(tmp_path, monkeypatch):
-    from wsi_features.job import Inputs
-    from wsi_features.slides import finding
-    from wsi_features.slides.entries import find_entries
+    from wsi_features.options import Inputs
+    from wsi_features.slides.lists import finding
+    from wsi_features.slides.lists.entries import find_entries
 
     (tmp_path / "site").mkdir()
     for number in range(300):

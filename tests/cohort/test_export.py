@@ -8,9 +8,9 @@ import torch
 from tests.support import damage_tile, extract, tissue, write_slide
 from wsi_features import load_features
 from wsi_features.cli.main import main
-from wsi_features.cohort.tool_names import name_in
-from wsi_features.encoders.presets import preset_of
-from wsi_features.slides.bags import read_bag
+from wsi_features.cohort.export.tool_names import name_in
+from wsi_features.encoders.catalogue.presets import preset_of
+from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.grid import Level
 from wsi_features.store.recipe import Recipe
 

@@ -11,8 +11,8 @@ from playwright.sync_api import sync_playwright
 
 from tests.support import IN_CI, damage_tile, extract, make_cohort, tissue, write_bag, write_slide
 from wsi_features.cli.main import main
-from wsi_features.cohort import report
-from wsi_features.cohort.report.components import Components
+from wsi_features.pages import report
+from wsi_features.pages.report.components import Components
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 OFFLINE = [

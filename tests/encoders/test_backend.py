@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,12 +8,13 @@ from torch import nn
 
 from tests.models import convolution
 from tests.support import relative_distance, tissue
-from wsi_features.encoders import compiled
-from wsi_features.encoders.backend import Backend, Hardware
-from wsi_features.encoders.devices import choose_devices, usable_cores
-from wsi_features.encoders.eager import EagerRunner, without_tf32
-from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.network import Network
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends import openvino_runner
+from wsi_features.encoders.backends.backend import Backend, Hardware
+from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.backends.network import Network
+from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner, without_tf32
+from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.errors import RunError
 
@@ -35,7 +37,7 @@ def plain(module):
 
 def embed(build, devices=("cpu",), precision="fp32", openvino=True, torch_compile=False):
     said = []
-    item = Blueprint(name="m", preprocessing=RECIPE, pooling="model", identity={}, build=build)
+    item = EncoderSpec(name="m", preprocessing=RECIPE, pooling="model", identity={}, build=build)
     return Backend(item, precision, Hardware(devices, 2, 8, openvino, torch_compile), said.append).submit(
         PATCHES
     )(), said[-1]
@@ -75,7 +77,7 @@ def test_pytorch_runs_what_cannot_be_sped_up_safely(kind, openvino, capfd):
 
 
 def test_openvino_has_only_its_silent_telemetry_stub():
-    assert compiled.telemetry_utils.tm is compiled.telemetry_stub
+    assert openvino_runner.telemetry_utils.tm is openvino_runner.telemetry_stub
     with pytest.raises(ImportError):
         import openvino_telemetry  # noqa: F401
 
@@ -109,10 +111,10 @@ class Cramped(nn.Module):
 
 
 def test_the_batch_shrinks_after_running_out_of_memory():
-    features = EagerRunner(Network(Cramped(1), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)()
+    features = PyTorchRunner(Network(Cramped(1), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)()
     assert relative_distance(features, plain(Cramped(9))) < 1e-5
     with pytest.raises(RunError, match="even for one patch"):
-        EagerRunner(Network(Cramped(0), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)
+        PyTorchRunner(Network(Cramped(0), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -151,9 +153,10 @@ def test_threads_follow_the_affinity_mask_and_the_cgroup(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("setting", ["ieee", "tf32"])
-def test_fp32_holds_whatever_the_calling_program_has_set(monkeypatch, setting):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", setting)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", setting)
+def test_fp32_holds_whatever_the_calling_program_has_set(request, setting):
+    for item in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
+        request.addfinalizer(partial(setattr, item, "fp32_precision", item.fp32_precision))
+        item.fp32_precision = setting
     with without_tf32():
         assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
     assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == setting

@@ -13,22 +13,23 @@ from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
 from tests.support import hub_file, relative_distance, run, tissue
-from wsi_features.encoders.backend import Backend, Hardware
-from wsi_features.encoders.preprocessing import Picture, Preprocessing
-from wsi_features.encoders.resolve import resolve
+from wsi_features.encoders.backends.backend import Backend, Hardware
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.job import Models
+from wsi_features.options import Models
+from wsi_features.pixels import Picture
 
 PATCHES = [tissue(300, 300, seed) for seed in range(2)]
 IMAGES = [Image.fromarray(patch) for patch in PATCHES]
 
 
-def blueprint(spec, weights=None):
-    return resolve(Models((spec,), (str(weights),) if weights else ()))[0]
+def spec(typed, weights=None):
+    return resolve(Models((typed,), (str(weights),) if weights else ()))[0]
 
 
-def embed(spec, weights=None, compiled=False):
-    item = blueprint(spec, weights)
+def embed(typed, weights=None, compiled=False):
+    item = spec(typed, weights)
     backend = Backend(item, "fp32", Hardware(["cpu"], 2, 8, compiled), lambda _: None)
     return backend.submit([item.preprocessing.prepare(Picture(patch, patch.shape[:2])) for patch in PATCHES])()
 
@@ -49,18 +50,18 @@ def test_preprocessing_equals_torchvisions_on_a_pillow_image(height, width, size
     assert np.abs(ours.astype(int) - transforms.Compose(steps)(Image.fromarray(pixels))).max() <= 2
 
 
-@pytest.mark.parametrize("spec", ["timm:resnet18.a1_in1k", "hf:timm/resnet18.a1_in1k"])
-def test_timm_models_equal_timms_own_pipeline(spec):
+@pytest.mark.parametrize("typed", ["timm:resnet18.a1_in1k", "hf:timm/resnet18.a1_in1k"])
+def test_timm_models_equal_timms_own_pipeline(typed):
     hub_file("timm/resnet18.a1_in1k")
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     with torch.no_grad():
         expected = model(torch.stack([transform(image) for image in IMAGES])).numpy()
-    assert relative_distance(embed(spec), expected) < 3e-3
+    assert relative_distance(embed(typed), expected) < 3e-3
 
 
 @pytest.mark.parametrize(
-    ("spec", "repo", "compiled"),
+    ("typed", "repo", "compiled"),
     [
         ("dinov2_small", "facebook/dinov2-small", True),
         ("hf:facebook/dinov2-small", "facebook/dinov2-small", False),
@@ -68,13 +69,13 @@ def test_timm_models_equal_timms_own_pipeline(spec):
         ("hf:microsoft/resnet-50", "microsoft/resnet-50", False),
     ],
 )
-def test_transformers_models_equal_transformers_own_pipeline(spec, repo, compiled):
+def test_transformers_models_equal_transformers_own_pipeline(typed, repo, compiled):
     hub_file(repo)
     inputs = transformers.AutoImageProcessor.from_pretrained(repo)(IMAGES, return_tensors="pt")
     with torch.no_grad():
         output = transformers.AutoModel.from_pretrained(repo).eval()(**inputs)
     expected = output.pooler_output.flatten(1) if "resnet" in repo else output.last_hidden_state[:, 0]
-    assert relative_distance(embed(spec, compiled=compiled), expected.numpy()) < 3e-3
+    assert relative_distance(embed(typed, compiled=compiled), expected.numpy()) < 3e-3
 
 
 def test_a_local_sharded_clip_gives_its_projected_features(tmp_path):
@@ -110,10 +111,10 @@ def test_a_full_torchvision_checkpoint_fits_the_truncated_resnet(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spec", "repo"), [("resnet18", "timm/resnet18.a1_in1k"), ("dinov2_small", "facebook/dinov2-small")]
+    ("typed", "repo"), [("resnet18", "timm/resnet18.a1_in1k"), ("dinov2_small", "facebook/dinov2-small")]
 )
 @pytest.mark.parametrize("fault", ["missing", "unexpected", "misshapen"])
-def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, spec, repo, fault):
+def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, typed, repo, fault):
     state = load_file(hub_file(repo))
     name = next(name for name in sorted(state) if name.endswith("weight"))
     if fault == "missing":
@@ -121,14 +122,14 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, spec, repo, fault):
     else:
         state[name if fault == "misshapen" else "extra.weight"] = torch.zeros(3)
     save_file(state, tmp_path / "w.safetensors")
-    with pytest.raises(RunError, match=f"does not fit {spec}.* 1 {fault}"):
-        blueprint(spec, tmp_path / "w.safetensors").build()
+    with pytest.raises(RunError, match=f"does not fit {typed}.* 1 {fault}"):
+        spec(typed, tmp_path / "w.safetensors").build()
 
 
 def test_pickled_code_is_not_run(tmp_path):
     torch.save(torch.nn.Linear(1, 1), tmp_path / "whole.pt")
     with pytest.raises(RunError, match="not a plain checkpoint"):
-        blueprint("resnet18", tmp_path / "whole.pt").build()
+        spec("resnet18", tmp_path / "whole.pt").build()
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_mistakes_in_naming_a_model(encoders, weights, words):
 def test_mistakes_in_a_users_function(tmp_path, body, words):
     (tmp_path / "m.py").write_text(f"from torch import nn\ndef f():\n    {body}\n")
     with pytest.raises(RunError, match=words):
-        blueprint(f"{tmp_path}/m.py:f")
+        spec(f"{tmp_path}/m.py:f")
 
 
 def test_a_change_in_a_users_code_is_refused_but_a_comment_is_not(cohort, tmp_path):

@@ -17,14 +17,14 @@ from torchvision import transforms
 
 from tests.support import ROOT, relative_distance, run, tissue
 from wsi_features.cli.models import markdown
-from wsi_features.encoders import presets as preset_module
-from wsi_features.encoders.backend import Backend, Hardware
-from wsi_features.encoders.pooling import pooled
-from wsi_features.encoders.preprocessing import Picture
-from wsi_features.encoders.presets import preset_of, presets
-from wsi_features.encoders.resolve import resolve
+from wsi_features.encoders.backends.backend import Backend, Hardware
+from wsi_features.encoders.catalogue import presets as preset_module
+from wsi_features.encoders.catalogue.presets import preset_of, presets
+from wsi_features.encoders.vision.pooling import pooled
+from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.job import Models
+from wsi_features.options import Models
+from wsi_features.pixels import Picture
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -62,7 +62,7 @@ def reference_inputs(name):
 
 def skeleton(preset):
     with torch.device("meta"):
-        return import_module(f"wsi_features.encoders.{preset.loader}_models").skeleton(preset).eval()
+        return import_module(f"wsi_features.encoders.vision.{preset.loader}_models").skeleton(preset).eval()
 
 
 @pytest.mark.parametrize("name", presets())
@@ -335,7 +335,8 @@ def test_the_two_ctranspaths_are_told_apart(tmp_path, monkeypatch):
     with pytest.raises(RunError, match=r"chief_ctranspath here.*--weights"):
         resolve(Models(("ctranspath",)))
     monkeypatch.setattr(
-        "wsi_features.encoders.weights.sha256", lambda _: presets()["ctranspath"].not_sha256["chief_ctranspath"]
+        "wsi_features.encoders.catalogue.weights.sha256",
+        lambda _: presets()["ctranspath"].not_sha256["chief_ctranspath"],
     )
     with pytest.raises(RunError, match="Use --encoder chief_ctranspath"):
         resolve(Models(("ctranspath",), (__file__,)))

@@ -6,15 +6,16 @@ import time
 import numpy as np
 import pytest
 
-from wsi_features.encoders.preprocessing import Picture, Preprocessing
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.engine.batches.gathering import Gathering
+from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Outcome, Spent
-from wsi_features.engine.gathering import Gathering
-from wsi_features.engine.items import Target, UnitOfItems
 from wsi_features.engine.loop import Loop
-from wsi_features.engine.pipeline import Pace, Pipeline
+from wsi_features.pixels import Picture
 from wsi_features.store.claims import Claims
-from wsi_features.store.files import InputWatch
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.identity import InputWatch
 from wsi_features.store.recipe import Recipe
 
 
@@ -68,12 +69,12 @@ def run_units(tmp_path, units, model_seconds=0.0, window=10**6):
             return lambda: np.stack(patches).reshape(-1, 3)
 
     events, stop = [], threading.Event()
-    target = Target(
+    target = EncoderOutput(
         folder=OutputFolder(tmp_path).encoder("e"),
         recipe=Recipe("e", {}, {}, "", "fp32", {}),
         preprocessing=Preprocessing(resize=None),
     )
-    pipeline = Pipeline(lambda _: Runner(), Pace(3, 4, window, 30), events.append, stop)
+    pipeline = Pipeline(lambda _: Runner(), BatchSettings(3, 4, window, 30), events.append, stop)
     Loop(Claims(tmp_path / "claims", 90), None, events.append, stop).run(units, [target], lambda: pipeline)
     return events
 

@@ -2,12 +2,12 @@ import time
 
 import pytest
 
-from wsi_features.engine.stream import Ahead
+from wsi_features.engine.prefetch import Prefetcher
 
 
 def test_it_keeps_order_and_runs_ahead_only_by_its_budget():
     drawn = []
-    stream = iter(Ahead((drawn.append(number) or number for number in range(100)), budget=50, cost=lambda _: 10))
+    stream = iter(Prefetcher((drawn.append(number) or number for number in range(100)), budget=50, cost=lambda _: 10))
     time.sleep(0.2)
     assert len(drawn) == 5
     assert list(stream) == list(range(100))
@@ -18,7 +18,7 @@ def test_an_error_comes_after_the_items_before_it():
         yield 1
         raise KeyError("late")
 
-    stream = iter(Ahead(source(), 5))
+    stream = iter(Prefetcher(source(), 5))
     assert next(stream) == 1
     with pytest.raises(KeyError):
         next(stream)

@@ -31,9 +31,9 @@ from tests.support import (
     write_slide,
 )
 from wsi_features.errors import RunError
-from wsi_features.job import Runtime
-from wsi_features.launch.blame import Blame
+from wsi_features.launch.crashes import CrashLog
 from wsi_features.launch.local import divide
+from wsi_features.options import Runtime
 
 
 class Meter:
@@ -144,17 +144,17 @@ def test_a_reader_that_crashes_or_hangs_fails_only_its_slide_until_the_next_run(
     assert_clean_result(cohort, "with_faulty_reader")
 
 
-def test_blame():
-    blame = Blame()
+def test_only_a_slide_that_crashes_alone_is_given_up():
+    crashes = CrashLog()
     for _ in range(10):
-        blame.death(blame.fault_of(-signal.SIGTERM), ["a"])
-        blame.death("crashed", ["a", "b"])
-    assert not blame.history.given_up
-    blame.death("crashed", ["b"])
-    assert list(blame.history.given_up) == ["b"]
+        crashes.death(crashes.fault_of(-signal.SIGTERM), ["a"])
+        crashes.death("crashed", ["a", "b"])
+    assert not crashes.history.given_up
+    crashes.death("crashed", ["b"])
+    assert list(crashes.history.given_up) == ["b"]
     with pytest.raises(RunError, match="loading the model"):
         for _ in range(3):
-            blame.death("crashed", [])
+            crashes.death("crashed", [])
 
 
 def test_each_gpu_gets_a_worker_and_a_share_of_the_cores():

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import alive, assert_clean_result, extract_arguments, make_cohort, running, wait_until, work_files
 from wsi_features.errors import RunError
-from wsi_features.job import Runtime
 from wsi_features.launch import ray_cluster
+from wsi_features.options import Runtime
 
 
 def actors(process):

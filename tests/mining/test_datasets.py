@@ -16,7 +16,6 @@ from tests.inputs import encoded, read_jsonl, tiny_clip, write_files, write_json
 from tests.support import model, run, running, tissue, wait_until, work_files
 from wsi_features.cli.main import main
 from wsi_features.errors import RunError
-from wsi_features.job import Job
 from wsi_features.mining.corpus import Corpus
 from wsi_features.mining.formats import open_dataset
 
@@ -128,7 +127,7 @@ def test_only_its_own_results_are_replaced(tmp_path, capsys, name):
     shutil.rmtree(notes.parent)
     assert main(words) == 0
     shutil.rmtree(tmp_path / "out/.wsi-features")  # as the first release left it
-    Corpus(open_dataset(tmp_path / "disk", None), Job(out=tmp_path / "out")).close()
+    Corpus(open_dataset(tmp_path / "disk", None), tmp_path / "out").close()
     notes.write_bytes(b"precious")
     assert main(words) == 2 and notes.exists()
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import DATA, needs_data, write_bag
 from wsi_features.errors import UnitError
-from wsi_features.slides.bags import read_bag
+from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.grid import Level
 
 LEVELS = [Level(8000, 4000, 1), Level(4000, 2000, 2), Level(2000, 1000, 4)]

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import DATA, needs_data
 from wsi_features.errors import RunError
-from wsi_features.job import Inputs
-from wsi_features.slides.entries import find_entries
-from wsi_features.slides.finding import slide_fingerprint
+from wsi_features.options import Inputs
+from wsi_features.slides.lists.entries import find_entries
+from wsi_features.slides.readers.files import slide_fingerprint
 
 
 def entries(folder, files, text=None):

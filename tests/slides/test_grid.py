@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wsi_features.slides.grid import Level, choose_scale, lattice
-from wsi_features.slides.regions import PolygonRegion, RasterRegion
+from wsi_features.slides.tissue.regions import PolygonRegion, RasterRegion
 
 
 def pyramid(*downsamples):

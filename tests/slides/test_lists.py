@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support import DATA, needs_data
 from wsi_features.errors import RunError
-from wsi_features.slides.lists import parse_mpp, read_list
+from wsi_features.slides.lists.columns import parse_mpp, read_list
 
 CLEAN = "slide_id,mpp,label\n007,0.25,é\n7,,b\n1e5,0.5,c\nNA,0.5,d\n"
 EXPECTED = [("007", 0.25, "é"), ("7", None, "b"), ("1e5", 0.5, "c"), ("NA", 0.5, "d")]
@@ -162,3 +162,19 @@ def test_what_only_looks_like_a_header_or_a_sum(tmp_path):
     for content, words in (("barcode,kind\na,WSI\nb,WSI\n", "no slide_id"), ("slide_id,y,y\na,1,2\n", "two values")):
         with pytest.raises(RunError, match=words):
             read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("encodings", "labels"),
+    [
+        (["cp1250"] * 2, ["złośliwy", "łagodny"]),
+        (["gbk"] * 2, ["肿瘤", "正常"]),
+        (["cp1251"] * 2, ["опухоль", "норма"]),
+        (["cp1252"] * 2, ["très", "São Paulo"]),
+        (["utf-8", "cp1252"], ["Zürich", "Köln"]),
+    ],
+)
+def test_code_pages_are_read_and_a_guess_is_named(tmp_path, encodings, labels):
+    rows, said = [f"s,{label}\n".encode(code) for code, label in zip(encodings, labels, strict=True)], []
+    listed = read(tmp_path, b"".join([b"slide_id,label\n", *rows, b"\x1a"]), warn=said.append)
+    assert [row.columns["label"] for row in listed] == labels and bool(said) == (encodings[1] != "cp1252")

@@ -12,8 +12,8 @@ from PIL import Image
 from tests.support import DATA, extract, glass, needs_data, section, tissue, write_bag, write_scn, write_slide
 from wsi_features import load_features
 from wsi_features.cli.main import main
-from wsi_features.slides.colours import oddity
 from wsi_features.slides.readers import open_slide
+from wsi_features.slides.tissue.colours import oddity
 
 CASES = DATA.parent / "cases"
 PIXELS = section(512, 512)

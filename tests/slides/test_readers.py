@@ -13,11 +13,11 @@ from PIL import Image
 
 from tests.support import DATA, columns, damage_tile, needs_data, read_region, tissue, write_slide
 from wsi_features.errors import ItemError, UnitError
+from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.grid import PatchGrid
-from wsi_features.slides.patches import SlidePatches
 from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.readers.tiles import TiledLevel
-from wsi_features.slides.resolution import resolution_of
 
 PIXELS = tissue(700, 520)
 

@@ -5,10 +5,10 @@ from PIL import Image
 
 from tests.support import DATA, glass, needs_data, tissue
 from wsi_features.errors import UnitError
-from wsi_features.slides.overview import Overview
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.tiling import Tiling, tile
-from wsi_features.slides.tissue import find_tissue
+from wsi_features.slides.tissue.overview import Overview
+from wsi_features.slides.tissue.rules import find_tissue
+from wsi_features.slides.tissue.tiling import Tiling, tile
 
 
 def segment(pixels, mpp=8):

@@ -1,9 +1,11 @@
 """What every kind of input gets from the engine."""
 
 import io
+import json
 import os
 import re
 import signal
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ import torch
 
 from tests.inputs import embed, encoded, read_tar, samples, tiny_bert, write_files, write_jsonl, write_tar
 from tests.support import as_arguments, make_cohort, model, running, tissue, wait_until
+from wsi_features.cli.main import main
 from wsi_features.errors import RunError
 
 
@@ -134,3 +137,23 @@ def test_a_lower_precision_stays_close(kind, tmp_path):
     for name, got in values.items():
         assert np.asarray(got).dtype == np.float16
         np.testing.assert_allclose(got, kind.read(kind.reference / name), atol=0.05)
+
+
+def test_status_and_verify_find_a_missing_file_and_a_flipped_bit_and_the_next_run_mends_both(kind, tmp_path, capsys):
+    def states():
+        capsys.readouterr()
+        assert main(["status", str(tmp_path), "--json"]) == 0
+        return Counter(row["state"] for row in json.loads(capsys.readouterr().out))
+
+    kind.embed(tmp_path, limit=3)
+    assert states().keys() == {"done"} and main(["verify", str(tmp_path)]) == 0
+    gone, flipped = kind.files(tmp_path)[:2]
+    gone.unlink()
+    data, values = bytearray(flipped.read_bytes()), np.asarray(wanted := kind.read(flipped))
+    data[data.index(values.ravel()[:8].tobytes())] ^= 1
+    flipped.write_bytes(data)
+    assert states()["pending"] in (1, 2)
+    assert main(["verify", str(tmp_path)]) == 1 and "2 faults" in capsys.readouterr().out and states()["pending"] == 2
+    kind.embed(tmp_path, limit=3)
+    np.testing.assert_allclose(kind.read(flipped), wanted, atol=1e-6)
+    assert main(["verify", str(tmp_path)]) == 0

@@ -15,10 +15,11 @@ from torchvision import transforms
 from tests.inputs import embed, encoded, write_files, write_jsonl
 from tests.support import as_arguments, extract, hub_file, model, relative_distance, run, tissue
 from wsi_features.errors import ItemError, RunError
-from wsi_features.job import Images, Job, Models
-from wsi_features.sources.images import ImageSource
-from wsi_features.sources.manifests import read_manifest
+from wsi_features.options import Images, Models
+from wsi_features.sources.images.manifests import read_manifest
+from wsi_features.sources.images.source import ImageSource
 from wsi_features.sources.pictures import decode_picture
+from wsi_features.store.folder import OutputFolder
 
 PIXELS = tissue(60, 40)
 PNG = encoded(PIXELS)
@@ -146,14 +147,16 @@ def test_slides_and_images_do_not_share_an_encoders_folder(cohort, tmp_path):
     embed("images", root=write_files(tmp_path / "in", {"a.png": PNG}), out=cohort["out"])
     with pytest.raises(RunError, match="holds features of images"):
         extract(**cohort)
-    assert "this command is for slides" in run("status", cohort["out"]).stderr
+    assert "this command is for slides" in run("report", cohort["out"]).stderr
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
     root = write_files(tmp_path / "in", {"a/1.PNG": PNG, "a/._1.PNG": b"", "../far/2.png": PNG})
     (root / "a" / "up").symlink_to(root)
     (root / "far").symlink_to(tmp_path / "far")
-    assert ImageSource(Job(models=Models((model("means"),))), Images(root=root), print).units()[0].names == [
+    assert ImageSource(Images(root=root), Models((model("means"),)), OutputFolder(root), None, print).units()[
+        0
+    ].names == [
         "a/1.PNG",
         "far/2.png",
     ]
@@ -196,6 +199,6 @@ def test_a_wrong_manifest_stops_the_run(tmp_path, text, message):
 def test_no_path_leaves_the_output(tmp_path_factory, text):
     root = write_files(tmp_path_factory.getbasetemp() / "in", {"b.png": PNG})
     manifest = write_jsonl(root / "m.jsonl", [{"image_paths": ["b.png", text]}])
-    source = ImageSource(Job(models=Models((model("means"),))), Images(manifest), print)
+    source = ImageSource(Images(manifest), Models((model("means"),)), OutputFolder(root), None, print)
     for file in filter(None, map(source.file, source.units()[0].names)):
         assert os.path.normpath(os.path.join("/out", file)).startswith("/out/")  # noqa: PTH118

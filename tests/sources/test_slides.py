@@ -28,7 +28,7 @@ from tests.support import (
     write_slide,
 )
 from wsi_features import WsiFeaturesError, load_features
-from wsi_features.slides.patches import SlidePatches
+from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.readers import openslide_slide
 
 

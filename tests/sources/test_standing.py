@@ -253,3 +253,22 @@ def test_check_and_tile_use_an_own_encoders_grid(study, capsys):
     assert main(["tile", *words]) == 0
     shutil.rmtree(study["out"] / "overlays")
     assert extract("wide", **study, overlap=300)["b"].state == "done" and not (study["out"] / "overlays").exists()
+
+
+def test_status_and_verify_serve_a_folder_of_tiles(study, tmp_path, capsys):
+    write_slide(tmp_path / "blank.svs", glass(600, 600))
+    study["csv"].write_text("slide_id,mask\na,m.json\nb,\nblank,\ngone,\n")
+    assert main(["tile", "--csv", str(study["csv"]), "--out", str(study["out"])]) == 1
+    assert list(states(study["out"], capsys).values()) == ["done", "done", "empty", "failed"]
+    assert main(["verify", str(study["out"])]) == 1 and "4 slides, 1 fault" in capsys.readouterr().out
+    (tmp_path / "m.json").write_text(box(512))
+    (tmp_path / "b.svs").unlink()
+    assert list(states(study["out"], capsys).values())[:2] == ["pending", "done"]
+
+
+def test_status_names_an_image_that_failed_or_has_changed(tmp_path, capsys):
+    root = write_files(tmp_path / "in", {"a.png": encoded(tissue(9, 9)), "b.png": encoded(tissue(9, 9)), "c.png": b"x"})
+    embed("images", root=root, out=tmp_path / "out")
+    write_files(root, {"b.png": encoded(glass(9, 9))})
+    assert list(states(tmp_path / "out", capsys).values()) == ["done", "pending", "failed"]
+    assert main(["status", str(tmp_path / "out")]) == 1 and "c.png: It is not an image" in capsys.readouterr().out

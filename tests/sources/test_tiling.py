@@ -86,11 +86,13 @@ def test_a_slide_without_mpp_and_a_missing_one_are_named_before_any_work(tmp_pat
 
 
 def test_pixels_are_resampled_once(tmp_path):
-    from wsi_features.encoders.preprocessing import Picture, Preprocessing
-
-    pixels = np.random.default_rng(0).integers(0, 256, (483, 483, 3), np.uint8)
-    once = np.asarray(Image.fromarray(pixels).resize((224, 224), Image.BILINEAR))
-    assert np.abs(Preprocessing().prepare(Picture(pixels, (256, 256))).astype(int) - once).max() <= 1
+    noise = np.random.default_rng(0).integers(0, 256, (80, 80, 3), np.uint8)
+    write_slide(tmp_path / "a.tif", noise, 0.25, compression=None)
+    extract("resized_pixels", slides=tmp_path, out=tmp_path / "out", patch_size=40)
+    (got,) = load_features(tmp_path / "out", "a").features.reshape(-1, 32, 32, 3)
+    image = Image.fromarray(noise)
+    once, twice = (step.resize((32, 32), Image.BILINEAR) for step in (image, image.resize((40, 40), Image.BILINEAR)))
+    assert np.abs(got - once).max() <= 1 < 5 < np.abs(got - twice).max()
 
 
 def test_tile_writes_a_bag_that_reads_as_clam_reads_it_with_overlay_and_contours(tmp_path):

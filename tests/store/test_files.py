@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from wsi_features.errors import RunError
-from wsi_features.store.files import fingerprint, publish
+from wsi_features.store.files import publish
+from wsi_features.store.identity import fingerprint
 
 
 @pytest.mark.parametrize("has_links", [True, False])

@@ -1,7 +1,9 @@
 """Outputs of format version 1, with their inputs, as that version wrote them. They are never regenerated."""
 
+import dataclasses
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,9 @@ from tests.inputs import embed
 from tests.support import read_region
 from wsi_features import BagDataset, extract, load_features, prompt_file
 from wsi_features.cli.main import main
+from wsi_features.job import Job
+from wsi_features.launch.worker import Worker
+from wsi_features.store.recipe import Recipe
 
 ENCODER = "tiny.py:tiny"
 
@@ -86,3 +91,16 @@ def test_version_1_contours_count_as_edited_only_if_they_are(edited):
     path.write_text(json.dumps(content))  # newer than the bag, as a copy can leave it
     done = extract("slides.csv", encoder=ENCODER, backend="eager", redo_changed=True)[0]
     assert (done.skipped, done.patches) == ((False, 2) if edited else (True, 76))
+
+
+def test_a_new_recipe_field_that_is_unset_orphans_no_part(monkeypatch):
+    newer = dataclasses.make_dataclass("Newer", [("stain", str | None, None)], bases=(Recipe,), frozen=True)
+    for module in ("launch.worker", "store.folder", "store.feature_files"):
+        monkeypatch.setattr(f"wsi_features.{module}.Recipe", newer)
+    events = []
+    job = Job.from_options(csv="slides.csv", encoders=[ENCODER], backend="eager")
+    Worker(job, events.append).run(threading.Event())
+    embedded = sum(getattr(event, "embedded", 0) for event in events)
+    assert embedded == len(load_features("features", "unfinished").coords) - 20
+    plain = Recipe("e", {}, {}, "", "fp32", {"grid": None})
+    assert dataclasses.replace(plain, patches={"grid": None, "new": None}).to_json() == plain.to_json()

@@ -3,7 +3,7 @@
 import argparse
 
 from wsi_features.errors import RunError
-from wsi_features.job import MAX_PATCH_SIZE, ClamStyle
+from wsi_features.options import MAX_PATCH_SIZE, ClamStyle
 
 _RENAMED = {
     "csv_path": "csv",

@@ -46,7 +46,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     demo.add_argument("--out", metavar="DIR", default="demo", help="default: demo")
     demo.add_argument("--weights", metavar="PATH", help="a local ResNet-18 checkpoint (default: the model hub)")
 
-    check = command("check", "reports", "Examine a cohort before a run, without loading a model.", cohort)
+    check = command("check", "check", "Examine a cohort before a run, without loading a model.", cohort)
     check.add_argument("--json", action="store_true", help="print every finding as JSON")
     add_slide_options(check)
 
@@ -71,12 +71,12 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         child.add_argument("out", metavar="OUT", help="the output folder")
         return child
 
-    status = after_run("status", "reports", "Say how each slide of an output folder stands.")
+    status = after_run("status", "status", "Say how each slide, or other input, of an output folder stands.")
     status.add_argument("--json", action="store_true", help="print a row for each slide and encoder as JSON")
 
-    verify = after_run("verify", "results", "Check every stored value; the next run repairs what is wrong.")
-    report = after_run("report", "results", "Write OUT/report.html, with pictures, batch effects and outliers.")
-    export = after_run("export", "results", "Rewrite the features for another tool, with a table to train from.")
+    verify = after_run("verify", "after_the_run", "Check every stored value; the next run repairs what is wrong.")
+    report = after_run("report", "after_the_run", "Write OUT/report.html, with pictures, batch effects and outliers.")
+    export = after_run("export", "after_the_run", "Rewrite the features for another tool, with a table to train from.")
     for child in (verify, report, export):
         child.add_argument("--encoder", metavar="NAME", help="which of the folder's encoders")
     for child in (status, verify, report, export):

@@ -2,19 +2,22 @@
 
 import argparse
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from wsi_features.cli.options import job_options
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted, print_group, print_warnings, progress_bar
-from wsi_features.encoders.presets import preset_of
+from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.errors import RunError
-from wsi_features.job import Job, flag
+from wsi_features.job import Job
 from wsi_features.mining.corpus import Corpus
 from wsi_features.mining.formats import open_dataset
 from wsi_features.mining.matrices import open_matrix
 from wsi_features.mining.negatives import Miner, read_positives, write_lines
 from wsi_features.mining.results import require_replaceable_lines
+from wsi_features.options import flag
 
 _MATRICES = ("queries", "documents", "positives")
 _FOR_DATASETS = ("encoders", "weights", "precision", "store_dtype", "split", "limit", "ray")
@@ -49,20 +52,25 @@ def _from_matrices(arguments: argparse.Namespace, job: Job) -> int:
 def _from_dataset(arguments: argparse.Namespace, job: Job) -> int:
     out = console()
     preset_of(job.models.encoders[0])  # a mistyped name should not wait for the dataset
-    with closing(Corpus(open_dataset(Path(arguments.dataset), arguments.split), job)) as corpus:
-        corpus.stage()
+    with closing(
+        Corpus(open_dataset(Path(arguments.dataset), arguments.split), job.out, job.runtime.lease_seconds)
+    ) as corpus:
+        corpus.stage(job.inputs.limit)
         print_warnings(out, corpus.warnings())
         print_group(out, "Unreadable", "red", [(*item, "") for item in corpus.unreadable.items()], "", limit=None)
         worst = int(bool(corpus.unreadable))
         for side in ("queries", "documents"):
-            status, tally = run_job(corpus.job(side), arguments.ray, None)
+            status, tally = run_job(
+                replace(job, out=corpus.cache(side), source=corpus.source(side)), arguments.ray, None
+            )
             if status > 1 or any(item.state == "failed" for item in tally.outcomes.values()):
                 return status
             worst = max(worst, status)
             out.print()
         with progress_bar("Mining") as advance:
             miner = Miner(arguments.top_k, job.runtime, advance)
-            documents, mined = corpus.mine(tally.plan.encoders[0], miner)
+            is_clip = not is_own_code(job.models.encoders[0])
+            documents, mined = corpus.mine(tally.plan.encoders[0], miner, cosines=is_clip)
     if worst:
         out.print(f"Left out: what failed above, and so {counted(corpus.left_out, 'query')}.", style="yellow")
     out.print(f"{_recall(miner)}\nOutput: {documents} and {mined}")

@@ -8,8 +8,8 @@ from rich import box
 from rich.table import Table
 
 from wsi_features.cli.text import console
-from wsi_features.encoders.presets import Preset, presets, statistics_name
-from wsi_features.job import Models
+from wsi_features.encoders.catalogue.presets import Preset, presets, statistics_name
+from wsi_features.options import Models
 
 _PUBLIC = (
     *("name", "about", "aliases", "repo", "licence", "gated", "parameters", "dimensions", "pooling", "poolings"),
@@ -70,14 +70,14 @@ def _cells(preset: Preset) -> dict[str, Any]:
 
 
 def fetch(arguments: argparse.Namespace) -> int:
-    from wsi_features.encoders.resolve import resolve
+    from wsi_features.encoders.vision.resolve import resolve
 
     if arguments.text:
-        from wsi_features.encoders.text_files import find
+        from wsi_features.encoders.text.files import find
 
         for name in arguments.names:
             print(f"{find(name, None)[0].name} is ready for offline runs.")
         return 0
-    for blueprint in resolve(Models(tuple(arguments.names), trust_remote_code=arguments.trust_remote_code)):
-        print(f"{blueprint.name} is ready for offline runs (SHA-256 {blueprint.identity['weights_sha256'][:12]}...).")
+    for spec in resolve(Models(tuple(arguments.names), trust_remote_code=arguments.trust_remote_code)):
+        print(f"{spec.name} is ready for offline runs (SHA-256 {spec.identity['weights_sha256'][:12]}...).")
     return 0

@@ -4,7 +4,17 @@ import argparse
 from collections.abc import Callable
 from dataclasses import fields
 
-from wsi_features.job import CHOICES, DEFAULT_ENCODER, SOURCES, Inputs, Job, Models, Patches, Runtime
+from wsi_features.options import (
+    CHOICES,
+    DEFAULT_ENCODER,
+    DEFAULT_MAX_BAD_PATCHES,
+    DEFAULT_OUT,
+    SOURCES,
+    Inputs,
+    Models,
+    Patches,
+    Runtime,
+)
 
 Add = Callable[..., object]
 _GROUPS = (Inputs, Patches, Models, Runtime, *SOURCES.values())
@@ -19,7 +29,7 @@ def add_slide_options(parser: argparse.ArgumentParser) -> None:
     add("--csv", metavar="FILE", help="the slide list, CSV or .xlsx (default: every slide under --slides)")
     add("--slides", metavar="DIR", help="where slides are looked for, recursively (default: the list's folder)")
     add("--bags", metavar="DIR", help="existing bags, in DIR or DIR/patches (default: find the tissue and tile it)")
-    add("--out", metavar="DIR", help=f"the output folder (default: {Job.out})")
+    add("--out", metavar="DIR", help=f"the output folder (default: {DEFAULT_OUT})")
     add("--id-column", metavar="NAME", help="the column that names the slides, if it has an unusual title")
     add_selection(add, "slides")
     add_redo_changed(add, "slides whose file, bag, mask, contours or mpp has changed")
@@ -85,7 +95,7 @@ def _add_patch_options(parser: argparse.ArgumentParser) -> None:
         "--max-bad-patches",
         metavar="F",
         type=float,
-        help=f"the share of unreadable patches above which a slide fails (default: {Job.max_bad_patches})",
+        help=f"the share of unreadable patches above which a slide fails (default: {DEFAULT_MAX_BAD_PATCHES})",
     )
 
 

@@ -11,9 +11,9 @@ from wsi_features.cli.options import (
     add_scratch,
     add_selection,
 )
-from wsi_features.job import CHOICES, Job
+from wsi_features.options import CHOICES, DEFAULT_OUT
 
-_OUT = f"the output folder (default: {Job.out})"
+_OUT = f"the output folder (default: {DEFAULT_OUT})"
 
 
 def add_image_options(parser: argparse.ArgumentParser) -> None:

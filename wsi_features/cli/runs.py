@@ -32,7 +32,11 @@ def other_input(arguments: argparse.Namespace) -> int:
 def tile(arguments: argparse.Namespace) -> int:
     job = Job.from_options(**job_options(arguments), only_tiles=True)
     where = f"Bags: {job.out / 'patches'}. Pictures to look through: {job.out / 'overlays'}."
-    return _follow(lambda emit, stop: Supervisor(job, emit, stop).run(), where, "`wsi-features check --json`")[0]
+    return _follow(
+        lambda emit, stop: Supervisor(job, emit, stop).run(),
+        where,
+        f"`wsi-features status {shlex.quote(str(job.out))} --json`",
+    )[0]
 
 
 def demo(arguments: argparse.Namespace) -> int:

@@ -6,7 +6,8 @@ import shlex
 
 from wsi_features.cli.options import job_options
 from wsi_features.errors import RunError
-from wsi_features.job import Job, flag
+from wsi_features.job import Job
+from wsi_features.options import flag
 
 
 def add_slurm_options(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +44,7 @@ def submit(arguments: argparse.Namespace) -> int:
         extra=[*arguments.sbatch, *_paired(arguments.further)],
         memory_per_cpu=arguments.mem_per_cpu,
     )
-    sbatch_options = slurm.sbatch_options(job, request)
+    sbatch_options = slurm.sbatch_options(job.out, request)
     # With one mark for all, a requeued task does not redo what this submission has already redone.
     text = slurm.script(sbatch_options, [command, *_as_arguments(options | {"workers": None, "redo": job.redo})])
     if ignored := slurm.overruling_variables(sbatch_options, os.environ):
@@ -52,12 +53,11 @@ def submit(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         print(text, end="")
         return 0
-    number, out = slurm.submit(job, text, ignored), shlex.quote(str(job.out))
+    number, out = slurm.submit(job, text, ignored), shlex.quote(str(getattr(arguments, "dest", job.out)))
     print(f"Submitted job {number}, with {request.workers} worker(s).")
     print(f"  Queue:     squeue --job {number}")
-    if job.source is None:
-        print(f"  Progress:  wsi-features status {out}")
-    print(f"  Logs:      tail -f {shlex.quote(str(slurm.log_folder(job)))}/{number}_*.log")
+    print(f"  Progress:  wsi-features status {out}")
+    print(f"  Logs:      tail -f {shlex.quote(str(slurm.log_folder(job.out)))}/{number}_*.log")
     print(f"  Stop:      scancel {number}")
     return 0
 

@@ -94,15 +94,20 @@ def print_totals(out: Console, outcomes: Iterable[Outcome], item: str = "patch")
         out.print(Text.assemble((encoder, "bold"), ": ", listed, f"; {patches}"))
 
 
-def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str) -> None:
+def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str, item: str = "patch") -> None:
     """Every slide that needs a look, once, with the remedy under each group that shares it."""
     for title, style, chosen in (
         ("Empty", "yellow", [outcome for outcome in outcomes if outcome.state == "empty"]),
-        ("With unreadable patches (see failed_coords)", "yellow", [outcome for outcome in outcomes if outcome.lost]),
+        (
+            f"With unreadable {plural(item)}{' (see failed_coords)' * (item == 'patch')}",
+            "yellow",
+            [outcome for outcome in outcomes if outcome.lost],
+        ),
         ("Unfinished", "yellow", [outcome for outcome in outcomes if outcome.state == "pending" and outcome.reason]),
         ("Failed", "red", [outcome for outcome in outcomes if outcome.state == "failed"]),
     ):
-        print_group(out, title, style, [(outcome.id, describe(outcome), outcome.remedy) for outcome in chosen], more)
+        rows = [(outcome.id, describe(outcome, item), outcome.remedy) for outcome in chosen]
+        print_group(out, title, style, rows, more)
 
 
 def print_group(

@@ -10,25 +10,25 @@ from pathlib import Path
 import numpy as np
 
 from wsi_features.cohort.patients import patient_warnings
-from wsi_features.encoders.devices import usable_cores
-from wsi_features.encoders.presets import Preset, preset_of
-from wsi_features.encoders.resolve import own_grids
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.catalogue.presets import Preset, preset_of
+from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Event, Note
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
-from wsi_features.job import Job
-from wsi_features.slides.bags import read_bag
+from wsi_features.options import Models, Slides
+from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.doubts import doubts_about
-from wsi_features.slides.entries import Entry
-from wsi_features.slides.masks import read_mask
-from wsi_features.slides.overview import read_overview, require_overview
+from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
-from wsi_features.slides.resolution import resolution_of
-from wsi_features.slides.tiling import Tiling, plan_scale, require_brightfield, tile
-from wsi_features.sources.slide_bags import OwnBag
-from wsi_features.sources.slide_cohort import SlideCohort
-from wsi_features.sources.slide_source import MIXED_FIELD_OF_VIEW
+from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.slides.tissue.masks import read_mask
+from wsi_features.slides.tissue.overview import read_overview, require_overview
+from wsi_features.slides.tissue.tiling import Tiling, plan_scale, require_brightfield, tile
+from wsi_features.sources.slides.own_bags import OwnBag
+from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
+from wsi_features.sources.slides.selection import SlideSelection
 from wsi_features.store.folder import OutputFolder
 
 _SEGMENTED_SLIDES = 40
@@ -70,18 +70,23 @@ class Preflight:
     free_bytes: int
 
 
-def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: None) -> Preflight:
+def check(
+    options: Slides,
+    models: Models,
+    threads: int | None = None,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> Preflight:
     events: list[Event] = []
-    cohort = SlideCohort(job, events.append)
-    presets = {spec: preset_of(spec) for spec in job.models.encoders}
-    tiling = cohort.tiling(own_grids(job.models.encoders) if cohort.tiles else {})
-    entries, findings = cohort.entries, []
+    selection = SlideSelection(options, events.append)
+    presets = {spec: preset_of(spec) for spec in models.encoders}
+    tiling = selection.tiling(own_grids(models.encoders) if selection.tiles else {})
+    entries, findings = selection.entries, []
     stride = -(-len(entries) // _SEGMENTED_SLIDES)
 
     def examine(index: int) -> Finding:
-        return _examine(entries[index], cohort.out, tiling or Tiling(), index % stride == 0)
+        return _examine(entries[index], selection.out, tiling or Tiling(), index % stride == 0)
 
-    with ThreadPoolExecutor(job.runtime.threads or usable_cores()) as pool:
+    with ThreadPoolExecutor(threads or usable_cores()) as pool:
         for start in range(0, len(entries), _CHUNK):
             indices = range(start, min(start + _CHUNK, len(entries)))
             for finding in pool.map(examine, indices):
@@ -89,12 +94,12 @@ def check(job: Job, advance: Callable[[int, int], None] = lambda done, total: No
                 advance(len(findings), len(entries))
     _estimate_patches(findings)
     patches = sum(finding.patches or 0 for finding in findings)
-    value_bytes = np.dtype(job.models.store_dtype).itemsize
-    row_bytes = sum(2 * value_bytes * _values(item, job.models.pooling) + 16 for item in presets.values())
-    disk_bytes, free_bytes = patches * row_bytes, _free_bytes(job.out)
+    value_bytes = np.dtype(models.store_dtype).itemsize
+    row_bytes = sum(2 * value_bytes * _values(item, models.pooling) + 16 for item in presets.values())
+    disk_bytes, free_bytes = patches * row_bytes, _free_bytes(options.out)
     warnings = [*(event.text for event in events if isinstance(event, Note)), *_mixture(findings)]
-    table = cohort.table  # changed here in memory only
-    changes = table.update(job.inputs.origin, [entry.as_row() for entry in entries], partial=True)
+    table = selection.table  # changed here in memory only
+    changes = table.update(options.inputs.origin, [entry.as_row() for entry in entries], partial=True)
     warnings += [*changes.corrections, *table.warnings()]
     warnings += patient_warnings({entry.id: table.rows[entry.id].columns for entry in entries})
     if disk_bytes > free_bytes:

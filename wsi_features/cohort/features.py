@@ -14,10 +14,10 @@ import numpy as np
 
 from wsi_features.cohort.stored import REPAIR, Cohort, opened
 from wsi_features.errors import UnitError, printable
-from wsi_features.sources.slide_standing import Condition, Standing
+from wsi_features.sources.slides.standing import Condition, Standing
 from wsi_features.store.feature_files import Header, blocks, coords_checksum
-from wsi_features.store.files import last_seen
 from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.identity import last_seen
 
 _log = logging.getLogger("wsi_features")
 

@@ -1,16 +1,20 @@
-"""How each slide of an output folder stands, judged by the files."""
+"""How each slide, or other input, of an output folder stands, judged by the files."""
 
-from collections.abc import Iterator
-
+from wsi_features.cohort.other_results import other_results
 from wsi_features.cohort.stored import Cohort
-from wsi_features.engine.events import Outcome
+from wsi_features.engine.events import Outcome, Words
 from wsi_features.store.claims import is_claimed, live_claims
 
 
-def status(cohort: Cohort) -> Iterator[Outcome]:
-    folders, claims = cohort.encoder_folders(), live_claims(cohort.out.claims)
-    for folder in folders:
-        for slide_id in cohort.slide_ids(folder):
-            outcome = cohort.standing(folder, slide_id).outcome
-            running = outcome.state != "done" and is_claimed(slide_id, claims)
-            yield Outcome(slide_id, folder.name, "running") if running else outcome
+def status(cohort: Cohort) -> tuple[list[Outcome], Words]:
+    claims = live_claims(cohort.out.claims)
+
+    def with_claim(outcome: Outcome, unit_id: str) -> Outcome:
+        is_running = outcome.state != "done" and is_claimed(unit_id, claims)
+        return Outcome(outcome.id, outcome.encoder, "running") if is_running else outcome
+
+    if others := other_results(cohort):
+        found = [with_claim(results.outcome(item), unit) for results in others for item, unit in results.units.items()]
+        return found, others[0].words
+    slides = ((folder, slide_id) for folder in cohort.encoder_folders() for slide_id in cohort.slide_ids(folder))
+    return [with_claim(cohort.standing(folder, slide_id).outcome, slide_id) for folder, slide_id in slides], Words()

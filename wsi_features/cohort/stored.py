@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.errors import RunError, UnitError, parsing
-from wsi_features.slides.entries import Entry, read_labels
-from wsi_features.slides.finding import SlideFinder
-from wsi_features.sources.slide_standing import SlideInputs, Standing, standing, tiling_of
+from wsi_features.options import SHARD_RECORDS
+from wsi_features.slides.lists.entries import Entry, read_labels
+from wsi_features.slides.lists.finding import SlideFinder
+from wsi_features.sources.slides.standing import SlideInputs, Standing, standing, tiling_of
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.hdf5 import open_h5
@@ -31,25 +32,26 @@ class Cohort:
     ) -> None:
         if id_column and not csv:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
-        self.out = OutputFolder(out)
+        of_shards = out / SHARD_RECORDS  # beside the copies
+        self.out = OutputFolder(of_shards if any(of_shards.glob("*/recipe.json")) else out)
         self.warnings: list[str] = []
         self.recipe = cache(_recipe_of)
         table = CohortTable(self.out)
         self.stored_columns = {row.slide_id: dict(row.columns) for row in table.rows.values()}
-        self._chosen: list[str] | None = None
+        self.chosen: list[str] | None = None
         if csv:
             known = {*table.rows, *(name for folder in self.out.encoders() for name in _with_features(folder))}
             own = read_labels(csv, id_column, known, self.warnings.append)
-            self._chosen = [entry.id for entry in own]
-            if known.isdisjoint(self._chosen):
+            self.chosen = [entry.id for entry in own]
+            if known.isdisjoint(self.chosen):
                 raise RunError(
-                    f"{out} has none of the slides of {csv}, such as {self._chosen[0]!r}.",
+                    f"{out} has none of the slides of {csv}, such as {self.chosen[0]!r}.",
                     "Check the list; --id-column chooses another column for the ids.",
                 )
             for row, title, value in table.cells([entry.as_row() for entry in own]):
                 row.settle(title, value)
-        self.warnings += table.warnings(self._chosen)
-        self._listed = [row.slide_id for row in table.rows.values() if row.lists]
+        self.warnings += table.warnings(self.chosen)
+        self.listed = [row.slide_id for row in table.rows.values() if row.lists]
         self.entries = {name: Entry.from_row(row) for name, row in table.rows.items()}
         if slides:
             finder = SlideFinder([slides])
@@ -62,7 +64,7 @@ class Cohort:
             kind = next(iter(kinds.values()))
             raise RunError(
                 f"{self.out.root} holds features of {kind}, and this command is for slides.",
-                f"Run the same `wsi-features {kind}` again: it checks every file, and embeds only what is missing.",
+                "Only `status` and `verify` serve other inputs.",
             )
         if not folders:
             raise RunError(
@@ -79,11 +81,11 @@ class Cohort:
         return chosen[0]
 
     def slide_ids(self, folder: EncoderFolder) -> list[str]:
-        return self.all_ids(folder) if self._chosen is None else self._chosen
+        return self.all_ids(folder) if self.chosen is None else self.chosen
 
     def all_ids(self, folder: EncoderFolder) -> list[str]:
         """Those that the folder's lists name, and then any others that have features."""
-        return list(dict.fromkeys([*self._listed, *sorted(_with_features(folder))]))
+        return list(dict.fromkeys([*self.listed, *sorted(_with_features(folder))]))
 
     def entry(self, slide_id: str) -> Entry:
         return self.entries.get(slide_id) or Entry(slide_id)

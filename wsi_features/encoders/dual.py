@@ -1,6 +1,6 @@
 """Dual encoders, one side at a time: CLIP-like models, and a user's own pair of functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,16 @@ from PIL import Image
 from torch import Tensor
 
 from wsi_features import liveness
-from wsi_features.encoders import custom
-from wsi_features.encoders.eager import autocast, without_tf32
-from wsi_features.encoders.encoder import Blueprint, DualEncoder
-from wsi_features.encoders.preprocessing import Picture, Shape, probe_patches
-from wsi_features.encoders.presets import preset_of
-from wsi_features.encoders.resolve import checkpoints_of, folder_name, is_own_code, resolve
-from wsi_features.encoders.tokens import PROBE_TEXTS
-from wsi_features.errors import RunError, WorkerError, brief
-from wsi_features.job import Models, home_expanded
-
-_CPU_BATCH = 8
+from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
+from wsi_features.encoders.catalogue.presets import preset_of
+from wsi_features.encoders.encoder import DualEncoder, EncoderSpec
+from wsi_features.encoders.preprocessing import probe_patches
+from wsi_features.encoders.text.tokens import PROBE_TEXTS
+from wsi_features.encoders.vision import custom
+from wsi_features.encoders.vision.resolve import resolve
+from wsi_features.errors import RunError, brief
+from wsi_features.options import Models, home_expanded
+from wsi_features.pixels import Picture, Shape
 
 
 @dataclass(frozen=True)
@@ -43,25 +42,7 @@ class Untouched:
         return {}
 
 
-class CallRunner:
-    def __init__(self, blueprint: Blueprint[Any], device: str, precision: str, threads: int) -> None:
-        assert blueprint.call
-        torch.set_num_threads(threads)
-        self._call, self._device, self._precision = blueprint.call, torch.device(device), precision
-        self._step = _CPU_BATCH if device == "cpu" else None
-        blueprint.build().to(device)
-
-    def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
-        step = self._step or len(patches)
-        try:
-            with torch.inference_mode(), autocast(self._device, self._precision), without_tf32():
-                pieces = [self._call(patches[start : start + step]) for start in range(0, len(patches), step)]
-        except torch.OutOfMemoryError as error:
-            raise WorkerError(f"{self._device} ran out of memory.", "Lower --batch-size.") from error
-        return torch.cat(pieces).float().cpu().numpy
-
-
-def side_of(models: Models, texts: bool) -> Blueprint[Any]:
+def side_of(models: Models, texts: bool) -> EncoderSpec[Any]:
     if len(models.encoders) > 1:
         raise RunError("Mining takes one encoder.", "Give --encoder once.")
     (spec,) = models.encoders
@@ -73,7 +54,7 @@ def side_of(models: Models, texts: bool) -> Blueprint[Any]:
     preset = preset_of(spec)
     if spec.startswith("timm:") or (preset and preset.architecture != "clip_vision_model"):
         raise _not_dual(spec)
-    from wsi_features.encoders.text import text_tower
+    from wsi_features.encoders.text.models import text_tower
 
     if (text_side := text_tower(f"hf:{preset.repo}" if preset else spec, checkpoint)) is None:
         raise _not_dual(spec)
@@ -87,12 +68,12 @@ def _not_dual(spec: str) -> RunError:
     )
 
 
-def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> Blueprint[Untouched]:
+def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> EncoderSpec[Untouched]:
     file, _, function = spec.rpartition(":")
     encoder = custom.call_function(home_expanded(file), function)
     if not isinstance(encoder, DualEncoder):
         raise _not_dual(spec)
-    name, feed, module = folder_name(encoder.name or function), Untouched(texts), encoder.module.eval()
+    name, preprocessor, module = folder_name(encoder.name or function), Untouched(texts), encoder.module.eval()
     identity = custom.load_and_identify(module, checkpoint, name)
     what = f"{'embed_texts' if texts else 'embed_images'} of {name}"
     remedy = "It must map a list of N to a tensor (N, D)."
@@ -110,14 +91,14 @@ def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> Blueprint[Unto
 
     try:
         with torch.inference_mode():
-            answer = call(list(feed.probe((224, 224)))).float().cpu().numpy()
+            answer = call(list(preprocessor.probe((224, 224)))).float().cpu().numpy()
     except RunError:
         raise
     except Exception as error:
         raise RunError(f"{what} fails on a test batch: {brief(error)}.", remedy) from error
-    return Blueprint(
+    return EncoderSpec(
         name=name,
-        preprocessing=feed,
+        preprocessing=preprocessor,
         pooling="model",
         identity=identity,
         build=lambda: module,

@@ -6,18 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from wsi_features.encoders.preprocessing import Feed, Preprocessing, Shape
+from wsi_features.encoders.preprocessing import Preprocessing, Preprocessor
+from wsi_features.pixels import Shape
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor, nn
 
-F = TypeVar("F", bound=Feed)
+F = TypeVar("F", bound=Preprocessor)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
-    """A module that maps a normalised float batch (N, 3, H, W) to features (N, D), and how to feed it.
+    """A module that maps a normalised float batch (N, 3, H, W) to features (N, D), and how to preprocessor it.
 
     `name` names the output folder; `mpp` and `patch_size` are the grid to use when a run gives none.
     A module may instead return tokens (N, T, D). Then `prefix_tokens` says how many of them, the class token first,
@@ -47,7 +48,7 @@ class DualEncoder:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint(Generic[F]):
+class EncoderSpec(Generic[F]):
     """All that is known of an encoder before its model is built, which a run with nothing to do never does."""
 
     name: str

@@ -1,25 +1,18 @@
 """From an item to what a model is fed. For pixels that is an 8-bit array; normalising happens on the device."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from wsi_features.errors import RunError
+from wsi_features.pixels import Picture, Shape, resample
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-Shape = tuple[int, int]  # height, width
 
 
-class Picture(NamedTuple):
-    """RGB pixels as they were read, and the shape they stand for, so that they are resampled only once."""
-
-    pixels: np.ndarray
-    shape: Shape
-
-
-class Feed(Protocol):
+class Preprocessor(Protocol):
     """Makes a model's input of an item. Encoders with equal feeds share that work."""
 
     def prepare(self, item: Any) -> np.ndarray: ...
@@ -81,20 +74,6 @@ class Preprocessing:
         if (side := self.resize) is None:
             return shape
         return (side * shape[0] // min(shape), side * shape[1] // min(shape)) if self.keep_aspect else (side, side)
-
-
-def resample(pixels: np.ndarray, shape: Shape, interpolation: str) -> np.ndarray:
-    """Antialiased like Pillow's resize, and within a level or two of it, at three times its speed."""
-    if pixels.shape[:2] == shape:
-        return np.ascontiguousarray(pixels)
-    import torch
-
-    # Axes are turned in numpy: every call into torch, however small, hands the GIL over.
-    image = torch.from_numpy(
-        np.require(pixels, requirements=["C", "W"]).reshape(1, *pixels.shape).transpose(0, 3, 1, 2)
-    )
-    resized = torch.nn.functional.interpolate(image, shape, mode=interpolation, antialias=True)
-    return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
 
 
 def probe_patches(shape: Shape) -> np.ndarray:

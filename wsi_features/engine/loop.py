@@ -10,7 +10,7 @@ from typing import Generic, Protocol
 
 from wsi_features.engine.events import Emit, History, Holding, Note
 from wsi_features.engine.notes import read_note
-from wsi_features.engine.stream import Ahead
+from wsi_features.engine.prefetch import Prefetcher
 from wsi_features.engine.task import Task, UnitT
 from wsi_features.engine.units import OutputT
 from wsi_features.errors import brief
@@ -98,7 +98,7 @@ class Loop(Generic[UnitT, OutputT]):
         if self._scratch is None:
             processor.run(tasks, self._let_go)
             return
-        copying = Ahead(self._copied(tasks, self._scratch), budget=1)
+        copying = Prefetcher(self._copied(tasks, self._scratch), budget=1)
         try:
             processor.run(copying, self._let_go)
         finally:

@@ -5,8 +5,8 @@ from contextlib import closing, suppress
 
 import numpy as np
 
-from wsi_features.encoders.preprocessing import Feed
-from wsi_features.engine.items import UnitOfItems
+from wsi_features.encoders.preprocessing import Preprocessor
+from wsi_features.engine.batches.items import UnitOfItems
 from wsi_features.engine.units import Empty
 from wsi_features.errors import ItemError, RunError, UnitError
 
@@ -15,7 +15,7 @@ _UNITS = 16
 _FEWEST_PATCHES = 24
 
 
-def sample(units: Sequence[UnitOfItems], preprocessing: Feed) -> list[np.ndarray]:
+def sample(units: Sequence[UnitOfItems], preprocessing: Preprocessor) -> list[np.ndarray]:
     random, patches = np.random.default_rng(0), []
     share = _PATCHES // max(1, min(len(units), _UNITS))
     for index in random.permutation(len(units)):

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from wsi_features.encoders.devices import choose_devices, usable_cores
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note
 from wsi_features.errors import WorkerError, WsiFeaturesError
-from wsi_features.job import Job, Runtime
+from wsi_features.job import Job
 from wsi_features.launch import worker_process
-from wsi_features.launch.blame import Blame
+from wsi_features.launch.crashes import CrashLog
 from wsi_features.launch.worker_process import Complete, Pulse
+from wsi_features.options import Runtime
 
 _TICK_SECONDS = 0.2
 _PARTING_SECONDS = 8
@@ -53,7 +55,7 @@ class Supervisor:
         self._emit = emit
         self._stop = stop
         self._cwd = cwd
-        self._blame = Blame()
+        self._crashes = CrashLog()
         self._children: list[_Child] = []
         self._complete = False
 
@@ -71,7 +73,7 @@ class Supervisor:
             self._dismiss()
 
     def _start(self, job: Job) -> None:
-        self._children.append(_Child(job, *worker_process.start(job, self._blame.history, self._cwd)))
+        self._children.append(_Child(job, *worker_process.start(job, self._crashes.history, self._cwd)))
 
     def _listen(self, raising: bool = True) -> list[_Child]:
         """Pass on what the workers say for a moment, and return those that have ended."""
@@ -115,7 +117,7 @@ class Supervisor:
                 pass
             case _:
                 if isinstance(message, Advanced) and message.embedded:
-                    self._blame.progress()
+                    self._crashes.progress()
                 self._emit(message)  # type: ignore[arg-type]
 
     def _end_hung(self) -> None:
@@ -137,9 +139,9 @@ class Supervisor:
             self._emit(Note(text, warning=True))
             return
         hang = f"hung for {self._patience(child):g} s"
-        fault = hang if child.hung else self._blame.fault_of(child.process.returncode)
+        fault = hang if child.hung else self._crashes.fault_of(child.process.returncode)
         held = () if child.loading else child.held
-        self._blame.death(fault, held, child.attempt)
+        self._crashes.death(fault, held, child.attempt)
         where = f" with {', '.join(sorted(held))} open" if held else ""
         self._emit(Note(f"A worker {fault or 'was killed'}{where}; starting another.", warning=True))
         self._start(child.job)

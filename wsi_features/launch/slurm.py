@@ -44,11 +44,11 @@ class Request:
     memory_per_cpu: str | None = None
 
 
-def log_folder(job: Job) -> Path:
-    return job.out.absolute() / "logs"
+def log_folder(out: Path) -> Path:
+    return out.absolute() / "logs"
 
 
-def sbatch_options(job: Job, request: Request) -> list[str]:
+def sbatch_options(out: Path, request: Request) -> list[str]:
     others = {_name(option) for option in request.extra}
     memory = f"--mem-per-cpu={request.memory_per_cpu}" if request.memory_per_cpu else f"--mem={request.memory}"
     return [
@@ -64,7 +64,7 @@ def sbatch_options(job: Job, request: Request) -> list[str]:
         f"--signal=USR2@{min(_WARNING_SECONDS, _seconds(request.time) // 4) or _WARNING_SECONDS}",
         "--requeue",
         "--open-mode=append",
-        f"--output={str(log_folder(job)).replace('%', '%%')}/%A_%a.log",
+        f"--output={str(log_folder(out)).replace('%', '%%')}/%A_%a.log",
         *request.extra,
     ]
 
@@ -107,8 +107,8 @@ def submit(job: Job, text: str, ignored: Collection[str]) -> str:
     from wsi_features.launch.worker import Worker
 
     Worker(replace(job, runtime=replace(job.runtime, device="cpu")), lambda _: None)
-    with storing(log_folder(job)):
-        log_folder(job).mkdir(parents=True, exist_ok=True)
+    with storing(log_folder(job.out)):
+        log_folder(job.out).mkdir(parents=True, exist_ok=True)
     # Inside another job, its memory variables would reach our srun, which refuses a mixture of them.
     environment = {
         name: value

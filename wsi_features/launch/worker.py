@@ -9,22 +9,23 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from wsi_features.encoders import weights
-from wsi_features.encoders.devices import choose_devices, usable_cores
-from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.resolve import own_grids
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.encoder import EncoderSpec
+from wsi_features.encoders.vision.resolve import own_grids
+from wsi_features.engine.batches.items import EncoderOutput
+from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Emit, History, Note, Planned, Words
-from wsi_features.engine.items import Target
 from wsi_features.engine.loop import Loop, Processor
-from wsi_features.engine.pipeline import Pace, Pipeline
 from wsi_features.engine.pool import Pool
 from wsi_features.engine.units import Output, Unit
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.calibration import sample
-from wsi_features.sources.slide_cohort import SlideCohort
-from wsi_features.sources.slide_tiling import TilingUnit
-from wsi_features.sources.source import open_source
+from wsi_features.launch.job_source import open_source
+from wsi_features.sources.slides.selection import SlideSelection
+from wsi_features.sources.slides.tiling import TilingUnit
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import publish
 from wsi_features.store.folder import OutputFolder
@@ -33,7 +34,7 @@ from wsi_features.store.recipe import Recipe
 from wsi_features.store.scratch import Scratch
 
 if TYPE_CHECKING:
-    from wsi_features.encoders.backend import Runner
+    from wsi_features.encoders.backends.backend import Runner
 
 _GPU_BATCH = 128
 _GPU_WINDOW_BYTES = 768 << 20
@@ -71,17 +72,17 @@ class Worker:
 class _Tiling:
     def __init__(self, job: Job, emit: Emit) -> None:
         self._redo, self._threads, self._emit = job.redo, job.runtime.threads, emit
-        self._cohort = SlideCohort(job, emit)
-        if not self._cohort.tiles:
+        self._selection = SlideSelection(job.slides, emit)
+        if not self._selection.tiles:
             raise RunError("Every slide has its bag already, so there is nothing to tile.", "Leave out the bags.")
         self._grids = own_grids(job.models.encoders)
-        self._cohort.tiling(self._grids)
+        self._selection.tiling(self._grids)
 
     def record(self, in_use: bool) -> Work:
-        cohort = self._cohort
-        rules = cohort.record(cohort.rules(cohort.tiling(self._grids, in_use)))
+        selection = self._selection
+        rules = selection.record(selection.rules(selection.tiling(self._grids, in_use)))
         return Work(
-            [TilingUnit(entry, rules) for entry in cohort.share], [Output(cohort.out.tiles, self._redo)], Words()
+            [TilingUnit(entry, rules) for entry in selection.share], [Output(selection.out.tiles, self._redo)], Words()
         )
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
@@ -94,22 +95,23 @@ class _Embedding:
         self._emit = emit
         self._threads = job.runtime.threads or usable_cores()
         self._source = open_source(job, emit)
-        self._blueprints = {item.name: item for item in self._source.encoders}
-        self._targets(in_use=False)
+        self._specs = {item.name: item for item in self._source.encoders}
+        self._outputs(in_use=False)
 
     def record(self, in_use: bool) -> Work:
-        targets = self._targets(in_use)
-        self._source.record(targets)
-        targets = [self._calibrated(target, in_use) for target in targets]
-        for target in targets:
-            target.folder.record(target.recipe, self._blueprints[target.name].origin)
-        return Work(self._source.units(), targets, self._source.words)
+        outputs = self._outputs(in_use)
+        self._source.record(outputs)
+        outputs = [self._calibrated(output, in_use) for output in outputs]
+        location = {"input": str(path.absolute())} if (path := self._source.location) else {}
+        for output in outputs:
+            output.folder.record(output.recipe, self._specs[output.name].origin | location)
+        return Work(self._source.units(), outputs, self._source.words)
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
-        return Pipeline(self._start, self._pace, self._emit, stop)
+        return Pipeline(self._start, self._batching, self._emit, stop)
 
-    def _targets(self, in_use: bool) -> list[Target]:
-        return [self._target(blueprint, in_use) for blueprint in self._blueprints.values()]
+    def _outputs(self, in_use: bool) -> list[EncoderOutput]:
+        return [self._output(spec, in_use) for spec in self._specs.values()]
 
     @cached_property
     def _devices(self) -> list[str]:
@@ -120,75 +122,75 @@ class _Embedding:
         return devices if runtime.data_parallel else devices[:1]
 
     @cached_property
-    def _pace(self) -> Pace:
+    def _batching(self) -> BatchSettings:
         runtime = self._job.runtime
         if self._devices != ["cpu"]:
             batch_size = runtime.batch_size or _GPU_BATCH * len(self._devices)
-            return Pace(self._threads, batch_size, _GPU_WINDOW_BYTES, runtime.checkpoint_seconds)
+            return BatchSettings(self._threads, batch_size, _GPU_WINDOW_BYTES, runtime.checkpoint_seconds)
         # A large batch does not speed a model up here, and delays the checkpoint.
         least, most = (min(runtime.batch_size or _GPU_BATCH, each * self._threads) for each in (4, 32))
-        return Pace(
+        return BatchSettings(
             self._threads, least, _CPU_WINDOW_BYTES_PER_THREAD * self._threads, runtime.checkpoint_seconds, most
         )
 
-    def _target(self, blueprint: Blueprint[Any], in_use: bool) -> Target:
-        folder = self._source.folder(blueprint.name)
+    def _output(self, spec: EncoderSpec[Any], in_use: bool) -> EncoderOutput:
+        folder = self._source.folder(spec.name)
         precision = self._job.models.precision
         if precision == "auto" and (stored := folder.stored_recipe()) and (in_use or folder.holds_work()):
             precision = stored.precision
         elif precision == "auto":
-            precision = blueprint.gpu_precision if self._devices[0].startswith("cuda") else "fp32"
+            precision = spec.gpu_precision if self._devices[0].startswith("cuda") else "fp32"
         recipe = Recipe(
-            encoder=blueprint.name,
-            model=blueprint.identity,
-            preprocessing=blueprint.preprocessing.settings(),
-            pooling=blueprint.pooling,
+            encoder=spec.name,
+            model=spec.identity,
+            preprocessing=spec.preprocessing.settings(),
+            pooling=spec.pooling,
             precision=precision,
             stored_dtype=self._job.models.store_dtype,
-            probe=blueprint.probe,
+            probe=spec.probe,
             **self._source.recipe(in_use),
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
-        return Target(
+        return EncoderOutput(
             folder=folder,
             redo=self._job.redo,
             recipe=folder.reconcile(recipe, in_use),
-            preprocessing=blueprint.preprocessing,
-            usual_shape=blueprint.usual_shape,
+            preprocessing=spec.preprocessing,
+            usual_shape=spec.usual_shape,
         )
 
-    def _calibrated(self, target: Target, in_use: bool) -> Target:
-        if target.recipe.precision != "int8" or target.recipe.int8_sha256:
-            return target
-        from wsi_features.encoders.quantised import quantise
+    def _calibrated(self, output: EncoderOutput, in_use: bool) -> EncoderOutput:
+        if output.recipe.precision != "int8" or output.recipe.int8_sha256:
+            return output
+        from wsi_features.encoders.backends.int8 import quantise
 
         self._require_cpu()
-        self._emit(Note(f"{target.name}: calibrating int8 on a sample of the input"))
-        blueprint = self._blueprints[target.name]
-        model = quantise(blueprint, sample(self._source.units(), target.preprocessing), self._threads)
-        publish(target.folder.quantised(target.recipe), model.write, target.folder.work, replace=False)
-        return self._target(blueprint, in_use)
+        self._emit(Note(f"{output.name}: calibrating int8 on a sample of the input"))
+        spec = self._specs[output.name]
+        model = quantise(spec, sample(self._source.units(), output.preprocessing), self._threads)
+        publish(output.folder.quantised(output.recipe), model.write, output.folder.work, replace=False)
+        return self._output(spec, in_use)
 
     def _require_cpu(self) -> None:
         if self._devices != ["cpu"]:
             raise RunError("--precision int8 runs on CPUs only.", "Add --device cpu, or on a GPU use fp16.")
 
-    def _start(self, target: Target) -> Runner:
-        from wsi_features.encoders.backend import Backend, Hardware, quantised_runner
+    def _start(self, output: EncoderOutput) -> Runner:
+        from wsi_features.encoders.backends.backend import Backend, Hardware, quantised_runner
 
         def say(text: str) -> None:
             self._emit(Note(text))
 
-        if target.recipe.precision == "int8":
+        if output.recipe.precision == "int8":
             self._require_cpu()
-            return quantised_runner(target.folder.quantised(target.recipe), target.name, self._threads, say)
+            return quantised_runner(output.folder.quantised(output.recipe), output.name, self._threads, say)
         runtime = self._job.runtime
         hardware = Hardware(
-            self._devices, self._threads, self._pace.batch_size, runtime.backend == "auto", runtime.compile
+            self._devices, self._threads, self._batching.batch_size, runtime.backend == "auto", runtime.compile
         )
-        if (blueprint := self._blueprints[target.name]).call:
-            from wsi_features.encoders.dual import CallRunner
+        if (spec := self._specs[output.name]).call:
+            from wsi_features.encoders.backends.function_runner import FunctionRunner
 
-            return CallRunner(blueprint, self._devices[0], target.recipe.precision, self._threads)
-        return Backend(blueprint, target.recipe.precision, hardware, say)
+            return FunctionRunner(spec, self._devices[0], output.recipe.precision, self._threads)
+        return Backend(spec, output.recipe.precision, hardware, say)

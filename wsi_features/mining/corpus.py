@@ -13,16 +13,17 @@ from typing import Any
 from torch.nn.functional import normalize
 
 from wsi_features.errors import ItemError, RunError
-from wsi_features.job import Job, RetrievalSide, Side
 from wsi_features.mining.formats import Dataset
 from wsi_features.mining.matrices import Matrix, of_files
 from wsi_features.mining.negatives import Miner
 from wsi_features.mining.results import Results
-from wsi_features.sources.images import read_image
+from wsi_features.options import RetrievalSide, Runtime, Side
+from wsi_features.sources.images.source import read_image
 from wsi_features.sources.retrieval import vector_file
 from wsi_features.store.claims import Claims, is_claimed, live_claims
-from wsi_features.store.files import content_digest, digest, storing, write_json
+from wsi_features.store.files import storing, write_json
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.identity import content_digest, digest
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,18 @@ class _Query:
 class Corpus:
     """Close it, to remove what `stage` has laid out."""
 
-    def __init__(self, dataset: Dataset, job: Job) -> None:
-        self._dataset, self._job = dataset, job
-        self._out = OutputFolder(job.out)
-        self._results = Results(job.out, dataset.suffix, dataset.columns_of)
+    def __init__(self, dataset: Dataset, out: Path, lease_seconds: float = Runtime.lease_seconds) -> None:
+        self._dataset = dataset
+        self._out = OutputFolder(out)
+        self._results = Results(out, dataset.suffix, dataset.columns_of)
         self._staging = self._out.work / f"dataset-{secrets.token_hex(8)}"
-        self._claims = Claims(self._out.claims, job.runtime.lease_seconds)
+        self._claims = Claims(self._out.claims, lease_seconds)
         self._first_rows: dict[_Document, int] = {}
         self._queries: list[_Query] = []
         self.unreadable: dict[str, str] = {}  # documents that never reach the engine
         self.rows = self.left_out = 0
 
-    def stage(self) -> None:
+    def stage(self, limit: int | None) -> None:
         """Copy or link each distinct image into `OUT/.work`, where every worker can read it."""
         self._claims.take(self._staging.name)
         for folder in self._out.work.glob("dataset-*"):
@@ -61,7 +62,7 @@ class Corpus:
         texts = {}
         with storing(self._staging):
             self._staging.mkdir(parents=True)
-            for row, record in enumerate(islice(self._dataset.rows(), self._job.inputs.limit)):
+            for row, record in enumerate(islice(self._dataset.rows(), limit)):
                 self.rows += 1
                 filename, query = record["image_filename"], record["query"]
                 if filename is None or not isinstance(query, str | None):
@@ -93,15 +94,14 @@ class Corpus:
             if repeated := sum(count > 1 for count in counts.values()):
                 yield f"{repeated:,} {what}; each counts as a document of its own."
 
-    def job(self, side: Side) -> Job:
-        source = RetrievalSide(side, self._staging / f"{side}.json")
-        return replace(self._job, out=self._cache(side), source=source)
+    def source(self, side: Side) -> RetrievalSide:
+        return RetrievalSide(side, self._staging / f"{side}.json")
 
-    def mine(self, encoder: str, miner: Miner) -> tuple[Path, Path]:
+    def mine(self, encoder: str, miner: Miner, *, cosines: bool) -> tuple[Path, Path]:
         """A document without an embedding is left out, with its queries."""
 
         def file(side: Side, key: str) -> Path:
-            return self._cache(side) / encoder / vector_file(key)
+            return self.cache(side) / encoder / vector_file(key)
 
         documents = [item for item in self._first_rows if file("documents", item.key).exists()]
         numbers = {document: number for number, document in enumerate(documents)}
@@ -110,8 +110,8 @@ class Corpus:
         if not queries:
             raise RunError("No query and its document could both be embedded.", "See the reasons above.")
         mined = miner.records(
-            self._matrix([file("queries", item.key) for item in queries]),
-            self._matrix([file("documents", item.key) for item in documents]),
+            self._matrix([file("queries", item.key) for item in queries], cosines),
+            self._matrix([file("documents", item.key) for item in documents], cosines),
             [numbers[item.document] for item in queries],
         )
         results = self._results
@@ -128,14 +128,14 @@ class Corpus:
         shutil.rmtree(self._staging, ignore_errors=True)
         self._claims.close()
 
-    def _cache(self, side: Side) -> Path:
-        return self._job.out / "embeddings" / side
+    def cache(self, side: Side) -> Path:
+        return self._out.root / "embeddings" / side
 
-    def _matrix(self, files: list[Path]) -> Matrix:
+    def _matrix(self, files: list[Path], cosines: bool) -> Matrix:
         matrix = of_files(files[0].parents[1], files)
-        if ".py:" in self._job.models.encoders[0]:
+        if not cosines:
             return matrix
-        return replace(matrix, read=lambda start, stop: normalize(matrix.rows(start, stop)))  # CLIP compares cosines
+        return replace(matrix, read=lambda start, stop: normalize(matrix.rows(start, stop)))
 
     def _staged(self, image: Any) -> str:
         if isinstance(image, dict):

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, Protocol
 from wsi_features.errors import RunError, brief, missing_extra
 from wsi_features.mining.negatives import write_lines
 from wsi_features.mining.results import first_columns
-from wsi_features.sources.records import read_records
 from wsi_features.store.files import publish, storing
+from wsi_features.text_files.records import read_records
 
 COLUMNS = ("query", "image", "image_filename")
 Record = dict[str, Any]

@@ -10,14 +10,15 @@ from typing import Any, BinaryIO
 
 import torch
 
-from wsi_features.encoders.devices import choose_devices, usable_cores
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.errors import RunError
-from wsi_features.job import Runtime
 from wsi_features.mining.matrices import Matrix, mapped
 from wsi_features.mining.search import nearest
-from wsi_features.slides.tables import read_table
-from wsi_features.sources.records import read_values
+from wsi_features.options import Runtime
 from wsi_features.store.files import publish, storing
+from wsi_features.text_files.records import read_values
+from wsi_features.text_files.tables import read_table
 
 
 @dataclass

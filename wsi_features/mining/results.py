@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from wsi_features.errors import RunError
-from wsi_features.store.files import digest, storing, whole_digest
+from wsi_features.store.files import storing
+from wsi_features.store.identity import digest, whole_digest
 
 _MOVE = "Move it away, or choose another --out."
 _DATASET_FILE = re.compile(r"state\.json|dataset_info\.json|data-\d+-of-\d+\.arrow")

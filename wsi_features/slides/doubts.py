@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from wsi_features.slides.colours import examine_colours
-from wsi_features.slides.entries import Entry
 from wsi_features.slides.grid import PatchGrid
+from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers.base import Slide
+from wsi_features.slides.tissue.colours import examine_colours
 
 
 def doubts_about(entry: Entry, slide: Slide, grid: PatchGrid | None) -> Iterator[str]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from wsi_features.encoders.preprocessing import Shape
+from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Outcome, Receipt, Words
-from wsi_features.engine.items import Target, UnitOfItems
 from wsi_features.errors import RunError
-from wsi_features.store.files import read_json, refresh, update_json
+from wsi_features.pixels import Shape
+from wsi_features.store.files import read_json, refresh, update_json, write_json
 from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.identity import digest
+from wsi_features.store.recipe import Recipe
 from wsi_features.store.stamped import is_foreign, read_stamp, save_stamped
 
 _GROUP_SIZE = 256
@@ -49,6 +51,37 @@ def groups_of(collection: Collection, names: Sequence[str]) -> list[Group]:
     return [Group(collection, start, names[start : start + _GROUP_SIZE]) for start in range(0, len(names), _GROUP_SIZE)]
 
 
+def group_ids(item: str, count: int) -> list[str]:
+    """For each of a list's items, the unit that it is claimed in."""
+    starts = (position - position % _GROUP_SIZE for position in range(count))
+    return [_group_id(item, start, min(_GROUP_SIZE, count - start)) for start in starts]
+
+
+def _group_id(item: str, start: int, count: int) -> str:
+    return f"{item} {start + 1} to {start + count}"
+
+
+def item_key(name: str) -> str:
+    """For a file about an item, whose own name may be any text."""
+    return digest(name)[:20]
+
+
+def current_stamp(
+    folder: EncoderFolder, recipe: Recipe, name: str, file: str | None, is_unchanged: Callable[[str, Origin], bool]
+) -> dict[str, Any] | None:
+    """The stamp of an item's file, if the item is done. Every command asks this one function."""
+    stamp = read_stamp(folder.root / file) if file else None
+    if stamp is None or stamp["recipe"] != recipe.digest or folder.fault(item_key(name)).exists():
+        return None
+    return stamp if is_unchanged(name, stamp["origin"]) else None
+
+
+def recorded_losses(folder: EncoderFolder) -> dict[str, str]:
+    """By item, why a run left it out."""
+    records = map(read_json, sorted(folder.root.glob("outcomes/*.losses")))
+    return {name: reason for record in records if isinstance(record, dict) for name, reason in record.items()}
+
+
 def record_index(folder: EncoderFolder, collection: Collection, names: Iterable[str]) -> None:
     """This list's items in its order, finished or not, and then what earlier lists have left in the folder."""
     stored = read_json(folder.index_path) or {}
@@ -67,26 +100,26 @@ class Group(UnitOfItems):
     """Done is judged item by item, so a changed list costs only its new items."""
 
     def __init__(self, collection: Collection, start: int, names: Sequence[str]) -> None:
-        self.id = f"{collection.words.item} {start + 1} to {start + len(names)}"
+        self.id = _group_id(collection.words.item, start, len(names))
         self.weight = len(names)
         self.collection, self.names = collection, names
 
-    def path(self, target: Target, name: str) -> Path | None:
-        return target.folder.root / file if (file := self.collection.file(name)) else None
+    def path(self, output: EncoderOutput, name: str) -> Path | None:
+        return output.folder.root / file if (file := self.collection.file(name)) else None
 
-    def has(self, target: Target, name: str) -> bool:
-        stamp = read_stamp(path) if (path := self.path(target, name)) else None
-        if stamp is None or stamp["recipe"] != target.recipe.digest or target.redo not in (None, stamp["redo"]):
-            return False
-        return self.collection.is_unchanged(name, stamp["origin"])
+    def has(self, output: EncoderOutput, name: str) -> bool:
+        stamp = current_stamp(
+            output.folder, output.recipe, name, self.collection.file(name), self.collection.is_unchanged
+        )
+        return stamp is not None and output.redo in (None, stamp["redo"])
 
-    def finished(self, target: Target) -> Outcome | None:
-        if all(self.has(target, name) for name in self.names):
-            return Receipt(self.id, target.name, "done", len(self.names), skipped=True)
+    def finished(self, output: EncoderOutput) -> Outcome | None:
+        if all(self.has(output, name) for name in self.names):
+            return Receipt(self.id, output.name, "done", len(self.names), skipped=True)
         return None
 
-    def mend(self, target: Target) -> None:
-        refresh(*sorted({path.parent for name in self.names if (path := self.path(target, name))}))
+    def mend(self, output: EncoderOutput) -> None:
+        refresh(*sorted({path.parent for name in self.names if (path := self.path(output, name))}))
 
     def open(self) -> _Members:
         return _Members(self)
@@ -101,8 +134,8 @@ class _Members:
         self.origins: dict[int, Origin] = {}
         self.writers = ThreadPoolExecutor(_WRITERS, "writer")
 
-    def sink(self, target: Target) -> _Files:
-        return _Files(self, target)
+    def sink(self, output: EncoderOutput) -> _Files:
+        return _Files(self, output)
 
     def start_at(self, position: int) -> None:
         pass
@@ -121,16 +154,16 @@ class _Members:
 class _Files:
     """Each row is published as it comes, so there is nothing to seal."""
 
-    def __init__(self, members: _Members, target: Target) -> None:
-        self._members, self._group, self._target = members, members.group, target
+    def __init__(self, members: _Members, output: EncoderOutput) -> None:
+        self._members, self._group, self._output = members, members.group, output
         self.needed: Sequence[int] = [
-            position for position, name in enumerate(self._group.names) if not self._group.has(target, name)
+            position for position, name in enumerate(self._group.names) if not self._group.has(output, name)
         ]
         self._written = 0
         self._losses: dict[int, str] = {}
 
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
-        self._target.folder.confirm(self._target.recipe)
+        self._output.folder.confirm(self._output.recipe)
         self._losses |= {position: reason for position, reason in losses.items() if position in self.needed}
         self._written += sum(self._members.writers.map(self._write, positions.tolist(), rows))
 
@@ -140,19 +173,25 @@ class _Files:
     def finish(self) -> Outcome:
         group = self._group
         losses = tuple((self._members.name(position), reason) for position, reason in sorted(self._losses.items()))
-        kept = len(group.names) - len(losses)
-        return Receipt(group.id, self._target.name, "done", kept, len(losses), embedded=self._written, losses=losses)
+        folder, kept = self._output.folder, len(group.names) - len(losses)
+        record = folder.note(group.id).with_suffix(".losses")
+        if losses:
+            write_json(record, {group.names[position]: why for position, why in self._losses.items()}, folder.work)
+        else:
+            record.unlink(missing_ok=True)
+        return Receipt(group.id, self._output.name, "done", kept, len(losses), embedded=self._written, losses=losses)
 
     def _write(self, position: int, row: np.ndarray) -> bool:
         import torch
 
-        group, target, name = self._group, self._target, self._group.names[position]
-        path = group.path(target, name)
+        group, output, name = self._group, self._output, self._group.names[position]
+        path = group.path(output, name)
         assert path
-        if path.is_dir() or (not target.redo and is_foreign(path)):
+        if path.is_dir() or (not output.redo and is_foreign(path)):
             self._losses[position] = f"{path} is there already, and we did not write it. Move it, or add --overwrite."
             return False
-        stamp = {"recipe": target.recipe.digest, "origin": self._members.origins[position], "redo": target.redo}
+        stamp = {"recipe": output.recipe.digest, "origin": self._members.origins[position], "redo": output.redo}
         content = group.collection.content(name, torch.from_numpy(row).clone())
-        save_stamped(path, content, stamp, target.folder.unfinished(group.id))
+        save_stamped(path, content, stamp, output.folder.unfinished(group.id))
+        output.folder.fault(item_key(name)).unlink(missing_ok=True)
         return True

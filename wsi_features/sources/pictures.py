@@ -7,13 +7,11 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from wsi_features.encoders.encoder import Blueprint
-from wsi_features.encoders.preprocessing import Picture, Preprocessing
+from wsi_features.encoders.encoder import EncoderSpec
+from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.errors import ItemError, brief
-from wsi_features.slides.limits import MAX_PIXELS_AT_ONCE
-from wsi_features.slides.patches import opaque
-from wsi_features.slides.readers.base import WHITE
-from wsi_features.slides.readers.tile_codecs import CORRUPT_JPEG, decode_jpeg
+from wsi_features.jpeg import CORRUPT_JPEG, decode_jpeg
+from wsi_features.pixels import MAX_PIXELS_AT_ONCE, WHITE, Picture, opaque
 
 SUFFIXES = ("png", "jpg", "jpeg", "jfif", "tif", "tiff", "bmp", "webp", "gif", "jp2", "ppm", "pgm", "pbm", "avif")
 MAX_BYTES = 1 << 30
@@ -25,12 +23,12 @@ _BITS, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274  # tags of TIFF and EXIF
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
 
 
-def with_centre_crop(blueprint: Blueprint[Preprocessing]) -> Blueprint[Preprocessing]:
+def with_centre_crop(spec: EncoderSpec[Preprocessing]) -> EncoderSpec[Preprocessing]:
     """An encoder that names no crop was written for square patches, so it gets the central square."""
-    steps = blueprint.preprocessing
+    steps = spec.preprocessing
     if steps.keep_aspect and steps.resize and not steps.crop:
-        return replace(blueprint, preprocessing=replace(steps, crop=steps.resize))
-    return blueprint
+        return replace(spec, preprocessing=replace(steps, crop=steps.resize))
+    return spec
 
 
 def decode_picture(data: bytes) -> Picture:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Words
-from wsi_features.engine.items import Target
 from wsi_features.errors import RunError
-from wsi_features.job import Job, RetrievalSide
+from wsi_features.options import Models, RetrievalSide
 from wsi_features.sources.groups import Group, Origin, groups_of
-from wsi_features.sources.images import read_image
+from wsi_features.sources.images.source import read_image
 from wsi_features.sources.pictures import USUAL_SHAPE, decode_picture, with_centre_crop
-from wsi_features.sources.prompts import checked_text, shortened
+from wsi_features.sources.text.prompts import checked_text, shortened
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
@@ -24,20 +24,21 @@ class RetrievalSource:
     """The listing maps digests to query texts, or to the names of documents whose bytes lie beside it."""
 
     shape = USUAL_SHAPE
+    location = None
 
-    def __init__(self, job: Job, side: RetrievalSide, emit: Emit) -> None:
+    def __init__(self, side: RetrievalSide, models: Models, out: OutputFolder, emit: Emit) -> None:
         self._side, self._emit = side, emit
-        self._out = OutputFolder(job.out)
+        self._out = out
         self._texts = side.side == "queries"
         self.words = Words(None, "query" if self._texts else "document")
         self._listing: dict[str, str] = read_json(side.listing)
         if self._listing is None:
             raise RunError(f"{side.listing} has gone.", "Run the command again.")
-        from wsi_features.encoders.dual import side_of  # slow to import
+        from wsi_features.encoders.dual import side_of
 
-        blueprint = side_of(job.models, self._texts)
-        self._feed = blueprint.preprocessing
-        self.encoders = [with_centre_crop(blueprint) if isinstance(self._feed, Preprocessing) else blueprint]
+        spec = side_of(models, self._texts)
+        self._preprocessor = spec.preprocessing
+        self.encoders = [with_centre_crop(spec) if isinstance(self._preprocessor, Preprocessing) else spec]
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
@@ -45,7 +46,7 @@ class RetrievalSource:
     def recipe(self, in_use: bool) -> dict[str, Any]:
         return {"input": self._side.side}
 
-    def record(self, targets: Sequence[Target]) -> None:
+    def record(self, outputs: Sequence[EncoderOutput]) -> None:
         pass
 
     def units(self) -> list[Group]:
@@ -56,7 +57,7 @@ class RetrievalSource:
 
     def load(self, name: str) -> tuple[Any, Origin]:
         if self._texts:
-            return checked_text(self._listing[name], self._feed, self._emit), {}
+            return checked_text(self._listing[name], self._preprocessor, self._emit), {}
         return decode_picture(read_image(self._side.listing.parent / name)[0]), {}
 
     def is_unchanged(self, name: str, origin: Origin) -> bool:

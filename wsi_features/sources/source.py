@@ -1,17 +1,12 @@
-"""What a worker asks of a job's input, and which source serves which job."""
+"""What a worker asks of a job's input."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
-from wsi_features.encoders.encoder import Blueprint
-from wsi_features.engine.events import Emit, Words
-from wsi_features.engine.items import Target, UnitOfItems
-from wsi_features.job import Images, Job, Prompts, RetrievalSide, Shards
-from wsi_features.sources.images import ImageSource
-from wsi_features.sources.prompts import PromptSource
-from wsi_features.sources.retrieval import RetrievalSource
-from wsi_features.sources.shards import ShardSource
-from wsi_features.sources.slide_source import SlideSource
+from wsi_features.encoders.encoder import EncoderSpec
+from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.events import Words
 from wsi_features.store.folder import EncoderFolder
 
 
@@ -21,7 +16,11 @@ class Source(Protocol):
     words: Words
 
     @property
-    def encoders(self) -> Sequence[Blueprint[Any]]:
+    def location(self) -> Path | None:
+        """Where its files lie, if `status` needs that to see what has changed."""
+
+    @property
+    def encoders(self) -> Sequence[EncoderSpec[Any]]:
         """The job's encoders, as this input feeds them."""
 
     def folder(self, encoder: str) -> EncoderFolder: ...
@@ -29,21 +28,7 @@ class Source(Protocol):
     def recipe(self, in_use: bool) -> dict[str, Any]:
         """Its fields of the Recipe. `in_use` says that another run is at work in the folder."""
 
-    def record(self, targets: Sequence[Target]) -> None:
+    def record(self, outputs: Sequence[EncoderOutput]) -> None:
         """Note in the output folder what is being run."""
 
     def units(self) -> Sequence[UnitOfItems]: ...
-
-
-def open_source(job: Job, emit: Emit) -> Source:
-    match job.source:
-        case Images():
-            return ImageSource(job, job.source, emit)
-        case Shards():
-            return ShardSource(job, job.source)
-        case Prompts():
-            return PromptSource(job, job.source, emit)
-        case RetrievalSide():
-            return RetrievalSource(job, job.source, emit)
-        case None:
-            return SlideSource(job, emit)

@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 
 from filelock import SoftFileLease, Timeout
 
-from wsi_features.store.files import digest, storing
+from wsi_features.store.files import storing
+from wsi_features.store.identity import digest
 
 _HEARTBEAT_SECONDS = 10
 _SIGNING_SECONDS = 2

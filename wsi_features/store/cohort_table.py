@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wsi_features.errors import RunError, parsing
-from wsi_features.store.files import digest, read_json, update_json
+from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.identity import digest
 
 SUBMISSION_VARIABLE = "WSI_FEATURES_SUBMISSION"
 _FILE = "cohort.json"

@@ -14,8 +14,8 @@ import numpy as np
 
 from wsi_features import liveness
 from wsi_features.errors import UnitError, brief
-from wsi_features.store.files import digest
 from wsi_features.store.hdf5 import attributes_of, open_h5
+from wsi_features.store.identity import digest
 from wsi_features.store.parts import Rows
 from wsi_features.store.recipe import FORMAT_VERSION, Recipe
 

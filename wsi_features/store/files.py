@@ -1,23 +1,18 @@
-"""Files that are whole or absent, and fingerprints that survive a move or a copy."""
+"""Files that are whole or absent."""
 
 import errno
-import hashlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from wsi_features import liveness
-from wsi_features.errors import RunError, UnitError, brief
+from wsi_features.errors import RunError, brief
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _UNWRITABLE = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
-_SAMPLE_BYTES = 32 << 10
-_SAMPLES = 8
-_WHOLE_BELOW = 1 << 20
 _RETRIES = 3
 
 T = TypeVar("T")
@@ -107,62 +102,8 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def digest(value: Any) -> str:
-    return content_digest(json.dumps(value, sort_keys=True).encode())
-
-
-def content_digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
-
-
-def whole_digest(path: Path) -> str:
-    result = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(_WHOLE_BELOW):
-            result.update(block)
-            liveness.working.set()
-    return result.hexdigest()[:32]
-
-
-def fingerprint(path: Path, *, whole_below: int = _WHOLE_BELOW) -> str:
-    """A digest of the file's size and content; of a large file, only evenly spaced samples are read."""
-    with path.open("rb", buffering=0) as file:
-        return fingerprint_of_open(file.fileno(), whole_below)
-
-
-def fingerprint_of_open(descriptor: int, whole_below: int = _WHOLE_BELOW) -> str:
-    size = os.fstat(descriptor).st_size
-    result = hashlib.sha256(str(size).encode())
-    if size < whole_below:
-        result.update(os.pread(descriptor, size, 0))
-    else:
-        for sample in range(_SAMPLES):
-            offset = (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
-            result.update(os.pread(descriptor, _SAMPLE_BYTES, offset))
-    return result.hexdigest()[:32]
-
-
-def last_seen(status: os.stat_result) -> str:
-    """Spares reading a file that nobody has touched. The change time cannot be set back."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
 def refresh(*folders: Path) -> None:
     """NFS remembers for up to a minute that a name was missing, unless its folder is read again."""
     for folder in folders:
         with suppress(OSError), os.scandir(folder) as entries:
             next(entries, None)
-
-
-class InputWatch:
-    """Notices that an input is written to while it is being read."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._seen = {path: last_seen(path.stat()) for path in paths}
-        self.seen = digest(sorted(self._seen.values()))
-
-    def require_unchanged(self) -> None:
-        for path, seen in self._seen.items():
-            with suppress(FileNotFoundError):  # what was read of a file that has gone is still of one piece
-                if last_seen(path.stat()) != seen:
-                    raise UnitError(f"{path} changed while it was being read.", "Run again once it is complete.")

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from wsi_features.errors import RunError
 from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import digest, read_json, storing, update_json, write_json
+from wsi_features.store.files import read_json, storing, update_json, write_json
+from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
 
 RESERVED_NAMES = (

@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from wsi_features.errors import WsiFeaturesError
-from wsi_features.store.files import digest
+from wsi_features.store.identity import digest
 
 SPECIAL_PROMPTS = {"": "negative_embeds.pth", " ": "space_prompt.pth"}
 _WORD_BYTES = 80

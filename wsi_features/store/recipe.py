@@ -10,10 +10,15 @@ from functools import cached_property
 from typing import Any
 
 from wsi_features.errors import RunError
-from wsi_features.store.files import digest
+from wsi_features.store.identity import digest
 
 FORMAT_VERSION = 1
 _PROBE_TOLERANCE = 2e-3
+# Version 1 wrote these even when unset. Never add to them.
+_ALWAYS_WRITTEN = {
+    *("int8_sha256", "probe", "preprocessing.resize", "preprocessing.crop"),
+    *("patches.grid", "patches.icc", "patches.fast_pixels", "patches.custom_downsample"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,8 @@ class Recipe:
     input: str | None = None  # what is embedded, if not slides
 
     def to_json(self) -> dict[str, Any]:
-        values = {"format_version": FORMAT_VERSION, **asdict(self)}
-        if self.input is None:  # saved parts are found by a digest of this
-            del values["input"]
-        return json.loads(json.dumps(values))
+        """Saved parts are found by a digest of this, so a new setting stays out of it while it is unset."""
+        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **_without_unset(asdict(self))}))
 
     @cached_property
     def digest(self) -> str:
@@ -67,6 +70,14 @@ class Recipe:
         if not changes and not _same_probe(self.probe or [], stored.probe or []):
             changes.append("probe differs, which means that the encoder's code now computes other values")
         return changes
+
+
+def _without_unset(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    return {
+        name: _without_unset(value, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in values.items()
+        if value is not None or prefix + name in _ALWAYS_WRITTEN
+    }
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

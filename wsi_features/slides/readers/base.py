@@ -9,9 +9,8 @@ from typing import Self
 import numpy as np
 
 from wsi_features.errors import UnitError
+from wsi_features.pixels import WHITE
 from wsi_features.slides.grid import Level
-
-WHITE = (255, 255, 255)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ import tifffile
 from tifffile import COMPRESSION
 
 from wsi_features.errors import ItemError, UnitError, brief
-from wsi_features.slides import dicom
+from wsi_features.pixels import WHITE
 from wsi_features.slides.grid import Level
-from wsi_features.slides.readers.base import WHITE, Slide, SlideInfo
+from wsi_features.slides.readers import dicom
+from wsi_features.slides.readers.base import Slide, SlideInfo
 from wsi_features.slides.readers.stated_mpp import Stated, from_tiff
 from wsi_features.slides.readers.tile_codecs import tag_says_ycbcr
 from wsi_features.slides.readers.tiles import CorruptTile, TiledLevel, require_side

@@ -8,11 +8,12 @@ import numpy as np
 from PIL import Image
 
 from wsi_features.errors import UnitError, parsing
+from wsi_features.jpeg import decode_jpeg
+from wsi_features.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.grid import Level
-from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE
+from wsi_features.slides.limits import CONVERT
 from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield
 from wsi_features.slides.readers.stated_mpp import from_dpi
-from wsi_features.slides.readers.tile_codecs import decode_jpeg
 
 
 class PictureSlide(Slide):

@@ -1,25 +1,22 @@
 """Decoding one stored tile to RGB, whatever the file's tags say of its colours."""
 
 import os
-import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import imagecodecs
 import numpy as np
-import simplejpeg
 from tifffile import COMPRESSION, PHOTOMETRIC
 
+from wsi_features.jpeg import FRAME_MARKERS, decode_jpeg, require_size, segments
+
 Decode = Callable[[bytes, int], np.ndarray]  # from a tile's bytes and its index
-# How libjpeg's reports of certain damage begin, and ours.
-CORRUPT_JPEG = ("Corrupt JPEG", "Premature end", "It claims")
 
 _JPEG_2000 = (33003, 33004, 33005, 34712)
 _OFTEN_MISTAGGED = (33003, 33004)  # libvips writes YCbCr under an RGB tag, and Bio-Formats true RGB
 _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # its last byte, 0 or 1, says RGB or YCbCr
-_FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB)
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 _HEADER_BYTES = 1 << 16
 _SAMPLED_TILES = 8
@@ -37,9 +34,9 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> Decode:
 
     def decode(data: bytes, index: int) -> np.ndarray:
         if page.compression == COMPRESSION.PNG:
-            _require_size(struct.unpack_from(">II", data, 16), limit)
+            require_size(struct.unpack_from(">II", data, 16), limit)
         if page.compression in _JPEG_2000:  # not through tifffile, which refuses one that is tagged as YCbCr
-            _require_size(_jpeg_2000_header(data)[:2], limit)
+            require_size(_jpeg_2000_header(data)[:2], limit)
             pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
         else:
             pixels = decode_segment(data, index)[0][0]
@@ -48,19 +45,6 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> Decode:
         return np.clip(_as_rgb(pixels) + 0.5, 0, 255).astype(np.uint8) if is_ycbcr else pixels
 
     return decode
-
-
-def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = None) -> np.ndarray:
-    """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing."""
-    if most_pixels:
-        frame = next((content for marker, content in _segments(stream) if marker in _FRAME_MARKERS), bytes(5))
-        _require_size(struct.unpack_from(">HH", frame, 1)[::-1], most_pixels)
-    try:
-        return simplejpeg.decode_jpeg(stream, colours, strict=True)
-    except ValueError as error:
-        if not re.search(r": \d extraneous bytes", str(error)):  # a few are an encoder's padding
-            raise
-        return simplejpeg.decode_jpeg(stream, colours, strict=False)
 
 
 def tag_says_ycbcr(page: Any) -> bool:
@@ -114,23 +98,14 @@ def _stored(frame: Any, index: int, most: int | None = None) -> bytes:
     return os.pread(file.fileno(), min(frame.databytecounts[index], most or file.size), frame.dataoffsets[index])
 
 
-def _segments(stream: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each marker of a JPEG's header, with its content."""
-    position = 2
-    while stream[position : position + 1] == b"\xff" and stream[position + 1 : position + 2] not in (b"", b"\xda"):
-        end = position + 2 + int.from_bytes(stream[position + 2 : position + 4])
-        yield stream[position + 1], stream[position + 4 : end]
-        position = end
-
-
 def _jpeg_says_ycbcr(stream: bytes) -> bool | None:
     said = None
-    for marker, content in _segments(stream):
+    for marker, content in segments(stream):
         if marker == 0xEE and content.startswith(b"Adobe"):
             return content[11:12] != b"\0"
         if marker == 0xE0 and content.startswith(b"JFIF"):
             said = True
-        elif marker in _FRAME_MARKERS:
+        elif marker in FRAME_MARKERS:
             if content[6::3] == b"RGB":
                 return False
             if len(set(content[7::3])) > 1:  # only chroma is subsampled
@@ -151,9 +126,3 @@ def _jpeg_2000_header(data: bytes) -> tuple[int, int, bool]:
     start = data.index(b"\xff\x4f\xff\x51") + 8
     right, bottom, left, top = struct.unpack_from(">IIII", data, start)
     return right - left, bottom - top, data[start + 38 : start + 40] != b"\1\1"
-
-
-def _require_size(size: tuple[int, ...], most_pixels: int) -> None:
-    width, height = size
-    if width * height > 4 * most_pixels + 4096:  # some writers pad
-        raise ValueError(f"It claims {width:,} × {height:,} pixels, far more than a tile has")

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from wsi_features.errors import ItemError, UnitError, brief
-from wsi_features.slides.limits import CONVERT, MAX_PIXELS_AT_ONCE, MAX_SLIDE_SIDE
-from wsi_features.slides.readers.tile_codecs import CORRUPT_JPEG, Decode, tile_decoder
+from wsi_features.jpeg import CORRUPT_JPEG
+from wsi_features.pixels import MAX_PIXELS_AT_ONCE
+from wsi_features.slides.limits import CONVERT, MAX_SLIDE_SIDE
+from wsi_features.slides.readers.tile_codecs import Decode, tile_decoder
 
 _CACHE_BYTES = 256 << 20
 _RAW_STRIP_ROWS = 32

@@ -1,0 +1,72 @@
+"""The check command."""
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+from rich import box
+from rich.table import Table
+
+from wsi_features.cli.options import job_options
+from wsi_features.cli.text import console, counted, print_group, print_warnings, progress_bar, size
+from wsi_features.errors import printable
+from wsi_features.job import Job
+
+_TABLE_ROWS = 30
+
+
+def check(arguments: argparse.Namespace) -> int:
+    from wsi_features.cohort.check import check
+
+    with progress_bar("Checking") as advance:
+        job = Job.from_options(**job_options(arguments))
+        result = check(job.slides, job.models, job.runtime.threads, advance)
+    failed = [(item.slide_id, item.reason, item.remedy) for item in result.slides if not item.ok]
+    if arguments.json:
+        print(json.dumps(asdict(result), indent=2))
+        return int(bool(failed))
+    out = console()
+    if usable := [_table_row(item) for item in result.slides if item.ok]:
+        out.print(_table(pd.DataFrame(usable)))
+    noted = [(item.slide_id, text, "") for item in result.slides if item.ok for text in item.warnings]
+    print_group(out, "Worth a look", "yellow", noted, "--json")
+    print_group(out, "Will fail", "red", failed, "--json")
+    out.print()
+    print_warnings(out, result.warnings)
+    grid = f" of {tiling.patch_size} px at {tiling.mpp:g} µm/px" if (tiling := result.tiling) else ""
+    about = "about " if any(item.estimated for item in result.slides) else ""
+    slides, patches = counted(len(result.slides), "slide"), counted(result.patches, "patch")
+    out.print(f"{len(usable):,} of {slides} ready: {about}{patches}{grid}.")
+    out.print(f"Disk space: about {size(result.disk_bytes)} needed, {size(result.free_bytes)} free.")
+    return int(bool(failed))
+
+
+def _table_row(finding: Any) -> dict[str, Any]:
+    """pandas cannot hold a file name that is not UTF-8."""
+    return {name: printable(value) if isinstance(value, str) else value for name, value in asdict(finding).items()}
+
+
+def _table(slides: pd.DataFrame) -> Table:
+    """A row for each slide of a small cohort, and for each scanner and resolution of a large one."""
+    shown = pd.DataFrame(
+        {
+            "scanner": slides["scanner"].fillna("-"),
+            "µm/px": [f"{value:.3g}" if pd.notna(value) else "-" for value in slides["mpp"]],
+            "from": slides["mpp_source"].fillna("-"),
+            "patch µm": [f"{value:.0f}" if pd.notna(value) else "-" for value in slides["field_of_view_um"]],
+            "patches": slides["patches"].astype(int),
+        }
+    )
+    if len(shown) <= _TABLE_ROWS:
+        shown.insert(0, "slide", slides["slide_id"])
+    else:
+        groups = shown.groupby(list(shown.columns[:-1]))["patches"].agg(slides="size", patches="sum")
+        shown = groups.reset_index().nlargest(_TABLE_ROWS, "slides")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in shown.columns:
+        table.add_column(name, justify="left" if name in ("slide", "scanner", "from") else "right", overflow="fold")
+    for row in shown.itertuples(index=False):
+        table.add_row(*(value if isinstance(value, str) else f"{value:,}" for value in row))
+    return table

@@ -1,0 +1,1 @@
+"""An output folder rewritten for other tools."""

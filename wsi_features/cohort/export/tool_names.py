@@ -1,0 +1,54 @@
+"""What other tools call a folder's features. A name of theirs is used only for the very features that it means."""
+
+from wsi_features.encoders.catalogue.presets import presets
+from wsi_features.store.recipe import Recipe
+
+_SAME_IN_TRIDENT = (
+    *("uni_v1", "uni_v2", "conch_v1", "conch_v15", "virchow", "virchow2", "gigapath", "hoptimus0", "hoptimus1"),
+    *("h0-mini", "phikon", "phikon_v2", "hibou_l", "openmidnight", "gpfm", "keep"),
+    *("kaiko-vits8", "kaiko-vits16", "kaiko-vitb8", "kaiko-vitb16", "kaiko-vitl14"),
+)
+# By preset and pooling, where None is the preset's own.
+_NAMES: dict[str, dict[tuple[str, str | None], str]] = {
+    "stamp": {
+        ("uni_v1", None): "uni",
+        ("uni_v2", None): "uni2",
+        ("conch_v1", None): "conch",
+        ("conch_v15", None): "conch1_5",
+        ("hoptimus0", None): "h-optimus-0",
+        ("hoptimus1", None): "h-optimus-1",
+        ("virchow", None): "virchow-full",
+        ("virchow", "cls"): "virchow",
+        ("virchow2", "cls"): "virchow2",
+        ("chief_ctranspath", None): "chief-ctranspath",
+        **{(name, None): name for name in ("ctranspath", "gigapath", "plip")},
+    },
+    "trident": {
+        ("resnet50_trunc", None): "resnet50",
+        ("chief_ctranspath", None): "ctranspath",
+        ("virchow2", "cls"): "virchow2-cls",
+        ("midnight12k", "cls"): "midnight12k",
+        **{(name, None): name for name in _SAME_IN_TRIDENT},
+    },
+}
+# Names of theirs for features that no preset of ours gives. TRIDENT feeds Lunit other statistics than its authors.
+_THEIRS_ONLY = {"stamp": {"musk", "mstar", "dino-bloom", "ticon"}, "trident": {"lunit-vits8", "musk"}}
+
+
+def name_in(tool: str, folder_name: str, recipe: Recipe) -> str:
+    names = _NAMES.get(tool, {})
+    if known := names.get(_what(recipe)):
+        return known
+    is_taken = folder_name in {*names.values(), *_THEIRS_ONLY.get(tool, ())}
+    return f"{folder_name}_wsi_features" if is_taken else folder_name
+
+
+def _what(recipe: Recipe) -> tuple[str, str | None]:
+    """The preset and the pooling. A user's own function is no preset, whatever it is called."""
+    preset = next((item for item in presets().values() if recipe.encoder in (item.name, *item.aliases)), None)
+    if preset is None or recipe.probe is not None:
+        return "", None
+    side = recipe.preprocessing.get("crop") or recipe.preprocessing.get("resize")  # CLAM's flags can change it
+    if side != (preset.preprocessing.crop or preset.preprocessing.resize):
+        return "", None
+    return preset.name, None if recipe.pooling == preset.pooling else recipe.pooling

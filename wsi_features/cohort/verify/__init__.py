@@ -1,0 +1,1 @@
+"""Reading every stored value, to know that a folder is right."""

@@ -1,0 +1,24 @@
+"""Verifying images, prompts, shards, and bags without features."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from wsi_features.cohort.other_results import RERUN, Results
+from wsi_features.cohort.verify.verdict import Verdict
+from wsi_features.engine.task import outcome_of
+from wsi_features.errors import RunError, UnitError
+
+
+def verify_results(results: Results) -> Iterator[Verdict]:
+    for item in results.units:
+        verdict, outcome = Verdict(item, results.name), results.outcome(item)
+        if outcome.state == "done":
+            try:
+                results.read_through(item)
+            except (UnitError, OSError) as error:
+                verdict.fault, verdict.remedy = outcome_of(error, item, results.name).reason, RERUN
+                with suppress(RunError):  # a read-only folder can still be verified
+                    results.mark(item, verdict.fault)
+        elif outcome.state != "empty":
+            verdict.fault, verdict.remedy = outcome.reason or "It has no result yet.", outcome.remedy or RERUN
+        yield verdict

@@ -1,0 +1,63 @@
+"""Embedding a few patches again with plain PyTorch in fp32, as the reference for stored features."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends.backend import Backend, Hardware
+from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.vision.resolve import resolve
+from wsi_features.errors import RunError
+from wsi_features.options import CHOICES, Models, Patches
+from wsi_features.slides.bags.dialects import Bag
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.sources.slides.bag_pixels import BagPixels
+from wsi_features.store.files import read_json
+from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.recipe import Recipe
+
+
+class Recomputer:
+    """`weights` replaces the path that the folder records."""
+
+    def __init__(self, folder: EncoderFolder, recipe: Recipe, weights: str | None, trust_remote_code: bool) -> None:
+        self._folder = folder
+        self._recipe = recipe
+        self._weights = weights
+        self._trust_remote_code = trust_remote_code
+        self._preprocessing = Preprocessing(**recipe.preprocessing)
+        settings = recipe.patches
+        self._downsample = settings["custom_downsample"] or 1
+        self._options = Patches(
+            transparent=settings["transparent"], icc=bool(settings["icc"]), fast_pixels=bool(settings["fast_pixels"])
+        )
+
+    def open(self, entry: Entry, bag: Bag) -> closing[BagPixels]:
+        return closing(BagPixels(entry, bag, self._options, self._downsample))
+
+    def embed(self, items: BagPixels, rows: np.ndarray) -> np.ndarray:
+        patches = [self._preprocessing.prepare(items.load(position)) for position in items.positions[rows]]
+        return self._backend.submit(patches)()
+
+    @cached_property
+    def _backend(self) -> Backend:
+        origin, recipe = read_json(self._folder.origin_path), self._recipe
+        if origin is None:
+            raise RunError(f"{self._folder.origin_path} is missing.", "Run extract again, which rewrites it.")
+        weights = self._weights or origin["weights"]
+        pooling = recipe.pooling if recipe.pooling in CHOICES["pooling"] else None
+        models = Models(
+            (origin["encoder"],),
+            (weights,) if weights else (),
+            pooling=pooling,
+            trust_remote_code=self._trust_remote_code,
+        )
+        (spec,) = resolve(models)
+        if changes := replace(recipe, model=spec.identity, probe=spec.probe).differences(recipe):
+            raise RunError(f"This is not the model that made {self._folder.root}: {changes[0]}.", "Give --weights.")
+        hardware = Hardware(choose_devices("auto")[:1], usable_cores(), 32, openvino=False)
+        return Backend(replace(spec, preprocessing=self._preprocessing), "fp32", hardware, lambda _: None)

@@ -1,0 +1,271 @@
+"""Verifying the features of slides."""
+
+from __future__ import annotations
+
+import logging
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from wsi_features.cohort.stored import Cohort, opened
+from wsi_features.cohort.verify.recompute import Recomputer
+from wsi_features.cohort.verify.verdict import Verdict
+from wsi_features.encoders.backends.agreement import relative_distances
+from wsi_features.engine.task import outcome_of
+from wsi_features.errors import ItemError, RunError, UnitError, parsing
+from wsi_features.slides.bags.dialects import Bag, read_bag
+from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.base import NotBrightfield
+from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing
+from wsi_features.store.claims import is_claimed, live_claims
+from wsi_features.store.feature_files import Header, blocks, coords_checksum, map_pt
+from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.hdf5 import attributes_of, open_h5
+from wsi_features.store.identity import last_seen
+
+_log = logging.getLogger(__name__)
+# The largest relative distance of a row from plain fp32, by precision.
+TOLERANCES = {"fp32": 0.003, "fp16": 0.03, "bf16": 0.1, "int8": 0.35}
+OTHER_TOOLS = 0.01
+_FOREIGN_SAMPLE = 8
+_REPAIR = "Run the same extract command again, which redoes it."
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    recompute: int = 0
+    against: Path | None = None
+    weights: str | None = None
+    trust_remote_code: bool = False
+
+
+class _Fault(Exception):
+    """Something in a slide's files is wrong, and embedding it again mends that."""
+
+
+class _Misvalued(_Fault):
+    """Whole files with wrong values, which only recomputing shows."""
+
+
+class Verifier:
+    def __init__(self, cohort: Cohort, folder: EncoderFolder, options: VerifyOptions) -> None:
+        self._cohort = cohort
+        self._folder = folder
+        self._options = options
+        self._recipe = cohort.recipe(folder)
+        self._recomputer = Recomputer(folder, self._recipe, options.weights, options.trust_remote_code)
+        self._random = np.random.default_rng(0)
+        self._theirs = options.against and _feature_folder(options.against)
+        self.slide_ids = cohort.slide_ids(folder)
+
+    def __iter__(self) -> Iterator[Verdict]:
+        return map(self._verify, self.slide_ids)
+
+    def _verify(self, slide_id: str) -> Verdict:
+        verdict, before = Verdict(slide_id, self._folder.name), self._file_times(slide_id)
+        inputs = self._cohort.inputs(self._folder, slide_id, thorough=True)
+        found = standing(self._folder, self._recipe, inputs)
+        try:
+            if found.condition is Condition.ABSENT:
+                self._check_absent(found, inputs, verdict)
+                return verdict
+            with self._marking(found, before):
+                header = self._check_files(found)
+                bag = self._check_inputs(inputs, header, verdict)
+            if (outcome := replace(found, mark=None).outcome).state != "done":
+                raise UnitError(outcome.reason, outcome.remedy)
+            if bag and self._theirs:
+                self._compare(inputs, bag, self._theirs, verdict)
+        except _Fault as fault:
+            verdict.fault, verdict.remedy = str(fault), _REPAIR
+        except RunError:
+            raise
+        except Exception as error:  # noqa: BLE001  one slide never stops the rest
+            _log.debug("%s failed", slide_id, exc_info=True)
+            outcome = outcome_of(UnitError(error.cause) if isinstance(error, ItemError) else error, slide_id, "")
+            verdict.fault, verdict.remedy = outcome.reason, outcome.remedy
+        return verdict
+
+    def _file_times(self, slide_id: str) -> list[str]:
+        paths = (self._folder.h5(slide_id), self._folder.pt(slide_id))
+        with suppress(OSError):
+            return [last_seen(path.stat()) for path in paths if path.exists()]
+        return []
+
+    @contextmanager
+    def _marking(self, found: Standing, before: list[str]) -> Iterator[None]:
+        """A mark tells the next run to redo the slide, and keeps it out of exports. The files stay as they are."""
+        slide_id = found.slide_id
+        try:
+            yield
+        except _Fault as fault:
+            if is_claimed(slide_id, live_claims(self._cohort.out.claims)) or self._file_times(slide_id) != before:
+                raise UnitError("A run is working on it.", "Verify it again when that has ended.") from fault
+            with suppress(RunError):  # a read-only folder can still be verified
+                self._folder.mark_faulty(slide_id, str(fault), recomputed=isinstance(fault, _Misvalued))
+            raise
+        if found.mark and found.mark.recomputed and not self._options.recompute:
+            raise _Fault(found.mark.reason)
+        if found.mark:
+            with suppress(OSError):
+                self._folder.fault(slide_id).unlink()
+
+    def _check_absent(self, found: Standing, inputs: SlideInputs, verdict: Verdict) -> None:
+        if (outcome := found.outcome).state != "empty":
+            raise UnitError(f"It has no features. {outcome.reason}".strip(), outcome.remedy or _REPAIR)
+        if self._options.recompute and inputs.has_slide and inputs.own_bag:
+            with open_slide(inputs.entry.required_slide(), scene=inputs.entry.scene) as slide:
+                verdict.warnings = list(doubts_about(inputs.entry, slide, None))
+            _check_placement(inputs)
+
+    def _check_files(self, found: Standing) -> Header:
+        slide_id, header = found.slide_id, found.header
+        is_ours = header is not None and header.recipe is not None
+        if found.condition in (Condition.DAMAGED, Condition.CHANGED) or (
+            found.condition is Condition.BLOCKED and is_ours
+        ):
+            raise _Fault(found.reason)
+        if header is None or found.condition not in (Condition.DONE, Condition.NO_PT):
+            raise UnitError(found.reason, found.remedy)
+        tensor, tensor_fault = _read_pt(self._folder.pt(slide_id))
+        checksum = 0
+        with _as_fault(), opened(self._folder, slide_id) as h5:
+            if tensor is not None and (tensor.shape, tensor.dtype) != (h5["features"].shape, h5["features"].dtype):
+                tensor, tensor_fault = None, "Its .pt file has another shape or type than its .h5."
+            for start, block in blocks(h5["features"]):
+                if not np.isfinite(block).all():
+                    raise UnitError("Its features hold NaN or infinite values.")
+                checksum = zlib.crc32(block.data, checksum)
+                if tensor is not None and not np.array_equal(tensor[start : start + len(block)], block):
+                    tensor_fault = tensor_fault or "Its .pt file holds other values than its .h5."
+        if checksum != header.crc32:
+            raise _Fault("The values in its .h5 file do not match their checksum.")
+        if tensor_fault:
+            raise _Fault(tensor_fault)
+        return header
+
+    def _check_inputs(self, inputs: SlideInputs, header: Header, verdict: Verdict) -> Bag | None:
+        entry = inputs.entry
+        with _as_fault(), opened(self._folder, entry.id) as h5:
+            coords, failed = h5["coords"][:], h5["failed_coords"][:]
+        path, bag, rows = entry.bag or self._cohort.out.bag(entry.id), None, None
+        if path.is_file():
+            with _as_fault():
+                rows = _rows_in_bag((bag := read_bag(path)).coords, coords, failed)
+            if rows is None or header.source["bag"] != bag.digest:
+                raise _Fault(f"Its rows do not match the bag {path}.")
+        if header.coords_crc32 not in (None, coords_checksum(coords, failed)):
+            raise _Fault("The coordinates in its .h5 file do not match their checksum.")
+        if bag is None or rows is None:
+            verdict.unchecked = "Its bag is not there, so its rows were not compared with it."
+        elif not inputs.has_slide and not bag.pixels:
+            verdict.unchecked = "Its slide is not there, so nothing was compared with it; --slides says where it is."
+        elif self._options.recompute:
+            try:
+                self._recompute(inputs, header, bag, rows, verdict)
+            except NotBrightfield as error:
+                raise _Misvalued(error.cause) from error
+        return bag
+
+    def _recompute(self, inputs: SlideInputs, header: Header, bag: Bag, rows: np.ndarray, verdict: Verdict) -> None:
+        chosen = np.sort(self._random.permutation(len(rows))[: self._options.recompute])
+        with self._recomputer.open(inputs.entry, bag) as items:
+            verdict.warnings = items.warnings
+            if items.recoloured and "colours" not in header.source:
+                raise _Misvalued("It was embedded with the wrong colours: its tiles are not stored as its tags say.")
+            if items.attributes["patch_size_level0"] != header.attributes["patch_size_level0"]:
+                raise _Misvalued("The patch_size_level0 in its .h5 file is not its bag's.")
+            _check_placement(inputs)
+            fresh = self._recomputer.embed(items, rows[chosen])
+        with opened(self._folder, inputs.entry.id) as h5:
+            verdict.recomputed = float(relative_distances(h5["features"][chosen], fresh).max())
+        if not verdict.recomputed <= TOLERANCES[self._recipe.precision]:
+            raise _Misvalued(f"Patches that were embedded again differ by up to {verdict.recomputed:.2%}.")
+
+    def _compare(self, inputs: SlideInputs, bag: Bag, folder: Path, verdict: Verdict) -> None:
+        """Rows that both tools made are compared as stored. Of theirs that we lack, a sample is embedded."""
+        entry = inputs.entry
+        if not (path := folder / f"{entry.id}.h5").exists():
+            verdict.unchecked = f"It is not among the features in {folder}."
+            return
+        remedy = "Check the encoder, the weights and --transparent black; see docs/migrating.md."
+        with parsing(UnitError, f"Cannot read {path}", "It needs `features` and `coords`."), open_h5(path) as h5:
+            theirs, coords = h5["features"][:], h5["coords"][:].astype(np.int64)
+            attributes = attributes_of(h5["coords"], ("patch_size_level0", "target_magnification"))
+        with opened(self._folder, entry.id) as h5:
+            ours, side = h5["features"][:], h5["coords"].attrs["patch_size_level0"]
+            same_size = attributes.get("patch_size_level0", side) == side
+            row_of = {tuple(xy): row for row, xy in enumerate(h5["coords"][:].tolist()) if same_size}
+        if theirs.shape != (len(coords), *ours.shape[1:]):
+            raise UnitError(f"{path} has features of the shape {theirs.shape}, and ours are {ours.shape}.", remedy)
+        rows = np.array([row_of.get(tuple(xy), -1) for xy in coords.tolist()])
+        shared, others = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
+        distances = [relative_distances(ours[rows[shared]], theirs[shared])] if len(shared) else []
+        if len(others) and inputs.has_slide and not bag.pixels:
+            chosen = self._random.permutation(others)[: self._options.recompute or _FOREIGN_SAMPLE]
+            # CLAM's files do not say how large their patches were, so they are taken to be like ours.
+            their_bag = read_bag(path) if "target_magnification" in attributes else replace(bag, coords=coords)
+            with self._recomputer.open(entry, their_bag) as items:
+                distances.append(relative_distances(self._recomputer.embed(items, chosen), theirs[chosen]))
+        if not distances:
+            verdict.unchecked = f"It shares no patch with {path}."
+            return
+        verdict.against = float(np.concatenate(distances).max())
+        if not verdict.against <= max(OTHER_TOOLS, TOLERANCES[self._recipe.precision]):
+            raise UnitError(f"Its rows differ from those in {path} by up to {verdict.against:.2%}.", remedy)
+
+
+@contextmanager
+def _as_fault() -> Iterator[None]:
+    try:
+        yield
+    except UnitError as error:
+        raise _Fault(error.cause) from error
+
+
+def _check_placement(inputs: SlideInputs) -> None:
+    own = inputs.own_bag
+    if own and own.stored and inputs.can_compare_bag() and own.may_be_misplaced():  # noqa: SIM102
+        if own.make(lambda _: None).bag.digest != own.stored.digest:
+            raise _Misvalued("Its patches lie in the wrong places: its mask or its colours were misread in tiling.")
+
+
+def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
+    """A missing one is no fault of the slide's: it is written just after the .h5, and any run derives it."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                return None, "The values in its .pt file do not match their checksum."
+        return map_pt(path).numpy(), ""
+    except FileNotFoundError:
+        return None, ""
+    except Exception:  # noqa: BLE001  zipfile and torch raise errors of every type
+        return None, "Its .pt file is truncated or damaged."
+
+
+def _rows_in_bag(bag: np.ndarray, coords: np.ndarray, failed: np.ndarray) -> np.ndarray | None:
+    """The bag's row for each stored row, or None unless they are the bag's, in order, less the failed."""
+    kept = np.ones(len(bag), bool)
+    lost = Counter(map(tuple, failed.tolist()))
+    for row, xy in enumerate(map(tuple, bag.tolist()) if lost else ()):
+        if lost[xy] > 0:
+            kept[row], lost[xy] = False, lost[xy] - 1
+    return np.flatnonzero(kept) if np.array_equal(bag[kept], coords) and not lost.total() else None
+
+
+def _feature_folder(root: Path) -> Path:
+    """CLAM's feature folder, TRIDENT's, or the one above either."""
+    nested = [
+        path for pattern in ("h5_files", "features*", "*/features_*") for path in root.glob(pattern) if path.is_dir()
+    ]
+    found = [root] if any(root.glob("*.h5")) else nested
+    if len(found) != 1:
+        raise RunError(f"{root} holds {len(found)} sets of features.", "Give --against the folder with the .h5 files.")
+    return found[0]

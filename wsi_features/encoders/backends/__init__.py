@@ -1,0 +1,1 @@
+"""The ways of running a model: PyTorch, OpenVINO and int8."""

@@ -1,0 +1,60 @@
+"""An encoder's module with its normalisation in front, so that patches stay 8-bit until they reach the device."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from wsi_features.encoders.backends.agreement import relative_distances
+from wsi_features.encoders.preprocessing import Preprocessing, Preprocessor
+from wsi_features.errors import RunError, brief
+
+# How far from the probe's plain answer a faster route may be. They catch a wrong graph, not rounding.
+TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 1e-1, "int8": 5e-2}
+
+
+class Network(nn.Module):
+    """Maps a batch of prepared items, for pictures uint8 (N, H, W, 3), to float32 features."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, module: nn.Module, preprocessor: Preprocessor) -> None:
+        super().__init__()
+        self.module = module
+        self.takes_pictures = isinstance(preprocessor, Preprocessing)
+        if isinstance(preprocessor, Preprocessing):
+            self.register_buffer("mean", torch.tensor(preprocessor.mean).view(1, 3, 1, 1))
+            self.register_buffer("std", torch.tensor(preprocessor.std).view(1, 3, 1, 1))
+        self.channels_last = False
+        self.eval()
+
+    def forward(self, batch: Tensor) -> Tensor:
+        features = self.module(self._normalised(batch) if self.takes_pictures else batch)
+        if not isinstance(features, Tensor):
+            raise TypeError(f"it returned {type(features).__name__}, not a tensor")
+        return features.float()
+
+    def _normalised(self, patches: Tensor) -> Tensor:
+        images = patches.permute(0, 3, 1, 2)
+        if not self.channels_last:
+            images = images.contiguous()
+        return (images.float() / 255 - self.mean) / self.std
+
+
+def answer_probe(network: Network, probe: np.ndarray, name: str, tokens: bool = False) -> np.ndarray:
+    """The plain fp32 answer on the CPU, which every faster route is held to."""
+    remedy = "Use a T5, CLIP or BERT-like model, with its own tokenizer."
+    if network.takes_pictures:
+        remedy = f"It must map a float batch (N, 3, {probe.shape[1]}, {probe.shape[2]}) to features (N, D)."
+    try:
+        with torch.no_grad():
+            features = network(torch.from_numpy(probe))
+    except Exception as error:
+        raise RunError(f"The encoder {name} fails on a test batch: {brief(error)}.", remedy) from error
+    if features.ndim != 2 + tokens or len(features) != len(probe) or not features.numel():
+        raise RunError(f"The encoder {name} returns the shape {tuple(features.shape)} for 2 patches.", remedy)
+    return features.numpy()
+
+
+def agrees(answer: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
+    return answer.shape == reference.shape and bool(np.all(relative_distances(answer, reference) <= tolerance))

@@ -1,0 +1,1 @@
+"""Which encoders there are, and finding their weights."""

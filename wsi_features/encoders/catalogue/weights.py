@@ -1,0 +1,154 @@
+"""Checkpoints: finding, identifying and reading them, and loading them strictly."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from wsi_features.encoders.catalogue import hub
+from wsi_features.encoders.catalogue.cache import cache_folder
+from wsi_features.errors import RunError, brief
+from wsi_features.store.files import read_json, write_json
+from wsi_features.store.identity import digest
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+T = TypeVar("T")
+_STANDARD_NAMES = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+)
+_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
+_NESTING_KEYS = ("state_dict", "model_state_dict", "model")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DataParallel and torch.compile
+
+
+def hub_files(repo: str, names: Sequence[str] = (), repo_type: str = "model", prefix: str = "") -> list[Path]:
+    """The checkpoint's file, or its shards. `prefix` is a subfolder, with its slash."""
+    path = hub.fetch(repo, [prefix + name for name in names or _STANDARD_NAMES], repo_type)
+    return [hub.fetch(repo, [prefix + name], repo_type) for name in _shards(path)] or [path]
+
+
+def local_files(given: Path, names: Sequence[str] = ()) -> list[Path]:
+    path = _local_file(given, names)
+    return [_local_file(path.parent / name) for name in _shards(path)] or [path]
+
+
+def _shards(path: Path) -> list[str]:
+    index = read_json(path) if path.name.endswith(".index.json") else None
+    return sorted(set((index or {}).get("weight_map", {}).values()))
+
+
+def _local_file(given: Path, names: Sequence[str] = ()) -> Path:
+    if given.is_file():
+        return given
+    if not given.is_dir():
+        raise RunError(f"The weights {given} do not exist.", "Give --weights a checkpoint file or its folder.")
+    for name in (*names, *_STANDARD_NAMES):
+        if (given / name).is_file():
+            return given / name
+    found = sorted(path for path in given.iterdir() if path.suffix in _SUFFIXES)
+    if len(found) != 1:
+        raise RunError(f"{given} holds {len(found)} checkpoint files.", "Give --weights the file itself.")
+    return found[0]
+
+
+def sha256(paths: list[Path]) -> str:
+    digests = [_remembered_sha256(path.resolve()) for path in paths]
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def _remembered_sha256(path: Path) -> str:
+    status = path.stat()
+    # The change time cannot be set back, so other weights copied over these with their dates are noticed.
+    memo = cache_folder() / "digests" / digest([str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    with suppress(OSError):
+        if known := read_json(memo):
+            return known
+    try:
+        with path.open("rb") as file:
+            result = hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise RunError(f"Cannot read the weights {path}: {brief(error)}.", "Check their permissions.") from error
+    with suppress(RunError, OSError):
+        write_json(memo, result)
+    return result
+
+
+def load(paths: list[Path], fill: Callable[[dict[str, Tensor]], T], take: Mapping[str, str] | None = None) -> T:
+    """Give `fill` the checkpoint's tensors. If they do not fit, try them without a prefix that all of them share.
+
+    With `take`, it gets only the tensors under those prefixes, which are replaced by its values.
+    """
+    state = {name: tensor for path in paths for name, tensor in _read_file(path).items()}
+    for prefix in _WRAPPER_PREFIXES:
+        if all(name.startswith(prefix) for name in state):
+            state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
+    try:
+        return fill(_taken(state, take))
+    except Exception:
+        while state and len({name.partition(".")[0] for name in state}) == 1 and all("." in name for name in state):
+            state = {name.partition(".")[2]: tensor for name, tensor in state.items()}
+            with suppress(Exception):  # the first complaint is the one to report
+                return fill(_taken(state, take))
+        raise
+
+
+def _taken(state: dict[str, Tensor], take: Mapping[str, str] | None) -> dict[str, Tensor]:
+    if not take:
+        return dict(state)
+    return {
+        new + name.removeprefix(old): tensor
+        for name, tensor in state.items()
+        for old, new in take.items()
+        if name.startswith(old)
+    }
+
+
+def _read_file(path: Path) -> Mapping[str, Tensor]:
+    import torch
+    from safetensors.torch import load_file
+
+    remedy = "Download it again, or save the model's state_dict() alone; pickled code is never run."
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # by content: the hub's cache keeps files without suffixes
+        content: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise RunError(f"{path} is damaged, or is not a plain checkpoint ({type(error).__name__}).", remedy) from error
+    for key in _NESTING_KEYS:
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    if not isinstance(content, Mapping) or not all(isinstance(value, torch.Tensor) for value in content.values()):
+        raise RunError(f"{path} does not hold a state dict.", remedy)
+    return content
+
+
+def load_strictly(module: nn.Module, state: Mapping[str, Tensor], name: str, unused: Collection[str] = ()) -> None:
+    """Fill every tensor of the module. The checkpoint may hold others only under the `unused` submodules."""
+    expected = module.state_dict()
+    prefixes = tuple(f"{submodule}." for submodule in unused)
+    state = {key: value for key, value in state.items() if key in expected or not key.startswith(prefixes)}
+    require_fit(
+        name,
+        missing=[key for key in expected if key not in state and not key.endswith("num_batches_tracked")],
+        unexpected=[key for key in state if key not in expected],
+        misshapen=[key for key in state if key in expected and state[key].shape != expected[key].shape],
+    )
+    converted = {key: value.to(expected[key].dtype).contiguous() for key, value in state.items()}
+    module.load_state_dict(converted, assign=any(tensor.is_meta for tensor in expected.values()))
+
+
+def require_fit(name: str, **faults: Collection[str]) -> None:
+    found = [f"{len(keys)} {kind} (such as {min(keys)})" for kind, keys in faults.items() if keys]
+    if found:
+        raise RunError(
+            f"The checkpoint does not fit {name}: of its tensors, {', '.join(found)}.",
+            "Check that --weights and --encoder name the same model.",
+        )

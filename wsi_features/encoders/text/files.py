@@ -1,0 +1,114 @@
+"""Finding a text model's configuration, tokenizer and weights, in a folder or on the hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from wsi_features.encoders.catalogue import hub, weights
+from wsi_features.encoders.catalogue.transformers_loading import quietly
+from wsi_features.encoders.text.tokens import PROBE_TEXTS
+from wsi_features.errors import RunError, brief
+from wsi_features.options import home_expanded
+from wsi_features.store.files import read_json
+from wsi_features.store.identity import digest
+
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+_WHOLE = "Copy the model's whole repository there."
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    name: str
+    config: Any
+    tokenizer: Any
+    weights: list[Path]
+    identity: dict[str, str]
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens that it can take. T5's positions are relative, so it has none."""
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return positions and min(positions, self.tokenizer.model_max_length)
+
+
+def find(spec: str, checkpoint: Path | None) -> list[TextFiles]:
+    """The model; or of a FLUX-style pipeline, its T5 and its CLIP."""
+    place = spec.removeprefix("hf:")
+    is_local = home_expanded(place).is_dir()
+    if not is_local and place == spec:
+        raise RunError(
+            f"{spec!r} is not a text encoder.", "Give hf:REPO, such as hf:google-t5/t5-small, or the model's folder."
+        )
+    name, repo = f"hf_{place}", _Repository(place, None)
+    if is_local:
+        folder = home_expanded(place).resolve()
+        name, repo = f"hf_{folder.name}", _Repository(place, folder)
+    if checkpoint and any((checkpoint / file).is_file() for file in ("config.json", "model_index.json")):
+        repo, checkpoint = _Repository(place, checkpoint), None
+    settings = repo.file(["model_index.json", "config.json"])
+    if settings.name == "config.json":
+        return [_files(name, repo, "", "", checkpoint)]
+    parts = {key: value[-1] for key, value in (read_json(settings) or {}).items() if key.startswith("text_encoder")}
+    if {key: value for key, value in parts.items() if value} != {
+        "text_encoder": "CLIPTextModel",
+        "text_encoder_2": "T5EncoderModel",
+    }:
+        raise RunError(
+            f"{place} is a pipeline, but not one with CLIP as text_encoder and T5 as text_encoder_2, like FLUX.",
+            "Put a text model and its tokenizer in one folder, and give that as --encoder.",
+        )
+    if checkpoint:
+        raise RunError(f"{place} has two text models.", "Give --weights the pipeline's whole folder.")
+    return [_files(name, repo, f"text_encoder{end}/", f"tokenizer{end}/", None) for end in ("_2", "")]
+
+
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    folder: Path | None
+
+    def file(self, names: list[str], companions: list[str] | None = None) -> Path:
+        """The first of these that it has."""
+        if self.folder is None:
+            return hub.fetch_with(self.name, names, companions or [])
+        for name in names:
+            if (self.folder / name).is_file():
+                return self.folder / name
+        raise RunError(f"{self.folder} has no {' or '.join(names[:2])}.", _WHOLE)
+
+    def weights(self, prefix: str) -> list[Path]:
+        return weights.local_files(self.folder / prefix) if self.folder else weights.hub_files(self.name, prefix=prefix)
+
+
+def _files(
+    name: str, repo: _Repository, model_prefix: str, tokenizer_prefix: str, checkpoint: Path | None
+) -> TextFiles:
+    settings = repo.file([f"{model_prefix}config.json"])
+    stored = read_json(settings) or {}
+    if stored.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise RunError(
+            f"transformers does not know the model type of {repo.name}.", "Use a T5, CLIP or BERT-like model."
+        )
+    config = transformers.AutoConfig.for_model(**stored)
+    if not hasattr(config.get_text_config(), "vocab_size"):
+        raise RunError(f"{repo.name} is not a text model.", "Use a T5, CLIP or BERT-like model.")
+    vocabulary = repo.file(
+        [tokenizer_prefix + file for file in _VOCABULARIES], [tokenizer_prefix + file for file in _TOKENIZER_SETTINGS]
+    )
+    try:
+        with quietly():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                vocabulary.parent, local_files_only=True, trust_remote_code=False, padding_side="right"
+            )
+    except Exception as error:
+        raise RunError(f"Cannot load the tokenizer in {vocabulary.parent}: {brief(error)}.", _WHOLE) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one of files it cannot use
+        raise RunError(f"The tokenizer in {vocabulary.parent} has no vocabulary.", _WHOLE)
+    files = weights.local_files(checkpoint) if checkpoint else repo.weights(model_prefix)
+    # By what it does, since the files and their layout change with transformers' versions.
+    behaviour = [tokenizer.get_vocab(), tokenizer.pad_token_id, tokenizer(list(PROBE_TEXTS))["input_ids"]]
+    identity = {"config": digest(stored), "tokenizer": digest(behaviour), "weights_sha256": weights.sha256(files)}
+    return TextFiles(name, config, tokenizer, files, identity)

@@ -1,0 +1,1 @@
+"""Image encoders, from a name to a model."""

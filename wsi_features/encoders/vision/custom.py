@@ -1,0 +1,86 @@
+"""`FILE.py:FUNCTION`: a user's own model."""
+
+import hashlib
+import importlib.util
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from wsi_features.encoders.backends.network import Network, answer_probe
+from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.encoder import Encoder, EncoderSpec
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.vision.pooling import GivenTokens, pooled
+from wsi_features.errors import RunError, WsiFeaturesError, brief
+
+_PROBE_VALUES = 16
+
+
+def describe(file: Path, function: str, checkpoint: Path | None, pooling: str | None) -> EncoderSpec[Preprocessing]:
+    encoder = call_function(file, function)
+    if isinstance(encoder, nn.Module):
+        encoder = Encoder(module=encoder, preprocessing=Preprocessing(keep_aspect=False))
+    if not isinstance(encoder, Encoder):
+        raise RunError(
+            f"{file}:{function} returned {type(encoder).__name__}.",
+            "Return a torch.nn.Module or a wsi_features.Encoder.",
+        )
+    name, module = encoder.name or function, encoder.module.eval().cpu()
+    identity = load_and_identify(module, checkpoint, name)
+    if encoder.prefix_tokens is not None:
+        pooling = pooling or encoder.pooling
+        module = pooled(GivenTokens(module, encoder.prefix_tokens), pooling, name)
+    elif pooling:
+        raise RunError(f"{name} offers no tokens for --pooling {pooling}.", "Return an Encoder with prefix_tokens.")
+    spec = EncoderSpec(
+        name=name,
+        preprocessing=encoder.preprocessing,
+        pooling=pooling or "model",
+        identity=identity,
+        build=lambda: module,
+        mpp=encoder.mpp,
+        patch_size=encoder.patch_size,
+    )
+    probe = encoder.preprocessing.probe(spec.usual_shape)
+    answer = answer_probe(Network(module, encoder.preprocessing), probe, name, pooling == "tokens")
+    return replace(spec, probe=signature(answer))
+
+
+def signature(answer: np.ndarray) -> list[float]:
+    """A few numbers that stand for a model's answer to the probe."""
+    projection = np.random.RandomState(0).standard_normal((_PROBE_VALUES, answer.size))
+    return [float(f"{value:.6g}") for value in projection @ np.nan_to_num(answer, posinf=0, neginf=0).ravel()]
+
+
+def call_function(file: Path, function: str) -> object:
+    specification = importlib.util.spec_from_file_location(f"wsi_features_user_{file.stem}", file)
+    if not file.is_file() or specification is None or specification.loader is None:
+        raise RunError(f"The encoder file {file} does not exist.", "Give --encoder FILE.py:FUNCTION a Python file.")
+    source = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
+    sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
+    try:
+        specification.loader.exec_module(source)
+        if not callable(getattr(source, function, None)):
+            raise RunError(f"{file} has no function {function!r}.", "Check the name after the colon.")
+        return getattr(source, function)()
+    except WsiFeaturesError:
+        raise
+    except Exception as error:
+        raise RunError(
+            f"{file}:{function} raised {type(error).__name__}: {brief(error)}.", "Add --debug to see where."
+        ) from error
+
+
+def load_and_identify(module: nn.Module, checkpoint: Path | None, name: str) -> dict[str, str]:
+    if checkpoint:
+        weights.load(weights.local_files(checkpoint), lambda state: weights.load_strictly(module, state, name))
+    result = hashlib.sha256()
+    for key, tensor in sorted(module.state_dict().items()):
+        if isinstance(tensor, torch.Tensor):
+            result.update(f"{key}{tuple(tensor.shape)}".encode())
+            result.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return {"weights_sha256": result.hexdigest()}

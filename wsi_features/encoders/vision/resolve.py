@@ -1,0 +1,157 @@
+"""From the names that users type to encoder specs."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from wsi_features.encoders.catalogue import hub, weights
+from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
+from wsi_features.encoders.catalogue.presets import Preset, preset_of, recommended_grids
+from wsi_features.encoders.encoder import Encoder, EncoderSpec
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.errors import RunError, WsiFeaturesError, brief
+from wsi_features.options import Models, home_expanded
+from wsi_features.store.files import read_json
+from wsi_features.store.folder import RESERVED_NAMES
+from wsi_features.store.identity import digest, fingerprint
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def resolve(models: Models) -> list[EncoderSpec[Preprocessing]]:
+    names = list(dict.fromkeys(models.encoders))
+    for preset in filter(None, map(preset_of, names)):  # a mistake in the last need not wait for the first's download
+        if models.pooling not in (None, *preset.poolings):
+            raise RunError(f"{preset.name} has no pooling {models.pooling}.", f"It has {', '.join(preset.poolings)}.")
+    checkpoints = checkpoints_of(names, models.weights)
+    specs = [_spec(given, checkpoints.get(given), models) for given in names]
+    specs = [replace(item, name=folder_name(item.name)) for item in specs]
+    for name, uses in Counter(item.name for item in specs).items():
+        if uses > 1 or not name or name in RESERVED_NAMES:
+            raise RunError(f"The folder name {name!r} is taken.", "Give each encoder function a name of its own.")
+    return specs
+
+
+def own_grids(names: tuple[str, ...]) -> dict[str, tuple[float | None, int | None]]:
+    """Each encoder's mpp and patch size, without fetching weights. A user's own function has to be called for it."""
+    grids = recommended_grids(names)
+    for given in filter(is_own_code, names):
+        from wsi_features.encoders.vision import custom
+
+        file, _, function = given.rpartition(":")
+        encoder = custom.call_function(home_expanded(file), function)
+        grids[function] = (encoder.mpp, encoder.patch_size) if isinstance(encoder, Encoder) else (None, None)
+    return grids
+
+
+def _spec(given: str, checkpoint: Path | None, models: Models) -> EncoderSpec[Preprocessing]:
+    kind, _, name = given.partition(":")
+    identity: dict[str, Any] = {}
+    if preset := preset_of(given):
+        if checkpoint is None and preset.variable and os.environ.get(preset.variable):
+            checkpoint = Path(os.environ[preset.variable]).expanduser()
+        if preset.convert == "open_clip":
+            settings = read_json(_settings_file(preset.repo or "", checkpoint, "open_clip_config.json"))
+            identity["activation"] = "quick_gelu" if settings["model_cfg"].get("quick_gelu") else "gelu"
+            preset = replace(preset, arguments=preset.arguments | {"act_layer": identity["activation"]})
+    elif kind == "timm":
+        preset = _loader("timm").describe_name(name)
+    elif kind == "hf":
+        if (local := home_expanded(name)).is_dir():
+            name, checkpoint, given = str(local.resolve()), checkpoint or local, f"hf:{local.resolve()}"
+        preset, identity = _describe_repository(name, checkpoint, models.trust_remote_code)
+    else:
+        from wsi_features.encoders.vision import custom
+
+        file, _, function = given.rpartition(":")
+        path = home_expanded(file)
+        spec, given = custom.describe(path, function, checkpoint, models.pooling), f"{path.absolute()}:{function}"
+    if preset:
+        spec = _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
+    return replace(spec, origin={"encoder": given, "weights": str(checkpoint.absolute()) if checkpoint else None})
+
+
+def _loader(name: str) -> Any:
+    """Imported late: each takes seconds."""
+    return import_module(f"{__package__}.{name}_models")
+
+
+def _settings_file(repo: str, checkpoint: Path | None, name: str) -> Path:
+    """From the local repository, from beside the checkpoint, or from the hub."""
+    local = Path(repo) if Path(repo).is_absolute() else None
+    beside = checkpoint.parent if checkpoint and checkpoint.is_file() else checkpoint
+    for folder in filter(None, (local, beside)):
+        if (folder / name).is_file():
+            return folder / name
+    if local:
+        raise RunError(f"{local} has no {name}.", "Copy the model's whole repository there.")
+    return hub.fetch(repo, [name])
+
+
+def _describe_repository(repo: str, checkpoint: Path | None, trusted: bool) -> tuple[Preset, dict[str, Any]]:
+    name = f"hf_{Path(repo).name if Path(repo).is_absolute() else repo}"
+    config_path = _settings_file(repo, checkpoint, "config.json")
+    config = read_json(config_path) or {}
+    identity, code = {"config": digest(config)}, None
+    if "architecture" in config:
+        return _loader("timm").describe_config(name, repo, config), identity
+    if reference := config.get("auto_map", {}).get("AutoModel"):
+        if not trusted:
+            raise RunError(f"{repo} comes with its own Python code.", "Read it, and add --trust-remote-code to run it.")
+        code = config_path.parent
+        if not (code / f"{reference.partition('.')[0]}.py").exists():
+            code = hub.fetch_code(repo)
+        identity["code"] = digest(sorted(map(fingerprint, code.glob("*.py"))))
+    if "vocab_size" in config and not any("vision" in key or "image" in key for key in config):
+        raise RunError(f"{repo} is a text model.", "Give an image encoder, or use it with `prompts` or `fetch --text`.")
+    processor = _settings_file(repo, checkpoint, "preprocessor_config.json")
+    return _loader("transformers").describe_config(name, repo, config, processor, code), identity
+
+
+def _from_preset(
+    preset: Preset, checkpoint: Path | None, pooling: str, identity: dict[str, Any]
+) -> EncoderSpec[Preprocessing]:
+    if checkpoint:
+        files = weights.local_files(checkpoint, preset.files)
+    elif preset.repo:
+        files = weights.hub_files(preset.repo, preset.files, preset.repo_type)
+    else:
+        raise RunError(f"{preset.name} is not on the hub. {preset.note}", "Give the file with --weights PATH.")
+    sha256 = weights.sha256(files)
+    for other, known in preset.not_sha256.items():
+        if sha256 == known:
+            raise RunError(f"{files[0]} holds the weights of {other}, not of {preset.name}.", f"Use --encoder {other}.")
+
+    @cache
+    def build() -> nn.Module:
+        from wsi_features.encoders.vision.pooling import pooled
+
+        try:
+            backbone = weights.load(files, partial(_loader(preset.loader).build, preset), preset.take)
+        except WsiFeaturesError:
+            raise
+        except Exception as error:
+            raise RunError(
+                f"{preset.loader} cannot build {preset.name} from {files[0]}: {brief(error)}.",
+                f"Check that these are its weights, and that {preset.loader} is up to date.",
+            ) from error
+        return pooled(backbone, pooling, preset.name).eval()
+
+    return EncoderSpec(
+        name=preset.name,
+        preprocessing=replace(preset.preprocessing, crop_rounds_down=preset.loader == "transformers"),
+        pooling=pooling,
+        identity=identity | {"weights_sha256": sha256},
+        build=build,
+        gpu_precision=preset.gpu_precision,
+        mpp=preset.mpp,
+        patch_size=preset.patch_size,
+        trained_microns=[mpp * (preset.patch_size or 0) for mpp in preset.trained_mpp],
+    )

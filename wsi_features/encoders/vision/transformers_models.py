@@ -1,0 +1,139 @@
+"""Models that transformers builds."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.catalogue.presets import Preset
+from wsi_features.encoders.catalogue.transformers_loading import load_state, quietly
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.vision.pooling import Backbone
+from wsi_features.errors import RunError
+
+_OWN_CODE = "Load it yourself with --encoder FILE.py:FUNCTION."
+_FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
+_UNUSED = ("classifier", "pooler", "decoder", "lm_head", "position_ids")  # heads, and a buffer that old releases saved
+
+
+def describe_config(name: str, repo: str, config: dict[str, Any], processor_path: Path, code: Path | None) -> Preset:
+    """A repository in transformers' layout, with the preprocessing of its image processor."""
+    if not code and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise RunError(f"transformers does not know the model type of {repo}.", f"Upgrade it. Or else: {_OWN_CODE}")
+    with quietly():
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            processor_path.parent, local_files_only=True, trust_remote_code=bool(code)
+        )
+    return Preset(
+        name=name,
+        loader="transformers",
+        repo=repo,
+        architecture=config["model_type"],
+        arguments={key: value for key, value in config.items() if key != "model_type"},
+        code=str(code) if code else None,
+        preprocessing=_preprocessing(repo, processor.to_dict()),
+        pooling="model",
+    )
+
+
+def _preprocessing(repo: str, settings: dict[str, Any]) -> Preprocessing:
+    size = dict(settings.get("size") or {})
+    side = size.get("shortest_edge") or size.get("height")
+    crop = dict(settings["crop_size"]) if settings.get("do_center_crop") else {}
+    scale = (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1) * 255
+    if (
+        not side
+        or size.get("height") != size.get("width")
+        or crop.get("height") != crop.get("width")
+        or settings.get("resample") not in _FILTERS
+        or any(settings.get(step) for step in ("do_flip_channel_order", "do_pad", "include_top", "rescale_offset"))
+        or size.get("longest_edge")
+    ):
+        raise RunError(f"The image processor of {repo} does more than resize, crop and normalise.", _OWN_CODE)
+    keep_aspect, crop_side = bool(size.get("shortest_edge")), crop.get("height")
+    if settings.get("crop_pct") and keep_aspect:  # ConvNeXt's processor, which the ResNets use too
+        side, crop_side, keep_aspect = (
+            (int(side / settings["crop_pct"]), side, True) if side < 384 else (side, None, False)
+        )
+    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0] * 3, [1] * 3)
+    return Preprocessing(
+        resize=side if settings.get("do_resize", True) else crop_side,
+        keep_aspect=keep_aspect,
+        interpolation=_FILTERS[settings["resample"]],
+        crop=crop_side,
+        mean=tuple(round(value / scale, 9) for value in mean),
+        std=tuple(round(value / scale, 9) for value in std),
+    )
+
+
+class _Transformers(Backbone):
+    """Its own output is a dual encoder's projection, else the class token, else the model's pooled vector."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        config = model.config
+        self.is_clip_tower = isinstance(model, transformers.CLIPVisionModelWithProjection)
+        self.is_dual = hasattr(model, "get_image_features")
+        names = [name.rpartition(".")[2] for name, _ in model.named_parameters()]
+        has_class_token = "cls_token" in names or "class_embedding" in names
+        extras = getattr(config, "num_register_tokens", 0) + ("distillation_token" in names)
+        self.prefix = None if self.is_dual else has_class_token + extras
+        self.takes_class_token = "cls_token" in names and not (
+            self.is_dual or getattr(config, "use_mean_pooling", False)
+        )
+        if self.takes_class_token and hasattr(model, "pooler"):
+            model.pooler = None  # a dense layer that most checkpoints leave untrained
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.is_dual:
+            return self.model.get_image_features(pixel_values=images).pooler_output
+        output = self.model(pixel_values=images)
+        if self.is_clip_tower:
+            return output.image_embeds
+        return output.last_hidden_state[:, 0] if self.takes_class_token else output.pooler_output.flatten(1)
+
+    def tokens(self, images: Tensor) -> Tensor:
+        hidden = self.model(pixel_values=images).last_hidden_state
+        if self.is_clip_tower:
+            return self.model.vision_model.post_layernorm(hidden)
+        return hidden if hidden.ndim == 3 else hidden.flatten(2).transpose(1, 2)
+
+
+def _class_and_config(preset: Preset) -> tuple[Any, Any]:
+    if preset.code:
+        config = transformers.AutoConfig.from_pretrained(preset.code, trust_remote_code=True)
+        return get_class_from_dynamic_module(preset.arguments["auto_map"]["AutoModel"], preset.code), config
+    config = transformers.AutoConfig.for_model(preset.architecture, **preset.arguments)
+    if getattr(config, "mask_ratio", 0):  # a masked autoencoder would hide most of each patch, at random
+        config.mask_ratio = 0.0
+    if preset.pooling == "projection":
+        return transformers.CLIPVisionModelWithProjection, config
+    return transformers.MODEL_MAPPING[type(config)], config
+
+
+def skeleton(preset: Preset) -> Backbone:
+    """The architecture, without its weights."""
+    model_class, config = _class_and_config(preset)
+    return _Transformers(model_class(config))
+
+
+def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
+    with quietly():
+        model_class, config = _class_and_config(preset)
+        if preset.convert == "stored_grid" and (table := state.get("embeddings.position_embeddings")) is not None:
+            config.image_size = math.isqrt(table.shape[1] - 1) * config.patch_size
+    model, report = load_state(model_class, config, state)
+    backbone = _Transformers(model)
+    unused = ("pooler.",) if backbone.takes_class_token else ()
+    weights.require_fit(
+        preset.name,
+        missing=[key for key in report["missing_keys"] if not key.startswith(unused)],
+        unexpected=[key for key in report["unexpected_keys"] if not any(part in key for part in _UNUSED)],
+        misshapen=[key for key, *_ in report["mismatched_keys"]],
+    )
+    return backbone

@@ -1,0 +1,1 @@
+"""The batch pipeline, which embeds the items of the units that the loop hands it."""

@@ -1,0 +1,44 @@
+"""The base of sinks whose result is one file, written once all rows are there."""
+
+from collections.abc import Sequence
+
+from wsi_features.engine.batches.items import EncoderOutput
+from wsi_features.errors import UnitError
+from wsi_features.store.identity import InputWatch, digest
+from wsi_features.store.parts import Parts
+
+
+class Gathering(Parts):
+    """`identity` is all that decides the unit's items and their order; `old_identity` is an earlier release's."""
+
+    def __init__(
+        self,
+        output: EncoderOutput,
+        unit_id: str,
+        identity: object,
+        count: int,
+        watch: InputWatch,
+        old_identity: object = None,
+    ) -> None:
+        key, old_key = (digest([output.recipe.to_json(), item])[:16] for item in (identity, old_identity or identity))
+        super().__init__(output.folder.unfinished(unit_id), key, old_key)
+        self.output = output
+        self.needed: Sequence[int] = range(self.covered, count)
+        self._unit_id = unit_id
+        self._watch = watch
+
+    def seal(self) -> None:
+        self.require_unchanged()
+        super().seal()
+
+    def require_unchanged(self) -> None:
+        """Rows of an input that has changed under us are never saved."""
+        try:
+            self._watch.require_unchanged()
+        except UnitError as error:
+            raise self.give_up(error.cause, error.remedy) from None
+
+    def give_up(self, cause: str, remedy: str) -> UnitError:
+        """Without the saved parts, so that the next run reads every item again."""
+        self.output.folder.clear_unfinished(self._unit_id)
+        return UnitError(cause, remedy)

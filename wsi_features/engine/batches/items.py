@@ -1,0 +1,66 @@
+"""What the batch pipeline asks of the units that it embeds."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from wsi_features.encoders.preprocessing import Preprocessor
+from wsi_features.engine.events import Outcome
+from wsi_features.engine.units import Output, Unit
+from wsi_features.pixels import Shape
+from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.recipe import Recipe
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EncoderOutput(Output):
+    """One encoder's side of a run."""
+
+    folder: EncoderFolder
+    recipe: Recipe
+    preprocessing: Preprocessor
+    usual_shape: Shape = (224, 224)  # of a prepared item that the model is known to take
+
+
+class Sink(Protocol):
+    """Where one encoder's rows for an open unit go."""
+
+    needed: Sequence[int]  # the positions that earlier runs have left to do, ascending
+
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
+        """Each needed position below `stop` comes once: with a row, or with the reason why it has none."""
+
+    def seal(self) -> None:
+        """Make all that was appended survive a kill."""
+
+    def finish(self) -> Outcome: ...
+
+
+class Items(Protocol):
+    """An open unit: `count` items in an order that is the same in every run."""
+
+    count: int
+    shape: Shape  # of a typical item, by which the reading ahead is bounded
+    unrelated: bool  # they merely share a unit, so one that breaks the model or the worker costs only itself
+
+    def sink(self, output: EncoderOutput) -> Sink: ...
+
+    def start_at(self, position: int) -> None:
+        """Each item from here on is about to be loaded once."""
+
+    def load(self, position: int) -> Any:
+        """A Picture or a text. Called from many threads. Raises ItemError to have the item left out."""
+
+    def name(self, position: int) -> str:
+        """For a message."""
+
+    def close(self) -> None: ...
+
+
+class UnitOfItems(Unit[EncoderOutput]):
+    @abstractmethod
+    def open(self) -> Items:
+        """Raises Empty or UnitError."""

@@ -1,0 +1,65 @@
+"""A claimed unit while its items pass through the pipeline."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
+
+import numpy as np
+
+from wsi_features.engine.batches.items import EncoderOutput, Items, Sink, UnitOfItems
+from wsi_features.engine.batches.watched_model import Answer
+from wsi_features.engine.events import Outcome
+from wsi_features.engine.task import Task
+from wsi_features.errors import ModelError, RunError
+
+
+class OpenUnit:
+    """Opens the unit and picks up its saved work. `needed` has the positions that some encoder still lacks."""
+
+    items: Items
+
+    def __init__(self, task: Task[UnitOfItems, EncoderOutput]) -> None:
+        self.task = task
+        self.sinks: dict[EncoderOutput, Sink] = {}
+        self.needed = np.empty(0, np.int64)
+        task.look_for_results(mend=True)
+        if task.live:
+            with task.guard():
+                self.items = task.unit.open()
+                for output in task.live:
+                    self.sinks[output] = self.items.sink(output)
+                    task.start(output)
+                self.needed = reduce(np.union1d, (np.fromiter(sink.needed, np.int64) for sink in self.sinks.values()))
+                self.items.start_at(int(self.needed[0]) if len(self.needed) else self.items.count)
+
+    def append(
+        self, output: EncoderOutput, stop: int, positions: list[int], answer: Answer, losses: Mapping[int, str]
+    ) -> None:
+        """`losses` are the items that did not load, and `positions` those that the answer is for."""
+        losses = dict(losses)
+        for index, (cause, remedy) in answer.faults.items():
+            if not self.items.unrelated:
+                raise ModelError(f"{cause} The first is for {self.items.name(positions[index])}.", remedy)
+            losses[positions[index]] = f"{cause} {remedy}"
+        kept = np.delete(np.array(positions, np.int64), list(answer.faults))
+        self.sinks[output].append(stop, kept, answer.rows, losses)
+
+    def seal(self) -> None:
+        for output in self.task.live:
+            with self.task.guard(output):
+                self.sinks[output].seal()
+
+    def finish(self) -> list[Outcome]:
+        task = self.task
+        for output in task.live:
+            with task.guard(output):
+                output.folder.confirm(output.recipe)
+                try:
+                    task.outcomes[output] = self.sinks[output].finish()
+                except RunError:
+                    with suppress(RunError):  # there may be room for a part, though not for the whole
+                        self.sinks[output].seal()
+                    raise
+        if self.sinks:
+            self.items.close()
+        return task.end()

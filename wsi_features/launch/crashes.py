@@ -1,0 +1,87 @@
+"""Deciding, when a worker dies, whether a slide is at fault and whether to go on."""
+
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from wsi_features.engine.events import Attempting, History
+from wsi_features.errors import RunError, UnitError
+
+TRIES = 3
+_MAX_FRUITLESS_KILLS = 30
+_MAX_GIVEN_UP_IN_A_ROW = 10
+_OUTSIDE_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+
+
+class CrashLog:
+    def __init__(self) -> None:
+        self._tries: Counter[str] = Counter()
+        self._given_up: dict[str, UnitError] = {}
+        self._lost_items: dict[str, dict[int, str]] = defaultdict(dict)
+        self._blameless_faults = self._kills = self._given_up_in_a_row = 0
+        self._memory_kills = _memory_kills()
+
+    @property
+    def history(self) -> History:
+        return History(set(self._tries), dict(self._given_up), dict(self._lost_items))
+
+    def progress(self) -> None:
+        self._blameless_faults = self._kills = self._given_up_in_a_row = 0
+
+    def fault_of(self, returncode: int) -> str | None:
+        """What went wrong in words, or None for a pre-emption, which is no slide's fault."""
+        before, self._memory_kills = self._memory_kills, _memory_kills()
+        if returncode == -signal.SIGKILL and self._memory_kills > before:
+            return "ran out of memory"
+        if returncode == 0 or -returncode in _OUTSIDE_SIGNALS:
+            return None
+        return f"crashed ({signal.strsignal(-returncode) if returncode < 0 else f'exit status {returncode}'})"
+
+    def death(self, fault: str | None, held: Collection[str], attempt: Attempting | None = None) -> None:
+        """`attempt` is the one item that was in hand, if that is known. Raises RunError when going on is hopeless."""
+        if fault is None:
+            self._kills += 1
+            if self._kills >= _MAX_FRUITLESS_KILLS:
+                raise RunError("Something keeps killing the workers.", "Check the job's memory and time limits.")
+        elif attempt and attempt.position is not None:
+            self._lost_items[attempt.id][attempt.position] = f"The worker {fault} on it."
+            self._count_conviction(fault)
+        elif not held:
+            self._blameless_faults += 1
+            if self._blameless_faults >= TRIES:
+                raise RunError(
+                    f"The worker {fault} {TRIES} times while starting or loading the model.",
+                    "Give the job more memory, or try --backend eager.",
+                )
+        else:
+            for unit_id in held:
+                # Of several that were open, none is convicted before it has failed alone.
+                self._tries[unit_id] = min(self._tries[unit_id] + 1, TRIES - (len(held) > 1))
+                if self._tries[unit_id] == TRIES and unit_id not in self._given_up:
+                    self._give_up(unit_id, fault)
+
+    def _give_up(self, unit_id: str, fault: str) -> None:
+        self._given_up[unit_id] = UnitError(
+            f"The worker {fault} on it, and gave up after {TRIES} tries.",
+            "Check that it opens in a viewer, and copy or convert it again. On slow storage, raise --hang-seconds.",
+        )
+        self._count_conviction(fault)
+
+    def _count_conviction(self, fault: str) -> None:
+        self._given_up_in_a_row += 1
+        if self._given_up_in_a_row >= _MAX_GIVEN_UP_IN_A_ROW:
+            raise RunError(
+                f"The worker {fault} on {_MAX_GIVEN_UP_IN_A_ROW} inputs in a row, so they are hardly the cause.",
+                "Check the storage and the memory, or try --backend eager.",
+            )
+
+
+def _memory_kills() -> int:
+    """How many processes the kernel has killed for memory: by the signal alone, that looks like a pre-emption."""
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

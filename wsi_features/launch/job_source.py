@@ -1,0 +1,27 @@
+"""Which source serves which job, each with the options that it needs."""
+
+from wsi_features.engine.events import Emit
+from wsi_features.job import Job
+from wsi_features.options import Images, Prompts, RetrievalSide, Shards
+from wsi_features.sources.images.source import ImageSource
+from wsi_features.sources.retrieval import RetrievalSource
+from wsi_features.sources.shards.source import ShardSource
+from wsi_features.sources.slides.source import SlideSource
+from wsi_features.sources.source import Source
+from wsi_features.sources.text.prompts import PromptSource
+from wsi_features.store.folder import OutputFolder
+
+
+def open_source(job: Job, emit: Emit) -> Source:
+    models, out, limit = job.models, OutputFolder(job.out), job.inputs.limit
+    match job.source:
+        case Images():
+            return ImageSource(job.source, models, out, limit, emit)
+        case Shards():
+            return ShardSource(job.source, models, out, limit, job.redo_changed)
+        case Prompts():
+            return PromptSource(job.source, models, out, limit, emit)
+        case RetrievalSide():
+            return RetrievalSource(job.source, models, out, emit)
+        case None:
+            return SlideSource(job.slides, models, emit)

@@ -1,0 +1,144 @@
+"""The options, in groups, so that each part of the package is handed only its own. Light to import."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_ENCODER = "resnet50_trunc"
+DEFAULT_OUT = Path("features")
+DEFAULT_MAX_BAD_PATCHES = 0.05
+SHARD_RECORDS = ".wsi-features"  # hidden, since loaders take every file of the folder for data
+MAX_PATCH_SIZE = 8192
+CHOICES = {
+    "precision": ("auto", "fp32", "bf16", "fp16", "int8"),
+    "pooling": ("cls", "mean", "cls+mean", "tokens"),
+    "store_dtype": ("float32", "float16"),
+    "transparent": ("background", "black"),
+    "backend": ("auto", "eager"),
+    "padding": ("masked", "attended"),
+}
+Side = Literal["queries", "documents"]
+
+
+def flag(option: str) -> str:
+    return "--encoder" if option == "encoders" else "--" + option.replace("_", "-")
+
+
+def home_expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  which leaves an unknown ~user alone
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Which slides, and where their files are."""
+
+    csv: Path | None = None
+    slides: Path | None = None
+    bags: Path | None = None
+    id_column: str | None = None
+    limit: int | None = None
+    shard: tuple[int, int] | None = None
+
+    @property
+    def origin(self) -> Path:
+        """What names the slides."""
+        return self.csv or self.slides or self.bags or Path()
+
+
+@dataclass(frozen=True)
+class Patches:
+    """Where patches are cut and how they are coloured. None means: what the folder or the encoder says."""
+
+    mpp: float | None = None
+    patch_size: int | None = None
+    overlap: int | None = None
+    min_tissue: float | None = None
+    transparent: str = "background"
+    icc: bool = False
+    fast_pixels: bool = False
+
+
+@dataclass(frozen=True)
+class Models:
+    encoders: tuple[str, ...] = (DEFAULT_ENCODER,)
+    weights: tuple[str, ...] = ()
+    precision: str = "auto"
+    pooling: str | None = None
+    store_dtype: str = "float32"
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """All that changes only speed."""
+
+    device: str = "auto"
+    backend: str = "auto"
+    batch_size: int | None = None
+    threads: int | None = None
+    data_parallel: bool = False
+    compile: bool = False
+    checkpoint_seconds: float = 30
+    workers: int | None = None
+    scratch: Path | None = None
+    scratch_gb: float = 50
+    lease_seconds: float = 90  # longer than NFS caches a file's attributes (60 s)
+    hang_seconds: float = 300
+
+
+@dataclass(frozen=True)
+class ClamStyle:
+    """What a CLAM command line changes, beyond our own options. It also puts the files directly under `out`."""
+
+    slide_ext: str = ".svs"
+    resize: int | None = 224
+    interpolation: str = "bilinear"
+    downsample: int = 1
+
+
+@dataclass(frozen=True)
+class Slides:
+    """All that a job says about its slides."""
+
+    out: Path
+    inputs: Inputs
+    patches: Patches
+    clam: ClamStyle | None
+    overwrite: bool
+    redo_changed: bool
+    max_bad_patches: float
+
+
+@dataclass(frozen=True)
+class Images:
+    manifest: Path | None = None
+    root: Path | None = None
+
+
+@dataclass(frozen=True)
+class Shards:
+    src: Path
+    dest: Path
+    shard_id: int | None = None
+    key: str | None = None
+    image_key: str | None = None
+
+
+@dataclass(frozen=True)
+class Prompts:
+    jsonl: Path
+    pooled_encoder: str | None = None
+    max_length: int | None = None
+    padding: str | None = None
+
+
+@dataclass(frozen=True)
+class RetrievalSide:
+    """For mining: the queries or the documents of a dataset, as `listing` has them."""
+
+    side: Side
+    listing: Path
+
+
+SOURCES = {"images": Images, "shards": Shards, "prompts": Prompts}

@@ -1,0 +1,61 @@
+"""Slides that stand out from their cohort."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from wsi_features.pages.report.components import Components
+from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
+
+_LITTLE_TISSUE = 0.1  # of the median slide's patches
+_FEW_PATCHES = 5
+_SAME_MEAN = 0.03  # of the usual distance between slides' means
+_SIMILAR_COUNT = 1.15
+_BLOCK = 500
+
+Flag = tuple[int, str, str]  # the slide's index, the kind, the words
+
+
+def find_flags(slides: list[dict[str, Any]], sources: list[str | None], means: np.ndarray) -> Iterator[Flag]:
+    """`slides` are the finished ones, with the digest of each one's file and its mean feature."""
+    usual_count = np.median([slide["patches"] for slide in slides])
+    usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
+    for index, slide in enumerate(slides):
+        if slide["patches"] < max(_FEW_PATCHES, _LITTLE_TISSUE * usual_count):
+            yield index, "little tissue", f"It has {slide['patches']:,} patches; the median is {usual_count:,.0f}."
+        if not slide["field"]:
+            if usual_field:
+                yield index, "odd resolution", "Its µm per pixel is unknown."
+        elif max(slide["field"] / usual_field, usual_field / slide["field"]) > MIXED_FIELD_OF_VIEW:
+            yield index, "odd resolution", f"A patch spans {slide['field']:.0f} µm; the median is {usual_field:.0f} µm."
+        elif slide["mpp"] > 1.25 * slide["patch_mpp"]:
+            yield index, "odd resolution", f"It was scanned at {slide['mpp']:.3g} µm per pixel, and enlarged."
+        if slide["lost"]:
+            yield index, "lost patches", f"{slide['lost']:,} patches could not be read."
+    for index, (other, how) in _twins(slides, sources, means).items():
+        yield index, "likely duplicate", f"It {how} {slides[other]['id']}."
+
+
+def _twins(slides: list[dict[str, Any]], sources: list[str | None], means: np.ndarray) -> dict[int, tuple[int, str]]:
+    twins = {}
+    points = Components.fit(means, 32).project(means).astype(np.float64)
+    squares, counts = (points**2).sum(axis=1), [slide["patches"] for slide in slides]
+    limit = _SAME_MEAN**2 * 2 * np.median(squares)
+    for start in range(0, len(points), _BLOCK):
+        distances = squares[start : start + _BLOCK, None] + squares - 2 * points[start : start + _BLOCK] @ points.T
+        for index, row in enumerate(distances, start):
+            row[index] = np.inf
+            other = int(row.argmin())
+            if row[other] <= limit and max(counts[index], counts[other]) <= _SIMILAR_COUNT * min(
+                counts[index], counts[other]
+            ):
+                twins[index] = other, "has nearly the same features as"
+    by_source = defaultdict(list)
+    for index, source in enumerate(sources):
+        if source:
+            by_source[source].append(index)
+    for group in (group for group in by_source.values() if len(group) > 1):
+        twins |= {index: (group[place - 1], "is the same file as") for place, index in enumerate(group)}
+    return twins

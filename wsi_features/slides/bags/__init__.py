@@ -1,0 +1,1 @@
+"""Bags of patch coordinates, and the pixels that they stand for."""

@@ -1,0 +1,1 @@
+"""From a slide list to the files that it means."""

@@ -1,0 +1,223 @@
+"""What the rows and columns of a slide list mean."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wsi_features.errors import RunError
+from wsi_features.slides.readers.names import suffix_of
+from wsi_features.text_files.tables import PREAMBLE_ROWS, Row, read_table
+
+# Each in order of preference, and as `_key` writes them.
+_IDS = "slideid slide slidename wsiid wsiname imageid imagename sampleid".split()  # noqa: SIM905
+_PATHS = (  # noqa: SIM905
+    "path slidepath wsipath imagepath filepath filename file slidefile slidefilename imagefile wsifile wsi image"
+).split()
+_LAST_RESORT_IDS = ["id", "name", "sample", "slides"]  # in a GDC manifest, `id` is no slide's name
+_OTHERS = {
+    "bag": ["bag", "bagpath", "bagfile"],
+    "mask": ["mask", "maskpath", "maskfile"],
+    "mpp": ["mpp", "spacingatlevel0", "level0mpp", "basempp", "micronsperpixel", "umperpixel", "umpx", "mppx"],
+    "scene": ["tiffscene"],
+}
+_NAMING = [*_IDS, *_PATHS, *_LAST_RESORT_IDS]
+_ALSO_VALUES = {"slide", "slides", "path", "file", "wsi", "image", "id", "name", "sample"}  # as in a modality column
+_TOTAL = re.compile(
+    r"((grand|sub) ?)?(totals?|sum|count|totale|totaal|summe|gesamt|合计|总计)\b[\s\d:=(),.n]*(slides)?", re.I
+)
+_NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
+
+
+@dataclass(frozen=True)
+class Listed:
+    """One row, still as text. None means that the list has no such column."""
+
+    line: int
+    name: str
+    path: str = ""
+    bag: str | None = None
+    mask: str | None = None
+    mpp: str | None = None
+    scene: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+
+
+def read_list(
+    path: Path,
+    id_column: str | None = None,
+    exists: Callable[[str], bool] = lambda _: False,
+    warn: Callable[[str], None] = lambda _: None,
+) -> list[Listed]:
+    """`exists` says whether a text names a slide or a bag, which shows the id column of a list without a header."""
+    naming = [_key(id_column), *_NAMING] if id_column else _NAMING
+
+    def rank(cells: list[str]) -> int:
+        return max((len(naming) - naming.index(key) for key in map(_key, cells) if key in naming), default=0)
+
+    def names_a_slide(cell: str) -> bool:
+        return bool(cell) and (bool(suffix_of(cell)) or exists(cell))
+
+    rows = [
+        row for row in read_table(path, rank, warn) if not row.cells[0].startswith(("# ", "```")) or rank(row.cells)
+    ]
+    if not rows:
+        raise RunError(f"The list {path} is empty.", "Give it a slide_id column and a row for each slide.")
+    if first := _header_row(rows[:PREAMBLE_ROWS], rank, names_a_slide):
+        header = first.cells
+        rows = [row for row in rows if row.line > first.line and row.cells != header]
+        roles = _roles(path, header, id_column)
+    else:
+        header = [f"column_{number + 1}" for number in range(max(len(row.cells) for row in rows))]
+        roles = {"name": _id_position(path, rows, id_column, exists)}
+    while len(rows) > 1 and _is_total(rows, roles, names_a_slide):
+        rows.pop()
+    if not rows:
+        raise RunError(f"The list {path} has a header but no slides.", "Add a row for each slide.")
+    return [_listed(path, row, header, roles) for row in rows]
+
+
+def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide: Callable[[str], bool]) -> Row | None:
+    """The row with the best title, of those that are not rows of values."""
+    header = None
+    for row in rows:
+        if rank(row.cells) and not _holds_values(row, header, rows, rank, names_a_slide):
+            candidates = [header, row] if header else [row]
+            header = max(candidates, key=lambda item: _fitness(item, rank))
+    return header
+
+
+def _fitness(row: Row, rank: Callable[[list[str]], int]) -> tuple[bool, int, bool]:
+    """A lone word such as `Slide` above a wider header is a heading."""
+    is_lone_word = len(row.cells) == 1 and _key(row.cells[0]) in _ALSO_VALUES
+    return not is_lone_word, rank(row.cells), len(row.cells) > 1
+
+
+def _holds_values(
+    row: Row,
+    header: Row | None,
+    rows: list[Row],
+    rank: Callable[[list[str]], int],
+    names_a_slide: Callable[[str], bool],
+) -> bool:
+    """A word such as WSI is a title in one list, and a modality in another."""
+    titles = {place: cell for place, cell in enumerate(row.cells) if rank([cell])}
+    if not all(_key(cell) in _ALSO_VALUES for cell in titles.values()):
+        return False
+    if header and not header.cells[0].endswith(":") and len(header.cells) >= len(row.cells):
+        return len(header.cells) > 1 or names_a_slide(row.cells[0])  # a lone word above it may be a heading
+    others = [cell for place, cell in enumerate(row.cells) if place not in titles]
+    is_repeated = any(
+        len(other.cells) == len(row.cells)
+        and other.cells != row.cells
+        and all(_cell(other, place) == cell for place, cell in titles.items())
+        for other in rows
+    )
+    return is_repeated or any(map(names_a_slide, others))
+
+
+def _cell(row: Row, place: int) -> str:
+    return row.cells[place] if place < len(row.cells) else ""
+
+
+def _is_total(rows: list[Row], roles: dict[str, int], names_a_slide: Callable[[str], bool]) -> bool:
+    """Whether the last row sums the others up. `Total` may also be a value, as it is of a resection."""
+    *others, last = rows
+    place, word = next((place, cell) for place, cell in enumerate(last.cells) if cell)
+    name = _cell(last, roles["name"])
+    if not _TOTAL.fullmatch(word) or names_a_slide(name) or suffix_of(_cell(last, roles.get("path", roles["name"]))):
+        return False
+    is_count = name.isdecimal() and not any(_cell(row, roles["name"]).isdecimal() for row in others)
+    return (name in ("", word) or is_count) and all(_cell(row, place) != word for row in others)
+
+
+def parse_mpp(text: str) -> float:
+    """With a decimal point or comma, and perhaps a unit. Raises ValueError."""
+    return float(re.sub(r"\s*(mpp|[µμu]m(/(px|pixel))?)$", "", text.lower()).replace(",", "."))
+
+
+def _key(name: str) -> str:
+    """`Slide ID`, `slide-id` and `slide_id` are one name. A remark in brackets, such as a unit, is dropped."""
+    if re.search(r"[,;\t|]", name):  # several names, not split
+        return name
+    plain = re.sub(r"(?<=\S)\s*[(\[].*[)\]]$", "", name.lower()).replace("µ", "u").replace("μ", "u")
+    return re.sub(r"[\W_]", "", plain) or name
+
+
+def _roles(path: Path, header: list[str], id_column: str | None) -> dict[str, int]:
+    keys = [_key(name) for name in header]
+
+    def find(names: list[str]) -> int | None:
+        key = next((name for name in names if name in keys), None)
+        if key and keys.count(key) > 1:
+            same = " and ".join(repr(name) for name in header if _key(name) == key)
+            raise RunError(f"{path} has the columns {same}, which mean the same.", "Remove or rename one.")
+        return None if key is None else keys.index(key)
+
+    location = find(_PATHS)
+    if id_column:
+        name = _chosen_column(path, header, id_column)
+    else:
+        name = next(index for index in (find(_IDS), location, find(_LAST_RESORT_IDS)) if index is not None)
+    roles = {"name": name, "path": location} | {role: find(names) for role, names in _OTHERS.items()}
+    return {role: index for role, index in roles.items() if index is not None}
+
+
+def _chosen_column(path: Path, header: list[str], id_column: str) -> int:
+    if id_column in header:
+        return header.index(id_column)
+    if _key(id_column) in (keys := [_key(name) for name in header]):
+        return keys.index(_key(id_column))
+    if id_column.isdecimal() and 1 <= int(id_column) <= len(header):
+        return int(id_column) - 1
+    raise RunError(f"{path} has no column {id_column!r}.", f"Give --id-column one of: {', '.join(header)}.")
+
+
+def _id_position(path: Path, rows: list[Row], id_column: str | None, exists: Callable[[str], bool]) -> int:
+    first = rows[0].cells
+    if id_column:
+        return _chosen_column(path, first, id_column)
+    sample = [row.cells for row in rows[:200]]
+    columns = [[cells[index] for cells in sample if index < len(cells)] for index in range(len(first))]
+    hits = [len({cell for cell in column if cell and (suffix_of(cell) or exists(cell))}) for column in columns]
+    best = hits.index(max(hits))
+    if max(hits) and hits.count(max(hits)) > 1:
+        raise RunError(
+            f"{path} has no header that we know, and several columns name slides.",
+            "Call the right one slide_id, or give its name or number with --id-column.",
+        )
+    name, others = first[best], columns[best][1:]
+    if name and (suffix_of(name) or exists(name) or _pattern(name) in {_pattern(other) for other in others} - {"a"}):
+        return best
+    suggestion = repr(name) if max(hits) and name else "NAME"
+    raise RunError(
+        f"{path} has no slide_id column; line {rows[0].line} reads: {', '.join(first)[:200]}.",
+        f"If that is its header, add --id-column {suggestion}. Otherwise put a header with slide_id above the slides.",
+    )
+
+
+def _pattern(text: str) -> str:
+    """`test_001` and `tumor_17` look alike, and unlike a column's title, which has no digits."""
+    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", text)) if re.search(r"\d", text) else "a"
+
+
+def _listed(path: Path, row: Row, header: list[str], roles: dict[str, int]) -> Listed:
+    where = f"{path}, line {row.line}"
+    if len(row.cells) > len(header):
+        raise RunError(
+            f"{where} has {len(row.cells)} values, but the header names {len(header)} columns.",
+            "Put quotes around a value that holds the separator (such as 0,25), or name every column.",
+        )
+    cells = row.cells + [""] * (len(header) - len(row.cells))
+    values = {role: cells[index] for role, index in roles.items()}
+    values |= {role: "" for role in values if role != "name" and values[role].lower() in _NOTHING}
+    values["name"] = re.sub(r'^="(.*)"$', r"\1", values["name"]) or values.get("path", "")  # Excel's way to keep 007
+    if not values["name"]:
+        raise RunError(f"{where} has nothing in its {header[roles['name']]} column.", "Fill it in, or remove the row.")
+    if re.search(r"[\r\n]", values["name"]):
+        raise RunError(f"{where}: the slide's name runs over several lines.", "Look for a stray quote.")
+    kept: dict[str, str] = {}
+    for index, (name, cell) in enumerate(zip(header, cells, strict=True)):
+        if name and index not in roles.values() and kept.setdefault(name, cell) != cell:
+            raise RunError(f"{where} has two values for {name!r}, which titles two columns.", "Rename one of them.")
+    return Listed(row.line, columns=kept, **values)

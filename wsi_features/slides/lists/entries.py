@@ -1,0 +1,203 @@
+"""The slides of a job: each with its id, its files, and whatever is wrong with its row."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from wsi_features.errors import RunError, UnitError
+from wsi_features.options import ClamStyle, Inputs
+from wsi_features.slides.lists.columns import Listed, parse_mpp, read_list
+from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
+from wsi_features.slides.readers.names import base_name, safe_id, without_suffix
+from wsi_features.store.cohort_table import Row
+
+_MAX_ID_BYTES = 240
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    id: str
+    line: int = 0
+    slide: Path | None = None
+    bag: Path | None = None
+    mask: Path | None = None
+    mpp: float | None = None
+    scene: int | None = None  # counted from 1
+    columns: dict[str, str] = field(default_factory=dict)
+    bag_listed: bool = False
+    problem: UnitError | None = None
+    no_slide: UnitError | None = None  # no problem for a bag of stored pixels
+
+    def required_slide(self) -> Path:
+        if self.slide is None:
+            raise self.no_slide or UnitError("The slide was not found.")
+        return self.slide
+
+    def require_valid(self) -> None:
+        if self.problem:
+            raise self.problem
+        for name, path in (("bag", self.bag), ("mask", None if self.bag else self.mask)):
+            if path and not os.path.isfile(path):  # noqa: PTH113  False for a name too long
+                raise UnitError(f"The {name} {path} does not exist.", f"Correct it in a {name} column of the list.")
+
+    def as_row(self) -> Row:
+        slide, bag, mask = (str(path.absolute()) if path else None for path in (self.slide, self.bag, self.mask))
+        return Row(self.id, slide, bag, self.bag_listed, mask, self.mpp, self.scene, self.columns)
+
+    @classmethod
+    def from_row(cls, row: Row) -> "Entry":
+        slide, bag, mask = (Path(text) if text else None for text in (row.path, row.bag, row.mask))
+        return cls(row.slide_id, 0, slide, bag, mask, row.mpp, row.scene, row.columns, row.bag_listed)
+
+
+def find_entries(
+    inputs: Inputs,
+    clam: ClamStyle | None = None,
+    known: Mapping[str, Row] | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> list[Entry]:
+    """What a list has no column for is taken from the rows that the output folder knows."""
+    if inputs.slides and not inputs.slides.is_dir():
+        swapped = " The list goes to --csv." if inputs.slides.suffix.lower() in (".csv", ".tsv", ".xlsx") else ""
+        raise RunError(f"--slides {inputs.slides} is not a folder.", f"Give the folder that holds the slides.{swapped}")
+    bags = BagFinder(inputs.bags) if inputs.bags else None
+    bases = [folder for folder in (inputs.slides, inputs.csv and inputs.csv.parent) if folder] or [Path()]
+    slides = SlideFinder(bases)
+    if inputs.csv:
+        rows = read_list(inputs.csv, inputs.id_column, lambda text: _exists(text, slides, bags), warn)
+        found = (
+            _as_clam(row, inputs, clam) if clam else _completed(_resolved(row, slides, bases[::-1]), row, known or {})
+            for row in rows
+        )
+    elif inputs.slides:
+        found = (Entry(safe_id(name), slide=path) for name, path in slides.everything())
+    elif bags:
+        missing = UnitError("Its bag holds coordinates, so it needs the slide.", "Give --slides.")
+        found = (Entry(name, no_slide=missing) for name in bags.everything())
+    else:
+        raise RunError("No slides were named.", "Give a list with --csv FILE, or a folder with --slides DIR.")
+    entries = _each_once(found, warn)
+    if not entries:
+        raise RunError(f"There are no slides under {inputs.slides or inputs.bags}.", "Check the folder.")
+    return [_with_bag(entry, bags) for entry in entries[: inputs.limit]]
+
+
+def read_labels(path: Path, id_column: str | None, ids: Collection[str], warn: Callable[[str], None]) -> list[Entry]:
+    """Only the ids and the labels of a list, for choosing among the slides `ids`. No file is looked for."""
+    rows = read_list(path, id_column, lambda text: _id_of(Listed(0, text)) in ids, warn)
+    named = (Entry(row.name if row.name in ids else _id_of(row), row.line, columns=row.columns) for row in rows)
+    return _each_once(named, warn)
+
+
+def _exists(text: str, slides: SlideFinder, bags: BagFinder | None) -> bool:
+    if bags:
+        with suppress(UnitError):
+            return bool(bags.find(without_suffix(text)))
+    return bool(slides.candidates(text))
+
+
+def _id_of(row: Listed) -> str:
+    # Beside a path of its own, an id such as S24/117 is a name, not a place.
+    is_name = row.path not in ("", row.name) and not row.name.endswith(base_name(row.path))
+    return safe_id(without_suffix(row.name if is_name else base_name(row.name)) or row.name)
+
+
+def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
+    bag, mask = _beside(row.bag, bases), _beside(row.mask, bases)
+    entry = Entry(_id_of(row), row.line, bag=bag, mask=mask, columns=row.columns, bag_listed=bool(bag))
+    try:
+        entry = replace(entry, slide=slides.find(row.path or row.name))
+    except UnitError as error:
+        entry = replace(entry, no_slide=error.with_traceback(None))
+    if row.scene and not (row.scene.isdecimal() and int(row.scene)):
+        problem = UnitError(f"Its tiff_scene, {row.scene!r} in line {row.line}, is wrong.", "Count scenes from 1.")
+        return replace(entry, problem=problem)
+    entry = replace(entry, scene=int(row.scene) if row.scene else None)
+    try:
+        return replace(entry, mpp=parse_mpp(row.mpp)) if row.mpp else entry
+    except ValueError:
+        problem = UnitError(f"Its mpp, {row.mpp!r} in line {row.line}, is not a number.", "Write it like 0.25.")
+        return replace(entry, problem=problem)
+
+
+def _completed(entry: Entry, row: Listed, known: Mapping[str, Row]) -> Entry:
+    if entry.id not in known:
+        return entry
+    before = Entry.from_row(known[entry.id])
+    kept = {name: getattr(before, name) for name in ("mask", "mpp", "scene") if getattr(row, name) is None}
+    if row.bag is None and before.bag_listed:
+        kept |= {"bag": before.bag, "bag_listed": True}
+    if entry.slide is None and row.name == entry.id and not row.path and before.slide and before.slide.is_file():
+        kept |= {"slide": before.slide, "no_slide": None}
+    return replace(entry, **kept)
+
+
+def _beside(text: str | None, bases: list[Path]) -> Path | None:
+    paths = [base / as_path(text) for base in bases] if text else []
+    return next(filter(os.path.isfile, paths), paths[0] if paths else None)
+
+
+def _as_clam(row: Listed, inputs: Inputs, clam: ClamStyle) -> Entry:
+    """The id ends at the first occurrence of the extension, and the slide is in one place only."""
+    name = row.name.split(clam.slide_ext)[0] if clam.slide_ext else row.name
+    if inputs.slides is None:
+        missing = UnitError("Its bag holds coordinates, not pixels.", "Use --data_h5_dir and --data_slide_dir.")
+        slide = None
+    else:
+        path = inputs.slides / (name + clam.slide_ext)
+        missing = UnitError(f"The slide {path} was not found.", "Check --data_slide_dir and --slide_ext.")
+        slide = path if path.is_file() else None
+    return Entry(safe_id(base_name(name) or row.name), row.line, slide, columns=row.columns, no_slide=missing)
+
+
+def _with_bag(entry: Entry, bags: BagFinder | None) -> Entry:
+    if entry.problem or entry.bag or not bags:
+        return entry
+    names = [without_suffix(entry.slide.name), entry.slide.stem] if entry.slide else []
+    try:
+        return replace(entry, bag=bags.find(entry.id, *names))
+    except UnitError as error:
+        return replace(entry, problem=error.with_traceback(None))
+
+
+def _each_once(entries: Iterable[Entry], warn: Callable[[str], None]) -> list[Entry]:
+    by_id: dict[str, Entry] = {}
+    unclear: dict[str, dict[str, str]] = defaultdict(dict)  # by column and id, the lines
+    for entry in entries:
+        if len(entry.id.encode(errors="replace")) > _MAX_ID_BYTES:
+            raise RunError(f"The id {entry.id[:40]}... is too long for a file name.", "Give it a shorter slide_id.")
+        first = by_id.setdefault(entry.id, entry)
+        if conflict := next(_conflicts(first, entry), None):
+            lines = f" (lines {first.line} and {entry.line})" if entry.line else ""
+            raise RunError(
+                f"The id {entry.id!r} is given to {conflict}{lines}.",
+                "Give each slide one row, with a path and a slide_id of its own, or choose another --id-column.",
+            )
+        for title, value in entry.columns.items():
+            if value and first.columns[title] not in ("", value):
+                unclear[title].setdefault(entry.id, f"{entry.id} in lines {first.line} and {entry.line}")
+            first.columns[title] = first.columns[title] or value
+    for title, places in unclear.items():
+        for slide_id in places:
+            by_id[slide_id].columns[title] = ""
+        warn(
+            f"The list gives {len(places):,} slide(s) two values of {title}, such as {next(iter(places.values()))}. "
+            f"They are left without a {title}; give each slide one row."
+        )
+    return list(by_id.values())
+
+
+def _conflicts(first: Entry, second: Entry) -> Iterator[str]:
+    if first is second:
+        return
+    if first.slide and second.slide:
+        if len(distinct([first.slide, second.slide])) > 1:
+            yield f"two different slides, {first.slide} and {second.slide}"
+    elif first.slide or second.slide:
+        yield f"two different slides, {first.slide or second.slide} and one that is missing"
+    for name in ("bag", "mask", "mpp", "scene"):
+        if getattr(first, name) != getattr(second, name):
+            yield f"two rows that differ in their {name}"

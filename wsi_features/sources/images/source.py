@@ -1,0 +1,130 @@
+"""Loose images, each embedded to a file of its own."""
+
+import os
+import posixpath
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from wsi_features.encoders.vision.resolve import resolve
+from wsi_features.engine.batches.items import EncoderOutput
+from wsi_features.engine.events import Emit, Note, Words
+from wsi_features.errors import ItemError, RunError, brief
+from wsi_features.options import Images, Models
+from wsi_features.pixels import Picture
+from wsi_features.sources.groups import Group, Origin, groups_of, record_index
+from wsi_features.sources.images.manifests import images_under, read_manifest
+from wsi_features.sources.pictures import MAX_BYTES, USUAL_SHAPE, decode_picture, with_centre_crop
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.identity import content_digest, last_seen
+
+_NAME_BYTES = 255
+
+
+class ImageSource:
+    """An image's name is its path from the root."""
+
+    words = Words(None, "image")
+    shape = USUAL_SHAPE
+
+    def __init__(self, images: Images, models: Models, out: OutputFolder, limit: int | None, emit: Emit) -> None:
+        self._out = out
+        root = images.root or (images.manifest and images.manifest.parent)
+        if root is None:
+            raise RunError("No images are given.", "Give --root DIR, --manifest FILE, or both.")
+        records = read_manifest(images.manifest) if images.manifest else None
+        if not root.is_dir():
+            raise RunError(f"The folder {root} does not exist.", "Give --root the folder that the paths start from.")
+        self._root = self.location = root
+        if records is None:
+            names = list(images_under(root))
+            if not names:
+                raise RunError(f"There is no image under {root}.", "Check --root.")
+        else:
+            if without := sum(not paths for paths in records):
+                emit(Note(f"{without:,} of the {len(records):,} records name no image.", warning=True))
+            names = list(dict.fromkeys(self._name(text) for paths in records for text in paths))
+            if not any(os.path.exists(root / name) for name in names):  # noqa: PTH110  it takes any string
+                raise RunError(
+                    f"None of the images exists; the first would be {root / names[0]}.",
+                    "Give --root the folder that the paths start from.",
+                )
+        self._names = names[:limit]
+        self.encoders = list(map(with_centre_crop, resolve(models)))
+
+    def folder(self, encoder: str) -> EncoderFolder:
+        return self._out.encoder(encoder)
+
+    def recipe(self, in_use: bool) -> dict[str, Any]:
+        return {"input": "images"}
+
+    def record(self, outputs: Sequence[EncoderOutput]) -> None:
+        for output in outputs:
+            record_index(output.folder, self, self._names)
+
+    def units(self) -> list[Group]:
+        return groups_of(self, self._names)
+
+    def file(self, name: str) -> str | None:
+        return None if _objection(name) else f"{name}.pt"
+
+    def load(self, name: str) -> tuple[Picture, Origin]:
+        if objection := _objection(name):
+            raise ItemError(objection)
+        data, origin = read_image(self._root / name)
+        return decode_picture(data), origin
+
+    def is_unchanged(self, name: str, origin: Origin) -> bool:
+        return image_is_unchanged(self._root / name, origin)
+
+    def label(self, name: str) -> str:
+        return name
+
+    def content(self, name: str, row: Any) -> object:
+        return row
+
+    def _name(self, text: str) -> str:
+        if "\\" in text and not os.path.exists(self._root / text):  # noqa: PTH110  written on Windows
+            text = text.replace("\\", "/")
+        name = posixpath.normpath(text)
+        if _leaves(name):
+            whole = Path(os.path.abspath(self._root / name))  # noqa: PTH100  without following links
+            for root in (Path(os.path.abspath(self._root)), self._root.resolve()):  # noqa: PTH100
+                if whole.is_relative_to(root):
+                    return whole.relative_to(root).as_posix()
+        return name
+
+
+def image_is_unchanged(path: Path, origin: Origin) -> bool:
+    try:
+        return last_seen(path.stat()) == origin["seen"] or read_image(path)[1]["sha256"] == origin["sha256"]
+    except (OSError, ItemError):  # people delete images that are done
+        return True
+
+
+def read_image(path: Path) -> tuple[bytes, Origin]:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_BYTES:
+            raise ItemError(f"It is not a file of at most {MAX_BYTES >> 30} GiB.")
+        data = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ItemError(f"Cannot read it: {brief(error)}.") from error
+    return data, {"sha256": content_digest(data), "seen": last_seen(status)}
+
+
+def _leaves(name: str) -> bool:
+    return name.partition("/")[0] in ("", "..")
+
+
+def _objection(name: str) -> str | None:
+    if _leaves(name):
+        return "It lies outside --root, so it has no place in the output."
+    try:
+        parts = os.fsencode(f"{name}.pt").split(b"/")
+    except UnicodeEncodeError:
+        parts = [b"\0"]
+    if any(len(part) > _NAME_BYTES or b"\0" in part for part in parts):
+        return "Its name, with .pt added, is too long or not valid."
+    return None

@@ -1,0 +1,71 @@
+"""A bag's patches as the encoders get them, whether they are cut from the slide or stored in the bag."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from wsi_features.options import Patches
+from wsi_features.pixels import Picture, resample
+from wsi_features.slides.bags.dialects import Bag
+from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPatches
+from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.resolution import resolution_of
+
+
+class BagPixels:
+    """Positions count along the reading order. `downsample` is CLAM's --custom_downsample."""
+
+    def __init__(self, entry: Entry, bag: Bag, options: Patches, downsample: int) -> None:
+        self.count = len(bag.coords)
+        self.warnings: list[str] = []
+        self.recoloured = False
+        self.microns: float | None = None  # a patch's side
+        self.attributes: dict[str, Any] = {"patch_size_level0": bag.footprint}
+        self._patches: PatchSource = (
+            StoredPatches(entry.bag) if entry.bag and bag.pixels else self._from_slide(entry, bag, options)
+        )
+        height, width = self._patches.shape
+        self.shape = (max(1, height // downsample), max(1, width // downsample))
+        self.attributes["patch_size"] = self.shape[1]
+        if self.microns:
+            self.attributes["mpp"] = self.microns / self.shape[1]
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Of each row of the bag."""
+        return np.argsort(self._patches.order)
+
+    def start_at(self, position: int) -> None:
+        self._patches.expect(self._patches.order[position:])
+
+    def load(self, position: int) -> Picture:
+        picture = self._patches.read(int(self._patches.order[position]))
+        if picture.shape == self.shape:
+            return picture
+        return Picture(resample(picture.pixels, self.shape, "bicubic"), self.shape)
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def _from_slide(self, entry: Entry, bag: Bag, options: Patches) -> SlidePatches:
+        with ExitStack() as cleanup:
+            slide = cleanup.enter_context(open_slide(entry.required_slide(), options.fast_pixels, entry.scene))
+            levels = slide.info.levels
+            grid = bag.grid(levels)
+            self.warnings = list(doubts_about(entry, slide, grid))
+            self.recoloured = slide.info.recoloured
+            patches = SlidePatches(slide, grid, options.transparent, options.icc)
+            self.attributes = {
+                "patch_size_level0": grid.footprint,
+                "icc_applied": bool(patches.to_srgb),
+                "level0_width": levels[0].width,
+                "level0_height": levels[0].height,
+                "scanner": slide.info.device,
+            }
+            if slide_mpp := resolution_of(slide.info, entry.mpp).mpp:
+                self.microns, self.attributes["level0_mpp"] = grid.microns(levels, slide_mpp), slide_mpp
+            cleanup.pop_all()
+        return patches

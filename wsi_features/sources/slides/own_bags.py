@@ -1,0 +1,160 @@
+"""The bags that we make ourselves, under `OUT/patches`, with their overlays and contours."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from wsi_features.errors import UnitError
+from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.base import SlideInfo
+from wsi_features.slides.readers.files import identifying_files, slide_fingerprint
+from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.slides.tissue import contours
+from wsi_features.slides.tissue.masks import read_mask
+from wsi_features.slides.tissue.overlay import draw_overlay
+from wsi_features.slides.tissue.tiling import Tiled, Tiling, tile
+from wsi_features.store.files import publish, storing, write_text
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.hdf5 import open_h5
+from wsi_features.store.identity import InputWatch, fingerprint
+
+WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
+_EDITION = 2  # the first took QuPath's coordinates for level 0's, and some tiles' colours from their tags
+_OVERLAY_MARK = b"wsi-features"
+
+
+@dataclass(frozen=True)
+class NewBag:
+    """Not saved yet. `watch` has looked at the slide before it was read."""
+
+    bag: Bag
+    tiled: Tiled
+    info: SlideInfo
+    slide_mpp: float
+    watch: InputWatch
+
+
+class OwnBag:
+    """One slide's, as the files stand when this is made. Only `save` writes."""
+
+    def __init__(self, out: OutputFolder, entry: Entry, tiling: Tiling) -> None:
+        self._out = out
+        self._entry = entry
+        self._tiling = tiling
+        self.path = out.bag(entry.id)
+
+    @cached_property
+    def stored(self) -> Bag | None:
+        """None if there is none, or it is damaged, or it is another tool's."""
+        with suppress(UnitError):
+            if self.path.exists() and (bag := read_bag(self.path)).made_with:
+                return bag
+        return None
+
+    @cached_property
+    def contours_are_edited(self) -> bool:
+        path, bag = self._out.contours(self._entry.id), self.stored
+        if not path.is_file() or contours.is_sealed(content := contours.read_contours(path)):
+            return False
+        if not contours.is_early(content) or (bag and bag.edition > 1):
+            return True
+        # An early release wrote the contours before the bag, so only later ones need the slow comparison.
+        if bag is None or path.stat().st_mtime <= self.path.stat().st_mtime:
+            return False
+        return not contours.outlines_patches(content, bag.coords, round(bag.read_size * (bag.downsample or 1)))
+
+    @property
+    def mask(self) -> Path | None:
+        return self._entry.mask or (self._out.contours(self._entry.id) if self.contours_are_edited else None)
+
+    def inputs(self, slide: str) -> dict[str, Any]:
+        """All that decides the bag, given the slide's fingerprint."""
+        mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
+        return {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **asdict(self._tiling)}
+
+    def current(self, slide: str) -> Bag | None:
+        """The stored bag, if it was made from these inputs."""
+        bag = self.stored
+        return bag if bag and bag.made_with == self.inputs(slide) | {"digest": bag.digest} else None
+
+    def may_be_misplaced(self) -> bool:
+        """Whether an early release made it from a slide that it misread. This opens the slide."""
+        if self.stored is None or self.stored.edition >= _EDITION:
+            return False
+        with open_slide(self._entry.required_slide()) as slide:
+            return slide.info.recoloured or bool(self.mask and slide.info.bounds)
+
+    def require_ours(self) -> None:
+        is_foreign = False
+        if self.stored is None:
+            with suppress(Exception), open_h5(self.path) as file:  # one that does not open is absent or damaged
+                is_foreign = not {"wsi_features", "wsi_features_edition"} & set(file.get("coords", file).attrs)
+        if is_foreign:
+            raise UnitError(
+                f"{self.path} is another tool's bag.",
+                f"Use it with --bags {self._out.root}, or replace it with --overwrite.",
+            )
+
+    def make(self, warn: Callable[[str], None], copy: Path | None = None) -> NewBag:
+        """`copy` is where to read the slide, if not in its place."""
+        entry = self._entry
+        watch = InputWatch([*identifying_files(path := entry.required_slide()), *filter(None, [self.mask])])
+        inputs = self.inputs(slide_fingerprint(copy or path, entry.scene))
+        if entry.mask and self.contours_are_edited and not self._mask_is_contours():
+            warn(f"{self._out.contours(entry.id)} was edited, but the list gives a mask, which is used instead.")
+        with open_slide(copy or path, scene=entry.scene) as slide:
+            slide_mpp = resolution_of(slide.info, entry.mpp).required()
+            tiled = tile(slide, slide_mpp, self._tiling, read_mask(self.mask, slide.info, warn) if self.mask else None)
+        grid = tiled.grid
+        bag = Bag(
+            dialect="wsi_features", coords=grid.coords, size=grid.size, level=grid.level, read_size=grid.read_size
+        )
+        return NewBag(replace(bag, made_with=inputs | {"digest": bag.digest}), tiled, slide.info, slide_mpp, watch)
+
+    def save(self, new: NewBag) -> Bag:
+        new.watch.require_unchanged()
+        slide_id, grid, polygons = self._entry.id, new.tiled.grid, new.tiled.region.polygons()
+        staging = self._out.tiles.unfinished(slide_id)
+        if self.path.exists() or not _is_foreign_picture(self._out.overlay(slide_id)):
+            overlay = draw_overlay(new.tiled.overview, grid, polygons)
+            options = {"quality": 85, "comment": _OVERLAY_MARK}
+            publish(self._out.overlay(slide_id), lambda file: overlay.save(file, "JPEG", **options), staging)
+        if not self.contours_are_edited and not self._mask_is_contours():
+            self._write_contours(contours.contours_text(polygons, new.info), staging)
+        extra = {
+            "name": slide_id.encode(errors="replace").decode(),
+            "save_path": "patches",
+            "mpp": grid.microns(new.info.levels, new.slide_mpp) / grid.size,
+            "wsi_features": json.dumps(new.bag.made_with),
+            "wsi_features_edition": _EDITION,
+        }
+        # Last, so that a bag always has its pictures.
+        publish(self.path, lambda file: write_bag(file, grid, new.info.levels, extra), staging)
+        self._out.tiles.clear_unfinished(slide_id)
+        return read_bag(self.path)
+
+    def _mask_is_contours(self) -> bool:
+        return self.mask is not None and self.mask.resolve() == self._out.contours(self._entry.id).resolve()
+
+    def _write_contours(self, text: str, staging: Path) -> None:
+        path = self._out.contours(self._entry.id)
+        if path.is_file() and contours.is_early(old := contours.read_contours(path)):
+            shapes = [[item.get("geometry") for item in content["features"]] for content in (old, json.loads(text))]
+            if shapes[0] != shapes[1]:  # it has no seal, so it may hold an edit too small to show in the patches
+                with storing(path):
+                    path.replace(path.with_name(f"{path.name}.old"))
+        write_text(path, text, staging)
+
+
+def _is_foreign_picture(path: Path) -> bool:
+    with suppress(OSError), Image.open(path) as image:
+        return image.info.get("comment") != _OVERLAY_MARK
+    return path.exists()

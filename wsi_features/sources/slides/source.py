@@ -1,0 +1,68 @@
+"""A job's slides as units, with their share of the recipe."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.presets import recommended_grids
+from wsi_features.encoders.encoder import EncoderSpec
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.vision.resolve import resolve
+from wsi_features.engine.batches.items import EncoderOutput
+from wsi_features.engine.events import Emit, Words
+from wsi_features.options import ClamStyle, Models, Slides
+from wsi_features.sources.slides.scales import ScaleWarnings
+from wsi_features.sources.slides.selection import SlideSelection
+from wsi_features.sources.slides.standing import tiling_of
+from wsi_features.sources.slides.unit import SlideRun, SlideUnit
+from wsi_features.store.folder import EncoderFolder
+
+
+class SlideSource:
+    words = Words()
+    location = None
+
+    def __init__(self, options: Slides, models: Models, emit: Emit) -> None:
+        self._options = options
+        self._selection = SlideSelection(options, emit)
+        if not any(map(is_own_code, models.encoders)):  # a wrong grid should not wait for a download
+            self._selection.tiling(recommended_grids(models.encoders))
+        self.encoders = [_for_patches(item, options.clam) for item in resolve(models)]
+        self._grids = {item.name: (item.mpp, item.patch_size) for item in self.encoders}
+        self._rules = self._selection.rules(self._selection.tiling(self._grids), list(self._grids))
+        self._scales = ScaleWarnings(self.encoders, emit)
+
+    def folder(self, encoder: str) -> EncoderFolder:
+        return self._selection.out.encoder(encoder, flat=self._options.clam is not None)
+
+    def recipe(self, in_use: bool) -> dict[str, Any]:
+        settings, tiling = self._options.patches, self._selection.tiling(self._grids, in_use)
+        patches = {
+            "grid": tiling and asdict(tiling),
+            "transparent": settings.transparent,
+            "icc": "sRGB" if settings.icc else None,
+            "fast_pixels": settings.fast_pixels or None,
+            "custom_downsample": self._downsample if self._downsample > 1 else None,
+        }
+        return {"patches": patches}
+
+    def record(self, outputs: Sequence[EncoderOutput]) -> None:
+        self._rules = self._selection.record(replace(self._rules, tiling=tiling_of(outputs[0].recipe)))
+
+    def units(self) -> list[SlideUnit]:
+        options = self._options
+        run = SlideRun(self._rules, options.patches, self._downsample, options.max_bad_patches, self._scales.note)
+        return [SlideUnit(entry, run) for entry in self._selection.share]
+
+    @property
+    def _downsample(self) -> int:
+        return self._options.clam.downsample if self._options.clam else 1
+
+
+def _for_patches(spec: EncoderSpec[Preprocessing], clam: ClamStyle | None) -> EncoderSpec[Preprocessing]:
+    steps = spec.preprocessing.for_squares()
+    if clam:
+        keep_aspect = clam.interpolation == "bilinear"  # the old scripts resized both sides
+        steps = replace(steps, resize=clam.resize, interpolation=clam.interpolation, crop=None, keep_aspect=keep_aspect)
+    return replace(spec, preprocessing=steps)

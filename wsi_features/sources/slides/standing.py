@@ -1,0 +1,200 @@
+"""How a slide stands with an encoder. Every command asks this one function, which only reads."""
+
+import os
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
+
+from wsi_features.engine.events import Outcome
+from wsi_features.engine.notes import read_note
+from wsi_features.errors import UnitError
+from wsi_features.slides.bags.dialects import bag_files, read_bag
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers.files import identifying_files, slide_fingerprint
+from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP
+from wsi_features.slides.tissue.tiling import Tiling
+from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES, OwnBag
+from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header
+from wsi_features.store.files import read_json
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.identity import InputWatch, digest, fingerprint
+from wsi_features.store.recipe import Recipe
+
+RERUN = "Run the same extract command again."
+REDO_CHANGED = "Add --redo-changed to redo only such slides (--overwrite redoes all), or choose another output folder."
+_OVERWRITE = "Choose another output folder, or replace it with --overwrite."
+
+
+class Condition(Enum):
+    """Of a slide's feature files."""
+
+    DONE = auto()
+    NO_PT = auto()  # the .h5 is right, and the .pt can be derived from it
+    ABSENT = auto()
+    DAMAGED = auto()
+    CHANGED = auto()  # they were made from other inputs
+    MAYBE_CHANGED = auto()  # only tiling again tells whether the new mask or mpp gives other patches
+    BLOCKED = auto()  # they are not ours, or of another recipe, or cannot be read
+
+
+_PENDING = (Condition.NO_PT, Condition.ABSENT, Condition.DAMAGED)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Left by `verify`, or by a run that has replaced the slide's bag."""
+
+    reason: str
+    recomputed: bool
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`condition` is what the files show. `note` is what the last run said, which a new run does not heed."""
+
+    slide_id: str
+    encoder: str
+    condition: Condition
+    reason: str = ""
+    remedy: str = ""
+    header: Header | None = None
+    lacks_bag: bool = False  # our own bag has gone, or is another one, though the features are right
+    note: Outcome | None = None
+    mark: Mark | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.note:
+            return self.note
+        if self.mark:
+            return Outcome(self.slide_id, self.encoder, "pending", reason=self.mark.reason, remedy=RERUN)
+        if self.condition is Condition.DONE and self.header:
+            return Outcome(self.slide_id, self.encoder, "done", self.header.patches, self.header.lost)
+        if self.condition in _PENDING:
+            return Outcome(self.slide_id, self.encoder, "pending", reason=self.reason, remedy=self.remedy)
+        return Outcome(self.slide_id, self.encoder, "failed", reason=self.reason, remedy=self.remedy)
+
+
+class SlideInputs:
+    """A slide's files as they are now. One that has gone cannot be compared, and so changes nothing.
+
+    With `thorough`, a slide is read even if its size and times are those that the features record.
+    """
+
+    def __init__(self, out: OutputFolder, entry: Entry, tiling: Tiling | None, *, thorough: bool = False) -> None:
+        self.thorough = thorough
+        self.entry = entry
+        self.own_bag = OwnBag(out, entry, tiling) if tiling and not entry.bag else None
+        self.has_slide = entry.slide is not None and os.path.isfile(entry.slide)  # noqa: PTH113  False if forbidden
+
+    @cached_property
+    def watch(self) -> InputWatch:
+        return InputWatch(identifying_files(self.entry.required_slide()))
+
+    @property
+    def seen(self) -> str:
+        return digest([self.watch.seen, self.entry.scene or 1])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return slide_fingerprint(self.entry.required_slide(), self.entry.scene)
+
+    def bag_origin(self, slide: str) -> str:
+        """A shortcut to knowing that the bag is unchanged: CLAM's are slow to read, and ours slower to make."""
+        if self.own_bag:
+            return digest(self.own_bag.inputs(slide))
+        files = bag_files(self.entry.bag) if self.entry.bag else []
+        return digest([fingerprint(file, whole_below=WHOLE_FILE_BYTES) for file in files if file.exists()])
+
+    def can_compare_bag(self) -> bool:
+        path = self.entry.mask if self.own_bag else self.entry.bag
+        return os.path.isfile(path) if path else self.own_bag is not None  # noqa: PTH113
+
+
+def tiling_of(recipe: Recipe) -> Tiling | None:
+    return Tiling(**grid) if (grid := recipe.patches.get("grid")) else None
+
+
+def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs) -> Standing:
+    slide_id = inputs.entry.id
+    note, stored_mark = read_note(folder, slide_id), read_json(folder.fault(slide_id))
+    mark = None
+    if folder.fault(slide_id).exists():
+        said = stored_mark if isinstance(stored_mark, dict) else {}
+        mark = Mark(str(said.get("reason", "verify found it faulty.")), bool(said.get("recomputed")))
+    try:
+        found = _judge(folder, recipe, inputs)
+        if note and note.state == "empty" and not _is_still_empty(inputs):
+            note = None
+    except UnitError as error:
+        found = Standing(slide_id, folder.name, Condition.BLOCKED, error.cause, error.remedy)
+    except OSError as error:
+        cause = f"Cannot read {error.filename}: {error.strerror}."
+        found = Standing(slide_id, folder.name, Condition.BLOCKED, cause, "Check its permissions and the storage.")
+    return replace(found, note=note, mark=mark)
+
+
+def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs) -> Standing:
+    slide_id = inputs.entry.id
+    h5, pt = folder.h5(slide_id), folder.pt(slide_id)
+    exists = h5.exists()
+    header = read_header(h5) if exists else None
+
+    def found(condition: Condition, reason: str = "", remedy: str = "") -> Standing:
+        return Standing(slide_id, folder.name, condition, reason, remedy, header)
+
+    if (header and header.recipe is None) or (not exists and is_another_tools_pt(pt)):
+        cause = f"{h5 if exists else pt} was made by another tool, so nothing says how, or that it is complete."
+        return found(Condition.BLOCKED, cause, _OVERWRITE)
+    if header is None or header.recipe is None:
+        if exists:
+            return found(Condition.DAMAGED, "Its .h5 file is truncated or damaged.", RERUN)
+        is_begun = any(folder.unfinished(slide_id).glob("*.part"))
+        return found(Condition.ABSENT, "Part of it is saved.", RERUN) if is_begun else found(Condition.ABSENT)
+    if header.recipe != recipe and (changes := recipe.differences(header.recipe)):
+        return found(Condition.BLOCKED, f"{h5} was made with another recipe: {'; '.join(changes)}.", _OVERWRITE)
+    change, lacks_bag = _change(header, inputs)
+    if change:
+        return replace(found(change[0], f"{h5} was made {change[1]}.", REDO_CHANGED), lacks_bag=lacks_bag)
+    if not pt_matches(pt, header):
+        reason = "Its .pt file is truncated or damaged." if pt.exists() else "Its .pt file is missing."
+        return replace(found(Condition.NO_PT, reason, RERUN), lacks_bag=lacks_bag)
+    return replace(found(Condition.DONE), lacks_bag=lacks_bag)
+
+
+def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] | None, bool]:
+    """How the inputs differ from those that the features were made from; and whether our own bag is lacking."""
+    entry, source, lacks_bag = inputs.entry, header.source, False
+    if "slide" in source:
+        if not inputs.has_slide:  # people delete slides that are done, to make room for the next
+            return None, False
+        if (inputs.thorough or header.slide_seen != inputs.seen) and source["slide"] != inputs.fingerprint:
+            return (Condition.CHANGED, f"from another slide than {entry.slide}"), False
+    if inputs.can_compare_bag():
+        slide = source.get("slide", "")
+        has_same_origin = source["bag_origin"] == inputs.bag_origin(slide)
+        if inputs.own_bag:
+            bag = inputs.own_bag.current(slide)
+            lacks_bag = bag is None
+        else:
+            bag = None if has_same_origin or entry.bag is None else read_bag(entry.bag)
+        if bag and bag.digest != source["bag"]:
+            where = entry.bag or "that it now has"
+            return (Condition.CHANGED, f"from another bag: its rows do not match the bag {where}"), False
+        if not bag and not has_same_origin:
+            return (Condition.MAYBE_CHANGED, "from another bag: its mask, its contours or its mpp has changed"), True
+    used = header.attributes.get("level0_mpp")
+    if "slide" in source and entry.mpp not in (None, used) and PLAUSIBLE_MPP[0] <= (entry.mpp or 0) <= PLAUSIBLE_MPP[1]:
+        return (Condition.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {entry.mpp:g}"), False
+    return None, lacks_bag
+
+
+def _is_still_empty(inputs: SlideInputs) -> bool:
+    if not inputs.can_compare_bag():
+        return True
+    if inputs.entry.bag:
+        return not len(read_bag(inputs.entry.bag).coords)
+    own = inputs.own_bag
+    if own is None or own.stored is None or not inputs.has_slide:
+        return True
+    return (bag := own.current(inputs.fingerprint)) is not None and not len(bag.coords)

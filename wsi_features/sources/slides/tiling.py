@@ -1,0 +1,173 @@
+"""Getting a slide its bag, as a step of extraction or as a unit of its own."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from wsi_features.engine.events import Emit, Note, Outcome
+from wsi_features.engine.pool import OneStepUnit
+from wsi_features.engine.units import Empty, Output
+from wsi_features.errors import UnitError
+from wsi_features.slides.bags.dialects import Bag, read_bag
+from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.files import slide_files
+from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.slides.tissue.tiling import Tiling, plan_scale
+from wsi_features.sources.slides.own_bags import NewBag
+from wsi_features.sources.slides.standing import REDO_CHANGED, SlideInputs
+from wsi_features.store.feature_files import read_header
+from wsi_features.store.files import refresh
+from wsi_features.store.folder import OutputFolder
+
+NO_TISSUE = "No tissue was found, or less than --min-tissue of any patch."
+
+
+@dataclass(frozen=True)
+class BagRules:
+    """What the slides of one run share in getting their bags."""
+
+    out: OutputFolder
+    tiling: Tiling | None
+    emit: Emit
+    overwrite: bool = False
+    redo_changed: bool = False
+    encoders: Collection[str] = ()  # those that this run embeds with
+    new_list: bool = False  # then every slide is looked at first; a worker that joins or resumes need not
+
+
+class SlideBag:
+    """One slide's bag: the one that was given, the one that an earlier run made, or a new one."""
+
+    def __init__(self, entry: Entry, rules: BagRules) -> None:
+        self.entry = entry
+        self.rules = rules
+        self.copy: Path | None = None  # of the slide, on scratch
+        self._new: NewBag | None = None
+
+    @property
+    def weight(self) -> int:
+        try:
+            path = self.entry.bag or self.entry.required_slide()
+            return sum(file.stat().st_size for file in slide_files(path) or [path])
+        except (OSError, UnitError):
+            return 0
+
+    def inputs(self) -> SlideInputs:
+        return SlideInputs(self.rules.out, self.entry, self.rules.tiling)
+
+    def warn(self, text: str) -> None:
+        self.rules.emit(Note(text, warning=True, about=self.entry.id))
+
+    def precheck(self) -> None:
+        entry, rules = self.entry, self.rules
+        entry.require_valid()
+        if entry.bag is None and rules.tiling and not self._bag_of_deleted_slide(self.inputs()):
+            path = entry.required_slide()
+            if rules.new_list and not rules.out.bag(entry.id).exists():
+                with open_slide(path, scene=entry.scene) as slide:
+                    plan_scale(slide.info, resolution_of(slide.info, entry.mpp).required(), rules.tiling)
+
+    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+        if self.entry.slide and (files := slide_files(self.entry.slide)):
+            self.copy = copy(files)
+
+    def refresh(self) -> None:
+        out = self.rules.out
+        refresh(out.root, out.bag(self.entry.id).parent, out.contours(self.entry.id).parent)
+
+    def existing(self, inputs: SlideInputs) -> Bag | None:
+        """Without tiling or writing."""
+        self.entry.require_valid()
+        if self.entry.bag:
+            return read_bag(self.entry.bag)
+        if bag := self._bag_of_deleted_slide(inputs):
+            return bag
+        own = inputs.own_bag
+        if own is None or self.rules.overwrite:
+            return None
+        own.require_ours()
+        return None if (bag := own.current(inputs.fingerprint)) is None or own.may_be_misplaced() else bag
+
+    def get(self, inputs: SlideInputs) -> Bag:
+        """For the holder of the claim. The features of all encoders must line up with it."""
+        bag = self.existing(inputs)
+        self._line_up(bag or self._tiled(inputs).bag)
+        return bag or self._save(inputs)
+
+    def restore(self, inputs: SlideInputs, wanted: str) -> None:
+        """Tile again, and keep the bag if it has this digest."""
+        if inputs.own_bag:
+            inputs.own_bag.require_ours()
+        if self._tiled(inputs).bag.digest == wanted:
+            self._save(inputs)
+
+    def forget(self) -> None:
+        """An unsaved bag holds the slide's overview."""
+        self._new = None
+
+    def _tiled(self, inputs: SlideInputs) -> NewBag:
+        assert inputs.own_bag
+        self._new = self._new or inputs.own_bag.make(self.warn, self.copy)
+        return self._new
+
+    def _save(self, inputs: SlideInputs) -> Bag:
+        assert inputs.own_bag
+        new, self._new = self._tiled(inputs), None
+        return inputs.own_bag.save(new)
+
+    def _bag_of_deleted_slide(self, inputs: SlideInputs) -> Bag | None:
+        """A slide that was found empty stays so when it is deleted."""
+        bag = inputs.own_bag.stored if inputs.own_bag and not inputs.has_slide else None
+        return bag if bag and not len(bag.coords) else None
+
+    def _line_up(self, bag: Bag) -> None:
+        rules, slide_id = self.rules, self.entry.id
+        for folder in rules.out.encoders():
+            is_redone = folder.name in rules.encoders and (rules.overwrite or rules.redo_changed)
+            header = None if is_redone or folder.fault(slide_id).exists() else read_header(folder.h5(slide_id))
+            if not header or not header.recipe or header.source["bag"] == bag.digest:
+                continue
+            if not rules.redo_changed:
+                self.forget()
+                raise UnitError(
+                    f"{folder.h5(slide_id)} was made from another bag: the grid, mask, mpp or slide differs.",
+                    REDO_CHANGED,
+                )
+            folder.mark_faulty(slide_id, "Its bag has been replaced since, so its rows no longer line up.")
+            text = f"Some slides have new bags, which outdates their {folder.name} features. Run {folder.name} again."
+            rules.emit(Note(text, warning=True))
+
+
+class TilingUnit(OneStepUnit):
+    def __init__(self, entry: Entry, rules: BagRules) -> None:
+        self._bag = SlideBag(entry, rules)
+        self.id, self.weight = entry.id, self._bag.weight
+
+    def finished(self, output: Output) -> Outcome | None:
+        if self._bag.entry.bag is None and self._bag.entry.slide is None:
+            self._bag.precheck()
+        if (bag := self._bag.existing(self._bag.inputs())) is None:
+            return None
+        return Outcome(self.id, output.name, "done", self._count(bag), skipped=True)
+
+    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+        self._bag.use_copy(copy)
+
+    def mend(self, output: Output) -> None:
+        self._bag.refresh()
+
+    def make(self, output: Output) -> Outcome:
+        source, entry = self._bag, self._bag.entry
+        bag = source.get(source.inputs())
+        if entry.bag is None and entry.slide:
+            with open_slide(source.copy or entry.slide, scene=entry.scene) as slide:
+                for text in doubts_about(entry, slide, bag.grid(slide.info.levels)):
+                    source.warn(text)
+        return Outcome(self.id, output.name, "done", self._count(bag))
+
+    def _count(self, bag: Bag) -> int:
+        if not len(bag.coords):
+            raise Empty(NO_TISSUE)
+        return len(bag.coords)

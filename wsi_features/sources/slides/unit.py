@@ -1,0 +1,216 @@
+"""A slide as a unit for the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from wsi_features.engine.batches.gathering import Gathering
+from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.events import Note, Outcome
+from wsi_features.engine.units import Empty
+from wsi_features.errors import UnitError
+from wsi_features.options import Patches
+from wsi_features.slides.bags.dialects import Bag
+from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers import open_slide
+from wsi_features.sources.slides.bag_pixels import BagPixels
+from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing
+from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, SlideBag
+from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
+from wsi_features.store.files import publish, refresh, storing
+from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.identity import InputWatch
+from wsi_features.store.parts import Rows
+
+
+@dataclass(frozen=True)
+class SlideRun:
+    """What the slides of one run share."""
+
+    bags: BagRules
+    patches: Patches
+    downsample: int  # CLAM's --custom_downsample
+    max_bad_patches: float
+    note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
+
+
+class SlideUnit(UnitOfItems):
+    def __init__(self, entry: Entry, run: SlideRun) -> None:
+        self.run = run
+        self._entry = entry
+        self._bag = SlideBag(entry, run.bags)
+        self.id, self.weight = entry.id, self._bag.weight
+        self._has_retiled = False
+        self._before_copy: InputWatch | None = None
+
+    def finished(self, output: EncoderOutput) -> Outcome | None:
+        inputs = self._bag.inputs()
+        found = standing(output.folder, output.recipe, inputs)
+        if self._is_replaced(found, output):
+            return None
+        if found.header and "slide" in found.header.source and not inputs.has_slide:
+            self.run.bags.emit(Note("Some finished slides are gone; their features are kept unchecked.", warning=True))
+        elif found.header and found.header.recipe:
+            self._entry.require_valid()
+        if found.lacks_bag and not self._has_retiled:
+            return None
+        if found.condition is Condition.DONE:
+            return replace(replace(found, note=None).outcome, skipped=True)
+        has_changed = found.condition in (Condition.CHANGED, Condition.MAYBE_CHANGED)
+        if found.condition is Condition.BLOCKED or (has_changed and not self.run.bags.redo_changed):
+            raise UnitError(found.reason, found.remedy)
+        return None
+
+    def precheck(self) -> None:
+        self._bag.precheck()
+
+    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+        self._before_copy = self._bag.inputs().watch if self._entry.slide else None
+        self._bag.use_copy(copy)
+
+    def mend(self, output: EncoderOutput) -> None:
+        folder = output.folder
+        self._bag.refresh()
+        refresh(*(path.parent for path in (folder.h5(self.id), folder.pt(self.id), folder.fault(self.id))))
+        found = standing(folder, output.recipe, inputs := self._bag.inputs())
+        if found.header is None or self._is_replaced(found, output):
+            return
+        if found.lacks_bag and not self._has_retiled:
+            self._has_retiled = True
+            self._entry.require_valid()
+            self._bag.restore(inputs, found.header.source["bag"])
+            if not self.run.bags.redo_changed:
+                self._bag.forget()
+            found = standing(folder, output.recipe, self._bag.inputs())
+        if found.condition is Condition.NO_PT and found.header:
+            _derive_pt(folder, self.id, found.header)
+
+    def open(self) -> SlideItems:
+        inputs, entry = self._bag.inputs(), self._entry
+        watch = self._before_copy or (inputs.watch if inputs.has_slide else None)
+        bag = self._bag.get(inputs)
+        if not len(bag.coords):
+            self._say_why_empty(inputs)
+            self._remove_redone_features()
+            raise Empty("Its bag has no patches." if entry.bag else NO_TISSUE)
+        identity = {"bag": bag.digest, "bag_origin": inputs.bag_origin("" if entry.bag else inputs.fingerprint)}
+        if bag.pixels and entry.bag:
+            watch = InputWatch([entry.bag])
+            if not bag.has_coords:
+                self.run.bags.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
+        else:
+            identity["slide"] = inputs.fingerprint
+        items = SlideItems(
+            self, replace(entry, slide=self._bag.copy or entry.slide), bag, identity, watch or inputs.watch
+        )
+        items.slide_seen = "" if bag.pixels else inputs.seen
+        for text in items.warnings:
+            self._bag.warn(text)
+        if items.microns:
+            self.run.note_scale(self.id, items.microns)
+        return items
+
+    def _is_replaced(self, found: Standing, output: EncoderOutput) -> bool:
+        """Whether this run redoes the slide, whatever its files hold."""
+        if output.redo:
+            return found.header is None or found.header.source.get("redo") != output.redo or bool(found.mark)
+        return bool(found.mark) and not (found.header and found.header.recipe is None)
+
+    def _say_why_empty(self, inputs: SlideInputs) -> None:
+        """The tissue may be in another scene, or in colours that we do not take for it."""
+        if inputs.own_bag and inputs.has_slide:
+            with open_slide(self._bag.copy or self._entry.required_slide(), scene=self._entry.scene) as slide:
+                for text in doubts_about(self._entry, slide, None):
+                    self._bag.warn(text)
+
+    def _remove_redone_features(self) -> None:
+        rules = self.run.bags
+        for folder in rules.out.encoders():
+            if folder.name in rules.encoders:
+                header = read_header(folder.h5(self.id))
+                if rules.overwrite or (header.recipe if header else folder.h5(self.id).exists()):
+                    _remove(folder, self.id)
+
+
+class SlideItems(BagPixels):
+    """The bag's order is restored when the file is written."""
+
+    unrelated = False
+    slide_seen = ""
+
+    def __init__(self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str], watch: InputWatch) -> None:
+        super().__init__(entry, bag, unit.run.patches, unit.run.downsample)
+        self.unit, self.watch = unit, watch
+        # An early release misread such a slide, so its parts must not be joined with ours.
+        self.identity = identity | ({"colours": "stream"} if self.recoloured else {})
+        self._coords = bag.coords
+
+    def sink(self, output: EncoderOutput) -> _BagSink:
+        return _BagSink(self, output)
+
+    def name(self, position: int) -> str:
+        return "the patch at ({}, {})".format(*self._coords[self._patches.order[position]])
+
+    def publish(self, output: EncoderOutput, rows: Rows) -> Outcome:
+        unit, folder = self.unit, output.folder
+        path = folder.h5(unit.id)
+        existed = path.exists()  # one that appears from now on is another worker's, and stays
+        if not existed or (outcome := unit.finished(output)) is None:
+            positions = self.positions
+            kept = np.isin(positions, rows.positions)
+            placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self.attributes)
+            source = self.identity | ({"redo": output.redo} if output.redo else {})
+
+            def write(file: BinaryIO) -> None:
+                write_h5(file, rows, placement, output.recipe, source, self.slide_seen)
+                if existed or not path.exists():
+                    folder.pt(unit.id).unlink(missing_ok=True)  # never an old .pt beside a new .h5
+
+            publish(path, write, folder.unfinished(unit.id), replace=existed)
+            folder.fault(unit.id).unlink(missing_ok=True)
+            if (header := read_header(path)) and header.recipe:
+                _derive_pt(folder, unit.id, header)
+            outcome = unit.finished(output)
+        if outcome is None:
+            raise UnitError(f"{path} does not read back as it was written, or an input has changed.", "Run again.")
+        return replace(outcome, skipped=False)
+
+
+class _BagSink(Gathering):
+    def __init__(self, items: SlideItems, output: EncoderOutput) -> None:
+        super().__init__(output, items.unit.id, items.identity, items.count, items.watch)
+        self._items = items
+
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
+        super().append(stop, positions, rows, losses)
+        items, lost = self._items, self.covered - self.kept
+        if lost > items.unit.run.max_bad_patches * items.count + 1e-9 or lost == items.count:
+            self.require_unchanged()
+            raise self.give_up(
+                f"At least {lost:,} of {items.count:,} patches cannot be read. {self.reason()}",
+                "Copy the file again, or raise --max-bad-patches to leave them out.",
+            )
+
+    def finish(self) -> Outcome:
+        self.require_unchanged()
+        return self._items.publish(self.output, self.rows())
+
+
+def _derive_pt(folder: EncoderFolder, slide_id: str, header: Header) -> None:
+    """It leaves neither file if the `.h5`'s values no longer have the checksum that it records."""
+    publish(folder.pt(slide_id), lambda file: write_pt(file, folder.h5(slide_id)), folder.unfinished(slide_id))
+    if not pt_matches(folder.pt(slide_id), header) and read_header(folder.h5(slide_id)) == header:
+        _remove(folder, slide_id)
+
+
+def _remove(folder: EncoderFolder, slide_id: str) -> None:
+    with storing(folder.root):
+        folder.pt(slide_id).unlink(missing_ok=True)
+        folder.h5(slide_id).unlink(missing_ok=True)
+        folder.fault(slide_id).unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+"""Digests that survive a move or a copy, and noticing that a file has changed."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from wsi_features import liveness
+from wsi_features.errors import UnitError
+
+_SAMPLE_BYTES = 32 << 10
+_SAMPLES = 8
+_WHOLE_BELOW = 1 << 20
+
+
+def digest(value: Any) -> str:
+    return content_digest(json.dumps(value, sort_keys=True).encode())
+
+
+def content_digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def whole_digest(path: Path) -> str:
+    result = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(_WHOLE_BELOW):
+            result.update(block)
+            liveness.working.set()
+    return result.hexdigest()[:32]
+
+
+def fingerprint(path: Path, *, whole_below: int = _WHOLE_BELOW) -> str:
+    """A digest of the file's size and content; of a large file, only evenly spaced samples are read."""
+    with path.open("rb", buffering=0) as file:
+        return fingerprint_of_open(file.fileno(), whole_below)
+
+
+def fingerprint_of_open(descriptor: int, whole_below: int = _WHOLE_BELOW) -> str:
+    size = os.fstat(descriptor).st_size
+    result = hashlib.sha256(str(size).encode())
+    if size < whole_below:
+        result.update(os.pread(descriptor, size, 0))
+    else:
+        for sample in range(_SAMPLES):
+            offset = (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
+            result.update(os.pread(descriptor, _SAMPLE_BYTES, offset))
+    return result.hexdigest()[:32]
+
+
+def last_seen(status: os.stat_result) -> str:
+    """Spares reading a file that nobody has touched. The change time cannot be set back."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+class InputWatch:
+    """Notices that an input is written to while it is being read."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._seen = {path: last_seen(path.stat()) for path in paths}
+        self.seen = digest(sorted(self._seen.values()))
+
+    def require_unchanged(self) -> None:
+        for path, seen in self._seen.items():
+            with suppress(FileNotFoundError):  # what was read of a file that has gone is still of one piece
+                if last_seen(path.stat()) != seen:
+                    raise UnitError(f"{path} changed while it was being read.", "Run again once it is complete.")

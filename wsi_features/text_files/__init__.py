@@ -1,0 +1,1 @@
+"""Tables and JSON as users save them."""
