@@ -1,20 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-oldest lint benchmark
+.PHONY: demo test test-quick test-oldest lint benchmark
 
 demo: .venv/installed
 	$(BIN)/wsi-features demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest $(PARALLEL)
+
+# Lists, pixels, tissue, storage, the engine and the rules for what is done: no download, browser or cluster.
+test-quick: .venv/installed
+	$(BIN)/python -m pytest $(PARALLEL) tests/slides tests/store tests/engine/test_loop.py tests/engine/test_stream.py \
+		tests/sources/test_standing.py tests/cohort/test_table.py tests/cohort/test_dataset.py
 
 # With every dependency at the lowest version that setup.cfg allows.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	sed -n 's/^ *\([a-z0-9_-]*\)>=/\1==/p' setup.cfg > .venv-oldest/bounds.txt
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/bounds.txt --editable ".[dev]"
-	.venv-oldest/bin/python -m pytest
+	.venv-oldest/bin/python -m pytest $(PARALLEL)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

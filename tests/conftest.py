@@ -1,9 +1,12 @@
+import gc
 import os
 
 import pytest
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or PyTorch's idle threads spin on the other tests' core
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every new interpreter compiles the package again
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -11,7 +14,10 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["WSI_FEATURES_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """One for all of xdist's processes, so that each model is converted once."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["WSI_FEATURES_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    gc.freeze()  # or each collection walks through all that PyTorch and transformers have imported
 
 
 @pytest.fixture

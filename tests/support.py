@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 
 import wsi_features
+from tests.forks import Command
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -157,29 +158,31 @@ def extract_arguments(options, encoder="means", **more):
     return as_arguments({"encoder": model(encoder), "backend": "eager", "device": "cpu"} | options | more)
 
 
-def run(*arguments, env=None, timeout=240, **options):
-    return subprocess.run(
-        command(*arguments), env=os.environ | (env or {}), capture_output=True, text=True, timeout=timeout, **options
-    )
+def run(*arguments, env=None, timeout=240, cwd=None, fresh=False):
+    """`fresh` starts a new interpreter, as does a variable other than the test encoders' own."""
+    environment = os.environ | (env or {})
+    if fresh or not all(name.startswith("TEST_") for name in env or ()):
+        options = {"env": environment, "cwd": cwd, "timeout": timeout}
+        return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+    with contextlib.closing(Command(list(map(str, arguments)), environment, cwd)) as process:
+        stdout, stderr = process.communicate(timeout)
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
 
 @contextlib.contextmanager
-def running(*arguments, env=None):
-    process = subprocess.Popen(
-        command(*arguments),
-        env=os.environ | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        process.stdout.close()
+def running(*arguments, env=None, fresh=False):
+    environment = os.environ | (env or {})
+    if not fresh:
+        with contextlib.closing(Command(list(map(str, arguments)), environment, merge_output=True)) as process:
+            yield process
+        return
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen(command(*arguments), env=environment, **options) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def wait_until(condition, seconds=120):

@@ -11,10 +11,11 @@ from PIL import Image
 
 import wsi_features
 from tests.inputs import read_jsonl, tiny_clip
-from tests.support import ROOT, hub_file, run
-from wsi_features.cli.main import main, parse
+from tests.support import ROOT, extract, hub_file, run, section, write_slide
+from wsi_features.cli.main import parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.xdist_group("manual")  # they share one demo
 SETTING_UP = ("make", "source", "pip", "hf")
 
 
@@ -36,15 +37,18 @@ def runnable(words):
 
 
 def run_commands(name):
+    """Returns what they print."""
+    said = ""
     script = "".join(examples(name, "sh")).replace("\\\n", "").replace("python run_extract.py", "wsi-features extract")
     for step in re.findall(r"for .*?\ndone[^\n]*|[^\n&]+", script, re.DOTALL):
         words = shlex.split(step, comments=True)
-        if words[0] == "wsi-features" and "--ray" in words:  # Ray leaves signal handlers behind
-            assert run(*runnable(words[1:])).returncode == 0
-        elif words[0] == "wsi-features":
-            assert main(runnable(words[1:])) == 0, step
+        if words[0] == "wsi-features":
+            result = run(*runnable(words[1:]))
+            assert result.returncode == 0, (step, result.stderr)
+            said += result.stdout
         elif words[0] not in SETTING_UP:
             subprocess.run(["bash", "-c", step], check=True)
+    return said
 
 
 @pytest.fixture(scope="module")
@@ -55,16 +59,23 @@ def demo(tmp_path_factory):
     return path / "demo"
 
 
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    path = tmp_path_factory.mktemp("small")
+    extract(slides=write_slide(path / "small.svs", section()).parent, out=path / "out")
+    return path
+
+
 @pytest.fixture(autouse=True)
-def folder(demo, tmp_path, monkeypatch):
-    """The demo, and one of its slides under the names that the pages use."""
+def folder(demo, small, tmp_path, monkeypatch):
+    """The demo, and a small slide under the names that the pages use."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(demo, tmp_path / "demo")
     for name in ("slides", "SLIDES", "RESULTS/patches", "JOB/20x_256px_0px_overlap/patches"):
         (tmp_path / name).mkdir(parents=True, exist_ok=True)
-        shutil.copy(demo / ("patches/demo_01.h5" if "patches" in name else "slides/demo_01.svs"), name)
+        shutil.copy(small / ("out/patches/small.h5" if "patches" in name else "small.svs"), name)
     for name in ("slides.csv", "RESULTS/process_list_autogen.csv"):
-        (tmp_path / name).write_text("slide_id\ndemo_01.svs\n")
+        (tmp_path / name).write_text("slide_id\nsmall.svs\n")
     return tmp_path
 
 
@@ -82,9 +93,9 @@ def test_links_lead_somewhere():
     ("page", "result"),
     [
         ("README.md", "features/report.html"),
-        ("migrating.md", "FEATURES/pt_files/demo_01.pt"),
-        ("slides.md", "features/resnet50_trunc/h5_files/demo_01.h5"),
-        ("clusters.md", "features/resnet50_trunc/h5_files/demo_01.h5"),
+        ("migrating.md", "FEATURES/pt_files/small.pt"),
+        ("slides.md", "features/resnet50_trunc/h5_files/small.h5"),
+        ("clusters.md", "features/resnet50_trunc/h5_files/small.h5"),
         ("images.md", "cache/dinov2_small/index.json"),
         ("shards.md", "embedded/00000.tar"),
         ("prompts.md", "text/negative_embeds.pth"),
@@ -98,9 +109,8 @@ def test_a_pages_commands_leave_their_result(folder, page, result):
 
 
 @pytest.mark.parametrize(("page", "said"), [("encoders.md", "ready for offline runs"), ("other-inputs.md", "#SBATCH")])
-def test_a_pages_commands_answer(page, said, capsys):
-    run_commands(page)
-    assert said in capsys.readouterr().out
+def test_a_pages_commands_answer(page, said):
+    assert said in run_commands(page)
 
 
 def test_mining(folder):

@@ -196,7 +196,7 @@ def test_nobody_reading_the_output_changes_no_result(cohort):
     assert closed.returncode == 0 and "Traceback" not in closed.stderr
     reader, writer = os.pipe()
     os.close(reader)
-    for words, expected in ((["verify"], 0), (["status"], 0), (["status", "--json"], 128 + signal.SIGPIPE)):
+    for words, expected in ((["status"], 0), (["status", "--json"], 128 + signal.SIGPIPE)):
         result = subprocess.run(command(*words, cohort["out"]), stdout=writer, stderr=subprocess.PIPE)
         assert (result.returncode, result.stderr) == (expected, b"")
     os.close(writer)

@@ -95,7 +95,7 @@ def test_a_real_bag_of_pixels_is_not_resized(tmp_path):
 
 
 def test_no_auto_skip_overwrites():
-    assert job_of("--csv_path", "l", "--data_dir", "d", "--feat_dir", "f", "--no_auto_skip").overwrite
+    assert job_of("--csv_path", "l", "--data_dir", "d", "--feat_dir", "f", "--no_auto_skip").slides.overwrite
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_killed_runs_resume_inside_a_slide_and_redo_at_most_a_checkpoint(tmp_pat
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2])
 def test_a_signal_seals_the_open_part_and_releases_the_claim(tmp_path, number):
     cohort, meter = make_cohort(tmp_path, [1350]), Meter(tmp_path, 0.02)
-    with running("extract", *extract_arguments(cohort), env=meter.env) as process:
+    with running("extract", *extract_arguments(cohort), env=meter.env, fresh=True) as process:
         meter.wait_for(40)
         assert json.loads(run("status", cohort["out"], "--json").stdout)[0]["state"] == "running"
         children = psutil.Process(process.pid).children(recursive=True)
@@ -86,7 +86,7 @@ def test_a_signal_seals_the_open_part_and_releases_the_claim(tmp_path, number):
 
 
 def test_commands_that_share_a_folder_divide_the_work_and_each_waits_for_all_of_it(tmp_path):
-    cohort, meter = make_cohort(tmp_path, [1350, 1000, 700, 700, 400]), Meter(tmp_path, 0.02)
+    cohort, meter = make_cohort(tmp_path, [1350, 1000, 700, 700, 400]), Meter(tmp_path, 0.006)
     with ExitStack() as stack:
         processes = [
             stack.enter_context(running("extract", *extract_arguments(cohort), env=meter.env)) for _ in range(2)
@@ -100,7 +100,7 @@ def test_commands_that_share_a_folder_divide_the_work_and_each_waits_for_all_of_
 
 
 def test_workers_killed_at_random_are_replaced_and_no_slide_is_blamed(tmp_path):
-    cohort, meter, dice = make_cohort(tmp_path, [1900, 1350, 700, 400]), Meter(tmp_path, 0.04), random.Random(1)
+    cohort, meter, dice = make_cohort(tmp_path, [1900, 1350, 700, 400]), Meter(tmp_path, 0.012), random.Random(1)
     with running("extract", *extract_arguments(cohort, workers=3, checkpoint_seconds=0.2), env=meter.env) as process:
         for _ in range(5):
             meter.wait_for(dice.randint(60, 120))

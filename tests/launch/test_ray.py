@@ -20,16 +20,16 @@ def actors(process):
 
 
 def test_a_local_cluster_stops_on_a_signal_and_survives_a_killed_actor(tmp_path):
-    cohort = make_cohort(tmp_path, [1350, 1350, 400])
+    cohort = make_cohort(tmp_path, [1100, 1100, 400])
     arguments = ["extract", *extract_arguments(cohort, ray="local", workers=2, checkpoint_seconds=0.2)]
-    with running(*arguments, env={"TEST_ROW_SECONDS": "0.03"}) as process:
+    with running(*arguments, env={"TEST_ROW_SECONDS": "0.02"}, fresh=True) as process:
         wait_until(lambda: work_files(cohort["out"], ".part"))
         children = psutil.Process(process.pid).children(recursive=True)
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children if alive(child))
         os.kill(process.pid, signal.SIGTERM)
         assert process.wait(20) == 143 and not work_files(cohort["out"], ".lease")
         wait_until(lambda: not any(map(alive, children)), 15)
-    with running(*arguments, env={"TEST_ROW_SECONDS": "0.03"}) as process:
+    with running(*arguments, env={"TEST_ROW_SECONDS": "0.02"}, fresh=True) as process:
         sealed = len(work_files(cohort["out"], ".part"))
         wait_until(lambda: len(work_files(cohort["out"], ".part")) > sealed + 4)
         first = actors(process)

@@ -12,6 +12,7 @@ from wsi_features.launch.slurm import _seconds
 needs_slurm = pytest.mark.skipif(
     not os.environ.get("WSI_FEATURES_TEST_SLURM") and not IN_CI, reason="run it under .ci/with-slurm"
 )
+pytestmark = pytest.mark.xdist_group("slurm")  # its one node has room for one test
 AWKWARD = "a b'\"$(touch x)`touch y`;#%j"
 
 

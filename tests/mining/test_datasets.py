@@ -125,7 +125,7 @@ def test_only_its_own_results_are_replaced(tmp_path, capsys, name):
     notes = write_files(tmp_path / "out" / name, {"notes.txt": b"precious"}) / "notes.txt"
     assert main(words) == 2 and "not an earlier result" in capsys.readouterr().err and notes.exists()
     shutil.rmtree(notes.parent)
-    assert main(words) == 0
+    assert run(*words).returncode == 0
     shutil.rmtree(tmp_path / "out/.wsi-features")  # as the first release left it
     Corpus(open_dataset(tmp_path / "disk", None), tmp_path / "out").close()
     notes.write_bytes(b"precious")

@@ -58,12 +58,13 @@ def signature(answer: np.ndarray) -> list[float]:
 
 def call_function(file: Path, function: str) -> object:
     specification = importlib.util.spec_from_file_location(f"wsi_features_user_{file.stem}", file)
-    if not file.is_file() or specification is None or specification.loader is None:
+    if not file.is_file() or specification is None:
         raise RunError(f"The encoder file {file} does not exist.", "Give --encoder FILE.py:FUNCTION a Python file.")
     source = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
     sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
     try:
-        specification.loader.exec_module(source)
+        # From the text: cached bytecode would hide an edit that kept the size and came within the same second.
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(source))
         if not callable(getattr(source, function, None)):
             raise RunError(f"{file} has no function {function!r}.", "Check the name after the colon.")
         return getattr(source, function)()
