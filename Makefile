@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PARALLEL := --numprocesses 2 --dist loadgroup
+# One more than two cores, since many tests wait for a worker or a signal.
+PARALLEL := --numprocesses 3 --dist loadgroup
 
 .PHONY: demo test test-quick test-oldest lint benchmark
 

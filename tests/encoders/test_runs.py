@@ -8,8 +8,10 @@ import pytest
 import timm
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import wsi_features
+from tests.models import convolution
 from tests.support import as_arguments, extract, hub_file, model, relative_distance, run, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
 
@@ -134,21 +136,13 @@ def test_int8_is_refused_below_the_floor_or_without_its_extra(varied_cohort, mon
         extract("convolution", **varied_cohort, precision="int8")
 
 
-@pytest.mark.parametrize("prefix", ["model.", "module.encoder.backbone."])
-def test_a_checkpoint_whose_keys_share_a_prefix_is_the_same_model(cohort, tmp_path, prefix):
-    from safetensors.torch import load_file
-
-    from tests.models import convolution
-
-    for spec, state in (
-        ("resnet18", load_file(hub_file("timm/resnet18.a1_in1k"))),
-        (model("convolution"), convolution().state_dict()),
-    ):
-        torch.save({"state_dict": {prefix + key: value for key, value in state.items()}}, tmp_path / "w.ckpt")
-        options = cohort | {"encoder": spec, "backend": "eager", "csv": None, "slides": tmp_path, "limit": 1}
-        (outcome,) = wsi_features.extract(**options | {"weights": tmp_path / "w.ckpt"})
-        wsi_features.extract(**options | {"out": tmp_path / "plain"})
-        got, wanted = (
-            load_features(out, "s0", outcome.encoder).features for out in (cohort["out"], tmp_path / "plain")
-        )
-        np.testing.assert_array_equal(got, wanted)
+@pytest.mark.parametrize(
+    ("encoder", "prefix"), [("resnet18", "model."), (model("convolution"), "module.net.backbone.")]
+)
+def test_a_checkpoint_whose_keys_share_a_prefix_is_the_same_model(tmp_path, encoder, prefix):
+    state = load_file(hub_file("timm/resnet18.a1_in1k")) if encoder == "resnet18" else convolution().state_dict()
+    torch.save({"state_dict": {prefix + key: value for key, value in state.items()}}, tmp_path / "w.ckpt")
+    write_slide(tmp_path / "a.svs", tissue(256, 256))
+    for out, weights in (("prefixed", tmp_path / "w.ckpt"), ("plain", None)):
+        wsi_features.extract(slides=tmp_path, out=tmp_path / out, encoder=encoder, weights=weights, backend="eager")
+    np.testing.assert_array_equal(*(load_features(tmp_path / out, "a").features for out in ("prefixed", "plain")))

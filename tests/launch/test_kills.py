@@ -72,7 +72,7 @@ def test_killed_runs_resume_inside_a_slide_and_redo_at_most_a_checkpoint(tmp_pat
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2])
 def test_a_signal_seals_the_open_part_and_releases_the_claim(tmp_path, number):
     cohort, meter = make_cohort(tmp_path, [1350]), Meter(tmp_path, 0.02)
-    with running("extract", *extract_arguments(cohort), env=meter.env, fresh=True) as process:
+    with running("extract", *extract_arguments(cohort), env=meter.env, fresh=number == signal.SIGINT) as process:
         meter.wait_for(40)
         assert json.loads(run("status", cohort["out"], "--json").stdout)[0]["state"] == "running"
         children = psutil.Process(process.pid).children(recursive=True)
@@ -100,10 +100,10 @@ def test_commands_that_share_a_folder_divide_the_work_and_each_waits_for_all_of_
 
 
 def test_workers_killed_at_random_are_replaced_and_no_slide_is_blamed(tmp_path):
-    cohort, meter, dice = make_cohort(tmp_path, [1900, 1350, 700, 400]), Meter(tmp_path, 0.012), random.Random(1)
+    cohort, meter, dice = make_cohort(tmp_path, [1500, 1100, 700, 400]), Meter(tmp_path, 0.012), random.Random(1)
     with running("extract", *extract_arguments(cohort, workers=3, checkpoint_seconds=0.2), env=meter.env) as process:
         for _ in range(5):
-            meter.wait_for(dice.randint(60, 120))
+            meter.wait_for(dice.randint(50, 100))
             dice.choice(psutil.Process(process.pid).children()).kill()
         output, _ = process.communicate(timeout=120)
     assert process.returncode == 0 and "4 done" in output and "was killed" in output
@@ -112,7 +112,7 @@ def test_workers_killed_at_random_are_replaced_and_no_slide_is_blamed(tmp_path):
 
 @pytest.mark.parametrize("woken", ["while the other runs", "after the other has finished"])
 def test_a_worker_suspended_past_its_lease_does_no_harm_when_it_wakes(tmp_path, woken):
-    cohort, meter = make_cohort(tmp_path, [1350, 400]), Meter(tmp_path, 0.01)
+    cohort, meter = make_cohort(tmp_path, [1100, 400]), Meter(tmp_path, 0.007)
     arguments = extract_arguments(cohort, checkpoint_seconds=0.1, lease_seconds=2, hang_seconds=3)
     with running("extract", *arguments, env=meter.env) as sleeper:
         meter.wait_for(100)

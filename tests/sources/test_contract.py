@@ -70,7 +70,7 @@ def shards(folder):
 
 def prompts(folder):
     write_jsonl(folder / "p.jsonl", [{"prompt": f"a cat {number}"} for number in range(698)])
-    options = {"jsonl": folder / "p.jsonl", "encoder": f"hf:{tiny_bert(folder / 'bert')}"}
+    options = {"jsonl": folder / "p.jsonl", "encoder": f"hf:{tiny_bert(folder / 'bert')}", "max_length": 128}
     return Kind("prompts", options, "*.pth", lambda path: torch.load(path)["prompt_embeds"], 700)
 
 
