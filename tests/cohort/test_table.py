@@ -141,6 +141,7 @@ def column(text, classes=None):
         ("1.234|-2e3", [1.234, -2000], None),
         ("0,5|1.5", [0.5, 1.5], None),
         ("Tumour|tumour|normal|NA", [1, 1, 0, None], ["normal", "tumour"]),
+        ("a|a|a.|b", [0, 0, 0, 1], ["a", "b"]),
         ("+|-|None", [0, 1, 2], ["+", "-", "None"]),
     ],
 )

@@ -94,15 +94,19 @@ def _numbers(title: str, cells: Mapping[str, str]) -> dict[str, float]:
 def _classes(title: str, cells: Mapping[str, str]) -> Labels:
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for cell in cells.values():
-        spellings[folded(cell)][cell] += 1
+        spellings[_class_key(cell)][cell] += 1
     # The usual spelling names the class; of equally usual ones, that in lower case.
     names = {key: max(counts, key=lambda name: (counts[name], name)) for key, counts in spellings.items()}
     classes = sorted(names.values())
     numbers = {name: number for number, name in enumerate(classes)}
     merged = [" and ".join(map(repr, sorted(counts))) for counts in spellings.values() if len(counts) > 1]
     warning = f"In the column {title}, {'; '.join(merged)} are taken as one class. To keep them apart, give classes=."
-    values = {slide_id: numbers[names[folded(cell)]] for slide_id, cell in cells.items()}
+    values = {slide_id: numbers[names[_class_key(cell)]] for slide_id, cell in cells.items()}
     return Labels(values, classes or None, warning if merged else "")
+
+
+def _class_key(cell: str) -> str:
+    return folded(cell).rstrip(".")
 
 
 def _given_classes(title: str, cells: Mapping[str, str], classes: list[str]) -> Labels:
