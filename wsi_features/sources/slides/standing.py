@@ -115,7 +115,7 @@ def tiling_of(recipe: Recipe) -> Tiling | None:
     return Tiling(**grid) if (grid := recipe.patches.get("grid")) else None
 
 
-def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs) -> Standing:
+def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None = None) -> Standing:
     slide_id = inputs.entry.id
     note, stored_mark = read_note(folder, slide_id), read_json(folder.fault(slide_id))
     mark = None
@@ -123,7 +123,7 @@ def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs) -> Stan
         said = stored_mark if isinstance(stored_mark, dict) else {}
         mark = Mark(str(said.get("reason", "verify found it faulty.")), bool(said.get("recomputed")))
     try:
-        found = _judge(folder, recipe, inputs)
+        found = _judge(folder, recipe, inputs, just_read)
         if note and note.state == "empty" and not _is_still_empty(inputs):
             note = None
     except UnitError as error:
@@ -134,11 +134,11 @@ def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs) -> Stan
     return replace(found, note=note, mark=mark)
 
 
-def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs) -> Standing:
+def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None) -> Standing:
     slide_id = inputs.entry.id
     h5, pt = folder.h5(slide_id), folder.pt(slide_id)
     exists = h5.exists()
-    header = read_header(h5) if exists else None
+    header = (just_read or read_header(h5)) if exists else None
 
     def found(condition: Condition, reason: str = "", remedy: str = "") -> Standing:
         return Standing(slide_id, folder.name, condition, reason, remedy, header)

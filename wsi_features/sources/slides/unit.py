@@ -49,9 +49,9 @@ class SlideUnit(UnitOfItems):
         self._has_retiled = False
         self._before_copy: InputWatch | None = None
 
-    def finished(self, output: EncoderOutput) -> Outcome | None:
+    def finished(self, output: EncoderOutput, just_read: Header | None = None) -> Outcome | None:
         inputs = self._bag.inputs()
-        found = standing(output.folder, output.recipe, inputs)
+        found = standing(output.folder, output.recipe, inputs, just_read)
         if self._is_replaced(found, output):
             return None
         if found.header and "slide" in found.header.source and not inputs.has_slide:
@@ -176,7 +176,7 @@ class SlideItems(BagPixels):
             folder.fault(unit.id).unlink(missing_ok=True)
             if (header := read_header(path)) and header.recipe:
                 _derive_pt(folder, unit.id, header)
-            outcome = unit.finished(output)
+            outcome = unit.finished(output, header) or unit.finished(output)  # another worker may have replaced it
         if outcome is None:
             raise UnitError(f"{path} does not read back as it was written, or an input has changed.", "Run again.")
         return replace(outcome, skipped=False)
