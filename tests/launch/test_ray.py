@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -26,8 +27,12 @@ def test_a_local_cluster_stops_on_a_signal_and_survives_a_killed_actor(tmp_path)
         wait_until(lambda: work_files(cohort["out"], ".part"))
         children = psutil.Process(process.pid).children(recursive=True)
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children if alive(child))
+        slow = actors(process)[0]
+        slow.suspend()  # Ray's own handler of SIGTERM would abort a stop that takes over three seconds
         os.kill(process.pid, signal.SIGTERM)
-        assert process.wait(20) == 143 and not work_files(cohort["out"], ".lease")
+        time.sleep(4)
+        slow.resume()
+        assert process.wait(30) == 143 and not work_files(cohort["out"], ".lease")
         wait_until(lambda: not any(map(alive, children)), 15)
     with running(*arguments, env={"TEST_ROW_SECONDS": "0.02"}, fresh=True) as process:
         sealed = len(work_files(cohort["out"], ".part"))

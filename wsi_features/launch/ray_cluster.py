@@ -81,6 +81,7 @@ def run_on_ray(job: Job, address: str, emit: Emit, stop: threading.Event) -> Non
 
 def connect(address: str) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it aborts the process three seconds after a SIGTERM
     if address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, keeps a local cluster on loopback
     try:
