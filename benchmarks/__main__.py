@@ -9,6 +9,10 @@ SUITES = {
     "resnet50": "models",
     "dinov2": "models",
     "reading": "reading",
+    "feeding": "feeding",
+    "gil": "feeding",
+    "gpu": "gpu",
+    "half_size": "precision",
     "scaling": "reading",
     "small_slides": "reading",
     "precision": "precision",
@@ -32,6 +36,9 @@ def main():
     parser.add_argument("--tiles", type=Path, help="labelled tiles for `precision`, as train/CLASS/* and test/CLASS/*")
     parser.add_argument("--models", nargs="*", default=["resnet50", "dinov2"], help="for `precision`")
     parser.add_argument("--dimensions", type=int, nargs="*", default=[128, 512], help="for `mining`")
+    parser.add_argument("--real-slides", type=Path, nargs="*", default=[], help="for `half_size`")
+    parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
+    parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--slides", type=int, default=10_000, help="for the suite `many`")
     arguments = parser.parse_args()

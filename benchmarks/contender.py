@@ -150,7 +150,7 @@ def main(contender, name, cohort, out, batch, workers):
         with h5py.File(bag_path) as bag:
             coords, attributes = bag["coords"][:], dict(bag["coords"].attrs)
         geometry = coords, int(attributes["patch_level"]), int(attributes["patch_size"])
-        path = Path(cohort, "slides", f"{bag_path.stem}.svs")
+        (path,) = Path(cohort, "slides").glob(f"{bag_path.stem}.*")
         features = globals()[contender](model, steps, path, *geometry, int(batch), int(workers), Path(out))
         torch.save(features, Path(out, f"{bag_path.stem}.pt"))
 

@@ -1,6 +1,7 @@
 """Running commands in turn, and reporting what they took."""
 
 import contextlib
+import json
 import shutil
 import statistics
 import subprocess
@@ -58,6 +59,19 @@ def interleave(commands: dict, outs: dict, rounds: int) -> dict:
 def ours(cohort: Path, out: Path, *options) -> list:
     inputs = ["--csv", cohort / "list.csv", "--slides", cohort / "slides", "--bags", cohort]
     return [sys.executable, "-m", "wsi_features", "extract", *inputs, "--out", out, *options]
+
+
+def on_stand_in(command: list, seconds_a_patch: float, values: int) -> list:
+    """A command that `ours` has made."""
+    return [sys.executable, "-m", "benchmarks.stand_in", seconds_a_patch, values, *command[3:]]
+
+
+def last_line(command: list):
+    """Run it, and read the JSON that it prints last."""
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    if result.returncode:
+        sys.exit(f"{command} failed:\n{(result.stdout + result.stderr)[-3000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def spread(values, digits=1) -> str:

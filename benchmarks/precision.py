@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from itertools import product
 
 import h5py
 import numpy as np
@@ -51,3 +52,25 @@ def precision(root, arguments):
             agreement = [f"{values.mean():.4f} ({values.min():.4f})" for values in (plain, centred)]
             rows.append([model, name, *agreement, f"{probe.score(test, labels['test']):.1%}"])
     print_table("Precision", ["", "", "Cosine to fp32 (lowest)", "After centring (lowest)", "Linear probe"], rows)
+
+
+def half_size(root, arguments):
+    """What --half-size does to the features of real slides, each taken for a 40x scan and tiled at 20x."""
+    if not arguments.real_slides:
+        print("The suite `half_size` needs --real-slides.", file=sys.stderr)
+        return
+    shutil.rmtree(folder := root / "half-size", ignore_errors=True)
+    folder.mkdir(parents=True)
+    rows = []
+    for model, path in product(arguments.models, arguments.real_slides):
+        options, features = encoder_options(model), []
+        (folder / "list.csv").write_text(f"slide_id,path,mpp\ns,{path.absolute()},0.25\n")
+        # An mpp a little finer than 20x keeps a level of exactly half the size from being chosen.
+        settings = {"encoder": options[1], "weights": next(iter(options[3:]), None), "mpp": 0.47, "patch_size": 272}
+        for is_half in (False, True):
+            out = folder / f"{model}-{path.stem}-{is_half}"
+            wsi_features.extract(folder / "list.csv", out=out, half_size=is_half, overlap=136, **settings)
+            features.append(wsi_features.load_features(out, "s").features)
+        agreement = [f"{values.mean():.4f} ({values.min():.4f})" for values in cosines(*features)]
+        rows.append([model, path.name, len(features[0]), *agreement])
+    print_table("Half size", ["", "", "Patches", "Cosine to full size (lowest)", "After centring (lowest)"], rows)

@@ -1,6 +1,7 @@
 """Reading, with an encoder that costs next to nothing. Rates are per added patch, so start-up cancels out."""
 
 import math
+import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,30 @@ import imagecodecs
 import numpy as np
 import simplejpeg
 
-from benchmarks.cohorts import FRACTIONAL, JPEG_20X, JPEG_40X, JPEG_2000, encoded_tiles, make_cohort
-from benchmarks.measure import interleave, measure, ours, print_table, spread
+from benchmarks import cohorts
+from benchmarks.cohorts import JPEG_20X, encoded_tiles, make_cohort
+from benchmarks.measure import interleave, last_line, measure, on_stand_in, ours, print_table, spread
 from wsi_features.cores import usable_cores
 from wsi_features.pixels import resample
 
 CONTENDER = Path(__file__).with_name("contender.py")
 _FEW = 50
+# The kind of slide, our options, and the patches for us and for the plain loop.
+_READINGS = {
+    "jpeg": (cohorts.JPEG_20X, [], 12_000, 2000),
+    "jpeg-512": (cohorts.JPEG_40X, [], 6000, 1000),
+    "fractional": (cohorts.FRACTIONAL, [], 6000, 1000),
+    "fractional-fast": (cohorts.FRACTIONAL, ["--fast-pixels"], 6000, 1000),
+    "dicom": (cohorts.DICOM, [], 12_000, 2000),
+    "sparse-dicom": (cohorts.SPARSE_DICOM, [], 12_000, 2000),
+    "ndpi": (cohorts.NDPI, [], 12_000, 2000),
+    "33005": (cohorts.JPEG_2000, [], 3000, 800),
+    "33003": (cohorts.YCBCR_2000, [], 3000, 800),
+    "33003-fast": (cohorts.YCBCR_2000, ["--fast-pixels"], 3000, 800),
+    "jpeg-half": (cohorts.JPEG_40X, ["--half-size"], 6000, 1000),
+    "33005-512": (cohorts.JPEG_2000_40X, [], 800, 300),
+    "33005-half": (cohorts.JPEG_2000_40X, ["--half-size"], 800, 300),
+}
 
 
 def free(*functions):
@@ -25,9 +43,10 @@ def free(*functions):
 
 def limit(kind, patches):
     """Patches/s of decoding each needed tile once and resizing each patch, on all cores."""
-    tiles = [tile for row in encoded_tiles(kind.codec, kind.tile) for tile in row]
+    side = min(kind.tile, 256)  # NDPI has no tiles of its own
+    tiles = [tile for row in encoded_tiles(kind.codec, side) for tile in row]
     decode = imagecodecs.jpeg2k_decode if "2000" in kind.codec else simplejpeg.decode_jpeg
-    needed, patch = math.ceil(patches * (kind.patch / kind.tile) ** 2), np.zeros((kind.patch, kind.patch, 3), np.uint8)
+    needed, patch = math.ceil(patches * (kind.patch / side) ** 2), np.zeros((kind.patch, kind.patch, 3), np.uint8)
 
     def work(share):
         for index in range(share, needed, usable_cores()):
@@ -68,25 +87,29 @@ def reading(root, arguments):
         return [sys.executable, CONTENDER, "plain", "free", cohort, out, 32, usable_cores()]
 
     rows = []
-    for kind, options, patches, plain_patches in (
-        (JPEG_20X, [], 10_000, 2500),
-        (JPEG_40X, [], 6000, 1000),
-        (JPEG_2000, [], 1500, 600),
-        (FRACTIONAL, [], 1500, 1000),
-        (FRACTIONAL, ["--fast-pixels"], 10_000, 1000),
-    ):
-        cases = {
-            "plain": (kind, 1, plain_patches, plain),
-            "ours": (kind, 1, patches, with_options(*free("free"), *options)),
-        }
-        turns = [(added_rates(root, cases, 1)[0], limit(kind, patches // 4)) for _ in range(arguments.rounds)]
-        plains, own = (np.concatenate([rates[name] for rates, _ in turns]) for name in cases)
-        limits = np.array([most for _, most in turns])
-        rates = [spread(values, 0) for values in (plains, own, limits)]
-        rows.append([" ".join([str(kind), *options]), *rates, spread(own / plains), spread(100 * own / limits, 0)])
-    print_table(
-        "Reading, in added patches/s", ["", "Plain loop", "wsi-features", "Limit", "Times plain", "% of limit"], rows
-    )
+    for name in arguments.kinds or _READINGS:
+        kind, options, patches, plain_patches = _READINGS[name]
+        command = with_options(*free("free"), *options)
+        cases = {"plain": (kind, 1, plain_patches, plain), "ours": (kind, 1, patches, command)}
+        turns = []
+        for _ in range(arguments.rounds):
+            rates, before = added_rates(root, cases, 1)[0], limit(kind, patches // 5)
+            feeding = last_line(on_stand_in(fresh(command, make_cohort(root, kind, 1, patches), root), 0, 48))
+            most = (before + limit(kind, patches // 5)) / 2
+            turns.append([*rates["plain"], *rates["ours"], feeding["patches"] / feeding["seconds"], most])
+        plains, own, fed, limits = np.array(turns).T
+        ratios = spread(own / plains), spread(100 * own / limits, 0), spread(100 * fed / limits, 0)
+        rows.append(
+            [" ".join([str(kind), *options]), *(spread(values, 0) for values in (plains, own, limits)), *ratios]
+        )
+        print(rows[-1], file=sys.stderr)
+    header = ["", "Plain loop", "wsi-features", "Limit", "Times plain", "% of limit", "%, feeding a device"]
+    print_table("Reading, in added patches/s", header, rows)
+
+
+def fresh(command, cohort, root):
+    shutil.rmtree(root / "run", ignore_errors=True)
+    return command(cohort, root / "run")
 
 
 def scaling(root, arguments):

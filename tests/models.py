@@ -65,16 +65,16 @@ def with_faulty_reader():
 
     from wsi_features.slides.readers.openslide_slide import OpenSlideSlide
 
-    read_patch = OpenSlideSlide.read_patch
+    read_strip = OpenSlideSlide.read_strip
 
     def faulty(slide, *arguments):
         if slide._path.stem == "crash":
             ctypes.string_at(0)
         if slide._path.stem == "hang":
             ctypes.PyDLL(None).sleep(1000)  # holding the GIL
-        return read_patch(slide, *arguments)
+        return read_strip(slide, *arguments)
 
-    OpenSlideSlide.read_patch = faulty
+    OpenSlideSlide.read_strip = faulty
     return Means()
 
 

@@ -33,8 +33,9 @@ class Options(TypedDict, total=False):
     transparent: Literal["background", "black"]
     icc: bool
     fast_pixels: bool
+    half_size: bool
     max_bad_patches: float
-    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"]
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "int8"]
     pooling: Literal["cls", "mean", "cls+mean", "tokens"]
     store_dtype: Literal["float32", "float16"]
     trust_remote_code: bool

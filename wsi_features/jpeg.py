@@ -12,17 +12,34 @@ FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB)
 CORRUPT_JPEG = ("Corrupt JPEG", "Premature end", "It claims")
 
 
-def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = None) -> np.ndarray:
-    """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing."""
-    if most_pixels:
-        frame = next((content for marker, content in segments(stream) if marker in FRAME_MARKERS), bytes(5))
-        require_size(struct.unpack_from(">HH", frame, 1)[::-1], most_pixels)
+def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = None, shrink: int = 1) -> np.ndarray:
+    """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing.
+
+    `shrink` is 1, 2, 4 or 8.
+    """
+    least_height = least_width = 0
+    if most_pixels or shrink > 1:
+        height, width = struct.unpack_from(">HH", stream, frame_position(stream) + 1)
+        if most_pixels:
+            require_size((width, height), most_pixels)
+        if shrink > 1:
+            least_height, least_width = -(-height // shrink), -(-width // shrink)
     try:
-        return simplejpeg.decode_jpeg(stream, colours, strict=True)
+        return simplejpeg.decode_jpeg(stream, colours, min_height=least_height, min_width=least_width, strict=True)
     except ValueError as error:
         if not re.search(r": \d extraneous bytes", str(error)):  # a few are an encoder's padding
             raise
-        return simplejpeg.decode_jpeg(stream, colours, strict=False)
+        return simplejpeg.decode_jpeg(stream, colours, min_height=least_height, min_width=least_width, strict=False)
+
+
+def frame_position(stream: bytes) -> int:
+    """Where the frame's header begins: a byte of precision, then the height and the width."""
+    position, last = 2, len(stream) - 8
+    while position < last and stream[position] == 0xFF:
+        if (marker := stream[position + 1]) in FRAME_MARKERS:
+            return position + 4
+        position += 1 if marker == 0xFF else 2 + 256 * stream[position + 2] + stream[position + 3]
+    raise ValueError("it has no JPEG frame")
 
 
 def segments(stream: bytes) -> Iterator[tuple[int, bytes]]:

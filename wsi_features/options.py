@@ -11,7 +11,7 @@ DEFAULT_MAX_BAD_PATCHES = 0.05
 SHARD_RECORDS = ".wsi-features"  # hidden, since loaders take every file of the folder for data
 MAX_PATCH_SIZE = 8192
 CHOICES = {
-    "precision": ("auto", "fp32", "bf16", "fp16", "int8"),
+    "precision": ("auto", "fp32", "tf32", "bf16", "fp16", "int8"),
     "pooling": ("cls", "mean", "cls+mean", "tokens"),
     "store_dtype": ("float32", "float16"),
     "transparent": ("background", "black"),
@@ -57,6 +57,7 @@ class Patches:
     transparent: str = "background"
     icc: bool = False
     fast_pixels: bool = False
+    half_size: bool = False
 
 
 @dataclass(frozen=True)

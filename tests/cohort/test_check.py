@@ -1,10 +1,25 @@
 import json
+import re
 
 import pytest
 
-from tests.support import DATA, extract, glass, needs_data, run, tissue, write_bag, write_slide
+from benchmarks import stand_in
+from tests.support import (
+    DATA,
+    extract,
+    extract_arguments,
+    glass,
+    model,
+    needs_data,
+    run,
+    tissue,
+    write_bag,
+    write_slide,
+)
+from wsi_features.cli.main import main
 from wsi_features.cohort import check as checking
 from wsi_features.job import Job
+from wsi_features.launch import measuring
 from wsi_features.options import Models
 
 
@@ -61,3 +76,27 @@ def test_the_real_slides():
     }
     assert len(slides) == 8
     assert {name for name, item in slides.items() if item.ok} == {"1065626", "CMU-1-Small-Region", "highdicom"}
+
+
+def test_measuring_forecasts_the_cohort_and_writes_nothing(cohort, monkeypatch, capsys):
+    monkeypatch.setattr(measuring, "_MODEL_SECONDS", 0.3)
+    monkeypatch.setenv("TEST_ROW_SECONDS", "0.02")
+    assert main(["check", "--measure", "--json", *extract_arguments(cohort)]) == 0
+    report = json.loads(capsys.readouterr().out)
+    forecast, patches = report["forecast"], report["patches"]
+    assert 20 < forecast["model_rate"] <= 50 and forecast["cores_per_gpu"] is None and not cohort["out"].exists()
+    assert 0.02 * patches <= 3600 * forecast["hours"] < 0.1 * patches
+    assert forecast["disk_bytes"] == patches * (2 * 12 * 4 + 16)
+    arguments = ["check", "--measure", "--csv", str(cohort["csv"]), "--encoder", model("means"), "--threads", "1"]
+    assert stand_in.run(stand_in.Device(1e-5, 8), arguments) == 0
+    assert re.search(
+        r"on 1 GPU and 1 core.\nRequest \d+ cores for each GPU. With 1, it will wait", capsys.readouterr().out
+    )
+
+
+def test_the_closing_advice_fits_the_device(cohort, monkeypatch, capsys):
+    result = run("extract", *extract_arguments(cohort), env={"TEST_ROW_SECONDS": "0.02"})
+    assert "It ran on the CPU" in result.stdout and "faster GPUs" not in result.stdout
+    arguments = ["extract", "--overwrite", *extract_arguments(cohort, device="cuda")]
+    assert stand_in.run(stand_in.Device(0.02, 8), arguments) == 0
+    assert "faster GPUs" in capsys.readouterr().out

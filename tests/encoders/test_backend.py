@@ -1,4 +1,7 @@
+import inspect
 import os
+import re
+import time
 from functools import partial
 
 import numpy as np
@@ -11,12 +14,11 @@ from tests.support import relative_distance, tissue
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends import openvino_runner
 from wsi_features.encoders.backends.backend import Backend, Hardware
-from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.backends.network import Network
-from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner, without_tf32
+from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner, float32_arithmetic
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, WorkerError
 
 RECIPE = Preprocessing(resize=32)
 PATCHES = [tissue(32, 32, seed) for seed in range(6)] + [np.zeros((32, 32, 3), np.uint8)]
@@ -118,21 +120,12 @@ def test_the_batch_shrinks_after_running_out_of_memory():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 5e-3), ("bf16", 3e-2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("tf32", 5e-3), ("fp16", 5e-3), ("bf16", 3e-2)])
 def test_gpus_give_the_cpus_values(count, precision, tolerance):
     if torch.cuda.device_count() < count:
         pytest.skip("too few GPUs")
     features, _ = embed(convolution, [f"cuda:{index}" for index in range(count)], precision)
     assert relative_distance(features, plain(convolution())) < tolerance
-
-
-def test_naming_devices(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert choose_devices("cuda") == ["cuda:0", "cuda:1", "cuda:2"]
-    assert choose_devices("cuda:2,0") == ["cuda:2", "cuda:0"]
-    for wrong in ("cuda:3", "gpu"):
-        with pytest.raises(RunError, match="--device"):
-            choose_devices(wrong)
 
 
 @pytest.mark.parametrize(
@@ -157,8 +150,71 @@ def test_fp32_holds_whatever_the_calling_program_has_set(request, setting):
     for item in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
         request.addfinalizer(partial(setattr, item, "fp32_precision", item.fp32_precision))
         item.fp32_precision = setting
-    with without_tf32():
+    with float32_arithmetic("fp32"):
         assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+    with float32_arithmetic("tf32"):
+        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == setting
     for openvino in (False, True):
         assert relative_distance(embed(convolution, openvino=openvino)[0], plain(convolution())) < 1e-5
+
+
+CARD = "cpu:0"  # any name but "cpu" takes a GPU's route
+
+
+class Faulty(nn.Module):
+    """From the moment that it is moved to a device, `fault` is applied to its answers."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.is_moved = fault, False
+
+    def _apply(self, function, *more):
+        self.is_moved |= inspect.getclosurevars(function).nonlocals.get("device") is not None
+        return super()._apply(function, *more)
+
+    def forward(self, images):
+        return self.fault(images.mean((2, 3))) if self.is_moved else images.mean((2, 3))
+
+
+def test_a_card_proves_itself_and_tf32_on_a_cpu_is_fp32():
+    features, said = embed(convolution, [CARD], "bf16")
+    assert re.search(r"cpu:0, bf16; 0.\d\d% from the CPU's fp32", said)
+    assert relative_distance(features, plain(convolution())) < 3e-2
+    assert embed(convolution, precision="tf32")[1] == "m: OpenVINO on cpu, fp32"
+
+
+@pytest.mark.parametrize(
+    ("fault", "precision", "words"),
+    [
+        (lambda rows: rows * 1.01, "fp32", "1.0% off.*may be faulty"),
+        (lambda rows: rows * 2, "bf16", "may be faulty"),
+        (
+            lambda rows: rows * (torch.inf if torch.is_autocast_enabled("cpu") else 1),
+            "fp16",
+            "--precision bf16 or fp32",
+        ),
+        (lambda rows: rows + torch.ones(3, device="meta"), "fp32", "fails on cpu:0.*buffer"),
+    ],
+)
+def test_a_card_that_fails_is_not_used(fault, precision, words):
+    with pytest.raises(WorkerError, match=words):
+        embed(lambda: Faulty(fault), [CARD], precision)
+
+
+class Picky(nn.Module):
+    def __init__(self, slow_layout):
+        super().__init__()
+        self.slow_layout, self.last_was_slow = slow_layout, None
+
+    def forward(self, images):
+        self.last_was_slow = images.is_contiguous(memory_format=self.slow_layout)
+        time.sleep(0.05 * self.last_was_slow)
+        return images.mean((2, 3))
+
+
+@pytest.mark.parametrize("slow_layout", [torch.channels_last, torch.contiguous_format])
+def test_the_layout_that_is_faster_on_the_card_is_chosen(slow_layout):
+    module = Picky(slow_layout)
+    embed(lambda: module, [CARD])
+    assert module.last_was_slow is False

@@ -18,6 +18,7 @@ from torchvision import transforms
 from tests.support import ROOT, relative_distance, run, tissue
 from wsi_features.cli.models import markdown
 from wsi_features.encoders.backends.backend import Backend, Hardware
+from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.catalogue import presets as preset_module
 from wsi_features.encoders.catalogue.presets import preset_of, presets
 from wsi_features.encoders.vision.pooling import pooled
@@ -76,6 +77,42 @@ def test_each_preset_has_its_stated_size_and_its_authors_preprocessing(name):
     error = np.abs(ours - reference_inputs(name)[0].permute(1, 2, 0).numpy()) * steps.std * 255
     assert error.max() < 2.01 and error.mean() < 0.02
     assert preset.licence and preset.gpu_precision in ("fp32", "fp16", "bf16")
+
+
+def on_a_fake_gpu(build, steps):
+    """Built on the CPU and then moved, as in a run. The meta device has no values, but refuses the CPU's tensors."""
+    network = Network(build(), steps).to("meta")
+    with torch.inference_mode():
+        return network(torch.empty(2, *steps.prepared_shape((256, 256)), 3, dtype=torch.uint8, device="meta"))
+
+
+def architecture(preset):
+    return json.dumps([preset.loader, preset.architecture, preset.arguments, preset.head], sort_keys=True)
+
+
+@pytest.mark.parametrize("name", {architecture(preset): name for name, preset in presets().items()}.values())
+def test_no_tensor_of_any_architecture_stays_on_the_cpu(name, monkeypatch):
+    monkeypatch.setattr(torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *_, **__: tensor)  # it is slow
+    preset = presets()[name]
+    if preset.loader == "transformers" or preset.architecture.startswith("vit_"):
+        depth = "num_hidden_layers" if preset.loader == "transformers" else "depth"
+        preset = replace(preset, arguments=preset.arguments | {depth: 1})
+    loader = import_module(f"wsi_features.encoders.vision.{preset.loader}_models")
+    features = on_a_fake_gpu(lambda: pooled(loader.skeleton(preset), preset.pooling, name), preset.preprocessing)
+    assert features.device.type == "meta" and features.shape == (2, preset.dimensions)
+
+
+def test_that_would_notice_a_tensor_that_stays():
+    class Forgetful(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.ones(3, 1, 1)
+
+        def forward(self, images):
+            return images * self.table
+
+    with pytest.raises(RuntimeError, match="device"):
+        on_a_fake_gpu(Forgetful, presets()["resnet18"].preprocessing)
 
 
 @pytest.mark.parametrize(

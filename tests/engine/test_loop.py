@@ -8,7 +8,7 @@ import pytest
 
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.gathering import Gathering
-from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Outcome, Spent
 from wsi_features.engine.loop import Loop
@@ -19,7 +19,7 @@ from wsi_features.store.identity import InputWatch
 from wsi_features.store.recipe import Recipe
 
 
-class Numbers(UnitOfItems):
+class Numbers(UnitOfItems, Items):
     unrelated = False
     shape = (1, 1)
 
@@ -43,6 +43,9 @@ class Numbers(UnitOfItems):
 
     def sink(self, target):
         return NumberSink(self, target)
+
+    def name(self, position):
+        return str(position)
 
     def close(self):
         pass
@@ -103,3 +106,15 @@ def test_the_slow_stage_is_reported(tmp_path, stage, read, model, write):
     events = run_units(tmp_path, [Numbers(name, 16, log, read, write) for name in "abc"], model)
     spent = {name: sum(getattr(event, name) for event in events if isinstance(event, Spent)) for name in vars(Spent())}
     assert spent[stage] > 0.7 * sum(spent.values())
+
+
+def test_the_model_goes_on_while_a_unit_is_published(tmp_path):
+    log = []
+    run_units(tmp_path, [Numbers("a", 101, log, write_seconds=1), Numbers("b", 100, log)], model_seconds=0.001)
+    assert log[: log.index(("finish", "a"))].count(("model", "")) == 201
+
+
+def test_a_worker_opens_only_a_few_small_units_ahead(tmp_path):
+    log = []
+    run_units(tmp_path, [Numbers(f"u{number}", 1, log, write_seconds=0.05) for number in range(12)])
+    assert np.cumsum([{"load": 1, "model": 0, "finish": -1}[step] for step, _ in log]).max() <= 4

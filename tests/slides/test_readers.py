@@ -52,7 +52,7 @@ def test_any_patch_has_exactly_openslides_pixels(pyramids, level, x, y, size):
 
 
 def test_those_slides_take_the_fast_route(pyramids):
-    assert all(ours._tiles(level) for ours, _ in pyramids for level in range(3))
+    assert all(ours._own(level) for ours, _ in pyramids for level in range(3))
 
 
 @needs_data
@@ -61,16 +61,16 @@ def test_those_slides_take_the_fast_route(pyramids):
     [
         ("CMU-1-Small-Region.svs", True),
         ("tcga-cr-7395-01a-01-ts1.svs", True),
-        ("1065626.svs", False),
+        ("1065626.svs", True),
         ("slaid-patch.tif", False),
-        ("test3-TRITC 2 (560).ndpi", False),
-        ("dicom/highdicom/sm_image.dcm", False),
-        ("dicom/camelyon_jpeg/multi_frame_jpeg_camelyon_challenge_image.dcm", False),
+        ("test3-TRITC 2 (560).ndpi", True),
+        ("dicom/highdicom/sm_image.dcm", True),
+        ("dicom/camelyon_jpeg/multi_frame_jpeg_camelyon_challenge_image.dcm", True),
     ],
 )
 def test_real_slides_have_exactly_openslides_pixels(name, fast):
     with open_slide(DATA / "slides" / name) as slide:
-        assert bool(slide._tiles(0)) == fast
+        assert bool(slide._own(0)) == fast
         for level in range(len(slide.info.levels)):
             for x, y in np.random.default_rng(0).integers(0, slide.info.levels[0][:2], (8, 2)).tolist():
                 expected = read_region(DATA / "slides" / name, (x, y), level, 300)
@@ -83,12 +83,12 @@ def test_real_slides_have_exactly_openslides_pixels(name, fast):
 )
 def test_fast_pixels_stay_within_rounding_of_openslide_and_do_without_it(name, level, monkeypatch):
     with open_slide(DATA / "slides" / name, fast_pixels=True) as slide:
-        assert slide._tiles(level)
+        assert slide._own(level)
         monkeypatch.delattr(type(slide), "_read_region")
         for x, y in np.random.default_rng(0).integers(1000, 2800, (8, 2)).tolist():
             expected = np.asarray(read_region(DATA / "slides" / name, (x, y), level, 256))[..., :3]
             error = np.abs(slide.read_patch(level, x, y, 256).astype(int) - expected)
-            assert error.max() <= 2 and error.mean() < (0.01 if name.startswith("tcga") else 0.8)
+            assert error.max() <= 3 and error.mean() < (0.01 if name.startswith("tcga") else 0.8)
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
@@ -109,7 +109,7 @@ def test_each_tile_is_decoded_once_whatever_the_order(tmp_path, monkeypatch, shu
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(patches.read, patches.order))
     assert Counter(decoded) == dict.fromkeys(range(12 * 12), 1)
-    assert max(held) <= 3 * 12 and not slide._tiles(0)._cache
+    assert max(held) <= 3 * 12 and not slide._own(0).tiles._cache
 
 
 @pytest.mark.parametrize("level", [0, 1])

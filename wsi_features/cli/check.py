@@ -1,18 +1,25 @@
 """The check command."""
 
+from __future__ import annotations
+
 import argparse
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 from rich import box
 from rich.table import Table
 
 from wsi_features.cli.options import job_options
-from wsi_features.cli.text import console, counted, print_group, print_warnings, progress_bar, size
+from wsi_features.cli.text import console, counted, duration, print_group, print_warnings, progress_bar, size
 from wsi_features.errors import printable
 from wsi_features.job import Job
+
+if TYPE_CHECKING:
+    from wsi_features.cohort.check import Preflight
+    from wsi_features.launch.measuring import Forecast
 
 _TABLE_ROWS = 30
 
@@ -25,7 +32,8 @@ def check(arguments: argparse.Namespace) -> int:
         result = check(job.slides, job.models, job.runtime.threads, advance)
     failed = [(item.slide_id, item.reason, item.remedy) for item in result.slides if not item.ok]
     if arguments.json:
-        print(json.dumps(asdict(result), indent=2))
+        measured = {"forecast": asdict(_forecast(job, result))} if arguments.measure else {}
+        print(json.dumps(asdict(result) | measured, indent=2))
         return int(bool(failed))
     out = console()
     if usable := [_table_row(item) for item in result.slides if item.ok]:
@@ -39,8 +47,33 @@ def check(arguments: argparse.Namespace) -> int:
     about = "about " if any(item.estimated for item in result.slides) else ""
     slides, patches = counted(len(result.slides), "slide"), counted(result.patches, "patch")
     out.print(f"{len(usable):,} of {slides} ready: {about}{patches}{grid}.")
-    out.print(f"Disk space: about {size(result.disk_bytes)} needed, {size(result.free_bytes)} free.")
+    forecast = _forecast(job, result) if arguments.measure else None
+    out.print(f"Disk space: about {size((forecast or result).disk_bytes)} needed, {size(result.free_bytes)} free.")
+    for line in _sentences(forecast) if forecast else ():
+        out.print(line)
     return int(bool(failed))
+
+
+def _forecast(job: Job, result: Preflight) -> Forecast:
+    from wsi_features.launch.measuring import forecast
+
+    return forecast(job, result, lambda note: console(errors=True).print(str(note)))
+
+
+def _sentences(forecast: Forecast) -> Iterator[str]:
+    cores, needed = counted(forecast.cores, "core"), forecast.cores_per_gpu
+    yield (
+        f"Reading: {forecast.reading_rate:,.0f} patches/s on one core, and {forecast.opening_seconds:.1f} s to open a "
+        f"slide (timed on {counted(forecast.slides_timed, 'slide')})."
+    )
+    yield f"Model: {forecast.model_rate:,.0f} patches/s on {forecast.devices[0] if needed else cores}."
+    machine = f"{counted(len(forecast.devices), 'GPU')} and {cores}" if needed else f"{cores}, without a GPU"
+    yield f"The whole cohort takes about {duration(3600 * forecast.hours)} on {machine}."
+    if needed:
+        have = forecast.cores // len(forecast.devices)
+        yield f"Request {needed} cores for each GPU." + f" With {have}, it will wait for reading." * (have < needed - 1)
+    else:
+        yield "For the cores that a GPU needs, run this on a node that has one."
 
 
 def _table_row(finding: Any) -> dict[str, Any]:

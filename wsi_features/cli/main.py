@@ -46,8 +46,11 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     demo.add_argument("--out", metavar="DIR", default="demo", help="default: demo")
     demo.add_argument("--weights", metavar="PATH", help="a local ResNet-18 checkpoint (default: the model hub)")
 
-    check = command("check", "check", "Examine a cohort before a run, without loading a model.", cohort)
+    check = command("check", "check", "Examine a cohort before a run; it writes nothing.", cohort)
     check.add_argument("--json", action="store_true", help="print every finding as JSON")
+    check.add_argument(
+        "--measure", action="store_true", help="also load the model, time a few slides, and forecast hours and cores"
+    )
     add_slide_options(check)
 
     add_slide_options(command("tile", "runs", "Only find the tissue, and write bags, overlays and contours.", cohort))

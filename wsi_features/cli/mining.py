@@ -43,7 +43,7 @@ def _from_matrices(arguments: argparse.Namespace, job: Job) -> int:
     queries, documents = map(open_matrix, paths[:2])
     positives = read_positives(paths[2], queries, documents)
     with progress_bar("Mining") as advance:
-        miner = Miner(arguments.top_k, job.runtime, advance)
+        miner = Miner(arguments.top_k, job.runtime, advance, _warn)
         write_lines(job.out, miner.records(queries, documents, positives))
     console().print(f"{_recall(miner)}\nOutput: {job.out}")
     return 0
@@ -68,7 +68,7 @@ def _from_dataset(arguments: argparse.Namespace, job: Job) -> int:
             worst = max(worst, status)
             out.print()
         with progress_bar("Mining") as advance:
-            miner = Miner(arguments.top_k, job.runtime, advance)
+            miner = Miner(arguments.top_k, job.runtime, advance, _warn)
             is_clip = not is_own_code(job.models.encoders[0])
             documents, mined = corpus.mine(tally.plan.encoders[0], miner, cosines=is_clip)
     if worst:
@@ -80,3 +80,7 @@ def _from_dataset(arguments: argparse.Namespace, job: Job) -> int:
 def _recall(miner: Miner) -> str:
     share = miner.found / miner.queries
     return f"{counted(miner.queries, 'query')}; for {share:.1%} the positive is among the top {miner.top_k}."
+
+
+def _warn(text: str) -> None:
+    print_warnings(console(errors=True), [text])

@@ -89,7 +89,13 @@ def _add_patch_options(parser: argparse.ArgumentParser) -> None:
         "--fast-pixels",
         action="store_true",
         default=None,
-        help="read fractional levels and YCbCr JPEG 2000 ourselves, within 2 grey levels of OpenSlide",
+        help="read fractional levels and YCbCr JPEG 2000 faster, within 3 grey levels of OpenSlide",
+    )
+    add(
+        "--half-size",
+        action="store_true",
+        default=None,
+        help="decode tiles at half size where the patches are shrunk that much anyway; it changes the features",
     )
     add(
         "--max-bad-patches",

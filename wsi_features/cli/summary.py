@@ -5,13 +5,7 @@ from rich.text import Text
 
 from wsi_features.cli.progress import Tally
 from wsi_features.cli.text import counted, duration, plural, print_group, print_totals, print_troubles
-from wsi_features.engine.events import Receipt, Words
-
-_ADVICE = {
-    "reading": "Give it more CPU cores (more --workers if they sit idle), or faster storage (see --scratch).",
-    "model": "For more speed use more or faster GPUs, a lower --precision, or a smaller encoder.",
-    "writing": "Put --out on faster storage, or raise --checkpoint-seconds.",
-}
+from wsi_features.engine.events import Planned, Receipt, Words
 
 
 def print_summary(out: Console, tally: Tally, seconds: float, more: str) -> None:
@@ -34,7 +28,19 @@ def print_summary(out: Console, tally: Tally, seconds: float, more: str) -> None
     out.print(f"This run: {counted(tally.embedded, words.item)} in {duration(seconds)}{rate}.")
     if tally.embedded and (total := sum(max(spent, 0) for spent in tally.spent.values())):
         stage, spent = tally.spent.most_common(1)[0]
-        out.print(f"Bottleneck: {stage} ({spent / total:.0%} of the waiting). {_ADVICE[stage]}")
+        out.print(f"Bottleneck: {stage} ({spent / total:.0%} of the waiting). {_advice(stage, tally.plan)}")
+
+
+def _advice(stage: str, plan: Planned) -> str:
+    if stage == "writing":
+        return "Put --out on faster storage, or raise --checkpoint-seconds."
+    if stage == "model" and plan.on_gpu:
+        return "For more speed use more or faster GPUs, a lower --precision, or a smaller encoder."
+    if stage == "model":
+        return "It ran on the CPU. For more speed use a GPU, more cores, a lower --precision, or a smaller encoder."
+    cores = "Give each GPU more CPU cores" if plan.on_gpu else "Give it more CPU cores"
+    storage = "faster storage (see --scratch)" if plan.words.unit else "faster storage"
+    return f"{cores} (more --workers if they sit idle), or {storage}."
 
 
 def _print_item_totals(out: Console, tally: Tally) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from wsi_features.errors import RunError
-from wsi_features.pixels import Picture, Shape, resample
+from wsi_features.pixels import NEARLY, Picture, Shape, resample, shape_of
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -50,11 +50,16 @@ class Preprocessing:
             raise RunError(f"The crop {self.crop} is larger than the resize {self.resize}.", "Resize to at least that.")
 
     def prepare(self, item: Picture) -> np.ndarray:
-        pixels = resample(item.pixels, self._resized_shape(item.shape), self.interpolation)
+        source = item.half if item.half is not None and self.needs_only(len(item.half), item.shape) else item.pixels
+        pixels = resample(source, self._resized_shape(item.shape), self.interpolation)
         if crop := self.crop:
-            top, left = ((int if self.crop_rounds_down else round)((side - crop) / 2) for side in pixels.shape[:2])
-            pixels = np.ascontiguousarray(pixels[top : top + crop, left : left + crop])
+            top, left = ((int if self.crop_rounds_down else round)((side - crop) / 2) for side in shape_of(pixels))
+            pixels = np.ascontiguousarray(pixels[top : top + crop, ..., left : left + crop, :])
         return pixels
+
+    def needs_only(self, side: int, shape: Shape) -> bool:
+        """Whether a square of that side has pixels enough for an item of this shape."""
+        return side >= NEARLY * max(self._resized_shape(shape))
 
     def prepared_shape(self, shape: Shape) -> Shape:
         return (self.crop, self.crop) if self.crop else self._resized_shape(shape)

@@ -46,6 +46,7 @@ class Planned:
     weights: dict[str, int]
     encoders: tuple[str, ...]
     words: Words = field(default_factory=Words)
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,3 +114,7 @@ class History:
 
 Event = Outcome | Planned | Advanced | Note | Spent | Holding | Attempting | Loading
 Emit = Callable[[Event], None]
+
+
+def warner(emit: Emit) -> Callable[[str], None]:
+    return lambda text: emit(Note(text, warning=True))

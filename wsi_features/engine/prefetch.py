@@ -11,8 +11,8 @@ T = TypeVar("T")
 class Prefetcher(Generic[T]):
     """Draws from `source` on a thread of its own, and pauses while the waiting items cost `budget` or more."""
 
-    def __init__(self, source: Iterable[T], budget: int, cost: Callable[[T], int] = lambda _: 1) -> None:
-        self._waiting: deque[tuple[T, int]] = deque()
+    def __init__(self, source: Iterable[T], budget: float, cost: Callable[[T], float] = lambda _: 1) -> None:
+        self._waiting: deque[tuple[T, float]] = deque()
         self._room = budget
         self._changed = threading.Condition()
         self._ended = self._cancelled = False
@@ -49,14 +49,14 @@ class Prefetcher(Generic[T]):
     def join(self, seconds: float) -> None:
         self._thread.join(seconds)
 
-    def _fill(self, source: Iterable[T], cost: Callable[[T], int]) -> None:
+    def _fill(self, source: Iterable[T], cost: Callable[[T], float]) -> None:
         try:
             for item in source:
                 with self._changed:
-                    self._waiting.append((item, cost(item)))
-                    self._room -= cost(item)
+                    self._waiting.append((item, spent := cost(item)))
+                    self._room -= spent
                     self._changed.notify_all()
-                    self._changed.wait_for(lambda: self._room > 0 or self._cancelled)
+                    self._changed.wait_for(lambda: self._room > 0 or not self._waiting or self._cancelled)
                     if self._cancelled:
                         return
         except BaseException as error:  # noqa: BLE001  raised again on the consumer's thread

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
-from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note
+from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note, warner
 from wsi_features.errors import WorkerError, WsiFeaturesError
 from wsi_features.job import Job
 from wsi_features.launch import worker_process
@@ -62,7 +62,7 @@ class Supervisor:
     def run(self) -> None:
         job = self._job
         try:
-            devices = ["cpu"] if job.only_tiles else choose_devices(job.runtime.device)
+            devices = ["cpu"] if job.only_tiles else choose_devices(job.runtime.device, warner(self._emit))
             for runtime in divide(job.runtime, devices, usable_cores()):
                 self._start(replace(job, runtime=runtime))
             while self._children and not self._stop.is_set():

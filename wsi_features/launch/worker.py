@@ -3,49 +3,27 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache
+from typing import Any
 
 from wsi_features.cores import usable_cores
-from wsi_features.encoders.backends.devices import choose_devices
-from wsi_features.encoders.catalogue import weights
-from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.vision.resolve import own_grids
-from wsi_features.engine.batches.items import EncoderOutput
-from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
-from wsi_features.engine.events import Emit, History, Note, Planned, Words
+from wsi_features.engine.events import Emit, History, Planned, Words
 from wsi_features.engine.loop import Loop, Processor
 from wsi_features.engine.pool import Pool
-from wsi_features.engine.units import Output, Unit
+from wsi_features.engine.units import Output
 from wsi_features.errors import RunError
 from wsi_features.job import Job
-from wsi_features.launch.calibration import sample
-from wsi_features.launch.job_source import open_source
+from wsi_features.launch.embedding import Embedding, Work
 from wsi_features.sources.slides.selection import SlideSelection
 from wsi_features.sources.slides.tiling import TilingUnit
 from wsi_features.store.claims import Claims
-from wsi_features.store.files import publish
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.presence import Presence, Stopped
-from wsi_features.store.recipe import Recipe
 from wsi_features.store.scratch import Scratch
 
-if TYPE_CHECKING:
-    from wsi_features.encoders.backends.backend import Runner
-
-_GPU_BATCH = 128
-_GPU_WINDOW_BYTES = 768 << 20
-_CPU_WINDOW_BYTES_PER_THREAD = 8 << 20
 _MAX_TILING_THREADS = 8  # each holds a slide's overview
-
-
-class Work(NamedTuple):
-    units: Sequence[Unit[Any]]
-    outputs: Sequence[Output]
-    words: Words
 
 
 class Worker:
@@ -55,7 +33,7 @@ class Worker:
         self._out = OutputFolder(job.out)
         self._runtime = job.runtime
         self._emit = emit
-        self._stage = _Tiling(job, emit) if job.only_tiles else _Embedding(job, emit)
+        self._stage = _Tiling(job, emit) if job.only_tiles else Embedding(job, emit)
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
         out, runtime = self._out, self._runtime
@@ -63,7 +41,8 @@ class Worker:
             with presence.turn(stop) as in_use:
                 units, outputs, words = self._stage.record(in_use)
             scratch = Scratch(runtime.scratch, int(runtime.scratch_gb * 1e9)) if runtime.scratch else None
-            self._emit(Planned({unit.id: unit.weight for unit in units}, tuple(item.name for item in outputs), words))
+            weights = {unit.id: unit.weight for unit in units}
+            self._emit(Planned(weights, tuple(item.name for item in outputs), words, runtime.device != "cpu"))
             loop: Loop[Any, Any] = Loop(Claims(out.claims, runtime.lease_seconds), scratch, self._emit, stop, history)
             loop.run(units, outputs, cache(lambda: self._stage.processor(stop)))
         out.sweep()
@@ -87,110 +66,3 @@ class _Tiling:
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
         return Pool(min(self._threads or usable_cores(), _MAX_TILING_THREADS), self._emit, stop)
-
-
-class _Embedding:
-    def __init__(self, job: Job, emit: Emit) -> None:
-        self._job = job
-        self._emit = emit
-        self._threads = job.runtime.threads or usable_cores()
-        self._source = open_source(job, emit)
-        self._specs = {item.name: item for item in self._source.encoders}
-        self._outputs(in_use=False)
-
-    def record(self, in_use: bool) -> Work:
-        outputs = self._outputs(in_use)
-        self._source.record(outputs)
-        outputs = [self._calibrated(output, in_use) for output in outputs]
-        location = {"input": str(path.absolute())} if (path := self._source.location) else {}
-        for output in outputs:
-            output.folder.record(output.recipe, self._specs[output.name].origin | location)
-        return Work(self._source.units(), outputs, self._source.words)
-
-    def processor(self, stop: threading.Event) -> Processor[Any, Any]:
-        return Pipeline(self._start, self._batching, self._emit, stop)
-
-    def _outputs(self, in_use: bool) -> list[EncoderOutput]:
-        return [self._output(spec, in_use) for spec in self._specs.values()]
-
-    @cached_property
-    def _devices(self) -> list[str]:
-        runtime = self._job.runtime
-        devices = choose_devices(runtime.device)
-        if runtime.data_parallel and len(devices) < 2:
-            self._emit(Note(f"--data-parallel has no effect on one device ({devices[0]}).", warning=True))
-        return devices if runtime.data_parallel else devices[:1]
-
-    @cached_property
-    def _batching(self) -> BatchSettings:
-        runtime = self._job.runtime
-        if self._devices != ["cpu"]:
-            batch_size = runtime.batch_size or _GPU_BATCH * len(self._devices)
-            return BatchSettings(self._threads, batch_size, _GPU_WINDOW_BYTES, runtime.checkpoint_seconds)
-        # A large batch does not speed a model up here, and delays the checkpoint.
-        least, most = (min(runtime.batch_size or _GPU_BATCH, each * self._threads) for each in (4, 32))
-        return BatchSettings(
-            self._threads, least, _CPU_WINDOW_BYTES_PER_THREAD * self._threads, runtime.checkpoint_seconds, most
-        )
-
-    def _output(self, spec: EncoderSpec[Any], in_use: bool) -> EncoderOutput:
-        folder = self._source.folder(spec.name)
-        precision = self._job.models.precision
-        if precision == "auto" and (stored := folder.stored_recipe()) and (in_use or folder.holds_work()):
-            precision = stored.precision
-        elif precision == "auto":
-            precision = spec.gpu_precision if self._devices[0].startswith("cuda") else "fp32"
-        recipe = Recipe(
-            encoder=spec.name,
-            model=spec.identity,
-            preprocessing=spec.preprocessing.settings(),
-            pooling=spec.pooling,
-            precision=precision,
-            stored_dtype=self._job.models.store_dtype,
-            probe=spec.probe,
-            **self._source.recipe(in_use),
-        )
-        if precision == "int8" and folder.quantised(recipe).exists():
-            recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
-        return EncoderOutput(
-            folder=folder,
-            redo=self._job.redo,
-            recipe=folder.reconcile(recipe, in_use),
-            preprocessing=spec.preprocessing,
-            usual_shape=spec.usual_shape,
-        )
-
-    def _calibrated(self, output: EncoderOutput, in_use: bool) -> EncoderOutput:
-        if output.recipe.precision != "int8" or output.recipe.int8_sha256:
-            return output
-        from wsi_features.encoders.backends.int8 import quantise
-
-        self._require_cpu()
-        self._emit(Note(f"{output.name}: calibrating int8 on a sample of the input"))
-        spec = self._specs[output.name]
-        model = quantise(spec, sample(self._source.units(), output.preprocessing), self._threads)
-        publish(output.folder.quantised(output.recipe), model.write, output.folder.work, replace=False)
-        return self._output(spec, in_use)
-
-    def _require_cpu(self) -> None:
-        if self._devices != ["cpu"]:
-            raise RunError("--precision int8 runs on CPUs only.", "Add --device cpu, or on a GPU use fp16.")
-
-    def _start(self, output: EncoderOutput) -> Runner:
-        from wsi_features.encoders.backends.backend import Backend, Hardware, quantised_runner
-
-        def say(text: str) -> None:
-            self._emit(Note(text))
-
-        if output.recipe.precision == "int8":
-            self._require_cpu()
-            return quantised_runner(output.folder.quantised(output.recipe), output.name, self._threads, say)
-        runtime = self._job.runtime
-        hardware = Hardware(
-            self._devices, self._threads, self._batching.batch_size, runtime.backend == "auto", runtime.compile
-        )
-        if (spec := self._specs[output.name]).call:
-            from wsi_features.encoders.backends.function_runner import FunctionRunner
-
-            return FunctionRunner(spec, self._devices[0], output.recipe.precision, self._threads)
-        return Backend(spec, output.recipe.precision, hardware, say)

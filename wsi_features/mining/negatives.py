@@ -26,11 +26,12 @@ class Miner:
     top_k: int
     runtime: Runtime
     advance: Callable[[int, int], None]
+    warn: Callable[[str], None]
     queries: int = 0
     found: int = 0  # queries with their positive in the top k
 
     def __post_init__(self) -> None:
-        self._device = choose_devices(self.runtime.device)[0]
+        self._device = choose_devices(self.runtime.device, self.warn)[0]
         torch.set_num_threads(self.runtime.threads or usable_cores())
 
     def records(self, queries: Matrix, documents: Matrix, positives: Sequence[int]) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.events import Outcome, Receipt, Words
 from wsi_features.errors import RunError
 from wsi_features.pixels import Shape
@@ -125,7 +125,7 @@ class Group(UnitOfItems):
         return _Members(self)
 
 
-class _Members:
+class _Members(Items):
     unrelated = True
 
     def __init__(self, group: Group) -> None:

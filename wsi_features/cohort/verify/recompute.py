@@ -1,6 +1,6 @@
 """Embedding a few patches again with plain PyTorch in fp32, as the reference for stored features."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -33,11 +33,14 @@ class Recomputer:
         settings = recipe.patches
         self._downsample = settings["custom_downsample"] or 1
         self._options = Patches(
-            transparent=settings["transparent"], icc=bool(settings["icc"]), fast_pixels=bool(settings["fast_pixels"])
+            transparent=settings["transparent"],
+            icc=bool(settings["icc"]),
+            fast_pixels=bool(settings["fast_pixels"]),
+            half_size=bool(settings.get("half_size")),
         )
 
     def open(self, entry: Entry, bag: Bag) -> closing[BagPixels]:
-        return closing(BagPixels(entry, bag, self._options, self._downsample))
+        return closing(BagPixels(entry, bag, self._options, self._downsample, [self._preprocessing]))
 
     def embed(self, items: BagPixels, rows: np.ndarray) -> np.ndarray:
         patches = [self._preprocessing.prepare(items.load(position)) for position in items.positions[rows]]
@@ -59,5 +62,8 @@ class Recomputer:
         (spec,) = resolve(models)
         if changes := replace(recipe, model=spec.identity, probe=spec.probe).differences(recipe):
             raise RunError(f"This is not the model that made {self._folder.root}: {changes[0]}.", "Give --weights.")
-        hardware = Hardware(choose_devices("auto")[:1], usable_cores(), 32, openvino=False)
+        devices = ["cpu"]
+        with suppress(RunError):  # a few patches do not need the GPU
+            devices = choose_devices("auto", lambda _: None)[:1]
+        hardware = Hardware(devices, usable_cores(), 32, openvino=False)
         return Backend(replace(spec, preprocessing=self._preprocessing), "fp32", hardware, lambda _: None)

@@ -32,7 +32,7 @@ from wsi_features.store.identity import last_seen
 
 _log = logging.getLogger(__name__)
 # The largest relative distance of a row from plain fp32, by precision.
-TOLERANCES = {"fp32": 0.003, "fp16": 0.03, "bf16": 0.1, "int8": 0.35}
+TOLERANCES = {"fp32": 0.003, "tf32": 0.03, "fp16": 0.03, "bf16": 0.1, "int8": 0.35}
 OTHER_TOOLS = 0.01
 _FOREIGN_SAMPLE = 8
 _REPAIR = "Run the same extract command again, which redoes it."

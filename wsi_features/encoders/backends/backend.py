@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees, answer_probe
+from wsi_features.encoders.backends.proof import prove
 from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner
 from wsi_features.encoders.catalogue.cache import cache_folder
 from wsi_features.encoders.encoder import EncoderSpec
@@ -44,10 +46,11 @@ class Backend:
 
     def __init__(self, spec: EncoderSpec[Any], precision: str, hardware: Hardware, say: Callable[[str], None]) -> None:
         self._spec = spec
-        self._precision = precision
+        self._precision = "fp32" if (precision, hardware.devices[0]) == ("tf32", "cpu") else precision
         self._hardware = hardware
         self._say = say
         self._runners: dict[Shape, Runner] = {}
+        self._proof = ""
         self._eager: PyTorchRunner | None = None
         self._runner(spec.usual_shape)
 
@@ -68,7 +71,9 @@ class Backend:
             runner = (compiles and self._openvino_runner(shape)) or self._eager_runner(shape)
             self._runners[shape] = runner
             engine = "PyTorch" if self._eager else "OpenVINO"
-            self._say(f"{self._spec.name}: {engine} on {', '.join(self._hardware.devices)}, {self._precision}")
+            self._say(
+                f"{self._spec.name}: {engine} on {', '.join(self._hardware.devices)}, {self._precision}{self._proof}"
+            )
         return self._runners[shape]
 
     def _network(self, probe: np.ndarray) -> tuple[Network, np.ndarray]:
@@ -79,9 +84,19 @@ class Backend:
         torch.set_num_threads(self._hardware.threads)
         probe = self._spec.preprocessing.probe(shape)
         network, reference = self._network(probe)
-        if network.takes_pictures and not _try_memory_format(network, torch.channels_last, probe, reference):
-            _try_memory_format(network, torch.contiguous_format, probe, reference)
-        self._eager = PyTorchRunner(network, self._hardware.devices, self._precision, self._hardware.batch_size)
+        if network.takes_pictures:
+            _try_channels_last(network, probe, reference)
+        devices = self._hardware.devices
+        runner = PyTorchRunner(network, devices, self._precision, self._hardware.batch_size)
+        if devices[0] != "cpu":
+            rows = np.arange(len(probe) * len(devices)) % len(probe)  # each card of a DataParallel gets the probe
+            trial = partial(runner.answer, probe[rows]), reference[rows], self._precision, self._spec.name
+            distance = prove(*trial, ", ".join(devices))
+            if network.channels_last:
+                runner.choose_layout(probe)
+                distance = prove(*trial, ", ".join(devices))
+            self._proof = f"; {distance:.2%} from the CPU's fp32 on the test input"
+        self._eager = runner
         if self._hardware.torch_compile:
             try:
                 self._eager.compile(probe, reference, TOLERANCES[self._precision])
@@ -136,11 +151,10 @@ def quantised_runner(path: Path, name: str, threads: int, say: Callable[[str], N
     return runner
 
 
-def _try_memory_format(network: Network, layout: torch.memory_format, probe: np.ndarray, reference: np.ndarray) -> bool:
-    """Channels-last makes convolutions faster, but breaks a model that calls `view` on them."""
-    network.to(memory_format=layout)
-    network.channels_last = layout == torch.channels_last
-    try:
-        return agrees(answer_probe(network, probe, "", reference.ndim == 3), reference, TOLERANCES["fp32"])
-    except RunError:
-        return False
+def _try_channels_last(network: Network, probe: np.ndarray, reference: np.ndarray) -> None:
+    """It makes convolutions faster, but breaks a model that calls `view` on them."""
+    network.lay_out(channels_last=True)
+    with suppress(RunError):
+        if agrees(answer_probe(network, probe, "", reference.ndim == 3), reference, TOLERANCES["fp32"]):
+            return
+    network.lay_out(channels_last=False)

@@ -1,35 +1,65 @@
 """Which devices this process may use."""
 
+import os
 import re
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
+from wsi_features.encoders.backends import cuda_install
 from wsi_features.errors import RunError
 
+_GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+_NO_GRANT = ("", "-1", "NoDevFiles")
 
-def choose_devices(asked: str) -> list[str]:
+
+def choose_devices(asked: str, warn: Callable[[str], None]) -> list[str]:
     if asked == "cpu":
         return ["cpu"]
     if not re.fullmatch(r"auto|mps|cuda(:\d+(,(cuda:)?\d+)*)?", asked):
         raise RunError(f"--device cannot be {asked!r}.", "Use auto, cpu, cuda, cuda:0,1 or mps.")
     if asked == "auto" and not _may_have_gpu():
-        return ["cpu"]
+        return _cpu_after_all(warn)
     import torch
 
-    visible = torch.cuda.device_count()
+    with warnings.catch_warnings(action="ignore"):  # we say what is wrong ourselves
+        visible = torch.cuda.device_count() if asked != "mps" and torch.cuda.is_available() else 0
+        misfits = {index: error for index in range(visible) if (error := cuda_install.lacks_kernels(index))}
+    is_hidden = os.environ.get(_GRANTS[0]) in _NO_GRANT
+    if not visible and asked != "mps" and not is_hidden and (error := cuda_install.why_unavailable()):
+        if asked != "auto" or torch.version.cuda:
+            raise error
+        warn(f"The run uses the CPU. {error}")
+        return ["cpu"]
     if asked == "mps" or (asked == "auto" and not visible):
         if torch.backends.mps.is_available():
             return ["mps"]
         if asked == "auto":
-            return ["cpu"]
+            return _cpu_after_all(warn)
         raise RunError("--device mps needs an Apple GPU, and PyTorch sees none.", "Use --device cpu.")
-    indices = list(dict.fromkeys(map(int, re.findall(r"\d+", asked)))) or list(range(visible))
+    named = list(dict.fromkeys(map(int, re.findall(r"\d+", asked))))
+    indices = named or list(range(visible))
     if not indices or max(indices) >= visible:
         raise RunError(
             f"--device {asked} is not available: PyTorch sees {visible} CUDA GPUs.",
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu.",
         )
-    return [f"cuda:{index}" for index in indices]
+    for index in misfits.keys() & indices:
+        if named or len(misfits) == visible:
+            raise misfits[index]
+        warn(f"cuda:{index} is not used. {misfits[index].cause}")
+    return [f"cuda:{index}" for index in indices if index not in misfits]
+
+
+def _cpu_after_all(warn: Callable[[str], None]) -> list[str]:
+    grant = next((name for name in _GRANTS if name in os.environ), None)
+    if grant and os.environ[grant] not in _NO_GRANT:
+        warn(
+            f"The run uses the CPU: this job was given a GPU ({grant}={os.environ[grant]}), but none can be seen. "
+            "Check nvidia-smi, and start a container with --nv or --gpus."
+        )
+    return ["cpu"]
 
 
 def _may_have_gpu() -> bool:

@@ -65,7 +65,7 @@ def quantise(spec: EncoderSpec[Any], patches: Sequence[np.ndarray], threads: int
     reference = answer_probe(network, probe, spec.name, spec.pooling == "tokens")
     attempts = []
     try:
-        model = openvino_runner.convert(network, probe)
+        model = openvino_runner.convert(network, probe, singly=True)
         exact = openvino_runner.checked_runner(model, reference, probe, "fp32", threads).submit(held_out)()
         for share in _SHARES_IN_FLOAT:
             small = nncf.quantize(

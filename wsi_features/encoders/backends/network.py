@@ -9,7 +9,7 @@ from wsi_features.encoders.preprocessing import Preprocessing, Preprocessor
 from wsi_features.errors import RunError, brief
 
 # How far from the probe's plain answer a faster route may be. They catch a wrong graph, not rounding.
-TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "bf16": 1e-1, "int8": 5e-2}
+TOLERANCES = {"fp32": 1e-3, "tf32": 5e-2, "fp16": 5e-2, "bf16": 1e-1, "int8": 5e-2}
 
 
 class Network(nn.Module):
@@ -27,6 +27,10 @@ class Network(nn.Module):
             self.register_buffer("std", torch.tensor(preprocessor.std).view(1, 3, 1, 1))
         self.channels_last = False
         self.eval()
+
+    def lay_out(self, *, channels_last: bool) -> None:
+        self.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+        self.channels_last = channels_last
 
     def forward(self, batch: Tensor) -> Tensor:
         features = self.module(self._normalised(batch) if self.takes_pictures else batch)

@@ -1,4 +1,4 @@
-"""Running a network with OpenVINO on the CPU: a stream per core, one patch at a time in each."""
+"""Running a network with OpenVINO on the CPU: a stream per core, and as a rule one patch at a time in each."""
 
 import io
 import logging
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees
+from wsi_features.pixels import stack
 
 # Importing OpenVINO sends a usage event, unless this package is absent; then it uses a silent stub.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -27,6 +28,7 @@ from openvino.tools.ovc import convert_impl, telemetry_stub, telemetry_utils, ut
 for _sender in (convert_impl, telemetry_utils, utils):  # in case the calling program imported OpenVINO before us
     _sender.tm = telemetry_stub
 
+_TINY_PARAMETERS, _TINY_BATCH = 100_000, 8  # for such a network, a call costs more than its arithmetic
 _HINTS = {"fp32": "f32", "bf16": "bf16", "int8": "f32"}
 
 
@@ -67,10 +69,11 @@ class OpenVinoRunner:
             self._local.request = self._compiled.create_infer_request()
         request, rows = self._local.request, []
         buffer = request.get_input_tensor().data
-        for patch in patches:
-            buffer[0] = patch
+        for start in range(0, len(patches), len(buffer)):
+            some = patches[start : start + len(buffer)]
+            stack(some, buffer[: len(some)])
             request.infer(share_outputs=True)
-            rows.append(request.get_output_tensor().data.copy())
+            rows.append(request.get_output_tensor().data[: len(some)].copy())
         return rows
 
 
@@ -84,9 +87,10 @@ def checked_runner(
     return runner
 
 
-def convert(network: Network, probe: np.ndarray) -> Any:
+def convert(network: Network, probe: np.ndarray, *, singly: bool = False) -> Any:
     """By export, not tracing: a trace would silently freeze a branch that depends on the pixels."""
-    example = torch.from_numpy(probe[:1])
+    is_tiny = not singly and sum(item.numel() for item in network.parameters()) < _TINY_PARAMETERS
+    example = torch.from_numpy(probe[:1].repeat(_TINY_BATCH if is_tiny else 1, axis=0))
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         model = openvino.convert_model(torch.export.export(network, (example,)))
     model.reshape(list(example.shape))

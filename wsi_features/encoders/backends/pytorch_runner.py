@@ -1,7 +1,9 @@
 """Running a network with PyTorch, on any device."""
 
+import threading
+import timeit
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
 import numpy as np
@@ -11,9 +13,11 @@ from torch import Tensor, nn
 from wsi_features import liveness
 from wsi_features.encoders.backends.network import Network, agrees
 from wsi_features.errors import WorkerError, brief
+from wsi_features.pixels import stack
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_BATCH = 4  # larger ones outgrow the caches, and spend their time on page faults
+_arithmetic_lock = threading.RLock()  # PyTorch has one setting for all threads
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
@@ -40,13 +44,31 @@ class PyTorchRunner:
         self._device = torch.device(devices[0])
         self._step = min(batch_size, _CPU_BATCH) if self._device.type == "cpu" else batch_size
         self._copy_stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self._module: nn.Module = _Autocast(network, precision)
+        self._inner = _Autocast(network, precision)
+        self._module: nn.Module = self._inner
         try:
             self._module.to(self._device)
         except torch.OutOfMemoryError as error:
             raise self._no_memory() from error
         if len(devices) > 1:
             self._module = nn.DataParallel(self._module, [torch.device(name) for name in devices])
+
+    def answer(self, patches: np.ndarray, precision: str) -> np.ndarray:
+        """For a trial, at any precision."""
+        usual, self._inner.precision = self._inner.precision, precision
+        try:
+            return self.submit(list(patches))()
+        finally:
+            self._inner.precision = usual
+
+    def choose_layout(self, probe: np.ndarray) -> None:
+        """Channels-last is usually faster on tensor cores, and slower without them, so we time both."""
+        batch, seconds = list(probe[np.arange(self._step) % len(probe)]), {}
+        for channels_last in (False, True):
+            self._inner.network.lay_out(channels_last=channels_last)
+            self.submit(batch)()  # the first call chooses kernels
+            seconds[channels_last] = min(timeit.repeat(lambda: self.submit(batch)(), number=1, repeat=2))
+        self._inner.network.lay_out(channels_last=seconds[True] < seconds[False])
 
     def compile(self, probe: np.ndarray, reference: np.ndarray, tolerance: float) -> None:
         """Compile now, for any batch size. If that fails, or changes the values, stay as before and raise."""
@@ -63,13 +85,13 @@ class PyTorchRunner:
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
         if self._copy_stream is None:
-            with without_tf32():
+            with float32_arithmetic(self._inner.precision):
                 return self._forward(torch.from_numpy(np.stack(patches))).cpu().numpy
-        with self._on_gpu(), without_tf32():
+        with self._on_gpu(), float32_arithmetic(self._inner.precision):
             # Torch's allocator reuses pinned blocks, each only once its copy is over.
             dtype = torch.uint8 if patches[0].dtype == np.uint8 else torch.int64
             pinned = torch.empty((len(patches), *patches[0].shape), dtype=dtype, pin_memory=True)
-            np.stack(patches, out=pinned.numpy())
+            stack(patches, pinned.numpy())
             features = self._forward(pinned).to("cpu", non_blocking=True)
             copied = torch.cuda.Event()
             copied.record()
@@ -124,21 +146,15 @@ class PyTorchRunner:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """By default cuDNN rounds fp32 convolutions to 10 bits, and the calling program may have asked for more of that."""
+def float32_arithmetic(precision: str) -> Iterator[None]:
+    """By default cuDNN rounds fp32 convolutions to 10 bits (TF32), and the calling program may have asked for more."""
     backends: Any = torch.backends
-    settings = (
-        backends.cudnn.conv,
-        backends.cudnn.rnn,
-        backends.cuda.matmul,
-        backends.mkldnn.conv,
-        backends.mkldnn.matmul,
-    )
-    rounding = [(item, item.fp32_precision) for item in settings if item.fp32_precision not in ("ieee", "none")]
-    for item, _ in rounding:
-        item.fp32_precision = "ieee"
-    try:
+    on_gpu = "tf32" if precision == "tf32" else "ieee"
+    wanted = [(item, on_gpu) for item in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)]
+    wanted += [(item, "ieee") for item in (backends.mkldnn.conv, backends.mkldnn.matmul)]
+    with _arithmetic_lock, ExitStack() as restore:
+        for item, setting in wanted:
+            if item.fp32_precision.replace("none", "ieee") != setting:
+                restore.callback(setattr, item, "fp32_precision", item.fp32_precision)
+                item.fp32_precision = setting
         yield
-    finally:
-        for item, precision in rounding:
-            item.fp32_precision = precision

@@ -1,7 +1,7 @@
 """What the batch pipeline asks of the units that it embeds."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,7 +10,7 @@ import numpy as np
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Output, Unit
-from wsi_features.pixels import Shape
+from wsi_features.pixels import Picture, Shape
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.recipe import Recipe
 
@@ -53,6 +53,10 @@ class Items(Protocol):
 
     def load(self, position: int) -> Any:
         """A Picture or a text. Called from many threads. Raises ItemError to have the item left out."""
+
+    def load_strips(self, positions: list[int]) -> Iterable[tuple[list[int], Picture]]:
+        """Strips for any positions that are quicker to load and resize together. The rest are loaded one by one."""
+        return ()
 
     def name(self, position: int) -> str:
         """For a message."""

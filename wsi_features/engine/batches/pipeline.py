@@ -15,31 +15,32 @@ import numpy as np
 
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.batches.loading import Loaded, load_items
 from wsi_features.engine.batches.open_unit import OpenUnit
 from wsi_features.engine.batches.watched_model import Answer, WatchedModel
 from wsi_features.engine.events import Advanced, Attempting, Emit, Loading, Spent
 from wsi_features.engine.prefetch import Prefetcher
-from wsi_features.engine.task import Task, outcome_of
-from wsi_features.errors import ItemError, RunError
+from wsi_features.engine.task import Task
 
 if TYPE_CHECKING:
     from wsi_features.encoders.backends.backend import Runner
 
-_ITEMS_PER_LOAD = 16
+_ITEMS_PER_LOAD = 32
 _QUICK_SECONDS = 0.1
-_UNITS_AHEAD = 2
+_UNITS_OPEN = 4
+_LARGEST_WINDOW_BYTES = 768 << 20
+_UNSAVED_BYTES = 256 << 20
 _BATCHES_AHEAD = 2
 _POLL_SECONDS = 0.2
 _PARTING_SECONDS = 2
 
-Loaded = dict[
-    int, dict[Preprocessor, np.ndarray] | str
-]  # by position: the item for each preprocessing, or why it is lost
-
 
 @dataclass(frozen=True)
 class BatchSettings:
-    """Batches start at `batch_size`, and grow towards `largest_batch` while they pass very quickly."""
+    """Batches start at `batch_size`, and grow towards `largest_batch` while they pass very quickly.
+
+    Reading runs ahead by `window_bytes`, or by as much more as lasts the model while the next unit is opened.
+    """
 
     threads: int
     batch_size: int
@@ -64,6 +65,16 @@ class _Computing:
     answers: dict[EncoderOutput, tuple[list[int], Callable[[], Answer]]]  # the positions, and the wait for their rows
 
 
+@dataclass(frozen=True)
+class _Computed:
+    unit: OpenUnit
+    span: list[int]
+    losses: dict[int, str]
+    answers: dict[EncoderOutput, tuple[list[int], Answer]]
+    began: float  # when the batch before it ended
+    seconds: float
+
+
 class Pipeline:
     """A unit travels behind its own batches, and so marks their end."""
 
@@ -79,34 +90,65 @@ class Pipeline:
         self._reported = Spent()
         self._batch_size = batching.batch_size
         self._recent = _QUICK_SECONDS  # seconds for an item, smoothed
+        self._opening_seconds = 0.0  # about the longest that a unit has lately taken to open
 
     def idle(self) -> AbstractContextManager[None]:
         """For a wait, while tasks are drawn, that is not reading's fault."""
         return self._timing("idle")
 
     def run(self, tasks: Iterable[Task[UnitOfItems, EncoderOutput]], on_end: Callable[[str], None]) -> None:
-        window = self._batching.window_bytes
+        room, over = threading.Semaphore(_UNITS_OPEN - 1), threading.Event()
+
+        def paced() -> Iterator[Task[UnitOfItems, EncoderOutput]]:
+            """Or a worker would claim more and more small units, which take up none of its window."""
+            for task in tasks:
+                yield task
+                room.acquire()
+                if over.is_set():
+                    return
+
+        def end(unit_id: str) -> None:
+            on_end(unit_id)
+            room.release()
+
         pool = ThreadPoolExecutor(self._batching.threads, "reader")
-        reading = Prefetcher(
-            self._read(tasks, pool),
-            window,
-            lambda item: item.nbytes if isinstance(item, _Reading) else window // _UNITS_AHEAD + 1,
-        )
+        reading = Prefetcher(self._read(paced(), pool), 1, self._share_of_window)
         computing = Prefetcher(self._compute(reading), _BATCHES_AHEAD)
+        # Rows queue up here while a unit is published, so that the device need not wait for the disk.
+        collecting = Prefetcher(self._collect(computing.poll(_POLL_SECONDS)), 1, self._share_of_unsaved)
+        stages = reading, computing, collecting
         try:
-            self._save(computing.poll(_POLL_SECONDS), on_end)
+            self._save(collecting.poll(_POLL_SECONDS), end)
         finally:
-            reading.cancel()
-            computing.cancel()
+            for stage in stages:
+                stage.cancel()
+            over.set()
+            room.release()
             pool.shutdown(wait=False, cancel_futures=True)
-            reading.join(_PARTING_SECONDS)
-            computing.join(_PARTING_SECONDS)
+            deadline = time.monotonic() + _PARTING_SECONDS
+            for stage in stages:
+                stage.join(max(0, deadline - time.monotonic()))
+
+    def _share_of_window(self, item: _Reading | OpenUnit) -> float:
+        if isinstance(item, OpenUnit):
+            return 0
+        wanted = 2 * self._opening_seconds / self._recent * item.nbytes / len(item.span)
+        return item.nbytes / max(self._batching.window_bytes, 3 * item.nbytes, min(wanted, _LARGEST_WINDOW_BYTES))
+
+    def _share_of_unsaved(self, item: _Computed | OpenUnit) -> float:
+        """Bounded in time too, since a kill loses these rows."""
+        if isinstance(item, OpenUnit):
+            return 0
+        nbytes = sum(answer.rows.nbytes for _, answer in item.answers.values())
+        return max(nbytes / _UNSAVED_BYTES, min(1, item.seconds / max(self._batching.checkpoint_seconds / 2, 1e-9)))
 
     def _read(
         self, tasks: Iterable[Task[UnitOfItems, EncoderOutput]], pool: ThreadPoolExecutor
     ) -> Iterator[_Reading | OpenUnit]:
         for task in tasks:
+            began = time.monotonic()
             unit = OpenUnit(task)
+            self._opening_seconds = max(0.9 * self._opening_seconds, time.monotonic() - began)
             rest = unit.needed
             if task.lost_items is not None and len(rest) and unit.items.unrelated:
                 self._run_one_by_one(unit, pool)
@@ -126,7 +168,7 @@ class Pipeline:
             if self._stop.is_set():
                 return
             self._emit(Attempting(unit.task.unit.id, position))
-            self._append(self._start_computing(self._start_reading(unit, [position], pool)))
+            self._append(self._computed(self._start_computing(self._start_reading(unit, [position], pool)), 0))
             self._emit(Attempting(unit.task.unit.id, None))
 
     def _load_models(self, outputs: list[EncoderOutput]) -> None:
@@ -167,28 +209,50 @@ class Pipeline:
         losses = {position: item for position, item in loaded.items() if isinstance(item, str)}
         return _Computing(unit, batch.span, losses, answers)
 
-    def _save(self, batches: Iterable[_Computing | OpenUnit | None], on_end: Callable[[str], None]) -> None:
+    def _collect(self, batches: Iterable[_Computing | OpenUnit | None]) -> Iterator[_Computed | OpenUnit]:
+        began = time.monotonic()
+        for batch in batches:
+            if isinstance(batch, OpenUnit):
+                yield batch
+            elif batch:
+                computed = self._computed(batch, began)
+                self._adapt(len(batch.span), computed.seconds)
+                yield computed
+            if batch:
+                began = time.monotonic()
+            if self._stop.is_set():
+                return
+
+    def _computed(self, batch: _Computing, began: float) -> _Computed:
+        task, answers = batch.unit.task, {}
+        for output, (positions, collect) in batch.answers.items():
+            if output in task.live:
+                with task.guard(output), self._timing("collecting"):
+                    answers[output] = positions, collect()
+        return _Computed(batch.unit, batch.span, batch.losses, answers, began, time.monotonic() - began)
+
+    def _save(self, batches: Iterable[_Computed | OpenUnit | None], on_end: Callable[[str], None]) -> None:
+        """After a stop, it still saves the rows that are waiting."""
         current: OpenUnit | None = None
-        sealed_at = arrived_at = time.monotonic()
+        unsealed_since = math.inf
         try:
             for batch in batches:
                 if isinstance(batch, OpenUnit):
-                    current = None
-                    self._finish(batch)
-                    on_end(batch.task.unit.id)
-                    sealed_at = arrived_at = time.monotonic()
+                    current, unsealed_since = None, math.inf
+                    if self._stop.is_set():
+                        batch.seal()
+                    else:
+                        self._finish(batch)
+                        on_end(batch.task.unit.id)
                 elif batch:
-                    current = batch.unit
+                    current, unsealed_since = batch.unit, min(unsealed_since, batch.began)
                     self._append(batch)
-                    now = time.monotonic()
                     # Seal if the next batch, taking as long as this one, would come too late.
-                    if (now - sealed_at) + (now - arrived_at) >= self._batching.checkpoint_seconds:
+                    if time.monotonic() - unsealed_since + batch.seconds >= self._batching.checkpoint_seconds:
                         with self._timing("writing"):
                             current.seal()
-                        sealed_at = now
-                    self._adapt(len(batch.span), now - arrived_at)
-                    arrived_at = now
-                if self._stop.is_set():
+                        unsealed_since = math.inf
+                elif self._stop.is_set():
                     return
         finally:
             if current:
@@ -201,15 +265,12 @@ class Pipeline:
         least = self._batching.batch_size
         self._batch_size = max(least, min(fitting, self._batching.largest_batch) // least * least)
 
-    def _append(self, batch: _Computing) -> None:
+    def _append(self, batch: _Computed) -> None:
         unit, task, stop = batch.unit, batch.unit.task, batch.span[-1] + 1
-        for output, (positions, collect) in batch.answers.items():
+        for output, (positions, answer) in batch.answers.items():
             if output in task.live:
-                with task.guard(output):
-                    with self._timing("collecting"):
-                        answer = collect()
-                    with self._timing("writing"):
-                        unit.append(output, stop, positions, answer, batch.losses)
+                with task.guard(output), self._timing("writing"):
+                    unit.append(output, stop, positions, answer, batch.losses)
         if task.live:
             self._emit(Advanced(task.unit.id, stop, unit.items.count, len(batch.span) - len(batch.losses)))
 
@@ -233,23 +294,10 @@ class Pipeline:
 
 
 def _load(unit: OpenUnit, positions: list[int], kinds: set[Preprocessor]) -> Loaded:
-    loaded: Loaded = {}
     with unit.task.guard():
-        for position in positions if unit.task.live else ():
-            loaded[position] = (unit.task.lost_items or {}).get(position) or _load_one(unit, position, kinds)
-    return loaded
-
-
-def _load_one(unit: OpenUnit, position: int, kinds: set[Preprocessor]) -> dict[Preprocessor, np.ndarray] | str:
-    try:
-        item = unit.items.load(position)
-        return {kind: kind.prepare(item) for kind in kinds}
-    except ItemError as error:
-        return error.cause
-    except Exception as error:
-        if isinstance(error, RunError) or not unit.items.unrelated:
-            raise
-        return outcome_of(error, "", "").reason
+        if unit.task.live:
+            return load_items(unit.items, positions, kinds, unit.task.lost_items or {})
+    return {}
 
 
 def _split(span: list[int], size: int) -> Iterator[list[int]]:

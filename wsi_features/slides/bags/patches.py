@@ -1,9 +1,11 @@
 """The pixels of a grid's patches, from a slide or from a bag that stores them."""
 
 import io
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -15,6 +17,8 @@ from wsi_features.slides.grid import PatchGrid, reading_order
 from wsi_features.slides.readers.base import Slide
 from wsi_features.store.hdf5 import open_h5
 
+_STRIP_PIXELS = 1 << 21  # each strip holds the GIL for a while, whatever its size
+
 
 class PatchSource(Protocol):
     order: np.ndarray  # the bag's rows, in the order that is quickest to read
@@ -22,6 +26,7 @@ class PatchSource(Protocol):
 
     def expect(self, rows: np.ndarray) -> None: ...
     def read(self, row: int) -> Picture: ...
+    def strips(self, rows: np.ndarray) -> Iterator[tuple[slice, Picture]]: ...
     def close(self) -> None: ...
 
 
@@ -30,32 +35,73 @@ class SlidePatches:
 
     def __init__(self, slide: Slide, grid: PatchGrid, transparent: str, icc: bool) -> None:
         self._slide = slide
+        self._readings = [_Reading(slide, grid)]
         self._grid = grid
         self._background = slide.info.background if transparent == "background" else None
         self.to_srgb = _srgb_transform(slide) if icc else None
         self.order = reading_order(grid.coords)
         self.shape = (grid.size, grid.size)
 
+    @property
+    def half_side(self) -> int:
+        return -(-self._grid.read_size // 2)
+
+    def decode_at_half_size(self, *, alone: bool) -> None:
+        """Where the codec can. Unless `alone`, each patch is decoded at both sizes."""
+        if half := self._slide.at_half_size(self._grid.level):
+            self._readings[0 if alone else 1 :] = [
+                _Reading(half, replace(self._grid, level=0, read_size=self.half_side))
+            ]
+
     def expect(self, rows: np.ndarray) -> None:
-        grid = self._grid
-        corners = grid.coords[rows] / self._slide.info.levels[grid.level].downsample
-        self._slide.expect(grid.level, corners, grid.read_size, grid.read_size)
+        for slide, grid in self._readings:
+            corners = grid.coords[rows] / slide.info.levels[grid.level].downsample
+            slide.expect(grid.level, corners, grid.read_size, grid.read_size)
 
     def read(self, row: int) -> Picture:
-        grid = self._grid
+        pixels, *half = (self._read(slide, grid, row) for slide, grid in self._readings)
+        return Picture(pixels, self.shape, *half)
+
+    def strips(self, rows: np.ndarray) -> Iterator[tuple[slice, Picture]]:
+        """Those stretches of the rows that are quicker to read together. One with a damaged tile is passed over."""
+        if self.to_srgb or self._grid.resample == "area" or len(self._readings) > 1:
+            return
+        slide, grid = self._readings[0]
+        xs, ys = grid.coords[rows].T.tolist()
+        for run in _runs(xs, ys, grid.footprint + 1, max(2, _STRIP_PIXELS // grid.read_size**2)):
+            strip = None
+            with suppress(ItemError):
+                strip = slide.read_strip(grid.level, xs[run], ys[run.start], grid.read_size, self._background)
+            if strip is not None:
+                yield run, Picture(resample(strip, self.shape, grid.resample) if grid.resample else strip, self.shape)
+
+    def close(self) -> None:
+        self._slide.close()
+
+    def _read(self, slide: Slide, grid: PatchGrid, row: int) -> np.ndarray:
         x, y = grid.coords[row].tolist()
-        pixels = self._slide.read_patch(grid.level, x, y, grid.read_size)
+        pixels = slide.read_patch(grid.level, x, y, grid.read_size)
         if self.to_srgb:
             pixels = _converted(pixels, self.to_srgb)
         pixels = opaque(pixels, self._background)
         if grid.resample == "area":
-            pixels = cv2.resize(pixels, self.shape, interpolation=cv2.INTER_AREA)
-        elif grid.resample:
-            pixels = resample(pixels, self.shape, grid.resample)
-        return Picture(pixels, self.shape)
+            return cv2.resize(pixels, self.shape, interpolation=cv2.INTER_AREA)
+        return resample(pixels, self.shape, grid.resample) if grid.resample else pixels
 
-    def close(self) -> None:
-        self._slide.close()
+
+class _Reading(NamedTuple):
+    slide: Slide
+    grid: PatchGrid
+
+
+def _runs(xs: list[int], ys: list[int], reach: int, longest: int) -> Iterator[slice]:
+    """Stretches of two or more patches in one row, each within `reach` of the one before."""
+    start = 0
+    for end in range(1, len(xs) + 1):
+        if end == len(xs) or end - start == longest or ys[end] != ys[start] or not 0 <= xs[end] - xs[end - 1] <= reach:
+            if end - start > 1:
+                yield slice(start, end)
+            start = end
 
 
 class StoredPatches:
@@ -75,6 +121,9 @@ class StoredPatches:
             if error.errno:
                 raise
             raise ItemError(f"Image {row} of the bag is damaged: {brief(error)}.") from error
+
+    def strips(self, rows: np.ndarray) -> Iterator[tuple[slice, Picture]]:
+        return iter(())
 
     def close(self) -> None:
         self._open_file.close()

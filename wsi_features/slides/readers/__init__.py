@@ -1,7 +1,7 @@
 """Opening a slide with the one reader that suits its content. A reader that fails is never replaced by another."""
 
 import logging
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.openslide_slide import OpenSlideSlide
 from wsi_features.slides.readers.picture_slide import PictureSlide
 from wsi_features.slides.readers.scenes import Scene, scenes_of
+from wsi_features.slides.readers.slide_file import SlideFile
 from wsi_features.slides.readers.tiff_slide import TiffSlide, require_rgb
+from wsi_features.slides.readers.tiff_tiles import require_within_limits
 from wsi_features.slides.readers.tile_codecs import holds_ycbcr, tag_says_ycbcr
-from wsi_features.slides.readers.tiles import require_within_limits
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PICTURE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"BM")
@@ -59,7 +60,8 @@ def open_slide(path: Path, fast_pixels: bool = False, scene: int | None = None) 
 
 def _open_tiff(path: Path, fast_pixels: bool, number: int) -> Slide:
     with ExitStack() as cleanup:
-        tiff = cleanup.enter_context(tifffile.TiffFile(path))
+        file = cleanup.enter_context(closing(SlideFile(path)))
+        tiff = tifffile.TiffFile(file.stream)
         if not tiff.pages:
             raise ValueError("it holds no image")
         if path.suffix.lower() == ".vsi":  # a TIFF of previews; the slide lies in a folder beside it
@@ -76,7 +78,7 @@ def _open_tiff(path: Path, fast_pixels: bool, number: int) -> Slide:
                 count = len(scenes_of(tiff, largest_first=False))
             return OpenSlideSlide(path, "generic-tiff", fast_pixels, count)
         scenes = scenes_of(tiff, largest_first=not is_plain)
-        slide = TiffSlide(path, tiff, _chosen(scenes, path, number), len(scenes))
+        slide = TiffSlide(file, tiff, _chosen(scenes, path, number), len(scenes))
         cleanup.pop_all()
         return slide
 
@@ -85,14 +87,15 @@ def _instead_of_openslide(path: Path, vendor: str) -> Slide | None:
     """Our own reader, for a scanner's TIFF that OpenSlide would misread. It also applies our limits."""
     with ExitStack() as cleanup:
         try:
-            tiff = cleanup.enter_context(tifffile.TiffFile(path))
+            file = cleanup.enter_context(closing(SlideFile(path)))
+            tiff = tifffile.TiffFile(file.stream)
             if _suits_openslide(tiff, _APERIO_CODECS) or vendor != "aperio":
                 return None
         except UnitError:
             raise
         except Exception:  # noqa: BLE001  tifffile is stricter than OpenSlide
             return None
-        slide = TiffSlide(path, tiff, Scene(tiff.series[0], [[page] for page in _levels(tiff)], None), 1)
+        slide = TiffSlide(file, tiff, Scene(tiff.series[0], [[page] for page in _levels(tiff)], None), 1)
         cleanup.pop_all()
         return slide
 

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from wsi_features.errors import UnitError
-from wsi_features.pixels import WHITE
+from wsi_features.pixels import WHITE, Colour
 from wsi_features.slides.grid import Level
 
 
@@ -20,7 +20,7 @@ class SlideInfo:
     scanner: str = ""
     mpp: tuple[float, float] | None = None  # x and y, as the file states them
     mpp_source: str = ""
-    background: tuple[int, int, int] = WHITE
+    background: Colour = WHITE
     striped: bool = False  # stored in rows of the whole width
     bounds: tuple[int, int, int, int] | None = None  # x, y, width and height of what QuPath shows, if not the whole
     scenes: int = 1  # separate scans in the file, of which this is one
@@ -48,6 +48,16 @@ class Slide(ABC):
         """A square at a level-0 position."""
         downsample = self.info.levels[level].downsample
         return self.read_block(level, round(x / downsample), round(y / downsample), size, size)
+
+    def read_strip(
+        self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
+    ) -> np.ndarray | None:
+        """Patches that touch or overlap, from left to right, as opaque (size, N, size, 3), if that is quicker."""
+        return None
+
+    def at_half_size(self, level: int) -> "Slide | None":
+        """That level alone, if its tiles can be decoded at half size. It is valid while this slide is open."""
+        return None
 
     def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:  # noqa: B027
         """A hint: rectangles with these corners, in the level's pixels, will each be read once."""

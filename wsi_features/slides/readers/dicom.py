@@ -7,9 +7,11 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 _SETTLED_SECONDS = 0.05  # a folder's time is coarser than the clock, so it can hide a change this recent
 _FOLDERS_KEPT = 64
+_SERIES_UID = 0x0020000E
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ def is_dicom(path: Path) -> bool:
         return file.read(132)[128:] == b"DICM"
 
 
+def read_until(file: BinaryIO, stop: int) -> Any:
+    """The elements before that tag, at which the file is left."""
+    from pydicom.filereader import read_partial
+
+    with warnings.catch_warnings(action="ignore"):
+        return read_partial(file, stop_when=lambda tag, *_: tag >= stop)
+
+
 def _scanned(folder: Path) -> _Scan:
     """Kept for a while: reading every header for each of a folder's series would take quadratic time."""
     with _lock:
@@ -54,12 +64,10 @@ def _scanned(folder: Path) -> _Scan:
 
 
 def _read_series(folder: Path) -> list[list[Path]]:
-    from pydicom import dcmread
-
     series = defaultdict(list)
     for path in sorted(folder.iterdir()):
         if path.is_file() and (path.suffix.lower() == ".dcm" or not path.suffix[1:].isalpha()):
-            with suppress(Exception), warnings.catch_warnings(action="ignore"):  # not DICOM, or damaged
-                header = dcmread(path, stop_before_pixels=True, specific_tags=["SeriesInstanceUID"])
-                series[str(header.SeriesInstanceUID)].append(path)
+            # It may be no DICOM, or damaged.
+            with suppress(Exception), warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+                series[str(read_until(file, _SERIES_UID + 1).SeriesInstanceUID)].append(path)
     return list(series.values())

@@ -1,39 +1,44 @@
 """Everything that OpenSlide opens. Where decoding the stored tiles ourselves gives its very pixels, we do that."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import cv2
 import numpy as np
 import openslide
-import tifffile
-from tifffile import COMPRESSION
 
 from wsi_features.errors import ItemError, UnitError, brief
-from wsi_features.pixels import WHITE
+from wsi_features.pixels import WHITE, Colour, opaque
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers import dicom
 from wsi_features.slides.readers.base import Slide, SlideInfo
+from wsi_features.slides.readers.between_pixels import (
+    Painting,
+    Start,
+    interpolate,
+    interpolate_roughly,
+    is_nearly_whole,
+)
+from wsi_features.slides.readers.own_tiles import Candidate, OwnTiles
 from wsi_features.slides.readers.stated_mpp import Stated, from_tiff
-from wsi_features.slides.readers.tile_codecs import tag_says_ycbcr
+from wsi_features.slides.readers.tiled_slide import TiledSlide, halved, whole_strip
 from wsi_features.slides.readers.tiles import CorruptTile, TiledLevel, require_side
 
 _CACHE_BYTES = 64 << 20
-# Not APERIO_JP2000_YCBC, where imagecodecs rounds the colour conversion differently.
-_EXACT_CODECS = {
-    COMPRESSION.NONE,
-    COMPRESSION.JPEG,
-    COMPRESSION.LZW,
-    COMPRESSION.DEFLATE,
-    COMPRESSION.ADOBE_DEFLATE,
-    COMPRESSION.ZSTD,
-    COMPRESSION.APERIO_JP2000_RGB,
-}
+_SAMPLE_SIDE = 64
+_LARGEST_PAINTING = 4096  # OpenSlide reads a larger region in pieces, each with a position of its own
 _SCANNER_KEYS = ("aperio.ScanScope ID", "hamamatsu.Product", "tiff.Model", "dicom.ManufacturerModelName")
+
+
+@dataclass
+class _OwnLevel:
+    tiles: TiledLevel
+    painting: Painting
+    interpolates: bool | None = None  # whether our pixels between two of the level's are OpenSlide's, once we know
 
 
 class OpenSlideSlide(Slide):
@@ -42,11 +47,12 @@ class OpenSlideSlide(Slide):
     def __init__(self, path: Path, vendor: str, fast_pixels: bool = False, scenes: int = 1) -> None:
         self._path = path
         self._links = _series_alone(path) if vendor == "dicom" else None
-        self._fast_pixels = fast_pixels
+        # Results recorded with that option have OpenSlide's own pixels for the other formats.
+        self._fast_pixels = fast_pixels and vendor in ("aperio", "generic-tiff")
         self._handle = self._open()
         self._lock = threading.Lock()
-        self._tiff: tifffile.TiffFile | None = None
-        self._tiled: dict[int, TiledLevel | None] = {}
+        self._own_tiles = OwnTiles(path, vendor, self._fast_pixels)
+        self._levels: dict[int, _OwnLevel | None] = {}
         sizes, downsamples = self._handle.level_dimensions, self._handle.level_downsamples
         require_side(*sizes[0])
         levels = [Level(*size, downsample) for size, downsample in zip(sizes, downsamples, strict=True)]
@@ -55,20 +61,40 @@ class OpenSlideSlide(Slide):
     def read_patch(self, level: int, x: int, y: int, size: int) -> np.ndarray:
         downsample = self.info.levels[level].downsample
         left, top = x / downsample, y / downsample
-        # Between pixels OpenSlide interpolates, and left of or above the slide it has rules of its own.
+        # Left of or above the slide, OpenSlide has rules of its own.
         if left.is_integer() and top.is_integer() and min(x, y) >= 0:
             return self.read_block(level, int(left), int(top), size, size)
-        width, height, _ = self.info.levels[level]
-        if self._fast_pixels and 0 <= left < width - size and 0 <= top < height - size and self._tiles(level):
-            block = self.read_block(level, int(left), int(top), size + 1, size + 1)
-            if block.shape[2] == 3:
-                return _shifted(block, left % 1, top % 1)
+        try:
+            if (pixels := self._between_pixels(level, left, top, size)) is not None:
+                return pixels
+        except CorruptTile:
+            raise
+        except ItemError:
+            pass
         return self._read_region(level, x, y, size, size)
 
+    def read_strip(
+        self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
+    ) -> np.ndarray | None:
+        if not (own := self._own(level)):
+            return None
+        downsample = self.info.levels[level].downsample
+        lefts, top = [x / downsample for x in xs], y / downsample
+        if top.is_integer() and all(map(float.is_integer, lefts)):
+            return whole_strip(own.tiles, list(map(int, lefts)), int(top), size)
+        if self._fast_pixels or (is_nearly_whole(top) and any(map(is_nearly_whole, lefts))):
+            return None
+        if not self._interpolates(level, own) or not (painted := _interpolated(own, lefts, top, size)):
+            return None
+        strip, translucent = painted
+        for index, pixels in translucent.items():
+            strip[:, index] = opaque(pixels, background)
+        return strip
+
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
-        if tiled := self._tiles(level):
+        if own := self._own(level):
             try:
-                return tiled.read(left, top, width, height)
+                return own.tiles.read(left, top, width, height)
             except CorruptTile:  # OpenSlide stops at a tile's last row, and so overlooks some damage
                 raise
             except ItemError:
@@ -77,10 +103,13 @@ class OpenSlideSlide(Slide):
         return self._read_region(level, round(left * downsample), round(top * downsample), width, height)
 
     def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
-        if tiled := self._tiles(level):
+        if own := self._own(level):
             between = (corners % 1 != 0).any(axis=1)
-            ours = ~between | self._fast_pixels
-            tiled.expect(corners[ours].astype(np.int64), np.array([width, height]) + between[ours, None])
+            own.tiles.expect(corners.astype(np.int64), np.array([width, height]) + between[:, None])
+
+    def at_half_size(self, level: int) -> TiledSlide | None:
+        own = self._own(level)
+        return halved(own.tiles, self.info, level) if own else None
 
     def icc_profile(self) -> bytes | None:
         profile = self._handle.color_profile
@@ -88,8 +117,7 @@ class OpenSlideSlide(Slide):
 
     def close(self) -> None:
         self._handle.close()
-        if self._tiff:
-            self._tiff.close()
+        self._own_tiles.close()
         if self._links:
             self._links.cleanup()
 
@@ -118,46 +146,80 @@ class OpenSlideSlide(Slide):
             self._handle = private
         return np.asarray(image.convert("RGB") if image.getchannel("A").getextrema() == (255, 255) else image)
 
-    def _tiles(self, level: int) -> TiledLevel | None:
-        with self._lock:
-            if level not in self._tiled:
-                self._tiled[level] = None
-                if self.info.vendor in ("aperio", "generic-tiff"):
-                    with suppress(Exception):  # tifffile is stricter than OpenSlide
-                        self._tiled[level] = self._own_tiles(level)
-            return self._tiled[level]
+    def _between_pixels(self, level: int, left: float, top: float, size: int) -> np.ndarray | None:
+        """None where it is left to OpenSlide: at the edges, and beside unscanned tiles."""
+        if min(left, top) < 0 or not (own := self._own(level)):
+            return None
+        if self._fast_pixels:
+            width, height, _ = self.info.levels[level]
+            if left < width - size and top < height - size:
+                block = own.tiles.read(int(left), int(top), size + 1, size + 1)
+                return interpolate_roughly(block, left % 1, top % 1) if block.shape[2] == 3 else None
+            return None
+        if not self._interpolates(level, own):
+            return None
+        if is_nearly_whole(left) and is_nearly_whole(top):
+            area = round(left), round(top), size, size
+            return own.tiles.read(*area) if size <= _LARGEST_PAINTING and own.tiles.is_whole(*area) else None
+        return _one_interpolated(own, left, top, size)
 
-    def _own_tiles(self, level: int) -> TiledLevel | None:
-        self._tiff = self._tiff or tifffile.TiffFile(self._path)
-        pages = [page for page in self._tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
-        width, height, downsample = self.info.levels[level]
-        matches = [page for page in pages if page.shape == (height, width, 3) and page.dtype == np.uint8]
-        if len(matches) != 1:
-            return None
-        page = matches[0]
-        tolerance = int(self._fast_pixels and page.compression == COMPRESSION.APERIO_JP2000_YCBC)
-        if not tolerance and page.compression not in _EXACT_CODECS:
-            return None
-        if level and self.info.vendor == "aperio" and not all(all(other.databytecounts) for other in pages):
-            return None  # OpenSlide redraws the tiles above a missing one from the level below
-        tiled = TiledLevel([page], page.compression == COMPRESSION.JPEG and tag_says_ycbcr(page))
-        # Hold one sample to OpenSlide's pixels: from the fullest tile, where a whole-pixel position can reach it.
-        row, column = divmod(int(np.argmax(page.databytecounts)), -(-width // page.tilewidth))
-        left, top = (column * page.tilewidth, row * page.tilelength) if downsample.is_integer() else (0, 0)
+    def _own(self, level: int) -> _OwnLevel | None:
+        with self._lock:
+            if level not in self._levels:
+                self._levels[level] = None
+                with suppress(Exception):
+                    candidates = self._own_tiles.candidates(level, *self.info.levels[level][:2])
+                    self._levels[level] = next(filter(None, (self._believed(level, item) for item in candidates)), None)
+            return self._levels[level]
+
+    def _believed(self, level: int, candidate: Candidate) -> _OwnLevel | None:
+        """Hold one sample to OpenSlide's pixels: from the fullest tile, where a whole-pixel position can reach it."""
+        own, downsample = _OwnLevel(TiledLevel(candidate.tiles), candidate.painting), self.info.levels[level].downsample
+        left, top = own.tiles.fullest_corner() if downsample.is_integer() else (0, 0)
         for x, y in ((left, top), (0, 0)):
             with suppress(ItemError):
-                reference = self._read_region(level, int(x * downsample), int(y * downsample), 64, 64)
-                sample = tiled.read(x, y, 64, 64).astype(int)
-                return (
-                    tiled if sample.shape == reference.shape and np.abs(sample - reference).max() <= tolerance else None
-                )
-        return tiled if page.compression == COMPRESSION.NONE else None  # libtiff trips over some raw tile sizes
+                reference = self._read_region(level, int(x * downsample), int(y * downsample), *[_SAMPLE_SIDE] * 2)
+                sample = own.tiles.read(x, y, _SAMPLE_SIDE, _SAMPLE_SIDE).astype(int)
+                is_alike = sample.shape == reference.shape and np.abs(sample - reference).max() <= candidate.tolerance
+                return own if is_alike else None
+        return own if candidate.is_raw else None  # libtiff trips over some raw tile sizes
+
+    def _interpolates(self, level: int, own: _OwnLevel) -> bool:
+        """Other builds of cairo may round differently, so a sample across the seams of the fullest tile decides."""
+        with self._lock:
+            if own.interpolates is None:
+                own.interpolates = next(self._trials(level, own), False)
+            return own.interpolates
+
+    def _trials(self, level: int, own: _OwnLevel) -> Iterator[bool]:
+        own = replace(own, tiles=TiledLevel(own.tiles.stored))  # these reads are not among the expected ones
+        downsample, side = self.info.levels[level].downsample, _SAMPLE_SIDE
+        for corner, shift in product((own.tiles.fullest_corner(), (0, 0)), (-side // 2, 0, -side)):
+            x, y = (max(int((start + shift) * downsample), 0) | 1 for start in corner)
+            left, top = x / downsample, y / downsample
+            with suppress(ItemError):
+                is_between = not (is_nearly_whole(left) and is_nearly_whole(top))
+                if is_between and (sample := _one_interpolated(own, left, top, side)) is not None:
+                    yield np.array_equal(sample, self._read_region(level, x, y, side, side))
 
 
-def _shifted(block: np.ndarray, right: float, down: float) -> np.ndarray:
-    """Bilinear, and rounded as cairo rounds for OpenSlide. It differs along the seams of tiles."""
-    weights = np.outer([1 - down, down], [1 - right, right]).astype(np.float32) * 256 / 255
-    return cv2.filter2D(block, -1, weights, anchor=(0, 0), delta=-0.4999)[:-1, :-1]
+def _interpolated(
+    own: _OwnLevel, lefts: Sequence[float], top: float, size: int
+) -> tuple[np.ndarray, dict[int, np.ndarray]] | None:
+    starts, upper = list(map(Start.at, lefts)), Start.at(top)
+    pixels, tiles = [start.pixel for start in starts], own.tiles
+    # Inside one opaque tile, cairo takes shortcuts that we do not follow.
+    fits = size <= _LARGEST_PAINTING and (own.painting.has_alpha or size > own.painting.tile_height)
+    if not fits or min(lefts[0], top) < 0:
+        return None
+    if not tiles.is_whole(pixels[0], upper.pixel, pixels[-1] - pixels[0] + size + 1, size + 1):
+        return None
+    return interpolate(tiles.read_band(pixels, upper.pixel, size + 1, size + 1), starts, upper, size, own.painting)
+
+
+def _one_interpolated(own: _OwnLevel, left: float, top: float, size: int) -> np.ndarray | None:
+    painted = _interpolated(own, [left], top, size)
+    return painted[1].get(0, painted[0][:, 0]) if painted else None
 
 
 def _series_alone(path: Path) -> TemporaryDirectory[str] | None:

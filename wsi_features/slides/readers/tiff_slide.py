@@ -12,22 +12,25 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from wsi_features.errors import UnitError
 from wsi_features.slides.grid import Level
 from wsi_features.slides.limits import CONVERT
-from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield
+from wsi_features.slides.readers.base import SlideInfo, not_brightfield
 from wsi_features.slides.readers.scenes import Scene
+from wsi_features.slides.readers.slide_file import SlideFile
 from wsi_features.slides.readers.stated_mpp import Stated, from_ome, from_tiff
+from wsi_features.slides.readers.tiff_tiles import require_within_limits, tiff_tiles
 from wsi_features.slides.readers.tile_codecs import holds_ycbcr, tag_says_ycbcr
-from wsi_features.slides.readers.tiles import TiledLevel, require_within_limits
+from wsi_features.slides.readers.tiled_slide import TiledSlide
+from wsi_features.slides.readers.tiles import TiledLevel
 
 _OME_COLOURS = {0xFF0000: "r", 0x00FF00: "g", 0x0000FF: "b"}
 _COLOUR_NAMES = {"r": "r", "red": "r", "g": "g", "green": "g", "b": "b", "blue": "b"}
 _UNINFORMATIVE_NAME = re.compile(r"((channel|ch|c)?[\s:_\d-]*|.*(bright\s*field|rgb|bf).*)", re.IGNORECASE)
 
 
-class TiffSlide(Slide):
+class TiffSlide(TiledSlide):
     """Takes over the open file."""
 
-    def __init__(self, path: Path, tiff: tifffile.TiffFile, scene: Scene, scenes: int) -> None:
-        self._tiff = tiff
+    def __init__(self, file: SlideFile, tiff: tifffile.TiffFile, scene: Scene, scenes: int) -> None:
+        self._file, path = file, file.path
         self._page = page = scene.page
         series, pages = scene.series, scene.levels[0]
         require_within_limits(page)
@@ -42,7 +45,7 @@ class TiffSlide(Slide):
             raise UnitError(f"{path.name} keeps some of its channels in other files.", "Export it as one OME-TIFF.")
         if page.compression != COMPRESSION.JPEG and page.compression not in tifffile.TIFF.DECOMPRESSORS:
             raise UnitError(f"{path.name} uses a compression ({page.compression}) that we cannot decode.", CONVERT)
-        self._levels, recoloured = [], False
+        levels, recoloured = [], False
         verdicts: dict[object, bool] = {}
         for level in scene.levels:
             first = level[0].keyframe
@@ -50,13 +53,13 @@ class TiffSlide(Slide):
             kind = id(first) if is_jpeg else (first.compression, first.photometric)  # only JPEG is quick to ask
             is_ycbcr = verdicts[kind] = verdicts[kind] if kind in verdicts else holds_ycbcr(level[0])
             recoloured |= is_ycbcr != (is_jpeg and tag_says_ycbcr(first))
-            self._levels.append(TiledLevel([level[index] for index in order], is_ycbcr))
+            levels.append(TiledLevel(tiff_tiles(file, [level[index] for index in order], is_ycbcr)))
         sizes = [(level[0].keyframe.imagewidth, level[0].keyframe.imagelength) for level in scene.levels]
         if mpp := from_ome(scene.pixels):
             stated = Stated(mpp, "OME metadata")
         else:
             stated = from_tiff(page.resolution, getattr(page.resolutionunit, "name", "").lower(), page.description)
-        self.info = SlideInfo(
+        info = SlideInfo(
             levels=[Level(w, h, (sizes[0][0] / w + sizes[0][1] / h) / 2) for w, h in sizes],
             vendor="ome-tiff" if tiff.is_ome else "tiff",
             scanner=str(page.tags.valueof("Model", "")),
@@ -65,18 +68,13 @@ class TiffSlide(Slide):
             recoloured=recoloured,
             **stated._asdict(),
         )
-
-    def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
-        return self._levels[level].read(left, top, width, height)
-
-    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
-        self._levels[level].expect(np.round(corners).astype(np.int64), np.array([width, height]))
+        super().__init__(levels, info)
 
     def icc_profile(self) -> bytes | None:
         return self._page.iccprofile
 
     def close(self) -> None:
-        self._tiff.close()
+        self._file.close()
 
 
 def require_rgb(path: Path, page: Any) -> None:

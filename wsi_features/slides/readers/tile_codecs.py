@@ -1,18 +1,17 @@
 """Decoding one stored tile to RGB, whatever the file's tags say of its colours."""
 
-import os
 import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import imagecodecs
 import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from wsi_features.jpeg import FRAME_MARKERS, decode_jpeg, require_size, segments
+from wsi_features.slides.readers import jpeg_2000
 
-Decode = Callable[[bytes, int], np.ndarray]  # from a tile's bytes and its index
+DecodePiece = Callable[[bytes, int], np.ndarray]  # from a tile's bytes and its index
 
 _JPEG_2000 = (33003, 33004, 33005, 34712)
 _OFTEN_MISTAGGED = (33003, 33004)  # libvips writes YCbCr under an RGB tag, and Bio-Formats true RGB
@@ -22,29 +21,38 @@ _HEADER_BYTES = 1 << 16
 _SAMPLED_TILES = 8
 
 
-def tile_decoder(frame: Any, is_ycbcr: bool) -> Decode:
+def tile_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece:
     """`is_ycbcr` says that the stored channels need converting."""
     page = frame.keyframe
     limit = (page.tilelength or page.rowsperstrip) * (page.tilewidth or page.imagewidth)
     if page.compression == COMPRESSION.JPEG:
-        head = b"\xff\xd8" + _ADOBE_MARKER + bytes([is_ycbcr]) + _without_headers(frame.jpegtables or b"")[:-2]
-        colours = "GRAY" if page.shaped[-1] == 1 else "RGB"
-        return lambda data, _: decode_jpeg(head + _without_headers(data), colours, limit)
+        return jpeg_decoder(frame.jpegtables, is_ycbcr, limit, "GRAY" if page.shaped[-1] == 1 else "RGB")
     decode_segment = page.decode
 
     def decode(data: bytes, index: int) -> np.ndarray:
         if page.compression == COMPRESSION.PNG:
             require_size(struct.unpack_from(">II", data, 16), limit)
-        if page.compression in _JPEG_2000:  # not through tifffile, which refuses one that is tagged as YCbCr
-            require_size(_jpeg_2000_header(data)[:2], limit)
-            pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(data))
-        else:
-            pixels = decode_segment(data, index)[0][0]
+        # tifffile refuses JPEG 2000 that is tagged as YCbCr.
+        pixels = jpeg_2000.decode(data, limit) if page.compression in _JPEG_2000 else decode_segment(data, index)[0][0]
         if pixels.dtype != np.uint8 or pixels.shape[2] != page.shaped[-1]:
             raise ValueError("it has other channels than the file says")
         return np.clip(_as_rgb(pixels) + 0.5, 0, 255).astype(np.uint8) if is_ycbcr else pixels
 
     return decode
+
+
+def half_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece | None:
+    page = frame.keyframe
+    if page.compression == COMPRESSION.JPEG and page.is_tiled and page.shaped[-1] == 3:
+        return jpeg_decoder(frame.jpegtables, is_ycbcr, page.tilelength * page.tilewidth, shrink=2)
+    return jpeg_2000.halving(tile_decoder(frame, is_ycbcr)) if page.compression in _JPEG_2000 else None
+
+
+def jpeg_decoder(
+    tables: bytes | None, is_ycbcr: bool, most_pixels: int, colours: str = "RGB", shrink: int = 1
+) -> DecodePiece:
+    head = b"\xff\xd8" + _ADOBE_MARKER + bytes([is_ycbcr]) + _without_headers(tables or b"")[:-2]
+    return lambda data, _: decode_jpeg(head + _without_headers(data), colours, most_pixels, shrink)
 
 
 def tag_says_ycbcr(page: Any) -> bool:
@@ -67,7 +75,7 @@ def holds_ycbcr(frame: Any) -> bool:
         if not tagged and page.compression not in _OFTEN_MISTAGGED:
             return False
         with suppress(ValueError, struct.error):
-            if _jpeg_2000_header(_stored(frame, fullest, _HEADER_BYTES))[2]:  # the decoder converts those itself
+            if jpeg_2000.header_of(_stored(frame, fullest, _HEADER_BYTES)).is_subsampled:  # the decoder converts it
                 return False
         return _could_be_ycbcr(frame, fullest)
     return tagged and page.compression in (COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD, 32773, 32946)
@@ -95,7 +103,8 @@ def _as_rgb(ycbcr: np.ndarray) -> np.ndarray:
 
 def _stored(frame: Any, index: int, most: int | None = None) -> bytes:
     file = frame.parent.filehandle
-    return os.pread(file.fileno(), min(frame.databytecounts[index], most or file.size), frame.dataoffsets[index])
+    file.seek(frame.dataoffsets[index])
+    return file.read(min(frame.databytecounts[index], most or file.size))
 
 
 def _jpeg_says_ycbcr(stream: bytes) -> bool | None:
@@ -119,10 +128,3 @@ def _without_headers(stream: bytes) -> bytes:
     while b"\xff\xe0" <= stream[position : position + 2] <= b"\xff\xef":
         position += 2 + int.from_bytes(stream[position + 2 : position + 4])
     return stream[position:]
-
-
-def _jpeg_2000_header(data: bytes) -> tuple[int, int, bool]:
-    """The width, the height, and whether the second channel is subsampled."""
-    start = data.index(b"\xff\x4f\xff\x51") + 8
-    right, bottom, left, top = struct.unpack_from(">IIII", data, start)
-    return right - left, bottom - top, data[start + 38 : start + 40] != b"\1\1"

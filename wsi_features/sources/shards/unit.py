@@ -14,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from wsi_features.engine.batches.gathering import Gathering
-from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.events import Outcome
 from wsi_features.errors import ItemError, UnitError
 from wsi_features.options import Shards
@@ -99,7 +99,7 @@ class _Sample:
     last: Member
 
 
-class _Samples:
+class _Samples(Items):
     shape = USUAL_SHAPE
     unrelated = False
 

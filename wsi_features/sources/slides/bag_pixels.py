@@ -1,12 +1,14 @@
 """A bag's patches as the encoders get them, whether they are cut from the slide or stored in the bag."""
 
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
+from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.options import Patches
-from wsi_features.pixels import Picture, resample
+from wsi_features.pixels import NEARLY, Picture, resample
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.doubts import doubts_about
@@ -16,9 +18,14 @@ from wsi_features.slides.readers.resolution import resolution_of
 
 
 class BagPixels:
-    """Positions count along the reading order. `downsample` is CLAM's --custom_downsample."""
+    """Positions count along the reading order. `downsample` is CLAM's --custom_downsample.
 
-    def __init__(self, entry: Entry, bag: Bag, options: Patches, downsample: int) -> None:
+    `users` are the preprocessings of the encoders, which decide whether pixels at half size are enough.
+    """
+
+    def __init__(
+        self, entry: Entry, bag: Bag, options: Patches, downsample: int, users: Sequence[Preprocessing]
+    ) -> None:
         self.count = len(bag.coords)
         self.warnings: list[str] = []
         self.recoloured = False
@@ -29,6 +36,13 @@ class BagPixels:
         )
         height, width = self._patches.shape
         self.shape = (max(1, height // downsample), max(1, width // downsample))
+        if options.half_size and isinstance(patches := self._patches, SlidePatches):
+            if bag.resample or downsample > 1:  # they are brought to a size of their own first
+                enough = [patches.half_side >= NEARLY * (height if bag.resample else self.shape[0])]
+            else:
+                enough = [user.needs_only(patches.half_side, self.shape) for user in users]
+            if any(enough):
+                patches.decode_at_half_size(alone=all(enough))
         self.attributes["patch_size"] = self.shape[1]
         if self.microns:
             self.attributes["mpp"] = self.microns / self.shape[1]
@@ -42,7 +56,13 @@ class BagPixels:
         self._patches.expect(self._patches.order[position:])
 
     def load(self, position: int) -> Picture:
-        picture = self._patches.read(int(self._patches.order[position]))
+        return self._shrunk(self._patches.read(int(self._patches.order[position])))
+
+    def load_strips(self, positions: list[int]) -> Iterator[tuple[list[int], Picture]]:
+        for run, strip in self._patches.strips(self._patches.order[positions]):
+            yield positions[run], self._shrunk(strip)
+
+    def _shrunk(self, picture: Picture) -> Picture:
         if picture.shape == self.shape:
             return picture
         return Picture(resample(picture.pixels, self.shape, "bicubic"), self.shape)

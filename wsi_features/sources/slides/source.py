@@ -43,6 +43,7 @@ class SlideSource:
             "transparent": settings.transparent,
             "icc": "sRGB" if settings.icc else None,
             "fast_pixels": settings.fast_pixels or None,
+            "half_size": settings.half_size or None,
             "custom_downsample": self._downsample if self._downsample > 1 else None,
         }
         return {"patches": patches}
@@ -52,7 +53,10 @@ class SlideSource:
 
     def units(self) -> list[SlideUnit]:
         options = self._options
-        run = SlideRun(self._rules, options.patches, self._downsample, options.max_bad_patches, self._scales.note)
+        users = [item.preprocessing for item in self.encoders]
+        run = SlideRun(
+            self._rules, options.patches, self._downsample, users, options.max_bad_patches, self._scales.note
+        )
         return [SlideUnit(entry, run) for entry in self._selection.share]
 
     @property

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
@@ -36,6 +37,7 @@ class SlideRun:
     bags: BagRules
     patches: Patches
     downsample: int  # CLAM's --custom_downsample
+    preprocessings: Sequence[Preprocessing]
     max_bad_patches: float
     note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
 
@@ -145,7 +147,7 @@ class SlideItems(BagPixels):
     slide_seen = ""
 
     def __init__(self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str], watch: InputWatch) -> None:
-        super().__init__(entry, bag, unit.run.patches, unit.run.downsample)
+        super().__init__(entry, bag, unit.run.patches, unit.run.downsample, unit.run.preprocessings)
         self.unit, self.watch = unit, watch
         # An early release misread such a slide, so its parts must not be joined with ours.
         self.identity = identity | ({"colours": "stream"} if self.recoloured else {})

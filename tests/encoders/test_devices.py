@@ -1,0 +1,75 @@
+"""Choosing devices, with a made-up nvidia-smi, and PyTorch's view of the cards replaced."""
+
+import os
+
+import pytest
+import torch
+
+from wsi_features.encoders.backends import devices
+from wsi_features.errors import RunError
+
+V100, A100, B200 = ("Tesla V100", 7, 0), ("NVIDIA A100", 8, 0), ("NVIDIA B200", 10, 0)
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Returns the devices chosen and the warnings."""
+    for name in devices._GRANTS:
+        monkeypatch.delenv(name, raising=False)
+
+    def choose(cards, asked="auto", driver=580, cuda="13.0"):
+        lines = "".join(f"echo '{name}, {major}.{minor}, {driver}.65.06'\n" for name, major, minor in cards)
+        (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + lines)
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        is_available = bool(cards and cuda and driver >= 580 and os.environ.get("CUDA_VISIBLE_DEVICES") != "")
+        monkeypatch.setattr(devices, "_may_have_gpu", lambda: bool(cards))
+        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: is_available)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "sm_100", "compute_120"])
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: cards[index][0])
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: cards[index][1:])
+        warnings = []
+        return devices.choose_devices(asked, warnings.append), " ".join(warnings)
+
+    return choose
+
+
+def test_naming_devices(machine):
+    cards = [A100, ("NVIDIA L40", 8, 9), ("Future", 13, 0)]
+    assert machine(cards, "cuda") == (["cuda:0", "cuda:1", "cuda:2"], "")
+    assert machine(cards, "cuda:2,0")[0] == ["cuda:2", "cuda:0"]
+    for wrong in ("cuda:3", "gpu"):
+        with pytest.raises(RunError, match="--device"):
+            machine(cards, wrong)
+
+
+@pytest.mark.parametrize(
+    ("card", "driver", "words"),
+    [
+        (A100, 550, r"needs NVIDIA's driver 580.*has 550.*pip install .*whl/cu126$"),
+        (V100, 580, r"no kernels for the Tesla V100 \(capability 7.0\).*whl/cu126$"),
+        (B200, 570, "driver updated to 580"),
+        (A100, 515, "driver updated to 525"),
+    ],
+)
+@pytest.mark.parametrize("asked", ["auto", "cuda"])
+def test_a_pytorch_that_does_not_fit_is_named_with_the_one_that_does(machine, card, driver, words, asked):
+    with pytest.raises(RunError, match=words):
+        machine([card], asked, driver)
+
+
+def test_one_old_card_among_others_is_left_out(machine):
+    chosen, warned = machine([V100, A100])
+    assert chosen == ["cuda:1"] and "cuda:0 is not used" in warned
+
+
+def test_a_job_with_a_gpu_says_so_if_it_runs_on_the_cpu(machine, monkeypatch):
+    assert machine([]) == (["cpu"], "")
+    chosen, warned = machine([A100], cuda=None)
+    assert chosen == ["cpu"] and "built without CUDA" in warned and "whl/cu130" in warned
+    monkeypatch.setenv("SLURM_JOB_GPUS", "2")
+    assert "was given a GPU (SLURM_JOB_GPUS=2)" in machine([])[1]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert machine([A100]) == (["cpu"], "")

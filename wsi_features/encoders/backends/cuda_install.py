@@ -1,0 +1,72 @@
+"""Whether the installed PyTorch suits the machine's NVIDIA cards and driver, and which one would."""
+
+import re
+import subprocess
+from contextlib import suppress
+from typing import NamedTuple
+
+from wsi_features.errors import RunError
+
+_LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
+# PyTorch's builds, newest first: the index, CUDA's major version, and the compute capabilities that it serves.
+_BUILDS = (("cu130", 13, range(75, 130)), ("cu126", 12, range(50, 100)))
+
+
+class Card(NamedTuple):
+    name: str
+    capability: int  # 70 for 7.0
+    driver: int | None
+
+
+def why_unavailable() -> RunError | None:
+    """For when PyTorch sees no GPU. None if the driver lists none either."""
+    import torch
+
+    if not (cards := _listed()):
+        return None
+    card, cuda = cards[0], torch.version.cuda
+    if not cuda:
+        return RunError(f"This PyTorch was built without CUDA, so it cannot use the {card.name}.", _remedy(card))
+    if (card.driver or 0) < (least := _LEAST_DRIVER.get(int(cuda.split(".")[0]), 0)):
+        cause = f"This PyTorch needs NVIDIA's driver {least} for CUDA {cuda}, and the {card.name} has {card.driver}."
+        return RunError(cause, _remedy(card))
+    return RunError(
+        f"The driver lists a {card.name}, but PyTorch cannot start CUDA.",
+        "Check CUDA_VISIBLE_DEVICES, try another node, or use --device cpu.",
+    )
+
+
+def lacks_kernels(index: int) -> RunError | None:
+    """A kernel runs on later cards of its own generation, and portable code on any later card."""
+    import torch
+
+    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    major, minor = torch.cuda.get_device_capability(index)
+    capability = 10 * major + minor
+    if not built or any(int(at) <= capability and (kind != "sm" or int(at) // 10 == major) for kind, at in built):
+        return None
+    card = Card(torch.cuda.get_device_name(index), capability, next((item.driver for item in _listed()), None))
+    return RunError(f"This PyTorch has no kernels for the {card.name} (capability {major}.{minor}).", _remedy(card))
+
+
+def _remedy(card: Card) -> str:
+    import torch
+
+    serving = [(index, _LEAST_DRIVER[cuda]) for index, cuda, served in _BUILDS if card.capability in served]
+    for index, least in serving:
+        if (card.driver or least) >= least:
+            packages = f"torch=={torch.__version__.partition('+')[0]} torchvision"
+            command = f"pip install --force-reinstall {packages} --index-url https://download.pytorch.org/whl/{index}"
+            return f"Use --device cpu, or install the build that fits: {command}"
+    if serving:
+        return f"Have the driver updated to {serving[-1][1]} or later, or use --device cpu."
+    return "Use another GPU, or --device cpu."
+
+
+def _listed() -> list[Card]:
+    command = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    with suppress(OSError, subprocess.SubprocessError):
+        text = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+        rows = re.findall(r"^(.+), (\d+)\.(\d), (\d+)", text, re.MULTILINE)
+        return [Card(name, int(major + minor), int(driver)) for name, major, minor, driver in rows]
+    return []

@@ -1,0 +1,34 @@
+"""A GPU must give the CPU's answer for the test inputs before any of its rows are kept."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from wsi_features.encoders.backends.agreement import relative_distances
+from wsi_features.encoders.backends.network import TOLERANCES, agrees
+from wsi_features.errors import RunError, WorkerError, brief
+
+
+def prove(answer: Callable[[str], np.ndarray], reference: np.ndarray, precision: str, name: str, device: str) -> float:
+    """`answer` computes on the device, at the precision that it is given. Returns the worst relative distance."""
+
+    def attempt(asked: str) -> np.ndarray:
+        try:
+            return answer(asked)
+        except RunError:
+            raise
+        except Exception as error:
+            raise WorkerError(
+                f"{name} runs on the CPU, but fails on {device}: {brief(error)}.",
+                "Try another GPU, or --device cpu. In your own model, register every tensor as a buffer.",
+            ) from error
+
+    features = attempt(precision)
+    distance = float(relative_distances(features, reference).max()) if features.shape == reference.shape else np.nan
+    if distance <= TOLERANCES[precision]:
+        return distance
+    how = f"is {distance:.1%} off" if np.isfinite(distance) else "has no valid values, unlike"
+    cause = f"On {device} in {precision}, the answer of {name} for the test input {how} the CPU's fp32."
+    if precision != "fp32" and agrees(attempt("fp32"), reference, TOLERANCES["fp32"]):
+        raise WorkerError(cause, f"In fp32 it is right. Use --precision {'bf16 or ' * (precision == 'fp16')}fp32.")
+    raise WorkerError(cause, "The card or its driver may be faulty. Use another GPU, or --device cpu.")

@@ -1,0 +1,145 @@
+"""The side of a worker that embeds: its encoders' recipes, its device and its models."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.encoder import EncoderSpec
+from wsi_features.engine.batches.items import EncoderOutput
+from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
+from wsi_features.engine.events import Emit, Note, Words, warner
+from wsi_features.engine.loop import Processor
+from wsi_features.engine.units import Unit
+from wsi_features.errors import RunError
+from wsi_features.job import Job
+from wsi_features.launch.calibration import sample
+from wsi_features.launch.job_source import open_source
+from wsi_features.store.files import publish
+from wsi_features.store.recipe import Recipe
+
+if TYPE_CHECKING:
+    from wsi_features.encoders.backends.backend import Runner
+
+_GPU_BATCH = 128
+_GPU_WINDOW_BYTES = 768 << 20
+_CPU_WINDOW_BYTES_PER_THREAD = 8 << 20
+
+
+class Work(NamedTuple):
+    units: Sequence[Unit[Any]]
+    outputs: Sequence[Any]
+    words: Words
+
+
+class Embedding:
+    def __init__(self, job: Job, emit: Emit) -> None:
+        self._job = job
+        self._emit = emit
+        self._threads = job.runtime.threads or usable_cores()
+        self._source = open_source(job, emit)
+        self._specs = {item.name: item for item in self._source.encoders}
+        self._outputs(in_use=False)
+
+    def record(self, in_use: bool) -> Work:
+        outputs = self._outputs(in_use)
+        self._source.record(outputs)
+        outputs = [self._calibrated(output, in_use) for output in outputs]
+        location = {"input": str(path.absolute())} if (path := self._source.location) else {}
+        for output in outputs:
+            output.folder.record(output.recipe, self._specs[output.name].origin | location)
+        return Work(self._source.units(), outputs, self._source.words)
+
+    def processor(self, stop: threading.Event) -> Processor[Any, Any]:
+        return Pipeline(self.start, self.batching, self._emit, stop)
+
+    def _outputs(self, in_use: bool) -> list[EncoderOutput]:
+        return [self._output(spec, in_use) for spec in self._specs.values()]
+
+    @cached_property
+    def devices(self) -> list[str]:
+        runtime = self._job.runtime
+        devices = choose_devices(runtime.device, warner(self._emit))
+        if runtime.data_parallel and len(devices) < 2:
+            self._emit(Note(f"--data-parallel has no effect on one device ({devices[0]}).", warning=True))
+        return devices if runtime.data_parallel else devices[:1]
+
+    @cached_property
+    def batching(self) -> BatchSettings:
+        runtime = self._job.runtime
+        if self.devices != ["cpu"]:
+            batch_size = runtime.batch_size or _GPU_BATCH * len(self.devices)
+            return BatchSettings(self._threads, batch_size, _GPU_WINDOW_BYTES, runtime.checkpoint_seconds)
+        # A large batch does not speed a model up here, and delays the checkpoint.
+        least, most = (min(runtime.batch_size or _GPU_BATCH, each * self._threads) for each in (4, 32))
+        return BatchSettings(
+            self._threads, least, _CPU_WINDOW_BYTES_PER_THREAD * self._threads, runtime.checkpoint_seconds, most
+        )
+
+    def _output(self, spec: EncoderSpec[Any], in_use: bool) -> EncoderOutput:
+        folder = self._source.folder(spec.name)
+        precision = self._job.models.precision
+        if precision == "auto" and (stored := folder.stored_recipe()) and (in_use or folder.holds_work()):
+            precision = stored.precision
+        elif precision == "auto":
+            precision = spec.gpu_precision if self.devices[0].startswith("cuda") else "fp32"
+        recipe = Recipe(
+            encoder=spec.name,
+            model=spec.identity,
+            preprocessing=spec.preprocessing.settings(),
+            pooling=spec.pooling,
+            precision=precision,
+            stored_dtype=self._job.models.store_dtype,
+            probe=spec.probe,
+            **self._source.recipe(in_use),
+        )
+        if precision == "int8" and folder.quantised(recipe).exists():
+            recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
+        return EncoderOutput(
+            folder=folder,
+            redo=self._job.redo,
+            recipe=folder.reconcile(recipe, in_use),
+            preprocessing=spec.preprocessing,
+            usual_shape=spec.usual_shape,
+        )
+
+    def _calibrated(self, output: EncoderOutput, in_use: bool) -> EncoderOutput:
+        if output.recipe.precision != "int8" or output.recipe.int8_sha256:
+            return output
+        from wsi_features.encoders.backends.int8 import quantise
+
+        self._require_cpu()
+        self._emit(Note(f"{output.name}: calibrating int8 on a sample of the input"))
+        spec = self._specs[output.name]
+        model = quantise(spec, sample(self._source.units(), output.preprocessing), self._threads)
+        publish(output.folder.quantised(output.recipe), model.write, output.folder.work, replace=False)
+        return self._output(spec, in_use)
+
+    def _require_cpu(self) -> None:
+        if self.devices != ["cpu"]:
+            raise RunError("--precision int8 runs on CPUs only.", "Add --device cpu, or on a GPU use fp16.")
+
+    def start(self, output: EncoderOutput) -> Runner:
+        from wsi_features.encoders.backends.backend import Backend, Hardware, quantised_runner
+
+        def say(text: str) -> None:
+            self._emit(Note(text))
+
+        if output.recipe.precision == "int8":
+            self._require_cpu()
+            return quantised_runner(output.folder.quantised(output.recipe), output.name, self._threads, say)
+        runtime = self._job.runtime
+        hardware = Hardware(
+            self.devices, self._threads, self.batching.batch_size, runtime.backend == "auto", runtime.compile
+        )
+        if (spec := self._specs[output.name]).call:
+            from wsi_features.encoders.backends.function_runner import FunctionRunner
+
+            return FunctionRunner(spec, self.devices[0], output.recipe.precision, self._threads)
+        return Backend(spec, output.recipe.precision, hardware, say)

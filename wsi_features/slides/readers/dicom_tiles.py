@@ -1,0 +1,140 @@
+"""Where DICOM files keep the frames of a level."""
+
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from wsi_features.slides.readers import dicom, jpeg_2000
+from wsi_features.slides.readers.slide_file import SlideFile
+from wsi_features.slides.readers.tile_codecs import DecodePiece, jpeg_decoder
+from wsi_features.slides.readers.tiles import Decode, Piece, StoredTiles
+
+_RAW, _JPEG = "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.4.50"
+_JPEG_2000 = ("1.2.840.10008.1.2.4.90", "1.2.840.10008.1.2.4.91")
+_PER_FRAME_GROUPS = 0x52009230
+_ITEM = b"\xfe\xff\x00\xe0"
+# pydicom takes a minute over the groups of 100,000 frames, so the few elements that we need are sought as bytes.
+_POSITION = re.compile(rb"\x48\0\x1e\x02SL\x04\0(.{4})\x48\0\x1f\x02SL\x04\0(.{4})", re.DOTALL)
+_LONG_TABLE = re.compile(rb"\xe0\x7f\x01\0OV\0\0(.{4})", re.DOTALL)
+_PIXEL_DATA = re.compile(rb"\xe0\x7f\x10\0O[BW]\0\0.{4}", re.DOTALL)
+_FIRST_LOOK_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Instance:
+    file: SlideFile
+    header: Any  # as far as the groups of the frames
+    rest: int  # where the header ends
+
+    @classmethod
+    def of(cls, file: SlideFile) -> "Instance":
+        return cls(file, dicom.read_until(file.stream, _PER_FRAME_GROUPS), file.stream.tell())
+
+    @property
+    def level_size(self) -> tuple[int, int] | None:
+        """None for a label or an overview."""
+        if "VOLUME" not in self.header.get("ImageType", ()):
+            return None
+        return self.header.TotalPixelMatrixColumns, self.header.TotalPixelMatrixRows
+
+
+def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
+    """The instances are one level: one file, or the parts of a concatenation. Raises ValueError if unusual."""
+    instances = sorted(instances, key=lambda item: item.header.get("ConcatenationFrameOffsetNumber", 0))
+    header = instances[0].header
+    if len(instances) > 1 and not all(item.header.get("ConcatenationUID") for item in instances):
+        raise ValueError("several files hold the level")
+    width, height = header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows
+    columns, rows = -(-width // header.Columns), -(-height // header.Rows)
+    bounds, positions = zip(*map(_frames, instances), strict=True)
+    frames = np.concatenate(
+        [np.stack([np.full(len(item) - 1, number), item[:-1], np.diff(item)], 1) for number, item in enumerate(bounds)]
+    )
+    if header.get("DimensionOrganizationType") == "TILED_FULL":
+        table = frames[: columns * rows]  # further focal planes follow the first
+    else:
+        places, offsets = np.divmod(np.concatenate(positions) - 1, (header.Columns, header.Rows))
+        indices = np.asarray(np.ravel_multi_index(places.T[::-1], (rows, columns)))
+        if offsets.any() or not len(np.unique(indices)) == len(indices) == len(frames):
+            raise ValueError("its frames do not form one plane of tiles")
+        table = np.zeros((columns * rows, 3), np.int64)
+        table[indices] = frames
+
+    def pieces(index: int) -> list[Piece]:
+        number, offset, count = table[index].tolist()
+        return [(instances[number].file, offset, count)]
+
+    return StoredTiles(width, height, header.Columns, header.Rows, 3, table[:, 2], pieces, *_decoders(header))
+
+
+def _frames(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets between which the frames lie, and the positions that they state."""
+    file, header, count = instance.file, instance.header, int(instance.header.NumberOfFrames)
+    rest = b""
+    while not (pixel_data := _PIXEL_DATA.search(rest)):
+        if not (more := min(max(len(rest), _FIRST_LOOK_BYTES), file.size - instance.rest - len(rest))):
+            raise ValueError("it has no pixels")
+        rest += file.read(instance.rest + len(rest), more)
+    start, rest = instance.rest + pixel_data.end(), rest[: pixel_data.start()]
+    positions = np.frombuffer(b"".join(map(b"".join, _POSITION.findall(rest))), "<i4").reshape(-1, 2)
+    if not 0 < count <= file.size:
+        raise ValueError("it has no frames")
+    if header.file_meta.TransferSyntaxUID == _RAW:
+        return start + np.arange(count + 1) * header.Columns * header.Rows * 3, positions
+    first = _past_item(file, start)
+    if long_table := _LONG_TABLE.search(rest):
+        offsets = np.frombuffer(rest, "<u8", int.from_bytes(long_table[1], "little") // 8, long_table.end())
+    else:
+        offsets = np.frombuffer(file.read(start + 8, first - start - 8), "<u4")
+    bounds = (first + offsets.astype(np.int64)).tolist() or [first]
+    known = len(bounds)
+    while file.read(bounds[-1], 4) == _ITEM:
+        bounds.append(_past_item(file, bounds[-1]))
+    if known == count:  # the last frame may have several fragments
+        del bounds[count:-1]
+    if len(bounds) != count + 1 or (np.diff(bounds) <= 0).any():
+        raise ValueError("its frames cannot be told apart")
+    return np.array(bounds), positions
+
+
+def _past_item(file: SlideFile, offset: int) -> int:
+    return offset + 8 + int.from_bytes(file.read(offset + 4, 4), "little")
+
+
+def _decoders(header: Any) -> tuple[Decode, Decode | None]:
+    syntax, pixels = header.file_meta.TransferSyntaxUID, header.Columns * header.Rows
+    if (header.SamplesPerPixel, header.BitsAllocated) != (3, 8):
+        raise ValueError("it is not 8-bit colour")
+    if syntax == _RAW:
+        return lambda data, _: np.frombuffer(data[0], np.uint8).reshape(header.Rows, header.Columns, 3), None
+    if syntax == _JPEG:
+        is_ycbcr = header.PhotometricInterpretation != "RGB"
+        return _of_fragments(jpeg_decoder(None, is_ycbcr, pixels)), _of_fragments(
+            jpeg_decoder(None, is_ycbcr, pixels, shrink=2)
+        )
+    if syntax not in _JPEG_2000:
+        raise ValueError("we have no decoder for it")
+
+    def decode(data: bytes, _: int) -> np.ndarray:
+        is_aperios = jpeg_2000.header_of(data).is_subsampled
+        return (jpeg_2000.decode_as_openslide if is_aperios else jpeg_2000.decode)(data, pixels)
+
+    return _of_fragments(decode), _of_fragments(jpeg_2000.halving(decode))
+
+
+def _of_fragments(decode: DecodePiece) -> Decode:
+    def decode_frame(data: list[bytes], index: int) -> np.ndarray:
+        (items,), position, fragments = data, 0, []
+        while position < len(items):
+            tag, length = struct.unpack_from("<4sI", items, position)
+            if tag != _ITEM:
+                raise ValueError("a frame is not where the file says")
+            position += 8 + length
+            fragments.append(items[position - length : position])
+        return decode(b"".join(fragments), index)
+
+    return decode_frame

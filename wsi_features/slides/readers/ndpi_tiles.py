@@ -1,0 +1,53 @@
+"""Hamamatsu's NDPI, where a level is one JPEG. Each stretch between restart markers decodes by itself."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from wsi_features.jpeg import decode_jpeg, frame_position
+from wsi_features.slides.readers.slide_file import SlideFile
+from wsi_features.slides.readers.tiles import Decode, Piece, StoredTiles
+
+_STACK_ROWS = 64  # a stretch is only 8 rows high, so several are decoded in one call
+_RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]
+_END = b"\xff\xd9"
+
+
+def ndpi_tiles(file: SlideFile, page: Any, shrink: int = 1) -> StoredTiles:
+    """OpenSlide adds levels between the stored ones by having libjpeg shrink them."""
+    header, offsets, counts = page.jpegheader, page.dataoffsets, page.databytecounts
+    frame = frame_position(header)
+    # Chroma that is subsampled vertically would be blended across the joins.
+    stack = max(1, _STACK_ROWS // page.tilelength) if header[frame + 7] & 15 == 1 else 1
+    columns = -(-page.imagewidth // page.tilewidth)
+    sizes = np.add.reduceat(np.reshape(counts, (-1, columns)), np.arange(0, len(counts) // columns, stack))
+
+    def pieces(index: int) -> list[Piece]:
+        row, column = divmod(index, columns)
+        stretches = range(row * stack * columns + column, min((row + 1) * stack * columns, len(counts)), columns)
+        return [(file, offsets[number], counts[number]) for number in stretches]
+
+    def decoder(factor: int) -> Decode:
+        def decode(data: list[bytes], _: int) -> np.ndarray:
+            parts = [header[: frame + 1], struct.pack(">HH", len(data) * page.tilelength, page.tilewidth)]
+            parts.append(header[frame + 5 :])
+            for number, stretch in enumerate(data):
+                if stretch[-2:] not in (*_RESTARTS, _END):
+                    raise ValueError("a restart marker is not where the file says")
+                parts += [stretch[:-2], _RESTARTS[number % 8] if number < len(data) - 1 else _END]
+            return decode_jpeg(b"".join(parts), shrink=factor)
+
+        return decode
+
+    return StoredTiles(
+        page.imagewidth // shrink,
+        page.imagelength // shrink,
+        page.tilewidth // shrink,
+        page.tilelength * stack // shrink,
+        channels=3,
+        sizes=sizes.ravel(),
+        pieces=pieces,
+        decode=decoder(shrink),
+        decode_half=decoder(2 * shrink) if shrink < 8 else None,
+    )

@@ -1,0 +1,51 @@
+"""A slide all of whose levels we decode ourselves."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from wsi_features.pixels import Colour, side_by_side
+from wsi_features.slides.grid import Level
+from wsi_features.slides.readers.base import Slide, SlideInfo
+from wsi_features.slides.readers.tiles import TiledLevel
+
+
+class TiledSlide(Slide):
+    def __init__(self, levels: Sequence[TiledLevel], info: SlideInfo) -> None:
+        self._levels = levels
+        self.info = info
+
+    def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        return self._levels[level].read(left, top, width, height)
+
+    def read_strip(
+        self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
+    ) -> np.ndarray | None:
+        downsample = self.info.levels[level].downsample
+        return whole_strip(self._levels[level], [round(x / downsample) for x in xs], round(y / downsample), size)
+
+    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
+        self._levels[level].expect(np.round(corners).astype(np.int64), np.array([width, height]))
+
+    def at_half_size(self, level: int) -> "TiledSlide | None":
+        return halved(self._levels[level], self.info, level)
+
+    def icc_profile(self) -> bytes | None:
+        return None
+
+    def close(self) -> None:
+        """The files belong to whoever made the levels."""
+
+
+def whole_strip(tiles: TiledLevel, lefts: Sequence[int], top: int, size: int) -> np.ndarray | None:
+    if tiles.stored.channels != 3 or not tiles.is_whole(lefts[0], top, lefts[-1] - lefts[0] + size, size):
+        return None
+    return side_by_side(tiles.read_band(lefts, top, size, size), [left - lefts[0] for left in lefts])
+
+
+def halved(tiles: TiledLevel, info: SlideInfo, level: int) -> TiledSlide | None:
+    if not (stored := tiles.stored.halved()):
+        return None
+    only_level = Level(stored.width, stored.height, 2 * info.levels[level].downsample)
+    return TiledSlide([TiledLevel(stored)], replace(info, levels=[only_level]))
