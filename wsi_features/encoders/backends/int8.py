@@ -15,8 +15,8 @@ from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.errors import RunError, brief, missing_extra
 
 FLOOR = 0.95  # for the mean cosine to fp32 after centring, on patches that calibration has not seen
-_GOOD_ENOUGH = 0.98
-_SHARES_IN_FLOAT = (0, 0.25)  # of the layers, tried in turn
+_GOOD_ENOUGH = 0.99
+_SHARES_IN_FLOAT = (0, 0.12, 0.25)  # of the layers, tried in turn; 0.12 is a ResNet-50's stem and first block
 _HELD_OUT = 3  # every third patch
 
 
