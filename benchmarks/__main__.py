@@ -12,6 +12,7 @@ SUITES = {
     "feeding": "feeding",
     "gil": "feeding",
     "gpu": "gpu",
+    "remote": "remote",
     "half_size": "precision",
     "scaling": "reading",
     "small_slides": "reading",

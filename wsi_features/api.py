@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     id_column: str
     limit: int
     shard: str
+    anonymous: bool
     overwrite: bool
     redo_changed: bool
     mpp: float

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_ADDRESS = re.compile(r"\b((?:https?|s3|gs|az):/+)(?:[^/\s@]*@)?([^\s?'\"]*)(\?[^\s'\"]*[^\s'\".,])?", re.IGNORECASE)
+HIDDEN = "..."
 
 
 class WsiFeaturesError(Exception):
     """Something a user can act on: what went wrong, and what to do about it."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
+        cause = without_secrets(cause)
         super().__init__(cause, remedy)
         self.cause = cause
         self.remedy = remedy
@@ -35,6 +38,10 @@ class ModelError(UnitError):
     """The model failed on one slide. Another worker tries it all the same, in case the device was to blame."""
 
 
+class RemoteError(UnitError):
+    """An object store did not give what was asked for. It never costs only a patch, since the patch is not to blame."""
+
+
 class ItemError(WsiFeaturesError):
     """One patch cannot be read; it is left out and listed."""
 
@@ -48,6 +55,11 @@ def parsing(kind: type[WsiFeaturesError], cause: str, remedy: str) -> Iterator[N
         raise
     except Exception as error:
         raise kind(f"{cause}: {brief(error)}.", remedy) from error
+
+
+def without_secrets(text: str) -> str:
+    """An address's password and query may be keys."""
+    return _ADDRESS.sub(lambda match: match[1] + match[2] + (f"?{HIDDEN}" if match[3] else ""), text)
 
 
 def printable(text: str) -> str:

@@ -30,6 +30,7 @@ from wsi_features.options import (
     flag,
     home_expanded,
 )
+from wsi_features.remote.address import Address, require_local
 
 _RANGES = {
     "limit": (0, 10**9),
@@ -71,7 +72,15 @@ class Job:
     def slides(self) -> Slides:
         overwrite = self.redo is not None
         return Slides(
-            self.out, self.inputs, self.patches, self.clam, overwrite, self.redo_changed, self.max_bad_patches
+            self.out,
+            self.inputs,
+            self.patches,
+            self.clam,
+            overwrite,
+            self.redo_changed,
+            self.max_bad_patches,
+            self.runtime.scratch,
+            self.runtime.scratch_gb,
         )
 
     @classmethod
@@ -117,6 +126,9 @@ def _checked(name: str, value: Any) -> Any:
         if not match or int(match[1]) > int(match[2]):
             raise RunError(f"--shard cannot be {value!r}.", "Write I/N, with I from 0 to N-1, or from 1 to N.")
         return int(match[1]) % int(match[2]), int(match[2])
+    if name == "slides" and (address := Address.parse(str(value))):
+        return address
     if name in _PATHS:
+        require_local(value, flag(name))
         return home_expanded(value)
     return tuple(value) if isinstance(value, list) else value

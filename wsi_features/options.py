@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from wsi_features.remote.address import Location
+
 DEFAULT_ENCODER = "resnet50_trunc"
 DEFAULT_OUT = Path("features")
 DEFAULT_MAX_BAD_PATCHES = 0.05
@@ -34,14 +36,15 @@ class Inputs:
     """Which slides, and where their files are."""
 
     csv: Path | None = None
-    slides: Path | None = None
+    slides: Location | None = None
     bags: Path | None = None
     id_column: str | None = None
     limit: int | None = None
     shard: tuple[int, int] | None = None
+    anonymous: bool = False
 
     @property
-    def origin(self) -> Path:
+    def origin(self) -> Location:
         """What names the slides."""
         return self.csv or self.slides or self.bags or Path()
 
@@ -109,6 +112,8 @@ class Slides:
     overwrite: bool
     redo_changed: bool
     max_bad_patches: float
+    scratch: Path | None = None
+    scratch_gb: float = Runtime.scratch_gb
 
 
 @dataclass(frozen=True)

@@ -305,13 +305,15 @@ def test_paths_without_extensions_list_their_folder_once(tmp_path, monkeypatch):
 def test_many_dicom_series_in_one_folder_have_each_header_read_once(tmp_path, monkeypatch, capsys):
     import pydicom
 
+    from wsi_features.slides.readers import dicom
+
     dataset = pydicom.dcmread(DATA / "slides/dicom/highdicom/sm_image.dcm")
     for number in range(20):
         dataset.SeriesInstanceUID = f"1.2.{number}"
         dataset.save_as(tmp_path / f"{number}.dcm")
     time.sleep(0.1)
-    calls, dcmread = [], pydicom.dcmread
-    monkeypatch.setattr(pydicom, "dcmread", lambda *a, **options: calls.append(1) or dcmread(*a, **options))
+    calls, series_uid = [], dicom._series_uid
+    monkeypatch.setattr(dicom, "_series_uid", lambda path: calls.append(1) or series_uid(path))
     assert main(["check", "--slides", str(tmp_path)]) == 0 and "20 of 20" in capsys.readouterr().out
     assert len(calls) == 20
 

@@ -1,20 +1,18 @@
 """Every route by which we decode a slide ourselves, held to OpenSlide's very pixels."""
 
 import io
+from itertools import product
 from unittest import mock
 
-import imagecodecs
 import numpy as np
 import openslide
 import pytest
-import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from pydicom import uid
 
 import wsi_features
-from benchmarks.writers import aperio_ycbcr_tile, restart_stretches, write_dicom, write_ndpi
+from tests.made_up_slides import MAKERS, PIXELS, dicom, ndpi
 from tests.support import DATA, damage_tile, extract, model, needs_data, tissue, write_bag, write_slide
 from wsi_features import WsiFeaturesError, load_features
 from wsi_features.cli.main import main
@@ -23,83 +21,6 @@ from wsi_features.pixels import WHITE, opaque, resample
 from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers import jpeg_2000, open_slide, openslide_slide
-
-# Noise, and both ends of the range, where a wrong rounding shows.
-PIXELS = np.random.default_rng(0).integers(-60, 316, (616, 768, 3)).clip(0, 255).astype(np.uint8)
-PIXELS[200:330, 300:500] = 255
-
-
-def tiles_of(pixels, encode, side=96):
-    padded = np.pad(pixels, ((0, -len(pixels) % side), (0, -pixels.shape[1] % side), (0, 0)))
-    return {
-        (x // side, y // side): encode(padded[y : y + side, x : x + side].copy())
-        for y in range(0, len(pixels), side)
-        for x in range(0, pixels.shape[1], side)
-    }
-
-
-def pyramid(pixels=PIXELS):
-    return [pixels, pixels[:301, :381], pixels[:149, :190]]
-
-
-def jpeg(tile):
-    return imagecodecs.jpeg8_encode(tile, 90)
-
-
-def dicom(folder, encode=jpeg, arrange=lambda frames: frames, **options):
-    for number, pixels in enumerate(pyramid()):
-        write_dicom(
-            folder / f"{number}.dcm", arrange(tiles_of(pixels, encode)), pixels.shape[1::-1], 96, 0.5, **options
-        )
-    return folder / "0.dcm"
-
-
-def concatenation(folder):
-    frames = list(tiles_of(PIXELS, jpeg).items())
-    for number, (name, start, stop) in enumerate((("b", 0, 20), ("a", 20, None))):
-        more = {"ConcatenationUID": "1.9", "InConcatenationNumber": number + 1, "InConcatenationTotalNumber": 2}
-        more |= {"ConcatenationFrameOffsetNumber": start, "SOPInstanceUIDOfConcatenationSource": "1.8"}
-        write_dicom(folder / f"{name}.dcm", dict(frames[start:stop]), (768, 616), 96, 0.5, **more)
-    return folder / "a.dcm"
-
-
-def ndpi(folder):
-    folder.mkdir()
-    levels = np.tile(PIXELS[:608], (2, 2, 1)), PIXELS[:304, :384]
-    stored = [(*pixels.shape[1::-1], *restart_stretches(pixels, 384)) for pixels in levels]
-    return write_ndpi(folder / "a.ndpi", stored, 0.5)
-
-
-def aperio_ycbcr(folder):
-    folder.mkdir()
-    with tifffile.TiffWriter(folder / "a.svs") as tiff:
-        for pixels in pyramid():
-            options = {"tile": (96, 96), "compression": 33003, "description": "Aperio x|MPP = 0.5", "metadata": None}
-            tiff.write(iter(tiles_of(pixels, aperio_ycbcr_tile).values()), shape=pixels.shape, dtype="u1", **options)
-    return folder / "a.svs"
-
-
-MAKERS = {
-    "svs": lambda folder: write_slide(folder / "a.svs", PIXELS, downsamples=(1, 2.013, 4.1), tile=80),
-    "whole levels": lambda folder: write_slide(folder / "a.tif", PIXELS, downsamples=(1, 2, 4), tile=80),
-    "33003": aperio_ycbcr,
-    "ndpi": ndpi,
-    "dicom": dicom,
-    "no table": lambda folder: dicom(folder, table=None),
-    "extended table": lambda folder: dicom(folder, table="extended"),
-    "fragments": lambda folder: dicom(folder, fragments=3),
-    "sparse": lambda folder: dicom(folder, arrange=lambda all_: dict(list(all_.items())[:0:-1]), sparse=True),
-    "raw": lambda folder: dicom(
-        folder, np.ndarray.tobytes, syntax=uid.ExplicitVRLittleEndian, PhotometricInterpretation="RGB"
-    ),
-    "dicom 2000": lambda folder: dicom(
-        folder,
-        lambda tile: imagecodecs.jpeg2k_encode(tile, codecformat="j2k", mct=False),
-        syntax=uid.JPEG2000Lossless,
-        PhotometricInterpretation="RGB",
-    ),
-    "concatenation": concatenation,
-}
 
 
 @pytest.fixture(scope="module", params=MAKERS)
@@ -160,6 +81,15 @@ def test_every_fraction_near_a_whole_pixel_and_seams_that_stay_translucent(tmp_p
                 translucent += pixels.shape[2] == 4
                 np.testing.assert_array_equal(rgba(pixels), theirs.read_region((x, y), 1, (40, 40)))
         assert ours._own(1).interpolates and translucent
+
+
+def test_a_lone_pixel_of_a_tile_at_a_nearly_whole_position(tmp_path):
+    path = write_slide(tmp_path / "a.svs", np.tile(PIXELS, (7, 6, 1))[:4001, :4001], downsamples=(1, 2), tile=16)
+    with open_slide(path) as ours, openslide.OpenSlide(path) as theirs:
+        for x, y, size in product(range(6, 40, 2), range(6, 40, 2), (1, 2, 3, 11)):
+            np.testing.assert_array_equal(
+                rgba(ours.read_patch(1, x, y, size)), theirs.read_region((x, y), 1, (size,) * 2)
+            )
 
 
 def test_an_openslide_that_interpolates_differently_is_followed(tmp_path, monkeypatch):

@@ -96,20 +96,20 @@ def test_the_reported_cases(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(("name", "sides"), [("a.ome.tif", (768, 1024)), ("a.tif", (1024, 768)), ("b.tif", (512, 512))])
-def test_each_scene_can_have_a_row_and_one_that_has_none_is_named(tmp_path, caplog, name, sides):
+def test_each_scene_can_have_a_row_and_together_they_equal_the_joined_slide(tmp_path, caplog, name, sides):
     with tifffile.TiffWriter(tmp_path / name) as tiff:
         for seed, side in enumerate(sides):
             metadata = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5} if "ome" in name else None
             tiff.write(tissue(side, side, seed), tile=(256, 256), metadata=metadata, **CENTIMETRES)
         tiff.write(glass(90, 40), metadata={"Name": "label"} if "ome" in name else None)
-    extract(slides=tmp_path, out=tmp_path / "out")
+    (both,) = extract(slides=tmp_path, out=tmp_path / "joined").values()
     assert "holds 2 scenes" in caplog.text
     caplog.clear()
     (tmp_path / "list.csv").write_text(
         f"slide_id,path,tiff_scene\n{name[0]},{name},1\nsecond,{name},2\nthird,{name},3\n"
     )
     first, second, third = extract(csv=tmp_path / "list.csv", out=tmp_path / "out").values()
-    assert first.skipped and first.patches + second.patches == sum(side**2 for side in sides) // 256**2
+    assert both.patches == first.patches + second.patches == sum(side**2 for side in sides) // 256**2
     assert "no scene 3" in third.reason and "holds 2 scenes" not in caplog.text
     rows = [load_features(tmp_path / "out", slide_id).features[0] for slide_id in (name[0], "second")]
     assert not np.allclose(*rows) and main(["verify", str(tmp_path / "out"), "--recompute", "1"]) == 1

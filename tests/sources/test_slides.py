@@ -28,8 +28,8 @@ from tests.support import (
     write_slide,
 )
 from wsi_features import WsiFeaturesError, load_features
-from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.readers import openslide_slide
+from wsi_features.slides.readers.tiles import TiledLevel
 
 
 def patches_of(out, slide_id, size=64):
@@ -242,9 +242,12 @@ def test_an_added_encoder_must_use_the_same_bag(cohort):
 
 
 def test_several_encoders_read_each_patch_once_and_resume_by_themselves(cohort, monkeypatch):
-    reads, read = [], SlidePatches.read
+    reads, read = [], TiledLevel.read_band
     extract(**cohort, limit=1)
-    monkeypatch.setattr(SlidePatches, "read", lambda self, row: reads.append(row) or read(self, row))
+    monkeypatch.setattr(
+        TiledLevel, "read_band", lambda *a: reads.extend(a[1] if a[2] % 64 == 5 and a[3] == 64 else ()) or read(*a)
+    )
+    monkeypatch.setattr("wsi_features.sources.slides.bag_pixels.doubts_about", lambda *_: ())
     outcomes = wsi_features.extract(
         **cohort, encoder=[model(name) for name in ("means", "small", "pixels")], backend="eager"
     )

@@ -16,6 +16,8 @@ from wsi_features import BagDataset, extract, load_features, prompt_file
 from wsi_features.cli.main import main
 from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
 
 ENCODER = "tiny.py:tiny"
@@ -95,7 +97,7 @@ def test_version_1_contours_count_as_edited_only_if_they_are(edited):
 
 def test_a_new_recipe_field_that_is_unset_orphans_no_part(monkeypatch):
     newer = dataclasses.make_dataclass("Newer", [("stain", str | None, None)], bases=(Recipe,), frozen=True)
-    for module in ("launch.worker", "store.folder", "store.feature_files"):
+    for module in ("launch.embedding", "store.folder", "store.feature_files"):
         monkeypatch.setattr(f"wsi_features.{module}.Recipe", newer)
     events = []
     job = Job.from_options(csv="slides.csv", encoders=[ENCODER], backend="eager")
@@ -104,3 +106,10 @@ def test_a_new_recipe_field_that_is_unset_orphans_no_part(monkeypatch):
     assert embedded == len(load_features("features", "unfinished").coords) - 20
     plain = Recipe("e", {}, {}, "", "fp32", {"grid": None})
     assert dataclasses.replace(plain, patches={"grid": None, "new": None}).to_json() == plain.to_json()
+
+
+def test_an_int8_model_keeps_its_name_when_the_recipe_gains_a_setting(tmp_path):
+    patches = {"grid": None, "transparent": "background", "icc": None, "fast_pixels": None, "custom_downsample": None}
+    released = digest([{}, {}, "mean", patches])[:8]
+    recipe = Recipe("e", {}, {}, "mean", "int8", patches | {"half_size": None})
+    assert OutputFolder(tmp_path).encoder("e").quantised(recipe).name == f"int8-{released}.npz"

@@ -9,10 +9,13 @@ from wsi_features.cohort.other_results import other_results
 from wsi_features.cohort.stored import Cohort
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.errors import RunError
+from wsi_features.remote.address import Access, Address
 
 
 def open_cohort(arguments: argparse.Namespace) -> Cohort:
-    cohort = Cohort(Path(arguments.out), arguments.csv, arguments.id_column, getattr(arguments, "slides", None))
+    slides, access = getattr(arguments, "slides", None), Access(bool(getattr(arguments, "anonymous", False)))
+    moved_to = (Address.parse(slides) or Path(slides)) if slides else None
+    cohort = Cohort(Path(arguments.out), arguments.csv, arguments.id_column, moved_to, access)
     print_warnings(console(errors=True), cohort.warnings)
     return cohort
 

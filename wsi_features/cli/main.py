@@ -13,10 +13,10 @@ from typing import Any
 
 from wsi_features import __version__
 from wsi_features.cli.clam import add_clam_options
-from wsi_features.cli.options import add_ray_option, add_slide_options
+from wsi_features.cli.options import add_anonymous, add_ray_option, add_slide_options
 from wsi_features.cli.other_options import INPUTS, add_mining_options
 from wsi_features.cli.submit import add_slurm_options
-from wsi_features.errors import as_reportable, printable
+from wsi_features.errors import as_reportable, printable, without_secrets
 
 
 def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -86,7 +86,8 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         child.add_argument("--csv", metavar="FILE", type=Path, help="a list that chooses the slides, and their labels")
         child.add_argument("--id-column", metavar="NAME", help="its column of ids, if that has an unusual title")
     for child in (verify, report):
-        child.add_argument("--slides", metavar="DIR", type=Path, help="where the slides are now, if they have moved")
+        child.add_argument("--slides", metavar="DIR", help="where the slides are now, if they have moved")
+        add_anonymous(child.add_argument)
     verify.add_argument("--recompute", metavar="N", type=int, default=0, help="embed N patches of each slide again")
     verify.add_argument("--against", metavar="DIR", type=Path, help="compare with features from CLAM or TRIDENT")
     verify.add_argument("--weights", metavar="PATH", help="where the checkpoint is now, if it has moved")
@@ -126,7 +127,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         hint = f" (did you mean {close[0]}?)" if close else ""
         if not unknown[0].startswith("-"):
             hint = " (each value needs its own option before it, as in --encoder A --encoder B)"
-        chosen.error(printable(f"unrecognized arguments: {' '.join(unknown)}{hint}"))
+        chosen.error(printable(without_secrets(f"unrecognized arguments: {' '.join(unknown)}{hint}")))
     return arguments
 
 

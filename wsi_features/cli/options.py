@@ -27,7 +27,8 @@ _NAMES = [
 def add_slide_options(parser: argparse.ArgumentParser) -> None:
     add: Add = parser.add_argument_group("input and output").add_argument
     add("--csv", metavar="FILE", help="the slide list, CSV or .xlsx (default: every slide under --slides)")
-    add("--slides", metavar="DIR", help="where slides are looked for, recursively (default: the list's folder)")
+    add("--slides", metavar="DIR", help="a folder or an address to search for slides (default: the list's folder)")
+    add_anonymous(add)
     add("--bags", metavar="DIR", help="existing bags, in DIR or DIR/patches (default: find the tissue and tile it)")
     add("--out", metavar="DIR", help=f"the output folder (default: {DEFAULT_OUT})")
     add("--id-column", metavar="NAME", help="the column that names the slides, if it has an unusual title")
@@ -38,6 +39,10 @@ def add_slide_options(parser: argparse.ArgumentParser) -> None:
     add = add_runtime_options(parser)
     add("--shard", metavar="I/N", help="take only the I-th of N fixed parts of the list")
     add_scratch(add, "slides")
+
+
+def add_anonymous(add: Add) -> None:
+    add("--anonymous", action="store_true", default=None, help="read a public bucket without credentials")
 
 
 def add_selection(add: Add, things: str) -> None:

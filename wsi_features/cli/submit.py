@@ -8,6 +8,7 @@ from wsi_features.cli.options import job_options
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.options import flag
+from wsi_features.remote.address import Address
 
 
 def add_slurm_options(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +35,10 @@ def submit(arguments: argparse.Namespace) -> int:
     job = Job.from_options(command, **options)
     if job.inputs.shard:
         raise RunError("With --shard, every task of the array would take the same part.", "Leave it out.")
+    if isinstance(slides := job.inputs.slides, Address) and (slides.query or slides.user):
+        raise RunError(
+            "SLURM would store the key that is in --slides.", "Put signed addresses in the list's path column."
+        )
     request = slurm.Request(
         workers=job.runtime.workers or 1,
         gpus=arguments.gpus or ("0" if job.runtime.device == "cpu" else "1"),

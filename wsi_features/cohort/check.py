@@ -132,7 +132,7 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
         finding.dialect, finding.patches = bag.dialect, len(bag.coords)
         if bag.pixels or not len(bag.coords):
             return
-    with open_slide(entry.required_slide(), scene=entry.scene) as slide:
+    with open_slide(entry.required_slide(), scene=bag.scene(entry.scene) if bag else entry.scene) as slide:
         info = slide.info
         resolution = resolution_of(info, entry.mpp)
         finding.scanner = info.device

@@ -1,6 +1,5 @@
 """An output folder as every reader sees it: its slides, their labels, and how each stands."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,8 +9,10 @@ from typing import Any
 
 from wsi_features.errors import RunError, UnitError, parsing
 from wsi_features.options import SHARD_RECORDS
+from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
+from wsi_features.slides.readers.files import is_present
 from wsi_features.sources.slides.standing import SlideInputs, Standing, standing, tiling_of
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.folder import EncoderFolder, OutputFolder
@@ -28,7 +29,12 @@ class Cohort:
     """
 
     def __init__(
-        self, out: Path, csv: Path | None = None, id_column: str | None = None, slides: Path | None = None
+        self,
+        out: Path,
+        csv: Path | None = None,
+        id_column: str | None = None,
+        slides: Location | None = None,
+        access: Access | None = None,
     ) -> None:
         if id_column and not csv:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
@@ -52,9 +58,10 @@ class Cohort:
                 row.settle(title, value)
         self.warnings += table.warnings(self.chosen)
         self.listed = [row.slide_id for row in table.rows.values() if row.lists]
-        self.entries = {name: Entry.from_row(row) for name, row in table.rows.items()}
+        access = access or Access()
+        self.entries = {name: Entry.from_row(row, access) for name, row in table.rows.items()}
         if slides:
-            finder = SlideFinder([slides])
+            finder = SlideFinder([slides], access)
             self.entries = {name: _moved(entry, finder) for name, entry in self.entries.items()}
 
     def encoder_folders(self) -> list[EncoderFolder]:
@@ -91,7 +98,11 @@ class Cohort:
         return self.entries.get(slide_id) or Entry(slide_id)
 
     def inputs(self, folder: EncoderFolder, slide_id: str, *, thorough: bool = False) -> SlideInputs:
-        return SlideInputs(self.out, self.entry(slide_id), tiling_of(self.recipe(folder)), thorough=thorough)
+        """Only a thorough look asks the network."""
+        entry = self.entry(slide_id)
+        if isinstance(entry.slide, Address) and not thorough:
+            entry = replace(entry, slide=None)
+        return SlideInputs(self.out, entry, tiling_of(self.recipe(folder)), thorough=thorough)
 
     def standing(self, folder: EncoderFolder, slide_id: str) -> Standing:
         return standing(folder, self.recipe(folder), self.inputs(folder, slide_id))
@@ -104,8 +115,8 @@ def _with_features(folder: EncoderFolder) -> Iterator[str]:
 def _moved(entry: Entry, finder: SlideFinder) -> Entry:
     if (old := entry.slide) is None:
         return entry
-    found = finder.candidates(str(Path(*old.parts[-2:]))) or finder.candidates(old.name)
-    return replace(entry, slide=next(filter(os.path.isfile, found), None))
+    found = finder.candidates(str(Path(old.parent.name, old.name))) or finder.candidates(old.name)
+    return replace(entry, slide=next(filter(is_present, found), None))
 
 
 def _recipe_of(folder: EncoderFolder) -> Recipe:

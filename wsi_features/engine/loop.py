@@ -13,7 +13,7 @@ from wsi_features.engine.notes import read_note
 from wsi_features.engine.prefetch import Prefetcher
 from wsi_features.engine.task import Task, UnitT
 from wsi_features.engine.units import OutputT
-from wsi_features.errors import brief
+from wsi_features.errors import UnitError, brief
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import refresh
 from wsi_features.store.scratch import Scratch
@@ -144,6 +144,8 @@ class Loop(Generic[UnitT, OutputT]):
             if task.live:
                 try:
                     task.unit.use_copy(lambda files: scratch.copy(task.unit.id, files))  # noqa: B023  called at once
+                except UnitError:  # opening the unit reports it
+                    pass
                 except OSError as error:
                     self._emit(Note(f"Some files are read in place, not from scratch: {brief(error)}.", warning=True))
             yield task

@@ -1,12 +1,13 @@
 """What the loop asks of the things that it works through."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from wsi_features.engine.events import Outcome
+from wsi_features.remote.address import Location
 from wsi_features.store.folder import WorkFolder
 
 
@@ -22,6 +23,7 @@ class Output:
         return self.folder.name
 
 
+Copy = Callable[[Sequence[Location]], Path]
 OutputT = TypeVar("OutputT", bound=Output)
 
 
@@ -34,6 +36,7 @@ class Unit(ABC, Generic[OutputT]):
 
     id: str
     weight: int  # in proportion to the work it takes
+    needs_copy = False  # it can be read only from scratch
 
     @abstractmethod
     def finished(self, output: OutputT) -> Outcome | None:
@@ -45,7 +48,7 @@ class Unit(ABC, Generic[OutputT]):
     def precheck(self) -> None:
         """Raise UnitError for what is quick to see, so that it is reported before any work."""
 
-    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+    def use_copy(self, copy: Copy) -> None:
         """Have its large files copied, and read from the copy of the first."""
 
     def mend(self, output: OutputT) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import tempfile
 import threading
 from contextlib import closing, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from wsi_features.cores import usable_cores
@@ -40,7 +42,8 @@ class Worker:
         with closing(Presence(out, runtime.lease_seconds)) as presence, suppress(Stopped):
             with presence.turn(stop) as in_use:
                 units, outputs, words = self._stage.record(in_use)
-            scratch = Scratch(runtime.scratch, int(runtime.scratch_gb * 1e9)) if runtime.scratch else None
+            root = runtime.scratch or (Path(tempfile.gettempdir()) if any(unit.needs_copy for unit in units) else None)
+            scratch = Scratch(root, int(runtime.scratch_gb * 1e9)) if root else None
             weights = {unit.id: unit.weight for unit in units}
             self._emit(Planned(weights, tuple(item.name for item in outputs), words, runtime.device != "cpu"))
             loop: Loop[Any, Any] = Loop(Claims(out.claims, runtime.lease_seconds), scratch, self._emit, stop, history)

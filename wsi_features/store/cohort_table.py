@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wsi_features.errors import RunError, parsing
+from wsi_features.remote.address import Location
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
 
 SUBMISSION_VARIABLE = "WSI_FEATURES_SUBMISSION"
 _FILE = "cohort.json"
-_INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene")
+_INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene", "anonymous")
 _EXAMPLES = 3
 
 
@@ -33,6 +34,7 @@ class Row:
     columns: dict[str, str] = field(default_factory=dict)
     lists: list[str] = field(default_factory=list)  # those whose last edition names it
     disputed: list[str] = field(default_factory=list)  # columns in which early lists disagree
+    anonymous: bool = False  # its address needs no credentials
 
     def settle(self, title: str, value: str) -> None:
         self.columns[title] = value
@@ -93,7 +95,7 @@ class CohortTable:
                 "right list; finished slides are skipped."
             )
 
-    def update(self, origin: Path, rows: list[Row], *, partial: bool = False) -> Changes:
+    def update(self, origin: Location, rows: list[Row], *, partial: bool = False) -> Changes:
         """Take over the columns that these rows have. `partial` is --limit's list."""
         name = digest(str(origin.resolve()))[:16]
         if submission := os.environ.get(SUBMISSION_VARIABLE):
@@ -166,7 +168,7 @@ class CohortTable:
         was_known = bool(stored.lists or stored.path)
         changed = [item for item in ("mask", "mpp", "scene") if getattr(row, item) != getattr(stored, item)]
         for item in _INPUTS:
-            if item != "path" or row.path:
+            if item not in ("path", "anonymous") or row.path:
                 setattr(stored, item, getattr(row, item))
         if name not in stored.lists:
             stored.lists.append(name)

@@ -68,9 +68,8 @@ class EncoderFolder(WorkFolder):
 
     def quantised(self, recipe: Recipe) -> Path:
         """Named after what it was made from, so that a model for other weights is never picked up."""
-        return (
-            self.root / f"int8-{digest([recipe.model, recipe.preprocessing, recipe.pooling, recipe.patches])[:8]}.npz"
-        )
+        patches = recipe.to_json()["patches"]  # without the settings that are new and unset
+        return self.root / f"int8-{digest([recipe.model, recipe.preprocessing, recipe.pooling, patches])[:8]}.npz"
 
     def h5(self, unit_id: str) -> Path:
         return self.root / "h5_files" / f"{unit_id}.h5"

@@ -10,6 +10,7 @@ from typing import Any
 
 from wsi_features import liveness
 from wsi_features.errors import UnitError
+from wsi_features.remote.address import Address, Location, Version
 
 _SAMPLE_BYTES = 32 << 10
 _SAMPLES = 8
@@ -33,38 +34,47 @@ def whole_digest(path: Path) -> str:
     return result.hexdigest()[:32]
 
 
-def fingerprint(path: Path, *, whole_below: int = _WHOLE_BELOW) -> str:
+def fingerprint(path: Location, *, whole_below: int = _WHOLE_BELOW) -> str:
     """A digest of the file's size and content; of a large file, only evenly spaced samples are read."""
+    if isinstance(path, Address):
+        size = path.stat().st_size
+        return path.remembered("fingerprint", lambda: _of_samples(size, path.read_ranges(_samples(size, whole_below))))
     with path.open("rb", buffering=0) as file:
         return fingerprint_of_open(file.fileno(), whole_below)
 
 
 def fingerprint_of_open(descriptor: int, whole_below: int = _WHOLE_BELOW) -> str:
     size = os.fstat(descriptor).st_size
-    result = hashlib.sha256(str(size).encode())
+    return _of_samples(size, [os.pread(descriptor, count, offset) for offset, count in _samples(size, whole_below)])
+
+
+def _samples(size: int, whole_below: int) -> list[tuple[int, int]]:
     if size < whole_below:
-        result.update(os.pread(descriptor, size, 0))
-    else:
-        for sample in range(_SAMPLES):
-            offset = (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
-            result.update(os.pread(descriptor, _SAMPLE_BYTES, offset))
-    return result.hexdigest()[:32]
+        return [(0, size)]
+    return [((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1), _SAMPLE_BYTES) for sample in range(_SAMPLES)]
 
 
-def last_seen(status: os.stat_result) -> str:
+def _of_samples(size: int, samples: list[bytes]) -> str:
+    return content_digest(b"".join([str(size).encode(), *samples]))
+
+
+def last_seen(status: os.stat_result | Version) -> str:
     """Spares reading a file that nobody has touched. The change time cannot be set back."""
+    if isinstance(status, Version):
+        return f"{status.st_size} {status.tag}"
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 class InputWatch:
     """Notices that an input is written to while it is being read."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    def __init__(self, paths: Iterable[Location]) -> None:
         self._seen = {path: last_seen(path.stat()) for path in paths}
         self.seen = digest(sorted(self._seen.values()))
 
     def require_unchanged(self) -> None:
         for path, seen in self._seen.items():
-            with suppress(FileNotFoundError):  # what was read of a file that has gone is still of one piece
-                if last_seen(path.stat()) != seen:
+            # What was read of a file that has gone is still of one piece, and each remote read has checked its version.
+            with suppress(FileNotFoundError):
+                if isinstance(path, Path) and last_seen(path.stat()) != seen:
                     raise UnitError(f"{path} changed while it was being read.", "Run again once it is complete.")

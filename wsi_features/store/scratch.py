@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from wsi_features import liveness
-from wsi_features.errors import RunError, brief
+from wsi_features.errors import RemoteError, RunError, brief
+from wsi_features.remote.address import Address, Location
+from wsi_features.store.identity import fingerprint
 
 _COPY_BYTES = 8 << 20
 
@@ -22,7 +24,7 @@ class Scratch:
             for folder in root.glob(f"{prefix}*"):
                 if not _runs(folder.name.removeprefix(prefix).partition("-")[0]):
                     shutil.rmtree(folder, ignore_errors=True)
-            self._folder = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=root))
+            self.folder = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=root))
         except OSError as error:
             raise RunError(
                 f"Cannot use {root} as scratch: {brief(error)}.", "Give --scratch a writable folder."
@@ -32,7 +34,7 @@ class Scratch:
         self._changed = threading.Condition()
         self._closed = False
 
-    def copy(self, key: str, files: Sequence[Path]) -> Path:
+    def copy(self, key: str, files: Sequence[Location]) -> Path:
         """Wait for room, copy the files as they lie around the first, and return its copy. Raises OSError."""
         size = sum(file.stat().st_size for file in files)
         if size > self.capacity:
@@ -42,14 +44,14 @@ class Scratch:
             self._used[key] = size
         try:
             for file in files:
-                self._copy_file(file, self._folder / key / file.relative_to(files[0].parent))
-        except OSError:
+                self._copy_file(file, self.folder / key / file.relative_to(files[0].parent))  # type: ignore[arg-type]
+        except (OSError, RemoteError):
             self.release(key)
             raise
-        return self._folder / key / files[0].name
+        return self.folder / key / files[0].name
 
     def release(self, key: str) -> None:
-        shutil.rmtree(self._folder / key, ignore_errors=True)
+        shutil.rmtree(self.folder / key, ignore_errors=True)
         with self._changed:
             self._used.pop(key, None)
             self._changed.notify_all()
@@ -58,13 +60,17 @@ class Scratch:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _copy_file(self, source: Path, copy: Path) -> None:
+    def _copy_file(self, source: Location, copy: Path) -> None:
         with self._changed:
             if self._closed:
                 raise OSError("the run is stopping")
             copy.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(source, Address):
+            source.download(copy)
+            source.remembered("fingerprint", lambda: fingerprint(copy))
+            return
         with source.open("rb") as reader, copy.open("wb") as writer:
             while block := reader.read(_COPY_BYTES):
                 writer.write(block)

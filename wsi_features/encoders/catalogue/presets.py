@@ -1,15 +1,18 @@
-"""Named encoders, read from presets.toml."""
+"""Named encoders, from presets.toml and from other packages' entry points."""
 
 import difflib
+import logging
 import tomllib
 from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib.metadata import entry_points
 from importlib.resources import files
 from typing import Any
 
 from wsi_features.encoders.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, brief
 
+_log = logging.getLogger("wsi_features")
 _STATISTICS = {
     "imagenet": (IMAGENET_MEAN, IMAGENET_STD),
     "clip": ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)),
@@ -64,10 +67,23 @@ class Preset:
 @cache
 def presets() -> dict[str, Preset]:
     tables = tomllib.loads(files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
-    return {
-        name: Preset(name=name, **table | {"preprocessing": _preprocessing(**table.get("preprocessing", {}))})
-        for name, table in tables.items()
-    }
+    found = {name: _preset(name, table) for name, table in tables.items()}
+    taken = {_key(name) for preset in found.values() for name in (preset.name, *preset.aliases)}
+    for plugin in entry_points(group="wsi_features.presets"):
+        try:
+            preset = _preset(plugin.name, plugin.load())
+            if taken & (names := {_key(name) for name in (preset.name, *preset.aliases)}):
+                raise ValueError("its name is taken")
+        except Exception as error:  # noqa: BLE001  another package's fault must not stop the other encoders
+            _log.warning("The preset %s (%s) is left out: %s.", plugin.name, plugin.value, brief(error))
+            continue
+        found[preset.name], taken = preset, taken | names
+    return found
+
+
+def _preset(name: str, table: dict[str, Any]) -> Preset:
+    fields: dict[str, Any] = table | {"preprocessing": _preprocessing(**table.get("preprocessing", {}))}
+    return Preset(name=name, **fields)
 
 
 def preset_of(spec: str) -> Preset | None:
@@ -98,7 +114,8 @@ def recommended_grids(specs: tuple[str, ...]) -> dict[str, tuple[float | None, i
 
 
 def statistics_name(preprocessing: Preprocessing) -> str:
-    return next(name for name, values in _STATISTICS.items() if values == (preprocessing.mean, preprocessing.std))
+    statistics = preprocessing.mean, preprocessing.std
+    return next((name for name, values in _STATISTICS.items() if values == statistics), "its own")
 
 
 def _key(name: str) -> str:
@@ -107,4 +124,4 @@ def _key(name: str) -> str:
 
 def _preprocessing(resize: int = 224, statistics: str = "imagenet", **steps: Any) -> Preprocessing:
     mean, std = _STATISTICS[statistics]
-    return Preprocessing(resize=resize or None, mean=mean, std=std, **steps)
+    return Preprocessing(resize=resize or None, mean=steps.pop("mean", mean), std=steps.pop("std", std), **steps)

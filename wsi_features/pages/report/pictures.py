@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from wsi_features.errors import WsiFeaturesError
+from wsi_features.remote.address import Location
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.tissue.overlay import draw_overlay
@@ -21,7 +22,7 @@ _LARGEST_LEVEL = 400_000_000  # a thumbnail is not worth reading more pixels tha
 
 
 def thumbnail(
-    overlay: Path, slide_path: Path | None, scene: int | None, coords: np.ndarray, footprint: int
+    overlay: Path, slide_path: Location | None, scene: int | None, coords: np.ndarray, footprint: int
 ) -> Image.Image | None:
     """From tiling's overlay, else from the slide; None if neither can be read."""
     with suppress(OSError, WsiFeaturesError):

@@ -25,7 +25,7 @@ _SAMPLED_IMAGES = 16
 _ATTRIBUTES = (
     *("patch_size", "patch_level", "downsample", "level_dim", "custom_downsample", "target_patch_size"),
     *("level0_magnification", "target_magnification", "level0_width", "level0_height"),
-    *("patch_size_to_resize_to_for_desired_mpp", "wsi_features", "wsi_features_edition"),
+    *("patch_size_to_resize_to_for_desired_mpp", "wsi_features", "wsi_features_edition", "scene_corners"),
 )
 
 
@@ -47,6 +47,11 @@ class Bag:
     has_coords: bool = True
     made_with: dict[str, Any] | None = None  # of our own bags: the slide and the settings
     edition: int = 1  # of our own bags: of the rules by which they were made
+    joins_scenes: bool = False  # of our own bags
+
+    def scene(self, listed: int | None) -> int | None:
+        """What to open: other tools, and early releases, saw only a file's first scene."""
+        return listed or (None if self.joins_scenes else 1)
 
     @cached_property
     def digest(self) -> str:
@@ -113,11 +118,24 @@ def read_bag(path: Path) -> Bag:
             bag = _read_hs2p(*files)
         else:
             with open_h5(path) as file:
+                _refuse_features(path, file)
                 bag = _read_stored_pixels(file) if "imgs" in file else _read_coordinates(file)
     _require_size(bag.size)
     if bag.level < 0:
         raise UnitError(f"The bag's patch_level is {bag.level}.", _REMAKE)
     return bag
+
+
+def _refuse_features(path: Path, file: h5py.File) -> None:
+    """TRIDENT's and Mussel's say where their patches lie, and so serve as bags too."""
+    stated = {*file.attrs, *(file["coords"].attrs if "coords" in file else ())}
+    if {"features", "feats"} & set(file) and not (
+        "patch_size" in stated and {"patch_level", "target_magnification"} & stated
+    ):
+        raise UnitError(
+            f"{path} is a file of features, which is unsupported as a bag: it does not say how its patches were cut.",
+            "Give --bags the folder of the bags, usually called patches, or leave it out to have the slides tiled.",
+        )
 
 
 def _read_coordinates(file: h5py.File) -> Bag:
@@ -160,6 +178,7 @@ def _read_coordinates(file: h5py.File) -> Bag:
         level_size=_pair(attributes.get("level_dim")),
         made_with=dict(json.loads(attributes["wsi_features"])) if "wsi_features" in attributes else None,
         edition=int(attributes.get("wsi_features_edition", 1)),
+        joins_scenes="scene_corners" in attributes,
     )
 
 

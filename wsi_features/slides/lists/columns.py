@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, without_secrets
 from wsi_features.slides.readers.names import suffix_of
 from wsi_features.text_files.tables import PREAMBLE_ROWS, Row, read_table
 
@@ -26,6 +26,7 @@ _ALSO_VALUES = {"slide", "slides", "path", "file", "wsi", "image", "id", "name",
 _TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|sum|count|totale|totaal|summe|gesamt|合计|总计)\b[\s\d:=(),.n]*(slides)?", re.I
 )
+_SIGNED = re.compile(r"\w+://([^/]*@|.*[?&][\w-]*(sig|signature|token|key|credential)=)", re.I)
 _NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
 
 
@@ -220,4 +221,7 @@ def _listed(path: Path, row: Row, header: list[str], roles: dict[str, int]) -> L
     for index, (name, cell) in enumerate(zip(header, cells, strict=True)):
         if name and index not in roles.values() and kept.setdefault(name, cell) != cell:
             raise RunError(f"{where} has two values for {name!r}, which titles two columns.", "Rename one of them.")
+    kept = {
+        name: without_secrets(cell) if _SIGNED.match(cell) else cell for name, cell in kept.items()
+    }  # they are stored
     return Listed(row.line, columns=kept, **values)

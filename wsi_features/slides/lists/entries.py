@@ -7,10 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from wsi_features.errors import RunError, UnitError
+from wsi_features.errors import RemoteError, RunError, UnitError, without_secrets
 from wsi_features.options import ClamStyle, Inputs
+from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.columns import Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
+from wsi_features.slides.readers.files import is_present
 from wsi_features.slides.readers.names import base_name, safe_id, without_suffix
 from wsi_features.store.cohort_table import Row
 
@@ -21,7 +23,7 @@ _MAX_ID_BYTES = 240
 class Entry:
     id: str
     line: int = 0
-    slide: Path | None = None
+    slide: Location | None = None
     bag: Path | None = None
     mask: Path | None = None
     mpp: float | None = None
@@ -31,7 +33,7 @@ class Entry:
     problem: UnitError | None = None
     no_slide: UnitError | None = None  # no problem for a bag of stored pixels
 
-    def required_slide(self) -> Path:
+    def required_slide(self) -> Location:
         if self.slide is None:
             raise self.no_slide or UnitError("The slide was not found.")
         return self.slide
@@ -45,11 +47,13 @@ class Entry:
 
     def as_row(self) -> Row:
         slide, bag, mask = (str(path.absolute()) if path else None for path in (self.slide, self.bag, self.mask))
-        return Row(self.id, slide, bag, self.bag_listed, mask, self.mpp, self.scene, self.columns)
+        anonymous = isinstance(self.slide, Address) and self.slide.access.anonymous
+        return Row(self.id, slide, bag, self.bag_listed, mask, self.mpp, self.scene, self.columns, anonymous=anonymous)
 
     @classmethod
-    def from_row(cls, row: Row) -> "Entry":
-        slide, bag, mask = (Path(text) if text else None for text in (row.path, row.bag, row.mask))
+    def from_row(cls, row: Row, access: Access) -> "Entry":
+        local, bag, mask = (Path(text) if text else None for text in (row.path, row.bag, row.mask))
+        slide = Address.parse(row.path or "", access.as_anonymous if row.anonymous else access) or local
         return cls(row.slide_id, 0, slide, bag, mask, row.mpp, row.scene, row.columns, row.bag_listed)
 
 
@@ -58,20 +62,22 @@ def find_entries(
     clam: ClamStyle | None = None,
     known: Mapping[str, Row] | None = None,
     warn: Callable[[str], None] = lambda _: None,
+    access: Access | None = None,
 ) -> list[Entry]:
     """What a list has no column for is taken from the rows that the output folder knows."""
-    if inputs.slides and not inputs.slides.is_dir():
-        swapped = " The list goes to --csv." if inputs.slides.suffix.lower() in (".csv", ".tsv", ".xlsx") else ""
-        raise RunError(f"--slides {inputs.slides} is not a folder.", f"Give the folder that holds the slides.{swapped}")
-    bags = BagFinder(inputs.bags) if inputs.bags else None
     bases = [folder for folder in (inputs.slides, inputs.csv and inputs.csv.parent) if folder] or [Path()]
-    slides = SlideFinder(bases)
+    slides = SlideFinder(bases, access := access or Access())
+    if inputs.slides:
+        slides.require_root()
+    bags = BagFinder(inputs.bags) if inputs.bags else None
     if inputs.csv:
         rows = read_list(inputs.csv, inputs.id_column, lambda text: _exists(text, slides, bags), warn)
-        found = (
-            _as_clam(row, inputs, clam) if clam else _completed(_resolved(row, slides, bases[::-1]), row, known or {})
-            for row in rows
-        )
+        folders = [base for base in bases[::-1] if isinstance(base, Path)]
+        if clam:
+            found = (_as_clam(row, slides.root if inputs.slides else None, clam) for row in rows)
+        else:
+            slides.look_ahead(row.path or row.name for row in rows)
+            found = (_completed(_resolved(row, slides, folders), row, known or {}, access) for row in rows)
     elif inputs.slides:
         found = (Entry(safe_id(name), slide=path) for name, path in slides.everything())
     elif bags:
@@ -96,10 +102,12 @@ def _exists(text: str, slides: SlideFinder, bags: BagFinder | None) -> bool:
     if bags:
         with suppress(UnitError):
             return bool(bags.find(without_suffix(text)))
-    return bool(slides.candidates(text))
+    return bool(Address.parse(text) or slides.candidates(text))
 
 
 def _id_of(row: Listed) -> str:
+    if address := Address.parse(row.name):
+        return safe_id(without_suffix(address.name) or address.name)
     # Beside a path of its own, an id such as S24/117 is a name, not a place.
     is_name = row.path not in ("", row.name) and not row.name.endswith(base_name(row.path))
     return safe_id(without_suffix(row.name if is_name else base_name(row.name)) or row.name)
@@ -123,33 +131,36 @@ def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
         return replace(entry, problem=problem)
 
 
-def _completed(entry: Entry, row: Listed, known: Mapping[str, Row]) -> Entry:
+def _completed(entry: Entry, row: Listed, known: Mapping[str, Row], access: Access) -> Entry:
     if entry.id not in known:
         return entry
-    before = Entry.from_row(known[entry.id])
+    before = Entry.from_row(known[entry.id], access)
     kept = {name: getattr(before, name) for name in ("mask", "mpp", "scene") if getattr(row, name) is None}
     if row.bag is None and before.bag_listed:
         kept |= {"bag": before.bag, "bag_listed": True}
-    if entry.slide is None and row.name == entry.id and not row.path and before.slide and before.slide.is_file():
-        kept |= {"slide": before.slide, "no_slide": None}
+    if entry.slide is None and row.name == entry.id and not row.path and before.slide:
+        try:
+            kept |= {"slide": before.slide, "no_slide": None} if is_present(before.slide) else {}
+        except RemoteError as error:
+            kept |= {"no_slide": error}
     return replace(entry, **kept)
 
 
 def _beside(text: str | None, bases: list[Path]) -> Path | None:
-    paths = [base / as_path(text) for base in bases] if text else []
+    paths = [base / as_path(without_secrets(text)) for base in bases] if text else []
     return next(filter(os.path.isfile, paths), paths[0] if paths else None)
 
 
-def _as_clam(row: Listed, inputs: Inputs, clam: ClamStyle) -> Entry:
+def _as_clam(row: Listed, folder: Location | None, clam: ClamStyle) -> Entry:
     """The id ends at the first occurrence of the extension, and the slide is in one place only."""
     name = row.name.split(clam.slide_ext)[0] if clam.slide_ext else row.name
-    if inputs.slides is None:
+    if folder is None:
         missing = UnitError("Its bag holds coordinates, not pixels.", "Use --data_h5_dir and --data_slide_dir.")
         slide = None
     else:
-        path = inputs.slides / (name + clam.slide_ext)
+        path = folder / (name + clam.slide_ext)
         missing = UnitError(f"The slide {path} was not found.", "Check --data_slide_dir and --slide_ext.")
-        slide = path if path.is_file() else None
+        slide = path if is_present(path) else None
     return Entry(safe_id(base_name(name) or row.name), row.line, slide, columns=row.columns, no_slide=missing)
 
 

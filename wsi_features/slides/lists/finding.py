@@ -1,77 +1,142 @@
 """Finding the files that a list's rows stand for."""
 
 import os
+import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from wsi_features.errors import RunError, UnitError
+from wsi_features.errors import RemoteError, RunError, UnitError
 from wsi_features.options import home_expanded
+from wsi_features.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, requests
+from wsi_features.remote.stores import Unreachable
 from wsi_features.slides.readers import dicom
-from wsi_features.slides.readers.files import slide_fingerprint
-from wsi_features.slides.readers.names import PICTURE_SUFFIXES, base_name, folded, suffix_of, without_suffix
+from wsi_features.slides.readers.files import companion_folder, is_present, slide_fingerprint
+from wsi_features.slides.readers.names import PICTURE_SUFFIXES, base_name, folded, is_zarr, suffix_of, without_suffix
 
+_MOST_FOLDERS = 200_000
+_FOLDER = re.compile(r".*/|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _BAG_SUFFIXES = (".h5", "_patches.h5", ".coordinates.meta.json", ".coordinates.npz", ".patch.h5", ".features.h5")
 # Where we, CLAM and TRIDENT put pictures that carry the slides' own names.
 _PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "visualization", "report_files")
 
 
-def distinct(paths: Iterable[Path]) -> list[Path]:
+def distinct(paths: Iterable[Location]) -> list[Location]:
     """One path for each different slide: links and copies are the same slide."""
     unique = list({path.resolve(): path for path in paths}.values())
     if len(unique) < 2:
         return unique
-    return list({slide_fingerprint(path) if os.access(path, os.R_OK) else path: path for path in unique}.values())
+
+    def identity(path: Location) -> object:
+        with suppress(OSError, UnitError):
+            return slide_fingerprint(path)
+        return path
+
+    return list({identity(path): path for path in unique}.values())
 
 
 class SlideFinder:
     """Looks for relative paths under each of `bases`, and for bare names anywhere under the first."""
 
-    def __init__(self, bases: Sequence[Path]) -> None:
-        self._bases = list(dict.fromkeys(bases))
-        self._root = bases[0]
-        self._listings: dict[Path, dict[str, list[Path]]] = {}
+    def __init__(self, bases: Sequence[Location], access: Access) -> None:
+        self._bases = [
+            replace(base, access=access) if isinstance(base, Address) else base for base in dict.fromkeys(bases)
+        ]
+        self.root = self._bases[0]
+        self._access = access
+        self._listings: dict[Location, dict[str, list[Location]]] = {}
+        self._found: dict[str, Location | UnitError] = {}
+        self._walking = threading.Lock()
 
-    def find(self, text: str) -> Path:
+    def require_root(self) -> None:
+        try:
+            is_folder = (isinstance(self.root, Address) and self.root.is_web) or self.root.is_dir()
+        except RemoteError as error:
+            raise RunError(error.cause, error.remedy) from None
+        if not is_folder:
+            swapped = " The list goes to --csv." if self.root.suffix.lower() in (".csv", ".tsv", ".xlsx") else ""
+            raise RunError(f"--slides {self.root} is not a folder.", f"Give the folder that holds the slides.{swapped}")
+
+    def look_ahead(self, texts: Iterable[str]) -> None:
+        """Ask about those at addresses side by side. A server that is down is not asked about every one."""
+        down: dict[str, Unreachable] = {}
+
+        def look(text: str, server: str) -> None:
+            try:
+                self._found[text] = down.get(server) or self.find(text)
+            except UnitError as error:
+                self._found[text] = error
+                if isinstance(error, Unreachable):
+                    down[server] = Unreachable(f"Cannot reach {server}.", error.remedy)
+
+        places = ((text, Address.parse(text) or self.root) for text in dict.fromkeys(texts))
+        if remote := {text: place.root for text, place in places if isinstance(place, Address)}:
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+                list(pool.map(look, remote, remote.values()))
+
+    def find(self, text: str) -> Location:
         """Raises UnitError if there is no such slide, and RunError if the text could mean several."""
-        found = distinct(map(_slide_file, self.candidates(text)))
+        if isinstance(known := self._found.get(text), UnitError):
+            raise known.with_traceback(None)
+        found = [known] if known else distinct(map(_slide_file, self.candidates(text)))
         if len(found) > 1:
             raise RunError(
                 f"{text!r} could be any of these different slides: {', '.join(map(str, found[:4]))}.",
                 "Give each row a path, and a slide_id of its own.",
             )
-        if not found:
-            root = self._root if self._root.name else self._root.absolute()
-            tried = ", ".join(dict.fromkeys(str(base / as_path(text)) for base in self._bases))
-            raise UnitError(
-                f"The slide was not found: tried {tried}, and its name with any slide extension under {root}.",
-                "Correct the row, or point --slides to the folder of the slides.",
-            )
-        return found[0]
+        if found:
+            return found[0]
+        if address := Address.parse(text):
+            raise UnitError(f"The slide was not found: there is nothing at {address}.", "Correct the row.")
+        tried = ", ".join(dict.fromkeys(str(base / as_path(text)) for base in self._bases))
+        if isinstance(self.root, Address) and self.root.is_web:
+            remedy = "A web server's folders cannot be searched, so give each file's whole name, with its extension."
+            raise UnitError(f"The slide was not found: tried {tried}.", remedy)
+        root = self.root if self.root.name else self.root.absolute()
+        raise UnitError(
+            f"The slide was not found: tried {tried}, and its name with any slide extension under {root}.",
+            "Correct the row, or point --slides to the folder of the slides.",
+        )
 
-    def candidates(self, text: str) -> list[Path]:
+    def candidates(self, text: str) -> list[Location]:
+        if address := Address.parse(text, self._access):
+            return [address] if _is_slide(address) else []
         given = as_path(text)
-        if suffix_of(given.name) or len(given.parts) > 1:
-            if direct := [path for base in self._bases if _is_slide(path := base / given)]:
+        bases = [base for base in self._bases if isinstance(base, Path) or not given.is_absolute()] or [Path()]
+        # IDC names a folder after its series, in a bucket that is far too large to search.
+        if (
+            suffix_of(given.name)
+            or len(given.parts) > 1
+            or (isinstance(self.root, Address) and _FOLDER.fullmatch(text))
+        ):
+            if direct := [path for base in bases if _is_slide(path := base / given)]:
                 return direct
             if given.parent.parts:  # a path without its extension
-                folders = [base / given.parent for base in self._bases if os.path.isdir(base / given.parent)]  # noqa: PTH112
-                near = [path for folder in folders for path in self._listing(folder).get(_key(given.name), [])]
+                near = [path for base in bases for path in self._listing(base / given.parent).get(_key(given.name), [])]
                 if matches := _named(given.name, near):
                     return matches
-        matches = _named(given.name, self._by_name.get(_key(given.name), []))
+        with self._walking:
+            matches = _named(given.name, self._by_name.get(_key(given.name), []))
         if given.parent.parts:  # moved since the list was made; a namesake in some other folder will not do
-            matches = [path for path in matches if path.parent == self._root or path.parent.name == given.parent.name]
-        return matches or [path for base in self._bases if given.name and _is_slide(path := base / given)]
+            matches = [path for path in matches if path.parent == self.root or path.parent.name == given.parent.name]
+        return matches or [path for base in bases if given.name and _is_slide(path := base / given)]
 
-    def everything(self) -> Iterator[tuple[str, Path]]:
+    def everything(self) -> Iterator[tuple[str, Location]]:
         """Each slide under the root, with its id. A picture named like a slide is its preview."""
+        if isinstance(self.root, Address) and self.root.is_web:
+            raise RunError(f"{self.root} is on a web server, which cannot list its slides.", "Name them with --csv.")
         scans = {without_suffix(path.name) for path in self._walked if not suffix_of(path.name, PICTURE_SUFFIXES)}
+        folders = [path for path in self._walked if not is_zarr(path.name) and path.is_dir()]
+        with _stopping_the_run(), ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            series_in = dict(zip(folders, pool.map(dicom.series_in, folders), strict=True))
         for path in self._walked:
-            if path.is_dir():
-                series = dicom.series_in(path)
-                if len(series) == 1 and path != self._root:
+            if (series := series_in.get(path)) is not None:
+                if len(series) == 1 and path != self.root:
                     yield path.name, series[0][0]
                 else:
                     yield from ((without_suffix(files[0].name), files[0]) for files in series)
@@ -82,39 +147,75 @@ class SlideFinder:
                 yield without_suffix(path.name), path
 
     @cached_property
-    def _walked(self) -> list[Path]:
-        """Slide files, and folders of DICOM files."""
-        found, seen = [], set()
-        for folder, subfolders, names in os.walk(self._root, followlinks=True):
-            if (real := os.path.realpath(folder)) in seen:
-                subfolders.clear()
-                continue
-            seen.add(real)
-            names = sorted(name for name in names if suffix_of(name) and not name.startswith("."))
-            companions = {name[:-5] for name in names if name.lower().endswith(".mrxs")}
-            subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in companions)
-            if folder != str(self._root) and Path(folder).name in _PREVIEW_FOLDERS:
-                names = [name for name in names if not suffix_of(name, PICTURE_SUFFIXES)]
-            found += [Path(folder, name) for name in names]
-            if any(name.lower().endswith(".dcm") for name in names):
-                found.append(Path(folder))
+    def _walked(self) -> list[Location]:
+        """Slide files, Zarrs, and folders of DICOM files."""
+        found: list[Location] = []
+        with _stopping_the_run():
+            for folder, subfolders, names in (
+                _walk_address(self.root) if isinstance(self.root, Address) else _walk(self.root)
+            ):
+                names = sorted(name for name in names if suffix_of(name) and not name.startswith("."))
+                companions = {inner.name for name in names if (inner := companion_folder(folder / name))}
+                shown = sorted(name for name in subfolders if not name.startswith(".") and name not in companions)
+                subfolders[:] = [name for name in shown if not is_zarr(name)]
+                if folder != self.root and folder.name in _PREVIEW_FOLDERS:
+                    names = [name for name in names if not suffix_of(name, PICTURE_SUFFIXES)]
+                found += [folder / name for name in (*names, *filter(is_zarr, shown))]
+                if any(name.lower().endswith(".dcm") for name in names):
+                    found.append(folder)
         return found
 
     @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
+    def _by_name(self) -> dict[str, list[Location]]:
         return _indexed(self._walked)
 
-    def _listing(self, folder: Path) -> dict[str, list[Path]]:
+    def _listing(self, folder: Location) -> dict[str, list[Location]]:
         if folder not in self._listings:
-            self._listings[folder] = _indexed(path for path in folder.glob("*") if suffix_of(path.name))
+            paths: list[Location] = []
+            with suppress(OSError):
+                paths = [path for path in folder.iterdir() if suffix_of(path.name)]
+            self._listings[folder] = _indexed(paths)
         return self._listings[folder]
+
+
+def _walk(root: Path) -> Iterator[tuple[Location, list[str], list[str]]]:
+    seen = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        yield Path(folder), subfolders, names
+
+
+def _walk_address(root: Address) -> Iterator[tuple[Location, list[str], list[str]]]:
+    """As `os.walk`, with the folders of one depth listed side by side."""
+    folders, count = [root], 0
+    while folders:
+        if (count := count + len(folders)) > _MOST_FOLDERS:
+            raise RunError(f"{root} has over {_MOST_FOLDERS:,} folders to search.", "Give each row of the list a path.")
+        deeper = []
+        for folder, (inner, files) in zip(folders, requests().map(Address.listing, folders), strict=True):
+            names = [item.name for item in inner]
+            yield folder, names, [item.name for item in files]
+            deeper += [folder / name for name in names]
+        folders = deeper
+
+
+@contextmanager
+def _stopping_the_run() -> Iterator[None]:
+    """A folder that was listed only in part would silently lose slides."""
+    try:
+        yield
+    except RemoteError as error:
+        raise RunError(error.cause, error.remedy) from None
 
 
 def _key(name: str) -> str:
     return folded(without_suffix(name))
 
 
-def _indexed(paths: Iterable[Path]) -> dict[str, list[Path]]:
+def _indexed(paths: Iterable[Location]) -> dict[str, list[Location]]:
     index = defaultdict(list)
     for path in paths:
         index[_key(path.name)].append(path)
@@ -126,7 +227,7 @@ def as_path(text: str) -> Path:
     return home_expanded(text.replace("\\", "/").replace("\0", "\ufffd"))
 
 
-def _named(name: str, paths: Iterable[Path]) -> list[Path]:
+def _named(name: str, paths: Iterable[Location]) -> list[Location]:
     """The paths that best fit the name: with its extension if it has one, in its very case, and no mere preview."""
     stem = without_suffix(name)
     matches = [path for path in paths if folded(without_suffix(path.name)) == folded(stem)]
@@ -136,15 +237,15 @@ def _named(name: str, paths: Iterable[Path]) -> list[Path]:
     return [path for path in matches if not suffix_of(path.name, PICTURE_SUFFIXES)] or matches
 
 
-def _is_slide(path: Path) -> bool:
+def _is_slide(path: Location) -> bool:
     try:
-        return path.is_file() or (path.is_dir() and bool(dicom.series_in(path)))
+        return is_present(path) or (path.is_dir() and bool(dicom.series_in(path)))
     except OSError:
         return False
 
 
-def _slide_file(path: Path) -> Path:
-    if not path.is_dir():
+def _slide_file(path: Location) -> Location:
+    if is_zarr(path.name) or not path.is_dir():
         return path
     series = dicom.series_in(path)
     if len(series) != 1:

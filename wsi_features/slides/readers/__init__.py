@@ -11,18 +11,25 @@ import tifffile
 from tifffile import COMPRESSION
 
 from wsi_features.errors import UnitError, parsing
-from wsi_features.slides.readers.base import Slide
+from wsi_features.remote.address import Address, Location
+from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chosen_scene, unsupported
+from wsi_features.slides.readers.files import companion_folder, is_read_by_ranges, slide_files
+from wsi_features.slides.readers.joined_slide import JoinedSlide, has_scale_of
+from wsi_features.slides.readers.mirror import Mirror
+from wsi_features.slides.readers.names import SLIDE_SUFFIXES, UNREAD_SUFFIXES, is_zarr, suffix_of
 from wsi_features.slides.readers.openslide_slide import OpenSlideSlide
 from wsi_features.slides.readers.picture_slide import PictureSlide
+from wsi_features.slides.readers.plugins import PluginSlide, plugins
+from wsi_features.slides.readers.scanner_slide import FORMATS, ScannerSlide
 from wsi_features.slides.readers.scenes import Scene, scenes_of
-from wsi_features.slides.readers.slide_file import SlideFile
+from wsi_features.slides.readers.slide_file import OpenFiles, SlideFile
 from wsi_features.slides.readers.tiff_slide import TiffSlide, require_rgb
-from wsi_features.slides.readers.tiff_tiles import require_within_limits
+from wsi_features.slides.readers.tiff_tiles import require_within_limits, tag_ranges
 from wsi_features.slides.readers.tile_codecs import holds_ycbcr, tag_says_ycbcr
+from wsi_features.slides.readers.zarr_slide import ZarrSlide
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PICTURE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"BM")
-_EXPORT = "Export it as a tiled RGB OME-TIFF, with the scanner's software or Bio-Formats."
 _OPENSLIDE_CODECS = {
     *(COMPRESSION.NONE, COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.LZW, COMPRESSION.PACKBITS),
     *(COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD),
@@ -33,71 +40,124 @@ _MOST_PAGES = 200
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # we report a damaged file ourselves
 
 
-def open_slide(path: Path, fast_pixels: bool = False, scene: int | None = None) -> Slide:
-    """`scene` counts from 1."""
-    with path.open("rb") as file:
-        start = file.read(4)
-    if path.suffix.lower() == ".mrxs" and not (path.with_suffix("") / "Slidedat.ini").is_file():
-        # The .mrxs file itself is a JPEG preview, which must not pass for the slide.
-        raise UnitError(
-            f"{path.name} lacks its companion folder {path.with_suffix('')}, with Slidedat.ini and the pixel data.",
-            "Copy that folder next to the file.",
-        )
-    with parsing(UnitError, f"{path} is damaged or incomplete", "Copy the file again."):
-        vendor = openslide.OpenSlide.detect_format(path)
-        if start.startswith(_TIFF_STARTS) and vendor in (None, "generic-tiff"):
-            return _open_tiff(path, fast_pixels, scene or 1)
-        _chosen([path], path, scene or 1)
-        if vendor:
-            is_plain_tiff = start.startswith(_TIFF_STARTS) and vendor != "hamamatsu"
-            return (is_plain_tiff and _instead_of_openslide(path, vendor)) or OpenSlideSlide(path, vendor, fast_pixels)
-        if start.startswith(_PICTURE_STARTS):
-            return PictureSlide(path)
-    if not start:
-        raise UnitError(f"{path} is an empty file.", "Copy it again.")
-    raise UnitError(f"{path} is damaged, or in a format that we cannot read.", f"If it opens elsewhere: {_EXPORT}")
-
-
-def _open_tiff(path: Path, fast_pixels: bool, number: int) -> Slide:
+def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = None) -> Slide:
+    """`scene` counts from 1. Without it, the slide joins all the brightfield scenes that have the first one's scale."""
     with ExitStack() as cleanup:
-        file = cleanup.enter_context(closing(SlideFile(path)))
-        tiff = tifffile.TiffFile(file.stream)
-        if not tiff.pages:
-            raise ValueError("it holds no image")
-        if path.suffix.lower() == ".vsi":  # a TIFF of previews; the slide lies in a folder beside it
-            raise UnitError(f"{path.name} is an Olympus VSI slide, which we cannot read.", _EXPORT)
-        page = tiff.pages.first
-        # OpenSlide does not see the levels in SubIFDs, and shows one channel of an OME-TIFF as grey.
-        is_plain = page.is_tiled and not (tiff.is_ome or (page.subifds and page.subifds[0] and len(tiff.pages) == 1))
-        is_plain &= page.samplesperpixel > 1 or not (tiff.is_qpi or tiff.is_imagej)
-        if is_plain:
-            require_rgb(path, page)
-        if is_plain and number == 1 and _suits_openslide(tiff, _OPENSLIDE_CODECS):
-            count = 1
-            with suppress(Exception):  # tifffile is stricter than OpenSlide
-                count = len(scenes_of(tiff, largest_first=False))
-            return OpenSlideSlide(path, "generic-tiff", fast_pixels, count)
-        scenes = scenes_of(tiff, largest_first=not is_plain)
-        slide = TiffSlide(file, tiff, _chosen(scenes, path, number), len(scenes))
-        cleanup.pop_all()
-        return slide
-
-
-def _instead_of_openslide(path: Path, vendor: str) -> Slide | None:
-    """Our own reader, for a scanner's TIFF that OpenSlide would misread. It also applies our limits."""
-    with ExitStack() as cleanup:
+        files = cleanup.enter_context(closing(Mirror(path) if isinstance(path, Address) else OpenFiles()))
+        if isinstance(path, Address) and isinstance(files, Mirror) and not is_read_by_ranges(path):
+            path = files.copy_whole(slide_files(path) or [path])
+        if not is_zarr(path.name):
+            files.get(path)  # the system's refusal is no damage
         try:
-            file = cleanup.enter_context(closing(SlideFile(path)))
-            tiff = tifffile.TiffFile(file.stream)
-            if _suits_openslide(tiff, _APERIO_CODECS) or vendor != "aperio":
-                return None
-        except UnitError:
-            raise
-        except Exception:  # noqa: BLE001  tifffile is stricter than OpenSlide
-            return None
-        slide = TiffSlide(file, tiff, Scene(tiff.series[0], [[page] for page in _levels(tiff)], None), 1)
-        cleanup.pop_all()
+            with parsing(UnitError, f"{path} is damaged or incomplete", "Copy the file again."):
+                scenes = [cleanup.enter_context(_open_scene(path, files, fast_pixels, scene or 1))]
+                for number in range(2, 0 if scene else scenes[0].info.scenes + 1):
+                    with suppress(NotBrightfield):
+                        other = cleanup.enter_context(_open_scene(path, files, fast_pixels, number))
+                        scenes += [other] * has_scale_of(other, scenes[0])
+        finally:
+            files.require_sound()
+        slide = JoinedSlide(scenes) if len(scenes) > 1 else scenes[0]
+        slide.resources.enter_context(cleanup.pop_all())
         return slide
+
+
+def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int) -> Slide:
+    if is_zarr(path.name):
+        return ZarrSlide(path, number)
+    file, suffix = files.get(path), path.suffix.lower()
+    if not file.size:
+        raise UnitError(f"{path} is an empty file.", "Copy it again.")
+    _require_companions(path)
+    if suffix in plugins() and not suffix_of(path.name, SLIDE_SUFFIXES):
+        return chosen_scene([PluginSlide(file.local, plugins()[suffix])], path, number)
+    if suffix in FORMATS and not (suffix == ".czi" and _openslide_reads_czi(file.local)):
+        return ScannerSlide(file.local, number)
+    start = file.read(0, min(file.size, 132))
+    is_tiff = start.startswith(_TIFF_STARTS)
+    vendor = _vendor_at_address(file, start) if file.is_remote else openslide.OpenSlide.detect_format(file.local)
+    if is_tiff and vendor in (None, "generic-tiff"):
+        return _open_tiff(file, files, fast_pixels, number)
+    chosen_scene([path], path, number)
+    if vendor:
+        is_plain_tiff = is_tiff and vendor not in ("hamamatsu", "dicom")
+        own = _instead_of_openslide(file, vendor) if is_plain_tiff else None
+        return own or OpenSlideSlide(path, files, vendor, fast_pixels)
+    if start.startswith(_PICTURE_STARTS):
+        files.hold_everything()
+        return PictureSlide(file.local)
+    if suffix in UNREAD_SUFFIXES:
+        raise unsupported(path, f"we have no reader for {suffix}", f"{EXPORT} Or install a package that adds one.")
+    if start[128:] == b"DICM":
+        raise unsupported(path, "it is DICOM, but no whole-slide image")
+    if start.startswith((b"\x89HDF", b"PK")):
+        raise unsupported(path, "it is an HDF5 or zip file, such as a bag or features", "Give the slide itself.")
+    raise UnitError(f"{path} is in an unsupported format, or incomplete.", f"If it opens elsewhere: {EXPORT}")
+
+
+def _require_companions(path: Location) -> None:
+    """The .mrxs or .vsi file itself holds only previews, which must not pass for the slide."""
+    if folder := companion_folder(path):
+        names = [file.name.lower() for file in slide_files(path)]
+        if "slidedat.ini" not in names and not any(name.endswith(".ets") for name in names):
+            what = "Slidedat.ini and the pixel data" if path.suffix.lower() == ".mrxs" else "the .ets files"
+            raise UnitError(
+                f"{path.name} lacks its companion folder {folder.name}, with {what}.",
+                "Copy that folder next to the file.",
+            )
+
+
+def _openslide_reads_czi(path: Path) -> bool:
+    """Only opening it tells: it refuses JPEG XR, and any file with a T or a Z."""
+    with suppress(openslide.OpenSlideError), openslide.OpenSlide(path):
+        return True
+    return False
+
+
+def _vendor_at_address(file: SlideFile, start: bytes) -> str | None:
+    """OpenSlide can tell once the mirror holds the headers."""
+    if start[128:] == b"DICM":
+        file.hold([(0, 1 << 16)])
+    elif start.startswith(_TIFF_STARTS):
+        for frame in islice(tifffile.TiffFile(file.stream()).pages, _MOST_PAGES):
+            file.hold(tag_ranges(frame.aspage()))
+    else:
+        file.hold([(0, file.size)])
+    return openslide.OpenSlide.detect_format(file.local)
+
+
+def _open_tiff(file: SlideFile, files: OpenFiles, fast_pixels: bool, number: int) -> Slide:
+    tiff, path = tifffile.TiffFile(file.stream()), file.path
+    if not tiff.pages:
+        raise ValueError("it holds no image")
+    page = tiff.pages.first
+    # OpenSlide does not see the levels in SubIFDs, and shows one channel of an OME-TIFF as grey.
+    is_plain = page.is_tiled and not (tiff.is_ome or (page.subifds and page.subifds[0] and len(tiff.pages) == 1))
+    is_plain &= page.samplesperpixel > 1 or not (tiff.is_qpi or tiff.is_imagej)
+    if is_plain:
+        require_rgb(path, page)
+    if is_plain and number == 1 and page.dtype == "u1" and _suits_openslide(tiff, _OPENSLIDE_CODECS):
+        count, is_stack = 1, False
+        with suppress(Exception):  # tifffile is stricter than OpenSlide
+            scenes = scenes_of(tiff, largest_first=False)
+            count, is_stack = len(scenes), len(scenes[0].levels[0]) > 1
+        if not is_stack:
+            return OpenSlideSlide(path, files, "generic-tiff", fast_pixels, count)
+    scenes = scenes_of(tiff, largest_first=not is_plain)
+    return TiffSlide(file, tiff, chosen_scene(scenes, path, number), len(scenes))
+
+
+def _instead_of_openslide(file: SlideFile, vendor: str) -> Slide | None:
+    """Our own reader, for a scanner's TIFF that OpenSlide would misread. It also applies our limits."""
+    try:
+        tiff = tifffile.TiffFile(file.stream())
+        if _suits_openslide(tiff, _APERIO_CODECS) or vendor != "aperio":
+            return None
+    except UnitError:
+        raise
+    except Exception:  # noqa: BLE001  tifffile is stricter than OpenSlide
+        return None
+    return TiffSlide(file, tiff, Scene(tiff.series[0], [[page] for page in _levels(tiff)], None), 1)
 
 
 def _suits_openslide(tiff: tifffile.TiffFile, codecs: set[COMPRESSION]) -> bool:
@@ -115,9 +175,3 @@ def _suits_openslide(tiff: tifffile.TiffFile, codecs: set[COMPRESSION]) -> bool:
 
 def _levels(tiff: tifffile.TiffFile) -> list[Any]:
     return [page for page in (frame.aspage() for frame in islice(tiff.pages, _MOST_PAGES)) if page.is_tiled]
-
-
-def _chosen(scenes: list[Any], path: Path, number: int) -> Any:
-    if number > len(scenes):
-        raise UnitError(f"{path.name} has {len(scenes)} scene(s), and no scene {number}.", "Correct its tiff_scene.")
-    return scenes[number - 1]

@@ -2,15 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from functools import cached_property
+from typing import Self, TypeVar
 
 import numpy as np
 
-from wsi_features.errors import UnitError
+from wsi_features.errors import UnitError, missing_extra
 from wsi_features.pixels import WHITE, Colour
+from wsi_features.remote.address import Location
 from wsi_features.slides.grid import Level
+
+EXPORT = "Export it as a tiled RGB OME-TIFF, with the scanner's software or Bio-Formats."
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,9 @@ class SlideInfo:
     background: Colour = WHITE
     striped: bool = False  # stored in rows of the whole width
     bounds: tuple[int, int, int, int] | None = None  # x, y, width and height of what QuPath shows, if not the whole
-    scenes: int = 1  # separate scans in the file, of which this is one
+    scenes: int = 1  # separate scans in the file
+    scene_corners: Sequence[tuple[int, int]] = ()  # where each lies, if this joins several; else it is one of them
+    plane: str = ""  # which of several focal planes or time points this is, in words
     recoloured: bool = False  # its tiles hold other colours than a reader that follows the tags would take them for
     other_mpp: float | None = None  # a second statement in the file, which disagrees
 
@@ -62,11 +69,16 @@ class Slide(ABC):
     def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:  # noqa: B027
         """A hint: rectangles with these corners, in the level's pixels, will each be read once."""
 
-    @abstractmethod
-    def icc_profile(self) -> bytes | None: ...
+    def icc_profile(self) -> bytes | None:
+        return None
 
-    @abstractmethod
-    def close(self) -> None: ...
+    @cached_property
+    def resources(self) -> ExitStack:
+        """What `close` closes."""
+        return ExitStack()
+
+    def close(self) -> None:
+        self.resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -75,11 +87,64 @@ class Slide(ABC):
         self.close()
 
 
+class RegionSlide(Slide):
+    """A slide whose library reads any rectangle inside a level."""
+
+    @abstractmethod
+    def read_inside(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray: ...
+
+    def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        right, bottom = (
+            min(left + width, self.info.levels[level].width),
+            min(top + height, self.info.levels[level].height),
+        )
+        x, y = max(left, 0), max(top, 0)
+        if (right - x, bottom - y) == (width, height):
+            return self.read_inside(level, left, top, width, height)
+        block = np.zeros((height, width, 4), np.uint8)
+        if right > x and bottom > y:
+            paste(
+                self.read_inside(level, x, y, right - x, bottom - y),
+                block[y - top : bottom - top, x - left : right - left],
+            )
+        return block
+
+
+def paste(pixels: np.ndarray, target: np.ndarray) -> None:
+    """RGB or RGBA, into RGBA."""
+    target[..., 3] = 255
+    target[..., : pixels.shape[2]] = pixels
+
+
+def chosen_plane(depth: int, times: int) -> tuple[int, str]:
+    """The middle focal plane, which a scanner focuses on, at the first time; and that in words."""
+    words = [f"focal plane {depth // 2 + 1} of {depth}"] * (depth > 1) + [f"time point 1 of {times}"] * (times > 1)
+    return depth // 2, " and ".join(words)
+
+
+def chosen_scene(scenes: Sequence[T], path: Location, number: int) -> T:
+    if number > len(scenes):
+        raise UnitError(f"{path.name} has {len(scenes)} scene(s), and no scene {number}.", "Correct its tiff_scene.")
+    return scenes[number - 1]
+
+
+class Unsupported(UnitError):
+    """The file may be perfectly healthy."""
+
+
+def unsupported(path: Location, what: str, remedy: str = EXPORT) -> UnitError:
+    return Unsupported(f"{path.name} is unsupported: {what}.", remedy)
+
+
+def needs_extra(path: Location, what: str, extra: str) -> UnitError:
+    return unsupported(path, f"{what} needs the extra {extra!r}", missing_extra(extra, what).remedy)
+
+
 class NotBrightfield(UnitError):
     pass
 
 
-def not_brightfield(path: Path, what: str) -> UnitError:
+def not_brightfield(path: Location, what: str) -> UnitError:
     return NotBrightfield(
-        f"{path.name} is not a brightfield RGB image: {what}.", "Leave it out of the list, or export it as 8-bit RGB."
+        f"{path.name} is not a brightfield RGB image: {what}.", "Leave it out of the list, or export it as RGB."
     )

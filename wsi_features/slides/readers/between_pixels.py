@@ -42,6 +42,15 @@ class Painting(NamedTuple):
     has_alpha: bool = True
 
 
+def has_lone_pixel(left: Start, top: Start, size: int, painting: Painting) -> bool:
+    """Whether a tile may paint a lone pixel from nearly its own place, which cairo takes for a plain colour."""
+    return all(
+        min(start.fraction, 1 - start.fraction) < 1 / 128
+        and min(size, side - start.pixel % side, (start.pixel + size) % side) <= 2
+        for start, side in ((left, painting.tile_width), (top, painting.tile_height))
+    )
+
+
 def interpolate(
     band: np.ndarray, lefts: Sequence[Start], top: Start, size: int, painting: Painting
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:

@@ -1,41 +1,52 @@
 """A DICOM slide is a series: several files in one folder, of which OpenSlide is given any one."""
 
+import io
 import threading
 import time
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from wsi_features.remote.address import Address, Location, requests
+
 _SETTLED_SECONDS = 0.05  # a folder's time is coarser than the clock, so it can hide a change this recent
 _FOLDERS_KEPT = 64
 _SERIES_UID = 0x0020000E
+_START_BYTES = 64 << 10  # they hold the series
 
 
 @dataclass(frozen=True)
 class _Scan:
-    series: list[list[Path]]
-    by_file: dict[Path, list[Path]]
+    series: Sequence[Sequence[Location]]
+    by_file: dict[Location, Sequence[Location]]
     folder_time: int
     expires: float  # a file may be rewritten without its folder showing it
+
+    @classmethod
+    def of(cls, series: Sequence[Sequence[Location]], folder_time: int, expires: float) -> "_Scan":
+        return cls(series, {path: files for files in series for path in files}, folder_time, expires)
 
 
 _scans: dict[Path, _Scan] = {}
 _lock = threading.Lock()
 
 
-def series_in(folder: Path) -> list[list[Path]]:
+def series_in(folder: Location) -> Sequence[Sequence[Location]]:
     """The files of each series in the folder, sorted by name."""
-    return _scanned(folder).series
+    return _scan_of(folder).series
 
 
-def series_of(path: Path) -> list[Path]:
-    return _scanned(path.parent).by_file.get(path, [path])
+def series_of(path: Location) -> Sequence[Location]:
+    return _scan_of(path.parent).by_file.get(path, [path])
 
 
-def is_dicom(path: Path) -> bool:
+def is_dicom(path: Location) -> bool:
+    if isinstance(path, Address):
+        return path.remembered("is DICOM", lambda: path.suffix.lower() == ".dcm" or _start(path)[128:132] == b"DICM")
     with path.open("rb") as file:
         return file.read(132)[128:] == b"DICM"
 
@@ -44,8 +55,8 @@ def read_until(file: BinaryIO, stop: int) -> Any:
     """The elements before that tag, at which the file is left."""
     from pydicom.filereader import read_partial
 
-    with warnings.catch_warnings(action="ignore"):
-        return read_partial(file, stop_when=lambda tag, *_: tag >= stop)
+    warnings.filterwarnings("ignore", module="pydicom")  # for good, since catch_warnings is not safe among threads
+    return read_partial(file, stop_when=lambda tag, *_: tag >= stop)
 
 
 def _scanned(folder: Path) -> _Scan:
@@ -56,18 +67,38 @@ def _scanned(folder: Path) -> _Scan:
             began, is_settled = time.monotonic(), abs(time.time() - changed / 1e9) > _SETTLED_SECONDS
             series = _read_series(folder)
             lifetime = max(10, 100 * (time.monotonic() - began)) if is_settled else 0
-            scan = _Scan(series, {path: files for files in series for path in files}, changed, began + lifetime)
+            scan = _Scan.of(series, changed, began + lifetime)
         _scans[folder] = scan
         if len(_scans) > _FOLDERS_KEPT:
             del _scans[next(iter(_scans))]
         return scan
 
 
-def _read_series(folder: Path) -> list[list[Path]]:
+def _scan_of(folder: Location) -> _Scan:
+    if isinstance(folder, Path):
+        return _scanned(folder)
+    return folder.remembered("series", lambda: _Scan.of(_read_series(folder), 0, 0))
+
+
+def _read_series(folder: Location) -> Sequence[Sequence[Location]]:
     series = defaultdict(list)
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and (path.suffix.lower() == ".dcm" or not path.suffix[1:].isalpha()):
-            # It may be no DICOM, or damaged.
-            with suppress(Exception), warnings.catch_warnings(action="ignore"), path.open("rb") as file:
-                series[str(read_until(file, _SERIES_UID + 1).SeriesInstanceUID)].append(path)
+    listed: list[Any] = sorted(folder.iterdir())
+    paths = [
+        path for path in listed if (path.suffix.lower() == ".dcm" or not path.suffix[1:].isalpha()) and path.is_file()
+    ]
+    for path, uid in zip(paths, (map if isinstance(folder, Path) else requests().map)(_series_uid, paths), strict=True):
+        if uid:
+            series[uid].append(path)
     return list(series.values())
+
+
+def _series_uid(path: Location) -> str | None:
+    """None if it is no DICOM, or damaged."""
+    start = io.BytesIO(_start(path)) if isinstance(path, Address) else None
+    with suppress(Exception), start or Path(str(path)).open("rb") as file:
+        return str(read_until(file, _SERIES_UID + 1).SeriesInstanceUID)
+    return None
+
+
+def _start(address: Address) -> bytes:
+    return address.read(0, min(address.stat().st_size, _START_BYTES))

@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,17 @@ class Instance:
 
     @classmethod
     def of(cls, file: SlideFile) -> "Instance":
-        return cls(file, dicom.read_until(file.stream, _PER_FRAME_GROUPS), file.stream.tell())
+        return cls(file, dicom.read_until(stream := file.stream(), _PER_FRAME_GROUPS), stream.tell())
+
+    @cached_property
+    def before_pixels(self) -> tuple[bytes, int]:
+        """What lies between the header and the pixels, and where those start."""
+        rest = b""
+        while not (pixel_data := _PIXEL_DATA.search(rest)):
+            if not (more := min(max(len(rest), _FIRST_LOOK_BYTES), self.file.size - self.rest - len(rest))):
+                raise ValueError("it has no pixels")
+            rest += self.file.read(self.rest + len(rest), more)
+        return rest[: pixel_data.start()], self.rest + pixel_data.end()
 
     @property
     def level_size(self) -> tuple[int, int] | None:
@@ -74,12 +85,7 @@ def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
 def _frames(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
     """The offsets between which the frames lie, and the positions that they state."""
     file, header, count = instance.file, instance.header, int(instance.header.NumberOfFrames)
-    rest = b""
-    while not (pixel_data := _PIXEL_DATA.search(rest)):
-        if not (more := min(max(len(rest), _FIRST_LOOK_BYTES), file.size - instance.rest - len(rest))):
-            raise ValueError("it has no pixels")
-        rest += file.read(instance.rest + len(rest), more)
-    start, rest = instance.rest + pixel_data.end(), rest[: pixel_data.start()]
+    rest, start = instance.before_pixels
     positions = np.frombuffer(b"".join(map(b"".join, _POSITION.findall(rest))), "<i4").reshape(-1, 2)
     if not 0 < count <= file.size:
         raise ValueError("it has no frames")

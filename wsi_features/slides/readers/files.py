@@ -1,28 +1,62 @@
 """Which files make up a slide, and what tells it from every other."""
 
+import os
 from pathlib import Path
 
+from wsi_features.errors import UnitError, parsing
+from wsi_features.remote.address import Address, Location
 from wsi_features.slides.readers import dicom
-from wsi_features.slides.readers.names import suffix_of
+from wsi_features.slides.readers.names import is_zarr, suffix_of
+from wsi_features.slides.readers.zarr_slide import ROOT_FILES, telling_files
 from wsi_features.store.identity import digest, fingerprint
 
+_READ_BY_RANGES = (".svs", ".tif", ".tiff", ".btf", ".tf8", ".qptiff", ".ndpi", ".dcm")
 
-def slide_files(path: Path) -> list[Path]:
-    """The file and the companions that hold its pixels; none for Hamamatsu's VMS and VMU, where we cannot tell."""
-    if path.suffix.lower() in (".vms", ".vmu"):
+
+def is_present(path: Location) -> bool:
+    """On a disk, what we may not see counts as absent. At an address, that raises RemoteError."""
+    if isinstance(path, Address) and path.lacks_secret:
+        return False
+    files = [path / name for name in ROOT_FILES] if is_zarr(path.name) else [path]
+    return any(file.is_file() if isinstance(file, Address) else os.path.isfile(file) for file in files)  # noqa: PTH113
+
+
+def is_read_by_ranges(address: Address) -> bool:
+    if is_zarr(address.name):
+        return True
+    return address.serves_ranges and (address.suffix.lower() in _READ_BY_RANGES or not suffix_of(address.name))
+
+
+def companion_folder(path: Location) -> Location | None:
+    name = {".mrxs": path.stem, ".vsi": f"_{path.stem}_"}.get(path.suffix.lower())
+    return path.parent / name if name else None
+
+
+def slide_files(path: Location) -> list[Location]:
+    """The file and the companions that hold its pixels; none for a Zarr, or for VMS and VMU, where we cannot tell."""
+    if path.suffix.lower() in (".vms", ".vmu", ".zarr"):
         return []
-    if path.suffix.lower() == ".mrxs":
-        return [path, *(file for file in path.with_suffix("").glob("*") if file.suffix.lower() in (".dat", ".ini"))]
+    if folder := companion_folder(path):
+        inside = _inside(folder)
+        inside += [file for stack in inside if stack.name.startswith("stack") for file in _inside(stack)]
+        return [path, *(file for file in inside if file.suffix.lower() in (".dat", ".ini", ".ets"))]
     if suffix_of(path.name).lower() in ("", ".dcm") and dicom.is_dicom(path):
         return [path, *(file for file in dicom.series_of(path) if file != path)]
     return [path]
 
 
-def identifying_files(path: Path) -> list[Path]:
+def _inside(folder: Location) -> list[Location]:
+    return list(folder.glob("*") if isinstance(folder, Path) else folder.iterdir())
+
+
+def identifying_files(path: Location) -> list[Location]:
     """Viewers write to a MIRAX slide's .ini."""
+    if is_zarr(path.name):
+        with parsing(UnitError, f"{path} is damaged or incomplete", "Copy it again."):
+            return telling_files(path)
     return [file for file in slide_files(path) or [path] if file.suffix.lower() != ".ini"]
 
 
-def slide_fingerprint(path: Path, scene: int | None = None) -> str:
+def slide_fingerprint(path: Location, scene: int | None = None) -> str:
     """Covers the companions, but no names."""
     return digest([*sorted(map(fingerprint, identifying_files(path))), *([scene] if (scene or 1) > 1 else [])])

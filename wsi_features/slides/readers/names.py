@@ -2,25 +2,39 @@
 
 import re
 import unicodedata
+from functools import cache
+
+from wsi_features.slides.readers.plugins import plugins
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
-# The last few we cannot read; knowing them gets their owners a message that says so, not "no such slide".
+# Knowing these gets their owners a message that says so, and not "no such slide".
+UNREAD_SUFFIXES = (".kfb", ".sdpc")
 SLIDE_SUFFIXES = (
     *(".ome.tiff", ".ome.tif", ".ome.btf", ".svs", ".tiff", ".tif", ".btf", ".tf8", ".qptiff", ".ndpi", ".mrxs"),
     *(".scn", ".bif", ".czi", ".dcm", ".vms", ".vmu", ".svslide", ".avs", *PICTURE_SUFFIXES),
-    *(".isyntax", ".vsi", ".kfb", ".sdpc"),
+    *(".isyntax", ".i2syntax", ".vsi", ".ome.zarr", ".zarr"),
 )
 _FEATURE_SUFFIXES = (".h5", ".pt")  # other tools' lists name the feature files
 
 
-def suffix_of(name: str, suffixes: tuple[str, ...] = SLIDE_SUFFIXES) -> str:
+@cache
+def _known_suffixes() -> tuple[str, ...]:
+    return (*SLIDE_SUFFIXES, *UNREAD_SUFFIXES, *plugins())
+
+
+def is_zarr(name: str) -> bool:
+    return name.lower().endswith(".zarr")
+
+
+def suffix_of(name: str, suffixes: tuple[str, ...] = ()) -> str:
+    """By default, a slide's."""
     lowered = name.lower()
-    return next((name[-len(suffix) :] for suffix in suffixes if lowered.endswith(suffix)), "")
+    return next((name[-len(suffix) :] for suffix in suffixes or _known_suffixes() if lowered.endswith(suffix)), "")
 
 
 def without_suffix(name: str) -> str:
     """Only a known extension goes, so that `a.1.svs` and `a.2.svs` stay apart."""
-    return name.removesuffix(suffix_of(name, SLIDE_SUFFIXES + _FEATURE_SUFFIXES))
+    return name.removesuffix(suffix_of(name, _known_suffixes() + _FEATURE_SUFFIXES))
 
 
 def base_name(text: str) -> str:

@@ -13,20 +13,23 @@ import openslide
 
 from wsi_features.errors import ItemError, UnitError, brief
 from wsi_features.pixels import WHITE, Colour, opaque
+from wsi_features.remote.address import Address, Location
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers import dicom
-from wsi_features.slides.readers.base import Slide, SlideInfo
+from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo
 from wsi_features.slides.readers.between_pixels import (
     Painting,
     Start,
+    has_lone_pixel,
     interpolate,
     interpolate_roughly,
     is_nearly_whole,
 )
 from wsi_features.slides.readers.own_tiles import Candidate, OwnTiles
+from wsi_features.slides.readers.slide_file import OpenFiles
 from wsi_features.slides.readers.stated_mpp import Stated, from_tiff
 from wsi_features.slides.readers.tiled_slide import TiledSlide, halved, whole_strip
-from wsi_features.slides.readers.tiles import CorruptTile, TiledLevel, require_side
+from wsi_features.slides.readers.tiles import DECODING_ERRORS, CorruptTile, TiledLevel, require_side
 
 _CACHE_BYTES = 64 << 20
 _SAMPLE_SIDE = 64
@@ -38,20 +41,25 @@ _SCANNER_KEYS = ("aperio.ScanScope ID", "hamamatsu.Product", "tiff.Model", "dico
 class _OwnLevel:
     tiles: TiledLevel
     painting: Painting
+    inside_only: bool
     interpolates: bool | None = None  # whether our pixels between two of the level's are OpenSlide's, once we know
 
 
 class OpenSlideSlide(Slide):
     """With `fast_pixels`, we also decode where that only comes within rounding of OpenSlide's pixels."""
 
-    def __init__(self, path: Path, vendor: str, fast_pixels: bool = False, scenes: int = 1) -> None:
-        self._path = path
-        self._links = _series_alone(path) if vendor == "dicom" else None
+    def __init__(self, path: Location, files: OpenFiles, vendor: str, fast_pixels: bool, scenes: int = 1) -> None:
+        self._path, self._files, self._local = path, files, files.get(path).local
+        if isinstance(path, Path) and vendor == "dicom" and (links := _series_alone(path)):
+            self._local = Path(self.resources.enter_context(links), path.name)
         # Results recorded with that option have OpenSlide's own pixels for the other formats.
         self._fast_pixels = fast_pixels and vendor in ("aperio", "generic-tiff")
+        self._own_tiles = OwnTiles(path, files, vendor, self._fast_pixels)
+        if isinstance(path, Address):
+            self._own_tiles.hold_headers()
         self._handle = self._open()
+        self.resources.callback(lambda: self._handle.close())
         self._lock = threading.Lock()
-        self._own_tiles = OwnTiles(path, vendor, self._fast_pixels)
         self._levels: dict[int, _OwnLevel | None] = {}
         sizes, downsamples = self._handle.level_dimensions, self._handle.level_downsamples
         require_side(*sizes[0])
@@ -92,7 +100,7 @@ class OpenSlideSlide(Slide):
         return strip
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
-        if own := self._own(level):
+        if (own := self._own(level)) and (not own.inside_only or own.tiles.is_whole(left, top, width, height)):
             try:
                 return own.tiles.read(left, top, width, height)
             except CorruptTile:  # OpenSlide stops at a tile's last row, and so overlooks some damage
@@ -112,27 +120,27 @@ class OpenSlideSlide(Slide):
         return halved(own.tiles, self.info, level) if own else None
 
     def icc_profile(self) -> bytes | None:
+        if isinstance(self._path, Address):
+            self._own_tiles.hold_headers(with_profile=True)
+            self._handle = self._open()
         profile = self._handle.color_profile
         return profile.tobytes() if profile else None
 
-    def close(self) -> None:
-        self._handle.close()
-        self._own_tiles.close()
-        if self._links:
-            self._links.cleanup()
-
     def _open(self) -> openslide.OpenSlide:
         try:
-            handle = openslide.OpenSlide(Path(self._links.name, self._path.name) if self._links else self._path)
+            handle = openslide.OpenSlide(self._local)
         except openslide.OpenSlideError as error:
             raise UnitError(
-                f"OpenSlide cannot open {self._path}: {brief(error)}.",
-                "If the file is damaged or incomplete, copy it again; otherwise export it as RGB OME-TIFF.",
+                f"{self._path} is incomplete, or unsupported by OpenSlide: {brief(error)}.",
+                f"If the scanner's viewer does not open it, copy it again. Otherwise: {EXPORT}",
             ) from error
         handle.set_cache(openslide.OpenSlideCache(_CACHE_BYTES))
         return handle
 
     def _read_region(self, level: int, x: int, y: int, width: int, height: int) -> np.ndarray:
+        if isinstance(self._path, Address):
+            across, down, scale = self.info.levels[level]
+            self._own_tiles.hold(level, (across, down), int(x / scale) - 2, int(y / scale) - 2, width + 5, height + 5)
         try:
             image = self._handle.read_region((x, y), level, (width, height))
         except openslide.OpenSlideError:
@@ -166,15 +174,18 @@ class OpenSlideSlide(Slide):
     def _own(self, level: int) -> _OwnLevel | None:
         with self._lock:
             if level not in self._levels:
-                self._levels[level] = None
-                with suppress(Exception):
+                own = None
+                with suppress(*DECODING_ERRORS):
                     candidates = self._own_tiles.candidates(level, *self.info.levels[level][:2])
-                    self._levels[level] = next(filter(None, (self._believed(level, item) for item in candidates)), None)
+                    own = next(filter(None, (self._believed(level, item) for item in candidates)), None)
+                self._files.require_sound()
+                self._levels[level] = own
             return self._levels[level]
 
     def _believed(self, level: int, candidate: Candidate) -> _OwnLevel | None:
         """Hold one sample to OpenSlide's pixels: from the fullest tile, where a whole-pixel position can reach it."""
-        own, downsample = _OwnLevel(TiledLevel(candidate.tiles), candidate.painting), self.info.levels[level].downsample
+        width, height, downsample = self.info.levels[level]
+        own = _OwnLevel(TiledLevel(candidate.tiles, (width, height)), candidate.painting, candidate.inside_only)
         left, top = own.tiles.fullest_corner() if downsample.is_integer() else (0, 0)
         for x, y in ((left, top), (0, 0)):
             with suppress(ItemError):
@@ -192,7 +203,7 @@ class OpenSlideSlide(Slide):
             return own.interpolates
 
     def _trials(self, level: int, own: _OwnLevel) -> Iterator[bool]:
-        own = replace(own, tiles=TiledLevel(own.tiles.stored))  # these reads are not among the expected ones
+        own = replace(own, tiles=TiledLevel(own.tiles.stored, own.tiles.extent))  # outside the expected reads
         downsample, side = self.info.levels[level].downsample, _SAMPLE_SIDE
         for corner, shift in product((own.tiles.fullest_corner(), (0, 0)), (-side // 2, 0, -side)):
             x, y = (max(int((start + shift) * downsample), 0) | 1 for start in corner)
@@ -210,7 +221,7 @@ def _interpolated(
     pixels, tiles = [start.pixel for start in starts], own.tiles
     # Inside one opaque tile, cairo takes shortcuts that we do not follow.
     fits = size <= _LARGEST_PAINTING and (own.painting.has_alpha or size > own.painting.tile_height)
-    if not fits or min(lefts[0], top) < 0:
+    if not fits or min(lefts[0], top) < 0 or any(has_lone_pixel(left, upper, size, own.painting) for left in starts):
         return None
     if not tiles.is_whole(pixels[0], upper.pixel, pixels[-1] - pixels[0] + size + 1, size + 1):
         return None
@@ -228,7 +239,7 @@ def _series_alone(path: Path) -> TemporaryDirectory[str] | None:
         with suppress(OSError):
             folder = TemporaryDirectory(prefix="wsi-features-")
             for file in dicom.series_of(path):
-                Path(folder.name, file.name).symlink_to(file.absolute())
+                Path(folder.name, file.name).symlink_to(str(file.absolute()))
             return folder
     return None
 

@@ -1,31 +1,34 @@
 """The stored tiles behind a level of OpenSlide's, for the formats where we can decode them ourselves."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
 from tifffile import COMPRESSION
 
+from wsi_features.remote.address import Location
 from wsi_features.slides.readers import dicom, jpeg_2000
 from wsi_features.slides.readers.between_pixels import Painting
 from wsi_features.slides.readers.dicom_tiles import Instance, dicom_tiles
 from wsi_features.slides.readers.ndpi_tiles import ndpi_tiles
-from wsi_features.slides.readers.slide_file import SlideFile
-from wsi_features.slides.readers.tiff_tiles import of_one_piece, tiff_tiles
+from wsi_features.slides.readers.slide_file import OpenFiles, SlideFile
+from wsi_features.slides.readers.tiff_tiles import of_one_piece, tag_ranges, tiff_tiles
 from wsi_features.slides.readers.tile_codecs import tag_says_ycbcr
-from wsi_features.slides.readers.tiles import StoredTiles
+from wsi_features.slides.readers.tiles import StoredTiles, TiledLevel
 
 _CODECS = {
     *(COMPRESSION.NONE, COMPRESSION.JPEG, COMPRESSION.LZW, COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE),
     *(COMPRESSION.ZSTD, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.APERIO_JP2000_YCBC),
 }
-_NDPI_FOCAL_OFFSET = 65424
+_NDPI_LENS, _NDPI_FOCAL_OFFSET = 65421, 65424
+_SHRINKS = (1, 2, 4, 8)
+_SPARE_BYTES = 16 << 10
 
 
 class Candidate(NamedTuple):
@@ -35,55 +38,99 @@ class Candidate(NamedTuple):
     painting: Painting
     tolerance: int = 0
     is_raw: bool = False
+    inside_only: bool = False  # its edges and unscanned tiles are left to OpenSlide
 
 
 class OwnTiles:
-    def __init__(self, path: Path, vendor: str, fast_pixels: bool) -> None:
+    def __init__(self, path: Location, files: OpenFiles, vendor: str, fast_pixels: bool) -> None:
         self._path = path
+        self._files = files
         self._vendor = vendor
         self._fast_pixels = fast_pixels
-        self._open_files = ExitStack()
+        self._layouts: dict[int, list[TiledLevel]] = {}
+        self._lock = threading.RLock()  # the parsers share a file's position
 
-    def candidates(self, level: int, width: int, height: int) -> Iterator[Candidate]:
-        """Raises all kinds of errors, since tifffile and pydicom are stricter than OpenSlide."""
-        if self._vendor in ("aperio", "generic-tiff"):
-            yield from self._of_tiff(level, width, height)
-        elif self._vendor == "hamamatsu":
-            yield from self._of_ndpi(width, height)
-        elif self._vendor == "dicom":
-            tiles = dicom_tiles([item for item in self._instances if item.level_size == (width, height)])
-            yield Candidate(tiles, Painting(tiles.tile_width, tiles.tile_height))
+    def candidates(self, level: int, width: int, height: int) -> list[Candidate]:
+        with self._lock, suppress(Exception):  # tifffile and pydicom are stricter than OpenSlide
+            if self._vendor == "hamamatsu":
+                return list(self._of_ndpi(width, height))
+            if self._vendor == "dicom":
+                tiles = dicom_tiles([item for item in self._instances if item.level_size == (width, height)])
+                return [Candidate(tiles, Painting(tiles.tile_width, tiles.tile_height))]
+            return list(self._of_tiff(level, width, height))
+        return []
 
-    def close(self) -> None:
-        self._open_files.close()
+    def hold_headers(self, *, with_profile: bool = False) -> None:
+        """Of a slide at an address: all that OpenSlide reads to open it."""
+        if self._vendor == "dicom":
+            for instance in self._instances:
+                with suppress(ValueError):  # a series may hold more than pictures
+                    instance.file.hold([(0, instance.before_pixels[1] + _SPARE_BYTES)])
+            return
+        pages = self._all_pages
+        self._file.hold([item for page in pages for item in tag_ranges(page, with_profile=with_profile)])
+        if self._vendor == "hamamatsu":  # each JPEG's header, and the whole of the levels without restart markers
+            whole = [page for page in pages if not page.is_tiled and page.tags.valueof(_NDPI_LENS, 0) > 0]
+            self._file.hold([(page.tags.valueof(273)[0], _SPARE_BYTES) for page in pages])
+            self._file.hold([(page.dataoffsets[0], page.databytecounts[0]) for page in whole])
 
-    def _open(self, path: Path) -> SlideFile:
-        return self._open_files.enter_context(closing(SlideFile(path)))
+    def hold(self, level: int, size: tuple[int, int], left: int, top: int, width: int, height: int) -> None:
+        """Of a slide at an address: what OpenSlide reads for that rectangle, or everything if we cannot tell."""
+        with self._lock:
+            if level not in self._layouts:
+                self._layouts[level] = [TiledLevel(item.tiles) for item in self.candidates(level, *size)]
+                if not self._layouts[level] and (page := self._page_of(level, *size)):
+                    self._layouts[level] = [TiledLevel(tiff_tiles(self._file, [page], is_ycbcr=False))]
+        self._files.require_sound()
+        for layout in self._layouts[level]:
+            layout.hold(left, top, width, height)
+        if not self._layouts[level] and not self._is_small_ndpi_level(*size):
+            self._files.hold_everything()
 
-    @cached_property
+    @property
     def _file(self) -> SlideFile:
-        return self._open(self._path)
+        return self._files.get(self._path)
 
     @cached_property
+    def _all_pages(self) -> list[Any]:
+        flags: Any = {"is_ndpi": True} if self._vendor == "hamamatsu" else {}
+        return [page.aspage() for page in tifffile.TiffFile(self._file.stream(), **flags).pages]
+
+    @property
     def _pages(self) -> list[Any]:
-        flags = {"is_ndpi": True} if self._vendor == "hamamatsu" else {}
-        tiff = self._open_files.enter_context(tifffile.TiffFile(self._file.stream, **flags))  # type: ignore[arg-type]
-        return [page for page in tiff.pages if isinstance(page, tifffile.TiffPage) and page.is_tiled]
+        return [page for page in self._all_pages if page.is_tiled]
 
     @cached_property
     def _instances(self) -> list[Instance]:
-        return [Instance.of(self._open(path)) for path in dicom.series_of(self._path)]
+        return [Instance.of(self._files.get(path)) for path in dicom.series_of(self._path)]
+
+    def _is_small_ndpi_level(self, width: int, height: int) -> bool:
+        if self._vendor != "hamamatsu":
+            return False
+        shapes = {
+            (page.imagewidth // n, page.imagelength // n, page.is_tiled) for page in self._all_pages for n in _SHRINKS
+        }
+        return (width, height, False) in shapes and (width, height, True) not in shapes
+
+    def _page_of(self, level: int, width: int, height: int) -> Any:
+        """The one page whose tiles are those of the level, if there is one."""
+        if self._vendor == "philips":  # its pages are padded to whole tiles, so their sizes do not tell
+            return [page for page in self._pages if not page.index or page.is_reduced][level]
+        if self._vendor not in ("aperio", "generic-tiff"):
+            return None
+        if level and self._vendor == "aperio" and not all(all(other.databytecounts) for other in self._pages):
+            return None  # OpenSlide redraws the tiles above a missing one from the level below
+        matches = [page for page in self._pages if (page.imagewidth, page.imagelength) == (width, height)]
+        return matches[0] if len(matches) == 1 else None
 
     def _of_tiff(self, level: int, width: int, height: int) -> Iterator[Candidate]:
-        matches = [page for page in self._pages if page.shape == (height, width, 3) and page.dtype == np.uint8]
-        if len(matches) != 1 or (page := matches[0]).compression not in _CODECS:
+        page = self._page_of(level, width, height)
+        if not page or page.shape[2:] != (3,) or page.dtype != np.uint8 or page.compression not in _CODECS:
             return
-        if level and self._vendor == "aperio" and not all(all(other.databytecounts) for other in self._pages):
-            return  # OpenSlide redraws the tiles above a missing one from the level below
         tiles = tiff_tiles(self._file, [page], page.compression == COMPRESSION.JPEG and tag_says_ycbcr(page))
         painting = Painting(page.tilewidth, page.tilelength)
         if page.compression != COMPRESSION.APERIO_JP2000_YCBC:
-            yield Candidate(tiles, painting, is_raw=page.compression == COMPRESSION.NONE)
+            yield Candidate(tiles, painting, 0, page.compression == COMPRESSION.NONE, self._vendor == "philips")
         elif self._fast_pixels:
             yield Candidate(tiles, painting, tolerance=1)
         else:
@@ -95,7 +142,7 @@ class OwnTiles:
             yield Candidate(replace(tiles, decode=of_one_piece(decode), decode_half=halving), painting)
 
     def _of_ndpi(self, width: int, height: int) -> Iterator[Candidate]:
-        for shrink, page in product((1, 2, 4, 8), self._pages):
+        for shrink, page in product(_SHRINKS, self._pages):
             is_level = (page.imagewidth // shrink, page.imagelength // shrink) == (width, height)
             if is_level and page.jpegheader and not page.tags.valueof(_NDPI_FOCAL_OFFSET, 0):
                 painting = Painting(page.tilewidth // shrink, page.tilelength // shrink, has_alpha=False)

@@ -24,6 +24,8 @@ class PictureSlide(Slide):
                 self._image: Image.Image = Image.open(path, formats=["PNG", "JPEG", "BMP"])
         except Image.DecompressionBombError as error:
             raise too_large from error
+        self.resources.callback(self._image.close)
+        self.resources.callback(setattr, self, "_decoded", None)
         self._path = path
         self._lock = threading.Lock()
         self._decoded: Image.Image | None = None
@@ -51,10 +53,6 @@ class PictureSlide(Slide):
 
     def icc_profile(self) -> bytes | None:
         return self._image.info.get("icc_profile")
-
-    def close(self) -> None:
-        self._image.close()
-        self._decoded = None
 
     def _decode(self) -> Image.Image:
         with parsing(UnitError, f"{self._path} is damaged", "Copy the file again."):

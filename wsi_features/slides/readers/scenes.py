@@ -10,7 +10,7 @@ import tifffile
 
 from wsi_features.slides.readers.stated_mpp import from_ome
 
-_NO_SCAN = re.compile(r"label|macro|overview|thumbnail|preview|mask|barcode", re.IGNORECASE)
+NO_SCAN = re.compile(r"label|macro|overview|navigator|thumbnail|preview|mask|barcode", re.IGNORECASE)
 _OVERVIEW_FACTOR = 8
 
 
@@ -31,7 +31,8 @@ def scenes_of(tiff: tifffile.TiffFile, *, largest_first: bool) -> list[Scene]:
     found = []
     for number, series in enumerate(tiff.series):
         pixels = described[number] if number < len(described) else None
-        if len(series.pages) > 1 and series.keyframe.samplesperpixel >= 3 and not tiff.is_ome:  # pages of one size
+        is_stack = tiff.is_ome or "Z" in series.axes or "T" in series.axes
+        if len(series.pages) > 1 and series.keyframe.samplesperpixel >= 3 and not is_stack:  # pages of one size
             found += [Scene(series, [[page]], None) for page in series.pages]
         else:
             found.append(Scene(series, [level.pages for level in series.levels], pixels))
@@ -43,7 +44,7 @@ def _is_scan(scene: Scene, main: Scene) -> bool:
     page, first = scene.page, main.page
     if page.is_reduced or (page.dtype, page.samplesperpixel) != (first.dtype, first.samplesperpixel):
         return False
-    if _NO_SCAN.search(scene.series.name or "") and not _NO_SCAN.search(main.series.name or ""):
+    if NO_SCAN.search(scene.series.name or "") and not NO_SCAN.search(main.series.name or ""):
         return False
     shrink = first.imagewidth / page.imagewidth
     same_shape = abs(first.imagelength / shrink - page.imagelength) <= 2 + 0.01 * page.imagelength

@@ -1,24 +1,69 @@
-"""An open file from which many threads read ranges."""
+"""A slide's open files, from which many threads read ranges."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
+
+from wsi_features.remote.address import Location
+
+Range = tuple[int, int]  # an offset, and a number of bytes
 
 
 class SlideFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.stream = path.open("rb")  # for a parser, on one thread
-        self._descriptor = self.stream.fileno()
+    """`local` is the path that a library can open."""
+
+    is_remote = False
+
+    def __init__(self, local: Path) -> None:
+        self.path: Location = local
+        self.local = local
+        self._file = local.open("rb")
+        self._descriptor = self._file.fileno()
         self.size = os.fstat(self._descriptor).st_size
 
+    def stream(self) -> BinaryIO:
+        """From the start, for one parser at a time."""
+        self._file.seek(0)
+        return self._file
+
     def read(self, offset: int, count: int) -> bytes:
-        if (
-            0 <= offset <= offset + count <= self.size
-            and len(data := os.pread(self._descriptor, count, offset)) == count
-        ):
+        is_inside = 0 <= offset <= offset + count <= self.size
+        if is_inside and len(data := os.pread(self._descriptor, count, offset)) == count:
             return data
         raise ValueError("the file is cut short")
 
+    def expect(self, ranges: Sequence[Range]) -> None:
+        """A hint: these will be read, in about this order."""
+
+    def hold(self, ranges: Sequence[Range]) -> None:
+        """Make sure that `local` has these."""
+
     def close(self) -> None:
         self.size = -1  # the descriptor's number may soon be another file's
-        self.stream.close()
+        self._file.close()
+
+
+class OpenFiles:
+    def __init__(self) -> None:
+        self._files: dict[Location, SlideFile] = {}
+
+    def get(self, path: Location) -> SlideFile:
+        if path not in self._files:
+            self._files[path] = self._open(path)
+        return self._files[path]
+
+    def hold_everything(self) -> None:
+        for file in list(self._files.values()):
+            file.hold([(0, file.size)])
+
+    def require_sound(self) -> None:
+        """Raise what a parser has swallowed, since it has then seen only a part of the file."""
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def _open(self, path: Location) -> SlideFile:
+        assert isinstance(path, Path)
+        return SlideFile(path)

@@ -13,10 +13,10 @@ _MICRONS = {
     **dict.fromkeys(("centimeter", "cm"), 10_000),
     **dict.fromkeys(("millimeter", "mm"), 1000),
     **dict.fromkeys(("micrometer", "micron", "microns", "µm", "μm", "um", "\\u00b5m"), 1),
-    "nm": 1e-3,
-    "å": 1e-4,
+    **dict.fromkeys(("nanometer", "nm"), 1e-3),
+    **dict.fromkeys(("angstrom", "å"), 1e-4),
     "pm": 1e-6,
-    "m": 1e6,
+    **dict.fromkeys(("meter", "m"), 1e6),
 }
 _NUMBER = r"(\d*[.,]?\d+(?:e-?\d+)?)"
 _IN_DESCRIPTIONS = [
@@ -47,6 +47,10 @@ def from_tiff(pixels_per_unit: Mpp, unit: str, description: str) -> Stated:
         return Stated((described, described), "TIFF description")
     disagrees = tags and described and abs(described / tags[0] - 1) > 0.05
     return Stated(tags, "TIFF resolution", described if disagrees else None) if tags else Stated()
+
+
+def in_microns(length: float, unit: str) -> float | None:
+    return length * _MICRONS[unit.lower()] if unit.lower() in _MICRONS else None
 
 
 def from_ome(pixels: ElementTree.Element | None) -> Mpp | None:

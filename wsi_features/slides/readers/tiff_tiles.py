@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.slides.readers.slide_file import SlideFile
+from wsi_features.slides.readers.slide_file import Range, SlideFile
 from wsi_features.slides.readers.tile_codecs import DecodePiece, half_decoder, tile_decoder
 from wsi_features.slides.readers.tiles import Decode, Piece, StoredTiles, require_side, require_tile
 
 _RAW_STRIP_ROWS = 32
+_ICC_PROFILE = 34675
 
 
 class _Plane(NamedTuple):
@@ -57,6 +58,11 @@ def of_one_piece(decode: DecodePiece) -> Decode:
     return lambda data, index: decode(data[0], index)
 
 
+def tag_ranges(page: Any, *, with_profile: bool = False) -> list[Range]:
+    """Where its tags' values lie. A colour profile can take megabytes, and is seldom wanted."""
+    return [(tag.valueoffset, tag.valuebytecount) for tag in page.tags if with_profile or tag.code != _ICC_PROFILE]
+
+
 def require_within_limits(page: Any) -> None:
     require_side(page.imagewidth, page.imagelength)
     require_tile(*_piece_size(page))
@@ -75,13 +81,14 @@ def _planes(frame: Any, is_ycbcr: bool) -> list[_Plane]:
     page = frame.keyframe
     separate, _, height, width, samples = page.shaped
     if _is_raw_block(page):  # often one strip of gigabytes, which we can cut as we like
-        starts = np.arange(0, height, _RAW_STRIP_ROWS) * width * samples
-        plane_bytes = height * width * samples
+        dtype = page.dtype.newbyteorder(page.parent.byteorder)
+        starts = np.arange(0, height, _RAW_STRIP_ROWS) * width * samples * dtype.itemsize
+        plane_bytes = height * width * samples * dtype.itemsize
         return [
             _Plane(
                 (frame.dataoffsets[0] + plane * plane_bytes + starts).tolist(),
                 np.diff(starts, append=plane_bytes).tolist(),
-                lambda data, _: np.frombuffer(data, np.uint8).reshape(-1, width, samples),
+                lambda data, _: np.frombuffer(data, dtype).reshape(-1, width, samples),
             )
             for plane in range(separate)
         ]

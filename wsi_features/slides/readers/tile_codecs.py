@@ -34,7 +34,7 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece:
             require_size(struct.unpack_from(">II", data, 16), limit)
         # tifffile refuses JPEG 2000 that is tagged as YCbCr.
         pixels = jpeg_2000.decode(data, limit) if page.compression in _JPEG_2000 else decode_segment(data, index)[0][0]
-        if pixels.dtype != np.uint8 or pixels.shape[2] != page.shaped[-1]:
+        if pixels.dtype.itemsize != page.dtype.itemsize or pixels.shape[2] != page.shaped[-1]:
             raise ValueError("it has other channels than the file says")
         return np.clip(_as_rgb(pixels) + 0.5, 0, 255).astype(np.uint8) if is_ycbcr else pixels
 
@@ -63,7 +63,7 @@ def holds_ycbcr(frame: Any) -> bool:
     """Whether the decoded channels are still YCbCr. A stream's own word counts for more than the tag."""
     page = frame.keyframe
     tagged = tag_says_ycbcr(page)
-    if page.shaped[-1] != 3 or not any(frame.databytecounts):
+    if page.shaped[-1] != 3 or page.dtype != np.uint8 or not any(frame.databytecounts):
         return tagged and page.compression == COMPRESSION.JPEG
     fullest = int(np.argmax(frame.databytecounts))
     if page.compression == COMPRESSION.JPEG:

@@ -31,12 +31,6 @@ class TiledSlide(Slide):
     def at_half_size(self, level: int) -> "TiledSlide | None":
         return halved(self._levels[level], self.info, level)
 
-    def icc_profile(self) -> bytes | None:
-        return None
-
-    def close(self) -> None:
-        """The files belong to whoever made the levels."""
-
 
 def whole_strip(tiles: TiledLevel, lefts: Sequence[int], top: int, size: int) -> np.ndarray | None:
     if tiles.stored.channels != 3 or not tiles.is_whole(lefts[0], top, lefts[-1] - lefts[0] + size, size):
@@ -49,3 +43,8 @@ def halved(tiles: TiledLevel, info: SlideInfo, level: int) -> TiledSlide | None:
         return None
     only_level = Level(stored.width, stored.height, 2 * info.levels[level].downsample)
     return TiledSlide([TiledLevel(stored)], replace(info, levels=[only_level]))
+
+
+def levels_of(sizes: Sequence[tuple[int, int]]) -> list[Level]:
+    """With downsamples as OpenSlide reckons them."""
+    return [Level(width, height, (sizes[0][0] / width + sizes[0][1] / height) / 2) for width, height in sizes]

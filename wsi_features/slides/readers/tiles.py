@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import cv2
@@ -15,7 +15,8 @@ from wsi_features.errors import ItemError, UnitError, brief
 from wsi_features.jpeg import CORRUPT_JPEG
 from wsi_features.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.limits import CONVERT, MAX_SLIDE_SIDE
-from wsi_features.slides.readers.slide_file import SlideFile
+from wsi_features.slides.readers.base import paste
+from wsi_features.slides.readers.slide_file import Range, SlideFile
 
 _CACHE_BYTES = 256 << 20
 DECODING_ERRORS = (ValueError, RuntimeError, LookupError, TypeError, ArithmeticError, struct.error)
@@ -42,6 +43,7 @@ class StoredTiles:
     pieces: Callable[[int], Sequence[Piece]]
     decode: Decode
     decode_half: Decode | None = None  # for a codec that gives half the size in less time
+    fetch_ahead: Callable[[list[int]], None] | None = None  # for a decoder that fetches the tiles itself
 
     def halved(self) -> StoredTiles | None:
         if not self.decode_half or self.tile_width % 2 or self.tile_height % 2:
@@ -64,10 +66,13 @@ class _Slot:
 
 
 class TiledLevel:
-    def __init__(self, stored: StoredTiles) -> None:
+    """`extent` is the level's size, if the stored tiles cover more."""
+
+    def __init__(self, stored: StoredTiles, extent: tuple[int, int] | None = None) -> None:
         require_side(stored.width, stored.height)
         require_tile(stored.tile_width, stored.tile_height)
         self.stored = stored
+        self.extent = extent or (stored.width, stored.height)
         self.columns, self._rows = -(-stored.width // stored.tile_width), -(-stored.height // stored.tile_height)
         if len(stored.sizes) != self.columns * self._rows:
             raise ValueError("its table of tiles does not match its size")
@@ -89,6 +94,25 @@ class TiledLevel:
         with self._lock:
             self._uses = steps.cumsum(0).cumsum(1)[:-1, :-1].ravel().data
             self._cache.clear()
+        needed = np.flatnonzero((np.asarray(self._uses) > 0) & (self.stored.sizes > 0)).tolist()
+        if self.stored.fetch_ahead:
+            self.stored.fetch_ahead(needed)
+        elif needed and any(file.is_remote for file, _, _ in self.stored.pieces(needed[0])):
+            for file, ranges in self._ranges(needed).items():
+                file.expect(ranges)
+
+    def hold(self, left: int, top: int, width: int, height: int) -> None:
+        """For OpenSlide, which also looks at the marker before a piece, and fills a buffer beyond it."""
+        columns, rows = self._span(left, top, width, height)
+        for file, ranges in self._ranges(row * self.columns + column for row in rows for column in columns).items():
+            file.hold([(offset - 16, count + 8192) for offset, count in ranges if count])
+
+    def _ranges(self, indices: Iterable[int]) -> dict[SlideFile, list[Range]]:
+        ranges = defaultdict(list)
+        for index in indices:
+            for file, offset, count in self.stored.pieces(index):
+                ranges[file].append((offset, count))
+        return ranges
 
     def fullest_corner(self) -> tuple[int, int]:
         """Of the tile with the most bytes, which is the likeliest to show tissue."""
@@ -97,7 +121,7 @@ class TiledLevel:
 
     def is_whole(self, left: int, top: int, width: int, height: int) -> bool:
         """Whether all of the rectangle was scanned."""
-        if min(left, top) < 0 or left + width > self.stored.width or top + height > self.stored.height:
+        if min(left, top) < 0 or left + width > self.extent[0] or top + height > self.extent[1]:
             return False
         columns, rows = self._span(left, top, width, height)
         starts = (row * self.columns for row in rows)
@@ -115,9 +139,7 @@ class TiledLevel:
             row, column = divmod(index, self.columns)
             x, y = column * self.stored.tile_width - left, row * self.stored.tile_height - top
             pixels = self._pixels(index, slot)[max(-y, 0) : height - y, max(-x, 0) : width - x]
-            region = result[max(y, 0) :, max(x, 0) :][: len(pixels), : pixels.shape[1]]
-            region[..., 3] = 255
-            region[..., : self.stored.channels] = pixels
+            paste(pixels, result[max(y, 0) :, max(x, 0) :][: len(pixels), : pixels.shape[1]])
         return result
 
     def read_band(self, lefts: Sequence[int], top: int, width: int, height: int) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,6 +16,7 @@ import numpy as np
 from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.events import Outcome
+from wsi_features.engine.units import Copy
 from wsi_features.errors import ItemError, UnitError
 from wsi_features.options import Shards
 from wsi_features.pixels import Picture
@@ -68,7 +69,7 @@ class ShardUnit(UnitOfItems):
         receipts = self.shard.receipt_path(output.folder, "").parent
         refresh(self.shard.copy.parent, receipts.parent, receipts)
 
-    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+    def use_copy(self, copy: Copy) -> None:
         self._watch = InputWatch([self.shard.source])
         self.shard.path = copy([self.shard.source])
 

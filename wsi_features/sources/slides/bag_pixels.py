@@ -72,7 +72,9 @@ class BagPixels:
 
     def _from_slide(self, entry: Entry, bag: Bag, options: Patches) -> SlidePatches:
         with ExitStack() as cleanup:
-            slide = cleanup.enter_context(open_slide(entry.required_slide(), options.fast_pixels, entry.scene))
+            slide = cleanup.enter_context(
+                open_slide(entry.required_slide(), options.fast_pixels, bag.scene(entry.scene))
+            )
             levels = slide.info.levels
             grid = bag.grid(levels)
             self.warnings = list(doubts_about(entry, slide, grid))

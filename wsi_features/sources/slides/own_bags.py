@@ -78,7 +78,9 @@ class OwnBag:
     def inputs(self, slide: str) -> dict[str, Any]:
         """All that decides the bag, given the slide's fingerprint."""
         mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
-        return {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **asdict(self._tiling)}
+        # The fingerprint tells the other scenes apart, but not the first from all of them.
+        scene = {"scene": 1} if self._entry.scene == 1 else {}
+        return {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **asdict(self._tiling), **scene}
 
     def current(self, slide: str) -> Bag | None:
         """The stored bag, if it was made from these inputs."""
@@ -89,7 +91,7 @@ class OwnBag:
         """Whether an early release made it from a slide that it misread. This opens the slide."""
         if self.stored is None or self.stored.edition >= _EDITION:
             return False
-        with open_slide(self._entry.required_slide()) as slide:
+        with open_slide(self._entry.required_slide(), scene=1) as slide:
             return slide.info.recoloured or bool(self.mask and slide.info.bounds)
 
     def require_ours(self) -> None:
@@ -115,7 +117,12 @@ class OwnBag:
             tiled = tile(slide, slide_mpp, self._tiling, read_mask(self.mask, slide.info, warn) if self.mask else None)
         grid = tiled.grid
         bag = Bag(
-            dialect="wsi_features", coords=grid.coords, size=grid.size, level=grid.level, read_size=grid.read_size
+            dialect="wsi_features",
+            coords=grid.coords,
+            size=grid.size,
+            level=grid.level,
+            read_size=grid.read_size,
+            joins_scenes=bool(slide.info.scene_corners),
         )
         return NewBag(replace(bag, made_with=inputs | {"digest": bag.digest}), tiled, slide.info, slide_mpp, watch)
 
@@ -129,13 +136,15 @@ class OwnBag:
             publish(self._out.overlay(slide_id), lambda file: overlay.save(file, "JPEG", **options), staging)
         if not self.contours_are_edited and not self._mask_is_contours():
             self._write_contours(contours.contours_text(polygons, new.info), staging)
-        extra = {
+        extra: dict[str, Any] = {
             "name": slide_id.encode(errors="replace").decode(),
             "save_path": "patches",
             "mpp": grid.microns(new.info.levels, new.slide_mpp) / grid.size,
             "wsi_features": json.dumps(new.bag.made_with),
             "wsi_features_edition": _EDITION,
         }
+        if new.info.scene_corners:
+            extra["scene_corners"] = new.info.scene_corners
         # Last, so that a bag always has its pictures.
         publish(self.path, lambda file: write_bag(file, grid, new.info.levels, extra), staging)
         self._out.tiles.clear_unfinished(slide_id)

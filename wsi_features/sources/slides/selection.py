@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError
 from wsi_features.options import Slides, flag
+from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import Entry, find_entries
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.grid_choice import Grids, choose_tiling
@@ -25,7 +26,8 @@ class SlideSelection:
         self._emit = emit
         self.out = OutputFolder(options.out)
         self.table = CohortTable(self.out)
-        self.entries = find_entries(options.inputs, options.clam, self.table.rows, self._warn)
+        access = Access(options.inputs.anonymous, options.scratch, int(options.scratch_gb * 1e9))
+        self.entries = find_entries(options.inputs, options.clam, self.table.rows, self._warn, access)
         self.tiles = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
         given = [flag(name) for name in asdict(Tiling()) if getattr(options.patches, name) is not None]
         if given and not self.tiles:
@@ -49,7 +51,9 @@ class SlideSelection:
 
     def rules(self, tiling: Tiling | None, encoders: Collection[str] = ()) -> BagRules:
         options = self._options
-        return BagRules(self.out, tiling, self._emit, options.overwrite, options.redo_changed, encoders)
+        return BagRules(
+            self.out, tiling, self._emit, options.overwrite, options.redo_changed, encoders, bool(options.scratch)
+        )
 
     def record(self, rules: BagRules) -> BagRules:
         """Note the grid and the list in the folder, and say what the list changes. Call it during a turn."""

@@ -10,7 +10,7 @@ from wsi_features.engine.notes import read_note
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.dialects import bag_files, read_bag
 from wsi_features.slides.lists.entries import Entry
-from wsi_features.slides.readers.files import identifying_files, slide_fingerprint
+from wsi_features.slides.readers.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES, OwnBag
@@ -85,7 +85,10 @@ class SlideInputs:
         self.thorough = thorough
         self.entry = entry
         self.own_bag = OwnBag(out, entry, tiling) if tiling and not entry.bag else None
-        self.has_slide = entry.slide is not None and os.path.isfile(entry.slide)  # noqa: PTH113  False if forbidden
+
+    @cached_property
+    def has_slide(self) -> bool:
+        return self.entry.slide is not None and is_present(self.entry.slide)
 
     @cached_property
     def watch(self) -> InputWatch:

@@ -1,18 +1,20 @@
 """Getting a slide its bag, as a step of extraction or as a unit of its own."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from wsi_features.engine.events import Emit, Note, Outcome
 from wsi_features.engine.pool import OneStepUnit
-from wsi_features.engine.units import Empty, Output
-from wsi_features.errors import UnitError
+from wsi_features.engine.units import Copy, Empty, Output
+from wsi_features.errors import RemoteError, UnitError
+from wsi_features.remote.address import Address
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.readers.files import slide_files
+from wsi_features.slides.readers.files import is_read_by_ranges, slide_files
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.tissue.tiling import Tiling, plan_scale
 from wsi_features.sources.slides.own_bags import NewBag
@@ -34,6 +36,7 @@ class BagRules:
     overwrite: bool = False
     redo_changed: bool = False
     encoders: Collection[str] = ()  # those that this run embeds with
+    copies_local: bool = False  # slides on a disk go to scratch too
     new_list: bool = False  # then every slide is looked at first; a worker that joins or resumes need not
 
 
@@ -65,13 +68,23 @@ class SlideBag:
         entry.require_valid()
         if entry.bag is None and rules.tiling and not self._bag_of_deleted_slide(self.inputs()):
             path = entry.required_slide()
-            if rules.new_list and not rules.out.bag(entry.id).exists():
+            if rules.new_list and isinstance(path, Path) and not rules.out.bag(entry.id).exists():
                 with open_slide(path, scene=entry.scene) as slide:
                     plan_scale(slide.info, resolution_of(slide.info, entry.mpp).required(), rules.tiling)
 
-    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
-        if self.entry.slide and (files := slide_files(self.entry.slide)):
+    @property
+    def needs_copy(self) -> bool:
+        with suppress(RemoteError):  # opening it says why
+            return isinstance(slide := self.entry.slide, Address) and not is_read_by_ranges(slide)
+        return False
+
+    def use_copy(self, copy: Copy) -> None:
+        slide = self.entry.slide
+        if isinstance(slide, Path) and self.rules.copies_local and (files := slide_files(slide)):
             self.copy = copy(files)
+        elif slide and self.needs_copy:
+            with suppress(OSError, RemoteError):
+                self.copy = copy(slide_files(slide) or [slide])
 
     def refresh(self) -> None:
         out = self.rules.out
@@ -143,7 +156,7 @@ class SlideBag:
 class TilingUnit(OneStepUnit):
     def __init__(self, entry: Entry, rules: BagRules) -> None:
         self._bag = SlideBag(entry, rules)
-        self.id, self.weight = entry.id, self._bag.weight
+        self.id, self.weight, self.needs_copy = entry.id, self._bag.weight, self._bag.needs_copy
 
     def finished(self, output: Output) -> Outcome | None:
         if self._bag.entry.bag is None and self._bag.entry.slide is None:
@@ -152,7 +165,7 @@ class TilingUnit(OneStepUnit):
             return None
         return Outcome(self.id, output.name, "done", self._count(bag), skipped=True)
 
-    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
+    def use_copy(self, copy: Copy) -> None:
         self._bag.use_copy(copy)
 
     def mend(self, output: Output) -> None:
@@ -162,7 +175,7 @@ class TilingUnit(OneStepUnit):
         source, entry = self._bag, self._bag.entry
         bag = source.get(source.inputs())
         if entry.bag is None and entry.slide:
-            with open_slide(source.copy or entry.slide, scene=entry.scene) as slide:
+            with open_slide(source.copy or entry.slide, scene=bag.scene(entry.scene)) as slide:
                 for text in doubts_about(entry, slide, bag.grid(slide.info.levels)):
                     source.warn(text)
         return Outcome(self.id, output.name, "done", self._count(bag))

@@ -13,8 +13,8 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
-from wsi_features.engine.units import Empty
-from wsi_features.errors import UnitError
+from wsi_features.engine.units import Copy, Empty
+from wsi_features.errors import RemoteError, UnitError
 from wsi_features.options import Patches
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
@@ -47,7 +47,7 @@ class SlideUnit(UnitOfItems):
         self.run = run
         self._entry = entry
         self._bag = SlideBag(entry, run.bags)
-        self.id, self.weight = entry.id, self._bag.weight
+        self.id, self.weight, self.needs_copy = entry.id, self._bag.weight, self._bag.needs_copy
         self._has_retiled = False
         self._before_copy: InputWatch | None = None
 
@@ -57,7 +57,9 @@ class SlideUnit(UnitOfItems):
         if self._is_replaced(found, output):
             return None
         if found.header and "slide" in found.header.source and not inputs.has_slide:
-            self.run.bags.emit(Note("Some finished slides are gone; their features are kept unchecked.", warning=True))
+            why = self._entry.no_slide
+            text = f"cannot be reached. {why.remedy} Their" if isinstance(why, RemoteError) else "are gone; their"
+            self.run.bags.emit(Note(f"Some finished slides {text} features are kept unchecked.", warning=True))
         elif found.header and found.header.recipe:
             self._entry.require_valid()
         if found.lacks_bag and not self._has_retiled:
@@ -72,8 +74,8 @@ class SlideUnit(UnitOfItems):
     def precheck(self) -> None:
         self._bag.precheck()
 
-    def use_copy(self, copy: Callable[[list[Path]], Path]) -> None:
-        self._before_copy = self._bag.inputs().watch if self._entry.slide else None
+    def use_copy(self, copy: Copy) -> None:
+        self._before_copy = self._bag.inputs().watch if isinstance(self._entry.slide, Path) else None
         self._bag.use_copy(copy)
 
     def mend(self, output: EncoderOutput) -> None:

@@ -1,0 +1,193 @@
+"""Slides of the formats that few libraries write. Each maker takes a new folder, and returns the slide's path."""
+
+import struct
+
+import imagecodecs
+import numpy as np
+import tifffile
+from pydicom import uid
+
+from benchmarks.writers import aperio_ycbcr_tile, restart_stretches, write_dicom, write_ndpi
+from tests.support import write_scn, write_slide
+
+# Noise, and both ends of the range, where a wrong rounding shows.
+PIXELS = np.random.default_rng(0).integers(-60, 316, (616, 768, 3)).clip(0, 255).astype(np.uint8)
+PIXELS[200:330, 300:500] = 255
+
+
+def tiles_of(pixels, encode, side=96):
+    padded = np.pad(pixels, ((0, -len(pixels) % side), (0, -pixels.shape[1] % side), (0, 0)))
+    return {
+        (x // side, y // side): encode(padded[y : y + side, x : x + side].copy())
+        for y in range(0, len(pixels), side)
+        for x in range(0, pixels.shape[1], side)
+    }
+
+
+def pyramid(pixels=PIXELS):
+    return [pixels, pixels[:301, :381], pixels[:149, :190]]
+
+
+def jpeg(tile):
+    return imagecodecs.jpeg8_encode(tile, 90)
+
+
+def dicom(folder, encode=jpeg, arrange=lambda frames: frames, **options):
+    for number, pixels in enumerate(pyramid()):
+        write_dicom(
+            folder / f"{number}.dcm", arrange(tiles_of(pixels, encode)), pixels.shape[1::-1], 96, 0.5, **options
+        )
+    return folder / "0.dcm"
+
+
+def concatenation(folder):
+    frames = list(tiles_of(PIXELS, jpeg).items())
+    for number, (name, start, stop) in enumerate((("b", 0, 20), ("a", 20, None))):
+        more = {"ConcatenationUID": "1.9", "InConcatenationNumber": number + 1, "InConcatenationTotalNumber": 2}
+        more |= {"ConcatenationFrameOffsetNumber": start, "SOPInstanceUIDOfConcatenationSource": "1.8"}
+        write_dicom(folder / f"{name}.dcm", dict(frames[start:stop]), (768, 616), 96, 0.5, **more)
+    return folder / "a.dcm"
+
+
+def ndpi(folder):
+    folder.mkdir()
+    levels = np.tile(PIXELS[:608], (2, 2, 1)), PIXELS[:304, :384]
+    stored = [(*pixels.shape[1::-1], *restart_stretches(pixels, 384)) for pixels in levels]
+    return write_ndpi(folder / "a.ndpi", stored, 0.5)
+
+
+def aperio_ycbcr(folder):
+    folder.mkdir()
+    with tifffile.TiffWriter(folder / "a.svs") as tiff:
+        for pixels in pyramid():
+            options = {"tile": (96, 96), "compression": 33003, "description": "Aperio x|MPP = 0.5", "metadata": None}
+            tiff.write(iter(tiles_of(pixels, aperio_ycbcr_tile).values()), shape=pixels.shape, dtype="u1", **options)
+    return folder / "a.svs"
+
+
+def philips(folder):
+    """Its pages are padded to whole tiles, and its first tile was not scanned."""
+    folder.mkdir()
+
+    def attribute(name, value):
+        return f'<Attribute Name="{name}">{value}</Attribute>'
+
+    def spacing(microns):
+        return attribute("DICOM_PIXEL_SPACING", f"&quot;{microns / 1000}&quot; &quot;{microns / 1000}&quot;")
+
+    def objects(kind, contents):
+        return (
+            "<Array>"
+            + "".join(f'<DataObject ObjectType="{kind}">{text}</DataObject>' for text in contents)
+            + "</Array>"
+        )
+
+    levels = objects("PixelDataRepresentation", [spacing(0.5 * shrink) for shrink in (1, 2, 4)])
+    image = attribute("PIM_DP_IMAGE_TYPE", "WSI") + spacing(0.5)
+    image += attribute("PIIM_PIXEL_DATA_REPRESENTATION_SEQUENCE", levels)
+    images = attribute("PIM_DP_SCANNED_IMAGES", objects("DPScannedImage", [image]))
+    description = f'<?xml version="1.0"?><DataObject ObjectType="DPUfsImport">{images}</DataObject>'
+    with tifffile.TiffWriter(folder / "a.tiff") as tiff:
+        for shrink in (1, 2, 4):
+            tiles = tiles_of(PIXELS[::shrink, ::shrink], jpeg, 80) | {(0, 0): b""}
+            columns, rows = (80 * (last + 1) for last in max(tiles))
+            options = {"description": description if shrink == 1 else "", "subfiletype": int(shrink > 1)}
+            options |= {"software": "Philips DP v1.0", "tile": (80, 80), "compression": "jpeg", "metadata": None}
+            tiff.write(iter(tiles.values()), shape=(rows, columns, 3), dtype="u1", **options)
+    return folder / "a.tiff"
+
+
+def ventana(folder):
+    """Two areas of 2 × 2 tiles, with nothing scanned between them."""
+    folder.mkdir()
+    scan = b'<Metadata><iScan Magnification="20" ScanRes="0.5"/></Metadata>'
+
+    def area(left):
+        joint = '<TileJointInfo Confidence="99" Direction="{}" Tile1="{}" Tile2="{}" OverlapX="0" OverlapY="0"/>'
+        joints = "".join(joint.format(*item) for item in (("RIGHT", 1, 2), ("UP", 2, 3), ("RIGHT", 4, 3), ("UP", 1, 4)))
+        size = 'Width="128" Height="128" NumRows="2" NumCols="2"'
+        return f'<ImageInfo AOIScanned="1" {size} Pos-X="{left}" Pos-Y="0">{joints}</ImageInfo>'
+
+    origins = '<AOI0 OriginX="0" OriginY="0"/><AOI1 OriginX="512" OriginY="0"/>'
+    stitching = f"<EncodeInfo><SlideStitchInfo>{area(0)}{area(512)}</SlideStitchInfo><AoiOrigin>{origins}</AoiOrigin>"
+    with tifffile.TiffWriter(folder / "a.bif", bigtiff=True) as tiff:
+        for pixels, description, xml in (
+            (PIXELS[:64, :64], "Label Image", scan),
+            (PIXELS[:256], "level=0 mag=20 quality=90", f"{stitching}</EncodeInfo>".encode()),
+        ):
+            options = {"tile": (128, 128), "compression": "jpeg"} if "level" in description else {}
+            tiff.write(pixels, description=description, extratags=[(700, 1, len(xml), xml)], metadata=None, **options)
+    return folder / "a.bif"
+
+
+def scn(folder):
+    folder.mkdir()
+    return write_scn(folder / "a.scn", PIXELS, (128, 256))
+
+
+def write_zarr(
+    path, pixels, version="0.5", labels=("Red", "Green", "Blue"), axes="cyx", group="", name="scan", **options
+):
+    """`pixels` has those axes. It gets two levels."""
+    import zarr
+
+    root = zarr.open_group(path, mode="a", zarr_format=3 if version == "0.5" else 2)
+    image = root.create_group(group) if group else root
+    datasets = []
+    for shrink in (1, 2):
+        level = pixels[tuple(slice(None, None, shrink if axis in "xy" else 1) for axis in axes)]
+        chunks = [128 if axis in "xy" else 1 for axis in axes]
+        image.create_array(str(shrink), data=level, **{"chunks": chunks} | options)
+        scale = [500 * shrink if axis in "xy" else 1 for axis in axes]
+        datasets.append({"path": str(shrink), "coordinateTransformations": [{"type": "scale", "scale": scale}]})
+    named = [{"name": axis} | ({"type": "space", "unit": "nanometer"} if axis in "xy" else {}) for axis in axes]
+    described = {"multiscales": [{"name": name, "axes": named, "datasets": datasets}]}
+    described["omero"] = {"channels": [{"label": label} for label in labels]}
+    image.attrs.update({"ome": described | {"version": version}} if version == "0.5" else described)
+    return path
+
+
+def write_czi(path, scenes, jpeg_xr=False):
+    """With Zeiss's own writer. Each scene is a list of (RGB pixels, corner, focal plane)."""
+    from pylibCZIrw import czi
+
+    with czi.create_czi(str(path)) as file:
+        for number, parts in enumerate(scenes):
+            for pixels, corner, depth in parts:
+                file.write(pixels[..., ::-1].copy(), corner, {"C": 0, "T": 0, "Z": depth}, scene=number)
+        file.write_metadata(scale_x=0.5e-6, scale_y=0.5e-6)
+    if jpeg_xr:  # which that writer lacks, so the first block is replaced in place
+        data, pixels = bytearray(path.read_bytes()), scenes[0][0][0]
+        block, stream = data.index(b"ZISRAWSUBBLOCK") + 32, imagecodecs.jpegxr_encode(pixels)
+        stream = stream.replace(b"\x76\x8d\xc9\x0d", b"\x76\x8d\xc9\x0c")  # the pixel format's id: BGR, as Zeiss has it
+        start = data.index(pixels[..., ::-1].tobytes())
+        data[start : start + len(stream)] = stream
+        struct.pack_into("<q", data, block + 8, len(stream))
+        for entry in (block + 16, data.index(b"DV", data.index(b"ZISRAWDIRECTORY") + 160)):
+            struct.pack_into("<i", data, entry + 18, 4)
+        path.write_bytes(data)
+    return path
+
+
+MAKERS = {
+    "philips": philips,
+    "svs": lambda folder: write_slide(folder / "a.svs", PIXELS, downsamples=(1, 2.013, 4.1), tile=80),
+    "whole levels": lambda folder: write_slide(folder / "a.tif", PIXELS, downsamples=(1, 2, 4), tile=80),
+    "33003": aperio_ycbcr,
+    "ndpi": ndpi,
+    "dicom": dicom,
+    "no table": lambda folder: dicom(folder, table=None),
+    "extended table": lambda folder: dicom(folder, table="extended"),
+    "fragments": lambda folder: dicom(folder, fragments=3),
+    "sparse": lambda folder: dicom(folder, arrange=lambda all_: dict(list(all_.items())[:0:-1]), sparse=True),
+    "raw": lambda folder: dicom(
+        folder, np.ndarray.tobytes, syntax=uid.ExplicitVRLittleEndian, PhotometricInterpretation="RGB"
+    ),
+    "dicom 2000": lambda folder: dicom(
+        folder,
+        lambda tile: imagecodecs.jpeg2k_encode(tile, codecformat="j2k", mct=False),
+        syntax=uid.JPEG2000Lossless,
+        PhotometricInterpretation="RGB",
+    ),
+    "concatenation": concatenation,
+}

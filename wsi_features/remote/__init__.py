@@ -1,0 +1,1 @@
+"""Objects at s3://, gs://, az:// and http(s):// addresses."""

@@ -1,0 +1,239 @@
+"""An object's address, which offers as much of a `Path` as finding and reading slides needs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote
+
+from wsi_features import liveness
+from wsi_features.errors import HIDDEN, RemoteError, RunError
+from wsi_features.remote.stores import IgnoresRanges, Missing, PastTheEnd, asking, connect
+
+REQUESTS_AT_ONCE = 32
+_FORM = re.compile(r"(https?|s3|gs|az)://(?:([^/@]*)@)?([^/?]+)/*([^?]*)(?:\?(.*))?", re.IGNORECASE | re.DOTALL)
+_DOWNLOAD_BYTES = 4 << 20
+T = TypeVar("T")
+
+
+@cache
+def requests() -> ThreadPoolExecutor:
+    """A task in it must not wait for another."""
+    return ThreadPoolExecutor(REQUESTS_AT_ONCE, "request")
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """How one command reaches addresses, and what it has learnt of them. Copies go to `scratch`."""
+
+    anonymous: bool = False
+    scratch: Path | None = None
+    scratch_bytes: int = 50 * 10**9
+    known: dict[tuple[str, Address], Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def as_anonymous(self) -> Access:
+        return self if self.anonymous else replace(self, anonymous=True, known={})
+
+
+class Version(NamedTuple):
+    st_size: int
+    tag: str
+
+    @classmethod
+    def of(cls, meta: Any) -> Version:
+        return cls(meta["size"], (meta["e_tag"] or "").removeprefix("W/").strip('"') or str(meta["last_modified"]))
+
+
+@dataclass(frozen=True, order=True)
+class Address:
+    """Its text leaves out the password and the query, so it is safe to print and to store."""
+
+    root: str  # the scheme, and the bucket or the host
+    key: str
+    user: str = field(default="", repr=False)
+    query: str = field(default="", repr=False)
+    access: Access = field(default_factory=Access, compare=False, repr=False)
+
+    @classmethod
+    def parse(cls, text: str, access: Access | None = None) -> Address | None:
+        if not (match := _FORM.fullmatch(text.strip())):
+            return None
+        scheme, user, host, key, query = match.groups("")
+        key = unquote(key) if scheme.lower().startswith("http") else key
+        return cls(f"{scheme.lower()}://{host}", key.strip("/"), user, query, access or Access())
+
+    def __str__(self) -> str:
+        key = quote(self.key) if self.is_web else self.key
+        return f"{self.root}/{key}" + f"?{HIDDEN}" * bool(self.query or self.user)
+
+    def __truediv__(self, name: str | os.PathLike[str]) -> Address:
+        return replace(self, key=os.path.normpath(PurePosixPath(self.key, name)).removeprefix("./").strip("/"))
+
+    @property
+    def is_web(self) -> bool:
+        """Such a server cannot list its folders."""
+        return self.root.startswith("http")
+
+    @property
+    def lacks_secret(self) -> bool:
+        """It was read back from its stored text."""
+        return self.query == HIDDEN
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def stem(self) -> str:
+        return PurePosixPath(self.name).stem
+
+    @property
+    def parent(self) -> Address:
+        return replace(self, key=self.key.rpartition("/")[0])
+
+    def relative_to(self, folder: Address | Path) -> str:
+        assert isinstance(folder, Address)
+        return self.key.removeprefix(folder.key).lstrip("/")
+
+    def absolute(self) -> Address:
+        return self
+
+    resolve = absolute
+
+    def remembered(self, what: str, find: Callable[[], T]) -> T:
+        """Once for each command, since every question is a round trip."""
+        if (what, self) not in self.access.known:
+            self.access.known[what, self] = find()
+        return self.access.known[what, self]
+
+    @property
+    def store(self) -> Any:
+        if self.lacks_secret:
+            raise RemoteError(f"{self} was a signed address, which is never stored.", "Say where it is with --slides.")
+        url = self.root.replace("://", f"://{self.user}@" if self.user else "://") + (self.query and f"/?{self.query}")
+        return replace(self, key="").remembered("store", lambda: connect(url, self.access.anonymous))
+
+    def stat(self) -> Version:
+        """As this command first saw it. Every read is held to that."""
+        return self.remembered("version", self.version_now)
+
+    def version_now(self) -> Version:
+        """By GET: a signature is valid for one method, and only an answer's body says why it is refused."""
+        with suppress(IgnoresRanges, PastTheEnd), asking(self):
+            return Version.of(self.store.get(self.key, options={"range": (0, 1)}).meta)
+        self.access.known["ignores ranges", self] = True
+        with asking(self):
+            return Version.of(self.store.get(self.key).meta)
+
+    @property
+    def serves_ranges(self) -> bool:
+        self.stat()
+        return ("ignores ranges", self) not in self.access.known
+
+    def is_file(self) -> bool:
+        if not self.key or ("folder", self) in self.access.known:
+            return False
+        try:
+            self.stat()
+        except Missing:
+            return False
+        return True
+
+    def is_dir(self) -> bool:
+        return ("folder", self) in self.access.known or (
+            ("version", self) not in self.access.known and any(self.listing())
+        )
+
+    def iterdir(self) -> Iterator[Address]:
+        folders, files = self.listing()
+        return iter([*folders, *files])
+
+    def listing(self) -> tuple[list[Address], list[Address]]:
+        """Its folders and its files, from as many pages as it takes."""
+        return ([], []) if self.is_web else self.remembered("listing", self._list)
+
+    def _list(self) -> tuple[list[Address], list[Address]]:
+        with asking(self):
+            found = self.store.list_with_delimiter(self.key or None)
+        folders = [replace(self, key=key.strip("/")) for key in found["common_prefixes"]]
+        # An object named like the folder only marks it.
+        files = {replace(self, key=meta["path"]): meta for meta in found["objects"] if meta["path"] != self.key}
+        for folder in folders:
+            self.access.known["folder", folder] = True
+        for file, meta in files.items():
+            self.access.known.setdefault(("version", file), Version.of(meta))
+        return sorted(folders), sorted(files)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """All of that range, from the version that `stat` gives, or a RemoteError."""
+        if not count:
+            return b""
+        if not self.serves_ranges:
+            return self.read_ranges([(offset, count)])[0]
+        with asking(self):
+            answer = self.store.get(self.key, options={"range": (offset, offset + count)})
+            self._require_version(answer)
+            data = answer.bytes().to_bytes()
+        self._require_length(len(data), count)
+        return data
+
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        if self.serves_ranges:
+            return list(requests().map(lambda item: self.read(*item), ranges))
+        wanted = [(offset, offset + count, bytearray()) for offset, count in ranges]
+        for start, block in self._streamed():
+            for begin, end, data in wanted:
+                data += block[max(begin - start, 0) : max(end - start, 0)]
+            if all(start + len(block) >= end for _, end, _ in wanted):
+                break
+        return [bytes(data) for _, _, data in wanted]
+
+    def download(self, target: Path) -> None:
+        """Into the file as it is, or a new one."""
+        size = self.stat().st_size
+        with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            if not self.serves_ranges:
+                file.writelines(block for _, block in self._streamed())
+                return
+            for first in range(0, size, 8 * _DOWNLOAD_BYTES):
+                starts = range(first, min(first + 8 * _DOWNLOAD_BYTES, size), _DOWNLOAD_BYTES)
+                file.writelines(self.read_ranges((start, min(_DOWNLOAD_BYTES, size - start)) for start in starts))
+
+    def _streamed(self) -> Iterator[tuple[int, bytes]]:
+        position = 0
+        with asking(self):
+            answer = self.store.get(self.key)
+            self._require_version(answer)
+            for block in answer.stream(min_chunk_size=1 << 20):
+                yield position, bytes(block)
+                position += len(block)
+                liveness.working.set()
+        self._require_length(position, self.stat().st_size)
+
+    def _require_version(self, answer: Any) -> None:
+        if Version.of(answer.meta) != self.stat():
+            raise RemoteError(f"{self} changed while it was being read.", "Run again once it is complete.")
+
+    def _require_length(self, got: int, asked: int) -> None:
+        if got != asked:
+            raise RemoteError(f"The server sent {got:,} of the {asked:,} bytes asked of {self}.", "Run again.")
+
+
+Location = Path | Address
+
+
+def require_local(text: object, option: str) -> None:
+    if Address.parse(str(text)):
+        raise RunError(f"{option} cannot be an address; only slides can.", "Give a path on this machine.")

@@ -1,0 +1,142 @@
+"""Connecting to a bucket or a server, and saying what went wrong without the client's words, which hold keys."""
+
+import os
+import re
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+from urllib.error import HTTPError
+
+from wsi_features import liveness
+from wsi_features.errors import RemoteError, WsiFeaturesError, missing_extra
+
+RETRIES = 7  # with waits that double from 0.2 s, for a minute at most
+_CLIENT = {"allow_http": True, "connect_timeout": "10s", "read_timeout": "60s", "timeout": "6h"}
+_CREDENTIALS = {
+    "s3": "Check AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    "gs": "Check GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
+    "az": "Check AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
+}
+
+
+class Missing(RemoteError):
+    pass
+
+
+class Unreachable(RemoteError):
+    pass
+
+
+class IgnoresRanges(RemoteError):
+    pass
+
+
+class PastTheEnd(RemoteError):
+    pass
+
+
+def connect(url: str, anonymous: bool) -> Any:
+    """`url` is a bucket's or a server's, with any password and query."""
+    try:
+        from obstore.store import from_url
+    except ImportError as error:
+        raise missing_extra("remote", "A slide at an address") from error
+    backoff = {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=10), "base": 2}
+    retrying = {"max_retries": RETRIES, "retry_timeout": timedelta(minutes=1), "backoff": backoff}
+    scheme, _, bucket = url.partition("://")
+    settings: dict[str, Any] = {"client_options": _CLIENT, "retry_config": retrying}
+    if anonymous and scheme in _CREDENTIALS:
+        settings["skip_signature"] = True
+    try:
+        return from_url(url, **settings, **(_aws_settings(bucket, anonymous) if scheme == "s3" else {}))
+    except WsiFeaturesError:
+        raise
+    except Exception:  # noqa: BLE001
+        raise RemoteError(f"The settings for {url} are incomplete or wrong.", _access_remedy(url)) from None
+
+
+@contextmanager
+def asking(what: object, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Around a request for `what`, whose text is an address without secrets."""
+    try:
+        yield
+    except WsiFeaturesError:
+        raise
+    except passing:
+        raise
+    except Exception as error:  # noqa: BLE001
+        raise explained(error, str(what)) from None
+    liveness.working.set()
+
+
+def explained(error: Exception, where: str) -> RemoteError:
+    text = type(error).__name__ + " " + re.sub(r'\w+://\S+|path: "[^"]*"|location \S+', "", str(error))
+
+    def says(pattern: str) -> bool:
+        return bool(re.search(pattern, text, re.IGNORECASE))
+
+    if says(r"expired|not valid in the specified time frame"):
+        return RemoteError(f"The key or the signed address for {where} has expired.", "Renew it, and run again.")
+    if says(r"NotFound|404 Not Found|NoSuchBucket"):
+        return Missing(f"{where} does not exist.", "Check the address.")
+    if says(r"PermissionDenied|Unauthenticated|40[13] (Unauthorized|Forbidden)|token request|credential"):
+        return RemoteError(f"Access to {where} is denied.", _access_remedy(where))
+    if says(r"non-partial|NotPartial|not support range|RangeNotSupported"):
+        return IgnoresRanges(f"The server of {where} does not serve ranges.", "Copy the slide to a disk.")
+    if says(r"416 Range|InvalidRange|Wanted range starting at"):
+        return PastTheEnd(f"{where} is shorter than it was.", "Run again once it is complete.")
+    if says(r"redirect without|AuthorizationHeaderMalformed"):
+        return RemoteError(f"The bucket of {where} is in another region.", "Set AWS_REGION to the bucket's.")
+    if status := re.search(r"status code: (\d{3}[\w ]*)", text):
+        return Unreachable(
+            f"The server of {where} keeps answering {status[1]}.", "Run again later; saved work is kept."
+        )
+    if says(r"body|Content-Range|UnexpectedRange"):
+        return RemoteError(f"The server sent only a part of what was asked of {where}.", "Run again.")
+    return Unreachable(f"Cannot reach {where}.", "Check the network, any proxy and the endpoint, and run again.")
+
+
+def _access_remedy(where: str) -> str:
+    if advice := _CREDENTIALS.get(where.partition(":")[0]):
+        return f"{advice}. For a public bucket, add --anonymous."
+    return "Check the address; a signed one needs its whole query."
+
+
+def _aws_settings(bucket: str, anonymous: bool) -> dict[str, Any]:
+    """obstore reads only the variables. botocore also knows profiles, SSO and roles."""
+    try:
+        from botocore.session import Session
+    except ImportError as error:
+        raise missing_extra("remote", "A slide at an s3:// address") from error
+    session = Session()
+    variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+    endpoint = next(filter(None, map(os.environ.get, variables)), session.get_scoped_config().get("endpoint_url"))
+    region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+    given = {"endpoint": endpoint, "region": region if endpoint else _region_of(bucket) or region}
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value}
+    if anonymous:
+        return settings
+    if (credentials := session.get_credentials()) is None:
+        raise RemoteError(f"There are no credentials for s3://{bucket}.", _access_remedy("s3:"))
+
+    def current() -> dict[str, Any]:
+        keys = credentials.get_frozen_credentials()
+        expiry = datetime.now(UTC) + timedelta(minutes=10)
+        return {"access_key_id": keys[0], "secret_access_key": keys[1], "token": keys[2], "expires_at": expiry}
+
+    return settings | {"credential_provider": current}
+
+
+def _region_of(bucket: str) -> str | None:
+    """Amazon names it to anyone, even in a refusal, and obstore does not follow its redirection."""
+    request = urllib.request.Request(f"https://s3.amazonaws.com/{bucket}", method="HEAD")
+    with suppress(OSError):
+        try:
+            answer = urllib.request.urlopen(request, timeout=10)
+        except HTTPError as error:
+            answer = error
+        with answer:
+            return answer.headers.get("x-amz-bucket-region")
+    return None

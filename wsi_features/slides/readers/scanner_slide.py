@@ -1,0 +1,86 @@
+"""Olympus VSI, Zeiss CZI and Philips iSyntax, through fastslide."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wsi_features.errors import ItemError, UnitError, brief
+from wsi_features.slides.grid import Level
+from wsi_features.slides.readers.base import (
+    EXPORT,
+    RegionSlide,
+    SlideInfo,
+    chosen_plane,
+    chosen_scene,
+    needs_extra,
+    not_brightfield,
+)
+from wsi_features.slides.readers.channels import narrowing
+from wsi_features.slides.readers.scenes import NO_SCAN
+from wsi_features.slides.readers.tiles import require_side
+
+FORMATS = {".vsi": "Olympus VSI", ".czi": "Zeiss CZI", ".isyntax": "Philips iSyntax", ".i2syntax": "Philips iSyntax"}
+_CACHE_BYTES = 256 << 20
+_SAMPLE_SIDE = 256
+
+
+class ScannerSlide(RegionSlide):
+    def __init__(self, path: Path, number: int) -> None:
+        kind = FORMATS[path.suffix.lower()]
+        try:
+            from fastslide import FastSlide
+        except ImportError as error:
+            raise needs_extra(path, f"reading {kind}", "scanners") from error
+        try:
+            self._file = file = self.resources.enter_context(FastSlide.from_file_path(str(path), cache=_CACHE_BYTES))
+        except (RuntimeError, ValueError) as error:
+            raise UnitError(
+                f"{path.name} is incomplete, or an unsupported kind of {kind}: {brief(error)}.",
+                f"If the scanner's viewer does not open it, copy it again. Otherwise: {EXPORT}",
+            ) from error
+        main = file.images.primary
+        scenes = [main, *(item for item in file.images if item.index != main.index and not NO_SCAN.search(item.name))]
+        self._image = image = chosen_scene(scenes, path, number)
+        require_side(*image.dimensions)
+        self._depth, plane = chosen_plane(image.z_count, image.t_count)
+        sizes = zip(image.level_dimensions, image.level_downsamples, strict=True)
+        self.info = SlideInfo(
+            levels=[Level(width, height, downsample) for (width, height), downsample in sizes],
+            vendor=kind.lower().replace(" ", "-"),
+            scanner=str(file.properties.get("scanner_model", "")),
+            mpp=tuple(image.mpp) if min(image.mpp) > 0 else None,
+            mpp_source="scanner",
+            scenes=len(scenes),
+            plane=plane,
+        )
+        corner = self._region(0, 0, 0, 1, 1)
+        if corner.format.name not in ("RGB", "RGBA") or corner.dtype not in ("uint8", "uint16"):
+            names = ", ".join(channel["name"] for channel in image.channel_metadata)
+            raise not_brightfield(path, f"its channels are {names}, as in fluorescence")
+        self._narrow = narrowing(self._samples()) if corner.dtype == "uint16" else None
+
+    def read_inside(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        pixels = self._stored(level, left, top, width, height)
+        return self._narrow(pixels) if self._narrow else pixels
+
+    def icc_profile(self) -> bytes | None:
+        return self._file.icc_profile
+
+    def _region(self, level: int, left: int, top: int, width: int, height: int) -> Any:
+        try:
+            return self._image.read_region((left, top), level, (width, height), z=self._depth)
+        except (RuntimeError, ValueError) as error:
+            raise ItemError(f"At ({left}, {top}) of level {level}: {brief(error)}.") from error
+
+    def _stored(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
+        pixels = np.array(self._region(level, left, top, width, height).to_interleaved().numpy()[..., :3])
+        if pixels.shape != (height, width, 3):
+            raise ItemError(f"At ({left}, {top}) of level {level}, the pixels have the wrong size.")
+        return pixels
+
+    def _samples(self) -> list[np.ndarray]:
+        width, height, _ = self.info.levels[0]
+        across, down = min(width, _SAMPLE_SIDE), min(height, _SAMPLE_SIDE)
+        places = [((width - across) * x // 2, (height - down) * y // 2) for x in range(3) for y in range(3)]
+        return [self._stored(0, x, y, across, down) for x, y in places]

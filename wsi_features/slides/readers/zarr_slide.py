@@ -1,0 +1,186 @@
+"""OME-Zarr 0.4 and 0.5, on a disk or at an address."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import compress, count, product
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+
+from wsi_features.errors import UnitError
+from wsi_features.remote.address import Address, Location, requests
+from wsi_features.remote.lookahead import Lookahead
+from wsi_features.remote.stores import asking
+from wsi_features.slides.readers.base import (
+    SlideInfo,
+    chosen_plane,
+    chosen_scene,
+    needs_extra,
+    not_brightfield,
+    unsupported,
+)
+from wsi_features.slides.readers.channels import colour_order, narrowed
+from wsi_features.slides.readers.scenes import NO_SCAN
+from wsi_features.slides.readers.stated_mpp import in_microns
+from wsi_features.slides.readers.tiled_slide import TiledSlide, levels_of
+from wsi_features.slides.readers.tiles import StoredTiles, TiledLevel
+
+ROOT_FILES = ("zarr.json", ".zgroup")
+_LEAST_TILE = 512  # a call into zarr costs a millisecond
+
+
+class ZarrSlide(TiledSlide):
+    def __init__(self, path: Location, number: int) -> None:
+        scenes = _images(path)
+        image = chosen_scene(scenes, path, number)
+        pyramid, arrays = _pyramid(image), _arrays(path, image)
+        axes = [axis["name"].lower() for axis in pyramid["axes"]]
+        sizes = dict(zip(axes, arrays[0].shape, strict=True))
+        channels = _described(image).get("omero", {}).get("channels", [])
+        names = [str(channel.get("label", "")) for channel in channels]
+        if sizes.get("c") != 3 or arrays[0].dtype.str[1:] not in ("u1", "u2") or not sizes.keys() <= set("tczyx"):
+            what = f"it has the axes {''.join(axes)}, of sizes {arrays[0].shape}, in {arrays[0].dtype}"
+            raise not_brightfield(
+                path, f"its channels are {', '.join(names)}, as in fluorescence" if any(names) else what
+            )
+        order = colour_order(path, names, [int(str(channel.get("color") or 0).lstrip("#"), 16) for channel in channels])
+        depth, plane = chosen_plane(sizes.get("z", 1), sizes.get("t", 1))
+        readers = [_Level(path, array, axes, depth, order) for array in arrays]
+        for reader in readers:
+            self.resources.callback(reader.fetch_ahead, [])
+        levels = [reader.tiles for reader in readers]
+        x, y = (_microns(pyramid, axes.index(axis)) for axis in "xy")
+        info = SlideInfo(
+            levels=levels_of([(level.width, level.height) for level in levels]),
+            vendor="ome-zarr",
+            mpp=(x, y) if x and y else None,
+            mpp_source="OME metadata",
+            scenes=len(scenes),
+            plane=plane,
+        )
+        super().__init__(list(map(TiledLevel, narrowed(levels) if arrays[0].dtype.itemsize > 1 else levels)), info)
+
+
+class _Level:
+    def __init__(self, path: Location, array: Any, axes: list[str], depth: int, order: list[int]) -> None:
+        self._path, self._array, self._axes, self._depth, self._order = path, array, axes, depth, order
+        self._ahead: tuple[dict[int, int], Lookahead[np.ndarray]] | None = None
+        (width, across), (height, down) = ((array.shape[at], array.chunks[at]) for at in map(axes.index, "xy"))
+        across, down = (side * math.ceil(_LEAST_TILE / side) for side in (across, down))
+        self._columns = math.ceil(width / across)
+        sizes = np.ones(self._columns * math.ceil(height / down))
+        self.tiles = StoredTiles(
+            width, height, across, down, 3, sizes, lambda _: (), self._decode, None, self.fetch_ahead
+        )
+
+    def fetch_ahead(self, indices: list[int]) -> None:
+        if self._ahead:
+            self._ahead[1].close()
+        if isinstance(self._path, Address):
+            sizes = [self.tiles.tile_width * self.tiles.tile_height * 3 * self._array.dtype.itemsize] * len(indices)
+            numbers = {index: number for number, index in enumerate(indices)}
+            self._ahead = numbers, Lookahead(lambda number: self._read(indices[number]), sizes)
+
+    def _decode(self, _: list[bytes], index: int) -> np.ndarray:
+        numbers, ahead = self._ahead or ({}, None)
+        return ahead.get(numbers[index]) if ahead and index in numbers else self._read(index)
+
+    def _read(self, index: int) -> np.ndarray:
+        (row, column), across, down = divmod(index, self._columns), self.tiles.tile_width, self.tiles.tile_height
+        chosen = {"t": 0, "z": self._depth, "c": slice(None)}
+        chosen |= {"y": slice(row * down, (row + 1) * down), "x": slice(column * across, (column + 1) * across)}
+        with _requesting(self._path):
+            values = self._array[tuple(chosen[axis] for axis in self._axes)]
+        kept = [axis for axis in self._axes if axis in "cyx"]
+        planes = values.transpose([kept.index(axis) for axis in "cyx"])
+        # Zarr takes an absent chunk for a blank one, so one that was deleted under us would pass.
+        if any((plane == (self._array.fill_value or 0)).all() for plane in planes) and not _is_there(self._path):
+            raise UnitError(f"{self._path} was removed while it was being read.", "Restore it, and run again.")
+        return np.dstack([planes[channel] for channel in self._order])
+
+
+def telling_files(path: Location) -> list[Location]:
+    """A few of its thousands of files, the same wherever it lies: the descriptions, and chunks from all over it."""
+    names, prefix = [], path.key if isinstance(path, Address) else ""
+    for image in _images(path):
+        arrays = _arrays(path, image)
+        names += [f"{image.path}/{name}" for name in ("zarr.json", ".zattrs")]
+        for array in (arrays[0], arrays[-1]):
+            *others, rows, columns = (
+                math.ceil(a / b) for a, b in zip(array.shape, array.shards or array.chunks, strict=True)
+            )
+            for row, column in product((1, 2, 3), repeat=2):
+                place = (*(side // 2 for side in others), rows * row // 4, columns * column // 4)
+                names.append(f"{array.path}/{array.metadata.encode_chunk_key(place)}")
+    files = [path / name.removeprefix(prefix).lstrip("/") for name in dict.fromkeys(names)]
+    return list(compress(files, (requests().map if isinstance(path, Address) else map)(methodcaller("is_file"), files)))
+
+
+def _is_there(path: Location) -> bool:
+    root = next((file for name in ROOT_FILES if (file := path / name).is_file()), None)
+    return bool(root.version_now() if isinstance(root, Address) else root)
+
+
+def _requesting(path: Location) -> AbstractContextManager[None]:
+    """A decoder's errors pass, since they cost only the patches on the chunk."""
+    return asking(path, passing=(ValueError, RuntimeError)) if isinstance(path, Address) else nullcontext()
+
+
+def _images(path: Location) -> list[Any]:
+    """The largest first. bioformats2raw numbers its images, the label among them."""
+    try:
+        import zarr
+    except ImportError as error:
+        raise needs_extra(path, "reading OME-Zarr", "zarr") from error
+
+    def numbered(root: Any) -> Iterator[Any]:
+        for number in count():
+            if (group := root.get(str(number))) is None:
+                return
+            yield group
+
+    def find() -> list[Any]:
+        with _requesting(path), warnings.catch_warnings(action="ignore"):
+            if isinstance(path, Address):
+                from zarr.storage import ObjectStore
+
+                root = zarr.open_group(ObjectStore(path.store, read_only=True), path=path.key, mode="r")
+            else:
+                root = zarr.open_group(path, mode="r")
+            groups = [root] if "multiscales" in _described(root) else list(numbered(root))
+        images = [group for group in groups if "multiscales" in _described(group) and "axes" in _pyramid(group)]
+        if not images:
+            raise unsupported(path, "it is a Zarr, but no OME-Zarr image of version 0.4 or 0.5", "Use bioformats2raw.")
+        main = max(images, key=lambda image: _arrays(path, image)[0].size) if len(images) > 1 else images[0]
+        return [
+            main,
+            *(item for item in images if item is not main and not NO_SCAN.search(_pyramid(item).get("name", ""))),
+        ]
+
+    return path.remembered("images", find) if isinstance(path, Address) else find()
+
+
+def _described(group: Any) -> dict[str, Any]:
+    attributes = group.attrs.asdict()
+    return attributes.get("ome", attributes)
+
+
+def _pyramid(image: Any) -> dict[str, Any]:
+    return _described(image)["multiscales"][0]
+
+
+def _arrays(path: Location, image: Any) -> list[Any]:
+    def find() -> list[Any]:
+        with _requesting(path), warnings.catch_warnings(action="ignore"):
+            return [image[level["path"]] for level in _pyramid(image)["datasets"]]
+
+    return path.remembered(f"arrays of {image.path}", find) if isinstance(path, Address) else find()
+
+
+def _microns(pyramid: dict[str, Any], axis: int) -> float | None:
+    steps = [step for owner in (pyramid["datasets"][0], pyramid) for step in owner.get("coordinateTransformations", [])]
+    scales = [step["scale"][axis] for step in steps if step["type"] == "scale"]
+    return in_microns(math.prod(scales), pyramid["axes"][axis].get("unit") or "") if scales else None
