@@ -11,7 +11,9 @@ SUITES = {
     "reading": "reading",
     "feeding": "feeding",
     "gil": "feeding",
+    "grids": "feeding",
     "gpu": "gpu",
+    "tissue": "tissue",
     "remote": "remote",
     "half_size": "precision",
     "scaling": "reading",
@@ -38,6 +40,7 @@ def main():
     parser.add_argument("--models", nargs="*", default=["resnet50", "dinov2"], help="for `precision`")
     parser.add_argument("--dimensions", type=int, nargs="*", default=[128, 512], help="for `mining`")
     parser.add_argument("--real-slides", type=Path, nargs="*", default=[], help="for `half_size`")
+    parser.add_argument("--pen", type=Path, help="thumbnails with pen outlines, for `tissue`")
     parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
     parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
     parser.add_argument("--kills", type=int, default=1000)

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import cohorts
 from benchmarks.cohorts import make_cohort
-from benchmarks.measure import last_line, on_stand_in, ours, print_table, spread
+from benchmarks.measure import last_line, measure, on_stand_in, ours, print_table, spread
 from benchmarks.reading import free, fresh, with_options
 
 _SAMPLES_A_SECOND = 250
@@ -25,6 +25,26 @@ def feeding(root, arguments):
         shares.append(100 * result["patches"] / arguments.device_rate / result["seconds"])
     row = [f"{arguments.device_rate:,} patches/s", f"{result['patches']:,}", spread(shares)]
     print_table("A stand-in device, over 4 slides", ["Device", "Patches", "Busy, %"], [row])
+
+
+def grids(root, arguments):
+    """Seconds of feeding a device that takes no time, once the slide is tiled. Both grids read level 0."""
+    rows = []
+    for kind, patches in ((cohorts.JPEG_20X, 12_000), (cohorts.JPEG_2000, 3000)):
+        cohort = make_cohort(root, kind, 1, patches)
+
+        def seconds(*asked, cohort=cohort):
+            command = fresh(with_options(*free("free"), *(f"--grid={grid}" for grid in asked)), cohort, root)
+            del command[command.index("--bags") : command.index("--bags") + 2]
+            measure([*command[:3], "tile", *command[4:]])
+            return last_line(on_stand_in(command, 0, 48))["seconds"]
+
+        turns = [
+            (seconds("256@0.5"), seconds("512@0.5"), seconds("256@0.5", "512@0.5")) for _ in range(arguments.rounds)
+        ]
+        fine, coarse, both = np.array(turns).T
+        rows.append([kind, *map(spread, (fine, coarse, both)), spread(both / fine, 2)])
+    print_table("Two grids, in seconds", ["", "256 px", "512 px", "Both", "Times 256 px alone"], rows)
 
 
 def gil(root, arguments):

@@ -160,3 +160,7 @@ class Sick(Means):
 
 def sick():
     return Sick()
+
+
+def coarse():
+    return Encoder(module=Means(), preprocessing=Preprocessing(resize=32), mpp=2, patch_size=128)

@@ -30,7 +30,16 @@ class Options(TypedDict, total=False):
     mag: float
     patch_size: int
     overlap: int
+    grid: str | Sequence[str]
     min_tissue: float
+    min_sharpness: float
+    tissue: StrPath
+    artefacts: StrPath
+    annotations: StrPath
+    inside: str | Sequence[str]
+    outside: str | Sequence[str]
+    stain: Literal["macenko", "reinhard"]
+    no_pt: bool
     transparent: Literal["background", "black"]
     icc: bool
     fast_pixels: bool
@@ -90,4 +99,4 @@ def extract(
             _log.log(logging.WARNING if event.warning else logging.INFO, "%s", printable(str(event)))
 
     Worker(job, collect).run(threading.Event())
-    return sorted(outcomes, key=lambda outcome: (outcome.id, outcome.encoder))
+    return sorted(outcomes, key=lambda outcome: (outcome.id, outcome.label))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 import re
 import secrets
 from dataclasses import dataclass, field, fields
@@ -15,6 +16,7 @@ from wsi_features.options import (
     DEFAULT_MAX_BAD_PATCHES,
     DEFAULT_OUT,
     MAX_PATCH_SIZE,
+    SEGMENTERS,
     SHARD_RECORDS,
     SOURCES,
     ClamStyle,
@@ -41,6 +43,7 @@ _RANGES = {
     "patch_size": (8, MAX_PATCH_SIZE),
     "overlap": (0, MAX_PATCH_SIZE),
     "min_tissue": (0, 1),
+    "min_sharpness": (0, 1),
     "max_bad_patches": (0, 1),
     "checkpoint_seconds": (0, 86_400),
     "batch_size": (1, 65_536),
@@ -51,7 +54,7 @@ _RANGES = {
     "hang_seconds": (1, 86_400),
 }
 _WHOLE = ("limit", "shard_id", "max_length", "patch_size", "overlap", "batch_size", "threads", "workers")
-_PATHS = ("csv", "slides", "bags", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
+_PATHS = ("csv", "slides", "bags", "annotations", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Job:
     redo: str | None = None  # with --overwrite, a mark on the files of this run: its workers redo all others
     redo_changed: bool = False
     only_tiles: bool = False
+    no_pt: bool = False
     max_bad_patches: float = DEFAULT_MAX_BAD_PATCHES
     clam: ClamStyle | None = None
     source: Images | Shards | Prompts | RetrievalSide | None = None  # None: slides
@@ -79,8 +83,8 @@ class Job:
             overwrite,
             self.redo_changed,
             self.max_bad_patches,
-            self.runtime.scratch,
-            self.runtime.scratch_gb,
+            self.runtime,
+            self.no_pt,
         )
 
     @classmethod
@@ -93,6 +97,7 @@ class Job:
             given["mpp"] = _checked("mpp", 10 / given.pop("mag"))
         if given.pop("overwrite", False):
             given.setdefault("redo", secrets.token_hex(8))
+        _take_segmenter_weights(given)
 
         def take(group: Any) -> Any:
             return group(**{item.name: given.pop(item.name) for item in fields(group) if item.name in given})
@@ -108,6 +113,16 @@ class Job:
                 "--compile and --data-parallel do not combine.", "Drop --data-parallel: a worker per GPU is faster."
             )
         return job
+
+
+def _take_segmenter_weights(given: dict[str, Any]) -> None:
+    """They are named after the option or after its model, as in tissue=PATH or hest=PATH."""
+    roles = {given[role]: role for role in reversed(SEGMENTERS) if role in given}
+    roles |= {role: role for role in SEGMENTERS if role in given}
+    named = {text: text.partition("=") for text in given.get("weights", ())}
+    if taken := {text: f"{roles[name]}={path}" for text, (name, _, path) in named.items() if name in roles and path}:
+        given["segmenter_weights"] = tuple(taken.values())
+        given["weights"] = tuple(text for text in named if text not in taken)
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -126,9 +141,25 @@ def _checked(name: str, value: Any) -> Any:
         if not match or int(match[1]) > int(match[2]):
             raise RunError(f"--shard cannot be {value!r}.", "Write I/N, with I from 0 to N-1, or from 1 to N.")
         return int(match[1]) % int(match[2]), int(match[2])
+    if name == "grid":
+        return tuple(dict.fromkeys(map(_checked_grid, [value] if isinstance(value, str) else value)))
+    if name in SEGMENTERS:
+        return os.fspath(value)
+    if name in ("inside", "outside"):
+        return tuple(map(str, value)) if isinstance(value, list | tuple | set) else (str(value),)
     if name == "slides" and (address := Address.parse(str(value))):
         return address
     if name in _PATHS:
         require_local(value, flag(name))
         return home_expanded(value)
     return tuple(value) if isinstance(value, list) else value
+
+
+def _checked_grid(text: object) -> str:
+    if (plain := str(text).lower().replace(" ", "")) == "own":
+        return plain
+    if not (match := re.fullmatch(r"(\d+)(?:px)?@(\d*[.,]?\d+)(mpp|x)?", plain)) or not (
+        scale := float(match[2].replace(",", "."))
+    ):
+        raise RunError(f"--grid cannot be {text!r}.", "Write SIZE@MPP, as in 256@0.5, or own for each encoder's own.")
+    return f"{_checked('patch_size', int(match[1]))}@{_checked('mpp', 10 / scale if match[3] == 'x' else scale):g}"

@@ -12,11 +12,13 @@ DEFAULT_OUT = Path("features")
 DEFAULT_MAX_BAD_PATCHES = 0.05
 SHARD_RECORDS = ".wsi-features"  # hidden, since loaders take every file of the folder for data
 MAX_PATCH_SIZE = 8192
+SEGMENTERS = {"tissue": ("hest", "grandqc"), "artefacts": ("grandqc",)}
 CHOICES = {
     "precision": ("auto", "fp32", "tf32", "bf16", "fp16", "int8"),
     "pooling": ("cls", "mean", "cls+mean", "tokens"),
     "store_dtype": ("float32", "float16"),
     "transparent": ("background", "black"),
+    "stain": ("macenko", "reinhard"),
     "backend": ("auto", "eager"),
     "padding": ("masked", "attended"),
 }
@@ -42,6 +44,7 @@ class Inputs:
     limit: int | None = None
     shard: tuple[int, int] | None = None
     anonymous: bool = False
+    annotations: Path | None = None
 
     @property
     def origin(self) -> Location:
@@ -61,6 +64,18 @@ class Patches:
     icc: bool = False
     fast_pixels: bool = False
     half_size: bool = False
+    grid: tuple[str, ...] = ()  # each is own, or SIZE@MPP
+    stain: str | None = None
+    tissue: str | None = None
+    artefacts: str | None = None
+    inside: tuple[str, ...] | None = None
+    outside: tuple[str, ...] | None = None
+    min_sharpness: float | None = None
+    segmenter_weights: tuple[str, ...] = ()  # those of --weights that are for --tissue or --artefacts
+
+    @property
+    def uses_segmenter(self) -> bool:
+        return self.tissue not in (None, "rules") or self.artefacts not in (None, "none")
 
 
 @dataclass(frozen=True)
@@ -112,8 +127,8 @@ class Slides:
     overwrite: bool
     redo_changed: bool
     max_bad_patches: float
-    scratch: Path | None = None
-    scratch_gb: float = Runtime.scratch_gb
+    runtime: Runtime
+    no_pt: bool = False
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def test_a_large_cohort_is_estimated_from_a_sample_but_all_of_it_is_looked_at(tm
     monkeypatch.setattr(checking, "_SEGMENTED_SLIDES", 1)
     for name, pixels in {"a": tissue(512, 512), "b": tissue(1024, 512), "c": glass(512, 512) // 20}.items():
         write_slide(tmp_path / f"{name}.svs", pixels)
-    slides = checking.check(Job.from_options(slides=tmp_path).slides, Models()).slides
+    slides = checking.check(Job.from_options(slides=tmp_path).slides, Models())[""].slides
     assert [(item.patches, item.estimated, item.ok) for item in slides] == [
         (4, False, True),
         (8, True, True),
@@ -72,7 +72,8 @@ def test_a_large_cohort_is_estimated_from_a_sample_but_all_of_it_is_looked_at(tm
 @needs_data
 def test_the_real_slides():
     slides = {
-        item.slide_id: item for item in checking.check(Job.from_options(slides=DATA / "slides").slides, Models()).slides
+        item.slide_id: item
+        for item in checking.check(Job.from_options(slides=DATA / "slides").slides, Models())[""].slides
     }
     assert len(slides) == 8
     assert {name for name, item in slides.items() if item.ok} == {"1065626", "CMU-1-Small-Region", "highdicom"}

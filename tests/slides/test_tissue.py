@@ -8,6 +8,7 @@ from wsi_features.errors import UnitError
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.tissue.overview import Overview
 from wsi_features.slides.tissue.rules import find_tissue
+from wsi_features.slides.tissue.search import Search
 from wsi_features.slides.tissue.tiling import Tiling, tile
 
 
@@ -111,7 +112,7 @@ def test_real_thumbnails(name, mpp, inside, outside):
 )
 def test_real_slides(name, mpp, counts, points):
     with open_slide(DATA / "slides" / name) as slide:
-        grid = tile(slide, mpp, Tiling()).grid
+        grid = tile(slide, mpp, Tiling(), Search().run(slide, mpp)).grid
     assert counts[0] <= len(grid.coords) <= counts[1]
     for point in points:
         assert ((grid.coords <= point) & (grid.coords + grid.footprint > point)).all(axis=1).any()
@@ -123,4 +124,4 @@ def test_fluorescence_is_refused():
         open_slide(DATA / "slides" / "test3-TRITC 2 (560).ndpi") as slide,
         pytest.raises(UnitError, match="fluorescence"),
     ):
-        tile(slide, 0.228, Tiling())
+        Search().run(slide, 0.228)

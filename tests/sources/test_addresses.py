@@ -113,7 +113,7 @@ def assert_same_pixels(local, address):
         assert distant.info == near.info
         places = np.random.default_rng(0).integers(-40, near.info.levels[0][:2], (8, 2))
         for level, (_, _, downsample) in enumerate(near.info.levels):
-            distant.expect(level, places[:4] / downsample, 100, 100)
+            distant.expect(level, places[:4] / downsample, np.array(100))
             for x, y in places.tolist():
                 np.testing.assert_array_equal(distant.read_patch(level, x, y, 100), near.read_patch(level, x, y, 100))
         assert distant.icc_profile() == near.icc_profile()

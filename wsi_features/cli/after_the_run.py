@@ -6,27 +6,37 @@ from pathlib import Path
 
 from wsi_features.cli.text import console, counted, print_group, print_warnings, progress_bar
 from wsi_features.cohort.other_results import other_results
-from wsi_features.cohort.stored import Cohort
+from wsi_features.cohort.stored import Cohort, grid_folders, sole_grid
 from wsi_features.cohort.verify.verdict import Verdict
+from wsi_features.engine.events import label_of
 from wsi_features.errors import RunError
 from wsi_features.remote.address import Access, Address
 
 
-def open_cohort(arguments: argparse.Namespace) -> Cohort:
+def open_cohorts(arguments: argparse.Namespace) -> dict[str, Cohort]:
+    """By the name of the grid, which is empty without --grid."""
     slides, access = getattr(arguments, "slides", None), Access(bool(getattr(arguments, "anonymous", False)))
     moved_to = (Address.parse(slides) or Path(slides)) if slides else None
-    cohort = Cohort(Path(arguments.out), arguments.csv, arguments.id_column, moved_to, access)
-    print_warnings(console(errors=True), cohort.warnings)
-    return cohort
+    folders = grid_folders(Path(arguments.out), getattr(arguments, "encoder", None))
+    cohorts = {name: Cohort(out, arguments.csv, arguments.id_column, moved_to, access) for name, out in folders.items()}
+    print_warnings(console(errors=True), dict.fromkeys(text for item in cohorts.values() for text in item.warnings))
+    return cohorts
 
 
 def verify(arguments: argparse.Namespace) -> int:
+    if arguments.recompute < 0:
+        raise RunError(f"--recompute {arguments.recompute} is out of range.", "Give the number of patches a slide.")
+    cohorts = open_cohorts(arguments)
+    if arguments.against:
+        sole_grid(Path(arguments.out), arguments.encoder)
+    return max(_verify(arguments, grid, cohort) for grid, cohort in cohorts.items())
+
+
+def _verify(arguments: argparse.Namespace, grid: str, cohort: Cohort) -> int:
     from wsi_features.cohort.verify.others import verify_results
     from wsi_features.cohort.verify.slides import Verifier, VerifyOptions
 
-    if arguments.recompute < 0:
-        raise RunError(f"--recompute {arguments.recompute} is out of range.", "Give the number of patches a slide.")
-    cohort, faulty = open_cohort(arguments), False
+    faulty = False
     if others := other_results(cohort):
         if arguments.recompute or arguments.against:
             raise RunError("--recompute and --against are for the features of slides.", "Leave them out.")
@@ -34,13 +44,15 @@ def verify(arguments: argparse.Namespace) -> int:
             raise RunError(f"{arguments.out} holds no results of {arguments.encoder}.", "Check --encoder.")
         for results in chosen:
             noun = results.words.unit or results.words.item
-            faulty |= _print_faults(_gather(results.name, noun, verify_results(results), len(results.units)))
+            faulty |= _print_faults(
+                _gather(label_of(grid, results.name), noun, verify_results(results), len(results.units))
+            )
         return int(faulty)
     only_one = arguments.encoder or arguments.against or arguments.weights
     options = VerifyOptions(arguments.recompute, arguments.against, arguments.weights, arguments.trust_remote_code)
     for folder in [cohort.folder(arguments.encoder)] if only_one else cohort.encoder_folders():
         verifier = Verifier(cohort, folder, options)
-        verdicts = _gather(folder.name, "slide", verifier, len(verifier.slide_ids))
+        verdicts = _gather(label_of(grid, folder.name), "slide", verifier, len(verifier.slide_ids))
         if options.recompute:
             faulty |= not _print_distances("Embedded again", [item.recomputed for item in verdicts])
         if options.against:
@@ -81,23 +93,32 @@ def _print_faults(verdicts: list[Verdict]) -> bool:
 
 
 def report(arguments: argparse.Namespace) -> int:
-    from wsi_features.pages.report import write_report
+    from wsi_features.pages.report import write_index, write_report
 
-    cohort = open_cohort(arguments)
-    folder = cohort.folder(arguments.encoder) if arguments.encoder else cohort.encoder_folders()[0]
-    with progress_bar("Drawing") as advance:
-        path = write_report(cohort, folder, advance)
-    console().print(f"Wrote {path}, for {folder.name}.")
+    pages = {}
+    for grid, cohort in open_cohorts(arguments).items():
+        folder = cohort.folder(arguments.encoder) if arguments.encoder else cohort.encoder_folders()[0]
+        with progress_bar("Drawing") as advance:
+            pages[grid] = write_report(cohort, folder, advance)
+        console().print(f"Wrote {pages[grid]}, for {folder.name}.")
+    if "" not in pages:
+        console().print(f"Wrote {write_index(Path(arguments.out))}, which links to each grid's page.")
     return 0
 
 
 def export(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.export.writer import export
 
-    cohort, to, out = open_cohort(arguments), arguments.to, console()
-    with progress_bar("Exporting") as advance:
-        result = export(cohort, cohort.folder(arguments.encoder), arguments.format, to, advance)
-    print_warnings(console(errors=True), result.warnings)
-    out.print(f"Exported {counted(result.exported, 'slide')} to {result.features}. Train from {to / 'dataset.csv'}.")
-    print_group(out, f"Left out (see {to / 'left_out.csv'})", "yellow", result.left_out, "")
-    return int(not result.exported)
+    chosen = [(grid, cohort, cohort.folder(arguments.encoder)) for grid, cohort in open_cohorts(arguments).items()]
+    out, status = console(), 0
+    for grid, cohort, folder in chosen:
+        to = arguments.to / grid
+        with progress_bar("Exporting") as advance:
+            result = export(cohort, folder, arguments.format, to, advance)
+        print_warnings(console(errors=True), result.warnings)
+        out.print(
+            f"Exported {counted(result.exported, 'slide')} to {result.features}. Train from {to / 'dataset.csv'}."
+        )
+        print_group(out, f"Left out (see {to / 'left_out.csv'})", "yellow", result.left_out, "")
+        status |= not result.exported
+    return status

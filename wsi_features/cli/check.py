@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -29,13 +30,28 @@ def check(arguments: argparse.Namespace) -> int:
 
     with progress_bar("Checking") as advance:
         job = Job.from_options(**job_options(arguments))
-        result = check(job.slides, job.models, job.runtime.threads, advance)
-    failed = [(item.slide_id, item.reason, item.remedy) for item in result.slides if not item.ok]
+        results = check(job.slides, job.models, advance)
     if arguments.json:
-        measured = {"forecast": asdict(_forecast(job, result))} if arguments.measure else {}
-        print(json.dumps(asdict(result) | measured, indent=2))
-        return int(bool(failed))
+        found = {
+            name: asdict(result) | ({"forecast": asdict(_forecast(job, name, result))} if arguments.measure else {})
+            for name, result in results.items()
+        }
+        print(json.dumps(found.get("") or {"grids": found}, indent=2))
+    else:
+        for name, result in results.items():
+            _print(name, result, partial(_forecast, job, name, result) if arguments.measure else lambda: None)
+        if len(results) > 1:
+            console().print(
+                f"\nAll grids together need about {size(sum(item.disk_bytes for item in results.values()))}."
+            )
+    return int(not all(item.ok for result in results.values() for item in result.slides))
+
+
+def _print(name: str, result: Preflight, measure: Callable[[], Forecast | None]) -> None:
+    failed = [(item.slide_id, item.reason, item.remedy) for item in result.slides if not item.ok]
     out = console()
+    if name:
+        out.print(f"\n{name}", style="bold")
     if usable := [_table_row(item) for item in result.slides if item.ok]:
         out.print(_table(pd.DataFrame(usable)))
     noted = [(item.slide_id, text, "") for item in result.slides if item.ok for text in item.warnings]
@@ -47,16 +63,16 @@ def check(arguments: argparse.Namespace) -> int:
     about = "about " if any(item.estimated for item in result.slides) else ""
     slides, patches = counted(len(result.slides), "slide"), counted(result.patches, "patch")
     out.print(f"{len(usable):,} of {slides} ready: {about}{patches}{grid}.")
-    forecast = _forecast(job, result) if arguments.measure else None
+    forecast = measure()
     out.print(f"Disk space: about {size((forecast or result).disk_bytes)} needed, {size(result.free_bytes)} free.")
     for line in _sentences(forecast) if forecast else ():
         out.print(line)
-    return int(bool(failed))
 
 
-def _forecast(job: Job, result: Preflight) -> Forecast:
+def _forecast(job: Job, grid: str, result: Preflight) -> Forecast:
     from wsi_features.launch.measuring import forecast
 
+    job = replace(job, out=job.out / grid, models=replace(job.models, encoders=result.encoders))
     return forecast(job, result, lambda note: console(errors=True).print(str(note)))
 
 

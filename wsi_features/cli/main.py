@@ -60,7 +60,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     formats.add_argument("--markdown", action="store_true", help="print the table of the documentation")
 
     fetch = command("fetch", "models", "Download weights ahead of a run on nodes without internet access.")
-    fetch.add_argument("names", metavar="NAME", nargs="+", help="as for --encoder")
+    fetch.add_argument("names", metavar="NAME", nargs="+", help="as for --encoder, or hest or grandqc")
     fetch.add_argument("--text", action="store_true", help="they are text models, or the text side of a dual encoder")
     fetch.add_argument("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
 

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from wsi_features.cli.text import console
 from wsi_features.encoders.catalogue.presets import Preset, presets, statistics_name
-from wsi_features.options import Models
+from wsi_features.options import SEGMENTERS, Models
 
 _PUBLIC = (
     *("name", "about", "aliases", "repo", "licence", "gated", "parameters", "dimensions", "pooling", "poolings"),
@@ -71,6 +71,7 @@ def _cells(preset: Preset) -> dict[str, Any]:
 
 def fetch(arguments: argparse.Namespace) -> int:
     from wsi_features.encoders.vision.resolve import resolve
+    from wsi_features.sources.slides.segmenters import NamedModel
 
     if arguments.text:
         from wsi_features.encoders.text.files import find
@@ -78,6 +79,10 @@ def fetch(arguments: argparse.Namespace) -> int:
         for name in arguments.names:
             print(f"{find(name, None)[0].name} is ready for offline runs.")
         return 0
-    for spec in resolve(Models(tuple(arguments.names), trust_remote_code=arguments.trust_remote_code)):
+    for role, names in SEGMENTERS.items():
+        for name in (name for name in arguments.names if name in names):
+            print(f"{NamedModel(role, name).identity} is ready for offline runs with --{role}.")
+    encoders = tuple(name for name in arguments.names if name not in SEGMENTERS["tissue"])
+    for spec in resolve(Models(encoders, trust_remote_code=arguments.trust_remote_code)):
         print(f"{spec.name} is ready for offline runs (SHA-256 {spec.identity['weights_sha256'][:12]}...).")
     return 0

@@ -20,8 +20,19 @@ Add = Callable[..., object]
 _GROUPS = (Inputs, Patches, Models, Runtime, *SOURCES.values())
 _NAMES = [
     *(item.name for group in _GROUPS for item in fields(group)),
-    *("out", "overwrite", "redo", "redo_changed", "max_bad_patches", "mag"),
+    *("out", "overwrite", "redo", "redo_changed", "max_bad_patches", "mag", "no_pt"),
 ]
+
+
+class _Once(argparse.Action):
+    """A second value would silently replace the first."""
+
+    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: object, *_: object) -> None:
+        if getattr(given, self.dest) not in (None, value):
+            raise argparse.ArgumentError(
+                self, "it is given twice; for several grids, write --grid 256@0.5 --grid 256@2"
+            )
+        setattr(given, self.dest, value)
 
 
 def add_slide_options(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +44,11 @@ def add_slide_options(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help=f"the output folder (default: {DEFAULT_OUT})")
     add("--id-column", metavar="NAME", help="the column that names the slides, if it has an unusual title")
     add_selection(add, "slides")
-    add_redo_changed(add, "slides whose file, bag, mask, contours or mpp has changed")
+    add_redo_changed(add, "slides whose file, bag, mask, contours, annotations or mpp has changed")
+    add("--no-pt", action="store_true", default=None, help="write only the .h5 files, which halves the disk space")
     add_image_encoder_options(parser)
     _add_patch_options(parser)
+    _add_tissue_options(parser)
     add = add_runtime_options(parser)
     add("--shard", metavar="I/N", help="take only the I-th of N fixed parts of the list")
     add_scratch(add, "slides")
@@ -78,17 +91,25 @@ def add_image_encoder_options(parser: argparse.ArgumentParser) -> None:
 def _add_patch_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("patches")
     scale = group.add_mutually_exclusive_group().add_argument
-    scale("--mpp", metavar="X", type=float, help="µm per pixel to tile at (default: the encoder's own)")
-    scale("--mag", metavar="X", type=float, help="the same as a magnification: 20 is 0.5 µm per pixel")
+    scale("--mpp", metavar="X", type=float, action=_Once, help="µm per pixel to tile at (default: the encoder's own)")
+    scale("--mag", metavar="X", type=float, action=_Once, help="the same as a magnification: 20 is 0.5 µm per pixel")
     add = group.add_argument
-    add("--patch-size", metavar="N", type=int, help="in pixels at that scale (default: the encoder's own)")
+    add(
+        "--patch-size", metavar="N", type=int, action=_Once, help="in pixels at that scale (default: the encoder's own)"
+    )
+    add(
+        "--grid",
+        metavar="SIZE@MPP",
+        action="append",
+        help="repeatable: tile each grid into a folder such as OUT/256px_0.5mpp; `own` is each encoder's own",
+    )
     add("--overlap", metavar="N", type=int, help="pixels that neighbouring patches share (default: 0)")
-    add("--min-tissue", metavar="F", type=float, help="the share of a patch that must be tissue (default: 0.1)")
     add(
         "--transparent",
         choices=CHOICES["transparent"],
         help=f"what unscanned pixels become; CLAM and TRIDENT use black (default: {Patches.transparent})",
     )
+    add("--stain", choices=CHOICES["stain"], help="normalise each slide's stain; pathology encoders seldom need it")
     add("--icc", action="store_true", default=None, help="convert to sRGB by the slide's colour profile")
     add(
         "--fast-pixels",
@@ -108,6 +129,17 @@ def _add_patch_options(parser: argparse.ArgumentParser) -> None:
         type=float,
         help=f"the share of unreadable patches above which a slide fails (default: {DEFAULT_MAX_BAD_PATCHES})",
     )
+
+
+def _add_tissue_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("tissue (a folder remembers these)").add_argument
+    add("--tissue", metavar="MODEL", help="rules, hest, grandqc, FILE.onnx or FILE.py:FUNCTION (default: rules)")
+    add("--artefacts", metavar="MODEL", help="grandqc takes out folds, pen, bubbles and blur (default: none)")
+    add("--min-tissue", metavar="F", type=float, help="the share of a patch that must be tissue (default: 0.1)")
+    add("--min-sharpness", metavar="F", type=float, help="drop blurred patches; from 0 to 1, try 0.5 (default: 0)")
+    add("--annotations", metavar="DIR", help="drawn regions, as DIR/<id>.geojson (QuPath) or DIR/<id>.xml (ASAP)")
+    add("--inside", metavar="CLASS", action="append", help="tile only the tissue in this class; repeatable")
+    add("--outside", metavar="CLASS", action="append", help="leave out the tissue in this class; repeatable")
 
 
 def add_runtime_options(parser: argparse.ArgumentParser) -> Add:

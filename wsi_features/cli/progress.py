@@ -61,9 +61,9 @@ class Tally:
             if isinstance(event, Receipt):
                 self.written[event.encoder] += event.embedded
             # Every worker reports every unit; the one that did the work knows best.
-            is_new = (event.id, event.encoder) not in self.outcomes
-            if is_new or not event.skipped or self.outcomes[event.id, event.encoder].state != event.state:
-                self.outcomes[event.id, event.encoder] = event
+            is_new = (event.id, event.label) not in self.outcomes
+            if is_new or not event.skipped or self.outcomes[event.id, event.label].state != event.state:
+                self.outcomes[event.id, event.label] = event
             self._ends[event.id] += is_new
             if is_new and self._ends[event.id] == len(self.plan.encoders):
                 self.finished += 1
@@ -151,7 +151,7 @@ class Display:
         tally = self.tally
         if isinstance(event, Holding | Attempting | Loading) or (isinstance(event, Planned) and tally.plan.encoders):
             return
-        repeated = isinstance(event, Outcome) and tally.outcomes.get((event.id, event.encoder)) == event
+        repeated = isinstance(event, Outcome) and tally.outcomes.get((event.id, event.label)) == event
         tally.add(event)
         ended, total, noun = tally.counts
         fraction = f"{ended:,}/{total:,}"
@@ -185,7 +185,7 @@ class Display:
             if self._remedies[outcome.remedy] > _LIKE_FAILURES:
                 self(Note("More fail in the same way; the summary will count them.", warning=True))
                 return
-        name = outcome.id + (f" ({outcome.encoder})" if len(self.tally.plan.encoders) > 1 else "")
+        name = outcome.id + (f" ({outcome.label})" if len(self.tally.plan.encoders) > 1 else "")
         detail = f": {describe(outcome, self.tally.plan.words.item)}"
         pace = f"; {pace}" if outcome.state == "done" and (pace := self.tally.pace()) else ""
         self._print(Text.assemble(f"[{fraction}] {name} ", (outcome.state, STYLES[outcome.state]), detail, pace))

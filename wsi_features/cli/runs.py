@@ -31,7 +31,8 @@ def other_input(arguments: argparse.Namespace) -> int:
 
 def tile(arguments: argparse.Namespace) -> int:
     job = Job.from_options(**job_options(arguments), only_tiles=True)
-    where = f"Bags: {job.out / 'patches'}. Pictures to look through: {job.out / 'overlays'}."
+    root = job.out / "*mpp" if job.patches.grid else job.out
+    where = f"Bags: {root / 'patches'}. Pictures to look through: {root / 'overlays'}."
     return _follow(
         lambda emit, stop: Supervisor(job, emit, stop).run(),
         where,

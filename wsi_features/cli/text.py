@@ -83,7 +83,7 @@ def describe(outcome: Outcome, item: str = "patch") -> str:
 def print_totals(out: Console, outcomes: Iterable[Outcome], item: str = "patch") -> None:
     by_encoder = defaultdict(list)
     for outcome in outcomes:
-        by_encoder[outcome.encoder].append(outcome)
+        by_encoder[outcome.label].append(outcome)
     for encoder, group in by_encoder.items():
         states = Counter(outcome.state for outcome in group)
         skipped = sum(outcome.skipped for outcome in group)
@@ -106,7 +106,10 @@ def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str, item: s
         ("Unfinished", "yellow", [outcome for outcome in outcomes if outcome.state == "pending" and outcome.reason]),
         ("Failed", "red", [outcome for outcome in outcomes if outcome.state == "failed"]),
     ):
-        rows = [(outcome.id, describe(outcome, item), outcome.remedy) for outcome in chosen]
+        rows = [
+            (f"{outcome.id} ({outcome.grid})" if outcome.grid else outcome.id, describe(outcome, item), outcome.remedy)
+            for outcome in chosen
+        ]
         print_group(out, title, style, rows, more)
 
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +23,12 @@ from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.overview import read_overview, require_overview
-from wsi_features.slides.tissue.tiling import Tiling, plan_scale, require_brightfield, tile
+from wsi_features.slides.tissue.search import Search, require_brightfield
+from wsi_features.slides.tissue.tiling import Tiling, plan_scale, tile
+from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.own_bags import OwnBag
 from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
 from wsi_features.sources.slides.selection import SlideSelection
@@ -68,18 +71,26 @@ class Preflight:
     patches: int
     disk_bytes: int
     free_bytes: int
+    encoders: tuple[str, ...]
 
 
 def check(
-    options: Slides,
-    models: Models,
-    threads: int | None = None,
-    advance: Callable[[int, int], None] = lambda done, total: None,
-) -> Preflight:
+    options: Slides, models: Models, advance: Callable[[int, int], None] = lambda done, total: None
+) -> dict[str, Preflight]:
+    """By the name of the grid, which is empty without --grid."""
     events: list[Event] = []
-    selection = SlideSelection(options, events.append)
+    grids = GridPlan(options, models.encoders, events.append).grids
+    return {
+        name: _check(selection, replace(models, encoders=names), events, advance) for name, selection, names in grids
+    }
+
+
+def _check(
+    selection: SlideSelection, models: Models, events: list[Event], advance: Callable[[int, int], None]
+) -> Preflight:
+    options, threads = selection.options, selection.options.runtime.threads
     presets = {spec: preset_of(spec) for spec in models.encoders}
-    tiling = selection.tiling(own_grids(models.encoders) if selection.tiles else {})
+    tiling = selection.tiling(own_grids(models.encoders) if selection.tiles else {}, fetch=False)
     entries, findings = selection.entries, []
     stride = -(-len(entries) // _SEGMENTED_SLIDES)
 
@@ -95,16 +106,16 @@ def check(
     _estimate_patches(findings)
     patches = sum(finding.patches or 0 for finding in findings)
     value_bytes = np.dtype(models.store_dtype).itemsize
-    row_bytes = sum(2 * value_bytes * _values(item, models.pooling) + 16 for item in presets.values())
+    row_bytes = sum((2 - options.no_pt) * value_bytes * _values(item, models.pooling) + 16 for item in presets.values())
     disk_bytes, free_bytes = patches * row_bytes, _free_bytes(options.out)
-    warnings = [*(event.text for event in events if isinstance(event, Note)), *_mixture(findings)]
+    warnings = [*dict.fromkeys(event.text for event in events if isinstance(event, Note)), *_mixture(findings)]
     table = selection.table  # changed here in memory only
     changes = table.update(options.inputs.origin, [entry.as_row() for entry in entries], partial=True)
     warnings += [*changes.corrections, *table.warnings()]
     warnings += patient_warnings({entry.id: table.rows[entry.id].columns for entry in entries})
     if disk_bytes > free_bytes:
         warnings.append(f"The features need about {disk_bytes / 1e9:,.1f} GB, and {free_bytes / 1e9:,.1f} GB are free.")
-    return Preflight(findings, warnings, tiling, patches, disk_bytes, free_bytes)
+    return Preflight(findings, warnings, tiling, patches, disk_bytes, free_bytes, models.encoders)
 
 
 def _values(preset: Preset | None, pooling: str | None) -> int:
@@ -153,9 +164,13 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
                 finding.warnings.append(f"At {mpp:.3g} µm/px it is coarser than the grid, and will be enlarged.")
             path = OwnBag(out, entry, tiling).mask
             mask = read_mask(path, info, finding.warnings.append) if path else None
+            drawn = entry.annotations and read_annotations(entry.annotations, info, finding.warnings.append)
             if segment and info.levels[-1].width * info.levels[-1].height <= _SEGMENTED_PIXELS:
-                grid = tile(slide, mpp, tiling, mask).grid
+                found = Search(tiling.rules).run(slide, mpp, mask)
+                grid = tile(slide, mpp, tiling, found, drawn or NO_ANNOTATIONS).grid
                 finding.patches = len(grid.coords)
+                finding.estimated = not mask and bool(tiling.tissue or tiling.artefacts)  # no model is loaded here
+                finding.warnings += [found.doubt] if found.doubt and not tiling.tissue else []
             elif not mask and not _shows_glass(slide):
                 require_brightfield(read_overview(slide, info.levels[-1].downsample))
         finding.warnings += doubts_about(entry, slide, grid)

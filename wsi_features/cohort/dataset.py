@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from wsi_features.cohort.labels import Labels, folded, is_blank, read_column
-from wsi_features.cohort.stored import REPAIR, Cohort, opened
+from wsi_features.cohort.stored import REPAIR, Cohort, opened, sole_grid
 from wsi_features.errors import RunError, UnitError, parsing, printable
 from wsi_features.store.cohort_table import matching_title
 from wsi_features.store.feature_files import map_pt
@@ -40,7 +40,7 @@ class BagDataset(Dataset[dict[str, Any]]):
         csv: str | os.PathLike[str] | None = None,
         id_column: str | None = None,
     ) -> None:
-        cohort = Cohort(Path(out), None if csv is None else Path(csv), id_column)
+        cohort = Cohort(sole_grid(Path(out), encoder), None if csv is None else Path(csv), id_column)
         self._folder = cohort.folder(encoder)
         self._max_patches = max_patches
         known = cohort.slide_ids(self._folder)
@@ -76,10 +76,13 @@ class BagDataset(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         name = self.slide_ids[index]
-        with parsing(UnitError, f"{self._folder.pt(name)} is damaged", REPAIR):
-            features = map_pt(self._folder.pt(name))
         with opened(self._folder, name) as h5:
             coords = torch.from_numpy(h5["coords"][:])
+            if self._folder.keeps_pt:
+                with parsing(UnitError, f"{self._folder.pt(name)} is damaged", REPAIR):
+                    features = map_pt(self._folder.pt(name))
+            else:
+                features = torch.from_numpy(h5["features"][:])
         if self._max_patches and len(features) > self._max_patches:
             rows = torch.randperm(len(features))[: self._max_patches].sort().values
             features, coords = features[rows], coords[rows]

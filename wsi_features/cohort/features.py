@@ -5,18 +5,23 @@ import logging
 import os
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.stored import REPAIR, Cohort, opened
-from wsi_features.errors import UnitError, printable
+from wsi_features.cohort.stored import REPAIR, Cohort, opened, sole_grid
+from wsi_features.errors import UnitError, parsing, printable
+from wsi_features.slides.bags.dialects import read_bag
+from wsi_features.slides.bags.measures import read_measures
+from wsi_features.slides.grid import PatchMeasures
 from wsi_features.sources.slides.standing import Condition, Standing
 from wsi_features.store.feature_files import Header, blocks, coords_checksum
 from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import last_seen
 
 _log = logging.getLogger("wsi_features")
@@ -24,7 +29,10 @@ _log = logging.getLogger("wsi_features")
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """One slide's features (N, D), and the level-0 x and y of each row's patch (N, 2)."""
+    """One slide's features (N, D), and the level-0 x and y of each row's patch (N, 2).
+
+    `tissue_share`, `sharpness` and each class in `class_shares` have a value for each row, if the bag records them.
+    """
 
     features: np.ndarray
     coords: np.ndarray
@@ -32,11 +40,14 @@ class Features:
     patch_size_level0: int
     mpp: float | None
     recipe: dict[str, Any]
+    tissue_share: np.ndarray | None = None
+    sharpness: np.ndarray | None = None
+    class_shares: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | None = None) -> Features:
     """Load a slide from an output folder. `encoder` is a folder's name, and is needed only if there are several."""
-    root = Path(out).absolute()
+    root = sole_grid(Path(out).absolute(), encoder)
     settings = [*OutputFolder(root).lists.glob("*.json"), *root.glob("recipe.json"), *root.glob("*/recipe.json")]
     cohort = _cohort(root, frozenset((path, last_seen(path.stat())) for path in settings))
     folder = cohort.folder(encoder)
@@ -49,7 +60,20 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
             features[start : start + len(block)] = block
         recipe = json.loads(h5.attrs["recipe"])
     attributes = header.attributes
-    return Features(features, coords, failed_coords, attributes["patch_size_level0"], attributes.get("mpp"), recipe)
+    measures = measures_of(cohort.out, slide_id, header, failed_coords)
+    footprint, mpp = attributes["patch_size_level0"], attributes.get("mpp")
+    return Features(features, coords, failed_coords, footprint, mpp, recipe, **(measures._asdict() if measures else {}))
+
+
+def measures_of(out: OutputFolder, slide_id: str, header: Header, failed_coords: np.ndarray) -> PatchMeasures | None:
+    """Of the patches that have features, if the folder still has the bag that those were made from."""
+    with suppress(UnitError):
+        if (path := out.bag(slide_id)).exists() and (bag := read_bag(path)).digest == header.source["bag"]:
+            with parsing(UnitError, f"{path} is damaged", REPAIR), open_h5(path) as h5:
+                measures = read_measures(h5)
+            places, lost = (coords[:, 0] << 32 | coords[:, 1] for coords in (bag.coords, failed_coords))
+            return measures and measures.of_rows(~np.isin(places, lost))
+    return None
 
 
 @lru_cache(maxsize=2)

@@ -15,12 +15,14 @@ from wsi_features.engine.events import Outcome, Words
 from wsi_features.engine.notes import read_note
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import RunError, UnitError, parsing
+from wsi_features.options import Patches, Runtime
 from wsi_features.sources.groups import current_stamp, group_ids, item_key, recorded_losses
 from wsi_features.sources.images.source import image_is_unchanged
 from wsi_features.sources.shards.receipts import Shard
 from wsi_features.sources.shards.source import shards_in
 from wsi_features.sources.shards.tars import Tar
 from wsi_features.sources.slides.grid_choice import stored_tiling
+from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, SlideBag
 from wsi_features.store.feature_files import map_pt
 from wsi_features.store.files import read_json
@@ -164,7 +166,9 @@ class _Tiles:
 
     def __init__(self, cohort: Cohort) -> None:
         self._cohort, self._folder = cohort, cohort.out.tiles
-        self._rules = BagRules(cohort.out, stored_tiling(cohort.out), lambda _: None)
+        self._rules = BagRules(
+            cohort.out, stored_tiling(cohort.out), lambda _: None, TissueFinder(Patches(), Runtime())
+        )
         self.name = self._folder.name
         self.units = {slide_id: slide_id for slide_id in cohort.chosen or cohort.listed}
 
@@ -181,7 +185,7 @@ class _Tiles:
         if bag and len(bag.coords):
             return Outcome(item, self.name, "done", len(bag.coords))
         if bag:
-            return Outcome(item, self.name, "empty", reason=NO_TISSUE)
+            return Outcome(item, self.name, "empty", reason=bag.why_empty or NO_TISSUE)
         reason = "Its bag is damaged or out of date." if self._cohort.out.bag(item).exists() else ""
         return Outcome(item, self.name, "pending", reason=reason, remedy=RERUN if reason else "")
 

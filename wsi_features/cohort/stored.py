@@ -38,6 +38,8 @@ class Cohort:
     ) -> None:
         if id_column and not csv:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
+        if grids := OutputFolder(out).grids():
+            raise _several_grids(out, [grid.root for grid in grids])
         of_shards = out / SHARD_RECORDS  # beside the copies
         self.out = OutputFolder(of_shards if any(of_shards.glob("*/recipe.json")) else out)
         self.warnings: list[str] = []
@@ -106,6 +108,25 @@ class Cohort:
 
     def standing(self, folder: EncoderFolder, slide_id: str) -> Standing:
         return standing(folder, self.recipe(folder), self.inputs(folder, slide_id))
+
+
+def grid_folders(out: Path, encoder: str | None = None) -> dict[str, Path]:
+    """By name, those of --grid that hold the encoder. A folder of one grid is its own, with an empty name."""
+    grids = OutputFolder(out).grids()
+    chosen = [grid for grid in grids if encoder is None or encoder in (folder.name for folder in grid.encoders())]
+    return {grid.root.name: grid.root for grid in chosen or grids[:1]} or {"": out}
+
+
+def sole_grid(out: Path, encoder: str | None) -> Path:
+    first, *others = grid_folders(out, encoder).values()
+    if others:
+        raise _several_grids(out, [first, *others])
+    return first
+
+
+def _several_grids(out: Path, grids: list[Path]) -> RunError:
+    names = ", ".join(grid.name for grid in grids)
+    return RunError(f"{out} holds several grids: {names}.", f"Give the folder of one, such as {grids[0]}.")
 
 
 def _with_features(folder: EncoderFolder) -> Iterator[str]:

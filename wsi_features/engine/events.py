@@ -21,6 +21,15 @@ class Outcome:
     reason: str = ""
     remedy: str = ""
     skipped: bool = False
+    grid: str = field(default="", kw_only=True)  # with --grid, the name of its folder
+
+    @property
+    def label(self) -> str:
+        return label_of(self.grid, self.encoder)
+
+
+def label_of(grid: str, encoder: str) -> str:
+    return f"{grid}/{encoder}" if grid else encoder
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Protocol
 
@@ -133,7 +133,7 @@ class Loop(Generic[UnitT, OutputT]):
             folder, path = output.folder, output.folder.note(item.unit.id)
             refresh(folder.root, path.parent, folder.work)
             if _stamp(path) != stamp and (note := read_note(folder, item.unit.id, by_model=False)):
-                self._emit(note)
+                self._emit(replace(note, grid=output.grid))
             else:
                 outputs.append(output)
         return outputs

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -75,7 +76,7 @@ class Task(Generic[UnitT, OutputT]):
                 outcome = self.outcomes[output] = self._finished_meanwhile(output) or outcome
         if outcome.state == "done":
             remove_note(output.folder, outcome.id)
-        return outcome
+        return replace(outcome, grid=output.grid)
 
     def leftovers(self) -> list[OutputT]:
         """The outputs whose unfinished work nobody needs any more."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from wsi_features.engine.events import Outcome
+from wsi_features.engine.events import Outcome, label_of
 from wsi_features.remote.address import Location
 from wsi_features.store.folder import WorkFolder
 
@@ -17,10 +17,15 @@ class Output:
 
     folder: WorkFolder
     redo: str | None = None  # with --overwrite, the mark of this run
+    grid: str = ""  # the name of its folder, if the run has several
 
     @property
     def name(self) -> str:
         return self.folder.name
+
+    @property
+    def label(self) -> str:
+        return label_of(self.grid, self.name)
 
 
 Copy = Callable[[Sequence[Location]], Path]

@@ -20,7 +20,7 @@ from wsi_features.engine.units import Unit
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.calibration import sample
-from wsi_features.launch.job_source import open_source
+from wsi_features.launch.job_source import open_sources
 from wsi_features.store.files import publish
 from wsi_features.store.recipe import Recipe
 
@@ -43,24 +43,31 @@ class Embedding:
         self._job = job
         self._emit = emit
         self._threads = job.runtime.threads or usable_cores()
-        self._source = open_source(job, emit)
-        self._specs = {item.name: item for item in self._source.encoders}
+        self._sources = open_sources(job, emit)
+        self._specs = {spec.name: spec for source in self._sources.by_grid.values() for spec in source.encoders}
+        self._runners: dict[object, Runner] = {}
         self._outputs(in_use=False)
 
     def record(self, in_use: bool) -> Work:
-        outputs = self._outputs(in_use)
-        self._source.record(outputs)
-        outputs = [self._calibrated(output, in_use) for output in outputs]
-        location = {"input": str(path.absolute())} if (path := self._source.location) else {}
-        for output in outputs:
-            output.folder.record(output.recipe, self._specs[output.name].origin | location)
-        return Work(self._source.units(), outputs, self._source.words)
+        planned, outputs = self._outputs(in_use), []
+        self._sources.record()
+        for grid, source in self._sources.by_grid.items():
+            source.record(own := [output for output in planned if output.grid == grid])
+            location = {"input": str(path.absolute())} if (path := source.location) else {}
+            for output in [self._calibrated(output, in_use) for output in own]:
+                output.folder.record(output.recipe, self._specs[output.name].origin | location)
+                outputs.append(output)
+        return Work(self._sources.units(), outputs, source.words)
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
         return Pipeline(self.start, self.batching, self._emit, stop)
 
     def _outputs(self, in_use: bool) -> list[EncoderOutput]:
-        return [self._output(spec, in_use) for spec in self._specs.values()]
+        return [
+            self._output(grid, spec, in_use)
+            for grid, source in self._sources.by_grid.items()
+            for spec in source.encoders
+        ]
 
     @cached_property
     def devices(self) -> list[str]:
@@ -82,8 +89,9 @@ class Embedding:
             self._threads, least, _CPU_WINDOW_BYTES_PER_THREAD * self._threads, runtime.checkpoint_seconds, most
         )
 
-    def _output(self, spec: EncoderSpec[Any], in_use: bool) -> EncoderOutput:
-        folder = self._source.folder(spec.name)
+    def _output(self, grid: str, spec: EncoderSpec[Any], in_use: bool) -> EncoderOutput:
+        source = self._sources.by_grid[grid]
+        folder = source.folder(spec.name)
         precision = self._job.models.precision
         if precision == "auto" and (stored := folder.stored_recipe()) and (in_use or folder.holds_work()):
             precision = stored.precision
@@ -97,13 +105,14 @@ class Embedding:
             precision=precision,
             stored_dtype=self._job.models.store_dtype,
             probe=spec.probe,
-            **self._source.recipe(in_use),
+            **source.recipe(in_use),
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
         return EncoderOutput(
             folder=folder,
             redo=self._job.redo,
+            grid=grid,
             recipe=folder.reconcile(recipe, in_use),
             preprocessing=spec.preprocessing,
             usual_shape=spec.usual_shape,
@@ -117,15 +126,21 @@ class Embedding:
         self._require_cpu()
         self._emit(Note(f"{output.name}: calibrating int8 on a sample of the input"))
         spec = self._specs[output.name]
-        model = quantise(spec, sample(self._source.units(), output.preprocessing), self._threads)
+        model = quantise(spec, sample(self._sources.by_grid[output.grid].units(), output.preprocessing), self._threads)
         publish(output.folder.quantised(output.recipe), model.write, output.folder.work, replace=False)
-        return self._output(spec, in_use)
+        return self._output(output.grid, spec, in_use)
 
     def _require_cpu(self) -> None:
         if self.devices != ["cpu"]:
             raise RunError("--precision int8 runs on CPUs only.", "Add --device cpu, or on a GPU use fp16.")
 
     def start(self, output: EncoderOutput) -> Runner:
+        """Grids share a model."""
+        if (key := (output.name, output.recipe.precision, output.recipe.int8_sha256)) not in self._runners:
+            self._runners[key] = self._runner(output)
+        return self._runners[key]
+
+    def _runner(self, output: EncoderOutput) -> Runner:
         from wsi_features.encoders.backends.backend import Backend, Hardware, quantised_runner
 
         def say(text: str) -> None:

@@ -6,22 +6,22 @@ from wsi_features.options import Images, Prompts, RetrievalSide, Shards
 from wsi_features.sources.images.source import ImageSource
 from wsi_features.sources.retrieval import RetrievalSource
 from wsi_features.sources.shards.source import ShardSource
-from wsi_features.sources.slides.source import SlideSource
-from wsi_features.sources.source import Source
+from wsi_features.sources.slides.source import SlideSources
+from wsi_features.sources.source import OneSource, Sources
 from wsi_features.sources.text.prompts import PromptSource
 from wsi_features.store.folder import OutputFolder
 
 
-def open_source(job: Job, emit: Emit) -> Source:
+def open_sources(job: Job, emit: Emit) -> Sources:
     models, out, limit = job.models, OutputFolder(job.out), job.inputs.limit
     match job.source:
         case Images():
-            return ImageSource(job.source, models, out, limit, emit)
+            return OneSource(ImageSource(job.source, models, out, limit, emit))
         case Shards():
-            return ShardSource(job.source, models, out, limit, job.redo_changed)
+            return OneSource(ShardSource(job.source, models, out, limit, job.redo_changed))
         case Prompts():
-            return PromptSource(job.source, models, out, limit, emit)
+            return OneSource(PromptSource(job.source, models, out, limit, emit))
         case RetrievalSide():
-            return RetrievalSource(job.source, models, out, emit)
+            return OneSource(RetrievalSource(job.source, models, out, emit))
         case None:
-            return SlideSource(job.slides, models, emit)
+            return SlideSources(job.slides, models, emit)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +23,7 @@ from wsi_features.errors import RunError, UnitError
 from wsi_features.job import Job
 from wsi_features.launch.embedding import Embedding
 from wsi_features.options import Models
+from wsi_features.sources.slides.grid_choice import GEOMETRY
 from wsi_features.store.folder import OutputFolder
 
 _SLIDES = 6
@@ -55,7 +56,9 @@ def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
     devices = choose_devices(job.runtime.device, lambda _: None)
     runtime = replace(job.runtime, data_parallel=False)
     with TemporaryDirectory(prefix="wsi-features-") as folder:
-        grid = replace(job.patches, **asdict(preflight.tiling)) if preflight.tiling else job.patches
+        grid = replace(
+            job.patches, grid=(), **{name: getattr(preflight.tiling, name) for name in GEOMETRY if preflight.tiling}
+        )
         trial = replace(job, out=Path(folder), patches=grid, runtime=runtime, models=_as_recorded(job))
         stage = Embedding(trial, pass_on)
         units, outputs, _ = stage.record(in_use=False)
@@ -82,7 +85,7 @@ def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
         reading_rate=1 / reading,
         model_rate=1 / model,
         hours=seconds / 3600,
-        disk_bytes=patches * sum(2 * row_bytes + 16 for _, row_bytes in models),
+        disk_bytes=patches * sum((2 - job.no_pt) * row_bytes + 16 for _, row_bytes in models),
         cores_per_gpu=math.ceil(_SPARE * core_seconds / (patches * model)) + 1 if on_gpu else None,
     )
 

@@ -18,7 +18,9 @@ from wsi_features.engine.units import Output
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.embedding import Embedding, Work
-from wsi_features.sources.slides.selection import SlideSelection
+from wsi_features.slides.tissue.tiling import Tiling
+from wsi_features.sources.slides.grid_plan import GridPlan
+from wsi_features.sources.slides.several_grids import TilingOfGrids
 from wsi_features.sources.slides.tiling import TilingUnit
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
@@ -45,7 +47,7 @@ class Worker:
             root = runtime.scratch or (Path(tempfile.gettempdir()) if any(unit.needs_copy for unit in units) else None)
             scratch = Scratch(root, int(runtime.scratch_gb * 1e9)) if root else None
             weights = {unit.id: unit.weight for unit in units}
-            self._emit(Planned(weights, tuple(item.name for item in outputs), words, runtime.device != "cpu"))
+            self._emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu"))
             loop: Loop[Any, Any] = Loop(Claims(out.claims, runtime.lease_seconds), scratch, self._emit, stop, history)
             loop.run(units, outputs, cache(lambda: self._stage.processor(stop)))
         out.sweep()
@@ -54,18 +56,24 @@ class Worker:
 class _Tiling:
     def __init__(self, job: Job, emit: Emit) -> None:
         self._redo, self._threads, self._emit = job.redo, job.runtime.threads, emit
-        self._selection = SlideSelection(job.slides, emit)
-        if not self._selection.tiles:
+        self._plan = GridPlan(job.slides, job.models.encoders, emit)
+        if not self._plan.grids[0].selection.tiles:
             raise RunError("Every slide has its bag already, so there is nothing to tile.", "Leave out the bags.")
-        self._grids = own_grids(job.models.encoders)
-        self._selection.tiling(self._grids)
+        self._wanted = {grid.name: own_grids(grid.encoders) for grid in self._plan.grids}
+        self._tilings(in_use=False)
 
     def record(self, in_use: bool) -> Work:
-        selection = self._selection
-        rules = selection.record(selection.rules(selection.tiling(self._grids, in_use)))
-        return Work(
-            [TilingUnit(entry, rules) for entry in selection.share], [Output(selection.out.tiles, self._redo)], Words()
-        )
+        tilings, grids = self._tilings(in_use), self._plan.grids
+        self._plan.record()
+        rules = {name: selection.record(selection.rules(tilings[name])) for name, selection, _ in grids}
+        units = [
+            TilingOfGrids({name: TilingUnit(entry, rules[name]) for name in rules})
+            for entry in grids[0].selection.share
+        ]
+        return Work(units, [Output(selection.out.tiles, self._redo, name) for name, selection, _ in grids], Words())
+
+    def _tilings(self, in_use: bool) -> dict[str, Tiling | None]:
+        return {name: selection.tiling(self._wanted[name], in_use) for name, selection, _ in self._plan.grids}
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
         return Pool(min(self._threads or usable_cores(), _MAX_TILING_THREADS), self._emit, stop)

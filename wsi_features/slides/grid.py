@@ -35,6 +35,18 @@ class PatchGrid:
         return slide_mpp * levels[self.level].downsample * self.read_size
 
 
+class PatchMeasures(NamedTuple):
+    """A value from 0 to 1 for each patch."""
+
+    tissue_share: np.ndarray
+    sharpness: np.ndarray
+    class_shares: dict[str, np.ndarray]
+
+    def of_rows(self, rows: np.ndarray) -> "PatchMeasures":
+        by_class = {name: shares[rows] for name, shares in self.class_shares.items()}
+        return PatchMeasures(self.tissue_share[rows], self.sharpness[rows], by_class)
+
+
 class Scale(NamedTuple):
     level: int
     read_size: int

@@ -1,6 +1,6 @@
 """What a worker asks of a job's input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,3 +32,24 @@ class Source(Protocol):
         """Note in the output folder what is being run."""
 
     def units(self) -> Sequence[UnitOfItems]: ...
+
+
+class Sources(Protocol):
+    """All of a job's input. Slides have a source for each --grid, whose units are worked on together."""
+
+    @property
+    def by_grid(self) -> Mapping[str, Source]: ...
+
+    def record(self) -> None:
+        """Before each source's own."""
+
+    def units(self) -> Sequence[UnitOfItems]: ...
+
+
+class OneSource:
+    def __init__(self, source: Source) -> None:
+        self.by_grid = {"": source}
+        self.units = source.units
+
+    def record(self) -> None:
+        pass

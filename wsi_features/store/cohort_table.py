@@ -18,7 +18,7 @@ from wsi_features.store.identity import digest
 
 SUBMISSION_VARIABLE = "WSI_FEATURES_SUBMISSION"
 _FILE = "cohort.json"
-_INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene", "anonymous")
+_INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene", "anonymous", "annotations")
 _EXAMPLES = 3
 
 
@@ -35,6 +35,7 @@ class Row:
     lists: list[str] = field(default_factory=list)  # those whose last edition names it
     disputed: list[str] = field(default_factory=list)  # columns in which early lists disagree
     anonymous: bool = False  # its address needs no credentials
+    annotations: str | None = None
 
     def settle(self, title: str, value: str) -> None:
         self.columns[title] = value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +27,9 @@ RESERVED_NAMES = (
     "pt_files",
     "outcomes",
 )
+GRID_NAME = re.compile(r"(\d+)px_(\d+(?:\.\d+)?)mpp")
+_GRIDS = "grids.json"
+_NO_PT = "no_pt.json"
 _RESULTS = {None: "h5_files/*.h5", "prompts": "*.pth", "shards": "shards/**/*.json"}  # by Recipe.input
 
 
@@ -65,6 +69,18 @@ class EncoderFolder(WorkFolder):
     def index_path(self) -> Path:
         """Of images or prompts: each one's file, in the order of the list."""
         return self.root / "index.json"
+
+    @property
+    def keeps_pt(self) -> bool:
+        """False if the last run had --no-pt."""
+        return not (self.root / _NO_PT).exists()
+
+    def record_pt(self, *, wanted: bool) -> None:
+        if wanted and not self.keeps_pt:
+            with storing(self.root):
+                (self.root / _NO_PT).unlink(missing_ok=True)
+        elif not wanted:
+            update_json(self.root / _NO_PT, {"no_pt": True}, self.work)
 
     def quantised(self, recipe: Recipe) -> Path:
         """Named after what it was made from, so that a model for other weights is never picked up."""
@@ -142,7 +158,19 @@ class OutputFolder:
 
     @property
     def claims(self) -> Path:
-        return self.work / "claims"
+        """A slide is claimed once for all grids."""
+        is_a_grid = GRID_NAME.fullmatch(self.root.name) and (self.root.parent / _GRIDS).exists()
+        return (self.root.parent if is_a_grid else self.root) / ".work" / "claims"
+
+    @property
+    def grids_path(self) -> Path:
+        return self.root / _GRIDS
+
+    def grids(self) -> list[OutputFolder]:
+        """The output folders that --grid has made in this one."""
+        found = self.root.glob("*px_*mpp") if self.grids_path.exists() else ()
+        named = [(match, path) for path in found if (match := GRID_NAME.fullmatch(path.name)) and path.is_dir()]
+        return [OutputFolder(path) for _, path in sorted(named, key=lambda item: (float(item[0][2]), int(item[0][1])))]
 
     @property
     def tiling_path(self) -> Path:
@@ -184,3 +212,5 @@ class OutputFolder:
         for path in [*self.work.glob(".*.tmp"), *self.work.glob("parts/*/.*.tmp"), *self.work.glob("tiling/*")]:
             with suppress(OSError):
                 path.rmdir() if path.is_dir() else path.unlink()
+        for grid in self.grids():
+            grid.sweep()

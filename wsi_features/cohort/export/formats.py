@@ -9,6 +9,8 @@ import h5py
 import numpy as np
 
 from wsi_features.errors import UnitError
+from wsi_features.slides.bags.measures import write_measures
+from wsi_features.slides.grid import PatchMeasures
 from wsi_features.store.feature_files import write_pt
 from wsi_features.store.files import publish
 
@@ -29,6 +31,7 @@ class Exported:
     overlap: int
     stamp: str
     staging: Path
+    measures: PatchMeasures | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ def _write_h5(
     def write(file: BinaryIO) -> None:
         with h5py.File(file, "w") as h5:
             h5["coords"] = coords
+            if slide.measures:
+                write_measures(h5, slide.measures)
             if features:
                 dataset = h5.create_dataset(features[0], slide.shape, features[1])
                 for start, block in slide.blocks:

@@ -13,7 +13,7 @@ import numpy as np
 from wsi_features.cohort.export.formats import FORMATS, STAMP_ATTRIBUTE, Exported, Format
 from wsi_features.cohort.export.spreadsheet import FORMULA_STARTS, write_table
 from wsi_features.cohort.export.tool_names import name_in
-from wsi_features.cohort.features import checked_blocks, checked_coords
+from wsi_features.cohort.features import checked_blocks, checked_coords, measures_of
 from wsi_features.cohort.patients import patient_of, patient_warnings
 from wsi_features.cohort.stored import Cohort, opened
 from wsi_features.cores import usable_cores
@@ -133,12 +133,14 @@ class _SlideExport(OneStepUnit):
     def make(self, output: Output) -> Outcome:
         layout, stamp, header = self._layout, self._stamp(), self._header()
         with opened(layout.folder, self.id) as h5:
+            coords, failed_coords = checked_coords(h5, header)
             slide = Exported(
                 name=self._name,
                 encoder=layout.encoder,
                 shape=h5["features"].shape,
                 blocks=checked_blocks(h5, header),
-                coords=checked_coords(h5, header)[0],
+                coords=coords,
+                measures=measures_of(layout.cohort.out, self.id, header, failed_coords),
                 attributes=header.attributes,
                 overlap=layout.overlap,
                 stamp=stamp,
@@ -154,7 +156,8 @@ class _SlideExport(OneStepUnit):
         return found.header
 
     def _stamp(self) -> str:
-        return digest(last_seen(self._layout.folder.h5(self.id).stat()))
+        paths = self._layout.folder.h5(self.id), self._layout.cohort.out.bag(self.id)
+        return digest([last_seen(path.stat()) for path in paths if path.exists()])
 
 
 def _file_names(slide_ids: Iterable[str]) -> dict[str, str]:

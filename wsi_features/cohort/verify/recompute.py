@@ -37,6 +37,7 @@ class Recomputer:
             icc=bool(settings["icc"]),
             fast_pixels=bool(settings["fast_pixels"]),
             half_size=bool(settings.get("half_size")),
+            stain=settings.get("stain"),
         )
 
     def open(self, entry: Entry, bag: Bag) -> closing[BagPixels]:

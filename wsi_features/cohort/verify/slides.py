@@ -19,10 +19,12 @@ from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError, RunError, UnitError, parsing
+from wsi_features.options import Patches, Runtime
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import NotBrightfield
+from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing
 from wsi_features.store.claims import is_claimed, live_claims
 from wsi_features.store.feature_files import Header, blocks, coords_checksum, map_pt
@@ -134,7 +136,8 @@ class Verifier:
             raise _Fault(found.reason)
         if header is None or found.condition not in (Condition.DONE, Condition.NO_PT):
             raise UnitError(found.reason, found.remedy)
-        tensor, tensor_fault = _read_pt(self._folder.pt(slide_id))
+        has_pt = self._folder.keeps_pt or self._folder.pt(slide_id).exists()
+        tensor, tensor_fault = _read_pt(self._folder.pt(slide_id)) if has_pt else (None, "")
         checksum = 0
         with _as_fault(), opened(self._folder, slide_id) as h5:
             if tensor is not None and (tensor.shape, tensor.dtype) != (h5["features"].shape, h5["features"].dtype):
@@ -233,7 +236,7 @@ def _as_fault() -> Iterator[None]:
 def _check_placement(inputs: SlideInputs) -> None:
     own = inputs.own_bag
     if own and own.stored and inputs.can_compare_bag() and own.may_be_misplaced():  # noqa: SIM102
-        if own.make(lambda _: None).bag.digest != own.stored.digest:
+        if own.make(TissueFinder(Patches(), Runtime()), lambda _: None).bag.digest != own.stored.digest:
             raise _Misvalued("Its patches lie in the wrong places: its mask or its colours were misread in tiling.")
 
 

@@ -37,6 +37,11 @@ def supports(precision: str) -> bool:
     return precision in _HINTS and precision.upper() in capabilities
 
 
+def compile_file(path: Path, threads: int) -> Any:
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    return openvino.Core().compile_model(str(path), "CPU", settings)
+
+
 class Disagreement(Exception):
     pass
 

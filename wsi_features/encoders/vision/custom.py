@@ -3,6 +3,8 @@
 import hashlib
 import importlib.util
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -56,23 +58,34 @@ def signature(answer: np.ndarray) -> list[float]:
     return [float(f"{value:.6g}") for value in projection @ np.nan_to_num(answer, posinf=0, neginf=0).ravel()]
 
 
-def call_function(file: Path, function: str) -> object:
+def call_function(file: Path, name: str, function: Callable[[], object] | None = None) -> object:
+    with _running(file, name):
+        return (function or find_function(file, name))()
+
+
+def find_function(file: Path, name: str) -> Callable[..., object]:
     specification = importlib.util.spec_from_file_location(f"wsi_features_user_{file.stem}", file)
     if not file.is_file() or specification is None:
         raise RunError(f"The encoder file {file} does not exist.", "Give --encoder FILE.py:FUNCTION a Python file.")
     source = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
     sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
-    try:
+    with _running(file, name):
         # From the text: cached bytecode would hide an edit that kept the size and came within the same second.
         exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(source))
-        if not callable(getattr(source, function, None)):
-            raise RunError(f"{file} has no function {function!r}.", "Check the name after the colon.")
-        return getattr(source, function)()
+    if not callable(function := getattr(source, name, None)):
+        raise RunError(f"{file} has no function {name!r}.", "Check the name after the colon.")
+    return function
+
+
+@contextmanager
+def _running(file: Path, name: str) -> Iterator[None]:
+    try:
+        yield
     except WsiFeaturesError:
         raise
     except Exception as error:
         raise RunError(
-            f"{file}:{function} raised {type(error).__name__}: {brief(error)}.", "Add --debug to see where."
+            f"{file}:{name} raised {type(error).__name__}: {brief(error)}.", "Add --debug to see where."
         ) from error
 
 

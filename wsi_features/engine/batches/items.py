@@ -1,7 +1,7 @@
 """What the batch pipeline asks of the units that it embeds."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -28,7 +28,9 @@ class EncoderOutput(Output):
 class Sink(Protocol):
     """Where one encoder's rows for an open unit go."""
 
-    needed: Sequence[int]  # the positions that earlier runs have left to do, ascending
+    @property
+    def needed(self) -> Collection[int]:
+        """The positions that earlier runs have left to do, ascending."""
 
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
         """Each needed position below `stop` comes once: with a row, or with the reason why it has none."""
@@ -68,3 +70,7 @@ class UnitOfItems(Unit[EncoderOutput]):
     @abstractmethod
     def open(self) -> Items:
         """Raises Empty or UnitError."""
+
+    def open_for(self, outputs: Sequence[EncoderOutput]) -> Items:
+        """For a unit whose outputs do not all take the same items."""
+        return self.open()

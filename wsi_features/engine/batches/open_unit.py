@@ -1,11 +1,13 @@
 """A claimed unit while its items pass through the pipeline."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
 
 import numpy as np
 
+from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import EncoderOutput, Items, Sink, UnitOfItems
 from wsi_features.engine.batches.watched_model import Answer
 from wsi_features.engine.events import Outcome
@@ -23,14 +25,29 @@ class OpenUnit:
         self.sinks: dict[EncoderOutput, Sink] = {}
         self.needed = np.empty(0, np.int64)
         task.look_for_results(mend=True)
-        if task.live:
-            with task.guard():
-                self.items = task.unit.open()
-                for output in task.live:
+        if not task.live:
+            return
+        with task.guard():
+            self.items = task.unit.open_for(task.live)
+            for output in task.live:
+                with task.guard(output):
                     self.sinks[output] = self.items.sink(output)
                     task.start(output)
+            if self.sinks:
                 self.needed = reduce(np.union1d, (np.fromiter(sink.needed, np.int64) for sink in self.sinks.values()))
                 self.items.start_at(int(self.needed[0]) if len(self.needed) else self.items.count)
+            else:
+                self.items.close()
+
+    def by_preprocessing(self, span: list[int]) -> dict[frozenset[Preprocessor], list[int]]:
+        """The positions, grouped by how the encoders that lack them want them prepared."""
+        live, groups = self.task.live, defaultdict(list)
+        if len(live) == 1 and len(self.sinks) == 1:
+            return {frozenset([live[0].preprocessing]): span}
+        wants = [(self.sinks[output].needed, output.preprocessing) for output in live]
+        for position in span:
+            groups[frozenset(kind for needed, kind in wants if position in needed)].append(position)
+        return {kinds: positions for kinds, positions in groups.items() if kinds}
 
     def append(
         self, output: EncoderOutput, stop: int, positions: list[int], answer: Answer, losses: Mapping[int, str]

@@ -181,11 +181,11 @@ class Pipeline:
                 self._emit(Loading(False))
 
     def _start_reading(self, unit: OpenUnit, span: list[int], pool: ThreadPoolExecutor) -> _Reading:
-        kinds = {output.preprocessing for output in unit.task.live}
+        groups = unit.by_preprocessing(span).items()
         size = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._batching.threads))
-        loads = [pool.submit(_load, unit, positions, kinds) for positions in _split(span, size)]
-        item_bytes = sum(3 * math.prod(kind.prepared_shape(unit.items.shape)) for kind in kinds)
-        return _Reading(unit, span, loads, len(span) * item_bytes)
+        loads = [pool.submit(_load, unit, some, kinds) for kinds, group in groups for some in _split(group, size)]
+        shapes = ((len(group), *kind.prepared_shape(unit.items.shape)) for kinds, group in groups for kind in kinds)
+        return _Reading(unit, span, loads, 3 * sum(map(math.prod, shapes)))
 
     def _compute(self, batches: Iterable[_Reading | OpenUnit]) -> Iterator[_Computing | OpenUnit]:
         stream = iter(batches)
@@ -293,7 +293,7 @@ class Pipeline:
         self._spent[stage] += time.monotonic() - began
 
 
-def _load(unit: OpenUnit, positions: list[int], kinds: set[Preprocessor]) -> Loaded:
+def _load(unit: OpenUnit, positions: list[int], kinds: frozenset[Preprocessor]) -> Loaded:
     with unit.task.guard():
         if unit.task.live:
             return load_items(unit.items, positions, kinds, unit.task.lost_items or {})

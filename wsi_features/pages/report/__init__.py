@@ -20,6 +20,7 @@ from wsi_features.errors import RunError, UnitError
 from wsi_features.pages.report import pictures
 from wsi_features.pages.report.components import Components
 from wsi_features.pages.report.flags import find_flags
+from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.store.feature_files import blocks, read_header
 from wsi_features.store.files import write_text
@@ -47,8 +48,7 @@ class _Palette:
 
 def write_report(cohort: Cohort, folder: EncoderFolder, advance: Callable[[int, int], None]) -> Path:
     out = cohort.out.root
-    if (path := out / "report.html").exists() and _TITLE not in path.read_bytes()[:1024]:
-        raise RunError(f"{path} is not a report of ours, and would be replaced.", "Move it away.")
+    path = _ours(out / "report.html")
     everything, _ = status(cohort)
     outcomes = [outcome for outcome in everything if outcome.encoder == folder.name]
     palette = _palette(folder, [outcome.id for outcome in outcomes if outcome.state == "done"])
@@ -96,6 +96,21 @@ def write_report(cohort: Cohort, folder: EncoderFolder, advance: Callable[[int, 
     return path
 
 
+def write_index(out: Path) -> Path:
+    """For the folder of several grids."""
+    names = [grid.root.name for grid in OutputFolder(out).grids() if (grid.root / "report.html").exists()]
+    links = "".join(f'<li><a href="{name}/report.html">{name}</a>' for name in names)
+    head = f'<!doctype html><html lang="en"><meta charset="utf-8">{_TITLE.decode()}'
+    write_text(path := _ours(out / "report.html"), f"{head}<h1>A report for each grid</h1><ul>{links}</ul>")
+    return path
+
+
+def _ours(path: Path) -> Path:
+    if path.exists() and _TITLE not in path.read_bytes()[:1024]:
+        raise RunError(f"{path} is not a report of ours, and would be replaced.", "Move it away.")
+    return path
+
+
 def _page(data: dict[str, Any]) -> str:
     """No `<` is left in the data, so no id can end its script element."""
     page, style, script = (
@@ -130,6 +145,9 @@ def _describe(
         name: getattr(outcome, name) for name in ("id", "state", "patches", "lost", "reason", "remedy")
     }
     slide |= {"columns": entry.columns, "flags": [], "mpp": None, "field": None, "scanner": ""}
+    with suppress(UnitError):
+        if (bag := OutputFolder(out).bag(entry.id)).exists() and (doubt := read_bag(bag).doubt):
+            slide["flags"].append(["implausible tissue", doubt])
     picture = None if inline else out / "report_files" / digest(entry.id)[:16]
     coords, footprint, source, mean = np.empty((0, 2), np.int64), 0, None, None
     if outcome.state == "done" and palette:

@@ -15,7 +15,8 @@ import h5py
 import numpy as np
 
 from wsi_features.errors import UnitError, parsing
-from wsi_features.slides.grid import Level, PatchGrid, finest_enough
+from wsi_features.slides.bags.measures import write_measures
+from wsi_features.slides.grid import Level, PatchGrid, PatchMeasures, finest_enough
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
 from wsi_features.store.hdf5 import attributes_of, open_h5
 
@@ -26,6 +27,7 @@ _ATTRIBUTES = (
     *("patch_size", "patch_level", "downsample", "level_dim", "custom_downsample", "target_patch_size"),
     *("level0_magnification", "target_magnification", "level0_width", "level0_height"),
     *("patch_size_to_resize_to_for_desired_mpp", "wsi_features", "wsi_features_edition", "scene_corners"),
+    *("doubt", "why_empty"),
 )
 
 
@@ -48,6 +50,8 @@ class Bag:
     made_with: dict[str, Any] | None = None  # of our own bags: the slide and the settings
     edition: int = 1  # of our own bags: of the rules by which they were made
     joins_scenes: bool = False  # of our own bags
+    doubt: str = ""  # of our own bags: what is implausible about the tissue
+    why_empty: str = ""  # of our own bags, unless it is for want of tissue
 
     def scene(self, listed: int | None) -> int | None:
         """What to open: other tools, and early releases, saw only a file's first scene."""
@@ -179,6 +183,8 @@ def _read_coordinates(file: h5py.File) -> Bag:
         made_with=dict(json.loads(attributes["wsi_features"])) if "wsi_features" in attributes else None,
         edition=int(attributes.get("wsi_features_edition", 1)),
         joins_scenes="scene_corners" in attributes,
+        doubt=str(attributes.get("doubt", "")),
+        why_empty=str(attributes.get("why_empty", "")),
     )
 
 
@@ -267,10 +273,13 @@ def _require_size(size: int) -> None:
         )
 
 
-def write_bag(file: BinaryIO, grid: PatchGrid, levels: Sequence[Level], extra: Mapping[str, Any]) -> None:
+def write_bag(
+    file: BinaryIO, grid: PatchGrid, levels: Sequence[Level], measures: PatchMeasures, extra: Mapping[str, Any]
+) -> None:
     """In CLAM's dialect, where patch_size counts the pixels that are read."""
     level = levels[grid.level]
     with h5py.File(file, "w") as bag:
+        write_measures(bag, measures)
         bag["coords"] = grid.coords
         bag["coords"].attrs.update(
             patch_size=grid.read_size,

@@ -56,7 +56,7 @@ class SlidePatches:
     def expect(self, rows: np.ndarray) -> None:
         for slide, grid in self._readings:
             corners = grid.coords[rows] / slide.info.levels[grid.level].downsample
-            slide.expect(grid.level, corners, grid.read_size, grid.read_size)
+            slide.expect(grid.level, corners, np.array(grid.read_size))
 
     def read(self, row: int) -> Picture:
         pixels, *half = (self._read(slide, grid, row) for slide, grid in self._readings)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from wsi_features.errors import RunError, without_secrets
@@ -21,6 +21,9 @@ _OTHERS = {
     "mpp": ["mpp", "spacingatlevel0", "level0mpp", "basempp", "micronsperpixel", "umperpixel", "umpx", "mppx"],
     "scene": ["tiffscene"],
 }
+# Such a column may as well hold labels, so it counts only if it names files, and it stays among the labels.
+_ANNOTATIONS = re.compile(r"annotations?(path|file)?|labelimage")
+ANNOTATION_SUFFIXES = (".geojson", ".json", ".xml", ".png", ".tif", ".tiff")
 _NAMING = [*_IDS, *_PATHS, *_LAST_RESORT_IDS]
 _ALSO_VALUES = {"slide", "slides", "path", "file", "wsi", "image", "id", "name", "sample"}  # as in a modality column
 _TOTAL = re.compile(
@@ -41,6 +44,7 @@ class Listed:
     mask: str | None = None
     mpp: str | None = None
     scene: str | None = None
+    annotations: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
 
 
@@ -75,7 +79,15 @@ def read_list(
         rows.pop()
     if not rows:
         raise RunError(f"The list {path} has a header but no slides.", "Add a row for each slide.")
-    return [_listed(path, row, header, roles) for row in rows]
+    return _with_annotations([_listed(path, row, header, roles) for row in rows])
+
+
+def _with_annotations(rows: list[Listed]) -> list[Listed]:
+    for title in (title for title in rows[0].columns if _ANNOTATIONS.fullmatch(_key(title))):
+        cells = ["" if row.columns[title].lower() in _NOTHING else row.columns[title] for row in rows]
+        if not any(cells) or any(cell.lower().endswith((*ANNOTATION_SUFFIXES, ".jpg", ".jpeg")) for cell in cells):
+            return [replace(row, annotations=cell) for row, cell in zip(rows, cells, strict=True)]
+    return rows
 
 
 def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide: Callable[[str], bool]) -> Row | None:

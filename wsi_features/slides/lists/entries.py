@@ -10,7 +10,7 @@ from pathlib import Path
 from wsi_features.errors import RemoteError, RunError, UnitError, without_secrets
 from wsi_features.options import ClamStyle, Inputs
 from wsi_features.remote.address import Access, Address, Location
-from wsi_features.slides.lists.columns import Listed, parse_mpp, read_list
+from wsi_features.slides.lists.columns import ANNOTATION_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
 from wsi_features.slides.readers.files import is_present
 from wsi_features.slides.readers.names import base_name, safe_id, without_suffix
@@ -32,6 +32,7 @@ class Entry:
     bag_listed: bool = False
     problem: UnitError | None = None
     no_slide: UnitError | None = None  # no problem for a bag of stored pixels
+    annotations: Path | None = None
 
     def required_slide(self) -> Location:
         if self.slide is None:
@@ -41,20 +42,27 @@ class Entry:
     def require_valid(self) -> None:
         if self.problem:
             raise self.problem
-        for name, path in (("bag", self.bag), ("mask", None if self.bag else self.mask)):
-            if path and not os.path.isfile(path):  # noqa: PTH113  False for a name too long
-                raise UnitError(f"The {name} {path} does not exist.", f"Correct it in a {name} column of the list.")
+        for name in ["bag"] if self.bag else ["mask", "annotations"]:
+            if (path := getattr(self, name)) and not os.path.isfile(path):  # noqa: PTH113  False for a name too long
+                what = "file of annotations" if name == "annotations" else name
+                raise UnitError(f"The {what} {path} does not exist.", f"Correct it in the {name} column of the list.")
 
     def as_row(self) -> Row:
-        slide, bag, mask = (str(path.absolute()) if path else None for path in (self.slide, self.bag, self.mask))
+        paths = (self.slide, self.bag, self.mask, self.annotations)
+        slide, bag, mask, drawn = (str(path.absolute()) if path else None for path in paths)
         anonymous = isinstance(self.slide, Address) and self.slide.access.anonymous
-        return Row(self.id, slide, bag, self.bag_listed, mask, self.mpp, self.scene, self.columns, anonymous=anonymous)
+        row = Row(self.id, slide, bag, self.bag_listed, mask, self.mpp, self.scene, self.columns)
+        return replace(row, anonymous=anonymous, annotations=drawn)
 
     @classmethod
     def from_row(cls, row: Row, access: Access) -> "Entry":
-        local, bag, mask = (Path(text) if text else None for text in (row.path, row.bag, row.mask))
+        local, bag, mask, drawn = (
+            Path(text) if text else None for text in (row.path, row.bag, row.mask, row.annotations)
+        )
         slide = Address.parse(row.path or "", access.as_anonymous if row.anonymous else access) or local
-        return cls(row.slide_id, 0, slide, bag, mask, row.mpp, row.scene, row.columns, row.bag_listed)
+        return cls(
+            row.slide_id, 0, slide, bag, mask, row.mpp, row.scene, row.columns, row.bag_listed, annotations=drawn
+        )
 
 
 def find_entries(
@@ -88,7 +96,42 @@ def find_entries(
     entries = _each_once(found, warn)
     if not entries:
         raise RunError(f"There are no slides under {inputs.slides or inputs.bags}.", "Check the folder.")
+    drawn = annotation_files(inputs.annotations) if inputs.annotations else None
+    has_column = bool(inputs.csv) and not clam and rows[0].annotations is not None
+    if drawn is not None:
+        entries = [_with_annotations(entry, drawn) for entry in entries]
+        if not any(entry.annotations or entry.problem for entry in entries):
+            raise RunError(
+                f"{inputs.annotations} has annotations for none of the slides.",
+                f"Call each file after its slide, as in {entries[0].id}.geojson or {entries[0].id}.xml.",
+            )
+    elif known and not has_column:
+        before = {name: Path(row.annotations) for name, row in known.items() if row.annotations}
+        entries = [replace(entry, annotations=before.get(entry.id)) for entry in entries]
     return [_with_bag(entry, bags) for entry in entries[: inputs.limit]]
+
+
+def annotation_files(folder: Path) -> dict[str, list[Path]]:
+    """By the slide's name in lower case. QuPath calls an export after the whole file, as in `a.svs.geojson`."""
+    if not folder.is_dir():
+        raise RunError(f"--annotations {folder} is not a folder.", "Give the folder of the GeoJSON or XML files.")
+    found = defaultdict(list)
+    for path in sorted(folder.rglob("*")):
+        if path.suffix.lower() in ANNOTATION_SUFFIXES[:3] and not path.name.startswith("."):
+            found[without_suffix(path.stem).casefold()].append(path)
+    return found
+
+
+def _with_annotations(entry: Entry, files: Mapping[str, list[Path]]) -> Entry:
+    names = [entry.id, *([without_suffix(entry.slide.name)] if entry.slide else [])]
+    found = next((files[name.casefold()] for name in names if name.casefold() in files), [])
+    found = [path for path in found if path.stem == entry.id] or found
+    if entry.annotations or not found:
+        return entry
+    if len(found) > 1 and not entry.problem:
+        cause = f"It has two files of annotations, {found[0]} and {found[1]}."
+        return replace(entry, problem=UnitError(cause, "Move one away, or name one in an annotations column."))
+    return replace(entry, annotations=found[0])
 
 
 def read_labels(path: Path, id_column: str | None, ids: Collection[str], warn: Callable[[str], None]) -> list[Entry]:
@@ -116,6 +159,7 @@ def _id_of(row: Listed) -> str:
 def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
     bag, mask = _beside(row.bag, bases), _beside(row.mask, bases)
     entry = Entry(_id_of(row), row.line, bag=bag, mask=mask, columns=row.columns, bag_listed=bool(bag))
+    entry = replace(entry, annotations=_beside(row.annotations, bases))
     try:
         entry = replace(entry, slide=slides.find(row.path or row.name))
     except UnitError as error:
@@ -209,6 +253,6 @@ def _conflicts(first: Entry, second: Entry) -> Iterator[str]:
             yield f"two different slides, {first.slide} and {second.slide}"
     elif first.slide or second.slide:
         yield f"two different slides, {first.slide or second.slide} and one that is missing"
-    for name in ("bag", "mask", "mpp", "scene"):
+    for name in ("bag", "mask", "annotations", "mpp", "scene"):
         if getattr(first, name) != getattr(second, name):
             yield f"two rows that differ in their {name}"

@@ -66,8 +66,8 @@ class Slide(ABC):
         """That level alone, if its tiles can be decoded at half size. It is valid while this slide is open."""
         return None
 
-    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:  # noqa: B027
-        """A hint: rectangles with these corners, in the level's pixels, will each be read once."""
+    def expect(self, level: int, corners: np.ndarray, sizes: np.ndarray) -> None:  # noqa: B027
+        """A hint: these rectangles, in the level's pixels, will each be read once. `sizes` broadcasts to `corners`."""
 
     def icc_profile(self) -> bytes | None:
         return None

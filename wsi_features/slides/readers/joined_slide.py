@@ -65,15 +65,15 @@ class JoinedSlide(Slide):
                 paste(pixels, block[first - top : stop - top])
         return block
 
-    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
-        scale = self.info.levels[level].downsample
-        owners = np.searchsorted(self._borders, (corners[:, 1] + height / 2) * scale)
+    def expect(self, level: int, corners: np.ndarray, sizes: np.ndarray) -> None:
+        scale, sizes = self.info.levels[level].downsample, np.broadcast_to(sizes, corners.shape)
+        owners = np.searchsorted(self._borders, (corners[:, 1] + sizes[:, 1] / 2) * scale)
         for number, scene in enumerate(self._scenes):
             if (own := self._same_level(number, level)) is not None:
                 places = (corners[owners == number] * scale - (0, self._tops[number])) / scene.info.levels[
                     own
                 ].downsample
-                scene.expect(own, places, width, height)
+                scene.expect(own, places, sizes[owners == number])
 
     def icc_profile(self) -> bytes | None:
         return self._scenes[0].icc_profile()

@@ -110,10 +110,10 @@ class OpenSlideSlide(Slide):
         downsample = self.info.levels[level].downsample
         return self._read_region(level, round(left * downsample), round(top * downsample), width, height)
 
-    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
+    def expect(self, level: int, corners: np.ndarray, sizes: np.ndarray) -> None:
         if own := self._own(level):
             between = (corners % 1 != 0).any(axis=1)
-            own.tiles.expect(corners.astype(np.int64), np.array([width, height]) + between[:, None])
+            own.tiles.expect(corners.astype(np.int64), sizes + between[:, None])
 
     def at_half_size(self, level: int) -> TiledSlide | None:
         own = self._own(level)

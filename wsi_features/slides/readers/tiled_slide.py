@@ -25,8 +25,8 @@ class TiledSlide(Slide):
         downsample = self.info.levels[level].downsample
         return whole_strip(self._levels[level], [round(x / downsample) for x in xs], round(y / downsample), size)
 
-    def expect(self, level: int, corners: np.ndarray, width: int, height: int) -> None:
-        self._levels[level].expect(np.round(corners).astype(np.int64), np.array([width, height]))
+    def expect(self, level: int, corners: np.ndarray, sizes: np.ndarray) -> None:
+        self._levels[level].expect(np.round(corners).astype(np.int64), sizes)
 
     def at_half_size(self, level: int) -> "TiledSlide | None":
         return halved(self._levels[level], self.info, level)

@@ -48,7 +48,7 @@ def read_overview(slide: Slide, scale: float) -> Overview:
     columns = painter.width if slide.info.striped else max(1, _BLOCK_SIDE // factor)
     rows = max(1, _BLOCK_SIDE**2 // (columns * factor**2))
     corners = [(x, y) for y, x in product(range(0, painter.height, rows), range(0, painter.width, columns))]
-    slide.expect(index, np.array(corners) * factor, columns * factor, rows * factor)
+    slide.expect(index, np.array(corners) * factor, np.array([columns, rows]) * factor)
     for x, y in corners:
         painter.paint(index, x, y, min(columns, painter.width - x), min(rows, painter.height - y))
     return painter.overview

@@ -6,9 +6,13 @@ import cv2
 import numpy as np
 import shapely
 
+from wsi_features import liveness
+
+_CELLS = 8
+
 
 class Region(Protocol):
-    def coverage(self, xs: np.ndarray, y: int, side: int) -> np.ndarray:
+    def coverage(self, xs: np.ndarray, y: float, side: float) -> np.ndarray:
         """For each square of a row, the share of it that lies in the region."""
 
     def polygons(self) -> list[Any]:
@@ -22,7 +26,17 @@ class RasterRegion:
         self._shares = shares
         self._scale = scale
 
-    def coverage(self, xs: np.ndarray, y: int, side: int) -> np.ndarray:
+    def without(self, other: "RasterRegion") -> "RasterRegion":
+        """Both start at the slide's corner."""
+        x, y = np.divide(self._scale, other._scale)
+        onto_other = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2]])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        taken = cv2.warpAffine(
+            other._shares, onto_other, self._shares.shape[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE
+        )
+        return RasterRegion(np.minimum(self._shares, 255 - taken), self._scale)
+
+    def coverage(self, xs: np.ndarray, y: float, side: float) -> np.ndarray:
         height, width = self._shares.shape
         xs, y = xs - self._origin[0], y - self._origin[1]
         top, bottom = np.clip(np.array([y, y + side]) / self._scale[1], 0, height)
@@ -53,8 +67,8 @@ class PolygonRegion:
     def __init__(self, shape: Any) -> None:
         self._shape = shape
 
-    def coverage(self, xs: np.ndarray, y: int, side: int) -> np.ndarray:
-        strip = self._shape.intersection(shapely.box(xs[0], y, xs[-1] + side, y + side))
+    def coverage(self, xs: np.ndarray, y: float, side: float) -> np.ndarray:
+        strip = self._shape.intersection(shapely.box(xs.min(), y, xs.max() + side, y + side))
         shapely.prepare(strip)
         squares = shapely.box(xs, y, xs + side, y + side)
         shares = shapely.covers(strip, squares).astype(float)
@@ -64,6 +78,43 @@ class PolygonRegion:
 
     def polygons(self) -> list[Any]:
         return polygons_of(self._shape)
+
+
+class Overlap:
+    """The part of one region that lies inside another, or outside it."""
+
+    def __init__(self, region: Region, other: Region, *, inside: bool) -> None:
+        self._region, self._other, self._inside = region, other, inside
+
+    def coverage(self, xs: np.ndarray, y: float, side: float) -> np.ndarray:
+        first, second = self._shares(xs, y, side)
+        shares = first * second
+        # Where both have an edge in a square, its shares do not say how they overlap, but those of its cells do.
+        unclear = (np.minimum(first, second) > 1e-6) & (np.maximum(first, second) < 1 - 1e-6)
+        if unclear.any():
+            offsets = np.arange(_CELLS) * side / _CELLS
+            lefts = (xs[unclear, None] + offsets).ravel()
+            cells = [np.multiply(*self._shares(lefts, y + offset, side / _CELLS)) for offset in offsets]
+            shares[unclear] = np.reshape(cells, (_CELLS, -1, _CELLS)).mean(axis=(0, 2))
+        return shares
+
+    def polygons(self) -> list[Any]:
+        region, other = (shapely.union_all(item.polygons()) for item in (self._region, self._other))
+        return polygons_of(region.intersection(other) if self._inside else region.difference(other))
+
+    def _shares(self, xs: np.ndarray, y: float, side: float) -> tuple[np.ndarray, np.ndarray]:
+        other = self._other.coverage(xs, y, side)
+        return self._region.coverage(xs, y, side), other if self._inside else 1 - other
+
+
+def shares_of(region: Region, coords: np.ndarray, side: float) -> np.ndarray:
+    """The share of each square that lies in the region. The squares come row by row."""
+    rows = np.split(coords, np.flatnonzero(np.diff(coords[:, 1])) + 1) if len(coords) else []
+    shares = [np.empty(0)]
+    for row in rows:
+        liveness.working.set()
+        shares.append(region.coverage(row[:, 0], row[0, 1], side))
+    return np.clip(np.concatenate(shares), 0, 1).astype(np.float32)
 
 
 def polygons_of(shape: Any) -> list[Any]:

@@ -1,38 +1,72 @@
-"""From a slide to its grid of patches."""
+"""From a slide's tissue to its grid of patches."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
-import cv2
 import numpy as np
 
 from wsi_features import liveness
 from wsi_features.errors import UnitError
-from wsi_features.slides.grid import PatchGrid, Scale, choose_scale, lattice
+from wsi_features.slides.grid import PatchGrid, PatchMeasures, Scale, choose_scale, lattice
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
 from wsi_features.slides.readers.base import Slide, SlideInfo
-from wsi_features.slides.tissue.colours import fluorescence_error, is_dark_field
-from wsi_features.slides.tissue.overview import Overview, read_overview
-from wsi_features.slides.tissue.regions import RasterRegion, Region
-from wsi_features.slides.tissue.rules import WORKING_MPP, find_tissue
+from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, Annotations
+from wsi_features.slides.tissue.regions import Overlap, Region, shares_of
+from wsi_features.slides.tissue.rules import RULES
+from wsi_features.slides.tissue.search import Found
+from wsi_features.slides.tissue.sharpness import FINEST_MPP, Sharpness
 
 _MAX_ENLARGEMENT = 4.2
-_LEAST_OVERVIEW_SIDE = 1000  # so that a small slide's overlay is worth looking at
-_LEAST_WORKING_SIDE = 400
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """All the settings that decide where a folder's patches lie."""
+
     mpp: float = 0.5
     patch_size: int = 256
     overlap: int = 0
     min_tissue: float = 0.1
+    rules: int = RULES
+    tissue: str | None = None  # a model's name and digest, in place of the rules
+    artefacts: str | None = None
+    inside: tuple[str, ...] | None = None
+    outside: tuple[str, ...] | None = None
+    min_sharpness: float | None = None
+    nest: tuple[int, float] | None = None  # the patch size and mpp of the grid that this one lines up with
+
+    def settings(self) -> dict[str, Any]:
+        """As they are stored. Those that version 1 lacks are left out while they have its values."""
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in asdict(self).items()
+            if value is not None and (name, value) != ("rules", 1)
+        }
+
+    @classmethod
+    def from_settings(cls, stored: Mapping[str, Any]) -> "Tiling":
+        values: dict[str, Any] = {
+            name: tuple(item) if isinstance(item, list) else item for name, item in stored.items()
+        }
+        return cls(rules=values.pop("rules", 1), **values)
+
+    @property
+    def nesting(self) -> float | None:
+        """How many patches of the grid `nest` go along one of these, if either is a whole multiple of the other."""
+        ratio = self.patch_size * self.mpp / math.prod(self.nest) if self.nest else math.pi
+        larger = max(ratio, 1 / ratio)
+        return ratio if math.isclose(larger, round(larger)) else None
 
 
 @dataclass(frozen=True)
 class Tiled:
     grid: PatchGrid
-    region: Region
-    overview: Overview
+    found: Found
+    chosen: Region  # the part of the tissue that the annotations allow
+    measures: PatchMeasures
+    why_empty: str = ""
 
 
 def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale, int]:
@@ -43,6 +77,10 @@ def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale
             "If that value is wrong, give the right one in an mpp column; otherwise raise --mpp.",
         )
     scale = choose_scale(info.levels, tiling.mpp / slide_mpp, tiling.patch_size)
+    if tiling.nest and (ratio := tiling.nesting):
+        # Left to itself, each grid would round in its own way, and they would drift apart across the slide.
+        footprint = round(ratio * choose_scale(info.levels, tiling.nest[1] / slide_mpp, tiling.nest[0]).footprint)
+        scale = Scale(scale.level, max(1, round(footprint / info.levels[scale.level].downsample)), footprint)
     if scale.read_size > MAX_READ_SIZE:
         raise UnitError(
             f"A patch would be read from {scale.read_size:,} pixels a side; the limit is {MAX_READ_SIZE:,}.",
@@ -54,16 +92,43 @@ def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale
     return scale, step
 
 
-def tile(slide: Slide, slide_mpp: float, tiling: Tiling, mask: Region | None = None) -> Tiled:
+def tile(
+    slide: Slide, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations = NO_ANNOTATIONS, threads: int = 1
+) -> Tiled:
     scale, step = plan_scale(slide.info, slide_mpp, tiling)
-    width, height, _ = slide.info.levels[0]
-    overview = read_overview(slide, min(WORKING_MPP / slide_mpp, max(width, height) / _LEAST_OVERVIEW_SIDE))
-    region = mask or _tissue_region(overview, slide_mpp)
-    xs, ys = (lattice(length, scale.footprint, step) for length in (width, height))
-    coords = _covered(region, xs, ys, scale.footprint, tiling.min_tissue)
-    if not len(coords) and not mask and tiling.min_tissue <= Tiling.min_tissue:
-        coords = _covered(region, xs, ys, scale.footprint, 0)  # a biopsy much smaller than one patch
-    return Tiled(PatchGrid(coords, scale.level, scale.read_size, tiling.patch_size, scale.footprint), region, overview)
+    side, chosen = scale.footprint, found.region
+    if tiling.inside:
+        chosen = Overlap(chosen, drawn.region(tiling.inside), inside=True)
+    if tiling.outside:
+        chosen = Overlap(chosen, drawn.region(tiling.outside), inside=False)
+    xs, ys = (lattice(length, side, step) for length in slide.info.levels[0][:2])
+    coords = _covered(chosen, xs, ys, side, tiling.min_tissue)
+    if not len(coords) and not found.is_mask and tiling.min_tissue <= Tiling.min_tissue and not tiling.outside:
+        coords = _covered(chosen, xs, ys, side, 0)  # a biopsy much smaller than one patch
+
+    sharpness = np.empty(0, np.float32)
+    if len(coords):
+        if (downsample := max(1, max(FINEST_MPP, tiling.mpp) / slide_mpp)) not in found.sharpness:
+            found.sharpness[downsample] = Sharpness(slide, downsample, found.region, threads)
+        sharpness = found.sharpness[downsample].of(coords, side)
+    is_blurred = sharpness < (tiling.min_sharpness or 0)
+    coords, sharpness = coords[~is_blurred], sharpness[~is_blurred]
+    class_shares = {name: shares_of(drawn.region([name]), coords, side) for name in drawn.classes}
+    measures = PatchMeasures(shares_of(found.region, coords, side), sharpness, class_shares)
+    grid = PatchGrid(coords, scale.level, scale.read_size, tiling.patch_size, side)
+    return Tiled(grid, found, chosen, measures, "" if len(coords) else _why_empty(tiling, drawn, len(is_blurred)))
+
+
+def _why_empty(tiling: Tiling, drawn: Annotations, blurred: int) -> str:
+    if blurred:
+        return f"All of its {blurred:,} patches are less sharp than --min-sharpness {tiling.min_sharpness:g}."
+    if tiling.inside and not drawn.classes:
+        return "It has no annotations, so nothing lies --inside."
+    if tiling.inside or tiling.outside:
+        return (
+            f"--inside or --outside leaves none of its tissue. Its classes are: {', '.join(drawn.classes) or 'none'}."
+        )
+    return ""
 
 
 def _covered(region: Region, xs: np.ndarray, ys: np.ndarray, footprint: int, least: float) -> np.ndarray:
@@ -75,27 +140,6 @@ def _covered(region: Region, xs: np.ndarray, ys: np.ndarray, footprint: int, lea
         if (count := count + len(kept)) > MAX_PATCHES:
             raise _too_many(count)
     return np.concatenate(rows)
-
-
-def require_brightfield(overview: Overview) -> None:
-    if is_dark_field(overview.pixels[overview.scanned][::3]):
-        raise fluorescence_error()
-
-
-def _tissue_region(overview: Overview, slide_mpp: float) -> Region:
-    require_brightfield(overview)
-    height, width = overview.scanned.shape
-    shrink = min(WORKING_MPP / (overview.scale * slide_mpp), max(width, height) / _LEAST_WORKING_SIDE)
-    scale = (overview.scale, overview.scale)
-    if shrink > 1.25:
-        size = (max(1, round(width / shrink)), max(1, round(height / shrink)))
-        pixels, scanned, unreadable = (
-            cv2.resize(layer, size, interpolation=cv2.INTER_AREA)
-            for layer in (overview.pixels, overview.scanned.view(np.uint8), overview.unreadable.view(np.uint8))
-        )
-        scale = (overview.scale * width / size[0], overview.scale * height / size[1])
-        overview = Overview(pixels, scanned > 0, unreadable > 0, overview.scale * shrink)
-    return RasterRegion(find_tissue(overview, overview.scale * slide_mpp).view(np.uint8) * 255, scale)
 
 
 def _too_many(count: int) -> UnitError:

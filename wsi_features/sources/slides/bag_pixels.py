@@ -1,12 +1,13 @@
 """A bag's patches as the encoders get them, whether they are cut from the slide or stored in the bag."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
 from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.errors import ItemError
 from wsi_features.options import Patches
 from wsi_features.pixels import NEARLY, Picture, resample
 from wsi_features.slides.bags.dialects import Bag
@@ -14,7 +15,17 @@ from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPa
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.slides.stain import Stain, fit_stain
+
+_STAIN_PATCHES, _STAIN_SIDE = 32, 128  # the sample to which a slide's stain is fitted
+
+Opener = Callable[[Entry, Bag, Patches], Slide]
+
+
+def open_for_bag(entry: Entry, bag: Bag, options: Patches) -> Slide:
+    return open_slide(entry.required_slide(), options.fast_pixels, bag.scene(entry.scene))
 
 
 class BagPixels:
@@ -24,7 +35,13 @@ class BagPixels:
     """
 
     def __init__(
-        self, entry: Entry, bag: Bag, options: Patches, downsample: int, users: Sequence[Preprocessing]
+        self,
+        entry: Entry,
+        bag: Bag,
+        options: Patches,
+        downsample: int,
+        users: Sequence[Preprocessing],
+        opener: Opener = open_for_bag,
     ) -> None:
         self.count = len(bag.coords)
         self.warnings: list[str] = []
@@ -32,8 +49,9 @@ class BagPixels:
         self.microns: float | None = None  # a patch's side
         self.attributes: dict[str, Any] = {"patch_size_level0": bag.footprint}
         self._patches: PatchSource = (
-            StoredPatches(entry.bag) if entry.bag and bag.pixels else self._from_slide(entry, bag, options)
+            StoredPatches(entry.bag) if entry.bag and bag.pixels else self._from_slide(entry, bag, options, opener)
         )
+        self.stain = self._fitted(options.stain) if options.stain else None
         height, width = self._patches.shape
         self.shape = (max(1, height // downsample), max(1, width // downsample))
         if options.half_size and isinstance(patches := self._patches, SlidePatches):
@@ -56,13 +74,30 @@ class BagPixels:
         self._patches.expect(self._patches.order[position:])
 
     def load(self, position: int) -> Picture:
-        return self._shrunk(self._patches.read(int(self._patches.order[position])))
+        return self._finished(self._patches.read(int(self._patches.order[position])))
 
     def load_strips(self, positions: list[int]) -> Iterator[tuple[list[int], Picture]]:
         for run, strip in self._patches.strips(self._patches.order[positions]):
-            yield positions[run], self._shrunk(strip)
+            yield positions[run], self._finished(strip)
 
-    def _shrunk(self, picture: Picture) -> Picture:
+    def _fitted(self, method: str) -> Stain:
+        samples = [np.empty((0, 3), np.uint8)]
+        with ExitStack() as cleanup:
+            cleanup.callback(self.close)
+            for row in np.unique(np.linspace(0, self.count - 1, _STAIN_PATCHES).round().astype(int)).tolist():
+                with suppress(ItemError):  # the run reports it
+                    pixels = self._patches.read(row).pixels
+                    stride = max(1, len(pixels) // _STAIN_SIDE)
+                    samples.append(pixels[::stride, ::stride].reshape(-1, 3))
+            stain = fit_stain(method, np.concatenate(samples))
+            cleanup.pop_all()
+        self.attributes["stain_fit"] = stain.fit
+        return stain
+
+    def _finished(self, picture: Picture) -> Picture:
+        if self.stain:
+            half = None if picture.half is None else self.stain.apply(picture.half)
+            picture = Picture(self.stain.apply(picture.pixels), picture.shape, half)
         if picture.shape == self.shape:
             return picture
         return Picture(resample(picture.pixels, self.shape, "bicubic"), self.shape)
@@ -70,11 +105,9 @@ class BagPixels:
     def close(self) -> None:
         self._patches.close()
 
-    def _from_slide(self, entry: Entry, bag: Bag, options: Patches) -> SlidePatches:
+    def _from_slide(self, entry: Entry, bag: Bag, options: Patches, opener: Opener) -> SlidePatches:
         with ExitStack() as cleanup:
-            slide = cleanup.enter_context(
-                open_slide(entry.required_slide(), options.fast_pixels, bag.scene(entry.scene))
-            )
+            slide = cleanup.enter_context(opener(entry, bag, options))
             levels = slide.info.levels
             grid = bag.grid(levels)
             self.warnings = list(doubts_about(entry, slide, grid))

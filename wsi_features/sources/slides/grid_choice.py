@@ -1,50 +1,87 @@
 """Which grid a run tiles with: the options', the encoders' own, or the one that the folder has."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from typing import Any
 
 from wsi_features.errors import RunError, parsing
-from wsi_features.options import Patches, flag
+from wsi_features.options import SEGMENTERS, Patches, flag
+from wsi_features.slides.tissue.annotations import class_key
+from wsi_features.slides.tissue.rules import RULES
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import OutputFolder
 
 Grids = Mapping[str, tuple[float | None, int | None]]  # by encoder: its own mpp and patch size
+GEOMETRY = ("mpp", "patch_size", "overlap", "min_tissue")
+SWITCHED_OFF = {"tissue": "rules", "artefacts": "none", "inside": "", "outside": "", "min_sharpness": 0}
 
 
 def stored_tiling(out: OutputFolder) -> Tiling | None:
+    """If its file is lost, the recipes still know it."""
     with parsing(RunError, f"{out.tiling_path} is not a grid that we wrote", "Move it away, or choose another --out."):
-        return Tiling(**settings) if (settings := read_json(out.tiling_path)) else None
+        recipes = (folder.stored_recipe() for folder in out.encoders())
+        in_recipes = (grid for recipe in recipes if recipe and (grid := recipe.patches.get("grid")))
+        settings = read_json(out.tiling_path) or next(in_recipes, None)
+        return Tiling.from_settings(settings) if settings else None
 
 
-def choose_tiling(out: OutputFolder, options: Patches, grids: Grids, overwrite: bool, in_use: bool = False) -> Tiling:
-    """`in_use` says that another run is at work in the folder."""
-    stored = stored_tiling(out)
-    given = {name: value for name in asdict(Tiling()) if (value := getattr(options, name)) is not None}
+def asked_for(options: Patches, models: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of the Tiling that the options set. `models` has the identity of each segmenter that they name."""
+    given = {name: value for name in (*GEOMETRY, *SWITCHED_OFF) if (value := getattr(options, name)) is not None}
+    for name in given.keys() & {"inside", "outside"}:
+        given[name] = tuple(sorted({class_key(item) for item in given[name]} - {""})) or ""
+    switched_off = {name: None for name, off in SWITCHED_OFF.items() if given.get(name) == off}
+    return given | dict(models) | switched_off
+
+
+def choose_tiling(
+    out: OutputFolder, fresh: Tiling, given: Mapping[str, Any], grids: Grids, overwrite: bool, in_use: bool
+) -> Tiling:
+    """`fresh` is what a new folder starts from. `in_use` says that another run is at work in the folder."""
+    stored, given = stored_tiling(out), dict(given)
     for index, name in enumerate(("mpp", "patch_size")):
         wanted = {grid[index] for grid in grids.values()} - {None}
         if name not in given and len(wanted) > 1:
             listed = "; ".join(f"{encoder}: {size} px at {mpp} µm/px" for encoder, (mpp, size) in grids.items() if size)
             raise RunError(
                 f"One output folder has one grid, but the encoders recommend different ones ({listed}).",
-                "Choose one with --mpp and --patch-size, or run them into separate folders.",
+                "Give each its own with --grid own, or choose one with --mpp and --patch-size.",
             )
         if wanted:
             given.setdefault(name, wanted.pop())
-    tiling = replace(stored or Tiling(), **given)
+    tiling = replace(stored or fresh, **given)
     if tiling.overlap >= tiling.patch_size:
         raise RunError(f"--overlap {tiling.overlap} is not less than the patch size, {tiling.patch_size}.", "Lower it.")
-    if stored and stored != tiling and (in_use or any(out.root.glob("patches/*.h5"))):
-        is_fixed = in_use or any(folder.holds_work() for folder in out.encoders())
-        if is_fixed or not overwrite:
-            changed = {name: old for name, old in asdict(stored).items() if old != getattr(tiling, name)}
-            what = "; ".join(
-                f"{name} was {old:g} and is now {getattr(tiling, name):g}" for name, old in changed.items()
-            )
-            flags = " ".join(f"{flag(name)} {old:g}" for name, old in changed.items())
-            other = "choose another --out" if is_fixed else "--overwrite to tile it anew"
-            raise RunError(
-                f"{out.root} {'is being' if in_use else 'was'} tiled with another grid: {what}.",
-                f"Add {flags} to keep it, or {other}.",
-            )
+    is_fixed = in_use or any(folder.holds_work() for folder in out.encoders())
+    if not stored or not (is_fixed or (not overwrite and any(out.root.glob("patches/*.h5")))):
+        return replace(tiling, rules=RULES)
+    if changed := {name: old for name, old in asdict(stored).items() if old != getattr(tiling, name)}:
+        what = "; ".join(
+            f"{name} was {_shown(name, old)} and is now {_shown(name, getattr(tiling, name))}"
+            for name, old in changed.items()
+        )
+        keep = f"Add {as_flags(changed)}" if not changed.keys() & SWITCHED_OFF else "Give the options as they were"
+        other = "choose another --out" if is_fixed else "--overwrite to tile it anew"
+        raise RunError(
+            f"{out.root} {'is being' if in_use else 'was'} tiled with another grid: {what}.",
+            f"{keep} to keep it, or {other}.",
+        )
     return tiling
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    words = []
+    for name, value in settings.items():
+        for item in value if isinstance(value, tuple) else [value]:
+            words += [flag(name), item.rpartition(":")[0] if name in SEGMENTERS else _shown(name, item)]
+    return shlex.join(words)
+
+
+def _shown(name: str, value: Any) -> str:
+    if value is None:
+        return str(SWITCHED_OFF.get(name) or "not set")
+    return (
+        " and ".join(map(str, value)) if isinstance(value, tuple) else value if isinstance(value, str) else f"{value:g}"
+    )

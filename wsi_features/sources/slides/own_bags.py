@@ -3,14 +3,14 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from wsi_features.errors import UnitError
+from wsi_features.errors import UnitError, printable
 from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
@@ -18,16 +18,20 @@ from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.readers.files import identifying_files, slide_fingerprint
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.tissue import contours
+from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.overlay import draw_overlay
-from wsi_features.slides.tissue.tiling import Tiled, Tiling, tile
+from wsi_features.slides.tissue.search import Found, Search
+from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
+from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.store.files import publish, storing, write_text
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.hdf5 import open_h5
-from wsi_features.store.identity import InputWatch, fingerprint
+from wsi_features.store.identity import InputWatch, digest, fingerprint
 
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
 _EDITION = 2  # the first took QuPath's coordinates for level 0's, and some tiles' colours from their tags
+_DECIDE_TISSUE = ("slide", "mask", "listed_mpp", "scene", "rules", "tissue", "artefacts")
 _OVERLAY_MARK = b"wsi-features"
 
 
@@ -80,7 +84,10 @@ class OwnBag:
         mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
         # The fingerprint tells the other scenes apart, but not the first from all of them.
         scene = {"scene": 1} if self._entry.scene == 1 else {}
-        return {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **asdict(self._tiling), **scene}
+        inputs = {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **self._tiling.settings(), **scene}
+        if path := self._entry.annotations:
+            inputs["annotations"] = fingerprint(path, whole_below=WHOLE_FILE_BYTES)
+        return inputs
 
     def current(self, slide: str) -> Bag | None:
         """The stored bag, if it was made from these inputs."""
@@ -105,16 +112,29 @@ class OwnBag:
                 f"Use it with --bags {self._out.root}, or replace it with --overwrite.",
             )
 
-    def make(self, warn: Callable[[str], None], copy: Path | None = None) -> NewBag:
+    def make(self, finder: TissueFinder, warn: Callable[[str], None], copy: Path | None = None) -> NewBag:
         """`copy` is where to read the slide, if not in its place."""
         entry = self._entry
-        watch = InputWatch([*identifying_files(path := entry.required_slide()), *filter(None, [self.mask])])
+        watch = InputWatch(
+            [*identifying_files(path := entry.required_slide()), *filter(None, [self.mask, entry.annotations])]
+        )
         inputs = self.inputs(slide_fingerprint(copy or path, entry.scene))
         if entry.mask and self.contours_are_edited and not self._mask_is_contours():
             warn(f"{self._out.contours(entry.id)} was edited, but the list gives a mask, which is used instead.")
         with open_slide(copy or path, scene=entry.scene) as slide:
             slide_mpp = resolution_of(slide.info, entry.mpp).required()
-            tiled = tile(slide, slide_mpp, self._tiling, read_mask(self.mask, slide.info, warn) if self.mask else None)
+            plan_scale(slide.info, slide_mpp, self._tiling)
+            drawn = read_annotations(entry.annotations, slide.info, warn) if entry.annotations else NO_ANNOTATIONS
+
+            def find() -> Found:
+                if self.mask:
+                    return Search().run(slide, slide_mpp, read_mask(self.mask, slide.info, warn))
+                return finder.search(self._tiling).run(slide, slide_mpp)
+
+            found = finder.once(digest([entry.id, *map(inputs.get, _DECIDE_TISSUE)]), find)
+            tiled = tile(slide, slide_mpp, self._tiling, found, drawn, finder.threads)
+        if found.doubt:
+            warn(found.doubt)
         grid = tiled.grid
         bag = Bag(
             dialect="wsi_features",
@@ -128,10 +148,11 @@ class OwnBag:
 
     def save(self, new: NewBag) -> Bag:
         new.watch.require_unchanged()
-        slide_id, grid, polygons = self._entry.id, new.tiled.grid, new.tiled.region.polygons()
+        slide_id, grid, polygons = self._entry.id, new.tiled.grid, new.tiled.found.region.polygons()
         staging = self._out.tiles.unfinished(slide_id)
         if self.path.exists() or not _is_foreign_picture(self._out.overlay(slide_id)):
-            overlay = draw_overlay(new.tiled.overview, grid, polygons)
+            chosen = polygons if new.tiled.chosen is new.tiled.found.region else new.tiled.chosen.polygons()
+            overlay = draw_overlay(new.tiled.found.overview, grid, chosen)
             options = {"quality": 85, "comment": _OVERLAY_MARK}
             publish(self._out.overlay(slide_id), lambda file: overlay.save(file, "JPEG", **options), staging)
         if not self.contours_are_edited and not self._mask_is_contours():
@@ -145,8 +166,10 @@ class OwnBag:
         }
         if new.info.scene_corners:
             extra["scene_corners"] = new.info.scene_corners
+        remarks = {"doubt": new.tiled.found.doubt, "why_empty": new.tiled.why_empty}
+        extra |= {name: printable(text) for name, text in remarks.items() if text}
         # Last, so that a bag always has its pictures.
-        publish(self.path, lambda file: write_bag(file, grid, new.info.levels, extra), staging)
+        publish(self.path, lambda file: write_bag(file, grid, new.info.levels, new.tiled.measures, extra), staging)
         self._out.tiles.clear_unfinished(slide_id)
         return read_bag(self.path)
 

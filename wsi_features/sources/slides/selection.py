@@ -1,35 +1,59 @@
 """A job's slides and their grid, as `check`, `tile` and `extract` all see them."""
 
-from collections.abc import Collection
-from dataclasses import asdict, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
 
-from wsi_features.engine.events import Emit, Note
+from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.errors import RunError
 from wsi_features.options import Slides, flag
 from wsi_features.remote.address import Access
-from wsi_features.slides.lists.entries import Entry, find_entries
+from wsi_features.slides.lists.entries import Entry, annotation_files, find_entries
 from wsi_features.slides.tissue.tiling import Tiling
-from wsi_features.sources.slides.grid_choice import Grids, choose_tiling
+from wsi_features.sources.slides.classes import require_classes, without_annotations
+from wsi_features.sources.slides.grid_choice import (
+    SWITCHED_OFF,
+    Grids,
+    as_flags,
+    asked_for,
+    choose_tiling,
+    stored_tiling,
+)
+from wsi_features.sources.slides.segmenters import NamedModel, TissueFinder
 from wsi_features.sources.slides.tiling import BagRules
-from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.cohort_table import CohortTable, Row
 from wsi_features.store.files import update_json
 from wsi_features.store.folder import OutputFolder
 
 _MAGNIFICATIONS = (10, 20, 40)
 
 
-class SlideSelection:
-    """Making one reads and checks the list. Only `record` writes."""
+def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> list[Entry]:
+    access = Access(options.inputs.anonymous, options.runtime.scratch, int(options.runtime.scratch_gb * 1e9))
+    return find_entries(options.inputs, options.clam, known, warner(emit), access)
 
-    def __init__(self, options: Slides, emit: Emit) -> None:
-        self._options = options
+
+class SlideSelection:
+    """Only `record` writes. `nest` is the grid that a new folder lines up with."""
+
+    def __init__(
+        self,
+        options: Slides,
+        entries: list[Entry],
+        finder: TissueFinder,
+        emit: Emit,
+        nest: tuple[int, float] | None = None,
+    ) -> None:
+        self.options = options
+        self.entries = entries
+        self.finder = finder
         self._emit = emit
+        self._fresh = Tiling(nest=nest)
         self.out = OutputFolder(options.out)
         self.table = CohortTable(self.out)
-        access = Access(options.inputs.anonymous, options.scratch, int(options.scratch_gb * 1e9))
-        self.entries = find_entries(options.inputs, options.clam, self.table.rows, self._warn, access)
         self.tiles = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
-        given = [flag(name) for name in asdict(Tiling()) if getattr(options.patches, name) is not None]
+        self._is_checked = False
+        given = [*map(flag, asked_for(options.patches, {})), *["--annotations"] * bool(options.inputs.annotations)]
         if given and not self.tiles:
             raise RunError(
                 f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",
@@ -41,25 +65,51 @@ class SlideSelection:
     @property
     def share(self) -> list[Entry]:
         """This run's part of the list, by --shard."""
-        index, count = self._options.inputs.shard or (0, 1)
+        index, count = self.options.inputs.shard or (0, 1)
         return self.entries[index::count]
 
-    def tiling(self, grids: Grids, in_use: bool = False) -> Tiling | None:
+    def tiling(self, grids: Grids, in_use: bool = False, *, fetch: bool = True) -> Tiling | None:
+        """Without `fetch`, a model on the hub is taken to be the folder's own, if it has the same name."""
         if not self.tiles:
             return None
-        return choose_tiling(self.out, self._options.patches, grids, self._options.overwrite, in_use)
+        identities = {role: self._identity(model, fetch) for role, model in self.finder.models.items()}
+        given = asked_for(self.options.patches, identities)
+        tiling = choose_tiling(self.out, self._fresh, given, grids, self.options.overwrite, in_use)
+        if not self._is_checked:
+            self._is_checked = True
+            self._check(tiling, given)
+        return tiling
 
     def rules(self, tiling: Tiling | None, encoders: Collection[str] = ()) -> BagRules:
-        options = self._options
+        options = self.options
+        copies_local = bool(options.runtime.scratch)
         return BagRules(
-            self.out, tiling, self._emit, options.overwrite, options.redo_changed, encoders, bool(options.scratch)
+            self.out, tiling, self._emit, self.finder, options.overwrite, options.redo_changed, encoders, copies_local
         )
+
+    def _identity(self, model: NamedModel, fetch: bool) -> str:
+        if fetch or not model.is_preset:
+            return model.identity
+        stored = getattr(stored_tiling(self.out), model.role, None) or ""
+        return stored if stored.startswith(f"{model.name}:") else f"{model.name}:"
+
+    def _check(self, tiling: Tiling, given: Collection[str]) -> None:
+        patches, folder = self.options.patches, self.options.inputs.annotations
+        files = [entry.annotations for entry in self.entries if entry.annotations]
+        # A retry list, or --limit, may lack a class that the cohort has.
+        files += [Path(row.annotations) for row in self.table.rows.values() if row.annotations]
+        files += [path for paths in annotation_files(folder).values() for path in paths] if folder else []
+        require_classes(tiling, [*(patches.inside or ()), *(patches.outside or ())], list(dict.fromkeys(files)))
+        for text in without_annotations(tiling, self.entries):
+            self._warn(text)
+        if kept := {name: value for name in SWITCHED_OFF if name not in given and (value := getattr(tiling, name))}:
+            self._warn(f"{self.out.root} was tiled with {as_flags(kept)}, which holds for this run too.")
 
     def record(self, rules: BagRules) -> BagRules:
         """Note the grid and the list in the folder, and say what the list changes. Call it during a turn."""
-        inputs = self._options.inputs
+        inputs = self.options.inputs
         if rules.tiling:
-            update_json(self.out.tiling_path, asdict(rules.tiling), self.out.work)
+            update_json(self.out.tiling_path, rules.tiling.settings(), self.out.work)
         table = CohortTable(self.out)  # another run may have changed it since we read it
         rows = [entry.as_row() for entry in self.entries]
         changes = table.update(inputs.origin, rows, partial=inputs.limit is not None)

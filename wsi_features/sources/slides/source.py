@@ -1,7 +1,7 @@
 """A job's slides as units, with their share of the recipe."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from wsi_features.encoders.catalogue.names import is_own_code
@@ -9,28 +9,52 @@ from wsi_features.encoders.catalogue.presets import recommended_grids
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
-from wsi_features.engine.batches.items import EncoderOutput
+from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Emit, Words
 from wsi_features.options import ClamStyle, Models, Slides
+from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.scales import ScaleWarnings
 from wsi_features.sources.slides.selection import SlideSelection
+from wsi_features.sources.slides.several_grids import SlideOfGrids
 from wsi_features.sources.slides.standing import tiling_of
 from wsi_features.sources.slides.unit import SlideRun, SlideUnit
 from wsi_features.store.folder import EncoderFolder
+
+
+class SlideSources:
+    """A source for each grid."""
+
+    def __init__(self, options: Slides, models: Models, emit: Emit) -> None:
+        self._plan = GridPlan(options, models.encoders, emit)
+        for grid in self._plan.grids:
+            if not any(map(is_own_code, grid.encoders)):  # a wrong grid should not wait for a download
+                grid.selection.tiling(recommended_grids(grid.encoders))
+        specs = dict(zip(dict.fromkeys(models.encoders), resolve(models), strict=True))
+        self.by_grid = {
+            name: SlideSource(selection, [specs[given] for given in dict.fromkeys(encoders)], emit)
+            for name, selection, encoders in self._plan.grids
+        }
+
+    def record(self) -> None:
+        self._plan.record()
+
+    def units(self) -> Sequence[UnitOfItems]:
+        units = {name: source.units() for name, source in self.by_grid.items()}
+        if len(units) == 1:
+            return next(iter(units.values()))
+        return [SlideOfGrids(dict(zip(units, parts, strict=True))) for parts in zip(*units.values(), strict=True)]
 
 
 class SlideSource:
     words = Words()
     location = None
 
-    def __init__(self, options: Slides, models: Models, emit: Emit) -> None:
-        self._options = options
-        self._selection = SlideSelection(options, emit)
-        if not any(map(is_own_code, models.encoders)):  # a wrong grid should not wait for a download
-            self._selection.tiling(recommended_grids(models.encoders))
-        self.encoders = [_for_patches(item, options.clam) for item in resolve(models)]
+    def __init__(self, selection: SlideSelection, specs: Sequence[EncoderSpec[Preprocessing]], emit: Emit) -> None:
+        self._options = selection.options
+        self._selection = selection
+        self.encoders = [_for_patches(item, self._options.clam) for item in specs]
         self._grids = {item.name: (item.mpp, item.patch_size) for item in self.encoders}
-        self._rules = self._selection.rules(self._selection.tiling(self._grids), list(self._grids))
+        self._rules = selection.rules(selection.tiling(self._grids), list(self._grids))
         self._scales = ScaleWarnings(self.encoders, emit)
 
     def folder(self, encoder: str) -> EncoderFolder:
@@ -39,17 +63,20 @@ class SlideSource:
     def recipe(self, in_use: bool) -> dict[str, Any]:
         settings, tiling = self._options.patches, self._selection.tiling(self._grids, in_use)
         patches = {
-            "grid": tiling and asdict(tiling),
+            "grid": tiling and tiling.settings(),
             "transparent": settings.transparent,
             "icc": "sRGB" if settings.icc else None,
             "fast_pixels": settings.fast_pixels or None,
             "half_size": settings.half_size or None,
+            "stain": settings.stain,
             "custom_downsample": self._downsample if self._downsample > 1 else None,
         }
         return {"patches": patches}
 
     def record(self, outputs: Sequence[EncoderOutput]) -> None:
         self._rules = self._selection.record(replace(self._rules, tiling=tiling_of(outputs[0].recipe)))
+        for output in outputs:
+            output.folder.record_pt(wanted=not self._options.no_pt)
 
     def units(self) -> list[SlideUnit]:
         options = self._options

@@ -110,12 +110,12 @@ class SlideInputs:
         return digest([fingerprint(file, whole_below=WHOLE_FILE_BYTES) for file in files if file.exists()])
 
     def can_compare_bag(self) -> bool:
-        path = self.entry.mask if self.own_bag else self.entry.bag
-        return os.path.isfile(path) if path else self.own_bag is not None  # noqa: PTH113
+        paths = [self.entry.mask, self.entry.annotations] if self.own_bag else [self.entry.bag]
+        return bool(self.own_bag or self.entry.bag) and all(map(os.path.isfile, filter(None, paths)))
 
 
 def tiling_of(recipe: Recipe) -> Tiling | None:
-    return Tiling(**grid) if (grid := recipe.patches.get("grid")) else None
+    return Tiling.from_settings(grid) if (grid := recipe.patches.get("grid")) else None
 
 
 def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None = None) -> Standing:
@@ -159,7 +159,7 @@ def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read
     change, lacks_bag = _change(header, inputs)
     if change:
         return replace(found(change[0], f"{h5} was made {change[1]}.", REDO_CHANGED), lacks_bag=lacks_bag)
-    if not pt_matches(pt, header):
+    if not pt_matches(pt, header) and (pt.exists() or folder.keeps_pt):
         reason = "Its .pt file is truncated or damaged." if pt.exists() else "Its .pt file is missing."
         return replace(found(Condition.NO_PT, reason, RERUN), lacks_bag=lacks_bag)
     return replace(found(Condition.DONE), lacks_bag=lacks_bag)
@@ -185,7 +185,10 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] 
             where = entry.bag or "that it now has"
             return (Condition.CHANGED, f"from another bag: its rows do not match the bag {where}"), False
         if not bag and not has_same_origin:
-            return (Condition.MAYBE_CHANGED, "from another bag: its mask, its contours or its mpp has changed"), True
+            return (
+                Condition.MAYBE_CHANGED,
+                "from another bag: its mask, its contours, its annotations or its mpp has changed",
+            ), True
     used = header.attributes.get("level0_mpp")
     if "slide" in source and entry.mpp not in (None, used) and PLAUSIBLE_MPP[0] <= (entry.mpp or 0) <= PLAUSIBLE_MPP[1]:
         return (Condition.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {entry.mpp:g}"), False

@@ -18,6 +18,7 @@ from wsi_features.slides.readers.files import is_read_by_ranges, slide_files
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.tissue.tiling import Tiling, plan_scale
 from wsi_features.sources.slides.own_bags import NewBag
+from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.sources.slides.standing import REDO_CHANGED, SlideInputs
 from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import refresh
@@ -33,6 +34,7 @@ class BagRules:
     out: OutputFolder
     tiling: Tiling | None
     emit: Emit
+    finder: TissueFinder
     overwrite: bool = False
     redo_changed: bool = False
     encoders: Collection[str] = ()  # those that this run embeds with
@@ -122,7 +124,7 @@ class SlideBag:
 
     def _tiled(self, inputs: SlideInputs) -> NewBag:
         assert inputs.own_bag
-        self._new = self._new or inputs.own_bag.make(self.warn, self.copy)
+        self._new = self._new or inputs.own_bag.make(self.rules.finder, self.warn, self.copy)
         return self._new
 
     def _save(self, inputs: SlideInputs) -> Bag:
@@ -182,5 +184,5 @@ class TilingUnit(OneStepUnit):
 
     def _count(self, bag: Bag) -> int:
         if not len(bag.coords):
-            raise Empty(NO_TISSUE)
+            raise Empty(bag.why_empty or NO_TISSUE)
         return len(bag.coords)

@@ -20,13 +20,13 @@ from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
-from wsi_features.sources.slides.bag_pixels import BagPixels
+from wsi_features.sources.slides.bag_pixels import BagPixels, Opener, open_for_bag
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing
 from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, SlideBag
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
 from wsi_features.store.files import publish, refresh, storing
 from wsi_features.store.folder import EncoderFolder
-from wsi_features.store.identity import InputWatch
+from wsi_features.store.identity import InputWatch, digest
 from wsi_features.store.parts import Rows
 
 
@@ -95,14 +95,14 @@ class SlideUnit(UnitOfItems):
         if found.condition is Condition.NO_PT and found.header:
             _derive_pt(folder, self.id, found.header)
 
-    def open(self) -> SlideItems:
+    def open(self, opener: Opener = open_for_bag) -> SlideItems:
         inputs, entry = self._bag.inputs(), self._entry
         watch = self._before_copy or (inputs.watch if inputs.has_slide else None)
         bag = self._bag.get(inputs)
         if not len(bag.coords):
             self._say_why_empty(inputs)
             self._remove_redone_features()
-            raise Empty("Its bag has no patches." if entry.bag else NO_TISSUE)
+            raise Empty("Its bag has no patches." if entry.bag else bag.why_empty or NO_TISSUE)
         identity = {"bag": bag.digest, "bag_origin": inputs.bag_origin("" if entry.bag else inputs.fingerprint)}
         if bag.pixels and entry.bag:
             watch = InputWatch([entry.bag])
@@ -111,7 +111,7 @@ class SlideUnit(UnitOfItems):
         else:
             identity["slide"] = inputs.fingerprint
         items = SlideItems(
-            self, replace(entry, slide=self._bag.copy or entry.slide), bag, identity, watch or inputs.watch
+            self, replace(entry, slide=self._bag.copy or entry.slide), bag, identity, watch or inputs.watch, opener
         )
         items.slide_seen = "" if bag.pixels else inputs.seen
         for text in items.warnings:
@@ -148,12 +148,21 @@ class SlideItems(BagPixels):
     unrelated = False
     slide_seen = ""
 
-    def __init__(self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str], watch: InputWatch) -> None:
-        super().__init__(entry, bag, unit.run.patches, unit.run.downsample, unit.run.preprocessings)
+    def __init__(
+        self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str], watch: InputWatch, opener: Opener
+    ) -> None:
+        super().__init__(entry, bag, unit.run.patches, unit.run.downsample, unit.run.preprocessings, opener)
         self.unit, self.watch = unit, watch
         # An early release misread such a slide, so its parts must not be joined with ours.
         self.identity = identity | ({"colours": "stream"} if self.recoloured else {})
+        if self.stain:
+            self.identity["stain"] = digest(self.attributes["stain_fit"].tolist())
         self._coords = bag.coords
+
+    @property
+    def tops(self) -> np.ndarray:
+        """Of the patches, by position."""
+        return self._coords[self._patches.order, 1]
 
     def sink(self, output: EncoderOutput) -> _BagSink:
         return _BagSink(self, output)
@@ -178,7 +187,7 @@ class SlideItems(BagPixels):
 
             publish(path, write, folder.unfinished(unit.id), replace=existed)
             folder.fault(unit.id).unlink(missing_ok=True)
-            if (header := read_header(path)) and header.recipe:
+            if (header := read_header(path)) and header.recipe and folder.keeps_pt:
                 _derive_pt(folder, unit.id, header)
             outcome = unit.finished(output, header) or unit.finished(output)  # another worker may have replaced it
         if outcome is None:

@@ -1,0 +1,177 @@
+import json
+import logging
+
+import h5py
+import numpy as np
+import pytest
+import shapely
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.support import damage_tile, extract, glass, run, tissue, write_scn, write_slide
+from wsi_features import WsiFeaturesError, load_features
+from wsi_features.slides.tissue.regions import Overlap, PolygonRegion
+
+TUMOR, STROMA, ARTIFACT = (0, 0, 832, 1024), (832, 0, 2048, 1024), (512, 256, 640, 384)
+DRAWN = {"Tumor": TUMOR, "Stroma": STROMA, "Artifact": ARTIFACT}
+TISSUE = {(x, y) for x in range(512, 1536, 128) for y in range(256, 768, 128)}
+IN_TUMOR = {(x, y) for x, y in TISSUE if x < 832}
+
+
+def qupath(boxes, old=False):
+    features = [
+        {
+            "type": "Feature",
+            "geometry": shapely.box(*box).__geo_interface__,
+            "properties": {"object_type" if old else "objectType": "annotation", "classification": {"name": name}},
+        }
+        for name, box in boxes.items()
+    ]
+    return json.dumps(features if old else {"type": "FeatureCollection", "features": features})
+
+
+def asap(boxes, point="."):
+    def annotation(group, box):
+        corners = list(enumerate(shapely.box(*box).exterior.coords[:4]))
+        text = "".join(f'<Coordinate Order="{n}" X="{x}" Y="{y}"/>' for n, (x, y) in corners[::2] + corners[1::2])
+        return f'<Annotation Type="Polygon" PartOfGroup="{group}"><Coordinates>{text}</Coordinates></Annotation>'
+
+    body = "".join(annotation(*item) for item in boxes.items()).replace(".", point)
+    return f"<ASAP_Annotations><Annotations>{body}</Annotations></ASAP_Annotations>"
+
+
+@pytest.fixture
+def study(tmp_path):
+    pixels = glass(2048, 1024)
+    pixels[256:768, 512:1536] = tissue(1024, 512)
+    write_slide(tmp_path / "slides" / "a.svs", pixels, downsamples=(1, 4))
+    (tmp_path / "drawn").mkdir()
+    (tmp_path / "drawn" / "a.geojson").write_text(qupath(DRAWN))
+    folders = {"slides": tmp_path / "slides", "annotations": tmp_path / "drawn", "out": tmp_path / "out"}
+    return folders | {"patch_size": 128, "min_tissue": 0.3}
+
+
+def places(study, name="a"):
+    return set(map(tuple, load_features(study["out"], name).coords.tolist()))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.geojson", qupath(DRAWN)),
+        ("A.svs.JSON", qupath(DRAWN, old=True)),
+        ("deeper/a.xml", asap(DRAWN)),
+        ("a.xml", asap(DRAWN, ",")),
+    ],
+)
+def test_classes_choose_among_the_tissue(study, name, text):
+    (study["annotations"] / "a.geojson").unlink()
+    (study["annotations"] / name).parent.mkdir(exist_ok=True)
+    (study["annotations"] / name).write_text(text)
+    extract(**study, inside="tumor ", outside=["Artifact"])
+    assert places(study) == IN_TUMOR - {(512, 256)}
+    found = load_features(study["out"], "a")
+    np.testing.assert_allclose(found.class_shares["Tumor"], np.where(found.coords[:, 0] == 768, 0.5, 1))
+    np.testing.assert_allclose(found.class_shares["Stroma"], 1 - found.class_shares["Tumor"])
+    assert found.tissue_share.min() > 0.9
+
+
+def test_camelyons_exclusions_are_cut_out(study):
+    (study["annotations"] / "a.geojson").unlink()
+    (study["annotations"] / "a.xml").write_text(
+        asap({"_0": (0, 0, 832, 512), "_1": (0, 512, 832, 1024), "_2": ARTIFACT})
+    )
+    extract(**study, inside="Tumor")
+    assert places(study) == IN_TUMOR - {(512, 256)}
+
+
+def test_a_column_names_a_label_image_and_a_column_of_labels_stays_one(study, tmp_path):
+    labels = np.full((64, 128), 2, np.uint8)
+    labels[:, :52] = 1
+    Image.fromarray(labels).save(tmp_path / "labels.png")
+    del study["annotations"]
+    (tmp_path / "list.csv").write_text("slide_id,annotation\na,tumour\n")
+    assert extract(**study | {"out": tmp_path / "plain"}, csv=tmp_path / "list.csv")["a"].patches == len(TISSUE)
+    (tmp_path / "list.csv").write_text("slide_id,Annotations\na,labels.png\n")
+    extract(**study, csv=tmp_path / "list.csv", inside=[1])
+    assert places(study) == IN_TUMOR
+    assert list(load_features(study["out"], "a").class_shares) == ["1", "2"]
+
+
+def test_qupaths_coordinates_count_from_the_scan(tmp_path):
+    write_scn(tmp_path / "a.scn", tissue(1024, 1024), (1024, 2048))
+    (tmp_path / "a.geojson").write_text(qupath({"Tumor": (0, 0, 256, 256)}))
+    extract(slides=tmp_path, annotations=tmp_path, inside="Tumor", out=tmp_path / "out")
+    assert places({"out": tmp_path / "out"}) == {(1024, 2048)}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"inside": "Tumour"}, "class 'Tumour'. Their classes are: Artifact, Stroma, Tumor"),
+        ({"outside": "Ink"}, "class 'Ink'"),
+        ({"inside": "Tumor", "outside": "TUMOR"}, "both --inside and --outside"),
+        ({"inside": "Tumor", "annotations": None}, "no slide has any"),
+        ({"annotations": "nowhere"}, "not a folder"),
+    ],
+)
+def test_wrong_choices_are_refused_before_any_work(study, options, message):
+    with pytest.raises(WsiFeaturesError, match=message):
+        extract(**study | options)
+    assert not study["out"].exists()
+
+
+def test_slides_without_a_file_are_named_and_a_damaged_file_fails_only_its_slide(study, caplog):
+    for name in "bc":
+        write_slide(study["slides"] / f"{name}.svs", tissue(256, 256))
+    (study["annotations"] / "c.xml").write_text("<ASAP_Annotations>")
+    outcomes = extract(**study, inside="Tumor")
+    assert [item.state for item in outcomes.values()] == ["done", "empty", "failed"]
+    assert "no annotations" in outcomes["b"].reason and "c.xml" in outcomes["c"].reason
+    assert "1 slide(s) have no annotations, such as b" in caplog.text
+
+
+def test_a_folder_remembers_its_choice_and_notices_an_edit(study, caplog):
+    extract(**study, inside="Tumor")
+    plain = {name: value for name, value in study.items() if name != "annotations"}
+    assert extract(**plain)["a"].skipped and "--inside tumor, which holds" in caplog.text
+    with pytest.raises(WsiFeaturesError, match="inside was tumor and is now stroma"):
+        extract(**study, inside="Stroma")
+    (study["annotations"] / "a.geojson").write_text(qupath({"Tumor": (0, 0, 640, 1024)}))
+    assert "--redo-changed" in extract(**study)["a"].remedy
+    extract(**study, redo_changed=True)
+    assert places(study) == {(x, y) for x, y in TISSUE if x < 640}
+
+
+def test_shares_are_added_to_a_finished_folder_and_line_up_past_a_lost_patch(study, tmp_path):
+    damage_tile(study["slides"] / "a.svs", 2 * 16 + 5)
+    assert extract(**study | {"annotations": None})["a"].lost == 1
+    assert run("export", study["out"], "--format", "clam", "--to", tmp_path / "clam").returncode == 0
+    assert extract(**study)["a"].skipped
+    found = load_features(study["out"], "a")
+    wanted = np.clip((832 - found.coords[:, 0]) / 128, 0, 1)
+    np.testing.assert_allclose(found.class_shares["Tumor"], wanted)
+    assert run("export", study["out"], "--format", "clam", "--to", tmp_path / "clam").returncode == 0
+    with h5py.File(tmp_path / "clam/h5_files/a.h5") as h5:
+        np.testing.assert_allclose(h5["class_shares"][:, list(h5["classes"].asstr()).index("Tumor")], wanted)
+        assert len(h5["sharpness"]) == len(h5["features"])
+
+
+def test_a_mask_with_classes_is_tiled_whole_with_a_warning(study, tmp_path, caplog):
+    (tmp_path / "list.csv").write_text("slide_id,mask\na,drawn/a.geojson\n")
+    with caplog.at_level(logging.WARNING):
+        assert extract(**study | {"annotations": None}, csv=tmp_path / "list.csv")["a"].patches == 16 * 8
+    assert "several classes (Artifact, Stroma, Tumor)" in caplog.text
+
+
+discs = st.builds(lambda x, y, r: shapely.Point(x, y).buffer(r), *[st.floats(0, 300)] * 2, st.floats(20, 200))
+
+
+@given(discs, discs, st.booleans())
+def test_an_overlap_agrees_with_shapely(first, second, inside):
+    exact = first & second if inside else first - second
+    xs = np.arange(0, 300, 100)
+    shares = Overlap(PolygonRegion(first), PolygonRegion(second), inside=inside).coverage(xs, 100, 100)
+    wanted = [(exact & shapely.box(x, 100, x + 100, 200)).area / 1e4 for x in xs]
+    np.testing.assert_allclose(shares, wanted, atol=0.05)

@@ -1,0 +1,95 @@
+"""Regions with classes, which choose among the tissue and label its patches."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import shapely
+
+from wsi_features.errors import UnitError, parsing
+from wsi_features.slides.readers.base import SlideInfo
+from wsi_features.slides.tissue.drawings import SUFFIXES, Warn, read_drawing
+from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture
+from wsi_features.slides.tissue.regions import PolygonRegion, Region
+
+MAX_CLASSES = 256
+_KINDS = (
+    "Give GeoJSON as QuPath exports it, ASAP's XML, or a PNG or TIFF of the whole slide with a value for each class."
+)
+
+
+@dataclass(frozen=True)
+class Annotations:
+    classes: list[str]
+    union: Callable[[list[str]], Region]  # of some of its own classes
+
+    def region(self, names: Iterable[str]) -> Region:
+        wanted = set(map(class_key, names))
+        return self.union([name for name in self.classes if class_key(name) in wanted])
+
+
+NO_ANNOTATIONS = Annotations([], lambda _: PolygonRegion(shapely.Polygon()))
+
+
+def class_key(name: str) -> str:
+    """Letter case and spacing do not tell classes apart."""
+    return " ".join(name.casefold().split())
+
+
+def read_annotations(path: Path, info: SlideInfo, warn: Warn) -> Annotations:
+    with _reading(path):
+        if path.suffix.lower() in SUFFIXES:
+            shapes = read_drawing(path).placed(info, warn)
+            if not shapes:
+                warn(f"Its annotations, {path.name}, hold no area.")
+            return Annotations(
+                _each_once(shapes), lambda names: PolygonRegion(shapely.union_all(_of_classes(shapes, names)))
+            )
+        labels, values = _read_labels(path)
+        extent = extent_of(labels, info, warn)
+        return Annotations(
+            list(values), lambda names: laid_on(np.isin(labels, [values[name] for name in names]), extent)
+        )
+
+
+def classes_in(path: Path) -> list[str]:
+    with _reading(path):
+        if path.suffix.lower() in SUFFIXES:
+            return [name for name, polygons in read_drawing(path).polygons.items() if polygons]
+        return list(_read_labels(path)[1])
+
+
+def _reading(path: Path) -> AbstractContextManager[None]:
+    return parsing(UnitError, f"Cannot read the annotations {path}", _KINDS)
+
+
+def _of_classes(shapes: dict[str, object], names: list[str]) -> list[object]:
+    return [shape for name, shape in shapes.items() if class_key(name) in map(class_key, names)]
+
+
+def _each_once(names: Collection[str]) -> list[str]:
+    _require_few(len(names))
+    return sorted({class_key(name): name for name in sorted(names, reverse=True)}.values())
+
+
+def _read_labels(path: Path) -> tuple[np.ndarray, dict[str, int]]:
+    """The picture as one number a pixel, and each class's number. A class is called after its value or colour."""
+    if is_jpeg(path):
+        raise ValueError("JPEG changes the values along every edge")
+    picture = read_picture(path)
+    if (picture == picture[..., :1]).all():
+        labels, style = picture[..., 0].astype(np.result_type(picture, np.uint8)), "{:.10g}"
+    else:
+        red, green, blue = np.moveaxis(picture.astype(np.uint32), 2, 0)
+        labels, style = red << 16 | green << 8 | blue, "#{:06x}"
+    values = sorted(value for value in pd.unique(labels.ravel()).tolist() if value)
+    _require_few(len(values))
+    return labels, {style.format(value): value for value in values}
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise ValueError(f"it has {count:,} classes, and the limit is {MAX_CLASSES}")

@@ -1,0 +1,82 @@
+"""A slide at a chosen scale, cut into squares, for looking at more of it than an overview shows."""
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import cv2
+import numpy as np
+
+from wsi_features import liveness
+from wsi_features.errors import ItemError
+from wsi_features.pixels import WHITE, opaque
+from wsi_features.slides.grid import NATIVE_TOLERANCE, choose_scale, finest_enough
+from wsi_features.slides.readers.base import Slide
+from wsi_features.slides.tissue.regions import RasterRegion, Region
+
+SIDE = 512
+_LARGEST_READ = 2048
+_MAX_CELLS = 16_000_000
+
+Measure = Callable[[np.ndarray | None], np.ndarray]  # from a square, or None if it is damaged, to (H, W, layers) uint8
+
+
+class Blocks:
+    """Squares of `SIDE` pixels, each of which stands for about `downsample` pixels of level 0."""
+
+    def __init__(self, slide: Slide, downsample: float) -> None:
+        levels = slide.info.levels
+        shrink = downsample / levels[finest_enough(levels, downsample * (1 + NATIVE_TOLERANCE))].downsample
+        # Without a pyramid a square is read in pieces, so that memory stays bounded.
+        self._pieces = min(64, 2 ** max(0, math.ceil(math.log2(SIDE * shrink / _LARGEST_READ))))
+        self._level, self._read_size, _ = choose_scale(levels, downsample, SIDE // self._pieces)
+        self._slide = slide
+        self._footprint = self._pieces * self._read_size * levels[self._level].downsample
+        self._columns, self._rows = (math.ceil(side / self._footprint) for side in levels[0][:2])
+
+    def rasters(
+        self, measure: Measure, layers: int, cell: int, within: Region | None, threads: int
+    ) -> list[RasterRegion]:
+        """Each layer over the whole slide, averaged over `cell` pixels, and 0 in the squares that miss `within`."""
+        cells = max(1, min(SIDE // cell, math.isqrt(_MAX_CELLS // (self._rows * self._columns))))
+        result = np.zeros((layers, self._rows * cells, self._columns * cells), np.uint8)
+        places = list(self._touching(within))
+        corners = [corner for place in places for _, corner in self._corners(*place)]
+        self._slide.expect(self._level, np.reshape(corners, (-1, 2)), np.array(self._read_size))
+
+        def fill(place: tuple[int, int]) -> None:
+            values = cv2.resize(measure(self._read(*place)), (cells, cells), interpolation=cv2.INTER_AREA)
+            left, top = (cells * index for index in place)
+            result[:, top : top + cells, left : left + cells] = np.moveaxis(np.atleast_3d(values), 2, 0)
+            liveness.working.set()
+
+        with ThreadPoolExecutor(threads, "blocks") as pool:
+            for start in range(0, len(places), 16 * threads):  # few at a time, so that an error or an exit is prompt
+                list(pool.map(fill, places[start : start + 16 * threads]))
+        return [RasterRegion(layer, (self._footprint / cells,) * 2) for layer in result]
+
+    def _touching(self, region: Region | None) -> Iterator[tuple[int, int]]:
+        columns = np.arange(self._columns)
+        for row in range(self._rows):
+            shares = region.coverage(columns * self._footprint, row * self._footprint, self._footprint) if region else 1
+            yield from ((column, row) for column in columns[np.broadcast_to(shares, columns.shape) > 1e-9].tolist())
+
+    def _corners(self, column: int, row: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+        """Of each piece that lies on the slide: its place in the square, and its corner in the level."""
+        width, height, _ = self._slide.info.levels[self._level]
+        for y, x in product(range(self._pieces), repeat=2):
+            left, top = (column * self._pieces + x) * self._read_size, (row * self._pieces + y) * self._read_size
+            if left < width and top < height:
+                yield (x, y), (left, top)
+
+    def _read(self, column: int, row: int) -> np.ndarray | None:
+        square, side = np.full((SIDE, SIDE, 3), 255, np.uint8), SIDE // self._pieces
+        interpolation = cv2.INTER_AREA if self._read_size > side else cv2.INTER_LINEAR
+        for (x, y), corner in self._corners(column, row):
+            try:
+                piece = opaque(self._slide.read_block(self._level, *corner, self._read_size, self._read_size), WHITE)
+            except ItemError:
+                return None
+            square[y * side :, x * side :][:side, :side] = cv2.resize(piece, (side, side), interpolation=interpolation)
+        return square

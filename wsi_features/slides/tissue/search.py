@@ -1,0 +1,105 @@
+"""Finding a slide's tissue, by the rules or by a model, once for all of its grids."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import cv2
+import numpy as np
+
+from wsi_features.slides.readers.base import Slide
+from wsi_features.slides.tissue.blocks import Blocks
+from wsi_features.slides.tissue.colours import fluorescence_error, is_dark_field
+from wsi_features.slides.tissue.overview import Overview, read_overview
+from wsi_features.slides.tissue.regions import RasterRegion, Region
+from wsi_features.slides.tissue.rules import RULES, WORKING_MPP, doubt_about, find_tissue
+from wsi_features.slides.tissue.sharpness import Sharpness
+
+_LEAST_OVERVIEW_SIDE = 1000  # so that a small slide's overlay is worth looking at
+_LEAST_WORKING_SIDE = 400
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    """`mark` takes RGB pixels and their µm per pixel, and gives a boolean picture of any size.
+
+    With an `mpp`, it is shown the slide in squares at that scale; without, the whole overview at once.
+    """
+
+    mark: Callable[[np.ndarray, float], np.ndarray]
+    mpp: float | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    region: Region
+    overview: Overview
+    is_mask: bool = False
+    doubt: str | None = None
+    sharpness: dict[float, Sharpness] = field(default_factory=dict)  # by downsample, once it has been measured
+
+
+@dataclass(frozen=True)
+class Search:
+    rules: int = RULES
+    tissue: Segmenter | None = None
+    artefacts: Segmenter | None = None
+    threads: int = 1
+
+    def run(self, slide: Slide, slide_mpp: float, mask: Region | None = None) -> Found:
+        width, height, _ = slide.info.levels[0]
+        overview = read_overview(slide, min(WORKING_MPP / slide_mpp, max(width, height) / _LEAST_OVERVIEW_SIDE))
+        if mask:
+            return Found(mask, overview, is_mask=True)
+        require_brightfield(overview)
+        working, scale = _at_working_scale(overview, slide_mpp)
+        if self.tissue:
+            region = self._marked(self.tissue, slide, slide_mpp, overview, None)
+        else:
+            region = _raster(find_tissue(working, working.scale * slide_mpp, self.rules), scale)
+        side = max(width, height)
+        doubt = doubt_about(working, region.coverage(np.zeros(1), 0, side)[0] * side**2 / (width * height))
+        if self.artefacts:
+            region = region.without(self._marked(self.artefacts, slide, slide_mpp, overview, region))
+        return Found(region, overview, doubt=doubt)
+
+    def _marked(
+        self, model: Segmenter, slide: Slide, slide_mpp: float, overview: Overview, within: Region | None
+    ) -> RasterRegion:
+        """What cannot be read may be tissue, and is no artefact: its patches should be listed as lost."""
+        is_tissue, mpp = within is None, model.mpp
+        if mpp is None:
+            marked = model.mark(overview.pixels, overview.scale * slide_mpp).astype(np.uint8) * 255
+            marked = cv2.resize(marked, overview.scanned.shape[::-1], interpolation=cv2.INTER_LINEAR) > 127
+            return _raster(np.where(overview.unreadable, is_tissue, marked & overview.scanned), (overview.scale,) * 2)
+
+        def measure(pixels: np.ndarray | None) -> np.ndarray:
+            return (np.full((1, 1), is_tissue) if pixels is None else model.mark(pixels, mpp)).astype(np.uint8) * 255
+
+        within = within or _raster(overview.scanned | overview.unreadable, (overview.scale,) * 2)
+        return Blocks(slide, mpp / slide_mpp).rasters(
+            measure, 1, max(1, round(WORKING_MPP / mpp)), within, self.threads
+        )[0]
+
+
+def require_brightfield(overview: Overview) -> None:
+    if is_dark_field(overview.pixels[overview.scanned][::3]):
+        raise fluorescence_error()
+
+
+def _raster(mask: np.ndarray, scale: tuple[float, float]) -> RasterRegion:
+    return RasterRegion(mask.view(np.uint8) * 255, scale)
+
+
+def _at_working_scale(overview: Overview, slide_mpp: float) -> tuple[Overview, tuple[float, float]]:
+    """With the exact size of its pixels at level 0, in x and y."""
+    height, width = overview.scanned.shape
+    shrink = min(WORKING_MPP / (overview.scale * slide_mpp), max(width, height) / _LEAST_WORKING_SIDE)
+    if shrink <= 1.25:
+        return overview, (overview.scale, overview.scale)
+    size = (max(1, round(width / shrink)), max(1, round(height / shrink)))
+    pixels, scanned, unreadable = (
+        cv2.resize(layer, size, interpolation=cv2.INTER_AREA)
+        for layer in (overview.pixels, overview.scanned.view(np.uint8), overview.unreadable.view(np.uint8))
+    )
+    scale = (overview.scale * width / size[0], overview.scale * height / size[1])
+    return Overview(pixels, scanned > 0, unreadable > 0, overview.scale * shrink), scale

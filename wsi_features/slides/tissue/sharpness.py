@@ -1,0 +1,44 @@
+"""How sharp each part of a slide is: how much of its contrast lies in the finest detail.
+
+It is the root of the Laplacian's energy over the gradient's, so a pale stain scores like a strong one. Noise scores 1,
+and a flat picture 0. Glass has no contrast to judge by, and counts for little.
+"""
+
+import cv2
+import numpy as np
+
+from wsi_features.slides.readers.base import Slide
+from wsi_features.slides.tissue.blocks import SIDE, Blocks
+from wsi_features.slides.tissue.regions import Region, shares_of
+
+FINEST_MPP = 2  # nuclei still show, at a sixteenth of the pixels of a 20x patch
+_CELL = 8
+_NOISE, _CONTRAST = 4, 60  # energies of the gradient, in grey levels squared
+_RATIO_OF_NOISE = 5
+
+
+class Sharpness:
+    def __init__(self, slide: Slide, downsample: float, within: Region, threads: int) -> None:
+        self._layers = Blocks(slide, downsample).rasters(_measure, 3, _CELL, within, threads)
+
+    def of(self, coords: np.ndarray, side: int) -> np.ndarray:
+        """NaN for a patch that could not be judged."""
+        weighted, weight, unreadable = (shares_of(layer, coords, side) for layer in self._layers)
+        return np.where(unreadable > 0.5, np.nan, weighted / np.maximum(weight, 0.01)).astype(np.float32)
+
+
+def _measure(pixels: np.ndarray | None) -> np.ndarray:
+    if pixels is None:
+        return np.array([[[0, 0, 255]]], np.uint8)
+    grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    step = np.array([[0, -1, 1]], np.float32)
+    fine, across, down = (
+        cv2.resize(cv2.multiply(layer, layer), (SIDE // _CELL,) * 2, interpolation=cv2.INTER_AREA)
+        for layer in (
+            cv2.Laplacian(grey, cv2.CV_32F),
+            *(cv2.filter2D(grey, cv2.CV_32F, item) for item in (step, step.T)),
+        )
+    )
+    gradient = across + down
+    score, weight = np.sqrt(fine / (gradient + _NOISE) / _RATIO_OF_NOISE).clip(0, 1), gradient / (gradient + _CONTRAST)
+    return np.dstack([score * weight * 255, weight * 255, 0 * weight]).round().astype(np.uint8)

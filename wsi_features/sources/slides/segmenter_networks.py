@@ -1,0 +1,172 @@
+"""Loading a segmentation model, and running it on the job's device."""
+
+import inspect
+import io
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.encoders.vision.custom import call_function, find_function
+from wsi_features.errors import ModelError, RunError, WorkerError, brief, missing_extra, parsing
+from wsi_features.options import Runtime, flag
+from wsi_features.slides.tissue.blocks import SIDE
+from wsi_features.slides.tissue.search import Segmenter
+
+_STRIDE = 32  # most networks halve a picture five times
+_ONNX_THRESHOLD = 0.6
+_ARTEFACTS = (2, 3, 4, 5, 6)  # fold, dark spot, pen, edge or bubble, blur
+
+Mark = Callable[[np.ndarray, float], Any]
+
+
+def load(role: str, given: str, file: Path, checkpoint: list[Path], runtime: Runtime) -> Segmenter:
+    name, threads = f"{flag(role)} {given}", runtime.threads or usable_cores()
+    if given.lower().endswith(".onnx"):
+        return Segmenter(_guarded(_onnx(file, threads), name))
+    device = choose_devices(runtime.device, lambda _: None)[0]
+    if is_own_code(given):
+        mark, mpp = _own(file, given.rpartition(":")[2], checkpoint, device)
+    else:
+        mark, mpp = _hest(checkpoint, device) if given == "hest" else _grandqc(role, checkpoint, device)
+    return Segmenter(_guarded(mark, name), mpp)
+
+
+def _hest(checkpoint: list[Path], device: str) -> tuple[Mark, float]:
+    from torchvision.models.segmentation import deeplabv3_resnet50
+
+    module = deeplabv3_resnet50(weights=None, weights_backbone=None, num_classes=2)
+    weights.load(checkpoint, lambda state: weights.load_strictly(module, state, "hest", ["aux_classifier"]))
+    scores = _scores(module, device)
+    return lambda pixels, _: scores(pixels).argmax(0).cpu().numpy() == 1, 1
+
+
+def _grandqc(role: str, checkpoint: list[Path], device: str) -> tuple[Mark, float]:
+    try:
+        import segmentation_models_pytorch as smp
+    except ImportError as error:
+        raise missing_extra("grandqc", f"{flag(role)} grandqc") from error
+
+    network, classes = (smp.UnetPlusPlus, 2) if role == "tissue" else (smp.Unet, 8)
+    module = network("timm-efficientnet-b0", encoder_weights=None, classes=classes)
+    weights.load(checkpoint, lambda state: weights.load_strictly(module, state, f"grandqc for {role}"))
+    scores = _scores(module, device)
+    if role == "artefacts":
+        return lambda pixels, _: np.isin(scores(pixels).argmax(0).cpu().numpy(), _ARTEFACTS), 1
+    return lambda pixels, _: scores(_through_jpeg(pixels)).argmax(0).cpu().numpy() == 0, 10
+
+
+def _through_jpeg(pixels: np.ndarray) -> np.ndarray:
+    """As its training pictures were."""
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=80)
+    return np.asarray(Image.open(file))
+
+
+def _own(file: Path, name: str, checkpoint: list[Path], device: str) -> tuple[Mark, float | None]:
+    function: Any = find_function(file, name)
+    if not any(item.default is item.empty for item in inspect.signature(function).parameters.values()):
+        function = call_function(file, name, function)
+    mpp = getattr(function, "mpp", None)
+    if isinstance(function, nn.Module):
+        if checkpoint:
+            weights.load(checkpoint, lambda state: weights.load_strictly(function, state, name))
+        scores = _scores(function, device)
+        return lambda pixels, _: _decided(scores(pixels).float().cpu().numpy(), 0.5), mpp
+    if checkpoint or not callable(function):
+        raise RunError(
+            f"{file}:{name} gives no torch.nn.Module.", "Return one, or let it take the pixels and no weights."
+        )
+    takes_mpp = "mpp" in inspect.signature(function).parameters
+
+    def mark(pixels: np.ndarray, mpp: float) -> np.ndarray:
+        answer = np.asarray(function(pixels.copy(), mpp=mpp) if takes_mpp else function(pixels.copy()))
+        return _decided(answer[None], 0.5) if answer.ndim == 2 else answer
+
+    return mark, mpp
+
+
+def _onnx(file: Path, threads: int) -> Mark:
+    from wsi_features.encoders.backends.openvino_runner import compile_file
+
+    with parsing(RunError, f"Cannot load the model {file}", "Give an ONNX file that takes one RGB picture."):
+        compiled = compile_file(file, threads)
+        _, *sides = (side.get_length() if side.is_static else None for side in compiled.input().partial_shape)
+        channels_last = sides.index(3) == 2
+        height, width = sides[:2] if channels_last else sides[1:]
+
+    def mark(pixels: np.ndarray, _: float) -> np.ndarray:
+        size = [
+            own or -(-side // _STRIDE) * _STRIDE for own, side in zip((width, height), pixels.shape[1::-1], strict=True)
+        ]
+        picture = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)[None] / np.float32(255)
+        answer = compiled(picture if channels_last else picture.transpose(0, 3, 1, 2))[0][0]
+        return _decided(
+            np.moveaxis(np.atleast_3d(answer), 2, 0) if channels_last or answer.ndim == 2 else answer, _ONNX_THRESHOLD
+        )
+
+    return mark
+
+
+def _scores(module: nn.Module, device: str) -> Callable[[np.ndarray], torch.Tensor]:
+    """From pixels to (classes, H, W)."""
+    module, usual = module.eval().to(device), Preprocessing()
+    mean, std = (255 * torch.tensor(values, device=device)[:, None, None] for values in (usual.mean, usual.std))
+
+    @torch.inference_mode()
+    def scores(pixels: np.ndarray) -> torch.Tensor:
+        height, width, _ = pixels.shape
+        padded = np.pad(pixels, ((0, -height % _STRIDE), (0, -width % _STRIDE), (0, 0)), "edge")
+        answer = module(((torch.from_numpy(padded).to(device).permute(2, 0, 1) - mean) / std)[None])
+        answer = answer["out"] if isinstance(answer, Mapping) else answer
+        answer = answer.reshape(-1, *answer.shape[-2:])
+        if not answer.isfinite().all():
+            raise ValueError("its scores are not finite")
+        return answer[
+            :, : -(-height * answer.shape[1] // len(padded)), : -(-width * answer.shape[2] // padded.shape[1])
+        ]
+
+    return scores
+
+
+def _decided(scores: np.ndarray, threshold: float) -> np.ndarray:
+    """Of several classes, any but the first. One class is a mask, probabilities, or, outside 0 to 1, logits."""
+    if not np.isfinite(scores).all():
+        raise ValueError("its scores are not finite")
+    if len(scores) > 1:
+        return scores.argmax(axis=0) > 0
+    return scores[0] > (threshold if 0 <= scores.min() <= scores.max() <= 1 else 0)
+
+
+def _guarded(mark: Mark, name: str) -> Callable[[np.ndarray, float], np.ndarray]:
+    """One picture at a time. A model that also fails on blank glass is broken, and must not fail every slide."""
+    lock = threading.Lock()
+
+    def checked(pixels: np.ndarray, mpp: float) -> np.ndarray:
+        if (answer := mark(pixels, mpp)).ndim != 2 or not answer.size:
+            raise ValueError(f"it gave the shape {answer.shape}, not a height and a width")
+        return answer
+
+    def guarded(pixels: np.ndarray, mpp: float) -> np.ndarray:
+        with lock:
+            try:
+                return checked(pixels, mpp)
+            except Exception as error:
+                cause = f"{name} failed with {type(error).__name__}: {brief(error)}."
+                try:
+                    checked(np.full((SIDE, SIDE, 3), 240, np.uint8), mpp)
+                except Exception:  # noqa: BLE001
+                    raise WorkerError(cause, "Check the model and the device; --debug shows where.") from error
+                raise ModelError(cause, "Give the slide a mask; --debug shows where.") from error
+
+    return guarded

@@ -1,0 +1,126 @@
+"""The models that --tissue and --artefacts name: which files they are, and the tissue search that runs them."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.errors import RunError
+from wsi_features.options import SEGMENTERS, Patches, Runtime, flag, home_expanded
+from wsi_features.slides.tissue.search import Found, Search, Segmenter
+from wsi_features.slides.tissue.tiling import Tiling
+from wsi_features.sources.slides.grid_choice import SWITCHED_OFF
+from wsi_features.store.identity import digest
+
+_REPOSITORY = "MahmoodLab/hest-tissue-seg"
+_FILES = {
+    ("tissue", "hest"): "deeplabv3_seg_v4.ckpt",
+    ("tissue", "grandqc"): "Tissue_Detection_MPP10.pth",
+    ("artefacts", "grandqc"): "GrandQC_MPP1_state_dict.pth",
+}
+_MAX_THREADS = 8
+
+
+@dataclass(frozen=True)
+class NamedModel:
+    role: str
+    given: str
+    checkpoint: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not self.is_preset and not is_own_code(self.given) and not self.given.lower().endswith(".onnx"):
+            known = ", ".join([str(SWITCHED_OFF[self.role]), *SEGMENTERS[self.role]])
+            raise RunError(
+                f"{flag(self.role)} cannot be {self.given!r}.", f"Give {known}, FILE.onnx or FILE.py:FUNCTION."
+            )
+        if not self.is_preset and not self.file.is_file():
+            raise RunError(f"The model {self.file} does not exist.", f"Check {flag(self.role)}.")
+
+    @property
+    def is_preset(self) -> bool:
+        return (self.role, self.given) in _FILES
+
+    @property
+    def file(self) -> Path:
+        return home_expanded(self.given.rpartition(":")[0] if is_own_code(self.given) else self.given)
+
+    @property
+    def name(self) -> str:
+        return Path(self.given).name
+
+    @cached_property
+    def weights(self) -> list[Path]:
+        names = [_FILES[self.role, self.given]] if self.is_preset else []
+        if self.checkpoint:
+            return weights.local_files(self.checkpoint, names)
+        try:
+            return weights.hub_files(_REPOSITORY, names) if names else []
+        except RunError as error:
+            own = f"; or give {names[0]} with --weights {self.role}=PATH."
+            raise RunError(error.cause, error.remedy.partition("; or give")[0] + own) from error
+
+    @cached_property
+    def identity(self) -> str:
+        files = self.weights if self.is_preset else [self.file, *self.weights]
+        return f"{self.name}:{digest(weights.sha256(files))[:12]}"
+
+
+def named_models(options: Patches) -> dict[str, NamedModel]:
+    checkpoints = {
+        role: home_expanded(path) for role, _, path in (item.partition("=") for item in options.segmenter_weights)
+    }
+    if options.tissue == options.artefacts and (shared := checkpoints.get("tissue")) and shared.is_dir():
+        checkpoints.setdefault("artefacts", shared)
+    given = {role: getattr(options, role) for role in SEGMENTERS}
+    return {
+        role: NamedModel(role, name, checkpoints.get(role))
+        for role, name in given.items()
+        if name not in (None, SWITCHED_OFF[role])
+    }
+
+
+class TissueFinder:
+    """One for a run. It loads a model when a slide first needs it, and `remembers` that many slides for other grids."""
+
+    def __init__(self, options: Patches, runtime: Runtime, remembers: int = 0) -> None:
+        self.models = named_models(options)
+        self.threads = min(runtime.threads or usable_cores(), _MAX_THREADS)
+        self._runtime = runtime
+        self._remembers = remembers
+        self._found: OrderedDict[str, Found] = OrderedDict()
+        self._loaded: dict[str, Segmenter] = {}
+        self._lock = threading.Lock()
+
+    def search(self, tiling: Tiling) -> Search:
+        tissue, artefacts = (self._segmenter(role, getattr(tiling, role)) for role in SEGMENTERS)
+        return Search(tiling.rules, tissue, artefacts, self.threads)
+
+    def once(self, key: str, find: Callable[[], Found]) -> Found:
+        found = self._found.get(key) or find()
+        with self._lock:
+            self._found[key] = found
+            while len(self._found) > self._remembers:
+                self._found.popitem(last=False)
+        return found
+
+    def _segmenter(self, role: str, identity: str | None) -> Segmenter | None:
+        if identity is None:
+            return None
+        if role not in self.models:
+            name = identity.rpartition(":")[0]
+            raise RunError(
+                f"This folder is tiled with {flag(role)} {name}, and some slides have no bag yet.",
+                f"Add {flag(role)} again, with the same model.",
+            )
+        with self._lock:
+            if role not in self._loaded:
+                from wsi_features.sources.slides.segmenter_networks import load
+
+                model = self.models[role]
+                self._loaded[role] = load(role, model.given, model.file, model.weights, self._runtime)
+            return self._loaded[role]

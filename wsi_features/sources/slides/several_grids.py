@@ -1,0 +1,144 @@
+"""A slide as one unit for all of a run's grids, each of which has a unit of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
+from wsi_features.engine.events import Outcome
+from wsi_features.engine.pool import OneStepUnit
+from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
+from wsi_features.errors import UnitError
+from wsi_features.options import Patches
+from wsi_features.pixels import Picture
+from wsi_features.slides.bags.dialects import Bag
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers.shared import SharedSlide
+from wsi_features.sources.slides.bag_pixels import open_for_bag
+from wsi_features.sources.slides.tiling import TilingUnit
+from wsi_features.sources.slides.unit import SlideItems, SlideUnit
+
+PartT = TypeVar("PartT", bound=Unit)  # type: ignore[type-arg]
+
+
+class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
+    def __init__(self, parts: Mapping[str, PartT]) -> None:
+        self._parts = parts
+        first = next(iter(parts.values()))
+        self.id, self.weight, self.needs_copy = first.id, first.weight, first.needs_copy
+
+    def finished(self, output: OutputT) -> Outcome | None:
+        return self._parts[output.grid].finished(output)
+
+    def mend(self, output: OutputT) -> None:
+        self._parts[output.grid].mend(output)
+
+    def precheck(self) -> None:
+        """A slide that is too coarse for one grid may suit another."""
+        *others, last = self._parts.values()
+        for part in others:
+            with suppress(UnitError):
+                return part.precheck()
+        return last.precheck()
+
+    def use_copy(self, copy: Copy) -> None:
+        once = cache(copy)
+        for part in self._parts.values():
+            part.use_copy(lambda files: once(tuple(files)))
+
+
+class TilingOfGrids(_ByGrid[Output, TilingUnit], OneStepUnit):
+    def make(self, output: Output) -> Outcome:
+        return self._parts[output.grid].make(output)
+
+
+class SlideOfGrids(_ByGrid[EncoderOutput, SlideUnit], UnitOfItems):
+    def open(self) -> _Merged:
+        return _Merged(self._parts)
+
+    def open_for(self, outputs: Sequence[EncoderOutput]) -> _Merged:
+        return _Merged({output.grid: self._parts[output.grid] for output in outputs})
+
+
+class _Merged:
+    """The patches of all grids from top to bottom, so that a decoded tile is soon used by each, and dropped."""
+
+    unrelated = False
+
+    def __init__(self, units: Mapping[str, SlideUnit]) -> None:
+        self._slides: dict[int, SharedSlide] = {}
+        self._grids: dict[str, SlideItems] = {}
+        self._errors: dict[str, Exception] = {}
+        for name, unit in units.items():
+            try:
+                self._grids[name] = unit.open(self._shared)
+            except (UnitError, Empty) as error:  # it ends only that grid
+                self._errors[name] = error
+            except BaseException:
+                self.close()
+                raise
+        self._items = list(self._grids.values())
+        order = np.argsort(np.concatenate([[], *(items.tops for items in self._items)]), kind="stable")
+        counts = [items.count for items in self._items]
+        self._owner = np.repeat(np.arange(len(counts)), counts)[order]
+        self._own_position = order - np.cumsum([0, *counts])[self._owner]
+        self._positions = {name: np.flatnonzero(self._owner == number) for number, name in enumerate(self._grids)}
+        self.count, self.shape = len(order), max((items.shape for items in self._items), default=(1, 1))
+
+    def sink(self, output: EncoderOutput) -> Sink:
+        if output.grid in self._errors:
+            raise self._errors[output.grid]
+        return _GridSink(self._grids[output.grid].sink(output), self._positions[output.grid])
+
+    def start_at(self, position: int) -> None:
+        for name, items in self._grids.items():
+            items.start_at(int(np.searchsorted(self._positions[name], position)))
+        for slide in self._slides.values():
+            slide.announce()
+
+    def load(self, position: int) -> Picture:
+        return self._items[self._owner[position]].load(int(self._own_position[position]))
+
+    def load_strips(self, positions: list[int]) -> Iterator[tuple[list[int], Picture]]:
+        wanted = np.array(positions)
+        for number, (name, items) in enumerate(self._grids.items()):
+            if own := self._own_position[wanted[self._owner[wanted] == number]].tolist():
+                for together, strip in items.load_strips(own):
+                    yield self._positions[name][together].tolist(), strip
+
+    def name(self, position: int) -> str:
+        return self._items[self._owner[position]].name(int(self._own_position[position]))
+
+    def close(self) -> None:
+        for slide in self._slides.values():
+            slide.resources.close()
+
+    def _shared(self, entry: Entry, bag: Bag, options: Patches) -> SharedSlide:
+        """One for each level, since a remote file fetches ahead along one list of tiles."""
+        if bag.level not in self._slides:
+            self._slides[bag.level] = SharedSlide(open_for_bag(entry, bag, options))
+        return self._slides[bag.level]
+
+
+class _GridSink:
+    """It counts in the grid's own positions, so saved parts serve whichever other grids are run beside it."""
+
+    def __init__(self, sink: Sink, positions: np.ndarray) -> None:
+        self._sink, self._positions = sink, positions
+        self.needed = dict.fromkeys(positions[np.fromiter(sink.needed, np.int64)].tolist())
+
+    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
+        own = self._positions.searchsorted
+        lost = {int(own(position)): reason for position, reason in losses.items() if position in self.needed}
+        self._sink.append(int(own(stop)), own(positions), rows, lost)
+
+    def seal(self) -> None:
+        self._sink.seal()
+
+    def finish(self) -> Outcome:
+        return self._sink.finish()
