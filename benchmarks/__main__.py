@@ -19,6 +19,7 @@ SUITES = {
     "scaling": "reading",
     "small_slides": "reading",
     "precision": "precision",
+    "vectors": "studies",
     "mining": "mining",
     "kills": "resilience",
     "many": "resilience",

@@ -253,3 +253,35 @@ def peak_megabytes(*arguments, cap_gigabytes=8, timeout=200):
         [sys.executable, "-c", script, *command(*arguments)], capture_output=True, text=True, timeout=timeout
     )
     return result.returncode, result.stdout + result.stderr, int(result.stdout.split()[-1])
+
+
+def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float32", pooling=None, **grid):
+    """An output folder as that preset would leave it, with these values, and without slides or .pt files."""
+    from wsi_features.encoders.catalogue.presets import preset_of
+    from wsi_features.slides.tissue.tiling import Tiling
+    from wsi_features.store.cohort_table import CohortTable, Row
+    from wsi_features.store.feature_files import Placement, write_h5
+    from wsi_features.store.folder import OutputFolder
+    from wsi_features.store.parts import Rows
+    from wsi_features.store.recipe import Recipe
+
+    preset, folder = preset_of(encoder), OutputFolder(out).encoder(encoder)
+    tiling = Tiling(**{"mpp": preset.mpp, "patch_size": preset.patch_size} | grid)
+    steps, patches = preset.preprocessing.settings(), {"grid": tiling.settings()}
+    recipe = Recipe(encoder, {"weights_sha256": "0" * 64}, steps, pooling or preset.pooling, "fp32", patches, dtype)
+    folder.record(recipe, {})
+    folder.record_pt(wanted=False)
+    folder.h5("").parent.mkdir(exist_ok=True)
+    for name, values in bags.items():
+        mpp, positions = (scan_mpp or {}).get(name, 0.5), np.arange(len(values))
+        side, across = round(tiling.patch_size * tiling.mpp / mpp), int(np.ceil(len(values) ** 0.5))
+        coords = np.column_stack([positions % across, positions // across]) * side
+        attributes = {"patch_size": tiling.patch_size, "patch_size_level0": side, "mpp": tiling.mpp, "level0_mpp": mpp}
+        with folder.h5(name).open("w+b") as file:
+            placement = Placement(positions, coords, coords[:0], attributes)
+            source = {"bag": name, "bag_origin": name, "slide": name}
+            write_h5(file, Rows([(positions, values.astype(dtype, copy=False))]), placement, recipe, source, "")
+    table = CohortTable(OutputFolder(out))
+    cells = [{title: str(values[n]) for title, values in (columns or {}).items()} for n in range(len(bags))]
+    table.update(out, [Row(name, columns=own) for name, own in zip(bags, cells, strict=True)])
+    table.save()

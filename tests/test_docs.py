@@ -96,6 +96,7 @@ def test_links_lead_somewhere():
         ("migrating.md", "FEATURES/pt_files/small.pt"),
         ("slides.md", "features/resnet50_trunc/h5_files/small.h5"),
         ("patches.md", "scales/256px_2mpp/resnet50_trunc/h5_files/small.h5"),
+        ("vectors.md", "demo/resnet18/vectors/max-by-case_id.h5"),
         ("clusters.md", "features/resnet50_trunc/h5_files/small.h5"),
         ("images.md", "cache/dinov2_small/index.json"),
         ("shards.md", "embedded/00000.tar"),

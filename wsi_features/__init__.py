@@ -4,9 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from wsi_features.api import extract
+    from wsi_features.api import aggregate, extract
     from wsi_features.cohort.dataset import BagDataset
     from wsi_features.cohort.features import Features, load_features
+    from wsi_features.cohort.vectors.reading import load_vectors
     from wsi_features.encoders.encoder import DualEncoder, Encoder
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
@@ -22,8 +23,10 @@ __all__ = [
     "Outcome",
     "Preprocessing",
     "WsiFeaturesError",
+    "aggregate",
     "extract",
     "load_features",
+    "load_vectors",
     "prompt_file",
 ]
 
@@ -36,7 +39,9 @@ _HOMES = {
     "Outcome": "engine.events",
     "Preprocessing": "encoders.preprocessing",
     "WsiFeaturesError": "errors",
+    "aggregate": "api",
     "extract": "api",
+    "load_vectors": "cohort.vectors.reading",
     "load_features": "cohort.features",
     "prompt_file": "store.prompt_files",
 }

@@ -10,7 +10,6 @@ from wsi_features.engine.events import Event, Note, Outcome
 from wsi_features.errors import printable
 from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
-from wsi_features.options import DEFAULT_ENCODER
 
 StrPath = str | os.PathLike[str]
 _log = logging.getLogger("wsi_features")
@@ -40,6 +39,8 @@ class Options(TypedDict, total=False):
     outside: str | Sequence[str]
     stain: Literal["macenko", "reinhard"]
     no_pt: bool
+    slide_encoder: str
+    max_patches: int
     transparent: Literal["background", "black"]
     icc: bool
     fast_pixels: bool
@@ -67,7 +68,7 @@ def extract(
     slides: StrPath | None = None,
     bags: StrPath | None = None,
     out: StrPath = "features",
-    encoder: str | Sequence[str] = DEFAULT_ENCODER,
+    encoder: str | Sequence[str] | None = None,
     weights: StrPath | Mapping[str, StrPath] | None = None,
     **options: Unpack[Options],
 ) -> list[Outcome]:
@@ -78,14 +79,54 @@ def extract(
     if unknown := options.keys() - Options.__optional_keys__:
         why = "; it runs one worker, in this process" if min(unknown) in _COMMAND_LINE_ONLY else ""
         raise TypeError(f"extract() got an unexpected keyword argument {min(unknown)!r}{why}")
-    if isinstance(weights, Mapping):
-        checkpoints = [f"{name}={os.fspath(path)}" for name, path in weights.items()]
-    else:
-        checkpoints = [] if weights is None else [os.fspath(weights)]
-    encoders = [encoder] if isinstance(encoder, str) else list(encoder)
-    job = Job.from_options(
-        csv=csv, slides=slides, bags=bags, out=out, encoders=encoders, weights=checkpoints, **options
+    named = {"encoders": encoder and _listed(encoder), "weights": _checkpoints(weights)}
+    return _run(Job.from_options(csv=csv, slides=slides, bags=bags, out=out, **named, **options))
+
+
+def aggregate(
+    out: StrPath,
+    method: str | Sequence[str] = "mean",
+    *,
+    by: str | None = None,
+    encoder: str | None = None,
+    weights: StrPath | Mapping[str, StrPath] | None = None,
+    csv: StrPath | None = None,
+    id_column: str | None = None,
+    max_patches: int | None = None,
+    trust_remote_code: bool = False,
+    overwrite: bool = False,
+    device: str = "auto",
+) -> list[Outcome]:
+    """Do what `wsi-features aggregate` does, in this process. `load_vectors` reads the result."""
+    return _run(
+        Job.from_options(
+            "aggregate",
+            out=out,
+            methods=_listed(method),
+            by=by,
+            of_encoder=encoder,
+            weights=_checkpoints(weights),
+            csv=csv,
+            id_column=id_column,
+            max_patches=max_patches,
+            trust_remote_code=trust_remote_code,
+            overwrite=overwrite,
+            device=device,
+        )
     )
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _checkpoints(weights: StrPath | Mapping[str, StrPath] | None) -> list[str]:
+    if isinstance(weights, Mapping):
+        return [f"{name}={os.fspath(path)}" for name, path in weights.items()]
+    return [] if weights is None else [os.fspath(weights)]
+
+
+def _run(job: Job) -> list[Outcome]:
     outcomes: list[Outcome] = []
     said: set[Note] = set()
 

@@ -29,6 +29,7 @@ from wsi_features.options import (
     Runtime,
     Shards,
     Slides,
+    Vectors,
     flag,
     home_expanded,
 )
@@ -37,6 +38,7 @@ from wsi_features.remote.address import Address, require_local
 _RANGES = {
     "limit": (0, 10**9),
     "shard_id": (0, 10**9),
+    "max_patches": (1, 10**9),
     "max_length": (2, 32_768),
     "mpp": (0.05, 100),
     "mag": (0.1, 200),
@@ -53,7 +55,7 @@ _RANGES = {
     "lease_seconds": (1, 86_400),
     "hang_seconds": (1, 86_400),
 }
-_WHOLE = ("limit", "shard_id", "max_length", "patch_size", "overlap", "batch_size", "threads", "workers")
+_WHOLE = ("limit", "max_patches", "shard_id", "max_length", "patch_size", "overlap", "batch_size", "threads", "workers")
 _PATHS = ("csv", "slides", "bags", "annotations", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
 
 
@@ -63,10 +65,12 @@ class Job:
     patches: Patches = field(default_factory=Patches)
     models: Models = field(default_factory=Models)
     runtime: Runtime = field(default_factory=Runtime)
+    vectors: Vectors = field(default_factory=Vectors)
     out: Path = DEFAULT_OUT
     redo: str | None = None  # with --overwrite, a mark on the files of this run: its workers redo all others
     redo_changed: bool = False
     only_tiles: bool = False
+    only_vectors: bool = False
     no_pt: bool = False
     max_bad_patches: float = DEFAULT_MAX_BAD_PATCHES
     clam: ClamStyle | None = None
@@ -87,6 +91,15 @@ class Job:
             self.no_pt,
         )
 
+    @property
+    def has_model(self) -> bool:
+        """One that a GPU could run."""
+        if self.only_vectors:
+            from wsi_features.encoders.slide.methods import variants_of
+
+            return not all(variants_of(name)[0].streams for name in self.vectors.methods)
+        return not self.only_tiles or self.patches.uses_segmenter
+
     @classmethod
     def from_options(cls, command: str = "extract", /, **options: Any) -> Job:
         """Check flat options and sort them into their groups. An option that is None takes its default."""
@@ -98,11 +111,17 @@ class Job:
         if given.pop("overwrite", False):
             given.setdefault("redo", secrets.token_hex(8))
         _take_segmenter_weights(given)
+        if command == "aggregate":
+            given |= {"only_vectors": True, "method_weights": given.pop("weights", ())}
+        elif "slide_encoder" in given:
+            _take_slide_encoder(given)
+        elif "max_patches" in given:
+            raise RunError("--max-patches samples the bags for a --slide-encoder.", "Name one, or leave it out.")
 
         def take(group: Any) -> Any:
             return group(**{item.name: given.pop(item.name) for item in fields(group) if item.name in given})
 
-        groups = [take(group) for group in (Inputs, Patches, Models, Runtime)]
+        groups = [take(group) for group in (Inputs, Patches, Models, Runtime, Vectors)]
         if command in SOURCES:
             given["source"] = source = take(SOURCES[command])
             if isinstance(source, Shards):
@@ -123,6 +142,33 @@ def _take_segmenter_weights(given: dict[str, Any]) -> None:
     if taken := {text: f"{roles[name]}={path}" for text, (name, _, path) in named.items() if name in roles and path}:
         given["segmenter_weights"] = tuple(taken.values())
         given["weights"] = tuple(text for text in named if text not in taken)
+
+
+def _take_slide_encoder(given: dict[str, Any]) -> None:
+    """Choose the patch encoder and the grid that it was trained on."""
+    from wsi_features.encoders.catalogue.presets import canonical_name
+    from wsi_features.encoders.slide.methods import variants_of
+
+    name = os.fspath(given.pop("slide_encoder"))
+    variants, named = variants_of(name), {canonical_name(item) for item in given.get("encoders", ())}
+    method = next((item for item in variants if item.needs and named >= {*item.needs.encoders}), variants[0])
+    # GigaPath's patch encoder has the same name as its slide encoder.
+    titles = {"slide", name, method.name} - {*(method.needs.encoders if method.needs else ())}
+    own = {text: text.partition("=")[2] for text in given.get("weights", ()) if text.partition("=")[0] in titles}
+    given |= {"methods": (name,), "method_weights": tuple(f"{name}={path}" for path in own.values())}
+    given["weights"] = tuple(text for text in given.get("weights", ()) if text not in own)
+    if not (needs := method.needs):
+        return
+    given["encoders"] = (*given.get("encoders", ()), *(item for item in needs.encoders if item not in named))
+    if given.get("grid"):
+        given["grid"] = tuple(dict.fromkeys([*given["grid"], f"{needs.patch_size}@{needs.mpp:g}"]))
+    elif "bags" not in given:
+        given.setdefault("patch_size", needs.patch_size)
+        given.setdefault("mpp", needs.mpp)
+    unfit = [option for option in ("stain", *["overlap"] * needs.lattice) if given.get(option)]
+    unfit += [option for option in ("patch_size", "mpp") if given.get(option) not in (None, getattr(needs, option))]
+    if unfit or given.get("pooling"):
+        raise RunError(f"{method.name} was trained on {needs}.", f"Leave out {flag([*unfit, 'pooling'][0])}.")
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -89,6 +89,17 @@ class Models:
 
 
 @dataclass(frozen=True)
+class Vectors:
+    """What `aggregate` makes, or `extract` after the features."""
+
+    methods: tuple[str, ...] = ()
+    by: str | None = None
+    of_encoder: str | None = None
+    method_weights: tuple[str, ...] = ()
+    max_patches: int | None = None
+
+
+@dataclass(frozen=True)
 class Runtime:
     """All that changes only speed."""
 

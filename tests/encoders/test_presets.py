@@ -35,7 +35,7 @@ HIBOU = (0.7068, 0.5755, 0.7220), (0.1950, 0.2316, 0.1816)
 LUNIT = (0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464)
 RECIPES = {  # by the start of the name: resize, crop, filter, statistics
     "resnet50_baseline": (300, 300, "bilinear", IMAGENET),
-    "resnet uni phikon openmidnight ctranspath chief": (224, 224, "bilinear", IMAGENET),
+    "resnet uni phikon openmidnight openpath ctranspath chief": (224, 224, "bilinear", IMAGENET),
     "conch_v1": (448, 448, "bicubic", CLIP),
     "conch_v15": (448, 448, "bilinear", IMAGENET),
     "virchow phikon_v2 gpfm keep": (224, 224, "bicubic", IMAGENET),
@@ -46,7 +46,8 @@ RECIPES = {  # by the start of the name: resize, crop, filter, statistics
     "hibou": (224, 224, "bicubic", HIBOU),
     "midnight kaiko": (224, 224, "bilinear", HALF),
     "lunit": (224, 224, "bilinear", LUNIT),
-    "plip quiltnet biomedclip": (224, 224, "bicubic", CLIP),
+    "dinov3": (256, 256, "bicubic", IMAGENET),
+    "plip quiltnet biomedclip conch_v1_224": (224, 224, "bicubic", CLIP),
     "rad-dino": (518, 518, "bicubic", ((0.5307,) * 3, (0.2583,) * 3)),
 }
 PATCHES = [tissue(300, 300, seed) for seed in range(2)]
@@ -407,3 +408,22 @@ def test_the_table_needs_no_torch_and_the_docs_hold_it():
     assert {row["name"] for row in rows if row["real_weights_tested"]} == {"resnet18", "dinov2_small"}
     assert all(row["name"] in run_table for run_table in [run("encoders").stdout] for row in rows)
     assert markdown() in (ROOT / "docs" / "encoders.md").read_text(), "paste `wsi-features encoders --markdown` there"
+
+
+def test_openpaths_training_checkpoint_is_read_from_its_chunks(tmp_path):
+    from wsi_features.encoders.catalogue import weights
+    from wsi_features.encoders.vision import timm_models
+
+    preset = presets()["openpath"]
+    preset = replace(preset, arguments=preset.arguments | SHALLOW | {"embed_dim": 48})
+    trunk = timm_models.skeleton(preset).trunk.eval()
+    state = trunk.state_dict()
+    state["register_tokens"], state["mask_token"] = state.pop("reg_token"), torch.zeros(1, 48)
+    state["pos_embed"] = torch.cat([torch.zeros(1, 1, 48), state["pos_embed"]], dim=1)
+    teacher = {"dino_head.weight": torch.ones(1)}
+    for key, value in state.items():
+        key = key.replace("mlp.fc1", "mlp.w12").replace("mlp.fc2", "mlp.w3")
+        teacher["backbone." + key.replace("blocks.0", "blocks.0.0").replace("blocks.1", "blocks.1.1")] = value
+    torch.save({"teacher": teacher}, tmp_path / "a.pth")
+    model = weights.load([tmp_path / "a.pth"], lambda state: timm_models.build(preset, state), preset.take).eval()
+    torch.testing.assert_close(model(images := reference_inputs("openpath")), trunk(images))

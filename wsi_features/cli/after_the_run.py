@@ -33,6 +33,7 @@ def verify(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace, grid: str, cohort: Cohort) -> int:
+    from wsi_features.cohort.vectors.reading import verify_vectors
     from wsi_features.cohort.verify.others import verify_results
     from wsi_features.cohort.verify.slides import Verifier, VerifyOptions
 
@@ -58,6 +59,10 @@ def _verify(arguments: argparse.Namespace, grid: str, cohort: Cohort) -> int:
         if options.against:
             faulty |= not _print_distances(f"Compared with {options.against}", [item.against for item in verdicts])
         faulty |= _print_faults(verdicts)
+        for vectors in folder.all_vectors():
+            faulty |= _print_faults(
+                _gather(label_of(grid, vectors.name), "vector", verify_vectors(cohort, folder, vectors), len(verdicts))
+            )
     return int(faulty)
 
 

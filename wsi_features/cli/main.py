@@ -13,7 +13,7 @@ from typing import Any
 
 from wsi_features import __version__
 from wsi_features.cli.clam import add_clam_options
-from wsi_features.cli.options import add_anonymous, add_ray_option, add_slide_options
+from wsi_features.cli.options import add_anonymous, add_ray_option, add_slide_options, add_vector_options
 from wsi_features.cli.other_options import INPUTS, add_mining_options
 from wsi_features.cli.submit import add_slurm_options
 from wsi_features.errors import as_reportable, printable, without_secrets
@@ -55,12 +55,15 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     add_slide_options(command("tile", "runs", "Only find the tissue, and write bags, overlays and contours.", cohort))
 
-    formats = command("encoders", "models", "List the preset encoders.").add_mutually_exclusive_group()
+    listing = command("encoders", "models", "List the preset encoders of patches and of slides.")
+    formats = listing.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print each with its whole recipe, as JSON")
     formats.add_argument("--markdown", action="store_true", help="print the table of the documentation")
 
+    listing.add_argument("--slide", action="store_true", help="only the slide encoders")
+
     fetch = command("fetch", "models", "Download weights ahead of a run on nodes without internet access.")
-    fetch.add_argument("names", metavar="NAME", nargs="+", help="as for --encoder, or hest or grandqc")
+    fetch.add_argument("names", metavar="NAME", nargs="+", help="an encoder, a slide encoder, hest or grandqc")
     fetch.add_argument("--text", action="store_true", help="they are text models, or the text side of a dual encoder")
     fetch.add_argument("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
 
@@ -77,12 +80,16 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     status = after_run("status", "status", "Say how each slide, or other input, of an output folder stands.")
     status.add_argument("--json", action="store_true", help="print a row for each slide and encoder as JSON")
 
+    aggregate = after_run("aggregate", "runs", "Make one vector for each slide or patient from its patches' features.")
+    add_vector_options(aggregate)
+    add_ray_option(aggregate)
+
     verify = after_run("verify", "after_the_run", "Check every stored value; the next run repairs what is wrong.")
     report = after_run("report", "after_the_run", "Write OUT/report.html, with pictures, batch effects and outliers.")
     export = after_run("export", "after_the_run", "Rewrite the features for another tool, with a table to train from.")
     for child in (verify, report, export):
         child.add_argument("--encoder", metavar="NAME", help="which of the folder's encoders")
-    for child in (status, verify, report, export):
+    for child in (status, aggregate, verify, report, export):
         child.add_argument("--csv", metavar="FILE", type=Path, help="a list that chooses the slides, and their labels")
         child.add_argument("--id-column", metavar="NAME", help="its column of ids, if that has an unusual title")
     for child in (verify, report):

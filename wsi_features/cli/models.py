@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import asdict
 from typing import Any
 
 from rich import box
@@ -9,6 +10,7 @@ from rich.table import Table
 
 from wsi_features.cli.text import console
 from wsi_features.encoders.catalogue.presets import Preset, presets, statistics_name
+from wsi_features.encoders.slide.methods import methods
 from wsi_features.options import SEGMENTERS, Models
 
 _PUBLIC = (
@@ -19,7 +21,11 @@ _NARROW = ("Name", "Size", "Grid", "Licence", "Gated", "Tested with")
 
 
 def encoders(arguments: argparse.Namespace) -> int:
-    if arguments.json:
+    if arguments.slide and arguments.json:
+        print(json.dumps([asdict(method) for variants in methods().values() for method in variants], indent=2))
+    elif arguments.slide:
+        _print_methods()
+    elif arguments.json:
         rows = [
             {name: getattr(preset, name) for name in _PUBLIC} | {"preprocessing": preset.preprocessing.settings()}
             for preset in presets().values()
@@ -37,8 +43,19 @@ def encoders(arguments: argparse.Namespace) -> int:
         out.width = out.width if out.is_terminal else 120
         out.print(table)
         out.print("\nSize: values for a patch. Grid: pixels @ µm per pixel. Tested with: the real weights, or only")
-        out.print("its structure, with made-up weights. --json has each recipe.")
+        out.print("its structure, with made-up weights. --json has each recipe.\n")
+        _print_methods()
     return 0
+
+
+def _print_methods() -> None:
+    table = Table("Slide encoder", "Size", "Takes", "Licence", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for method in (method for variants in methods().values() for method in variants):
+        table.add_row(method.name, str(method.dimensions or "-"), str(method.needs or "any features"), method.licence)
+    console().print(table)
+    console().print(
+        "\nThese are for `aggregate --with` and `extract --slide-encoder`. None has met its published weights."
+    )
 
 
 def markdown() -> str:
@@ -70,6 +87,7 @@ def _cells(preset: Preset) -> dict[str, Any]:
 
 
 def fetch(arguments: argparse.Namespace) -> int:
+    from wsi_features.encoders.slide.resolve import SlideEncoder
     from wsi_features.encoders.vision.resolve import resolve
     from wsi_features.sources.slides.segmenters import NamedModel
 
@@ -82,7 +100,16 @@ def fetch(arguments: argparse.Namespace) -> int:
     for role, names in SEGMENTERS.items():
         for name in (name for name in arguments.names if name in names):
             print(f"{NamedModel(role, name).identity} is ready for offline runs with --{role}.")
-    encoders = tuple(name for name in arguments.names if name not in SEGMENTERS["tissue"])
+    encoders = tuple(name for name in arguments.names if name not in (*SEGMENTERS["tissue"], *methods()))
+    for method in (methods()[name][0] for name in arguments.names if name in methods()):
+        encoders += tuple(method.needs.encoders if method.needs else ())
+        if method.repo and (method.name not in presets() or arguments.trust_remote_code):
+            encoder = SlideEncoder(method, method.name)
+            encoder.require_trust(arguments.trust_remote_code)
+            print(f"The slide encoder {method.name} is ready for offline runs, in {encoder.files[0].parent}.")
+        elif not method.is_pooling:
+            why = "needs --trust-remote-code" if method.repo else f"is not on the hub. {method.note.rstrip('.')}"
+            console(errors=True).print(f"Warning: the slide encoder {method.name} {why}.", style="yellow")
     for spec in resolve(Models(encoders, trust_remote_code=arguments.trust_remote_code)):
         print(f"{spec.name} is ready for offline runs (SHA-256 {spec.identity['weights_sha256'][:12]}...).")
     return 0

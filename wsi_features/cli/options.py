@@ -14,13 +14,14 @@ from wsi_features.options import (
     Models,
     Patches,
     Runtime,
+    Vectors,
 )
 
 Add = Callable[..., object]
-_GROUPS = (Inputs, Patches, Models, Runtime, *SOURCES.values())
+_GROUPS = (Inputs, Patches, Models, Runtime, Vectors, *SOURCES.values())
 _NAMES = [
     *(item.name for group in _GROUPS for item in fields(group)),
-    *("out", "overwrite", "redo", "redo_changed", "max_bad_patches", "mag", "no_pt"),
+    *("out", "overwrite", "redo", "redo_changed", "max_bad_patches", "mag", "no_pt", "slide_encoder"),
 ]
 
 
@@ -46,7 +47,9 @@ def add_slide_options(parser: argparse.ArgumentParser) -> None:
     add_selection(add, "slides")
     add_redo_changed(add, "slides whose file, bag, mask, contours, annotations or mpp has changed")
     add("--no-pt", action="store_true", default=None, help="write only the .h5 files, which halves the disk space")
-    add_image_encoder_options(parser)
+    add = add_image_encoder_options(parser)
+    add("--slide-encoder", metavar="NAME", help="make the features that this method needs, and then its vectors")
+    _add_max_patches(add)
     _add_patch_options(parser)
     _add_tissue_options(parser)
     add = add_runtime_options(parser)
@@ -81,11 +84,29 @@ def add_encoder_options(parser: argparse.ArgumentParser, about: str, required: b
     return add
 
 
-def add_image_encoder_options(parser: argparse.ArgumentParser) -> None:
+def add_image_encoder_options(parser: argparse.ArgumentParser) -> Add:
     about = f"a preset, timm:NAME, hf:REPO or FILE.py:FUNCTION; repeatable (default: {DEFAULT_ENCODER})"
     add = add_encoder_options(parser, about)
     add("--pooling", choices=CHOICES["pooling"], help="tokens stores the whole grid (default: as the authors pool)")
-    add("--trust-remote-code", action="store_true", default=None, help="run the Python code of an hf: repository")
+    add("--trust-remote-code", action="store_true", default=None, help="run the Python code of a model's repository")
+    return add
+
+
+def _add_max_patches(add: Add) -> None:
+    add("--max-patches", metavar="N", type=int, help="give the slide encoder a fixed sample of each larger bag")
+
+
+def add_vector_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    about = "mean, max, a slide encoder that `encoders` lists, or FILE.py:FUNCTION; repeatable"
+    add("--with", metavar="METHOD", action="append", dest="methods", required=True, help=about)
+    add("--by", metavar="COLUMN", help="a vector for each value of this column, such as case_id (default: each slide)")
+    add("--encoder", metavar="NAME", dest="of_encoder", help="whose features (default: all that suit the method)")
+    add("--weights", metavar="[METHOD=]PATH", action="append", help="a local checkpoint or repository")
+    add("--trust-remote-code", action="store_true", default=None, help="run the code of titan, prism or gigapath")
+    _add_max_patches(add)
+    add("--overwrite", action="store_true", default=None, help="replace vectors of other weights or settings")
+    add_runtime_options(parser, batches=False)
 
 
 def _add_patch_options(parser: argparse.ArgumentParser) -> None:
@@ -142,13 +163,14 @@ def _add_tissue_options(parser: argparse.ArgumentParser) -> None:
     add("--outside", metavar="CLASS", action="append", help="leave out the tissue in this class; repeatable")
 
 
-def add_runtime_options(parser: argparse.ArgumentParser) -> Add:
+def add_runtime_options(parser: argparse.ArgumentParser, *, batches: bool = True) -> Add:
     """Returns the way to add to the group for clusters."""
-    add = parser.add_argument_group("speed (these never change the features beyond rounding)").add_argument
+    add: Add = parser.add_argument_group("speed (these never change the features beyond rounding)").add_argument
     add("--device", metavar="D", help="auto, cpu, cuda, cuda:0,1 or mps (default: auto)")
+    add("--threads", metavar="N", type=int, help="for each worker (default: its share of the allotted cores)")
+    add = add if batches else lambda *_, **__: None
     add("--backend", choices=CHOICES["backend"], help="auto compiles for a CPU with OpenVINO; eager is plain PyTorch")
     add("--batch-size", "--batch_size", metavar="N", type=int, help="items a step (default on a GPU: 128)")
-    add("--threads", metavar="N", type=int, help="for each worker (default: its share of the allotted cores)")
     add("--compile", action="store_true", default=None, help="use torch.compile where PyTorch runs the model (GPUs)")
     add("--data-parallel", action="store_true", default=None, help="spread each batch over the GPUs with DataParallel")
     add(

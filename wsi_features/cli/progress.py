@@ -43,7 +43,7 @@ class Tally:
         self._open: dict[str, float] = {}
         self._total = self._behind = 0.0
         self._first: tuple[float, int, float] | None = None  # time, patches and weight at the first batch
-        self._latest = 0.0
+        self._latest = self.ended = 0.0
 
     def add(self, event: Planned | Advanced | Outcome | Spent) -> None:
         if isinstance(event, Spent):
@@ -114,6 +114,7 @@ class Tally:
 class Display:
     def __init__(self) -> None:
         self.tally = Tally()
+        self.earlier: list[Tally] = []  # of the run's steps before this one
         self._console = console(errors=True)
         self._bars = Progress(
             TextColumn("{task.description}", markup=False, table_column=Column(max_width=36, no_wrap=True)),
@@ -148,9 +149,19 @@ class Display:
                 if not event.about or len(self.tally.doubts) <= _LIKE_FAILURES:
                     self._print(Text(f"Warning: {event}", "yellow") if event.warning else Text(str(event)))
             return
-        tally = self.tally
-        if isinstance(event, Holding | Attempting | Loading) or (isinstance(event, Planned) and tally.plan.encoders):
+        if isinstance(event, Holding | Attempting | Loading):
             return
+        if isinstance(event, Planned) and self.tally.plan.encoders:
+            if any(event.encoders == item.plan.encoders for item in (*self.earlier, self.tally)):
+                return  # every worker announces each step
+            self.tally.ended = time.monotonic()
+            self.earlier.append(self.tally)
+            self.tally = Tally()
+        for earlier in self.earlier:
+            if isinstance(event, Outcome) and event.label in earlier.plan.encoders:
+                earlier.add(event)
+                return
+        tally = self.tally
         repeated = isinstance(event, Outcome) and tally.outcomes.get((event.id, event.label)) == event
         tally.add(event)
         ended, total, noun = tally.counts

@@ -40,6 +40,11 @@ def tile(arguments: argparse.Namespace) -> int:
     )[0]
 
 
+def aggregate(arguments: argparse.Namespace) -> int:
+    job = Job.from_options("aggregate", **job_options(arguments))
+    return run_job(job, arguments.ray, f"Output: the folder vectors of each encoder in {job.out}")[0]
+
+
 def demo(arguments: argparse.Namespace) -> int:
     from wsi_features.demo import make_cohort
 
@@ -65,7 +70,7 @@ def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:
         else:
             Supervisor(job, emit, stop).run()
 
-    more = "" if job.source else f"`wsi-features status {shlex.quote(str(job.out))} --json`"
+    more = "" if job.source or job.only_vectors else f"`wsi-features status {shlex.quote(str(job.out))} --json`"
     return _follow(run, where, more)
 
 
@@ -84,10 +89,13 @@ def _follow(run: Callable[[Emit, threading.Event], None], where: str | None, mor
         for number, handler in handlers.items():
             signal.signal(number, handler)
     tally, out = display.tally, console()
+    for step in display.earlier:
+        print_summary(out, step, step.ended - started, more)
+        started = step.ended
     print_summary(out, tally, time.monotonic() - started, more)
     if where:
         out.print(where)
     if received:
         out.print(f"Stopped by {signal.Signals(received[0]).name}. Run the same command to go on.", style="yellow")
         return 128 + received[0], tally
-    return int(tally.has_failures), tally
+    return int(any(step.has_failures for step in (*display.earlier, tally))), tally

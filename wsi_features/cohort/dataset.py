@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from wsi_features.cohort.labels import Labels, folded, is_blank, read_column
-from wsi_features.cohort.stored import REPAIR, Cohort, opened, sole_grid
+from wsi_features.cohort.stored import Cohort, opened, sole_grid
 from wsi_features.errors import RunError, UnitError, parsing, printable
-from wsi_features.store.cohort_table import matching_title
 from wsi_features.store.feature_files import map_pt
+from wsi_features.store.feature_rows import REPAIR
 
 _log = logging.getLogger("wsi_features")
 
@@ -106,10 +106,7 @@ class BagDataset(Dataset[dict[str, Any]]):
 def _labels(
     cohort: Cohort, everyone: list[str], chosen: list[str], label: str, classes: Sequence[object] | None
 ) -> Labels:
-    titles = {title for entry in cohort.entries.values() for title in entry.columns}
-    if (title := matching_title(label, titles)) is None:
-        listed = ", ".join(sorted(titles)) or "none"
-        raise RunError(f"The list has no column {label!r}.", f"Its label columns are: {listed}.")
+    title = cohort.title(label)
     own, whole = ({name: cohort.entry(name).columns.get(title, "") for name in ids} for ids in (chosen, everyone))
     stored = {folded(columns.get(title, "")) for columns in cohort.stored_columns.values()}
     # By the whole cohort, so that a split that lacks a class numbers the others alike; unless it has words of its own.

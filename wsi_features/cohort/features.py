@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.stored import REPAIR, Cohort, opened, sole_grid
+from wsi_features.cohort.stored import Cohort, opened, sole_grid
 from wsi_features.errors import UnitError, parsing, printable
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.bags.measures import read_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.sources.slides.standing import Condition, Standing
 from wsi_features.store.feature_files import Header, blocks, coords_checksum
+from wsi_features.store.feature_rows import REPAIR
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import last_seen

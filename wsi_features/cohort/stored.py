@@ -1,6 +1,6 @@
 """An output folder as every reader sees it: its slides, their labels, and how each stands."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -14,12 +14,11 @@ from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.files import is_present
 from wsi_features.sources.slides.standing import SlideInputs, Standing, standing, tiling_of
-from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.cohort_table import CohortTable, matching_title
+from wsi_features.store.feature_rows import REPAIR
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.recipe import Recipe
-
-REPAIR = "Run verify, and then extract again."
 
 
 class Cohort:
@@ -99,6 +98,10 @@ class Cohort:
     def entry(self, slide_id: str) -> Entry:
         return self.entries.get(slide_id) or Entry(slide_id)
 
+    def title(self, name: str) -> str:
+        """Of the column that a user means."""
+        return required_title(name, {title for entry in self.entries.values() for title in entry.columns})
+
     def inputs(self, folder: EncoderFolder, slide_id: str, *, thorough: bool = False) -> SlideInputs:
         """Only a thorough look asks the network."""
         entry = self.entry(slide_id)
@@ -108,6 +111,13 @@ class Cohort:
 
     def standing(self, folder: EncoderFolder, slide_id: str) -> Standing:
         return standing(folder, self.recipe(folder), self.inputs(folder, slide_id))
+
+
+def required_title(name: str, titles: Collection[str]) -> str:
+    if (title := matching_title(name, titles)) is None:
+        listed = ", ".join(sorted(titles)) or "none"
+        raise RunError(f"The list has no column {name!r}.", f"Its label columns are: {listed}.")
+    return title
 
 
 def grid_folders(out: Path, encoder: str | None = None) -> dict[str, Path]:

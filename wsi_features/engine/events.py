@@ -120,6 +120,14 @@ class History:
     given_up: Mapping[str, UnitError] = field(default_factory=dict)
     lost_items: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # by unit and position, with the reason
 
+    def under(self, prefix: str) -> "History":
+        """Of the units whose names begin so, without it."""
+        suspects = {name.removeprefix(prefix) for name in self.suspects if name.startswith(prefix)}
+        given_up = {
+            name.removeprefix(prefix): error for name, error in self.given_up.items() if name.startswith(prefix)
+        }
+        return History(suspects, given_up, self.lost_items)
+
 
 Event = Outcome | Planned | Advanced | Note | Spent | Holding | Attempting | Loading
 Emit = Callable[[Event], None]

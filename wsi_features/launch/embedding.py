@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
@@ -14,13 +13,13 @@ from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
-from wsi_features.engine.events import Emit, Note, Words, warner
+from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.engine.loop import Processor
-from wsi_features.engine.units import Unit
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.calibration import sample
 from wsi_features.launch.job_source import open_sources
+from wsi_features.launch.stage import Stage, Work
 from wsi_features.store.files import publish
 from wsi_features.store.recipe import Recipe
 
@@ -32,13 +31,7 @@ _GPU_WINDOW_BYTES = 768 << 20
 _CPU_WINDOW_BYTES_PER_THREAD = 8 << 20
 
 
-class Work(NamedTuple):
-    units: Sequence[Unit[Any]]
-    outputs: Sequence[Any]
-    words: Words
-
-
-class Embedding:
+class Embedding(Stage):
     def __init__(self, job: Job, emit: Emit) -> None:
         self._job = job
         self._emit = emit
@@ -61,6 +54,9 @@ class Embedding:
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
         return Pipeline(self.start, self.batching, self._emit, stop)
+
+    def conclude(self) -> None:
+        self._runners.clear()  # a slide encoder may need the device's memory next
 
     def _outputs(self, in_use: bool) -> list[EncoderOutput]:
         return [

@@ -62,8 +62,7 @@ class Supervisor:
     def run(self) -> None:
         job = self._job
         try:
-            has_model = not job.only_tiles or job.patches.uses_segmenter
-            devices = choose_devices(job.runtime.device, warner(self._emit)) if has_model else ["cpu"]
+            devices = choose_devices(job.runtime.device, warner(self._emit)) if job.has_model else ["cpu"]
             for runtime in divide(job.runtime, devices, usable_cores()):
                 self._start(replace(job, runtime=runtime))
             while self._children and not self._stop.is_set():

@@ -5,19 +5,22 @@ from __future__ import annotations
 import tempfile
 import threading
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.vision.resolve import own_grids
-from wsi_features.engine.events import Emit, History, Planned, Words
+from wsi_features.engine.events import Emit, Event, History, Holding, Planned, Words
 from wsi_features.engine.loop import Loop, Processor
 from wsi_features.engine.pool import Pool
 from wsi_features.engine.units import Output
 from wsi_features.errors import RunError
 from wsi_features.job import Job
-from wsi_features.launch.embedding import Embedding, Work
+from wsi_features.launch.aggregation import Aggregation
+from wsi_features.launch.embedding import Embedding
+from wsi_features.launch.stage import Stage, Work
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.several_grids import TilingOfGrids
@@ -31,29 +34,49 @@ _MAX_TILING_THREADS = 8  # each holds a slide's overview
 
 
 class Worker:
-    """Making one checks the job, and writes nothing."""
+    """Making one checks the job, and writes nothing. `for_later` says that another machine will run it."""
 
-    def __init__(self, job: Job, emit: Emit) -> None:
+    def __init__(self, job: Job, emit: Emit, *, for_later: bool = False) -> None:
         self._out = OutputFolder(job.out)
         self._runtime = job.runtime
         self._emit = emit
-        self._stage = _Tiling(job, emit) if job.only_tiles else Embedding(job, emit)
+        self._stages: list[Stage] = []
+        if job.vectors.methods and not job.only_tiles:
+            self._stages.append(Aggregation(job, emit, for_later=for_later))
+        if not job.only_vectors:
+            self._stages.insert(0, _Tiling(job, emit) if job.only_tiles else Embedding(job, emit))
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
-        out, runtime = self._out, self._runtime
-        with closing(Presence(out, runtime.lease_seconds)) as presence, suppress(Stopped):
-            with presence.turn(stop) as in_use:
-                units, outputs, words = self._stage.record(in_use)
-            root = runtime.scratch or (Path(tempfile.gettempdir()) if any(unit.needs_copy for unit in units) else None)
-            scratch = Scratch(root, int(runtime.scratch_gb * 1e9)) if root else None
-            weights = {unit.id: unit.weight for unit in units}
-            self._emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu"))
-            loop: Loop[Any, Any] = Loop(Claims(out.claims, runtime.lease_seconds), scratch, self._emit, stop, history)
-            loop.run(units, outputs, cache(lambda: self._stage.processor(stop)))
-        out.sweep()
+        with closing(Presence(self._out, self._runtime.lease_seconds)) as presence, suppress(Stopped):
+            ids = None
+            for stage in self._stages:
+                with presence.turn(stop) as in_use:
+                    work = stage.record(in_use)
+                if ids is not None:  # with --shard or --limit, the other slides are not this run's to fail
+                    work = work._replace(units=[unit for unit in work.units if unit.id in ids])
+                ids = {unit.id for unit in work.units}
+                self._work(stage, work, stop, (history or History()).under(stage.prefix))
+                if stop.is_set():
+                    break
+                with presence.turn(stop):
+                    stage.conclude()
+        self._out.sweep()
+
+    def _work(self, stage: Stage, work: Work, stop: threading.Event, history: History) -> None:
+        (units, outputs, words), runtime = work, self._runtime
+
+        def emit(event: Event) -> None:
+            self._emit(replace(event, id=stage.prefix + event.id) if isinstance(event, Holding) else event)
+
+        root = runtime.scratch or (Path(tempfile.gettempdir()) if any(unit.needs_copy for unit in units) else None)
+        scratch = Scratch(root, int(runtime.scratch_gb * 1e9)) if root else None
+        weights = {unit.id: unit.weight for unit in units}
+        emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu"))
+        loop: Loop[Any, Any] = Loop(Claims(self._out.claims, runtime.lease_seconds), scratch, emit, stop, history)
+        loop.run(units, outputs, cache(lambda: stage.processor(stop)))
 
 
-class _Tiling:
+class _Tiling(Stage):
     def __init__(self, job: Job, emit: Emit) -> None:
         self._redo, self._threads, self._emit = job.redo, job.runtime.threads, emit
         self._plan = GridPlan(job.slides, job.models.encoders, emit)

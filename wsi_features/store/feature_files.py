@@ -45,6 +45,8 @@ class Header:
     crc32: int | None = None
     coords_crc32: int | None = None  # early files have none
     slide_seen: str | None = None  # see InputWatch.seen
+    width: int = 0  # values in a row
+    offset: int | None = None  # of the features in the file
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,8 @@ def _header(h5: Any, path: Path) -> Header | None:
     if not is_whole:
         return None
     counts = len(features), len(failed), features.nbytes, int(attributes_of(features, ["crc32"])["crc32"])
-    return Header(recipe, source, attributes, *counts, checks.get("coords"), checks.get("slide_seen"))
+    layout = math.prod(features.shape[1:]), features.id.get_offset()
+    return Header(recipe, source, attributes, *counts, checks.get("coords"), checks.get("slide_seen"), *layout)
 
 
 def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:

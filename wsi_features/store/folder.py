@@ -53,6 +53,34 @@ class WorkFolder:
 
 
 @dataclass(frozen=True)
+class VectorFolder(WorkFolder):
+    """One method's vectors of one encoder's features."""
+
+    @property
+    def table(self) -> Path:
+        return self.root.with_name(f"{self.root.name}.h5")
+
+    @property
+    def recipe_path(self) -> Path:
+        return self.root / "method.json"
+
+    def vector(self, unit_id: str) -> Path:
+        return self.root / f"{_as_file_name(unit_id)}.h5"
+
+    def note(self, unit_id: str) -> Path:
+        return super().note(_as_file_name(unit_id))
+
+    def unfinished(self, unit_id: str) -> Path:
+        return super().unfinished(_as_file_name(unit_id))
+
+
+def _as_file_name(unit_id: str) -> str:
+    """A patient's name is any text."""
+    is_plain = not re.search(r"[/\0]", unit_id) and unit_id.strip(".") and len(unit_id.encode(errors="replace")) <= 240
+    return unit_id if is_plain else digest(unit_id)
+
+
+@dataclass(frozen=True)
 class EncoderFolder(WorkFolder):
     """One encoder's recipe, feature files and unfinished work."""
 
@@ -92,6 +120,12 @@ class EncoderFolder(WorkFolder):
 
     def pt(self, unit_id: str) -> Path:
         return self.root / "pt_files" / f"{unit_id}.pt"
+
+    def vectors(self, name: str) -> VectorFolder:
+        return VectorFolder(f"{self.name}/{name}", self.root / "vectors" / name, self.work / ".vectors" / name)
+
+    def all_vectors(self) -> list[VectorFolder]:
+        return [self.vectors(path.stem) for path in sorted(self.root.glob("vectors/*.h5"))]
 
     def fault(self, unit_id: str) -> Path:
         """Says that the unit's files are wrong, so that the next run replaces them."""

@@ -13,6 +13,7 @@ import numpy as np
 from wsi_features.cohort.export.formats import FORMATS, STAMP_ATTRIBUTE, Exported, Format
 from wsi_features.cohort.export.spreadsheet import FORMULA_STARTS, write_table
 from wsi_features.cohort.export.tool_names import name_in
+from wsi_features.cohort.export.vectors import export_vectors
 from wsi_features.cohort.features import checked_blocks, checked_coords, measures_of
 from wsi_features.cohort.patients import patient_of, patient_warnings
 from wsi_features.cohort.stored import Cohort, opened
@@ -91,7 +92,7 @@ def export(
     write_table(to / "dataset.csv", titles, rows)
     left_out = [(name, outcomes[name].reason, outcomes[name].remedy) for name in ids if name not in table]
     write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], left_out)
-    warnings = list(patient_warnings(table))
+    warnings = [*patient_warnings(table), *export_vectors(cohort, folder, {name: names[name] for name in exported}, to)]
     if encoder.endswith("_wsi_features"):
         warnings.append(f"In {format_name.upper()}, {folder.name} means other features, so these are called {encoder}.")
     return Export(root, len(exported), left_out, warnings)

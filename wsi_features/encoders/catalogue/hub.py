@@ -6,15 +6,15 @@ from pathlib import Path
 from wsi_features.errors import RunError, brief
 
 
-def fetch(repo: str, names: Sequence[str], repo_type: str = "model") -> Path:
+def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: str | None = None) -> Path:
     """The first of these files that the repository has."""
     from huggingface_hub import hf_hub_download
 
-    if cached := _cached(repo, names, repo_type):
+    if cached := _cached(repo, names, repo_type, revision):
         return cached
     for name in names:
         try:
-            return Path(hf_hub_download(repo, name, repo_type=repo_type))
+            return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision))
         except Exception as error:
             if _status(error) != 404 or name == names[-1]:
                 raise _explained(repo, error) from error
@@ -34,23 +34,30 @@ def fetch_with(repo: str, names: Sequence[str], companions: Sequence[str]) -> Pa
     return fetch(repo, names)
 
 
-def _cached(repo: str, names: Sequence[str], repo_type: str = "model") -> Path | None:
+def _cached(repo: str, names: Sequence[str], repo_type: str = "model", revision: str | None = None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
     try:
-        found = [try_to_load_from_cache(repo, name, repo_type=repo_type) for name in names]
+        found = [try_to_load_from_cache(repo, name, repo_type=repo_type, revision=revision) for name in names]
     except HFValidationError as error:
         raise RunError(f"{repo!r} is neither a folder nor a hub repository.", "Write it as OWNER/MODEL.") from error
     return next((Path(path) for path in found if isinstance(path, str)), None)
 
 
-def fetch_code(repo: str) -> Path:
+def fetch_repository(repo: str, revision: str | None) -> Path:
+    """The folder with a model's code and weights. The weights come last, so that they show that it is whole."""
+    if not _cached(repo, ["model.safetensors"], revision=revision):
+        fetch_code(repo, revision)
+    return fetch(repo, ["model.safetensors"], revision=revision).parent
+
+
+def fetch_code(repo: str, revision: str | None = None) -> Path:
     """The folder with the repository's Python files and settings."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repo, allow_patterns=["*.py", "*.json"]))
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=["*.py", "*.json"]))
     except Exception as error:
         raise _explained(repo, error) from error
 

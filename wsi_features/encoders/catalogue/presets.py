@@ -108,6 +108,11 @@ def preset_of(spec: str) -> Preset | None:
     return replace(preset, name=name)
 
 
+def canonical_name(spec: str) -> str:
+    """A preset's own name, for any of its aliases. Any other text stays as it is."""
+    return next((name for name, item in presets().items() if _key(spec) in map(_key, (name, *item.aliases))), spec)
+
+
 def recommended_grids(specs: tuple[str, ...]) -> dict[str, tuple[float | None, int | None]]:
     """Of the presets among them: known without fetching or building anything."""
     return {spec: (preset.mpp, preset.patch_size) for spec in specs if (preset := preset_of(spec))}

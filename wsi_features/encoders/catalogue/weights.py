@@ -25,7 +25,7 @@ _STANDARD_NAMES = (
     "pytorch_model.bin.index.json",
 )
 _SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
-_NESTING_KEYS = ("state_dict", "model_state_dict", "model")
+_NESTING_KEYS = ("state_dict", "model_state_dict", "model", "teacher")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DataParallel and torch.compile
 
 
@@ -81,12 +81,20 @@ def _remembered_sha256(path: Path) -> str:
     return result
 
 
-def load(paths: list[Path], fill: Callable[[dict[str, Tensor]], T], take: Mapping[str, str] | None = None) -> T:
+def load(
+    paths: list[Path],
+    fill: Callable[[dict[str, Any]], T],
+    take: Mapping[str, str] | None = None,
+    *,
+    as_arrays: bool = False,
+) -> T:
     """Give `fill` the checkpoint's tensors. If they do not fit, try them without a prefix that all of them share.
 
     With `take`, it gets only the tensors under those prefixes, which are replaced by its values.
     """
-    state = {name: tensor for path in paths for name, tensor in _read_file(path).items()}
+    state = {
+        name: tensor for path in paths for name, tensor in (_read_arrays if as_arrays else _read_file)(path).items()
+    }
     for prefix in _WRAPPER_PREFIXES:
         if all(name.startswith(prefix) for name in state):
             state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
@@ -109,6 +117,15 @@ def _taken(state: dict[str, Tensor], take: Mapping[str, str] | None) -> dict[str
         for old, new in take.items()
         if name.startswith(old)
     }
+
+
+def _read_arrays(path: Path) -> Mapping[str, Any]:
+    """Without PyTorch where that can be, since importing it takes seconds and half a gigabyte."""
+    from safetensors.numpy import load_file
+
+    with suppress(Exception):  # another format, or bf16
+        return load_file(path)
+    return {name: tensor.float().numpy() for name, tensor in _read_file(path).items()}
 
 
 def _read_file(path: Path) -> Mapping[str, Tensor]:

@@ -102,7 +102,8 @@ def skeleton(preset: Preset) -> _Timm:
 
 def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
     # Random values for a billion parameters take half a minute. A plain ViT has none that a checkpoint lacks.
-    with torch.device("meta") if preset.parameters and preset.architecture.startswith("vit_") else nullcontext():
+    is_plain = preset.architecture.startswith("vit_") and "dinov3" not in preset.architecture
+    with torch.device("meta") if preset.parameters and is_plain else nullcontext():
         model = skeleton(preset)
     if preset.convert:
         state = _CONVERSIONS[preset.convert](state, model.trunk)
@@ -118,6 +119,11 @@ def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
 def _by_timm(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
     """timm's own renaming of other projects' keys. It also resamples the position table, as Meta's code does."""
     return import_module(type(trunk).__module__).checkpoint_filter_fn(state, trunk)
+
+
+def _from_dinov2_training(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
+    """Its blocks are stored in chunks, in which each keeps its number."""
+    return _by_timm({re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", key): value for key, value in state.items()}, trunk)
 
 
 def _from_open_clip(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
@@ -140,4 +146,10 @@ def _from_conch_v15(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
     return state | {"trunk.pos_embed": torch.cat([table[:, :1].float(), grid.flatten(2).transpose(1, 2)], dim=1)}
 
 
-_CONVERSIONS = {"timm": _by_timm, "open_clip": _from_open_clip, "keep": _from_keep, "conch_v15": _from_conch_v15}
+_CONVERSIONS = {
+    "timm": _by_timm,
+    "dinov2_training": _from_dinov2_training,
+    "open_clip": _from_open_clip,
+    "keep": _from_keep,
+    "conch_v15": _from_conch_v15,
+}

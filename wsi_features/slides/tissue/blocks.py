@@ -16,8 +16,8 @@ from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.tissue.regions import RasterRegion, Region
 
 SIDE = 512
-_LARGEST_READ = 2048
-_MAX_CELLS = 16_000_000
+_LARGEST_READ = 1024
+_MAX_CELLS = 4_000_000
 
 Measure = Callable[[np.ndarray | None], np.ndarray]  # from a square, or None if it is damaged, to (H, W, layers) uint8
 

@@ -6,6 +6,7 @@ tissue's grain, and do not form strokes.
 """
 
 import math
+from functools import reduce
 
 import cv2
 import numpy as np
@@ -35,16 +36,17 @@ def find_ink(balanced: np.ndarray, grain: np.ndarray, mpp: float) -> np.ndarray:
 class _Search:
     def __init__(self, colours: np.ndarray, even: np.ndarray, mpp: float) -> None:
         self._even, self._mpp = even, mpp
-        density = cv2.LUT(colours, _DENSITY)
-        self._density = red, green, blue = cv2.split(density)
-        self._least, self._most = np.minimum.reduce(self._density), np.maximum.reduce(self._density)
+        self._density = red, green, blue = [cv2.LUT(channel, _DENSITY) for channel in cv2.split(colours)]
+        self._least, self._most = reduce(np.minimum, self._density), reduce(np.maximum, self._density)
         self._is_brown = (blue > green) & (blue - red > 0.15 * blue)  # DAB and melanin
         # What a stroke adds to the usual colour around it.
         coarse = cv2.resize(colours, tuple(-(-side // 8) for side in even.shape[::-1]), interpolation=cv2.INTER_AREA)
         around = cv2.LUT(cv2.medianBlur(coarse, min(self._span(1.5 * _WIDEST_STROKE / 8), 255)), _DENSITY)
-        added = cv2.blur(density, (self._span(_THINNEST_STROKE),) * 2) - cv2.resize(around, even.shape[::-1])
-        self._added = cv2.split(np.maximum(added, 0))
-        self._strongest = np.maximum.reduce(self._added)
+        self._added = [
+            np.maximum(cv2.blur(own, (self._span(_THINNEST_STROKE),) * 2) - cv2.resize(usual, even.shape[::-1]), 0)
+            for own, usual in zip(self._density, cv2.split(around), strict=True)
+        ]
+        self._strongest = reduce(np.maximum, self._added)
 
     def ink(self) -> np.ndarray:
         """Each pen's stroke, with the fainter sides that it has from lying out of focus."""
@@ -56,7 +58,7 @@ class _Search:
 
     def _black(self) -> tuple[np.ndarray, np.ndarray]:
         """It dims all three channels alike, where even the densest nuclei let blue through."""
-        least, most, added = self._least, self._most, np.minimum.reduce(self._added)
+        least, most, added = self._least, self._most, reduce(np.minimum, self._added)
         neutral = (least > 0.64 * most) & ~self._is_brown
         black = self._wide(neutral & (least > 0.75) | (least > 1.5) & ~self._is_brown)
         opaque = self._wide(least > 2.6) | self._mostly_even(self._wide((least > 0.7) & (least > 0.85 * most)), 0.5)

@@ -30,8 +30,6 @@ def find_tissue(overview: Overview, mpp: float, rules: int = RULES) -> np.ndarra
     grain = grain_of(pixels, span(_GRAIN_WINDOW))
     glass = first_rules.glass_colour(pixels, scanned & (grain < 6)) if rules == 1 else _glass(pixels, scanned, grain)
     balanced = _balanced(pixels, glass)
-    darkest, brightest = extremes(balanced)
-    stain, chroma = 255 - darkest, brightest - darkest
 
     if rules == 1:
         excluded = first_rules.find_ink(balanced, grain, span)
@@ -39,6 +37,9 @@ def find_tissue(overview: Overview, mpp: float, rules: int = RULES) -> np.ndarra
         grain = cv2.multiply(grain, 243 / glass.mean())  # as under the usual light
         excluded = ink.find_ink(balanced, grain, mpp)
     excluded = grown(excluded, span(_GRAIN_WINDOW))
+    darkest, brightest = extremes(balanced)
+    stain, chroma = 255 - darkest, brightest - darkest
+    del balanced, darkest, brightest  # the steps below need room of their own
     coloured = (chroma >= 12) | (chroma >= 7) & (grain >= 6)
     grainy = (stain >= 12) & (grain >= 8)
     found = (coloured | grainy) & scanned & ~excluded

@@ -1,0 +1,371 @@
+import json
+import os
+import signal
+import sys
+import types
+from importlib.machinery import ModuleSpec
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from tests.support import (
+    DATA,
+    extract,
+    extract_arguments,
+    forge_features,
+    glass,
+    needs_data,
+    peak_megabytes,
+    run,
+    running,
+    section,
+    tissue,
+    wait_until,
+    write_slide,
+)
+from wsi_features import WsiFeaturesError, aggregate, load_features, load_vectors
+from wsi_features.encoders.catalogue.presets import presets
+from wsi_features.encoders.vision.timm_models import skeleton
+
+OWN = """
+import os, time, numpy as np, torch
+
+def leftmost(features, coords):
+    time.sleep(float(os.environ.get("TEST_BAG_SECONDS", 0)))
+    if len(features) == int(os.environ.get("TEST_CRASH_AT", -1)):
+        os.abort()
+    return features[coords[:, 0].argmin()], np.arange(len(coords))
+
+class Median(torch.nn.Module):
+    def forward(self, features):
+        return features.quantile(0.5, dim=1)
+
+def median():
+    return Median()
+
+def wrong(features):
+    return features.mean(axis=1)
+"""
+STAND_IN = """
+import os, torch, transformers
+
+class Settings(transformers.PretrainedConfig):
+    model_type = "stand_in"
+
+class Model(transformers.PreTrainedModel):
+    config_class = Settings
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(1, 1, bias=False)
+        self.post_init()
+    def encode_slide_from_patch_features(self, features, coords, side):
+        torch.save((features, coords, side), os.environ["TEST_CALL"])
+        return self.layer.weight * features.mean(1)
+    def slide_representations(self, features):
+        return {"image_embedding": self.layer.weight * features.mean(1)[:, :1280], "image_latents": None}
+"""
+
+
+@pytest.fixture
+def study(tmp_path):
+    for number, name in enumerate("abc"):
+        write_slide(tmp_path / f"{name}.svs", tissue(512 + 256 * number, 512, number))
+    write_slide(tmp_path / "blank.svs", glass(512, 512))
+    (tmp_path / "list.csv").write_text("slide_id,Case ID\na,24/1\nb,24/1\nc,007\nblank,007\n")
+    (tmp_path / "own.py").write_text(OWN)
+    extract(**(options := {"csv": tmp_path / "list.csv", "out": tmp_path / "out"}))
+    return options
+
+
+def rows(count, width, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, width), np.float32)
+
+
+def stored(path, name):
+    with h5py.File(path) as h5:
+        return h5[name][:]
+
+
+def test_pooling_by_slide_and_by_patient(study):
+    out = study["out"]
+    assert run("aggregate", out, "--with", "mean", "--with", "max").returncode == 0
+    assert run("aggregate", out, "--with", "mean", "--by", "case_id").returncode == 0
+    bags = {name: load_features(out, name).features for name in "abc"}
+    assert stored(out / "means/vectors/mean.h5", "ids").tolist() == [b"a", b"b", b"c"]
+    np.testing.assert_allclose(
+        stored(out / "means/vectors/mean.h5", "features"), [x.mean(0) for x in bags.values()], 1e-5
+    )
+    np.testing.assert_array_equal(load_vectors(out, "max").loc["b"], bags["b"].max(0))
+    patients = load_vectors(out, "mean", by="case_id")
+    assert (out / "means/vectors/mean-by-case_id.h5").exists() and list(patients.index) == ["24/1", "007"]
+    np.testing.assert_allclose(patients.loc["24/1"], np.concatenate([bags["a"], bags["b"]]).mean(0), 1e-5)
+    with pytest.raises(WsiFeaturesError, match="Name the method"):
+        load_vectors(out)
+
+
+def test_a_slide_that_is_redone_changes_only_its_own_and_its_patients(study, tmp_path, caplog):
+    out = study["out"]
+    aggregate(out), aggregate(out, by="case_id")
+    write_slide(tmp_path / "b.svs", tissue(512, 512, 9))
+    extract(**study, redo_changed=True)
+    assert list(load_vectors(out, "mean").index) == ["a", "c"] and "1 vector(s) are left out" in caplog.text
+    assert run("verify", out).stdout.count("have changed since") == 2
+    assert [item.id for item in aggregate(out) if item.state == "done" and not item.skipped] == ["b"]
+    assert [item.id for item in aggregate(out, by="case_id") if not item.skipped] == ["24/1"]
+    assert run("verify", out).returncode == 0
+
+
+def test_a_patient_with_an_unfinished_slide_is_left_out_and_named(study, tmp_path):
+    out = study["out"]
+    aggregate(out, by="case_id")
+    study["csv"].write_text(study["csv"].read_text() + "gone,007\n")
+    extract(**study)
+    assert list(load_vectors(out).index) == ["24/1"]
+    result = run("aggregate", out, "--with", "mean", "--by", "case_id")
+    assert result.returncode == 1 and "007: It is left out, since the means features of gone" in result.stdout
+    assert stored(out / "means/vectors/mean-by-case_id.h5", "ids").tolist() == [b"24/1"]
+    (tmp_path / "kept.csv").write_text("slide_id\nc\n")
+    aggregate(out, by="case_id", csv=tmp_path / "kept.csv")
+    assert list(load_vectors(out).index) == ["007"]
+
+
+def test_damage_is_found_and_repaired_and_exports_carry_the_vectors(study, tmp_path):
+    out = study["out"]
+    aggregate(out), aggregate(out, by="case_id")
+    with h5py.File(out / "means/vectors/mean.h5", "r+") as h5:
+        h5["features"][1, 2] += 1
+    (out / "means/vectors/mean/a.h5").write_bytes(b"")
+    assert "do not match their checksum" in run("verify", out).stdout
+    aggregate(out)
+    assert run("verify", out).returncode == 0
+    (tmp_path / "kept.csv").write_text("slide_id\na\nc\n")
+    result = run("export", out, "--format", "clam", "--to", tmp_path / "e", "--csv", tmp_path / "kept.csv")
+    assert stored(tmp_path / "e/vectors/mean.h5", "ids").tolist() == [b"a", b"c"]
+    assert stored(tmp_path / "e/vectors/mean-by-case_id.h5", "ids").tolist() == [b"007"] and "24/1" in result.stderr
+    with h5py.File(out / "means/h5_files/c.h5", "r+") as h5:
+        h5["features"][0, 0] += 1
+    assert "checksum" in aggregate(out, "max")[-1].reason
+
+
+def test_the_users_own_methods(study, tmp_path):
+    out, own = study["out"], tmp_path / "own.py"
+    aggregate(out, [f"{own}:leftmost", f"{own}:median"])
+    features = load_features(out, "c").features
+    np.testing.assert_allclose(load_vectors(out, "median").loc["c"], np.median(features, axis=0), 1e-5)
+    assert stored(out / "means/vectors/leftmost/c.h5", "attention").tolist() == list(range(len(features)))
+    with pytest.raises(WsiFeaturesError, match="depends on the number of patches"):
+        aggregate(out, f"{own}:wrong")
+    own.write_text(OWN.replace("0.5", "1.0"))
+    with pytest.raises(WsiFeaturesError, match="its code differ"):
+        aggregate(out, f"{own}:median")
+    aggregate(out, f"{own}:median", overwrite=True)
+    np.testing.assert_allclose(load_vectors(out, "median").loc["c"], features.max(0))
+
+
+def test_a_kill_keeps_the_finished_vectors_and_a_crash_costs_one(study, tmp_path):
+    out, own = study["out"], f"{tmp_path}/own.py:leftmost"
+    with running("aggregate", out, "--with", own, env={"TEST_BAG_SECONDS": "0.5"}) as process:
+        wait_until(lambda: (out / "means/vectors/leftmost/a.h5").exists())
+        os.killpg(process.pid, signal.SIGKILL)
+    result = run("extract", *extract_arguments(study, slide_encoder=own), env={"TEST_CRASH_AT": "8"})
+    assert (
+        result.returncode == 1
+        and "means/leftmost: 2 done (1 skipped as already done), 1 empty, 1 failed" in result.stdout
+    )
+    assert run("status", out).returncode == 0 and list(load_vectors(out).index) == ["a", "b"]
+
+
+@needs_data
+def test_clams_real_checkpoint(tmp_path):
+    features = stored(DATA / "matched/clam/features/CMU-1-Small-Region.h5", "features")
+    forge_features(tmp_path, "resnet50_trunc", {"a": features})
+    aggregate(tmp_path, "clam", weights=(checkpoint := DATA / "weights/clam_sb_lung_demo.pt"))
+    state = {key.replace(".module", ""): value.numpy() for key, value in torch.load(checkpoint, "cpu").items()}
+    logits = state["classifiers.weight"] @ load_vectors(tmp_path).loc["a"].to_numpy() + state["classifiers.bias"]
+    scores = stored(tmp_path / "resnet50_trunc/vectors/clam/a.h5", "scores")[:, 0]
+    np.testing.assert_allclose([*logits, *scores[:2]], [10.3488, -14.6958, -25.5795, -25.5127], atol=2e-3)
+    assert scores.argmax() == 49
+
+
+@needs_data
+def test_chiefs_real_checkpoint_and_eagle(tmp_path):
+    features = stored(DATA / "mil/TCGA-QG-A5YV.ctranspath.h5", "feats").astype(np.float32)
+    checkpoint, out = DATA / "weights/chief_survival_fold0.pt", tmp_path / "chief"
+    forge_features(out, "chief_ctranspath", {"a": features})
+    aggregate(out, "chief", weights=checkpoint)
+    scores, attention = (stored(out / "chief_ctranspath/vectors/chief/a.h5", name) for name in ("scores", "attention"))
+    np.testing.assert_allclose(
+        [*load_vectors(out).iloc[0, :2], *scores[:2, 0]], [0.0924, -0.1046, 0.5851, 0.4857], atol=2e-4
+    )
+    assert attention.argmax() == 516 and attention.sum() == pytest.approx(1)
+    described = rows(len(features), 2560)
+    for name, values in (("chief_ctranspath", features), ("virchow2", described)):
+        forge_features(tmp_path / "eagle", name, {"a": values}, patch_size=224, mpp=2)
+    aggregate(tmp_path / "eagle", "eagle", weights=checkpoint)
+    wanted = described[np.argsort(-scores[:, 0])[:25], :1280].mean(0)
+    np.testing.assert_allclose(load_vectors(tmp_path / "eagle").loc["a"], wanted, atol=1e-6)
+
+
+class Gate(nn.Module):
+    def __init__(self, width, inner):
+        super().__init__()
+        self.attention_a = nn.Sequential(nn.Linear(width, inner), nn.Tanh())
+        self.attention_b = nn.Sequential(nn.Linear(width, inner), nn.Sigmoid())
+        self.attention_c = nn.Linear(inner, 1)
+
+    def forward(self, hidden):
+        return (40 * self.attention_c(self.attention_a(hidden) * self.attention_b(hidden))).softmax(0)
+
+    def state_dict(self, **options):
+        state = super().state_dict(**options)
+        return state.update(
+            {key: 40 * value for key, value in state.items() if key.startswith(options["prefix"] + "attention_c")}
+        )
+
+
+def feather(width, path):
+    torch.manual_seed(0)
+    net = nn.ModuleDict({"patch_embed": nn.Sequential(nn.Linear(width, 512), nn.ReLU()), "global_attn": Gate(512, 384)})
+    save_file(nn.ModuleDict({"model": net}).state_dict(), path)
+    return lambda x: (net.global_attn(hidden := net.patch_embed(x)) * hidden).sum(0)
+
+
+def madeleine(width, path):
+    torch.manual_seed(0)
+    steps = [(nn.Linear(512, size), nn.LayerNorm(size), nn.GELU(), nn.Identity()) for size in (512, 512, 2048)]
+    inner = nn.ModuleDict(
+        {"pre_attn": nn.Sequential(*sum(steps, ())), "attn": nn.ModuleList(Gate(512, 512) for _ in range(4))}
+    )
+    net = nn.ModuleDict({"wsi_embedders": inner, "projector": nn.Linear(2048, 512)})
+    torch.save(nn.ModuleDict({"module": net}).state_dict(), path)
+
+    def forward(x):
+        values = inner.pre_attn(x).view(-1, 512, 4)
+        weights = torch.stack([inner.attn[head](values[..., head]) for head in range(4)], dim=-1)
+        return net.projector((values * weights).sum(0).flatten())
+
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("make", "encoder"), [(feather, "conch_v15"), (feather, "uni_v1"), (madeleine, "conch_v1_224")]
+)
+def test_streamed_attention_equals_the_whole_bags(tmp_path, make, encoder):
+    bag = rows(1500, presets()[encoder].dimensions)
+    reference = make(bag.shape[1], tmp_path / "weights")
+    forge_features(tmp_path / "out", encoder, {"a": bag})
+    aggregate(tmp_path / "out", make.__name__, weights=tmp_path / "weights")
+    np.testing.assert_allclose(
+        load_vectors(tmp_path / "out").loc["a"], reference(torch.tensor(bag)).detach(), atol=1e-4
+    )
+
+
+def test_a_huge_bag_streams(tmp_path):
+    feather(1536, tmp_path / "weights")
+    forge_features(tmp_path / "out", "uni_v2", {"a": np.tile(rows(1000, 1536), (100, 1))})
+    for arguments in (["mean"], ["feather", "--weights", tmp_path / "weights"]):
+        code, output, peak = peak_megabytes("aggregate", tmp_path / "out", "--with", *arguments)
+        assert code == 0 and peak < 500, output
+    (tmp_path / "out/uni_v2/h5_files/a.h5").unlink()
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    (folder := tmp_path / "repository").mkdir()
+    (folder / "stand_in.py").write_text(STAND_IN)
+    classes = {"AutoConfig": "stand_in.Settings", "AutoModel": "stand_in.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "stand_in", "auto_map": classes}))
+    save_file({"layer.weight": torch.full((1, 1), 2.0)}, folder / "model.safetensors")
+    monkeypatch.setenv("TEST_CALL", str(tmp_path / "call.pt"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    return {"weights": folder, "trust_remote_code": True}
+
+
+def test_titan_gets_level_0_corners_and_a_patients_slides_side_by_side(tmp_path, repository, monkeypatch):
+    out, bags = tmp_path / "out", {"a": rows(3, 768), "b": rows(2, 768, 1)}
+    forge_features(out, "conch_v15", bags, {"case_id": ["p", "p"]}, scan_mpp={"a": 0.25}, dtype="float16")
+    with pytest.raises(WsiFeaturesError, match="--trust-remote-code"):
+        aggregate(out, "titan", weights=repository["weights"])
+    aggregate(out, "titan", by="case_id", **repository)
+    features, coords, side = torch.load(tmp_path / "call.pt")
+    assert (features.shape, features.dtype, coords.dtype, side) == ((1, 5, 768), torch.float32, torch.int64, 1024)
+    assert coords[0].tolist() == [[0, 0], [1024, 0], [0, 1024], [3072, 0], [4096, 0]]
+    np.testing.assert_allclose(load_vectors(out).loc["p"], 2 * features[0].mean(0))
+
+    monkeypatch.setattr("wsi_features.encoders.slide.whole_bag.free_memory", lambda: 1000)
+    outcomes = aggregate(out, "titan", **repository)
+    assert [item.state for item in outcomes] == ["failed", "done"] and "--max-patches 2" in outcomes[0].remedy
+    assert [item.state for item in aggregate(out, "titan", **repository, max_patches=2, overwrite=True)] == ["done"] * 2
+    assert json.loads((out / "conch_v15/vectors/titan/method.json").read_text())["max_patches"] == 2
+
+
+def test_prism_and_what_its_code_imports(tmp_path, repository):
+    forge_features(out := tmp_path / "out", "virchow", {"a": (bag := rows(4, 2560))})
+    aggregate(out, "prism", **repository)
+    np.testing.assert_allclose(load_vectors(out).loc["a"], 2 * bag.mean(0)[:1280], atol=1e-6)
+    (repository["weights"] / "more.py").write_text("import not_installed\n")
+    with pytest.raises(WsiFeaturesError, match="not_installed"):
+        aggregate(out, "prism", **repository)
+
+
+def test_gigapath_names_what_it_lacks_and_gets_a_grid_of_256(tmp_path, monkeypatch):
+    forge_features(out := tmp_path / "out", "gigapath", {"a": rows(3, 1536)}, scan_mpp={"a": 0.25})
+    (tmp_path / "slide_encoder.pth").write_text("weights")
+    options = {"weights": tmp_path, "trust_remote_code": True, "device": "cpu"}
+    with pytest.raises(WsiFeaturesError, match="gigapath, flash_attn, fairscale, and a CUDA GPU"):
+        aggregate(out, "gigapath", **options)
+
+    class Model(nn.Module):
+        def forward(self, features, coords):
+            return [None, coords.flatten(1)]
+
+    calls, package = [], types.ModuleType("gigapath.slide_encoder")
+    package.__spec__, package.create_model = ModuleSpec("gigapath", None), lambda *given: calls.append(given) or Model()
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    monkeypatch.setattr("wsi_features.encoders.slide.resolve._require", lambda *_: None)
+    aggregate(out, "gigapath", **options)
+    assert calls == [(str(tmp_path / "slide_encoder.pth"), "gigapath_slide_enc12l768d", 1536)]
+    assert load_vectors(out).loc["a"].tolist() == [0, 0, 256, 0, 0, 256]
+
+
+@pytest.mark.parametrize(
+    ("encoder", "options", "message"),
+    [
+        ("uni_v1", {}, "has uni_v1"),
+        ("conch_v15", {"patch_size": 256}, "conch_v15 with 256 px at 0.5"),
+        ("conch_v15", {"pooling": "cls"}, "the pooling cls"),
+    ],
+)
+def test_other_features_are_refused_with_the_right_command(tmp_path, encoder, options, message):
+    forge_features(tmp_path, encoder, {"a": rows(2, 768)}, **options)
+    with pytest.raises(WsiFeaturesError, match=f"conch_v15 at 512 px .*{message}.*extract .* --slide-encoder titan"):
+        aggregate(tmp_path, "titan", trust_remote_code=True)
+    assert not list(tmp_path.glob("*/vectors"))
+
+
+@needs_data
+def test_extract_chooses_the_features_and_does_both_steps(tmp_path):
+    write_slide(tmp_path / "slides" / "a.svs", section(2048, 1536))
+    torch.save(skeleton(presets()["chief_ctranspath"]).trunk.state_dict(), tmp_path / "patch.pth")
+    arguments = [
+        "--slides",
+        tmp_path / "slides",
+        "--out",
+        tmp_path / "out",
+        "--slide-encoder",
+        "chief",
+        "--backend",
+        "eager",
+    ]
+    arguments += ["--weights", f"chief_ctranspath={tmp_path}/patch.pth"]
+    assert "--weights chief=PATH" in run("extract", *arguments).stderr and not (tmp_path / "out").exists()
+    arguments += ["--weights", f"chief={DATA}/weights/chief_survival_fold0.pt"]
+    assert "Leave out --mpp" in run("extract", *arguments, "--mpp", 0.5).stderr
+    assert "--slide-encoder=chief" in run("submit", *arguments, "--dry-run").stdout
+    result = run("extract", *arguments, "--workers", 2)
+    assert result.returncode == 0 and "chief_ctranspath/chief: 1 done" in result.stdout
+    assert load_features(tmp_path / "out", "a").mpp == 1 and load_vectors(tmp_path / "out").shape == (1, 768)

@@ -1,0 +1,1 @@
+"""Methods that turn the features of a slide's patches into one vector."""

@@ -1,0 +1,102 @@
+"""The small attention models. They take a bag block by block, so its size does not matter.
+
+They are in NumPy: a few cores keep up with the storage, and PyTorch alone would take more memory than all the rest.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from wsi_features.encoders.slide.methods import Method
+from wsi_features.encoders.slide.rows import PatchRows, Summary, chosen_blocks
+from wsi_features.errors import RunError
+
+_TOP_PATCHES = 25
+
+
+class GatedAttention:
+    """CLAM's, CHIEF's and Feather's network. It takes only the tensors that decide the vector."""
+
+    def __init__(self, method: Method, state: Mapping[str, np.ndarray]) -> None:
+        self._method, self._layout = method, method.layout
+        self._state = {key.replace(".module.", "."): value.astype(np.float32) for key, value in state.items()}
+        if self._layout and f"{self._layout['gate'].replace('.3.', '.2.')}attention_c.weight" in self._state:
+            self._layout = self._layout | {"gate": self._layout["gate"].replace(".3.", ".2.")}  # CLAM without dropout
+        try:
+            self.width = self._state[f"{self._first_layer}weight"].shape[1]
+            values, scores = self._step(np.zeros((2, self.width), np.float32))
+            self._finish(values[0])
+            if scores.shape[1] != values.shape[2]:
+                raise KeyError("a single branch of attention")
+        except (KeyError, ValueError) as error:
+            lacks = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else "its tensors have other shapes"
+            raise RunError(f"The checkpoint does not fit {method.name}: {lacks}.", "Check --weights.") from error
+
+    def __call__(self, inputs: Sequence[PatchRows]) -> Summary:
+        top, total, weight, every_score = np.array(-np.inf, np.float32), np.zeros(()), np.zeros(()), []
+        for block in inputs[0].blocks():
+            values, scores = self._step(block)
+            # A running softmax: what has been summed is rescaled whenever a higher score turns up.
+            top, before = np.maximum(top, scores.max(axis=0)), top
+            shares, rescale = np.exp(scores - top), np.exp(before - top, dtype=np.float64)
+            total = total * rescale + np.einsum("ndh,nh->dh", values, shares)
+            weight = weight * rescale + shares.sum(axis=0)
+            every_score.append(scores)
+        scores = np.concatenate(every_score)
+        return Summary(self._finish(total / weight), (np.exp(scores - top) / weight).mean(axis=1), scores)
+
+    @property
+    def _first_layer(self) -> str:
+        return self._layout["layer"]
+
+    def _step(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What is summed, (N, D, heads), and the scores, (N, heads)."""
+        hidden = np.maximum(self._linear(self._first_layer, rows), 0)
+        return (rows if self._layout["sums"] == "input" else hidden)[..., None], self._gate(
+            self._layout["gate"], hidden
+        )
+
+    def _finish(self, summed: np.ndarray) -> np.ndarray:
+        return summed.ravel()
+
+    def _gate(self, prefix: str, hidden: np.ndarray) -> np.ndarray:
+        first, second = (self._linear(f"{prefix}attention_{name}.0.", hidden) for name in "ab")
+        return self._linear(f"{prefix}attention_c.", np.tanh(first) * (np.tanh(second / 2) + 1) / 2)  # a sigmoid
+
+    def _linear(self, prefix: str, values: np.ndarray) -> np.ndarray:
+        return values @ self._state[f"{prefix}weight"].T + self._state[f"{prefix}bias"]
+
+
+class TopPatches(GatedAttention):
+    """EAGLE: the attention chooses patches, and a second encoder describes them."""
+
+    def __call__(self, inputs: Sequence[PatchRows]) -> Summary:
+        _, attention, scores = super().__call__(inputs)
+        assert scores is not None
+        is_top = np.zeros(len(scores), bool)
+        is_top[np.argsort(-scores[:, 0], kind="stable")[:_TOP_PATCHES]] = True
+        rows = np.concatenate(list(chosen_blocks(inputs[1].blocks(), is_top)))
+        return Summary(rows[:, : self._method.dimensions].mean(axis=0), attention, scores)  # the class token is first
+
+
+class Madeleine(GatedAttention):
+    _first_layer = "wsi_embedders.pre_attn.0."
+
+    def _step(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        from scipy.special import erf
+
+        for index in (0, 4, 8):
+            rows = self._linear(f"wsi_embedders.pre_attn.{index}.", rows)
+            gain, bias = (self._state[f"wsi_embedders.pre_attn.{index + 1}.{name}"] for name in ("weight", "bias"))
+            rows = (rows - rows.mean(1, keepdims=True)) / np.sqrt(rows.var(1, keepdims=True) + 1e-5) * gain + bias
+            rows = rows * (1 + erf(rows / math.sqrt(2))) / 2  # GELU
+        values = rows.reshape(len(rows), self._state["wsi_embedders.attn.0.attention_a.0.weight"].shape[1], -1)
+        heads = np.ascontiguousarray(np.moveaxis(values, 2, 0))
+        return values, np.hstack([self._gate(f"wsi_embedders.attn.{number}.", own) for number, own in enumerate(heads)])
+
+    def _finish(self, summed: np.ndarray) -> np.ndarray:
+        return self._linear("projector.", summed.ravel())
+
+
+NETWORKS = {"attention": GatedAttention, "top": TopPatches, "madeleine": Madeleine}

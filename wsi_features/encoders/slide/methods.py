@@ -1,0 +1,99 @@
+"""The named methods, and the patch features that each was trained on."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.presets import presets
+from wsi_features.errors import RunError
+from wsi_features.store.recipe import Recipe
+
+_SAME_SCALE = 1.1
+
+
+@dataclass(frozen=True)
+class Needs:
+    encoders: list[str]  # presets, with their own preprocessing; the vectors are stored with the last
+    patch_size: int
+    mpp: float
+    poolings: list[str] = field(default_factory=list)  # that serve as well as the preset's own
+    lattice: bool = False  # it places the patches on a grid, so they must not overlap
+
+    def departures(self, name: str, recipe: Recipe) -> Iterator[str]:
+        """Of that encoder's features, in words."""
+        preset, grid = presets()[name], recipe.patches.get("grid")
+        steps = {key: recipe.preprocessing.get(key) for key in ("resize", "interpolation", "mean", "std")}
+        if any(_plain(getattr(preset.preprocessing, key)) != _plain(value) for key, value in steps.items()):
+            yield "another preprocessing"
+        if recipe.pooling not in (preset.pooling, *self.poolings):
+            yield f"the pooling {recipe.pooling}"
+        if recipe.patches.get("stain"):
+            yield "a normalised stain"
+        if grid and not self.is_grid(grid["patch_size"], grid["mpp"]):
+            yield f"{grid['patch_size']} px at {grid['mpp']:g} µm/px"
+        if grid and grid["overlap"] and self.lattice:
+            yield "overlapping patches"
+
+    def is_grid(self, patch_size: int, mpp: float) -> bool:
+        return patch_size == self.patch_size and 1 / _SAME_SCALE <= mpp / self.mpp <= _SAME_SCALE
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.encoders)} at {self.patch_size} px and {self.mpp:g} µm/px"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    name: str
+    kind: str  # which of our implementations runs it
+    about: str = ""
+    licence: str = ""
+    needs: Needs | None = None
+    repo: str | None = None
+    revision: str | None = None
+    files: list[str] = field(default_factory=list)
+    layout: dict[str, str] = field(default_factory=dict)  # of gated attention: its keys, and what it sums
+    packages: list[str] = field(default_factory=list)
+    needs_gpu: bool = False
+    bytes_a_pair: int = 0  # of patches, if its memory grows with their square
+    dimensions: int = 0  # 0: as the features or the checkpoint have it
+    note: str = ""
+
+    @property
+    def is_pooling(self) -> bool:
+        return self.kind in ("mean", "max")
+
+    @property
+    def streams(self) -> bool:
+        """It takes a bag block by block, on the CPU."""
+        return self.kind != "own" and not self.runs_authors_code
+
+    @property
+    def runs_authors_code(self) -> bool:
+        return self.kind in ("titan", "prism", "gigapath")
+
+
+@cache
+def methods() -> dict[str, list[Method]]:
+    """Each method's variants, of which the first is the usual one."""
+    found: dict[str, list[Method]] = {}
+    for name, tables in tomllib.loads(files(__package__).joinpath("methods.toml").read_text("utf-8")).items():
+        for table in (tables[0] | other for other in tables):
+            needs = Needs(**table.pop("needs")) if "needs" in table else None
+            found.setdefault(name, []).append(Method(name=name, needs=needs, **table))
+    return found
+
+
+def variants_of(given: str) -> list[Method]:
+    if is_own_code(given):
+        return [Method(name=given.rpartition(":")[2], kind="own")]
+    if given.lower() not in methods():
+        raise RunError(f"There is no slide encoder {given!r}.", f"Give {', '.join(methods())}, or FILE.py:FUNCTION.")
+    return methods()[given.lower()]
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,57 @@
+"""What a method is given, what it answers, and the two methods that need no model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+
+class PatchRows(Protocol):
+    """One encoder's features of a slide, or of a patient's slides laid side by side."""
+
+    @property
+    def coords(self) -> np.ndarray: ...
+
+    @property
+    def side(self) -> int:
+        """Of a patch, in the unit of `coords`."""
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """The rows in order, as float32. A block is valid only until the next is drawn."""
+
+
+class Summary(NamedTuple):
+    vector: np.ndarray
+    attention: np.ndarray | None = None  # for each patch
+    scores: np.ndarray | None = None  # (N, heads), before the softmax
+
+
+Summarise = Callable[[Sequence[PatchRows]], Summary]  # from the rows of each encoder that the method needs
+
+
+def mean(inputs: Sequence[PatchRows]) -> Summary:
+    total = sum(block.sum(axis=0).astype(np.float64) for block in inputs[0].blocks())
+    return Summary(np.divide(total, len(inputs[0].coords)))
+
+
+def maximum(inputs: Sequence[PatchRows]) -> Summary:
+    largest = np.array(-np.inf, np.float32)
+    for block in inputs[0].blocks():
+        largest = np.maximum(largest, block.max(axis=0))
+    return Summary(largest)
+
+
+def chosen_blocks(blocks: Iterator[np.ndarray], is_chosen: np.ndarray) -> Iterator[np.ndarray]:
+    start = 0
+    for block in blocks:
+        if len(chosen := block[is_chosen[start : (start := start + len(block))]]):
+            yield chosen
+
+
+def whole(rows: PatchRows) -> np.ndarray:
+    result, start = np.empty(0), 0
+    for block in rows.blocks():
+        result = result if start else np.empty((len(rows.coords), block.shape[1]), np.float32)
+        result[start : start + len(block)] = block
+        start += len(block)
+    return result

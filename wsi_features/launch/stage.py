@@ -1,0 +1,32 @@
+"""One pass of a worker over its units: tiling, embedding, or making vectors."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from wsi_features.engine.events import Words
+from wsi_features.engine.loop import Processor
+from wsi_features.engine.units import Unit
+
+
+class Work(NamedTuple):
+    units: Sequence[Unit[Any]]
+    outputs: Sequence[Any]
+    words: Words
+
+
+class Stage(ABC):
+    """Making one checks the job, and writes nothing."""
+
+    prefix = ""  # for the supervisor, which must not blame a slide's features for a crash in its vector
+
+    @abstractmethod
+    def record(self, in_use: bool) -> Work:
+        """During a turn. `in_use` says that another run is at work in the folder."""
+
+    @abstractmethod
+    def processor(self, stop: threading.Event) -> Processor[Any, Any]: ...
+
+    def conclude(self) -> None:  # noqa: B027
+        """During a turn, once every unit has ended."""

@@ -1,0 +1,89 @@
+"""The files of `aggregate`: one for each slide or patient, and the table that gathers their vectors."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import h5py
+import numpy as np
+
+from wsi_features.errors import UnitError, parsing
+from wsi_features.store.hdf5 import attributes_of, open_h5
+from wsi_features.store.recipe import FORMAT_VERSION
+
+AGGREGATE_AGAIN = "Run aggregate again."
+
+
+@dataclass(frozen=True, eq=False)
+class VectorTable:
+    recipe: dict[str, Any]  # the method, its weights' digest, and its options
+    ids: list[str]
+    features: np.ndarray
+    sources: list[dict[str, str]]  # for each row: its slides, each with a digest of its features
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(
+            self.features.tobytes(), zlib.crc32(json.dumps([self.recipe, self.ids, self.sources]).encode())
+        )
+
+    def only(self, is_kept: list[bool]) -> "VectorTable":
+        rows = np.flatnonzero(is_kept).tolist()
+        return VectorTable(
+            self.recipe, [self.ids[n] for n in rows], self.features[rows], [self.sources[n] for n in rows]
+        )
+
+
+def write_table(file: BinaryIO, table: VectorTable) -> None:
+    with h5py.File(file, "w") as h5:
+        h5["ids"] = np.array([name.encode(errors="surrogateescape") for name in table.ids], h5py.string_dtype())
+        h5["features"] = table.features
+        h5["sources"] = np.array([json.dumps(source) for source in table.sources], h5py.string_dtype())
+        h5.attrs.update(format_version=FORMAT_VERSION, method=_fixed(table.recipe), crc32=table.checksum)
+
+
+def read_table(path: Path) -> VectorTable:
+    with parsing(UnitError, f"{path} is damaged", AGGREGATE_AGAIN), open_h5(path) as h5:
+        attributes = attributes_of(h5, ["method", "crc32"])
+        ids = [name.decode(errors="surrogateescape") for name in h5["ids"][:]]
+        table = VectorTable(
+            json.loads(attributes["method"]), ids, h5["features"][:], list(map(json.loads, h5["sources"][:]))
+        )
+        if table.checksum != attributes["crc32"]:
+            raise ValueError("its values do not match their checksum")
+        return table
+
+
+def is_another_tools(path: Path) -> bool:
+    with suppress(Exception), open_h5(path) as h5:  # one that does not open is absent or damaged
+        return "sources" not in h5 and "method" not in h5.attrs
+    return False
+
+
+def write_vector(file: BinaryIO, stamp: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """`arrays` has the vector as `features`. `stamp` stands for all that it was made from."""
+    with h5py.File(file, "w") as h5:
+        for name, values in arrays.items():
+            h5[name] = values
+        h5.attrs.update(stamp=np.bytes_(stamp), crc32=_checksum(arrays))
+
+
+def read_vector(path: Path, stamp: str | None = None) -> dict[str, np.ndarray] | None:
+    """None if it is absent, damaged, or made from something else."""
+    with suppress(Exception), open_h5(path) as h5:
+        arrays, attributes = {name: h5[name][:] for name in h5}, attributes_of(h5, ["stamp", "crc32"])
+        if stamp in (None, attributes["stamp"].decode()) and attributes["crc32"] == _checksum(arrays):
+            return arrays
+    return None
+
+
+def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
+    return zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
+
+
+def _fixed(value: object) -> np.bytes_:
+    return np.bytes_(json.dumps(value))
