@@ -20,6 +20,9 @@ SUITES = {
     "small_slides": "reading",
     "precision": "precision",
     "vectors": "studies",
+    "training": "studies",
+    "accuracy": "studies",
+    "viewer": "viewing",
     "mining": "mining",
     "kills": "resilience",
     "many": "resilience",
@@ -42,6 +45,7 @@ def main():
     parser.add_argument("--dimensions", type=int, nargs="*", default=[128, 512], help="for `mining`")
     parser.add_argument("--real-slides", type=Path, nargs="*", default=[], help="for `half_size`")
     parser.add_argument("--pen", type=Path, help="thumbnails with pen outlines, for `tissue`")
+    parser.add_argument("--mil", type=Path, help="musk1, musk2 and elephant as .npz, for `accuracy`")
     parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
     parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
     parser.add_argument("--kills", type=int, default=1000)

@@ -118,7 +118,7 @@ def _tifffile_loop(files, coords):
 
     @lru_cache(1000)
     def tile(index):
-        data = files.cat_file("private/slides/s0.svs", offsets[index], offsets[index] + counts[index])
+        data = files.cat_file("private/slides/s0.svs", start=offsets[index], end=offsets[index] + counts[index])
         return decode(data, index, jpegtables=page.jpegtables)[0][0]
 
     def patch(place):

@@ -266,7 +266,7 @@ def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float
     from wsi_features.store.recipe import Recipe
 
     preset, folder = preset_of(encoder), OutputFolder(out).encoder(encoder)
-    tiling = Tiling(**{"mpp": preset.mpp, "patch_size": preset.patch_size} | grid)
+    tiling = Tiling(**{"mpp": preset.mpp or 0.5, "patch_size": preset.patch_size or 256} | grid)
     steps, patches = preset.preprocessing.settings(), {"grid": tiling.settings()}
     recipe = Recipe(encoder, {"weights_sha256": "0" * 64}, steps, pooling or preset.pooling, "fp32", patches, dtype)
     folder.record(recipe, {})

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from wsi_features.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from wsi_features.api import aggregate, extract
     from wsi_features.cohort.dataset import BagDataset
@@ -12,9 +14,10 @@ if TYPE_CHECKING:
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
     from wsi_features.errors import WsiFeaturesError
+    from wsi_features.learning.similar import similar_patches
     from wsi_features.store.prompt_files import prompt_file
+    from wsi_features.study import Results, predict, train
 
-__version__ = "0.3.0"
 __all__ = [
     "BagDataset",
     "DualEncoder",
@@ -22,12 +25,16 @@ __all__ = [
     "Features",
     "Outcome",
     "Preprocessing",
+    "Results",
     "WsiFeaturesError",
     "aggregate",
     "extract",
     "load_features",
     "load_vectors",
+    "predict",
     "prompt_file",
+    "similar_patches",
+    "train",
 ]
 
 # Imported on first use, so that `--help` stays quick.
@@ -44,6 +51,10 @@ _HOMES = {
     "load_vectors": "cohort.vectors.reading",
     "load_features": "cohort.features",
     "prompt_file": "store.prompt_files",
+    "Results": "study",
+    "predict": "study",
+    "train": "study",
+    "similar_patches": "learning.similar",
 }
 
 

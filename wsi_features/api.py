@@ -3,16 +3,26 @@
 import logging
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, TypedDict, Unpack
 
-from wsi_features.engine.events import Event, Note, Outcome
-from wsi_features.errors import printable
+import pandas as pd
+
+from wsi_features.engine.events import Advanced, Event, Note, Outcome, Planned
+from wsi_features.errors import RunError, printable
 from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
+from wsi_features.options import home_expanded, listed
+from wsi_features.quiet_progress import QuietProgress
+from wsi_features.remote.address import Address
+from wsi_features.slides.lists.entries import is_one_slide
+from wsi_features.store.identity import digest
 
 StrPath = str | os.PathLike[str]
 _log = logging.getLogger("wsi_features")
+_LONGEST_COMMAND = 4000
 _COMMAND_LINE_ONLY = ("workers", "ray", "hang_seconds")
 
 
@@ -63,9 +73,9 @@ class Options(TypedDict, total=False):
 
 
 def extract(
-    csv: StrPath | None = None,
+    csv: StrPath | Iterable[StrPath] | pd.DataFrame | None = None,
     *,
-    slides: StrPath | None = None,
+    slides: StrPath | Iterable[StrPath] | None = None,
     bags: StrPath | None = None,
     out: StrPath = "features",
     encoder: str | Sequence[str] | None = None,
@@ -74,13 +84,39 @@ def extract(
 ) -> list[Outcome]:
     """Do what `wsi-features extract` does, in this process, and return an outcome for each slide and encoder.
 
+    The first argument is a list's file, a pandas table with its columns, several slides, one slide, or a folder.
     A slide that fails is an outcome, not an exception. WsiFeaturesError means that the run as a whole cannot go on.
     """
     if unknown := options.keys() - Options.__optional_keys__:
         why = "; it runs one worker, in this process" if min(unknown) in _COMMAND_LINE_ONLY else ""
         raise TypeError(f"extract() got an unexpected keyword argument {min(unknown)!r}{why}")
-    named = {"encoders": encoder and _listed(encoder), "weights": _checkpoints(weights)}
-    return _run(Job.from_options(csv=csv, slides=slides, bags=bags, out=out, **named, **options))
+    named = {"encoders": encoder and listed(encoder), "weights": _checkpoints(weights)}
+    with TemporaryDirectory(prefix="wsi-features-") as folder:
+        inputs = _inputs(csv, slides, Path(folder))
+        return _run("extract", **inputs, bags=bags, out=out, **named, **options)
+
+
+def _inputs(first: object, slides: object, temporary: Path) -> dict[str, object]:
+    if first is None and not isinstance(slides, str | os.PathLike):
+        first, slides = slides, None
+    if isinstance(first, pd.DataFrame):
+        text = first.to_csv(index=any(first.index.names) and not set(first.index.names) & set(first.columns))
+        (path := temporary / "table.csv").write_text(text, "utf-8")
+        return {"csv": path, "table_name": Path(digest(text)), "slides": slides}
+    if isinstance(first, str | os.PathLike):
+        place = Address.parse(os.fspath(first)) or home_expanded(first)
+        if not is_one_slide(place):
+            return (
+                {"slides": first}
+                if isinstance(place, Path) and place.is_dir() and not slides
+                else {"csv": first, "slides": slides}
+            )
+        first = [first]
+    if isinstance(first, Iterable):
+        if not (files := [os.fspath(item) for item in first]):
+            raise RunError("No slides were named.", "The list of paths is empty.")
+        return {"files": files, "slides": slides}
+    return {"csv": first, "slides": slides}
 
 
 def aggregate(
@@ -98,26 +134,9 @@ def aggregate(
     device: str = "auto",
 ) -> list[Outcome]:
     """Do what `wsi-features aggregate` does, in this process. `load_vectors` reads the result."""
-    return _run(
-        Job.from_options(
-            "aggregate",
-            out=out,
-            methods=_listed(method),
-            by=by,
-            of_encoder=encoder,
-            weights=_checkpoints(weights),
-            csv=csv,
-            id_column=id_column,
-            max_patches=max_patches,
-            trust_remote_code=trust_remote_code,
-            overwrite=overwrite,
-            device=device,
-        )
-    )
-
-
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+    chosen = {"methods": listed(method), "by": by, "of_encoder": encoder, "csv": csv, "id_column": id_column}
+    model = {"weights": _checkpoints(weights), "max_patches": max_patches, "trust_remote_code": trust_remote_code}
+    return _run("aggregate", out=out, overwrite=overwrite, device=device, **chosen, **model)
 
 
 def _checkpoints(weights: StrPath | Mapping[str, StrPath] | None) -> list[str]:
@@ -126,18 +145,44 @@ def _checkpoints(weights: StrPath | Mapping[str, StrPath] | None) -> list[str]:
     return [] if weights is None else [os.fspath(weights)]
 
 
-def _run(job: Job) -> list[Outcome]:
-    outcomes: list[Outcome] = []
-    said: set[Note] = set()
+def _run(function: str, /, **options: object) -> list[Outcome]:
+    given = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
+    job = Job.from_options(function, **options, command=f"wsi_features.{function}({given[:_LONGEST_COMMAND]})")
+    outcomes, said, progress = Outcomes(), set[Note](), QuietProgress()
 
     def collect(event: Event) -> None:
-        if isinstance(event, Outcome):
+        if isinstance(event, Planned):
+            progress.task(", ".join(event.encoders), len(event.weights) * len(event.encoders))
+        elif isinstance(event, Advanced):
+            progress.remark(f"{event.id}: {event.position:,} of {event.count:,} patches")
+        elif isinstance(event, Outcome):
             outcomes.append(event)
+            progress.advance()
             if event.state == "failed":
                 _log.warning("%s", printable(f"{event.id} failed: {event.reason} {event.remedy}"))
         elif isinstance(event, Note) and event not in said:
             said.add(event)
             _log.log(logging.WARNING if event.warning else logging.INFO, "%s", printable(str(event)))
 
-    Worker(job, collect).run(threading.Event())
-    return sorted(outcomes, key=lambda outcome: (outcome.id, outcome.label))
+    with progress:
+        Worker(job, collect).run(threading.Event())
+    outcomes.sort(key=lambda outcome: (outcome.id, outcome.label))
+    return outcomes
+
+
+class Outcomes(list[Outcome]):
+    """A list that prints as a table."""
+
+    def __repr__(self) -> str:
+        return self._table.to_string(index=False, max_rows=40)
+
+    def _repr_html_(self) -> str:
+        return self._table.to_html(index=False, max_rows=40)
+
+    @property
+    def _table(self) -> pd.DataFrame:
+        rows = [
+            {name: printable(value) if isinstance(value, str) else value for name, value in vars(item).items()}
+            for item in self
+        ]
+        return pd.DataFrame(rows).loc[:, lambda table: table.astype(bool).any()]

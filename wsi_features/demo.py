@@ -24,7 +24,7 @@ def make_cohort(folder: Path) -> Path:
         mpp = 0.25 if number in (2, 3) else 0.5
         if not path.exists():
             publish(path, partial(write_slide, pixels=draw_tissue(np.random.default_rng(number), mpp, tumour), mpp=mpp))
-        rows.append({"slide_id": path.stem, "label": "tumour" if tumour else "normal"})
+        rows.append({"slide_id": path.stem, "case_id": f"case_{number + 1}", "label": "tumour" if tumour else "normal"})
     text = pd.DataFrame(rows).to_csv(index=False)
     publish(folder / "slides.csv", lambda file: file.write(text.encode()), replace=False)
     return folder / "slides.csv"

@@ -72,6 +72,7 @@ class Job:
     only_tiles: bool = False
     only_vectors: bool = False
     no_pt: bool = False
+    command: str = ""  # as the user gave it, for the record
     max_bad_patches: float = DEFAULT_MAX_BAD_PATCHES
     clam: ClamStyle | None = None
     source: Images | Shards | Prompts | RetrievalSide | None = None  # None: slides

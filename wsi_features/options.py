@@ -1,6 +1,9 @@
 """The options, in groups, so that each part of the package is handed only its own. Light to import."""
 
+import hashlib
+import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,6 +15,7 @@ DEFAULT_OUT = Path("features")
 DEFAULT_MAX_BAD_PATCHES = 0.05
 SHARD_RECORDS = ".wsi-features"  # hidden, since loaders take every file of the folder for data
 MAX_PATCH_SIZE = 8192
+EXPORT_FORMATS = ("clam", "trident", "stamp", "parquet", "anndata", "qupath", "patches")
 SEGMENTERS = {"tissue": ("hest", "grandqc"), "artefacts": ("grandqc",)}
 CHOICES = {
     "precision": ("auto", "fp32", "tf32", "bf16", "fp16", "int8"),
@@ -27,6 +31,10 @@ Side = Literal["queries", "documents"]
 
 def flag(option: str) -> str:
     return "--encoder" if option == "encoders" else "--" + option.replace("_", "-")
+
+
+def listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def home_expanded(path: str | os.PathLike[str]) -> Path:
@@ -45,11 +53,14 @@ class Inputs:
     shard: tuple[int, int] | None = None
     anonymous: bool = False
     annotations: Path | None = None
+    files: tuple[str, ...] = ()  # slides that were named one by one, in place of a list
+    table_name: Path | None = None  # if `csv` is a temporary copy of a table: what it counts as, beside its slides
 
     @property
     def origin(self) -> Location:
         """What names the slides."""
-        return self.csv or self.slides or self.bags or Path()
+        named = Path(hashlib.sha256(json.dumps(self.files).encode()).hexdigest()) if self.files else None
+        return self.table_name or self.csv or named or self.slides or self.bags or Path()
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,9 @@ def test_tissue_is_found_once_and_each_tile_is_decoded_once(study, monkeypatch):
     monkeypatch.setattr(TiledLevel, "_decode", lambda own, n: decoded.update([(own.stored.width, n)]) or decode(own, n))
     extract(**study, grid=["64@0.5", "256@0.5"], limit=1)
     counts = [count for (width, _), count in decoded.items() if width == 2048]
-    assert len(searches) == 1 and len(counts) > 20 and sum(counts) <= len(counts) + 4  # some are checked against OpenSlide
+    assert (
+        len(searches) == 1 and len(counts) > 20 and sum(counts) <= len(counts) + 4
+    )  # some are checked against OpenSlide
 
 
 def test_a_killed_run_resumes_through_the_parent(study, tmp_path):

@@ -1,6 +1,7 @@
 """The commands for a finished folder: verify, report and export."""
 
 import argparse
+import signal
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -99,30 +100,60 @@ def _print_faults(verdicts: list[Verdict]) -> bool:
 
 def report(arguments: argparse.Namespace) -> int:
     from wsi_features.pages.report import write_index, write_report
+    from wsi_features.pages.subjects import subjects_of
 
-    pages = {}
-    for grid, cohort in open_cohorts(arguments).items():
-        folder = cohort.folder(arguments.encoder) if arguments.encoder else cohort.encoder_folders()[0]
-        with progress_bar("Drawing") as advance:
-            pages[grid] = write_report(cohort, folder, advance)
-        console().print(f"Wrote {pages[grid]}, for {folder.name}.")
-    if "" not in pages:
+    cohorts = open_cohorts(arguments)
+    for cohort in cohorts.values():
+        for number, subject in reversed(list(enumerate(subjects_of(cohort, arguments.encoder)))):
+            with progress_bar("Drawing") as advance:
+                path = write_report(subject, advance, is_main=not number, siblings=not arguments.encoder)
+            console().print(f"Wrote {path}, for {subject.name}.")
+    if "" not in cohorts:
         console().print(f"Wrote {write_index(Path(arguments.out))}, which links to each grid's page.")
     return 0
 
 
-def export(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.export.writer import export
+def view(arguments: argparse.Namespace) -> int:
+    from wsi_features.cohort.attention import model_folders
+    from wsi_features.pages.subjects import subjects_of
+    from wsi_features.pages.viewer.server import Viewer
 
-    chosen = [(grid, cohort, cohort.folder(arguments.encoder)) for grid, cohort in open_cohorts(arguments).items()]
+    cohorts, out = open_cohorts(arguments), Path(arguments.out)
+    subjects = {
+        label_of(grid, item.name): item
+        for grid, cohort in cohorts.items()
+        for item in subjects_of(cohort, arguments.encoder)
+    }
+    viewer = Viewer(out.resolve().name, subjects, model_folders(out, arguments.model), arguments.port)
+    print(viewer.address, flush=True)
+    tunnel = f"ssh -L {viewer.port}:127.0.0.1:{viewer.port} THIS_MACHINE"
+    console(errors=True).print(
+        f"Open that address in a browser. From another machine, first run: {tunnel}\nCtrl-C stops it."
+    )
+    if not arguments.no_browser:
+        viewer.open_browser()
+    viewer.serve()
+    return 128 + signal.SIGINT
+
+
+def export(arguments: argparse.Namespace) -> int:
+    from wsi_features.cohort.attention import model_folders
+    from wsi_features.cohort.export.writer import Request, export
+
+    if arguments.format != "patches" and (arguments.shards or arguments.image_format != "png"):
+        raise RunError("--shards and --image-format are for --format patches.", "Leave them out.")
+    models, chosen = model_folders(Path(arguments.out), arguments.model), []
+    for grid, cohort in open_cohorts(arguments).items():
+        is_only_tiled = arguments.format == "patches" and not any(cohort.out.encoders()) and other_results(cohort)
+        chosen.append((grid, cohort, None if is_only_tiled else cohort.folder(arguments.encoder)))
     out, status = console(), 0
     for grid, cohort, folder in chosen:
-        to = arguments.to / grid
+        request = Request(arguments.format, to := arguments.to / grid, models, arguments.shards, arguments.image_format)
         with progress_bar("Exporting") as advance:
-            result = export(cohort, folder, arguments.format, to, advance)
+            result = export(cohort, folder, request, advance)
         print_warnings(console(errors=True), result.warnings)
         out.print(
-            f"Exported {counted(result.exported, 'slide')} to {result.features}. Train from {to / 'dataset.csv'}."
+            f"Exported {counted(result.exported, 'slide')} to {result.features}. {to / 'dataset.csv'} lists them."
         )
         print_group(out, f"Left out (see {to / 'left_out.csv'})", "yellow", result.left_out, "")
         status |= not result.exported

@@ -129,6 +129,7 @@ class Display:
         self._overall = self._bars.add_task("starting", total=None, detail="")
         self._rows: dict[str, TaskID] = {}
         self._said: set[Note] = set()
+        self._texts: Counter[str] = Counter()
         self._remedies: Counter[str] = Counter()
         self._printed_at = time.monotonic()
 
@@ -146,7 +147,8 @@ class Display:
                 self._said.add(event)
                 if event.about:
                     self.tally.doubts.append(event)
-                if not event.about or len(self.tally.doubts) <= _LIKE_FAILURES:
+                self._texts[event.text] += 1  # the summary names the other units that it is about
+                if not event.about or (len(self.tally.doubts) <= _LIKE_FAILURES and self._texts[event.text] == 1):
                     self._print(Text(f"Warning: {event}", "yellow") if event.warning else Text(str(event)))
             return
         if isinstance(event, Holding | Attempting | Loading):

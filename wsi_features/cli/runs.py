@@ -1,4 +1,4 @@
-"""The commands that do work: extract, tile, demo, and those for the other inputs."""
+"""The commands that do work: extract, tile, aggregate, and those for the other inputs."""
 
 import argparse
 import shlex
@@ -6,7 +6,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from wsi_features.cli.clam import with_clam_options
 from wsi_features.cli.options import job_options
@@ -20,7 +19,7 @@ from wsi_features.launch.worker_process import STOP_SIGNALS
 
 
 def extract(arguments: argparse.Namespace) -> int:
-    job = Job.from_options(**with_clam_options(arguments, job_options(arguments)))
+    job = Job.from_options(**with_clam_options(arguments, job_options(arguments)), command=arguments.command_line)
     return run_job(job, arguments.ray, f"Output: {job.out}")[0]
 
 
@@ -30,7 +29,7 @@ def other_input(arguments: argparse.Namespace) -> int:
 
 
 def tile(arguments: argparse.Namespace) -> int:
-    job = Job.from_options(**job_options(arguments), only_tiles=True)
+    job = Job.from_options(**job_options(arguments), only_tiles=True, command=arguments.command_line)
     root = job.out / "*mpp" if job.patches.grid else job.out
     where = f"Bags: {root / 'patches'}. Pictures to look through: {root / 'overlays'}."
     return _follow(
@@ -41,22 +40,8 @@ def tile(arguments: argparse.Namespace) -> int:
 
 
 def aggregate(arguments: argparse.Namespace) -> int:
-    job = Job.from_options("aggregate", **job_options(arguments))
+    job = Job.from_options("aggregate", **job_options(arguments), command=arguments.command_line)
     return run_job(job, arguments.ray, f"Output: the folder vectors of each encoder in {job.out}")[0]
-
-
-def demo(arguments: argparse.Namespace) -> int:
-    from wsi_features.demo import make_cohort
-
-    out = Path(arguments.out)
-    console(errors=True).print(f"Drawing slides in {out / 'slides'}")
-    slide_list = make_cohort(out / "slides")
-    command = ["wsi-features", "extract", "--csv", str(slide_list), "--out", str(out), "--encoder", "resnet18"]
-    command += ["--weights", arguments.weights] if arguments.weights else []
-    console(errors=True).print(f"$ {shlex.join(command)}", style="bold")
-    weights = [arguments.weights] if arguments.weights else None
-    job = Job.from_options(csv=slide_list, out=out, encoders=["resnet18"], weights=weights)
-    return run_job(job, None, f"Output: {out}")[0]
 
 
 def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:

@@ -15,7 +15,7 @@ from wsi_features.engine.events import Outcome, State
 from wsi_features.errors import printable
 
 STYLES: dict[State, str] = {"done": "green", "empty": "yellow", "failed": "red", "running": "cyan", "pending": "dim"}
-_LISTED = 30
+_LISTED, _EXAMPLES, _REPEATS = 30, 8, 3
 
 
 class _Console(Console):
@@ -122,9 +122,23 @@ def print_group(
     if by_remedy:
         out.print(f"\n{title}:", style=f"bold {style}")
     for remedy, slides in by_remedy.items():
-        for name, reason in slides[:limit]:
+        lines = list(_said_once(slides, _EXAMPLES if limit else None))
+        for name, reason, _ in lines[:limit]:
             out.print(Text.assemble("  ", (name, "bold"), f": {reason}"))
-        if limit and len(slides) > limit:
-            out.print(f"  and {len(slides) - limit:,} more{more and f'; see {more}'}")
+        if limit and len(lines) > limit:
+            out.print(f"  and {sum(count for *_, count in lines[limit:]):,} more{more and f'; see {more}'}")
         if remedy:
             out.print(f"    Remedy: {remedy}", style="cyan")
+
+
+def _said_once(rows: Sequence[tuple[str, str]], examples: int | None) -> Iterator[tuple[str, str, int]]:
+    """A reason that many share gets one line, with that many of their names. Each line comes with its count."""
+    by_reason = defaultdict(list)
+    for name, reason in rows:
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        if len(names) <= _REPEATS:
+            yield from ((name, reason, 1) for name in names)
+        else:
+            rest = f" and {len(names) - examples:,} more" if examples and len(names) > examples else ""
+            yield ", ".join(names[:examples]) + rest, reason, len(names)

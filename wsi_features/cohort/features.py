@@ -12,9 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from PIL import Image
 
+from wsi_features.cohort import pictures
+from wsi_features.cohort.patch_pictures import PatchPictures
 from wsi_features.cohort.stored import Cohort, opened, sole_grid
-from wsi_features.errors import UnitError, parsing, printable
+from wsi_features.errors import RunError, UnitError, parsing, printable
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.bags.measures import read_measures
 from wsi_features.slides.grid import PatchMeasures
@@ -28,7 +32,7 @@ from wsi_features.store.identity import last_seen
 _log = logging.getLogger("wsi_features")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Features:
     """One slide's features (N, D), and the level-0 x and y of each row's patch (N, 2).
 
@@ -44,13 +48,41 @@ class Features:
     tissue_share: np.ndarray | None = None
     sharpness: np.ndarray | None = None
     class_shares: dict[str, np.ndarray] = field(default_factory=dict)
+    _origin: tuple[Path, str, Header] | None = None  # its output folder, its id, and what its file says
+
+    def picture(self, row: int) -> Image.Image:
+        """That row's patch, read from the slide."""
+        cohort, slide_id, header = self._source()
+        with (patches := PatchPictures(cohort, slide_id, header)):
+            rows = np.flatnonzero((patches.coords == self.coords[row]).all(axis=1))
+            return patches.picture(int(rows[0]) if len(rows) == 1 else int(patches.pixels.positions[row]))
+
+    def heatmap(
+        self, values: ArrayLike, *, ranked: bool = False, opacity: float = 0.6, size: int = 1024
+    ) -> Image.Image:
+        """A value for each row, drawn over the slide, from violet for the lowest to yellow for the highest."""
+        if (numbers := np.asarray(values, float).ravel()).shape != (len(self.coords),):
+            raise RunError(f"There are {numbers.size:,} values for {len(self.coords):,} patches.", "Give one for each.")
+        known = numbers[np.isfinite(numbers)]
+        colours = pictures.heat_colours(numbers, None if ranked or not len(known) else (known.min(), known.max()))
+        cohort, slide_id, header = self._source()
+        background = pictures.thumbnail(cohort.out, cohort.entry(slide_id), size)
+        return pictures.painted(background, pictures.placed_by(self.coords, header.attributes), colours, opacity, size)
+
+    def __repr__(self) -> str:
+        scale = f" at {self.mpp:.3g} µm/px" if self.mpp else ""
+        return f"<Features: {self.features.shape} from {self.recipe.get('encoder')}{scale}>"
+
+    def _source(self) -> tuple[Cohort, str, Header]:
+        if self._origin is None:
+            raise RunError("These features are not from an output folder.", "Get them with load_features.")
+        return _current_cohort(self._origin[0]), *self._origin[1:]
 
 
 def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | None = None) -> Features:
     """Load a slide from an output folder. `encoder` is a folder's name, and is needed only if there are several."""
     root = sole_grid(Path(out).absolute(), encoder)
-    settings = [*OutputFolder(root).lists.glob("*.json"), *root.glob("recipe.json"), *root.glob("*/recipe.json")]
-    cohort = _cohort(root, frozenset((path, last_seen(path.stat())) for path in settings))
+    cohort = _current_cohort(root)
     folder = cohort.folder(encoder)
     found = cohort.standing(folder, slide_id)
     header = _loadable(folder, found)
@@ -63,7 +95,8 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
     attributes = header.attributes
     measures = measures_of(cohort.out, slide_id, header, failed_coords)
     footprint, mpp = attributes["patch_size_level0"], attributes.get("mpp")
-    return Features(features, coords, failed_coords, footprint, mpp, recipe, **(measures._asdict() if measures else {}))
+    others = measures._asdict() if measures else {}
+    return Features(features, coords, failed_coords, footprint, mpp, recipe, **others, _origin=(root, slide_id, header))
 
 
 def measures_of(out: OutputFolder, slide_id: str, header: Header, failed_coords: np.ndarray) -> PatchMeasures | None:
@@ -75,6 +108,11 @@ def measures_of(out: OutputFolder, slide_id: str, header: Header, failed_coords:
             places, lost = (coords[:, 0] << 32 | coords[:, 1] for coords in (bag.coords, failed_coords))
             return measures and measures.of_rows(~np.isin(places, lost))
     return None
+
+
+def _current_cohort(root: Path) -> Cohort:
+    settings = [*OutputFolder(root).lists.glob("*.json"), *root.glob("recipe.json"), *root.glob("*/recipe.json")]
+    return _cohort(root, frozenset((path, last_seen(path.stat())) for path in settings))
 
 
 @lru_cache(maxsize=2)

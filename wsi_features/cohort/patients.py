@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from wsi_features.cohort.labels import folded, is_blank, is_missing, same_value
 
 _PATIENT_KEYS = ("caseid", "patientid", "patient", "case")
+_TCGA_PATIENT = re.compile(r"TCGA-\w\w-\w{4}(?=-)", re.IGNORECASE)
+_SITE = re.compile(r"(tissuesource|source)?(site|cent(er|re)|hospital|institut(e|ion)|lab|scanner|tss)(id|name)?")
 _FEW_PATIENTS = 5
 
 Table = Mapping[str, Mapping[str, str]]  # by slide and title
@@ -55,3 +57,27 @@ def _two_values(table: Table, slides: list[str], title: str) -> str | None:
         if not same_value(cell, cells[0][1]):
             return f"{cells[0][0]} has {cells[0][1]!r}, and {slide_id} has {cell!r}"
     return None
+
+
+def group_by_patient(table: Table, title: str | None, warn: Callable[[str], None]) -> dict[str, list[str]]:
+    """Each patient's slides. Where in doubt it joins them, since a patient on both sides of a split ruins a result."""
+    groups, spellings, unknown = defaultdict(list), dict[str, str](), []
+    for slide_id, columns in table.items():
+        cell = (columns.get(title) if title else patient_of(columns)) or ""
+        if is_blank(cell):
+            cell = match[0] if (match := _TCGA_PATIENT.match(slide_id)) else ""
+        if cell:
+            groups[spellings.setdefault(folded(cell), cell)].append(slide_id)
+        else:
+            unknown.append(slide_id)
+    if unknown:
+        warn(
+            f"{len(unknown):,} slide(s) name no patient, such as {unknown[0]}, so each counts as a patient of its own. "
+            "If some share one, add a case_id column."
+        )
+    return groups | {f"{name} (slide)" if name in groups else name: [name] for name in unknown}
+
+
+def is_site(title: str) -> bool:
+    """Whether the column says where or on what a slide was made."""
+    return bool(_SITE.fullmatch(re.sub(r"[\W_]", "", title.lower())))

@@ -60,6 +60,7 @@ class EncoderSpec(Generic[F]):
     mpp: float | None = None
     patch_size: int | None = None
     origin: dict[str, str | None] = field(default_factory=dict)  # --encoder and --weights, with absolute paths
+    published: dict[str, str] = field(default_factory=dict)  # the weights' repository and revision, or their path
     trained_microns: Sequence[float] = ()  # the least and most that a patch spanned in training
     probe: list[float] | None = None  # set for a user's own code; see Recipe.probe
     outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)  # several are flattened and joined in a row

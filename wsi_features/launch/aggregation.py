@@ -1,6 +1,7 @@
 """The side of a worker that makes vectors: all of `aggregate`, or the second step of `extract --slide-encoder`."""
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 from wsi_features.cohort.vectors.plan import VectorPlan
@@ -48,6 +49,9 @@ class Aggregation(Stage):
         return Pool(
             min(self._job.runtime.threads or usable_cores(), _MAX_THREADS) if is_pooling else 1, self._emit, stop
         )
+
+    def provenance(self, output: VectorOutput) -> tuple[str, Mapping[str, str]]:
+        return "cpu" if output.method.streams else self._plan.device, output.published
 
     def conclude(self) -> None:
         for output in self._outputs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,9 @@ class Embedding(Stage):
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
         return Pipeline(self.start, self.batching, self._emit, stop)
+
+    def provenance(self, output: EncoderOutput) -> tuple[str, Mapping[str, str]]:
+        return self.devices[0], self._specs[output.name].published
 
     def conclude(self) -> None:
         self._runners.clear()  # a slide encoder may need the device's memory next

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from wsi_features.engine.events import Words
@@ -27,6 +27,10 @@ class Stage(ABC):
 
     @abstractmethod
     def processor(self, stop: threading.Event) -> Processor[Any, Any]: ...
+
+    def provenance(self, output: Any) -> tuple[str, Mapping[str, str]]:
+        """The device, and where the output's weights are from."""
+        return "cpu", {}
 
     def conclude(self) -> None:  # noqa: B027
         """During a turn, once every unit has ended."""

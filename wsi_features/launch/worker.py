@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.cores import usable_cores
+from wsi_features.encoders.backends.devices import device_name
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, History, Holding, Planned, Words
 from wsi_features.engine.loop import Loop, Processor
@@ -28,6 +29,7 @@ from wsi_features.sources.slides.tiling import TilingUnit
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.presence import Presence, Stopped
+from wsi_features.store.runs import record_run
 from wsi_features.store.scratch import Scratch
 
 _MAX_TILING_THREADS = 8  # each holds a slide's overview
@@ -38,6 +40,7 @@ class Worker:
 
     def __init__(self, job: Job, emit: Emit, *, for_later: bool = False) -> None:
         self._out = OutputFolder(job.out)
+        self._job = job
         self._runtime = job.runtime
         self._emit = emit
         self._stages: list[Stage] = []
@@ -73,7 +76,14 @@ class Worker:
         weights = {unit.id: unit.weight for unit in units}
         emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu"))
         loop: Loop[Any, Any] = Loop(Claims(self._out.claims, runtime.lease_seconds), scratch, emit, stop, history)
-        loop.run(units, outputs, cache(lambda: stage.processor(stop)))
+        loop.run(units, outputs, cache(lambda: self._begin(stage, work, stop)))
+
+    def _begin(self, stage: Stage, work: Work, stop: threading.Event) -> Processor[Any, Any]:
+        """Only a run that has something to do is recorded."""
+        for output in work.outputs if self._job.source is None else ():
+            device, weights = stage.provenance(output)
+            record_run(output.folder.root, self._out.work, self._job.command, device_name(device), weights)
+        return stage.processor(stop)
 
 
 class _Tiling(Stage):

@@ -18,7 +18,13 @@ _NOTHING = torch.iinfo(torch.int64).min
 
 
 def nearest(
-    queries: Matrix, documents: Matrix, k: int, device: str, advance: Callable[[int, int], None]
+    queries: Matrix,
+    documents: Matrix,
+    k: int,
+    device: str,
+    advance: Callable[[int, int], None],
+    *,
+    cosine: bool = False,
 ) -> Iterator[np.ndarray]:
     """For each query in turn, the indices of its best documents, best first."""
     if queries.width != documents.width:
@@ -31,7 +37,7 @@ def nearest(
     held = max(1, _QUERY_BYTES // (4 * queries.width + 16 * k))
     for first in range(0, queries.count, held):
         chunk = queries.rows(first, first + held).to(device)
-        leaders = [_Leaders(some, k) for some in chunk.split(height)]
+        leaders = [_Leaders(some, k, cosine) for some in chunk.split(height)]
         for start in range(0, documents.count, width):
             block = documents.rows(start, start + width).to(device)
             for some in leaders:
@@ -44,8 +50,8 @@ def nearest(
 class _Leaders:
     """Some queries' best documents so far. Sorting costs more than multiplying, so few scores ever get to it."""
 
-    def __init__(self, queries: Tensor, k: int) -> None:
-        self._queries, self._k = queries, k
+    def __init__(self, queries: Tensor, k: int, cosine: bool) -> None:
+        self._queries, self._k, self._cosine = queries, k, cosine
         self._keys = torch.full((len(queries), k), _NOTHING, device=queries.device)
         self._bars = torch.full((len(queries), 1), -torch.inf, device=queries.device)  # to beat, for a place
         self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and keys that have beaten the bar
@@ -53,6 +59,8 @@ class _Leaders:
 
     def offer(self, documents: Tensor, start: int) -> None:
         scores = _products(self._queries, documents)
+        if self._cosine:  # a query's own length changes no rank
+            scores = scores / torch.linalg.vector_norm(documents, dim=1).clamp_min(1e-30)
         # A bundle is every n-th column, so that its maximum is taken along whole rows of memory.
         bundles = scores.view(len(scores), 1 if len(documents) % _BUNDLE else _BUNDLE, -1)
         maxima = bundles.amax(1)
@@ -95,7 +103,7 @@ def _ordered(values: Tensor) -> Tensor:
 
 
 def _products(queries: Tensor, documents: Tensor) -> Tensor:
-    if queries.device.type != "cpu":
+    if queries.device.type != "cpu" or len(queries) == 1:
         return queries @ documents.T
     # As a convolution, which goes to oneDNN: on AMD's processors, MKL's matrix product runs at half the speed.
     images = queries.view(1, len(queries), 1, -1).permute(0, 3, 1, 2)

@@ -69,19 +69,19 @@ def write_vector(file: BinaryIO, stamp: str, arrays: Mapping[str, np.ndarray]) -
     with h5py.File(file, "w") as h5:
         for name, values in arrays.items():
             h5[name] = values
-        h5.attrs.update(stamp=np.bytes_(stamp), crc32=_checksum(arrays))
+        h5.attrs.update(stamp=np.bytes_(stamp), crc32=arrays_checksum(arrays))
 
 
 def read_vector(path: Path, stamp: str | None = None) -> dict[str, np.ndarray] | None:
     """None if it is absent, damaged, or made from something else."""
     with suppress(Exception), open_h5(path) as h5:
         arrays, attributes = {name: h5[name][:] for name in h5}, attributes_of(h5, ["stamp", "crc32"])
-        if stamp in (None, attributes["stamp"].decode()) and attributes["crc32"] == _checksum(arrays):
+        if stamp in (None, attributes["stamp"].decode()) and attributes["crc32"] == arrays_checksum(arrays):
             return arrays
     return None
 
 
-def _checksum(arrays: Mapping[str, np.ndarray]) -> int:
+def arrays_checksum(arrays: Mapping[str, np.ndarray]) -> int:
     return zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
 
 

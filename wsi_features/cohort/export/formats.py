@@ -32,6 +32,7 @@ class Exported:
     stamp: str
     staging: Path
     measures: PatchMeasures | None
+    for_qupath: Callable[[], tuple[tuple[int, int], dict[str, np.ndarray]]]  # its origin, and clusters and attention
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,12 @@ class Format:
     files: Callable[[str, str], list[str]]  # for a slide's name and the encoder's; the first has the features
     write: Callable[[Exported, list[Path]], None]
     key_columns: Callable[[str, str], dict[str, str]]  # for a slide's name and its patient
-    dataset: str = "features"
+    dataset: str | None = "features"  # which holds the stamp; without one, the stamp is kept in a file of its own
+    library: str | None = None  # which the extra of the format's name installs
+
+
+def usual_keys(name: str, patient: str) -> dict[str, str]:
+    return {"case_id": patient, "slide_id": name}
 
 
 def _write_h5(
@@ -112,12 +118,12 @@ FORMATS = {
     "clam": Format(
         lambda name, encoder: [f"h5_files/{name}.h5", f"pt_files/{name}.pt"],
         _clam,
-        lambda name, patient: {"case_id": patient, "slide_id": name},
+        usual_keys,
     ),
     "trident": Format(
         lambda name, encoder: [f"features_{encoder}/{name}.h5", f"patches/{name}_patches.h5"],
         _trident,
-        lambda name, patient: {"case_id": patient, "slide_id": name},
+        usual_keys,
     ),
     "stamp": Format(
         lambda name, encoder: [f"{encoder}/{name}.h5"],

@@ -11,6 +11,7 @@ from wsi_features.cohort.stored import Cohort, grid_folders
 from wsi_features.cohort.vectors.groups import groups_of
 from wsi_features.cohort.vectors.unit import VectorOutput
 from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.catalogue import hub
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name
 from wsi_features.encoders.catalogue.presets import canonical_name
 from wsi_features.encoders.slide.methods import Method, variants_of
@@ -121,6 +122,7 @@ class VectorPlan:
             inputs=inputs,
             method=method,
             recipe=recipe,
+            published=hub.origin_of(encoder.files[0]) if encoder.files else {},
             groups=groups,
             model=lambda width: self.model(encoder, width),
         )

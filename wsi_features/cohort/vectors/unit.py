@@ -30,6 +30,7 @@ class VectorOutput(Output):
     inputs: list[EncoderFolder]
     method: Method
     recipe: dict[str, Any]
+    published: dict[str, str]  # where the weights are from
     groups: dict[str, list[str]]
     model: Callable[[int], Summarise]  # for the width of the features
     _looked: dict[str, tuple[list[str], Headers]] = field(default_factory=dict)

@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
+from wsi_features.cohort.patch_pictures import pixel_options
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.options import CHOICES, Models, Patches
+from wsi_features.options import CHOICES, Models
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.sources.slides.bag_pixels import BagPixels
@@ -30,15 +31,7 @@ class Recomputer:
         self._weights = weights
         self._trust_remote_code = trust_remote_code
         self._preprocessing = Preprocessing(**recipe.preprocessing)
-        settings = recipe.patches
-        self._downsample = settings["custom_downsample"] or 1
-        self._options = Patches(
-            transparent=settings["transparent"],
-            icc=bool(settings["icc"]),
-            fast_pixels=bool(settings["fast_pixels"]),
-            half_size=bool(settings.get("half_size")),
-            stain=settings.get("stain"),
-        )
+        self._options, self._downsample = pixel_options(recipe)
 
     def open(self, entry: Entry, bag: Bag) -> closing[BagPixels]:
         return closing(BagPixels(entry, bag, self._options, self._downsample, [self._preprocessing]))

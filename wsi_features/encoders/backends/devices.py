@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from wsi_features.encoders.backends import cuda_install
@@ -65,3 +66,15 @@ def _cpu_after_all(warn: Callable[[str], None]) -> list[str]:
 def _may_have_gpu() -> bool:
     """Spares a machine without any driver (NVIDIA, WSL, AMD, Jetson) the seconds that importing torch takes."""
     return sys.platform != "linux" or any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd", "nvmap"))
+
+
+def device_name(device: str) -> str:
+    """Its make, for the record of a run."""
+    if device.startswith("cuda"):
+        import torch
+
+        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device
+    with suppress(OSError):
+        if device == "cpu" and (match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())):
+            return f"{match[1]} (CPU)"
+    return device

@@ -1,5 +1,6 @@
 """Files from the Hugging Face hub. One that is already on disk is used without opening a connection."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -94,3 +95,10 @@ def _explained(repo: str, error: Exception) -> RunError:
         f"Cannot download {repo}: {why}.",
         f"{remedy}; or give a local checkpoint with --weights PATH, or another --encoder.",
     )
+
+
+def origin_of(file: Path) -> dict[str, str]:
+    """The repository and revision of a file in the hub's cache, or else its path."""
+    if match := re.search(r"/(?:models|datasets)--([^/]+)/snapshots/(\w+)/", file.as_posix()):
+        return {"repository": match[1].replace("--", "/"), "revision": match[2]}
+    return {"weights": str(file.absolute())}

@@ -150,6 +150,7 @@ def _from_preset(
         pooling=pooling,
         identity=identity | {"weights_sha256": sha256},
         build=build,
+        published=hub.origin_of(files[0]),
         gpu_precision=preset.gpu_precision,
         mpp=preset.mpp,
         patch_size=preset.patch_size,

@@ -1,107 +1,94 @@
 """OUT/report.html: one page, with its data inside, that opens offline."""
 
-import json
-from collections import Counter
+import base64
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from importlib.resources import files
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.cohort.status import status
-from wsi_features.cohort.stored import Cohort, opened
+from wsi_features.cohort import pictures
+from wsi_features.cohort.components import Components
 from wsi_features.cores import usable_cores
 from wsi_features.engine.events import Outcome
 from wsi_features.errors import RunError, UnitError
-from wsi_features.pages.report import pictures
-from wsi_features.pages.report.components import Components
+from wsi_features.pages.methods import facts_of, features_paragraph
+from wsi_features.pages.rendering import COLOURS, data_address, render
+from wsi_features.pages.report.columns import describe_columns
 from wsi_features.pages.report.flags import find_flags
+from wsi_features.pages.subjects import Patches, Subject, map_layer
+from wsi_features.remote.address import Address
 from wsi_features.slides.bags.dialects import read_bag
-from wsi_features.slides.lists.entries import Entry
-from wsi_features.store.feature_files import blocks, read_header
-from wsi_features.store.files import write_text
-from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.claims import is_claimed, live_claims
+from wsi_features.store.files import publish, write_text
+from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
 
 _INLINE_SLIDES = 100  # beyond this the pictures go into a folder, and are loaded when looked at
-_SAMPLED_SLIDES = 200
-_SAMPLED_ROWS = 64
 _TITLE = b"<title>wsi-features report</title>"
+_SIDE = 1400
 
 
-@dataclass(frozen=True)
-class _Palette:
-    """The cohort's first three principal components as red, green and blue."""
-
-    components: Components
-    low: np.ndarray
-    high: np.ndarray
-
-    def colours(self, rows: np.ndarray) -> np.ndarray:
-        shares = (self.components.project(rows) - self.low) / np.maximum(self.high - self.low, 1e-12)
-        return (25 + 205 * np.clip(np.nan_to_num(shares), 0, 1)).astype(np.uint8)
+class _Described(NamedTuple):
+    row: dict[str, Any]
+    source: str | None = None  # a digest of the slide's file
+    mean: np.ndarray | None = None
 
 
-def write_report(cohort: Cohort, folder: EncoderFolder, advance: Callable[[int, int], None]) -> Path:
-    out = cohort.out.root
-    path = _ours(out / "report.html")
-    everything, _ = status(cohort)
-    outcomes = [outcome for outcome in everything if outcome.encoder == folder.name]
-    palette = _palette(folder, [outcome.id for outcome in outcomes if outcome.state == "done"])
-    inline = len(outcomes) <= _INLINE_SLIDES
+def write_report(
+    subject: Subject, advance: Callable[[int, int], None], *, is_main: bool = True, siblings: bool = False
+) -> Path:
+    """In a folder of several encoders each has a page of its own, and report.html repeats that of the main one.
 
-    def describe(outcome: Outcome) -> tuple[dict[str, Any], str | None, np.ndarray | None]:
-        entry = cohort.entry(outcome.id)
-        try:
-            return _describe(out, folder, entry, outcome, palette, inline)
-        except UnitError as error:
-            damaged = replace(outcome, state="failed", patches=0, reason=error.cause, remedy=error.remedy)
-            return _describe(out, folder, entry, damaged, palette, inline)
-
-    slides, finished, sources, means = [], [], [], []
+    `siblings` says that the other encoders' pages are being written too.
+    """
+    out, names = subject.cohort.out.root, [folder.name for folder in subject.cohort.out.encoders()]
+    pages = {name: f"report-{name}.html" for name in names} if len(names) > 1 else {}
+    paths = [_ours(out / name) for name in (is_main and "report.html", pages.get(subject.name)) if name]
+    claims, described = live_claims(subject.cohort.out.claims), []
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        for slide, source, mean in pool.map(describe, outcomes):
-            slides.append(slide)
-            if mean is not None:
-                finished.append(slide)
-                sources.append(source)
-                means.append(mean)
-            advance(len(slides), len(outcomes))
-    if finished:
-        stacked = np.stack(means)
-        for slide, point in zip(finished, Components.fit(stacked, 2).project(stacked), strict=True):
-            slide["point"] = [float(f"{value:.4g}") for value in point]
-        for index, kind, words in find_flags(finished, sources, stacked):
-            finished[index]["flags"].append([kind, words])
-    recipe = cohort.recipe(folder)
-    data = {
-        "title": out.resolve().name,
-        "encoder": folder.name,
-        "recipe": {"precision": recipe.precision, "pooling": recipe.pooling, "grid": recipe.patches["grid"]},
-        "others": {
-            name: Counter(outcome.state for outcome in everything if outcome.encoder == name)
-            for name in sorted({outcome.encoder for outcome in everything} - {folder.name})
-        },
-        "slides": slides,
-    }
-    write_text(path, _page(data))
-    shown = {slide.get(kind) for slide in slides for kind in ("map", "thumbnail")}
-    for picture in out.glob(f"report_files/{'[0-9a-f]' * 16}.*g"):  # of slides that a list has since left out
-        if f"report_files/{picture.name}" not in shown:
-            picture.unlink(missing_ok=True)
-    return path
+        for item in pool.map(partial(_describe, subject, claims), subject.ids):
+            described.append(item)
+            advance(len(described), len(subject.ids))
+    slides, finished = [item.row for item in described], [item for item in described if item.row["state"] == "done"]
+    rows, variance = [item.row for item in finished], None
+    points = np.empty((0, 1))
+    if finished and subject.folder:
+        means = np.stack([item.mean for item in finished if item.mean is not None]).astype(np.float64)
+        points = Components.fit(means, 32).project(means)
+        variance = (points[:, :2].var(axis=0) / (means.var(axis=0).sum() or 1)).round(3).tolist()
+        for row, point in zip(rows, points[:, :2].tolist(), strict=True):
+            row["point"] = [float(f"{value:.4g}") for value in point]
+    for index, kind, words in find_flags(rows, [item.source for item in finished], points) if finished else ():
+        rows[index]["flags"].append([kind, words])
+    columns = describe_columns(slides, rows if subject.folder else [], points)
+    text = page_of(
+        {"slides": slides, "columns": columns, "variance": variance, "colours": COLOURS},
+        heading=f"{'Features' if subject.folder else 'Patches'} in {out.resolve().name}",
+        current=subject.name,
+        pages={name: page for name, page in pages.items() if name == subject.name or siblings or (out / page).exists()},
+        facts=facts_of(subject.cohort, subject.folder),
+        methods=features_paragraph(subject.cohort, subject.folder),
+    )
+    for path in paths:
+        write_text(path, text)
+    _remove_unused_pictures(out)
+    return paths[0]
+
+
+def page_of(data: dict[str, Any], **values: object) -> str:
+    return render("report.html", data=data, **values)
 
 
 def write_index(out: Path) -> Path:
     """For the folder of several grids."""
     names = [grid.root.name for grid in OutputFolder(out).grids() if (grid.root / "report.html").exists()]
-    links = "".join(f'<li><a href="{name}/report.html">{name}</a>' for name in names)
-    head = f'<!doctype html><html lang="en"><meta charset="utf-8">{_TITLE.decode()}'
-    write_text(path := _ours(out / "report.html"), f"{head}<h1>A report for each grid</h1><ul>{links}</ul>")
+    write_text(path := _ours(out / "report.html"), render("grids.html", names=names, folder=out.resolve().name))
     return path
 
 
@@ -111,69 +98,81 @@ def _ours(path: Path) -> Path:
     return path
 
 
-def _page(data: dict[str, Any]) -> str:
-    """No `<` is left in the data, so no id can end its script element."""
-    page, style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
-    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    return page.replace("/* style */", style).replace("/* script */", script).replace("/* data */", text)
+def _remove_unused_pictures(out: Path) -> None:
+    """Such as those of a slide that a list has since left out."""
+    shown = {
+        name for page in out.glob("report*.html") for name in re.findall(rb"report_files/([\w.]+)", page.read_bytes())
+    }
+    for picture in out.glob(f"report_files/{'[0-9a-f]' * 16}.*g"):
+        if picture.name.encode() not in shown:
+            picture.unlink(missing_ok=True)
 
 
-def _vectors(block: np.ndarray) -> np.ndarray:
-    rows = np.nan_to_num(block.astype(np.float32), posinf=0, neginf=0)
-    return rows.mean(axis=1) if rows.ndim == 3 else rows
+def _describe(subject: Subject, claims: set[str], slide_id: str) -> _Described:
+    outcome = subject.outcome(slide_id)
+    if outcome.state != "done" and is_claimed(slide_id, claims):
+        outcome = Outcome(slide_id, outcome.encoder, "running")
+    try:
+        return _described(subject, outcome)
+    except UnitError as error:
+        return _described(subject, replace(outcome, state="failed", patches=0, reason=error.cause, remedy=error.remedy))
 
 
-def _palette(folder: EncoderFolder, done: list[str]) -> _Palette | None:
-    samples = []
-    for slide_id in done[:: len(done) // _SAMPLED_SLIDES + 1]:
-        with suppress(UnitError), opened(folder, slide_id) as h5:  # it is named when its turn comes
-            samples.append(_vectors(h5["features"][:: len(h5["features"]) // _SAMPLED_ROWS + 1]))
-    if not samples:
-        return None
-    components = Components.fit(rows := np.concatenate(samples), 3)
-    low, high = np.percentile(components.project(rows), [2, 98], axis=0)
-    return _Palette(components, low, high)
-
-
-def _describe(
-    out: Path, folder: EncoderFolder, entry: Entry, outcome: Outcome, palette: _Palette | None, inline: bool
-) -> tuple[dict[str, Any], str | None, np.ndarray | None]:
-    """The slide's row, the digest of its file, and its mean feature."""
-    slide: dict[str, Any] = {
+def _described(subject: Subject, outcome: Outcome) -> _Described:
+    entry, patches = subject.cohort.entry(outcome.id), subject.patches(outcome)
+    row: dict[str, Any] = {
         name: getattr(outcome, name) for name in ("id", "state", "patches", "lost", "reason", "remedy")
     }
-    slide |= {"columns": entry.columns, "flags": [], "mpp": None, "field": None, "scanner": ""}
+    row |= {"columns": entry.columns, "numbers": {}, "flags": [], "mpp": None, "field": None, "scanner": ""}
+    row["file"] = entry.slide.name if entry.slide else ""
+    if outcome.state == "failed":
+        row["cause"] = _cause(outcome, row["file"])
     with suppress(UnitError):
-        if (bag := OutputFolder(out).bag(entry.id)).exists() and (doubt := read_bag(bag).doubt):
-            slide["flags"].append(["implausible tissue", doubt])
-    picture = None if inline else out / "report_files" / digest(entry.id)[:16]
-    coords, footprint, source, mean = np.empty((0, 2), np.int64), 0, None, None
-    if outcome.state == "done" and palette:
-        with opened(folder, entry.id) as h5:
-            if (header := read_header(folder.h5(entry.id))) is None:
-                raise ValueError("it has changed meanwhile")
-            coords, attributes, colours, sums = h5["coords"][:], header.attributes, [], []
-            source = header.source.get("slide")
-            for _, block in blocks(h5["features"]):
-                colours.append(palette.colours(rows := _vectors(block)))
-                sums.append(rows.sum(axis=0))
-        mean, footprint = np.sum(sums, axis=0) / len(coords), int(attributes.get("patch_size_level0", 1))
-        width, height = np.maximum(coords.max(axis=0) + footprint, 1)
-        extent = attributes.get("level0_width", width), attributes.get("level0_height", height)
-        slide["map"] = pictures.link(
-            pictures.feature_map(coords, footprint, extent, np.concatenate(colours)), "png", picture
-        )
-        slide["scanner"] = attributes.get("scanner", "")
-        if mpp := attributes.get("level0_mpp"):
-            slide |= {
-                "mpp": round(mpp, 4),
-                "patch_mpp": round(attributes["mpp"], 4),
-                "field": round(mpp * footprint, 1),
-            }
-    # A slide that failed may be one that crashes its reader.
-    path = entry.slide if outcome.state in ("done", "empty") else None
-    thumbnail = pictures.thumbnail(OutputFolder(out).overlay(entry.id), path, entry.scene, coords, footprint)
-    slide["thumbnail"] = pictures.link(thumbnail, "jpeg", picture)
-    return slide, source, mean
+        if (path := subject.cohort.out.bag(entry.id)).exists() and (doubt := read_bag(path).doubt):
+            row["flags"].append(["implausible tissue", doubt])
+    source, mean, layers = patches.header.source.get("slide") if patches and patches.header else None, None, {}
+    if patches:
+        row |= {"extent": patches.placed.extent, "scanner": patches.attributes.get("scanner", "")} | _scales(patches)
+        layers["tiled"] = patches.chequered
+        if patches.header:
+            points, mean = subject.space.project(entry.id)
+            layers["features"] = subject.space.colours(points)
+        for name, colours in layers.items():
+            row[name] = map_layer(patches.placed, colours)
+            row[name]["image"] = _kept(subject, row[name]["image"])
+    # A slide that failed may be one that crashes its reader, and one at an address is slow to reach.
+    is_distant = isinstance(entry.slide, Address) and subject.cohort.out.overlay(entry.id).exists()
+    is_read = outcome.state in ("done", "empty") and not is_distant
+    clean = pictures.thumbnail(subject.cohort.out, entry, _SIDE) if is_read else None
+    if image := clean or subject.overlay(entry.id):
+        row |= {"thumbnail": _kept(subject, data_address(image)), "is_drawn_on": not clean}
+    return _Described(row, source, mean)
+
+
+def _scales(patches: Patches) -> dict[str, float]:
+    if not (mpp := patches.attributes.get("level0_mpp")):
+        return {}
+    return {
+        "mpp": round(mpp, 4),
+        "patch_mpp": round(patches.attributes["mpp"], 4),
+        "field": round(mpp * patches.placed.side, 1),
+    }
+
+
+def _cause(outcome: Outcome, file: str) -> str:
+    """The reason without what is particular to the slide, so that like failures are counted together."""
+    names = "|".join(re.escape(name) for name in (file, outcome.id) if name)
+    text = re.sub(
+        rf"\S*(?<![^\W_])({names})(?![^\W_])(\S*[^\s.,:;])?|(?<!\S)[\w.:~-]*/\S*/\S*[^\s.,:;]", "…", outcome.reason
+    )
+    return re.sub(r"\d+([.,]\d+)*", "#", text)
+
+
+def _kept(subject: Subject, address: str) -> str:
+    """A picture's data address, or for a large cohort the file that it is saved in."""
+    if len(subject.ids) <= _INLINE_SLIDES:
+        return address
+    kind, content = re.split(r"[/;,]", address, maxsplit=3)[1::2]
+    if not (path := subject.cohort.out.root / "report_files" / f"{digest(content)[:16]}.{kind}").exists():
+        publish(path, lambda file: file.write(base64.b64decode(content)))
+    return f"report_files/{path.name}"

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.pages.report.components import Components
 from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
 
 _LITTLE_TISSUE = 0.1  # of the median slide's patches
@@ -18,8 +17,8 @@ _BLOCK = 500
 Flag = tuple[int, str, str]  # the slide's index, the kind, the words
 
 
-def find_flags(slides: list[dict[str, Any]], sources: list[str | None], means: np.ndarray) -> Iterator[Flag]:
-    """`slides` are the finished ones, with the digest of each one's file and its mean feature."""
+def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: np.ndarray) -> Iterator[Flag]:
+    """`slides` are the finished ones, with the digest of each one's file, and its mean feature if it has any."""
     usual_count = np.median([slide["patches"] for slide in slides])
     usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
     for index, slide in enumerate(slides):
@@ -34,13 +33,14 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], means: n
             yield index, "odd resolution", f"It was scanned at {slide['mpp']:.3g} µm per pixel, and enlarged."
         if slide["lost"]:
             yield index, "lost patches", f"{slide['lost']:,} patches could not be read."
-    for index, (other, how) in _twins(slides, sources, means).items():
+    for index, (other, how) in _twins(slides, sources, points).items():
         yield index, "likely duplicate", f"It {how} {slides[other]['id']}."
 
 
-def _twins(slides: list[dict[str, Any]], sources: list[str | None], means: np.ndarray) -> dict[int, tuple[int, str]]:
-    twins = {}
-    points = Components.fit(means, 32).project(means).astype(np.float64)
+def _twins(slides: list[dict[str, Any]], sources: list[str | None], points: np.ndarray) -> dict[int, tuple[int, str]]:
+    twins: dict[int, tuple[int, str]] = {}
+    if not len(points):
+        return twins
     squares, counts = (points**2).sum(axis=1), [slide["patches"] for slide in slides]
     limit = _SAME_MEAN**2 * 2 * np.median(squares)
     for start in range(0, len(points), _BLOCK):

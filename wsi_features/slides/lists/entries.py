@@ -13,7 +13,7 @@ from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.columns import ANNOTATION_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
 from wsi_features.slides.readers.files import is_present
-from wsi_features.slides.readers.names import base_name, safe_id, without_suffix
+from wsi_features.slides.readers.names import base_name, safe_id, suffix_of, without_suffix
 from wsi_features.store.cohort_table import Row
 
 _MAX_ID_BYTES = 240
@@ -73,13 +73,19 @@ def find_entries(
     access: Access | None = None,
 ) -> list[Entry]:
     """What a list has no column for is taken from the rows that the output folder knows."""
-    bases = [folder for folder in (inputs.slides, inputs.csv and inputs.csv.parent) if folder] or [Path()]
+    if inputs.files and inputs.csv:
+        raise RunError("Slides were named both one by one and with --csv.", "Give only one of the two.")
+    listing = inputs.table_name or inputs.csv
+    bases = [folder for folder in (inputs.slides, listing and listing.parent) if folder] or [Path()]
     slides = SlideFinder(bases, access := access or Access())
-    if inputs.slides:
+    is_lone = inputs.slides and not inputs.csv and not inputs.files and is_one_slide(inputs.slides)
+    if inputs.slides and not is_lone:
         slides.require_root()
     bags = BagFinder(inputs.bags) if inputs.bags else None
-    if inputs.csv:
-        rows = read_list(inputs.csv, inputs.id_column, lambda text: _exists(text, slides, bags), warn)
+    if inputs.csv or inputs.files:
+        rows = [Listed(0, text) for text in inputs.files]
+        if inputs.csv:
+            rows = read_list(inputs.csv, inputs.id_column, lambda text: _exists(text, slides, bags), warn)
         folders = [base for base in bases[::-1] if isinstance(base, Path)]
         if clam:
             found = (_as_clam(row, slides.root if inputs.slides else None, clam) for row in rows)
@@ -87,12 +93,13 @@ def find_entries(
             slides.look_ahead(row.path or row.name for row in rows)
             found = (_completed(_resolved(row, slides, folders), row, known or {}, access) for row in rows)
     elif inputs.slides:
-        found = (Entry(safe_id(name), slide=path) for name, path in slides.everything())
+        under = [(without_suffix(slides.root.name), slides.root)] if is_lone else slides.everything()
+        found = (Entry(safe_id(name), slide=path) for name, path in under)
     elif bags:
         missing = UnitError("Its bag holds coordinates, so it needs the slide.", "Give --slides.")
         found = (Entry(name, no_slide=missing) for name in bags.everything())
     else:
-        raise RunError("No slides were named.", "Give a list with --csv FILE, or a folder with --slides DIR.")
+        raise RunError("No slides were named.", "Give a list with --csv FILE, or a folder or a slide with --slides.")
     entries = _each_once(found, warn)
     if not entries:
         raise RunError(f"There are no slides under {inputs.slides or inputs.bags}.", "Check the folder.")
@@ -109,6 +116,13 @@ def find_entries(
         before = {name: Path(row.annotations) for name, row in known.items() if row.annotations}
         entries = [replace(entry, annotations=before.get(entry.id)) for entry in entries]
     return [_with_bag(entry, bags) for entry in entries[: inputs.limit]]
+
+
+def is_one_slide(place: Location) -> bool:
+    """And not a folder of slides."""
+    return bool(suffix_of(place.name)) and (
+        isinstance(place, Address) or place.is_file() or place.suffix.lower() == ".zarr"
+    )
 
 
 def annotation_files(folder: Path) -> dict[str, list[Path]]:

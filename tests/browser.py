@@ -1,0 +1,39 @@
+"""A real browser, which may reach only files and the loopback address."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from tests.support import IN_CI
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+OFFLINE = [
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_OWN = ("file:", "data:", "blob:", "http://127.0.0.1:")
+
+
+@contextmanager
+def browser_page():
+    if not shutil.which("chromium") and not IN_CI:
+        pytest.skip("no chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page, problems = browser.new_page(viewport={"width": 1400, "height": 900}), []
+        for event in ("pageerror", "dialog"):
+            page.on(event, lambda what: problems.append(what))
+        page.on("requestfailed", lambda request: "ABORTED" in request.failure or problems.append(request))
+        page.on("request", lambda request: request.url.startswith(_OWN) or problems.append(request))
+        yield page
+        assert problems == []
+
+
+def fits_a_narrow_window(page):
+    page.set_viewport_size({"width": 400, "height": 800})
+    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")

@@ -1,0 +1,152 @@
+import io
+import json
+import re
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import shapely
+import webdataset
+from PIL import Image
+
+import wsi_features
+from tests.cohort.test_vectors import OWN
+from tests.sources.test_annotations import qupath
+from tests.support import (
+    damage_tile,
+    extract,
+    extract_arguments,
+    make_cohort,
+    read_region,
+    run,
+    section,
+    tissue,
+    write_scn,
+    write_slide,
+)
+from wsi_features import aggregate, load_features
+
+
+@pytest.fixture
+def out(tmp_path):
+    for name in ("a.1", "b"):
+        write_slide(tmp_path / "slides" / f"{name}.svs", section(2048, 1536), downsamples=(1, 4))
+    damage_tile(tmp_path / "slides/a.1.svs", 5 * 16 + 6)
+    (tmp_path / "a.1.geojson").write_text(qupath({"In/situ": (0, 0, 832, 1536)}))
+    extract(slides=tmp_path / "slides", out=tmp_path / "out", patch_size=128, annotations=tmp_path)
+    return tmp_path / "out"
+
+
+def export(out, name, *options):
+    result = run("export", out, "--format", name, "--to", out.parent / name, *options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return out.parent / name
+
+
+def test_parquet_and_anndata(out):
+    found, table = load_features(out, "a.1"), pd.read_parquet(path := export(out, "parquet") / "a.1.parquet")
+    np.testing.assert_array_equal(np.stack(table.features), found.features)
+    np.testing.assert_array_equal(
+        table[["x", "y", "share_In/situ"]], np.column_stack([found.coords, found.class_shares["In/situ"]])
+    )
+    assert set(table.slide_id) == {"a.1"}
+    written = path.stat().st_mtime_ns
+    path.with_name("b.parquet").write_bytes(b"")
+    assert len(pd.read_parquet(export(out, "parquet") / "b.parquet")) == 32 and path.stat().st_mtime_ns == written
+
+    table = anndata.read_h5ad(export(out, "anndata") / "a.1.h5ad")
+    np.testing.assert_array_equal(table.X, found.features)
+    np.testing.assert_array_equal(table.obsm["spatial"], found.coords + 64)
+    np.testing.assert_array_equal(table.obs.sharpness, found.sharpness)
+
+
+def test_qupath(out, tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    aggregate(out, f"{tmp_path}/own.py:leftmost")
+    found, text = load_features(out, "a.1"), (export(out, "qupath") / "a.1.geojson").read_text()
+    np.testing.assert_array_equal(
+        shapely.bounds(shapely.get_parts(shapely.from_geojson(text))), np.hstack([found.coords, found.coords + 128])
+    )
+    table = pd.DataFrame(item["properties"]["measurements"] for item in json.loads(text)["features"])
+    assert table.attention_leftmost.tolist() == list(range(31)) and table.cluster.between(1, 8).all()
+    np.testing.assert_allclose(table["share_In/situ"], found.class_shares["In/situ"])
+
+
+def test_qupaths_patches_count_from_the_scan(tmp_path):
+    extract(csv=(slide := write_scn(tmp_path / "a.scn", tissue(512, 512), (1024, 2048))), out=tmp_path / "out")
+    assert shapely.from_geojson((export(tmp_path / "out", "qupath") / "a.geojson").read_text()).bounds == (
+        0,
+        0,
+        512,
+        512,
+    )
+    slide.unlink()
+    assert (
+        "where QuPath counts from"
+        in run("export", tmp_path / "out", "--format", "qupath", "--to", tmp_path / "e").stdout
+    )
+
+
+def test_pictures_as_files_and_as_shards(out, tmp_path):
+    found, slide = load_features(out, "a.1"), tmp_path / "slides/a.1.svs"
+    files = {path.stem: Image.open(path) for path in (export(out, "patches") / "a.1").iterdir()}
+    assert set(files) == {f"{x}_{y}" for x, y in found.coords}
+    np.testing.assert_array_equal(files["640_768"], read_region(slide, (640, 768), 0, 128).convert("RGB"))
+    run("export", out, "--format", "patches", "--shards", "--to", tmp_path / "shards")
+    samples = list(webdataset.WebDataset(str(tmp_path / "shards/a.1.tar"), shardshuffle=False))
+    assert len(samples) == 31
+    for sample in samples:
+        np.testing.assert_array_equal(
+            Image.open(io.BytesIO(sample["png"])), files["{x}_{y}".format(**json.loads(sample["json"]))]
+        )
+    run("tile", tmp_path / "slides/b.svs", "--out", tmp_path / "tiled" / "out")
+    assert len(list(export(tmp_path / "tiled/out", "patches", "--image-format", "jpg").glob("b/*.jpg"))) == 8
+
+
+def test_a_notebook_gets_pictures_heatmaps_and_tables(out, tmp_path):
+    found = load_features(out, "a.1")
+    np.testing.assert_array_equal(
+        found.picture(-1), read_region(tmp_path / "slides/a.1.svs", found.coords[-1], 0, 128).convert("RGB")
+    )
+    picture = found.heatmap(np.where(found.coords[:, 0] == 640, np.nan, found.coords[:, 0]), opacity=1)
+    assert [picture.getpixel((x // 2, 280)) for x in (570, 1470)] == [(68, 1, 84), (253, 231, 37)]
+    assert len(set(picture.getpixel((350, 280)))) == 1  # the slide, in grey
+    with pytest.raises(wsi_features.WsiFeaturesError, match="2 values for 31 patches"):
+        found.heatmap([1, 2])
+    outcomes = aggregate(out)
+    assert (
+        re.search(r"id +encoder +state +patches\n *a.1 +means/mean +done +31", repr(outcomes))
+        and "<table" in outcomes._repr_html_()
+    )
+
+
+def test_extract_takes_a_table_some_paths_or_one_slide(out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = pd.DataFrame({"path": ["slides/b.svs"], "label": ["Zürich, 1"]}, pd.Index(["007"], name="slide_id"))
+    ways = {"007": {"csv": table}, "a.1 b": {"csv": sorted(tmp_path.glob("slides/*"))}, "b": {"slides": "slides/b.svs"}}
+    for number, (ids, given) in enumerate(ways.items()):
+        outcomes = extract(**given, out=f"out{number}", patch_size=128)
+        assert {name: item.state for name, item in outcomes.items()} == dict.fromkeys(ids.split(), "done")
+    assert wsi_features.BagDataset("out0", label="label").classes == ["Zürich, 1"]
+    for name in ("a.1", "b"):  # as a workflow manager would
+        assert (
+            run("extract", f"slides/{name}.svs", *extract_arguments({"out": "each", "patch_size": 128})).returncode == 0
+        )
+    assert "2 done" in run("status", "each").stdout
+
+
+def test_a_run_is_recorded_once_and_only_if_it_did_something(tmp_path):
+    cohort = make_cohort(tmp_path, [200] * 6)
+    assert (
+        run("extract", *extract_arguments(cohort, workers=2)).returncode
+        == run("extract", *extract_arguments(cohort)).returncode
+        == 0
+    )
+    (record,) = (json.loads(path.read_text()) for path in cohort["out"].glob("means/runs/*"))
+    assert record["command"].endswith("--workers 2") and record["libraries"]["numpy"] == np.__version__
+    assert record["wsi_features"] == wsi_features.__version__ and "CPU" in record["device"].upper()
+    for path in tmp_path.glob("*.svs"):
+        path.unlink()
+    said = run("verify", cohort["out"]).stdout
+    assert said.count("Its slide is not there") == 1 and "s0, s1, s2, s3, s4, s5" in said

@@ -1,0 +1,195 @@
+"""In a real browser."""
+
+import json
+import re
+import time
+
+import numpy as np
+import pytest
+
+from tests.browser import HOSTILE, browser_page, fits_a_narrow_window
+from tests.support import damage_tile, extract, forge_features, make_cohort, section, tissue, write_bag, write_slide
+from wsi_features import __version__
+from wsi_features.cli.main import main
+from wsi_features.cohort.components import Components
+from wsi_features.engine.events import Outcome
+from wsi_features.engine.notes import write_note
+from wsi_features.pages import report
+from wsi_features.store.cohort_table import CohortTable, Row
+from wsi_features.store.folder import OutputFolder
+
+
+@pytest.fixture
+def visit():
+    with browser_page() as page:
+        yield lambda path: page.goto(path.as_uri()) and page
+
+
+@pytest.fixture
+def out(tmp_path):
+    cohort = make_cohort(tmp_path, [700, 400, 450, 500, 100])
+    write_slide(tmp_path / "s2.svs", tissue(450, 450) // 2, 0.25)
+    write_slide(tmp_path / "s3.svs", 255 - tissue(500, 500))
+    damage_tile(tmp_path / "s0.svs", 0)
+    write_bag(cohort["bags"] / "s4.h5", [(0, 0)])
+    rows = [f"s{number},,site {number % 2}" for number in range(5)] + [f"{HOSTILE},s1.svs,</script><b>", "gone,,"]
+    cohort["csv"].write_text("slide_id,path,site\n" + "\n".join(rows))
+    extract(**cohort)
+    return cohort["out"]
+
+
+def column(page, number):
+    return page.locator(f"#rows td:nth-child({number})").all_text_contents()
+
+
+@pytest.mark.parametrize("inline", [100, 0])
+def test_the_page_shows_failures_flags_and_pictures_and_keeps_text_as_text(out, visit, monkeypatch, inline):
+    monkeypatch.setattr(report, "_INLINE_SLIDES", inline)
+    assert main(["report", str(out)]) == 0 and (out / "report_files").exists() == (not inline)
+    page = visit(out / "report.html")
+    assert page.locator(".total b").all_text_contents()[:4] == ["7", "6", "0", "1"]
+    assert re.search(r"gone: There is no bag.*Remedy", page.locator("#troubles").text_content())
+    flags = dict(zip(column(page, 1), column(page, 4), strict=True))
+    assert (flags["s0"], flags["s2"], flags["s3"], flags["s4"]) == (
+        "lost patches",
+        "odd resolution",
+        "",
+        "little tissue",
+    )
+    assert flags["s1"] == flags[HOSTILE] == "likely duplicate" and "</script><b>" in column(page, 8)
+    page.get_by_role("columnheader", name="Patches").dblclick()
+    assert column(page, 1)[:2] == ["s0", "s3"]
+    page.fill("#search", "ONERROR")
+    page.locator("#rows tr").click()
+    assert page.locator("#detail h2").text_content() == HOSTILE
+    page.wait_for_load_state()
+    assert page.evaluate("Promise.all([...document.images].map(i => i.decode().then(() => i.naturalWidth)))")[0] == 1400
+    page.select_option("#colour", "site")
+    assert page.locator("#legend button").all_text_contents() == ["</script><b> (1)", "site 0 (3)", "site 1 (2)"]
+    assert fits_a_narrow_window(page)
+
+
+def test_ten_thousand_slides_stay_quick(out, visit, monkeypatch):
+    monkeypatch.setattr(report, "_INLINE_SLIDES", 0)
+    main(["report", str(out)])
+    data = json.loads(re.search(r'application/json">(.*?)</script>', (out / "report.html").read_text())[1])
+    data["slides"] = [data["slides"][number % 7] | {"id": f"slide {number}"} for number in range(10_000)]
+    (out / "report.html").write_text(
+        report.page_of(data, heading="", current="", pages={}, facts={"Patches": ""}, methods="")
+    )
+    began = time.monotonic()
+    page = visit(out / "report.html")
+    page.get_by_role("columnheader", name="Slide").dblclick()
+    page.click("#next")
+    assert column(page, 1)[0] == "slide 9949" and len(column(page, 1)) == 50
+    assert time.monotonic() - began < 8 and (out / "report.html").stat().st_size < 9e6
+
+
+def test_components_equal_an_exact_decomposition():
+    rows = np.random.default_rng(0).standard_normal((300, 60)) * 0.8 ** np.arange(60) + 5
+    exact = np.linalg.svd(rows - rows.mean(0)).Vh[:3]
+    np.testing.assert_allclose(np.abs(exact @ Components.fit(rows, 3).axes), np.eye(3), atol=1e-6)
+    assert Components.fit(rows[:1], 3).project(rows[:1]).tolist() == [[0, 0, 0]]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Sixty slides of two labs, which the features tell apart, and 230 that fail."""
+    out, random, numbers = tmp_path_factory.mktemp("large"), np.random.default_rng(0), np.arange(60)
+    columns = {"lab": np.array(["Zürich", "Oslo"])[numbers % 2], "site": [f"site {n % 15}" for n in numbers]}
+    columns |= {
+        "dose": np.resize(["0.5", "0.25", "-2", "0.125", "-10"], 60),
+        "age": np.resize([40, 70, "NA", 55, 40, 55, 70], 60),
+    }
+    forge_features(out, "resnet18", {f"s{n}": random.standard_normal((9, 8)) + 3 * (n % 2) for n in numbers}, columns)
+    table = CohortTable(OutputFolder(out))
+    table.update(out / "more", [Row(f"x{n}") for n in range(230)])
+    table.save()
+    for n in range(230):
+        reason, remedy = (
+            (f"Tile {n} of /data/x{n}.svs is damaged.", "Copy it.") if n < 200 else ("It has no mpp.", "Give one.")
+        )
+        write_note(OutputFolder(out).encoder("resnet18"), Outcome(f"x{n}", "", "failed", reason=reason, remedy=remedy))
+    main(["report", str(out)])
+    return out / "report.html"
+
+
+def test_numbers_sort_and_colour_as_numbers(large, visit):
+    page = visit(large)
+    page.get_by_role("button", name="dose").click()
+    assert list(dict.fromkeys(column(page, 10))) == ["-10", "-2", "0.125", "0.25", "0.5"]
+    page.select_option("#colour", "age")
+    assert page.locator("#legend .ramp").count() == 1 and "no value (9)" in page.text_content("#legend")
+    page.select_option("#colour", "site")
+    assert len(set(page.locator("circle").evaluate_all("dots => dots.map(dot => dot.style.fill)"))) == 15
+    page.get_by_role("button", name="site 14 (4)").click()
+    assert page.locator("circle:not(.faded)").count() == 4
+    page.goto("data:text/html,elsewhere")
+    page.go_back()
+    assert (
+        page.locator("#colour option:checked").text_content() == "site" and page.locator("#legend button").count() == 15
+    )
+
+
+def test_a_batch_effect_is_flagged_and_shown_first(large, visit):
+    page = visit(large)
+    assert page.locator("#batches b").all_text_contents() == ["lab"] and page.text_content(".total .flagged") != "0"
+    assert page.locator("#colour option:checked").text_content() == "lab"
+    assert re.search(r"PC 1: 9\d% of the variance", page.text_content("#scatter"))
+
+
+def test_search_and_failures(large, visit):
+    page = visit(large)
+    assert page.locator("#troubles summary").all_text_contents() == [
+        "200 slides: Tile # of … is damaged.",
+        "30 slides: It has no mpp.",
+    ]
+    for words, count, first in [
+        ("S7.svs", 1, "s7"),
+        ("zurich", 30, "s0"),
+        ("no mpp", 30, "x200"),
+        ("nothing", 0, "No slide matches"),
+    ]:
+        page.fill("#search", words)
+        assert (len(column(page, 1)), page.text_content("#name")) == (count, first)
+    page.fill("#search", "x201")
+    assert "Remedy: Give one." in page.text_content("#detail")
+
+
+def test_the_keyboard_does_everything_and_the_page_stays_put(large, visit):
+    page = visit(large)
+    (row := page.locator("#rows tr").nth(45)).scroll_into_view_if_needed()
+    top = page.evaluate("scrollY")
+    row.click()
+    assert page.evaluate("scrollY") == top and 0 < page.locator("#name").bounding_box()["y"] < 900
+    page.keyboard.press("ArrowDown")
+    page.get_by_role("button", name="Next slide").press("Enter")
+    assert page.text_content("#name") == "s47"
+    page.get_by_role("button", name="Enlarge").press("Enter")
+    page.click("#zoom-in")
+    assert page.locator("#large .stack").bounding_box()["height"] > 1400
+    page.keyboard.press("Escape")
+    page.focus("#colour")
+    for key in ("Tab", "ArrowDown"):
+        page.keyboard.press(key)
+    assert page.evaluate("document.activeElement.slide.id") == page.text_content("#name") != "s47"
+
+
+def test_tiles_alone_and_each_encoder_have_their_pages(tmp_path, visit):
+    options = {"slides": write_slide(tmp_path / "slides" / "a.svs", section()).parent, "out": (out := tmp_path / "out")}
+    assert (
+        main(["tile", "--slides", str(options["slides"]), "--out", str(out), "--overlap", "64"])
+        == main(["report", str(out)])
+        == 0
+    )
+    page = visit(out / "report.html")
+    assert page.locator("#picture .layer").is_visible() and "an overlap of 64 px" in page.text_content("#methods")
+    extract("means", **options), extract("small", **options)
+    assert main(["report", str(out)]) == main(["report", str(out), "--encoder", "small"]) == 0
+    page = visit(out / "report-small.html")
+    assert all(
+        text in page.text_content("#methods")
+        for text in ("resized to 32 px (bicubic)", "SHA-256", "torch 2", __version__)
+    )
+    page.get_by_role("link", name="means").click()
+    assert "resized to 224 px" in page.text_content("#methods")

@@ -1,0 +1,167 @@
+import io
+import json
+import re
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import numpy as np
+import openslide
+import psutil
+import pytest
+from PIL import Image
+from sklearn.neighbors import NearestNeighbors
+
+from tests.browser import HOSTILE, browser_page, fits_a_narrow_window
+from tests.sources.test_annotations import qupath
+from tests.support import command, damage_tile, extract, forge_features, position_coded, section, tissue, write_slide
+from wsi_features import load_features, similar_patches, train
+from wsi_features.pages.viewer.tiles import Pyramid
+from wsi_features.slides.readers import open_slide
+
+pytestmark = pytest.mark.xdist_group("viewer")
+
+
+@contextmanager
+def viewing(*arguments):
+    process = psutil.Popen(command("view", *arguments, "--no-browser"), stdout=-1, text=True)
+    try:
+        yield process.stdout.readline().strip(), process
+    finally:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("viewer")
+    for number in range(4):
+        pixels = section(2048, 1536)
+        pixels[512:1024, 512:1536] = tissue(1024, 512, number) - 30 * (number % 2)
+        pixels[512:640, 640 + 128 * number : 768 + 128 * number] = (150, 40, 140)
+        write_slide(folder / f"s{number}.svs", pixels, downsamples=(1, 4))
+    damage_tile(folder / "s0.svs", 7 * 16 + 11)
+    (folder / "s0.geojson").write_text(qupath({HOSTILE: (0, 0, 900, 900)}))
+    rows = [f"s0,s0.svs,{HOSTILE}", "s1,s1.svs,b", f"s2,s2.svs,{HOSTILE}", f"{HOSTILE},s3.svs,b"]
+    (folder / "list.csv").write_text("\n".join(["slide_id,path,label", *rows]))
+    extract(csv=folder / "list.csv", out=(out := folder / "out"), patch_size=128, annotations=folder)
+    train(out, "label", out / "model", folds=2, epochs=2)
+    (folder / "s2.svs").unlink()
+    before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+    with viewing(out) as (address, process):
+        yield address, process, out
+    assert {path: path.stat().st_mtime_ns for path in folder.rglob("*")} == before
+
+
+def get(address, path, host=None):
+    connection = HTTPConnection(urlsplit(address).netloc)
+    connection.request("GET", path.replace("TOKEN", urlsplit(address).query), headers={"Host": host} if host else {})
+    return (response := connection.getresponse()).status, response.read()
+
+
+def test_only_the_holder_of_the_address_gets_anything_and_only_the_cohort(served):
+    address, process, _ = served
+    assert {item.laddr.ip for item in process.net_connections()} == {"127.0.0.1"}
+    assert get(address, "/?TOKEN")[0] == get(address, "/tile/0?TOKEN&z=0&x=0&y=0", "localhost:9999")[0] == 200
+    for path, host in [
+        ("/", None),
+        ("/tile/0?z=0&x=0&y=0&token=ü".replace("ü", "%C3%BC"), None),
+        ("/?TOKEN", "other.example"),
+    ]:
+        status, body = get(address, path, host)
+        assert status == 403 and b"s0" not in body
+    for path in (
+        "/tile/9?z=0&x=0&y=0",
+        "/tile/0?z=0&x=99&y=0",
+        "/../list.csv?",
+        "/static/style.css?",
+        "/patch/0?x=0&y=0&side=9999999",
+    ):
+        assert get(address, f"{path}&TOKEN")[0] == 404
+    assert get(address, "/tile/0?TOKEN&z=-1&x=0&y=0")[0] == 400
+    assert json.loads(get(address, "/slide/0?TOKEN&of=means")[1])["layers"] == [
+        *("Tissue", "Patches", "Lost patches", "Annotations", "Features", "Clusters", "Sharpness", "Attention of model")
+    ]
+
+
+def drawn_at(page, x, y):
+    script = """([x, y]) => {
+      const point = viewer.viewport.pixelFromPoint(new OpenSeadragon.Point(x / width(), y / width()), true);
+      return [...byId("drawing").getContext("2d").getImageData(point.x, point.y, 1, 1).data];
+    }"""
+    return page.evaluate(script, [x, y])
+
+
+def test_layers_search_and_the_address(served):
+    with browser_page() as page:
+        page.goto(served[0])
+        page.get_by_label("Clusters", exact=True).check()
+        page.get_by_label("Opacity of Clusters").fill("1")
+        page.wait_for_function("() => isShown() && state.layers.has('Clusters')")
+        assert [drawn_at(page, *xy)[3] for xy in [(570, 570), (470, 570), (1470, 960)]] == [
+            255,
+            0,
+            0,
+        ]  # the last is lost
+        assert drawn_at(page, 700, 570) != drawn_at(page, 570, 570)
+        page.get_by_label("Annotations", exact=True).check()
+        page.locator("#layers").get_by_text(HOSTILE).wait_for()
+
+        page.get_by_label("On other slides only").check()
+        page.evaluate("lookAt([700, 570, 800])")
+        page.locator(".openseadragon-canvas").press("Enter")
+        page.get_by_title("s1 at (768, 512)").click()
+        page.wait_for_function("() => isShown() && location.hash.includes('slide=s1')")
+        address = page.url
+        page.goto("data:text/html,elsewhere")
+        page.goto(address)
+        page.wait_for_function("() => isShown() && state.layers.has('Clusters') && state.patch")
+        assert page.text_content("#name") == "s1" and page.evaluate("[centre().x, centre().y].map(Math.round)") == [
+            832,
+            576,
+        ]
+
+        page.click("#after")
+        page.wait_for_function("() => isShown() && state.layers.has('Clusters')")
+        assert "cannot be shown" in page.text_content("#about") and drawn_at(page, 570, 570)[3] == 255
+        page.click("#after")
+        assert page.text_content("#name") == HOSTILE and fits_a_narrow_window(page)
+
+
+def test_the_results_page(served):
+    with browser_page() as page:
+        page.goto((served[2] / "model/results.html").as_uri())
+        assert f"Called {HOSTILE}" in page.text_content("body") and page.locator("svg polyline").count() == 1
+        assert page.locator("figure > img").count() == 4 and page.locator(".patches img").count() == 32
+        assert re.search(r"128 px at 0.5 µm/px.*Ilse", page.text_content("body"), re.DOTALL) and fits_a_narrow_window(
+            page
+        )
+
+
+@pytest.mark.parametrize("downsamples", [(1,), (1, 4.002)])
+@pytest.mark.parametrize(("shrink", "column", "row"), [(1, 3, 1), (2, 1, 1), (4, 0, 0), (8, 0, 0)])
+def test_tiles_show_what_openslide_reads_there(tmp_path, downsamples, shrink, column, row):
+    path = write_slide(
+        tmp_path / "a.svs", position_coded(2040, 1500).repeat(2, 0).repeat(2, 1), downsamples=downsamples
+    )
+    tile = Image.open(io.BytesIO(Pyramid(open_slide(path)).jpeg(shrink, column, row)))
+    corner = np.array([column, row]) * 512 * shrink
+    size = np.minimum(512 * shrink, (4080, 3000) - corner)
+    wanted = openslide.OpenSlide(path).read_region(corner.tolist(), 0, size.tolist()).convert("RGB").reduce(shrink)
+    assert tile.size == wanted.size and np.abs(np.array(tile, int) - wanted).mean() < 1.5
+
+
+def test_similar_patches_equal_scikit_learns(tmp_path):
+    random = np.random.default_rng(0)
+    bags = {
+        name: random.standard_normal((count, 12)) * random.random((count, 1))
+        for name, count in zip("abc", (3000, 5, 2500), strict=True)
+    }
+    forge_features(tmp_path, "resnet18", bags, dtype="float16")
+    loaded = [load_features(tmp_path, name) for name in bags]
+    rows, places = np.concatenate([item.features for item in loaded]), np.concatenate([item.coords for item in loaded])
+    distances, wanted = NearestNeighbors(metric="cosine").fit(rows.astype(float)).kneighbors(rows[3002:3003], 21)
+    found = similar_patches(tmp_path, "b", loaded[1].coords[2] + 100, k=20)
+    np.testing.assert_array_equal(found[["x", "y"]], places[wanted[0, 1:]])
+    np.testing.assert_allclose(found.similarity, 1 - distances[0, 1:], atol=1e-5)
+    assert set(similar_patches(tmp_path, "a", (0, 0), k=50, other_slides=True).slide_id) <= {"b", "c"}

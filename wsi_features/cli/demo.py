@@ -1,0 +1,32 @@
+"""The demo: a whole small study, made of the commands that it prints."""
+
+import argparse
+import shlex
+from importlib import import_module
+from pathlib import Path
+
+from wsi_features.cli.main import parse
+from wsi_features.cli.text import console
+from wsi_features.demo import make_cohort
+
+
+def demo(arguments: argparse.Namespace) -> int:
+    out, screen = Path(arguments.out), console()
+    console(errors=True).print(f"Drawing six slides in {out / 'slides'}")
+    weights = ["--weights", arguments.weights] if arguments.weights else []
+    steps = [
+        ["extract", "--csv", make_cohort(out / "slides"), "--out", out, "--encoder", "resnet18", *weights],
+        ["aggregate", out, "--with", "mean"],
+        ["train", out, "--label", "label", "--folds", 3, "--to", out / "model"],
+        ["report", out],
+    ]
+    for words in (list(map(str, step)) for step in steps):
+        screen.print(f"\n$ wsi-features {shlex.join(words)}", style="bold")
+        step = parse(words)
+        if status := getattr(import_module(f"{__package__}.{step.module}"), step.function)(step):
+            return status
+    screen.print("\nThe slides are drawings, so that result says nothing about real tissue. To go on:", style="bold")
+    screen.print(f"  Open {out / 'model' / 'results.html'} and {out / 'report.html'} in a browser.")
+    screen.print(f"  Zoom into the slides and the model's attention: wsi-features view {shlex.quote(str(out))}")
+    screen.print("  Try your own slides: wsi-features check --slides FOLDER")
+    return 0

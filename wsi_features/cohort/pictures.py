@@ -1,0 +1,124 @@
+"""Pictures of a slide and of its patches, and values drawn over them."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from wsi_features.errors import WsiFeaturesError
+from wsi_features.pixels import WHITE, opaque
+from wsi_features.slides.grid import finest_enough
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.base import Slide
+from wsi_features.slides.tissue.overview import read_overview
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.hdf5 import attributes_of, open_h5
+
+_LARGEST_LEVEL = 400_000_000  # a thumbnail is not worth reading more pixels than this
+_MOST_CELLS = 2048
+HEAT = cv2.applyColorMap(np.arange(256, dtype=np.uint8), cv2.COLORMAP_VIRIDIS).reshape(256, 3)[:, ::-1]
+
+
+class Placed(NamedTuple):
+    """A slide's patches, at level 0."""
+
+    coords: np.ndarray
+    side: int
+    extent: tuple[int, int]
+
+
+def open_as_tiled(out: OutputFolder, entry: Entry) -> Slide:
+    """Only our own later bags lie on all of a file's scenes together."""
+    joins_scenes = not entry.bag
+    with suppress(Exception), open_h5(out.bag(entry.id)) as h5:  # absent or damaged
+        joins_scenes &= bool(attributes_of(h5["coords"], ["scene_corners"]))
+    return open_slide(entry.required_slide(), scene=entry.scene or (None if joins_scenes else 1))
+
+
+def thumbnail(out: OutputFolder, entry: Entry, side: int) -> Image.Image | None:
+    """None if the slide cannot be read, or only slowly."""
+    with suppress(OSError, WsiFeaturesError), open_as_tiled(out, entry) as slide:
+        return thumbnail_of(slide, side)
+    return None
+
+
+def thumbnail_of(slide: Slide, side: int) -> Image.Image | None:
+    levels = slide.info.levels
+    if levels[-1].width * levels[-1].height > _LARGEST_LEVEL:
+        return None
+    overview = read_overview(slide, max(levels[0][:2]) / side)
+    width, height = np.minimum(np.divide(levels[0][:2], overview.scale), overview.scanned.shape[::-1]).tolist()
+    return Image.fromarray(overview.pixels).resize(fitted(levels[0][:2], side), box=(0, 0, width, height))
+
+
+def fitted(extent: Sequence[int], side: int) -> tuple[int, int]:
+    width, height = (max(1, round(length * side / max(extent))) for length in extent)
+    return width, height
+
+
+def read_side(slide: Slide, side: int, size: int) -> tuple[int, int]:
+    """The level to read a patch from, and its pixels there."""
+    level = finest_enough(slide.info.levels, side / size * 1.05)
+    return level, max(1, round(side / slide.info.levels[level].downsample))
+
+
+def patch_picture(slide: Slide, corner: Sequence[int], side: int, size: int) -> Image.Image:
+    level, read = read_side(slide, side, size)
+    return Image.fromarray(opaque(slide.read_patch(level, int(corner[0]), int(corner[1]), read), WHITE)).resize(
+        (size, size)
+    )
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """From 0 to 1, with the middle rank for ties. NaN stays."""
+    ascending = np.sort(values[np.isfinite(values)])
+    middles = (ascending.searchsorted(values) + ascending.searchsorted(values, "right") - 1) / 2
+    return np.where(np.isfinite(values), middles / max(len(ascending) - 1, 1), np.nan)
+
+
+def heat_colours(values: np.ndarray, limits: tuple[float, float] | None = None) -> np.ndarray:
+    """RGBA, from dark violet to yellow: between the limits, or else by rank. NaN is clear."""
+    shares = (values - limits[0]) / (limits[1] - limits[0] or 1) if limits else ranks(values)
+    levels = (np.nan_to_num(shares).clip(0, 1) * 255).round().astype(int)
+    return np.column_stack([HEAT[levels], 255 * np.isfinite(values)]).astype(np.uint8)
+
+
+def patch_map(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[float, float, float]]:
+    """RGBA with a pixel for each step of the grid; with that picture's x, y and width at level 0."""
+    coords, side, extent = placed
+    origin = coords.min(axis=0) if len(coords) else np.zeros(2, int)
+    cell: float = int(np.gcd.reduce(np.append(coords - origin, side)))
+    cell = max(cell, side / 8, max(extent) / _MOST_CELLS)
+    first, span = np.round((coords - origin) / cell).astype(int), max(1, round(side / cell))
+    pixels = np.zeros((*(first.max(axis=0, initial=0) + span)[::-1], 4), np.uint8)
+    rgba = np.column_stack([colours, np.full(len(colours), 255)])[:, :4]
+    # From the edges inwards, so that where patches overlap, the nearest centre wins.
+    for x, y in sorted(np.ndindex(span, span), key=lambda offset: -math.dist(offset, ((span - 1) / 2,) * 2)):
+        pixels[first[:, 1] + y, first[:, 0] + x] = rgba
+    return Image.fromarray(pixels), (float(origin[0]), float(origin[1]), pixels.shape[1] * cell)
+
+
+def painted(
+    background: Image.Image | None, placed: Placed, colours: np.ndarray, opacity: float, side: int
+) -> Image.Image:
+    """The patches' colours over the slide's thumbnail in grey, or over white."""
+    canvas = (
+        background.convert("L").convert("RGB") if background else Image.new("RGB", fitted(placed.extent, side), "white")
+    )
+    cells, (x, y, width) = patch_map(placed, colours)
+    step, cell = placed.extent[0] / canvas.width, width / cells.width
+    layer = cells.transform(canvas.size, Image.Transform.AFFINE, (step / cell, 0, -x / cell, 0, step / cell, -y / cell))
+    canvas.paste(layer, mask=layer.getchannel("A").point(lambda alpha: alpha * (opacity if background else 1)))
+    return canvas
+
+
+def placed_by(coords: np.ndarray, attributes: dict[str, int]) -> Placed:
+    """From the attributes of a feature file's `coords`."""
+    side = int(attributes.get("patch_size_level0", 1))
+    width, height = np.maximum(coords.max(axis=0, initial=0) + side, 1).tolist()
+    return Placed(coords, side, (attributes.get("level0_width", width), attributes.get("level0_height", height)))

@@ -1,0 +1,110 @@
+"""The files of a training or a prediction. Models are safetensors and JSON, so opening one runs no code."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import h5py
+import numpy as np
+import safetensors
+import safetensors.numpy
+from scipy.special import softmax
+
+from wsi_features.errors import RunError, parsing
+from wsi_features.learning.bags import PatientBags
+from wsi_features.store.files import publish, read_json, storing
+from wsi_features.store.recipe import FORMAT_VERSION
+from wsi_features.store.vector_files import arrays_checksum
+
+State = dict[str, np.ndarray]
+_AGAIN = "Run the same train command again."
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    root: Path
+
+    @property
+    def training(self) -> Path:
+        return self.root / "training.json"
+
+    @property
+    def prediction(self) -> Path:
+        return self.root / "prediction.json"
+
+    @property
+    def work(self) -> Path:
+        return self.root / ".work"
+
+    def fold(self, encoder: str, model: str, number: int) -> Path:
+        return self.root / "models" / encoder / model / f"fold_{number}.safetensors"
+
+    def attention(self, encoder: str, slide_id: str) -> Path:
+        return self.root / "attention" / encoder / f"{slide_id}.h5"
+
+    def require_free(self, mark: Path) -> None:
+        """It must be new, or already have that file of ours."""
+        with storing(self.root):
+            is_taken = self.root.exists() and any(path != self.work for path in self.root.iterdir())
+        if is_taken and not (isinstance(stored := read_json(mark), dict) and "format_version" in stored):
+            raise RunError(f"{self.root} holds other files, which this could replace.", "Give --to a new folder.")
+
+    def clear(self) -> None:
+        """Of our own results."""
+        ours = (
+            "models/**/fold_*.safetensors",
+            "attention/**/*.h5",
+            "predictions.csv",
+            "metrics.json",
+            "checks.json",
+            "results.html",
+        )
+        with storing(self.root):
+            for path in [path for pattern in ours for path in self.root.glob(pattern)]:
+                path.unlink(missing_ok=True)
+
+    def read_training(self) -> dict[str, Any]:
+        if not isinstance(stored := read_json(self.training), dict) or "format_version" not in stored:
+            raise RunError(f"{self.root} holds no trained model.", "Give the folder that was train's --to.")
+        if stored["format_version"] > FORMAT_VERSION:
+            raise RunError(f"{self.root} was written by a newer wsi-features.", "Upgrade wsi-features.")
+        return stored
+
+    def save_fold(self, path: Path, state: State, stamp: str) -> None:
+        state = {name: np.ascontiguousarray(values) for name, values in state.items()}
+        content = safetensors.numpy.save(state, {"made_from": json.dumps([stamp, arrays_checksum(state)])})
+        publish(path, lambda file: file.write(content), self.work)
+
+    def load_fold(self, path: Path, stamp: str) -> State:
+        with (
+            parsing(RunError, f"The model {path} is missing, damaged or outdated", _AGAIN),
+            safetensors.safe_open(path, "np") as file,
+        ):
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if json.loads(file.metadata()["made_from"]) != [stamp, arrays_checksum(state)]:
+                raise ValueError("it does not match its record")
+            return state
+
+    def finished_fold(self, path: Path, stamp: str) -> State | None:
+        with suppress(RunError):
+            return self.load_fold(path, stamp)
+        return None
+
+    def save_attention(self, bags: PatientBags, patient: int, scores: np.ndarray, fold: str) -> None:
+        """A file for each of the patient's slides. The attention sums to 1 over all of them."""
+        files = {name: bags.features.files[name] for name in bags.slides[patient]}
+        splits = np.cumsum([file.count for file in files.values()])[:-1]
+        parts = zip(files.items(), np.split(scores, splits), np.split(softmax(scores), splits), strict=True)
+        for (name, file), own, attention in parts:
+            arrays = {"scores": own, "attention": attention, "coords": file.coords()}
+            publish(self.attention(bags.features.name, name), partial(_write_attention, arrays, fold), self.work)
+
+
+def _write_attention(arrays: Mapping[str, Any], fold: str, file: BinaryIO) -> None:
+    with h5py.File(file, "w") as h5:
+        h5.update({key: values for key, values in arrays.items() if values is not None})
+        h5.attrs["fold"] = str(fold)

@@ -1,0 +1,180 @@
+"""What was done: as a table of facts, and in words that can be pasted into a paper."""
+
+import tomllib
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from wsi_features.cohort.stored import Cohort
+from wsi_features.encoders.catalogue.presets import Preset, canonical_name, presets
+from wsi_features.encoders.slide.methods import methods
+from wsi_features.pages.rendering import asset
+from wsi_features.slides.tissue.tiling import Tiling
+from wsi_features.sources.slides.grid_choice import stored_tiling
+from wsi_features.sources.slides.standing import tiling_of
+from wsi_features.store.files import read_json
+from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.runs import runs_in
+from wsi_features.version import __version__
+
+if TYPE_CHECKING:
+    from wsi_features.learning.evaluation import Evaluation
+
+_UNKNOWN = "not recorded"
+
+
+def facts_of(cohort: Cohort, folder: EncoderFolder | None) -> dict[str, str]:
+    tiling, runs = _tiling(cohort, folder), runs_in(folder.root if folder else cohort.out.tiles.root)
+    facts = {"Patches": _grid(tiling) if tiling else "from the given bags"}
+    if tiling:
+        facts["Tissue"] = _tissue(tiling)
+    if folder:
+        recipe = cohort.recipe(folder)
+        facts["Encoder"] = (
+            f"{folder.name}, with {recipe.pooling} pooling, in {recipe.precision}, stored as {recipe.stored_dtype}"
+        )
+        facts["Weights"] = (
+            f"{_weights(runs) or 'the encoder function'}; SHA-256 {recipe.model.get('weights_sha256', _UNKNOWN)}"
+        )
+        facts["Preprocessing"] = _preprocessing(recipe.preprocessing, recipe.patches)
+    libraries = (f"{name} {number}" for run in runs for name, number in run["libraries"].items())
+    dates = [run["date"][:10] for run in runs]
+    return facts | {
+        "wsi-features version": f"{_each(run['wsi_features'] for run in runs)}; this page is by {__version__}",
+        "Dates": " to ".join(dict.fromkeys(dates[:1] + dates[-1:])) or _UNKNOWN,
+        "Devices": _each(run["device"] for run in runs),
+        "Libraries": _each(libraries),
+        "Last command": runs[-1]["command"] if runs else _UNKNOWN,
+    }
+
+
+def features_paragraph(cohort: Cohort, folder: EncoderFolder | None) -> str:
+    tiling, runs = _tiling(cohort, folder), runs_in(folder.root if folder else cohort.out.tiles.root)
+    versions = _each(run["wsi_features"] for run in runs) if runs else "(its version was not recorded)"
+    sentences = [f"Slides were processed with wsi-features {versions}."]
+    if tiling:
+        sentences.append(f"Tissue was {_tissue(tiling)}. It was cut into patches of {_grid(tiling)}.")
+        if masks := sum(bool(entry.mask) for entry in cohort.entries.values()):
+            sentences.append(f"On {masks:,} slide(s), a given mask took the place of the tissue search.")
+    else:
+        sentences.append("The patches were those of existing coordinate files.")
+    if folder:
+        recipe, name = cohort.recipe(folder), canonical_name(folder.name)
+        preset = _preset_used(name, folder)
+        about = (
+            _credited(preset.about, name, preset.licence if "repository" in (runs or [{}])[-1] else "", _weights(runs))
+            if preset
+            else name
+        )
+        sentences.append(f"Each patch was {_preprocessing(recipe.preprocessing, recipe.patches)}.")
+        sentences.append(f"It was embedded with {about}, in {recipe.precision}, with {recipe.pooling} pooling.")
+        sentences += _vector_sentences(folder)
+    return " ".join(sentences)
+
+
+def training_paragraph(result: "Evaluation") -> str:
+    from wsi_features.learning.metrics import DRAWS
+
+    words = {
+        "attention": _credited("gated-attention multiple-instance learning", "attention")
+        + " on each patient's patches",
+        "linear": "a regularised linear model on one vector for each patient",
+    }
+    models = " and by ".join(words[name] for name in dict.fromkeys(arm.model for arm in result.arms))
+    patients = f"{len(result.patients.ids):,} patients"
+    if result.folds is None:
+        how = f"For {patients}, the predictions of the models from a cross-validation were averaged."
+    else:
+        how = f"It was tested on {patients} by {len(set(result.folds))}-fold cross-validation, {result.design}."
+        how += " Feature scaling was fitted on the training patients of each fold."
+    if result.arms[0].metrics:
+        how += f" Metrics are of the pooled predictions, with 95% intervals from {DRAWS:,} bootstraps of the patients."
+    return f"With wsi-features {__version__}, {result.question} was predicted by {models}. {how}"
+
+
+def _tiling(cohort: Cohort, folder: EncoderFolder | None) -> Tiling | None:
+    return tiling_of(cohort.recipe(folder)) if folder else stored_tiling(cohort.out)
+
+
+def _grid(tiling: Tiling) -> str:
+    overlap = f"an overlap of {tiling.overlap} px" if tiling.overlap else "no overlap"
+    return f"{tiling.patch_size} px at {tiling.mpp:g} µm/px, with {overlap}"
+
+
+def _tissue(tiling: Tiling) -> str:
+    how = (
+        f"the model {tiling.tissue.rpartition(':')[0]}"
+        if tiling.tissue
+        else "its colour and texture, leaving out pen marks"
+    )
+    steps = [f"found by {how}"]
+    steps += [f"cleared of artefacts by the model {tiling.artefacts.rpartition(':')[0]}"] if tiling.artefacts else []
+    steps += [
+        f"kept {side} the annotations of {' and '.join(names)}"
+        for side in ("inside", "outside")
+        if (names := getattr(tiling, side))
+    ]
+    sharp = f" and a sharpness of {tiling.min_sharpness:g}" if tiling.min_sharpness else ""
+    return f"{', and '.join(steps)}; a patch needed {tiling.min_tissue:.0%} tissue{sharp}"
+
+
+def _preprocessing(steps: dict[str, Any], patches: dict[str, Any]) -> str:
+    words = {
+        "icc": "converted to sRGB",
+        "half_size": "decoded at half size",
+        "stain": f"stain-normalised ({patches.get('stain', '').title()})",
+    }
+    done = [text for name, text in words.items() if patches.get(name)]
+    done += [f"resized to {steps['resize']} px ({steps['interpolation']})"] if steps.get("resize") else []
+    done += [f"cropped to {steps['crop']} px"] if steps.get("crop") not in (None, steps.get("resize")) else []
+    mean, std = (", ".join(f"{value:.3g}" for value in steps[name]) for name in ("mean", "std"))
+    return ", ".join([*done, f"{'and ' * bool(done)}normalised with the mean ({mean}) and the deviation ({std})"])
+
+
+def _preset_used(name: str, folder: EncoderFolder) -> Preset | None:
+    """A user's own function may have a preset's name."""
+    origin = read_json(folder.origin_path) or {}
+    return None if ".py:" in str(origin.get("encoder")) else presets().get(name)
+
+
+def _weights(runs: list[dict[str, Any]]) -> str:
+    last = runs[-1] if runs else {}
+    if "repository" in last:
+        return f"{last['repository']} at revision {last['revision'][:12]}"
+    return "a local checkpoint" if "weights" in last else "" if runs else _UNKNOWN
+
+
+def _vector_sentences(folder: EncoderFolder) -> Iterator[str]:
+    for vectors in folder.all_vectors():
+        if isinstance(recipe := read_json(vectors.recipe_path), dict):
+            name, each = recipe["method"], recipe.get("by", "slide")
+            method = None if "code" in recipe and name not in ("titan", "prism") else methods().get(name, [None])[0]
+            about = (
+                _credited(method.about, f"slide.{name}", method.licence, _weights(runs_in(vectors.root)))
+                if method
+                else name
+            )
+            how = (
+                f"as the {'mean' if name == 'mean' else 'maximum'} over its patches"
+                if method and method.is_pooling
+                else f"with {about}"
+            )
+            sample = (
+                f", from at most {recipe['max_patches']:,} randomly chosen patches" if "max_patches" in recipe else ""
+            )
+            yield f"One vector for each {each} was made {how}{sample}."
+
+
+def _credited(about: str, name: str, licence: str = "", weights: str = "") -> str:
+    citation = next((text for text, names in _citations().items() if name in names), "")
+    remarks = [citation, f"weights: {weights}" if weights else "", f"licence: {licence}" if licence else ""]
+    return f"{about} ({'; '.join(filter(None, remarks))})" if any(remarks) else about
+
+
+def _each(values: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(values)) or _UNKNOWN
+
+
+@cache
+def _citations() -> dict[str, list[str]]:
+    return tomllib.loads(asset("citations.toml"))

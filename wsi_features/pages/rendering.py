@@ -1,0 +1,42 @@
+"""Pages from the templates in assets/. Whatever is put into one is escaped, so ids and labels stay text."""
+
+import base64
+import io
+from functools import cache
+from importlib.resources import files
+
+import jinja2
+from markupsafe import Markup
+from PIL import Image
+
+COLOURS = [
+    *("#3e63dd", "#e5731a", "#12a594", "#d6409f", "#8e4ec6", "#8a9a12", "#0b9bd6", "#a1622f", "#e5484d", "#1b2a72"),
+    *("#f5c400", "#0b5d3b", "#ff9ec7", "#7a1238", "#7fd6f5", "#86d94f", "#c9a6ff", "#222222", "#ffb98a", "#6b7f99"),
+]
+
+
+def render(template: str, **values: object) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def asset(name: str) -> str:
+    return files(__package__).joinpath("assets", name).read_text("utf-8")
+
+
+def encoded(image: Image.Image, kind: str) -> bytes:
+    image.save(data := io.BytesIO(), kind, quality=82)
+    return data.getvalue()
+
+
+def data_address(image: Image.Image, kind: str = "jpeg") -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(encoded(image, kind)).decode()}"
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(asset), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.globals.update(asset=lambda name: Markup(asset(name)), colours=COLOURS)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    return environment
