@@ -2,24 +2,21 @@
 
 import io
 import shutil
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from itertools import product
 from timeit import timeit
 
 import h5py
 import numpy as np
 import openslide
-import psutil
 from openslide.deepzoom import DeepZoomGenerator
 from playwright.sync_api import sync_playwright
 
 from benchmarks import cohorts
 from benchmarks.measure import print_table, spread
-from benchmarks.studies import command, features
-from tests.browser import OFFLINE
+from benchmarks.studies import features
+from tests.browser import OFFLINE, viewing
 from wsi_features.learning.feature_sets import open_features
 from wsi_features.learning.similar import neighbours
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
@@ -68,17 +65,6 @@ def _with_slide(out, slide):
     return out
 
 
-@contextmanager
-def _viewer(out):
-    with subprocess.Popen(
-        command("view", out, "--no-browser"), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as process:
-        try:
-            yield process.stdout.readline().strip(), psutil.Process(process.pid)
-        finally:
-            process.kill()
-
-
 def _tile_ratio(path, shrink):
     places = list(product(range(2, 10), repeat=2))
     theirs, ours = DeepZoomGenerator(openslide.OpenSlide(path), TILE, 0), Pyramid(open_slide(path))
@@ -123,7 +109,7 @@ def viewer(root, arguments):
     with sync_playwright() as playwright:
         browser, firsts = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE), []
         for _ in rounds:
-            with _viewer(_with_slide(features(root, "resnet18", 1, 100_000, 512), slide)) as (address, _):
+            with viewing(_with_slide(features(root, "resnet18", 1, 100_000, 512), slide)) as (address, _):
                 page, began = browser.new_page(viewport={"width": 1440, "height": 900}), time.perf_counter()
                 page.goto(address)
                 page.wait_for_function(f"() => {_IS_LOADED}")
@@ -136,7 +122,7 @@ def viewer(root, arguments):
         rows.append(["First view of 100,000 patches, seconds", spread(firsts, 2)])
         rows.append(["Frames while panning, ms: median and longest", f"{np.median(gaps):.0f} and {max(gaps):.0f}"])
         for count in (100, arguments.slides):
-            with _viewer(_with_slide(features(root, "resnet18", count, 4, 512), slide)) as (address, process):
+            with viewing(_with_slide(features(root, "resnet18", count, 4, 512), slide)) as (address, process):
                 (page := browser.new_page()).goto(address)
                 for _ in range(20):
                     page.wait_for_function(f"() => {_IS_LOADED}")

@@ -3,10 +3,11 @@
 import shutil
 from contextlib import contextmanager
 
+import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.support import IN_CI
+from tests.support import IN_CI, command
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 OFFLINE = [
@@ -37,3 +38,13 @@ def browser_page():
 def fits_a_narrow_window(page):
     page.set_viewport_size({"width": 400, "height": 800})
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+@contextmanager
+def viewing(*arguments):
+    process = psutil.Popen(command("view", *arguments, "--no-browser"), stdout=-1, text=True)
+    try:
+        yield process.stdout.readline().strip(), process
+    finally:
+        process.kill()
+        process.communicate()

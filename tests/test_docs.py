@@ -1,15 +1,19 @@
 """The manual's examples, on the demo cohort."""
 
+import json
 import re
 import shlex
 import shutil
 import subprocess
+import urllib.request
+from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
-from PIL import Image
 
 import wsi_features
+from tests.browser import viewing
 from tests.inputs import read_jsonl, tiny_clip
 from tests.support import ROOT, extract, hub_file, run, section, write_slide
 from wsi_features.cli.main import parse
@@ -42,7 +46,10 @@ def run_commands(name):
     script = "".join(examples(name, "sh")).replace("\\\n", "").replace("python run_extract.py", "wsi-features extract")
     for step in re.findall(r"for .*?\ndone[^\n]*|[^\n&]+", script, re.DOTALL):
         words = shlex.split(step, comments=True)
-        if words[0] == "wsi-features":
+        if words[:2] == ["wsi-features", "view"]:
+            with viewing(*words[2:]) as (address, _):
+                said += urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read().decode()[:300]
+        elif words[0] == "wsi-features":
             result = run(*runnable(words[1:]))
             assert result.returncode == 0, (step, result.stderr)
             said += result.stdout
@@ -97,6 +104,10 @@ def test_links_lead_somewhere():
         ("slides.md", "features/resnet50_trunc/h5_files/small.h5"),
         ("patches.md", "scales/256px_2mpp/resnet50_trunc/h5_files/small.h5"),
         ("vectors.md", "demo/resnet18/vectors/max-by-case_id.h5"),
+        ("study.md", "for-qupath/demo_06.geojson"),
+        ("looking.md", "demo/report.html"),
+        ("training.md", "again/results.html"),
+        ("after-the-run.md", "demo-for-clam/dataset.csv"),
         ("clusters.md", "features/resnet50_trunc/h5_files/small.h5"),
         ("images.md", "cache/dinov2_small/index.json"),
         ("shards.md", "embedded/00000.tar"),
@@ -121,16 +132,14 @@ def test_mining(folder):
     assert [len(read_jsonl(folder / name)) for name in ("mined.jsonl", "mined/mined.jsonl")] == [6, 3]
 
 
-def test_after_the_run():
-    run_commands("after-the-run.md")
-    exec(examples("after-the-run.md", "python")[0], names := {})
-    assert names["accuracy"] == 1 and names["loss"] < 0.1
+def test_the_demos_model_is_right_and_looks_at_the_tumour():
+    assert all(item["value"] == 1 for item in json.loads(Path("demo/model/metrics.json").read_text()))
+    bag = wsi_features.load_features("demo", "demo_06")
+    with h5py.File("demo/model/attention/resnet18/demo_06.h5") as h5:
+        top = h5["attention"][:].argmax()
     # The drawn tumour is the darkest part of the slide.
-    bag, slide = names["bag"], names["slide"]
-    brightness = np.array([np.mean(slide.read_region(xy, 0, (256, 256)).convert("L")) for xy in bag.coords.tolist()])
-    inside = (bag.coords + 256 <= slide.dimensions).all(axis=1)
-    assert brightness[names["attention"][1].argmax()] < np.percentile(brightness[inside], 25)
-    assert Image.open("attention.png").width == 800
+    brightness = [np.mean(bag.picture(row)) for row in range(len(bag.coords))]
+    assert brightness[top] < np.percentile(brightness, 25) and len(wsi_features.load_vectors("demo")) == 6
 
 
 def test_python_api(folder, capsys):

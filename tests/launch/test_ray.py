@@ -6,7 +6,19 @@ import time
 import psutil
 import pytest
 
-from tests.support import alive, assert_clean_result, extract_arguments, make_cohort, running, wait_until, work_files
+from tests.support import (
+    alive,
+    assert_clean_result,
+    extract_arguments,
+    make_cohort,
+    run,
+    running,
+    section,
+    wait_until,
+    work_files,
+    write_slide,
+)
+from wsi_features import load_vectors
 from wsi_features.errors import RunError
 from wsi_features.launch import ray_cluster
 from wsi_features.options import Runtime
@@ -64,3 +76,11 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     with pytest.raises(RunError, match=r"\[ray\]"):
         ray_cluster.connect("local")
+
+
+def test_grids_and_their_vectors_are_made_on_ray(tmp_path):
+    options = {"slides": write_slide(tmp_path / "slides/a.svs", section()).parent, "out": tmp_path / "out"}
+    grids = ["--grid", "64@0.5", "--grid", "64@1"]
+    result = run("extract", *extract_arguments(options, ray="local", slide_encoder="mean"), *grids, fresh=True)
+    assert result.returncode == 0 and "64px_1mpp/means/mean: 1 done" in result.stdout, result.stderr
+    assert [load_vectors(path).shape for path in options["out"].glob("*mpp")] == [(1, 12)] * 2

@@ -7,6 +7,7 @@ import pytest
 
 from tests.inputs import read_tar, samples, write_tar
 from tests.support import IN_CI, assert_clean_result, extract_arguments, make_cohort, run, wait_until, work_files
+from wsi_features import load_vectors
 from wsi_features.launch.slurm import _seconds
 
 needs_slurm = pytest.mark.skipif(
@@ -59,6 +60,13 @@ def test_scancel_does_not_requeue(tmp_path):
     wait_for_end(job)
     assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", job)
     assert json.loads(run("status", cohort["out"], "--json").stdout)[0]["state"] == "pending"
+
+
+@needs_slurm
+def test_an_array_makes_several_grids_and_then_their_vectors(tmp_path):
+    options = {"csv": make_cohort(tmp_path, [400, 300])["csv"], "out": tmp_path / "out"}
+    wait_for_end(submit(options, "--grid", "64@0.5", "--grid", "64@1", workers=2, slide_encoder="mean"))
+    assert [load_vectors(path).shape for path in options["out"].glob("*mpp")] == [(2, 12)] * 2, logs(options)
 
 
 @needs_slurm

@@ -1,35 +1,23 @@
 import io
 import json
 import re
-from contextlib import contextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import numpy as np
 import openslide
-import psutil
 import pytest
 from PIL import Image
 from sklearn.neighbors import NearestNeighbors
 
-from tests.browser import HOSTILE, browser_page, fits_a_narrow_window
+from tests.browser import HOSTILE, browser_page, fits_a_narrow_window, viewing
 from tests.sources.test_annotations import qupath
-from tests.support import command, damage_tile, extract, forge_features, position_coded, section, tissue, write_slide
+from tests.support import damage_tile, extract, forge_features, position_coded, section, tissue, write_slide
 from wsi_features import load_features, similar_patches, train
 from wsi_features.pages.viewer.tiles import Pyramid
 from wsi_features.slides.readers import open_slide
 
 pytestmark = pytest.mark.xdist_group("viewer")
-
-
-@contextmanager
-def viewing(*arguments):
-    process = psutil.Popen(command("view", *arguments, "--no-browser"), stdout=-1, text=True)
-    try:
-        yield process.stdout.readline().strip(), process
-    finally:
-        process.kill()
-        process.communicate()
 
 
 @pytest.fixture(scope="module")

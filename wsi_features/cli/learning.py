@@ -79,7 +79,7 @@ def _print(result: Evaluation, seed: int, command: str) -> int:
             table.add_row(arm.encoder, arm.model, *(str(arm.metrics[name]) for name in names))
         out.print()
         out.print(table)
-        out.print("In brackets are 95% intervals, by patient.\n")
+        out.print(f"In brackets are 95% intervals, by patient. {result.caveat}".strip(), end="\n\n")
     for first, second, found in result.differences[:_SHOWN_DIFFERENCES]:
         out.print(f"{TITLES[result.main]} of {first.name} less that of {second.name}: {found}")
     for (encoder, title), index in result.robustness.items():

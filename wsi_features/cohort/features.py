@@ -23,7 +23,7 @@ from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.bags.measures import read_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.sources.slides.standing import Condition, Standing
-from wsi_features.store.feature_files import Header, blocks, coords_checksum
+from wsi_features.store.feature_files import Header, blocks, coords_checksum, read_header
 from wsi_features.store.feature_rows import REPAIR
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.hdf5 import open_h5
@@ -48,7 +48,7 @@ class Features:
     tissue_share: np.ndarray | None = None
     sharpness: np.ndarray | None = None
     class_shares: dict[str, np.ndarray] = field(default_factory=dict)
-    _origin: tuple[Path, str, Header] | None = None  # its output folder, its id, and what its file says
+    _origin: tuple[Path, str, str, int | None] | None = None  # its output folder, id, encoder and checksum
 
     def picture(self, row: int) -> Image.Image:
         """That row's patch, read from the slide."""
@@ -76,7 +76,11 @@ class Features:
     def _source(self) -> tuple[Cohort, str, Header]:
         if self._origin is None:
             raise RunError("These features are not from an output folder.", "Get them with load_features.")
-        return _current_cohort(self._origin[0]), *self._origin[1:]
+        root, slide_id, encoder, checksum = self._origin
+        header = read_header((cohort := _current_cohort(root)).folder(encoder).h5(slide_id))
+        if header is None or header.crc32 != checksum:
+            raise RunError(f"The features of {slide_id} have changed since they were loaded.", "Load them again.")
+        return cohort, slide_id, header
 
 
 def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | None = None) -> Features:
@@ -96,7 +100,16 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
     measures = measures_of(cohort.out, slide_id, header, failed_coords)
     footprint, mpp = attributes["patch_size_level0"], attributes.get("mpp")
     others = measures._asdict() if measures else {}
-    return Features(features, coords, failed_coords, footprint, mpp, recipe, **others, _origin=(root, slide_id, header))
+    return Features(
+        features,
+        coords,
+        failed_coords,
+        footprint,
+        mpp,
+        recipe,
+        **others,
+        _origin=(root, slide_id, folder.name, header.crc32),
+    )
 
 
 def measures_of(out: OutputFolder, slide_id: str, header: Header, failed_coords: np.ndarray) -> PatchMeasures | None:

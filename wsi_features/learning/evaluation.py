@@ -50,6 +50,7 @@ class Evaluation:
     arms: list[Arm]
     warnings: list[str]
     device: str
+    vectors: str | None  # the method whose slide vectors the linear models take
     design: str = ""  # how the folds were made, in words
     differences: list[tuple[Arm, Arm, Estimate]] = field(default_factory=list)
     site_scores: dict[str, Estimate] = field(default_factory=dict)
@@ -58,6 +59,13 @@ class Evaluation:
     @property
     def main(self) -> str:
         return MAIN[self.target.task]
+
+    @property
+    def caveat(self) -> str:
+        """On the intervals."""
+        if any((found := arm.metrics.get(self.main)) and found.low == found.high for arm in self.arms):
+            return "Where no patient is ranked wrongly they shrink to a point, which overstates how sure the result is."
+        return ""
 
     def judge(self, seed: int) -> None:
         if not len(self.labelled):

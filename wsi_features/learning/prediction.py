@@ -69,7 +69,7 @@ def predict(model: Path, features: Path, to: Path, selection: Selection, progres
             outputs = _attend(bags, folds, folder, device, progress)
         arms.append(Arm(bags, arm["model"], np.mean([target.predictions(own) for own in outputs], axis=0)))
     sites = patients.sites(selection.sites, sets[0].scanners)
-    return Evaluation(folder, named, patients, rows, target, None, sites, arms, warnings, device)
+    return Evaluation(folder, named, patients, rows, target, None, sites, arms, warnings, device, training["vectors"])
 
 
 def _attend(bags: PatientBags, folds: list[State], folder: ModelFolder, device: str, progress: Progress) -> np.ndarray:

@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
 from wsi_features.cohort.stored import Cohort, sole_grid
 from wsi_features.errors import RunError
 from wsi_features.learning.feature_sets import FeatureSet, our_set
-from wsi_features.mining.matrices import Matrix
-from wsi_features.mining.search import nearest
 from wsi_features.options import home_expanded
 
 
@@ -54,6 +51,11 @@ def patch_at(coords: np.ndarray, side: int, xy: Sequence[float]) -> int | None:
 def neighbours(
     features: FeatureSet, slide_id: str, xy: Sequence[float], k: int, *, other_slides: bool
 ) -> list[Neighbour]:
+    import torch
+
+    from wsi_features.mining.matrices import Matrix
+    from wsi_features.mining.search import nearest
+
     @cache
     def placed(name: str) -> tuple[np.ndarray, int]:
         coords, header = features.files[name].coords(), features.files[name].header

@@ -114,7 +114,18 @@ def train(
     validation = _CrossValidation(folder, target, folds, design, device, progress)
     results = [validation.run(bags, model, vectors.get(bags), stamp) for (bags, model), stamp in stamps.items()]
     return Evaluation(
-        folder, named, patients, np.arange(len(rows)), target, folds, sites, results, warnings, device, design.in_words
+        folder,
+        named,
+        patients,
+        np.arange(len(rows)),
+        target,
+        folds,
+        sites,
+        results,
+        warnings,
+        device,
+        design.vectors,
+        design.in_words,
     )
 
 

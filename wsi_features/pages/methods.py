@@ -1,7 +1,7 @@
 """What was done: as a table of facts, and in words that can be pasted into a paper."""
 
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +48,8 @@ def facts_of(cohort: Cohort, folder: EncoderFolder | None) -> dict[str, str]:
     }
 
 
-def features_paragraph(cohort: Cohort, folder: EncoderFolder | None) -> str:
+def features_paragraph(cohort: Cohort, folder: EncoderFolder | None, vectors: Collection[str] | None = None) -> str:
+    """`vectors` names the methods to mention, if not all that the folder has."""
     tiling, runs = _tiling(cohort, folder), runs_in(folder.root if folder else cohort.out.tiles.root)
     versions = _each(run["wsi_features"] for run in runs) if runs else "(its version was not recorded)"
     sentences = [f"Slides were processed with wsi-features {versions}."]
@@ -62,13 +63,15 @@ def features_paragraph(cohort: Cohort, folder: EncoderFolder | None) -> str:
         recipe, name = cohort.recipe(folder), canonical_name(folder.name)
         preset = _preset_used(name, folder)
         about = (
-            _credited(preset.about, name, preset.licence if "repository" in (runs or [{}])[-1] else "", _weights(runs))
+            _credited(
+                _title(preset), name, preset.licence if "repository" in (runs or [{}])[-1] else "", _weights(runs)
+            )
             if preset
             else name
         )
         sentences.append(f"Each patch was {_preprocessing(recipe.preprocessing, recipe.patches)}.")
         sentences.append(f"It was embedded with {about}, in {recipe.precision}, with {recipe.pooling} pooling.")
-        sentences += _vector_sentences(folder)
+        sentences += _vector_sentences(folder, vectors)
     return " ".join(sentences)
 
 
@@ -78,7 +81,7 @@ def training_paragraph(result: "Evaluation") -> str:
     words = {
         "attention": _credited("gated-attention multiple-instance learning", "attention")
         + " on each patient's patches",
-        "linear": "a regularised linear model on one vector for each patient",
+        "linear": f"a regularised linear model on each patient's mean {'slide vector' if result.vectors else 'patch'}",
     }
     models = " and by ".join(words[name] for name in dict.fromkeys(arm.model for arm in result.arms))
     patients = f"{len(result.patients.ids):,} patients"
@@ -137,6 +140,10 @@ def _preset_used(name: str, folder: EncoderFolder) -> Preset | None:
     return None if ".py:" in str(origin.get("encoder")) else presets().get(name)
 
 
+def _title(preset: Preset) -> str:
+    return preset.name if preset.about.startswith("The same") else preset.about.partition(",")[0]
+
+
 def _weights(runs: list[dict[str, Any]]) -> str:
     last = runs[-1] if runs else {}
     if "repository" in last:
@@ -144,8 +151,8 @@ def _weights(runs: list[dict[str, Any]]) -> str:
     return "a local checkpoint" if "weights" in last else "" if runs else _UNKNOWN
 
 
-def _vector_sentences(folder: EncoderFolder) -> Iterator[str]:
-    for vectors in folder.all_vectors():
+def _vector_sentences(folder: EncoderFolder, wanted: Collection[str] | None) -> Iterator[str]:
+    for vectors in (item for item in folder.all_vectors() if wanted is None or item.root.name in wanted):
         if isinstance(recipe := read_json(vectors.recipe_path), dict):
             name, each = recipe["method"], recipe.get("by", "slide")
             method = None if "code" in recipe and name not in ("titan", "prism") else methods().get(name, [None])[0]

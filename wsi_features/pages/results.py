@@ -36,7 +36,11 @@ def write_results(result: Evaluation) -> Path:
             {"arm": arm, **(_judged(result, arm) if arm.metrics else {"listed": _listed(result, arm)})} for arm in arms
         ],
         methods=[
-            *(features_paragraph(item.cohort, item.folder) for item in sets if item.cohort and item.folder),
+            *(
+                features_paragraph(item.cohort, item.folder, [result.vectors or ""])
+                for item in sets
+                if item.cohort and item.folder
+            ),
             training_paragraph(result),
         ],
     )

@@ -20,7 +20,7 @@ from wsi_features.store.feature_files import Header, read_header
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.hdf5 import attributes_of, open_h5
 
-TILED = np.array([[0, 190, 90], [0, 140, 110]], np.uint8)  # two greens, so that single patches show
+TILED = np.array([[0, 220, 90], [0, 175, 60]], np.uint8)  # two greens, so that single patches show
 
 
 @dataclass(frozen=True)

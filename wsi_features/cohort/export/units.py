@@ -119,7 +119,7 @@ class FeaturesExport(_SlideExport):
         except (UnitError, OSError) as error:
             if header.attributes.get("scanner", "").lower().startswith(_MAY_START_ANYWHERE):
                 raise UnitError(
-                    f"Only the slide tells where QuPath counts from, and it cannot be read.", "Give --slides."
+                    "Only the slide tells where QuPath counts from, and it cannot be read.", "Give --slides."
                 ) from error
         return 0, 0
 

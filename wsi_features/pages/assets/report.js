@@ -32,7 +32,7 @@ function showTotals() {
     ["patches", slides.reduce((sum, slide) => sum + slide.patches, 0)],
   ];
   byId("totals").append(...totals.map(([name, value]) =>
-    element("div", {className: "total"}, element("b", {className: value ? name : ""}, shown(value)), name)));
+    element("div", {className: "total"}, element("b", {className: value && name !== "patches" ? name : ""}, shown(value)), name)));
   byId("batches").hidden = !given.length;
   byId("batches").append(...given.map(column => element("p", {},
     "The features predict ", element("b", {}, column.title), ` with a score of ${column.score}, where 0 is chance and 1 is perfect. `,
