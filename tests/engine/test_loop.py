@@ -99,7 +99,7 @@ def test_the_next_unit_is_read_while_the_last_is_computed_but_within_the_window(
 
 
 @pytest.mark.parametrize(
-    ("stage", "read", "model", "write"), [("reading", 0.03, 0, 0), ("model", 0, 0.01, 0), ("writing", 0, 0, 0.15)]
+    ("stage", "read", "model", "write"), [("reading", 0.1, 0, 0), ("model", 0, 0.03, 0), ("writing", 0, 0, 0.4)]
 )
 def test_the_slow_stage_is_reported(tmp_path, stage, read, model, write):
     log = []

@@ -61,6 +61,7 @@ def places(study, name="a"):
     [
         ("a.geojson", qupath(DRAWN)),
         ("A.svs.JSON", qupath(DRAWN, old=True)),
+        ("a.geojson", qupath(DRAWN).replace('"name"', '"Name"')),
         ("deeper/a.xml", asap(DRAWN)),
         ("a.xml", asap(DRAWN, ",")),
     ],

@@ -1,5 +1,6 @@
 """Regions with classes, which choose among the tissue and label its patches."""
 
+import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -35,8 +36,8 @@ NO_ANNOTATIONS = Annotations([], lambda _: PolygonRegion(shapely.Polygon()))
 
 
 def class_key(name: str) -> str:
-    """Letter case and spacing do not tell classes apart."""
-    return " ".join(name.casefold().split())
+    """Letter case, spacing and the way an accent is stored do not tell classes apart."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def read_annotations(path: Path, info: SlideInfo, warn: Warn) -> Annotations:

@@ -78,13 +78,13 @@ def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def _class_of(properties: dict[str, Any]) -> str:
-    kind = properties.get("classification")
-    if isinstance(kind, dict):
-        kind = kind.get("name") or kind.get("names")
+    properties = {key.lower(): value for key, value in properties.items()}
+    if isinstance(kind := properties.get("classification"), dict):
+        kind = next((value for key, value in sorted(kind.items()) if key.lower() in ("name", "names")), None)
     if isinstance(kind, list):  # a derived class, which QuPath shows as "Tumor: Positive"
         kind = ": ".join(kind)
     names = (kind, *map(properties.get, ("class", "label", "name")))
-    return next((str(name).strip() for name in names if name not in (None, "")), UNCLASSIFIED)
+    return next((str(name).replace("\0", "").strip() for name in names if name not in (None, "")), UNCLASSIFIED)
 
 
 def _read_asap(path: Path) -> Drawing:
