@@ -22,14 +22,14 @@ from wsi_features.learning.targets import Target
 _READ = "import glob, h5py, sys\nfor path in glob.glob(sys.argv[1] + '/*/h5_files/*'): h5py.File(path)['features'][:]"
 
 
-def features(root, encoder, slides, patches, width):
+def features(root, encoder, slides, patches, width, slide=None):
     out = root / f"features-{encoder}-{slides}x{patches}"
     if not (out / "lists").exists():
         values = np.resize(
             np.random.default_rng(0).standard_normal((5003, width), np.float32), (patches + slides, width)
         )
         bags = {f"s{number:05}": values[number : number + patches] for number in range(slides)}
-        forge_features(out, encoder, bags, {"label": ["ab"[number % 2] for number in range(slides)]})
+        forge_features(out, encoder, bags, {"label": ["ab"[number % 2] for number in range(slides)]}, slide=slide)
     return out
 
 

@@ -21,8 +21,6 @@ from wsi_features.learning.feature_sets import open_features
 from wsi_features.learning.similar import neighbours
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.readers import open_slide
-from wsi_features.store.cohort_table import CohortTable
-from wsi_features.store.folder import OutputFolder
 
 _IS_LOADED = "isShown() && viewer.world.getItemAt(0).getFullyLoaded()"
 _PAN = """async () => {
@@ -55,14 +53,6 @@ def _large_slide(root):
                     stored, shape=(side, side, 3), dtype="u1", description="Aperio benchmark|MPP = 0.5", **options
                 )
     return path
-
-
-def _with_slide(out, slide):
-    table = CohortTable(OutputFolder(out))
-    for row in table.rows.values():
-        row.path = str(slide)
-    table.save()
-    return out
 
 
 def _tile_ratio(path, shrink):
@@ -109,7 +99,7 @@ def viewer(root, arguments):
     with sync_playwright() as playwright:
         browser, firsts = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE), []
         for _ in rounds:
-            with viewing(_with_slide(features(root, "resnet18", 1, 100_000, 512), slide)) as (address, _):
+            with viewing(features(root, "resnet18", 1, 100_000, 512, slide)) as (address, _):
                 page, began = browser.new_page(viewport={"width": 1440, "height": 900}), time.perf_counter()
                 page.goto(address)
                 page.wait_for_function(f"() => {_IS_LOADED}")
@@ -122,7 +112,7 @@ def viewer(root, arguments):
         rows.append(["First view of 100,000 patches, seconds", spread(firsts, 2)])
         rows.append(["Frames while panning, ms: median and longest", f"{np.median(gaps):.0f} and {max(gaps):.0f}"])
         for count in (100, arguments.slides):
-            with viewing(_with_slide(features(root, "resnet18", count, 4, 512), slide)) as (address, process):
+            with viewing(features(root, "resnet18", count, 4, 512, slide)) as (address, process):
                 (page := browser.new_page()).goto(address)
                 for _ in range(20):
                     page.wait_for_function(f"() => {_IS_LOADED}")

@@ -255,10 +255,12 @@ def peak_megabytes(*arguments, cap_gigabytes=8, timeout=200):
     return result.returncode, result.stdout + result.stderr, int(result.stdout.split()[-1])
 
 
-def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float32", pooling=None, **grid):
-    """An output folder as that preset would leave it, with these values, and without slides or .pt files."""
+def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float32", pooling=None, slide=None, **grid):
+    """An output folder as that preset would leave it, with these values, and no .pt files. All rows share `slide`."""
     from wsi_features.encoders.catalogue.presets import preset_of
+    from wsi_features.slides.lists.entries import Entry
     from wsi_features.slides.tissue.tiling import Tiling
+    from wsi_features.sources.slides.standing import SlideInputs
     from wsi_features.store.cohort_table import CohortTable, Row
     from wsi_features.store.feature_files import Placement, write_h5
     from wsi_features.store.folder import OutputFolder
@@ -272,6 +274,10 @@ def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float
     folder.record(recipe, {})
     folder.record_pt(wanted=False)
     folder.h5("").parent.mkdir(exist_ok=True)
+    made_from = {}
+    if slide:
+        inputs = SlideInputs(OutputFolder(out), Entry("", slide=slide), tiling)
+        made_from = {"slide": inputs.fingerprint, "bag_origin": inputs.bag_origin(inputs.fingerprint)}
     for name, values in bags.items():
         mpp, positions = (scan_mpp or {}).get(name, 0.5), np.arange(len(values))
         side, across = round(tiling.patch_size * tiling.mpp / mpp), int(np.ceil(len(values) ** 0.5))
@@ -279,9 +285,9 @@ def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float
         attributes = {"patch_size": tiling.patch_size, "patch_size_level0": side, "mpp": tiling.mpp, "level0_mpp": mpp}
         with folder.h5(name).open("w+b") as file:
             placement = Placement(positions, coords, coords[:0], attributes)
-            source = {"bag": name, "bag_origin": name, "slide": name}
+            source = {"bag": name, "bag_origin": name, "slide": name} | made_from
             write_h5(file, Rows([(positions, values.astype(dtype, copy=False))]), placement, recipe, source, "")
     table = CohortTable(OutputFolder(out))
     cells = [{title: str(values[n]) for title, values in (columns or {}).items()} for n in range(len(bags))]
-    table.update(out, [Row(name, columns=own) for name, own in zip(bags, cells, strict=True)])
+    table.update(out, [Row(name, slide and str(slide), columns=own) for name, own in zip(bags, cells, strict=True)])
     table.save()

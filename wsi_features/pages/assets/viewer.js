@@ -4,7 +4,7 @@ const state = {slide: null, about: null, layers: new Map(), opacities: new Map()
 let matches = slides;
 const viewer = OpenSeadragon({
   id: "slide", drawer: "canvas", showNavigationControl: false, maxZoomPixelRatio: 4, animationTime: 0.3, imageLoaderLimit: 5, timeout: 600000,
-  maxImageCacheCount: 150, gestureSettingsMouse: {clickToZoom: false}, gestureSettingsTouch: {clickToZoom: false},
+  immediateRender: true, maxImageCacheCount: 150, gestureSettingsMouse: {clickToZoom: false}, gestureSettingsTouch: {clickToZoom: false},
 });
 
 const address = (route, id, values) => `${route}/${numbers.get(id)}?${new URLSearchParams({token, of: byId("subject").value, ...values})}`;
