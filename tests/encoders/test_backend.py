@@ -2,7 +2,9 @@ import inspect
 import os
 import re
 import time
+from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -12,10 +14,11 @@ from torch import nn
 from tests.models import convolution
 from tests.support import relative_distance, tissue
 from wsi_features.cores import usable_cores
-from wsi_features.encoders.backends import openvino_runner
+from wsi_features.encoders.backends import openvino_runner, pytorch_runner
+from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.backends.network import Network
-from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner, float32_arithmetic
+from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.errors import RunError, WorkerError
@@ -112,20 +115,19 @@ class Cramped(nn.Module):
         return images.mean((2, 3))
 
 
-def test_the_batch_shrinks_after_running_out_of_memory():
-    features = PyTorchRunner(Network(Cramped(1), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)()
-    assert relative_distance(features, plain(Cramped(9))) < 1e-5
+def test_the_batch_shrinks_with_a_warning_after_running_out_of_memory_and_grows_again(monkeypatch):
+    monkeypatch.setattr(pytorch_runner, "_REGROW_SECONDS", 0)
+    module, warnings = Cramped(1), []
+    runner = PyTorchRunner(Network(module, RECIPE), ["cpu"], "fp32", 4, warnings.append)
+    assert relative_distance(runner.submit(PATCHES)(), plain(Cramped(9))) < 1e-5
+    assert "ran out of memory, so batches of 1 take the place of 4" in warnings[-1]
+    module.room, sizes = 9, []
+    module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    runner.submit(PATCHES)()
+    assert sizes == [4, 3]
+    module.room = 0
     with pytest.raises(RunError, match="even for one patch"):
-        PyTorchRunner(Network(Cramped(0), RECIPE), ["cpu"], "fp32", 8).submit(PATCHES)
-
-
-@pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("tf32", 5e-3), ("fp16", 5e-3), ("bf16", 3e-2)])
-def test_gpus_give_the_cpus_values(count, precision, tolerance):
-    if torch.cuda.device_count() < count:
-        pytest.skip("too few GPUs")
-    features, _ = embed(convolution, [f"cuda:{index}" for index in range(count)], precision)
-    assert relative_distance(features, plain(convolution())) < tolerance
+        runner.submit(PATCHES)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +161,38 @@ def test_fp32_holds_whatever_the_calling_program_has_set(request, setting):
         assert relative_distance(embed(convolution, openvino=openvino)[0], plain(convolution())) < 1e-5
 
 
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "",
+        "torch.set_float32_matmul_precision('medium'); torch.backends.cudnn.allow_tf32 = False",
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'; torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    ],
+)
+def test_a_model_may_read_the_older_tf32_switches_and_they_are_put_back(precision, setting):
+    def switches():
+        names = ["cudnn.allow_tf32", "cuda.matmul.allow_tf32", "cudnn.benchmark"]
+        names += [f"{name}.fp32_precision" for name in ("cudnn.conv", "cudnn.rnn", "cuda.matmul", "mkldnn.matmul")]
+        values = {}
+        for name in names:
+            with suppress(RuntimeError):
+                values[name] = attrgetter(name)(torch.backends)
+        return values
+
+    with float32_arithmetic("fp32"):  # undoes the test's own setting
+        torch.backends.cudnn.allow_tf32 = True
+        exec(setting)
+        before = switches()
+        with float32_arithmetic(precision, time_kernels=True):
+            allowed = precision == "tf32"
+            assert torch.backends.cudnn.allow_tf32 is torch.backends.cuda.matmul.allow_tf32 is allowed
+            assert torch.get_float32_matmul_precision() == ("high" if allowed else "highest")
+            with torch.backends.cudnn.flags(enabled=False):
+                pass
+        assert switches() == before
+
+
 CARD = "cpu:0"  # any name but "cpu" takes a GPU's route
 
 
@@ -179,7 +213,7 @@ class Faulty(nn.Module):
 
 def test_a_card_proves_itself_and_tf32_on_a_cpu_is_fp32():
     features, said = embed(convolution, [CARD], "bf16")
-    assert re.search(r"cpu:0, bf16; 0.\d\d% from the CPU's fp32", said)
+    assert re.search(r"cpu:0, bf16, batches of 4; 0.\d\d% from the CPU's fp32", said)
     assert relative_distance(features, plain(convolution())) < 3e-2
     assert embed(convolution, precision="tf32")[1] == "m: OpenVINO on cpu, fp32"
 

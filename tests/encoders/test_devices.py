@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from wsi_features.encoders.backends import devices
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, WorkerError
 
 V100, A100, B200 = ("Tesla V100", 7, 0), ("NVIDIA A100", 8, 0), ("NVIDIA B200", 10, 0)
 
@@ -58,6 +58,20 @@ def test_naming_devices(machine):
 def test_a_pytorch_that_does_not_fit_is_named_with_the_one_that_does(machine, card, driver, words, asked):
     with pytest.raises(RunError, match=words):
         machine([card], asked, driver)
+
+
+@pytest.mark.parametrize(("card", "expected"), [(A100, "bf16"), (V100, "tf32")])
+def test_bf16_is_chosen_only_where_the_card_has_it(monkeypatch, card, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card[1:])
+    assert devices.automatic_precision("bf16", "cuda:0") == expected
+    assert devices.automatic_precision("fp16", "cuda:0") == "fp16"
+    assert devices.automatic_precision("bf16", "cpu") == "fp32"
+
+
+@pytest.mark.parametrize("reason", ["out of memory", "CUDA-capable device(s) is/are busy or unavailable"])
+def test_a_card_that_refuses_a_context_stops_only_its_worker(reason):
+    with pytest.raises(WorkerError, match="is full, or another program"), devices.using_device("cpu:0"):
+        raise torch.AcceleratorError(f"CUDA error: {reason}")
 
 
 def test_one_old_card_among_others_is_left_out(machine):

@@ -77,7 +77,7 @@ def test_each_preset_has_its_stated_size_and_its_authors_preprocessing(name):
     ours = (steps.prepare(Picture(PATCHES[0], (300, 300))) / 255 - steps.mean) / steps.std
     error = np.abs(ours - reference_inputs(name)[0].permute(1, 2, 0).numpy()) * steps.std * 255
     assert error.max() < 2.01 and error.mean() < 0.02
-    assert preset.licence and preset.gpu_precision in ("fp32", "fp16", "bf16")
+    assert preset.licence and preset.gpu_precision in ("tf32", "fp16", "bf16")
 
 
 def on_a_fake_gpu(build, steps):

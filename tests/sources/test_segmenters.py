@@ -130,7 +130,7 @@ def test_presets_agree_with_their_libraries_on_made_up_weights(tmp_path, role, n
     finder = TissueFinder(Patches(**{role: name}, segmenter_weights=(f"{role}={tmp_path}/w",)), Runtime("cpu"))
     segmenter = getattr(finder.search(Tiling(**{role: finder.models[role].identity})), role)
     assert segmenter.mpp == mpp and 0.05 < wanted.mean() < 0.95
-    assert (segmenter.mark(pixels, mpp) == wanted).mean() > 0.99
+    assert (segmenter.mark([pixels], mpp)[0] == wanted).mean() > 0.99
 
 
 @pytest.mark.parametrize(("tissue", "message"), [("otsu", "rules, hest, grandqc"), ("gone.onnx", "does not exist")])

@@ -56,7 +56,7 @@ class EncoderSpec(Generic[F]):
     pooling: str
     identity: dict[str, Any]
     build: Callable[[], nn.Module]
-    gpu_precision: str = "fp32"
+    gpu_precision: str = "tf32"
     mpp: float | None = None
     patch_size: int | None = None
     origin: dict[str, str | None] = field(default_factory=dict)  # --encoder and --weights, with absolute paths

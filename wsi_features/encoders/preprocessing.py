@@ -6,10 +6,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from wsi_features.errors import RunError
-from wsi_features.pixels import NEARLY, Picture, Shape, resample, shape_of
+from wsi_features.pixels import NEARLY, Picture, Shape, resample
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+_LARGEST_UNRESIZED = 600  # a batch of larger patches would take gigabytes on its way to the GPU
 
 
 class Preprocessor(Protocol):
@@ -50,19 +51,30 @@ class Preprocessing:
             raise RunError(f"The crop {self.crop} is larger than the resize {self.resize}.", "Resize to at least that.")
 
     def prepare(self, item: Picture) -> np.ndarray:
-        source = item.half if item.half is not None and self.needs_only(len(item.half), item.shape) else item.pixels
-        pixels = resample(source, self._resized_shape(item.shape), self.interpolation)
-        if crop := self.crop:
-            top, left = ((int if self.crop_rounds_down else round)((side - crop) / 2) for side in shape_of(pixels))
-            pixels = np.ascontiguousarray(pixels[top : top + crop, ..., left : left + crop, :])
-        return pixels
+        height, width = self.resized_shape(item.shape)
+        pixels = resample(self.source_of(item), (height, width), self.interpolation)
+        return np.ascontiguousarray(pixels[self.kept(height), ..., self.kept(width), :])
+
+    def source_of(self, item: Picture) -> np.ndarray:
+        """Return the item's pixels at half size if those are enough, and else at full size."""
+        if item.half is not None and self.needs_only(len(item.half), item.shape):
+            return item.half
+        return item.pixels
+
+    def kept(self, side: int) -> slice:
+        """Return the part of a resized side that the crop keeps."""
+        if not self.crop:
+            return slice(0, side)
+        margin = (side - self.crop) / 2
+        start = int(margin) if self.crop_rounds_down else round(margin)
+        return slice(start, start + self.crop)
 
     def needs_only(self, side: int, shape: Shape) -> bool:
         """Whether a square of that side has pixels enough for an item of this shape."""
-        return side >= NEARLY * max(self._resized_shape(shape))
+        return side >= NEARLY * max(self.resized_shape(shape))
 
     def prepared_shape(self, shape: Shape) -> Shape:
-        return (self.crop, self.crop) if self.crop else self._resized_shape(shape)
+        return (self.crop, self.crop) if self.crop else self.resized_shape(shape)
 
     def probe(self, shape: Shape) -> np.ndarray:
         return probe_patches(shape)
@@ -75,10 +87,32 @@ class Preprocessing:
         margin = (self.resize or 0) - self.crop if self.crop else 0
         return replace(self, crop_rounds_down=self.crop_rounds_down and round(margin / 2) != margin // 2)
 
-    def _resized_shape(self, shape: Shape) -> Shape:
+    def resized_shape(self, shape: Shape) -> Shape:
         if (side := self.resize) is None:
             return shape
         return (side * shape[0] // min(shape), side * shape[1] // min(shape)) if self.keep_aspect else (side, side)
+
+
+@dataclass(frozen=True)
+class Unresized:
+    """Leaves a preprocessing's resize and crop to the GPU, since they are a third of what a patch costs a core."""
+
+    steps: Preprocessing
+
+    def prepare(self, item: Picture) -> np.ndarray:
+        pixels = self.steps.source_of(item)
+        if len(pixels) <= _LARGEST_UNRESIZED:
+            return pixels
+        return resample(pixels, self.steps.resized_shape(item.shape), self.steps.interpolation)
+
+    def prepared_shape(self, shape: Shape) -> Shape:
+        return shape if shape[0] <= _LARGEST_UNRESIZED else self.steps.resized_shape(shape)
+
+    def probe(self, shape: Shape) -> np.ndarray:
+        return self.steps.probe(shape)
+
+    def settings(self) -> dict[str, Any]:
+        return self.steps.settings()
 
 
 def probe_patches(shape: Shape) -> np.ndarray:

@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from wsi_features.cores import usable_cores
-from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.backends.devices import automatic_precision, choose_devices
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.encoder import EncoderSpec
+from wsi_features.encoders.preprocessing import Unresized
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Emit, Note, warner
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from wsi_features.encoders.backends.backend import Runner
 
 _GPU_BATCH = 128
+_LARGEST_TIMED_BATCH = 256
 _GPU_WINDOW_BYTES = 768 << 20
 _CPU_WINDOW_BYTES_PER_THREAD = 8 << 20
 
@@ -81,7 +83,8 @@ class Embedding(Stage):
     def batching(self) -> BatchSettings:
         runtime = self._job.runtime
         if self.devices != ["cpu"]:
-            batch_size = runtime.batch_size or _GPU_BATCH * len(self.devices)
+            usual = _LARGEST_TIMED_BATCH if self._job.source is None else _GPU_BATCH
+            batch_size = runtime.batch_size or usual * len(self.devices)
             return BatchSettings(self._threads, batch_size, _GPU_WINDOW_BYTES, runtime.checkpoint_seconds)
         # A large batch does not speed a model up here, and delays the checkpoint.
         least, most = (min(runtime.batch_size or _GPU_BATCH, each * self._threads) for each in (4, 32))
@@ -96,7 +99,7 @@ class Embedding(Stage):
         if precision == "auto" and (stored := folder.stored_recipe()) and (in_use or folder.holds_work()):
             precision = stored.precision
         elif precision == "auto":
-            precision = spec.gpu_precision if self.devices[0].startswith("cuda") else "fp32"
+            precision = automatic_precision(spec.gpu_precision, self.devices[0])
         recipe = Recipe(
             encoder=spec.name,
             model=spec.identity,
@@ -114,9 +117,13 @@ class Embedding(Stage):
             redo=self._job.redo,
             grid=grid,
             recipe=folder.reconcile(recipe, in_use),
-            preprocessing=spec.preprocessing,
+            preprocessing=Unresized(spec.preprocessing) if self._resizes_on_gpu(spec) else spec.preprocessing,
             usual_shape=spec.usual_shape,
         )
+
+    def _resizes_on_gpu(self, spec: EncoderSpec[Any]) -> bool:
+        """Only a slide's patches do, since they have one size, and so make a batch before they are resized."""
+        return self._job.source is None and spec.preprocessing.resize is not None and self.devices[0].startswith("cuda")
 
     def _calibrated(self, output: EncoderOutput, in_use: bool) -> EncoderOutput:
         if output.recipe.precision != "int8" or output.recipe.int8_sha256:
@@ -151,10 +158,16 @@ class Embedding(Stage):
             return quantised_runner(output.folder.quantised(output.recipe), output.name, self._threads, say)
         runtime = self._job.runtime
         hardware = Hardware(
-            self.devices, self._threads, self.batching.batch_size, runtime.backend == "auto", runtime.compile
+            devices=self.devices,
+            threads=self._threads,
+            batch_size=self.batching.batch_size,
+            openvino=runtime.backend == "auto",
+            torch_compile=runtime.compile,
+            chooses_batch_size=runtime.batch_size is None,
+            resizes=isinstance(output.preprocessing, Unresized),
         )
         if (spec := self._specs[output.name]).call:
             from wsi_features.encoders.backends.function_runner import FunctionRunner
 
             return FunctionRunner(spec, self.devices[0], output.recipe.precision, self._threads)
-        return Backend(spec, output.recipe.precision, hardware, say)
+        return Backend(spec, output.recipe.precision, hardware, say, warner(self._emit))

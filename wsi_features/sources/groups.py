@@ -130,7 +130,7 @@ class _Members(Items):
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.count, self.shape = len(group.names), group.collection.shape
+        self.count, self.read_shape = len(group.names), group.collection.shape
         self.origins: dict[int, Origin] = {}
         self.writers = ThreadPoolExecutor(_WRITERS, "writer")
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from wsi_features.encoders.backends.device_resize import DeviceResize
 from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees, answer_probe
 from wsi_features.encoders.backends.proof import prove
 from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner
@@ -39,16 +40,26 @@ class Hardware:
     batch_size: int
     openvino: bool = True
     torch_compile: bool = False
+    chooses_batch_size: bool = False  # by timing, with `batch_size` as the largest
+    resizes: bool = False  # patches come as `Unresized` leaves them
 
 
 class Backend:
     """An encoder, ready to run. A compiled model takes one input shape, so each shape gets its own runner."""
 
-    def __init__(self, spec: EncoderSpec[Any], precision: str, hardware: Hardware, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        spec: EncoderSpec[Any],
+        precision: str,
+        hardware: Hardware,
+        say: Callable[[str], None],
+        warn: Callable[[str], None] | None = None,
+    ) -> None:
         self._spec = spec
         self._precision = "fp32" if (precision, hardware.devices[0]) == ("tf32", "cpu") else precision
         self._hardware = hardware
         self._say = say
+        self._warn = warn or say
         self._runners: dict[Shape, Runner] = {}
         self._proof = ""
         self._eager: PyTorchRunner | None = None
@@ -86,23 +97,35 @@ class Backend:
         network, reference = self._network(probe)
         if network.takes_pictures:
             _try_channels_last(network, probe, reference)
-        devices = self._hardware.devices
-        runner = PyTorchRunner(network, devices, self._precision, self._hardware.batch_size)
-        if devices[0] != "cpu":
-            rows = np.arange(len(probe) * len(devices)) % len(probe)  # each card of a DataParallel gets the probe
-            trial = partial(runner.answer, probe[rows]), reference[rows], self._precision, self._spec.name
-            distance = prove(*trial, ", ".join(devices))
-            if network.channels_last:
-                runner.choose_layout(probe)
-                distance = prove(*trial, ", ".join(devices))
-            self._proof = f"; {distance:.2%} from the CPU's fp32 on the test input"
-        self._eager = runner
-        if self._hardware.torch_compile:
+        hardware = self._hardware
+        on_gpu = hardware.devices[0] != "cpu"
+        runner = PyTorchRunner(network, hardware.devices, self._precision, hardware.batch_size, self._warn)
+        if on_gpu:
+            self._prove(runner, probe, reference)
+        if on_gpu and network.channels_last:
+            runner.choose_layout(probe)
+        if hardware.torch_compile:
             try:
-                self._eager.compile(probe, reference, TOLERANCES[self._precision])
+                runner.compile(probe, reference, TOLERANCES[self._precision])
             except Exception as error:  # noqa: BLE001  the compiler's errors have no common base
                 self._say(f"{self._spec.name} runs without --compile, which failed ({brief(error)[:100]})")
-        return self._eager
+        if on_gpu and network.takes_pictures:
+            runner.use_graphs(probe, reference)
+            if hardware.chooses_batch_size:
+                runner.choose_batch_size(probe)
+        if on_gpu:
+            distance = self._prove(runner, probe, reference)
+            self._proof = f", batches of {runner.batch_size}; {distance:.2%} from the CPU's fp32 on the test input"
+        if hardware.resizes:
+            runner.resize = DeviceResize(self._spec.preprocessing, torch.device(hardware.devices[0]), self._warn)
+        self._eager = runner
+        return runner
+
+    def _prove(self, runner: PyTorchRunner, probe: np.ndarray, reference: np.ndarray) -> float:
+        devices = self._hardware.devices
+        rows = np.arange(len(probe) * len(devices)) % len(probe)  # each card of a DataParallel gets the probe
+        answer = partial(runner.answer, probe[rows])
+        return prove(answer, reference[rows], self._precision, self._spec.name, ", ".join(devices))
 
     def _openvino_runner(self, shape: Shape) -> Runner | None:
         from wsi_features.encoders.backends import openvino_runner

@@ -4,12 +4,12 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from wsi_features.encoders.backends import cuda_install
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, WorkerError, brief
 
 _GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 _NO_GRANT = ("", "-1", "NoDevFiles")
@@ -68,8 +68,35 @@ def _may_have_gpu() -> bool:
     return sys.platform != "linux" or any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd", "nvmap"))
 
 
+@contextmanager
+def using_device(device: str) -> Iterator[None]:
+    """Make the device the current one. If it is full, taken or broken, only this worker stops."""
+    import torch
+
+    try:
+        with torch.cuda.device(device) if device.startswith("cuda") else nullcontext():
+            yield
+    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+        if re.search("out of memory|busy or unavailable", str(error)):
+            cause = f"{device} is full, or another program has it to itself: {brief(error)[:100]}."
+            raise WorkerError(cause, "See nvidia-smi for who is using it, or choose another --device.") from error
+        raise WorkerError(f"{device} failed: {brief(error)}.", "Run again, on another GPU if it recurs.") from error
+
+
+def automatic_precision(preferred: str, device: str) -> str:
+    """Choose the precision for a new folder. `preferred` is the encoder's own, for a GPU."""
+    if not device.startswith("cuda"):
+        return "fp32"
+    if preferred == "bf16":
+        import torch
+
+        if torch.cuda.get_device_capability(device) < (8, 0):  # older cards only imitate it, slowly
+            return "tf32"
+    return preferred
+
+
 def device_name(device: str) -> str:
-    """Its make, for the record of a run."""
+    """Name the device's make, for the record of a run."""
     if device.startswith("cuda"):
         import torch
 

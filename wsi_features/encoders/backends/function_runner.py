@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from wsi_features.encoders.backends.arithmetic import autocast, float32_arithmetic
+from wsi_features.encoders.backends.devices import using_device
 from wsi_features.encoders.backends.proof import prove
-from wsi_features.encoders.backends.pytorch_runner import autocast, float32_arithmetic
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.errors import WorkerError
 
@@ -26,7 +27,8 @@ class FunctionRunner:
         can_compare = device != "cpu" and all(item.is_cpu for item in module.parameters())
         reference = self._features(probe, "fp32") if can_compare else None
         self._device = torch.device(device)
-        module.to(device)
+        with using_device(device):
+            module.to(device)
         if reference is not None:
             prove(partial(self._features, probe), reference, precision, spec.name, device)
 

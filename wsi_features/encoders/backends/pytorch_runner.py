@@ -1,27 +1,29 @@
 """Running a network with PyTorch, on any device."""
 
-import threading
-import timeit
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, cast
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from wsi_features import liveness
-from wsi_features.encoders.backends.network import Network, agrees
-from wsi_features.errors import WorkerError, brief
+from wsi_features.encoders.backends.arithmetic import autocast, float32_arithmetic
+from wsi_features.encoders.backends.cuda_graphs import CudaGraphs
+from wsi_features.encoders.backends.device_resize import Resize
+from wsi_features.encoders.backends.devices import using_device
+from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees
+from wsi_features.errors import WorkerError
 from wsi_features.pixels import stack
 
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_log = logging.getLogger(__name__)
 _CPU_BATCH = 4  # larger ones outgrow the caches, and spend their time on page faults
-_arithmetic_lock = threading.RLock()  # PyTorch has one setting for all threads
-
-
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, _HALF_TYPES[precision]) if precision in _HALF_TYPES else nullcontext()
+_FIRST_TIMED_BATCH = 32
+_WORTHWHILE_GAIN = 1.03
+_REGROW_SECONDS = 60
 
 
 class _Autocast(nn.Module):
@@ -40,35 +42,82 @@ class _Autocast(nn.Module):
 class PyTorchRunner:
     """With several devices, the network is wrapped in DataParallel."""
 
-    def __init__(self, network: Network, devices: Sequence[str], precision: str, batch_size: int) -> None:
+    def __init__(
+        self, network: Network, devices: Sequence[str], precision: str, batch_size: int, warn: Callable[[str], None]
+    ) -> None:
         self._device = torch.device(devices[0])
-        self._step = min(batch_size, _CPU_BATCH) if self._device.type == "cpu" else batch_size
-        self._copy_stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._warn = warn
+        self.batch_size = min(batch_size, _CPU_BATCH) if self._device.type == "cpu" else batch_size
+        self.resize: Resize | None = None  # set if patches come at the size at which they were read
+        self._step = self.batch_size  # smaller while memory is short
+        self._regrow_at = math.inf
+        self._regrow_seconds = _REGROW_SECONDS
+        self._graphs: CudaGraphs | None = None
         self._inner = _Autocast(network, precision)
         self._module: nn.Module = self._inner
-        try:
+        with using_device(devices[0]):
+            self._copy_stream = torch.cuda.Stream() if self._device.type == "cuda" else None
             self._module.to(self._device)
-        except torch.OutOfMemoryError as error:
-            raise self._no_memory() from error
         if len(devices) > 1:
             self._module = nn.DataParallel(self._module, [torch.device(name) for name in devices])
 
     def answer(self, patches: np.ndarray, precision: str) -> np.ndarray:
-        """For a trial, at any precision."""
-        usual, self._inner.precision = self._inner.precision, precision
+        """Embed test inputs at any precision."""
+        usual = self._inner.precision, self._graphs
+        if precision != self._inner.precision:
+            self._inner.precision, self._graphs = precision, None
         try:
             return self.submit(list(patches))()
         finally:
-            self._inner.precision = usual
+            self._inner.precision, self._graphs = usual
 
     def choose_layout(self, probe: np.ndarray) -> None:
         """Channels-last is usually faster on tensor cores, and slower without them, so we time both."""
-        batch, seconds = list(probe[np.arange(self._step) % len(probe)]), {}
+        rates = {}
         for channels_last in (False, True):
             self._inner.network.lay_out(channels_last=channels_last)
-            self.submit(batch)()  # the first call chooses kernels
-            seconds[channels_last] = min(timeit.repeat(lambda: self.submit(batch)(), number=1, repeat=2))
-        self._inner.network.lay_out(channels_last=seconds[True] < seconds[False])
+            rates[channels_last] = self._rate(probe, min(self._step, 4 * _FIRST_TIMED_BATCH))
+        self._inner.network.lay_out(channels_last=rates[True] > rates[False])
+
+    def use_graphs(self, probe: np.ndarray, reference: np.ndarray) -> None:
+        """Replay the network as a CUDA graph, unless it cannot be recorded, as when it branches on its values."""
+        if self._device.type != "cuda" or isinstance(self._module, nn.DataParallel):
+            return
+        with using_device(str(self._device)):
+            self._graphs = CudaGraphs(self._eager)
+            try:
+                features = self._graphs.run(torch.from_numpy(probe).to(self._device), self._step)
+                if agrees(features.cpu().numpy(), reference, TOLERANCES[self._inner.precision]):
+                    return
+            except RuntimeError:
+                _log.debug("No CUDA graph", exc_info=True)
+            self._graphs = None
+
+    def choose_batch_size(self, probe: np.ndarray) -> None:
+        """Double the batch for as long as that pays, up to the size that was given."""
+        largest = self.batch_size
+        best = min(_FIRST_TIMED_BATCH, largest)
+        best_rate = self._rate(probe, best)
+        while 2 * best <= largest:
+            rate = self._rate(probe, 2 * best)
+            if rate < _WORTHWHILE_GAIN * best_rate:
+                break
+            best, best_rate = 2 * best, rate
+        self.batch_size = self._step = best
+
+    def _rate(self, probe: np.ndarray, count: int) -> float:
+        """Measure the patches a second in batches of `count`, which is 0 if they do not fit into memory."""
+        with using_device(str(self._device)):
+            batch = torch.from_numpy(probe[np.arange(count) % len(probe)]).to(self._device)
+            seconds = []
+            try:
+                for _ in range(3):  # the first call chooses kernels
+                    began = time.perf_counter()
+                    self._run(batch, count).cpu()
+                    seconds.append(time.perf_counter() - began)
+            except torch.OutOfMemoryError:
+                return 0
+        return count / min(seconds[1:])
 
     def compile(self, probe: np.ndarray, reference: np.ndarray, tolerance: float) -> None:
         """Compile now, for any batch size. If that fails, or changes the values, stay as before and raise."""
@@ -85,49 +134,62 @@ class PyTorchRunner:
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
         if self._copy_stream is None:
-            with float32_arithmetic(self._inner.precision):
-                return self._forward(torch.from_numpy(np.stack(patches))).cpu().numpy
-        with self._on_gpu(), float32_arithmetic(self._inner.precision):
+            return self._forward(torch.from_numpy(np.stack(patches))).cpu().numpy
+        with using_device(str(self._device)):
             # Torch's allocator reuses pinned blocks, each only once its copy is over.
             dtype = torch.uint8 if patches[0].dtype == np.uint8 else torch.int64
             pinned = torch.empty((len(patches), *patches[0].shape), dtype=dtype, pin_memory=True)
             stack(patches, pinned.numpy())
             features = self._forward(pinned).to("cpu", non_blocking=True)
-            copied = torch.cuda.Event()
+            copied = torch.cuda.Event(blocking=True)  # or the thread that waits for it would spin on a core
             copied.record()
 
         def collect() -> np.ndarray:
-            with self._on_gpu():
+            with using_device(str(self._device)):
                 copied.synchronize()
             return features.numpy()
 
         return collect
 
-    @contextmanager
-    def _on_gpu(self) -> Iterator[None]:
-        """After a CUDA error every later call fails too, so it is not a slide's fault."""
-        try:
-            with torch.cuda.device(self._device):
-                yield
-        except torch.AcceleratorError as error:
-            raise WorkerError(
-                f"{self._device} failed: {brief(error)}.", "Run again, on another GPU if it recurs."
-            ) from error
-
     def _forward(self, batch: Tensor) -> Tensor:
+        if time.monotonic() > self._regrow_at:  # another program may have freed its memory
+            self._step, self._regrow_at = self.batch_size, math.inf
         while True:
             try:
                 with torch.no_grad():
                     return torch.cat([self._step_on(piece) for piece in batch.split(self._step)])
             except torch.OutOfMemoryError as error:
                 if min(self._step, len(batch)) == 1:
-                    raise self._no_memory() from error
-                self._step = min(self._step, len(batch)) // 2
-            torch.cuda.empty_cache()  # outside the handler, whose traceback holds the tensors
+                    raise WorkerError(
+                        f"{self._device} has too little free memory for this model, even for one patch.",
+                        "Free it, or choose another --device.",
+                    ) from error
+            self._shrink(min(self._step, len(batch)) // 2)  # outside the handler, whose traceback holds the tensors
+
+    def _shrink(self, step: int) -> None:
+        self._step = step
+        if self._regrow_at == math.inf:
+            self._regrow_at = time.monotonic() + self._regrow_seconds
+            self._regrow_seconds *= 2
+        self._warn(
+            f"{self._device} ran out of memory, so batches of {step} take the place of {self.batch_size} for a while. "
+            "If the GPU is not shared, lower --batch-size."
+        )
+        if self._graphs:
+            self._graphs.clear()
+        torch.cuda.empty_cache()
 
     def _step_on(self, piece: Tensor) -> Tensor:
         liveness.working.set()  # on a CPU, a batch of T5-XXL takes longer than a hang
-        return self._module(self._upload(piece))
+        uploaded = self._upload(piece)
+        return self._run(self.resize(uploaded) if self.resize else uploaded, self._step)
+
+    def _run(self, batch: Tensor, batch_size: int) -> Tensor:
+        return self._graphs.run(batch, batch_size) if self._graphs else self._eager(batch, False)
+
+    def _eager(self, batch: Tensor, time_kernels: bool) -> Tensor:
+        with float32_arithmetic(self._inner.precision, time_kernels=time_kernels):
+            return self._module(batch)
 
     def _upload(self, piece: Tensor) -> Tensor:
         if self._copy_stream is None:
@@ -137,24 +199,3 @@ class PyTorchRunner:
         torch.cuda.current_stream().wait_stream(self._copy_stream)
         uploaded.record_stream(torch.cuda.current_stream())
         return uploaded
-
-    def _no_memory(self) -> WorkerError:
-        return WorkerError(
-            f"{self._device} has too little free memory for this model, even for one patch.",
-            "Free it, or choose another --device.",
-        )
-
-
-@contextmanager
-def float32_arithmetic(precision: str) -> Iterator[None]:
-    """By default cuDNN rounds fp32 convolutions to 10 bits (TF32), and the calling program may have asked for more."""
-    backends: Any = torch.backends
-    on_gpu = "tf32" if precision == "tf32" else "ieee"
-    wanted = [(item, on_gpu) for item in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)]
-    wanted += [(item, "ieee") for item in (backends.mkldnn.conv, backends.mkldnn.matmul)]
-    with _arithmetic_lock, ExitStack() as restore:
-        for item, setting in wanted:
-            if item.fp32_precision.replace("none", "ieee") != setting:
-                restore.callback(setattr, item, "fp32_precision", item.fp32_precision)
-                item.fp32_precision = setting
-        yield

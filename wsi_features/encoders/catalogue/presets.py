@@ -51,7 +51,7 @@ class Preset:
     pooling: str  # "model" leaves it to the architecture
     dimensions: int = 0
     parameters: int = 0
-    gpu_precision: str = "fp32"
+    gpu_precision: str = "tf32"
     mpp: float | None = None
     patch_size: int | None = None
     trained_mpp: list[float] = field(default_factory=list)  # the range for patches of that size; empty: not on slides

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from wsi_features.cores import free_memory
+from wsi_features.encoders.backends.devices import using_device
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.slide.methods import Method
 from wsi_features.encoders.slide.rows import PatchRows, Summarise, Summary, whole
@@ -55,7 +56,8 @@ def own_model(file: Path, name: str, checkpoint: list[Path], width: int, device:
     if is_module := isinstance(function, nn.Module):
         if checkpoint:
             weights.load(checkpoint, lambda state: weights.load_strictly(function, state, name))
-        function.eval().to(device)
+        with using_device(device):
+            function.eval().to(device)
     elif checkpoint or not callable(function):
         raise RunError(
             f"{file}:{name} gives no torch.nn.Module.", "Return one, or let it take features and no weights."

@@ -45,7 +45,7 @@ class Items(Protocol):
     """An open unit: `count` items in an order that is the same in every run."""
 
     count: int
-    shape: Shape  # of a typical item, by which the reading ahead is bounded
+    read_shape: Shape  # of a typical item as it is loaded, by which the reading ahead is bounded
     unrelated: bool  # they merely share a unit, so one that breaks the model or the worker costs only itself
 
     def sink(self, output: EncoderOutput) -> Sink: ...

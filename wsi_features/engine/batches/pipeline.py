@@ -184,7 +184,8 @@ class Pipeline:
         groups = unit.by_preprocessing(span).items()
         size = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._batching.threads))
         loads = [pool.submit(_load, unit, some, kinds) for kinds, group in groups for some in _split(group, size)]
-        shapes = ((len(group), *kind.prepared_shape(unit.items.shape)) for kinds, group in groups for kind in kinds)
+        read_shape = unit.items.read_shape
+        shapes = ((len(group), *kind.prepared_shape(read_shape)) for kinds, group in groups for kind in kinds)
         return _Reading(unit, span, loads, 3 * sum(map(math.prod, shapes)))
 
     def _compute(self, batches: Iterable[_Reading | OpenUnit]) -> Iterator[_Computing | OpenUnit]:

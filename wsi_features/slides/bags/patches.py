@@ -23,6 +23,7 @@ _STRIP_PIXELS = 1 << 21  # each strip holds the GIL for a while, whatever its si
 class PatchSource(Protocol):
     order: np.ndarray  # the bag's rows, in the order that is quickest to read
     shape: Shape
+    read_shape: Shape  # of the pixels that `read` gives, which may still need resampling to `shape`
 
     def expect(self, rows: np.ndarray) -> None: ...
     def read(self, row: int) -> Picture: ...
@@ -41,6 +42,7 @@ class SlidePatches:
         self.to_srgb = _srgb_transform(slide) if icc else None
         self.order = reading_order(grid.coords)
         self.shape = (grid.size, grid.size)
+        self.read_shape = self.shape if grid.resample else (grid.read_size, grid.read_size)
 
     @property
     def half_side(self) -> int:
@@ -110,6 +112,7 @@ class StoredPatches:
         self._images = self._open_file.enter_context(open_h5(path))["imgs"]
         self.order = np.arange(len(self._images))
         self.shape: Shape = self._images.shape[1:3]
+        self.read_shape = self.shape
 
     def expect(self, rows: np.ndarray) -> None:
         pass

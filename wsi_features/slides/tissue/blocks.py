@@ -1,7 +1,7 @@
 """A slide at a chosen scale, cut into squares, for looking at more of it than an overview shows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -19,7 +19,7 @@ SIDE = 512
 _LARGEST_READ = 1024
 _MAX_CELLS = 4_000_000
 
-Measure = Callable[[np.ndarray | None], np.ndarray]  # from a square, or None if it is damaged, to (H, W, layers) uint8
+Measure = Callable[[list[np.ndarray]], Iterable[np.ndarray]]  # from each of some squares to (H, W, layers) uint8
 
 
 class Blocks:
@@ -36,24 +36,40 @@ class Blocks:
         self._columns, self._rows = (math.ceil(side / self._footprint) for side in levels[0][:2])
 
     def rasters(
-        self, measure: Measure, layers: int, cell: int, within: Region | None, threads: int
+        self,
+        measure: Measure,
+        *,
+        if_damaged: Sequence[int],
+        cell: int,
+        within: Region | None,
+        threads: int,
+        batch_size: int = 1,
     ) -> list[RasterRegion]:
-        """Each layer over the whole slide, averaged over `cell` pixels, and 0 in the squares that miss `within`."""
+        """Measure the whole slide, averaged over `cell` pixels. The squares that miss `within` are 0.
+
+        `if_damaged` has each layer's value for a square that cannot be read.
+        """
+        layers = len(if_damaged)
         cells = max(1, min(SIDE // cell, math.isqrt(_MAX_CELLS // (self._rows * self._columns))))
         result = np.zeros((layers, self._rows * cells, self._columns * cells), np.uint8)
         places = list(self._touching(within))
         corners = [corner for place in places for _, corner in self._corners(*place)]
         self._slide.expect(self._level, np.reshape(corners, (-1, 2)), np.array(self._read_size))
 
-        def fill(place: tuple[int, int]) -> None:
-            values = cv2.resize(measure(self._read(*place)), (cells, cells), interpolation=cv2.INTER_AREA)
-            left, top = (cells * index for index in place)
-            result[:, top : top + cells, left : left + cells] = np.moveaxis(np.atleast_3d(values), 2, 0)
+        def fill(batch: list[tuple[int, int]]) -> None:
+            squares = {place: square for place in batch if (square := self._read(*place)) is not None}
+            measured = dict(zip(squares, measure(list(squares.values())), strict=True)) if squares else {}
+            for place in batch:
+                values = measured.get(place, np.array([[if_damaged]], np.uint8))
+                values = cv2.resize(values, (cells, cells), interpolation=cv2.INTER_AREA)
+                left, top = (cells * index for index in place)
+                result[:, top : top + cells, left : left + cells] = np.moveaxis(np.atleast_3d(values), 2, 0)
             liveness.working.set()
 
+        batches = [places[start : start + batch_size] for start in range(0, len(places), batch_size)]
         with ThreadPoolExecutor(threads, "blocks") as pool:
-            for start in range(0, len(places), 16 * threads):  # few at a time, so that an error or an exit is prompt
-                list(pool.map(fill, places[start : start + 16 * threads]))
+            for start in range(0, len(batches), 16 * threads):  # few at a time, so that an error or an exit is prompt
+                list(pool.map(fill, batches[start : start + 16 * threads]))
         return [RasterRegion(layer, (self._footprint / cells,) * 2) for layer in result]
 
     def _touching(self, region: Region | None) -> Iterator[tuple[int, int]]:

@@ -20,13 +20,14 @@ _LEAST_WORKING_SIDE = 400
 
 @dataclass(frozen=True)
 class Segmenter:
-    """`mark` takes RGB pixels and their µm per pixel, and gives a boolean picture of any size.
+    """`mark` takes up to `batch_size` RGB pictures and their µm per pixel, and gives a mask of any size for each.
 
     With an `mpp`, it is shown the slide in squares at that scale; without, the whole overview at once.
     """
 
-    mark: Callable[[np.ndarray, float], np.ndarray]
+    mark: Callable[[list[np.ndarray], float], list[np.ndarray]]
     mpp: float | None = None
+    batch_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -68,17 +69,22 @@ class Search:
         """What cannot be read may be tissue, and is no artefact: its patches should be listed as lost."""
         is_tissue, mpp = within is None, model.mpp
         if mpp is None:
-            marked = model.mark(overview.pixels, overview.scale * slide_mpp).astype(np.uint8) * 255
+            marked = model.mark([overview.pixels], overview.scale * slide_mpp)[0].astype(np.uint8) * 255
             marked = cv2.resize(marked, overview.scanned.shape[::-1], interpolation=cv2.INTER_LINEAR) > 127
             return _raster(np.where(overview.unreadable, is_tissue, marked & overview.scanned), (overview.scale,) * 2)
 
-        def measure(pixels: np.ndarray | None) -> np.ndarray:
-            return (np.full((1, 1), is_tissue) if pixels is None else model.mark(pixels, mpp)).astype(np.uint8) * 255
+        def measure(squares: list[np.ndarray]) -> list[np.ndarray]:
+            return [mask.astype(np.uint8) * 255 for mask in model.mark(squares, mpp)]
 
-        within = within or _raster(overview.scanned | overview.unreadable, (overview.scale,) * 2)
-        return Blocks(slide, mpp / slide_mpp).rasters(
-            measure, 1, max(1, round(WORKING_MPP / mpp)), within, self.threads
-        )[0]
+        (region,) = Blocks(slide, mpp / slide_mpp).rasters(
+            measure,
+            if_damaged=[255 if is_tissue else 0],
+            cell=max(1, round(WORKING_MPP / mpp)),
+            within=within or _raster(overview.scanned | overview.unreadable, (overview.scale,) * 2),
+            threads=self.threads,
+            batch_size=model.batch_size,
+        )
+        return region
 
 
 def require_brightfield(overview: Overview) -> None:

@@ -4,6 +4,8 @@ It is the root of the Laplacian's energy over the gradient's, so a pale stain sc
 and a flat picture 0. Glass has no contrast to judge by, and counts for little.
 """
 
+from functools import partial
+
 import cv2
 import numpy as np
 
@@ -19,7 +21,9 @@ _RATIO_OF_NOISE = 5
 
 class Sharpness:
     def __init__(self, slide: Slide, downsample: float, within: Region, threads: int) -> None:
-        self._layers = Blocks(slide, downsample).rasters(_measure, 3, _CELL, within, threads)
+        self._layers = Blocks(slide, downsample).rasters(
+            partial(map, _measure), if_damaged=(0, 0, 255), cell=_CELL, within=within, threads=threads
+        )
 
     def of(self, coords: np.ndarray, side: int) -> np.ndarray:
         """NaN for a patch that could not be judged."""
@@ -27,9 +31,7 @@ class Sharpness:
         return np.where(unreadable > 0.5, np.nan, weighted / np.maximum(weight, 0.01)).astype(np.float32)
 
 
-def _measure(pixels: np.ndarray | None) -> np.ndarray:
-    if pixels is None:
-        return np.array([[[0, 0, 255]]], np.uint8)
+def _measure(pixels: np.ndarray) -> np.ndarray:
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     step = np.array([[0, -1, 1]], np.float32)
     fine, across, down = (

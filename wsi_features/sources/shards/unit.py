@@ -101,7 +101,7 @@ class _Sample:
 
 
 class _Samples(Items):
-    shape = USUAL_SHAPE
+    read_shape = USUAL_SHAPE
     unrelated = False
 
     def __init__(self, unit: ShardUnit, tar: Tar, samples: list[_Sample], watch: InputWatch) -> None:

@@ -54,6 +54,7 @@ class BagPixels:
         self.stain = self._fitted(options.stain) if options.stain else None
         height, width = self._patches.shape
         self.shape = (max(1, height // downsample), max(1, width // downsample))
+        self.read_shape = self._patches.read_shape
         if options.half_size and isinstance(patches := self._patches, SlidePatches):
             if bag.resample or downsample > 1:  # they are brought to a size of their own first
                 enough = [patches.half_side >= NEARLY * (height if bag.resample else self.shape[0])]

@@ -2,8 +2,10 @@
 
 import inspect
 import io
+import math
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ from PIL import Image
 from torch import nn
 
 from wsi_features.cores import usable_cores
-from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.encoders.backends.arithmetic import float32_arithmetic
+from wsi_features.encoders.backends.devices import choose_devices, using_device
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.preprocessing import Preprocessing
@@ -28,7 +31,9 @@ _STRIDE = 32  # most networks halve a picture five times
 _ONNX_THRESHOLD = 0.6
 _ARTEFACTS = (2, 3, 4, 5, 6)  # fold, dark spot, pen, edge or bubble, blur
 
-Mark = Callable[[np.ndarray, float], Any]
+_GPU_BATCH = 8
+
+Mark = Callable[[list[np.ndarray], float], list[np.ndarray]]
 
 
 def load(role: str, given: str, file: Path, checkpoint: list[Path], runtime: Runtime) -> Segmenter:
@@ -38,9 +43,9 @@ def load(role: str, given: str, file: Path, checkpoint: list[Path], runtime: Run
     device = choose_devices(runtime.device, lambda _: None)[0]
     if is_own_code(given):
         mark, mpp = _own(file, given.rpartition(":")[2], checkpoint, device)
-    else:
-        mark, mpp = _hest(checkpoint, device) if given == "hest" else _grandqc(role, checkpoint, device)
-    return Segmenter(_guarded(mark, name), mpp)
+        return Segmenter(_guarded(mark, name), mpp)  # a user's model may be written for one picture
+    mark, mpp = _hest(checkpoint, device) if given == "hest" else _grandqc(role, checkpoint, device)
+    return Segmenter(_guarded(mark, name), mpp, batch_size=1 if device == "cpu" else _GPU_BATCH)
 
 
 def _hest(checkpoint: list[Path], device: str) -> tuple[Mark, float]:
@@ -48,8 +53,8 @@ def _hest(checkpoint: list[Path], device: str) -> tuple[Mark, float]:
 
     module = deeplabv3_resnet50(weights=None, weights_backbone=None, num_classes=2)
     weights.load(checkpoint, lambda state: weights.load_strictly(module, state, "hest", ["aux_classifier"]))
-    scores = _scores(module, device)
-    return lambda pixels, _: scores(pixels).argmax(0).cpu().numpy() == 1, 1
+    classify = _on_device(module, device, _best_class)
+    return lambda pictures, _: list(classify(pictures) == 1), 1
 
 
 def _grandqc(role: str, checkpoint: list[Path], device: str) -> tuple[Mark, float]:
@@ -61,10 +66,14 @@ def _grandqc(role: str, checkpoint: list[Path], device: str) -> tuple[Mark, floa
     network, classes = (smp.UnetPlusPlus, 2) if role == "tissue" else (smp.Unet, 8)
     module = network("timm-efficientnet-b0", encoder_weights=None, classes=classes)
     weights.load(checkpoint, lambda state: weights.load_strictly(module, state, f"grandqc for {role}"))
-    scores = _scores(module, device)
+    classify = _on_device(module, device, _best_class)
     if role == "artefacts":
-        return lambda pixels, _: np.isin(scores(pixels).argmax(0).cpu().numpy(), _ARTEFACTS), 1
-    return lambda pixels, _: scores(_through_jpeg(pixels)).argmax(0).cpu().numpy() == 0, 10
+        return lambda pictures, _: list(np.isin(classify(pictures), _ARTEFACTS)), 1
+    return lambda pictures, _: list(classify([_through_jpeg(pixels) for pixels in pictures]) == 0), 10
+
+
+def _best_class(scores: torch.Tensor) -> torch.Tensor:
+    return scores.argmax(dim=1).to(torch.uint8)
 
 
 def _through_jpeg(pixels: np.ndarray) -> np.ndarray:
@@ -81,8 +90,8 @@ def _own(file: Path, name: str, checkpoint: list[Path], device: str) -> tuple[Ma
     if isinstance(function, nn.Module):
         if checkpoint:
             weights.load(checkpoint, lambda state: weights.load_strictly(function, state, name))
-        scores = _scores(function, device)
-        return lambda pixels, _: _decided(scores(pixels).float().cpu().numpy(), 0.5), mpp
+        score = _on_device(function, device, torch.Tensor.float)
+        return lambda pictures, _: [_decided(scores, 0.5) for scores in score(pictures)], mpp
     if checkpoint or not callable(function):
         raise RunError(
             f"{file}:{name} gives no torch.nn.Module.", "Return one, or let it take the pixels and no weights."
@@ -93,7 +102,7 @@ def _own(file: Path, name: str, checkpoint: list[Path], device: str) -> tuple[Ma
         answer = np.asarray(function(pixels.copy(), mpp=mpp) if takes_mpp else function(pixels.copy()))
         return _decided(answer[None], 0.5) if answer.ndim == 2 else answer
 
-    return mark, mpp
+    return _one_by_one(mark), mpp
 
 
 def _onnx(file: Path, threads: int) -> Mark:
@@ -115,28 +124,41 @@ def _onnx(file: Path, threads: int) -> Mark:
             np.moveaxis(np.atleast_3d(answer), 2, 0) if channels_last or answer.ndim == 2 else answer, _ONNX_THRESHOLD
         )
 
-    return mark
+    return _one_by_one(mark)
 
 
-def _scores(module: nn.Module, device: str) -> Callable[[np.ndarray], torch.Tensor]:
-    """From pixels to (classes, H, W)."""
-    module, usual = module.eval().to(device), Preprocessing()
-    mean, std = (255 * torch.tensor(values, device=device)[:, None, None] for values in (usual.mean, usual.std))
+def _one_by_one(mark: Callable[[np.ndarray, float], np.ndarray]) -> Mark:
+    return lambda pictures, mpp: [mark(pixels, mpp) for pixels in pictures]
+
+
+def _on_device(
+    module: nn.Module, device: str, reduce: Callable[[torch.Tensor], torch.Tensor]
+) -> Callable[[list[np.ndarray]], np.ndarray]:
+    """Make a function that runs the module on pictures of one size. `reduce` takes its scores, (N, classes, H, W)."""
+    usual = Preprocessing()
+    with using_device(device):
+        module = module.eval().to(device)
+        mean, std = (255 * torch.tensor(values)[:, None, None].to(device) for values in (usual.mean, usual.std))
+        # On the encoder's stream, each batch would wait for all the patches that are queued there.
+        stream = torch.cuda.Stream() if device.startswith("cuda") else None
 
     @torch.inference_mode()
-    def scores(pixels: np.ndarray) -> torch.Tensor:
-        height, width, _ = pixels.shape
-        padded = np.pad(pixels, ((0, -height % _STRIDE), (0, -width % _STRIDE), (0, 0)), "edge")
-        answer = module(((torch.from_numpy(padded).to(device).permute(2, 0, 1) - mean) / std)[None])
-        answer = answer["out"] if isinstance(answer, Mapping) else answer
-        answer = answer.reshape(-1, *answer.shape[-2:])
-        if not answer.isfinite().all():
-            raise ValueError("its scores are not finite")
-        return answer[
-            :, : -(-height * answer.shape[1] // len(padded)), : -(-width * answer.shape[2] // padded.shape[1])
-        ]
+    def run(pictures: list[np.ndarray]) -> np.ndarray:
+        height, width, _ = pictures[0].shape
+        padded = np.pad(np.stack(pictures), ((0, 0), (0, -height % _STRIDE), (0, -width % _STRIDE), (0, 0)), "edge")
+        with using_device(device), stream or nullcontext():
+            batch = (torch.from_numpy(padded).to(device).permute(0, 3, 1, 2) - mean) / std
+            with float32_arithmetic("tf32") if stream else nullcontext():
+                answer = module(batch)
+            scores = answer["out"] if isinstance(answer, Mapping) else answer
+            scores = scores.reshape(len(pictures), -1, *scores.shape[-2:])
+            if not scores.isfinite().all():
+                raise ValueError("its scores are not finite")
+            rows = math.ceil(height * scores.shape[2] / padded.shape[1])
+            columns = math.ceil(width * scores.shape[3] / padded.shape[2])
+            return reduce(scores[:, :, :rows, :columns]).cpu().numpy()
 
-    return scores
+    return run
 
 
 def _decided(scores: np.ndarray, threshold: float) -> np.ndarray:
@@ -148,23 +170,27 @@ def _decided(scores: np.ndarray, threshold: float) -> np.ndarray:
     return scores[0] > (threshold if 0 <= scores.min() <= scores.max() <= 1 else 0)
 
 
-def _guarded(mark: Mark, name: str) -> Callable[[np.ndarray, float], np.ndarray]:
-    """One picture at a time. A model that also fails on blank glass is broken, and must not fail every slide."""
+def _guarded(mark: Mark, name: str) -> Mark:
+    """Run one batch at a time. A model that also fails on blank glass is broken, and must not fail every slide."""
     lock = threading.Lock()
 
-    def checked(pixels: np.ndarray, mpp: float) -> np.ndarray:
-        if (answer := mark(pixels, mpp)).ndim != 2 or not answer.size:
-            raise ValueError(f"it gave the shape {answer.shape}, not a height and a width")
-        return answer
+    def checked(pictures: list[np.ndarray], mpp: float) -> list[np.ndarray]:
+        masks = mark(pictures, mpp)
+        for mask in masks:
+            if mask.ndim != 2 or not mask.size:
+                raise ValueError(f"it gave the shape {mask.shape}, not a height and a width")
+        return masks
 
-    def guarded(pixels: np.ndarray, mpp: float) -> np.ndarray:
+    def guarded(pictures: list[np.ndarray], mpp: float) -> list[np.ndarray]:
         with lock:
             try:
-                return checked(pixels, mpp)
+                return checked(pictures, mpp)
+            except WorkerError:
+                raise
             except Exception as error:
                 cause = f"{name} failed with {type(error).__name__}: {brief(error)}."
                 try:
-                    checked(np.full((SIDE, SIDE, 3), 240, np.uint8), mpp)
+                    checked([np.full((SIDE, SIDE, 3), 240, np.uint8)], mpp)
                 except Exception:  # noqa: BLE001
                     raise WorkerError(cause, "Check the model and the device; --debug shows where.") from error
                 raise ModelError(cause, "Give the slide a mask; --debug shows where.") from error

@@ -88,7 +88,8 @@ class _Merged:
         self._owner = np.repeat(np.arange(len(counts)), counts)[order]
         self._own_position = order - np.cumsum([0, *counts])[self._owner]
         self._positions = {name: np.flatnonzero(self._owner == number) for number, name in enumerate(self._grids)}
-        self.count, self.shape = len(order), max((items.shape for items in self._items), default=(1, 1))
+        self.count = len(order)
+        self.read_shape = max((items.read_shape for items in self._items), default=(1, 1))
 
     def sink(self, output: EncoderOutput) -> Sink:
         if output.grid in self._errors:
