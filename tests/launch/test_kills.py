@@ -127,6 +127,26 @@ def test_a_worker_suspended_past_its_lease_does_no_harm_when_it_wakes(tmp_path, 
     assert_clean_result(cohort)
 
 
+@pytest.mark.parametrize(("sleeps", "other"), [("tile", "tile"), ("extract", "tile"), ("extract", "extract")])
+def test_a_run_that_wakes_after_the_grid_has_changed_stops_and_harms_nothing(tmp_path, sleeps, other):
+    for number in range(40 if sleeps == "tile" else 3):
+        write_slide(tmp_path / "slides" / f"s{number}.svs", tissue(1100, 1100, number))
+    meter, options = Meter(tmp_path, 0.01), {"slides": tmp_path / "slides", "out": (out := tmp_path / "out")}
+    first = extract_arguments(options, patch_size=64, lease_seconds=2, threads=1)
+    second = extract_arguments(options, "small", patch_size=128, lease_seconds=2)
+    with running(sleeps, *first, env=meter.env) as sleeper:
+        wait_until(lambda: meter.rows if sleeps == "extract" else any(out.glob("patches/*.h5")))
+        os.killpg(sleeper.pid, signal.SIGSTOP)
+        time.sleep(2.1)
+        assert run(other, *second, "--overwrite").returncode == 0
+        os.killpg(sleeper.pid, signal.SIGCONT)
+        output, _ = sleeper.communicate(timeout=60)
+    assert sleeper.returncode == 2 and "Another run has changed the grid" in output, output
+    assert not any(out.glob("means/h5_files/*")) and not work_files(out, ".part")
+    result = run(other, *second)
+    assert result.returncode == 0 and "This run: 0 patches" in result.stdout
+
+
 @pytest.mark.parametrize(("name", "words"), [("crash", "crashed (Segmentation fault)"), ("hang", "hung for 2 s")])
 def test_a_reader_that_crashes_or_hangs_fails_only_its_slide_until_the_next_run(cohort, tmp_path, name, words):
     slide = write_slide(tmp_path / f"{name}.svs", tissue(350, 350))

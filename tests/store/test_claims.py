@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
+from unittest.mock import Mock
 
-from tests.support import wait_until
-from wsi_features.store.claims import Claims, is_claimed, live_claims
+from tests.support import assert_clean_result, extract, wait_until
+from wsi_features.store.claims import Claims, Holder, is_claimed, live_claims, long_wait
+from wsi_features.store.identity import digest
 
 
 def test_a_living_holder_keeps_its_claim_beyond_the_lease(tmp_path):
@@ -49,3 +52,49 @@ def test_a_lease_whose_maker_was_killed_before_signing_is_cleared_on_leaving(tmp
     (tmp_path / "abc.90.lease").touch()
     Claims(tmp_path, 90).close()
     assert list(tmp_path.iterdir()) == []
+
+
+def lease_of_another_host(folder, seconds):
+    claims = Claims(folder, 90)
+    claims.take("a")
+    (path,) = folder.iterdir()
+    claims.close()
+    path.write_bytes(Holder("node7", 1, "elsewhere", seconds, "token").encoded())
+    return path
+
+
+def test_a_silent_hosts_claim_lapses_after_its_own_lease(tmp_path):
+    lease_of_another_host(tmp_path, 0.5)
+    claims, began = Claims(tmp_path, 90), time.monotonic()
+    assert not claims.take("a") and "process 1 on node7" in long_wait("a", claims.holder("a"))
+    wait_until(lambda: claims.take("a"), 5)
+    assert time.monotonic() - began >= 0.5
+    claims.close()
+
+
+def test_a_lease_that_we_may_not_remove_does_not_hold_up_the_work(tmp_path, monkeypatch):
+    lease_of_another_host(tmp_path, 0.1)
+    monkeypatch.setattr(Path, "unlink", Mock(side_effect=PermissionError))
+    claims = Claims(tmp_path, 90)
+    assert wait_until(lambda: claims.take("a"), 5)
+    claims.close()
+
+
+def test_a_holder_that_was_replaced_leaves_the_new_lease_alone(tmp_path):
+    sleeper = Claims(tmp_path, 1)
+    sleeper.take("a")
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(new := Holder("node7", 1, "elsewhere", 90, "token").encoded())
+    time.sleep(0.4)
+    sleeper.close()
+    assert path.read_bytes() == new
+
+
+def test_a_folder_that_an_earlier_release_left_stuck_finishes(cohort):
+    work = cohort["out"] / ".work"
+    for folder, unit_id in [("claims", "s0"), ("claims", "s1"), ("turn", "settings"), ("runs", "0123")]:
+        (work / folder).mkdir(parents=True, exist_ok=True)
+        (path := work / folder / f"{digest(unit_id)[:20]}.90.lease").write_text("pid=1\nhost=node7\n")
+        os.utime(path, (time.time() - 600,) * 2)
+    extract(**cohort)
+    assert_clean_result(cohort)

@@ -11,6 +11,7 @@ from wsi_features.cohort.stored import Cohort, grid_folders, sole_grid
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.engine.events import label_of
 from wsi_features.errors import RunError
+from wsi_features.options import Runtime
 from wsi_features.remote.address import Access, Address
 
 
@@ -148,7 +149,14 @@ def export(arguments: argparse.Namespace) -> int:
         chosen.append((grid, cohort, None if is_only_tiled else cohort.folder(arguments.encoder)))
     out, status = console(), 0
     for grid, cohort, folder in chosen:
-        request = Request(arguments.format, to := arguments.to / grid, models, arguments.shards, arguments.image_format)
+        request = Request(
+            arguments.format,
+            to := arguments.to / grid,
+            models,
+            arguments.shards,
+            arguments.image_format,
+            arguments.lease_seconds or Runtime.lease_seconds,
+        )
         with progress_bar("Exporting") as advance:
             result = export(cohort, folder, request, advance)
         print_warnings(console(errors=True), result.warnings)

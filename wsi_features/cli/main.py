@@ -124,6 +124,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     export.add_argument("--format", required=True, choices=EXPORT_FORMATS, help="whose layout to write")
     export.add_argument("--shards", action="store_true", help="for patches: a WebDataset shard for each slide")
     export.add_argument("--image-format", choices=("png", "jpg"), default="png", help="for patches (default: png)")
+    export.add_argument("--lease-seconds", metavar="S", type=float, help="as for extract")
     export.add_argument("--to", required=True, metavar="DIR", type=Path, help="a new folder")
 
     about = "Train a model on the features, and test it by cross-validation over patients."

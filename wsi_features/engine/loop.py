@@ -14,7 +14,7 @@ from wsi_features.engine.prefetch import Prefetcher
 from wsi_features.engine.task import Task, UnitT
 from wsi_features.engine.units import OutputT
 from wsi_features.errors import UnitError, brief
-from wsi_features.store.claims import Claims
+from wsi_features.store.claims import Claims, long_wait
 from wsi_features.store.files import refresh
 from wsi_features.store.scratch import Scratch
 
@@ -107,6 +107,7 @@ class Loop(Generic[UnitT, OutputT]):
     def _claimed(
         self, items: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]
     ) -> Iterator[Task[UnitT, OutputT]]:
+        waiting_since = time.monotonic()
         while items:
             busy = []
             for item in items:
@@ -121,10 +122,18 @@ class Loop(Generic[UnitT, OutputT]):
                 else:
                     self._let_go(item.unit.id)
             if len(busy) == len(items):
-                self._emit(Note("Waiting for what other workers hold; a dead worker's share is taken over."))
+                self._say_why_waiting(busy[0].unit.id, waiting_since)
                 with processor.idle():
                     time.sleep(_REVISIT_SECONDS)
+            else:
+                waiting_since = time.monotonic()
             items = busy
+
+    def _say_why_waiting(self, unit_id: str, since: float) -> None:
+        if self._claims.has_outlasted_lease(since):
+            self._emit(Note(long_wait(unit_id, self._claims.holder(unit_id))))
+        else:
+            self._emit(Note("Waiting for what other workers hold; a dead worker's share is taken over."))
 
     def _still_to_do(self, item: _Pending[UnitT, OutputT]) -> list[OutputT]:
         """A failure that another worker has noted since we started stands for this run."""

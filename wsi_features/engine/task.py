@@ -11,7 +11,7 @@ from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import remove_note, write_note
 from wsi_features.engine.units import Empty, OutputT, Unit
 from wsi_features.errors import ModelError, RunError, UnitError, brief
-from wsi_features.store.files import storing
+from wsi_features.store.files import make_folder, storing
 
 _log = logging.getLogger(__name__)
 UnitT = TypeVar("UnitT", bound=Unit)  # type: ignore[type-arg]
@@ -54,6 +54,7 @@ class Task(Generic[UnitT, OutputT]):
         for output in self.live:
             with self.guard(output):
                 if mend:
+                    output.confirm()
                     self.unit.mend(output)
                 if outcome := self.unit.finished(output):
                     self.outcomes[output] = outcome
@@ -63,12 +64,13 @@ class Task(Generic[UnitT, OutputT]):
         self._started.add(output)
         if output.redo:
             with storing(mark := self._redo_mark(output)):
-                mark.parent.mkdir(parents=True, exist_ok=True)
+                make_folder(mark.parent)
                 mark.touch()
 
     def record(self, output: OutputT) -> Outcome:
         outcome = self.outcomes[output]
         if outcome.state != "done":
+            output.confirm()
             write_note(output.folder, outcome, by_model=output in self._failed_in_model)
         if outcome.state == "failed":
             # Another worker may have finished it, and removed our parts. Asked after writing, so no stale note stays.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -18,6 +18,8 @@ class Output:
     folder: WorkFolder
     redo: str | None = None  # with --overwrite, the mark of this run
     grid: str = ""  # the name of its folder, if the run has several
+    # Raises RunError if another run has changed the folder's settings, as it may while this one is suspended.
+    confirm: Callable[[], None] = field(default=lambda: None)
 
     @property
     def name(self) -> str:

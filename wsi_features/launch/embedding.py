@@ -22,7 +22,10 @@ from wsi_features.job import Job
 from wsi_features.launch.calibration import sample
 from wsi_features.launch.job_source import open_sources
 from wsi_features.launch.stage import Stage, Work
+from wsi_features.sources.slides.grid_choice import require_same_grid
+from wsi_features.sources.slides.standing import tiling_of
 from wsi_features.store.files import publish
+from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -112,11 +115,18 @@ class Embedding(Stage):
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
+        recipe = folder.reconcile(recipe, in_use)
+
+        def confirm() -> None:
+            require_same_grid(OutputFolder(self._job.out / grid), tiling_of(recipe))
+            folder.confirm(recipe)
+
         return EncoderOutput(
             folder=folder,
             redo=self._job.redo,
             grid=grid,
-            recipe=folder.reconcile(recipe, in_use),
+            confirm=confirm,
+            recipe=recipe,
             preprocessing=Unresized(spec.preprocessing) if self._resizes_on_gpu(spec) else spec.preprocessing,
             usual_shape=spec.usual_shape,
         )

@@ -6,14 +6,14 @@ import tempfile
 import threading
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import device_name
 from wsi_features.encoders.vision.resolve import own_grids
-from wsi_features.engine.events import Emit, Event, History, Holding, Planned, Words
+from wsi_features.engine.events import Emit, Event, History, Holding, Planned, Words, warner
 from wsi_features.engine.loop import Loop, Processor
 from wsi_features.engine.pool import Pool
 from wsi_features.engine.units import Output
@@ -23,6 +23,7 @@ from wsi_features.launch.aggregation import Aggregation
 from wsi_features.launch.embedding import Embedding
 from wsi_features.launch.stage import Stage, Work
 from wsi_features.slides.tissue.tiling import Tiling
+from wsi_features.sources.slides.grid_choice import require_same_grid
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.several_grids import TilingOfGrids
 from wsi_features.sources.slides.tiling import TilingUnit
@@ -50,7 +51,8 @@ class Worker:
             self._stages.insert(0, _Tiling(job, emit) if job.only_tiles else Embedding(job, emit))
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
-        with closing(Presence(self._out, self._runtime.lease_seconds)) as presence, suppress(Stopped):
+        presence = Presence(self._out, self._runtime.lease_seconds, warner(self._emit))
+        with closing(presence), suppress(Stopped):
             ids = None
             for stage in self._stages:
                 with presence.turn(stop) as in_use:
@@ -103,7 +105,11 @@ class _Tiling(Stage):
             TilingOfGrids({name: TilingUnit(entry, rules[name]) for name in rules})
             for entry in grids[0].selection.share
         ]
-        return Work(units, [Output(selection.out.tiles, self._redo, name) for name, selection, _ in grids], Words())
+        outputs = [
+            Output(selection.out.tiles, self._redo, name, partial(require_same_grid, selection.out, tilings[name]))
+            for name, selection, _ in grids
+        ]
+        return Work(units, outputs, Words())
 
     def _tilings(self, in_use: bool) -> dict[str, Tiling | None]:
         return {name: selection.tiling(self._wanted[name], in_use) for name, selection, _ in self._plan.grids}

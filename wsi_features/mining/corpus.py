@@ -20,7 +20,7 @@ from wsi_features.mining.results import Results
 from wsi_features.options import RetrievalSide, Runtime, Side
 from wsi_features.sources.images.source import read_image
 from wsi_features.sources.retrieval import vector_file
-from wsi_features.store.claims import Claims, is_claimed, live_claims
+from wsi_features.store.claims import Claims, is_claimed
 from wsi_features.store.files import storing, write_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import content_digest, digest
@@ -57,7 +57,7 @@ class Corpus:
         """Copy or link each distinct image into `OUT/.work`, where every worker can read it."""
         self._claims.take(self._staging.name)
         for folder in self._out.work.glob("dataset-*"):
-            if not is_claimed(folder.name, live_claims(self._out.claims)):  # a killed run's
+            if not is_claimed(folder.name, self._claims.live()):  # a killed run's
                 shutil.rmtree(folder, ignore_errors=True)
         texts = {}
         with storing(self._staging):

@@ -50,9 +50,8 @@ def publish(path: Path, write: Callable[[BinaryIO], T], staging: Path | None = N
 def _publish(path: Path, write: Callable[[BinaryIO], T], staging: Path, replace: bool) -> T:
     # Not mkstemp: its mode 0600 would survive the rename and lock colleagues out.
     temporary = staging / f".{secrets.token_hex(8)}.tmp"
-    for folder in (staging, path.parent):
-        with suppress(FileExistsError):
-            folder.mkdir(parents=True)
+    make_folder(staging)
+    make_folder(path.parent)
     try:
         with temporary.open("x+b") as file:
             result = write(file)
@@ -66,6 +65,18 @@ def _publish(path: Path, write: Callable[[BinaryIO], T], staging: Path, replace:
         with suppress(OSError):
             temporary.unlink()
     return result
+
+
+def make_folder(folder: Path) -> None:
+    """Make the folder and its parents, while other hosts may be making them too."""
+    for tries_left in reversed(range(len(folder.parts) + _RETRIES)):
+        try:
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+            return
+        except PermissionError:  # sshfs says this of a folder that another host has just made
+            if not tries_left:
+                raise
 
 
 def _link_if_absent(temporary: Path, path: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from wsi_features.errors import RunError
 from wsi_features.store.feature_files import read_header
-from wsi_features.store.files import read_json, storing, update_json, write_json
+from wsi_features.store.files import make_folder, read_json, storing, update_json, write_json
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
 
@@ -239,7 +239,7 @@ class OutputFolder:
 
     def create(self) -> None:
         with storing(self.root):
-            self.work.mkdir(parents=True, exist_ok=True)
+            make_folder(self.work)
 
     def sweep(self) -> None:
         """Remove the small temporary files that kills left behind. A worker that loses one writes it again."""

@@ -2,15 +2,16 @@
 
 import secrets
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from wsi_features.store.claims import Claims, live_claims
+from wsi_features.store.claims import Claims, long_wait
 from wsi_features.store.files import refresh
 from wsi_features.store.folder import OutputFolder
 
-_TURN_SECONDS = 90  # the same for all, since leases of different lengths do not exclude each other
 _POLL_SECONDS = 0.05
+_SETTINGS = "settings"
 
 
 class Stopped(Exception):
@@ -20,22 +21,27 @@ class Stopped(Exception):
 class Presence:
     """Shows later runs that this one uses the folder, even before it has written anything there."""
 
-    def __init__(self, out: OutputFolder, lease_seconds: float) -> None:
+    def __init__(self, out: OutputFolder, lease_seconds: float, warn: Callable[[str], None]) -> None:
         self._out = out
+        self._warn = warn
         self._runs = out.work / "runs"
         self._claims = Claims(self._runs, lease_seconds)
 
     @contextmanager
     def turn(self, stop: threading.Event) -> Iterator[bool]:
-        """Inside, no other run records its list, grid or recipe. Gives whether others are at work."""
+        """Inside, no other run records its list, grid or recipe. Yields whether others are at work."""
         self._out.create()
-        with closing(Claims(self._out.work / "turn", _TURN_SECONDS)) as turns:
-            while not turns.take("settings"):
+        with closing(Claims(self._out.work / "turn", self._claims.seconds)) as turns:
+            began, has_warned = time.monotonic(), False
+            while not turns.take(_SETTINGS):
                 if stop.wait(_POLL_SECONDS):
                     raise Stopped
+                if not has_warned and turns.has_outlasted_lease(began):
+                    self._warn(long_wait(f"the settings of {self._out.root}", turns.holder(_SETTINGS)))
+                    has_warned = True
             root = self._out.root
             refresh(root, self._runs, *(path for path in root.iterdir() if path.is_dir()))
-            yield bool(live_claims(self._runs))
+            yield bool(self._claims.live())
             self._claims.take(secrets.token_hex(8))
 
     def close(self) -> None:

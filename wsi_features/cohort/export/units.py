@@ -26,7 +26,7 @@ from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Output
 from wsi_features.errors import ItemError, UnitError
 from wsi_features.store.feature_files import Header, is_whole_pt, read_header
-from wsi_features.store.files import publish, read_json, storing, write_json
+from wsi_features.store.files import make_folder, publish, read_json, storing, write_json
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import digest, last_seen
@@ -164,7 +164,7 @@ class PicturesExport(_SlideExport):
                 )
             else:
                 with storing(self._place):
-                    self._place.mkdir(exist_ok=True)
+                    make_folder(self._place)
                     for path in self.paths:
                         path.unlink()
                     for stem, content, _ in self._files(patches, header):

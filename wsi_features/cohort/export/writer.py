@@ -27,7 +27,7 @@ from wsi_features.engine.pool import OneStepUnit, Pool
 from wsi_features.engine.units import Output
 from wsi_features.errors import RunError, UnitError, missing_extra
 from wsi_features.options import DEFAULT_ENCODER, Runtime
-from wsi_features.store.claims import Claims, live_claims
+from wsi_features.store.claims import Claims
 from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import EncoderFolder, WorkFolder
@@ -51,6 +51,7 @@ class Request:
     models: Sequence[Path] = ()  # for qupath: folders of train or predict
     shards: bool = False
     image_format: str = "png"
+    lease_seconds: float = Runtime.lease_seconds
 
 
 def export(
@@ -87,7 +88,9 @@ def export(
         if any(path != work for path in to.glob("*")) and read_json(to / "export.json") != label:
             raise RunError(f"{to} holds other files, which this export could overwrite.", "Give --to a new folder.")
     write_json(to / "export.json", label, work)
-    outcomes = _run([units[slide_id] for slide_id in ids], work, advance)
+    outcomes = _run(
+        [units[slide_id] for slide_id in ids], Claims(work / "claims", request.lease_seconds), work, advance
+    )
     exported = [slide_id for slide_id in ids if outcomes[slide_id].state == "done"]
     with storing(to):
         for slide_id in names.keys() - exported:  # an earlier export's, which a loader would pick up
@@ -122,7 +125,9 @@ def _layout(cohort: Cohort, folder: EncoderFolder, request: Request) -> Layout:
     )
 
 
-def _run(units: list[OneStepUnit], work: Path, advance: Callable[[int, int], None]) -> dict[str, Outcome]:
+def _run(
+    units: list[OneStepUnit], claims: Claims, work: Path, advance: Callable[[int, int], None]
+) -> dict[str, Outcome]:
     outcomes: dict[str, Outcome] = {}
 
     def collect(event: Event) -> None:
@@ -131,9 +136,9 @@ def _run(units: list[OneStepUnit], work: Path, advance: Callable[[int, int], Non
             advance(len(outcomes), len(units))
 
     stop, threads = threading.Event(), min(usable_cores(), _MAX_THREADS)
-    loop: Loop[OneStepUnit, Output] = Loop(Claims(work / "claims", Runtime.lease_seconds), None, collect, stop)
+    loop: Loop[OneStepUnit, Output] = Loop(claims, None, collect, stop)
     loop.run(units, [Output(WorkFolder("export", work, work / "files"))], lambda: Pool(threads, collect, stop))
-    if not live_claims(work / "claims"):
+    if not claims.live():
         shutil.rmtree(work, ignore_errors=True)
     return outcomes
 

@@ -28,6 +28,7 @@ class Gathering(Parts):
         self._watch = watch
 
     def seal(self) -> None:
+        self.output.confirm()
         self.require_unchanged()
         super().seal()
 
@@ -40,5 +41,6 @@ class Gathering(Parts):
 
     def give_up(self, cause: str, remedy: str) -> UnitError:
         """Without the saved parts, so that the next run reads every item again."""
+        self.output.confirm()
         self.output.folder.clear_unfinished(self._unit_id)
         return UnitError(cause, remedy)

@@ -70,7 +70,7 @@ class OpenUnit:
         task = self.task
         for output in task.live:
             with task.guard(output):
-                output.folder.confirm(output.recipe)
+                output.confirm()
                 try:
                     task.outcomes[output] = self.sinks[output].finish()
                 except RunError:

@@ -57,18 +57,36 @@ def choose_tiling(
     is_fixed = in_use or any(folder.holds_work() for folder in out.encoders())
     if not stored or not (is_fixed or (not overwrite and any(out.root.glob("patches/*.h5")))):
         return replace(tiling, rules=RULES)
-    if changed := {name: old for name, old in asdict(stored).items() if old != getattr(tiling, name)}:
-        what = "; ".join(
-            f"{name} was {_shown(name, old)} and is now {_shown(name, getattr(tiling, name))}"
-            for name, old in changed.items()
-        )
+    if changed := _changed(stored, tiling):
         keep = f"Add {as_flags(changed)}" if not changed.keys() & SWITCHED_OFF else "Give the options as they were"
         other = "choose another --out" if is_fixed else "--overwrite to tile it anew"
         raise RunError(
-            f"{out.root} {'is being' if in_use else 'was'} tiled with another grid: {what}.",
+            f"{out.root} {'is being' if in_use else 'was'} tiled with another grid: {_differences(stored, tiling)}.",
             f"{keep} to keep it, or {other}.",
         )
     return tiling
+
+
+def require_same_grid(out: OutputFolder, tiling: Tiling | None) -> None:
+    """Stop a run whose folder has been given another grid since it began."""
+    settings = read_json(out.tiling_path) if tiling else None
+    if tiling and settings and _changed(tiling, stored := Tiling.from_settings(settings)):
+        raise RunError(
+            f"Another run has changed the grid of {out.root} since this one began: {_differences(tiling, stored)}.",
+            "Let that run finish, and give this one another --out.",
+        )
+
+
+def _changed(old: Tiling, new: Tiling) -> dict[str, Any]:
+    """Return the old values of the settings that differ."""
+    return {name: value for name, value in asdict(old).items() if value != getattr(new, name)}
+
+
+def _differences(old: Tiling, new: Tiling) -> str:
+    return "; ".join(
+        f"{name} was {_shown(name, value)} and is now {_shown(name, getattr(new, name))}"
+        for name, value in _changed(old, new).items()
+    )
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:

@@ -23,6 +23,7 @@ from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.overlay import draw_overlay
 from wsi_features.slides.tissue.search import Found, Search
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
+from wsi_features.sources.slides.grid_choice import require_same_grid
 from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.store.files import publish, storing, write_text
 from wsi_features.store.folder import OutputFolder
@@ -147,6 +148,7 @@ class OwnBag:
         return NewBag(replace(bag, made_with=inputs | {"digest": bag.digest}), tiled, slide.info, slide_mpp, watch)
 
     def save(self, new: NewBag) -> Bag:
+        require_same_grid(self._out, self._tiling)
         new.watch.require_unchanged()
         slide_id, grid, polygons = self._entry.id, new.tiled.grid, new.tiled.found.region.polygons()
         staging = self._out.tiles.unfinished(slide_id)
