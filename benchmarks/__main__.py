@@ -25,6 +25,7 @@ SUITES = {
     "viewer": "viewing",
     "mining": "mining",
     "kills": "resilience",
+    "lost_hosts": "lost_hosts",
     "many": "resilience",
 }
 
@@ -49,6 +50,7 @@ def main():
     parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
     parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
     parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--host-kills", type=int, default=40, help="for each file system of `lost_hosts`")
     parser.add_argument("--slides", type=int, default=10_000, help="for the suite `many`")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():

@@ -28,6 +28,20 @@ def _work(cohort, out, started):
     Worker(job, lambda event: started.set() if isinstance(event, Holding) else None).run(threading.Event())
 
 
+def compare(out, reference, faults):
+    """Add to `faults` whatever differs from the unbroken run, and return the number of rows compared."""
+    rows = 0
+    for path in reference.glob("tiny/h5_files/*.h5"):
+        with h5py.File(path) as wanted, h5py.File(out / path.relative_to(reference)) as got:
+            tensor = torch.load(out / "tiny" / "pt_files" / f"{path.stem}.pt").numpy()
+            pairs = [(got[name][:], wanted[name][:]) for name in wanted] + [(tensor, wanted["features"][:])]
+            faults += [] if all(np.array_equal(*pair) for pair in pairs) else [f"{path.name} differs"]
+            rows += len(tensor)
+    faults += [f"left over: {path}" for path in (out / ".work").rglob("*") if path.is_file()]
+    faults += [f"noted as failed: {path.read_text()}" for path in out.glob("tiny/outcomes/*")]
+    return rows
+
+
 def kills(root, arguments):
     """Three workers share a folder; one at a time gets SIGKILL and is replaced, until the cohort is complete."""
     context = multiprocessing.get_context("forkserver")  # so that a replacement does not import torch anew
@@ -58,14 +72,7 @@ def kills(root, arguments):
         for process, _ in workers:
             process.join()
             faults += [f"exit status {process.exitcode}"] if process.exitcode else []
-        for path in reference.glob("tiny/h5_files/*.h5"):
-            with h5py.File(path) as wanted, h5py.File(out / path.relative_to(reference)) as got:
-                tensor = torch.load(out / "tiny" / "pt_files" / f"{path.stem}.pt").numpy()
-                pairs = [(got[name][:], wanted[name][:]) for name in wanted] + [(tensor, wanted["features"][:])]
-                faults += [] if all(np.array_equal(*pair) for pair in pairs) else [f"{path.name} differs"]
-                rows += len(tensor)
-        faults += [f"left over: {path}" for path in (out / ".work").rglob("*") if path.is_file()]
-        faults += [f"noted as failed: {path.read_text()}" for path in out.glob("tiny/outcomes/*")]
+        rows += compare(out, reference, faults)
         cohorts += 1
     header = ["Kills", "Cohorts finished", "Rows compared", "Wrong or lost rows, failures and files left over"]
     print_table("Kills", header, [[f"{killed:,}", cohorts, f"{rows:,}", len(faults)]])

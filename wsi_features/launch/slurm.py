@@ -13,7 +13,7 @@ from pathlib import Path
 from wsi_features.errors import RunError, brief
 from wsi_features.job import Job
 from wsi_features.store.cohort_table import SUBMISSION_VARIABLE
-from wsi_features.store.files import storing
+from wsi_features.store.files import make_folder, storing
 
 _WARNING_SECONDS = 120
 _THIS_TASK = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"  # the last task's own id is that of the whole array
@@ -108,7 +108,7 @@ def submit(job: Job, text: str, ignored: Collection[str]) -> str:
 
     Worker(replace(job, runtime=replace(job.runtime, device="cpu")), lambda _: None, for_later=True)
     with storing(log_folder(job.out)):
-        log_folder(job.out).mkdir(parents=True, exist_ok=True)
+        make_folder(log_folder(job.out))
     # Inside another job, its memory variables would reach our srun, which refuses a mixture of them.
     environment = {
         name: value

@@ -21,7 +21,7 @@ from wsi_features.options import RetrievalSide, Runtime, Side
 from wsi_features.sources.images.source import read_image
 from wsi_features.sources.retrieval import vector_file
 from wsi_features.store.claims import Claims, is_claimed
-from wsi_features.store.files import storing, write_json
+from wsi_features.store.files import make_folder, storing, write_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import content_digest, digest
 
@@ -61,7 +61,7 @@ class Corpus:
                 shutil.rmtree(folder, ignore_errors=True)
         texts = {}
         with storing(self._staging):
-            self._staging.mkdir(parents=True)
+            make_folder(self._staging)
             for row, record in enumerate(islice(self._dataset.rows(), limit)):
                 self.rows += 1
                 filename, query = record["image_filename"], record["query"]

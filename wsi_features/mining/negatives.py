@@ -16,7 +16,7 @@ from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix, mapped
 from wsi_features.mining.search import nearest
 from wsi_features.options import Runtime
-from wsi_features.store.files import publish, storing
+from wsi_features.store.files import make_folder, publish, storing
 from wsi_features.text_files.records import read_values
 from wsi_features.text_files.tables import read_table
 
@@ -50,7 +50,7 @@ class Miner:
 def write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
     """By way of a nameless file, so that a kill during the search leaves nothing behind."""
     with storing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with tempfile.TemporaryFile(dir=path.parent) as lines:
             lines.writelines(json.dumps(record).encode() + b"\n" for record in records)
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from wsi_features.errors import RunError
-from wsi_features.store.files import storing
+from wsi_features.store.files import make_folder, storing
 from wsi_features.store.identity import digest, whole_digest
 
 _MOVE = "Move it away, or choose another --out."
@@ -77,7 +77,7 @@ class Results:
 
     def _touch(self, path: Path) -> None:
         with storing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
             path.touch()
 
 

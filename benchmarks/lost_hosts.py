@@ -1,0 +1,68 @@
+"""The kill benchmark on real network file systems, where each kill takes a whole host."""
+
+import random
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.cohorts import TINY, make_cohort
+from benchmarks.hosts import has_sshfs, moosefs, sshfs
+from benchmarks.measure import ours, print_table
+from benchmarks.resilience import TINY_ENCODER, compare
+
+_HOSTS = 3
+_CLOCKS = ["", "+1d", "-1d"]
+_OPTIONS = ["--encoder", TINY_ENCODER, "--backend=eager", "--threads=1", "--checkpoint-seconds=0.1", "--lease-seconds=4"]
+
+
+def lost_hosts(root, arguments):
+    if not has_sshfs():
+        sys.exit("This suite needs root, sshfs and faketime.")
+    cohort, reference = make_cohort(root, TINY, 40, 900), root / "unbroken"
+    shutil.rmtree(reference, ignore_errors=True)
+    subprocess.run(ours(cohort, reference, *_OPTIONS), check=True, capture_output=True)
+    servers = {"sshfs": sshfs} | ({"MooseFS": moosefs} if shutil.which("mfsmaster") else {})
+    table, faults = [], []
+    for name, serve in servers.items():
+        shutil.rmtree(root / name, ignore_errors=True)
+        killed, cohorts, rows, found = 0, 0, 0, []
+        with serve(root / name) as storage:
+            while killed < arguments.host_kills:
+                out, copy = storage.path / f"out{cohorts}", root / name / f"copy{cohorts}"
+                killed += _kill_until_done(storage, ours(cohort, out, *_OPTIONS), random.Random(cohorts), found)
+                storage.run("reader", ["cp", "-r", out, copy]).check_returncode()
+                rows += compare(copy, reference, found)
+                cohorts += 1
+        table.append([name, killed, cohorts, f"{rows:,}", len(found)])
+        faults += found
+    header = ["", "Hosts killed", "Cohorts finished", "Rows compared", "Wrong or lost rows, failures and files left over"]
+    print_table("Lost hosts", header, table)
+    if faults:
+        sys.exit("\n".join(faults))
+
+
+def _kill_until_done(storage, command, dice, faults):
+    """Kill one working host after another, and replace it, until one of them finishes. Return the number killed."""
+    started = 0
+
+    def start():
+        nonlocal started
+        started += 1
+        log = Path(storage.path.parent, f"node{started}.log")
+        with log.open("w") as file:
+            return storage.start(f"node{started}", command, dice.choice(_CLOCKS), stdout=file), log
+
+    hosts = [start() for _ in range(_HOSTS)]
+    while all(host.poll() is None for host, _ in hosts):
+        oldest, log = hosts[0]
+        while oldest.poll() is None and "patches" not in log.read_text():
+            time.sleep(0.1)
+        time.sleep(dice.uniform(0, 3))
+        if oldest.poll() is None:
+            oldest.kill()
+            oldest.wait()
+            hosts = [*hosts[1:], start()]
+    faults += [log.read_text() for host, log in hosts if host.wait()]
+    return started - _HOSTS
