@@ -1,6 +1,6 @@
 """Several hosts on one machine, each with its own name, processes, and mount of a real network file system.
 
-It needs root, and Debian's sshfs, openssh-sftp-server and faketime. MooseFS needs its three packages and iproute2.
+It needs root, and Debian's sshfs and openssh-sftp-server. MooseFS needs its three packages and iproute2.
 """
 
 import os
@@ -18,6 +18,8 @@ import psutil
 SFTP_SERVER = Path("/usr/lib/openssh/sftp-server")
 _CACHE_SECONDS = 2
 _OWN_NAMESPACES = ["unshare", "--uts", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# Linux has no namespace for the date, and libfaketime breaks Python's sleep.
+_WRONG_CLOCK = "import time\ntime.time = lambda true_time=time.time: true_time() + {seconds}\n"
 _MOOSE_ADDRESS = "192.0.2.1"  # MooseFS refuses 127.0.0.1, so a private network's loopback device gets a second address
 
 
@@ -29,11 +31,13 @@ class Storage:
     mount: list
     network: tuple = ()
 
-    def start(self, name, command, clock="", **options):
+    def start(self, name, command, days_ahead=0, **options):
         """Start a host that runs one command. Killing the process that is returned kills the whole host at once."""
-        if clock:
-            fake = ["env", "DONT_FAKE_MONOTONIC=1", "FAKETIME_FORCE_MONOTONIC_FIX=0", "NO_FAKE_STAT=1"]
-            command = [*fake, "faketime", "-m", "-f", clock, *command]
+        if days_ahead:
+            startup = self.path.with_name(f"clock{days_ahead}")
+            startup.mkdir(exist_ok=True)
+            (startup / "sitecustomize.py").write_text(_WRONG_CLOCK.format(seconds=86_400 * days_ahead))
+            command = ["env", f"PYTHONPATH={startup}", *command]
         steps = (["hostname", name], self.mount, command)
         script = " && ".join(shlex.join(map(str, words)) for words in steps)
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -49,7 +53,7 @@ class Storage:
 
 
 def has_sshfs():
-    tools = all(map(shutil.which, ["sshfs", "faketime", "unshare"])) and SFTP_SERVER.exists()
+    tools = all(map(shutil.which, ["sshfs", "unshare"])) and SFTP_SERVER.exists()
     return tools and Path("/dev/fuse").exists() and os.geteuid() == 0
 
 

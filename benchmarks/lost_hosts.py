@@ -13,13 +13,13 @@ from benchmarks.measure import ours, print_table
 from benchmarks.resilience import TINY_ENCODER, compare
 
 _HOSTS = 3
-_CLOCKS = ["", "+1d", "-1d"]
+_DAYS_AHEAD = [0, 1, -1]
 _OPTIONS = ["--encoder", TINY_ENCODER, "--backend=eager", "--threads=1", "--checkpoint-seconds=0.1", "--lease-seconds=4"]
 
 
 def lost_hosts(root, arguments):
     if not has_sshfs():
-        sys.exit("This suite needs root, sshfs and faketime.")
+        sys.exit("This suite needs root and sshfs.")
     cohort, reference = make_cohort(root, TINY, 40, 900), root / "unbroken"
     shutil.rmtree(reference, ignore_errors=True)
     subprocess.run(ours(cohort, reference, *_OPTIONS), check=True, capture_output=True)
@@ -52,7 +52,7 @@ def _kill_until_done(storage, command, dice, faults):
         started += 1
         log = Path(storage.path.parent, f"node{started}.log")
         with log.open("w") as file:
-            return storage.start(f"node{started}", command, dice.choice(_CLOCKS), stdout=file), log
+            return storage.start(f"node{started}", command, dice.choice(_DAYS_AHEAD), stdout=file), log
 
     hosts = [start() for _ in range(_HOSTS)]
     while all(host.poll() is None for host, _ in hosts):

@@ -26,7 +26,7 @@ from tests.support import (
     write_slide,
 )
 
-pytestmark = pytest.mark.skipif(not has_sshfs() and not IN_CI, reason="needs root, sshfs and faketime")
+pytestmark = pytest.mark.skipif(not has_sshfs() and not IN_CI, reason="needs root and sshfs")
 LEASE = ("--lease-seconds", 4)
 
 
@@ -35,9 +35,9 @@ class Cluster:
         self.storage, self._stack, self._count = storage, stack, 0
         self.shared, self.server = storage.path, folder / "server"  # the same files, for a host and for the test
 
-    def start(self, *arguments, env=None, clock=""):
+    def start(self, *arguments, env=None, days_ahead=0):
         self._count += 1
-        host = self.storage.start(f"node{self._count}", command(*arguments), clock, env=os.environ | (env or {}))
+        host = self.storage.start(f"node{self._count}", command(*arguments), days_ahead, env=os.environ | (env or {}))
         self._stack.enter_context(host)
         self._stack.callback(host.kill)
         return host
@@ -48,7 +48,7 @@ class Cluster:
         wait_until(has_begun)
         lost.kill()
         assert lost.wait() < 0
-        return finish([self.start(*arguments), self.start(*arguments, clock="-1d")])
+        return finish([self.start(*arguments), self.start(*arguments, days_ahead=-1)])
 
 
 @pytest.fixture
@@ -71,11 +71,11 @@ def extraction(cluster, cohort):
 def test_a_cohort_finishes_however_many_hosts_are_lost(cluster, tmp_path):
     cohort, meter = make_cohort(tmp_path, [1500, 1400, 1300, 700, 400]), Meter(tmp_path, 0.01)
     arguments = extraction(cluster, cohort)
-    hosts = [cluster.start(*arguments, env=meter.env, clock=clock) for clock in ("", "+1d")]
-    for clock in ("-1d", "", "+1d"):
+    hosts = [cluster.start(*arguments, env=meter.env, days_ahead=days) for days in (0, 1)]
+    for days in (-1, 0, 1):
         meter.wait_for(150)
         hosts.pop(0).kill()
-        hosts.append(cluster.start(*arguments, env=meter.env, clock=clock))
+        hosts.append(cluster.start(*arguments, env=meter.env, days_ahead=days))
     finish(hosts)
     assert_clean_result(cohort | {"out": cluster.server / "out"})
 
@@ -84,9 +84,9 @@ def test_a_stalled_server_and_wrong_clocks_cost_no_claim(cluster, tmp_path):
     cohort = make_cohort(tmp_path, [1500, 400])
     slow, quick = Meter(tmp_path, 0.05), Meter(tmp_path, 0)
     arguments = extraction(cluster, cohort)
-    hosts = [cluster.start(*arguments, env=slow.env, clock="-1d")]
+    hosts = [cluster.start(*arguments, env=slow.env, days_ahead=-1)]
     slow.wait_for(1)
-    hosts.append(cluster.start(*arguments, env=quick.env, clock="+1d"))
+    hosts.append(cluster.start(*arguments, env=quick.env, days_ahead=1))
     wait_until(lambda: len(list(cluster.server.glob("out/.work/runs/*.lease"))) == 2)
     with stalled(hosts):
         time.sleep(6)
@@ -149,7 +149,7 @@ def test_training_is_taken_up_by_another_host(cluster, features, tmp_path):
     wait_until(lambda: any(cluster.server.glob("model/**/*.*")))
     lost.kill()
     assert lost.wait() < 0
-    finish([cluster.start(*arguments, clock="-1d")])
+    finish([cluster.start(*arguments, days_ahead=-1)])
     assert run("train", features, *options, tmp_path / "unbroken").returncode == 0
     got, wanted = (
         pd.read_csv(folder / "predictions.csv") for folder in (cluster.server / "model", tmp_path / "unbroken")
