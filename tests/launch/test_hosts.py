@@ -59,7 +59,7 @@ def cluster(tmp_path):
 
 def finish(hosts):
     outputs = [host.communicate(timeout=200)[0] for host in hosts]
-    assert [host.returncode for host in hosts] == [0] * len(hosts), outputs
+    assert [host.returncode for host in hosts] == [0] * len(hosts), "\n".join(text[-1500:] for text in outputs)
     return outputs
 
 

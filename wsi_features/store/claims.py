@@ -135,14 +135,16 @@ class Claims:
         holder = _read(path)
         return holder is not None and holder.token == self._me.token
 
-    def _sign(self, unit_id: str) -> bool:
+    def _sign(self, unit_id: str, *, makes_folder: bool = True) -> bool:
         """Make the lease, unless there is one."""
         try:
             with self._path(unit_id).open("xb") as file:
                 file.write(self._me.encoded())
         except FileNotFoundError:
+            if not makes_folder:  # another host has removed it, and our cache still shows it
+                return False
             make_folder(self._folder)
-            return self._sign(unit_id)
+            return self._sign(unit_id, makes_folder=False)
         except FileExistsError:
             return False
         except PermissionError:  # sshfs says this of a name that another host has just taken

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -41,9 +42,10 @@ def publish(path: Path, write: Callable[[BinaryIO], T], staging: Path | None = N
     Without `replace`, the first of several writers wins and the others' files are dropped.
     """
     with storing(path):
-        for _ in range(_RETRIES):
+        for tries in range(_RETRIES):
             with suppress(FileNotFoundError):  # another worker has tidied the staging folder away
                 return _publish(path, write, staging or path.parent, replace)
+            time.sleep(2 * tries)  # this host's cache may still show that folder
         return _publish(path, write, staging or path.parent, replace)
 
 
