@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.stored import Cohort
+from wsi_features.cohort.feature_sets import PatchSet, Results, stored_recipe
 from wsi_features.engine.events import Outcome, Words
 from wsi_features.engine.notes import read_note
 from wsi_features.engine.task import outcome_of
@@ -26,37 +26,14 @@ from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, SlideBag
 from wsi_features.store.feature_files import map_pt
 from wsi_features.store.files import read_json
-from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 RERUN = "Run the same command again."
 
 
-class Results(Protocol):
-    """What one encoder, or `tile`, has made in a folder."""
-
-    name: str
-    words: Words
-    units: dict[str, str]  # for each id, the unit that a worker claims to make it
-
-    def outcome(self, item: str) -> Outcome: ...
-
-    def read_through(self, item: str) -> None:
-        """Read every value of one that is done. Raises UnitError."""
-
-    def mark(self, item: str, reason: str) -> None:
-        """Have the next run redo it."""
-
-
-def other_results(cohort: Cohort) -> list[Results]:
-    """Empty if the folder holds slides' features, or nothing."""
-    folders = {folder: folder.stored_input() for folder in cohort.out.encoders()}
-    if not folders:
-        return [_Tiles(cohort)] if cohort.out.tiling_path.exists() else []
-    if None in folders.values():
-        return []
-    if cohort.chosen is not None:
-        raise RunError(f"--csv chooses among slides, and {cohort.out.root} holds none.", "Leave it out.")
-    return [_Shards(cohort, folder) if kind == "shards" else _Items(cohort, folder) for folder, kind in folders.items()]
+def other_inputs(out: OutputFolder) -> list[Results]:
+    """Open a folder of images, prompts or shards."""
+    return [(_Shards if folder.stored_input() == "shards" else _Items)(out, folder) for folder in out.encoders()]
 
 
 def _input_path(folder: EncoderFolder) -> Path | None:
@@ -74,11 +51,11 @@ def _require_finite(values: Any) -> None:
         raise UnitError("It holds NaN or infinite values.")
 
 
-class _Items:
-    """Images or prompts."""
+class _Items(Results):
+    """The files of images or of prompts."""
 
-    def __init__(self, cohort: Cohort, folder: EncoderFolder) -> None:
-        self.name, self._folder, self._recipe = folder.name, folder, cohort.recipe(folder)
+    def __init__(self, out: OutputFolder, folder: EncoderFolder) -> None:
+        self.name, self.out, self._folder, self._recipe = folder.name, out, folder, stored_recipe(folder)
         if not isinstance(index := read_json(folder.index_path), dict):
             raise RunError(f"{folder.index_path} is missing or damaged.", f"{RERUN} It rewrites the index.")
         self._files: dict[str, str | None] = index
@@ -117,11 +94,11 @@ class _Items:
         self._folder.mark_faulty(item_key(item), reason)
 
 
-class _Shards:
+class _Shards(Results):
     words = Words("shard", "sample")
 
-    def __init__(self, cohort: Cohort, folder: EncoderFolder) -> None:
-        self.name, self._folder, self._recipe, self._out = folder.name, folder, cohort.recipe(folder), cohort.out
+    def __init__(self, out: OutputFolder, folder: EncoderFolder) -> None:
+        self.name, self.out, self._folder, self._recipe = folder.name, out, folder, stored_recipe(folder)
         self._sources = {path.name: path for path in shards_in(src)} if (src := _input_path(folder)) else {}
         made = [path.name for path in folder.root.glob("shards/*")]
         noted = [path.stem for path in folder.root.glob("outcomes/*.json")]
@@ -153,7 +130,7 @@ class _Shards:
         self._folder.mark_faulty(item, reason)
 
     def _shard(self, item: str) -> Shard:
-        return Shard(self._sources.get(item, Path()), self._out.root.parent / item, self._out)
+        return Shard(self._sources.get(item, Path()), self.out.root.parent / item, self.out)
 
 
 def _embeddings(copy: Path, extension: str) -> Iterator[bytes]:
@@ -161,19 +138,15 @@ def _embeddings(copy: Path, extension: str) -> Iterator[bytes]:
         yield from (tar.read(member) for sample in tar.samples() for member in sample if member.extension == extension)
 
 
-class _Tiles:
-    words = Words()
+class TiledSlides(PatchSet):
+    """A grid that has bags, and no features yet."""
 
-    def __init__(self, cohort: Cohort) -> None:
-        self._cohort, self._folder = cohort, cohort.out.tiles
-        self._rules = BagRules(
-            cohort.out, stored_tiling(cohort.out), lambda _: None, TissueFinder(Patches(), Runtime())
-        )
-        self.name = self._folder.name
-        self.units = {slide_id: slide_id for slide_id in cohort.chosen or cohort.listed}
+    def __init__(self, out: OutputFolder, grid: str) -> None:
+        self.name, self.grid, self.out, self._folder = out.tiles.name, grid, out, out.tiles
+        self._rules = BagRules(out, stored_tiling(out), lambda _: None, TissueFinder(Patches(), Runtime()))
 
     def outcome(self, item: str) -> Outcome:
-        source = SlideBag(self._cohort.entry(item), self._rules)
+        source = SlideBag(self.entry(item), self._rules)
         inputs, note = source.inputs(), read_note(self._folder, item)
         try:
             is_unchecked = inputs.own_bag and not (inputs.has_slide and inputs.can_compare_bag())
@@ -186,13 +159,10 @@ class _Tiles:
             return Outcome(item, self.name, "done", len(bag.coords))
         if bag:
             return Outcome(item, self.name, "empty", reason=bag.why_empty or NO_TISSUE)
-        reason = "Its bag is damaged or out of date." if self._cohort.out.bag(item).exists() else ""
+        reason = "Its bag is damaged or out of date." if self.out.bag(item).exists() else ""
         return Outcome(item, self.name, "pending", reason=reason, remedy=RERUN if reason else "")
 
     def read_through(self, item: str) -> None:
-        own = SlideBag(self._cohort.entry(item), self._rules).inputs().own_bag
+        own = SlideBag(self.entry(item), self._rules).inputs().own_bag
         if own and own.stored and (own.stored.made_with or {}).get("digest") != own.stored.digest:
             raise UnitError("The coordinates in its bag do not match their checksum.")
-
-    def mark(self, item: str, reason: str) -> None:
-        """Every run checks a bag against its checksum."""

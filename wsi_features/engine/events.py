@@ -1,11 +1,12 @@
 """What a run reports while it goes. Plain data, so that it can cross between processes."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from wsi_features.errors import UnitError
 
+T = TypeVar("T")
 State = Literal["done", "empty", "failed", "running", "pending"]
 
 
@@ -56,6 +57,7 @@ class Planned:
     encoders: tuple[str, ...]
     words: Words = field(default_factory=Words)
     on_gpu: bool = False
+    known: Sequence[Outcome] = ()  # of the units that were finished before, which get no events of their own
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,15 @@ class Advanced:
     position: int
     count: int
     embedded: int
+
+
+@dataclass(frozen=True)
+class Step:
+    """So much is done of a piece of work that is not shared among workers."""
+
+    title: str
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -129,9 +140,17 @@ class History:
         return History(suspects, given_up, self.lost_items)
 
 
-Event = Outcome | Planned | Advanced | Note | Spent | Holding | Attempting | Loading
+Event = Outcome | Planned | Advanced | Step | Note | Spent | Holding | Attempting | Loading
 Emit = Callable[[Event], None]
 
 
 def warner(emit: Emit) -> Callable[[str], None]:
     return lambda text: emit(Note(text, warning=True))
+
+
+def stepping(emit: Emit, title: str, items: Iterable[T], total: int) -> Iterator[T]:
+    """Yield the items, and report each as a step once the caller has dealt with it."""
+    emit(Step(title, 0, total))
+    for done, item in enumerate(items, 1):
+        yield item
+        emit(Step(title, done, total))

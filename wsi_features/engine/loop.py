@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Protocol
 
-from wsi_features.engine.events import Emit, History, Holding, Note
+from wsi_features.engine.events import Emit, History, Holding, Note, Outcome
 from wsi_features.engine.notes import read_note
 from wsi_features.engine.prefetch import Prefetcher
 from wsi_features.engine.task import Task, UnitT
@@ -164,6 +164,20 @@ class Loop(Generic[UnitT, OutputT]):
         if self._scratch:
             self._scratch.release(unit_id)
         self._emit(Holding(unit_id, False))
+
+
+def split_known(units: Sequence[UnitT], outputs: Sequence[OutputT]) -> tuple[list[Outcome], list[UnitT]]:
+    """Return the outcomes of the units that are known to be finished and tidy, and the other units."""
+    untidy = {path.name for output in outputs for path in output.folder.work.glob("*")}
+    known, others = [], []
+    for unit in units:
+        outcomes = [] if unit.id in untidy else [unit.known(output) for output in outputs]
+        if outcomes and all(outcomes):
+            for outcome, output in zip(filter(None, outcomes), outputs, strict=True):
+                known.append(replace(outcome, grid=output.grid) if output.grid else outcome)
+        else:
+            others.append(unit)
+    return known, others
 
 
 def _stamp(path: Path) -> Stamp:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -42,8 +43,20 @@ class Unit(ABC, Generic[OutputT]):
     """What one worker claims at a time: a slide, a shard, or a group of images or texts."""
 
     id: str
-    weight: int  # in proportion to the work it takes
-    needs_copy = False  # it can be read only from scratch
+
+    @cached_property
+    def weight(self) -> int:
+        """A number in proportion to the work that it takes."""
+        return 0
+
+    @cached_property
+    def needs_copy(self) -> bool:
+        """Whether it can be read only from scratch."""
+        return False
+
+    def known(self, output: OutputT) -> Outcome | None:
+        """Return what `finished` would, if that can be told without opening a file."""
+        return None
 
     @abstractmethod
     def finished(self, output: OutputT) -> Outcome | None:

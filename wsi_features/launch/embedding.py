@@ -64,6 +64,9 @@ class Embedding(Stage):
     def provenance(self, output: EncoderOutput) -> tuple[str, Mapping[str, str]]:
         return self.devices[0], self._specs[output.name].published
 
+    def close(self) -> None:
+        self._sources.close()
+
     def conclude(self) -> None:
         self._runners.clear()  # a slide encoder may need the device's memory next
 

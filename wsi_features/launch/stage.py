@@ -32,5 +32,8 @@ class Stage(ABC):
         """The device, and where the output's weights are from."""
         return "cpu", {}
 
+    def close(self) -> None:  # noqa: B027
+        """Called when the loop has ended, for whatever reason."""
+
     def conclude(self) -> None:  # noqa: B027
         """During a turn, once every unit has ended."""

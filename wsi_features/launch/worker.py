@@ -14,7 +14,7 @@ from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import device_name
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, History, Holding, Planned, Words, warner
-from wsi_features.engine.loop import Loop, Processor
+from wsi_features.engine.loop import Loop, Processor, split_known
 from wsi_features.engine.pool import Pool
 from wsi_features.engine.units import Output
 from wsi_features.errors import RunError
@@ -60,7 +60,8 @@ class Worker:
                 if ids is not None:  # with --shard or --limit, the other slides are not this run's to fail
                     work = work._replace(units=[unit for unit in work.units if unit.id in ids])
                 ids = {unit.id for unit in work.units}
-                self._work(stage, work, stop, (history or History()).under(stage.prefix))
+                with closing(stage):
+                    self._work(stage, work, stop, (history or History()).under(stage.prefix))
                 if stop.is_set():
                     break
                 with presence.turn(stop):
@@ -73,10 +74,11 @@ class Worker:
         def emit(event: Event) -> None:
             self._emit(replace(event, id=stage.prefix + event.id) if isinstance(event, Holding) else event)
 
+        known, units = split_known(units, outputs)
         root = runtime.scratch or (Path(tempfile.gettempdir()) if any(unit.needs_copy for unit in units) else None)
         scratch = Scratch(root, int(runtime.scratch_gb * 1e9)) if root else None
-        weights = {unit.id: unit.weight for unit in units}
-        emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu"))
+        weights = {outcome.id: 0 for outcome in known} | {unit.id: unit.weight for unit in units}
+        emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu", known))
         loop: Loop[Any, Any] = Loop(Claims(self._out.claims, runtime.lease_seconds), scratch, emit, stop, history)
         loop.run(units, outputs, cache(lambda: self._begin(stage, work, stop)))
 

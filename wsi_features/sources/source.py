@@ -43,6 +43,9 @@ class Sources(Protocol):
     def record(self) -> None:
         """Before each source's own."""
 
+    def close(self) -> None:
+        """Save what makes the next run quicker."""
+
     def units(self) -> Sequence[UnitOfItems]: ...
 
 
@@ -52,4 +55,7 @@ class OneSource:
         self.units = source.units
 
     def record(self) -> None:
+        pass
+
+    def close(self) -> None:
         pass

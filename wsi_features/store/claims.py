@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from wsi_features.store import older_folders
 from wsi_features.store.files import make_folder, storing
 from wsi_features.store.identity import digest
 
@@ -246,7 +247,7 @@ def _is_live(path: Path, now: float) -> bool:
             return age < holder.seconds and not holder.has_died
         if not status.st_size:
             return age < _SIGNING_SECONDS
-        return age < float(path.stem.partition(".")[2])  # earlier releases put the seconds into the name
+        return age < older_folders.lease_seconds(path)
     except (OSError, ValueError):
         return False
 

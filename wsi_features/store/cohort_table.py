@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from wsi_features.errors import RunError, parsing
 from wsi_features.remote.address import Location
+from wsi_features.store import older_folders
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
@@ -42,6 +43,9 @@ class Row:
         self.disputed = [other for other in self.disputed if other != title]
 
 
+_ROW_FIELDS = {item.name for item in fields(Row)}
+
+
 class Changes(NamedTuple):
     """What a list has done to the table, in words."""
 
@@ -63,7 +67,6 @@ def matching_title(title: str, titles: Collection[str]) -> str | None:
 
 class CohortTable:
     def __init__(self, out: OutputFolder) -> None:
-        """Early releases kept a file for each list. Those are read into the table, and left as they are."""
         self._out = out
         self.rows: dict[str, Row] = {}
         self._absorbed: list[str] = []
@@ -73,12 +76,10 @@ class CohortTable:
                 stored = read_json(path)
                 self.rows = {row.slide_id: row for row in map(_row, stored["slides"])}
                 self._absorbed, self._submissions = stored["absorbed"], stored["submissions"]
-        early = (path for path in out.lists.glob("*.json") if re.fullmatch(r"[0-9a-f]{16}", path.stem))
-        for path in sorted(early, key=lambda path: (path.stat().st_mtime, path.name)):
-            if (stored := read_json(path)) and digest(stored) not in self._absorbed:
-                with _reading(path):
-                    self._absorb(path.stem, list(map(_row, stored["slides"])))
-                self._absorbed.append(digest(stored))
+        for path, stored in older_folders.unread_lists(out.lists, self._absorbed):
+            with _reading(path):
+                self._absorb(path.stem, list(map(_row, stored["slides"])))
+            self._absorbed.append(digest(stored))
 
     @property
     def titles(self) -> list[str]:
@@ -134,6 +135,14 @@ class CohortTable:
             )
         return Changes(additions, corrections)
 
+    def forget(self, slide_ids: Iterable[str]) -> None:
+        """Remove those rows, also from the disk."""
+        for slide_id in slide_ids:
+            self.rows.pop(slide_id, None)
+        self.save()
+        for path in older_folders.list_files(self._out.lists):  # the table has taken over their other rows
+            path.unlink()
+
     def cells(self, rows: list[Row]) -> Iterator[tuple[Row, str, str]]:
         """For each cell of a list: the table's row, which is added if need be, the table's title, and the value."""
         theirs = dict.fromkeys(title for row in rows for title in row.columns)
@@ -182,7 +191,9 @@ def _reading(path: Path) -> Any:
 
 
 def _row(stored: dict[str, Any]) -> Row:
-    return Row(**{item.name: stored[item.name] for item in fields(Row) if item.name in stored})
+    if stored.keys() <= _ROW_FIELDS:
+        return Row(**stored)
+    return Row(**{name: stored[name] for name in _ROW_FIELDS & stored.keys()})
 
 
 def _slides(examples: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -19,6 +19,7 @@ from wsi_features.store.identity import digest
 from wsi_features.store.parts import Rows
 from wsi_features.store.recipe import FORMAT_VERSION, Recipe
 
+REPAIR = "Run verify, and then extract again."
 _BLOCK_BYTES = 16 << 20
 _ATTRIBUTES = {
     "patch_size": int,
@@ -45,8 +46,8 @@ class Header:
     crc32: int | None = None
     coords_crc32: int | None = None  # early files have none
     slide_seen: str | None = None  # see InputWatch.seen
-    width: int = 0  # values in a row
-    offset: int | None = None  # of the features in the file
+    row_shape: Sequence[int] = ()
+    offsets: Sequence[int | None] = ()  # of features, coords and failed_coords in the file, if each lies in one piece
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def _header(h5: Any, path: Path) -> Header | None:
     if not is_whole:
         return None
     counts = len(features), len(failed), features.nbytes, int(attributes_of(features, ["crc32"])["crc32"])
-    layout = math.prod(features.shape[1:]), features.id.get_offset()
+    layout = list(features.shape[1:]), [dataset.id.get_offset() for dataset in (features, coords, failed)]
     return Header(recipe, source, attributes, *counts, checks.get("coords"), checks.get("slide_seen"), *layout)
 
 
@@ -173,10 +174,6 @@ def pt_matches(path: Path, header: Header) -> bool:
     """Whether the `.pt` is whole and was made from this `.h5`, judged by its zip directory alone."""
     tensor = _tensor_entry(path)
     return tensor is not None and (tensor.file_size, tensor.CRC) == (header.nbytes, header.crc32)
-
-
-def is_whole_pt(path: Path) -> bool:
-    return _tensor_entry(path) is not None
 
 
 def is_another_tools_pt(path: Path) -> bool:

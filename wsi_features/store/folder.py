@@ -29,7 +29,6 @@ RESERVED_NAMES = (
 )
 GRID_NAME = re.compile(r"(\d+)px_(\d+(?:\.\d+)?)mpp")
 _GRIDS = "grids.json"
-_NO_PT = "no_pt.json"
 _RESULTS = {None: "h5_files/*.h5", "prompts": "*.pth", "shards": "shards/**/*.json"}  # by Recipe.input
 
 
@@ -99,16 +98,25 @@ class EncoderFolder(WorkFolder):
         return self.root / "index.json"
 
     @property
+    def standings_path(self) -> Path:
+        """The disposable index of the finished slides."""
+        return self.root / ".index.json.gz"
+
+    @property
+    def no_pt_path(self) -> Path:
+        return self.root / "no_pt.json"
+
+    @property
     def keeps_pt(self) -> bool:
         """False if the last run had --no-pt."""
-        return not (self.root / _NO_PT).exists()
+        return not self.no_pt_path.exists()
 
     def record_pt(self, *, wanted: bool) -> None:
         if wanted and not self.keeps_pt:
             with storing(self.root):
-                (self.root / _NO_PT).unlink(missing_ok=True)
+                self.no_pt_path.unlink(missing_ok=True)
         elif not wanted:
-            update_json(self.root / _NO_PT, {"no_pt": True}, self.work)
+            update_json(self.no_pt_path, {"no_pt": True}, self.work)
 
     def quantised(self, recipe: Recipe) -> Path:
         """Named after what it was made from, so that a model for other weights is never picked up."""
@@ -209,6 +217,11 @@ class OutputFolder:
     @property
     def tiling_path(self) -> Path:
         return self.root / "tiling.json"
+
+    @property
+    def uses(self) -> Path:
+        """Has a note of each folder into which the features were trained, predicted or exported."""
+        return self.root / ".uses"
 
     @property
     def lists(self) -> Path:

@@ -12,10 +12,6 @@ _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949")
 def decoded(data: bytes, warn: Callable[[str], None] = lambda _: None) -> str:
     data = data.rstrip(b"\x1a")  # DOS's end of file
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES)["encoding"]
-    if found == "Windows-1252":
-        import ftfy  # slow to import
-
-        return ftfy.fix_encoding(data.decode("sloppy-windows-1252"))  # rows may have been added to a UTF-8 file
     if found and found.lower() not in _UNICODE:
         warn(f"is not in UTF-8, and is read as {found}. If its names or labels look wrong, save it as CSV UTF-8.")
     return data.decode(found or "utf-8", "replace")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wsi_features.errors import RunError, brief, parsing
+from wsi_features.text_files.archives import is_archive, packed_tables
 from wsi_features.text_files.decoding import decoded
 
 MAX_LIST_BYTES = 256 << 20
@@ -23,27 +24,59 @@ _SAVE_AS = "Save it as CSV or .xlsx."
 _END = "\0end"
 _PADDING = " \t\r\n\xa0\u200b\ufeff\x1a\u2009\u202f\u3000"
 
+HeaderRank = Callable[[list[str]], int]  # above 0 for a header; it picks the delimiter and the sheets
+
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
 
 
-def read_table(
-    path: Path, header_rank: Callable[[list[str]], int], warn: Callable[[str], None] = lambda _: None
-) -> list[Row]:
-    """The rows that are not blank. `header_rank` is above 0 for a header, and picks the delimiter or the sheet."""
+def read_table(path: Path, header_rank: HeaderRank, warn: Callable[[str], None] = lambda _: None) -> list[Row]:
+    """Read the rows that are not blank, from a file that holds one table."""
+    tables = read_tables(path, header_rank, warn)
+    if len(tables) > 1:
+        raise RunError(
+            f"{path} has several sheets that could be the list: {', '.join(tables)}.", "Save one as its own file."
+        )
+    return next(iter(tables.values()), [])
+
+
+def read_tables(path: Path, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
+    """Read each sheet of a workbook, or each table of an archive. If some have a header, the others are left out."""
+    tables = {}
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_LIST_BYTES + 1)
+            if not is_archive(path):
+                tables = _tables_in(path, file.read(MAX_LIST_BYTES + 1), header_rank, warn)
     except OSError as error:
         raise RunError(
             f"Cannot read the list {path}: {brief(error)}.", "Give the path of a CSV or .xlsx file."
         ) from error
+    if is_archive(path):
+        room = MAX_LIST_BYTES
+        with parsing(RunError, f"{path} is damaged, or is not an archive", "Unpack it, and give the table itself."):
+            for name, member in packed_tables(path):
+                data = member.read(room + 1)
+                room -= len(data)
+                if room < 0:
+                    raise _too_large(path)
+                inside = _tables_in(path / name, data, header_rank, warn)
+                tables |= {f"{name} {sheet}".strip(): rows for sheet, rows in inside.items()}
+    filled = {name: rows for name, rows in tables.items() if rows}
+    headed = {name: rows for name, rows in filled.items() if any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])}
+    return headed or filled
+
+
+def _tables_in(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
     if len(data) > MAX_LIST_BYTES:
         raise _too_large(path)
     if data.startswith(b"PK\x03\x04"):
-        return _read_workbook(path, data, header_rank)
+        return _read_workbook(path, data)
+    return {"": _read_text(path, data, header_rank, warn)}
+
+
+def _read_text(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[[str], None]) -> list[Row]:
     text = decoded(data, lambda problem: warn(f"{path} {problem}"))
     if re.search(r"[\x00-\x08]", text[:4096]):
         raise RunError(f"{path} is not a text file or an .xlsx workbook.", f"Check that it is the list. {_SAVE_AS}")
@@ -76,7 +109,7 @@ def _tidy(line: int, cells: list[str]) -> Row | None:
     return Row(line, cells) if cells else None
 
 
-def _fitness(text: str, delimiter: str, header_rank: Callable[[list[str]], int]) -> tuple[int, bool, bool]:
+def _fitness(text: str, delimiter: str, header_rank: HeaderRank) -> tuple[int, bool, bool]:
     rows = [row.cells for row in islice(_parse(text, delimiter), PREAMBLE_ROWS)]
     if rank := max(map(header_rank, rows), default=0):
         header = max(rows, key=header_rank)
@@ -99,7 +132,7 @@ def _too_large(path: Path) -> RunError:
     )
 
 
-def _read_workbook(path: Path, data: bytes, header_rank: Callable[[list[str]], int]) -> list[Row]:
+def _read_workbook(path: Path, data: bytes) -> dict[str, list[Row]]:
     import openpyxl
 
     with parsing(RunError, f"{path} is damaged, or is not an .xlsx workbook", _SAVE_AS):
@@ -108,17 +141,7 @@ def _read_workbook(path: Path, data: bytes, header_rank: Callable[[list[str]], i
                 raise _too_large(path)
         with warnings.catch_warnings(action="ignore"):  # about styles and other things that we do not read
             workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            sheets = {sheet.title: _limited(path, _sheet_rows(path, sheet)) for sheet in workbook.worksheets}
-    filled = {title: rows for title, rows in sheets.items() if rows}
-    lists = {
-        title: rows for title, rows in filled.items() if any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])
-    }
-    candidates = lists or filled
-    if len(candidates) > 1:
-        raise RunError(
-            f"{path} has several sheets that could be the list: {', '.join(candidates)}.", "Save one as its own file."
-        )
-    return next(iter(candidates.values()), [])
+            return {sheet.title: _limited(path, _sheet_rows(path, sheet)) for sheet in workbook.worksheets}
 
 
 def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:

@@ -149,10 +149,11 @@ def _with_annotations(entry: Entry, files: Mapping[str, list[Path]]) -> Entry:
 
 
 def read_labels(path: Path, id_column: str | None, ids: Collection[str], warn: Callable[[str], None]) -> list[Entry]:
-    """Only the ids and the labels of a list, for choosing among the slides `ids`. No file is looked for."""
+    """Read a list that chooses among the slides `ids`. No file is looked for, so a slide's path stays as it is typed."""
     rows = read_list(path, id_column, lambda text: _id_of(Listed(0, text)) in ids, warn)
-    named = (Entry(row.name if row.name in ids else _id_of(row), row.line, columns=row.columns) for row in rows)
-    return _each_once(named, warn)
+    named = [Entry(row.name if row.name in ids else _id_of(row), row.line, columns=row.columns) for row in rows]
+    paths = {entry.id: as_path(row.path) for entry, row in zip(named, rows, strict=True) if suffix_of(row.path)}
+    return [replace(entry, slide=paths.get(entry.id)) for entry in _each_once(named, warn)]
 
 
 def _exists(text: str, slides: SlideFinder, bags: BagFinder | None) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import shapely
 
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.contours import is_early
+from wsi_features.store.older_folders import are_unsealed_contours
 from wsi_features.slides.tissue.regions import polygons_of
 
 SUFFIXES = (".geojson", ".json", ".xml")
@@ -63,7 +63,7 @@ def _read_geojson(path: Path) -> Drawing:
     for geometry, properties in objects:
         polygons[_class_of(properties)] += polygons_of(shapely.force_2d(shapely.geometry.shape(geometry)))
     is_qupaths = any(_QUPATH_KEYS & properties.keys() for _, properties in objects)
-    return Drawing(polygons, "Ignore*", False if is_early(content) else is_qupaths or None)
+    return Drawing(polygons, "Ignore*", False if are_unsealed_contours(content) else is_qupaths or None)
 
 
 def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -29,8 +29,19 @@ PartT = TypeVar("PartT", bound=Unit)  # type: ignore[type-arg]
 class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
     def __init__(self, parts: Mapping[str, PartT]) -> None:
         self._parts = parts
-        first = next(iter(parts.values()))
-        self.id, self.weight, self.needs_copy = first.id, first.weight, first.needs_copy
+        self._first = next(iter(parts.values()))
+        self.id = self._first.id
+
+    @cached_property
+    def weight(self) -> int:
+        return self._first.weight
+
+    @cached_property
+    def needs_copy(self) -> bool:
+        return self._first.needs_copy
+
+    def known(self, output: OutputT) -> Outcome | None:
+        return self._parts[output.grid].known(output)
 
     def finished(self, output: OutputT) -> Outcome | None:
         return self._parts[output.grid].finished(output)

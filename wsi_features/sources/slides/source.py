@@ -17,6 +17,7 @@ from wsi_features.sources.slides.scales import ScaleWarnings
 from wsi_features.sources.slides.selection import SlideSelection
 from wsi_features.sources.slides.several_grids import SlideOfGrids
 from wsi_features.sources.slides.standing import tiling_of
+from wsi_features.sources.slides.standings import Standings
 from wsi_features.sources.slides.unit import SlideRun, SlideUnit
 from wsi_features.store.folder import EncoderFolder
 
@@ -38,6 +39,11 @@ class SlideSources:
     def record(self) -> None:
         self._plan.record()
 
+    def close(self) -> None:
+        for source in self.by_grid.values():
+            for standings in source.standings.values():
+                standings.save()
+
     def units(self) -> Sequence[UnitOfItems]:
         units = {name: source.units() for name, source in self.by_grid.items()}
         if len(units) == 1:
@@ -56,6 +62,7 @@ class SlideSource:
         self._grids = {item.name: (item.mpp, item.patch_size) for item in self.encoders}
         self._rules = selection.rules(selection.tiling(self._grids), list(self._grids))
         self._scales = ScaleWarnings(self.encoders, emit)
+        self.standings: dict[EncoderOutput, Standings] = {}
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._selection.out.encoder(encoder, flat=self._options.clam is not None)
@@ -82,9 +89,20 @@ class SlideSource:
         options = self._options
         users = [item.preprocessing for item in self.encoders]
         run = SlideRun(
-            self._rules, options.patches, self._downsample, users, options.max_bad_patches, self._scales.note
+            bags=self._rules,
+            patches=options.patches,
+            downsample=self._downsample,
+            preprocessings=users,
+            max_bad_patches=options.max_bad_patches,
+            note_scale=self._scales.note,
+            standings=self._standings_of,
         )
         return [SlideUnit(entry, run) for entry in self._selection.share]
+
+    def _standings_of(self, output: EncoderOutput) -> Standings:
+        if output not in self.standings:
+            self.standings[output] = Standings(self._selection.out, output.folder, output.recipe)
+        return self.standings[output]
 
     @property
     def _downsample(self) -> int:

@@ -61,6 +61,12 @@ class Standing:
     lacks_bag: bool = False  # our own bag has gone, or is another one, though the features are right
     note: Outcome | None = None
     mark: Mark | None = None
+    lacks_slide: bool = False  # it has features, but has gone and so was not compared with them
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether its features may be read. Every reader goes by this."""
+        return self.condition in (Condition.DONE, Condition.NO_PT) and not (self.note or self.mark)
 
     @property
     def outcome(self) -> Outcome:
@@ -120,9 +126,9 @@ def tiling_of(recipe: Recipe) -> Tiling | None:
 
 def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None = None) -> Standing:
     slide_id = inputs.entry.id
-    note, stored_mark = read_note(folder, slide_id), read_json(folder.fault(slide_id))
-    mark = None
+    note, mark = read_note(folder, slide_id), None
     if folder.fault(slide_id).exists():
+        stored_mark = read_json(folder.fault(slide_id))
         said = stored_mark if isinstance(stored_mark, dict) else {}
         mark = Mark(str(said.get("reason", "verify found it faulty.")), bool(said.get("recomputed")))
     try:
@@ -134,7 +140,8 @@ def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_re
     except OSError as error:
         cause = f"Cannot read {error.filename}: {error.strerror}."
         found = Standing(slide_id, folder.name, Condition.BLOCKED, cause, "Check its permissions and the storage.")
-    return replace(found, note=note, mark=mark)
+    lacks_slide = bool(found.header and "slide" in found.header.source and not inputs.has_slide)
+    return replace(found, note=note, mark=mark, lacks_slide=lacks_slide)
 
 
 def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None) -> Standing:

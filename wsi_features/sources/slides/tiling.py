@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from wsi_features.engine.events import Emit, Note, Outcome
 from wsi_features.engine.pool import OneStepUnit
-from wsi_features.engine.units import Copy, Empty, Output
+from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
 from wsi_features.errors import RemoteError, UnitError
 from wsi_features.remote.address import Address
 from wsi_features.slides.bags.dialects import Bag, read_bag
@@ -51,7 +52,7 @@ class SlideBag:
         self.copy: Path | None = None  # of the slide, on scratch
         self._new: NewBag | None = None
 
-    @property
+    @cached_property
     def weight(self) -> int:
         try:
             path = self.entry.bag or self.entry.required_slide()
@@ -74,7 +75,7 @@ class SlideBag:
                 with open_slide(path, scene=entry.scene) as slide:
                     plan_scale(slide.info, resolution_of(slide.info, entry.mpp).required(), rules.tiling)
 
-    @property
+    @cached_property
     def needs_copy(self) -> bool:
         with suppress(RemoteError):  # opening it says why
             return isinstance(slide := self.entry.slide, Address) and not is_read_by_ranges(slide)
@@ -155,11 +156,23 @@ class SlideBag:
             rules.emit(Note(text, warning=True))
 
 
-class TilingUnit(OneStepUnit):
-    def __init__(self, entry: Entry, rules: BagRules) -> None:
-        self._bag = SlideBag(entry, rules)
-        self.id, self.weight, self.needs_copy = entry.id, self._bag.weight, self._bag.needs_copy
+class UnitWithBag(Unit[OutputT]):
+    """A slide that is tiled, or embedded."""
 
+    def __init__(self, entry: Entry, rules: BagRules) -> None:
+        self.id = entry.id
+        self._bag = SlideBag(entry, rules)
+
+    @cached_property
+    def weight(self) -> int:
+        return self._bag.weight
+
+    @cached_property
+    def needs_copy(self) -> bool:
+        return self._bag.needs_copy
+
+
+class TilingUnit(UnitWithBag[Output], OneStepUnit):
     def finished(self, output: Output) -> Outcome | None:
         if self._bag.entry.bag is None and self._bag.entry.slide is None:
             self._bag.precheck()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -21,8 +22,9 @@ from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.sources.slides.bag_pixels import BagPixels, Opener, open_for_bag
-from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing
-from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, SlideBag
+from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing
+from wsi_features.sources.slides.standings import Standings
+from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, UnitWithBag
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
 from wsi_features.store.files import publish, refresh, storing
 from wsi_features.store.folder import EncoderFolder
@@ -40,32 +42,42 @@ class SlideRun:
     preprocessings: Sequence[Preprocessing]
     max_bad_patches: float
     note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
+    standings: Callable[[EncoderOutput], Standings]
 
 
-class SlideUnit(UnitOfItems):
+class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
     def __init__(self, entry: Entry, run: SlideRun) -> None:
+        super().__init__(entry, run.bags)
         self.run = run
-        self._entry = entry
-        self._bag = SlideBag(entry, run.bags)
-        self.id, self.weight, self.needs_copy = entry.id, self._bag.weight, self._bag.needs_copy
+        self.entry = entry
         self._has_retiled = False
         self._before_copy: InputWatch | None = None
 
-    def finished(self, output: EncoderOutput, just_read: Header | None = None) -> Outcome | None:
-        inputs = self._bag.inputs()
-        found = standing(output.folder, output.recipe, inputs, just_read)
+    def known(self, output: EncoderOutput) -> Outcome | None:
+        found = self.run.standings(output).known(self.entry)
+        with suppress(UnitError):  # `finished` raises it again
+            return self._outcome(found, output) if found else None
+        return None
+
+    def finished(self, output: EncoderOutput) -> Outcome | None:
+        return self._outcome(self._standing(output), output)
+
+    def _standing(self, output: EncoderOutput) -> Standing:
+        return self.run.standings(output).of(self.entry)
+
+    def _outcome(self, found: Standing, output: EncoderOutput) -> Outcome | None:
         if self._is_replaced(found, output):
             return None
-        if found.header and "slide" in found.header.source and not inputs.has_slide:
-            why = self._entry.no_slide
+        if found.lacks_slide:
+            why = self.entry.no_slide
             text = f"cannot be reached. {why.remedy} Their" if isinstance(why, RemoteError) else "are gone; their"
             self.run.bags.emit(Note(f"Some finished slides {text} features are kept unchecked.", warning=True))
         elif found.header and found.header.recipe:
-            self._entry.require_valid()
+            self.entry.require_valid()
         if found.lacks_bag and not self._has_retiled:
             return None
-        if found.condition is Condition.DONE:
-            return replace(replace(found, note=None).outcome, skipped=True)
+        if found.condition is Condition.DONE and found.header:
+            return Outcome(self.id, found.encoder, "done", found.header.patches, found.header.lost, skipped=True)
         has_changed = found.condition in (Condition.CHANGED, Condition.MAYBE_CHANGED)
         if found.condition is Condition.BLOCKED or (has_changed and not self.run.bags.redo_changed):
             raise UnitError(found.reason, found.remedy)
@@ -75,28 +87,28 @@ class SlideUnit(UnitOfItems):
         self._bag.precheck()
 
     def use_copy(self, copy: Copy) -> None:
-        self._before_copy = self._bag.inputs().watch if isinstance(self._entry.slide, Path) else None
+        self._before_copy = self._bag.inputs().watch if isinstance(self.entry.slide, Path) else None
         self._bag.use_copy(copy)
 
     def mend(self, output: EncoderOutput) -> None:
         folder = output.folder
         self._bag.refresh()
         refresh(*(path.parent for path in (folder.h5(self.id), folder.pt(self.id), folder.fault(self.id))))
-        found = standing(folder, output.recipe, inputs := self._bag.inputs())
+        found = self._standing(output)
         if found.header is None or self._is_replaced(found, output):
             return
         if found.lacks_bag and not self._has_retiled:
             self._has_retiled = True
-            self._entry.require_valid()
-            self._bag.restore(inputs, found.header.source["bag"])
+            self.entry.require_valid()
+            self._bag.restore(self._bag.inputs(), found.header.source["bag"])
             if not self.run.bags.redo_changed:
                 self._bag.forget()
-            found = standing(folder, output.recipe, self._bag.inputs())
+            found = self._standing(output)
         if found.condition is Condition.NO_PT and found.header:
             _derive_pt(folder, self.id, found.header)
 
     def open(self, opener: Opener = open_for_bag) -> SlideItems:
-        inputs, entry = self._bag.inputs(), self._entry
+        inputs, entry = self._bag.inputs(), self.entry
         watch = self._before_copy or (inputs.watch if inputs.has_slide else None)
         bag = self._bag.get(inputs)
         if not len(bag.coords):
@@ -129,8 +141,8 @@ class SlideUnit(UnitOfItems):
     def _say_why_empty(self, inputs: SlideInputs) -> None:
         """The tissue may be in another scene, or in colours that we do not take for it."""
         if inputs.own_bag and inputs.has_slide:
-            with open_slide(self._bag.copy or self._entry.required_slide(), scene=self._entry.scene) as slide:
-                for text in doubts_about(self._entry, slide, None):
+            with open_slide(self._bag.copy or self.entry.required_slide(), scene=self.entry.scene) as slide:
+                for text in doubts_about(self.entry, slide, None):
                     self._bag.warn(text)
 
     def _remove_redone_features(self) -> None:
@@ -187,9 +199,10 @@ class SlideItems(BagPixels):
 
             publish(path, write, folder.unfinished(unit.id), replace=existed)
             folder.fault(unit.id).unlink(missing_ok=True)
-            if (header := read_header(path)) and header.recipe and folder.keeps_pt:
+            header = unit.run.standings(output).of(unit.entry).header
+            if header and header.recipe and folder.keeps_pt:
                 _derive_pt(folder, unit.id, header)
-            outcome = unit.finished(output, header) or unit.finished(output)  # another worker may have replaced it
+            outcome = unit.finished(output)
         if outcome is None:
             raise UnitError(f"{path} does not read back as it was written, or an input has changed.", "Run again.")
         return replace(outcome, skipped=False)

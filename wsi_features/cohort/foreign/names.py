@@ -1,6 +1,9 @@
 """What other tools call a folder's features. A name of theirs is used only for the very features that it means."""
 
-from wsi_features.encoders.catalogue.presets import presets
+import re
+from collections.abc import Iterable
+
+from wsi_features.encoders.catalogue.presets import Preset, canonical_name, presets
 from wsi_features.store.recipe import Recipe
 
 _SAME_IN_TRIDENT = (
@@ -52,3 +55,16 @@ def _what(recipe: Recipe) -> tuple[str, str | None]:
     if side != (preset.preprocessing.crop or preset.preprocessing.resize):
         return "", None
     return preset.name, None if recipe.pooling == preset.pooling else recipe.pooling
+
+
+def preset_called(tool: str, names: Iterable[str], width: int) -> tuple[Preset | None, str | None]:
+    """Find the preset and the pooling that a tool means by one of these names, for features of this width."""
+    by_name = {name: meaning for meaning, name in _NAMES[tool].items()}
+    for text in names:
+        # TRIDENT's folders have a prefix, and STAMP adds a digest of its code.
+        name = re.sub(r"^features_|-[0-9a-f]{8}$", "", text.lower())
+        own_name, pooling = by_name.get(name, (canonical_name(name), None))
+        preset = None if name in _THEIRS_ONLY[tool] else presets().get(own_name)
+        if preset and (pooling or preset.dimensions == width):
+            return preset, pooling or preset.pooling
+    return None, None

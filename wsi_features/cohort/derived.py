@@ -1,0 +1,41 @@
+"""The one stamp of everything that is made from features, and whether it is still current."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet, files_of
+from wsi_features.errors import RunError
+from wsi_features.store.files import read_json, update_json
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.identity import digest
+
+Stamp = dict[str, str]  # by slide, a digest of its features
+
+
+def stamp_of(files: Mapping[str, Sequence[FeatureFile]]) -> Stamp:
+    """Stamp what is made from these files, of which each slide has one for each encoder."""
+    return {slide_id: digest([file.identity for file in own]) for slide_id, own in files.items()}
+
+
+def why_outdated(stamp: Stamp, sets: Sequence[FeatureSet], slides: Iterable[str] | None = None) -> str | None:
+    """Say why something with this stamp no longer stands for these slides, which by default are its own."""
+    files, left_out = files_of(sets, stamp if slides is None else slides)
+    for item in left_out:
+        if item.is_fault:
+            return f"{item.slide_id}: {item.reason}"
+    return None if stamp_of(files) == stamp else "Its slides or their features have changed since it was made."
+
+
+def record_use(sets: Iterable[FeatureSet], folder: Path) -> None:
+    """Note that a model or an export in `folder` holds these features, so that `forget` can name it."""
+    place = str(folder.resolve())
+    for out in {features.out for features in sets if features.is_ours}:
+        with suppress(RunError, OSError):  # features may well be read-only
+            update_json(out.uses / f"{digest(place)[:16]}.json", place, out.work)
+
+
+def recorded_uses(out: OutputFolder) -> list[Path]:
+    places = (read_json(path) for path in sorted(out.uses.glob("*.json")))
+    return [Path(place) for place in places if isinstance(place, str)]

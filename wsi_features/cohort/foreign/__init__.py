@@ -1,0 +1,1 @@
+"""Folders of features that other tools made. None of their files is ever changed."""

@@ -1,0 +1,113 @@
+"""Another tool's file as named arrays, whether it is HDF5, PyTorch's or NumPy's."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from wsi_features.store.feature_files import map_pt
+from wsi_features.store.hdf5 import attributes_of, open_h5
+
+SUFFIXES = (".h5", ".hdf5", ".pt", ".pth", ".npz", ".npy")  # in order of preference
+_FEATURE_KEYS = ("features", "feats", "patch_embeddings", "embeddings", "feature", "embedding", "feat", "tile_embeds")
+_COORDS_KEYS = ("coords", "coordinates", "coord", "locations", "positions", "xy")
+_OURS = ("ids", "attention", "scores")  # in files that are made from features
+
+
+@contextmanager
+def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
+    """Yield the file's arrays by name, without reading them where that can be helped. No code in it is run."""
+    if path.suffix in (".h5", ".hdf5"):
+        with open_h5(path) as h5:
+            yield {name: node for name, node in h5.items() if isinstance(node, h5py.Dataset)}
+    elif path.suffix == ".npz":
+        with np.load(path) as arrays:
+            yield dict(arrays)
+    elif path.suffix == ".npy":
+        yield {"features": np.load(path, "r")}
+    else:
+        yield _tensors(path)
+
+
+def _tensors(path: Path) -> dict[str, np.ndarray]:
+    import torch
+
+    try:
+        content = map_pt(path) if zipfile.is_zipfile(path) else torch.load(path, "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError("it holds other objects than tensors, and loading those could run code") from error
+    arrays = {}
+    for name, tensor in (content if isinstance(content, dict) else {"features": content}).items():
+        if isinstance(tensor, torch.Tensor):
+            arrays[str(name)] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+    return arrays
+
+
+def features_key(arrays: Mapping[str, Any]) -> str | None:
+    """Find the features by their name, or else as the only table of fractions."""
+    if any(name in arrays for name in _OURS):
+        return None
+    by_name = {name.lower(): name for name in arrays}
+    tables = [name for name, array in arrays.items() if array.dtype.kind == "f" and array.ndim >= 2]
+    tables = [name for name in tables if name != coords_key(arrays) and name != "class_shares"]
+    return next((by_name[key] for key in _FEATURE_KEYS if key in by_name), tables[0] if len(tables) == 1 else None)
+
+
+def coords_key(arrays: Mapping[str, Any]) -> str | None:
+    by_name = {name.lower(): name for name in arrays}
+    return next((by_name[key] for key in _COORDS_KEYS if key in by_name), None)
+
+
+def read_coords(arrays: Mapping[str, Any]) -> np.ndarray | None:
+    """Read the coordinates as (N, 2), in the file's own unit."""
+    if key := coords_key(arrays):
+        coords = np.asarray(arrays[key][...])
+        coords = coords[0] if coords.ndim == 3 and len(coords) == 1 else coords
+        if coords.ndim == 2 and len(coords) == 2 != coords.shape[1]:
+            return coords.T
+        if coords.size and (coords.ndim != 2 or coords.shape[1] != 2):
+            raise ValueError(f"its {key} have the shape {coords.shape}, not (N, 2)")
+        return coords.reshape(-1, 2)
+    if all(axis in arrays and arrays[axis].ndim == 1 for axis in "xy"):
+        return np.column_stack([arrays["x"][...], arrays["y"][...]])
+    return None
+
+
+def stated(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Gather those attributes from an HDF5 file's root and datasets, as plain values."""
+    datasets = [array for array in arrays.values() if isinstance(array, h5py.Dataset)]
+    found: dict[str, Any] = {}
+    for node in [*(dataset.file for dataset in datasets[:1]), *datasets]:
+        found |= attributes_of(node, names)
+    return {name: value.decode() if isinstance(value, bytes) else np.asarray(value).tolist() for name, value in found.items()}
+
+
+class Rows:
+    """An array of features as (N, D), though it may be stored with a leading axis of 1, or as (D, N)."""
+
+    def __init__(self, array: Any, is_transposed: bool) -> None:
+        self._array = array
+        self._is_transposed = is_transposed
+
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        array = self._array
+        if array.ndim == 1:  # one vector for the whole slide
+            return _numbers(array[...])[None][rows]
+        leading = (0,) * (array.ndim - 2)
+        if isinstance(rows, np.ndarray):  # HDF5 is slow to pick single rows, and a slice of the others copies nothing
+            return self[:][rows]
+        if self._is_transposed:
+            return _numbers(array[(*leading, slice(None), rows)]).T
+        return _numbers(array[(*leading, rows)])
+
+
+def _numbers(values: np.ndarray) -> np.ndarray:
+    """HDF5 has no bfloat16, so Mussel stores it as two opaque bytes, which are the upper half of a float32."""
+    if values.dtype.kind == "V":
+        return (np.ascontiguousarray(values).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return values

@@ -1,0 +1,1 @@
+"""Pictures of slides, of their patches, and of values for each patch."""

@@ -1,0 +1,196 @@
+"""The Cohort, through which every command reads a folder of features, ours or another tool's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet, Results
+from wsi_features.cohort.foreign.feature_set import foreign_sets
+from wsi_features.cohort.other_results import TiledSlides, other_inputs
+from wsi_features.cohort.table.slides import SlideTable
+from wsi_features.engine.events import Emit, Note, warner
+from wsi_features.errors import RunError
+from wsi_features.options import SHARD_RECORDS, Reading
+from wsi_features.remote.address import Access, Location
+from wsi_features.slides.lists.entries import Entry, read_labels
+from wsi_features.slides.lists.finding import SlideFinder
+from wsi_features.slides.readers.files import is_present
+from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.index import state_of
+
+ResultsT = TypeVar("ResultsT", bound=Results)
+_NAMED_SLIDES = 5
+
+
+class Cohort:
+    """The slides of a folder with all its grids, their patients and columns, and each set of features.
+
+    It changes no feature or table. Warnings go to `emit`.
+    """
+
+    def __init__(self, root: Path, options: Reading | None = None, emit: Emit = lambda _: None) -> None:
+        self.options = options = options or Reading()
+        if options.id_column and not options.csv:
+            raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
+        if not root.is_dir():
+            raise RunError(f"{root} is not a folder.", "Give the folder that was extract's --out, or another tool's.")
+        self._given_root, self._emit, self._access = root, emit, Access(options.anonymous)
+        self.root, only_encoder = _output_folder(root)
+        self.outs = {grid.root.name: grid for grid in OutputFolder(self.root).grids()} or {"": OutputFolder(self.root)}
+        self._state = self._settings_state()
+        self.tables = {grid: CohortTable(out) for grid, out in self.outs.items()}
+        self.results = [results for results in self._own_results() if only_encoder in (None, results.name)]
+        self.results = self.results or list(foreign_sets(self.root, warner(emit)))
+        self.entry = cache(self._entry)
+        self._read_slides()
+
+    def current(self) -> Cohort:
+        """Return this cohort, or a new one if a run has changed the folder's table or recipes since."""
+        is_same = self._state is not None and self._state == self._settings_state()
+        return self if is_same else Cohort(self._given_root, self.options)
+
+    def chosen_results(self, encoder: str | None = None) -> list[Results]:
+        return self._called(self.results, [encoder] if encoder else [])
+
+    def patch_sets(self, encoder: str | None = None) -> list[PatchSet]:
+        """Return the sets of features, and the grids that are only tiled."""
+        sets = [results for results in self.results if isinstance(results, PatchSet)]
+        if not sets:
+            raise RunError(
+                f"{self.root} holds features of {self.results[0].words.item}s, and this command is for slides.",
+                "Only `status` and `verify` serve other inputs.",
+            )
+        return self._called(sets, [encoder] if encoder else [])
+
+    def feature_sets(self, encoders: Sequence[str] = ()) -> list[FeatureSet]:
+        """Return the sets of features that have those names, or else all."""
+        sets = [patches for patches in self.patch_sets() if isinstance(patches, FeatureSet)]
+        if not sets:
+            raise RunError(f"{self.root} holds no features, and is only tiled.", "Run extract first.")
+        return self._called(sets, encoders)
+
+    def feature_set(self, encoder: str | None = None) -> FeatureSet:
+        """Return the one set of features that is meant."""
+        sets = self.feature_sets([encoder] if encoder else [])
+        if len(grids := list(dict.fromkeys(features.grid for features in sets))) > 1:
+            raise RunError(
+                f"{self.root} holds several grids: {', '.join(grids)}.",
+                f"Give the folder of one, such as {self.root / grids[0]}.",
+            )
+        return self.one_for_each_grid(sets)[0]
+
+    def one_for_each_grid(self, sets: Sequence[ResultsT]) -> Sequence[ResultsT]:
+        if len({results.grid for results in sets}) < len(sets):
+            names = ", ".join(dict.fromkeys(results.name for results in sets))
+            raise RunError(f"{self.root} holds features of {names}.", "Name one, with --encoder.")
+        return sets
+
+    def _called(self, sets: list[ResultsT], names: Sequence[str]) -> list[ResultsT]:
+        for name in names:
+            if not any(results.is_called(name) for results in sets):
+                have = ", ".join(results.label for results in sets)
+                raise RunError(f"{self.root} has no features called {name}. It holds {have}.", "Check --encoder.")
+        return [results for results in sets if not names or any(map(results.is_called, names))]
+
+    def _own_results(self) -> Iterator[Results]:
+        for grid, out in self.outs.items():
+            inputs = {folder: folder.stored_input() for folder in out.encoders()}
+            if None in inputs.values():
+                yield from (OwnFeatures(out, folder, grid) for folder, kind in inputs.items() if kind is None)
+            elif inputs:
+                yield from other_inputs(out)
+            elif out.tiling_path.exists():
+                yield TiledSlides(out, grid)
+
+    def _read_slides(self) -> None:
+        """Settle which slides there are and what their columns hold, and tell each set."""
+        sets = [results for results in self.results if isinstance(results, PatchSet)]
+        if self.options.csv and not sets:
+            raise RunError(f"--csv chooses among slides, and {self.root} holds none.", "Leave it out.")
+        table, *others = self.tables.values()
+        for patches in sets:
+            listed = [row.slide_id for row in self.tables[patches.grid].rows.values() if row.lists]
+            patches.all_ids = list(dict.fromkeys([*listed, *patches.stored_ids()]))
+        for other in others:
+            table.rows = other.rows | table.rows
+        self._rows = table.rows
+        self.all_ids = list(dict.fromkeys(slide_id for patches in sets for slide_id in patches.all_ids))
+        self.stored_columns = {row.slide_id: dict(row.columns) for row in table.rows.values()}
+        self._listed_files: dict[str, str] = {}
+        self.chosen = self._read_list(table, self.options.csv) if self.options.csv else None
+        self.slide_ids = self.all_ids if self.chosen is None else self.chosen
+        for patches in sets:
+            patches.choose(patches.all_ids if self.chosen is None else self.chosen, self.entry)
+        for text in table.warnings(self.chosen):
+            self._emit(Note(text, warning=True))
+        if any(isinstance(patches, OwnFeatures) for patches in sets):
+            self._warn_of_unlisted()
+        columns: dict[str, dict[str, str]] = {slide_id: {} for slide_id in self.all_ids}
+        columns |= {slide_id: row.columns for slide_id, row in table.rows.items()}
+        self.table = SlideTable(columns, self.options.patient_column)
+        if self.options.clinical:
+            self.table.add_clinical(self.options.clinical, self.slide_ids, self._emit)
+
+    def _read_list(self, table: CohortTable, csv: Path) -> list[str]:
+        """Lay a list's columns over the table's, in memory, and return its slides."""
+        known = {*table.rows, *self.all_ids}
+        listed = read_labels(csv, self.options.id_column, known, warner(self._emit))
+        if known.isdisjoint(entry.id for entry in listed):
+            raise RunError(
+                f"{self.root} has none of the slides of {csv}, such as {listed[0].id!r}. "
+                f"It has {next(iter(self.all_ids), 'none')!r}.",
+                "--id-column chooses another column for the ids. A table of patients goes to --clinical.",
+            )
+        self._listed_files = {entry.id: str(entry.slide) for entry in listed if entry.slide}
+        for row, title, value in table.cells([replace(entry, slide=None).as_row() for entry in listed]):
+            row.settle(title, value)
+        return [entry.id for entry in listed]
+
+    def _warn_of_unlisted(self) -> None:
+        if unlisted := [slide_id for slide_id in self.slide_ids if slide_id not in self._rows]:
+            names = ", ".join(unlisted[:_NAMED_SLIDES]) + (", ..." if len(unlisted) > _NAMED_SLIDES else "")
+            text = (
+                f"{len(unlisted):,} slide(s) have features but no row in the table of {self.root}, so their patients "
+                f"and labels are unknown: {names}. Run extract with their list, which skips the finished slides, or "
+                "give a list of all slides with --csv."
+            )
+            self._emit(Note(text, warning=True))
+
+    def _entry(self, slide_id: str) -> Entry:
+        row = self._rows.get(slide_id)
+        entry = Entry.from_row(row, self._access) if row else Entry(slide_id, columns=self.table.columns.get(slide_id, {}))
+        if self.options.slides or (entry.slide is None and slide_id in self._listed_files):
+            return replace(entry, slide=self._find_slide(entry))
+        return entry
+
+    def _find_slide(self, entry: Entry) -> Location | None:
+        if old := entry.slide:
+            names = [str(Path(old.parent.name, old.name)), old.name]
+        else:
+            names = [self._listed_files.get(entry.id, entry.id), entry.id]
+        return next((path for name in names for path in self._finder.candidates(name) if is_present(path)), None)
+
+    @cached_property
+    def _finder(self) -> SlideFinder:
+        csv = self.options.csv
+        return SlideFinder([base for base in (self.options.slides, csv and csv.parent) if base], self._access)
+
+    def _settings_state(self) -> str | None:
+        patterns = ("lists/*.json", "recipe.json", "*/recipe.json")
+        return state_of(sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name)))
+
+
+def _output_folder(root: Path) -> tuple[Path, str | None]:
+    """Return the output folder that a user means by `root`, and the encoder if `root` is that encoder's folder."""
+    if any((root / SHARD_RECORDS).glob("*/recipe.json")):  # beside the copies
+        return root / SHARD_RECORDS, None
+    if (root / "recipe.json").exists() and not OutputFolder(root).lists.is_dir():
+        whole = root.resolve()
+        if OutputFolder(whole.parent).lists.is_dir():
+            return whole.parent, whole.name
+    return root, None

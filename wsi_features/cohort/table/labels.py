@@ -1,0 +1,146 @@
+"""What a column of the cohort's table holds: numbers or classes. The whole column decides, never one cell."""
+
+import math
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import lru_cache
+
+from wsi_features.errors import RunError
+
+_ARCHIVE_WORDS = (
+    *("unknown", "not reported", "not available", "not applicable", "not evaluated", "not allowed to collect"),
+    *("not performed", "not done", "not recorded", "missing", "pending", "discrepancy"),
+)
+_MISSING = {"", "na", "n/a", "#n/a", "n.a.", "nan", "<na>", "'--", "[na]", *_ARCHIVE_WORDS}
+_MISSING |= {f"[{words}]" for words in _ARCHIVE_WORDS} | {words.replace(" ", "_") for words in _ARCHIVE_WORDS}
+_BLANK = _MISSING | {"-", "--", "?", ".", "none", "null"}  # among words, each of these may be a class
+_NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{group}' ]\d{{3}})+)([{point}]\d*)?|[{point}]\d+)(e[+-]?\d{{1,4}})?"
+_STYLES = [(re.compile(_NUMBER.format(point=point, group=group)), point, group) for point, group in (".,", ",.")]
+_GIVE_CLASSES = "Correct the list, or name the classes in order, with classes=[...]."
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The labels by slide, without the slides that have none. With `classes`, each value is an index into them."""
+
+    values: Mapping[str, float]
+    classes: list[str] | None = None
+    warning: str = ""
+
+
+@lru_cache(maxsize=4096)
+def folded(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u2212", "-").casefold().split())
+
+
+def is_missing(cell: str) -> bool:
+    return folded(cell) in _MISSING
+
+
+def is_blank(cell: str) -> bool:
+    """Whether a cell says nothing, in a column of names or numbers, where a word such as None is no value either."""
+    return folded(cell) in _BLANK
+
+
+def read_column(title: str, cells: Mapping[str, str], classes: Sequence[object] | None = None) -> Labels:
+    """Read the cells, which are by slide. Raises RunError if they can be read in more than one way."""
+    if classes is not None:
+        return _given_classes(title, cells, [str(name) for name in classes])
+    cells = {slide_id: cell for slide_id, cell in cells.items() if not is_missing(cell)}
+    numbers = {slide_id: cell for slide_id, cell in cells.items() if _readings(cell)}
+    if not numbers:
+        return _classes(title, cells, lambda slide_id: folded(cells[slide_id]).rstrip("."))
+    for slide_id, cell in cells.items():
+        if slide_id not in numbers and not is_blank(cell):
+            other, number = next(iter(numbers.items()))
+            raise RunError(
+                f"The column {title} mixes numbers and text: {other} has {number!r}, and {slide_id} has {cell!r}.",
+                _GIVE_CLASSES,
+            )
+    values = _numbers(title, numbers)
+    kind = int if all(value == int(value) for value in values.values()) else float
+    return Labels({slide_id: kind(value) for slide_id, value in values.items()})
+
+
+def numbers_as_classes(title: str, cells: Mapping[str, str]) -> Labels:
+    """Take each number for a class, in ascending order. A class keeps the spelling that was typed."""
+    cells = {slide_id: cell for slide_id, cell in cells.items() if not is_blank(cell)}
+    values = _numbers(title, cells)
+    # A table that pandas has saved with blanks in it has 1.0 where 1 was typed.
+    typed = {slide_id: re.sub(r"[.,]0$", "", cell) for slide_id, cell in cells.items()}
+    return _classes(title, typed, values.__getitem__, by_name=False)
+
+
+def same_value(first: str, second: str) -> bool:
+    return folded(first) == folded(second) or not {*_readings(first).values()}.isdisjoint(_readings(second).values())
+
+
+@lru_cache(maxsize=4096)
+def _readings(cell: str) -> dict[str, Decimal]:
+    """Read a cell with a decimal point and with a decimal comma, and return by that sign what makes sense."""
+    text, readings = folded(cell), {}
+    for pattern, point, group in _STYLES:
+        if pattern.fullmatch(text):
+            value = Decimal(re.sub(f"[{group}' ]", "", text).replace(point, "."))
+            if math.isfinite(value):
+                readings[point] = value
+    return readings
+
+
+def _numbers(title: str, cells: Mapping[str, str]) -> dict[str, Decimal]:
+    points = [point for point in ".," if all(point in _readings(cell) for cell in cells.values())]
+    if len(points) == 2 and not any("," in cell for cell in cells.values()):
+        points = ["."]
+    values = {}
+    for slide_id, cell in cells.items():
+        # 1.234 beside 0,5 is as likely to come from another list as to be a thousand.
+        is_open = not points or (points == [","] and "," not in cell)
+        possible = sorted({value for point, value in _readings(cell).items() if is_open or point in points})
+        if len(possible) > 1:
+            raise RunError(
+                f"In the column {title}, {slide_id}'s {cell!r} could be {possible[0]:f} or {possible[1]:f}.",
+                "Write the column with decimal points, and without separators for thousands.",
+            )
+        values[slide_id] = possible[0]
+    return values
+
+
+def _classes(title: str, cells: Mapping[str, str], key_of: Callable[[str], Hashable], *, by_name: bool = True) -> Labels:
+    """Make one class of the slides that have the same key. The classes are sorted by their names, or their keys."""
+    spellings: dict[Hashable, Counter[str]] = defaultdict(Counter)
+    for slide_id, cell in cells.items():
+        spellings[key_of(slide_id)][cell] += 1
+    # The usual spelling names the class; of equally usual ones, that in lower case.
+    names = {key: max(counts, key=lambda name: (counts[name], name)) for key, counts in spellings.items()}
+    keys = sorted(names, key=names.__getitem__ if by_name else None)  # type: ignore[type-var, arg-type]
+    numbers = {key: number for number, key in enumerate(keys)}
+    merged = [" and ".join(map(repr, sorted(counts))) for counts in spellings.values() if len(counts) > 1]
+    warning = f"In the column {title}, {'; '.join(merged)} are taken as one class. To keep them apart, give classes=."
+    values = {slide_id: numbers[key_of(slide_id)] for slide_id in cells}
+    return Labels(values, [names[key] for key in keys] or None, warning if merged else "")
+
+
+def _given_classes(title: str, cells: Mapping[str, str], classes: list[str]) -> Labels:
+    if len(set(classes)) != len(classes) or not classes:
+        raise RunError(f"The classes {classes} are empty, or name one twice.", "Name each class once.")
+    numbers = {cell: _matches(cell, classes) for cell in set(cells.values())}
+    values = {}
+    for slide_id, cell in cells.items():
+        if len(numbers[cell]) == 1:
+            values[slide_id] = numbers[cell][0]
+        elif numbers[cell] or not is_blank(cell):
+            raise RunError(
+                f"The {title} of {slide_id}, {cell!r}, is not exactly one of the classes {', '.join(classes)}.",
+                "Add it to classes, correct the list, or leave the slide out.",
+            )
+    return Labels(values, classes)
+
+
+def _matches(cell: str, classes: list[str]) -> list[int]:
+    if cell in classes:
+        return [classes.index(cell)]
+    return [number for number, name in enumerate(classes) if same_value(cell, name)]

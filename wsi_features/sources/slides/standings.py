@@ -1,0 +1,110 @@
+"""How an encoder's slides stand, answered from an index for those whose files have not changed."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from wsi_features.engine.events import Outcome
+from wsi_features.errors import UnitError
+from wsi_features.slides.bags.dialects import bag_files
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.readers.files import companion_folder, identifying_files
+from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
+from wsi_features.store.feature_files import Header
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.index import Index, state_of
+from wsi_features.store.recipe import Recipe
+
+_FIELDS = "1"  # of a record; change it with them
+_FINISHED = (Condition.DONE, Condition.NO_PT)
+
+
+class Standings:
+    """Only finished and empty slides are recorded, so every fault is always found afresh."""
+
+    def __init__(self, out: OutputFolder, folder: EncoderFolder, recipe: Recipe) -> None:
+        self._out = out
+        self._folder = folder
+        self._recipe = recipe
+        self._tiling = tiling_of(recipe)
+        self._index = Index(folder.standings_path, f"{_FIELDS} {recipe.digest}", folder.work)
+        own_files = [folder.h5, folder.pt, folder.note, folder.fault]
+        if self._tiling:
+            own_files += [out.bag, out.contours]
+        self._patterns = [str(path("\0")).partition("\0")[::2] for path in own_files]
+        self._no_pt = str(folder.no_pt_path)
+
+    def known(self, entry: Entry) -> Standing | None:
+        """Return the recorded standing if it still holds. This opens no file."""
+        record = self._index.get(entry.id)
+        if record is None or record["state"] != self._state(entry, record["companions"]):
+            return None
+        name = self._folder.name
+        header = self._header(record)
+        note = record["why_empty"] and Outcome(entry.id, name, "empty", reason=record["why_empty"])
+        reason, remedy = record["words"]
+        condition = Condition[record["condition"]]
+        return Standing(entry.id, name, condition, reason, remedy, header, note=note, lacks_slide=record["lacks_slide"])
+
+    def of(self, entry: Entry) -> Standing:
+        if found := self.known(entry):
+            return found
+        # The states are taken first, so that a change during the look outdates its record.
+        companions = _companions(entry)
+        state, h5_state = self._state(entry, companions), state_of([self._folder.h5(entry.id)])
+        record = self._index.get(entry.id)
+        header = self._header(record) if record and h5_state and record["h5_state"] == h5_state else None
+        found = standing(self._folder, self._recipe, SlideInputs(self._out, entry, self._tiling), header)
+        if state and _is_settled(found):
+            self._index.put(entry.id, {"state": state, "h5_state": h5_state, "companions": companions, **_record(found)})
+        return found
+
+    def save(self) -> None:
+        self._index.save()
+
+    def _header(self, record: dict[str, Any]) -> Header | None:
+        return Header(self._recipe, *record["header"]) if record["header"] else None
+
+    def _state(self, entry: Entry, companions: list[str]) -> str | None:
+        """Sum up all that `standing` looks at. A slide at an address has no state that is cheap to ask for."""
+        if entry.slide and not isinstance(entry.slide, Path):
+            return None
+        inputs = [entry.slide, entry.mask, entry.annotations, entry.bag]
+        paths: list[str | Path] = [start + entry.id + end for start, end in self._patterns]
+        paths += [self._no_pt, *companions, *filter(None, inputs)]
+        if entry.bag and entry.bag.suffix != ".h5":
+            paths += bag_files(entry.bag)
+        state = state_of(paths)
+        return state and f"{state} {entry.mpp} {entry.scene} {''.join('01'[bool(path)] for path in inputs)}"
+
+
+def _is_settled(found: Standing) -> bool:
+    if found.mark or found.lacks_bag:
+        return False
+    if found.note:
+        return found.note.state == "empty" and found.condition is Condition.ABSENT
+    return found.condition in _FINISHED
+
+
+def _record(found: Standing) -> dict[str, Any]:
+    header = found.header and list(vars(replace(found.header, recipe=None)).values())[1:]
+    return {
+        "condition": found.condition.name,
+        "words": [found.reason, found.remedy],
+        "header": header,
+        "why_empty": found.note and found.note.reason,
+        "lacks_slide": found.lacks_slide,
+    }
+
+
+def _companions(entry: Entry) -> list[str]:
+    """List the other files of a slide that has several, and the folders in which a further one would appear."""
+    if not isinstance(entry.slide, Path) or not os.path.exists(entry.slide):  # noqa: PTH110  False for a name too long
+        return []
+    try:
+        files = [file for file in identifying_files(entry.slide) if file != entry.slide]
+    except (UnitError, OSError):
+        return []
+    folders = {file.parent for file in files} | {companion_folder(entry.slide)}
+    return [str(path) for path in (*files, *filter(None, folders))]
