@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import numbers
 import os
-import re
 import secrets
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 from wsi_features.errors import RunError
-from wsi_features.options import (
-    CHOICES,
-    DEFAULT_MAX_BAD_PATCHES,
-    DEFAULT_OUT,
-    MAX_PATCH_SIZE,
+from wsi_features.options.declaring import build, flag, options_of
+from wsi_features.options.extracting import (
     SEGMENTERS,
     SHARD_RECORDS,
-    SOURCES,
     ClamStyle,
     Images,
     Inputs,
@@ -28,73 +21,39 @@ from wsi_features.options import (
     RetrievalSide,
     Runtime,
     Shards,
+    Shorthands,
     Slides,
     Vectors,
-    flag,
-    home_expanded,
+    Writing,
 )
-from wsi_features.remote.address import Address, require_local
+from wsi_features.options.reading import Reading
 
-_RANGES = {
-    "limit": (0, 10**9),
-    "shard_id": (0, 10**9),
-    "max_patches": (1, 10**9),
-    "max_length": (2, 32_768),
-    "mpp": (0.05, 100),
-    "mag": (0.1, 200),
-    "patch_size": (8, MAX_PATCH_SIZE),
-    "overlap": (0, MAX_PATCH_SIZE),
-    "min_tissue": (0, 1),
-    "min_sharpness": (0, 1),
-    "max_bad_patches": (0, 1),
-    "checkpoint_seconds": (0, 86_400),
-    "batch_size": (1, 65_536),
-    "threads": (1, 1024),
-    "workers": (1, 10_000),
-    "scratch_gb": (0, 10**6),
-    "lease_seconds": (1, 86_400),
-    "hang_seconds": (1, 86_400),
-}
-_WHOLE = ("limit", "max_patches", "shard_id", "max_length", "patch_size", "overlap", "batch_size", "threads", "workers")
-_PATHS = ("csv", "slides", "bags", "annotations", "out", "scratch", "manifest", "root", "src", "dest", "jsonl")
+_SOURCES = {"images": Images, "shards": Shards, "prompts": Prompts}
+_GROUPS = {"inputs": Inputs, "patches": Patches, "models": Models, "runtime": Runtime, "vectors": Vectors}
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Writing):
     inputs: Inputs = field(default_factory=Inputs)
     patches: Patches = field(default_factory=Patches)
     models: Models = field(default_factory=Models)
     runtime: Runtime = field(default_factory=Runtime)
     vectors: Vectors = field(default_factory=Vectors)
-    out: Path = DEFAULT_OUT
-    redo: str | None = None  # with --overwrite, a mark on the files of this run: its workers redo all others
-    redo_changed: bool = False
+    reading: Reading = field(default_factory=Reading)  # for aggregate
     only_tiles: bool = False
     only_vectors: bool = False
-    no_pt: bool = False
     command: str = ""  # as the user gave it, for the record
-    max_bad_patches: float = DEFAULT_MAX_BAD_PATCHES
     clam: ClamStyle | None = None
     source: Images | Shards | Prompts | RetrievalSide | None = None  # None: slides
 
     @property
     def slides(self) -> Slides:
-        overwrite = self.redo is not None
-        return Slides(
-            self.out,
-            self.inputs,
-            self.patches,
-            self.clam,
-            overwrite,
-            self.redo_changed,
-            self.max_bad_patches,
-            self.runtime,
-            self.no_pt,
-        )
+        writing = {item.name: getattr(self, item.name) for item in fields(Writing)}
+        return Slides(**writing, inputs=self.inputs, patches=self.patches, clam=self.clam, runtime=self.runtime)
 
     @property
     def has_model(self) -> bool:
-        """One that a GPU could run."""
+        """Whether it runs a model that a GPU could take."""
         if self.only_vectors:
             from wsi_features.encoders.slide.methods import variants_of
 
@@ -104,35 +63,46 @@ class Job:
     @classmethod
     def from_options(cls, command: str = "extract", /, **options: Any) -> Job:
         """Check flat options and sort them into their groups. An option that is None takes its default."""
-        given = {name: _checked(name, value) for name, value in options.items() if value is not None}
-        if "mag" in given:
-            if "mpp" in given:
-                raise RunError("--mag and --mpp say the same.", "Give only one of them.")
-            given["mpp"] = _checked("mpp", 10 / given.pop("mag"))
-        if given.pop("overwrite", False):
-            given.setdefault("redo", secrets.token_hex(8))
-        _take_segmenter_weights(given)
+        given = {name: value for name, value in options.items() if value is not None}
         if command == "aggregate":
-            given |= {"only_vectors": True, "method_weights": given.pop("weights", ())}
-        elif "slide_encoder" in given:
-            _take_slide_encoder(given)
-        elif "max_patches" in given:
-            raise RunError("--max-patches samples the bags for a --slide-encoder.", "Name one, or leave it out.")
+            reading = {name: given.pop(name, None) for name in options_of(Reading)}
+            given |= {"only_vectors": True, "reading": build(Reading, reading)}
+        for name, declared in options_of(Writing, Shorthands, *_GROUPS.values(), *_SOURCES.values()).items():
+            if name in given:
+                given[name] = declared.checked(given[name])
+        _expand_shorthands(command, given)
 
         def take(group: Any) -> Any:
             return group(**{item.name: given.pop(item.name) for item in fields(group) if item.name in given})
 
-        groups = [take(group) for group in (Inputs, Patches, Models, Runtime, Vectors)]
-        if command in SOURCES:
-            given["source"] = source = take(SOURCES[command])
+        groups = {name: take(group) for name, group in _GROUPS.items()}
+        if command in _SOURCES:
+            given["source"] = source = take(_SOURCES[command])
             if isinstance(source, Shards):
                 given["out"] = source.dest / SHARD_RECORDS
-        job = cls(*groups, **given)
+        job = cls(**groups, **given)
         if job.runtime.compile and job.runtime.data_parallel:
             raise RunError(
                 "--compile and --data-parallel do not combine.", "Drop --data-parallel: a worker per GPU is faster."
             )
         return job
+
+
+def _expand_shorthands(command: str, given: dict[str, Any]) -> None:
+    if "mag" in given:
+        if "mpp" in given:
+            raise RunError("--mag and --mpp say the same.", "Give only one of them.")
+        given["mpp"] = options_of(Patches)["mpp"].checked(10 / given.pop("mag"))
+    if given.get("overwrite") or given.get("redo"):
+        given |= {"overwrite": True, "redo": given.get("redo") or secrets.token_hex(8)}
+    given["grid"] = tuple(dict.fromkeys(given.get("grid", ())))
+    _take_segmenter_weights(given)
+    if command == "aggregate":
+        given["method_weights"] = given.pop("weights", ())
+    elif "slide_encoder" in given:
+        _take_slide_encoder(given)
+    elif "max_patches" in given:
+        raise RunError("--max-patches samples the bags for a --slide-encoder.", "Name one, or leave it out.")
 
 
 def _take_segmenter_weights(given: dict[str, Any]) -> None:
@@ -170,43 +140,3 @@ def _take_slide_encoder(given: dict[str, Any]) -> None:
     unfit += [option for option in ("patch_size", "mpp") if given.get(option) not in (None, getattr(needs, option))]
     if unfit or given.get("pooling"):
         raise RunError(f"{method.name} was trained on {needs}.", f"Leave out {flag([*unfit, 'pooling'][0])}.")
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name in CHOICES and value not in CHOICES[name]:
-        raise RunError(f"{flag(name)} cannot be {value!r}.", f"Choose from {', '.join(CHOICES[name])}.")
-    if name in _RANGES:
-        if not isinstance(value, numbers.Real) or (name in _WHOLE and value % 1):
-            raise RunError(f"{flag(name)} cannot be {value!r}.", f"Give a {'whole ' * (name in _WHOLE)}number.")
-        number: Any = value
-        value = int(number) if name in _WHOLE or isinstance(number, numbers.Integral) else float(number)
-        low, high = _RANGES[name]
-        if not low <= value <= high:
-            raise RunError(f"{flag(name)} {value} is out of range.", f"Give a value from {low:,} to {high:,}.")
-    if name == "shard":
-        match = re.fullmatch(r"(\d+)/([1-9]\d*)", str(value))
-        if not match or int(match[1]) > int(match[2]):
-            raise RunError(f"--shard cannot be {value!r}.", "Write I/N, with I from 0 to N-1, or from 1 to N.")
-        return int(match[1]) % int(match[2]), int(match[2])
-    if name == "grid":
-        return tuple(dict.fromkeys(map(_checked_grid, [value] if isinstance(value, str) else value)))
-    if name in SEGMENTERS:
-        return os.fspath(value)
-    if name in ("inside", "outside"):
-        return tuple(map(str, value)) if isinstance(value, list | tuple | set) else (str(value),)
-    if name == "slides" and (address := Address.parse(str(value))):
-        return address
-    if name in _PATHS:
-        require_local(value, flag(name))
-        return home_expanded(value)
-    return tuple(value) if isinstance(value, list) else value
-
-
-def _checked_grid(text: object) -> str:
-    if (plain := str(text).lower().replace(" ", "")) == "own":
-        return plain
-    if not (match := re.fullmatch(r"(\d+)(?:px)?@(\d*[.,]?\d+)(mpp|x)?", plain)) or not (
-        scale := float(match[2].replace(",", "."))
-    ):
-        raise RunError(f"--grid cannot be {text!r}.", "Write SIZE@MPP, as in 256@0.5, or own for each encoder's own.")
-    return f"{_checked('patch_size', int(match[1]))}@{_checked('mpp', 10 / scale if match[3] == 'x' else scale):g}"

@@ -14,7 +14,8 @@ from wsi_features.learning import prediction, training
 from wsi_features.learning.evaluation import Evaluation
 from wsi_features.learning.patients import Question
 from wsi_features.learning.training import Design, Selection
-from wsi_features.options import home_expanded, listed
+from wsi_features.options.declaring import home_expanded
+from wsi_features.options.extracting import listed
 from wsi_features.pages.results import write_results
 from wsi_features.quiet_progress import QuietProgress
 from wsi_features.store.runs import record_run

@@ -18,7 +18,7 @@ from tests.support import (
 )
 from wsi_features.cli.clam import with_clam_options
 from wsi_features.cli.main import parse
-from wsi_features.cli.options import job_options
+from wsi_features.cli.options import given_options
 from wsi_features.errors import RunError
 from wsi_features.job import Job
 
@@ -44,7 +44,7 @@ def test_clams_command_line_gives_clams_features(tmp_path, tool):
 
 def job_of(*words):
     arguments = parse(["extract", *map(str, words)])
-    return Job.from_options(**with_clam_options(arguments, job_options(arguments)))
+    return Job.from_options(**with_clam_options(arguments, given_options(arguments)))
 
 
 def run_here(folder, *words):

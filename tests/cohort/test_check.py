@@ -20,7 +20,7 @@ from wsi_features.cli.main import main
 from wsi_features.cohort import check as checking
 from wsi_features.job import Job
 from wsi_features.launch import measuring
-from wsi_features.options import Models
+from wsi_features.options.extracting import Models
 
 
 def test_every_row_is_resolved_or_explained_without_a_model_or_a_file_written(tmp_path):

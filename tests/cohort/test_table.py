@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support import extract, make_cohort, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, load_features
 from wsi_features.cli.main import main
-from wsi_features.cohort.labels import read_column
+from wsi_features.cohort.table.labels import read_column
 
 ALL = "slide_id,case_id,label\ns0,p1,tumour\ns1,p1,tumour\ns2,p2,normal\n"
 

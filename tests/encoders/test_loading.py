@@ -17,7 +17,7 @@ from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.options import Models
+from wsi_features.options.extracting import Models
 from wsi_features.pixels import Picture
 
 PATCHES = [tissue(300, 300, seed) for seed in range(2)]

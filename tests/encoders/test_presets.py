@@ -24,7 +24,7 @@ from wsi_features.encoders.catalogue.presets import preset_of, presets
 from wsi_features.encoders.vision.pooling import pooled
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.options import Models
+from wsi_features.options.extracting import Models
 from wsi_features.pixels import Picture
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

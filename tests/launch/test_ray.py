@@ -21,7 +21,7 @@ from tests.support import (
 from wsi_features import load_vectors
 from wsi_features.errors import RunError
 from wsi_features.launch import ray_cluster
-from wsi_features.options import Runtime
+from wsi_features.options.extracting import Runtime
 
 
 def actors(process):

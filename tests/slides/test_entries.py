@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import DATA, needs_data
 from wsi_features.errors import RunError
-from wsi_features.options import Inputs
+from wsi_features.options.extracting import Inputs
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.slides.readers.files import slide_fingerprint
 

@@ -13,8 +13,9 @@ import pandas as pd
 from rich import box
 from rich.table import Table
 
-from wsi_features.cli.options import job_options
-from wsi_features.cli.text import console, counted, duration, print_group, print_warnings, progress_bar, size
+from wsi_features.cli.options import given_options
+from wsi_features.cli.progress import Display
+from wsi_features.cli.text import console, counted, duration, print_group, print_warnings, size
 from wsi_features.errors import printable
 from wsi_features.job import Job
 
@@ -28,9 +29,9 @@ _TABLE_ROWS = 30
 def check(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.check import check
 
-    with progress_bar("Checking") as advance:
-        job = Job.from_options(**job_options(arguments))
-        results = check(job.slides, job.models, advance)
+    with Display() as display:
+        job = Job.from_options(**given_options(arguments))
+        results = check(job.slides, job.models, display)
     if arguments.json:
         found = {
             name: asdict(result) | ({"forecast": asdict(_forecast(job, name, result))} if arguments.measure else {})

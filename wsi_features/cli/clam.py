@@ -3,7 +3,8 @@
 import argparse
 
 from wsi_features.errors import RunError
-from wsi_features.options import MAX_PATCH_SIZE, ClamStyle
+from wsi_features.options.extracting import MAX_PATCH_SIZE
+from wsi_features.options.extracting import ClamStyle
 
 _RENAMED = {
     "csv_path": "csv",

@@ -9,7 +9,7 @@ from dataclasses import fields
 from rich import box
 from rich.table import Table
 
-from wsi_features.cli.text import console, duration, print_warnings, progress_bar
+from wsi_features.cli.text import console, duration, print_warnings
 from wsi_features.learning import prediction, training
 from wsi_features.learning.evaluation import Evaluation
 from wsi_features.learning.metrics import TITLES

@@ -21,6 +21,7 @@ from wsi_features.engine.events import (
     Planned,
     Receipt,
     Spent,
+    Step,
 )
 
 _LINE_SECONDS = 15
@@ -51,6 +52,8 @@ class Tally:
         elif isinstance(event, Planned):
             self.plan, self._planned_weight = event, sum(event.weights.values())
             self._total = self._planned_weight + len(event.weights)
+            for outcome in event.known:
+                self.add(outcome)
         elif isinstance(event, Advanced):
             self.embedded += event.embedded
             self._latest = time.monotonic()
@@ -112,6 +115,8 @@ class Tally:
 
 
 class Display:
+    """Call it with each event. Its bars show only inside a `with`."""
+
     def __init__(self) -> None:
         self.tally = Tally()
         self.earlier: list[Tally] = []  # of the run's steps before this one
@@ -131,7 +136,8 @@ class Display:
         self._said: set[Note] = set()
         self._texts: Counter[str] = Counter()
         self._remedies: Counter[str] = Counter()
-        self._printed_at = time.monotonic()
+        self._printed_at = self._step_began = time.monotonic()
+        self._step_title = ""
 
     def __enter__(self) -> Self:
         self._bars.start()
@@ -152,6 +158,9 @@ class Display:
                     self._print(Text(f"Warning: {event}", "yellow") if event.warning else Text(str(event)))
             return
         if isinstance(event, Holding | Attempting | Loading):
+            return
+        if isinstance(event, Step):
+            self._step(event)
             return
         if isinstance(event, Planned) and self.tally.plan.encoders:
             if any(event.encoders == item.plan.encoders for item in (*self.earlier, self.tally)):
@@ -177,6 +186,15 @@ class Display:
         self._bars.update(
             self._overall, description=f"{fraction} {plural(noun)}", total=1, completed=tally.share, detail=tally.pace()
         )
+
+    def _step(self, step: Step) -> None:
+        now = time.monotonic()
+        if step.title != self._step_title:
+            self._step_title, self._step_began, self._printed_at = step.title, now, now
+        self._bars.update(self._overall, description=step.title, completed=step.done, total=step.total)
+        if 0 < step.done < step.total and now - self._printed_at > _LINE_SECONDS and not self._console.is_interactive:
+            left = (now - self._step_began) * (step.total - step.done) / step.done
+            self._print(Text(f"{step.title}: {step.done / step.total:.0%}, {duration(left)} left"))
 
     def _advance(self, event: Advanced, fraction: str) -> None:
         detail = f"{event.position:,}/{event.count:,} {plural(self.tally.plan.words.item)}"

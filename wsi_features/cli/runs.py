@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from wsi_features.cli.clam import with_clam_options
-from wsi_features.cli.options import job_options
+from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display, Tally
 from wsi_features.cli.summary import print_summary
 from wsi_features.cli.text import console
@@ -19,17 +19,17 @@ from wsi_features.launch.worker_process import STOP_SIGNALS
 
 
 def extract(arguments: argparse.Namespace) -> int:
-    job = Job.from_options(**with_clam_options(arguments, job_options(arguments)), command=arguments.command_line)
+    job = Job.from_options(**with_clam_options(arguments, given_options(arguments)), command=arguments.command_line)
     return run_job(job, arguments.ray, f"Output: {job.out}")[0]
 
 
 def other_input(arguments: argparse.Namespace) -> int:
-    job = Job.from_options(arguments.command, **job_options(arguments))
+    job = Job.from_options(arguments.command, **given_options(arguments))
     return run_job(job, arguments.ray, f"Output: {getattr(arguments, 'dest', job.out)}")[0]
 
 
 def tile(arguments: argparse.Namespace) -> int:
-    job = Job.from_options(**job_options(arguments), only_tiles=True, command=arguments.command_line)
+    job = Job.from_options(**given_options(arguments), only_tiles=True, command=arguments.command_line)
     root = job.out / "*mpp" if job.patches.grid else job.out
     where = f"Bags: {root / 'patches'}. Pictures to look through: {root / 'overlays'}."
     return _follow(
@@ -40,7 +40,7 @@ def tile(arguments: argparse.Namespace) -> int:
 
 
 def aggregate(arguments: argparse.Namespace) -> int:
-    job = Job.from_options("aggregate", **job_options(arguments), command=arguments.command_line)
+    job = Job.from_options("aggregate", **given_options(arguments), out=arguments.out, command=arguments.command_line)
     return run_job(job, arguments.ray, f"Output: the folder vectors of each encoder in {job.out}")[0]
 
 

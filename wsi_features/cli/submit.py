@@ -4,10 +4,10 @@ import argparse
 import os
 import shlex
 
-from wsi_features.cli.options import job_options
+from wsi_features.cli.options import given_options
 from wsi_features.errors import RunError
 from wsi_features.job import Job
-from wsi_features.options import flag
+from wsi_features.options.declaring import flag
 from wsi_features.remote.address import Address
 
 
@@ -30,7 +30,7 @@ def submit(arguments: argparse.Namespace) -> int:
     from wsi_features.cli.text import console
     from wsi_features.launch import slurm
 
-    options = job_options(arguments)
+    options = given_options(arguments)
     command = arguments.command.partition(" ")[2] or "extract"
     job = Job.from_options(command, **options)
     if job.inputs.shard:

@@ -6,12 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+from pathlib import Path
+
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import Progress
 from rich.segment import Segment
 from rich.text import Text
 
-from wsi_features.engine.events import Outcome, State
+from wsi_features.engine.events import LeftOut, Outcome, State
 from wsi_features.errors import printable
 
 STYLES: dict[State, str] = {"done": "green", "empty": "yellow", "failed": "red", "running": "cyan", "pending": "dim"}
@@ -37,13 +39,9 @@ def console(*, errors: bool = False) -> Console:
     )
 
 
-@contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """On a terminal only. Gives a function to call with what is done and the total."""
-    bars = Progress(console=console(errors=True), transient=True)
-    bar = bars.add_task(title, total=None)
-    with bars if bars.console.is_interactive else nullcontext():
-        yield lambda done, total: bars.update(bar, completed=done, total=total)
+def print_left_out(out: Console, left_out: Sequence[LeftOut], table: Path) -> None:
+    rows = [(item.slide_id, item.reason, item.remedy) for item in left_out]
+    print_group(out, f"Left out (also in {table})", "yellow", rows, "", limit=None)
 
 
 def print_warnings(out: Console, texts: Iterable[str]) -> None:

@@ -1,73 +1,92 @@
-"""Each patch's attention, as `aggregate`, `train` and `predict` have stored it."""
+"""Each patch's attention, as `aggregate`, `train` and `predict` store it."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any, BinaryIO
 
+import h5py
 import numpy as np
 
-from wsi_features.cohort.stored import Cohort
-from wsi_features.cohort.vectors.groups import finished_headers, sources_of
-from wsi_features.cohort.vectors.unit import stamp_of
-from wsi_features.errors import RunError, UnitError, parsing
-from wsi_features.store.files import read_json
-from wsi_features.store.folder import EncoderFolder, VectorFolder
-from wsi_features.store.hdf5 import open_h5
-from wsi_features.store.vector_files import read_vector
+from wsi_features.cohort.derived import stamp_of
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.slide import CohortSlide
+from wsi_features.cohort.vectors.reading import current_arrays
+from wsi_features.errors import RunError
+from wsi_features.store import older_folders
+from wsi_features.store.files import publish
+from wsi_features.store.hdf5 import attributes_of, open_h5
 
 Attention = dict[str, np.ndarray]  # `attention` and `coords`, and `scores` where the weights may underflow
 
 
-def model_folders(out: Path, given: Sequence[Path]) -> list[Path]:
-    """Those that were given, and any that lie directly in the output folder."""
+def model_folders(root: Path, given: Sequence[Path]) -> dict[str, Path]:
+    """Name the folders that were given and any that lie directly in `root`, each by as much of its path as it takes."""
     for path in given:
         if not (path / "attention").is_dir():
             raise RunError(
                 f"{path} holds no attention.", "Give the folder of train or predict, with --model attention."
             )
-    inside = sorted(path.parent for name in ("training", "prediction") for path in out.glob(f"*/{name}.json"))
-    return list({path.resolve(): path for path in [*given, *inside]}.values())
+    inside = sorted(path.parent for name in ("training", "prediction") for path in root.glob(f"*/{name}.json"))
+    paths = list(dict.fromkeys(path.resolve() for path in [*given, *inside]))
+    named = {}
+    for path in paths:
+        length = 1
+        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
+            length += 1
+        named["/".join(path.parts[-length:])] = path
+    return named
 
 
-def attention_of(
-    cohort: Cohort, folder: EncoderFolder, slide_id: str, coords: np.ndarray, models: Sequence[Path]
-) -> dict[str, Attention]:
-    """By the name of the method or the model. What does not line up with these rows is left out."""
-    readers: dict[str, Callable[[], Attention | None]] = {}
-    for vectors in folder.all_vectors():
-        readers[vectors.root.name] = partial(_of_method, cohort, vectors, slide_id)
-    for model in models:
-        for name in (folder.name, f"{cohort.out.root.name}/{folder.name}"):
-            if (path := model / "attention" / name / f"{slide_id}.h5").exists():
-                readers[model.resolve().name] = partial(_of_model, path)
-    found = {}
-    for name, read in readers.items():
-        with suppress(UnitError, RunError):
-            if (arrays := read()) and np.array_equal(arrays.get("coords", ()), coords):
-                found[name] = arrays
-    return found
+def save_attention(path: Path, slide_id: str, file: FeatureFile, arrays: Attention, fold: str, staging: Path) -> None:
+    def write(arrays: Attention, out: BinaryIO) -> None:
+        with h5py.File(out, "w") as h5:
+            h5.update(arrays)
+            h5.attrs.update(fold=fold, made_from=np.bytes_(json.dumps(stamp_of({slide_id: [file]}))))
+
+    publish(path, partial(write, arrays | ({"coords": file.coords()} if file.has_coords else {})), staging)
 
 
-def ranking(arrays: Attention) -> np.ndarray:
+def read_attention(path: Path, model: Path, slide_id: str, file: FeatureFile) -> Attention | None:
+    """Return None if it is absent or damaged, or was made from other features than `file`."""
+    with suppress(Exception), open_h5(path) as h5:
+        if stamp := attributes_of(h5, ["made_from"]).get("made_from"):
+            is_current = json.loads(stamp) == stamp_of({slide_id: [file]})
+        else:
+            is_current = older_folders.attention_is_current(model, path, file.path, file.slide_digest)
+        return {name: h5[name][:] for name in h5} if is_current else None
+    return None
+
+
+def attention_of(cohort: Cohort, slide: CohortSlide, models: Mapping[str, Path]) -> dict[str, Attention]:
+    """Gather the slide's current attention, by the name of the method or the model."""
+    features, file = slide.patch_set, slide.file
+    if file is None or not isinstance(features, FeatureSet):
+        return {}
+    found = dict(_of_methods(cohort, features, slide.id))
+    for name, model in models.items():
+        # The model may have been trained on the folder of all grids, or on that of one.
+        for label in dict.fromkeys([features.label, features.name, f"{features.out.root.name}/{features.name}"]):
+            path = model / "attention" / label / f"{slide.id}.h5"
+            if path.exists() and (arrays := read_attention(path, model, slide.id, file)):
+                found[f"{name} (model)" if name in found else name] = arrays
+                break
+    return {name: arrays for name, arrays in found.items() if np.array_equal(arrays.get("coords", ()), slide.places[0])}
+
+
+def ranking(arrays: Mapping[str, Any]) -> np.ndarray:
     scores = arrays.get("scores")
     return scores.ravel() if scores is not None and scores.size == len(scores) else arrays["attention"]
 
 
-def _of_model(path: Path) -> Attention:
-    with parsing(UnitError, f"{path} is damaged", "Train again."), open_h5(path) as h5:
-        return {name: h5[name][:] for name in h5}
-
-
-def _of_method(cohort: Cohort, vectors: VectorFolder, slide_id: str) -> Attention | None:
-    if not isinstance(recipe := read_json(vectors.recipe_path), dict):
-        return None
-    unit_id = cohort.entry(slide_id).columns.get(recipe["by"], "") if "by" in recipe else slide_id
-    if not (arrays := read_vector(vectors.vector(unit_id))) or "attention" not in arrays:
-        return None
-    slides = [name.decode(errors="surrogateescape") for name in arrays["slides"]]
-    sources = sources_of(finished_headers(cohort, [cohort.folder(name) for name in recipe["features"]], slides))
-    if slide_id not in slides or not read_vector(vectors.vector(unit_id), stamp_of(recipe, sources)):
-        return None
-    rows = arrays["slide"] == slides.index(slide_id)
-    return {name: arrays[name][rows] for name in ("attention", "scores", "coords") if name in arrays}
+def _of_methods(cohort: Cohort, features: FeatureSet, slide_id: str) -> Iterator[tuple[str, Attention]]:
+    for vectors in features.folder.all_vectors():
+        arrays = current_arrays(cohort, features, vectors, slide_id)
+        if arrays and "attention" in arrays:
+            slides = [name.decode(errors="surrogateescape") for name in arrays["slides"]]
+            rows = arrays["slide"] == slides.index(slide_id)
+            yield vectors.root.name, {key: arrays[key][rows] for key in ("attention", "scores", "coords") if key in arrays}

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from wsi_features.cohort.patients import patient_warnings
+from wsi_features.cohort.table.patients import patient_warnings
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.presets import Preset, preset_of
 from wsi_features.encoders.vision.resolve import own_grids
-from wsi_features.engine.events import Event, Note
+from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
-from wsi_features.options import Models, Slides
+from wsi_features.options.extracting import Models
+from wsi_features.options.extracting import Slides
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
@@ -74,19 +75,17 @@ class Preflight:
     encoders: tuple[str, ...]
 
 
-def check(
-    options: Slides, models: Models, advance: Callable[[int, int], None] = lambda done, total: None
-) -> dict[str, Preflight]:
-    """By the name of the grid, which is empty without --grid."""
+def check(options: Slides, models: Models, emit: Emit = lambda _: None) -> dict[str, Preflight]:
+    """Examine each grid. The results are by its name, which is empty without --grid."""
     events: list[Event] = []
     grids = GridPlan(options, models.encoders, events.append).grids
     return {
-        name: _check(selection, replace(models, encoders=names), events, advance) for name, selection, names in grids
+        name: _check(selection, replace(models, encoders=names), events, emit) for name, selection, names in grids
     }
 
 
 def _check(
-    selection: SlideSelection, models: Models, events: list[Event], advance: Callable[[int, int], None]
+    selection: SlideSelection, models: Models, events: list[Event], emit: Emit
 ) -> Preflight:
     options, threads = selection.options, selection.options.runtime.threads
     presets = {spec: preset_of(spec) for spec in models.encoders}
@@ -102,7 +101,7 @@ def _check(
             indices = range(start, min(start + _CHUNK, len(entries)))
             for finding in pool.map(examine, indices):
                 findings.append(finding)
-                advance(len(findings), len(entries))
+                emit(Step("Checking", len(findings), len(entries)))
     _estimate_patches(findings)
     patches = sum(finding.patches or 0 for finding in findings)
     value_bytes = np.dtype(models.store_dtype).itemsize

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from wsi_features.cohort.feature_file import FeatureFile
-from wsi_features.cohort.feature_sets import FeatureSet, files_of
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
 from wsi_features.errors import RunError
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
@@ -28,7 +28,7 @@ def why_outdated(stamp: Stamp, sets: Sequence[FeatureSet], slides: Iterable[str]
     return None if stamp_of(files) == stamp else "Its slides or their features have changed since it was made."
 
 
-def record_use(sets: Iterable[FeatureSet], folder: Path) -> None:
+def record_use(sets: Iterable[PatchSet], folder: Path) -> None:
     """Note that a model or an export in `folder` holds these features, so that `forget` can name it."""
     place = str(folder.resolve())
     for out in {features.out for features in sets if features.is_ours}:

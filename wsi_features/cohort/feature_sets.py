@@ -10,7 +10,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from wsi_features.cohort.feature_file import FeatureFile, OwnFile
-from wsi_features.engine.events import Outcome, Words, label_of
+from wsi_features.encoders.catalogue.presets import Preset
+from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
 from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
 from wsi_features.remote.address import Address
@@ -18,6 +19,7 @@ from wsi_features.slides.lists.entries import Entry
 from wsi_features.sources.slides.standing import Condition, Standing
 from wsi_features.sources.slides.standings import Standings
 from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.index import Index
 from wsi_features.store.recipe import Recipe
 
 
@@ -29,6 +31,10 @@ class Results(ABC):
     out: OutputFolder
     words = Words()
     units: Mapping[str, str]  # for each id, the unit that a worker claims to make it
+
+    @property
+    def index(self) -> Index | None:
+        return None
 
     @property
     def label(self) -> str:
@@ -44,8 +50,15 @@ class Results(ABC):
     def mark(self, item: str, reason: str) -> None:  # noqa: B027
         """Have the next run redo the item."""
 
-    def save_index(self) -> None:  # noqa: B027
+    def distrust_index(self) -> None:
+        """Look at every file afresh from now on."""
+        if self.index:
+            self.index.distrust()
+
+    def save_index(self) -> None:
         """Keep what has been found out about the files, so that the next command is quicker."""
+        if self.index:
+            self.index.save()
 
     def outcomes(self) -> dict[str, Outcome]:
         found = {item: self.outcome(item) for item in self.units}
@@ -62,6 +75,7 @@ class PatchSet(Results):
     all_ids: list[str]
     slide_ids: list[str]
     entry: Callable[[str], Entry]
+    is_ours = True
 
     def stored_ids(self) -> list[str]:
         """List the slides that have features, whether or not a list names them."""
@@ -77,7 +91,6 @@ class FeatureSet(PatchSet):
 
     folder: EncoderFolder
     recipe: Recipe
-    is_ours = True
     notes: Sequence[str] = ()  # what cannot be known of them
 
     @abstractmethod
@@ -98,6 +111,10 @@ class FeatureSet(PatchSet):
         file = self.file(item)
         file.check()
         file.places()
+
+    def could_be(self, preset: Preset) -> bool:
+        """Whether these features, whose encoder is not known, may be that preset's."""
+        return False
 
     def require_pooled(self) -> None:
         if self.recipe.pooling == "tokens":
@@ -147,8 +164,9 @@ class OwnFeatures(FeatureSet):
             outcome.remedy or "Finish them with extract.",
         )
 
-    def save_index(self) -> None:
-        self._standings.save()
+    @property
+    def index(self) -> Index:
+        return self._standings.index
 
     @cached_property
     def _standings(self) -> Standings:
@@ -159,15 +177,6 @@ def stored_recipe(folder: EncoderFolder) -> Recipe:
     if (recipe := folder.stored_recipe()) is None:
         raise RunError(f"{folder.recipe_path} is damaged.", "Run extract again, which rewrites it.")
     return recipe
-
-
-class LeftOut(NamedTuple):
-    """A slide that a command does not use. `is_fault` says that its features are missing or damaged."""
-
-    slide_id: str
-    reason: str
-    remedy: str = ""
-    is_fault: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,11 +218,11 @@ def files_of(sets: Sequence[FeatureSet], slides: Iterable[str]) -> tuple[dict[st
     return files, left_out
 
 
-def describe_left_out(left_out: Iterable[LeftOut]) -> str:
+def describe_left_out(left_out: Iterable[LeftOut], noun: str = "slide") -> str:
     """Name every slide, with a line for each reason."""
     by_reason: dict[str, list[str]] = {}
     for item in left_out:
         by_reason.setdefault(item.reason, []).append(item.slide_id)
     count = sum(map(len, by_reason.values()))
     lines = [f"  {', '.join(slides)}: {reason}" for reason, slides in by_reason.items()]
-    return "\n".join([f"{count:,} slide(s) are left out:", *lines])
+    return "\n".join([f"{count:,} {noun}(s) are left out:", *lines])

@@ -14,7 +14,8 @@ from wsi_features.cohort.other_results import TiledSlides, other_inputs
 from wsi_features.cohort.table.slides import SlideTable
 from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.errors import RunError
-from wsi_features.options import SHARD_RECORDS, Reading
+from wsi_features.options.extracting import SHARD_RECORDS
+from wsi_features.options.reading import Reading
 from wsi_features.remote.address import Access, Location
 from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
@@ -39,7 +40,7 @@ class Cohort:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
         if not root.is_dir():
             raise RunError(f"{root} is not a folder.", "Give the folder that was extract's --out, or another tool's.")
-        self._given_root, self._emit, self._access = root, emit, Access(options.anonymous)
+        self._emit, self._access = emit, Access(options.anonymous)
         self.root, only_encoder = _output_folder(root)
         self.outs = {grid.root.name: grid for grid in OutputFolder(self.root).grids()} or {"": OutputFolder(self.root)}
         self._state = self._settings_state()
@@ -49,10 +50,14 @@ class Cohort:
         self.entry = cache(self._entry)
         self._read_slides()
 
-    def current(self) -> Cohort:
-        """Return this cohort, or a new one if a run has changed the folder's table or recipes since."""
-        is_same = self._state is not None and self._state == self._settings_state()
-        return self if is_same else Cohort(self._given_root, self.options)
+    @property
+    def has_own_table(self) -> bool:
+        """Whether a list or a clinical table was laid over the folder's table."""
+        return bool(self.options.csv or self.options.clinical)
+
+    def is_current(self) -> bool:
+        """Whether its tables and recipes are still as they were read."""
+        return self._state is not None and self._state == self._settings_state()
 
     def chosen_results(self, encoder: str | None = None) -> list[Results]:
         return self._called(self.results, [encoder] if encoder else [])
@@ -182,7 +187,8 @@ class Cohort:
 
     def _settings_state(self) -> str | None:
         patterns = ("lists/*.json", "recipe.json", "*/recipe.json")
-        return state_of(sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name)))
+        own = sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name))
+        return state_of([*own, *filter(None, [self.options.csv, self.options.clinical])])
 
 
 def _output_folder(root: Path) -> tuple[Path, str | None]:

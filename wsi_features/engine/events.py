@@ -1,11 +1,13 @@
 """What a run reports while it goes. Plain data, so that it can cross between processes."""
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
-from wsi_features.errors import UnitError
+from wsi_features.errors import UnitError, printable
 
+_log = logging.getLogger("wsi_features")
 T = TypeVar("T")
 State = Literal["done", "empty", "failed", "running", "pending"]
 
@@ -27,6 +29,15 @@ class Outcome:
     @property
     def label(self) -> str:
         return label_of(self.grid, self.encoder)
+
+
+class LeftOut(NamedTuple):
+    """A slide that a command does not use. `is_fault` says that its features are missing or damaged."""
+
+    slide_id: str
+    reason: str
+    remedy: str = ""
+    is_fault: bool = False
 
 
 def label_of(grid: str, encoder: str) -> str:
@@ -142,6 +153,12 @@ class History:
 
 Event = Outcome | Planned | Advanced | Step | Note | Spent | Holding | Attempting | Loading
 Emit = Callable[[Event], None]
+
+
+def log_event(event: Event) -> None:
+    """Pass a note on to the logger of a Python program."""
+    if isinstance(event, Note):
+        _log.log(logging.WARNING if event.warning else logging.INFO, "%s", printable(str(event)))
 
 
 def warner(emit: Emit) -> Callable[[str], None]:

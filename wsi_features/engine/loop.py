@@ -14,7 +14,7 @@ from wsi_features.engine.prefetch import Prefetcher
 from wsi_features.engine.task import Task, UnitT
 from wsi_features.engine.units import OutputT
 from wsi_features.errors import UnitError, brief
-from wsi_features.store.claims import Claims, long_wait
+from wsi_features.store.claims import Claims, is_claimed, long_wait
 from wsi_features.store.files import refresh
 from wsi_features.store.scratch import Scratch
 
@@ -48,6 +48,7 @@ class Loop(Generic[UnitT, OutputT]):
         self._stop = stop
         self._history = history or History()
         self._over = threading.Event()
+        self._untidy: list[Task[UnitT, OutputT]] = []  # finished, by a worker whose claim has not lapsed yet
 
     def run(
         self, units: Sequence[UnitT], outputs: Sequence[OutputT], processor: Callable[[], Processor[UnitT, OutputT]]
@@ -61,6 +62,10 @@ class Loop(Generic[UnitT, OutputT]):
             for items in rounds:
                 if items and not self._stop.is_set():
                     self._run_round(items, processor())
+            live = self._claims.live() if self._untidy else set()
+            for task in self._untidy:
+                if not is_claimed(task.unit.id, live):
+                    task.tidy()
         finally:
             self._over.set()
             self._claims.close()
@@ -89,6 +94,8 @@ class Loop(Generic[UnitT, OutputT]):
             if task.leftovers() and self._claims.take(unit.id):
                 task.tidy()
                 self._claims.release(unit.id)
+            elif task.leftovers():
+                self._untidy.append(task)
             self._emit(Holding(unit.id, False))
             if task.live:
                 yield _Pending(unit, {output: notes[output] for output in task.live})

@@ -13,7 +13,7 @@ from wsi_features.engine.loop import Processor
 from wsi_features.engine.pool import Pool
 from wsi_features.job import Job
 from wsi_features.launch.stage import Stage, Work
-from wsi_features.options import Inputs
+from wsi_features.options.reading import Reading
 
 _MAX_THREADS = 8
 
@@ -26,7 +26,7 @@ class Aggregation(Stage):
         self._plan = plan = VectorPlan(job.vectors, job.runtime.device, job.models.trust_remote_code, emit)
         self._outputs: list[VectorOutput] = []
         if job.only_vectors:
-            self._outputs = plan.outputs(job.out, job.inputs, job.redo is not None)
+            self._outputs = plan.outputs(job.out, job.reading, job.redo is not None)
             return
         # What would stop this step must not wait until the features have been made.
         named = set(map(canonical_name, job.models.encoders))
@@ -38,7 +38,7 @@ class Aggregation(Stage):
 
     def record(self, in_use: bool) -> Work:
         job = self._job
-        self._outputs = self._outputs or self._plan.outputs(job.out, Inputs(), job.redo is not None)
+        self._outputs = self._outputs or self._plan.outputs(job.out, Reading(), job.redo is not None)
         self._plan.record(self._outputs)
         ids = dict.fromkeys(name for output in self._outputs for name in output.groups)
         return Work([VectorUnit(name) for name in ids], self._outputs, Words("group" if job.vectors.by else "slide"))

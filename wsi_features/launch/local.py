@@ -16,7 +16,7 @@ from wsi_features.job import Job
 from wsi_features.launch import worker_process
 from wsi_features.launch.crashes import CrashLog
 from wsi_features.launch.worker_process import Complete, Pulse
-from wsi_features.options import Runtime
+from wsi_features.options.extracting import Runtime
 
 _TICK_SECONDS = 0.2
 _PARTING_SECONDS = 8

@@ -22,7 +22,7 @@ from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
 from wsi_features.job import Job
 from wsi_features.launch.embedding import Embedding
-from wsi_features.options import Models
+from wsi_features.options.extracting import Models
 from wsi_features.sources.slides.grid_choice import GEOMETRY
 from wsi_features.store.folder import OutputFolder
 

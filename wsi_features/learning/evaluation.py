@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.export.spreadsheet import write_table
+from wsi_features.store.spreadsheet import write_table
 from wsi_features.cohort.vectors.reading import load_vectors
 from wsi_features.errors import RunError
 from wsi_features.learning.bags import PatientBags

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from wsi_features.cohort.labels import folded, is_blank, read_column
-from wsi_features.cohort.patients import group_by_patient, is_site
+from wsi_features.cohort.table.labels import folded, is_blank, read_column
+from wsi_features.cohort.table.patients import group_by_patient, is_site
 from wsi_features.cohort.stored import required_title
 from wsi_features.errors import RunError
 from wsi_features.learning.feature_sets import FeatureSet, Table

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
-from wsi_features.cohort.labels import folded
+from wsi_features.cohort.table.labels import folded
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.catalogue.presets import canonical_name
 from wsi_features.errors import RunError

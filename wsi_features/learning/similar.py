@@ -12,7 +12,7 @@ import pandas as pd
 from wsi_features.cohort.stored import Cohort, sole_grid
 from wsi_features.errors import RunError
 from wsi_features.learning.feature_sets import FeatureSet, our_set
-from wsi_features.options import home_expanded
+from wsi_features.options.declaring import home_expanded
 
 
 class Neighbour(NamedTuple):

@@ -15,7 +15,7 @@ from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix, mapped
 from wsi_features.mining.search import nearest
-from wsi_features.options import Runtime
+from wsi_features.options.extracting import Runtime
 from wsi_features.store.files import make_folder, publish, storing
 from wsi_features.text_files.records import read_values
 from wsi_features.text_files.tables import read_table

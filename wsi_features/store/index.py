@@ -46,7 +46,7 @@ class Index:
     """
 
     def __init__(self, path: Path, subject: str, staging: Path | None = None) -> None:
-        self._path = path
+        self.path = path
         self._subject = f"{__version__} {subject}"
         self._staging = staging
         self._new: dict[str, Any] = {}
@@ -67,6 +67,10 @@ class Index:
             self.put(name, record)
         return record[1]
 
+    def distrust(self) -> None:
+        """Set aside all that is recorded."""
+        self._values = {}
+
     def save(self) -> None:
         """Add what is new to the file. If two hosts do so at once, one's additions are lost, which costs only time."""
         with self._lock:
@@ -74,7 +78,7 @@ class Index:
         if new:
             text = json.dumps({"subject": self._subject, "values": self._read() | new}, separators=(",", ":"))
             with suppress(RunError, OSError):
-                publish(self._path, lambda file: file.write(gzip.compress(text.encode(), 1)), self._staging)
+                publish(self.path, lambda file: file.write(gzip.compress(text.encode(), 1)), self._staging)
 
     @cached_property
     def _values(self) -> dict[str, Any]:
@@ -82,7 +86,7 @@ class Index:
 
     def _read(self) -> dict[str, Any]:
         with suppress(OSError, EOFError, zlib.error, ValueError, KeyError, TypeError):
-            stored = json.loads(gzip.decompress(self._path.read_bytes()))  # gzip has a checksum
+            stored = json.loads(gzip.decompress(self.path.read_bytes()))  # gzip has a checksum
             if stored["subject"] == self._subject:
                 return dict(stored["values"])
         return {}

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from wsi_features.errors import UnitError, parsing
 from wsi_features.store.hdf5 import attributes_of, open_h5
+from wsi_features.store.identity import digest
 from wsi_features.store.recipe import FORMAT_VERSION
 
 AGGREGATE_AGAIN = "Run aggregate again."
@@ -64,19 +65,25 @@ def is_another_tools(path: Path) -> bool:
     return False
 
 
-def write_vector(file: BinaryIO, stamp: str, arrays: Mapping[str, np.ndarray]) -> None:
-    """`arrays` has the vector as `features`. `stamp` stands for all that it was made from."""
+def seal_of(recipe: Mapping[str, Any], sources: Mapping[str, str]) -> str:
+    """Digest all that a vector was made from."""
+    return digest([{name: value for name, value in recipe.items() if name != "own_list"}, sources])
+
+
+def write_vector(file: BinaryIO, seal: str, arrays: Mapping[str, np.ndarray]) -> None:
+    """Write one vector's file. `arrays` has the vector as `features`."""
     with h5py.File(file, "w") as h5:
         for name, values in arrays.items():
             h5[name] = values
-        h5.attrs.update(stamp=np.bytes_(stamp), crc32=arrays_checksum(arrays))
+        h5.attrs.update(stamp=np.bytes_(seal), crc32=arrays_checksum(arrays))
 
 
-def read_vector(path: Path, stamp: str | None = None) -> dict[str, np.ndarray] | None:
-    """None if it is absent, damaged, or made from something else."""
+def read_vector(path: Path, seal: str | Callable[[dict[str, np.ndarray]], str]) -> dict[str, np.ndarray] | None:
+    """Return None if the file is absent or damaged, or has another seal. That may depend on what the file holds."""
     with suppress(Exception), open_h5(path) as h5:
         arrays, attributes = {name: h5[name][:] for name in h5}, attributes_of(h5, ["stamp", "crc32"])
-        if stamp in (None, attributes["stamp"].decode()) and attributes["crc32"] == arrays_checksum(arrays):
+        wanted = seal if isinstance(seal, str) else seal(arrays)
+        if attributes["stamp"].decode() == wanted and attributes["crc32"] == arrays_checksum(arrays):
             return arrays
     return None
 

@@ -35,7 +35,7 @@ def _parquet(slide: Exported, paths: list[Path]) -> None:
 
     def write(file: BinaryIO) -> None:
         with parquet.ParquetWriter(file, schema, use_dictionary=["slide_id"]) as writer:
-            for start, block in slide.blocks:
+            for start, block in slide.blocks():
                 features = pa.FixedSizeListArray.from_arrays(block.astype(np.float32).ravel(), slide.shape[1])
                 own = [values[start : start + len(block)] for values in columns.values()]
                 writer.write_table(pa.table([[slide.name] * len(block), *own, features], schema=schema))
@@ -47,9 +47,7 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
     import anndata
     import h5py
 
-    features = np.empty(slide.shape, np.float32)
-    for start, block in slide.blocks:
-        features[start : start + len(block)] = block
+    features = slide.file.whole().astype(np.float32, copy=False)
     rows = np.arange(len(features))
     columns = {
         "tile_id": rows,
@@ -100,7 +98,7 @@ def _measurements(columns: Mapping[str, np.ndarray], row: int) -> dict[str, floa
 
 
 ECOSYSTEMS = {
-    "parquet": Format(lambda name, _: [f"{name}.parquet"], _parquet, usual_keys, dataset=None, library="pyarrow"),
-    "anndata": Format(lambda name, _: [f"{name}.h5ad"], _anndata, usual_keys, dataset=None, library="anndata"),
-    "qupath": Format(lambda name, _: [f"{name}.geojson"], _qupath, usual_keys, dataset=None),
+    "parquet": Format(lambda name, _: [f"{name}.parquet"], _parquet, usual_keys, library="pyarrow"),
+    "anndata": Format(lambda name, _: [f"{name}.h5ad"], _anndata, usual_keys, library="anndata"),
+    "qupath": Format(lambda name, _: [f"{name}.geojson"], _qupath, usual_keys, needs_places=True, needs_pixels=True, lasts=False),
 }

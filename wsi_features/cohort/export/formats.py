@@ -8,31 +8,44 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
+from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.measures import write_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.store.feature_files import write_pt
 from wsi_features.store.files import publish
 
-STAMP_ATTRIBUTE = "exported_from"
+_BLOCK_BYTES = 16 << 20
 _MAGNIFICATIONS = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))  # TRIDENT's, by mpp below
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Exported:
-    """`stamp` is kept with the features, and tells a later export that they are current."""
+    """One slide, as a format's writer gets it."""
 
     name: str
     encoder: str  # as the other tool calls it
-    shape: tuple[int, ...]
-    blocks: Iterator[tuple[int, np.ndarray]]
+    file: FeatureFile
     coords: np.ndarray
-    attributes: Mapping[str, Any]
     overlap: int
-    stamp: str
     staging: Path
     measures: PatchMeasures | None
     for_qupath: Callable[[], tuple[tuple[int, int], dict[str, np.ndarray]]]  # its origin, and clusters and attention
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.file.attributes
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.file.count, self.file.width
+
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield the rows in pieces, each with its first row's number."""
+        start = 0
+        for block in self.file.blocks(_BLOCK_BYTES):
+            yield start, block
+            start += len(block)
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,10 @@ class Format:
     files: Callable[[str, str], list[str]]  # for a slide's name and the encoder's; the first has the features
     write: Callable[[Exported, list[Path]], None]
     key_columns: Callable[[str, str], dict[str, str]]  # for a slide's name and its patient
-    dataset: str | None = "features"  # which holds the stamp; without one, the stamp is kept in a file of its own
     library: str | None = None  # which the extra of the format's name installs
+    needs_places: bool = False  # it cannot do without coordinates
+    needs_pixels: bool = False  # nor with coordinates in µm
+    lasts: bool = True  # its files depend on nothing but the slide's own features and bag
 
 
 def usual_keys(name: str, patient: str) -> dict[str, str]:
@@ -62,13 +77,12 @@ def _write_h5(
                 write_measures(h5, slide.measures)
             if features:
                 dataset = h5.create_dataset(features[0], slide.shape, features[1])
-                for start, block in slide.blocks:
+                for start, block in slide.blocks():
                     with np.errstate(over="ignore"):
                         cast: np.ndarray = block.astype(features[1], copy=False)
                     dataset[start : start + len(block)] = cast
                     if np.isinf(cast).any() and np.isfinite(block).all():
                         raise UnitError("Its values overflow STAMP's float16.", "Use another format.")
-                dataset.attrs[STAMP_ATTRIBUTE] = slide.stamp
             for name, values in attributes.items():
                 h5[name].attrs.update(values)
 
@@ -124,11 +138,12 @@ FORMATS = {
         lambda name, encoder: [f"features_{encoder}/{name}.h5", f"patches/{name}_patches.h5"],
         _trident,
         usual_keys,
+        needs_places=True,
     ),
     "stamp": Format(
         lambda name, encoder: [f"{encoder}/{name}.h5"],
         _stamp,
         lambda name, patient: {"PATIENT": patient, "FILENAME": f"{name}.h5"},
-        "feats",
+        needs_places=True,
     ),
 }

@@ -1,9 +1,8 @@
 """A cohort rewritten for another tool, with a table to train from."""
 
-import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -11,26 +10,31 @@ from pathlib import Path
 
 import numpy as np
 
+from wsi_features.cohort.attention import model_folders
+from wsi_features.cohort.derived import record_use
 from wsi_features.cohort.export.ecosystems import ECOSYSTEMS
-from wsi_features.cohort.export.formats import FORMATS
-from wsi_features.cohort.export.spreadsheet import FORMULA_STARTS, write_table
-from wsi_features.cohort.export.tool_names import name_in
-from wsi_features.cohort.export.units import FeaturesExport, Layout, PicturesExport
+from wsi_features.cohort.export.formats import FORMATS, Format
+from wsi_features.cohort.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
 from wsi_features.cohort.export.vectors import export_vectors
-from wsi_features.cohort.feature_space import FeatureSpace
-from wsi_features.cohort.patients import patient_of, patient_warnings
-from wsi_features.cohort.stored import Cohort
+from wsi_features.engine.events import LeftOut
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
+from wsi_features.cohort.foreign.names import name_in
+from wsi_features.cohort.pictures.feature_space import FeatureSpace
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.table.patients import patient_warnings, titles_of
 from wsi_features.cores import usable_cores
-from wsi_features.engine.events import Event, Outcome
+from wsi_features.engine.events import Emit, Event, Note, Outcome, Step, warner
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pool import OneStepUnit, Pool
 from wsi_features.engine.units import Output
-from wsi_features.errors import RunError, UnitError, missing_extra
-from wsi_features.options import DEFAULT_ENCODER, Runtime
+from wsi_features.errors import RunError, missing_extra
+from wsi_features.options.extracting import DEFAULT_ENCODER
+from wsi_features.options.reading import Exporting
+from wsi_features.options.reading import Showing
 from wsi_features.store.claims import Claims
-from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import read_json, storing, write_json
-from wsi_features.store.folder import EncoderFolder, WorkFolder
+from wsi_features.store.folder import WorkFolder
+from wsi_features.store.spreadsheet import FORMULA_STARTS, write_table
 
 _GRID_SAMPLE = 200
 _MAX_THREADS = 4
@@ -38,103 +42,115 @@ _MAX_THREADS = 4
 
 @dataclass(frozen=True)
 class Export:
+    to: Path
     features: Path
     exported: int
-    left_out: list[tuple[str, str, str]]  # id, reason, remedy
-    warnings: list[str]
+    left_out: list[LeftOut]
 
 
-@dataclass(frozen=True)
-class Request:
-    format: str
-    to: Path
-    models: Sequence[Path] = ()  # for qupath: folders of train or predict
-    shards: bool = False
-    image_format: str = "png"
-    lease_seconds: float = Runtime.lease_seconds
+def export(cohort: Cohort, options: Exporting, showing: Showing, lease_seconds: float, emit: Emit) -> Iterator[Export]:
+    """Export each grid. One that is only tiled will do for the pictures."""
+    if options.format != "patches" and (options.shards or options.image_format != "png"):
+        raise RunError("--shards and --image-format are for --format patches.", "Leave them out.")
+    encoder, models = showing.encoder, model_folders(cohort.root, showing.model)
+    sets = cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
+    for patch_set in cohort.one_for_each_grid(sets):
+        yield _export(cohort, patch_set, options, models, lease_seconds, emit)
 
 
-def export(
-    cohort: Cohort, folder: EncoderFolder | None, request: Request, advance: Callable[[int, int], None]
+def _export(
+    cohort: Cohort, patch_set: PatchSet, options: Exporting, models: Mapping[str, Path], lease_seconds: float, emit: Emit
 ) -> Export:
-    """Without `folder` it is only tiled, which does for the pictures."""
-    to, work = request.to, request.to / ".work"
-    ids, everyone = (
-        (cohort.slide_ids(folder), cohort.all_ids(folder)) if folder else (cohort.chosen or cohort.listed, [])
-    )
-    names = _file_names([*cohort.entries, *everyone, *ids])
-    warnings: list[str] = []
-    label: dict[str, object] = {"format": request.format}
-    label |= {"encoder": folder.name, "recipe": cohort.recipe(folder).to_json()} if folder else {}
-    units: dict[str, PicturesExport] | dict[str, FeaturesExport]
-    if request.format == "patches":
-        label |= {"shards": request.shards, "image_format": request.image_format}
+    to, warn = options.to / patch_set.grid, warner(emit)
+    names = _file_names(cohort.table.columns)
+    features = patch_set if isinstance(patch_set, FeatureSet) else None
+    label: dict[str, object] = {"format": options.format}
+    if features:
+        label |= {"encoder": features.name, "recipe": features.recipe.to_json()}
+    units: dict[str, SlideExport]
+    if options.format == "patches":
+        label |= {"shards": options.shards, "image_format": options.image_format}
         units = {
-            name: PicturesExport(cohort, folder, name, to / names[name], request.shards, request.image_format)
-            for name in names
+            slide_id: PicturesExport(patch_set, slide_id, to / name, options.shards, options.image_format)
+            for slide_id, name in names.items()
         }
         root, style = to, FORMATS["clam"]  # for its table
     else:
-        assert folder
-        layout = _layout(cohort, folder, request)
-        units = {name: FeaturesExport(layout, name, names[name]) for name in names}
+        assert features
+        layout = _layout(cohort, features, options.format, to, models, emit)
+        units = {slide_id: FeaturesExport(layout, slide_id, name) for slide_id, name in names.items()}
         root, style = layout.root, layout.style
-        if layout.encoder.endswith("_wsi_features"):
-            warnings.append(
-                f"In {request.format.upper()}, {folder.name} means other features, "
-                f"so these are called {layout.encoder}."
-            )
     with storing(to):
-        if any(path != work for path in to.glob("*")) and read_json(to / "export.json") != label:
+        if any(path.name != ".work" for path in to.glob("*")) and read_json(to / "export.json") != label:
             raise RunError(f"{to} holds other files, which this export could overwrite.", "Give --to a new folder.")
-    write_json(to / "export.json", label, work)
-    outcomes = _run(
-        [units[slide_id] for slide_id in ids], Claims(work / "claims", request.lease_seconds), work, advance
-    )
-    exported = [slide_id for slide_id in ids if outcomes[slide_id].state == "done"]
+    write_json(to / "export.json", label, to / ".work")
+    record_use([patch_set], to)
+    outcomes = _run([units[slide_id] for slide_id in patch_set.slide_ids], to / ".work", lease_seconds, emit)
+    patch_set.save_index()
+    exported = {slide_id: names[slide_id] for slide_id in patch_set.slide_ids if outcomes[slide_id].state == "done"}
     with storing(to):
         for slide_id in names.keys() - exported:  # an earlier export's, which a loader would pick up
-            for path in filter(os.path.isfile, units[slide_id].paths):  # False for a name too long
-                path.unlink(missing_ok=True)
-    if folder and request.format == "trident" and folder.name == DEFAULT_ENCODER != layout.encoder:
+            units[slide_id].remove()
+    if features and options.format == "trident" and features.name == DEFAULT_ENCODER != layout.encoder:
         with suppress(OSError):  # scripts know it by the name that it first had
-            (root / f"features_{folder.name}").symlink_to(f"features_{layout.encoder}")
-    table = {slide_id: cohort.entry(slide_id).columns for slide_id in exported}
-    keys = {name: style.key_columns(names[name], patient_of(table[name]) or names[name]) for name in exported}
-    titles = list(dict.fromkeys([*style.key_columns("", ""), *(title for row in table.values() for title in row)]))
-    rows = ([(table[name] | keys[name]).get(title, "") for title in titles] for name in exported)
-    write_table(to / "dataset.csv", titles, rows)
-    left_out = [(name, outcomes[name].reason, outcomes[name].remedy) for name in ids if name not in table]
-    write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], left_out)
-    if folder and request.format not in ("patches", "qupath"):
-        warnings += export_vectors(cohort, folder, {name: names[name] for name in exported}, to)
-    return Export(root, len(exported), left_out, [*patient_warnings(table), *warnings])
+            (root / f"features_{features.name}").symlink_to(f"features_{layout.encoder}")
+    _write_dataset(cohort, style, exported, to / "dataset.csv", emit)
+    left_out = [
+        LeftOut(slide_id, outcomes[slide_id].reason, outcomes[slide_id].remedy)
+        for slide_id in patch_set.slide_ids
+        if slide_id not in exported
+    ]
+    write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], (item[:3] for item in left_out))
+    if features and options.format not in ("patches", "qupath"):
+        for text in export_vectors(cohort, features, exported, to):
+            warn(text)
+    return Export(to, root, len(exported), left_out)
 
 
-def _layout(cohort: Cohort, folder: EncoderFolder, request: Request) -> Layout:
-    recipe, name, style = cohort.recipe(folder), request.format, (FORMATS | ECOSYSTEMS)[request.format]
-    if recipe.pooling == "tokens":
-        raise RunError(f"{folder.name} holds token grids, which those tools do not read.", "Export pooled features.")
+def _write_dataset(cohort: Cohort, style: Format, names: Mapping[str, str], path: Path, emit: Emit) -> None:
+    table = {slide_id: cohort.table.columns[slide_id] for slide_id in names}
+    titles = list(dict.fromkeys([*style.key_columns("", ""), *titles_of(table)]))
+    rows = []
+    for slide_id, name in names.items():
+        patient = cohort.table.patient_of[slide_id]
+        cells = table[slide_id] | style.key_columns(name, name if patient == slide_id else patient)
+        rows.append([cells.get(title, "") for title in titles])
+    write_table(path, titles, rows)
+    for text in patient_warnings(table):
+        emit(Note(text, warning=True))
+
+
+def _layout(cohort: Cohort, features: FeatureSet, tool: str, to: Path, models: Mapping[str, Path], emit: Emit) -> Layout:
+    style = (FORMATS | ECOSYSTEMS)[tool]
+    features.require_pooled()
     if style.library and not find_spec(style.library):
-        raise missing_extra(name, f"--format {name}")
-    grid = recipe.patches.get("grid") or {}
-    root = request.to / _trident_folder(folder, cohort.all_ids(folder), grid) if name == "trident" else request.to
-    encoder = name_in(name, folder.name, recipe) if name in FORMATS else folder.name
+        raise missing_extra(tool, f"--format {tool}")
+    name = features.name.rpartition("/")[2].removeprefix("features_")
+    encoder = name_in(tool, name, features.recipe) if tool in FORMATS else name
+    if encoder.endswith("_wsi_features"):
+        emit(Note(f"In {tool.upper()}, {name} means other features, so these are called {encoder}.", warning=True))
     return Layout(
-        cohort, folder, style, root, encoder, grid.get("overlap", 0), request.models, FeatureSpace(cohort, folder)
+        cohort=cohort,
+        features=features,
+        style=style,
+        root=to / _trident_folder(features) if tool == "trident" else to,
+        encoder=encoder,
+        models=models,
+        space=FeatureSpace(features),
     )
 
 
-def _run(
-    units: list[OneStepUnit], claims: Claims, work: Path, advance: Callable[[int, int], None]
-) -> dict[str, Outcome]:
+def _run(units: list[OneStepUnit], work: Path, lease_seconds: float, emit: Emit) -> dict[str, Outcome]:
     outcomes: dict[str, Outcome] = {}
 
     def collect(event: Event) -> None:
         if isinstance(event, Outcome):
             outcomes[event.id] = event
-            advance(len(outcomes), len(units))
+            emit(Step("Exporting", len(outcomes), len(units)))
+        elif isinstance(event, Note):
+            emit(event)
 
+    claims = Claims(work / "claims", lease_seconds)
     stop, threads = threading.Event(), min(usable_cores(), _MAX_THREADS)
     loop: Loop[OneStepUnit, Output] = Loop(claims, None, collect, stop)
     loop.run(units, [Output(WorkFolder("export", work, work / "files"))], lambda: Pool(threads, collect, stop))
@@ -156,15 +172,12 @@ def _file_names(slide_ids: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def _trident_folder(folder: EncoderFolder, ids: list[str], grid: dict[str, float]) -> str:
-    sizes, scales = [], []
-    for slide_id in ids:
-        with suppress(UnitError):
-            if (header := read_header(folder.h5(slide_id))) and header.recipe:
-                sizes.append(header.attributes["patch_size"])
-                scales += [header.attributes["mpp"]] if "mpp" in header.attributes else []
-        if len(sizes) == _GRID_SAMPLE:
-            break
+def _trident_folder(features: FeatureSet) -> str:
+    """Name it by all of the folder's slides, so that it is the same whichever are chosen."""
+    grid = features.recipe.patches.get("grid") or {}
+    stated = [own[0].attributes for own in files_of([features], features.all_ids[:_GRID_SAMPLE])[0].values()]
+    scales = [attributes["mpp"] for attributes in stated if "mpp" in attributes]
     mpp = grid.get("mpp") or (np.median(scales) if scales else None)
     magnification = f"{float(f'{10 / mpp:.2g}'):g}x" if mpp else "unknown"
-    return f"{magnification}_{int(np.median(sizes or [0]))}px_{grid.get('overlap', 0)}px_overlap"
+    size = np.median([attributes["patch_size"] for attributes in stated] or [grid.get("patch_size", 0)])
+    return f"{magnification}_{int(size)}px_{grid.get('overlap', 0)}px_overlap"

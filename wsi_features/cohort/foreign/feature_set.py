@@ -15,6 +15,7 @@ from wsi_features.cohort.foreign.files import LEAVE_OUT, Description, ForeignFil
 from wsi_features.cohort.foreign.finding import Candidates, bag_beside, candidates_by_folder
 from wsi_features.cohort.foreign.names import preset_called
 from wsi_features.encoders.catalogue.cache import cache_folder
+from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError, WsiFeaturesError, parsing
@@ -90,6 +91,9 @@ class ForeignFeatures(FeatureSet):
 
     def is_called(self, name: str) -> bool:
         return super().is_called(name) or name in (self._extractor, self.recipe.encoder)
+
+    def could_be(self, preset: Preset) -> bool:
+        return self.recipe.encoder == UNKNOWN and self._width == preset.dimensions
 
     def stored_ids(self) -> list[str]:
         return sorted(self._candidates)
@@ -181,8 +185,9 @@ class ForeignFeatures(FeatureSet):
     def paths(self, slide_id: str) -> list[Path]:
         return self._candidates.get(slide_id, [])
 
-    def save_index(self) -> None:
-        self._index.save()
+    @property
+    def index(self) -> Index:
+        return self._index
 
     def _call(self, parts: tuple[str, ...]) -> None:
         self.name = self._name_of(parts)
@@ -239,7 +244,7 @@ class ForeignFeatures(FeatureSet):
         return Counter(found.extractor for found in self.sample).most_common(1)[0][0]
 
     @cached_property
-    def _preset(self) -> tuple[Any, str | None]:
+    def _preset(self) -> tuple[Preset | None, str | None]:
         tool = "stamp" if "extractor" in self.sample[0].stated else "trident"
         names = [self._extractor] if self._extractor else [*self._places[0][::-1], self._name_of(())]
         return preset_called(tool, names, self._width)

@@ -32,21 +32,6 @@ class Placed(NamedTuple):
     extent: tuple[int, int]
 
 
-def open_as_tiled(out: OutputFolder, entry: Entry) -> Slide:
-    """Only our own later bags lie on all of a file's scenes together."""
-    joins_scenes = not entry.bag
-    with suppress(Exception), open_h5(out.bag(entry.id)) as h5:  # absent or damaged
-        joins_scenes &= bool(attributes_of(h5["coords"], ["scene_corners"]))
-    return open_slide(entry.required_slide(), scene=entry.scene or (None if joins_scenes else 1))
-
-
-def thumbnail(out: OutputFolder, entry: Entry, side: int) -> Image.Image | None:
-    """None if the slide cannot be read, or only slowly."""
-    with suppress(OSError, WsiFeaturesError), open_as_tiled(out, entry) as slide:
-        return thumbnail_of(slide, side)
-    return None
-
-
 def thumbnail_of(slide: Slide, side: int) -> Image.Image | None:
     levels = slide.info.levels
     if levels[-1].width * levels[-1].height > _LARGEST_LEVEL:

@@ -1,82 +1,106 @@
 """A cohort's patch features at a glance: three components to colour by, and clusters that all slides share."""
 
-from collections.abc import Iterator
+import threading
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
-from wsi_features.cohort.components import Components
-from wsi_features.cohort.stored import Cohort, opened
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.engine.units import Empty
 from wsi_features.errors import UnitError
-from wsi_features.store.feature_files import blocks
-from wsi_features.store.folder import EncoderFolder
 
 CLUSTERS = 8
 _SAMPLED_SLIDES, _SAMPLED_ROWS, _FEWEST_ROWS = 200, 64, 2048
 _COMPONENTS = 32
 
 
+@dataclass(frozen=True)
+class Components:
+    """Principal components, with axes of zeros where the data have no more directions."""
+
+    mean: np.ndarray
+    axes: np.ndarray  # (D, count)
+
+    @classmethod
+    def fit(cls, rows: np.ndarray, count: int) -> "Components":
+        from sklearn.decomposition import PCA
+
+        axes = np.zeros((rows.shape[1], count), rows.dtype)
+        if np.ptp(rows, axis=0).any():
+            found = PCA(min(count, *rows.shape), svd_solver="randomized", random_state=0).fit(rows).components_
+            axes[:, : len(found)] = found.T
+        return cls(rows.mean(axis=0), axes)
+
+    def project(self, rows: np.ndarray) -> np.ndarray:
+        return (rows - self.mean) @ self.axes
+
+
+@dataclass(frozen=True)
+class _Fit:
+    components: Components
+    low: np.ndarray  # of the first three components
+    high: np.ndarray
+    centres: np.ndarray
+
+
 class FeatureSpace:
-    """Fitted to a fixed sample of the folder's slides, so every command finds the same clusters."""
+    """It is fitted to a fixed sample of the folder's slides, so every command finds the same clusters."""
 
-    def __init__(self, cohort: Cohort, folder: EncoderFolder) -> None:
-        self._cohort, self._folder = cohort, folder
+    def __init__(self, features: FeatureSet) -> None:
+        self._features = features
+        self._fitted: _Fit | None = None
+        self._fitting = threading.Lock()
 
-    def project(self, slide_id: str) -> tuple[np.ndarray, np.ndarray]:
-        """Each patch's components, and the slide's mean feature."""
+    def project(self, file: FeatureFile) -> tuple[np.ndarray, np.ndarray]:
+        """Return each patch's components, and the slide's mean feature."""
         parts, sums = [], []
-        for rows in self._rows(slide_id):
-            parts.append(self._components.project(rows))
+        for rows in map(_vectors, file.blocks()):
+            parts.append(self._fit.components.project(rows))
             sums.append(rows.sum(axis=0))
-        points = np.concatenate(parts)
-        return points, np.sum(sums, axis=0) / len(points)
+        return np.concatenate(parts), np.sum(sums, axis=0) / file.count
 
     def colours(self, points: np.ndarray) -> np.ndarray:
-        low, high = self._range
-        shares = (points[:, :3] - low) / np.maximum(high - low, 1e-12)
+        shares = (points[:, :3] - self._fit.low) / np.maximum(self._fit.high - self._fit.low, 1e-12)
         return (25 + 205 * np.clip(np.nan_to_num(shares), 0, 1)).astype(np.uint8)
 
     def clusters(self, points: np.ndarray) -> np.ndarray:
-        """Numbered from 1, the largest first."""
-        return (points @ self._centres.T - (self._centres**2).sum(axis=1) / 2).argmax(axis=1) + 1
-
-    def _rows(self, slide_id: str) -> Iterator[np.ndarray]:
-        with opened(self._folder, slide_id) as h5:
-            yield from (_vectors(block) for _, block in blocks(h5["features"]))
-
-    @cached_property
-    def _fitted(self) -> tuple[Components, np.ndarray]:
-        ids, samples = sorted(path.stem for path in self._folder.root.glob("h5_files/*.h5")), []
-        for slide_id in ids[:: len(ids) // _SAMPLED_SLIDES + 1]:
-            with suppress(UnitError), opened(self._folder, slide_id) as h5:  # it is named when its turn comes
-                if self._cohort.standing(self._folder, slide_id).outcome.state == "done":
-                    stride = len(h5["features"]) // max(_SAMPLED_ROWS, _FEWEST_ROWS // len(ids)) + 1
-                    samples.append(_vectors(h5["features"][::stride]))
-        if not samples:
-            raise UnitError("Too few slides have features to map them.", "Finish more of them with extract.")
-        components = Components.fit(rows := np.concatenate(samples), _COMPONENTS)
-        return components, components.project(rows)
+        """Number each patch's cluster from 1, the largest first."""
+        centres = self._fit.centres
+        return (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1) + 1
 
     @property
-    def _components(self) -> Components:
-        return self._fitted[0]
-
-    @cached_property
-    def _range(self) -> np.ndarray:
-        return np.percentile(self._fitted[1][:, :3], [2, 98], axis=0)
-
-    @cached_property
-    def _centres(self) -> np.ndarray:
-        from sklearn.cluster import KMeans
-
-        points = self._fitted[1].astype(np.float64)
-        found = KMeans(min(CLUSTERS, len(np.unique(points, axis=0))), n_init=3, random_state=0).fit(points)
-        return found.cluster_centers_[np.argsort(-np.bincount(found.labels_), kind="stable")]
+    def _fit(self) -> _Fit:
+        with self._fitting:
+            self._fitted = self._fitted or _fit_to(sample_of(self._features))
+            return self._fitted
 
 
-def _vectors(block: Any) -> np.ndarray:
-    rows = block.astype(np.float32, copy=False)
+def sample_of(features: FeatureSet) -> np.ndarray:
+    """Read evenly spaced rows of evenly spaced slides, whichever slides a list has chosen."""
+    ids, samples = features.stored_ids(), []
+    for slide_id in ids[:: len(ids) // _SAMPLED_SLIDES + 1]:
+        with suppress(UnitError, Empty):  # it is named when its turn comes
+            file = features.file(slide_id)
+            stride = file.count // max(_SAMPLED_ROWS, _FEWEST_ROWS // len(ids)) + 1
+            samples.append(_vectors(file.take(np.arange(0, file.count, stride))))
+    if not samples:
+        raise UnitError("Too few slides have features to map them.", "Finish more of them with extract.")
+    return np.concatenate(samples)
+
+
+def _fit_to(rows: np.ndarray) -> _Fit:
+    from sklearn.cluster import KMeans
+
+    components = Components.fit(rows, _COMPONENTS)
+    points = components.project(rows).astype(np.float64)
+    found = KMeans(min(CLUSTERS, len(np.unique(points, axis=0))), n_init=3, random_state=0).fit(points)
+    largest_first = np.argsort(-np.bincount(found.labels_), kind="stable")
+    low, high = np.percentile(points[:, :3], [2, 98], axis=0)
+    return _Fit(components, low, high, found.cluster_centers_[largest_first])
+
+
+def _vectors(rows: np.ndarray) -> np.ndarray:
     rows = rows if np.isfinite(rows.sum()) else np.nan_to_num(rows, posinf=0, neginf=0)
     return rows.mean(axis=1) if rows.ndim == 3 else rows

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from wsi_features.cohort.stored import Cohort
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.slide import CohortSlide
 from wsi_features.errors import UnitError
-from wsi_features.options import Patches
+from wsi_features.options.extracting import Patches
 from wsi_features.pixels import resample
-from wsi_features.slides.bags.dialects import read_bag
+from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.readers.files import slide_fingerprint
 from wsi_features.sources.slides.bag_pixels import BagPixels
 from wsi_features.store.feature_files import Header
@@ -18,7 +19,7 @@ from wsi_features.store.recipe import Recipe
 
 
 def pixel_options(recipe: Recipe) -> tuple[Patches, int]:
-    """Those that the features were made with, and CLAM's --custom_downsample."""
+    """Return the options that the features were made with, and CLAM's --custom_downsample."""
     settings = recipe.patches
     switches = {name: bool(settings.get(name)) for name in ("icc", "fast_pixels", "half_size")}
     options = Patches(transparent=settings["transparent"], stain=settings.get("stain"), **switches)  # type: ignore[arg-type]
@@ -26,18 +27,17 @@ def pixel_options(recipe: Recipe) -> tuple[Patches, int]:
 
 
 class PatchPictures(closing[BagPixels]):
-    """`header` is that of the slide's features, if it has any."""
+    """The pictures of one slide's patches, by their position in the reading order."""
 
-    def __init__(self, cohort: Cohort, slide_id: str, header: Header | None) -> None:
-        entry = cohort.entry(slide_id)
-        bag = read_bag(entry.bag or cohort.out.bag(slide_id))
-        source = header.source if header else {"bag": bag.digest, "slide": (bag.made_with or {}).get("slide")}
-        slide = source.get("slide") and slide_fingerprint(entry.required_slide(), entry.scene)
-        if (bag.digest, slide) != (source["bag"], source.get("slide")):
-            raise UnitError(
-                f"The slide or the bag of {slide_id} has changed since.", "Run it again with --redo-changed."
-            )
-        options, downsample = pixel_options(header.recipe) if header and header.recipe else (Patches(), 1)
+    def __init__(self, slide: CohortSlide) -> None:
+        entry, features = slide.entry, slide.patch_set
+        options, downsample = Patches(), 1
+        if slide.file and not slide.file.bag_digest:
+            bag = _bag_of_another_tool(slide)
+        else:
+            bag = _unchanged_bag(slide)
+            if isinstance(features, FeatureSet):
+                options, downsample = pixel_options(features.recipe)
         self.pixels = BagPixels(entry, bag, replace(options, half_size=False), downsample, [])
         self.coords: np.ndarray = bag.coords[np.argsort(self.pixels.positions)]  # by position
         super().__init__(self.pixels)
@@ -45,3 +45,19 @@ class PatchPictures(closing[BagPixels]):
     def picture(self, position: int) -> Image.Image:
         loaded = self.pixels.load(position)
         return Image.fromarray(resample(loaded.pixels, loaded.shape, "bicubic"))
+
+
+def _unchanged_bag(slide: CohortSlide) -> Bag:
+    entry, file = slide.entry, slide.file
+    bag = read_bag(entry.bag or slide.patch_set.out.bag(slide.id))
+    wanted = (file.bag_digest, file.slide_digest) if file else (bag.digest, (bag.made_with or {}).get("slide"))
+    if wanted != (bag.digest, wanted[1] and slide_fingerprint(entry.required_slide(), entry.scene)):
+        raise UnitError(f"The slide or the bag of {slide.id} has changed since.", "Run it again with --redo-changed.")
+    return bag
+
+
+def _bag_of_another_tool(slide: CohortSlide) -> Bag:
+    if slide.placed is None:
+        raise UnitError("Its file does not say where its patches lie.", "Keep its coordinates beside it.")
+    size = slide.attributes["patch_size"]
+    return Bag(dialect="trident", coords=slide.placed.coords, size=size, footprint=slide.placed.side, resample="bicubic")

@@ -4,22 +4,25 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from wsi_features.cohort.stored import Cohort, grid_folders
-from wsi_features.cohort.vectors.groups import groups_of
+from wsi_features.engine.events import LeftOut
+from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
+from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.vectors.unit import VectorOutput
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.catalogue import hub
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name
-from wsi_features.encoders.catalogue.presets import canonical_name
+from wsi_features.encoders.catalogue.presets import canonical_name, presets
 from wsi_features.encoders.slide.methods import Method, variants_of
 from wsi_features.encoders.slide.resolve import SlideEncoder
 from wsi_features.encoders.slide.rows import Summarise
 from wsi_features.engine.events import Emit, Loading, Note, warner
 from wsi_features.errors import RunError
-from wsi_features.options import Inputs, Vectors
+from wsi_features.options.reading import Reading
+from wsi_features.options.extracting import Vectors
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.identity import digest
@@ -48,28 +51,16 @@ class VectorPlan:
         _ = encoder.identity
         return encoder
 
-    def outputs(self, out: Path, inputs: Inputs, overwrite: bool) -> list[VectorOutput]:
-        options = self._options
-        folders = grid_folders(out, options.of_encoder)
-        cohorts = {grid: Cohort(path, inputs.csv, inputs.id_column) for grid, path in folders.items()}
-        for text in (text for cohort in cohorts.values() for text in cohort.warnings):
-            self._emit(Note(text, warning=True))
-        outputs = []
+    def outputs(self, out: Path, reading: Reading, overwrite: bool) -> list[VectorOutput]:
+        cohort, outputs = Cohort(out, reading, self._emit), []
         for given, variants in self.variants.items():
             departures: list[str] = []
-            found = [
-                (grid, method, chosen)
-                for grid, cohort in cohorts.items()
-                for method in variants
-                for chosen in self._fitting(cohort, method, departures)
-            ]
+            found = [(method, sets) for method in variants for sets in self._fitting(cohort, method, departures)]
             if not found:
                 raise _refusal(variants, out, departures)
-            if given in self._checkpoints and len({method.repo for _, method, _ in found}) > 1:
+            if given in self._checkpoints and len({method.repo for method, _ in found}) > 1:
                 raise RunError(f"{given} has other weights for each encoder of {out}.", "Choose one with --encoder.")
-            outputs += [
-                self._output(grid, cohorts[grid], self.encoder(given, method), chosen) for grid, method, chosen in found
-            ]
+            outputs += [self._output(cohort, self.encoder(given, method), sets) for method, sets in found]
         if len({output.folder.root for output in outputs}) < len(outputs):
             raise RunError("Two of the methods have the same name.", "Give each function a name of its own.")
         for output in outputs:
@@ -80,52 +71,61 @@ class VectorPlan:
         for output in outputs:
             update_json(output.folder.recipe_path, output.recipe, output.folder.work)
 
-    def _fitting(self, cohort: Cohort, method: Method, departures: list[str]) -> Iterator[list[EncoderFolder]]:
-        """Each choice of the cohort's features that the method takes. What it has instead goes into `departures`."""
-        named, folders = self._options.of_encoder, cohort.encoder_folders()
-        candidates = [cohort.folder(named)] if named else folders
-        if not (needs := method.needs):
-            departures += [
-                f"{item.name} holds token grids" for item in candidates if cohort.recipe(item).pooling == "tokens"
-            ]
-            yield from ([folder] for folder in candidates if cohort.recipe(folder).pooling != "tokens")
+    def _fitting(self, cohort: Cohort, method: Method, departures: list[str]) -> Iterator[list[FeatureSet]]:
+        """Yield each choice of features that the method takes. What the cohort has instead goes into `departures`."""
+        named, needs = self._options.of_encoder, method.needs
+        candidates = cohort.feature_sets([named] if named else [])
+        if needs is None:
+            departures += [f"{item.name} holds token grids" for item in candidates if item.recipe.pooling == "tokens"]
+            yield from ([features] for features in candidates if features.recipe.pooling != "tokens")
             return
-        fitting: list[list[EncoderFolder]] = [[] for _ in needs.encoders]
-        for folder in folders:
-            recipe = cohort.recipe(folder)
+        fitting: list[list[FeatureSet]] = [[] for _ in needs.encoders]
+        for features in cohort.feature_sets():
+            faults = []
             for name, fit in zip(needs.encoders, fitting, strict=True):
-                if canonical_name(recipe.encoder) == name and (faults := list(needs.departures(name, recipe))):
-                    departures.append(f"{folder.name} with {' and '.join(faults)}")
-                elif canonical_name(recipe.encoder) == name:
-                    fit.append(folder)
-            if not any(item.startswith(folder.name) for item in departures):
-                departures.append(folder.name)
-        if all(fitting):
-            first = [fit[0] for fit in fitting[:-1]]
-            yield from ([*first, last] for last in fitting[-1] if {last, *first} & set(candidates))
+                if canonical_name(features.recipe.encoder) == name:
+                    faults = list(needs.departures(name, features.recipe))
+                    fit += [] if faults else [features]
+                elif features.could_be(presets()[name]) and len(needs.encoders) == 1:
+                    fit.append(features)
+            departures.append(f"{features.name} with {' and '.join(faults)}" if faults else features.name)
+        for sets in product(*fitting):
+            if len({features.grid for features in sets}) == 1 and set(sets) & set(candidates):
+                yield list(sets)
 
-    def _output(self, grid: str, cohort: Cohort, encoder: SlideEncoder, inputs: list[EncoderFolder]) -> VectorOutput:
-        options, method = self._options, encoder.method
-        by = options.by and cohort.title(options.by)
-        groups = groups_of(cohort, inputs[-1], by)
-        if blank := groups.pop("", []):
-            self._emit(
-                Note(f"{len(blank):,} slide(s) have no {by}, and are left out, such as {blank[0]}.", warning=True)
-            )
-        features = {folder.name: digest(cohort.recipe(folder).digest)[:16] for folder in inputs}
+    def _output(self, cohort: Cohort, encoder: SlideEncoder, inputs: list[FeatureSet]) -> VectorOutput:
+        options, method, last = self._options, encoder.method, inputs[-1]
+        by = options.by and (cohort.table.find_title(options.by) or options.by)
+        if method.needs and not last.is_ours and not (last.recipe.patches["grid"] and last.identity.get("extractor")):
+            text = f"{method.name} was trained on {method.needs}. Nothing shows whether {last.name} was made so."
+            self._emit(Note(text, warning=True))
+        features = {own.name: digest(own.recipe.digest)[:16] for own in inputs}
         recipe: dict[str, Any] = {"method": method.name, **encoder.identity, "features": features}
         recipe |= {name: value for name, value in {"by": by, "max_patches": options.max_patches}.items() if value}
         return VectorOutput(
-            folder=inputs[-1].vectors(folder_name(method.name + (f"-by-{options.by}" if by else ""))),
-            grid=grid,
-            cohort=cohort,
+            folder=last.folder.vectors(folder_name(method.name + (f"-by-{options.by}" if by else ""))),
+            grid=last.grid,
             inputs=inputs,
             method=method,
             recipe=recipe,
             published=hub.origin_of(encoder.files[0]) if encoder.files else {},
-            groups=groups,
+            groups=self._groups(cohort, last.slide_ids, by),
+            has_own_table=cohort.has_own_table,
             model=lambda width: self.model(encoder, width),
         )
+
+    def _groups(self, cohort: Cohort, slide_ids: list[str], by: str | None) -> dict[str, list[str]]:
+        if by is None:
+            return {slide_id: [slide_id] for slide_id in slide_ids}
+        group_of, groups, left_out = cohort.table.group_of(by), dict[str, list[str]](), []
+        for slide_id in slide_ids:
+            if slide_id in group_of:
+                groups.setdefault(group_of[slide_id], []).append(slide_id)
+            else:
+                left_out.append(LeftOut(slide_id, cohort.table.why_blank(slide_id, by)))
+        if left_out:
+            self._emit(Note(describe_left_out(left_out), warning=True))
+        return {name: sorted(slides) for name, slides in groups.items()}
 
     def model(self, encoder: SlideEncoder, width: int) -> Summarise:
         with self._loading:

@@ -1,9 +1,10 @@
-"""Verifying images, prompts, shards, and bags without features."""
+"""Verifying images, prompts, shards, bags without features, and the features of other tools."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
-from wsi_features.cohort.other_results import RERUN, Results
+from wsi_features.cohort.feature_sets import Results
+from wsi_features.cohort.other_results import RERUN
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import RunError, UnitError
@@ -16,7 +17,8 @@ def verify_results(results: Results) -> Iterator[Verdict]:
             try:
                 results.read_through(item)
             except (UnitError, OSError) as error:
-                verdict.fault, verdict.remedy = outcome_of(error, item, results.name).reason, RERUN
+                failure = outcome_of(error, item, results.name)
+                verdict.fault, verdict.remedy = failure.reason, failure.remedy or RERUN
                 with suppress(RunError):  # a read-only folder can still be verified
                     results.mark(item, verdict.fault)
         elif outcome.state != "empty":

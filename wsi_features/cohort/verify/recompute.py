@@ -6,14 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from wsi_features.cohort.patch_pictures import pixel_options
+from wsi_features.cohort.pictures.patches import pixel_options
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.options import CHOICES, Models
+from wsi_features.options.extracting import POOLINGS
+from wsi_features.options.extracting import Models
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.sources.slides.bag_pixels import BagPixels
@@ -46,7 +47,7 @@ class Recomputer:
         if origin is None:
             raise RunError(f"{self._folder.origin_path} is missing.", "Run extract again, which rewrites it.")
         weights = self._weights or origin["weights"]
-        pooling = recipe.pooling if recipe.pooling in CHOICES["pooling"] else None
+        pooling = recipe.pooling if recipe.pooling in POOLINGS else None
         models = Models(
             (origin["encoder"],),
             (weights,) if weights else (),

@@ -10,24 +10,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.stored import Cohort, opened
+from wsi_features.cohort.feature_sets import OwnFeatures
 from wsi_features.cohort.verify.recompute import Recomputer
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError, RunError, UnitError, parsing
-from wsi_features.options import Patches, Runtime
+from wsi_features.options.extracting import Patches
+from wsi_features.options.extracting import Runtime
+from wsi_features.options.reading import Verifying
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import NotBrightfield
 from wsi_features.sources.slides.segmenters import TissueFinder
-from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing
+from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
 from wsi_features.store.claims import is_claimed, live_claims
-from wsi_features.store.feature_files import Header, blocks, coords_checksum, map_pt
+from wsi_features.store.feature_files import REPAIR, Header, blocks, coords_checksum, map_pt
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import last_seen
@@ -40,14 +43,6 @@ _FOREIGN_SAMPLE = 8
 _REPAIR = "Run the same extract command again, which redoes it."
 
 
-@dataclass(frozen=True)
-class VerifyOptions:
-    recompute: int = 0
-    against: Path | None = None
-    weights: str | None = None
-    trust_remote_code: bool = False
-
-
 class _Fault(Exception):
     """Something in a slide's files is wrong, and embedding it again mends that."""
 
@@ -57,22 +52,23 @@ class _Misvalued(_Fault):
 
 
 class Verifier:
-    def __init__(self, cohort: Cohort, folder: EncoderFolder, options: VerifyOptions) -> None:
-        self._cohort = cohort
-        self._folder = folder
+    """It reads every file afresh, and never asks the index."""
+
+    def __init__(self, features: OwnFeatures, options: Verifying) -> None:
+        self._features = features
+        self._folder = folder = features.folder
         self._options = options
-        self._recipe = cohort.recipe(folder)
+        self._recipe = features.recipe
         self._recomputer = Recomputer(folder, self._recipe, options.weights, options.trust_remote_code)
         self._random = np.random.default_rng(0)
         self._theirs = options.against and _feature_folder(options.against)
-        self.slide_ids = cohort.slide_ids(folder)
 
     def __iter__(self) -> Iterator[Verdict]:
-        return map(self._verify, self.slide_ids)
+        return map(self._verify, self._features.slide_ids)
 
     def _verify(self, slide_id: str) -> Verdict:
         verdict, before = Verdict(slide_id, self._folder.name), self._file_times(slide_id)
-        inputs = self._cohort.inputs(self._folder, slide_id, thorough=True)
+        inputs = SlideInputs(self._features.out, self._features.entry(slide_id), tiling_of(self._recipe), thorough=True)
         found = standing(self._folder, self._recipe, inputs)
         try:
             if found.condition is Condition.ABSENT:
@@ -108,7 +104,7 @@ class Verifier:
         try:
             yield
         except _Fault as fault:
-            if is_claimed(slide_id, live_claims(self._cohort.out.claims)) or self._file_times(slide_id) != before:
+            if is_claimed(slide_id, live_claims(self._features.out.claims)) or self._file_times(slide_id) != before:
                 raise UnitError("A run is working on it.", "Verify it again when that has ended.") from fault
             with suppress(RunError):  # a read-only folder can still be verified
                 self._folder.mark_faulty(slide_id, str(fault), recomputed=isinstance(fault, _Misvalued))
@@ -158,7 +154,7 @@ class Verifier:
         entry = inputs.entry
         with _as_fault(), opened(self._folder, entry.id) as h5:
             coords, failed = h5["coords"][:], h5["failed_coords"][:]
-        path, bag, rows = entry.bag or self._cohort.out.bag(entry.id), None, None
+        path, bag, rows = entry.bag or self._features.out.bag(entry.id), None, None
         if path.is_file():
             with _as_fault():
                 rows = _rows_in_bag((bag := read_bag(path)).coords, coords, failed)
@@ -223,6 +219,12 @@ class Verifier:
         verdict.against = float(np.concatenate(distances).max())
         if not verdict.against <= max(OTHER_TOOLS, TOLERANCES[self._recipe.precision]):
             raise UnitError(f"Its rows differ from those in {path} by up to {verdict.against:.2%}.", remedy)
+
+
+@contextmanager
+def opened(folder: EncoderFolder, slide_id: str) -> Iterator[Any]:
+    with parsing(UnitError, f"{folder.h5(slide_id)} is damaged", REPAIR), open_h5(folder.h5(slide_id)) as h5:
+        yield h5
 
 
 @contextmanager

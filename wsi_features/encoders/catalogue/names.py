@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from wsi_features.errors import RunError
-from wsi_features.options import home_expanded
+from wsi_features.options.declaring import home_expanded
 
 
 def is_own_code(spec: str) -> bool:

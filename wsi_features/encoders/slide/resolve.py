@@ -11,7 +11,7 @@ from wsi_features.encoders.slide import rows
 from wsi_features.encoders.slide.attention import NETWORKS
 from wsi_features.encoders.slide.methods import Method
 from wsi_features.errors import RunError, parsing
-from wsi_features.options import home_expanded
+from wsi_features.options.declaring import home_expanded
 
 
 @dataclass(frozen=True)

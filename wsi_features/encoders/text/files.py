@@ -10,7 +10,7 @@ from wsi_features.encoders.catalogue import hub, weights
 from wsi_features.encoders.catalogue.transformers_loading import quietly
 from wsi_features.encoders.text.tokens import PROBE_TEXTS
 from wsi_features.errors import RunError, brief
-from wsi_features.options import home_expanded
+from wsi_features.options.declaring import home_expanded
 from wsi_features.store.files import read_json
 from wsi_features.store.identity import digest
 

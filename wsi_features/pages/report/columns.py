@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.labels import folded, is_blank, read_column
-from wsi_features.cohort.patients import is_site, patient_of
+from wsi_features.cohort.table.labels import folded, is_blank, read_column
+from wsi_features.cohort.table.patients import is_site, patient_of
 from wsi_features.errors import RunError
 
 _NEIGHBOURS, _MOST_SLIDES, _FEWEST_SLIDES = 5, 2000, 6

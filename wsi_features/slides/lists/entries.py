@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from wsi_features.errors import RemoteError, RunError, UnitError, without_secrets
-from wsi_features.options import ClamStyle, Inputs
+from wsi_features.options.extracting import ClamStyle
+from wsi_features.options.extracting import Inputs
 from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.columns import ANNOTATION_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from wsi_features.errors import RemoteError, RunError, UnitError
-from wsi_features.options import home_expanded
+from wsi_features.options.declaring import home_expanded
 from wsi_features.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, requests
 from wsi_features.remote.stores import Unreachable
 from wsi_features.slides.readers import dicom

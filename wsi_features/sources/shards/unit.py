@@ -18,7 +18,7 @@ from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Copy
 from wsi_features.errors import ItemError, UnitError
-from wsi_features.options import Shards
+from wsi_features.options.extracting import Shards
 from wsi_features.pixels import Picture
 from wsi_features.sources.pictures import MAX_BYTES, SUFFIXES, USUAL_SHAPE, decode_picture
 from wsi_features.sources.shards.receipts import Shard, ShardChanged

@@ -8,7 +8,7 @@ import numpy as np
 
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.errors import ItemError
-from wsi_features.options import Patches
+from wsi_features.options.extracting import Patches
 from wsi_features.pixels import NEARLY, Picture, resample
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPatches

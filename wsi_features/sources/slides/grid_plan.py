@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError, parsing
-from wsi_features.options import Slides
+from wsi_features.options.extracting import Slides
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.grid_choice import stored_tiling
 from wsi_features.sources.slides.segmenters import TissueFinder

@@ -14,7 +14,7 @@ from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
 from wsi_features.errors import UnitError
-from wsi_features.options import Patches
+from wsi_features.options.extracting import Patches
 from wsi_features.pixels import Picture
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry

@@ -11,7 +11,9 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Emit, Words
-from wsi_features.options import ClamStyle, Models, Slides
+from wsi_features.options.extracting import ClamStyle
+from wsi_features.options.extracting import Models
+from wsi_features.options.extracting import Slides
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.scales import ScaleWarnings
 from wsi_features.sources.slides.selection import SlideSelection
@@ -42,7 +44,7 @@ class SlideSources:
     def close(self) -> None:
         for source in self.by_grid.values():
             for standings in source.standings.values():
-                standings.save()
+                standings.index.save()
 
     def units(self) -> Sequence[UnitOfItems]:
         units = {name: source.units() for name, source in self.by_grid.items()}

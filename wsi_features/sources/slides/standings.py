@@ -28,7 +28,7 @@ class Standings:
         self._folder = folder
         self._recipe = recipe
         self._tiling = tiling_of(recipe)
-        self._index = Index(folder.standings_path, f"{_FIELDS} {recipe.digest}", folder.work)
+        self.index = Index(folder.standings_path, f"{_FIELDS} {recipe.digest}", folder.work)
         own_files = [folder.h5, folder.pt, folder.note, folder.fault]
         if self._tiling:
             own_files += [out.bag, out.contours]
@@ -37,7 +37,7 @@ class Standings:
 
     def known(self, entry: Entry) -> Standing | None:
         """Return the recorded standing if it still holds. This opens no file."""
-        record = self._index.get(entry.id)
+        record = self.index.get(entry.id)
         if record is None or record["state"] != self._state(entry, record["companions"]):
             return None
         name = self._folder.name
@@ -53,15 +53,12 @@ class Standings:
         # The states are taken first, so that a change during the look outdates its record.
         companions = _companions(entry)
         state, h5_state = self._state(entry, companions), state_of([self._folder.h5(entry.id)])
-        record = self._index.get(entry.id)
+        record = self.index.get(entry.id)
         header = self._header(record) if record and h5_state and record["h5_state"] == h5_state else None
         found = standing(self._folder, self._recipe, SlideInputs(self._out, entry, self._tiling), header)
         if state and _is_settled(found):
-            self._index.put(entry.id, {"state": state, "h5_state": h5_state, "companions": companions, **_record(found)})
+            self.index.put(entry.id, {"state": state, "h5_state": h5_state, "companions": companions, **_record(found)})
         return found
-
-    def save(self) -> None:
-        self._index.save()
 
     def _header(self, record: dict[str, Any]) -> Header | None:
         return Header(self._recipe, *record["header"]) if record["header"] else None

@@ -16,7 +16,7 @@ from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
 from wsi_features.errors import RemoteError, UnitError
-from wsi_features.options import Patches
+from wsi_features.options.extracting import Patches
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry

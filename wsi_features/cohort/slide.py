@@ -1,0 +1,132 @@
+"""One slide of a cohort, with all that is known of its patches. Each of its files is read at most once."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
+from wsi_features.cohort.pictures.drawing import Placed, placed_by, thumbnail_of
+from wsi_features.engine.units import Empty
+from wsi_features.errors import UnitError, WsiFeaturesError
+from wsi_features.slides.bags.measures import read_measures
+from wsi_features.slides.grid import PatchMeasures
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.base import Slide
+from wsi_features.store.hdf5 import attributes_of, open_h5
+
+_BAG_ATTRIBUTES = (
+    *("wsi_features", "patch_size_level0", "target_patch_size", "mpp", "level_dim", "downsample"),
+    *("doubt", "scene_corners"),
+)
+
+
+@dataclass(frozen=True)
+class TiledBag:
+    """A bag that our tiling made."""
+
+    coords: np.ndarray
+    attributes: dict[str, Any]  # as a feature file has them
+    measures: PatchMeasures | None
+    made_with: dict[str, Any]
+    doubt: str
+    joins_scenes: bool
+
+
+class CohortSlide:
+    """`file` is that slide's features, if the caller has them already."""
+
+    def __init__(self, patch_set: PatchSet, slide_id: str, file: FeatureFile | None = None) -> None:
+        self.patch_set = patch_set
+        self.id = slide_id
+        self.entry = patch_set.entry(slide_id)
+        if file:
+            self.file = file
+
+    @cached_property
+    def file(self) -> FeatureFile | None:
+        """Its features, if it has any that may be used."""
+        with suppress(Empty, UnitError):
+            return self.patch_set.file(self.id) if isinstance(self.patch_set, FeatureSet) else None
+        return None
+
+    @cached_property
+    def bag(self) -> TiledBag | None:
+        with suppress(Exception):  # absent, damaged or another tool's
+            return _read_bag(path) if (path := self.patch_set.out.bag(self.id)).exists() else None
+        return None
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        source = self.file or self.bag
+        return source.attributes if source else {}
+
+    @cached_property
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The coordinates of the patches with features, or else of its bag's; and those of the lost patches."""
+        if self.file:
+            return self.file.places()
+        nothing = np.empty((0, 2), np.int64)
+        return self.bag.coords if self.bag else nothing, nothing
+
+    @cached_property
+    def placed(self) -> Placed | None:
+        """Where its patches lie, if that is known."""
+        is_known = self.file.has_coords if self.file else self.bag is not None
+        return placed_by(self.places[0], self.attributes) if is_known else None
+
+    @cached_property
+    def measures(self) -> PatchMeasures | None:
+        """What tiling measured of the patches that have features, if the folder still has their bag."""
+        bag = self.bag
+        if not (self.file and bag and bag.measures and bag.made_with.get("digest") == self.file.bag_digest):
+            return None
+        coords, lost = self.places
+        is_kept = ~np.isin(bag.coords[:, 0] << 32 | bag.coords[:, 1], lost[:, 0] << 32 | lost[:, 1])
+        return bag.measures.of_rows(is_kept) if np.array_equal(bag.coords[is_kept], coords) else None
+
+    def open(self) -> Slide:
+        """Open the slide as it was tiled. Only our own later bags lie on all of a file's scenes together."""
+        joins_scenes = not self.entry.bag and (self.bag.joins_scenes if self.bag else self.file is None)
+        return open_slide(self.entry.required_slide(), scene=self.entry.scene or (None if joins_scenes else 1))
+
+    def thumbnail(self, side: int) -> Image.Image | None:
+        """Return None if the slide cannot be read, or only slowly."""
+        with suppress(OSError, WsiFeaturesError), self.open() as slide:
+            self.fit_to(slide)
+            return thumbnail_of(slide, side)
+        return None
+
+    def fit_to(self, slide: Slide) -> None:
+        """Take the extent from the slide itself, since another tool's files may not state it."""
+        if self.placed:
+            self.placed = self.placed._replace(extent=slide.info.levels[0][:2])
+
+    def overlay(self) -> Image.Image | None:
+        """Read the picture that tiling left, for when the slide is not at hand."""
+        with suppress(OSError), Image.open(self.patch_set.out.overlay(self.id)) as image:
+            return image.convert("RGB")
+        return None
+
+
+def _read_bag(path: Path) -> TiledBag:
+    with open_h5(path) as h5:
+        stated = attributes_of(h5["coords"], _BAG_ATTRIBUTES)
+        coords, measures = h5["coords"][:], read_measures(h5)
+    side, size, mpp = int(stated["patch_size_level0"]), int(stated["target_patch_size"]), float(stated["mpp"])
+    width, height = np.round(stated["level_dim"] * stated["downsample"]).astype(int).tolist()
+    attributes = {"patch_size": size, "patch_size_level0": side, "mpp": mpp, "level0_mpp": mpp * size / side}
+    return TiledBag(
+        coords=coords,
+        attributes=attributes | {"level0_width": width, "level0_height": height},
+        measures=measures,
+        made_with=json.loads(stated["wsi_features"]),
+        doubt=str(stated.get("doubt", "")),
+        joins_scenes="scene_corners" in stated,
+    )

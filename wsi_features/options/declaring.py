@@ -1,0 +1,137 @@
+"""An option is declared once, as a field of its group. The command line and the Python API follow from that."""
+
+import inspect
+import numbers
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields, replace
+from functools import cache, wraps
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
+
+from wsi_features.errors import RunError
+from wsi_features.remote.address import require_local
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    help: str
+    metavar: str | None = None
+    flags: tuple[str, ...] = ()  # if they are not just its name
+    choices: tuple[str, ...] = ()
+    limits: tuple[float, float] | None = None
+    parse: Callable[[Any], Any] | None = None  # checks one value, and returns it as the field holds it
+    twice: str = ""  # if a second value is refused rather than warned of, the remedy
+    # The rest comes from the field.
+    name: str = ""
+    kind: Any = str
+    is_repeatable: bool = False
+    default: Any = None
+
+    @property
+    def flag(self) -> str:
+        return self.flags[0] if self.flags else "--" + self.name.replace("_", "-")
+
+    @property
+    def described(self) -> str:
+        default = self.default[0] if self.is_repeatable and self.default else self.default
+        has_default = default not in (None, (), MISSING) and self.kind is not bool and "default" not in self.help
+        return self.help + ("; repeatable" if self.is_repeatable else "") + (f" (default: {default})" if has_default else "")
+
+    def checked(self, value: Any) -> Any:
+        if not self.is_repeatable:
+            return self._checked(value)
+        is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
+        return tuple(map(self._checked, [value] if is_one else value))
+
+    def _checked(self, value: Any) -> Any:
+        if self.choices and value not in self.choices:
+            raise RunError(f"{self.flag} cannot be {value!r}.", f"Choose from {', '.join(self.choices)}.")
+        if self.parse:
+            return self.parse(value)
+        if self.kind is Path:
+            require_local(value, self.flag)
+            return home_expanded(value)
+        if self.kind in (int, float):
+            return self._number(value)
+        return bool(value) if self.kind is bool else str(value)
+
+    def _number(self, value: Any) -> float:
+        if not isinstance(value, numbers.Real) or (self.kind is int and value % 1):
+            wanted = "a whole number" if self.kind is int else "a number"
+            raise RunError(f"{self.flag} cannot be {value!r}.", f"Give {wanted}.")
+        given: Any = value
+        number = int(given) if self.kind is int or isinstance(value, numbers.Integral) else float(given)
+        low, high = self.limits or (0, 10**9)
+        if not low <= number <= high:
+            raise RunError(f"{self.flag} {number} is out of range.", f"Give a value from {low:,} to {high:,}.")
+        return number
+
+
+def option(default: Any, help: str, metavar: str | None = None, **more: Any) -> Any:
+    """Declare a field as an option. Its type says what it takes, and a tuple makes it repeatable."""
+    return field(default=default, metadata={"option": Option(help=help, metavar=metavar, **more)})
+
+
+@cache
+def options_of(*groups: type) -> dict[str, Option]:
+    """Collect the groups' options by name."""
+    found = {}
+    for group in groups:
+        types = get_type_hints(group)
+        for item in (item for item in fields(group) if "option" in item.metadata):
+            kind = types[item.name]
+            if isinstance(kind, UnionType):
+                kind = next(member for member in get_args(kind) if member is not NoneType)
+            is_repeatable = get_origin(kind) is tuple and get_args(kind)[-1] is Ellipsis
+            found[item.name] = replace(
+                item.metadata["option"],
+                name=item.name,
+                kind=get_args(kind)[0] if is_repeatable else kind,
+                is_repeatable=is_repeatable,
+                default=item.default,
+            )
+    return found
+
+
+def build(group: type[T], given: Mapping[str, Any]) -> T:
+    """Make a group from those of the values that belong to it. None stands for the default."""
+    declared = options_of(group)
+    return group(**{name: declared[name].checked(given[name]) for name in declared if given.get(name) is not None})
+
+
+def takes(*groups: type, without: Collection[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Let a function's `**options` be the groups' options, which then show in its signature and its docstring."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        signature = inspect.signature(function)
+        *named, _ = signature.parameters.values()
+        left_out = {*without, *(parameter.name for parameter in named)}
+        declared = {name: item for name, item in options_of(*groups).items() if name not in left_out and item.help}
+
+        @wraps(function)
+        def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+            if unknown := keywords.keys() - declared.keys() - {parameter.name for parameter in named}:
+                why = ", which only the command line has" if min(unknown) in without else ""
+                raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {min(unknown)!r}{why}")
+            return function(*arguments, **keywords)
+
+        more = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=item.default) for name, item in declared.items()]
+        checked.__signature__ = signature.replace(parameters=[*named, *more])  # type: ignore[attr-defined]
+        lines = [f"    {name}: {item.described.replace('; repeatable', '; one or a list')}" for name, item in declared.items()]
+        checked.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options, as on the command line:", *lines])
+        return checked
+
+    return decorate
+
+
+def home_expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111  which leaves an unknown ~user alone
+
+
+def flag(name: str) -> str:
+    return "--encoder" if name == "encoders" else "--" + name.replace("_", "-")

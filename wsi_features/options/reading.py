@@ -1,0 +1,48 @@
+"""The options of the commands that read features."""
+
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+
+from wsi_features.options.declaring import option
+from wsi_features.options.extracting import Listing, location
+from wsi_features.remote.address import Location
+
+
+@dataclass(frozen=True)
+class Reading(Listing):
+    """What every reader of a cohort takes."""
+
+    csv: Path | None = option(None, "a list that chooses the slides; its columns replace the folder's", "FILE")
+    clinical: Path | None = option(None, "a table with a row for each patient, joined by patient or TCGA barcode", "FILE")
+    patient_column: str | None = option(None, "the column of patients, if that has an unusual title", "NAME")
+    slides: Location | None = option(None, "where the slides lie, if they have moved", "DIR", parse=location)
+
+
+@dataclass(frozen=True)
+class Showing:
+    encoder: str | None = option(None, "which of the folder's encoders", "NAME")
+    model: tuple[Path, ...] = option((), "a folder of train or predict, for its attention", "DIR")
+
+
+@dataclass(frozen=True)
+class Serving:
+    port: int = option(0, "on this machine's loopback; 0 takes a free one", "N", limits=(0, 65_535))
+    no_browser: bool = option(False, "only print the address")
+
+
+@dataclass(frozen=True)
+class Verifying:
+    recompute: int = option(0, "embed N patches of each slide again", "N")
+    against: Path | None = option(None, "compare with features from CLAM or TRIDENT", "DIR")
+    weights: str | None = option(None, "where the checkpoint is now, if it has moved", "PATH")
+    trust_remote_code: bool = option(False, "as for extract")
+
+
+@dataclass(frozen=True)
+class Exporting:
+    format: str = option(
+        MISSING, "whose layout to write", choices=("clam", "trident", "stamp", "parquet", "anndata", "qupath", "patches")
+    )
+    to: Path = option(MISSING, "a new folder", "DIR")
+    shards: bool = option(False, "for patches: a WebDataset shard for each slide")
+    image_format: str = option("png", "for patches", choices=("png", "jpg"))
