@@ -27,6 +27,7 @@ SUITES = {
     "kills": "resilience",
     "lost_hosts": "lost_hosts",
     "many": "resilience",
+    "finished": "resilience",
 }
 
 
@@ -52,6 +53,8 @@ def main():
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--host-kills", type=int, default=40, help="for each file system of `lost_hosts`")
     parser.add_argument("--slides", type=int, default=10_000, help="for the suite `many`")
+    parser.add_argument("--finished-slides", type=int, default=30_000, help="for the suite `finished`")
+    parser.add_argument("--beside", type=Path, help="a checkout of another version, to compare with")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)}")

@@ -14,7 +14,14 @@ from benchmarks.resilience import TINY_ENCODER, compare
 
 _HOSTS = 3
 _DAYS_AHEAD = [0, 1, -1]
-_OPTIONS = ["--encoder", TINY_ENCODER, "--backend=eager", "--threads=1", "--checkpoint-seconds=0.1", "--lease-seconds=4"]
+_OPTIONS = [
+    "--encoder",
+    TINY_ENCODER,
+    "--backend=eager",
+    "--threads=1",
+    "--checkpoint-seconds=0.1",
+    "--lease-seconds=4",
+]
 
 
 def lost_hosts(root, arguments):
@@ -37,7 +44,13 @@ def lost_hosts(root, arguments):
                 cohorts += 1
         table.append([name, killed, cohorts, f"{rows:,}", len(found)])
         faults += found
-    header = ["", "Hosts killed", "Cohorts finished", "Rows compared", "Wrong or lost rows, failures and files left over"]
+    header = [
+        "",
+        "Hosts killed",
+        "Cohorts finished",
+        "Rows compared",
+        "Wrong or lost rows, failures and files left over",
+    ]
     print_table("Lost hosts", header, table)
     if faults:
         sys.exit("\n".join(faults))

@@ -10,10 +10,13 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import timm
 import torch
+from safetensors.torch import save_file
 
 from benchmarks.cohorts import TINY, make_cohort
-from benchmarks.measure import measure, ours, print_table
+from benchmarks.measure import interleave, measure, ours, print_table, spread
+from tests.support import tissue, write_slide
 from wsi_features.engine.events import Holding
 from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
@@ -91,3 +94,41 @@ def many(root, arguments):
             result = measure(words)
             rows.append([f"{slides:,}", name, f"{result.seconds:.1f}", f"{result.megabytes:.0f}", result.files])
     print_table("Many tiny slides", ["Slides", "Command", "Seconds", "Peak MB", "Peak open files"], rows)
+
+
+def finished(root, arguments):
+    """Time `status` and a rerun on a finished cohort, beside a checkout of another version if one is given."""
+    count, weights = arguments.finished_slides, root / "resnet18.safetensors"
+    folder = root / f"finished-{count}"
+    extract = ["extract", "--csv", folder / "list.csv", "--out", folder / "out", "--patch-size=32", "--mpp=0.5"]
+    extract += ["--encoder=resnet18", "--weights", weights]
+    if not (folder / "list.csv").exists():
+        _make_finished(folder, count, weights, extract)
+    versions = {"this version": Path(__file__).parents[1]} | (
+        {"the other": arguments.beside} if arguments.beside else {}
+    )
+    commands = {
+        (name, version): ["env", "-C", checkout, sys.executable, "-m", "wsi_features", *words]
+        for name, words in {"status": ["status", folder / "out"], "extract again": extract}.items()
+        for version, checkout in versions.items()
+    }
+    measure(commands["extract again", "this version"])  # makes the index
+    results = interleave(commands, {}, arguments.rounds)
+    rows = []
+    for (name, version), runs in results.items():
+        ratios = [run.seconds / own.seconds for run, own in zip(runs, results[name, "this version"], strict=True)]
+        rows.append([name, version, spread(run.seconds for run in runs), spread(ratios)])
+    print_table(f"{count:,} finished slides", ["Command", "Version", "Seconds", "Times as long"], rows)
+
+
+def _make_finished(folder, count, weights, extract):
+    """Run one slide, and copy it and its results under the other names."""
+    folder.mkdir(parents=True)
+    save_file(timm.create_model("resnet18", num_classes=0).state_dict(), weights)
+    write_slide(folder / "s0.svs", tissue(128, 128))
+    (folder / "list.csv").write_text("slide_id,case_id,label\ns0,p0,a\n")
+    measure([sys.executable, "-m", "wsi_features", *extract])
+    for path in list(folder.rglob("s0.*")):
+        for number in range(1, count):
+            shutil.copyfile(path, path.with_stem(f"s{number}"))
+    (folder / "list.csv").write_text("slide_id,case_id,label\n" + "".join(f"s{n},p{n},a\n" for n in range(count)))

@@ -14,9 +14,9 @@ from torch import nn
 from benchmarks.measure import interleave, measure, print_table, spread
 from tests.support import forge_features
 from wsi_features import train
+from wsi_features.cohort.reader import Cohort
 from wsi_features.learning import attention
 from wsi_features.learning.bags import PatientBags
-from wsi_features.learning.feature_sets import open_features
 from wsi_features.learning.targets import Target
 
 _READ = "import glob, h5py, sys\nfor path in glob.glob(sys.argv[1] + '/*/h5_files/*'): h5py.File(path)['features'][:]"
@@ -105,8 +105,11 @@ def _clam_style_epoch(paths):
 
 def training(root, arguments):
     out = features(root, "uni_v1", 200, 5000, 1024)
-    (found,), table = open_features(out, None, None, (), [])
-    bags, everyone = PatientBags(found, [[name] for name in table], lambda: None), np.arange(200)
+    found = Cohort(out).feature_set()
+    bags, everyone = (
+        PatientBags(found, found.files(), [[name] for name in found.slide_ids], lambda _: None),
+        np.arange(200),
+    )
     target = Target("classification", everyone % 2, ["a", "b"])
 
     def epoch(sampled):

@@ -17,7 +17,6 @@ from benchmarks import cohorts
 from benchmarks.measure import print_table, spread
 from benchmarks.studies import features
 from tests.browser import OFFLINE, viewing
-from wsi_features.learning.feature_sets import open_features
 from wsi_features.learning.similar import neighbours
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.readers import open_slide

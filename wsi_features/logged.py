@@ -31,7 +31,9 @@ class Logged:
             case Step():
                 self._show(event.title, event.done, event.total)
             case Advanced():
-                self._bar.set_postfix_str(printable(f"{event.id}: {event.position:,} of {event.count:,}"), refresh=False)
+                self._bar.set_postfix_str(
+                    printable(f"{event.id}: {event.position:,} of {event.count:,}"), refresh=False
+                )
                 self._bar.update(0)
             case Outcome():
                 self._bar.update()

@@ -2,26 +2,25 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
+from wsi_features.cohort.reader import Cohort
 from wsi_features.encoders.backends.devices import device_name
 from wsi_features.errors import printable
 from wsi_features.learning import prediction, training
 from wsi_features.learning.evaluation import Evaluation
-from wsi_features.learning.patients import Question
-from wsi_features.learning.training import Design, Selection
-from wsi_features.options.declaring import home_expanded
-from wsi_features.options.extracting import listed
+from wsi_features.logged import Logged
+from wsi_features.options.declaring import build, home_expanded, takes
+from wsi_features.options.learning import Design, Question, Selection
+from wsi_features.options.reading import Reading
 from wsi_features.pages.results import write_results
-from wsi_features.quiet_progress import QuietProgress
 from wsi_features.store.runs import record_run
 
 StrPath = str | os.PathLike[str]
-Names = str | Sequence[str]
 _log = logging.getLogger("wsi_features")
 
 
@@ -45,81 +44,25 @@ class Results:
         return (self.metrics if len(self.metrics) else self.predictions).round(3)
 
 
-def train(
-    features: StrPath,
-    label: str | None = None,
-    to: StrPath = "model",
-    *,
-    time: str | None = None,
-    event: str | None = None,
-    task: str | None = None,
-    classes: Sequence[object] | None = None,
-    csv: StrPath | None = None,
-    id_column: str | None = None,
-    patient_column: str | None = None,
-    encoder: Names = (),
-    site: Names = (),
-    model: Names = "attention",
-    vectors: str | None = None,
-    folds: int | None = None,
-    hold_out_by: str | None = None,
-    fold_column: str | None = None,
-    seed: int = 0,
-    epochs: int | None = None,
-    device: str = "auto",
-    overwrite: bool = False,
-) -> Results:
+@takes(Question, Reading, Selection, Design)
+def train(features: StrPath, label: str | None = None, to: StrPath = "model", **options: Any) -> Results:
     """Do what `wsi-features train` does."""
-    question = Question(label, time, event, task, classes)
-    selection = select(csv, id_column, patient_column, encoder, site, device)
-    design = Design(
-        models=listed(model),
-        folds=folds,
-        seed=seed,
-        hold_out_by=hold_out_by,
-        fold_column=fold_column,
-        vectors=vectors,
-        epochs=epochs,
-        overwrite=overwrite,
-    )
-    with QuietProgress() as progress:
+    question, design = build(Question, options | {"label": label}), build(Design, options)
+    with Logged() as log:
+        cohort = Cohort(home_expanded(features), build(Reading, options), log)
         return _results(
-            training.train(home_expanded(features), home_expanded(to), question, selection, design, progress), seed
+            training.train(cohort, home_expanded(to), question, build(Selection, options), design, log), design.seed
         )
 
 
-def predict(
-    model: StrPath,
-    features: StrPath,
-    to: StrPath = "predictions",
-    *,
-    csv: StrPath | None = None,
-    id_column: str | None = None,
-    patient_column: str | None = None,
-    encoder: Names = (),
-    site: Names = (),
-    device: str = "auto",
-) -> Results:
+@takes(Reading, Selection)
+def predict(model: StrPath, features: StrPath, to: StrPath = "predictions", **options: Any) -> Results:
     """Do what `wsi-features predict` does."""
-    selection = select(csv, id_column, patient_column, encoder, site, device)
-    with QuietProgress() as progress:
+    with Logged() as log:
+        cohort = Cohort(home_expanded(features), build(Reading, options), log)
         return _results(
-            prediction.predict(home_expanded(model), home_expanded(features), home_expanded(to), selection, progress), 0
+            prediction.predict(home_expanded(model), cohort, home_expanded(to), build(Selection, options), log), 0
         )
-
-
-def select(
-    csv: StrPath | None, id_column: str | None, patient_column: str | None, encoder: Names, site: Names, device: str
-) -> Selection:
-    path = None if csv is None else home_expanded(csv)
-    return Selection(
-        csv=path,
-        id_column=id_column,
-        patient_column=patient_column,
-        encoders=listed(encoder),
-        sites=listed(site),
-        device=device,
-    )
 
 
 def conclude(result: Evaluation, seed: int, command: str) -> Path:

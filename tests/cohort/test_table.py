@@ -142,6 +142,8 @@ def column(text, classes=None):
         ("0,5|1.5", [0.5, 1.5], None),
         ("Tumour|tumour|normal|NA", [1, 1, 0, None], ["normal", "tumour"]),
         ("a|a|a.|b", [0, 0, 0, 1], ["a", "b"]),
+        ("a|[Unknown]|not reported|[Not Available]|Not Reported|b", [0, None, None, None, None, 1], ["a", "b"]),
+        ("12345678901234567|12345678901234568", [12345678901234567, 12345678901234568], None),
         ("+|-|None", [0, 1, 2], ["+", "-", "None"]),
     ],
 )
@@ -151,7 +153,7 @@ def test_a_column_is_read_as_a_whole(cells, values, classes):
 
 @pytest.mark.parametrize(
     ("cells", "words"),
-    [("1,234|12", "could be 1.234 or 1234"), ("1.234|0,5", "could be"), ("0|1|unknown", "mixes"), ("1|inf", "mixes")],
+    [("1,234|12", "could be 1.234 or 1234"), ("1.234|0,5", "could be"), ("0|1|weak", "mixes"), ("1|inf", "mixes")],
 )
 def test_an_ambiguous_column_is_refused(cells, words):
     with pytest.raises(WsiFeaturesError, match=words):

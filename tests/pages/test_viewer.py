@@ -72,6 +72,21 @@ def test_only_the_holder_of_the_address_gets_anything_and_only_the_cohort(served
     ]
 
 
+def test_a_slide_that_is_redone_meanwhile_is_shown_anew(tmp_path):
+    for name in "ab":
+        write_slide(tmp_path / f"{name}.svs", tissue(512, 512))
+    options = {"slides": tmp_path, "out": tmp_path / "out", "patch_size": 128}
+    extract(**options)
+    with viewing(tmp_path / "out") as (address, _):
+        for width, patches in ((512, 16), (1024, 32)):
+            write_slide(tmp_path / "a.svs", tissue(width, 512, width))
+            extract(**options, redo_changed=True)
+            assert json.loads(get(address, "/slide/0?TOKEN&of=means")[1])["extent"] == [width, 512]
+            assert len(json.loads(get(address, "/layer/0?TOKEN&of=means&name=Patches")[1])["corners"]) == 2 * patches
+            status, body = get(address, "/similar/1?TOKEN&of=means&x=5&y=5&others")
+            assert status == 200 and len(json.loads(body)["found"]) == min(patches, 18)
+
+
 def drawn_at(page, x, y):
     script = """([x, y]) => {
       const point = viewer.viewport.pixelFromPoint(new OpenSeadragon.Point(x / width(), y / width()), true);

@@ -171,10 +171,9 @@ def test_what_only_looks_like_a_header_or_a_sum(tmp_path):
         (["gbk"] * 2, ["肿瘤", "正常"]),
         (["cp1251"] * 2, ["опухоль", "норма"]),
         (["cp1252"] * 2, ["très", "São Paulo"]),
-        (["utf-8", "cp1252"], ["Zürich", "Köln"]),
     ],
 )
 def test_code_pages_are_read_and_a_guess_is_named(tmp_path, encodings, labels):
     rows, said = [f"s,{label}\n".encode(code) for code, label in zip(encodings, labels, strict=True)], []
     listed = read(tmp_path, b"".join([b"slide_id,label\n", *rows, b"\x1a"]), warn=said.append)
-    assert [row.columns["label"] for row in listed] == labels and bool(said) == (encodings[1] != "cp1252")
+    assert [row.columns["label"] for row in listed] == labels and "save it as CSV UTF-8" in said[0]

@@ -15,8 +15,7 @@ from torchvision import transforms
 from tests.inputs import embed, encoded, write_files, write_jsonl
 from tests.support import as_arguments, extract, hub_file, model, relative_distance, run, tissue
 from wsi_features.errors import ItemError, RunError
-from wsi_features.options.extracting import Images
-from wsi_features.options.extracting import Models
+from wsi_features.options.extracting import Images, Models
 from wsi_features.sources.images.manifests import read_manifest
 from wsi_features.sources.images.source import ImageSource
 from wsi_features.sources.pictures import decode_picture

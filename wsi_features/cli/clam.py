@@ -3,8 +3,7 @@
 import argparse
 
 from wsi_features.errors import RunError
-from wsi_features.options.extracting import MAX_PATCH_SIZE
-from wsi_features.options.extracting import ClamStyle
+from wsi_features.options.extracting import MAX_PATCH_SIZE, ClamStyle
 
 _RENAMED = {
     "csv_path": "csv",

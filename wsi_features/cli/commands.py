@@ -82,7 +82,9 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
 
 def _add_preparing(commands: _Commands) -> None:
-    add = commands.add("demo", "demo.demo", "Draw small slides, and take them from features to a tested model.").add_argument
+    add = commands.add(
+        "demo", "demo.demo", "Draw small slides, and take them from features to a tested model."
+    ).add_argument
     add("--out", metavar="DIR", default="demo", help="default: demo")
     add("--weights", metavar="PATH", help="a local ResNet-18 checkpoint (default: the model hub)")
 
@@ -92,7 +94,9 @@ def _add_preparing(commands: _Commands) -> None:
     formats.add_argument("--markdown", action="store_true", help="print the table of the documentation")
     listing.add_argument("--slide", action="store_true", help="only the slide encoders")
 
-    add = commands.add("fetch", "models.fetch", "Download weights ahead of a run on nodes without internet access.").add_argument
+    add = commands.add(
+        "fetch", "models.fetch", "Download weights ahead of a run on nodes without internet access."
+    ).add_argument
     add("names", metavar="NAME", nargs="+", help="an encoder, a slide encoder, hest or grandqc")
     add("--text", action="store_true", help="they are text models, or the text side of a dual encoder")
     add("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
@@ -105,7 +109,9 @@ def _add_extracting(commands: _Commands) -> None:
     check.add_argument("--json", action="store_true", help="print every finding as JSON")
     about = "also load the model, time a few slides, and forecast hours and cores"
     check.add_argument("--measure", action="store_true", help=about)
-    tile = commands.add("tile", "runs.tile", "Only find the tissue and place the patches, so that you can look first.", usage)
+    tile = commands.add(
+        "tile", "runs.tile", "Only find the tissue and place the patches, so that you can look first.", usage
+    )
     about = "Run extract on SLURM, as an array that requeues itself. It takes the other inputs too."
     submit = commands.add("submit", "submit.submit", about, _SLIDES_USAGE)
     add_slurm_options(submit)
@@ -132,7 +138,9 @@ def _add_reading(commands: _Commands) -> None:
     Section(aggregate, _CLUSTERS).add(Sharing)
     _add_ray(aggregate)
 
-    verify = commands.add_reader("verify", "verify.verify", "Check every stored value; the next run repairs what is wrong.")
+    verify = commands.add_reader(
+        "verify", "verify.verify", "Check every stored value; the next run repairs what is wrong."
+    )
     Section(verify, "checks").add(Showing, "encoder").add(Verifying)
 
     about = "Write OUT/report.html, with pictures, batch effects and outliers."
@@ -153,10 +161,14 @@ def _add_reading(commands: _Commands) -> None:
 def _add_learning(commands: _Commands) -> None:
     about = "Train a model on the features, and test it by cross-validation over patients."
     train = commands.add_reader("train", "learning.train", about, "FEATURES --label COLUMN --to DIR [options]")
-    Section(train, "what to predict").add(Question, without=["classes"]).add(Question, "classes", action="extend", nargs="+")
+    Section(train, "what to predict").add(Question, without=["classes"]).add(
+        Question, "classes", action="extend", nargs="+"
+    )
     Section(train, "models and folds").add(Design)
 
-    predict = commands.add("predict", "learning.predict", "Apply a trained model to another cohort.", "DIR FEATURES --to DIR2 [options]")
+    predict = commands.add(
+        "predict", "learning.predict", "Apply a trained model to another cohort.", "DIR FEATURES --to DIR2 [options]"
+    )
     predict.add_argument("trained", metavar="DIR", type=Path, help="the folder that was train's --to")
     predict.add_argument("out", metavar="FEATURES", help=_FEATURES)
     Section(predict, "the cohort").add(Reading)
@@ -191,7 +203,9 @@ def _add_other_inputs(commands: _Commands) -> None:
     usage = "(--queries PATH --documents PATH --positives FILE | --dataset PATH --encoder NAME) [options]"
     mine = commands.add("mine", "mining.mine", "Find hard negatives by exact inner product.", usage)
     files = Section(mine, _FILES).add(Mining).add(Inputs, "limit").add(Writing, "overwrite", "redo")
-    files.add(Writing, "out", metavar="PATH", help="a JSON Lines file (default: mined.jsonl); for a dataset, a folder (mined)")
+    files.add(
+        Writing, "out", metavar="PATH", help="a JSON Lines file (default: mined.jsonl); for a dataset, a folder (mined)"
+    )
     about = "plip, a CLIP-like hf:REPO, or a FILE.py:FUNCTION that returns a DualEncoder"
     Section(mine, "encoders").add(Models, "encoders", help=about).add(Models, "weights", "precision", "store_dtype")
     _add_runtime(mine, copies=False)

@@ -1,71 +1,38 @@
 """The commands train and predict."""
 
 import argparse
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import fields
 
 from rich import box
 from rich.table import Table
 
-from wsi_features.cli.text import console, duration, print_warnings
+from wsi_features.cli.options import given_options
+from wsi_features.cli.progress import Display
+from wsi_features.cli.readers import open_cohort
+from wsi_features.cli.text import console, print_warnings
 from wsi_features.learning import prediction, training
 from wsi_features.learning.evaluation import Evaluation
 from wsi_features.learning.metrics import TITLES
-from wsi_features.learning.patients import Question
-from wsi_features.study import conclude, select
+from wsi_features.options.declaring import build
+from wsi_features.options.learning import Design, Question, Selection
+from wsi_features.study import conclude
 
-_LINE_SECONDS = 15
 _SHOWN_DIFFERENCES = 5
 
 
-class _Progress(ExitStack):
-    """A bar on a terminal, and plain lines in a log."""
-
-    def say(self, text: str) -> None:
-        console(errors=True).print(text)
-
-    def task(self, title: str, total: int) -> Callable[[], None]:
-        self.close()
-        show, done, began = self.enter_context(progress_bar(title)), 0, time.monotonic()
-        said = began
-
-        def advance() -> None:
-            nonlocal done, said
-            show(done := done + 1, total)
-            if done == total:
-                self.close()
-                self.say(f"{title} took {duration(time.monotonic() - began)}")
-            elif time.monotonic() - said > _LINE_SECONDS and not console(errors=True).is_interactive:
-                said = time.monotonic()
-                self.say(f"{title}: {done:,} of {total:,}; {duration((said - began) * (total - done) / done)} left")
-
-        return advance
-
-
 def train(arguments: argparse.Namespace) -> int:
-    classes = arguments.classes and [name.strip() for text in arguments.classes for name in text.split(",")]
-    question = Question(arguments.label, arguments.time, arguments.event, arguments.task, classes)
-    given = {
-        item.name: value for item in fields(training.Design) if (value := getattr(arguments, item.name)) is not None
-    }
-    with _Progress() as progress:
-        design = training.Design(**given)
-        result = training.train(arguments.features, arguments.to, question, _selection(arguments), design, progress)
+    given = given_options(arguments)
+    given["classes"] = arguments.classes and [name.strip() for text in arguments.classes for name in text.split(",")]
+    question, selection, design = build(Question, given), build(Selection, given), build(Design, given)
+    with Display() as display:
+        result = training.train(open_cohort(arguments), arguments.to, question, selection, design, display)
     return _print(result, design.seed, arguments.command_line)
 
 
 def predict(arguments: argparse.Namespace) -> int:
-    with _Progress() as progress:
-        result = prediction.predict(
-            arguments.trained, arguments.features, arguments.to, _selection(arguments), progress
-        )
+    selection = build(Selection, given_options(arguments))
+    with Display() as display:
+        result = prediction.predict(arguments.trained, open_cohort(arguments), arguments.to, selection, display)
     return _print(result, 0, arguments.command_line)
-
-
-def _selection(given: argparse.Namespace) -> training.Selection:
-    return select(given.csv, given.id_column, given.patient_column, given.encoder, given.site, given.device)
 
 
 def _print(result: Evaluation, seed: int, command: str) -> int:

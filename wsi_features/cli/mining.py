@@ -7,8 +7,6 @@ from pathlib import Path
 
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.options.declaring import build, options_of
-from wsi_features.options.extracting import Mining
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted, print_group, print_warnings
 from wsi_features.encoders.catalogue.names import is_own_code
@@ -20,7 +18,8 @@ from wsi_features.mining.formats import open_dataset
 from wsi_features.mining.matrices import open_matrix
 from wsi_features.mining.negatives import Miner, read_positives, write_lines
 from wsi_features.mining.results import require_replaceable_lines
-from wsi_features.options.declaring import flag
+from wsi_features.options.declaring import build, flag, options_of
+from wsi_features.options.extracting import Mining
 
 _MATRICES = ("queries", "documents", "positives")
 _FOR_DATASETS = ("encoders", "weights", "precision", "store_dtype", "split", "limit", "ray")
@@ -56,17 +55,13 @@ def _from_matrices(mining: Mining, job: Job) -> int:
 def _from_dataset(dataset: Path, mining: Mining, job: Job, ray: str | None) -> int:
     out = console()
     preset_of(job.models.encoders[0])  # a mistyped name should not wait for the dataset
-    with closing(
-        Corpus(open_dataset(dataset, mining.split), job.out, job.runtime.lease_seconds)
-    ) as corpus:
+    with closing(Corpus(open_dataset(dataset, mining.split), job.out, job.runtime.lease_seconds)) as corpus:
         corpus.stage(job.inputs.limit)
         print_warnings(out, corpus.warnings())
         print_group(out, "Unreadable", "red", [(*item, "") for item in corpus.unreadable.items()], "", limit=None)
         worst = int(bool(corpus.unreadable))
         for side in ("queries", "documents"):
-            status, tally = run_job(
-                replace(job, out=corpus.cache(side), source=corpus.source(side)), ray, None
-            )
+            status, tally = run_job(replace(job, out=corpus.cache(side), source=corpus.source(side)), ray, None)
             if status > 1 or any(item.state == "failed" for item in tally.outcomes.values()):
                 return status
             worst = max(worst, status)

@@ -11,8 +11,7 @@ from rich.table import Table
 from wsi_features.cli.text import console
 from wsi_features.encoders.catalogue.presets import Preset, presets, statistics_name
 from wsi_features.encoders.slide.methods import methods
-from wsi_features.options.extracting import SEGMENTERS
-from wsi_features.options.extracting import Models
+from wsi_features.options.extracting import SEGMENTERS, Models
 
 _PUBLIC = (
     *("name", "about", "aliases", "repo", "licence", "gated", "parameters", "dimensions", "pooling", "poolings"),

@@ -42,7 +42,9 @@ def report(arguments: argparse.Namespace) -> int:
         sets = [patch_set for patch_set in cohort.patch_sets(arguments.encoder) if patch_set.grid == grid]
         for patch_set in reversed(sets):
             with Display() as display:
-                path = write_report(cohort, patch_set, display, is_main=patch_set is sets[0], siblings=not arguments.encoder)
+                path = write_report(
+                    cohort, patch_set, display, is_main=patch_set is sets[0], siblings=not arguments.encoder
+                )
             console().print(f"Wrote {path}, for {patch_set.name}.")
     if "" not in cohort.outs:
         console().print(f"Wrote {write_index(cohort.root)}, which links to each grid's page.")

@@ -89,4 +89,7 @@ def _of_methods(cohort: Cohort, features: FeatureSet, slide_id: str) -> Iterator
         if arrays and "attention" in arrays:
             slides = [name.decode(errors="surrogateescape") for name in arrays["slides"]]
             rows = arrays["slide"] == slides.index(slide_id)
-            yield vectors.root.name, {key: arrays[key][rows] for key in ("attention", "scores", "coords") if key in arrays}
+            yield (
+                vectors.root.name,
+                {key: arrays[key][rows] for key in ("attention", "scores", "coords") if key in arrays},
+            )

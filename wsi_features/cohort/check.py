@@ -1,7 +1,6 @@
 """The preflight: what a run would meet, found without loading a model or writing a file."""
 
 import shutil
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,8 +15,7 @@ from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
-from wsi_features.options.extracting import Models
-from wsi_features.options.extracting import Slides
+from wsi_features.options.extracting import Models, Slides
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
@@ -79,14 +77,10 @@ def check(options: Slides, models: Models, emit: Emit = lambda _: None) -> dict[
     """Examine each grid. The results are by its name, which is empty without --grid."""
     events: list[Event] = []
     grids = GridPlan(options, models.encoders, events.append).grids
-    return {
-        name: _check(selection, replace(models, encoders=names), events, emit) for name, selection, names in grids
-    }
+    return {name: _check(selection, replace(models, encoders=names), events, emit) for name, selection, names in grids}
 
 
-def _check(
-    selection: SlideSelection, models: Models, events: list[Event], emit: Emit
-) -> Preflight:
+def _check(selection: SlideSelection, models: Models, events: list[Event], emit: Emit) -> Preflight:
     options, threads = selection.options, selection.options.runtime.threads
     presets = {spec: preset_of(spec) for spec in models.encoders}
     tiling = selection.tiling(own_grids(models.encoders) if selection.tiles else {}, fetch=False)

@@ -10,15 +10,13 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from wsi_features.engine.events import LeftOut
 from wsi_features.cohort.feature_sets import describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.table.labels import Labels, folded, is_blank, read_column
-from wsi_features.engine.events import log_event, warner
+from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError
+from wsi_features.options.declaring import build, home_expanded, takes
 from wsi_features.options.reading import Reading
-from wsi_features.options.declaring import home_expanded
-from wsi_features.options.declaring import build, takes
 
 _warn = warner(log_event)
 
@@ -74,7 +72,8 @@ class BagDataset(Dataset[dict[str, Any]]):
                 found.left_out.extend(LeftOut(slide_id, cohort.table.why_blank(slide_id, title)) for slide_id in slides)
             else:
                 self.bags[name] = slides
-                self._labels |= {name: value for value in values}
+                if values:
+                    self._labels[name] = values.pop()
         self.slide_ids = [slide_id for slides in self.bags.values() for slide_id in slides]
         self.left_out = {item.slide_id: item.reason for item in found.left_out}
         self._files = found.files[features]
@@ -148,7 +147,9 @@ def _labels(cohort: Cohort, chosen: list[str], label: str, classes: Sequence[obj
     own, whole = cohort.table.cells(title, chosen), cohort.table.cells(title, cohort.all_ids)
     # By the whole cohort, so that a split that lacks a class numbers the others alike; unless it has words of its own.
     stored = {folded(columns.get(title, "")) for columns in cohort.stored_columns.values()}
-    has_own_words = cohort.options.csv and any(folded(cell) not in stored and not is_blank(cell) for cell in own.values())
+    has_own_words = cohort.options.csv and any(
+        folded(cell) not in stored and not is_blank(cell) for cell in own.values()
+    )
     if classes is None and not (has_own_words and any(stored)):
         with suppress(RunError):  # the slide that is unclear may be one that was left out
             return read_column(title, whole | own)

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from wsi_features.cohort.feature_file import FeatureFile, OwnFile
 from wsi_features.encoders.catalogue.presets import Preset

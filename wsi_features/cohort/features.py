@@ -18,9 +18,8 @@ from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.events import log_event, warner
 from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
+from wsi_features.options.declaring import build, home_expanded, takes
 from wsi_features.options.reading import Reading
-from wsi_features.options.declaring import home_expanded
-from wsi_features.options.declaring import build, takes
 
 
 class _Origin(NamedTuple):

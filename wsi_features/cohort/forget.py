@@ -69,11 +69,13 @@ def _patients_called(cohort: Cohort, names: Sequence[str]) -> dict[str, list[str
     for slide_id, own in table.identifiers().items():
         for name in (*own.values(), table.patient_of[slide_id]):
             called.setdefault(folded(name), set()).add(table.patient_of[slide_id])
-    found = {}
+    found: dict[str, list[str]] = {}
     for name in names:
         patients = {name} if name in everyone else called.get(folded(name), set())
         if len(patients) > 1:
-            raise RunError(f"{name} could be {' or '.join(sorted(patients))}. Nothing was removed.", "Give one of those.")
+            raise RunError(
+                f"{name} could be {' or '.join(sorted(patients))}. Nothing was removed.", "Give one of those."
+            )
         if not patients:
             owner = table.patient_of.get(name)
             remedy = f"That is a slide of {owner}; give the patient." if owner else "Check it against the list."
@@ -90,8 +92,17 @@ def _files_of(patch_set: PatchSet, slides: list[str], result: Forgotten) -> Iter
         yield patch_set.index.path
         return
     for slide_id in slides:
-        yield from (out.tiles.note(slide_id), *out.tiles.unfinished(slide_id).rglob("*"), out.tiles.unfinished(slide_id))
-        tiled = [out.overlay(slide_id), out.contours(slide_id), Path(f"{out.contours(slide_id)}.old"), out.bag(slide_id)]
+        yield from (
+            out.tiles.note(slide_id),
+            *out.tiles.unfinished(slide_id).rglob("*"),
+            out.tiles.unfinished(slide_id),
+        )
+        tiled = [
+            out.overlay(slide_id),
+            out.contours(slide_id),
+            Path(f"{out.contours(slide_id)}.old"),
+            out.bag(slide_id),
+        ]
         if CohortSlide(patch_set, slide_id).bag:
             yield from tiled
         else:
@@ -118,19 +129,26 @@ def _forget_vectors(vectors: VectorFolder, slides: set[str], words: set[str], re
         if not all(is_kept):
             publish(vectors.table, partial(write_table, table=table.only(is_kept)), vectors.work)
             result.edited.append(vectors.table)
-    _remove(result, [path for name in units for path in (vectors.vector(name), vectors.note(name), vectors.unfinished(name))])
+    _remove(
+        result,
+        [path for name in units for path in (vectors.vector(name), vectors.note(name), vectors.unfinished(name))],
+    )
 
 
 def _forget_traces(out: OutputFolder, mention: re.Pattern[str], result: Forgotten) -> None:
     """Remove the reports, which show every slide, and blot the patients out of logs and recorded commands."""
-    reports = [path for path in out.root.glob("report*.html") if b"<title>wsi-features report<" in path.read_bytes()[:1024]]
+    reports = [
+        path for path in out.root.glob("report*.html") if b"<title>wsi-features report<" in path.read_bytes()[:1024]
+    ]
     _remove(result, [*reports, *out.root.glob(f"report_files/{'[0-9a-f]' * 16}.*g")])
     for path in out.root.glob("logs/*_*.log"):
         lines = path.read_text(errors="replace").splitlines(keepends=True)
         if any(map(mention.search, lines)):
             write_text(path, "".join(line for line in lines if not mention.search(line)))
             result.edited.append(path)
-    for path in (path for pattern in ("runs", "*/runs", "*/vectors/*/runs") for path in out.root.glob(f"{pattern}/*.json")):
+    for path in (
+        path for pattern in ("runs", "*/runs", "*/vectors/*/runs") for path in out.root.glob(f"{pattern}/*.json")
+    ):
         run = read_json(path)
         if isinstance(run, dict) and "wsi_features" in run and mention.search(run.get("command", "")):
             write_text(path, json.dumps(run | {"command": mention.sub("(forgotten)", run["command"])}, indent=2))
@@ -142,7 +160,7 @@ def _name_uses(out: OutputFolder, slides: list[str], mention: re.Pattern[str], r
     for folder in dict.fromkeys([*recorded_uses(out), *(path.resolve() for path in inside)]):
         tables = [folder / name for name in ("predictions.csv", "dataset.csv", "left_out.csv", "training.json")]
         if any(path.is_file() and mention.search(path.read_text(errors="replace")) for path in tables):
-            result.beyond_reach.update({folder: text for name, text in _RECORDS.items() if (folder / name).exists()})
+            result.beyond_reach.update((folder, text) for name, text in _RECORDS.items() if (folder / name).exists())
         if folder.is_relative_to(out.root.resolve()):
             _remove(result, [place / f"{name}.h5" for place in folder.glob("attention/**/") for name in slides])
 

@@ -15,8 +15,7 @@ from wsi_features.engine.events import Outcome, Words
 from wsi_features.engine.notes import read_note
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import RunError, UnitError, parsing
-from wsi_features.options.extracting import Patches
-from wsi_features.options.extracting import Runtime
+from wsi_features.options.extracting import Patches, Runtime
 from wsi_features.sources.groups import current_stamp, group_ids, item_key, recorded_losses
 from wsi_features.sources.images.source import image_is_unchanged
 from wsi_features.sources.shards.receipts import Shard

@@ -168,7 +168,9 @@ class Cohort:
 
     def _entry(self, slide_id: str) -> Entry:
         row = self._rows.get(slide_id)
-        entry = Entry.from_row(row, self._access) if row else Entry(slide_id, columns=self.table.columns.get(slide_id, {}))
+        entry = (
+            Entry.from_row(row, self._access) if row else Entry(slide_id, columns=self.table.columns.get(slide_id, {}))
+        )
         if self.options.slides or (entry.slide is None and slide_id in self._listed_files):
             return replace(entry, slide=self._find_slide(entry))
         return entry

@@ -17,7 +17,7 @@ from wsi_features.engine.units import Empty
 from wsi_features.errors import UnitError, WsiFeaturesError
 from wsi_features.slides.bags.measures import read_measures
 from wsi_features.slides.grid import PatchMeasures
-from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers import open_for_overview, open_slide
 from wsi_features.slides.readers.base import Slide
 from wsi_features.store.hdf5 import attributes_of, open_h5
 
@@ -92,13 +92,18 @@ class CohortSlide:
         return bag.measures.of_rows(is_kept) if np.array_equal(bag.coords[is_kept], coords) else None
 
     def open(self) -> Slide:
-        """Open the slide as it was tiled. Only our own later bags lie on all of a file's scenes together."""
+        """Open the slide as it was tiled."""
+        return open_slide(self.entry.required_slide(), scene=self._scene)
+
+    @property
+    def _scene(self) -> int | None:
+        """Only our own later bags lie on all of a file's scenes together."""
         joins_scenes = not self.entry.bag and (self.bag.joins_scenes if self.bag else self.file is None)
-        return open_slide(self.entry.required_slide(), scene=self.entry.scene or (None if joins_scenes else 1))
+        return self.entry.scene or (None if joins_scenes else 1)
 
     def thumbnail(self, side: int) -> Image.Image | None:
         """Return None if the slide cannot be read, or only slowly."""
-        with suppress(OSError, WsiFeaturesError), self.open() as slide:
+        with suppress(OSError, WsiFeaturesError), open_for_overview(self.entry.required_slide(), self._scene) as slide:
             self.fit_to(slide)
             return thumbnail_of(slide, side)
         return None

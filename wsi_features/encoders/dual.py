@@ -19,8 +19,8 @@ from wsi_features.encoders.text.tokens import PROBE_TEXTS
 from wsi_features.encoders.vision import custom
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError, brief
-from wsi_features.options.extracting import Models
 from wsi_features.options.declaring import home_expanded
+from wsi_features.options.extracting import Models
 from wsi_features.pixels import Picture, Shape
 
 

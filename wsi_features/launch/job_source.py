@@ -2,10 +2,7 @@
 
 from wsi_features.engine.events import Emit
 from wsi_features.job import Job
-from wsi_features.options.extracting import Images
-from wsi_features.options.extracting import Prompts
-from wsi_features.options.extracting import RetrievalSide
-from wsi_features.options.extracting import Shards
+from wsi_features.options.extracting import Images, Prompts, RetrievalSide, Shards
 from wsi_features.sources.images.source import ImageSource
 from wsi_features.sources.retrieval import RetrievalSource
 from wsi_features.sources.shards.source import ShardSource

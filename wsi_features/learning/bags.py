@@ -1,11 +1,13 @@
 """Patients' bags, read from their files whenever they are needed, so that memory does not grow with the cohort."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.engine.events import Emit, Step
 from wsi_features.errors import RunError
-from wsi_features.learning.feature_sets import FeatureFile, FeatureSet
 from wsi_features.store.identity import digest
 
 _KEPT_BYTES = 64 << 20  # small bags stay in memory, since opening them costs more than using them
@@ -14,10 +16,12 @@ _KEPT_BYTES = 64 << 20  # small bags stay in memory, since opening them costs mo
 class PatientBags:
     """Making one reads every value once. `slides` has each patient's."""
 
-    def __init__(self, features: FeatureSet, slides: list[list[str]], on_slide: Callable[[], None]) -> None:
-        self.features = features
-        self.slides = [[name for name in own if name in features.files] for own in slides]
-        self.width = features.files[self.slides[0][0]].width
+    def __init__(
+        self, features: FeatureSet, files: Mapping[str, FeatureFile], slides: list[list[str]], emit: Emit
+    ) -> None:
+        self.features, self.files = features, files
+        self.slides = slides
+        self.width = files[self.slides[0][0]].width
         self.means, self._variances = np.empty((2, len(slides), self.width), np.float32)
         self.fingerprints: dict[str, list[str]] = {}  # by slide: of its features, and of its file if that is known
         self._kept: dict[int, np.ndarray] = {}
@@ -25,14 +29,14 @@ class PatientBags:
         for patient, names in enumerate(self.slides):
             moments = []
             for name in names:
-                moments.append(_moments(file := features.files[name]))
-                source = file.header and file.header.source.get("slide")
+                moments.append(_moments(file := files[name]))
+                source = file.slide_digest
                 self.fingerprints[name] = [
                     digest([file.count, moments[-1][0].tolist()])[:16],
                     *([source[:16]] if source else []),
                 ]
-                on_slide()
-            weights = [features.files[name].count for name in names]
+            emit(Step(f"Reading {features.label}", patient + 1, len(slides)))
+            weights = [files[name].count for name in names]
             means, variances = np.swapaxes(moments, 0, 1)
             self.means[patient], self._variances[patient] = _pooled(means, variances, weights)
 
@@ -63,7 +67,7 @@ class PatientBags:
         self._kept, self._room = {}, _KEPT_BYTES
 
     def _files(self, patient: int) -> list[FeatureFile]:
-        return [self.features.files[name] for name in self.slides[patient]]
+        return [self.files[name] for name in self.slides[patient]]
 
 
 def _moments(file: FeatureFile) -> tuple[np.ndarray, np.ndarray]:

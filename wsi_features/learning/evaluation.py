@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.store.spreadsheet import write_table
-from wsi_features.cohort.vectors.reading import load_vectors
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.vectors.reading import current_table
 from wsi_features.errors import RunError
 from wsi_features.learning.bags import PatientBags
 from wsi_features.learning.confounding import robustness_index, site_alone
@@ -18,6 +18,7 @@ from wsi_features.learning.model_folder import ModelFolder
 from wsi_features.learning.patients import Patients
 from wsi_features.learning.targets import Target
 from wsi_features.store.files import write_json
+from wsi_features.store.spreadsheet import write_table
 
 
 @dataclass(eq=False)
@@ -31,7 +32,7 @@ class Arm:
 
     @property
     def encoder(self) -> str:
-        return self.bags.features.name
+        return self.bags.features.label
 
     @property
     def name(self) -> str:
@@ -51,6 +52,7 @@ class Evaluation:
     warnings: list[str]
     device: str
     vectors: str | None  # the method whose slide vectors the linear models take
+    cohort: Cohort
     design: str = ""  # how the folds were made, in words
     differences: list[tuple[Arm, Arm, Estimate]] = field(default_factory=list)
     site_scores: dict[str, Estimate] = field(default_factory=dict)
@@ -152,21 +154,22 @@ class Evaluation:
                 )
         for bags in dict.fromkeys(arm.bags for arm in self.arms) if self.target.classes else ():
             if (index := robustness_index(bags.means[self.labelled], self.target.values, sites)) is not None:
-                self.robustness[bags.features.name, title] = index
+                self.robustness[bags.features.label, title] = index
 
 
-def patient_vectors(bags: PatientBags, method: str | None) -> np.ndarray:
+def patient_vectors(cohort: Cohort, bags: PatientBags, method: str | None) -> np.ndarray:
     """The mean of each patient's patches, or of the slide vectors that `aggregate` made with that method."""
     features = bags.features
     if method is None:
         return bags.means
-    if not (features.cohort and features.folder and features.folder.vectors(method).table.exists()):
+    if not features.folder.vectors(method).table.exists():
         raise RunError(
-            f"{features.name} has no vectors of {method}.", f"Run aggregate --with {method}, or choose with --encoder."
+            f"{features.label} has no vectors of {method}.", f"Run aggregate --with {method}, or choose with --encoder."
         )
-    table = load_vectors(features.cohort.out.root, method, features.folder.name)
-    if missing := [name for own in bags.slides for name in own if name not in table.index]:
+    table = current_table(cohort, features, features.folder.vectors(method))[0]
+    vectors = dict(zip(table.ids, table.features, strict=True))
+    if missing := [name for own in bags.slides for name in own if name not in vectors]:
         raise RunError(
             f"{len(missing):,} slide(s) have no vector of {method}, such as {missing[0]}.", "Run aggregate again."
         )
-    return np.stack([table.loc[own].to_numpy().mean(axis=0) for own in bags.slides])
+    return np.stack([np.mean([vectors[name] for name in own], axis=0) for own in bags.slides])

@@ -1,19 +1,17 @@
 """The files of a training or a prediction. Models are safetensors and JSON, so opening one runs no code."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import h5py
 import numpy as np
 import safetensors
 import safetensors.numpy
 from scipy.special import softmax
 
+from wsi_features.cohort.attention import save_attention
 from wsi_features.errors import RunError, parsing
 from wsi_features.learning.bags import PatientBags
 from wsi_features.store.files import publish, read_json, storing
@@ -96,15 +94,9 @@ class ModelFolder:
 
     def save_attention(self, bags: PatientBags, patient: int, scores: np.ndarray, fold: str) -> None:
         """A file for each of the patient's slides. The attention sums to 1 over all of them."""
-        files = {name: bags.features.files[name] for name in bags.slides[patient]}
+        files = {name: bags.files[name] for name in bags.slides[patient]}
         splits = np.cumsum([file.count for file in files.values()])[:-1]
         parts = zip(files.items(), np.split(scores, splits), np.split(softmax(scores), splits), strict=True)
         for (name, file), own, attention in parts:
-            arrays = {"scores": own, "attention": attention, "coords": file.coords()}
-            publish(self.attention(bags.features.name, name), partial(_write_attention, arrays, fold), self.work)
-
-
-def _write_attention(arrays: Mapping[str, Any], fold: str, file: BinaryIO) -> None:
-    with h5py.File(file, "w") as h5:
-        h5.update({key: values for key, values in arrays.items() if values is not None})
-        h5.attrs["fold"] = str(fold)
+            path = self.attention(bags.features.label, name)
+            save_attention(path, name, file, {"scores": own, "attention": attention}, str(fold), self.work)

@@ -8,12 +8,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from wsi_features.cohort.table.labels import folded, is_blank, read_column
-from wsi_features.cohort.table.patients import group_by_patient, is_site
-from wsi_features.cohort.stored import required_title
+from wsi_features.cohort.feature_sets import FeatureSet, Usable, describe_left_out, usable
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.table.labels import folded, is_blank, numbers_as_classes, read_column
+from wsi_features.cohort.table.patients import is_site
+from wsi_features.cohort.table.slides import SlideTable
 from wsi_features.errors import RunError
-from wsi_features.learning.feature_sets import FeatureSet, Table
 from wsi_features.learning.targets import Target
+from wsi_features.options.learning import Question
 from wsi_features.store.cohort_table import title_key
 
 T = TypeVar("T")
@@ -24,31 +26,16 @@ _EVENTS = {
 }
 
 
-@dataclass(frozen=True)
-class Question:
-    """The columns that say what is to be predicted."""
-
-    label: str | None = None
-    time: str | None = None
-    event: str | None = None
-    task: str | None = None
-    classes: Sequence[object] | None = None
-
-    @property
-    def columns(self) -> list[str]:
-        return [name for name in (self.label, self.time, self.event) if name]
-
-
 @dataclass(frozen=True, eq=False)
 class Patients:
     ids: list[str]
     slides: list[list[str]]
-    table: Table
+    table: SlideTable
 
     def column(self, name: str) -> list[list[str]]:
         """Each patient's distinct values, in one spelling."""
-        title, spellings = required_title(name, titles_of(self.table)), dict[str, str]()
-        cells = ([self.table[slide].get(title, "") for slide in own] for own in self.slides)
+        title, spellings = self.table.title(name), dict[str, str]()
+        cells = ([self.table.columns[slide].get(title, "") for slide in own] for own in self.slides)
         return [
             sorted({spellings.setdefault(folded(cell), cell) for cell in own if not is_blank(cell)}) for own in cells
         ]
@@ -59,8 +46,8 @@ class Patients:
 
     def sites(self, named: Iterable[str], scanners: Mapping[str, str]) -> dict[str, np.ndarray]:
         """The columns that say where a slide was made, if they vary."""
-        titles = titles_of(self.table)
-        chosen = [*(required_title(name, titles) for name in named), *filter(is_site, titles)]
+        titles = self.table.titles
+        chosen = [*(self.table.title(name) for name in named), *filter(is_site, titles)]
         columns = {title: self.column(title) for title in chosen}
         if not any(title_key(title) == "scanner" for title in columns):
             columns["scanner"] = [sorted({scanners.get(slide, "") for slide in own} - {""}) for own in self.slides]
@@ -70,28 +57,20 @@ class Patients:
         return {title: values for title, values in joined.items() if 1 < len(set(values)) <= len(values) / 2}
 
 
-def titles_of(table: Table) -> list[str]:
-    return list(dict.fromkeys(title for columns in table.values() for title in columns))
-
-
-def finished_patients(sets: Sequence[FeatureSet], table: Table, column: str | None, warnings: list[str]) -> Patients:
-    """Those whose slides are all finished with every encoder, so that the encoders are compared on the same ones."""
-    groups = group_by_patient(table, column and required_title(column, titles_of(table)), warnings.append)
-    reasons = {}
-    for patient, slides in groups.items():
-        for item in sets:
-            if unfinished := [name for name in slides if name in item.unfinished]:
-                reasons[patient] = f"{unfinished[0]} lacks its {item.name} features. {item.unfinished[unfinished[0]]}"
-            elif not any(name in item.files for name in slides):
-                reasons[patient] = "Its slides have no patches."
-    for patient, reason in list(reasons.items())[:1]:
-        warnings.append(f"{len(reasons):,} patient(s) are left out, such as {patient}: {reason}")
-    ids = sorted(groups.keys() - reasons.keys())
-    if not ids:
+def finished_patients(cohort: Cohort, sets: Sequence[FeatureSet], warnings: list[str]) -> tuple[Patients, Usable]:
+    """Keep those whose slides are all finished with every encoder, so that the encoders are compared on the same."""
+    slides = list(dict.fromkeys(slide_id for features in sets for slide_id in features.slide_ids))
+    cohort.table.warn_of_unknown_patients(slides, warnings.append)
+    found = usable(sets, cohort.table.patients(slides))
+    if not found.groups:
         raise RunError(
-            f"No patient has all of the features. {warnings[-1]}", "Finish them, or choose some with --encoder."
+            f"No patient has all of the features. {found.left_out[0].slide_id}: {found.left_out[0].reason}",
+            "Finish them, or choose some with --encoder.",
         )
-    return Patients(ids, [sorted(groups[patient]) for patient in ids], table)
+    if found.left_out:
+        warnings.append(describe_left_out(found.left_out))
+    ids = sorted(found.groups)
+    return Patients(ids, [sorted(found.groups[patient]) for patient in ids], cohort.table), found
 
 
 def read_target(patients: Patients, question: Question, warnings: list[str]) -> tuple[np.ndarray, Target]:
@@ -117,7 +96,10 @@ def read_target(patients: Patients, question: Question, warnings: list[str]) -> 
         return rows, Target(task, values.astype(float))
     if labels.classes:
         return rows, Target(task, values.astype(int), labels.classes)
-    return rows, Target(task, distinct.searchsorted(values), [f"{value:g}" for value in distinct])
+    labels = numbers_as_classes(title, cells)
+    return rows, Target(
+        task, np.array(list(_by_patient(patients, title, labels.values, cells).values())), labels.classes or []
+    )
 
 
 def _survival(patients: Patients, question: Question, warnings: list[str]) -> tuple[np.ndarray, Target]:
@@ -145,8 +127,8 @@ def _survival(patients: Patients, question: Question, warnings: list[str]) -> tu
 
 
 def _cells(patients: Patients, name: str) -> tuple[str, dict[str, str]]:
-    title = required_title(name, titles_of(patients.table))
-    return title, {slide: patients.table[slide].get(title, "") for own in patients.slides for slide in own}
+    title = patients.table.title(name)
+    return title, {slide: patients.table.columns[slide].get(title, "") for own in patients.slides for slide in own}
 
 
 def _by_patient(patients: Patients, title: str, values: Mapping[str, T], cells: Mapping[str, str]) -> dict[int, T]:

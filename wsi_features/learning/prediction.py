@@ -8,37 +8,40 @@ from typing import Any
 import numpy as np
 from scipy.special import log_softmax, logsumexp
 
+from wsi_features.cohort.derived import record_use
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.table.labels import folded
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.catalogue.presets import canonical_name
+from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError
 from wsi_features.learning import linear
 from wsi_features.learning.bags import PatientBags
 from wsi_features.learning.evaluation import Arm, Evaluation, patient_vectors
-from wsi_features.learning.feature_sets import FeatureSet, open_features
 from wsi_features.learning.model_folder import ModelFolder, State
-from wsi_features.learning.patients import Patients, Question, finished_patients, read_target, titles_of
+from wsi_features.learning.patients import Patients, finished_patients, read_target
 from wsi_features.learning.targets import Target
-from wsi_features.learning.training import Progress, Selection, read_bags
+from wsi_features.learning.training import scanners
+from wsi_features.options.learning import Question, Selection
 from wsi_features.store.cohort_table import matching_title
 from wsi_features.store.files import write_json
 from wsi_features.store.recipe import FORMAT_VERSION, Recipe
 
 
-def predict(model: Path, features: Path, to: Path, selection: Selection, progress: Progress) -> Evaluation:
+def predict(model: Path, cohort: Cohort, to: Path, selection: Selection, emit: Emit) -> Evaluation:
     trained, folder, warnings = ModelFolder(model), ModelFolder(to), list[str]()
     training = trained.read_training()
     folder.require_free(folder.prediction)
-    sets, table = open_features(features, selection.csv, selection.id_column, selection.encoders, warnings)
+    sets = cohort.feature_sets(selection.encoder)
     pairs = _matched(training["arms"], sets, warnings)
     count = len(set(training["study"]["folds"]))
     states = [
         [trained.load_fold(trained.fold(arm["encoder"], arm["model"], n), arm["stamp"]) for n in range(count)]
         for arm, _ in pairs
     ]
-    sets, titles = list(dict.fromkeys(item for _, item in pairs)), titles_of(table)
-    column = selection.patient_column or matching_title(training["patient_column"] or "", titles)
-    patients = finished_patients(sets, table, column, warnings)
+    sets, titles = list(dict.fromkeys(item for _, item in pairs)), cohort.table.titles
+    patients, found = finished_patients(cohort, sets, warnings)
 
     question = Question(**training["study"]["question"])
     named = " and ".join(question.columns)
@@ -47,11 +50,11 @@ def predict(model: Path, features: Path, to: Path, selection: Selection, progres
     else:
         rows, target = np.empty(0, int), Target(str(question.task), np.empty(0), list(map(str, question.classes or ())))
     if len(rows) < len(patients.ids):
-        progress.say(f"{len(patients.ids) - len(rows):,} patient(s) have no {named}, so they count in no metric.")
+        emit(Note(f"{len(patients.ids) - len(rows):,} patient(s) have no {named}, so they count in no metric."))
 
     has_network = any(arm["model"] == "attention" for arm, _ in pairs)
     device = choose_devices(selection.device, warnings.append)[0] if has_network else "cpu"
-    every_bags = {item: read_bags(item, patients, progress) for item in sets}
+    every_bags = {item: PatientBags(item, found.files[item], patients.slides, emit) for item in sets}
     warnings += _seen_in_training(training, patients, list(every_bags.values()))
     folder.clear()
     write_json(
@@ -59,30 +62,32 @@ def predict(model: Path, features: Path, to: Path, selection: Selection, progres
         {"format_version": FORMAT_VERSION, "model": str(model.absolute()), "arms": [arm for arm, _ in pairs]},
         folder.work,
     )
+    record_use(sets, to)
     arms = []
     for (arm, item), folds in zip(pairs, states, strict=True):
         bags = every_bags[item]
         if arm["model"] == "linear":
-            vectors = patient_vectors(bags, training["vectors"])
+            vectors = patient_vectors(cohort, bags, training["vectors"])
             outputs = np.stack([linear.apply_to(state, vectors) for state in folds])
         else:
-            outputs = _attend(bags, folds, folder, device, progress)
+            outputs = _attend(bags, folds, folder, device, emit)
         arms.append(Arm(bags, arm["model"], np.mean([target.predictions(own) for own in outputs], axis=0)))
-    sites = patients.sites(selection.sites, sets[0].scanners)
-    return Evaluation(folder, named, patients, rows, target, None, sites, arms, warnings, device, training["vectors"])
+    sites = patients.sites(selection.site, scanners(found.files[sets[0]]))
+    return Evaluation(
+        folder, named, patients, rows, target, None, sites, arms, warnings, device, training["vectors"], cohort
+    )
 
 
-def _attend(bags: PatientBags, folds: list[State], folder: ModelFolder, device: str, progress: Progress) -> np.ndarray:
+def _attend(bags: PatientBags, folds: list[State], folder: ModelFolder, device: str, emit: Emit) -> np.ndarray:
     """The outputs by fold and patient. The attention that is stored is the folds' mean."""
     from wsi_features.learning.attention import Network
 
     networks = [Network.restored({name: state[name] for name in state if name != "tested"}, device) for state in folds]
-    outputs, advance = [], progress.task(f"Predicting from {bags.features.name}", len(bags.slides))
+    outputs = []
     for patient in range(len(bags.slides)):
         answers, scores = zip(*(network.apply_to(bags.blocks(patient)) for network in networks), strict=True)
         folder.save_attention(bags, patient, logsumexp(log_softmax(scores, axis=1), axis=0), "all")
         outputs.append(answers)
-        advance()
     return np.swapaxes(outputs, 0, 1)
 
 
@@ -93,15 +98,15 @@ def _matched(
     pairs, refusals = [], {}
     is_one_to_one = len(sets) == len({arm["encoder"] for arm in arms}) == 1
     for arm in arms:
-        namesakes = [item for item in sets if is_one_to_one or _last_name(item.name) == _last_name(arm["encoder"])]
+        namesakes = [item for item in sets if is_one_to_one or _last_name(item.label) == _last_name(arm["encoder"])]
         changes = {
-            item: _differences(arm, item) for item in sorted(namesakes, key=lambda item: item.name != arm["encoder"])
+            item: _differences(arm, item) for item in sorted(namesakes, key=lambda item: item.label != arm["encoder"])
         }
         if fitting := next((item for item in changes if not changes[item]), None):
             pairs.append((arm, fitting))
             if "recipe" not in arm or "recipe" not in fitting.identity:
                 warnings.append(
-                    f"Another tool's files have no recipe, so nothing shows that {fitting.name} is made as in training."
+                    f"Another tool's files have no recipe, so nothing shows that {fitting.label} is as in training."
                 )
         else:
             why = (
@@ -124,7 +129,7 @@ def _differences(arm: Mapping[str, Any], features: FeatureSet) -> list[str]:
     if "recipe" in arm and "recipe" in features.identity:
         trained, given = (_comparable(item["recipe"]) for item in (arm, features.identity))
         return given.differences(trained)
-    now = features.identity | {"width": max((file.width for file in features.files.values()), default=arm["width"])}
+    now = features.identity | {"width": max((file.width for file in features.files().values()), default=arm["width"])}
     return [
         f"{name} was {arm[name]} and is now {now[name]}"
         for name in ("width", "extractor")

@@ -4,15 +4,17 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from wsi_features.cohort.stored import Cohort, sole_grid
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.reader import Cohort
+from wsi_features.engine.events import log_event
 from wsi_features.errors import RunError
-from wsi_features.learning.feature_sets import FeatureSet, our_set
-from wsi_features.options.declaring import home_expanded
+from wsi_features.options.declaring import build, home_expanded, takes
+from wsi_features.options.reading import Reading
 
 
 class Neighbour(NamedTuple):
@@ -23,6 +25,7 @@ class Neighbour(NamedTuple):
     similarity: float
 
 
+@takes(Reading)
 def similar_patches(
     out: str | os.PathLike[str],
     slide_id: str,
@@ -31,12 +34,14 @@ def similar_patches(
     *,
     k: int = 10,
     other_slides: bool = False,
-    csv: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> pd.DataFrame:
-    """The `k` patches most like the one at the level-0 point `xy`, best first, without that patch itself."""
-    cohort = Cohort(sole_grid(home_expanded(out), encoder), None if csv is None else Path(csv))
-    folder = cohort.folder(encoder)
-    found = neighbours(our_set(folder.name, cohort, folder), slide_id, xy, k, other_slides=other_slides)
+    """Find the `k` patches most like the one at the level-0 point `xy`, best first, without that patch itself.
+
+    With `other_slides`, the patch's own slide is not searched.
+    """
+    features = Cohort(home_expanded(out), build(Reading, options), log_event).feature_set(encoder)
+    found = neighbours(features, slide_id, xy, k, other_slides=other_slides)
     return pd.DataFrame(found, columns=list(Neighbour._fields)).rename(columns={"side": "patch_size_level0"})
 
 
@@ -56,18 +61,18 @@ def neighbours(
     from wsi_features.mining.matrices import Matrix
     from wsi_features.mining.search import nearest
 
+    stored = {name: file for name, file in features.files().items() if file.has_coords}
+
     @cache
     def placed(name: str) -> tuple[np.ndarray, int]:
-        coords, header = features.files[name].coords(), features.files[name].header
-        assert coords is not None and header
-        return coords, header.attributes["patch_size_level0"]
+        return stored[name].coords(), stored[name].attributes["patch_size_level0"]
 
-    if slide_id not in features.files:
+    if slide_id not in stored:
         raise RunError(f"{slide_id} has no finished {features.name} features.", "See `wsi-features status`.")
     if (row := patch_at(*placed(slide_id), xy)) is None:
         raise RunError(f"{slide_id} has no patch at ({xy[0]:g}, {xy[1]:g}).", "Give a point on its tissue, at level 0.")
-    names = [name for name in features.files if name != slide_id or not other_slides]
-    files, query = [features.files[name] for name in names], features.files[slide_id].take(np.array([row]))
+    names = [name for name in stored if name != slide_id or not other_slides]
+    files, query = [stored[name] for name in names], stored[slide_id].take(np.array([row]))
     starts = np.cumsum([0, *(file.count for file in files)])
 
     def read(start: int, stop: int) -> torch.Tensor:
@@ -79,7 +84,7 @@ def neighbours(
         return []
     origin, width, found = Path(features.name), query.shape[1], []
     queries, documents = Matrix(origin, 1, width, lambda *_: query), Matrix(origin, int(starts[-1]), width, read)
-    for index in next(nearest(queries, documents, k + 1, "cpu", lambda *_: None, cosine=True)).tolist():
+    for index in next(nearest(queries, documents, k + 1, "cpu", lambda _: None, cosine=True)).tolist():
         number = int(starts.searchsorted(index, "right")) - 1
         if (name := names[number], own := index - starts[number]) != (slide_id, row):
             cosine = torch.cosine_similarity(torch.from_numpy(query), read(index, index + 1).float()).item()

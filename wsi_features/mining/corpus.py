@@ -17,9 +17,7 @@ from wsi_features.mining.formats import Dataset
 from wsi_features.mining.matrices import Matrix, of_files
 from wsi_features.mining.negatives import Miner
 from wsi_features.mining.results import Results
-from wsi_features.options.extracting import RetrievalSide
-from wsi_features.options.extracting import Runtime
-from wsi_features.options.extracting import Side
+from wsi_features.options.extracting import RetrievalSide, Runtime, Side
 from wsi_features.sources.images.source import read_image
 from wsi_features.sources.retrieval import vector_file
 from wsi_features.store.claims import Claims, is_claimed

@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +12,7 @@ import torch
 
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
+from wsi_features.engine.events import Emit, warner
 from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix, mapped
 from wsi_features.mining.search import nearest
@@ -25,17 +26,16 @@ from wsi_features.text_files.tables import read_table
 class Miner:
     top_k: int
     runtime: Runtime
-    advance: Callable[[int, int], None]
-    warn: Callable[[str], None]
+    emit: Emit
     queries: int = 0
     found: int = 0  # queries with their positive in the top k
 
     def __post_init__(self) -> None:
-        self._device = choose_devices(self.runtime.device, self.warn)[0]
+        self._device = choose_devices(self.runtime.device, warner(self.emit))[0]
         torch.set_num_threads(self.runtime.threads or usable_cores())
 
     def records(self, queries: Matrix, documents: Matrix, positives: Sequence[int]) -> Iterator[dict[str, Any]]:
-        tops = nearest(queries, documents, self.top_k, self._device, self.advance)
+        tops = nearest(queries, documents, self.top_k, self._device, self.emit)
         for top, positive in zip(tops, positives, strict=True):
             negatives = top[top != positive].tolist()
             self.queries += 1

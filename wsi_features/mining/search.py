@@ -1,12 +1,13 @@
 """Exact top-k search by inner product, in blocks. Of equal scores, the lower index comes first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wsi_features.engine.events import Emit, Step
 from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix
 
@@ -22,7 +23,7 @@ def nearest(
     documents: Matrix,
     k: int,
     device: str,
-    advance: Callable[[int, int], None],
+    emit: Emit,
     *,
     cosine: bool = False,
 ) -> Iterator[np.ndarray]:
@@ -42,7 +43,8 @@ def nearest(
             block = documents.rows(start, start + width).to(device)
             for some in leaders:
                 some.offer(block, start)
-            advance(first * documents.count + len(chunk) * (start + len(block)), queries.count * documents.count)
+            pairs = first * documents.count + len(chunk) * (start + len(block))
+            emit(Step("Mining", pairs, queries.count * documents.count))
         for some in leaders:
             yield from some.indices()
 

@@ -8,7 +8,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cache, wraps
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, ParamSpec, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from wsi_features.errors import RunError
 from wsi_features.remote.address import require_local
@@ -40,7 +40,11 @@ class Option:
     def described(self) -> str:
         default = self.default[0] if self.is_repeatable and self.default else self.default
         has_default = default not in (None, (), MISSING) and self.kind is not bool and "default" not in self.help
-        return self.help + ("; repeatable" if self.is_repeatable else "") + (f" (default: {default})" if has_default else "")
+        return (
+            self.help
+            + ("; repeatable" if self.is_repeatable else "")
+            + (f" (default: {default})" if has_default else "")
+        )
 
     def checked(self, value: Any) -> Any:
         if not self.is_repeatable:
@@ -100,7 +104,7 @@ def options_of(*groups: type) -> dict[str, Option]:
 
 def build(group: type[T], given: Mapping[str, Any]) -> T:
     """Make a group from those of the values that belong to it. None stands for the default."""
-    declared = options_of(group)
+    declared = options_of(cast(type, group))
     return group(**{name: declared[name].checked(given[name]) for name in declared if given.get(name) is not None})
 
 
@@ -120,9 +124,15 @@ def takes(*groups: type, without: Collection[str] = ()) -> Callable[[Callable[P,
                 raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {min(unknown)!r}{why}")
             return function(*arguments, **keywords)
 
-        more = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=item.default) for name, item in declared.items()]
+        more = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=item.default)
+            for name, item in declared.items()
+        ]
         checked.__signature__ = signature.replace(parameters=[*named, *more])  # type: ignore[attr-defined]
-        lines = [f"    {name}: {item.described.replace('; repeatable', '; one or a list')}" for name, item in declared.items()]
+        lines = [
+            f"    {name}: {item.described.replace('; repeatable', '; one or a list')}"
+            for name, item in declared.items()
+        ]
         checked.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options, as on the command line:", *lines])
         return checked
 

@@ -61,7 +61,9 @@ class Inputs(Listing):
     slides: Location | None = option(
         None, "a folder or an address to search for slides (default: the list's folder)", "DIR", parse=location
     )
-    bags: Path | None = option(None, "existing bags, in DIR or DIR/patches (default: find the tissue and tile it)", "DIR")
+    bags: Path | None = option(
+        None, "existing bags, in DIR or DIR/patches (default: find the tissue and tile it)", "DIR"
+    )
     annotations: Path | None = option(None, "drawn regions, as DIR/<id>.geojson or DIR/<id>.xml", "DIR")
     limit: int | None = option(None, "take only the first N", "N")
     shard: tuple[int, int] | None = option(None, "take only the I-th of N fixed parts of the list", "I/N", parse=_shard)
@@ -81,10 +83,14 @@ class Writing:
 
     out: Path = option(Path("features"), "the output folder", "DIR")
     overwrite: bool = option(False, "redo what is finished")
-    redo: str | None = option(None, "")  # with --overwrite, a mark on the files of this run: its workers redo all others
+    redo: str | None = option(
+        None, ""
+    )  # with --overwrite, a mark on the files of this run: its workers redo all others
     redo_changed: bool = option(False, "redo only what is finished and whose inputs have changed since")
     no_pt: bool = option(False, "write only the .h5 files, which halves the disk space")
-    max_bad_patches: float = option(0.05, "the share of unreadable patches above which a slide fails", "F", limits=(0, 1))
+    max_bad_patches: float = option(
+        0.05, "the share of unreadable patches above which a slide fails", "F", limits=(0, 1)
+    )
 
 
 @dataclass(frozen=True)
@@ -103,8 +109,12 @@ class Tissue:
 
     tissue: str | None = option(None, "rules, hest, grandqc, FILE.onnx or FILE.py:FUNCTION (default: rules)", "MODEL")
     artefacts: str | None = option(None, "grandqc takes out folds, pen, bubbles and blur (default: none)", "MODEL")
-    min_tissue: float | None = option(None, "the share of a patch that must be tissue (default: 0.1)", "F", limits=(0, 1))
-    min_sharpness: float | None = option(None, "drop blurred patches; from 0 to 1, try 0.5 (default: 0)", "F", limits=(0, 1))
+    min_tissue: float | None = option(
+        None, "the share of a patch that must be tissue (default: 0.1)", "F", limits=(0, 1)
+    )
+    min_sharpness: float | None = option(
+        None, "drop blurred patches; from 0 to 1, try 0.5 (default: 0)", "F", limits=(0, 1)
+    )
     inside: tuple[str, ...] | None = option(None, "tile only the tissue in this drawn class", "CLASS")
     outside: tuple[str, ...] | None = option(None, "leave out the tissue in this drawn class", "CLASS")
     segmenter_weights: tuple[str, ...] = ()  # those of --weights that are for --tissue or --artefacts
@@ -122,12 +132,18 @@ class Patches(Tissue):
         None, "µm per pixel to tile at (default: the encoder's own)", "X", limits=(0.05, 100), twice=_SEVERAL_GRIDS
     )
     patch_size: int | None = option(
-        None, "in pixels at that scale (default: the encoder's own)", "N", limits=(8, MAX_PATCH_SIZE), twice=_SEVERAL_GRIDS
+        None,
+        "in pixels at that scale (default: the encoder's own)",
+        "N",
+        limits=(8, MAX_PATCH_SIZE),
+        twice=_SEVERAL_GRIDS,
     )
     grid: tuple[str, ...] = option(
         (), "tile into a folder such as OUT/256px_0.5mpp; `own` is each encoder's own", "SIZE@MPP", parse=_grid
     )
-    overlap: int | None = option(None, "pixels that neighbouring patches share (default: 0)", "N", limits=(0, MAX_PATCH_SIZE))
+    overlap: int | None = option(
+        None, "pixels that neighbouring patches share (default: 0)", "N", limits=(0, MAX_PATCH_SIZE)
+    )
     transparent: str = option(
         "background", "what unscanned pixels become; CLAM and TRIDENT use black", choices=("background", "black")
     )
@@ -135,7 +151,9 @@ class Patches(Tissue):
         None, "normalise each slide's stain; pathology encoders seldom need it", choices=("macenko", "reinhard")
     )
     icc: bool = option(False, "convert to sRGB by the slide's colour profile")
-    fast_pixels: bool = option(False, "read fractional levels and YCbCr JPEG 2000 faster, within 3 grey levels of OpenSlide")
+    fast_pixels: bool = option(
+        False, "read fractional levels and YCbCr JPEG 2000 faster, within 3 grey levels of OpenSlide"
+    )
     half_size: bool = option(
         False, "decode tiles at half size where the patches are shrunk that much anyway; it changes the features"
     )
@@ -164,9 +182,15 @@ class Vectors:
     methods: tuple[str, ...] = option(
         (), "mean, max, a slide encoder that `encoders` lists, or FILE.py:FUNCTION", "METHOD", flags=("--with",)
     )
-    by: str | None = option(None, "a vector for each value of this column, such as case_id (default: each slide)", "COLUMN")
-    of_encoder: str | None = option(None, "whose features (default: all that suit the method)", "NAME", flags=("--encoder",))
-    max_patches: int | None = option(None, "give the slide encoder a fixed sample of each larger bag", "N", limits=(1, 10**9))
+    by: str | None = option(
+        None, "a vector for each value of this column, such as case_id (default: each slide)", "COLUMN"
+    )
+    of_encoder: str | None = option(
+        None, "whose features (default: all that suit the method)", "NAME", flags=("--encoder",)
+    )
+    max_patches: int | None = option(
+        None, "give the slide encoder a fixed sample of each larger bag", "N", limits=(1, 10**9)
+    )
     method_weights: tuple[str, ...] = ()
 
 
@@ -175,14 +199,18 @@ class Machine:
     """What a command computes on."""
 
     device: str = option("auto", "auto, cpu, cuda, cuda:0,1 or mps", "D")
-    threads: int | None = option(None, "for each worker (default: its share of the allotted cores)", "N", limits=(1, 1024))
+    threads: int | None = option(
+        None, "for each worker (default: its share of the allotted cores)", "N", limits=(1, 1024)
+    )
 
 
 @dataclass(frozen=True)
 class Sharing:
     """How workers share a run."""
 
-    workers: int | None = option(None, "worker processes (default: one for each GPU, or one on a CPU)", "N", limits=(1, 10_000))
+    workers: int | None = option(
+        None, "worker processes (default: one for each GPU, or one on a CPU)", "N", limits=(1, 10_000)
+    )
     # NFS caches a file's attributes for 60 s.
     lease_seconds: float = option(90, "how long a silent worker keeps its claim", "S", limits=(1, _DAY))
     hang_seconds: float = option(300, "how long without progress counts as a hang", "S", limits=(1, _DAY))
@@ -192,9 +220,15 @@ class Sharing:
 class Runtime(Sharing, Machine):
     """All that changes only speed."""
 
-    backend: str = option("auto", "auto compiles for a CPU with OpenVINO; eager is plain PyTorch", choices=("auto", "eager"))
+    backend: str = option(
+        "auto", "auto compiles for a CPU with OpenVINO; eager is plain PyTorch", choices=("auto", "eager")
+    )
     batch_size: int | None = option(
-        None, "items in a step (default on a GPU: the fastest)", "N", flags=("--batch-size", "--batch_size"), limits=(1, 65_536)
+        None,
+        "items in a step (default on a GPU: the fastest)",
+        "N",
+        flags=("--batch-size", "--batch_size"),
+        limits=(1, 65_536),
     )
     compile: bool = option(False, "use torch.compile where PyTorch runs the model (GPUs)")
     data_parallel: bool = option(False, "spread each batch over the GPUs with DataParallel")
@@ -225,7 +259,9 @@ class Slides(Writing):
 
 @dataclass(frozen=True)
 class Images:
-    manifest: Path | None = option(None, "JSON, JSON Lines or CSV, with image_path or image_paths (default: all)", "FILE")
+    manifest: Path | None = option(
+        None, "JSON, JSON Lines or CSV, with image_path or image_paths (default: all)", "FILE"
+    )
     root: Path | None = option(None, "where the paths start from (default: the manifest's folder)", "DIR")
 
 
@@ -242,8 +278,12 @@ class Shards:
 class Prompts:
     jsonl: Path = option(MISSING, "records with prompt, or PLACEHOLDER_prompts and subjects", "FILE")
     pooled_encoder: str | None = option(None, "another model for the pooled vector", "NAME")
-    max_length: int | None = option(None, "tokens in the sequence (default: 512, or the model's limit)", "N", limits=(2, 32_768))
-    padding: str | None = option(None, "what the model sees (default: masked; for FLUX, attended)", choices=("masked", "attended"))
+    max_length: int | None = option(
+        None, "tokens in the sequence (default: 512, or the model's limit)", "N", limits=(2, 32_768)
+    )
+    padding: str | None = option(
+        None, "what the model sees (default: masked; for FLUX, attended)", choices=("masked", "attended")
+    )
 
 
 @dataclass(frozen=True)

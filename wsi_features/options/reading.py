@@ -13,7 +13,9 @@ class Reading(Listing):
     """What every reader of a cohort takes."""
 
     csv: Path | None = option(None, "a list that chooses the slides; its columns replace the folder's", "FILE")
-    clinical: Path | None = option(None, "a table with a row for each patient, joined by patient or TCGA barcode", "FILE")
+    clinical: Path | None = option(
+        None, "a table with a row for each patient, joined by patient or TCGA barcode", "FILE"
+    )
     patient_column: str | None = option(None, "the column of patients, if that has an unusual title", "NAME")
     slides: Location | None = option(None, "where the slides lie, if they have moved", "DIR", parse=location)
 
@@ -41,7 +43,9 @@ class Verifying:
 @dataclass(frozen=True)
 class Exporting:
     format: str = option(
-        MISSING, "whose layout to write", choices=("clam", "trident", "stamp", "parquet", "anndata", "qupath", "patches")
+        MISSING,
+        "whose layout to write",
+        choices=("clam", "trident", "stamp", "parquet", "anndata", "qupath", "patches"),
     )
     to: Path = option(MISSING, "a new folder", "DIR")
     shards: bool = option(False, "for patches: a WebDataset shard for each slide")

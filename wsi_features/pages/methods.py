@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from wsi_features.cohort.stored import Cohort
+from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet
 from wsi_features.encoders.catalogue.presets import Preset, canonical_name, presets
 from wsi_features.encoders.slide.methods import methods
 from wsi_features.pages.rendering import asset
@@ -23,13 +23,16 @@ if TYPE_CHECKING:
 _UNKNOWN = "not recorded"
 
 
-def facts_of(cohort: Cohort, folder: EncoderFolder | None) -> dict[str, str]:
-    tiling, runs = _tiling(cohort, folder), runs_in(folder.root if folder else cohort.out.tiles.root)
+def facts_of(patch_set: PatchSet) -> dict[str, str]:
+    if isinstance(patch_set, FeatureSet) and not patch_set.is_ours:
+        known = {"Patches": "another tool's", "Encoder": patch_set.recipe.encoder, "Notes": " ".join(patch_set.notes)}
+        return known | {"wsi-features version": f"this page is by {__version__}"}
+    tiling, runs = _tiling(patch_set), _runs(patch_set)
     facts = {"Patches": _grid(tiling) if tiling else "from the given bags"}
     if tiling:
         facts["Tissue"] = _tissue(tiling)
-    if folder:
-        recipe = cohort.recipe(folder)
+    if isinstance(patch_set, OwnFeatures):
+        folder, recipe = patch_set.folder, patch_set.recipe
         facts["Encoder"] = (
             f"{folder.name}, with {recipe.pooling} pooling, in {recipe.precision}, stored as {recipe.stored_dtype}"
         )
@@ -48,19 +51,21 @@ def facts_of(cohort: Cohort, folder: EncoderFolder | None) -> dict[str, str]:
     }
 
 
-def features_paragraph(cohort: Cohort, folder: EncoderFolder | None, vectors: Collection[str] | None = None) -> str:
+def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = None) -> str:
     """`vectors` names the methods to mention, if not all that the folder has."""
-    tiling, runs = _tiling(cohort, folder), runs_in(folder.root if folder else cohort.out.tiles.root)
+    if isinstance(patch_set, FeatureSet) and not patch_set.is_ours:
+        return _foreign_paragraph(patch_set, vectors)
+    tiling, runs = _tiling(patch_set), _runs(patch_set)
     versions = _each(run["wsi_features"] for run in runs) if runs else "(its version was not recorded)"
     sentences = [f"Slides were processed with wsi-features {versions}."]
     if tiling:
         sentences.append(f"Tissue was {_tissue(tiling)}. It was cut into patches of {_grid(tiling)}.")
-        if masks := sum(bool(entry.mask) for entry in cohort.entries.values()):
+        if masks := sum(bool(patch_set.entry(slide_id).mask) for slide_id in patch_set.slide_ids):
             sentences.append(f"On {masks:,} slide(s), a given mask took the place of the tissue search.")
     else:
         sentences.append("The patches were those of existing coordinate files.")
-    if folder:
-        recipe, name = cohort.recipe(folder), canonical_name(folder.name)
+    if isinstance(patch_set, OwnFeatures):
+        folder, recipe, name = patch_set.folder, patch_set.recipe, canonical_name(patch_set.name)
         preset = _preset_used(name, folder)
         about = (
             _credited(
@@ -95,8 +100,22 @@ def training_paragraph(result: "Evaluation") -> str:
     return f"With wsi-features {__version__}, {result.question} was predicted by {models}. {how}"
 
 
-def _tiling(cohort: Cohort, folder: EncoderFolder | None) -> Tiling | None:
-    return tiling_of(cohort.recipe(folder)) if folder else stored_tiling(cohort.out)
+def _foreign_paragraph(features: FeatureSet, vectors: Collection[str] | None) -> str:
+    stated = features.identity
+    encoder = f" with {stated['extractor']}" if "extractor" in stated else ""
+    grid = ", of patches of {patch_size} px at {mpp:g} µm/px".format(**stated["grid"]) if "grid" in stated else ""
+    first = (
+        f"The features {features.name} ({stated['width']:,} values a patch) were made by another tool{encoder}{grid}."
+    )
+    return " ".join([first, *_vector_sentences(features.folder, vectors)])
+
+
+def _tiling(patch_set: PatchSet) -> Tiling | None:
+    return tiling_of(patch_set.recipe) if isinstance(patch_set, FeatureSet) else stored_tiling(patch_set.out)
+
+
+def _runs(patch_set: PatchSet) -> list[dict[str, Any]]:
+    return runs_in(patch_set.folder.root if isinstance(patch_set, FeatureSet) else patch_set.out.tiles.root)
 
 
 def _grid(tiling: Tiling) -> str:

@@ -4,10 +4,14 @@ import base64
 import io
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
 from PIL import Image
+
+from wsi_features.cohort.pictures.drawing import Placed, patch_map
 
 COLOURS = [
     *("#3e63dd", "#e5731a", "#12a594", "#d6409f", "#8e4ec6", "#8a9a12", "#0b9bd6", "#a1622f", "#e5484d", "#1b2a72"),
@@ -40,3 +44,9 @@ def _environment() -> jinja2.Environment:
     environment.globals.update(asset=lambda name: Markup(asset(name)), colours=COLOURS)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
+
+
+def map_layer(placed: Placed, colours: np.ndarray) -> dict[str, Any]:
+    """Draw a pixel for each patch, and say where that picture lies on the slide, in level-0 pixels."""
+    image, (x, y, width) = patch_map(placed, colours)
+    return {"image": data_address(image, "png"), "box": [x, y, width, width * image.height / image.width]}

@@ -9,7 +9,8 @@ import numpy as np
 from scipy.stats import rankdata
 from sklearn.metrics import confusion_matrix
 
-from wsi_features.cohort import pictures
+from wsi_features.cohort.pictures import drawing
+from wsi_features.cohort.slide import CohortSlide
 from wsi_features.errors import WsiFeaturesError
 from wsi_features.learning.evaluation import Arm, Evaluation
 from wsi_features.learning.metrics import CHANCE, TITLES, main_score
@@ -36,11 +37,7 @@ def write_results(result: Evaluation) -> Path:
             {"arm": arm, **(_judged(result, arm) if arm.metrics else {"listed": _listed(result, arm)})} for arm in arms
         ],
         methods=[
-            *(
-                features_paragraph(item.cohort, item.folder, [result.vectors or ""])
-                for item in sets
-                if item.cohort and item.folder
-            ),
+            *(features_paragraph(item, [result.vectors or ""]) for item in sets),
             training_paragraph(result),
         ],
     )
@@ -109,22 +106,21 @@ def _attention(result: Evaluation, arm: Arm, row: int) -> dict[str, Any]:
     """Of the patient's slide that got the most."""
     features, found = arm.bags.features, {}
     for name in arm.bags.slides[row] if arm.model == "attention" else ():
-        with open_h5(result.folder.attention(features.name, name)) as h5:
+        with open_h5(result.folder.attention(features.label, name)) as h5:
             if "coords" in h5 and h5["coords"].shape == (len(h5["scores"]), 2):
                 found[name] = h5["attention"][:].sum(), h5["scores"][:], h5["coords"][:].round().astype(np.int64)
     if not found:
         return {"slide": None}
     name = max(found, key=lambda name: found[name][0])
-    (_, scores, coords), header = found[name], features.files[name].header
-    steps = np.concatenate([np.diff(np.unique(axis)) for axis in coords.T])  # another tool may not say a patch's size
-    placed = pictures.placed_by(
-        coords, header.attributes if header else {"patch_size_level0": np.median(steps) if len(steps) else 1}
-    )
+    (_, scores, coords), slide = found[name], CohortSlide(features, name, arm.bags.files[name])
     background, patches = None, []
-    if cohort := features.cohort:
-        with suppress(OSError, WsiFeaturesError), pictures.open_as_tiled(cohort.out, cohort.entry(name)) as slide:
-            background = pictures.thumbnail_of(slide, _SIDE)
-            for corner in coords[np.argsort(-scores)[:_TOP_PATCHES]]:
-                patches.append(data_address(pictures.patch_picture(slide, corner, placed.side, _PATCH_SIDE)))
-    heat = pictures.painted(background, placed, pictures.heat_colours(scores), 0.55, _SIDE)
+    with suppress(OSError, WsiFeaturesError), slide.open() as opened:
+        slide.fit_to(opened)
+        background = drawing.thumbnail_of(opened, _SIDE)
+        for corner in coords[np.argsort(-scores)[:_TOP_PATCHES]]:
+            patches.append(
+                data_address(drawing.patch_picture(opened, corner, slide.attributes["patch_size_level0"], _PATCH_SIDE))
+            )
+    assert slide.placed
+    heat = drawing.painted(background, slide.placed, drawing.heat_colours(scores), 0.55, _SIDE)
     return {"slide": name, "heat": data_address(heat), "patches": patches}

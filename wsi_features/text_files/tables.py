@@ -64,7 +64,9 @@ def read_tables(path: Path, header_rank: HeaderRank, warn: Callable[[str], None]
                 inside = _tables_in(path / name, data, header_rank, warn)
                 tables |= {f"{name} {sheet}".strip(): rows for sheet, rows in inside.items()}
     filled = {name: rows for name, rows in tables.items() if rows}
-    headed = {name: rows for name, rows in filled.items() if any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])}
+    headed = {
+        name: rows for name, rows in filled.items() if any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])
+    }
     return headed or filled
 
 

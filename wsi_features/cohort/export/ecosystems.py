@@ -100,5 +100,7 @@ def _measurements(columns: Mapping[str, np.ndarray], row: int) -> dict[str, floa
 ECOSYSTEMS = {
     "parquet": Format(lambda name, _: [f"{name}.parquet"], _parquet, usual_keys, library="pyarrow"),
     "anndata": Format(lambda name, _: [f"{name}.h5ad"], _anndata, usual_keys, library="anndata"),
-    "qupath": Format(lambda name, _: [f"{name}.geojson"], _qupath, usual_keys, needs_places=True, needs_pixels=True, lasts=False),
+    "qupath": Format(
+        lambda name, _: [f"{name}.geojson"], _qupath, usual_keys, needs_places=True, needs_pixels=True, lasts=False
+    ),
 }

@@ -30,6 +30,7 @@ from wsi_features.store.files import make_folder, publish, read_json, storing, w
 from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
 
+_START_AT_ZERO = ("aperio", "hamamatsu", "generic-tiff")
 _MAY_START_ANYWHERE = ("mirax", "leica", "ventana", "philips", "zeiss", "dicom")  # vendors whose scans can have bounds
 
 
@@ -125,6 +126,8 @@ class FeaturesExport(SlideExport):
     def _corner(self, slide: CohortSlide) -> tuple[int, int]:
         """QuPath counts from the corner of the scanned area."""
         scanner = slide.attributes.get("scanner", "").lower()
+        if scanner.startswith(_START_AT_ZERO):
+            return 0, 0
         try:
             with slide.open() as opened:
                 return opened.info.bounds[:2] if opened.info.bounds else (0, 0)
@@ -175,7 +178,9 @@ class PicturesExport(SlideExport):
                     (self._place / f"{stem}.{self._kind}").write_bytes(content)
         return True
 
-    def _files(self, patches: PatchPictures, lost: set[tuple[int, ...]]) -> Iterator[tuple[str, bytes, dict[str, object]]]:
+    def _files(
+        self, patches: PatchPictures, lost: set[tuple[int, ...]]
+    ) -> Iterator[tuple[str, bytes, dict[str, object]]]:
         """Yield each patch's name, its picture, and what is known of it."""
         stems = set()
         patches.pixels.start_at(0)

@@ -16,21 +16,19 @@ from wsi_features.cohort.export.ecosystems import ECOSYSTEMS
 from wsi_features.cohort.export.formats import FORMATS, Format
 from wsi_features.cohort.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
 from wsi_features.cohort.export.vectors import export_vectors
-from wsi_features.engine.events import LeftOut
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
 from wsi_features.cohort.foreign.names import name_in
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.table.patients import patient_warnings, titles_of
 from wsi_features.cores import usable_cores
-from wsi_features.engine.events import Emit, Event, Note, Outcome, Step, warner
+from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step, warner
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pool import OneStepUnit, Pool
 from wsi_features.engine.units import Output
 from wsi_features.errors import RunError, missing_extra
 from wsi_features.options.extracting import DEFAULT_ENCODER
-from wsi_features.options.reading import Exporting
-from wsi_features.options.reading import Showing
+from wsi_features.options.reading import Exporting, Showing
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
@@ -53,13 +51,20 @@ def export(cohort: Cohort, options: Exporting, showing: Showing, lease_seconds: 
     if options.format != "patches" and (options.shards or options.image_format != "png"):
         raise RunError("--shards and --image-format are for --format patches.", "Leave them out.")
     encoder, models = showing.encoder, model_folders(cohort.root, showing.model)
-    sets = cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
+    sets = (
+        cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
+    )
     for patch_set in cohort.one_for_each_grid(sets):
         yield _export(cohort, patch_set, options, models, lease_seconds, emit)
 
 
 def _export(
-    cohort: Cohort, patch_set: PatchSet, options: Exporting, models: Mapping[str, Path], lease_seconds: float, emit: Emit
+    cohort: Cohort,
+    patch_set: PatchSet,
+    options: Exporting,
+    models: Mapping[str, Path],
+    lease_seconds: float,
+    emit: Emit,
 ) -> Export:
     to, warn = options.to / patch_set.grid, warner(emit)
     names = _file_names(cohort.table.columns)
@@ -120,7 +125,9 @@ def _write_dataset(cohort: Cohort, style: Format, names: Mapping[str, str], path
         emit(Note(text, warning=True))
 
 
-def _layout(cohort: Cohort, features: FeatureSet, tool: str, to: Path, models: Mapping[str, Path], emit: Emit) -> Layout:
+def _layout(
+    cohort: Cohort, features: FeatureSet, tool: str, to: Path, models: Mapping[str, Path], emit: Emit
+) -> Layout:
     style = (FORMATS | ECOSYSTEMS)[tool]
     features.require_pooled()
     if style.library and not find_spec(style.library):

@@ -84,7 +84,10 @@ def stated(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for node in [*(dataset.file for dataset in datasets[:1]), *datasets]:
         found |= attributes_of(node, names)
-    return {name: value.decode() if isinstance(value, bytes) else np.asarray(value).tolist() for name, value in found.items()}
+    return {
+        name: value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
+        for name, value in found.items()
+    }
 
 
 class Rows:

@@ -11,7 +11,14 @@ from typing import Any
 
 from wsi_features.cohort.feature_file import modified
 from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.foreign.files import LEAVE_OUT, Description, ForeignFile, NoFeatures, describe, patch_attributes
+from wsi_features.cohort.foreign.files import (
+    LEAVE_OUT,
+    Description,
+    ForeignFile,
+    NoFeatures,
+    describe,
+    patch_attributes,
+)
 from wsi_features.cohort.foreign.finding import Candidates, bag_beside, candidates_by_folder
 from wsi_features.cohort.foreign.names import preset_called
 from wsi_features.encoders.catalogue.cache import cache_folder
@@ -109,7 +116,11 @@ class ForeignFeatures(FeatureSet):
         first, (preset, pooling) = self.sample[0], self._preset
         attributes, grid = patch_attributes(first, None), None
         if mpp := attributes.get("mpp"):
-            grid = {"patch_size": attributes["patch_size"], "mpp": round(mpp, 3), "overlap": first.stated.get("overlap", 0)}
+            grid = {
+                "patch_size": attributes["patch_size"],
+                "mpp": round(mpp, 3),
+                "overlap": first.stated.get("overlap", 0),
+            }
         return Recipe(
             encoder=preset.name if preset else self._extractor or UNKNOWN,
             model={},
@@ -143,19 +154,23 @@ class ForeignFeatures(FeatureSet):
         if slide_id not in self._candidates:
             raise UnitError(f"It has no file among the {self.name} features.", "Check its id, or make that file.")
         if slide_id in self._twice:
-            raise UnitError(f"It has two files, {self._candidates[slide_id][0]} and {self._twice[slide_id]}.", "Move one away.")
+            raise UnitError(
+                f"It has two files, {self._candidates[slide_id][0]} and {self._twice[slide_id]}.", "Move one away."
+            )
         path, bag, found, status = self._described(slide_id)
         count, width = found.shape[::-1] if self._is_transposed else found.shape
         if not count * width:
             raise Empty("It has no patches.")
         if (width, found.extractor) != (self._width, self._extractor):
             raise UnitError(
-                f"{path} has other features than the files beside it: {width} values from {found.extractor or UNKNOWN}, "
-                f"not {self._width} from {self._extractor or UNKNOWN}.",
+                f"{path} has other features than the files beside it: {width} values from "
+                f"{found.extractor or UNKNOWN}, not {self._width} from {self._extractor or UNKNOWN}.",
                 LEAVE_OUT,
             )
         if found.coords_count not in (None, count):
-            raise UnitError(f"{path} has {count:,} rows of features, but {found.coords_count:,} coordinates.", LEAVE_OUT)
+            raise UnitError(
+                f"{path} has {count:,} rows of features, but {found.coords_count:,} coordinates.", LEAVE_OUT
+            )
         attributes = patch_attributes(found, self._level0_mpp(slide_id) if found.tile_microns else None)
         return ForeignFile(
             path=path,
@@ -198,7 +213,7 @@ class ForeignFeatures(FeatureSet):
         return "/".join(parts) or (root.parent if root.name in ("h5_files", "pt_files") else root).name
 
     def _described(self, slide_id: str) -> tuple[Path, Path | None, Description, tuple[int, int]]:
-        """Describe the first of the slide's files that holds features. An .h5 beside a .pt may hold only coordinates."""
+        """Describe the first of the slide's files that holds features. An .h5 may hold only coordinates."""
         *others, last = self._candidates[slide_id]
         for path in others:
             with suppress(NoFeatures):

@@ -46,14 +46,18 @@ class Description(NamedTuple):
     @property
     def tile_microns(self) -> float | None:
         """A patch's side, if the coordinates are in µm, as STAMP's are."""
-        return self.stated.get("tile_size_um") or (self.stated.get("tile_size") if self.stated.get("unit") == "um" else None)
+        return self.stated.get("tile_size_um") or (
+            self.stated.get("tile_size") if self.stated.get("unit") == "um" else None
+        )
 
 
 def describe(path: Path, bag: Path | None) -> Description:
     """`bag` is a file beside it that may have the coordinates. Raises UnitError if it holds no features."""
     with parsing(UnitError, f"{path} is damaged", LEAVE_OUT), open_arrays(path) as arrays:
         if (key := features_key(arrays)) is None:
-            raise NoFeatures(f"{path} holds no features that we can find, but {', '.join(arrays) or 'nothing'}.", LEAVE_OUT)
+            raise NoFeatures(
+                f"{path} holds no features that we can find, but {', '.join(arrays) or 'nothing'}.", LEAVE_OUT
+            )
         array = arrays[key]
         shape, dtype = list(array.shape), array.dtype
         while len(shape) > 2 and shape[0] == 1:
@@ -96,7 +100,7 @@ def _spacing(coords: np.ndarray) -> float | None:
 def patch_attributes(found: Description, level0_mpp: float | None) -> dict[str, Any]:
     """Translate what a file states. `level0_mpp` is the slide's own, where the slide is at hand."""
     said = found.stated
-    attributes = {name: said[name] for name in ("level0_width", "level0_height") if name in said}
+    attributes: dict[str, Any] = {name: said[name] for name in ("level0_width", "level0_height") if name in said}
     if microns := found.tile_microns:
         size = int(said.get("tile_size_px", _STAMP_PIXELS))
         scale = level0_mpp or microns / size
@@ -109,8 +113,8 @@ def patch_attributes(found: Description, level0_mpp: float | None) -> dict[str, 
     size = int(said.get("patch_size_to_resize_to_for_desired_mpp", said.get("patch_size", side)))
     attributes |= {"patch_size": size, "patch_size_level0": side}
     magnification = said.get("level0_magnification")
-    if scale := said.get("level0_mpp") or said.get("native_mpp") or (magnification and 10 / magnification):
-        attributes |= {"level0_mpp": scale, "mpp": scale * side / size}
+    if mpp := said.get("level0_mpp") or said.get("native_mpp") or (magnification and 10 / magnification):
+        attributes |= {"level0_mpp": mpp, "mpp": mpp * side / size}
     return attributes
 
 
@@ -129,7 +133,9 @@ class ForeignFile(FeatureFile):
             if coords is None:
                 with parsing(UnitError, f"{path} is damaged", LEAVE_OUT), open_arrays(path) as arrays:
                     coords = read_coords(arrays)
-        placed = np.full((self.count, 2), NO_PLACE) if coords is None else np.round(coords * np.float64(self.coords_scale))
+        placed = (
+            np.full((self.count, 2), NO_PLACE) if coords is None else np.round(coords * np.float64(self.coords_scale))
+        )
         if len(placed) != self.count or not np.isfinite(placed).all():
             raise UnitError(f"The coordinates of {self.path} have changed, or are not numbers.", LEAVE_OUT)
         return placed.astype(np.int64), np.empty((0, 2), np.int64)

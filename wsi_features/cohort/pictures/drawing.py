@@ -2,22 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from wsi_features.errors import WsiFeaturesError
 from wsi_features.pixels import WHITE, opaque
 from wsi_features.slides.grid import finest_enough
-from wsi_features.slides.lists.entries import Entry
-from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.tissue.overview import read_overview
-from wsi_features.store.folder import OutputFolder
-from wsi_features.store.hdf5 import attributes_of, open_h5
 
 _LARGEST_LEVEL = 400_000_000  # a thumbnail is not worth reading more pixels than this
 _MOST_CELLS = 2048

@@ -14,7 +14,6 @@ from wsi_features.pixels import resample
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.readers.files import slide_fingerprint
 from wsi_features.sources.slides.bag_pixels import BagPixels
-from wsi_features.store.feature_files import Header
 from wsi_features.store.recipe import Recipe
 
 
@@ -60,4 +59,6 @@ def _bag_of_another_tool(slide: CohortSlide) -> Bag:
     if slide.placed is None:
         raise UnitError("Its file does not say where its patches lie.", "Keep its coordinates beside it.")
     size = slide.attributes["patch_size"]
-    return Bag(dialect="trident", coords=slide.placed.coords, size=size, footprint=slide.placed.side, resample="bicubic")
+    return Bag(
+        dialect="trident", coords=slide.placed.coords, size=size, footprint=slide.placed.side, resample="bicubic"
+    )

@@ -35,9 +35,13 @@ class Joined:
 
 def join_clinical(path: Path, slides: Columns, column: str | None, warn: Callable[[str], None]) -> Joined:
     """Find each slide's rows, in every sheet or file that `path` holds. `column` is --patient-column, as typed."""
-    own_column = next((title for title in titles_of(slides) if column and plain_title(title) == plain_title(column)), None)
+    own_column = next(
+        (title for title in titles_of(slides) if column and plain_title(title) == plain_title(column)), None
+    )
     patients = find_patients(slides, own_column)
-    names = {slide_id: own | {_ANY_COLUMN: patients[slide_id]} for slide_id, own in identifiers(slides, own_column).items()}
+    names = {
+        slide_id: own | {_ANY_COLUMN: patients[slide_id]} for slide_id, own in identifiers(slides, own_column).items()
+    }
 
     def rank(cells: list[str]) -> int:
         return 0 if cells[0].startswith("# ") else len(_id_titles(cells, column))
@@ -114,9 +118,14 @@ def _fitness(pair: tuple[str, str], matched: Columns | dict[str, list[dict[str, 
     return bool(matched) and plain_title(pair[0]) == plain_title(pair[1]), len(matched)
 
 
-def _add(joined: Joined, records: list[dict[str, str]], id_title: str, matched: dict[str, list[dict[str, str]]]) -> None:
+def _add(
+    joined: Joined, records: list[dict[str, str]], id_title: str, matched: dict[str, list[dict[str, str]]]
+) -> None:
     # GDC's case_id is a number of its own, which would be a poor name for the patient.
-    unwanted = [id_title, *(title for title in patient_titles(records[0]) if _UUID.fullmatch(records[0][title]))]
+    unwanted = [
+        id_title,
+        *(title for title in records[0] if title.lower().endswith("case_id") and _UUID.fullmatch(records[0][title])),
+    ]
     titles = [title for title in records[0] if title not in unwanted]
     joined.titles.update(dict.fromkeys(titles))
     for slide_id, own in matched.items():

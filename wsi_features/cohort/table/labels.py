@@ -109,7 +109,9 @@ def _numbers(title: str, cells: Mapping[str, str]) -> dict[str, Decimal]:
     return values
 
 
-def _classes(title: str, cells: Mapping[str, str], key_of: Callable[[str], Hashable], *, by_name: bool = True) -> Labels:
+def _classes(
+    title: str, cells: Mapping[str, str], key_of: Callable[[str], Hashable], *, by_name: bool = True
+) -> Labels:
     """Make one class of the slides that have the same key. The classes are sorted by their names, or their keys."""
     spellings: dict[Hashable, Counter[str]] = defaultdict(Counter)
     for slide_id, cell in cells.items():

@@ -67,7 +67,8 @@ def find_patients(table: Columns, column: str | None = None) -> dict[str, str]:
     titles = [*([column] if column else patient_titles(titles_of(table))), BARCODE]
     # An accession number can differ within a patient, and then does not serve as anyone's name.
     titles.sort(key=lambda title: any(len(_values(names, slides, title)) > 1 for slides in groups))
-    patients, taken = {}, set()
+    patients: dict[str, str] = {}
+    taken = set()
     for slides in sorted(groups, key=lambda slides: not names[slides[0]]):
         name = next((value for title in titles for value in _values(names, slides, title)), slides[0])
         while name in taken:

@@ -109,7 +109,7 @@ class SlideTable:
         """Name each slide's group: its value of that column, in one spelling. Slides without a value are absent."""
         names = self.identifiers() if patient_titles([by]) else {}
         patients = {slide_id: self.patient_of[slide_id] for slide_id, own in names.items() if own}
-        if patients and not self.find_title(by):
+        if patients and not matching_title(by, self.titles):
             return patients
         groups, spellings = {}, dict[str, str]()
         for slide_id, cell in self.cells(self.title(by), self.columns).items():

@@ -8,7 +8,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from wsi_features.engine.events import LeftOut
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.vectors.unit import VectorOutput
@@ -19,12 +18,11 @@ from wsi_features.encoders.catalogue.presets import canonical_name, presets
 from wsi_features.encoders.slide.methods import Method, variants_of
 from wsi_features.encoders.slide.resolve import SlideEncoder
 from wsi_features.encoders.slide.rows import Summarise
-from wsi_features.engine.events import Emit, Loading, Note, warner
+from wsi_features.engine.events import Emit, LeftOut, Loading, Note, warner
 from wsi_features.errors import RunError
-from wsi_features.options.reading import Reading
 from wsi_features.options.extracting import Vectors
+from wsi_features.options.reading import Reading
 from wsi_features.store.files import read_json, update_json
-from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.identity import digest
 from wsi_features.store.vector_files import is_another_tools
 

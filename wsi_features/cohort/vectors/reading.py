@@ -7,16 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from wsi_features.cohort.derived import stamp_of, why_outdated
-from wsi_features.engine.events import LeftOut
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, files_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.encoders.catalogue.names import folder_name
-from wsi_features.engine.events import log_event, warner
+from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError, UnitError
+from wsi_features.options.declaring import build, home_expanded, takes
 from wsi_features.options.reading import Reading
-from wsi_features.options.declaring import home_expanded
-from wsi_features.options.declaring import build, takes
 from wsi_features.store.cohort_table import title_key
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import VectorFolder

@@ -144,7 +144,9 @@ def _require_grid(method: Method, slide_id: str, file: FeatureFile, *, is_ours: 
     """With another tool's bags, each slide may have a grid of its own."""
     size, mpp, needs = file.attributes["patch_size"], file.attributes.get("mpp"), method.needs
     if needs and needs.lattice and not file.has_coords:
-        raise UnitError(f"{method.name} needs to know where the patches of {slide_id} lie.", "Keep the coordinates too.")
+        raise UnitError(
+            f"{method.name} needs to know where the patches of {slide_id} lie.", "Keep the coordinates too."
+        )
     if needs and (mpp or is_ours) and not (mpp and needs.is_grid(needs.patch_size, mpp * size / needs.patch_size)):
         scale = f"{mpp:.3g} µm/px" if mpp else "an unknown scale"
         raise UnitError(

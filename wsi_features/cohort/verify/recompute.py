@@ -13,8 +13,7 @@ from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.errors import RunError
-from wsi_features.options.extracting import POOLINGS
-from wsi_features.options.extracting import Models
+from wsi_features.options.extracting import POOLINGS, Models
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.sources.slides.bag_pixels import BagPixels

@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,7 @@ from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError, RunError, UnitError, parsing
-from wsi_features.options.extracting import Patches
-from wsi_features.options.extracting import Runtime
+from wsi_features.options.extracting import Patches, Runtime
 from wsi_features.options.reading import Verifying
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about

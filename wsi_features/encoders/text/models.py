@@ -16,8 +16,7 @@ from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.text.files import TextFiles, find
 from wsi_features.encoders.text.tokens import Tokenising
 from wsi_features.errors import RunError
-from wsi_features.options.extracting import Models
-from wsi_features.options.extracting import Prompts
+from wsi_features.options.extracting import Models, Prompts
 
 _USUAL_LENGTH = 512
 

@@ -16,8 +16,8 @@ from wsi_features.encoders.catalogue.presets import Preset, preset_of, recommend
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.errors import RunError, WsiFeaturesError, brief
-from wsi_features.options.extracting import Models
 from wsi_features.options.declaring import home_expanded
+from wsi_features.options.extracting import Models
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import RESERVED_NAMES
 from wsi_features.store.identity import digest, fingerprint

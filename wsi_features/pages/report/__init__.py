@@ -2,9 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,19 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.cohort import pictures
-from wsi_features.cohort.components import Components
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
+from wsi_features.cohort.pictures.feature_space import Components, FeatureSpace
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.slide import CohortSlide
+from wsi_features.cohort.status import status
 from wsi_features.cores import usable_cores
-from wsi_features.engine.events import Outcome
+from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.engine.events import Emit, Outcome, stepping
 from wsi_features.errors import RunError, UnitError
 from wsi_features.pages.methods import facts_of, features_paragraph
-from wsi_features.pages.rendering import COLOURS, data_address, render
+from wsi_features.pages.rendering import COLOURS, data_address, map_layer, render
 from wsi_features.pages.report.columns import describe_columns
 from wsi_features.pages.report.flags import find_flags
-from wsi_features.pages.subjects import Patches, Subject, map_layer
 from wsi_features.remote.address import Address
-from wsi_features.slides.bags.dialects import read_bag
-from wsi_features.store.claims import is_claimed, live_claims
 from wsi_features.store.files import publish, write_text
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
@@ -32,6 +31,7 @@ from wsi_features.store.identity import digest
 _INLINE_SLIDES = 100  # beyond this the pictures go into a folder, and are loaded when looked at
 _TITLE = b"<title>wsi-features report</title>"
 _SIDE = 1400
+_GREENS = np.array([[0, 220, 90], [0, 175, 60]], np.uint8)  # two, so that single patches show
 
 
 class _Described(NamedTuple):
@@ -41,24 +41,25 @@ class _Described(NamedTuple):
 
 
 def write_report(
-    subject: Subject, advance: Callable[[int, int], None], *, is_main: bool = True, siblings: bool = False
+    cohort: Cohort, patch_set: PatchSet, emit: Emit, *, is_main: bool = True, siblings: bool = False
 ) -> Path:
-    """In a folder of several encoders each has a page of its own, and report.html repeats that of the main one.
+    """Write one encoder's page. Where a grid has several, report.html repeats that of the main one.
 
     `siblings` says that the other encoders' pages are being written too.
     """
-    out, names = subject.cohort.out.root, [folder.name for folder in subject.cohort.out.encoders()]
-    pages = {name: f"report-{name}.html" for name in names} if len(names) > 1 else {}
-    paths = [_ours(out / name) for name in (is_main and "report.html", pages.get(subject.name)) if name]
-    claims, described = live_claims(subject.cohort.out.claims), []
+    out = patch_set.out.root
+    names = [other.name for other in cohort.patch_sets() if other.grid == patch_set.grid]
+    pages = {name: f"report-{folder_name(name)}.html" for name in names} if len(names) > 1 else {}
+    paths = [_ours(out / name) for name in (is_main and "report.html", pages.get(patch_set.name)) if name]
+    space = FeatureSpace(patch_set) if isinstance(patch_set, FeatureSet) else None
+    outcomes = status(patch_set).values()
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        for item in pool.map(partial(_describe, subject, claims), subject.ids):
-            described.append(item)
-            advance(len(described), len(subject.ids))
+        coming = pool.map(partial(_describe, patch_set, space), outcomes)
+        described = list(stepping(emit, "Drawing", coming, len(outcomes)))
     slides, finished = [item.row for item in described], [item for item in described if item.row["state"] == "done"]
     rows, variance = [item.row for item in finished], None
     points = np.empty((0, 1))
-    if finished and subject.folder:
+    if finished and space:
         means = np.stack([item.mean for item in finished if item.mean is not None]).astype(np.float64)
         points = Components.fit(means, 32).project(means)
         variance = (points[:, :2].var(axis=0) / (means.var(axis=0).sum() or 1)).round(3).tolist()
@@ -66,14 +67,16 @@ def write_report(
             row["point"] = [float(f"{value:.4g}") for value in point]
     for index, kind, words in find_flags(rows, [item.source for item in finished], points) if finished else ():
         rows[index]["flags"].append([kind, words])
-    columns = describe_columns(slides, rows if subject.folder else [], points)
+    columns = describe_columns(slides, rows if space else [], points, cohort.table.patient_of)
     text = page_of(
         {"slides": slides, "columns": columns, "variance": variance, "colours": COLOURS},
-        heading=f"{'Features' if subject.folder else 'Patches'} in {out.resolve().name}",
-        current=subject.name,
-        pages={name: page for name, page in pages.items() if name == subject.name or siblings or (out / page).exists()},
-        facts=facts_of(subject.cohort, subject.folder),
-        methods=features_paragraph(subject.cohort, subject.folder),
+        heading=f"{'Features' if space else 'Patches'} in {out.resolve().name}",
+        current=patch_set.name,
+        pages={
+            name: page for name, page in pages.items() if name == patch_set.name or siblings or (out / page).exists()
+        },
+        facts=facts_of(patch_set),
+        methods=features_paragraph(patch_set),
     )
     for path in paths:
         write_text(path, text)
@@ -108,54 +111,55 @@ def _remove_unused_pictures(out: Path) -> None:
             picture.unlink(missing_ok=True)
 
 
-def _describe(subject: Subject, claims: set[str], slide_id: str) -> _Described:
-    outcome = subject.outcome(slide_id)
-    if outcome.state != "done" and is_claimed(slide_id, claims):
-        outcome = Outcome(slide_id, outcome.encoder, "running")
+def _describe(patch_set: PatchSet, space: FeatureSpace | None, outcome: Outcome) -> _Described:
     try:
-        return _described(subject, outcome)
+        return _described(CohortSlide(patch_set, outcome.id), space, outcome)
     except UnitError as error:
-        return _described(subject, replace(outcome, state="failed", patches=0, reason=error.cause, remedy=error.remedy))
+        slide = CohortSlide(patch_set, outcome.id)
+        slide.file = None
+        return _described(
+            slide, space, replace(outcome, state="failed", patches=0, reason=error.cause, remedy=error.remedy)
+        )
 
 
-def _described(subject: Subject, outcome: Outcome) -> _Described:
-    entry, patches = subject.cohort.entry(outcome.id), subject.patches(outcome)
+def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome) -> _Described:
+    entry, patch_set = slide.entry, slide.patch_set
     row: dict[str, Any] = {
         name: getattr(outcome, name) for name in ("id", "state", "patches", "lost", "reason", "remedy")
     }
-    row |= {"columns": entry.columns, "numbers": {}, "flags": [], "mpp": None, "field": None, "scanner": ""}
-    row["file"] = entry.slide.name if entry.slide else ""
+    row |= {"columns": entry.columns, "numbers": {}, "flags": [], "mpp": None, "field": None}
+    row |= {"file": entry.slide.name if entry.slide else "", "scanner": slide.attributes.get("scanner", "")}
+    row |= _scales(slide.attributes)
     if outcome.state == "failed":
         row["cause"] = _cause(outcome, row["file"])
-    with suppress(UnitError):
-        if (path := subject.cohort.out.bag(entry.id)).exists() and (doubt := read_bag(path).doubt):
-            row["flags"].append(["implausible tissue", doubt])
-    source, mean, layers = patches.header.source.get("slide") if patches and patches.header else None, None, {}
-    if patches:
-        row |= {"extent": patches.placed.extent, "scanner": patches.attributes.get("scanner", "")} | _scales(patches)
-        layers["tiled"] = patches.chequered
-        if patches.header:
-            points, mean = subject.space.project(entry.id)
-            layers["features"] = subject.space.colours(points)
-        for name, colours in layers.items():
-            row[name] = map_layer(patches.placed, colours)
-            row[name]["image"] = _kept(subject, row[name]["image"])
+    if slide.bag and slide.bag.doubt:
+        row["flags"].append(["implausible tissue", slide.bag.doubt])
     # A slide that failed may be one that crashes its reader, and one at an address is slow to reach.
-    is_distant = isinstance(entry.slide, Address) and subject.cohort.out.overlay(entry.id).exists()
-    is_read = outcome.state in ("done", "empty") and not is_distant
-    clean = pictures.thumbnail(subject.cohort.out, entry, _SIDE) if is_read else None
-    if image := clean or subject.overlay(entry.id):
-        row |= {"thumbnail": _kept(subject, data_address(image)), "is_drawn_on": not clean}
+    is_distant = isinstance(entry.slide, Address) and patch_set.out.overlay(entry.id).exists()
+    clean = slide.thumbnail(_SIDE) if outcome.state in ("done", "empty") and not is_distant else None
+    if image := clean or slide.overlay():
+        row |= {"thumbnail": _kept(patch_set, data_address(image)), "is_drawn_on": not clean}
+    mean, layers = None, {}
+    if space and slide.file:
+        points, mean = space.project(slide.file)
+        layers["features"] = space.colours(points)
+    if placed := slide.placed:
+        row["extent"] = placed.extent
+        layers["tiled"] = _GREENS[(placed.coords // placed.side).sum(axis=1) % 2]
+        for name, colours in layers.items():
+            row[name] = map_layer(placed, colours)
+            row[name]["image"] = _kept(patch_set, row[name]["image"])
+    source = slide.file.slide_digest if slide.file else slide.bag.made_with.get("slide") if slide.bag else None
     return _Described(row, source, mean)
 
 
-def _scales(patches: Patches) -> dict[str, float]:
-    if not (mpp := patches.attributes.get("level0_mpp")):
+def _scales(attributes: dict[str, Any]) -> dict[str, float]:
+    if not (mpp := attributes.get("level0_mpp")):
         return {}
     return {
         "mpp": round(mpp, 4),
-        "patch_mpp": round(patches.attributes["mpp"], 4),
-        "field": round(mpp * patches.placed.side, 1),
+        "patch_mpp": round(attributes["mpp"], 4),
+        "field": round(mpp * attributes["patch_size_level0"], 1),
     }
 
 
@@ -168,11 +172,11 @@ def _cause(outcome: Outcome, file: str) -> str:
     return re.sub(r"\d+([.,]\d+)*", "#", text)
 
 
-def _kept(subject: Subject, address: str) -> str:
-    """A picture's data address, or for a large cohort the file that it is saved in."""
-    if len(subject.ids) <= _INLINE_SLIDES:
+def _kept(patch_set: PatchSet, address: str) -> str:
+    """Return a picture's data address, or for a large cohort the file that it is saved in."""
+    if len(patch_set.slide_ids) <= _INLINE_SLIDES:
         return address
     kind, content = re.split(r"[/;,]", address, maxsplit=3)[1::2]
-    if not (path := subject.cohort.out.root / "report_files" / f"{digest(content)[:16]}.{kind}").exists():
+    if not (path := patch_set.out.root / "report_files" / f"{digest(content)[:16]}.{kind}").exists():
         publish(path, lambda file: file.write(base64.b64decode(content)))
     return f"report_files/{path.name}"

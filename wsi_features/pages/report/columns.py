@@ -1,13 +1,13 @@
 """The list's columns in the report: which hold numbers, and which the features give away."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from wsi_features.cohort.table.labels import folded, is_blank, read_column
-from wsi_features.cohort.table.patients import is_site, patient_of
+from wsi_features.cohort.table.patients import is_site
 from wsi_features.errors import RunError
 
 _NEIGHBOURS, _MOST_SLIDES, _FEWEST_SLIDES = 5, 2000, 6
@@ -16,7 +16,10 @@ _WELL = 0.5
 
 
 def describe_columns(
-    slides: Sequence[dict[str, Any]], finished: Sequence[dict[str, Any]], points: np.ndarray
+    slides: Sequence[dict[str, Any]],
+    finished: Sequence[dict[str, Any]],
+    points: np.ndarray,
+    patient_of: Mapping[str, str],
 ) -> list[dict[str, Any]]:
     """The scanner, and then the list's. Each slide gets its `numbers`. `points` are the finished slides' means."""
     columns: list[dict[str, Any]] = [{"title": "Scanner", "key": None, "is_number": False, "is_site": True}]
@@ -30,9 +33,7 @@ def describe_columns(
         columns.append({"title": title, "key": title, "is_number": bool(numbers), "is_site": is_site(title)})
     stride = len(finished) // _MOST_SLIDES + 1
     finished, points = finished[::stride], points[::stride]
-    patients = np.unique(
-        [folded(patient_of(slide["columns"]) or slide["id"]) for slide in finished], return_inverse=True
-    )[1]
+    patients = np.unique([patient_of[slide["id"]] for slide in finished], return_inverse=True)[1]
     distances = (squares := (points**2).sum(axis=1)) + squares[:, None] - 2 * points @ points.T
     distances[patients == patients[:, None]] = np.inf  # or a patient's other slide would give every column away
     for column in columns:

@@ -39,10 +39,8 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: 
 
 def _twins(slides: list[dict[str, Any]], sources: list[str | None], points: np.ndarray) -> dict[int, tuple[int, str]]:
     twins: dict[int, tuple[int, str]] = {}
-    if not len(points):
-        return twins
     squares, counts = (points**2).sum(axis=1), [slide["patches"] for slide in slides]
-    limit = _SAME_MEAN**2 * 2 * np.median(squares)
+    limit = _SAME_MEAN**2 * 2 * np.median(squares) if len(points) else 0
     for start in range(0, len(points), _BLOCK):
         distances = squares[start : start + _BLOCK, None] + squares - 2 * points[start : start + _BLOCK] @ points.T
         for index, row in enumerate(distances, start):

@@ -2,14 +2,11 @@
 
 import logging
 import os
-import re
 import secrets
 import sys
 import tempfile
 import threading
 import webbrowser
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,16 +16,17 @@ import waitress
 from flask import abort, request
 from werkzeug.exceptions import HTTPException
 
-from wsi_features.cohort import pictures
-from wsi_features.errors import RunError, WsiFeaturesError, as_reportable, brief, printable
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
+from wsi_features.cohort.pictures import drawing
+from wsi_features.cohort.reader import Cohort
+from wsi_features.errors import RunError, as_reportable, brief, printable
+from wsi_features.options.reading import Showing
 from wsi_features.pages.rendering import data_address, encoded, render
-from wsi_features.pages.subjects import Subject
-from wsi_features.pages.viewer.layers import SlideLayers
+from wsi_features.pages.viewer.shown import Shown
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.limits import MAX_READ_SIZE
 
 _HOSTS = ("127.0.0.1", "localhost", "::1")  # on any port, since a tunnel may change it
-_OPEN_SLIDES, _DESCRIBED_SLIDES = 8, 2
 _NEIGHBOURS, _PATCH_SIDE = 18, 224
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",
@@ -39,16 +37,12 @@ _HEADERS = {
 
 
 class Viewer:
-    """Making one binds its port. `subjects` are by their names in the menu."""
+    """Making one binds its port."""
 
-    def __init__(self, title: str, subjects: Mapping[str, Subject], models: Sequence[Path], port: int) -> None:
-        self._title, self._subjects, self._models = title, subjects, models
-        self._owners = {slide_id: subject for subject in list(subjects.values())[::-1] for slide_id in subject.ids}
-        self._ids = list(dict.fromkeys(slide_id for subject in subjects.values() for slide_id in subject.ids))
+    def __init__(self, cohort: Cohort, options: Showing, port: int) -> None:
+        self._shown = Shown(cohort, options)
+        self._ids = list(dict.fromkeys(slide_id for own in self._shown.sets.values() for slide_id in own.slide_ids))
         self._token = secrets.token_urlsafe(24)
-        self._pyramid = lru_cache(_OPEN_SLIDES)(self._open)
-        self._layers = lru_cache(_DESCRIBED_SLIDES)(self._describe)
-        self._features = lru_cache(1)(self._index)
         self._searching = threading.Lock()
         self.app = app = flask.Flask(__name__, static_folder=None)
         app.before_request(self._guard)
@@ -86,22 +80,22 @@ class Viewer:
             abort(403, "Open the whole address that `wsi-features view` printed, with its token.")
 
     def _page(self) -> str:
-        entries = (self._owners[slide_id].cohort.entry(slide_id) for slide_id in self._ids)
-        slides = [{"id": entry.id, "columns": entry.columns} for entry in entries]
-        return render(
-            "viewer.html", title=self._title, data={"slides": slides, "subjects": list(self._subjects), "tile": TILE}
-        )
+        self._shown.refresh()
+        cohort = self._shown.cohort
+        slides = [{"id": slide_id, "columns": cohort.table.columns.get(slide_id, {})} for slide_id in self._ids]
+        data = {"slides": slides, "subjects": list(self._shown.sets), "tile": TILE}
+        return render("viewer.html", title=cohort.root.resolve().name, data=data)
 
     def _slide(self, number: int) -> dict[str, Any]:
-        subject, slide_id = self._subject(), self._id(number)
-        outcome, layers = subject.outcome(slide_id), self._layers(subject, slide_id)
+        patch_set, slide_id = self._subject(), self._id(number)
+        outcome, layers = patch_set.outcome(slide_id), self._shown.layers(patch_set, slide_id)
         about: dict[str, Any] = {name: getattr(outcome, name) for name in ("state", "patches", "reason", "remedy")}
         about |= {"layers": list(layers.offered), "has_features": "Features" in layers.offered, "extent": None}
-        if patches := layers.patches:
-            about |= {"extent": patches.placed.extent, "mpp": patches.attributes.get("level0_mpp")}
-        if isinstance(pyramid := self._pyramid(slide_id), Pyramid):
+        if placed := layers.slide.placed:
+            about |= {"extent": placed.extent, "mpp": layers.slide.attributes.get("level0_mpp")}
+        if isinstance(pyramid := self._shown.pyramid(slide_id), Pyramid):
             return about | {"extent": pyramid.slide.info.levels[0][:2]}
-        overlay = subject.overlay(slide_id) if patches else None
+        overlay = layers.slide.overlay() if placed else None
         return about | {"missing": pyramid, "overlay": overlay and data_address(overlay)}
 
     def _tile(self, number: int) -> flask.Response:
@@ -109,62 +103,42 @@ class Viewer:
         return _picture(self._readable(number).jpeg(2**level, column, row) if level < 24 else None)
 
     def _layer(self, number: int) -> dict[str, Any]:
-        make = self._layers(self._subject(), self._id(number)).offered.get(request.args.get("name", ""))
+        make = self._shown.layers(self._subject(), self._id(number)).offered.get(request.args.get("name", ""))
         return make() if make else abort(404, "This slide has no such layer.")
 
     def _patch(self, number: int) -> flask.Response:
         x, y, side = map(self._whole, ("x", "y", "side"))
         slide = (pyramid := self._readable(number)).slide
-        is_small = side > 0 and pictures.read_side(slide, side, _PATCH_SIDE)[1] <= MAX_READ_SIZE
+        is_small = side > 0 and drawing.read_side(slide, side, _PATCH_SIDE)[1] <= MAX_READ_SIZE
         return _picture(
-            encoded(pictures.patch_picture(pyramid.slide, (x, y), side, _PATCH_SIDE), "jpeg") if is_small else None
+            encoded(drawing.patch_picture(pyramid.slide, (x, y), side, _PATCH_SIDE), "jpeg") if is_small else None
         )
 
     def _similar(self, number: int) -> dict[str, Any]:
         from wsi_features.learning.similar import neighbours, patch_at
 
-        subject, slide_id, xy = self._subject(), self._id(number), (self._whole("x"), self._whole("y"))
-        patches = self._layers(subject, slide_id).patches
-        if not patches or not patches.header or (row := patch_at(*patches.placed[:2], xy)) is None:
+        features, slide_id, xy = self._subject(), self._id(number), (self._whole("x"), self._whole("y"))
+        slide = self._shown.layers(features, slide_id).slide
+        row = patch_at(slide.placed.coords, slide.placed.side, xy) if slide.placed and slide.file else None
+        if row is None or slide.placed is None or not isinstance(features, FeatureSet):
             abort(404, "No patch with features lies there.")
         with self._searching:
-            found = neighbours(
-                self._features(subject), slide_id, xy, _NEIGHBOURS, other_slides="others" in request.args
-            )
-        x, y = patches.placed.coords[row].tolist()
+            found = neighbours(features, slide_id, xy, _NEIGHBOURS, other_slides="others" in request.args)
+        x, y = slide.placed.coords[row].tolist()
         return {
-            "patch": {"slide_id": slide_id, "x": x, "y": y, "side": patches.placed.side},
+            "patch": {"slide_id": slide_id, "x": x, "y": y, "side": slide.placed.side},
             "found": [item._asdict() for item in found],
         }
 
-    def _index(self, subject: Subject) -> Any:
-        from wsi_features.learning.feature_sets import our_set
-
-        assert subject.folder
-        return our_set(subject.name, subject.cohort, subject.folder)
-
-    def _open(self, slide_id: str) -> Pyramid | str:
-        """Or why it cannot be opened."""
-        subject = self._owners[slide_id]
-        if (outcome := subject.outcome(slide_id)).state == "failed" and re.search(r"crashed|hung for", outcome.reason):
-            return "It is not opened, since it stopped a worker."
-        try:
-            return Pyramid(pictures.open_as_tiled(subject.cohort.out, subject.cohort.entry(slide_id)))
-        except (WsiFeaturesError, OSError) as error:
-            return as_reportable(error).cause
-
-    def _describe(self, subject: Subject, slide_id: str) -> SlideLayers:
-        info = pyramid.slide.info if isinstance(pyramid := self._pyramid(slide_id), Pyramid) else None
-        return SlideLayers(subject, subject.outcome(slide_id), info, self._models)
-
     def _readable(self, number: int) -> Pyramid:
-        return pyramid if isinstance(pyramid := self._pyramid(self._id(number)), Pyramid) else abort(404, pyramid)
+        return pyramid if isinstance(pyramid := self._shown.pyramid(self._id(number)), Pyramid) else abort(404, pyramid)
 
     def _id(self, number: int) -> str:
         return self._ids[number] if number < len(self._ids) else abort(404, "There is no such slide.")
 
-    def _subject(self) -> Subject:
-        return self._subjects.get(request.args.get("of", "")) or abort(404, "There are no such features.")
+    def _subject(self) -> PatchSet:
+        self._shown.refresh()
+        return self._shown.sets.get(request.args.get("of", "")) or abort(404, "There are no such features.")
 
     def _whole(self, name: str) -> int:
         value = request.args.get(name, -1, int)

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from wsi_features.errors import RemoteError, RunError, UnitError, without_secrets
-from wsi_features.options.extracting import ClamStyle
-from wsi_features.options.extracting import Inputs
+from wsi_features.options.extracting import ClamStyle, Inputs
 from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.columns import ANNOTATION_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
@@ -150,7 +149,7 @@ def _with_annotations(entry: Entry, files: Mapping[str, list[Path]]) -> Entry:
 
 
 def read_labels(path: Path, id_column: str | None, ids: Collection[str], warn: Callable[[str], None]) -> list[Entry]:
-    """Read a list that chooses among the slides `ids`. No file is looked for, so a slide's path stays as it is typed."""
+    """Read a list that chooses among the slides `ids`. No file is looked for, so a path stays as it is typed."""
     rows = read_list(path, id_column, lambda text: _id_of(Listed(0, text)) in ids, warn)
     named = [Entry(row.name if row.name in ids else _id_of(row), row.line, columns=row.columns) for row in rows]
     paths = {entry.id: as_path(row.path) for entry, row in zip(named, rows, strict=True) if suffix_of(row.path)}

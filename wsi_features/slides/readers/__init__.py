@@ -62,6 +62,18 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
         return slide
 
 
+def open_for_overview(path: Location, scene: int | None = None) -> Slide:
+    """Open a slide of which only a small picture is wanted. OpenSlide would open the file some 30 times for that."""
+    if isinstance(path, Path):
+        with ExitStack() as cleanup, suppress(Exception):  # `open_slide` says what is wrong
+            file = cleanup.enter_context(closing(SlideFile(path)))
+            if _is_aperio(file):
+                slide = _own_aperio(file, tifffile.TiffFile(file.stream()))
+                slide.resources.enter_context(cleanup.pop_all())
+                return slide
+    return open_slide(path, scene=scene)
+
+
 def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int) -> Slide:
     if is_zarr(path.name):
         return ZarrSlide(path, number)
@@ -75,7 +87,7 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int
         return ScannerSlide(file.local, number)
     start = file.read(0, min(file.size, 132))
     is_tiff = start.startswith(_TIFF_STARTS)
-    vendor = _vendor_at_address(file, start) if file.is_remote else openslide.OpenSlide.detect_format(file.local)
+    vendor = _vendor_at_address(file, start) if file.is_remote else _vendor_on_disk(file)
     if is_tiff and vendor in (None, "generic-tiff"):
         return _open_tiff(file, files, fast_pixels, number)
     chosen_scene([path], path, number)
@@ -111,6 +123,19 @@ def _openslide_reads_czi(path: Path) -> bool:
     """Only opening it tells: it refuses JPEG XR, and any file with a T or a Z."""
     with suppress(openslide.OpenSlideError), openslide.OpenSlide(path):
         return True
+    return False
+
+
+def _vendor_on_disk(file: SlideFile) -> str | None:
+    return "aperio" if _is_aperio(file) else openslide.OpenSlide.detect_format(file.local)
+
+
+def _is_aperio(file: SlideFile) -> bool:
+    """Tell the commonest format as OpenSlide does, which would open the file once for each format that it knows."""
+    with suppress(Exception):  # OpenSlide has the last word on what tifffile cannot read
+        if file.path.suffix.lower() == ".svs":
+            page = tifffile.TiffFile(file.stream()).pages.first
+            return page.is_tiled and page.description.startswith("Aperio")
     return False
 
 
@@ -157,6 +182,10 @@ def _instead_of_openslide(file: SlideFile, vendor: str) -> Slide | None:
         raise
     except Exception:  # noqa: BLE001  tifffile is stricter than OpenSlide
         return None
+    return _own_aperio(file, tiff)
+
+
+def _own_aperio(file: SlideFile, tiff: tifffile.TiffFile) -> Slide:
     return TiffSlide(file, tiff, Scene(tiff.series[0], [[page] for page in _levels(tiff)], None), 1)
 
 

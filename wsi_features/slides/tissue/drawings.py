@@ -12,8 +12,8 @@ import numpy as np
 import shapely
 
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.store.older_folders import are_unsealed_contours
 from wsi_features.slides.tissue.regions import polygons_of
+from wsi_features.store.older_folders import are_unsealed_contours
 
 SUFFIXES = (".geojson", ".json", ".xml")
 UNCLASSIFIED = "Unclassified"

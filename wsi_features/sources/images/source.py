@@ -11,8 +11,7 @@ from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Note, Words
 from wsi_features.errors import ItemError, RunError, brief
-from wsi_features.options.extracting import Images
-from wsi_features.options.extracting import Models
+from wsi_features.options.extracting import Images, Models
 from wsi_features.pixels import Picture
 from wsi_features.sources.groups import Group, Origin, groups_of, record_index
 from wsi_features.sources.images.manifests import images_under, read_manifest

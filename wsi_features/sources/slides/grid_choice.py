@@ -6,9 +6,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from wsi_features.errors import RunError, parsing
-from wsi_features.options.extracting import SEGMENTERS
-from wsi_features.options.extracting import Patches
 from wsi_features.options.declaring import flag
+from wsi_features.options.extracting import SEGMENTERS, Patches
 from wsi_features.slides.tissue.annotations import class_key
 from wsi_features.slides.tissue.rules import RULES
 from wsi_features.slides.tissue.tiling import Tiling

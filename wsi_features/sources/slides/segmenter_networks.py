@@ -23,8 +23,8 @@ from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.custom import call_function, find_function
 from wsi_features.errors import ModelError, RunError, WorkerError, brief, missing_extra, parsing
-from wsi_features.options.extracting import Runtime
 from wsi_features.options.declaring import flag
+from wsi_features.options.extracting import Runtime
 from wsi_features.slides.tissue.blocks import SIDE
 from wsi_features.slides.tissue.search import Segmenter
 

@@ -11,11 +11,8 @@ from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.errors import RunError
-from wsi_features.options.extracting import SEGMENTERS
-from wsi_features.options.extracting import Patches
-from wsi_features.options.extracting import Runtime
-from wsi_features.options.declaring import flag
-from wsi_features.options.declaring import home_expanded
+from wsi_features.options.declaring import flag, home_expanded
+from wsi_features.options.extracting import SEGMENTERS, Patches, Runtime
 from wsi_features.slides.tissue.search import Found, Search, Segmenter
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.grid_choice import SWITCHED_OFF

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.errors import RunError
-from wsi_features.options.extracting import Slides
 from wsi_features.options.declaring import flag
+from wsi_features.options.extracting import Slides
 from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import Entry, annotation_files, find_entries
 from wsi_features.slides.tissue.tiling import Tiling

@@ -11,9 +11,7 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Emit, Words
-from wsi_features.options.extracting import ClamStyle
-from wsi_features.options.extracting import Models
-from wsi_features.options.extracting import Slides
+from wsi_features.options.extracting import ClamStyle, Models, Slides
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.scales import ScaleWarnings
 from wsi_features.sources.slides.selection import SlideSelection

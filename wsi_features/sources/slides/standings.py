@@ -69,7 +69,7 @@ class Standings:
             return None
         inputs = [entry.slide, entry.mask, entry.annotations, entry.bag]
         paths: list[str | Path] = [start + entry.id + end for start, end in self._patterns]
-        paths += [self._no_pt, *companions, *filter(None, inputs)]
+        paths += [self._no_pt, *companions, *(path for path in inputs if isinstance(path, Path))]
         if entry.bag and entry.bag.suffix != ".h5":
             paths += bag_files(entry.bag)
         state = state_of(paths)
