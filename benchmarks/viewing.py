@@ -17,6 +17,7 @@ from benchmarks import cohorts
 from benchmarks.measure import print_table, spread
 from benchmarks.studies import features
 from tests.browser import OFFLINE, viewing
+from wsi_features.cohort.reader import Cohort
 from wsi_features.learning.similar import neighbours
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.readers import open_slide
@@ -71,7 +72,7 @@ def viewer(root, arguments):
         [f"Tiles at 1:{n}, times DeepZoomGenerator", spread(_tile_ratio(slide, n) for _ in rounds)] for n in (1, 2, 4)
     ]
 
-    (found,), _ = open_features(out := features(root, "uni_v1", 200, 5000, 1024), None, None, (), [])
+    found = Cohort(out := features(root, "uni_v1", 200, 5000, 1024)).feature_set()
 
     def read():
         for path in out.glob("*/h5_files/*"):
