@@ -150,4 +150,4 @@ def test_the_tools_own_files_find_their_patches_on_the_slide(tmp_path, tool):
     wanted = read_region(DATA / "slides/CMU-1-Small-Region.svs", found.coords[7], 0, 256).convert("RGB")
     np.testing.assert_array_equal(found.picture(7), wanted)
     assert main(["report", str(root), "--slides", str(DATA / "slides")]) == 0
-    assert (root / "report.html").read_text().count('"thumbnail"') == 3
+    assert (root / "report.html").read_text().count('"thumbnail":') == 3

@@ -20,6 +20,7 @@ from wsi_features.store.recipe import Recipe
 
 
 class Numbers(UnitOfItems, Items):
+    read_shape = (1, 1)
     unrelated = False
     shape = (1, 1)
 

@@ -214,6 +214,7 @@ def test_a_run_with_other_settings_is_refused_even_before_the_first_has_written_
 
 def test_a_worker_that_waited_sees_a_slide_that_nfs_still_remembers_as_missing(cohort, tmp_path, monkeypatch):
     extract(**cohort)
+    (cohort["out"] / "means/.index.json.gz").unlink()  # the other worker has not saved it yet
     hidden, exists, scandir = {cohort["out"] / "means/h5_files"}, Path.exists, os.scandir
     monkeypatch.setattr(Path, "exists", lambda path: path.parent not in hidden and exists(path))
     monkeypatch.setattr(files.os, "scandir", lambda folder: (claimed and hidden.discard(folder)) or scandir(folder))

@@ -104,8 +104,7 @@ class FeatureSet(PatchSet):
 
     def files(self) -> dict[str, FeatureFile]:
         """Return the features of those chosen slides that have any."""
-        found = usable([self], {slide_id: [slide_id] for slide_id in self.slide_ids})
-        return found.files[self]
+        return {slide_id: own[0] for slide_id, own in files_of([self], self.slide_ids)[0].items()}
 
     def read_through(self, item: str) -> None:
         file = self.file(item)

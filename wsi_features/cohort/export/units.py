@@ -39,7 +39,8 @@ class Layout:
     cohort: Cohort
     features: FeatureSet
     style: Format
-    root: Path
+    to: Path
+    root: Path  # of the files, inside `to`
     encoder: str  # as the other tool calls it
     models: Mapping[str, Path]
     space: FeatureSpace
@@ -87,7 +88,9 @@ class SlideExport(OneStepUnit):
 
     def _sources(self, slide: CohortSlide) -> list[object]:
         stamp = stamp_of({self.id: [slide.file]}) if slide.file else {}
-        return [stamp, slide.file and slide.file.attributes, state_of([self._patch_set.out.bag(self.id)])]
+        # A file that was touched is read again, since it may have been damaged.
+        paths = [self._patch_set.out.bag(self.id), *([slide.file.path] if slide.file else [])]
+        return [stamp, slide.file and slide.file.attributes, state_of(paths)]
 
     def _as_written(self, sources: list[object]) -> str:
         return digest([sources, [path.stat().st_size for path in self.paths if path.exists()]])
@@ -95,7 +98,7 @@ class SlideExport(OneStepUnit):
 
 class FeaturesExport(SlideExport):
     def __init__(self, layout: Layout, slide_id: str, name: str) -> None:
-        super().__init__(layout.features, slide_id, layout.root / ".exported" / f"{name}.json")
+        super().__init__(layout.features, slide_id, layout.to / ".exported" / f"{name}.json")
         self._layout = layout
         self._name = name
 

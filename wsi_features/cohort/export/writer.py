@@ -140,6 +140,7 @@ def _layout(
         cohort=cohort,
         features=features,
         style=style,
+        to=to,
         root=to / _trident_folder(features) if tool == "trident" else to,
         encoder=encoder,
         models=models,
