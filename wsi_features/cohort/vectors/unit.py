@@ -46,7 +46,8 @@ class VectorOutput(Output):
         for item in left_out:
             if item.is_fault:
                 raise UnitError(
-                    f"It is left out, since the {self.inputs[-1].name} features of {item.slide_id} are not usable. {item.reason}",
+                    f"It is left out, since the {self.inputs[-1].name} features of {item.slide_id} are not usable. "
+                    + item.reason,
                     "Finish those slides with extract, or leave them out of a list given with --csv.",
                 )
         if not files:

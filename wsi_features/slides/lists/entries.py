@@ -51,8 +51,18 @@ class Entry:
         paths = (self.slide, self.bag, self.mask, self.annotations)
         slide, bag, mask, drawn = (str(path.absolute()) if path else None for path in paths)
         anonymous = isinstance(self.slide, Address) and self.slide.access.anonymous
-        row = Row(self.id, slide, bag, self.bag_listed, mask, self.mpp, self.scene, self.columns)
-        return replace(row, anonymous=anonymous, annotations=drawn)
+        return Row(
+            slide_id=self.id,
+            path=slide,
+            anonymous=anonymous,
+            bag=bag,
+            bag_listed=self.bag_listed,
+            mask=mask,
+            mpp=self.mpp,
+            scene=self.scene,
+            annotations=drawn,
+            columns=self.columns,
+        )
 
     @classmethod
     def from_row(cls, row: Row, access: Access) -> "Entry":
@@ -114,7 +124,7 @@ def find_entries(
             )
     elif known and not has_column:
         before = {name: Path(row.annotations) for name, row in known.items() if row.annotations}
-        entries = [replace(entry, annotations=before.get(entry.id)) for entry in entries]
+        entries = [replace(entry, annotations=before[entry.id]) if entry.id in before else entry for entry in entries]
     return [_with_bag(entry, bags) for entry in entries[: inputs.limit]]
 
 
@@ -173,16 +183,27 @@ def _id_of(row: Listed) -> str:
 
 def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
     bag, mask = _beside(row.bag, bases), _beside(row.mask, bases)
-    entry = Entry(_id_of(row), row.line, bag=bag, mask=mask, columns=row.columns, bag_listed=bool(bag))
-    entry = replace(entry, annotations=_beside(row.annotations, bases))
+    slide, no_slide = None, None
     try:
-        entry = replace(entry, slide=slides.find(row.path or row.name))
+        slide = slides.find(row.path or row.name)
     except UnitError as error:
-        entry = replace(entry, no_slide=error.with_traceback(None))
+        no_slide = error.with_traceback(None)
+    entry = Entry(
+        id=_id_of(row),
+        line=row.line,
+        slide=slide,
+        no_slide=no_slide,
+        bag=bag,
+        bag_listed=bool(bag),
+        mask=mask,
+        annotations=_beside(row.annotations, bases),
+        columns=row.columns,
+    )
     if row.scene and not (row.scene.isdecimal() and int(row.scene)):
         problem = UnitError(f"Its tiff_scene, {row.scene!r} in line {row.line}, is wrong.", "Count scenes from 1.")
         return replace(entry, problem=problem)
-    entry = replace(entry, scene=int(row.scene) if row.scene else None)
+    if row.scene:
+        entry = replace(entry, scene=int(row.scene))
     try:
         return replace(entry, mpp=parse_mpp(row.mpp)) if row.mpp else entry
     except ValueError:
@@ -193,7 +214,10 @@ def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
 def _completed(entry: Entry, row: Listed, known: Mapping[str, Row], access: Access) -> Entry:
     if entry.id not in known:
         return entry
-    before = Entry.from_row(known[entry.id], access)
+    stored = known[entry.id]
+    if entry.slide and not (stored.mask or stored.mpp or stored.scene or stored.bag_listed):
+        return entry
+    before = Entry.from_row(stored, access)
     kept = {name: getattr(before, name) for name in ("mask", "mpp", "scene") if getattr(row, name) is None}
     if row.bag is None and before.bag_listed:
         kept |= {"bag": before.bag, "bag_listed": True}

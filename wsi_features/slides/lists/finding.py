@@ -28,7 +28,9 @@ _PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "
 
 def distinct(paths: Iterable[Location]) -> list[Location]:
     """One path for each different slide: links and copies are the same slide."""
-    unique = list({path.resolve(): path for path in paths}.values())
+    unique = list(paths)
+    if len(unique) > 1:
+        unique = list({path.resolve(): path for path in unique}.values())
     if len(unique) < 2:
         return unique
 
@@ -228,11 +230,12 @@ def as_path(text: str) -> Path:
 
 
 def _named(name: str, paths: Iterable[Location]) -> list[Location]:
-    """The paths that best fit the name: with its extension if it has one, in its very case, and no mere preview."""
-    stem = without_suffix(name)
-    matches = [path for path in paths if folded(without_suffix(path.name)) == folded(stem)]
+    """Choose among paths of this stem those that fit best: with its extension if it has one, in its very case, and no mere preview."""
+    stem, matches = without_suffix(name), list(paths)
     if suffix_of(name):
         matches = [path for path in matches if folded(path.name) == folded(name)]
+    if len(matches) < 2:
+        return matches
     matches = [path for path in matches if without_suffix(path.name) == stem] or matches
     return [path for path in matches if not suffix_of(path.name, PICTURE_SUFFIXES)] or matches
 

@@ -27,9 +27,14 @@ def is_zarr(name: str) -> bool:
 
 
 def suffix_of(name: str, suffixes: tuple[str, ...] = ()) -> str:
-    """By default, a slide's."""
-    lowered = name.lower()
-    return next((name[-len(suffix) :] for suffix in suffixes or _known_suffixes() if lowered.endswith(suffix)), "")
+    """Return the longest of the suffixes that the name ends in, in any case. By default they are a slide's."""
+    match = _ending_pattern(suffixes or _known_suffixes()).search(name)
+    return match[0] if match else ""
+
+
+@cache
+def _ending_pattern(suffixes: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(rf"(?:{'|'.join(map(re.escape, suffixes))})\Z", re.IGNORECASE)
 
 
 def without_suffix(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from wsi_features.engine.events import Emit, Note, warner
@@ -51,7 +52,6 @@ class SlideSelection:
         self._emit = emit
         self._fresh = Tiling(nest=nest)
         self.out = OutputFolder(options.out)
-        self.table = CohortTable(self.out)
         self.tiles = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
         self._is_checked = False
         given = [*map(flag, asked_for(options.patches, {})), *["--annotations"] * bool(options.inputs.annotations)]
@@ -62,6 +62,10 @@ class SlideSelection:
             )
         if options.patches.mpp in _MAGNIFICATIONS:
             self._warn(f"--mpp {options.patches.mpp:g} is very coarse. For {options.patches.mpp:g}x, write --mag.")
+
+    @cached_property
+    def table(self) -> CohortTable:
+        return CohortTable(self.out)
 
     @property
     def share(self) -> list[Entry]:
@@ -98,7 +102,8 @@ class SlideSelection:
         patches, folder = self.options.patches, self.options.inputs.annotations
         files = [entry.annotations for entry in self.entries if entry.annotations]
         # A retry list, or --limit, may lack a class that the cohort has.
-        files += [Path(row.annotations) for row in self.table.rows.values() if row.annotations]
+        if tiling.inside or tiling.outside:
+            files += [Path(row.annotations) for row in self.table.rows.values() if row.annotations]
         files += [path for paths in annotation_files(folder).values() for path in paths] if folder else []
         require_classes(tiling, [*(patches.inside or ()), *(patches.outside or ())], list(dict.fromkeys(files)))
         for text in without_annotations(tiling, self.entries):
