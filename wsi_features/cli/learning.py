@@ -3,55 +3,78 @@
 import argparse
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.cli.readers import open_cohort
-from wsi_features.cli.text import console, print_warnings
-from wsi_features.learning import prediction, training
+from wsi_features.cli.text import console
 from wsi_features.learning.evaluation import Evaluation
-from wsi_features.learning.metrics import TITLES
-from wsi_features.options.declaring import build
-from wsi_features.options.learning import Design, Question, Selection
-from wsi_features.study import conclude
+from wsi_features.learning.statistics.metrics import TITLES
+from wsi_features.learning.tables import flow_of, mean_threshold
+from wsi_features.options.declaring import home_expanded
+from wsi_features.study import Findings, run_prediction, run_training
 
-_SHOWN_DIFFERENCES = 5
+_SHOWN_DIFFERENCES = 6
 
 
 def train(arguments: argparse.Namespace) -> int:
-    given = given_options(arguments)
-    given["classes"] = arguments.classes and [name.strip() for text in arguments.classes for name in text.split(",")]
-    question, selection, design = build(Question, given), build(Selection, given), build(Design, given)
     with Display() as display:
-        result = training.train(open_cohort(arguments), arguments.to, question, selection, design, display)
-    return _print(result, design.seed, arguments.command_line)
+        found = run_training(
+            home_expanded(arguments.out), arguments.to, given_options(arguments), display, arguments.command_line
+        )
+    _print(found)
+    return int(bool(found.failures))
 
 
 def predict(arguments: argparse.Namespace) -> int:
-    selection = build(Selection, given_options(arguments))
     with Display() as display:
-        result = prediction.predict(arguments.trained, open_cohort(arguments), arguments.to, selection, display)
-    return _print(result, 0, arguments.command_line)
-
-
-def _print(result: Evaluation, seed: int, command: str) -> int:
-    page, out = conclude(result, seed, command), console()
-    if names := list(result.arms[0].metrics)[:2]:
-        table = Table(
-            "Encoder", "Model", *(TITLES[name] for name in names), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
+        found = run_prediction(
+            arguments.trained,
+            home_expanded(arguments.out),
+            arguments.to,
+            given_options(arguments),
+            display,
+            arguments.command_line,
         )
-        table.columns[0].overflow = "fold"
-        for arm in sorted(result.arms, key=lambda arm: -arm.metrics[result.main].value):
-            table.add_row(arm.encoder, arm.model, *(str(arm.metrics[name]) for name in names))
-        out.print()
-        out.print(table)
-        out.print(f"In brackets are 95% intervals, by patient. {result.caveat}".strip(), end="\n\n")
-    for first, second, found in result.differences[:_SHOWN_DIFFERENCES]:
-        out.print(f"{TITLES[result.main]} of {first.name} less that of {second.name}: {found}")
+    _print(found)
+    return int(any(item.is_fault for result in found.evaluations.values() for item in result.study.cases.all_left_out))
+
+
+def _print(found: Findings) -> None:
+    out = console()
+    out.width = out.width if out.is_terminal else 160
+    for label, result in found.evaluations.items():
+        out.print(f"\n{label}", style="bold")
+        out.print("Patients: " + "; ".join(f"{count:,} {words}" for words, count in flow_of(result.study)) + ".")
+        if any(result.metrics.values()):
+            _print_metrics(out, result)
+        out.print(f"Predictions: {result.study.folder.root / 'predictions.csv'}")
+    out.print(f"Open {found.page}")
+
+
+def _print_metrics(out: Console, result: Evaluation) -> None:
+    study, target = result.study, result.study.target
+    names = list(result.metrics[result.arms[0]])[: 3 if target.is_binary else 2]
+    table = Table(
+        "Encoder", "Model", *(TITLES[name] for name in names), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
+    )
+    table.columns[0].overflow = "fold"
+    for arm in result.arms:
+        table.add_row(arm.encoder, arm.model, *(str(result.metrics[arm].get(name, "undefined")) for name in names))
+    out.print(table)
+    remarks = ["In brackets are 95% intervals."]
+    if target.is_binary:
+        threshold = mean_threshold(study, result.arms[0].thresholds)
+        remarks.append(
+            f"{target.classes[target.positive]} is positive, and is called from a probability of {threshold:.2f}."
+        )
+    out.print(" ".join(remarks))
+    for first, second, difference in result.differences[:_SHOWN_DIFFERENCES]:
+        out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}: {difference}")
+    for arm, groups in result.risk_groups.items():
+        ratio = f"hazard ratio {groups.hazard_ratio}, " if groups.hazard_ratio else ""
+        out.print(f"High against low risk by {arm.name}: {ratio}log-rank p = {groups.log_rank_p:.2g}")
     for (encoder, title), index in result.robustness.items():
-        out.print(f"Robustness index of {encoder} against {title}: {index:.2f}")
-    print_warnings(out, result.warnings)
-    out.print(f"Predictions for {len(result.patients.ids):,} patients: {result.folder.root / 'predictions.csv'}")
-    out.print(f"Open {page}")
-    return 0
+        value = "undefined, since they do not vary apart from the class" if index is None else f"{index:.2f}"
+        out.print(f"Robustness index of {encoder} against the {title}s: {value}")

@@ -1,76 +1,134 @@
-"""Patients' bags, read from their files whenever they are needed, so that memory does not grow with the cohort."""
+"""Bags of features, read from their files whenever they are needed, so that memory does not grow with the cohort."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.engine.events import Emit, Step
-from wsi_features.errors import RunError
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.vectors.reading import current_table
+from wsi_features.engine.events import Emit, stepping
+from wsi_features.errors import RunError, UnitError
+from wsi_features.learning.cases import NO_FEATURES, Cases
 from wsi_features.store.identity import digest
 
-_KEPT_BYTES = 64 << 20  # small bags stay in memory, since opening them costs more than using them
+_KEPT_BYTES = 256 << 20  # small bags stay in memory, since opening them costs more than using them
+_SMALL_BAG_BYTES = 1 << 20
 
 
-class PatientBags:
-    """Making one reads every value once. `slides` has each patient's."""
+class Moments(NamedTuple):
+    mean: np.ndarray
+    variance: np.ndarray
+    fingerprints: list[str]  # of a slide's features, and of its file if that is known
 
-    def __init__(
-        self, features: FeatureSet, files: Mapping[str, FeatureFile], slides: list[list[str]], emit: Emit
-    ) -> None:
-        self.features, self.files = features, files
-        self.slides = slides
-        self.width = files[self.slides[0][0]].width
-        self.means, self._variances = np.empty((2, len(slides), self.width), np.float32)
-        self.fingerprints: dict[str, list[str]] = {}  # by slide: of its features, and of its file if that is known
-        self._kept: dict[int, np.ndarray] = {}
-        self._room = _KEPT_BYTES
-        for patient, names in enumerate(self.slides):
-            moments = []
-            for name in names:
-                moments.append(_moments(file := files[name]))
-                source = file.slide_digest
-                self.fingerprints[name] = [
-                    digest([file.count, moments[-1][0].tolist()])[:16],
-                    *([source[:16]] if source else []),
-                ]
-            emit(Step(f"Reading {features.label}", patient + 1, len(slides)))
-            weights = [files[name].count for name in names]
-            means, variances = np.swapaxes(moments, 0, 1)
-            self.means[patient], self._variances[patient] = _pooled(means, variances, weights)
 
-    def scaling(self, patients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the deviation of those patients' patches, in which each patient counts alike."""
-        mean, variance = _pooled(self.means[patients], self._variances[patients], None)
+SlideMoments = dict[tuple[FeatureSet, str], Moments]  # it is kept between the labels of one run
+
+
+def read_through(cases: Cases, moments: SlideMoments, emit: Emit) -> Cases:
+    """Read every value once, into `moments`, and leave out the bags that turn out to be damaged."""
+    damaged = {}
+    for features, files in cases.files.items():
+        for bag, slides in stepping(emit, f"Reading {features.label}", enumerate(cases.slides), len(cases)):
+            try:
+                moments |= {
+                    (features, name): _moments(files[name]) for name in slides if (features, name) not in moments
+                }
+            except UnitError as error:
+                damaged[bag] = error.cause
+    return cases.without(NO_FEATURES, damaged, is_fault=True)
+
+
+class FeatureBags:
+    """One encoder's features of the cases."""
+
+    def __init__(self, features: FeatureSet, cases: Cases, moments: SlideMoments) -> None:
+        self.features = features
+        self.slides = cases.slides
+        self.files = cases.files[features]
+        self.fingerprints = {name: moments[features, name].fingerprints for own in cases.slides for name in own}
+        self.counts = np.array([sum(self.files[name].count for name in own) for own in cases.slides])
+        self.width = self.files[cases.slides[0][0]].width
+        self.means, self._variances = np.empty((2, len(cases), self.width), np.float32)
+        for bag, names in enumerate(cases.slides):
+            means, variances = np.swapaxes([moments[features, name][:2] for name in names], 0, 1)
+            self.means[bag], self._variances[bag] = _pooled(
+                means, variances, [self.files[name].count for name in names]
+            )
+        self.forget()
+
+    def scaling(self, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the standard deviation of those bags' patches, in which each bag counts alike."""
+        mean, variance = _pooled(self.means[bags], self._variances[bags], None)
         return mean, np.where(variance > 1e-12 * (1 + mean**2), np.sqrt(variance), 1)
 
-    def blocks(self, patient: int) -> Iterator[np.ndarray]:
-        return (block for file in self._files(patient) for block in file.blocks())
+    def blocks(self, bag: int) -> Iterator[np.ndarray]:
+        if bag in self._kept:
+            return iter([self._kept[bag]])
+        return (block for name in self.slides[bag] for block in self.files[name].blocks())
 
-    def sample(self, patient: int, limit: int, random: np.random.Generator) -> np.ndarray:
-        if patient in self._kept:
-            return self._kept[patient]
-        files = self._files(patient)
-        starts = np.cumsum([0, *(file.count for file in files)])
-        rows = np.sort(random.choice(starts[-1], limit, replace=False)) if starts[-1] > limit else np.arange(starts[-1])
-        parts = [
-            file.take(own - start)
-            for file, start, own in zip(files, starts, np.split(rows, rows.searchsorted(starts[1:-1])), strict=False)
-        ]
-        bag = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if starts[-1] <= limit and bag.nbytes <= self._room:
-            self._kept[patient], self._room = bag, self._room - bag.nbytes
-        return bag
+    def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
+        """Read these rows of a bag. They must ascend."""
+        is_whole = len(rows) == self.counts[bag]
+        if is_whole and bag in self._kept:
+            return self._kept[bag]
+        parts, start = [], 0
+        for file in (self.files[name] for name in self.slides[bag]):
+            if len(own := rows[(start <= rows) & (rows < start + file.count)]):
+                parts.append(file.take(own - start))
+            start += file.count
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if is_whole and values.nbytes <= min(self._room, _SMALL_BAG_BYTES):
+            self._kept[bag], self._room = values, self._room - values.nbytes
+        return values
 
     def forget(self) -> None:
-        self._kept, self._room = {}, _KEPT_BYTES
+        """Free the bags that are kept in memory."""
+        self._kept: dict[int, np.ndarray] = {}
+        self._room = _KEPT_BYTES
 
-    def _files(self, patient: int) -> list[FeatureFile]:
-        return [self.files[name] for name in self.slides[patient]]
+
+def slide_vectors(cohort: Cohort, bags: FeatureBags, method: str) -> np.ndarray:
+    """Average, for each bag, the slide vectors that `aggregate` made with that method."""
+    features = bags.features
+    if not features.folder.vectors(method).table.exists():
+        raise RunError(
+            f"{features.label} has no vectors of {method}.", f"Run aggregate --with {method}, or choose with --encoder."
+        )
+    table, _ = current_table(cohort, features, features.folder.vectors(method))
+    vectors = dict(zip(table.ids, table.features, strict=True))
+    if missing := [name for own in bags.slides for name in own if name not in vectors]:
+        raise RunError(
+            f"{len(missing):,} slide(s) have no vector of {method}, such as {missing[0]}.", "Run aggregate again."
+        )
+    return np.stack([np.mean([vectors[name] for name in own], axis=0) for own in bags.slides])
 
 
-def _moments(file: FeatureFile) -> tuple[np.ndarray, np.ndarray]:
+def require_no_duplicates(
+    patient_of: Mapping[str, str], every_bags: Sequence[FeatureBags], warn: Callable[[str], None]
+) -> None:
+    """Refuse two patients with the same slide, and warn of one patient who has it twice."""
+    alike = defaultdict(list)
+    for bags in every_bags:
+        for slide_id, fingerprints in bags.fingerprints.items():
+            for fingerprint in fingerprints:
+                alike[bags, fingerprint].append(slide_id)
+    pairs = sorted({(first, other) for first, *others in alike.values() for other in others})
+    if across := [pair for pair in pairs if patient_of[pair[0]] != patient_of[pair[1]]]:
+        listed = "; ".join(" and ".join(pair) for pair in across[:10]) + ("; ..." if len(across) > 10 else "")
+        raise RunError(
+            f"{len(across):,} pair(s) of slides of two patients are the same file, or have the same features: "
+            f"{listed}.",
+            "Such a duplicate would be trained on and tested. Correct the patients, or leave one out with --csv.",
+        )
+    if pairs:
+        warn(f"{len(pairs):,} slide(s) are duplicates within one patient, such as {' and '.join(pairs[0])}.")
+
+
+def _moments(file: FeatureFile) -> Moments:
     origin, total, squares = np.empty(0), np.zeros(file.width), np.zeros(file.width)
     with np.errstate(all="ignore"):
         for block in file.blocks():
@@ -79,8 +137,10 @@ def _moments(file: FeatureFile) -> tuple[np.ndarray, np.ndarray]:
             total += shifted.sum(axis=0)
             squares += np.einsum("nd,nd->d", shifted, shifted)
     if not np.isfinite(squares).all():
-        raise RunError(f"{file.path} holds NaN or infinite values.", "Make it again, or leave it out of the list.")
-    return origin + total / file.count, np.maximum(squares / file.count - (total / file.count) ** 2, 0)
+        raise UnitError(f"{file.path} holds NaN or infinite values.", file.remedy)
+    mean, variance = origin + total / file.count, np.maximum(squares / file.count - (total / file.count) ** 2, 0)
+    fingerprints = [digest([file.count, mean.tolist()]), *filter(None, [file.slide_digest])]
+    return Moments(mean, variance, [text[:16] for text in fingerprints])
 
 
 def _pooled(means: np.ndarray, variances: np.ndarray, weights: list[int] | None) -> tuple[np.ndarray, np.ndarray]:

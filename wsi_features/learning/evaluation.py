@@ -1,175 +1,206 @@
-"""Predictions judged against the labels, and written as tables."""
+"""A study's predictions, judged against its labels."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.vectors.reading import current_table
+from wsi_features.cohort.table.labels import read_column
 from wsi_features.errors import RunError
-from wsi_features.learning.bags import PatientBags
-from wsi_features.learning.confounding import robustness_index, site_alone
-from wsi_features.learning.metrics import CHANCE, MAIN, TITLES, Estimate, Resampled
+from wsi_features.learning.bags import FeatureBags
+from wsi_features.learning.cases import Cases
+from wsi_features.learning.folds import Folds
 from wsi_features.learning.model_folder import ModelFolder
-from wsi_features.learning.patients import Patients
+from wsi_features.learning.statistics.confounding import robustness_index, site_alone
+from wsi_features.learning.statistics.intervals import CROSS_VALIDATION_FACTOR, NOT_TESTED, Estimate, Score, Scorer
+from wsi_features.learning.statistics.metrics import CHANCE, MAIN, TITLES
+from wsi_features.learning.statistics.survival import GroupComparison, compare_groups
 from wsi_features.learning.targets import Target
-from wsi_features.store.files import write_json
-from wsi_features.store.spreadsheet import write_table
+from wsi_features.options.learning import Design, Question
+
+NO_ENCODER = "none"  # of a model that looks at no image
+_MOST_NUMBERED_GROUPS = 10
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Arm:
-    """One model on one set of features."""
+    """One model on one set of features. Its arrays are by repeat and bag, with NaN where a bag is not tested."""
 
-    bags: PatientBags
-    model: str
-    predictions: np.ndarray  # for each patient: the classes' probabilities, or one number
-    metrics: dict[str, Estimate] = field(default_factory=dict)
+    record: Mapping[str, Any]
+    bags: FeatureBags | None
+    predictions: np.ndarray  # the classes' probabilities, or one number
+    thresholds: np.ndarray
+    is_older: bool = False  # an earlier release trained some of its folds
+    remarks: dict[str, list[Any]] = field(default_factory=dict)  # further columns of predictions.csv, by bag
 
     @property
     def encoder(self) -> str:
-        return self.bags.features.label
+        return self.record["encoder"]
+
+    @property
+    def model(self) -> str:
+        return self.record["model"]
 
     @property
     def name(self) -> str:
-        return f"{self.encoder}, {self.model}"
+        return self.model if self.encoder == NO_ENCODER else f"{self.encoder}, {self.model}"
+
+    @property
+    def is_high_risk(self) -> np.ndarray:
+        return self.predictions[..., 0] > self.thresholds
+
+    def calls(self, target: Target) -> np.ndarray:
+        return np.array([target.calls(*own) for own in zip(self.predictions, self.thresholds, strict=True)])
 
 
-@dataclass(eq=False)
-class Evaluation:
+@dataclass(eq=False, kw_only=True)
+class Study:
+    """What `train` or `predict` has found. Only a training has `folds` and `design`."""
+
     folder: ModelFolder
-    question: str  # the column that is predicted
-    patients: Patients
-    labelled: np.ndarray  # the rows of the patients that `target` is of
+    question: Question
+    cases: Cases
+    labelled: np.ndarray  # the bags that `target` is of
     target: Target
-    folds: np.ndarray | None  # None for a prediction, which all the folds' models make together
+    folds: Folds | None = None
+    design: Design | None = None
     sites: dict[str, np.ndarray]
+    subgroups: Sequence[str]
     arms: list[Arm]
-    warnings: list[str]
-    device: str
-    vectors: str | None  # the method whose slide vectors the linear models take
-    cohort: Cohort
-    design: str = ""  # how the folds were made, in words
-    differences: list[tuple[Arm, Arm, Estimate]] = field(default_factory=list)
-    site_scores: dict[str, Estimate] = field(default_factory=dict)
-    robustness: dict[tuple[str, str], float] = field(default_factory=dict)  # by encoder and column
+    device: str = "cpu"
+
+    @cached_property
+    def fold_numbers(self) -> np.ndarray:
+        """Each bag's fold in each repeat, or NOT_TESTED."""
+        return self.folds.numbers if self.folds else np.zeros((1, len(self.cases)), int)
 
     @property
-    def main(self) -> str:
-        return MAIN[self.target.task]
+    def is_cross_validated(self) -> bool:
+        return bool(self.fold_numbers.max() > 0)
 
     @property
-    def caveat(self) -> str:
-        """On the intervals."""
-        if any((found := arm.metrics.get(self.main)) and found.low == found.high for arm in self.arms):
-            return "Where no patient is ranked wrongly they shrink to a point, which overstates how sure the result is."
-        return ""
+    def is_scored(self) -> np.ndarray:
+        """Whether each labelled bag is tested."""
+        return self.fold_numbers[0, self.labelled] != NOT_TESTED
 
-    def judge(self, seed: int) -> None:
-        if not len(self.labelled):
-            return
-        resampled, main = Resampled(self.target, seed), self.main
-        scores = {arm: resampled.scores(arm.predictions[self.labelled]) for arm in self.arms}
-        if not all(scores.values()):
-            self.warnings.append("The labelled patients all have the same outcome, so there are no metrics.")
-            return
-        for arm in self.arms:
-            arm.metrics = {name: Estimate.of(values) for name, values in scores[arm].items()}
-        for first, second in combinations(sorted(self.arms, key=lambda arm: -scores[arm][main][0]), 2):
-            self.differences.append((first, second, Estimate.of(scores[first][main] - scores[second][main])))
-        for title, sites in self.sites.items():
-            self._judge_site(title, sites[self.labelled], resampled, seed)
 
-    def prediction_rows(self) -> tuple[list[str], list[list[Any]]]:
-        """With their titles. A cell without a value is None."""
-        target = self.target
-        truth = {int(row): self._truth(number) for number, row in enumerate(self.labelled)}
-        extra = ["event"] if target.task == "survival" else [f"p_{name}" for name in target.classes]
-        rows: list[list[Any]] = []
-        for arm in self.arms:
-            for row, (patient, values) in enumerate(zip(self.patients.ids, arm.predictions.tolist(), strict=True)):
-                label, *event = truth.get(row, (None, None) if target.task == "survival" else (None,))
-                predicted = [target.classes[int(np.argmax(values))], *values] if target.classes else [*values, *event]
-                rows.append(
-                    [
-                        arm.encoder,
-                        arm.model,
-                        patient,
-                        None if self.folds is None else str(self.folds[row]),
-                        label,
-                        *predicted,
-                    ]
-                )
-        return ["encoder", "model", "case_id", "fold", "label", "prediction", *extra], rows
+class Subgroup(NamedTuple):
+    name: str
+    patients: int
+    estimate: Estimate | None
 
-    def write(self) -> None:
-        (titles, rows), root, work = self.prediction_rows(), self.folder.root, self.folder.work
-        write_table(
-            root / "predictions.csv", titles, (["" if cell is None else str(cell) for cell in row] for row in rows)
+
+class Evaluation:
+    """Each arm's metrics, the best arm first, and the checks that a reviewer asks for."""
+
+    def __init__(self, study: Study, warn: Callable[[str], None]) -> None:
+        self.study, self.main = study, MAIN[study.target.task]
+        self.arms = study.arms
+        self.scores: dict[Arm, dict[str, Score]] = {arm: {} for arm in study.arms}
+        self.metrics: dict[Arm, dict[str, Estimate]] = {arm: {} for arm in study.arms}
+        self.differences: list[tuple[Arm, Arm, Estimate]] = []
+        self.site_scores: dict[str, Estimate] = {}
+        self.robustness: dict[tuple[str, str], float | None] = {}  # by encoder and column
+        self.subgroups: dict[tuple[Arm, str], list[Subgroup]] = {}
+        self.risk_groups: dict[Arm, GroupComparison] = {}
+        self._warn = warn
+        self._seed = study.design.seed if study.design else 0
+        self._folds = study.fold_numbers[:, study.labelled]
+        self._patients = np.unique(study.cases.patients[study.labelled], return_inverse=True)[1]
+        if len(study.labelled):
+            self._score()
+            for title, sites in study.sites.items():
+                self._judge_site(title, sites[study.labelled])
+            for title, groups in [*study.sites.items(), *self._subgroup_columns()]:
+                self._score_subgroups(title, groups[study.labelled])
+
+    def _score(self) -> None:
+        study, main, labelled = self.study, self.main, self.study.labelled
+        scorer = Scorer(
+            study.target, self._patients, self._folds, self._seed, is_cross_validated=study.is_cross_validated
         )
-        checks = {
-            "differences": [
-                {"first": first.name, "second": second.name, "metric": self.main, **found._asdict()}
-                for first, second, found in self.differences
-            ],
-            "site_alone": [
-                {"column": title, "metric": self.main, **found._asdict()} for title, found in self.site_scores.items()
-            ],
-            "robustness_index": [
-                {"encoder": key[0], "column": key[1], "value": value} for key, value in self.robustness.items()
-            ],
-            "warnings": self.warnings,
-        }
-        write_json(root / "checks.json", checks, work)
-        write_json(root / "metrics.json", self.metric_rows(), work)
+        for arm in study.arms:
+            self.scores[arm] = scorer.scores(arm.predictions[:, labelled], arm.calls(study.target)[:, labelled])
+            self.metrics[arm] = {name: scorer.estimate(name, score) for name, score in self.scores[arm].items()}
+        if main not in self.scores[study.arms[0]]:
+            where = "In every fold, the" if study.is_cross_validated else "The"
+            remedy = " Use fewer folds." if study.is_cross_validated else ""
+            self._warn(f"{where} scored patients all have one outcome, so there is no {TITLES[main]}.{remedy}")
+            return
+        self.arms = sorted(study.arms, key=lambda arm: -self.scores[arm][main].value)
+        folds = self.scores[study.arms[0]][main].folds
+        if unscored := folds.count(None):
+            self._warn(
+                f"In {unscored} of {len(folds)} folds all patients have one outcome. Those folds have no {TITLES[main]}, "
+                "and are left out of its mean."
+            )
+        for first, second in combinations(self.arms, 2):
+            self.differences.append(
+                (first, second, scorer.difference(self.scores[first][main], self.scores[second][main]))
+            )
+        if study.target.task == "survival" and not study.cases.per_slide:
+            scored, factor = study.is_scored, CROSS_VALIDATION_FACTOR if study.is_cross_validated else 1
+            for arm in study.arms:
+                if found := compare_groups(study.target.of(scored), arm.is_high_risk[0, labelled][scored], factor):
+                    self.risk_groups[arm] = found
 
-    def metric_rows(self) -> list[dict[str, Any]]:
-        return [
-            {"encoder": arm.encoder, "model": arm.model, "metric": name, **found._asdict()}
-            for arm in self.arms
-            for name, found in arm.metrics.items()
-        ]
-
-    def _truth(self, number: int) -> tuple[object, ...]:
-        target = self.target
-        if target.classes:
-            return (target.classes[target.values[number]],)
-        return (float(target.values[number]), *([int(target.events[number])] if target.task == "survival" else []))
-
-    def _judge_site(self, title: str, sites: np.ndarray, resampled: Resampled, seed: int) -> None:
-        if found := site_alone(self.target, sites, resampled, seed):
+    def _judge_site(self, title: str, sites: np.ndarray) -> None:
+        study, target = self.study, self.study.target
+        if found := site_alone(target, self._patients, sites, self._seed):
             self.site_scores[title] = found
-            if found.low > CHANCE[self.main]:
-                is_held_out = self.folds is not None and len(set(zip(sites, self.folds, strict=True))) == len(
-                    set(sites)
-                )
-                remedy = "" if is_held_out or self.folds is None else f" Test that with --hold-out-by {title}."
-                self.warnings.append(
-                    f"The {title} alone predicts {self.question}, with {TITLES[self.main]} {found}, so a model may "
-                    f"be learning the {title}.{remedy}"
-                )
-        for bags in dict.fromkeys(arm.bags for arm in self.arms) if self.target.classes else ():
-            if (index := robustness_index(bags.means[self.labelled], self.target.values, sites)) is not None:
-                self.robustness[bags.features.label, title] = index
+        if found and found.low > CHANCE[self.main]:
+            remedy = "" if self.is_held_out(title) or not study.folds else f" Test that with --hold-out-by {title}."
+            self._warn(
+                f"The {title} alone predicts {study.question.name}, with {TITLES[self.main]} {found}, so a model may "
+                f"be learning the {title}.{remedy}"
+            )
+        if target.classes:
+            first = np.unique(self._patients, return_index=True)[1]  # a patient's other slides would be its neighbours
+            for encoder, bags in {arm.encoder: arm.bags for arm in study.arms if arm.bags}.items():
+                means = bags.means[study.labelled[first]]
+                self.robustness[encoder, title] = robustness_index(means, target.values[first], sites[first])
 
+    def is_held_out(self, title: str) -> bool:
+        """Whether no model was tested on a site that it was trained on."""
+        sites = self.study.sites[title]
+        return bool(self.study.folds) and len(set(zip(sites, self.study.fold_numbers[0], strict=True))) == len(
+            set(sites)
+        )
 
-def patient_vectors(cohort: Cohort, bags: PatientBags, method: str | None) -> np.ndarray:
-    """The mean of each patient's patches, or of the slide vectors that `aggregate` made with that method."""
-    features = bags.features
-    if method is None:
-        return bags.means
-    if not features.folder.vectors(method).table.exists():
-        raise RunError(
-            f"{features.label} has no vectors of {method}.", f"Run aggregate --with {method}, or choose with --encoder."
-        )
-    table = current_table(cohort, features, features.folder.vectors(method))[0]
-    vectors = dict(zip(table.ids, table.features, strict=True))
-    if missing := [name for own in bags.slides for name in own if name not in vectors]:
-        raise RunError(
-            f"{len(missing):,} slide(s) have no vector of {method}, such as {missing[0]}.", "Run aggregate again."
-        )
-    return np.stack([np.mean([vectors[name] for name in own], axis=0) for own in bags.slides])
+    def _subgroup_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Name each bag's group in each column of --subgroup. Many numbers are split at their median."""
+        cases = self.study.cases
+        for title in map(cases.table.title, self.study.subgroups):
+            cells = {str(bag): " + ".join(own) for bag, own in enumerate(cases.column(title))}
+            with suppress(RunError):  # an unclear column is taken as text
+                labels = read_column(title, cells)
+                if not labels.classes and len(set(labels.values.values())) > _MOST_NUMBERED_GROUPS:
+                    median = np.median(list(labels.values.values()))
+                    cells |= {
+                        bag: f"{'over' if value > median else 'up to'} {median:g}"
+                        for bag, value in labels.values.items()
+                    }
+            yield title, np.array([cell or "unknown" for cell in cells.values()])
+
+    def _score_subgroups(self, title: str, groups: np.ndarray) -> None:
+        study = self.study
+        self.subgroups |= {(arm, title): [] for arm in study.arms}
+        for name in np.unique(groups[study.is_scored]).tolist():
+            rows = np.flatnonzero((groups == name) & study.is_scored)
+            scorer = Scorer(
+                study.target.of(rows),
+                self._patients[rows],
+                self._folds[:, rows],
+                self._seed,
+                is_cross_validated=study.is_cross_validated,
+            )
+            for arm in study.arms:
+                score = scorer.main(arm.predictions[:, study.labelled[rows]])
+                estimate = scorer.estimate(self.main, score) if score else None
+                self.subgroups[arm, title].append(Subgroup(name, len(set(self._patients[rows])), estimate))

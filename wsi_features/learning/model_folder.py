@@ -1,6 +1,7 @@
 """The files of a training or a prediction. Models are safetensors and JSON, so opening one runs no code."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +10,19 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from scipy.special import softmax
 
 from wsi_features.cohort.attention import save_attention
 from wsi_features.errors import RunError, parsing
-from wsi_features.learning.bags import PatientBags
+from wsi_features.learning.bags import FeatureBags
+from wsi_features.learning.models.protocol import Answer, State
+from wsi_features.store import older_folders
 from wsi_features.store.files import publish, read_json, storing
-from wsi_features.store.recipe import FORMAT_VERSION
 from wsi_features.store.vector_files import arrays_checksum
 
-State = dict[str, np.ndarray]
+FORMAT_VERSION = 2
 _AGAIN = "Run the same train command again."
+_RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", "model.safetensors")
+_OF_MODELS = ("models/**/fold_*.safetensors", "attention/**/*.h5")
 
 
 @dataclass(frozen=True)
@@ -45,24 +48,19 @@ class ModelFolder:
         return self.root / "attention" / encoder / f"{slide_id}.h5"
 
     def require_free(self, mark: Path) -> None:
-        """It must be new, or already have that file of ours."""
+        """Refuse a folder that is not new, unless it has that file of ours."""
         with storing(self.root):
             is_taken = self.root.exists() and any(path != self.work for path in self.root.iterdir())
         if is_taken and not (isinstance(stored := read_json(mark), dict) and "format_version" in stored):
             raise RunError(f"{self.root} holds other files, which this could replace.", "Give --to a new folder.")
 
     def clear(self) -> None:
-        """Of our own results."""
-        ours = (
-            "models/**/fold_*.safetensors",
-            "attention/**/*.h5",
-            "predictions.csv",
-            "metrics.json",
-            "checks.json",
-            "results.html",
-        )
+        """Remove our own results."""
+        self.remove([path for pattern in (*_OF_MODELS, *_RESULTS) for path in self.root.glob(pattern)])
+
+    def remove(self, paths: Sequence[Path]) -> None:
         with storing(self.root):
-            for path in [path for pattern in ours for path in self.root.glob(pattern)]:
+            for path in paths:
                 path.unlink(missing_ok=True)
 
     def read_training(self) -> dict[str, Any]:
@@ -70,7 +68,8 @@ class ModelFolder:
             raise RunError(f"{self.root} holds no trained model.", "Give the folder that was train's --to.")
         if stored["format_version"] > FORMAT_VERSION:
             raise RunError(f"{self.root} was written by a newer wsi-features.", "Upgrade wsi-features.")
-        return stored
+        with parsing(RunError, f"{self.training} is damaged", _AGAIN):
+            return older_folders.upgraded_training(stored)
 
     def save_fold(self, path: Path, state: State, stamp: str) -> None:
         state = {name: np.ascontiguousarray(values) for name, values in state.items()}
@@ -85,18 +84,20 @@ class ModelFolder:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if json.loads(file.metadata()["made_from"]) != [stamp, arrays_checksum(state)]:
                 raise ValueError("it does not match its record")
-            return state
+            return older_folders.upgraded_fold(state)
 
     def finished_fold(self, path: Path, stamp: str) -> State | None:
         with suppress(RunError):
             return self.load_fold(path, stamp)
         return None
 
-    def save_attention(self, bags: PatientBags, patient: int, scores: np.ndarray, fold: str) -> None:
-        """A file for each of the patient's slides. The attention sums to 1 over all of them."""
-        files = {name: bags.files[name] for name in bags.slides[patient]}
-        splits = np.cumsum([file.count for file in files.values()])[:-1]
-        parts = zip(files.items(), np.split(scores, splits), np.split(softmax(scores), splits), strict=True)
-        for (name, file), own, attention in parts:
-            path = self.attention(bags.features.label, name)
-            save_attention(path, name, file, {"scores": own, "attention": attention}, str(fold), self.work)
+    def save_attention(self, bags: FeatureBags, bag: int, answer: Answer, fold: str) -> None:
+        """Write a file for each of the bag's slides. The attention sums to 1 over all of them."""
+        assert answer.scores is not None and answer.evidence is not None
+        arrays = {"scores": answer.scores, "attention": np.exp(answer.scores), "evidence": answer.evidence}
+        start = 0
+        for slide_id in bags.slides[bag]:
+            file = bags.files[slide_id]
+            own = {name: values[start : start + file.count] for name, values in arrays.items()}
+            save_attention(self.attention(bags.features.label, slide_id), slide_id, file, own, fold, self.work)
+            start += file.count

@@ -3,159 +3,148 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp
 
 from wsi_features.cohort.derived import record_use
-from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.feature_sets import describe_left_out
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.table.labels import folded
-from wsi_features.encoders.backends.devices import choose_devices
-from wsi_features.encoders.catalogue.presets import canonical_name
-from wsi_features.engine.events import Emit, Note
-from wsi_features.errors import RunError
-from wsi_features.learning import linear
-from wsi_features.learning.bags import PatientBags
-from wsi_features.learning.evaluation import Arm, Evaluation, patient_vectors
-from wsi_features.learning.model_folder import ModelFolder, State
-from wsi_features.learning.patients import Patients, finished_patients, read_target
+from wsi_features.engine.events import Emit, Note, stepping, warner
+from wsi_features.learning.bags import FeatureBags, SlideMoments, read_through, slide_vectors
+from wsi_features.learning.cases import Cases, finished_cases
+from wsi_features.learning.evaluation import NO_ENCODER, Arm, Study
+from wsi_features.learning.matching import match_features
+from wsi_features.learning.model_folder import FORMAT_VERSION, ModelFolder
+from wsi_features.learning.models import model_called
+from wsi_features.learning.models.calibration import threshold_of
+from wsi_features.learning.models.protocol import Answer, Inputs
+from wsi_features.learning.outcomes import read_covariates, read_outcomes
 from wsi_features.learning.targets import Target
-from wsi_features.learning.training import scanners
-from wsi_features.options.learning import Question, Selection
-from wsi_features.store.cohort_table import matching_title
+from wsi_features.learning.trained import Trained, TrainedArm
+from wsi_features.options.learning import Selection
 from wsi_features.store.files import write_json
-from wsi_features.store.recipe import FORMAT_VERSION, Recipe
 
 
-def predict(model: Path, cohort: Cohort, to: Path, selection: Selection, emit: Emit) -> Evaluation:
-    trained, folder, warnings = ModelFolder(model), ModelFolder(to), list[str]()
-    training = trained.read_training()
+def predict(trained: Trained, cohort: Cohort, to: Path, selection: Selection, emit: Emit) -> Study:
+    folder, warn = ModelFolder(to), warner(emit)
     folder.require_free(folder.prediction)
-    sets = cohort.feature_sets(selection.encoder)
-    pairs = _matched(training["arms"], sets, warnings)
-    count = len(set(training["study"]["folds"]))
-    states = [
-        [trained.load_fold(trained.fold(arm["encoder"], arm["model"], n), arm["stamp"]) for n in range(count)]
-        for arm, _ in pairs
-    ]
-    sets, titles = list(dict.fromkeys(item for _, item in pairs)), cohort.table.titles
-    patients, found = finished_patients(cohort, sets, warnings)
-
-    question = Question(**training["study"]["question"])
-    named = " and ".join(question.columns)
-    if all(matching_title(name, titles) for name in question.columns):
-        rows, target = read_target(patients, question, warnings)
-    else:
-        rows, target = np.empty(0, int), Target(str(question.task), np.empty(0), list(map(str, question.classes or ())))
-    if len(rows) < len(patients.ids):
-        emit(Note(f"{len(patients.ids) - len(rows):,} patient(s) have no {named}, so they count in no metric."))
-
-    has_network = any(arm["model"] == "attention" for arm, _ in pairs)
-    device = choose_devices(selection.device, warnings.append)[0] if has_network else "cpu"
-    every_bags = {item: PatientBags(item, found.files[item], patients.slides, emit) for item in sets}
-    warnings += _seen_in_training(training, patients, list(every_bags.values()))
+    if not cohort.options.patient_column:
+        cohort.table.prefer_patient_column(trained.about["patient_column"])
+    sets = match_features(trained.arms, cohort.feature_sets(selection.encoder), warn)
+    cases = finished_cases(cohort, list(dict.fromkeys(sets.values())), trained.about["per_slide"], emit)
+    moments: SlideMoments = {}
+    cases = read_through(cases, moments, emit)
+    if cases.left_out:
+        warn(describe_left_out(cases.all_left_out))
+    labelled, target = _labels(trained, cases, emit)
+    every_bags = {name: FeatureBags(features, cases, moments) for name, features in sets.items()}
+    for text in _seen_in_training(trained, cases, list(every_bags.values())):
+        warn(text)
+    planned = list(_planned(trained.arms, cohort, cases, every_bags, emit))
     folder.clear()
     write_json(
-        folder.prediction,
-        {"format_version": FORMAT_VERSION, "model": str(model.absolute()), "arms": [arm for arm, _ in pairs]},
-        folder.work,
+        folder.prediction, {"format_version": FORMAT_VERSION, "arms": [arm.record for arm, _ in planned]}, folder.work
     )
-    record_use(sets, to)
-    arms = []
-    for (arm, item), folds in zip(pairs, states, strict=True):
-        bags = every_bags[item]
-        if arm["model"] == "linear":
-            vectors = patient_vectors(cohort, bags, training["vectors"])
-            outputs = np.stack([linear.apply_to(state, vectors) for state in folds])
-        else:
-            outputs = _attend(bags, folds, folder, device, emit)
-        arms.append(Arm(bags, arm["model"], np.mean([target.predictions(own) for own in outputs], axis=0)))
-    sites = patients.sites(selection.site, scanners(found.files[sets[0]]))
-    return Evaluation(
-        folder, named, patients, rows, target, None, sites, arms, warnings, device, training["vectors"], cohort
+    record_use(sets.values(), to)
+    arms, outputs = [], dict[str, dict[str, np.ndarray]]()  # by encoder and model, each (folds, bags, outputs)
+    for arm, inputs in planned:
+        encoder, bags = arm.record["encoder"], every_bags.get(arm.record["encoder"])
+        parts = outputs.get(NO_ENCODER, {}) | outputs.setdefault(encoder, {})
+        own = outputs[encoder][arm.record["model"]] = _apply(arm, inputs, parts, bags, len(cases), folder, emit)
+        predictions = np.mean([target.predictions(fold) for fold in own], axis=0)
+        threshold = np.mean([threshold_of(state, target) for state in arm.folds])
+        record = {**arm.record, "encoder": bags.features.label if bags else encoder}
+        arms.append(
+            Arm(record=record, bags=bags, predictions=predictions[None], thresholds=np.full((1, len(cases)), threshold))
+        )
+    return Study(
+        folder=folder,
+        question=trained.question,
+        cases=cases,
+        labelled=labelled,
+        target=target,
+        sites=cases.sites(selection.site),
+        subgroups=selection.subgroup,
+        arms=arms,
     )
 
 
-def _attend(bags: PatientBags, folds: list[State], folder: ModelFolder, device: str, emit: Emit) -> np.ndarray:
-    """The outputs by fold and patient. The attention that is stored is the folds' mean."""
-    from wsi_features.learning.attention import Network
+def _labels(trained: Trained, cases: Cases, emit: Emit) -> tuple[np.ndarray, Target]:
+    """Return the bags that have a label, and their target. A cohort need have none."""
+    question, target, labelled = trained.question, trained.target, np.empty(0, int)
+    if all(cases.table.find_title(name) for name in question.columns):
+        found, lacking = read_outcomes(cases, question, warner(emit))
+        target = replace(target, values=found.values, events=found.events)
+        labelled = np.array([bag for bag in range(len(cases)) if bag not in lacking], int)
+    if 0 < len(labelled) < len(cases):
+        emit(
+            Note(f"{len(labelled):,} of {len(cases):,} {cases.noun}s have a {question.name}, and only they are scored.")
+        )
+    return labelled, target
 
-    networks = [Network.restored({name: state[name] for name in state if name != "tested"}, device) for state in folds]
-    outputs = []
-    for patient in range(len(bags.slides)):
-        answers, scores = zip(*(network.apply_to(bags.blocks(patient)) for network in networks), strict=True)
-        folder.save_attention(bags, patient, logsumexp(log_softmax(scores, axis=1), axis=0), "all")
-        outputs.append(answers)
+
+def _planned(
+    arms: Sequence[TrainedArm], cohort: Cohort, cases: Cases, every_bags: Mapping[str, FeatureBags], emit: Emit
+) -> Iterator[tuple[TrainedArm, Inputs]]:
+    """Yield the arms that can be applied here, with their inputs. Those with covariates come after their parts."""
+    for arm in sorted(arms, key=lambda arm: "+" in arm.record["model"]):
+        settings, bags = arm.record["settings"], every_bags.get(arm.record["encoder"])
+        described = settings.get("covariates", ())
+        if missing := [item["column"] for item in described if not cases.table.find_title(item["column"])]:
+            emit(Note(f"The cohort has no {' or '.join(missing)}, so the clinical models are left out.", warning=True))
+        elif arm.record["encoder"] == NO_ENCODER:
+            yield arm, Inputs(covariates=read_covariates(cases, described, warner(emit)))
+        elif bags:
+            yield (
+                arm,
+                Inputs(
+                    bags=bags,
+                    vectors=slide_vectors(cohort, bags, settings["vectors"]) if settings.get("vectors") else None,
+                ),
+            )
+
+
+def _apply(
+    arm: TrainedArm,
+    inputs: Inputs,
+    parts: Mapping[str, np.ndarray],
+    bags: FeatureBags | None,
+    count: int,
+    folder: ModelFolder,
+    emit: Emit,
+) -> np.ndarray:
+    """Compute the outputs by fold and bag. `parts` has those of the models that this one builds on."""
+    model, outputs = model_called(arm.record["model"]), []
+    by_fold = [
+        replace(inputs, outputs={name: values[number % len(values)] for name, values in parts.items()})
+        for number in range(len(arm.folds))
+    ]
+    for bag in stepping(emit, f"Predicting with {arm.record['encoder']}, {model.name}", range(count), count):
+        answers = [model.apply(state, own, bag) for state, own in zip(arm.folds, by_fold, strict=True)]
+        outputs.append([answer.outputs for answer in answers])
+        if bags and model.uses_patches:
+            folder.save_attention(bags, bag, _mean_answer(answers), "all")
     return np.swapaxes(outputs, 0, 1)
 
 
-def _matched(
-    arms: Sequence[Mapping[str, Any]], sets: Sequence[FeatureSet], warnings: list[str]
-) -> list[tuple[Mapping[str, Any], FeatureSet]]:
-    """Each trained model with the features that are like those it was trained on."""
-    pairs, refusals = [], {}
-    is_one_to_one = len(sets) == len({arm["encoder"] for arm in arms}) == 1
-    for arm in arms:
-        namesakes = [item for item in sets if is_one_to_one or _last_name(item.label) == _last_name(arm["encoder"])]
-        changes = {
-            item: _differences(arm, item) for item in sorted(namesakes, key=lambda item: item.label != arm["encoder"])
-        }
-        if fitting := next((item for item in changes if not changes[item]), None):
-            pairs.append((arm, fitting))
-            if "recipe" not in arm or "recipe" not in fitting.identity:
-                warnings.append(
-                    f"Another tool's files have no recipe, so nothing shows that {fitting.label} is as in training."
-                )
-        else:
-            why = (
-                f"were made with another recipe: {'; '.join(next(iter(changes.values())))}" if changes else "are absent"
-            )
-            refusals[arm["encoder"]] = f"The model's features, {arm['encoder']}, {why}."
-    if not pairs:
-        raise RunError(
-            " ".join(refusals.values()), "Extract them with the options that the model's training.json records."
-        )
-    warnings += [f"{text} That model is left out." for text in refusals.values()]
-    return pairs
+def _mean_answer(answers: Sequence[Answer]) -> Answer:
+    scores = np.logaddexp.reduce([answer.scores for answer in answers], axis=0) - np.float32(np.log(len(answers)))  # type: ignore[arg-type]
+    return Answer(answers[0].outputs, scores, np.mean([answer.evidence for answer in answers], axis=0))  # type: ignore[arg-type]
 
 
-def _last_name(name: str) -> str:
-    return canonical_name(name.rpartition("/")[2].removeprefix("features_"))
-
-
-def _differences(arm: Mapping[str, Any], features: FeatureSet) -> list[str]:
-    if "recipe" in arm and "recipe" in features.identity:
-        trained, given = (_comparable(item["recipe"]) for item in (arm, features.identity))
-        return given.differences(trained)
-    now = features.identity | {"width": max((file.width for file in features.files().values()), default=arm["width"])}
-    return [
-        f"{name} was {arm[name]} and is now {now[name]}"
-        for name in ("width", "extractor")
-        if name in arm and now.get(name, arm[name]) != arm[name]
-    ]
-
-
-def _comparable(stored: Mapping[str, Any]) -> Recipe:
-    """Without what differs between two folders that one command made: an alias, and the edition of the tissue rules."""
-    recipe = Recipe.from_json(stored, "training.json")
-    grid = {name: value for name, value in (recipe.patches.get("grid") or {}).items() if name not in ("rules", "nest")}
-    return replace(recipe, encoder=canonical_name(recipe.encoder), patches=recipe.patches | {"grid": grid or None})
-
-
-def _seen_in_training(training: Mapping[str, Any], patients: Patients, every_bags: list[PatientBags]) -> Iterator[str]:
-    known = training["study"]["patients"]
-    ids, slide_ids = set(map(folded, known)), {name for own in known.values() for name in own}
-    fingerprints = set(training["fingerprints"])
-    copies = {
-        name for bags in every_bags for name, own in bags.fingerprints.items() if not fingerprints.isdisjoint(own)
+def _seen_in_training(trained: Trained, cases: Cases, every_bags: Sequence[FeatureBags]) -> Iterator[str]:
+    ids, fingerprints = set(map(folded, trained.patients)), set(trained.about["fingerprints"])
+    slide_ids = {name for own in trained.patients.values() for name in own}
+    slides = {
+        name
+        for bags in every_bags
+        for name, own in bags.fingerprints.items()
+        if name in slide_ids or not fingerprints.isdisjoint(own)
     }
     seen = {
-        "patient(s) have the id of one": [name for name in patients.ids if folded(name) in ids],
-        "slide(s) have the id or the content of one": sorted(
-            copies | slide_ids & {name for own in patients.slides for name in own}
-        ),
+        "patient(s) have the id of one": sorted({name for name in cases.patients if folded(name) in ids}),
+        "slide(s) have the id or the content of one": sorted(slides),
     }
     for what, names in seen.items():
         if names:

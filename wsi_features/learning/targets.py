@@ -1,4 +1,4 @@
-"""What is to be predicted for each patient: a class, a number, or a time to an event."""
+"""What is to be predicted for each bag: a class, a number, or a time to an event."""
 
 from dataclasses import dataclass, field, replace
 
@@ -11,21 +11,65 @@ class Target:
     values: np.ndarray  # indices into `classes`, numbers, or times
     classes: list[str] = field(default_factory=list)
     events: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
+    positive: int = 1  # of two classes, the one that is looked for
+    is_ordered: bool = False  # the classes are grades
+
+    @property
+    def is_binary(self) -> bool:
+        return len(self.classes) == 2
+
+    @property
+    def width(self) -> int:
+        """How many outputs a model has."""
+        return len(self.classes) or 1
 
     def of(self, rows: np.ndarray) -> "Target":
         return replace(self, values=self.values[rows], events=self.events[rows] if len(self.events) else self.events)
 
     def strata(self, least: int) -> np.ndarray:
-        """Groups that each fold should share alike. Those of numbers have at least that many members."""
+        """Number the groups that each fold should share alike. Those of numbers have at least that many members."""
         if self.task == "regression":
             bins = max(1, min(5, len(self.values) // least))
             return self.values.argsort(kind="stable").argsort() * bins // len(self.values)
         return self.events.astype(int) if self.task == "survival" else self.values
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
-        """From a model's outputs (N, K): the classes' probabilities, or one column of numbers or risks."""
+        """Turn a model's outputs (N, K) into the classes' probabilities. Numbers and risks stay as they are."""
         outputs = outputs.astype(np.float64)
         if self.task != "classification":
             return outputs
         odds = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
+
+    def calls(self, predictions: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
+        """Call each bag's class. Of two, the positive one is called from the threshold on; of more, the likeliest."""
+        if self.is_binary:
+            return np.where(predictions[:, self.positive] >= thresholds, self.positive, 1 - self.positive)
+        return predictions.argmax(axis=1)
+
+    def loss(self, outputs: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, np.ndarray]:
+        """Return the summed loss of the outputs (N, K), and its gradient. Numbers are taken to be standardised."""
+        if self.task == "survival":
+            return self._cox_loss(outputs[:, 0].astype(np.float64))
+        weights = np.ones(len(outputs)) if weights is None else weights
+        if self.task == "regression":
+            errors = outputs - self.values[:, None]
+            return float(weights @ errors[:, 0] ** 2 / 2), errors * weights[:, None]
+        shares, rows = self.predictions(outputs), np.arange(len(outputs))
+        loss = -weights @ np.log(np.maximum(shares[rows, self.values], 1e-300))
+        shares[rows, self.values] -= 1
+        return float(loss), shares * weights[:, None]
+
+    def _cox_loss(self, risks: np.ndarray) -> tuple[float, np.ndarray]:
+        """Compute the negative log of Cox's partial likelihood, with Breslow's handling of ties."""
+        order = np.argsort(self.values, kind="stable")
+        ascending = self.values[order]
+        log_at_risk = np.logaddexp.accumulate(risks[order][::-1])[::-1][ascending.searchsorted(self.values)]
+        log_hazards = np.logaddexp.accumulate(np.where(self.events, -log_at_risk, -np.inf)[order])
+        expected = np.exp(risks + log_hazards[ascending.searchsorted(self.values, "right") - 1])
+        return float((log_at_risk - risks) @ self.events), (expected - self.events)[:, None]
+
+    def counts_in_words(self) -> str:
+        counts = zip(self.classes, np.bincount(self.values, minlength=self.width), strict=True)
+        positive = f"; {self.classes[self.positive]} is positive" if self.is_binary else ""
+        return ", ".join(f"{name} {count:,}" for name, count in counts) + positive

@@ -1,195 +1,231 @@
-"""Cross-validation by patient. A fold's model is saved as soon as it is trained, so a kill loses at most one."""
+"""Setting up one question's training: its patients, its folds, and its models."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from wsi_features.cohort.derived import record_use
+from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
-from wsi_features.engine.events import Emit, Note
+from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.errors import RunError
-from wsi_features.learning import linear
-from wsi_features.learning.bags import PatientBags
-from wsi_features.learning.evaluation import Arm, Evaluation, patient_vectors
-from wsi_features.learning.folds import duplicates, make_folds
-from wsi_features.learning.model_folder import ModelFolder, State
-from wsi_features.learning.patients import Patients, finished_patients, read_target
+from wsi_features.learning.bags import FeatureBags, SlideMoments, read_through, require_no_duplicates, slide_vectors
+from wsi_features.learning.cases import Cases, finished_cases
+from wsi_features.learning.cross_validation import CrossValidation
+from wsi_features.learning.evaluation import NO_ENCODER, Study
+from wsi_features.learning.folds import Folds, make_folds, without_fold
+from wsi_features.learning.model_folder import FORMAT_VERSION, ModelFolder
+from wsi_features.learning.models import model_called
+from wsi_features.learning.models.clinical import Clinical, WithClinical
+from wsi_features.learning.models.linear import Linear
+from wsi_features.learning.models.protocol import Inputs, Task
+from wsi_features.learning.outcomes import describe_covariates, read_covariates, read_outcomes
 from wsi_features.learning.targets import Target
 from wsi_features.options.learning import Design, Question, Selection
-from wsi_features.store.files import read_json, update_json
+from wsi_features.store.files import update_json
 from wsi_features.store.identity import digest
-from wsi_features.store.recipe import FORMAT_VERSION
 
-MODELS = ("attention", "linear")
+Record = dict[str, Any]  # what training.json says of one model on one set of features
 
 
-def train(cohort: Cohort, to: Path, question: Question, selection: Selection, design: Design, emit: Emit) -> Evaluation:
-    _require_sound(question, design)
-    folder, warnings = ModelFolder(to), list[str]()
-    folder.require_free(folder.training)
-    sets = [item for item in cohort.feature_sets(selection.encoder) if item.recipe.pooling != "tokens"]
-    if not sets:
-        raise RunError(f"{cohort.root} holds only token grids.", "Extract pooled features.")
-    everyone, found = finished_patients(cohort, sets, warnings)
-    rows, target = read_target(everyone, question, warnings)
-    named = " and ".join(question.columns)
-    if not len(rows):
-        raise RunError(f"No patient has a value in {named}.", "Fill it in, and give that list with --csv.")
-    if unlabelled := sorted(set(everyone.ids) - set((patients := everyone.only(rows)).ids)):
-        warnings.append(f"{len(unlabelled):,} patient(s) have no {named}, and are left out, such as {unlabelled[0]}.")
-    folds = make_folds(patients, target, design.folds, design.seed, design.hold_out_by, design.fold_column)
-    sites = patients.sites([*selection.site, *filter(None, [design.hold_out_by])], scanners(found.files[sets[0]]))
-    study = _study(question, design, patients, target, folds)
-    is_new = _require_same_study(folder, study, design.overwrite)
-    device = choose_devices(selection.device, warnings.append)[0] if "attention" in design.model else "cpu"
-    emit(Note(f"{len(rows):,} patients, {len(set(folds))} folds, {_described(target, named)}"))
+class Training:
+    """One command's training. It may answer several questions, and reads the features through only once."""
 
-    every_bags = [PatientBags(item, found.files[item], patients.slides, emit) for item in sets]
-    warnings += duplicates(patients, every_bags)
-    vectors = {bags: patient_vectors(cohort, bags, design.vectors) for bags in every_bags if "linear" in design.model}
-    stamps = {
-        (bags, model): digest(
-            [study, bags.fingerprints, model, digest(vectors[bags].tolist()) if model == "linear" else design.epochs]
+    def __init__(self, cohort: Cohort, selection: Selection, design: Design) -> None:
+        _require_sound(design)
+        self._cohort, self._selection, self._design = cohort, selection, design
+        self._moments: SlideMoments = {}
+
+    def run(self, question: Question, to: Path, emit: Emit) -> Study:
+        design, folder, warn = self._design, ModelFolder(to), warner(emit)
+        folder.require_free(folder.training)
+        sets = self._pooled_sets(emit)
+        cases, target = self._labelled(finished_cases(self._cohort, sets, design.per_slide, emit), question, emit)
+        make_folds(cases, target, design)  # so that a refusal does not wait for the reading
+        checked = self._checked_columns(cases, question)
+        cases, target = self._labelled(read_through(cases, self._moments, emit), question, lambda _: None)
+        folds = make_folds(cases, target, design)
+        if cases.left_out:
+            warn(describe_left_out(cases.all_left_out))
+        emit(Note(_overview(cases, target, folds, question)))
+        covariates = describe_covariates(cases, checked, warn)
+        every_bags = [FeatureBags(features, cases, self._moments) for features in sets]
+        require_no_duplicates(cases.table.patient_of, every_bags, warn)
+        study = _study(question, design, cases, target, folds)
+        planned = self._plan(
+            study, every_bags, covariates, read_covariates(cases, covariates, warn) if covariates else None
         )
-        for bags in every_bags
-        for model in dict.fromkeys(design.model)
-    }
-    if is_new or design.overwrite:
-        folder.clear()
-    arms = [
-        {"encoder": bags.features.label, "model": model, "stamp": stamp, "width": bags.width, **bags.features.identity}
-        for (bags, model), stamp in stamps.items()
-    ]
-    fingerprints = sorted({item for bags in every_bags for own in bags.fingerprints.values() for item in own})
-    record = {"format_version": FORMAT_VERSION, "study": study, "arms": arms, "vectors": design.vectors}
-    update_json(
-        folder.training,
-        record | {"patient_column": cohort.options.patient_column, "fingerprints": fingerprints},
-        folder.work,
-    )
+        records = [record for record, _, _ in planned]
+        earlier = self._earlier(folder, study, records)
+        for record in records:
+            record["fold_count"] = len(folds.assigned) * len(folds.names)
+        fingerprints = {item for bags in every_bags for own in bags.fingerprints.values() for item in own}
+        training = {
+            "format_version": FORMAT_VERSION,
+            "study": study,
+            "arms": [*records, *earlier.get("arms", ())],
+            "positive": target.positive,
+            "is_ordered": target.is_ordered,
+            "per_slide": design.per_slide,
+            "patient_column": self._cohort.options.patient_column,
+            "fingerprints": sorted(fingerprints.union(earlier.get("fingerprints", ()))),
+        }
+        update_json(folder.training, training, folder.work)
+        record_use(sets, to)
 
-    record_use(sets, to)
-    validation = _CrossValidation(folder, target, folds, design, device, emit)
-    results = [validation.run(bags, model, vectors.get(bags), stamp) for (bags, model), stamp in stamps.items()]
-    return Evaluation(
-        folder,
-        named,
-        patients,
-        np.arange(len(rows)),
-        target,
-        folds,
-        sites,
-        results,
-        warnings,
-        device,
-        design.vectors,
-        cohort,
-        f"with each {design.hold_out_by or 'patient'} in one fold",
-    )
+        needs_device = any(model_called(name).uses_patches for name in design.model)
+        device = choose_devices(self._selection.device, warn)[0] if needs_device else "cpu"
+        task = Task(target=target, splits=(), seed=design.seed, epochs=design.epochs, device=device)
+        validation = CrossValidation(
+            folder, task, folds, cases.patients, self._selection.threads or usable_cores(), emit
+        )
+        arms = []
+        for record, inputs, bags in planned:
+            arms.append(validation.run(record, inputs, bags, needs_held_out=bool(covariates)))
+            if bags:
+                bags.forget()
+        by_label = {bags.features.label: bags for bags in every_bags}
+        arms += filter(
+            None, (validation.finished(record, by_label.get(record["encoder"])) for record in earlier.get("arms", ()))
+        )
+        return Study(
+            folder=folder,
+            question=question,
+            cases=cases,
+            labelled=np.arange(len(cases)),
+            target=target,
+            folds=folds,
+            design=design,
+            sites=cases.sites([*self._selection.site, *filter(None, [design.hold_out_by])]),
+            subgroups=self._selection.subgroup,
+            arms=arms,
+            device=device,
+        )
 
+    def _pooled_sets(self, emit: Emit) -> list[FeatureSet]:
+        sets = self._cohort.feature_sets(self._selection.encoder)
+        pooled = [features for features in sets if features.recipe.pooling != "tokens"]
+        if not pooled:
+            sets[0].require_pooled()
+        for features in (features for features in sets if features not in pooled):
+            emit(Note(f"{features.label} holds token grids, and is left out.", warning=True))
+        return pooled
 
-def scanners(files: dict[str, Any]) -> dict[str, str]:
-    return {name: file.attributes.get("scanner", "") for name, file in files.items()}
+    def _labelled(self, cases: Cases, question: Question, emit: Emit) -> tuple[Cases, Target]:
+        """Keep the bags that have an outcome and a fold."""
+        cases = cases.without(
+            f"without a {self._design.fold_column or self._design.hold_out_by}", without_fold(cases, self._design)
+        )
+        target, lacking = read_outcomes(cases, question, warner(emit))
+        return cases.without(
+            f"without a {question.name}" if question.label else "without a time or an event", lacking
+        ), target
 
+    def _checked_columns(self, cases: Cases, question: Question) -> list[str]:
+        """Make sure that every named column exists, and return the covariates' titles."""
+        for name in (*self._selection.site, *self._selection.subgroup):
+            cases.table.title(name)
+        titles = list(map(cases.table.title, self._design.covariate))
+        if leaking := set(titles) & {cases.table.find_title(name) for name in question.columns}:
+            raise RunError(f"{min(leaking)} is what is predicted, so it cannot be a covariate.", "Leave it out.")
+        return titles
 
-@dataclass(frozen=True)
-class _CrossValidation:
-    folder: ModelFolder
-    target: Target
-    folds: np.ndarray
-    design: Design
-    device: str
-    emit: Emit
-
-    def run(self, bags: PatientBags, model: str, vectors: np.ndarray | None, stamp: str) -> Arm:
-        names, encoder = sorted(set(self.folds)), bags.features.label
-        outputs = np.empty((len(self.folds), len(self.target.classes) or 1))
-        for number, fold in enumerate(names):
-            tested, path = self.folds == fold, self.folder.fold(encoder, model, number)
-            title = f"{encoder}, {model}: fold {number + 1} of {len(names)}"
-            slides = [name for row in np.flatnonzero(tested) for name in bags.slides[row]] * (model == "attention")
-            state = self.folder.finished_fold(path, stamp)
-            if state is None or not all(self.folder.attention(encoder, name).exists() for name in slides):
-                if model == "attention":
-                    state = self._attention(bags, fold, title, self.design.seed + number)
+    def _plan(
+        self, study: Record, every_bags: Sequence[FeatureBags], covariates: list[Record], values: np.ndarray | None
+    ) -> list[tuple[Record, Inputs, FeatureBags | None]]:
+        """List the models to fit, each after those that it builds on. A stamp sums up all that decides a model."""
+        design, planned = self._design, list[tuple[Record, Inputs, FeatureBags | None]]()
+        clinical = {"covariates": covariates}
+        clinical_stamp = digest([study, covariates, str(values if values is None else values.tolist())])
+        if covariates:
+            record: Record = {
+                "encoder": NO_ENCODER,
+                "model": Clinical.name,
+                "stamp": clinical_stamp,
+                "settings": clinical,
+            }
+            planned.append((record, Inputs(covariates=values), None))
+        for bags in every_bags:
+            about = {"encoder": bags.features.label, "width": bags.width, **bags.features.identity}
+            vectors = slide_vectors(self._cohort, bags, design.vectors) if design.vectors else None
+            for name in dict.fromkeys(design.model):
+                if model_called(name).uses_patches:
+                    settings: Record = {"epochs": design.epochs}
+                    inputs, decisive = Inputs(bags=bags), design.epochs
                 else:
-                    assert vectors is not None
-                    state = linear.fit(vectors[~tested], self.target.of(~tested))
-                    state["tested"] = linear.apply_to(state, vectors[tested])
-                if not np.isfinite(state["tested"]).all():
-                    raise RunError(f"{title} gave values that are not finite.", "Check the features and the labels.")
-                self.folder.save_fold(path, state, stamp)
-                self.emit(Note(f"{title} is trained"))
-            else:
-                self.emit(Note(f"{title} is done already"))
-            outputs[tested] = state["tested"]
-        bags.forget()
-        return Arm(bags, model, self.target.predictions(outputs))
+                    settings = {"vectors": design.vectors}
+                    inputs = Inputs(bags=bags, vectors=vectors)
+                    decisive = digest((bags.means if vectors is None else vectors).tolist())
+                stamp = digest([study, bags.fingerprints, name, decisive])
+                planned.append((about | {"model": name, "stamp": stamp, "settings": settings}, inputs, bags))
+                if covariates:
+                    both = {
+                        "model": WithClinical(name).name,
+                        "stamp": digest([stamp, clinical_stamp]),
+                        "settings": settings | clinical,
+                    }
+                    planned.append((about | both, Inputs(), bags))
+        return planned
 
-    def _attention(self, bags: PatientBags, fold: str, title: str, seed: int) -> State:
-        from wsi_features.learning import attention
+    def _earlier(self, folder: ModelFolder, study: Record, records: list[Record]) -> Record:
+        """Return what stays of the folder's training. Nothing is replaced by another without --overwrite."""
+        if self._design.overwrite or not any(folder.root.glob("models/**/fold_*.safetensors")):
+            folder.clear()
+            return {}
+        stored, remedy = folder.read_training(), "Give --to a new folder, or replace it with --overwrite."
+        if changed := [name for name in study if stored["study"].get(name) != study[name]]:
+            raise RunError(f"{folder.root} holds another training: its {', '.join(changed)} differ.", remedy)
+        now, kept = {(record["encoder"], record["model"]): record for record in records}, []
+        for old in stored["arms"]:
+            new = now.get((old["encoder"], old["model"]))
+            if new is None:
+                kept.append(old)
+                continue
+            before, after = (record["settings"] | {"recipe": record.get("recipe")} for record in (old, new))
+            if changed := [name for name in before if before[name] != after.get(name)]:
+                raise RunError(
+                    f"{folder.root} holds {old['encoder']}, {old['model']} with other {' and '.join(changed)}.", remedy
+                )
+        return stored | {"arms": kept}
 
-        known = np.flatnonzero(self.folds != fold)
-        epochs = self.design.epochs or attention.epochs_for(len(known), self.target.task)
-        state = attention.fit(
-            bags, known, self.target.of(known), bags.scaling(known), epochs, seed, self.device, lambda: None
-        )
-        network, outputs = attention.Network.restored(state, self.device), []
-        for patient in np.flatnonzero(self.folds == fold).tolist():
-            answer, scores = network.apply_to(bags.blocks(patient))
-            self.folder.save_attention(bags, patient, scores, fold)
-            outputs.append(answer)
-        return state | {"tested": np.stack(outputs)}
 
-
-def _study(question: Question, design: Design, patients: Patients, target: Target, folds: np.ndarray) -> dict[str, Any]:
-    """All that the models of one folder must share."""
+def _study(question: Question, design: Design, cases: Cases, target: Target, folds: Folds) -> Record:
+    """Collect all that the models of one folder must share."""
     return {
-        "question": asdict(question) | {"task": target.task, "classes": target.classes or None},
+        "question": {
+            "label": question.label[0] if question.label else None,
+            "time": ",".join(question.time) or None,
+            "event": question.event,
+            "task": target.task,
+            "classes": target.classes or None,
+        },
         "seed": design.seed,
-        "patients": dict(zip(patients.ids, patients.slides, strict=True)),
+        "patients": dict(zip(cases.ids, cases.slides, strict=True)),
         "labels": digest([target.values.tolist(), target.events.tolist()]),
-        "folds": folds.tolist(),
+        "folds": folds.assigned[0].tolist(),
     }
 
 
-def _require_same_study(folder: ModelFolder, study: dict[str, Any], overwrite: bool) -> bool:
-    """Says whether it is another study than the folder's."""
-    stored = (read_json(folder.training) or {}).get("study", {})
-    changed = [name for name in study if stored.get(name) != study[name]]
-    if changed and not overwrite and any(folder.root.glob("models/**/fold_*.safetensors")):
-        raise RunError(
-            f"{folder.root} holds another training: its {', '.join(changed)} differ.",
-            "Give --to a new folder, or replace it with --overwrite.",
-        )
-    return bool(changed)
-
-
-def _described(target: Target, named: str) -> str:
+def _overview(cases: Cases, target: Target, folds: Folds, question: Question) -> str:
+    split = "a fixed split" if folds.is_fixed else f"{len(folds.names)} folds"
+    task = (
+        f"regression of {question.name}"
+        if target.task == "regression"
+        else f"survival, with {target.events.sum():,} events"
+    )
     if target.classes:
-        counts = ", ".join(
-            f"{name} {count:,}" for name, count in zip(target.classes, np.bincount(target.values), strict=True)
-        )
-        return f"classification of {named} ({counts})"
-    return f"regression of {named}" if target.task == "regression" else f"survival, with {target.events.sum():,} events"
+        task = f"classification of {question.name} ({target.counts_in_words()})"
+    return f"{len(cases):,} {cases.noun}s, {split}, {task}"
 
 
-def _require_sound(question: Question, design: Design) -> None:
-    if not (question.time and question.event and not question.label) and not (
-        question.label and len(question.columns) == 1
-    ):
-        raise RunError("Say what to predict.", "Give --label COLUMN, or for survival both --time and --event.")
-    if question.task not in (None, *(["classification", "regression"] if question.label else ["survival"])):
-        raise RunError(f"--task cannot be {question.task!r} here.", "With --label, give classification or regression.")
-    if not design.model or set(design.model) - set(MODELS):
-        raise RunError(f"--model cannot be {list(design.model)}.", f"Choose from {', '.join(MODELS)}.")
-    for name, least in (("folds", 2), ("epochs", 1), ("seed", 0)):
-        if (value := getattr(design, name)) is not None and not least <= value < 2**31:
-            raise RunError(f"--{name} {value} is out of range.", f"Give {least} or more.")
+def _require_sound(design: Design) -> None:
+    if not design.model:
+        raise RunError("No model is named.", "Give --model attention or --model linear.")
     if design.fold_column and (design.folds or design.hold_out_by):
         raise RunError("--fold-column gives the folds already.", "Leave out --folds and --hold-out-by.")
-    if design.vectors and "linear" not in design.model:
-        raise RunError("--vectors are for the linear probe.", "Add --model linear.")
+    if design.vectors and Linear.name not in design.model:
+        raise RunError("--vectors are for the linear model.", "Add --model linear.")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from wsi_features.errors import RunError
 from wsi_features.options.declaring import option
 from wsi_features.options.extracting import Machine
 
@@ -12,25 +13,42 @@ _LARGEST = 2**31 - 1
 class Question:
     """The columns that say what is to be predicted."""
 
-    label: str | None = option(None, "a column of classes or numbers", "COLUMN")
-    time: str | None = option(None, "for survival: the time to the event or to the last visit", "COLUMN")
-    event: str | None = option(None, "for survival: 1 if the event happened, and 0 if not", "COLUMN")
+    label: tuple[str, ...] = option((), "a column of classes or numbers; each of several gets a folder", "COLUMN")
+    time: tuple[str, ...] = option((), "for survival: the time to the event or to the last visit", "COLUMN")
+    event: str | None = option(
+        None, "for survival: 1 or dead if the event happened; or name that value", "COLUMN[=VALUE]"
+    )
     task: str | None = option(
         None, "default: by the column's values", choices=("classification", "regression", "survival")
     )
     classes: tuple[str, ...] | None = option(None, "the classes in order; of two, the second is positive", "A,B")
+    positive: str | None = option(
+        None, "of two classes, the one to look for (default: by its name, or the rarer)", "CLASS"
+    )
+
+    @property
+    def name(self) -> str:
+        return self.label[0] if self.label else "survival"
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in (self.label, self.time, self.event) if name]
+        times = [part for name in self.time for part in name.split(",")]
+        return [*self.label, *times, *([self.event.partition("=")[0]] if self.event else [])]
+
+    def require_sound(self) -> None:
+        if not (bool(self.time) == bool(self.event) != bool(self.label)):
+            raise RunError("Say what to predict.", "Give --label COLUMN, or for survival both --time and --event.")
+        if self.task and (self.task == "survival") == bool(self.label):
+            raise RunError(f"--task cannot be {self.task!r} here.", "With --label, give classification or regression.")
 
 
 @dataclass(frozen=True)
 class Selection(Machine):
-    """Which features are used, and what is checked."""
+    """Which features are used, and which groups of patients are looked at."""
 
     encoder: tuple[str, ...] = option((), "whose features (default: all in the folder)", "NAME")
     site: tuple[str, ...] = option((), "a column to check as a site is", "COLUMN")
+    subgroup: tuple[str, ...] = option((), "also give the result for each value of this column", "COLUMN")
 
 
 @dataclass(frozen=True)
@@ -41,11 +59,14 @@ class Design:
     vectors: str | None = option(
         None, "for linear: the slide vectors that aggregate made (default: the mean)", "METHOD"
     )
+    covariate: tuple[str, ...] = option((), "adds a model of such columns alone, and one with the image too", "COLUMN")
+    per_slide: bool = option(False, "each slide is a bag with its own label; patients still make the folds")
     folds: int | None = option(None, "default: 5", "N", limits=(2, _LARGEST))
     hold_out_by: str | None = option(None, "keep each of its values, such as each site, in one fold", "COLUMN")
-    fold_column: str | None = option(None, "take the folds from this column", "COLUMN")
+    fold_column: str | None = option(None, "given folds; with train, test and perhaps val, a fixed split", "COLUMN")
+    repeats: int = option(1, "cross-validate so many times, with other folds and seeds", "N", limits=(1, 100))
     seed: int = option(0, "of the folds and the training", "N", limits=(0, _LARGEST))
     epochs: int | None = option(
-        None, "for attention (default: 20, or more for few patients)", "N", limits=(1, _LARGEST)
+        None, "for attention: the most to train for (default: until it stops gaining)", "N", limits=(1, _LARGEST)
     )
     overwrite: bool = option(False, "replace the training that --to holds")

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet
 from wsi_features.encoders.catalogue.presets import Preset, canonical_name, presets
@@ -16,9 +16,6 @@ from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.runs import runs_in
 from wsi_features.version import __version__
-
-if TYPE_CHECKING:
-    from wsi_features.learning.evaluation import Evaluation
 
 _UNKNOWN = "not recorded"
 
@@ -78,26 +75,6 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
         sentences.append(f"It was embedded with {about}, in {recipe.precision}, with {recipe.pooling} pooling.")
         sentences += _vector_sentences(folder, vectors)
     return " ".join(sentences)
-
-
-def training_paragraph(result: "Evaluation") -> str:
-    from wsi_features.learning.metrics import DRAWS
-
-    words = {
-        "attention": _credited("gated-attention multiple-instance learning", "attention")
-        + " on each patient's patches",
-        "linear": f"a regularised linear model on each patient's mean {'slide vector' if result.vectors else 'patch'}",
-    }
-    models = " and by ".join(words[name] for name in dict.fromkeys(arm.model for arm in result.arms))
-    patients = f"{len(result.patients.ids):,} patients"
-    if result.folds is None:
-        how = f"For {patients}, the predictions of the models from a cross-validation were averaged."
-    else:
-        how = f"It was tested on {patients} by {len(set(result.folds))}-fold cross-validation, {result.design}."
-        how += " Feature scaling was fitted on the training patients of each fold."
-    if result.arms[0].metrics:
-        how += f" Metrics are of the pooled predictions, with 95% intervals from {DRAWS:,} bootstraps of the patients."
-    return f"With wsi-features {__version__}, {result.question} was predicted by {models}. {how}"
 
 
 def _foreign_paragraph(features: FeatureSet, vectors: Collection[str] | None) -> str:

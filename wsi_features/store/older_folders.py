@@ -77,3 +77,20 @@ def contours_fit_patches(content: Any, coords: np.ndarray, footprint: int) -> bo
     inside = shapely.contains_xy(shape, xs + footprint / 2, ys + footprint / 2)
     xs, ys = xs[inside], ys[inside]
     return not shapely.covers(shape, shapely.box(xs, ys, xs + footprint, ys + footprint)).any()
+
+
+def upgraded_training(training: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what version 1 of training.json left unsaid."""
+    if training["format_version"] > 1:
+        return training
+    for arm in training["arms"]:
+        arm["fold_count"] = len(set(training["study"]["folds"]))
+        arm["settings"] = {"vectors": training["vectors"]} if arm["model"] == "linear" else {}
+    return training | {"positive": 1, "is_ordered": False, "per_slide": False}
+
+
+def upgraded_fold(state: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Make version 1's lone attention network an ensemble of one."""
+    if "embed.weight" not in state or state["embed.weight"].ndim > 2:
+        return state
+    return {name: values[None] if "." in name else values for name, values in state.items()}

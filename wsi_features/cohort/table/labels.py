@@ -20,6 +20,8 @@ _MISSING |= {f"[{words}]" for words in _ARCHIVE_WORDS} | {words.replace(" ", "_"
 _BLANK = _MISSING | {"-", "--", "?", ".", "none", "null"}  # among words, each of these may be a class
 _NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{group}' ]\d{{3}})+)([{point}]\d*)?|[{point}]\d+)(e[+-]?\d{{1,4}})?"
 _STYLES = [(re.compile(_NUMBER.format(point=point, group=group)), point, group) for point, group in (".,", ",.")]
+_BOUND = re.compile(r"[<>≤≥]=? ?(.+)")
+_MOST_CODES = 3  # with no more distinct numbers than this, >2 is likelier a class
 _GIVE_CLASSES = "Correct the list, or name the classes in order, with classes=[...]."
 
 
@@ -35,6 +37,10 @@ class Labels:
 @lru_cache(maxsize=4096)
 def folded(cell: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", cell).replace("\u2212", "-").casefold().split())
+
+
+def class_key(cell: str) -> str:
+    return folded(cell).rstrip(".")
 
 
 def is_missing(cell: str) -> bool:
@@ -53,7 +59,18 @@ def read_column(title: str, cells: Mapping[str, str], classes: Sequence[object] 
     cells = {slide_id: cell for slide_id, cell in cells.items() if not is_missing(cell)}
     numbers = {slide_id: cell for slide_id, cell in cells.items() if _readings(cell)}
     if not numbers:
-        return _classes(title, cells, lambda slide_id: folded(cells[slide_id]).rstrip("."))
+        return _classes(title, cells, lambda slide_id: class_key(cells[slide_id]))
+    # Archives write the oldest patients' age as >89.
+    bounds = {
+        slide_id: match[1]
+        for slide_id, cell in cells.items()
+        if (match := _BOUND.fullmatch(cell)) and _readings(match[1])
+    }
+    warning = ""
+    if bounds and len(set(numbers.values())) > _MOST_CODES:
+        numbers |= bounds
+        first = next(iter(bounds))
+        warning = f"In the column {title}, {len(bounds):,} value(s) such as {cells[first]!r} are taken as their bound."
     for slide_id, cell in cells.items():
         if slide_id not in numbers and not is_blank(cell):
             other, number = next(iter(numbers.items()))
@@ -63,7 +80,7 @@ def read_column(title: str, cells: Mapping[str, str], classes: Sequence[object] 
             )
     values = _numbers(title, numbers)
     kind = int if all(value == int(value) for value in values.values()) else float
-    return Labels({slide_id: kind(value) for slide_id, value in values.items()})
+    return Labels({slide_id: kind(value) for slide_id, value in values.items()}, warning=warning)
 
 
 def numbers_as_classes(title: str, cells: Mapping[str, str]) -> Labels:

@@ -53,6 +53,12 @@ class SlideTable:
         if lacking:
             emit(Note(f"{path} has no row for {len(lacking):,} patient(s): {', '.join(lacking)}.", warning=True))
 
+    def prefer_patient_column(self, name: str | None) -> None:
+        """Take the patients from that column, if there is one."""
+        if name and self.find_title(name):
+            self._patient_column = name
+            vars(self).pop("patient_of", None)
+
     @property
     def titles(self) -> list[str]:
         return titles_of(self.columns)

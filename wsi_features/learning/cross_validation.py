@@ -1,0 +1,148 @@
+"""Fitting each fold's model. A fold is saved as soon as it is trained, so a kill loses only those that are running."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from wsi_features.engine.events import Emit, Note, stepping
+from wsi_features.errors import RunError
+from wsi_features.learning.bags import FeatureBags
+from wsi_features.learning.evaluation import NO_ENCODER, Arm
+from wsi_features.learning.folds import Folds
+from wsi_features.learning.model_folder import ModelFolder
+from wsi_features.learning.models import model_called
+from wsi_features.learning.models.calibration import class_shares, threshold_of
+from wsi_features.learning.models.protocol import Inputs, State, Task
+
+
+class _Stopped(Exception):
+    """Another fold has failed, or the user has interrupted the run."""
+
+
+class CrossValidation:
+    """Folds and networks run side by side, on one core each.
+
+    The libraries' own threads wait for each other at every step, and all but stop when another job shares the cores.
+    """
+
+    def __init__(
+        self, folder: ModelFolder, task: Task, folds: Folds, patients: np.ndarray, threads: int, emit: Emit
+    ) -> None:
+        self._folder, self._task, self._folds, self._patients = folder, task, folds, patients
+        self._threads, self._emit = threads, emit
+        self._numbers = folds.numbers
+        self._stop = threading.Event()
+        self.count = len(folds.assigned) * len(folds.names)
+        self._outputs: dict[tuple[str, int], dict[str, np.ndarray]] = {}  # by encoder and fold, and then by model
+
+    def run(self, record: Mapping[str, Any], inputs: Inputs, bags: FeatureBags | None, needs_held_out: bool) -> Arm:
+        """Train the folds that an arm still lacks. `needs_held_out` says that another model builds on it."""
+        with (
+            _one_core_each(with_torch=model_called(record["model"]).uses_patches),
+            ThreadPoolExecutor(self._threads) as networks,
+            ThreadPoolExecutor(self._threads) as folds,
+        ):
+            task = replace(self._task, run_all=networks.map, on_step=self._require_going_on)
+            try:
+                coming = folds.map(partial(self._fold, record, inputs, bags, task, needs_held_out), range(self.count))
+                states = list(
+                    stepping(self._emit, f"Training {record['encoder']}, {record['model']}", coming, self.count)
+                )
+            except BaseException:
+                self._stop.set()
+                folds.shutdown(cancel_futures=True)
+                raise
+        return self._arm(record, states, bags)
+
+    def finished(self, record: Mapping[str, Any], bags: FeatureBags | None) -> Arm | None:
+        """Load an arm that an earlier command trained, if it has all of this run's folds."""
+        paths = [self._folder.fold(record["encoder"], record["model"], number) for number in range(self.count)]
+        states = [state for path in paths if (state := self._folder.finished_fold(path, record["stamp"]))]
+        return self._arm(record, states, bags) if len(states) == self.count else None
+
+    def _tested(self, number: int) -> tuple[int, np.ndarray]:
+        repeat, fold = divmod(number, len(self._folds.names))
+        return repeat, self._numbers[repeat] == fold
+
+    def _arm(self, record: Mapping[str, Any], states: list[State], bags: FeatureBags | None) -> Arm:
+        target = self._task.target
+        predictions = np.full((*self._numbers.shape, target.width), np.nan)
+        thresholds = np.zeros(self._numbers.shape)
+        for number, state in enumerate(states):
+            predictions[self._tested(number)] = target.predictions(state["tested"])
+            thresholds[self._tested(number)] = threshold_of(state, target)
+        is_older = any("held_out" not in state for state in states)
+        return Arm(record=record, bags=bags, predictions=predictions, thresholds=thresholds, is_older=is_older)
+
+    def _fold(
+        self,
+        record: Mapping[str, Any],
+        inputs: Inputs,
+        bags: FeatureBags | None,
+        task: Task,
+        needs_held_out: bool,
+        number: int,
+    ) -> State:
+        encoder, model, folder = record["encoder"], model_called(record["model"]), self._folder
+        (repeat, is_tested), path = self._tested(number), folder.fold(encoder, model.name, number)
+        tested, seed = np.flatnonzero(is_tested), task.seed + number
+        task = replace(
+            task,
+            splits=self._folds.inner_splits(np.flatnonzero(~is_tested), task.target, self._patients, seed),
+            seed=seed,
+        )
+        outputs = self._outputs.setdefault((encoder, number), {})
+        inputs = replace(inputs, outputs=self._outputs.get((NO_ENCODER, number), {}) | outputs)
+        title = f"{encoder}, {model.name}: fold {number + 1} of {self.count}"
+        shown = bags if model.uses_patches and not repeat else None
+        slides = [name for bag in tested for name in shown.slides[bag]] if shown else []
+        state = folder.finished_fold(path, record["stamp"])
+        if (
+            state
+            and ("held_out" in state or not needs_held_out)
+            and all(folder.attention(encoder, name).exists() for name in slides)
+        ):
+            self._emit(Note(f"{title} is done already"))
+        else:
+            fit, answers = model.fit(inputs, task), []
+            for bag in tested.tolist():
+                self._require_going_on()
+                answer = model.apply(fit.state, inputs, bag)
+                answers.append(answer.outputs)
+                if shown:
+                    folder.save_attention(shown, bag, answer, self._folds.assigned[repeat, bag].item())
+            state = fit.state | {"held_out": fit.held_out, "tested": np.stack(answers)}
+            state |= {"class_shares": class_shares(task)} if task.target.classes else {}
+            if not np.isfinite(state["tested"]).all():
+                raise RunError(f"{title} gave values that are not finite.", "Check the features and the labels.")
+            folder.save_fold(path, state, record["stamp"])
+            self._emit(Note(f"{title} is trained"))
+        if needs_held_out:
+            own = outputs[model.name] = np.full((len(is_tested), task.target.width), np.nan)
+            own[task.held_out], own[tested] = state["held_out"], state["tested"]
+        return state
+
+    def _require_going_on(self) -> None:
+        if self._stop.is_set():
+            raise _Stopped
+
+
+@contextmanager
+def _one_core_each(*, with_torch: bool) -> Iterator[None]:
+    from scipy import optimize  # noqa: F401  its own BLAS must be loaded before it can be limited
+    from threadpoolctl import threadpool_limits
+
+    with ExitStack() as restoring:
+        if with_torch:
+            import torch
+
+            restoring.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        restoring.enter_context(threadpool_limits(1, "blas"))
+        yield
