@@ -58,7 +58,8 @@ class FeatureBags:
             self.means[bag], self._variances[bag] = _pooled(
                 means, variances, [self.files[name].count for name in names]
             )
-        self.forget()
+        self._kept: dict[int, np.ndarray] = {}
+        self._room = _KEPT_BYTES
 
     def scaling(self, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the standard deviation of those bags' patches, in which each bag counts alike."""
@@ -87,7 +88,7 @@ class FeatureBags:
 
     def forget(self) -> None:
         """Free the bags that are kept in memory."""
-        self._kept: dict[int, np.ndarray] = {}
+        self._kept = {}
         self._room = _KEPT_BYTES
 
 

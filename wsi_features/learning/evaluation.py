@@ -137,8 +137,8 @@ class Evaluation:
         folds = self.scores[study.arms[0]][main].folds
         if unscored := folds.count(None):
             self._warn(
-                f"In {unscored} of {len(folds)} folds all patients have one outcome. Those folds have no {TITLES[main]}, "
-                "and are left out of its mean."
+                f"In {unscored} of {len(folds)} folds all patients have one outcome. Those folds have no "
+                f"{TITLES[main]}, and are left out of its mean."
             )
         for first, second in combinations(self.arms, 2):
             self.differences.append(

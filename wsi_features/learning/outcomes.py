@@ -176,7 +176,7 @@ def _events(cases: Cases, given: str, warn: Warn) -> tuple[str, dict[int, bool]]
         if word is None and flag is None:
             raise RunError(
                 f"The {title} of {slide_id} is {cell!r}.",
-                f"Write 1 if the event happened, and 0 if not; or name the value that means it, as in --event {title}=2.",
+                f"Write 1 if the event happened, and 0 if not; or name its value, as in --event {title}=2.",
             )
         if word is None and "cens" in title.lower() and not is_reversed:
             raise RunError(

@@ -155,7 +155,8 @@ class Training:
             for name in dict.fromkeys(design.model):
                 if model_called(name).uses_patches:
                     settings: Record = {"epochs": design.epochs}
-                    inputs, decisive = Inputs(bags=bags), design.epochs
+                    inputs = Inputs(bags=bags)
+                    decisive: object = design.epochs
                 else:
                     settings = {"vectors": design.vectors}
                     inputs = Inputs(bags=bags, vectors=vectors)

@@ -17,7 +17,7 @@ class Clinical(Linear):
         return super().apply(state, inputs, bag)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
-        names = " and ".join(settings["covariates"])
+        names = " and ".join(covariate["column"] for covariate in settings["covariates"])
         return f"a ridge-penalised linear model of {names}, in which a missing value counted as the mean. {TUNING}"
 
     def vectors(self, inputs: Inputs) -> np.ndarray:

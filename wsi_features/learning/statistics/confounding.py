@@ -33,11 +33,11 @@ def site_alone(target: Target, patients: np.ndarray, sites: np.ndarray, seed: in
 def _site_means(values: np.ndarray, sites: np.ndarray, site_count: int) -> np.ndarray:
     """Estimate each site's mean, drawn to the overall mean unless the sites differ by more than chance gives.
 
-    Plain means would be worse than chance where the sites are balanced: leaving a patient out tips its site the other way.
+    Plain means would be worse than chance where the sites are balanced: leaving one out tips its site the other way.
     """
     sizes, overall = np.bincount(sites, minlength=site_count), values.mean(axis=0)
     offsets = np.stack([np.bincount(sites, column, site_count) for column in (values - overall).T], axis=1)
-    offsets /= np.maximum(sizes, 1)[:, None]
+    offsets = offsets / np.maximum(sizes, 1)[:, None]
     between, seen = sizes @ offsets**2, np.count_nonzero(sizes)
     if not 1 < seen < len(values):
         return np.tile(overall, (site_count, 1))

@@ -120,7 +120,7 @@ class Scorer:
         return float(self._factor * known.var()) if len(known) else 0
 
     def _combined(self, by_fold: list[list[Ratio]], *, is_count: bool = False) -> Score | None:
-        """Average over the folds, and then over the classes. In a resample, a fold counts by how much of it is drawn."""
+        """Average over the folds, and then over the classes. In a resample, a fold counts by its share of it."""
         shares, fold_values, size = [], [list[float]() for _ in by_fold], 0.0
         for part in range(max(map(len, by_fold))):
             numerator, denominator = np.zeros((2, len(self._weights)))

@@ -1,6 +1,6 @@
 """Each metric of one fold, for many weightings of its bags at once.
 
-A metric is a ratio, such as rightly ranked pairs over all pairs. One of several classes is the mean of a ratio for each.
+A metric is a ratio, such as rightly ranked pairs over all pairs. For several classes, it is a mean of ratios.
 """
 
 from typing import NamedTuple

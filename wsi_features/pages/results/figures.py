@@ -23,7 +23,7 @@ _STYLE: Any = {
     "axes.titlesize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": mpl.cycler(color=_COLOURS),
+    "axes.prop_cycle": f"cycler(color={_COLOURS})",
     "legend.frameon": False,
     "legend.fontsize": 7,
     "lines.linewidth": 1.3,
@@ -121,7 +121,7 @@ def _roc(result: Evaluation, arm: Arm, target: Target, predictions: np.ndarray, 
     from sklearn.metrics import roc_curve
 
     figure, axes = _square(f"{arm.name}\nAUROC {result.metrics[arm]['auroc']}", "1 - specificity", "Sensitivity")
-    steps, lines = np.linspace(0, 1, 501), {}
+    steps, lines = np.linspace(0, 1, 501), dict[str, Any]()
     for number in [target.positive] if target.is_binary else range(target.width):
         is_member = target.values == number
         judged = [rows for rows in (folds == fold for fold in np.unique(folds)) if len(set(is_member[rows])) == 2]

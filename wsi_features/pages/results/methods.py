@@ -20,7 +20,8 @@ def _question(study: Study) -> str:
         counts = target.counts_in_words() if len(target.values) else ", ".join(target.classes)
         what = f"{question.name} ({counts})"
     elif target.task == "survival":
-        what = f"the risk of the event in {question.event} ({target.events.sum():,} events), timed by {' or '.join(question.time)},"
+        times = " or ".join(question.time)
+        what = f"the risk of an event ({target.events.sum():,} events in {question.event}, timed by {times})"
     else:
         what = f"the number {question.name}"
     return f"With wsi-features {__version__}, {what} was predicted for each {study.cases.noun}."
@@ -42,7 +43,7 @@ def _design(study: Study) -> str:
     if folds.is_fixed:
         how = f"The split into training and test patients was fixed beforehand, by the column {design.fold_column}"
     elif design.fold_column:
-        how = f"The models were tested by cross-validation over the {len(folds.names)} folds of the column {design.fold_column}"
+        how = f"The models were tested by cross-validation over the {len(folds.names)} folds in {design.fold_column}"
     else:
         how = f"The models were tested by {len(folds.names)}-fold cross-validation, with each patient in one fold"
         if design.hold_out_by:
@@ -53,7 +54,8 @@ def _design(study: Study) -> str:
     held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where a class had too few"
     if folds.is_fixed and len(folds.with_role("val")):
         held_out = "on the validation patients"
-    return f"{how} (seed {design.seed}). {repeats}Feature scaling was fitted to training patients alone. Stopping, tuning and calibration were done {held_out}."
+    return (f"{how} (seed {design.seed}). {repeats}Feature scaling was fitted to training patients alone. "
+    f"Stopping, tuning and calibration were done {held_out}.")
 
 
 def _models(study: Study) -> list[str]:
@@ -85,7 +87,7 @@ def _statistics(result: Evaluation) -> list[str]:
     if not any(result.metrics.values()):
         return []
     sentences = [
-        f"The 95% intervals come from the variance over {RESAMPLES:,} resamples of the patients, in Wilson's form for shares."
+        f"The 95% intervals rest on the variance over {RESAMPLES:,} resamples of the patients (Wilson's, for shares)."
     ]
     if study.is_cross_validated:
         sentences = [

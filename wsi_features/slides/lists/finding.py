@@ -230,7 +230,7 @@ def as_path(text: str) -> Path:
 
 
 def _named(name: str, paths: Iterable[Location]) -> list[Location]:
-    """Choose among paths of this stem those that fit best: with its extension if it has one, in its very case, and no mere preview."""
+    """Choose among paths of this stem: with the name's extension if it has one, in its case, and no preview."""
     stem, matches = without_suffix(name), list(paths)
     if suffix_of(name):
         matches = [path for path in matches if folded(path.name) == folded(name)]
