@@ -21,7 +21,9 @@ SUITES = {
     "precision": "precision",
     "vectors": "studies",
     "training": "studies",
-    "accuracy": "studies",
+    "intervals": "simulations",
+    "tcga": "real_cohorts",
+    "classic_mil": "real_cohorts",
     "viewer": "viewing",
     "mining": "mining",
     "kills": "resilience",
@@ -47,7 +49,10 @@ def main():
     parser.add_argument("--dimensions", type=int, nargs="*", default=[128, 512], help="for `mining`")
     parser.add_argument("--real-slides", type=Path, nargs="*", default=[], help="for `half_size`")
     parser.add_argument("--pen", type=Path, help="thumbnails with pen outlines, for `tissue`")
-    parser.add_argument("--mil", type=Path, help="musk1, musk2 and elephant as .npz, for `accuracy`")
+    parser.add_argument("--mil", type=Path, help="musk1, musk2 and elephant as .npz, for `classic_mil`")
+    parser.add_argument("--tcga", type=Path, help="HIPT's features and tables for lung and kidney, for `tcga`")
+    parser.add_argument("--trials", type=int, default=400, help="for `intervals`")
+    parser.add_argument("--with-attention", action="store_true", help="for `intervals`; it takes ten times as long")
     parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
     parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
     parser.add_argument("--kills", type=int, default=1000)

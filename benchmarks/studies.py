@@ -3,7 +3,6 @@
 import shutil
 import sys
 from timeit import timeit
-from unittest import mock
 
 import h5py
 import numpy as np
@@ -14,10 +13,6 @@ from torch import nn
 from benchmarks.measure import interleave, measure, print_table, spread
 from tests.support import forge_features
 from wsi_features import train
-from wsi_features.cohort.reader import Cohort
-from wsi_features.learning import attention
-from wsi_features.learning.bags import PatientBags
-from wsi_features.learning.targets import Target
 
 _READ = "import glob, h5py, sys\nfor path in glob.glob(sys.argv[1] + '/*/h5_files/*'): h5py.File(path)['features'][:]"
 
@@ -62,33 +57,6 @@ def vectors(root, arguments):
     print_table("A bag of 200,000 × 1,536", ["", "Seconds", "Peak MB"], rows)
 
 
-def as_folder(source, folder):
-    """A classic MIL set, as CLAM would store it."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with np.load(source) as arrays:
-        rows, bags, labels = arrays["features"], arrays["bag"], arrays["label"]
-    for number, bag in enumerate(np.unique(bags)):
-        with h5py.File(folder / f"b{number}.h5", "w") as h5:
-            h5["features"] = rows[bags == bag]
-    lines = "".join(f"b{number},b{number},{label}\n" for number, label in enumerate(labels))
-    (folder / "list.csv").write_text("slide_id,case_id,label\n" + lines)
-    return folder
-
-
-def accuracy(root, arguments):
-    if not arguments.mil:
-        print("The suite `accuracy` needs --mil.", file=sys.stderr)
-        return
-    rows = []
-    for name, published in {"musk1": 0.9, "musk2": 0.863, "elephant": 0.857}.items():
-        folder = as_folder(arguments.mil / f"{name}.npz", root / name)
-        options = {"csv": folder / "list.csv", "model": ["attention", "linear"], "overwrite": True}
-        results = [train(folder, "label", root / "run-mil", **options, seed=seed) for seed in range(arguments.rounds)]
-        found = np.array([result.metrics.query("metric == 'accuracy'").value for result in results])
-        rows.append([name, f"{published:.3f}", *(spread(values, 3) for values in found.T)])
-    print_table("Accuracy with the defaults, over seeds", ["", "Published", "attention", "linear"], rows)
-
-
 def _clam_style_epoch(paths):
     """CLAM-SB's network without its instance loss, on one whole bag at a time."""
     embed, gate, score, head = nn.Linear(1024, 512), nn.Linear(512, 512), nn.Linear(256, 1), nn.Linear(512, 2)
@@ -104,23 +72,18 @@ def _clam_style_epoch(paths):
 
 
 def training(root, arguments):
-    out = features(root, "uni_v1", 200, 5000, 1024)
-    found = Cohort(out).feature_set()
-    bags, everyone = (
-        PatientBags(found, found.files(), [[name] for name in found.slide_ids], lambda _: None),
-        np.arange(200),
-    )
-    target = Target("classification", everyone % 2, ["a", "b"])
-
-    def epoch(sampled):
-        with mock.patch.object(attention, "SAMPLED_PATCHES", sampled):
-            attention.fit(bags, everyone, target, bags.scaling(everyone), 1, 0, "cpu", lambda: None)
-
-    ways = {
-        "CLAM-style loop": lambda: _clam_style_epoch(sorted(out.glob("*/h5_files/*"))),
-        "train": lambda: epoch(attention.SAMPLED_PATCHES),
-        "train, if it took whole bags": lambda: epoch(5000),
-    }
-    seconds = np.array([[timeit(way, number=1) for way in ways.values()] for _ in range(arguments.rounds)]).T
-    rows = [[name, spread(own), spread(seconds[0] / own)] for name, own in zip(ways, seconds, strict=True)]
-    print_table("An epoch on 200 bags of 5,000 × 1,024", ["", "Seconds", "Times as fast"], rows)
+    """A whole run of five folds, against 20 epochs of each fold in the CLAM-style loop, of which one is timed."""
+    random, out = np.random.default_rng(0), root / "features-weak-signal"
+    if not (out / "lists").exists():
+        bags = {f"s{number:05}": random.standard_normal((5000, 1024), np.float32) for number in range(50)}
+        for number, bag in enumerate(bags.values()):
+            bag += 0.3 * random.standard_normal(1024, np.float32)
+            bag[:500, :64] += 0.7 * (number % 2)
+        forge_features(out, "uni_v1", bags, {"label": "ab" * 25})
+    paths, rows = sorted(out.glob("*/h5_files/*"))[:40], []
+    for _ in range(arguments.rounds):
+        theirs = 5 * 20 * timeit(lambda: _clam_style_epoch(paths), number=1)
+        own = timeit(lambda: train(out, "label", root / "run-model", overwrite=True), number=1)
+        rows.append([theirs, own, theirs / own])
+    header = ["CLAM-style loop, s", "train, s", "Times as fast"]
+    print_table("Five folds of 50 bags of 5,000 × 1,024", header, [list(map(spread, zip(*rows, strict=True)))])

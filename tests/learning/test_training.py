@@ -9,17 +9,15 @@ import pytest
 import safetensors.numpy
 from sklearn import metrics
 
+from benchmarks.simulations import MemoryBags
 from tests.support import DATA, forge_features, needs_data, run, running, wait_until
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, predict, train
-from wsi_features.learning import attention
-from wsi_features.learning import metrics as our_metrics
+from wsi_features.learning.models import network
+from wsi_features.learning.models.attention import Attention
+from wsi_features.learning.models.protocol import InnerSplit, Inputs, Task
+from wsi_features.learning.targets import Target
 
 COUNT = 40
-
-
-@pytest.fixture(autouse=True)
-def few_draws(monkeypatch):
-    monkeypatch.setattr(our_metrics.Resampled.__init__, "__defaults__", (100,))
 
 
 def study(out, count=COUNT, seed=0, encoder="resnet18", signal=4, prefix="s", **more):
@@ -51,21 +49,23 @@ def test_the_command_compares_encoders_on_the_same_folds(tmp_path):
     result = run(
         "train", out, "--label", "Label", "--to", to, "--model", "attention", "--model", "linear", "--epochs", 12
     )
-    assert result.returncode == 0 and "fold 5 of 5" in result.stderr and "less that of phikon" in result.stdout
+    assert result.returncode == 0 and "fold 5 of 5" in result.stderr and "minus that of phikon" in result.stdout
     table = pd.read_csv(to / "predictions.csv")
     assert list(table) == ["encoder", "model", "case_id", "fold", "label", "prediction", "p_normal", "p_tumour"]
     assert len(table) == 4 * COUNT and (table.groupby("case_id").fold.nunique() == 1).all()
     assert (table.groupby(["fold", "label"]).size() == 16).all()
     found = pd.read_json(to / "metrics.json").set_index(["encoder", "model", "metric"])
-    for (encoder, model), rows in table.groupby(["encoder", "model"]):
+    for (encoder, model, fold), rows in table.groupby(["encoder", "model", "fold"]):
         wanted = {
             "auroc": metrics.roc_auc_score(rows.label == "tumour", rows.p_tumour),
             "average_precision": metrics.average_precision_score(rows.label == "tumour", rows.p_tumour),
+            "sensitivity": metrics.recall_score(rows.label, rows.prediction, pos_label="tumour"),
+            "brier": metrics.brier_score_loss(rows.label == "tumour", rows.p_tumour),
             "balanced_accuracy": metrics.balanced_accuracy_score(rows.label, rows.prediction),
         }
         for name, number in wanted.items():
-            assert found.value[encoder, model, name] == pytest.approx(number)
-    assert found.low["resnet18", "attention", "auroc"] > 0.9 and found.low["phikon", "attention", "auroc"] < 0.5
+            assert found.folds[encoder, model, name][fold] == pytest.approx(number, abs=1e-6)
+    assert found.low["resnet18", "attention", "auroc"] > 0.75 and found.low["phikon", "attention", "auroc"] < 0.5
     assert len(list((to / "attention/resnet18").iterdir())) == 2 * COUNT
     with h5py.File(to / "attention/resnet18/s002.h5") as h5:
         assert set(np.argsort(h5["attention"][:])[-3:]) == {0, 1, 2}
@@ -76,6 +76,8 @@ def test_the_command_compares_encoders_on_the_same_folds(tmp_path):
         ".html",
         ".h5",
         ".safetensors",
+        ".svg",
+        ".pdf",
     }
 
 
@@ -85,15 +87,13 @@ def test_regression_and_survival(tmp_path, model):
 
     out = study(tmp_path / "out")
     result = train(out, "size", tmp_path / "size", model=model, epochs=20)
-    assert (
-        0.6
-        < value(result, "r2")
-        == pytest.approx(metrics.r2_score(result.predictions.label, result.predictions.prediction))
-    )
+    wanted = [metrics.r2_score(own.label, own.prediction) for _, own in result.predictions.groupby("fold")]
+    assert 0.6 < value(result, "r2") == pytest.approx(np.mean(wanted))
     result = train(out, time="days", event="status", to=tmp_path / "days", model=model, epochs=20)
-    rows = result.predictions
-    assert 0.65 < value(result, "c_index") == pytest.approx(concordance_index(rows.label, -rows.prediction, rows.event))
-    assert "Kaplan-Meier" in result.page.read_text()
+    wanted = [concordance_index(own.label, -own.prediction, own.event) for _, own in result.predictions.groupby("fold")]
+    assert 0.65 < value(result, "c_index") == pytest.approx(np.mean(wanted))
+    figure = (tmp_path / f"days/figures/resnet18-{model}-kaplan-meier.svg").read_text()
+    assert all(words in figure for words in ("Number at risk", "Log-rank p", "Hazard ratio"))
     assert (
         value(predict(tmp_path / "days", study(tmp_path / "new", 20, 5, prefix="n"), tmp_path / "p"), "c_index") > 0.65
     )
@@ -227,7 +227,8 @@ def test_duplicates_missing_labels_and_foreign_files(tmp_path):
     (out / "resnet18/h5_files/s079.h5").unlink()
     result = train(out, "label", tmp_path / "a", model="linear")
     assert len(result.predictions) == COUNT - 3
-    assert "s-39: s079 lacks" in result.warnings[0] and "2 patient(s) have no label" in result.warnings[1]
+    assert list(result.left_out) == ["s079", "s078", "s000", "s001", "s002", "s003"]
+    assert "s000, s001, s002, s003: It has no label." in result.warnings[0]
     (out / "resnet18/h5_files/s079.h5").write_bytes((out / "resnet18/h5_files/s010.h5").read_bytes())
     with pytest.raises(WsiFeaturesError, match="s010 and s079"):
         train(out, "label", tmp_path / "b", model="linear")
@@ -246,14 +247,27 @@ def test_the_dataset_gives_patients_bags(tmp_path):
     assert batch["features"].shape == (2, 40, 16) and batch["label"].tolist() == [0, 1] and batch["slide"].sum() == 40
 
 
-def test_a_bag_in_blocks_gives_what_it_gives_whole():
-    network, bag = attention.Network(8, 2).eval(), 5 * np.random.default_rng(0).standard_normal((100, 8), np.float32)
-    np.testing.assert_allclose(network.apply_to(np.split(bag, [3, 60]))[0], network([bag])[0].detach(), atol=1e-5)
+def test_a_bag_in_blocks_gives_in_numpy_what_the_trained_network_gave_whole():
+    bags = MemoryBags(list(5 * np.random.default_rng(0).standard_normal((8, 100, 8), np.float32)))
+    bags.blocks = lambda bag: np.split(bags.rows[bag], [3, 60])
+    target = Target("classification", np.arange(8) % 2, ["a", "b"])
+    task = Task(target=target, splits=[InnerSplit(np.arange(4), np.arange(4, 8))], epochs=3)
+    fit = Attention().fit(Inputs(bags=bags), task)
+    answers = [Attention().apply(fit.state, Inputs(bags=bags), bag).outputs for bag in range(4, 8)]
+    np.testing.assert_allclose(answers, fit.held_out, atol=1e-3)
+
+
+def test_each_class_weighs_the_same_in_the_networks_loss():
+    bags = MemoryBags([np.ones((2, 4), np.float32)] * 200)  # so that it can learn only how common the classes seem
+    target, everyone = Target("classification", (np.arange(200) < 20).astype(int), ["a", "b"]), np.arange(200)
+    task = Task(target=target, splits=[InnerSplit(everyone, everyone)])
+    fit = network.train_network(bags, task, np.zeros(4, np.float32), np.ones(4, np.float32), 0)
+    assert target.predictions(fit.held_out)[0, 1] == pytest.approx(0.5, abs=0.1)
 
 
 @needs_data
 def test_musk1_with_the_defaults(tmp_path):
-    from benchmarks.studies import as_folder
+    from benchmarks.real_cohorts import as_folder
 
     result = train(
         as_folder(DATA / "mil/musk1.npz", tmp_path / "musk"), "label", tmp_path / "m", csv=tmp_path / "musk/list.csv"

@@ -54,8 +54,10 @@ def _design(study: Study) -> str:
     held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where a class had too few"
     if folds.is_fixed and len(folds.with_role("val")):
         held_out = "on the validation patients"
-    return (f"{how} (seed {design.seed}). {repeats}Feature scaling was fitted to training patients alone. "
-    f"Stopping, tuning and calibration were done {held_out}.")
+    return (
+        f"{how} (seed {design.seed}). {repeats}Feature scaling was fitted to training patients alone. "
+        f"Stopping, tuning and calibration were done {held_out}."
+    )
 
 
 def _models(study: Study) -> list[str]:

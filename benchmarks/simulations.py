@@ -1,0 +1,152 @@
+"""The statistics on made-up cohorts, where the truth is known. The tests run smaller versions."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
+from timeit import timeit
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from benchmarks.measure import print_table
+from wsi_features.cores import usable_cores
+from wsi_features.learning.folds import Folds, stratified
+from wsi_features.learning.models import model_called
+from wsi_features.learning.models.protocol import Inputs, Task
+from wsi_features.learning.statistics.intervals import Scorer
+from wsi_features.learning.statistics.metrics import MAIN, main_ratios
+from wsi_features.learning.targets import Target
+
+TASKS = ("two classes", "a rare class", "three classes", "regression", "survival")
+_WIDTH, _POPULATION = 32, 3000
+
+
+@dataclass
+class MemoryBags:
+    rows: list
+
+    def __post_init__(self):
+        self.counts = np.array([len(own) for own in self.rows])
+        self.means = np.stack([own.mean(axis=0) for own in self.rows])
+
+    def scaling(self, bags):
+        rows = np.concatenate([self.rows[bag] for bag in bags])
+        return rows.mean(axis=0), np.where(rows.std(axis=0) > 0, rows.std(axis=0), 1)
+
+    def blocks(self, bag):
+        return iter([self.rows[bag]])
+
+    def take(self, bag, rows):
+        return self.rows[bag][rows]
+
+
+def made_up(kind, count, signal, random):
+    """Draw bags of four patches, and a target that their first value predicts as strongly as `signal` says."""
+    hidden = random.standard_normal(count)
+    if kind == "regression":
+        target = Target(kind, hidden)
+    elif kind == "survival":
+        times, censored = random.exponential(np.exp(-hidden)), random.exponential(2, count)
+        target = Target(kind, np.minimum(times, censored), events=times < censored)
+    else:
+        cuts = {"two classes": [0.5], "a rare class": [0.85], "three classes": [1 / 3, 2 / 3]}[kind]
+        target = Target("classification", np.quantile(hidden, cuts).searchsorted(hidden), list("abc")[: len(cuts) + 1])
+    rows = random.standard_normal((count, 4, _WIDTH), np.float32)
+    rows[..., 0] += signal * hidden[:, None]
+    return MemoryBags(list(rows)), target
+
+
+def cross_validate(name, bags, target, folds, seed):
+    """Return the predictions by repeat and bag, and each fold's model."""
+    model, inputs, patients = model_called(name), Inputs(bags=bags), np.arange(len(target.values))
+    predictions, states = np.empty((*folds.assigned.shape, target.width)), []
+    for repeat, numbers in enumerate(folds.numbers):
+        for fold in range(len(folds.names)):
+            splits = folds.inner_splits(np.flatnonzero(numbers != fold), target, patients, seed + len(states))
+            states.append(model.fit(inputs, Task(target=target, splits=splits, seed=seed + len(states))).state)
+            predictions[repeat, numbers == fold] = _apply(
+                model, states[-1], bags, np.flatnonzero(numbers == fold), target
+            )
+    return predictions, states
+
+
+def _apply(model, state, bags, chosen, target):
+    return target.predictions(np.stack([model.apply(state, Inputs(bags=bags), bag).outputs for bag in chosen]))
+
+
+def trial(seed, kind, signal, name="linear", count=100, repeats=1, fixed=False):
+    """Say whether the interval misses the truth, and whether that of the difference of two like encoders does."""
+    random = np.random.default_rng(seed)
+    bags, target = made_up(kind, count, signal, random)
+    assigned = np.stack([stratified(target, 5, seed * repeats + number) for number in range(repeats)])
+    folds = Folds(np.where(assigned < 2, "test", "train") if fixed else assigned.astype(str), fixed, np.arange(count))
+    scorer = Scorer(target, np.arange(count), folds.numbers, seed, is_cross_validated=not fixed)
+    predictions, states = cross_validate(name, bags, target, folds, seed)
+    score, truth = scorer.main(predictions), 0.5
+    if signal or kind == "regression":  # what these very models achieve on a large new cohort
+        new_bags, new_target = made_up(kind, _POPULATION, signal, random)
+        truth = np.mean([_true_score(name, state, new_bags, new_target) for state in states])
+    found = scorer.estimate(MAIN[target.task], score)
+    if signal:
+        return not found.low <= truth <= found.high, np.nan
+    other = cross_validate(name, made_up(kind, count, 0, random)[0], target, folds, seed)[0]
+    difference = scorer.difference(score, scorer.main(other))
+    return not found.low <= truth <= found.high, not difference.low <= 0 <= difference.high
+
+
+def _true_score(name, state, bags, target):
+    predictions = _apply(model_called(name), state, bags, range(len(bags.rows)), target)
+    ratios = main_ratios(target, predictions, np.ones((1, len(predictions)), np.float32))
+    return np.mean([ratio.numerator / ratio.denominator for ratio in ratios])
+
+
+def _one_thread():
+    import torch
+    from scipy import optimize  # noqa: F401  so that its BLAS is limited too
+
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+
+
+def intervals(root, arguments):
+    cases = [(kind, signal, {}) for kind in TASKS for signal in (0, 0.5)]
+    cases += [("two classes", 1.5, {}), ("two classes", 0, {"repeats": 3}), ("two classes", 0, {"fixed": True})]
+    cases += [("two classes", signal, {"name": "attention"}) for signal in (0, 0.5) if arguments.with_attention]
+    rows = []
+    with get_context("spawn").Pool(usable_cores(), _one_thread) as pool:
+        for kind, signal, options in cases:
+            misses = np.mean(pool.map(partial(trial, kind=kind, signal=signal, **options), range(arguments.trials)), 0)
+            design = ", ".join(f"{name}={value}" for name, value in options.items())
+            rows.append(
+                [kind, signal or "none", design, *("" if np.isnan(share) else f"{share:.1%}" for share in misses)]
+            )
+            print(rows[-1], file=sys.stderr, flush=True)
+    header = ["Task", "Signal", "Design", "The interval misses the truth", "That of a difference misses 0"]
+    print_table(f"100 patients, {arguments.trials} trials", header, rows)
+    _time_intervals()
+
+
+def _time_intervals():
+    from sklearn.metrics import average_precision_score, roc_auc_score
+
+    random = np.random.default_rng(0)
+    target = Target("classification", np.arange(1000) % 2, ["a", "b"])
+    shares = target.predictions(random.standard_normal((1000, 2)))
+
+    def ours():
+        scorer = Scorer(target, np.arange(1000), np.arange(1000)[None] // 200, 0, is_cross_validated=True)
+        scorer.scores(shares[None], shares.argmax(axis=1)[None])
+
+    def with_scikit_learn():
+        for weights in random.poisson(1, (1000, 1000)):
+            for metric in (roc_auc_score, average_precision_score):
+                metric(target.values, shares[:, 1], sample_weight=weights)
+
+    own, theirs = min(timeit(ours, number=1) for _ in range(3)), timeit(with_scikit_learn, number=1)
+    header = ["All metrics, ms", "Two metrics by scikit-learn, ms", "Ratio"]
+    print_table(
+        "1,000 resamples of 1,000 patients",
+        header,
+        [[f"{1000 * own:.0f}", f"{1000 * theirs:,.0f}", f"{theirs / own:.0f}"]],
+    )
