@@ -19,7 +19,6 @@ SAMPLE_SIZE, REMEMBERED = 1024, 32  # patches of a bag in a step, and the most a
 BATCH_SIZE = 32
 LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 1e-3, 0.05, 0.2
 EPOCHS, PATIENCE = 40, 6
-AVERAGED_EPOCHS = 3  # the weights that are kept are a running mean over about so many
 _LINEAR = "linear."
 
 

@@ -1,5 +1,6 @@
 """Training one gated-attention network, and stopping it by its loss on held-out bags."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -97,26 +98,22 @@ def train_network(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, num
     )
     sampler, weights = Sampler(bags, mean, std, random), _class_weights(task, fitted)
     size = np.clip(len(fitted) // _LEAST_STEPS, _LEAST_BATCH[target.task], settings.BATCH_SIZE)
-    steps = math.ceil(len(fitted) / size)
-    averaged = Network(len(mean), target.width, 0, task.device).eval().requires_grad_(False)
     best, best_loss, best_epoch = None, math.inf, 0
     for epoch in range(task.epochs or settings.EPOCHS):
-        for step, batch in enumerate(np.array_split(random.permutation(fitted), steps), epoch * steps):
+        network.train()
+        for batch in np.array_split(random.permutation(fitted), math.ceil(len(fitted) / size)):
             outputs = sampler.run(network, batch)
             gradient = target.of(batch).loss(outputs.detach().cpu().numpy(), weights[batch])[1] / len(batch)
             optimiser.zero_grad()
             outputs.backward(torch.from_numpy(gradient).to(outputs))
             optimiser.step()
-            share = max(1 / (settings.AVERAGED_EPOCHS * steps), 2 / (step + 2))
-            for kept, latest in zip(averaged.parameters(), network.parameters(), strict=True):
-                kept.lerp_(latest.detach(), min(share, 1))
             task.on_step()
         with torch.no_grad():
             batches = np.array_split(held_out, math.ceil(len(held_out) / settings.BATCH_SIZE))
-            answers = torch.cat([sampler.run(averaged, batch) for batch in batches]).cpu().numpy()
+            answers = torch.cat([sampler.run(network.eval(), batch) for batch in batches]).cpu().numpy()
         loss = target.of(held_out).loss(answers, weights[held_out])[0]
         if best is None or loss < best_loss:
-            state = {name: values.cpu().numpy().copy() for name, values in averaged.state_dict().items()}
+            state = {name: copy.deepcopy(values.cpu().numpy()) for name, values in network.state_dict().items()}
             best, best_loss, best_epoch = Fit(state, answers), loss, epoch
         elif epoch - best_epoch >= settings.PATIENCE:
             break

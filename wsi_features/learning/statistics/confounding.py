@@ -36,7 +36,7 @@ def _site_means(values: np.ndarray, sites: np.ndarray, site_count: int) -> np.nd
     Plain means would be worse than chance where the sites are balanced: leaving one out tips its site the other way.
     """
     sizes, overall = np.bincount(sites, minlength=site_count), values.mean(axis=0)
-    offsets = np.stack([np.bincount(sites, column, site_count) for column in (values - overall).T], axis=1)
+    totals = np.stack([np.bincount(sites, column, site_count) for column in (values - overall).T], axis=1)
     offsets = offsets / np.maximum(sizes, 1)[:, None]
     between, seen = sizes @ offsets**2, np.count_nonzero(sizes)
     if not 1 < seen < len(values):
