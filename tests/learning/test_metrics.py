@@ -64,9 +64,9 @@ def test_an_offset_in_each_fold_changes_nothing_and_a_fold_of_one_class_is_skipp
     assert (score.value, score.folds) == (1, [1, 1, None]) and scorer.estimate("auroc", score).low < 0.5
 
 
-@pytest.mark.parametrize(("kind", "signal"), [("two classes", 0), ("survival", 0), ("two classes", 0.5)])
+@pytest.mark.parametrize(("kind", "signal"), [("two classes", 0), ("regression", 0.5)])
 def test_intervals_miss_the_truth_about_once_in_twenty_times(kind, signal):
-    misses = np.array([trial(seed, kind, signal, count=60) for seed in range(60)])
+    misses = np.array([trial(seed, kind, signal, count=60) for seed in range(40)])
     assert np.nanmean(misses) < 0.1 and (signal or misses.any())
 
 

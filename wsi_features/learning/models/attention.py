@@ -19,6 +19,7 @@ SAMPLE_SIZE, REMEMBERED = 1024, 32  # patches of a bag in a step, and the most a
 BATCH_SIZE = 32
 LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 1e-3, 0.05, 0.2
 EPOCHS, PATIENCE = 40, 6
+SCORE_GAIN = 8  # lets attention grow sharp enough to pick a few patches from 10,000 before training is stopped
 _LINEAR = "linear."
 
 

@@ -33,12 +33,12 @@ class Network(nn.Module):
             nn.init.uniform_(values, -(inputs**-0.5), inputs**-0.5, generator=self._generator)
         return layer
 
-    def forward(self, rows: Tensor, log_weights: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def forward(self, rows: Tensor, log_weights: Tensor | int, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Return the outputs of the bags that lie end to end in `rows`, and each row's score."""
         # Dropping the weights of some features costs less than dropping values of every patch.
         hidden = nn.functional.linear(rows, self.embed.weight * self._kept(rows.shape[1]), self.embed.bias).relu_()
         first, second = self.gate(hidden).chunk(2, dim=1)
-        scores = self.score(first.tanh() * second.sigmoid())[:, 0]
+        scores = settings.SCORE_GAIN * self.score(first.tanh() * second.sigmoid())[:, 0]
         owners = torch.arange(len(sizes), device=rows.device).repeat_interleave(torch.tensor(sizes, device=rows.device))
         weighted = scores + log_weights
         tops = weighted.new_zeros(len(sizes)).scatter_reduce(0, owners, weighted.detach(), "amax", include_self=False)
@@ -57,7 +57,8 @@ class Network(nn.Module):
 class Sampler:
     """Draws patches of large bags. Those that got the most attention are drawn again, so rare ones are not lost.
 
-    Each of the others then stands for several, by its weight, and a sample gives about what the whole bag would.
+    In training all the drawn patches weigh alike, which strengthens the signal of the rare ones. In validation each
+    random one stands for several, so that a sample gives about what the whole bag would.
     """
 
     def __init__(self, bags: Bags, mean: np.ndarray, std: np.ndarray, random: np.random.Generator) -> None:
@@ -70,7 +71,8 @@ class Sampler:
         device, sizes = network.head.weight.device, [len(rows) for rows in drawn]
         rows = torch.from_numpy(np.concatenate(list(map(self._bags.take, bags.tolist(), drawn)))).to(device)
         rows.sub_(self._mean.to(device)).div_(self._std.to(device)).clamp_(-settings.LARGEST_Z, settings.LARGEST_Z)
-        outputs, scores = network(rows, torch.from_numpy(np.concatenate(log_weights)).to(device), sizes)
+        offsets = 0 if network.training else torch.from_numpy(np.concatenate(log_weights)).to(device)
+        outputs, scores = network(rows, offsets, sizes)
         for bag, own, own_scores in zip(
             bags.tolist(), drawn, np.split(scores.cpu().numpy(), np.cumsum(sizes)), strict=False
         ):
@@ -118,6 +120,8 @@ def train_network(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, num
         elif epoch - best_epoch >= settings.PATIENCE:
             break
     assert best
+    for name in ("score.weight", "score.bias"):
+        best.state[name] *= settings.SCORE_GAIN
     if target.task == "survival":  # a risk has no natural zero, and the networks' risks are compared
         best.state["head.bias"] -= best.held_out.mean()
         return Fit(best.state, best.held_out - best.held_out.mean())

@@ -37,7 +37,7 @@ def _site_means(values: np.ndarray, sites: np.ndarray, site_count: int) -> np.nd
     """
     sizes, overall = np.bincount(sites, minlength=site_count), values.mean(axis=0)
     totals = np.stack([np.bincount(sites, column, site_count) for column in (values - overall).T], axis=1)
-    offsets = offsets / np.maximum(sizes, 1)[:, None]
+    offsets = totals / np.maximum(sizes, 1)[:, None]
     between, seen = sizes @ offsets**2, np.count_nonzero(sizes)
     if not 1 < seen < len(values):
         return np.tile(overall, (site_count, 1))
