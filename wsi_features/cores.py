@@ -23,20 +23,3 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path
                 if quota > 0:
                     cores = min(cores, math.ceil(quota / period))
     return cores
-
-
-def free_memory() -> int:
-    """In bytes, within the limit of this job's control group, if it has one."""
-    import psutil
-
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        limits = [
-            text
-            for path in (group, *group.parents)
-            for file in path.glob("memory.max")
-            if (text := file.read_text().strip()).isdecimal()
-        ]
-        free = min([free, *(int(text) - psutil.Process().memory_info().rss for text in limits)])
-    return max(free, 0)

@@ -1,9 +1,5 @@
-import json
 import os
 import signal
-import sys
-import types
-from importlib.machinery import ModuleSpec
 
 import h5py
 import numpy as np
@@ -49,24 +45,6 @@ def median():
 
 def wrong(features):
     return features.mean(axis=1)
-"""
-STAND_IN = """
-import os, torch, transformers
-
-class Settings(transformers.PretrainedConfig):
-    model_type = "stand_in"
-
-class Model(transformers.PreTrainedModel):
-    config_class = Settings
-    def __init__(self, config):
-        super().__init__(config)
-        self.layer = torch.nn.Linear(1, 1, bias=False)
-        self.post_init()
-    def encode_slide_from_patch_features(self, features, coords, side):
-        torch.save((features, coords, side), os.environ["TEST_CALL"])
-        return self.layer.weight * features.mean(1)
-    def slide_representations(self, features):
-        return {"image_embedding": self.layer.weight * features.mean(1)[:, :1280], "image_latents": None}
 """
 
 
@@ -271,65 +249,6 @@ def test_a_huge_bag_streams(tmp_path):
         code, output, peak = peak_megabytes("aggregate", tmp_path / "out", "--with", *arguments)
         assert code == 0 and peak < 500, output
     (tmp_path / "out/uni_v2/h5_files/a.h5").unlink()
-
-
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    (folder := tmp_path / "repository").mkdir()
-    (folder / "stand_in.py").write_text(STAND_IN)
-    classes = {"AutoConfig": "stand_in.Settings", "AutoModel": "stand_in.Model"}
-    (folder / "config.json").write_text(json.dumps({"model_type": "stand_in", "auto_map": classes}))
-    save_file({"layer.weight": torch.full((1, 1), 2.0)}, folder / "model.safetensors")
-    monkeypatch.setenv("TEST_CALL", str(tmp_path / "call.pt"))
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    return {"weights": folder, "trust_remote_code": True}
-
-
-def test_titan_gets_level_0_corners_and_a_patients_slides_side_by_side(tmp_path, repository, monkeypatch):
-    out, bags = tmp_path / "out", {"a": rows(3, 768), "b": rows(2, 768, 1)}
-    forge_features(out, "conch_v15", bags, {"case_id": ["p", "p"]}, scan_mpp={"a": 0.25}, dtype="float16")
-    with pytest.raises(WsiFeaturesError, match="--trust-remote-code"):
-        aggregate(out, "titan", weights=repository["weights"])
-    aggregate(out, "titan", by="case_id", **repository)
-    features, coords, side = torch.load(tmp_path / "call.pt")
-    assert (features.shape, features.dtype, coords.dtype, side) == ((1, 5, 768), torch.float32, torch.int64, 1024)
-    assert coords[0].tolist() == [[0, 0], [1024, 0], [0, 1024], [3072, 0], [4096, 0]]
-    np.testing.assert_allclose(load_vectors(out).loc["p"], 2 * features[0].mean(0))
-
-    monkeypatch.setattr("wsi_features.encoders.slide.whole_bag.free_memory", lambda: 1000)
-    outcomes = aggregate(out, "titan", **repository)
-    assert [item.state for item in outcomes] == ["failed", "done"] and "--max-patches 2" in outcomes[0].remedy
-    assert [item.state for item in aggregate(out, "titan", **repository, max_patches=2, overwrite=True)] == ["done"] * 2
-    assert json.loads((out / "conch_v15/vectors/titan/method.json").read_text())["max_patches"] == 2
-
-
-def test_prism_and_what_its_code_imports(tmp_path, repository):
-    forge_features(out := tmp_path / "out", "virchow", {"a": (bag := rows(4, 2560))})
-    aggregate(out, "prism", **repository)
-    np.testing.assert_allclose(load_vectors(out).loc["a"], 2 * bag.mean(0)[:1280], atol=1e-6)
-    (repository["weights"] / "more.py").write_text("import not_installed\n")
-    with pytest.raises(WsiFeaturesError, match="not_installed"):
-        aggregate(out, "prism", **repository)
-
-
-def test_gigapath_names_what_it_lacks_and_gets_a_grid_of_256(tmp_path, monkeypatch):
-    forge_features(out := tmp_path / "out", "gigapath", {"a": rows(3, 1536)}, scan_mpp={"a": 0.25})
-    (tmp_path / "slide_encoder.pth").write_text("weights")
-    options = {"weights": tmp_path, "trust_remote_code": True, "device": "cpu"}
-    with pytest.raises(WsiFeaturesError, match="gigapath, flash_attn, fairscale, and a CUDA GPU"):
-        aggregate(out, "gigapath", **options)
-
-    class Model(nn.Module):
-        def forward(self, features, coords):
-            return [None, coords.flatten(1)]
-
-    calls, package = [], types.ModuleType("gigapath.slide_encoder")
-    package.__spec__, package.create_model = ModuleSpec("gigapath", None), lambda *given: calls.append(given) or Model()
-    monkeypatch.setitem(sys.modules, package.__name__, package)
-    monkeypatch.setattr("wsi_features.encoders.slide.resolve._require", lambda *_: None)
-    aggregate(out, "gigapath", **options)
-    assert calls == [(str(tmp_path / "slide_encoder.pth"), "gigapath_slide_enc12l768d", 1536)]
-    assert load_vectors(out).loc["a"].tolist() == [0, 0, 256, 0, 0, 256]
 
 
 @pytest.mark.parametrize(

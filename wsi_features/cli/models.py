@@ -103,13 +103,12 @@ def fetch(arguments: argparse.Namespace) -> int:
     encoders = tuple(name for name in arguments.names if name not in (*SEGMENTERS["tissue"], *methods()))
     for method in (methods()[name][0] for name in arguments.names if name in methods()):
         encoders += tuple(method.needs.encoders if method.needs else ())
-        if method.repo and (method.name not in presets() or arguments.trust_remote_code):
-            encoder = SlideEncoder(method, method.name)
-            encoder.require_trust(arguments.trust_remote_code)
-            print(f"The slide encoder {method.name} is ready for offline runs, in {encoder.files[0].parent}.")
+        if method.repo:
+            folder = SlideEncoder(method, method.name).files[0].parent
+            print(f"The slide encoder {method.name} is ready for offline runs, in {folder}.")
         elif not method.is_pooling:
-            why = "needs --trust-remote-code" if method.repo else f"is not on the hub. {method.note.rstrip('.')}"
-            console(errors=True).print(f"Warning: the slide encoder {method.name} {why}.", style="yellow")
+            text = f"Warning: the slide encoder {method.name} is not on the hub. {method.note}"
+            console(errors=True).print(text, style="yellow")
     for spec in resolve(Models(encoders, trust_remote_code=arguments.trust_remote_code)):
         print(f"{spec.name} is ready for offline runs (SHA-256 {spec.identity['weights_sha256'][:12]}...).")
     return 0

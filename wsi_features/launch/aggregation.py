@@ -21,9 +21,9 @@ _MAX_THREADS = 8
 class Aggregation(Stage):
     prefix = "the vector of "
 
-    def __init__(self, job: Job, emit: Emit, *, for_later: bool = False) -> None:
+    def __init__(self, job: Job, emit: Emit) -> None:
         self._job, self._emit = job, emit
-        self._plan = plan = VectorPlan(job.vectors, job.runtime.device, job.models.trust_remote_code, emit)
+        self._plan = plan = VectorPlan(job.vectors, job.runtime.device, emit)
         self._outputs: list[VectorOutput] = []
         if job.only_vectors:
             self._outputs = plan.outputs(job.out, job.reading, job.redo is not None)
@@ -32,9 +32,9 @@ class Aggregation(Stage):
         named = set(map(canonical_name, job.models.encoders))
         for given, variants in plan.variants.items():
             method = next(item for item in variants if not item.needs or named >= {*item.needs.encoders})
-            encoder = plan.encoder(given, method, for_later=for_later)
-            if method.needs and not method.runs_authors_code:
-                plan.model(encoder, presets()[method.needs.encoders[0]].dimensions)
+            encoder = plan.encoder(given, method)
+            if method.needs:
+                encoder.load(presets()[method.needs.encoders[0]].dimensions, "cpu")
 
     def record(self, in_use: bool) -> Work:
         job = self._job

@@ -106,7 +106,7 @@ def submit(job: Job, text: str, ignored: Collection[str]) -> str:
     """
     from wsi_features.launch.worker import Worker
 
-    Worker(replace(job, runtime=replace(job.runtime, device="cpu")), lambda _: None, for_later=True)
+    Worker(replace(job, runtime=replace(job.runtime, device="cpu")), lambda _: None)
     with storing(log_folder(job.out)):
         make_folder(log_folder(job.out))
     # Inside another job, its memory variables would reach our srun, which refuses a mixture of them.

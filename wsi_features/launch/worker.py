@@ -37,16 +37,16 @@ _MAX_TILING_THREADS = 8  # each holds a slide's overview
 
 
 class Worker:
-    """Making one checks the job, and writes nothing. `for_later` says that another machine will run it."""
+    """Making one checks the job, and writes nothing."""
 
-    def __init__(self, job: Job, emit: Emit, *, for_later: bool = False) -> None:
+    def __init__(self, job: Job, emit: Emit) -> None:
         self._out = OutputFolder(job.out)
         self._job = job
         self._runtime = job.runtime
         self._emit = emit
         self._stages: list[Stage] = []
         if job.vectors.methods and not job.only_tiles:
-            self._stages.append(Aggregation(job, emit, for_later=for_later))
+            self._stages.append(Aggregation(job, emit))
         if not job.only_vectors:
             self._stages.insert(0, _Tiling(job, emit) if job.only_tiles else Embedding(job, emit))
 

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 
 from wsi_features import liveness
 from wsi_features.errors import HIDDEN, RemoteError, RunError
-from wsi_features.remote.stores import IgnoresRanges, Missing, PastTheEnd, asking, connect
+from wsi_features.remote.stores import IgnoresRanges, Missing, PastTheEnd, asking, connect, web_folder
 
 REQUESTS_AT_ONCE = 32
 _FORM = re.compile(r"(https?|s3|gs|az)://(?:([^/@]*)@)?([^/?]+)/*([^?]*)(?:\?(.*))?", re.IGNORECASE | re.DOTALL)
@@ -57,7 +57,7 @@ class Address:
     """Its text leaves out the password and the query, so it is safe to print and to store."""
 
     root: str  # the scheme, and the bucket or the host
-    key: str
+    key: str  # on a web server, as it is sent
     user: str = field(default="", repr=False)
     query: str = field(default="", repr=False)
     access: Access = field(default_factory=Access, compare=False, repr=False)
@@ -67,14 +67,15 @@ class Address:
         if not (match := _FORM.fullmatch(text.strip())):
             return None
         scheme, user, host, key, query = match.groups("")
-        key = unquote(key) if scheme.lower().startswith("http") else key
+        if scheme.lower().startswith("http"):  # what is encoded stays so, since %2F is not a slash to a server
+            key = quote(re.sub(r"%(?![0-9a-fA-F]{2})", "%25", key), safe="%/+=,;:@&$!*'()")
         return cls(f"{scheme.lower()}://{host}", key.strip("/"), user, query, access or Access())
 
     def __str__(self) -> str:
-        key = quote(self.key) if self.is_web else self.key
-        return f"{self.root}/{key}" + f"?{HIDDEN}" * bool(self.query or self.user)
+        return f"{self.root}/{self.key}" + f"?{HIDDEN}" * bool(self.query or self.user)
 
     def __truediv__(self, name: str | os.PathLike[str]) -> Address:
+        name = quote(os.fspath(name)) if self.is_web else name
         return replace(self, key=os.path.normpath(PurePosixPath(self.key, name)).removeprefix("./").strip("/"))
 
     @property
@@ -89,7 +90,11 @@ class Address:
 
     @property
     def name(self) -> str:
-        return self.key.rpartition("/")[2]
+        return self._plain_key.rpartition("/")[2]
+
+    @property
+    def _plain_key(self) -> str:
+        return unquote(self.key) if self.is_web else self.key
 
     @property
     def suffix(self) -> str:
@@ -105,7 +110,7 @@ class Address:
 
     def relative_to(self, folder: Address | Path) -> str:
         assert isinstance(folder, Address)
-        return self.key.removeprefix(folder.key).lstrip("/")
+        return self._plain_key.removeprefix(folder._plain_key).lstrip("/")
 
     def absolute(self) -> Address:
         return self
@@ -122,8 +127,12 @@ class Address:
     def store(self) -> Any:
         if self.lacks_secret:
             raise RemoteError(f"{self} was a signed address, which is never stored.", "Say where it is with --slides.")
-        url = self.root.replace("://", f"://{self.user}@" if self.user else "://") + (self.query and f"/?{self.query}")
-        return replace(self, key="").remembered("store", lambda: connect(url, self.access.anonymous))
+        root = self.root.replace("://", f"://{self.user}@" if self.user else "://")
+        return replace(self, key="").remembered("store", lambda: connect(root, self.query, self.access.anonymous))
+
+    def as_prefix(self) -> tuple[Any, str]:
+        """Return an obstore store and a path in it, for a library that reads the objects under this one."""
+        return (web_folder(self.store.url(self.key)), "") if self.is_web else (self.store, self.key)
 
     def stat(self) -> Version:
         """As this command first saw it. Every read is held to that."""
@@ -132,10 +141,16 @@ class Address:
     def version_now(self) -> Version:
         """By GET: a signature is valid for one method, and only an answer's body says why it is refused."""
         with suppress(IgnoresRanges, PastTheEnd), asking(self):
-            return Version.of(self.store.get(self.key, options={"range": (0, 1)}).meta)
+            answer = self.store.get(self.key, options={"range": (0, 1)})
+            if answer.meta["size"] is not None:
+                _content(answer)  # which frees the connection for the next request
+                return Version.of(answer.meta)
         self.access.known["ignores ranges", self] = True
         with asking(self):
-            return Version.of(self.store.get(self.key).meta)
+            answer = self.store.get(self.key)
+            if answer.meta["size"] is None:  # only reading it through shows its size
+                return Version.of(answer.meta | {"size": sum(map(len, _blocks(answer)))})
+            return Version.of(answer.meta)
 
     @property
     def serves_ranges(self) -> bool:
@@ -185,7 +200,7 @@ class Address:
         with asking(self):
             answer = self.store.get(self.key, options={"range": (offset, offset + count)})
             self._require_version(answer)
-            data = answer.bytes().to_bytes()
+            data = _content(answer)
         self._require_length(len(data), count)
         return data
 
@@ -216,14 +231,14 @@ class Address:
         with asking(self):
             answer = self.store.get(self.key)
             self._require_version(answer)
-            for block in answer.stream(min_chunk_size=1 << 20):
+            for block in _blocks(answer):
                 yield position, bytes(block)
                 position += len(block)
-                liveness.working.set()
         self._require_length(position, self.stat().st_size)
 
     def _require_version(self, answer: Any) -> None:
-        if Version.of(answer.meta) != self.stat():
+        seen = Version.of(answer.meta)
+        if seen.tag != self.stat().tag or seen.st_size not in (None, self.stat().st_size):
             raise RemoteError(f"{self} changed while it was being read.", "Run again once it is complete.")
 
     def _require_length(self, got: int, asked: int) -> None:
@@ -232,6 +247,16 @@ class Address:
 
 
 Location = Path | Address
+
+
+def _blocks(answer: Any) -> Iterator[bytes]:
+    for block in answer.stream(min_chunk_size=1 << 20):
+        liveness.working.set()
+        yield block
+
+
+def _content(answer: Any) -> bytes:
+    return b"".join(_blocks(answer))
 
 
 def require_local(text: object, option: str) -> None:

@@ -37,24 +37,37 @@ class PastTheEnd(RemoteError):
     pass
 
 
-def connect(url: str, anonymous: bool) -> Any:
-    """`url` is a bucket's or a server's, with any password and query."""
+def connect(root: str, query: str, anonymous: bool) -> Any:
+    """Make the store of a bucket or a server. `root` includes any password."""
+    scheme, _, bucket = root.partition("://")
     try:
         from obstore.store import from_url
+
+        from wsi_features.remote.web import WebStore
     except ImportError as error:
         raise missing_extra("remote", "A slide at an address") from error
-    backoff = {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=10), "base": 2}
-    retrying = {"max_retries": RETRIES, "retry_timeout": timedelta(minutes=1), "backoff": backoff}
-    scheme, _, bucket = url.partition("://")
-    settings: dict[str, Any] = {"client_options": _CLIENT, "retry_config": retrying}
-    if anonymous and scheme in _CREDENTIALS:
-        settings["skip_signature"] = True
+    if scheme not in _CREDENTIALS:
+        return WebStore(root, query, RETRIES)
+    settings = _client_settings() | ({"skip_signature": True} if anonymous else {})
     try:
-        return from_url(url, **settings, **(_aws_settings(bucket, anonymous) if scheme == "s3" else {}))
+        return from_url(root, **settings, **(_aws_settings(bucket, anonymous) if scheme == "s3" else {}))
     except WsiFeaturesError:
         raise
     except Exception:  # noqa: BLE001
-        raise RemoteError(f"The settings for {url} are incomplete or wrong.", _access_remedy(url)) from None
+        raise RemoteError(f"The settings for {root} are incomplete or wrong.", _access_remedy(root)) from None
+
+
+def web_folder(url: str) -> Any:
+    """Make an obstore store for a folder on a web server. `from_url` would drop the signature at a cloud's host."""
+    from obstore.store import HTTPStore
+
+    return HTTPStore.from_url(url, **_client_settings())
+
+
+def _client_settings() -> dict[str, Any]:
+    backoff = {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=10), "base": 2}
+    retrying = {"max_retries": RETRIES, "retry_timeout": timedelta(minutes=1), "backoff": backoff}
+    return {"client_options": _CLIENT, "retry_config": retrying}
 
 
 @contextmanager
@@ -72,20 +85,35 @@ def asking(what: object, passing: tuple[type[Exception], ...] = ()) -> Iterator[
 
 
 def explained(error: Exception, where: str) -> RemoteError:
-    text = type(error).__name__ + " " + re.sub(r'\w+://\S+|path: "[^"]*"|location \S+', "", str(error))
+    text = type(error).__name__ + " " + re.sub(r'\w+://\S+|[Pp]ath:? "[^"]*"|(location|url:) \S+', "", str(error))
 
     def says(pattern: str) -> bool:
         return bool(re.search(pattern, text, re.IGNORECASE))
 
     if says(r"expired|not valid in the specified time frame"):
         return RemoteError(f"The key or the signed address for {where} has expired.", "Renew it, and run again.")
-    if says(r"NotFound|404 Not Found|NoSuchBucket"):
+    if says(r"InvalidObjectState|BlobArchived|BlobBeingRehydrated"):
+        return RemoteError(
+            f"{where} is archived, so it cannot be read.", "Restore it from cold storage, and run again."
+        )
+    if says(r"UserProjectMissing|requester pays bucket"):
+        return RemoteError(f"The bucket of {where} makes the reader pay, which works only on S3.", "Copy the slides.")
+    if says(r"EmptySegment|BadSegment|InvalidPath|empty path segment|illegal character sequence"):
+        odd = re.search(r'Path "([^"]*)"', str(error))
+        return RemoteError(
+            f"{where} cannot be {'read' if odd and odd[1] in where else 'listed'}, because of the key "
+            f"{odd[1] if odd else 'of an object'}, which has an empty or odd part such as //.",
+            "Rename that object, or give each slide's whole address in the list, which needs no search.",
+        )
+    if says(r"NotFound|status code: 404|404 Not Found|NoSuchBucket"):
         return Missing(f"{where} does not exist.", "Check the address.")
-    if says(r"PermissionDenied|Unauthenticated|40[13] (Unauthorized|Forbidden)|token request|credential"):
+    if says(
+        r"PermissionDenied|Unauthenticated|status code: 40[13]|40[13] (Unauthorized|Forbidden)|token request|credential"
+    ):
         return RemoteError(f"Access to {where} is denied.", _access_remedy(where))
     if says(r"non-partial|NotPartial|not support range|RangeNotSupported"):
         return IgnoresRanges(f"The server of {where} does not serve ranges.", "Copy the slide to a disk.")
-    if says(r"416 Range|InvalidRange|Wanted range starting at"):
+    if says(r"status code: 416|416 Range|InvalidRange|Wanted range starting at"):
         return PastTheEnd(f"{where} is shorter than it was.", "Run again once it is complete.")
     if says(r"redirect without|AuthorizationHeaderMalformed"):
         return RemoteError(f"The bucket of {where} is in another region.", "Set AWS_REGION to the bucket's.")
@@ -93,14 +121,15 @@ def explained(error: Exception, where: str) -> RemoteError:
         return Unreachable(
             f"The server of {where} keeps answering {status[1]}.", "Run again later; saved work is kept."
         )
-    if says(r"body|Content-Range|UnexpectedRange"):
+    if says(r"body|Content-Range|UnexpectedRange|IncompleteRead|ChunkedEncoding"):
         return RemoteError(f"The server sent only a part of what was asked of {where}.", "Run again.")
     return Unreachable(f"Cannot reach {where}.", "Check the network, any proxy and the endpoint, and run again.")
 
 
 def _access_remedy(where: str) -> str:
     if advice := _CREDENTIALS.get(where.partition(":")[0]):
-        return f"{advice}. For a public bucket, add --anonymous."
+        paying = " For a requester-pays bucket, set AWS_REQUEST_PAYER=requester." if where.startswith("s3") else ""
+        return f"{advice}. For a public bucket, add --anonymous.{paying}"
     return "Check the address; a signed one needs its whole query."
 
 

@@ -30,8 +30,8 @@ from wsi_features.store.vector_files import is_another_tools
 class VectorPlan:
     """Making one checks the methods. Only `record` writes."""
 
-    def __init__(self, options: Vectors, device: str, trusted: bool, emit: Emit) -> None:
-        self._options, self._device, self._trusted, self._emit = options, device, trusted, emit
+    def __init__(self, options: Vectors, device: str, emit: Emit) -> None:
+        self._options, self._device, self._emit = options, device, emit
         self._checkpoints = checkpoints_of(list(options.methods), options.method_weights)
         self._models: dict[tuple[str, str | None, int], Summarise] = {}
         self._loading = threading.Lock()
@@ -42,10 +42,9 @@ class VectorPlan:
         streams = all(variants[0].streams for variants in self.variants.values())
         return "cpu" if streams else choose_devices(self._device, warner(self._emit))[0]
 
-    def encoder(self, given: str, method: Method, *, for_later: bool = False) -> SlideEncoder:
-        """Checked and fetched. `for_later` says that another machine will run it."""
+    def encoder(self, given: str, method: Method) -> SlideEncoder:
+        """Fetch and identify the method's weights."""
         encoder = SlideEncoder(method, given, self._checkpoints.get(given))
-        encoder.require_runnable(self._trusted, for_later or not method.needs_gpu or self.device.startswith("cuda"))
         _ = encoder.identity
         return encoder
 

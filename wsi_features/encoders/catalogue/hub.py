@@ -46,19 +46,12 @@ def _cached(repo: str, names: Sequence[str], repo_type: str = "model", revision:
     return next((Path(path) for path in found if isinstance(path, str)), None)
 
 
-def fetch_repository(repo: str, revision: str | None) -> Path:
-    """The folder with a model's code and weights. The weights come last, so that they show that it is whole."""
-    if not _cached(repo, ["model.safetensors"], revision=revision):
-        fetch_code(repo, revision)
-    return fetch(repo, ["model.safetensors"], revision=revision).parent
-
-
-def fetch_code(repo: str, revision: str | None = None) -> Path:
+def fetch_code(repo: str) -> Path:
     """The folder with the repository's Python files and settings."""
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=["*.py", "*.json"]))
+        return Path(snapshot_download(repo, allow_patterns=["*.py", "*.json"]))
     except Exception as error:
         raise _explained(repo, error) from error
 

@@ -151,7 +151,7 @@ def load_strictly(module: nn.Module, state: Mapping[str, Tensor], name: str, unu
     """Fill every tensor of the module. The checkpoint may hold others only under the `unused` submodules."""
     expected = module.state_dict()
     prefixes = tuple(f"{submodule}." for submodule in unused)
-    state = {key: value for key, value in state.items() if key in expected or not key.startswith(prefixes)}
+    state = {key: value for key, value in state.items() if key in expected or not f"{key}.".startswith(prefixes)}
     require_fit(
         name,
         missing=[key for key in expected if key not in state and not key.endswith("num_batches_tracked")],

@@ -56,9 +56,6 @@ class Method:
     revision: str | None = None
     files: list[str] = field(default_factory=list)
     layout: dict[str, str] = field(default_factory=dict)  # of gated attention: its keys, and what it sums
-    packages: list[str] = field(default_factory=list)
-    needs_gpu: bool = False
-    bytes_a_pair: int = 0  # of patches, if its memory grows with their square
     dimensions: int = 0  # 0: as the features or the checkpoint have it
     note: str = ""
 
@@ -68,12 +65,16 @@ class Method:
 
     @property
     def streams(self) -> bool:
-        """It takes a bag block by block, on the CPU."""
-        return self.kind != "own" and not self.runs_authors_code
+        """Whether it takes a bag block by block, on the CPU."""
+        return self.kind not in ("own", "titan", "prism", "gigapath")
 
-    @property
-    def runs_authors_code(self) -> bool:
-        return self.kind in ("titan", "prism", "gigapath")
+
+def require_width(method: Method, taken: int, given: int) -> None:
+    if taken != given:
+        raise RunError(
+            f"This {method.name} takes {taken:,} values a patch, and the features have {given:,}.",
+            "Check --weights and --encoder.",
+        )
 
 
 @cache

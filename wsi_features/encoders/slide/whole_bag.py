@@ -1,10 +1,8 @@
-"""Models that see a whole bag at once: the large ones, which run their authors' code, and the user's own."""
+"""Models that see a whole bag at once: the three large ones, and the user's own."""
 
 import inspect
-import math
 import threading
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,39 +10,37 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from wsi_features.cores import free_memory
 from wsi_features.encoders.backends.devices import using_device
 from wsi_features.encoders.catalogue import weights
-from wsi_features.encoders.slide.methods import Method
+from wsi_features.encoders.slide.methods import Method, require_width
+from wsi_features.encoders.slide.networks.gigapath import GigaPath
+from wsi_features.encoders.slide.networks.prism import Prism
+from wsi_features.encoders.slide.networks.titan import Titan
 from wsi_features.encoders.slide.rows import PatchRows, Summarise, Summary, whole
 from wsi_features.encoders.vision.custom import call_function, find_function
-from wsi_features.errors import ModelError, RunError, UnitError, brief, parsing
+from wsi_features.errors import ModelError, RunError, brief
 
 _SAMPLE = "Use a machine with more memory, or sample each bag with --max-patches"
-_GIGAPATH_STEP = 256
+_NETWORKS = {"titan": Titan, "prism": Prism, "gigapath": GigaPath}
 
 
-def authors_model(method: Method, files: list[Path], device: str) -> Summarise:
-    with parsing(
-        RunError, f"Cannot load {method.name} from {files[0].parent}", "Check --weights; --debug shows where."
-    ):
-        model = (_gigapath(files[0]) if method.kind == "gigapath" else _from_repository(method, files[0].parent)).eval()
-        model.to(device)
+def large_model(method: Method, files: list[Path], width: int, device: str) -> Summarise:
+    with torch.device("meta"):
+        network: Any = _NETWORKS[method.kind]()
+    require_width(method, network.width, width)
+    name = f"the slide encoder {method.name}"
+    weights.load(files, lambda state: weights.load_strictly(network, state, name, network.unused), {network.prefix: ""})
+    with using_device(device):
+        network.eval().to(device)
     lock = threading.Lock()
 
-    def call(features: Tensor, coords: Tensor, side: int) -> Tensor:
-        if method.kind == "titan":
-            return model.encode_slide_from_patch_features(features, coords, side)
-        if method.kind == "prism":
-            return model.slide_representations(features)["image_embedding"]
-        return model(features, coords // side * _GIGAPATH_STEP)[-1]
+    def call(rows: PatchRows) -> Tensor:
+        features, coords = (torch.from_numpy(values).to(device) for values in (whole(rows), rows.coords))
+        return network(features, coords, int(rows.side))
 
     def summarise(inputs: Sequence[PatchRows]) -> Summary:
-        rows = inputs[0]
-        with lock, torch.inference_mode(), torch.autocast("cuda", torch.float16, device.startswith("cuda")):
-            _require_memory(method, len(rows.coords), device)
-            features, coords = (torch.from_numpy(values)[None].to(device) for values in (whole(rows), rows.coords))
-            return _answer(method.name, lambda: call(features, coords, rows.side), len(rows.coords))
+        with lock, torch.inference_mode():
+            return _answer(method.name, lambda: call(inputs[0]), len(inputs[0].coords))
 
     return summarise
 
@@ -83,7 +79,7 @@ def own_model(file: Path, name: str, checkpoint: list[Path], width: int, device:
 
 
 def _answer(name: str, call: Callable[[], Any], count: int) -> Summary:
-    """A vector, or a vector and each patch's attention."""
+    """Make the call, which returns a vector, or a vector and each patch's attention."""
     try:
         answer = call()
         parts = answer if isinstance(answer, tuple) else (answer,)
@@ -99,33 +95,3 @@ def _answer(name: str, call: Callable[[], Any], count: int) -> Summary:
         raise ModelError(
             f"{name} failed with {type(error).__name__}: {brief(error)}.", "--debug shows where."
         ) from error
-
-
-def _require_memory(method: Method, count: int, device: str) -> None:
-    if not method.bytes_a_pair:
-        return
-    if device.startswith("cuda"):
-        torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else free_memory()
-    if (needed := method.bytes_a_pair * count**2) > free:
-        raise UnitError(
-            f"For {count:,} patches {method.name} needs about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} are free.",
-            f"{_SAMPLE} {int(float(f'{0.9 * math.sqrt(free / method.bytes_a_pair):.2g}'))}.",
-        )
-
-
-def _from_repository(method: Method, folder: Path) -> Any:
-    from transformers import AutoModel
-
-    from wsi_features.encoders.catalogue.transformers_loading import quietly
-
-    with quietly():
-        model, report = AutoModel.from_pretrained(
-            folder, trust_remote_code=True, dtype="float32", output_loading_info=True
-        )
-    weights.require_fit(method.name, missing=report["missing_keys"])  # transformers would leave them random
-    return model
-
-
-def _gigapath(checkpoint: Path) -> Any:
-    return import_module("gigapath.slide_encoder").create_model(str(checkpoint), "gigapath_slide_enc12l768d", 1536)

@@ -104,7 +104,7 @@ class _Level:
 
 def telling_files(path: Location) -> list[Location]:
     """A few of its thousands of files, the same wherever it lies: the descriptions, and chunks from all over it."""
-    names, prefix = [], path.key if isinstance(path, Address) else ""
+    names, prefix = [], path.as_prefix()[1] if isinstance(path, Address) else ""
     for image in _images(path):
         arrays = _arrays(path, image)
         names += [f"{image.path}/{name}" for name in ("zarr.json", ".zattrs")]
@@ -147,7 +147,8 @@ def _images(path: Location) -> list[Any]:
             if isinstance(path, Address):
                 from zarr.storage import ObjectStore
 
-                root = zarr.open_group(ObjectStore(path.store, read_only=True), path=path.key, mode="r")
+                store, prefix = path.as_prefix()
+                root = zarr.open_group(ObjectStore(store, read_only=True), path=prefix, mode="r")
             else:
                 root = zarr.open_group(path, mode="r")
             groups = [root] if "multiscales" in _described(root) else list(numbered(root))

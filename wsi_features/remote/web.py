@@ -1,0 +1,67 @@
+"""A plain web server as a store. An address is sent exactly as it was given, whoever hosts it."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.util import Retry
+
+_BUSY = (429, 500, 502, 503, 504)
+_TIMEOUTS = (10, 60)  # to connect, and between two bytes
+_CONNECTIONS = 64
+
+
+class WebStore:
+    """It has the one method of obstore's stores that reading needs. Its errors' texts are for `stores.explained`."""
+
+    def __init__(self, root: str, query: str, retries: int) -> None:
+        self._root, self._query = root, query
+        retry = Retry(
+            retries,
+            status_forcelist=_BUSY,
+            backoff_factor=0.2,
+            backoff_max=10,
+            raise_on_status=False,
+            respect_retry_after_header=False,
+        )
+        self._session = requests.Session()
+        self._session.headers["Accept-Encoding"] = "identity"  # ranges count the stored bytes
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, HTTPAdapter(pool_maxsize=_CONNECTIONS, max_retries=retry))
+
+    def url(self, key: str) -> str:
+        return f"{self._root}/{key}?{self._query}".removesuffix("?")
+
+    def get(self, key: str, options: Mapping[str, tuple[int, int]] | None = None) -> "Answer":
+        headers = {"Range": f"bytes={options['range'][0]}-{options['range'][1] - 1}"} if options else {}
+        response = self._session.get(self.url(key), headers=headers, stream=True, timeout=_TIMEOUTS)
+        if not response.ok:
+            with response:
+                said = response.raw.read(2000).decode(errors="replace")
+            raise OSError(f"status code: {response.status_code} {response.reason}: {said}")
+        if options and response.status_code != requests.codes.partial_content:
+            response.close()
+            raise OSError("The answer is non-partial.")
+        if options and not response.headers.get("Content-Range", "").startswith(f"bytes {options['range'][0]}-"):
+            response.close()
+            raise OSError("The answer has another Content-Range.")
+        return Answer(response)
+
+
+class Answer:
+    def __init__(self, response: requests.Response) -> None:
+        self._response = response
+
+    @cached_property
+    def meta(self) -> dict[str, Any]:
+        """The object's size, or None if the server does not state it, and what tells its versions apart."""
+        headers = self._response.headers
+        size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
+        tags = {"e_tag": headers.get("ETag"), "last_modified": headers.get("Last-Modified")}
+        return {"size": int(size) if size.isdecimal() else None} | tags
+
+    def stream(self, min_chunk_size: int) -> Iterator[bytes]:
+        with self._response:
+            yield from self._response.iter_content(min_chunk_size)
