@@ -36,4 +36,6 @@ benchmark: .venv/installed
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@# A plain install gets the newest pandas, so the tests must too, though lifelines and anndata ask for an older one.
+	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts pandas
 	touch $@

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import shapely
+import tifffile
 import webdataset
 from PIL import Image
 
@@ -59,6 +60,19 @@ def test_parquet_and_anndata(out):
     np.testing.assert_array_equal(table.X, found.features)
     np.testing.assert_array_equal(table.obsm["spatial"], found.coords + 64)
     np.testing.assert_array_equal(table.obs.sharpness, found.sharpness)
+    tiles = (out.parent / "anndata/tiles/a.1.geojson").read_text()
+    np.testing.assert_array_equal(shapely.bounds(shapely.get_parts(shapely.from_geojson(tiles)))[:, :2], found.coords)
+    assert table.uns["spatialdata_attrs"]["instance_key"] == "tile_id" and "share_In\uff0fsitu" in table.obs
+
+
+def test_each_scene_gets_a_file_of_its_own_for_qupath(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as tiff:
+        for side in (512, 256):
+            tiff.write(tissue(side, side), tile=(128, 128), metadata={"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5})
+    extract(csv=tmp_path / "a.ome.tif", out=tmp_path / "out", patch_size=128)
+    to = export(tmp_path / "out", "qupath")
+    bounds = [shapely.from_geojson((to / name).read_text()).bounds for name in ("a.geojson", "scene_2/a.geojson")]
+    assert bounds == [(0, 0, 512, 512), (0, 0, 256, 256)]
 
 
 def test_qupath(out, tmp_path):

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import damage_tile, extract, tissue, write_slide
+from tests.support import damage_tile, extract, forge_features, tissue, write_slide
 from wsi_features import load_features
 from wsi_features.cli.main import main
+from wsi_features.cohort.export.names import OWN_NAMES, file_names
 from wsi_features.cohort.foreign.names import name_in
 from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.slides.bags.dialects import read_bag
@@ -123,3 +124,26 @@ def test_other_tools_names_go_only_to_the_features_that_they_mean(encoder, pooli
     preset = preset_of(encoder)
     recipe = Recipe(encoder, {}, preset.preprocessing.settings(), pooling or preset.pooling, "fp32")
     assert [name_in(tool, encoder, recipe) for tool in ("stamp", "trident", "clam")] == [stamp, trident, encoder]
+
+
+@pytest.mark.parametrize("scan_mpp", [0.2527, 0.2456, 0.499, 0.25])
+def test_stamps_titan_finds_each_patch_in_a_cell_of_its_own(tmp_path, scan_mpp):
+    columns = {"case_id": ["p", "p", "q"], "label": ["x", "X", "y"], "stain": ["HE", "PAS", "HE"], "FILENAME": "def"}
+    bags = {name: np.ones((900, 4)) for name in "abc"}
+    forge_features(tmp_path / "out", "conch_v15", bags, columns, dict.fromkeys(bags, scan_mpp))
+    to, dataset, _ = export(tmp_path / "out", "stamp")
+    with h5py.File(to / "conch1_5/a.h5") as h5:  # the arithmetic is STAMP's, and then TITAN's
+        mpp = h5.attrs["tile_size_um"] / h5.attrs["tile_size_px"]
+        cells = (h5["coords"][:] / np.float32(mpp)).astype(int) // int(256 / mpp)
+    assert cells.tolist() == [[x, y] for y in range(30) for x in range(30)]
+    assert (to / "clini_table.csv").read_text("utf-8-sig").split() == [
+        "PATIENT,case_id,label",
+        "p,p,x",
+        "q,q,y",
+    ]
+    assert dict(zip(*dataset[:2], strict=True))["listed_FILENAME"] == "d"
+
+
+def test_names_that_differ_stay_apart():
+    names = file_names(["a", "A", "_a", "dataset.csv", "=b", "_=b"], OWN_NAMES)
+    assert names == {"A": "A", "a": "__a", "_a": "_a", "dataset.csv": "_dataset.csv", "=b": "__=b", "_=b": "_=b"}

@@ -108,7 +108,7 @@ def test_a_patient_with_an_unfinished_slide_is_left_out_and_named(study, tmp_pat
     assert stored(out / "means/vectors/mean-by-case_id.h5", "ids").tolist() == [b"24/1"]
     (tmp_path / "kept.csv").write_text("slide_id\nc\n")
     aggregate(out, by="case_id", csv=tmp_path / "kept.csv")
-    assert list(load_vectors(out).index) == ["007"]
+    assert sorted(load_vectors(out).index) == ["007", "24/1"]  # a subset does not shrink the table
 
 
 def test_damage_is_found_and_repaired_and_exports_carry_the_vectors(study, tmp_path):

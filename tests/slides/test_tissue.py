@@ -125,3 +125,29 @@ def test_fluorescence_is_refused():
         pytest.raises(UnitError, match="fluorescence"),
     ):
         Search().run(slide, 0.228)
+
+
+def test_the_slides_edge_is_left_out_but_brown_tissue_beside_it_is_kept():
+    pixels = glass(900, 400)
+    pixels[:30] = np.linspace((140, 137, 125), (225, 220, 205), 30)[:, None]
+    pixels[35:95, 100:700] = noisy(np.full((60, 600, 3), (170, 150, 130)), 10)
+    for found in (segment(noisy(pixels)), segment(noisy(pixels).swapaxes(0, 1)[:, ::-1].copy())[:, ::-1].T):
+        assert not found[:30].any() and found[40:90, 110:690].mean() > 0.98
+
+
+def test_sparse_cells_are_kept():
+    pixels, (ys, xs) = glass(600, 600), np.random.default_rng(0).integers(50, 550, (2, 600))
+    for x, y in zip(xs, ys, strict=True):
+        pixels[y : y + 2, x : x + 3] = (110, 150, 190)
+    assert segment(pixels)[ys, xs].all() and not segment(pixels)[:30].any()
+
+
+@needs_data
+def test_a_real_red_pen_is_left_out_and_the_second_edition_is_as_it_was():
+    pixels = np.array(Image.open(DATA.parent / "cases/red_pen.png").convert("RGB"))
+    red, green, blue = np.moveaxis(pixels.astype(int), 2, 0)
+    is_red, everywhere = (red - green > 70) & (red - blue > 45), np.ones(red.shape, bool)
+    assert segment(pixels, 32)[is_red].mean() < 0.1 and segment(pixels, 32)[225:255, 20:120].mean() > 0.95
+    assert find_tissue(Overview(pixels, everywhere, ~everywhere, 1), 32, 2)[is_red].mean() == pytest.approx(
+        0.6415, 1e-3
+    )

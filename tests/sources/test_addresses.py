@@ -354,7 +354,7 @@ def test_a_signed_address_at_a_clouds_host_is_a_plain_web_address(host):
 
 @contextmanager
 def answering(respond):
-    """A server on loopback whose every answer is `respond(request)`: a status, headers and a body of unstated length."""
+    """A server on loopback that answers with `respond(request)`: a status, headers and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

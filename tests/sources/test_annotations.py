@@ -11,7 +11,10 @@ from PIL import Image
 
 from tests.support import damage_tile, extract, glass, run, tissue, write_scn, write_slide
 from wsi_features import WsiFeaturesError, load_features
-from wsi_features.slides.tissue.regions import Overlap, PolygonRegion
+from wsi_features.slides.grid import Level
+from wsi_features.slides.readers.base import SlideInfo
+from wsi_features.slides.tissue.annotations import read_annotations
+from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
 
 TUMOR, STROMA, ARTIFACT = (0, 0, 832, 1024), (832, 0, 2048, 1024), (512, 256, 640, 384)
 DRAWN = {"Tumor": TUMOR, "Stroma": STROMA, "Artifact": ARTIFACT}
@@ -176,3 +179,60 @@ def test_an_overlap_agrees_with_shapely(first, second, inside):
     shares = Overlap(PolygonRegion(first), PolygonRegion(second), inside=inside).coverage(xs, 100, 100)
     wanted = [(exact & shapely.box(x, 100, x + 100, 200)).area / 1e4 for x in xs]
     np.testing.assert_allclose(shares, wanted, atol=0.05)
+
+
+def areas(path, text):
+    path.write_text(text)
+    drawn = read_annotations(path, SlideInfo([Level(10_000, 10_000, 1)], ""), lambda _: None)
+    return {name: drawn.region([name]).coverage(np.zeros(1), 0, 10_000)[0] * 1e8 for name in drawn.classes}
+
+
+def test_normal_is_a_hole_only_in_camelyon17(tmp_path):
+    boxes = (0, 0, 100, 100), (10, 10, 90, 90)
+    for name, area in (("metastases", 3600), ("tumour", 10_000)):
+        found = areas(tmp_path / "a.xml", asap(dict(zip([name, "normal"], boxes, strict=True))))
+        assert found == pytest.approx({name: area, "normal": 6400})
+
+
+def test_overlapping_parts_add_up_and_cells_are_no_regions(tmp_path):
+    parts = shapely.MultiPolygon([shapely.box(0, 0, 512, 512), shapely.box(256, 256, 768, 768)])
+    shapes = {"annotation": parts, "tile": shapely.box(1000, 0, 1256, 256), "cell": shapely.box(2000, 0, 2010, 10)}
+    features = [
+        {"type": "Feature", "geometry": shape.__geo_interface__, "properties": {"objectType": kind, "name": "Tumor"}}
+        for kind, shape in shapes.items()
+    ]
+    assert areas(tmp_path / "a.json", json.dumps(features)) == pytest.approx({"Tumor": 458_752})
+    assert areas(tmp_path / "a.json", json.dumps(features[1:])) == pytest.approx({"Tumor": 65_636})
+
+
+def test_imagescope(tmp_path):
+    def region(points, kind=0, negative=0, text=""):
+        vertices = "".join(f'<Vertex X="{x}" Y="{y}" Z="0"/>' for x, y in points)
+        return f'<Region Type="{kind}" Text="{text}" NegativeROA="{negative}"><Vertices>{vertices}</Vertices></Region>'
+
+    square, hole = (shapely.box(*box).exterior.coords for box in ((0, 0, 100, 100), (10, 10, 20, 20)))
+    layers = {
+        "Tumor": region(square) + region(hole, 1, negative=1) + region([(0, 0), (900, 900)], 4),
+        "": region([(200, 0), (400, 100)], 2, text="Stroma") + region(square),
+    }
+    body = "".join(
+        f'<Annotation Id="{number}" Name="{name}"><Attributes/><Regions>{regions}</Regions></Annotation>'
+        for number, (name, regions) in enumerate(layers.items(), 1)
+    )
+    found = areas(tmp_path / "a.xml", f'<Annotations MicronsPerPixel="0.25">{body}</Annotations>')
+    assert found == pytest.approx({"Tumor": 9900, "Stroma": np.pi * 5000, "Layer 2": 10_000}, rel=1e-3)
+
+
+def test_a_file_of_another_kind_is_refused_by_name(study, tmp_path):
+    (tmp_path / "drawn/a.geojson").rename(tmp_path / "drawn/a.ndpi.ndpa")
+    assert "no reader for .ndpa" in extract(**study)["a"].reason
+    (tmp_path / "list.csv").write_text("slide_id,annotations\na,drawn/a.ndpi.ndpa\n")
+    outcomes = extract(csv=tmp_path / "list.csv", slides=study["slides"], out=tmp_path / "other")
+    assert "no reader for .ndpa" in outcomes["a"].reason
+
+
+@given(st.lists(st.tuples(st.integers(0, 90), st.integers(0, 90), st.integers(1, 30)), max_size=30))
+def test_many_shapes_cover_what_their_union_does(discs):
+    shapes, xs = [shapely.Point(x, y).buffer(radius, 2) for x, y, radius in discs], np.arange(0, 100, 10)
+    wanted = shapely.area(shapely.intersection(shapely.union_all(shapes), shapely.box(xs, 40, xs + 16, 56))) / 256
+    np.testing.assert_allclose(PolygonRegion(joined(shapes)).coverage(xs, 40, 16), wanted, atol=1e-9)

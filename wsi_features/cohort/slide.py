@@ -36,7 +36,7 @@ class TiledBag:
     measures: PatchMeasures | None
     made_with: dict[str, Any]
     doubt: str
-    joins_scenes: bool
+    scene_corners: list[tuple[int, int]]  # where each scene begins, if it joins several
 
 
 class CohortSlide:
@@ -98,7 +98,7 @@ class CohortSlide:
     @property
     def _scene(self) -> int | None:
         """Only our own later bags lie on all of a file's scenes together."""
-        joins_scenes = not self.entry.bag and (self.bag.joins_scenes if self.bag else self.file is None)
+        joins_scenes = not self.entry.bag and (bool(self.bag.scene_corners) if self.bag else self.file is None)
         return self.entry.scene or (None if joins_scenes else 1)
 
     def thumbnail(self, side: int) -> Image.Image | None:
@@ -133,5 +133,5 @@ def _read_bag(path: Path) -> TiledBag:
         measures=measures,
         made_with=json.loads(stated["wsi_features"]),
         doubt=str(stated.get("doubt", "")),
-        joins_scenes="scene_corners" in stated,
+        scene_corners=[(int(x), int(y)) for x, y in stated.get("scene_corners", ())],
     )

@@ -60,6 +60,7 @@ class FeatureBags:
             )
         self._kept: dict[int, np.ndarray] = {}
         self._room = _KEPT_BYTES
+        self._unusual: dict[tuple[int, int], np.ndarray] = {}
 
     def scaling(self, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the standard deviation of those bags' patches, in which each bag counts alike."""
@@ -70,6 +71,14 @@ class FeatureBags:
         if bag in self._kept:
             return iter([self._kept[bag]])
         return (block for name in self.slides[bag] for block in self.files[name].blocks())
+
+    def most_unusual(self, bag: int, count: int) -> np.ndarray:
+        """Find the rows that lie furthest from the bag's own mean. It takes one reading of the bag, the first time."""
+        if (bag, count) not in self._unusual:
+            weights = 1 / np.maximum(self._variances[bag], 1e-12)
+            distances = [np.square(block - self.means[bag]) @ weights for block in self.blocks(bag)]
+            self._unusual[bag, count] = np.argsort(np.concatenate(distances))[-count:]
+        return self._unusual[bag, count]
 
     def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
         """Read these rows of a bag. They must ascend."""

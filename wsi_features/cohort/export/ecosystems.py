@@ -1,7 +1,7 @@
 """One slide for data tools and for QuPath: Parquet, AnnData and GeoJSON."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.cohort.export.formats import Exported, Format, usual_keys
-from wsi_features.store.files import publish, write_text
+from wsi_features.store.files import publish
+
+_SHAPES = "tiles"
+_LINK_TO_SHAPES = {"region": _SHAPES, "region_key": "library_id", "instance_key": "tile_id"}
 
 
 def _columns(slide: Exported) -> dict[str, np.ndarray]:
@@ -51,19 +54,19 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
     rows = np.arange(len(features))
     columns = {
         "tile_id": rows,
+        "library_id": pd.Categorical([_SHAPES] * len(rows), pd.Index([_SHAPES], dtype=object)),
         "slide_id": pd.Categorical([slide.name] * len(rows), pd.Index([slide.name], dtype=object)),
     }
     columns |= {"x": slide.coords[:, 0], "y": slide.coords[:, 1]}
-    columns |= {
-        name.replace("/", "_"): values for name, values in _columns(slide).items()
-    }  # a slash would make a group
+    # A slash would make a group. No other class can have the wide one in its place, since the two count as one letter.
+    columns |= {name.replace("/", "\N{FULLWIDTH SOLIDUS}"): values for name, values in _columns(slide).items()}
     observations, variables = (pd.Index(np.arange(count).astype(str), dtype=object) for count in slide.shape)
     centres = slide.coords + slide.attributes["patch_size_level0"] / 2
     table = anndata.AnnData(
         features,
         pd.DataFrame(columns, observations),
         pd.DataFrame(index=variables),
-        {"wsi_features": _about(slide)},
+        {"wsi_features": _about(slide), "spatialdata_attrs": _LINK_TO_SHAPES},
         obsm={"spatial": centres},
     )
 
@@ -71,26 +74,41 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
         with h5py.File(file, "w") as h5:
             anndata.io.write_elem(h5, "/", table)
 
+    _write_tiles(paths[1], slide, slide.coords, ({"tile_id": row} for row in range(len(rows))))
     publish(paths[0], write, slide.staging)
 
 
 def _qupath(slide: Exported, paths: list[Path]) -> None:
-    (corner, extra), side = slide.for_qupath(), slide.attributes["patch_size_level0"]
-    columns = extra | _columns(slide)
-    features = []
-    for row, (x, y) in enumerate((slide.coords - corner).tolist()):
-        ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
-        properties = {"objectType": "tile", "classification": {"name": f"Cluster {extra['cluster'][row]}"}}
-        features.append(
-            {
-                "type": "Feature",
-                "geometry": {"type": "Polygon", "coordinates": [ring]},
-                "properties": properties | {"measurements": _measurements(columns, row)},
-            }
-        )
-    write_text(
-        paths[0], json.dumps({"type": "FeatureCollection", "features": features}, separators=(",", ":")), slide.staging
-    )
+    """QuPath opens each scene of a file alone, so each gets a file that counts from its own corner."""
+    origins, values = np.array(slide.origins()), slide.values()
+    columns = values | _columns(slide)
+    scenes = np.searchsorted(origins[1:, 1], slide.coords[:, 1] + slide.attributes["patch_size_level0"])
+
+    def properties(rows: np.ndarray) -> Iterator[dict[str, Any]]:
+        for row in rows.tolist():
+            kind = {"name": f"Cluster {values['cluster'][row]}"}
+            yield {"objectType": "tile", "classification": kind, "measurements": _measurements(columns, row)}
+
+    for scene, origin in reversed(list(enumerate(origins))):
+        path = paths[0].parent / (f"scene_{scene + 1}" if scene else "") / paths[0].name
+        rows = np.flatnonzero(scenes == scene)
+        _write_tiles(path, slide, slide.coords[rows] - origin, properties(rows))
+
+
+def _write_tiles(path: Path, slide: Exported, corners: np.ndarray, properties: Iterable[dict[str, Any]]) -> None:
+    """Write a square for each patch as GeoJSON, one at a time."""
+    side = int(slide.attributes["patch_size_level0"])
+
+    def write(file: BinaryIO) -> None:
+        file.write(b'{"type":"FeatureCollection","features":[')
+        for number, (corner, own) in enumerate(zip(corners, properties, strict=True)):
+            x, y = corner.tolist()
+            ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
+            feature = {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": own}
+            file.write((b"," if number else b"") + json.dumps(feature, separators=(",", ":")).encode())
+        file.write(b"]}")
+
+    publish(path, write, slide.staging)
 
 
 def _measurements(columns: Mapping[str, np.ndarray], row: int) -> dict[str, float]:
@@ -99,7 +117,9 @@ def _measurements(columns: Mapping[str, np.ndarray], row: int) -> dict[str, floa
 
 ECOSYSTEMS = {
     "parquet": Format(lambda name, _: [f"{name}.parquet"], _parquet, usual_keys, library="pyarrow"),
-    "anndata": Format(lambda name, _: [f"{name}.h5ad"], _anndata, usual_keys, library="anndata"),
+    "anndata": Format(
+        lambda name, _: [f"{name}.h5ad", f"{_SHAPES}/{name}.geojson"], _anndata, usual_keys, library="anndata"
+    ),
     "qupath": Format(
         lambda name, _: [f"{name}.geojson"], _qupath, usual_keys, needs_places=True, needs_pixels=True, lasts=False
     ),

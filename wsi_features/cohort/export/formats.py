@@ -16,6 +16,7 @@ from wsi_features.store.feature_files import write_pt
 from wsi_features.store.files import publish
 
 _BLOCK_BYTES = 16 << 20
+_TITAN_MICRONS = 256.0
 _MAGNIFICATIONS = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4, 5))  # TRIDENT's, by mpp below
 
 
@@ -30,7 +31,8 @@ class Exported:
     overlap: int
     staging: Path
     measures: PatchMeasures | None
-    for_qupath: Callable[[], tuple[tuple[int, int], dict[str, np.ndarray]]]  # its origin, and clusters and attention
+    origins: Callable[[], list[tuple[int, int]]]  # where QuPath counts from, in each of its scenes
+    values: Callable[[], dict[str, np.ndarray]]  # each patch's cluster and attention
 
     @property
     def attributes(self) -> Mapping[str, Any]:
@@ -54,6 +56,7 @@ class Format:
     write: Callable[[Exported, list[Path]], None]
     key_columns: Callable[[str, str], dict[str, str]]  # for a slide's name and its patient
     library: str | None = None  # which the extra of the format's name installs
+    patient_table: str | None = None  # the file for a table with a row for each patient, if the tool wants one
     needs_places: bool = False  # it cannot do without coordinates
     needs_pixels: bool = False  # nor with coordinates in µm
     lasts: bool = True  # its files depend on nothing but the slide's own features and bag
@@ -119,9 +122,15 @@ def _stamp(slide: Exported, paths: list[Path]) -> None:
         raise UnitError(
             "STAMP counts in µm, and its mpp is unknown.", "Add an mpp column, and run extract with --redo-changed."
         )
-    root = {"extractor": slide.encoder, "unit": "um", "feat_type": "tile"}
-    root |= {"tile_size_um": stored["patch_size_level0"] * mpp, "tile_size_px": stored["patch_size"]}
-    _write_h5(paths[0], slide, (slide.coords * mpp).astype(np.float32), {"/": root}, ("feats", np.float16))
+    root: dict[str, Any] = {"extractor": slide.encoder, "unit": "um", "feat_type": "tile"}
+    microns, coords = stored["patch_size_level0"] * mpp, slide.coords * mpp
+    if slide.encoder == "conch1_5" and abs(microns / _TITAN_MICRONS - 1) < 0.1:
+        # STAMP's TITAN takes every patch for 256 µm, and rounds down in float32. Anything else merges patches.
+        pixels = np.round(slide.coords * stored["patch_size"] / stored["patch_size_level0"])
+        root["true_tile_size_um"] = microns
+        microns, coords = _TITAN_MICRONS, pixels * _TITAN_MICRONS / stored["patch_size"]
+    root |= {"tile_size_um": microns, "tile_size_px": stored["patch_size"]}
+    _write_h5(paths[0], slide, coords.astype(np.float32), {"/": root}, ("feats", np.float16))
 
 
 def _text(path: Path) -> str:
@@ -144,6 +153,7 @@ FORMATS = {
         lambda name, encoder: [f"{encoder}/{name}.h5"],
         _stamp,
         lambda name, patient: {"PATIENT": patient, "FILENAME": f"{name}.h5"},
+        patient_table="clini_table.csv",
         needs_places=True,
     ),
 }

@@ -8,6 +8,7 @@ import tarfile
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +17,7 @@ import numpy as np
 from wsi_features.cohort.attention import attention_of, ranking
 from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.export.formats import Exported, Format
+from wsi_features.cohort.export.names import distinct
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures.drawing import ranks
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
@@ -30,6 +32,7 @@ from wsi_features.store.files import make_folder, publish, read_json, storing, w
 from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
 
+_EDITION = 2  # of the formats; files of an earlier one are written again
 _START_AT_ZERO = ("aperio", "hamamatsu", "generic-tiff")
 _MAY_START_ANYWHERE = ("mirax", "leica", "ventana", "philips", "zeiss", "dicom")  # vendors whose scans can have bounds
 
@@ -44,6 +47,10 @@ class Layout:
     encoder: str  # as the other tool calls it
     models: Mapping[str, Path]
     space: FeatureSpace
+
+    @cached_property
+    def scene_folders(self) -> list[Path]:
+        return list(self.root.glob("scene_[0-9]*/"))
 
 
 class SlideExport(OneStepUnit):
@@ -93,7 +100,7 @@ class SlideExport(OneStepUnit):
         return [stamp, slide.file and slide.file.attributes, state_of(paths)]
 
     def _as_written(self, sources: list[object]) -> str:
-        return digest([sources, [path.stat().st_size for path in self.paths if path.exists()]])
+        return digest([_EDITION, sources, [path.stat().st_size for path in self.paths if path.exists()]])
 
 
 class FeaturesExport(SlideExport):
@@ -119,12 +126,18 @@ class FeaturesExport(SlideExport):
             file=file,
             coords=slide.places[0],
             measures=slide.measures,
-            for_qupath=lambda: (self._corner(slide), self._maps(slide)),
+            origins=lambda: (slide.bag and slide.bag.scene_corners) or [self._corner(slide)],
+            values=lambda: self._maps(slide),
             overlap=(layout.features.recipe.patches.get("grid") or {}).get("overlap", 0),
             staging=staging,
         )
         layout.style.write(exported, self.paths)
         return layout.style.lasts
+
+    def remove(self) -> None:
+        super().remove()
+        for folder in self._layout.scene_folders:
+            (folder / self.paths[0].name).unlink(missing_ok=True)
 
     def _corner(self, slide: CohortSlide) -> tuple[int, int]:
         """QuPath counts from the corner of the scanned area."""
@@ -146,7 +159,8 @@ class FeaturesExport(SlideExport):
         assert slide.file
         maps = {"cluster": layout.space.clusters(layout.space.project(slide.file)[0])}
         for name, arrays in attention_of(layout.cohort, slide, layout.models).items():
-            maps |= {f"attention_{name}": arrays["attention"], f"attention_rank_{name}": ranks(ranking(arrays))}
+            maps[distinct(f"attention_{name}", maps)] = arrays["attention"]
+            maps[distinct(f"attention_rank_{name}", maps)] = ranks(ranking(arrays))
         return maps
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -14,12 +14,14 @@ from wsi_features.cohort.attention import model_folders
 from wsi_features.cohort.derived import record_use
 from wsi_features.cohort.export.ecosystems import ECOSYSTEMS
 from wsi_features.cohort.export.formats import FORMATS, Format
+from wsi_features.cohort.export.names import OWN_NAMES, distinct, file_names
 from wsi_features.cohort.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
 from wsi_features.cohort.export.vectors import export_vectors
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
 from wsi_features.cohort.foreign.names import name_in
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.table.labels import folded, is_blank
 from wsi_features.cohort.table.patients import patient_warnings, titles_of
 from wsi_features.cores import usable_cores
 from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step, warner
@@ -32,7 +34,7 @@ from wsi_features.options.reading import Exporting, Showing
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
-from wsi_features.store.spreadsheet import FORMULA_STARTS, write_table
+from wsi_features.store.spreadsheet import write_table
 
 _GRID_SAMPLE = 200
 _MAX_THREADS = 4
@@ -67,7 +69,7 @@ def _export(
     emit: Emit,
 ) -> Export:
     to, warn = options.to / patch_set.grid, warner(emit)
-    names = _file_names(cohort.table.columns)
+    names = file_names(cohort.table.columns, OWN_NAMES if options.format == "patches" else ())
     features = patch_set if isinstance(patch_set, FeatureSet) else None
     label: dict[str, object] = {"format": options.format}
     if features:
@@ -113,16 +115,35 @@ def _export(
 
 
 def _write_dataset(cohort: Cohort, style: Format, names: Mapping[str, str], path: Path, emit: Emit) -> None:
-    table = {slide_id: cohort.table.columns[slide_id] for slide_id in names}
-    titles = list(dict.fromkeys([*style.key_columns("", ""), *titles_of(table)]))
-    rows = []
+    """Write the table of slides. A user's column whose title the format needs is kept under another."""
+    table, keys = {slide_id: cohort.table.columns[slide_id] for slide_id in names}, {}
     for slide_id, name in names.items():
         patient = cohort.table.patient_of[slide_id]
-        cells = table[slide_id] | style.key_columns(name, name if patient == slide_id else patient)
-        rows.append([cells.get(title, "") for title in titles])
-    write_table(path, titles, rows)
+        keys[slide_id] = style.key_columns(name, name if patient == slide_id else patient)
+    key_titles, own_titles, renamed = list(style.key_columns("", "")), titles_of(table), {}
+    for title in own_titles:
+        if title not in key_titles:
+            renamed[title] = title
+        elif any(own.get(title, "") not in ("", keys[slide_id][title]) for slide_id, own in table.items()):
+            renamed[title] = distinct(f"listed_{title}", own_titles)
+    rows = [[*keys[slide_id].values(), *(own.get(title, "") for title in renamed)] for slide_id, own in table.items()]
+    write_table(path, [*key_titles, *renamed.values()], rows)
+    if style.patient_table:
+        _write_patients(path.with_name(style.patient_table), [*key_titles, *renamed.values()], rows)
     for text in patient_warnings(table):
         emit(Note(text, warning=True))
+
+
+def _write_patients(path: Path, titles: list[str], rows: list[list[str]]) -> None:
+    """Write a row for each patient, whom the first column names, with the columns that have one value each."""
+    cells: dict[str, list[dict[str, str]]] = {row[0]: [{} for _ in titles] for row in rows}
+    for row in rows:
+        for spellings, cell in zip(cells[row[0]], row, strict=True):
+            if not is_blank(cell):
+                spellings.setdefault(folded(cell), cell)
+    kept = [0, *(column for column in range(2, len(titles)) if all(len(own[column]) < 2 for own in cells.values()))]
+    patients = ([patient, *("".join(own[column].values()) for column in kept[1:])] for patient, own in cells.items())
+    write_table(path, [titles[column] for column in kept], patients)
 
 
 def _layout(
@@ -136,6 +157,7 @@ def _layout(
     encoder = name_in(tool, name, features.recipe) if tool in FORMATS else name
     if encoder.endswith("_wsi_features"):
         emit(Note(f"In {tool.upper()}, {name} means other features, so these are called {encoder}.", warning=True))
+    encoder = distinct(encoder, OWN_NAMES)
     return Layout(
         cohort=cohort,
         features=features,
@@ -165,19 +187,6 @@ def _run(units: list[OneStepUnit], work: Path, lease_seconds: float, emit: Emit)
     if not claims.live():
         shutil.rmtree(work, ignore_errors=True)
     return outcomes
-
-
-def _file_names(slide_ids: Iterable[str]) -> dict[str, str]:
-    """An id as it is, unless a spreadsheet would run it, or it is not UTF-8: the table must name the very file."""
-    names = {slide_id: slide_id for slide_id in slide_ids}
-    taken = set(names)
-    for slide_id in sorted(names):
-        name = "".join(chr(ord(letter) - 0xDC00) if "\udc80" <= letter <= "\udcff" else letter for letter in slide_id)
-        while name.lstrip(" ").startswith(FORMULA_STARTS) or (name != slide_id and name in taken):
-            name = f"_{name}"
-        names[slide_id] = name
-        taken.add(name)
-    return names
 
 
 def _trident_folder(features: FeatureSet) -> str:

@@ -15,11 +15,10 @@ from wsi_features.learning.models.protocol import Answer, Fit, Inputs, State, Ta
 
 WIDTH, GATE = 128, 64
 LARGEST_Z = 8  # a value that hardly varies in training must not swamp the rest later
-SAMPLE_SIZE, REMEMBERED = 1024, 32  # patches of a bag in a step, and the most attended ones among them
+SAMPLE_SIZE, REMEMBERED = 1024, 32  # patches of a bag in a step, and the most attended and most unusual among them
 BATCH_SIZE = 32
 LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 1e-3, 0.05, 0.2
 EPOCHS, PATIENCE = 40, 6
-SCORE_GAIN = 8  # lets attention grow sharp enough to pick a few patches from 10,000 before training is stopped
 _LINEAR = "linear."
 
 
@@ -66,7 +65,9 @@ class Attention:
             "an ensemble of gated-attention multiple-instance networks (Ilse et al., 2018, arXiv:1802.04712) with "
             f"{WIDTH} hidden units, on standardised patch features. Each was trained with AdamW (learning rate "
             f"{LEARNING_RATE:g}, weight decay {WEIGHT_DECAY:g}, dropout {DROPOUT:g}) on up to {BATCH_SIZE} bags a step "
-            f"and {SAMPLE_SIZE:,} patches a bag, for at most {settings.get('epochs') or EPOCHS} epochs, and kept as it "
+            f"and {SAMPLE_SIZE:,} patches a bag (the {REMEMBERED} most attended, the {REMEMBERED} furthest from the "
+            f"bag's mean, "
+            f"and random others), for at most {settings.get('epochs') or EPOCHS} epochs, and kept as it "
             "was at its lowest loss on held-out training patients. Testing used every patch. The networks' mean output "
             "was blended with that of a tuned ridge model on the bag's mean patch, by weights that were fitted on the "
             "same held-out patients"

@@ -38,7 +38,7 @@ class Network(nn.Module):
         # Dropping the weights of some features costs less than dropping values of every patch.
         hidden = nn.functional.linear(rows, self.embed.weight * self._kept(rows.shape[1]), self.embed.bias).relu_()
         first, second = self.gate(hidden).chunk(2, dim=1)
-        scores = settings.SCORE_GAIN * self.score(first.tanh() * second.sigmoid())[:, 0]
+        scores = self.score(first.tanh() * second.sigmoid())[:, 0]
         owners = torch.arange(len(sizes), device=rows.device).repeat_interleave(torch.tensor(sizes, device=rows.device))
         weighted = scores + log_weights
         tops = weighted.new_zeros(len(sizes)).scatter_reduce(0, owners, weighted.detach(), "amax", include_self=False)
@@ -55,7 +55,7 @@ class Network(nn.Module):
 
 
 class Sampler:
-    """Draws patches of large bags. Those that got the most attention are drawn again, so rare ones are not lost.
+    """Draws patches of large bags. The most unusual and the most attended are always drawn, so rare ones are seen.
 
     In training all the drawn patches weigh alike, which strengthens the signal of the rare ones. In validation each
     random one stands for several, so that a sample gives about what the whole bag would.
@@ -84,7 +84,8 @@ class Sampler:
         count = self._bags.counts[bag]
         if count <= settings.SAMPLE_SIZE:
             return np.arange(count), np.zeros(count, np.float32)
-        remembered = self._remembered.get(bag, np.empty(0, int))
+        unusual = self._bags.most_unusual(bag, settings.REMEMBERED)
+        remembered = np.union1d(unusual, self._remembered.get(bag, unusual))
         rows = np.union1d(remembered, self._random.choice(count, settings.SAMPLE_SIZE - len(remembered), replace=False))
         stands_for = (count - len(remembered)) / (len(rows) - len(remembered))
         return rows, np.where(np.isin(rows, remembered), 0, np.log(stands_for)).astype(np.float32)
@@ -120,8 +121,6 @@ def train_network(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, num
         elif epoch - best_epoch >= settings.PATIENCE:
             break
     assert best
-    for name in ("score.weight", "score.bias"):
-        best.state[name] *= settings.SCORE_GAIN
     if target.task == "survival":  # a risk has no natural zero, and the networks' risks are compared
         best.state["head.bias"] -= best.held_out.mean()
         return Fit(best.state, best.held_out - best.held_out.mean())

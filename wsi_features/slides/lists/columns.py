@@ -85,7 +85,8 @@ def read_list(
 def _with_annotations(rows: list[Listed]) -> list[Listed]:
     for title in (title for title in rows[0].columns if _ANNOTATIONS.fullmatch(_key(title))):
         cells = ["" if row.columns[title].lower() in _NOTHING else row.columns[title] for row in rows]
-        if not any(cells) or any(cell.lower().endswith((*ANNOTATION_SUFFIXES, ".jpg", ".jpeg")) for cell in cells):
+        are_all_files = all(re.search(r"\w\.[a-z]\w{1,11}$", cell.lower()) for cell in cells if cell)
+        if are_all_files or any(cell.lower().endswith((*ANNOTATION_SUFFIXES, ".jpg", ".jpeg")) for cell in cells):
             return [replace(row, annotations=cell) for row, cell in zip(rows, cells, strict=True)]
     return rows
 

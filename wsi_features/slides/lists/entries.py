@@ -18,6 +18,8 @@ from wsi_features.store.cohort_table import Row
 
 _MAX_ID_BYTES = 240
 
+_UNREAD_ANNOTATIONS = (".ndpa", ".qpdata", ".annotations", ".anno")  # they are found, so as to be refused by name
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -141,7 +143,7 @@ def annotation_files(folder: Path) -> dict[str, list[Path]]:
         raise RunError(f"--annotations {folder} is not a folder.", "Give the folder of the GeoJSON or XML files.")
     found = defaultdict(list)
     for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() in ANNOTATION_SUFFIXES[:3] and not path.name.startswith("."):
+        if path.suffix.lower() in (*ANNOTATION_SUFFIXES[:3], *_UNREAD_ANNOTATIONS) and not path.name.startswith("."):
             found[without_suffix(path.stem).casefold()].append(path)
     return found
 
@@ -149,6 +151,7 @@ def annotation_files(folder: Path) -> dict[str, list[Path]]:
 def _with_annotations(entry: Entry, files: Mapping[str, list[Path]]) -> Entry:
     names = [entry.id, *([without_suffix(entry.slide.name)] if entry.slide else [])]
     found = next((files[name.casefold()] for name in names if name.casefold() in files), [])
+    found = [path for path in found if path.suffix.lower() not in _UNREAD_ANNOTATIONS] or found
     found = [path for path in found if path.stem == entry.id] or found
     if entry.annotations or not found:
         return entry

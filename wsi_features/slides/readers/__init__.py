@@ -12,7 +12,7 @@ from tifffile import COMPRESSION
 
 from wsi_features.errors import UnitError, parsing
 from wsi_features.remote.address import Address, Location
-from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chosen_scene, unsupported
+from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chosen_scene, mistagged, unsupported
 from wsi_features.slides.readers.files import companion_folder, is_read_by_ranges, slide_files
 from wsi_features.slides.readers.joined_slide import JoinedSlide, has_scale_of
 from wsi_features.slides.readers.mirror import Mirror
@@ -91,8 +91,11 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int
     if is_tiff and vendor in (None, "generic-tiff"):
         return _open_tiff(file, files, fast_pixels, number)
     chosen_scene([path], path, number)
+    if vendor == "dicom":
+        slide = OpenSlideSlide(path, files, vendor, fast_pixels)
+        return slide.recoloured() or slide
     if vendor:
-        is_plain_tiff = is_tiff and vendor not in ("hamamatsu", "dicom")
+        is_plain_tiff = is_tiff and vendor != "hamamatsu"
         own = _instead_of_openslide(file, vendor) if is_plain_tiff else None
         return own or OpenSlideSlide(path, files, vendor, fast_pixels)
     if start.startswith(_PICTURE_STARTS):
@@ -176,7 +179,11 @@ def _instead_of_openslide(file: SlideFile, vendor: str) -> Slide | None:
     """Our own reader, for a scanner's TIFF that OpenSlide would misread. It also applies our limits."""
     try:
         tiff = tifffile.TiffFile(file.stream())
-        if _suits_openslide(tiff, _APERIO_CODECS) or vendor != "aperio":
+        if _suits_openslide(tiff, _APERIO_CODECS):
+            return None
+        if vendor != "aperio":
+            if any(map(_is_mistagged, _levels(tiff))):
+                raise mistagged(file.path)
             return None
     except UnitError:
         raise
@@ -194,12 +201,11 @@ def _suits_openslide(tiff: tifffile.TiffFile, codecs: set[COMPRESSION]) -> bool:
     levels = _levels(tiff)
     for page in levels:
         require_within_limits(page)
-    return all(
-        page.compression in codecs
-        and (page.compression != COMPRESSION.JPEG or holds_ycbcr(page) == tag_says_ycbcr(page))
-        for page in levels
-        if page.samplesperpixel >= 3
-    )
+    return all(page.compression in codecs and not _is_mistagged(page) for page in levels if page.samplesperpixel >= 3)
+
+
+def _is_mistagged(page: Any) -> bool:
+    return page.compression == COMPRESSION.JPEG and holds_ycbcr(page) != tag_says_ycbcr(page)
 
 
 def _levels(tiff: tifffile.TiffFile) -> list[Any]:

@@ -136,6 +136,10 @@ def unsupported(path: Location, what: str, remedy: str = EXPORT) -> UnitError:
     return Unsupported(f"{path.name} is unsupported: {what}.", remedy)
 
 
+def mistagged(path: Location) -> UnitError:
+    return unsupported(path, "its tiles hold other colours than its tags say, and we cannot read its layout ourselves")
+
+
 def needs_extra(path: Location, what: str, extra: str) -> UnitError:
     return unsupported(path, f"{what} needs the extra {extra!r}", missing_extra(extra, what).remedy)
 

@@ -2,8 +2,9 @@
 
 import re
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,15 @@ import numpy as np
 
 from wsi_features.slides.readers import dicom, jpeg_2000
 from wsi_features.slides.readers.slide_file import SlideFile
-from wsi_features.slides.readers.tile_codecs import DecodePiece, jpeg_decoder
-from wsi_features.slides.readers.tiles import Decode, Piece, StoredTiles
+from wsi_features.slides.readers.tile_codecs import (
+    DecodePiece,
+    could_be_ycbcr,
+    from_ycbcr,
+    jpeg_decoder,
+    jpeg_says_ycbcr,
+    sampled_tiles,
+)
+from wsi_features.slides.readers.tiles import DECODING_ERRORS, Decode, Piece, StoredTiles
 
 _RAW, _JPEG = "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.4.50"
 _JPEG_2000 = ("1.2.840.10008.1.2.4.90", "1.2.840.10008.1.2.4.91")
@@ -23,6 +31,7 @@ _POSITION = re.compile(rb"\x48\0\x1e\x02SL\x04\0(.{4})\x48\0\x1f\x02SL\x04\0(.{4
 _LONG_TABLE = re.compile(rb"\xe0\x7f\x01\0OV\0\0(.{4})", re.DOTALL)
 _PIXEL_DATA = re.compile(rb"\xe0\x7f\x10\0O[BW]\0\0.{4}", re.DOTALL)
 _FIRST_LOOK_BYTES = 1 << 16
+_STREAM_HEADER_BYTES = 1 << 13
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,21 @@ class Instance:
                 raise ValueError("it has no pixels")
             rest += self.file.read(self.rest + len(rest), more)
         return rest[: pixel_data.start()], self.rest + pixel_data.end()
+
+    @cached_property
+    def may_hold_ycbcr(self) -> bool | None:
+        """Whether its first frame may decode to YCbCr, or None if that frame leaves no doubt of the tag."""
+        syntax, is_tagged = self.header.file_meta.TransferSyntaxUID, self.header.PhotometricInterpretation != "RGB"
+        if syntax not in (_JPEG, *_JPEG_2000):
+            return None
+        start = _past_item(self.file, self.before_pixels[1]) + 8
+        stream = self.file.read(start, min(_STREAM_HEADER_BYTES, self.file.size - start))
+        if syntax == _JPEG:
+            said = jpeg_says_ycbcr(stream)
+            return None if said == is_tagged else said
+        if jpeg_2000.header_of(stream).is_subsampled:  # our decoder converts it, and OpenSlide's may not
+            return False
+        return True if is_tagged and not jpeg_2000.is_converted_by_decoder(stream) else None
 
     @property
     def level_size(self) -> tuple[int, int] | None:
@@ -79,7 +103,23 @@ def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
         number, offset, count = table[index].tolist()
         return [(instances[number].file, offset, count)]
 
-    return StoredTiles(width, height, header.Columns, header.Rows, 3, table[:, 2], pieces, *_decoders(header))
+    as_stored = StoredTiles(
+        width, height, header.Columns, header.Rows, 3, table[:, 2], pieces, *_decoders(header, False)
+    )
+    if (doubt := instances[0].may_hold_ycbcr) is None:
+        is_ycbcr = header.file_meta.TransferSyntaxUID == _JPEG and header.PhotometricInterpretation != "RGB"
+    else:
+        is_ycbcr = doubt and could_be_ycbcr(_samples(as_stored))
+    decode, decode_half = _decoders(header, is_ycbcr)
+    return replace(as_stored, decode=decode, decode_half=decode_half)
+
+
+def _samples(tiles: StoredTiles) -> Iterator[np.ndarray]:
+    for index in sampled_tiles(tiles.sizes):
+        row, column = divmod(index, -(-tiles.width // tiles.tile_width))
+        with suppress(*DECODING_ERRORS):  # a damaged frame is reported when it is read
+            tile = tiles.decode([file.read(offset, count) for file, offset, count in tiles.pieces(index)], index)
+            yield tile[: tiles.height - row * tiles.tile_height, : tiles.width - column * tiles.tile_width]
 
 
 def _frames(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
@@ -111,14 +151,13 @@ def _past_item(file: SlideFile, offset: int) -> int:
     return offset + 8 + int.from_bytes(file.read(offset + 4, 4), "little")
 
 
-def _decoders(header: Any) -> tuple[Decode, Decode | None]:
+def _decoders(header: Any, is_ycbcr: bool) -> tuple[Decode, Decode | None]:
     syntax, pixels = header.file_meta.TransferSyntaxUID, header.Columns * header.Rows
     if (header.SamplesPerPixel, header.BitsAllocated) != (3, 8):
         raise ValueError("it is not 8-bit colour")
     if syntax == _RAW:
         return lambda data, _: np.frombuffer(data[0], np.uint8).reshape(header.Rows, header.Columns, 3), None
     if syntax == _JPEG:
-        is_ycbcr = header.PhotometricInterpretation != "RGB"
         return _of_fragments(jpeg_decoder(None, is_ycbcr, pixels)), _of_fragments(
             jpeg_decoder(None, is_ycbcr, pixels, shrink=2)
         )
@@ -127,7 +166,8 @@ def _decoders(header: Any) -> tuple[Decode, Decode | None]:
 
     def decode(data: bytes, _: int) -> np.ndarray:
         is_aperios = jpeg_2000.header_of(data).is_subsampled
-        return (jpeg_2000.decode_as_openslide if is_aperios else jpeg_2000.decode)(data, pixels)
+        tile = (jpeg_2000.decode_as_openslide if is_aperios else jpeg_2000.decode)(data, pixels)
+        return from_ycbcr(tile) if is_ycbcr else tile
 
     return _of_fragments(decode), _of_fragments(jpeg_2000.halving(decode))
 

@@ -33,6 +33,14 @@ def header_of(data: bytes) -> Header:
     return Header(right - left, bottom - top, data[start + 38 : start + 40] != b"\1\1")
 
 
+def is_converted_by_decoder(data: bytes) -> bool:
+    """Whether the stream's own colour transform is on, so that it decodes to RGB whatever a tag says."""
+    position = data.index(_START) + 2
+    while data[position + 1] != _CODING:
+        position += 2 + int.from_bytes(data[position + 2 : position + 4])
+    return bool(data[position + 8])
+
+
 def decode(data: bytes, most_pixels: int) -> np.ndarray:
     require_size(header_of(data)[:2], most_pixels)
     return np.atleast_3d(imagecodecs.jpeg2k_decode(data))

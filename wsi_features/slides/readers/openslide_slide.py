@@ -16,7 +16,7 @@ from wsi_features.pixels import WHITE, Colour, opaque
 from wsi_features.remote.address import Address, Location
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers import dicom
-from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo
+from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo, mistagged
 from wsi_features.slides.readers.between_pixels import (
     Painting,
     Start,
@@ -33,6 +33,7 @@ from wsi_features.slides.readers.tiles import DECODING_ERRORS, CorruptTile, Tile
 
 _CACHE_BYTES = 64 << 20
 _SAMPLE_SIDE = 64
+_SAME_COLOUR = 6  # grey levels
 _LARGEST_PAINTING = 4096  # OpenSlide reads a larger region in pieces, each with a position of its own
 _SCANNER_KEYS = ("aperio.ScanScope ID", "hamamatsu.Product", "tiff.Model", "dicom.ManufacturerModelName")
 
@@ -65,6 +66,35 @@ class OpenSlideSlide(Slide):
         require_side(*sizes[0])
         levels = [Level(*size, downsample) for size, downsample in zip(sizes, downsamples, strict=True)]
         self.info = replace(_info(self._handle.properties, levels), scenes=scenes)
+
+    def recoloured(self) -> Slide | None:
+        """Return a reader of our own for a DICOM slide if OpenSlide gives the wrong colours for any of its levels."""
+        sizes = [level[:2] for level in self.info.levels]
+        doubtful = [level for level, size in enumerate(sizes) if self._own_tiles.has_doubtful_colours(*size)]
+        if not any(map(self._has_other_colours, doubtful)):
+            return None
+        candidates = [self._own_tiles.candidates(level, *size) for level, size in enumerate(sizes)]
+        if not all(candidates):
+            raise mistagged(self._path)
+        levels = [TiledLevel(own[0].tiles) for own in candidates]
+        slide = TiledSlide(levels, replace(self.info, recoloured=True), self.icc_profile)
+        slide.resources.enter_context(self)
+        return slide
+
+    def _has_other_colours(self, level: int) -> bool:
+        width, height, downsample = self.info.levels[level]
+        for candidate in self._own_tiles.candidates(level, width, height):
+            tiles = TiledLevel(candidate.tiles)
+            left, top = tiles.fullest_corner()
+            size = min(_SAMPLE_SIDE, width - left), min(_SAMPLE_SIDE, height - top)
+            try:
+                own = tiles.read(left, top, *size)[..., :3].mean(axis=(0, 1))
+            except ItemError:  # it is reported when a patch needs it
+                return False
+            with suppress(ItemError):
+                theirs = self._read_region(level, round(left * downsample), round(top * downsample), *size)
+                return bool(np.abs(theirs[..., :3].mean(axis=(0, 1)) - own).max() > _SAME_COLOUR)
+        return True
 
     def read_patch(self, level: int, x: int, y: int, size: int) -> np.ndarray:
         downsample = self.info.levels[level].downsample

@@ -60,6 +60,13 @@ class OwnTiles:
             return list(self._of_tiff(level, width, height))
         return []
 
+    def has_doubtful_colours(self, width: int, height: int) -> bool:
+        """Whether the frames of that DICOM level may contradict their tag, which is all that OpenSlide goes by."""
+        with self._lock, suppress(Exception):  # pydicom is stricter than OpenSlide
+            instances = [item for item in self._instances if item.level_size == (width, height)]
+            return any(item.may_hold_ycbcr is not None for item in instances)
+        return False
+
     def hold_headers(self, *, with_profile: bool = False) -> None:
         """Of a slide at an address: all that OpenSlide reads to open it."""
         if self._vendor == "dicom":

@@ -1,7 +1,7 @@
 """Decoding one stored tile to RGB, whatever the file's tags say of its colours."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -36,7 +36,7 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece:
         pixels = jpeg_2000.decode(data, limit) if page.compression in _JPEG_2000 else decode_segment(data, index)[0][0]
         if pixels.dtype.itemsize != page.dtype.itemsize or pixels.shape[2] != page.shaped[-1]:
             raise ValueError("it has other channels than the file says")
-        return np.clip(_as_rgb(pixels) + 0.5, 0, 255).astype(np.uint8) if is_ycbcr else pixels
+        return from_ycbcr(pixels) if is_ycbcr else pixels
 
     return decode
 
@@ -67,34 +67,46 @@ def holds_ycbcr(frame: Any) -> bool:
         return tagged and page.compression == COMPRESSION.JPEG
     fullest = int(np.argmax(frame.databytecounts))
     if page.compression == COMPRESSION.JPEG:
-        said = _jpeg_says_ycbcr((frame.jpegtables or b"\xff\xd8..")[:-2] + _stored(frame, fullest, _HEADER_BYTES)[2:])
+        said = jpeg_says_ycbcr((frame.jpegtables or b"\xff\xd8..")[:-2] + _stored(frame, fullest, _HEADER_BYTES)[2:])
         if said is None or said == tagged:
             return tagged
-        return said and _could_be_ycbcr(frame, fullest)  # some writers put a JFIF marker on anything
+        return said and could_be_ycbcr(_samples(frame))  # some writers put a JFIF marker on anything
     if page.compression in _JPEG_2000:
         if not tagged and page.compression not in _OFTEN_MISTAGGED:
             return False
         with suppress(ValueError, struct.error):
             if jpeg_2000.header_of(_stored(frame, fullest, _HEADER_BYTES)).is_subsampled:  # the decoder converts it
                 return False
-        return _could_be_ycbcr(frame, fullest)
+        return could_be_ycbcr(_samples(frame))
     return tagged and page.compression in (COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD, 32773, 32946)
 
 
-def _could_be_ycbcr(frame: Any, fullest: int) -> bool:
-    """Glass and pale tissue in RGB, taken for YCbCr, lie far outside the colours that exist."""
-    page, decode = frame.keyframe, tile_decoder(frame, False)
-    stored = np.flatnonzero(frame.databytecounts)
+def could_be_ycbcr(samples: Iterable[np.ndarray]) -> bool:
+    """Judge unconverted tiles. Glass and pale tissue in RGB, taken for YCbCr, give impossible colours."""
+    colours = (_as_rgb(tile[::4, ::4]) for tile in samples)
+    return all(((rgb < -25) | (rgb > 280)).any(axis=-1).mean() <= 0.02 for rgb in colours)
+
+
+def sampled_tiles(sizes: Any) -> list[int]:
+    """Choose the fullest tile, and a few from all over the level."""
+    stored = np.flatnonzero(sizes)
     spread = stored[np.linspace(0, len(stored) - 1, _SAMPLED_TILES).astype(int)].tolist()
+    return list(dict.fromkeys([int(np.argmax(sizes)), *spread]))
+
+
+def from_ycbcr(pixels: np.ndarray) -> np.ndarray:
+    return np.clip(_as_rgb(pixels) + 0.5, 0, 255).astype(np.uint8)
+
+
+def _samples(frame: Any) -> Iterator[np.ndarray]:
+    page, decode = frame.keyframe, tile_decoder(frame, False)
     width, height = page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip
-    for index in dict.fromkeys([fullest, *spread]):
+    for index in sampled_tiles(frame.databytecounts):
         row, column = divmod(index, -(-page.imagewidth // width))
         with suppress(ValueError, RuntimeError, IndexError, struct.error):  # a damaged tile is reported when it is read
             tile = decode(_stored(frame, index), index)
-            rgb = _as_rgb(tile[: page.imagelength - row * height : 4, : page.imagewidth - column * width : 4])
-            if ((rgb < -25) | (rgb > 280)).any(axis=-1).mean() > 0.02:
-                return False
-    return True
+            if (inside := tile[: page.imagelength - row * height, : page.imagewidth - column * width]).size:
+                yield inside
 
 
 def _as_rgb(ycbcr: np.ndarray) -> np.ndarray:
@@ -107,7 +119,7 @@ def _stored(frame: Any, index: int, most: int | None = None) -> bytes:
     return file.read(min(frame.databytecounts[index], most or file.size))
 
 
-def _jpeg_says_ycbcr(stream: bytes) -> bool | None:
+def jpeg_says_ycbcr(stream: bytes) -> bool | None:
     said = None
     for marker, content in segments(stream):
         if marker == 0xEE and content.startswith(b"Adobe"):

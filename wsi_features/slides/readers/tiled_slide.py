@@ -1,6 +1,6 @@
 """A slide all of whose levels we decode ourselves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +12,15 @@ from wsi_features.slides.readers.tiles import TiledLevel
 
 
 class TiledSlide(Slide):
-    def __init__(self, levels: Sequence[TiledLevel], info: SlideInfo) -> None:
+    def __init__(
+        self, levels: Sequence[TiledLevel], info: SlideInfo, profile: Callable[[], bytes | None] = lambda: None
+    ) -> None:
         self._levels = levels
+        self._profile = profile
         self.info = info
+
+    def icc_profile(self) -> bytes | None:
+        return self._profile()
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
         return self._levels[level].read(left, top, width, height)

@@ -14,11 +14,13 @@ from wsi_features.errors import UnitError, parsing
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import SUFFIXES, Warn, read_drawing
 from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture
-from wsi_features.slides.tissue.regions import PolygonRegion, Region
+from wsi_features.slides.tissue.regions import PolygonRegion, Region, joined
 
 MAX_CLASSES = 256
+_PICTURE_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif")
 _KINDS = (
-    "Give GeoJSON as QuPath exports it, ASAP's XML, or a PNG or TIFF of the whole slide with a value for each class."
+    "Give GeoJSON as QuPath exports it, the XML of ASAP or ImageScope, or a PNG or TIFF of the whole slide with a "
+    "value for each class."
 )
 
 
@@ -46,9 +48,7 @@ def read_annotations(path: Path, info: SlideInfo, warn: Warn) -> Annotations:
             shapes = read_drawing(path).placed(info, warn)
             if not shapes:
                 warn(f"Its annotations, {path.name}, hold no area.")
-            return Annotations(
-                _each_once(shapes), lambda names: PolygonRegion(shapely.union_all(_of_classes(shapes, names)))
-            )
+            return Annotations(_each_once(shapes), lambda names: PolygonRegion(joined(_of_classes(shapes, names))))
         labels, values = _read_labels(path)
         extent = extent_of(labels, info, warn)
         return Annotations(
@@ -80,6 +80,8 @@ def _read_labels(path: Path) -> tuple[np.ndarray, dict[str, int]]:
     """The picture as one number a pixel, and each class's number. A class is called after its value or colour."""
     if is_jpeg(path):
         raise ValueError("JPEG changes the values along every edge")
+    if path.suffix.lower() not in _PICTURE_SUFFIXES:
+        raise ValueError(f"we have no reader for {path.suffix or 'files without an extension'}")
     picture = read_picture(path)
     if (picture == picture[..., :1]).all():
         labels, style = picture[..., 0].astype(np.result_type(picture, np.uint8)), "{:.10g}"

@@ -1,8 +1,8 @@
-"""Shapes that someone drew on a slide, with their classes: GeoJSON as QuPath writes it, and ASAP's XML."""
+"""Shapes that someone drew on a slide, with their classes: GeoJSON, and the XML of ASAP and ImageScope."""
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,18 @@ from xml.etree import ElementTree
 import numpy as np
 import shapely
 
+from wsi_features import liveness
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.regions import polygons_of
+from wsi_features.slides.tissue.regions import joined, polygons_of, within
 from wsi_features.store.older_folders import are_unsealed_contours
 
 SUFFIXES = (".geojson", ".json", ".xml")
 UNCLASSIFIED = "Unclassified"
 _QUPATH_KEYS = {"objectType", "object_type", "classification", "isLocked"}
 _CAMELYON_GROUPS = {"_0": "Tumor", "_1": "Tumor", "_2": "Exclusion", "None": UNCLASSIFIED}
+_CAMELYON17_GROUPS = {"metastases", "normal"}
+_DETECTIONS = ("detection", "cell", "tile", "pathdetectionobject", "pathcellobject", "pathtileobject")
+_IMAGESCOPE_RECTANGLE, _IMAGESCOPE_ELLIPSE, _IMAGESCOPE_NO_AREA = "1", "2", ("3", "4", "5")  # arrow, ruler and point
 _NO_AREA = ("dot", "pointset", "measurement")
 
 Warn = Callable[[str], None]
@@ -27,54 +31,80 @@ Warn = Callable[[str], None]
 @dataclass(frozen=True)
 class Drawing:
     polygons: dict[str, list[Any]]  # by class; one that was drawn only as points or lines has none
-    cut_out: str  # the class that is taken out of the others
+    cut_out: str | None  # the class that is taken out of the others
     from_bounds: bool | None  # whether it counts from the corner of the scan, if its format says
+    warning: str | None = None
 
     def placed(self, info: SlideInfo, warn: Warn) -> dict[str, Any]:
         """Each class as one shape, in level-0 pixels."""
         width, height, _ = info.levels[0]
-        shapes = {name: shapely.union_all(parts) for name, parts in self.polygons.items() if parts}
-        included = shapely.union_all([shape for name, shape in shapes.items() if name != self.cut_out])
+        if self.warning:
+            warn(self.warning)
+        shapes = {name: joined(parts) for name, parts in self.polygons.items() if parts}
+        included = [shape for name, shape in shapes.items() if name != self.cut_out]
         corner = np.zeros(2)
         if shapes and info.bounds and any(info.bounds[:2]):
             from_bounds = (
-                _counts_from_bounds(included, info.bounds, warn) if self.from_bounds is None else self.from_bounds
+                _counts_from_bounds(joined(included), info.bounds, warn)
+                if self.from_bounds is None
+                else self.from_bounds
             )
             corner += info.bounds[:2] if from_bounds else 0
-        slide = shapely.box(0, 0, width, height)
         shapes = {
-            name: shapely.transform(item, lambda points: points + corner) & slide for name, item in shapes.items()
+            name: within(shapely.transform(item, lambda points: points + corner), width, height)
+            for name, item in shapes.items()
         }
-        if included.area and not any(shape.area for name, shape in shapes.items() if name != self.cut_out):
+        if included and not any(shape.area for name, shape in shapes.items() if name != self.cut_out):
             raise ValueError(f"it lies outside the slide's {width} × {height} pixels")
-        if (hole := shapes.get(self.cut_out)) is None:
+        if self.cut_out is None or (hole := shapes.get(self.cut_out)) is None:
             return shapes
         return {name: shape if shape is hole else shape - hole for name, shape in shapes.items()}
 
 
 def read_drawing(path: Path) -> Drawing:
-    return _read_asap(path) if path.suffix.lower() == ".xml" else _read_geojson(path)
+    if path.suffix.lower() != ".xml":
+        return _read_geojson(json.loads(path.read_bytes()))
+    root = ElementTree.parse(path).getroot()
+    if root.tag == "ASAP_Annotations":
+        return _read_asap(root)
+    if root.tag == "Annotations" and ("MicronsPerPixel" in root.attrib or root.find("Annotation/Regions") is not None):
+        return _read_imagescope(root)
+    raise ValueError(f"it is the XML of neither ASAP nor ImageScope, since it begins with <{root.tag}>")
 
 
-def _read_geojson(path: Path) -> Drawing:
-    content = json.loads(path.read_bytes())
+def _read_geojson(content: Any) -> Drawing:
+    """QuPath's cells and tiles are no regions, unless the file holds nothing else."""
     objects = list(_objects(content))
-    polygons = defaultdict[str, list[Any]](list)
-    for geometry, properties in objects:
-        polygons[_class_of(properties)] += polygons_of(shapely.force_2d(shapely.geometry.shape(geometry)))
+    regions = [(geometry, properties) for geometry, properties in objects if not _is_detection(properties)]
+    geometries = defaultdict(list)
+    for geometry, properties in regions or objects:
+        geometries[_class_of(properties)].append(shapely.geometry.shape(geometry))
+        liveness.working.set()
     is_qupaths = any(_QUPATH_KEYS & properties.keys() for _, properties in objects)
-    return Drawing(polygons, "Ignore*", False if are_unsealed_contours(content) else is_qupaths or None)
+    return Drawing(
+        polygons={name: polygons_of(shapely.force_2d(own)) for name, own in geometries.items()},
+        cut_out="Ignore*",
+        from_bounds=False if are_unsealed_contours(content) else is_qupaths or None,
+        warning="Its GeoJSON holds only cells or tiles, so they are taken as regions."
+        if objects and not regions
+        else None,
+    )
 
 
 def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Each geometry, with its properties."""
+    """Yield each geometry, with its properties."""
     if isinstance(node, list) or node["type"] == "FeatureCollection":
         for child in node if isinstance(node, list) else node["features"]:
             yield from _objects(child)
     elif node["type"] != "Feature":
         yield node, {}
     elif node["geometry"]:
-        yield node["geometry"], node.get("properties") or {}
+        yield node["geometry"], {"id": node.get("id")} | (node.get("properties") or {})
+
+
+def _is_detection(properties: dict[str, Any]) -> bool:
+    """Each version of QuPath says so under another key."""
+    return any(str(properties.get(key)).lower() in _DETECTIONS for key in ("objectType", "object_type", "id"))
 
 
 def _class_of(properties: dict[str, Any]) -> str:
@@ -87,19 +117,55 @@ def _class_of(properties: dict[str, Any]) -> str:
     return next((str(name).replace("\0", "").strip() for name in names if name not in (None, "")), UNCLASSIFIED)
 
 
-def _read_asap(path: Path) -> Drawing:
-    root = ElementTree.parse(path).getroot()
-    if root.tag != "ASAP_Annotations":
-        raise ValueError(f"it is not ASAP's XML, since it begins with <{root.tag}>")
-    polygons = defaultdict[str, list[Any]](list)
+def _read_asap(root: ElementTree.Element) -> Drawing:
+    shapes = defaultdict(list)
     for item in root.iter("Annotation"):
-        corners = sorted(item.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0)))
-        # ASAP writes numbers in the language of the machine.
-        points = [[float(corner.attrib[axis].replace(",", ".")) for axis in "XY"] for corner in corners]
+        points = _points(sorted(item.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0))))
         if len(points) > 2 and item.get("Type", "").lower() not in _NO_AREA:
             group = item.get("PartOfGroup", "").strip() or UNCLASSIFIED
-            polygons[_CAMELYON_GROUPS.get(group, group)] += polygons_of(shapely.Polygon(points))
-    return Drawing(polygons, "Exclusion", from_bounds=False)
+            shapes[_CAMELYON_GROUPS.get(group, group)].append(shapely.Polygon(points))
+    # Only in CAMELYON17 is `normal` a hole. Anywhere else it is a class like any other.
+    cut_out = "normal" if shapes.keys() - {UNCLASSIFIED} == _CAMELYON17_GROUPS else "Exclusion"
+    return Drawing({name: polygons_of(own) for name, own in shapes.items()}, cut_out, from_bounds=False)
+
+
+def _read_imagescope(root: ElementTree.Element) -> Drawing:
+    """A region that was drawn with the negative pen is cut out of the others of its layer."""
+    polygons = defaultdict[str, list[Any]](list)
+    for layer in root.iter("Annotation"):
+        shapes, holes = defaultdict(list), []
+        for region in layer.iter("Region"):
+            if region.get("NegativeROA") == "1":
+                holes.append(_imagescope_shape(region))
+            else:
+                shapes[_imagescope_class(layer, region)].append(_imagescope_shape(region))
+        for name, own in shapes.items():
+            polygons[name] += polygons_of(joined(own) - joined(holes) if holes else own)
+    return Drawing(polygons, cut_out=None, from_bounds=False)
+
+
+def _imagescope_shape(region: ElementTree.Element) -> Any:
+    points, kind = _points(region.iter("Vertex")), region.get("Type")
+    if kind == _IMAGESCOPE_ELLIPSE and len(points) > 1:  # its points are the corners of the box around it
+        low, high = np.min(points, axis=0), np.max(points, axis=0)
+        circle = shapely.Point(0.5, 0.5).buffer(0.5, quad_segs=32)
+        return shapely.transform(circle, lambda unit: low + unit * (high - low))
+    if kind == _IMAGESCOPE_RECTANGLE and len(points) == 2:
+        return shapely.box(*points[0], *points[1])
+    return shapely.Polygon(points if len(points) > 2 and kind not in _IMAGESCOPE_NO_AREA else None)
+
+
+def _imagescope_class(layer: ElementTree.Element, region: ElementTree.Element) -> str:
+    names = [layer.get("Name"), region.get("Text")]
+    names += [item.get("Value") for item in region.iterfind("Attributes/Attribute")]
+    names += [item.get("Value") or item.get("Name") for item in layer.iterfind("Attributes/Attribute")]
+    given = (name.strip() for name in names if name and name.strip() not in ("", "Description"))
+    return next(given, f"Layer {layer.get('Id', 1)}")
+
+
+def _points(corners: Iterable[ElementTree.Element]) -> list[list[float]]:
+    """Both programs write numbers in the language of the machine."""
+    return [[float(corner.attrib[axis].replace(",", ".")) for axis in "XY"] for corner in corners]
 
 
 def _counts_from_bounds(shape: Any, bounds: tuple[int, int, int, int], warn: Warn) -> bool:

@@ -22,14 +22,14 @@ _MAX_PIXELS = 1_500_000  # the search keeps many layers of floats
 _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
-def find_ink(balanced: np.ndarray, grain: np.ndarray, mpp: float) -> np.ndarray:
-    """A boolean mask. `mpp` is the overview's own."""
+def find_ink(balanced: np.ndarray, grain: np.ndarray, mpp: float, *, with_crimson: bool) -> np.ndarray:
+    """Make a boolean mask of the ink. `mpp` is the overview's own."""
     # Strokes are wide, so a coarser picture shows them as well, and sooner.
     shrink, size = max(round(_SMOOTHING / mpp), math.ceil(math.sqrt(grain.size / _MAX_PIXELS))), balanced.shape[1::-1]
     small = tuple(max(1, side // shrink) for side in size)
     layers = balanced, cv2.compare(grain, 12, cv2.CMP_LT)
     colours, evenness = (cv2.resize(layer, small, interpolation=cv2.INTER_AREA) for layer in layers)
-    found = _Search(cv2.medianBlur(colours, 3), evenness > 127, mpp * shrink).ink()
+    found = _Search(cv2.medianBlur(colours, 3), evenness > 127, mpp * shrink).ink(with_crimson)
     return cv2.resize(found.view(np.uint8), size, interpolation=cv2.INTER_NEAREST).view(bool)
 
 
@@ -48,10 +48,13 @@ class _Search:
         ]
         self._strongest = reduce(np.maximum, self._added)
 
-    def ink(self) -> np.ndarray:
+    def ink(self, with_crimson: bool) -> np.ndarray:
         """Each pen's stroke, with the fainter sides that it has from lying out of focus."""
         found = np.zeros_like(self._even)
-        for stroke, faint in (self._black(), self._cool(), self._warm(), self._violet()):
+        pens = [self._black(), self._cool(), self._warm(), self._violet()]
+        if with_crimson:
+            pens.append(self._crimson())
+        for stroke, faint in pens:
             if stroke.any():
                 found |= stroke | faint & grown(stroke, 2 * self._span(_FRINGE) + 1)
         return found
@@ -87,6 +90,14 @@ class _Search:
             (self._most > 0.6) & (self._density[0] < 0.15 * self._most) & (self._density[2] > 0.7 * self._most)
         )
         return self._strokes(warm, _LONG_STROKE, 5) | self._mostly_even(pure, 0.6), hued & (strongest > 0.2)
+
+    def _crimson(self) -> tuple[np.ndarray, np.ndarray]:
+        """Follow a real red pen from where its stroke is purer than blood to where tissue dulls it."""
+        red, green, blue = self._density
+        pure = self._strokes(self._wide((green > 0.5) & (red < 0.18 * green) & (blue > 0.6 * green)), _LONG_STROKE, 5)
+        hued = (red < 0.36 * green) & (blue > 0.57 * green)
+        dulled = self._strokes(self._wide(hued & (green > 0.55)), 0, 0) if pure.any() else pure
+        return pure | kept_pieces(dulled, lambda _, share: share > 0, pure), hued & (green > 0.2)
 
     def _violet(self) -> tuple[np.ndarray, np.ndarray]:
         """It lets far more blue through than haematoxylin does."""

@@ -4,13 +4,12 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
-import shapely
 
 from wsi_features.errors import UnitError, parsing
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import SUFFIXES, UNCLASSIFIED, Warn, read_drawing
 from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture
-from wsi_features.slides.tissue.regions import PolygonRegion, Region
+from wsi_features.slides.tissue.regions import PolygonRegion, Region, joined
 
 _MASK_KINDS = "Give GeoJSON as QuPath exports it, or an image of the whole slide that is 0 outside the tissue."
 _MOST_LABELS = 16  # more values than these are soft edges
@@ -27,7 +26,7 @@ def _drawn_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:
     if drawing.polygons and not shapes:
         raise ValueError("it holds no polygon to tile")
     _warn_of_classes([name for name in shapes if name not in ("Tissue", UNCLASSIFIED)], len(shapes), warn)
-    return PolygonRegion(shapely.union_all(list(shapes.values())))
+    return PolygonRegion(joined(list(shapes.values())))
 
 
 def _painted_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:

@@ -64,20 +64,24 @@ class RasterRegion:
 
 
 class PolygonRegion:
+    """`shape` is valid, so its parts do not overlap. Each row of squares meets only the parts that it touches."""
+
     def __init__(self, shape: Any) -> None:
-        self._shape = shape
+        self._parts = shapely.STRtree(polygons_of(shape))
 
     def coverage(self, xs: np.ndarray, y: float, side: float) -> np.ndarray:
-        strip = self._shape.intersection(shapely.box(xs.min(), y, xs.max() + side, y + side))
-        shapely.prepare(strip)
+        row = shapely.box(xs.min(), y, xs.max() + side, y + side)
+        parts = _clipped(self._parts.geometries[self._parts.query(row)], row)
+        shapely.prepare(parts)
         squares = shapely.box(xs, y, xs + side, y + side)
-        shares = shapely.covers(strip, squares).astype(float)
-        cut = shapely.intersects(strip, squares) & (shares == 0)
-        shares[cut] = shapely.area(shapely.intersection(strip, squares[cut])) / side**2
-        return shares
+        of_parts, of_squares = shapely.STRtree(squares).query(parts, "intersects")
+        shares = np.ones(len(of_parts))
+        is_cut = ~shapely.covers(parts[of_parts], squares[of_squares])
+        shares[is_cut] = shapely.area(_clipped(parts[of_parts[is_cut]], squares[of_squares[is_cut]])) / side**2
+        return np.bincount(of_squares, shares, len(xs)).astype(float)
 
     def polygons(self) -> list[Any]:
-        return polygons_of(self._shape)
+        return list(self._parts.geometries)
 
 
 class Overlap:
@@ -99,7 +103,7 @@ class Overlap:
         return shares
 
     def polygons(self) -> list[Any]:
-        region, other = (shapely.union_all(item.polygons()) for item in (self._region, self._other))
+        region, other = (joined(item.polygons()) for item in (self._region, self._other))
         return polygons_of(region.intersection(other) if self._inside else region.difference(other))
 
     def _shares(self, xs: np.ndarray, y: float, side: float) -> tuple[np.ndarray, np.ndarray]:
@@ -117,6 +121,35 @@ def shares_of(region: Region, coords: np.ndarray, side: float) -> np.ndarray:
     return np.clip(np.concatenate(shares), 0, 1).astype(np.float32)
 
 
-def polygons_of(shape: Any) -> list[Any]:
-    parts = shapely.get_parts(shapely.get_parts(shapely.make_valid(shape)))
-    return [part for part in parts if part.geom_type == "Polygon" and part.area]
+def _clipped(polygons: np.ndarray, boxes: Any) -> np.ndarray:
+    """Cut each polygon to its box. That is slow, so those that lie inside it are passed by."""
+    own, limits = shapely.bounds(polygons), np.broadcast_to(shapely.bounds(boxes), (len(polygons), 4))
+    is_cut = (own[:, :2] < limits[:, :2]).any(axis=1) | (own[:, 2:] > limits[:, 2:]).any(axis=1)
+    clipped = polygons.copy()
+    clipped[is_cut] = shapely.intersection(polygons[is_cut], np.broadcast_to(boxes, len(polygons))[is_cut])
+    return clipped
+
+
+def joined(shapes: Any) -> Any:
+    """Make the union of some valid shapes. Most of a slide's cells touch no other, and need no work."""
+    liveness.working.set()
+    parts = np.array(polygons_of(shapes), object)
+    first, second = shapely.STRtree(parts).query(parts, "intersects")
+    is_alone = np.bincount(first[first != second], minlength=len(parts)) == 0
+    merged = polygons_of(shapely.disjoint_subset_union_all(parts[~is_alone]))
+    return shapely.MultiPolygon() if not len(parts) else shapely.multipolygons([*parts[is_alone], *merged])
+
+
+def within(shape: Any, width: int, height: int) -> Any:
+    """Cut a valid shape to the slide."""
+    parts = polygons_of(_clipped(np.array(polygons_of(shape), object), shapely.box(0, 0, width, height)))
+    return shapely.multipolygons(parts) if parts else shapely.MultiPolygon()
+
+
+def polygons_of(shapes: Any) -> list[Any]:
+    """List the valid polygons of one or more shapes. Each part is mended alone, so overlaps do not cancel."""
+    parts = shapely.get_parts(shapely.get_parts(np.array(shapes, object)))
+    is_invalid = ~shapely.is_valid(parts)
+    parts[is_invalid] = shapely.make_valid(parts[is_invalid])
+    parts = shapely.get_parts(shapely.get_parts(parts))
+    return list(parts[(shapely.get_type_id(parts) == shapely.GeometryType.POLYGON) & (shapely.area(parts) > 0)])

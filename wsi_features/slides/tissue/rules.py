@@ -1,5 +1,8 @@
 """Telling tissue from glass, borders and ink in an overview, by colour and grain. Sizes are in µm."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 
@@ -8,34 +11,54 @@ from wsi_features.slides.tissue.overview import Overview
 from wsi_features.slides.tissue.shapes import closed, extremes, filled, grain_of, grown, kept_pieces, wide_parts
 
 WORKING_MPP = 8
-RULES = 2  # their edition; a change that moves a patch needs a new one
+
+
+class Edition(NamedTuple):
+    """What one edition of the rules does. A folder is finished by the edition that it was begun with."""
+
+    finds_strokes: bool  # pen by its shape, and glass of any tint; without it, both go by fixed colours
+    finds_crimson: bool = False
+    finds_edges: bool = False
+    joins_cells: bool = False
+
+
+_EDITIONS = {
+    1: Edition(finds_strokes=False),
+    2: Edition(finds_strokes=True),
+    3: Edition(finds_strokes=True, finds_crimson=True, finds_edges=True, joins_cells=True),
+}
+RULES = max(_EDITIONS)  # a change that moves a patch needs a new edition
 
 _SMALLEST_SLIDE = 1500  # on a smaller one, the sizes below shrink with it
 _SMALLEST_FRAGMENT = 45
 _LARGEST_FILLED_HOLE = 220  # fat cells and alveoli are part of the tissue
 _BRIDGED_GAP = 40
 _GRAIN_WINDOW = 24
+_SHORTEST_EDGE, _EDGE_MARGIN, _EDGE_WINDOW = 2000, 1500, 200
+_AROUND_A_CELL, _FEWEST_CELLS = 100, 200
 _DIMMEST_GLASS = 120
 _NEARLY_ALL, _SLIVER = 0.95, 0.2  # shares of the slide
 
 
 def find_tissue(overview: Overview, mpp: float, rules: int = RULES) -> np.ndarray:
     """A boolean mask. `mpp` is the overview's own."""
-    pixels, scanned = overview.pixels, overview.scanned
+    pixels, scanned, edition = overview.pixels, overview.scanned, _EDITIONS[rules]
     mpp = max(mpp, _SMALLEST_SLIDE / max(scanned.shape))
 
     def span(microns: float) -> int:
         return max(3, round(microns / mpp) | 1)
 
     grain = grain_of(pixels, span(_GRAIN_WINDOW))
-    glass = first_rules.glass_colour(pixels, scanned & (grain < 6)) if rules == 1 else _glass(pixels, scanned, grain)
-    balanced = _balanced(pixels, glass)
-
-    if rules == 1:
-        excluded = first_rules.find_ink(balanced, grain, span)
-    else:
+    if edition.finds_strokes:
+        glass = _glass(pixels, scanned, grain)
+        balanced = _balanced(pixels, glass)
         grain = cv2.multiply(grain, 243 / glass.mean())  # as under the usual light
-        excluded = ink.find_ink(balanced, grain, mpp)
+        excluded = ink.find_ink(balanced, grain, mpp, with_crimson=edition.finds_crimson)
+    else:
+        balanced = _balanced(pixels, first_rules.glass_colour(pixels, scanned & (grain < 6)))
+        excluded = first_rules.find_ink(balanced, grain, span)
+    if edition.finds_edges:
+        excluded |= _edges(balanced, span) | _edges(balanced.swapaxes(0, 1), span).T
     excluded = grown(excluded, span(_GRAIN_WINDOW))
     darkest, brightest = extremes(balanced)
     stain, chroma = 255 - darkest, brightest - darkest
@@ -44,12 +67,37 @@ def find_tissue(overview: Overview, mpp: float, rules: int = RULES) -> np.ndarra
     grainy = (stain >= 12) & (grain >= 8)
     found = (coloured | grainy) & scanned & ~excluded
 
+    if edition.joins_cells:
+        cells = _around_cells(found, chroma, (_SMALLEST_FRAGMENT / mpp) ** 2, span(_AROUND_A_CELL))
+        found, coloured = found | cells, coloured | cells
     found = closed(found, span(_BRIDGED_GAP))
     found = filled(found, (_LARGEST_FILLED_HOLE / mpp) ** 2) & scanned & ~excluded
     # Dust, shadows and the coverslip's edge are grey throughout; even pale tissue has some colour.
     found = kept_pieces(found, lambda area, share: (area >= (_SMALLEST_FRAGMENT / mpp) ** 2) & (share >= 0.1), coloured)
     # What cannot be read may be tissue: its patches should be listed as lost, not silently missing.
     return found | overview.unreadable
+
+
+def _edges(balanced: np.ndarray, span: Callable[[float], int]) -> np.ndarray:
+    """Find the grey or brown bands that run along the top and the bottom, and do not change along their length."""
+    found, margin = np.zeros(balanced.shape[:2], bool), min(span(_EDGE_MARGIN), len(balanced) // 4 + 1)
+    for rows in (slice(margin), slice(-margin, None)):
+        strip = cv2.blur(np.ascontiguousarray(balanced[rows]), (3, 1))
+        darkest, brightest = extremes(strip)
+        change = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((1, span(_EDGE_WINDOW)), np.uint8))
+        is_dull = (strip[..., 2].astype(np.int16) <= strip[..., 1] + np.int16(2)) & (brightest - darkest < 50)
+        bands = (is_dull & (darkest < 248) & (change < 16)).view(np.uint8) * 255
+        is_long = cv2.blur(bands, (span(_SHORTEST_EDGE), 1), borderType=cv2.BORDER_CONSTANT) > 0.9 * 255
+        along = cv2.dilate(is_long.view(np.uint8), np.ones((3, span(_SHORTEST_EDGE)), np.uint8)).view(bool)
+        found[rows] |= along & is_dull
+    return found
+
+
+def _around_cells(found: np.ndarray, chroma: np.ndarray, largest_area: float, reach: int) -> np.ndarray:
+    """Take in the surroundings of specks that hold much of the stain. They are cytology's cells, and not dust."""
+    cells = kept_pieces(found, lambda area, share: (area < 2 * largest_area) & (share > 0), chroma >= 25)
+    is_cytology = cells.sum() > 0.3 * found.sum() and cv2.connectedComponents(cells.view(np.uint8))[0] > _FEWEST_CELLS
+    return grown(cells, reach) if is_cytology else np.zeros_like(found)
 
 
 def doubt_about(overview: Overview, tissue_share: float) -> str | None:

@@ -19,6 +19,7 @@ from wsi_features.slides.readers.files import identifying_files, slide_fingerpri
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.tissue import contours
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
+from wsi_features.slides.tissue.drawings import SUFFIXES as DRAWING_SUFFIXES
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.overlay import draw_overlay
 from wsi_features.slides.tissue.search import Found, Search
@@ -32,7 +33,9 @@ from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import InputWatch, digest, fingerprint
 
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
-_EDITION = 2  # the first took QuPath's coordinates for level 0's, and some tiles' colours from their tags
+# The first took QuPath's coordinates for level 0's, and some tiles' colours from their tags. The second did that for
+# DICOM, and misread holes, cells and overlapping parts in drawings.
+_EDITION = 3
 _DECIDE_TISSUE = ("slide", "mask", "listed_mpp", "scene", "rules", "tissue", "artefacts")
 _OVERLAY_MARK = b"wsi-features"
 
@@ -97,9 +100,13 @@ class OwnBag:
         return bag if bag and bag.made_with == self.inputs(slide) | {"digest": bag.digest} else None
 
     def may_be_misplaced(self) -> bool:
-        """Whether an early release made it from a slide that it misread. This opens the slide."""
+        """Whether an early release made it from a slide or a drawing that it may have misread. This opens the slide."""
         if self.stored is None or self.stored.edition >= _EDITION:
             return False
+        if not self.mask and (self._tiling.tissue or self._tiling.artefacts):
+            return False  # it could not be made again without the model
+        if any(path and path.suffix.lower() in DRAWING_SUFFIXES for path in (self.mask, self._entry.annotations)):
+            return True
         with open_slide(self._entry.required_slide(), scene=1) as slide:
             return slide.info.recoloured or bool(self.mask and slide.info.bounds)
 

@@ -31,7 +31,7 @@ from wsi_features.slides.tissue.search import Segmenter
 _STRIDE = 32  # most networks halve a picture five times
 _ONNX_THRESHOLD = 0.6
 _ARTEFACTS = (2, 3, 4, 5, 6)  # fold, dark spot, pen, edge or bubble, blur
-
+_MOST_LABELS = 16
 _GPU_BATCH = 8
 
 Mark = Callable[[list[np.ndarray], float], list[np.ndarray]]
@@ -91,7 +91,7 @@ def _own(file: Path, name: str, checkpoint: list[Path], device: str) -> tuple[Ma
     if isinstance(function, nn.Module):
         if checkpoint:
             weights.load(checkpoint, lambda state: weights.load_strictly(function, state, name))
-        score = _on_device(function, device, torch.Tensor.float)
+        score = _on_device(function, device, lambda scores: scores.float() if scores.is_floating_point() else scores)
         return lambda pictures, _: [_decided(scores, 0.5) for scores in score(pictures)], mpp
     if checkpoint or not callable(function):
         raise RunError(
@@ -163,11 +163,13 @@ def _on_device(
 
 
 def _decided(scores: np.ndarray, threshold: float) -> np.ndarray:
-    """Of several classes, any but the first. One class is a mask, probabilities, or, outside 0 to 1, logits."""
+    """Mark any class but the first. A single layer holds labels, probabilities from 0 to 1 or to 255, or logits."""
     if not np.isfinite(scores).all():
         raise ValueError("its scores are not finite")
     if len(scores) > 1:
         return scores.argmax(axis=0) > 0
+    if scores.dtype.kind in "iu" and scores.min() >= 0:
+        return scores[0] > (255 * threshold if scores.max() >= _MOST_LABELS else 0)
     return scores[0] > (threshold if 0 <= scores.min() <= scores.max() <= 1 else 0)
 
 
