@@ -21,6 +21,7 @@ SUITES = {
     "precision": "precision",
     "vectors": "studies",
     "training": "studies",
+    "slide_encoders": "studies",
     "intervals": "simulations",
     "tcga": "real_cohorts",
     "classic_mil": "real_cohorts",

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import time
 from timeit import timeit
 
 import h5py
@@ -11,8 +12,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 from benchmarks.measure import interleave, measure, print_table, spread
-from tests.support import forge_features
+from tests.support import forge_features, peak_megabytes
 from wsi_features import train
+from wsi_features.encoders.slide.methods import methods
+from wsi_features.encoders.slide.networks.gigapath import GigaPath
+from wsi_features.encoders.slide.networks.prism import Prism
+from wsi_features.encoders.slide.networks.titan import Titan
 
 _READ = "import glob, h5py, sys\nfor path in glob.glob(sys.argv[1] + '/*/h5_files/*'): h5py.File(path)['features'][:]"
 
@@ -87,3 +92,19 @@ def training(root, arguments):
         rows.append([theirs, own, theirs / own])
     header = ["CLAM-style loop, s", "train, s", "Times as fast"]
     print_table("Five folds of 50 bags of 5,000 × 1,024", header, [list(map(spread, zip(*rows, strict=True)))])
+
+
+def slide_encoders(root, arguments):
+    """The three large networks on one bag, with random weights. Each runs as a command of its own."""
+    rows = []
+    for name, network in {"titan": Titan, "prism": Prism, "gigapath": GigaPath}.items():
+        shutil.rmtree(out := root / "run-vectors", ignore_errors=True)
+        bag = np.random.default_rng(0).standard_normal((20_000, network.width), np.float32)
+        forge_features(out, methods()[name][0].needs.encoders[0], {"a": bag})
+        state = {network.prefix + key: torch.randn_like(values) / 30 for key, values in network().state_dict().items()}
+        torch.save(state, weights := out / "weights.pth")
+        began = time.perf_counter()
+        code, said, megabytes = peak_megabytes("aggregate", out, "--with", name, "--weights", weights, timeout=3000)
+        assert code == 0, said
+        rows.append([name, f"{time.perf_counter() - began:.0f}", f"{megabytes:,}"])
+    print_table("20,000 patches", ["", "Seconds", "Peak MB"], rows)

@@ -35,8 +35,7 @@ def runnable(words):
     arguments = parse(words)
     if arguments.command == "extract":
         words += ["--backend", "eager"]
-        if arguments.encoders in (None, ["resnet50"]):
-            words += ["--weights", str(hub_file("timm/resnet50.a1_in1k"))]
+        hub_file("timm/resnet50.tv_in1k")
     return [words[0], "--dry-run", *words[1:]] if arguments.command == "submit" else words
 
 

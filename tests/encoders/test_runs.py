@@ -4,15 +4,17 @@ import json
 import sys
 
 import numpy as np
+import openslide
 import pytest
 import timm
 import torch
+import torchvision
 import transformers
 from safetensors.torch import load_file
 
 import wsi_features
 from tests.models import convolution
-from tests.support import as_arguments, extract, hub_file, model, relative_distance, run, tissue, write_slide
+from tests.support import as_arguments, extract, hub_file, model, relative_distance, run, section, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
 
 
@@ -146,3 +148,56 @@ def test_a_checkpoint_whose_keys_share_a_prefix_is_the_same_model(tmp_path, enco
     for out, weights in (("prefixed", tmp_path / "w.ckpt"), ("plain", None)):
         wsi_features.extract(slides=tmp_path, out=tmp_path / out, encoder=encoder, weights=weights, backend="eager")
     np.testing.assert_array_equal(*(load_features(tmp_path / out, "a").features for out in ("prefixed", "plain")))
+
+
+FOR_TRANSFORMERS_4 = """
+import torch, transformers
+
+class Settings(transformers.PretrainedConfig):
+    model_type = "older"
+
+class Older(transformers.PreTrainedModel):  # it never calls post_init, and computes a buffer
+    config_class = Settings
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(3, 3, bias=False)
+        self.register_buffer("offsets", torch.arange(3.0), persistent=False)
+    def forward(self, pixel_values):
+        pooled = self.layer(pixel_values.mean((2, 3))) + self.offsets
+        return transformers.modeling_outputs.BaseModelOutputWithPooling(pooled[:, None], pooled)
+"""
+
+
+@pytest.mark.parametrize("first_line", ["", "from transformers.modeling_utils import find_pruneable_heads_and_indices"])
+def test_code_for_transformers_4_is_loaded_or_its_fault_is_named(cohort, tmp_path, monkeypatch, first_line):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    transformers.ViTImageProcessor().save_pretrained(repository := tmp_path / f"older{len(first_line)}")
+    (repository / "older.py").write_text(first_line + FOR_TRANSFORMERS_4)
+    classes = {"AutoConfig": "older.Settings", "AutoModel": "older.Older"}
+    settings = {"model_type": "older", "auto_map": classes, "transformers_version": "4.40.1"}
+    (repository / "config.json").write_text(json.dumps(settings))
+    torch.save({"layer.weight": torch.zeros(3, 3)}, repository / "pytorch_model.bin")
+    options = cohort | {"encoder": f"hf:{repository}", "backend": "eager", "trust_remote_code": True}
+    if first_line:
+        with pytest.raises(WsiFeaturesError, match=r"fails under transformers 5.*find_pruneable.*saved with 4\.40\.1"):
+            wsi_features.extract(**options)
+    else:
+        wsi_features.extract(**options)
+        assert load_features(cohort["out"], "s0").features[0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("encoder", "side"), [("resnet50_trunc", 224), ("resnet50_baseline", 256)])
+def test_the_default_weights_give_what_a_clam_style_loop_gives(tmp_path, encoder, side):
+    """The loop is OpenSlide, and torchvision's transforms and network."""
+    network = torchvision.models.resnet50().eval()
+    network.load_state_dict(load_file(hub_file("timm/resnet50.tv_in1k")))
+    slide = write_slide(tmp_path / "a.svs", section())
+    wsi_features.extract(slide, out=tmp_path / "out", encoder=encoder)
+    found, steps = load_features(tmp_path / "out", "a"), torchvision.transforms
+    normalise = steps.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    prepare = steps.Compose([steps.Resize(side), steps.ToTensor(), normalise])
+    with openslide.OpenSlide(slide) as opened, torch.no_grad():
+        patches = [prepare(opened.read_region(xy, 0, (256, 256)).convert("RGB")) for xy in found.coords.tolist()]
+        wanted = torch.nn.Sequential(*list(network.children())[:7])(torch.stack(patches)).mean((2, 3))
+    assert relative_distance(found.features, wanted.numpy()) < 3e-3

@@ -183,3 +183,13 @@ def test_a_folder_begun_under_the_first_rules_finishes_by_them(study, tmp_path):
     for out, has_pen in ((study["out"], True), (tmp_path / "new", False)):
         with h5py.File(out / "patches" / "b.h5") as bag:
             assert (bag["coords"][:, 1] < 500).any() == has_pen
+
+
+@pytest.mark.parametrize(
+    ("values", "marked"), [([0, 1], [1]), ([0, 2, 3], [2, 3]), ([0, 9, 120, 130, 255], [130, 255])]
+)
+def test_bytes_are_labels_or_probabilities_and_never_logits(values, marked):
+    from wsi_features.sources.slides.segmenter_networks import _decided
+
+    scores = np.array([[values]], np.uint8)
+    assert scores[0][_decided(scores, 0.5)].tolist() == marked

@@ -217,11 +217,14 @@ def files_of(sets: Sequence[FeatureSet], slides: Iterable[str]) -> tuple[dict[st
     return files, left_out
 
 
-def describe_left_out(left_out: Iterable[LeftOut], noun: str = "slide") -> str:
-    """Name every slide, with a line for each reason."""
+def describe_left_out(left_out: Iterable[LeftOut], noun: str = "slide", most: int | None = None) -> str:
+    """Name the slides, with a line for each reason. Give `most` for a line only if left_out.csv lists them all."""
     by_reason: dict[str, list[str]] = {}
     for item in left_out:
         by_reason.setdefault(item.reason, []).append(item.slide_id)
     count = sum(map(len, by_reason.values()))
-    lines = [f"  {', '.join(slides)}: {reason}" for reason, slides in by_reason.items()]
+    lines = []
+    for reason, slides in by_reason.items():
+        more = f" and {len(slides) - most:,} more in left_out.csv" if most and len(slides) > most else ""
+        lines.append(f"  {', '.join(slides[:most])}{more}: {reason}")
     return "\n".join([f"{count:,} {noun}(s) are left out:", *lines])

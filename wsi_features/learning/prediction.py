@@ -36,7 +36,7 @@ def predict(trained: Trained, cohort: Cohort, to: Path, selection: Selection, em
     moments: SlideMoments = {}
     cases = read_through(cases, moments, emit)
     if cases.left_out:
-        warn(describe_left_out(cases.all_left_out))
+        warn(describe_left_out(cases.all_left_out, most=20))
     labelled, target = _labels(trained, cases, emit)
     every_bags = {name: FeatureBags(features, cases, moments) for name, features in sets.items()}
     for text in _seen_in_training(trained, cases, list(every_bags.values())):

@@ -50,7 +50,7 @@ class Training:
         cases, target = self._labelled(read_through(cases, self._moments, emit), question, lambda _: None)
         folds = make_folds(cases, target, design)
         if cases.left_out:
-            warn(describe_left_out(cases.all_left_out))
+            warn(describe_left_out(cases.all_left_out, most=20))
         emit(Note(_overview(cases, target, folds, question)))
         covariates = describe_covariates(cases, checked, warn)
         every_bags = [FeatureBags(features, cases, self._moments) for features in sets]

@@ -13,7 +13,7 @@ from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.encoders.catalogue.transformers_loading import load_state, quietly
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.pooling import Backbone
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, brief
 
 _OWN_CODE = "Load it yourself with --encoder FILE.py:FUNCTION."
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers
@@ -122,7 +122,31 @@ def skeleton(preset: Preset) -> Backbone:
     return _Transformers(model_class(config))
 
 
+def _from_own_code(preset: Preset, state: dict[str, Tensor]) -> Backbone | None:
+    """Build a repository's own class plainly. Return None if its keys need transformers to rename them.
+
+    The loader of transformers 5 fails on classes that were written for version 4, or leaves their buffers unset.
+    """
+    try:
+        with quietly():
+            model_class, config = _class_and_config(preset)
+            backbone = _Transformers(model_class(config))
+    except (ImportError, AttributeError, TypeError) as error:
+        written = preset.arguments.get("transformers_version", "an unknown version")
+        raise RunError(
+            f"The code of {preset.repo} fails under transformers {transformers.__version__}, with "
+            f"{type(error).__name__}: {brief(error)}. It was saved with {written}.",
+            f"Install any package that it lacks, or ask its authors for a newer version. Or else: {_OWN_CODE}",
+        ) from error
+    if not backbone.model.state_dict().keys() <= state.keys():
+        return None
+    weights.load_strictly(backbone.model, state, preset.name, _UNUSED)
+    return backbone
+
+
 def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
+    if preset.code and (own := _from_own_code(preset, state)):
+        return own
     with quietly():
         model_class, config = _class_and_config(preset)
         if preset.convert == "stored_grid" and (table := state.get("embeddings.position_embeddings")) is not None:

@@ -13,8 +13,8 @@ from wsi_features.learning.targets import Target
 
 RESAMPLES = 1000
 # In cross-validation two patients meet twice: each trains the model that scores the other. Resampling the scores sees
-# only one of those meetings, so on noise it finds half of the variance.
-CROSS_VALIDATION_FACTOR = 2
+# only one of those meetings, so on noise it finds about half of the variance. Simulation gives a factor just under 2.
+CROSS_VALIDATION_FACTOR = 1.8
 NOT_TESTED = -1
 _SHARES = ("auroc", "c_index", "sensitivity", "specificity", "balanced_accuracy", "average_precision", "accuracy")
 _LIMITS = {"r2": (-np.inf, 1), "correlation": (-1, 1), "weighted_kappa": (-1, 1), "mae": (0, np.inf), "brier": (0, 2)}

@@ -3,7 +3,7 @@
 from wsi_features.learning.evaluation import Evaluation, Study
 from wsi_features.learning.folds import INNER_FOLDS
 from wsi_features.learning.models import model_called
-from wsi_features.learning.statistics.intervals import RESAMPLES
+from wsi_features.learning.statistics.intervals import CROSS_VALIDATION_FACTOR, RESAMPLES
 from wsi_features.learning.tables import flow_of
 from wsi_features.version import __version__
 
@@ -95,13 +95,13 @@ def _statistics(result: Evaluation) -> list[str]:
         sentences = [
             "Each metric was computed within each fold in which it is defined, and averaged.",
             *sentences,
-            "That variance was doubled, because the folds share training patients.",
+            f"That variance was multiplied by {CROSS_VALIDATION_FACTOR:g}, because the folds share training patients.",
         ]
     if len(study.target.classes) > 2:
         sentences.append("AUROC and average precision are means over the classes, each against the rest.")
     if result.differences:
         sentences.append("Differences between models are paired, and are not corrected for multiple comparisons.")
     if result.risk_groups:
-        doubled = ", again with twice the variance" if study.is_cross_validated else ""
-        sentences.append(f"The risk groups were compared by the log-rank test and by Cox's model{doubled}.")
+        widened = ", with the same factor on the variance" if study.is_cross_validated else ""
+        sentences.append(f"The risk groups were compared by the log-rank test and by Cox's model{widened}.")
     return sentences
