@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ASSETS := wsi_features/pages/assets
 # One more than two cores, since many tests wait for a worker or a signal.
 PARALLEL := --numprocesses 3 --dist loadgroup
 
@@ -23,11 +24,20 @@ test-oldest:
 	.venv-oldest/bin/python -m pip install --quiet --constraint .venv-oldest/bounds.txt --editable ".[dev]"
 	.venv-oldest/bin/python -m pytest $(PARALLEL)
 
-lint: .venv/installed
+lint: .venv/installed node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npx prettier --check $(ASSETS)/*/*.js $(ASSETS)/common.js $(ASSETS)/results.js $(ASSETS)/style.css
+	@# A page's scripts share their names, so they are linted together.
+	cat $(ASSETS)/common.js $(ASSETS)/report/*.js | npx eslint --stdin
+	cat $(ASSETS)/common.js $(ASSETS)/viewer/*.js | npx eslint --stdin
+	cat $(ASSETS)/common.js $(ASSETS)/results.js | npx eslint --stdin
+
+node_modules: package.json
+	npm install --silent --no-package-lock --no-audit --no-fund
+	touch $@
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks

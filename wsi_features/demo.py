@@ -30,6 +30,13 @@ def make_cohort(folder: Path) -> Path:
     return folder / "slides.csv"
 
 
+def make_new_slide(folder: Path) -> Path:
+    """Draw one more slide with a tumour, which is in no list, unless it is there."""
+    if not (path := folder / "unseen.svs").exists():
+        publish(path, partial(write_slide, pixels=draw_tissue(np.random.default_rng(_SLIDES), 0.5, True), mpp=0.5))
+    return path
+
+
 def draw_tissue(random: np.random.Generator, mpp: float, tumour: bool) -> np.ndarray:
     width, height = round(_WIDTH_MICRONS / mpp), round(_HEIGHT_MICRONS / mpp)
 

@@ -1,27 +1,34 @@
 """Training and prediction from start to finish, for Python programs and for the command line."""
 
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from wsi_features import from_slides
 from wsi_features.cohort.reader import Cohort
 from wsi_features.encoders.backends.devices import device_name
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Event, Note
 from wsi_features.errors import RunError
+from wsi_features.job import Job
 from wsi_features.learning import prediction, tables
 from wsi_features.learning.evaluation import Evaluation, Study
 from wsi_features.learning.model_folder import FORMAT_VERSION, ModelFolder
-from wsi_features.learning.trained import read_trained_folder
+from wsi_features.learning.trained import read_trained
 from wsi_features.logged import Logged
-from wsi_features.options.declaring import build, home_expanded, takes
-from wsi_features.options.learning import Design, Question, Selection
+from wsi_features.options.declaring import build, home_expanded, options_of, takes
+from wsi_features.options.extracting import Inputs, Models, Runtime, Writing
+from wsi_features.options.learning import FOR_EXTRACTING, Design, Predicting, Question, Selection
 from wsi_features.options.reading import Reading
 from wsi_features.pages.results import write_results, write_summary
+from wsi_features.pages.results.heatmaps import write_heatmaps
+from wsi_features.remote.address import Access
+from wsi_features.slides.lists.entries import find_entries
 from wsi_features.store.files import write_json
 from wsi_features.store.runs import record_run
 
@@ -35,7 +42,7 @@ class Results:
 
     `metrics` and `predictions` are the files of those names, as pandas tables; with several labels, their column
     `target` says which label a row is of. `left_out` has each slide that was not used, with the reason. `page` opens
-    in a browser.
+    in a browser. After `predict`, `heatmaps` has each slide's picture.
     """
 
     metrics: pd.DataFrame
@@ -43,6 +50,7 @@ class Results:
     warnings: list[str]
     page: Path
     left_out: dict[str, str] = field(default_factory=dict)
+    heatmaps: dict[str, Path] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"{self._shown.to_string(index=False, max_rows=40)}\nPage: {self.page}"
@@ -62,6 +70,7 @@ class Findings:
     evaluations: dict[str, Evaluation]
     page: Path
     failures: dict[str, str] = field(default_factory=dict)
+    heatmaps: dict[str, Path] = field(default_factory=dict)
 
 
 @takes(Question, Reading, Design, Selection)
@@ -77,12 +86,39 @@ def train(features: StrPath, label: str | list[str] | None = None, to: StrPath =
     return _results(found, log.warnings)
 
 
-@takes(Reading, Selection)
-def predict(model: StrPath, features: StrPath, to: StrPath = "predictions", **options: Any) -> Results:
-    """Apply a trained model to another cohort, as `wsi-features predict` does, and write the results into `to`."""
+@takes(
+    *(Reading, Selection, Predicting, Inputs, Models, Runtime, Writing),
+    without=options_of(Inputs, Models, Runtime, Writing).keys() - {*FOR_EXTRACTING, *options_of(Reading, Selection)},
+)
+def predict(
+    model: StrPath,
+    features: StrPath | Iterable[StrPath],
+    to: StrPath = "predictions",
+    *,
+    models: str | Sequence[str] = (),
+    **options: Any,
+) -> Results:
+    """Apply a trained model, as `wsi-features predict` does, and write the results into `to`.
+
+    `model` is its folder or its model.safetensors. `features` is a folder of features, or else slides: one, several, a
+    folder, a list's file or an address. `models` chooses among the models that the file holds.
+    """
+    given = [features] if isinstance(features, str | os.PathLike) else features
     with Logged() as log:
+
+        def extract(job: Job) -> None:
+            from wsi_features.launch.worker import Worker
+
+            Worker(job, log).run(threading.Event())
+
         found = run_prediction(
-            home_expanded(model), home_expanded(features), home_expanded(to), options, log, "wsi_features.predict"
+            home_expanded(model),
+            [os.fspath(item) for item in given],
+            home_expanded(to),
+            options | {"model": models},
+            extract,
+            log,
+            "wsi_features.predict",
         )
     return _results(found, log.warnings)
 
@@ -118,13 +154,35 @@ def run_training(features: Path, to: Path, options: Mapping[str, Any], emit: Emi
 
 
 def run_prediction(
-    model: Path, features: Path, to: Path, options: Mapping[str, Any], emit: Emit, command: str
+    model: Path,
+    inputs: Sequence[str],
+    to: Path,
+    options: Mapping[str, Any],
+    extract: Callable[[Job], None],
+    emit: Emit,
+    command: str,
 ) -> Findings:
-    trained, recorded = read_trained_folder(model), _Recorded(emit)
-    cohort = Cohort(features, build(Reading, options), recorded)
-    study = prediction.predict(trained, cohort, to, build(Selection, options), recorded)
+    """Predict for features, or for slides, whose features `extract` is first asked to make."""
+    trained, recorded = read_trained(model).only(build(Predicting, options).model), _Recorded(emit)
+    reading, selection = build(Reading, options), build(Selection, options)
+    if slides := from_slides.slide_inputs(inputs):
+        if "csv" in slides and reading.csv:
+            raise RunError("Two lists are given.", "Leave out --csv; a table of patients goes to --clinical.")
+        trained = from_slides.with_encoders(trained, selection.encoder)
+        given = {**options, "encoder": selection.encoder, "weights": build(Models, options).weights}
+        jobs = from_slides.extraction_jobs(trained, to, slides, given, command)
+        listed = find_entries(jobs[0].inputs, None, {}, lambda _: None, Access(reading.anonymous))
+        prediction.begin(to)
+        for job in jobs:
+            extract(job)
+        reading, selection = replace(reading, csv=None, id_column=None, slides=None), replace(selection, encoder=())
+        cohort = Cohort(to / from_slides.FEATURES, reading, recorded, only=[entry.id for entry in listed])
+    else:
+        cohort = Cohort(home_expanded(inputs[0]), reading, recorded)
+    study = prediction.predict(trained, cohort, to, selection, recorded)
+    heatmaps = write_heatmaps(study, recorded)
     result, page = _conclude(study, recorded, command)
-    return Findings({study.question.name: result}, page)
+    return Findings({study.question.name: result}, page, heatmaps=heatmaps)
 
 
 class _Recorded:
@@ -160,5 +218,10 @@ def _results(found: Findings, warnings: list[str]) -> Results:
     cases = [result.study.cases for result in found.evaluations.values()]
     left_out = {item.slide_id: item.reason for own in cases for item in own.all_left_out}
     return Results(
-        metrics if len(metrics) else pd.DataFrame(columns=_METRIC_COLUMNS), predictions, warnings, found.page, left_out
+        metrics if len(metrics) else pd.DataFrame(columns=_METRIC_COLUMNS),
+        predictions,
+        warnings,
+        found.page,
+        left_out,
+        found.heatmaps,
     )

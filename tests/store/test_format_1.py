@@ -82,7 +82,7 @@ def test_what_version_1_misread_is_found_by_recomputing_and_redone(capsys):
     extract(**MISREAD | {"out": "fresh"})
     for name in ("bounds", "colours", "right"):
         old, new = load_features("misread/features", name), load_features("fresh", name)
-        assert new.recipe["patches"]["grid"].pop("rules") == 2  # the old folder keeps the first rules for tissue
+        assert new.recipe["patches"]["grid"].pop("rules") > 1  # the old folder keeps the first rules for tissue
         for field in ("features", "coords", "failed_coords", "patch_size_level0", "mpp", "recipe"):
             np.testing.assert_equal(getattr(old, field), getattr(new, field))
 

@@ -10,6 +10,7 @@ from wsi_features import __version__
 from wsi_features.cli.clam import add_clam_options
 from wsi_features.cli.options import Once, Section
 from wsi_features.cli.submit import add_slurm_options
+from wsi_features.options.declaring import options_of
 from wsi_features.options.extracting import (
     Images,
     Inputs,
@@ -26,7 +27,7 @@ from wsi_features.options.extracting import (
     Vectors,
     Writing,
 )
-from wsi_features.options.learning import Design, Question, Selection
+from wsi_features.options.learning import FOR_EXTRACTING, Design, MapMaking, Predicting, Question, Selection
 from wsi_features.options.reading import Exporting, Reading, Serving, Showing, Verifying
 
 Parser = argparse.ArgumentParser
@@ -34,7 +35,7 @@ _ORDER_OF_WORK = {
     "1. Get ready": ("demo", "encoders", "fetch", "check"),
     "2. Make features": ("tile", "extract", "submit", "status"),
     "3. Look at them": ("verify", "report", "view"),
-    "4. Use them": ("aggregate", "train", "predict", "export", "forget"),
+    "4. Use them": ("map", "aggregate", "train", "predict", "export", "forget"),
     "Other inputs than slides": ("images", "shards", "prompts", "mine"),
 }
 _FEATURES = "an output folder, or another tool's folder of features"
@@ -159,6 +160,10 @@ def _add_reading(commands: _Commands) -> None:
 
 
 def _add_learning(commands: _Commands) -> None:
+    about = "Give every patch a score for each of some classes, and measure their areas."
+    usage = "OUT --name NAME (--learn | --clusters K | --text PROMPT... | --from FILE) [options]"
+    Section(commands.add_reader("map", "maps.make", about, usage), "the map").add(MapMaking)
+
     about = "Train a model on the features, and test it by cross-validation over patients."
     train = commands.add_reader("train", "learning.train", about, "FEATURES --label COLUMN --to DIR [options]")
     Section(train, "what to predict").add(Question, without=["classes"]).add(
@@ -166,15 +171,19 @@ def _add_learning(commands: _Commands) -> None:
     )
     Section(train, "models and folds").add(Design)
 
-    predict = commands.add(
-        "predict", "learning.predict", "Apply a trained model to another cohort.", "DIR FEATURES --to DIR2 [options]"
-    )
-    predict.add_argument("trained", metavar="DIR", type=Path, help="the folder that was train's --to")
-    predict.add_argument("out", metavar="FEATURES", help=_FEATURES)
+    about = "Apply a trained model to slides, or to their features, and draw what it saw."
+    predict = commands.add("predict", "learning.predict", about, "MODEL INPUT... --to DIR [options]")
+    predict.add_argument("trained", metavar="MODEL", type=Path, help="train's folder, or its model.safetensors")
+    about = "slides or their addresses, a folder of slides, a list, or a folder of features"
+    predict.add_argument("inputs", metavar="INPUT", nargs="+", help=about)
     Section(predict, "the cohort").add(Reading)
     for parser in (train, predict):
         parser.add_argument("--to", metavar="DIR", type=Path, required=True, help="a new folder for the results")
         Section(parser, "features and machine").add(Selection)
+    extracting = Section(predict, "models, and extracting slides for them").add(Predicting).add(Sharing, "workers")
+    for group in (Inputs, Models, Writing, Runtime):
+        if names := [name for name in FOR_EXTRACTING if name in options_of(group)]:
+            extracting.add(group, *names)
 
 
 def _add_other_inputs(commands: _Commands) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from wsi_features.cli.main import parse
 from wsi_features.cli.text import console
-from wsi_features.demo import make_cohort
+from wsi_features.demo import make_cohort, make_new_slide
 
 
 def demo(arguments: argparse.Namespace) -> int:
@@ -19,6 +19,7 @@ def demo(arguments: argparse.Namespace) -> int:
         ["aggregate", out, "--with", "mean"],
         ["train", out, "--label", "label", "--folds", 3, "--to", out / "model"],
         ["report", out],
+        ["predict", out / "model/model.safetensors", make_new_slide(out / "new"), "--to", out / "new/answer", *weights],
     ]
     for words in (list(map(str, step)) for step in steps):
         screen.print(f"\n$ wsi-features {shlex.join(words)}", style="bold")

@@ -1,6 +1,7 @@
 """The commands train and predict."""
 
 import argparse
+from contextlib import ExitStack
 
 from rich import box
 from rich.console import Console
@@ -8,14 +9,19 @@ from rich.table import Table
 
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
+from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console
+from wsi_features.engine.events import Event
+from wsi_features.job import Job
 from wsi_features.learning.evaluation import Evaluation
 from wsi_features.learning.statistics.metrics import TITLES
 from wsi_features.learning.tables import flow_of, mean_threshold
 from wsi_features.options.declaring import home_expanded
+from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words
 from wsi_features.study import Findings, run_prediction, run_training
 
 _SHOWN_DIFFERENCES = 6
+_SHOWN_ANSWERS = 20
 
 
 def train(arguments: argparse.Namespace) -> int:
@@ -27,18 +33,32 @@ def train(arguments: argparse.Namespace) -> int:
     return int(bool(found.failures))
 
 
+class _Stopped(Exception):
+    """A signal has stopped the extraction. The argument is the exit status."""
+
+
 def predict(arguments: argparse.Namespace) -> int:
-    with Display() as display:
-        found = run_prediction(
-            arguments.trained,
-            home_expanded(arguments.out),
-            arguments.to,
-            given_options(arguments),
-            display,
-            arguments.command_line,
-        )
+    with ExitStack() as displays:
+        shown: list[Display] = []
+
+        def emit(event: Event) -> None:
+            """Start the display late, since an extraction has its own."""
+            if not shown:
+                shown.append(displays.enter_context(Display()))
+            shown[0](event)
+
+        options, command = given_options(arguments), arguments.command_line
+        try:
+            found = run_prediction(arguments.trained, arguments.inputs, arguments.to, options, _extract, emit, command)
+        except _Stopped as stop:
+            return int(stop.args[0])
     _print(found)
     return int(any(item.is_fault for result in found.evaluations.values() for item in result.study.cases.all_left_out))
+
+
+def _extract(job: Job) -> None:
+    if (status := run_job(job, None, None)[0]) > 1:
+        raise _Stopped(status)
 
 
 def _print(found: Findings) -> None:
@@ -46,11 +66,29 @@ def _print(found: Findings) -> None:
     out.width = out.width if out.is_terminal else 160
     for label, result in found.evaluations.items():
         out.print(f"\n{label}", style="bold")
-        out.print("Patients: " + "; ".join(f"{count:,} {words}" for words, count in flow_of(result.study)) + ".")
+        out.print(
+            "Patients: " + "; ".join(f"{count:,} {words}" for words, count in flow_of(result.study) if count) + "."
+        )
+        if not result.study.folds:
+            _print_answers(out, result)
         if any(result.metrics.values()):
             _print_metrics(out, result)
         out.print(f"Predictions: {result.study.folder.root / 'predictions.csv'}")
+    for path in list(found.heatmaps.values())[:1]:
+        out.print(f"Heatmaps: {path if len(found.heatmaps) == 1 else path.parent}")
     out.print(f"Open {found.page}")
+
+
+def _print_answers(out: Console, result: Evaluation) -> None:
+    study = result.study
+    for bag, name in enumerate(study.cases.ids[:_SHOWN_ANSWERS]):
+        for arm in result.arms:
+            by = f" by {arm.name}" if len(result.arms) > 1 else ""
+            doubt = f" {UNLIKE}" if arm.is_unlike(bag) else ""
+            out.print(f"{name}{by}: {answer_in_words(study, arm, bag)}.{doubt}", style="yellow" if doubt else None)
+    if len(study.cases) > _SHOWN_ANSWERS:
+        out.print(f"predictions.csv has the other {len(study.cases) - _SHOWN_ANSWERS:,}.")
+    out.print(FOR_RESEARCH)
 
 
 def _print_metrics(out: Console, result: Evaluation) -> None:

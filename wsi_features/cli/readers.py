@@ -56,7 +56,7 @@ def view(arguments: argparse.Namespace) -> int:
 
     given = given_options(arguments)
     serving = build(Serving, given)
-    viewer = Viewer(open_cohort(arguments), build(Showing, given), serving.port)
+    viewer = Viewer(open_cohort(arguments), build(Showing, given), serving.port, serving.at)
     print(viewer.address, flush=True)
     tunnel = f"ssh -L {viewer.port}:127.0.0.1:{viewer.port} THIS_MACHINE"
     console(errors=True).print(

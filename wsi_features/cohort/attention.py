@@ -14,7 +14,7 @@ from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.slide import CohortSlide
+from wsi_features.cohort.slide import CohortSlide, rows_at
 from wsi_features.cohort.vectors.reading import current_arrays
 from wsi_features.errors import RunError
 from wsi_features.store import older_folders
@@ -27,10 +27,8 @@ Attention = dict[str, np.ndarray]  # `attention` and `coords`, and `scores` wher
 def model_folders(root: Path, given: Sequence[Path]) -> dict[str, Path]:
     """Name the folders that were given and any that lie directly in `root`, each by as much of its path as it takes."""
     for path in given:
-        if not (path / "attention").is_dir():
-            raise RunError(
-                f"{path} holds no attention.", "Give the folder of train or predict, with --model attention."
-            )
+        if not any((path / name).exists() for name in ("attention", "predictions.csv")):
+            raise RunError(f"{path} holds no attention and no predictions.", "Give the folder of train or predict.")
     inside = sorted(path.parent for name in ("training", "prediction") for path in root.glob(f"*/{name}.json"))
     paths = list(dict.fromkeys(path.resolve() for path in [*given, *inside]))
     named = {}
@@ -46,7 +44,7 @@ def save_attention(path: Path, slide_id: str, file: FeatureFile, arrays: Attenti
     def write(arrays: Attention, out: BinaryIO) -> None:
         with h5py.File(out, "w") as h5:
             h5.update(arrays)
-            h5.attrs.update(fold=fold, made_from=np.bytes_(json.dumps(stamp_of({slide_id: [file]}))))
+            h5.attrs.update(fold=fold, made_from=np.bytes_(json.dumps(stamp_of({slide_id: [file.source]}))))
 
     publish(path, partial(write, arrays | ({"coords": file.coords()} if file.has_coords else {})), staging)
 
@@ -55,7 +53,7 @@ def read_attention(path: Path, model: Path, slide_id: str, file: FeatureFile) ->
     """Return None if it is absent or damaged, or was made from other features than `file`."""
     with suppress(Exception), open_h5(path) as h5:
         if stamp := attributes_of(h5, ["made_from"]).get("made_from"):
-            is_current = json.loads(stamp) == stamp_of({slide_id: [file]})
+            is_current = json.loads(stamp) == stamp_of({slide_id: [file.source]})
         else:
             is_current = older_folders.attention_is_current(model, path, file.path, file.slide_digest)
         return {name: h5[name][:] for name in h5} if is_current else None
@@ -75,7 +73,16 @@ def attention_of(cohort: Cohort, slide: CohortSlide, models: Mapping[str, Path])
             if path.exists() and (arrays := read_attention(path, model, slide.id, file)):
                 found[f"{name} (model)" if name in found else name] = arrays
                 break
-    return {name: arrays for name, arrays in found.items() if np.array_equal(arrays.get("coords", ()), slide.places[0])}
+    return {name: _spread(arrays, slide.places[0]) for name, arrays in found.items() if "coords" in arrays}
+
+
+def _spread(arrays: Attention, coords: np.ndarray) -> Attention:
+    """Give the arrays a row for each of these patches, with NaN for those that --inside or --outside left out."""
+    rows = rows_at(arrays["coords"], coords)
+    spread = {name: values[rows].astype(np.float32) for name, values in arrays.items() if name != "coords"}
+    for values in spread.values():
+        values[rows < 0] = np.nan
+    return spread
 
 
 def ranking(arrays: Mapping[str, Any]) -> np.ndarray:

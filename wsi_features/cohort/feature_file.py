@@ -47,6 +47,15 @@ class FeatureFile(ABC):
     def width(self) -> int:
         return math.prod(self.row_shape)
 
+    @property
+    def source(self) -> "FeatureFile":
+        """The file with all of the slide's rows, where this has only those that --inside or --outside chose."""
+        return self
+
+    @property
+    def rows_of_source(self) -> np.ndarray | None:
+        return None
+
     @abstractmethod
     def places(self) -> tuple[np.ndarray, np.ndarray]:
         """Read the level-0 x and y of each row's patch, and those of the patches that were lost."""

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from wsi_features.cohort.feature_file import FeatureFile, OwnFile
+from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
 from wsi_features.engine.units import Empty
@@ -18,7 +19,7 @@ from wsi_features.remote.address import Address
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.sources.slides.standing import Condition, Standing
 from wsi_features.sources.slides.standings import Standings
-from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
 from wsi_features.store.index import Index
 from wsi_features.store.recipe import Recipe
 
@@ -92,6 +93,17 @@ class FeatureSet(PatchSet):
     folder: EncoderFolder
     recipe: Recipe
     notes: Sequence[str] = ()  # what cannot be known of them
+    choice: Mapping[str, list[str]] = {}  # the classes of --inside and --outside
+
+    @property
+    def whole(self) -> FeatureSet:
+        """The same set with all its patches."""
+        return self
+
+    def vectors(self, name: str) -> VectorFolder:
+        """Find the place for a method's vectors of the chosen patches."""
+        words = [word for key, names in self.choice.items() for word in (key, *names)]
+        return self.folder.vectors(folder_name("-".join([name, *map(str.lower, words)])))
 
     @abstractmethod
     def file(self, slide_id: str) -> FeatureFile:

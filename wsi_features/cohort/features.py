@@ -1,6 +1,7 @@
 """Loading one slide's features, for Python programs."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -35,6 +36,7 @@ class Features:
     """One slide's features (N, D), and the level-0 x and y of each row's patch (N, 2).
 
     `tissue_share`, `sharpness` and each class in `class_shares` have a value for each row, if the bag records them.
+    `maps` has, by map and class, each row's probability.
     """
 
     features: np.ndarray
@@ -47,6 +49,7 @@ class Features:
     sharpness: np.ndarray | None = None
     class_shares: dict[str, np.ndarray] = field(default_factory=dict)
     _origin: _Origin | None = None
+    maps: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
     def picture(self, row: int) -> Image.Image:
         """Read that row's patch from the slide."""
@@ -97,7 +100,13 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
     slide = _load(features, slide_id)
     assert slide.file
     coords, failed_coords = slide.places
+    atlas, maps = _kept_cohort(root, reading).atlas, {}
+    for name, bound in atlas.of(features).items():
+        with suppress(UnitError):  # another encoder's map, whose features of this slide are not finished
+            scores = atlas.scores(bound, slide_id, slide.file)
+            maps[name] = dict(zip(scores.classes, scores.probabilities.T, strict=True))
     return Features(
+        maps=maps,
         features=slide.file.whole(),
         coords=coords,
         failed_coords=failed_coords,
@@ -115,8 +124,10 @@ def _load(features: FeatureSet, slide_id: str) -> CohortSlide:
         if isinstance(features, OwnFeatures):
             return CohortSlide(features, slide_id, features.file(slide_id, if_outdated=warner(log_event)))
         return CohortSlide(features, slide_id, features.file(slide_id))
-    except (Empty, UnitError):
+    except (Empty, UnitError) as error:
         outcome = features.outcome(slide_id)
+        if outcome.state == "done":
+            raise UnitError(f"{slide_id} cannot be loaded. {error}", "Check `inside` and `outside`.") from error
     raise UnitError(
         f"{slide_id} is {outcome.state} in {features.folder.root}, and cannot be loaded. {outcome.reason}".strip(),
         outcome.remedy or "See `wsi-features status`.",

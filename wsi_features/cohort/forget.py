@@ -1,5 +1,6 @@
 """Removing all that a folder holds of some patients."""
 
+import csv
 import json
 import os
 import re
@@ -10,16 +11,18 @@ from functools import partial
 from pathlib import Path
 
 from wsi_features.cohort.derived import recorded_uses
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
+from wsi_features.cohort.feature_sets import PatchSet
 from wsi_features.cohort.foreign.feature_set import ForeignFeatures
+from wsi_features.cohort.maps.patch_map import AREAS_FILE, HELD_OUT_FILE, MAP_FILE, maps_folder
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.cohort.table.labels import folded
 from wsi_features.errors import RunError, UnitError
+from wsi_features.store import spreadsheet
 from wsi_features.store.claims import live_claims
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.feature_files import is_another_tools_pt, read_header
-from wsi_features.store.files import publish, read_json, storing, write_text
+from wsi_features.store.files import publish, read_json, storing, write_json, write_text
 from wsi_features.store.folder import OutputFolder, VectorFolder
 from wsi_features.store.vector_files import read_table, write_table
 
@@ -41,6 +44,8 @@ class Forgotten:
 
 def forget(cohort: Cohort, names: Sequence[str]) -> Forgotten:
     """Remove the patients' files and then their rows, so that a run which is cut short can be repeated."""
+    if cohort.options.inside or cohort.options.outside:
+        raise RunError("forget removes whole patients, and not some of their patches.", "Leave out the classes.")
     result = Forgotten(_patients_called(cohort, names))
     outs = list({OutputFolder(cohort.root), *cohort.outs.values()})
     if any(live_claims(out.claims) or live_claims(out.work / "runs") for out in outs):
@@ -52,8 +57,11 @@ def forget(cohort: Cohort, names: Sequence[str]) -> Forgotten:
     with storing(cohort.root):
         for patch_set in cohort.patch_sets():
             _remove(result, list(_files_of(patch_set, slides, result)))
-            for vectors in patch_set.folder.all_vectors() if isinstance(patch_set, FeatureSet) else []:
+        for features in cohort.whole_sets:
+            for vectors in features.folder.all_vectors():
                 _forget_vectors(vectors, set(slides), words, result)
+            for path in maps_folder(features).glob(f"*/{MAP_FILE}"):
+                _forget_in_map(path.parent, set(slides), set(map(folded, words)), result)
         for out in outs:
             _forget_traces(out, mention, result)
             _name_uses(out, slides, mention, result)
@@ -135,6 +143,23 @@ def _forget_vectors(vectors: VectorFolder, slides: set[str], words: set[str], re
     )
 
 
+def _forget_in_map(folder: Path, slides: set[str], patients: set[str], result: Forgotten) -> None:
+    _remove(result, [folder / "typical.png"])
+    held_out = read_json(path := folder / HELD_OUT_FILE) or {}
+    if not slides.isdisjoint(held_out.get("slides", ())):
+        gone = slides | patients
+        write_json(path, {key: {n: fit for n, fit in own.items() if n not in gone} for key, own in held_out.items()})
+        result.edited.append(path)
+        result.beyond_reach[folder / MAP_FILE] = "This map was learned from them. Learn it again."
+    if (path := folder / AREAS_FILE).exists():
+        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            titles, *rows = csv.reader(file)
+        kept = [row for row in rows if slides.isdisjoint([row[0], row[0].removeprefix("'")])]
+        if len(kept) < len(rows):
+            spreadsheet.write_table(path, titles, kept)
+            result.edited.append(path)
+
+
 def _forget_traces(out: OutputFolder, mention: re.Pattern[str], result: Forgotten) -> None:
     """Remove the reports, which show every slide, and blot the patients out of logs and recorded commands."""
     reports = [
@@ -163,6 +188,7 @@ def _name_uses(out: OutputFolder, slides: list[str], mention: re.Pattern[str], r
             result.beyond_reach.update((folder, text) for name, text in _RECORDS.items() if (folder / name).exists())
         if folder.is_relative_to(out.root.resolve()):
             _remove(result, [place / f"{name}.h5" for place in folder.glob("attention/**/") for name in slides])
+            _remove(result, [folder / "heatmaps" / f"{name}.png" for name in slides])
 
 
 def _pattern(words: Iterable[str]) -> re.Pattern[str]:

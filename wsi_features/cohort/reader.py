@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet, Results
 from wsi_features.cohort.foreign.feature_set import foreign_sets
+from wsi_features.cohort.maps.atlas import Atlas
+from wsi_features.cohort.maps.choosing import ChosenFeatures
 from wsi_features.cohort.other_results import TiledSlides, other_inputs
 from wsi_features.cohort.table.slides import SlideTable
 from wsi_features.engine.events import Emit, Note, warner
@@ -25,16 +27,20 @@ from wsi_features.store.folder import OutputFolder
 from wsi_features.store.index import state_of
 
 ResultsT = TypeVar("ResultsT", bound=Results)
+SetT = TypeVar("SetT", bound=PatchSet)
 _NAMED_SLIDES = 5
 
 
 class Cohort:
     """The slides of a folder with all its grids, their patients and columns, and each set of features.
 
-    It changes no feature or table. Warnings go to `emit`.
+    It changes no feature or table. Warnings go to `emit`. `only` chooses slides, as a list would.
     """
 
-    def __init__(self, root: Path, options: Reading | None = None, emit: Emit = lambda _: None) -> None:
+    def __init__(
+        self, root: Path, options: Reading | None = None, emit: Emit = lambda _: None, only: list[str] | None = None
+    ) -> None:
+        self._only = only
         self.options = options = options or Reading()
         if options.id_column and not options.csv:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
@@ -48,6 +54,7 @@ class Cohort:
         self.results = [results for results in self._own_results() if only_encoder in (None, results.name)]
         self.results = self.results or list(foreign_sets(self.root, warner(emit)))
         self.entry = cache(self._entry)
+        self._narrowed = cache(self._narrow)
         self._read_slides()
 
     @property
@@ -70,7 +77,26 @@ class Cohort:
                 f"{self.root} holds features of {self.results[0].words.item}s, and this command is for slides.",
                 "Only `status` and `verify` serve other inputs.",
             )
-        return self._called(sets, [encoder] if encoder else [])
+        inside, outside = self.options.inside, self.options.outside
+        return [self.narrowed(patches, inside, outside) for patches in self._called(sets, [encoder] if encoder else [])]
+
+    @cached_property
+    def atlas(self) -> Atlas:
+        return Atlas(self.whole_sets, lambda slide_id: self.table.patient_of.get(slide_id, slide_id))
+
+    @property
+    def whole_sets(self) -> list[FeatureSet]:
+        """The sets of features, with all their patches."""
+        return [results for results in self.results if isinstance(results, FeatureSet)]
+
+    def narrowed(self, patches: SetT, inside: Sequence[str], outside: Sequence[str]) -> SetT | FeatureSet:
+        """Return the set with only the patches that lie inside some classes, and outside others."""
+        return self._narrowed(patches, tuple(inside), tuple(outside)) if inside or outside else patches
+
+    def _narrow(self, patches: PatchSet, inside: tuple[str, ...], outside: tuple[str, ...]) -> FeatureSet:
+        if not isinstance(patches, FeatureSet):
+            raise RunError(f"{self.root} is only tiled, so it has no features to choose among.", "Give tile the class.")
+        return ChosenFeatures(patches.whole, self.atlas, inside, outside)
 
     def feature_sets(self, encoders: Sequence[str] = ()) -> list[FeatureSet]:
         """Return the sets of features that have those names, or else all."""
@@ -127,7 +153,7 @@ class Cohort:
         self.all_ids = list(dict.fromkeys(slide_id for patches in sets for slide_id in patches.all_ids))
         self.stored_columns = {row.slide_id: dict(row.columns) for row in table.rows.values()}
         self._listed_files: dict[str, str] = {}
-        self.chosen = self._read_list(table, self.options.csv) if self.options.csv else None
+        self.chosen = self._read_list(table, self.options.csv) if self.options.csv else self._only
         self.slide_ids = self.all_ids if self.chosen is None else self.chosen
         for patches in sets:
             patches.choose(patches.all_ids if self.chosen is None else self.chosen, self.entry)
@@ -188,7 +214,7 @@ class Cohort:
         return SlideFinder([base for base in (self.options.slides, csv and csv.parent) if base], self._access)
 
     def _settings_state(self) -> str | None:
-        patterns = ("lists/*.json", "recipe.json", "*/recipe.json")
+        patterns = ("lists/*.json", "recipe.json", "*/recipe.json", "*/maps/*/map.safetensors")
         own = sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name))
         return state_of([*own, *filter(None, [self.options.csv, self.options.clinical])])
 

@@ -87,9 +87,8 @@ class CohortSlide:
         bag = self.bag
         if not (self.file and bag and bag.measures and bag.made_with.get("digest") == self.file.bag_digest):
             return None
-        coords, lost = self.places
-        is_kept = ~np.isin(bag.coords[:, 0] << 32 | bag.coords[:, 1], lost[:, 0] << 32 | lost[:, 1])
-        return bag.measures.of_rows(is_kept) if np.array_equal(bag.coords[is_kept], coords) else None
+        rows = rows_at(bag.coords, self.places[0])
+        return bag.measures.of_rows(rows) if (rows >= 0).all() else None
 
     def open(self) -> Slide:
         """Open the slide as it was tiled."""
@@ -118,6 +117,16 @@ class CohortSlide:
         with suppress(OSError), Image.open(self.patch_set.out.overlay(self.id)) as image:
             return image.convert("RGB")
         return None
+
+
+def rows_at(coords: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Find the row of `coords` that has each wanted place, or -1."""
+    if np.array_equal(coords, wanted):
+        return np.arange(len(coords))
+    keys, wanted_keys = ((own[:, 0] << 32) + own[:, 1] for own in (coords, wanted))
+    order = np.argsort(keys)
+    rows = order[keys.searchsorted(wanted_keys, sorter=order).clip(max=len(keys) - 1)]
+    return np.where(keys[rows] == wanted_keys, rows, -1)
 
 
 def _read_bag(path: Path) -> TiledBag:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -118,6 +119,8 @@ class Embedding(Stage):
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
+        if required := dict(self._job.models.required).get(spec.name):
+            _require_as_trained(recipe, Recipe.from_json(json.loads(required), "The model's recipe"))
         recipe = folder.reconcile(recipe, in_use)
 
         def confirm() -> None:
@@ -184,3 +187,11 @@ class Embedding(Stage):
 
             return FunctionRunner(spec, self.devices[0], output.recipe.precision, self._threads)
         return Backend(spec, output.recipe.precision, hardware, say, warner(self._emit))
+
+
+def _require_as_trained(recipe: Recipe, trained: Recipe) -> None:
+    if changes := recipe.compared_with(trained)[0]:
+        raise RunError(
+            f"{recipe.encoder} would not give the features that the model was trained on: {'; '.join(changes)}.",
+            "Give the weights and the code of the training, with --weights and --encoder.",
+        )

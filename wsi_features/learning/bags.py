@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,7 @@ class FeatureBags:
     def __init__(self, features: FeatureSet, cases: Cases, moments: SlideMoments) -> None:
         self.features = features
         self.slides = cases.slides
+        self._moments = moments
         self.files = cases.files[features]
         self.fingerprints = {name: moments[features, name].fingerprints for own in cases.slides for name in own}
         self.counts = np.array([sum(self.files[name].count for name in own) for own in cases.slides])
@@ -61,6 +62,9 @@ class FeatureBags:
         self._kept: dict[int, np.ndarray] = {}
         self._room = _KEPT_BYTES
         self._unusual: dict[tuple[int, int], np.ndarray] = {}
+
+    def slide_means(self, bag: int) -> np.ndarray:
+        return np.stack([self._moments[self.features, name].mean for name in self.slides[bag]])
 
     def scaling(self, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the standard deviation of those bags' patches, in which each bag counts alike."""
@@ -101,20 +105,21 @@ class FeatureBags:
         self._room = _KEPT_BYTES
 
 
-def slide_vectors(cohort: Cohort, bags: FeatureBags, method: str) -> np.ndarray:
-    """Average, for each bag, the slide vectors that `aggregate` made with that method."""
+def slide_vectors(cohort: Cohort, bags: FeatureBags, method: str) -> tuple[np.ndarray, dict[str, Any]]:
+    """Average, for each bag, the slide vectors that `aggregate` made with that method. Also say how they were made."""
     features = bags.features
-    if not features.folder.vectors(method).table.exists():
+    if not features.vectors(method).table.exists():
         raise RunError(
             f"{features.label} has no vectors of {method}.", f"Run aggregate --with {method}, or choose with --encoder."
         )
-    table, _ = current_table(cohort, features, features.folder.vectors(method))
+    table, _ = current_table(cohort, features, features.vectors(method))
     vectors = dict(zip(table.ids, table.features, strict=True))
     if missing := [name for own in bags.slides for name in own if name not in vectors]:
         raise RunError(
             f"{len(missing):,} slide(s) have no vector of {method}, such as {missing[0]}.", "Run aggregate again."
         )
-    return np.stack([np.mean([vectors[name] for name in own], axis=0) for own in bags.slides])
+    made_with = {name: value for name, value in table.recipe.items() if name not in ("features", "own_list")}
+    return np.stack([np.mean([vectors[name] for name in own], axis=0) for own in bags.slides]), made_with
 
 
 def require_no_duplicates(

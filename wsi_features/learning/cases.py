@@ -98,6 +98,14 @@ class Cases:
         return {title: values for title, values in joined.items() if len(set(values)) > 1}
 
 
+def listed_cases(cohort: Cohort, per_slide: bool) -> Cases:
+    """Make a bag of every listed patient or slide, whether or not it has features."""
+    patients = cohort.table.patients(cohort.slide_ids)
+    bags = {slide_id: [slide_id] for slide_id in cohort.slide_ids} if per_slide else patients
+    slides = list(bags.values())
+    return Cases(ids=list(bags), slides=slides, per_slide=per_slide, table=cohort.table, files={}, listed=len(patients))
+
+
 def finished_cases(cohort: Cohort, sets: Sequence[FeatureSet], per_slide: bool, emit: Emit) -> Cases:
     """Keep the bags that are whole with every encoder, so that the encoders are compared on the same ones."""
     slides = list(dict.fromkeys(slide_id for features in sets for slide_id in features.slide_ids))

@@ -13,12 +13,13 @@ import numpy as np
 from wsi_features.engine.events import Emit, Note, stepping
 from wsi_features.errors import RunError
 from wsi_features.learning.bags import FeatureBags
-from wsi_features.learning.evaluation import NO_ENCODER, Arm
+from wsi_features.learning.evaluation import Arm
 from wsi_features.learning.folds import Folds
 from wsi_features.learning.model_folder import ModelFolder
 from wsi_features.learning.models import model_called
-from wsi_features.learning.models.calibration import class_shares, threshold_of
+from wsi_features.learning.models.calibration import Scale, as_evidence, class_shares, threshold_of
 from wsi_features.learning.models.protocol import Inputs, State, Task
+from wsi_features.learning.trained import NO_ENCODER
 
 
 class _Stopped(Exception):
@@ -111,14 +112,16 @@ class CrossValidation:
             self._emit(Note(f"{title} is done already"))
         else:
             fit, answers = model.fit(inputs, task), []
+            state = fit.state | {"held_out": fit.held_out, "target_scale": np.array(Scale.of(task), float)}
+            state |= {"class_shares": class_shares(task)} if task.target.classes else {}
             for bag in tested.tolist():
                 self._require_going_on()
                 answer = model.apply(fit.state, inputs, bag)
                 answers.append(answer.outputs)
-                if shown:
+                if shown and answer.evidence is not None:
+                    answer = answer._replace(evidence=as_evidence(answer.evidence, state, task.target))
                     folder.save_attention(shown, bag, answer, self._folds.assigned[repeat, bag].item())
-            state = fit.state | {"held_out": fit.held_out, "tested": np.stack(answers)}
-            state |= {"class_shares": class_shares(task)} if task.target.classes else {}
+            state["tested"] = np.stack(answers)
             if not np.isfinite(state["tested"]).all():
                 raise RunError(f"{title} gave values that are not finite.", "Check the features and the labels.")
             folder.save_fold(path, state, record["stamp"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -18,13 +18,14 @@ from wsi_features.learning.cases import Cases
 from wsi_features.learning.folds import Folds
 from wsi_features.learning.model_folder import ModelFolder
 from wsi_features.learning.statistics.confounding import robustness_index, site_alone
-from wsi_features.learning.statistics.intervals import CROSS_VALIDATION_FACTOR, NOT_TESTED, Estimate, Score, Scorer
+from wsi_features.learning.statistics.intervals import CROSS_VALIDATION_FACTORS, NOT_TESTED, Estimate, Score, Scorer
 from wsi_features.learning.statistics.metrics import CHANCE, MAIN, TITLES
+from wsi_features.learning.statistics.recognition import Neighbourhood, Recognition
 from wsi_features.learning.statistics.survival import GroupComparison, compare_groups
 from wsi_features.learning.targets import Target
+from wsi_features.learning.trained import NO_ENCODER
 from wsi_features.options.learning import Design, Question
 
-NO_ENCODER = "none"  # of a model that looks at no image
 _MOST_NUMBERED_GROUPS = 10
 
 
@@ -37,7 +38,7 @@ class Arm:
     predictions: np.ndarray  # the classes' probabilities, or one number
     thresholds: np.ndarray
     is_older: bool = False  # an earlier release trained some of its folds
-    remarks: dict[str, list[Any]] = field(default_factory=dict)  # further columns of predictions.csv, by bag
+    distances: np.ndarray | None = None  # by bag, from the training slides; over 1 is unlike them
 
     @property
     def encoder(self) -> str:
@@ -54,6 +55,9 @@ class Arm:
     @property
     def is_high_risk(self) -> np.ndarray:
         return self.predictions[..., 0] > self.thresholds
+
+    def is_unlike(self, bag: int) -> bool:
+        return self.distances is not None and bool(self.distances[bag] > 1)
 
     def calls(self, target: Target) -> np.ndarray:
         return np.array([target.calls(*own) for own in zip(self.predictions, self.thresholds, strict=True)])
@@ -107,6 +111,7 @@ class Evaluation:
         self.differences: list[tuple[Arm, Arm, Estimate]] = []
         self.site_scores: dict[str, Estimate] = {}
         self.robustness: dict[tuple[str, str], float | None] = {}  # by encoder and column
+        self.recognition: dict[tuple[str, str], Recognition] = {}  # likewise
         self.subgroups: dict[tuple[Arm, str], list[Subgroup]] = {}
         self.risk_groups: dict[Arm, GroupComparison] = {}
         self._warn = warn
@@ -145,7 +150,7 @@ class Evaluation:
                 (first, second, scorer.difference(self.scores[first][main], self.scores[second][main]))
             )
         if study.target.task == "survival" and not study.cases.per_slide:
-            scored, factor = study.is_scored, CROSS_VALIDATION_FACTOR if study.is_cross_validated else 1
+            scored, factor = study.is_scored, CROSS_VALIDATION_FACTORS["survival"] if study.is_cross_validated else 1
             for arm in study.arms:
                 if found := compare_groups(study.target.of(scored), arm.is_high_risk[0, labelled][scored], factor):
                     self.risk_groups[arm] = found
@@ -160,6 +165,10 @@ class Evaluation:
                 f"The {title} alone predicts {study.question.name}, with {TITLES[self.main]} {found}, so a model may "
                 f"be learning the {title}.{remedy}"
             )
+        for encoder, bags in {arm.encoder: arm.bags for arm in study.arms if arm.bags}.items():
+            nearby = Neighbourhood(bags.means[study.labelled], self._patients)
+            if recognised := nearby.recognition(sites, sites != "unknown"):
+                self.recognition[encoder, title] = recognised
         if target.classes:
             first = np.unique(self._patients, return_index=True)[1]  # a patient's other slides would be its neighbours
             for encoder, bags in {arm.encoder: arm.bags for arm in study.arms if arm.bags}.items():

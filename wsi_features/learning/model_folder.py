@@ -20,9 +20,10 @@ from wsi_features.store.files import publish, read_json, storing
 from wsi_features.store.vector_files import arrays_checksum
 
 FORMAT_VERSION = 2
+MODEL_FILE = "model.safetensors"
 _AGAIN = "Run the same train command again."
-_RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", "model.safetensors")
-_OF_MODELS = ("models/**/fold_*.safetensors", "attention/**/*.h5")
+_RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", MODEL_FILE)
+_OF_MODELS = ("models/**/fold_*.safetensors", "models/**/training_set.safetensors", "attention/**/*.h5")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class ModelFolder:
     def fold(self, encoder: str, model: str, number: int) -> Path:
         return self.root / "models" / encoder / model / f"fold_{number}.safetensors"
 
+    def training_set(self, encoder: str) -> Path:
+        return self.root / "models" / encoder / "training_set.safetensors"
+
+    @property
+    def heatmaps(self) -> Path:
+        return self.root / "heatmaps"
+
     def attention(self, encoder: str, slide_id: str) -> Path:
         return self.root / "attention" / encoder / f"{slide_id}.h5"
 
@@ -56,6 +64,8 @@ class ModelFolder:
 
     def clear(self) -> None:
         """Remove our own results."""
+        drawn = {path.stem for path in self.root.glob("attention/**/*.h5")}
+        self.remove([path for path in self.heatmaps.glob("**/*.png") if path.stem in drawn])
         self.remove([path for pattern in (*_OF_MODELS, *_RESULTS) for path in self.root.glob(pattern)])
 
     def remove(self, paths: Sequence[Path]) -> None:
@@ -93,8 +103,11 @@ class ModelFolder:
 
     def save_attention(self, bags: FeatureBags, bag: int, answer: Answer, fold: str) -> None:
         """Write a file for each of the bag's slides. The attention sums to 1 over all of them."""
-        assert answer.scores is not None and answer.evidence is not None
-        arrays = {"scores": answer.scores, "attention": np.exp(answer.scores), "evidence": answer.evidence}
+        assert answer.evidence is not None
+        arrays = {"evidence": answer.evidence.astype(np.float32)}
+        if answer.scores is not None:
+            arrays |= {"scores": answer.scores, "attention": np.exp(answer.scores)}
+            arrays["relative"] = arrays["attention"] * np.float32(len(answer.scores))
         start = 0
         for slide_id in bags.slides[bag]:
             file = bags.files[slide_id]

@@ -222,7 +222,7 @@ def _require_fair_losses(
     )
 
 
-def unfair_losses(groups: Mapping[str, set[int]], kept: Collection[int]) -> tuple[str, str] | None:
+def unfair_losses(groups: Mapping[str, set[int]], kept: Collection[int], level: float = 0.01) -> tuple[str, str] | None:
     """If one group loses more of its members than chance explains, say so in words, and name that group."""
     if all(bag in kept for bags in groups.values() for bag in bags):
         return None
@@ -231,12 +231,31 @@ def unfair_losses(groups: Mapping[str, set[int]], kept: Collection[int]) -> tupl
     worst = min(groups, key=lambda name: _share(groups[name], kept) if groups[name] else 1)
     own, rest = groups[worst], set().union(*groups.values()) - groups[worst]
     lost = [sum(bag not in kept for bag in bags) for bags in (own, rest)]
-    if fisher_exact([lost, [len(own) - lost[0], len(rest) - lost[1]]]).pvalue >= 0.01:
+    if fisher_exact([lost, [len(own) - lost[0], len(rest) - lost[1]]]).pvalue >= level:
         return None
     return (
         f"{lost[0]:,} of {len(own):,} patients {worst} are left out, and {lost[1]:,} of the {len(rest):,} others",
         worst,
     )
+
+
+def warn_of_unfair_features(listed: Cases, kept: Collection[str], question: Question, warn: Warn) -> None:
+    """Warn if whether a bag has patches to train on seems to depend on its outcome. `kept` are those that have."""
+    try:
+        target, lacking = read_outcomes(listed, question, lambda _: None)
+    except RunError:  # of a bag that is left out anyway
+        return
+    bags = np.array([bag for bag in range(len(listed)) if bag not in lacking], int)
+    names = [f"of the class {name}" for name in target.classes]
+    if target.task == "survival":
+        names, values = ["without an event", "with an event"], target.events
+    elif target.task == "regression":
+        names, values = ["with a low value", "with a high value"], target.values > np.median(target.values)
+    else:
+        values = target.values
+    groups = {name: set(bags[values == number].tolist()) for number, name in enumerate(names)}
+    if unfair := unfair_losses(groups, {bag for bag, name in enumerate(listed.ids) if name in kept}, level=0.1):
+        warn(f"For want of usable patches, {unfair[0]}. That depends on the label, and may bias the result.")
 
 
 def describe_covariates(cases: Cases, names: Sequence[str], warn: Warn) -> list[dict[str, Any]]:

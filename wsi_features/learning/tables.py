@@ -37,7 +37,9 @@ def prediction_rows(study: Study) -> list[Row]:
                 row["slide_id"] = cases.ids[bag]
             if len(arm.predictions) > 1:
                 row["repeat"] = repeat
-            rows.append(row | {title: cells[bag] for title, cells in arm.remarks.items()})
+            if arm.distances is not None:
+                row |= {"unlike_training": arm.is_unlike(bag), "distance": round(float(arm.distances[bag]), 3)}
+            rows.append(row)
     return rows
 
 
@@ -96,6 +98,10 @@ def _checks(result: Evaluation) -> Row:
             for first, second, found in result.differences
         ],
         "site_alone": [{"column": title, **metric, **found._asdict()} for title, found in result.site_scores.items()],
+        "site_in_features": [
+            {"encoder": encoder, "column": title, **found._asdict()}
+            for (encoder, title), found in result.recognition.items()
+        ],
         "robustness_index": [
             {"encoder": encoder, "column": title, "value": value}
             for (encoder, title), value in result.robustness.items()

@@ -1,6 +1,7 @@
 """Setting up one question's training: its patients, its folds, and its models."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +9,27 @@ import numpy as np
 
 from wsi_features.cohort.derived import record_use
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
+from wsi_features.cohort.likeness import record_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.errors import RunError
+from wsi_features.learning.area_columns import add_area_columns, map_of_column
 from wsi_features.learning.bags import FeatureBags, SlideMoments, read_through, require_no_duplicates, slide_vectors
-from wsi_features.learning.cases import Cases, finished_cases
+from wsi_features.learning.cases import Cases, finished_cases, listed_cases
 from wsi_features.learning.cross_validation import CrossValidation
-from wsi_features.learning.evaluation import NO_ENCODER, Study
+from wsi_features.learning.evaluation import Study
 from wsi_features.learning.folds import Folds, make_folds, without_fold
-from wsi_features.learning.model_folder import FORMAT_VERSION, ModelFolder
+from wsi_features.learning.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.learning.models import model_called
 from wsi_features.learning.models.clinical import Clinical, WithClinical
 from wsi_features.learning.models.linear import Linear
-from wsi_features.learning.models.protocol import Inputs, Task
-from wsi_features.learning.outcomes import describe_covariates, read_covariates, read_outcomes
+from wsi_features.learning.models.protocol import Inputs, State, Task
+from wsi_features.learning.novelty import describe_training_set
+from wsi_features.learning.outcomes import describe_covariates, read_covariates, read_outcomes, warn_of_unfair_features
 from wsi_features.learning.targets import Target
+from wsi_features.learning.trained import NO_ENCODER, read_folds
 from wsi_features.options.learning import Design, Question, Selection
 from wsi_features.store.files import update_json
 from wsi_features.store.identity import digest
@@ -44,7 +49,11 @@ class Training:
         design, folder, warn = self._design, ModelFolder(to), warner(emit)
         folder.require_free(folder.training)
         sets = self._pooled_sets(emit)
-        cases, target = self._labelled(finished_cases(self._cohort, sets, design.per_slide, emit), question, emit)
+        cases = finished_cases(self._cohort, sets, design.per_slide, emit)
+        if cases.left_out:
+            warn_of_unfair_features(listed_cases(self._cohort, design.per_slide), set(cases.ids), question, warn)
+        add_area_columns(self._cohort, cases, [*design.covariate, *self._selection.subgroup])
+        cases, target = self._labelled(cases, question, emit)
         make_folds(cases, target, design)  # so that a refusal does not wait for the reading
         checked = self._checked_columns(cases, question)
         cases, target = self._labelled(read_through(cases, self._moments, emit), question, lambda _: None)
@@ -55,7 +64,7 @@ class Training:
         covariates = describe_covariates(cases, checked, warn)
         every_bags = [FeatureBags(features, cases, self._moments) for features in sets]
         require_no_duplicates(cases.table.patient_of, every_bags, warn)
-        study = _study(question, design, cases, target, folds)
+        study = _study(question, design, cases, target, folds) | dict(sets[0].choice)
         planned = self._plan(
             study, every_bags, covariates, read_covariates(cases, covariates, warn) if covariates else None
         )
@@ -76,6 +85,11 @@ class Training:
         }
         update_json(folder.training, training, folder.work)
         record_use(sets, to)
+        folder.remove([folder.root / MODEL_FILE])  # it would not be this training's, should the run be cut short
+        for own in every_bags:
+            folder.save_fold(
+                folder.training_set(own.features.label), _training_set(own, cases, folds), own.features.label
+            )
 
         needs_device = any(model_called(name).uses_patches for name in design.model)
         device = choose_devices(self._selection.device, warn)[0] if needs_device else "cpu"
@@ -92,6 +106,7 @@ class Training:
         arms += filter(
             None, (validation.finished(record, by_label.get(record["encoder"])) for record in earlier.get("arms", ()))
         )
+        self._write_model_file(folder, [arm.record for arm in arms], sets)
         return Study(
             folder=folder,
             question=question,
@@ -105,6 +120,18 @@ class Training:
             arms=arms,
             device=device,
         )
+
+    def _write_model_file(self, folder: ModelFolder, records: list[Mapping[str, Any]], sets: list[FeatureSet]) -> None:
+        """Add to the folds the maps that chose their patches or gave their covariates."""
+        atlas = self._cohort.atlas
+        found = [atlas.find(own, text) for own in sets for names in own.choice.values() for text in names]
+        columns = [item["column"] for record in records for item in record["settings"].get("covariates", ())]
+        used = [item[0] for item in [*found, *(map_of_column(self._cohort, name) for name in columns)] if item]
+        maps = []
+        for patch_map, features in dict.fromkeys(used):
+            here = record_of(features, patch_map.weights.shape[2])
+            maps.append(replace(patch_map, about={**patch_map.about, "features": here}))
+        replace(read_folds(folder, records), maps=maps).save(folder.root / MODEL_FILE)
 
     def _pooled_sets(self, emit: Emit) -> list[FeatureSet]:
         sets = self._cohort.feature_sets(self._selection.encoder)
@@ -150,15 +177,16 @@ class Training:
             }
             planned.append((record, Inputs(covariates=values), None))
         for bags in every_bags:
-            about = {"encoder": bags.features.label, "width": bags.width, **bags.features.identity}
-            vectors = slide_vectors(self._cohort, bags, design.vectors) if design.vectors else None
+            vectors, made_with = slide_vectors(self._cohort, bags, design.vectors) if design.vectors else (None, None)
             for name in dict.fromkeys(design.model):
+                about = record_of(bags.features, bags.width)
                 if model_called(name).uses_patches:
                     settings: Record = {"epochs": design.epochs}
                     inputs = Inputs(bags=bags)
                     decisive: object = design.epochs
                 else:
                     settings = {"vectors": design.vectors}
+                    about |= {"vectors": made_with} if made_with else {}
                     inputs = Inputs(bags=bags, vectors=vectors)
                     decisive = digest((bags.means if vectors is None else vectors).tolist())
                 stamp = digest([study, bags.fingerprints, name, decisive])
@@ -178,7 +206,7 @@ class Training:
             folder.clear()
             return {}
         stored, remedy = folder.read_training(), "Give --to a new folder, or replace it with --overwrite."
-        if changed := [name for name in study if stored["study"].get(name) != study[name]]:
+        if changed := [name for name in study | stored["study"] if stored["study"].get(name) != study.get(name)]:
             raise RunError(f"{folder.root} holds another training: its {', '.join(changed)} differ.", remedy)
         now, kept = {(record["encoder"], record["model"]): record for record in records}, []
         for old in stored["arms"]:
@@ -192,6 +220,12 @@ class Training:
                     f"{folder.root} holds {old['encoder']}, {old['model']} with other {' and '.join(changed)}.", remedy
                 )
         return stored | {"arms": kept}
+
+
+def _training_set(bags: FeatureBags, cases: Cases, folds: Folds) -> State:
+    trained_on = np.flatnonzero(folds.numbers[0] < 0).tolist() if folds.is_fixed else list(range(len(cases)))
+    patients = np.repeat(cases.patients[trained_on], [len(cases.slides[bag]) for bag in trained_on])
+    return describe_training_set(np.concatenate([bags.slide_means(bag) for bag in trained_on]), patients)
 
 
 def _study(question: Question, design: Design, cases: Cases, target: Target, folds: Folds) -> Record:

@@ -117,6 +117,8 @@ class Tissue:
     )
     inside: tuple[str, ...] | None = option(None, "tile only the tissue in this drawn class", "CLASS")
     outside: tuple[str, ...] | None = option(None, "leave out the tissue in this drawn class", "CLASS")
+    rules: int | None = None  # the edition of the tissue rules, where a trained model decides it
+    nest: tuple[int, float] | None = None  # likewise, the grid that this one lines up with
     segmenter_weights: tuple[str, ...] = ()  # those of --weights that are for --tissue or --artefacts
 
     @property
@@ -173,6 +175,7 @@ class Models:
     store_dtype: str = option("float32", "float16 halves the files", choices=("float32", "float16"))
     pooling: str | None = option(None, "tokens stores the whole grid (default: as the authors pool)", choices=POOLINGS)
     trust_remote_code: bool = option(False, "run the Python code of a model's repository")
+    required: tuple[tuple[str, str], ...] = ()  # by encoder, a trained model's recipe as JSON, which must be met
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,16 @@
 """The options of train and predict."""
 
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
+from pathlib import Path
 
 from wsi_features.errors import RunError
 from wsi_features.options.declaring import option
 from wsi_features.options.extracting import Machine
 
+# Those of extract's options that predict takes too. The model's recipe decides the rest.
+FOR_EXTRACTING = (
+    *("bags", "annotations", "weights", "precision", "trust_remote_code", "redo_changed", "backend", "batch_size"),
+)
 _LARGEST = 2**31 - 1
 
 
@@ -70,3 +75,31 @@ class Design:
         None, "for attention: the most to train for (default: until it stops gaining)", "N", limits=(1, _LARGEST)
     )
     overwrite: bool = option(False, "replace the training that --to holds")
+
+
+@dataclass(frozen=True)
+class MapMaking:
+    """How a map is made. With none of the four ways, the stored map measures the slides again."""
+
+    name: str = option(MISSING, "what to call the map", "NAME")
+    learn: bool = option(False, "fit it to the drawn regions")
+    undrawn: str | None = option(
+        None, "the class of undrawn tissue, or unknown (default: Background if only one class is drawn)", "CLASS"
+    )
+    clusters: int | None = option(None, "find so many clusters", "K", limits=(2, 100))
+    text: tuple[str, ...] = option((), "a class in words, for an encoder that shares a space with text", "PROMPT")
+    source: Path | None = option(None, "apply a saved map.safetensors", "FILE", flags=("--from",))
+    rename: tuple[str, ...] = option((), "give a class or a cluster another name", "OLD=NEW")
+    encoder: str | None = option(None, "which of the folder's encoders", "NAME")
+    weights: str | None = option(None, "for --text: where the encoder's checkpoint is, if it has moved", "PATH")
+    overwrite: bool = option(False, "replace the map of that name")
+
+
+@dataclass(frozen=True)
+class Predicting:
+    """Which of a file's models are applied, and what extracting slides for them may need."""
+
+    model: tuple[str, ...] = option((), "which of the trained models (default: all)", "NAME")
+    tissue: str | None = option(None, "your own tissue model, if the training had one", "MODEL")
+    artefacts: str | None = option(None, "the same, for artefacts", "MODEL")
+    slide_encoder: str | None = option(None, "the same, for a slide encoder", "FILE.py:FUNCTION")

@@ -18,6 +18,8 @@ class Reading(Listing):
     )
     patient_column: str | None = option(None, "the column of patients, if that has an unusual title", "NAME")
     slides: Location | None = option(None, "where the slides lie, if they have moved", "DIR", parse=location)
+    inside: tuple[str, ...] = option((), "only the patches in this drawn class, or in MAP:CLASS", "CLASS")
+    outside: tuple[str, ...] = option((), "leave out the patches in this drawn class, or in MAP:CLASS", "CLASS")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Showing:
 @dataclass(frozen=True)
 class Serving:
     port: int = option(0, "on this machine's loopback; 0 takes a free one", "N", limits=(0, 65_535))
+    at: str | None = option(None, "the slide to open, and perhaps a patch of it", "SLIDE[@X,Y]")
     no_browser: bool = option(False, "only print the address")
 
 

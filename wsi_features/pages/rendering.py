@@ -12,6 +12,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from wsi_features.cohort.pictures.drawing import Placed, patch_map
+from wsi_features.cohort.pictures.scales import Scale
 
 COLOURS = [
     *("#3e63dd", "#e5731a", "#12a594", "#d6409f", "#8e4ec6", "#8a9a12", "#0b9bd6", "#a1622f", "#e5484d", "#1b2a72"),
@@ -25,6 +26,15 @@ def render(template: str, **values: object) -> str:
 
 def asset(name: str) -> str:
     return files(__package__).joinpath("assets", name).read_text("utf-8")
+
+
+def _scripts(*names: str) -> Markup:
+    return Markup("\n".join(asset(f"{name}.js") for name in names))
+
+
+def scale_for_page(scale: Scale) -> dict[str, Any]:
+    stops = ["#{:02x}{:02x}{:02x}".format(*colour) for colour in scale.ramp[[0, 64, 128, 191, 255]]]
+    return {"title": scale.title, "ramp": [scale.ticks[0], scale.ticks[-1], stops]}
 
 
 def encoded(image: Image.Image, kind: str) -> bytes:
@@ -41,7 +51,7 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(asset), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.globals.update(asset=lambda name: Markup(asset(name)), colours=COLOURS)
+    environment.globals.update(asset=lambda name: Markup(asset(name)), scripts=_scripts, colours=COLOURS)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
 

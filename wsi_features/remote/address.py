@@ -90,11 +90,7 @@ class Address:
 
     @property
     def name(self) -> str:
-        return self._plain_key.rpartition("/")[2]
-
-    @property
-    def _plain_key(self) -> str:
-        return unquote(self.key) if self.is_web else self.key
+        return (unquote(self.key) if self.is_web else self.key).rpartition("/")[2]
 
     @property
     def suffix(self) -> str:
@@ -110,7 +106,8 @@ class Address:
 
     def relative_to(self, folder: Address | Path) -> str:
         assert isinstance(folder, Address)
-        return self._plain_key.removeprefix(folder._plain_key).lstrip("/")
+        parts = self.key.removeprefix(folder.key).lstrip("/").split("/")
+        return "/".join(replace(self, key=part).name for part in parts)
 
     def absolute(self) -> Address:
         return self

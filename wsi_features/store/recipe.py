@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,23 @@ class Recipe:
         if not changes and not _same_probe(self.probe or [], stored.probe or []):
             changes.append("probe differs, which means that the encoder's code now computes other values")
         return changes
+
+    def compared_with(self, trained: Recipe) -> tuple[list[str], list[str]]:
+        """List how this departs from a model's recipe: in what changes its answers, and in what hardly does.
+
+        The latter are the floating-point precision, and the edition of the tissue rules.
+        """
+        grid, trained_grid = (recipe.patches.get("grid") or {} for recipe in (self, trained))
+        slight = {name: trained_grid.get(name) for name in ("rules", "nest")} if grid else {}
+        alike = replace(
+            self,
+            encoder=trained.encoder,  # only a name, where the weights' digest says what it is
+            precision=self.precision if "int8" in (self.precision, trained.precision) else trained.precision,
+            stored_dtype=trained.stored_dtype,
+            patches=self.patches | {"grid": grid | slight or None},
+        )
+        changes = alike.differences(trained)
+        return changes, replace(self, encoder=trained.encoder).differences(alike)
 
 
 def _without_unset(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

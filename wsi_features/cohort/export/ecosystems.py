@@ -9,17 +9,27 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.cohort.export.formats import Exported, Format, usual_keys
-from wsi_features.store.files import publish
+from wsi_features.cohort.maps.areas import outlines
+from wsi_features.slides.tissue.regions import polygons_of
+from wsi_features.store.files import publish, write_text
 
 _SHAPES = "tiles"
 _LINK_TO_SHAPES = {"region": _SHAPES, "region_key": "library_id", "instance_key": "tile_id"}
 
 
 def _columns(slide: Exported) -> dict[str, np.ndarray]:
-    if not (measures := slide.measures):
-        return {}
-    shares = {f"share_{name}": values for name, values in measures.class_shares.items()}
-    return {"tissue_share": measures.tissue_share, "sharpness": measures.sharpness, **shares}
+    """Gather each patch's numbers. A map's name has no colon, so no two of the titles are alike."""
+    columns: dict[str, np.ndarray] = {}
+    if measures := slide.measures:
+        columns |= {"tissue_share": measures.tissue_share, "sharpness": measures.sharpness}
+        columns |= {f"share_{name}": values for name, values in measures.class_shares.items()}
+    for name, scores in slide.maps.items():
+        columns |= {f"map_{name}:{own}": scores.probabilities[:, number] for number, own in enumerate(scores.classes)}
+    return columns
+
+
+def _classes(slide: Exported) -> dict[str, np.ndarray]:
+    return {f"map_{name}": np.array(scores.classes, object)[scores.labels] for name, scores in slide.maps.items()}
 
 
 def _about(slide: Exported) -> dict[str, Any]:
@@ -32,6 +42,8 @@ def _parquet(slide: Exported, paths: list[Path]) -> None:
 
     columns = {"x": slide.coords[:, 0], "y": slide.coords[:, 1], **_columns(slide)}
     types = {"slide_id": pa.string()} | {name: pa.from_numpy_dtype(values.dtype) for name, values in columns.items()}
+    columns |= _classes(slide)
+    types |= dict.fromkeys(_classes(slide), pa.string())
     schema = pa.schema(
         types | {"features": pa.list_(pa.float32(), slide.shape[1])}, {"wsi_features": json.dumps(_about(slide))}
     )
@@ -60,6 +72,8 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
     columns |= {"x": slide.coords[:, 0], "y": slide.coords[:, 1]}
     # A slash would make a group. No other class can have the wide one in its place, since the two count as one letter.
     columns |= {name.replace("/", "\N{FULLWIDTH SOLIDUS}"): values for name, values in _columns(slide).items()}
+    for name, values in _classes(slide).items():
+        columns[name] = pd.Categorical(values, pd.Index(slide.maps[name.removeprefix("map_")].classes, dtype=object))
     observations, variables = (pd.Index(np.arange(count).astype(str), dtype=object) for count in slide.shape)
     centres = slide.coords + slide.attributes["patch_size_level0"] / 2
     table = anndata.AnnData(
@@ -81,18 +95,33 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
 def _qupath(slide: Exported, paths: list[Path]) -> None:
     """QuPath opens each scene of a file alone, so each gets a file that counts from its own corner."""
     origins, values = np.array(slide.origins()), slide.values()
-    columns = values | _columns(slide)
+    columns, classes = values | _columns(slide), next(iter(_classes(slide).values()), None)
     scenes = np.searchsorted(origins[1:, 1], slide.coords[:, 1] + slide.attributes["patch_size_level0"])
 
     def properties(rows: np.ndarray) -> Iterator[dict[str, Any]]:
         for row in rows.tolist():
-            kind = {"name": f"Cluster {values['cluster'][row]}"}
+            kind = {"name": f"Cluster {values['cluster'][row]}" if classes is None else classes[row]}
             yield {"objectType": "tile", "classification": kind, "measurements": _measurements(columns, row)}
 
     for scene, origin in reversed(list(enumerate(origins))):
         path = paths[0].parent / (f"scene_{scene + 1}" if scene else "") / paths[0].name
         rows = np.flatnonzero(scenes == scene)
         _write_tiles(path, slide, slide.coords[rows] - origin, properties(rows))
+        for name, scores in slide.maps.items():
+            side = slide.attributes["patch_size_level0"]
+            shapes = outlines(slide.coords[rows] - origin, side, scores.labels[rows], scores.classes)
+            write_text(path.parent / "outlines" / name / path.name, _as_annotations(shapes), slide.staging)
+
+
+def _as_annotations(shapes: Iterable[tuple[str, Any]]) -> str:
+    features = []
+    for name, shape in shapes:
+        properties = {"objectType": "annotation", "classification": {"name": name}, "isLocked": False}
+        features += [
+            {"type": "Feature", "geometry": part.__geo_interface__, "properties": properties}
+            for part in polygons_of(shape)
+        ]
+    return json.dumps({"type": "FeatureCollection", "features": features})
 
 
 def _write_tiles(path: Path, slide: Exported, corners: np.ndarray, properties: Iterable[dict[str, Any]]) -> None:

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.maps.patch_map import Scores
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.measures import write_measures
 from wsi_features.slides.grid import PatchMeasures
@@ -31,6 +32,7 @@ class Exported:
     overlap: int
     staging: Path
     measures: PatchMeasures | None
+    maps: Mapping[str, Scores]
     origins: Callable[[], list[tuple[int, int]]]  # where QuPath counts from, in each of its scenes
     values: Callable[[], dict[str, np.ndarray]]  # each patch's cluster and attention
 
@@ -78,6 +80,9 @@ def _write_h5(
             h5["coords"] = coords
             if slide.measures:
                 write_measures(h5, slide.measures)
+            for name, scores in slide.maps.items():
+                h5[f"maps/{name}"] = scores.probabilities
+                h5[f"maps/{name}"].attrs["classes"] = list(map(_text, scores.classes))
             if features:
                 dataset = h5.create_dataset(features[0], slide.shape, features[1])
                 for start, block in slide.blocks():
@@ -133,7 +138,7 @@ def _stamp(slide: Exported, paths: list[Path]) -> None:
     _write_h5(paths[0], slide, coords.astype(np.float32), {"/": root}, ("feats", np.float16))
 
 
-def _text(path: Path) -> str:
+def _text(path: Path | str) -> str:
     return str(path).encode(errors="replace").decode()
 
 

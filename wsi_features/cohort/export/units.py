@@ -19,6 +19,7 @@ from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.export.formats import Exported, Format
 from wsi_features.cohort.export.names import distinct
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
+from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.pictures.drawing import ranks
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.pictures.patches import PatchPictures
@@ -49,8 +50,13 @@ class Layout:
     space: FeatureSpace
 
     @cached_property
-    def scene_folders(self) -> list[Path]:
-        return list(self.root.glob("scene_[0-9]*/"))
+    def maps(self) -> dict[str, BoundMap]:
+        return self.cohort.atlas.of(self.features)
+
+    @cached_property
+    def more_folders(self) -> list[Path]:
+        """Those that have further files of some slides, for QuPath."""
+        return [path for name in ("scene_*/", "outlines/*/", "scene_*/outlines/*/") for path in self.root.glob(name)]
 
 
 class SlideExport(OneStepUnit):
@@ -126,6 +132,7 @@ class FeaturesExport(SlideExport):
             file=file,
             coords=slide.places[0],
             measures=slide.measures,
+            maps={name: layout.cohort.atlas.scores(bound, self.id, file) for name, bound in layout.maps.items()},
             origins=lambda: (slide.bag and slide.bag.scene_corners) or [self._corner(slide)],
             values=lambda: self._maps(slide),
             overlap=(layout.features.recipe.patches.get("grid") or {}).get("overlap", 0),
@@ -134,9 +141,12 @@ class FeaturesExport(SlideExport):
         layout.style.write(exported, self.paths)
         return layout.style.lasts
 
+    def _sources(self, slide: CohortSlide) -> list[object]:
+        return [*super()._sources(slide), {name: bound.map.identity for name, bound in self._layout.maps.items()}]
+
     def remove(self) -> None:
         super().remove()
-        for folder in self._layout.scene_folders:
+        for folder in self._layout.more_folders:
             (folder / self.paths[0].name).unlink(missing_ok=True)
 
     def _corner(self, slide: CohortSlide) -> tuple[int, int]:
@@ -159,8 +169,9 @@ class FeaturesExport(SlideExport):
         assert slide.file
         maps = {"cluster": layout.space.clusters(layout.space.project(slide.file)[0])}
         for name, arrays in attention_of(layout.cohort, slide, layout.models).items():
-            maps[distinct(f"attention_{name}", maps)] = arrays["attention"]
-            maps[distinct(f"attention_rank_{name}", maps)] = ranks(ranking(arrays))
+            if "attention" in arrays:
+                maps[distinct(f"attention_{name}", maps)] = arrays["attention"]
+                maps[distinct(f"attention_rank_{name}", maps)] = ranks(ranking(arrays))
         return maps
 
 
@@ -183,7 +194,7 @@ class PicturesExport(SlideExport):
 
     def _write(self, slide: CohortSlide, staging: Path) -> bool:
         with (patches := PatchPictures(slide)):
-            files = self._files(patches, lost=set(map(tuple, slide.places[1].tolist())))
+            files = self._files(patches, wanted=set(map(tuple, slide.places[0].tolist())))
             if self._as_shard:
                 publish(self.paths[0], lambda file: self._shard(file, files), staging)
                 return True
@@ -196,13 +207,13 @@ class PicturesExport(SlideExport):
         return True
 
     def _files(
-        self, patches: PatchPictures, lost: set[tuple[int, ...]]
+        self, patches: PatchPictures, wanted: set[tuple[int, ...]]
     ) -> Iterator[tuple[str, bytes, dict[str, object]]]:
         """Yield each patch's name, its picture, and what is known of it."""
         stems = set()
         patches.pixels.start_at(0)
         for position, (x, y) in enumerate(patches.coords.tolist()):
-            if (x, y) in lost:
+            if (x, y) not in wanted:
                 continue
             try:
                 picture = patches.picture(position)

@@ -73,7 +73,7 @@ def _export(
     features = patch_set if isinstance(patch_set, FeatureSet) else None
     label: dict[str, object] = {"format": options.format}
     if features:
-        label |= {"encoder": features.name, "recipe": features.recipe.to_json()}
+        label |= {"encoder": features.name, "recipe": features.recipe.to_json(), **features.choice}
     units: dict[str, SlideExport]
     if options.format == "patches":
         label |= {"shards": options.shards, "image_format": options.image_format}

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
+from wsi_features.errors import printable
 from wsi_features.pixels import WHITE, opaque
 from wsi_features.slides.grid import finest_enough
 from wsi_features.slides.readers.base import Slide
@@ -60,11 +64,11 @@ def ranks(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), middles / max(len(ascending) - 1, 1), np.nan)
 
 
-def heat_colours(values: np.ndarray, limits: tuple[float, float] | None = None) -> np.ndarray:
-    """RGBA, from dark violet to yellow: between the limits, or else by rank. NaN is clear."""
+def heat_colours(values: np.ndarray, limits: tuple[float, float] | None = None, ramp: np.ndarray = HEAT) -> np.ndarray:
+    """Colour the values as RGBA along the ramp: between the limits, or else by rank. NaN is clear."""
     shares = (values - limits[0]) / (limits[1] - limits[0] or 1) if limits else ranks(values)
     levels = (np.nan_to_num(shares).clip(0, 1) * 255).round().astype(int)
-    return np.column_stack([HEAT[levels], 255 * np.isfinite(values)]).astype(np.uint8)
+    return np.column_stack([ramp[levels], 255 * np.isfinite(values)]).astype(np.uint8)
 
 
 def patch_map(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[float, float, float]]:
@@ -85,15 +89,27 @@ def patch_map(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[f
 def painted(
     background: Image.Image | None, placed: Placed, colours: np.ndarray, opacity: float, side: int
 ) -> Image.Image:
-    """The patches' colours over the slide's thumbnail in grey, or over white."""
-    canvas = (
-        background.convert("L").convert("RGB") if background else Image.new("RGB", fitted(placed.extent, side), "white")
-    )
+    """Lay the patches' colours over the slide's thumbnail in grey, or over white."""
+    canvas = Image.new("RGB", fitted(placed.extent, side), "white")
+    if background:
+        canvas = background.convert("L").convert("RGB")
     cells, (x, y, width) = patch_map(placed, colours)
     step, cell = placed.extent[0] / canvas.width, width / cells.width
     layer = cells.transform(canvas.size, Image.Transform.AFFINE, (step / cell, 0, -x / cell, 0, step / cell, -y / cell))
     canvas.paste(layer, mask=layer.getchannel("A").point(lambda alpha: alpha * (opacity if background else 1)))
     return canvas
+
+
+def write(picture: Image.Image, corner: tuple[int, int], text: str, size: int = 16, anchor: str = "la") -> None:
+    """Write a line of text, with the font that Matplotlib ships, which has far more letters than Pillow's."""
+    ImageDraw.Draw(picture).text(corner, printable(text).replace("\n", " "), "black", _font(size), anchor)
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    package = find_spec("matplotlib")  # without importing it, which takes half a second
+    assert package and package.origin
+    return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
 
 
 def placed_by(coords: np.ndarray, attributes: dict[str, int]) -> Placed:

@@ -38,11 +38,12 @@ class Components:
 
 
 @dataclass(frozen=True)
-class _Fit:
+class Clusters:
     components: Components
     low: np.ndarray  # of the first three components
     high: np.ndarray
     centres: np.ndarray
+    variance: float  # within a cluster, along one component
 
 
 class FeatureSpace:
@@ -50,7 +51,7 @@ class FeatureSpace:
 
     def __init__(self, features: FeatureSet) -> None:
         self._features = features
-        self._fitted: _Fit | None = None
+        self._fitted: Clusters | None = None
         self._fitting = threading.Lock()
 
     def project(self, file: FeatureFile) -> tuple[np.ndarray, np.ndarray]:
@@ -71,15 +72,15 @@ class FeatureSpace:
         return (points @ centres.T - (centres**2).sum(axis=1) / 2).argmax(axis=1) + 1
 
     @property
-    def _fit(self) -> _Fit:
+    def _fit(self) -> Clusters:
         with self._fitting:
-            self._fitted = self._fitted or _fit_to(sample_of(self._features))
+            self._fitted = self._fitted or fit_clusters(sample_of(self._features.whole), CLUSTERS)
             return self._fitted
 
 
-def sample_of(features: FeatureSet) -> np.ndarray:
-    """Read evenly spaced rows of evenly spaced slides, whichever slides a list has chosen."""
-    ids, samples = features.stored_ids(), []
+def sample_of(features: FeatureSet, slide_ids: list[str] | None = None) -> np.ndarray:
+    """Read evenly spaced rows of evenly spaced slides: of those given, or else of all that the folder has."""
+    ids, samples = slide_ids or features.stored_ids(), []
     for slide_id in ids[:: len(ids) // _SAMPLED_SLIDES + 1]:
         with suppress(UnitError, Empty):  # it is named when its turn comes
             file = features.file(slide_id)
@@ -90,15 +91,17 @@ def sample_of(features: FeatureSet) -> np.ndarray:
     return np.concatenate(samples)
 
 
-def _fit_to(rows: np.ndarray) -> _Fit:
+def fit_clusters(rows: np.ndarray, count: int) -> Clusters:
     from sklearn.cluster import KMeans
 
     components = Components.fit(rows, _COMPONENTS)
     points = components.project(rows).astype(np.float64)
-    found = KMeans(min(CLUSTERS, len(np.unique(points, axis=0))), n_init=3, random_state=0).fit(points)
+    found = KMeans(min(count, len(np.unique(points, axis=0))), n_init=3, random_state=0).fit(points)
     largest_first = np.argsort(-np.bincount(found.labels_), kind="stable")
     low, high = np.percentile(points[:, :3], [2, 98], axis=0)
-    return _Fit(components, low, high, found.cluster_centers_[largest_first])
+    return Clusters(
+        components, low, high, found.cluster_centers_[largest_first], max(found.inertia_ / points.size, 1e-6)
+    )
 
 
 def _vectors(rows: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.vectors.unit import VectorOutput
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.catalogue import hub
-from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name
+from wsi_features.encoders.catalogue.names import checkpoints_of
 from wsi_features.encoders.catalogue.presets import canonical_name, presets
 from wsi_features.encoders.slide.methods import Method, variants_of
 from wsi_features.encoders.slide.resolve import SlideEncoder
@@ -97,10 +97,10 @@ class VectorPlan:
             text = f"{method.name} was trained on {method.needs}. Nothing shows whether {last.name} was made so."
             self._emit(Note(text, warning=True))
         features = {own.name: digest(own.recipe.digest)[:16] for own in inputs}
-        recipe: dict[str, Any] = {"method": method.name, **encoder.identity, "features": features}
+        recipe: dict[str, Any] = {"method": method.name, **encoder.identity, "features": features, **last.choice}
         recipe |= {name: value for name, value in {"by": by, "max_patches": options.max_patches}.items() if value}
         return VectorOutput(
-            folder=last.folder.vectors(folder_name(method.name + (f"-by-{options.by}" if by else ""))),
+            folder=last.vectors(method.name + (f"-by-{options.by}" if by else "")),
             grid=last.grid,
             inputs=inputs,
             method=method,

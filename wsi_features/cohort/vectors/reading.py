@@ -10,7 +10,6 @@ from wsi_features.cohort.derived import stamp_of, why_outdated
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, files_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.verify.verdict import Verdict
-from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError, UnitError
 from wsi_features.options.declaring import build, home_expanded, takes
@@ -42,7 +41,7 @@ def load_vectors(
     cohort = Cohort(home_expanded(out), build(Reading, options))
     sets = cohort.feature_sets([encoder] if encoder else [])
     stored = [(features, vectors) for features in sets for vectors in features.folder.all_vectors()]
-    chosen = [(features, vectors) for features, vectors in stored if _is_meant(vectors, method, by)]
+    chosen = [(features, vectors) for features, vectors in stored if _is_meant(features, vectors, method, by)]
     if len(chosen) != 1:
         names = ", ".join(os.path.relpath(vectors.table, out) for _, vectors in chosen or stored) or "no vectors"
         remedy = (
@@ -99,25 +98,29 @@ def verify_vectors(cohort: Cohort, features: FeatureSet, vectors: VectorFolder) 
         yield Verdict(name, vectors.name, fault=fault, remedy=AGGREGATE_AGAIN if fault else "")
 
 
-def _is_meant(vectors: VectorFolder, method: str | None, by: str | None) -> bool:
+def _is_meant(features: FeatureSet, vectors: VectorFolder, method: str | None, by: str | None) -> bool:
     name = title_key(vectors.root.name)
     if method:
-        return name == title_key(folder_name(method.rpartition(":")[2] + (f"-by-{by}" if by else "")))
-    return not by or name.endswith(title_key(f"by-{by}"))
+        return name == title_key(features.vectors(method.rpartition(":")[2] + (f"-by-{by}" if by else "")).root.name)
+    return name.endswith(title_key(features.vectors(f"by-{by}" if by else "").root.name))
 
 
 def _inputs(cohort: Cohort, features: FeatureSet, recipe: dict[str, Any]) -> list[FeatureSet]:
     """Find the sets that the vectors were made from. They are stored with the last, whatever it is called now."""
-    beside = {other.name: other for other in cohort.feature_sets() if other.grid == features.grid}
+    beside = {other.name: other for other in cohort.whole_sets if other.grid == features.grid}
     *others, _ = recipe["features"]
     if missing := [name for name in others if name not in beside]:
         raise RunError(f"{cohort.root} no longer has the features of {missing[0]}.", "Extract them again.")
-    return [*(beside[name] for name in others), features]
+    inputs = [*(beside[name] for name in others), features.whole]
+    return [cohort.narrowed(own, recipe.get("inside", ()), recipe.get("outside", ())) for own in inputs]
 
 
 def _outdated(cohort: Cohort, features: FeatureSet, table: VectorTable) -> dict[str, str]:
     """Say by id why a vector is outdated. Features that have been deleted change nothing."""
-    inputs, by = _inputs(cohort, features, table.recipe), table.recipe.get("by")
+    try:
+        inputs, by = _inputs(cohort, features, table.recipe), table.recipe.get("by")
+    except RunError as error:  # its other encoder or its map has gone
+        return dict.fromkeys(table.ids, error.cause)
     groups: dict[str, list[str]] | None = None
     if by and not table.recipe.get("own_list") and not cohort.has_own_table:
         groups, group_of = {}, cohort.table.group_of(by)

@@ -77,3 +77,17 @@ def threshold_of(state: State, target: Target) -> float:
     if not target.is_binary:
         return 0
     return float(state["class_shares"][target.positive]) if "class_shares" in state else 0.5
+
+
+def as_evidence(outputs: np.ndarray, state: State, target: Target) -> np.ndarray:
+    """Put patches' outputs (N, K) on one scale for all slides, on which 0 speaks neither for nor against.
+
+    For a class it is how far the log odds lie from those of that class's share in training. For a number it is
+    standard deviations from the training mean, and a risk stays as it is.
+    """
+    if not target.classes:
+        mean, std = state.get("target_scale", (outputs.mean(), outputs.std() or 1))  # an earlier release kept none
+        return (outputs - mean) / std
+    shares = state.get("class_shares", np.full(target.width, 1 / target.width))
+    others = [np.logaddexp.reduce(np.delete(outputs, number, axis=1), axis=1) for number in range(target.width)]
+    return outputs - np.column_stack(others) - np.log(shares / (1 - shares))

@@ -54,7 +54,7 @@ def fit_tuned(vectors: np.ndarray, task: Task) -> Fit:
     known = np.ma.masked_invalid(vectors[task.fitted].astype(np.float64))
     mean, std = known.mean(axis=0).filled(0), known.std(axis=0).filled(1)
     std[std <= 1e-7 * (1 + abs(mean))] = 1
-    axes = _principal_axes(((known - mean) / std).filled(0))
+    _, axes = principal_axes(((known - mean) / std).filled(0))
 
     def scaled(rows: np.ndarray) -> np.ndarray:
         return np.column_stack([np.nan_to_num((vectors[rows] - mean) / std) @ axes, np.ones(len(rows))])
@@ -98,9 +98,10 @@ def ridge_path(rows: np.ndarray, target: Target, penalties: np.ndarray) -> np.nd
     return np.array(path)
 
 
-def _principal_axes(rows: np.ndarray) -> np.ndarray:
-    """Find the orthonormal directions (D, count) in which the rows vary. A ridge fit is the same in any such basis."""
+def principal_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find the ascending variances of centred rows, and the orthonormal directions (D, count) that have them."""
     is_tall = len(rows) > rows.shape[1]
     variances, axes = np.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
     varies = variances > 1e-9 * max(variances.max(), 1)
-    return axes[:, varies] if is_tall else rows.T @ axes[:, varies] / np.sqrt(variances[varies])
+    directions = axes[:, varies] if is_tall else rows.T @ axes[:, varies] / np.sqrt(variances[varies])
+    return variances[varies] / len(rows), directions

@@ -13,8 +13,9 @@ from wsi_features.learning.targets import Target
 
 RESAMPLES = 1000
 # In cross-validation two patients meet twice: each trains the model that scores the other. Resampling the scores sees
-# only one of those meetings, so on noise it finds about half of the variance. Simulation gives a factor just under 2.
-CROSS_VALIDATION_FACTOR = 1.8
+# only one of those meetings, so on noise it finds about half of the variance. The factors come from simulation.
+# R² needs less, since a model that has found nothing predicts nearly the mean.
+CROSS_VALIDATION_FACTORS = {"classification": 1.8, "survival": 1.8, "regression": 1.3}
 NOT_TESTED = -1
 _SHARES = ("auroc", "c_index", "sensitivity", "specificity", "balanced_accuracy", "average_precision", "accuracy")
 _LIMITS = {"r2": (-np.inf, 1), "correlation": (-1, 1), "weighted_kappa": (-1, 1), "mae": (0, np.inf), "brier": (0, 2)}
@@ -50,7 +51,7 @@ class Scorer:
     ) -> None:
         self._target = target
         self._folds = [(repeat, own == number) for repeat, own in enumerate(folds) for number in range(folds.max() + 1)]
-        self._factor = CROSS_VALIDATION_FACTOR if is_cross_validated else 1
+        self._factor = CROSS_VALIDATION_FACTORS[target.task] if is_cross_validated else 1
         is_tested = (folds != NOT_TESTED).any(axis=0)
         # Within each class, as the folds are drawn. A patient's slides are drawn together.
         strata = np.zeros(len(patients), int) if target.task == "regression" else target.strata(1)

@@ -19,6 +19,7 @@ from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Outcome, stepping
 from wsi_features.errors import RunError, UnitError
+from wsi_features.learning.statistics.recognition import Neighbourhood
 from wsi_features.pages.methods import facts_of, features_paragraph
 from wsi_features.pages.rendering import COLOURS, data_address, map_layer, render
 from wsi_features.pages.report.columns import describe_columns
@@ -31,6 +32,7 @@ from wsi_features.store.identity import digest
 _INLINE_SLIDES = 100  # beyond this the pictures go into a folder, and are loaded when looked at
 _TITLE = b"<title>wsi-features report</title>"
 _SIDE = 1400
+_RED = np.array([255, 0, 0], np.uint8)
 _GREENS = np.array([[0, 220, 90], [0, 175, 60]], np.uint8)  # two, so that single patches show
 
 
@@ -56,18 +58,21 @@ def write_report(
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         coming = pool.map(partial(_describe, patch_set, space), outcomes)
         described = list(stepping(emit, "Drawing", coming, len(outcomes)))
+    for item in described:
+        item.row["columns"] = cohort.table.columns.get(item.row["id"], {})
     slides, finished = [item.row for item in described], [item for item in described if item.row["state"] == "done"]
     rows, variance = [item.row for item in finished], None
-    points = np.empty((0, 1))
+    points, nearby = np.empty((0, 1)), None
     if finished and space:
         means = np.stack([item.mean for item in finished if item.mean is not None]).astype(np.float64)
         points = Components.fit(means, 32).project(means)
+        nearby = Neighbourhood(means, np.array([cohort.table.patient_of[row["id"]] for row in rows], object))
         variance = (points[:, :2].var(axis=0) / (means.var(axis=0).sum() or 1)).round(3).tolist()
         for row, point in zip(rows, points[:, :2].tolist(), strict=True):
             row["point"] = [float(f"{value:.4g}") for value in point]
     for index, kind, words in find_flags(rows, [item.source for item in finished], points) if finished else ():
         rows[index]["flags"].append([kind, words])
-    columns = describe_columns(slides, rows if space else [], points, cohort.table.patient_of)
+    columns = describe_columns(slides, rows, nearby)
     text = page_of(
         {"slides": slides, "columns": columns, "variance": variance, "colours": COLOURS},
         heading=f"{'Features' if space else 'Patches'} in {out.resolve().name}",
@@ -127,7 +132,7 @@ def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome)
     row: dict[str, Any] = {
         name: getattr(outcome, name) for name in ("id", "state", "patches", "lost", "reason", "remedy")
     }
-    row |= {"columns": entry.columns, "numbers": {}, "flags": [], "mpp": None, "field": None}
+    row |= {"classes": {}, "numbers": {}, "flags": [], "mpp": None, "field": None}
     row |= {"file": entry.slide.name if entry.slide else "", "scanner": slide.attributes.get("scanner", "")}
     row |= _scales(slide.attributes)
     if outcome.state == "failed":
@@ -145,9 +150,11 @@ def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome)
         layers["features"] = space.colours(points)
     if placed := slide.placed:
         row["extent"] = placed.extent
-        layers["tiled"] = _GREENS[(placed.coords // placed.side).sum(axis=1) % 2]
+        lost, greens = slide.places[1], _GREENS[(placed.coords // placed.side).sum(axis=1) % 2]
+        with_lost = placed._replace(coords=np.vstack([placed.coords, lost]))
+        layers["tiled"] = np.vstack([greens, np.tile(_RED, (len(lost), 1))])
         for name, colours in layers.items():
-            row[name] = map_layer(placed, colours)
+            row[name] = map_layer(with_lost if name == "tiled" else placed, colours)
             row[name]["image"] = _kept(patch_set, row[name]["image"])
     source = slide.file.slide_digest if slide.file else slide.bag.made_with.get("slide") if slide.bag else None
     return _Described(row, source, mean)

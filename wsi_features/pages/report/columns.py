@@ -1,7 +1,6 @@
-"""The list's columns in the report: which hold numbers, and which the features give away."""
+"""The list's columns in the report: how each is read, and whether the features give it away."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,68 +8,50 @@ import numpy as np
 from wsi_features.cohort.table.labels import folded, is_blank, read_column
 from wsi_features.cohort.table.patients import is_site
 from wsi_features.errors import RunError
+from wsi_features.learning.statistics.recognition import Neighbourhood
 
-_NEIGHBOURS, _MOST_SLIDES, _FEWEST_SLIDES = 5, 2000, 6
-_SHUFFLES, _BY_CHANCE = 200, 0.05
-_WELL = 0.5
+Row = dict[str, Any]
 
 
-def describe_columns(
-    slides: Sequence[dict[str, Any]],
-    finished: Sequence[dict[str, Any]],
-    points: np.ndarray,
-    patient_of: Mapping[str, str],
-) -> list[dict[str, Any]]:
-    """The scanner, and then the list's. Each slide gets its `numbers`. `points` are the finished slides' means."""
-    columns: list[dict[str, Any]] = [{"title": "Scanner", "key": None, "is_number": False, "is_site": True}]
+def describe_columns(slides: Sequence[Row], finished: Sequence[Row], nearby: Neighbourhood | None) -> list[Row]:
+    """Describe the scanner, and then the list's columns. Each slide gets its `numbers` and its `classes`."""
+    columns: list[Row] = [{"title": "Scanner", "key": None, "is_number": False, "is_site": True}]
     for title in dict.fromkeys(title for slide in slides for title in slide["columns"]):
-        numbers = {}
-        with suppress(RunError):  # an unclear column is shown as text
-            labels = read_column(title, {slide["id"]: slide["columns"].get(title, "") for slide in slides})
-            numbers = {} if labels.classes else dict(labels.values)
-        for slide in (slide for slide in slides if slide["id"] in numbers):
-            slide["numbers"][title] = numbers[slide["id"]]
-        columns.append({"title": title, "key": title, "is_number": bool(numbers), "is_site": is_site(title)})
-    stride = len(finished) // _MOST_SLIDES + 1
-    finished, points = finished[::stride], points[::stride]
-    patients = np.unique([patient_of[slide["id"]] for slide in finished], return_inverse=True)[1]
-    distances = (squares := (points**2).sum(axis=1)) + squares[:, None] - 2 * points @ points.T
-    distances[patients == patients[:, None]] = np.inf  # or a patient's other slide would give every column away
+        columns.append({"title": title, "key": title, "is_number": _read(title, slides), "is_site": is_site(title)})
     for column in columns:
-        key = column["key"]
-        cells = [slide["columns"].get(key, "") if key else slide["scanner"] for slide in finished]
-        known = np.flatnonzero([not is_blank(cell) for cell in cells])
-        values = np.array(
-            [finished[n]["numbers"][key] if column["is_number"] else folded(cells[n]) for n in known.tolist()]
-        )
-        is_amount = column["is_number"] and not column["is_site"] and len(set(values)) > 2
-        column |= _predictability(values, distances[np.ix_(known, known)], is_amount)
+        found = _recognition(column, finished, nearby) if nearby else None
+        column |= {"score": None, "is_flagged": False}
+        if found:
+            column |= found._asdict() | {"verdict": found.verdict(column["title"])}
     return columns
 
 
-def _predictability(values: np.ndarray, distances: np.ndarray, is_amount: bool) -> dict[str, Any]:
-    """From each slide's nearest slides: 0 is chance, and 1 is perfect."""
-    kinds, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
-    if len(values) < _FEWEST_SLIDES or len(kinds) < 2 or (not is_amount and len(kinds) > len(values) / 2):
-        return {"score": None, "is_flagged": False}
-    count = max(1, min(_NEIGHBOURS, len(values) // 4 if is_amount else int(np.median(counts)) // 2))
-    nearest = np.argsort(distances, axis=1)[:, :count]
-    if not np.isfinite(np.take_along_axis(distances, nearest, axis=1)).all():
-        return {"score": None, "is_flagged": False}
+def _read(title: str, slides: Sequence[Row]) -> bool:
+    """Read a column as `train` does, into the slides, and say whether it holds numbers."""
+    cells = {slide["id"]: slide["columns"].get(title, "") for slide in slides}
+    try:
+        labels = read_column(title, cells)
+    except RunError:  # an unclear column is shown as text
+        spellings: dict[str, str] = {}
+        for slide in slides:
+            if not is_blank(cell := cells[slide["id"]]):
+                slide["classes"][title] = spellings.setdefault(folded(cell), cell)
+        return False
+    for slide in slides:
+        if slide["id"] in labels.values and labels.classes:
+            slide["classes"][title] = labels.classes[int(labels.values[slide["id"]])]
+        elif slide["id"] in labels.values:
+            slide["numbers"][title] = labels.values[slide["id"]]
+    return bool(labels.values) and not labels.classes
 
-    def score(order: np.ndarray) -> float:
-        if is_amount:  # R²
-            return 1 - np.mean((values[order][nearest].mean(axis=1) - values[order]) ** 2) / values.var()
-        own, around = codes[order], codes[order][nearest]
-        voted = np.take_along_axis(
-            around, (around[..., None] == around[:, None]).sum(axis=2).argmax(axis=1)[:, None], 1
-        )
-        recalls = (np.bincount(own, voted[:, 0] == own) / counts)[counts > 1]
-        return (recalls.mean() - 1 / len(kinds)) / (1 - 1 / len(kinds))
 
-    found, random = float(score(np.arange(len(values)))), np.random.default_rng(0)
-    is_flagged = (
-        found >= _WELL
-        and np.mean([score(random.permutation(len(values))) >= found for _ in range(_SHUFFLES)]) <= _BY_CHANCE
-    )
-    return {"score": round(max(found, 0), 2), "is_flagged": bool(is_flagged)}
+def _recognition(column: Row, finished: Sequence[Row], nearby: Neighbourhood) -> Any:
+    key = column["key"]
+    if column["is_number"]:
+        numbers = np.array([slide["numbers"].get(key, np.nan) for slide in finished], float)
+        is_known = np.isfinite(numbers)
+        if not column["is_site"] and len(set(numbers[is_known])) > 2:
+            return nearby.recognition(numbers, is_known, is_amount=True)
+        return nearby.recognition(np.array([f"{number:.12g}" for number in numbers]), is_known)
+    values = np.array([slide["classes"].get(key, "") if key else slide["scanner"] for slide in finished])
+    return nearby.recognition(values, values != "")

@@ -1,9 +1,11 @@
 """results.html: the page of a training or a prediction."""
 
 import base64
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
@@ -12,7 +14,8 @@ from wsi_features.learning.statistics.metrics import CHANCE, TITLES
 from wsi_features.learning.tables import flow_of, mean_threshold
 from wsi_features.pages.methods import features_paragraph
 from wsi_features.pages.rendering import render
-from wsi_features.pages.results.cases import answer_in_words, misses_of
+from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words
+from wsi_features.pages.results.cases import misses_of
 from wsi_features.pages.results.methods import study_paragraphs
 from wsi_features.store.files import write_text
 
@@ -32,6 +35,7 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
         chance=CHANCE[result.main],
         flow=flow_of(study),
         figures=figures,
+        for_research=FOR_RESEARCH,
         arms=[{"arm": arm, **_details(result, arm)} for arm in result.arms],
         methods=[*(features_paragraph(*item) for item in sets.items()), *filter(None, study_paragraphs(result))],
     )
@@ -59,11 +63,12 @@ def _figures(result: Evaluation) -> list[dict[str, Any]]:
 
 def _details(result: Evaluation, arm: Arm) -> dict[str, Any]:
     study, target = result.study, result.study.target
-    listed = (
-        []
-        if study.folds
-        else [(name, answer_in_words(study, arm, bag)) for bag, name in enumerate(study.cases.ids[:_LISTED])]
-    )
+    listed = []
+    for bag, name in enumerate([] if study.folds else study.cases.ids[:_LISTED]):
+        drawn = [own for own in study.cases.slides[bag] if (study.folder.heatmaps / f"{own}.png").exists()]
+        heatmaps = {own: f"heatmaps/{quote(os.fsencode(own))}.png" for own in drawn}
+        doubt = UNLIKE if arm.is_unlike(bag) else ""
+        listed.append({"name": name, "answer": answer_in_words(study, arm, bag), "doubt": doubt, "heatmaps": heatmaps})
     confusion = None
     if target.classes and result.metrics[arm]:
         confusion = np.zeros((target.width, target.width), int)

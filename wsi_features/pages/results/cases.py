@@ -1,33 +1,18 @@
-"""Single patients on the results page: the answer for each, and pictures of the worst misses."""
+"""The worst misses of a model, with their pictures."""
 
-from contextlib import suppress
+import shlex
 from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.attention import read_attention
 from wsi_features.cohort.pictures import drawing
-from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import WsiFeaturesError
 from wsi_features.learning.evaluation import Arm, Study
 from wsi_features.learning.models import model_called
-from wsi_features.pages.rendering import data_address
+from wsi_features.pages.rendering import data_address, scale_for_page
+from wsi_features.pages.results.answers import answer_in_words
+from wsi_features.pages.results.heatmaps import explain
 
-_MISSES, _TOP_PATCHES = 6, 6
-_SIDE, _PATCH_SIDE = 720, 224
-
-
-def answer_in_words(study: Study, arm: Arm, bag: int) -> str:
-    target, values = study.target, arm.predictions[0, bag]
-    if target.task == "regression":
-        return f"{values[0]:.4g}"
-    if target.task == "survival":
-        return f"{'high' if arm.is_high_risk[0, bag] else 'low'} risk ({values[0]:+.2f})"
-    call = target.calls(values[None], arm.thresholds[0, bag])[0]
-    if target.is_binary:
-        chance = f"the probability of {target.classes[target.positive]} is {values[target.positive]:.3g}"
-        return f"{target.classes[call]} ({chance}, and the threshold {arm.thresholds[0, bag]:.2f})"
-    return f"{target.classes[call]} (probability {values[call]:.2f})"
+_MISSES = 6
 
 
 def misses_of(study: Study, arm: Arm) -> list[dict[str, Any]]:
@@ -50,28 +35,37 @@ def misses_of(study: Study, arm: Arm) -> list[dict[str, Any]]:
         {
             "name": study.cases.ids[bags[place]],
             "words": f"{truths[place]}, and the answer was {answer_in_words(study, arm, bags[place])}.",
-            "slides": list(filter(None, (_pictures(study, arm, name) for name in study.cases.slides[bags[place]]))),
+            "slides": _pictures(study, arm, bags[place]),
         }
         for place in np.argsort(-errors, kind="stable")[:_MISSES].tolist()
         if errors[place] > 0
     ]
 
 
-def _pictures(study: Study, arm: Arm, slide_id: str) -> dict[str, Any] | None:
-    """Draw a slide's attention, and cut out the patches that got the most."""
+def _pictures(study: Study, arm: Arm, bag: int) -> list[dict[str, Any]]:
     if not arm.bags or not model_called(arm.model).uses_patches:
-        return None
-    features, file = arm.bags.features, arm.bags.files[slide_id]
-    arrays = read_attention(study.folder.attention(features.label, slide_id), study.folder.root, slide_id, file)
-    slide = CohortSlide(features, slide_id, file)
-    if arrays is None or slide.placed is None:
-        return None
-    attention, background, patches = arrays["attention"], None, []
-    with suppress(OSError, WsiFeaturesError), slide.open() as opened:
-        slide.fit_to(opened)
-        background = drawing.thumbnail_of(opened, _SIDE)
-        for row in np.argsort(-attention)[:_TOP_PATCHES].tolist():
-            picture = drawing.patch_picture(opened, slide.placed.coords[row], slide.placed.side, _PATCH_SIDE)
-            patches.append({"address": data_address(picture), "share": float(attention[row])})
-    heat = drawing.painted(background, slide.placed, drawing.heat_colours(arrays["scores"]), 0.55, _SIDE)
-    return {"id": slide_id, "share": float(attention.sum()), "heat": data_address(heat), "patches": patches}
+        return []
+    found = filter(None, (explain(study, arm, bag, slide_id) for slide_id in study.cases.slides[bag]))
+    view = [
+        "wsi-features",
+        "view",
+        str(arm.bags.features.out.root.absolute()),
+        f"--model={study.folder.root.absolute()}",
+    ]
+    return [
+        {
+            "id": slide.slide_id,
+            "command": shlex.join([*view, f"--at={slide.slide_id}"]),
+            "thumbnail": slide.thumbnail and data_address(slide.thumbnail),
+            "maps": [{**scale_for_page(scale), "address": data_address(picture)} for scale, picture in slide.maps],
+            "patches": [
+                {
+                    "command": shlex.join([*view, f"--at={slide.slide_id}@{x},{y}"]),
+                    "caption": caption,
+                    "address": data_address(picture),
+                }
+                for (x, y), caption, picture in slide.patches
+            ],
+        }
+        for slide in found
+    ]

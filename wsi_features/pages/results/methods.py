@@ -3,7 +3,7 @@
 from wsi_features.learning.evaluation import Evaluation, Study
 from wsi_features.learning.folds import INNER_FOLDS
 from wsi_features.learning.models import model_called
-from wsi_features.learning.statistics.intervals import CROSS_VALIDATION_FACTOR, RESAMPLES
+from wsi_features.learning.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
 from wsi_features.learning.tables import flow_of
 from wsi_features.version import __version__
 
@@ -92,10 +92,11 @@ def _statistics(result: Evaluation) -> list[str]:
         f"The 95% intervals rest on the variance over {RESAMPLES:,} resamples of the patients (Wilson's, for shares)."
     ]
     if study.is_cross_validated:
+        factor = CROSS_VALIDATION_FACTORS[study.target.task]
         sentences = [
             "Each metric was computed within each fold in which it is defined, and averaged.",
             *sentences,
-            f"That variance was multiplied by {CROSS_VALIDATION_FACTOR:g}, because the folds share training patients.",
+            f"That variance was multiplied by {factor:g}, because the folds share training patients.",
         ]
     if len(study.target.classes) > 2:
         sentences.append("AUROC and average precision are means over the classes, each against the rest.")

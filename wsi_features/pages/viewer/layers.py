@@ -1,79 +1,160 @@
 """What can be laid over one slide: outlines, and maps with a colour for each patch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import ImageColor
 
-from wsi_features.cohort.attention import attention_of, ranking
-from wsi_features.cohort.pictures.drawing import Placed, heat_colours
+from wsi_features.cohort.attention import Attention, attention_of
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.maps.atlas import BoundMap
+from wsi_features.cohort.maps.patch_map import Scores
+from wsi_features.cohort.pictures import scales
+from wsi_features.cohort.pictures.drawing import Placed
 from wsi_features.cohort.pictures.feature_space import CLUSTERS, FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.pages.rendering import COLOURS, map_layer
+from wsi_features.errors import UnitError
+from wsi_features.pages.rendering import COLOURS, map_layer, scale_for_page
+from wsi_features.pages.viewer.predictions import Prediction
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.annotations import read_annotations
+from wsi_features.slides.tissue.annotations import class_key, read_annotations
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.regions import Region
 
 Layer = dict[str, Any]
 _TISSUE, _TILED, _LOST = "#00803c", "#00be5a", "#e5484d"
+_TISSUE_SHARE = scales.Scale("", (0, 1), ("no tissue", "", "all tissue"))
+_SHARPNESS = scales.Scale("", (0, 1), ("0", "", "1"))
 _RGB = np.array([ImageColor.getrgb(colour) for colour in COLOURS], np.uint8)
 
 
+class Palette:
+    """Gives a class the same colour on every slide, and in every layer."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def legend(self, classes: Iterable[str]) -> list[tuple[str, str]]:
+        numbers = self._numbers
+        return [(name, COLOURS[numbers.setdefault(class_key(name), len(numbers)) % len(COLOURS)]) for name in classes]
+
+    def colours(self, classes: Iterable[str]) -> np.ndarray:
+        return np.array([ImageColor.getrgb(colour) for _, colour in self.legend(classes)], np.uint8)
+
+
+@dataclass(kw_only=True, eq=False)
 class SlideLayers:
     """Without `info` the slide is missing. Outlines cannot be placed then, so each patch's shares stand for them."""
 
-    def __init__(
-        self,
-        cohort: Cohort,
-        slide: CohortSlide,
-        info: SlideInfo | None,
-        space: FeatureSpace | None,
-        models: Mapping[str, Path],
-    ) -> None:
-        self.slide = slide
-        self._cohort, self._info, self._space, self._models = cohort, info, space, models
-        self._entry, self._contours = slide.entry, slide.patch_set.out.contours(slide.id)
+    cohort: Cohort
+    slide: CohortSlide
+    info: SlideInfo | None
+    space: FeatureSpace | None
+    models: Mapping[str, Path]
+    predictions: list[Prediction]
+    palette: Palette
 
     @cached_property
     def offered(self) -> dict[str, Callable[[], Layer]]:
         """The layers by title, each with the way to make it."""
         slide, measures, layers = self.slide, self.slide.measures, dict[str, Callable[[], Layer]]()
-        if self._info and (self._entry.mask or self._contours.exists()):
+        if self.info and (slide.entry.mask or self._contours.exists()):
             layers["Tissue"] = self._tissue
         elif measures:
-            layers["Tissue"] = partial(self._heat, measures.tissue_share, "no tissue", "all tissue", ranked=False)
+            layers["Tissue"] = partial(self._heat, _TISSUE_SHARE, measures.tissue_share)
         coords, lost = slide.places
         if slide.placed and len(coords):
             layers["Patches"] = partial(self._squares, coords, "tiled", _TILED)
         if len(lost):
             layers["Lost patches"] = partial(self._squares, lost, "unreadable", _LOST)
-        if self._info and self._entry.annotations:
+        if self.info and slide.entry.annotations:
             layers["Annotations"] = self._annotations
         elif measures and measures.class_shares:
             layers["Annotations"] = partial(self._classes, measures.class_shares)
         if slide.placed and slide.file:
-            layers |= {"Features": self._features, "Clusters": self._clusters}
+            layers["Features"] = self._features
+            if not any(bound.map.about["method"] == "clusters" for bound in self._maps.values()):
+                layers["Clusters"] = self._clusters
+            layers |= {f"Map {name}": partial(self._stored_map, name) for name in self._maps}
             if measures:
-                layers["Sharpness"] = partial(self._heat, measures.sharpness, "0", "1", ranked=False)
-            for name, arrays in attention_of(self._cohort, slide, self._models).items():
-                layers[f"Attention of {name}"] = partial(self._heat, ranking(arrays), "least", "most", ranked=True)
+                layers["Sharpness"] = partial(self._heat, _SHARPNESS, measures.sharpness)
+            layers |= {title: partial(self._heat, scale, values) for title, scale, values in self._of_models()}
         return layers
 
+    def values_of(self, row: int) -> Iterator[tuple[str, str]]:
+        """Yield all that is known of one patch, in words."""
+        for name, arrays in self._attention.items():
+            if "attention" in arrays and np.isfinite(share := arrays["attention"][row]):
+                times = 2 ** scales.doublings(arrays)[row]
+                yield f"Attention of {name}", f"{share:.2%}, or {times:.2g} times an even share"
+        for title, scale, values in self._of_models():
+            if scale is not scales.ATTENTION and np.isfinite(values[row]):
+                yield title, f"{values[row]:+.2f} ({scale.title.partition(' ')[2]})"
+        for name in self._maps:
+            with suppress(UnitError):  # its layer says why
+                scores = self._scores(name)
+                label = scores.labels[row]
+                yield f"Map {name}", f"{scores.classes[label]} ({scores.probabilities[row, label]:.2f})"
+        if measures := self.slide.measures:
+            yield from ((f"Drawn as {name}", f"{own[row]:.0%}") for name, own in measures.class_shares.items())
+            yield "Tissue", f"{measures.tissue_share[row]:.0%}"
+            yield "Sharpness", f"{measures.sharpness[row]:.2f}"
+
+    def is_outdated(self, prediction: Prediction) -> bool:
+        """Whether the model has patches' values of this slide, but from features that it no longer has."""
+        path = self.models[prediction.folder] / "attention" / self.slide.patch_set.label / f"{self.slide.id}.h5"
+        is_current = {prediction.folder, f"{prediction.folder} (model)"} & self._attention.keys()
+        return path.exists() and self.slide.placed is not None and not is_current
+
+    @cached_property
+    def _attention(self) -> dict[str, Attention]:
+        return attention_of(self.cohort, self.slide, self.models)
+
+    @cached_property
+    def _maps(self) -> dict[str, BoundMap]:
+        features = self.slide.patch_set
+        return self.cohort.atlas.of(features) if isinstance(features, FeatureSet) else {}
+
+    @property
+    def _contours(self) -> Path:
+        return self.slide.patch_set.out.contours(self.slide.id)
+
+    def _of_models(self) -> Iterator[tuple[str, scales.Scale, np.ndarray]]:
+        for name, arrays in self._attention.items():
+            if "attention" in arrays:
+                yield f"Attention of {name}", scales.ATTENTION, scales.doublings(arrays)
+            said = next((item for item in self.predictions if item.folder == name.removesuffix(" (model)")), None)
+            if said and "evidence" in arrays:
+                scale = scales.evidence(said.call or "a higher value", is_class=bool(said.call))
+                column = said.classes.index(said.call) if said.call else 0
+                yield f"Evidence of {name}", scale, arrays["evidence"][:, column]
+
+    def _scores(self, name: str) -> Scores:
+        assert self.slide.file
+        return self.cohort.atlas.scores(self._maps[name], self.slide.id, self.slide.file)
+
+    def _stored_map(self, name: str) -> Layer:
+        scores = self._scores(name)
+        shares = np.bincount(scores.labels, minlength=len(scores.classes)) / len(scores.labels)
+        named = zip(self.palette.legend(scores.classes), shares, strict=True)
+        legend = [(f"{own}: {share:.0%}", colour) for (own, colour), share in named]
+        return self._map(self.palette.colours(scores.classes)[scores.labels]) | {"legend": legend}
+
     def _tissue(self) -> Layer:
-        assert self._info
-        region = read_mask(self._entry.mask or self._contours, self._info)
+        assert self.info
+        region = read_mask(self.slide.entry.mask or self._contours, self.info)
         return {"outlines": [[_TISSUE, _rings(region)]], "legend": [["the tissue's outline", _TISSUE]]}
 
     def _annotations(self) -> Layer:
-        assert self._info and self._entry.annotations
-        drawn = read_annotations(self._entry.annotations, self._info, lambda _: None)
-        legend = list(zip(drawn.classes, cycle(COLOURS)))
+        assert self.info and self.slide.entry.annotations
+        drawn = read_annotations(self.slide.entry.annotations, self.info, lambda _: None)
+        legend = self.palette.legend(drawn.classes)
         return {
             "outlines": [[colour, _rings(drawn.region([name]))] for name, colour in legend],
             "legend": legend,
@@ -82,8 +163,8 @@ class SlideLayers:
 
     def _classes(self, shares: dict[str, np.ndarray]) -> Layer:
         table = np.column_stack(list(shares.values()))
-        colours = np.column_stack([_RGB[table.argmax(axis=1) % len(_RGB)], 255 * table.max(axis=1)])
-        return self._map(colours) | {"legend": list(zip(shares, cycle(COLOURS)))}
+        colours = np.column_stack([self.palette.colours(shares)[table.argmax(axis=1)], 255 * table.max(axis=1)])
+        return self._map(colours) | {"legend": self.palette.legend(shares)}
 
     def _squares(self, coords: np.ndarray, words: str, colour: str) -> Layer:
         placed = self._placed._replace(coords=coords)
@@ -95,27 +176,26 @@ class SlideLayers:
         }
         return map_layer(placed, np.tile(ImageColor.getrgb(colour), (len(coords), 1))) | squares
 
-    def _heat(self, values: np.ndarray, low: str, high: str, *, ranked: bool) -> Layer:
-        return self._map(heat_colours(values, None if ranked else (0, 1))) | {
-            "ramp": [low, f"{high}, by rank" if ranked else high]
-        }
+    def _heat(self, scale: scales.Scale, values: np.ndarray) -> Layer:
+        return self._map(scale.colours(values)) | scale_for_page(scale) | {"note": scale.title}
 
     def _features(self) -> Layer:
         note = "Patches of one colour have similar features."
-        assert self._space
-        return self._map(self._space.colours(self._points)) | {"note": note}
+        assert self.space
+        return self._map(self.space.colours(self._points)) | {"note": note}
 
     def _clusters(self) -> Layer:
-        assert self._space
-        clusters = self._space.clusters(self._points) - 1
+        assert self.space
+        clusters = self.space.clusters(self._points) - 1
+        note = "A cluster is the same on every slide. `map --clusters` stores clusters that you can name."
         shares = np.bincount(clusters, minlength=CLUSTERS) / len(clusters)
         legend = [[f"{number + 1}: {share:.0%}", COLOURS[number]] for number, share in enumerate(shares)]
-        return self._map(_RGB[clusters]) | {"legend": legend, "note": "A cluster is the same on every slide."}
+        return self._map(_RGB[clusters]) | {"legend": legend, "note": note}
 
     @cached_property
     def _points(self) -> np.ndarray:
-        assert self._space and self.slide.file
-        return self._space.project(self.slide.file)[0]
+        assert self.space and self.slide.file
+        return self.space.project(self.slide.file)[0]
 
     def _map(self, colours: np.ndarray) -> Layer:
         return map_layer(self._placed, colours)

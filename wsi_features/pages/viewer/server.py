@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import sys
 import tempfile
@@ -9,7 +10,7 @@ import threading
 import webbrowser
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import flask
 import waitress
@@ -20,8 +21,10 @@ from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures import drawing
 from wsi_features.cohort.reader import Cohort
 from wsi_features.errors import RunError, as_reportable, brief, printable
+from wsi_features.learning.similar import neighbours, patch_at
 from wsi_features.options.reading import Showing
 from wsi_features.pages.rendering import data_address, encoded, render
+from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.shown import Shown
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.limits import MAX_READ_SIZE
@@ -39,9 +42,10 @@ _HEADERS = {
 class Viewer:
     """Making one binds its port."""
 
-    def __init__(self, cohort: Cohort, options: Showing, port: int) -> None:
+    def __init__(self, cohort: Cohort, options: Showing, port: int, at: str | None = None) -> None:
         self._shown = Shown(cohort, options)
         self._ids = list(dict.fromkeys(slide_id for own in self._shown.sets.values() for slide_id in own.slide_ids))
+        place = self._place(at) if at else ""
         self._token = secrets.token_urlsafe(24)
         self._searching = threading.Lock()
         self.app = app = flask.Flask(__name__, static_folder=None)
@@ -49,7 +53,9 @@ class Viewer:
         app.after_request(lambda response: response.headers.update(_HEADERS) or response)
         app.register_error_handler(Exception, _explained)
         app.add_url_rule("/", view_func=self._page)
-        for route in (self._slide, self._tile, self._layer, self._patch, self._similar):
+        app.add_url_rule("/states", view_func=self._states)
+        app.add_url_rule("/alive", "alive", lambda: "{}")
+        for route in (self._slide, self._tile, self._layer, self._patch, self._values, self._similar):
             app.add_url_rule(f"/{route.__name__.lstrip('_')}/<int:number>", view_func=route)
         logging.getLogger("waitress").setLevel(logging.ERROR)  # it reports every queue of tiles
         try:
@@ -61,7 +67,7 @@ class Viewer:
                 f"Cannot serve on the port {port}: {brief(error)}.", "Give --port 0 for a free one."
             ) from error
         self.port = int(self._server.effective_port)
-        self.address = f"http://127.0.0.1:{self.port}/?token={self._token}"
+        self.address = f"http://127.0.0.1:{self.port}/?token={self._token}{place}"
 
     def serve(self) -> None:
         self._server.run()
@@ -73,6 +79,13 @@ class Viewer:
         if any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))) or sys.platform != "linux":
             threading.Thread(target=webbrowser.open, args=[Path(file.name).as_uri()], daemon=True).start()
 
+    def _place(self, at: str) -> str:
+        """Turn SLIDE or SLIDE@X,Y into the end of the page's address."""
+        match = None if at in self._ids else re.fullmatch(r"(.*)@(-?\d+),(-?\d+)", at, re.DOTALL)
+        if (slide_id := match[1] if match else at) not in self._ids:
+            raise RunError(f"There is no slide {slide_id!r}.", "Give --at a slide's id, perhaps followed by @X,Y.")
+        return "#" + urlencode({"slide": slide_id} | ({"at": f"{match[2]},{match[3]}"} if match else {}))
+
     def _guard(self) -> None:
         if urlsplit(f"//{request.host}").hostname not in _HOSTS:
             abort(403, "This viewer answers only to localhost.")
@@ -82,17 +95,30 @@ class Viewer:
     def _page(self) -> str:
         self._shown.refresh()
         cohort = self._shown.cohort
-        slides = [{"id": slide_id, "columns": cohort.table.columns.get(slide_id, {})} for slide_id in self._ids]
+        slides: list[dict[str, Any]] = [
+            {"id": slide_id, "columns": cohort.table.columns.get(slide_id, {})} for slide_id in self._ids
+        ]
+        for slide, slide_id in zip(slides, self._ids, strict=True):
+            said = self._shown.predictions.get(slide_id, [])
+            slide["errors"] = {item.title: item.error for item in said if item.error is not None}
+            slide["is_missed"] = any(item.is_wrong for item in said)
         data = {"slides": slides, "subjects": list(self._shown.sets), "tile": TILE}
         return render("viewer.html", title=cohort.root.resolve().name, data=data)
+
+    def _states(self) -> dict[str, str]:
+        patch_set = self._subject()
+        return {slide_id: patch_set.outcome(slide_id).state for slide_id in patch_set.slide_ids}
 
     def _slide(self, number: int) -> dict[str, Any]:
         patch_set, slide_id = self._subject(), self._id(number)
         outcome, layers = patch_set.outcome(slide_id), self._shown.layers(patch_set, slide_id)
         about: dict[str, Any] = {name: getattr(outcome, name) for name in ("state", "patches", "reason", "remedy")}
         about |= {"layers": list(layers.offered), "has_features": "Features" in layers.offered, "extent": None}
+        about["predictions"] = [
+            item._asdict() | {"is_outdated": layers.is_outdated(item)} for item in layers.predictions
+        ]
         if placed := layers.slide.placed:
-            about |= {"extent": placed.extent, "mpp": layers.slide.attributes.get("level0_mpp")}
+            about |= {"extent": placed.extent, "side": placed.side, "mpp": layers.slide.attributes.get("level0_mpp")}
         if isinstance(pyramid := self._shown.pyramid(slide_id), Pyramid):
             return about | {"extent": pyramid.slide.info.levels[0][:2]}
         overlay = layers.slide.overlay() if placed else None
@@ -114,19 +140,29 @@ class Viewer:
             encoded(drawing.patch_picture(pyramid.slide, (x, y), side, _PATCH_SIDE), "jpeg") if is_small else None
         )
 
-    def _similar(self, number: int) -> dict[str, Any]:
-        from wsi_features.learning.similar import neighbours, patch_at
+    def _values(self, number: int) -> dict[str, Any]:
+        layers, placed, row = self._clicked(number)
+        x, y = placed.coords[row].tolist()
+        patch = {"slide_id": layers.slide.id, "x": x, "y": y, "side": placed.side}
+        return {"patch": patch, "values": list(layers.values_of(row))}
 
-        features, slide_id, xy = self._subject(), self._id(number), (self._whole("x"), self._whole("y"))
-        slide = self._shown.layers(features, slide_id).slide
-        row = patch_at(slide.placed.coords, slide.placed.side, xy) if slide.placed and slide.file else None
-        if row is None or slide.placed is None or not isinstance(features, FeatureSet):
+    def _clicked(self, number: int) -> tuple[SlideLayers, drawing.Placed, int]:
+        """Find the row of the patch that a request points at."""
+        layers = self._shown.layers(self._subject(), self._id(number))
+        placed, xy = layers.slide.placed, (self._whole("x"), self._whole("y"))
+        row = patch_at(placed.coords, placed.side, xy) if placed and layers.slide.file else None
+        if placed is None or row is None:
             abort(404, "No patch with features lies there.")
+        return layers, placed, row
+
+    def _similar(self, number: int) -> dict[str, Any]:
+        layers, placed, row = self._clicked(number)
+        features, slide_id, xy = layers.slide.patch_set, layers.slide.id, placed.coords[row].tolist()
+        assert isinstance(features, FeatureSet)
         with self._searching:
             found = neighbours(features, slide_id, xy, _NEIGHBOURS, other_slides="others" in request.args)
-        x, y = slide.placed.coords[row].tolist()
         return {
-            "patch": {"slide_id": slide_id, "x": x, "y": y, "side": slide.placed.side},
+            "patch": {"slide_id": slide_id, "x": xy[0], "y": xy[1], "side": placed.side},
             "found": [item._asdict() for item in found],
         }
 

@@ -17,6 +17,7 @@ TILE = 512
 _LARGEST_READ = 4.2 * TILE
 _KEPT_TILES = 32
 _UNREADABLE = (255, 205, 205)
+_SMALLEST_BLANK = 32
 
 
 class Pyramid:
@@ -50,7 +51,22 @@ class Pyramid:
                 return self._from_finer(shrink, column, row, size)
             return _resized(opaque(self.slide.read_block(index, *place.tolist(), *read.tolist()), WHITE), size)
         except ItemError:
-            return np.full((*size[::-1], 3), _UNREADABLE, np.uint8)
+            if shrink > 1:  # a finer level may be whole there, and in any case less is lost
+                return self._from_finer(shrink, column, row, size)
+            return self._around_damage(*corner.tolist(), *size)
+
+    def _around_damage(self, left: int, top: int, width: int, height: int) -> np.ndarray:
+        """Read a rectangle of level 0 in ever smaller halves, so that only the damaged part is blank."""
+        try:
+            return opaque(self.slide.read_block(0, left, top, width, height), WHITE)
+        except ItemError:
+            if max(width, height) <= _SMALLEST_BLANK:
+                return np.full((height, width, 3), _UNREADABLE, np.uint8)
+        if width > height:
+            halves = (left, width // 2), (left + width // 2, width - width // 2)
+            return np.hstack([self._around_damage(start, top, length, height) for start, length in halves])
+        halves = (top, height // 2), (top + height // 2, height - height // 2)
+        return np.vstack([self._around_damage(left, start, width, length) for start, length in halves])
 
     def _from_finer(self, shrink: int, column: int, row: int, size: list[int]) -> np.ndarray:
         """Where the slide lacks a level near this scale. It is slow, so it is kept, but memory stays bounded."""

@@ -30,7 +30,11 @@ def stored_tiling(out: OutputFolder) -> Tiling | None:
 
 def asked_for(options: Patches, models: Mapping[str, str]) -> dict[str, Any]:
     """The fields of the Tiling that the options set. `models` has the identity of each segmenter that they name."""
-    given = {name: value for name in (*GEOMETRY, *SWITCHED_OFF) if (value := getattr(options, name)) is not None}
+    given = {
+        name: value
+        for name in (*GEOMETRY, *SWITCHED_OFF, "rules", "nest")
+        if (value := getattr(options, name)) is not None
+    }
     for name in given.keys() & {"inside", "outside"}:
         given[name] = tuple(sorted({class_key(item) for item in given[name]} - {""})) or ""
     switched_off = {name: None for name, off in SWITCHED_OFF.items() if given.get(name) == off}
@@ -57,7 +61,7 @@ def choose_tiling(
         raise RunError(f"--overlap {tiling.overlap} is not less than the patch size, {tiling.patch_size}.", "Lower it.")
     is_fixed = in_use or any(folder.holds_work() for folder in out.encoders())
     if not stored or not (is_fixed or (not overwrite and any(out.root.glob("patches/*.h5")))):
-        return replace(tiling, rules=RULES)
+        return replace(tiling, rules=given.get("rules", RULES))
     if changed := _changed(stored, tiling):
         keep = f"Add {as_flags(changed)}" if not changed.keys() & SWITCHED_OFF else "Give the options as they were"
         other = "choose another --out" if is_fixed else "--overwrite to tile it anew"

@@ -1,0 +1,40 @@
+"""The command map."""
+
+import argparse
+
+from rich import box
+from rich.table import Table
+
+from wsi_features.cli.options import given_options
+from wsi_features.cli.progress import Display
+from wsi_features.cli.text import console
+from wsi_features.cohort.maps.patch_map import AREAS_FILE
+from wsi_features.cohort.reader import Cohort
+from wsi_features.learning.maps.making import make_map
+from wsi_features.options.declaring import build, home_expanded
+from wsi_features.options.learning import MapMaking
+from wsi_features.options.reading import Reading
+
+
+def make(arguments: argparse.Namespace) -> int:
+    options, out = given_options(arguments), console()
+    with Display() as display:
+        cohort = Cohort(home_expanded(arguments.out), build(Reading, options), display)
+        result = make_map(cohort, build(MapMaking, options), display)
+    table = Table("Class", "Patches", "Share", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name, count in zip(result.map.classes, result.patches, strict=True):
+        table.add_row(name, f"{count:,}", f"{count / max(result.patches.sum(), 1):.1%}")
+    out.print(table)
+    if tested := result.map.about.get("tested"):
+        titles = "Drawn class", "Patches", "Patients", "Accuracy", "Precision"
+        table = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for item in tested:
+            shares = ("-" if item[key] is None else f"{item[key]:.3f}" for key in ("accuracy", "precision"))
+            table.add_row(item["class"], f"{item['patches']:,}", f"{item['patients']:,}", *shares)
+        out.print("\nOn patients that the map did not see:")
+        out.print(table)
+        out.print("Accuracy is the share of a drawn class that was found, and precision that of the right calls.")
+    out.print(f"Areas: {result.folder / AREAS_FILE}")
+    if (sheet := result.folder / "typical.png").exists():
+        out.print(f"Typical patches: {sheet}. --rename OLD=NEW names a class.")
+    return int(any(item.is_fault for item in result.left_out))

@@ -1,0 +1,61 @@
+"""How much of a slide each class of a map covers, and where."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import shapely
+
+from wsi_features.cohort.maps.patch_map import Scores
+from wsi_features.cohort.slide import CohortSlide
+from wsi_features.slides.tissue.regions import joined
+
+_CELLS = 8  # along a patch's side, where patches do not lie on a coarser lattice
+
+
+class Areas(NamedTuple):
+    """Each array is by class. `mm2` is None where the slide's scale is unknown."""
+
+    patches: np.ndarray
+    tissue: np.ndarray  # in patches: without their glass, and with an overlap shared out
+    mm2: np.ndarray | None
+
+    @property
+    def shares(self) -> np.ndarray:
+        return self.tissue / (self.tissue.sum() or 1)
+
+
+def areas_of(slide: CohortSlide, scores: Scores) -> Areas:
+    weights = own_shares(slide.placed.coords, slide.placed.side) if slide.placed else np.ones(len(scores.labels))
+    if slide.measures:
+        weights = weights * slide.measures.tissue_share
+    count, mpp = len(scores.classes), slide.attributes.get("level0_mpp")
+    tissue = np.bincount(scores.labels, weights, count)
+    mm2 = tissue * (slide.attributes["patch_size_level0"] * mpp / 1000) ** 2 if mpp else None
+    return Areas(np.bincount(scores.labels, minlength=count), tissue, mm2)
+
+
+def own_shares(coords: np.ndarray, side: int) -> np.ndarray:
+    """Find the share of each patch that is its own, when what several patches cover is split among them."""
+    offsets = coords - coords.min(axis=0)
+    cell = max(np.gcd.reduce(np.append(offsets, side)), side / _CELLS)
+    (left, top), span = np.floor(offsets / cell + 0.5).astype(int).T, round(side / cell)
+    right, bottom = left + span, top + span
+    steps = np.zeros((bottom.max() + 1, right.max() + 1), np.int32)
+    for rows, columns, sign in ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)):
+        np.add.at(steps, (rows, columns), sign)
+    layers = steps.cumsum(0, np.int32).cumsum(1, np.int32)
+    sums = cv2.integral(1 / np.maximum(layers, 1, dtype=np.float32), sdepth=cv2.CV_64F)
+    return (sums[bottom, right] - sums[bottom, left] - sums[top, right] + sums[top, left]) / span**2
+
+
+def outlines(corners: np.ndarray, side: int, labels: np.ndarray, classes: list[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each class with the shape of its patches. Where patches of two classes overlap, the first class has it."""
+    taken = shapely.MultiPolygon()
+    for number, name in enumerate(classes):
+        own = corners[labels == number]
+        shape = joined(shapely.box(*own.T, *(own + side).T)).simplify(0) - taken
+        if shape.area:
+            taken |= shape
+            yield name, shape

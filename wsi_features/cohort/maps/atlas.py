@@ -1,0 +1,66 @@
+"""The maps of a cohort, and their scores for its slides."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.maps.patch_map import MAP_FILE, PatchMap, Scores, maps_folder, stored_map
+from wsi_features.cohort.slide import rows_at
+from wsi_features.errors import RunError, UnitError
+
+
+class BoundMap(NamedTuple):
+    map: PatchMap
+    features: FeatureSet  # which it is applied to
+
+
+class Atlas:
+    """A map of one encoder serves all the encoders of its grid, since their rows line up."""
+
+    def __init__(self, sets: Sequence[FeatureSet], patient_of: Callable[[str], str]) -> None:
+        self._sets = sets
+        self._patient_of = patient_of
+
+    @cached_property
+    def maps(self) -> list[BoundMap]:
+        """Those that are stored. A trained model puts its own here instead."""
+        found = []
+        for features in self._sets:
+            for path in sorted(maps_folder(features).glob(f"*/{MAP_FILE}")):
+                found.append(BoundMap(stored_map(path.parent), features))
+        return found
+
+    def of(self, features: FeatureSet) -> dict[str, BoundMap]:
+        """Gather the maps that serve these features, by name. Their own go first."""
+        own = [item for item in self.maps if item.features.label == features.label]
+        beside = [item for item in self.maps if item.features.grid == features.grid and item.features.is_ours]
+        return {item.map.name: item for item in [*beside, *own]}
+
+    def find(self, features: FeatureSet, text: str) -> tuple[BoundMap, int] | None:
+        """Look up MAP:CLASS. Return None if no map has that name."""
+        name, colon, wanted = text.partition(":")
+        bound = next((item for key, item in self.of(features).items() if key.lower() == name.strip().lower()), None)
+        return (bound, bound.map.class_called(wanted)) if bound and colon else None
+
+    def scores(self, bound: BoundMap, slide_id: str, file: FeatureFile) -> Scores:
+        """Score the rows of `file`, which may be another encoder's, or only some of the slide's."""
+        own = bound.features.file(slide_id)
+        if "recipe" in (made := bound.map.about["features"]) and bound.features.is_ours:
+            _require_same_features(bound, made["recipe"])
+        scores = bound.map.scores(own, bound.map.fit_for(slide_id, self._patient_of(slide_id)))
+        rows = file.rows_of_source if file.source.path == own.path else rows_at(own.coords(), file.coords())
+        if rows is None:
+            return scores
+        if np.any(rows < 0):
+            raise UnitError(f"Its rows do not line up with those of {bound.features.label}.", "Extract both again.")
+        return Scores(scores.classes, scores.probabilities[rows], scores.labels[rows])
+
+
+def _require_same_features(bound: BoundMap, made_from: dict[str, object]) -> None:
+    recipe = bound.features.recipe
+    if changes := recipe.compared_with(recipe.from_json(made_from, "the map"))[0]:
+        raise RunError(f"The map {bound.map.name} was made for other features: {changes[0]}.", "Make it again.")

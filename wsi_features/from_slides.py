@@ -1,0 +1,198 @@
+"""From a model's recipe and some slides to the jobs that extract their features."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from wsi_features.cohort.foreign.feature_set import foreign_sets
+from wsi_features.cohort.likeness import is_public, last_name
+from wsi_features.encoders.catalogue.names import folder_name, is_own_code
+from wsi_features.encoders.catalogue.presets import preset_of
+from wsi_features.encoders.slide.methods import methods
+from wsi_features.errors import RunError
+from wsi_features.job import Job
+from wsi_features.learning.trained import NO_ENCODER, Trained
+from wsi_features.options.declaring import flag
+from wsi_features.options.extracting import POOLINGS, SEGMENTERS, SHARD_RECORDS, location
+from wsi_features.remote.address import Access, Address
+from wsi_features.slides.lists.entries import is_one_slide
+from wsi_features.slides.lists.finding import SlideFinder
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.recipe import Recipe
+
+FEATURES = "features"  # the folder for them, inside that of the prediction
+_PASSED_ON = (
+    *("csv", "slides", "id_column", "anonymous", "bags", "annotations", "trust_remote_code", "precision"),
+    *("device", "threads", "workers", "backend", "batch_size", "redo_changed"),
+)
+Options = dict[str, Any]
+
+
+def slide_inputs(given: Sequence[str]) -> Options | None:
+    """Return extract's options for these inputs, or None if they are one folder of features."""
+    if not given:
+        raise RunError("Nothing is named to predict for.", "Give slides, a folder, a list or a folder of features.")
+    places = list(map(location, given))
+    if missing := [place for place in places if isinstance(place, Path) and not place.exists()]:
+        raise RunError(f"{missing[0]} does not exist.", "Give slides, a folder, a list or a folder of features.")
+    if len(places) == 1 and not is_one_slide(only := places[0]):
+        if isinstance(only, Path) and only.is_file():
+            return {"csv": only}
+        return None if isinstance(only, Path) and _holds_features(only) else {"slides": given[0]}
+    files = []
+    for text, place in zip(given, places, strict=True):
+        if isinstance(place, Address) or is_one_slide(place):
+            files.append(text)
+        elif place.is_dir() and not _holds_features(place):
+            files += [str(path) for _, path in SlideFinder([place], Access()).everything()]
+        else:
+            raise RunError(f"{place} is no slide, and no folder of slides.", "Give a list or features alone.")
+    return {"files": tuple(files)}
+
+
+def _holds_features(root: Path) -> bool:
+    out = OutputFolder(root)
+    if out.grids() or any(out.encoders()) or (root / "recipe.json").exists() or (root / SHARD_RECORDS).exists():
+        return True
+    try:
+        return bool(foreign_sets(root, lambda _: None))
+    except RunError:
+        return False
+
+
+def with_encoders(trained: Trained, named: Sequence[str]) -> Trained:
+    """Keep the models of the encoders that --encoder names, by a folder's name or as the user's own function."""
+    encoders = list(dict.fromkeys(arm.record["encoder"] for arm in trained.arms if arm.record["encoder"] != NO_ENCODER))
+    known = {record["encoder"] for record in trained.feature_records}
+    for text in named:
+        if not any(_means(text, name) for name in known):
+            raise RunError(f"It holds no model of {text}.", f"Its encoders are {', '.join(encoders)}.")
+    wanted = [name for name in encoders if any(_means(text, name) for text in named)] or encoders
+    return replace(trained, arms=[arm for arm in trained.arms if arm.record["encoder"] in (NO_ENCODER, *wanted)])
+
+
+def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mapping[str, Any], command: str) -> list[Job]:
+    """Plan one job for each set of encoders that can share their patches."""
+    records: dict[str, Options] = {}
+    for record in trained.feature_records:
+        records.setdefault(record["encoder"], {}).update(record)
+    recipes = {name: _recipe(record) for name, record in records.items()}
+    has_grids = len({json.dumps(recipe.patches["grid"], sort_keys=True) for recipe in recipes.values()}) > 1
+    groups: dict[str, tuple[Options, list[str]]] = {}
+    for name, recipe in recipes.items():
+        own = _patch_options(recipe, options, has_grids) | _vector_options(trained, name, options)
+        own["store_dtype"] = recipe.stored_dtype
+        preset = preset_of(recipe.encoder)
+        if recipe.pooling in POOLINGS and not (preset and preset.pooling == recipe.pooling):
+            own["pooling"] = recipe.pooling
+        groups.setdefault(json.dumps(own, sort_keys=True), (own, []))[1].append(name)
+    shared = {name: options.get(name) for name in _PASSED_ON} | inputs | {"out": to / FEATURES, "command": command}
+    jobs = []
+    for own, names in groups.values():
+        encoders = [_encoder(records[name], recipes[name], options.get("encoder") or ()) for name in names]
+        required = tuple((recipes[name].encoder, json.dumps(recipes[name].to_json())) for name in names)
+        others = {_encoder(records[name], recipes[name], options.get("encoder") or ()) for name in records} - {
+            *encoders
+        }
+        weights = [text for text in options.get("weights") or () if not _is_for(text, others, own)]
+        jobs.append(
+            Job.from_options(**shared, **own, encoders=encoders, weights=weights, required=required, no_pt=True)
+        )
+    return jobs
+
+
+def _means(text: str, label: str) -> bool:
+    plain = text.rpartition(":")[2] if is_own_code(text) else text
+    if text.startswith("hf:") and Path(text[3:]).expanduser().is_dir():
+        plain = f"hf_{Path(text[3:]).resolve().name}"
+    return text == label or last_name(folder_name(plain)) == last_name(label)
+
+
+def _is_for(weights: str, other_encoders: set[str], own: Options) -> bool:
+    """Whether a --weights is for another job than the one with these options."""
+    name = weights.partition("=")[0]
+    is_of_encoder = any(name in (other, other.rpartition(":")[2]) for other in other_encoders)
+    return is_of_encoder or (name == "slide" and "slide_encoder" not in own)
+
+
+def _recipe(record: Mapping[str, Any]) -> Recipe:
+    if "recipe" not in record:
+        raise RunError(
+            f"The model was trained on {record['encoder']}, which another tool made, so it cannot start from slides.",
+            "Extract the slides with that tool, and give predict its folder of features.",
+        )
+    recipe = Recipe.from_json(record["recipe"], "The model's recipe")
+    if recipe.precision == "int8":
+        raise RunError(
+            "The model was trained on int8 features, whose calibration belongs to their own output folder.",
+            "Extract the slides into that folder, and give it to predict.",
+        )
+    return recipe
+
+
+def _encoder(record: Mapping[str, Any], recipe: Recipe, named: Sequence[str]) -> str:
+    """Choose what to load. A model's file may name a published encoder, but only the user can name code."""
+    for text in named:
+        if ":" in text and _means(text, record["encoder"]):
+            return text
+    public = record.get("named", "")
+    if preset_of(recipe.encoder) and recipe.probe is None:
+        return recipe.encoder
+    if public.startswith(("timm:", "hf:")) and is_public(public):
+        return public
+    how = f"FILE.py:{recipe.encoder}" if recipe.probe else "hf:REPO, hf:FOLDER or timm:NAME"
+    raise RunError(
+        f"The model was trained on the encoder {recipe.encoder}, which its file does not hold.",
+        f"Name it, with --encoder {how}.",
+    )
+
+
+def _patch_options(recipe: Recipe, options: Mapping[str, Any], has_grids: bool) -> Options:
+    patches, grid = recipe.patches, dict(recipe.patches["grid"] or {})
+    own = {name: patches.get(name) for name in ("transparent", "icc", "fast_pixels", "half_size", "stain")}
+    if not grid:
+        if not options.get("bags"):
+            raise RunError(
+                "The model was trained on patches that another tool placed, so it does not know how to tile a slide.",
+                "Tile the slides with that tool, and give its bags with --bags.",
+            )
+        return own
+    for role, presets in SEGMENTERS.items():
+        if identity := grid.get(role):
+            name = identity.rpartition(":")[0]
+            if name not in presets and not options.get(role):
+                raise RunError(f"The model's slides were tiled with {name}.", f"Name that file, with {flag(role)}.")
+            grid[role] = options.get(role) or name
+    grid = {"rules": 1} | grid | {"nest": tuple(grid["nest"]) if grid.get("nest") else None}
+    if has_grids:
+        grid["grid"] = f"{grid.pop('patch_size')}@{grid.pop('mpp')}"
+    names = (
+        "mpp",
+        "patch_size",
+        "grid",
+        "overlap",
+        "min_tissue",
+        "min_sharpness",
+        "inside",
+        "outside",
+        "rules",
+        "nest",
+    )
+    return own | {name: grid.get(name) for name in (*names, *SEGMENTERS)}
+
+
+def _vector_options(trained: Trained, encoder: str, options: Mapping[str, Any]) -> Options:
+    for arm in trained.arms:
+        if arm.record["encoder"] == encoder and (method := arm.record["settings"].get("vectors")):
+            made = arm.record.get("vectors", {})
+            method = made.get("method", re.split("-by-", method)[0])
+            if (method not in methods() or "code" in made) and not options.get("slide_encoder"):
+                raise RunError(
+                    f"The model takes the vectors of {method}, which its file does not hold.",
+                    f"Name it, with --slide-encoder FILE.py:{method}.",
+                )
+            return {"slide_encoder": options.get("slide_encoder") or method, "max_patches": made.get("max_patches")}
+    return {}

@@ -1,0 +1,1 @@
+"""Making maps: from drawn regions, by clustering, or from text."""

@@ -1,0 +1,79 @@
+"""Whether the features give a column away, as they do a site with its own stain. `report` and `train` both use it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_features.cohort.pictures.feature_space import Components
+
+_COMPONENTS, _NEIGHBOURS, _MOST_SLIDES = 32, 5, 2000
+_FEWEST_PATIENTS = 3  # with a value, and without it
+_SHUFFLES, _BY_CHANCE = 200, 0.05
+_WELL = 0.5
+
+
+class Recognition(NamedTuple):
+    """`score` is 0 by chance, and 1 if it is perfect. `values` are those that stand out, the clearest first."""
+
+    score: float
+    values: list[str]
+    is_flagged: bool
+
+    def verdict(self, title: str) -> str:
+        scale = f"a score of {self.score:.2f}, where 0 is chance and 1 is perfect"
+        if not self.is_flagged:
+            return f"Nothing shows that the features give {title} away: at best it has {scale}."
+        if not self.values:
+            return f"The features predict {title}, with {scale}."
+        return f"The features give {title} away: they tell {' and '.join(self.values[:3])} from the rest, with {scale}."
+
+
+class Neighbourhood:
+    """Each slide's distance from the slides of other patients, by their mean features."""
+
+    def __init__(self, means: np.ndarray, patients: np.ndarray) -> None:
+        self._rows = slice(None, None, len(means) // _MOST_SLIDES + 1)
+        self._patients = np.unique(patients[self._rows], return_inverse=True)[1]
+        means = means[self._rows].astype(np.float64)
+        points = Components.fit(means, _COMPONENTS).project(means)
+        squares = (points**2).sum(axis=1)
+        self._distances = squares + squares[:, None] - 2 * points @ points.T
+        self._distances[self._patients == self._patients[:, None]] = np.inf
+
+    def recognition(self, values: np.ndarray, is_known: np.ndarray, *, is_amount: bool = False) -> Recognition | None:
+        """Score each value against the rest by its share of a slide's neighbours. Return None for too few slides."""
+        known = np.flatnonzero(is_known[self._rows])
+        values, patients = values[self._rows][known], self._patients[known]
+        names = [] if is_amount else [name for name in np.unique(values) if _is_common(values == name, patients)]
+        if len(set(patients)) < 2 * _FEWEST_PATIENTS or not (np.ptp(values) if is_amount else names):
+            return None
+        count = min(_NEIGHBOURS, len(set(patients)) // 3)
+        nearest = np.argsort(self._distances[np.ix_(known, known)], axis=1)[:, :count]
+        table = values[:, None].astype(float) if is_amount else values[:, None] == np.array(names)
+        score, random = _explained if is_amount else _separated, np.random.default_rng(0)
+        scores = score(table, nearest)
+        is_clear = scores >= _WELL
+        if is_clear.any():
+            by_chance = [score(random.permutation(table), nearest).max() for _ in range(_SHUFFLES)]
+            is_clear &= scores > np.quantile(by_chance, 1 - _BY_CHANCE)
+        clear = [str(names[index]) for index in np.argsort(-scores, kind="stable") if names and is_clear[index]]
+        return Recognition(round(max(float(scores.max()), 0), 2), clear, bool(is_clear.any()))
+
+
+def _is_common(is_value: np.ndarray, patients: np.ndarray) -> bool:
+    return min(len(set(patients[is_value])), len(set(patients[~is_value]))) >= _FEWEST_PATIENTS
+
+
+def _explained(amounts: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    """Compute R² of predicting each amount by the mean of its neighbours'."""
+    return 1 - ((amounts[nearest].mean(axis=1) - amounts) ** 2).mean(axis=0) / amounts.var(axis=0)
+
+
+def _separated(has_value: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    """Compute, for each value, the best sensitivity plus specificity minus 1 of its votes among the neighbours."""
+    votes, positives = has_value[nearest].sum(axis=1), has_value.sum(axis=0)
+    best = np.zeros(has_value.shape[1])
+    for least in range(1, nearest.shape[1] + 1):
+        hits, called = ((votes >= least) & has_value).sum(axis=0), (votes >= least).sum(axis=0)
+        best = np.maximum(best, hits / positives - (called - hits) / (len(has_value) - positives))
+    return best

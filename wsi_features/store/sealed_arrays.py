@@ -1,0 +1,55 @@
+"""A safetensors file with a description and a seal. Opening one runs no code, and any damage or edit is noticed."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from wsi_features.errors import RunError, parsing
+from wsi_features.store.files import publish
+
+FORMAT_VERSION = 1
+Arrays = dict[str, np.ndarray]
+
+
+def write_sealed(path: Path, kind: str, about: Mapping[str, Any], arrays: Arrays) -> None:
+    arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
+    text = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **about})
+    content = safetensors.numpy.save(arrays, {"wsi_features": text, "sha256": _seal(text, arrays)})
+    publish(path, lambda file: file.write(content))
+
+
+def read_sealed(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
+    """Return the description, with the seal under `sha256`, and the arrays."""
+    remedy = f"Copy it again from where the {kind} was made."
+    with parsing(RunError, f"Cannot read the {kind} {path}", remedy), safetensors.safe_open(path, "np") as file:
+        stated = file.metadata() or {}
+        if "wsi_features" not in stated:
+            raise RunError(f"{path} is not a {kind} that wsi-features wrote.", f"Give its {kind}.safetensors.")
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  it is no dict
+    if stated.get("sha256") != _seal(stated["wsi_features"], arrays):
+        raise RunError(f"The {kind} {path} is damaged, or has been edited.", remedy)
+    about = json.loads(stated["wsi_features"])
+    if about["kind"] != kind:
+        raise RunError(f"{path} is a {about['kind']}, and not a {kind}.", f"Give a {kind}.safetensors.")
+    if about["format_version"] > FORMAT_VERSION:
+        raise RunError(f"{path} was written by a newer wsi-features.", "Upgrade wsi-features.")
+    return about | {"sha256": stated["sha256"]}, arrays
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """Take the arrays whose names begin with the prefix, and remove it."""
+    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
+
+
+def _seal(text: str, arrays: Arrays) -> str:
+    seal = hashlib.sha256(text.encode())
+    for name, values in sorted(arrays.items()):
+        seal.update(f"{name} {values.dtype} {values.shape}".encode())
+        seal.update(values.tobytes())
+    return seal.hexdigest()
