@@ -267,10 +267,10 @@ def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float
     from wsi_features.store.parts import Rows
     from wsi_features.store.recipe import Recipe
 
-    preset, folder = preset_of(encoder), OutputFolder(out).encoder(encoder)
+    preset, folder, weights = preset_of(encoder), OutputFolder(out).encoder(encoder), grid.pop("weights", "0" * 64)
     tiling = Tiling(**{"mpp": preset.mpp or 0.5, "patch_size": preset.patch_size or 256} | grid)
-    steps, patches = preset.preprocessing.settings(), {"grid": tiling.settings()}
-    recipe = Recipe(encoder, {"weights_sha256": "0" * 64}, steps, pooling or preset.pooling, "fp32", patches, dtype)
+    steps, patches = preset.preprocessing.settings(), {"grid": tiling.settings(), "transparent": "background"}
+    recipe = Recipe(encoder, {"weights_sha256": weights}, steps, pooling or preset.pooling, "fp32", patches, dtype)
     folder.record(recipe, {})
     folder.record_pt(wanted=False)
     folder.h5("").parent.mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ from typing import Any
 from wsi_features.cohort.foreign.feature_set import foreign_sets
 from wsi_features.cohort.likeness import is_public, last_name
 from wsi_features.encoders.catalogue.names import folder_name, is_own_code
-from wsi_features.encoders.catalogue.presets import preset_of
+from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.slide.methods import methods
 from wsi_features.errors import RunError
 from wsi_features.job import Job
@@ -85,7 +85,7 @@ def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mappin
     for name, recipe in recipes.items():
         own = _patch_options(recipe, options, has_grids) | _vector_options(trained, name, options)
         own["store_dtype"] = recipe.stored_dtype
-        preset = preset_of(recipe.encoder)
+        preset = presets().get(last_name(recipe.encoder))
         if recipe.pooling in POOLINGS and not (preset and preset.pooling == recipe.pooling):
             own["pooling"] = recipe.pooling
         groups.setdefault(json.dumps(own, sort_keys=True), (own, []))[1].append(name)
@@ -93,7 +93,7 @@ def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mappin
     jobs = []
     for own, names in groups.values():
         encoders = [_encoder(records[name], recipes[name], options.get("encoder") or ()) for name in names]
-        required = tuple((recipes[name].encoder, json.dumps(recipes[name].to_json())) for name in names)
+        required = tuple((last_name(recipes[name].encoder), json.dumps(recipes[name].to_json())) for name in names)
         others = {_encoder(records[name], recipes[name], options.get("encoder") or ()) for name in records} - {
             *encoders
         }
@@ -139,8 +139,8 @@ def _encoder(record: Mapping[str, Any], recipe: Recipe, named: Sequence[str]) ->
         if ":" in text and _means(text, record["encoder"]):
             return text
     public = record.get("named", "")
-    if preset_of(recipe.encoder) and recipe.probe is None:
-        return recipe.encoder
+    if last_name(recipe.encoder) in presets() and recipe.probe is None:
+        return last_name(recipe.encoder)
     if public.startswith(("timm:", "hf:")) and is_public(public):
         return public
     how = f"FILE.py:{recipe.encoder}" if recipe.probe else "hf:REPO, hf:FOLDER or timm:NAME"
@@ -160,10 +160,10 @@ def _patch_options(recipe: Recipe, options: Mapping[str, Any], has_grids: bool) 
                 "Tile the slides with that tool, and give its bags with --bags.",
             )
         return own
-    for role, presets in SEGMENTERS.items():
+    for role, published in SEGMENTERS.items():
         if identity := grid.get(role):
             name = identity.rpartition(":")[0]
-            if name not in presets and not options.get(role):
+            if name not in published and not options.get(role):
                 raise RunError(f"The model's slides were tiled with {name}.", f"Name that file, with {flag(role)}.")
             grid[role] = options.get(role) or name
     grid = {"rules": 1} | grid | {"nest": tuple(grid["nest"]) if grid.get("nest") else None}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import automatic_precision, choose_devices
 from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.catalogue.presets import canonical_name
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Unresized
 from wsi_features.engine.batches.items import EncoderOutput
@@ -119,7 +120,7 @@ class Embedding(Stage):
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
-        if required := dict(self._job.models.required).get(spec.name):
+        if required := dict(self._job.models.required).get(canonical_name(spec.name)):
             _require_as_trained(recipe, Recipe.from_json(json.loads(required), "The model's recipe"))
         recipe = folder.reconcile(recipe, in_use)
 

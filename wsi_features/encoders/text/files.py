@@ -15,7 +15,10 @@ from wsi_features.store.files import read_json
 from wsi_features.store.identity import digest
 
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "spiece.model", "sentencepiece.bpe.model")
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt")
+# SigLIP's tokenizer needs its spiece.model even where there is a tokenizer.json.
+_TOKENIZER_SETTINGS = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "spiece.model"),
+)
 _WHOLE = "Copy the model's whole repository there."
 
 
@@ -92,7 +95,8 @@ def _files(
         raise RunError(
             f"transformers does not know the model type of {repo.name}.", "Use a T5, CLIP or BERT-like model."
         )
-    config = transformers.AutoConfig.for_model(**stored)
+    with quietly():
+        config = transformers.AutoConfig.for_model(**stored)
     if not hasattr(config.get_text_config(), "vocab_size"):
         raise RunError(f"{repo.name} is not a text model.", "Use a T5, CLIP or BERT-like model.")
     vocabulary = repo.file(
