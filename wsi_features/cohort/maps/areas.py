@@ -42,6 +42,9 @@ def own_shares(coords: np.ndarray, side: int) -> np.ndarray:
     cell = max(np.gcd.reduce(np.append(offsets, side)), side / _CELLS)
     (left, top), span = np.floor(offsets / cell + 0.5).astype(int).T, round(side / cell)
     right, bottom = left + span, top + span
+    if span == 1:  # patches lie side by side, or else on top of each other
+        cells = top * right.max() + left
+        return 1 / np.bincount(cells)[cells]
     steps = np.zeros((bottom.max() + 1, right.max() + 1), np.int32)
     for rows, columns, sign in ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)):
         np.add.at(steps, (rows, columns), sign)

@@ -18,6 +18,7 @@ from wsi_features.store.identity import digest
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 
 MAP_FILE, HELD_OUT_FILE, AREAS_FILE = "map.safetensors", "held_out.json", "areas.csv"
+_STACK = 32
 
 
 class Scores(NamedTuple):
@@ -57,7 +58,10 @@ class PatchMap:
         )
 
     def logits(self, rows: np.ndarray, fit: int = 0) -> np.ndarray:
-        products = rows @ self.weights[fit].T
+        # BLAS has a kernel for small products that is twice as quick as its usual one, so the rows go in as a stack.
+        stacked, rest = np.split(rows, [len(rows) // _STACK * _STACK])
+        products = (stacked.reshape(-1, _STACK, rows.shape[1]) @ self.weights[fit].T).reshape(-1, len(self.biases[fit]))
+        products = np.concatenate([products, rest @ self.weights[fit].T])
         if self.about["method"] == "text":  # such a model compares directions
             products /= np.maximum(np.sqrt(np.einsum("nd,nd->n", rows, rows)), 1e-12)[:, None]
         return products + self.biases[fit]

@@ -20,7 +20,8 @@ _IGNORED, _HOLE = "ignore*", "exclusion"
 _BARELY = 0.1  # a patch with less than this drawn is undrawn, and one with more is of an unclear class
 _FOLDS = 5
 _SAMPLE_BYTES, _MOST_PATCHES, _FEWEST_OF_A_CLASS = 512 << 20, 200_000, 500
-_INVERSE_PENALTY = 0.1
+_INVERSE_PENALTY = 0.03
+_USUAL_WIDTH = 512  # fewer features need less of a penalty
 _NEVER = -1e4  # the bias of a class that a fit had no patch of
 
 
@@ -125,19 +126,21 @@ def _folds(sample: _Sample) -> np.ndarray:
 
 
 def _fit(sample: _Sample, is_used: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Fit logistic regression on standardised features, and return it as a layer on the stored ones."""
+    """Fit logistic regression on centred and scaled features, and return it as a layer on the stored ones."""
     from sklearn.linear_model import LogisticRegression
 
     rows, labels, present = sample.rows[is_used], sample.labels[is_used], np.unique(sample.labels[is_used])
     weights, bias = np.zeros((count, rows.shape[1]), np.float32), np.full(count, _NEVER, np.float32)
     bias[present] = 0
     if len(present) > 1:
-        mean, std = rows.mean(axis=0), rows.std(axis=0)
-        std[std < 1e-6 * (1 + abs(mean))] = 1
+        # One scale for all features, since standardising each would amplify those that hold only noise.
+        mean, std = rows.mean(axis=0), np.sqrt(rows.var(axis=0).mean()) or 1
         rows -= mean
         rows /= std
         with warnings.catch_warnings(action="ignore"):  # it is as accurate well before it has converged
-            found = LogisticRegression(C=_INVERSE_PENALTY, max_iter=200).fit(rows, labels, sample.weights[is_used])
+            found = LogisticRegression(C=_INVERSE_PENALTY * max(1, _USUAL_WIDTH / len(mean)), max_iter=200).fit(
+                rows, labels, sample.weights[is_used]
+            )
         fitted = present[-len(found.coef_) :]  # of two classes, the first stays at zero
         weights[fitted] = found.coef_ / std
         bias[fitted] = found.intercept_ - weights[fitted] @ mean

@@ -1,6 +1,7 @@
 """The command `map`: making or keeping a map, and measuring every slide with it."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,12 +10,13 @@ import numpy as np
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.likeness import match_features, record_of
-from wsi_features.cohort.maps.areas import areas_of
+from wsi_features.cohort.maps.areas import Areas, areas_of
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.maps.patch_map import AREAS_FILE, MAP_FILE, PatchMap, maps_folder, read_map, stored_map
 from wsi_features.cohort.pictures.typical import typical_patches
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
+from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
 from wsi_features.engine.units import Empty
@@ -27,6 +29,7 @@ from wsi_features.store.files import publish
 from wsi_features.store.spreadsheet import write_table
 
 _LONGEST_NAME = 100
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -122,19 +125,26 @@ def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:
 def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) -> Iterator[list[str]]:
     """Yield the rows of areas.csv, for all of the folder's slides, whichever of them the map was fitted to."""
     bound = BoundMap(result.map, features.whole)
-    for slide_id in stepping(emit, "Measuring", features.all_ids, len(features.all_ids)):
+
+    def measure(slide_id: str) -> Areas | LeftOut:
         try:
             file = features.file(slide_id)
-            areas = areas_of(CohortSlide(features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
+            return areas_of(CohortSlide(features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
         except Empty as error:
-            result.left_out.append(LeftOut(slide_id, str(error)))
+            return LeftOut(slide_id, str(error))
         except UnitError as error:
-            result.left_out.append(LeftOut(slide_id, error.cause, error.remedy, is_fault=True))
-        else:
-            result.patches[:] += areas.patches
-            for number, name in enumerate(result.map.classes):
-                mm2 = "" if areas.mm2 is None else f"{areas.mm2[number]:.6g}"
-                yield [slide_id, name, str(areas.patches[number]), mm2, f"{areas.shares[number]:.6g}"]
+            return LeftOut(slide_id, error.cause, error.remedy, is_fault=True)
+
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        measured = list(stepping(emit, "Measuring", pool.map(measure, features.all_ids), len(features.all_ids)))
+    for slide_id, areas in zip(features.all_ids, measured, strict=True):
+        if isinstance(areas, LeftOut):
+            result.left_out.append(areas)
+            continue
+        result.patches[:] += areas.patches
+        for number, name in enumerate(result.map.classes):
+            mm2 = "" if areas.mm2 is None else f"{areas.mm2[number]:.6g}"
+            yield [slide_id, name, str(areas.patches[number]), mm2, f"{areas.shares[number]:.6g}"]
 
 
 def _files(features: FeatureSet) -> Iterator[FeatureFile]:
