@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The affinity mask, cut down to the tightest CPU quota of this process's cgroup and those above it."""
+    """Return the affinity mask, cut down to the tightest CPU quota of this process's cgroup and those above it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     groups = {Path()}
     with suppress(OSError):

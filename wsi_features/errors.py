@@ -10,7 +10,7 @@ HIDDEN = "..."
 
 
 class WsiFeaturesError(Exception):
-    """Something a user can act on: what went wrong, and what to do about it."""
+    """This is an error that a user can act on, with a `cause` and a `remedy`."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         cause = without_secrets(cause)
@@ -48,7 +48,9 @@ class ItemError(WsiFeaturesError):
 
 @contextmanager
 def parsing(kind: type[WsiFeaturesError], cause: str, remedy: str) -> Iterator[None]:
-    """Around a library that reads a file: on damaged data, parsers raise errors of every type."""
+    """Explain whatever a library raises while it reads a file, since on damaged data parsers raise errors of every
+    type.
+    """
     try:
         yield
     except WsiFeaturesError:
@@ -58,17 +60,17 @@ def parsing(kind: type[WsiFeaturesError], cause: str, remedy: str) -> Iterator[N
 
 
 def without_secrets(text: str) -> str:
-    """An address's password and query may be keys."""
+    """Hide each address's password and query, since they may be keys."""
     return _ADDRESS.sub(lambda match: match[1] + match[2] + (f"?{HIDDEN}" if match[3] else ""), text)
 
 
 def printable(text: str) -> str:
-    """With the characters that would steer a terminal written out as escapes."""
+    """Write out as escapes the characters that would steer a terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error as a clause of one of our sentences."""
+    """Turn another library's error into a clause for one of our sentences."""
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     lines = str(error).strip().splitlines()

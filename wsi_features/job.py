@@ -106,7 +106,7 @@ def _expand_shorthands(command: str, given: dict[str, Any]) -> None:
 
 
 def _take_segmenter_weights(given: dict[str, Any]) -> None:
-    """They are named after the option or after its model, as in tissue=PATH or hest=PATH."""
+    # They are named after the option or after its model, as in tissue=PATH or hest=PATH.
     roles = {given[role]: role for role in reversed(SEGMENTERS) if role in given}
     roles |= {role: role for role in SEGMENTERS if role in given}
     named = {text: text.partition("=") for text in given.get("weights", ())}

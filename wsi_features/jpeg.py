@@ -13,10 +13,8 @@ CORRUPT_JPEG = ("Corrupt JPEG", "Premature end", "It claims")
 
 
 def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = None, shrink: int = 1) -> np.ndarray:
-    """simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing.
-
-    `shrink` is 1, 2, 4 or 8.
-    """
+    # simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing. `shrink`
+    # is 1, 2, 4 or 8.
     least_height = least_width = 0
     if most_pixels or shrink > 1:
         height, width = struct.unpack_from(">HH", stream, frame_position(stream) + 1)
@@ -33,7 +31,7 @@ def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = N
 
 
 def frame_position(stream: bytes) -> int:
-    """Where the frame's header begins: a byte of precision, then the height and the width."""
+    """Return where the frame's header begins: a byte of precision, then the height and the width."""
     position, last = 2, len(stream) - 8
     while position < last and stream[position] == 0xFF:
         if (marker := stream[position + 1]) in FRAME_MARKERS:
@@ -43,7 +41,7 @@ def frame_position(stream: bytes) -> int:
 
 
 def segments(stream: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each marker of a JPEG's header, with its content."""
+    """Return each marker of a JPEG's header, with its content."""
     position = 2
     while stream[position : position + 1] == b"\xff" and stream[position + 1 : position + 2] not in (b"", b"\xda"):
         end = position + 2 + int.from_bytes(stream[position + 2 : position + 4])

@@ -28,7 +28,7 @@ def shape_of(pixels: np.ndarray) -> Shape:
 
 
 def side_by_side(band: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
-    """The strip of the band's squares at those offsets. Squares that abut need no copy."""
+    """Return the strip of the band's squares at those offsets. Squares that abut need no copy."""
     size = len(band)
     if offsets == list(range(0, band.shape[1], size)) and band.shape[1] % size == 0:
         return band.reshape(size, -1, size, 3)
@@ -46,7 +46,7 @@ def stack(items: Sequence[np.ndarray], batch: np.ndarray) -> None:
 
 
 def resample(pixels: np.ndarray, shape: Shape, interpolation: str) -> np.ndarray:
-    """Antialiased like Pillow's resize, and within a level or two of it, at three times its speed."""
+    """Resize with antialiasing, within a level or two of Pillow's resize and at three times its speed."""
     if shape_of(pixels) == shape:
         return np.ascontiguousarray(pixels)
     if pixels.ndim == 4:
@@ -66,7 +66,9 @@ def resample(pixels: np.ndarray, shape: Shape, interpolation: str) -> np.ndarray
 
 
 def opaque(pixels: np.ndarray, background: Colour | None) -> np.ndarray:
-    """RGB, laid on the background. Without one, alpha is dropped as in CLAM, which leaves unscanned pixels black."""
+    """Lay the pixels on the background, as RGB. Without one, alpha is dropped as in CLAM, which leaves unscanned pixels
+    black.
+    """
     if pixels.shape[2] == 3:
         return pixels
     from PIL import Image

@@ -186,7 +186,7 @@ def run_prediction(
 
 
 class _Recorded:
-    """Passes events on, and keeps the warnings for the page."""
+    """A Recorded passes events on, and keeps the warnings for the page."""
 
     def __init__(self, emit: Emit, warnings: Mapping[str, None] | None = None) -> None:
         self._emit = emit

@@ -94,12 +94,12 @@ def _sentences(forecast: Forecast) -> Iterator[str]:
 
 
 def _table_row(finding: Any) -> dict[str, Any]:
-    """pandas cannot hold a file name that is not UTF-8."""
+    # pandas cannot hold a file name that is not UTF-8.
     return {name: printable(value) if isinstance(value, str) else value for name, value in asdict(finding).items()}
 
 
 def _table(slides: pd.DataFrame) -> Table:
-    """A row for each slide of a small cohort, and for each scanner and resolution of a large one."""
+    """Make a table with a row for each slide of a small cohort, or for each scanner and resolution of a large one."""
     shown = pd.DataFrame(
         {
             "scanner": slides["scanner"].fillna("-"),

@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _reopen_closed_streams() -> None:
-    """Or the next file that is opened would get their number, and with it whatever a library prints."""
+    # Or the next file that is opened would get their number, and with it whatever a library prints.
     while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(number, True)
     os.close(number)

@@ -11,7 +11,7 @@ from wsi_features.options.declaring import options_of
 
 
 class Once(argparse.Action):
-    """Stores a value, and speaks up when it replaces an earlier one. With `remedy`, that is an error."""
+    """An Once stores a value, and speaks up when it replaces an earlier one. With `remedy`, that is an error."""
 
     def __init__(self, *arguments: Any, remedy: str = "", **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)

@@ -78,14 +78,14 @@ class Tally:
 
     @property
     def has_failures(self) -> bool:
-        """A slide or a shard is done even if it lost items; a lost image or prompt is itself a failure."""
+        # A slide or a shard is done even if it lost items; a lost image or prompt is itself a failure.
         return any(
             item.state == "failed" or (item.lost and not self.plan.words.unit) for item in self.outcomes.values()
         )
 
     @property
     def counts(self) -> tuple[int, int, str]:
-        """How many have ended, of how many, and of what."""
+        """Say how many units have ended, of how many, and of what kind."""
         if unit := self.plan.words.unit:
             return self.finished, len(self.plan.weights), unit
         return self._finished_weight, self._planned_weight, self.plan.words.item

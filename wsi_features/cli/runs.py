@@ -45,7 +45,7 @@ def aggregate(arguments: argparse.Namespace) -> int:
 
 
 def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:
-    """The exit status, and what happened."""
+    """Return the exit status, and what happened."""
 
     def run(emit: Emit, stop: threading.Event) -> None:
         if ray:

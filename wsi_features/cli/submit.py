@@ -68,7 +68,7 @@ def submit(arguments: argparse.Namespace) -> int:
 
 
 def _paired(words: list[str]) -> list[str]:
-    """`--qos high` is one option."""
+    # `--qos high` is one option.
     options: list[str] = []
     for word in words:
         if options and not word.startswith("-"):

@@ -19,18 +19,18 @@ _LISTED, _EXAMPLES, _REPEATS = 30, 8, 3
 
 class _Console(Console):
     def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
-        """Ids, labels and paths come from files, and must not steer the terminal."""
+        # Ids, labels and paths come from files, and must not steer the terminal.
         for segment in super().render(renderable, options):
             yield segment if segment.control else segment._replace(text=printable(segment.text))
 
     def on_broken_pipe(self) -> None:
-        """Nobody is reading, which is no reason to stop the work or to change its exit status."""
+        # Nobody is reading, which is no reason to stop the work or to change its exit status.
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 def console(*, errors: bool = False) -> Console:
-    """Ids and paths are never read as markup, nor broken across lines."""
+    """Make a console that never reads ids and paths as markup, nor breaks them across lines."""
     return _Console(
         file=sys.stderr if errors else sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True
     )
@@ -90,7 +90,7 @@ def print_totals(out: Console, outcomes: Iterable[Outcome], item: str = "patch")
 
 
 def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str, item: str = "patch") -> None:
-    """Every slide that needs a look, once, with the remedy under each group that shares it."""
+    """Print every slide that needs a look, once, with the remedy under each group that shares it."""
     for title, style, chosen in (
         ("Empty", "yellow", [outcome for outcome in outcomes if outcome.state == "empty"]),
         (
@@ -127,7 +127,7 @@ def print_group(
 
 
 def _said_once(rows: Sequence[tuple[str, str]], examples: int | None) -> Iterator[tuple[str, str, int]]:
-    """A reason that many share gets one line, with that many of their names. Each line comes with its count."""
+    """Give one line to a reason that many share, with that many of their names. Each line comes with its count."""
     by_reason = defaultdict(list)
     for name, reason in rows:
         by_reason[reason].append(name)

@@ -112,7 +112,7 @@ def _check(selection: SlideSelection, models: Models, events: list[Event], emit:
 
 
 def _values(preset: Preset | None, pooling: str | None) -> int:
-    """How many a patch gets: exact for a preset's own pooling, and otherwise rough."""
+    """Return how many a patch gets: exact for a preset's own pooling, and otherwise rough."""
     if preset is None:
         return _USUAL_DIMENSIONS * _POOLED_WIDTHS.get(pooling or "", 1)
     return preset.dimensions * _POOLED_WIDTHS.get(pooling or preset.pooling, 1) // _POOLED_WIDTHS.get(preset.pooling, 1)
@@ -171,7 +171,7 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
 
 
 def _shows_glass(slide: Slide) -> bool:
-    """A few small looks settle nearly every slide without reading a whole level."""
+    # A few small looks settle nearly every slide without reading a whole level.
     level = len(slide.info.levels) - 1
     width, height, _ = slide.info.levels[level]
     for place in (0.5, 0.1, 0.9, 0.3, 0.7):

@@ -109,7 +109,7 @@ class BagDataset(Dataset[dict[str, Any]]):
 
     @staticmethod
     def collate(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """Pads with zeros to the longest bag; `mask` is True for real patches."""
+        """Pad the bags with zeros to the longest, and add a `mask` that is True for real patches."""
         batch: dict[str, Any] = {
             name: pad_sequence([item[name] for item in items], True)
             for name in ("features", "coords", "slide")

@@ -49,7 +49,7 @@ class FeatureFile(ABC):
 
     @property
     def source(self) -> "FeatureFile":
-        """The file with all of the slide's rows, where this has only those that --inside or --outside chose."""
+        """Return the file with all of the slide's rows, where this has only those that --inside or --outside chose."""
         return self
 
     @property

@@ -97,7 +97,7 @@ class FeatureSet(PatchSet):
 
     @property
     def whole(self) -> FeatureSet:
-        """The same set with all its patches."""
+        """Return the same set with all its patches."""
         return self
 
     def vectors(self, name: str) -> VectorFolder:
@@ -111,7 +111,7 @@ class FeatureSet(PatchSet):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What a trained model records of them, so as to refuse others."""
+        """Return what a trained model records of them, so as to refuse others."""
         return {"recipe": self.recipe.to_json()}
 
     def files(self) -> dict[str, FeatureFile]:
@@ -155,7 +155,10 @@ class OwnFeatures(FeatureSet):
         return self.standing(item).outcome
 
     def file(self, slide_id: str, *, if_outdated: Callable[[str], None] | None = None) -> OwnFile:
-        """With `if_outdated`, the features of a slide that has changed since are returned too, and it is told."""
+        """Return the slide's features.
+
+        With `if_outdated`, the features of a slide that has changed since are returned too, and it is told.
+        """
         path = self.folder.h5(slide_id)
         try:
             status = path.stat()  # before the header is read, so that a newer file does not pass for it

@@ -119,7 +119,7 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
 
 
 def _load(features: FeatureSet, slide_id: str) -> CohortSlide:
-    """The slide is asked for by name, so a whole file is given until a run or `verify` has ruled against it."""
+    # The slide is asked for by name, so a whole file is given until a run or `verify` has ruled against it.
     try:
         if isinstance(features, OwnFeatures):
             return CohortSlide(features, slide_id, features.file(slide_id, if_outdated=warner(log_event)))
@@ -144,5 +144,5 @@ def _feature_set(root: Path, options: Reading, encoder: str | None, slide_id: st
 
 @lru_cache(maxsize=2)
 def _kept_cohort(root: Path, options: Reading) -> Cohort:
-    """It is kept between calls, or a loop over a cohort would read its table once for each slide."""
+    # It is kept between calls, or a loop over a cohort would read its table once for each slide.
     return Cohort(root, options)

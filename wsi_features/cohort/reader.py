@@ -86,7 +86,7 @@ class Cohort:
 
     @property
     def whole_sets(self) -> list[FeatureSet]:
-        """The sets of features, with all their patches."""
+        """Return the sets of features, with all their patches."""
         return [results for results in self.results if isinstance(results, FeatureSet)]
 
     def narrowed(self, patches: SetT, inside: Sequence[str], outside: Sequence[str]) -> SetT | FeatureSet:

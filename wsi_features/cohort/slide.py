@@ -40,7 +40,7 @@ class TiledBag:
 
 
 class CohortSlide:
-    """`file` is that slide's features, if the caller has them already."""
+    """This is one slide of a cohort. `file` is that slide's features, if the caller has them already."""
 
     def __init__(self, patch_set: PatchSet, slide_id: str, file: FeatureFile | None = None) -> None:
         self.patch_set = patch_set
@@ -51,7 +51,7 @@ class CohortSlide:
 
     @cached_property
     def file(self) -> FeatureFile | None:
-        """Its features, if it has any that may be used."""
+        """Return its features, if it has any that may be used."""
         with suppress(Empty, UnitError):
             return self.patch_set.file(self.id) if isinstance(self.patch_set, FeatureSet) else None
         return None
@@ -69,7 +69,7 @@ class CohortSlide:
 
     @cached_property
     def places(self) -> tuple[np.ndarray, np.ndarray]:
-        """The coordinates of the patches with features, or else of its bag's; and those of the lost patches."""
+        """Return the coordinates of the patches with features, or else of its bag's; and those of the lost patches."""
         if self.file:
             return self.file.places()
         nothing = np.empty((0, 2), np.int64)
@@ -77,13 +77,13 @@ class CohortSlide:
 
     @cached_property
     def placed(self) -> Placed | None:
-        """Where its patches lie, if that is known."""
+        """Return where its patches lie, if that is known."""
         is_known = self.file.has_coords if self.file else self.bag is not None
         return placed_by(self.places[0], self.attributes) if is_known else None
 
     @cached_property
     def measures(self) -> PatchMeasures | None:
-        """What tiling measured of the patches that have features, if the folder still has their bag."""
+        """Return what tiling measured of the patches that have features, if the folder still has their bag."""
         bag = self.bag
         if not (self.file and bag and bag.measures and bag.made_with.get("digest") == self.file.bag_digest):
             return None
@@ -96,7 +96,7 @@ class CohortSlide:
 
     @property
     def _scene(self) -> int | None:
-        """Only our own later bags lie on all of a file's scenes together."""
+        # Only our own later bags lie on all of a file's scenes together.
         joins_scenes = not self.entry.bag and (bool(self.bag.scene_corners) if self.bag else self.file is None)
         return self.entry.scene or (None if joins_scenes else 1)
 

@@ -26,7 +26,7 @@ from wsi_features.pixels import Picture, Shape
 
 @dataclass(frozen=True)
 class Untouched:
-    """For functions that do their own preprocessing."""
+    """This preprocessing leaves the pixels as they are, for functions that do their own."""
 
     texts: bool
 

@@ -14,18 +14,18 @@ _LARGEST_UNRESIZED = 600  # a batch of larger patches would take gigabytes on it
 
 
 class Preprocessor(Protocol):
-    """Makes a model's input of an item. Encoders with equal feeds share that work."""
+    """A Preprocessor makes a model's input of an item. Encoders with equal feeds share that work."""
 
     def prepare(self, item: Any) -> np.ndarray: ...
 
     def prepared_shape(self, shape: Shape) -> Shape:
-        """The first two axes of what an item of this shape becomes."""
+        """Return the first two axes of what an item of this shape becomes."""
 
     def probe(self, shape: Shape) -> np.ndarray:
-        """Two fixed, prepared inputs of this shape."""
+        """Return two fixed, prepared inputs of this shape."""
 
     def settings(self) -> dict[str, Any]:
-        """Its part of the recipe."""
+        """Return its part of the recipe."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ class Preprocessing:
         return {name: value for name, value in asdict(self).items() if name != "crop_rounds_down" or value}
 
     def for_squares(self) -> "Preprocessing":
-        """Without a setting that could not change a square, so that it stays out of the recipe."""
+        """Drop any setting that could not change a square, so that it stays out of the recipe."""
         margin = (self.resize or 0) - self.crop if self.crop else 0
         return replace(self, crop_rounds_down=self.crop_rounds_down and round(margin / 2) != margin // 2)
 
@@ -95,7 +95,9 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Unresized:
-    """Leaves a preprocessing's resize and crop to the GPU, since they are a third of what a patch costs a core."""
+    """This preprocessing leaves the resize and the crop to the GPU, since they are a third of what a patch costs a
+    core.
+    """
 
     steps: Preprocessing
 
@@ -116,7 +118,7 @@ class Unresized:
 
 
 def probe_patches(shape: Shape) -> np.ndarray:
-    """Two fixed pictures with the colours and grain of stained tissue. RandomState's stream never changes."""
+    """Return two fixed pictures with the colours and grain of stained tissue. RandomState's stream never changes."""
     random = np.random.RandomState(0)
     height, width = shape
     cells = random.rand(2, height // 8 + 1, width // 8 + 1, 1).repeat(8, 1).repeat(8, 2)[:, :height, :width]

@@ -46,7 +46,7 @@ def label_of(grid: str, encoder: str) -> str:
 
 @dataclass(frozen=True)
 class Receipt(Outcome):
-    """For units whose items have names: how many this worker embedded, and why each lost one was lost."""
+    """A receipt says how many named items this worker embedded, and why each lost one was lost."""
 
     embedded: int = 0
     losses: tuple[tuple[str, str], ...] = ()
@@ -73,7 +73,10 @@ class Planned:
 
 @dataclass(frozen=True)
 class Advanced:
-    """`position` of the unit's `count` items are behind us, `embedded` of them since the last such event."""
+    """This event reports progress within a unit.
+
+    `position` of the unit's `count` items are behind us, `embedded` of them since the last such event.
+    """
 
     id: str
     position: int
@@ -104,7 +107,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Spent:
-    """Seconds for which each stage held the others up, since the last such event."""
+    """This event has the seconds for which each stage held the others up, since the last such event."""
 
     reading: float = 0
     model: float = 0
@@ -143,7 +146,7 @@ class History:
     lost_items: Mapping[str, Mapping[int, str]] = field(default_factory=dict)  # by unit and position, with the reason
 
     def under(self, prefix: str) -> "History":
-        """Of the units whose names begin so, without it."""
+        """Return the entries of the units whose names begin with the prefix, without that prefix."""
         suspects = {name.removeprefix(prefix) for name in self.suspects if name.startswith(prefix)}
         given_up = {
             name.removeprefix(prefix): error for name, error in self.given_up.items() if name.startswith(prefix)

@@ -23,13 +23,13 @@ Stamp = tuple[int, int] | None
 
 
 class Processor(Protocol[UnitT, OutputT]):
-    """Does the work on claimed units."""
+    """A Processor does the work on claimed units."""
 
     def run(self, tasks: Iterable[Task[UnitT, OutputT]], on_end: Callable[[str], None]) -> None:
         """End each task, emit its outcomes, and then call `on_end` with the unit's id. Returns early on a stop."""
 
     def idle(self) -> AbstractContextManager[None]:
-        """Around a wait for other workers, while tasks are drawn."""
+        """Mark a wait for other workers while tasks are drawn."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Loop(Generic[UnitT, OutputT]):
     def run(
         self, units: Sequence[UnitT], outputs: Sequence[OutputT], processor: Callable[[], Processor[UnitT, OutputT]]
     ) -> None:
-        """The processor is asked for only if there is work."""
+        """Work through the units. The processor is asked for only if there is work."""
         try:
             pending = sorted(self._unfinished(units, outputs), key=lambda item: -item.unit.weight)
             # A suspect runs alone, so that another crash can only be its own.
@@ -143,7 +143,7 @@ class Loop(Generic[UnitT, OutputT]):
             self._emit(Note("Waiting for what other workers hold; a dead worker's share is taken over."))
 
     def _still_to_do(self, item: _Pending[UnitT, OutputT]) -> list[OutputT]:
-        """A failure that another worker has noted since we started stands for this run."""
+        # A failure that another worker has noted since we started stands for this run.
         outputs = []
         for output, stamp in item.notes.items():
             folder, path = output.folder, output.folder.note(item.unit.id)

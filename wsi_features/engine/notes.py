@@ -12,7 +12,10 @@ def write_note(folder: WorkFolder, outcome: Outcome, *, by_model: bool = False) 
 
 
 def read_note(folder: WorkFolder, unit_id: str, *, by_model: bool = True) -> Outcome | None:
-    """Without `by_model`, a failure in the model is passed over: it may have been that worker's alone."""
+    """Read why a unit has no result.
+
+    Without `by_model`, a failure in the model is passed over: it may have been that worker's alone.
+    """
     path = folder.note(unit_id)
     note = read_json(path) if path.exists() else None
     if not isinstance(note, dict) or note.get("state") not in ("empty", "failed"):

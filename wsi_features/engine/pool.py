@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.1
 class OneStepUnit(Unit[Output]):
     @abstractmethod
     def make(self, output: Output) -> Outcome:
-        """Raises Empty or UnitError."""
+        """Make the result, or raise Empty or UnitError."""
 
 
 class Pool:

@@ -9,7 +9,9 @@ T = TypeVar("T")
 
 
 class Prefetcher(Generic[T]):
-    """Draws from `source` on a thread of its own, and pauses while the waiting items cost `budget` or more."""
+    """A Prefetcher draws from `source` on a thread of its own, and pauses while the waiting items cost `budget` or
+    more.
+    """
 
     def __init__(self, source: Iterable[T], budget: float, cost: Callable[[T], float] = lambda _: 1) -> None:
         self._waiting: deque[tuple[T, float]] = deque()
@@ -24,7 +26,10 @@ class Prefetcher(Generic[T]):
         return (item for item in self.poll(None) if item is not None)
 
     def poll(self, seconds: float | None) -> Iterator[T | None]:
-        """The items, with a None each time that `seconds` pass without one. The source's error follows its items."""
+        """Return the items, with a None each time that `seconds` pass without one.
+
+        The source's error follows its items.
+        """
         while True:
             item = None
             with self._changed:

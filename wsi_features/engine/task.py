@@ -18,7 +18,9 @@ UnitT = TypeVar("UnitT", bound=Unit)  # type: ignore[type-arg]
 
 
 class Task(Generic[UnitT, OutputT]):
-    """Several threads may share it; each passes over an output that has an outcome.
+    """A task is a claimed unit with its outputs.
+
+    Several threads may share it; each passes over an output that has an outcome.
 
     `lost_items` is set if a worker has died with the unit open, and has the items that were found to be the cause.
     """
@@ -37,7 +39,10 @@ class Task(Generic[UnitT, OutputT]):
 
     @contextmanager
     def guard(self, *outputs: OutputT) -> Iterator[None]:
-        """An error ends the unit for these outputs (by default all), and never the run, unless it is a RunError."""
+        """Catch what goes wrong in a step.
+
+        An error ends the unit for these outputs (by default all), and never the run, unless it is a RunError.
+        """
         try:
             yield
         except RunError:
@@ -50,7 +55,7 @@ class Task(Generic[UnitT, OutputT]):
                     self._failed_in_model.add(output)
 
     def look_for_results(self, *, mend: bool = False) -> None:
-        """Only the holder of the claim may `mend`."""
+        """Look for finished results. Only the holder of the claim may `mend`."""
         for output in self.live:
             with self.guard(output):
                 if mend:
@@ -60,7 +65,10 @@ class Task(Generic[UnitT, OutputT]):
                     self.outcomes[output] = outcome
 
     def start(self, output: OutputT) -> None:
-        """New work begins. That of an --overwrite run is marked, since to a plain run the unit looks finished."""
+        """Announce that new work begins.
+
+        That of an --overwrite run is marked, since to a plain run the unit looks finished.
+        """
         self._started.add(output)
         if output.redo:
             with storing(mark := self._redo_mark(output)):
@@ -81,7 +89,7 @@ class Task(Generic[UnitT, OutputT]):
         return replace(outcome, grid=output.grid)
 
     def leftovers(self) -> list[OutputT]:
-        """The outputs whose unfinished work nobody needs any more."""
+        """Return the outputs whose unfinished work nobody needs any more."""
         return [
             output
             for output, outcome in self.outcomes.items()
@@ -91,7 +99,7 @@ class Task(Generic[UnitT, OutputT]):
         ]
 
     def tidy(self) -> None:
-        """Only the holder of the claim may."""
+        """Remove unfinished work that nobody needs, which only the holder of the claim may do."""
         for output in self.leftovers():
             output.folder.clear_unfinished(self.unit.id)
 

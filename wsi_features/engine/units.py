@@ -46,7 +46,7 @@ class Unit(ABC, Generic[OutputT]):
 
     @cached_property
     def weight(self) -> int:
-        """A number in proportion to the work that it takes."""
+        """Return a number in proportion to the work that it takes."""
         return 0
 
     @cached_property
@@ -60,7 +60,7 @@ class Unit(ABC, Generic[OutputT]):
 
     @abstractmethod
     def finished(self, output: OutputT) -> Outcome | None:
-        """The outcome, if nothing is left to do. Raises UnitError if a result for other inputs is in the way.
+        """Return the outcome, if nothing is left to do. Raises UnitError if a result for other inputs is in the way.
 
         It is asked without the claim, so it must not write or delete.
         """
@@ -72,4 +72,4 @@ class Unit(ABC, Generic[OutputT]):
         """Have its large files copied, and read from the copy of the first."""
 
     def mend(self, output: OutputT) -> None:
-        """With the claim just taken: look at the files afresh, and make the repairs that need no new rows."""
+        """Look at the files afresh once the claim is taken, and make the repairs that need no new rows."""

@@ -44,7 +44,7 @@ class Aggregation(Stage):
         return Work([VectorUnit(name) for name in ids], self._outputs, Words("group" if job.vectors.by else "slide"))
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
-        """A model has threads of its own."""
+        # A model has threads of its own.
         is_pooling = all(output.method.is_pooling for output in self._outputs)
         return Pool(
             min(self._job.runtime.threads or usable_cores(), _MAX_THREADS) if is_pooling else 1, self._emit, stop

@@ -31,7 +31,7 @@ class CrashLog:
         self._blameless_faults = self._kills = self._given_up_in_a_row = 0
 
     def fault_of(self, returncode: int) -> str | None:
-        """What went wrong in words, or None for a pre-emption, which is no slide's fault."""
+        """Return what went wrong in words, or None for a pre-emption, which is no slide's fault."""
         before, self._memory_kills = self._memory_kills, _memory_kills()
         if returncode == -signal.SIGKILL and self._memory_kills > before:
             return "ran out of memory"
@@ -40,7 +40,10 @@ class CrashLog:
         return f"crashed ({signal.strsignal(-returncode) if returncode < 0 else f'exit status {returncode}'})"
 
     def death(self, fault: str | None, held: Collection[str], attempt: Attempting | None = None) -> None:
-        """`attempt` is the one item that was in hand, if that is known. Raises RunError when going on is hopeless."""
+        """Record a worker's death.
+
+        `attempt` is the one item that was in hand, if that is known. Raises RunError when going on is hopeless.
+        """
         if fault is None:
             self._kills += 1
             if self._kills >= _MAX_FRUITLESS_KILLS:
@@ -79,7 +82,7 @@ class CrashLog:
 
 
 def _memory_kills() -> int:
-    """How many processes the kernel has killed for memory: by the signal alone, that looks like a pre-emption."""
+    """Count the processes that the kernel has killed for memory, which by the signal alone look pre-empted."""
     with suppress(OSError):
         for line in Path("/proc/vmstat").read_text().splitlines():
             if line.startswith("oom_kill "):

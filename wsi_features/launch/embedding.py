@@ -139,7 +139,7 @@ class Embedding(Stage):
         )
 
     def _resizes_on_gpu(self, spec: EncoderSpec[Any]) -> bool:
-        """Only a slide's patches do, since they have one size, and so make a batch before they are resized."""
+        # Only a slide's patches do, since they have one size, and so make a batch before they are resized.
         return self._job.source is None and spec.preprocessing.resize is not None and self.devices[0].startswith("cuda")
 
     def _calibrated(self, output: EncoderOutput, in_use: bool) -> EncoderOutput:
@@ -159,7 +159,7 @@ class Embedding(Stage):
             raise RunError("--precision int8 runs on CPUs only.", "Add --device cpu, or on a GPU use fp16.")
 
     def start(self, output: EncoderOutput) -> Runner:
-        """Grids share a model."""
+        # Grids share a model.
         if (key := (output.name, output.recipe.precision, output.recipe.int8_sha256)) not in self._runners:
             self._runners[key] = self._runner(output)
         return self._runners[key]

@@ -24,7 +24,7 @@ _LOADING_SECONDS = 1800
 
 
 def divide(runtime: Runtime, devices: list[str], cores: int) -> list[Runtime]:
-    """Each worker's share of the machine."""
+    """Return each worker's share of the machine."""
     if runtime.data_parallel:
         devices = [",".join(devices)]
     count = runtime.workers or len(devices)

@@ -47,7 +47,7 @@ class Forecast:
 
 
 def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
-    """It works in a temporary folder, and leaves the output folder alone."""
+    """Time a few slides in a temporary folder, leaving the output folder alone."""
 
     def pass_on(event: Event) -> None:
         if isinstance(event, Note) and not event.about and event.text not in preflight.warnings:
@@ -99,7 +99,7 @@ class _Timing:
 
 
 def _as_recorded(job: Job) -> Models:
-    """With the precision that `auto` would take from the output folder."""
+    """Give the job the precision that `auto` would take from the output folder."""
     recorded = {recipe.precision for folder in OutputFolder(job.out).encoders() if (recipe := folder.stored_recipe())}
     return (
         replace(job.models, precision=min(recorded))
@@ -109,7 +109,7 @@ def _as_recorded(job: Job) -> Models:
 
 
 def _varied(findings: list[Finding]) -> set[str]:
-    """Each kind of slide in proportion to its number."""
+    """Return each kind of slide in proportion to its number."""
     ranked = sorted(findings, key=lambda item: (item.scanner or "", item.mpp or 0, item.patches))
     return {ranked[int((number + 0.5) * len(ranked) / _SLIDES)].slide_id for number in range(_SLIDES) if ranked}
 
@@ -134,7 +134,7 @@ def _time_reading(unit: Any, outputs: Sequence[EncoderOutput]) -> _Timing | None
 
 
 def _time_model(stage: Embedding, output: EncoderOutput, samples: list[np.ndarray]) -> tuple[float, int]:
-    """The seconds and the stored bytes for a patch. One batch is always queued behind another, as in a run."""
+    """Return the seconds and the stored bytes for a patch. One batch is always queued behind another, as in a run."""
     runner, batch = stage.start(output), list(islice(cycle(samples), stage.batching.batch_size))
     row = runner.submit(batch)()[0].astype(output.recipe.stored_dtype)
     began, batches, waiting = time.perf_counter(), 1, runner.submit(batch)

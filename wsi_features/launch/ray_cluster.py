@@ -30,7 +30,7 @@ class Place(NamedTuple):
 
 
 class Actor:
-    """Starts in its constructor, which Ray runs again after a restart. A repeated poll loses only progress."""
+    """An Actor starts in its constructor, which Ray runs again after a restart. A repeated poll loses only progress."""
 
     def __init__(self, job: Job, cwd: Path) -> None:
         self._events: queue.SimpleQueue[Event | WsiFeaturesError] = queue.SimpleQueue()
@@ -104,7 +104,10 @@ def connect(address: str) -> Any:
 
 
 def plan_actors(runtime: Runtime, nodes: Sequence[Mapping[str, Any]]) -> list[Place]:
-    """One for each GPU, or else for each node, with a share of its own node's cores. `nodes` are as Ray lists them."""
+    """Return one for each GPU, or else for each node, with a share of its own node's cores.
+
+    `nodes` are as Ray lists them.
+    """
     if runtime.device not in ("auto", "cpu", "cuda") or runtime.data_parallel:
         raise RunError("Ray assigns the GPUs itself.", "With --ray, give --device auto, cpu or cuda, and no more.")
     cpus, gpus = ({node["NodeID"]: node["Resources"].get(kind, 0) for node in nodes} for kind in ("CPU", "GPU"))
@@ -130,7 +133,7 @@ def plan_actors(runtime: Runtime, nodes: Sequence[Mapping[str, Any]]) -> list[Pl
 
 
 def _follow(ray: Any, actors: list[Any], emit: Emit, stop: threading.Event) -> None:
-    """One worker that ends by itself has seen the whole cohort end; the others may not even have found a node."""
+    # One worker that ends by itself has seen the whole cohort end; the others may not even have found a node.
     polls = {actor.poll.remote(False): actor for actor in actors}
     errors: list[WsiFeaturesError] = []
     broken: dict[Any, WorkerError] = {}

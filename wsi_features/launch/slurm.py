@@ -70,7 +70,7 @@ def sbatch_options(out: Path, request: Request) -> list[str]:
 
 
 def overruling_variables(options: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    """sbatch lets its variables win over a script's own lines. These are set, and concern what the options say."""
+    # sbatch lets its variables win over a script's own lines. These are set, and concern what the options say.
     names = {_SHORT.get(name, name) for name in map(_name, options)} | _GPUS
     names |= _MEMORY if names & _MEMORY else set()
     names |= {"--no-requeue", "--requeue", "--cpus-per-gpu"}
@@ -79,7 +79,7 @@ def overruling_variables(options: Sequence[str], environment: Mapping[str, str])
 
 
 def script(options: Sequence[str], arguments: Sequence[str]) -> str:
-    """`arguments` follow `wsi-features`."""
+    """Write the batch script. `arguments` follow `wsi-features`."""
     command = shlex.join([*_program(), *arguments])
     return "\n".join(
         [
@@ -132,7 +132,7 @@ def submit(job: Job, text: str, ignored: Collection[str]) -> str:
 
 
 def _program() -> list[str]:
-    """From a clone that is not installed, the package has to be named."""
+    # From a clone that is not installed, the package has to be named.
     root = Path(__file__).parents[2]
     prefix = ["env", f"PYTHONPATH={root}"] if (root / "run_extract.py").exists() else []
     return [*prefix, sys.executable, "-m", "wsi_features"]
@@ -143,7 +143,7 @@ def _name(option: str) -> str:
 
 
 def _directive(option: str) -> str:
-    """sbatch reads these lines itself, with quotes and backslashes but no expansion."""
+    # sbatch reads these lines itself, with quotes and backslashes but no expansion.
     if not option.startswith("-") or not option.isprintable():
         raise RunError(f"{option!r} is not an sbatch option.", "Write it on one line, like --account=lab.")
     name, separator, value = re.split(r"(=|\s+|$)", option, maxsplit=1)
@@ -153,7 +153,7 @@ def _directive(option: str) -> str:
 
 
 def _seconds(time: str) -> int:
-    """SLURM's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. 0 stands for no limit."""
+    """Read a time in one of SLURM's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 stands for no limit."""
     if time.lower() in ("infinite", "unlimited"):
         return 0
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):

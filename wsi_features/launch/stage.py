@@ -17,23 +17,23 @@ class Work(NamedTuple):
 
 
 class Stage(ABC):
-    """Making one checks the job, and writes nothing."""
+    """A stage checks the job when it is made, and writes nothing then."""
 
     prefix = ""  # for the supervisor, which must not blame a slide's features for a crash in its vector
 
     @abstractmethod
     def record(self, in_use: bool) -> Work:
-        """During a turn. `in_use` says that another run is at work in the folder."""
+        """Record the run in the folder, during a turn. `in_use` says that another run is at work in the folder."""
 
     @abstractmethod
     def processor(self, stop: threading.Event) -> Processor[Any, Any]: ...
 
     def provenance(self, output: Any) -> tuple[str, Mapping[str, str]]:
-        """The device, and where the output's weights are from."""
+        """Return the device, and where the output's weights are from."""
         return "cpu", {}
 
     def close(self) -> None:  # noqa: B027
-        """Called when the loop has ended, for whatever reason."""
+        """Clean up when the loop has ended, for whatever reason."""
 
     def conclude(self) -> None:  # noqa: B027
-        """During a turn, once every unit has ended."""
+        """Finish the outputs during a turn, once every unit has ended."""

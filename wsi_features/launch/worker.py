@@ -37,7 +37,7 @@ _MAX_TILING_THREADS = 8  # each holds a slide's overview
 
 
 class Worker:
-    """Making one checks the job, and writes nothing."""
+    """A worker checks the job when it is made, and writes nothing then."""
 
     def __init__(self, job: Job, emit: Emit) -> None:
         self._out = OutputFolder(job.out)
@@ -83,7 +83,7 @@ class Worker:
         loop.run(units, outputs, cache(lambda: self._begin(stage, work, stop)))
 
     def _begin(self, stage: Stage, work: Work, stop: threading.Event) -> Processor[Any, Any]:
-        """Only a run that has something to do is recorded."""
+        # Only a run that has something to do is recorded.
         for output in work.outputs if self._job.source is None else ():
             device, weights = stage.provenance(output)
             record_run(output.folder.root, self._out.work, self._job.command, device_name(device), weights)

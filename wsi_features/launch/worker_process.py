@@ -40,7 +40,7 @@ class Complete:
 
 
 def start(job: Job, history: History, cwd: Path | None) -> tuple[subprocess.Popen[bytes], Connection]:
-    """Not multiprocessing, which would run the user's main script again, and leave a helper process."""
+    # Not multiprocessing, which would run the user's main script again, and leave a helper process.
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), json.dumps(sys.path)]

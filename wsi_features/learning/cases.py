@@ -39,7 +39,7 @@ class Cases:
 
     @property
     def patients(self) -> np.ndarray:
-        """Each bag's patient."""
+        """Return each bag's patient."""
         return np.array([self.table.patient_of[slides[0]] for slides in self.slides], object)
 
     @property

@@ -81,7 +81,7 @@ class Study:
 
     @cached_property
     def fold_numbers(self) -> np.ndarray:
-        """Each bag's fold in each repeat, or NOT_TESTED."""
+        """Return each bag's fold in each repeat, or NOT_TESTED."""
         return self.folds.numbers if self.folds else np.zeros((1, len(self.cases)), int)
 
     @property

@@ -23,7 +23,10 @@ _ROLES = {
 
 @dataclass(frozen=True, eq=False)
 class Folds:
-    """`assigned` (repeats, bags) has each bag's fold as text. In a fixed split, that is train, val or test."""
+    """These are the folds of a study.
+
+    `assigned` (repeats, bags) has each bag's fold as text. In a fixed split, that is train, val or test.
+    """
 
     assigned: np.ndarray
     is_fixed: bool
@@ -31,13 +34,13 @@ class Folds:
 
     @property
     def names(self) -> list[str]:
-        """The folds that are tested."""
+        """Return the folds that are tested."""
         own = sorted(set(self.assigned[0].tolist()))
         return [name for name in own if _role(name) == "test"] if self.is_fixed else own
 
     @property
     def numbers(self) -> np.ndarray:
-        """Each bag's fold as an index into `names`, or -1 if it is never tested."""
+        """Return each bag's fold as an index into `names`, or -1 if it is never tested."""
         numbers = {name: number for number, name in enumerate(self.names)}
         return np.array([[numbers.get(name, -1) for name in own] for own in self.assigned.tolist()])
 

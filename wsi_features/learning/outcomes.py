@@ -38,7 +38,10 @@ _NEGATIVE = re.compile(
 
 
 class Outcomes(NamedTuple):
-    """`target` is of the bags that have one, in their order. `lacking` says why each other bag has none."""
+    """These are the bags' outcomes.
+
+    `target` is of the bags that have one, in their order. `lacking` says why each other bag has none.
+    """
 
     target: Target
     lacking: dict[int, str]

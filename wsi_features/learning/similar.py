@@ -46,7 +46,7 @@ def similar_patches(
 
 
 def patch_at(coords: np.ndarray, side: int, xy: Sequence[float]) -> int | None:
-    """Its row: the patch with that corner, or else the one that holds the point nearest to its centre."""
+    """Find the row of the patch with that corner, or else of the one that holds the point nearest to its centre."""
     offsets = np.asarray(xy) - coords
     inside = np.flatnonzero(((offsets >= 0) & (offsets < side)).all(axis=1))
     distances = np.hypot(*(offsets[inside] - side / 2).T) * offsets[inside].any(axis=1)

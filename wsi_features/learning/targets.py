@@ -20,7 +20,7 @@ class Target:
 
     @property
     def width(self) -> int:
-        """How many outputs a model has."""
+        """Return how many outputs a model has."""
         return len(self.classes) or 1
 
     def of(self, rows: np.ndarray) -> "Target":

@@ -32,7 +32,10 @@ class TrainedArm:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trained:
-    """`about` has the question, and `patients` the slides that each training patient had, where they are known."""
+    """This is a trained model.
+
+    `about` has the question, and `patients` the slides that each training patient had, where they are known.
+    """
 
     about: Mapping[str, Any]
     arms: list[TrainedArm]
@@ -41,7 +44,7 @@ class Trained:
 
     @property
     def target(self) -> Target:
-        """The kind of answer that it gives, without any bag."""
+        """Return the kind of answer that it gives, without any bag."""
         asked = self.about["question"]
         kind = {"positive": self.about["positive"], "is_ordered": self.about["is_ordered"]}
         return Target(asked["task"], np.empty(0, int), list(asked["classes"] or ()), **kind)
@@ -60,7 +63,7 @@ class Trained:
 
     @property
     def feature_records(self) -> list[Mapping[str, Any]]:
-        """What it records of each set of features that it needs."""
+        """Return what it records of each set of features that it needs."""
         records = [arm.record for arm in self.arms if arm.record["encoder"] != NO_ENCODER]
         return [*(patch_map.about["features"] for patch_map in self.maps), *records]
 

@@ -98,7 +98,7 @@ class Corpus:
         return RetrievalSide(side, self._staging / f"{side}.json")
 
     def mine(self, encoder: str, miner: Miner, *, cosines: bool) -> tuple[Path, Path]:
-        """A document without an embedding is left out, with its queries."""
+        """Mine a dataset's hard negatives. A document without an embedding is left out, with its queries."""
 
         def file(side: Side, key: str) -> Path:
             return self.cache(side) / encoder / vector_file(key)

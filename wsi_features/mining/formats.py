@@ -24,16 +24,16 @@ class Dataset(Protocol):
     suffix: str  # of the results
 
     def columns_of(self, path: Path) -> list[str]:
-        """Of another dataset in this format."""
+        """List the columns of another dataset in this format."""
 
     def rows(self) -> Iterator[Record]:
-        """Each with at least the three COLUMNS."""
+        """Yield the rows, each with at least the three COLUMNS."""
 
     def save_documents(self, path: Path, rows: Sequence[int]) -> None:
-        """The image and image_filename of these rows, which ascend."""
+        """Save the image and image_filename of these rows, which ascend."""
 
     def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
-        """These rows without their images, each joined with its record."""
+        """Save these rows without their images, each joined with its record."""
 
 
 def open_dataset(path: Path, split: str | None) -> Dataset:
@@ -123,7 +123,7 @@ class _Arrow:
         return (record for number, record in enumerate(self._records(columns)) if number in wanted)
 
     def _schema_of(self, columns: Sequence[str], added: list[tuple[str, Any]]) -> Any:
-        """With the old metadata, from which `datasets` learns that a column holds images."""
+        """Return the schema with the old metadata, from which `datasets` learns that a column holds images."""
         metadata = {key: value for key, value in (self._schema.metadata or {}).items() if key == b"huggingface"}
         return self._arrow.schema([*map(self._schema.field, columns), *added], metadata)
 
@@ -197,7 +197,7 @@ def _require_columns(where: str, names: Sequence[str]) -> None:
 
 
 def _anchored(record: Record, base: Path) -> Record:
-    """With a path to its image that holds from the output folder too."""
+    """Give a record a path to its image that holds from the output folder too."""
     image = record["image"]
     if isinstance(image, str):
         return record | {"image": os.fspath((base / image).absolute())}

@@ -48,7 +48,7 @@ def open_matrix(path: Path) -> Matrix:
 
 
 def of_files(origin: Path, files: Sequence[Path], names: Sequence[str] = ()) -> Matrix:
-    """A row from each file."""
+    """Make a matrix with a row from each file."""
 
     def vector(path: Path) -> torch.Tensor:
         stored = _loaded(path, lambda: map_pt(path))

@@ -48,7 +48,7 @@ class Miner:
 
 
 def write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    """By way of a nameless file, so that a kill during the search leaves nothing behind."""
+    # By way of a nameless file, so that a kill during the search leaves nothing behind.
     with storing(path):
         make_folder(path.parent)
         with tempfile.TemporaryFile(dir=path.parent) as lines:

@@ -25,7 +25,7 @@ def first_columns(path: Path) -> list[str]:
 
 
 def require_replaceable_lines(path: Path) -> None:
-    """For the result of mining matrices, which has no folder of ours around it."""
+    """Refuse to replace a file that is not an earlier result of mining matrices."""
     with suppress(OSError, ValueError, AttributeError):
         if not path.exists() or not path.stat().st_size or (is_mined(names := first_columns(path)) and len(names) == 3):
             return
@@ -82,7 +82,7 @@ class Results:
 
 
 def _own_files(folder: Path) -> list[Path]:
-    """Without the caches that `datasets` leaves beside a dataset that it has loaded."""
+    """List our files, without the caches that `datasets` leaves beside a dataset that it has loaded."""
     return sorted(path for path in folder.iterdir() if not re.fullmatch(r"cache-\w+\.arrow", path.name))
 
 

@@ -27,7 +27,7 @@ def nearest(
     *,
     cosine: bool = False,
 ) -> Iterator[np.ndarray]:
-    """For each query in turn, the indices of its best documents, best first."""
+    """Return for each query in turn, the indices of its best documents, best first."""
     if queries.width != documents.width:
         raise RunError(
             f"The queries have {queries.width} dimensions, and the documents {documents.width}.",
@@ -99,7 +99,10 @@ class _Leaders:
 
 
 def _ordered(values: Tensor) -> Tensor:
-    """The bits of floats as integers that sort alike, and back. With the index below them, one key settles ties."""
+    """Return the bits of floats as integers that sort alike, and back.
+
+    With the index below them, one key settles ties.
+    """
     bits = values.view(torch.int32)
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 

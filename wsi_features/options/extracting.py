@@ -72,7 +72,7 @@ class Inputs(Listing):
 
     @property
     def origin(self) -> Location:
-        """What names the slides."""
+        """Return what names the slides."""
         named = Path(hashlib.sha256(json.dumps(self.files).encode()).hexdigest()) if self.files else None
         return self.table_name or self.csv or named or self.slides or self.bags or Path()
 

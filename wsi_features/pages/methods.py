@@ -49,7 +49,7 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
 
 
 def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = None) -> str:
-    """`vectors` names the methods to mention, if not all that the folder has."""
+    """Describe how the features were made. `vectors` names the methods to mention, if not all that the folder has."""
     if isinstance(patch_set, FeatureSet) and not patch_set.is_ours:
         return _foreign_paragraph(patch_set, vectors)
     tiling, runs = _tiling(patch_set), _runs(patch_set)
@@ -131,7 +131,7 @@ def _preprocessing(steps: dict[str, Any], patches: dict[str, Any]) -> str:
 
 
 def _preset_used(name: str, folder: EncoderFolder) -> Preset | None:
-    """A user's own function may have a preset's name."""
+    # A user's own function may have a preset's name.
     origin = read_json(folder.origin_path) or {}
     return None if ".py:" in str(origin.get("encoder")) else presets().get(name)
 

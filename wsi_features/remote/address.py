@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @cache
 def requests() -> ThreadPoolExecutor:
-    """A task in it must not wait for another."""
+    # A task in it must not wait for another.
     return ThreadPoolExecutor(REQUESTS_AT_ONCE, "request")
 
 
@@ -54,7 +54,10 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class Address:
-    """Its text leaves out the password and the query, so it is safe to print and to store."""
+    """This is an object's address.
+
+    Its text leaves out the password and the query, so it is safe to print and to store.
+    """
 
     root: str  # the scheme, and the bucket or the host
     key: str  # on a web server, as it is sent
@@ -80,12 +83,12 @@ class Address:
 
     @property
     def is_web(self) -> bool:
-        """Such a server cannot list its folders."""
+        """Say whether it is on a web server, which cannot list its folders."""
         return self.root.startswith("http")
 
     @property
     def lacks_secret(self) -> bool:
-        """It was read back from its stored text."""
+        """Say whether it was read back from its stored text, which has no secret."""
         return self.query == HIDDEN
 
     @property
@@ -115,7 +118,7 @@ class Address:
     resolve = absolute
 
     def remembered(self, what: str, find: Callable[[], T]) -> T:
-        """Once for each command, since every question is a round trip."""
+        """Find something out once for each command, since every question is a round trip."""
         if (what, self) not in self.access.known:
             self.access.known[what, self] = find()
         return self.access.known[what, self]
@@ -132,11 +135,13 @@ class Address:
         return (web_folder(self.store.url(self.key)), "") if self.is_web else (self.store, self.key)
 
     def stat(self) -> Version:
-        """As this command first saw it. Every read is held to that."""
+        """Return its version as this command first saw it. Every read is held to that."""
         return self.remembered("version", self.version_now)
 
     def version_now(self) -> Version:
-        """By GET: a signature is valid for one method, and only an answer's body says why it is refused."""
+        """Ask for its version by GET, since a signature is valid for one method, and only a body says why it is
+        refused.
+        """
         with suppress(IgnoresRanges, PastTheEnd), asking(self):
             answer = self.store.get(self.key, options={"range": (0, 1)})
             if answer.meta["size"] is not None:
@@ -173,7 +178,7 @@ class Address:
         return iter([*folders, *files])
 
     def listing(self) -> tuple[list[Address], list[Address]]:
-        """Its folders and its files, from as many pages as it takes."""
+        """Return its folders and its files, from as many pages as it takes."""
         return ([], []) if self.is_web else self.remembered("listing", self._list)
 
     def _list(self) -> tuple[list[Address], list[Address]]:
@@ -189,7 +194,7 @@ class Address:
         return sorted(folders), sorted(files)
 
     def read(self, offset: int, count: int) -> bytes:
-        """All of that range, from the version that `stat` gives, or a RemoteError."""
+        """Read all of that range from the version that `stat` gives, or raise a RemoteError."""
         if not count:
             return b""
         if not self.serves_ranges:
@@ -213,7 +218,7 @@ class Address:
         return [bytes(data) for _, _, data in wanted]
 
     def download(self, target: Path) -> None:
-        """Into the file as it is, or a new one."""
+        """Download it into the file as that is, or into a new one."""
         size = self.stat().st_size
         with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             if not self.serves_ranges:

@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Lookahead(Generic[T]):
-    """`fetch` takes a number in the series, and `sizes` has the bytes of each."""
+    """This fetches a series ahead of its use.
+
+    `fetch` takes a number in the series, and `sizes` has the bytes of each.
+    """
 
     def __init__(self, fetch: Callable[[int], T], sizes: Sequence[int]) -> None:
         self._fetch = fetch

@@ -72,7 +72,7 @@ def _client_settings() -> dict[str, Any]:
 
 @contextmanager
 def asking(what: object, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """Around a request for `what`, whose text is an address without secrets."""
+    """Explain whatever goes wrong in a request for `what`, whose text is an address without secrets."""
     try:
         yield
     except WsiFeaturesError:
@@ -134,7 +134,7 @@ def _access_remedy(where: str) -> str:
 
 
 def _aws_settings(bucket: str, anonymous: bool) -> dict[str, Any]:
-    """obstore reads only the variables. botocore also knows profiles, SSO and roles."""
+    # obstore reads only the variables. botocore also knows profiles, SSO and roles.
     try:
         from botocore.session import Session
     except ImportError as error:
@@ -159,7 +159,7 @@ def _aws_settings(bucket: str, anonymous: bool) -> dict[str, Any]:
 
 
 def _region_of(bucket: str) -> str | None:
-    """Amazon names it to anyone, even in a refusal, and obstore does not follow its redirection."""
+    # Amazon names it to anyone, even in a refusal, and obstore does not follow its redirection.
     request = urllib.request.Request(f"https://s3.amazonaws.com/{bucket}", method="HEAD")
     with suppress(OSError):
         try:

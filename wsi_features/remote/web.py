@@ -14,7 +14,10 @@ _CONNECTIONS = 64
 
 
 class WebStore:
-    """It has the one method of obstore's stores that reading needs. Its errors' texts are for `stores.explained`."""
+    """This store has the one method of obstore's stores that reading needs.
+
+    Its errors' texts are for `stores.explained`.
+    """
 
     def __init__(self, root: str, query: str, retries: int) -> None:
         self._root, self._query = root, query
@@ -56,7 +59,7 @@ class Answer:
 
     @cached_property
     def meta(self) -> dict[str, Any]:
-        """The object's size, or None if the server does not state it, and what tells its versions apart."""
+        """Return the object's size, or None if the server does not state it, and what tells its versions apart."""
         headers = self._response.headers
         size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
         tags = {"e_tag": headers.get("ETag"), "last_modified": headers.get("Last-Modified")}

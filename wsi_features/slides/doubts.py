@@ -9,7 +9,7 @@ from wsi_features.slides.tissue.colours import examine_colours
 
 
 def doubts_about(entry: Entry, slide: Slide, grid: PatchGrid | None) -> Iterator[str]:
-    """Raises UnitError if the patches show fluorescence."""
+    """Yield warnings about a slide, and raise UnitError if its patches show fluorescence."""
     info = slide.info
     if info.scenes > (read := len(info.scene_corners) or 1) and entry.scene is None:
         yield (

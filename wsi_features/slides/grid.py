@@ -31,7 +31,7 @@ class PatchGrid:
     resample: str | None = None
 
     def microns(self, levels: Sequence[Level], slide_mpp: float) -> float:
-        """A patch's side, without the rounding of `footprint`."""
+        """Return a patch's side, without the rounding of `footprint`."""
         return slide_mpp * levels[self.level].downsample * self.read_size
 
 
@@ -54,7 +54,7 @@ class Scale(NamedTuple):
 
 
 def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> Scale:
-    """How to read `size` pixels at that downsample: a level's own pixels if within 5%, else from the next finer."""
+    """Choose how to read `size` pixels at that downsample: from a level within 5% of it, or else from the next finer."""
     offsets = [abs(level.downsample / downsample - 1) for level in levels]
     if min(offsets) <= NATIVE_TOLERANCE:
         index, read_size = offsets.index(min(offsets)), size
@@ -65,15 +65,18 @@ def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> Scale
 
 
 def finest_enough(levels: Sequence[Level], downsample: float) -> int:
-    """The coarsest level that is at least as fine as asked, or level 0."""
+    """Return the coarsest level that is at least as fine as asked, or level 0."""
     return max((index for index, level in enumerate(levels) if level.downsample <= downsample), default=0)
 
 
 def lattice(length: int, footprint: int, step: int) -> np.ndarray:
-    """Starts from 0, as few as cover the length. The last patch may overhang."""
+    """Lay out starts from 0, as few as cover the length. The last patch may overhang."""
     return np.arange(0, max(length - footprint, 0) + step, step, dtype=np.int64)
 
 
 def reading_order(coords: np.ndarray) -> np.ndarray:
-    """Row by row, as files store their tiles. Only one row of decoded tiles then waits for a second use."""
+    """Order the patches row by row, as files store their tiles.
+
+    Only one row of decoded tiles then waits for a second use.
+    """
     return np.lexsort((coords[:, 0], coords[:, 1]))

@@ -25,13 +25,16 @@ _DECIMALS = 4  # so that machines which round differently agree on the fit
 
 @dataclass(frozen=True, eq=False)
 class Stain:
-    """`fit` is a 3 × 4 affine map: of optical densities for Macenko, and of CIELAB for Reinhard."""
+    """This is a slide's stain normalisation.
+
+    `fit` is a 3 × 4 affine map: of optical densities for Macenko, and of CIELAB for Reinhard.
+    """
 
     method: str
     fit: np.ndarray
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
-        """To a patch or a strip."""
+        """Normalise a patch or a strip."""
         flat = np.ascontiguousarray(pixels).reshape(len(pixels), -1, 3)
         if self.method == "macenko":
             exponents = np.minimum(cv2.transform(cv2.LUT(flat, _DENSITY), -self.fit), 1)
@@ -44,7 +47,7 @@ class Stain:
 
 
 def fit_stain(method: str, pixels: np.ndarray) -> Stain:
-    """From (N, 3) pixels. Pure black is unscanned, and is left out."""
+    """Fit a normalisation to (N, 3) pixels. Pure black is unscanned, and is left out."""
     pixels = pixels[pixels.any(axis=1)]
     with np.errstate(all="ignore"):
         fit = _FITS[method](pixels) if len(pixels) >= _LEAST_PIXELS else None
@@ -83,7 +86,7 @@ def _reinhard(pixels: np.ndarray) -> np.ndarray | None:
 
 
 def _lab(pixels: np.ndarray) -> np.ndarray:
-    """OpenCV's own interpolates in a table, and is off by several levels once the contrast has been stretched."""
+    # OpenCV's own interpolates in a table, and is off by several levels once the contrast has been stretched.
     xyz = cv2.transform(cv2.LUT(pixels, _LINEAR), _TO_XYZ)
     return cv2.transform(np.where(xyz > 0.008856, cv2.pow(xyz, 1 / 3), 7.787 * xyz + 16 / 116), _TO_LAB)
 

@@ -33,18 +33,20 @@ class Collection(Protocol):
     shape: Shape
 
     def file(self, name: str) -> str | None:
-        """Where in an encoder's folder its result goes; None if it can have none, for a reason that `load` gives."""
+        """Say where in an encoder's folder an item's result goes, or None if it can have none, for a reason that `load`
+        gives.
+        """
 
     def load(self, name: str) -> tuple[Any, Origin]:
-        """The item, and what tells later whether it has changed. Raises ItemError."""
+        """Load the item, with what tells later whether it has changed. Raises ItemError."""
 
     def is_unchanged(self, name: str, origin: Origin) -> bool: ...
 
     def label(self, name: str) -> str:
-        """The name, as a message shows it."""
+        """Return the name, as a message shows it."""
 
     def content(self, name: str, row: Any) -> object:
-        """What the file holds, given the item's tensor."""
+        """Return what the file holds, given the item's tensor."""
 
 
 def groups_of(collection: Collection, names: Sequence[str]) -> list[Group]:
@@ -52,7 +54,7 @@ def groups_of(collection: Collection, names: Sequence[str]) -> list[Group]:
 
 
 def group_ids(item: str, count: int) -> list[str]:
-    """For each of a list's items, the unit that it is claimed in."""
+    """Name, for each of a list's items, the unit that it is claimed in."""
     starts = (position - position % _GROUP_SIZE for position in range(count))
     return [_group_id(item, start, min(_GROUP_SIZE, count - start)) for start in starts]
 
@@ -62,14 +64,14 @@ def _group_id(item: str, start: int, count: int) -> str:
 
 
 def item_key(name: str) -> str:
-    """For a file about an item, whose own name may be any text."""
+    """Make the name of a file about an item, whose own name may be any text."""
     return digest(name)[:20]
 
 
 def current_stamp(
     folder: EncoderFolder, recipe: Recipe, name: str, file: str | None, is_unchanged: Callable[[str, Origin], bool]
 ) -> dict[str, Any] | None:
-    """The stamp of an item's file, if the item is done. Every command asks this one function."""
+    """Return the stamp of an item's file, if the item is done. Every command asks this one function."""
     stamp = read_stamp(folder.root / file) if file else None
     if stamp is None or stamp["recipe"] != recipe.digest or folder.fault(item_key(name)).exists():
         return None
@@ -77,13 +79,13 @@ def current_stamp(
 
 
 def recorded_losses(folder: EncoderFolder) -> dict[str, str]:
-    """By item, why a run left it out."""
+    """Say by item why a run left it out."""
     records = map(read_json, sorted(folder.root.glob("outcomes/*.losses")))
     return {name: reason for record in records if isinstance(record, dict) for name, reason in record.items()}
 
 
 def record_index(folder: EncoderFolder, collection: Collection, names: Iterable[str]) -> None:
-    """This list's items in its order, finished or not, and then what earlier lists have left in the folder."""
+    """Record this list's items in its order, finished or not, and then what earlier lists have left in the folder."""
     stored = read_json(folder.index_path) or {}
     if not isinstance(stored, dict) or not all(
         file is None or str(file).endswith(_ENDINGS) for file in stored.values()
@@ -97,7 +99,7 @@ def record_index(folder: EncoderFolder, collection: Collection, names: Iterable[
 
 
 class Group(UnitOfItems):
-    """Done is judged item by item, so a changed list costs only its new items."""
+    """A group is a unit of several items. Done is judged item by item, so a changed list costs only its new items."""
 
     def __init__(self, collection: Collection, start: int, names: Sequence[str]) -> None:
         self.id = _group_id(collection.words.item, start, len(names))

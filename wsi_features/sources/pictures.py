@@ -24,7 +24,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we
 
 
 def with_centre_crop(spec: EncoderSpec[Preprocessing]) -> EncoderSpec[Preprocessing]:
-    """An encoder that names no crop was written for square patches, so it gets the central square."""
+    # An encoder that names no crop was written for square patches, so it gets the central square.
     steps = spec.preprocessing
     if steps.keep_aspect and steps.resize and not steps.crop:
         return replace(spec, preprocessing=replace(steps, crop=steps.resize))

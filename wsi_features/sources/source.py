@@ -11,22 +11,25 @@ from wsi_features.store.folder import EncoderFolder
 
 
 class Source(Protocol):
-    """Making one reads and checks the list, and then finds the encoders. Nothing is written before `record`."""
+    """A source reads and checks the list when it is made, and then finds the encoders.
+
+    Nothing is written before `record`.
+    """
 
     words: Words
 
     @property
     def location(self) -> Path | None:
-        """Where its files lie, if `status` needs that to see what has changed."""
+        """Return where its files lie, if `status` needs that to see what has changed."""
 
     @property
     def encoders(self) -> Sequence[EncoderSpec[Any]]:
-        """The job's encoders, as this input feeds them."""
+        """Return the job's encoders, as this input feeds them."""
 
     def folder(self, encoder: str) -> EncoderFolder: ...
 
     def recipe(self, in_use: bool) -> dict[str, Any]:
-        """Its fields of the Recipe. `in_use` says that another run is at work in the folder."""
+        """Return its fields of the Recipe. `in_use` says that another run is at work in the folder."""
 
     def record(self, outputs: Sequence[EncoderOutput]) -> None:
         """Note in the output folder what is being run."""
@@ -41,7 +44,7 @@ class Sources(Protocol):
     def by_grid(self) -> Mapping[str, Source]: ...
 
     def record(self) -> None:
-        """Before each source's own."""
+        """Record what the sources share, before each records its own."""
 
     def close(self) -> None:
         """Save what makes the next run quicker."""

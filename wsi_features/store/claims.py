@@ -108,7 +108,7 @@ class Claims:
                     self._path(unit_id).unlink()
 
     def live(self) -> set[str]:
-        """Like `live_claims`, but by the storage's clock, which takes writing a file."""
+        """List the live claims as `live_claims` does, but by the storage's clock, which takes writing a file."""
         with suppress(OSError):
             if any(self._folder.glob("*.lease")):
                 return live_claims(self._folder, self._storage_time())
@@ -188,7 +188,10 @@ class Claims:
                         self._renew(unit_id)
 
     def _renew(self, unit_id: str) -> None:
-        """A lease that was cleared away while this process was suspended is made again, but another's is left."""
+        """Renew a lease.
+
+        A lease that was cleared away while this process was suspended is made again, but another's is left.
+        """
         path = self._path(unit_id)
         if self._is_mine(path):
             with path.open("r+b") as file:
@@ -253,7 +256,10 @@ def _is_live(path: Path, now: float) -> bool:
 
 
 def _wait_until_signed(path: Path) -> None:
-    """An empty lease is being signed, or its maker was killed just then. Only time tells which."""
+    """Wait for a lease's signature.
+
+    An empty lease is being signed, or its maker was killed just then. Only time tells which.
+    """
     deadline = time.monotonic() + _SIGNING_SECONDS + 0.1
     with suppress(OSError):
         while not path.stat().st_size and time.monotonic() < deadline:

@@ -54,7 +54,7 @@ class Changes(NamedTuple):
 
 
 def title_key(title: str) -> str:
-    """`Case ID` and `case_id` are one column, but `ER+` and `ER-` are two."""
+    """Make a title's key, by which `Case ID` and `case_id` are one column, but `ER+` and `ER-` are two."""
     return re.sub(r"(?<=[^\W_])[\s_.-]+(?=[^\W_])", "", title.casefold())
 
 
@@ -144,7 +144,7 @@ class CohortTable:
             path.unlink()
 
     def cells(self, rows: list[Row]) -> Iterator[tuple[Row, str, str]]:
-        """For each cell of a list: the table's row, which is added if need be, the table's title, and the value."""
+        """Yield for each cell of a list the table's row, which is added if need be, the table's title, and the value."""
         theirs = dict.fromkeys(title for row in rows for title in row.columns)
         ours = self.titles
         unmatched = [title for title in ours if title not in theirs]
@@ -159,7 +159,7 @@ class CohortTable:
                 yield stored, titles.get(title, title), value
 
     def save(self) -> bool:
-        """Says whether the file has changed."""
+        """Save the table, and say whether the file has changed."""
         slides = [vars(row) for row in self.rows.values()]
         content = {"slides": slides, "absorbed": self._absorbed, "submissions": self._submissions}
         return update_json(self._out.lists / _FILE, content, self._out.work)
@@ -173,7 +173,10 @@ class CohortTable:
             self._take_inputs(name, row)
 
     def _take_inputs(self, name: str, row: Row) -> list[str]:
-        """Returns which of the slide's settings change. A slide that has gone keeps its last known path."""
+        """Take over a slide's settings, and say which of them change.
+
+        A slide that has gone keeps its last known path.
+        """
         stored = self.rows[row.slide_id]
         was_known = bool(stored.lists or stored.path)
         changed = [item for item in ("mask", "mpp", "scene") if getattr(row, item) != getattr(stored, item)]

@@ -90,7 +90,10 @@ def write_h5(
 
 
 def read_header(path: Path) -> Header | None:
-    """None if the file is absent or damaged. HDF5 notices a truncated file on opening it."""
+    """Read a feature file's header, or return None if the file is absent or damaged.
+
+    HDF5 notices a truncated file on opening it.
+    """
     try:
         with open_h5(path) as h5:
             return _header(h5, path)
@@ -137,13 +140,16 @@ def coords_checksum(coords: np.ndarray, failed_coords: np.ndarray) -> int:
 
 
 def blocks(features: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """A dataset in pieces that fit in memory, each with its first row's number."""
+    """Yield a dataset in pieces that fit in memory, each with its first row's number."""
     size = max(1, _BLOCK_BYTES * len(features) // max(1, features.nbytes))
     return ((start, features[start : start + size]) for start in range(0, len(features), size))
 
 
 class _InBlocks:
-    """torch writes a tensor in one call, which for a huge bag would look like a hang."""
+    """This file takes its writes in blocks.
+
+    torch writes a tensor in one call, which for a huge bag would look like a hang.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -177,7 +183,10 @@ def pt_matches(path: Path, header: Header) -> bool:
 
 
 def is_another_tools_pt(path: Path) -> bool:
-    """torch names the folder inside a `.pt` after the file, unless it is given an open one, as we give it."""
+    """Say whether another tool wrote this `.pt`.
+
+    torch names the folder inside a `.pt` after the file, unless it is given an open one, as we give it.
+    """
     tensor = _tensor_entry(path)
     return tensor is not None and not tensor.filename.startswith("archive/")
 
@@ -191,7 +200,7 @@ def _tensor_entry(path: Path) -> zipfile.ZipInfo | None:
 
 
 def map_pt(path: Path) -> Any:
-    """The tensor, memory-mapped. torch maps only a file whose name is valid UTF-8."""
+    """Return the tensor, memory-mapped. torch maps only a file whose name is valid UTF-8."""
     import torch
 
     if str(path).encode(errors="replace").decode() == str(path):

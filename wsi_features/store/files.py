@@ -108,7 +108,7 @@ def update_json(path: Path, value: Any, staging: Path) -> bool:
 
 
 def read_json(path: Path) -> Any:
-    """The file's value, or None if it is absent or is not JSON."""
+    """Return the file's value, or None if it is absent or is not JSON."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
@@ -116,7 +116,10 @@ def read_json(path: Path) -> Any:
 
 
 def refresh(*folders: Path) -> None:
-    """NFS remembers for up to a minute that a name was missing, unless its folder is read again."""
+    """Read some folders afresh.
+
+    NFS remembers for up to a minute that a name was missing, unless its folder is read again.
+    """
     for folder in folders:
         with suppress(OSError), os.scandir(folder) as entries:
             next(entries, None)

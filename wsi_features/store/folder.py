@@ -41,7 +41,7 @@ class WorkFolder:
     work: Path
 
     def note(self, unit_id: str) -> Path:
-        """Says why a unit has no result. It is not under `.work`, which users may delete."""
+        """Return the file that says why a unit has no result. It is not under `.work`, which users may delete."""
         return self.root / "outcomes" / f"{unit_id}.json"
 
     def unfinished(self, unit_id: str) -> Path:
@@ -74,7 +74,7 @@ class VectorFolder(WorkFolder):
 
 
 def _as_file_name(unit_id: str) -> str:
-    """A patient's name is any text."""
+    # A patient's name is any text.
     is_plain = not re.search(r"[/\0]", unit_id) and unit_id.strip(".") and len(unit_id.encode(errors="replace")) <= 240
     return unit_id if is_plain else digest(unit_id)
 
@@ -89,17 +89,20 @@ class EncoderFolder(WorkFolder):
 
     @property
     def origin_path(self) -> Path:
-        """How the encoder and its weights were last named, for `verify`. Paths are no part of the recipe."""
+        """Return the file that says how the encoder and its weights were last named, for `verify`.
+
+        Paths are no part of the recipe.
+        """
         return self.root / "origin.json"
 
     @property
     def index_path(self) -> Path:
-        """Of images or prompts: each one's file, in the order of the list."""
+        """Return the index of images or prompts, which has each one's file in the order of the list."""
         return self.root / "index.json"
 
     @property
     def standings_path(self) -> Path:
-        """The disposable index of the finished slides."""
+        """Return the disposable index of the finished slides."""
         return self.root / ".index.json.gz"
 
     @property
@@ -108,7 +111,7 @@ class EncoderFolder(WorkFolder):
 
     @property
     def keeps_pt(self) -> bool:
-        """False if the last run had --no-pt."""
+        """Say whether it keeps `.pt` files, which it does unless the last run had --no-pt."""
         return not self.no_pt_path.exists()
 
     def record_pt(self, *, wanted: bool) -> None:
@@ -119,7 +122,7 @@ class EncoderFolder(WorkFolder):
             update_json(self.no_pt_path, {"no_pt": True}, self.work)
 
     def quantised(self, recipe: Recipe) -> Path:
-        """Named after what it was made from, so that a model for other weights is never picked up."""
+        """Return the int8 model's file, which is named after what it was made from, so that no other is picked up."""
         patches = recipe.to_json()["patches"]  # without the settings that are new and unset
         return self.root / f"int8-{digest([recipe.model, recipe.preprocessing, recipe.pooling, patches])[:8]}.npz"
 
@@ -136,22 +139,25 @@ class EncoderFolder(WorkFolder):
         return [self.vectors(path.stem) for path in sorted(self.root.glob("vectors/*.h5"))]
 
     def fault(self, unit_id: str) -> Path:
-        """Says that the unit's files are wrong, so that the next run replaces them."""
+        """Return the file that marks a unit's files as wrong, so that the next run replaces them."""
         return self.root / "faults" / f"{unit_id}.json"
 
     def mark_faulty(self, unit_id: str, reason: str, *, recomputed: bool = False) -> None:
-        """`recomputed` says that the files are whole, so that a look at them alone cannot clear the mark."""
+        """Mark a unit's files as wrong.
+
+        `recomputed` says that the files are whole, so that a look at them alone cannot clear the mark.
+        """
         write_json(self.fault(unit_id), {"reason": reason, "recomputed": recomputed})
 
     def stored_recipe(self) -> Recipe | None:
-        """The folder's recipe. If `recipe.json` is lost or damaged, the feature files still know it."""
+        """Return the folder's recipe. If `recipe.json` is lost or damaged, the feature files still know it."""
         if (stored := read_json(self.recipe_path)) is not None:
             return Recipe.from_json(stored, self.recipe_path)
         headers = map(read_header, self.root.glob("h5_files/*.h5"))
         return next((header.recipe for header in headers if header), None)
 
     def stored_input(self) -> str | None:
-        """The recipe's `input`, without opening a feature file: None for slides, or if there is no recipe."""
+        """Return the recipe's `input`, without opening a feature file: None for slides, or if there is no recipe."""
         stored = read_json(self.recipe_path)
         return stored.get("input") if isinstance(stored, dict) else None
 
@@ -159,7 +165,7 @@ class EncoderFolder(WorkFolder):
         return any(self.root.glob(_RESULTS.get(self.stored_input(), "**/*.pt"))) or any(self.work.glob("*/*.part"))
 
     def reconcile(self, recipe: Recipe, in_use: bool = False) -> Recipe:
-        """The recipe to go on with. Another than the stored one is refused, unless nothing is made with that."""
+        """Return the recipe to go on with. Another than the stored one is refused, unless nothing is made with that."""
         stored = self.stored_recipe()
         if stored and not recipe.differences(stored):
             return stored
@@ -200,7 +206,7 @@ class OutputFolder:
 
     @property
     def claims(self) -> Path:
-        """A slide is claimed once for all grids."""
+        """Return the folder of claims, in which a slide is claimed once for all grids."""
         is_a_grid = GRID_NAME.fullmatch(self.root.name) and (self.root.parent / _GRIDS).exists()
         return (self.root.parent if is_a_grid else self.root) / ".work" / "claims"
 
@@ -209,7 +215,7 @@ class OutputFolder:
         return self.root / _GRIDS
 
     def grids(self) -> list[OutputFolder]:
-        """The output folders that --grid has made in this one."""
+        """Return the output folders that --grid has made in this one."""
         found = self.root.glob("*px_*mpp") if self.grids_path.exists() else ()
         named = [(match, path) for path in found if (match := GRID_NAME.fullmatch(path.name)) and path.is_dir()]
         return [OutputFolder(path) for _, path in sorted(named, key=lambda item: (float(item[0][2]), int(item[0][1])))]
@@ -220,7 +226,7 @@ class OutputFolder:
 
     @property
     def uses(self) -> Path:
-        """Has a note of each folder into which the features were trained, predicted or exported."""
+        """Return the folder that notes where the features were trained, predicted or exported."""
         return self.root / ".uses"
 
     @property
@@ -241,7 +247,7 @@ class OutputFolder:
         return WorkFolder("tiling", self.lists, self.work / "tiling")
 
     def encoder(self, name: str, *, flat: bool = False) -> EncoderFolder:
-        """`flat` is CLAM's layout, with the files directly under the root."""
+        """Return an encoder's folder. `flat` is CLAM's layout, with the files directly under the root."""
         return EncoderFolder(name, self.root if flat else self.root / name, self.work / "parts" / name)
 
     def encoders(self) -> Iterator[EncoderFolder]:

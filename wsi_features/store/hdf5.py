@@ -15,7 +15,7 @@ _HEAP_REACH = 32 << 10  # the texts of our files lie this close to either end
 
 @contextmanager
 def open_h5(path: Path) -> Iterator[Any]:
-    """An OSError with an errno is the system's; any other error means that the file is damaged."""
+    """Open an HDF5 file. An OSError with an errno is the system's; any other error means that the file is damaged."""
     with path.open("rb", buffering=0) as raw:  # HDF5 would not say why it cannot open a file
         size = os.fstat(raw.fileno()).st_size
         for start in {0, max(0, size - _HEAP_REACH)}:
@@ -27,7 +27,7 @@ def open_h5(path: Path) -> Iterator[Any]:
 
 
 def _require_sound_heaps(data: bytes) -> None:
-    """HDF5 keeps texts in heaps, and loops for ever on one in which a wrong size leads it to an entry of no length."""
+    # HDF5 keeps texts in heaps, and loops for ever on one in which a wrong size leads it to an entry of no length.
     for heap in re.finditer(b"GCOL\x01...(.{8})", data, re.DOTALL):
         position, end = heap.end(), min(heap.start() + int.from_bytes(heap[1], "little"), len(data))
         while position + 16 <= end:
@@ -38,7 +38,10 @@ def _require_sound_heaps(data: bytes) -> None:
 
 
 def attributes_of(node: Any, names: Iterable[str]) -> dict[str, Any]:
-    """Those of them that it has. HDF5 crashes on reading a text whose type is damaged, so that is looked at first."""
+    """Return those of them that it has.
+
+    HDF5 crashes on reading a text whose type is damaged, so that is looked at first.
+    """
     found = {}
     for name in filter(node.attrs.__contains__, names):
         dtype = node.attrs.get_id(name).dtype

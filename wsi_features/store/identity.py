@@ -35,7 +35,7 @@ def whole_digest(path: Path) -> str:
 
 
 def fingerprint(path: Location, *, whole_below: int = _WHOLE_BELOW) -> str:
-    """A digest of the file's size and content; of a large file, only evenly spaced samples are read."""
+    """Return a digest of the file's size and content; of a large file, only evenly spaced samples are read."""
     if isinstance(path, Address):
         size = path.stat().st_size
         return path.remembered("fingerprint", lambda: _of_samples(size, path.read_ranges(_samples(size, whole_below))))
@@ -59,14 +59,17 @@ def _of_samples(size: int, samples: list[bytes]) -> str:
 
 
 def last_seen(status: os.stat_result | Version) -> str:
-    """Spares reading a file that nobody has touched. The change time cannot be set back."""
+    """Describe the files' sizes and times, which spares reading one that nobody has touched.
+
+    The change time cannot be set back.
+    """
     if isinstance(status, Version):
         return f"{status.st_size} {status.tag}"
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 class InputWatch:
-    """Notices that an input is written to while it is being read."""
+    """An InputWatch notices that an input is written to while it is being read."""
 
     def __init__(self, paths: Iterable[Location]) -> None:
         self._seen = {path: last_seen(path.stat()) for path in paths}

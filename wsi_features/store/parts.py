@@ -105,7 +105,7 @@ class Parts:
         return Rows([*self._sealed, self._open_rows()] if self._open else self._sealed)
 
     def reason(self, position: int | None = None) -> str:
-        """Why that position, or else the first that was lost, has no row."""
+        """Say why that position, or else the first that was lost, has no row."""
         position = min(self._losses, default=-1) if position is None else position
         return self._losses.get(position, "An earlier run could not read it.")
 
@@ -139,7 +139,7 @@ class Parts:
 
 
 def _write_part(file: BinaryIO, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> int:
-    """Returns where in the file the rows begin."""
+    """Write a part, and return where in the file its rows begin."""
     with h5py.File(file, "w") as part:
         part["positions"] = positions
         part["features"] = rows

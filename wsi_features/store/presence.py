@@ -19,7 +19,7 @@ class Stopped(Exception):
 
 
 class Presence:
-    """Shows later runs that this one uses the folder, even before it has written anything there."""
+    """A Presence shows later runs that this one uses the folder, even before it has written anything there."""
 
     def __init__(self, out: OutputFolder, lease_seconds: float, warn: Callable[[str], None]) -> None:
         self._out = out
@@ -29,7 +29,10 @@ class Presence:
 
     @contextmanager
     def turn(self, stop: threading.Event) -> Iterator[bool]:
-        """Inside, no other run records its list, grid or recipe. Yields whether others are at work."""
+        """Take a turn, during which no other run records its list, grid or recipe.
+
+        Yields whether others are at work.
+        """
         self._out.create()
         with closing(Claims(self._out.work / "turn", self._claims.seconds)) as turns:
             began, has_warned = time.monotonic(), False

@@ -21,7 +21,7 @@ def prompt_name(text: str) -> str:
 
 
 def prompt_file(out: str | os.PathLike[str], prompt: str) -> Path:
-    """The file in which `wsi-features prompts --out OUT` has stored this very text."""
+    """Return the file in which `wsi-features prompts --out OUT` has stored this very text."""
     path = Path(out, prompt_name(prompt))
     if not path.is_file():
         raise WsiFeaturesError(

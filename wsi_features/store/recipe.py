@@ -38,7 +38,7 @@ class Recipe:
     input: str | None = None  # what is embedded, if not slides
 
     def to_json(self) -> dict[str, Any]:
-        """Saved parts are found by a digest of this, so a new setting stays out of it while it is unset."""
+        # Saved parts are found by a digest of this, so a new setting stays out of it while it is unset.
         return json.loads(json.dumps({"format_version": FORMAT_VERSION, **_without_unset(asdict(self))}))
 
     @cached_property
@@ -60,7 +60,7 @@ class Recipe:
             ) from error
 
     def differences(self, stored: Recipe) -> list[str]:
-        """Each field in which this recipe departs from the stored one, in words."""
+        """Return each field in which this recipe departs from the stored one, in words."""
         new, old = (dict(_flattened(recipe.to_json() | {"probe": None})) for recipe in (self, stored))
         changes = [
             f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"

@@ -21,7 +21,7 @@ _LIBRARIES = (
 
 
 def record_run(folder: Path, staging: Path, command: str, device: str, model: Mapping[str, Any]) -> None:
-    """One file for each day of a command, however many workers and restarts it has."""
+    """Record a run in one file for each day of its command, however many workers and restarts it has."""
     libraries, now = {"python": platform.python_version()}, datetime.now(UTC)
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
@@ -39,6 +39,6 @@ def record_run(folder: Path, staging: Path, command: str, device: str, model: Ma
 
 
 def runs_in(folder: Path) -> list[dict[str, Any]]:
-    """The earliest first."""
+    """List the recorded runs, the earliest first."""
     runs = (read_json(path) for path in folder.glob("runs/*.json"))
     return sorted((run for run in runs if isinstance(run, dict) and "date" in run), key=lambda run: run["date"])

@@ -22,6 +22,6 @@ def _line(cells: Sequence[str]) -> str:
 
 
 def _inert(cell: str) -> str:
-    """Text that a spreadsheet would run gets an apostrophe. A negative number stays a number."""
+    # Text that a spreadsheet would run gets an apostrophe. A negative number stays a number.
     is_number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?", cell)
     return f"'{cell}" if cell.lstrip(" ").startswith(FORMULA_STARTS) and not is_number else cell

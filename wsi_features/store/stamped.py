@@ -24,7 +24,7 @@ def save_stamped(path: Path, content: object, stamp: dict[str, Any], staging: Pa
 
 
 def read_stamp(path: Path) -> dict[str, Any] | None:
-    """None if the file is absent, cut short or not ours."""
+    """Read a file's stamp, or return None if the file is absent, cut short or not ours."""
     try:
         with path.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size

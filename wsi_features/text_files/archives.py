@@ -32,7 +32,7 @@ def packed_tables(path: Path) -> Iterator[tuple[str, IO[bytes] | io.BufferedIOBa
 
 
 def _tables_among(names: list[str]) -> list[str]:
-    """GDC's and cBioPortal's archives also hold large tables of other things, beside those called clinical."""
+    # GDC's and cBioPortal's archives also hold large tables of other things, beside those called clinical.
     paths = [PurePosixPath(name) for name in names]
     tables = [path for path in paths if path.suffix.lower() in _TABLE_SUFFIXES and not path.name.startswith(".")]
     clinical = [path for path in tables if path.name.lower().removeprefix("data_").startswith("clinical")]

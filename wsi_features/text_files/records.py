@@ -20,7 +20,7 @@ def read_text(path: Path) -> str:
 
 
 def read_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each top-level value, with the line on which it starts."""
+    """Return each top-level value, with the line on which it starts."""
     text, decoder = read_text(path), json.JSONDecoder()
     start, end, line = 0, 0, 1
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
@@ -37,7 +37,10 @@ def read_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def read_records(path: Path, keys: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record, with its place for messages. A record with none of `keys` may instead hold records, as splits do."""
+    """Return each record, with its place for messages.
+
+    A record with none of `keys` may instead hold records, as splits do.
+    """
     for line, value in read_values(path):
         records = list(_unwrapped(value, keys))
         for number, record in enumerate(records, 1):

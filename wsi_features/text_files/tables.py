@@ -163,7 +163,7 @@ def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
 
 
 def _cell_text(cell: Any) -> str:
-    """As Excel shows it: the number 7 in the format 000 is the id 007."""
+    """Write a cell as Excel shows it, so that the number 7 in the format 000 is the id 007."""
     value = cell.value
     if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
         return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)

@@ -93,7 +93,7 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
 
 
 def _qupath(slide: Exported, paths: list[Path]) -> None:
-    """QuPath opens each scene of a file alone, so each gets a file that counts from its own corner."""
+    # QuPath opens each scene of a file alone, so each gets a file that counts from its own corner.
     origins, values = np.array(slide.origins()), slide.values()
     columns, classes = values | _columns(slide), next(iter(_classes(slide).values()), None)
     scenes = np.searchsorted(origins[1:, 1], slide.coords[:, 1] + slide.attributes["patch_size_level0"])

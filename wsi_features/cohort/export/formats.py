@@ -104,7 +104,7 @@ def _clam(slide: Exported, paths: list[Path]) -> None:
 
 
 def _trident(slide: Exported, paths: list[Path]) -> None:
-    """The bag holds only the rows that have features, since torchmil takes its coordinates from there."""
+    # The bag holds only the rows that have features, since torchmil takes its coordinates from there.
     stored, (features, bag) = slide.attributes, paths
     attributes = {
         name: stored[name]

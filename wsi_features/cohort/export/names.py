@@ -33,5 +33,5 @@ def file_names(slide_ids: Iterable[str], reserved: Iterable[str]) -> dict[str, s
 
 
 def _on_disk(name: str) -> str:
-    """Some file systems heed neither letter case nor the way that an accent is stored."""
+    # Some file systems heed neither letter case nor the way that an accent is stored.
     return unicodedata.normalize("NFC", name).lower()

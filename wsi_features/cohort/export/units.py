@@ -55,12 +55,15 @@ class Layout:
 
     @cached_property
     def more_folders(self) -> list[Path]:
-        """Those that have further files of some slides, for QuPath."""
+        """Return those that have further files of some slides, for QuPath."""
         return [path for name in ("scene_*/", "outlines/*/", "scene_*/outlines/*/") for path in self.root.glob(name)]
 
 
 class SlideExport(OneStepUnit):
-    """Its receipt has the stamp of the features, and the sizes of what was written from them."""
+    """This is one slide's export.
+
+    Its receipt has the stamp of the features, and the sizes of what was written from them.
+    """
 
     def __init__(self, patch_set: PatchSet, slide_id: str, receipt: Path) -> None:
         self.id = slide_id
@@ -92,7 +95,7 @@ class SlideExport(OneStepUnit):
             path.unlink(missing_ok=True)
 
     def _slide(self) -> CohortSlide:
-        """Raises Empty or UnitError unless the slide is done."""
+        """Return the slide, or raise Empty or UnitError if it is not done."""
         if isinstance(self._patch_set, FeatureSet):
             return CohortSlide(self._patch_set, self.id, self._patch_set.file(self.id))
         if (outcome := self._patch_set.outcome(self.id)).state != "done":
@@ -150,7 +153,7 @@ class FeaturesExport(SlideExport):
             (folder / self.paths[0].name).unlink(missing_ok=True)
 
     def _corner(self, slide: CohortSlide) -> tuple[int, int]:
-        """QuPath counts from the corner of the scanned area."""
+        # QuPath counts from the corner of the scanned area.
         scanner = slide.attributes.get("scanner", "").lower()
         if scanner.startswith(_START_AT_ZERO):
             return 0, 0
@@ -176,7 +179,7 @@ class FeaturesExport(SlideExport):
 
 
 class PicturesExport(SlideExport):
-    """`place` is the slide's folder, or with `.tar` its shard."""
+    """This is the export of one slide's pictures. `place` is the slide's folder, or with `.tar` its shard."""
 
     def __init__(self, patch_set: PatchSet, slide_id: str, place: Path, as_shard: bool, kind: str) -> None:
         super().__init__(patch_set, slide_id, place.parent / ".exported" / f"{place.name}.json")

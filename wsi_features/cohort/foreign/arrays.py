@@ -110,7 +110,7 @@ class Rows:
 
 
 def _numbers(values: np.ndarray) -> np.ndarray:
-    """HDF5 has no bfloat16, so Mussel stores it as two opaque bytes, which are the upper half of a float32."""
+    # HDF5 has no bfloat16, so Mussel stores it as two opaque bytes, which are the upper half of a float32.
     if values.dtype.kind == "V":
         return (np.ascontiguousarray(values).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return values

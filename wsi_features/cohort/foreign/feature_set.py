@@ -112,7 +112,7 @@ class ForeignFeatures(FeatureSet):
 
     @cached_property
     def recipe(self) -> Recipe:  # type: ignore[override]
-        """As much as its files, or else its folders' names, tell."""
+        """Return as much as its files, or else its folders' names, tell."""
         first, (preset, pooling) = self.sample[0], self._preset
         attributes, grid = patch_attributes(first, None), None
         if mpp := attributes.get("mpp"):

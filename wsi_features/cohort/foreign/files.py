@@ -45,14 +45,17 @@ class Description(NamedTuple):
 
     @property
     def tile_microns(self) -> float | None:
-        """A patch's side, if the coordinates are in µm, as STAMP's are."""
+        """Return a patch's side, if the coordinates are in µm, as STAMP's are."""
         return self.stated.get("tile_size_um") or (
             self.stated.get("tile_size") if self.stated.get("unit") == "um" else None
         )
 
 
 def describe(path: Path, bag: Path | None) -> Description:
-    """`bag` is a file beside it that may have the coordinates. Raises UnitError if it holds no features."""
+    """Describe another tool's file.
+
+    `bag` is a file beside it that may have the coordinates. Raises UnitError if it holds no features.
+    """
     with parsing(UnitError, f"{path} is damaged", LEAVE_OUT), open_arrays(path) as arrays:
         if (key := features_key(arrays)) is None:
             raise NoFeatures(

@@ -47,7 +47,7 @@ def name_in(tool: str, folder_name: str, recipe: Recipe) -> str:
 
 
 def _what(recipe: Recipe) -> tuple[str, str | None]:
-    """The preset and the pooling. A user's own function is no preset, whatever it is called."""
+    """Return the preset and the pooling. A user's own function is no preset, whatever it is called."""
     preset = next((item for item in presets().values() if recipe.encoder in (item.name, *item.aliases)), None)
     if preset is None or recipe.probe is not None:
         return "", None

@@ -27,7 +27,7 @@ class Atlas:
 
     @cached_property
     def maps(self) -> list[BoundMap]:
-        """Those that are stored. A trained model puts its own here instead."""
+        """Return those that are stored. A trained model puts its own here instead."""
         found = []
         for features in self._sets:
             for path in sorted(maps_folder(features).glob(f"*/{MAP_FILE}")):

@@ -39,7 +39,7 @@ class PatchMap:
 
     @cached_property
     def classes(self) -> list[str]:
-        """Several rows may have one class, as when two clusters are given one name."""
+        # Several rows may have one class, as when two clusters are given one name.
         return list(dict.fromkeys(self.about["classes"]))
 
     @cached_property
@@ -76,7 +76,7 @@ class PatchMap:
         return Scores(self.classes, by_class / by_class.sum(axis=1, keepdims=True), owners[logits.argmax(axis=1)])
 
     def save(self, folder: Path) -> None:
-        """Who was held out goes into a file of its own, so that the map itself can be sent elsewhere."""
+        # Who was held out goes into a file of its own, so that the map itself can be sent elsewhere.
         write_json(folder / HELD_OUT_FILE, self.held_out)
         write_sealed(folder / MAP_FILE, "map", self.about, {"weights": self.weights, "biases": self.biases})
 

@@ -45,7 +45,7 @@ def fitted(extent: Sequence[int], side: int) -> tuple[int, int]:
 
 
 def read_side(slide: Slide, side: int, size: int) -> tuple[int, int]:
-    """The level to read a patch from, and its pixels there."""
+    """Return the level to read a patch from, and its pixels there."""
     level = finest_enough(slide.info.levels, side / size * 1.05)
     return level, max(1, round(side / slide.info.levels[level].downsample))
 
@@ -58,7 +58,7 @@ def patch_picture(slide: Slide, corner: Sequence[int], side: int, size: int) -> 
 
 
 def ranks(values: np.ndarray) -> np.ndarray:
-    """From 0 to 1, with the middle rank for ties. NaN stays."""
+    """Rank the values from 0 to 1, with the middle rank for ties. NaN stays."""
     ascending = np.sort(values[np.isfinite(values)])
     middles = (ascending.searchsorted(values) + ascending.searchsorted(values, "right") - 1) / 2
     return np.where(np.isfinite(values), middles / max(len(ascending) - 1, 1), np.nan)
@@ -72,7 +72,7 @@ def heat_colours(values: np.ndarray, limits: tuple[float, float] | None = None, 
 
 
 def patch_map(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[float, float, float]]:
-    """RGBA with a pixel for each step of the grid; with that picture's x, y and width at level 0."""
+    """Return RGBA with a pixel for each step of the grid; with that picture's x, y and width at level 0."""
     coords, side, extent = placed
     origin = coords.min(axis=0) if len(coords) else np.zeros(2, int)
     cell: float = int(np.gcd.reduce(np.append(coords - origin, side)))
@@ -113,7 +113,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 def placed_by(coords: np.ndarray, attributes: dict[str, int]) -> Placed:
-    """From the attributes of a feature file's `coords`."""
+    """Place the patches by the attributes of a feature file's `coords`."""
     side = int(attributes.get("patch_size_level0", 1))
     width, height = np.maximum(coords.max(axis=0, initial=0) + side, 1).tolist()
     return Placed(coords, side, (attributes.get("level0_width", width), attributes.get("level0_height", height)))

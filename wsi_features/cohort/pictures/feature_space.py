@@ -47,7 +47,10 @@ class Clusters:
 
 
 class FeatureSpace:
-    """It is fitted to a fixed sample of the folder's slides, so every command finds the same clusters."""
+    """This is a picture of a cohort's features in few dimensions.
+
+    It is fitted to a fixed sample of the folder's slides, so every command finds the same clusters.
+    """
 
     def __init__(self, features: FeatureSet) -> None:
         self._features = features

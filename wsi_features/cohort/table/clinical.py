@@ -26,7 +26,10 @@ _ANY_COLUMN = ""  # stands for the name that the rule for patients gives
 
 @dataclass(frozen=True)
 class Joined:
-    """`values` has, by slide and title, each different value that the patient's rows hold."""
+    """This is a clinical table, joined to the slides.
+
+    `values` has, by slide and title, each different value that the patient's rows hold.
+    """
 
     values: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     titles: dict[str, None] = field(default_factory=dict)
@@ -114,7 +117,7 @@ def _matched(records: list[dict[str, str]], theirs: str, names: Columns, ours: s
 
 
 def _fitness(pair: tuple[str, str], matched: Columns | dict[str, list[dict[str, str]]]) -> tuple[bool, int]:
-    """Two columns of one title mean the same, even if another pair of numbers happens to match more often."""
+    # Two columns of one title mean the same, even if another pair of numbers happens to match more often.
     return bool(matched) and plain_title(pair[0]) == plain_title(pair[1]), len(matched)
 
 

@@ -16,7 +16,10 @@ _LISTED_TITLES = 60
 
 
 class SlideTable:
-    """`columns` are by slide and title. `patient_column` is as the user typed it."""
+    """This is the table of slides and their columns.
+
+    `columns` are by slide and title. `patient_column` is as the user typed it.
+    """
 
     def __init__(self, columns: dict[str, dict[str, str]], patient_column: str | None = None) -> None:
         self.columns = columns
@@ -89,7 +92,7 @@ class SlideTable:
 
     @cached_property
     def patient_of(self) -> dict[str, str]:
-        """Each slide's patient. It is found from all the slides, so that it is the same whichever are chosen."""
+        """Return each slide's patient. It is found from all the slides, so that it is the same whichever are chosen."""
         return find_patients(self.columns, self._own_patient_title)
 
     def patients(self, slides: Iterable[str]) -> dict[str, list[str]]:

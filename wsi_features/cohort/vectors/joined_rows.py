@@ -22,7 +22,7 @@ class JoinedRows:
 
     @cached_property
     def own_coords(self) -> list[np.ndarray]:
-        """Each slide's coordinates, at its own level 0."""
+        """Return each slide's coordinates, at its own level 0."""
         return [file.coords() for file in self._files]
 
     @cached_property

@@ -28,7 +28,7 @@ from wsi_features.store.vector_files import is_another_tools
 
 
 class VectorPlan:
-    """Making one checks the methods. Only `record` writes."""
+    """A plan checks its methods when it is made. Only `record` writes."""
 
     def __init__(self, options: Vectors, device: str, emit: Emit) -> None:
         self._options, self._device, self._emit = options, device, emit

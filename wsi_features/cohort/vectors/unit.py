@@ -142,7 +142,7 @@ class VectorUnit(OneStepUnit):
 
 
 def _require_grid(method: Method, slide_id: str, file: FeatureFile, *, is_ours: bool) -> None:
-    """With another tool's bags, each slide may have a grid of its own."""
+    # With another tool's bags, each slide may have a grid of its own.
     size, mpp, needs = file.attributes["patch_size"], file.attributes.get("mpp"), method.needs
     if needs and needs.lattice and not file.has_coords:
         raise UnitError(

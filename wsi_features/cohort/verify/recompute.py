@@ -23,7 +23,7 @@ from wsi_features.store.recipe import Recipe
 
 
 class Recomputer:
-    """`weights` replaces the path that the folder records."""
+    """A Recomputer embeds some of a slide's patches again. `weights` replaces the path that the folder records."""
 
     def __init__(self, folder: EncoderFolder, recipe: Recipe, weights: str | None, trust_remote_code: bool) -> None:
         self._folder = folder

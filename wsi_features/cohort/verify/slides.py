@@ -51,7 +51,7 @@ class _Misvalued(_Fault):
 
 
 class Verifier:
-    """It reads every file afresh, and never asks the index."""
+    """A Verifier reads every file afresh, and never asks the index."""
 
     def __init__(self, features: OwnFeatures, options: Verifying) -> None:
         self._features = features
@@ -98,7 +98,10 @@ class Verifier:
 
     @contextmanager
     def _marking(self, found: Standing, before: list[str]) -> Iterator[None]:
-        """A mark tells the next run to redo the slide, and keeps it out of exports. The files stay as they are."""
+        """Mark a faulty slide.
+
+        A mark tells the next run to redo the slide, and keeps it out of exports. The files stay as they are.
+        """
         slide_id = found.slide_id
         try:
             yield
@@ -188,7 +191,7 @@ class Verifier:
             raise _Misvalued(f"Patches that were embedded again differ by up to {verdict.recomputed:.2%}.")
 
     def _compare(self, inputs: SlideInputs, bag: Bag, folder: Path, verdict: Verdict) -> None:
-        """Rows that both tools made are compared as stored. Of theirs that we lack, a sample is embedded."""
+        # Rows that both tools made are compared as stored. Of theirs that we lack, a sample is embedded.
         entry = inputs.entry
         if not (path := folder / f"{entry.id}.h5").exists():
             verdict.unchecked = f"It is not among the features in {folder}."
@@ -242,7 +245,7 @@ def _check_placement(inputs: SlideInputs) -> None:
 
 
 def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
-    """A missing one is no fault of the slide's: it is written just after the .h5, and any run derives it."""
+    # A missing one is no fault of the slide's: it is written just after the .h5, and any run derives it.
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
@@ -255,7 +258,7 @@ def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
 
 
 def _rows_in_bag(bag: np.ndarray, coords: np.ndarray, failed: np.ndarray) -> np.ndarray | None:
-    """The bag's row for each stored row, or None unless they are the bag's, in order, less the failed."""
+    """Return the bag's row for each stored row, or None unless they are the bag's, in order, less the failed."""
     kept = np.ones(len(bag), bool)
     lost = Counter(map(tuple, failed.tolist()))
     for row, xy in enumerate(map(tuple, bag.tolist()) if lost else ()):
@@ -265,7 +268,7 @@ def _rows_in_bag(bag: np.ndarray, coords: np.ndarray, failed: np.ndarray) -> np.
 
 
 def _feature_folder(root: Path) -> Path:
-    """CLAM's feature folder, TRIDENT's, or the one above either."""
+    """Return CLAM's feature folder, TRIDENT's, or the one above either."""
     nested = [
         path for pattern in ("h5_files", "features*", "*/features_*") for path in root.glob(pattern) if path.is_dir()
     ]

@@ -9,7 +9,7 @@ def relative_distances(rows: np.ndarray, reference: np.ndarray) -> np.ndarray:
 
 
 def cosines(rows: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each row: plain, and after centring, which takes out the large part that all patches share."""
+    """Return of each row: plain, and after centring, which takes out the large part that all patches share."""
 
     def cosine(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return (a * b).sum(axis=1) / np.maximum(np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1), 1e-30)

@@ -153,7 +153,7 @@ class Backend:
         return runner
 
     def _cache_entry(self, shape: Shape) -> Path | None:
-        """None for a user's own code, since no key can tell when that has changed."""
+        """Return the converted model's place in the cache, or None for a user's code, whose changes no key can show."""
         spec = self._spec
         if spec.probe is not None:
             return None
@@ -175,7 +175,7 @@ def quantised_runner(path: Path, name: str, threads: int, say: Callable[[str], N
 
 
 def _try_channels_last(network: Network, probe: np.ndarray, reference: np.ndarray) -> None:
-    """It makes convolutions faster, but breaks a model that calls `view` on them."""
+    # It makes convolutions faster, but breaks a model that calls `view` on them.
     network.lay_out(channels_last=True)
     with suppress(RunError):
         if agrees(answer_probe(network, probe, "", reference.ndim == 3), reference, TOLERANCES["fp32"]):

@@ -19,7 +19,7 @@ class _Graph(NamedTuple):
 
 
 class CudaGraphs:
-    """Records a graph for each shape of batch. Short batches are padded, so that few shapes occur."""
+    """A CudaGraphs records a graph for each shape of batch. Short batches are padded, so that few shapes occur."""
 
     def __init__(self, forward: Forward) -> None:
         self._forward = forward

@@ -19,7 +19,7 @@ class Card(NamedTuple):
 
 
 def why_unavailable() -> RunError | None:
-    """For when PyTorch sees no GPU. None if the driver lists none either."""
+    """Explain why PyTorch sees no GPU, or return None if the driver lists none either."""
     import torch
 
     if not (cards := _listed()):
@@ -37,7 +37,10 @@ def why_unavailable() -> RunError | None:
 
 
 def lacks_kernels(index: int) -> RunError | None:
-    """A kernel runs on later cards of its own generation, and portable code on any later card."""
+    """Say whether this PyTorch has no kernels for the card.
+
+    A kernel runs on later cards of its own generation, and portable code on any later card.
+    """
     import torch
 
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))

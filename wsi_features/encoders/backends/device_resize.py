@@ -60,7 +60,7 @@ def exact_resize(steps: Preprocessing, shape: Shape, device: torch.device) -> Re
 
 
 class _Filter:
-    """Resizes one axis. Each new pixel is a weighted sum of a few neighbouring old ones, its taps."""
+    """A Filter resizes one axis. Each new pixel is a weighted sum of a few neighbouring old ones, its taps."""
 
     def __init__(self, before: int, after: int, kept: slice, interpolation: str, device: torch.device) -> None:
         self._kept = kept

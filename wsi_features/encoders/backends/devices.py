@@ -64,7 +64,7 @@ def _cpu_after_all(warn: Callable[[str], None]) -> list[str]:
 
 
 def _may_have_gpu() -> bool:
-    """Spares a machine without any driver (NVIDIA, WSL, AMD, Jetson) the seconds that importing torch takes."""
+    """Say whether any GPU driver is there, which spares other machines the seconds that importing torch takes."""
     return sys.platform != "linux" or any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd", "nvmap"))
 
 

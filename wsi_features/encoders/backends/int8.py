@@ -22,7 +22,7 @@ _HELD_OUT = 3  # every third patch
 
 @dataclass(frozen=True)
 class Quantised:
-    """`patches` and their `features` let each worker check that its own CPU computes the same."""
+    """This is a model in int8. `patches` and their `features` let each worker check that its own CPU computes the same."""
 
     model: Any
     patches: np.ndarray
@@ -87,7 +87,7 @@ def quantise(spec: EncoderSpec[Any], patches: Sequence[np.ndarray], threads: int
 
 
 def _settings(nncf: Any, model: Any, share_in_float: float) -> dict[str, Any]:
-    """The first layers, with their wide ranges, lose the most."""
+    # The first layers, with their wide ranges, lose the most.
     operations = [(item.get_type_name(), item.get_friendly_name()) for item in model.get_ordered_ops()]
     layers = [name for kind, name in operations if kind in ("Convolution", "GroupConvolution", "MatMul")]
     has_attention = any(kind in ("ScaledDotProductAttention", "Softmax") for kind, _ in operations)

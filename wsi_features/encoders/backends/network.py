@@ -13,7 +13,7 @@ TOLERANCES = {"fp32": 1e-3, "tf32": 5e-2, "fp16": 5e-2, "bf16": 1e-1, "int8": 5e
 
 
 class Network(nn.Module):
-    """Maps a batch of prepared items, for pictures uint8 (N, H, W, 3), to float32 features."""
+    """A Network maps a batch of prepared items, for pictures uint8 (N, H, W, 3), to float32 features."""
 
     mean: Tensor
     std: Tensor
@@ -46,7 +46,7 @@ class Network(nn.Module):
 
 
 def answer_probe(network: Network, probe: np.ndarray, name: str, tokens: bool = False) -> np.ndarray:
-    """The plain fp32 answer on the CPU, which every faster route is held to."""
+    """Return the plain fp32 answer on the CPU, which every faster route is held to."""
     remedy = "Use a T5, CLIP or BERT-like model, with its own tokenizer."
     if network.takes_pictures:
         remedy = f"It must map a float batch (N, 3, {probe.shape[1]}, {probe.shape[2]}) to features (N, D)."

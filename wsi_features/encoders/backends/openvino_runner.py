@@ -69,7 +69,7 @@ class OpenVinoRunner:
         return lambda: np.concatenate([row for share in shares for row in share.result()])
 
     def _infer(self, patches: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Through the request's own buffers: OpenVINO's Python conveniences hold the GIL several times as long."""
+        # Through the request's own buffers: OpenVINO's Python conveniences hold the GIL several times as long.
         if not hasattr(self._local, "request"):
             self._local.request = self._compiled.create_infer_request()
         request, rows = self._local.request, []
@@ -85,7 +85,10 @@ class OpenVinoRunner:
 def checked_runner(
     model: Any, reference: np.ndarray, probe: np.ndarray, precision: str, threads: int
 ) -> OpenVinoRunner:
-    """Raises Disagreement unless the model gives PyTorch's `reference` for the probe, on this very CPU."""
+    """Compile the model.
+
+    Raises Disagreement unless the model gives PyTorch's `reference` for the probe, on this very CPU.
+    """
     runner = OpenVinoRunner(model, precision, threads)
     if not agrees(runner.submit(list(probe))(), reference, TOLERANCES[precision]):
         raise Disagreement("its output differs from PyTorch's")
@@ -93,7 +96,7 @@ def checked_runner(
 
 
 def convert(network: Network, probe: np.ndarray, *, singly: bool = False) -> Any:
-    """By export, not tracing: a trace would silently freeze a branch that depends on the pixels."""
+    # By export, not tracing: a trace would silently freeze a branch that depends on the pixels.
     is_tiny = not singly and sum(item.numel() for item in network.parameters()) < _TINY_PARAMETERS
     example = torch.from_numpy(probe[:1].repeat(_TINY_BATCH if is_tiny else 1, axis=0))
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -107,7 +110,7 @@ def load(folder: Path) -> tuple[Any, np.ndarray]:
 
 
 def save(folder: Path, model: Any, reference: np.ndarray) -> None:
-    """A cache that is full or read-only only costs time."""
+    # A cache that is full or read-only only costs time.
     with suppress(OSError, RuntimeError):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:

@@ -10,7 +10,10 @@ from wsi_features.errors import RunError, WorkerError, brief
 
 
 def prove(answer: Callable[[str], np.ndarray], reference: np.ndarray, precision: str, name: str, device: str) -> float:
-    """`answer` computes on the device, at the precision that it is given. Returns the worst relative distance."""
+    """Check the device's answers against the CPU's.
+
+    `answer` computes on the device, at the precision that it is given. Returns the worst relative distance.
+    """
 
     def attempt(asked: str) -> np.ndarray:
         try:

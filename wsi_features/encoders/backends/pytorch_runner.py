@@ -27,7 +27,7 @@ _REGROW_SECONDS = 60
 
 
 class _Autocast(nn.Module):
-    """Enters both modes inside `forward`, because DataParallel's threads inherit neither properly."""
+    """An Autocast enters both modes inside `forward`, because DataParallel's threads inherit neither properly."""
 
     def __init__(self, network: Network, precision: str) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class _Autocast(nn.Module):
 
 
 class PyTorchRunner:
-    """With several devices, the network is wrapped in DataParallel."""
+    """This runner uses PyTorch itself. With several devices, the network is wrapped in DataParallel."""
 
     def __init__(
         self, network: Network, devices: Sequence[str], precision: str, batch_size: int, warn: Callable[[str], None]
@@ -72,7 +72,7 @@ class PyTorchRunner:
             self._inner.precision, self._graphs = usual
 
     def choose_layout(self, probe: np.ndarray) -> None:
-        """Channels-last is usually faster on tensor cores, and slower without them, so we time both."""
+        """Time both layouts, since channels-last is usually faster on tensor cores and slower without them."""
         rates = {}
         for channels_last in (False, True):
             self._inner.network.lay_out(channels_last=channels_last)

@@ -8,7 +8,7 @@ from wsi_features.errors import RunError, brief
 
 
 def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: str | None = None) -> Path:
-    """The first of these files that the repository has."""
+    """Fetch the first of these files that the repository has."""
     from huggingface_hub import hf_hub_download
 
     if cached := _cached(repo, names, repo_type, revision):
@@ -23,7 +23,7 @@ def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: s
 
 
 def fetch_with(repo: str, names: Sequence[str], companions: Sequence[str]) -> Path:
-    """As `fetch`, and before it whichever of the companions the repository has."""
+    """Fetch as `fetch` does, and before that whichever of the companions the repository has."""
     if cached := _cached(repo, names):
         return cached
     for name in companions:
@@ -47,7 +47,7 @@ def _cached(repo: str, names: Sequence[str], repo_type: str = "model", revision:
 
 
 def fetch_code(repo: str) -> Path:
-    """The folder with the repository's Python files and settings."""
+    """Return the folder with the repository's Python files and settings."""
     from huggingface_hub import snapshot_download
 
     try:
@@ -57,7 +57,7 @@ def fetch_code(repo: str) -> Path:
 
 
 def _status(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error; the client reports most of them as "not found in the local cache"."""
+    """Return the HTTP status behind an error; the client reports most of them as "not found in the local cache"."""
     while error is not None:
         if (response := getattr(error, "response", None)) is not None:
             return response.status_code
@@ -91,7 +91,7 @@ def _explained(repo: str, error: Exception) -> RunError:
 
 
 def origin_of(file: Path) -> dict[str, str]:
-    """The repository and revision of a file in the hub's cache, or else its path."""
+    """Return the repository and revision of a file in the hub's cache, or else its path."""
     if match := re.search(r"/(?:models|datasets)--([^/]+)/snapshots/(\w+)/", file.as_posix()):
         return {"repository": match[1].replace("--", "/"), "revision": match[2]}
     return {"weights": str(file.absolute())}

@@ -87,7 +87,7 @@ def _preset(name: str, table: dict[str, Any]) -> Preset:
 
 
 def preset_of(spec: str) -> Preset | None:
-    """The preset, under the name that was asked for, or None for the other kinds of encoder."""
+    """Return the preset, under the name that was asked for, or None for the other kinds of encoder."""
     if spec.startswith(("timm:", "hf:")) or ".py:" in spec:
         return None
     named = {_key(name): (name, preset) for preset in presets().values() for name in (preset.name, *preset.aliases)}
@@ -109,12 +109,12 @@ def preset_of(spec: str) -> Preset | None:
 
 
 def canonical_name(spec: str) -> str:
-    """A preset's own name, for any of its aliases. Any other text stays as it is."""
+    """Return a preset's own name, for any of its aliases. Any other text stays as it is."""
     return next((name for name, item in presets().items() if _key(spec) in map(_key, (name, *item.aliases))), spec)
 
 
 def recommended_grids(specs: tuple[str, ...]) -> dict[str, tuple[float | None, int | None]]:
-    """Of the presets among them: known without fetching or building anything."""
+    """Return the grids of those names that are presets, without fetching or building anything."""
     return {spec: (preset.mpp, preset.patch_size) for spec in specs if (preset := preset_of(spec))}
 
 

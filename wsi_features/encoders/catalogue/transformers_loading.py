@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def load_state(model_class: Any, config: Any, state: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
-    """The model in fp32, and transformers' report of what did not fit, which the caller must judge."""
+    """Return the model in fp32, and transformers' report of what did not fit, which the caller must judge."""
     with quietly():
         return model_class.from_pretrained(
             None,
@@ -23,7 +23,7 @@ def load_state(model_class: Any, config: Any, state: dict[str, Tensor]) -> tuple
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """We report a misfit ourselves, and draw our own progress."""
+    # We report a misfit ourselves, and draw our own progress.
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -30,7 +30,7 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DataParallel and torch.
 
 
 def hub_files(repo: str, names: Sequence[str] = (), repo_type: str = "model", prefix: str = "") -> list[Path]:
-    """The checkpoint's file, or its shards. `prefix` is a subfolder, with its slash."""
+    """Return the checkpoint's file, or its shards. `prefix` is a subfolder, with its slash."""
     path = hub.fetch(repo, [prefix + name for name in names or _STANDARD_NAMES], repo_type)
     return [hub.fetch(repo, [prefix + name], repo_type) for name in _shards(path)] or [path]
 
@@ -120,7 +120,7 @@ def _taken(state: dict[str, Tensor], take: Mapping[str, str] | None) -> dict[str
 
 
 def _read_arrays(path: Path) -> Mapping[str, Any]:
-    """Without PyTorch where that can be, since importing it takes seconds and half a gigabyte."""
+    # Without PyTorch where that can be, since importing it takes seconds and half a gigabyte.
     from safetensors.numpy import load_file
 
     with suppress(Exception):  # another format, or bf16

@@ -51,7 +51,7 @@ class GatedAttention:
         return self._layout["layer"]
 
     def _step(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """What is summed, (N, D, heads), and the scores, (N, heads)."""
+        """Return what is summed, (N, D, heads), and the scores, (N, heads)."""
         hidden = np.maximum(self._linear(self._first_layer, rows), 0)
         return (rows if self._layout["sums"] == "input" else hidden)[..., None], self._gate(
             self._layout["gate"], hidden

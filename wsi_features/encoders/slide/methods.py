@@ -24,7 +24,7 @@ class Needs:
     lattice: bool = False  # it places the patches on a grid, so they must not overlap
 
     def departures(self, name: str, recipe: Recipe) -> Iterator[str]:
-        """Of that encoder's features, in words."""
+        """Say in words how that encoder's features depart from what is needed."""
         preset, grid = presets()[name], recipe.patches.get("grid")
         steps = {key: recipe.preprocessing.get(key) for key in ("resize", "interpolation", "mean", "std")}
         if any(_plain(getattr(preset.preprocessing, key)) != _plain(value) for key, value in steps.items()):
@@ -79,7 +79,7 @@ def require_width(method: Method, taken: int, given: int) -> None:
 
 @cache
 def methods() -> dict[str, list[Method]]:
-    """Each method's variants, of which the first is the usual one."""
+    """Return each method's variants, of which the first is the usual one."""
     found: dict[str, list[Method]] = {}
     for name, tables in tomllib.loads(files(__package__).joinpath("methods.toml").read_text("utf-8")).items():
         for table in (tables[0] | other for other in tables):

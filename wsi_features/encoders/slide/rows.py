@@ -14,10 +14,10 @@ class PatchRows(Protocol):
 
     @property
     def side(self) -> int:
-        """Of a patch, in the unit of `coords`."""
+        """Return a patch's side, in the unit of `coords`."""
 
     def blocks(self) -> Iterator[np.ndarray]:
-        """The rows in order, as float32. A block is valid only until the next is drawn."""
+        """Return the rows in order, as float32. A block is valid only until the next is drawn."""
 
 
 class Summary(NamedTuple):

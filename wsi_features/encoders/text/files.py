@@ -32,13 +32,13 @@ class TextFiles:
 
     @property
     def limit(self) -> int | None:
-        """The most tokens that it can take. T5's positions are relative, so it has none."""
+        """Return the most tokens that it can take. T5's positions are relative, so it has none."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return positions and min(positions, self.tokenizer.model_max_length)
 
 
 def find(spec: str, checkpoint: Path | None) -> list[TextFiles]:
-    """The model; or of a FLUX-style pipeline, its T5 and its CLIP."""
+    """Return the model; or of a FLUX-style pipeline, its T5 and its CLIP."""
     place = spec.removeprefix("hf:")
     is_local = home_expanded(place).is_dir()
     if not is_local and place == spec:
@@ -74,7 +74,7 @@ class _Repository:
     folder: Path | None
 
     def file(self, names: list[str], companions: list[str] | None = None) -> Path:
-        """The first of these that it has."""
+        """Return the first of these that it has."""
         if self.folder is None:
             return hub.fetch_with(self.name, names, companions or [])
         for name in names:

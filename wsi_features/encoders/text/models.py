@@ -89,7 +89,9 @@ def prompt_encoder(models: Models, prompts: Prompts) -> EncoderSpec[Tokenising]:
 
 
 def text_tower(spec: str, checkpoint: Path | None) -> EncoderSpec[Tokenising] | None:
-    """The text side of a CLIP-like model, in the space that it shares with the image side; None for other models."""
+    """Return the text side of a CLIP-like model, in the space that it shares with the image side; None for other
+    models.
+    """
     files = find(spec, checkpoint)[0]
     model_class = transformers.MODEL_MAPPING[type(files.config)]
     if not (hasattr(model_class, "get_text_features") and hasattr(model_class, "get_image_features")):
@@ -120,7 +122,7 @@ def _encoder_class(files: TextFiles) -> Any:
 
 
 def _build(model_class: Any, config: Any, files: TextFiles) -> nn.Module:
-    """The checkpoint may hold more than this: a decoder, a head, or an image tower."""
+    # The checkpoint may hold more than this: a decoder, a head, or an image tower.
 
     def fill(state: dict[str, Tensor]) -> nn.Module:
         model, report = load_state(model_class, config, state)

@@ -13,7 +13,9 @@ PROBE_TEXTS = ("Invasive ductal carcinoma, grade 2.", "A photo of a CAFÉ at 40x
 
 @dataclass(frozen=True, eq=False)
 class Tokenising:
-    """Gives two rows for each model, its ids and its mask, padded on the right to the longest of `lengths`."""
+    """A Tokenising gives two rows for each model, its ids and its mask, padded on the right to the longest of
+    `lengths`.
+    """
 
     tokenizers: list[Any]
     lengths: list[int]
@@ -40,7 +42,7 @@ class Tokenising:
         return {"max_length": self.lengths, "padding": "masked" if self.masked else "attended"}
 
     def exceeded(self, text: str) -> list[int]:
-        """The lengths to which this text is cut."""
+        """Return the lengths to which this text is cut."""
         with self._lock:
             counts = [len(tokenizer(text, verbose=False)["input_ids"]) for tokenizer in self.tokenizers]
         return [length for length, count in zip(self.lengths, counts, strict=True) if count > length]

@@ -53,7 +53,7 @@ def describe(file: Path, function: str, checkpoint: Path | None, pooling: str | 
 
 
 def signature(answer: np.ndarray) -> list[float]:
-    """A few numbers that stand for a model's answer to the probe."""
+    """Return a few numbers that stand for a model's answer to the probe."""
     projection = np.random.RandomState(0).standard_normal((_PROBE_VALUES, answer.size))
     return [float(f"{value:.6g}") for value in projection @ np.nan_to_num(answer, posinf=0, neginf=0).ravel()]
 

@@ -7,7 +7,9 @@ from wsi_features.errors import RunError
 
 
 class Backbone(nn.Module):
-    """`forward` gives the model's own output, and `tokens` all its tokens (N, T, D), after the final norm.
+    """This is a network without its pooling.
+
+    `forward` gives the model's own output, and `tokens` all its tokens (N, T, D), after the final norm.
 
     The first `prefix` of them are the class token and the registers. None means that it has no tokens to offer.
     """

@@ -41,7 +41,10 @@ def resolve(models: Models) -> list[EncoderSpec[Preprocessing]]:
 
 
 def own_grids(names: tuple[str, ...]) -> dict[str, tuple[float | None, int | None]]:
-    """Each encoder's mpp and patch size, without fetching weights. A user's own function has to be called for it."""
+    """Return each encoder's mpp and patch size, without fetching weights.
+
+    A user's own function has to be called for it.
+    """
     grids = recommended_grids(names)
     for given in filter(is_own_code, names):
         from wsi_features.encoders.vision import custom
@@ -80,12 +83,12 @@ def _spec(given: str, checkpoint: Path | None, models: Models) -> EncoderSpec[Pr
 
 
 def _loader(name: str) -> Any:
-    """Imported late: each takes seconds."""
+    # Imported late: each takes seconds.
     return import_module(f"{__package__}.{name}_models")
 
 
 def _settings_file(repo: str, checkpoint: Path | None, name: str) -> Path:
-    """From the local repository, from beside the checkpoint, or from the hub."""
+    """Find a settings file in the local repository, beside the checkpoint, or on the hub."""
     local = Path(repo) if Path(repo).is_absolute() else None
     beside = checkpoint.parent if checkpoint and checkpoint.is_file() else checkpoint
     for folder in filter(None, (local, beside)):

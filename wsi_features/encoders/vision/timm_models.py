@@ -20,7 +20,7 @@ from wsi_features.errors import RunError
 
 
 def describe_name(name: str) -> Preset:
-    """`timm:NAME`, with the preprocessing that timm records for those weights."""
+    """Describe `timm:NAME`, with the preprocessing that timm records for those weights."""
     if not timm.is_model(name):
         raise RunError(f"timm has no model {name!r}.", "See timm.list_models(pretrained=True); for a repo use hf:REPO.")
     try:
@@ -39,7 +39,7 @@ def describe_name(name: str) -> Preset:
 
 
 def describe_config(name: str, repo: str, config: dict[str, Any]) -> Preset:
-    """A hub repository in timm's layout."""
+    """Describe a hub repository in timm's layout."""
     arguments = dict(config.get("model_args", {}))
     if "global_pool" in config:
         arguments.setdefault("global_pool", config["global_pool"])
@@ -88,7 +88,7 @@ class _Timm(Backbone):
 
 
 def skeleton(preset: Preset) -> _Timm:
-    """The architecture, without its weights."""
+    """Return the architecture, without its weights."""
     arguments = preset.arguments | {"num_classes": 0}
     if arguments.pop("swiglu", False):
         arguments |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
@@ -117,12 +117,12 @@ def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
 
 
 def _by_timm(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
-    """timm's own renaming of other projects' keys. It also resamples the position table, as Meta's code does."""
+    """Let timm rename another project's keys. It also resamples the position table, as Meta's code does."""
     return import_module(type(trunk).__module__).checkpoint_filter_fn(state, trunk)
 
 
 def _from_dinov2_training(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
-    """Its blocks are stored in chunks, in which each keeps its number."""
+    # Its blocks are stored in chunks, in which each keeps its number.
     return _by_timm({re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", key): value for key, value in state.items()}, trunk)
 
 
@@ -137,7 +137,7 @@ def _from_keep(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
 
 
 def _from_conch_v15(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
-    """The authors enlarge a 14 × 14 position table by 28.1 / 14, without antialiasing; timm's resampling differs."""
+    # The authors enlarge a 14 × 14 position table by 28.1 / 14, without antialiasing; timm's resampling differs.
     table = state.get("trunk.pos_embed")
     if table is None or table.shape[1] != 1 + 14 * 14:
         return state

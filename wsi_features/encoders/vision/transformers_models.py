@@ -21,7 +21,7 @@ _UNUSED = ("classifier", "pooler", "decoder", "lm_head", "position_ids")  # head
 
 
 def describe_config(name: str, repo: str, config: dict[str, Any], processor_path: Path, code: Path | None) -> Preset:
-    """A repository in transformers' layout, with the preprocessing of its image processor."""
+    """Describe a repository in transformers' layout, with the preprocessing of its image processor."""
     if not code and config.get("model_type") not in transformers.CONFIG_MAPPING:
         raise RunError(f"transformers does not know the model type of {repo}.", f"Upgrade it. Or else: {_OWN_CODE}")
     with quietly():
@@ -71,7 +71,10 @@ def _preprocessing(repo: str, settings: dict[str, Any]) -> Preprocessing:
 
 
 class _Transformers(Backbone):
-    """Its own output is a dual encoder's projection, else the class token, else the model's pooled vector."""
+    """This is a model of transformers.
+
+    Its own output is a dual encoder's projection, else the class token, else the model's pooled vector.
+    """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -117,7 +120,7 @@ def _class_and_config(preset: Preset) -> tuple[Any, Any]:
 
 
 def skeleton(preset: Preset) -> Backbone:
-    """The architecture, without its weights."""
+    """Return the architecture, without its weights."""
     model_class, config = _class_and_config(preset)
     return _Transformers(model_class(config))
 

@@ -9,7 +9,10 @@ from wsi_features.store.parts import Parts
 
 
 class Gathering(Parts):
-    """`identity` is all that decides the unit's items and their order; `old_identity` is an earlier release's."""
+    """This sink gathers rows in parts.
+
+    `identity` is all that decides the unit's items and their order; `old_identity` is an earlier release's.
+    """
 
     def __init__(
         self,
@@ -33,14 +36,14 @@ class Gathering(Parts):
         super().seal()
 
     def require_unchanged(self) -> None:
-        """Rows of an input that has changed under us are never saved."""
+        # Rows of an input that has changed under us are never saved.
         try:
             self._watch.require_unchanged()
         except UnitError as error:
             raise self.give_up(error.cause, error.remedy) from None
 
     def give_up(self, cause: str, remedy: str) -> UnitError:
-        """Without the saved parts, so that the next run reads every item again."""
+        """Give the unit up and drop its saved parts, so that the next run reads every item again."""
         self.output.confirm()
         self.output.folder.clear_unfinished(self._unit_id)
         return UnitError(cause, remedy)

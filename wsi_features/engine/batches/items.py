@@ -30,10 +30,10 @@ class Sink(Protocol):
 
     @property
     def needed(self) -> Collection[int]:
-        """The positions that earlier runs have left to do, ascending."""
+        """Return the positions that earlier runs have left to do, ascending."""
 
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
-        """Each needed position below `stop` comes once: with a row, or with the reason why it has none."""
+        """Add rows. Each needed position below `stop` comes once: with a row, or with the reason why it has none."""
 
     def seal(self) -> None:
         """Make all that was appended survive a kill."""
@@ -51,17 +51,20 @@ class Items(Protocol):
     def sink(self, output: EncoderOutput) -> Sink: ...
 
     def start_at(self, position: int) -> None:
-        """Each item from here on is about to be loaded once."""
+        """Announce that each item from here on is about to be loaded once."""
 
     def load(self, position: int) -> Any:
-        """A Picture or a text. Called from many threads. Raises ItemError to have the item left out."""
+        """Load an item, which is a Picture or a text.
+
+        Called from many threads. Raises ItemError to have the item left out.
+        """
 
     def load_strips(self, positions: list[int]) -> Iterable[tuple[list[int], Picture]]:
-        """Strips for any positions that are quicker to load and resize together. The rest are loaded one by one."""
+        """Load as strips any positions that are quicker to load and resize together. The rest are loaded one by one."""
         return ()
 
     def name(self, position: int) -> str:
-        """For a message."""
+        """Name an item for a message."""
 
     def close(self) -> None: ...
 
@@ -69,8 +72,8 @@ class Items(Protocol):
 class UnitOfItems(Unit[EncoderOutput]):
     @abstractmethod
     def open(self) -> Items:
-        """Raises Empty or UnitError."""
+        """Open the unit, or raise Empty or UnitError."""
 
     def open_for(self, outputs: Sequence[EncoderOutput]) -> Items:
-        """For a unit whose outputs do not all take the same items."""
+        """Open the unit for these outputs, which need not all take the same items."""
         return self.open()

@@ -14,7 +14,7 @@ Loaded = dict[int, Prepared | str]  # by position: the item for each preprocessi
 
 
 def load_items(items: Items, positions: list[int], kinds: Collection[Preprocessor], lost: Mapping[int, str]) -> Loaded:
-    """Those in `lost` are known to crash a worker."""
+    """Load and prepare some items. Those in `lost` are known to crash a worker."""
     ready: Loaded = {}
     for together, strip in () if lost else items.load_strips(positions):
         prepared = [(kind, kind.prepare(strip)) for kind in kinds]

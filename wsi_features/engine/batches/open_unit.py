@@ -16,7 +16,10 @@ from wsi_features.errors import ModelError, RunError
 
 
 class OpenUnit:
-    """Opens the unit and picks up its saved work. `needed` has the positions that some encoder still lacks."""
+    """An OpenUnit opens the unit and picks up its saved work.
+
+    `needed` has the positions that some encoder still lacks.
+    """
 
     items: Items
 
@@ -40,7 +43,7 @@ class OpenUnit:
                 self.items.close()
 
     def by_preprocessing(self, span: list[int]) -> dict[frozenset[Preprocessor], list[int]]:
-        """The positions, grouped by how the encoders that lack them want them prepared."""
+        """Return the positions, grouped by how the encoders that lack them want them prepared."""
         live, groups = self.task.live, defaultdict(list)
         if len(live) == 1 and len(self.sinks) == 1:
             return {frozenset([live[0].preprocessing]): span}
@@ -52,7 +55,10 @@ class OpenUnit:
     def append(
         self, output: EncoderOutput, stop: int, positions: list[int], answer: Answer, losses: Mapping[int, str]
     ) -> None:
-        """`losses` are the items that did not load, and `positions` those that the answer is for."""
+        """Pass an answer to its sink.
+
+        `losses` are the items that did not load, and `positions` those that the answer is for.
+        """
         losses = dict(losses)
         for index, (cause, remedy) in answer.faults.items():
             if not self.items.unrelated:

@@ -93,14 +93,14 @@ class Pipeline:
         self._opening_seconds = 0.0  # about the longest that a unit has lately taken to open
 
     def idle(self) -> AbstractContextManager[None]:
-        """For a wait, while tasks are drawn, that is not reading's fault."""
+        """Time a wait for tasks that is not reading's fault."""
         return self._timing("idle")
 
     def run(self, tasks: Iterable[Task[UnitOfItems, EncoderOutput]], on_end: Callable[[str], None]) -> None:
         room, over = threading.Semaphore(_UNITS_OPEN - 1), threading.Event()
 
         def paced() -> Iterator[Task[UnitOfItems, EncoderOutput]]:
-            """Or a worker would claim more and more small units, which take up none of its window."""
+            # Or a worker would claim more and more small units, which take up none of its window.
             for task in tasks:
                 yield task
                 room.acquire()
@@ -136,7 +136,7 @@ class Pipeline:
         return item.nbytes / max(self._batching.window_bytes, 3 * item.nbytes, min(wanted, _LARGEST_WINDOW_BYTES))
 
     def _share_of_unsaved(self, item: _Computed | OpenUnit) -> float:
-        """Bounded in time too, since a kill loses these rows."""
+        # Bounded in time too, since a kill loses these rows.
         if isinstance(item, OpenUnit):
             return 0
         nbytes = sum(answer.rows.nbytes for _, answer in item.answers.values())
@@ -162,7 +162,7 @@ class Pipeline:
                 yield unit
 
     def _run_one_by_one(self, unit: OpenUnit, pool: ThreadPoolExecutor) -> None:
-        """A worker has died on this unit. With nothing overlapping, the next death shows which item is the cause."""
+        # A worker has died on this unit. With nothing overlapping, the next death shows which item is the cause.
         self._load_models(unit.task.live)
         for position in unit.needed.tolist():
             if self._stop.is_set():
@@ -172,7 +172,7 @@ class Pipeline:
             self._emit(Attempting(unit.task.unit.id, None))
 
     def _load_models(self, outputs: list[EncoderOutput]) -> None:
-        """A model is loaded only once there is an item for it."""
+        # A model is loaded only once there is an item for it.
         for output in outputs:
             if output not in self._models:
                 self._emit(Loading(True))
@@ -233,7 +233,7 @@ class Pipeline:
         return _Computed(batch.unit, batch.span, batch.losses, answers, began, time.monotonic() - began)
 
     def _save(self, batches: Iterable[_Computed | OpenUnit | None], on_end: Callable[[str], None]) -> None:
-        """After a stop, it still saves the rows that are waiting."""
+        """Save the rows as they come. After a stop, it still saves the rows that are waiting."""
         current: OpenUnit | None = None
         unsealed_since = math.inf
         try:
@@ -260,7 +260,7 @@ class Pipeline:
                 current.seal()
 
     def _adapt(self, count: int, seconds: float) -> None:
-        """With a light model, handing small batches from thread to thread costs as much as the work."""
+        # With a light model, handing small batches from thread to thread costs as much as the work.
         self._recent = 0.8 * self._recent + 0.2 * seconds / count
         fitting = int(min(_QUICK_SECONDS, self._batching.checkpoint_seconds / 4) / max(self._recent, 1e-9))
         least = self._batching.batch_size
@@ -288,7 +288,7 @@ class Pipeline:
 
     @contextmanager
     def _timing(self, stage: str) -> Iterator[None]:
-        """Each stage is timed on one thread only."""
+        # Each stage is timed on one thread only.
         began = time.monotonic()
         yield
         self._spent[stage] += time.monotonic() - began

@@ -24,14 +24,20 @@ _DEVICE_FAULT = re.compile(r"\b(CUDA (\w+ )?error|CUBLAS|CUDNN|CUFFT|CUSOLVER|NC
 
 
 class Answer(NamedTuple):
-    """`rows` leaves out the inputs in `faults`, which has a cause and a remedy for each, by its index."""
+    """This is a model's answer for a batch.
+
+    `rows` leaves out the inputs in `faults`, which has a cause and a remedy for each, by its index.
+    """
 
     rows: np.ndarray
     faults: dict[int, tuple[str, str]]
 
 
 class WatchedModel:
-    """Gives rows in the stored type. After a fault, it runs inputs that are known to be good to see who is to blame."""
+    """A WatchedModel gives rows in the stored type.
+
+    After a fault, it runs inputs that are known to be good to see who is to blame.
+    """
 
     def __init__(self, runner: Runner, output: EncoderOutput) -> None:
         self._runner = runner

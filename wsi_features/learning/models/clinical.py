@@ -26,7 +26,10 @@ class Clinical(Linear):
 
 
 class WithClinical:
-    """It takes the outputs of its two parts, so it is fitted and applied after them."""
+    """This model adds the clinical model to one of the image.
+
+    It takes the outputs of its two parts, so it is fitted and applied after them.
+    """
 
     uses_patches = False
 

@@ -17,7 +17,10 @@ _LEAST_BATCH = {"classification": 1, "regression": 1, "survival": 16}  # Cox's l
 
 
 class Network(nn.Module):
-    """It draws only from its own generator, so that several can be trained side by side."""
+    """This is a gated-attention network.
+
+    It draws only from its own generator, so that several can be trained side by side.
+    """
 
     def __init__(self, inputs: int, outputs: int, seed: int, device: str) -> None:
         super().__init__()
@@ -55,7 +58,9 @@ class Network(nn.Module):
 
 
 class Sampler:
-    """Draws patches of large bags. The most unusual and the most attended are always drawn, so rare ones are seen.
+    """A Sampler draws patches of large bags.
+
+    The most unusual and the most attended are always drawn, so rare ones are seen.
 
     In training all the drawn patches weigh alike, which strengthens the signal of the rare ones. In validation each
     random one stands for several, so that a sample gives about what the whole bag would.

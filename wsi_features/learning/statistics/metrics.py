@@ -29,7 +29,7 @@ _PAIRS_AT_ONCE = 4_000_000
 
 
 class Ratio(NamedTuple):
-    """It has a value for each weighting. Where the denominator is 0, the metric is undefined."""
+    """A ratio has a value for each weighting. Where the denominator is 0, the metric is undefined."""
 
     numerator: np.ndarray
     denominator: np.ndarray

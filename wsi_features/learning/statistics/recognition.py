@@ -13,7 +13,10 @@ _WELL = 0.5
 
 
 class Recognition(NamedTuple):
-    """`score` is 0 by chance, and 1 if it is perfect. `values` are those that stand out, the clearest first."""
+    """This says how well the features give a column away.
+
+    `score` is 0 by chance, and 1 if it is perfect. `values` are those that stand out, the clearest first.
+    """
 
     score: float
     values: list[str]

@@ -94,7 +94,7 @@ def page_of(data: dict[str, Any], **values: object) -> str:
 
 
 def write_index(out: Path) -> Path:
-    """For the folder of several grids."""
+    """Write the page that links the reports of several grids."""
     names = [grid.root.name for grid in OutputFolder(out).grids() if (grid.root / "report.html").exists()]
     write_text(path := _ours(out / "report.html"), render("grids.html", names=names, folder=out.resolve().name))
     return path
@@ -107,7 +107,7 @@ def _ours(path: Path) -> Path:
 
 
 def _remove_unused_pictures(out: Path) -> None:
-    """Such as those of a slide that a list has since left out."""
+    """Remove the pictures that no page shows, such as those of a slide that a list has since left out."""
     shown = {
         name for page in out.glob("report*.html") for name in re.findall(rb"report_files/([\w.]+)", page.read_bytes())
     }
@@ -171,7 +171,7 @@ def _scales(attributes: dict[str, Any]) -> dict[str, float]:
 
 
 def _cause(outcome: Outcome, file: str) -> str:
-    """The reason without what is particular to the slide, so that like failures are counted together."""
+    """Return the reason without what is particular to the slide, so that like failures are counted together."""
     names = "|".join(re.escape(name) for name in (file, outcome.id) if name)
     text = re.sub(
         rf"\S*(?<![^\W_])({names})(?![^\W_])(\S*[^\s.,:;])?|(?<!\S)[\w.:~-]*/\S*/\S*[^\s.,:;]", "…", outcome.reason

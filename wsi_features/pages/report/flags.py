@@ -18,7 +18,10 @@ Flag = tuple[int, str, str]  # the slide's index, the kind, the words
 
 
 def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: np.ndarray) -> Iterator[Flag]:
-    """`slides` are the finished ones, with the digest of each one's file, and its mean feature if it has any."""
+    """Find the slides that stand out.
+
+    `slides` are the finished ones, with the digest of each one's file, and its mean feature if it has any.
+    """
     usual_count = np.median([slide["patches"] for slide in slides])
     usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
     for index, slide in enumerate(slides):

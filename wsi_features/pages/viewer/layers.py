@@ -35,7 +35,7 @@ _RGB = np.array([ImageColor.getrgb(colour) for colour in COLOURS], np.uint8)
 
 
 class Palette:
-    """Gives a class the same colour on every slide, and in every layer."""
+    """A Palette gives a class the same colour on every slide, and in every layer."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
@@ -50,7 +50,10 @@ class Palette:
 
 @dataclass(kw_only=True, eq=False)
 class SlideLayers:
-    """Without `info` the slide is missing. Outlines cannot be placed then, so each patch's shares stand for them."""
+    """These are the layers of one slide.
+
+    Without `info` the slide is missing. Outlines cannot be placed then, so each patch's shares stand for them.
+    """
 
     cohort: Cohort
     slide: CohortSlide
@@ -62,7 +65,7 @@ class SlideLayers:
 
     @cached_property
     def offered(self) -> dict[str, Callable[[], Layer]]:
-        """The layers by title, each with the way to make it."""
+        """Return the layers by title, each with the way to make it."""
         slide, measures, layers = self.slide, self.slide.measures, dict[str, Callable[[], Layer]]()
         if self.info and (slide.entry.mask or self._contours.exists()):
             layers["Tissue"] = self._tissue

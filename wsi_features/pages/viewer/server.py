@@ -40,7 +40,7 @@ _HEADERS = {
 
 
 class Viewer:
-    """Making one binds its port."""
+    """The viewer binds its port when it is made."""
 
     def __init__(self, cohort: Cohort, options: Showing, port: int, at: str | None = None) -> None:
         self._shown = Shown(cohort, options)
@@ -73,7 +73,7 @@ class Viewer:
         self._server.run()
 
     def open_browser(self) -> None:
-        """Through a private file, since other users can read a program's arguments."""
+        # Through a private file, since other users can read a program's arguments.
         self._launcher = file = tempfile.NamedTemporaryFile("w", suffix=".html")  # noqa: SIM115  kept while we serve
         print(f'<meta http-equiv="refresh" content="0; url={self.address}">', file=file, flush=True)
         if any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))) or sys.platform != "linux":

@@ -21,7 +21,7 @@ _SMALLEST_BLANK = 32
 
 
 class Pyramid:
-    """It takes over the slide, which is closed once no request uses it."""
+    """A pyramid takes over the slide, which is closed once no request uses it."""
 
     def __init__(self, slide: Slide) -> None:
         self.slide = slide
@@ -30,7 +30,7 @@ class Pyramid:
         weakref.finalize(self, slide.close)
 
     def jpeg(self, shrink: int, column: int, row: int) -> bytes | None:
-        """None for a tile that lies off the slide."""
+        """Return a tile as JPEG, or None if it lies off the slide."""
         pixels = self._pixels(shrink, column, row)
         return (
             None if pixels is None else simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 85, colorsubsampling="420")
@@ -69,7 +69,10 @@ class Pyramid:
         return np.vstack([self._around_damage(left, start, width, length) for start, length in halves])
 
     def _from_finer(self, shrink: int, column: int, row: int, size: list[int]) -> np.ndarray:
-        """Where the slide lacks a level near this scale. It is slow, so it is kept, but memory stays bounded."""
+        """Compose a tile from finer ones, where the slide lacks a level near this scale.
+
+        It is slow, so it is kept, but memory stays bounded.
+        """
         with self._composing:
             if (key := (shrink, column, row)) not in self._composed:
                 whole = np.full((2 * TILE, 2 * TILE, 3), 255, np.uint8)

@@ -54,7 +54,7 @@ class Bag:
     why_empty: str = ""  # of our own bags, unless it is for want of tissue
 
     def scene(self, listed: int | None) -> int | None:
-        """What to open: other tools, and early releases, saw only a file's first scene."""
+        """Choose the scene to open, since other tools and early releases saw only a file's first."""
         return listed or (None if self.joins_scenes else 1)
 
     @cached_property
@@ -77,7 +77,7 @@ class Bag:
         return PatchGrid(self.coords, level, read_size, self.size, footprint, self.resample)
 
     def _find_level(self, levels: Sequence[Level]) -> int:
-        """The bag's own level if that fits; readers number the levels of some formats differently."""
+        """Choose the bag's own level if that fits, though readers number the levels of some formats differently."""
         for index in [self.level, *range(len(levels))] if self.downsample else [self.level]:
             if index < len(levels):
                 level = levels[index]
@@ -100,7 +100,7 @@ def _misfit(size: tuple[int, int], index: int, levels: Sequence[Level]) -> UnitE
 
 
 def _as_trident_reads(levels: Sequence[Level], footprint: int, size: int) -> tuple[int, int]:
-    """TRIDENT's own rule, with its truncated downsample: the aim is its features, not better ones."""
+    # TRIDENT's own rule, with its truncated downsample: the aim is its features, not better ones.
     wanted = footprint / size
     close = (index for index, level in enumerate(levels) if abs(level.downsample - wanted) <= 0.1)
     index = next(close, finest_enough(levels, wanted))
@@ -111,7 +111,7 @@ def _as_trident_reads(levels: Sequence[Level], footprint: int, size: int) -> tup
 
 
 def bag_files(path: Path) -> list[Path]:
-    """hs2p keeps a bag in two files."""
+    # hs2p keeps a bag in two files.
     stem = path.name.removesuffix(".meta.json").removesuffix(".npz")
     return [path] if stem == path.name else [path.with_name(f"{stem}.meta.json"), path.with_name(f"{stem}.npz")]
 
@@ -131,7 +131,7 @@ def read_bag(path: Path) -> Bag:
 
 
 def _refuse_features(path: Path, file: h5py.File) -> None:
-    """TRIDENT's and Mussel's say where their patches lie, and so serve as bags too."""
+    # TRIDENT's and Mussel's say where their patches lie, and so serve as bags too.
     stated = {*file.attrs, *(file["coords"].attrs if "coords" in file else ())}
     if {"features", "feats"} & set(file) and not (
         "patch_size" in stated and {"patch_level", "target_magnification"} & stated
@@ -276,7 +276,7 @@ def _require_size(size: int) -> None:
 def write_bag(
     file: BinaryIO, grid: PatchGrid, levels: Sequence[Level], measures: PatchMeasures, extra: Mapping[str, Any]
 ) -> None:
-    """In CLAM's dialect, where patch_size counts the pixels that are read."""
+    """Write a bag in CLAM's dialect, where patch_size counts the pixels that are read."""
     level = levels[grid.level]
     with h5py.File(file, "w") as bag:
         write_measures(bag, measures)

@@ -18,7 +18,7 @@ def write_measures(h5: Any, measures: PatchMeasures) -> None:
 
 
 def read_measures(h5: Any) -> PatchMeasures | None:
-    """None for the bag of another tool, or of an early release."""
+    """Read a bag's measures, or return None for the bag of another tool or of an early release."""
     if "tissue_share" not in h5:
         return None
     by_class = dict(zip(h5["classes"].asstr()[:], h5["class_shares"][:].T, strict=True)) if "classes" in h5 else {}

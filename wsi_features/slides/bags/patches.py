@@ -32,7 +32,7 @@ class PatchSource(Protocol):
 
 
 class SlidePatches:
-    """Takes over the open slide."""
+    """A SlidePatches takes over the open slide."""
 
     def __init__(self, slide: Slide, grid: PatchGrid, transparent: str, icc: bool) -> None:
         self._slide = slide
@@ -49,7 +49,7 @@ class SlidePatches:
         return -(-self._grid.read_size // 2)
 
     def decode_at_half_size(self, *, alone: bool) -> None:
-        """Where the codec can. Unless `alone`, each patch is decoded at both sizes."""
+        """Decode at half size where the codec can. Unless `alone`, each patch is decoded at both sizes."""
         if half := self._slide.at_half_size(self._grid.level):
             self._readings[0 if alone else 1 :] = [
                 _Reading(half, replace(self._grid, level=0, read_size=self.half_side))
@@ -65,7 +65,10 @@ class SlidePatches:
         return Picture(pixels, self.shape, *half)
 
     def strips(self, rows: np.ndarray) -> Iterator[tuple[slice, Picture]]:
-        """Those stretches of the rows that are quicker to read together. One with a damaged tile is passed over."""
+        """Yield those stretches of the rows that are quicker to read together.
+
+        One with a damaged tile is passed over.
+        """
         if self.to_srgb or self._grid.resample == "area" or len(self._readings) > 1:
             return
         slide, grid = self._readings[0]
@@ -97,7 +100,7 @@ class _Reading(NamedTuple):
 
 
 def _runs(xs: list[int], ys: list[int], reach: int, longest: int) -> Iterator[slice]:
-    """Stretches of two or more patches in one row, each within `reach` of the one before."""
+    """Return stretches of two or more patches in one row, each within `reach` of the one before."""
     start = 0
     for end in range(1, len(xs) + 1):
         if end == len(xs) or end - start == longest or ys[end] != ys[start] or not 0 <= xs[end] - xs[end - 1] <= reach:

@@ -54,7 +54,10 @@ def read_list(
     exists: Callable[[str], bool] = lambda _: False,
     warn: Callable[[str], None] = lambda _: None,
 ) -> list[Listed]:
-    """`exists` says whether a text names a slide or a bag, which shows the id column of a list without a header."""
+    """Read a slide list.
+
+    `exists` says whether a text names a slide or a bag, which shows the id column of a list without a header.
+    """
     naming = [_key(id_column), *_NAMING] if id_column else _NAMING
 
     def rank(cells: list[str]) -> int:
@@ -92,7 +95,7 @@ def _with_annotations(rows: list[Listed]) -> list[Listed]:
 
 
 def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide: Callable[[str], bool]) -> Row | None:
-    """The row with the best title, of those that are not rows of values."""
+    """Return the row with the best title, of those that are not rows of values."""
     header = None
     for row in rows:
         if rank(row.cells) and not _holds_values(row, header, rows, rank, names_a_slide):
@@ -102,7 +105,7 @@ def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide
 
 
 def _fitness(row: Row, rank: Callable[[list[str]], int]) -> tuple[bool, int, bool]:
-    """A lone word such as `Slide` above a wider header is a heading."""
+    # A lone word such as `Slide` above a wider header is a heading.
     is_lone_word = len(row.cells) == 1 and _key(row.cells[0]) in _ALSO_VALUES
     return not is_lone_word, rank(row.cells), len(row.cells) > 1
 
@@ -114,7 +117,7 @@ def _holds_values(
     rank: Callable[[list[str]], int],
     names_a_slide: Callable[[str], bool],
 ) -> bool:
-    """A word such as WSI is a title in one list, and a modality in another."""
+    # A word such as WSI is a title in one list, and a modality in another.
     titles = {place: cell for place, cell in enumerate(row.cells) if rank([cell])}
     if not all(_key(cell) in _ALSO_VALUES for cell in titles.values()):
         return False
@@ -146,12 +149,15 @@ def _is_total(rows: list[Row], roles: dict[str, int], names_a_slide: Callable[[s
 
 
 def parse_mpp(text: str) -> float:
-    """With a decimal point or comma, and perhaps a unit. Raises ValueError."""
+    """Read an mpp with a decimal point or comma, and perhaps a unit. Raises ValueError."""
     return float(re.sub(r"\s*(mpp|[µμu]m(/(px|pixel))?)$", "", text.lower()).replace(",", "."))
 
 
 def _key(name: str) -> str:
-    """`Slide ID`, `slide-id` and `slide_id` are one name. A remark in brackets, such as a unit, is dropped."""
+    """Make a title's key, so that `Slide ID`, `slide-id` and `slide_id` are one name.
+
+    A remark in brackets, such as a unit, is dropped.
+    """
     if re.search(r"[,;\t|]", name):  # several names, not split
         return name
     plain = re.sub(r"(?<=\S)\s*[(\[].*[)\]]$", "", name.lower()).replace("µ", "u").replace("μ", "u")
@@ -211,7 +217,7 @@ def _id_position(path: Path, rows: list[Row], id_column: str | None, exists: Cal
 
 
 def _pattern(text: str) -> str:
-    """`test_001` and `tumor_17` look alike, and unlike a column's title, which has no digits."""
+    """Reduce a text to its pattern, in which `test_001` and `tumor_17` look alike, and unlike a column's title."""
     return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", text)) if re.search(r"\d", text) else "a"
 
 

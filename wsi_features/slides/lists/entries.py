@@ -84,7 +84,10 @@ def find_entries(
     warn: Callable[[str], None] = lambda _: None,
     access: Access | None = None,
 ) -> list[Entry]:
-    """What a list has no column for is taken from the rows that the output folder knows."""
+    """Find the slides that the inputs name.
+
+    What a list has no column for is taken from the rows that the output folder knows.
+    """
     if inputs.files and inputs.csv:
         raise RunError("Slides were named both one by one and with --csv.", "Give only one of the two.")
     listing = inputs.table_name or inputs.csv
@@ -131,14 +134,17 @@ def find_entries(
 
 
 def is_one_slide(place: Location) -> bool:
-    """And not a folder of slides."""
+    """Say whether the place is one slide, and not a folder of slides."""
     return bool(suffix_of(place.name)) and (
         isinstance(place, Address) or place.is_file() or place.suffix.lower() == ".zarr"
     )
 
 
 def annotation_files(folder: Path) -> dict[str, list[Path]]:
-    """By the slide's name in lower case. QuPath calls an export after the whole file, as in `a.svs.geojson`."""
+    """Find the files of annotations, by the slide's name in lower case.
+
+    QuPath calls an export after the whole file, as in `a.svs.geojson`.
+    """
     if not folder.is_dir():
         raise RunError(f"--annotations {folder} is not a folder.", "Give the folder of the GeoJSON or XML files.")
     found = defaultdict(list)
@@ -238,7 +244,10 @@ def _beside(text: str | None, bases: list[Path]) -> Path | None:
 
 
 def _as_clam(row: Listed, folder: Location | None, clam: ClamStyle) -> Entry:
-    """The id ends at the first occurrence of the extension, and the slide is in one place only."""
+    """Find a row's slide as CLAM does.
+
+    The id ends at the first occurrence of the extension, and the slide is in one place only.
+    """
     name = row.name.split(clam.slide_ext)[0] if clam.slide_ext else row.name
     if folder is None:
         missing = UnitError("Its bag holds coordinates, not pixels.", "Use --data_h5_dir and --data_slide_dir.")

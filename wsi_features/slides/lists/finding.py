@@ -27,7 +27,7 @@ _PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "
 
 
 def distinct(paths: Iterable[Location]) -> list[Location]:
-    """One path for each different slide: links and copies are the same slide."""
+    """Return one path for each different slide: links and copies are the same slide."""
     unique = list(paths)
     if len(unique) > 1:
         unique = list({path.resolve(): path for path in unique}.values())
@@ -43,7 +43,7 @@ def distinct(paths: Iterable[Location]) -> list[Location]:
 
 
 class SlideFinder:
-    """Looks for relative paths under each of `bases`, and for bare names anywhere under the first."""
+    """A SlideFinder looks for relative paths under each of `bases`, and for bare names anywhere under the first."""
 
     def __init__(self, bases: Sequence[Location], access: Access) -> None:
         self._bases = [
@@ -82,7 +82,10 @@ class SlideFinder:
                 list(pool.map(look, remote, remote.values()))
 
     def find(self, text: str) -> Location:
-        """Raises UnitError if there is no such slide, and RunError if the text could mean several."""
+        """Find the slide that a text names.
+
+        Raises UnitError if there is no such slide, and RunError if the text could mean several.
+        """
         if isinstance(known := self._found.get(text), UnitError):
             raise known.with_traceback(None)
         found = [known] if known else distinct(map(_slide_file, self.candidates(text)))
@@ -129,7 +132,7 @@ class SlideFinder:
         return matches or [path for base in bases if given.name and _is_slide(path := base / given)]
 
     def everything(self) -> Iterator[tuple[str, Location]]:
-        """Each slide under the root, with its id. A picture named like a slide is its preview."""
+        """Return each slide under the root, with its id. A picture named like a slide is its preview."""
         if isinstance(self.root, Address) and self.root.is_web:
             raise RunError(f"{self.root} is on a web server, which cannot list its slides.", "Name them with --csv.")
         scans = {without_suffix(path.name) for path in self._walked if not suffix_of(path.name, PICTURE_SUFFIXES)}
@@ -150,7 +153,7 @@ class SlideFinder:
 
     @cached_property
     def _walked(self) -> list[Location]:
-        """Slide files, Zarrs, and folders of DICOM files."""
+        """Return slide files, Zarrs, and folders of DICOM files."""
         found: list[Location] = []
         with _stopping_the_run():
             for folder, subfolders, names in (
@@ -191,7 +194,7 @@ def _walk(root: Path) -> Iterator[tuple[Location, list[str], list[str]]]:
 
 
 def _walk_address(root: Address) -> Iterator[tuple[Location, list[str], list[str]]]:
-    """As `os.walk`, with the folders of one depth listed side by side."""
+    """Walk as `os.walk` does, with the folders of one depth listed side by side."""
     folders, count = [root], 0
     while folders:
         if (count := count + len(folders)) > _MOST_FOLDERS:
@@ -206,7 +209,7 @@ def _walk_address(root: Address) -> Iterator[tuple[Location, list[str], list[str
 
 @contextmanager
 def _stopping_the_run() -> Iterator[None]:
-    """A folder that was listed only in part would silently lose slides."""
+    # A folder that was listed only in part would silently lose slides.
     try:
         yield
     except RemoteError as error:
@@ -225,7 +228,7 @@ def _indexed(paths: Iterable[Location]) -> dict[str, list[Location]]:
 
 
 def as_path(text: str) -> Path:
-    """A cell of a list, which may have been written on Windows."""
+    """Make a path of a list's cell, which may have been written on Windows."""
     return home_expanded(text.replace("\\", "/").replace("\0", "\ufffd"))
 
 

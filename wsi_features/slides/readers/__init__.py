@@ -41,7 +41,10 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())  # we report a d
 
 
 def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = None) -> Slide:
-    """`scene` counts from 1. Without it, the slide joins all the brightfield scenes that have the first one's scale."""
+    """Open a slide.
+
+    `scene` counts from 1. Without it, the slide joins all the brightfield scenes that have the first one's scale.
+    """
     with ExitStack() as cleanup:
         files = cleanup.enter_context(closing(Mirror(path) if isinstance(path, Address) else OpenFiles()))
         if isinstance(path, Address) and isinstance(files, Mirror) and not is_read_by_ranges(path):
@@ -111,7 +114,7 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int
 
 
 def _require_companions(path: Location) -> None:
-    """The .mrxs or .vsi file itself holds only previews, which must not pass for the slide."""
+    # The .mrxs or .vsi file itself holds only previews, which must not pass for the slide.
     if folder := companion_folder(path):
         names = [file.name.lower() for file in slide_files(path)]
         if "slidedat.ini" not in names and not any(name.endswith(".ets") for name in names):
@@ -123,7 +126,7 @@ def _require_companions(path: Location) -> None:
 
 
 def _openslide_reads_czi(path: Path) -> bool:
-    """Only opening it tells: it refuses JPEG XR, and any file with a T or a Z."""
+    # Only opening it tells: it refuses JPEG XR, and any file with a T or a Z.
     with suppress(openslide.OpenSlideError), openslide.OpenSlide(path):
         return True
     return False
@@ -143,7 +146,7 @@ def _is_aperio(file: SlideFile) -> bool:
 
 
 def _vendor_at_address(file: SlideFile, start: bytes) -> str | None:
-    """OpenSlide can tell once the mirror holds the headers."""
+    # OpenSlide can tell once the mirror holds the headers.
     if start[128:] == b"DICM":
         file.hold([(0, 1 << 16)])
     elif start.startswith(_TIFF_STARTS):
@@ -176,7 +179,7 @@ def _open_tiff(file: SlideFile, files: OpenFiles, fast_pixels: bool, number: int
 
 
 def _instead_of_openslide(file: SlideFile, vendor: str) -> Slide | None:
-    """Our own reader, for a scanner's TIFF that OpenSlide would misread. It also applies our limits."""
+    """Return our own reader, for a scanner's TIFF that OpenSlide would misread. It also applies our limits."""
     try:
         tiff = tifffile.TiffFile(file.stream())
         if _suits_openslide(tiff, _APERIO_CODECS):
@@ -197,7 +200,10 @@ def _own_aperio(file: SlideFile, tiff: tifffile.TiffFile) -> Slide:
 
 
 def _suits_openslide(tiff: tifffile.TiffFile, codecs: set[COMPRESSION]) -> bool:
-    """It follows the tag for a JPEG's colours, and aborts on a tile that it has no memory for."""
+    """Say whether OpenSlide reads it rightly.
+
+    It follows the tag for a JPEG's colours, and aborts on a tile that it has no memory for.
+    """
     levels = _levels(tiff)
     for page in levels:
         require_within_limits(page)

@@ -40,7 +40,9 @@ class SlideInfo:
 
 
 class Slide(ABC):
-    """Reads are thread-safe. They give uint8 RGB, or RGBA where some pixels may be unscanned or off the slide.
+    """A slide's reads are thread-safe.
+
+    They give uint8 RGB, or RGBA where some pixels may be unscanned or off the slide.
 
     Pixels that do not decode raise ItemError.
     """
@@ -49,32 +51,35 @@ class Slide(ABC):
 
     @abstractmethod
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
-        """A rectangle in the level's own pixels."""
+        """Read a rectangle in the level's own pixels."""
 
     def read_patch(self, level: int, x: int, y: int, size: int) -> np.ndarray:
-        """A square at a level-0 position."""
+        """Read a square at a level-0 position."""
         downsample = self.info.levels[level].downsample
         return self.read_block(level, round(x / downsample), round(y / downsample), size, size)
 
     def read_strip(
         self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
     ) -> np.ndarray | None:
-        """Patches that touch or overlap, from left to right, as opaque (size, N, size, 3), if that is quicker."""
+        """Read patches that touch or overlap, from left to right, as opaque (size, N, size, 3), if that is quicker."""
         return None
 
     def at_half_size(self, level: int) -> "Slide | None":
-        """That level alone, if its tiles can be decoded at half size. It is valid while this slide is open."""
+        """Return that level alone, if its tiles can be decoded at half size. It is valid while this slide is open."""
         return None
 
     def expect(self, level: int, corners: np.ndarray, sizes: np.ndarray) -> None:  # noqa: B027
-        """A hint: these rectangles, in the level's pixels, will each be read once. `sizes` broadcasts to `corners`."""
+        """Take note that these rectangles, in the level's pixels, will each be read once.
+
+        `sizes` broadcasts to `corners`.
+        """
 
     def icc_profile(self) -> bytes | None:
         return None
 
     @cached_property
     def resources(self) -> ExitStack:
-        """What `close` closes."""
+        """Return what `close` closes."""
         return ExitStack()
 
     def close(self) -> None:
@@ -111,13 +116,13 @@ class RegionSlide(Slide):
 
 
 def paste(pixels: np.ndarray, target: np.ndarray) -> None:
-    """RGB or RGBA, into RGBA."""
+    """Paste RGB or RGBA pixels into an RGBA target."""
     target[..., 3] = 255
     target[..., : pixels.shape[2]] = pixels
 
 
 def chosen_plane(depth: int, times: int) -> tuple[int, str]:
-    """The middle focal plane, which a scanner focuses on, at the first time; and that in words."""
+    """Return the middle focal plane, which a scanner focuses on, at the first time; and that in words."""
     words = [f"focal plane {depth // 2 + 1} of {depth}"] * (depth > 1) + [f"time point 1 of {times}"] * (times > 1)
     return depth // 2, " and ".join(words)
 

@@ -30,7 +30,7 @@ class Start(NamedTuple):
 
 
 def is_nearly_whole(position: float) -> bool:
-    """If that holds on both axes, cairo copies the pixels."""
+    """Say whether a position is nearly whole; if both of a patch's are, cairo copies the pixels."""
     return round(position * 256) % 256 == 0
 
 
@@ -54,7 +54,8 @@ def has_lone_pixel(left: Start, top: Start, size: int, painting: Painting) -> bo
 def interpolate(
     band: np.ndarray, lefts: Sequence[Start], top: Start, size: int, painting: Painting
 ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    """The patches side by side, as (size, N, size, 3), and by index as RGBA those whose seams do not end up opaque.
+    """Return the patches side by side, as (size, N, size, 3), and by index as RGBA those whose seams do not end up
+    opaque.
 
     The band starts at the first patch's pixel, and is a pixel larger than the patches.
     """
@@ -96,7 +97,7 @@ def interpolate(
 
 
 def interpolate_roughly(block: np.ndarray, right: float, down: float) -> np.ndarray:
-    """For --fast-pixels: in one pass, and blind to the seams."""
+    """Interpolate for --fast-pixels: in one pass, and blind to the seams."""
     weights = np.outer([1 - down, down], [1 - right, right]).astype(np.float32) * 256 / 255
     return cv2.filter2D(block, -1, weights, anchor=(0, 0), delta=-0.4999)[:-1, :-1]
 
@@ -118,7 +119,7 @@ def _inside_tiles(band: np.ndarray, offsets: list[int], weights: np.ndarray, str
 
 
 def _in_whole_numbers(rows: np.ndarray, right: float, size: int) -> np.ndarray:
-    """cairo's shortcut, with weights of 7 bits, for an opaque tile that holds every tap of what it paints."""
+    """Follow cairo's shortcut, with weights of 7 bits, for an opaque tile that holds every tap of what it paints."""
     samples, weight = rows[:, : size + 1].astype(np.uint16), int(right * 128)
     return (samples[:, :-1] * (128 - weight) + samples[:, 1:] * weight) >> 7
 
@@ -126,7 +127,10 @@ def _in_whole_numbers(rows: np.ndarray, right: float, size: int) -> np.ndarray:
 def _painted(
     taps: Sequence[np.ndarray], weights: np.ndarray, tiles: Sequence[Sequence[int]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The colours and alpha of pixels whose taps lie in several tiles. Taps are (..., N, values); weights (4, N)."""
+    """Return the colours and alpha of pixels whose taps lie in several tiles.
+
+    Taps are (..., N, values); weights (4, N).
+    """
     colours, alpha = np.zeros(1, np.uint8), np.zeros(weights.shape[1], np.uint8)
     for own in tiles:
         coverage = weights[own[0]] + weights[own[1]] if len(own) > 1 else weights[own[0]]
@@ -142,7 +146,7 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
 
 
 def _with_alpha(colours: np.ndarray, rows: np.ndarray, columns: np.ndarray, alphas: np.ndarray) -> np.ndarray:
-    """openslide-python divides the colours by the alpha."""
+    # openslide-python divides the colours by the alpha.
     pixels = cv2.cvtColor(colours, cv2.COLOR_RGB2RGBA)
     seams: list[Any] = [np.s_[:, columns], rows, np.ix_(rows, columns)]
     for where, alpha in zip(seams, alphas.tolist(), strict=True):

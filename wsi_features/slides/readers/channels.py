@@ -19,7 +19,10 @@ _SAMPLED_TILES = 9
 
 
 def colour_order(path: Location, names: Sequence[str], colours: Sequence[int]) -> list[int]:
-    """Which of three channels is red, green and blue. Other names, such as DAPI, mean that they are no colours."""
+    """Return which of three channels is red, green and blue.
+
+    Other names, such as DAPI, mean that they are no colours.
+    """
     by_name = [_COLOUR_NAMES.get(name.strip().lower(), "") for name in names]
     if not all(by_name) and not all(map(_UNINFORMATIVE_NAME.fullmatch, names)):
         raise not_brightfield(path, f"its channels are {', '.join(names)}, as in fluorescence")
@@ -30,7 +33,7 @@ def colour_order(path: Location, names: Sequence[str], colours: Sequence[int]) -
 
 
 def narrowing(samples: Iterable[np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
-    """From 16 bits to 8. A camera fills 10, 12 or 14 of them, whatever the tags say, and glass is nearly its white."""
+    """Choose how to go from 16 bits to 8. A camera fills 10, 12 or 14 of them, whatever the tags say."""
     brightest = max((int(sample.max()) for sample in samples), default=65_535)
     white = next((1 << bits) - 1 for bits in _USUAL_BITS if brightest < 1 << bits)
     table = np.minimum(np.arange(65_536) * (255 / white) + 0.5, 255).astype(np.uint8)
@@ -38,7 +41,7 @@ def narrowing(samples: Iterable[np.ndarray]) -> Callable[[np.ndarray], np.ndarra
 
 
 def narrowed(levels: Sequence[StoredTiles]) -> list[StoredTiles]:
-    """Levels of 16 bits, all scaled alike."""
+    """Bring levels of 16 bits to 8, all scaled alike."""
     finest, samples = levels[0], []
     stored = np.flatnonzero(finest.sizes)
     for index in np.unique(

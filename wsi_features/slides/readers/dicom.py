@@ -36,7 +36,7 @@ _lock = threading.Lock()
 
 
 def series_in(folder: Location) -> Sequence[Sequence[Location]]:
-    """The files of each series in the folder, sorted by name."""
+    """Return the files of each series in the folder, sorted by name."""
     return _scan_of(folder).series
 
 
@@ -52,7 +52,7 @@ def is_dicom(path: Location) -> bool:
 
 
 def read_until(file: BinaryIO, stop: int) -> Any:
-    """The elements before that tag, at which the file is left."""
+    """Read the elements before that tag, and leave the file there."""
     from pydicom.filereader import read_partial
 
     warnings.filterwarnings("ignore", module="pydicom")  # for good, since catch_warnings is not safe among threads
@@ -60,7 +60,7 @@ def read_until(file: BinaryIO, stop: int) -> Any:
 
 
 def _scanned(folder: Path) -> _Scan:
-    """Kept for a while: reading every header for each of a folder's series would take quadratic time."""
+    # Kept for a while: reading every header for each of a folder's series would take quadratic time.
     with _lock:
         scan, changed = _scans.pop(folder, None), folder.stat().st_ctime_ns
         if scan is None or scan.folder_time != changed or time.monotonic() > scan.expires:
@@ -93,7 +93,7 @@ def _read_series(folder: Location) -> Sequence[Sequence[Location]]:
 
 
 def _series_uid(path: Location) -> str | None:
-    """None if it is no DICOM, or damaged."""
+    """Read a file's series, or return None if it is no DICOM or is damaged."""
     start = io.BytesIO(_start(path)) if isinstance(path, Address) else None
     with suppress(Exception), start or Path(str(path)).open("rb") as file:
         return str(read_until(file, _SERIES_UID + 1).SeriesInstanceUID)

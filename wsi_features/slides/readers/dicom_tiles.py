@@ -46,7 +46,7 @@ class Instance:
 
     @cached_property
     def before_pixels(self) -> tuple[bytes, int]:
-        """What lies between the header and the pixels, and where those start."""
+        """Return what lies between the header and the pixels, and where those start."""
         rest = b""
         while not (pixel_data := _PIXEL_DATA.search(rest)):
             if not (more := min(max(len(rest), _FIRST_LOOK_BYTES), self.file.size - self.rest - len(rest))):
@@ -71,14 +71,14 @@ class Instance:
 
     @property
     def level_size(self) -> tuple[int, int] | None:
-        """None for a label or an overview."""
+        """Return the size of its level, or None for a label or an overview."""
         if "VOLUME" not in self.header.get("ImageType", ()):
             return None
         return self.header.TotalPixelMatrixColumns, self.header.TotalPixelMatrixRows
 
 
 def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
-    """The instances are one level: one file, or the parts of a concatenation. Raises ValueError if unusual."""
+    """Describe one level's tiles, from one file or from the parts of a concatenation. Raises ValueError if unusual."""
     instances = sorted(instances, key=lambda item: item.header.get("ConcatenationFrameOffsetNumber", 0))
     header = instances[0].header
     if len(instances) > 1 and not all(item.header.get("ConcatenationUID") for item in instances):
@@ -123,7 +123,7 @@ def _samples(tiles: StoredTiles) -> Iterator[np.ndarray]:
 
 
 def _frames(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets between which the frames lie, and the positions that they state."""
+    """Return the offsets between which the frames lie, and the positions that they state."""
     file, header, count = instance.file, instance.header, int(instance.header.NumberOfFrames)
     rest, start = instance.before_pixels
     positions = np.frombuffer(b"".join(map(b"".join, _POSITION.findall(rest))), "<i4").reshape(-1, 2)

@@ -14,7 +14,10 @@ _READ_BY_RANGES = (".svs", ".tif", ".tiff", ".btf", ".tf8", ".qptiff", ".ndpi", 
 
 
 def is_present(path: Location) -> bool:
-    """On a disk, what we may not see counts as absent. At an address, that raises RemoteError."""
+    """Say whether a slide is there.
+
+    On a disk, what we may not see counts as absent. At an address, that raises RemoteError.
+    """
     if isinstance(path, Address) and path.lacks_secret:
         return False
     files = [path / name for name in ROOT_FILES] if is_zarr(path.name) else [path]
@@ -33,7 +36,9 @@ def companion_folder(path: Location) -> Location | None:
 
 
 def slide_files(path: Location) -> list[Location]:
-    """The file and the companions that hold its pixels; none for a Zarr, or for VMS and VMU, where we cannot tell."""
+    """Return the file and the companions that hold its pixels; none for a Zarr, or for VMS and VMU, where we cannot
+    tell.
+    """
     if path.suffix.lower() in (".vms", ".vmu", ".zarr"):
         return []
     if folder := companion_folder(path):
@@ -50,7 +55,7 @@ def _inside(folder: Location) -> list[Location]:
 
 
 def identifying_files(path: Location) -> list[Location]:
-    """Viewers write to a MIRAX slide's .ini."""
+    # Viewers write to a MIRAX slide's .ini.
     if is_zarr(path.name):
         with parsing(UnitError, f"{path} is damaged or incomplete", "Copy it again."):
             return telling_files(path)
@@ -58,5 +63,5 @@ def identifying_files(path: Location) -> list[Location]:
 
 
 def slide_fingerprint(path: Location, scene: int | None = None) -> str:
-    """Covers the companions, but no names."""
+    """Digest the slide's files, with their companions but without any name."""
     return digest([*sorted(map(fingerprint, identifying_files(path))), *([scene] if (scene or 1) > 1 else [])])

@@ -47,7 +47,10 @@ def decode(data: bytes, most_pixels: int) -> np.ndarray:
 
 
 def decode_as_openslide(data: bytes, most_pixels: int) -> np.ndarray:
-    """Aperio's 33003. imagecodecs would convert it by truncation, which is a level off in nearly half of the values."""
+    """Decode Aperio's 33003 as OpenSlide does.
+
+    imagecodecs would truncate, which is a level off in nearly half of the values.
+    """
     width, height, is_subsampled = header_of(data)
     require_size((width, height), most_pixels)
     if not is_subsampled:
@@ -74,7 +77,7 @@ def halving(decode_stream: Callable[[bytes, int], np.ndarray]) -> Callable[[byte
 
 
 def _halved(data: bytes) -> bytes:
-    """The stream as if it had one resolution fewer. The finest one's packets come last, and go unread."""
+    """Return the stream as if it had one resolution fewer. The finest one's packets come last, and go unread."""
     position, segments = data.index(_START) + 2, {}
     while (marker := data[position + 1]) != _TILE_PART:
         end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
@@ -97,7 +100,7 @@ def _halved(data: bytes) -> bytes:
 
 
 def _converted(luma: np.ndarray, chroma: np.ndarray, sharing: int) -> np.ndarray:
-    """`chroma` holds Cr and Cb, each pair of which serves `sharing` pixels of a row."""
+    """Convert YCbCr to RGB. `chroma` holds Cr and Cb, each pair of which serves `sharing` pixels of a row."""
     keys, pixels = chroma.view("<u2").astype(np.intp), cv2.cvtColor(luma, cv2.COLOR_GRAY2RGBA)
     for table, shift in zip(_colour_shifts(sharing), (cv2.add, cv2.subtract), strict=True):
         shift(pixels, table.take(keys, mode="wrap").view(np.uint8).reshape(pixels.shape), pixels)
@@ -106,7 +109,7 @@ def _converted(luma: np.ndarray, chroma: np.ndarray, sharing: int) -> np.ndarray
 
 @cache
 def _colour_shifts(sharing: int) -> list[np.ndarray]:
-    """By 256 Cb + Cr: what is added to Y, and what is taken from it, as the bytes of that many RGBA pixels."""
+    """Tabulate by 256 Cb + Cr what is added to Y and what is taken from it, as the bytes of that many RGBA pixels."""
 
     def rounded(values: np.ndarray) -> np.ndarray:
         return np.trunc(values + np.copysign(0.5, values)).astype(np.int64)
@@ -123,7 +126,8 @@ def _with_palette(stream: bytes, width: int, height: int) -> bytes:
 
 @cache
 def _palette_boxes(width: int, height: int) -> bytes:
-    """A JP2 head whose palette spreads the channels so far apart that the decoder's conversion to RGB loses nothing.
+    """Make a JP2 head whose palette spreads the channels so far apart that the decoder's conversion to RGB loses
+    nothing.
 
     Red and blue then hold Y in their second byte, and Cr and Cb in their third.
     """

@@ -166,7 +166,7 @@ def _stages(ranges: Sequence[Range]) -> Iterator[list[Range]]:
 
 
 def _joined(ranges: Sequence[Range], most_waste: float) -> Iterator[Range]:
-    """The ranges ascend."""
+    """Join ascending ranges into fewer requests."""
     start = end = wanted = 0
     for offset, count in ranges:
         length = max(end, offset + count) - start

@@ -38,7 +38,7 @@ def _ending_pattern(suffixes: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def without_suffix(name: str) -> str:
-    """Only a known extension goes, so that `a.1.svs` and `a.2.svs` stay apart."""
+    """Remove only a known extension, so that `a.1.svs` and `a.2.svs` stay apart."""
     return name.removesuffix(suffix_of(name, _known_suffixes() + _FEATURE_SUFFIXES))
 
 
@@ -47,7 +47,7 @@ def base_name(text: str) -> str:
 
 
 def safe_id(text: str) -> str:
-    """An id is a file name, and must not lead out of the output folder."""
+    # An id is a file name, and must not lead out of the output folder.
     name = re.sub(r"[/\\\x00-\x1f]", "_", text)
     return "_" * len(name) if not name.strip(".") else name
 

@@ -15,7 +15,7 @@ _END = b"\xff\xd9"
 
 
 def ndpi_tiles(file: SlideFile, page: Any, shrink: int = 1) -> StoredTiles:
-    """OpenSlide adds levels between the stored ones by having libjpeg shrink them."""
+    # OpenSlide adds levels between the stored ones by having libjpeg shrink them.
     header, offsets, counts = page.jpegheader, page.dataoffsets, page.databytecounts
     frame = frame_position(header)
     # Chroma that is subsampled vertically would be blended across the joins.

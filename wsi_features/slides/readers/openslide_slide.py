@@ -47,7 +47,10 @@ class _OwnLevel:
 
 
 class OpenSlideSlide(Slide):
-    """With `fast_pixels`, we also decode where that only comes within rounding of OpenSlide's pixels."""
+    """This is a slide that OpenSlide opens.
+
+    With `fast_pixels`, we also decode where that only comes within rounding of OpenSlide's pixels.
+    """
 
     def __init__(self, path: Location, files: OpenFiles, vendor: str, fast_pixels: bool, scenes: int = 1) -> None:
         self._path, self._files, self._local = path, files, files.get(path).local
@@ -185,7 +188,9 @@ class OpenSlideSlide(Slide):
         return np.asarray(image.convert("RGB") if image.getchannel("A").getextrema() == (255, 255) else image)
 
     def _between_pixels(self, level: int, left: float, top: float, size: int) -> np.ndarray | None:
-        """None where it is left to OpenSlide: at the edges, and beside unscanned tiles."""
+        """Read a patch between pixels, or return None to leave it to OpenSlide, as at the edges and beside unscanned
+        tiles.
+        """
         if min(left, top) < 0 or not (own := self._own(level)):
             return None
         if self._fast_pixels:
@@ -226,7 +231,7 @@ class OpenSlideSlide(Slide):
         return own if candidate.is_raw else None  # libtiff trips over some raw tile sizes
 
     def _interpolates(self, level: int, own: _OwnLevel) -> bool:
-        """Other builds of cairo may round differently, so a sample across the seams of the fullest tile decides."""
+        # Other builds of cairo may round differently, so a sample across the seams of the fullest tile decides.
         with self._lock:
             if own.interpolates is None:
                 own.interpolates = next(self._trials(level, own), False)
@@ -264,7 +269,9 @@ def _one_interpolated(own: _OwnLevel, left: float, top: float, size: int) -> np.
 
 
 def _series_alone(path: Path) -> TemporaryDirectory[str] | None:
-    """A folder of links to the series, since OpenSlide reads every header in the folder each time that it opens one."""
+    """Return a folder of links to the series, since OpenSlide reads every header in the folder each time that it opens
+    one.
+    """
     if len(dicom.series_in(path.parent)) > 1:
         with suppress(OSError):
             folder = TemporaryDirectory(prefix="wsi-features-")

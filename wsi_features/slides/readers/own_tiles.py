@@ -32,7 +32,7 @@ _SPARE_BYTES = 16 << 10
 
 
 class Candidate(NamedTuple):
-    """It is believed once a sample is within `tolerance` of OpenSlide's pixels."""
+    """A candidate is believed once a sample of its tiles is within `tolerance` of OpenSlide's pixels."""
 
     tiles: StoredTiles
     painting: Painting
@@ -68,7 +68,7 @@ class OwnTiles:
         return False
 
     def hold_headers(self, *, with_profile: bool = False) -> None:
-        """Of a slide at an address: all that OpenSlide reads to open it."""
+        """Fetch all that OpenSlide reads to open a slide at an address."""
         if self._vendor == "dicom":
             for instance in self._instances:
                 with suppress(ValueError):  # a series may hold more than pictures
@@ -82,7 +82,7 @@ class OwnTiles:
             self._file.hold([(page.dataoffsets[0], page.databytecounts[0]) for page in whole])
 
     def hold(self, level: int, size: tuple[int, int], left: int, top: int, width: int, height: int) -> None:
-        """Of a slide at an address: what OpenSlide reads for that rectangle, or everything if we cannot tell."""
+        """Fetch what OpenSlide reads for that rectangle of a slide at an address, or everything if we cannot tell."""
         with self._lock:
             if level not in self._layouts:
                 self._layouts[level] = [TiledLevel(item.tiles) for item in self.candidates(level, *size)]
@@ -120,7 +120,7 @@ class OwnTiles:
         return (width, height, False) in shapes and (width, height, True) not in shapes
 
     def _page_of(self, level: int, width: int, height: int) -> Any:
-        """The one page whose tiles are those of the level, if there is one."""
+        """Return the one page whose tiles are those of the level, if there is one."""
         if self._vendor == "philips":  # its pages are padded to whole tiles, so their sizes do not tell
             return [page for page in self._pages if not page.index or page.is_reduced][level]
         if self._vendor not in ("aperio", "generic-tiff"):

@@ -14,7 +14,7 @@ from wsi_features.slides.readers.tiles import require_side
 
 @cache
 def plugins() -> dict[str, EntryPoint]:
-    """By extension. None is imported until a file needs it."""
+    """Find the installed readers, by extension. None is imported until a file needs it."""
     return {"." + item.name.lower().lstrip("."): item for item in entry_points(group="wsi_features.readers")}
 
 

@@ -26,7 +26,7 @@ class Scene:
 
 
 def scenes_of(tiff: tifffile.TiffFile, *, largest_first: bool) -> list[Scene]:
-    """The largest, or else the file's first, and then the others in the file's order."""
+    """List the scenes: the largest or else the file's first, and then the others in the file's order."""
     described = ElementTree.fromstring(tiff.ome_metadata).findall("{*}Image/{*}Pixels") if tiff.ome_metadata else []
     found = []
     for number, series in enumerate(tiff.series):

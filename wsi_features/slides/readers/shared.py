@@ -10,7 +10,10 @@ from wsi_features.slides.readers.base import Slide
 
 
 class SharedSlide(Slide):
-    """It gathers what each user expects until `announce`. It is closed through `resources`, and not by its users."""
+    """A shared slide gathers what each user expects until `announce`.
+
+    It is closed through `resources`, and not by its users.
+    """
 
     def __init__(self, slide: Slide) -> None:
         self.info = slide.info

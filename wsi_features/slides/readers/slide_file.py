@@ -11,7 +11,7 @@ Range = tuple[int, int]  # an offset, and a number of bytes
 
 
 class SlideFile:
-    """`local` is the path that a library can open."""
+    """This is one of a slide's files. `local` is the path that a library can open."""
 
     is_remote = False
 
@@ -23,7 +23,7 @@ class SlideFile:
         self.size = os.fstat(self._descriptor).st_size
 
     def stream(self) -> BinaryIO:
-        """From the start, for one parser at a time."""
+        """Open a stream from the file's start, for one parser at a time."""
         self._file.seek(0)
         return self._file
 
@@ -34,7 +34,7 @@ class SlideFile:
         raise ValueError("the file is cut short")
 
     def expect(self, ranges: Sequence[Range]) -> None:
-        """A hint: these will be read, in about this order."""
+        """Take note that these ranges will be read, in about this order."""
 
     def hold(self, ranges: Sequence[Range]) -> None:
         """Make sure that `local` has these."""

@@ -37,7 +37,7 @@ class Stated(NamedTuple):
 
 
 def from_tiff(pixels_per_unit: Mpp, unit: str, description: str) -> Stated:
-    """The resolution tags, unless they describe paper and the description knows better."""
+    """Return the resolution tags, unless they describe paper and the description knows better."""
     if description.startswith("ImageJ=") and (named := re.search(r"^unit=(.*)", description, re.MULTILINE)):
         tags = _per_pixel(pixels_per_unit, named[1].strip().lower())
     else:

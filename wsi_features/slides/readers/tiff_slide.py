@@ -78,7 +78,7 @@ def require_rgb(path: Location, page: Any) -> None:
 
 
 def _one_plane(scene: Scene) -> tuple[list[int], str]:
-    """Which of a level's pages hold one focal plane at one time."""
+    """Return which of a level's pages hold one focal plane at one time."""
     count, series = len(scene.levels[0]), scene.series
     outer = len(series.shape) - len(scene.page.shape)
     sizes = dict(zip(series.axes[:outer], series.shape[:outer], strict=True))

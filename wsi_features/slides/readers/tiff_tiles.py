@@ -23,7 +23,7 @@ class _Plane(NamedTuple):
 
 
 def tiff_tiles(file: SlideFile, frames: Sequence[Any], is_ycbcr: bool) -> StoredTiles:
-    """`frames` holds one page of RGB or RGBA, or one page for each colour."""
+    """Describe a TIFF level's tiles. `frames` holds one page of RGB or RGBA, or one page for each colour."""
     page = frames[0].keyframe
     require_within_limits(page)
     planes = [plane for frame in frames for plane in _planes(frame, is_ycbcr)]
@@ -59,7 +59,7 @@ def of_one_piece(decode: DecodePiece) -> Decode:
 
 
 def tag_ranges(page: Any, *, with_profile: bool = False) -> list[Range]:
-    """Where its tags' values lie. A colour profile can take megabytes, and is seldom wanted."""
+    """Return where its tags' values lie. A colour profile can take megabytes, and is seldom wanted."""
     return [(tag.valueoffset, tag.valuebytecount) for tag in page.tags if with_profile or tag.code != _ICC_PROFILE]
 
 

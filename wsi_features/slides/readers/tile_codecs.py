@@ -22,7 +22,7 @@ _SAMPLED_TILES = 8
 
 
 def tile_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece:
-    """`is_ycbcr` says that the stored channels need converting."""
+    """Make a level's decoder. `is_ycbcr` says that the stored channels need converting."""
     page = frame.keyframe
     limit = (page.tilelength or page.rowsperstrip) * (page.tilewidth or page.imagewidth)
     if page.compression == COMPRESSION.JPEG:
@@ -135,7 +135,7 @@ def jpeg_says_ycbcr(stream: bytes) -> bool | None:
 
 
 def _without_headers(stream: bytes) -> bytes:
-    """Without the start marker and application segments, since we have settled what the colours are."""
+    """Drop the start marker and the application segments, since we have settled what the colours are."""
     position = 2
     while b"\xff\xe0" <= stream[position : position + 2] <= b"\xff\xef":
         position += 2 + int.from_bytes(stream[position + 2 : position + 4])

@@ -52,5 +52,5 @@ def halved(tiles: TiledLevel, info: SlideInfo, level: int) -> TiledSlide | None:
 
 
 def levels_of(sizes: Sequence[tuple[int, int]]) -> list[Level]:
-    """With downsamples as OpenSlide reckons them."""
+    """Make the levels, with their downsamples as OpenSlide reckons them."""
     return [Level(width, height, (sizes[0][0] / width + sizes[0][1] / height) / 2) for width, height in sizes]

@@ -66,7 +66,7 @@ class _Slot:
 
 
 class TiledLevel:
-    """`extent` is the level's size, if the stored tiles cover more."""
+    """This is a level that we decode ourselves. `extent` is the level's size, if the stored tiles cover more."""
 
     def __init__(self, stored: StoredTiles, extent: tuple[int, int] | None = None) -> None:
         require_side(stored.width, stored.height)
@@ -102,7 +102,7 @@ class TiledLevel:
                 file.expect(ranges)
 
     def hold(self, left: int, top: int, width: int, height: int) -> None:
-        """For OpenSlide, which also looks at the marker before a piece, and fills a buffer beyond it."""
+        """Fetch a rectangle's tiles for OpenSlide, which also looks at the marker before a piece and reads beyond it."""
         columns, rows = self._span(left, top, width, height)
         for file, ranges in self._ranges(row * self.columns + column for row in rows for column in columns).items():
             file.hold([(offset - 16, count + 8192) for offset, count in ranges if count])
@@ -115,7 +115,7 @@ class TiledLevel:
         return ranges
 
     def fullest_corner(self) -> tuple[int, int]:
-        """Of the tile with the most bytes, which is the likeliest to show tissue."""
+        """Return the corner of the tile with the most bytes, which is the likeliest to show tissue."""
         row, column = divmod(int(np.argmax(self.stored.sizes)), self.columns)
         return column * self.stored.tile_width, row * self.stored.tile_height
 
@@ -143,7 +143,7 @@ class TiledLevel:
         return result
 
     def read_band(self, lefts: Sequence[int], top: int, width: int, height: int) -> np.ndarray:
-        """The whole rectangle that holds those at `lefts`, which ascend. It counts as a read of each."""
+        """Read the whole rectangle that holds those at `lefts`, which ascend. It counts as a read of each."""
         tile_width, tile_height = self.stored.tile_width, self.stored.tile_height
         left, right = lefts[0], lefts[-1] + width
         columns, rows = self._span(left, top, right - left, height)

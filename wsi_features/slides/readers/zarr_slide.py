@@ -103,7 +103,7 @@ class _Level:
 
 
 def telling_files(path: Location) -> list[Location]:
-    """A few of its thousands of files, the same wherever it lies: the descriptions, and chunks from all over it."""
+    """Return a few of its thousands of files, the same wherever it lies: the descriptions, and chunks from all over it."""
     names, prefix = [], path.as_prefix()[1] if isinstance(path, Address) else ""
     for image in _images(path):
         arrays = _arrays(path, image)
@@ -125,12 +125,12 @@ def _is_there(path: Location) -> bool:
 
 
 def _requesting(path: Location) -> AbstractContextManager[None]:
-    """A decoder's errors pass, since they cost only the patches on the chunk."""
+    # A decoder's errors pass, since they cost only the patches on the chunk.
     return asking(path, passing=(ValueError, RuntimeError)) if isinstance(path, Address) else nullcontext()
 
 
 def _images(path: Location) -> list[Any]:
-    """The largest first. bioformats2raw numbers its images, the label among them."""
+    """Find the images, the largest first. bioformats2raw numbers its images, the label among them."""
     try:
         import zarr
     except ImportError as error:

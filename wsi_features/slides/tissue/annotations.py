@@ -38,7 +38,7 @@ NO_ANNOTATIONS = Annotations([], lambda _: PolygonRegion(shapely.Polygon()))
 
 
 def class_key(name: str) -> str:
-    """Letter case, spacing and the way an accent is stored do not tell classes apart."""
+    """Make a class's key, in which letter case, spacing and the way an accent is stored do not count."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
@@ -77,7 +77,10 @@ def _each_once(names: Collection[str]) -> list[str]:
 
 
 def _read_labels(path: Path) -> tuple[np.ndarray, dict[str, int]]:
-    """The picture as one number a pixel, and each class's number. A class is called after its value or colour."""
+    """Return the picture as one number a pixel, and each class's number.
+
+    A class is called after its value or colour.
+    """
     if is_jpeg(path):
         raise ValueError("JPEG changes the values along every edge")
     if path.suffix.lower() not in _PICTURE_SUFFIXES:

@@ -79,7 +79,7 @@ class Blocks:
             yield from ((column, row) for column in columns[np.broadcast_to(shares, columns.shape) > 1e-9].tolist())
 
     def _corners(self, column: int, row: int) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
-        """Of each piece that lies on the slide: its place in the square, and its corner in the level."""
+        """Yield each piece that lies on the slide: its place in the square, and its corner in the level."""
         width, height, _ = self._slide.info.levels[self._level]
         for y, x in product(range(self._pieces), repeat=2):
             left, top = (column * self._pieces + x) * self._read_size, (row * self._pieces + y) * self._read_size

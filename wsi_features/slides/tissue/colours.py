@@ -20,7 +20,7 @@ def fluorescence_error() -> UnitError:
 
 
 def is_dark_field(pixels: np.ndarray, least_dark: float = 0.3) -> bool:
-    """Of (N, 3) pixels: mostly dark, and with no glass or stain among the rest, as there is on a black canvas."""
+    """Say whether (N, 3) pixels are mostly dark, with no glass or stain among the rest as there is on a black canvas."""
     if not len(pixels):
         return False
     darkest, brightest = pixels.min(axis=1), pixels.max(axis=1)
@@ -31,7 +31,7 @@ def is_dark_field(pixels: np.ndarray, least_dark: float = 0.3) -> bool:
 
 
 def oddity(pixels: np.ndarray) -> str | None:
-    """What is wrong with the colours of these (N, 3) pixels, in words."""
+    """Return what is wrong with the colours of these (N, 3) pixels, in words."""
     if is_dark_field(pixels, 0.6):
         return "it is nearly black"
     pixels = pixels[pixels.max(axis=1) >= 25].astype(np.int16)
@@ -53,7 +53,10 @@ def oddity(pixels: np.ndarray) -> str | None:
 
 
 def examine_colours(slide: Slide, grid: PatchGrid | None, *, allow_dark: bool) -> str | None:
-    """A warning, from a few of the grid's patches, or else from across the slide. Fluorescence raises UnitError."""
+    """Return a warning about the colours of a few of the grid's patches, or else of places across the slide.
+
+    Fluorescence raises UnitError.
+    """
     if grid is None or not len(grid.coords):
         corners = np.linspace((0, 0), slide.info.levels[0][:2], _CLOSER_LOOK, endpoint=False).astype(np.int64)
         grid, allow_dark = PatchGrid(corners, 0, _SIDE, _SIDE, _SIDE), True

@@ -16,7 +16,7 @@ _SEAL = "wsi_features"
 
 
 def contours_text(polygons: list[Any], info: SlideInfo) -> str:
-    """Counted from the corner of the slide's bounds, as QuPath counts."""
+    """Write the contours as GeoJSON, counted from the corner of the slide's bounds as QuPath counts."""
     corner = np.array(info.bounds[:2] if info.bounds else (0, 0))
     moved = (shapely.transform(polygon, lambda points: points - corner) for polygon in polygons)
     features = [{"type": "Feature", "geometry": item.__geo_interface__, "properties": _PROPERTIES} for item in moved]
@@ -24,7 +24,7 @@ def contours_text(polygons: list[Any], info: SlideInfo) -> str:
 
 
 def read_contours(path: Path) -> Any:
-    """The parsed file; an empty dict if it is not JSON."""
+    """Parse the file, or return an empty dict if it is not JSON."""
     with suppress(ValueError, RecursionError):
         return json.loads(path.read_bytes())
     return {}

@@ -36,7 +36,7 @@ class Drawing:
     warning: str | None = None
 
     def placed(self, info: SlideInfo, warn: Warn) -> dict[str, Any]:
-        """Each class as one shape, in level-0 pixels."""
+        """Return each class as one shape, in level-0 pixels."""
         width, height, _ = info.levels[0]
         if self.warning:
             warn(self.warning)
@@ -73,7 +73,7 @@ def read_drawing(path: Path) -> Drawing:
 
 
 def _read_geojson(content: Any) -> Drawing:
-    """QuPath's cells and tiles are no regions, unless the file holds nothing else."""
+    # QuPath's cells and tiles are no regions, unless the file holds nothing else.
     objects = list(_objects(content))
     regions = [(geometry, properties) for geometry, properties in objects if not _is_detection(properties)]
     geometries = defaultdict(list)
@@ -103,7 +103,7 @@ def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def _is_detection(properties: dict[str, Any]) -> bool:
-    """Each version of QuPath says so under another key."""
+    # Each version of QuPath says so under another key.
     return any(str(properties.get(key)).lower() in _DETECTIONS for key in ("objectType", "object_type", "id"))
 
 
@@ -130,7 +130,7 @@ def _read_asap(root: ElementTree.Element) -> Drawing:
 
 
 def _read_imagescope(root: ElementTree.Element) -> Drawing:
-    """A region that was drawn with the negative pen is cut out of the others of its layer."""
+    # A region that was drawn with the negative pen is cut out of the others of its layer.
     polygons = defaultdict[str, list[Any]](list)
     for layer in root.iter("Annotation"):
         shapes, holes = defaultdict(list), []
@@ -164,12 +164,15 @@ def _imagescope_class(layer: ElementTree.Element, region: ElementTree.Element) -
 
 
 def _points(corners: Iterable[ElementTree.Element]) -> list[list[float]]:
-    """Both programs write numbers in the language of the machine."""
+    # Both programs write numbers in the language of the machine.
     return [[float(corner.attrib[axis].replace(",", ".")) for axis in "XY"] for corner in corners]
 
 
 def _counts_from_bounds(shape: Any, bounds: tuple[int, int, int, int], warn: Warn) -> bool:
-    """Other tools count from the corner of the whole slide. The reading that puts more on the scan is taken."""
+    """Decide where a drawing counts from.
+
+    Other tools count from the corner of the whole slide. The reading that puts more on the scan is taken.
+    """
     x, y, width, height = bounds
     plain, moved = (shape.intersection(shapely.box(a, b, a + width, b + height)).area for a, b in ((x, y), (0, 0)))
     from_bounds = moved > 1.01 * plain

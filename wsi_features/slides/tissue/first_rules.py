@@ -18,7 +18,10 @@ def find_ink(balanced: np.ndarray, grain: np.ndarray, span: Callable[[float], in
 
 
 def glass_colour(pixels: np.ndarray, smooth: np.ndarray) -> np.ndarray:
-    """The usual colour of what is smooth, bright and nearly grey. Pure white is more often a scanner's filler."""
+    """Return the usual colour of what is smooth, bright and nearly grey.
+
+    Pure white is more often a scanner's filler.
+    """
     darkest, brightest = extremes(pixels)
     bright, chroma = smooth & (darkest > 150), brightest - darkest
     for candidates, least_share in (

@@ -49,7 +49,7 @@ class _Search:
         self._strongest = reduce(np.maximum, self._added)
 
     def ink(self, with_crimson: bool) -> np.ndarray:
-        """Each pen's stroke, with the fainter sides that it has from lying out of focus."""
+        """Return each pen's stroke, with the fainter sides that it has from lying out of focus."""
         found = np.zeros_like(self._even)
         pens = [self._black(), self._cool(), self._warm(), self._violet()]
         if with_crimson:
@@ -60,7 +60,7 @@ class _Search:
         return found
 
     def _black(self) -> tuple[np.ndarray, np.ndarray]:
-        """It dims all three channels alike, where even the densest nuclei let blue through."""
+        # It dims all three channels alike, where even the densest nuclei let blue through.
         least, most, added = self._least, self._most, reduce(np.minimum, self._added)
         neutral = (least > 0.64 * most) & ~self._is_brown
         black = self._wide(neutral & (least > 0.75) | (least > 1.5) & ~self._is_brown)
@@ -69,7 +69,7 @@ class _Search:
         return opaque | strokes | self._mostly_even(black, 0.3), (added > 0.2) & (least > 0.5 * most)
 
     def _cool(self) -> tuple[np.ndarray, np.ndarray]:
-        """H&E absorbs green most of all. Blue and green pens absorb red more."""
+        # H&E absorbs green most of all. Blue and green pens absorb red more.
         (red, green, _), (added_red, added_green, _) = self._density, self._added
         hued = (red > 1.05 * green) & (self._least < 0.85 * self._most)
         cool = self._wide(hued & (red > 0.35) | (added_red > 0.4) & (added_red > 1.15 * added_green))
@@ -82,7 +82,7 @@ class _Search:
         return marks, hued & (red > 0.1) | (added_red > 0.2) & (added_red > added_green)
 
     def _warm(self) -> tuple[np.ndarray, np.ndarray]:
-        """Red and orange pens let red through, and take nearly as much blue as green. Blood takes more red."""
+        # Red and orange pens let red through, and take nearly as much blue as green. Blood takes more red.
         (red, green, blue), strongest = self._added, self._strongest
         hued = (red < 0.25 * strongest) & (blue > 0.62 * green)
         warm = self._wide(hued & (strongest > 0.5))
@@ -100,7 +100,7 @@ class _Search:
         return pure | kept_pieces(dulled, lambda _, share: share > 0, pure), hued & (green > 0.2)
 
     def _violet(self) -> tuple[np.ndarray, np.ndarray]:
-        """It lets far more blue through than haematoxylin does."""
+        # It lets far more blue through than haematoxylin does.
         red, green, blue = self._added
         hued = (blue < 0.33 * green) & (red > 0.3 * green)
         return self._strokes(self._wide(hued & (green > 0.9)), _LONG_STROKE, 5), hued & (green > 0.3)
@@ -115,7 +115,7 @@ class _Search:
         return kept_pieces(mask, lambda _, marked: marked >= share, self._even)
 
     def _strokes(self, mask: np.ndarray, shortest: float, slenderness: float) -> np.ndarray:
-        """The pieces that are no wider than a pen draws, and at least that long, also in their own widths."""
+        """Return the pieces that are no wider than a pen draws, and at least that long, also in their own widths."""
         if not mask.any():
             return mask
         count, labels, statistics, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))

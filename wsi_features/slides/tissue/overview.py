@@ -37,7 +37,7 @@ def require_overview(slide: Slide) -> None:
 
 
 def read_overview(slide: Slide, scale: float) -> Overview:
-    """At about that scale, or as much coarser as it takes to stay small."""
+    """Read an overview at about that scale, or as much coarser as it takes to stay small."""
     require_overview(slide)
     levels = slide.info.levels
     least = math.sqrt(levels[0].width * levels[0].height / _MAX_PIXELS)

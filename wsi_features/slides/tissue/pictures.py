@@ -19,7 +19,7 @@ Extent = tuple[int, int, int, int]  # x, y, width and height at level 0
 
 
 def read_picture(path: Path) -> np.ndarray:
-    """(H, W, 1) or (H, W, 3), and 0 where it is transparent."""
+    """Read a picture as (H, W, 1) or (H, W, 3), with 0 where it is transparent."""
     values = np.atleast_3d(_tiff_values(path) if path.suffix.lower() in (".tif", ".tiff") else _picture_values(path))
     colours = values[..., : 3 if values.shape[2] > 2 else 1]
     return colours * (values[..., -1:] > 0) if values.shape[2] in (2, 4) else colours
@@ -30,7 +30,7 @@ def is_jpeg(path: Path) -> bool:
 
 
 def extent_of(picture: np.ndarray, info: SlideInfo, warn: Callable[[str], None]) -> Extent:
-    """The whole slide, or its scanned part, by the picture's shape."""
+    """Return the whole slide, or its scanned part, by the picture's shape."""
     rows, columns = picture.shape[:2]
     whole = (0, 0, *info.levels[0][:2])
     fitting = [

@@ -13,21 +13,24 @@ _CELLS = 8
 
 class Region(Protocol):
     def coverage(self, xs: np.ndarray, y: float, side: float) -> np.ndarray:
-        """For each square of a row, the share of it that lies in the region."""
+        """Return for each square of a row, the share of it that lies in the region."""
 
     def polygons(self) -> list[Any]:
-        """Shapely polygons, in level-0 pixels."""
+        """Return Shapely polygons, in level-0 pixels."""
 
 
 class RasterRegion:
     def __init__(self, shares: np.ndarray, scale: tuple[float, float], origin: tuple[int, int] = (0, 0)) -> None:
-        """`shares` is uint8, with 255 for a pixel wholly inside; `scale` is its size at level 0, in x and y."""
+        """Make a region of a raster.
+
+        `shares` is uint8, with 255 for a pixel wholly inside; `scale` is its size at level 0, in x and y.
+        """
         self._origin = origin
         self._shares = shares
         self._scale = scale
 
     def without(self, other: "RasterRegion") -> "RasterRegion":
-        """Both start at the slide's corner."""
+        # Both start at the slide's corner.
         x, y = np.divide(self._scale, other._scale)
         onto_other = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2]])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
@@ -64,7 +67,10 @@ class RasterRegion:
 
 
 class PolygonRegion:
-    """`shape` is valid, so its parts do not overlap. Each row of squares meets only the parts that it touches."""
+    """This region is made of polygons.
+
+    `shape` is valid, so its parts do not overlap. Each row of squares meets only the parts that it touches.
+    """
 
     def __init__(self, shape: Any) -> None:
         self._parts = shapely.STRtree(polygons_of(shape))
@@ -112,7 +118,7 @@ class Overlap:
 
 
 def shares_of(region: Region, coords: np.ndarray, side: float) -> np.ndarray:
-    """The share of each square that lies in the region. The squares come row by row."""
+    """Return the share of each square that lies in the region. The squares come row by row."""
     rows = np.split(coords, np.flatnonzero(np.diff(coords[:, 1])) + 1) if len(coords) else []
     shares = [np.empty(0)]
     for row in rows:

@@ -41,7 +41,7 @@ _NEARLY_ALL, _SLIVER = 0.95, 0.2  # shares of the slide
 
 
 def find_tissue(overview: Overview, mpp: float, rules: int = RULES) -> np.ndarray:
-    """A boolean mask. `mpp` is the overview's own."""
+    """Make a boolean mask of the tissue. `mpp` is the overview's own."""
     pixels, scanned, edition = overview.pixels, overview.scanned, _EDITIONS[rules]
     mpp = max(mpp, _SMALLEST_SLIDE / max(scanned.shape))
 
@@ -101,7 +101,7 @@ def _around_cells(found: np.ndarray, chroma: np.ndarray, largest_area: float, re
 
 
 def doubt_about(overview: Overview, tissue_share: float) -> str | None:
-    """What is implausible about finding tissue on that share of the whole slide, in words."""
+    """Return what is implausible about finding tissue on that share of the whole slide, in words."""
     if tissue_share > _NEARLY_ALL:
         return "Nearly all of the slide was taken for tissue. Look at its overlay; if that is glass, give it a mask."
     if tissue_share > _SLIVER:
@@ -120,12 +120,12 @@ def doubt_about(overview: Overview, tissue_share: float) -> str | None:
 
 
 def _balanced(pixels: np.ndarray, glass: np.ndarray) -> np.ndarray:
-    """As if the glass were white. What is brighter than the glass is filler, not tissue."""
+    """Balance the colours as if the glass were white. What is brighter than the glass is filler, not tissue."""
     return cv2.multiply(pixels, (*(255 / glass), 0))
 
 
 def _glass(pixels: np.ndarray, scanned: np.ndarray, grain: np.ndarray) -> np.ndarray:
-    """The brightest colour that covers a good part of the slide evenly, however tinted or dim it is."""
+    """Return the brightest colour that covers a good part of the slide evenly, however tinted or dim it is."""
     darkest, brightest = extremes(pixels)
     even = pixels[scanned & (grain < 4) & (darkest < 253) & (brightest > _DIMMEST_GLASS)]
     if len(even) > 0.05 * scanned.sum():

@@ -20,7 +20,9 @@ _LEAST_WORKING_SIDE = 400
 
 @dataclass(frozen=True)
 class Segmenter:
-    """`mark` takes up to `batch_size` RGB pictures and their µm per pixel, and gives a mask of any size for each.
+    """This is a model that marks tissue or artefacts.
+
+    `mark` takes up to `batch_size` RGB pictures and their µm per pixel, and gives a mask of any size for each.
 
     With an `mpp`, it is shown the slide in squares at that scale; without, the whole overview at once.
     """
@@ -66,7 +68,10 @@ class Search:
     def _marked(
         self, model: Segmenter, slide: Slide, slide_mpp: float, overview: Overview, within: Region | None
     ) -> RasterRegion:
-        """What cannot be read may be tissue, and is no artefact: its patches should be listed as lost."""
+        """Run a model over the slide.
+
+        What cannot be read may be tissue, and is no artefact: its patches should be listed as lost.
+        """
         is_tissue, mpp = within is None, model.mpp
         if mpp is None:
             marked = model.mark([overview.pixels], overview.scale * slide_mpp)[0].astype(np.uint8) * 255
@@ -97,7 +102,7 @@ def _raster(mask: np.ndarray, scale: tuple[float, float]) -> RasterRegion:
 
 
 def _at_working_scale(overview: Overview, slide_mpp: float) -> tuple[Overview, tuple[float, float]]:
-    """With the exact size of its pixels at level 0, in x and y."""
+    """Shrink the overview to the working scale, and give the exact size of its pixels at level 0, in x and y."""
     height, width = overview.scanned.shape
     shrink = min(WORKING_MPP / (overview.scale * slide_mpp), max(width, height) / _LEAST_WORKING_SIDE)
     if shrink <= 1.25:

@@ -12,7 +12,7 @@ def extremes(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def grain_of(pixels: np.ndarray, window: int) -> np.ndarray:
-    """The range of brightness around each pixel."""
+    """Return the range of brightness around each pixel."""
     return cv2.morphologyEx(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.MORPH_GRADIENT, disk(window))
 
 
@@ -29,7 +29,7 @@ def closed(mask: np.ndarray, diameter: int) -> np.ndarray:
 
 
 def wide_parts(mask: np.ndarray, width: int) -> np.ndarray:
-    """The parts of the mask that are at least that wide, overlooking specks."""
+    """Return the parts of the mask that are at least that wide, overlooking specks."""
     return grown(~grown(~closed(mask, 3), width), width)
 
 
@@ -43,7 +43,7 @@ def filled(mask: np.ndarray, largest_area: float) -> np.ndarray:
 def kept_pieces(
     mask: np.ndarray, rule: Callable[[np.ndarray, np.ndarray], np.ndarray], marked: np.ndarray
 ) -> np.ndarray:
-    """The connected pieces that pass the rule, given each one's area and the share of it that is marked."""
+    """Return the connected pieces that pass the rule, given each one's area and the share of it that is marked."""
     if not mask.any():
         return mask
     count, labels, statistics, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))

@@ -26,7 +26,7 @@ class Sharpness:
         )
 
     def of(self, coords: np.ndarray, side: int) -> np.ndarray:
-        """NaN for a patch that could not be judged."""
+        """Return each patch's sharpness, or NaN where it could not be judged."""
         weighted, weight, unreadable = (shares_of(layer, coords, side) for layer in self._layers)
         return np.where(unreadable > 0.5, np.nan, weighted / np.maximum(weight, 0.01)).astype(np.float32)
 

@@ -38,7 +38,10 @@ class Tiling:
     nest: tuple[int, float] | None = None  # the patch size and mpp of the grid that this one lines up with
 
     def settings(self) -> dict[str, Any]:
-        """As they are stored. Those that version 1 lacks are left out while they have its values."""
+        """Return the settings as they are stored.
+
+        Those that version 1 lacks are left out while they have its values.
+        """
         return {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in asdict(self).items()
@@ -54,7 +57,7 @@ class Tiling:
 
     @property
     def nesting(self) -> float | None:
-        """How many patches of the grid `nest` go along one of these, if either is a whole multiple of the other."""
+        """Return how many patches of the grid `nest` go along one of these, if either is a whole multiple of the other."""
         ratio = self.patch_size * self.mpp / math.prod(self.nest) if self.nest else math.pi
         larger = max(ratio, 1 / ratio)
         return ratio if math.isclose(larger, round(larger)) else None
@@ -70,7 +73,7 @@ class Tiled:
 
 
 def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale, int]:
-    """How patches are read from this slide, and the step between them at level 0."""
+    """Return how patches are read from this slide, and the step between them at level 0."""
     if slide_mpp > _MAX_ENLARGEMENT * tiling.mpp:
         raise UnitError(
             f"At {slide_mpp:.4g} µm/px the slide is too coarse for patches at {tiling.mpp:g}.",

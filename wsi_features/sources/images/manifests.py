@@ -19,7 +19,7 @@ _ENDINGS = tuple(f".{suffix}" for suffix in SUFFIXES)
 
 
 def images_under(root: Path) -> Iterator[str]:
-    """Sorted, through links, and without hidden files."""
+    """List the images in order, through links and without hidden files."""
 
     def refuse(error: OSError) -> None:
         raise RunError(f"Cannot list {error.filename}: {error.strerror}.", "Check its permissions.")
@@ -36,7 +36,7 @@ def images_under(root: Path) -> Iterator[str]:
 
 
 def read_manifest(path: Path) -> list[list[str]]:
-    """The paths of each record, as written."""
+    """Return the paths of each record, as written."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         records = [
             [text for key in _KEYS for text in _texts(record.get(key), f"{where}: {key}")]
@@ -87,7 +87,7 @@ def _table_records(path: Path) -> list[list[str]]:
 
 
 def _cell_value(cell: str) -> Any:
-    """pandas writes a list as Python does."""
+    """Read a cell, in which pandas writes a list as Python does."""
     if cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, SyntaxError):
             return ast.literal_eval(cell)

@@ -37,7 +37,7 @@ class Shard:
 
     @property
     def content(self) -> dict[str, str]:
-        """A digest of every byte, since a corrected label changes neither the size nor, as a rule, the samples."""
+        """Return a digest of every byte, since a corrected label changes neither the size nor, as a rule, the samples."""
         if (seen := last_seen(self.source.stat())) != self._content["seen"]:
             self._content = {"seen": seen, "digest": whole_digest(self.path)}
         return self._content
@@ -50,7 +50,10 @@ class Shard:
         return stored if isinstance(stored, dict) and stored.keys() >= _KEYS else None
 
     def standing(self, folder: EncoderFolder, recipe: Recipe, options: dict[str, Any]) -> Receipt | None:
-        """None if the copy is still to be made. Raises UnitError if one for other inputs or `options` is in the way."""
+        """Say how the copy stands, or return None if it is still to be made.
+
+        Raises UnitError if one for other inputs or `options` is in the way.
+        """
         if not self.copy.exists():
             return None
         path = self.receipt_path(folder, fingerprint(self.copy))
@@ -81,7 +84,7 @@ class Shard:
             return all(ours == theirs for ours, theirs in zip_longest(source.contents(), copy.contents(added)))
 
     def _all_receipts(self, path: Path) -> list[Path]:
-        """Of every encoder, for the copy that this one is for."""
+        """Read every encoder's receipt for the copy that this one is for."""
         return list(self._out.root.glob(f"*/shards/{glob.escape(self.copy.name)}/{path.name}"))
 
     def _is_unchanged(self, receipt: dict[str, Any], path: Path) -> bool:

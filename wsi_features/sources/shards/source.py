@@ -65,7 +65,7 @@ def _find(shards: Shards) -> list[Path]:
 
 
 def _chosen(paths: list[Path], shard_id: int | None) -> list[Path]:
-    """By the number that ends the names, if that tells all apart, and otherwise by position."""
+    """Choose a shard by the number that ends the names, if that tells all apart, and otherwise by position."""
     if shard_id is None:
         return paths
     matches = {path: re.search(r"(\d+)(-of-\d+)?\D*$", path.name) for path in paths}

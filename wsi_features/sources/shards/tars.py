@@ -32,7 +32,10 @@ class Member:
 
 
 def _key_and_extension(name: str) -> tuple[str, str] | None:
-    """The key ends at the base name's first dot. Hidden files and those under `__meta__` belong to no sample."""
+    """Split a member's name.
+
+    The key ends at the base name's first dot. Hidden files and those under `__meta__` belong to no sample.
+    """
     folder, slash, base = name.rpartition("/")
     stem, dot, extension = base.partition(".")
     top = name.partition("/")[0]
@@ -65,7 +68,10 @@ class Tar:
         return bytes(content)
 
     def copy(self, file: BinaryIO, additions: Iterable[tuple[Member, str, bytes]]) -> None:
-        """Each addition is the member that it follows, its extension and its content. Call `samples` first."""
+        """Copy the shard with additions.
+
+        Each addition is the member that it follows, its extension and its content. Call `samples` first.
+        """
         with ExitStack() as stack:
             out = stack.enter_context(gzip.GzipFile("", "wb", 1, file, mtime=0)) if self._gzipped else file
             position = 0
@@ -80,7 +86,7 @@ class Tar:
             out.write(bytes(-out.tell() % tarfile.RECORDSIZE))
 
     def contents(self, without: Collection[str] = ()) -> Iterator[tuple[str, str, str]]:
-        """The key, the extension and a digest of each member whose extension is not among these."""
+        """Return the key, the extension and a digest of each member whose extension is not among these."""
         for member in self._members():
             if member.extension not in without:
                 result = hashlib.sha256()

@@ -131,7 +131,7 @@ class _Samples(Items):
         return f"the sample {self._samples[position].last.key}"
 
     def publish(self, output: EncoderOutput) -> Outcome:
-        """The first encoder to finish writes the copy, for all."""
+        """Publish the copy. The first encoder to finish writes the copy, for all."""
         unit = self.unit
         if not self._published and unit.finished(output) is None:
             if len(self._sinks) < len(unit.extensions) or any(sink.covered < self.count for sink in self._sinks):
@@ -178,7 +178,7 @@ class _Samples(Items):
             write_json(unit.shard.receipt_path(sink.output.folder, copy_fingerprint), receipt, sink.output.folder.work)
 
     def _additions(self, kept: np.ndarray, checksums: dict[str, int]) -> Iterator[tuple[Member, str, bytes]]:
-        """It keeps up the checksum of each encoder's members."""
+        """Yield the members to add, and keep up the checksum of each encoder's."""
         rows = {self.unit.extensions[sink.output.name]: sink.rows() for sink in self._sinks if sink.kept}
         for start in range(0, len(kept), _ROWS_AT_ONCE):
             positions = kept[start : start + _ROWS_AT_ONCE]

@@ -29,7 +29,7 @@ def open_for_bag(entry: Entry, bag: Bag, options: Patches) -> Slide:
 
 
 class BagPixels:
-    """Positions count along the reading order. `downsample` is CLAM's --custom_downsample.
+    """These are a bag's pixels. Positions count along the reading order. `downsample` is CLAM's --custom_downsample.
 
     `users` are the preprocessings of the encoders, which decide whether pixels at half size are enough.
     """
@@ -68,7 +68,7 @@ class BagPixels:
 
     @property
     def positions(self) -> np.ndarray:
-        """Of each row of the bag."""
+        """Return the position of each row of the bag."""
         return np.argsort(self._patches.order)
 
     def start_at(self, position: int) -> None:

@@ -12,7 +12,7 @@ _SHOWN = 30
 
 
 def require_classes(tiling: Tiling, wanted: Iterable[str], files: Sequence[Path]) -> None:
-    """It reads only as many files as it takes to find them."""
+    """Refuse a class that no file has, reading only as many files as it takes."""
     missing, seen = {class_key(name): name for name in wanted if name.strip()}, set()
     if both := set(tiling.inside or ()) & set(tiling.outside or ()):
         raise RunError(f"The class {min(both)!r} is both --inside and --outside.", "Give it to one of them.")
@@ -42,7 +42,7 @@ def require_classes(tiling: Tiling, wanted: Iterable[str], files: Sequence[Path]
 
 
 def without_annotations(tiling: Tiling, entries: Sequence[Entry]) -> Iterator[str]:
-    """A warning, since a misspelt file name looks just like a slide on which nothing was drawn."""
+    # A warning, since a misspelt file name looks just like a slide on which nothing was drawn.
     bare = [entry.id for entry in entries if not entry.annotations and not entry.bag]
     if bare and (tiling.inside or tiling.outside or len(bare) < len(entries)):
         effect = "They will be empty." if tiling.inside else "All of their tissue is tiled."

@@ -20,7 +20,7 @@ SWITCHED_OFF = {"tissue": "rules", "artefacts": "none", "inside": "", "outside":
 
 
 def stored_tiling(out: OutputFolder) -> Tiling | None:
-    """If its file is lost, the recipes still know it."""
+    """Read the folder's tiling. If its file is lost, the recipes still know it."""
     with parsing(RunError, f"{out.tiling_path} is not a grid that we wrote", "Move it away, or choose another --out."):
         recipes = (folder.stored_recipe() for folder in out.encoders())
         in_recipes = (grid for recipe in recipes if recipe and (grid := recipe.patches.get("grid")))
@@ -29,7 +29,10 @@ def stored_tiling(out: OutputFolder) -> Tiling | None:
 
 
 def asked_for(options: Patches, models: Mapping[str, str]) -> dict[str, Any]:
-    """The fields of the Tiling that the options set. `models` has the identity of each segmenter that they name."""
+    """Return the fields of the Tiling that the options set.
+
+    `models` has the identity of each segmenter that they name.
+    """
     given = {
         name: value
         for name in (*GEOMETRY, *SWITCHED_OFF, "rules", "nest")
@@ -44,7 +47,10 @@ def asked_for(options: Patches, models: Mapping[str, str]) -> dict[str, Any]:
 def choose_tiling(
     out: OutputFolder, fresh: Tiling, given: Mapping[str, Any], grids: Grids, overwrite: bool, in_use: bool
 ) -> Tiling:
-    """`fresh` is what a new folder starts from. `in_use` says that another run is at work in the folder."""
+    """Choose the tiling.
+
+    `fresh` is what a new folder starts from. `in_use` says that another run is at work in the folder.
+    """
     stored, given = stored_tiling(out), dict(given)
     for index, name in enumerate(("mpp", "patch_size")):
         wanted = {grid[index] for grid in grids.values()} - {None}

@@ -28,7 +28,7 @@ class PlannedGrid(NamedTuple):
 
 
 class GridPlan:
-    """Making one reads and checks the list. Only `record` writes."""
+    """A plan reads and checks the list when it is made. Only `record` writes."""
 
     def __init__(self, options: Slides, encoders: Sequence[str], emit: Emit) -> None:
         self._options, self._out = options, OutputFolder(options.out)

@@ -42,7 +42,7 @@ _OVERLAY_MARK = b"wsi-features"
 
 @dataclass(frozen=True)
 class NewBag:
-    """Not saved yet. `watch` has looked at the slide before it was read."""
+    """This bag is not saved yet. `watch` has looked at the slide before it was read."""
 
     bag: Bag
     tiled: Tiled
@@ -62,7 +62,7 @@ class OwnBag:
 
     @cached_property
     def stored(self) -> Bag | None:
-        """None if there is none, or it is damaged, or it is another tool's."""
+        """Return the stored bag, or None if it is absent, damaged or another tool's."""
         with suppress(UnitError):
             if self.path.exists() and (bag := read_bag(self.path)).made_with:
                 return bag
@@ -85,7 +85,7 @@ class OwnBag:
         return self._entry.mask or (self._out.contours(self._entry.id) if self.contours_are_edited else None)
 
     def inputs(self, slide: str) -> dict[str, Any]:
-        """All that decides the bag, given the slide's fingerprint."""
+        """Return all that decides the bag, given the slide's fingerprint."""
         mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
         # The fingerprint tells the other scenes apart, but not the first from all of them.
         scene = {"scene": 1} if self._entry.scene == 1 else {}
@@ -95,7 +95,7 @@ class OwnBag:
         return inputs
 
     def current(self, slide: str) -> Bag | None:
-        """The stored bag, if it was made from these inputs."""
+        """Return the stored bag, if it was made from these inputs."""
         bag = self.stored
         return bag if bag and bag.made_with == self.inputs(slide) | {"digest": bag.digest} else None
 
@@ -122,7 +122,7 @@ class OwnBag:
             )
 
     def make(self, finder: TissueFinder, warn: Callable[[str], None], copy: Path | None = None) -> NewBag:
-        """`copy` is where to read the slide, if not in its place."""
+        """Tile the slide. `copy` is where to read the slide, if not in its place."""
         entry = self._entry
         watch = InputWatch(
             [*identifying_files(path := entry.required_slide()), *filter(None, [self.mask, entry.annotations])]

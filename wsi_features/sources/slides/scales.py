@@ -11,7 +11,7 @@ _FAR = 1.5
 
 
 class ScaleWarnings:
-    """Warns of patches whose field of view is far from the encoders' own, or from the other slides'."""
+    """A ScaleWarnings warns of patches whose field of view is far from the encoders' own, or from the other slides'."""
 
     def __init__(self, specs: Sequence[EncoderSpec[Preprocessing]], emit: Emit) -> None:
         self._specs = specs

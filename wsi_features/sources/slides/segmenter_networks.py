@@ -78,7 +78,7 @@ def _best_class(scores: torch.Tensor) -> torch.Tensor:
 
 
 def _through_jpeg(pixels: np.ndarray) -> np.ndarray:
-    """As its training pictures were."""
+    # As its training pictures were.
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=80)
     return np.asarray(Image.open(file))
 

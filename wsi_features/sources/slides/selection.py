@@ -36,7 +36,10 @@ def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> lis
 
 
 class SlideSelection:
-    """Only `record` writes. `nest` is the grid that a new folder lines up with."""
+    """This is a run's selection of slides, of whose methods only `record` writes.
+
+    `nest` is the grid that a new folder lines up with.
+    """
 
     def __init__(
         self,
@@ -69,12 +72,15 @@ class SlideSelection:
 
     @property
     def share(self) -> list[Entry]:
-        """This run's part of the list, by --shard."""
+        """Return this run's part of the list, by --shard."""
         index, count = self.options.inputs.shard or (0, 1)
         return self.entries[index::count]
 
     def tiling(self, grids: Grids, in_use: bool = False, *, fetch: bool = True) -> Tiling | None:
-        """Without `fetch`, a model on the hub is taken to be the folder's own, if it has the same name."""
+        """Choose the tiling.
+
+        Without `fetch`, a model on the hub is taken to be the folder's own, if it has the same name.
+        """
         if not self.tiles:
             return None
         identities = {role: self._identity(model, fetch) for role, model in self.finder.models.items()}

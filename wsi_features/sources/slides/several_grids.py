@@ -50,7 +50,7 @@ class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
         self._parts[output.grid].mend(output)
 
     def precheck(self) -> None:
-        """A slide that is too coarse for one grid may suit another."""
+        # A slide that is too coarse for one grid may suit another.
         *others, last = self._parts.values()
         for part in others:
             with suppress(UnitError):
@@ -131,14 +131,14 @@ class _Merged:
             slide.resources.close()
 
     def _shared(self, entry: Entry, bag: Bag, options: Patches) -> SharedSlide:
-        """One for each level, since a remote file fetches ahead along one list of tiles."""
+        """Share one slide for each level, since a remote file fetches ahead along one list of tiles."""
         if bag.level not in self._slides:
             self._slides[bag.level] = SharedSlide(open_for_bag(entry, bag, options))
         return self._slides[bag.level]
 
 
 class _GridSink:
-    """It counts in the grid's own positions, so saved parts serve whichever other grids are run beside it."""
+    """This sink counts in its grid's own positions, so saved parts serve whichever other grids are run beside it."""
 
     def __init__(self, sink: Sink, positions: np.ndarray) -> None:
         self._sink, self._positions = sink, positions

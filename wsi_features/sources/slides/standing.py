@@ -26,7 +26,7 @@ _OVERWRITE = "Choose another output folder, or replace it with --overwrite."
 
 
 class Condition(Enum):
-    """Of a slide's feature files."""
+    """This is the condition of a slide's feature files."""
 
     DONE = auto()
     NO_PT = auto()  # the .h5 is right, and the .pt can be derived from it
@@ -42,7 +42,7 @@ _PENDING = (Condition.NO_PT, Condition.ABSENT, Condition.DAMAGED)
 
 @dataclass(frozen=True)
 class Mark:
-    """Left by `verify`, or by a run that has replaced the slide's bag."""
+    """A mark is left by `verify`, or by a run that has replaced the slide's bag."""
 
     reason: str
     recomputed: bool
@@ -50,7 +50,10 @@ class Mark:
 
 @dataclass(frozen=True)
 class Standing:
-    """`condition` is what the files show. `note` is what the last run said, which a new run does not heed."""
+    """This says how a slide stands.
+
+    `condition` is what the files show. `note` is what the last run said, which a new run does not heed.
+    """
 
     slide_id: str
     encoder: str
@@ -109,7 +112,7 @@ class SlideInputs:
         return slide_fingerprint(self.entry.required_slide(), self.entry.scene)
 
     def bag_origin(self, slide: str) -> str:
-        """A shortcut to knowing that the bag is unchanged: CLAM's are slow to read, and ours slower to make."""
+        """Return a shortcut to knowing that the bag is unchanged: CLAM's are slow to read, and ours slower to make."""
         if self.own_bag:
             return digest(self.own_bag.inputs(slide))
         files = bag_files(self.entry.bag) if self.entry.bag else []
@@ -173,7 +176,7 @@ def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read
 
 
 def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] | None, bool]:
-    """How the inputs differ from those that the features were made from; and whether our own bag is lacking."""
+    """Return how the inputs differ from those that the features were made from; and whether our own bag is lacking."""
     entry, source, lacks_bag = inputs.entry, header.source, False
     if "slide" in source:
         if not inputs.has_slide:  # people delete slides that are done, to make room for the next

@@ -21,7 +21,10 @@ _FINISHED = (Condition.DONE, Condition.NO_PT)
 
 
 class Standings:
-    """Only finished and empty slides are recorded, so every fault is always found afresh."""
+    """This is the index of how slides stand.
+
+    Only finished and empty slides are recorded, so every fault is always found afresh.
+    """
 
     def __init__(self, out: OutputFolder, folder: EncoderFolder, recipe: Recipe) -> None:
         self._out = out

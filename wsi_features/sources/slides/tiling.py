@@ -94,7 +94,7 @@ class SlideBag:
         refresh(out.root, out.bag(self.entry.id).parent, out.contours(self.entry.id).parent)
 
     def existing(self, inputs: SlideInputs) -> Bag | None:
-        """Without tiling or writing."""
+        """Return the existing bag, without tiling or writing."""
         self.entry.require_valid()
         if self.entry.bag:
             return read_bag(self.entry.bag)
@@ -107,7 +107,7 @@ class SlideBag:
         return None if (bag := own.current(inputs.fingerprint)) is None or own.may_be_misplaced() else bag
 
     def get(self, inputs: SlideInputs) -> Bag:
-        """For the holder of the claim. The features of all encoders must line up with it."""
+        """Return the bag, for the holder of the claim. The features of all encoders must line up with it."""
         bag = self.existing(inputs)
         self._line_up(bag or self._tiled(inputs).bag)
         return bag or self._save(inputs)
@@ -120,7 +120,7 @@ class SlideBag:
             self._save(inputs)
 
     def forget(self) -> None:
-        """An unsaved bag holds the slide's overview."""
+        # An unsaved bag holds the slide's overview.
         self._new = None
 
     def _tiled(self, inputs: SlideInputs) -> NewBag:
@@ -134,7 +134,7 @@ class SlideBag:
         return inputs.own_bag.save(new)
 
     def _bag_of_deleted_slide(self, inputs: SlideInputs) -> Bag | None:
-        """A slide that was found empty stays so when it is deleted."""
+        # A slide that was found empty stays so when it is deleted.
         bag = inputs.own_bag.stored if inputs.own_bag and not inputs.has_slide else None
         return bag if bag and not len(bag.coords) else None
 

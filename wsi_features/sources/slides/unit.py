@@ -139,7 +139,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         return bool(found.mark) and not (found.header and found.header.recipe is None)
 
     def _say_why_empty(self, inputs: SlideInputs) -> None:
-        """The tissue may be in another scene, or in colours that we do not take for it."""
+        # The tissue may be in another scene, or in colours that we do not take for it.
         if inputs.own_bag and inputs.has_slide:
             with open_slide(self._bag.copy or self.entry.required_slide(), scene=self.entry.scene) as slide:
                 for text in doubts_about(self.entry, slide, None):
@@ -173,7 +173,7 @@ class SlideItems(BagPixels):
 
     @property
     def tops(self) -> np.ndarray:
-        """Of the patches, by position."""
+        """Return the patches' tops, by position."""
         return self._coords[self._patches.order, 1]
 
     def sink(self, output: EncoderOutput) -> _BagSink:
@@ -229,7 +229,7 @@ class _BagSink(Gathering):
 
 
 def _derive_pt(folder: EncoderFolder, slide_id: str, header: Header) -> None:
-    """It leaves neither file if the `.h5`'s values no longer have the checksum that it records."""
+    """Derive the `.pt`, and leave neither file if the `.h5`'s values no longer have the checksum that it records."""
     publish(folder.pt(slide_id), lambda file: write_pt(file, folder.h5(slide_id)), folder.unfinished(slide_id))
     if not pt_matches(folder.pt(slide_id), header) and read_header(folder.h5(slide_id)) == header:
         _remove(folder, slide_id)
