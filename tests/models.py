@@ -63,7 +63,7 @@ def with_faulty_reader():
     """Makes the real reader crash or hang, in the worker's process, on slides that are named so."""
     import ctypes
 
-    from wsi_features.slides.readers.openslide_slide import OpenSlideSlide
+    from wsi_features.slides.readers.formats.openslide_slide import OpenSlideSlide
 
     read_strip = OpenSlideSlide.read_strip
 

@@ -136,7 +136,8 @@ def _take_slide_encoder(given: dict[str, Any]) -> None:
     elif "bags" not in given:
         given.setdefault("patch_size", needs.patch_size)
         given.setdefault("mpp", needs.mpp)
-    unfit = [option for option in ("stain", *["overlap"] * needs.lattice) if given.get(option)]
+    forbidden = ("stain", "overlap", "pooling") if needs.lattice else ("stain", "pooling")
+    unfit = [option for option in forbidden if given.get(option)]
     unfit += [option for option in ("patch_size", "mpp") if given.get(option) not in (None, getattr(needs, option))]
-    if unfit or given.get("pooling"):
-        raise RunError(f"{method.name} was trained on {needs}.", f"Leave out {flag([*unfit, 'pooling'][0])}.")
+    if unfit:
+        raise RunError(f"{method.name} was trained on {needs}.", f"Leave out {flag(unfit[0])}.")

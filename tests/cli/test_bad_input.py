@@ -305,7 +305,7 @@ def test_paths_without_extensions_list_their_folder_once(tmp_path, monkeypatch):
 def test_many_dicom_series_in_one_folder_have_each_header_read_once(tmp_path, monkeypatch, capsys):
     import pydicom
 
-    from wsi_features.slides.readers import dicom
+    from wsi_features.slides.readers.storage import dicom
 
     dataset = pydicom.dcmread(DATA / "slides/dicom/highdicom/sm_image.dcm")
     for number in range(20):

@@ -63,13 +63,6 @@ class Uploading(nn.Module):
         return images.mean((2, 3)) * torch.tensor([1.0, 2.0, 3.0]).to(images.device)
 
 
-@pytest.mark.parametrize("kind", [Branching, Uploading])
-def test_a_model_that_cannot_be_a_cuda_graph_runs_without_one_and_leaves_the_card_usable(kind):
-    assert relative_distance(backend(kind).submit(PATCHES)(), on_cpu(kind)) < 1e-5
-    assert relative_distance(backend(convolution).submit(PATCHES)(), on_cpu(convolution)) < 1e-5
-    assert torch.rand(4, device="cuda").sum() > 0
-
-
 class Greedy(nn.Module):
     """Takes 64 MB for each patch on a GPU."""
 

@@ -10,7 +10,7 @@ from benchmarks.writers import aperio_ycbcr_tile, write_dicom
 from tests.made_up_slides import tiles_of
 from tests.support import extract, glass, run, tissue
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.readers.dicom_tiles import Instance
+from wsi_features.slides.readers.decoding.dicom_tiles import Instance
 
 PIXELS = np.hstack([tissue(192, 192), glass(192, 192)])
 

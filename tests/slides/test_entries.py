@@ -6,7 +6,7 @@ from tests.support import DATA, needs_data
 from wsi_features.errors import RunError
 from wsi_features.options.extracting import Inputs
 from wsi_features.slides.lists.entries import find_entries
-from wsi_features.slides.readers.files import slide_fingerprint
+from wsi_features.slides.readers.storage.files import slide_fingerprint
 
 
 def entries(folder, files, text=None):

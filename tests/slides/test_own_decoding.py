@@ -20,7 +20,9 @@ from wsi_features.errors import ItemError
 from wsi_features.pixels import WHITE, opaque, resample
 from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.grid import PatchGrid
-from wsi_features.slides.readers import jpeg_2000, open_slide, openslide_slide
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.decoding import jpeg_2000
+from wsi_features.slides.readers.formats import openslide_slide
 
 
 @pytest.fixture(scope="module", params=MAKERS)

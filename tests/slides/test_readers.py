@@ -16,8 +16,8 @@ from wsi_features.errors import ItemError, UnitError
 from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.decoding.tiles import TiledLevel
 from wsi_features.slides.readers.resolution import resolution_of
-from wsi_features.slides.readers.tiles import TiledLevel
 
 PIXELS = tissue(700, 520)
 

@@ -17,7 +17,7 @@ from wsi_features.cli.main import main
 from wsi_features.errors import UnitError
 from wsi_features.pixels import WHITE, opaque
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.readers.files import slide_fingerprint
+from wsi_features.slides.readers.storage.files import slide_fingerprint
 
 PIXELS = section(768, 600)
 PLANES = PIXELS.transpose(2, 0, 1)

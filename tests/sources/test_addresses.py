@@ -40,8 +40,9 @@ from wsi_features import WsiFeaturesError, load_features
 from wsi_features.cli.main import main
 from wsi_features.remote import lookahead, stores
 from wsi_features.remote.address import Access, Address
-from wsi_features.slides.readers import mirror, open_slide
-from wsi_features.slides.readers.files import slide_fingerprint
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.storage import mirror
+from wsi_features.slides.readers.storage.files import slide_fingerprint
 
 pytestmark = pytest.mark.xdist_group("addresses")  # they share one SeaweedFS
 

@@ -25,7 +25,7 @@ from tests.support import (
 from wsi_features import BagDataset, WsiFeaturesError, load_features
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.readers.tiles import TiledLevel
+from wsi_features.slides.readers.decoding.tiles import TiledLevel
 from wsi_features.slides.tissue.search import Search
 from wsi_features.slides.tissue.tiling import Tiling, plan_scale
 

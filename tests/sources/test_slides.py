@@ -28,8 +28,8 @@ from tests.support import (
     write_slide,
 )
 from wsi_features import WsiFeaturesError, load_features
-from wsi_features.slides.readers import openslide_slide
-from wsi_features.slides.readers.tiles import TiledLevel
+from wsi_features.slides.readers.decoding.tiles import TiledLevel
+from wsi_features.slides.readers.formats import openslide_slide
 
 
 def patches_of(out, slide_id, size=64):

@@ -20,14 +20,14 @@ from wsi_features.errors import printable
 from wsi_features.job import Job
 
 if TYPE_CHECKING:
-    from wsi_features.cohort.check import Preflight
+    from wsi_features.cohort.checks.preflight import Preflight
     from wsi_features.launch.measuring import Forecast
 
 _TABLE_ROWS = 30
 
 
 def check(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.check import check
+    from wsi_features.cohort.checks.preflight import check
 
     with Display() as display:
         job = Job.from_options(**given_options(arguments))
@@ -88,7 +88,8 @@ def _sentences(forecast: Forecast) -> Iterator[str]:
     yield f"The whole cohort takes about {duration(3600 * forecast.hours)} on {machine}."
     if needed:
         have = forecast.cores // len(forecast.devices)
-        yield f"Request {needed} cores for each GPU." + f" With {have}, it will wait for reading." * (have < needed - 1)
+        warning = f" With {have}, it will wait for reading." if have < needed - 1 else ""
+        yield f"Request {needed} cores for each GPU.{warning}"
     else:
         yield "For the cores that a GPU needs, run this on a node that has one."
 

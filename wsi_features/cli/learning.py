@@ -74,7 +74,8 @@ def _print(found: Findings) -> None:
         if any(result.metrics.values()):
             _print_metrics(out, result)
         out.print(f"Predictions: {result.study.folder.root / 'predictions.csv'}")
-    for path in list(found.heatmaps.values())[:1]:
+    if found.heatmaps:
+        path = next(iter(found.heatmaps.values()))
         out.print(f"Heatmaps: {path if len(found.heatmaps) == 1 else path.parent}")
     out.print(f"Open {found.page}")
 

@@ -28,7 +28,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"there is no command {words[0]!r} ({f'did you mean {guess[0]}?' if guess else 'see --help'})")
     arguments, unknown = parser.parse_known_args(words)
     if unknown and arguments.command in ("extract", "tile", "check"):
-        from wsi_features.slides.readers.names import suffix_of
+        from wsi_features.slides.readers.storage.names import suffix_of
 
         arguments.files = [word for word in unknown if suffix_of(word.partition("?")[0]) and not word.startswith("-")]
         unknown = [word for word in unknown if word not in arguments.files]

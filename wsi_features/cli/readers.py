@@ -19,7 +19,7 @@ def open_cohort(arguments: argparse.Namespace) -> Cohort:
 
 
 def status(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.status import status
+    from wsi_features.cohort.checks.status import status
 
     cohort = open_cohort(arguments)
     outcomes = [outcome for results in cohort.results for outcome in status(results).values()]

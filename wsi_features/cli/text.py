@@ -94,7 +94,7 @@ def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str, item: s
     for title, style, chosen in (
         ("Empty", "yellow", [outcome for outcome in outcomes if outcome.state == "empty"]),
         (
-            f"With unreadable {plural(item)}{' (see failed_coords)' * (item == 'patch')}",
+            f"With unreadable {plural(item)}{' (see failed_coords)' if item == 'patch' else ''}",
             "yellow",
             [outcome for outcome in outcomes if outcome.lost],
         ),

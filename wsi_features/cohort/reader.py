@@ -21,7 +21,7 @@ from wsi_features.options.reading import Reading
 from wsi_features.remote.address import Access, Location
 from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
-from wsi_features.slides.readers.files import is_present
+from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.index import state_of

@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Preprocessor)
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
-    """A module that maps a normalised float batch (N, 3, H, W) to features (N, D), and how to preprocessor it.
+    """A module that maps a normalised float batch (N, 3, H, W) to features (N, D), with its `preprocessing`.
 
     `name` names the output folder; `mpp` and `patch_size` are the grid to use when a run gives none.
     A module may instead return tokens (N, T, D). Then `prefix_tokens` says how many of them, the class token first,

@@ -30,7 +30,11 @@ class Preprocessor(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """Resize the shorter side (or both, without `keep_aspect`), crop the centre, scale to 0..1 and normalise."""
+    """How a patch becomes a model's input: it is resized, cropped, scaled to 0..1 and normalised.
+
+    `resize` is the shorter side in pixels, or both sides without `keep_aspect`; None leaves the patch as it is.
+    `interpolation` is bilinear or bicubic. `crop` is the side of a central square. `mean` and `std` are by channel.
+    """
 
     resize: int | None = 224
     keep_aspect: bool = True

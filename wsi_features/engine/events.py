@@ -14,7 +14,11 @@ State = Literal["done", "empty", "failed", "running", "pending"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one slide stands with one encoder. `skipped` means that it was finished before this run came to it."""
+    """How one slide stands with one encoder.
+
+    `state` is done, empty, failed, running or pending. `patches` have features, and `lost` could not be read. `reason`
+    and `remedy` explain a failure. `skipped` means that it was finished before this run came to it.
+    """
 
     id: str
     encoder: str

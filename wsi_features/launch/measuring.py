@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.check import Finding, Preflight
+from wsi_features.cohort.checks.preflight import Finding, Preflight
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.batches.items import EncoderOutput

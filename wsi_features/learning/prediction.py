@@ -1,6 +1,6 @@
 """Applying all of a training's folds to another cohort."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,9 +61,9 @@ def predict(trained: Trained, cohort: Cohort, to: Path, selection: Selection, em
         parts = outputs.get(NO_ENCODER, {}) | outputs.setdefault(encoder, {})
         others = [other.record for other, _ in planned if other is not arm and other.record["encoder"] == encoder]
         shown = None if any(model_called(record["model"]).uses_patches for record in others) else bags
-        own = outputs[encoder][arm.record["model"]] = _apply(
-            arm, inputs, parts, target, shown, len(cases), folder, emit
-        )
+        bag_numbers = stepping(emit, f"Predicting with {encoder}, {arm.record['model']}", range(len(cases)), len(cases))
+        own = _apply(arm, inputs, parts, bag_numbers, target=target, shown=shown, folder=folder)
+        outputs[encoder][arm.record["model"]] = own
         predictions = np.mean([target.predictions(fold) for fold in own], axis=0)
         thresholds = np.full((1, len(cases)), trained.threshold(arm))
         record = {**arm.record, "encoder": bags.features.label if bags else encoder}
@@ -174,11 +174,11 @@ def _apply(
     arm: TrainedArm,
     inputs: Inputs,
     parts: Mapping[str, np.ndarray],
+    bag_numbers: Iterable[int],
+    *,
     target: Target,
     shown: FeatureBags | None,
-    count: int,
     folder: ModelFolder,
-    emit: Emit,
 ) -> np.ndarray:
     """Compute the outputs by fold and bag. `parts` has those of the models that this one builds on.
 
@@ -189,7 +189,7 @@ def _apply(
         replace(inputs, outputs={name: values[number % len(values)] for name, values in parts.items()})
         for number in range(len(arm.folds))
     ]
-    for bag in stepping(emit, f"Predicting with {arm.record['encoder']}, {model.name}", range(count), count):
+    for bag in bag_numbers:
         answers = [
             model.apply(state, own, bag, explains=bool(shown)) for state, own in zip(arm.folds, by_fold, strict=True)
         ]

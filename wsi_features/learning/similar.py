@@ -86,7 +86,8 @@ def neighbours(
     queries, documents = Matrix(origin, 1, width, lambda *_: query), Matrix(origin, int(starts[-1]), width, read)
     for index in next(nearest(queries, documents, k + 1, "cpu", lambda _: None, cosine=True)).tolist():
         number = int(starts.searchsorted(index, "right")) - 1
-        if (name := names[number], own := index - starts[number]) != (slide_id, row):
+        name, own = names[number], index - starts[number]
+        if (name, own) != (slide_id, row):
             cosine = torch.cosine_similarity(torch.from_numpy(query), read(index, index + 1).float()).item()
             coords, side = placed(name)
             found.append(Neighbour(name, int(coords[own, 0]), int(coords[own, 1]), side, cosine))

@@ -127,7 +127,7 @@ def _preprocessing(steps: dict[str, Any], patches: dict[str, Any]) -> str:
     done += [f"resized to {steps['resize']} px ({steps['interpolation']})"] if steps.get("resize") else []
     done += [f"cropped to {steps['crop']} px"] if steps.get("crop") not in (None, steps.get("resize")) else []
     mean, std = (", ".join(f"{value:.3g}" for value in steps[name]) for name in ("mean", "std"))
-    return ", ".join([*done, f"{'and ' * bool(done)}normalised with the mean ({mean}) and the deviation ({std})"])
+    return ", ".join([*done, f"{'and ' if done else ''}normalised with the mean ({mean}) and the deviation ({std})"])
 
 
 def _preset_used(name: str, folder: EncoderFolder) -> Preset | None:

@@ -75,7 +75,8 @@ class Address:
         return cls(f"{scheme.lower()}://{host}", key.strip("/"), user, query, access or Access())
 
     def __str__(self) -> str:
-        return f"{self.root}/{self.key}" + f"?{HIDDEN}" * bool(self.query or self.user)
+        secret = f"?{HIDDEN}" if self.query or self.user else ""
+        return f"{self.root}/{self.key}{secret}"
 
     def __truediv__(self, name: str | os.PathLike[str]) -> Address:
         name = quote(os.fspath(name)) if self.is_web else name

@@ -202,4 +202,4 @@ def _row(stored: dict[str, Any]) -> Row:
 def _slides(examples: Iterable[str]) -> str:
     items = list(examples)
     more = ", ..." if len(items) > _EXAMPLES else ""
-    return f"{len(items):,} slide{'s' * (len(items) != 1)} ({', '.join(items[:_EXAMPLES])}{more})"
+    return f"{len(items):,} slide{'' if len(items) == 1 else 's'} ({', '.join(items[:_EXAMPLES])}{more})"

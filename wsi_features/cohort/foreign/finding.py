@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from wsi_features.cohort.foreign.arrays import SUFFIXES
-from wsi_features.slides.readers.names import without_suffix
+from wsi_features.slides.readers.storage.names import without_suffix
 
 _CLAM_FOLDERS = ("h5_files", "pt_files")
 _NAME_ENDINGS = (".features", "_features", "_feats", "_embeddings")

@@ -12,7 +12,7 @@ from wsi_features.errors import UnitError
 from wsi_features.options.extracting import Patches
 from wsi_features.pixels import resample
 from wsi_features.slides.bags.dialects import Bag, read_bag
-from wsi_features.slides.readers.files import slide_fingerprint
+from wsi_features.slides.readers.storage.files import slide_fingerprint
 from wsi_features.sources.slides.bag_pixels import BagPixels
 from wsi_features.store.recipe import Recipe
 

@@ -109,10 +109,8 @@ class Backend:
                 runner.compile(probe, reference, TOLERANCES[self._precision])
             except Exception as error:  # noqa: BLE001  the compiler's errors have no common base
                 self._say(f"{self._spec.name} runs without --compile, which failed ({brief(error)[:100]})")
-        if on_gpu and network.takes_pictures:
-            runner.use_graphs(probe, reference)
-            if hardware.chooses_batch_size:
-                runner.choose_batch_size(probe)
+        if on_gpu and network.takes_pictures and hardware.chooses_batch_size:
+            runner.choose_batch_size(probe)
         if on_gpu:
             distance = self._prove(runner, probe, reference)
             self._proof = f", batches of {runner.batch_size}; {distance:.2%} from the CPU's fp32 on the test input"

@@ -33,5 +33,6 @@ def prove(answer: Callable[[str], np.ndarray], reference: np.ndarray, precision:
     how = f"is {distance:.1%} off" if np.isfinite(distance) else "has no valid values, unlike"
     cause = f"On {device} in {precision}, the answer of {name} for the test input {how} the CPU's fp32."
     if precision != "fp32" and agrees(attempt("fp32"), reference, TOLERANCES["fp32"]):
-        raise WorkerError(cause, f"In fp32 it is right. Use --precision {'bf16 or ' * (precision == 'fp16')}fp32.")
+        better = "bf16 or fp32" if precision == "fp16" else "fp32"
+        raise WorkerError(cause, f"In fp32 it is right. Use --precision {better}.")
     raise WorkerError(cause, "The card or its driver may be faulty. Use another GPU, or --device cpu.")

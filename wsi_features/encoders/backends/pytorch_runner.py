@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from wsi_features import liveness
 from wsi_features.encoders.backends.arithmetic import autocast, float32_arithmetic
-from wsi_features.encoders.backends.cuda_graphs import CudaGraphs
 from wsi_features.encoders.backends.device_resize import Resize
 from wsi_features.encoders.backends.devices import using_device
-from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees
+from wsi_features.encoders.backends.network import Network, agrees
 from wsi_features.errors import WorkerError
 from wsi_features.pixels import stack
 
@@ -52,7 +51,6 @@ class PyTorchRunner:
         self._step = self.batch_size  # smaller while memory is short
         self._regrow_at = math.inf
         self._regrow_seconds = _REGROW_SECONDS
-        self._graphs: CudaGraphs | None = None
         self._inner = _Autocast(network, precision)
         self._module: nn.Module = self._inner
         with using_device(devices[0]):
@@ -63,13 +61,11 @@ class PyTorchRunner:
 
     def answer(self, patches: np.ndarray, precision: str) -> np.ndarray:
         """Embed test inputs at any precision."""
-        usual = self._inner.precision, self._graphs
-        if precision != self._inner.precision:
-            self._inner.precision, self._graphs = precision, None
+        usual, self._inner.precision = self._inner.precision, precision
         try:
             return self.submit(list(patches))()
         finally:
-            self._inner.precision, self._graphs = usual
+            self._inner.precision = usual
 
     def choose_layout(self, probe: np.ndarray) -> None:
         """Time both layouts, since channels-last is usually faster on tensor cores and slower without them."""
@@ -78,20 +74,6 @@ class PyTorchRunner:
             self._inner.network.lay_out(channels_last=channels_last)
             rates[channels_last] = self._rate(probe, min(self._step, 4 * _FIRST_TIMED_BATCH))
         self._inner.network.lay_out(channels_last=rates[True] > rates[False])
-
-    def use_graphs(self, probe: np.ndarray, reference: np.ndarray) -> None:
-        """Replay the network as a CUDA graph, unless it cannot be recorded, as when it branches on its values."""
-        if self._device.type != "cuda" or isinstance(self._module, nn.DataParallel):
-            return
-        with using_device(str(self._device)):
-            self._graphs = CudaGraphs(self._eager)
-            try:
-                features = self._graphs.run(torch.from_numpy(probe).to(self._device), self._step)
-                if agrees(features.cpu().numpy(), reference, TOLERANCES[self._inner.precision]):
-                    return
-            except RuntimeError:
-                _log.debug("No CUDA graph", exc_info=True)
-            self._graphs = None
 
     def choose_batch_size(self, probe: np.ndarray) -> None:
         """Double the batch for as long as that pays, up to the size that was given."""
@@ -113,7 +95,8 @@ class PyTorchRunner:
             try:
                 for _ in range(3):  # the first call chooses kernels
                     began = time.perf_counter()
-                    self._run(batch, count).cpu()
+                    with torch.no_grad():
+                        self._run(batch, count).cpu()
                     seconds.append(time.perf_counter() - began)
             except torch.OutOfMemoryError:
                 return 0
@@ -175,8 +158,6 @@ class PyTorchRunner:
             f"{self._device} ran out of memory, so batches of {step} take the place of {self.batch_size} for a while. "
             "If the GPU is not shared, lower --batch-size."
         )
-        if self._graphs:
-            self._graphs.clear()
         torch.cuda.empty_cache()
 
     def _step_on(self, piece: Tensor) -> Tensor:
@@ -185,10 +166,8 @@ class PyTorchRunner:
         return self._run(self.resize(uploaded) if self.resize else uploaded, self._step)
 
     def _run(self, batch: Tensor, batch_size: int) -> Tensor:
-        return self._graphs.run(batch, batch_size) if self._graphs else self._eager(batch, False)
-
-    def _eager(self, batch: Tensor, time_kernels: bool) -> Tensor:
-        with float32_arithmetic(self._inner.precision, time_kernels=time_kernels):
+        # cuDNN times its kernels anew for each shape, so that is done only for full batches.
+        with float32_arithmetic(self._inner.precision, time_kernels=len(batch) == batch_size):
             return self._module(batch)
 
     def _upload(self, piece: Tensor) -> Tensor:

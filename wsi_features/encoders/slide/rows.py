@@ -44,7 +44,9 @@ def maximum(inputs: Sequence[PatchRows]) -> Summary:
 def chosen_blocks(blocks: Iterator[np.ndarray], is_chosen: np.ndarray) -> Iterator[np.ndarray]:
     start = 0
     for block in blocks:
-        if len(chosen := block[is_chosen[start : (start := start + len(block))]]):
+        chosen = block[is_chosen[start : start + len(block)]]
+        start += len(block)
+        if len(chosen):
             yield chosen
 
 

@@ -52,8 +52,8 @@ def _with_transformers(named: str, weights: str | None, texts: Sequence[str], fe
         tower = None
     if tower is None:
         raise _refusal(features)
-    for text in filter(tower.preprocessing.exceeded, texts):
-        raise RunError(f"The text {text[:40]!r}... is too long for {features.label}.", "Shorten it.")
+    if too_long := list(filter(tower.preprocessing.exceeded, texts)):
+        raise RunError(f"The text {too_long[0][:40]!r}... is too long for {features.label}.", "Shorten it.")
     module: Any = tower.build()
     vectors = module(torch.from_numpy(np.stack([tower.preprocessing.prepare(text) for text in texts])))
     return vectors, float(module.model.logit_scale.exp()), float(getattr(module.model, "logit_bias", 0))

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wsi_features.cohort.checks.status import status
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures.feature_space import Components, FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.cohort.status import status
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Outcome, stepping

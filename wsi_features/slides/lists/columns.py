@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from wsi_features.errors import RunError, without_secrets
-from wsi_features.slides.readers.names import suffix_of
+from wsi_features.slides.readers.storage.names import suffix_of
 from wsi_features.text_files.tables import PREAMBLE_ROWS, Row, read_table
 
 # Each in order of preference, and as `_key` writes them.

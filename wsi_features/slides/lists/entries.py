@@ -12,8 +12,8 @@ from wsi_features.options.extracting import ClamStyle, Inputs
 from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.columns import ANNOTATION_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
-from wsi_features.slides.readers.files import is_present
-from wsi_features.slides.readers.names import base_name, safe_id, suffix_of, without_suffix
+from wsi_features.slides.readers.storage.files import is_present
+from wsi_features.slides.readers.storage.names import base_name, safe_id, suffix_of, without_suffix
 from wsi_features.store.cohort_table import Row
 
 _MAX_ID_BYTES = 240
@@ -73,7 +73,15 @@ class Entry:
         )
         slide = Address.parse(row.path or "", access.as_anonymous if row.anonymous else access) or local
         return cls(
-            row.slide_id, 0, slide, bag, mask, row.mpp, row.scene, row.columns, row.bag_listed, annotations=drawn
+            row.slide_id,
+            slide=slide,
+            bag=bag,
+            mask=mask,
+            mpp=row.mpp,
+            scene=row.scene,
+            columns=row.columns,
+            bag_listed=row.bag_listed,
+            annotations=drawn,
         )
 
 

@@ -15,9 +15,16 @@ from wsi_features.errors import RemoteError, RunError, UnitError
 from wsi_features.options.declaring import home_expanded
 from wsi_features.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, requests
 from wsi_features.remote.stores import Unreachable
-from wsi_features.slides.readers import dicom
-from wsi_features.slides.readers.files import companion_folder, is_present, slide_fingerprint
-from wsi_features.slides.readers.names import PICTURE_SUFFIXES, base_name, folded, is_zarr, suffix_of, without_suffix
+from wsi_features.slides.readers.storage import dicom
+from wsi_features.slides.readers.storage.files import companion_folder, is_present, slide_fingerprint
+from wsi_features.slides.readers.storage.names import (
+    PICTURE_SUFFIXES,
+    base_name,
+    folded,
+    is_zarr,
+    suffix_of,
+    without_suffix,
+)
 
 _MOST_FOLDERS = 200_000
 _FOLDER = re.compile(r".*/|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -119,7 +126,7 @@ class SlideFinder:
             or len(given.parts) > 1
             or (isinstance(self.root, Address) and _FOLDER.fullmatch(text))
         ):
-            if direct := [path for base in bases if _is_slide(path := base / given)]:
+            if direct := [base / given for base in bases if _is_slide(base / given)]:
                 return direct
             if given.parent.parts:  # a path without its extension
                 near = [path for base in bases for path in self._listing(base / given.parent).get(_key(given.name), [])]

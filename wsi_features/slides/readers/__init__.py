@@ -13,20 +13,20 @@ from tifffile import COMPRESSION
 from wsi_features.errors import UnitError, parsing
 from wsi_features.remote.address import Address, Location
 from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chosen_scene, mistagged, unsupported
-from wsi_features.slides.readers.files import companion_folder, is_read_by_ranges, slide_files
+from wsi_features.slides.readers.decoding.tiff_tiles import require_within_limits, tag_ranges
+from wsi_features.slides.readers.decoding.tile_codecs import holds_ycbcr, tag_says_ycbcr
+from wsi_features.slides.readers.formats.openslide_slide import OpenSlideSlide
+from wsi_features.slides.readers.formats.picture_slide import PictureSlide
+from wsi_features.slides.readers.formats.plugins import PluginSlide, plugins
+from wsi_features.slides.readers.formats.scanner_slide import FORMATS, ScannerSlide
+from wsi_features.slides.readers.formats.scenes import Scene, scenes_of
+from wsi_features.slides.readers.formats.tiff_slide import TiffSlide, require_rgb
+from wsi_features.slides.readers.formats.zarr_slide import ZarrSlide
 from wsi_features.slides.readers.joined_slide import JoinedSlide, has_scale_of
-from wsi_features.slides.readers.mirror import Mirror
-from wsi_features.slides.readers.names import SLIDE_SUFFIXES, UNREAD_SUFFIXES, is_zarr, suffix_of
-from wsi_features.slides.readers.openslide_slide import OpenSlideSlide
-from wsi_features.slides.readers.picture_slide import PictureSlide
-from wsi_features.slides.readers.plugins import PluginSlide, plugins
-from wsi_features.slides.readers.scanner_slide import FORMATS, ScannerSlide
-from wsi_features.slides.readers.scenes import Scene, scenes_of
-from wsi_features.slides.readers.slide_file import OpenFiles, SlideFile
-from wsi_features.slides.readers.tiff_slide import TiffSlide, require_rgb
-from wsi_features.slides.readers.tiff_tiles import require_within_limits, tag_ranges
-from wsi_features.slides.readers.tile_codecs import holds_ycbcr, tag_says_ycbcr
-from wsi_features.slides.readers.zarr_slide import ZarrSlide
+from wsi_features.slides.readers.storage.files import companion_folder, is_read_by_ranges, slide_files
+from wsi_features.slides.readers.storage.mirror import Mirror
+from wsi_features.slides.readers.storage.names import SLIDE_SUFFIXES, UNREAD_SUFFIXES, is_zarr, suffix_of
+from wsi_features.slides.readers.storage.slide_file import OpenFiles, SlideFile
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PICTURE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"BM")
@@ -57,7 +57,8 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
                 for number in range(2, 0 if scene else scenes[0].info.scenes + 1):
                     with suppress(NotBrightfield):
                         other = cleanup.enter_context(_open_scene(path, files, fast_pixels, number))
-                        scenes += [other] * has_scale_of(other, scenes[0])
+                        if has_scale_of(other, scenes[0]):
+                            scenes.append(other)
         finally:
             files.require_sound()
         slide = JoinedSlide(scenes) if len(scenes) > 1 else scenes[0]

@@ -123,7 +123,11 @@ def paste(pixels: np.ndarray, target: np.ndarray) -> None:
 
 def chosen_plane(depth: int, times: int) -> tuple[int, str]:
     """Return the middle focal plane, which a scanner focuses on, at the first time; and that in words."""
-    words = [f"focal plane {depth // 2 + 1} of {depth}"] * (depth > 1) + [f"time point 1 of {times}"] * (times > 1)
+    words = []
+    if depth > 1:
+        words.append(f"focal plane {depth // 2 + 1} of {depth}")
+    if times > 1:
+        words.append(f"time point 1 of {times}")
     return depth // 2, " and ".join(words)
 
 

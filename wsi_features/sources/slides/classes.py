@@ -35,7 +35,7 @@ def require_classes(tiling: Tiling, wanted: Iterable[str], files: Sequence[Path]
     if missing and trouble and not seen:
         raise RunError(trouble.cause, trouble.remedy)
     if missing:
-        listed = ", ".join(sorted(seen)[:_SHOWN]) + ", ..." * (len(seen) > _SHOWN)
+        listed = ", ".join(sorted(seen)[:_SHOWN]) + (", ..." if len(seen) > _SHOWN else "")
         raise RunError(
             f"No annotations have the class {min(missing.values())!r}.", f"Their classes are: {listed or 'none'}."
         )

@@ -15,8 +15,8 @@ from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.readers.files import identifying_files, slide_fingerprint
 from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.slides.readers.storage.files import identifying_files, slide_fingerprint
 from wsi_features.slides.tissue import contours
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
 from wsi_features.slides.tissue.drawings import SUFFIXES as DRAWING_SUFFIXES

@@ -57,7 +57,9 @@ class SlideSelection:
         self.out = OutputFolder(options.out)
         self.tiles = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
         self._is_checked = False
-        given = [*map(flag, asked_for(options.patches, {})), *["--annotations"] * bool(options.inputs.annotations)]
+        given = list(map(flag, asked_for(options.patches, {})))
+        if options.inputs.annotations:
+            given.append("--annotations")
         if given and not self.tiles:
             raise RunError(
                 f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",
@@ -93,9 +95,15 @@ class SlideSelection:
 
     def rules(self, tiling: Tiling | None, encoders: Collection[str] = ()) -> BagRules:
         options = self.options
-        copies_local = bool(options.runtime.scratch)
         return BagRules(
-            self.out, tiling, self._emit, self.finder, options.overwrite, options.redo_changed, encoders, copies_local
+            self.out,
+            tiling,
+            self._emit,
+            self.finder,
+            overwrite=options.overwrite,
+            redo_changed=options.redo_changed,
+            encoders=encoders,
+            copies_local=bool(options.runtime.scratch),
         )
 
     def _identity(self, model: NamedModel, fetch: bool) -> str:
@@ -114,7 +122,9 @@ class SlideSelection:
         require_classes(tiling, [*(patches.inside or ()), *(patches.outside or ())], list(dict.fromkeys(files)))
         for text in without_annotations(tiling, self.entries):
             self._warn(text)
-        if kept := {name: value for name in SWITCHED_OFF if name not in given and (value := getattr(tiling, name))}:
+        if kept := {
+            name: getattr(tiling, name) for name in SWITCHED_OFF if name not in given and getattr(tiling, name)
+        }:
             self._warn(f"{self.out.root} was tiled with {as_flags(kept)}, which holds for this run too.")
 
     def record(self, rules: BagRules) -> BagRules:

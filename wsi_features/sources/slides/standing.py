@@ -10,8 +10,8 @@ from wsi_features.engine.notes import read_note
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.dialects import bag_files, read_bag
 from wsi_features.slides.lists.entries import Entry
-from wsi_features.slides.readers.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP
+from wsi_features.slides.readers.storage.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES, OwnBag
 from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header

@@ -9,7 +9,7 @@ from wsi_features.engine.events import Outcome
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.dialects import bag_files
 from wsi_features.slides.lists.entries import Entry
-from wsi_features.slides.readers.files import companion_folder, identifying_files
+from wsi_features.slides.readers.storage.files import companion_folder, identifying_files
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
 from wsi_features.store.feature_files import Header
 from wsi_features.store.folder import EncoderFolder, OutputFolder

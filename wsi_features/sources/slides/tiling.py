@@ -15,8 +15,8 @@ from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.readers.files import is_read_by_ranges, slide_files
 from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.slides.readers.storage.files import is_read_by_ranges, slide_files
 from wsi_features.slides.tissue.tiling import Tiling, plan_scale
 from wsi_features.sources.slides.own_bags import NewBag
 from wsi_features.sources.slides.segmenters import TissueFinder

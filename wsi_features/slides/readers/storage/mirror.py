@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from wsi_features.errors import RemoteError
 from wsi_features.remote.address import Address, Location
 from wsi_features.remote.lookahead import Lookahead
-from wsi_features.slides.readers.slide_file import OpenFiles, Range, SlideFile
+from wsi_features.slides.readers.storage.slide_file import OpenFiles, Range, SlideFile
 from wsi_features.store.scratch import Scratch
 
 _BLOCK = 32 << 10

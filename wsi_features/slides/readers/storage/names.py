@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import cache
 
-from wsi_features.slides.readers.plugins import plugins
+from wsi_features.slides.readers.formats.plugins import plugins
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
 # Knowing these gets their owners a message that says so, and not "no such slide".

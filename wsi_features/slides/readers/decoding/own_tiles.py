@@ -13,14 +13,15 @@ import tifffile
 from tifffile import COMPRESSION
 
 from wsi_features.remote.address import Location
-from wsi_features.slides.readers import dicom, jpeg_2000
-from wsi_features.slides.readers.between_pixels import Painting
-from wsi_features.slides.readers.dicom_tiles import Instance, dicom_tiles
-from wsi_features.slides.readers.ndpi_tiles import ndpi_tiles
-from wsi_features.slides.readers.slide_file import OpenFiles, SlideFile
-from wsi_features.slides.readers.tiff_tiles import of_one_piece, tag_ranges, tiff_tiles
-from wsi_features.slides.readers.tile_codecs import tag_says_ycbcr
-from wsi_features.slides.readers.tiles import StoredTiles, TiledLevel
+from wsi_features.slides.readers.decoding import jpeg_2000
+from wsi_features.slides.readers.decoding.between_pixels import Painting
+from wsi_features.slides.readers.decoding.dicom_tiles import Instance, dicom_tiles
+from wsi_features.slides.readers.decoding.ndpi_tiles import ndpi_tiles
+from wsi_features.slides.readers.decoding.tiff_tiles import of_one_piece, tag_ranges, tiff_tiles
+from wsi_features.slides.readers.decoding.tile_codecs import tag_says_ycbcr
+from wsi_features.slides.readers.decoding.tiles import StoredTiles, TiledLevel
+from wsi_features.slides.readers.storage import dicom
+from wsi_features.slides.readers.storage.slide_file import OpenFiles, SlideFile
 
 _CODECS = {
     *(COMPRESSION.NONE, COMPRESSION.JPEG, COMPRESSION.LZW, COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE),

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from wsi_features.jpeg import decode_jpeg, frame_position
-from wsi_features.slides.readers.slide_file import SlideFile
-from wsi_features.slides.readers.tiles import Decode, Piece, StoredTiles
+from wsi_features.slides.readers.decoding.tiles import Decode, Piece, StoredTiles
+from wsi_features.slides.readers.storage.slide_file import SlideFile
 
 _STACK_ROWS = 64  # a stretch is only 8 rows high, so several are decoded in one call
 _RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]

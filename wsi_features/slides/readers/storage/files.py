@@ -5,9 +5,9 @@ from pathlib import Path
 
 from wsi_features.errors import UnitError, parsing
 from wsi_features.remote.address import Address, Location
-from wsi_features.slides.readers import dicom
-from wsi_features.slides.readers.names import is_zarr, suffix_of
-from wsi_features.slides.readers.zarr_slide import ROOT_FILES, telling_files
+from wsi_features.slides.readers.formats.zarr_slide import ROOT_FILES, telling_files
+from wsi_features.slides.readers.storage import dicom
+from wsi_features.slides.readers.storage.names import is_zarr, suffix_of
 from wsi_features.store.identity import digest, fingerprint
 
 _READ_BY_RANGES = (".svs", ".tif", ".tiff", ".btf", ".tf8", ".qptiff", ".ndpi", ".dcm")

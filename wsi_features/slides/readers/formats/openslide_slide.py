@@ -15,9 +15,8 @@ from wsi_features.errors import ItemError, UnitError, brief
 from wsi_features.pixels import WHITE, Colour, opaque
 from wsi_features.remote.address import Address, Location
 from wsi_features.slides.grid import Level
-from wsi_features.slides.readers import dicom
 from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo, mistagged
-from wsi_features.slides.readers.between_pixels import (
+from wsi_features.slides.readers.decoding.between_pixels import (
     Painting,
     Start,
     has_lone_pixel,
@@ -25,11 +24,12 @@ from wsi_features.slides.readers.between_pixels import (
     interpolate_roughly,
     is_nearly_whole,
 )
-from wsi_features.slides.readers.own_tiles import Candidate, OwnTiles
-from wsi_features.slides.readers.slide_file import OpenFiles
-from wsi_features.slides.readers.stated_mpp import Stated, from_tiff
-from wsi_features.slides.readers.tiled_slide import TiledSlide, halved, whole_strip
-from wsi_features.slides.readers.tiles import DECODING_ERRORS, CorruptTile, TiledLevel, require_side
+from wsi_features.slides.readers.decoding.own_tiles import Candidate, OwnTiles
+from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, halved, whole_strip
+from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, CorruptTile, TiledLevel, require_side
+from wsi_features.slides.readers.formats.stated_mpp import Stated, from_tiff
+from wsi_features.slides.readers.storage import dicom
+from wsi_features.slides.readers.storage.slide_file import OpenFiles
 
 _CACHE_BYTES = 64 << 20
 _SAMPLE_SIDE = 64

@@ -22,11 +22,11 @@ from wsi_features.slides.readers.base import (
     not_brightfield,
     unsupported,
 )
-from wsi_features.slides.readers.channels import colour_order, narrowed
-from wsi_features.slides.readers.scenes import NO_SCAN
-from wsi_features.slides.readers.stated_mpp import in_microns
-from wsi_features.slides.readers.tiled_slide import TiledSlide, levels_of
-from wsi_features.slides.readers.tiles import StoredTiles, TiledLevel
+from wsi_features.slides.readers.decoding.channels import colour_order, narrowed
+from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, levels_of
+from wsi_features.slides.readers.decoding.tiles import StoredTiles, TiledLevel
+from wsi_features.slides.readers.formats.scenes import NO_SCAN
+from wsi_features.slides.readers.formats.stated_mpp import in_microns
 
 ROOT_FILES = ("zarr.json", ".zgroup")
 _LEAST_TILE = 512  # a call into zarr costs a millisecond
@@ -73,7 +73,15 @@ class _Level:
         self._columns = math.ceil(width / across)
         sizes = np.ones(self._columns * math.ceil(height / down))
         self.tiles = StoredTiles(
-            width, height, across, down, 3, sizes, lambda _: (), self._decode, None, self.fetch_ahead
+            width,
+            height,
+            across,
+            down,
+            channels=3,
+            sizes=sizes,
+            pieces=lambda _: (),
+            decode=self._decode,
+            fetch_ahead=self.fetch_ahead,
         )
 
     def fetch_ahead(self, indices: list[int]) -> None:

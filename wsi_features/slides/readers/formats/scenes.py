@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import tifffile
 
-from wsi_features.slides.readers.stated_mpp import from_ome
+from wsi_features.slides.readers.formats.stated_mpp import from_ome
 
 NO_SCAN = re.compile(r"label|macro|overview|navigator|thumbnail|preview|mask|barcode", re.IGNORECASE)
 _OVERVIEW_FACTOR = 8
@@ -48,7 +48,8 @@ def _is_scan(scene: Scene, main: Scene) -> bool:
         return False
     shrink = first.imagewidth / page.imagewidth
     same_shape = abs(first.imagelength / shrink - page.imagelength) <= 2 + 0.01 * page.imagelength
-    if (mpp := from_ome(scene.pixels)) and (main_mpp := from_ome(main.pixels)):
+    mpp, main_mpp = from_ome(scene.pixels), from_ome(main.pixels)
+    if mpp and main_mpp:
         coarser = mpp[0] / main_mpp[0]
         return coarser < _OVERVIEW_FACTOR and not (same_shape and shrink > 1.1 and abs(coarser / shrink - 1) < 0.05)
     return page.is_tiled == first.is_tiled and not (same_shape and shrink > 1.4)

@@ -16,7 +16,7 @@ from wsi_features.jpeg import CORRUPT_JPEG
 from wsi_features.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.limits import CONVERT, MAX_SLIDE_SIDE
 from wsi_features.slides.readers.base import paste
-from wsi_features.slides.readers.slide_file import Range, SlideFile
+from wsi_features.slides.readers.storage.slide_file import Range, SlideFile
 
 _CACHE_BYTES = 256 << 20
 DECODING_ERRORS = (ValueError, RuntimeError, LookupError, TypeError, ArithmeticError, struct.error)

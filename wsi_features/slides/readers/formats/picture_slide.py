@@ -13,7 +13,7 @@ from wsi_features.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.grid import Level
 from wsi_features.slides.limits import CONVERT
 from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield
-from wsi_features.slides.readers.stated_mpp import from_dpi
+from wsi_features.slides.readers.formats.stated_mpp import from_dpi
 
 
 class PictureSlide(Slide):

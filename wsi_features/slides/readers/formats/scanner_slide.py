@@ -16,9 +16,9 @@ from wsi_features.slides.readers.base import (
     needs_extra,
     not_brightfield,
 )
-from wsi_features.slides.readers.channels import narrowing
-from wsi_features.slides.readers.scenes import NO_SCAN
-from wsi_features.slides.readers.tiles import require_side
+from wsi_features.slides.readers.decoding.channels import narrowing
+from wsi_features.slides.readers.decoding.tiles import require_side
+from wsi_features.slides.readers.formats.scenes import NO_SCAN
 
 FORMATS = {".vsi": "Olympus VSI", ".czi": "Zeiss CZI", ".isyntax": "Philips iSyntax", ".i2syntax": "Philips iSyntax"}
 _CACHE_BYTES = 256 << 20

@@ -8,7 +8,7 @@ import numpy as np
 from wsi_features.pixels import Colour, side_by_side
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import Slide, SlideInfo
-from wsi_features.slides.readers.tiles import TiledLevel
+from wsi_features.slides.readers.decoding.tiles import TiledLevel
 
 
 class TiledSlide(Slide):

@@ -10,14 +10,14 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from wsi_features.remote.address import Location
 from wsi_features.slides.limits import CONVERT
 from wsi_features.slides.readers.base import SlideInfo, chosen_plane, not_brightfield, unsupported
-from wsi_features.slides.readers.channels import colour_order, narrowed
-from wsi_features.slides.readers.scenes import Scene
-from wsi_features.slides.readers.slide_file import SlideFile
-from wsi_features.slides.readers.stated_mpp import Stated, from_ome, from_tiff
-from wsi_features.slides.readers.tiff_tiles import require_within_limits, tiff_tiles
-from wsi_features.slides.readers.tile_codecs import holds_ycbcr, tag_says_ycbcr
-from wsi_features.slides.readers.tiled_slide import TiledSlide, levels_of
-from wsi_features.slides.readers.tiles import TiledLevel
+from wsi_features.slides.readers.decoding.channels import colour_order, narrowed
+from wsi_features.slides.readers.decoding.tiff_tiles import require_within_limits, tiff_tiles
+from wsi_features.slides.readers.decoding.tile_codecs import holds_ycbcr, tag_says_ycbcr
+from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, levels_of
+from wsi_features.slides.readers.decoding.tiles import TiledLevel
+from wsi_features.slides.readers.formats.scenes import Scene
+from wsi_features.slides.readers.formats.stated_mpp import Stated, from_ome, from_tiff
+from wsi_features.slides.readers.storage.slide_file import SlideFile
 
 
 class TiffSlide(TiledSlide):

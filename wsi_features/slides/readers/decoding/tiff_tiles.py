@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.slides.readers.slide_file import Range, SlideFile
-from wsi_features.slides.readers.tile_codecs import DecodePiece, half_decoder, tile_decoder
-from wsi_features.slides.readers.tiles import Decode, Piece, StoredTiles, require_side, require_tile
+from wsi_features.slides.readers.decoding.tile_codecs import DecodePiece, half_decoder, tile_decoder
+from wsi_features.slides.readers.decoding.tiles import Decode, Piece, StoredTiles, require_side, require_tile
+from wsi_features.slides.readers.storage.slide_file import Range, SlideFile
 
 _RAW_STRIP_ROWS = 32
 _ICC_PROFILE = 34675

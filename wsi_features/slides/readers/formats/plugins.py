@@ -9,7 +9,7 @@ import numpy as np
 from wsi_features.errors import ItemError, UnitError, brief, parsing
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import RegionSlide, SlideInfo
-from wsi_features.slides.readers.tiles import require_side
+from wsi_features.slides.readers.decoding.tiles import require_side
 
 
 @cache

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.slides.readers import dicom, jpeg_2000
-from wsi_features.slides.readers.slide_file import SlideFile
-from wsi_features.slides.readers.tile_codecs import (
+from wsi_features.slides.readers.decoding import jpeg_2000
+from wsi_features.slides.readers.decoding.tile_codecs import (
     DecodePiece,
     could_be_ycbcr,
     from_ycbcr,
@@ -20,7 +19,9 @@ from wsi_features.slides.readers.tile_codecs import (
     jpeg_says_ycbcr,
     sampled_tiles,
 )
-from wsi_features.slides.readers.tiles import DECODING_ERRORS, Decode, Piece, StoredTiles
+from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, Decode, Piece, StoredTiles
+from wsi_features.slides.readers.storage import dicom
+from wsi_features.slides.readers.storage.slide_file import SlideFile
 
 _RAW, _JPEG = "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.4.50"
 _JPEG_2000 = ("1.2.840.10008.1.2.4.90", "1.2.840.10008.1.2.4.91")
@@ -103,8 +104,9 @@ def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
         number, offset, count = table[index].tolist()
         return [(instances[number].file, offset, count)]
 
+    decode, _ = _decoders(header, is_ycbcr=False)
     as_stored = StoredTiles(
-        width, height, header.Columns, header.Rows, 3, table[:, 2], pieces, *_decoders(header, False)
+        width, height, header.Columns, header.Rows, channels=3, sizes=table[:, 2], pieces=pieces, decode=decode
     )
     if (doubt := instances[0].may_hold_ycbcr) is None:
         is_ycbcr = header.file_meta.TransferSyntaxUID == _JPEG and header.PhotometricInterpretation != "RGB"

@@ -9,7 +9,7 @@ import numpy as np
 
 from wsi_features.remote.address import Location
 from wsi_features.slides.readers.base import not_brightfield
-from wsi_features.slides.readers.tiles import DECODING_ERRORS, StoredTiles
+from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, StoredTiles
 
 _COLOURS = {0xFF0000: "r", 0x00FF00: "g", 0x0000FF: "b"}
 _COLOUR_NAMES = {"r": "r", "red": "r", "g": "g", "green": "g", "b": "b", "blue": "b"}

@@ -1,0 +1,1 @@
+"""Looking a cohort over: before a run, and while it goes on."""

@@ -1,0 +1,1 @@
+"""Decoding a slide's stored tiles ourselves."""

@@ -1,0 +1,1 @@
+"""A slide's files: their names, their companions, and their copies."""
