@@ -11,6 +11,8 @@ SUITES = {
     "reading": "reading",
     "feeding": "feeding",
     "gil": "feeding",
+    "core_seconds": "feeding",
+    "start_up": "reading",
     "grids": "feeding",
     "gpu": "gpu",
     "tissue": "tissue",
@@ -41,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "wsi-features-benchmarks"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--patches", type=int, default=1000, help="for the suites with real models")
     parser.add_argument("--batch", type=int, help="the other tools' best batch (default: found by trial)")
     parser.add_argument(

@@ -1,5 +1,6 @@
 """Whether one worker can keep a GPU busy: across slides, and within the GIL."""
 
+import resource
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,29 @@ def feeding(root, arguments):
         shares.append(100 * result["patches"] / arguments.device_rate / result["seconds"])
     row = [f"{arguments.device_rate:,} patches/s", f"{result['patches']:,}", spread(shares)]
     print_table("A stand-in device, over 4 slides", ["Device", "Patches", "Busy, %"], [row])
+
+
+def core_seconds(root, arguments):
+    """Added patches for each second of CPU while feeding a device, here and in the checkout that --beside names."""
+    checkouts, rows = [Path(__file__).parents[1], *filter(None, [arguments.beside])], []
+
+    def cpu_seconds(checkout, kind, patches):
+        command = fresh(with_options(*free("free")), make_cohort(root, kind, 1, patches), root)
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(list(map(str, on_stand_in(command, 0, 48))), capture_output=True, cwd=checkout, check=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+    def rate(checkout, kind, patches):
+        return (patches - 50) / (cpu_seconds(checkout, kind, patches) - cpu_seconds(checkout, kind, 50))
+
+    for kind, patches in ((cohorts.JPEG_20X, 12_000), (cohorts.JPEG_40X, 6000)):
+        own, *others = np.transpose(
+            [[rate(checkout, kind, patches) for checkout in checkouts] for _ in range(arguments.rounds)]
+        )
+        beside = [spread(others[0], 0), spread(own / others[0], 2)] if others else ["", ""]
+        rows.append([kind, spread(own, 0), *beside])
+    print_table("Patches for each core-second", ["", "This version", "The other", "Ratio"], rows)
 
 
 def grids(root, arguments):

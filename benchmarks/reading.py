@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import imagecodecs
@@ -16,6 +17,7 @@ from benchmarks.cohorts import JPEG_20X, encoded_tiles, make_cohort
 from benchmarks.measure import interleave, last_line, measure, on_stand_in, ours, print_table, spread
 from wsi_features.cores import usable_cores
 from wsi_features.pixels import resample
+from wsi_features.slides.readers.decoding import jpeg_2000
 
 CONTENDER = Path(__file__).with_name("contender.py")
 _FEW = 50
@@ -41,17 +43,28 @@ def free(*functions):
     return [f"--encoder={Path(__file__).with_name('free.py')}:{name}" for name in functions]
 
 
-def limit(kind, patches):
+def decoder(kind, half_size):
+    if "2000" not in kind.codec:
+        least = kind.tile // 2 if half_size else 0
+        return partial(simplejpeg.decode_jpeg, min_height=least, min_width=least)
+    if not half_size:
+        return imagecodecs.jpeg2k_decode
+    halving = jpeg_2000.halving(lambda data, _: imagecodecs.jpeg2k_decode(data))
+    return lambda data: halving(data, 0)
+
+
+def limit(kind, patches, *, half_size=False, resizes=True):
     """Patches/s of decoding each needed tile once and resizing each patch, on all cores."""
     side = min(kind.tile, 256)  # NDPI has no tiles of its own
     tiles = [tile for row in encoded_tiles(kind.codec, side) for tile in row]
-    decode = imagecodecs.jpeg2k_decode if "2000" in kind.codec else simplejpeg.decode_jpeg
-    needed, patch = math.ceil(patches * (kind.patch / side) ** 2), np.zeros((kind.patch, kind.patch, 3), np.uint8)
+    decode, needed = decoder(kind, half_size), math.ceil(patches * (kind.patch / side) ** 2)
+    decoded_side = kind.patch // 2 if half_size else kind.patch
+    patch = np.zeros((decoded_side, decoded_side, 3), np.uint8)
 
     def work(share):
         for index in range(share, needed, usable_cores()):
             decode(tiles[index % len(tiles)])
-        for _ in range(share, patches, usable_cores()):
+        for _ in range(share, patches if resizes else 0, usable_cores()):
             resample(patch, (224, 224), "bilinear")
 
     resample(patch, (224, 224), "bilinear")
@@ -90,20 +103,30 @@ def reading(root, arguments):
     for name in arguments.kinds or _READINGS:
         kind, options, patches, plain_patches = _READINGS[name]
         command = with_options(*free("free"), *options)
-        cases = {"plain": (kind, 1, plain_patches, plain), "ours": (kind, 1, patches, command)}
         turns = []
+        best = partial(limit, kind, patches // 4, half_size="--half-size" in options)
         for _ in range(arguments.rounds):
-            rates, before = added_rates(root, cases, 1)[0], limit(kind, patches // 5)
+            before = best()
+            own = added_rates(root, {"ours": (kind, 1, patches, command)}, 1)[0]["ours"][0]
+            most = (before + best()) / 2
             feeding = last_line(on_stand_in(fresh(command, make_cohort(root, kind, 1, patches), root), 0, 48))
-            most = (before + limit(kind, patches // 5)) / 2
-            turns.append([*rates["plain"], *rates["ours"], feeding["patches"] / feeding["seconds"], most])
-        plains, own, fed, limits = np.array(turns).T
-        ratios = spread(own / plains), spread(100 * own / limits, 0), spread(100 * fed / limits, 0)
+            turns.append([own, most, feeding["patches"] / feeding["seconds"], best(resizes=False)])
+        own, limits, fed, decoding = np.array(turns).T
+        plains = added_rates(root, {"plain": (kind, 1, plain_patches, plain)}, 1)[0]["plain"]
+        ratios = spread(own / plains), spread(100 * own / limits, 0), spread(100 * fed / decoding, 0)
         rows.append(
             [" ".join([str(kind), *options]), *(spread(values, 0) for values in (plains, own, limits)), *ratios]
         )
         print(rows[-1], file=sys.stderr)
-    header = ["", "Plain loop", "wsi-features", "Limit", "Times plain", "% of limit", "%, feeding a device"]
+    header = [
+        "",
+        "Plain loop",
+        "wsi-features",
+        "Limit",
+        "Times plain",
+        "% of limit",
+        "Feeding a device, % of decoding alone",
+    ]
     print_table("Reading, in added patches/s", header, rows)
 
 
@@ -144,3 +167,15 @@ def small_slides(root, arguments):
     one, many = added_rates(root, cases, arguments.rounds)[0].values()
     row = ["ResNet-18", spread(one, 0), spread(many, 0), spread(100 * many / one, 0)]
     print_table("Small slides, in added patches/s", ["", *cases, "%"], [row])
+
+
+def start_up(root, arguments):
+    """A whole run on four patches with a cached ResNet-50, here and in the checkout that --beside names."""
+    command = ours(make_cohort(root, JPEG_20X, 1, 4), root / "run")
+    checkouts = {"this version": Path(__file__).parents[1], "the other": arguments.beside}
+    commands = {name: ["env", "--chdir", path, *command] for name, path in checkouts.items() if path}
+    outs = dict.fromkeys(commands, root / "run")
+    interleave(commands, outs, 1)  # so that the model is converted
+    results = interleave(commands, outs, arguments.rounds)
+    rows = [[name, spread((run.seconds for run in runs), 2)] for name, runs in results.items()]
+    print_table("Start-up", ["", "Seconds"], rows)

@@ -17,19 +17,30 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_FIREFOX_OFFLINE = {"network.dns.disabled": True, "network.proxy.type": 0, "toolkit.telemetry.enabled": False}
+BROWSERS = ("chromium", "firefox-esr")
 _OWN = ("file:", "data:", "blob:", "http://127.0.0.1:")
 
 
+def _launch(playwright, name):
+    if name == "chromium":
+        return playwright.chromium.launch(executable_path=shutil.which(name), args=OFFLINE)
+    return playwright.firefox.launch(
+        channel="moz-firefox", executable_path=shutil.which(name), firefox_user_prefs=_FIREFOX_OFFLINE
+    )
+
+
 @contextmanager
-def browser_page():
-    if not shutil.which("chromium") and not IN_CI:
-        pytest.skip("no chromium")
+def browser_page(name="chromium", *, requests_may_fail=False):
+    if not shutil.which(name) and not IN_CI:
+        pytest.skip(f"no {name}")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        browser = _launch(playwright, name)
         page, problems = browser.new_page(viewport={"width": 1400, "height": 900}), []
         for event in ("pageerror", "dialog"):
             page.on(event, lambda what: problems.append(what))
-        page.on("requestfailed", lambda request: "ABORTED" in request.failure or problems.append(request))
+        if not requests_may_fail:
+            page.on("requestfailed", lambda request: "ABORTED" in request.failure or problems.append(request))
         page.on("request", lambda request: request.url.startswith(_OWN) or problems.append(request))
         yield page
         assert problems == []

@@ -1,15 +1,18 @@
 """The manual's examples, on the demo cohort."""
 
 import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import urllib.request
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 
 import wsi_features
@@ -99,13 +102,14 @@ def test_links_lead_somewhere():
     ("page", "result"),
     [
         ("README.md", "features/report.html"),
-        ("migrating.md", "FEATURES/pt_files/small.pt"),
         ("slides.md", "features/resnet50_trunc/h5_files/small.h5"),
         ("patches.md", "scales/256px_2mpp/resnet50_trunc/h5_files/small.h5"),
         ("vectors.md", "demo/resnet18/vectors/max-by-case_id.h5"),
         ("study.md", "for-qupath/demo_06.geojson"),
         ("looking.md", "demo/report.html"),
-        ("training.md", "again/results.html"),
+        ("training.md", "model/results.html"),
+        ("predicting.md", "answer/heatmaps/unseen.png"),
+        ("maps.md", "for-qupath/outlines/kinds/demo_06.geojson"),
         ("after-the-run.md", "demo-for-clam/dataset.csv"),
         ("clusters.md", "features/resnet50_trunc/h5_files/small.h5"),
         ("images.md", "cache/dinov2_small/index.json"),
@@ -123,6 +127,36 @@ def test_a_pages_commands_leave_their_result(folder, page, result):
 @pytest.mark.parametrize(("page", "said"), [("encoders.md", "ready for offline runs"), ("other-inputs.md", "#SBATCH")])
 def test_a_pages_commands_answer(page, said):
     assert said in run_commands(page)
+
+
+def test_migrating(folder):
+    assert run("export", "demo", "--format", "stamp", "--to", "stamp").returncode == 0
+    shutil.move("stamp/resnet18", "THEIR_FEATURES")
+    pd.read_csv("stamp/dataset.csv")[["PATIENT", "FILENAME"]].to_csv("slide_table.csv", index=False)
+    patients = pd.read_csv("demo/slides/patients.csv")
+    patients.rename(columns={"case_id": "PATIENT"}).to_csv("clini_table.csv", index=False)
+    run_commands("migrating.md")
+    assert len(pd.read_csv("model/predictions.csv")) == 6
+    assert (folder / "FEATURES/pt_files/small.pt").is_file()
+
+
+def test_the_snakemake_workflow_passes_over_a_slide_without_tissue(folder):
+    shutil.rmtree("slides")
+    shutil.copytree("demo/slides", "slides")
+    shutil.copytree("demo/resnet18", "features/resnet18")  # so that only the new slide needs work
+    for name in ("patches", "contours", "lists"):
+        shutil.copytree(f"demo/{name}", f"features/{name}")
+    shutil.copy("demo/tiling.json", "features")
+    write_slide(folder / "slides/glass.svs", np.full((1024, 1024, 3), 243, np.uint8))
+    Path("slides.csv").write_text(Path("slides/slides.csv").read_text() + "glass,case_1,normal\n")
+    shutil.copy("slides/patients.csv", folder)
+    Path("Snakefile").write_text(*examples("workflows.md", "snakemake"))
+    tools = Path(sys.executable).parent
+    environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", "XDG_CACHE_HOME": str(folder)}
+    result = subprocess.run([tools / "snakemake", "--cores", "2"], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert len(pd.read_csv("model/predictions.csv")) == 6
+    assert pd.read_csv("model/left_out.csv").slide_id.tolist() == ["glass"]
 
 
 def test_mining(folder):

@@ -17,7 +17,7 @@ _SLIDES = 6
 
 
 def make_cohort(folder: Path) -> Path:
-    """Draw the slides, from two scanners' resolutions, and write their list, unless they are there."""
+    """Draw slides at two scanners' resolutions, and write their list and their patients, unless they are there."""
     rows = []
     for number in range(_SLIDES):
         path, tumour = folder / f"demo_{number + 1:02}.svs", number % 2 == 1
@@ -25,9 +25,20 @@ def make_cohort(folder: Path) -> Path:
         if not path.exists():
             publish(path, partial(write_slide, pixels=draw_tissue(np.random.default_rng(number), mpp, tumour), mpp=mpp))
         rows.append({"slide_id": path.stem, "case_id": f"case_{number + 1}", "label": "tumour" if tumour else "normal"})
-    text = pd.DataFrame(rows).to_csv(index=False)
-    publish(folder / "slides.csv", lambda file: file.write(text.encode()), replace=False)
+    slides = pd.DataFrame(rows)
+    patients = slides[["case_id"]].assign(
+        diagnosis=slides.label,
+        age=[54, 61, 67, 49, 72, 58],
+        hospital=["North"] * 4 + ["South"] * 2,
+        split=["train"] * 4 + ["test"] * 2,
+    )
+    _write_table(folder / "patients.csv", patients)
+    _write_table(folder / "slides.csv", slides)
     return folder / "slides.csv"
+
+
+def _write_table(path: Path, table: pd.DataFrame) -> None:
+    publish(path, lambda file: file.write(table.to_csv(index=False).encode()), replace=False)
 
 
 def make_new_slide(folder: Path) -> Path:

@@ -17,7 +17,7 @@ from tests.support import (
     write_slide,
 )
 from wsi_features.cli.main import main
-from wsi_features.cohort import check as checking
+from wsi_features.cohort.checks import preflight as checking
 from wsi_features.job import Job
 from wsi_features.launch import measuring
 from wsi_features.options.extracting import Models

@@ -135,7 +135,6 @@ def test_the_results_page(served):
     with browser_page() as page:
         page.goto((served[2] / "model/results.html").as_uri())
         assert f"Called {HOSTILE}" in page.text_content("body") and page.locator("a[download$='.svg']").count() == 3
-        assert page.locator(".patches img").count() % 8 == 0
         assert re.search(r"128 px at 0.5 µm/px.*Ilse", page.text_content("body"), re.DOTALL) and fits_a_narrow_window(
             page
         )

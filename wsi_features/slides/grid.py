@@ -54,7 +54,7 @@ class Scale(NamedTuple):
 
 
 def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> Scale:
-    """Choose how to read `size` pixels at that downsample: from a level within 5% of it, or else from the next finer."""
+    """Choose how to read `size` pixels at that downsample: from a level within 5% of it, or else the next finer."""
     offsets = [abs(level.downsample / downsample - 1) for level in levels]
     if min(offsets) <= NATIVE_TOLERANCE:
         index, read_size = offsets.index(min(offsets)), size

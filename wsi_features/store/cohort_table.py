@@ -144,7 +144,7 @@ class CohortTable:
             path.unlink()
 
     def cells(self, rows: list[Row]) -> Iterator[tuple[Row, str, str]]:
-        """Yield for each cell of a list the table's row, which is added if need be, the table's title, and the value."""
+        """Yield each cell of a list as the table's row, its column's title and the value. Missing rows are added."""
         theirs = dict.fromkeys(title for row in rows for title in row.columns)
         ours = self.titles
         unmatched = [title for title in ours if title not in theirs]

@@ -22,7 +22,7 @@ _HELD_OUT = 3  # every third patch
 
 @dataclass(frozen=True)
 class Quantised:
-    """This is a model in int8. `patches` and their `features` let each worker check that its own CPU computes the same."""
+    """An int8 model, with `patches` and their `features` so that each worker can check its own CPU's answers."""
 
     model: Any
     patches: np.ndarray

@@ -51,9 +51,11 @@ function readAddress() {
   return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 }
 
-function writeAddress(values) {
+function writeAddress(values, { isNewEntry = false } = {}) {
   const kept = Object.entries(values).filter(([, value]) => value !== "" && value != null && value !== false);
-  history.replaceState(null, "", `#${new URLSearchParams(kept)}`);
+  const address = `#${new URLSearchParams(kept)}`;
+  if (isNewEntry) history.pushState(null, "", address);
+  else history.replaceState(null, "", address);
 }
 
 // A button of the class "copy" copies the element before it.

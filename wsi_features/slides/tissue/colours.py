@@ -20,7 +20,7 @@ def fluorescence_error() -> UnitError:
 
 
 def is_dark_field(pixels: np.ndarray, least_dark: float = 0.3) -> bool:
-    """Say whether (N, 3) pixels are mostly dark, with no glass or stain among the rest as there is on a black canvas."""
+    """Say whether (N, 3) pixels are mostly dark, and lack the glass or stain of a slide on a black canvas."""
     if not len(pixels):
         return False
     darkest, brightest = pixels.min(axis=1), pixels.max(axis=1)

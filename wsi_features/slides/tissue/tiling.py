@@ -57,7 +57,7 @@ class Tiling:
 
     @property
     def nesting(self) -> float | None:
-        """Return how many patches of the grid `nest` go along one of these, if either is a whole multiple of the other."""
+        """Count the patches of the grid `nest` along one of these, if either is a whole multiple of the other."""
         ratio = self.patch_size * self.mpp / math.prod(self.nest) if self.nest else math.pi
         larger = max(ratio, 1 / ratio)
         return ratio if math.isclose(larger, round(larger)) else None

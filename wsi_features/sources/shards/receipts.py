@@ -37,7 +37,7 @@ class Shard:
 
     @property
     def content(self) -> dict[str, str]:
-        """Return a digest of every byte, since a corrected label changes neither the size nor, as a rule, the samples."""
+        """Digest every byte, since a corrected label changes neither the size nor, as a rule, the samples."""
         if (seen := last_seen(self.source.stat())) != self._content["seen"]:
             self._content = {"seen": seen, "digest": whole_digest(self.path)}
         return self._content

@@ -65,7 +65,7 @@ function remember() {
   if (!state.about) return;
   const view = isShown() ? currentView().map(Math.round).join() : null;
   const patch = state.patch && JSON.stringify([state.patch.slide_id, state.patch.x, state.patch.y]);
-  writeAddress({
+  const values = {
     slide: state.slide.id,
     of: byId("subject").value,
     view,
@@ -73,7 +73,10 @@ function remember() {
     patch,
     others: byId("others").checked,
     order: Number(byId("order").value) || null,
-  });
+  };
+  // Each slide gets an entry in the history, so that Back goes to the one before.
+  const before = readAddress().slide;
+  writeAddress(values, { isNewEntry: before !== undefined && before !== state.slide.id });
 }
 
 function lookAt([x, y, across]) {
@@ -110,19 +113,23 @@ function showAbout(about) {
   byId("about").replaceChildren(...lines.map(([className, text]) => element("p", { className }, text)));
 }
 
-// `view` is a centre and a width in level-0 pixels, or a function that gives them once the slide is known.
-async function open(slide, view) {
-  if (!slide) return;
-  const visit = ++state.visit;
-  Object.assign(state, { slide, about: null, layers: new Map(), lacksTiles: false });
+function clearSlide(slide, name, className, words) {
+  Object.assign(state, { slide, about: null, layers: new Map(), lacksTiles: false, visit: state.visit + 1 });
   viewer.close();
-  document.title = `${slide.id} · wsi-features`;
-  byId("name").textContent = slide.id;
-  byId("about").replaceChildren(element("p", { className: "quiet" }, "Loading…"));
-  byId("labels").replaceChildren(...definitions(Object.entries(slide.columns)));
+  document.title = `${name} · wsi-features`;
+  byId("name").textContent = name;
+  byId("about").replaceChildren(element("p", { className }, words));
+  byId("labels").replaceChildren(...definitions(Object.entries(slide?.columns ?? {})));
   byId("layers").replaceChildren();
   showList();
   draw();
+}
+
+// `view` is a centre and a width in level-0 pixels, or a function that gives them once the slide is known.
+async function open(slide, view) {
+  if (!slide) return;
+  clearSlide(slide, slide.id, "quiet", "Loading…");
+  const visit = state.visit;
   const about = await ask("slide", slide.id).catch(error => ({ state: "failed", reason: error.message, layers: [] }));
   if (visit !== state.visit) return;
   Object.assign(state, { about, lacksTiles: about.reason === STOPPED });
@@ -154,7 +161,7 @@ function parsed(text, otherwise) {
 
 function restore() {
   const saved = readAddress();
-  const slide = slides[numbers.get(saved.slide) ?? 0];
+  const slide = slides[saved.slide === undefined ? 0 : numbers.get(saved.slide)];
   byId("subject").value = data.subjects.includes(saved.of) ? saved.of : data.subjects[0];
   byId("others").checked = Boolean(saved.others);
   byId("order").value = orders[saved.order] ? saved.order : 0;
@@ -165,7 +172,9 @@ function restore() {
     ),
   );
   loadStates();
-  if (saved.at) {
+  if (!slide) {
+    clearSlide(null, saved.slide, "failed", "This cohort has no such slide. Choose one from the list.");
+  } else if (saved.at) {
     const [x, y] = saved.at.split(",").map(Number);
     open(slide, ({ side }) => around({ x, y, side }));
     findSimilar(slide.id, x, y);

@@ -38,7 +38,7 @@ function patchButton(patch) {
   const { slide_id, x, y, side } = patch;
   function onclick() {
     state.jumped = patch === state.patch ? null : patch;
-    if (slide_id === state.slide.id) lookAt(around(patch));
+    if (slide_id === state.slide?.id) lookAt(around(patch));
     else open(slides[numbers.get(slide_id)], around(patch));
     draw();
     remember();

@@ -102,7 +102,7 @@ class TiledLevel:
                 file.expect(ranges)
 
     def hold(self, left: int, top: int, width: int, height: int) -> None:
-        """Fetch a rectangle's tiles for OpenSlide, which also looks at the marker before a piece and reads beyond it."""
+        """Fetch a rectangle's tiles for OpenSlide, which also reads the marker before a piece, and beyond it."""
         columns, rows = self._span(left, top, width, height)
         for file, ranges in self._ranges(row * self.columns + column for row in rows for column in columns).items():
             file.hold([(offset - 16, count + 8192) for offset, count in ranges if count])

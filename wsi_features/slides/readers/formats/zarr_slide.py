@@ -111,7 +111,7 @@ class _Level:
 
 
 def telling_files(path: Location) -> list[Location]:
-    """Return a few of its thousands of files, the same wherever it lies: the descriptions, and chunks from all over it."""
+    """Sample a Zarr's files, the same way wherever it lies: the descriptions, and chunks from all over it."""
     names, prefix = [], path.as_prefix()[1] if isinstance(path, Address) else ""
     for image in _images(path):
         arrays = _arrays(path, image)
