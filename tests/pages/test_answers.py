@@ -11,6 +11,7 @@ from tests.support import extract, section, tissue, write_slide
 from wsi_features import train
 
 pytestmark = pytest.mark.xdist_group("answers")
+FIRST_SEARCH_MS = 60_000  # it imports PyTorch
 MISSED = ["B21-000", "B21-001"]  # one patient's slides, which look normal and are labelled tumour
 
 
@@ -57,7 +58,7 @@ def test_the_viewer_shows_a_miss_and_keeps_its_place(address, browser):
         expect(page.locator(".prediction.failed")).to_contain_text("That is wrong: it is tumour")
 
         page.locator(".openseadragon-canvas").press("Enter")
-        expect(page.locator("#similar button")).to_have_count(19)
+        expect(page.locator("#similar button")).to_have_count(19, timeout=FIRST_SEARCH_MS)
         patch = page.text_content("#values")
         assert "Attention of model" in patch and "Evidence of model" in patch
         expect(page.locator("#labels")).to_be_in_viewport()
@@ -136,7 +137,7 @@ def test_a_miss_opens_larger_and_leads_to_the_viewer(out, browser):
             page.goto(address)
             expect(page.locator("#values")).to_contain_text(f"{MISSED[1]} at ({x}, {y})")
             page.wait_for_function("() => isShown() && viewer.world.getItemAt(0).getFullyLoaded()")
-            expect(page.locator("#similar button")).to_have_count(19)
+            expect(page.locator("#similar button")).to_have_count(19, timeout=FIRST_SEARCH_MS)
             page.wait_for_function("() => [...document.images].every(picture => picture.complete)")
             page.goto("data:text/html,elsewhere")
 

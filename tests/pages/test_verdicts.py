@@ -81,7 +81,7 @@ def test_a_narrow_report_hides_no_control_and_keeps_the_slides_name(out):
 
 def test_a_folder_that_is_only_tiled_flags_duplicates(tmp_path):
     shutil.copy(write_slide(tmp_path / "slides/a.svs", section()), tmp_path / "slides/b.svs")
-    assert main(["tile", "--slides", str(tmp_path / "slides"), "--out", str(tmp_path / "out")]) == 0
+    assert main(["tile", "--slides", str(tmp_path / "slides"), "--out", str(tmp_path / "out"), "--patch-size=64"]) == 0
     assert main(["report", str(tmp_path / "out")]) == 0
     with browser_page() as page:
         page.goto((tmp_path / "out/report.html").as_uri())

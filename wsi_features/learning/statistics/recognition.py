@@ -10,6 +10,7 @@ _COMPONENTS, _NEIGHBOURS, _MOST_SLIDES = 32, 5, 2000
 _FEWEST_PATIENTS = 3  # with a value, and without it
 _SHUFFLES, _BY_CHANCE = 200, 0.05
 _WELL = 0.5
+_MOST_NAMED = 3
 
 
 class Recognition(NamedTuple):
@@ -28,7 +29,7 @@ class Recognition(NamedTuple):
             return f"Nothing shows that the features give {title} away: at best it has {scale}."
         if not self.values:
             return f"The features predict {title}, with {scale}."
-        return f"The features give {title} away: they tell {' and '.join(self.values[:3])} from the rest, with {scale}."
+        return f"The features give {title} away: they tell {' and '.join(self.values)} from the rest, with {scale}."
 
 
 class Neighbourhood:
@@ -45,6 +46,15 @@ class Neighbourhood:
 
     def recognition(self, values: np.ndarray, is_known: np.ndarray, *, is_amount: bool = False) -> Recognition | None:
         """Score each value against the rest by its share of a slide's neighbours. Return None for too few slides."""
+        found = latest = self._clearest(values, is_known, is_amount)
+        # A site that stands out makes all the others look distinct too, so they are judged again without it.
+        while found and latest and latest.values and len(found.values) < _MOST_NAMED:
+            is_known = is_known & (values != latest.values[0])
+            latest = self._clearest(values, is_known, is_amount)
+            found.values.extend(latest.values if latest else [])
+        return found
+
+    def _clearest(self, values: np.ndarray, is_known: np.ndarray, is_amount: bool) -> Recognition | None:
         known = np.flatnonzero(is_known[self._rows])
         values, patients = values[self._rows][known], self._patients[known]
         names = [] if is_amount else [name for name in np.unique(values) if _is_common(values == name, patients)]
@@ -55,12 +65,11 @@ class Neighbourhood:
         table = values[:, None].astype(float) if is_amount else values[:, None] == np.array(names)
         score, random = _explained if is_amount else _separated, np.random.default_rng(0)
         scores = score(table, nearest)
-        is_clear = scores >= _WELL
-        if is_clear.any():
-            by_chance = [score(random.permutation(table), nearest).max() for _ in range(_SHUFFLES)]
-            is_clear &= scores > np.quantile(by_chance, 1 - _BY_CHANCE)
-        clear = [str(names[index]) for index in np.argsort(-scores, kind="stable") if names and is_clear[index]]
-        return Recognition(round(max(float(scores.max()), 0), 2), clear, bool(is_clear.any()))
+        best = float(scores.max())
+        shuffled = (score(random.permutation(table), nearest).max() for _ in range(_SHUFFLES))
+        is_clear = bool(best >= _WELL and best > np.quantile(list(shuffled), 1 - _BY_CHANCE))
+        clearest = [str(names[scores.argmax()])] if is_clear and names else []
+        return Recognition(round(max(best, 0), 2), clearest, is_clear)
 
 
 def _is_common(is_value: np.ndarray, patients: np.ndarray) -> bool:
