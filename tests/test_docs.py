@@ -166,7 +166,9 @@ def test_mining(folder):
 
 
 def test_the_demos_model_is_right_and_looks_at_the_tumour():
-    assert all(item["value"] == 1 for item in json.loads(Path("demo/model/metrics.json").read_text()))
+    metrics = {item["metric"]: item["value"] for item in json.loads(Path("demo/model/metrics.json").read_text())}
+    assert metrics.pop("brier") < 0.05 and set(metrics.values()) == {1}
+    assert pd.read_csv("demo/new/answer/predictions.csv").prediction.tolist() == ["tumour"]
     bag = wsi_features.load_features("demo", "demo_06")
     with h5py.File("demo/model/attention/resnet18/demo_06.h5") as h5:
         top = h5["attention"][:].argmax()

@@ -11,6 +11,7 @@ from lifelines.statistics import logrank_test
 from lifelines.utils import concordance_index
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 from benchmarks.simulations import trial
 from wsi_features.learning.folds import stratified
@@ -66,7 +67,8 @@ def test_an_offset_in_each_fold_changes_nothing_and_a_fold_of_one_class_is_skipp
 
 @pytest.mark.parametrize(("kind", "signal"), [("two classes", 0), ("regression", 0.5)])
 def test_intervals_miss_the_truth_about_once_in_twenty_times(kind, signal):
-    misses = np.array([trial(seed, kind, signal, count=60) for seed in range(40)])
+    with threadpool_limits(1):  # as in training, where BLAS's threads would only spin
+        misses = np.array([trial(seed, kind, signal, count=60) for seed in range(40)])
     assert np.nanmean(misses) < 0.1 and (signal or misses.any())
 
 

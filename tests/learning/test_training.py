@@ -166,7 +166,7 @@ def test_predict(tmp_path):
     train(out, "label", model, classes=["tumour", "normal"], model=["attention", "linear"], vectors="max", epochs=12)
     aggregate(new := study(tmp_path / "new", 12, seed=7, prefix="n"), "max")
     result = predict(model, new, tmp_path / "a")
-    assert list(result.predictions)[-2:] == ["p_tumour", "p_normal"] and not result.warnings
+    assert list(result.predictions)[-4:-2] == ["p_tumour", "p_normal"] and not result.warnings
     assert value(result, "auroc", model="attention") > 0.9 and value(result, "auroc", model="linear") > 0.9
 
     (tmp_path / "list.csv").write_text("slide_id,label\nn002,\nn003,\n")
@@ -179,6 +179,7 @@ def test_predict(tmp_path):
     forge_features(tmp_path / "other", "resnet18", {"a": np.ones((2, 16))}, mpp=1)
     with pytest.raises(WsiFeaturesError, match=r"another recipe: patches\.grid\.mpp was 0\.5 and is now 1"):
         predict(model, tmp_path / "other", tmp_path / "c")
+    (model / "model.safetensors").unlink()
     next(model.rglob("fold_3.safetensors")).write_bytes(b"")
     with pytest.raises(WsiFeaturesError, match="damaged"):
         predict(model, new, tmp_path / "c")
@@ -253,9 +254,11 @@ def test_a_bag_in_blocks_gives_in_numpy_what_the_trained_network_gave_whole():
     bags.blocks = lambda bag: np.split(bags.rows[bag], [3, 60])
     target = Target("classification", np.arange(8) % 2, ["a", "b"])
     task = Task(target=target, splits=[InnerSplit(np.arange(4), np.arange(4, 8))], epochs=3)
-    fit = Attention().fit(Inputs(bags=bags), task)
-    answers = [Attention().apply(fit.state, Inputs(bags=bags), bag).outputs for bag in range(4, 8)]
-    np.testing.assert_allclose(answers, fit.held_out, atol=1e-3)
+    mean, std = bags.scaling(task.fitted)
+    fit = network.train_network(bags, task, mean, std, 0)
+    state = {name: values[None] for name, values in fit.state.items()} | {"mean": mean, "deviation": std}
+    answers = [Attention().apply(state, Inputs(bags=bags), bag).outputs for bag in range(4, 8)]
+    np.testing.assert_allclose(answers, fit.held_out, atol=1e-5)
 
 
 def test_each_class_weighs_the_same_in_the_networks_loss():

@@ -56,7 +56,7 @@ def test_the_page_shows_failures_flags_and_pictures_and_keeps_text_as_text(out, 
         "",
         "little tissue",
     )
-    assert flags["s1"] == flags[HOSTILE] == "likely duplicate" and "</script><b>" in column(page, 8)
+    assert flags["s1"] == flags[HOSTILE] == "likely duplicate" and "</script><b>" in column(page, 5)
     page.get_by_role("columnheader", name="Patches").dblclick()
     assert column(page, 1)[:2] == ["s0", "s3"]
     page.fill("#search", "ONERROR")
@@ -117,7 +117,7 @@ def large(tmp_path_factory):
 def test_numbers_sort_and_colour_as_numbers(large, visit):
     page = visit(large)
     page.get_by_role("button", name="dose").click()
-    assert list(dict.fromkeys(column(page, 10))) == ["-10", "-2", "0.125", "0.25", "0.5"]
+    assert list(dict.fromkeys(column(page, 7))) == ["-10", "-2", "0.125", "0.25", "0.5"]
     page.select_option("#colour", "age")
     assert page.locator("#legend .ramp").count() == 1 and "no value (9)" in page.text_content("#legend")
     page.select_option("#colour", "site")
@@ -133,7 +133,8 @@ def test_numbers_sort_and_colour_as_numbers(large, visit):
 
 def test_a_batch_effect_is_flagged_and_shown_first(large, visit):
     page = visit(large)
-    assert page.locator("#batches b").all_text_contents() == ["lab"] and page.text_content(".total .flagged") != "0"
+    (verdict,) = page.locator("#batches p").all_text_contents()
+    assert verdict.startswith("The features give lab away")
     assert page.locator("#colour option:checked").text_content() == "lab"
     assert re.search(r"PC 1: 9\d% of the variance", page.text_content("#scatter"))
 

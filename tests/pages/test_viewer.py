@@ -68,7 +68,8 @@ def test_only_the_holder_of_the_address_gets_anything_and_only_the_cohort(served
         assert get(address, f"{path}&TOKEN")[0] == 404
     assert get(address, "/tile/0?TOKEN&z=-1&x=0&y=0")[0] == 400
     assert json.loads(get(address, "/slide/0?TOKEN&of=means")[1])["layers"] == [
-        *("Tissue", "Patches", "Lost patches", "Annotations", "Features", "Clusters", "Sharpness", "Attention of model")
+        *("Tissue", "Patches", "Lost patches", "Annotations", "Features", "Clusters", "Sharpness"),
+        *("Attention of model", "Evidence of model"),
     ]
 
 
@@ -134,7 +135,7 @@ def test_layers_search_and_the_address(served):
 def test_the_results_page(served):
     with browser_page() as page:
         page.goto((served[2] / "model/results.html").as_uri())
-        assert f"Called {HOSTILE}" in page.text_content("body") and page.locator("a[download$='.svg']").count() == 3
+        assert f"Called {HOSTILE}" in page.text_content("body") and page.locator("a[download$='.svg']").count() == 2
         assert re.search(r"128 px at 0.5 µm/px.*Ilse", page.text_content("body"), re.DOTALL) and fits_a_narrow_window(
             page
         )

@@ -44,14 +44,16 @@ class CrossValidation:
 
     def run(self, record: Mapping[str, Any], inputs: Inputs, bags: FeatureBags | None, needs_held_out: bool) -> Arm:
         """Train the folds that an arm still lacks. `needs_held_out` says that another model builds on it."""
+        saved = [self._saved(record, bags, needs_held_out, number) for number in range(self.count)]
         with (
-            _one_core_each(with_torch=model_called(record["model"]).uses_patches),
+            _one_core_each(with_torch=model_called(record["model"]).uses_patches and not all(saved)),
             ThreadPoolExecutor(self._threads) as networks,
             ThreadPoolExecutor(self._threads) as folds,
         ):
             task = replace(self._task, run_all=networks.map, on_step=self._require_going_on)
             try:
-                coming = folds.map(partial(self._fold, record, inputs, bags, task, needs_held_out), range(self.count))
+                run_fold = partial(self._fold, record, inputs, bags, task, needs_held_out)
+                coming = folds.map(run_fold, range(self.count), saved)
                 states = list(
                     stepping(self._emit, f"Training {record['encoder']}, {record['model']}", coming, self.count)
                 )
@@ -81,6 +83,20 @@ class CrossValidation:
         is_older = any("held_out" not in state for state in states)
         return Arm(record=record, bags=bags, predictions=predictions, thresholds=thresholds, is_older=is_older)
 
+    def _saved(
+        self, record: Mapping[str, Any], bags: FeatureBags | None, needs_held_out: bool, number: int
+    ) -> State | None:
+        """Load a fold that an earlier command finished, with all that this one needs of it."""
+        encoder, (repeat, is_tested) = record["encoder"], self._tested(number)
+        state = self._folder.finished_fold(self._folder.fold(encoder, record["model"], number), record["stamp"])
+        if not state or (needs_held_out and "held_out" not in state):
+            return None
+        if bags and model_called(record["model"]).uses_patches and not repeat:
+            slides = (name for bag in np.flatnonzero(is_tested) for name in bags.slides[bag])
+            if not all(self._folder.attention(encoder, name).exists() for name in slides):
+                return None
+        return state
+
     def _fold(
         self,
         record: Mapping[str, Any],
@@ -89,6 +105,7 @@ class CrossValidation:
         task: Task,
         needs_held_out: bool,
         number: int,
+        state: State | None,
     ) -> State:
         encoder, model, folder = record["encoder"], model_called(record["model"]), self._folder
         (repeat, is_tested), path = self._tested(number), folder.fold(encoder, model.name, number)
@@ -102,13 +119,7 @@ class CrossValidation:
         inputs = replace(inputs, outputs=self._outputs.get((NO_ENCODER, number), {}) | outputs)
         title = f"{encoder}, {model.name}: fold {number + 1} of {self.count}"
         shown = bags if model.uses_patches and not repeat else None
-        slides = [name for bag in tested for name in shown.slides[bag]] if shown else []
-        state = folder.finished_fold(path, record["stamp"])
-        if (
-            state
-            and ("held_out" in state or not needs_held_out)
-            and all(folder.attention(encoder, name).exists() for name in slides)
-        ):
+        if state:
             self._emit(Note(f"{title} is done already"))
         else:
             fit, answers = model.fit(inputs, task), []

@@ -102,6 +102,8 @@ def _is_meant(features: FeatureSet, vectors: VectorFolder, method: str | None, b
     name = title_key(vectors.root.name)
     if method:
         return name == title_key(features.vectors(method.rpartition(":")[2] + (f"-by-{by}" if by else "")).root.name)
+    if not by and not features.choice:
+        return True
     return name.endswith(title_key(features.vectors(f"by-{by}" if by else "").root.name))
 
 
