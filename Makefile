@@ -42,7 +42,7 @@ node_modules: package.json
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks
 
-.venv/installed: setup.cfg
+.venv/installed: setup.cfg setup.py wsi_features/slides/readers/decoding/_interpolation.c
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"

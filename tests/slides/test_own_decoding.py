@@ -21,7 +21,7 @@ from wsi_features.pixels import WHITE, opaque, resample
 from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.readers.decoding import jpeg_2000
+from wsi_features.slides.readers.decoding import between_pixels, jpeg_2000
 from wsi_features.slides.readers.formats import openslide_slide
 
 
@@ -73,7 +73,12 @@ def test_openslide_is_not_needed_inside_a_level_once_it_is_checked(pair):
             assert ours.read_strip(level, [x, x + 20], 9, 40, WHITE).shape == (40, 2, 40, 3)
 
 
-def test_every_fraction_near_a_whole_pixel_and_seams_that_stay_translucent(tmp_path):
+@pytest.mark.parametrize("is_compiled", [True, False])
+def test_every_fraction_near_a_whole_pixel_and_seams_that_stay_translucent(tmp_path, monkeypatch, is_compiled):
+    if not is_compiled:
+        monkeypatch.setattr(between_pixels, "compiled_kernel", lambda: None)
+    elif not between_pixels.compiled_kernel():
+        pytest.skip("the install had no compiler")
     path = write_slide(tmp_path / "a.svs", np.tile(PIXELS[:200], (1, 6, 1))[:, :4001], downsamples=(1, 2), tile=32)
     translucent = 0
     with open_slide(path) as ours, openslide.OpenSlide(path) as theirs:
@@ -96,7 +101,7 @@ def test_a_lone_pixel_of_a_tile_at_a_nearly_whole_position(tmp_path):
 
 def test_an_openslide_that_interpolates_differently_is_followed(tmp_path, monkeypatch):
     path, real = MAKERS["svs"](tmp_path), openslide_slide.interpolate
-    monkeypatch.setattr(openslide_slide, "interpolate", lambda *given: (real(*given)[0] ^ 1, {}))
+    monkeypatch.setattr(openslide_slide, "interpolate", lambda *given: (real(*given)[0] ^ 1, []))
     with open_slide(path) as ours, openslide.OpenSlide(path) as theirs:
         np.testing.assert_array_equal(rgba(ours.read_patch(1, 33, 71, 99)), theirs.read_region((33, 71), 1, (99, 99)))
         assert ours.read_strip(1, [33, 99], 71, 99, WHITE) is None

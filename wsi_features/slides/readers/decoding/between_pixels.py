@@ -5,7 +5,10 @@ it is opaque. That is bilinear interpolation in float32, rounded down to bytes a
 operations here matters, and none may be fused.
 """
 
+import ctypes
 from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import cv2
@@ -51,11 +54,17 @@ def has_lone_pixel(left: Start, top: Start, size: int, painting: Painting) -> bo
     )
 
 
+class Seam(NamedTuple):
+    """A seam between tiles that has not ended up opaque."""
+
+    where: tuple[Any, int, Any]  # its rows, its patch and its columns in a strip
+    pixels: np.ndarray  # (N, M, 4), as openslide-python gives them
+
+
 def interpolate(
     band: np.ndarray, lefts: Sequence[Start], top: Start, size: int, painting: Painting
-) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    """Return the patches side by side, as (size, N, size, 3), and by index as RGBA those whose seams do not end up
-    opaque.
+) -> tuple[np.ndarray, list[Seam]]:
+    """Return the patches side by side, as (size, N, size, 3), and the seams to lay over them, in that order.
 
     The band starts at the first patch's pixel, and is a pixel larger than the patches.
     """
@@ -64,7 +73,7 @@ def interpolate(
     weights = np.stack([(1 - right) * (1 - down), right * (1 - down), (1 - right) * down, right * down])
     offsets = starts - starts[0]
     strip = np.empty((size, len(lefts), size, 3), np.uint8)
-    _inside_tiles(band, offsets.tolist(), weights, strip)
+    _inside_tiles(band, offsets, weights, strip)
 
     every = np.arange(size)
     rows = np.flatnonzero((top.pixel + every + 1) % painting.tile_height == 0)
@@ -90,10 +99,15 @@ def interpolate(
             strip[-last:, index] = _in_whole_numbers(
                 band[-last - 1 : -1, offsets[index] :], lefts[index].fraction, size
             )
-    return strip, {
-        index: _with_alpha(strip[:, index], rows, columns[patches == index], alphas[:, index])
-        for index in np.flatnonzero(alphas.min(axis=0) < 255).tolist()
-    }
+    seams = []
+    for index in np.flatnonzero(alphas.min(axis=0) < 255).tolist():
+        own = columns[patches == index]
+        areas = (every, own), (rows, every), (rows, own)
+        for (ys, xs), alpha in zip(areas, alphas[:, index].tolist(), strict=True):
+            if len(ys) and len(xs):
+                where = ys[:, None], index, xs
+                seams.append(Seam(where, _with_alpha(strip[where], alpha)))
+    return strip, seams
 
 
 def interpolate_roughly(block: np.ndarray, right: float, down: float) -> np.ndarray:
@@ -102,14 +116,32 @@ def interpolate_roughly(block: np.ndarray, right: float, down: float) -> np.ndar
     return cv2.filter2D(block, -1, weights, anchor=(0, 0), delta=-0.4999)[:-1, :-1]
 
 
-def _inside_tiles(band: np.ndarray, offsets: list[int], weights: np.ndarray, strip: np.ndarray) -> None:
-    size = len(strip)
+@cache
+def compiled_kernel() -> Any:
+    """Load the loop of _interpolation.c, or return None if the install had no compiler."""
+    spec = find_spec(f"{__package__}._interpolation")
+    if spec is None:
+        return None
+    pixels, whole, real = (np.ctypeslib.ndpointer(kind, flags="C") for kind in (np.uint8, np.int64, np.float32))
+    kernel = ctypes.CDLL(spec.origin).inside_tiles
+    kernel.argtypes = pixels, ctypes.c_int64, whole, real, ctypes.c_int64, ctypes.c_int64, pixels
+    kernel.restype = None
+    return kernel
+
+
+def _inside_tiles(band: np.ndarray, offsets: np.ndarray, weights: np.ndarray, strip: np.ndarray) -> None:
+    """Fill the strip as if it had no seams."""
+    size, by_patch = len(strip), np.ascontiguousarray(256 * weights.T)
+    if kernel := compiled_kernel():
+        assert band.shape == (size + 1, offsets.max() + size + 1, 3) and offsets.min() == 0  # it checks no bounds
+        kernel(band, band.strides[0], offsets, by_patch, len(offsets), size, strip)
+        return
     pitch = 3 * (size + 1)
     count = size * pitch
     samples, total, term = (np.zeros(length, np.float32) for length in (count + pitch + 3, count, count))
     block, kept = samples[:-3].reshape(size + 1, size + 1, 3), total.reshape(size, size + 1, 3)[:, :size]
     taps = [samples[start : start + count] for start in (0, 3, pitch, pitch + 3)]
-    for index, (offset, scaled) in enumerate(zip(offsets, 256 * weights.T, strict=True)):
+    for index, (offset, scaled) in enumerate(zip(offsets, by_patch, strict=True)):
         np.multiply(band[:, offset : offset + size + 1], _UNIT, out=block)
         np.multiply(taps[0], scaled[0], out=total)
         for tap, weight in zip(taps[1:], scaled[1:], strict=True):
@@ -145,11 +177,7 @@ def _as_bytes(values: np.ndarray) -> np.ndarray:
     return np.minimum(values * 256, 255).astype(np.uint8)
 
 
-def _with_alpha(colours: np.ndarray, rows: np.ndarray, columns: np.ndarray, alphas: np.ndarray) -> np.ndarray:
-    # openslide-python divides the colours by the alpha.
-    pixels = cv2.cvtColor(colours, cv2.COLOR_RGB2RGBA)
-    seams: list[Any] = [np.s_[:, columns], rows, np.ix_(rows, columns)]
-    for where, alpha in zip(seams, alphas.tolist(), strict=True):
-        straight = (colours[where].astype(np.int32) * 255 // alpha).astype(np.uint8)
-        pixels[where] = np.pad(straight, ((0, 0), (0, 0), (0, 1)), constant_values=alpha)
+def _with_alpha(colours: np.ndarray, alpha: int) -> np.ndarray:
+    pixels = np.full((*colours.shape[:2], 4), alpha, np.uint8)
+    pixels[..., :3] = colours.astype(np.int32) * 255 // alpha  # as openslide-python divides them
     return pixels

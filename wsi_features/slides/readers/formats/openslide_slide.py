@@ -18,6 +18,7 @@ from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo, mistagged
 from wsi_features.slides.readers.decoding.between_pixels import (
     Painting,
+    Seam,
     Start,
     has_lone_pixel,
     interpolate,
@@ -127,9 +128,9 @@ class OpenSlideSlide(Slide):
             return None
         if not self._interpolates(level, own) or not (painted := _interpolated(own, lefts, top, size)):
             return None
-        strip, translucent = painted
-        for index, pixels in translucent.items():
-            strip[:, index] = opaque(pixels, background)
+        strip, seams = painted
+        for where, pixels in seams:
+            strip[where] = opaque(pixels, background)
         return strip
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
@@ -251,7 +252,7 @@ class OpenSlideSlide(Slide):
 
 def _interpolated(
     own: _OwnLevel, lefts: Sequence[float], top: float, size: int
-) -> tuple[np.ndarray, dict[int, np.ndarray]] | None:
+) -> tuple[np.ndarray, list[Seam]] | None:
     starts, upper = list(map(Start.at, lefts)), Start.at(top)
     pixels, tiles = [start.pixel for start in starts], own.tiles
     # Inside one opaque tile, cairo takes shortcuts that we do not follow.
@@ -264,8 +265,14 @@ def _interpolated(
 
 
 def _one_interpolated(own: _OwnLevel, left: float, top: float, size: int) -> np.ndarray | None:
-    painted = _interpolated(own, [left], top, size)
-    return painted[1].get(0, painted[0][:, 0]) if painted else None
+    if not (painted := _interpolated(own, [left], top, size)):
+        return None
+    strip, seams = painted
+    if seams:
+        strip = np.concatenate([strip, np.full_like(strip[..., :1], 255)], axis=-1)
+    for where, pixels in seams:
+        strip[where] = pixels
+    return strip[:, 0]
 
 
 def _series_alone(path: Path) -> TemporaryDirectory[str] | None:
