@@ -66,9 +66,7 @@ def write_h5(
     count = len(placement.positions)
     block = max(1, _BLOCK_BYTES // (math.prod(rows.row_shape) * rows.dtype.itemsize))
     with h5py.File(file, "w") as h5:
-        h5.attrs["format_version"] = FORMAT_VERSION
-        h5.attrs["recipe"] = json.dumps(recipe.to_json())
-        h5.attrs["source"] = json.dumps(source)
+        h5.attrs.update(format_version=FORMAT_VERSION, recipe=json.dumps(recipe.to_json()), source=json.dumps(source))
         h5["coords"] = placement.coords.astype(np.int64)
         h5["coords"].attrs.update(placement.attributes)
         h5["failed_coords"] = placement.failed_coords.astype(np.int64)
@@ -107,10 +105,11 @@ def read_header(path: Path) -> Header | None:
 
 
 def _header(h5: Any, path: Path) -> Header | None:
-    if "recipe" not in h5.attrs and "failed_coords" not in h5:
+    texts = attributes_of(h5, ("recipe", "source", "checks"))
+    if "recipe" not in texts and "failed_coords" not in h5:
         return Header(None)
     features, coords, failed = h5["features"], h5["coords"], h5["failed_coords"]
-    texts = {name: json.loads(text) for name, text in attributes_of(h5, ("recipe", "source", "checks")).items()}
+    texts = {name: json.loads(text) for name, text in texts.items()}
     recipe, source, checks = Recipe.from_json(texts["recipe"], path), dict(texts["source"]), texts.get("checks", {})
     attributes = _typed(attributes_of(coords, _ATTRIBUTES))
     is_whole = (

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 _HEAP_REACH = 32 << 10  # the texts of our files lie this close to either end
 
@@ -42,10 +43,15 @@ def attributes_of(node: Any, names: Iterable[str]) -> dict[str, Any]:
 
     HDF5 crashes on reading a text whose type is damaged, so that is looked at first.
     """
-    found = {}
-    for name in filter(node.attrs.__contains__, names):
-        dtype = node.attrs.get_id(name).dtype
+    found, attributes = {}, node.attrs
+    for name in (name for name in names if name in attributes):
+        stored = attributes.get_id(name)
+        dtype = stored.dtype
         if dtype.kind not in "biufS" and not h5py.check_string_dtype(dtype):
             raise ValueError(f"its attribute {name} is neither a number nor a text")
-        found[name] = node.attrs[name]
+        if dtype.kind in "iuf" and stored.shape == ():  # quicker than h5py's general way
+            stored.read(value := np.empty((), dtype))
+            found[name] = value[()]
+        else:
+            found[name] = attributes[name]
     return found

@@ -38,8 +38,12 @@ class Recipe:
     input: str | None = None  # what is embedded, if not slides
 
     def to_json(self) -> dict[str, Any]:
+        return json.loads(self._text)
+
+    @cached_property
+    def _text(self) -> str:
         # Saved parts are found by a digest of this, so a new setting stays out of it while it is unset.
-        return json.loads(json.dumps({"format_version": FORMAT_VERSION, **_without_unset(asdict(self))}))
+        return json.dumps({"format_version": FORMAT_VERSION, **_without_unset(asdict(self))})
 
     @cached_property
     def digest(self) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import shapely
 
 from wsi_features.errors import UnitError, parsing
@@ -91,7 +90,7 @@ def _read_labels(path: Path) -> tuple[np.ndarray, dict[str, int]]:
     else:
         red, green, blue = np.moveaxis(picture.astype(np.uint32), 2, 0)
         labels, style = red << 16 | green << 8 | blue, "#{:06x}"
-    values = sorted(value for value in pd.unique(labels.ravel()).tolist() if value)
+    values = np.unique(labels[labels != 0]).tolist()
     _require_few(len(values))
     return labels, {style.format(value): value for value in values}
 
