@@ -181,7 +181,7 @@ class EncoderFolder(WorkFolder):
     def confirm(self, recipe: Recipe) -> None:
         """Stop if a run with other options has taken the folder since this one started."""
         stored = self.stored_recipe()
-        if stored and stored != recipe and recipe.differences(stored):
+        if stored and recipe.differences(stored):
             raise self._refusal(recipe, stored)
 
     def _refusal(self, recipe: Recipe, stored: Recipe) -> RunError:

@@ -46,6 +46,10 @@ class Recipe:
         return json.dumps({"format_version": FORMAT_VERSION, **_without_unset(asdict(self))})
 
     @cached_property
+    def _read_back(self) -> Recipe:
+        return Recipe.from_json(self.to_json(), "The recipe")
+
+    @cached_property
     def digest(self) -> str:
         return digest({name: value for name, value in _flattened(self.to_json()) if value is not None})
 
@@ -65,6 +69,8 @@ class Recipe:
 
     def differences(self, stored: Recipe) -> list[str]:
         """Return each field in which this recipe departs from the stored one, in words."""
+        if stored == self._read_back:  # it is asked for every slide
+            return []
         new, old = (dict(_flattened(recipe.to_json() | {"probe": None})) for recipe in (self, stored))
         changes = [
             f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"

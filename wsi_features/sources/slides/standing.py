@@ -164,7 +164,7 @@ def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read
             return found(Condition.DAMAGED, "Its .h5 file is truncated or damaged.", RERUN)
         is_begun = any(folder.unfinished(slide_id).glob("*.part"))
         return found(Condition.ABSENT, "Part of it is saved.", RERUN) if is_begun else found(Condition.ABSENT)
-    if header.recipe != recipe and (changes := recipe.differences(header.recipe)):
+    if changes := recipe.differences(header.recipe):
         return found(Condition.BLOCKED, f"{h5} was made with another recipe: {'; '.join(changes)}.", _OVERWRITE)
     change, lacks_bag = _change(header, inputs)
     if change:
