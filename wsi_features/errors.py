@@ -10,7 +10,7 @@ HIDDEN = "..."
 
 
 class WsiFeaturesError(Exception):
-    """This is an error that a user can act on, with a `cause` and a `remedy`."""
+    """Every error that a user can act on has a `cause` and a `remedy`."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
         cause = without_secrets(cause)

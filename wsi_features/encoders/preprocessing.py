@@ -99,9 +99,7 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Unresized:
-    """This preprocessing leaves the resize and the crop to the GPU, since they are a third of what a patch costs a
-    core.
-    """
+    """The resize and the crop are left to the GPU, since they are a third of what a patch costs a core."""
 
     steps: Preprocessing
 

@@ -23,7 +23,7 @@ _ROLES = {
 
 @dataclass(frozen=True, eq=False)
 class Folds:
-    """These are the folds of a study.
+    """The folds say which bags are tested together, in each repeat.
 
     `assigned` (repeats, bags) has each bag's fold as text. In a fixed split, that is train, val or test.
     """

@@ -38,7 +38,7 @@ _NEGATIVE = re.compile(
 
 
 class Outcomes(NamedTuple):
-    """These are the bags' outcomes.
+    """Outcomes are what a model should predict for each bag.
 
     `target` is of the bags that have one, in their order. `lacking` says why each other bag has none.
     """

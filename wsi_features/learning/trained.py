@@ -32,7 +32,7 @@ class TrainedArm:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trained:
-    """This is a trained model.
+    """A trained model holds the folds of each encoder and model that were compared.
 
     `about` has the question, and `patients` the slides that each training patient had, where they are known.
     """

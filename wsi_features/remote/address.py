@@ -54,7 +54,7 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class Address:
-    """This is an object's address.
+    """An address names an object in a store or on a web server.
 
     Its text leaves out the password and the query, so it is safe to print and to store.
     """

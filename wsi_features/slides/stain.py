@@ -25,7 +25,7 @@ _DECIMALS = 4  # so that machines which round differently agree on the fit
 
 @dataclass(frozen=True, eq=False)
 class Stain:
-    """This is a slide's stain normalisation.
+    """A stain normalisation maps one slide's colours to the reference's.
 
     `fit` is a 3 × 4 affine map: of optical densities for Macenko, and of CIELAB for Reinhard.
     """

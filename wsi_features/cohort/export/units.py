@@ -60,7 +60,7 @@ class Layout:
 
 
 class SlideExport(OneStepUnit):
-    """This is one slide's export.
+    """Exporting one slide is a unit of work for the engine.
 
     Its receipt has the stamp of the features, and the sizes of what was written from them.
     """
@@ -179,7 +179,7 @@ class FeaturesExport(SlideExport):
 
 
 class PicturesExport(SlideExport):
-    """This is the export of one slide's pictures. `place` is the slide's folder, or with `.tar` its shard."""
+    """One slide's patches are written as pictures. `place` is the slide's folder, or with `.tar` its shard."""
 
     def __init__(self, patch_set: PatchSet, slide_id: str, place: Path, as_shard: bool, kind: str) -> None:
         super().__init__(patch_set, slide_id, place.parent / ".exported" / f"{place.name}.json")

@@ -47,7 +47,7 @@ class Clusters:
 
 
 class FeatureSpace:
-    """This is a picture of a cohort's features in few dimensions.
+    """A feature space projects a cohort's features to a few dimensions, for colours and clusters.
 
     It is fitted to a fixed sample of the folder's slides, so every command finds the same clusters.
     """

@@ -26,7 +26,7 @@ _ANY_COLUMN = ""  # stands for the name that the rule for patients gives
 
 @dataclass(frozen=True)
 class Joined:
-    """This is a clinical table, joined to the slides.
+    """The join gives each slide its patient's cells from a clinical table.
 
     `values` has, by slide and title, each different value that the patient's rows hold.
     """

@@ -16,7 +16,7 @@ _LISTED_TITLES = 60
 
 
 class SlideTable:
-    """This is the table of slides and their columns.
+    """The slide table holds each slide's columns, and knows its patient.
 
     `columns` are by slide and title. `patient_column` is as the user typed it.
     """

@@ -89,7 +89,7 @@ def prompt_encoder(models: Models, prompts: Prompts) -> EncoderSpec[Tokenising]:
 
 
 def text_tower(spec: str, checkpoint: Path | None) -> EncoderSpec[Tokenising] | None:
-    """Return the text side of a CLIP-like model, in the space that it shares with the image side; None for other
+    """Return the text side of a CLIP-like model, in the space that it shares with images, or None for other
     models.
     """
     files = find(spec, checkpoint)[0]

@@ -13,7 +13,7 @@ PROBE_TEXTS = ("Invasive ductal carcinoma, grade 2.", "A photo of a CAFÉ at 40x
 
 @dataclass(frozen=True, eq=False)
 class Tokenising:
-    """A Tokenising gives two rows for each model, its ids and its mask, padded on the right to the longest of
+    """A text becomes a row of ids and a row of mask for each model, padded on the right to the longest of
     `lengths`.
     """
 

@@ -7,7 +7,7 @@ from wsi_features.errors import RunError
 
 
 class Backbone(nn.Module):
-    """This is a network without its pooling.
+    """A backbone is a network without its pooling.
 
     `forward` gives the model's own output, and `tokens` all its tokens (N, T, D), after the final norm.
 

@@ -71,7 +71,7 @@ def _preprocessing(repo: str, settings: dict[str, Any]) -> Preprocessing:
 
 
 class _Transformers(Backbone):
-    """This is a model of transformers.
+    """A model from transformers is wrapped as a backbone.
 
     Its own output is a dual encoder's projection, else the class token, else the model's pooled vector.
     """

@@ -24,7 +24,7 @@ _DEVICE_FAULT = re.compile(r"\b(CUDA (\w+ )?error|CUBLAS|CUDNN|CUFFT|CUSOLVER|NC
 
 
 class Answer(NamedTuple):
-    """This is a model's answer for a batch.
+    """A model answers a batch with rows, and with a fault for each input that it could not embed.
 
     `rows` leaves out the inputs in `faults`, which has a cause and a remedy for each, by its index.
     """

@@ -17,7 +17,7 @@ _LEAST_BATCH = {"classification": 1, "regression": 1, "survival": 16}  # Cox's l
 
 
 class Network(nn.Module):
-    """This is a gated-attention network.
+    """The network pools a bag's patches by gated attention.
 
     It draws only from its own generator, so that several can be trained side by side.
     """

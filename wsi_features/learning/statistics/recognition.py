@@ -14,7 +14,7 @@ _MOST_NAMED = 3
 
 
 class Recognition(NamedTuple):
-    """This says how well the features give a column away.
+    """Recognition measures how well the features give a column away.
 
     `score` is 0 by chance, and 1 if it is perfect. `values` are those that stand out, the clearest first.
     """

@@ -50,7 +50,7 @@ class Palette:
 
 @dataclass(kw_only=True, eq=False)
 class SlideLayers:
-    """These are the layers of one slide.
+    """The viewer's layers for one slide are made when they are asked for.
 
     Without `info` the slide is missing. Outlines cannot be placed then, so each patch's shares stand for them.
     """

@@ -20,7 +20,7 @@ _LEAST_WORKING_SIDE = 400
 
 @dataclass(frozen=True)
 class Segmenter:
-    """This is a model that marks tissue or artefacts.
+    """A segmenter is a model that marks tissue or artefacts.
 
     `mark` takes up to `batch_size` RGB pictures and their µm per pixel, and gives a mask of any size for each.
 

@@ -29,7 +29,7 @@ def open_for_bag(entry: Entry, bag: Bag, options: Patches) -> Slide:
 
 
 class BagPixels:
-    """These are a bag's pixels. Positions count along the reading order. `downsample` is CLAM's --custom_downsample.
+    """A bag's patches are loaded by their positions in the reading order. `downsample` is CLAM's --custom_downsample.
 
     `users` are the preprocessings of the encoders, which decide whether pixels at half size are enough.
     """

@@ -36,7 +36,7 @@ def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> lis
 
 
 class SlideSelection:
-    """This is a run's selection of slides, of whose methods only `record` writes.
+    """A selection holds the slides of one run. Only its method `record` writes anything.
 
     `nest` is the grid that a new folder lines up with.
     """

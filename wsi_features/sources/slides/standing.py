@@ -26,7 +26,7 @@ _OVERWRITE = "Choose another output folder, or replace it with --overwrite."
 
 
 class Condition(Enum):
-    """This is the condition of a slide's feature files."""
+    """A slide's feature files are always in one of these conditions."""
 
     DONE = auto()
     NO_PT = auto()  # the .h5 is right, and the .pt can be derived from it
@@ -50,7 +50,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Standing:
-    """This says how a slide stands.
+    """A slide's standing says whether it is finished, and if not, why.
 
     `condition` is what the files show. `note` is what the last run said, which a new run does not heed.
     """

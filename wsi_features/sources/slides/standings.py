@@ -21,7 +21,7 @@ _FINISHED = (Condition.DONE, Condition.NO_PT)
 
 
 class Standings:
-    """This is the index of how slides stand.
+    """Slides' standings come from an index while their files stay unchanged.
 
     Only finished and empty slides are recorded, so every fault is always found afresh.
     """

@@ -66,7 +66,7 @@ class _Slot:
 
 
 class TiledLevel:
-    """This is a level that we decode ourselves. `extent` is the level's size, if the stored tiles cover more."""
+    """A tiled level decodes and caches its own tiles. `extent` is its size, if the stored tiles cover more."""
 
     def __init__(self, stored: StoredTiles, extent: tuple[int, int] | None = None) -> None:
         require_side(stored.width, stored.height)

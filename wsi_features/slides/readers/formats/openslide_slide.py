@@ -48,7 +48,7 @@ class _OwnLevel:
 
 
 class OpenSlideSlide(Slide):
-    """This is a slide that OpenSlide opens.
+    """OpenSlide opens this slide, and we decode its tiles wherever we get the same pixels.
 
     With `fast_pixels`, we also decode where that only comes within rounding of OpenSlide's pixels.
     """

@@ -11,7 +11,7 @@ Range = tuple[int, int]  # an offset, and a number of bytes
 
 
 class SlideFile:
-    """This is one of a slide's files. `local` is the path that a library can open."""
+    """One of a slide's files is read by byte ranges. `local` is the path that a library can open."""
 
     is_remote = False
 
