@@ -40,7 +40,7 @@ class TiledBag:
 
 
 class CohortSlide:
-    """A cohort's slide gathers its features, its bag and its pixels. `file` is that slide's features, if the caller has them already."""
+    """A cohort's slide gathers its features, its bag and its pixels. Give `file` if the features are at hand."""
 
     def __init__(self, patch_set: PatchSet, slide_id: str, file: FeatureFile | None = None) -> None:
         self.patch_set = patch_set
