@@ -124,6 +124,10 @@ def test_losing_one_class_to_inside_is_warned_of(learned, tmp_path):
     result = train(tmp_path / "out", "label", tmp_path / "model", inside="Tumor", model="linear", folds=2)
     assert result.left_out["s5"] == "It has no patch inside Tumor."
     assert any("6 of 8 patients of the class b are left out" in text for text in result.warnings)
+    reasons = {outcome.id: outcome.reason for outcome in aggregate(tmp_path / "out", inside="Tumor")}
+    assert reasons["s5"] == "It has no patch inside Tumor."
+    refused = run("train", tmp_path / "out", "--label", "label", "--inside", "Tumor", "--to", tmp_path / "five")
+    assert refused.returncode == 2 and "s5" in refused.stderr and "after 6 slide(s) were left out" in refused.stderr
 
 
 def test_outlines_can_be_learned_from_again(out, learned, tmp_path):

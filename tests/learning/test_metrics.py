@@ -128,3 +128,11 @@ def test_folds_share_each_class_evenly(count, sizes, seed):
     truth = np.repeat(np.arange(len(sizes)), sizes)
     table = pd.crosstab(truth, stratified(Target("classification", truth), count, seed))
     assert table.shape == (len(sizes), count) and (table.max(axis=1) - table.min(axis=1) <= 1).all()
+
+
+def test_a_differences_interval_is_possible_and_claims_no_certainty():
+    truth = np.array([0, 1, 0, 1])
+    scorer = scorer_of(Target("classification", truth, ["a", "b"]))
+    perfect, fair = (scorer.main(np.column_stack([1 - p, p])[None]) for p in (truth, np.array([0.6, 0.5, 0.1, 0.9])))
+    assert scorer.difference(perfect, fair).high == 1
+    assert scorer.difference(perfect, perfect).low < -0.5

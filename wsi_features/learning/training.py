@@ -54,10 +54,10 @@ class Training:
             warn_of_unfair_features(listed_cases(self._cohort, design.per_slide), set(cases.ids), question, warn)
         add_area_columns(self._cohort, cases, [*design.covariate, *self._selection.subgroup])
         cases, target = self._labelled(cases, question, emit)
-        make_folds(cases, target, design)  # so that a refusal does not wait for the reading
+        self._folds(cases, target, emit)  # so that a refusal does not wait for the reading
         checked = self._checked_columns(cases, question)
         cases, target = self._labelled(read_through(cases, self._moments, emit), question, lambda _: None)
-        folds = make_folds(cases, target, design)
+        folds = self._folds(cases, target, emit)
         if cases.left_out:
             warn(describe_left_out(cases.all_left_out, most=20))
         emit(Note(_overview(cases, target, folds, question)))
@@ -151,6 +151,18 @@ class Training:
         return cases.without(
             f"without a {question.name}" if question.label else "without a time or an event", lacking
         ), target
+
+    def _folds(self, cases: Cases, target: Target, emit: Emit) -> Folds:
+        """Make the folds. If that is refused, say who was left out, since that may be the real cause."""
+        try:
+            return make_folds(cases, target, self._design)
+        except RunError as error:
+            if not cases.left_out:
+                raise
+            emit(Note(describe_left_out(cases.all_left_out), warning=True))
+            raise RunError(
+                f"{error.cause} That is after {len(cases.all_left_out):,} slide(s) were left out.", error.remedy
+            ) from error
 
     def _checked_columns(self, cases: Cases, question: Question) -> list[str]:
         """Make sure that every named column exists, and return the covariates' titles."""

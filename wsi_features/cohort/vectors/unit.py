@@ -51,7 +51,7 @@ class VectorOutput(Output):
                     "Finish those slides with extract, or leave them out of a list given with --csv.",
                 )
         if not files:
-            raise Empty("It has no patches.")
+            raise Empty(left_out[0].reason)
         return files
 
     def stored(self, unit_id: str, files: Files) -> np.ndarray | None:

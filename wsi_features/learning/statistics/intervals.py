@@ -108,7 +108,11 @@ class Scorer:
     def difference(self, first: Score, second: Score) -> Estimate:
         value = first.value - second.value
         margin = float(self._quantile * np.sqrt(self._variance(first.resampled - second.resampled)))
-        return Estimate(value, value - margin, value + margin)
+        if self._target.task == "regression":
+            return Estimate(value, value - margin, value + margin)
+        if min(first.value, second.value) > 1 - 1e-9:  # two perfect scores may hide a difference that no resample shows
+            margin = 1 - _wilson(1, first.size, 1.96).low
+        return Estimate(value, max(value - margin, -1), min(value + margin, 1))
 
     @property
     def _quantile(self) -> float:
