@@ -127,7 +127,9 @@ def test_time_left_ignores_skipped_slides_and_repeated_reports(monkeypatch):
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     hub_file("timm/resnet18.a1_in1k")
     source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "demo", "features", "build", "*.egg-info")
+        ROOT,
+        tmp_path / "source",
+        ignore=shutil.ignore_patterns(".*", "demo", "features", "build", "node_modules", "*.egg-info"),
     )
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
