@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import json
+import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -165,6 +167,7 @@ class Embedding(Stage):
         return self._runners[key]
 
     def _runner(self, output: EncoderOutput) -> Runner:
+        _import_torch()
         from wsi_features.encoders.backends.backend import Backend, Hardware, quantised_runner
 
         def say(text: str) -> None:
@@ -196,3 +199,15 @@ def _require_as_trained(recipe: Recipe, trained: Recipe) -> None:
             f"{recipe.encoder} would not give the features that the model was trained on: {'; '.join(changes)}.",
             "Give the weights and the code of the training, with --weights and --encoder.",
         )
+
+
+def _import_torch() -> None:
+    """Import PyTorch with the garbage collector paused, which would spend a fifth of that time and find nothing."""
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
