@@ -40,6 +40,9 @@ def lost_hosts(root, arguments):
                 out, copy = storage.path / f"out{cohorts}", root / name / f"copy{cohorts}"
                 killed += _kill_until_done(storage, ours(cohort, out, *_OPTIONS), random.Random(cohorts), found)
                 storage.run("reader", ["cp", "-r", out, copy]).check_returncode()
+                # A host that is killed just before the end still seems alive. The next run clears its lease away.
+                for lease in copy.glob(".work/runs/*.lease"):
+                    lease.unlink()
                 rows += compare(copy, reference, found)
                 cohorts += 1
         table.append([name, killed, cohorts, f"{rows:,}", len(found)])

@@ -86,6 +86,7 @@ def training(root, arguments):
             bag[:500, :64] += 0.7 * (number % 2)
         forge_features(out, "uni_v1", bags, {"label": "ab" * 25})
     paths, rows = sorted(out.glob("*/h5_files/*"))[:40], []
+    _clam_style_epoch(paths)  # so that it pays for no import, and finds the files in the page cache
     for _ in range(arguments.rounds):
         theirs = 5 * 20 * timeit(lambda: _clam_style_epoch(paths), number=1)
         own = timeit(lambda: train(out, "label", root / "run-model", overwrite=True), number=1)
