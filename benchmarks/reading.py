@@ -110,7 +110,8 @@ def reading(root, arguments):
             own = added_rates(root, {"ours": (kind, 1, patches, command)}, 1)[0]["ours"][0]
             most = (before + best()) / 2
             feeding = last_line(on_stand_in(fresh(command, make_cohort(root, kind, 1, patches), root), 0, 48))
-            turns.append([own, most, feeding["patches"] / feeding["seconds"], best(resizes=False)])
+            read = feeding["patches"] - feeding["first_batch"]  # which was read before the clock started
+            turns.append([own, most, read / feeding["seconds"], best(resizes=False)])
         own, limits, fed, decoding = np.array(turns).T
         plains = added_rates(root, {"plain": (kind, 1, plain_patches, plain)}, 1)[0]["plain"]
         ratios = spread(own / plains), spread(100 * own / limits, 0), spread(100 * fed / decoding, 0)

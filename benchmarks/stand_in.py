@@ -2,7 +2,7 @@
 
     python -m benchmarks.stand_in SECONDS_A_PATCH VALUES extract ...
 
-Its last line is JSON: the patches, and the seconds from the start of the device's first batch to the end of its last.
+Its last line is JSON: the patches, those of the first batch, and the seconds from that batch's start to the last's end.
 """
 
 import json
@@ -23,6 +23,7 @@ class Device:
     def __init__(self, seconds_a_patch, values):
         self.seconds_a_patch, self.values = seconds_a_patch, values
         self.patches, self.first_start, self.busy_until, self.buffer = 0, None, 0, ()
+        self.first_batch = 0
 
     def submit(self, patches):
         if len(self.buffer) < len(patches):
@@ -31,6 +32,7 @@ class Device:
         features = batch.reshape(len(batch), -1)[:, : self.values].astype(np.float32)
         start = max(time.perf_counter(), self.busy_until)
         self.first_start, self.patches = self.first_start or start, self.patches + len(patches)
+        self.first_batch = self.first_batch or len(patches)
         self.busy_until = ready = start + self.seconds_a_patch * len(patches)
         return lambda: time.sleep(max(0, ready - time.perf_counter())) or features
 
@@ -53,5 +55,6 @@ def run(device, arguments):
 if __name__ == "__main__":
     stand_in = Device(float(sys.argv[1]), int(sys.argv[2]))
     status = run(stand_in, sys.argv[3:])
-    print(json.dumps({"patches": stand_in.patches, "seconds": stand_in.busy_until - (stand_in.first_start or 0)}))
+    seconds = stand_in.busy_until - (stand_in.first_start or 0)
+    print(json.dumps({"patches": stand_in.patches, "first_batch": stand_in.first_batch, "seconds": seconds}))
     sys.exit(status)
