@@ -13,7 +13,7 @@ from tests.support import damage_tile, extract, glass, run, tissue, write_scn, w
 from wsi_features import WsiFeaturesError, load_features
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.annotations import read_annotations
+from wsi_features.slides.tissue.annotations import classes_in, read_annotations
 from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
 
 TUMOR, STROMA, ARTIFACT = (0, 0, 832, 1024), (832, 0, 2048, 1024), (512, 256, 640, 384)
@@ -236,3 +236,8 @@ def test_many_shapes_cover_what_their_union_does(discs):
     shapes, xs = [shapely.Point(x, y).buffer(radius, 2) for x, y, radius in discs], np.arange(0, 100, 10)
     wanted = shapely.area(shapely.intersection(shapely.union_all(shapes), shapely.box(xs, 40, xs + 16, 56))) / 256
     np.testing.assert_allclose(PolygonRegion(joined(shapes)).coverage(xs, 40, 16), wanted, atol=1e-9)
+
+
+def test_geojsons_types_in_another_letter_case_keep_their_classes(tmp_path):
+    (path := tmp_path / "a.geojson").write_text(qupath(DRAWN).replace('"Feature', '"FEATURE'))
+    assert sorted(classes_in(path)) == sorted(DRAWN)

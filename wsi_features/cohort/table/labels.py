@@ -22,7 +22,9 @@ _NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{group}' ]\d{{3}})+)([{point}]\d*)?|[{poi
 _STYLES = [(re.compile(_NUMBER.format(point=point, group=group)), point, group) for point, group in (".,", ",.")]
 _BOUND = re.compile(r"[<>≤≥]=? ?(.+)")
 _MOST_CODES = 3  # with no more distinct numbers than this, >2 is likelier a class
-_GIVE_CLASSES = "Correct the list, or name the classes in order, with classes=[...]."
+_GIVE_CLASSES = (
+    "Correct or empty that cell. If the column is a label of classes, name them in order with classes=[...]."
+)
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,8 @@ class SlideTable:
             return title
         titles = sorted(self.titles, key=lambda title: (title_key(name) not in title_key(title), title))
         listed = ", ".join(titles[:_LISTED_TITLES]) + (", ..." if len(titles) > _LISTED_TITLES else "")
-        remedy = f"Its label columns are: {listed}." if titles else "Give the labels with --csv or --clinical."
-        raise RunError(f"The list has no column {name!r}.", remedy)
+        remedy = f"The columns are: {listed}." if titles else "Give the labels with --csv or --clinical."
+        raise RunError(f"There is no column {name!r}.", remedy)
 
     def cells(self, title: str, slides: Iterable[str]) -> dict[str, str]:
         return {slide_id: self.columns[slide_id].get(title, "") for slide_id in slides}

@@ -93,10 +93,10 @@ def _read_geojson(content: Any) -> Drawing:
 
 def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yield each geometry, with its properties."""
-    if isinstance(node, list) or node["type"] == "FeatureCollection":
+    if isinstance(node, list) or node["type"].lower() == "featurecollection":
         for child in node if isinstance(node, list) else node["features"]:
             yield from _objects(child)
-    elif node["type"] != "Feature":
+    elif node["type"].lower() != "feature":  # shapely takes any case, and would drop the class
         yield node, {}
     elif node["geometry"]:
         yield node["geometry"], {"id": node.get("id")} | (node.get("properties") or {})
