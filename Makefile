@@ -45,7 +45,9 @@ benchmark: .venv/installed
 .venv/installed: setup.cfg setup.py wsi_features/slides/readers/decoding/_interpolation.c
 	@echo "Installing into .venv; the first time takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	@# A plain install gets the newest pandas, so the tests must too, though lifelines and anndata ask for an older one.
-	$(BIN)/python -m pip install --quiet --upgrade --no-warn-conflicts pandas
+	$(BIN)/python -m pip install --quiet --no-compile --upgrade --no-warn-conflicts pandas
+	@# pip would compile on one core. Some packages ship files that are not valid Python, and nothing imports those.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@
