@@ -1,4 +1,5 @@
 import inspect
+import logging
 import os
 import re
 import time
@@ -79,6 +80,20 @@ def test_pytorch_runs_what_cannot_be_sped_up_safely(kind, openvino, capfd):
     features, said = embed(kind, openvino=openvino)
     assert "PyTorch" in said and relative_distance(features, plain(kind())) < 1e-5
     assert capfd.readouterr() == ("", "")
+
+
+class Eigenvalues(nn.Module):
+    """PyTorch exports it, and OpenVINO has no such operation."""
+
+    def forward(self, images):
+        return torch.linalg.eigvalsh(images[:, 0])
+
+
+def test_a_failed_conversion_leaves_the_programs_logging_as_it_was(caplog):
+    caplog.set_level(logging.INFO)
+    before = (logging.root.level, list(logging.root.filters), list(logging.root.handlers))
+    assert "PyTorch" in embed(Eigenvalues)[1]
+    assert (logging.root.level, logging.root.filters, logging.root.handlers) == before
 
 
 def test_openvino_has_only_its_silent_telemetry_stub():

@@ -125,10 +125,14 @@ def save(folder: Path, model: Any, reference: np.ndarray) -> None:
 @contextmanager
 def hushed() -> Iterator[None]:
     """A failed export logs pages of graph, and NNCF draws progress bars. We report both outcomes ourselves."""
-    disabled = logging.root.manager.disable
+    root = logging.root
+    disabled, level, filters, handlers = root.manager.disable, root.level, list(root.filters), list(root.handlers)
     logging.disable()
     try:
         with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(disabled)
+        # A conversion that fails leaves OpenVINO's own settings behind, which hide every later warning.
+        root.setLevel(level)
+        root.filters, root.handlers = filters, handlers
