@@ -23,6 +23,22 @@ def test_a_living_holder_keeps_its_claim_beyond_the_lease(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_another_worker_may_remove_the_folder_at_any_moment(tmp_path):
+    script = "import shutil, sys; print(flush=True)\nwhile True: shutil.rmtree(sys.argv[1], ignore_errors=True)"
+    claims, taken = Claims(tmp_path / "work" / "claims", 90), 0
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path / "work"], stdout=subprocess.PIPE) as tidier:
+        try:
+            tidier.stdout.readline()
+            deadline = time.monotonic() + 1
+            while time.monotonic() < deadline:
+                taken += claims.take("a")
+                claims.release("a")
+        finally:
+            tidier.kill()
+    assert taken and claims.take("a")
+    claims.close()
+
+
 def test_a_killed_holder_is_replaced_at_once_even_before_it_is_reaped(tmp_path):
     script = (
         "import pathlib, sys, time; from wsi_features.store.claims import Claims;"

@@ -82,7 +82,10 @@ class Claims:
         with self._lock, storing(self._folder):
             if self._closed.is_set() or unit_id in self._held:
                 return False
-            if not self._sign(unit_id) and not self._take_over(unit_id):
+            try:
+                if not self._sign(unit_id) and not self._take_over(unit_id):
+                    return False
+            except FileNotFoundError:  # another worker has just removed the lease, or the whole folder
                 return False
             self._sightings.pop(unit_id, None)
             self._held.add(unit_id)
@@ -158,8 +161,6 @@ class Claims:
             if not self._has_lapsed(unit_id):
                 return False
             self._path(unit_id).unlink()
-        except FileNotFoundError:
-            return False
         except PermissionError:  # another user's lease must not hold up the work
             return True
         return self._sign(unit_id)
