@@ -139,16 +139,18 @@ class Claims:
         holder = _read(path)
         return holder is not None and holder.token == self._me.token
 
-    def _sign(self, unit_id: str, *, makes_folder: bool = True) -> bool:
+    def _sign(self, unit_id: str) -> bool:
         """Make the lease, unless there is one."""
+        try:
+            return self._create_lease(unit_id)
+        except FileNotFoundError:
+            make_folder(self._folder)
+            return self._create_lease(unit_id)
+
+    def _create_lease(self, unit_id: str) -> bool:
         try:
             with self._path(unit_id).open("xb") as file:
                 file.write(self._me.encoded())
-        except FileNotFoundError:
-            if not makes_folder:  # another host has removed it, and our cache still shows it
-                return False
-            make_folder(self._folder)
-            return self._sign(unit_id, makes_folder=False)
         except FileExistsError:
             return False
         except PermissionError:  # sshfs says this of a name that another host has just taken

@@ -24,6 +24,7 @@ sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 import openvino
 from openvino.tools.ovc import convert_impl, telemetry_stub, telemetry_utils, utils
+from openvino.tools.ovc.logger import get_logger_state, restore_logger_state
 
 for _sender in (convert_impl, telemetry_utils, utils):  # in case the calling program imported OpenVINO before us
     _sender.tm = telemetry_stub
@@ -125,14 +126,13 @@ def save(folder: Path, model: Any, reference: np.ndarray) -> None:
 @contextmanager
 def hushed() -> Iterator[None]:
     """A failed export logs pages of graph, and NNCF draws progress bars. We report both outcomes ourselves."""
-    root = logging.root
-    disabled, level, filters, handlers = root.manager.disable, root.level, list(root.filters), list(root.handlers)
+    disabled = logging.root.manager.disable
+    root_logger = get_logger_state()
     logging.disable()
     try:
         with redirect_stderr(io.StringIO()), redirect_stdout(io.StringIO()):
             yield
     finally:
         logging.disable(disabled)
-        # A conversion that fails leaves OpenVINO's own settings behind, which hide every later warning.
-        root.setLevel(level)
-        root.filters, root.handlers = filters, handlers
+        # OpenVINO does this only after a success, and its own settings would hide every later warning.
+        restore_logger_state(root_logger)
