@@ -35,13 +35,21 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class Hardware:
+    """Where an encoder runs, and how.
+
+    A speed setting that is None is chosen by timing. One that is True is used if it keeps the values.
+    """
+
     devices: Sequence[str]
     threads: int
     batch_size: int
     openvino: bool = True
-    torch_compile: bool = False
+    torch_compile: bool | None = None  # None also waits until the work repays it
     chooses_batch_size: bool = False  # by timing, with `batch_size` as the largest
     resizes: bool = False  # patches come as `Unresized` leaves them
+    folds_batch_norm: bool | None = None
+    channels_last: bool | None = None
+    cuda_graphs: bool = True  # for a compiled model
 
 
 class Backend:
