@@ -182,7 +182,7 @@ class Embedding(Stage):
             threads=self._threads,
             batch_size=self.batching.batch_size,
             openvino=runtime.backend == "auto",
-            torch_compile=runtime.compile,
+            torch_compile=runtime.torch_compile,
             chooses_batch_size=runtime.batch_size is None,
             resizes=isinstance(output.preprocessing, Unresized),
         )

@@ -233,11 +233,25 @@ class Runtime(Sharing, Machine):
         flags=("--batch-size", "--batch_size"),
         limits=(1, 65_536),
     )
-    compile: bool = option(False, "use torch.compile where PyTorch runs the model (GPUs)")
+    compile: bool | None = option(
+        None, "use torch.compile at once where PyTorch runs the model (default on a GPU: once the work repays it)"
+    )
+    no_compile: bool = option(False, "never use torch.compile")
     data_parallel: bool = option(False, "spread each batch over the GPUs with DataParallel")
     checkpoint_seconds: float = option(30, "the most work that a kill can lose", "S", limits=(0, _DAY))
     scratch: Path | None = option(None, "copy the next inputs to this local folder while the current one runs", "DIR")
     scratch_gb: float = option(50, "the cap on those copies", "N", limits=(0, 10**6))
+
+    def __post_init__(self) -> None:
+        if self.compile and self.no_compile:
+            raise RunError("--compile and --no-compile contradict each other.", "Give only one of them.")
+
+    @property
+    def torch_compile(self) -> bool | None:
+        """Whether to use torch.compile, or None if that depends on the work."""
+        if self.compile is None and (self.no_compile or self.backend == "eager"):
+            return False
+        return self.compile
 
 
 @dataclass(frozen=True)
