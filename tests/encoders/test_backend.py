@@ -41,12 +41,10 @@ def plain(module):
         ).numpy()
 
 
-def embed(build, devices=("cpu",), precision="fp32", openvino=True, torch_compile=False):
+def embed(build, devices=("cpu",), precision="fp32", openvino=True):
     said = []
     item = EncoderSpec(name="m", preprocessing=RECIPE, pooling="model", identity={}, build=build)
-    return Backend(item, precision, Hardware(devices, 2, 8, openvino, torch_compile), said.append).submit(
-        PATCHES
-    )(), said[-1]
+    return Backend(item, precision, Hardware(devices, 2, 8, openvino), said.append).submit(PATCHES)(), said[-1]
 
 
 def test_a_converted_model_is_true_fp32_and_is_cached_and_a_damaged_cache_is_rebuilt(tmp_path):
@@ -104,19 +102,6 @@ def test_openvino_has_only_its_silent_telemetry_stub():
 
 def test_bf16_is_close_to_fp32_and_is_not_fp32():
     assert 1e-4 < relative_distance(embed(convolution, precision="bf16")[0], plain(convolution())) < 3e-2
-
-
-@pytest.mark.parametrize("error", [0, 1])
-def test_torch_compile_is_used_only_if_it_keeps_the_values(monkeypatch, error):
-    calls, real = [], torch.compile
-
-    def backend(graph, _):  # the real front end, without the minute that code generation takes
-        return lambda *inputs: calls.append(1) or [output + error for output in graph(*inputs)]
-
-    monkeypatch.setattr(torch, "compile", lambda module: real(module, backend=backend))
-    features, _ = embed(convolution, openvino=False, torch_compile=True)
-    assert relative_distance(features, plain(convolution())) < 1e-5
-    assert len(calls) == (1 if error else 3 + 2)
 
 
 class Cramped(nn.Module):
@@ -228,7 +213,9 @@ class Faulty(nn.Module):
 
 def test_a_card_proves_itself_and_tf32_on_a_cpu_is_fp32():
     features, said = embed(convolution, [CARD], "bf16")
-    assert re.search(r"cpu:0, bf16, batches of 4; 0.\d\d% from the CPU's fp32", said)
+    assert re.search(
+        r"cpu:0, bf16, channels (first|last)(, batch norm folded)?, batches of 4; 0.\d\d% from the CPU's fp32", said
+    )
     assert relative_distance(features, plain(convolution())) < 3e-2
     assert embed(convolution, precision="tf32")[1] == "m: OpenVINO on cpu, fp32"
 

@@ -20,9 +20,9 @@ pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a 
 PATCHES = [tissue(32, 32, seed) for seed in range(150)]
 
 
-def backend(build, devices=("cuda:0",), precision="fp32", warn=pytest.fail):
+def backend(build, devices=("cuda:0",), precision="fp32", warn=pytest.fail, say=lambda _: None, **settings):
     spec = EncoderSpec(name="m", preprocessing=Preprocessing(resize=32), pooling="model", identity={}, build=build)
-    return Backend(spec, precision, Hardware(devices, 2, 64, openvino=False), lambda _: None, warn)
+    return Backend(spec, precision, Hardware(devices, 2, 64, openvino=False, **settings), say, warn)
 
 
 def on_cpu(build):
@@ -51,6 +51,17 @@ def test_batches_of_any_size_get_the_cpus_values_while_others_are_queued(count, 
     runner = backend(convolution, [f"cuda:{index}" for index in range(count)], precision)
     queued = [runner.submit(PATCHES[start:stop]) for start, stop in [(0, 1), (1, 100), (100, 117), (117, 150)]]
     assert relative_distance(np.concatenate([collect() for collect in queued]), on_cpu(convolution)) < tolerance
+
+
+def test_two_encoders_with_cuda_graphs_keep_their_rows_while_other_batches_are_queued():
+    said = []
+    builds = [convolution, lambda: nn.Sequential(convolution(), nn.Tanh())]
+    runners = [backend(build, say=said.append, torch_compile=True, folds_batch_norm=True) for build in builds]
+    assert all("batch norm folded, compiled with CUDA graphs" in line for line in said)
+    spans = [(0, 64), (64, 127), (127, 128), (128, 150)]
+    queued = [[runner.submit(PATCHES[start:stop]) for runner in runners] for start, stop in spans]
+    for build, collects in zip(builds, zip(*queued, strict=True), strict=True):
+        assert relative_distance(np.concatenate([collect() for collect in collects]), on_cpu(build)) < 1e-4
 
 
 class Branching(nn.Module):

@@ -12,14 +12,18 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.device_resize import DeviceResize
+from wsi_features.encoders.backends.folding import has_batch_norm
+from wsi_features.encoders.backends.late_compile import LateCompile, repaying_items
 from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees, answer_probe
 from wsi_features.encoders.backends.proof import prove
 from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner
+from wsi_features.encoders.backends.tuning import NotCompiled, Tuner, try_channels_last, try_folding
 from wsi_features.encoders.catalogue.cache import cache_folder
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import RunError, WorkerError, brief
+from wsi_features.errors import WorkerError, brief
 from wsi_features.pixels import Shape
 from wsi_features.store.identity import digest
 
@@ -51,6 +55,11 @@ class Hardware:
     channels_last: bool | None = None
     cuda_graphs: bool = True  # for a compiled model
 
+    @property
+    def compiles_late(self) -> bool:
+        """Whether to compile once the work repays it. PyTorch's compiler for Apple's GPUs is still a prototype."""
+        return self.torch_compile is None and len(self.devices) == 1 and self.devices[0] not in ("cpu", "mps")
+
 
 class Backend:
     """An encoder, ready to run. A compiled model takes one input shape, so each shape gets its own runner."""
@@ -69,8 +78,8 @@ class Backend:
         self._say = say
         self._warn = warn or say
         self._runners: dict[Shape, Runner] = {}
-        self._proof = ""
-        self._eager: PyTorchRunner | None = None
+        self._details = ""
+        self._eager: Runner | None = None
         self._runner(spec.usual_shape)
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
@@ -91,45 +100,74 @@ class Backend:
             self._runners[shape] = runner
             engine = "PyTorch" if self._eager else "OpenVINO"
             self._say(
-                f"{self._spec.name}: {engine} on {', '.join(self._hardware.devices)}, {self._precision}{self._proof}"
+                f"{self._spec.name}: {engine} on {', '.join(self._hardware.devices)}, {self._precision}{self._details}"
             )
         return self._runners[shape]
 
     def _network(self, probe: np.ndarray) -> tuple[Network, np.ndarray]:
         network = Network(self._spec.build(), self._spec.preprocessing)
-        return network, answer_probe(network, probe, self._spec.name, self._spec.pooling == "tokens")
+        with float32_arithmetic("fp32"):
+            return network, answer_probe(network, probe, self._spec.name, self._spec.pooling == "tokens")
 
     def _eager_runner(self, shape: Shape) -> Runner:
-        torch.set_num_threads(self._hardware.threads)
-        probe = self._spec.preprocessing.probe(shape)
-        network, reference = self._network(probe)
-        if network.takes_pictures:
-            _try_channels_last(network, probe, reference)
         hardware = self._hardware
         on_gpu = hardware.devices[0] != "cpu"
+        torch.set_num_threads(hardware.threads)
+        probe = self._spec.preprocessing.probe(shape)
+        network, reference = self._network(probe)
+        if network.takes_pictures and hardware.channels_last is not False:
+            try_channels_last(network, probe, reference)
+        tries_folding = on_gpu if hardware.folds_batch_norm is None else hardware.folds_batch_norm
+        folded = try_folding(network, probe, reference) if tries_folding else None
+
         runner = PyTorchRunner(network, hardware.devices, self._precision, hardware.batch_size, self._warn)
+        tuner = Tuner(runner, probe, reference)
         if on_gpu:
             self._prove(runner, probe, reference)
-        if on_gpu and network.channels_last:
-            runner.choose_layout(probe)
-        if hardware.torch_compile:
-            try:
-                runner.compile(probe, reference, TOLERANCES[self._precision])
-            except Exception as error:  # noqa: BLE001  the compiler's errors have no common base
-                self._say(f"{self._spec.name} runs without --compile, which failed ({brief(error)[:100]})")
+        if on_gpu and network.channels_last and hardware.channels_last is None:
+            tuner.choose_layout()
+        if folded is not None:
+            tuner.choose_folding(folded, forced=bool(hardware.folds_batch_norm))
         if on_gpu and network.takes_pictures and hardware.chooses_batch_size:
-            runner.choose_batch_size(probe)
+            tuner.choose_batch_size()
+        if hardware.torch_compile:
+            self._compile_at_once(tuner)
+
+        self._details = "".join(f", {setting}" for setting in self._settings(runner, runner.network is folded))
         if on_gpu:
             distance = self._prove(runner, probe, reference)
-            self._proof = f", batches of {runner.batch_size}; {distance:.2%} from the CPU's fp32 on the test input"
+            self._details += f", batches of {runner.batch_size}; {distance:.2%} from the CPU's fp32 on the test input"
         if hardware.resizes:
-            runner.resize = DeviceResize(self._spec.preprocessing, torch.device(hardware.devices[0]), self._warn)
+            for replica in runner.replicas:
+                replica.resize = DeviceResize(self._spec.preprocessing, replica.device, self._warn)
         self._eager = runner
-        return runner
+        if hardware.compiles_late:
+            items = repaying_items(tuner.rate(), has_batch_norm(network))
+            compile_now = partial(_compile_late, tuner, hardware.cuda_graphs, self._spec.name, self._say)
+            self._eager = LateCompile(runner, items, None if hardware.resizes else shape, compile_now)
+        return self._eager
+
+    def _compile_at_once(self, tuner: Tuner) -> None:
+        try:
+            tuner.compile(cuda_graphs=self._hardware.cuda_graphs, forced=True)
+        except NotCompiled as reason:
+            self._say(f"{self._spec.name} runs without --compile, which failed ({reason})")
+
+    def _settings(self, runner: PyTorchRunner, is_folded: bool) -> list[str]:
+        settings = []
+        first = runner.replicas[0]
+        if runner.network.takes_pictures and self._hardware.devices[0] != "cpu":
+            settings.append("channels last" if runner.network.channels_last else "channels first")
+        if is_folded:
+            settings.append("batch norm folded")
+        if first.compiled:
+            has_graphs = self._hardware.cuda_graphs and first.device.type == "cuda"
+            settings.append("compiled with CUDA graphs" if has_graphs else "compiled")
+        return settings
 
     def _prove(self, runner: PyTorchRunner, probe: np.ndarray, reference: np.ndarray) -> float:
         devices = self._hardware.devices
-        rows = np.arange(len(probe) * len(devices)) % len(probe)  # each card of a DataParallel gets the probe
+        rows = np.arange(len(probe) * len(devices)) % len(probe)  # each card gets the probe
         answer = partial(runner.answer, probe[rows])
         return prove(answer, reference[rows], self._precision, self._spec.name, ", ".join(devices))
 
@@ -180,10 +218,11 @@ def quantised_runner(path: Path, name: str, threads: int, say: Callable[[str], N
     return runner
 
 
-def _try_channels_last(network: Network, probe: np.ndarray, reference: np.ndarray) -> None:
-    # It makes convolutions faster, but breaks a model that calls `view` on them.
-    network.lay_out(channels_last=True)
-    with suppress(RunError):
-        if agrees(answer_probe(network, probe, "", reference.ndim == 3), reference, TOLERANCES["fp32"]):
-            return
-    network.lay_out(channels_last=False)
+def _compile_late(tuner: Tuner, cuda_graphs: bool, name: str, say: Callable[[str], None]) -> None:
+    say(f"{name}: the run is long enough to try torch.compile, which pauses it for a minute or so")
+    try:
+        gain = tuner.compile(cuda_graphs=cuda_graphs, forced=False)
+    except NotCompiled as reason:
+        say(f"{name}: goes on uncompiled ({reason})")
+    else:
+        say(f"{name}: compiled, and {gain:.2f} times as fast")

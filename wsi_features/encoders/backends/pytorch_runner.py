@@ -1,153 +1,130 @@
 """Running a network with PyTorch, on any device."""
 
-import logging
+import copy
+import gc
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import cast
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from wsi_features import liveness
-from wsi_features.encoders.backends.arithmetic import autocast, float32_arithmetic
-from wsi_features.encoders.backends.device_resize import Resize
-from wsi_features.encoders.backends.devices import using_device
-from wsi_features.encoders.backends.network import Network, agrees
-from wsi_features.errors import WorkerError
-from wsi_features.pixels import stack
+from wsi_features.encoders.backends.arithmetic import float32_arithmetic
+from wsi_features.encoders.backends.network import Network
+from wsi_features.encoders.backends.replica import Collect, Replica
+from wsi_features.errors import RunError, WorkerError, brief
 
-_log = logging.getLogger(__name__)
+T = TypeVar("T")
+
 _CPU_BATCH = 4  # larger ones outgrow the caches, and spend their time on page faults
-_FIRST_TIMED_BATCH = 32
-_WORTHWHILE_GAIN = 1.03
 _REGROW_SECONDS = 60
 
 
-class _Autocast(nn.Module):
-    """An Autocast enters both modes inside `forward`, because DataParallel's threads inherit neither properly."""
-
-    def __init__(self, network: Network, precision: str) -> None:
-        super().__init__()
-        self.network = network
-        self.precision = precision
-
-    def forward(self, patches: Tensor) -> Tensor:
-        with torch.inference_mode(), autocast(patches.device, self.precision):
-            return self.network(patches)
-
-
 class PyTorchRunner:
-    """This runner uses PyTorch itself. With several devices, the network is wrapped in DataParallel."""
+    """This runner uses PyTorch itself. With several devices, each has a replica and takes a share of every batch."""
 
     def __init__(
         self, network: Network, devices: Sequence[str], precision: str, batch_size: int, warn: Callable[[str], None]
     ) -> None:
-        self._device = torch.device(devices[0])
+        self.precision = precision
+        self.replicas = [Replica(device) for device in devices]
+        self._where = ", ".join(devices)
         self._warn = warn
-        self.batch_size = min(batch_size, _CPU_BATCH) if self._device.type == "cpu" else batch_size
-        self.resize: Resize | None = None  # set if patches come at the size at which they were read
-        self._step = self.batch_size  # smaller while memory is short
         self._regrow_at = math.inf
         self._regrow_seconds = _REGROW_SECONDS
-        self._inner = _Autocast(network, precision)
-        self._module: nn.Module = self._inner
-        with using_device(devices[0]):
-            self._copy_stream = torch.cuda.Stream() if self._device.type == "cuda" else None
-            self._module.to(self._device)
-        if len(devices) > 1:
-            self._module = nn.DataParallel(self._module, [torch.device(name) for name in devices])
+        is_cpu = self.replicas[0].device.type == "cpu"
+        self.set_batch_size(min(batch_size, _CPU_BATCH * len(devices)) if is_cpu else batch_size)
+        self.load(network)
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        return self._step < self.batch_size
+
+    def set_batch_size(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self._step = batch_size  # smaller while memory is short
+
+    def load(self, network: Network) -> None:
+        """Run this network from now on. A later change to it reaches the other devices only if it is loaded again."""
+        first, *others = self.replicas
+        for replica in others:
+            replica.load(_copy_of(network))
+        first.load(network)
+        self.network = network
+
+    def drop_compiled(self) -> None:
+        """Go on uncompiled, and free the memory that the CUDA graphs hold."""
+        for replica in self.replicas:
+            replica.compiled = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def submit(self, patches: Sequence[Any]) -> Collect:
+        return self._submit(patches, self.precision, resizes=True)
 
     def answer(self, patches: np.ndarray, precision: str) -> np.ndarray:
-        """Embed test inputs at any precision."""
-        usual, self._inner.precision = self._inner.precision, precision
+        """Embed test inputs, which need no resizing, at any precision."""
+        return self._submit(list(patches), precision, resizes=False)()
+
+    def rate(self, probe: np.ndarray, count: int) -> float:
+        """Measure the items a second in batches of `count`, which is 0 if they do not fit into memory."""
+        liveness.working.set()
+        items = [probe[index % len(probe)] for index in range(count)]
         try:
-            return self.submit(list(patches))()
-        finally:
-            self._inner.precision = usual
+            with float32_arithmetic(self.precision, time_kernels=True):
+                seconds = _results([replica.time(share, self.precision) for replica, share in self._shares(items)])
+        except torch.OutOfMemoryError:
+            return 0
+        return count / max(seconds)
 
-    def choose_layout(self, probe: np.ndarray) -> None:
-        """Time both layouts, since channels-last is usually faster on tensor cores and slower without them."""
-        rates = {}
-        for channels_last in (False, True):
-            self._inner.network.lay_out(channels_last=channels_last)
-            rates[channels_last] = self._rate(probe, min(self._step, 4 * _FIRST_TIMED_BATCH))
-        self._inner.network.lay_out(channels_last=rates[True] > rates[False])
-
-    def choose_batch_size(self, probe: np.ndarray) -> None:
-        """Double the batch for as long as that pays, up to the size that was given."""
-        largest = self.batch_size
-        best = min(_FIRST_TIMED_BATCH, largest)
-        best_rate = self._rate(probe, best)
-        while 2 * best <= largest:
-            rate = self._rate(probe, 2 * best)
-            if rate < _WORTHWHILE_GAIN * best_rate:
-                break
-            best, best_rate = 2 * best, rate
-        self.batch_size = self._step = best
-
-    def _rate(self, probe: np.ndarray, count: int) -> float:
-        """Measure the patches a second in batches of `count`, which is 0 if they do not fit into memory."""
-        with using_device(str(self._device)):
-            batch = torch.from_numpy(probe[np.arange(count) % len(probe)]).to(self._device)
-            seconds = []
-            try:
-                for _ in range(3):  # the first call chooses kernels
-                    began = time.perf_counter()
-                    with torch.no_grad():
-                        self._run(batch, count).cpu()
-                    seconds.append(time.perf_counter() - began)
-            except torch.OutOfMemoryError:
-                return 0
-        return count / min(seconds[1:])
-
-    def compile(self, probe: np.ndarray, reference: np.ndarray, tolerance: float) -> None:
-        """Compile now, for any batch size. If that fails, or changes the values, stay as before and raise."""
-        plain = self._module
-        self._module = cast(nn.Module, torch.compile(plain))
-        try:
-            for count in (self._step, 3, 1):  # a second size makes the graph dynamic, and 1 is a case of its own
-                rows = np.arange(count) % len(probe)
-                if not agrees(self.submit(list(probe[rows]))(), reference[rows], tolerance):
-                    raise ValueError("it changed the values")
-        except BaseException:
-            self._module = plain
-            raise
-
-    def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
-        if self._copy_stream is None:
-            return self._forward(torch.from_numpy(np.stack(patches))).cpu().numpy
-        with using_device(str(self._device)):
-            # Torch's allocator reuses pinned blocks, each only once its copy is over.
-            dtype = torch.uint8 if patches[0].dtype == np.uint8 else torch.int64
-            pinned = torch.empty((len(patches), *patches[0].shape), dtype=dtype, pin_memory=True)
-            stack(patches, pinned.numpy())
-            features = self._forward(pinned).to("cpu", non_blocking=True)
-            copied = torch.cuda.Event(blocking=True)  # or the thread that waits for it would spin on a core
-            copied.record()
-
-        def collect() -> np.ndarray:
-            with using_device(str(self._device)):
-                copied.synchronize()
-            return features.numpy()
-
-        return collect
-
-    def _forward(self, batch: Tensor) -> Tensor:
+    def _submit(self, items: Sequence[Any], precision: str, resizes: bool) -> Collect:
         if time.monotonic() > self._regrow_at:  # another program may have freed its memory
-            self._step, self._regrow_at = self.batch_size, math.inf
-        while True:
+            self._step = self.batch_size
+            self._regrow_at = math.inf
+        started: list[Collect] = []
+        while len(items):
+            piece = items[: self._step]
             try:
-                with torch.no_grad():
-                    return torch.cat([self._step_on(piece) for piece in batch.split(self._step)])
-            except torch.OutOfMemoryError as error:
-                if min(self._step, len(batch)) == 1:
-                    raise WorkerError(
-                        f"{self._device} has too little free memory for this model, even for one patch.",
-                        "Free it, or choose another --device.",
-                    ) from error
-            self._shrink(min(self._step, len(batch)) // 2)  # outside the handler, whose traceback holds the tensors
+                started += self._start(piece, precision, resizes)
+            except torch.OutOfMemoryError:
+                self._make_room(len(piece))
+            else:
+                items = items[len(piece) :]
+        if len(started) == 1:
+            return started[0]
+        return lambda: np.concatenate([collect() for collect in started])
+
+    def _start(self, piece: Sequence[Any], precision: str, resizes: bool) -> list[Collect]:
+        liveness.working.set()  # on a CPU, a batch of T5-XXL takes longer than a hang
+        uses_compiled = precision == self.precision
+        # cuDNN times its kernels anew for each shape, so that is done only for full batches.
+        with float32_arithmetic(precision, time_kernels=len(piece) == self._step):
+            futures = [
+                replica.start(share, precision, resizes=resizes, uses_compiled=uses_compiled)
+                for replica, share in self._shares(piece)
+            ]
+            return _results(futures)
+
+    def _shares(self, items: Sequence[Any]) -> list[tuple[Replica, Sequence[Any]]]:
+        size = math.ceil(len(items) / len(self.replicas))
+        shares = [items[start : start + size] for start in range(0, len(items), size)]
+        return list(zip(self.replicas, shares, strict=False))
+
+    def _make_room(self, count: int) -> None:
+        """Free memory, after a batch of `count` did not fit."""
+        if any(replica.compiled for replica in self.replicas):
+            self.drop_compiled()
+            self._warn(f"{self._where} ran out of memory, so the model goes on uncompiled.")
+        elif count > 1:
+            self._shrink(count // 2)
+        else:
+            raise WorkerError(
+                f"{self._where} has too little free memory for this model, even for one patch.",
+                "Free it, or choose another --device.",
+            )
 
     def _shrink(self, step: int) -> None:
         self._step = step
@@ -155,26 +132,24 @@ class PyTorchRunner:
             self._regrow_at = time.monotonic() + self._regrow_seconds
             self._regrow_seconds *= 2
         self._warn(
-            f"{self._device} ran out of memory, so batches of {step} take the place of {self.batch_size} for a while. "
+            f"{self._where} ran out of memory, so batches of {step} take the place of {self.batch_size} for a while. "
             "If the GPU is not shared, lower --batch-size."
         )
         torch.cuda.empty_cache()
 
-    def _step_on(self, piece: Tensor) -> Tensor:
-        liveness.working.set()  # on a CPU, a batch of T5-XXL takes longer than a hang
-        uploaded = self._upload(piece)
-        return self._run(self.resize(uploaded) if self.resize else uploaded, self._step)
 
-    def _run(self, batch: Tensor, batch_size: int) -> Tensor:
-        # cuDNN times its kernels anew for each shape, so that is done only for full batches.
-        with float32_arithmetic(self._inner.precision, time_kernels=len(batch) == batch_size):
-            return self._module(batch)
+def _results(futures: Sequence[Future[T]]) -> list[T]:
+    wait(futures)  # even if one fails, the others must end before the arithmetic's switches are put back
+    return [future.result() for future in futures]
 
-    def _upload(self, piece: Tensor) -> Tensor:
-        if self._copy_stream is None:
-            return piece.to(self._device)
-        with torch.cuda.stream(self._copy_stream):
-            uploaded = piece.to(self._device, non_blocking=True)
-        torch.cuda.current_stream().wait_stream(self._copy_stream)
-        uploaded.record_stream(torch.cuda.current_stream())
-        return uploaded
+
+def _copy_of(network: Network) -> Network:
+    """Copy a network for another device. The weights share their memory until they are moved there."""
+    weights = {id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
+    try:
+        return copy.deepcopy(network, weights)
+    except Exception as error:
+        raise RunError(
+            f"The model cannot be copied to each GPU: {brief(error)}.",
+            "Drop --data-parallel: a worker per GPU is faster.",
+        ) from error
