@@ -17,7 +17,7 @@ def machine(tmp_path, monkeypatch):
     for name in devices._GRANTS:
         monkeypatch.delenv(name, raising=False)
 
-    def choose(cards, asked="auto", driver=580, cuda="13.0"):
+    def choose(cards, asked="auto", driver=580, cuda="13.0", usable=None, start_error=None):
         lines = "".join(f"echo '{name}, {major}.{minor}, {driver}.65.06'\n" for name, major, minor in cards)
         (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + lines)
         (tmp_path / "nvidia-smi").chmod(0o755)
@@ -26,7 +26,15 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(devices, "_may_have_gpu", lambda: bool(cards))
         monkeypatch.setattr(torch.version, "cuda", cuda)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: is_available)
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
+        counts = [len(cards)]  # NVML's, and then that of CUDA itself
+
+        def start_cuda():
+            if start_error:
+                raise start_error
+            counts.append(usable or len(cards))
+
+        monkeypatch.setattr(torch.cuda, "init", start_cuda)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: counts[-1])
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90", "sm_100", "compute_120"])
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: cards[index][0])
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: cards[index][1:])
@@ -72,6 +80,19 @@ def test_bf16_is_chosen_only_where_the_card_has_it(monkeypatch, card, expected):
 def test_a_card_that_refuses_a_context_stops_only_its_worker(reason):
     with pytest.raises(WorkerError, match="is full, or another program"), devices.using_device("cpu:0"):
         raise torch.AcceleratorError(f"CUDA error: {reason}")
+
+
+def test_a_fault_of_a_cuda_library_stops_the_worker_and_a_models_own_error_does_not():
+    with pytest.raises(WorkerError, match="cpu:0 failed: cuDNN error"), devices.using_device("cpu:0"):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+    with pytest.raises(RuntimeError, match="shapes"), devices.using_device("cpu:0"):
+        raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")
+
+
+def test_cards_are_counted_once_cuda_has_started_as_a_mig_slice_needs(machine):
+    assert machine([A100] * 4, usable=1) == (["cuda:0"], "")
+    with pytest.raises(RunError, match="cannot start CUDA"):
+        machine([A100], start_error=RuntimeError("CUDA unknown error"))
 
 
 def test_one_old_card_among_others_is_left_out(machine):

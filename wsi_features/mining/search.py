@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wsi_features.encoders.backends.devices import using_device
 from wsi_features.engine.events import Emit, Step
 from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix
@@ -37,16 +38,19 @@ def nearest(
     height, width = _SCORES["cpu" if device == "cpu" else "gpu"]
     held = max(1, _QUERY_BYTES // (4 * queries.width + 16 * k))
     for first in range(0, queries.count, held):
-        chunk = queries.rows(first, first + held).to(device)
-        leaders = [_Leaders(some, k, cosine) for some in chunk.split(height)]
-        for start in range(0, documents.count, width):
-            block = documents.rows(start, start + width).to(device)
-            for some in leaders:
-                some.offer(block, start)
-            pairs = first * documents.count + len(chunk) * (start + len(block))
-            emit(Step("Mining", pairs, queries.count * documents.count))
+        with using_device(device):
+            chunk = queries.rows(first, first + held).to(device)
+            leaders = [_Leaders(some, k, cosine) for some in chunk.split(height)]
+            for start in range(0, documents.count, width):
+                block = documents.rows(start, start + width).to(device)
+                for some in leaders:
+                    some.offer(block, start)
+                pairs = first * documents.count + len(chunk) * (start + len(block))
+                emit(Step("Mining", pairs, queries.count * documents.count))
         for some in leaders:
-            yield from some.indices()
+            with using_device(device):
+                indices = some.indices()
+            yield from indices
 
 
 class _Leaders:

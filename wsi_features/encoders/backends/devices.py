@@ -13,6 +13,8 @@ from wsi_features.errors import RunError, WorkerError, brief
 
 _GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 _NO_GRANT = ("", "-1", "NoDevFiles")
+# PyTorch raises most of its libraries' faults as a plain RuntimeError.
+_DEVICE_FAULT = re.compile(r"\b(CUDA (\w+ )?error|CUBLAS|CUDNN|CUFFT|CUSOLVER|NCCL|HIP error|MPS backend)", re.I)
 
 
 def choose_devices(asked: str, warn: Callable[[str], None]) -> list[str]:
@@ -25,7 +27,7 @@ def choose_devices(asked: str, warn: Callable[[str], None]) -> list[str]:
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # we say what is wrong ourselves
-        visible = torch.cuda.device_count() if asked != "mps" and torch.cuda.is_available() else 0
+        visible = 0 if asked == "mps" else _count_cards()
         misfits = {index: error for index in range(visible) if (error := cuda_install.lacks_kernels(index))}
     is_hidden = os.environ.get(_GRANTS[0]) in _NO_GRANT
     if not visible and asked != "mps" and not is_hidden and (error := cuda_install.why_unavailable()):
@@ -53,6 +55,21 @@ def choose_devices(asked: str, warn: Callable[[str], None]) -> list[str]:
     return [f"cuda:{index}" for index in indices if index not in misfits]
 
 
+def _count_cards() -> int:
+    """Count the cards that CUDA can use, which is 0 if it cannot start."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return 0
+    # Until CUDA has started, PyTorch asks the driver's NVML, which counts cards that a MIG slice may not use.
+    # Starting it creates no context, so a supervisor takes none of a card's memory.
+    try:
+        torch.cuda.init()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError):
+        return 0
+    return torch.cuda.device_count()
+
+
 def _cpu_after_all(warn: Callable[[str], None]) -> list[str]:
     grant = next((name for name in _GRANTS if name in os.environ), None)
     if grant and os.environ[grant] not in _NO_GRANT:
@@ -76,11 +93,45 @@ def using_device(device: str) -> Iterator[None]:
     try:
         with torch.cuda.device(device) if device.startswith("cuda") else nullcontext():
             yield
-    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
-        if re.search("out of memory|busy or unavailable", str(error)):
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not is_device_fault(error, device):
+            raise
+        if re.search("out of memory|busy or unavailable|ALLOC_FAILED", str(error)):
             cause = f"{device} is full, or another program has it to itself: {brief(error)[:100]}."
             raise WorkerError(cause, "See nvidia-smi for who is using it, or choose another --device.") from error
         raise WorkerError(f"{device} failed: {brief(error)}.", "Run again, on another GPU if it recurs.") from error
+
+
+def is_device_fault(error: BaseException, device: str) -> bool:
+    """Say whether an error comes from the device or its libraries, and not from a model's own code."""
+    import torch
+
+    if isinstance(error, torch.AcceleratorError):
+        return True
+    return device != "cpu" and isinstance(error, RuntimeError) and bool(_DEVICE_FAULT.search(str(error)))
+
+
+def shareable_memory(device: str) -> int:
+    """Return the bytes of a card that several workers could share, without taking any of them.
+
+    That is 0 for other devices, and for a MIG slice, which is too slow to need a second worker.
+    """
+    if not device.startswith("cuda"):
+        return 0
+    import torch
+
+    card = torch.cuda.get_device_properties(device)
+    return 0 if "MIG" in card.name else card.total_memory
+
+
+def is_mostly_taken(device: str) -> bool:
+    """Say whether other processes hold more than half of a card's memory."""
+    if not device.startswith("cuda"):
+        return False
+    import torch
+
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) < total / 2
 
 
 def automatic_precision(preferred: str, device: str) -> str:
