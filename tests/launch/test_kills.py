@@ -32,7 +32,7 @@ from tests.support import (
 )
 from wsi_features.errors import RunError
 from wsi_features.launch.crashes import CrashLog
-from wsi_features.launch.local import divide
+from wsi_features.launch.shares import divide
 from wsi_features.options.extracting import Runtime
 
 

@@ -10,6 +10,7 @@ from wsi_features.engine.events import Attempting, History
 from wsi_features.errors import RunError, UnitError
 
 TRIES = 3
+OUT_OF_MEMORY = "ran out of memory"
 _MAX_FRUITLESS_KILLS = 30
 _MAX_GIVEN_UP_IN_A_ROW = 10
 _OUTSIDE_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -34,7 +35,7 @@ class CrashLog:
         """Return what went wrong in words, or None for a pre-emption, which is no slide's fault."""
         before, self._memory_kills = self._memory_kills, _memory_kills()
         if returncode == -signal.SIGKILL and self._memory_kills > before:
-            return "ran out of memory"
+            return OUT_OF_MEMORY
         if returncode == 0 or -returncode in _OUTSIDE_SIGNALS:
             return None
         return f"crashed ({signal.strsignal(-returncode) if returncode < 0 else f'exit status {returncode}'})"

@@ -1,4 +1,4 @@
-"""This machine's workers: one for each GPU, watched, and replaced when they die."""
+"""This machine's workers: one or more for each GPU, watched, and replaced when they die."""
 
 import signal
 import subprocess
@@ -10,11 +10,12 @@ from pathlib import Path
 
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
-from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note, warner
+from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note, Outcome, Planned, warner
 from wsi_features.errors import WorkerError, WsiFeaturesError
 from wsi_features.job import Job
 from wsi_features.launch import worker_process
-from wsi_features.launch.crashes import CrashLog
+from wsi_features.launch.crashes import OUT_OF_MEMORY, CrashLog
+from wsi_features.launch.shares import plan_workers
 from wsi_features.launch.worker_process import Complete, Pulse
 from wsi_features.options.extracting import Runtime
 
@@ -23,34 +24,29 @@ _PARTING_SECONDS = 8
 _LOADING_SECONDS = 1800
 
 
-def divide(runtime: Runtime, devices: list[str], cores: int) -> list[Runtime]:
-    """Return each worker's share of the machine."""
-    if runtime.data_parallel:
-        devices = [",".join(devices)]
-    count = runtime.workers or len(devices)
-    threads = runtime.threads or max(1, cores // count)
-    return [
-        replace(runtime, device=devices[index % len(devices)], threads=threads, scratch_gb=runtime.scratch_gb / count)
-        for index in range(count)
-    ]
-
-
 @dataclass(eq=False)
 class _Child:
     job: Job
     process: subprocess.Popen[bytes]
     connection: Connection
+    is_extra: bool  # it shares a GPU, and the run can do without it
     held: set[str] = field(default_factory=set)
     loading: bool = False
+    has_embedded: bool = False
     silent_seconds: float = 0
     hung: bool = False
+    is_dismissed: bool = False
     complete: bool = False
     attempt: Attempting | None = None
     broken: WorkerError | None = None
 
 
 class Supervisor:
-    def __init__(self, job: Job, emit: Emit, stop: threading.Event, cwd: Path | None = None) -> None:
+    """A supervisor runs a job on `cores` cores, which by default are all that this process may use."""
+
+    def __init__(
+        self, job: Job, emit: Emit, stop: threading.Event, cwd: Path | None = None, cores: int | None = None
+    ) -> None:
         self._job = job
         self._emit = emit
         self._stop = stop
@@ -58,22 +54,51 @@ class Supervisor:
         self._crashes = CrashLog()
         self._children: list[_Child] = []
         self._complete = False
+        self._cores = cores or usable_cores()
+        self._reserve: list[Runtime] = []  # the extra workers that have not been started
+        self._unfinished: set[str] | None = None
+
+    @property
+    def worker_count(self) -> int:
+        return len(self._children)
+
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether some worker has yet to embed its first batch."""
+        return not all(child.has_embedded for child in self._children)
 
     def run(self) -> None:
         job = self._job
         try:
             devices = choose_devices(job.runtime.device, warner(self._emit)) if job.has_model else ["cpu"]
-            for runtime in divide(job.runtime, devices, usable_cores()):
+            shares = plan_workers(job, devices, self._cores)
+            self._reserve = shares.extra
+            for runtime in shares.first:
                 self._start(replace(job, runtime=runtime))
-            while self._children and not self._stop.is_set():
+            while self._is_waiting() and not self._stop.is_set():
                 for child in sorted(self._listen(), key=lambda child: child.broken is not None):
                     self._bury(child)
                 self._end_hung()
         finally:
             self._dismiss()
 
-    def _start(self, job: Job) -> None:
-        self._children.append(_Child(job, *worker_process.start(job, self._crashes.history, self._cwd)))
+    def _is_waiting(self) -> bool:
+        # A run that is complete does not wait for an extra worker that is still loading its models.
+        return any(not (self._complete and child.is_extra) for child in self._children)
+
+    def _start(self, job: Job, *, is_extra: bool = False) -> None:
+        process, connection = worker_process.start(job, self._crashes.history, self._cwd)
+        self._children.append(_Child(job, process, connection, is_extra))
+
+    def _start_extra_workers(self, device: str) -> None:
+        """Start them once the card's first worker has the memory that it needs, and only for slides that are free."""
+        free = (self._unfinished or set()).difference(*(child.held for child in self._children))
+        starting = sum(not child.has_embedded for child in self._children)
+        waiting = [runtime for runtime in self._reserve if runtime.device == device]
+        for runtime in waiting[: max(0, len(free) - starting)]:
+            self._reserve.remove(runtime)
+            self._emit(Note(f"{device} gets another worker, so that more cores can read for it."))
+            self._start(replace(self._job, runtime=runtime), is_extra=True)
 
     def _listen(self, raising: bool = True) -> list[_Child]:
         """Pass on what the workers say for a moment, and return those that have ended."""
@@ -116,9 +141,20 @@ class Supervisor:
             case Pulse():
                 pass
             case _:
-                if isinstance(message, Advanced) and message.embedded:
-                    self._crashes.progress()
+                self._note_progress(child, message)
                 self._emit(message)  # type: ignore[arg-type]
+
+    def _note_progress(self, child: _Child, message: object) -> None:
+        if isinstance(message, Planned) and self._unfinished is None:
+            self._unfinished = message.weights.keys() - {outcome.id for outcome in message.known}
+        elif isinstance(message, Outcome) and self._unfinished:
+            self._unfinished.discard(message.id)
+        elif isinstance(message, Advanced) and message.embedded:
+            self._crashes.progress()
+            is_first_batch = not child.has_embedded
+            child.has_embedded = True
+            if is_first_batch and not child.is_extra:
+                self._start_extra_workers(child.job.runtime.device)
 
     def _end_hung(self) -> None:
         for child in self._children:
@@ -132,21 +168,38 @@ class Supervisor:
     def _bury(self, child: _Child) -> None:
         if child.complete or self._complete or self._stop.wait(_TICK_SECONDS):  # a signal to all of us is on its way
             return
+        if child.is_dismissed and self._children:
+            return
         if child.broken:
             if not self._children:
                 raise child.broken
-            text = f"The worker on {child.job.runtime.device} has stopped, and the others go on. {child.broken.cause}"
+            who = "An extra worker" if child.is_extra else "The worker"
+            text = f"{who} on {child.job.runtime.device} has stopped, and the others go on. {child.broken.cause}"
             self._emit(Note(text, warning=True))
             return
         hang = f"hung for {self._patience(child):g} s"
         fault = hang if child.hung else self._crashes.fault_of(child.process.returncode)
         held = () if child.loading else child.held
+        if fault == OUT_OF_MEMORY:
+            self._stop_extra_workers()
+        if child.is_extra and self._children and (fault == OUT_OF_MEMORY or not held):
+            self._emit(Note(f"An extra worker {fault or 'has stopped'}, and the others go on.", warning=True))
+            return
         self._crashes.death(fault, held, child.attempt)
         where = f" with {', '.join(sorted(held))} open" if held else ""
         self._emit(Note(f"A worker {fault or 'was killed'}{where}; starting another.", warning=True))
-        self._start(child.job)
+        self._start(child.job, is_extra=child.is_extra and bool(self._children))
+
+    def _stop_extra_workers(self) -> None:
+        """Leave the machine's memory to the workers that the run needs."""
+        self._reserve.clear()
+        for child in self._children:
+            if child.is_extra:
+                child.is_dismissed = True
+                child.process.send_signal(signal.SIGTERM)
 
     def _dismiss(self) -> None:
+        self._reserve.clear()
         for child in self._children:
             child.process.send_signal(signal.SIGTERM)
         deadline = time.monotonic() + _PARTING_SECONDS

@@ -1,4 +1,4 @@
-"""The same workers on a Ray cluster: an actor for each GPU, each supervising its worker as on one machine."""
+"""The same workers on a Ray cluster: an actor for each GPU, each supervising its workers as on one machine."""
 
 import logging
 import os
@@ -32,10 +32,10 @@ class Place(NamedTuple):
 class Actor:
     """An Actor starts in its constructor, which Ray runs again after a restart. A repeated poll loses only progress."""
 
-    def __init__(self, job: Job, cwd: Path) -> None:
+    def __init__(self, job: Job, cwd: Path, cores: int) -> None:
         self._events: queue.SimpleQueue[Event | WsiFeaturesError] = queue.SimpleQueue()
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(job, cwd), daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(job, cwd, cores), daemon=True)
         self._thread.start()
 
     def poll(self, stop: bool) -> tuple[list[Event | WsiFeaturesError], bool]:
@@ -45,11 +45,11 @@ class Actor:
         ended = not self._thread.is_alive()
         return [self._events.get() for _ in range(self._events.qsize())], ended
 
-    def _run(self, job: Job, cwd: Path) -> None:
+    def _run(self, job: Job, cwd: Path, cores: int) -> None:
         try:
             if not cwd.is_dir():
                 raise RunError(f"A Ray node does not see {cwd}.", "Run from a folder that all nodes share.")
-            Supervisor(job, self._events.put, self._stop, cwd).run()
+            Supervisor(job, self._events.put, self._stop, cwd, cores).run()
         except Exception as error:  # noqa: BLE001  the driver reports it
             self._events.put(as_reportable(error))
 
@@ -63,11 +63,14 @@ def run_on_ray(job: Job, address: str, emit: Emit, stop: threading.Event) -> Non
         factory, actors = ray.remote(max_restarts=-1, max_task_retries=-1)(Actor), []
         for place in places:
             device = "cuda" if place.gpus else "cpu"
-            runtime = replace(job.runtime, workers=1, device=device, threads=max(1, int(place.cpus)))
+            cores = max(1, int(place.cpus))
+            runtime = replace(job.runtime, device=device)
+            if runtime.workers or runtime.threads:  # these have decided the actors, and then each has one worker
+                runtime = replace(runtime, workers=1, threads=cores)
             # Soft, so that an actor whose node has gone can start on another.
             strategy = NodeAffinitySchedulingStrategy(place.node, soft=True)
             options = factory.options(num_cpus=place.cpus, num_gpus=place.gpus, scheduling_strategy=strategy)
-            actors.append(options.remote(replace(job, runtime=runtime), Path.cwd()))
+            actors.append(options.remote(replace(job, runtime=runtime), Path.cwd(), cores))
         cpus = " or ".join(f"{count:g}" for count in sorted({place.cpus for place in places}))
         emit(Note(f"Ray: {len(places)} actor(s), each with {cpus} CPU(s) and {places[0].gpus} GPU(s)"))
         _follow(ray, actors, emit, stop)
