@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wsi_features.encoders.backends.devices import using_device
 from wsi_features.learning.models import attention as settings
 from wsi_features.learning.models.calibration import Scale
 from wsi_features.learning.models.protocol import Bags, Fit, Task
@@ -42,12 +43,7 @@ class Network(nn.Module):
         hidden = nn.functional.linear(rows, self.embed.weight * self._kept(rows.shape[1]), self.embed.bias).relu_()
         first, second = self.gate(hidden).chunk(2, dim=1)
         scores = self.score(first.tanh() * second.sigmoid())[:, 0]
-        owners = torch.arange(len(sizes), device=rows.device).repeat_interleave(torch.tensor(sizes, device=rows.device))
-        weighted = scores + log_weights
-        tops = weighted.new_zeros(len(sizes)).scatter_reduce(0, owners, weighted.detach(), "amax", include_self=False)
-        odds = (weighted - tops[owners]).exp()[:, None]
-        sums = hidden.new_zeros(len(sizes), hidden.shape[1]).index_add(0, owners, odds * hidden)
-        pooled = sums / odds.new_zeros(len(sizes), 1).index_add(0, owners, odds)
+        pooled = _attention_by_bag(scores + log_weights, sizes) @ hidden
         return self.head(pooled * self._kept(*pooled.shape)), scores.detach()
 
     def _kept(self, *shape: int) -> Tensor | float:
@@ -55,6 +51,17 @@ class Network(nn.Module):
             return 1
         chances = torch.rand(shape, generator=self._generator, device=self._generator.device)
         return (chances >= settings.DROPOUT) / (1 - settings.DROPOUT)
+
+
+def _attention_by_bag(scores: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Return a matrix (bags, rows) with the softmax of each bag's scores, and 0 for the rows of other bags.
+
+    Pooling by a product with it always adds in one order. On a GPU, `index_add` does not, so no run would repeat.
+    """
+    bags = np.arange(len(sizes))
+    bag_of_row = torch.from_numpy(bags.repeat(sizes)).to(scores.device)
+    is_member = bag_of_row == torch.from_numpy(bags[:, None]).to(scores.device)
+    return torch.where(is_member, scores, -math.inf).softmax(dim=1)
 
 
 class Sampler:
@@ -98,6 +105,11 @@ class Sampler:
 
 def train_network(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
     """Train on that one of the task's splits, with the features standardised by `mean` and `std`."""
+    with using_device(task.device):
+        return _train(bags, task, mean, std, number)
+
+
+def _train(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
     (fitted, held_out), target = task.splits[number], Scale.of(task).standardised(task.target)
     random = np.random.default_rng([task.seed, number])
     network = Network(len(mean), target.width, int(random.integers(2**31)), task.device)
