@@ -12,6 +12,7 @@ _INPUT, _WIDTH, _DEPTH, _HEADS = 1536, 768, 12, 16
 _BRANCHES = ((1024, 1), (5792, 2), (32768, 4), (185363, 8), (1048576, 16))  # a segment's length, and its dilation
 _CELLS_ACROSS = 1000
 _SCORES_AT_ONCE = 1 << 22
+_SCORES_AT_ONCE_ON_GPU = 1 << 26  # with fewer, it would wait for Python to launch each block
 
 
 class GigaPath(nn.Module):
@@ -98,8 +99,9 @@ def _groups(count: int) -> Iterator[tuple[slice, slice, int]]:
 def _attend_with_padding(queries: Tensor, keys: Tensor, values: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Return the attended values, and the log of each softmax's sum. The authors do not mask their zero padding."""
     keys, values = (nn.functional.pad(part, (0, 0, 0, size - part.shape[1])) for part in (keys, values))
+    at_once = _SCORES_AT_ONCE if queries.is_cpu else _SCORES_AT_ONCE_ON_GPU
     attended, log_sums = [], []
-    for block in (queries / math.sqrt(queries.shape[2])).split(max(1, _SCORES_AT_ONCE // (size * len(keys))), dim=1):
+    for block in (queries / math.sqrt(queries.shape[2])).split(max(1, at_once // (size * len(keys))), dim=1):
         scores = block @ keys.mT
         top = scores.amax(dim=2, keepdim=True)
         odds = scores.sub_(top).exp_()
