@@ -167,7 +167,8 @@ class Backend:
 
     def _prove(self, runner: PyTorchRunner, probe: np.ndarray, reference: np.ndarray) -> float:
         devices = self._hardware.devices
-        rows = np.arange(len(probe) * len(devices)) % len(probe)  # each card gets the probe
+        # Each card gets the probe, backwards, so that a replica that only repeats the CPU's last answer fails.
+        rows = np.tile(np.arange(len(probe))[::-1], len(devices))
         answer = partial(runner.answer, probe[rows])
         return prove(answer, reference[rows], self._precision, self._spec.name, ", ".join(devices))
 

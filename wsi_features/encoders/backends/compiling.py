@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ class CompiledNetwork:
         self._network = network
         self._batch_size = batch_shape[0]
         self._item_shape = batch_shape[1:]
-        self._stance = "default"
+        self._stance: Literal["default", "eager_on_recompile"] = "default"
         mode = "reduce-overhead" if cuda_graphs else "default"
         self._function = torch.compile(_new_forward(), dynamic=False, mode=mode)
 
