@@ -1,16 +1,10 @@
-"""A DataLoader loop as a careful user tunes it: pinned bytes, normalising on the device, fp16 and channels-last.
+"""A DataLoader loop as a careful user tunes it: pinned bytes, normalising on the device, fp16 and channels-last."""
 
-    python -m benchmarks.tuned_loader MODEL COHORT SECONDS
-
-MODEL is one of random_models.py, or a stand-in's seconds for a patch. The last line is JSON, as in stand_in.py.
-"""
-
-import json
-import sys
 import time
-from pathlib import Path
+from itertools import islice
 
 import h5py
+import numpy as np
 import torch
 from torchvision import transforms
 
@@ -18,39 +12,43 @@ from benchmarks import random_models
 from benchmarks.contender import MEAN, STD, Patches
 from wsi_features.cores import usable_cores
 
-_BATCH = 128
+_LAPS = 1000  # over the slide, so that the time runs out before the patches do
 
 
-def on_gpu(name):
+def time_tuned_loader(model_name, cohort, device, batch_size, seconds):
+    """Run on the cohort's first slide. Return the patches of the timed span, and its ends by `time.monotonic`."""
     torch.backends.cudnn.benchmark = True
-    model = getattr(random_models, name)().to("cuda", memory_format=torch.channels_last)
-    mean, std = (255 * torch.tensor(values, device="cuda").view(3, 1, 1) for values in (MEAN, STD))
+    device = torch.device(device)
+    # Its processes are forked before the model starts any threads.
+    batches = iter(_loader(cohort, batch_size, pins=device.type == "cuda"))
+    model = getattr(random_models, model_name)().to(device, memory_format=torch.channels_last)
+    mean = 255 * torch.tensor(MEAN, device=device).view(3, 1, 1)
+    std = 255 * torch.tensor(STD, device=device).view(3, 1, 1)
 
     def embed(images):
-        images = (images.to("cuda", non_blocking=True, memory_format=torch.channels_last) - mean) / std
-        with torch.inference_mode(), torch.autocast("cuda", torch.float16):
-            return model(images).float().cpu()
+        images = images.to(device, non_blocking=True, memory_format=torch.channels_last)
+        with torch.inference_mode(), torch.autocast(device.type, torch.float16):
+            return model((images - mean) / std).float().cpu()
 
-    return embed
-
-
-def main(name, cohort, seconds):
-    has_gpu = hasattr(random_models, name)
-    embed = on_gpu(name) if has_gpu else lambda images: time.sleep(float(name) * len(images))
-    with h5py.File(Path(cohort, "patches", "s0.h5")) as bag:
-        coords, size = bag["coords"][:], int(bag["coords"].attrs["patch_size"])
-    steps = transforms.Compose([transforms.Resize(224), transforms.PILToTensor()])
-    patches = Patches(Path(cohort, "slides", "s0.svs"), coords, 0, size, steps)
-    loader = torch.utils.data.DataLoader(patches, _BATCH, num_workers=usable_cores(), pin_memory=has_gpu)
-    ends = []
-    for images in loader:
+    # Each process has read two batches ahead while cuDNN chose its kernels, and they must not count.
+    for images in islice(batches, 3 * usable_cores()):
         embed(images)
-        ends.append(time.perf_counter())
-        if len(ends) > 4 * usable_cores() and ends[-1] - ends[0] > float(seconds):
+    start = time.monotonic()
+    patches = 0
+    for number, images in enumerate(batches, 1):
+        patches += len(embed(images))
+        # The processes finish their batches together, so only whole rounds are timed.
+        if number % usable_cores() == 0 and time.monotonic() - start > seconds:
             break
-    steady = ends[min(2 * usable_cores(), len(ends) // 2) :]  # the first batches were all read at once
-    print(json.dumps({"patches": _BATCH * (len(steady) - 1), "seconds": steady[-1] - steady[0]}))
+    return patches, start, time.monotonic()
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _loader(cohort, batch_size, pins):
+    with h5py.File(cohort / "patches" / "s0.h5") as bag:
+        coords = np.tile(bag["coords"][:], (_LAPS, 1))
+        size = int(bag["coords"].attrs["patch_size"])
+    steps = transforms.Compose([transforms.Resize(224), transforms.PILToTensor()])
+    patches = Patches(cohort / "slides" / "s0.svs", coords, 0, size, steps)
+    return torch.utils.data.DataLoader(
+        patches, batch_size, num_workers=usable_cores(), pin_memory=pins, multiprocessing_context="fork"
+    )
