@@ -1,40 +1,101 @@
-"""A command of ours, on a stand-in for a GPU: it takes a fixed time for each patch, and no CPU.
+"""A command of ours, on a stand-in for a GPU, which takes a fixed time for each patch.
 
-    python -m benchmarks.stand_in SECONDS_A_PATCH VALUES extract ...
+    python -m benchmarks.stand_in [--launches=N] SECONDS_A_PATCH VALUES extract ...
+
+Like PyTorch, it must win Python's lock back for every kernel that it launches, and the card has only the work that has
+been launched. A batch takes N launches: by default UNI's 492, or none if the patches take no time.
 
 Its last line is JSON: the patches, those of the first batch, and the seconds from that batch's start to the last's end.
 """
 
 import json
+import math
 import sys
 import time
+from functools import cached_property
 from unittest import mock
 
 import numpy as np
 
 from wsi_features.cli.main import main
+from wsi_features.encoders.backends.shipment import pack
 from wsi_features.launch.worker import Worker
-from wsi_features.pixels import stack
+from wsi_features.mosaic import Cutout
+
+# The calls into PyTorch for one batch.
+RESNET_LAUNCHES = 142
+UNI_LAUNCHES = 492
+_CUTTING_CALLS = 35
 
 
 class Device:
-    """Like a GPU, it queues batches, and is fed from one buffer. A patch's features are its first values."""
+    """Like a GPU, it queues work, and copies from our buffers by itself. A patch's features are its first values."""
 
-    def __init__(self, seconds_a_patch, values):
-        self.seconds_a_patch, self.values = seconds_a_patch, values
-        self.patches, self.first_start, self.busy_until, self.buffer = 0, None, 0, ()
+    def __init__(self, seconds_a_patch, values, launches=None):
+        self.seconds_a_patch = seconds_a_patch
+        self.values = values
+        self.launches = launches
+        if launches is None:
+            self.launches = UNI_LAUNCHES if seconds_a_patch else 0
+        self.patches = 0
         self.first_batch = 0
+        self.first_start = None
+        self.busy_until = 0
 
     def submit(self, patches):
-        if len(self.buffer) < len(patches):
-            self.buffer = np.empty((len(patches), *patches[0].shape), np.uint8)
-        stack(patches, batch := self.buffer[: len(patches)])
-        features = batch.reshape(len(batch), -1)[:, : self.values].astype(np.float32)
-        start = max(time.perf_counter(), self.busy_until)
-        self.first_start, self.patches = self.first_start or start, self.patches + len(patches)
-        self.first_batch = self.first_batch or len(patches)
-        self.busy_until = ready = start + self.seconds_a_patch * len(patches)
-        return lambda: time.sleep(max(0, ready - time.perf_counter())) or features
+        features = self._upload(patches)
+        if self.first_start is None:
+            self.first_start = time.perf_counter()
+            self.first_batch = len(patches)
+        self.patches += len(patches)
+        steps = max(1, self.launches)
+        for _ in range(steps):
+            self._launch(self.seconds_a_patch * len(patches) / steps)
+        ready = self.busy_until
+
+        def collect():
+            time.sleep(max(0, ready - time.perf_counter()))
+            return features
+
+        return collect
+
+    def _upload(self, patches):
+        """Do the host's part of a real upload, and return the features."""
+        plan = pack(patches).plan
+        for _ in range(_CUTTING_CALLS + 2 * len(plan.blocks) if plan else 2):
+            self._call_torch()
+        return np.array([_first_values(patch, self.values) for patch in patches], np.float32)
+
+    def _launch(self, seconds):
+        self._call_torch()
+        self.busy_until = max(time.perf_counter(), self.busy_until) + seconds
+
+    def _call_torch(self):
+        self._operand.neg_()
+
+    @cached_property
+    def _operand(self):
+        import torch  # only now, so that the worker imports it as it does in a real run
+
+        return torch.zeros(1)
+
+
+def _first_values(patch, count):
+    rows = math.ceil(count / (3 * patch.shape[1]))
+    if not isinstance(patch, Cutout):
+        return patch[:rows].reshape(-1)[:count]
+    # Only these few pixels are cut out here, since a card does the cutting.
+    mosaic = patch.mosaic
+    tile_height, tile_width, _ = mosaic.tile_shape
+    pieces = []
+    for y in range(mosaic.top, mosaic.top + rows):
+        x = mosaic.lefts[patch.number]
+        right = x + min(mosaic.width, math.ceil(count / 3))
+        while x < right:
+            block, place = mosaic.tiles[y // tile_height * mosaic.columns + x // tile_width]
+            pieces.append(block[place, y % tile_height, x % tile_width :][: right - x])
+            x += len(pieces[-1])
+    return np.concatenate(pieces, axis=None)[:count]
 
 
 class InThisProcess:
@@ -52,9 +113,16 @@ def run(device, arguments):
         return main(arguments)
 
 
+def command_line(words):
+    launches = None
+    if words[0].startswith("--launches="):
+        launches = int(words.pop(0).partition("=")[2])
+    device = Device(float(words[0]), int(words[1]), launches)
+    status = run(device, words[2:])
+    seconds = device.busy_until - (device.first_start or 0)
+    print(json.dumps({"patches": device.patches, "first_batch": device.first_batch, "seconds": seconds}))
+    return status
+
+
 if __name__ == "__main__":
-    stand_in = Device(float(sys.argv[1]), int(sys.argv[2]))
-    status = run(stand_in, sys.argv[3:])
-    seconds = stand_in.busy_until - (stand_in.first_start or 0)
-    print(json.dumps({"patches": stand_in.patches, "first_batch": stand_in.first_batch, "seconds": seconds}))
-    sys.exit(status)
+    sys.exit(command_line(sys.argv[1:]))

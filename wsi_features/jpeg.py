@@ -12,22 +12,35 @@ FRAME_MARKERS = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA, 0xCB)
 CORRUPT_JPEG = ("Corrupt JPEG", "Premature end", "It claims")
 
 
-def decode_jpeg(stream: bytes, colours: str = "RGB", most_pixels: int | None = None, shrink: int = 1) -> np.ndarray:
-    # simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing. `shrink`
-    # is 1, 2, 4 or 8.
+def decode_jpeg(
+    stream: bytes,
+    colours: str = "RGB",
+    most_pixels: int | None = None,
+    shrink: int = 1,
+    target: np.ndarray | None = None,
+) -> np.ndarray:
+    """Decode at 1, 1/2, 1/4 or 1/8 of the size. If the result has the shape of `target`, it is that very array."""
+    # simplejpeg, because imagecodecs and Pillow fill the rest of a damaged picture with grey and say nothing.
     least_height = least_width = 0
-    if most_pixels or shrink > 1:
+    if most_pixels or shrink > 1 or target is not None:
         height, width = struct.unpack_from(">HH", stream, frame_position(stream) + 1)
+        shape = (-(-height // shrink), -(-width // shrink))
+        if target is not None and target.shape != (*shape, 1 if colours == "GRAY" else 3):
+            target = None
         if most_pixels:
             require_size((width, height), most_pixels)
         if shrink > 1:
-            least_height, least_width = -(-height // shrink), -(-width // shrink)
+            least_height, least_width = shape
+    options = {"min_height": least_height, "min_width": least_width, "buffer": target}
     try:
-        return simplejpeg.decode_jpeg(stream, colours, min_height=least_height, min_width=least_width, strict=True)
+        pixels = simplejpeg.decode_jpeg(stream, colours, strict=True, **options)
     except ValueError as error:
         if not re.search(r": \d extraneous bytes", str(error)):  # a few are an encoder's padding
             raise
-        return simplejpeg.decode_jpeg(stream, colours, min_height=least_height, min_width=least_width, strict=False)
+        pixels = simplejpeg.decode_jpeg(stream, colours, strict=False, **options)
+    if target is None:
+        return pixels
+    return target if pixels.shape == target.shape else pixels.copy()
 
 
 def frame_position(stream: bytes) -> int:

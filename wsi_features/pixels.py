@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wsi_features.mosaic import Mosaic
+
 WHITE = (255, 255, 255)
 NEARLY = 0.95  # a picture with this share of the pixels asked for, a side, has enough
 MAX_PIXELS_AT_ONCE = 150_000_000  # a PNG, a JPEG or one compressed TIFF strip is decoded whole
@@ -15,24 +17,17 @@ Colour = tuple[int, int, int]
 class Picture(NamedTuple):
     """RGB pixels as they were read, and the shape they stand for, so that they are resampled only once.
 
-    They may be a strip: several patches side by side, as (height, N, width, 3).
+    They may be a strip: several patches side by side, as (height, N, width, 3). A strip may be a Mosaic, which
+    `np.asarray` cuts out.
     """
 
-    pixels: np.ndarray
+    pixels: np.ndarray | Mosaic
     shape: Shape
     half: np.ndarray | None = None  # the same at half size, for those encoders that need no more
 
 
 def shape_of(pixels: np.ndarray) -> Shape:
     return pixels.shape[0], pixels.shape[-2]
-
-
-def side_by_side(band: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
-    """Return the strip of the band's squares at those offsets. Squares that abut need no copy."""
-    size = len(band)
-    if offsets == list(range(0, band.shape[1], size)) and band.shape[1] % size == 0:
-        return band.reshape(size, -1, size, 3)
-    return np.stack([band[:, offset : offset + size] for offset in offsets], axis=1)
 
 
 def stack(items: Sequence[np.ndarray], batch: np.ndarray) -> None:
@@ -45,8 +40,9 @@ def stack(items: Sequence[np.ndarray], batch: np.ndarray) -> None:
         np.stack(items, out=batch)
 
 
-def resample(pixels: np.ndarray, shape: Shape, interpolation: str) -> np.ndarray:
+def resample(pixels: np.ndarray | Mosaic, shape: Shape, interpolation: str) -> np.ndarray:
     """Resize with antialiasing, within a level or two of Pillow's resize and at three times its speed."""
+    pixels = np.asarray(pixels)
     if shape_of(pixels) == shape:
         return np.ascontiguousarray(pixels)
     if pixels.ndim == 4:

@@ -60,7 +60,7 @@ def test_strips_hold_the_same_patches(pair, level, corner, size, overlap):
     for run, strip in patches.strips(np.arange(4)):
         for index, place in enumerate(coords[run].tolist()):
             expected = opaque(np.asarray(theirs.read_region(place, level, (size, size))), WHITE)
-            np.testing.assert_array_equal(strip.pixels[:, index], expected)
+            np.testing.assert_array_equal(np.asarray(strip.pixels)[:, index], expected)
 
 
 def test_openslide_is_not_needed_inside_a_level_once_it_is_checked(pair):

@@ -61,7 +61,11 @@ def test_tissue_is_found_once_and_each_tile_is_decoded_once(study, monkeypatch):
     monkeypatch.setattr("wsi_features.slides.doubts.examine_colours", lambda *_, **__: None)
     decode, search = TiledLevel._decode, Search.run
     monkeypatch.setattr(Search, "run", lambda *given: (search(*given), searches.append(1), decoded.clear())[0])
-    monkeypatch.setattr(TiledLevel, "_decode", lambda own, n: decoded.update([(own.stored.width, n)]) or decode(own, n))
+    monkeypatch.setattr(
+        TiledLevel,
+        "_decode",
+        lambda level, n, target: decoded.update([(level.stored.width, n)]) or decode(level, n, target),
+    )
     extract(**study, grid=["64@0.5", "256@0.5"], limit=1)
     counts = [count for (width, _), count in decoded.items() if width == 2048]
     assert (

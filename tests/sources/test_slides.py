@@ -242,10 +242,10 @@ def test_an_added_encoder_must_use_the_same_bag(cohort):
 
 
 def test_several_encoders_read_each_patch_once_and_resume_by_themselves(cohort, monkeypatch):
-    reads, read = [], TiledLevel.read_band
+    reads, read = [], TiledLevel.read_mosaic
     extract(**cohort, limit=1)
     monkeypatch.setattr(
-        TiledLevel, "read_band", lambda *a: reads.extend(a[1] if a[2] % 64 == 5 and a[3] == 64 else ()) or read(*a)
+        TiledLevel, "read_mosaic", lambda *a: reads.extend(a[1] if a[2] % 64 == 5 and a[3] == 64 else ()) or read(*a)
     )
     monkeypatch.setattr("wsi_features.sources.slides.bag_pixels.doubts_about", lambda *_: ())
     outcomes = wsi_features.extract(

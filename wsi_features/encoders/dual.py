@@ -31,7 +31,7 @@ class Untouched:
     texts: bool
 
     def prepare(self, item: Picture | str) -> np.ndarray:
-        return np.array(item, object) if isinstance(item, str) else item.pixels
+        return np.array(item, object) if isinstance(item, str) else np.asarray(item.pixels)
 
     def prepared_shape(self, shape: Shape) -> Shape:
         return shape

@@ -6,17 +6,20 @@ from typing import Any, Protocol
 import numpy as np
 
 from wsi_features.errors import RunError
+from wsi_features.mosaic import Mosaic
 from wsi_features.pixels import NEARLY, Picture, Shape, resample
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _LARGEST_UNRESIZED = 600  # a batch of larger patches would take gigabytes on its way to the GPU
+_MOST_SURPLUS = 3  # tiles with more pixels than that for each patch's take too long to send, and too much memory
 
 
 class Preprocessor(Protocol):
     """A Preprocessor makes a model's input of an item. Encoders with equal feeds share that work."""
 
-    def prepare(self, item: Any) -> np.ndarray: ...
+    def prepare(self, item: Any) -> Any:
+        """Return an array, or for a strip perhaps a Mosaic."""
 
     def prepared_shape(self, shape: Shape) -> Shape:
         """Return the first two axes of what an item of this shape becomes."""
@@ -59,7 +62,7 @@ class Preprocessing:
         pixels = resample(self.source_of(item), (height, width), self.interpolation)
         return np.ascontiguousarray(pixels[self.kept(height), ..., self.kept(width), :])
 
-    def source_of(self, item: Picture) -> np.ndarray:
+    def source_of(self, item: Picture) -> np.ndarray | Mosaic:
         """Return the item's pixels at half size if those are enough, and else at full size."""
         if item.half is not None and self.needs_only(len(item.half), item.shape):
             return item.half
@@ -99,15 +102,17 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Unresized:
-    """The resize and the crop are left to the GPU, since they are a third of what a patch costs a core."""
+    """Cutting a patch from its tiles, the resize and the crop are left to the GPU, which spares the cores."""
 
     steps: Preprocessing
 
-    def prepare(self, item: Picture) -> np.ndarray:
+    def prepare(self, item: Picture) -> np.ndarray | Mosaic:
         pixels = self.steps.source_of(item)
-        if len(pixels) <= _LARGEST_UNRESIZED:
-            return pixels
-        return resample(pixels, self.steps.resized_shape(item.shape), self.steps.interpolation)
+        if len(pixels) > _LARGEST_UNRESIZED:
+            return resample(pixels, self.steps.resized_shape(item.shape), self.steps.interpolation)
+        if isinstance(pixels, Mosaic) and pixels.surplus > _MOST_SURPLUS:
+            return np.asarray(pixels)
+        return pixels
 
     def prepared_shape(self, shape: Shape) -> Shape:
         return shape if shape[0] <= _LARGEST_UNRESIZED else self.steps.resized_shape(shape)

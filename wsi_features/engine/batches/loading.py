@@ -8,6 +8,7 @@ from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import Items
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError, RunError
+from wsi_features.mosaic import patches_of
 
 Prepared = dict[Preprocessor, np.ndarray]
 Loaded = dict[int, Prepared | str]  # by position: the item for each preprocessing, or why it is lost
@@ -17,9 +18,9 @@ def load_items(items: Items, positions: list[int], kinds: Collection[Preprocesso
     """Load and prepare some items. Those in `lost` are known to crash a worker."""
     ready: Loaded = {}
     for together, strip in () if lost else items.load_strips(positions):
-        prepared = [(kind, kind.prepare(strip)) for kind in kinds]
+        prepared = [(kind, patches_of(kind.prepare(strip))) for kind in kinds]
         for index, position in enumerate(together):
-            ready[position] = {kind: pixels[:, index] for kind, pixels in prepared}
+            ready[position] = {kind: patches[index] for kind, patches in prepared}
     return {
         position: ready.get(position) or lost.get(position) or _one(items, position, kinds) for position in positions
     }

@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from wsi_features.errors import UnitError, missing_extra
+from wsi_features.mosaic import Mosaic
 from wsi_features.pixels import WHITE, Colour
 from wsi_features.remote.address import Location
 from wsi_features.slides.grid import Level
@@ -60,7 +61,7 @@ class Slide(ABC):
 
     def read_strip(
         self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
-    ) -> np.ndarray | None:
+    ) -> np.ndarray | Mosaic | None:
         """Read patches that touch or overlap, from left to right, as opaque (size, N, size, 3), if that is quicker."""
         return None
 

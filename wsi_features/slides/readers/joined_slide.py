@@ -8,6 +8,7 @@ from itertools import accumulate
 import cv2
 import numpy as np
 
+from wsi_features.mosaic import Mosaic
 from wsi_features.pixels import Colour
 from wsi_features.slides.grid import Level, finest_enough
 from wsi_features.slides.readers.base import Slide, paste
@@ -44,7 +45,7 @@ class JoinedSlide(Slide):
 
     def read_strip(
         self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
-    ) -> np.ndarray | None:
+    ) -> np.ndarray | Mosaic | None:
         number = int(np.searchsorted(self._borders, y + size * self.info.levels[level].downsample / 2))
         own = self._same_level(number, level)
         return (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from wsi_features.mosaic import Mosaic
 from wsi_features.pixels import Colour
 from wsi_features.slides.readers.base import Slide
 
@@ -29,7 +30,7 @@ class SharedSlide(Slide):
 
     def read_strip(
         self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
-    ) -> np.ndarray | None:
+    ) -> np.ndarray | Mosaic | None:
         return self._slide.read_strip(level, xs, y, size, background)
 
     def icc_profile(self) -> bytes | None:

@@ -87,7 +87,7 @@ class BagPixels:
             cleanup.callback(self.close)
             for row in np.unique(np.linspace(0, self.count - 1, _STAIN_PATCHES).round().astype(int)).tolist():
                 with suppress(ItemError):  # the run reports it
-                    pixels = self._patches.read(row).pixels
+                    pixels = np.asarray(self._patches.read(row).pixels)
                     stride = max(1, len(pixels) // _STAIN_SIDE)
                     samples.append(pixels[::stride, ::stride].reshape(-1, 3))
             stain = fit_stain(method, np.concatenate(samples))
@@ -98,7 +98,7 @@ class BagPixels:
     def _finished(self, picture: Picture) -> Picture:
         if self.stain:
             half = None if picture.half is None else self.stain.apply(picture.half)
-            picture = Picture(self.stain.apply(picture.pixels), picture.shape, half)
+            picture = Picture(self.stain.apply(np.asarray(picture.pixels)), picture.shape, half)
         if picture.shape == self.shape:
             return picture
         return Picture(resample(picture.pixels, self.shape, "bicubic"), self.shape)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
+from wsi_features.buffers import reused_buffer
+
 _UNIT = np.float32(1 / 255)
 _STEPS = 1 << 16
 # The taps are top left, top right, bottom left and bottom right. These are the taps of each tile, in painting order.
@@ -72,7 +74,7 @@ def interpolate(
     right, down = np.array([left.fraction for left in lefts], np.float32), np.float32(top.fraction)
     weights = np.stack([(1 - right) * (1 - down), right * (1 - down), (1 - right) * down, right * down])
     offsets = starts - starts[0]
-    strip = np.empty((size, len(lefts), size, 3), np.uint8)
+    strip = reused_buffer((size, len(lefts), size, 3))
     _inside_tiles(band, offsets, weights, strip)
 
     every = np.arange(size)

@@ -52,6 +52,9 @@ def narrowed(levels: Sequence[StoredTiles]) -> list[StoredTiles]:
     narrow = narrowing(samples)
 
     def one(level: StoredTiles) -> StoredTiles:
-        return replace(level, decode=lambda data, index: narrow(level.decode(data, index)), decode_half=None)
+        def decode(data: list[bytes], index: int) -> np.ndarray:
+            return narrow(level.decode(data, index))
+
+        return replace(level, decode=decode, decode_half=None, decode_into=None)
 
     return list(map(one, levels))

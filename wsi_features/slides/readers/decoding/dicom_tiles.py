@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,13 +13,13 @@ import numpy as np
 from wsi_features.slides.readers.decoding import jpeg_2000
 from wsi_features.slides.readers.decoding.tile_codecs import (
     DecodePiece,
+    JpegDecoder,
     could_be_ycbcr,
     from_ycbcr,
-    jpeg_decoder,
     jpeg_says_ycbcr,
     sampled_tiles,
 )
-from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, Decode, Piece, StoredTiles
+from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, Decode, DecodeInto, Piece, StoredTiles
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.slide_file import SlideFile
 
@@ -104,16 +104,13 @@ def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
         number, offset, count = table[index].tolist()
         return [(instances[number].file, offset, count)]
 
-    decode, _ = _decoders(header, is_ycbcr=False)
-    as_stored = StoredTiles(
-        width, height, header.Columns, header.Rows, channels=3, sizes=table[:, 2], pieces=pieces, decode=decode
-    )
+    def stored_tiles(is_ycbcr: bool) -> StoredTiles:
+        decoders = _decoders(header, is_ycbcr)
+        return StoredTiles(width, height, header.Columns, header.Rows, 3, table[:, 2], pieces, *decoders)
+
     if (doubt := instances[0].may_hold_ycbcr) is None:
-        is_ycbcr = header.file_meta.TransferSyntaxUID == _JPEG and header.PhotometricInterpretation != "RGB"
-    else:
-        is_ycbcr = doubt and could_be_ycbcr(_samples(as_stored))
-    decode, decode_half = _decoders(header, is_ycbcr)
-    return replace(as_stored, decode=decode, decode_half=decode_half)
+        return stored_tiles(header.file_meta.TransferSyntaxUID == _JPEG and header.PhotometricInterpretation != "RGB")
+    return stored_tiles(doubt and could_be_ycbcr(_samples(stored_tiles(is_ycbcr=False))))
 
 
 def _samples(tiles: StoredTiles) -> Iterator[np.ndarray]:
@@ -153,15 +150,20 @@ def _past_item(file: SlideFile, offset: int) -> int:
     return offset + 8 + int.from_bytes(file.read(offset + 4, 4), "little")
 
 
-def _decoders(header: Any, is_ycbcr: bool) -> tuple[Decode, Decode | None]:
+def _decoders(header: Any, is_ycbcr: bool) -> tuple[Decode, Decode | None, DecodeInto | None]:
+    """Return the `decode`, `decode_half` and `decode_into` of StoredTiles."""
     syntax, pixels = header.file_meta.TransferSyntaxUID, header.Columns * header.Rows
     if (header.SamplesPerPixel, header.BitsAllocated) != (3, 8):
         raise ValueError("it is not 8-bit colour")
     if syntax == _RAW:
-        return lambda data, _: np.frombuffer(data[0], np.uint8).reshape(header.Rows, header.Columns, 3), None
+        return lambda data, _: np.frombuffer(data[0], np.uint8).reshape(header.Rows, header.Columns, 3), None, None
     if syntax == _JPEG:
-        return _of_fragments(jpeg_decoder(None, is_ycbcr, pixels)), _of_fragments(
-            jpeg_decoder(None, is_ycbcr, pixels, shrink=2)
+        whole = JpegDecoder(None, is_ycbcr, pixels)
+        half = JpegDecoder(None, is_ycbcr, pixels, shrink=2)
+        return (
+            _of_fragments(whole),
+            _of_fragments(half),
+            lambda data, index, target: whole(_joined(data), index, target),
         )
     if syntax not in _JPEG_2000:
         raise ValueError("we have no decoder for it")
@@ -171,18 +173,22 @@ def _decoders(header: Any, is_ycbcr: bool) -> tuple[Decode, Decode | None]:
         tile = (jpeg_2000.decode_as_openslide if is_aperios else jpeg_2000.decode)(data, pixels)
         return from_ycbcr(tile) if is_ycbcr else tile
 
-    return _of_fragments(decode), _of_fragments(jpeg_2000.halving(decode))
+    return _of_fragments(decode), _of_fragments(jpeg_2000.halving(decode)), None
 
 
 def _of_fragments(decode: DecodePiece) -> Decode:
-    def decode_frame(data: list[bytes], index: int) -> np.ndarray:
-        (items,), position, fragments = data, 0, []
-        while position < len(items):
-            tag, length = struct.unpack_from("<4sI", items, position)
-            if tag != _ITEM:
-                raise ValueError("a frame is not where the file says")
-            position += 8 + length
-            fragments.append(items[position - length : position])
-        return decode(b"".join(fragments), index)
+    return lambda data, index: decode(_joined(data), index)
 
-    return decode_frame
+
+def _joined(data: list[bytes]) -> bytes:
+    """Join the fragments of a frame."""
+    (items,) = data
+    position = 0
+    fragments = []
+    while position < len(items):
+        tag, length = struct.unpack_from("<4sI", items, position)
+        if tag != _ITEM:
+            raise ValueError("a frame is not where the file says")
+        position += 8 + length
+        fragments.append(items[position - length : position])
+    return b"".join(fragments)

@@ -12,6 +12,7 @@ from wsi_features.slides.readers.storage.slide_file import SlideFile
 _STACK_ROWS = 64  # a stretch is only 8 rows high, so several are decoded in one call
 _RESTARTS = [bytes([0xFF, 0xD0 + number]) for number in range(8)]
 _END = b"\xff\xd9"
+_MARKERS = {*_RESTARTS, _END}
 
 
 def ndpi_tiles(file: SlideFile, page: Any, shrink: int = 1) -> StoredTiles:
@@ -28,17 +29,17 @@ def ndpi_tiles(file: SlideFile, page: Any, shrink: int = 1) -> StoredTiles:
         stretches = range(row * stack * columns + column, min((row + 1) * stack * columns, len(counts)), columns)
         return [(file, offsets[number], counts[number]) for number in stretches]
 
-    def decoder(factor: int) -> Decode:
-        def decode(data: list[bytes], _: int) -> np.ndarray:
-            parts = [header[: frame + 1], struct.pack(">HH", len(data) * page.tilelength, page.tilewidth)]
-            parts.append(header[frame + 5 :])
-            for number, stretch in enumerate(data):
-                if stretch[-2:] not in (*_RESTARTS, _END):
-                    raise ValueError("a restart marker is not where the file says")
-                parts += [stretch[:-2], _RESTARTS[number % 8] if number < len(data) - 1 else _END]
-            return decode_jpeg(b"".join(parts), shrink=factor)
+    def joined(data: list[bytes]) -> bytes:
+        parts = [header[: frame + 1], struct.pack(">HH", len(data) * page.tilelength, page.tilewidth)]
+        parts.append(header[frame + 5 :])
+        for number, stretch in enumerate(data):
+            if stretch[-2:] not in _MARKERS:
+                raise ValueError("a restart marker is not where the file says")
+            parts += [stretch[:-2], _RESTARTS[number % 8] if number < len(data) - 1 else _END]
+        return b"".join(parts)
 
-        return decode
+    def decoder(factor: int) -> Decode:
+        return lambda data, _: decode_jpeg(joined(data), shrink=factor)
 
     return StoredTiles(
         page.imagewidth // shrink,
@@ -50,4 +51,5 @@ def ndpi_tiles(file: SlideFile, page: Any, shrink: int = 1) -> StoredTiles:
         pieces=pieces,
         decode=decoder(shrink),
         decode_half=decoder(2 * shrink) if shrink < 8 else None,
+        decode_into=lambda data, _, target: decode_jpeg(joined(data), shrink=shrink, target=target),
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.slides.readers.decoding.tile_codecs import DecodePiece, half_decoder, tile_decoder
+from wsi_features.slides.readers.decoding.tile_codecs import DecodePiece, JpegDecoder, half_decoder, tile_decoder
 from wsi_features.slides.readers.decoding.tiles import Decode, Piece, StoredTiles, require_side, require_tile
 from wsi_features.slides.readers.storage.slide_file import Range, SlideFile
 
@@ -42,6 +42,8 @@ def tiff_tiles(file: SlideFile, frames: Sequence[Any], is_ycbcr: bool) -> Stored
         decode=of_one_piece(decode),
         decode_half=of_one_piece(half) if half else None,
     )
+    if len(planes) == 1 and isinstance(decode, JpegDecoder):
+        return replace(tiles, decode_into=lambda data, index, target: decode(data[0], index, target))
     if len(planes) == 1:
         return tiles
 

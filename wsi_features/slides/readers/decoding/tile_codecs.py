@@ -26,7 +26,7 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece:
     page = frame.keyframe
     limit = (page.tilelength or page.rowsperstrip) * (page.tilewidth or page.imagewidth)
     if page.compression == COMPRESSION.JPEG:
-        return jpeg_decoder(frame.jpegtables, is_ycbcr, limit, "GRAY" if page.shaped[-1] == 1 else "RGB")
+        return JpegDecoder(frame.jpegtables, is_ycbcr, limit, "GRAY" if page.shaped[-1] == 1 else "RGB")
     decode_segment = page.decode
 
     def decode(data: bytes, index: int) -> np.ndarray:
@@ -44,15 +44,24 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece:
 def half_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece | None:
     page = frame.keyframe
     if page.compression == COMPRESSION.JPEG and page.is_tiled and page.shaped[-1] == 3:
-        return jpeg_decoder(frame.jpegtables, is_ycbcr, page.tilelength * page.tilewidth, shrink=2)
+        return JpegDecoder(frame.jpegtables, is_ycbcr, page.tilelength * page.tilewidth, shrink=2)
     return jpeg_2000.halving(tile_decoder(frame, is_ycbcr)) if page.compression in _JPEG_2000 else None
 
 
-def jpeg_decoder(
-    tables: bytes | None, is_ycbcr: bool, most_pixels: int, colours: str = "RGB", shrink: int = 1
-) -> DecodePiece:
-    head = b"\xff\xd8" + _ADOBE_MARKER + bytes([is_ycbcr]) + _without_headers(tables or b"")[:-2]
-    return lambda data, _: decode_jpeg(head + _without_headers(data), colours, most_pixels, shrink)
+class JpegDecoder:
+    """Decodes JPEG tiles that may share their tables, in the colours that we have settled on."""
+
+    def __init__(
+        self, tables: bytes | None, is_ycbcr: bool, most_pixels: int, colours: str = "RGB", shrink: int = 1
+    ) -> None:
+        self._head = b"\xff\xd8" + _ADOBE_MARKER + bytes([is_ycbcr]) + _without_headers(tables or b"")[:-2]
+        self._most_pixels = most_pixels
+        self._colours = colours
+        self._shrink = shrink
+
+    def __call__(self, data: bytes, index: int, target: np.ndarray | None = None) -> np.ndarray:
+        stream = self._head + _without_headers(data)
+        return decode_jpeg(stream, self._colours, self._most_pixels, self._shrink, target)
 
 
 def tag_says_ycbcr(page: Any) -> bool:

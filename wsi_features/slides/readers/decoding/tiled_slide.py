@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_features.pixels import Colour, side_by_side
+from wsi_features.mosaic import Mosaic
+from wsi_features.pixels import Colour
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import Slide, SlideInfo
 from wsi_features.slides.readers.decoding.tiles import TiledLevel
@@ -27,7 +28,7 @@ class TiledSlide(Slide):
 
     def read_strip(
         self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
-    ) -> np.ndarray | None:
+    ) -> np.ndarray | Mosaic | None:
         downsample = self.info.levels[level].downsample
         return whole_strip(self._levels[level], [round(x / downsample) for x in xs], round(y / downsample), size)
 
@@ -38,10 +39,10 @@ class TiledSlide(Slide):
         return halved(self._levels[level], self.info, level)
 
 
-def whole_strip(tiles: TiledLevel, lefts: Sequence[int], top: int, size: int) -> np.ndarray | None:
+def whole_strip(tiles: TiledLevel, lefts: Sequence[int], top: int, size: int) -> Mosaic | None:
     if tiles.stored.channels != 3 or not tiles.is_whole(lefts[0], top, lefts[-1] - lefts[0] + size, size):
         return None
-    return side_by_side(tiles.read_band(lefts, top, size, size), [left - lefts[0] for left in lefts])
+    return tiles.read_mosaic(lefts, top, size, size)
 
 
 def halved(tiles: TiledLevel, info: SlideInfo, level: int) -> TiledSlide | None:

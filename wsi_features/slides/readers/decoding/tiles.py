@@ -6,13 +6,14 @@ import struct
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-import cv2
 import numpy as np
 
+from wsi_features.buffers import reused_buffer
 from wsi_features.errors import ItemError, UnitError, brief
 from wsi_features.jpeg import CORRUPT_JPEG
+from wsi_features.mosaic import Mosaic, Tile
 from wsi_features.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.limits import CONVERT, MAX_SLIDE_SIDE
 from wsi_features.slides.readers.base import paste
@@ -28,6 +29,7 @@ class CorruptTile(ItemError):
 
 Piece = tuple[SlideFile, int, int]  # with the offset and the number of bytes
 Decode = Callable[[list[bytes], int], np.ndarray]  # from the bytes of a tile's pieces, and its index
+DecodeInto = Callable[[list[bytes], int, np.ndarray], np.ndarray]  # the same, into that array if the tile has its shape
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class StoredTiles:
     pieces: Callable[[int], Sequence[Piece]]
     decode: Decode
     decode_half: Decode | None = None  # for a codec that gives half the size in less time
+    decode_into: DecodeInto | None = None  # for a codec that can write into our memory
     fetch_ahead: Callable[[list[int]], None] | None = None  # for a decoder that fetches the tiles itself
 
     def halved(self) -> StoredTiles | None:
@@ -56,13 +59,19 @@ class StoredTiles:
             tile_height=self.tile_height // 2,
             decode=self.decode_half,
             decode_half=None,
+            decode_into=None,
         )
 
 
-@dataclass(slots=True)
 class _Slot:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    pixels: np.ndarray | None = None
+    """A tile's memory, which the first thread to need it fills."""
+
+    __slots__ = ("is_decoded", "lock", "tile")
+
+    def __init__(self, tile: Tile) -> None:
+        self.tile = tile
+        self.lock = threading.Lock()
+        self.is_decoded = False
 
 
 class TiledLevel:
@@ -129,43 +138,43 @@ class TiledLevel:
 
     def read(self, left: int, top: int, width: int, height: int) -> np.ndarray:
         if self.is_whole(left, top, width, height):
-            return self.read_band([left], top, width, height)
+            return self.read_mosaic([left], top, width, height).band()
         result = np.zeros((height, width, 4), np.uint8)
         columns, rows = self._span(left, top, width, height)
         indices = [
             index for row in rows for column in columns if not self._missing[index := row * self.columns + column]
         ]
-        for index, slot in zip(indices, self._take_slots(indices, [1] * len(indices)), strict=True):
+        for index, slot in zip(indices, self._take_slots(indices, [1] * len(indices), _fresh_buffer), strict=True):
             row, column = divmod(index, self.columns)
             x, y = column * self.stored.tile_width - left, row * self.stored.tile_height - top
-            pixels = self._pixels(index, slot)[max(-y, 0) : height - y, max(-x, 0) : width - x]
+            self._fill(index, slot)
+            block, place = slot.tile
+            inside_height, inside_width = self._inside(index)
+            pixels = block[place, :inside_height, :inside_width][max(-y, 0) : height - y, max(-x, 0) : width - x]
             paste(pixels, result[max(y, 0) :, max(x, 0) :][: len(pixels), : pixels.shape[1]])
         return result
 
-    def read_band(self, lefts: Sequence[int], top: int, width: int, height: int) -> np.ndarray:
-        """Read the whole rectangle that holds those at `lefts`, which ascend. It counts as a read of each."""
-        tile_width, tile_height = self.stored.tile_width, self.stored.tile_height
-        left, right = lefts[0], lefts[-1] + width
-        columns, rows = self._span(left, top, right - left, height)
+    def read_mosaic(self, lefts: Sequence[int], top: int, width: int, height: int) -> Mosaic:
+        """Decode the tiles of whole rectangles at `lefts`, which ascend. It counts as a read of each."""
+        tile_width = self.stored.tile_width
+        columns, rows = self._span(lefts[0], top, lefts[-1] + width - lefts[0], height)
+        offsets = [left - columns.start * tile_width for left in lefts]
         uses = [0] * len(columns)
-        for start in lefts:
-            for column in range(start // tile_width, (start + width - 1) // tile_width + 1):
-                uses[column - columns.start] += 1
+        for offset in offsets:
+            for column in range(offset // tile_width, (offset + width - 1) // tile_width + 1):
+                uses[column] += 1
         indices = [row * self.columns + column for row in rows for column in columns]
-        slots = self._take_slots(indices, uses * len(rows))
-        for index, slot in zip(indices, slots, strict=True):  # first those that no other thread is busy with
-            if slot.pixels is None and not slot.lock.locked():
-                self._pixels(index, slot)
-        tiles = [self._pixels(index, slot) for index, slot in zip(indices, slots, strict=True)]
-        band = np.empty((height, right - left, self.stored.channels), np.uint8)
-        for number, row in enumerate(rows):
-            y, parts = row * tile_height - top, tiles[number * len(columns) : (number + 1) * len(columns)]
-            parts = [tile[max(-y, 0) : height - y] for tile in parts]
-            parts[-1] = parts[-1][:, : right - columns[-1] * tile_width]
-            parts[0] = parts[0][:, left - columns[0] * tile_width :]
-            # One call for a row of tiles, where NumPy would hand the GIL over for each.
-            cv2.hconcat(parts, band[max(y, 0) : y + tile_height])
-        return band
+        slots = self._take_slots(indices, uses * len(rows), reused_buffer if len(lefts) > 1 else _fresh_buffer)
+        busy = []
+        for index, slot in zip(indices, slots, strict=True):
+            if slot.lock.locked():  # another thread is decoding it, so it is waited for last
+                busy.append((index, slot))
+            elif not slot.is_decoded:
+                self._fill(index, slot)
+        for index, slot in busy:
+            self._fill(index, slot)
+        tiles = [slot.tile for slot in slots]
+        return Mosaic(tiles, len(columns), top - rows.start * self.stored.tile_height, offsets, height, width)
 
     def _span(self, left: int, top: int, width: int, height: int) -> tuple[range, range]:
         stored = self.stored
@@ -177,41 +186,63 @@ class TiledLevel:
             range(y0 // stored.tile_height, (y1 - 1) // stored.tile_height + 1),
         )
 
-    def _take_slots(self, indices: list[int], uses: list[int]) -> list[_Slot]:
+    def _take_slots(
+        self, indices: list[int], uses: list[int], allocate: Callable[[tuple[int, ...]], np.ndarray]
+    ) -> list[_Slot]:
+        """Return the tiles' slots. Those that are new share one block, so that they go to a device in one copy."""
+        stored = self.stored
+        cache = self._cache
         slots = []
         with self._lock:
+            new_count = len(indices) - len(cache.keys() & indices)
+            block = allocate((new_count, stored.tile_height, stored.tile_width, stored.channels))
+            places = iter(range(new_count))
             for index, count in zip(indices, uses, strict=True):
-                slots.append(self._cache.pop(index) if index in self._cache else _Slot())
+                slot = cache.pop(index, None) or _Slot(Tile(block, next(places)))
+                slots.append(slot)
                 self._uses[index] -= count
                 if self._uses[index] > 0:
-                    self._cache[index] = slots[-1]
-            while len(self._cache) > self._capacity:
-                self._cache.popitem(last=False)
+                    cache[index] = slot
+            while len(cache) > self._capacity:
+                cache.popitem(last=False)
         return slots
 
-    def _pixels(self, index: int, slot: _Slot) -> np.ndarray:
-        if slot.pixels is None:
-            with slot.lock:
-                if slot.pixels is None:
-                    slot.pixels = self._decode(index)
-        return slot.pixels
+    def _fill(self, index: int, slot: _Slot) -> None:
+        with slot.lock:
+            if not slot.is_decoded:
+                block, place = slot.tile
+                self._decode(index, block[place])
+                slot.is_decoded = True
 
-    def _decode(self, index: int) -> np.ndarray:
+    def _decode(self, index: int, target: np.ndarray) -> None:
         stored = self.stored
-        row, column = divmod(index, self.columns)
-        width = min(stored.tile_width, stored.width - column * stored.tile_width)
-        height = min(stored.tile_height, stored.height - row * stored.tile_height)
         try:
             # An OSError fails the whole slide.
-            pixels = stored.decode([file.read(offset, count) for file, offset, count in stored.pieces(index)], index)
+            data = [file.read(offset, count) for file, offset, count in stored.pieces(index)]
+            pixels = stored.decode_into(data, index, target) if stored.decode_into else stored.decode(data, index)
+            if pixels is target:
+                return
+            height, width = self._inside(index)
+            pixels = pixels[:height, :width]
             if pixels.shape != (height, width, stored.channels):
-                pixels = pixels[:height, :width]
-                if pixels.shape != (height, width, stored.channels):
-                    raise ValueError("it has the wrong size")
+                raise ValueError("it has the wrong size")
+            target[:height, :width] = pixels
         except DECODING_ERRORS as error:
             kind = CorruptTile if str(error).startswith(CORRUPT_JPEG) else ItemError
             raise kind(f"Tile {index} is damaged: {brief(error)}.") from error
-        return pixels
+
+    def _inside(self, index: int) -> tuple[int, int]:
+        """Return the height and width of the part of a tile that lies inside the level."""
+        stored = self.stored
+        row, column = divmod(index, self.columns)
+        return (
+            min(stored.tile_height, stored.height - row * stored.tile_height),
+            min(stored.tile_width, stored.width - column * stored.tile_width),
+        )
+
+
+def _fresh_buffer(shape: tuple[int, ...]) -> np.ndarray:
+    return np.empty(shape, np.uint8)
 
 
 def require_side(width: int, height: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import openslide
 
 from wsi_features.errors import ItemError, UnitError, brief
+from wsi_features.mosaic import Mosaic
 from wsi_features.pixels import WHITE, Colour, opaque
 from wsi_features.remote.address import Address, Location
 from wsi_features.slides.grid import Level
@@ -117,7 +118,7 @@ class OpenSlideSlide(Slide):
 
     def read_strip(
         self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
-    ) -> np.ndarray | None:
+    ) -> np.ndarray | Mosaic | None:
         if not (own := self._own(level)):
             return None
         downsample = self.info.levels[level].downsample
@@ -261,7 +262,8 @@ def _interpolated(
         return None
     if not tiles.is_whole(pixels[0], upper.pixel, pixels[-1] - pixels[0] + size + 1, size + 1):
         return None
-    return interpolate(tiles.read_band(pixels, upper.pixel, size + 1, size + 1), starts, upper, size, own.painting)
+    band = tiles.read_mosaic(pixels, upper.pixel, size + 1, size + 1).band()
+    return interpolate(band, starts, upper, size, own.painting)
 
 
 def _one_interpolated(own: _OwnLevel, left: float, top: float, size: int) -> np.ndarray | None:
