@@ -1,36 +1,50 @@
 """Whether one worker can keep a GPU busy: across slides, and within the GIL."""
 
+import os
 import resource
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
+import simplejpeg
 
 from benchmarks import cohorts
-from benchmarks.cohorts import make_cohort
+from benchmarks.cohorts import encoded_tiles, make_cohort
 from benchmarks.measure import last_line, measure, on_stand_in, ours, print_table, spread
 from benchmarks.reading import free, fresh, with_options
+from benchmarks.stand_in import RESNET_LAUNCHES, UNI_LAUNCHES
+from wsi_features.cores import usable_cores
 
 _SAMPLES_A_SECOND = 250
+_DECODING_PASSES = 80
+_FED_SLIDES = ((cohorts.JPEG_20X, 24_000), (cohorts.JPEG_40X, 12_000), (cohorts.DICOM, 36_000), (cohorts.NDPI, 36_000))
 
 
 def feeding(root, arguments):
     """The slides have no bags, so each is tiled while the one before it is on the device."""
-    cohort, shares = make_cohort(root, cohorts.JPEG_20X, 4, 12_000), []
-    for _ in range(arguments.rounds):
-        command = fresh(with_options(*free("free")), cohort, root)
-        del command[command.index("--bags") : command.index("--bags") + 2]
-        result = last_line(on_stand_in(command, 1 / arguments.device_rate, 1536))
-        shares.append(100 * result["patches"] / arguments.device_rate / result["seconds"])
-    row = [f"{arguments.device_rate:,} patches/s", f"{result['patches']:,}", spread(shares)]
-    print_table("A stand-in device, over 4 slides", ["Device", "Patches", "Busy, %"], [row])
+    cohort = make_cohort(root, cohorts.JPEG_20X, 4, 12_000)
+    rows = []
+    for launches in (RESNET_LAUNCHES, UNI_LAUNCHES):
+        shares = []
+        for _ in range(arguments.rounds):
+            command = fresh(with_options(*free("free")), cohort, root)
+            del command[command.index("--bags") : command.index("--bags") + 2]
+            command = on_stand_in(command, 1 / arguments.device_rate, 1536)
+            command.insert(3, f"--launches={launches}")
+            result = last_line(command)
+            shares.append(100 * result["patches"] / arguments.device_rate / result["seconds"])
+        rows.append([f"{arguments.device_rate:,} patches/s", launches, f"{result['patches']:,}", spread(shares)])
+    print_table("A stand-in device, over 4 slides", ["Device", "Launches a batch", "Patches", "Busy, %"], rows)
 
 
 def core_seconds(root, arguments):
-    """Added patches for each second of CPU while feeding a device, here and in the checkout that --beside names."""
-    checkouts, rows = [Path(__file__).parents[1], *filter(None, [arguments.beside])], []
+    """The CPU time of an added patch while feeding a device, here and in the checkout that --beside names."""
+    checkouts = [Path(__file__).parents[1], *filter(None, [arguments.beside])]
 
     def cpu_seconds(checkout, kind, patches):
         command = fresh(with_options(*free("free")), make_cohort(root, kind, 1, patches), root)
@@ -39,16 +53,39 @@ def core_seconds(root, arguments):
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
-    def rate(checkout, kind, patches):
-        return (patches - 50) / (cpu_seconds(checkout, kind, patches) - cpu_seconds(checkout, kind, 50))
+    rows = []
+    for kind, patches in _FED_SLIDES:
+        for checkout in checkouts:
+            rates = []
+            ratios = []
+            for _ in range(arguments.rounds):
+                start_up = cpu_seconds(checkout, kind, 50)
+                before = _decoding_seconds(root, kind)
+                each = (cpu_seconds(checkout, kind, patches) - start_up) / (patches - 50)
+                rates.append(1 / each)
+                ratios.append(2 * each / (before + _decoding_seconds(root, kind)))
+            rows.append([kind, checkout, spread(rates, 0), spread(ratios, 2)])
+    print_table("Feeding a device", ["", "Checkout", "Patches a core-second", "Times the CPU of decoding alone"], rows)
 
-    for kind, patches in ((cohorts.JPEG_20X, 12_000), (cohorts.JPEG_40X, 6000)):
-        own, *others = np.transpose(
-            [[rate(checkout, kind, patches) for checkout in checkouts] for _ in range(arguments.rounds)]
-        )
-        beside = [spread(others[0], 0), spread(own / others[0], 2)] if others else ["", ""]
-        rows.append([kind, spread(own, 0), *beside])
-    print_table("Patches for each core-second", ["", "This version", "The other", "Ratio"], rows)
+
+def _decoding_seconds(root, kind):
+    """The CPU time of only reading a patch's worth of tiles and decoding them into one buffer, with all cores busy."""
+    side = min(kind.tile, 256)  # NDPI has no tiles of its own
+    tiles = [tile for row in encoded_tiles(kind.codec, side) for tile in row]
+    offsets = list(accumulate(map(len, tiles), initial=0))
+    (root / "tiles").write_bytes(b"".join(tiles))
+
+    def work(descriptor):
+        buffer = np.empty((side, side, 3), np.uint8)
+        for _ in range(_DECODING_PASSES):
+            for start, stop in pairwise(offsets):
+                simplejpeg.decode_jpeg(os.pread(descriptor, stop - start, start), buffer=buffer)
+
+    with (root / "tiles").open("rb") as file, ThreadPoolExecutor(usable_cores()) as pool:
+        began = time.process_time()
+        list(pool.map(work, [file.fileno()] * usable_cores()))
+        seconds = time.process_time() - began
+    return seconds / (usable_cores() * _DECODING_PASSES * len(tiles)) * (kind.patch / side) ** 2
 
 
 def grids(root, arguments):

@@ -81,21 +81,23 @@ class Device:
 
 
 def _first_values(patch, count):
-    rows = math.ceil(count / (3 * patch.shape[1]))
+    """Return a patch's first values. Only these few pixels are cut out here, since a card does the cutting."""
     if not isinstance(patch, Cutout):
-        return patch[:rows].reshape(-1)[:count]
-    # Only these few pixels are cut out here, since a card does the cutting.
+        return patch[: math.ceil(count / patch[0].size)].reshape(-1)[:count]
     mosaic = patch.mosaic
     tile_height, tile_width, _ = mosaic.tile_shape
+    left = mosaic.lefts[patch.number]
     pieces = []
-    for y in range(mosaic.top, mosaic.top + rows):
-        x = mosaic.lefts[patch.number]
-        right = x + min(mosaic.width, math.ceil(count / 3))
-        while x < right:
-            block, place = mosaic.tiles[y // tile_height * mosaic.columns + x // tile_width]
-            pieces.append(block[place, y % tile_height, x % tile_width :][: right - x])
-            x += len(pieces[-1])
-    return np.concatenate(pieces, axis=None)[:count]
+    taken = 0
+    while 3 * taken < count:
+        row, column = divmod(taken, mosaic.width)
+        tile_row, y = divmod(mosaic.top + row, tile_height)
+        tile_column, x = divmod(left + column, tile_width)
+        block, place = mosaic.tiles[tile_row * mosaic.columns + tile_column]
+        pieces.append(block[place, y, x : x + mosaic.width - column])
+        taken += len(pieces[-1])
+    pixels = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    return pixels.ravel()[:count]
 
 
 class InThisProcess:

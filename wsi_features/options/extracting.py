@@ -212,7 +212,10 @@ class Sharing:
     """How workers share a run."""
 
     workers: int | None = option(
-        None, "worker processes (default: one for each GPU, or one on a CPU)", "N", limits=(1, 10_000)
+        None,
+        "worker processes (default: one on a CPU; for each GPU, what its cores and memory call for)",
+        "N",
+        limits=(1, 10_000),
     )
     # NFS caches a file's attributes for 60 s.
     lease_seconds: float = option(90, "how long a silent worker keeps its claim", "S", limits=(1, _DAY))
@@ -237,7 +240,7 @@ class Runtime(Sharing, Machine):
         None, "use torch.compile at once where PyTorch runs the model (default on a GPU: once the work repays it)"
     )
     no_compile: bool = option(False, "never use torch.compile")
-    data_parallel: bool = option(False, "spread each batch over the GPUs with DataParallel")
+    data_parallel: bool = option(False, "spread each batch over the GPUs, in one worker")
     checkpoint_seconds: float = option(30, "the most work that a kill can lose", "S", limits=(0, _DAY))
     scratch: Path | None = option(None, "copy the next inputs to this local folder while the current one runs", "DIR")
     scratch_gb: float = option(50, "the cap on those copies", "N", limits=(0, 10**6))

@@ -39,12 +39,13 @@ def _require_sound_heaps(data: bytes) -> None:
 
 
 def attributes_of(node: Any, names: Iterable[str]) -> dict[str, Any]:
-    """Return those of them that it has.
+    """Read the named attributes that exist.
 
     HDF5 crashes on reading a text whose type is damaged, so that is looked at first.
     """
-    found, attributes = {}, node.attrs
-    for name in (name for name in names if name in attributes):
+    found = {}
+    attributes = node.attrs
+    for name in (name for name in names if h5py.h5a.exists(node.id, name.encode())):
         stored = attributes.get_id(name)
         dtype = stored.dtype
         if dtype.kind not in "biufS" and not h5py.check_string_dtype(dtype):

@@ -14,7 +14,7 @@ from wsi_features.errors import RunError, WorkerError, brief
 _GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 _NO_GRANT = ("", "-1", "NoDevFiles")
 # PyTorch raises most of its libraries' faults as a plain RuntimeError.
-_DEVICE_FAULT = re.compile(r"\b(CUDA (\w+ )?error|CUBLAS|CUDNN|CUFFT|CUSOLVER|NCCL|HIP error|MPS backend)", re.I)
+DEVICE_FAULT = re.compile(r"\b(CUDA (\w+ )?error|CUBLAS|CUDNN|CUFFT|CUSOLVER|NCCL|HIP error|MPS backend)", re.I)
 
 
 def choose_devices(asked: str, warn: Callable[[str], None]) -> list[str]:
@@ -108,7 +108,7 @@ def is_device_fault(error: BaseException, device: str) -> bool:
 
     if isinstance(error, torch.AcceleratorError):
         return True
-    return device != "cpu" and isinstance(error, RuntimeError) and bool(_DEVICE_FAULT.search(str(error)))
+    return device != "cpu" and isinstance(error, RuntimeError) and bool(DEVICE_FAULT.search(str(error)))
 
 
 def shareable_memory(device: str) -> int:

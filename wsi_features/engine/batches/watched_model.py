@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import threading
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
+from wsi_features.encoders.backends.devices import DEVICE_FAULT
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.errors import RunError, WorkerError, brief
 
@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-# PyTorch raises most of its libraries' faults as a plain RuntimeError.
-_DEVICE_FAULT = re.compile(r"\b(CUDA (\w+ )?error|CUBLAS|CUDNN|CUFFT|CUSOLVER|NCCL|HIP error|MPS backend)", re.I)
 
 
 class Answer(NamedTuple):
@@ -61,7 +59,7 @@ class WatchedModel:
             raise
         except Exception as error:
             _log.debug("%s failed", self._output.name, exc_info=True)
-            if _DEVICE_FAULT.search(str(error)):
+            if DEVICE_FAULT.search(str(error)):
                 raise self._broken(f"its device failed: {brief(error)}") from error
             return error
 

@@ -72,7 +72,7 @@ def open_for_overview(path: Location, scene: int | None = None) -> Slide:
         with ExitStack() as cleanup, suppress(Exception):  # `open_slide` says what is wrong
             file = cleanup.enter_context(closing(SlideFile(path)))
             if _is_aperio(file):
-                slide = _own_aperio(file, tifffile.TiffFile(file.stream()))
+                slide = _own_aperio(file, file.tiff)
                 slide.resources.enter_context(cleanup.pop_all())
                 return slide
     return open_slide(path, scene=scene)
@@ -141,7 +141,7 @@ def _is_aperio(file: SlideFile) -> bool:
     """Tell the commonest format as OpenSlide does, which would open the file once for each format that it knows."""
     with suppress(Exception):  # OpenSlide has the last word on what tifffile cannot read
         if file.path.suffix.lower() == ".svs":
-            page = tifffile.TiffFile(file.stream()).pages.first
+            page = file.tiff.pages.first
             return page.is_tiled and page.description.startswith("Aperio")
     return False
 
@@ -151,7 +151,7 @@ def _vendor_at_address(file: SlideFile, start: bytes) -> str | None:
     if start[128:] == b"DICM":
         file.hold([(0, 1 << 16)])
     elif start.startswith(_TIFF_STARTS):
-        for frame in islice(tifffile.TiffFile(file.stream()).pages, _MOST_PAGES):
+        for frame in islice(file.tiff.pages, _MOST_PAGES):
             file.hold(tag_ranges(frame.aspage()))
     else:
         file.hold([(0, file.size)])
@@ -159,7 +159,8 @@ def _vendor_at_address(file: SlideFile, start: bytes) -> str | None:
 
 
 def _open_tiff(file: SlideFile, files: OpenFiles, fast_pixels: bool, number: int) -> Slide:
-    tiff, path = tifffile.TiffFile(file.stream()), file.path
+    tiff = file.tiff
+    path = file.path
     if not tiff.pages:
         raise ValueError("it holds no image")
     page = tiff.pages.first
@@ -182,7 +183,7 @@ def _open_tiff(file: SlideFile, files: OpenFiles, fast_pixels: bool, number: int
 def _instead_of_openslide(file: SlideFile, vendor: str) -> Slide | None:
     """Return our own reader, for a scanner's TIFF that OpenSlide would misread. It also applies our limits."""
     try:
-        tiff = tifffile.TiffFile(file.stream())
+        tiff = file.tiff
         if _suits_openslide(tiff, _APERIO_CODECS):
             return None
         if vendor != "aperio":

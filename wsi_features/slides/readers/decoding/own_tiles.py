@@ -101,8 +101,9 @@ class OwnTiles:
 
     @cached_property
     def _all_pages(self) -> list[Any]:
-        flags: Any = {"is_ndpi": True} if self._vendor == "hamamatsu" else {}
-        return [page.aspage() for page in tifffile.TiffFile(self._file.stream(), **flags).pages]
+        is_ndpi = self._vendor == "hamamatsu"
+        tiff = tifffile.TiffFile(self._file.stream(), is_ndpi=True) if is_ndpi else self._file.tiff
+        return [page.aspage() for page in tiff.pages]
 
     @property
     def _pages(self) -> list[Any]:

@@ -20,6 +20,7 @@ from wsi_features.slides.readers.base import paste
 from wsi_features.slides.readers.storage.slide_file import Range, SlideFile
 
 _CACHE_BYTES = 256 << 20
+_SAMPLE_BYTES = 4 << 20  # kept of what is read before any reads are announced, since the patches will need it too
 DECODING_ERRORS = (ValueError, RuntimeError, LookupError, TypeError, ArithmeticError, struct.error)
 
 
@@ -86,7 +87,9 @@ class TiledLevel:
         if len(stored.sizes) != self.columns * self._rows:
             raise ValueError("its table of tiles does not match its size")
         self._missing = (stored.sizes == 0).tobytes()
-        self._capacity = max(2, _CACHE_BYTES // (stored.tile_width * stored.tile_height * stored.channels))
+        tile_bytes = stored.tile_width * stored.tile_height * stored.channels
+        self._capacity = max(2, _CACHE_BYTES // tile_bytes)
+        self._sample_room = _SAMPLE_BYTES // tile_bytes
         self._uses = np.zeros(len(stored.sizes), np.int32).data  # quicker to index than the array
         self._cache: OrderedDict[int, _Slot] = OrderedDict()
         self._lock = threading.Lock()
@@ -102,7 +105,8 @@ class TiledLevel:
             np.add.at(steps, (rows[:, 1], columns[:, 0]), sign)
         with self._lock:
             self._uses = steps.cumsum(0).cumsum(1)[:-1, :-1].ravel().data
-            self._cache.clear()
+            self._cache = OrderedDict((index, slot) for index, slot in self._cache.items() if self._uses[index] > 0)
+            self._sample_room = 0
         needed = np.flatnonzero((np.asarray(self._uses) > 0) & (self.stored.sizes > 0)).tolist()
         if self.stored.fetch_ahead:
             self.stored.fetch_ahead(needed)
@@ -191,17 +195,20 @@ class TiledLevel:
     ) -> list[_Slot]:
         """Return the tiles' slots. Those that are new share one block, so that they go to a device in one copy."""
         stored = self.stored
-        cache = self._cache
         slots = []
         with self._lock:
+            cache = self._cache
             new_count = len(indices) - len(cache.keys() & indices)
             block = allocate((new_count, stored.tile_height, stored.tile_width, stored.channels))
             places = iter(range(new_count))
+            is_sample = new_count < self._sample_room
+            if is_sample:
+                self._sample_room -= new_count
             for index, count in zip(indices, uses, strict=True):
                 slot = cache.pop(index, None) or _Slot(Tile(block, next(places)))
                 slots.append(slot)
                 self._uses[index] -= count
-                if self._uses[index] > 0:
+                if self._uses[index] > 0 or is_sample:
                     cache[index] = slot
             while len(cache) > self._capacity:
                 cache.popitem(last=False)

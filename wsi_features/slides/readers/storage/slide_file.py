@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
+
+import tifffile
 
 from wsi_features.remote.address import Location
 
@@ -26,6 +29,13 @@ class SlideFile:
         """Open a stream from the file's start, for one parser at a time."""
         self._file.seek(0)
         return self._file
+
+    @cached_property
+    def tiff(self) -> tifffile.TiffFile:
+        """The file as a TIFF, for one thread at a time. Each page is parsed once, which takes a millisecond."""
+        tiff = tifffile.TiffFile(self.stream())
+        tiff.pages.cache = True
+        return tiff
 
     def read(self, offset: int, count: int) -> bytes:
         is_inside = 0 <= offset <= offset + count <= self.size
