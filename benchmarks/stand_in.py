@@ -2,6 +2,8 @@
 
     python -m benchmarks.stand_in [--launches=N] SECONDS_A_PATCH VALUES extract ...
 
+A patch's features are its first VALUES pixel values, as it was read. The output is of no use as features.
+
 Like PyTorch, it must win Python's lock back for every kernel that it launches, and the card has only the work that has
 been launched. A batch takes N launches: by default UNI's 492, or none if the patches take no time.
 

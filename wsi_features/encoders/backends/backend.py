@@ -99,6 +99,8 @@ class Backend:
             runner = (compiles and self._openvino_runner(shape)) or self._eager_runner(shape)
             self._runners[shape] = runner
             engine = "PyTorch" if self._eager else "OpenVINO"
+            if self._hardware.torch_compile and not self._eager:
+                self._say("--compile has no effect, since OpenVINO runs the model. Add --backend eager to use it.")
             self._say(
                 f"{self._spec.name}: {engine} on {', '.join(self._hardware.devices)}, {self._precision}{self._details}"
             )
