@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
     from wsi_features.errors import WsiFeaturesError
-    from wsi_features.learning.similar import similar_patches
     from wsi_features.store.prompt_files import prompt_file
     from wsi_features.study import Results, predict, train
+    from wsi_features.training.similar import similar_patches
 
 __all__ = [
     "BagDataset",
@@ -54,7 +54,7 @@ _HOMES = {
     "Results": "study",
     "predict": "study",
     "train": "study",
-    "similar_patches": "learning.similar",
+    "similar_patches": "training.similar",
 }
 
 

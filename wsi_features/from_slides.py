@@ -14,7 +14,6 @@ from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.slide.methods import methods
 from wsi_features.errors import RunError
 from wsi_features.job import Job
-from wsi_features.learning.trained import NO_ENCODER, Trained
 from wsi_features.options.declaring import flag
 from wsi_features.options.extracting import POOLINGS, SEGMENTERS, SHARD_RECORDS, location
 from wsi_features.remote.address import Access, Address
@@ -22,6 +21,7 @@ from wsi_features.slides.lists.entries import is_one_slide
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
+from wsi_features.training.trained import NO_ENCODER, Trained
 
 FEATURES = "features"  # the folder for them, inside that of the prediction
 _PASSED_ON = (

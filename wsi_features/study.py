@@ -16,10 +16,6 @@ from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Event, Note
 from wsi_features.errors import RunError
 from wsi_features.job import Job
-from wsi_features.learning import prediction, tables
-from wsi_features.learning.evaluation import Evaluation, Study
-from wsi_features.learning.model_folder import FORMAT_VERSION, ModelFolder
-from wsi_features.learning.trained import read_trained
 from wsi_features.logged import Logged
 from wsi_features.options.declaring import build, home_expanded, options_of, takes
 from wsi_features.options.extracting import Inputs, Models, Runtime, Writing
@@ -31,6 +27,10 @@ from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.store.files import write_json
 from wsi_features.store.runs import record_run
+from wsi_features.training import prediction, tables
+from wsi_features.training.evaluation import Evaluation, Study
+from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
+from wsi_features.training.trained import read_trained
 
 StrPath = str | os.PathLike[str]
 _METRIC_COLUMNS = ["encoder", "model", "metric", "value", "low", "high"]
@@ -124,7 +124,7 @@ def predict(
 
 
 def run_training(features: Path, to: Path, options: Mapping[str, Any], emit: Emit, command: str) -> Findings:
-    from wsi_features.learning.training import Training
+    from wsi_features.training.training import Training
 
     question, recorded = build(Question, options), _Recorded(emit)
     question.require_sound()

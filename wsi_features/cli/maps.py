@@ -10,10 +10,10 @@ from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console
 from wsi_features.cohort.maps.patch_map import AREAS_FILE
 from wsi_features.cohort.reader import Cohort
-from wsi_features.learning.maps.making import make_map
 from wsi_features.options.declaring import build, home_expanded
 from wsi_features.options.learning import MapMaking
 from wsi_features.options.reading import Reading
+from wsi_features.training.maps.making import make_map
 
 
 def make(arguments: argparse.Namespace) -> int:

@@ -12,11 +12,11 @@ from torch.utils.data import Dataset
 
 from wsi_features.cohort.feature_sets import describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.table.labels import Labels, folded, is_blank, read_column
 from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError
 from wsi_features.options.declaring import build, home_expanded, takes
 from wsi_features.options.reading import Reading
+from wsi_features.tables.labels import Labels, folded, is_blank, read_column
 
 _warn = warner(log_event)
 

@@ -16,7 +16,6 @@ from wsi_features.cohort.foreign.feature_set import ForeignFeatures
 from wsi_features.cohort.maps.patch_map import AREAS_FILE, HELD_OUT_FILE, MAP_FILE, maps_folder
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.cohort.table.labels import folded
 from wsi_features.errors import RunError, UnitError
 from wsi_features.store import spreadsheet
 from wsi_features.store.claims import live_claims
@@ -25,6 +24,7 @@ from wsi_features.store.feature_files import is_another_tools_pt, read_header
 from wsi_features.store.files import publish, read_json, storing, write_json, write_text
 from wsi_features.store.folder import OutputFolder, VectorFolder
 from wsi_features.store.vector_files import read_table, write_table
+from wsi_features.tables.labels import folded
 
 _RECORDS = {
     "training.json": "This model was trained on them. Remove it, and train again.",

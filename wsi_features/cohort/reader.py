@@ -13,7 +13,6 @@ from wsi_features.cohort.foreign.feature_set import foreign_sets
 from wsi_features.cohort.maps.atlas import Atlas
 from wsi_features.cohort.maps.choosing import ChosenFeatures
 from wsi_features.cohort.other_results import TiledSlides, other_inputs
-from wsi_features.cohort.table.slides import SlideTable
 from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.errors import RunError
 from wsi_features.options.extracting import SHARD_RECORDS
@@ -25,6 +24,7 @@ from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.index import state_of
+from wsi_features.tables.slides import SlideTable
 
 ResultsT = TypeVar("ResultsT", bound=Results)
 SetT = TypeVar("SetT", bound=PatchSet)

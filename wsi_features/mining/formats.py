@@ -11,7 +11,7 @@ from wsi_features.errors import RunError, brief, missing_extra
 from wsi_features.mining.negatives import write_lines
 from wsi_features.mining.results import first_columns
 from wsi_features.store.files import publish, storing
-from wsi_features.text_files.records import read_records
+from wsi_features.tables.records import read_records
 
 COLUMNS = ("query", "image", "image_filename")
 Record = dict[str, Any]

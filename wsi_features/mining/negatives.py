@@ -18,8 +18,8 @@ from wsi_features.mining.matrices import Matrix, mapped
 from wsi_features.mining.search import nearest
 from wsi_features.options.extracting import Runtime
 from wsi_features.store.files import make_folder, publish, storing
-from wsi_features.text_files.records import read_values
-from wsi_features.text_files.tables import read_table
+from wsi_features.tables.reading import read_table
+from wsi_features.tables.records import read_values
 
 
 @dataclass

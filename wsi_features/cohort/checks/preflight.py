@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from wsi_features.cohort.table.patients import patient_warnings
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.presets import Preset, preset_of
 from wsi_features.encoders.vision.resolve import own_grids
@@ -32,6 +31,7 @@ from wsi_features.sources.slides.own_bags import OwnBag
 from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
 from wsi_features.sources.slides.selection import SlideSelection
 from wsi_features.store.folder import OutputFolder
+from wsi_features.tables.patients import patient_warnings
 
 _SEGMENTED_SLIDES = 40
 _SEGMENTED_PIXELS = 400_000_000

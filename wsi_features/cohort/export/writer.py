@@ -21,8 +21,6 @@ from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
 from wsi_features.cohort.foreign.names import name_in
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.table.labels import folded, is_blank
-from wsi_features.cohort.table.patients import patient_warnings, titles_of
 from wsi_features.cores import usable_cores
 from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step, warner
 from wsi_features.engine.loop import Loop
@@ -35,6 +33,8 @@ from wsi_features.store.claims import Claims
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
 from wsi_features.store.spreadsheet import write_table
+from wsi_features.tables.labels import folded, is_blank
+from wsi_features.tables.patients import patient_warnings, titles_of
 
 _GRID_SAMPLE = 200
 _MAX_THREADS = 4

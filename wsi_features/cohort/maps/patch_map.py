@@ -10,12 +10,12 @@ import numpy as np
 
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.table.labels import folded
 from wsi_features.errors import RunError, UnitError
 from wsi_features.slides.tissue.annotations import class_key
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
+from wsi_features.tables.labels import folded
 
 MAP_FILE, HELD_OUT_FILE, AREAS_FILE = "map.safetensors", "held_out.json", "areas.csv"
 _STACK = 32

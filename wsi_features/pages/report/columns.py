@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.table.labels import folded, is_blank, read_column
-from wsi_features.cohort.table.patients import is_site
 from wsi_features.errors import RunError
-from wsi_features.learning.statistics.recognition import Neighbourhood
+from wsi_features.tables.labels import folded, is_blank, read_column
+from wsi_features.tables.patients import is_site
+from wsi_features.training.statistics.recognition import Neighbourhood
 
 Row = dict[str, Any]
 

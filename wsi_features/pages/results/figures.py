@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from wsi_features.encoders.catalogue.names import folder_name
-from wsi_features.learning.evaluation import Arm, Evaluation
-from wsi_features.learning.statistics.metrics import CHANCE, TITLES
-from wsi_features.learning.statistics.survival import survival_curve
-from wsi_features.learning.targets import Target
 from wsi_features.store.files import publish
+from wsi_features.training.evaluation import Arm, Evaluation
+from wsi_features.training.statistics.metrics import CHANCE, TITLES
+from wsi_features.training.statistics.survival import survival_curve
+from wsi_features.training.targets import Target
 
 _INCHES = 3.5  # one column of a journal
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]  # Okabe and Ito's

@@ -15,10 +15,10 @@ from wsi_features.cohort.slide import CohortSlide
 from wsi_features.cores import usable_cores
 from wsi_features.engine.events import Emit, stepping
 from wsi_features.errors import WsiFeaturesError
-from wsi_features.learning.evaluation import Arm, Study
-from wsi_features.learning.models import model_called
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words, evidence_column
 from wsi_features.store.files import publish
+from wsi_features.training.evaluation import Arm, Study
+from wsi_features.training.models import model_called
 
 _SIDE, _PATCH_SIDE, _TOP_PATCHES = 640, 208, 6
 _GAP, _LINE, _BAR = 12, 26, 12

@@ -1,10 +1,10 @@
 """How a study was done, in words that can be pasted into a paper."""
 
-from wsi_features.learning.evaluation import Evaluation, Study
-from wsi_features.learning.folds import INNER_FOLDS
-from wsi_features.learning.models import model_called
-from wsi_features.learning.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
-from wsi_features.learning.tables import flow_of
+from wsi_features.training.evaluation import Evaluation, Study
+from wsi_features.training.folds import INNER_FOLDS
+from wsi_features.training.models import model_called
+from wsi_features.training.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
+from wsi_features.training.tables import flow_of
 from wsi_features.version import __version__
 
 

@@ -21,13 +21,13 @@ from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures import drawing
 from wsi_features.cohort.reader import Cohort
 from wsi_features.errors import RunError, as_reportable, brief, printable
-from wsi_features.learning.similar import neighbours, patch_at
 from wsi_features.options.reading import Showing
 from wsi_features.pages.rendering import data_address, encoded, render
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.shown import Shown
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.limits import MAX_READ_SIZE
+from wsi_features.training.similar import neighbours, patch_at
 
 _HOSTS = ("127.0.0.1", "localhost", "::1")  # on any port, since a tunnel may change it
 _NEIGHBOURS, _PATCH_SIDE = 18, 224

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from wsi_features.errors import RunError, without_secrets
 from wsi_features.slides.readers.storage.names import suffix_of
-from wsi_features.text_files.tables import PREAMBLE_ROWS, Row, read_table
+from wsi_features.tables.reading import PREAMBLE_ROWS, Row, read_table
 
 # Each in order of preference, and as `_key` writes them.
 _IDS = "slideid slide slidename wsiid wsiname imageid imagename sampleid".split()  # noqa: SIM905

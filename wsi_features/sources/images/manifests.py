@@ -10,8 +10,8 @@ from typing import Any
 
 from wsi_features.errors import RunError
 from wsi_features.sources.pictures import SUFFIXES
-from wsi_features.text_files.records import read_records
-from wsi_features.text_files.tables import PREAMBLE_ROWS, read_table
+from wsi_features.tables.reading import PREAMBLE_ROWS, read_table
+from wsi_features.tables.records import read_records
 
 _KEYS = ("image_path", "image_paths")
 _OTHER_COLUMNS = ("image", "images", "img_path", "path", "file_path", "filepath", "file_name", "filename", "file")

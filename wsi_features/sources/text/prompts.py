@@ -14,7 +14,7 @@ from wsi_features.sources.groups import Group, Origin, groups_of, record_index
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.identity import digest
 from wsi_features.store.prompt_files import SPECIAL_PROMPTS, prompt_name
-from wsi_features.text_files.records import read_records
+from wsi_features.tables.records import read_records
 
 _TEMPLATES = "PLACEHOLDER_prompts"
 _SHOWN = 60

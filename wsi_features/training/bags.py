@@ -1,0 +1,163 @@
+"""Bags of features, read from their files whenever they are needed, so that memory does not grow with the cohort."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.vectors.reading import current_table
+from wsi_features.engine.events import Emit, stepping
+from wsi_features.errors import RunError, UnitError
+from wsi_features.store.identity import digest
+from wsi_features.training.cases import NO_FEATURES, Cases
+
+_KEPT_BYTES = 256 << 20  # small bags stay in memory, since opening them costs more than using them
+_SMALL_BAG_BYTES = 1 << 20
+
+
+class Moments(NamedTuple):
+    mean: np.ndarray
+    variance: np.ndarray
+    fingerprints: list[str]  # of a slide's features, and of its file if that is known
+
+
+SlideMoments = dict[tuple[FeatureSet, str], Moments]  # it is kept between the labels of one run
+
+
+def read_through(cases: Cases, moments: SlideMoments, emit: Emit) -> Cases:
+    """Read every value once, into `moments`, and leave out the bags that turn out to be damaged."""
+    damaged = {}
+    for features, files in cases.files.items():
+        for bag, slides in stepping(emit, f"Reading {features.label}", enumerate(cases.slides), len(cases)):
+            try:
+                moments |= {
+                    (features, name): _moments(files[name]) for name in slides if (features, name) not in moments
+                }
+            except UnitError as error:
+                damaged[bag] = error.cause
+    return cases.without(NO_FEATURES, damaged, is_fault=True)
+
+
+class FeatureBags:
+    """One encoder's features of the cases."""
+
+    def __init__(self, features: FeatureSet, cases: Cases, moments: SlideMoments) -> None:
+        self.features = features
+        self.slides = cases.slides
+        self._moments = moments
+        self.files = cases.files[features]
+        self.fingerprints = {name: moments[features, name].fingerprints for own in cases.slides for name in own}
+        self.counts = np.array([sum(self.files[name].count for name in own) for own in cases.slides])
+        self.width = self.files[cases.slides[0][0]].width
+        self.means, self._variances = np.empty((2, len(cases), self.width), np.float32)
+        for bag, names in enumerate(cases.slides):
+            means, variances = np.swapaxes([moments[features, name][:2] for name in names], 0, 1)
+            self.means[bag], self._variances[bag] = _pooled(
+                means, variances, [self.files[name].count for name in names]
+            )
+        self._kept: dict[int, np.ndarray] = {}
+        self._room = _KEPT_BYTES
+        self._unusual: dict[tuple[int, int], np.ndarray] = {}
+
+    def slide_means(self, bag: int) -> np.ndarray:
+        return np.stack([self._moments[self.features, name].mean for name in self.slides[bag]])
+
+    def scaling(self, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the standard deviation of those bags' patches, in which each bag counts alike."""
+        mean, variance = _pooled(self.means[bags], self._variances[bags], None)
+        return mean, np.where(variance > 1e-12 * (1 + mean**2), np.sqrt(variance), 1)
+
+    def blocks(self, bag: int) -> Iterator[np.ndarray]:
+        if bag in self._kept:
+            return iter([self._kept[bag]])
+        return (block for name in self.slides[bag] for block in self.files[name].blocks())
+
+    def most_unusual(self, bag: int, count: int) -> np.ndarray:
+        """Find the rows that lie furthest from the bag's own mean. It takes one reading of the bag, the first time."""
+        if (bag, count) not in self._unusual:
+            weights = 1 / np.maximum(self._variances[bag], 1e-12)
+            distances = [np.square(block - self.means[bag]) @ weights for block in self.blocks(bag)]
+            self._unusual[bag, count] = np.argsort(np.concatenate(distances))[-count:]
+        return self._unusual[bag, count]
+
+    def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
+        """Read these rows of a bag. They must ascend."""
+        is_whole = len(rows) == self.counts[bag]
+        if is_whole and bag in self._kept:
+            return self._kept[bag]
+        parts, start = [], 0
+        for file in (self.files[name] for name in self.slides[bag]):
+            if len(own := rows[(start <= rows) & (rows < start + file.count)]):
+                parts.append(file.take(own - start))
+            start += file.count
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if is_whole and values.nbytes <= min(self._room, _SMALL_BAG_BYTES):
+            self._kept[bag], self._room = values, self._room - values.nbytes
+        return values
+
+    def forget(self) -> None:
+        """Free the bags that are kept in memory."""
+        self._kept = {}
+        self._room = _KEPT_BYTES
+
+
+def slide_vectors(cohort: Cohort, bags: FeatureBags, method: str) -> tuple[np.ndarray, dict[str, Any]]:
+    """Average, for each bag, the slide vectors that `aggregate` made with that method. Also say how they were made."""
+    features = bags.features
+    if not features.vectors(method).table.exists():
+        raise RunError(
+            f"{features.label} has no vectors of {method}.", f"Run aggregate --with {method}, or choose with --encoder."
+        )
+    table, _ = current_table(cohort, features, features.vectors(method))
+    vectors = dict(zip(table.ids, table.features, strict=True))
+    if missing := [name for own in bags.slides for name in own if name not in vectors]:
+        raise RunError(
+            f"{len(missing):,} slide(s) have no vector of {method}, such as {missing[0]}.", "Run aggregate again."
+        )
+    made_with = {name: value for name, value in table.recipe.items() if name not in ("features", "own_list")}
+    return np.stack([np.mean([vectors[name] for name in own], axis=0) for own in bags.slides]), made_with
+
+
+def require_no_duplicates(
+    patient_of: Mapping[str, str], every_bags: Sequence[FeatureBags], warn: Callable[[str], None]
+) -> None:
+    """Refuse two patients with the same slide, and warn of one patient who has it twice."""
+    alike = defaultdict(list)
+    for bags in every_bags:
+        for slide_id, fingerprints in bags.fingerprints.items():
+            for fingerprint in fingerprints:
+                alike[bags, fingerprint].append(slide_id)
+    pairs = sorted({(first, other) for first, *others in alike.values() for other in others})
+    if across := [pair for pair in pairs if patient_of[pair[0]] != patient_of[pair[1]]]:
+        listed = "; ".join(" and ".join(pair) for pair in across[:10]) + ("; ..." if len(across) > 10 else "")
+        raise RunError(
+            f"{len(across):,} pair(s) of slides of two patients are the same file, or have the same features: "
+            f"{listed}.",
+            "Such a duplicate would be trained on and tested. Correct the patients, or leave one out with --csv.",
+        )
+    if pairs:
+        warn(f"{len(pairs):,} slide(s) are duplicates within one patient, such as {' and '.join(pairs[0])}.")
+
+
+def _moments(file: FeatureFile) -> Moments:
+    origin, total, squares = np.empty(0), np.zeros(file.width), np.zeros(file.width)
+    with np.errstate(all="ignore"):
+        for block in file.blocks():
+            origin = origin if len(origin) else block[0].copy()  # so that float32 keeps a small variance
+            shifted = block - origin
+            total += shifted.sum(axis=0)
+            squares += np.einsum("nd,nd->d", shifted, shifted)
+    if not np.isfinite(squares).all():
+        raise UnitError(f"{file.path} holds NaN or infinite values.", file.remedy)
+    mean, variance = origin + total / file.count, np.maximum(squares / file.count - (total / file.count) ** 2, 0)
+    fingerprints = [digest([file.count, mean.tolist()]), *filter(None, [file.slide_digest])]
+    return Moments(mean, variance, [text[:16] for text in fingerprints])
+
+
+def _pooled(means: np.ndarray, variances: np.ndarray, weights: list[int] | None) -> tuple[np.ndarray, np.ndarray]:
+    mean = np.average(means.astype(np.float64), 0, weights)
+    return mean, np.average(variances + (means - mean) ** 2, 0, weights)

@@ -1,0 +1,151 @@
+"""The command `map`: making or keeping a map, and measuring every slide with it."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
+from wsi_features.cohort.likeness import match_features, record_of
+from wsi_features.cohort.maps.areas import Areas, areas_of
+from wsi_features.cohort.maps.atlas import BoundMap
+from wsi_features.cohort.maps.patch_map import AREAS_FILE, MAP_FILE, PatchMap, maps_folder, read_map, stored_map
+from wsi_features.cohort.pictures.typical import typical_patches
+from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.slide import CohortSlide
+from wsi_features.cores import usable_cores
+from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
+from wsi_features.engine.units import Empty
+from wsi_features.errors import RunError, UnitError
+from wsi_features.options.learning import MapMaking
+from wsi_features.store.files import publish
+from wsi_features.store.spreadsheet import write_table
+from wsi_features.training.maps.from_clusters import cluster
+from wsi_features.training.maps.from_drawings import learn
+from wsi_features.training.maps.layer import Layer
+
+_LONGEST_NAME = 100
+_MOST_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Mapped:
+    map: PatchMap
+    folder: Path
+    patches: np.ndarray  # by class, over all slides
+    left_out: list[LeftOut]
+
+
+def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
+    features = cohort.feature_set(options.encoder)
+    features.require_pooled()
+    if not options.name or folder_name(options.name) != options.name or len(options.name) > _LONGEST_NAME:
+        raise RunError(f"--name cannot be {options.name!r}.", "Use a few letters, digits, _ and -.")
+    folder = maps_folder(features) / options.name
+    if not (folder / MAP_FILE).exists() and any(folder.glob("[!h.]*")):
+        raise RunError(f"{folder} holds other files, which this could replace.", "Give another --name.")
+    stored = stored_map(folder) if (folder / MAP_FILE).exists() and not options.overwrite else None
+    patch_map = _renamed(_made(cohort, features, options, stored, emit), options.rename)
+    patch_map.save(folder)
+    result = Mapped(patch_map, folder, np.zeros(len(patch_map.classes), int), [])
+    rows = _measured(cohort, features, result, emit)
+    write_table(folder / AREAS_FILE, ["slide_id", "class", "patches", "mm2", "share"], rows)
+    features.save_index()
+    if result.left_out:
+        warner(emit)(describe_left_out(result.left_out))
+    if sheet := typical_patches(features, patch_map):
+        publish(folder / "typical.png", lambda file: sheet.save(file, "PNG", compress_level=1))
+    return result
+
+
+def _made(cohort: Cohort, features: FeatureSet, options: MapMaking, stored: PatchMap | None, emit: Emit) -> PatchMap:
+    """Make the map that the options ask for, unless the stored one is that map. A learned one follows the drawings."""
+    ways = {"learn": options.learn, "clusters": options.clusters, "text": options.text, "from": options.source}
+    asked = [way for way, is_given in ways.items() if is_given]
+    if len(asked) > 1 or not (asked or stored):
+        raise RunError("Say how to make the map.", "Give one of --learn, --clusters K, --text PROMPT or --from FILE.")
+    if options.undrawn and not options.learn:
+        raise RunError("--undrawn is for --learn.", "Leave it out.")
+    if options.source:
+        return _brought(features, options.source, options.name, stored, emit)
+    request = list(options.text) or options.clusters or options.learn
+    if stored and asked and stored.about.get("request") != request:
+        raise _taken(options.name)
+    if stored and not options.learn:
+        emit(Note(f"The map {options.name} stays as it is. --overwrite makes it anew."))
+        return stored
+    width = next((file.width for file in _files(features)), None)
+    if width is None:
+        raise RunError(f"No slide has finished features of {features.label}.", "See `wsi-features status`.")
+    layer = _fitted(cohort, features, options, emit)
+    about = {**layer.about, "request": request, "features": record_of(features, width)}
+    return PatchMap(name=options.name, about=about, weights=layer.weights, biases=layer.biases, held_out=layer.held_out)
+
+
+def _fitted(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) -> Layer:
+    if options.text:
+        from wsi_features.training.maps.from_text import from_text  # it imports PyTorch
+
+        return from_text(features, options.text, options.weights)
+    return cluster(features, options.clusters) if options.clusters else learn(cohort, features, options.undrawn, emit)
+
+
+def _brought(features: FeatureSet, source: Path, name: str, stored: PatchMap | None, emit: Emit) -> PatchMap:
+    """Take a map from another cohort. Only its first fit comes along, since none of these patients was drawn for it."""
+    found = read_map(source / MAP_FILE if source.is_dir() else source, name)
+    match_features([found.about["features"]], [features], warner(emit), "map")
+    if stored and not np.array_equal(stored.weights[0], found.weights[0]):
+        raise _taken(name)
+    about = {**found.about, "request": None}
+    return stored or replace(found, about=about, weights=found.weights[:1], biases=found.biases[:1])
+
+
+def _taken(name: str) -> RunError:
+    return RunError(f"There is another map called {name}.", "Give another --name, or replace it with --overwrite.")
+
+
+def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:
+    names = {}
+    for text in renamings:
+        old, _, new = (part.strip() for part in text.partition("="))
+        if not new:
+            raise RunError(f"--rename cannot be {text!r}.", "Write OLD=NEW, as in --rename 3=stroma.")
+        is_done = new in patch_map.classes and old not in patch_map.classes
+        if not is_done:
+            names[patch_map.classes[patch_map.class_called(old)]] = new
+    return replace(
+        patch_map, about={**patch_map.about, "classes": [names.get(n, n) for n in patch_map.about["classes"]]}
+    )
+
+
+def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) -> Iterator[list[str]]:
+    """Yield the rows of areas.csv, for all of the folder's slides, whichever of them the map was fitted to."""
+    bound = BoundMap(result.map, features.whole)
+
+    def measure(slide_id: str) -> Areas | LeftOut:
+        try:
+            file = features.file(slide_id)
+            return areas_of(CohortSlide(features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
+        except Empty as error:
+            return LeftOut(slide_id, str(error))
+        except UnitError as error:
+            return LeftOut(slide_id, error.cause, error.remedy, is_fault=True)
+
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+        measured = list(stepping(emit, "Measuring", pool.map(measure, features.all_ids), len(features.all_ids)))
+    for slide_id, areas in zip(features.all_ids, measured, strict=True):
+        if isinstance(areas, LeftOut):
+            result.left_out.append(areas)
+            continue
+        result.patches[:] += areas.patches
+        for number, name in enumerate(result.map.classes):
+            mm2 = "" if areas.mm2 is None else f"{areas.mm2[number]:.6g}"
+            yield [slide_id, name, str(areas.patches[number]), mm2, f"{areas.shares[number]:.6g}"]
+
+
+def _files(features: FeatureSet) -> Iterator[FeatureFile]:
+    return filter(None, (CohortSlide(features, slide_id).file for slide_id in features.slide_ids))

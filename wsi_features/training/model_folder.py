@@ -1,0 +1,116 @@
+"""The files of a training or a prediction. Models are safetensors and JSON, so opening one runs no code."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from wsi_features.cohort.attention import save_attention
+from wsi_features.errors import RunError, parsing
+from wsi_features.store import older_folders
+from wsi_features.store.files import publish, read_json, storing
+from wsi_features.store.vector_files import arrays_checksum
+from wsi_features.training.bags import FeatureBags
+from wsi_features.training.models.protocol import Answer, State
+
+FORMAT_VERSION = 2
+MODEL_FILE = "model.safetensors"
+_AGAIN = "Run the same train command again."
+_RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", MODEL_FILE)
+_OF_MODELS = ("models/**/fold_*.safetensors", "models/**/training_set.safetensors", "attention/**/*.h5")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    root: Path
+
+    @property
+    def training(self) -> Path:
+        return self.root / "training.json"
+
+    @property
+    def prediction(self) -> Path:
+        return self.root / "prediction.json"
+
+    @property
+    def work(self) -> Path:
+        return self.root / ".work"
+
+    def fold(self, encoder: str, model: str, number: int) -> Path:
+        return self.root / "models" / encoder / model / f"fold_{number}.safetensors"
+
+    def training_set(self, encoder: str) -> Path:
+        return self.root / "models" / encoder / "training_set.safetensors"
+
+    @property
+    def heatmaps(self) -> Path:
+        return self.root / "heatmaps"
+
+    def attention(self, encoder: str, slide_id: str) -> Path:
+        return self.root / "attention" / encoder / f"{slide_id}.h5"
+
+    def require_free(self, mark: Path) -> None:
+        """Refuse a folder that is not new, unless it has that file of ours."""
+        with storing(self.root):
+            is_taken = self.root.exists() and any(path != self.work for path in self.root.iterdir())
+        if is_taken and not (isinstance(stored := read_json(mark), dict) and "format_version" in stored):
+            raise RunError(f"{self.root} holds other files, which this could replace.", "Give --to a new folder.")
+
+    def clear(self) -> None:
+        """Remove our own results."""
+        drawn = {path.stem for path in self.root.glob("attention/**/*.h5")}
+        self.remove([path for path in self.heatmaps.glob("**/*.png") if path.stem in drawn])
+        self.remove([path for pattern in (*_OF_MODELS, *_RESULTS) for path in self.root.glob(pattern)])
+
+    def remove(self, paths: Sequence[Path]) -> None:
+        with storing(self.root):
+            for path in paths:
+                path.unlink(missing_ok=True)
+
+    def read_training(self) -> dict[str, Any]:
+        if not isinstance(stored := read_json(self.training), dict) or "format_version" not in stored:
+            raise RunError(f"{self.root} holds no trained model.", "Give the folder that was train's --to.")
+        if stored["format_version"] > FORMAT_VERSION:
+            raise RunError(f"{self.root} was written by a newer wsi-features.", "Upgrade wsi-features.")
+        with parsing(RunError, f"{self.training} is damaged", _AGAIN):
+            return older_folders.upgraded_training(stored)
+
+    def save_fold(self, path: Path, state: State, stamp: str) -> None:
+        state = {name: np.ascontiguousarray(values) for name, values in state.items()}
+        content = safetensors.numpy.save(state, {"made_from": json.dumps([stamp, arrays_checksum(state)])})
+        publish(path, lambda file: file.write(content), self.work)
+
+    def load_fold(self, path: Path, stamp: str) -> State:
+        with (
+            parsing(RunError, f"The model {path} is missing, damaged or outdated", _AGAIN),
+            safetensors.safe_open(path, "np") as file,
+        ):
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if json.loads(file.metadata()["made_from"]) != [stamp, arrays_checksum(state)]:
+                raise ValueError("it does not match its record")
+            return older_folders.upgraded_fold(state)
+
+    def finished_fold(self, path: Path, stamp: str) -> State | None:
+        with suppress(RunError):
+            return self.load_fold(path, stamp)
+        return None
+
+    def save_attention(self, bags: FeatureBags, bag: int, answer: Answer, fold: str) -> None:
+        """Write a file for each of the bag's slides. The attention sums to 1 over all of them."""
+        assert answer.evidence is not None
+        arrays = {"evidence": answer.evidence.astype(np.float32)}
+        if answer.scores is not None:
+            arrays |= {"scores": answer.scores, "attention": np.exp(answer.scores)}
+            arrays["relative"] = arrays["attention"] * np.float32(len(answer.scores))
+        start = 0
+        for slide_id in bags.slides[bag]:
+            file = bags.files[slide_id]
+            own = {name: values[start : start + file.count] for name, values in arrays.items()}
+            save_attention(self.attention(bags.features.label, slide_id), slide_id, file, own, fold, self.work)
+            start += file.count

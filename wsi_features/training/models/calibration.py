@@ -1,0 +1,93 @@
+"""Weighing and calibrating models' outputs on training bags that those models were not fitted to."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_features.training.models.protocol import State, Task
+from wsi_features.training.targets import Target
+
+_LEAST_WEIGHT = 0.02  # so that a model which seems to know nothing still ranks the bags
+_PULL = 2.0  # towards the usual weights, which decides where there are few bags
+
+
+class Scale(NamedTuple):
+    """Numbers are standardised for training, and outputs are taken back to their own unit."""
+
+    mean: float
+    std: float
+
+    @classmethod
+    def of(cls, task: Task) -> "Scale":
+        values = task.target.values[task.fitted]
+        return cls(values.mean(), values.std() or 1) if task.target.task == "regression" else cls(0, 1)
+
+    def standardised(self, target: Target) -> Target:
+        return replace(target, values=(target.values - self.mean) / self.std) if target.task == "regression" else target
+
+
+class Blend(NamedTuple):
+    """A weight for each part's outputs, and a bias that is added to their sum."""
+
+    weights: np.ndarray
+    bias: np.ndarray
+
+    def apply(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        return np.tensordot(self.weights, np.asarray(parts), 1) + self.bias
+
+
+def calibrate(parts: Sequence[np.ndarray], task: Task, usual: float, pull: float = _PULL) -> Blend:
+    """Fit a Blend to outputs for `task.held_out`, which are on the standardised scale. It answers in the target's unit.
+
+    Probabilities then match how common each class is, and the median risk is 0.
+    """
+    from scipy.optimize import minimize
+
+    scale, stacked = Scale.of(task), np.asarray(parts, np.float64)
+    target = scale.standardised(task.target).of(task.held_out)
+
+    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, bias = np.split(values, [len(parts)])
+        total, gradient = target.loss(Blend(weights, bias).apply(parts))
+        total += (pull * ((weights - usual) ** 2).sum() + bias @ bias / 100) / 2
+        by_weight = np.tensordot(stacked, gradient, 2) + pull * (weights - usual)
+        return total, np.append(by_weight, gradient.sum(axis=0) + bias / 100)
+
+    start = np.append(np.full(len(parts), usual), np.zeros(target.width))
+    bounds = [(_LEAST_WEIGHT, None)] * len(parts) + [(None, None)] * target.width
+    weights, bias = np.split(minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x, [len(parts)])
+    if target.task == "survival":
+        bias -= np.median(Blend(weights, bias).apply(parts))
+    return Blend(weights * scale.std, bias * scale.std + scale.mean)
+
+
+def class_shares(task: Task) -> np.ndarray:
+    """Estimate how common each class is among the bags that the probabilities were calibrated on."""
+    counts = np.bincount(task.target.values[task.held_out], minlength=task.target.width) + 0.5
+    return counts / counts.sum()
+
+
+def threshold_of(state: State, target: Target) -> float:
+    """Return the probability from which the positive class is called, or the risk from which it counts as high.
+
+    For calibrated probabilities, sensitivity plus specificity is largest at that class's share of the bags.
+    """
+    if not target.is_binary:
+        return 0
+    return float(state["class_shares"][target.positive]) if "class_shares" in state else 0.5
+
+
+def as_evidence(outputs: np.ndarray, state: State, target: Target) -> np.ndarray:
+    """Put patches' outputs (N, K) on one scale for all slides, on which 0 speaks neither for nor against.
+
+    For a class it is how far the log odds lie from those of that class's share in training. For a number it is
+    standard deviations from the training mean, and a risk stays as it is.
+    """
+    if not target.classes:
+        mean, std = state.get("target_scale", (outputs.mean(), outputs.std() or 1))  # an earlier release kept none
+        return (outputs - mean) / std
+    shares = state.get("class_shares", np.full(target.width, 1 / target.width))
+    others = [np.logaddexp.reduce(np.delete(outputs, number, axis=1), axis=1) for number in range(target.width)]
+    return outputs - np.column_stack(others) - np.log(shares / (1 - shares))

@@ -1,0 +1,52 @@
+"""A model of the clinical columns alone, and that model added to one of the image."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wsi_features.training.models.calibration import Blend, Scale, calibrate
+from wsi_features.training.models.linear import TUNING, Linear
+from wsi_features.training.models.protocol import Answer, Fit, Inputs, State, Task
+
+
+class Clinical(Linear):
+    name = "clinical"
+
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
+        return super().apply(state, inputs, bag)
+
+    def describe(self, settings: Mapping[str, Any]) -> str:
+        names = " and ".join(covariate["column"] for covariate in settings["covariates"])
+        return f"a ridge-penalised linear model of {names}, in which a missing value counted as the mean. {TUNING}"
+
+    def vectors(self, inputs: Inputs) -> np.ndarray:
+        assert inputs.covariates is not None
+        return inputs.covariates
+
+
+class WithClinical:
+    """This model adds the clinical model to one of the image.
+
+    It takes the outputs of its two parts, so it is fitted and applied after them.
+    """
+
+    uses_patches = False
+
+    def __init__(self, image_model: str) -> None:
+        self.name = f"{image_model}+{Clinical.name}"
+        self._parts = [image_model, Clinical.name]
+
+    def fit(self, inputs: Inputs, task: Task) -> Fit:
+        scale = Scale.of(task)
+        parts = [inputs.outputs[name][task.held_out] for name in self._parts]
+        blend = calibrate([(part - scale.mean) / scale.std for part in parts], task, usual=1)
+        weights = blend.weights / scale.std
+        blend = Blend(weights, blend.bias - scale.mean * weights.sum())
+        return Fit(blend._asdict(), blend.apply(parts))
+
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
+        return Answer(Blend(state["weights"], state["bias"]).apply([inputs.outputs[name][bag] for name in self._parts]))
+
+    def describe(self, settings: Mapping[str, Any]) -> str:
+        return f"a weighted sum of the outputs of {' and '.join(self._parts)}, fitted on held-out training patients"

@@ -1,0 +1,107 @@
+"""Ridge-penalised logistic, linear and Cox regression on one vector for each bag."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wsi_features.training.models.calibration import Scale, calibrate
+from wsi_features.training.models.protocol import Answer, Fit, Inputs, State, Task
+from wsi_features.training.targets import Target
+
+PENALTIES = np.logspace(2, -4, 13)  # for each bag's loss, on standardised values; the strongest first
+
+
+class Linear:
+    name = "linear"
+    uses_patches = False
+
+    def fit(self, inputs: Inputs, task: Task) -> Fit:
+        state, held_out = fit_tuned(self.vectors(inputs), task)
+        blend = calibrate([held_out], task, usual=1)
+        state |= {"weight": blend.weights[0] * state["weight"], "bias": blend.apply([state["bias"]])}
+        return Fit(state, blend.apply([held_out]))
+
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
+        outputs = apply_to(state, self.vectors(inputs)[bag])
+        if explains and inputs.bags and inputs.vectors is None:
+            return Answer(outputs, None, np.concatenate([apply_to(state, rows) for rows in inputs.bags.blocks(bag)]))
+        return Answer(outputs)
+
+    def describe(self, settings: Mapping[str, Any]) -> str:
+        source = f"slide vector ({settings['vectors']})" if settings.get("vectors") else "patch"
+        return f"a ridge-penalised linear model on each bag's standardised mean {source}. {TUNING}"
+
+    def vectors(self, inputs: Inputs) -> np.ndarray:
+        assert inputs.bags
+        return inputs.bags.means if inputs.vectors is None else inputs.vectors
+
+
+TUNING = (
+    f"Its solutions for {len(PENALTIES)} penalties were averaged, each weighted by its likelihood on held-out "
+    "training patients"
+)
+
+
+def apply_to(state: Mapping[str, np.ndarray], vectors: np.ndarray) -> np.ndarray:
+    """Compute the outputs. A value that is not known counts as the training patients' mean."""
+    return np.nan_to_num((vectors - state["mean"]) / state["deviation"]) @ state["weight"].T + state["bias"]
+
+
+def fit_tuned(vectors: np.ndarray, task: Task) -> Fit:
+    """Fit to the standardised target, and choose the penalty on the held-out bags. The outputs are not calibrated."""
+    target = Scale.of(task).standardised(task.target)
+    known = np.ma.masked_invalid(vectors[task.fitted].astype(np.float64))
+    mean, std = known.mean(axis=0).filled(0), known.std(axis=0).filled(1)
+    std[std <= 1e-7 * (1 + abs(mean))] = 1
+    _, axes = principal_axes(((known - mean) / std).filled(0))
+
+    def scaled(rows: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.nan_to_num((vectors[rows] - mean) / std) @ axes, np.ones(len(rows))])
+
+    outputs, losses = [], np.zeros(len(PENALTIES))
+    for fitted, held_out in task.splits:
+        outputs.append(scaled(held_out) @ ridge_path(scaled(fitted), target.of(fitted), PENALTIES))
+        losses += [target.of(held_out).loss(own)[0] for own in outputs[-1]]
+    repeats = sum(len(split.held_out) for split in task.splits) / len(task.held_out)
+    shares = np.exp((losses.min() - losses) / repeats)
+    shares /= shares.sum()
+    needed = np.flatnonzero(shares > 1e-3).max() + 1
+    weights = np.tensordot(
+        shares[:needed], ridge_path(scaled(task.fitted), target.of(task.fitted), PENALTIES[:needed]), 1
+    )
+    state = {"mean": mean, "deviation": std, "weight": (axes @ weights[:-1]).T, "bias": weights[-1]}
+    return Fit(state, task.gathered([np.tensordot(shares, own, 1) for own in outputs]))
+
+
+def ridge_path(rows: np.ndarray, target: Target, penalties: np.ndarray) -> np.ndarray:
+    """Minimise the mean loss plus each penalty times half the squared weights. The last column is the intercept."""
+    from scipy.optimize import minimize
+
+    weights, path = np.zeros((rows.shape[1], target.width)), []
+    curvatures = (rows**2).mean(axis=0)[:, None] / 8
+    for penalty in penalties:
+        strengths = np.append(np.full(len(weights) - 1, penalty), 1e-6)[:, None]
+        steps = (curvatures + strengths) ** -0.5  # so that all directions converge alike
+
+        def loss(flat: np.ndarray, steps: np.ndarray = steps, strengths: np.ndarray = strengths) -> tuple[float, Any]:
+            tried = flat.reshape(len(steps), -1) * steps
+            total, gradient = target.loss(rows @ tried)
+            slope = (rows.T @ gradient / len(rows) + strengths * tried) * steps
+            return total / len(rows) + (strengths * tried**2).sum() / 2, slope.ravel()
+
+        found = minimize(
+            loss, (weights / steps).ravel(), jac=True, method="L-BFGS-B", options={"ftol": 1e-8, "maxiter": 200}
+        )
+        weights = found.x.reshape(len(steps), -1) * steps
+        path.append(weights)
+    return np.array(path)
+
+
+def principal_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Find the ascending variances of centred rows, and the orthonormal directions (D, count) that have them."""
+    is_tall = len(rows) > rows.shape[1]
+    variances, axes = np.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
+    varies = variances > 1e-9 * max(variances.max(), 1)
+    directions = axes[:, varies] if is_tall else rows.T @ axes[:, varies] / np.sqrt(variances[varies])
+    return variances[varies] / len(rows), directions

@@ -1,0 +1,96 @@
+"""What every model is given, and what it must do."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from wsi_features.training.targets import Target
+
+State = dict[str, np.ndarray]  # a fitted model, as it is saved
+
+
+class Bags(Protocol):
+    counts: np.ndarray  # of each bag's patches
+    means: np.ndarray
+
+    def scaling(self, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the standard deviation of those bags' patches."""
+
+    def blocks(self, bag: int) -> Iterator[np.ndarray]: ...
+
+    def most_unusual(self, bag: int, count: int) -> np.ndarray: ...
+
+    def take(self, bag: int, rows: np.ndarray) -> np.ndarray: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """All that a model may look at, by bag. Each takes what it needs."""
+
+    bags: Bags | None = None
+    vectors: np.ndarray | None = None  # from a slide encoder, in place of the bags' means
+    covariates: np.ndarray | None = None  # NaN where one is not known
+    outputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # of this fold's other models, by name
+
+
+class InnerSplit(NamedTuple):
+    """Training bags, of which some are held out to stop, tune and calibrate on."""
+
+    fitted: np.ndarray
+    held_out: np.ndarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """One fold's training. The target's values for other bags than those of `splits` must not be looked at."""
+
+    target: Target
+    splits: Sequence[InnerSplit]
+    seed: int = 0
+    epochs: int | None = None
+    device: str = "cpu"
+    run_all: Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]] = map  # may work side by side
+    on_step: Callable[[], None] = lambda: None
+
+    @property
+    def fitted(self) -> np.ndarray:
+        return np.unique(np.concatenate([split.fitted for split in self.splits]))
+
+    @property
+    def held_out(self) -> np.ndarray:
+        return np.unique(np.concatenate([split.held_out for split in self.splits]))
+
+    def gathered(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        """Average what each split's model gave for its held-out bags, in the order of `held_out`."""
+        held_out = self.held_out
+        total, counts = np.zeros((len(held_out), *outputs[0].shape[1:])), np.zeros(len(held_out))
+        for split, own in zip(self.splits, outputs, strict=True):
+            total[held_out.searchsorted(split.held_out)] += own
+            counts[held_out.searchsorted(split.held_out)] += 1
+        return total / counts[:, None]
+
+
+class Fit(NamedTuple):
+    state: State
+    held_out: np.ndarray  # the outputs for `Task.held_out`, each from weights that were fitted without that bag
+
+
+class Answer(NamedTuple):
+    outputs: np.ndarray
+    scores: np.ndarray | None = None  # each patch's attention, before the softmax
+    evidence: np.ndarray | None = None  # (N, K): the outputs that a bag of each patch alone would get
+
+
+class Model(Protocol):
+    name: str
+    uses_patches: bool  # it reads whole bags, has attention, and can train on a GPU
+
+    def fit(self, inputs: Inputs, task: Task) -> Fit: ...
+
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
+        """Answer for one bag. With `explains`, add the patches' values even where that takes reading them."""
+
+    def describe(self, settings: Mapping[str, Any]) -> str:
+        """Say what it is and how it is trained, for a paper's methods."""

@@ -1,0 +1,48 @@
+"""Whether a slide is unlike those that a model was trained on, by the distance of its mean patch from theirs."""
+
+import numpy as np
+
+from wsi_features.training.models.linear import principal_axes
+from wsi_features.training.models.protocol import State
+
+_COMPONENTS, _FOLDS = 32, 5
+_FLAGGED_SHARE = 0.025  # of slides that are like the training slides
+_FEW_SLIDES_MARGIN = 2
+
+
+def describe_training_set(means: np.ndarray, patients: np.ndarray) -> State:
+    """Fit a Gaussian to the slides' mean patches. Its limit is set on slides that were held out of the fit."""
+    folds = np.unique(patients, return_inverse=True)[1] % _FOLDS
+    held_out = np.sort(np.concatenate([_distances(_fit(means[folds != n]), means[folds == n]) for n in set(folds)]))
+    rank = int((len(held_out) + 1) * _FLAGGED_SHARE)
+    limit = held_out[-rank] if rank else held_out[-1] * _FEW_SLIDES_MARGIN
+    return _fit(means) | {"limit": np.array([max(limit, 1e-6)])}
+
+
+def relative_distances(state: State, means: np.ndarray) -> np.ndarray:
+    """Give each slide's distance as a multiple of the limit, so that over 1 it is unlike the training slides."""
+    return _distances(state, means) / state["limit"]
+
+
+def _fit(means: np.ndarray) -> State:
+    """Keep a few principal components, and one variance for all other directions."""
+    mean, std = means.mean(axis=0), means.std(axis=0)
+    std = np.maximum(std, 0.1 * std.mean() + 1e-9)  # a value that never varied must not decide alone
+    scaled = ((means - mean) / std).astype(np.float64)
+    variances, axes = principal_axes(scaled)
+    count = min(_COMPONENTS, len(means) // 8, len(mean) // 2, len(variances))
+    others = max(variances[: len(variances) - count].sum() / (len(mean) - count), 1e-9)
+    kept = np.maximum(variances[::-1][:count], others)
+    return {
+        "mean": mean,
+        "std": std,
+        "axes": np.float32(axes[:, ::-1][:, :count]),
+        "variances": np.append(kept, others),
+    }
+
+
+def _distances(state: State, means: np.ndarray) -> np.ndarray:
+    scaled = ((means - state["mean"]) / state["std"]).astype(np.float64)
+    along = (scaled @ state["axes"]) ** 2
+    across = np.maximum((scaled**2).sum(axis=1) - along.sum(axis=1), 0)
+    return np.sqrt(np.column_stack([along, across]) @ (1 / state["variances"]))

@@ -1,0 +1,134 @@
+"""A trained model with all that leads from a slide to its answer. As a file, it names no patient and holds no code."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wsi_features.cohort.maps.patch_map import PatchMap
+from wsi_features.errors import RunError, parsing
+from wsi_features.options.learning import Question
+from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
+from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
+from wsi_features.training.models.calibration import threshold_of
+from wsi_features.training.models.protocol import State
+from wsi_features.training.targets import Target
+
+NO_ENCODER = "none"  # of a model that looks at no image
+_OF_PATIENTS = ("tested", "held_out")  # a fold's outputs for its own patients
+_ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "fingerprints")
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedArm:
+    record: Mapping[str, Any]  # its encoder, model and settings, and what its features were made with
+    folds: list[State]
+    training_set: State = field(default_factory=dict)  # a few numbers about its features, if it has them
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Trained:
+    """A trained model holds the folds of each encoder and model that were compared.
+
+    `about` has the question, and `patients` the slides that each training patient had, where they are known.
+    """
+
+    about: Mapping[str, Any]
+    arms: list[TrainedArm]
+    maps: list[PatchMap] = field(default_factory=list)  # which choose its patches, or give it covariates
+    patients: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def target(self) -> Target:
+        """Return the kind of answer that it gives, without any bag."""
+        asked = self.about["question"]
+        kind = {"positive": self.about["positive"], "is_ordered": self.about["is_ordered"]}
+        return Target(asked["task"], np.empty(0, int), list(asked["classes"] or ()), **kind)
+
+    @property
+    def question(self) -> Question:
+        asked, target = self.about["question"], self.target
+        return Question(
+            label=(asked["label"],) if asked["label"] else (),
+            time=(asked["time"],) if asked["time"] else (),
+            event=asked["event"],
+            task=target.task,
+            classes=tuple(target.classes) or None,
+            positive=target.classes[target.positive] if target.is_binary else None,
+        )
+
+    @property
+    def feature_records(self) -> list[Mapping[str, Any]]:
+        """Return what it records of each set of features that it needs."""
+        records = [arm.record for arm in self.arms if arm.record["encoder"] != NO_ENCODER]
+        return [*(patch_map.about["features"] for patch_map in self.maps), *records]
+
+    def threshold(self, arm: TrainedArm) -> float:
+        return float(np.mean([threshold_of(state, self.target) for state in arm.folds]))
+
+    def only(self, models: Sequence[str]) -> "Trained":
+        """Keep those models, and the ones that they build on."""
+        known = list(dict.fromkeys(arm.record["model"] for arm in self.arms))
+        if unknown := [name for name in models if name not in known]:
+            raise RunError(f"It holds no model called {unknown[0]}.", f"Choose from {', '.join(known)}.")
+        wanted = {*models, *(part for name in models for part in name.split("+"))}
+        return replace(self, arms=[arm for arm in self.arms if not models or arm.record["model"] in wanted])
+
+    def save(self, path: Path) -> None:
+        arrays: State = {}
+        for number, arm in enumerate(self.arms):
+            arrays |= {f"arms/{number}/training_set/{name}": values for name, values in arm.training_set.items()}
+            for fold, state in enumerate(arm.folds):
+                arrays |= {f"arms/{number}/{fold}/{name}": state[name] for name in state if name not in _OF_PATIENTS}
+        for number, patch_map in enumerate(self.maps):
+            arrays |= {f"maps/{number}/weights": patch_map.weights[:1], f"maps/{number}/biases": patch_map.biases[:1]}
+        arms = [{**arm.record, "threshold": self.threshold(arm)} for arm in self.arms]
+        maps = [{"name": patch_map.name, "about": patch_map.about} for patch_map in self.maps]
+        write_sealed(path, "model", {**self.about, "arms": arms, "maps": maps}, arrays)
+
+
+def read_trained(path: Path) -> Trained:
+    """Read a model's file, or its folder. An earlier release's folder has no such file."""
+    if path.is_file():
+        return _read_file(path)
+    if (path / "labels.json").exists():
+        raise RunError(f"{path} holds a model for each of several labels.", "Give the folder of one of them.")
+    if not (path / MODEL_FILE).exists():
+        return read_folds(ModelFolder(path))
+    trained = _read_file(path / MODEL_FILE)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # only for a warning, and she may have taken them out
+        return replace(trained, patients=dict(json.loads(ModelFolder(path).training.read_bytes())["study"]["patients"]))
+    return trained
+
+
+def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None = None) -> Trained:
+    """Gather a training from its folder: all of its models, or those with the `wanted` records."""
+    training, arms = folder.read_training(), []
+    with parsing(RunError, f"{folder.training} is damaged", "Run the same train command again."):
+        for record in training["arms"] if wanted is None else wanted:
+            paths = (folder.fold(record["encoder"], record["model"], number) for number in range(record["fold_count"]))
+            training_set = folder.finished_fold(folder.training_set(record["encoder"]), record["encoder"]) or {}
+            arms.append(TrainedArm(record, [folder.load_fold(path, record["stamp"]) for path in paths], training_set))
+        study = training["study"]
+        about = {name: training[name] for name in _ABOUT}
+        about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
+        return Trained(about=about, arms=arms, patients=study["patients"])
+
+
+def _read_file(path: Path) -> Trained:
+    about, arrays = read_sealed(path, "model")
+    arms = []
+    for number, record in enumerate(about.pop("arms")):
+        own = under(f"arms/{number}/", arrays)
+        folds = [under(f"{fold}/", own) for fold in range(record["fold_count"])]
+        arms.append(TrainedArm(record, folds, under("training_set/", own)))
+    maps = [
+        PatchMap(name=item["name"], about=item["about"], weights=own["weights"], biases=own["biases"])
+        for number, item in enumerate(about.pop("maps"))
+        if (own := under(f"maps/{number}/", arrays))
+    ]
+    return Trained(about=about, arms=arms, maps=maps)
