@@ -10,7 +10,7 @@ from wsi_features.engine.events import Planned, Receipt, Words
 
 def print_summary(out: Console, tally: Tally, seconds: float, more: str) -> None:
     outcomes, words = list(tally.outcomes.values()), tally.plan.words
-    print_group(out, "Worth a look", "yellow", [(note.about, note.text, "") for note in tally.doubts], "", limit=None)
+    print_group(out, "Worth a look", "yellow", [(note.about, note.text, "") for note in tally.doubts], "")
     if words.item == Words().item:
         print_troubles(out, outcomes, more)
     else:

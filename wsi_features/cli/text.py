@@ -11,6 +11,7 @@ from rich.segment import Segment
 from rich.text import Text
 
 from wsi_features.engine.events import LeftOut, Outcome, State
+from wsi_features.engine.reasons import by_reason, some_of
 from wsi_features.errors import printable
 
 STYLES: dict[State, str] = {"done": "green", "empty": "yellow", "failed": "red", "running": "cyan", "pending": "dim"}
@@ -38,7 +39,7 @@ def console(*, errors: bool = False) -> Console:
 
 def print_left_out(out: Console, left_out: Sequence[LeftOut], table: Path) -> None:
     rows = [(item.slide_id, item.reason, item.remedy) for item in left_out]
-    print_group(out, f"Left out (also in {table})", "yellow", rows, "", limit=None)
+    print_group(out, f"Left out (also in {table})", "yellow", rows, str(table))
 
 
 def print_warnings(out: Console, texts: Iterable[str]) -> None:
@@ -111,29 +112,35 @@ def print_troubles(out: Console, outcomes: Sequence[Outcome], more: str, item: s
 def print_group(
     out: Console, title: str, style: str, rows: Sequence[tuple[str, str, str]], more: str, limit: int | None = _LISTED
 ) -> None:
+    """Sum up the rows by remedy and reason. Give no `limit` only where nothing else lists them all."""
     by_remedy = defaultdict(list)
     for name, reason, remedy in sorted(set(rows)):
         by_remedy[remedy].append((name, reason))
     if by_remedy:
         out.print(f"\n{title}:", style=f"bold {style}")
     for remedy, slides in by_remedy.items():
-        lines = list(_said_once(slides, _EXAMPLES if limit else None))
+        lines = list(_said_once(slides, is_whole=not limit))
         for name, reason, _ in lines[:limit]:
             out.print(Text.assemble("  ", (name, "bold"), f": {reason}"))
         if limit and len(lines) > limit:
             out.print(f"  and {sum(count for *_, count in lines[limit:]):,} more{more and f'; see {more}'}")
+        elif more and any(count > _EXAMPLES for *_, count in lines):
+            out.print(f"  For all of them, see {more}")
         if remedy:
             out.print(f"    Remedy: {remedy}", style="cyan")
 
 
-def _said_once(rows: Sequence[tuple[str, str]], examples: int | None) -> Iterator[tuple[str, str, int]]:
-    """Give one line to a reason that many share, with that many of their names. Each line comes with its count."""
-    by_reason = defaultdict(list)
-    for name, reason in rows:
-        by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        if len(names) <= _REPEATS:
-            yield from ((name, reason, 1) for name in names)
+def _said_once(rows: Sequence[tuple[str, str]], *, is_whole: bool) -> Iterator[tuple[str, str, int]]:
+    """Give one line to a kind of reason that many share. Each line comes with its count.
+
+    With `is_whole`, everyone is named, on as many lines as that takes.
+    """
+    for group in by_reason(rows):
+        if not group.varies and len(group.names) > _REPEATS and is_whole:
+            for start in range(0, len(group.names), _EXAMPLES):
+                names = group.names[start : start + _EXAMPLES]
+                yield ", ".join(names), group.reason, len(names)
+        elif len(group.names) > (_EXAMPLES if group.varies else _REPEATS) and not is_whole:
+            yield some_of(group.names, _EXAMPLES), group.example, len(group.names)
         else:
-            rest = f" and {len(names) - examples:,} more" if examples and len(names) > examples else ""
-            yield ", ".join(names[:examples]) + rest, reason, len(names)
+            yield from ((name, reason, 1) for name, reason in zip(group.names, group.reasons, strict=True))

@@ -48,6 +48,12 @@ class FeatureFile(ABC):
         return math.prod(self.row_shape)
 
     @property
+    def field_of_view(self) -> float | None:
+        """Return a patch's side in µm, if that is known."""
+        mpp = self.attributes.get("mpp")
+        return mpp * self.attributes["patch_size"] if mpp else None
+
+    @property
     def source(self) -> "FeatureFile":
         """Return the file with all of the slide's rows, where this has only those that --inside or --outside chose."""
         return self

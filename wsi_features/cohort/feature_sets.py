@@ -13,6 +13,7 @@ from wsi_features.cohort.feature_file import FeatureFile, OwnFile
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
+from wsi_features.engine.reasons import EXAMPLES, by_reason, some_of
 from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
 from wsi_features.remote.address import Address
@@ -22,6 +23,8 @@ from wsi_features.sources.slides.standings import Standings
 from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
 from wsi_features.store.index import Index
 from wsi_features.store.recipe import Recipe
+
+_MOST_REASONS = 12
 
 
 class Results(ABC):
@@ -232,14 +235,14 @@ def files_of(sets: Sequence[FeatureSet], slides: Iterable[str]) -> tuple[dict[st
     return files, left_out
 
 
-def describe_left_out(left_out: Iterable[LeftOut], noun: str = "slide", most: int | None = None) -> str:
-    """Name the slides, with a line for each reason. Give `most` for a line only if left_out.csv lists them all."""
-    by_reason: dict[str, list[str]] = {}
-    for item in left_out:
-        by_reason.setdefault(item.reason, []).append(item.slide_id)
-    count = sum(map(len, by_reason.values()))
-    lines = []
-    for reason, slides in by_reason.items():
-        more = f" and {len(slides) - most:,} more in left_out.csv" if most and len(slides) > most else ""
-        lines.append(f"  {', '.join(slides[:most])}{more}: {reason}")
-    return "\n".join([f"{count:,} {noun}(s) are left out:", *lines])
+def describe_left_out(left_out: Iterable[LeftOut], noun: str = "slide", listed_in: str = "") -> str:
+    """Sum up who is left out, with a line for each kind of reason. `listed_in` says where the whole list is."""
+    groups = by_reason((item.slide_id, item.reason) for item in left_out)
+    count = sum(len(group.names) for group in groups)
+    lines = [f"{count:,} {noun}(s) are left out:"]
+    lines += [f"  {some_of(group.names)}: {group.example}" for group in groups[:_MOST_REASONS]]
+    if others := [name for group in groups[_MOST_REASONS:] for name in group.names]:
+        lines.append(f"  {some_of(others)}: For other reasons.")
+    if listed_in and (others or any(group.varies or len(group.names) > EXAMPLES for group in groups)):
+        lines.append(f"  The whole list is in {listed_in}.")
+    return "\n".join(lines)

@@ -30,6 +30,7 @@ _ATTRIBUTES = {
     "level0_mpp": float,
     "icc_applied": bool,
     "scanner": str,
+    "colour_profile": str,
 }
 
 

@@ -171,7 +171,10 @@ class ForeignFeatures(FeatureSet):
             raise UnitError(
                 f"{path} has {count:,} rows of features, but {found.coords_count:,} coordinates.", LEAVE_OUT
             )
-        attributes = patch_attributes(found, self._level0_mpp(slide_id) if found.tile_microns else None)
+        attributes = patch_attributes(found, None)
+        lacks_scale = "mpp" not in attributes and found.stated.keys() & {"patch_size", "patch_size_level0"}
+        if found.tile_microns or lacks_scale:
+            attributes = patch_attributes(found, self._level0_mpp(slide_id))
         return ForeignFile(
             path=path,
             modified=status,

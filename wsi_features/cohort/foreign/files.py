@@ -112,11 +112,12 @@ def patch_attributes(found: Description, level0_mpp: float | None) -> dict[str, 
     side = said.get("patch_size_level0")
     if side is None and "patch_size" in said:
         side = said["patch_size"] * np.mean(said.get("downsample", 1))
+    slide_mpp = level0_mpp if side else None  # the patches' spacing does not tell their side, if they overlap
     side = round(side or found.spacing or 1)
     size = int(said.get("patch_size_to_resize_to_for_desired_mpp", said.get("patch_size", side)))
     attributes |= {"patch_size": size, "patch_size_level0": side}
     magnification = said.get("level0_magnification")
-    if mpp := said.get("level0_mpp") or said.get("native_mpp") or (magnification and 10 / magnification):
+    if mpp := said.get("level0_mpp") or said.get("native_mpp") or (magnification and 10 / magnification) or slide_mpp:
         attributes |= {"level0_mpp": mpp, "mpp": mpp * side / size}
     return attributes
 

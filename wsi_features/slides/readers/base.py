@@ -78,6 +78,10 @@ class Slide(ABC):
     def icc_profile(self) -> bytes | None:
         return None
 
+    def profile_start(self) -> bytes | None:
+        """Return at least the first bytes of the colour profile, without reading megabytes for it."""
+        return self.icc_profile()
+
     @cached_property
     def resources(self) -> ExitStack:
         """Return what `close` closes."""

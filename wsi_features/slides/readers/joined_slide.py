@@ -79,6 +79,9 @@ class JoinedSlide(Slide):
     def icc_profile(self) -> bytes | None:
         return self._scenes[0].icc_profile()
 
+    def profile_start(self) -> bytes | None:
+        return self._scenes[0].profile_start()
+
     def _same_level(self, number: int, level: int) -> int | None:
         scale, levels = self.info.levels[level].downsample, self._scenes[number].info.levels
         alike = (index for index, own in enumerate(levels) if math.isclose(own.downsample, scale, rel_tol=_SAME_SCALE))

@@ -36,6 +36,9 @@ class SharedSlide(Slide):
     def icc_profile(self) -> bytes | None:
         return self._slide.icc_profile()
 
+    def profile_start(self) -> bytes | None:
+        return self._slide.profile_start()
+
     def at_half_size(self, level: int) -> Slide | None:
         if level not in self._halves:
             self._halves[level] = SharedSlide(half) if (half := self._slide.at_half_size(level)) else None

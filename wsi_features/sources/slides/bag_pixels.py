@@ -16,6 +16,7 @@ from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
+from wsi_features.slides.readers.profiles import profile_name
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.stain import Stain, fit_stain
 
@@ -121,6 +122,8 @@ class BagPixels:
                 "level0_height": levels[0].height,
                 "scanner": slide.info.device,
             }
+            with suppress(ValueError):  # a profile that is cut short stays unknown, and only --icc needs it
+                self.attributes["colour_profile"] = profile_name(slide.profile_start())
             if slide_mpp := resolution_of(slide.info, entry.mpp).mpp:
                 self.microns, self.attributes["level0_mpp"] = grid.microns(levels, slide_mpp), slide_mpp
             cleanup.pop_all()

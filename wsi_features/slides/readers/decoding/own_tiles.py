@@ -20,6 +20,7 @@ from wsi_features.slides.readers.decoding.ndpi_tiles import ndpi_tiles
 from wsi_features.slides.readers.decoding.tiff_tiles import of_one_piece, tag_ranges, tiff_tiles
 from wsi_features.slides.readers.decoding.tile_codecs import tag_says_ycbcr
 from wsi_features.slides.readers.decoding.tiles import StoredTiles, TiledLevel
+from wsi_features.slides.readers.profiles import tiff_profile_start
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.slide_file import OpenFiles, SlideFile
 
@@ -67,6 +68,16 @@ class OwnTiles:
             instances = [item for item in self._instances if item.level_size == (width, height)]
             return any(item.may_hold_ycbcr is not None for item in instances)
         return False
+
+    def profile_start(self) -> bytes | None:
+        """Read the colour profile's first bytes, where OpenSlide would read it all. Raises ValueError."""
+        with self._lock, suppress(Exception):  # tifffile and pydicom are stricter than OpenSlide
+            if self._vendor != "dicom":
+                return tiff_profile_start(self._file, self._all_pages)
+            largest = max(self._instances, key=lambda item: item.header.get("TotalPixelMatrixColumns", 0))
+            return bytes(largest.header.OpticalPathSequence[0].ICCProfile)
+        self._files.require_sound()
+        raise ValueError("its colour profile cannot be found")
 
     def hold_headers(self, *, with_profile: bool = False) -> None:
         """Fetch all that OpenSlide reads to open a slide at an address."""

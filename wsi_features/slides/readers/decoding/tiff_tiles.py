@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wsi_features.slides.readers import profiles
 from wsi_features.slides.readers.decoding.tile_codecs import DecodePiece, JpegDecoder, half_decoder, tile_decoder
 from wsi_features.slides.readers.decoding.tiles import Decode, Piece, StoredTiles, require_side, require_tile
 from wsi_features.slides.readers.storage.slide_file import Range, SlideFile
 
 _RAW_STRIP_ROWS = 32
-_ICC_PROFILE = 34675
 
 
 class _Plane(NamedTuple):
@@ -62,7 +62,7 @@ def of_one_piece(decode: DecodePiece) -> Decode:
 
 def tag_ranges(page: Any, *, with_profile: bool = False) -> list[Range]:
     """Return where its tags' values lie. A colour profile can take megabytes, and is seldom wanted."""
-    return [(tag.valueoffset, tag.valuebytecount) for tag in page.tags if with_profile or tag.code != _ICC_PROFILE]
+    return [(tag.valueoffset, tag.valuebytecount) for tag in page.tags if with_profile or tag.code != profiles.TIFF_TAG]
 
 
 def require_within_limits(page: Any) -> None:

@@ -1,6 +1,6 @@
 """A slide all of whose levels we decode ourselves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,15 +13,18 @@ from wsi_features.slides.readers.decoding.tiles import TiledLevel
 
 
 class TiledSlide(Slide):
-    def __init__(
-        self, levels: Sequence[TiledLevel], info: SlideInfo, profile: Callable[[], bytes | None] = lambda: None
-    ) -> None:
+    """`original` is another reader of the same file, which knows its colour profile."""
+
+    def __init__(self, levels: Sequence[TiledLevel], info: SlideInfo, original: Slide | None = None) -> None:
         self._levels = levels
-        self._profile = profile
+        self._original = original
         self.info = info
 
     def icc_profile(self) -> bytes | None:
-        return self._profile()
+        return self._original.icc_profile() if self._original else None
+
+    def profile_start(self) -> bytes | None:
+        return self._original.profile_start() if self._original else None
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
         return self._levels[level].read(left, top, width, height)

@@ -82,7 +82,7 @@ class OpenSlideSlide(Slide):
         if not all(candidates):
             raise mistagged(self._path)
         levels = [TiledLevel(own[0].tiles) for own in candidates]
-        slide = TiledSlide(levels, replace(self.info, recoloured=True), self.icc_profile)
+        slide = TiledSlide(levels, replace(self.info, recoloured=True), self)
         slide.resources.enter_context(self)
         return slide
 
@@ -160,6 +160,9 @@ class OpenSlideSlide(Slide):
             self._handle = self._open()
         profile = self._handle.color_profile
         return profile.tobytes() if profile else None
+
+    def profile_start(self) -> bytes | None:
+        return self._own_tiles.profile_start() if "openslide.icc-size" in self._handle.properties else None
 
     def _open(self) -> openslide.OpenSlide:
         try:

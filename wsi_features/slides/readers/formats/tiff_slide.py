@@ -17,12 +17,14 @@ from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, levels_
 from wsi_features.slides.readers.decoding.tiles import TiledLevel
 from wsi_features.slides.readers.formats.scenes import Scene
 from wsi_features.slides.readers.formats.stated_mpp import Stated, from_ome, from_tiff
+from wsi_features.slides.readers.profiles import tiff_profile_start
 from wsi_features.slides.readers.storage.slide_file import SlideFile
 
 
 class TiffSlide(TiledSlide):
     def __init__(self, file: SlideFile, tiff: tifffile.TiffFile, scene: Scene, scenes: int) -> None:
         path, page, series = file.path, scene.page, scene.series
+        self._file = file
         self._page = page
         require_within_limits(page)
         indices, plane = _one_plane(scene)
@@ -66,6 +68,9 @@ class TiffSlide(TiledSlide):
 
     def icc_profile(self) -> bytes | None:
         return self._page.iccprofile
+
+    def profile_start(self) -> bytes | None:
+        return tiff_profile_start(self._file, [self._page])
 
 
 def require_rgb(path: Location, page: Any) -> None:
