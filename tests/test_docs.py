@@ -118,6 +118,8 @@ def test_links_lead_somewhere():
     ],
 )
 def test_a_pages_commands_leave_their_result(folder, page, result):
+    if page == "study.md":
+        (folder / "study.toml").write_text(*examples(page, "toml"))
     run_commands(page)
     assert (folder / result).is_file()
     for code in examples(page, "python"):

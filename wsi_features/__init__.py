@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from wsi_features.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from wsi_features.api import aggregate, extract
+    from wsi_features.api import aggregate, exclude, extract
     from wsi_features.cohort.dataset import BagDataset
     from wsi_features.cohort.features import Features, load_features
     from wsi_features.cohort.vectors.reading import load_vectors
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
     from wsi_features.errors import WsiFeaturesError
+    from wsi_features.running.whole import run
     from wsi_features.store.prompt_files import prompt_file
     from wsi_features.study import Results, predict, train
     from wsi_features.training.similar import similar_patches
@@ -28,11 +29,13 @@ __all__ = [
     "Results",
     "WsiFeaturesError",
     "aggregate",
+    "exclude",
     "extract",
     "load_features",
     "load_vectors",
     "predict",
     "prompt_file",
+    "run",
     "similar_patches",
     "train",
 ]
@@ -47,7 +50,9 @@ _HOMES = {
     "Preprocessing": "encoders.preprocessing",
     "WsiFeaturesError": "errors",
     "aggregate": "api",
+    "exclude": "api",
     "extract": "api",
+    "run": "running.whole",
     "load_vectors": "cohort.vectors.reading",
     "load_features": "cohort.features",
     "prompt_file": "store.prompt_files",

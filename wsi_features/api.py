@@ -9,14 +9,15 @@ from typing import Any
 
 import pandas as pd
 
+from wsi_features.cohort import excluding
 from wsi_features.engine.events import Event, Outcome, Planned
 from wsi_features.errors import RunError, printable
 from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
 from wsi_features.logged import Logged
-from wsi_features.options.declaring import home_expanded, takes
-from wsi_features.options.extracting import Inputs, Machine, Models, Patches, Runtime, Shorthands, Vectors, Writing
-from wsi_features.options.reading import Reading
+from wsi_features.options.declaring import build, home_expanded, takes
+from wsi_features.options.excluding import Excluding
+from wsi_features.options.steps import AGGREGATE_GROUPS, EXTRACT_GROUPS
 from wsi_features.remote.address import Address
 from wsi_features.slides.lists.entries import is_one_slide
 from wsi_features.store.identity import digest
@@ -27,7 +28,7 @@ _LONGEST_COMMAND = 4000
 
 
 @takes(
-    *(Inputs, Writing, Patches, Shorthands, Models, Vectors, Runtime),
+    *EXTRACT_GROUPS,
     without=("workers", "ray", "hang_seconds", "encoders", "methods", "by", "of_encoder"),
 )
 def extract(
@@ -72,7 +73,7 @@ def _inputs(first: object, slides: object, temporary: Path) -> dict[str, object]
     return {"csv": first, "slides": slides}
 
 
-@takes(Vectors, Reading, Machine, without=("methods", "of_encoder"))
+@takes(*AGGREGATE_GROUPS, without=("methods", "of_encoder"))
 def aggregate(
     out: StrPath,
     method: str | Sequence[str] = "mean",
@@ -90,6 +91,22 @@ def aggregate(
     """
     model = {"methods": method, "weights": _checkpoints(weights), "trust_remote_code": trust_remote_code}
     return _run("aggregate", out=out, of_encoder=encoder, overwrite=overwrite, **model, **options)
+
+
+@takes(Excluding)
+def exclude(out: StrPath, slides: StrPath | Iterable[StrPath] | pd.DataFrame, **options: Any) -> dict[str, str]:
+    """Leave slides out of every later result, as `wsi-features exclude` does.
+
+    `slides` is one id or several, or a table with the columns slide_id and perhaps reason, as a file or from pandas.
+    It returns the reason for each slide whose state has changed.
+    """
+    with TemporaryDirectory(prefix="wsi-features-") as folder, Logged() as log:
+        if isinstance(slides, pd.DataFrame):
+            path = Path(folder) / "table.csv"
+            slides.to_csv(path, index=any(slides.index.names))
+            slides = path
+        names = list(map(str, [slides] if isinstance(slides, str | os.PathLike) else slides))
+        return excluding.exclude(home_expanded(out), names, build(Excluding, options), log)
 
 
 def _checkpoints(weights: Weights) -> list[str]:

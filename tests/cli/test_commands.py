@@ -61,11 +61,13 @@ def test_a_wrong_command_gets_one_message_and_status_2(cohort, tmp_path, words, 
     assert not (tmp_path / "features").exists()
 
 
-def test_a_wrong_folder_prints_a_screenful_and_a_magnification_as_mpp_is_queried(tmp_path):
+def test_a_wrong_folder_prints_a_screenful_and_a_magnification_as_mpp_is_refused(tmp_path):
     (tmp_path / "list.csv").write_text("slide_id\n" + "".join(f"s{number}\n" for number in range(500)))
     result = run("tile", "--csv", "list.csv", "--mpp", 20, cwd=tmp_path)
+    assert result.returncode == 2 and "write --mag" in result.stderr
+    result = run("tile", "--csv", "list.csv", cwd=tmp_path)
     assert result.returncode == 1 and "500 failed" in result.stdout and f"under {tmp_path}." in result.stdout
-    assert len((result.stdout + result.stderr).splitlines()) < 60 and "write --mag" in result.stderr
+    assert len((result.stdout + result.stderr).splitlines()) < 60
 
 
 def test_summary_and_status_name_each_failure_with_its_remedy(cohort, tmp_path):

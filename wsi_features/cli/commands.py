@@ -11,6 +11,7 @@ from wsi_features.cli.clam import add_clam_options
 from wsi_features.cli.options import Once, Section
 from wsi_features.cli.submit import add_slurm_options
 from wsi_features.options.declaring import options_of
+from wsi_features.options.excluding import Excluding
 from wsi_features.options.extracting import (
     Images,
     Inputs,
@@ -34,8 +35,9 @@ Parser = argparse.ArgumentParser
 _ORDER_OF_WORK = {
     "1. Get ready": ("demo", "encoders", "fetch", "check"),
     "2. Make features": ("tile", "extract", "submit", "status"),
-    "3. Look at them": ("verify", "report", "view"),
+    "3. Look at them": ("verify", "report", "view", "exclude"),
     "4. Use them": ("map", "aggregate", "train", "predict", "export", "forget"),
+    "All of it from one file": ("run",),
     "Other inputs than slides": ("images", "shards", "prompts", "mine"),
 }
 _FEATURES = "an output folder, or another tool's folder of features"
@@ -127,7 +129,8 @@ def _add_extracting(commands: _Commands) -> None:
 
 
 def _add_reading(commands: _Commands) -> None:
-    status = commands.add_reader("status", "readers.status", "Say how each slide, or other input, of a folder stands.")
+    about = "Say how each slide of a folder stands, or, given a STUDY.toml, what is out of date."
+    status = commands.add_reader("status", "readers.status", about)
     status.add_argument("--json", action="store_true", help="print a row for each slide and encoder as JSON")
 
     about = "Make one vector for each slide or patient from its patches' features."
@@ -153,6 +156,17 @@ def _add_reading(commands: _Commands) -> None:
     about = "Rewrite the features for another tool, with a table to train from."
     export = commands.add_reader("export", "readers.export", about, "OUT --format F --to DIR [options]")
     Section(export, "the export").add(Exporting).add(Showing).add(Sharing, "lease_seconds")
+
+    about = "Leave slides out of every later result, with a reason for the methods."
+    exclude = commands.add("exclude", "readers.exclude", about, "OUT SLIDE... (--reason TEXT | --undo)")
+    exclude.add_argument("out", metavar="OUT", help=_FEATURES)
+    about = "a slide's id, or a table of them such as the report's flags.csv"
+    exclude.add_argument("names", metavar="SLIDE", nargs="+", help=about)
+    Section(exclude, "the exclusion").add(Excluding)
+
+    about = "Bring a whole study up to date: make again only what is out of date."
+    run = commands.add("run", "studies.run", about, "STUDY.toml")
+    run.add_argument("study", metavar="STUDY.toml", help="a table for each step, with its Python arguments as keys")
 
     about = "Remove all that a folder holds of some patients."
     forget = commands.add_reader("forget", "readers.forget", about, "OUT PATIENT... [options]")

@@ -1,17 +1,15 @@
 """From the declared options to a parser's arguments, and back."""
 
 import argparse
-import sys
 from collections.abc import Collection
 from dataclasses import MISSING
 from typing import Any
 
-from wsi_features.errors import printable, without_secrets
 from wsi_features.options.declaring import options_of
 
 
 class Once(argparse.Action):
-    """An Once stores a value, and speaks up when it replaces an earlier one. With `remedy`, that is an error."""
+    """Store a value, and refuse a second one that differs from it."""
 
     def __init__(self, *arguments: Any, remedy: str = "", **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -19,11 +17,10 @@ class Once(argparse.Action):
 
     def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: object, *_: object) -> None:
         seen = vars(given).setdefault("seen", set())
-        if self.dest in seen and self._remedy and getattr(given, self.dest) != value:
-            raise argparse.ArgumentError(self, f"it is given twice; {self._remedy}")
-        if self.dest in seen:
-            text = f"Warning: {self.option_strings[0]} is given twice and takes one value, so only {value} counts."
-            print(printable(without_secrets(text)), file=sys.stderr)
+        if self.dest in seen and getattr(given, self.dest) != value:
+            raise argparse.ArgumentError(
+                self, f"it is given twice; {self._remedy or 'it takes one value, so keep one'}"
+            )
         seen.add(self.dest)
         setattr(given, self.dest, value)
 

@@ -1,4 +1,4 @@
-"""The commands that read a folder of features: status, report, view, export and forget."""
+"""The commands that read a folder of features: status, report, view, export, exclude and forget."""
 
 import argparse
 import json
@@ -10,44 +10,70 @@ from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group, print_left_out, print_totals, print_troubles
 from wsi_features.cohort.reader import Cohort
 from wsi_features.options.declaring import build, home_expanded
+from wsi_features.options.excluding import Excluding
 from wsi_features.options.extracting import Sharing
 from wsi_features.options.reading import Exporting, Reading, Serving, Showing
+from wsi_features.store.exclusions import read_exclusions
 
 
 def open_cohort(arguments: argparse.Namespace) -> Cohort:
-    return Cohort(home_expanded(arguments.out), build(Reading, given_options(arguments)), Display())
+    reading = build(Reading, given_options(arguments))
+    keep_excluded = arguments.command in ("status", "verify", "forget")
+    return Cohort(home_expanded(arguments.out), reading, Display(), keep_excluded=keep_excluded)
 
 
 def status(arguments: argparse.Namespace) -> int:
     from wsi_features.cohort.checks.status import status
 
+    if arguments.out.lower().endswith(".toml") and not home_expanded(arguments.out).is_dir():
+        from wsi_features.cli.studies import print_status
+
+        return print_status(arguments)
     cohort = open_cohort(arguments)
+    excluded = read_exclusions(cohort.root)
     outcomes = [outcome for results in cohort.results for outcome in status(results).values()]
     if arguments.json:
         names = ["encoder", "state", "patches", "lost", "reason", "remedy", *([] if "" in cohort.outs else ["grid"])]
         rows = [{"slide_id": item.id} | {name: getattr(item, name) for name in names} for item in outcomes]
+        rows = [row | {"excluded": excluded.get(row["slide_id"], "")} for row in rows]
         print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
     else:
         item = cohort.results[0].words.item
         print_totals(console(), outcomes, item)
         print_troubles(console(), outcomes, f"`wsi-features status {shlex.quote(arguments.out)} --json`", item)
-    return int(any(outcome.state == "failed" for outcome in outcomes))
+        listed = dict.fromkeys(outcome.id for outcome in outcomes)
+        _print_excluded("Excluded", {slide_id: excluded[slide_id] for slide_id in listed if slide_id in excluded})
+    return int(any(outcome.state == "failed" and outcome.id not in excluded for outcome in outcomes))
+
+
+def exclude(arguments: argparse.Namespace) -> int:
+    from wsi_features.cohort.excluding import exclude
+
+    root = home_expanded(arguments.out)
+    options = build(Excluding, given_options(arguments))
+    changes = exclude(root, arguments.names, options, Display())
+    _print_excluded("Taken back" if options.undo else "Excluded", changes)
+    if changes:
+        console().print("Results that were made before are as they were. Make them again, for example with `run`.")
+    else:
+        console().print("Nothing has changed.")
+    console().print(f"Excluded from {root}: {counted(len(read_exclusions(root)), 'slide')}.")
+    return 0
+
+
+def _print_excluded(title: str, reasons: dict[str, str]) -> None:
+    rows = [(slide_id, reason, "") for slide_id, reason in reasons.items()]
+    print_group(console(), title, "yellow", rows, "`status --json`")
 
 
 def report(arguments: argparse.Namespace) -> int:
-    from wsi_features.pages.report import write_index, write_report
+    from wsi_features.pages.report import write_reports
 
     cohort = open_cohort(arguments)
-    for grid in cohort.outs:
-        sets = [patch_set for patch_set in cohort.patch_sets(arguments.encoder) if patch_set.grid == grid]
-        for patch_set in reversed(sets):
-            with Display() as display:
-                path = write_report(
-                    cohort, patch_set, display, is_main=patch_set is sets[0], siblings=not arguments.encoder
-                )
-            console().print(f"Wrote {path}, for {patch_set.name}.")
-    if "" not in cohort.outs:
-        console().print(f"Wrote {write_index(cohort.root)}, which links to each grid's page.")
+    with Display() as display:
+        pages = list(write_reports(cohort, arguments.encoder, display))
+    for path, about in pages:
+        console().print(f"Wrote {path}, {about}.")
     return 0
 
 

@@ -13,18 +13,20 @@ from pathlib import Path
 from wsi_features.cohort.derived import recorded_uses
 from wsi_features.cohort.feature_sets import PatchSet
 from wsi_features.cohort.foreign.feature_set import ForeignFeatures
-from wsi_features.cohort.maps.patch_map import AREAS_FILE, HELD_OUT_FILE, MAP_FILE, maps_folder
+from wsi_features.cohort.maps.patch_map import AREAS_FILE, HELD_OUT_FILE, LEFT_OUT_FILE, MAP_FILE, maps_folder
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.errors import RunError, UnitError
-from wsi_features.store import spreadsheet
+from wsi_features.store import flags, spreadsheet
 from wsi_features.store.claims import live_claims
 from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.exclusions import remove_exclusions
 from wsi_features.store.feature_files import is_another_tools_pt, read_header
 from wsi_features.store.files import publish, read_json, storing, write_json, write_text
 from wsi_features.store.folder import OutputFolder, VectorFolder
 from wsi_features.store.vector_files import read_table, write_table
-from wsi_features.tables.labels import folded
+from wsi_features.tables.cells import folded
+from wsi_features.tables.decoding import decoded
 
 _RECORDS = {
     "training.json": "This model was trained on them. Remove it, and train again.",
@@ -64,7 +66,9 @@ def forget(cohort: Cohort, names: Sequence[str]) -> Forgotten:
                 _forget_in_map(path.parent, set(slides), set(map(folded, words)), result)
         for out in outs:
             _forget_traces(out, mention, result)
+            _forget_flags(out, mention, result)
             _name_uses(out, slides, mention, result)
+        result.edited.extend(remove_exclusions(cohort.root, slides))
         for out in cohort.outs.values():
             if not (table := CohortTable(out)).rows.keys().isdisjoint(slides):
                 table.forget(slides)
@@ -151,13 +155,26 @@ def _forget_in_map(folder: Path, slides: set[str], patients: set[str], result: F
         write_json(path, {key: {n: fit for n, fit in own.items() if n not in gone} for key, own in held_out.items()})
         result.edited.append(path)
         result.beyond_reach[folder / MAP_FILE] = "This map was learned from them. Learn it again."
-    if (path := folder / AREAS_FILE).exists():
+    for path in (folder / AREAS_FILE, folder / LEFT_OUT_FILE):
+        if not path.exists():
+            continue
         with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             titles, *rows = csv.reader(file)
         kept = [row for row in rows if slides.isdisjoint([row[0], row[0].removeprefix("'")])]
         if len(kept) < len(rows):
             spreadsheet.write_table(path, titles, kept)
             result.edited.append(path)
+
+
+def _forget_flags(out: OutputFolder, mention: re.Pattern[str], result: Forgotten) -> None:
+    for path in flags.flag_tables(out.root):
+        if not mention.search(decoded(path.read_bytes())):
+            continue
+        if flags.is_untouched(path):
+            flags.remove_rows(path, mention)
+            result.edited.append(path)
+        else:
+            result.beyond_reach[path] = "You have edited this table, so their rows are yours to remove."
 
 
 def _forget_traces(out: OutputFolder, mention: re.Pattern[str], result: Forgotten) -> None:

@@ -49,7 +49,7 @@ class Embedding(Stage):
         self._sources = open_sources(job, emit)
         self._specs = {spec.name: spec for source in self._sources.by_grid.values() for spec in source.encoders}
         self._runners: dict[object, Runner] = {}
-        self._outputs(in_use=False)
+        self.planned = self._outputs(in_use=False)  # as things stand; `record` settles them
 
     def record(self, in_use: bool) -> Work:
         planned, outputs = self._outputs(in_use), []

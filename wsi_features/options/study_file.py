@@ -35,6 +35,7 @@ class Step:
     title: str
     options: dict[str, Any]
     written: dict[str, Any]
+    file: Path
 
 
 def read_study(path: Path) -> list[Step]:
@@ -60,7 +61,7 @@ def read_study(path: Path) -> list[Step]:
     for number, command in enumerate(order, 1):
         table = waiting[command].pop(0)
         try:
-            steps.append(Step(command, f"{number}. {command}", _options(command, table, folder), table))
+            steps.append(Step(command, f"{number}. {command}", _options(command, table, folder), table, path))
         except RunError as error:
             raise RunError(f"{path}, step {number} ({command}): {error.cause}", error.remedy) from error
     return steps
@@ -109,7 +110,7 @@ def _table(command: str, arguments: Mapping[str, Any], folder: Path) -> dict[str
         value = arguments.get(key)
         if value is None or key in _NOT_RECORDED:
             continue
-        if hasattr(value, "to_csv"):
+        if option.kind is Path and not isinstance(value, str | os.PathLike | Address):
             table[key] = A_DATA_FRAME
             continue
         if isinstance(value, Address):

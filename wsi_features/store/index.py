@@ -7,8 +7,9 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from wsi_features.version import __version__
 
 _SECOND = 10**9
 _SETTLING_SECONDS = 2
+_is_read_only = ContextVar("is_read_only", default=False)
 
 
 def state_of(paths: Iterable[str | Path]) -> str | None:
@@ -37,6 +39,16 @@ def state_of(paths: Iterable[str | Path]) -> str | None:
             return None
         states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return hashlib.blake2b(str(states).encode(), digest_size=12).hexdigest()
+
+
+@contextmanager
+def read_only() -> Iterator[None]:
+    """Keep every index from being saved, for a command that promises to write nothing."""
+    token = _is_read_only.set(True)
+    try:
+        yield
+    finally:
+        _is_read_only.reset(token)
 
 
 class Index:
@@ -75,7 +87,7 @@ class Index:
         """Add what is new to the file. If two hosts do so at once, one's additions are lost, which costs only time."""
         with self._lock:
             new, self._new = self._new, {}
-        if new:
+        if new and not _is_read_only.get():
             text = json.dumps({"subject": self._subject, "values": self._read() | new}, separators=(",", ":"))
             with suppress(RunError, OSError):
                 publish(self.path, lambda file: file.write(gzip.compress(text.encode(), 1)), self._staging)

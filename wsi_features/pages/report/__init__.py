@@ -2,6 +2,8 @@
 
 import base64
 import re
+import shlex
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -17,7 +19,7 @@ from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
-from wsi_features.engine.events import Emit, Outcome, stepping
+from wsi_features.engine.events import Emit, Note, Outcome, stepping
 from wsi_features.errors import RunError, UnitError
 from wsi_features.pages.methods import facts_of, features_paragraph
 from wsi_features.pages.rendering import COLOURS, data_address, map_layer, render
@@ -25,6 +27,7 @@ from wsi_features.pages.report.columns import describe_columns
 from wsi_features.pages.report.flags import find_flags
 from wsi_features.remote.address import Address
 from wsi_features.store.files import publish, write_text
+from wsi_features.store.flags import write_flags
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
 from wsi_features.training.statistics.recognition import Neighbourhood
@@ -85,8 +88,33 @@ def write_report(
     )
     for path in paths:
         write_text(path, text)
+    if is_main:
+        _write_flags(out, slides, emit)
     _remove_unused_pictures(out)
     return paths[0]
+
+
+def write_reports(cohort: Cohort, encoder: str | None, emit: Emit) -> Iterator[tuple[Path, str]]:
+    """Write the page of each grid and encoder. Yield each page, with a few words on what it is."""
+    for grid in cohort.outs:
+        sets = [patch_set for patch_set in cohort.patch_sets(encoder) if patch_set.grid == grid]
+        for patch_set in reversed(sets):
+            path = write_report(cohort, patch_set, emit, is_main=patch_set is sets[0], siblings=not encoder)
+            yield path, f"for {patch_set.name}"
+    if "" not in cohort.outs:
+        yield write_index(cohort.root), "which links to each grid's page"
+
+
+def _write_flags(out: Path, slides: list[dict[str, Any]], emit: Emit) -> None:
+    rows = []
+    for slide in slides:
+        if slide["flags"]:
+            kinds, details = zip(*slide["flags"], strict=True)
+            rows.append([slide["id"], " and ".join(dict.fromkeys(kinds)), " ".join(details)])
+    path = write_flags(out, rows)
+    if rows:
+        command = shlex.join(["wsi-features", "exclude", str(out), str(path)])
+        emit(Note(f"{len(rows):,} slide(s) are flagged. Keep the rows of those to leave out, and run: {command}"))
 
 
 def page_of(data: dict[str, Any], **values: object) -> str:

@@ -1,0 +1,84 @@
+"""The commands that take a study file: run and status."""
+
+import argparse
+import json
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from rich.text import Text
+
+from wsi_features.cli.learning import _print as print_findings
+from wsi_features.cli.options import given_options
+from wsi_features.cli.progress import Display
+from wsi_features.cli.runs import run_job
+from wsi_features.cli.text import console, counted
+from wsi_features.engine.events import Emit
+from wsi_features.errors import RunError
+from wsi_features.job import Job
+from wsi_features.options.declaring import flag, home_expanded
+from wsi_features.options.study_file import Step
+from wsi_features.running.performing import Performer
+from wsi_features.running.whole import run_study, study_status
+from wsi_features.study import Findings
+
+_WORDS = {
+    "current": ("up to date", "green"),
+    "outdated": ("out of date", "yellow"),
+    "waiting": ("may be out of date", "yellow"),
+    "blocked": ("cannot be run", "red"),
+}
+
+
+class _Stopped(Exception):
+    """A signal has stopped a job. The argument is the exit status."""
+
+
+class _ShownPerformer(Performer):
+    def announce(self, step: Step, reason: str | None) -> None:
+        _print_step(step.title, "outdated" if reason else "current", reason or "")
+
+    @contextmanager
+    def progress(self) -> Iterator[Emit]:
+        with Display() as display:
+            yield display
+
+    def show(self, found: Findings) -> None:
+        print_findings(found)
+
+    def run_job(self, job: Job) -> bool:
+        status, _ = run_job(job, None, None)
+        if status > 1:
+            raise _Stopped(status)
+        return bool(status)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        statuses = run_study(home_expanded(arguments.study), _ShownPerformer(arguments.command_line, Display()))
+    except _Stopped as stop:
+        return int(stop.args[0])
+    made = sum(status.state != "current" for status in statuses)
+    console().print(f"\nRan {made:,} of {counted(len(statuses), 'step')}." if made else "Nothing to do.")
+    if failed := [status.step for status in statuses if status.state == "failed"]:
+        console().print(f"Some slides or labels failed in {' and '.join(failed)}; see above.", style="red")
+    return int(bool(failed))
+
+
+def print_status(arguments: argparse.Namespace) -> int:
+    if given := given_options(arguments):
+        raise RunError(f"{flag(min(given))} does not apply to a study file.", "Write it into the step that needs it.")
+    statuses = study_status(home_expanded(arguments.out))
+    if arguments.json:
+        print(json.dumps(list(map(asdict, statuses)), indent=2))
+    else:
+        for status in statuses:
+            _print_step(status.step, status.state, status.reason)
+        if any(status.state == "outdated" for status in statuses):
+            console().print(f"To bring it up to date: wsi-features run {shlex.quote(arguments.out)}")
+    return int(any(status.state == "blocked" for status in statuses))
+
+
+def _print_step(title: str, state: str, reason: str) -> None:
+    console().print(Text.assemble((title, "bold"), ": ", _WORDS[state], f". {reason}".rstrip()))

@@ -1,0 +1,132 @@
+"""Doing one step of a study. What is out of date is replaced, and what was cut short is resumed."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from wsi_features import study
+from wsi_features.cohort.excluding import exclude
+from wsi_features.cohort.export.writer import export
+from wsi_features.cohort.reader import Cohort
+from wsi_features.engine.events import Emit, Event, Note, Outcome
+from wsi_features.errors import RunError
+from wsi_features.job import Job
+from wsi_features.launch.worker import Worker
+from wsi_features.options.declaring import build
+from wsi_features.options.excluding import Excluding
+from wsi_features.options.extracting import Sharing
+from wsi_features.options.learning import MapMaking
+from wsi_features.options.reading import Exporting, Reading, Showing
+from wsi_features.options.study_file import Step
+from wsi_features.pages.report import write_reports
+from wsi_features.running.outdated import has_other_vectors, job_of
+from wsi_features.running.receipts import receipt_of
+from wsi_features.training.maps.making import make_map
+
+
+class Performer:
+    """Does steps in this process. The command line replaces the methods that run a job and that show progress."""
+
+    def __init__(self, command: str, emit: Emit) -> None:
+        self._command = command
+        self._emit = emit
+
+    def announce(self, step: Step, reason: str | None) -> None:
+        self._emit(Note(f"{step.title}: {reason or 'It is up to date.'}"))
+
+    @contextmanager
+    def progress(self) -> Iterator[Emit]:
+        yield self._emit
+
+    def show(self, found: study.Findings) -> None:
+        self._emit(Note(f"Wrote {found.page}."))
+
+    def run_job(self, job: Job) -> bool:
+        """Run a job, and say whether some slide failed."""
+        failed = []
+
+        def emit(event: Event) -> None:
+            self._emit(event)
+            if isinstance(event, Outcome) and event.state == "failed":
+                failed.append(event)
+
+        Worker(job, emit).run(threading.Event())
+        return bool(failed)
+
+    def perform(self, step: Step) -> bool:
+        """Do a step, and say whether some slide or label failed."""
+        if step.command in ("extract", "tile", "aggregate"):
+            job = job_of(step, command=self._command)
+            if job.only_vectors and has_other_vectors(job):
+                job = job_of(step, command=self._command, overwrite=True)
+            return self.run_job(job)
+        if step.command == "train":
+            return self._train(step)
+        if step.command == "predict":
+            return self._predict(step)
+        root = Path(step.options["out"])
+        with self.progress() as emit:
+            if step.command == "exclude":
+                exclude(root, step.options["slides"], build(Excluding, step.options), emit)
+                return False
+            cohort = Cohort(root, build(Reading, step.options), emit)
+            # What it is made from is noted first, so that a change during the work outdates it.
+            receipt = receipt_of(step, cohort)
+            has_failures = {"map": _map, "report": _report, "export": _export}[step.command](step, cohort, emit)
+            receipt.save()
+        return has_failures
+
+    def _train(self, step: Step) -> bool:
+        options = step.options | {"overwrite": None}
+        features = Path(options["features"])
+        with self.progress() as emit:
+            found = study.run_training(
+                features, Path(options["to"]), options, emit, self._command, study_file=step.file
+            )
+        self.show(found)
+        return bool(found.failures)
+
+    def _predict(self, step: Step) -> bool:
+        options = step.options
+        failures = []
+        found = study.run_prediction(
+            Path(options["trained"]),
+            options["features"],
+            Path(options["to"]),
+            {"redo_changed": True} | options,
+            lambda job: failures.append(self.run_job(job)),
+            self._emit,
+            self._command,
+        )
+        self.show(found)
+        left_out = (item for result in found.evaluations.values() for item in result.study.cases.all_left_out)
+        return any(failures) or any(item.is_fault for item in left_out)
+
+
+def _map(step: Step, cohort: Cohort, emit: Emit) -> bool:
+    # A map that was asked for in the same way stays, so that its clusters keep their numbers and their names.
+    options = build(MapMaking, step.options)
+    try:
+        result = make_map(cohort, options, emit)
+    except RunError as error:
+        if "--overwrite" not in error.remedy:
+            raise
+        result = make_map(cohort, replace(options, overwrite=True), emit)
+    emit(Note(f"Wrote {result.folder}."))
+    return any(item.is_fault for item in result.left_out)
+
+
+def _report(step: Step, cohort: Cohort, emit: Emit) -> bool:
+    for path, about in write_reports(cohort, build(Showing, step.options).encoder, emit):
+        emit(Note(f"Wrote {path}, {about}."))
+    return False
+
+
+def _export(step: Step, cohort: Cohort, emit: Emit) -> bool:
+    options = build(Exporting, step.options)
+    results = list(export(cohort, options, build(Showing, step.options), Sharing().lease_seconds, emit))
+    for result in results:
+        emit(Note(f"Exported {result.exported:,} slide(s) to {result.features}."))
+    return not all(result.exported for result in results)

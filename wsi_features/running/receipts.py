@@ -1,0 +1,128 @@
+"""What a map's areas, a report or an export was made from, since their own files do not say."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from wsi_features.cohort.attention import model_folders
+from wsi_features.cohort.derived import stamp_of
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
+from wsi_features.cohort.maps.patch_map import AREAS_FILE, MAP_FILE, maps_folder
+from wsi_features.cohort.reader import Cohort
+from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.options.declaring import build
+from wsi_features.options.learning import MapMaking
+from wsi_features.options.reading import Exporting, Showing
+from wsi_features.options.study_file import Step
+from wsi_features.store.files import read_json, write_json
+from wsi_features.store.identity import digest, whole_digest
+
+NOT_MADE = "It has not been made yet."
+_FILE = ".made_from.json"
+_CHANGES = {
+    "options": "Its options have changed.",
+    "features": "Its slides or their features have changed.",
+    "columns": "A table has changed.",
+    "inputs": "A drawing, a map or a model that it uses has changed.",
+    "results": "Its files have been changed or removed.",
+}
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Digests of all that decides a step's results. It names no patient and no path, so the study may move."""
+
+    path: Path
+    made_from: dict[str, str]
+    results: list[Path]
+    listed: Path | None = None  # a folder of further results, which may be huge, so that only their names are noted
+
+    def why_outdated(self) -> str | None:
+        stored = read_json(self.path)
+        if not isinstance(stored, dict):
+            return "No run has made it yet." if any(path.exists() for path in self.results) else NOT_MADE
+        return next((_CHANGES[name] for name, value in self._now().items() if stored.get(name) != value), None)
+
+    def save(self) -> None:
+        write_json(self.path, self._now())
+
+    def _now(self) -> dict[str, str]:
+        found = [path.relative_to(self.listed) for path in self.listed.rglob("*")] if self.listed else []
+        names = sorted(str(path) for path in found if not any(part.startswith(".") for part in path.parts))
+        return self.made_from | {"results": digest([_contents(self.results), names])}
+
+
+def receipt_of(step: Step, cohort: Cohort) -> Receipt:
+    return {"map": _of_map, "report": _of_report, "export": _of_export}[step.command](step, cohort)
+
+
+def _of_map(step: Step, cohort: Cohort) -> Receipt:
+    options = build(MapMaking, step.options)
+    features = cohort.feature_set(options.encoder)
+    folder = maps_folder(features) / options.name
+    inputs = _maps_that_choose(cohort)
+    patients = {}
+    if options.source:
+        inputs.append(options.source / MAP_FILE if options.source.is_dir() else options.source)
+    if options.learn:
+        drawings = (cohort.entry(slide_id).annotations for slide_id in features.slide_ids)
+        inputs += [path for path in drawings if isinstance(path, Path)]
+        patients = {slide_id: cohort.table.patient_of.get(slide_id) for slide_id in features.slide_ids}
+    made_from = _made_from(step, [features], patients, [path for path in inputs if path.parent != folder])
+    return Receipt(folder / _FILE, made_from, [folder / MAP_FILE, folder / AREAS_FILE])
+
+
+def _of_report(step: Step, cohort: Cohort) -> Receipt:
+    encoder = build(Showing, step.options).encoder
+    sets = cohort.patch_sets(encoder)
+    pages = []
+    for patch_set in sets:
+        has_siblings = sum(other.grid == patch_set.grid for other in cohort.patch_sets()) > 1
+        name = f"report-{folder_name(patch_set.name)}.html" if has_siblings else "report.html"
+        pages.append(patch_set.out.root / name)
+    made_from = _made_from(step, sets, _columns(cohort), _maps_that_choose(cohort))
+    return Receipt(cohort.root / f".report{folder_name(encoder or '')}{_FILE}", made_from, pages)
+
+
+def _of_export(step: Step, cohort: Cohort) -> Receipt:
+    to = build(Exporting, step.options).to
+    showing = build(Showing, step.options)
+    inputs = [folder / "predictions.csv" for folder in model_folders(cohort.root, showing.model).values()]
+    made_from = _made_from(step, cohort.patch_sets(showing.encoder), _columns(cohort), [*inputs, *_maps(cohort)])
+    return Receipt(to / _FILE, made_from, [to / grid / "dataset.csv" for grid in cohort.outs], listed=to)
+
+
+def _made_from(
+    step: Step, sets: list[PatchSet] | list[FeatureSet], columns: object, inputs: list[Path]
+) -> dict[str, str]:
+    return {
+        "options": digest({key: value for key, value in step.written.items() if key != "overwrite"}),
+        "features": digest([_stamp(patch_set) for patch_set in sets]),
+        "columns": digest(columns),
+        "inputs": _contents(inputs),
+    }
+
+
+def _stamp(patch_set: PatchSet) -> object:
+    outcomes = map(patch_set.outcome, patch_set.slide_ids)
+    states = {outcome.id: [outcome.state, outcome.patches] for outcome in outcomes}
+    if not isinstance(patch_set, FeatureSet):
+        return [states, _contents([patch_set.out.bag(slide_id) for slide_id in patch_set.slide_ids])]
+    return [patch_set.label, states, stamp_of(files_of([patch_set], patch_set.slide_ids)[0])]
+
+
+def _columns(cohort: Cohort) -> object:
+    return {slide_id: dict(cohort.table.columns.get(slide_id, {})) for slide_id in cohort.slide_ids}
+
+
+def _maps(cohort: Cohort) -> list[Path]:
+    return [path for features in cohort.whole_sets for path in sorted(maps_folder(features).glob(f"*/{MAP_FILE}"))]
+
+
+def _maps_that_choose(cohort: Cohort) -> list[Path]:
+    named = {text.partition(":")[0] for text in (*cohort.options.inside, *cohort.options.outside)}
+    return [path for path in _maps(cohort) if path.parent.name in named]
+
+
+def _contents(paths: list[Path]) -> str:
+    return digest([whole_digest(path) if os.path.isfile(path) else None for path in paths])  # noqa: PTH113
