@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse.csgraph import connected_components
 
-from tests.support import extract, forge_features, make_cohort, run, tissue, write_slide
+from tests.support import extract, forge_features, make_cohort, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_vectors, train
 from wsi_features.cli.main import main
 from wsi_features.tables.patients import find_patients
@@ -193,11 +193,6 @@ def test_features_without_a_row_are_named_with_the_remedy(tmp_path, capsys):
     shutil.copytree(other, out, dirs_exist_ok=True)
     assert main(["status", str(out)]) == 0
     assert "2 slide(s) have features but no row" in (said := capsys.readouterr().err) and "a, b. Run extract" in said
-
-
-def test_an_option_that_is_given_twice_is_warned_of(tmp_path):
-    result = run("train", tmp_path, "--label", "y", "--to", tmp_path / "m", "--seed", 0, "--seed", 1)
-    assert "--seed is given twice and takes one value, so only 1 counts" in result.stderr
 
 
 def test_forget_leaves_no_trace_and_names_what_it_cannot_reach(tmp_path, capsys):

@@ -83,7 +83,7 @@ def test_a_retry_list_keeps_the_path_and_the_mpp(tmp_path):
     assert load_features(tmp_path / "out", "a").mpp == 0.5
 
 
-def test_version_1_lists_that_disagree_are_named_until_a_run_settles_it(study, capsys, caplog):
+def test_version_1_lists_that_disagree_are_named_until_a_run_settles_it(study, capsys):
     rows = json.loads((study.out / "lists/cohort.json").read_text())["slides"]
     (study.out / "lists/cohort.json").unlink()
     for name, columns in (("a", {"case_id": "p2", "label": "normal"}), ("b", {"label": "tumour"}), ("c", {})):
@@ -92,9 +92,8 @@ def test_version_1_lists_that_disagree_are_named_until_a_run_settles_it(study, c
     assert exported(study.out)[0] == ("p2", "s2", "tumour")
     assert "disagree on the label of 1 slide (s2" in (said := capsys.readouterr().err) and "To settle it" in said
     study("retry.csv", "slide_id\ns2\n")
-    caplog.clear()
-    BagDataset(study.out, label="label")
-    assert "disagree" in caplog.text
+    with pytest.raises(WsiFeaturesError, match="disagree on the label of s2"):
+        BagDataset(study.out, label="label")
     study("all.csv", ALL)
     assert ("p2", "s2", "normal") in exported(study.out) and "disagree" not in capsys.readouterr().err
 

@@ -10,13 +10,15 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError
 from wsi_features.options.declaring import build, home_expanded, takes
 from wsi_features.options.reading import Reading
-from wsi_features.tables.labels import Labels, folded, is_blank, read_column
+from wsi_features.tables.cells import folded, is_blank
+from wsi_features.tables.labels import Labels, read_column
 
 _warn = warner(log_event)
 
@@ -28,6 +30,7 @@ class BagDataset(Dataset[dict[str, Any]]):
     `label` names a column. Numbers are taken as they are; text becomes an index into `classes`, which may be given.
     `slide_ids` chooses some of the slides.
     With `by`, such as "case_id", the slides that share its value form one bag, and `bags` lists each one's.
+    Slides of unlike kinds, such as two stains, share a bag only if `pool` names their column.
     With `max_patches`, a larger bag gives a new random subset each time. `left_out` says why a slide is not here.
     """
 
@@ -42,6 +45,7 @@ class BagDataset(Dataset[dict[str, Any]]):
         slide_ids: Collection[str] | None = None,
         classes: Sequence[object] | None = None,
         by: str | None = None,
+        pool: str | Sequence[str] = (),
         **options: Any,
     ) -> None:
         if max_patches is not None and max_patches < 1:
@@ -52,14 +56,20 @@ class BagDataset(Dataset[dict[str, Any]]):
             )
         cohort = Cohort(home_expanded(out), build(Reading, options), log_event)
         features = cohort.feature_set(encoder)
-        if unknown := set(slide_ids or ()) - set(features.slide_ids):
+        if unknown := set(slide_ids or ()) - set(features.slide_ids) - set(cohort.listed_ids):
             raise RunError(
                 f"{cohort.options.csv or out} has no slide {min(unknown, key=str)!r}.",
                 "Give ids as text, without extensions.",
             )
-        chosen = features.slide_ids if slide_ids is None else list(slide_ids)
+        wanted = set(cohort.listed_ids if slide_ids is None else slide_ids)
+        by_criteria = [item for items in cohort.left_out.values() for item in items if item.slide_id in wanted]
+        gone = {item.slide_id for item in by_criteria}
+        chosen = features.slide_ids if slide_ids is None else [name for name in slide_ids if name not in gone]
         labels = _labels(cohort, chosen, label, classes) if label else Labels({})
-        found = usable([features], _groups(cohort, chosen, by))
+        groups, without_group = _groups(cohort, chosen, by)
+        require_alike(cohort, groups.values(), [pool] if isinstance(pool, str) else pool, "A bag")
+        found = usable([features], groups)
+        found.left_out.extend(without_group)
         self.classes = labels.classes
         self.bags: dict[str, list[str]] = {}
         self._labels: dict[str, float] = {}
@@ -75,7 +85,7 @@ class BagDataset(Dataset[dict[str, Any]]):
                 if values:
                     self._labels[name] = values.pop()
         self.slide_ids = [slide_id for slides in self.bags.values() for slide_id in slides]
-        self.left_out = {item.slide_id: item.reason for item in found.left_out}
+        self.left_out = {item.slide_id: item.reason for item in [*by_criteria, *found.left_out]}
         self._files = found.files[features]
         self._names = list(self.bags)
         self._by = by
@@ -129,28 +139,31 @@ def _joined(arrays: list[np.ndarray]) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(arrays))
 
 
-def _groups(cohort: Cohort, chosen: list[str], by: str | None) -> dict[str, list[str]]:
-    """Group the slides into bags. One without a value of `by` is a bag of its own."""
-    group_of = cohort.table.group_of(by) if by else {}
+def _groups(cohort: Cohort, chosen: list[str], by: str | None) -> tuple[dict[str, list[str]], list[LeftOut]]:
+    """Group the slides into bags. One without a value of `by` is left out, since it may belong to any bag."""
+    if not by:
+        return {slide_id: [slide_id] for slide_id in chosen}, []
+    group_of = cohort.table.group_of(by)
     groups: dict[str, list[str]] = {}
-    taken = set(group_of.values())
+    left_out = []
     for slide_id in chosen:
-        own_name = f"{slide_id} (slide)" if slide_id in taken else slide_id
-        groups.setdefault(group_of.get(slide_id, own_name), []).append(slide_id)
-    if by and (alone := [slide_id for slide_id in chosen if slide_id not in group_of]):
-        _warn(f"{len(alone):,} slide(s) have no {by}, such as {alone[0]}, so each is a bag of its own.")
-    return groups
+        if slide_id in group_of:
+            groups.setdefault(group_of[slide_id], []).append(slide_id)
+        else:
+            left_out.append(LeftOut(slide_id, cohort.table.why_blank(slide_id, by)))
+    return groups, left_out
 
 
 def _labels(cohort: Cohort, chosen: list[str], label: str, classes: Sequence[object] | None) -> Labels:
     title = cohort.table.title(label)
-    own, whole = cohort.table.cells(title, chosen), cohort.table.cells(title, cohort.all_ids)
+    cells = cohort.table.cells(title, chosen)
+    whole = cohort.table.cells(title, cohort.all_ids)
     # By the whole cohort, so that a split that lacks a class numbers the others alike; unless it has words of its own.
     stored = {folded(columns.get(title, "")) for columns in cohort.stored_columns.values()}
     has_own_words = cohort.options.csv and any(
-        folded(cell) not in stored and not is_blank(cell) for cell in own.values()
+        folded(cell) not in stored and not is_blank(cell) for cell in cells.values()
     )
     if classes is None and not (has_own_words and any(stored)):
         with suppress(RunError):  # the slide that is unclear may be one that was left out
-            return read_column(title, whole | own)
-    return read_column(title, own, classes)
+            return read_column(title, whole | cells)
+    return read_column(title, cells, classes)

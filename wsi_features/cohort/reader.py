@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet, Results
+from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet, Results, files_of
 from wsi_features.cohort.foreign.feature_set import foreign_sets
 from wsi_features.cohort.maps.atlas import Atlas
 from wsi_features.cohort.maps.choosing import ChosenFeatures
 from wsi_features.cohort.other_results import TiledSlides, other_inputs
-from wsi_features.engine.events import Emit, Note, warner
+from wsi_features.engine.events import Emit, LeftOut, Note, warner
 from wsi_features.errors import RunError
 from wsi_features.options.extracting import SHARD_RECORDS
 from wsi_features.options.reading import Reading
@@ -22,25 +22,38 @@ from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.exclusions import exclusion_files, read_exclusions
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.index import state_of
-from wsi_features.tables.slides import SlideTable
+from wsi_features.tables.cells import some
+from wsi_features.tables.reading import Source
+
+if TYPE_CHECKING:
+    from wsi_features.tables.slides import SlideTable
 
 ResultsT = TypeVar("ResultsT", bound=Results)
 SetT = TypeVar("SetT", bound=PatchSet)
-_NAMED_SLIDES = 5
 
 
 class Cohort:
     """The slides of a folder with all its grids, their patients and columns, and each set of features.
 
     It changes no feature or table. Warnings go to `emit`. `only` chooses slides, as a list would.
+    `listed_ids` are the slides before any criterion, `slide_ids` those that remain, and `left_out` has a step for each
+    reason of `exclude` and each condition. With `keep_excluded`, only the conditions apply.
     """
 
     def __init__(
-        self, root: Path, options: Reading | None = None, emit: Emit = lambda _: None, only: list[str] | None = None
+        self,
+        root: Path,
+        options: Reading | None = None,
+        emit: Emit = lambda _: None,
+        only: list[str] | None = None,
+        *,
+        keep_excluded: bool = False,
     ) -> None:
         self._only = only
+        self._keep_excluded = keep_excluded
         self.options = options = options or Reading()
         if options.id_column and not options.csv:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
@@ -59,8 +72,29 @@ class Cohort:
 
     @property
     def has_own_table(self) -> bool:
-        """Whether a list or a clinical table was laid over the folder's table."""
-        return bool(self.options.csv or self.options.clinical)
+        """Whether the options change who is in the cohort, who the patient is, or what a column holds."""
+        given = self.options
+        return bool(given.csv or given.clinical or given.where or given.patient_column or given.patient_pattern)
+
+    @cached_property
+    def table(self) -> SlideTable:
+        from wsi_features.tables.slides import SlideTable  # it needs pandas, which `status` can do without
+
+        columns: dict[str, dict[str, str]] = {slide_id: {} for slide_id in self.all_ids}
+        columns |= {slide_id: row.columns for slide_id, row in self._rows.items()}
+        table = SlideTable(columns, self.options.patient_column, self.options.patient_pattern, self._file_columns)
+        table.excluded = set(self._exclusions)
+        table.chosen = set(self.slide_ids)
+        for row in self._rows.values():
+            for title in row.disputed:
+                table.disputes[title][row.slide_id] = RunError(
+                    f"Lists that were run into {self.root} disagree on the {title} of {row.slide_id}.",
+                    "Give the right list with --csv, or run extract with it, which skips the finished slides.",
+                )
+        if self.options.clinical:
+            table.add_clinical(self.options.clinical, warner(self._emit))
+            self._emit(Note(table.describe_matches(self.listed_ids)))
+        return table
 
     def is_current(self) -> bool:
         """Whether its tables and recipes are still as they were read."""
@@ -154,20 +188,71 @@ class Cohort:
         self.stored_columns = {row.slide_id: dict(row.columns) for row in table.rows.values()}
         self._listed_files: dict[str, str] = {}
         self.chosen = self._read_list(table, self.options.csv) if self.options.csv else self._only
-        self.slide_ids = self.all_ids if self.chosen is None else self.chosen
-        for patches in sets:
-            patches.choose(patches.all_ids if self.chosen is None else self.chosen, self.entry)
+        self.listed_ids = self.all_ids if self.chosen is None else self.chosen
+        self.slide_ids = self.listed_ids
+        self.left_out: dict[str, list[LeftOut]] = {}
         for text in table.warnings(self.chosen):
             self._emit(Note(text, warning=True))
         if any(isinstance(patches, OwnFeatures) for patches in sets):
             self._warn_of_unlisted()
-        columns: dict[str, dict[str, str]] = {slide_id: {} for slide_id in self.all_ids}
-        columns |= {slide_id: row.columns for slide_id, row in table.rows.items()}
-        self.table = SlideTable(columns, self.options.patient_column)
-        if self.options.clinical:
-            self.table.add_clinical(self.options.clinical, self.slide_ids, self._emit)
+        self._tell(sets)  # a condition may ask for what their files say
+        self._apply_criteria()
+        if self.left_out:
+            self.chosen = self.slide_ids
+            self._tell(sets)
 
-    def _read_list(self, table: CohortTable, csv: Path) -> list[str]:
+    def _tell(self, sets: list[PatchSet]) -> None:
+        gone = {item.slide_id for items in self.left_out.values() for item in items}
+        for patches in sets:
+            listed = patches.all_ids if self.listed_ids is self.all_ids else self.listed_ids
+            patches.choose([slide_id for slide_id in listed if slide_id not in gone], self.entry)
+
+    def _apply_criteria(self) -> None:
+        """Leave out the excluded slides, and then those that fail each condition in turn."""
+        self._exclusions = read_exclusions(self.root)
+        if not self._keep_excluded:
+            for slide_id in self.slide_ids:
+                if reason := self._exclusions.get(slide_id):
+                    self._leave_out(f"excluded ({reason})", slide_id, f"It is excluded: {reason}")
+            self.slide_ids = [slide_id for slide_id in self.slide_ids if slide_id not in self._exclusions]
+        if self.options.clinical or self.options.patient_column or self.options.patient_pattern:
+            self.table.identifiers()  # so that a wrong table, column or pattern is refused before any work
+        for condition in self.options.where:
+            self._apply_condition(condition)
+        for step, items in self.left_out.items():
+            self._emit(Note(f"{len(items):,} slide(s) are left out: {step}."))
+        if self.left_out and not self.slide_ids:
+            steps = "; ".join(f"{len(items):,} {step}" for step, items in self.left_out.items())
+            raise RunError(f"No slide is left: {steps}.", "Loosen --where, or take slides back with exclude --undo.")
+
+    def _apply_condition(self, condition: str) -> None:
+        answers = self.table.holds(condition, self.slide_ids)
+        title = self.table.title_in(condition)
+        for slide_id in (slide_id for slide_id in answers if answers[slide_id] is None):
+            has_row = self.table.has_clinical_row(slide_id)
+            step = f"with an unknown {title}" if has_row else "not in the clinical table"
+            self._leave_out(step, slide_id, self.table.why_blank(slide_id, title))
+        for slide_id in (slide_id for slide_id in answers if answers[slide_id] is False):
+            self._leave_out(f"not meeting {condition}", slide_id, f"It does not meet {condition}.")
+        self.slide_ids = [slide_id for slide_id in self.slide_ids if answers[slide_id]]
+        self.table.chosen = set(self.slide_ids)
+
+    def _leave_out(self, step: str, slide_id: str, reason: str) -> None:
+        self.left_out.setdefault(step, []).append(LeftOut(slide_id, reason))
+
+    def _file_columns(self) -> dict[str, dict[str, str]]:
+        """Read what the features say of each slide. The field of view is that of a set in which it varies, if any."""
+        columns: dict[str, dict[str, str]] = {"scanner": {}, "colour_profile": {}}
+        sizes = []
+        for features in self.whole_sets:
+            files = {slide_id: found[0] for slide_id, found in files_of([features], features.all_ids)[0].items()}
+            for title, cells in columns.items():
+                cells |= {name: file.attributes[title] for name, file in files.items() if file.attributes.get(title)}
+            sizes.append({name: round(file.field_of_view) for name, file in files.items() if file.field_of_view})
+        widest = max(filter(None, sizes), key=_spread, default={})
+        return columns | {"field_of_view": {slide_id: str(size) for slide_id, size in widest.items()}}
+
+    def _read_list(self, table: CohortTable, csv: Source) -> list[str]:
         """Lay a list's columns over the table's, in memory, and return its slides."""
         known = {*table.rows, *self.all_ids}
         listed = read_labels(csv, self.options.id_column, known, warner(self._emit))
@@ -184,19 +269,16 @@ class Cohort:
 
     def _warn_of_unlisted(self) -> None:
         if unlisted := [slide_id for slide_id in self.slide_ids if slide_id not in self._rows]:
-            names = ", ".join(unlisted[:_NAMED_SLIDES]) + (", ..." if len(unlisted) > _NAMED_SLIDES else "")
             text = (
                 f"{len(unlisted):,} slide(s) have features but no row in the table of {self.root}, so their patients "
-                f"and labels are unknown: {names}. Run extract with their list, which skips the finished slides, or "
+                f"and labels are unknown: {some(unlisted)}. Run extract with their list, which skips the finished slides, or "
                 "give a list of all slides with --csv."
             )
             self._emit(Note(text, warning=True))
 
     def _entry(self, slide_id: str) -> Entry:
         row = self._rows.get(slide_id)
-        entry = (
-            Entry.from_row(row, self._access) if row else Entry(slide_id, columns=self.table.columns.get(slide_id, {}))
-        )
+        entry = Entry.from_row(row, self._access) if row else Entry(slide_id)
         if self.options.slides or (entry.slide is None and slide_id in self._listed_files):
             return replace(entry, slide=self._find_slide(entry))
         return entry
@@ -211,12 +293,18 @@ class Cohort:
     @cached_property
     def _finder(self) -> SlideFinder:
         csv = self.options.csv
-        return SlideFinder([base for base in (self.options.slides, csv and csv.parent) if base], self._access)
+        beside_list = csv.parent if isinstance(csv, Path) else csv and Path()
+        return SlideFinder([base for base in (self.options.slides, beside_list) if base], self._access)
 
     def _settings_state(self) -> str | None:
         patterns = ("lists/*.json", "recipe.json", "*/recipe.json", "*/maps/*/map.safetensors")
-        own = sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name))
-        return state_of([*own, *filter(None, [self.options.csv, self.options.clinical])])
+        stored = sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name))
+        given = [table for table in (self.options.csv, self.options.clinical) if isinstance(table, Path)]
+        return state_of([*stored, *given, *exclusion_files(self.root)])
+
+
+def _spread(sizes: dict[str, int]) -> float:
+    return max(sizes.values()) / max(1, min(sizes.values()))
 
 
 def _output_folder(root: Path) -> tuple[Path, str | None]:

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar, cast, get_args, get_origin, get_type
 
 from wsi_features.errors import RunError
 from wsi_features.remote.address import require_local
+from wsi_features.tables.memory import MemoryTable
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -137,6 +138,18 @@ def takes(*groups: type, without: Collection[str] = ()) -> Callable[[Callable[P,
         return checked
 
     return decorate
+
+
+def table_source(value: Any, option_flag: str) -> Path | MemoryTable:
+    """Check an option that takes a table: a file or, in Python, a DataFrame."""
+    if isinstance(value, MemoryTable):
+        return value
+    if hasattr(value, "columns") and hasattr(value, "to_csv"):  # without importing pandas
+        return MemoryTable.of(value)
+    if not isinstance(value, str | os.PathLike):
+        raise RunError(f"{option_flag} cannot be a {type(value).__name__}.", "Give a file or a pandas DataFrame.")
+    require_local(value, option_flag)
+    return home_expanded(value)
 
 
 def home_expanded(path: str | os.PathLike[str]) -> Path:

@@ -1,22 +1,36 @@
 """The options of the commands that read features."""
 
 from dataclasses import MISSING, dataclass
+from functools import partial
 from pathlib import Path
 
-from wsi_features.options.declaring import option
+from wsi_features.options.declaring import option, table_source
 from wsi_features.options.extracting import Listing, location
 from wsi_features.remote.address import Location
+from wsi_features.tables.memory import MemoryTable
 
 
 @dataclass(frozen=True)
 class Reading(Listing):
     """What every reader of a cohort takes."""
 
-    csv: Path | None = option(None, "a list that chooses the slides; its columns replace the folder's", "FILE")
-    clinical: Path | None = option(
-        None, "a table with a row for each patient, joined by patient or TCGA barcode", "FILE"
+    csv: Path | MemoryTable | None = option(
+        None,
+        "a list that chooses the slides; its columns replace the folder's",
+        "FILE",
+        parse=partial(table_source, option_flag="--csv"),
     )
-    patient_column: str | None = option(None, "the column of patients, if that has an unusual title", "NAME")
+    clinical: Path | MemoryTable | None = option(
+        None,
+        "a table with a row for each patient, joined by patient or TCGA barcode",
+        "FILE",
+        parse=partial(table_source, option_flag="--clinical"),
+    )
+    patient_column: str | None = option(None, "the column of patients; slide_id makes each slide a patient", "COLUMN")
+    patient_pattern: str | None = option(None, "the part of a slide's id that names its patient", "REGEX")
+    where: tuple[str, ...] = option(
+        (), "only the slides for which it holds, such as 'age>40', stain=HE or centre=C,D", "CONDITION"
+    )
     slides: Location | None = option(None, "where the slides lie, if they have moved", "DIR", parse=location)
     inside: tuple[str, ...] = option((), "only the patches in this drawn class, or in MAP:CLASS", "CLASS")
     outside: tuple[str, ...] = option((), "leave out the patches in this drawn class, or in MAP:CLASS", "CLASS")

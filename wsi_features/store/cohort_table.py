@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,11 +15,11 @@ from wsi_features.store import older_folders
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
+from wsi_features.tables.cells import matching_title, some, title_key
 
 SUBMISSION_VARIABLE = "WSI_FEATURES_SUBMISSION"
 _FILE = "cohort.json"
 _INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene", "anonymous", "annotations")
-_EXAMPLES = 3
 
 
 @dataclass
@@ -51,18 +50,6 @@ class Changes(NamedTuple):
 
     additions: list[str]
     corrections: list[str]
-
-
-def title_key(title: str) -> str:
-    """Make a title's key, by which `Case ID` and `case_id` are one column, but `ER+` and `ER-` are two."""
-    return re.sub(r"(?<=[^\W_])[\s_.-]+(?=[^\W_])", "", title.casefold())
-
-
-def matching_title(title: str, titles: Collection[str]) -> str | None:
-    if title in titles:
-        return title
-    alike = [other for other in titles if title_key(other) == title_key(title)]
-    return alike[0] if len(alike) == 1 else None
 
 
 class CohortTable:
@@ -131,7 +118,7 @@ class CohortTable:
         if dropped:
             corrections.append(
                 f"The list no longer names {_slides([row.slide_id for row in dropped])}. What is finished stays, with "
-                "its labels; to leave it out, give the list to export, report, verify or BagDataset too."
+                "its labels; to leave it out, use `exclude`, or give the list to each command with --csv."
             )
         return Changes(additions, corrections)
 
@@ -199,7 +186,5 @@ def _row(stored: dict[str, Any]) -> Row:
     return Row(**{name: stored[name] for name in _ROW_FIELDS & stored.keys()})
 
 
-def _slides(examples: Iterable[str]) -> str:
-    items = list(examples)
-    more = ", ..." if len(items) > _EXAMPLES else ""
-    return f"{len(items):,} slide{'' if len(items) == 1 else 's'} ({', '.join(items[:_EXAMPLES])}{more})"
+def _slides(examples: list[str]) -> str:
+    return f"{len(examples):,} slide{'' if len(examples) == 1 else 's'} ({some(examples)})"

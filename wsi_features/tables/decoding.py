@@ -1,8 +1,12 @@
 """From the bytes of a file that someone has saved to its text."""
 
+import re
 from collections.abc import Callable
 
 import chardet
+
+from wsi_features.errors import RunError
+from wsi_features.tables.cells import value_key
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # What spreadsheets save as CSV. With rarer ones to choose from, a short list is often misjudged.
@@ -15,3 +19,16 @@ def decoded(data: bytes, warn: Callable[[str], None] = lambda _: None) -> str:
     if found and found.lower() not in _UNICODE:
         warn(f"is not in UTF-8, and is read as {found}. If its names or labels look wrong, save it as CSV UTF-8.")
     return data.decode(found or "utf-8", "replace")
+
+
+def require_distinct_cells(name: object, data: bytes, text: str) -> None:
+    """Refuse Korean or Chinese text that was taken for a European code page, if two of its words then look alike."""
+    words = set(re.findall(rb"[\x80-\xff]+", data))
+    if len(text) != len(data) or not all(re.fullmatch(rb"([\xa1-\xfe]{2})+", word) for word in words):
+        return
+    misread = {text[found.start() : found.end()] for found in re.finditer(rb"[\x80-\xff]+", data)}
+    if len(set(map(value_key, misread))) < len(words):
+        raise RunError(
+            f"{name} is not in UTF-8, and its code page is unclear, so two of its words may be one or two.",
+            "Save it as CSV UTF-8, or as .xlsx.",
+        )

@@ -1,26 +1,16 @@
 """What a column of the cohort's table holds: numbers or classes. The whole column decides, never one cell."""
 
-import math
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache
 
 from wsi_features.errors import RunError
+from wsi_features.tables.cells import folded, is_blank, is_missing, readings, same_value, value_key  # noqa: F401
 
-_ARCHIVE_WORDS = (
-    *("unknown", "not reported", "not available", "not applicable", "not evaluated", "not allowed to collect"),
-    *("not performed", "not done", "not recorded", "missing", "pending", "discrepancy"),
-)
-_MISSING = {"", "na", "n/a", "#n/a", "n.a.", "nan", "<na>", "'--", "[na]", *_ARCHIVE_WORDS}
-_MISSING |= {f"[{words}]" for words in _ARCHIVE_WORDS} | {words.replace(" ", "_") for words in _ARCHIVE_WORDS}
-_BLANK = _MISSING | {"-", "--", "?", ".", "none", "null"}  # among words, each of these may be a class
-_NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{group}' ]\d{{3}})+)([{point}]\d*)?|[{point}]\d+)(e[+-]?\d{{1,4}})?"
-_STYLES = [(re.compile(_NUMBER.format(point=point, group=group)), point, group) for point, group in (".,", ",.")]
-_BOUND = re.compile(r"[<>≤≥]=? ?(.+)")
+class_key = value_key
+BOUND = re.compile(r"[<>≤≥]=? ?(.+)")
 _MOST_CODES = 3  # with no more distinct numbers than this, >2 is likelier a class
 _GIVE_CLASSES = (
     "Correct or empty that cell. If the column is a label of classes, name them in order with classes=[...]."
@@ -36,37 +26,19 @@ class Labels:
     warning: str = ""
 
 
-@lru_cache(maxsize=4096)
-def folded(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u2212", "-").casefold().split())
-
-
-def class_key(cell: str) -> str:
-    return folded(cell).rstrip(".")
-
-
-def is_missing(cell: str) -> bool:
-    return folded(cell) in _MISSING
-
-
-def is_blank(cell: str) -> bool:
-    """Whether a cell says nothing, in a column of names or numbers, where a word such as None is no value either."""
-    return folded(cell) in _BLANK
-
-
 def read_column(title: str, cells: Mapping[str, str], classes: Sequence[object] | None = None) -> Labels:
     """Read the cells, which are by slide. Raises RunError if they can be read in more than one way."""
     if classes is not None:
         return _given_classes(title, cells, [str(name) for name in classes])
     cells = {slide_id: cell for slide_id, cell in cells.items() if not is_missing(cell)}
-    numbers = {slide_id: cell for slide_id, cell in cells.items() if _readings(cell)}
+    numbers = {slide_id: cell for slide_id, cell in cells.items() if readings(cell)}
     if not numbers:
-        return _classes(title, cells, lambda slide_id: class_key(cells[slide_id]))
+        return _classes(title, cells, lambda slide_id: value_key(cells[slide_id]))
     # Archives write the oldest patients' age as >89.
     bounds = {
         slide_id: match[1]
         for slide_id, cell in cells.items()
-        if (match := _BOUND.fullmatch(cell)) and _readings(match[1])
+        if (match := BOUND.fullmatch(cell)) and readings(match[1])
     }
     warning = ""
     if bounds and len(set(numbers.values())) > _MOST_CODES:
@@ -94,31 +66,15 @@ def numbers_as_classes(title: str, cells: Mapping[str, str]) -> Labels:
     return _classes(title, typed, values.__getitem__, by_name=False)
 
 
-def same_value(first: str, second: str) -> bool:
-    return folded(first) == folded(second) or not {*_readings(first).values()}.isdisjoint(_readings(second).values())
-
-
-@lru_cache(maxsize=4096)
-def _readings(cell: str) -> dict[str, Decimal]:
-    """Read a cell with a decimal point and with a decimal comma, and return by that sign what makes sense."""
-    text, readings = folded(cell), {}
-    for pattern, point, group in _STYLES:
-        if pattern.fullmatch(text):
-            value = Decimal(re.sub(f"[{group}' ]", "", text).replace(point, "."))
-            if math.isfinite(value):
-                readings[point] = value
-    return readings
-
-
 def _numbers(title: str, cells: Mapping[str, str]) -> dict[str, Decimal]:
-    points = [point for point in ".," if all(point in _readings(cell) for cell in cells.values())]
+    points = [point for point in ".," if all(point in readings(cell) for cell in cells.values())]
     if len(points) == 2 and not any("," in cell for cell in cells.values()):
         points = ["."]
     values = {}
     for slide_id, cell in cells.items():
         # 1.234 beside 0,5 is as likely to come from another list as to be a thousand.
         is_open = not points or (points == [","] and "," not in cell)
-        possible = sorted({value for point, value in _readings(cell).items() if is_open or point in points})
+        possible = sorted({value for point, value in readings(cell).items() if is_open or point in points})
         if len(possible) > 1:
             raise RunError(
                 f"In the column {title}, {slide_id}'s {cell!r} could be {possible[0]:f} or {possible[1]:f}.",

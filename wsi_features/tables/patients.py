@@ -1,26 +1,28 @@
 """The one rule for who each slide is from."""
 
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from wsi_features.tables.labels import folded, is_blank, is_missing, same_value
+from wsi_features.errors import RunError
+from wsi_features.tables.cells import is_blank, title_key, value_key
+from wsi_features.tables.kinds import slides_by_value
 
-# In order of preference for a patient's name, and as `plain_title` writes them.
+# In order of preference for a patient's name, and as `title_key` writes them.
 _PATIENT_TITLES = (
     *("caseid", "patientid", "patient", "case"),
     *("bcrpatientbarcode", "casesubmitterid", "casessubmitterid", "patientbarcode", "subjectid", "participantid"),
 )
+_ACCESSION_TITLES = ("caseid", "case")  # a person may have several of these
 _BARCODE = re.compile(r"TCGA[-_.]([^\W_]{2})[-_.]([^\W_]{4})(?![^\W_])", re.IGNORECASE)
 _SITE = re.compile(r"(tissuesource|source)?(site|cent(er|re)|hospital|institut(e|ion)|lab|scanner|tss)(id|name)?")
-_FEW_PATIENTS = 5
+_LIKE_AN_ID = re.compile(r"mrn|^pat(?!h)|^pt(?!en)|subj|person|donor|record|accession|pseudonym|(id|number|no|nr)$")
+_PATTERNS = (r"^(\D*\d+)", r"^([^_]+)_", r"^(.+)[-_ ]")
 BARCODE = "TCGA barcode"
+plain_title = title_key
 
 Columns = Mapping[str, Mapping[str, str]]  # by slide and title
-
-
-def plain_title(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.lower())
 
 
 def titles_of(table: Columns) -> list[str]:
@@ -29,19 +31,23 @@ def titles_of(table: Columns) -> list[str]:
 
 def patient_titles(titles: Iterable[str]) -> list[str]:
     """Choose the columns that name the patient, in order of preference."""
-    naming = [title for title in titles if plain_title(title) in _PATIENT_TITLES]
-    return sorted(naming, key=lambda title: _PATIENT_TITLES.index(plain_title(title)))
+    naming = [title for title in titles if title_key(title) in _PATIENT_TITLES]
+    return sorted(naming, key=lambda title: _PATIENT_TITLES.index(title_key(title)))
 
 
 def is_site(title: str) -> bool:
     """Whether the column says where or on what a slide was made."""
-    return bool(_SITE.fullmatch(plain_title(title)))
+    return bool(_SITE.fullmatch(title_key(title)))
 
 
 def barcode_of(text: str) -> str | None:
     """Return the patient's part of a TCGA barcode with which the text begins."""
     match = _BARCODE.match(text)
     return f"TCGA-{match[1]}-{match[2]}".upper() if match else None
+
+
+def patient_key(name: str) -> str:
+    return value_key(barcode_of(name) or name)
 
 
 def identifiers(table: Columns, column: str | None = None) -> dict[str, dict[str, str]]:
@@ -57,14 +63,37 @@ def identifiers(table: Columns, column: str | None = None) -> dict[str, dict[str
     return found
 
 
-def find_patients(table: Columns, column: str | None = None) -> dict[str, str]:
-    """Name each slide's patient. Slides that share any identifier are one patient, and one with none is its own.
+def names_by_pattern(pattern: str, slides: Collection[str]) -> dict[str, str]:
+    """Take each patient from the slide's id: the pattern's groups, or without any, all that it matches."""
+    remedy = r"Put the patient's part of the id in brackets, as in '^(patient_\d+)'."
+    try:
+        matches = {slide_id: re.search(pattern, slide_id) for slide_id in slides}
+    except re.error as error:
+        raise RunError(f"--patient-pattern {pattern} is not a regular expression: {error}.", remedy) from error
+    if not any(matches.values()):
+        raise RunError(f"--patient-pattern {pattern} matches no slide, such as {next(iter(slides), '')}.", remedy)
+    return {name: "-".join(filter(None, match.groups())) or match[0] for name, match in matches.items() if match}
 
-    Where in doubt it joins slides, since a patient on both sides of a split ruins a result.
+
+def numberings(names: Columns) -> dict[str, str]:
+    """Map each column to the first one that may count alike, because no slide has different values in the two."""
+
+    def differ(first: str, second: str) -> bool:
+        both = (cells for cells in names.values() if first in cells and second in cells)
+        return any(patient_key(cells[first]) != patient_key(cells[second]) for cells in both)
+
+    titles = titles_of(names)
+    return {title: next(first for first in titles if first == title or not differ(first, title)) for title in titles}
+
+
+def find_patients(names: Columns) -> dict[str, str]:
+    """Name each slide's patient, from its `identifiers`. Slides that share one are one patient.
+
+    A slide with none stands for itself, which is only good enough where nothing is learned from it.
     """
-    names = identifiers(table, column)
     groups = _connected(names)
-    titles = [*([column] if column else patient_titles(titles_of(table))), BARCODE]
+    titles = titles_of(names)
+    titles = list(dict.fromkeys([*patient_titles(titles), *titles]))
     # An accession number can differ within a patient, and then does not serve as anyone's name.
     titles.sort(key=lambda title: any(len(_values(names, slides, title)) > 1 for slides in groups))
     patients: dict[str, str] = {}
@@ -78,12 +107,55 @@ def find_patients(table: Columns, column: str | None = None) -> dict[str, str]:
     return patients
 
 
+def require_agreement(names: Columns, groups: Iterable[list[str]]) -> None:
+    """Refuse identifiers that give one group of slides two patients, or that a spreadsheet has rounded."""
+    titles = titles_of(names)
+    for slides in groups:
+        values = {title: _values(names, slides, title) for title in titles}
+        of_person = [title for title in titles if values[title] and title_key(title) not in _ACCESSION_TITLES]
+        for title in of_person or titles:
+            if len(values[title]) > 1:
+                others = " and ".join(other for other in titles if other != title and values[other])
+                choices = [f"--patient-column {shlex.quote(other)}" for other in titles if other != BARCODE]
+                raise RunError(
+                    f"{title} and {others} disagree on who is who: {values[title][0]!r} and {values[title][1]!r} are "
+                    f"two patients by {title}, and one by {others}.",
+                    f"Correct the table, or choose with {' or '.join(choices)}.",
+                )
+        for title in titles:
+            if values[title] and re.fullmatch(r"\d[.,]\d+E\+\d+", values[title][0], re.IGNORECASE):
+                raise RunError(
+                    f"The {title} of {slides[0]}, {values[title][0]}, has been rounded, so patients may share it.",
+                    "Format that column as text in the spreadsheet, and save the table again.",
+                )
+
+
+def looks_like_an_id(title: str) -> bool:
+    """Whether a column of an unusual title, such as MRN, may name the patient. That is never taken for granted."""
+    return bool(_LIKE_AN_ID.search(title_key(title))) and not patient_titles([title])
+
+
+def ways_to_name_patients(titles: Iterable[str], slides: list[str]) -> str:
+    """Write the options that could say who these slides are from."""
+    likely = [title for title in titles if looks_like_an_id(title)]
+    lines = [f"--patient-column {shlex.quote(title)}   if that column names the patient" for title in likely[:5]]
+    lines = lines or ["--csv LIST   with a column case_id, or with another that --patient-column names"]
+    line = "--patient-pattern REGEX   if a part of the slide's id names the patient"
+    for pattern in _PATTERNS:
+        parts = [match[1] for slide_id in slides if (match := re.search(pattern, slide_id))]
+        if len(parts) == len(slides) and 1 < len(set(parts)) < len(slides):
+            line = f"--patient-pattern {shlex.quote(pattern)}   if {slides[0]} is from {parts[0]}"
+            break
+    lines += [line, "--patient-column slide_id   if each slide is from another patient"]
+    return "\n  ".join(["Say who is who, with one of:", *lines])
+
+
 def _values(names: Columns, slides: list[str], title: str) -> list[str]:
-    """List the distinct values of a column among the slides, each in its first spelling."""
+    """List the distinct patients that a column gives the slides, each in its first spelling."""
     spellings: dict[str, str] = {}
     for slide_id in slides:
-        if title in names[slide_id]:
-            spellings.setdefault(folded(names[slide_id][title]), names[slide_id][title])
+        if name := names[slide_id].get(title):
+            spellings.setdefault(patient_key(name), name)
     return list(spellings.values())
 
 
@@ -97,13 +169,14 @@ def _connected(names: Columns) -> list[list[str]]:
             slide_id = parents[slide_id]
         return slide_id
 
+    numbering = numberings(names)
     first_with: dict[tuple[str, str], str] = {}
-    for slide_id, own in names.items():
-        # Two columns may count alike from 1, so they are kept apart. Lists may also title one column differently.
-        keys = [(plain_title(title), folded(name)) for title, name in own.items()]
-        keys += [("", name) for _, name in keys[:1]]
-        for key in keys:
-            parents[root(slide_id)] = root(first_with.setdefault(key, slide_id))
+    for slide_id, cells in names.items():
+        for title, name in cells.items():
+            key = slide_id if title == "slide_id" else patient_key(name)
+            # Two columns may both count from 1. A name with letters is the same under any title.
+            scope = numbering[title] if key.isdecimal() else ""
+            parents[root(slide_id)] = root(first_with.setdefault((scope, key), slide_id))
     groups = defaultdict(list)
     for slide_id in names:
         groups[root(slide_id)].append(slide_id)
@@ -111,31 +184,21 @@ def _connected(names: Columns) -> list[list[str]]:
 
 
 def patient_warnings(table: Columns) -> Iterator[str]:
-    """Warn of slides without a patient, and of patients whose slides disagree."""
+    """Say ahead of time what `train` will leave out or refuse: blank patients, and patients with two labels."""
     titles = titles_of(table)
     if not (naming := patient_titles(titles)):
         return
-    if blank := [slide_id for slide_id, names in identifiers(table).items() if not names]:
-        yield (
-            f"{len(blank):,} slide(s) have a blank patient ({naming[0]}), such as {blank[0]}. "
-            "Each counts as a patient of its own."
-        )
+    names = identifiers(table)
+    if blank := [slide_id for slide_id in names if not names[slide_id]]:
+        yield f"{len(blank):,} slide(s) have a blank patient ({naming[0]}), such as {blank[0]}. train leaves them out."
     slides_of = defaultdict(list)
-    for slide_id, patient in find_patients(table).items():
+    for slide_id, patient in find_patients(names).items():
         slides_of[patient].append(slide_id)
-    shared = {patient: slides for patient, slides in slides_of.items() if len(slides) > 1}
-    for title in (title for title in titles if title not in naming):
-        splits = {patient: split for patient, slides in shared.items() if (split := _two_values(table, slides, title))}
-        # One that differs within most patients, such as the block, describes the slide.
-        describes_slides = len(shared) >= _FEW_PATIENTS and len(splits) > len(shared) / 2
-        if splits and (not describes_slides or "label" in title.lower()):
-            patient, split = next(iter(splits.items()))
-            yield f"{len(splits):,} patient(s) have two values of {title}, such as {patient}: {split}."
-
-
-def _two_values(table: Columns, slides: list[str], title: str) -> str | None:
-    cells = [(slide_id, cell) for slide_id in slides if not is_missing(cell := table[slide_id].get(title, ""))]
-    for slide_id, cell in cells[1:]:
-        if not same_value(cell, cells[0][1]):
-            return f"{cells[0][0]} has {cells[0][1]!r}, and {slide_id} has {cell!r}"
-    return None
+    for title in (title for title in titles if "label" in title_key(title)):
+        splits = []
+        for patient, slides in slides_of.items():
+            values = slides_by_value({slide_id: table[slide_id].get(title, "") for slide_id in slides})
+            if len(values) > 1:
+                splits.append(f"{patient}: " + ", and ".join(f"{ids[0]} has {cell!r}" for cell, ids in values.items()))
+        if splits:
+            yield f"{len(splits):,} patient(s) have two values of {title}, such as {splits[0]}."

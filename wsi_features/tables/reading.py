@@ -3,27 +3,27 @@
 import csv
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from wsi_features.errors import RunError, brief, parsing
 from wsi_features.tables.archives import is_archive, packed_tables
-from wsi_features.tables.decoding import decoded
+from wsi_features.tables.decoding import decoded, require_distinct_cells
+from wsi_features.tables.memory import MemoryTable
+from wsi_features.tables.workbooks import read_sheets
 
 MAX_LIST_BYTES = 256 << 20
 MAX_LIST_ROWS = 1_000_000
-MAX_SHEET_ROWS = 1_048_576  # Excel's own
-MAX_SHEET_CELLS = 20_000_000  # with the blank ones to the left of a stored cell
 PREAMBLE_ROWS = 40
 _DELIMITERS = "\t;,|"  # in order of preference: commas also stand in numbers and names
 _SAVE_AS = "Save it as CSV or .xlsx."
 _END = "\0end"
 _PADDING = " \t\r\n\xa0\u200b\ufeff\x1a\u2009\u202f\u3000"
 
+Source = Path | MemoryTable
 HeaderRank = Callable[[list[str]], int]  # above 0 for a header; it picks the delimiter and the sheets
 
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_table(path: Path, header_rank: HeaderRank, warn: Callable[[str], None] = lambda _: None) -> list[Row]:
+def read_table(path: Source, header_rank: HeaderRank, warn: Callable[[str], None] = lambda _: None) -> list[Row]:
     """Read the rows that are not blank, from a file that holds one table."""
     tables = read_tables(path, header_rank, warn)
     if len(tables) > 1:
@@ -42,8 +42,10 @@ def read_table(path: Path, header_rank: HeaderRank, warn: Callable[[str], None] 
     return next(iter(tables.values()), [])
 
 
-def read_tables(path: Path, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
+def read_tables(path: Source, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
     """Read each sheet of a workbook, or each table of an archive. If some have a header, the others are left out."""
+    if isinstance(path, MemoryTable):
+        return {"": _limited(path, _parse(path.text, ","))}
     tables = {}
     try:
         with path.open("rb") as file:
@@ -70,11 +72,21 @@ def read_tables(path: Path, header_rank: HeaderRank, warn: Callable[[str], None]
     return headed or filled
 
 
+def padded(path: Source, row: Row, width: int) -> list[str]:
+    """Return a cell for each of the header's columns."""
+    if len(row.cells) > width:
+        raise RunError(
+            f"{path}, line {row.line} has {len(row.cells)} values, but the header names {width} columns.",
+            "Put quotes around a value that holds the separator (such as 0,25), or name every column.",
+        )
+    return row.cells + [""] * (width - len(row.cells))
+
+
 def _tables_in(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
     if len(data) > MAX_LIST_BYTES:
         raise _too_large(path)
     if data.startswith(b"PK\x03\x04"):
-        return _read_workbook(path, data)
+        return _read_workbook(path, data, header_rank)
     return {"": _read_text(path, data, header_rank, warn)}
 
 
@@ -82,6 +94,7 @@ def _read_text(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[
     text = decoded(data, lambda problem: warn(f"{path} {problem}"))
     if re.search(r"[\x00-\x08]", text[:4096]):
         raise RunError(f"{path} is not a text file or an .xlsx workbook.", f"Check that it is the list. {_SAVE_AS}")
+    require_distinct_cells(path, data, text)
     try:
         if declared := re.match(r'"?sep=([^\r\n"])"?[^\S\r\n]*[,;]*(?=[\r\n])', text, re.IGNORECASE):
             text, delimiter = text[declared.end() :], declared[1]
@@ -120,51 +133,29 @@ def _fitness(text: str, delimiter: str, header_rank: HeaderRank) -> tuple[int, b
     return 0, sum(delimiter in line for line in text.splitlines()[:PREAMBLE_ROWS]) > 0.8 * len(rows), False
 
 
-def _limited(path: Path, rows: Iterator[Row]) -> list[Row]:
+def _limited(path: Source, rows: Iterator[Row]) -> list[Row]:
     result = list(islice(rows, MAX_LIST_ROWS + 3))
     if len(result) > MAX_LIST_ROWS + 2:
         raise _too_large(path)
     return result
 
 
-def _too_large(path: Path) -> RunError:
+def _too_large(path: Source) -> RunError:
     return RunError(
         f"{path} is past the limit of {MAX_LIST_ROWS:,} rows or {MAX_LIST_BYTES >> 20} MiB for a list.",
         "Check that it is the list; if so, split it.",
     )
 
 
-def _read_workbook(path: Path, data: bytes) -> dict[str, list[Row]]:
-    import openpyxl
-
-    with parsing(RunError, f"{path} is damaged, or is not an .xlsx workbook", _SAVE_AS):
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_LIST_BYTES:
-                raise _too_large(path)
-        with warnings.catch_warnings(action="ignore"):  # about styles and other things that we do not read
-            workbook = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            return {sheet.title: _limited(path, _sheet_rows(path, sheet)) for sheet in workbook.worksheets}
-
-
-def _sheet_rows(path: Path, sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some writers record a wrong extent
-    seen = 0
-    for line, cells in enumerate(sheet.iter_rows(), 1):
-        seen += len(cells)
-        if line > MAX_SHEET_ROWS or seen > MAX_SHEET_CELLS:
-            raise RunError(
-                f"The sheet {sheet.title!r} of {path} is past the limit of {MAX_SHEET_ROWS:,} rows or "
-                f"{MAX_SHEET_CELLS:,} cells, counting blank ones.",
-                "Delete the empty rows and columns around the list, or save it as CSV.",
-            )
-        width = next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.value is not None), 0)
-        if width and (row := _tidy(line, [_cell_text(cell) for cell in cells[:width]])):
-            yield row
-
-
-def _cell_text(cell: Any) -> str:
-    """Write a cell as Excel shows it, so that the number 7 in the format 000 is the id 007."""
-    value = cell.value
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
-        return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
-    return "" if value is None else str(value)
+def _read_workbook(path: Path, data: bytes, header_rank: HeaderRank) -> dict[str, list[Row]]:
+    with (
+        parsing(RunError, f"{path} is damaged, or is not an .xlsx workbook", _SAVE_AS),
+        zipfile.ZipFile(io.BytesIO(data)) as archive,
+    ):
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_LIST_BYTES:
+            raise _too_large(path)
+        sheets = read_sheets(path, data, header_rank)
+    return {
+        name: _limited(path, filter(None, (_tidy(line, cells) for line, cells in rows.items())))
+        for name, rows in sheets.items()
+    }

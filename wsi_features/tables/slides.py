@@ -1,99 +1,215 @@
 """The cohort's table in memory: each slide's columns, from the folder, a list and a clinical table."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
 
-from wsi_features.engine.events import Emit, Note, warner
+import pandas as pd
+
 from wsi_features.errors import RunError
-from wsi_features.store.cohort_table import matching_title, title_key
-from wsi_features.tables.clinical import join_clinical
-from wsi_features.tables.labels import folded, is_blank, is_missing, same_value
-from wsi_features.tables.patients import find_patients, identifiers, patient_titles, titles_of
+from wsi_features.tables import kinds, patients
+from wsi_features.tables.cells import is_blank, is_missing, matching_title, same_value, some, title_key, value_key
+from wsi_features.tables.clinical import UNNAMED, Joined, join_clinical
+from wsi_features.tables.conditions import Condition
+from wsi_features.tables.labels import BOUND
+from wsi_features.tables.patients import Columns
+from wsi_features.tables.reading import Source
 
 _LISTED_TITLES = 60
+_KNOWN = ("slide_id", *kinds.BARCODE_COLUMNS, *kinds.FILE_COLUMNS)
+_OURS = "slide."  # before the title of what we know of a slide, where a user's column has that title too
+_PATTERN = "--patient-pattern"
 
 
 class SlideTable:
-    """The slide table holds each slide's columns, and knows its patient.
+    """The slide table holds each slide's columns as text, and knows its patient.
 
-    `columns` are by slide and title. `patient_column` is as the user typed it.
+    `columns` are by slide and title. `read_files` gives what the features say of the slides, by title and slide.
     """
 
-    def __init__(self, columns: dict[str, dict[str, str]], patient_column: str | None = None) -> None:
-        self.columns = columns
-        self._patient_column = patient_column
-        self._clinical: Path | None = None
-        self._unclear: dict[tuple[str, str], list[str]] = {}  # by slide and title
-        self._without_row: set[str] = set()
-
-    def add_clinical(self, path: Path, chosen: list[str], emit: Emit) -> None:
-        """Join a table of patients, whose values go before the slides' own, and say how many of `chosen` matched."""
-        joined = join_clinical(path, self.columns, self._patient_column, warner(emit))
-        known = titles_of(self.columns)
-        titles = {title: matching_title(title, known) or title for title in joined.titles}
-        naming, overruled = patient_titles(known), defaultdict(list)
-        for slide_id, values in joined.values.items():
-            columns = self.columns[slide_id]
-            for theirs, title in titles.items():
-                cells, own = values.get(theirs, []), columns.setdefault(title, "")
-                if len(cells) > 1 and is_missing(own):
-                    self._unclear[slide_id, title] = cells
-                elif len(cells) == 1 and (is_missing(own) or title not in naming):
-                    if not is_missing(own) and not same_value(own, cells[0]):
-                        overruled[title].append(f"{slide_id} has {own!r}, and is taken as {cells[0]!r}")
-                    columns[title] = cells[0]
-        self._clinical, self._without_row = path, self.columns.keys() - joined.values.keys()
-        if self._patient_column and not self.find_title(self._patient_column):  # it was the clinical table's
-            self._patient_column = None
-        for title, cases in overruled.items():
-            emit(Note(f"{path} gives {len(cases):,} slide(s) another {title}: {cases[0]}.", warning=True))
-        patients = self.patients(chosen)
-        lacking = [name for name, slides in patients.items() if self._without_row.issuperset(slides)]
-        spare = f" It has {len(joined.spare_patients):,} more, without a slide." if joined.spare_patients else ""
-        emit(Note(f"{path} matches {len(patients) - len(lacking):,} of {len(patients):,} patients.{spare}"))
-        if lacking:
-            emit(Note(f"{path} has no row for {len(lacking):,} patient(s): {', '.join(lacking)}.", warning=True))
-
-    def prefer_patient_column(self, name: str | None) -> None:
-        """Take the patients from that column, if there is one."""
-        if name and self.find_title(name):
-            self._patient_column = name
-            vars(self).pop("patient_of", None)
+    def __init__(
+        self,
+        columns: Columns,
+        patient_column: str | None = None,
+        patient_pattern: str | None = None,
+        read_files: Callable[[], Columns] = dict,
+    ) -> None:
+        self._frame = pd.DataFrame(list(columns.values()), list(columns), dtype=object).fillna("")
+        self.patient_column = patient_column
+        self.patient_pattern = patient_pattern
+        self.chosen = set(columns)  # a doubt about another slide stops nothing
+        self.excluded: set[str] = set()
+        self.disputes: dict[str, dict[str, RunError]] = defaultdict(dict)  # by title and slide
+        self._unclear: dict[str, dict[str, str]] = defaultdict(dict)  # by title and slide, why the cell is blank
+        self._read_files = read_files
+        self._clinical: Source | None = None
+        self._joined = Joined()
+        if patient_pattern and patient_column and self.find_title(patient_column):
+            raise RunError("--patient-column and --patient-pattern both say who the patient is.", "Give one of them.")
 
     @property
     def titles(self) -> list[str]:
-        return titles_of(self.columns)
+        """List the columns of the user's tables. `find_title` also finds what we know of a slide."""
+        return list(self._frame.columns)
+
+    @cached_property
+    def columns(self) -> dict[str, dict[str, str]]:
+        """Return the user's columns by slide and title, only to be read."""
+        titles = self.titles
+        rows = zip(self._frame.index, self._frame.to_numpy(), strict=True)
+        return {slide_id: dict(zip(titles, cells, strict=True)) for slide_id, cells in rows}
+
+    def add_column(self, title: str, cells: Mapping[str, str]) -> None:
+        self._set_columns({title: cells})
 
     def find_title(self, name: str) -> str | None:
         """Find the column that a user means. GDC's `demographic.vital_status` also answers to its last part."""
         titles = self.titles
         endings = [title for title in titles if title_key(title.partition(".")[2]) == title_key(name)]
-        return matching_title(name, titles) or (endings[0] if len(endings) == 1 else None)
+        if title := matching_title(name, titles) or (endings[0] if len(endings) == 1 else None):
+            return title
+        known = matching_title(name, [*_KNOWN, *(_OURS + title for title in _KNOWN)])
+        return known if known and any(self._column(known).values()) else None
 
     def title(self, name: str) -> str:
-        if title := self.find_title(name):
-            return title
-        titles = sorted(self.titles, key=lambda title: (title_key(name) not in title_key(title), title))
-        listed = ", ".join(titles[:_LISTED_TITLES]) + (", ..." if len(titles) > _LISTED_TITLES else "")
-        remedy = f"The columns are: {listed}." if titles else "Give the labels with --csv or --clinical."
-        raise RunError(f"There is no column {name!r}.", remedy)
+        """Find a column that is going to be used, and refuse it if the tables leave its values in doubt."""
+        title = self.find_title(name)
+        if title is None:
+            titles = sorted(self.titles, key=lambda title: (title_key(name) not in title_key(title), title))
+            remedy = f"The columns are: {some(titles, _LISTED_TITLES)}." if titles else ""
+            raise RunError(f"There is no column {name!r}.", remedy or "Give the labels with --csv or --clinical.")
+        self._refuse_disputed(title)
+        unclear = sorted(self.chosen & self._unclear[title].keys())
+        if 2 * len(unclear) > len(self.chosen & self._joined.slides):
+            raise RunError(
+                f"Most patients have rows that disagree. {unclear[0]}: {self._unclear[title][unclear[0]]}",
+                f"Keep one {title} for each patient, such as that of the last visit.",
+            )
+        return title
 
     def cells(self, title: str, slides: Iterable[str]) -> dict[str, str]:
-        return {slide_id: self.columns[slide_id].get(title, "") for slide_id in slides}
+        column = self._column(title)
+        return {slide_id: column.get(slide_id, "") for slide_id in slides}
 
     def why_blank(self, slide_id: str, title: str) -> str:
-        if values := self._unclear.get((slide_id, title)):
-            return f"{self._clinical} gives it several values of {title}: {' and '.join(map(repr, values))}."
-        if slide_id in self._without_row:
+        if reason := self._unclear[title].get(slide_id):
+            return reason
+        cell = str(self._frame.at[slide_id, title]) if title in self._frame else ""
+        if BOUND.fullmatch(cell):
+            return f"Its {title} is only known as {cell}."
+        if not self.has_clinical_row(slide_id):
             return f"It has no {title}: {self._clinical} has no row for its patient."
         return f"It has no {title}."
+
+    def holds(self, condition: str, slides: Iterable[str]) -> dict[str, bool | None]:
+        """Test a condition such as `age>40` on each slide. None means that its cell does not say."""
+        parsed = Condition.parse(condition, self.find_title)
+        title = self.title(parsed.name)
+        return parsed.test(self.cells(title, slides), list(set(self.cells(title, self._frame.index).values())))
+
+    def title_in(self, condition: str) -> str:
+        return self.title(Condition.parse(condition, self.find_title).name)
+
+    def kinds(self, slides: Iterable[str]) -> dict[str, dict[str, list[str]]]:
+        """Group the slides by title and value, for each column that says that they are of unlike kinds."""
+        slides = list(slides)
+        titles = [title for title in self.titles if kinds.is_kind(title)]
+        found = {title: kinds.slides_by_value(self.cells(title, slides)) for title in titles}
+        for title in kinds.KIND_COLUMNS:
+            group = kinds.slides_by_size if title == "field_of_view" else kinds.slides_by_value
+            ours = group(self.cells(_OURS + title, slides))
+            namesake = self.find_title(title)
+            if namesake not in titles:
+                found[title] = ours
+            elif len(found[namesake]) < 2:  # as a patient's sample type does not show the normal tissue
+                found[_OURS + title] = ours
+        return {title: groups for title, groups in found.items() if len(groups) > 1}
+
+    def add_clinical(self, source: Source, warn: Callable[[str], None]) -> None:
+        """Join a table of patients. It fills blank cells, and never replaces a slide's value."""
+        column = self.patient_column
+        is_listed = bool(column and self.find_title(column))
+        if not is_listed:
+            self.patient_column = None
+        names = {slide_id: cells or {UNNAMED: slide_id} for slide_id, cells in self.identifiers().items()}
+        if column and self.find_title(column) == "slide_id":
+            names = {slide_id: cells or names[slide_id] for slide_id, cells in self._usual_names().items()}
+        self._clinical = source
+        unnamed = [slide_id for slide_id, cells in names.items() if UNNAMED in cells]
+        remedy = patients.ways_to_name_patients(self.titles, unnamed) if unnamed else ""
+        self._joined = join_clinical(source, names, column, warn, remedy)
+        added: dict[str, Mapping[str, str]] = {}
+        for theirs, values in self._joined.values.items():
+            added |= self._merged(matching_title(theirs, self.titles) or theirs, values)
+        self._set_columns(added)
+        is_key = column and matching_title(column, [theirs for theirs, ours in self._joined.pairs if ours != UNNAMED])
+        if is_listed or not is_key:
+            self.patient_column = column
+
+    def _merged(self, title: str, values: Mapping[str, Mapping[str, int]]) -> dict[str, Mapping[str, str]]:
+        """Merge one column. If the two tables disagree, the cell is blank, and each table's column is kept as well."""
+        listed = self._frame[title].to_dict() if title in self._frame else {}
+        merged = dict(listed)
+        for slide_id, cells in values.items():
+            cell = listed.get(slide_id, "")
+            if is_missing(cell) and len(cells) == 1:
+                merged[slide_id] = next(iter(cells))
+            elif is_missing(cell):
+                self._unclear[title][slide_id] = (
+                    f"{self._clinical} gives it several values of {title}: {' and '.join(map(repr, cells))}, "
+                    f"in lines {' and '.join(map(str, cells.values()))}."
+                )
+            elif not any(same_value(cell, other) for other in cells) and not patients.patient_titles([title]):
+                merged[slide_id] = ""
+                self.disputes[title][slide_id] = RunError(
+                    f"The {title} of {slide_id} is {cell!r} in the list, and {next(iter(cells))!r} in "
+                    f"{self._clinical}.",
+                    f"Correct one of them, or write list.{title} or clinical.{title} in place of {title}.",
+                )
+        if not self.disputes[title]:
+            return {title: merged}
+        theirs = {slide_id: next(iter(cells)) for slide_id, cells in values.items() if len(cells) == 1}
+        return {title: merged, f"list.{title}": listed, f"clinical.{title}": theirs}
+
+    def has_clinical_row(self, slide_id: str) -> bool:
+        """Whether the clinical table has the slide's patient. Without such a table, no slide lacks a row."""
+        return self._clinical is None or slide_id in self._joined.slides
+
+    def describe_matches(self, slides: Iterable[str]) -> str:
+        groups = self.patients(slides)
+        lacking = [name for name, members in groups.items() if not any(map(self.has_clinical_row, members))]
+        text = f"{self._clinical} matches {len(groups) - len(lacking):,} of {len(groups):,} patients."
+        if lacking:
+            text += f" It has no row for {len(lacking):,} patient(s): {some(lacking)}."
+        if self._joined.spare_patients:
+            text += f" It has {len(self._joined.spare_patients):,} more, without a slide."
+        return text
+
+    def summary(self) -> list[str]:
+        """Say which column is the patient, and how the clinical table is joined."""
+        lines = [f"Patient: {' and '.join(patients.titles_of(self.identifiers())) or 'not known'}"]
+        if self._clinical:
+            pairs = " and ".join(f"{theirs} = {ours}" for theirs, ours in self._joined.pairs)
+            lines.append(f"Join: {self._clinical}, on {pairs}")
+        return lines
+
+    def prefer_patient_column(self, name: str | None, pattern: str | None = None) -> None:
+        """Take the patients from that column or pattern, if the slides have it."""
+        if name and self.find_title(name):
+            self.patient_column = name
+        elif pattern and any(re.search(pattern, slide_id) for slide_id in self._frame.index):
+            self.patient_pattern = pattern
+        self._forget_derived()
+
+    def identifiers(self) -> dict[str, dict[str, str]]:
+        """Collect what each slide's patient is called, by column."""
+        return self._names
 
     @cached_property
     def patient_of(self) -> dict[str, str]:
         """Return each slide's patient. It is found from all the slides, so that it is the same whichever are chosen."""
-        return find_patients(self.columns, self._own_patient_title)
+        return patients.find_patients(self._names)
 
     def patients(self, slides: Iterable[str]) -> dict[str, list[str]]:
         """Group these slides by patient."""
@@ -102,30 +218,89 @@ class SlideTable:
             groups[self.patient_of[slide_id]].append(slide_id)
         return dict(groups)
 
-    def identifiers(self) -> dict[str, dict[str, str]]:
-        """Collect what each slide's patient is called, by column."""
-        return identifiers(self.columns, self._own_patient_title)
+    def warn_of_unknown_patients(self, slides: Iterable[str], warn: object) -> None:
+        self.require_patients(slides)
 
-    def warn_of_unknown_patients(self, slides: Iterable[str], warn: Callable[[str], None]) -> None:
-        names = self.identifiers()
-        if unknown := [slide_id for slide_id in slides if not names[slide_id]]:
-            warn(
-                f"{len(unknown):,} slide(s) name no patient, such as {unknown[0]}, so each counts as a patient of its "
-                "own. If some share one, add a case_id column."
+    def without_patient(self, slides: Iterable[str]) -> list[str]:
+        return [slide_id for slide_id in slides if not self._names[slide_id]]
+
+    def require_patients(self, slides: Iterable[str]) -> None:
+        """Refuse unless it is known who is who. The caller leaves out the few slides `without_patient`."""
+        slides = list(slides)
+        unknown = self.without_patient(slides)
+        if 2 * len(unknown) > len(slides):
+            raise RunError(
+                f"Nothing says who the patient is of {len(unknown):,} slide(s), such as {unknown[0]}.",
+                patients.ways_to_name_patients(self.titles, unknown),
             )
+        for title in patients.titles_of(self._names):
+            self._refuse_disputed(title)
+        everyone = self.patients(self._names.keys() - self.excluded)
+        groups = (sorted(everyone.get(name, [])) for name in self.patients(slides))
+        patients.require_agreement(self._names, groups)
 
     def group_of(self, by: str) -> dict[str, str]:
-        """Name each slide's group: its value of that column, in one spelling. Slides without a value are absent."""
-        names = self.identifiers() if patient_titles([by]) else {}
-        patients = {slide_id: self.patient_of[slide_id] for slide_id, own in names.items() if own}
-        if patients and not matching_title(by, self.titles):
-            return patients
-        groups, spellings = {}, dict[str, str]()
-        for slide_id, cell in self.cells(self.title(by), self.columns).items():
-            if value := patients.get(slide_id) if is_blank(cell) else cell:
-                groups[slide_id] = spellings.setdefault(folded(value), value)
+        """Name each slide's group: its value of that column, in one spelling.
+
+        A usual title of patients stands for the patient where it gives no value. Slides that are excluded, or have no
+        value, are absent.
+        """
+        slides = [slide_id for slide_id in self._frame.index if slide_id not in self.excluded]
+        known = {}
+        if patients.patient_titles([by]):
+            known = {slide_id: self.patient_of[slide_id] for slide_id in slides if self._names[slide_id]}
+            if not matching_title(by, self.titles):
+                self.require_patients(slide_id for slide_id in slides if slide_id in self.chosen)
+                return known
+        groups = {}
+        spellings: dict[str, str] = {}
+        for slide_id, cell in self.cells(self.title(by), slides).items():
+            if value := known.get(slide_id) if is_blank(cell) else cell:
+                groups[slide_id] = spellings.setdefault(value_key(value), value)
         return groups
 
-    @property
-    def _own_patient_title(self) -> str | None:
-        return self.title(self._patient_column) if self._patient_column else None
+    @cached_property
+    def _names(self) -> dict[str, dict[str, str]]:
+        slides = list(self._frame.index)
+        if self.patient_pattern:
+            title = f"{_PATTERN} {self.patient_pattern}"
+            cells = patients.names_by_pattern(self.patient_pattern, slides)
+        elif self.patient_column:
+            title = self.title(self.patient_column)
+            cells = self._column(title)
+        else:
+            return self._usual_names()
+        return patients.identifiers({slide_id: {title: cells.get(slide_id, "")} for slide_id in slides}, title)
+
+    def _refuse_disputed(self, title: str) -> None:
+        for slide_id, error in self.disputes[title].items():
+            if slide_id in self.chosen:
+                raise error
+
+    def _usual_names(self) -> dict[str, dict[str, str]]:
+        return patients.identifiers(self.columns)
+
+    def _column(self, title: str) -> Mapping[str, str]:
+        if title in self._frame:
+            return dict(zip(self._frame.index, self._frame[title], strict=True))
+        title = title.removeprefix(_OURS)
+        if title == "slide_id":
+            return {slide_id: slide_id for slide_id in self._frame.index}
+        if title in kinds.BARCODE_COLUMNS:
+            return {slide_id: kinds.barcode_cells(slide_id)[title] for slide_id in self._frame.index}
+        return self._file_columns.get(title, {}) if title in kinds.FILE_COLUMNS else {}
+
+    @cached_property
+    def _file_columns(self) -> Mapping[str, Mapping[str, str]]:
+        return self._read_files()
+
+    def _set_columns(self, columns: Mapping[str, Mapping[str, str]]) -> None:
+        added = pd.DataFrame(dict(columns), self._frame.index, dtype=object).fillna("")
+        kept = self._frame.drop(columns=list(columns), errors="ignore")
+        order = list(dict.fromkeys([*self.titles, *columns]))
+        self._frame = pd.concat([kept, added], axis="columns")[order]
+        self._forget_derived()
+
+    def _forget_derived(self) -> None:
+        for name in ("columns", "patient_of", "_names"):
+            vars(self).pop(name, None)

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from wsi_features.errors import RunError, without_secrets
 from wsi_features.slides.readers.storage.names import suffix_of
-from wsi_features.tables.reading import PREAMBLE_ROWS, Row, read_table
+from wsi_features.tables.cells import is_blank, title_key, unwrapped
+from wsi_features.tables.reading import PREAMBLE_ROWS, Row, Source, padded, read_table
 
 # Each in order of preference, and as `_key` writes them.
 _IDS = "slideid slide slidename wsiid wsiname imageid imagename sampleid".split()  # noqa: SIM905
@@ -30,7 +30,6 @@ _TOTAL = re.compile(
     r"((grand|sub) ?)?(totals?|sum|count|totale|totaal|summe|gesamt|合计|总计)\b[\s\d:=(),.n]*(slides)?", re.I
 )
 _SIGNED = re.compile(r"\w+://([^/]*@|.*[?&][\w-]*(sig|signature|token|key|credential)=)", re.I)
-_NOTHING = ("", "na", "n/a", "#n/a", "nan", "none", "null", "-")
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Listed:
 
 
 def read_list(
-    path: Path,
+    path: Source,
     id_column: str | None = None,
     exists: Callable[[str], bool] = lambda _: False,
     warn: Callable[[str], None] = lambda _: None,
@@ -87,7 +86,7 @@ def read_list(
 
 def _with_annotations(rows: list[Listed]) -> list[Listed]:
     for title in (title for title in rows[0].columns if _ANNOTATIONS.fullmatch(_key(title))):
-        cells = ["" if row.columns[title].lower() in _NOTHING else row.columns[title] for row in rows]
+        cells = ["" if is_blank(row.columns[title]) else row.columns[title] for row in rows]
         are_all_files = all(re.search(r"\w\.[a-z]\w{1,11}$", cell.lower()) for cell in cells if cell)
         if are_all_files or any(cell.lower().endswith((*ANNOTATION_SUFFIXES, ".jpg", ".jpeg")) for cell in cells):
             return [replace(row, annotations=cell) for row, cell in zip(rows, cells, strict=True)]
@@ -154,17 +153,12 @@ def parse_mpp(text: str) -> float:
 
 
 def _key(name: str) -> str:
-    """Make a title's key, so that `Slide ID`, `slide-id` and `slide_id` are one name.
-
-    A remark in brackets, such as a unit, is dropped.
-    """
-    if re.search(r"[,;\t|]", name):  # several names, not split
-        return name
-    plain = re.sub(r"(?<=\S)\s*[(\[].*[)\]]$", "", name.lower()).replace("µ", "u").replace("μ", "u")
-    return re.sub(r"[\W_]", "", plain) or name
+    """Make the key by which a title is known as a role. A remark in brackets, such as a unit, is dropped."""
+    without_remark = re.sub(r"(?<=\S)\s*[(\[][^,;\t|]*[)\]]$", "", name)
+    return title_key(without_remark).replace("μ", "u")
 
 
-def _roles(path: Path, header: list[str], id_column: str | None) -> dict[str, int]:
+def _roles(path: Source, header: list[str], id_column: str | None) -> dict[str, int]:
     keys = [_key(name) for name in header]
 
     def find(names: list[str]) -> int | None:
@@ -183,7 +177,7 @@ def _roles(path: Path, header: list[str], id_column: str | None) -> dict[str, in
     return {role: index for role, index in roles.items() if index is not None}
 
 
-def _chosen_column(path: Path, header: list[str], id_column: str) -> int:
+def _chosen_column(path: Source, header: list[str], id_column: str) -> int:
     if id_column in header:
         return header.index(id_column)
     if _key(id_column) in (keys := [_key(name) for name in header]):
@@ -193,7 +187,7 @@ def _chosen_column(path: Path, header: list[str], id_column: str) -> int:
     raise RunError(f"{path} has no column {id_column!r}.", f"Give --id-column one of: {', '.join(header)}.")
 
 
-def _id_position(path: Path, rows: list[Row], id_column: str | None, exists: Callable[[str], bool]) -> int:
+def _id_position(path: Source, rows: list[Row], id_column: str | None, exists: Callable[[str], bool]) -> int:
     first = rows[0].cells
     if id_column:
         return _chosen_column(path, first, id_column)
@@ -221,17 +215,12 @@ def _pattern(text: str) -> str:
     return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", text)) if re.search(r"\d", text) else "a"
 
 
-def _listed(path: Path, row: Row, header: list[str], roles: dict[str, int]) -> Listed:
+def _listed(path: Source, row: Row, header: list[str], roles: dict[str, int]) -> Listed:
     where = f"{path}, line {row.line}"
-    if len(row.cells) > len(header):
-        raise RunError(
-            f"{where} has {len(row.cells)} values, but the header names {len(header)} columns.",
-            "Put quotes around a value that holds the separator (such as 0,25), or name every column.",
-        )
-    cells = row.cells + [""] * (len(header) - len(row.cells))
+    cells = padded(path, row, len(header))
     values = {role: cells[index] for role, index in roles.items()}
-    values |= {role: "" for role in values if role != "name" and values[role].lower() in _NOTHING}
-    values["name"] = re.sub(r'^="(.*)"$', r"\1", values["name"]) or values.get("path", "")  # Excel's way to keep 007
+    values |= {role: "" for role in values if role != "name" and is_blank(values[role])}
+    values["name"] = unwrapped(values["name"]) or values.get("path", "")
     if not values["name"]:
         raise RunError(f"{where} has nothing in its {header[roles['name']]} column.", "Fill it in, or remove the row.")
     if re.search(r"[\r\n]", values["name"]):
@@ -240,7 +229,5 @@ def _listed(path: Path, row: Row, header: list[str], roles: dict[str, int]) -> L
     for index, (name, cell) in enumerate(zip(header, cells, strict=True)):
         if name and index not in roles.values() and kept.setdefault(name, cell) != cell:
             raise RunError(f"{where} has two values for {name!r}, which titles two columns.", "Rename one of them.")
-    kept = {
-        name: without_secrets(cell) if _SIGNED.match(cell) else cell for name, cell in kept.items()
-    }  # they are stored
+    kept = {name: without_secrets(cell) if _SIGNED.match(cell) else cell for name, cell in kept.items()}
     return Listed(row.line, columns=kept, **values)

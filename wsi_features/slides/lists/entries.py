@@ -15,6 +15,8 @@ from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, d
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.slides.readers.storage.names import base_name, safe_id, suffix_of, without_suffix
 from wsi_features.store.cohort_table import Row
+from wsi_features.tables.cells import is_missing, same_value
+from wsi_features.tables.reading import Source
 
 _MAX_ID_BYTES = 240
 
@@ -175,7 +177,7 @@ def _with_annotations(entry: Entry, files: Mapping[str, list[Path]]) -> Entry:
     return replace(entry, annotations=found[0])
 
 
-def read_labels(path: Path, id_column: str | None, ids: Collection[str], warn: Callable[[str], None]) -> list[Entry]:
+def read_labels(path: Source, id_column: str | None, ids: Collection[str], warn: Callable[[str], None]) -> list[Entry]:
     """Read a list that chooses among the slides `ids`. No file is looked for, so a path stays as it is typed."""
     rows = read_list(path, id_column, lambda text: _id_of(Listed(0, text)) in ids, warn)
     named = [Entry(row.name if row.name in ids else _id_of(row), row.line, columns=row.columns) for row in rows]
@@ -290,10 +292,13 @@ def _each_once(entries: Iterable[Entry], warn: Callable[[str], None]) -> list[En
                 f"The id {entry.id!r} is given to {conflict}{lines}.",
                 "Give each slide one row, with a path and a slide_id of its own, or choose another --id-column.",
             )
+        if entry is first:
+            continue
         for title, value in entry.columns.items():
-            if value and first.columns[title] not in ("", value):
+            if is_missing(first.columns[title]):
+                first.columns[title] = value or first.columns[title]
+            elif not is_missing(value) and not same_value(first.columns[title], value):
                 unclear[title].setdefault(entry.id, f"{entry.id} in lines {first.line} and {entry.line}")
-            first.columns[title] = first.columns[title] or value
     for title, places in unclear.items():
         for slide_id in places:
             by_id[slide_id].columns[title] = ""

@@ -1,0 +1,104 @@
+"""A condition such as `age>40` or `centre=C,D`. It is parsed, and never evaluated as code."""
+
+import csv
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from wsi_features.errors import RunError
+from wsi_features.tables.cells import is_missing, readings, same_value, some
+from wsi_features.tables.dates import read_dates
+from wsi_features.tables.labels import BOUND, read_column
+
+_SIGN = re.compile(r"[<>!=]=|<>|[<>=≥≤≠]")
+_SYNONYMS = {"==": "=", "<>": "!=", "≠": "!=", "≥": ">=", "≤": "<="}
+_ORDERS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_LISTED_VALUES = 30
+_EXAMPLES = "Write it like 'age>40', stain=HE, centre=C,D or 'grade!=1'. A shell needs the quotes around <, > and !."
+
+
+class Condition(NamedTuple):
+    name: str
+    sign: str
+    value: str
+
+    @classmethod
+    def parse(cls, text: str, find_title: Callable[[str], str | None]) -> "Condition":
+        """Split the text after the longest title, since a title such as `age>=65` may hold a sign itself."""
+        splits = [
+            cls(text[: sign.start()].strip(), _SYNONYMS.get(sign[0], sign[0]), text[sign.end() :].strip())
+            for sign in _SIGN.finditer(text)
+        ]
+        if not splits:
+            raise RunError(f"{text!r} is not a condition.", _EXAMPLES)
+        return next((split for split in reversed(splits) if find_title(split.name)), splits[0])
+
+    def __str__(self) -> str:
+        return "".join(self)
+
+    def test(self, cells: Mapping[str, str], column: list[str]) -> dict[str, bool | None]:
+        """Test the cells, which are by slide. None means that the cell does not say. `column` has every value."""
+        if self.sign in _ORDERS:
+            return dict.fromkeys(cells) | self._compare(cells)
+        wanted = self._values(column)
+        answers: dict[str, bool | None] = {}
+        for cell in set(cells.values()):
+            if any(same_value(cell, value) for value in wanted):
+                answers[cell] = self.sign == "="
+            else:
+                answers[cell] = None if is_missing(cell) else self.sign == "!="
+        return {slide_id: answers[cell] for slide_id, cell in cells.items()}
+
+    def _values(self, column: list[str]) -> list[str]:
+        def occurs(value: str) -> bool:
+            return any(same_value(value, cell) for cell in column)
+
+        parts = [part.strip() for part in next(csv.reader(self.value.splitlines(), skipinitialspace=True), [""])]
+        absent = [part for part in parts if not occurs(part)]
+        if not occurs(self.value):
+            if absent:
+                values = some([repr(cell) for cell in sorted(column) if cell], _LISTED_VALUES)
+                raise RunError(f"No slide has {absent[0]!r} as its {self.name}.", f"The values are: {values}.")
+            return parts
+        if len(parts) > 1 and not absent:
+            raise RunError(
+                f"In {self}, {self.value} could be one value or several.", "Put double quotes around each value."
+            )
+        return [self.value]  # the comma is part of it, as in 0,5
+
+    def _compare(self, cells: Mapping[str, str]) -> dict[str, bool | None]:
+        compare: Callable[[Any, Any], bool] = _ORDERS[self.sign]
+        if re.fullmatch(r"\d{4}-\d\d?-\d\d?", self.value):
+            day = read_dates(self.name, {"the condition": self.value})["the condition"]
+            return {slide_id: compare(date, day) for slide_id, date in read_dates(self.name, cells).items()}
+        limits = set(readings(self.value).values())
+        if "," not in self.value and "." in readings(self.value):
+            limits = {readings(self.value)["."]}
+        if len(limits) != 1:
+            raise RunError(
+                f"In {self}, {self.value!r} is not plainly one number or date.",
+                "Write it like 40, 0.5 or 2024-01-31, and give each condition its own option.",
+            )
+        limit = float(limits.pop())
+        numbers = read_column(self.name, cells)
+        if numbers.classes:
+            raise RunError(
+                f"{self} needs numbers, and {self.name} holds {some(numbers.classes)}.",
+                f"Name the values, as in {self.name}={numbers.classes[0]}. Compare dates with one like 2024-01-31.",
+            )
+        found: dict[str, bool | None] = {}
+        for slide_id, number in numbers.values.items():
+            answers = {compare(end, limit) for end in _extremes(cells[slide_id], number)}
+            found[slide_id] = answers.pop() if len(answers) == 1 else None
+        return found
+
+
+def _extremes(cell: str, number: float) -> list[float]:
+    """Return the ends of what a cell may stand for. An age of >89 is above 40, but may or may not be above 95."""
+    if not BOUND.fullmatch(cell):
+        return [number]
+    far_end = math.inf if cell[0] in ">≥" else -math.inf
+    includes_number = cell[0] in "≥≤" or cell[1] == "="
+    return [number if includes_number else math.nextafter(number, far_end), far_end]

@@ -1,0 +1,26 @@
+"""A column of dates. The whole column decides whether the day or the month comes first."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from wsi_features.errors import RunError
+from wsi_features.tables.cells import is_blank
+
+_FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y", "%d%b%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
+_REMEDY = "Write the dates as year-month-day, like 2024-01-31."
+
+
+def read_dates(title: str, cells: Mapping[str, str]) -> dict[str, pd.Timestamp]:
+    """Read the cells that are not blank, without their time of day. Raises RunError if two readings differ."""
+    typed = pd.Series({slide_id: cell for slide_id, cell in cells.items() if not is_blank(cell)}, dtype=object)
+    days = typed.str.replace(r"[ T]\d+:\d\d.*", "", regex=True).str.replace(r"[./]", "-", regex=True)
+    attempts = [pd.to_datetime(days, format=style, errors="coerce") for style in _FORMATS]
+    whole = [dates for dates in attempts if dates.notna().all()]
+    if not whole:
+        slide_id = max(attempts, key=lambda dates: dates.count()).isna().idxmax()
+        raise RunError(f"In the column {title}, {slide_id}'s {typed[slide_id]!r} cannot be read as a date.", _REMEDY)
+    if not whole[0].equals(whole[-1]):
+        example = typed[whole[0] != whole[-1]].iloc[0]
+        raise RunError(f"In the column {title}, {example!r} could begin with the day or with the month.", _REMEDY)
+    return dict(zip(typed.index, whole[0], strict=True))
