@@ -97,7 +97,6 @@ def test_each_tile_is_decoded_once_whatever_the_order(tmp_path, monkeypatch, shu
     coords = np.random.default_rng(0).permutation(coords) if shuffled else coords
     slide = open_slide(write_slide(tmp_path / "a.svs", tissue(1500, 1500)))
     patches = SlidePatches(slide, PatchGrid(coords, 0, 140, 140, 140), "black", icc=False)
-    patches.expect(patches.order)
     decoded, held, decode = [], [], TiledLevel._decode
 
     def counting(level, index, *rest):
@@ -106,6 +105,7 @@ def test_each_tile_is_decoded_once_whatever_the_order(tmp_path, monkeypatch, shu
         return decode(level, index, *rest)
 
     monkeypatch.setattr(TiledLevel, "_decode", counting)
+    patches.expect(patches.order)  # it decodes a sample, which the patches then share
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(patches.read, patches.order))
     assert Counter(decoded) == dict.fromkeys(range(12 * 12), 1)
