@@ -28,6 +28,7 @@ from wsi_features.options.extracting import (
 )
 from wsi_features.options.reading import Reading
 
+_MAGNIFICATIONS = (10, 20, 40)
 _SOURCES = {"images": Images, "shards": Shards, "prompts": Prompts}
 _GROUPS = {"inputs": Inputs, "patches": Patches, "models": Models, "runtime": Runtime, "vectors": Vectors}
 
@@ -89,6 +90,11 @@ class Job(Writing):
 
 
 def _expand_shorthands(command: str, given: dict[str, Any]) -> None:
+    if (mpp := given.get("mpp", 0)) in _MAGNIFICATIONS and "mag" not in given:
+        raise RunError(
+            f"--mpp {mpp:g} is very coarse, and looks like a magnification.",
+            f"For {mpp:g}x, write --mag {mpp:g}. If you do mean {mpp:g} µm per pixel, write --mag {10 / mpp:g}.",
+        )
     if "mag" in given:
         if "mpp" in given:
             raise RunError("--mag and --mpp say the same.", "Give only one of them.")

@@ -21,7 +21,7 @@ def out(cohort, tmp_path):
     write_slide(tmp_path / "s0.svs", tissue(400, 400), 0.265)
     write_slide(tmp_path / "s1.svs", tissue(300, 300), None)
     damage_tile(tmp_path / "s0.svs", 0)
-    cohort["csv"].write_text("slide_id,path,Patient,y,=note\ns0,,p1,1,=1+1\n@s1,s1.svs,,0,-2.5\n=gone,,p3,1,\n")
+    cohort["csv"].write_text("slide_id,path,Patient,y,=note\ns0,,p1,1,=1+1\n@s1,s1.svs,p2,0,-2.5\n=gone,,p3,1,\n")
     extract(**cohort, max_bad_patches=0.2, store_dtype="float16")
     return cohort["out"]
 
@@ -37,7 +37,7 @@ def test_clam_gets_float32_and_tables_without_formulas(out):
     assert dataset == [
         ["case_id", "slide_id", "Patient", "y", "'=note"],
         ["p1", "s0", "p1", "1", "'=1+1"],
-        ["_@s1", "_@s1", "", "0", "-2.5"],
+        ["p2", "_@s1", "p2", "0", "-2.5"],
     ]
     assert left_out[1][0] == "'=gone" and "no bag" in left_out[1][1]
     tensor = torch.load(to / "pt_files/_@s1.pt")

@@ -176,15 +176,15 @@ def square(x, y, properties):
 
 
 @pytest.mark.parametrize(
-    ("mask", "warned"),
+    "mask",
     [
-        (square(0, 0, {"objectType": "annotation", "classification": {"name": "Tumor"}}), False),
-        (square(512, 768, {"objectType": "annotation", "classification": {"name": "Tissue"}}), False),  # version 1's
-        (square(512, 768, {"tissue_id": 0}), True),
-        (square(0, 0, {}), True),
+        square(0, 0, {"objectType": "annotation", "classification": {"name": "Tumor"}}),
+        square(512, 768, {"objectType": "annotation", "classification": {"name": "Tissue"}}),  # version 1's
+        square(512, 768, {"tissue_id": 0}),
+        square(0, 0, {}),
     ],
 )
-def test_masks_and_contours_land_right_on_a_slide_with_bounds(tmp_path, caplog, mask, warned):
+def test_masks_and_contours_land_right_on_a_slide_with_bounds(tmp_path, mask):
     write_scn(tmp_path / "a.scn", tissue(1024, 512), (512, 768))
     (tmp_path / "m.geojson").write_text(mask)
     for out, name in (("first", "m.geojson"), ("second", "first/contours/a.geojson")):
@@ -193,7 +193,6 @@ def test_masks_and_contours_land_right_on_a_slide_with_bounds(tmp_path, caplog, 
         assert load_features(tmp_path / out, "a").coords.tolist() == [[512, 768], [768, 768]]
         (feature,) = json.loads((tmp_path / out / "contours/a.geojson").read_text())["features"]
         assert shapely.geometry.shape(feature["geometry"]).bounds == (0, 0, 512, 256)
-    assert ("check its overlay" in caplog.text) == warned
 
 
 def test_a_picture_of_only_the_scanned_part_is_a_mask_too(tmp_path):

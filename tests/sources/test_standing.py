@@ -56,7 +56,7 @@ def states(out, capsys):
         lambda folder: (folder / "m.json").write_text(box(512)),
     ],
 )
-def test_every_command_agrees_on_a_changed_input_and_only_that_slide_is_redone(study, tmp_path, capsys, caplog, change):
+def test_every_command_agrees_on_a_changed_input_and_only_that_slide_is_redone(study, tmp_path, capsys, change):
     extract(**study)
     change(tmp_path)
     out = str(study["out"])
@@ -64,11 +64,9 @@ def test_every_command_agrees_on_a_changed_input_and_only_that_slide_is_redone(s
     assert BagDataset(out).slide_ids == ["b"]
     main(["export", out, "--format", "clam", "--to", str(tmp_path / "clam")])
     assert [path.name for path in tmp_path.glob("clam/h5_files/*")] == ["b.h5"]
-    caplog.clear()
-    load_features(out, "a")
-    assert "--redo-changed" in caplog.text and "--redo-changed" in extract(**study)["a"].remedy
     with pytest.raises(WsiFeaturesError, match="--redo-changed"):
         load_features(out, "a")
+    assert "--redo-changed" in extract(**study)["a"].remedy
     outcomes = extract(**study, redo_changed=True)
     assert [(item.state, item.skipped) for item in outcomes.values()] == [("done", False), ("done", True)]
     assert main(["verify", out, "--recompute", "2"]) == 0 and work_files(study["out"]) == []

@@ -67,6 +67,6 @@ def _print_faults(verdicts: list[Verdict]) -> bool:
     doubts = [(item.slide_id, text, "") for item in verdicts for text in item.warnings]
     faults = [(item.slide_id, item.fault, item.remedy) for item in verdicts if item.fault]
     print_group(console(), "Not fully checked", "yellow", unchecked, "")
-    print_group(console(), "Worth a look", "yellow", doubts, "", limit=None)
+    print_group(console(), "Worth a look", "yellow", doubts, "")
     print_group(console(), "Faults", "red", faults, "", limit=None)
     return bool(faults)

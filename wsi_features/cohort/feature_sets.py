@@ -18,7 +18,7 @@ from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
 from wsi_features.remote.address import Address
 from wsi_features.slides.lists.entries import Entry
-from wsi_features.sources.slides.standing import Condition, Standing
+from wsi_features.sources.slides.standing import Standing
 from wsi_features.sources.slides.standings import Standings
 from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
 from wsi_features.store.index import Index
@@ -103,6 +103,11 @@ class FeatureSet(PatchSet):
         """Return the same set with all its patches."""
         return self
 
+    @property
+    def meaning(self) -> dict[str, list[str]]:
+        """Return the `choice` in a form that is the same however its classes were typed."""
+        return {}
+
     def vectors(self, name: str) -> VectorFolder:
         """Find the place for a method's vectors of the chosen patches."""
         words = [word for key, names in self.choice.items() for word in (key, *names)]
@@ -157,21 +162,14 @@ class OwnFeatures(FeatureSet):
     def outcome(self, item: str) -> Outcome:
         return self.standing(item).outcome
 
-    def file(self, slide_id: str, *, if_outdated: Callable[[str], None] | None = None) -> OwnFile:
-        """Return the slide's features.
-
-        With `if_outdated`, the features of a slide that has changed since are returned too, and it is told.
-        """
+    def file(self, slide_id: str) -> OwnFile:
         path = self.folder.h5(slide_id)
         try:
             status = path.stat()  # before the header is read, so that a newer file does not pass for it
         except OSError:
             status = None
         found = self.standing(slide_id)
-        is_outdated = found.condition in (Condition.CHANGED, Condition.MAYBE_CHANGED) and not (found.note or found.mark)
-        if if_outdated and is_outdated:
-            if_outdated(f"{found.reason} {found.remedy}")
-        if status and found.header and (found.is_usable or (if_outdated and is_outdated)):
+        if status and found.header and found.is_usable:
             return OwnFile.of(path, status, found.header)
         outcome = found.outcome
         if outcome.state == "empty":

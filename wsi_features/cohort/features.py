@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures
+from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.pictures import drawing
 from wsi_features.cohort.pictures.patches import PatchPictures
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.engine.events import log_event, warner
 from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
 from wsi_features.options.declaring import build, home_expanded, takes
@@ -97,6 +97,7 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
     """
     root, reading = home_expanded(out).absolute(), build(Reading, options)
     features = _feature_set(root, reading, encoder, slide_id)
+    require_in_cohort(_kept_cohort(root, reading), slide_id)
     slide = _load(features, slide_id)
     assert slide.file
     coords, failed_coords = slide.places
@@ -118,11 +119,16 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
     )
 
 
+def require_in_cohort(cohort: Cohort, slide_id: str) -> None:
+    """Refuse a slide that is asked for by name, if it is excluded or fails a condition."""
+    for item in chain.from_iterable(cohort.left_out.values()):
+        if item.slide_id == slide_id:
+            remedy = "Change `where`, or take the slide back with `wsi-features exclude --undo`."
+            raise UnitError(f"{slide_id} is left out. {item.reason}", remedy)
+
+
 def _load(features: FeatureSet, slide_id: str) -> CohortSlide:
-    # The slide is asked for by name, so a whole file is given until a run or `verify` has ruled against it.
     try:
-        if isinstance(features, OwnFeatures):
-            return CohortSlide(features, slide_id, features.file(slide_id, if_outdated=warner(log_event)))
         return CohortSlide(features, slide_id, features.file(slide_id))
     except (Empty, UnitError) as error:
         outcome = features.outcome(slide_id)

@@ -19,8 +19,11 @@ from wsi_features.slides.bags.measures import read_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.slides.readers import open_for_overview, open_slide
 from wsi_features.slides.readers.base import Slide
+from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES
 from wsi_features.store.hdf5 import attributes_of, open_h5
+from wsi_features.store.identity import fingerprint
 
+_TILE_AGAIN = "Run extract again, which restores the bag and embeds only what has changed."
 _BAG_ATTRIBUTES = (
     *("wsi_features", "patch_size_level0", "target_patch_size", "mpp", "level_dim", "downsample"),
     *("doubt", "scene_corners"),
@@ -89,6 +92,34 @@ class CohortSlide:
             return None
         rows = rows_at(bag.coords, self.places[0])
         return bag.measures.of_rows(rows) if (rows >= 0).all() else None
+
+    def checked_measures(self) -> PatchMeasures | None:
+        """Return the measures for a result that rests on them. Raises UnitError if they have been lost."""
+        if self.measures or self.entry.bag or not self.patch_set.is_ours:
+            return self.measures
+        path = self.patch_set.out.bag(self.id)
+        if self.bag is None and not path.parent.is_dir():  # the features were passed on without any bags
+            return None
+        if self.bag is None:
+            raise UnitError(f"Its bag, {path}, is {'damaged' if path.exists() else 'missing'}.", _TILE_AGAIN)
+        if self.bag.measures:
+            raise UnitError(f"Its bag, {path}, is not the one that its features were made from.", _TILE_AGAIN)
+        return None
+
+    def drawn_shares(self) -> dict[str, np.ndarray]:
+        """Return each patch's share of each drawn class. Raises UnitError unless we know what is drawn on the slide."""
+        measures, path = self.checked_measures(), self.entry.annotations
+        if path is None:
+            return measures.class_shares if measures else {}
+        if self.entry.bag:
+            raise UnitError("Its annotations were not laid on its bag, which is another tool's.", "Have it tiled.")
+        recorded = self.bag and self.bag.made_with.get("annotations")
+        if not measures or not recorded:
+            raise UnitError(f"Nothing records which of its patches lie in the regions of {path}.", _TILE_AGAIN)
+        with suppress(OSError):  # if the drawing is not at hand, the record stands
+            if path.is_file() and fingerprint(path, whole_below=WHOLE_FILE_BYTES) != recorded:
+                raise UnitError(f"Its annotations, {path}, have changed since it was tiled.", _TILE_AGAIN)
+        return measures.class_shares
 
     def open(self) -> Slide:
         """Open the slide as it was tiled."""

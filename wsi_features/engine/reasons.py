@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 EXAMPLES = 5
 # What differs from one slide to the next: a quoted cell, a path, a file's name, or a word with a digit in it.
-_PARTICULAR = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|[^\s/\\]*[/\\]\S*|\S+\.[A-Za-z]\w{1,7}\b|\S*\d\S*""")
+# A condition such as age>40 is not among them.
+_PARTICULAR = re.compile(
+    r"""(?<!\w)'[^']*'|"[^"]*"|(?<!\S)(?:\S*[/\\]\S*|\S+\.[A-Za-z]\w{1,7}\b|[^\s<>=]*\d[^\s<>=]*(?!\S))"""
+)
 _SAME_BAG = re.compile(r"^.*(?=, which is in the same bag)")
 
 
@@ -54,5 +57,5 @@ def _kind(name: str, reason: str) -> str:
 
 
 def _without_name(name: str, reason: str) -> str:
-    # A slide may well be called "a", so a short name counts only as part of a path, which the caller deals with.
+    # A slide may well be called "a", so a short name counts only as part of a path.
     return reason.replace(name, "0") if len(name) > 3 else reason

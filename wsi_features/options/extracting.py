@@ -188,6 +188,7 @@ class Vectors:
     by: str | None = option(
         None, "a vector for each value of this column, such as case_id (default: each slide)", "COLUMN"
     )
+    pool: tuple[str, ...] = option((), "with --by: join slides although they differ in this column", "COLUMN")
     of_encoder: str | None = option(
         None, "whose features (default: all that suit the method)", "NAME", flags=("--encoder",)
     )

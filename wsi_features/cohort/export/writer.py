@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -17,7 +17,7 @@ from wsi_features.cohort.export.formats import FORMATS, Format
 from wsi_features.cohort.export.names import OWN_NAMES, distinct, file_names
 from wsi_features.cohort.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
 from wsi_features.cohort.export.vectors import export_vectors
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, describe_left_out, files_of
 from wsi_features.cohort.foreign.names import name_in
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
@@ -33,7 +33,7 @@ from wsi_features.store.claims import Claims
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
 from wsi_features.store.spreadsheet import write_table
-from wsi_features.tables.labels import folded, is_blank
+from wsi_features.tables.cells import folded, is_blank
 from wsi_features.tables.patients import patient_warnings, titles_of
 
 _GRID_SAMPLE = 200
@@ -101,17 +101,31 @@ def _export(
     if features and options.format == "trident" and features.name == DEFAULT_ENCODER != layout.encoder:
         with suppress(OSError):  # scripts know it by the name that it first had
             (root / f"features_{features.name}").symlink_to(f"features_{layout.encoder}")
-    _write_dataset(cohort, style, exported, to / "dataset.csv", emit)
+    unplaced = _without_patient(cohort, exported) if options.format in FORMATS else {}
+    in_table = {slide_id: name for slide_id, name in exported.items() if slide_id not in unplaced}
+    _write_dataset(cohort, style, in_table, to / "dataset.csv", emit)
+    if unplaced:
+        warn(describe_left_out(unplaced.values(), listed_in=str(to / "left_out.csv")))
     left_out = [
         LeftOut(slide_id, outcomes[slide_id].reason, outcomes[slide_id].remedy)
         for slide_id in patch_set.slide_ids
         if slide_id not in exported
     ]
-    write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], (item[:3] for item in left_out))
+    listed = [*left_out, *unplaced.values(), *(item for step in cohort.left_out.values() for item in step)]
+    write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], (item[:3] for item in listed))
     if features and options.format not in ("patches", "qupath"):
         for text in export_vectors(cohort, features, exported, to):
             warn(text)
     return Export(to, root, len(exported), left_out)
+
+
+def _without_patient(cohort: Cohort, slides: Collection[str]) -> dict[str, LeftOut]:
+    """Find the slides with a blank patient among known ones. The other tool's folds would take each for a new one."""
+    blank = cohort.table.without_patient(slides)
+    reason = "Its patient is blank, so its features are exported without a row in dataset.csv."
+    if len(blank) == len(slides):
+        return {}
+    return {slide_id: LeftOut(slide_id, reason, "Fill in its patient, and export again.") for slide_id in blank}
 
 
 def _write_dataset(cohort: Cohort, style: Format, names: Mapping[str, str], path: Path, emit: Emit) -> None:

@@ -28,8 +28,8 @@ class Areas(NamedTuple):
 
 def areas_of(slide: CohortSlide, scores: Scores) -> Areas:
     weights = own_shares(slide.placed.coords, slide.placed.side) if slide.placed else np.ones(len(scores.labels))
-    if slide.measures:
-        weights = weights * slide.measures.tissue_share
+    if measures := slide.checked_measures():
+        weights = weights * measures.tissue_share
     count, mpp = len(scores.classes), slide.attributes.get("level0_mpp")
     tissue = np.bincount(scores.labels, weights, count)
     mm2 = tissue * (slide.attributes["patch_size_level0"] * mpp / 1000) ** 2 if mpp else None

@@ -8,6 +8,7 @@ import numpy as np
 
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.maps.names import one_called
 from wsi_features.cohort.maps.patch_map import MAP_FILE, PatchMap, Scores, maps_folder, stored_map
 from wsi_features.cohort.slide import rows_at
 from wsi_features.errors import RunError, UnitError
@@ -43,8 +44,10 @@ class Atlas:
     def find(self, features: FeatureSet, text: str) -> tuple[BoundMap, int] | None:
         """Look up MAP:CLASS. Return None if no map has that name."""
         name, colon, wanted = text.partition(":")
-        bound = next((item for key, item in self.of(features).items() if key.lower() == name.strip().lower()), None)
-        return (bound, bound.map.class_called(wanted)) if bound and colon else None
+        maps = self.of(features)
+        if not colon or (found := one_called(name, maps)) is None:
+            return None
+        return maps[found], maps[found].map.class_called(wanted)
 
     def scores(self, bound: BoundMap, slide_id: str, file: FeatureFile) -> Scores:
         """Score the rows of `file`, which may be another encoder's, or only some of the slide's."""

@@ -10,12 +10,15 @@ import numpy as np
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.maps.atlas import Atlas
+from wsi_features.cohort.maps.names import twins_of
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.encoders.slide.rows import chosen_blocks
 from wsi_features.engine.events import Outcome
+from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError
 from wsi_features.slides.tissue.annotations import class_key
+from wsi_features.store.folder import VectorFolder
 from wsi_features.store.identity import digest
 from wsi_features.store.index import Index
 
@@ -86,6 +89,16 @@ class ChosenFeatures(FeatureSet):
     def index(self) -> Index | None:
         return self._whole.index
 
+    @property
+    def meaning(self) -> dict[str, list[str]]:
+        return {key: sorted(set(map(self._meaning_of, names))) for key, names in self.choice.items()}
+
+    def vectors(self, name: str) -> VectorFolder:
+        folder = super().vectors(name)
+        if any(map(self._has_twin, self._in_maps)):  # the folder's name has no case
+            return self.folder.vectors(f"{folder.root.name}-{digest(self.meaning)[:6]}")
+        return folder
+
     def stored_ids(self) -> list[str]:
         return self._whole.stored_ids()
 
@@ -105,23 +118,42 @@ class ChosenFeatures(FeatureSet):
 
     def _in_any(self, names: Sequence[str], slide: CohortSlide, file: FeatureFile) -> np.ndarray:
         shares = np.zeros(file.count)
-        for name in names:
-            if found := self._in_maps[name]:
-                shares += self._atlas.scores(found[0], slide.id, file).labels == found[1]
-            elif slide.measures:
-                drawn = slide.measures.class_shares
-                shares += sum(values for own, values in drawn.items() if class_key(own) == class_key(name))
+        for bound, number in {found for name in names if (found := self._in_maps[name])}:
+            shares += self._atlas.scores(bound, slide.id, file).labels == number
+        if drawn := {class_key(name) for name in names if not self._in_maps[name]}:
+            shares += sum(values for name, values in slide.drawn_shares().items() if class_key(name) in drawn)
         return shares >= MOSTLY
+
+    def _meaning_of(self, text: str) -> str:
+        """Spell a class in one way, however it was typed."""
+        found = self._in_maps[text]
+        return f"{found[0].map.name}:{found[0].map.classes[found[1]]}" if found else class_key(text)
+
+    def _has_twin(self, text: str) -> bool:
+        """Whether it names a map or a class from which another differs only in case."""
+        if not (found := self._in_maps[text]):
+            return False
+        classes = found[0].map.classes
+        return bool(twins_of(found[0].map.name, self._atlas.of(self._whole)) or twins_of(classes[found[1]], classes))
 
     def _require_drawn(self, names: list[str]) -> None:
         """Refuse a class that no slide has. It looks only as far as the first slide that has each."""
         wanted, seen = {class_key(name): name for name in names}, dict[str, str]()
+        unread = []
         for slide_id in self.all_ids:
             if wanted.keys() <= seen.keys():
                 return
-            bag = CohortSlide(self._whole, slide_id).bag
+            slide = CohortSlide(self._whole, slide_id)
+            bag = slide.bag
+            if slide.entry.annotations and bag is None:
+                unread.append(slide_id)
             seen |= {class_key(name): name for name in (bag.measures.class_shares if bag and bag.measures else ())}
         if missing := [name for key, name in wanted.items() if key not in seen]:
+            if unread:
+                raise RunError(
+                    f"No bag has the class {missing[0]!r}, but those of {some_of(unread)} are missing or damaged.",
+                    "Run extract again, which restores them.",
+                )
             maps = self._atlas.of(self._whole).values()
             known = [*seen.values(), *(f"{item.map.name}:{name}" for item in maps for name in item.map.classes)]
             raise RunError(

@@ -10,14 +10,15 @@ import numpy as np
 
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.maps.names import one_called
 from wsi_features.errors import RunError, UnitError
-from wsi_features.slides.tissue.annotations import class_key
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
-from wsi_features.tables.labels import folded
+from wsi_features.tables.cells import folded
 
 MAP_FILE, HELD_OUT_FILE, AREAS_FILE = "map.safetensors", "held_out.json", "areas.csv"
+LEFT_OUT_FILE = "left_out.csv"
 _STACK = 32
 
 
@@ -47,10 +48,9 @@ class PatchMap:
         return digest([self.about["classes"], self.weights[0].tolist(), self.biases[0].tolist()])[:16]
 
     def class_called(self, name: str) -> int:
-        keys = list(map(class_key, self.classes))
-        if class_key(name) not in keys:
+        if (found := one_called(name, self.classes)) is None:
             raise RunError(f"The map {self.name} has no class {name!r}.", f"It has {', '.join(self.classes)}.")
-        return keys.index(class_key(name))
+        return self.classes.index(found)
 
     def fit_for(self, slide_id: str, patient: str) -> int:
         return self.held_out.get("slides", {}).get(slide_id) or self.held_out.get("patients", {}).get(

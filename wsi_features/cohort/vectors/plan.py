@@ -8,8 +8,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.vectors.groups import groups_of, has_own_table, splitting_conditions, where_in_name
+from wsi_features.cohort.vectors.reading import has_same_choice
 from wsi_features.cohort.vectors.unit import VectorOutput
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.catalogue import hub
@@ -22,6 +25,7 @@ from wsi_features.engine.events import Emit, LeftOut, Loading, Note, warner
 from wsi_features.errors import RunError
 from wsi_features.options.extracting import Vectors
 from wsi_features.options.reading import Reading
+from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.identity import digest
 from wsi_features.store.vector_files import is_another_tools
@@ -99,30 +103,36 @@ class VectorPlan:
         features = {own.name: digest(own.recipe.digest)[:16] for own in inputs}
         recipe: dict[str, Any] = {"method": method.name, **encoder.identity, "features": features, **last.choice}
         recipe |= {name: value for name, value in {"by": by, "max_patches": options.max_patches}.items() if value}
+        if where := splitting_conditions(cohort, by):
+            recipe["where"] = where
+        folder = last.vectors(method.name + where_in_name(where) + (f"-by-{options.by}" if by else ""))
+        stored = read_json(folder.recipe_path)
+        if isinstance(stored, dict) and has_same_choice(cohort, last, stored):  # however its classes were typed
+            recipe |= {key: stored[key] for key in last.choice}
         return VectorOutput(
-            folder=last.vectors(method.name + (f"-by-{options.by}" if by else "")),
+            folder=folder,
             grid=last.grid,
             inputs=inputs,
             method=method,
             recipe=recipe,
             published=hub.origin_of(encoder.files[0]) if encoder.files else {},
             groups=self._groups(cohort, last.slide_ids, by),
-            has_own_table=cohort.has_own_table,
+            has_own_table=has_own_table(cohort),
+            is_narrowed=has_own_table(cohort) or bool(cohort.options.where),
+            excluded=read_exclusions(cohort.root).keys(),
             model=lambda width: self.model(encoder, width),
         )
 
     def _groups(self, cohort: Cohort, slide_ids: list[str], by: str | None) -> dict[str, list[str]]:
         if by is None:
             return {slide_id: [slide_id] for slide_id in slide_ids}
-        group_of, groups, left_out = cohort.table.group_of(by), dict[str, list[str]](), []
-        for slide_id in slide_ids:
-            if slide_id in group_of:
-                groups.setdefault(group_of[slide_id], []).append(slide_id)
-            else:
-                left_out.append(LeftOut(slide_id, cohort.table.why_blank(slide_id, by)))
+        group_of = cohort.table.group_of(by)
+        left_out = [LeftOut(name, cohort.table.why_blank(name, by)) for name in slide_ids if name not in group_of]
         if left_out:
             self._emit(Note(describe_left_out(left_out), warning=True))
-        return {name: sorted(slides) for name, slides in groups.items()}
+        groups = groups_of(cohort, by, slide_ids)
+        require_alike(cohort, groups.values(), [by, *self._options.pool], f"A vector by {by}")
+        return {group_of[name]: groups[group_of[name]] for name in slide_ids if name in group_of}  # in the list's order
 
     def model(self, encoder: SlideEncoder, width: int) -> Summarise:
         with self._loading:

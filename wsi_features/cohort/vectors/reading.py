@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,15 +10,17 @@ import numpy as np
 from wsi_features.cohort.derived import stamp_of, why_outdated
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, files_of
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.vectors.groups import groups_of, has_own_table, splitting_conditions, where_in_name
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError, UnitError
 from wsi_features.options.declaring import build, home_expanded, takes
 from wsi_features.options.reading import Reading
-from wsi_features.store.cohort_table import title_key
+from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import VectorFolder
 from wsi_features.store.vector_files import AGGREGATE_AGAIN, VectorTable, read_table, read_vector, seal_of
+from wsi_features.tables.cells import title_key
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,7 +44,7 @@ def load_vectors(
     cohort = Cohort(home_expanded(out), build(Reading, options))
     sets = cohort.feature_sets([encoder] if encoder else [])
     stored = [(features, vectors) for features in sets for vectors in features.folder.all_vectors()]
-    chosen = [(features, vectors) for features, vectors in stored if _is_meant(features, vectors, method, by)]
+    chosen = [(features, vectors) for features, vectors in stored if _is_meant(cohort, features, vectors, method, by)]
     if len(chosen) != 1:
         names = ", ".join(os.path.relpath(vectors.table, out) for _, vectors in chosen or stored) or "no vectors"
         remedy = (
@@ -49,12 +52,17 @@ def load_vectors(
         )
         raise RunError(f"{out} has {names}.", remedy)
     table, reasons = current_table(cohort, *chosen[0])
+    wanted = set(cohort.slide_ids)
+    table = table.only([not wanted.isdisjoint(stamp) for stamp in table.sources])
+    reasons = dict.fromkeys(_without_vector(cohort, chosen[0][0], table), "It has no vector yet.") | reasons
     if reasons:
-        left_out = describe_left_out((LeftOut(*item) for item in reasons.items()), "vector")
+        left_out = describe_left_out(
+            (LeftOut(*item) for item in reasons.items()), "vector", 'the table\'s attrs["left_out"]'
+        )
         warner(log_event)(f"{left_out}\n{AGGREGATE_AGAIN}")
-    if cohort.chosen is not None:
-        table = table.only([not stamp.keys().isdisjoint(cohort.chosen) for stamp in table.sources])
-    return pd.DataFrame(table.features, pd.Index(table.ids, dtype=object, name=table.recipe.get("by", "slide_id")))
+    frame = pd.DataFrame(table.features, pd.Index(table.ids, dtype=object, name=table.recipe.get("by", "slide_id")))
+    frame.attrs["left_out"] = reasons
+    return frame
 
 
 def current_table(cohort: Cohort, features: FeatureSet, vectors: VectorFolder) -> tuple[VectorTable, dict[str, str]]:
@@ -98,8 +106,36 @@ def verify_vectors(cohort: Cohort, features: FeatureSet, vectors: VectorFolder) 
         yield Verdict(name, vectors.name, fault=fault, remedy=AGGREGATE_AGAIN if fault else "")
 
 
-def _is_meant(features: FeatureSet, vectors: VectorFolder, method: str | None, by: str | None) -> bool:
-    name = title_key(vectors.root.name)
+def has_same_choice(cohort: Cohort, features: FeatureSet, recipe: dict[str, Any]) -> bool:
+    """Whether vectors with that recipe were made from the patches that `features` chooses."""
+    with suppress(RunError):  # its map has gone
+        made_from = cohort.narrowed(features.whole, recipe.get("inside", ()), recipe.get("outside", ()))
+        return made_from.meaning == features.meaning
+    return False
+
+
+def _without_vector(cohort: Cohort, features: FeatureSet, table: VectorTable) -> list[str]:
+    """List the slides or groups that lack a vector, as after `aggregate` on a part of the cohort."""
+    covered = {name for stamp in table.sources for name in stamp}
+    lacking = [name for name in features.slide_ids if name not in covered]
+    with suppress(RunError):  # its column, map or other encoder has gone
+        slides = list(files_of(_inputs(cohort, features, table.recipe), lacking)[0])
+        names = groups_of(cohort, table.recipe["by"], slides) if "by" in table.recipe else slides
+        present = set(table.ids)
+        return [name for name in names if name not in present]
+    return []
+
+
+def _is_meant(cohort: Cohort, features: FeatureSet, vectors: VectorFolder, method: str | None, by: str | None) -> bool:
+    recipe = read_json(vectors.recipe_path)
+    recipe = recipe if isinstance(recipe, dict) else dict(features.choice)
+    where = recipe.get("where", [])
+    with suppress(RunError):  # its column has gone
+        if where != splitting_conditions(cohort, recipe.get("by")):
+            return False
+    if features.choice and not has_same_choice(cohort, features, recipe):
+        return False
+    name = title_key(vectors.root.name.replace(where_in_name(where), ""))
     if method:
         return name == title_key(features.vectors(method.rpartition(":")[2] + (f"-by-{by}" if by else "")).root.name)
     if not by and not features.choice:
@@ -119,18 +155,24 @@ def _inputs(cohort: Cohort, features: FeatureSet, recipe: dict[str, Any]) -> lis
 
 def _outdated(cohort: Cohort, features: FeatureSet, table: VectorTable) -> dict[str, str]:
     """Say by id why a vector is outdated. Features that have been deleted change nothing."""
-    try:
-        inputs, by = _inputs(cohort, features, table.recipe), table.recipe.get("by")
-    except RunError as error:  # its other encoder or its map has gone
-        return dict.fromkeys(table.ids, error.cause)
+    by = table.recipe.get("by")
     groups: dict[str, list[str]] | None = None
-    if by and not table.recipe.get("own_list") and not cohort.has_own_table:
-        groups, group_of = {}, cohort.table.group_of(by)
-        for slide_id in group_of.keys() & features.all_ids:
-            groups.setdefault(group_of[slide_id], []).append(slide_id)
+    try:
+        inputs = _inputs(cohort, features, table.recipe)
+        if by and not table.recipe.get("own_list") and not has_own_table(cohort):
+            groups = groups_of(cohort, by, features.all_ids, table.recipe.get("where", ()))
+    except RunError as error:  # its other encoder, its map or its column has gone
+        return dict.fromkeys(table.ids, error.cause)
+    excluded = read_exclusions(cohort.root).keys() if by else set()
     stored, reasons = set(features.stored_ids()), {}
     for name, stamp in zip(table.ids, table.sources, strict=True):
         is_deleted = stored.isdisjoint(stamp) and not any(features.folder.note(item).exists() for item in stamp)
-        if not is_deleted and (reason := why_outdated(stamp, inputs, None if groups is None else groups.get(name, []))):
+        if stamp.keys() <= excluded:  # nobody is given it
+            continue
+        if taken_out := sorted(stamp.keys() & excluded):
+            reasons[name] = f"It holds {taken_out[0]}, which has been excluded since."
+        elif not is_deleted and (
+            reason := why_outdated(stamp, inputs, None if groups is None else groups.get(name, []))
+        ):
             reasons[name] = reason
     return reasons

@@ -1,6 +1,6 @@
 """A slide's or a patient's vector as a unit for the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +35,8 @@ class VectorOutput(Output):
     published: dict[str, str]  # where the weights are from
     groups: dict[str, list[str]]
     has_own_table: bool  # a list or a clinical table chose the slides or their groups
+    is_narrowed: bool  # the folder may have other slides, whose vectors must stay
+    excluded: Collection[str]
     model: Callable[[int], Summarise]  # for the width of the features
     _vectors: dict[str, tuple[str, np.ndarray]] = field(default_factory=dict)
 
@@ -48,7 +50,7 @@ class VectorOutput(Output):
                 raise UnitError(
                     f"It is left out, since the {self.inputs[-1].name} features of {item.slide_id} are not usable. "
                     + item.reason,
-                    "Finish those slides with extract, or leave them out of a list given with --csv.",
+                    "Finish those slides with extract, or leave them out with exclude, or of a list given with --csv.",
                 )
         if not files:
             raise Empty(left_out[0].reason)
@@ -75,16 +77,17 @@ class VectorOutput(Output):
         old = None
         with suppress(UnitError):
             old = read_table(self.folder.table)
-        rows = self._rows_of_others(old) if old and self.has_own_table else {}
+        rows = self._rows_of_others(old) if old and self.is_narrowed else {}
         for unit_id in self.groups:
             with suppress(UnitError, Empty, OSError):  # its outcome has said why
                 files = self.files(unit_id)
                 if (vector := self.stored(unit_id, files)) is not None:
                     rows[unit_id] = vector, stamp_of(files)
-        if old and self.has_own_table:
+        if old and self.is_narrowed:
             rows = {name: rows[name] for name in old.ids if name in rows} | rows
         features = np.stack([vector for vector, _ in rows.values()]) if rows else np.empty((0, 0), np.float32)
-        recipe = self.recipe | ({"own_list": True} if self.has_own_table else {})
+        keeps_listed = old is not None and self.is_narrowed and old.recipe.get("own_list")
+        recipe = self.recipe | ({"own_list": True} if self.has_own_table or keeps_listed else {})
         table = VectorTable(recipe, list(rows), features, [stamp for _, stamp in rows.values()])
         if old is None or old.checksum != table.checksum:
             publish(self.folder.table, lambda file: write_table(file, table), self.folder.work)
@@ -95,7 +98,7 @@ class VectorOutput(Output):
         """Keep the current vectors of the slides that this run did not choose."""
         if seal_of(old.recipe, {}) != seal_of(self.recipe, {}):
             return {}
-        chosen = {slide_id for slides in self.groups.values() for slide_id in slides}
+        chosen = {slide_id for slides in self.groups.values() for slide_id in slides} | set(self.excluded)
         return {
             name: (vector, stamp)
             for name, vector, stamp in zip(old.ids, old.features, old.sources, strict=True)

@@ -41,8 +41,12 @@ class Palette:
         self._numbers: dict[str, int] = {}
 
     def legend(self, classes: Iterable[str]) -> list[tuple[str, str]]:
-        numbers = self._numbers
-        return [(name, COLOURS[numbers.setdefault(class_key(name), len(numbers)) % len(COLOURS)]) for name in classes]
+        numbers, keys = self._numbers, dict[str, str]()
+        names = list(classes)
+        for name in dict.fromkeys(names):
+            # An earlier release's map may have two classes that differ only in case.
+            keys[name] = f"\0{name}" if class_key(name) in keys.values() else class_key(name)
+        return [(name, COLOURS[numbers.setdefault(keys[name], len(numbers)) % len(COLOURS)]) for name in names]
 
     def colours(self, classes: Iterable[str]) -> np.ndarray:
         return np.array([ImageColor.getrgb(colour) for _, colour in self.legend(classes)], np.uint8)

@@ -27,6 +27,7 @@ _KINDS = (
 class Annotations:
     classes: list[str]
     union: Callable[[list[str]], Region]  # of some of its own classes
+    without_area: Collection[str] = ()  # the classes that were drawn only as lines or points
 
     def region(self, names: Iterable[str]) -> Region:
         wanted = set(map(class_key, names))
@@ -44,12 +45,18 @@ def class_key(name: str) -> str:
 def read_annotations(path: Path, info: SlideInfo, warn: Warn) -> Annotations:
     with _reading(path):
         if path.suffix.lower() in SUFFIXES:
-            shapes = read_drawing(path).placed(info, warn)
+            drawing = read_drawing(path)
+            shapes = drawing.placed(info, warn)
             if not shapes:
                 warn(f"Its annotations, {path.name}, hold no area.")
-            return Annotations(_each_once(shapes), lambda names: PolygonRegion(joined(_of_classes(shapes, names))))
+            keys = set(map(class_key, shapes))
+            return Annotations(
+                _each_once(shapes),
+                lambda names: PolygonRegion(joined(_of_classes(shapes, names))),
+                [name for name in drawing.polygons if class_key(name) not in keys],
+            )
         labels, values = _read_labels(path)
-        extent = extent_of(labels, info, warn)
+        extent = extent_of(labels, info)
         return Annotations(
             list(values), lambda names: laid_on(np.isin(labels, [values[name] for name in names]), extent)
         )

@@ -12,6 +12,7 @@ import numpy as np
 import shapely
 
 from wsi_features import liveness
+from wsi_features.errors import UnitError
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.regions import joined, polygons_of, within
 from wsi_features.store.older_folders import are_unsealed_contours
@@ -24,6 +25,7 @@ _CAMELYON17_GROUPS = {"metastases", "normal"}
 _DETECTIONS = ("detection", "cell", "tile", "pathdetectionobject", "pathcellobject", "pathtileobject")
 _IMAGESCOPE_RECTANGLE, _IMAGESCOPE_ELLIPSE, _IMAGESCOPE_NO_AREA = "1", "2", ("3", "4", "5")  # arrow, ruler and point
 _NO_AREA = ("dot", "pointset", "measurement")
+_CLEARLY_LESS = 0.9
 
 Warn = Callable[[str], None]
 
@@ -44,11 +46,9 @@ class Drawing:
         included = [shape for name, shape in shapes.items() if name != self.cut_out]
         corner = np.zeros(2)
         if shapes and info.bounds and any(info.bounds[:2]):
-            from_bounds = (
-                _counts_from_bounds(joined(included), info.bounds, warn)
-                if self.from_bounds is None
-                else self.from_bounds
-            )
+            from_bounds = self.from_bounds
+            if from_bounds is None:
+                from_bounds = _counts_from_bounds(joined(included), info.bounds)
             corner += info.bounds[:2] if from_bounds else 0
         shapes = {
             name: within(shapely.transform(item, lambda points: points + corner), width, height)
@@ -80,15 +80,24 @@ def _read_geojson(content: Any) -> Drawing:
     for geometry, properties in regions or objects:
         geometries[_class_of(properties)].append(shapely.geometry.shape(geometry))
         liveness.working.set()
-    is_qupaths = any(_QUPATH_KEYS & properties.keys() for _, properties in objects)
     return Drawing(
         polygons={name: polygons_of(shapely.force_2d(own)) for name, own in geometries.items()},
         cut_out="Ignore*",
-        from_bounds=False if are_unsealed_contours(content) else is_qupaths or None,
+        from_bounds=_stated_origin(content, [properties for _, properties in objects]),
         warning="Its GeoJSON holds only cells or tiles, so they are taken as regions."
         if objects and not regions
         else None,
     )
+
+
+def _stated_origin(content: Any, properties: list[dict[str, Any]]) -> bool | None:
+    """Say whether a GeoJSON counts from the corner of the scan, if anything in it tells."""
+    for item in [content, *properties]:
+        if isinstance(item, dict) and item.get("origin") in ("scan", "slide"):
+            return bool(item["origin"] == "scan")
+    if are_unsealed_contours(content):
+        return False
+    return any(_QUPATH_KEYS & item.keys() for item in properties) or None
 
 
 def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -168,16 +177,17 @@ def _points(corners: Iterable[ElementTree.Element]) -> list[list[float]]:
     return [[float(corner.attrib[axis].replace(",", ".")) for axis in "XY"] for corner in corners]
 
 
-def _counts_from_bounds(shape: Any, bounds: tuple[int, int, int, int], warn: Warn) -> bool:
-    """Decide where a drawing counts from.
-
-    Other tools count from the corner of the whole slide. The reading that puts more on the scan is taken.
-    """
+def _counts_from_bounds(shape: Any, bounds: tuple[int, int, int, int]) -> bool:
+    """Decide where a drawing counts from, if only one of the two readings puts it on the scan."""
     x, y, width, height = bounds
     plain, moved = (shape.intersection(shapely.box(a, b, a + width, b + height)).area for a, b in ((x, y), (0, 0)))
-    from_bounds = moved > 1.01 * plain
-    warn(
-        f"Its scan starts at ({x}, {y}), and nothing in its GeoJSON says that QuPath made it. The shapes are counted "
-        f"from {'there' if from_bounds else '(0, 0)'}; check its overlay."
-    )
-    return bool(from_bounds)
+    covers_all = min(plain, moved) >= width * height
+    if not max(plain, moved) or covers_all:
+        return False
+    if min(plain, moved) > _CLEARLY_LESS * max(plain, moved):
+        raise UnitError(
+            f"Its scan starts at ({x}, {y}), and its GeoJSON does not say whether the shapes count from there, as in "
+            "QuPath, or from the corner of the whole slide. They lie on the scan either way.",
+            'Add "origin": "scan" or "origin": "slide" to the file\'s outermost object, or to a shape\'s properties.',
+        )
+    return bool(moved > plain)

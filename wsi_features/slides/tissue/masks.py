@@ -31,7 +31,7 @@ def _drawn_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:
 
 def _painted_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:
     values = read_picture(path).max(axis=2)
-    extent = extent_of(values, info, warn)
+    extent = extent_of(values, info)
     stride = max(values.shape) // 2000 + 1
     labels = np.setdiff1d(values[::stride, ::stride], [0])
     if len(labels) <= _MOST_LABELS and not is_jpeg(path):

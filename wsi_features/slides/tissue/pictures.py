@@ -1,7 +1,7 @@
 """Pictures of a whole slide that say what lies where: masks and label images."""
 
+import math
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import cv2
@@ -9,6 +9,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from wsi_features.errors import UnitError
 from wsi_features.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.regions import RasterRegion
@@ -29,7 +30,7 @@ def is_jpeg(path: Path) -> bool:
     return path.suffix.lower() in (".jpg", ".jpeg")
 
 
-def extent_of(picture: np.ndarray, info: SlideInfo, warn: Callable[[str], None]) -> Extent:
+def extent_of(picture: np.ndarray, info: SlideInfo) -> Extent:
     """Return the whole slide, or its scanned part, by the picture's shape."""
     rows, columns = picture.shape[:2]
     whole = (0, 0, *info.levels[0][:2])
@@ -42,9 +43,29 @@ def extent_of(picture: np.ndarray, info: SlideInfo, warn: Callable[[str], None])
         raise ValueError(
             f"it is {columns} × {rows} pixels, which is not the shape of the {whole[2]} × {whole[3]} slide"
         )
-    if len(fitting) > 1:
-        warn("Its mask has the shape of the whole slide, and of the scanned part. It is laid on the whole slide.")
-    return fitting[0]
+    return fitting[0] if len(fitting) == 1 else _one_of(fitting[0], fitting[1], columns, rows)
+
+
+def _one_of(whole: Extent, scanned: Extent, columns: int, rows: int) -> Extent:
+    """Choose between two extents of nearly one shape, if the picture's exact size tells."""
+    if np.abs(np.subtract(whole, scanned)).max() <= whole[2] / columns:  # within one of its pixels
+        return whole
+    exact = [extent for extent in (whole, scanned) if _is_shrunk(extent, columns, rows, extent[2] / columns)]
+    if len(exact) != 1:
+        halvings = {extent: 2 ** round(math.log2(extent[2] / columns)) for extent in (whole, scanned)}
+        exact = [extent for extent, factor in halvings.items() if _is_shrunk(extent, columns, rows, factor)]
+    if len(exact) == 1:
+        return exact[0]
+    factor = 2 ** round(math.log2(whole[2] / columns))
+    sizes = [f"{round(width / factor)} × {round(height / factor)}" for _, _, width, height in (whole, scanned)]
+    raise UnitError(
+        "Its picture of regions has the shape of the whole slide, and also of the scanned part.",
+        f"Resize it to {sizes[0]} pixels if it shows the whole slide, or to {sizes[1]} if it shows the scanned part.",
+    )
+
+
+def _is_shrunk(extent: Extent, columns: int, rows: int, factor: float) -> bool:
+    return abs(extent[2] / factor - columns) < 1 and abs(extent[3] / factor - rows) < 1
 
 
 def laid_on(inside: np.ndarray, extent: Extent) -> RasterRegion:

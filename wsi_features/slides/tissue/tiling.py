@@ -12,7 +12,7 @@ from wsi_features.errors import UnitError
 from wsi_features.slides.grid import PatchGrid, PatchMeasures, Scale, choose_scale, lattice
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
 from wsi_features.slides.readers.base import Slide, SlideInfo
-from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, Annotations
+from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, Annotations, class_key
 from wsi_features.slides.tissue.regions import Overlap, Region, shares_of
 from wsi_features.slides.tissue.rules import RULES
 from wsi_features.slides.tissue.search import Found
@@ -103,6 +103,11 @@ def tile(
     if tiling.inside:
         chosen = Overlap(chosen, drawn.region(tiling.inside), inside=True)
     if tiling.outside:
+        if lines := [name for name in drawn.without_area if class_key(name) in tiling.outside]:
+            raise UnitError(
+                f"Its {lines[0]} is drawn only as lines or points, so --outside would leave nothing out.",
+                "Draw it as a closed shape, or delete it.",
+            )
         chosen = Overlap(chosen, drawn.region(tiling.outside), inside=False)
     xs, ys = (lattice(length, side, step) for length in slide.info.levels[0][:2])
     coords = _covered(chosen, xs, ys, side, tiling.min_tissue)

@@ -1,6 +1,7 @@
 """Whether the classes that a run chooses by are in its annotations."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from wsi_features.errors import RunError, UnitError
@@ -9,6 +10,9 @@ from wsi_features.slides.tissue.annotations import class_key, classes_in
 from wsi_features.slides.tissue.tiling import Tiling
 
 _SHOWN = 30
+_ADDED_WORD = re.compile(
+    "anno|annot|annotated|annotations?|rois?|regions?|masks?|labels?|qupath|asap|export|final|copy"
+)
 
 
 def require_classes(tiling: Tiling, wanted: Iterable[str], files: Sequence[Path]) -> None:
@@ -41,8 +45,28 @@ def require_classes(tiling: Tiling, wanted: Iterable[str], files: Sequence[Path]
         )
 
 
+def require_no_strays(entries: Sequence[Entry], files: Mapping[str, list[Path]], known: Iterable[str]) -> None:
+    """Refuse a file of no slide whose name is nearly that of a slide without one, which would pass for undrawn."""
+    bare = {_parts(entry.id): entry.id for entry in entries if not entry.annotations and not entry.bag}
+    taken = {name.casefold() for name in [*known, *(entry.id for entry in entries)]}
+    used = {entry.annotations.name for entry in entries if entry.annotations}
+    for name, paths in files.items():
+        if name in taken or any(path.name in used for path in paths):
+            continue
+        if slide_id := bare.get(_parts(name)):
+            raise RunError(
+                f"{slide_id} has no annotations, and {paths[0]} belongs to no slide but has nearly its name.",
+                f"If it is that slide's, rename it to {slide_id}{paths[0].suffix}. Otherwise move it away.",
+            )
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    """Split a name into its words and numbers, without the words that people add to a drawing's name."""
+    parts = re.findall(r"\d+|[^\W\d_]+", name.casefold())
+    return tuple(part.lstrip("0") for part in parts if not _ADDED_WORD.fullmatch(part))
+
+
 def without_annotations(tiling: Tiling, entries: Sequence[Entry]) -> Iterator[str]:
-    # A warning, since a misspelt file name looks just like a slide on which nothing was drawn.
     bare = [entry.id for entry in entries if not entry.annotations and not entry.bag]
     if bare and (tiling.inside or tiling.outside or len(bare) < len(entries)):
         effect = "They will be empty." if tiling.inside else "All of their tissue is tiled."

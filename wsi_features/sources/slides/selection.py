@@ -12,7 +12,7 @@ from wsi_features.options.extracting import Slides
 from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import Entry, annotation_files, find_entries
 from wsi_features.slides.tissue.tiling import Tiling
-from wsi_features.sources.slides.classes import require_classes, without_annotations
+from wsi_features.sources.slides.classes import require_classes, require_no_strays, without_annotations
 from wsi_features.sources.slides.grid_choice import (
     SWITCHED_OFF,
     Grids,
@@ -26,8 +26,6 @@ from wsi_features.sources.slides.tiling import BagRules
 from wsi_features.store.cohort_table import CohortTable, Row
 from wsi_features.store.files import update_json
 from wsi_features.store.folder import OutputFolder
-
-_MAGNIFICATIONS = (10, 20, 40)
 
 
 def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> list[Entry]:
@@ -65,8 +63,6 @@ class SlideSelection:
                 f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",
                 "Leave that out, or leave out the bags to have the slides tiled.",
             )
-        if options.patches.mpp in _MAGNIFICATIONS:
-            self._warn(f"--mpp {options.patches.mpp:g} is very coarse. For {options.patches.mpp:g}x, write --mag.")
 
     @cached_property
     def table(self) -> CohortTable:
@@ -120,6 +116,8 @@ class SlideSelection:
             files += [Path(row.annotations) for row in self.table.rows.values() if row.annotations]
         files += [path for paths in annotation_files(folder).values() for path in paths] if folder else []
         require_classes(tiling, [*(patches.inside or ()), *(patches.outside or ())], list(dict.fromkeys(files)))
+        if folder and self.options.inputs.limit is None:
+            require_no_strays(self.entries, annotation_files(folder), self.table.rows)
         for text in without_annotations(tiling, self.entries):
             self._warn(text)
         if kept := {

@@ -5,14 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.alike import require_alike
+from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.maps.choosing import MOSTLY
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.engine.events import Emit, Note, stepping, warner
-from wsi_features.errors import RunError
+from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
+from wsi_features.engine.reasons import some_of
+from wsi_features.engine.units import Empty
+from wsi_features.errors import RunError, UnitError
+from wsi_features.options.learning import MapMaking
 from wsi_features.slides.tissue.annotations import class_key
-from wsi_features.tables.labels import folded
+from wsi_features.tables.cells import folded
 from wsi_features.training.maps.layer import Layer
 
 UNKNOWN, BACKGROUND = "unknown", "Background"
@@ -32,22 +36,30 @@ class _Sample(NamedTuple):
     patients: np.ndarray
 
 
-def learn(cohort: Cohort, features: FeatureSet, undrawn: str | None, emit: Emit) -> Layer:
-    classes, labels = _labels(features, undrawn, emit)
+def learn(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) -> Layer:
+    drawn = [slide_id for slide_id in features.slide_ids if _is_drawn(features, slide_id)]
+    if drawn:
+        cohort.table.require_patients(drawn)
+    unknown = cohort.table.without_patient(drawn)
+    if unknown:  # left out of the learning, they might still be of a patient whom it has seen
+        raise RunError(
+            f"The patient of {len(unknown):,} drawn slide(s) is unknown: {some_of(list(unknown))}.",
+            "Fill in their patient, or leave them out with `wsi-features exclude`.",
+        )
+    classes, labels = _labels(features, drawn, options.undrawn, emit)
+    require_alike(cohort, [labels], options.pool, "The map")
     patient_of = cohort.table.patient_of
-    cohort.table.warn_of_unknown_patients(labels, warner(emit))
     if len({patient_of[slide_id] for slide_id in labels}) < 2:
         raise RunError("Only one patient has drawn patches, so nothing could test the map.", "Draw on another's slide.")
     sample = _sample(features, labels, len(classes), patient_of, emit)
     folds = _folds(sample)
+    _require_every_class(sample, folds, classes)
     trained_on = [folds >= 0, *(folds != fold for fold in range(folds.max() + 1))]
     fits = [_fit(sample, used, len(classes)) for used in stepping(emit, "Learning", trained_on, len(trained_on))]
     calls = np.empty(len(folds), int)
     for fold, (weights, bias) in enumerate(fits[1:]):
         calls[folds == fold] = (sample.rows[folds == fold] @ weights.T + bias).argmax(axis=1)
     tested = [_tested(name, sample.labels == number, calls == number, sample) for number, name in enumerate(classes)]
-    for item in (item for item in tested if item["patients"] < 2):
-        warner(emit)(f"Only one patient has {item['class']}, so that patient's own slides are mapped without it.")
     fit_of = dict(zip(sample.patients.tolist(), (folds + 1).tolist(), strict=True))
     return Layer(
         about={"method": "learn", "classes": classes, "tested": tested},
@@ -60,18 +72,47 @@ def learn(cohort: Cohort, features: FeatureSet, undrawn: str | None, emit: Emit)
     )
 
 
-def _labels(features: FeatureSet, undrawn: str | None, emit: Emit) -> tuple[list[str], dict[str, np.ndarray]]:
+def _require_every_class(sample: _Sample, folds: np.ndarray, classes: list[str]) -> None:
+    """Refuse a class that a fit would lack, since the very slides that have it would be mapped without it."""
+    for number, name in enumerate(classes):
+        has_class = sample.labels == number
+        if len(np.unique(folds[has_class])) < 2:
+            patients = some_of(sorted(set(sample.patients[has_class])))
+            raise RunError(
+                f"Too few patients have {name}: {patients}. A patient is mapped by a fit that has not seen them, so "
+                f"their slides would be given no {name} at all.",
+                f"Draw {name} on another patient's slide too, or take it out of the drawings, and run extract again.",
+            )
+
+
+def _is_drawn(features: FeatureSet, slide_id: str) -> bool:
+    slide = CohortSlide(features, slide_id)
+    return bool(slide.entry.annotations or (slide.bag and "annotations" in slide.bag.made_with))
+
+
+def _labels(
+    features: FeatureSet, slide_ids: list[str], undrawn: str | None, emit: Emit
+) -> tuple[list[str], dict[str, np.ndarray]]:
     """Return the classes, and for each drawn slide each patch's class, or -1."""
     names, found = dict[str, str](), {}
-    for slide_id in stepping(emit, "Reading the drawings", features.slide_ids, len(features.slide_ids)):
+    left_out = []
+    for slide_id in stepping(emit, "Reading the drawings", slide_ids, len(slide_ids)):
         slide = CohortSlide(features, slide_id)
-        if slide.bag and "annotations" in slide.bag.made_with and slide.measures:
-            drawn = {name: own for name, own in slide.measures.class_shares.items() if class_key(name) != _HOLE}
+        try:
+            slide.file = features.file(slide_id)
+            drawn = {name: values for name, values in slide.drawn_shares().items() if class_key(name) != _HOLE}
+        except Empty:
+            continue
+        except UnitError as error:
+            left_out.append(LeftOut(slide_id, error.cause, error.remedy))
+        else:
             shares = np.column_stack([np.zeros(len(slide.places[0])), *drawn.values()])
             keys = np.array([UNKNOWN, *map(class_key, drawn)], object)
             found[slide_id] = np.where(shares.max(axis=1) >= MOSTLY, keys[shares.argmax(axis=1)], _IGNORED)
             found[slide_id][shares.sum(axis=1) < _BARELY] = ""
             names = {class_key(name): name for name in drawn if class_key(name) in found[slide_id]} | names
+    if left_out:
+        warner(emit)(describe_left_out(left_out, "drawn slide"))
     names.pop(_IGNORED, None)
     if not names:
         raise RunError(

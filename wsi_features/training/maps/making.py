@@ -12,7 +12,16 @@ from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.likeness import match_features, record_of
 from wsi_features.cohort.maps.areas import Areas, areas_of
 from wsi_features.cohort.maps.atlas import BoundMap
-from wsi_features.cohort.maps.patch_map import AREAS_FILE, MAP_FILE, PatchMap, maps_folder, read_map, stored_map
+from wsi_features.cohort.maps.names import one_called, twins_of
+from wsi_features.cohort.maps.patch_map import (
+    AREAS_FILE,
+    LEFT_OUT_FILE,
+    MAP_FILE,
+    PatchMap,
+    maps_folder,
+    read_map,
+    stored_map,
+)
 from wsi_features.cohort.pictures.typical import typical_patches
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
@@ -22,6 +31,7 @@ from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
 from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
 from wsi_features.options.learning import MapMaking
+from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import publish
 from wsi_features.store.spreadsheet import write_table
 from wsi_features.training.maps.from_clusters import cluster
@@ -45,21 +55,44 @@ def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
     features.require_pooled()
     if not options.name or folder_name(options.name) != options.name or len(options.name) > _LONGEST_NAME:
         raise RunError(f"--name cannot be {options.name!r}.", "Use a few letters, digits, _ and -.")
+    _require_no_twin(cohort, features, options.name)
     folder = maps_folder(features) / options.name
     if not (folder / MAP_FILE).exists() and any(folder.glob("[!h.]*")):
         raise RunError(f"{folder} holds other files, which this could replace.", "Give another --name.")
     stored = stored_map(folder) if (folder / MAP_FILE).exists() and not options.overwrite else None
     patch_map = _renamed(_made(cohort, features, options, stored, emit), options.rename)
+    _require_distinct_classes(patch_map, stored)
     patch_map.save(folder)
     result = Mapped(patch_map, folder, np.zeros(len(patch_map.classes), int), [])
     rows = _measured(cohort, features, result, emit)
     write_table(folder / AREAS_FILE, ["slide_id", "class", "patches", "mm2", "share"], rows)
     features.save_index()
+    write_table(folder / LEFT_OUT_FILE, ["slide_id", "reason", "remedy"], (item[:3] for item in result.left_out))
     if result.left_out:
-        warner(emit)(describe_left_out(result.left_out))
+        warner(emit)(describe_left_out(result.left_out, listed_in=str(folder / LEFT_OUT_FILE)))
     if sheet := typical_patches(features, patch_map):
         publish(folder / "typical.png", lambda file: sheet.save(file, "PNG", compress_level=1))
     return result
+
+
+def _require_no_twin(cohort: Cohort, features: FeatureSet, name: str) -> None:
+    """Refuse another spelling of a map's name. Some file systems would take the two for one folder."""
+    beside = [other for other in cohort.whole_sets if other.grid == features.grid]
+    names = [path.parent.name for other in beside for path in maps_folder(other).glob(f"*/{MAP_FILE}")]
+    if name not in names and (twins := twins_of(name, names)):
+        raise RunError(
+            f"There is a map called {twins[0]}, and letter case does not tell two maps apart.",
+            f"Write --name {twins[0]} for that map, or give another name.",
+        )
+
+
+def _require_distinct_classes(patch_map: PatchMap, stored: PatchMap | None) -> None:
+    for name in patch_map.classes:
+        if (twins := twins_of(name, patch_map.classes)) and not (stored and name in stored.classes):
+            raise RunError(
+                f"The classes {name!r} and {twins[0]!r} differ only in letter case or spacing, which does not count.",
+                "Spell them alike with --rename to make them one class, or give one another name.",
+            )
 
 
 def _made(cohort: Cohort, features: FeatureSet, options: MapMaking, stored: PatchMap | None, emit: Emit) -> PatchMap:
@@ -70,6 +103,8 @@ def _made(cohort: Cohort, features: FeatureSet, options: MapMaking, stored: Patc
         raise RunError("Say how to make the map.", "Give one of --learn, --clusters K, --text PROMPT or --from FILE.")
     if options.undrawn and not options.learn:
         raise RunError("--undrawn is for --learn.", "Leave it out.")
+    if options.pool and not options.learn:
+        raise RunError("--pool is for --learn.", "Leave it out.")
     if options.source:
         return _brought(features, options.source, options.name, stored, emit)
     request = list(options.text) or options.clusters or options.learn
@@ -91,7 +126,7 @@ def _fitted(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit
         from wsi_features.training.maps.from_text import from_text  # it imports PyTorch
 
         return from_text(features, options.text, options.weights)
-    return cluster(features, options.clusters) if options.clusters else learn(cohort, features, options.undrawn, emit)
+    return cluster(features, options.clusters) if options.clusters else learn(cohort, features, options, emit)
 
 
 def _brought(features: FeatureSet, source: Path, name: str, stored: PatchMap | None, emit: Emit) -> PatchMap:
@@ -114,7 +149,7 @@ def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:
         old, _, new = (part.strip() for part in text.partition("="))
         if not new:
             raise RunError(f"--rename cannot be {text!r}.", "Write OLD=NEW, as in --rename 3=stroma.")
-        is_done = new in patch_map.classes and old not in patch_map.classes
+        is_done = new in patch_map.classes and one_called(old, patch_map.classes) is None
         if not is_done:
             names[patch_map.classes[patch_map.class_called(old)]] = new
     return replace(
@@ -123,10 +158,15 @@ def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:
 
 
 def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) -> Iterator[list[str]]:
-    """Yield the rows of areas.csv, for all of the folder's slides, whichever of them the map was fitted to."""
+    """Yield the rows of areas.csv, whichever slides the map was fitted to, but for those that are left out."""
     bound = BoundMap(result.map, features.whole)
 
+    taken_out = {name: LeftOut(name, f"Excluded: {reason}") for name, reason in read_exclusions(cohort.root).items()}
+    taken_out |= {item.slide_id: item for step in cohort.left_out.values() for item in step}
+
     def measure(slide_id: str) -> Areas | LeftOut:
+        if slide_id in taken_out:
+            return taken_out[slide_id]
         try:
             file = features.file(slide_id)
             return areas_of(CohortSlide(features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
