@@ -101,7 +101,7 @@ def predicting(root, arguments):
     shutil.rmtree(forged := root / "run-forged", ignore_errors=True)
     bags = {f"s{number}": real.features[number::20] for number in range(20)}
     forge_features(forged, "resnet50_trunc", bags, {"label": "ab" * 10}, weights=real.recipe["model"]["weights_sha256"])
-    wsi_features.train(forged, "label", model, overwrite=True, epochs=1)
+    wsi_features.train(forged, "label", model, overwrite=True, epochs=1, patient_column="slide_id")
     commands = {
         "extract": command("extract", slide, "--out", out),
         "predict": command("predict", model, slide, "--to", out),

@@ -1,9 +1,10 @@
 """Training and prediction from start to finish, for Python programs and for the command line."""
 
+import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,21 @@ from wsi_features.options.declaring import build, home_expanded, options_of, tak
 from wsi_features.options.extracting import Inputs, Models, Runtime, Writing
 from wsi_features.options.learning import FOR_EXTRACTING, Design, Predicting, Question, Selection
 from wsi_features.options.reading import Reading
+from wsi_features.options.study_file import STUDY_FILE, write_study
 from wsi_features.pages.results import write_results, write_summary
 from wsi_features.pages.results.heatmaps import write_heatmaps
 from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.store.files import write_json
+from wsi_features.store.identity import digest
 from wsi_features.store.runs import record_run
 from wsi_features.training import prediction, tables
-from wsi_features.training.evaluation import Evaluation, Study
+from wsi_features.training.evaluation import Evaluation, Predictions
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
-from wsi_features.training.trained import read_trained
+from wsi_features.training.outcomes import require_relabelled_classes
+from wsi_features.training.study import Study
+from wsi_features.training.trained import Trained, read_trained
+from wsi_features.training.training import Training
 
 StrPath = str | os.PathLike[str]
 _METRIC_COLUMNS = ["encoder", "model", "metric", "value", "low", "high"]
@@ -123,34 +129,105 @@ def predict(
     return _results(found, log.warnings)
 
 
-def run_training(features: Path, to: Path, options: Mapping[str, Any], emit: Emit, command: str) -> Findings:
-    from wsi_features.training.training import Training
+def run_training(
+    features: Path, to: Path, options: Mapping[str, Any], emit: Emit, command: str, study_file: Path | None = None
+) -> Findings:
+    """Train for each label. For a `study_file`, a training that is out of date is replaced."""
+    recorded = _Recorded(emit)
+    training, questions = _set_up(features, to, options, recorded, renews=bool(study_file))
 
-    question, recorded = build(Question, options), _Recorded(emit)
+    def write_study_file() -> None:
+        path = to / STUDY_FILE
+        if not study_file or study_file.resolve() != path.resolve():
+            write_study(path, "train", {**options, "features": features, "to": to})
+
+    def answer(question: Question, folder: Path, events: _Recorded) -> tuple[Evaluation, Path]:
+        study = training.resolve(question, folder, events)
+        stamp = _training_stamp(study, options)
+        concluded = _conclude(training.run(study, events, write_study_file), events, command)
+        write_json(study.folder.stamp, stamp, study.folder.work)
+        return concluded
+
+    if to in questions:
+        result, page = answer(questions[to], to, recorded)
+        found = Findings({questions[to].name: result}, page)
+    else:
+        ModelFolder(to).require_free(mark := to / "labels.json")
+        write_json(mark, {"format_version": FORMAT_VERSION, "labels": [item.name for item in questions.values()]})
+        evaluations = {}
+        failures = {}
+        for folder, question in questions.items():
+            try:
+                evaluations[question.name], _ = answer(question, folder, _Recorded(emit, recorded.warnings))
+            except RunError as error:
+                failures[question.name] = str(error)
+                emit(Note(f"{question.name} is not trained. {error}", warning=True))
+        write_json(to / "metrics.json", _of_each(tables.metric_rows, evaluations))
+        found = Findings(evaluations, write_summary(to, evaluations, failures), failures)
+    return found
+
+
+def resolve_training(features: Path, to: Path, options: Mapping[str, Any]) -> list[Study]:
+    """Resolve each label's study, without training."""
+    training, questions = _set_up(features, to, options, _ignore, renews=False)
+    return [training.resolve(question, folder, _ignore) for folder, question in questions.items()]
+
+
+def why_training_outdated(features: Path, to: Path, options: Mapping[str, Any]) -> str | None:
+    """Say why `to` does not hold this training's results, or return None if it does. Nothing is trained."""
+    if not to.is_dir():
+        return "It has not been run."
+    for study in resolve_training(features, to, options):
+        if reason := study.folder.why_outdated(_training_stamp(study, options)):
+            return reason if study.folder.root == to else f"{study.question.name}: {reason}"
+    return None
+
+
+def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, options: Mapping[str, Any]) -> str | None:
+    """Say why `to` does not hold this prediction's results, or return None if it does. Nothing is extracted."""
+    if not ModelFolder(to).stamp.exists():
+        return "It has not been run to its end."
+    trained, job = _prediction(model, inputs, to, options, None, _ignore, "")
+    return job.study.folder.why_outdated(_prediction_stamp(job.study, trained))
+
+
+def _set_up(
+    features: Path, to: Path, options: Mapping[str, Any], emit: Emit, *, renews: bool
+) -> tuple[Training, dict[Path, Question]]:
+    """Read the cohort, and give each label its folder."""
+    question = build(Question, options)
     question.require_sound()
-    cohort = Cohort(features, build(Reading, options), recorded)
-    training = Training(cohort, build(Selection, options), build(Design, options))
+    cohort = Cohort(features, build(Reading, options), emit)
+    training = Training(cohort, build(Selection, options), build(Design, options), renews=renews)
+    require_relabelled_classes(cohort.table, cohort.listed_ids, question)
     labels = list(dict.fromkeys(question.label))
     if len(labels) < 2:
-        result, page = _conclude(training.run(question, to, recorded), recorded, command)
-        return Findings({question.name: result}, page)
-    folders = {label: to / folder_name(cohort.table.title(label)) for label in labels}
-    if len({*folders.values(), to}) <= len(folders):
+        return training, {to: question}
+    questions = {to / folder_name(cohort.table.title(label)): replace(question, label=(label,)) for label in labels}
+    if len({*questions, to}) <= len(labels):
         raise RunError(f"Two of the labels {', '.join(labels)} would share a folder.", "Rename one of those columns.")
-    ModelFolder(to).require_free(mark := to / "labels.json")
-    write_json(mark, {"format_version": FORMAT_VERSION, "labels": labels})
-    evaluations, failures = {}, {}
-    for label, folder in folders.items():
-        own = _Recorded(emit, recorded.warnings)
-        try:
-            evaluations[label], _ = _conclude(
-                training.run(replace(question, label=(label,)), folder, own), own, command
-            )
-        except RunError as error:
-            failures[label] = str(error)
-            emit(Note(f"{label} is not trained. {error}", warning=True))
-    write_json(to / "metrics.json", _of_each(tables.metric_rows, evaluations))
-    return Findings(evaluations, write_summary(to, evaluations, failures), failures)
+    return training, questions
+
+
+def _ignore(_: Event) -> None:
+    pass
+
+
+def _training_stamp(study: Study, options: Mapping[str, Any]) -> dict[str, str]:
+    design = replace(build(Design, options), overwrite=False)
+    stamp = study.stamp() | {"options": digest([asdict(study.question), asdict(design)])}
+    return stamp | _vectors_stamp(study, [design.vectors])
+
+
+def _prediction_stamp(study: Study, trained: Trained) -> dict[str, str]:
+    models = [[arm.record["stamp"], arm.record["fold_count"]] for arm in trained.arms]
+    stamp = study.stamp() | {"models": digest(models), "options": digest(asdict(study.question))}
+    return stamp | _vectors_stamp(study, [arm.record["settings"].get("vectors") for arm in trained.arms])
+
+
+def _vectors_stamp(study: Study, methods: Iterable[str | None]) -> dict[str, str]:
+    paths = [features.vectors(method).table for method in methods if method for features in study.cases.files]
+    return {"vectors": digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if path.exists()])}
 
 
 def run_prediction(
@@ -163,7 +240,29 @@ def run_prediction(
     command: str,
 ) -> Findings:
     """Predict for features, or for slides, whose features `extract` is first asked to make."""
-    trained, recorded = read_trained(model).only(build(Predicting, options).model), _Recorded(emit)
+    recorded = _Recorded(emit)
+    ModelFolder(to).require_free(ModelFolder(to).prediction)
+    trained, job = _prediction(model, inputs, to, options, extract, recorded, command)
+    stamp = _prediction_stamp(job.study, trained)
+    predictions = job.run()
+    heatmaps = write_heatmaps(predictions, recorded)
+    result, page = _conclude(predictions, recorded, command)
+    write_json(job.study.folder.stamp, stamp, job.study.folder.work)
+    return Findings({job.study.question.name: result}, page, heatmaps=heatmaps)
+
+
+def _prediction(
+    model: Path,
+    inputs: Sequence[str],
+    to: Path,
+    options: Mapping[str, Any],
+    extract: Callable[[Job], None] | None,
+    emit: Emit,
+    command: str,
+) -> tuple[Trained, prediction.Prediction]:
+    """Resolve a prediction. Without `extract`, slides have only the features that an earlier run made."""
+    predicting = build(Predicting, options)
+    trained = read_trained(model).only(predicting.model)
     reading, selection = build(Reading, options), build(Selection, options)
     if slides := from_slides.slide_inputs(inputs):
         if "csv" in slides and reading.csv:
@@ -172,17 +271,15 @@ def run_prediction(
         given = {**options, "encoder": selection.encoder, "weights": build(Models, options).weights}
         jobs = from_slides.extraction_jobs(trained, to, slides, given, command)
         listed = find_entries(jobs[0].inputs, None, {}, lambda _: None, Access(reading.anonymous))
-        prediction.begin(to)
-        for job in jobs:
-            extract(job)
+        if extract:
+            prediction.begin(to)
+            for job in jobs:
+                extract(job)
         reading, selection = replace(reading, csv=None, id_column=None, slides=None), replace(selection, encoder=())
-        cohort = Cohort(to / from_slides.FEATURES, reading, recorded, only=[entry.id for entry in listed])
+        cohort = Cohort(to / from_slides.FEATURES, reading, emit, only=[entry.id for entry in listed])
     else:
-        cohort = Cohort(home_expanded(inputs[0]), reading, recorded)
-    study = prediction.predict(trained, cohort, to, selection, recorded)
-    heatmaps = write_heatmaps(study, recorded)
-    result, page = _conclude(study, recorded, command)
-    return Findings({study.question.name: result}, page, heatmaps=heatmaps)
+        cohort = Cohort(home_expanded(inputs[0]), reading, emit)
+    return trained, prediction.Prediction(trained, cohort, to, selection, options=predicting, emit=emit)
 
 
 class _Recorded:
@@ -198,11 +295,12 @@ class _Recorded:
         self._emit(event)
 
 
-def _conclude(study: Study, recorded: _Recorded, command: str) -> tuple[Evaluation, Path]:
+def _conclude(predictions: Predictions, recorded: _Recorded, command: str) -> tuple[Evaluation, Path]:
     """Judge the predictions, and write the tables and the page."""
-    result = Evaluation(study, lambda text: recorded(Note(text, warning=True)))
+    study = predictions.study
+    result = Evaluation(predictions, lambda text: recorded(Note(text, warning=True)))
     tables.write_tables(result, list(recorded.warnings))
-    record_run(study.folder.root, study.folder.work, command, device_name(study.device), {})
+    record_run(study.folder.root, study.folder.work, command, device_name(predictions.device), {})
     return result, write_results(result, list(recorded.warnings))
 
 
@@ -212,7 +310,7 @@ def _of_each(rows_of: Any, evaluations: Mapping[str, Evaluation]) -> list[dict[s
 
 def _results(found: Findings, warnings: list[str]) -> Results:
     metrics = pd.DataFrame(_of_each(tables.metric_rows, found.evaluations))
-    predictions = pd.DataFrame(_of_each(lambda result: tables.prediction_rows(result.study), found.evaluations))
+    predictions = pd.DataFrame(_of_each(lambda result: tables.prediction_rows(result.predictions), found.evaluations))
     if len(found.evaluations) + len(found.failures) == 1:
         metrics, predictions = (table.drop(columns="target", errors="ignore") for table in (metrics, predictions))
     cases = [result.study.cases for result in found.evaluations.values()]

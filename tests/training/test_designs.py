@@ -144,7 +144,12 @@ def test_a_few_patches_in_ten_thousand_carry_the_label(tmp_path):
     bags = {f"s{n}": random.standard_normal((10_000, 16), np.float32) for n in range(48)}
     for bag in list(bags.values())[1::2]:
         bag[random.choice(10_000, 5), :4] += 6
-    forge_features(tmp_path / "out", "resnet18", bags, {"y": labels, "split": np.repeat(["train", "test"], [32, 16])})
+    forge_features(
+        tmp_path / "out",
+        "resnet18",
+        bags,
+        {"case_id": list(bags), "y": labels, "split": np.repeat(["train", "test"], [32, 16])},
+    )
     result = train(tmp_path / "out", "y", tmp_path / "model", fold_column="split", model=["attention", "linear"])
     assert value(result, "auroc", model="attention") > 0.95 and value(result, "auroc", model="linear") < 0.8
 

@@ -72,6 +72,7 @@ def test_the_command_compares_encoders_on_the_same_folds(tmp_path):
         assert int(h5.attrs["fold"]) == table.fold[table.case_id == "s-01"].iloc[0]
     assert {path.suffix for path in to.rglob("*.*") if path.is_file()} == {
         ".csv",
+        ".toml",
         ".json",
         ".html",
         ".h5",
@@ -229,7 +230,7 @@ def test_duplicates_missing_labels_and_foreign_files(tmp_path):
     (out / "resnet18/h5_files/s079.h5").unlink()
     result = train(out, "label", tmp_path / "a", model="linear")
     assert len(result.predictions) == COUNT - 3
-    assert list(result.left_out) == ["s079", "s078", "s000", "s001", "s002", "s003"]
+    assert list(result.left_out) == ["s000", "s001", "s002", "s003", "s079", "s078"]
     assert "s000, s001, s002, s003: It has no label." in result.warnings[0]
     (out / "resnet18/h5_files/s079.h5").write_bytes((out / "resnet18/h5_files/s010.h5").read_bytes())
     with pytest.raises(WsiFeaturesError, match="s010 and s079"):

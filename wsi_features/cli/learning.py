@@ -29,7 +29,7 @@ def train(arguments: argparse.Namespace) -> int:
         found = run_training(
             home_expanded(arguments.out), arguments.to, given_options(arguments), display, arguments.command_line
         )
-    _print(found)
+    print_findings(found)
     return int(bool(found.failures))
 
 
@@ -52,7 +52,7 @@ def predict(arguments: argparse.Namespace) -> int:
             found = run_prediction(arguments.trained, arguments.inputs, arguments.to, options, _extract, emit, command)
         except _Stopped as stop:
             return int(stop.args[0])
-    _print(found)
+    print_findings(found)
     return int(any(item.is_fault for result in found.evaluations.values() for item in result.study.cases.all_left_out))
 
 
@@ -61,7 +61,7 @@ def _extract(job: Job) -> None:
         raise _Stopped(status)
 
 
-def _print(found: Findings) -> None:
+def print_findings(found: Findings) -> None:
     out = console()
     out.width = out.width if out.is_terminal else 160
     for label, result in found.evaluations.items():
@@ -69,6 +69,9 @@ def _print(found: Findings) -> None:
         out.print(
             "Patients: " + "; ".join(f"{count:,} {words}" for words, count in flow_of(result.study) if count) + "."
         )
+        if lost := result.study.cases.slides_lost():
+            steps = "; ".join(f"{count:,} left out, {step}" for step, count in lost.items())
+            out.print(f"Slides of the remaining patients: {steps}.")
         if not result.study.folds:
             _print_answers(out, result)
         if any(result.metrics.values()):

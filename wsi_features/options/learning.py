@@ -23,6 +23,8 @@ class Question:
     event: str | None = option(
         None, "for survival: 1 or dead if the event happened; or name that value", "COLUMN[=VALUE]"
     )
+    since: str | None = option(None, "--time holds dates, which count from this one, in months", "COLUMN")
+    relabel: tuple[str, ...] = option((), "merge or rename classes; OLD= leaves that class out", "OLD=NEW")
     task: str | None = option(
         None, "default: by the column's values", choices=("classification", "regression", "survival")
     )
@@ -35,16 +37,17 @@ class Question:
     def name(self) -> str:
         return self.label[0] if self.label else "survival"
 
-    @property
-    def columns(self) -> list[str]:
-        times = [part for name in self.time for part in name.split(",")]
-        return [*self.label, *times, *([self.event.partition("=")[0]] if self.event else [])]
-
     def require_sound(self) -> None:
-        if not (bool(self.time) == bool(self.event) != bool(self.label)):
+        has_survival = bool(self.time and self.event)
+        has_part_of_survival = bool(self.time or self.event)
+        if has_part_of_survival if self.label else not has_survival:
             raise RunError("Say what to predict.", "Give --label COLUMN, or for survival both --time and --event.")
         if self.task and (self.task == "survival") == bool(self.label):
             raise RunError(f"--task cannot be {self.task!r} here.", "With --label, give classification or regression.")
+        if self.since and not has_survival:
+            raise RunError("--since is for survival.", "Give it with --time and --event.")
+        if self.relabel and has_survival:
+            raise RunError("--relabel is for the classes of --label.", "Name the event's value: --event COLUMN=VALUE.")
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Selection(Machine):
     encoder: tuple[str, ...] = option((), "whose features (default: all in the folder)", "NAME")
     site: tuple[str, ...] = option((), "a column to check as a site is", "COLUMN")
     subgroup: tuple[str, ...] = option((), "also give the result for each value of this column", "COLUMN")
+    pool: tuple[str, ...] = option((), "use slides of unlike kinds together, such as this column's stains", "COLUMN")
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Design:
     folds: int | None = option(None, "default: 5", "N", limits=(2, _LARGEST))
     hold_out_by: str | None = option(None, "keep each of its values, such as each site, in one fold", "COLUMN")
     fold_column: str | None = option(None, "given folds; with train, test and perhaps val, a fixed split", "COLUMN")
+    test_on: str | None = option(None, "a fixed split: test these patients, and train on the others", "CONDITION")
     repeats: int = option(1, "cross-validate so many times, with other folds and seeds", "N", limits=(1, 100))
     seed: int = option(0, "of the folds and the training", "N", limits=(0, _LARGEST))
     epochs: int | None = option(
@@ -90,6 +95,7 @@ class MapMaking:
     text: tuple[str, ...] = option((), "a class in words, for an encoder that shares a space with text", "PROMPT")
     source: Path | None = option(None, "apply a saved map.safetensors", "FILE", flags=("--from",))
     rename: tuple[str, ...] = option((), "give a class or a cluster another name", "OLD=NEW")
+    pool: tuple[str, ...] = option((), "for --learn: slides that differ in this column are used together", "COLUMN")
     encoder: str | None = option(None, "which of the folder's encoders", "NAME")
     weights: str | None = option(None, "for --text: where the encoder's checkpoint is, if it has moved", "PATH")
     overwrite: bool = option(False, "replace the map of that name")
@@ -100,6 +106,8 @@ class Predicting:
     """Which of a file's models are applied, and what extracting slides for them may need."""
 
     model: tuple[str, ...] = option((), "which of the trained models (default: all)", "NAME")
+    relabel: tuple[str, ...] = option((), "give this cohort's classes the model's names; OLD= is not scored", "OLD=NEW")
+    event: str | None = option(None, "this cohort's event, if it is not written as in training", "COLUMN[=VALUE]")
     tissue: str | None = option(None, "your own tissue model, if the training had one", "MODEL")
     artefacts: str | None = option(None, "the same, for artefacts", "MODEL")
     slide_encoder: str | None = option(None, "the same, for a slide encoder", "FILE.py:FUNCTION")

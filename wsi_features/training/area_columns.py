@@ -8,6 +8,7 @@ from wsi_features.cohort.maps.areas import Areas, areas_of
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
+from wsi_features.errors import RunError, UnitError
 from wsi_features.training.cases import Cases
 
 _MEASURES = ("share", "mm2", "patches")
@@ -32,16 +33,20 @@ def add_area_columns(cohort: Cohort, cases: Cases, names: Iterable[str]) -> None
         if name in cohort.table.titles or not (found := map_of_column(cohort, name)):
             continue
         bound, number, measure = found
+        cells: dict[str, str] = {}
         for bag, slides in enumerate(cases.slides):
             if (bound, bag) not in measured:
                 measured[bound, bag] = [_areas(cohort, bound, slide_id) for slide_id in slides]
-            for slide_id in slides:
-                cohort.table.columns[slide_id][name] = _cell(measured[bound, bag], number, measure)
+            cells |= dict.fromkeys(slides, _cell(measured[bound, bag], number, measure))
+        cohort.table.add_column(name, cells)
 
 
 def _areas(cohort: Cohort, bound: BoundMap, slide_id: str) -> Areas:
     file = bound.features.file(slide_id)
-    return areas_of(CohortSlide(bound.features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
+    try:
+        return areas_of(CohortSlide(bound.features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
+    except UnitError as error:
+        raise RunError(f"The areas of {slide_id} cannot be measured. {error.cause}", error.remedy) from error
 
 
 def _cell(slides: list[Areas], number: int, measure: str) -> str:

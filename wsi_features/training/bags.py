@@ -1,7 +1,7 @@
 """Bags of features, read from their files whenever they are needed, so that memory does not grow with the cohort."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,10 @@ from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.vectors.reading import current_table
-from wsi_features.engine.events import Emit, stepping
+from wsi_features.engine.events import Emit, LeftOut, stepping
 from wsi_features.errors import RunError, UnitError
 from wsi_features.store.identity import digest
-from wsi_features.training.cases import NO_FEATURES, Cases
+from wsi_features.training.cases import Cases
 
 _KEPT_BYTES = 256 << 20  # small bags stay in memory, since opening them costs more than using them
 _SMALL_BAG_BYTES = 1 << 20
@@ -28,8 +28,8 @@ class Moments(NamedTuple):
 SlideMoments = dict[tuple[FeatureSet, str], Moments]  # it is kept between the labels of one run
 
 
-def read_through(cases: Cases, moments: SlideMoments, emit: Emit) -> Cases:
-    """Read every value once, into `moments`, and leave out the bags that turn out to be damaged."""
+def read_through(cases: Cases, moments: SlideMoments, emit: Emit) -> list[LeftOut]:
+    """Read every value once, into `moments`, and list the slides of the bags that turn out to be damaged."""
     damaged = {}
     for features, files in cases.files.items():
         for bag, slides in stepping(emit, f"Reading {features.label}", enumerate(cases.slides), len(cases)):
@@ -39,7 +39,7 @@ def read_through(cases: Cases, moments: SlideMoments, emit: Emit) -> Cases:
                 }
             except UnitError as error:
                 damaged[bag] = error.cause
-    return cases.without(NO_FEATURES, damaged, is_fault=True)
+    return [LeftOut(name, cause, is_fault=True) for bag, cause in damaged.items() for name in cases.slides[bag]]
 
 
 class FeatureBags:
@@ -122,25 +122,23 @@ def slide_vectors(cohort: Cohort, bags: FeatureBags, method: str) -> tuple[np.nd
     return np.stack([np.mean([vectors[name] for name in own], axis=0) for own in bags.slides]), made_with
 
 
-def require_no_duplicates(
-    patient_of: Mapping[str, str], every_bags: Sequence[FeatureBags], warn: Callable[[str], None]
-) -> None:
-    """Refuse two patients with the same slide, and warn of one patient who has it twice."""
+def duplicates(cases: Cases, moments: SlideMoments) -> list[LeftOut]:
+    """List the slides that a bag has twice. A slide that is in two bags is refused."""
+    bag_of = {slide_id: bag for bag, slides in enumerate(cases.slides) for slide_id in slides}
     alike = defaultdict(list)
-    for bags in every_bags:
-        for slide_id, fingerprints in bags.fingerprints.items():
-            for fingerprint in fingerprints:
-                alike[bags, fingerprint].append(slide_id)
-    pairs = sorted({(first, other) for first, *others in alike.values() for other in others})
-    if across := [pair for pair in pairs if patient_of[pair[0]] != patient_of[pair[1]]]:
+    for (features, slide_id), found in moments.items():
+        if slide_id in bag_of:
+            for fingerprint in found.fingerprints:
+                alike[features, fingerprint].append(slide_id)
+    pairs = sorted({(first, other) for first, *others in map(sorted, alike.values()) for other in others})
+    if across := [pair for pair in pairs if bag_of[pair[0]] != bag_of[pair[1]]]:
         listed = "; ".join(" and ".join(pair) for pair in across[:10]) + ("; ..." if len(across) > 10 else "")
+        whose = "" if cases.per_slide else " of two patients"
         raise RunError(
-            f"{len(across):,} pair(s) of slides of two patients are the same file, or have the same features: "
-            f"{listed}.",
-            "Such a duplicate would be trained on and tested. Correct the patients, or leave one out with --csv.",
+            f"{len(across):,} pair(s) of slides{whose} are the same file, or have the same features: {listed}.",
+            "Such a duplicate would be counted twice. Correct the patients, or leave one out with `exclude`.",
         )
-    if pairs:
-        warn(f"{len(pairs):,} slide(s) are duplicates within one patient, such as {' and '.join(pairs[0])}.")
+    return [LeftOut(other, f"It is a duplicate of {first}.") for first, other in pairs]
 
 
 def _moments(file: FeatureFile) -> Moments:

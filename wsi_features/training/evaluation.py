@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.errors import RunError
-from wsi_features.options.learning import Design, Question
-from wsi_features.tables.labels import read_column
 from wsi_features.training.bags import FeatureBags
-from wsi_features.training.cases import Cases
-from wsi_features.training.folds import Folds
-from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.statistics.confounding import robustness_index, site_alone
-from wsi_features.training.statistics.intervals import CROSS_VALIDATION_FACTORS, NOT_TESTED, Estimate, Score, Scorer
+from wsi_features.training.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
 from wsi_features.training.statistics.metrics import CHANCE, MAIN, TITLES
 from wsi_features.training.statistics.recognition import Neighbourhood, Recognition
 from wsi_features.training.statistics.survival import GroupComparison, compare_groups
+from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER
-
-_MOST_NUMBERED_GROUPS = 10
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,35 +54,13 @@ class Arm:
         return np.array([target.calls(*own) for own in zip(self.predictions, self.thresholds, strict=True)])
 
 
-@dataclass(eq=False, kw_only=True)
-class Study:
-    """What `train` or `predict` has found. Only a training has `folds` and `design`."""
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """What `train` or `predict` has found for a study."""
 
-    folder: ModelFolder
-    question: Question
-    cases: Cases
-    labelled: np.ndarray  # the bags that `target` is of
-    target: Target
-    folds: Folds | None = None
-    design: Design | None = None
-    sites: dict[str, np.ndarray]
-    subgroups: Sequence[str]
+    study: Study
     arms: list[Arm]
     device: str = "cpu"
-
-    @cached_property
-    def fold_numbers(self) -> np.ndarray:
-        """Return each bag's fold in each repeat, or NOT_TESTED."""
-        return self.folds.numbers if self.folds else np.zeros((1, len(self.cases)), int)
-
-    @property
-    def is_cross_validated(self) -> bool:
-        return bool(self.fold_numbers.max() > 0)
-
-    @property
-    def is_scored(self) -> np.ndarray:
-        """Whether each labelled bag is tested."""
-        return self.fold_numbers[0, self.labelled] != NOT_TESTED
 
 
 class Subgroup(NamedTuple):
@@ -103,11 +72,13 @@ class Subgroup(NamedTuple):
 class Evaluation:
     """Each arm's metrics, the best arm first, and the checks that a reviewer asks for."""
 
-    def __init__(self, study: Study, warn: Callable[[str], None]) -> None:
-        self.study, self.main = study, MAIN[study.target.task]
-        self.arms = study.arms
-        self.scores: dict[Arm, dict[str, Score]] = {arm: {} for arm in study.arms}
-        self.metrics: dict[Arm, dict[str, Estimate]] = {arm: {} for arm in study.arms}
+    def __init__(self, predictions: Predictions, warn: Callable[[str], None]) -> None:
+        self.predictions = predictions
+        self.study = study = predictions.study
+        self.main = MAIN[study.target.task]
+        self.arms = self.predictions.arms
+        self.scores: dict[Arm, dict[str, Score]] = {arm: {} for arm in self.predictions.arms}
+        self.metrics: dict[Arm, dict[str, Estimate]] = {arm: {} for arm in self.predictions.arms}
         self.differences: list[tuple[Arm, Arm, Estimate]] = []
         self.site_scores: dict[str, Estimate] = {}
         self.robustness: dict[tuple[str, str], float | None] = {}  # by encoder and column
@@ -122,7 +93,7 @@ class Evaluation:
             self._score()
             for title, sites in study.sites.items():
                 self._judge_site(title, sites[study.labelled])
-            for title, groups in [*study.sites.items(), *self._subgroup_columns()]:
+            for title, groups in [*study.sites.items(), *study.subgroups.items()]:
                 self._score_subgroups(title, groups[study.labelled])
 
     def _score(self) -> None:
@@ -130,16 +101,16 @@ class Evaluation:
         scorer = Scorer(
             study.target, self._patients, self._folds, self._seed, is_cross_validated=study.is_cross_validated
         )
-        for arm in study.arms:
+        for arm in self.predictions.arms:
             self.scores[arm] = scorer.scores(arm.predictions[:, labelled], arm.calls(study.target)[:, labelled])
             self.metrics[arm] = {name: scorer.estimate(name, score) for name, score in self.scores[arm].items()}
-        if main not in self.scores[study.arms[0]]:
+        if main not in self.scores[self.predictions.arms[0]]:
             where = "In every fold, the" if study.is_cross_validated else "The"
             remedy = " Use fewer folds." if study.is_cross_validated else ""
             self._warn(f"{where} scored patients all have one outcome, so there is no {TITLES[main]}.{remedy}")
             return
-        self.arms = sorted(study.arms, key=lambda arm: -self.scores[arm][main].value)
-        folds = self.scores[study.arms[0]][main].folds
+        self.arms = sorted(self.predictions.arms, key=lambda arm: -self.scores[arm][main].value)
+        folds = self.scores[self.predictions.arms[0]][main].folds
         if unscored := folds.count(None):
             self._warn(
                 f"In {unscored} of {len(folds)} folds all patients have one outcome. Those folds have no "
@@ -151,7 +122,7 @@ class Evaluation:
             )
         if study.target.task == "survival" and not study.cases.per_slide:
             scored, factor = study.is_scored, CROSS_VALIDATION_FACTORS["survival"] if study.is_cross_validated else 1
-            for arm in study.arms:
+            for arm in self.predictions.arms:
                 if found := compare_groups(study.target.of(scored), arm.is_high_risk[0, labelled][scored], factor):
                     self.risk_groups[arm] = found
 
@@ -165,13 +136,13 @@ class Evaluation:
                 f"The {title} alone predicts {study.question.name}, with {TITLES[self.main]} {found}, so a model may "
                 f"be learning the {title}.{remedy}"
             )
-        for encoder, bags in {arm.encoder: arm.bags for arm in study.arms if arm.bags}.items():
+        for encoder, bags in {arm.encoder: arm.bags for arm in self.predictions.arms if arm.bags}.items():
             nearby = Neighbourhood(bags.means[study.labelled], self._patients)
             if recognised := nearby.recognition(sites, sites != "unknown"):
                 self.recognition[encoder, title] = recognised
         if target.classes:
             first = np.unique(self._patients, return_index=True)[1]  # a patient's other slides would be its neighbours
-            for encoder, bags in {arm.encoder: arm.bags for arm in study.arms if arm.bags}.items():
+            for encoder, bags in {arm.encoder: arm.bags for arm in self.predictions.arms if arm.bags}.items():
                 means = bags.means[study.labelled[first]]
                 self.robustness[encoder, title] = robustness_index(means, target.values[first], sites[first])
 
@@ -182,24 +153,9 @@ class Evaluation:
             set(sites)
         )
 
-    def _subgroup_columns(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Name each bag's group in each column of --subgroup. Many numbers are split at their median."""
-        cases = self.study.cases
-        for title in map(cases.table.title, self.study.subgroups):
-            cells = {str(bag): " + ".join(own) for bag, own in enumerate(cases.column(title))}
-            with suppress(RunError):  # an unclear column is taken as text
-                labels = read_column(title, cells)
-                if not labels.classes and len(set(labels.values.values())) > _MOST_NUMBERED_GROUPS:
-                    median = np.median(list(labels.values.values()))
-                    cells |= {
-                        bag: f"{'over' if value > median else 'up to'} {median:g}"
-                        for bag, value in labels.values.items()
-                    }
-            yield title, np.array([cell or "unknown" for cell in cells.values()])
-
     def _score_subgroups(self, title: str, groups: np.ndarray) -> None:
         study = self.study
-        self.subgroups |= {(arm, title): [] for arm in study.arms}
+        self.subgroups |= {(arm, title): [] for arm in self.predictions.arms}
         for name in np.unique(groups[study.is_scored]).tolist():
             rows = np.flatnonzero((groups == name) & study.is_scored)
             scorer = Scorer(
@@ -209,7 +165,7 @@ class Evaluation:
                 self._seed,
                 is_cross_validated=study.is_cross_validated,
             )
-            for arm in study.arms:
+            for arm in self.predictions.arms:
                 score = scorer.main(arm.predictions[:, study.labelled[rows]])
                 estimate = scorer.estimate(self.main, score) if score else None
                 self.subgroups[arm, title].append(Subgroup(name, len(set(self._patients[rows])), estimate))

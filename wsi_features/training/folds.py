@@ -1,5 +1,7 @@
 """Which bags each model is trained, stopped and tested on. A patient is always on one side only."""
 
+import re
+import shlex
 import warnings
 from dataclasses import dataclass
 
@@ -7,8 +9,9 @@ import numpy as np
 
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Design
-from wsi_features.tables.labels import folded
-from wsi_features.training.cases import Cases
+from wsi_features.tables.cells import folded
+from wsi_features.training.cases import Candidates
+from wsi_features.training.meanings import flag_of, words_of
 from wsi_features.training.models.protocol import InnerSplit
 from wsi_features.training.targets import Target
 
@@ -19,6 +22,9 @@ _ROLES = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "tune", "tuning"), "val"),
     **dict.fromkeys(("test", "testing", "holdout", "hold-out"), "test"),
 }
+_PARTS_OF_A_SPLIT = r"(train|val|test|hold|discover|develop|deriv|internal|external).*"
+_TITLE_OF_FOLDS = r"(k|cv )?(folds?|cv)( id| number| no)?"
+_TITLE_OF_A_SPLIT = rf"{_PARTS_OF_A_SPLIT}|split|set|subset|partition"
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,19 +80,37 @@ def stratified(target: Target, count: int, seed: int, groups: np.ndarray | None 
     return folds
 
 
-def without_fold(cases: Cases, design: Design) -> dict[int, str]:
-    """Find the bags that the user's column puts in no fold."""
-    name = design.fold_column or design.hold_out_by
-    values = cases.column(name) if name else []
-    return {bag: cases.table.why_blank(cases.slides[bag][0], name or "") for bag, own in enumerate(values) if not own}
+def without_fold(cases: Candidates, design: Design) -> Candidates:
+    """Leave out the bags that the user's column or condition puts in no fold."""
+    if design.test_on:
+        reason = f"It is not known whether {design.test_on} holds for it."
+        unknown = {bag: reason for bag, roles in enumerate(_roles(cases, design.test_on)) if not roles}
+        return cases.without(f"with no value to tell whether {design.test_on}", unknown)
+    if not (name := design.fold_column or design.hold_out_by):
+        return cases
+    title = cases.table.title(name)
+    blank = [bag for bag, values in enumerate(cases.column(title)) if not values]
+    reasons = {bag: cases.table.why_blank(cases.slides[bag][0], title) for bag in blank}
+    return cases.without(f"without a value of {title}", reasons)
 
 
-def make_folds(cases: Cases, target: Target, design: Design) -> Folds:
-    patients, is_fixed = cases.patients, False
-    groups = _one_each(cases, design.hold_out_by) if design.hold_out_by else patients
-    if design.fold_column:
-        given = _one_each(cases, design.fold_column)
-        is_fixed = _is_fixed_split(set(given.tolist()), design.fold_column)
+def make_folds(cases: Candidates, target: Target, design: Design) -> Folds:
+    patients = cases.patients
+    is_fixed = False
+    groups = patients
+    if design.hold_out_by:
+        groups = _one_each(cases, cases.column(design.hold_out_by), f"in the column {design.hold_out_by}")
+    if design.test_on:
+        given = _one_each(cases, _roles(cases, design.test_on), f"slides by --test-on {design.test_on}")
+        if len(set(given)) < 2:
+            who = "every" if given[0] == "test" else "no"
+            raise RunError(f"--test-on {design.test_on} holds for {who} patient.", "It must hold for only some.")
+        is_fixed = True
+        _require_enough(target, patients, 2)
+        assigned = np.tile(given, (design.repeats, 1))
+    elif design.fold_column:
+        given = _one_each(cases, cases.column(design.fold_column), f"in the column {design.fold_column}")
+        is_fixed = _is_fixed_split(set(given.tolist()), cases.table.title(design.fold_column))
         _require_enough(target, patients, 2)
         assigned = np.tile(given, (design.repeats, 1))
     else:
@@ -106,10 +130,10 @@ def make_folds(cases: Cases, target: Target, design: Design) -> Folds:
     for own in folds.assigned:
         for name in folds.names:
             if lacking := _lacking(target.of(folds.with_role("train") if is_fixed else own != name)):
+                tie = design.hold_out_by or design.fold_column or design.test_on or "the patient"
                 raise RunError(
                     f"Without the fold {name}, too few patients {lacking} are left to train on.",
-                    f"The label is too closely tied to {design.hold_out_by or design.fold_column or 'the patient'}. "
-                    "Add patients, or use other folds.",
+                    f"The label is too closely tied to {tie}. Add patients, or use other folds.",
                 )
     return folds
 
@@ -118,14 +142,38 @@ def _role(name: str) -> str | None:
     return _ROLES.get(folded(name))
 
 
+def _roles(cases: Candidates, condition: str) -> list[list[str]]:
+    """List the sides of a fixed split on which the condition puts each bag's slides."""
+    holds = cases.table.holds(condition, cases.slide_ids)
+    roles = {slide_id: "test" if answer else "train" for slide_id, answer in holds.items() if answer is not None}
+    return [sorted({roles[slide_id] for slide_id in slides if slide_id in roles}) for slides in cases.slides]
+
+
 def _is_fixed_split(names: set[str], column: str) -> bool:
+    """Tell a fixed split from a set of folds, and refuse a column that could be either."""
     roles = [_role(name) for name in names]
-    if "train" in roles and (None in roles or roles.count("test") != 1):
-        raise RunError(
-            f"The column {column} has {', '.join(sorted(names))}, which is neither a set of folds nor a fixed split.",
-            "A fixed split has train and test, and perhaps val. Leave the cell blank for a patient who is in none.",
-        )
-    return "train" in roles
+    if "train" in roles and None not in roles and roles.count("test") == 1:
+        return True
+    if "train" not in roles and not _may_be_a_split(names, column):
+        return False
+    choices = " or ".join(f"--test-on {shlex.quote(f'{column}={name}')}" for name in sorted(names)[:4])
+    raise RunError(
+        f"The column {column} has {', '.join(sorted(names))}, which is neither a set of folds nor a fixed split.",
+        f"A fixed split has train and test, and perhaps val. Or say who is tested, with {choices}. To test each "
+        f"value in turn, give --hold-out-by {shlex.quote(column)}.",
+    )
+
+
+def _may_be_a_split(names: set[str], column: str) -> bool:
+    words = words_of(column)
+    if any(_role(name) or re.fullmatch(_PARTS_OF_A_SPLIT, folded(name)) for name in names):
+        return len(names) <= 3
+    are_flags = all(flag_of(name) is not None for name in names)
+    are_numbers = all(re.fullmatch(r"-?[\d.,]+", name) for name in names)
+    if are_numbers and re.fullmatch(_TITLE_OF_FOLDS, " ".join(words)):
+        return False
+    is_titled_so = any(re.fullmatch(_TITLE_OF_A_SPLIT, word) for word in words)
+    return are_flags or (is_titled_so and len(names) <= 3)
 
 
 def _lacking(target: Target) -> str | None:
@@ -138,15 +186,14 @@ def _lacking(target: Target) -> str | None:
     return None
 
 
-def _one_each(cases: Cases, name: str) -> np.ndarray:
-    values = cases.column(name)
+def _one_each(cases: Candidates, values: list[list[str]], where: str) -> np.ndarray:
     by_patient: dict[str, set[str]] = {}
     for patient, own in zip(cases.patients, values, strict=True):
         by_patient.setdefault(patient, set()).update(own)
     for patient, all_values in by_patient.items():
         if len(all_values) > 1:
             raise RunError(
-                f"The patient {patient} has {' and '.join(sorted(all_values))} in the column {name}.",
+                f"The patient {patient} has {' and '.join(sorted(all_values))} {where}.",
                 "Each patient needs exactly one value there, so as to lie in one fold.",
             )
     return np.array([own[0] for own in values])
@@ -171,5 +218,5 @@ def _require_enough(target: Target, patients: np.ndarray, folds: int) -> None:
             fewer = f"Give --folds {possible}, add" if possible > 1 else "Add"
             raise RunError(
                 f"{count} patient(s) {words} are too few for {folds} folds.",
-                f"{fewer} patients, or leave a rare class out of a list given with --csv.",
+                f"{fewer} patients, or leave a rare class out with --relabel CLASS=.",
             )

@@ -1,7 +1,7 @@
 """The files of a training or a prediction. Models are safetensors and JSON, so opening one runs no code."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from wsi_features.cohort.attention import save_attention
 from wsi_features.errors import RunError, parsing
+from wsi_features.options.study_file import STUDY_FILE
 from wsi_features.store import older_folders
 from wsi_features.store.files import publish, read_json, storing
 from wsi_features.store.vector_files import arrays_checksum
@@ -22,7 +23,8 @@ from wsi_features.training.models.protocol import Answer, State
 FORMAT_VERSION = 2
 MODEL_FILE = "model.safetensors"
 _AGAIN = "Run the same train command again."
-_RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", MODEL_FILE)
+_STAMP = "made_from.json"
+_RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", MODEL_FILE, _STAMP)
 _OF_MODELS = ("models/**/fold_*.safetensors", "models/**/training_set.safetensors", "attention/**/*.h5")
 
 
@@ -37,6 +39,11 @@ class ModelFolder:
     @property
     def prediction(self) -> Path:
         return self.root / "prediction.json"
+
+    @property
+    def stamp(self) -> Path:
+        """Return the file that says what the results were made from. It is written last."""
+        return self.root / _STAMP
 
     @property
     def work(self) -> Path:
@@ -57,10 +64,21 @@ class ModelFolder:
 
     def require_free(self, mark: Path) -> None:
         """Refuse a folder that is not new, unless it has that file of ours."""
+        spared = {self.work, self.root / STUDY_FILE}  # one that was edited is never replaced
         with storing(self.root):
-            is_taken = self.root.exists() and any(path != self.work for path in self.root.iterdir())
+            is_taken = self.root.exists() and not spared.issuperset(self.root.iterdir())
         if is_taken and not (isinstance(stored := read_json(mark), dict) and "format_version" in stored):
             raise RunError(f"{self.root} holds other files, which this could replace.", "Give --to a new folder.")
+
+    def why_outdated(self, stamp: Mapping[str, str]) -> str | None:
+        """Say why the folder does not hold the results of a study with this stamp."""
+        stored = read_json(self.stamp)
+        if not isinstance(stored, dict):
+            return "It has not been run to its end."
+        if changed := [name for name in stamp if stored.get(name) != stamp[name]]:
+            return f"Its {' and '.join(changed)} have changed."
+        expected = [name for name in _RESULTS if name != MODEL_FILE or self.training.exists()]
+        return next((f"Its {name} is missing." for name in expected if not (self.root / name).exists()), None)
 
     def clear(self) -> None:
         """Remove our own results."""

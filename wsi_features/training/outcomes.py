@@ -1,59 +1,90 @@
-"""From the table's columns to what a model learns: each bag's class, number or survival, and its covariates."""
+"""From the table's columns to what a model learns: each bag's class, number or survival."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
+from wsi_features.engine.events import LeftOut
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Question
-from wsi_features.tables.labels import (
-    Labels,
-    class_key,
-    folded,
-    is_blank,
-    numbers_as_classes,
-    read_column,
-    same_value,
-)
-from wsi_features.tables.patients import plain_title
-from wsi_features.training.cases import Cases
+from wsi_features.tables.cells import folded, is_blank, is_missing, same_value
+from wsi_features.tables.dates import read_dates
+from wsi_features.tables.labels import Labels, numbers_as_classes, read_column
+from wsi_features.tables.slides import SlideTable
+from wsi_features.training.cases import Candidates
+from wsi_features.training.losses import unfair_loss
+from wsi_features.training.meanings import events_of, finding_of
 from wsi_features.training.targets import Target
 
-T = TypeVar("T")
 Warn = Callable[[str], None]
 _MOST_NUMBERED_CLASSES = 10
-_MOST_COVARIATE_CLASSES = 30
-_EVENT_WORDS = {True: r"dead|died|deceased|death|event|1:.*", False: r"alive|living|censored|0:.*"}
-_FLAG_WORDS = {True: r"1([.,]0*)?|true|yes|y", False: r"0([.,]0*)?|false|no|n"}
-_CENSORED_TITLES = ("censorship", "censored", "iscensored")
-_POSITIVE = re.compile(
-    r".*\+|(tumou?r|cancer|carcinoma|malignan|metasta|mut|pos|abnormal|amplif|respon|recur|progress|high|msi|dmmr).*"
-    r"|yes|y|true|dead|deceased|present|case"
-)
-_NEGATIVE = re.compile(
-    r".*-|(non|not?\b|neg|normal|benign|wild|low|mss|pmmr|healthy|control|absent|alive|living).*|wt|n|false"
-)
+_LISTED_VALUES = 10
+_DAYS_IN_A_MONTH = 365.25 / 12
+_NO_CLINICAL_ROW = "not in the clinical table"
+_NEGATIVE_TIME = "with a negative time"
 
 
 class Outcomes(NamedTuple):
-    """Outcomes are what a model should predict for each bag.
+    """The bags that have an outcome, their target, and the lines that say how it was read."""
 
-    `target` is of the bags that have one, in their order. `lacking` says why each other bag has none.
-    """
-
+    cases: Candidates
     target: Target
-    lacking: dict[int, str]
+    lines: list[str]
 
 
-def read_outcomes(cases: Cases, question: Question, warn: Warn) -> Outcomes:
-    if not question.label:
-        return _survival(cases, question, warn)
+def read_outcomes(cases: Candidates, question: Question, warn: Warn) -> Outcomes:
+    """Read each bag's outcome, and leave out those that have none, each at the step that says why."""
+    return _labels(cases, question, warn) if question.label else _survival(cases, question)
+
+
+def outcome_columns(table: SlideTable, question: Question) -> list[str]:
+    """Name the columns that the outcome is read from. A title may itself hold a comma or an equals sign."""
+    events = [_event_and_value(table, question.event)[0]] if question.event else []
+    return [*question.label, *_time_columns(table, question), *events, *filter(None, [question.since])]
+
+
+def require_relabelled_classes(table: SlideTable, slides: Sequence[str], question: Question) -> None:
+    """Refuse a --relabel that names no class of any label, or gives one class two names."""
+    titles = [table.title(label) for label in question.label] if question.relabel else []
+    values = sorted({cell for title in titles for cell in table.cells(title, slides).values() if cell})
+    new_names: dict[str, str] = {}
+    for text in question.relabel:
+        renamed = _renaming([text], values)
+        if not renamed:
+            raise RunError(
+                f"--relabel {text} names no class of {' or '.join(titles)}.",
+                f"Give OLD=NEW, where OLD is one of: {', '.join(values[:_LISTED_VALUES])}.",
+            )
+        for old, new in renamed.items():
+            if new_names.setdefault(old, new) != new:
+                raise RunError(f"--relabel gives {old!r} two names.", "Name each class once.")
+
+
+def read_labels(title: str, cells: Mapping[str, str], classes: Sequence[str] | None, warn: Warn) -> Labels:
+    """Read a column of classes or numbers, with messages in the command line's words."""
+    try:
+        labels = read_column(title, cells, classes)
+    except RunError as error:
+        remedy = error.remedy.replace("classes=[...]", "--classes")
+        if classes:
+            remedy += " --relabel OLD=NEW renames a class, and --relabel OLD= leaves it out."
+        raise RunError(error.cause, remedy) from error
+    if labels.warning:
+        warn(labels.warning.replace("classes=", "--classes"))
+    return labels
+
+
+def _labels(cases: Candidates, question: Question, warn: Warn) -> Outcomes:
     title = cases.table.title(question.label[0])
-    cells = cases.cells(title)
+    renamed = _renaming(question.relabel, set(cases.cells(title).values()))
+    for old in sorted(old for old, new in renamed.items() if not new):
+        cases = _without_class(cases, title, old, renamed)
+    cells = {slide_id: renamed.get(cell, cell) for slide_id, cell in cases.cells(title).items()}
     classes = question.classes and _class_names(question.classes, set(map(folded, cells.values())))
-    labels = _read(title, cells, classes, warn)
+    labels = read_labels(title, cells, classes, warn)
     numbers = np.unique(list(labels.values.values()))
     is_few = len(numbers) <= 2 or (len(numbers) <= _MOST_NUMBERED_CLASSES and not (numbers % 1).any())
     task = question.task or ("classification" if labels.classes or is_few else "regression")
@@ -62,26 +93,56 @@ def read_outcomes(cases: Cases, question: Question, warn: Warn) -> Outcomes:
     is_numbered = task == "classification" and not labels.classes
     if is_numbered:
         labels = numbers_as_classes(title, cells)
-    by_bag = _by_bag(cases, title, labels.values)
-    lacking = {bag: cases.table.why_blank(own[0], title) for bag, own in enumerate(cases.slides) if bag not in by_bag}
+    by_bag = cases.by_bag(title, labels.values)
+    blank = {bag: title for bag in range(len(cases)) if bag not in by_bag}
+    cases = _without_blank(cases, f"without a value of {title}", blank)
     if task == "regression":
-        return Outcomes(Target(task, np.array(list(by_bag.values()), float)), lacking)
-    values, names = np.array(list(by_bag.values()), int), labels.classes or []
+        return Outcomes(cases, Target(task, np.array(list(by_bag.values()), float)), [f"Outcome: the number {title}."])
+    values = np.array(list(by_bag.values()), int)
+    names = labels.classes or []
     is_in_order = is_numbered or bool(classes)
     positive = _positive(names, values, question.positive, is_in_order) if len(names) == 2 else 1
-    return Outcomes(
-        Target(task, values, names, positive=positive, is_ordered=is_in_order or _are_grades(names)), lacking
-    )
+    target = Target(task, values, names, positive=positive, is_ordered=is_in_order or _are_grades(names))
+    merged = "".join(f" {old} counts as {new}." for old, new in sorted(renamed.items()) if new)
+    return Outcomes(cases, target, [f"Outcome: {title} ({target.counts_in_words()}).{merged}"])
 
 
-def _read(title: str, cells: Mapping[str, str], classes: Sequence[str] | None, warn: Warn) -> Labels:
-    try:
-        labels = read_column(title, cells, classes)
-    except RunError as error:
-        raise RunError(error.cause, error.remedy.replace("classes=[...]", "--classes")) from error
-    if labels.warning:
-        warn(labels.warning.replace("classes=", "--classes"))
-    return labels
+def _renaming(relabel: Sequence[str], cells: Collection[str]) -> dict[str, str]:
+    """Give the new name of each cell that some OLD=NEW names. Either side may hold an equals sign, as >=3 does."""
+    renamed: dict[str, str] = {}
+    for text in relabel:
+        for sign in re.finditer("=", text):
+            old = text[: sign.start()].strip()
+            if named := [cell for cell in cells if cell and same_value(cell, old)]:
+                renamed = dict.fromkeys(named, text[sign.end() :].strip()) | renamed
+                break
+    return renamed
+
+
+def _without_class(cases: Candidates, title: str, old: str, renamed: Mapping[str, str]) -> Candidates:
+    """Leave out the slides of a class. A slide without a label goes with its bag, unless that has another class."""
+    cells = cases.cells(title)
+    gone = []
+    for slides in cases.slides:
+        if named := [slide_id for slide_id in slides if cells[slide_id] == old]:
+            stays = any(not is_missing(renamed.get(cells[slide_id], cells[slide_id])) for slide_id in slides)
+            gone += named if stays else slides
+    reason = f"Its {title} is {old}, which --relabel leaves out."
+    first_spelling = next(cell for cell in sorted(renamed) if same_value(cell, old))
+    return cases.without_slides(f"of the class {first_spelling}", (LeftOut(slide_id, reason) for slide_id in gone))
+
+
+def _without_blank(cases: Candidates, step: str, blank: Mapping[int, str]) -> Candidates:
+    """Leave out the bags that lack a value, given with its column. Those in no clinical row are a step apart."""
+    steps: dict[str, list[LeftOut]] = {_NO_CLINICAL_ROW: [], step: []}
+    for bag, title in blank.items():
+        slides = cases.slides[bag]
+        has_row = any(map(cases.table.has_clinical_row, slides))
+        gone = [LeftOut(slide_id, cases.table.why_blank(slide_id, title)) for slide_id in slides]
+        steps[step if has_row else _NO_CLINICAL_ROW] += gone
+    for words, gone in steps.items():
+        cases = cases.without_slides(words, gone)
+    return cases
 
 
 def _class_names(given: Sequence[str], cells: Collection[str]) -> list[str]:
@@ -102,11 +163,9 @@ def _positive(classes: list[str], values: np.ndarray, named: str | None, is_in_o
         return int(read_column("--positive", {"the option": named}, classes).values.get("the option", 1))
     if is_in_order:
         return 1
-    meanings = [
-        -1 if _NEGATIVE.fullmatch(name) else int(bool(_POSITIVE.fullmatch(name))) for name in map(folded, classes)
-    ]
-    if meanings[0] != meanings[1]:
-        return int(meanings[1] > meanings[0])
+    first, second = map(finding_of, classes)
+    if first != second:
+        return int(second > first)
     return int((values == 1).sum() <= (values == 0).sum())
 
 
@@ -115,103 +174,108 @@ def _are_grades(classes: list[str]) -> bool:
     return len({re.sub(r"\d|\b(i{1,3}|iv)\b", "#", folded(name)) for name in classes}) == 1
 
 
-def _by_bag(cases: Cases, title: str, values: Mapping[str, T]) -> dict[int, T]:
-    found = {}
-    for bag, slides in enumerate(cases.slides):
-        known = [name for name in slides if name in values]
-        for other in known:
-            if values[other] != values[known[0]]:
-                cells = cases.table.cells(title, known)
-                raise RunError(
-                    f"The patient {cases.ids[bag]} has two values of {title}: {known[0]} has {cells[known[0]]!r}, and "
-                    f"{other} has {cells[other]!r}.",
-                    "A patient's slides form one bag, with one label. Correct the list, or add --per-slide.",
-                )
-            found[bag] = values[other]
-    return found
+def _time_columns(table: SlideTable, question: Question) -> list[str]:
+    names = []
+    for text in question.time:
+        parts = text.split(",")
+        while parts:
+            length = next((n for n in range(len(parts), 1, -1) if table.find_title(",".join(parts[:n]))), 1)
+            names.append(",".join(parts[:length]))
+            del parts[:length]
+    return names
 
 
-def _survival(cases: Cases, question: Question, warn: Warn) -> Outcomes:
-    event_title, events = _events(cases, question.event or "", warn)
-    names = [part for name in question.time for part in ([name] if cases.table.find_title(name) else name.split(","))]
-    columns = {title: _times(cases, title) for title in map(cases.table.title, names)}
-    happened, censored = ({bag for bag in events if events[bag] == wanted} for wanted in (True, False))
+def _event_and_value(table: SlideTable, given: str) -> tuple[str, str]:
+    """Split COLUMN=VALUE. A title such as "status (1=dead)" is not split."""
+    if table.find_title(given):
+        return given, ""
+    splits = [(given[: sign.start()], given[sign.end() :]) for sign in re.finditer("=", given)]
+    return next((split for split in splits if table.find_title(split[0])), splits[0] if splits else (given, ""))
+
+
+def _survival(cases: Candidates, question: Question) -> Outcomes:
+    event_title, events, meaning = _events(cases, question.event or "")
+    since = cases.table.title(question.since) if question.since else None
+    titles = list(map(cases.table.title, _time_columns(cases.table, question)))
+    columns = {title: _times(cases, title, since) for title in titles}
+    happened = {bag for bag in events if events[bag]}
+    censored = events.keys() - happened
     # The column that is filled mostly for those with an event holds its time, as GDC's days_to_death does.
-    ranked = sorted(columns.values(), key=lambda own: _share(censored, own) - _share(happened, own))
-    times, lacking = {}, {}
-    for bag, slides in enumerate(cases.slides):
-        known = [own[bag] for own in (ranked if events.get(bag) else ranked[::-1]) if bag in own]
-        if bag not in events or not known:
-            lacking[bag] = cases.table.why_blank(slides[0], event_title if bag not in events else " or ".join(columns))
-        elif known[0] < 0:
-            lacking[bag] = f"Its time is negative ({known[0]:g})."
-        else:
+    ranked = sorted(titles, key=lambda title: _share(censored, columns[title]) - _share(happened, columns[title]))
+    is_only_of_events = bool(censored and columns[ranked[0]]) and censored.isdisjoint(columns[ranked[0]])
+    sources = {True: ranked[:1] if is_only_of_events else ranked, False: ranked[::-1]}
+    starts = cases.column(since) if since else []
+    times = {}
+    blank = {}
+    for bag in range(len(cases)):
+        if bag not in events:
+            blank[bag] = event_title
+        elif known := [columns[title][bag] for title in sources[events[bag]] if bag in columns[title]]:
             times[bag] = known[0]
-    _require_fair_losses(cases, {"with an event": happened, "without an event": censored}, times, list(columns), warn)
+        else:
+            blank[bag] = since if since and not starts[bag] else sources[events[bag]][0]
+    negative = [
+        LeftOut(slide_id, f"Its time is negative ({time:g}).")
+        for bag, time in times.items()
+        for slide_id in cases.slides[bag]
+        if time < 0
+    ]
+    times = {bag: time for bag, time in times.items() if time >= 0}
+    kept = _without_blank(cases, "without a time or an event", blank).without_slides(_NEGATIVE_TIME, negative)
+    _require_times_of_both(cases, {"with an event": happened, "without an event": censored}, kept.ids, titles)
     flags = np.array([events[bag] for bag in times], bool)
-    return Outcomes(Target("survival", np.array(list(times.values()), float), events=flags), lacking)
+    unit = f", in months since {since}" if since else ""
+    lines = [f"Outcome: survival, timed by {' or '.join(titles)}{unit}.", f"Event: {meaning} ({flags.sum():,} events)."]
+    return Outcomes(kept, Target("survival", np.array(list(times.values()), float), events=flags), lines)
 
 
-def _times(cases: Cases, title: str) -> dict[int, float]:
-    times = read_column(title, cases.cells(title))
+def _times(cases: Candidates, title: str, since: str | None) -> dict[int, float]:
+    cells = cases.cells(title)
+    if since:
+        starts = cases.by_bag(since, read_dates(since, cases.cells(since)))
+        ends = cases.by_bag(title, read_dates(title, cells))
+        return {bag: (end - starts[bag]).days / _DAYS_IN_A_MONTH for bag, end in ends.items() if bag in starts}
+    remedy = "Give each time as a number of 0 or more. For dates, add --since with the column that they count from."
+    times = read_column(title, {slide_id: cell for slide_id, cell in cells.items() if not is_blank(cell)})
     if times.classes:
-        raise RunError(f"The column {title} holds {times.classes[0]!r}.", "Give each time as a number of 0 or more.")
-    return _by_bag(cases, title, times.values)
+        raise RunError(f"The column {title} holds {times.classes[0]!r}.", remedy)
+    if times.values and all(re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d", str(time)) for time in times.values.values()):
+        raise RunError(f"The column {title} holds dates, such as {next(iter(times.values.values()))}.", remedy)
+    return cases.by_bag(title, times.values)
 
 
-def _events(cases: Cases, given: str, warn: Warn) -> tuple[str, dict[int, bool]]:
-    """Read whether each bag's event happened. `given` is a column, or COLUMN=VALUE with the value that says so."""
-    name, _, value = (given, "", "") if cases.table.find_title(given) else given.partition("=")
+def _events(cases: Candidates, given: str) -> tuple[str, dict[int, bool], str]:
+    """Read whether each bag's event happened, and say in words which values mean that."""
+    name, value = _event_and_value(cases.table, given)
     title = cases.table.title(name)
     cells = {slide_id: cell for slide_id, cell in cases.cells(title).items() if not is_blank(cell)}
-    if value:
-        labels = read_column(
-            title,
-            cells,
-            list(dict.fromkeys([value, *(cell for cell in cells.values() if not same_value(cell, value))])),
+    values = sorted(set(cells.values()))
+    meanings = {cell: same_value(cell, value) for cell in values} if value else events_of(title, values)
+    if value and values and not any(meanings.values()):
+        raise RunError(
+            f"No {title} is {value!r}.",
+            f"Give the value that means that the event happened, of: {', '.join(values[:_LISTED_VALUES])}.",
         )
-        if 0 not in labels.values.values():
-            raise RunError(f"No {title} is {value!r}.", "Give the value that means that the event happened.")
-        return title, _by_bag(cases, title, {slide_id: not number for slide_id, number in labels.values.items()})
-    is_reversed, events = plain_title(title).endswith(_CENSORED_TITLES), {}
-    for slide_id, cell in cells.items():
-        word, flag = (_meaning(cell, words) for words in (_EVENT_WORDS, _FLAG_WORDS))
-        if word is None and flag is None:
-            raise RunError(
-                f"The {title} of {slide_id} is {cell!r}.",
-                f"Write 1 if the event happened, and 0 if not; or name its value, as in --event {title}=2.",
-            )
-        if word is None and "cens" in title.lower() and not is_reversed:
-            raise RunError(
-                f"In a column called {title}, {cell!r} may mean that the event happened, or that it did not.",
-                f"Name the value that means that it happened, as in --event {title}=0 or --event {title}=1.",
-            )
-        events[slide_id] = flag != is_reversed if word is None else word
-    if is_reversed:
-        warn(f"In the column {title}, 1 is taken to mean censored. If it means the event, give --event {title}=1.")
-    return title, _by_bag(cases, title, events)
-
-
-def _meaning(cell: str, words: Mapping[bool, str]) -> bool | None:
-    return next((meaning for meaning, pattern in words.items() if re.fullmatch(pattern, folded(cell))), None)
+    happened = " or ".join(cell for cell in values if meanings[cell])
+    censored = " or ".join([cell for cell in values if not meanings[cell]][:_LISTED_VALUES])
+    words = f"{title} is {happened}" if happened else f"none in {title}"
+    words += f"; {censored} is censored" if censored else ""
+    return title, cases.by_bag(title, {slide_id: meanings[cell] for slide_id, cell in cells.items()}), words
 
 
 def _share(bags: Collection[int], among: Collection[int]) -> float:
     return sum(bag in among for bag in bags) / max(len(bags), 1)
 
 
-def _require_fair_losses(
-    cases: Cases, groups: Mapping[str, set[int]], kept: Collection[int], titles: list[str], warn: Warn
+def _require_times_of_both(
+    cases: Candidates, groups: Mapping[str, set[int]], kept: Collection[str], titles: list[str]
 ) -> None:
-    """Refuse to go on if whether a patient has a time plainly depends on whether the event happened."""
-    if not (unfair := unfair_losses(groups, kept)):
+    """Refuse to go on if whether a patient has a time depends on whether the event happened."""
+    named = {words: {cases.ids[bag] for bag in bags} for words, bags in groups.items()}
+    if not (loss := unfair_loss(named, kept, cases.noun)):
         return
-    text, worst = unfair
-    cause = f"For want of a {' or '.join(titles)}, {text}."
-    if max(shares := [_share(bags, kept) for bags in groups.values()]) - min(shares) < 0.5:
-        warn(f"{cause} That may bias the result.")
-        return
-    lost = [cases.slides[bag][0] for bag in groups[worst] if bag not in kept]
+    slides_of = dict(zip(cases.ids, cases.slides, strict=True))
+    lost = [slides_of[name][0] for name in loss.lost]
     others = [
         title
         for title in cases.table.titles
@@ -220,77 +284,7 @@ def _require_fair_losses(
     filled = {title: sum(not is_blank(cell) for cell in cases.table.cells(title, lost).values()) for title in others}
     other = max(filled, key=filled.__getitem__) if any(filled.values()) else "COLUMN"
     raise RunError(
-        f"{cause} The result would say nothing about survival.",
-        f"If their time is in another column, give that too, as in --time {titles[0]} --time {other}.",
+        f"For want of a time in {' or '.join(titles)}, {loss.words}. That would bias the result.",
+        f"If their time is in another column, give that too, as in {shlex.join(['--time', titles[0], '--time', other])}"
+        ". If it is not known, leave them out with --where or with `exclude`, so that the methods say so.",
     )
-
-
-def unfair_losses(groups: Mapping[str, set[int]], kept: Collection[int], level: float = 0.01) -> tuple[str, str] | None:
-    """If one group loses more of its members than chance explains, say so in words, and name that group."""
-    if all(bag in kept for bags in groups.values() for bag in bags):
-        return None
-    from scipy.stats import fisher_exact
-
-    worst = min(groups, key=lambda name: _share(groups[name], kept) if groups[name] else 1)
-    own, rest = groups[worst], set().union(*groups.values()) - groups[worst]
-    lost = [sum(bag not in kept for bag in bags) for bags in (own, rest)]
-    if fisher_exact([lost, [len(own) - lost[0], len(rest) - lost[1]]]).pvalue >= level:
-        return None
-    return (
-        f"{lost[0]:,} of {len(own):,} patients {worst} are left out, and {lost[1]:,} of the {len(rest):,} others",
-        worst,
-    )
-
-
-def warn_of_unfair_features(listed: Cases, kept: Collection[str], question: Question, warn: Warn) -> None:
-    """Warn if whether a bag has patches to train on seems to depend on its outcome. `kept` are those that have."""
-    try:
-        target, lacking = read_outcomes(listed, question, lambda _: None)
-    except RunError:  # of a bag that is left out anyway
-        return
-    bags = np.array([bag for bag in range(len(listed)) if bag not in lacking], int)
-    names = [f"of the class {name}" for name in target.classes]
-    if target.task == "survival":
-        names, values = ["without an event", "with an event"], target.events
-    elif target.task == "regression":
-        names, values = ["with a low value", "with a high value"], target.values > np.median(target.values)
-    else:
-        values = target.values
-    groups = {name: set(bags[values == number].tolist()) for number, name in enumerate(names)}
-    if unfair := unfair_losses(groups, {bag for bag, name in enumerate(listed.ids) if name in kept}, level=0.1):
-        warn(f"For want of usable patches, {unfair[0]}. That depends on the label, and may bias the result.")
-
-
-def describe_covariates(cases: Cases, names: Sequence[str], warn: Warn) -> list[dict[str, Any]]:
-    """Find each covariate's column, and its classes if it holds text."""
-    described = []
-    for title in dict.fromkeys(map(cases.table.title, names)):
-        labels = _read(title, cases.cells(title), None, warn)
-        if not labels.values or len(labels.classes or ()) > _MOST_COVARIATE_CLASSES:
-            has = f"{len(labels.classes):,} different words" if labels.classes else "no values"
-            raise RunError(f"The covariate {title} has {has}.", "Give a column of numbers, or of a few classes.")
-        described.append({"column": title, "classes": labels.classes})
-    return described
-
-
-def read_covariates(cases: Cases, described: Sequence[Mapping[str, Any]], warn: Warn) -> np.ndarray:
-    """Make a column for each number and for each class, with NaN where a bag has no value or an unknown class."""
-    columns = []
-    for covariate in described:
-        title, classes = cases.table.title(covariate["column"]), covariate["classes"]
-        cells = cases.cells(title)
-        if classes:
-            numbers = {class_key(name): number for number, name in enumerate(classes)}
-            values: Mapping[str, float] = {
-                name: numbers[class_key(cell)] for name, cell in cells.items() if class_key(cell) in numbers
-            }
-        elif (labels := _read(title, cells, None, warn)).classes:
-            raise RunError(f"The covariate {title} holds {labels.classes[0]!r}.", "In training it held numbers.")
-        else:
-            values = labels.values
-        by_bag = _by_bag(cases, title, values)
-        own = np.array([by_bag.get(bag, np.nan) for bag in range(len(cases))], float)[:, None]
-        columns.append(np.where(np.isnan(own), np.nan, own == np.arange(len(classes))) if classes else own)
-        if unknown := len(cases) - len(by_bag):
-            warn(f"{unknown:,} {cases.noun}(s) have no usable {title}, so the training patients' mean stands for it.")
-    return np.hstack(columns)

@@ -7,54 +7,72 @@ from pathlib import Path
 import numpy as np
 
 from wsi_features.cohort.derived import record_use
-from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
+from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.likeness import match_features
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, Note, stepping, warner
 from wsi_features.errors import RunError
-from wsi_features.options.learning import Selection
+from wsi_features.options.learning import Predicting, Selection
 from wsi_features.store.files import write_json
-from wsi_features.tables.labels import folded
-from wsi_features.training.area_columns import add_area_columns
+from wsi_features.tables.cells import folded, title_key
 from wsi_features.training.bags import FeatureBags, SlideMoments, read_through, slide_vectors
-from wsi_features.training.cases import Cases, finished_cases
-from wsi_features.training.evaluation import Arm, Study
+from wsi_features.training.cases import Cases
+from wsi_features.training.evaluation import Arm, Predictions
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.calibration import as_evidence
 from wsi_features.training.models.protocol import Answer, Inputs, State
 from wsi_features.training.novelty import relative_distances
-from wsi_features.training.outcomes import read_covariates, read_outcomes
+from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
+from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER, Trained, TrainedArm
 
 
-def predict(trained: Trained, cohort: Cohort, to: Path, selection: Selection, emit: Emit) -> Study:
-    folder, warn = ModelFolder(to), warner(emit)
-    folder.require_free(folder.prediction)
-    if not cohort.options.patient_column:
-        cohort.table.prefer_patient_column(trained.about["patient_column"])
-    sets = _matched_sets(trained, cohort, selection, emit)
-    has_labels = all(cohort.table.find_title(name) for name in trained.question.columns)
-    quiet = emit if has_labels else lambda _: None  # who the patients are matters little without labels
-    cases = finished_cases(cohort, list(dict.fromkeys(sets.values())), trained.about["per_slide"], quiet)
-    moments: SlideMoments = {}
-    cases = read_through(cases, moments, emit)
-    if cases.left_out:
-        warn(describe_left_out(cases.all_left_out, most=20))
-    covariates = [item["column"] for arm in trained.arms for item in arm.record["settings"].get("covariates", ())]
-    add_area_columns(cohort, cases, [*covariates, *selection.subgroup])
-    labelled, target = _labels(trained, cases, emit)
+class Prediction:
+    """A trained model, and the study that it is to be applied to."""
+
+    def __init__(
+        self, trained: Trained, cohort: Cohort, to: Path, selection: Selection, *, options: Predicting, emit: Emit
+    ) -> None:
+        _recall_patients(trained, cohort)
+        self._trained = trained
+        self._emit = emit
+        self._sets = _matched_sets(trained, cohort, selection, emit)
+        self._resolver = Resolver(cohort, list(dict.fromkeys(self._sets.values())), selection, to, warner(emit))
+        asked = trained.question
+        event = asked.event and (options.event or asked.event)
+        self._question = replace(asked, relabel=(*options.relabel, *asked.relabel), event=event)
+        self.study = self._resolver.prediction(trained, self._question)
+
+    def run(self) -> Predictions:
+        study = self.study
+        study.folder.require_free(study.folder.prediction)
+        moments: SlideMoments = {}
+        if damaged := read_through(study.cases, moments, self._emit):
+            resolver = replace(self._resolver, unusable={NO_FEATURES: damaged}, warn=lambda _: None)
+            study = resolver.prediction(self._trained, self._question)
+        announce(study, self._emit)
+        return _predict(self._trained, study, self._resolver.cohort, self._sets, moments=moments, emit=self._emit)
+
+
+def _predict(
+    trained: Trained, study: Study, cohort: Cohort, sets: Mapping[str, FeatureSet], *, moments: SlideMoments, emit: Emit
+) -> Predictions:
+    folder = study.folder
+    cases = study.cases
+    target = study.target
+    warn = warner(emit)
     every_bags = {name: FeatureBags(features, cases, moments) for name, features in sets.items()}
     for text in _seen_in_training(trained, cases, list(every_bags.values())):
         warn(text)
-    planned = list(_planned(trained.arms, cohort, cases, every_bags, emit))
+    planned = list(_planned(trained.arms, cohort, study, every_bags, emit))
     folder.clear()
     write_json(
         folder.prediction, {"format_version": FORMAT_VERSION, "arms": [arm.record for arm, _ in planned]}, folder.work
     )
-    record_use(sets.values(), to)
+    record_use(sets.values(), folder.root)
     arms, outputs = [], dict[str, dict[str, np.ndarray]]()  # by encoder and model, each (folds, bags, outputs)
     for arm, inputs in planned:
         encoder, bags = arm.record["encoder"], every_bags.get(arm.record["encoder"])
@@ -82,16 +100,7 @@ def predict(trained: Trained, cohort: Cohort, to: Path, selection: Selection, em
                 f"By {encoder}, {len(unlike):,} of {len(cases):,} {cases.noun}(s) are unlike the training slides, such "
                 f"as {unlike[0]}. Check their organ, stain and scale; predictions.csv flags each."
             )
-    return Study(
-        folder=folder,
-        question=trained.question,
-        cases=cases,
-        labelled=labelled,
-        target=target,
-        sites=cases.sites(selection.site),
-        subgroups=selection.subgroup,
-        arms=arms,
-    )
+    return Predictions(study, arms)
 
 
 def begin(to: Path) -> None:
@@ -100,6 +109,17 @@ def begin(to: Path) -> None:
     folder.require_free(folder.prediction)
     if not folder.prediction.exists():
         write_json(folder.prediction, {"format_version": FORMAT_VERSION, "arms": []}, folder.work)
+
+
+def _recall_patients(trained: Trained, cohort: Cohort) -> None:
+    """Look for the patients where the training found them, unless this cohort has its own way to name them."""
+    if cohort.options.patient_column or cohort.options.patient_pattern:
+        return
+    column = trained.about["patient_column"]
+    if column and title_key(column) == title_key("slide_id"):  # that each slide is a patient says nothing of these
+        column = None
+    is_unknown = len(cohort.table.without_patient(cohort.slide_ids)) == len(cohort.slide_ids)
+    cohort.table.prefer_patient_column(column, trained.about.get("patient_pattern") if is_unknown else None)
 
 
 def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: Emit) -> dict[str, FeatureSet]:
@@ -113,11 +133,24 @@ def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: 
     sets = match_features(records, cohort.feature_sets(selection.encoder), warn) if records else {}
     inside, outside = trained.about.get("inside", []), trained.about.get("outside", [])
     if cohort.options.inside or cohort.options.outside:
-        if (inside, outside) != (sorted(cohort.options.inside), sorted(cohort.options.outside)):
-            warn("--inside and --outside choose other patches than the model was trained on.")
+        _require_like_choice(inside, outside, cohort, emit)
         return sets
     sets = sets or {NO_ENCODER: cohort.feature_sets()[0]}
     return {name: cohort.narrowed(features, inside, outside) for name, features in sets.items()}
+
+
+def _require_like_choice(inside: list[str], outside: list[str], cohort: Cohort, emit: Emit) -> None:
+    """Let --inside and --outside give this cohort's names for the training's classes, but not choose another way."""
+    given = (sorted(cohort.options.inside), sorted(cohort.options.outside))
+    sides = {"inside": inside, "outside": outside}
+    trained = " and ".join(f"{side} {' or '.join(names)}" for side, names in sides.items() if names)
+    if [bool(names) for names in given] != [bool(inside), bool(outside)]:
+        raise RunError(
+            f"--inside and --outside choose other patches than the model was trained on: {trained or 'all of them'}.",
+            "Leave them out, and the patches are chosen as in training; or train with them.",
+        )
+    if given != (inside, outside):
+        emit(Note(f"Patches: the classes that you name stand for those of the training, {trained}."))
 
 
 def _distances(arm: TrainedArm, bags: FeatureBags | None) -> np.ndarray | None:
@@ -140,31 +173,17 @@ def _vectors(arm: TrainedArm, cohort: Cohort, bags: FeatureBags, emit: Emit) -> 
     return vectors
 
 
-def _labels(trained: Trained, cases: Cases, emit: Emit) -> tuple[np.ndarray, Target]:
-    """Return the bags that have a label, and their target. A cohort need have none."""
-    question, target, labelled = trained.question, trained.target, np.empty(0, int)
-    if all(cases.table.find_title(name) for name in question.columns):
-        found, lacking = read_outcomes(cases, question, warner(emit))
-        target = replace(target, values=found.values, events=found.events)
-        labelled = np.array([bag for bag in range(len(cases)) if bag not in lacking], int)
-    if 0 < len(labelled) < len(cases):
-        emit(
-            Note(f"{len(labelled):,} of {len(cases):,} {cases.noun}s have a {question.name}, and only they are scored.")
-        )
-    return labelled, target
-
-
 def _planned(
-    arms: Sequence[TrainedArm], cohort: Cohort, cases: Cases, every_bags: Mapping[str, FeatureBags], emit: Emit
+    arms: Sequence[TrainedArm], cohort: Cohort, study: Study, every_bags: Mapping[str, FeatureBags], emit: Emit
 ) -> Iterator[tuple[TrainedArm, Inputs]]:
     """Yield the arms that can be applied here, with their inputs. Those with covariates come after their parts."""
     for arm in sorted(arms, key=lambda arm: "+" in arm.record["model"]):
         settings, bags = arm.record["settings"], every_bags.get(arm.record["encoder"])
         described = settings.get("covariates", ())
-        if missing := [item["column"] for item in described if not cases.table.find_title(item["column"])]:
-            emit(Note(f"The cohort has no {' or '.join(missing)}, so the clinical models are left out.", warning=True))
-        elif arm.record["encoder"] == NO_ENCODER:
-            yield arm, Inputs(covariates=read_covariates(cases, described, warner(emit)))
+        if described and described != study.covariates:
+            continue
+        if arm.record["encoder"] == NO_ENCODER:
+            yield arm, Inputs(covariates=study.covariate_values)
         elif bags:
             takes_vectors = settings.get("vectors") and not described
             yield arm, Inputs(bags=bags, vectors=_vectors(arm, cohort, bags, emit) if takes_vectors else None)

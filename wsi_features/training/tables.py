@@ -8,17 +8,19 @@ import numpy as np
 
 from wsi_features.store.files import write_json
 from wsi_features.store.spreadsheet import write_table
-from wsi_features.training.evaluation import Evaluation, Study
+from wsi_features.training.evaluation import Evaluation, Predictions
 from wsi_features.training.statistics.intervals import NOT_TESTED
+from wsi_features.training.study import Study
 
 Row = dict[str, Any]
 
 
-def prediction_rows(study: Study) -> list[Row]:
+def prediction_rows(predictions: Predictions) -> list[Row]:
     """Make a row for each tested bag, arm and repeat. A cell without a value is None."""
+    study = predictions.study
     target, cases, rows = study.target, study.cases, []
     patients, places = cases.patients, {int(bag): place for place, bag in enumerate(study.labelled)}
-    for arm in study.arms:
+    for arm in predictions.arms:
         calls, is_high_risk = arm.calls(target), arm.is_high_risk
         for repeat, bag in np.argwhere(study.fold_numbers != NOT_TESTED).tolist():
             values, place = arm.predictions[repeat, bag].tolist(), places.get(bag)
@@ -45,7 +47,7 @@ def prediction_rows(study: Study) -> list[Row]:
 
 def metric_rows(result: Evaluation) -> list[Row]:
     target, rows = result.study.target, []
-    for arm in result.study.arms:
+    for arm in result.predictions.arms:
         for name, estimate in result.metrics[arm].items():
             row = {"encoder": arm.encoder, "model": arm.model, "metric": name, **estimate._asdict()}
             if target.is_binary:
@@ -75,8 +77,8 @@ def flow_of(study: Study) -> list[tuple[str, int]]:
 
 def write_tables(result: Evaluation, warnings: Sequence[str]) -> None:
     study = result.study
-    root, work, patient_of = study.folder.root, study.folder.work, study.cases.table.patient_of
-    write_rows(root / "predictions.csv", prediction_rows(study))
+    root, work, patient_of = study.folder.root, study.folder.work, study.cases.patient_of
+    write_rows(root / "predictions.csv", prediction_rows(result.predictions))
     left_out = ([patient_of[item.slide_id], item.slide_id, item.reason] for item in study.cases.all_left_out)
     write_table(root / "left_out.csv", ["case_id", "slide_id", "reason"], left_out)
     write_json(root / "checks.json", _checks(result) | {"warnings": warnings}, work)
@@ -93,6 +95,7 @@ def _checks(result: Evaluation) -> Row:
     metric, undefined = {"metric": result.main}, dict.fromkeys(("value", "low", "high"))
     return {
         "flow": dict(flow_of(result.study)),
+        "slides_left_out_of_kept_patients": result.study.cases.slides_lost(),
         "differences": [
             {"first": first.name, "second": second.name, **metric, **found._asdict()}
             for first, second, found in result.differences

@@ -56,10 +56,18 @@ class Trained:
             label=(asked["label"],) if asked["label"] else (),
             time=(asked["time"],) if asked["time"] else (),
             event=asked["event"],
+            since=asked.get("since"),
+            relabel=tuple(asked.get("relabel", ())),
             task=target.task,
             classes=tuple(target.classes) or None,
             positive=target.classes[target.positive] if target.is_binary else None,
         )
+
+    @property
+    def covariates(self) -> list[dict[str, Any]]:
+        """Return the column and the classes of each covariate."""
+        described = (arm.record["settings"].get("covariates") for arm in self.arms)
+        return next(filter(None, described), [])
 
     @property
     def feature_records(self) -> list[Mapping[str, Any]]:
@@ -115,6 +123,7 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
             arms.append(TrainedArm(record, [folder.load_fold(path, record["stamp"]) for path in paths], training_set))
         study = training["study"]
         about = {name: training[name] for name in _ABOUT}
+        about |= {name: training[name] for name in ("patient_pattern", "pooled", "kinds") if name in training}
         about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
         return Trained(about=about, arms=arms, patients=study["patients"])
 

@@ -1,6 +1,7 @@
-"""Setting up one question's training: its patients, its folds, and its models."""
+"""Fitting a study's models, and keeping those that an earlier command finished."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.cohort.derived import record_use
-from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
+from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.likeness import record_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cores import usable_cores
@@ -18,20 +19,20 @@ from wsi_features.errors import RunError
 from wsi_features.options.learning import Design, Question, Selection
 from wsi_features.store.files import update_json
 from wsi_features.store.identity import digest
-from wsi_features.training.area_columns import add_area_columns, map_of_column
-from wsi_features.training.bags import FeatureBags, SlideMoments, read_through, require_no_duplicates, slide_vectors
-from wsi_features.training.cases import Cases, finished_cases, listed_cases
+from wsi_features.training.area_columns import map_of_column
+from wsi_features.training.bags import FeatureBags, SlideMoments, duplicates, read_through, slide_vectors
+from wsi_features.training.cases import Cases
 from wsi_features.training.cross_validation import CrossValidation
-from wsi_features.training.evaluation import Study
-from wsi_features.training.folds import Folds, make_folds, without_fold
+from wsi_features.training.evaluation import Predictions
+from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.clinical import Clinical, WithClinical
 from wsi_features.training.models.linear import Linear
 from wsi_features.training.models.protocol import Inputs, State, Task
 from wsi_features.training.novelty import describe_training_set
-from wsi_features.training.outcomes import describe_covariates, read_covariates, read_outcomes, warn_of_unfair_features
-from wsi_features.training.targets import Target
+from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
+from wsi_features.training.study import Study
 from wsi_features.training.trained import NO_ENCODER, read_folds
 
 Record = dict[str, Any]  # what training.json says of one model on one set of features
@@ -40,52 +41,58 @@ Record = dict[str, Any]  # what training.json says of one model on one set of fe
 class Training:
     """One command's training. It may answer several questions, and reads the features through only once."""
 
-    def __init__(self, cohort: Cohort, selection: Selection, design: Design) -> None:
+    def __init__(self, cohort: Cohort, selection: Selection, design: Design, *, renews: bool = False) -> None:
+        """With `renews`, a folder's training is replaced where it differs, and kept where it does not."""
         _require_sound(design)
-        self._cohort, self._selection, self._design = cohort, selection, design
+        self._cohort = cohort
+        self._selection = selection
+        self._design = design
+        self._renews = renews
         self._moments: SlideMoments = {}
 
-    def run(self, question: Question, to: Path, emit: Emit) -> Study:
-        design, folder, warn = self._design, ModelFolder(to), warner(emit)
+    def resolve(self, question: Question, to: Path, emit: Emit) -> Study:
+        """Resolve the study from the tables and the files' headers. This reads no features, and trains nothing."""
+        resolver = Resolver(self._cohort, self._pooled_sets(emit), self._selection, to, warner(emit))
+        return resolver.training(question, self._design)
+
+    def run(self, study: Study, emit: Emit, on_start: Callable[[], None]) -> Predictions:
+        """Fit the models. `on_start` is called once nothing is refused and the folder is this study's."""
+        design = self._design
+        folder = study.folder
+        warn = warner(emit)
         folder.require_free(folder.training)
-        sets = self._pooled_sets(emit)
-        cases = finished_cases(self._cohort, sets, design.per_slide, emit)
-        if cases.left_out:
-            warn_of_unfair_features(listed_cases(self._cohort, design.per_slide), set(cases.ids), question, warn)
-        add_area_columns(self._cohort, cases, [*design.covariate, *self._selection.subgroup])
-        cases, target = self._labelled(cases, question, emit)
-        self._folds(cases, target, emit)  # so that a refusal does not wait for the reading
-        checked = self._checked_columns(cases, question)
-        cases, target = self._labelled(read_through(cases, self._moments, emit), question, lambda _: None)
-        folds = self._folds(cases, target, emit)
-        if cases.left_out:
-            warn(describe_left_out(cases.all_left_out, most=20))
-        emit(Note(_overview(cases, target, folds, question)))
-        covariates = describe_covariates(cases, checked, warn)
+        study = self._read(study, emit)
+        cases = study.cases
+        target = study.target
+        folds = study.folds
+        assert folds
+        sets = list(cases.files)
         every_bags = [FeatureBags(features, cases, self._moments) for features in sets]
-        require_no_duplicates(cases.table.patient_of, every_bags, warn)
-        study = _study(question, design, cases, target, folds) | dict(sets[0].choice)
-        planned = self._plan(
-            study, every_bags, covariates, read_covariates(cases, covariates, warn) if covariates else None
-        )
+        shared = _shared(study, design, folds) | dict(sets[0].choice)
+        planned = self._plan(shared, every_bags, study.covariates, study.covariate_values)
         records = [record for record, _, _ in planned]
-        earlier = self._earlier(folder, study, records)
+        earlier = self._kept(folder, shared, records)
         for record in records:
             record["fold_count"] = len(folds.assigned) * len(folds.names)
         fingerprints = {item for bags in every_bags for own in bags.fingerprints.values() for item in own}
         training = {
             "format_version": FORMAT_VERSION,
-            "study": study,
+            "study": shared,
             "arms": [*records, *earlier.get("arms", ())],
             "positive": target.positive,
             "is_ordered": target.is_ordered,
             "per_slide": design.per_slide,
             "patient_column": self._cohort.options.patient_column,
+            "patient_pattern": self._cohort.options.patient_pattern,
+            "pooled": study.pooled,
+            "kinds": study.kinds,
             "fingerprints": sorted(fingerprints.union(earlier.get("fingerprints", ()))),
         }
         update_json(folder.training, training, folder.work)
-        record_use(sets, to)
-        folder.remove([folder.root / MODEL_FILE])  # it would not be this training's, should the run be cut short
+        record_use(sets, folder.root)
+        on_start()
+        # These would not be this training's, should the run be cut short.
+        folder.remove([folder.root / MODEL_FILE, folder.stamp])
         for own in every_bags:
             folder.save_fold(
                 folder.training_set(own.features.label), _training_set(own, cases, folds), own.features.label
@@ -99,7 +106,7 @@ class Training:
         )
         arms = []
         for record, inputs, bags in planned:
-            arms.append(validation.run(record, inputs, bags, needs_held_out=bool(covariates)))
+            arms.append(validation.run(record, inputs, bags, needs_held_out=bool(study.covariates)))
             if bags:
                 bags.forget()
         by_label = {bags.features.label: bags for bags in every_bags}
@@ -107,19 +114,23 @@ class Training:
             None, (validation.finished(record, by_label.get(record["encoder"])) for record in earlier.get("arms", ()))
         )
         self._write_model_file(folder, [arm.record for arm in arms], sets)
-        return Study(
-            folder=folder,
-            question=question,
-            cases=cases,
-            labelled=np.arange(len(cases)),
-            target=target,
-            folds=folds,
-            design=design,
-            sites=cases.sites([*self._selection.site, *filter(None, [design.hold_out_by])]),
-            subgroups=self._selection.subgroup,
-            arms=arms,
-            device=device,
+        return Predictions(study, arms, device)
+
+    def _read(self, study: Study, emit: Emit) -> Study:
+        """Print the study and read its features. If some prove to be damaged or duplicates, resolve it without them."""
+        announce(study, emit)
+        unusable = {
+            NO_FEATURES: read_through(study.cases, self._moments, emit),
+            "as a duplicate": duplicates(study.cases, self._moments),
+        }
+        if not any(unusable.values()):
+            return study
+        resolver = Resolver(
+            self._cohort, list(study.cases.files), self._selection, study.folder.root, unusable=unusable
         )
+        study = resolver.training(study.question, self._design)
+        announce(study, emit)
+        return study
 
     def _write_model_file(self, folder: ModelFolder, records: list[Mapping[str, Any]], sets: list[FeatureSet]) -> None:
         """Add to the folds the maps that chose their patches or gave their covariates."""
@@ -141,37 +152,6 @@ class Training:
         for features in (features for features in sets if features not in pooled):
             emit(Note(f"{features.label} holds token grids, and is left out.", warning=True))
         return pooled
-
-    def _labelled(self, cases: Cases, question: Question, emit: Emit) -> tuple[Cases, Target]:
-        """Keep the bags that have an outcome and a fold."""
-        cases = cases.without(
-            f"without a {self._design.fold_column or self._design.hold_out_by}", without_fold(cases, self._design)
-        )
-        target, lacking = read_outcomes(cases, question, warner(emit))
-        return cases.without(
-            f"without a {question.name}" if question.label else "without a time or an event", lacking
-        ), target
-
-    def _folds(self, cases: Cases, target: Target, emit: Emit) -> Folds:
-        """Make the folds. If that is refused, say who was left out, since that may be the real cause."""
-        try:
-            return make_folds(cases, target, self._design)
-        except RunError as error:
-            if not cases.left_out:
-                raise
-            emit(Note(describe_left_out(cases.all_left_out), warning=True))
-            raise RunError(
-                f"{error.cause} That is after {len(cases.all_left_out):,} slide(s) were left out.", error.remedy
-            ) from error
-
-    def _checked_columns(self, cases: Cases, question: Question) -> list[str]:
-        """Make sure that every named column exists, and return the covariates' titles."""
-        for name in (*self._selection.site, *self._selection.subgroup):
-            cases.table.title(name)
-        titles = list(map(cases.table.title, self._design.covariate))
-        if leaking := set(titles) & {cases.table.find_title(name) for name in question.columns}:
-            raise RunError(f"{min(leaking)} is what is predicted, so it cannot be a covariate.", "Leave it out.")
-        return titles
 
     def _plan(
         self, study: Record, every_bags: Sequence[FeatureBags], covariates: list[Record], values: np.ndarray | None
@@ -212,6 +192,15 @@ class Training:
                     planned.append((about | both, Inputs(), bags))
         return planned
 
+    def _kept(self, folder: ModelFolder, study: Record, records: list[Record]) -> Record:
+        if not self._renews:
+            return self._earlier(folder, study, records)
+        with suppress(RunError):
+            if not (earlier := self._earlier(folder, study, records)).get("arms"):
+                return earlier
+        folder.clear()
+        return {}
+
     def _earlier(self, folder: ModelFolder, study: Record, records: list[Record]) -> Record:
         """Return what stays of the folder's training. Nothing is replaced by another without --overwrite."""
         if self._design.overwrite or not any(folder.root.glob("models/**/fold_*.safetensors")):
@@ -240,8 +229,13 @@ def _training_set(bags: FeatureBags, cases: Cases, folds: Folds) -> State:
     return describe_training_set(np.concatenate([bags.slide_means(bag) for bag in trained_on]), patients)
 
 
-def _study(question: Question, design: Design, cases: Cases, target: Target, folds: Folds) -> Record:
+def _shared(study: Study, design: Design, folds: Folds) -> Record:
     """Collect all that the models of one folder must share."""
+    question = study.question
+    cases = study.cases
+    target = study.target
+    # These are absent while they are unset, so that the folds of an earlier release stay current.
+    optional = {"since": question.since, "relabel": list(question.relabel)}
     return {
         "question": {
             "label": question.label[0] if question.label else None,
@@ -249,6 +243,7 @@ def _study(question: Question, design: Design, cases: Cases, target: Target, fol
             "event": question.event,
             "task": target.task,
             "classes": target.classes or None,
+            **{name: value for name, value in optional.items() if value},
         },
         "seed": design.seed,
         "patients": dict(zip(cases.ids, cases.slides, strict=True)),
@@ -257,22 +252,12 @@ def _study(question: Question, design: Design, cases: Cases, target: Target, fol
     }
 
 
-def _overview(cases: Cases, target: Target, folds: Folds, question: Question) -> str:
-    split = "a fixed split" if folds.is_fixed else f"{len(folds.names)} folds"
-    task = (
-        f"regression of {question.name}"
-        if target.task == "regression"
-        else f"survival, with {target.events.sum():,} events"
-    )
-    if target.classes:
-        task = f"classification of {question.name} ({target.counts_in_words()})"
-    return f"{len(cases):,} {cases.noun}s, {split}, {task}"
-
-
 def _require_sound(design: Design) -> None:
     if not design.model:
         raise RunError("No model is named.", "Give --model attention or --model linear.")
     if design.fold_column and (design.folds or design.hold_out_by):
         raise RunError("--fold-column gives the folds already.", "Leave out --folds and --hold-out-by.")
+    if design.test_on and (design.folds or design.hold_out_by or design.fold_column):
+        raise RunError("--test-on gives the split already.", "Leave out --folds, --hold-out-by and --fold-column.")
     if design.vectors and Linear.name not in design.model:
         raise RunError("--vectors are for the linear model.", "Add --model linear.")

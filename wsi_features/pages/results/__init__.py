@@ -24,7 +24,9 @@ _LISTED = 200
 
 def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
     study = result.study
-    sets = {arm.bags.features: [arm.record["settings"].get("vectors") or ""] for arm in study.arms if arm.bags}
+    sets = {
+        arm.bags.features: [arm.record["settings"].get("vectors") or ""] for arm in result.predictions.arms if arm.bags
+    }
     figures = _figures(result)
     text = render(
         "results.html",

@@ -1,6 +1,7 @@
 """A model's answer for one bag, in words."""
 
-from wsi_features.training.evaluation import Arm, Study
+from wsi_features.training.evaluation import Arm
+from wsi_features.training.study import Study
 
 FOR_RESEARCH = "This is for research only. It is no medical device, and must not guide a patient's care."
 UNLIKE = "It is unlike the slides that the model was trained on, so do not trust this answer."

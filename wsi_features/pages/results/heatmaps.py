@@ -17,8 +17,9 @@ from wsi_features.engine.events import Emit, stepping
 from wsi_features.errors import WsiFeaturesError
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words, evidence_column
 from wsi_features.store.files import publish
-from wsi_features.training.evaluation import Arm, Study
+from wsi_features.training.evaluation import Arm, Predictions
 from wsi_features.training.models import model_called
+from wsi_features.training.study import Study
 
 _SIDE, _PATCH_SIDE, _TOP_PATCHES = 640, 208, 6
 _GAP, _LINE, _BAR = 12, 26, 12
@@ -35,9 +36,9 @@ class Explanation:
     patches: list[tuple[tuple[int, int], str, Image.Image]] = field(default_factory=list)  # with a corner and a caption
 
 
-def explained_arms(study: Study) -> list[Arm]:
+def explained_arms(predictions: Predictions) -> list[Arm]:
     """Choose for each encoder the model whose patches' values are stored: attention if there is one, else linear."""
-    arms = [arm for arm in study.arms if arm.bags and "+" not in arm.model]
+    arms = [arm for arm in predictions.arms if arm.bags and "+" not in arm.model]
     by_encoder = {arm.encoder: arm for arm in sorted(arms, key=lambda arm: model_called(arm.model).uses_patches)}
     return list(by_encoder.values())
 
@@ -72,12 +73,13 @@ def explain(study: Study, arm: Arm, bag: int, slide_id: str) -> Explanation | No
     return result
 
 
-def write_heatmaps(study: Study, emit: Emit) -> dict[str, Path]:
+def write_heatmaps(predictions: Predictions, emit: Emit) -> dict[str, Path]:
     """Write `heatmaps/<id>.png` for the first encoder, and `heatmaps/<encoder>/<id>.png` for each other."""
     written: dict[str, Path] = {}
+    study = predictions.study
     slides = [(bag, slide_id) for bag, own in enumerate(study.cases.slides) for slide_id in own]
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-        for number, arm in enumerate(explained_arms(study)):
+        for number, arm in enumerate(explained_arms(predictions)):
             folder = study.folder.heatmaps / (arm.encoder if number else "")
             paths = pool.map(partial(_write, study, arm, folder), *zip(*slides, strict=True))
             drawn = {path.stem: path for path in stepping(emit, "Drawing heatmaps", paths, len(slides)) if path}

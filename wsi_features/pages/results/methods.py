@@ -1,9 +1,10 @@
 """How a study was done, in words that can be pasted into a paper."""
 
-from wsi_features.training.evaluation import Evaluation, Study
+from wsi_features.training.evaluation import Arm, Evaluation
 from wsi_features.training.folds import INNER_FOLDS
 from wsi_features.training.models import model_called
 from wsi_features.training.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
+from wsi_features.training.study import Study
 from wsi_features.training.tables import flow_of
 from wsi_features.version import __version__
 
@@ -11,7 +12,7 @@ from wsi_features.version import __version__
 def study_paragraphs(result: Evaluation) -> list[str]:
     study = result.study
     first = [_question(study), _patients(study), _design(study)]
-    return [" ".join(first), " ".join(_models(study)), " ".join(_statistics(result))]
+    return [" ".join(first), " ".join(_models(study, result.predictions.arms)), " ".join(_statistics(result))]
 
 
 def _question(study: Study) -> str:
@@ -21,17 +22,29 @@ def _question(study: Study) -> str:
         what = f"{question.name} ({counts})"
     elif target.task == "survival":
         times = " or ".join(question.time)
+        if question.since:
+            times += f", in months since {question.since}"
         what = f"the risk of an event ({target.events.sum():,} events in {question.event}, timed by {times})"
     else:
         what = f"the number {question.name}"
-    return f"With wsi-features {__version__}, {what} was predicted for each {study.cases.noun}."
+    renamed = [text.replace("=", " as ", 1) for text in question.relabel if not text.strip().endswith("=")]
+    merged = f" Classes were counted as follows: {'; '.join(renamed)}." if renamed else ""
+    return f"With wsi-features {__version__}, {what} was predicted for each {study.cases.noun}.{merged}"
 
 
 def _patients(study: Study) -> str:
     (_, listed), *steps = flow_of(study)
     counts = "; ".join(f"{count:,} {'was' if count == 1 else 'were'} {words}" for words, count in steps)
     bags = "Each slide was a bag of its own" if study.cases.per_slide else "All of a patient's slides formed one bag"
-    return f"Of {listed:,} listed patients, {counts}. {bags} ({sum(map(len, study.cases.slides)):,} slides)."
+    sentences = [f"Of {listed:,} listed patients, {counts}."]
+    for step, count in study.cases.slides_lost().items():
+        sentences.append(
+            f"Of the remaining patients' slides, {count:,} {'was' if count == 1 else 'were'} left out, {step}."
+        )
+    sentences.append(f"{bags} ({len(study.cases.slide_ids):,} slides).")
+    if pooled := [title for title in study.pooled if title != study.question.name]:
+        sentences.append(f"Slides that differed in {' and '.join(pooled)} were used together.")
+    return " ".join(sentences)
 
 
 def _design(study: Study) -> str:
@@ -40,7 +53,9 @@ def _design(study: Study) -> str:
         return (
             "The predictions of all of the training's models were averaged, and nothing was fitted to these patients."
         )
-    if folds.is_fixed:
+    if design.test_on:
+        how = f"The patients with {design.test_on} were tested, and the models were trained on the others"
+    elif folds.is_fixed:
         how = f"The split into training and test patients was fixed beforehand, by the column {design.fold_column}"
     elif design.fold_column:
         how = f"The models were tested by cross-validation over the {len(folds.names)} folds in {design.fold_column}"
@@ -60,16 +75,16 @@ def _design(study: Study) -> str:
     )
 
 
-def _models(study: Study) -> list[str]:
+def _models(study: Study, arms: list[Arm]) -> list[str]:
     sentences = []
-    for arm in study.arms:
+    for arm in arms:
         if arm.is_older:
             sentences.append(
                 f"Some folds of {arm.name} were trained by an earlier release, with that release's settings."
             )
         else:
             sentences.append(f"The model {arm.model} was {model_called(arm.model).describe(arm.record['settings'])}.")
-    if any(arm.is_older for arm in study.arms):
+    if any(arm.is_older for arm in arms):
         return list(dict.fromkeys(sentences))
     if study.target.classes:
         sentences.append(

@@ -1,0 +1,80 @@
+"""The clinical columns that a model takes beside the image."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from wsi_features.errors import RunError
+from wsi_features.options.learning import Question
+from wsi_features.tables.cells import value_key
+from wsi_features.training.cases import Candidates
+from wsi_features.training.outcomes import outcome_columns, read_labels
+from wsi_features.training.targets import Target
+
+Warn = Callable[[str], None]
+_MOST_CLASSES = 30
+_FEWEST_FOR_A_COPY = 10  # patients; among fewer, two columns may well agree by chance
+_CORRELATION_OF_A_COPY = 0.995  # months that were rounded from days reach it
+
+
+def describe_covariates(
+    cases: Candidates, names: Sequence[str], question: Question, target: Target, warn: Warn
+) -> list[dict[str, Any]]:
+    """Find each covariate's column, and its classes if it holds text. None may be the outcome, or a copy of it."""
+    outcome_titles = set(map(cases.table.title, outcome_columns(cases.table, question)))
+    described = []
+    for title in dict.fromkeys(map(cases.table.title, names)):
+        if title in outcome_titles:
+            raise RunError(f"{title} is what is predicted, so it cannot be a covariate.", "Leave it out.")
+        labels = read_labels(title, cases.cells(title), None, warn)
+        if not labels.values or len(labels.classes or ()) > _MOST_CLASSES:
+            has = f"{len(labels.classes):,} different words" if labels.classes else "no values"
+            raise RunError(f"The covariate {title} has {has}.", "Give a column of numbers, or of a few classes.")
+        if _is_copy(cases.by_bag(title, labels.values), bool(labels.classes), target):
+            raise RunError(f"{title} is a copy of what is predicted, so it cannot be a covariate.", "Leave it out.")
+        described.append({"column": title, "classes": labels.classes})
+    return described
+
+
+def _is_copy(by_bag: Mapping[int, float], is_text: bool, target: Target) -> bool:
+    """Whether the values are the classes or the events in other words, or the numbers or times in another unit."""
+    values = np.array(list(by_bag.values()), float)
+    distinct = len(set(values))
+    if len(values) < _FEWEST_FOR_A_COPY or distinct < 2:
+        return False
+    known = target.of(np.array(list(by_bag)))
+    classes = known.events if target.task == "survival" else known.values
+    is_recoded = distinct == len(set(classes)) == len(set(zip(values, classes, strict=True)))
+    if is_recoded and distinct <= len(values) / 2:
+        return True
+    if is_text or target.classes or len(set(known.values)) < 2:
+        return False
+    from scipy.stats import pearsonr, spearmanr
+
+    correlations = (measure(values, known.values).statistic for measure in (pearsonr, spearmanr))
+    return any(abs(correlation) > _CORRELATION_OF_A_COPY for correlation in correlations)
+
+
+def read_covariates(cases: Candidates, described: Sequence[Mapping[str, Any]], warn: Warn) -> np.ndarray | None:
+    """Make a column for each number and for each class, with NaN where a bag has no value or an unknown class."""
+    columns = []
+    for covariate in described:
+        title = cases.table.title(covariate["column"])
+        classes = covariate["classes"]
+        cells = cases.cells(title)
+        if classes:
+            numbers = {value_key(name): number for number, name in enumerate(classes)}
+            values: Mapping[str, float] = {
+                name: numbers[value_key(cell)] for name, cell in cells.items() if value_key(cell) in numbers
+            }
+        elif (labels := read_labels(title, cells, None, warn)).classes:
+            raise RunError(f"The covariate {title} holds {labels.classes[0]!r}.", "In training it held numbers.")
+        else:
+            values = labels.values
+        by_bag = cases.by_bag(title, values)
+        column = np.array([by_bag.get(bag, np.nan) for bag in range(len(cases))], float)[:, None]
+        columns.append(np.where(np.isnan(column), np.nan, column == np.arange(len(classes))) if classes else column)
+        if unknown := len(cases) - len(by_bag):
+            warn(f"{unknown:,} {cases.noun}(s) have no usable {title}, so the training patients' mean stands for it.")
+    return np.hstack(columns) if columns else None

@@ -1,0 +1,88 @@
+"""What the usual words of a clinical table mean. Where a word leaves it open, the user is asked."""
+
+import re
+import shlex
+from collections.abc import Collection
+
+from wsi_features.errors import RunError
+from wsi_features.tables.cells import folded
+
+_FLAGS = {True: r"1([.,]0*)?|true|yes|y", False: r"0([.,]0*)?|false|no|n"}
+_FATES = {True: r"dead|died|deceased|death|event", False: r"alive|living|censored|no event"}
+_NEGATION = r"no|not|non\w*|never|without|w/o|free|\w+free"
+# Titles under which 1 is the event, and words that leave that open. Registries code the living as 1 in vital status.
+_EVENT_TITLE = (
+    r"\w*(event|dead|death|died|deceased|mortality|relapse|recur|progress|metasta|fail|status)\w*"
+    r"|os|dss|css|pfs|pfi|dfs|dfi|rfs|efs|bcr|e|delta|fustat"
+)
+_OPEN_TITLE = rf"{_NEGATION}|\w*(alive|living|surviv|vital|cens)\w*"
+_CENSORED_TITLE = r"(.* )?(is)?(censorship|censored)"
+_POSITIVE = (
+    r"(tumou?r|cancer|carcinoma|malignan|metasta|mut|pos|abnormal|amplif|respon|recur|relaps|progress|high|msi|dmmr)\w*"
+    r"|yes|y|true|dead|deceased|present|case|with"
+)
+_NEGATIVE = (
+    rf"{_NEGATION}|(neg|normal|benign|wild|mss|pmmr|healthy|control|absen|alive|living)\w*"
+    r"|un(mut|methyl|amplif|affect|involv|respons|detect|alter)\w*|low|lowgrade|wt|false"
+)
+
+
+def words_of(text: str) -> list[str]:
+    """Split a title or a name into its words, in lower case. `isAlive` has two."""
+    return re.findall(r"w/o|[^\W_]+", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))
+
+
+def flag_of(cell: str) -> bool | None:
+    """Read 1, yes or true, and their opposites."""
+    return next((meaning for meaning, pattern in _FLAGS.items() if re.fullmatch(pattern, folded(cell))), None)
+
+
+def finding_of(name: str) -> int:
+    """Return 1 for a class that names a finding, -1 for one that denies it, as "tumour free" does, and else 0."""
+    if folded(name) == "n" or folded(name).endswith(("-", "(-)")) or _has(name, _NEGATIVE):
+        return -1
+    return int(folded(name).endswith(("+", "(+)")) or _has(name, _POSITIVE))
+
+
+def events_of(title: str, cells: Collection[str]) -> dict[str, bool]:
+    """Say of each value of a column whether it means that the event happened."""
+    events = {}
+    for cell in cells:
+        code, is_coded, word = folded(cell).rpartition(":")  # as in cBioPortal's 1:DECEASED
+        fate = next((meaning for meaning, pattern in _FATES.items() if re.fullmatch(pattern, word.strip())), None)
+        flag = flag_of(code if is_coded else cell)
+        if fate is not None:
+            events[cell] = fate
+        elif flag is None:
+            raise RunError(
+                f"The column {title} holds {cell!r}, which does not say whether the event happened.",
+                f"Write 1 if the event happened, and 0 if not; or name its value, as in {_lines(title, cells)}.",
+            )
+        elif is_coded and finding_of(word) == (1 if flag else -1):
+            events[cell] = flag
+        elif not is_coded and (meaning := _meaning_of_one(title)) is not None:
+            events[cell] = flag == meaning
+        else:
+            raise RunError(
+                f"In a column called {title}, {cell!r} may mean that the event happened, or that it did not.",
+                f"Name the value that means that it happened, as in {_lines(title, cells)}.",
+            )
+    return events
+
+
+def _meaning_of_one(title: str) -> bool | None:
+    """Whether 1 or yes under this title is the event. None says that the title does not tell."""
+    words = words_of(title)
+    if re.fullmatch(_CENSORED_TITLE, " ".join(words)):
+        return None if _has(title, r"no|not|non|un") else False
+    if words[-1:] == ["event"] and not _has(title, r"no|not|non|without|cens\w*|alive"):
+        return True  # as in progression_free_survival_event
+    return True if _has(title, _EVENT_TITLE) and not _has(title, _OPEN_TITLE) else None
+
+
+def _has(text: str, pattern: str) -> bool:
+    return any(re.fullmatch(pattern, word) for word in words_of(text))
+
+
+def _lines(title: str, cells: Collection[str]) -> str:
+    return " or ".join(f"--event {shlex.quote(f'{title}={cell}')}" for cell in sorted(cells)[:4])

@@ -1,0 +1,260 @@
+"""Resolving a Study from a cohort and the options. Each criterion is a counted step, and each doubt ends here."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, usable
+from wsi_features.cohort.reader import Cohort
+from wsi_features.engine.events import Emit, LeftOut, Note
+from wsi_features.errors import RunError
+from wsi_features.options.learning import Design, Question, Selection
+from wsi_features.tables.labels import read_column
+from wsi_features.tables.patients import is_site
+from wsi_features.training.area_columns import add_area_columns
+from wsi_features.training.cases import Candidates
+from wsi_features.training.covariates import describe_covariates, read_covariates
+from wsi_features.training.folds import Folds, make_folds, without_fold
+from wsi_features.training.kinds import kinds_to_remember, require_one_kind, require_trained_kinds
+from wsi_features.training.losses import outcome_groups, unfair_loss
+from wsi_features.training.model_folder import ModelFolder
+from wsi_features.training.outcomes import Outcomes, outcome_columns, read_outcomes
+from wsi_features.training.study import Study
+from wsi_features.training.targets import Target
+from wsi_features.training.trained import Trained
+
+NO_FEATURES = "without usable features"
+_MOST_NUMBERED_GROUPS = 10
+
+
+@dataclass(frozen=True)
+class Resolver:
+    """What the studies of `train` and of `predict` are both resolved from.
+
+    `unusable` has, by step, the slides that only reading their values has shown to be of no use.
+    """
+
+    cohort: Cohort
+    sets: Sequence[FeatureSet]
+    selection: Selection
+    to: Path
+    warn: Callable[[str], None] = lambda _: None
+    unusable: Mapping[str, Sequence[LeftOut]] = field(default_factory=dict)
+
+    def training(self, question: Question, design: Design) -> Study:
+        listed = self._with_patients(self._listed(design.per_slide))
+        before = read_outcomes(listed, question, lambda _: None)
+        before.cases.require_some()
+        cases = without_fold(before.cases, design)
+        _require_fair(before, cases)
+        cases = self._with_features(cases)
+        _require_fair(before, cases)
+        cases, target, lines = read_outcomes(cases, question, self.warn)
+        cases.require_some()
+        pooled = self._pooled(cases, question.label)
+        folds = _folds(cases, target, design)
+        add_area_columns(self.cohort, cases, [*design.covariate, *self.selection.subgroup])
+        covariates = describe_covariates(cases, design.covariate, question, target, self.warn)
+        sites = _sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])])
+        return Study(
+            folder=ModelFolder(self.to),
+            question=question,
+            cases=cases.settled(),
+            labelled=np.arange(len(cases)),
+            target=target,
+            folds=folds,
+            design=design,
+            covariates=covariates,
+            covariate_values=read_covariates(cases, covariates, self.warn),
+            sites=sites,
+            subgroups=_subgroups(cases, self.selection.subgroup),
+            pooled=pooled,
+            criteria=[step for step in self.cohort.left_out if step in cases.left_out],
+            kinds=kinds_to_remember(cases, pooled),
+            summary=[*cases.table.summary(), *lines, _site_line(sites), _fold_line(cases, folds, design)],
+        )
+
+    def prediction(self, trained: Trained, question: Question) -> Study:
+        """Resolve who gets an answer, which needs no label, and who of them is scored."""
+        listed = self._listed(trained.about["per_slide"])
+        cases = self._with_features(listed)
+        require_trained_kinds(cases, trained.about.get("kinds", {}), self.selection.pool)
+        pooled = self._pooled(cases, [*question.label, *trained.about.get("pooled", ())])
+        described = trained.covariates
+        add_area_columns(self.cohort, cases, [*(item["column"] for item in described), *self.selection.subgroup])
+        if missing := [item["column"] for item in described if not cases.table.find_title(item["column"])]:
+            self.warn(f"The cohort has no {' or '.join(missing)}, so the clinical models are left out.")
+            described = []
+        scored, target, lines = self._scored(listed, cases, question, trained.target)
+        numbers = {name: bag for bag, name in enumerate(cases.ids)}
+        sites = _sites(cases, self.selection.site)
+        return Study(
+            folder=ModelFolder(self.to),
+            question=question,
+            cases=cases.settled(),
+            labelled=np.array([numbers[name] for name in scored], int),
+            target=target,
+            covariates=described,
+            covariate_values=read_covariates(cases, described, self.warn),
+            sites=sites,
+            subgroups=_subgroups(cases, self.selection.subgroup),
+            pooled=pooled,
+            criteria=[step for step in self.cohort.left_out if step in cases.left_out],
+            summary=[*cases.table.summary(), *lines, _site_line(sites)] if scored else [],
+        )
+
+    def _scored(
+        self, listed: Candidates, cases: Candidates, question: Question, trained: Target
+    ) -> tuple[list[str], Target, list[str]]:
+        """Find the predicted bags that can be scored, their target, and the lines that say so."""
+        table = cases.table
+        if not all(map(table.find_title, outcome_columns(table, question))):
+            return [], trained, []
+        if not read_outcomes(cases, question, lambda _: None).cases:
+            return [], trained, []
+        _require_fair(read_outcomes(listed, question, lambda _: None), cases)
+        scored, target, lines = read_outcomes(self._with_patients(replace(cases, left_out={})), question, self.warn)
+        if steps := scored.flow():
+            why = "; ".join(f"{count:,} {step}" for step, count in steps.items())
+            lines.append(f"Answered, but not scored: {why}.")
+        return scored.ids, replace(trained, values=target.values, events=target.events), lines
+
+    def _listed(self, per_slide: bool) -> Candidates:
+        """Make a bag of every patient or slide that the exclusions and --where have left."""
+        cohort = self.cohort
+        for name in self.selection.pool:
+            cohort.table.title(name)
+        slides = list(dict.fromkeys(slide_id for features in self.sets for slide_id in features.slide_ids))
+        bags = {slide_id: [slide_id] for slide_id in slides} if per_slide else cohort.table.patients(slides)
+        left_out = {step: list(items) for step, items in cohort.left_out.items() if items}
+        listed = [*slides, *(item.slide_id for items in left_out.values() for item in items)]
+        cases = Candidates(
+            ids=sorted(bags),
+            slides=[sorted(bags[name]) for name in sorted(bags)],
+            per_slide=per_slide,
+            patient_of={slide_id: cohort.table.patient_of[slide_id] for slide_id in listed},
+            left_out=left_out,
+            table=cohort.table,
+        )
+        cases.require_some()
+        return cases
+
+    def _with_patients(self, cases: Candidates) -> Candidates:
+        cases.table.require_patients(cases.slide_ids)
+        unknown = cases.table.without_patient(cases.slide_ids)
+        return cases.without_slides(
+            "without a patient's id", (LeftOut(name, "It names no patient.") for name in unknown)
+        )
+
+    def _with_features(self, cases: Candidates) -> Candidates:
+        """Keep the bags that are whole with every encoder, so that the encoders are compared on the same ones."""
+        found = usable(self.sets, dict(zip(cases.ids, cases.slides, strict=True)))
+        cases = replace(cases, files=found.files)
+        if choice := self.sets[0].choice:
+            where = " and ".join(f"{side} {' or '.join(classes)}" for side, classes in choice.items() if classes)
+            whole = usable([features.whole for features in self.sets], _bags_of(cases, found.left_out))
+            emptied = {slide_id for slides in whole.groups.values() for slide_id in slides}
+            gone = (item for item in found.left_out if item.slide_id in emptied)
+            cases = cases.without_slides(f"without patches {where}", gone)
+        cases = cases.without_slides(NO_FEATURES, found.left_out)
+        for step, gone_later in self.unusable.items():
+            cases = cases.without_slides(step, gone_later)
+        cases.require_some()
+        return cases
+
+    def _pooled(self, cases: Candidates, also: Sequence[str]) -> list[str]:
+        return require_one_kind(cases, [*self.selection.pool, *also])
+
+
+def announce(study: Study, emit: Emit) -> None:
+    """Say how the tables were read, and who is left out. What the user chose to leave out is no cause for a warning."""
+    for line in study.summary:
+        emit(Note(line))
+    chosen = [item for step in study.criteria for item in study.cases.left_out[step]]
+    others = [item for step, items in study.cases.left_out.items() if step not in study.criteria for item in items]
+    for items in (chosen, others):
+        if items:
+            emit(Note(describe_left_out(items, listed_in="left_out.csv"), warning=items is others))
+
+
+def _bags_of(cases: Candidates, left_out: Iterable[LeftOut]) -> dict[str, list[str]]:
+    """Collect the bags that hold any of these slides."""
+    gone = {item.slide_id for item in left_out}
+    return {name: slides for name, slides in zip(cases.ids, cases.slides, strict=True) if not gone.isdisjoint(slides)}
+
+
+def _require_fair(before: Outcomes, after: Candidates) -> None:
+    """Refuse to go on if the steps since `before` have taken much more of one outcome than of the others."""
+    if not (loss := unfair_loss(outcome_groups(before.cases.ids, before.target), after.ids, after.noun)):
+        return
+    slides = dict(zip(before.cases.ids, before.cases.slides, strict=True))[loss.lost[0]]
+    step, item = [(step, item) for step, items in after.left_out.items() for item in items if item.slide_id in slides][
+        -1
+    ]
+    raise RunError(
+        f"{loss.words}, {step}. {item.slide_id}: {item.reason} Who is left would depend on the outcome.",
+        "Supply what they lack, or choose patches that every class has. If the study is meant to be without them, "
+        "leave them out with --where or with `exclude`, so that the methods say so.",
+    )
+
+
+def _folds(cases: Candidates, target: Target, design: Design) -> Folds:
+    """Make the folds. If that is refused, say who was left out, since that may be the real cause."""
+    try:
+        return make_folds(cases, target, design)
+    except RunError as error:
+        if not cases.left_out:
+            raise
+        steps = "; ".join(
+            f"{len(items):,} {step} ({items[0].slide_id}: {items[0].reason})" for step, items in cases.left_out.items()
+        )
+        count = len(cases.all_left_out)
+        raise RunError(
+            f"{error.cause} That is after {count:,} slide(s) were left out: {steps}.", error.remedy
+        ) from error
+
+
+def _sites(cases: Candidates, named: Iterable[str]) -> dict[str, np.ndarray]:
+    """Gather the columns that say where or on what a slide was made, if they vary."""
+    table = cases.table
+    titles = [*map(table.title, named), *filter(is_site, table.titles)]
+    titles += filter(None, map(table.find_title, ("barcode_site", "scanner")))
+    sites = {title: _groups(cases, title) for title in dict.fromkeys(titles)}
+    return {title: values for title, values in sites.items() if len(set(values)) > 1}
+
+
+def _groups(cases: Candidates, title: str) -> np.ndarray:
+    return np.array([" + ".join(values) or "unknown" for values in cases.column(title)])
+
+
+def _subgroups(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Name each bag's group in each column of --subgroup. Many numbers are split at their median."""
+    subgroups = {}
+    for title in map(cases.table.title, names):
+        cells = {str(bag): group for bag, group in enumerate(_groups(cases, title).tolist())}
+        with suppress(RunError):  # an unclear column is taken as text
+            labels = read_column(title, cells)
+            if not labels.classes and len(set(labels.values.values())) > _MOST_NUMBERED_GROUPS:
+                median = np.median(list(labels.values.values()))
+                for bag, value in labels.values.items():
+                    cells[bag] = f"{'over' if value > median else 'up to'} {median:g}"
+        subgroups[title] = np.array(list(cells.values()))
+    return subgroups
+
+
+def _site_line(sites: Mapping[str, Any]) -> str:
+    named = ", ".join(f"{title} ({len(set(values)):,} values)" for title, values in sites.items())
+    return f"Site: {named or 'none is known to differ'}."
+
+
+def _fold_line(cases: Candidates, folds: Folds, design: Design) -> str:
+    count = f"{len(cases):,} {cases.noun}s"
+    if folds.is_fixed:
+        tested = len(folds.with_role("test"))
+        return f"Folds: a fixed split of {count} by {design.test_on or design.fold_column}, which tests {tested:,}."
+    by = design.fold_column or design.hold_out_by or "patient"
+    return f"Folds: {count} in {len(folds.names)} folds, by {by}."

@@ -1,0 +1,74 @@
+"""The Study: all that a training or a prediction takes from the user's tables and options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from wsi_features.cohort.derived import stamp_of
+from wsi_features.options.learning import Design, Question
+from wsi_features.store.identity import digest
+from wsi_features.training.cases import Cases
+from wsi_features.training.folds import Folds
+from wsi_features.training.model_folder import ModelFolder
+from wsi_features.training.statistics.intervals import NOT_TESTED
+from wsi_features.training.targets import Target
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Study:
+    """Who is in, who is out and why, each bag's slides and outcome, the folds, and the models to fit.
+
+    It is resolved before any model is fitted or applied, and holds no table. Only a training has `folds` and `design`,
+    which names the models. The arrays are by bag, but for `target`.
+    """
+
+    folder: ModelFolder
+    question: Question
+    cases: Cases
+    labelled: np.ndarray  # the bags that `target` is of
+    target: Target
+    folds: Folds | None = None
+    design: Design | None = None
+    covariates: list[dict[str, Any]] = field(default_factory=list)  # each one's column and classes
+    covariate_values: np.ndarray | None = None
+    sites: dict[str, np.ndarray]
+    subgroups: dict[str, np.ndarray]
+    criteria: list[str]  # the steps of the flow that are exclusions or conditions
+    pooled: list[str]  # the columns in which the slides are of unlike kinds
+    kinds: Mapping[str, list[str]] = field(default_factory=dict)  # of the training slides, by column
+    summary: list[str]  # the lines that say how the tables were read
+
+    @cached_property
+    def fold_numbers(self) -> np.ndarray:
+        """Return each bag's fold in each repeat, or NOT_TESTED."""
+        return self.folds.numbers if self.folds else np.zeros((1, len(self.cases)), int)
+
+    @property
+    def is_cross_validated(self) -> bool:
+        return bool(self.fold_numbers.max() > 0)
+
+    @property
+    def is_scored(self) -> np.ndarray:
+        """Whether each labelled bag is tested."""
+        return self.fold_numbers[0, self.labelled] != NOT_TESTED
+
+    def stamp(self) -> dict[str, str]:
+        """Sum up each part that decides the results, under the name by which a user knows it."""
+        cases = self.cases
+        target = self.target
+        files = {name: [by_slide[name] for by_slide in cases.files.values()] for name in cases.slide_ids}
+        values = [] if self.covariate_values is None else self.covariate_values.tolist()
+        groups = [{title: column.tolist() for title, column in part.items()} for part in (self.sites, self.subgroups)]
+        left_out = {step: sorted(item.slide_id for item in items) for step, items in cases.left_out.items()}
+        parts = {
+            "patients": [cases.patients.tolist(), cases.slides, left_out],
+            "labels": [self.labelled.tolist(), target.values.tolist(), target.events.tolist(), target.classes],
+            "features": [[features.label for features in cases.files], stamp_of(files)],
+            "folds": self.folds and self.folds.assigned.tolist(),
+            "covariates": [self.covariates, str(values)],
+            "sites or subgroups": groups,
+        }
+        return {name: digest(part) for name, part in parts.items()}
