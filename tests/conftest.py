@@ -6,6 +6,7 @@ from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or PyTorch's idle threads spin on the other tests' core
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the same for NumPy's and SciPy's, which cannot be told to wait
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every new interpreter compiles the package again
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
