@@ -34,7 +34,7 @@ def table_of(clinical=None, ids=None, patient_column=None, patient_pattern=None,
 
 def patients(table):
     table.require_patients(table.columns)
-    return list(table.patient_of.values())
+    return [table.patient_of[slide_id] for slide_id in table.columns]
 
 
 def cells(table, name):
@@ -236,15 +236,11 @@ def test_the_blanks_of_statistics_programs_are_no_class():
     assert labels.classes == ["MSI", "MSS"] and len(labels.values) == 2
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp949"])
-@pytest.mark.parametrize(
-    "words", [("양성", "음성"), ("유", "무"), ("상", "하"), ("고", "곡"), ("저", "자"), ("위", "장")]
-)
-def test_two_korean_classes_stay_two(tmp_path, words, encoding):
-    (path := tmp_path / "list.csv").write_bytes("slide_id,y\na,{}\nb,{}\n".format(*words).encode(encoding))
-    try:
-        rows = read_list(path)
-    except WsiFeaturesError as error:
-        assert encoding == "cp949" and "UTF-8" in str(error)
-    else:
-        assert len(read_column("y", {row.name: row.columns["y"] for row in rows}).classes) == 2
+def test_two_korean_classes_stay_two_or_are_refused(tmp_path):
+    path = tmp_path / "list.csv"
+    text = "slide_id,case_id,y\n" + "".join(f"s{n}a,p{n},양성\ns{n}b,q{n},악성\n" for n in range(20))
+    path.write_bytes(text.encode())
+    assert read_column("y", {row.name: row.columns["y"] for row in read_list(path)}).classes == ["악성", "양성"]
+    path.write_bytes(text.encode("cp949"))  # which is taken for Windows-1250, where they differ only in case
+    with refused("Save it as CSV UTF-8"):
+        read_list(path)

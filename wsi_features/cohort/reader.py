@@ -271,8 +271,8 @@ class Cohort:
         if unlisted := [slide_id for slide_id in self.slide_ids if slide_id not in self._rows]:
             text = (
                 f"{len(unlisted):,} slide(s) have features but no row in the table of {self.root}, so their patients "
-                f"and labels are unknown: {some(unlisted)}. Run extract with their list, which skips the finished slides, or "
-                "give a list of all slides with --csv."
+                f"and labels are unknown: {some(unlisted)}. Run extract with their list, which skips the finished "
+                "slides, or give a list of all slides with --csv."
             )
             self._emit(Note(text, warning=True))
 

@@ -172,7 +172,8 @@ def _add(
         # GDC's case_id is a number of its own, which would be a poor name for the patient.
         if title in keys or (title.lower().endswith("case_id") and re.fullmatch(_UUID, frame[title].iloc[0])):
             continue
-        cells = frame[title][~frame[title].map(is_missing)].to_dict()
+        filled = frame[title][~frame[title].map(is_missing)]
+        cells = dict(zip(filled.index, filled, strict=True))
         by_slide = joined.values.setdefault(title, {})
         for slide_id, numbers in lines.items():
             for line in sorted(cells.keys() & numbers):

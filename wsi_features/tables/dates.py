@@ -18,7 +18,7 @@ def read_dates(title: str, cells: Mapping[str, str]) -> dict[str, pd.Timestamp]:
     attempts = [pd.to_datetime(days, format=style, errors="coerce") for style in _FORMATS]
     whole = [dates for dates in attempts if dates.notna().all()]
     if not whole:
-        slide_id = max(attempts, key=lambda dates: dates.count()).isna().idxmax()
+        slide_id = str(max(attempts, key=lambda dates: dates.count()).isna().idxmax())
         raise RunError(f"In the column {title}, {slide_id}'s {typed[slide_id]!r} cannot be read as a date.", _REMEDY)
     if not whole[0].equals(whole[-1]):
         example = typed[whole[0] != whole[-1]].iloc[0]

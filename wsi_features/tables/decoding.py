@@ -24,7 +24,7 @@ def decoded(data: bytes, warn: Callable[[str], None] = lambda _: None) -> str:
 def require_distinct_cells(name: object, data: bytes, text: str) -> None:
     """Refuse Korean or Chinese text that was taken for a European code page, if two of its words then look alike."""
     words = set(re.findall(rb"[\x80-\xff]+", data))
-    if len(text) != len(data) or not all(re.fullmatch(rb"([\xa1-\xfe]{2})+", word) for word in words):
+    if len(text) != len(data.rstrip(b"\x1a")) or not all(re.fullmatch(rb"([\xa1-\xfe]{2})+", word) for word in words):
         return
     misread = {text[found.start() : found.end()] for found in re.finditer(rb"[\x80-\xff]+", data)}
     if len(set(map(value_key, misread))) < len(words):

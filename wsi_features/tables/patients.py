@@ -20,7 +20,6 @@ _SITE = re.compile(r"(tissuesource|source)?(site|cent(er|re)|hospital|institut(e
 _LIKE_AN_ID = re.compile(r"mrn|^pat(?!h)|^pt(?!en)|subj|person|donor|record|accession|pseudonym|(id|number|no|nr)$")
 _PATTERNS = (r"^(\D*\d+)", r"^([^_]+)_", r"^(.+)[-_ ]")
 BARCODE = "TCGA barcode"
-plain_title = title_key
 
 Columns = Mapping[str, Mapping[str, str]]  # by slide and title
 

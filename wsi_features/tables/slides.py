@@ -17,6 +17,7 @@ from wsi_features.tables.patients import Columns
 from wsi_features.tables.reading import Source
 
 _LISTED_TITLES = 60
+_FEW_SLIDES = 2
 _KNOWN = ("slide_id", *kinds.BARCODE_COLUMNS, *kinds.FILE_COLUMNS)
 _OURS = "slide."  # before the title of what we know of a slide, where a user's column has that title too
 _PATTERN = "--patient-pattern"
@@ -81,9 +82,11 @@ class SlideTable:
             raise RunError(f"There is no column {name!r}.", remedy or "Give the labels with --csv or --clinical.")
         self._refuse_disputed(title)
         unclear = sorted(self.chosen & self._unclear[title].keys())
-        if 2 * len(unclear) > len(self.chosen & self._joined.slides):
+        # Those whose value changed between visits are no random part of a cohort, so only a few may be left out.
+        matched = len(self.chosen & self._joined.slides)
+        if len(unclear) > matched / 2 or len(unclear) > max(_FEW_SLIDES, matched / 10):
             raise RunError(
-                f"Most patients have rows that disagree. {unclear[0]}: {self._unclear[title][unclear[0]]}",
+                f"The rows of {len(unclear):,} slide(s) disagree. {unclear[0]}: {self._unclear[title][unclear[0]]}",
                 f"Keep one {title} for each patient, such as that of the last visit.",
             )
         return title
@@ -149,7 +152,7 @@ class SlideTable:
 
     def _merged(self, title: str, values: Mapping[str, Mapping[str, int]]) -> dict[str, Mapping[str, str]]:
         """Merge one column. If the two tables disagree, the cell is blank, and each table's column is kept as well."""
-        listed = self._frame[title].to_dict() if title in self._frame else {}
+        listed = self._column(title) if title in self._frame else {}
         merged = dict(listed)
         for slide_id, cells in values.items():
             cell = listed.get(slide_id, "")
@@ -218,9 +221,6 @@ class SlideTable:
             groups[self.patient_of[slide_id]].append(slide_id)
         return dict(groups)
 
-    def warn_of_unknown_patients(self, slides: Iterable[str], warn: object) -> None:
-        self.require_patients(slides)
-
     def without_patient(self, slides: Iterable[str]) -> list[str]:
         return [slide_id for slide_id in slides if not self._names[slide_id]]
 
@@ -262,6 +262,7 @@ class SlideTable:
     @cached_property
     def _names(self) -> dict[str, dict[str, str]]:
         slides = list(self._frame.index)
+        cells: Mapping[str, str]
         if self.patient_pattern:
             title = f"{_PATTERN} {self.patient_pattern}"
             cells = patients.names_by_pattern(self.patient_pattern, slides)
