@@ -154,13 +154,18 @@ def test_only_the_trainings_that_depend_on_a_change_are_redone(tree):
     )
     assert states(study) == ["done"] * 3
     assert states(study) == ["current"] * 3
-    forge(tree, 16)
     patients = tree / "patients.csv"
     patients.write_text(patients.read_text().replace("p0,normal", "p0,tumour"))
     before = snapshot(tree)
     assert states(study, dry_run=True) == ["outdated", "current", "outdated"]
     assert snapshot(tree) == before
     assert states(study) == ["done", "current", "done"]
+    forge(tree, 16)
+    assert states(study) == ["done"] * 3
+    # Its models stay, and only its flow of patients counts the new ones.
+    folds = list(tree.glob("grade/models/**/fold_*.safetensors"))
+    assert [path.stat().st_mtime_ns == before[path] for path in folds] == [True, True]
+    assert pd.read_csv(tree / "grade/left_out.csv").slide_id.tolist() == ["s12", "s13", "s14", "s15"]
     labels = pd.read_csv(tree / "status/predictions.csv").set_index("case_id").label
     assert len(labels) == 16
     assert labels["p0"] == "tumour"

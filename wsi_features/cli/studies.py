@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from rich.text import Text
 
-from wsi_features.cli.learning import _print as print_findings
+from wsi_features.cli.learning import print_findings
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job

@@ -159,12 +159,12 @@ def _text_of(path: Path) -> str:
 
 
 def _tables_of(path: Path, command: str, value: object) -> list[dict[str, Any]]:
-    tables = value if isinstance(value, list) else [value]
+    tables: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(table, dict) for table in tables):
         raise RunError(f"In {path}, {command} belongs to no step.", "Put it under a heading such as [train].")
     if command not in step_options():
         raise RunError(f"{path} has a table [{command}], which is no step.", _nearest(command, step_options()))
-    return list(tables)
+    return tables
 
 
 def _nearest(name: str, known: Collection[str]) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from wsi_features import study
 from wsi_features.cohort.derived import stamp_of
@@ -26,13 +27,14 @@ from wsi_features.options.study_file import Step
 from wsi_features.running.receipts import NOT_MADE, receipt_of
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.selection import SlideSelection
+from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.vector_files import read_table
 
 
 def why_outdated(step: Step) -> str | None:
     """Say why, or return None if the step is current. Raises RunError if it could not be run as things stand."""
-    options = step.options | {"overwrite": None}
+    options: dict[str, Any] = {**step.options, "overwrite": None}
     if step.command == "train":
         return study.why_training_outdated(Path(options["features"]), Path(options["to"]), options)
     if step.command == "predict":
@@ -89,6 +91,9 @@ def _of_slides(job: Job) -> str | None:
     reasons = [text for patch_set in sets for text in _unfinished(patch_set, grids[patch_set.grid].selection)]
     for grid in grids.values():
         rows = [entry.as_row() for entry in grid.selection.entries]
+        stored = grid.selection.table.rows
+        if any(row.path and row.slide_id in stored and stored[row.slide_id].path != row.path for row in rows):
+            reasons.append("The slides have moved, and the folder must note where they lie.")
         changes = grid.selection.table.update(job.inputs.origin, rows, partial=job.inputs.limit is not None)
         reasons += [*changes.additions, *changes.corrections]  # the table has changed in memory only
     if not reasons and job.vectors.methods and not job.only_tiles:
@@ -97,9 +102,10 @@ def _of_slides(job: Job) -> str | None:
 
 
 def _unfinished(patch_set: PatchSet, selection: SlideSelection) -> list[str]:
-    entries = {entry.id: entry for entry in selection.share}
+    excluded = read_exclusions(selection.out.root)  # a slide that always fails should not outdate every run
+    entries = {entry.id: entry for entry in selection.share if entry.id not in excluded}
     patch_set.choose(list(entries), entries.__getitem__)
-    states = Counter(outcome.state for outcome in patch_set.outcomes().values())
+    states = Counter[str](outcome.state for outcome in patch_set.outcomes().values())
     words = {"pending": "are still to do", "failed": "have changed or failed"}
     return [f"{states[state]:,} slide(s) of {patch_set.label} {words[state]}." for state in words if states[state]]
 

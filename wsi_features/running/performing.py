@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from wsi_features import study
 from wsi_features.cohort.excluding import exclude
@@ -79,7 +80,7 @@ class Performer:
         return has_failures
 
     def _train(self, step: Step) -> bool:
-        options = step.options | {"overwrite": None}
+        options: dict[str, Any] = {**step.options, "overwrite": None}
         features = Path(options["features"])
         with self.progress() as emit:
             found = study.run_training(

@@ -78,7 +78,7 @@ def study_status(path: Path) -> list[StepStatus]:
 
 
 def _status(step: Step, awaited: list[str]) -> StepStatus:
-    after = f"It comes after {' and '.join(awaited)}"
+    after = f"It comes after {', '.join(awaited)}"
     try:
         reason = why_outdated(step)
     except WsiFeaturesError as error:
@@ -87,7 +87,7 @@ def _status(step: Step, awaited: list[str]) -> StepStatus:
         return StepStatus(step.title, step.command, "blocked", str(error))
     if reason:
         return StepStatus(step.title, step.command, "outdated", reason)
-    if awaited:
+    if awaited and step.command != "exclude":
         return StepStatus(step.title, step.command, "waiting", f"{after}, and is made again if what it uses changes.")
     return StepStatus(step.title, step.command, "current")
 
