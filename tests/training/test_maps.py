@@ -114,20 +114,17 @@ def test_a_model_carries_its_maps_to_an_undrawn_slide(out, tmp_path):
     assert found.predictions.query("model == 'clinical'").prediction.item() == "b"
 
 
-def test_losing_one_class_to_inside_is_warned_of(learned, tmp_path):
+def test_losing_one_class_to_inside_is_refused(learned, tmp_path):
     options = write_study(tmp_path, range(16))
     for path in tmp_path.glob("drawn/*"):
         path.unlink()
     for number in [1, 3, *range(0, 16, 2)]:
         (tmp_path / f"drawn/s{number}.geojson").write_text(qupath({"Tumor": (0, 0, 900, 900)}))
     extract(**options, annotations=tmp_path / "drawn", out=tmp_path / "out")
-    result = train(tmp_path / "out", "label", tmp_path / "model", inside="Tumor", model="linear", folds=2)
-    assert result.left_out["s5"] == "It has no patch inside Tumor."
-    assert any("6 of 8 patients of the class b are left out" in text for text in result.warnings)
+    with pytest.raises(WsiFeaturesError, match="6 of 8 patients of the class b are left out"):
+        train(tmp_path / "out", "label", tmp_path / "model", inside="Tumor", model="linear", folds=2)
     reasons = {outcome.id: outcome.reason for outcome in aggregate(tmp_path / "out", inside="Tumor")}
     assert reasons["s5"] == "It has no patch inside Tumor."
-    refused = run("train", tmp_path / "out", "--label", "label", "--inside", "Tumor", "--to", tmp_path / "five")
-    assert refused.returncode == 2 and "s5" in refused.stderr and "after 6 slide(s) were left out" in refused.stderr
 
 
 def test_outlines_can_be_learned_from_again(out, learned, tmp_path):
