@@ -82,7 +82,7 @@ def test_attention_goes_by_its_models_name_and_only_with_its_own_pixels(tmp_path
     cohort["csv"].write_text("slide_id,label\ns0,a\ns1,b\ns2,a\ns3,b\n")
     extract(**cohort)
     for name in ("er", "pr"):
-        train(cohort["out"], "label", tmp_path / name / "model", folds=2, epochs=1)
+        train(cohort["out"], "label", tmp_path / name / "model", folds=2, epochs=1, patient_column="slide_id")
 
     def measured(slide_id):
         models = [f"--model={tmp_path / name / 'model'}" for name in ("er", "pr")]
