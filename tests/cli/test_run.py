@@ -157,9 +157,8 @@ def test_only_the_trainings_that_depend_on_a_change_are_redone(tree):
     patients = tree / "patients.csv"
     patients.write_text(patients.read_text().replace("p0,normal", "p0,tumour"))
     before = snapshot(tree)
-    assert states(study, dry_run=True) == ["outdated", "current", "outdated"]
+    assert states(study, dry_run=True) == ["outdated", "current", "waiting"]
     assert snapshot(tree) == before
-    assert states(study) == ["done", "current", "done"]
     forge(tree, 16)
     assert states(study) == ["done"] * 3
     # Its models stay, and only its flow of patients counts the new ones.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from wsi_features.errors import RunError
-from wsi_features.tables.cells import folded, is_blank, is_missing, readings, same_value, value_key  # noqa: F401
+from wsi_features.tables.cells import is_blank, is_missing, readings, same_value, value_key
 
 BOUND = re.compile(r"[<>≤≥]=? ?(.+)")
 _MOST_CODES = 3  # with no more distinct numbers than this, >2 is likelier a class

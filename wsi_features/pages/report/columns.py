@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from wsi_features.errors import RunError
-from wsi_features.tables.labels import folded, is_blank, read_column
+from wsi_features.tables.cells import is_blank, value_key
+from wsi_features.tables.labels import read_column
 from wsi_features.tables.patients import is_site
 from wsi_features.training.statistics.recognition import Neighbourhood
 
@@ -35,7 +36,7 @@ def _read(title: str, slides: Sequence[Row]) -> bool:
         spellings: dict[str, str] = {}
         for slide in slides:
             if not is_blank(cell := cells[slide["id"]]):
-                slide["classes"][title] = spellings.setdefault(folded(cell), cell)
+                slide["classes"][title] = spellings.setdefault(value_key(cell), cell)
         return False
     for slide in slides:
         if slide["id"] in labels.values and labels.classes:
