@@ -91,7 +91,9 @@ def test_every_command_reads_them_and_changes_none(tmp_path, write):
             np.testing.assert_array_equal(item["coords"], places(item["features"]))
     np.testing.assert_allclose(load_vectors(root).loc["s3"], BAGS["s3"].mean(axis=0, dtype=float), atol=1e-5)
     assert load_features(root, "s3").patch_size_level0 == 512 and len(similar_patches(root, "s0", (0, 0))) == 10
-    result = train(root, "y", tmp_path / "model", csv=tmp_path / "list.csv", folds=2, epochs=1)
+    result = train(
+        root, "y", tmp_path / "model", csv=tmp_path / "list.csv", folds=2, epochs=1, patient_column="slide_id"
+    )
     assert result.predictions.encoder.nunique() == 1 and len(result.predictions) == 8
     assert all(path.read_bytes() == content for path, content in before.items())
 
