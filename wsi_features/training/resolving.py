@@ -46,10 +46,12 @@ class Resolver:
     unusable: Mapping[str, Sequence[LeftOut]] = field(default_factory=dict)
 
     def training(self, question: Question, design: Design) -> Study:
-        listed = self._with_patients(self._listed(design.per_slide))
+        listed = self._listed(design.per_slide)
+        known = self._with_patients(listed)
         before = read_outcomes(listed, question, lambda _: None)
-        before.cases.require_some()
-        cases = without_fold(before.cases, design)
+        cases = before.cases if known is listed else read_outcomes(known, question, lambda _: None).cases
+        cases.require_some()
+        cases = without_fold(cases, design)
         _require_fair(before, cases)
         cases = self._with_features(cases)
         _require_fair(before, cases)

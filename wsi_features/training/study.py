@@ -64,7 +64,8 @@ class Study:
         groups = [{title: column.tolist() for title, column in part.items()} for part in (self.sites, self.subgroups)]
         left_out = {step: sorted(item.slide_id for item in items) for step, items in cases.left_out.items()}
         parts = {
-            "patients": [cases.patients.tolist(), cases.slides, left_out],
+            "patients": [cases.patients.tolist(), cases.slides],
+            "left-out slides": left_out,
             "labels": [self.labelled.tolist(), target.values.tolist(), target.events.tolist(), target.classes],
             "features": [[features.label for features in cases.files], stamp_of(files)],
             "folds": self.folds and self.folds.assigned.tolist(),
