@@ -26,11 +26,15 @@ def map_of_column(cohort: Cohort, name: str) -> tuple[BoundMap, int, str] | None
     return None
 
 
-def add_area_columns(cohort: Cohort, cases: Cases, names: Iterable[str]) -> None:
-    """Add the columns that a map gives and the table lacks. A bag's slides are measured together."""
+def add_area_columns(cohort: Cohort, cases: Cases, names: Iterable[str]) -> list[str]:
+    """Add the columns that a map gives and the table lacks, and name them. A bag's slides are measured together."""
     measured: dict[tuple[BoundMap, int], list[Areas]] = {}
+    added = []
     for name in names:
-        if name in cohort.table.titles or not (found := map_of_column(cohort, name)):
+        if not (found := map_of_column(cohort, name)):
+            continue
+        added.append(name)
+        if name in cohort.table.titles:
             continue
         bound, number, measure = found
         cells: dict[str, str] = {}
@@ -39,6 +43,7 @@ def add_area_columns(cohort: Cohort, cases: Cases, names: Iterable[str]) -> None
                 measured[bound, bag] = [_areas(cohort, bound, slide_id) for slide_id in slides]
             cells |= dict.fromkeys(slides, _cell(measured[bound, bag], number, measure))
         cohort.table.add_column(name, cells)
+    return added
 
 
 def _areas(cohort: Cohort, bound: BoundMap, slide_id: str) -> Areas:

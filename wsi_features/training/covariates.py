@@ -1,6 +1,6 @@
 """The clinical columns that a model takes beside the image."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,18 @@ _CORRELATION_OF_A_COPY = 0.995  # months that were rounded from days reach it
 
 
 def describe_covariates(
-    cases: Candidates, names: Sequence[str], question: Question, target: Target, warn: Warn
+    cases: Candidates,
+    names: Sequence[str],
+    question: Question,
+    target: Target,
+    *,
+    measured: Collection[str],
+    warn: Warn,
 ) -> list[dict[str, Any]]:
-    """Find each covariate's column, and its classes if it holds text. None may be the outcome, or a copy of it."""
+    """Find each covariate's column, and its classes if it holds text. None may be the outcome, or a copy of it.
+
+    The `measured` columns come from the image, so they are no copy however well they tell the outcome.
+    """
     outcome_titles = set(map(cases.table.title, outcome_columns(cases.table, question)))
     described = []
     for title in dict.fromkeys(map(cases.table.title, names)):
@@ -31,7 +40,7 @@ def describe_covariates(
         if not labels.values or len(labels.classes or ()) > _MOST_CLASSES:
             has = f"{len(labels.classes):,} different words" if labels.classes else "no values"
             raise RunError(f"The covariate {title} has {has}.", "Give a column of numbers, or of a few classes.")
-        if _is_copy(cases.by_bag(title, labels.values), bool(labels.classes), target):
+        if title not in measured and _is_copy(cases.by_bag(title, labels.values), bool(labels.classes), target):
             raise RunError(f"{title} is a copy of what is predicted, so it cannot be a covariate.", "Leave it out.")
         described.append({"column": title, "classes": labels.classes})
     return described

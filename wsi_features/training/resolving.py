@@ -59,8 +59,8 @@ class Resolver:
         cases.require_some()
         pooled = self._pooled(cases, question.label)
         folds = _folds(cases, target, design)
-        add_area_columns(self.cohort, cases, [*design.covariate, *self.selection.subgroup])
-        covariates = describe_covariates(cases, design.covariate, question, target, self.warn)
+        measured = add_area_columns(self.cohort, cases, [*design.covariate, *self.selection.subgroup])
+        covariates = describe_covariates(cases, design.covariate, question, target, measured=measured, warn=self.warn)
         sites = _sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])])
         return Study(
             folder=ModelFolder(self.to),
@@ -173,14 +173,12 @@ class Resolver:
 
 
 def announce(study: Study, emit: Emit) -> None:
-    """Say how the tables were read, and who is left out. What the user chose to leave out is no cause for a warning."""
+    """Say how the tables were read, and who is left out. The cohort has already counted the user's own criteria."""
     for line in study.summary:
         emit(Note(line))
-    chosen = [item for step in study.criteria for item in study.cases.left_out[step]]
     others = [item for step, items in study.cases.left_out.items() if step not in study.criteria for item in items]
-    for items in (chosen, others):
-        if items:
-            emit(Note(describe_left_out(items, listed_in="left_out.csv"), warning=items is others))
+    if others:
+        emit(Note(describe_left_out(others, listed_in="left_out.csv"), warning=True))
 
 
 def _bags_of(cases: Candidates, left_out: Iterable[LeftOut]) -> dict[str, list[str]]:
