@@ -21,6 +21,7 @@ _TASKS = {
     "KIRP survival": ("kidney", _SURVIVAL | {"fold_column": "kirp_fold"}, 0.670),
     "LUAD survival": ("lung", _SURVIVAL | {"fold_column": "luad_fold"}, 0.538),
 }
+_ALL_SAMPLES = {"pool": "sample_type"}  # the published cohorts include a few slides of normal tissue
 _MODELS = ["attention", "linear"]
 
 
@@ -62,7 +63,7 @@ def tcga(root, arguments):
     # The paper split by slide, so some patients lie on both sides. To compare with it, each slide counts as a patient.
     slides = pd.read_csv(data / "lung_slides.csv").merge(pd.read_csv(data / "lung_patients.csv"))
     slides.assign(own=slides.slide_id).drop(columns="site").to_csv(listed := root / "lung-by-slide.csv", index=False)
-    options = {"label": "subtype", "csv": listed, "patient_column": "own"}
+    options = {"label": "subtype", "csv": listed, "patient_column": "own"} | _ALL_SAMPLES
     found = [
         np.mean(
             [_main_metric(root, folders["lung"], **options, fold_column=f"split{n}", seed=seed) for n in range(10)], 0
@@ -71,12 +72,12 @@ def tcga(root, arguments):
     ]
     rows = [_row("Lung subtype, the paper's ten splits", 0.952, found)]
     for name, (cohort, options, published) in _TASKS.items():
-        clinical = data / f"{cohort}_patients.csv"
+        tables = {"clinical": data / f"{cohort}_patients.csv"} | _ALL_SAMPLES
         rows.append(
             _row(
                 name,
                 published,
-                [_main_metric(root, folders[cohort], **options, clinical=clinical, seed=seed) for seed in seeds],
+                [_main_metric(root, folders[cohort], **options, **tables, seed=seed) for seed in seeds],
             )
         )
     print_table("AUROC or C-index, over seeds", ["", "Published", *_MODELS], rows)

@@ -120,13 +120,16 @@ def novelty(root, arguments):
     data, rows = arguments.tcga, []
     lung, kidney = (write_bags(root / f"tcga-{name}", np.load(data / f"{name}.npz")) for name in ("lung", "kidney"))
     table = pd.read_csv(data / "lung_slides.csv").merge(pd.read_csv(data / "lung_patients.csv"))
+    pool = {"pool": "sample_type"}  # a few of the slides are of normal tissue
     for title, column in (("other patients", "case_id"), ("other sites", "site")):
         is_held_out = pd.factorize(table[column])[0] % 4 == 0
         table[~is_held_out].to_csv(trained := root / "trained.csv", index=False)
         table[is_held_out].to_csv(tested := root / "tested.csv", index=False)
-        wsi_features.train(lung, "subtype", root / "run-model", csv=trained, model="linear", overwrite=True)
+        wsi_features.train(lung, "subtype", root / "run-model", csv=trained, model="linear", overwrite=True, **pool)
         found = [
-            wsi_features.predict(root / "run-model", folder, root / "run-answers", csv=csv).predictions.unlike_training
+            wsi_features.predict(
+                root / "run-model", folder, root / "run-answers", csv=csv, **pool
+            ).predictions.unlike_training
             for folder, csv in ((lung, tested), (kidney, None))
         ]
         rows.append([title, *(f"{flags.mean():.1%} of {len(flags)}" for flags in found)])

@@ -90,11 +90,7 @@ class Job(Writing):
 
 
 def _expand_shorthands(command: str, given: dict[str, Any]) -> None:
-    if (mpp := given.get("mpp", 0)) in _MAGNIFICATIONS and "mag" not in given:
-        raise RunError(
-            f"--mpp {mpp:g} is very coarse, and looks like a magnification.",
-            f"For {mpp:g}x, write --mag {mpp:g}. If you do mean {mpp:g} µm per pixel, write --mag {10 / mpp:g}.",
-        )
+    _refuse_magnification_as_mpp(given)
     if "mag" in given:
         if "mpp" in given:
             raise RunError("--mag and --mpp say the same.", "Give only one of them.")
@@ -109,6 +105,22 @@ def _expand_shorthands(command: str, given: dict[str, Any]) -> None:
         _take_slide_encoder(given)
     elif "max_patches" in given:
         raise RunError("--max-patches samples the bags for a --slide-encoder.", "Name one, or leave it out.")
+
+
+def _refuse_magnification_as_mpp(given: dict[str, Any]) -> None:
+    """Refuse --mpp 20, unless that is the scale of a trained model, or the folder is already tiled at it."""
+    mpp = given.get("mpp", 0)
+    if mpp not in _MAGNIFICATIONS or "mag" in given or given.get("required"):
+        return
+    from wsi_features.sources.slides.grid_choice import stored_tiling
+    from wsi_features.store.folder import OutputFolder
+
+    stored = stored_tiling(OutputFolder(given.get("out", Writing.out)))
+    if not stored or stored.mpp != mpp:
+        raise RunError(
+            f"--mpp {mpp:g} is very coarse, and looks like a magnification.",
+            f"For {mpp:g}x, write --mag {mpp:g}. If you do mean {mpp:g} µm per pixel, write --mag {10 / mpp:g}.",
+        )
 
 
 def _take_segmenter_weights(given: dict[str, Any]) -> None:

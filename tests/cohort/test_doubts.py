@@ -1,6 +1,8 @@
 """A doubt is resolved, or its slide is left out and listed, or the command is refused."""
 
 import json
+import re
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -20,6 +22,7 @@ from wsi_features.cohort.feature_sets import describe_left_out
 from wsi_features.cohort.maps.patch_map import stored_map
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import LeftOut
+from wsi_features.job import Job
 from wsi_features.options.reading import Reading
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers import open_slide
@@ -27,6 +30,7 @@ from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.readers.profiles import profile_name
 from wsi_features.slides.tissue.drawings import read_drawing
 from wsi_features.slides.tissue.pictures import extent_of
+from wsi_features.store.feature_files import read_header
 
 
 def command(*arguments):
@@ -225,3 +229,41 @@ def test_regions_that_fit_a_scan_in_two_ways_are_not_placed_by_a_guess(tmp_path)
 def test_a_magnification_given_as_mpp_is_refused(tmp_path, capsys):
     assert command("tile", "--slides", tmp_path, "--mpp", 20, "--out", tmp_path / "out") == 2
     assert "write --mag 20" in capsys.readouterr().err
+
+
+def test_a_coarse_scale_is_taken_from_mag_from_a_model_and_from_its_folder(tmp_path):
+    write_slide(tmp_path / "a.svs", tissue(1024, 1024))
+    out = tmp_path / "out"
+    assert command("tile", "--slides", tmp_path, "--mag", 1, "--patch-size", 16, "--out", out) == 0
+    assert command("tile", "--slides", tmp_path, "--mpp", 10, "--patch-size", 16, "--out", out) == 0
+    assert command("tile", "--slides", tmp_path, "--mpp", 20, "--patch-size", 16, "--out", out) == 2
+    assert Job.from_options(slides=tmp_path, mpp=20, required=(("resnet18", "{}"),)).patches.mpp == 20
+
+
+def test_a_header_is_whole_to_a_release_that_knows_no_colour_profile(out):
+    path = next(out.glob("*/h5_files/s0.h5"))
+    with h5py.File(path, "r+") as h5:
+        del h5["coords"].attrs["colour_profile"]
+    assert read_header(path).patches == 8
+
+
+def test_a_stain_that_is_stated_only_for_some_is_refused_with_lines_that_work(tmp_path):
+    bags = {f"s{number}": np.ones((3, 8)) * number for number in range(1, 5)}
+    forge_features(tmp_path, "resnet18", bags, {"case_id": "aabb", "stain": ["", "IHC", "NA", "IHC"]})
+    with pytest.raises(WsiFeaturesError, match="1 are blank") as refusal:
+        BagDataset(tmp_path, by="case_id")
+    lines = [shlex.split(line) for line in re.findall(r"--(?:where|pool) [\w=]+", str(refusal.value))]
+    sizes = {
+        value: len(BagDataset(tmp_path, by="case_id", **{flag[2:]: value})[1]["features"]) for flag, value in lines
+    }
+    assert sizes == {"stain=": 3, "stain=IHC": 3, "stain": 6}
+    assert BagDataset(tmp_path, where="stain=").slide_ids == ["s1", "s3"]
+
+
+def test_labels_are_not_exported_for_training_without_patients(tmp_path, capsys):
+    out = tmp_path / "out"
+    forge_features(out, "resnet18", {"a": np.ones((3, 8)), "b": np.eye(8)}, {"MRN": "77", "label": "xx"})
+    assert command("export", out, "--format", "clam", "--to", tmp_path / "e") == 2
+    assert "--patient-column MRN" in capsys.readouterr().err and not (tmp_path / "e").exists()
+    assert command("export", out, "--format", "clam", "--to", tmp_path / "e", "--patient-column", "MRN") == 0
+    assert list(pd.read_csv(tmp_path / "e/dataset.csv").case_id) == [7, 7]

@@ -118,7 +118,7 @@ def features(cluster, tmp_path):
     """The same 60 slides in the shared folder and in a local one, which is returned."""
     random = np.random.default_rng(0)
     bags = {f"s{number}": random.normal(number % 2, 1, (300, 512)) for number in range(60)}
-    forge_features(tmp_path / "local", "resnet18", bags, {"label": "ab" * 30})
+    forge_features(tmp_path / "local", "resnet18", bags, {"label": "ab" * 30, "case_id": list(bags)})
     shutil.copytree(tmp_path / "local", cluster.server / "out")
     return tmp_path / "local"
 

@@ -146,7 +146,7 @@ CONDITIONS = {
         ("kind=C,d", "nyyy??"),
         ("kind=Adeno, NOS", "ynnn??"),
         ('kind="Adeno, NOS",D', "ynyn??"),
-        ("kind=", "nnnny?"),
+        ("kind=", "nnnnyy"),
         ("day>=2020-01-31", "yyn?yn"),
     ],
 )
@@ -236,11 +236,17 @@ def test_the_blanks_of_statistics_programs_are_no_class():
     assert labels.classes == ["MSI", "MSS"] and len(labels.values) == 2
 
 
-def test_two_korean_classes_stay_two_or_are_refused(tmp_path):
-    path = tmp_path / "list.csv"
-    text = "slide_id,case_id,y\n" + "".join(f"s{n}a,p{n},양성\ns{n}b,q{n},악성\n" for n in range(20))
-    path.write_bytes(text.encode())
-    assert read_column("y", {row.name: row.columns["y"] for row in read_list(path)}).classes == ["악성", "양성"]
-    path.write_bytes(text.encode("cp949"))  # which is taken for Windows-1250, where they differ only in case
-    with refused("Save it as CSV UTF-8"):
-        read_list(path)
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp949", ["악성", "양성"]),
+        ("cp949", ["정상", "종양"]),
+        ("gb18030", ["阳性", "阴性"]),
+        ("cp932", ["陰性", "陽性"]),
+        ("cp1250", ["złośliwy", "łagodny"]),
+    ],
+)
+def test_two_classes_that_fill_every_row_are_read_in_their_code_page(tmp_path, encoding, words):
+    text = "slide_id,case_id,y\n" + "".join(f"s{n},p{n},{words[n % 2]}\n" for n in range(40))
+    (path := tmp_path / "list.csv").write_bytes(text.encode(encoding))
+    assert read_column("y", {row.name: row.columns["y"] for row in read_list(path)}).classes == words

@@ -1,33 +1,42 @@
 """Refusing to join slides of unlike kinds, such as two stains, without being told to."""
 
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from wsi_features.cohort.reader import Cohort
-from wsi_features.engine.reasons import EXAMPLES, some_of
 from wsi_features.errors import RunError
+from wsi_features.tables.slides import SlideTable
+
+_LISTED_KINDS = 8
 
 
-def require_alike(cohort: Cohort, groups: Iterable[Collection[str]], pooled: Sequence[str], what: str) -> None:
-    """Refuse a group of slides that holds several kinds, unless `pooled` names their column. `what` would join them."""
+def require_alike(table: SlideTable, groups: Iterable[Collection[str]], pooled: Sequence[str], what: str) -> list[str]:
+    """Refuse a group of slides that holds several kinds, unless `pooled` names their column. `what` would join them.
+
+    Returns the columns in which the slides are of several kinds.
+    """
     groups = [group for group in groups if len(group) > 1]
     if not groups:
-        return
-    allowed = {cohort.table.find_title(name) or name for name in pooled}
-    for title, slides_by_value in cohort.table.kinds([name for group in groups for name in group]).items():
-        if title in allowed:
-            continue
-        value_of = {name: value for value, slides in slides_by_value.items() for name in slides}
+        return []
+    allowed = set(map(table.find_title, pooled))
+    mixtures = table.kinds(slide_id for group in groups for slide_id in group)
+    for title in (title for title in mixtures if title not in allowed):
+        kind_of = {slide_id: kind for kind, slides in mixtures[title].items() for slide_id in slides}
         for group in groups:
-            examples = {value_of[name]: name for name in group if name in value_of}
-            if len(examples) > 1:
-                raise _refusal(title, examples, what)
+            kinds = defaultdict(list)
+            for slide_id in filter(kind_of.__contains__, group):
+                kinds[kind_of[slide_id]].append(slide_id)
+            if len(kinds) > 1:
+                raise _refusal(title, kinds, what)
+    return list(mixtures)
 
 
-def _refusal(title: str, examples: dict[str, str], what: str) -> RunError:
-    shown = some_of([f"{name} has {value}" for value, name in examples.items()])
-    choices = " or ".join(f"--where {shlex.quote(f'{title}={value}')}" for value in list(examples)[:EXAMPLES])
-    return RunError(
-        f"{what} would join slides that differ in {title}: {shown}.",
-        f"Choose one kind with {choices}. If they are meant to be used together, add --pool {shlex.quote(title)}.",
-    )
+def ways_to_choose(title: str, kinds: Sequence[str]) -> str:
+    choices = " or ".join(f"--where {shlex.quote(f'{title}={kind}')}" for kind in kinds)
+    return f"Choose a kind, with {choices}. If they are meant to be used together, add --pool {shlex.quote(title)}."
+
+
+def _refusal(title: str, kinds: Mapping[str, list[str]], what: str) -> RunError:
+    commonest = sorted(kinds, key=lambda kind: -len(kinds[kind]))[:_LISTED_KINDS]
+    counts = ", ".join(f"{len(kinds[kind]):,} are {kind or 'blank'} (such as {kinds[kind][0]})" for kind in commonest)
+    return RunError(f"{what} would join slides of unlike kinds by {title}: {counts}.", ways_to_choose(title, commonest))

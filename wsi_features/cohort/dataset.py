@@ -67,7 +67,7 @@ class BagDataset(Dataset[dict[str, Any]]):
         chosen = features.slide_ids if slide_ids is None else [name for name in slide_ids if name not in gone]
         labels = _labels(cohort, chosen, label, classes) if label else Labels({})
         groups, without_group = _groups(cohort, chosen, by)
-        require_alike(cohort, groups.values(), [pool] if isinstance(pool, str) else pool, "A bag")
+        require_alike(cohort.table, groups.values(), [pool] if isinstance(pool, str) else pool, "A bag")
         found = usable([features], groups)
         found.left_out.extend(without_group)
         self.classes = labels.classes

@@ -32,6 +32,8 @@ _ATTRIBUTES = {
     "scanner": str,
     "colour_profile": str,
 }
+# Earlier releases digest only the attributes that they know, so any that is added must stay out of the digest.
+_NOT_DIGESTED = ("colour_profile",)
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,8 @@ def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _header_digest(source: Mapping[str, str], attributes: Mapping[str, Any], features: Any) -> str:
-    return digest([source, attributes, features.shape])
+    digested = {name: value for name, value in attributes.items() if name not in _NOT_DIGESTED}
+    return digest([source, digested, features.shape])
 
 
 def coords_checksum(coords: np.ndarray, failed_coords: np.ndarray) -> int:

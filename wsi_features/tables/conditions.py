@@ -42,6 +42,8 @@ class Condition(NamedTuple):
         """Test the cells, which are by slide. None means that the cell does not say. `column` has every value."""
         if self.sign in _ORDERS:
             return dict.fromkeys(cells) | self._compare(cells)
+        if not self.value:  # `stain=` asks for the blank cells
+            return {slide_id: is_missing(cell) == (self.sign == "=") for slide_id, cell in cells.items()}
         wanted = self._values(column)
         answers: dict[str, bool | None] = {}
         for cell in set(cells.values()):

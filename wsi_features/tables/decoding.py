@@ -15,10 +15,17 @@ _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949")
 
 def decoded(data: bytes, warn: Callable[[str], None] = lambda _: None) -> str:
     data = data.rstrip(b"\x1a")  # DOS's end of file
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES)["encoding"]
+    found = _encoding(data)
     if found and found.lower() not in _UNICODE:
+        # A label that is repeated in every row misleads chardet, so it gets each word that is not ASCII once.
+        words = dict.fromkeys(word for word in re.split(rb"[\s,;]+", data) if not word.isascii())
+        found = _encoding(b" ".join(words)) or found
         warn(f"is not in UTF-8, and is read as {found}. If its names or labels look wrong, save it as CSV UTF-8.")
     return data.decode(found or "utf-8", "replace")
+
+
+def _encoding(data: bytes) -> str | None:
+    return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_UNICODE + _CODE_PAGES)["encoding"]
 
 
 def require_distinct_cells(name: object, data: bytes, text: str) -> None:

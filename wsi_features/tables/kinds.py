@@ -31,6 +31,10 @@ def is_kind(title: str) -> bool:
     return bool(_KIND.fullmatch(title_key(title.rpartition(".")[2])) or _KIND.fullmatch(title_key(title)))
 
 
+def is_size(title: str) -> bool:
+    return title_key(title).endswith(("fieldofview", "fov"))
+
+
 def slides_by_value(cells: Mapping[str, str]) -> dict[str, list[str]]:
     """Group the slides that have a value, under its first spelling."""
     spellings: dict[str, str] = {}

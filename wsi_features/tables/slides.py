@@ -115,7 +115,10 @@ class SlideTable:
         return self.title(Condition.parse(condition, self.find_title).name)
 
     def kinds(self, slides: Iterable[str]) -> dict[str, dict[str, list[str]]]:
-        """Group the slides by title and value, for each column that says that they are of unlike kinds."""
+        """Group the slides by title and value, for each column that says that they are of unlike kinds.
+
+        The blank cells of a user's column are a kind, whose value is empty.
+        """
         slides = list(slides)
         titles = [title for title in self.titles if kinds.is_kind(title)]
         found = {title: kinds.slides_by_value(self.cells(title, slides)) for title in titles}
@@ -127,6 +130,11 @@ class SlideTable:
                 found[title] = ours
             elif len(found[namesake]) < 2:  # as a patient's sample type does not show the normal tissue
                 found[_OURS + title] = ours
+        for title in (title for title in titles if not kinds.is_size(title)):
+            # People fill in only the exceptions. A patient who is not in the clinical table says nothing either way.
+            asked = filter(self.has_clinical_row, slides) if title in self._joined.values else slides
+            if blank := [slide_id for slide_id, cell in self.cells(title, asked).items() if is_missing(cell)]:
+                found[title][""] = blank
         return {title: groups for title, groups in found.items() if len(groups) > 1}
 
     def add_clinical(self, source: Source, warn: Callable[[str], None]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, LeftOut, Note
@@ -19,7 +20,7 @@ from wsi_features.training.area_columns import add_area_columns
 from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import describe_covariates, read_covariates
 from wsi_features.training.folds import Folds, make_folds, without_fold
-from wsi_features.training.kinds import kinds_to_remember, require_one_kind, require_trained_kinds
+from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
 from wsi_features.training.losses import outcome_groups, unfair_loss
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.outcomes import Outcomes, outcome_columns, read_outcomes
@@ -169,7 +170,7 @@ class Resolver:
         return cases
 
     def _pooled(self, cases: Candidates, also: Sequence[str]) -> list[str]:
-        return require_one_kind(cases, [*self.selection.pool, *also])
+        return require_alike(cases.table, [cases.slide_ids], [*self.selection.pool, *also], "The study")
 
 
 def announce(study: Study, emit: Emit) -> None:

@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -69,6 +69,8 @@ def _export(
     emit: Emit,
 ) -> Export:
     to, warn = options.to / patch_set.grid, warner(emit)
+    if options.format in FORMATS:
+        _require_patients(cohort, patch_set.slide_ids, warn)
     names = file_names(cohort.table.columns, OWN_NAMES if options.format == "patches" else ())
     features = patch_set if isinstance(patch_set, FeatureSet) else None
     label: dict[str, object] = {"format": options.format}
@@ -117,6 +119,14 @@ def _export(
         for text in export_vectors(cohort, features, exported, to):
             warn(text)
     return Export(to, root, len(exported), left_out)
+
+
+def _require_patients(cohort: Cohort, slides: Collection[str], warn: Callable[[str], None]) -> None:
+    """Refuse to write labels without patients, since the other tool draws its folds by the table's patients."""
+    if cohort.table.titles:
+        cohort.table.require_patients(slides)
+    elif len(cohort.table.without_patient(slides)) == len(slides):
+        warn("No labels or patients are known, so dataset.csv only lists the slides. To train, give both with --csv.")
 
 
 def _without_patient(cohort: Cohort, slides: Collection[str]) -> dict[str, LeftOut]:

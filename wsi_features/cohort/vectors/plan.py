@@ -131,7 +131,7 @@ class VectorPlan:
         if left_out:
             self._emit(Note(describe_left_out(left_out), warning=True))
         groups = groups_of(cohort, by, slide_ids)
-        require_alike(cohort, groups.values(), [by, *self._options.pool], f"A vector by {by}")
+        require_alike(cohort.table, groups.values(), [by, *self._options.pool], f"A vector by {by}")
         return {group_of[name]: groups[group_of[name]] for name in slide_ids if name in group_of}  # in the list's order
 
     def model(self, encoder: SlideEncoder, width: int) -> Summarise:

@@ -47,7 +47,7 @@ def learn(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) 
             "Fill in their patient, or leave them out with `wsi-features exclude`.",
         )
     classes, labels = _labels(features, drawn, options.undrawn, emit)
-    require_alike(cohort, [labels], options.pool, "The map")
+    require_alike(cohort.table, [labels], options.pool, "The map")
     patient_of = cohort.table.patient_of
     if len({patient_of[slide_id] for slide_id in labels}) < 2:
         raise RunError("Only one patient has drawn patches, so nothing could test the map.", "Draw on another's slide.")
