@@ -50,6 +50,8 @@ class Option:
     def checked(self, value: Any) -> Any:
         if not self.is_repeatable:
             return self._checked(value)
+        if isinstance(value, Mapping) and self.metavar == "OLD=NEW":
+            value = [f"{old}={'' if new is None else new}" for old, new in value.items()]
         is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
         return tuple(map(self._checked, [value] if is_one else value))
 

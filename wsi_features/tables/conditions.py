@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from wsi_features.errors import RunError
 from wsi_features.tables.cells import is_missing, readings, same_value, some
-from wsi_features.tables.dates import read_dates
+from wsi_features.tables.dates import read_dates, read_limit
 from wsi_features.tables.labels import BOUND, read_column
 
 _SIGN = re.compile(r"[<>!=]=|<>|[<>=≥≤≠]")
@@ -73,7 +73,7 @@ class Condition(NamedTuple):
     def _compare(self, cells: Mapping[str, str]) -> dict[str, bool | None]:
         compare: Callable[[Any, Any], bool] = _ORDERS[self.sign]
         if re.fullmatch(r"\d{4}-\d\d?-\d\d?", self.value):
-            day = read_dates(self.name, {"the condition": self.value})["the condition"]
+            day = read_limit(self.name, self.value)
             return {slide_id: compare(date, day) for slide_id, date in read_dates(self.name, cells).items()}
         limits = set(readings(self.value).values())
         if "," not in self.value and "." in readings(self.value):

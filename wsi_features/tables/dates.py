@@ -9,10 +9,23 @@ from wsi_features.tables.cells import is_blank
 
 _FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%b-%Y", "%d%b%Y", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
 _REMEDY = "Write the dates as year-month-day, like 2024-01-31."
+# Where no date is known, databases and Excel write one such as 1899-12-30, 1900-01-01, 2099-12-31 or 9999-12-31.
+_FIRST_REAL_DAY = pd.Timestamp("1900-01-02")
+_LAST_REAL_DAY = pd.Timestamp("2098-12-31")
 
 
 def read_dates(title: str, cells: Mapping[str, str]) -> dict[str, pd.Timestamp]:
-    """Read the cells that are not blank, without their time of day. Raises RunError if two readings differ."""
+    """Read the cells that are neither blank nor a placeholder. Raises RunError if two readings differ."""
+    return {slide_id: day for slide_id, day in _days(title, cells).items() if _FIRST_REAL_DAY <= day <= _LAST_REAL_DAY}
+
+
+def read_limit(title: str, text: str) -> pd.Timestamp:
+    """Read the date that a condition compares with, however early or late it is."""
+    return _days(title, {"the condition": text})["the condition"]
+
+
+def _days(title: str, cells: Mapping[str, str]) -> dict[str, pd.Timestamp]:
+    """Read the cells that are not blank, without their time of day."""
     typed = pd.Series({slide_id: cell for slide_id, cell in cells.items() if not is_blank(cell)}, dtype=object)
     days = typed.str.replace(r"[ T]\d+:\d\d.*", "", regex=True).str.replace(r"[./]", "-", regex=True)
     attempts = [pd.to_datetime(days, format=style, errors="coerce") for style in _FORMATS]

@@ -76,7 +76,8 @@ class ModelFolder:
         if not isinstance(stored, dict):
             return "It has not been run to its end."
         if changed := [name for name in stamp if stored.get(name) != stamp[name]]:
-            return f"Its {' and '.join(changed)} have changed."
+            named = " and ".join(filter(None, [", ".join(changed[:-1]), changed[-1]]))
+            return f"Its {named} have changed."
         expected = [name for name in _RESULTS if name != MODEL_FILE or self.training.exists()]
         return next((f"Its {name} is missing." for name in expected if not (self.root / name).exists()), None)
 

@@ -196,10 +196,12 @@ def _require_fair(before: Outcomes, after: Candidates) -> None:
     step, item = [(step, item) for step, items in after.left_out.items() for item in items if item.slide_id in slides][
         -1
     ]
+    other_patches = ", or choose patches that every class has" if step.startswith("without patches") else ""
     raise RunError(
         f"{loss.words}, {step}. {item.slide_id}: {item.reason} Who is left would depend on the outcome.",
-        "Supply what they lack, or choose patches that every class has. If the study is meant to be without them, "
-        "leave them out with --where or with `exclude`, so that the methods say so.",
+        f"Supply what they lack{other_patches}. If the study is meant to be without them, "
+        "leave them out with --where or with `exclude`, so that the methods say so. "
+        "--where 'COLUMN!=' keeps those who have a value in that column.",
     )
 
 
@@ -248,8 +250,12 @@ def _subgroups(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndarray]
 
 
 def _site_line(sites: Mapping[str, Any]) -> str:
-    named = ", ".join(f"{title} ({len(set(values)):,} values)" for title, values in sites.items())
-    return f"Site: {named or 'none is known to differ'}."
+    named = []
+    for title, values in sites.items():
+        known = len(set(values) - {"unknown"})
+        blank = ", and some unknown" if "unknown" in values else ""
+        named.append(f"{title} ({known:,} {'value' if known == 1 else 'values'}{blank})")
+    return f"Site: {', '.join(named) or 'none is known to differ'}."
 
 
 def _fold_line(cases: Candidates, folds: Folds, design: Design) -> str:
