@@ -94,7 +94,9 @@ def test_every_command_takes_the_parent(study, tmp_path):
     assert Counter((row["grid"], row["state"]) for row in rows) == {(name, "done"): 2 for name in GRIDS}
     assert run("verify", out, "--recompute", 2).stdout.count("0 faults") == 3
     assert (
-        run("report", out).returncode == run("export", out, "--format", "clam", "--to", tmp_path / "e").returncode == 0
+        run("report", out).returncode
+        == run("export", out, "--format", "clam", "--to", tmp_path / "e", "--patient-column=slide_id").returncode
+        == 0
     )
     for name in GRIDS:
         assert f'href="{name}/report.html"' in (out / "report.html").read_text()

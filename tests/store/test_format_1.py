@@ -37,7 +37,8 @@ def test_slides_open():
     dataset = BagDataset("features", label="label")
     assert (dataset.slide_ids, dataset[0]["label"], set(dataset.left_out)) == (["done"], 1, {"empty", "unfinished"})
     np.testing.assert_array_equal(dataset[0]["features"], bag.features)
-    assert main(["export", "features", "--format", "clam", "--to", "clam"]) == main(["report", "features"]) == 0
+    assert main(["export", "features", "--format", "clam", "--to", "clam", "--patient-column", "slide_id"]) == 0
+    assert main(["report", "features"]) == 0
 
 
 def test_a_stopped_run_goes_on_from_its_part(capsys):

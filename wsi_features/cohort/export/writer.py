@@ -123,8 +123,8 @@ def _export(
 
 def _require_patients(cohort: Cohort, slides: Collection[str], warn: Callable[[str], None]) -> None:
     """Refuse to write labels without patients, since the other tool draws its folds by the table's patients."""
-    if cohort.table.titles:
-        cohort.table.require_patients(slides)
+    if described := [slide_id for slide_id in slides if any(cohort.table.columns[slide_id].values())]:
+        cohort.table.require_patients(described)
     elif len(cohort.table.without_patient(slides)) == len(slides):
         warn("No labels or patients are known, so dataset.csv only lists the slides. To train, give both with --csv.")
 
