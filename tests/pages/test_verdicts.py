@@ -47,7 +47,7 @@ def test_the_one_site_that_stands_out_is_named_and_columns_are_read_as_in_traini
 
 
 def test_training_gives_the_reports_verdict(out, tmp_path):
-    results = train(out, "grade", tmp_path / "model", model="linear", folds=3)
+    results = train(out, "grade", tmp_path / "model", model="linear", folds=3, patient_column="slide_id")
     assert "tell Bern from the rest" in results.page.read_text()
 
 

@@ -33,7 +33,7 @@ def served(tmp_path_factory):
     rows = [f"s0,s0.svs,{HOSTILE}", "s1,s1.svs,b", f"s2,s2.svs,{HOSTILE}", f"{HOSTILE},s3.svs,b"]
     (folder / "list.csv").write_text("\n".join(["slide_id,path,label", *rows]))
     extract(csv=folder / "list.csv", out=(out := folder / "out"), patch_size=128, annotations=folder)
-    train(out, "label", out / "model", folds=2, epochs=2)
+    train(out, "label", out / "model", folds=2, epochs=2, patient_column="slide_id")
     (folder / "s2.svs").unlink()
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     with viewing(out) as (address, process):
