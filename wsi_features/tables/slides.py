@@ -36,7 +36,8 @@ class SlideTable:
         patient_pattern: str | None = None,
         read_files: Callable[[], Columns] = dict,
     ) -> None:
-        self._frame = pd.DataFrame(list(columns.values()), list(columns), dtype=object).fillna("")
+        slides = pd.Index(list(columns), dtype=object)  # pandas' own strings cannot hold a file name that is not UTF-8
+        self._frame = pd.DataFrame(list(columns.values()), slides, dtype=object).fillna("")
         self.patient_column = patient_column
         self.patient_pattern = patient_pattern
         self.chosen = set(columns)  # a doubt about another slide stops nothing
@@ -304,7 +305,9 @@ class SlideTable:
         return self._read_files()
 
     def _set_columns(self, columns: Mapping[str, Mapping[str, str]]) -> None:
-        added = pd.DataFrame(dict(columns), self._frame.index, dtype=object).fillna("")
+        slides = self._frame.index
+        filled = {title: [cells.get(slide_id, "") for slide_id in slides] for title, cells in columns.items()}
+        added = pd.DataFrame(filled, slides, dtype=object)
         kept = self._frame.drop(columns=list(columns), errors="ignore")
         order = list(dict.fromkeys([*self.titles, *columns]))
         self._frame = pd.concat([kept, added], axis="columns")[order]
