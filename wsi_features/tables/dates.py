@@ -26,7 +26,8 @@ def read_limit(title: str, text: str) -> pd.Timestamp:
 
 def _days(title: str, cells: Mapping[str, str]) -> dict[str, pd.Timestamp]:
     """Read the cells that are not blank, without their time of day."""
-    typed = pd.Series({slide_id: cell for slide_id, cell in cells.items() if not is_blank(cell)}, dtype=object)
+    slides = pd.Index([slide_id for slide_id, cell in cells.items() if not is_blank(cell)], dtype=object)
+    typed = pd.Series([cells[slide_id] for slide_id in slides], slides, dtype=object)
     days = typed.str.replace(r"[ T]\d+:\d\d.*", "", regex=True).str.replace(r"[./]", "-", regex=True)
     attempts = [pd.to_datetime(days, format=style, errors="coerce") for style in _FORMATS]
     whole = [dates for dates in attempts if dates.notna().all()]
