@@ -11,11 +11,11 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import print_table
 from wsi_features.cores import usable_cores
+from wsi_features.evaluation.statistics.intervals import Scorer
+from wsi_features.evaluation.statistics.metrics import MAIN, main_ratios
 from wsi_features.training.folds import Folds, stratified
 from wsi_features.training.models import model_called
 from wsi_features.training.models.protocol import Inputs, Task
-from wsi_features.training.statistics.intervals import Scorer
-from wsi_features.training.statistics.metrics import MAIN, main_ratios
 from wsi_features.training.targets import Target
 
 TASKS = ("two classes", "a rare class", "three classes", "regression", "survival")

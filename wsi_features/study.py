@@ -16,6 +16,8 @@ from wsi_features.encoders.backends.devices import device_name
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Event, Note
 from wsi_features.errors import RunError
+from wsi_features.evaluation import tables
+from wsi_features.evaluation.judging import Evaluation
 from wsi_features.job import Job
 from wsi_features.logged import Logged
 from wsi_features.options.declaring import build, home_expanded, options_of, takes
@@ -30,10 +32,10 @@ from wsi_features.slides.lists.entries import find_entries
 from wsi_features.store.files import write_json
 from wsi_features.store.identity import digest
 from wsi_features.store.runs import record_run
-from wsi_features.training import prediction, tables
-from wsi_features.training.evaluation import Evaluation, Predictions
+from wsi_features.training import prediction
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
 from wsi_features.training.outcomes import require_relabelled_classes
+from wsi_features.training.predictions import Predictions
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
 from wsi_features.training.training import Training

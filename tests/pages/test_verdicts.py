@@ -9,7 +9,7 @@ from tests.browser import BROWSERS, browser_page
 from tests.support import forge_features, section, write_slide
 from wsi_features import train
 from wsi_features.cli.main import main
-from wsi_features.training.statistics.recognition import Neighbourhood
+from wsi_features.evaluation.statistics.recognition import Neighbourhood
 
 pytestmark = pytest.mark.xdist_group("verdicts")
 

@@ -14,11 +14,11 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from benchmarks.simulations import trial
+from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
+from wsi_features.evaluation.statistics.intervals import Scorer
+from wsi_features.evaluation.statistics.survival import compare_groups, survival_curve
 from wsi_features.training.folds import stratified
 from wsi_features.training.models.linear import ridge_path
-from wsi_features.training.statistics.confounding import robustness_index, site_alone
-from wsi_features.training.statistics.intervals import Scorer
-from wsi_features.training.statistics.survival import compare_groups, survival_curve
 from wsi_features.training.targets import Target
 
 

@@ -12,13 +12,13 @@ from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console
 from wsi_features.engine.events import Event
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.statistics.metrics import TITLES
+from wsi_features.evaluation.tables import flow_of, mean_threshold
 from wsi_features.job import Job
 from wsi_features.options.declaring import home_expanded
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words
 from wsi_features.study import Findings, run_prediction, run_training
-from wsi_features.training.evaluation import Evaluation
-from wsi_features.training.statistics.metrics import TITLES
-from wsi_features.training.tables import flow_of, mean_threshold
 
 _SHOWN_DIFFERENCES = 6
 _SHOWN_ANSWERS = 20

@@ -13,12 +13,12 @@ import numpy as np
 from wsi_features.engine.events import Emit, Note, stepping
 from wsi_features.errors import RunError
 from wsi_features.training.bags import FeatureBags
-from wsi_features.training.evaluation import Arm
 from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.calibration import Scale, as_evidence, class_shares, threshold_of
 from wsi_features.training.models.protocol import Inputs, State, Task
+from wsi_features.training.predictions import Arm
 from wsi_features.training.trained import NO_ENCODER
 
 

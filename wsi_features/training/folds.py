@@ -15,6 +15,7 @@ from wsi_features.training.meanings import flag_of, words_of
 from wsi_features.training.models.protocol import InnerSplit
 from wsi_features.training.targets import Target
 
+NOT_TESTED = -1
 USUAL_FOLDS = 5
 INNER_FOLDS = 3
 _ROLES = {

@@ -18,12 +18,12 @@ from wsi_features.store.files import write_json
 from wsi_features.tables.cells import folded, title_key
 from wsi_features.training.bags import FeatureBags, SlideMoments, read_through, slide_vectors
 from wsi_features.training.cases import Cases
-from wsi_features.training.evaluation import Arm, Predictions
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.calibration import as_evidence
 from wsi_features.training.models.protocol import Answer, Inputs, State
 from wsi_features.training.novelty import relative_distances
+from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target

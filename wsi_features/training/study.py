@@ -11,9 +11,8 @@ from wsi_features.cohort.derived import stamp_of
 from wsi_features.options.learning import Design, Question
 from wsi_features.store.identity import digest
 from wsi_features.training.cases import Cases
-from wsi_features.training.folds import Folds
+from wsi_features.training.folds import NOT_TESTED, Folds
 from wsi_features.training.model_folder import ModelFolder
-from wsi_features.training.statistics.intervals import NOT_TESTED
 from wsi_features.training.targets import Target
 
 

@@ -23,7 +23,6 @@ from wsi_features.training.area_columns import map_of_column
 from wsi_features.training.bags import FeatureBags, SlideMoments, duplicates, read_through, slide_vectors
 from wsi_features.training.cases import Cases
 from wsi_features.training.cross_validation import CrossValidation
-from wsi_features.training.evaluation import Predictions
 from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
@@ -31,6 +30,7 @@ from wsi_features.training.models.clinical import Clinical, WithClinical
 from wsi_features.training.models.linear import Linear
 from wsi_features.training.models.protocol import Inputs, State, Task
 from wsi_features.training.novelty import describe_training_set
+from wsi_features.training.predictions import Predictions
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.study import Study
 from wsi_features.training.trained import NO_ENCODER, read_folds

@@ -21,6 +21,7 @@ from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Note, Outcome, stepping
 from wsi_features.errors import RunError, UnitError
+from wsi_features.evaluation.statistics.recognition import Neighbourhood
 from wsi_features.pages.methods import facts_of, features_paragraph
 from wsi_features.pages.rendering import COLOURS, data_address, map_layer, render
 from wsi_features.pages.report.columns import describe_columns
@@ -30,7 +31,6 @@ from wsi_features.store.files import publish, write_text
 from wsi_features.store.flags import write_flags
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
-from wsi_features.training.statistics.recognition import Neighbourhood
 
 _INLINE_SLIDES = 100  # beyond this the pictures go into a folder, and are loaded when looked at
 _TITLE = b"<title>wsi-features report</title>"

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from wsi_features.errors import RunError
+from wsi_features.evaluation.statistics.recognition import Neighbourhood
 from wsi_features.tables.cells import is_blank, value_key
 from wsi_features.tables.labels import read_column
 from wsi_features.tables.patients import is_site
-from wsi_features.training.statistics.recognition import Neighbourhood
 
 Row = dict[str, Any]
 

@@ -9,15 +9,16 @@ from urllib.parse import quote
 
 import numpy as np
 
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
+from wsi_features.evaluation.tables import flow_of, mean_threshold
 from wsi_features.pages.methods import features_paragraph
 from wsi_features.pages.rendering import render
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words
 from wsi_features.pages.results.cases import misses_of
 from wsi_features.pages.results.methods import study_paragraphs
 from wsi_features.store.files import write_text
-from wsi_features.training.evaluation import Arm, Evaluation
-from wsi_features.training.statistics.metrics import CHANCE, TITLES
-from wsi_features.training.tables import flow_of, mean_threshold
+from wsi_features.training.predictions import Arm
 
 _LISTED = 200
 

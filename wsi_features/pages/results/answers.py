@@ -1,6 +1,6 @@
 """A model's answer for one bag, in words."""
 
-from wsi_features.training.evaluation import Arm
+from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
 
 FOR_RESEARCH = "This is for research only. It is no medical device, and must not guide a patient's care."

@@ -9,8 +9,8 @@ from wsi_features.cohort.pictures import drawing
 from wsi_features.pages.rendering import data_address, scale_for_page
 from wsi_features.pages.results.answers import answer_in_words
 from wsi_features.pages.results.heatmaps import explain
-from wsi_features.training.evaluation import Arm
 from wsi_features.training.models import model_called
+from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
 
 _MISSES = 6

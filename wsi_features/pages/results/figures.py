@@ -10,10 +10,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
+from wsi_features.evaluation.statistics.survival import survival_curve
 from wsi_features.store.files import publish
-from wsi_features.training.evaluation import Arm, Evaluation
-from wsi_features.training.statistics.metrics import CHANCE, TITLES
-from wsi_features.training.statistics.survival import survival_curve
+from wsi_features.training.predictions import Arm
 from wsi_features.training.targets import Target
 
 _INCHES = 3.5  # one column of a journal

@@ -17,8 +17,8 @@ from wsi_features.engine.events import Emit, stepping
 from wsi_features.errors import WsiFeaturesError
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words, evidence_column
 from wsi_features.store.files import publish
-from wsi_features.training.evaluation import Arm, Predictions
 from wsi_features.training.models import model_called
+from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.study import Study
 
 _SIDE, _PATCH_SIDE, _TOP_PATCHES = 640, 208, 6

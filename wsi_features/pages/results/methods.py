@@ -1,11 +1,12 @@
 """How a study was done, in words that can be pasted into a paper."""
 
-from wsi_features.training.evaluation import Arm, Evaluation
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
+from wsi_features.evaluation.tables import flow_of
 from wsi_features.training.folds import INNER_FOLDS
 from wsi_features.training.models import model_called
-from wsi_features.training.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
+from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
-from wsi_features.training.tables import flow_of
 from wsi_features.version import __version__
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.statistics.intervals import NOT_TESTED
 from wsi_features.store.files import write_json
 from wsi_features.store.spreadsheet import write_table
-from wsi_features.training.evaluation import Evaluation, Predictions
-from wsi_features.training.statistics.intervals import NOT_TESTED
+from wsi_features.training.predictions import Predictions
 from wsi_features.training.study import Study
 
 Row = dict[str, Any]

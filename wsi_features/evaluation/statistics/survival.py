@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training.statistics.intervals import Estimate
+from wsi_features.evaluation.statistics.intervals import Estimate
 from wsi_features.training.targets import Target
 
 

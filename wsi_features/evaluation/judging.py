@@ -2,65 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training.bags import FeatureBags
-from wsi_features.training.statistics.confounding import robustness_index, site_alone
-from wsi_features.training.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
-from wsi_features.training.statistics.metrics import CHANCE, MAIN, TITLES
-from wsi_features.training.statistics.recognition import Neighbourhood, Recognition
-from wsi_features.training.statistics.survival import GroupComparison, compare_groups
-from wsi_features.training.study import Study
-from wsi_features.training.targets import Target
-from wsi_features.training.trained import NO_ENCODER
-
-
-@dataclass(eq=False, kw_only=True)
-class Arm:
-    """One model on one set of features. Its arrays are by repeat and bag, with NaN where a bag is not tested."""
-
-    record: Mapping[str, Any]
-    bags: FeatureBags | None
-    predictions: np.ndarray  # the classes' probabilities, or one number
-    thresholds: np.ndarray
-    is_older: bool = False  # an earlier release trained some of its folds
-    distances: np.ndarray | None = None  # by bag, from the training slides; over 1 is unlike them
-
-    @property
-    def encoder(self) -> str:
-        return self.record["encoder"]
-
-    @property
-    def model(self) -> str:
-        return self.record["model"]
-
-    @property
-    def name(self) -> str:
-        return self.model if self.encoder == NO_ENCODER else f"{self.encoder}, {self.model}"
-
-    @property
-    def is_high_risk(self) -> np.ndarray:
-        return self.predictions[..., 0] > self.thresholds
-
-    def is_unlike(self, bag: int) -> bool:
-        return self.distances is not None and bool(self.distances[bag] > 1)
-
-    def calls(self, target: Target) -> np.ndarray:
-        return np.array([target.calls(*own) for own in zip(self.predictions, self.thresholds, strict=True)])
-
-
-@dataclass(frozen=True, eq=False)
-class Predictions:
-    """What `train` or `predict` has found for a study."""
-
-    study: Study
-    arms: list[Arm]
-    device: str = "cpu"
+from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
+from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
+from wsi_features.evaluation.statistics.metrics import CHANCE, MAIN, TITLES
+from wsi_features.evaluation.statistics.recognition import Neighbourhood, Recognition
+from wsi_features.evaluation.statistics.survival import GroupComparison, compare_groups
+from wsi_features.training.predictions import Arm, Predictions
 
 
 class Subgroup(NamedTuple):

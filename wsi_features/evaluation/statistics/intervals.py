@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training.statistics.metrics import MAIN, Ratio, main_ratios, other_ratios
+from wsi_features.evaluation.statistics.metrics import MAIN, Ratio, main_ratios, other_ratios
+from wsi_features.training.folds import NOT_TESTED
 from wsi_features.training.targets import Target
 
 RESAMPLES = 1000
@@ -16,7 +17,6 @@ RESAMPLES = 1000
 # only one of those meetings, so on noise it finds about half of the variance. The factors come from simulation.
 # R² needs less, since a model that has found nothing predicts nearly the mean.
 CROSS_VALIDATION_FACTORS = {"classification": 1.8, "survival": 1.8, "regression": 1.3}
-NOT_TESTED = -1
 _SHARES = ("auroc", "c_index", "sensitivity", "specificity", "balanced_accuracy", "average_precision", "accuracy")
 _LIMITS = {"r2": (-np.inf, 1), "correlation": (-1, 1), "weighted_kappa": (-1, 1), "mae": (0, np.inf), "brier": (0, 2)}
 

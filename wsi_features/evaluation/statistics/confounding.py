@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from wsi_features.evaluation.statistics.intervals import Estimate, Scorer
+from wsi_features.evaluation.statistics.metrics import MAIN
 from wsi_features.training.folds import USUAL_FOLDS, stratified
-from wsi_features.training.statistics.intervals import Estimate, Scorer
-from wsi_features.training.statistics.metrics import MAIN
 from wsi_features.training.targets import Target
 
 _NEIGHBOURS = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)

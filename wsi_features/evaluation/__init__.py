@@ -1,0 +1,1 @@
+"""Metrics, intervals and checks, from a table of predictions."""
