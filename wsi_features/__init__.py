@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
     from wsi_features.errors import WsiFeaturesError
+    from wsi_features.findings import Results
+    from wsi_features.predicting import predict
     from wsi_features.running.whole import run
     from wsi_features.store.prompt_files import prompt_file
-    from wsi_features.study import Results, predict, train
+    from wsi_features.study import train
     from wsi_features.training.similar import similar_patches
 
 __all__ = [
@@ -56,8 +58,8 @@ _HOMES = {
     "load_vectors": "cohort.vectors.reading",
     "load_features": "cohort.features",
     "prompt_file": "store.prompt_files",
-    "Results": "study",
-    "predict": "study",
+    "Results": "findings",
+    "predict": "predicting",
     "train": "study",
     "similar_patches": "training.similar",
 }

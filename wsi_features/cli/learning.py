@@ -15,10 +15,12 @@ from wsi_features.engine.events import Event
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.evaluation.tables import flow_of, mean_threshold
+from wsi_features.findings import Findings
 from wsi_features.job import Job
 from wsi_features.options.declaring import home_expanded
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words
-from wsi_features.study import Findings, run_prediction, run_training
+from wsi_features.predicting import run_prediction
+from wsi_features.study import run_training
 
 _SHOWN_DIFFERENCES = 6
 _SHOWN_ANSWERS = 20

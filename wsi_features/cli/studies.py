@@ -16,12 +16,12 @@ from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted
 from wsi_features.engine.events import Emit
 from wsi_features.errors import RunError
+from wsi_features.findings import Findings
 from wsi_features.job import Job
 from wsi_features.options.declaring import flag, home_expanded
 from wsi_features.options.study_file import Step
 from wsi_features.running.performing import Performer
 from wsi_features.running.whole import run_study, study_status
-from wsi_features.study import Findings
 
 _WORDS = {
     "current": ("up to date", "green"),

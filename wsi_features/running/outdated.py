@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wsi_features import study
+from wsi_features import predicting, study
 from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.excluding import pending_changes
 from wsi_features.cohort.feature_sets import OwnFeatures, PatchSet
@@ -38,7 +38,7 @@ def why_outdated(step: Step) -> str | None:
     if step.command == "train":
         return study.why_training_outdated(Path(options["features"]), Path(options["to"]), options)
     if step.command == "predict":
-        return study.why_prediction_outdated(
+        return predicting.why_prediction_outdated(
             Path(options["trained"]), options["features"], Path(options["to"]), options
         )
     if step.command == "exclude":

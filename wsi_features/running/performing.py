@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wsi_features import study
+from wsi_features import findings, predicting, study
 from wsi_features.cohort.excluding import exclude
 from wsi_features.cohort.export.writer import export
 from wsi_features.cohort.reader import Cohort
@@ -41,7 +41,7 @@ class Performer:
     def progress(self) -> Iterator[Emit]:
         yield self._emit
 
-    def show(self, found: study.Findings) -> None:
+    def show(self, found: findings.Findings) -> None:
         self._emit(Note(f"Wrote {found.page}."))
 
     def run_job(self, job: Job) -> bool:
@@ -92,7 +92,7 @@ class Performer:
     def _predict(self, step: Step) -> bool:
         options = step.options
         failures = []
-        found = study.run_prediction(
+        found = predicting.run_prediction(
             Path(options["trained"]),
             options["features"],
             Path(options["to"]),

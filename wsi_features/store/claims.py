@@ -45,9 +45,13 @@ class Holder:
         return json.dumps(asdict(self)).encode().ljust(_LEASE_BYTES)
 
     @property
+    def is_on_this_host(self) -> bool:
+        return self.process_space == _process_space()
+
+    @property
     def has_died(self) -> bool:
         """Whether its process is known to be gone, which only its own host can tell."""
-        if self.process_space != _process_space():
+        if not self.is_on_this_host:
             return False
         try:
             os.kill(self.pid, 0)

@@ -80,13 +80,19 @@ def contours_fit_patches(content: Any, coords: np.ndarray, footprint: int) -> bo
 
 
 def upgraded_training(training: dict[str, Any]) -> dict[str, Any]:
-    """Fill in what version 1 of training.json left unsaid."""
+    """Fill in what versions 1 and 2 of training.json left unsaid."""
+    training = {"balanced_calls": False, "subgroups": [], "sites": []} | training
     if training["format_version"] > 1:
         return training
     for arm in training["arms"]:
         arm["fold_count"] = len(set(training["study"]["folds"]))
         arm["settings"] = {"vectors": training["vectors"]} if arm["model"] == "linear" else {}
     return training | {"positive": 1, "is_ordered": False, "per_slide": False}
+
+
+def upgraded_model(about: dict[str, Any]) -> dict[str, Any]:
+    """Fill in what version 1 of a model's file left unsaid. Of three or more classes, it called the likeliest."""
+    return {"balanced_calls": False} | about
 
 
 def upgraded_fold(state: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -13,13 +13,13 @@ import safetensors.numpy
 from wsi_features.errors import RunError, parsing
 from wsi_features.store.files import publish
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = {"model": 2, "map": 1}
 Arrays = dict[str, np.ndarray]
 
 
 def write_sealed(path: Path, kind: str, about: Mapping[str, Any], arrays: Arrays) -> None:
     arrays = {name: np.ascontiguousarray(values) for name, values in arrays.items()}
-    text = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **about})
+    text = json.dumps({"kind": kind, **about, "format_version": FORMAT_VERSIONS[kind]})
     content = safetensors.numpy.save(arrays, {"wsi_features": text, "sha256": _seal(text, arrays)})
     publish(path, lambda file: file.write(content))
 
@@ -37,7 +37,7 @@ def read_sealed(path: Path, kind: str) -> tuple[dict[str, Any], Arrays]:
     about = json.loads(stated["wsi_features"])
     if about["kind"] != kind:
         raise RunError(f"{path} is a {about['kind']}, and not a {kind}.", f"Give a {kind}.safetensors.")
-    if about["format_version"] > FORMAT_VERSION:
+    if about["format_version"] > FORMAT_VERSIONS[kind]:
         raise RunError(f"{path} was written by a newer wsi-features.", "Upgrade wsi-features.")
     return about | {"sha256": stated["sha256"]}, arrays
 

@@ -24,6 +24,9 @@ class Arm:
     thresholds: np.ndarray
     is_older: bool = False  # an earlier release trained some of its folds
     distances: np.ndarray | None = None  # by bag, from the training slides; over 1 is unlike them
+    priors: np.ndarray | None = None  # of three or more classes, like `predictions`; the call is the largest p / prior
+    fitted: np.ndarray | None = None  # by bag, whether the model was fitted to that patient
+    new_sites: Arm | None = None  # the same model, cross-validated with the sites held out
 
     @property
     def encoder(self) -> str:
@@ -45,7 +48,8 @@ class Arm:
         return self.distances is not None and bool(self.distances[bag] > 1)
 
     def calls(self, target: Target) -> np.ndarray:
-        return np.array([target.calls(*own) for own in zip(self.predictions, self.thresholds, strict=True)])
+        weighed = self.predictions if self.priors is None else self.predictions / self.priors
+        return np.array([target.calls(*repeat) for repeat in zip(weighed, self.thresholds, strict=True)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,6 +31,9 @@ class Study:
     target: Target
     folds: Folds | None = None
     design: Design | None = None
+    held_out_site: str | None = None  # the column of sites that predicts the outcome, if `folds` mix those sites
+    new_sites: Folds | None = None  # the folds that hold those sites out
+    why_no_new_sites: str | None = None  # in whole sentences, if they cannot be held out
     covariates: list[dict[str, Any]] = field(default_factory=list)  # each one's column and classes
     covariate_values: np.ndarray | None = None
     sites: dict[str, np.ndarray]

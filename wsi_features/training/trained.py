@@ -12,15 +12,16 @@ import numpy as np
 from wsi_features.cohort.maps.patch_map import PatchMap
 from wsi_features.errors import RunError, parsing
 from wsi_features.options.learning import Question
+from wsi_features.store import older_folders
 from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
-from wsi_features.training.models.calibration import threshold_of
+from wsi_features.training.models.calibration import priors_of, threshold_of
 from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
 
 NO_ENCODER = "none"  # of a model that looks at no image
 _OF_PATIENTS = ("tested", "held_out")  # a fold's outputs for its own patients
-_ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "fingerprints")
+_ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "fingerprints", "balanced_calls")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +36,7 @@ class Trained:
     """A trained model holds the folds of each encoder and model that were compared.
 
     `about` has the question, and `patients` the slides that each training patient had, where they are known.
+    An arm's record says under `tested` how it did in testing, unless an earlier release saved it.
     """
 
     about: Mapping[str, Any]
@@ -78,6 +80,15 @@ class Trained:
     def threshold(self, arm: TrainedArm) -> float:
         return float(np.mean([threshold_of(state, self.target) for state in arm.folds]))
 
+    def priors(self, arm: TrainedArm, bags: int) -> np.ndarray | None:
+        """Return `Arm.priors` for so many bags. An earlier release's model calls the likeliest class, as it did."""
+        target = self.target
+        if len(target.classes) < 3:
+            return None
+        states = arm.folds if self.about["balanced_calls"] else [{}]
+        by_fold = np.array([priors_of(state, target) for state in states])
+        return np.tile(by_fold.mean(axis=0), (1, bags, 1))
+
     def only(self, models: Sequence[str]) -> "Trained":
         """Keep those models, and the ones that they build on."""
         known = list(dict.fromkeys(arm.record["model"] for arm in self.arms))
@@ -100,12 +111,16 @@ class Trained:
 
 
 def read_trained(path: Path) -> Trained:
-    """Read a model's file, or its folder. An earlier release's folder has no such file."""
+    """Read a model's file, or its folder. Only the first release's folder has no such file."""
     if path.is_file():
         return _read_file(path)
     if (path / "labels.json").exists():
         raise RunError(f"{path} holds a model for each of several labels.", "Give the folder of one of them.")
     if not (path / MODEL_FILE).exists():
+        if ModelFolder(path).read_training()["format_version"] > 1:
+            raise RunError(
+                f"{path} has no {MODEL_FILE}, so its training has not finished.", "Run the same train command again."
+            )
         return read_folds(ModelFolder(path))
     trained = _read_file(path / MODEL_FILE)
     with suppress(OSError, ValueError, KeyError, TypeError):  # only for a warning, and she may have taken them out
@@ -130,6 +145,7 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
 
 def _read_file(path: Path) -> Trained:
     about, arrays = read_sealed(path, "model")
+    about = older_folders.upgraded_model(about)
     arms = []
     for number, record in enumerate(about.pop("arms")):
         own = under(f"arms/{number}/", arrays)

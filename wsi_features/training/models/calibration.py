@@ -79,6 +79,16 @@ def threshold_of(state: State, target: Target) -> float:
     return float(state["class_shares"][target.positive]) if "class_shares" in state else 0.5
 
 
+def priors_of(state: State, target: Target) -> np.ndarray | None:
+    """Return what the probabilities of three or more classes are divided by, before the largest is called.
+
+    For calibrated probabilities, the classes' shares give the best balanced accuracy, as with two classes.
+    """
+    if len(target.classes) < 3:
+        return None
+    return state.get("class_shares", np.full(target.width, 1 / target.width))
+
+
 def as_evidence(outputs: np.ndarray, state: State, target: Target) -> np.ndarray:
     """Put patches' outputs (N, K) on one scale for all slides, on which 0 speaks neither for nor against.
 
