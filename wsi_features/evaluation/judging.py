@@ -1,124 +1,248 @@
-"""A study's predictions, judged against its labels."""
+"""A table of predictions, judged against its labels. Every number of a result comes from here."""
 
 from __future__ import annotations
 
+import shlex
+from collections import Counter
 from collections.abc import Callable
 from itertools import combinations
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from wsi_features.evaluation.prediction_table import prediction_table
+from wsi_features.evaluation.scored import NOT_IN_ALL, UNKNOWN, ModelResult, scored_cases
 from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
 from wsi_features.evaluation.statistics.metrics import CHANCE, MAIN, TITLES
 from wsi_features.evaluation.statistics.recognition import Neighbourhood, Recognition
 from wsi_features.evaluation.statistics.survival import GroupComparison, compare_groups
+from wsi_features.tables.cells import some
+from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.predictions import Arm, Predictions
+
+Warn = Callable[[str], None]
+_FEWEST_OF_AN_OUTCOME = 3
+_FEWEST_NUMBERS = 10
 
 
 class Subgroup(NamedTuple):
     name: str
-    patients: int
+    patients: int  # those that the estimate rests on; without one, all in the group
     estimate: Estimate | None
+    in_group: int
+    reason: str = ""  # why there is no estimate: "one outcome" or "too few patients"
 
 
 class Evaluation:
-    """Each arm's metrics, the best arm first, and the checks that a reviewer asks for."""
+    """Each model's metrics, the best model first, and the checks that a reviewer asks for.
 
-    def __init__(self, predictions: Predictions, warn: Callable[[str], None]) -> None:
+    The numbers come from the table alone. The `predictions` of `train` or `predict` add the flow of patients, and the
+    checks that need features. The module `curves` has what the figures show.
+    """
+
+    def __init__(self, table: pd.DataFrame, root: Path, warn: Warn, predictions: Predictions | None = None) -> None:
+        self.table = table
+        self.folder = ModelFolder(root)
         self.predictions = predictions
-        self.study = study = predictions.study
-        self.main = MAIN[study.target.task]
-        self.arms = self.predictions.arms
-        self.scores: dict[Arm, dict[str, Score]] = {arm: {} for arm in self.predictions.arms}
-        self.metrics: dict[Arm, dict[str, Estimate]] = {arm: {} for arm in self.predictions.arms}
-        self.differences: list[tuple[Arm, Arm, Estimate]] = []
+        self.study = predictions.study if predictions else None
+        self.scored = scored_cases(table)
+        self.target = self.scored.target
+        self.name = "survival" if self.target.task == "survival" else "label"
+        if self.study:
+            self.name = self.study.question.name
+        self.main = MAIN[self.target.task]
+        self.arms = list(self.scored.models)
+        self.scores: dict[ModelResult, dict[str, Score]] = {arm: {} for arm in self.arms}
+        self.metrics: dict[ModelResult, dict[str, Estimate]] = {arm: {} for arm in self.arms}
+        self.differences: list[tuple[ModelResult, ModelResult, Estimate]] = []
+        self.held_out_site: str | None = None  # the title of the sites that were also held out
+        self.new_site_scores: dict[ModelResult, dict[str, Score]] = {}
+        self.new_site_metrics: dict[ModelResult, dict[str, Estimate]] = {}
+        self.falls: dict[ModelResult, Estimate] = {}  # the main metric minus that at new sites
         self.site_scores: dict[str, Estimate] = {}
         self.robustness: dict[tuple[str, str], float | None] = {}  # by encoder and column
         self.recognition: dict[tuple[str, str], Recognition] = {}  # likewise
-        self.subgroups: dict[tuple[Arm, str], list[Subgroup]] = {}
-        self.risk_groups: dict[Arm, GroupComparison] = {}
+        self.subgroups: dict[tuple[ModelResult, str], list[Subgroup]] = {}
+        self.risk_groups: dict[ModelResult, GroupComparison] = {}
         self._warn = warn
-        self._seed = study.design.seed if study.design else 0
-        self._folds = study.fold_numbers[:, study.labelled]
-        self._patients = np.unique(study.cases.patients[study.labelled], return_inverse=True)[1]
-        if len(study.labelled):
+        self._patients = self.scored.patients
+        self._warn_of_unpaired()
+        if len(self._patients):
             self._score()
-            for title, sites in study.sites.items():
-                self._judge_site(title, sites[study.labelled])
-            for title, groups in [*study.sites.items(), *study.subgroups.items()]:
-                self._score_subgroups(title, groups[study.labelled])
+            for title, sites in self.scored.sites.items():
+                self._judge_site(title, sites)
+                self._judge_features(title, sites)
+            for title, groups in (self.scored.sites | self.scored.subgroups).items():
+                self._score_subgroups(title, groups)
+
+    @classmethod
+    def of(cls, predictions: Predictions, warn: Warn, table: pd.DataFrame | None = None) -> Evaluation:
+        """Evaluate what `train` or `predict` has found. A `table` may hold earlier answers too."""
+        table = prediction_table(predictions) if table is None else table
+        return cls(table, predictions.study.folder.root, warn, predictions)
+
+    @property
+    def is_cross_validated(self) -> bool:
+        return any(arm.is_cross_validated for arm in self.arms)
+
+    @property
+    def patient_count(self) -> int:
+        """Count the patients who are scored."""
+        return len(set(self.scored.case_ids))
+
+    @property
+    def flow(self) -> list[tuple[str, int]]:
+        """Count the patients from those listed to those scored."""
+        scored = set(self.scored.case_ids)
+        reasons = {item.case_id: item.reason for item in self.scored.unscored if item.case_id not in scored}
+        steps = Counter(reasons.values())
+        in_table = self.table["case_id"].nunique()
+        study = self.study
+        if not study:
+            left_out = [(f"left out, {step}", count) for step, count in steps.items()]
+            return [("listed", in_table), *left_out, ("scored", len(scored))]
+        cases = study.cases
+        flow = [("listed", cases.listed), *((f"left out, {step}", count) for step, count in cases.flow().items())]
+        if study.folds and study.folds.is_fixed:
+            for role, words in (("train", "used for training"), ("val", "used for stopping and calibration")):
+                if count := len(set(cases.patients[study.folds.with_role(role)])):
+                    flow.append((words, count))
+        if not study.folds:
+            if earlier := in_table - len(set(cases.patients)):
+                flow.append(("answered earlier", earlier))
+            flow.append(("predicted", in_table))
+            flow += [(f"not scored, {step}", count) for step, count in steps.items() if step != "without a label"]
+        return [*flow, ("scored", len(scored))]
+
+    def source(self, arm: ModelResult) -> Arm | None:
+        """Return the model's record and features, if this run has applied it."""
+        sources = self.predictions.arms if self.predictions else []
+        return next((item for item in sources if (item.encoder, item.model) == (arm.encoder, arm.model)), None)
+
+    def is_held_out(self, title: str) -> bool:
+        """Whether, in the main figures, no model was tested on a site that it was trained on."""
+        sites = self.scored.sites[title]
+        if self.study and self.study.folds and self.study.folds.is_fixed:
+            return _lie_apart(self.study.sites[title], self.study.fold_numbers)
+        return all(arm.is_cross_validated and _lie_apart(sites, arm.folds) for arm in self.arms)
+
+    def site_predicts(self, title: str) -> bool:
+        """Whether the site alone does better than chance."""
+        return title in self.site_scores and self.site_scores[title].low > CHANCE[self.main]
+
+    def _warn_of_unpaired(self) -> None:
+        if lacking := [item.slide_id or item.case_id for item in self.scored.unscored if item.reason == NOT_IN_ALL]:
+            self._warn(
+                f"Not every model has an answer for {some(lacking)} in every repeat. So that all models are scored on "
+                f"the same patients, {len(lacking):,} case(s) are left out."
+            )
+        for first, second in combinations(self.arms, 2):
+            if not _have_same_folds(first, second):
+                self._warn(
+                    f"The folds of {first.name} are not those of {second.name}. Each is scored within its own, so "
+                    "their difference is paired by patient, but also holds the luck of the folds."
+                )
 
     def _score(self) -> None:
-        study, main, labelled = self.study, self.main, self.study.labelled
-        scorer = Scorer(
-            study.target, self._patients, self._folds, self._seed, is_cross_validated=study.is_cross_validated
-        )
-        for arm in self.predictions.arms:
-            self.scores[arm] = scorer.scores(arm.predictions[:, labelled], arm.calls(study.target)[:, labelled])
-            self.metrics[arm] = {name: scorer.estimate(name, score) for name, score in self.scores[arm].items()}
-        if main not in self.scores[self.predictions.arms[0]]:
-            where = "In every fold, the" if study.is_cross_validated else "The"
-            remedy = " Use fewer folds." if study.is_cross_validated else ""
+        main = self.main
+        scorer = Scorer(self.target, self._patients)
+        for arm in self.arms:
+            self.scores[arm] = scorer.scores(arm.predictions, arm.calls, arm.folds)
+            self.metrics[arm] = {name: score.estimate(name) for name, score in self.scores[arm].items()}
+            if arm.new_sites:
+                self._score_new_sites(scorer, arm, arm.new_sites)
+        judged = [arm for arm in self.arms if main in self.scores[arm]]
+        if len(judged) < len(self.arms):
+            where = "In every fold, the" if self.is_cross_validated else "The"
+            remedy = " Use fewer folds." if self.is_cross_validated else ""
             self._warn(f"{where} scored patients all have one outcome, so there is no {TITLES[main]}.{remedy}")
-            return
-        self.arms = sorted(self.predictions.arms, key=lambda arm: -self.scores[arm][main].value)
-        folds = self.scores[self.predictions.arms[0]][main].folds
+        judged.sort(key=lambda arm: -self.scores[arm][main].value)
+        self.arms = [*judged, *(arm for arm in self.arms if arm not in judged)]
+        for first, second in combinations(judged, 2):
+            self.differences.append((first, second, self.scores[first][main].minus(self.scores[second][main], main)))
+        folds = self.scores[judged[0]][main].folds if judged else []
         if unscored := folds.count(None):
             self._warn(
                 f"In {unscored} of {len(folds)} folds all patients have one outcome. Those folds have no "
                 f"{TITLES[main]}, and are left out of its mean."
             )
-        for first, second in combinations(self.arms, 2):
-            self.differences.append(
-                (first, second, scorer.difference(self.scores[first][main], self.scores[second][main]))
-            )
-        if study.target.task == "survival" and not study.cases.per_slide:
-            scored, factor = study.is_scored, CROSS_VALIDATION_FACTORS["survival"] if study.is_cross_validated else 1
-            for arm in self.predictions.arms:
-                if found := compare_groups(study.target.of(scored), arm.is_high_risk[0, labelled][scored], factor):
+        if self.target.task == "survival" and self.patient_count == len(self._patients):
+            for arm in judged:
+                factor = CROSS_VALIDATION_FACTORS["survival"] if arm.is_cross_validated else 1
+                if found := compare_groups(self.target, arm.is_high_risk, factor):
                     self.risk_groups[arm] = found
 
-    def _judge_site(self, title: str, sites: np.ndarray) -> None:
-        study, target = self.study, self.study.target
-        if found := site_alone(target, self._patients, sites, self._seed):
-            self.site_scores[title] = found
-        if found and found.low > CHANCE[self.main]:
-            remedy = "" if self.is_held_out(title) or not study.folds else f" Test that with --hold-out-by {title}."
-            self._warn(
-                f"The {title} alone predicts {study.question.name}, with {TITLES[self.main]} {found}, so a model may "
-                f"be learning the {title}.{remedy}"
-            )
-        for encoder, bags in {arm.encoder: arm.bags for arm in self.predictions.arms if arm.bags}.items():
-            nearby = Neighbourhood(bags.means[study.labelled], self._patients)
-            if recognised := nearby.recognition(sites, sites != "unknown"):
-                self.recognition[encoder, title] = recognised
-        if target.classes:
-            first = np.unique(self._patients, return_index=True)[1]  # a patient's other slides would be its neighbours
-            for encoder, bags in {arm.encoder: arm.bags for arm in self.predictions.arms if arm.bags}.items():
-                means = bags.means[study.labelled[first]]
-                self.robustness[encoder, title] = robustness_index(means, target.values[first], sites[first])
+    def _score_new_sites(self, scorer: Scorer, arm: ModelResult, held_out: ModelResult) -> None:
+        scores = scorer.scores(held_out.predictions, held_out.calls, held_out.folds)
+        self.new_site_scores[arm] = scores
+        self.new_site_metrics[arm] = {name: score.estimate(name) for name, score in scores.items()}
+        if self.main in scores and self.main in self.scores[arm]:
+            self.falls[arm] = self.scores[arm][self.main].minus(scores[self.main], self.main)
+        titles = (title for title, sites in self.scored.sites.items() if _lie_apart(sites, held_out.folds))
+        self.held_out_site = (self.study and self.study.held_out_site) or next(titles, "site")
 
-    def is_held_out(self, title: str) -> bool:
-        """Whether no model was tested on a site that it was trained on."""
-        sites = self.study.sites[title]
-        return bool(self.study.folds) and len(set(zip(sites, self.study.fold_numbers[0], strict=True))) == len(
-            set(sites)
+    def _judge_site(self, title: str, sites: np.ndarray) -> None:
+        if found := site_alone(self.target, self._patients, sites):
+            self.site_scores[title] = found
+        if not self.site_predicts(title):
+            return
+        remedy = ""
+        if self.study and self.study.folds and not self.is_held_out(title) and title != self.held_out_site:
+            remedy = f" Test that with --hold-out-by {shlex.quote(title)}."
+        self._warn(
+            f"The {title} alone predicts {self.name}, with {TITLES[self.main]} {found}, so a model may be learning "
+            f"the {title}.{remedy}"
         )
 
+    def _judge_features(self, title: str, sites: np.ndarray) -> None:
+        if not self.predictions:
+            return
+        bag_of = {name: bag for bag, name in enumerate(self.predictions.study.cases.ids)}
+        cases = np.flatnonzero([name in bag_of for name in self.scored.ids.tolist()])
+        bags = np.array([bag_of[name] for name in self.scored.ids[cases].tolist()], int)
+        patients = self._patients[cases]
+        sites = sites[cases]
+        first = np.unique(patients, return_index=True)[1]  # a patient's other slides would be its neighbours
+        features = {arm.encoder: arm.bags for arm in self.predictions.arms if arm.bags and len(cases)}
+        for encoder, feature_bags in features.items():
+            means = feature_bags.means[bags]
+            if recognised := Neighbourhood(means, patients).recognition(sites, sites != UNKNOWN):
+                self.recognition[encoder, title] = recognised
+            if self.target.classes:
+                classes = self.target.values[cases[first]]
+                self.robustness[encoder, title] = robustness_index(means[first], classes, sites[first])
+
     def _score_subgroups(self, title: str, groups: np.ndarray) -> None:
-        study = self.study
-        self.subgroups |= {(arm, title): [] for arm in self.predictions.arms}
-        for name in np.unique(groups[study.is_scored]).tolist():
-            rows = np.flatnonzero((groups == name) & study.is_scored)
-            scorer = Scorer(
-                study.target.of(rows),
-                self._patients[rows],
-                self._folds[:, rows],
-                self._seed,
-                is_cross_validated=study.is_cross_validated,
-            )
-            for arm in self.predictions.arms:
-                score = scorer.main(arm.predictions[:, study.labelled[rows]])
-                estimate = scorer.estimate(self.main, score) if score else None
-                self.subgroups[arm, title].append(Subgroup(name, len(set(self._patients[rows])), estimate))
+        self.subgroups |= {(arm, title): [] for arm in self.scored.models}
+        for name in np.unique(groups).tolist():
+            rows = np.flatnonzero(groups == name)
+            scorer = Scorer(self.target.of(rows), self._patients[rows])
+            for arm in self.arms:
+                self.subgroups[arm, title].append(self._subgroup(name, rows, scorer, arm))
+
+    def _subgroup(self, name: str, rows: np.ndarray, scorer: Scorer, arm: ModelResult) -> Subgroup:
+        target = self.target.of(rows)
+        count = len(set(self._patients[rows]))
+        has_one_outcome = not target.events.any() if target.task == "survival" else not np.ptp(target.values)
+        if has_one_outcome and count > 1:
+            return Subgroup(name, count, None, count, "one outcome")
+        score = scorer.main(arm.predictions[:, rows], arm.folds[:, rows], is_cross_validated=arm.is_cross_validated)
+        fewest = _FEWEST_NUMBERS if target.task == "regression" else _FEWEST_OF_AN_OUTCOME
+        if not score or score.rarest < fewest or 2 * score.patients < count:
+            return Subgroup(name, count, None, count, "too few patients")
+        return Subgroup(name, score.patients, score.estimate(self.main), count)
+
+
+def _lie_apart(groups: np.ndarray, folds: np.ndarray) -> bool:
+    """Whether, in each repeat, each group lies in one fold."""
+    return all(len(set(zip(groups, numbers, strict=True))) == len(set(groups)) for numbers in folds)
+
+
+def _have_same_folds(first: ModelResult, second: ModelResult) -> bool:
+    return first.repeats == second.repeats and all(
+        _lie_apart(one, other[None]) and _lie_apart(other, one[None])
+        for one, other in zip(first.folds, second.folds, strict=True)
+    )

@@ -2,16 +2,26 @@
 
 import numpy as np
 
-from wsi_features.evaluation.statistics.intervals import Estimate, Scorer
-from wsi_features.evaluation.statistics.metrics import MAIN
+from wsi_features.evaluation.statistics.intervals import SEED, Estimate, Scorer
+from wsi_features.evaluation.statistics.metrics import CHANCE, MAIN
 from wsi_features.training.folds import USUAL_FOLDS, stratified
 from wsi_features.training.targets import Target
 
 _NEIGHBOURS = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)
 
 
-def site_alone(target: Target, patients: np.ndarray, sites: np.ndarray, seed: int) -> Estimate | None:
+def site_predicts(target: Target, patients: np.ndarray, sites: np.ndarray) -> bool:
+    """Whether the site alone does better than chance, by the interval that the results show."""
+    found = site_alone(target, patients, sites)
+    return found is not None and found.low > CHANCE[MAIN[target.task]]
+
+
+def site_alone(target: Target, patients: np.ndarray, sites: np.ndarray, seed: int = SEED) -> Estimate | None:
     """Score predicting for each bag what is usual at its site, in folds of its own. None if there are too few bags."""
+    order = np.argsort(patients, kind="stable")  # so that the order of the rows decides nothing
+    target = target.of(order)
+    patients = np.unique(patients[order], return_inverse=True)[1]
+    sites = sites[order]
     count = min(USUAL_FOLDS, np.bincount(target.strata(USUAL_FOLDS)).max(), len(set(patients)))
     if count < 2:
         return None
@@ -25,9 +35,8 @@ def site_alone(target: Target, patients: np.ndarray, sites: np.ndarray, seed: in
         predictions[folds == fold] = _site_means(values[folds != fold], codes[folds != fold], codes.max() + 1)[
             codes[folds == fold]
         ]
-    scorer = Scorer(target, patients, folds[None], seed, is_cross_validated=True)
-    score = scorer.main(predictions[None])
-    return scorer.estimate(MAIN[target.task], score) if score else None
+    score = Scorer(target, patients, seed).main(predictions[None], folds[None])
+    return score.estimate(MAIN[target.task]) if score else None
 
 
 def _site_means(values: np.ndarray, sites: np.ndarray, site_count: int) -> np.ndarray:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.evaluation.statistics.metrics import MAIN, Ratio, main_ratios, other_ratios
-from wsi_features.training.folds import NOT_TESTED
+from wsi_features.evaluation.statistics.metrics import MAIN, POOLED, Ratio, main_ratios, other_ratios
 from wsi_features.training.targets import Target
 
 RESAMPLES = 1000
+SEED = 0  # always the same, so that a table alone decides its intervals
 # In cross-validation two patients meet twice: each trains the model that scores the other. Resampling the scores sees
 # only one of those meetings, so on noise it finds about half of the variance. The factors come from simulation.
 # R² needs less, since a model that has found nothing predicts nearly the mean.
 CROSS_VALIDATION_FACTORS = {"classification": 1.8, "survival": 1.8, "regression": 1.3}
 _SHARES = ("auroc", "c_index", "sensitivity", "specificity", "balanced_accuracy", "average_precision", "accuracy")
+_COUNTS = ("sensitivity", "specificity", "accuracy")
 _LIMITS = {"r2": (-np.inf, 1), "correlation": (-1, 1), "weighted_kappa": (-1, 1), "mae": (0, np.inf), "brier": (0, 2)}
+
+Part = tuple[int, np.ndarray]  # a repeat, and the cases of one of its folds
 
 
 class Estimate(NamedTuple):
@@ -30,118 +32,167 @@ class Estimate(NamedTuple):
         return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Score:
-    """One metric: its mean over the folds, that on each resample, and each fold's own value where it has one."""
+    """One metric: its weighted mean over the folds, that on each resample, and each fold's own value if it has one."""
 
     value: float
     resampled: np.ndarray
     folds: list[float | None]
-    size: float  # the number of patients that it rests on most
+    patients: int  # in the folds that have a value
+    rarest: int  # of those, the patients of the rarest class, or with an event
+    size: float  # the number of independent trials that it has, at most about
+    factor: float  # by which cross-validation widens its variance
+
+    def estimate(self, metric: str) -> Estimate:
+        variance = _variance(self.resampled, self.factor)
+        quantile = _quantile(self.rarest)
+        if metric not in _SHARES:
+            low, high = _LIMITS[metric]
+            value = min(max(self.value, low), high)
+            margin = quantile * np.sqrt(variance)
+            return Estimate(value, float(max(value - margin, low)), float(min(value + margin, high)))
+        value = min(max(self.value, 0), 1)
+        spread = value * (1 - value)
+        if spread < 1e-9:  # no resample can show an error that the patients do not have
+            return _wilson(value, self.size, 1.96)
+        if variance < 1e-12:
+            return Estimate(value, value, value)
+        return _wilson(value, min(spread / variance, 4 * self.size), quantile)
+
+    def minus(self, other: Score, metric: str) -> Estimate:
+        """Give the paired difference from a score that the same Scorer has made."""
+        value = self.value - other.value
+        variance = _variance(self.resampled - other.resampled, max(self.factor, other.factor))
+        margin = float(_quantile(min(self.rarest, other.rarest)) * np.sqrt(variance))
+        if metric not in _SHARES:
+            return Estimate(value, value - margin, value + margin)
+        if min(self.value, other.value) > 1 - 1e-9:  # two perfect scores may hide a difference that no resample shows
+            margin = 1 - _wilson(1, min(self.size, other.size), 1.96).low
+        return Estimate(value, max(value - margin, -1), min(value + margin, 1))
 
 
 class Scorer:
     """The same resamples serve every model, so that their differences are paired.
 
-    `folds` (repeats, bags) has each bag's fold, counted from 0. `patients` has a number for each bag's patient.
+    `patients` names each case's patient. `folds` (repeats, cases) has each case's fold, counted from 0, and
+    `predictions` has a further axis for the outputs.
     """
 
-    def __init__(
-        self, target: Target, patients: np.ndarray, folds: np.ndarray, seed: int, *, is_cross_validated: bool
-    ) -> None:
+    def __init__(self, target: Target, patients: np.ndarray, seed: int = SEED) -> None:
         self._target = target
-        self._folds = [(repeat, own == number) for repeat, own in enumerate(folds) for number in range(folds.max() + 1)]
-        self._factor = CROSS_VALIDATION_FACTORS[target.task] if is_cross_validated else 1
-        is_tested = (folds != NOT_TESTED).any(axis=0)
+        _, first, self._patients = np.unique(patients, return_index=True, return_inverse=True)
         # Within each class, as the folds are drawn. A patient's slides are drawn together.
-        strata = np.zeros(len(patients), int) if target.task == "regression" else target.strata(1)
-        names, first, owners = np.unique(patients[is_tested], return_index=True, return_inverse=True)
-        counts, random = np.ones((RESAMPLES + 1, len(names)), np.float32), np.random.default_rng(seed)
-        for stratum in np.unique(strata[is_tested][first]):
-            members = strata[is_tested][first] == stratum
+        self._strata = np.zeros(len(patients), int) if target.task == "regression" else target.strata(1)
+        counts = np.ones((RESAMPLES + 1, len(first)), np.float32)
+        random = np.random.default_rng(seed)
+        for stratum in np.unique(self._strata[first]):
+            members = self._strata[first] == stratum
             size = int(members.sum())
             draws = random.integers(size, size=(RESAMPLES, size)) + size * np.arange(RESAMPLES)[:, None]
             counts[1:, members] = np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape)
-        self._weights = np.zeros((RESAMPLES + 1, len(patients)), np.float32)
-        self._weights[:, is_tested] = counts[:, owners]
-        present = [1] if target.task == "survival" else np.unique(strata[is_tested])
-        self._rarest = min(
-            (len(np.unique(patients[is_tested & (strata == stratum)])) for stratum in present), default=0
-        )
+        self._weights = counts[:, self._patients]
 
-    def main(self, predictions: np.ndarray) -> Score | None:
-        """Score predictions (repeats, bags, outputs) by the task's main metric, unless no fold has two outcomes."""
+    def main(self, predictions: np.ndarray, folds: np.ndarray, *, is_cross_validated: bool = False) -> Score | None:
+        """Score by the task's main metric, unless no fold has two outcomes. Several folds mean cross-validation."""
+        target = self._target
+        parts = _parts(folds)
+        if target.task == "regression":
+            return self._r2(predictions[..., 0], parts, self._factor(folds, is_cross_validated))
         ratios = [
-            main_ratios(self._target.of(rows), predictions[repeat, rows], self._weights[:, rows]) if rows.any() else []
-            for repeat, rows in self._folds
+            main_ratios(target.of(rows), predictions[repeat, rows], self._weights[:, rows]) for repeat, rows in parts
         ]
-        return self._combined(ratios)
+        return self._combined(ratios, parts, self._factor(folds, is_cross_validated))
 
-    def scores(self, predictions: np.ndarray, calls: np.ndarray) -> dict[str, Score]:
+    def scores(self, predictions: np.ndarray, calls: np.ndarray, folds: np.ndarray) -> dict[str, Score]:
         """Score by every metric that is defined."""
-        by_name = defaultdict(list)
-        for repeat, rows in self._folds:
-            own = (self._target.of(rows), predictions[repeat, rows], calls[repeat, rows], self._weights[:, rows])
-            for name, ratios in other_ratios(*own).items() if rows.any() else ():
-                by_name[name].append(ratios)
-        found = {MAIN[self._target.task]: self.main(predictions)}
-        found |= {
-            name: self._combined(ratios, is_count=name in ("sensitivity", "specificity", "accuracy"))
-            for name, ratios in by_name.items()
-        }
+        target = self._target
+        parts = _parts(folds)
+        factor = self._factor(folds, is_cross_validated=False)
+        by_fold = [
+            other_ratios(target.of(rows), predictions[repeat, rows], calls[repeat, rows], self._weights[:, rows])
+            for repeat, rows in parts
+        ]
+        found = {MAIN[target.task]: self.main(predictions, folds)}
+        for name in by_fold[0]:
+            score = self._combined([ratios[name] for ratios in by_fold], parts, factor, is_count=name in _COUNTS)
+            if name in POOLED:
+                whole = [POOLED[name](target.values, row, self._weights) for row in calls]
+                everyone = [(repeat, np.arange(len(target.values))) for repeat in range(len(calls))]
+                pooled = self._combined([[ratio] for ratio in whole], everyone, factor)
+                score = pooled and replace(pooled, folds=score.folds if score else [None] * len(parts))
+            found[name] = score
         return {name: score for name, score in found.items() if score}
 
-    def estimate(self, metric: str, score: Score) -> Estimate:
-        value, variance = score.value, self._variance(score.resampled)
-        if metric not in _SHARES:
-            low, high = _LIMITS[metric]
-            margin = self._quantile * np.sqrt(variance)
-            return Estimate(value, float(max(value - margin, low)), float(min(value + margin, high)))
-        value = min(max(value, 0), 1)
-        spread = value * (1 - value)
-        if spread < 1e-9:  # no resample can show an error that the patients do not have
-            return _wilson(value, score.size, 1.96)
-        if variance < 1e-12:
-            return Estimate(value, value, value)
-        return _wilson(value, min(spread / variance, 4 * score.size), self._quantile)
+    def _factor(self, folds: np.ndarray, is_cross_validated: bool) -> float:
+        return CROSS_VALIDATION_FACTORS[self._target.task] if is_cross_validated or folds.max() > 0 else 1
 
-    def difference(self, first: Score, second: Score) -> Estimate:
-        value = first.value - second.value
-        margin = float(self._quantile * np.sqrt(self._variance(first.resampled - second.resampled)))
-        if self._target.task == "regression":
-            return Estimate(value, value - margin, value + margin)
-        if min(first.value, second.value) > 1 - 1e-9:  # two perfect scores may hide a difference that no resample shows
-            margin = 1 - _wilson(1, first.size, 1.96).low
-        return Estimate(value, max(value - margin, -1), min(value + margin, 1))
+    def _r2(self, predicted: np.ndarray, parts: list[Part], factor: float) -> Score | None:
+        """Compare each fold's squared error with the variance of all labels, since a small fold's own may be 0."""
+        truth = self._target.values
+        if not np.ptp(truth):
+            return None
+        errors = (predicted - truth) ** 2
+        deviations = (truth - truth.mean()) ** 2
+        share = errors.mean() / deviations.mean()
+        # To first order, so that a resample of nearly equal labels divides by nothing small.
+        resampled = 1 - share - self._weights[1:] @ (errors.mean(axis=0) - share * deviations) / deviations.sum()
+        folds: list[float | None] = [float(1 - errors[part].mean() / deviations.mean()) for part in parts]
+        count = len(np.unique(self._patients))
+        return Score(
+            value=float(1 - share), resampled=resampled, folds=folds, patients=count, rarest=count, size=count,
+            factor=factor,
+        )
 
-    @property
-    def _quantile(self) -> float:
-        from scipy.special import stdtrit
-
-        return float(stdtrit(max(self._rarest - 1, 2), 0.975))
-
-    def _variance(self, resampled: np.ndarray) -> float:
-        known = resampled[np.isfinite(resampled)]
-        return float(self._factor * known.var()) if len(known) else 0
-
-    def _combined(self, by_fold: list[list[Ratio]], *, is_count: bool = False) -> Score | None:
-        """Average over the folds, and then over the classes. In a resample, a fold counts by its share of it."""
-        shares, fold_values, size = [], [list[float]() for _ in by_fold], 0.0
-        for part in range(max(map(len, by_fold))):
-            numerator, denominator = np.zeros((2, len(self._weights)))
-            for ratios, values in zip(by_fold, fold_values, strict=True):
-                if ratios and (whole := ratios[part].denominator[0]) > 0:
-                    numerator += ratios[part].numerator / whole
-                    denominator += ratios[part].denominator / whole
-                    values.append(float(ratios[part].numerator[0] / whole))
-                    size += whole
+    def _combined(
+        self, by_fold: list[list[Ratio]], parts: list[Part], factor: float, *, is_count: bool = False
+    ) -> Score | None:
+        """Average over the folds, each by its weight, and then over the classes."""
+        shares = []
+        fold_values: list[list[float]] = [[] for _ in by_fold]
+        is_used = np.zeros(len(self._patients), bool)
+        for of_class in zip(*by_fold, strict=True):
+            numerator = np.zeros(len(self._weights))
+            denominator = np.zeros(len(self._weights))
+            for ratio, values, (_, rows) in zip(of_class, fold_values, parts, strict=True):
+                if (whole := float(ratio.denominator[0])) > 0:
+                    scale = (ratio.weight or whole) / whole
+                    numerator += scale * ratio.numerator
+                    denominator += scale * ratio.denominator
+                    values.append(float(ratio.numerator[0]) / whole)
+                    is_used[rows] = True
             if denominator[0]:
                 shares.append(numerator / np.where(denominator > 0, denominator, np.nan))
         if not shares:
             return None
-        mean, repeats = np.mean(shares, axis=0), self._folds[-1][0] + 1
-        folds = [float(np.mean(values)) if values else None for values in fold_values]
-        return Score(float(mean[0]), mean[1:], folds, size / repeats if is_count else self._rarest)
+        mean = np.mean(shares, axis=0)
+        strata = [1] if self._target.task == "survival" else np.unique(self._strata[is_used])
+        rarest = min(len(np.unique(self._patients[is_used & (self._strata == stratum)])) for stratum in strata)
+        repeats = parts[-1][0] + 1
+        return Score(
+            value=float(mean[0]),
+            resampled=mean[1:],
+            folds=[float(np.mean(values)) if values else None for values in fold_values],
+            patients=len(np.unique(self._patients[is_used])),
+            rarest=rarest,
+            size=float(denominator[0]) / repeats if is_count else rarest,
+            factor=factor,
+        )
+
+
+def _parts(folds: np.ndarray) -> list[Part]:
+    return [(repeat, np.flatnonzero(row == fold)) for repeat, row in enumerate(folds) for fold in np.unique(row)]
+
+
+def _quantile(count: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(max(count - 1, 2), 0.975))
+
+
+def _variance(resampled: np.ndarray, factor: float) -> float:
+    known = resampled[np.isfinite(resampled)]
+    return float(factor * known.var()) if len(known) else 0
 
 
 def _wilson(share: float, size: float, quantile: float) -> Estimate:

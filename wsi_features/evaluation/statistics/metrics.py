@@ -33,16 +33,14 @@ class Ratio(NamedTuple):
 
     numerator: np.ndarray
     denominator: np.ndarray
+    weight: float | None = None  # of its fold among the others, if that is not the denominator
 
 
 def main_ratios(target: Target, predictions: np.ndarray, weights: np.ndarray) -> list[Ratio]:
-    """Compute the task's main metric. `weights` is (weightings, bags)."""
+    """Compute the AUROC or the C-index. `weights` is (weightings, bags)."""
     if target.task == "survival":
         return [_concordance(target, predictions[:, 0], weights)]
-    if target.task == "regression":
-        spread = _covariance(target.values, target.values, weights)
-        return [Ratio(spread - weights @ (target.values - predictions[:, 0]) ** 2, spread)]
-    return [_auroc(*_by_rank(target.values == number, predictions[:, number], weights)) for number in _judged(target)]
+    return [_auroc(*_by_rank(target.values == number, predictions[:, number], weights)) for number in judged_classes(target)]
 
 
 def other_ratios(
@@ -52,17 +50,17 @@ def other_ratios(
     truth, everyone = target.values, np.ones(len(target.values), bool)
 
     def mean(values: np.ndarray, among: np.ndarray) -> Ratio:
-        return Ratio(weights @ (values * among).astype(np.float32), weights @ among.astype(np.float32))
+        return Ratio(weights @ (values * among).astype(float), weights @ among.astype(np.float32))
 
     if target.task == "survival":
         return {}
     if target.task == "regression":
         predicted = predictions[:, 0]
         spreads = _covariance(truth, truth, weights) * _covariance(predicted, predicted, weights)
-        correlation = Ratio(_covariance(truth, predicted, weights), np.sqrt(np.maximum(spreads, 0)))
+        correlation = Ratio(_covariance(truth, predicted, weights), np.sqrt(np.maximum(spreads, 0)), len(truth))
         return {"correlation": [correlation], "mae": [mean(abs(truth - predicted), everyone)]}
     recalls = [mean(calls == truth, truth == number) for number in range(target.width)]
-    squared_errors = ((predictions - np.eye(target.width)[truth]) ** 2)[:, _judged(target)].sum(axis=1)
+    squared_errors = ((predictions - np.eye(target.width)[truth]) ** 2)[:, judged_classes(target)].sum(axis=1)
     found = (
         {"sensitivity": [recalls[target.positive]], "specificity": [recalls[1 - target.positive]]}
         if target.is_binary
@@ -72,7 +70,7 @@ def other_ratios(
         "balanced_accuracy": recalls,
         "average_precision": [
             _average_precision(*_by_rank(truth == number, predictions[:, number], weights))
-            for number in _judged(target)
+            for number in judged_classes(target)
         ],
         "accuracy": [mean(calls == truth, everyone)],
     }
@@ -81,7 +79,7 @@ def other_ratios(
     return found | {"brier": [mean(squared_errors, everyone)]}
 
 
-def _judged(target: Target) -> list[int]:
+def judged_classes(target: Target) -> list[int]:
     """List the classes that are each judged against the rest."""
     return [target.positive] if target.is_binary else list(range(target.width))
 
@@ -118,6 +116,10 @@ def _covariance(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> n
 def _quadratic_kappa(truth: np.ndarray, calls: np.ndarray, weights: np.ndarray) -> Ratio:
     agreement = 2 * _covariance(truth, calls, weights)
     return Ratio(agreement, agreement + weights @ (truth - calls).astype(float) ** 2)
+
+
+# Kappa's chance agreement depends on the mix of grades, so it is taken over a whole repeat, and not within folds.
+POOLED = {"weighted_kappa": _quadratic_kappa}
 
 
 def _concordance(target: Target, risks: np.ndarray, weights: np.ndarray) -> Ratio:

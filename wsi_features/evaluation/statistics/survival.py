@@ -10,7 +10,16 @@ from wsi_features.training.targets import Target
 
 class GroupComparison(NamedTuple):
     log_rank_p: float
-    hazard_ratio: Estimate | None  # None if one group has no event
+    hazard_ratio: Estimate | None  # None if it would be 0 or infinite
+    variance_factor: float = 1  # by which cross-validation widens the test and the interval
+
+    @property
+    def is_widened(self) -> bool:
+        return self.variance_factor > 1
+
+    @property
+    def p_in_words(self) -> str:
+        return f"p = {self.log_rank_p:.2g}" + (" (widened for cross-validation)" if self.is_widened else "")
 
 
 def survival_curve(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -20,28 +29,27 @@ def survival_curve(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, n
 
 
 def compare_groups(target: Target, is_high: np.ndarray, variance_factor: float = 1) -> GroupComparison | None:
-    """Compare the high-risk group with the rest, by the log-rank test and by Cox's model with Breslow's ties."""
-    from scipy.optimize import brentq
+    """Compare the high-risk group with the rest, by the log-rank test and by Cox's model with Efron's ties."""
     from scipy.special import chdtrc
+    from statsmodels.duration.hazard_regression import PHReg
+    from statsmodels.duration.survfunc import survdiff
 
-    times, deaths = np.unique(target.values[target.events], return_counts=True)
-    high, low = (group.sum() - np.sort(target.values[group]).searchsorted(times) for group in (is_high, ~is_high))
-    observed, at_risk = (target.events & is_high).sum(), high + low
-
-    def high_shares(log_ratio: float) -> np.ndarray:
-        return high * np.exp(log_ratio) / (high * np.exp(log_ratio) + low)
-
-    def excess(log_ratio: float) -> float:
-        return observed - deaths @ high_shares(log_ratio)
-
-    shares = high_shares(0)
-    variance = deaths @ (shares * (1 - shares) * (at_risk - deaths) / np.maximum(at_risk - 1, 1))
-    if not variance:
+    if is_high.all() or not is_high.any():
         return None
-    p = float(chdtrc(1, excess(0) ** 2 / (variance_factor * variance)))
-    if excess(-10) * excess(10) >= 0:
-        return GroupComparison(p, None)
-    log_ratio = brentq(excess, -10, 10)
-    shares = high_shares(log_ratio)
-    margin = 1.96 * np.sqrt(variance_factor / (deaths @ (shares * (1 - shares))))
-    return GroupComparison(p, Estimate(*np.exp([log_ratio, log_ratio - margin, log_ratio + margin]).tolist()))
+    times = target.values.astype(float)
+    events = target.events.astype(int)
+    both_at_risk = times <= min(times[is_high].max(), times[~is_high].max())
+    telling = target.events & both_at_risk
+    if not telling.any():
+        return None
+    try:
+        statistic = survdiff(times, events, is_high.astype(int))[0]
+    except np.linalg.LinAlgError:  # all who were at risk had their event at once
+        return None
+    p = float(chdtrc(1, statistic / variance_factor))
+    if len(set(is_high[telling])) < 2:
+        return GroupComparison(p, None, variance_factor)
+    fit = PHReg(times, is_high[:, None].astype(float), events, ties="efron").fit()
+    margin = 1.96 * np.sqrt(variance_factor) * fit.bse[0]
+    ratios = np.exp(fit.params[0] + np.array([0, -margin, margin]))
+    return GroupComparison(p, Estimate(*ratios.tolist()), variance_factor)

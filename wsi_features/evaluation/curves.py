@@ -1,0 +1,153 @@
+"""What the figures and the lists of a result show. All repeats count in each."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_features.evaluation.scored import ModelResult, Scored
+from wsi_features.evaluation.statistics.metrics import judged_classes
+from wsi_features.evaluation.statistics.survival import survival_curve
+from wsi_features.training.targets import Target
+
+_CALIBRATION_BINS = 10
+_CASES_IN_A_BIN = 15
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray
+
+
+class Roc(NamedTuple):
+    mean: Curve  # the area under it is the class's AUROC
+    folds: list[Curve]
+
+
+class Confusion(NamedTuple):
+    counts: np.ndarray  # by true and called class, summed over the repeats
+    repeats: int
+    thresholds: list[float]  # those that were used, from the lowest; none with more than two classes
+    is_balanced: bool  # more than two classes were called by their probability over their prior
+
+
+class Miss(NamedTuple):
+    case: int  # its place among the scored cases
+    name: str
+    truth: str  # such as "It is LUAD"
+    answer: str  # such as "LUSC (the probability of LUAD is 0.12)"
+
+
+class RiskCurve(NamedTuple):
+    curve: Curve
+    censored: Curve
+    times: np.ndarray  # each case's, so that `(times >= t).sum()` is the number at risk
+
+
+def roc_curves(target: Target, result: ModelResult) -> dict[str, Roc]:
+    """Give each judged class's curve in each fold, and their mean, in which a fold counts by its pairs."""
+    from sklearn.metrics import roc_curve
+
+    found = {}
+    for number in judged_classes(target):
+        curves = []
+        pairs = []
+        for folds, predictions in zip(result.folds, result.predictions, strict=True):
+            for fold in np.unique(folds):
+                is_member = target.values[folds == fold] == number
+                if count := is_member.sum() * (~is_member).sum():
+                    curves.append(Curve(*roc_curve(is_member, predictions[folds == fold, number])[:2]))
+                    pairs.append(count)
+        if curves:
+            found[target.classes[number]] = Roc(_mean_curve(curves, pairs), curves)
+    return found
+
+
+def _mean_curve(curves: list[Curve], weights: list[int]) -> Curve:
+    corners = np.unique(np.concatenate([curve.x for curve in curves]))
+    steps = (corners[:, None] + [-1e-12, 1e-12]).ravel()  # both ends of a vertical stretch
+    heights = np.average([np.interp(steps, *curve) for curve in curves], axis=0, weights=weights)
+    return Curve(steps.clip(0, 1), heights)
+
+
+def calibration_curves(target: Target, result: ModelResult) -> dict[str, Curve]:
+    """Give each judged class's mean probability and observed share, in bins of equal size."""
+    truth = np.tile(target.values, result.repeats)
+    count = min(np.clip(len(target.values) // _CASES_IN_A_BIN, 2, _CALIBRATION_BINS), len(truth))
+    found = {}
+    for number in judged_classes(target):
+        chances = result.predictions[..., number].ravel()
+        bins = np.array_split(np.argsort(chances, kind="stable"), count)
+        predicted = [chances[rows].mean() for rows in bins]
+        observed = [(truth[rows] == number).mean() for rows in bins]
+        found[target.classes[number]] = Curve(np.array(predicted), np.array(observed))
+    return found
+
+
+def scatter(target: Target, result: ModelResult) -> Curve:
+    """Give a point for each case and repeat: the true number, and the predicted one."""
+    return Curve(np.tile(target.values, result.repeats), result.predictions[..., 0].ravel())
+
+
+def risk_curves(target: Target, result: ModelResult) -> dict[str, RiskCurve]:
+    """Give Kaplan and Meier's curves of the low and the high risk group."""
+    found = {}
+    for name, rows in (("Low risk", ~result.is_high_risk), ("High risk", result.is_high_risk)):
+        if rows.any():
+            group = target.of(rows)
+            times, shares = survival_curve(group.values, group.events)
+            censored = np.unique(group.values[~group.events])
+            marks = Curve(censored, shares[times.searchsorted(censored)])
+            found[name] = RiskCurve(Curve(np.append(0, times), np.append(1, shares)), marks, group.values)
+    return found
+
+
+def confusion(target: Target, result: ModelResult) -> Confusion:
+    counts = np.zeros((target.width, target.width), int)
+    np.add.at(counts, (np.tile(target.values, result.repeats), result.calls.ravel()), 1)
+    thresholds = result.used_thresholds if target.is_binary else []
+    return Confusion(counts, result.repeats, thresholds, result.priors is not None)
+
+
+def misses(scored: Scored, result: ModelResult, most: int = 6) -> list[Miss]:
+    """List the cases with the largest mean error over the repeats. A class that was called rightly is no error."""
+    errors = _errors(scored.target, result).mean(axis=0)
+    worst = [case for case in np.argsort(-errors, kind="stable")[:most].tolist() if errors[case] > 0]
+    target = scored.target
+    return [Miss(case, str(scored.ids[case]), _truth(target, case), _answer(target, result, case)) for case in worst]
+
+
+def _errors(target: Target, result: ModelResult) -> np.ndarray:
+    from scipy.stats import rankdata
+
+    if target.classes:
+        chances = result.predictions[:, np.arange(len(target.values)), target.values]
+        return (1 - chances) * (result.calls != target.values)
+    if target.task == "regression":
+        return abs(result.predictions[..., 0] - target.values)
+    excess = rankdata(result.predictions[..., 0], axis=1) - rankdata(-target.values)
+    return np.where(target.events, abs(excess), excess)  # a censored time shows only that a high risk was wrong
+
+
+def _truth(target: Target, case: int) -> str:
+    value = target.values[case]
+    if target.classes:
+        return f"It is {target.classes[value]}"
+    if target.task == "regression":
+        return f"It is {value:.4g}"
+    fate = "The event came" if target.events[case] else "It was still without the event"
+    return f"{fate} at {value:.4g}"
+
+
+def _answer(target: Target, result: ModelResult, case: int) -> str:
+    mean = result.predictions[:, case].mean(axis=0)
+    averaged = f", on average over {result.repeats} repeats" if result.repeats > 1 else ""
+    if target.task == "regression":
+        return f"{mean[0]:.4g}{averaged}"
+    if target.task == "survival":
+        return f"{'high' if result.is_high_risk[case] else 'low'} risk ({mean[0]:+.2f}{averaged})"
+    truth = target.values[case]
+    wrong = [call for call in result.calls[:, case].tolist() if call != truth]
+    called = " or ".join(target.classes[call] for call in sorted(set(wrong)))
+    if result.repeats > 1:
+        called += f" in {len(wrong)} of {result.repeats} repeats"
+    return f"{called} (the {'mean ' if averaged else ''}probability of {target.classes[truth]} is {mean[truth]:.3g})"

@@ -1,0 +1,96 @@
+"""The predictions table of a training or a prediction. It holds all that the evaluation needs."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from wsi_features.evaluation.scored import NEW_SITES
+from wsi_features.training.folds import NOT_TESTED, Folds
+from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.study import Study
+from wsi_features.training.targets import Target
+
+Row = dict[str, Any]
+
+
+def prediction_table(predictions: Predictions) -> pd.DataFrame:
+    return pd.DataFrame(prediction_rows(predictions))
+
+
+def prediction_rows(predictions: Predictions) -> list[Row]:
+    """Make a row for each tested bag, model and repeat. A cell without a value is None."""
+    study = predictions.study
+    target = study.target
+    patients = study.cases.patients.tolist()
+    ids = study.cases.ids
+    places = {int(bag): place for place, bag in enumerate(study.labelled)}
+    rows = []
+    for arm in predictions.arms:
+        calls = arm.calls(target)
+        new_calls = arm.new_sites.calls(target) if arm.new_sites else calls
+        for repeat, bag in np.argwhere(study.fold_numbers != NOT_TESTED).tolist():
+            row: Row = {"encoder": arm.encoder, "model": arm.model, "case_id": patients[bag]}
+            row["fold"] = _fold(study.folds, repeat, bag)
+            row["label"] = _label(target, places.get(bag))
+            row |= _answer(target, arm, calls, repeat, bag)
+            if target.task == "survival":
+                row["event"] = int(target.events[places[bag]]) if bag in places else None
+                row["risk_group"] = row.pop("risk_group")
+            if study.cases.per_slide:
+                row["slide_id"] = ids[bag]
+            if len(arm.predictions) > 1:
+                row["repeat"] = repeat
+            if arm.distances is not None:
+                row |= {"unlike_training": arm.is_unlike(bag), "distance": round(float(arm.distances[bag]), 3)}
+            row |= _rule(target, arm, repeat, bag)
+            if arm.fitted is not None:
+                row["fitted"] = bool(arm.fitted[bag])
+            row |= _description(study, bag)
+            if arm.new_sites:
+                held_out = {"fold": _fold(study.new_sites, repeat, bag)}
+                held_out |= _answer(target, arm.new_sites, new_calls, repeat, bag)
+                held_out |= _rule(target, arm.new_sites, repeat, bag)
+                row |= {NEW_SITES + title: value for title, value in held_out.items()}
+            rows.append(row)
+    return rows
+
+
+def _fold(folds: Folds | None, repeat: int, bag: int) -> str | None:
+    return folds.assigned[repeat, bag].item() if folds else None
+
+
+def _label(target: Target, place: int | None) -> str | float | None:
+    if place is None:
+        return None
+    return target.classes[target.values[place]] if target.classes else float(target.values[place])
+
+
+def _answer(target: Target, arm: Arm, calls: np.ndarray, repeat: int, bag: int) -> Row:
+    values = arm.predictions[repeat, bag].tolist()
+    if target.classes:
+        chances = {f"p_{name}": value for name, value in zip(target.classes, values, strict=True)}
+        return {"prediction": target.classes[calls[repeat, bag]], **chances}
+    if target.task == "survival":
+        return {"prediction": values[0], "risk_group": "high" if values[0] > arm.thresholds[repeat, bag] else "low"}
+    return {"prediction": values[0]}
+
+
+def _rule(target: Target, arm: Arm, repeat: int, bag: int) -> Row:
+    """Give what turned the row's numbers into its call."""
+    if target.is_binary or target.task == "survival":
+        return {"threshold": float(arm.thresholds[repeat, bag])}
+    if not target.classes or arm.priors is None:
+        return {}
+    return {f"prior_{name}": prior for name, prior in zip(target.classes, arm.priors[repeat, bag].tolist(), strict=True)}
+
+
+def _description(study: Study, bag: int) -> Row:
+    target = study.target
+    row: Row = {}
+    if target.is_binary:
+        row["positive"] = target.classes[target.positive]
+    elif target.classes:
+        row["ordered"] = target.is_ordered
+    row |= {f"site:{title}": str(sites[bag]) for title, sites in study.sites.items()}
+    return row | {f"subgroup:{title}": str(groups[bag]) for title, groups in study.subgroups.items()}
