@@ -7,13 +7,14 @@ from wsi_features.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from wsi_features.api import aggregate, exclude, extract
-    from wsi_features.cohort.dataset import BagDataset
+    from wsi_features.training.dataset import BagDataset
     from wsi_features.cohort.features import Features, load_features
     from wsi_features.cohort.vectors.reading import load_vectors
     from wsi_features.encoders.encoder import DualEncoder, Encoder
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
     from wsi_features.errors import WsiFeaturesError
+    from wsi_features.evaluating import evaluate
     from wsi_features.findings import Results
     from wsi_features.predicting import predict
     from wsi_features.running.whole import run
@@ -31,6 +32,7 @@ __all__ = [
     "Results",
     "WsiFeaturesError",
     "aggregate",
+    "evaluate",
     "exclude",
     "extract",
     "load_features",
@@ -44,7 +46,7 @@ __all__ = [
 
 # Imported on first use, so that `--help` stays quick.
 _HOMES = {
-    "BagDataset": "cohort.dataset",
+    "BagDataset": "training.dataset",
     "DualEncoder": "encoders.encoder",
     "Encoder": "encoders.encoder",
     "Features": "cohort.features",
@@ -52,6 +54,7 @@ _HOMES = {
     "Preprocessing": "encoders.preprocessing",
     "WsiFeaturesError": "errors",
     "aggregate": "api",
+    "evaluate": "evaluating",
     "exclude": "api",
     "extract": "api",
     "run": "running.whole",

@@ -25,7 +25,7 @@ _METRIC_COLUMNS = ["encoder", "model", "metric", "value", "low", "high"]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Results:
-    """What `train` or `predict` has found.
+    """What `train`, `predict` or `evaluate` has found.
 
     `metrics` and `predictions` are the files of those names, as pandas tables; with several labels, their column
     `target` says which label a row is of. `left_out` has each slide that was not used, with the reason. `page` opens
@@ -47,7 +47,9 @@ class Results:
 
     @property
     def _shown(self) -> pd.DataFrame:
-        return (self.metrics.drop(columns="folds") if len(self.metrics) else self.predictions).round(3)
+        if not len(self.metrics):
+            return self.predictions.round(3)
+        return self.metrics.drop(columns=["folds", "thresholds"], errors="ignore").round(3)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Recorded:
 def conclude(predictions: Predictions, recorded: Recorded, command: str) -> tuple[Evaluation, Path]:
     """Judge the predictions, and write the tables and the page."""
     study = predictions.study
-    result = Evaluation(predictions, lambda text: recorded(Note(text, warning=True)))
+    result = Evaluation.of(predictions, lambda text: recorded(Note(text, warning=True)))
     tables.write_tables(result, list(recorded.warnings))
     record_run(study.folder.root, study.folder.work, command, device_name(predictions.device), {})
     return result, write_results(result, list(recorded.warnings))
@@ -97,11 +99,11 @@ def of_each(rows_of: Any, evaluations: Mapping[str, Evaluation]) -> list[dict[st
 
 def results_of(found: Findings, warnings: list[str]) -> Results:
     metrics = pd.DataFrame(of_each(tables.metric_rows, found.evaluations))
-    predictions = pd.DataFrame(of_each(lambda result: tables.prediction_rows(result.predictions), found.evaluations))
+    predictions = pd.DataFrame(of_each(lambda result: result.table.to_dict("records"), found.evaluations))
     if len(found.evaluations) + len(found.failures) == 1:
         metrics, predictions = (table.drop(columns="target", errors="ignore") for table in (metrics, predictions))
-    cases = [result.study.cases for result in found.evaluations.values()]
-    left_out = {item.slide_id: item.reason for own in cases for item in own.all_left_out}
+    rows = (row for result in found.evaluations.values() for row in tables.left_out_rows(result))
+    left_out = {slide_id or case_id: reason for case_id, slide_id, reason in rows}
     return Results(
         metrics if len(metrics) else pd.DataFrame(columns=_METRIC_COLUMNS),
         predictions,

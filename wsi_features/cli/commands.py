@@ -11,6 +11,7 @@ from wsi_features.cli.clam import add_clam_options
 from wsi_features.cli.options import Once, Section
 from wsi_features.cli.submit import add_slurm_options
 from wsi_features.options.declaring import options_of
+from wsi_features.options.evaluating import Evaluating
 from wsi_features.options.excluding import Excluding
 from wsi_features.options.extracting import (
     Images,
@@ -36,7 +37,7 @@ _ORDER_OF_WORK = {
     "1. Get ready": ("demo", "encoders", "fetch", "check"),
     "2. Make features": ("tile", "extract", "submit", "status"),
     "3. Look at them": ("verify", "report", "view", "exclude"),
-    "4. Use them": ("map", "aggregate", "train", "predict", "export", "forget"),
+    "4. Use them": ("map", "aggregate", "train", "predict", "evaluate", "export", "forget"),
     "All of it from one file": ("run",),
     "Other inputs than slides": ("images", "shards", "prompts", "mine"),
 }
@@ -198,6 +199,12 @@ def _add_learning(commands: _Commands) -> None:
     for group in (Inputs, Models, Writing, Runtime):
         if names := [name for name in FOR_EXTRACTING if name in options_of(group)]:
             extracting.add(group, *names)
+
+    about = "Score tables of predictions, from any program, and compare them on the same patients."
+    evaluate = commands.add("evaluate", "evaluating.evaluate", about, "TABLE... --to DIR [options]")
+    evaluate.add_argument("tables", metavar="TABLE", nargs="+", help="a table like predictions.csv, or train's folder")
+    evaluate.add_argument("--to", metavar="DIR", type=Path, required=True, help="a new folder for the results")
+    Section(evaluate, "the tables").add(Evaluating)
 
 
 def _add_other_inputs(commands: _Commands) -> None:

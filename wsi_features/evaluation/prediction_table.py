@@ -30,6 +30,8 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
         calls = arm.calls(target)
         new_calls = arm.new_sites.calls(target) if arm.new_sites else calls
         for repeat, bag in np.argwhere(study.fold_numbers != NOT_TESTED).tolist():
+            if np.isnan(arm.predictions[repeat, bag]).any():  # it has no answer, as for a missing covariate
+                continue
             row: Row = {"encoder": arm.encoder, "model": arm.model, "case_id": patients[bag]}
             row["fold"] = _fold(study.folds, repeat, bag)
             row["label"] = _label(target, places.get(bag))
@@ -82,7 +84,9 @@ def _rule(target: Target, arm: Arm, repeat: int, bag: int) -> Row:
         return {"threshold": float(arm.thresholds[repeat, bag])}
     if not target.classes or arm.priors is None:
         return {}
-    return {f"prior_{name}": prior for name, prior in zip(target.classes, arm.priors[repeat, bag].tolist(), strict=True)}
+    return {
+        f"prior_{name}": prior for name, prior in zip(target.classes, arm.priors[repeat, bag].tolist(), strict=True)
+    }
 
 
 def _description(study: Study, bag: int) -> Row:

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from wsi_features.evaluation import curves
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.intervals import Score
@@ -64,8 +65,14 @@ def _named(arm: ModelResult) -> Row:
     return {"encoder": arm.encoder, "model": arm.model}
 
 
+def _confusion(target: Target, arm: ModelResult) -> Row:
+    found = curves.confusion(target, arm)
+    return {"counts": found.counts.tolist(), "repeats": found.repeats, "thresholds": found.thresholds}
+
+
 def checks(result: Evaluation) -> Row:
     metric = {"metric": result.main}
+    scored = [arm for arm in result.arms if result.metrics[arm]]
     undefined = dict.fromkeys(("value", "low", "high"))
     return {
         "flow": dict(result.flow),
@@ -94,6 +101,16 @@ def checks(result: Evaluation) -> Row:
             | (group.estimate._asdict() if group.estimate else undefined | {"reason": group.reason})
             for (arm, title), groups in result.subgroups.items()
             for group in groups
+        ],
+        "confusion": [
+            _named(arm) | {"classes": result.target.classes} | _confusion(result.target, arm)
+            for arm in scored
+            if result.target.classes
+        ],
+        "misses": [
+            _named(arm) | {"case": miss.name, "truth": miss.truth, "answer": miss.answer}
+            for arm in scored
+            for miss in curves.misses(result.scored, arm)
         ],
         "risk_groups": [
             _named(arm)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from wsi_features.options import extracting, learning, reading
 from wsi_features.options.declaring import Option, options_of
+from wsi_features.options.evaluating import Evaluating
 from wsi_features.options.excluding import Excluding
 from wsi_features.remote.address import Address
 
@@ -54,6 +55,8 @@ def step_options() -> dict[str, dict[str, Option]]:
         "aggregate": cohort | aggregate,
         "train": {"features": _place("features")} | train | {"to": _place("to", Path("model"))},
         "predict": {"model": _place("trained"), "features": inputs, "to": _place("to", Path("predictions"))} | predict,
+        "evaluate": {"tables": _place("tables", is_repeatable=True), "to": _place("to", Path("evaluation"))}
+        | options_of(Evaluating),
         "report": cohort | _chosen(reading.Showing, "encoder"),
         "export": cohort | options_of(reading.Exporting, reading.Showing),
     }

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wsi_features import predicting, study
+from wsi_features import evaluating, predicting, study
 from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.excluding import pending_changes
 from wsi_features.cohort.feature_sets import OwnFeatures, PatchSet
@@ -41,6 +41,8 @@ def why_outdated(step: Step) -> str | None:
         return predicting.why_prediction_outdated(
             Path(options["trained"]), options["features"], Path(options["to"]), options
         )
+    if step.command == "evaluate":
+        return evaluating.why_evaluation_outdated(options["tables"], Path(options["to"]), options)
     if step.command == "exclude":
         changes = pending_changes(Path(options["out"]), options["slides"], build(Excluding, options), _quiet)
         return f"It is still to do for {some_of(list(changes))}." if changes else None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wsi_features import findings, predicting, study
+from wsi_features import evaluating, findings, predicting, study
 from wsi_features.cohort.excluding import exclude
 from wsi_features.cohort.export.writer import export
 from wsi_features.cohort.reader import Cohort
@@ -67,6 +67,8 @@ class Performer:
             return self._train(step)
         if step.command == "predict":
             return self._predict(step)
+        if step.command == "evaluate":
+            return self._evaluate(step)
         root = Path(step.options["out"])
         with self.progress() as emit:
             if step.command == "exclude":
@@ -89,6 +91,13 @@ class Performer:
         self.show(found)
         return bool(found.failures)
 
+    def _evaluate(self, step: Step) -> bool:
+        options = step.options
+        with self.progress() as emit:
+            found = evaluating.run_evaluation(options["tables"], Path(options["to"]), options, emit, self._command)
+        self.show(found)
+        return False
+
     def _predict(self, step: Step) -> bool:
         options = step.options
         failures = []
@@ -102,7 +111,8 @@ class Performer:
             self._command,
         )
         self.show(found)
-        left_out = (item for result in found.evaluations.values() for item in result.study.cases.all_left_out)
+        studies = [result.study for result in found.evaluations.values() if result.study]
+        left_out = (item for predicted in studies for item in predicted.cases.all_left_out)
         return any(failures) or any(item.is_fault for item in left_out)
 
 

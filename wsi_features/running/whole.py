@@ -102,7 +102,7 @@ def _feeds(earlier: Step, later: Step) -> bool:
     written = _destination(earlier)
     if later.command == "export" and written.parent == Path(later.options["out"]):  # it takes up the models there
         return True
-    if earlier.command in ("train", "predict", "export"):
+    if earlier.command in ("train", "predict", "evaluate", "export"):
         return any(path.is_relative_to(written) for path in _sources(later))
     return any(path.is_relative_to(written) or written.is_relative_to(path) for path in _sources(later))
 
@@ -112,7 +112,7 @@ def _destination(step: Step) -> Path:
 
 
 def _sources(step: Step) -> Iterator[Path]:
-    for name in ("out", "features", "trained", "model", "source", "csv", "clinical", "bags"):
+    for name in ("out", "features", "trained", "model", "source", "csv", "clinical", "bags", "tables"):
         value = step.options.get(name, [])
         yield from map(Path, value if isinstance(value, list) else [value])
 

@@ -101,8 +101,8 @@ def _labels(cases: Candidates, question: Question, warn: Warn) -> Outcomes:
     values = np.array(list(by_bag.values()), int)
     names = labels.classes or []
     is_in_order = is_numbered or bool(classes)
-    positive = _positive(names, values, question.positive, is_in_order) if len(names) == 2 else 1
-    target = Target(task, values, names, positive=positive, is_ordered=is_in_order or _are_grades(names))
+    positive = positive_class(names, values, question.positive, is_in_order) if len(names) == 2 else 1
+    target = Target(task, values, names, positive=positive, is_ordered=is_in_order or are_grades(names))
     merged = "".join(f" {old} counts as {new}." for old, new in sorted(renamed.items()) if new)
     return Outcomes(cases, target, [f"Outcome: {title} ({target.counts_in_words()}).{merged}"])
 
@@ -157,7 +157,7 @@ def _class_names(given: Sequence[str], cells: Collection[str]) -> list[str]:
     return names
 
 
-def _positive(classes: list[str], values: np.ndarray, named: str | None, is_in_order: bool) -> int:
+def positive_class(classes: list[str], values: np.ndarray, named: str | None, is_in_order: bool) -> int:
     """Choose the class that a user would look for: as it is named or ordered, by its meaning, or else the rarer."""
     if named is not None:
         return int(read_column("--positive", {"the option": named}, classes).values.get("the option", 1))
@@ -169,7 +169,7 @@ def _positive(classes: list[str], values: np.ndarray, named: str | None, is_in_o
     return int((values == 1).sum() <= (values == 0).sum())
 
 
-def _are_grades(classes: list[str]) -> bool:
+def are_grades(classes: list[str]) -> bool:
     """Whether the sorted names differ only in a digit or a small Roman numeral, as G1 and G2 do."""
     return len({re.sub(r"\d|\b(i{1,3}|iv)\b", "#", folded(name)) for name in classes}) == 1
 

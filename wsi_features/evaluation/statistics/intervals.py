@@ -140,7 +140,12 @@ class Scorer:
         folds: list[float | None] = [float(1 - errors[part].mean() / deviations.mean()) for part in parts]
         count = len(np.unique(self._patients))
         return Score(
-            value=float(1 - share), resampled=resampled, folds=folds, patients=count, rarest=count, size=count,
+            value=float(1 - share),
+            resampled=resampled,
+            folds=folds,
+            patients=count,
+            rarest=count,
+            size=count,
             factor=factor,
         )
 

@@ -40,7 +40,9 @@ def main_ratios(target: Target, predictions: np.ndarray, weights: np.ndarray) ->
     """Compute the AUROC or the C-index. `weights` is (weightings, bags)."""
     if target.task == "survival":
         return [_concordance(target, predictions[:, 0], weights)]
-    return [_auroc(*_by_rank(target.values == number, predictions[:, number], weights)) for number in judged_classes(target)]
+    return [
+        _auroc(*_by_rank(target.values == number, predictions[:, number], weights)) for number in judged_classes(target)
+    ]
 
 
 def other_ratios(

@@ -1,0 +1,16 @@
+"""The command evaluate."""
+
+import argparse
+
+from wsi_features.cli.learning import print_findings
+from wsi_features.cli.options import given_options
+from wsi_features.cli.progress import Display
+from wsi_features.evaluating import run_evaluation
+
+
+def evaluate(arguments: argparse.Namespace) -> int:
+    options = given_options(arguments)
+    with Display() as display:
+        found = run_evaluation(arguments.tables, arguments.to, options, display, arguments.command_line)
+    print_findings(found)
+    return 0

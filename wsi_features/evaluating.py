@@ -1,0 +1,96 @@
+"""Evaluating tables of predictions from start to finish, for Python programs and for the command line."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from wsi_features.engine.events import Emit, Note
+from wsi_features.errors import RunError
+from wsi_features.evaluation.joining import joined_table
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.tables import write_tables
+from wsi_features.findings import Findings, Recorded, Results, results_of
+from wsi_features.logged import Logged
+from wsi_features.options.declaring import build, home_expanded, table_source, takes
+from wsi_features.options.evaluating import Evaluating
+from wsi_features.pages.results import write_results
+from wsi_features.store.files import write_json
+from wsi_features.store.identity import digest
+from wsi_features.store.runs import record_run
+from wsi_features.store.sole_writer import sole_writer
+from wsi_features.tables.reading import Source
+from wsi_features.training.model_folder import ModelFolder
+
+Table = str | os.PathLike[str] | pd.DataFrame
+_MARK = "evaluation.json"
+_FORMAT_VERSION = 1
+
+
+@takes(Evaluating)
+def evaluate(tables: Table | Sequence[Table], to: str | os.PathLike[str] = "evaluation", **options: Any) -> Results:
+    """Score tables like predictions.csv, as `wsi-features evaluate` does, and write the results into `to`.
+
+    `tables` is a file, a DataFrame, or a list of them, whose models are then compared on the same patients.
+    """
+    given = [tables] if isinstance(tables, str | os.PathLike | pd.DataFrame) else list(tables)
+    with Logged() as log:
+        found = run_evaluation(given, home_expanded(to), options, log, "wsi_features.evaluate")
+    return results_of(found, log.warnings)
+
+
+def run_evaluation(tables: Sequence[Table], to: Path, options: Mapping[str, Any], emit: Emit, command: str) -> Findings:
+    sources = _sources(tables)
+    folder = ModelFolder(to)
+    if any(isinstance(source, Path) and source.resolve().parent == to.resolve() for source in sources):
+        raise RunError(f"{to} holds a table that is to be evaluated.", "Give --to a new folder.")
+    folder.require_free(to / _MARK)
+    recorded = Recorded(emit)
+
+    def warn(text: str) -> None:
+        recorded(Note(text, warning=True))
+
+    stamp = _stamp(sources, options)
+    result = Evaluation(joined_table(sources, build(Evaluating, options), warn), to, warn)
+    if not result.patient_count:
+        steps = "; ".join(f"{count:,} {words}" for words, count in result.flow[:-1])
+        raise RunError(f"No patient can be scored ({steps}).", "Give the labels and predictions of tested patients.")
+    with sole_writer(to):
+        write_json(to / _MARK, {"format_version": _FORMAT_VERSION}, folder.work)
+        folder.remove([folder.stamp])
+        write_tables(result, list(recorded.warnings))
+        record_run(to, folder.work, command, "cpu", {})
+        page = write_results(result, list(recorded.warnings))
+        write_json(folder.stamp, stamp, folder.work)
+    return Findings({result.name: result}, page)
+
+
+def why_evaluation_outdated(tables: Sequence[Table], to: Path, options: Mapping[str, Any]) -> str | None:
+    """Say why `to` does not hold the evaluation of these tables, or return None if it does."""
+    return ModelFolder(to).why_outdated(_stamp(_sources(tables), options))
+
+
+def _sources(tables: Sequence[Table]) -> list[Source]:
+    """Check the tables. A folder stands for its predictions.csv."""
+    if not tables:
+        raise RunError("No table is given.", "Give one such as model/predictions.csv.")
+    sources = [table_source(table, "TABLE") for table in tables]
+    return [item / "predictions.csv" if isinstance(item, Path) and item.is_dir() else item for item in sources]
+
+
+def _stamp(sources: Sequence[Source], options: Mapping[str, Any]) -> dict[str, str]:
+    return {"tables": digest(list(map(_checksum, sources))), "options": digest(asdict(build(Evaluating, options)))}
+
+
+def _checksum(source: Source) -> str:
+    if not isinstance(source, Path):
+        return digest(source.text)
+    try:
+        with source.open("rb") as file:
+            return digest([source.name, hashlib.file_digest(file, "sha256").hexdigest()])
+    except OSError as error:
+        raise RunError(f"Cannot read {source}: {error.strerror}.", "Give a table of predictions.") from error

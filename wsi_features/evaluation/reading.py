@@ -1,0 +1,238 @@
+"""Reading one table of predictions, ours or another program's, and refusing what could be misread."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from wsi_features.errors import RunError
+from wsi_features.evaluation.scored import NEW_SITES, classes_in
+from wsi_features.store.spreadsheet import FORMULA_STARTS
+from wsi_features.tables.cells import (
+    folded,
+    is_missing,
+    matching_title,
+    readings,
+    some,
+    title_key,
+    unwrapped,
+    value_key,
+)
+from wsi_features.tables.reading import PREAMBLE_ROWS, Source, padded, read_table
+from wsi_features.training.meanings import events_of, flag_of
+
+Warn = Callable[[str], None]
+_SAME_NAME = ("encoder", "model", "fold", "repeat", "slide_id", "event", "risk_group", "threshold")
+_SYNONYMS = {
+    "case_id": ("case_id", "patient_id", "patient", "case"),
+    "label": ("label", "y_true", "true_label", "time"),
+    "prediction": ("prediction", "y_pred", "risk", "risk_score"),
+    "fold": ("fold", "split"),
+}
+_FLAGS = ("fitted", "ordered", "unlike_training", "answer")
+_TITLES = {name: (name,) for name in (*_SAME_NAME, *_FLAGS, "positive")} | _SYNONYMS
+_ROUNDING = 0.02  # by which rounded probabilities may miss a sum of 1
+_FORMAT = (
+    "Give case_id, label, and p_<class> for classes; prediction for a number; or prediction and event for survival."
+)
+
+
+def read_predictions(
+    source: Source, warn: Warn, sites: Sequence[str] = (), subgroups: Sequence[str] = ()
+) -> pd.DataFrame:
+    """Read a table into our columns, with numbers as numbers and NaN for no value. Its index is the line's number."""
+    table = _cells(source, warn)
+    for prefix, names in (("site:", ["site", *sites]), ("subgroup:", subgroups)):
+        for title in filter(None, (matching_title(name, list(table.columns)) for name in names)):
+            table[prefix + title] = table[title].mask(table[title].map(is_missing), "")
+    try:
+        return _typed(_with_our_titles(table))
+    except RunError as error:
+        raise RunError(f"{source}: {error.cause}", error.remedy) from error
+
+
+def read_own(path: Path) -> pd.DataFrame:
+    """Read back a predictions.csv that we wrote."""
+    return read_predictions(path, lambda _: None).reset_index(drop=True)
+
+
+def _header_rank(cells: list[str]) -> int:
+    keys = {title_key(cell) for cell in cells}
+    return sum(not keys.isdisjoint(map(title_key, names)) for names in _TITLES.values())
+
+
+def _cells(source: Source, warn: Warn) -> pd.DataFrame:
+    rows = read_table(source, _header_rank, warn)
+    header = max(rows[:PREAMBLE_ROWS], key=lambda row: _header_rank(row.cells), default=None)
+    if not header or not _header_rank(header.cells):
+        raise RunError(f"{source} has no header of a table of predictions.", _FORMAT)
+    titles = [_as_typed(cell) for cell in header.cells]
+    if twice := [title for title in titles if title and titles.count(title) > 1]:
+        raise RunError(f"{source} has two columns called {twice[0]}.", "Remove or rename one.")
+    rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
+    if not rows:
+        raise RunError(f"{source} has no rows.", "Give a row for each patient.")
+    cells = [[_as_typed(cell) for cell in padded(source, row, len(titles))] for row in rows]
+    table = pd.DataFrame(cells, columns=titles, index=[row.line for row in rows], dtype=object)
+    return table.loc[:, table.columns != ""].copy()
+
+
+def _as_typed(cell: str) -> str:
+    """Take off what keeps a spreadsheet from running or changing a text."""
+    if cell.startswith("'") and cell[1:].lstrip(" ").startswith(FORMULA_STARTS):
+        return cell[1:]
+    return unwrapped(cell) if cell.startswith("=") else cell
+
+
+def _with_our_titles(table: pd.DataFrame) -> pd.DataFrame:
+    new_titles = {}
+    for name, synonyms in _TITLES.items():
+        found = [title for title in table.columns if title_key(title) == title_key(name)]
+        found = found or [title for title in table.columns if title_key(title) in map(title_key, synonyms)]
+        if len(found) > 1:
+            raise RunError(f"Both {found[0]} and {found[1]} could be the column {name}.", "Remove or rename one.")
+        new_titles |= dict.fromkeys(found, name)
+    for title in table.columns:
+        if chance := re.fullmatch(r"(?:p|prob|probability)[_ ](.+)", title, re.IGNORECASE):
+            new_titles[title] = f"p_{chance[1]}"
+    table = table.rename(columns=new_titles)
+    if table.columns.has_duplicates:
+        raise RunError(f"Two columns could be {table.columns[table.columns.duplicated()][0]}.", "Remove one.")
+    needed = ["case_id", "label"] if classes_in(table) else ["case_id", "label", "prediction"]
+    if missing := [name for name in needed if name not in table]:
+        raise RunError(f"There is no column {missing[0]}, only {some(list(table.columns), 8)}.", _FORMAT)
+    if classes_in(table):
+        return table.drop(columns=["event", "risk_group"], errors="ignore")
+    if "event" not in table and any(title_key(old) == "time" and new == "label" for old, new in new_titles.items()):
+        raise RunError("There is a column time, but no column event.", "Add it: 1 if the event happened, and 0 if not.")
+    return table
+
+
+def _typed(table: pd.DataFrame) -> pd.DataFrame:
+    table = _tested_rows(table)
+    for title in ("case_id", "slide_id", "model", "fold", "repeat"):
+        if title in table and (title == "case_id" or table[title].any()):
+            _refuse(table, table[title] == "", title, "is blank", "Fill it in, or remove the row.")
+        elif title in table and title != "fold":
+            table = table.drop(columns=title)
+    is_classes = bool(classes_in(table))
+    for title in table.columns:
+        plain = title.removeprefix(NEW_SITES)
+        is_number = plain.startswith(("p_", "prior_")) or plain in ("threshold", "distance", "repeat")
+        if is_number or (plain in ("label", "prediction") and not is_classes):
+            table[title] = _numbers(table, title)
+        elif title in _FLAGS:
+            table[title] = _flags(table, title)
+        elif title == "event":
+            table[title] = _events(table[title])
+        else:
+            table[title] = table[title].where(table[title] != "")
+    if is_classes:
+        return _with_classes(table)
+    _refuse(table, table["prediction"].isna(), "prediction", "is blank", "Fill it in, or remove the row.")
+    if "event" in table:
+        _refuse(table, table["label"] < 0, "label", "is a negative time", "Correct it, or leave it blank.")
+    if "risk_group" in table:
+        table["risk_group"] = table["risk_group"].fillna("").map(folded)
+        _refuse(table, ~table["risk_group"].isin(["high", "low"]), "risk_group", "is no group", "Write high or low.")
+    return table
+
+
+def _tested_rows(table: pd.DataFrame) -> pd.DataFrame:
+    """Mark the rows of a fixed split's training and validation patients, so that they are not scored."""
+    if "fold" not in table:
+        return table.assign(fold="")
+    names = table["fold"].map(folded)
+    has_test = names.str.fullmatch(r"test(ing)?").any() and names.nunique() <= 3
+    if not (has_test or names.str.fullmatch(r"train(ing)?").any()):
+        return table
+    is_fitted = names.str.fullmatch(r"train(ing)?|val|valid|validation|dev|tune|tuning")
+    if not is_fitted.any():
+        return table
+    return table.assign(fitted=table.get("fitted", pd.Series("false", table.index)).mask(is_fitted, "true"))
+
+
+def _refuse(table: pd.DataFrame, is_bad: "pd.Series[bool]", title: str, fault: str, remedy: str) -> None:
+    if is_bad.any():
+        line = table.index[is_bad][0]
+        cell = table[title][line]
+        shown = "" if pd.isna(cell) or cell == "" else f" ({cell})"
+        raise RunError(f"On line {line}, {title}{shown} {fault}.", remedy)
+
+
+def _numbers(table: pd.DataFrame, title: str) -> "pd.Series[float]":
+    """Read a column with one decimal sign, which is the point unless it has commas."""
+    cells = {cell for cell in table[title] if not is_missing(cell)}
+    read = {cell: readings(cell) for cell in cells}
+    remedy = "Write a number."
+    if title in ("label", "prediction"):
+        remedy += " Classes need their probabilities, in columns called p_<class>."
+    _refuse(table, table[title].isin([cell for cell in cells if not read[cell]]), title, "is no number", remedy)
+    signs = [sign for sign in ".," if all(sign in found for found in read.values())]
+    if not signs or (len(signs) > 1 and any("," in cell for cell in cells)):
+        raise RunError(f"In {title}, it is open whether a comma marks decimals or thousands.", "Write 1234.5.")
+    return table[title].map({cell: float(found[signs[0]]) for cell, found in read.items()}).astype(float)
+
+
+def _flags(table: pd.DataFrame, title: str) -> "pd.Series[bool]":
+    flags = table[title].map({cell: flag_of(cell) if cell else False for cell in set(table[title])})
+    _refuse(table, flags.isna(), title, "is neither true nor false", "Write true or false.")
+    return flags.astype(bool)
+
+
+def _events(cells: pd.Series) -> "pd.Series[float]":
+    try:
+        meanings = events_of("event", {cell for cell in cells if not is_missing(cell)})
+    except RunError as error:
+        raise RunError(error.cause, "Write 1 if the event happened, and 0 if not.") from error
+    return cells.map({cell: float(meaning) for cell, meaning in meanings.items()}).astype(float)
+
+
+def _with_classes(table: pd.DataFrame) -> pd.DataFrame:
+    """Check the probabilities, add the other of two classes if it has no column, and spell each class in one way."""
+    classes = classes_in(table)
+    remedy = "Give probabilities from 0 to 1, and not logits or percentages."
+    for title in (f"p_{name}" for name in classes):
+        _refuse(table, ~table[title].between(0, 1), title, "is no probability", remedy)
+    for title in (f"{NEW_SITES}p_{name}" for name in classes):
+        if title in table:
+            _refuse(table, (table[title] < 0) | (table[title] > 1), title, "is no probability", remedy)
+    if len(classes) == 1:
+        other = _other_class(table["label"], classes[0])
+        table.insert(list(table.columns).index(f"p_{classes[0]}"), f"p_{other}", 1 - table[f"p_{classes[0]}"])
+        table.attrs["named_class"] = classes[0]
+        classes = [other, *classes]
+    sums = table[[f"p_{name}" for name in classes]].sum(axis=1)
+    if (is_off := ~np.isclose(sums, 1, rtol=0, atol=_ROUNDING)).any():
+        raise RunError(
+            f"On line {table.index[is_off][0]}, the probabilities of {some(classes)} sum to {sums[is_off].iloc[0]:.3g}.",
+            "They must sum to 1. Give each class a column p_<class>, and no other column a title that starts so.",
+        )
+    for title in ("label", "prediction", "positive", f"{NEW_SITES}prediction"):
+        if title in table:
+            names = {cell: class_called(cell, classes) for cell in table[title].dropna().unique()}
+            unknown = [cell for cell, name in names.items() if name is None and not is_missing(cell)]
+            remedy = f"Write one of {some(classes, 8)}, or add its column p_<class>."
+            _refuse(table, table[title].isin(unknown), title, "is no class that has a probability", remedy)
+            table[title] = table[title].map(names).astype(object)
+    return table
+
+
+def class_called(text: str, classes: Sequence[str]) -> str | None:
+    if text in classes:
+        return text
+    alike = [name for name in classes if value_key(name) == value_key(text)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _other_class(labels: pd.Series, named: str) -> str:
+    spellings = {value_key(cell): cell for cell in sorted(labels.dropna().unique()) if not is_missing(cell)}
+    others = [cell for key, cell in spellings.items() if key != value_key(named)]
+    if len(others) > 1:
+        raise RunError(
+            f"The labels are {some(sorted(spellings.values()), 8)}, but only {named} has a probability.",
+            f"Name each column p_<class> as the labels spell the class, as in p_{others[-1]}. One of two is enough.",
+        )
+    return others[0] if others else f"not {named}"

@@ -1,0 +1,14 @@
+"""The options of `evaluate`."""
+
+from dataclasses import dataclass
+
+from wsi_features.options.declaring import option
+
+
+@dataclass(frozen=True)
+class Evaluating:
+    """What a table of predictions may leave unsaid."""
+
+    positive: str | None = option(None, "of two classes, the one to look for (default: the table's)", "CLASS")
+    site: tuple[str, ...] = option((), "a column to check as a site is", "COLUMN")
+    subgroup: tuple[str, ...] = option((), "also give the result for each value of this column", "COLUMN")
