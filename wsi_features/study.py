@@ -1,6 +1,7 @@
 """Training from start to finish, for Python programs and for the command line."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,17 @@ from wsi_features.options.learning import Design, Question, Selection
 from wsi_features.options.reading import Reading
 from wsi_features.options.study_file import STUDY_FILE, write_study
 from wsi_features.pages.results import write_summary
-from wsi_features.store.files import write_json
+from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest
-from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
+from wsi_features.store.sole_writer import sole_writer
+from wsi_features.tables.cells import title_key
+from wsi_features.training.extending import AnotherStudy, Record, inherited_options
+from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.training.outcomes import require_relabelled_classes
 from wsi_features.training.study import Study
-from wsi_features.training.training import Training
+from wsi_features.training.training import Plan, Training
+
+_LABELS = "labels.json"  # the mark of a folder that has a training for each of several labels
 
 
 @takes(Question, Reading, Design, Selection)
@@ -54,42 +60,128 @@ def run_training(
 ) -> Findings:
     """Train for each label. For a `study_file`, a training that is out of date is replaced."""
     recorded = Recorded(emit)
-    training, questions = _set_up(features, to, options, recorded, renews=bool(study_file))
+    build(Question, options).require_sound()
+    replaces = bool(study_file) or build(Design, options).overwrite
+    cohort = Cohort(features, build(Reading, options), recorded)
+    with ExitStack() as claims:
+        claims.enter_context(sole_writer(to))
+        if not replaces:
+            options = _extended(cohort, to, options)
+        training, questions = _set_up(cohort, to, options, renews=bool(study_file))
+        has_several = to not in questions
+        dropped = []
+        if has_several:
+            ModelFolder(to).require_free(to / _LABELS)
+            dropped = [folder for folder in _label_folders(to).values() if folder not in questions]
+            for folder in [*questions, *dropped]:
+                claims.enter_context(sole_writer(folder))
+        events = {folder: Recorded(emit, recorded.warnings) if has_several else recorded for folder in questions}
+        failures: dict[str, str] = {}
 
-    def write_study_file() -> None:
-        path = to / STUDY_FILE
-        if not study_file or study_file.resolve() != path.resolve():
-            write_study(path, "train", {**options, "features": features, "to": to})
+        def fail(question: Question, error: RunError) -> None:
+            if not has_several or isinstance(error, AnotherStudy):
+                raise error
+            failures[question.name] = str(error)
+            emit(Note(f"{question.name} is not trained. {error}", warning=True))
 
-    def answer(question: Question, folder: Path, events: Recorded) -> tuple[Evaluation, Path]:
-        study = training.resolve(question, folder, events)
-        stamp = _training_stamp(study, options)
-        concluded = conclude(training.run(study, events, write_study_file), events, command)
-        write_json(study.folder.stamp, stamp, study.folder.work)
-        return concluded
-
-    if to in questions:
-        result, page = answer(questions[to], to, recorded)
-        found = Findings({questions[to].name: result}, page)
-    else:
-        ModelFolder(to).require_free(mark := to / "labels.json")
-        write_json(mark, {"format_version": FORMAT_VERSION, "labels": [item.name for item in questions.values()]})
-        evaluations = {}
-        failures = {}
+        plans = {}
         for folder, question in questions.items():
             try:
-                evaluations[question.name], _ = answer(question, folder, Recorded(emit, recorded.warnings))
+                plans[folder] = training.plan(training.resolve(question, folder, events[folder]), events[folder])
             except RunError as error:
-                failures[question.name] = str(error)
-                emit(Note(f"{question.name} is not trained. {error}", warning=True))
-        write_json(to / "metrics.json", of_each(tables.metric_rows, evaluations))
-        found = Findings(evaluations, write_summary(to, evaluations, failures), failures)
-    return found
+                if not replaces and ModelFolder(folder).holds_models:
+                    raise
+                fail(question, error)
+                dropped.append(folder)
+
+        # All that is replaced goes before anything is written, so that a kill leaves no mixture of two studies.
+        if has_several:
+            ModelFolder(to).remove([to / "results.html", to / "metrics.json"])
+        for folder in dropped:
+            if ModelFolder(folder).holds_models:
+                ModelFolder(folder).clear()
+        for plan in plans.values():
+            training.make_room(plan)
+        if has_several:
+            labels = [question.name for question in questions.values()]
+            write_json(to / _LABELS, {"format_version": FORMAT_VERSION, "labels": labels})
+        for plan in plans.values():
+            training.begin(plan)
+        if not study_file or study_file.resolve() != (to / STUDY_FILE).resolve():
+            write_study(to / STUDY_FILE, "train", {**options, "features": features, "to": to})
+
+        evaluations = {}
+        for folder, plan in plans.items():
+            question = questions[folder]
+            try:
+                evaluations[question.name], page = _answer(training, plan, options, events[folder], command)
+            except RunError as error:
+                fail(question, error)
+        if has_several:
+            write_json(to / "metrics.json", of_each(tables.metric_rows, evaluations))
+            page = write_summary(to, evaluations, failures)
+        return Findings(evaluations, page, failures)
+
+
+def _answer(
+    training: Training, plan: Plan, options: Mapping[str, Any], events: Recorded, command: str
+) -> tuple[Evaluation, Path]:
+    """Fit one label's models, and write its results, its model and last its stamp."""
+    folder = plan.study.folder
+    stamp = _training_stamp(plan.resolved, options)
+    evaluation, page = conclude(training.fit(plan, events), events, command)
+    training.write_model(plan, _tested(evaluation, plan.study))
+    write_json(folder.stamp, stamp, folder.work)
+    return evaluation, page
+
+
+def _tested(evaluation: Evaluation, study: Study) -> dict[tuple[str, str], Record]:
+    """Say how each model did in testing, in a way that names no patient."""
+    about: Record = {
+        "metric": evaluation.main,
+        "patients": len(set(study.cases.patients[study.is_scored])),
+        "cross_validated": study.is_cross_validated,
+    }
+    if study.held_out_site:
+        about["site"] = study.held_out_site
+    if study.why_no_new_sites:
+        about["no_new_sites"] = study.why_no_new_sites
+    by_metric: dict[str, dict[tuple[str, str], Record]] = {}
+    for row in tables.metric_rows(evaluation):
+        estimate = {name: row[name] for name in ("value", "low", "high")}
+        by_metric.setdefault(row["metric"], {})[row["encoder"], row["model"]] = estimate
+    tested = {key: about | estimate for key, estimate in by_metric.get(evaluation.main, {}).items()}
+    for key, estimate in by_metric.get(f"{evaluation.main}_new_sites", {}).items():
+        if key in tested:
+            tested[key]["new_sites"] = estimate
+    return tested
+
+
+def _label_folders(to: Path) -> dict[str, Path]:
+    """Find the folder of each label that an earlier training of several had."""
+    stored = read_json(to / _LABELS)
+    labels = stored.get("labels", []) if isinstance(stored, dict) else []
+    # Each is named after its column's title, which the label may spell in another way.
+    present = {title_key(path.parent.name): path.parent for path in to.glob("*/training.json")}
+    found = {label: present.get(title_key(folder_name(label))) for label in labels}
+    return {label: folder for label, folder in found.items() if folder}
+
+
+def _extended(cohort: Cohort, to: Path, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Add to a command's options what the folder holds already, so that they describe its whole study."""
+    earlier = {label: folder for label, folder in _label_folders(to).items() if (folder / MODEL_FILE).exists()}
+    labels = build(Question, options).label
+    if earlier and labels:
+        by_title = {cohort.table.title(label): label for label in [*earlier, *labels]}
+        options = {**options, "label": list(by_title.values())}
+    folders = map(ModelFolder, [to, *earlier.values()])
+    return {**options, **inherited_options(folders, cohort, build(Selection, options), build(Design, options))}
 
 
 def resolve_training(features: Path, to: Path, options: Mapping[str, Any]) -> list[Study]:
     """Resolve each label's study, without training."""
-    training, questions = _set_up(features, to, options, ignore, renews=False)
+    build(Question, options).require_sound()
+    training, questions = _set_up(Cohort(features, build(Reading, options), ignore), to, options, renews=False)
     return [training.resolve(question, folder, ignore) for folder, question in questions.items()]
 
 
@@ -104,12 +196,10 @@ def why_training_outdated(features: Path, to: Path, options: Mapping[str, Any]) 
 
 
 def _set_up(
-    features: Path, to: Path, options: Mapping[str, Any], emit: Emit, *, renews: bool
+    cohort: Cohort, to: Path, options: Mapping[str, Any], *, renews: bool
 ) -> tuple[Training, dict[Path, Question]]:
-    """Read the cohort, and give each label its folder."""
+    """Give each label its folder."""
     question = build(Question, options)
-    question.require_sound()
-    cohort = Cohort(features, build(Reading, options), emit)
     training = Training(cohort, build(Selection, options), build(Design, options), renews=renews)
     require_relabelled_classes(cohort.table, cohort.listed_ids, question)
     labels = list(dict.fromkeys(question.label))

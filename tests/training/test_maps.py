@@ -18,6 +18,7 @@ from tests.inputs import tiny_clip
 from tests.sources.test_annotations import qupath
 from tests.support import extract, forge_features, glass, hub_file, run, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, predict, train
+from wsi_features.cli import main
 from wsi_features.cohort.maps.areas import own_shares
 
 DRAWN, COUNT = 6, 10  # the first slides are drawn
@@ -136,6 +137,25 @@ def test_outlines_can_be_learned_from_again(out, learned, tmp_path):
     assert "Undrawn tissue is not learned from" in make_map(out, "kind", "--learn")
     assert run("forget", out, "p8").returncode == 0
     assert not any("s8" in (out / "means/maps/kind" / name).read_text() for name in ("areas.csv", "held_out.json"))
+
+
+def test_a_map_keeps_its_protection_through_a_failed_overwrite_and_a_journey(out, tmp_path, monkeypatch):
+    def fail(*_):
+        raise WsiFeaturesError("The disk is full.", "Free some space.")
+
+    folder = out / "means/maps/kind"
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with monkeypatch.context() as patched:
+        patched.setattr("wsi_features.training.maps.making.typical_patches", fail)
+        assert main(["map", str(out), "--name", "kind", "--clusters", "2", "--overwrite"]) == 2
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+    scores = load_features(out, "s1").maps["kind"]["Tumor"]
+    sent = shutil.copy(folder / "map.safetensors", tmp_path)
+    shutil.rmtree(folder)
+    assert main(["map", str(out), "--name", "back", "--from", str(sent)]) == 0
+    np.testing.assert_array_equal(load_features(out, "s1").maps["back"]["Tumor"], scores)
+    assert json.loads((folder.with_name("back") / "held_out.json").read_text()) == json.loads(before["held_out.json"])
 
 
 def test_clusters_stay_put_get_names_and_travel(tmp_path):

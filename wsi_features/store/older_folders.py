@@ -1,5 +1,6 @@
 """Reading what only older releases wrote. Nothing that a new folder needs belongs here."""
 
+import csv
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -88,6 +89,15 @@ def upgraded_training(training: dict[str, Any]) -> dict[str, Any]:
         arm["fold_count"] = len(set(training["study"]["folds"]))
         arm["settings"] = {"vectors": training["vectors"]} if arm["model"] == "linear" else {}
     return training | {"positive": 1, "is_ordered": False, "per_slide": False}
+
+
+def patients_of_slides(predictions: Path) -> dict[str, str]:
+    """Read whose each slide was in a training by slide, which version 2 of training.json left unsaid."""
+    try:
+        with predictions.open(encoding="utf-8-sig", newline="") as file:
+            return {row["slide_id"]: row["case_id"] for row in csv.DictReader(file)}
+    except (OSError, ValueError, KeyError):
+        return {}
 
 
 def upgraded_model(about: dict[str, Any]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class Folds:
             count = min(INNER_FOLDS, len(set(groups[known])), np.bincount(target.of(known).strata(INNER_FOLDS)).max())
             inner = stratified(target.of(known), count, seed, groups[known]) if count > 1 else np.zeros(len(known))
             splits = [InnerSplit(known[inner != number], known[inner == number]) for number in np.unique(inner)]
-            if not any(_lacking(target.of(split.fitted)) for split in splits):
+            if not any(lacking_patients(target.of(split.fitted)) for split in splits):
                 return splits
         return [InnerSplit(known, known)]  # so few that none can be spared
 
@@ -130,13 +130,20 @@ def make_folds(cases: Candidates, target: Target, design: Design) -> Folds:
     folds = Folds(assigned.astype(str), is_fixed, groups)
     for own in folds.assigned:
         for name in folds.names:
-            if lacking := _lacking(target.of(folds.with_role("train") if is_fixed else own != name)):
+            if lacking := lacking_patients(target.of(folds.with_role("train") if is_fixed else own != name)):
                 tie = design.hold_out_by or design.fold_column or design.test_on or "the patient"
                 raise RunError(
                     f"Without the fold {name}, too few patients {lacking} are left to train on.",
                     f"The label is too closely tied to {tie}. Add patients, or use other folds.",
                 )
     return folds
+
+
+def is_fitted_to(assigned: list[str]) -> list[bool]:
+    """Tell from one repeat's folds whether any model was fitted to each bag, or tuned on it."""
+    roles = [_role(name) for name in assigned]
+    is_fixed = "train" in roles
+    return [not is_fixed or role != "test" for role in roles]
 
 
 def _role(name: str) -> str | None:
@@ -177,7 +184,7 @@ def _may_be_a_split(names: set[str], column: str) -> bool:
     return are_flags or (is_titled_so and len(names) <= 3)
 
 
-def _lacking(target: Target) -> str | None:
+def lacking_patients(target: Target) -> str | None:
     """Say which patients a model could not be trained without."""
     for number, name in enumerate(target.classes):
         if number not in target.values:

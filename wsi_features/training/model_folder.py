@@ -1,7 +1,7 @@
 """The files of a training or a prediction. Models are safetensors and JSON, so opening one runs no code."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +20,14 @@ from wsi_features.store.vector_files import arrays_checksum
 from wsi_features.training.bags import FeatureBags
 from wsi_features.training.models.protocol import Answer, State
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MODEL_FILE = "model.safetensors"
 _AGAIN = "Run the same train command again."
+_OUR_FIGURE = b"<dc:title>wsi-features"
 _STAMP = "made_from.json"
 _RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", MODEL_FILE, _STAMP)
-_OF_MODELS = ("models/**/fold_*.safetensors", "models/**/training_set.safetensors", "attention/**/*.h5")
+_FOLDS = "models/**/fold_*.safetensors"
+_OF_MODELS = (_FOLDS, "models/**/training_set.safetensors", "attention/**/*.h5")
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,14 @@ class ModelFolder:
     def work(self) -> Path:
         return self.root / ".work"
 
-    def fold(self, encoder: str, model: str, number: int) -> Path:
-        return self.root / "models" / encoder / model / f"fold_{number}.safetensors"
+    def fold(self, encoder: str, model: str, number: int, *, new_sites: bool = False) -> Path:
+        suffix = "_new_sites" if new_sites else ""
+        return self.root / "models" / encoder / model / f"fold_{number}{suffix}.safetensors"
+
+    @property
+    def holds_models(self) -> bool:
+        """Whether a training has left its model here, or any fold of it."""
+        return self.training.exists() and ((self.root / MODEL_FILE).exists() or any(self.root.glob(_FOLDS)))
 
     def training_set(self, encoder: str) -> Path:
         return self.root / "models" / encoder / "training_set.safetensors"
@@ -59,8 +67,9 @@ class ModelFolder:
     def heatmaps(self) -> Path:
         return self.root / "heatmaps"
 
-    def attention(self, encoder: str, slide_id: str) -> Path:
-        return self.root / "attention" / encoder / f"{slide_id}.h5"
+    def attention(self, encoder: str, slide_id: str, model: str = "") -> Path:
+        """Only a prediction's further models of an encoder have a folder of their own, which `model` names."""
+        return self.root / "attention" / encoder / model / f"{slide_id}.h5"
 
     def require_free(self, mark: Path) -> None:
         """Refuse a folder that is not new, unless it has that file of ours."""
@@ -81,11 +90,14 @@ class ModelFolder:
         expected = [name for name in _RESULTS if name != MODEL_FILE or self.training.exists()]
         return next((f"Its {name} is missing." for name in expected if not (self.root / name).exists()), None)
 
-    def clear(self) -> None:
-        """Remove our own results."""
+    def clear(self, spared: Collection[Path] = ()) -> None:
+        """Remove our own results. The stamp goes first, so that what a kill leaves is not taken for a whole."""
+        figures = [path for path in self.root.glob("figures/*.svg") if _OUR_FIGURE in path.read_bytes()]
+        self.remove([self.stamp, *(self.root / name for name in _RESULTS)])
+        self.remove([*(path.with_suffix(".pdf") for path in figures), *figures])
         drawn = {path.stem for path in self.root.glob("attention/**/*.h5")}
         self.remove([path for path in self.heatmaps.glob("**/*.png") if path.stem in drawn])
-        self.remove([path for pattern in (*_OF_MODELS, *_RESULTS) for path in self.root.glob(pattern)])
+        self.remove([path for pattern in _OF_MODELS for path in self.root.glob(pattern) if path not in spared])
 
     def remove(self, paths: Sequence[Path]) -> None:
         with storing(self.root):
@@ -120,7 +132,7 @@ class ModelFolder:
             return self.load_fold(path, stamp)
         return None
 
-    def save_attention(self, bags: FeatureBags, bag: int, answer: Answer, fold: str) -> None:
+    def save_attention(self, bags: FeatureBags, bag: int, answer: Answer, fold: str, model: str = "") -> None:
         """Write a file for each of the bag's slides. The attention sums to 1 over all of them."""
         assert answer.evidence is not None
         arrays = {"evidence": answer.evidence.astype(np.float32)}
@@ -131,5 +143,5 @@ class ModelFolder:
         for slide_id in bags.slides[bag]:
             file = bags.files[slide_id]
             own = {name: values[start : start + file.count] for name, values in arrays.items()}
-            save_attention(self.attention(bags.features.label, slide_id), slide_id, file, own, fold, self.work)
+            save_attention(self.attention(bags.features.label, slide_id, model), slide_id, file, own, fold, self.work)
             start += file.count

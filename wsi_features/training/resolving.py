@@ -1,6 +1,6 @@
 """Resolving a Study from a cohort and the options. Each criterion is a counted step, and each doubt ends here."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,6 +23,8 @@ from wsi_features.training.folds import Folds, make_folds, without_fold
 from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
 from wsi_features.training.losses import outcome_groups, unfair_loss
 from wsi_features.training.model_folder import ModelFolder
+from wsi_features.training.new_covariates import read_new_covariates
+from wsi_features.training.new_sites import NewSites, plan_new_sites
 from wsi_features.training.outcomes import Outcomes, outcome_columns, read_outcomes
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
@@ -63,6 +65,7 @@ class Resolver:
         measured = add_area_columns(self.cohort, cases, [*design.covariate, *self.selection.subgroup])
         covariates = describe_covariates(cases, design.covariate, question, target, measured=measured, warn=self.warn)
         sites = _sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])])
+        new_sites = plan_new_sites(sites, target, cases.patients, folds, design.seed)
         return Study(
             folder=ModelFolder(self.to),
             question=question,
@@ -71,28 +74,43 @@ class Resolver:
             target=target,
             folds=folds,
             design=design,
+            held_out_site=new_sites.title,
+            new_sites=new_sites.folds,
+            why_no_new_sites=new_sites.why_not,
             covariates=covariates,
             covariate_values=read_covariates(cases, covariates, self.warn),
             sites=sites,
             subgroups=_subgroups(cases, self.selection.subgroup),
             pooled=pooled,
+            where=tuple(self.cohort.options.where),
+            inside=tuple(self.sets[0].choice.get("inside", ())),
+            outside=tuple(self.sets[0].choice.get("outside", ())),
             criteria=[step for step in self.cohort.left_out if step in cases.left_out],
             kinds=kinds_to_remember(cases, pooled),
-            summary=[*cases.table.summary(), *lines, _site_line(sites), _fold_line(cases, folds, design)],
+            summary=[
+                *cases.table.summary(),
+                *lines,
+                _site_line(sites),
+                _fold_line(cases, folds, design),
+                *_new_sites_lines(new_sites),
+            ],
         )
 
-    def prediction(self, trained: Trained, question: Question) -> Study:
-        """Resolve who gets an answer, which needs no label, and who of them is scored."""
+    def prediction(self, trained: Trained, question: Question, fitted: Collection[str]) -> Study:
+        """Resolve who gets an answer, which needs no label, and who of them is scored. No `fitted` patient is."""
         listed = self._listed(trained.about["per_slide"])
         cases = self._with_features(listed)
         require_trained_kinds(cases, trained.about.get("kinds", {}), self.selection.pool)
         pooled = self._pooled(cases, [*question.label, *trained.about.get("pooled", ())])
         described = trained.covariates
-        add_area_columns(self.cohort, cases, [*(item["column"] for item in described), *self.selection.subgroup])
+        columns = [*(item["column"] for item in described), *self.selection.subgroup]
+        measured = add_area_columns(self.cohort, cases, columns)
         if missing := [item["column"] for item in described if not cases.table.find_title(item["column"])]:
             self.warn(f"The cohort has no {' or '.join(missing)}, so the clinical models are left out.")
             described = []
-        scored, target, lines = self._scored(listed, cases, question, trained.target)
+        scored, target, lines = self._scored(
+            _unfitted(listed, fitted), _unfitted(cases, fitted), question, trained.target
+        )
         numbers = {name: bag for bag, name in enumerate(cases.ids)}
         sites = _sites(cases, self.selection.site)
         return Study(
@@ -102,10 +120,13 @@ class Resolver:
             labelled=np.array([numbers[name] for name in scored], int),
             target=target,
             covariates=described,
-            covariate_values=read_covariates(cases, described, self.warn),
+            covariate_values=read_new_covariates(cases, trained, measured, self.warn) if described else None,
             sites=sites,
             subgroups=_subgroups(cases, self.selection.subgroup),
             pooled=pooled,
+            where=tuple(self.cohort.options.where),
+            inside=tuple(self.sets[0].choice.get("inside", ())),
+            outside=tuple(self.sets[0].choice.get("outside", ())),
             criteria=[step for step in self.cohort.left_out if step in cases.left_out],
             summary=[*cases.table.summary(), *lines, _site_line(sites)] if scored else [],
         )
@@ -115,7 +136,7 @@ class Resolver:
     ) -> tuple[list[str], Target, list[str]]:
         """Find the predicted bags that can be scored, their target, and the lines that say so."""
         table = cases.table
-        if not all(map(table.find_title, outcome_columns(table, question))):
+        if not cases.ids or not all(map(table.find_title, outcome_columns(table, question))):
             return [], trained, []
         if not read_outcomes(cases, question, lambda _: None).cases:
             return [], trained, []
@@ -177,9 +198,16 @@ def announce(study: Study, emit: Emit) -> None:
     """Say how the tables were read, and who is left out. The cohort has already counted the user's own criteria."""
     for line in study.summary:
         emit(Note(line))
+    if study.why_no_new_sites:
+        emit(Note(study.why_no_new_sites, warning=True))
     others = [item for step, items in study.cases.left_out.items() if step not in study.criteria for item in items]
     if others:
         emit(Note(describe_left_out(others, listed_in="left_out.csv"), warning=True))
+
+
+def _unfitted(cases: Candidates, fitted: Collection[str]) -> Candidates:
+    bags = [bag for bag, patient in enumerate(cases.patients) if patient not in fitted]
+    return replace(cases, ids=[cases.ids[bag] for bag in bags], slides=[cases.slides[bag] for bag in bags])
 
 
 def _bags_of(cases: Candidates, left_out: Iterable[LeftOut]) -> dict[str, list[str]]:
@@ -256,6 +284,15 @@ def _site_line(sites: Mapping[str, Any]) -> str:
         blank = ", and some unknown" if "unknown" in values else ""
         named.append(f"{title} ({known:,} {'value' if known == 1 else 'values'}{blank})")
     return f"Site: {', '.join(named) or 'none is known to differ'}."
+
+
+def _new_sites_lines(new_sites: NewSites) -> list[str]:
+    if not new_sites.folds:
+        return []
+    return [
+        f"New sites: the column {new_sites.title!r} predicts the outcome, so each model is also tested with its sites "
+        f"held out, in {len(new_sites.folds.names)} folds."
+    ]
 
 
 def _fold_line(cases: Candidates, folds: Folds, design: Design) -> str:

@@ -39,6 +39,9 @@ class Study:
     sites: dict[str, np.ndarray]
     subgroups: dict[str, np.ndarray]
     criteria: list[str]  # the steps of the flow that are exclusions or conditions
+    where: tuple[str, ...] = ()  # the conditions, as given
+    inside: tuple[str, ...] = ()  # the classes whose patches are used
+    outside: tuple[str, ...] = ()
     pooled: list[str]  # the columns in which the slides are of unlike kinds
     kinds: Mapping[str, list[str]] = field(default_factory=dict)  # of the training slides, by column
     summary: list[str]  # the lines that say how the tables were read

@@ -42,7 +42,7 @@ class Target:
         return odds / odds.sum(axis=1, keepdims=True)
 
     def calls(self, predictions: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
-        """Call each bag's class. Of two, the positive one is called from the threshold on; of more, the likeliest."""
+        """Call each bag's class. Of two, the positive one is called from the threshold on; of more, the largest."""
         if self.is_binary:
             return np.where(predictions[:, self.positive] >= thresholds, self.positive, 1 - self.positive)
         return predictions.argmax(axis=1)
@@ -61,13 +61,24 @@ class Target:
         return float(loss), shares * weights[:, None]
 
     def _cox_loss(self, risks: np.ndarray) -> tuple[float, np.ndarray]:
-        """Compute the negative log of Cox's partial likelihood, with Breslow's handling of ties."""
+        """Compute the negative log of Cox's partial likelihood, with Efron's handling of ties."""
+        if not self.events.any():
+            return 0, np.zeros((len(risks), 1))
         order = np.argsort(self.values, kind="stable")
-        ascending = self.values[order]
-        log_at_risk = np.logaddexp.accumulate(risks[order][::-1])[::-1][ascending.searchsorted(self.values)]
-        log_hazards = np.logaddexp.accumulate(np.where(self.events, -log_at_risk, -np.inf)[order])
-        expected = np.exp(risks + log_hazards[ascending.searchsorted(self.values, "right") - 1])
-        return float((log_at_risk - risks) @ self.events), (expected - self.events)[:, None]
+        died = order[self.events[order]]
+        times, first, tie, counts = np.unique(
+            self.values[died], return_index=True, return_inverse=True, return_counts=True
+        )
+        log_at_risk = np.logaddexp.accumulate(risks[order][::-1])[::-1][self.values[order].searchsorted(times)]
+        tied_share = np.exp(np.logaddexp.reduceat(risks[died], first) - log_at_risk)
+        # For each further event at one time, that much more of those who have it is taken out of the set at risk.
+        gone = (np.arange(len(died)) - first[tie]) / counts[tie]
+        log_remaining = log_at_risk[tie] + np.log1p(-gone * tied_share[tie])
+        log_hazards = np.append(-np.inf, np.logaddexp.accumulate(-log_remaining))
+        expected = np.exp(risks + log_hazards[self.values[died].searchsorted(self.values, "right")])
+        spared = np.bincount(tie, gone / (1 - gone * tied_share[tie]))
+        expected[died] -= np.exp(risks[died] - log_at_risk[tie]) * spared[tie]
+        return float((log_remaining - risks[died]).sum()), (expected - self.events)[:, None]
 
     def counts_in_words(self) -> str:
         counts = zip(self.classes, np.bincount(self.values, minlength=self.width), strict=True)

@@ -1,6 +1,5 @@
 """A trained model with all that leads from a slide to its answer. As a file, it names no patient and holds no code."""
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from wsi_features.errors import RunError, parsing
 from wsi_features.options.learning import Question
 from wsi_features.store import older_folders
 from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
+from wsi_features.training.folds import is_fitted_to
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
 from wsi_features.training.models.calibration import priors_of, threshold_of
 from wsi_features.training.models.protocol import State
@@ -21,7 +21,7 @@ from wsi_features.training.targets import Target
 
 NO_ENCODER = "none"  # of a model that looks at no image
 _OF_PATIENTS = ("tested", "held_out")  # a fold's outputs for its own patients
-_ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "fingerprints", "balanced_calls")
+_ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "balanced_calls")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class TrainedArm:
 class Trained:
     """A trained model holds the folds of each encoder and model that were compared.
 
-    `about` has the question, and `patients` the slides that each training patient had, where they are known.
+    `about` has the question, and `patients` the slides of each patient that it was fitted to, if they are known.
     An arm's record says under `tested` how it did in testing, unless an earlier release saved it.
     """
 
@@ -113,7 +113,7 @@ class Trained:
 def read_trained(path: Path) -> Trained:
     """Read a model's file, or its folder. Only the first release's folder has no such file."""
     if path.is_file():
-        return _read_file(path)
+        return _with_patients(_read_file(path), ModelFolder(path.parent))
     if (path / "labels.json").exists():
         raise RunError(f"{path} holds a model for each of several labels.", "Give the folder of one of them.")
     if not (path / MODEL_FILE).exists():
@@ -122,10 +122,28 @@ def read_trained(path: Path) -> Trained:
                 f"{path} has no {MODEL_FILE}, so its training has not finished.", "Run the same train command again."
             )
         return read_folds(ModelFolder(path))
-    trained = _read_file(path / MODEL_FILE)
-    with suppress(OSError, ValueError, KeyError, TypeError):  # only for a warning, and she may have taken them out
-        return replace(trained, patients=dict(json.loads(ModelFolder(path).training.read_bytes())["study"]["patients"]))
+    return _with_patients(_read_file(path / MODEL_FILE), ModelFolder(path))
+
+
+def _with_patients(trained: Trained, folder: ModelFolder) -> Trained:
+    """Name the model's patients, if it still lies in the folder of its training."""
+    with suppress(RunError, OSError, ValueError, KeyError, TypeError):  # she may have taken them out
+        training = folder.read_training()
+        if {arm.record["stamp"] for arm in trained.arms} <= {record["stamp"] for record in training["arms"]}:
+            return replace(trained, patients=_fitted_patients(training, folder))
     return trained
+
+
+def _fitted_patients(training: Mapping[str, Any], folder: ModelFolder) -> dict[str, list[str]]:
+    study = training["study"]
+    patient_of = training.get("patient_of", {})
+    if training["per_slide"] and not patient_of:
+        patient_of = older_folders.patients_of_slides(folder.root / "predictions.csv")
+    patients: dict[str, list[str]] = {}
+    for (name, slides), is_fitted in zip(study["patients"].items(), is_fitted_to(study["folds"]), strict=False):
+        if is_fitted:
+            patients.setdefault(patient_of.get(name, name), []).extend(slides)
+    return patients
 
 
 def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None = None) -> Trained:
@@ -140,7 +158,8 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
         about = {name: training[name] for name in _ABOUT}
         about |= {name: training[name] for name in ("patient_pattern", "pooled", "kinds") if name in training}
         about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
-        return Trained(about=about, arms=arms, patients=study["patients"])
+        about["fingerprints"] = training.get("fitted_fingerprints", training["fingerprints"])
+        return Trained(about=about, arms=arms, patients=_fitted_patients(training, folder))
 
 
 def _read_file(path: Path) -> Trained:

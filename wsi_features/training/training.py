@@ -1,10 +1,9 @@
 """Fitting a study's models, and keeping those that an earlier command finished."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,16 @@ from wsi_features.training.area_columns import map_of_column
 from wsi_features.training.bags import FeatureBags, SlideMoments, duplicates, read_through, slide_vectors
 from wsi_features.training.cases import Cases
 from wsi_features.training.cross_validation import CrossValidation
-from wsi_features.training.folds import Folds
+from wsi_features.training.extending import (
+    OVERWRITE,
+    AnotherStudy,
+    Record,
+    current_models,
+    key_of,
+    why_another_study,
+    without_ranges,
+)
+from wsi_features.training.folds import Folds, is_fitted_to
 from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.clinical import Clinical, WithClinical
@@ -35,7 +43,17 @@ from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.study import Study
 from wsi_features.training.trained import NO_ENCODER, read_folds
 
-Record = dict[str, Any]  # what training.json says of one model on one set of features
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A study whose features have been read, with its models. Nothing has been written for it yet."""
+
+    resolved: Study  # as the tables alone gave it, which is how `status` sees it
+    study: Study
+    every_bags: list[FeatureBags]
+    models: list[tuple[Record, Inputs, FeatureBags | None]]
+    training: Record  # for training.json
+    replaces: bool  # the folder holds results of another study
 
 
 class Training:
@@ -55,65 +73,92 @@ class Training:
         resolver = Resolver(self._cohort, self._pooled_sets(emit), self._selection, to, warner(emit))
         return resolver.training(question, self._design)
 
-    def run(self, study: Study, emit: Emit, on_start: Callable[[], None]) -> Predictions:
-        """Fit the models. `on_start` is called once nothing is refused and the folder is this study's."""
+    def plan(self, resolved: Study, emit: Emit) -> Plan:
+        """Read the features and list the models. A folder that holds another study is refused, unless it may go."""
         design = self._design
-        folder = study.folder
-        warn = warner(emit)
-        folder.require_free(folder.training)
-        study = self._read(study, emit)
+        resolved.folder.require_free(resolved.folder.training)
+        study = self._read(resolved, emit)
         cases = study.cases
-        target = study.target
         folds = study.folds
         assert folds
         sets = list(cases.files)
         every_bags = [FeatureBags(features, cases, self._moments) for features in sets]
         shared = _shared(study, design, folds) | dict(sets[0].choice)
-        planned = self._plan(shared, every_bags, study.covariates, study.covariate_values)
-        records = [record for record, _, _ in planned]
-        earlier = self._kept(folder, shared, records)
-        for record in records:
+        models = self._models(shared, every_bags, study.covariates, study.covariate_values)
+        for record, _, _ in models:
             record["fold_count"] = len(folds.assigned) * len(folds.names)
-        fingerprints = {item for bags in every_bags for own in bags.fingerprints.values() for item in own}
+        is_fitted = is_fitted_to(folds.assigned[0].tolist())
+        fitted = [name for bag, slides in enumerate(cases.slides) if is_fitted[bag] for name in slides]
         training = {
             "format_version": FORMAT_VERSION,
             "study": shared,
-            "arms": [*records, *earlier.get("arms", ())],
-            "positive": target.positive,
-            "is_ordered": target.is_ordered,
+            "arms": [record for record, _, _ in models],
+            "positive": study.target.positive,
+            "is_ordered": study.target.is_ordered,
+            "balanced_calls": True,
             "per_slide": design.per_slide,
+            "patient_of": dict(zip(cases.ids, cases.patients, strict=True)) if design.per_slide else {},
             "patient_column": self._cohort.options.patient_column,
             "patient_pattern": self._cohort.options.patient_pattern,
             "pooled": study.pooled,
             "kinds": study.kinds,
-            "fingerprints": sorted(fingerprints.union(earlier.get("fingerprints", ()))),
+            "subgroups": list(study.subgroups),
+            "sites": list(self._selection.site),
+            "fingerprints": _fingerprints(every_bags, cases.slide_ids),
+            "fitted_fingerprints": _fingerprints(every_bags, fitted),
         }
-        update_json(folder.training, training, folder.work)
-        record_use(sets, folder.root)
-        on_start()
-        # These would not be this training's, should the run be cut short.
-        folder.remove([folder.root / MODEL_FILE, folder.stamp])
-        for own in every_bags:
-            folder.save_fold(
-                folder.training_set(own.features.label), _training_set(own, cases, folds), own.features.label
-            )
+        return Plan(resolved, study, every_bags, models, training, self._replaces(study.folder, training))
 
+    def _replaces(self, folder: ModelFolder, training: Record) -> bool:
+        if self._design.overwrite or self._renews:
+            with suppress(RunError):
+                return bool(why_another_study(folder, training))
+            return True
+        if reason := why_another_study(folder, training):
+            raise AnotherStudy(reason, OVERWRITE)
+        return False
+
+    def make_room(self, plan: Plan) -> None:
+        """Remove all that is not this study's. A finished model stays while its study is only being extended."""
+        folder = plan.study.folder
+        if plan.replaces:
+            folder.clear(_checkpoints(folder, current_models(folder, plan.training["arms"])))
+        elif not folder.holds_models or (self._design.overwrite and (folder.root / MODEL_FILE).exists()):
+            folder.clear()  # to overwrite the very same study can only mean to train it anew
+        folder.remove([folder.stamp])
+
+    def begin(self, plan: Plan) -> None:
+        """Make the folder this study's, once there is room."""
+        folder = plan.study.folder
+        update_json(folder.training, plan.training, folder.work)
+        record_use(plan.study.cases.files, folder.root)
+
+    def fit(self, plan: Plan, emit: Emit) -> Predictions:
+        """Fit the folds that the folder lacks."""
+        design = self._design
+        study = plan.study
+        folder = study.folder
+        assert study.folds
+        for bags in plan.every_bags:
+            encoder = bags.features.label
+            folder.save_fold(folder.training_set(encoder), _training_set(bags, study.cases, study.folds), encoder)
         needs_device = any(model_called(name).uses_patches for name in design.model)
-        device = choose_devices(self._selection.device, warn)[0] if needs_device else "cpu"
-        task = Task(target=target, splits=(), seed=design.seed, epochs=design.epochs, device=device)
-        validation = CrossValidation(
-            folder, task, folds, cases.patients, self._selection.threads or usable_cores(), emit
-        )
+        device = choose_devices(self._selection.device, warner(emit))[0] if needs_device else "cpu"
+        task = Task(target=study.target, splits=(), seed=design.seed, epochs=design.epochs, device=device)
+        threads = self._selection.threads or usable_cores()
+        patients = study.cases.patients
+        validation = CrossValidation(folder, task, study.folds, patients, threads, emit)
+        new_sites = None
+        if study.new_sites:
+            new_sites = CrossValidation(folder, task, study.new_sites, patients, threads, emit, new_sites=True)
         arms = []
-        for record, inputs, bags in planned:
-            arms.append(validation.run(record, inputs, bags, needs_held_out=bool(study.covariates)))
-            if bags:
-                bags.forget()
-        by_label = {bags.features.label: bags for bags in every_bags}
-        arms += filter(
-            None, (validation.finished(record, by_label.get(record["encoder"])) for record in earlier.get("arms", ()))
-        )
-        self._write_model_file(folder, [arm.record for arm in arms], sets)
+        for record, inputs, features in plan.models:
+            arm = validation.run(record, inputs, features, needs_held_out=bool(study.covariates))
+            if new_sites:
+                arm.new_sites = new_sites.run(record, inputs, features, needs_held_out=bool(study.covariates))
+            arms.append(arm)
+            if features:
+                features.forget()
         return Predictions(study, arms, device)
 
     def _read(self, study: Study, emit: Emit) -> Study:
@@ -132,8 +177,11 @@ class Training:
         announce(study, emit)
         return study
 
-    def _write_model_file(self, folder: ModelFolder, records: list[Mapping[str, Any]], sets: list[FeatureSet]) -> None:
-        """Add to the folds the maps that chose their patches or gave their covariates."""
+    def write_model(self, plan: Plan, tested: Mapping[tuple[str, str], Record]) -> None:
+        """Write the model's file, with how each model was `tested`, and the maps that chose or measured its patches."""
+        folder = plan.study.folder
+        sets = list(plan.study.cases.files)
+        records = [record | {"tested": tested.get(key_of(record))} for record in plan.training["arms"]]
         atlas = self._cohort.atlas
         found = [atlas.find(own, text) for own in sets for names in own.choice.values() for text in names]
         columns = [item["column"] for record in records for item in record["settings"].get("covariates", ())]
@@ -141,7 +189,7 @@ class Training:
         maps = []
         for patch_map, features in dict.fromkeys(used):
             here = record_of(features, patch_map.weights.shape[2])
-            maps.append(replace(patch_map, about={**patch_map.about, "features": here}))
+            maps.append(replace(patch_map, about={**patch_map.about, "features": here, "drawn": {}}))
         replace(read_folds(folder, records), maps=maps).save(folder.root / MODEL_FILE)
 
     def _pooled_sets(self, emit: Emit) -> list[FeatureSet]:
@@ -153,13 +201,13 @@ class Training:
             emit(Note(f"{features.label} holds token grids, and is left out.", warning=True))
         return pooled
 
-    def _plan(
+    def _models(
         self, study: Record, every_bags: Sequence[FeatureBags], covariates: list[Record], values: np.ndarray | None
     ) -> list[tuple[Record, Inputs, FeatureBags | None]]:
         """List the models to fit, each after those that it builds on. A stamp sums up all that decides a model."""
         design, planned = self._design, list[tuple[Record, Inputs, FeatureBags | None]]()
         clinical = {"covariates": covariates}
-        clinical_stamp = digest([study, covariates, str(values if values is None else values.tolist())])
+        clinical_stamp = digest([study, without_ranges(covariates), str(values if values is None else values.tolist())])
         if covariates:
             record: Record = {
                 "encoder": NO_ENCODER,
@@ -192,35 +240,20 @@ class Training:
                     planned.append((about | both, Inputs(), bags))
         return planned
 
-    def _kept(self, folder: ModelFolder, study: Record, records: list[Record]) -> Record:
-        if not self._renews:
-            return self._earlier(folder, study, records)
-        with suppress(RunError):
-            if not (earlier := self._earlier(folder, study, records)).get("arms"):
-                return earlier
-        folder.clear()
-        return {}
 
-    def _earlier(self, folder: ModelFolder, study: Record, records: list[Record]) -> Record:
-        """Return what stays of the folder's training. Nothing is replaced by another without --overwrite."""
-        if self._design.overwrite or not any(folder.root.glob("models/**/fold_*.safetensors")):
-            folder.clear()
-            return {}
-        stored, remedy = folder.read_training(), "Give --to a new folder, or replace it with --overwrite."
-        if changed := [name for name in study | stored["study"] if stored["study"].get(name) != study.get(name)]:
-            raise RunError(f"{folder.root} holds another training: its {', '.join(changed)} differ.", remedy)
-        now, kept = {(record["encoder"], record["model"]): record for record in records}, []
-        for old in stored["arms"]:
-            new = now.get((old["encoder"], old["model"]))
-            if new is None:
-                kept.append(old)
-                continue
-            before, after = (record["settings"] | {"recipe": record.get("recipe")} for record in (old, new))
-            if changed := [name for name in before if before[name] != after.get(name)]:
-                raise RunError(
-                    f"{folder.root} holds {old['encoder']}, {old['model']} with other {' and '.join(changed)}.", remedy
-                )
-        return stored | {"arms": kept}
+def _fingerprints(every_bags: Sequence[FeatureBags], slide_ids: Sequence[str]) -> list[str]:
+    return sorted({item for bags in every_bags for name in slide_ids for item in bags.fingerprints[name]})
+
+
+def _checkpoints(folder: ModelFolder, records: Sequence[Record]) -> set[Path]:
+    """List the files in which the folds of these models are saved."""
+    paths = set()
+    for record in records:
+        for number in range(record["fold_count"]):
+            paths.add(folder.fold(*key_of(record), number))
+        if model_called(record["model"]).uses_patches:
+            paths.update(folder.attention(record["encoder"], "any").parent.glob("**/*.h5"))
+    return paths
 
 
 def _training_set(bags: FeatureBags, cases: Cases, folds: Folds) -> State:

@@ -54,7 +54,8 @@ class Atlas:
         own = bound.features.file(slide_id)
         if "recipe" in (made := bound.map.about["features"]) and bound.features.is_ours:
             _require_same_features(bound, made["recipe"])
-        scores = bound.map.scores(own, bound.map.fit_for(slide_id, self._patient_of(slide_id)))
+        fit = bound.map.fit_for(slide_id, self._patient_of(slide_id)) or bound.map.fit_for_content(own)
+        scores = bound.map.scores(own, fit)
         rows = file.rows_of_source if file.source.path == own.path else rows_at(own.coords(), file.coords())
         if rows is None:
             return scores

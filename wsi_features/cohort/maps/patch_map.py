@@ -57,6 +57,11 @@ class PatchMap:
             folded(patient), 0
         )
 
+    def fit_for_content(self, file: FeatureFile) -> int:
+        """Find the fit that has not seen this slide, under whatever name it now has."""
+        drawn = self.about.get("drawn")
+        return drawn.get(fingerprint_of(file), 0) if drawn else 0
+
     def logits(self, rows: np.ndarray, fit: int = 0) -> np.ndarray:
         # BLAS has a kernel for small products that is twice as quick as its usual one, so the rows go in as a stack.
         stacked, rest = np.split(rows, [len(rows) // _STACK * _STACK])
@@ -81,6 +86,13 @@ class PatchMap:
         write_sealed(folder / MAP_FILE, "map", self.about, {"weights": self.weights, "biases": self.biases})
 
 
+def fingerprint_of(file: FeatureFile) -> str:
+    """Identify a slide by its content, so that a map's file can know it without naming it."""
+    if file.slide_digest:
+        return file.slide_digest[:16]
+    return digest([file.count, file.take(np.arange(min(file.count, 2))).tolist()])[:16]
+
+
 def read_map(path: Path, name: str) -> PatchMap:
     about, arrays = read_sealed(path, "map")
     about = {key: value for key, value in about.items() if key not in ("kind", "format_version", "sha256")}
@@ -93,7 +105,7 @@ def maps_folder(features: FeatureSet) -> Path:
 
 def stored_map(folder: Path) -> PatchMap:
     found, held_out = read_map(folder / MAP_FILE, folder.name), read_json(folder / HELD_OUT_FILE)
-    if len(found.weights) > 1 and not isinstance(held_out, dict):
+    if len(found.weights) > 1 and not (isinstance(held_out, dict) and held_out):
         raise RunError(f"{folder / HELD_OUT_FILE} is missing or damaged.", "Learn that map again, with --overwrite.")
     return PatchMap(
         name=found.name, about=found.about, weights=found.weights, biases=found.biases, held_out=held_out or {}

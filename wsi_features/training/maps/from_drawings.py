@@ -8,6 +8,7 @@ import numpy as np
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.maps.choosing import MOSTLY
+from wsi_features.cohort.maps.patch_map import fingerprint_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
@@ -37,7 +38,7 @@ class _Sample(NamedTuple):
 
 
 def learn(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) -> Layer:
-    drawn = [slide_id for slide_id in features.slide_ids if _is_drawn(features, slide_id)]
+    drawn = [slide_id for slide_id in features.slide_ids if is_drawn(features, slide_id)]
     if drawn:
         cohort.table.require_patients(drawn)
     unknown = cohort.table.without_patient(drawn)
@@ -61,12 +62,17 @@ def learn(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) 
         calls[folds == fold] = (sample.rows[folds == fold] @ weights.T + bias).argmax(axis=1)
     tested = [_tested(name, sample.labels == number, calls == number, sample) for number, name in enumerate(classes)]
     fit_of = dict(zip(sample.patients.tolist(), (folds + 1).tolist(), strict=True))
+    slides = {slide_id: fit_of[patient] for slide_id, patient in patient_of.items() if patient in fit_of}
+    files = {
+        slide_id: CohortSlide(features.whole, slide_id).file for slide_id in features.all_ids if slide_id in slides
+    }
+    by_content = {fingerprint_of(file): slides[slide_id] for slide_id, file in files.items() if file}
     return Layer(
-        about={"method": "learn", "classes": classes, "tested": tested},
+        about={"method": "learn", "classes": classes, "tested": tested, "drawn": dict(sorted(by_content.items()))},
         weights=np.stack([weights for weights, _ in fits]),
         biases=np.stack([bias for _, bias in fits]),
         held_out={
-            "slides": {slide_id: fit_of[patient] for slide_id, patient in patient_of.items() if patient in fit_of},
+            "slides": slides,
             "patients": {folded(patient): fit for patient, fit in fit_of.items()},
         },
     )
@@ -85,7 +91,7 @@ def _require_every_class(sample: _Sample, folds: np.ndarray, classes: list[str])
             )
 
 
-def _is_drawn(features: FeatureSet, slide_id: str) -> bool:
+def is_drawn(features: FeatureSet, slide_id: str) -> bool:
     slide = CohortSlide(features, slide_id)
     return bool(slide.entry.annotations or (slide.bag and "annotations" in slide.bag.made_with))
 

@@ -1,7 +1,9 @@
 """The command `map`: making or keeping a map, and measuring every slide with it."""
 
+import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.maps.names import one_called, twins_of
 from wsi_features.cohort.maps.patch_map import (
     AREAS_FILE,
+    HELD_OUT_FILE,
     LEFT_OUT_FILE,
     MAP_FILE,
     PatchMap,
@@ -32,14 +35,17 @@ from wsi_features.engine.units import Empty
 from wsi_features.errors import RunError, UnitError
 from wsi_features.options.learning import MapMaking
 from wsi_features.store.exclusions import read_exclusions
-from wsi_features.store.files import publish
+from wsi_features.store.files import publish, read_json, storing
+from wsi_features.store.sole_writer import sole_writer
 from wsi_features.store.spreadsheet import write_table
+from wsi_features.tables.cells import folded
 from wsi_features.training.maps.from_clusters import cluster
-from wsi_features.training.maps.from_drawings import learn
+from wsi_features.training.maps.from_drawings import is_drawn, learn
 from wsi_features.training.maps.layer import Layer
 
 _LONGEST_NAME = 100
 _MOST_THREADS = 4
+_TYPICAL_FILE = "typical.png"
 
 
 @dataclass(frozen=True)
@@ -57,22 +63,59 @@ def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
         raise RunError(f"--name cannot be {options.name!r}.", "Use a few letters, digits, _ and -.")
     _require_no_twin(cohort, features, options.name)
     folder = maps_folder(features) / options.name
-    if not (folder / MAP_FILE).exists() and any(folder.glob("[!h.]*")):
+    is_ours = (folder / MAP_FILE).exists() or (folder / HELD_OUT_FILE).exists()
+    if not is_ours and any(folder.glob("[!.]*")):
         raise RunError(f"{folder} holds other files, which this could replace.", "Give another --name.")
-    stored = stored_map(folder) if (folder / MAP_FILE).exists() and not options.overwrite else None
-    patch_map = _renamed(_made(cohort, features, options, stored, emit), options.rename)
-    _require_distinct_classes(patch_map, stored)
-    patch_map.save(folder)
-    result = Mapped(patch_map, folder, np.zeros(len(patch_map.classes), int), [])
-    rows = _measured(cohort, features, result, emit)
-    write_table(folder / AREAS_FILE, ["slide_id", "class", "patches", "mm2", "share"], rows)
-    features.save_index()
-    write_table(folder / LEFT_OUT_FILE, ["slide_id", "reason", "remedy"], (item[:3] for item in result.left_out))
+    with sole_writer(folder):
+        stored = stored_map(folder) if (folder / MAP_FILE).exists() and not options.overwrite else None
+        patch_map = _renamed(_made(cohort, features, options, stored, emit), options.rename)
+        _require_distinct_classes(patch_map, stored)
+        result = Mapped(patch_map, folder, np.zeros(len(patch_map.classes), int), [])
+        staging = folder / ".work" / "new"
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            _write(cohort, features, result, staging, emit)
+            _move_in(staging, folder)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
     if result.left_out:
         warner(emit)(describe_left_out(result.left_out, listed_in=str(folder / LEFT_OUT_FILE)))
-    if sheet := typical_patches(features, patch_map):
-        publish(folder / "typical.png", lambda file: sheet.save(file, "PNG", compress_level=1))
     return result
+
+
+def _write(cohort: Cohort, features: FeatureSet, result: Mapped, staging: Path, emit: Emit) -> None:
+    result.map.save(staging)
+    rows = _measured(cohort, features, result, emit)
+    write_table(staging / AREAS_FILE, ["slide_id", "class", "patches", "mm2", "share"], rows)
+    features.save_index()
+    write_table(staging / LEFT_OUT_FILE, ["slide_id", "reason", "remedy"], (item[:3] for item in result.left_out))
+    if sheet := typical_patches(features, result.map):
+        publish(staging / _TYPICAL_FILE, lambda file: sheet.save(file, "PNG", compress_level=1))
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    """Put a whole map in place. Its own file leaves first and comes last, so a kill between leaves no map at all."""
+    with storing(folder):
+        is_same = all(
+            (folder / name).is_file() and _content(folder / name) == _content(staging / name)
+            for name in (MAP_FILE, HELD_OUT_FILE)
+        )
+        if not is_same:
+            for name in (MAP_FILE, AREAS_FILE, LEFT_OUT_FILE, _TYPICAL_FILE):
+                (folder / name).unlink(missing_ok=True)
+        for name in (HELD_OUT_FILE, AREAS_FILE, LEFT_OUT_FILE, _TYPICAL_FILE, MAP_FILE):
+            if (staging / name).exists():
+                (staging / name).replace(folder / name)
+
+
+def _content(path: Path) -> object:
+    """Read one of a map's files, so as to compare it. Equal maps need not have equal bytes."""
+    if path.name == HELD_OUT_FILE:
+        return read_json(path)
+    with suppress(RunError):
+        found = read_map(path, "")
+        return found.about, found.weights.tobytes(), found.biases.tobytes()
+    return None
 
 
 def _require_no_twin(cohort: Cohort, features: FeatureSet, name: str) -> None:
@@ -106,7 +149,7 @@ def _made(cohort: Cohort, features: FeatureSet, options: MapMaking, stored: Patc
     if options.pool and not options.learn:
         raise RunError("--pool is for --learn.", "Leave it out.")
     if options.source:
-        return _brought(features, options.source, options.name, stored, emit)
+        return _brought(cohort, features, options.source, options.name, stored, emit)
     request = list(options.text) or options.clusters or options.learn
     if stored and asked and stored.about.get("request") != request:
         raise _taken(options.name)
@@ -129,14 +172,45 @@ def _fitted(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit
     return cluster(features, options.clusters) if options.clusters else learn(cohort, features, options, emit)
 
 
-def _brought(features: FeatureSet, source: Path, name: str, stored: PatchMap | None, emit: Emit) -> PatchMap:
-    """Take a map from another cohort. Only its first fit comes along, since none of these patients was drawn for it."""
-    found = read_map(source / MAP_FILE if source.is_dir() else source, name)
+def _brought(
+    cohort: Cohort, features: FeatureSet, source: Path, name: str, stored: PatchMap | None, emit: Emit
+) -> PatchMap:
+    """Take a saved map. Patients that were drawn for it are still mapped by a fit that has not seen them."""
+    path = source / MAP_FILE if source.is_dir() else source
+    found = read_map(path, name)
     match_features([found.about["features"]], [features], warner(emit), "map")
     if stored and not np.array_equal(stored.weights[0], found.weights[0]):
         raise _taken(name)
-    about = {**found.about, "request": None}
-    return stored or replace(found, about=about, weights=found.weights[:1], biases=found.biases[:1])
+    if stored and len(stored.weights) >= len(found.weights):
+        return stored
+    about = {**found.about, "classes": (stored or found).about["classes"], "request": None}
+    for other in maps_folder(features).glob(f"*/{MAP_FILE}"):
+        with suppress(RunError):
+            twin = stored_map(other.parent)
+            if twin.held_out and np.array_equal(twin.weights[0], found.weights[0]):
+                return replace(twin, name=name, about=about)
+    if len(found.weights) == 1:
+        return replace(found, about=about)
+    return replace(found, about=about, held_out=_held_out_here(cohort, features, found, path))
+
+
+def _held_out_here(cohort: Cohort, features: FeatureSet, found: PatchMap, path: Path) -> dict[str, dict[str, int]]:
+    """Find this cohort's patients that a map has learned from, and the fit that has not seen each."""
+    patient_of = cohort.table.patient_of
+    if "drawn" in found.about:
+        files = {slide_id: CohortSlide(features.whole, slide_id).file for slide_id in features.all_ids}
+        fits = {slide_id: found.fit_for_content(file) for slide_id, file in files.items() if file}
+    else:  # an earlier release knew them only by name
+        held_out = read_json(path.with_name(HELD_OUT_FILE))
+        if not isinstance(held_out, dict) and any(is_drawn(features, slide_id) for slide_id in features.all_ids):
+            raise RunError(
+                f"{path} does not say which slides it learned from, and the drawn ones here may be among them.",
+                f"Copy its {HELD_OUT_FILE} beside it, or make the map again with --learn.",
+            )
+        named = replace(found, held_out=held_out if isinstance(held_out, dict) else {})
+        fits = {slide_id: named.fit_for(slide_id, patient_of.get(slide_id, "")) for slide_id in features.all_ids}
+    slides = {slide_id: fit for slide_id, fit in fits.items() if fit}
+    return {"slides": slides, "patients": {folded(patient_of.get(name, name)): fit for name, fit in slides.items()}}
 
 
 def _taken(name: str) -> RunError:

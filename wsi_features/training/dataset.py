@@ -1,9 +1,10 @@
 """A folder of features as a PyTorch dataset of bags."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,12 +16,22 @@ from wsi_features.cohort.feature_sets import describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError
-from wsi_features.options.declaring import build, home_expanded, takes
+from wsi_features.options.declaring import build, home_expanded, options_of, takes
+from wsi_features.options.learning import Design, Question
 from wsi_features.options.reading import Reading
-from wsi_features.tables.cells import folded, is_blank
+from wsi_features.tables.cells import folded, is_blank, title_key
 from wsi_features.tables.labels import Labels, read_column
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from wsi_features.training.study import Study
+
 _warn = warner(log_event)
+_OF_A_STUDY = (
+    *("time", "event", "since", "relabel", "task", "positive"),
+    *("per_slide", "folds", "hold_out_by", "fold_column", "test_on", "seed"),
+)
 
 
 class BagDataset(Dataset[dict[str, Any]]):
@@ -32,9 +43,13 @@ class BagDataset(Dataset[dict[str, Any]]):
     With `by`, such as "case_id", the slides that share its value form one bag, and `bags` lists each one's.
     Slides of unlike kinds, such as two stains, share a bag only if `pool` names their column.
     With `max_patches`, a larger bag gives a new random subset each time. `left_out` says why a slide is not here.
+
+    With `training`, the folder of one, the bags are that training's patients, each with its outcome and its `fold`.
+    So they are with any of `train`'s options for the outcome or the folds, such as `time`, `event`, `folds` or `seed`.
+    For survival, a bag has `time` and `event`. See `splits` and `table`.
     """
 
-    @takes(Reading)
+    @takes(Reading, Question, Design, without=options_of(Question, Design).keys() - set(_OF_A_STUDY))
     def __init__(
         self,
         out: str | os.PathLike[str],
@@ -46,6 +61,7 @@ class BagDataset(Dataset[dict[str, Any]]):
         classes: Sequence[object] | None = None,
         by: str | None = None,
         pool: str | Sequence[str] = (),
+        training: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         if max_patches is not None and max_patches < 1:
@@ -54,7 +70,72 @@ class BagDataset(Dataset[dict[str, Any]]):
             raise RunError(
                 "classes is a list of the values of label, in order.", "Give both, as in classes=['a', 'b']."
             )
-        cohort = Cohort(home_expanded(out), build(Reading, options), log_event)
+        self._max_patches = max_patches
+        self._study: Study | None = None
+        self._values: dict[str, dict[str, Any]] = {}  # by key of an item, and then by bag
+        of_a_study = [name for name in _OF_A_STUDY if options.get(name) is not None]
+        if training is None and not of_a_study:
+            self._take_slides(
+                home_expanded(out),
+                encoder,
+                options,
+                label=label,
+                slide_ids=slide_ids,
+                classes=classes,
+                by=by,
+                pool=pool,
+            )
+            return
+        if slide_ids is not None or by not in (None, "case_id"):
+            raise RunError(
+                "With folds or times, the bags are a study's patients, so slide_ids and by do not apply.",
+                "Choose patients with where, and name their column with patient_column.",
+            )
+        from wsi_features.training import shared_study  # plain bags need none of the training's libraries
+
+        if training is None:
+            asked = {**options, "label": label, "classes": classes and list(map(str, classes)), "pool": pool}
+            self._take_study(shared_study.study_of_options(home_expanded(out), encoder, asked))
+        elif of_a_study or classes:
+            raise RunError("The training gives the outcome and the folds.", f"Leave out {[*of_a_study, 'classes'][0]}.")
+        else:
+            study = shared_study.study_of_training(home_expanded(out), encoder, home_expanded(training), options)
+            if label and title_key(label) != title_key(study.question.name):
+                raise RunError(f"{training} was trained for {study.question.name}.", "Leave out label.")
+            self._take_study(study)
+
+    def _take_study(self, study: "Study") -> None:
+        cases = study.cases
+        target = study.target
+        assert study.folds
+        columns = {"fold": study.folds.assigned[0], "label": target.values}
+        if target.task == "survival":
+            columns |= {"time": target.values, "event": target.events}
+        self._study = study
+        self._values = {key: dict(zip(cases.ids, values.tolist(), strict=True)) for key, values in columns.items()}
+        self.classes = target.classes or None
+        self.bags = dict(zip(cases.ids, cases.slides, strict=True))
+        self.slide_ids = cases.slide_ids
+        self.left_out = {item.slide_id: item.reason for item in cases.all_left_out}
+        (self._files,) = cases.files.values()
+        self._names = list(self.bags)
+        self._is_grouped = not cases.per_slide
+        if cases.all_left_out:
+            _warn(describe_left_out(cases.all_left_out))
+
+    def _take_slides(
+        self,
+        out: Path,
+        encoder: str | None,
+        options: dict[str, Any],
+        *,
+        label: str | None,
+        slide_ids: Collection[str] | None,
+        classes: Sequence[object] | None,
+        by: str | None,
+        pool: str | Sequence[str],
+    ) -> None:
+        cohort = Cohort(out, build(Reading, options), log_event)
         features = cohort.feature_set(encoder)
         if unknown := set(slide_ids or ()) - set(features.slide_ids) - set(cohort.listed_ids):
             raise RunError(
@@ -71,8 +152,7 @@ class BagDataset(Dataset[dict[str, Any]]):
         found = usable([features], groups)
         found.left_out.extend(without_group)
         self.classes = labels.classes
-        self.bags: dict[str, list[str]] = {}
-        self._labels: dict[str, float] = {}
+        self.bags = {}
         for name, slides in found.groups.items():
             values = {labels.values[slide_id] for slide_id in slides if slide_id in labels.values}
             if len(values) > 1:
@@ -83,17 +163,41 @@ class BagDataset(Dataset[dict[str, Any]]):
             else:
                 self.bags[name] = slides
                 if values:
-                    self._labels[name] = values.pop()
+                    self._values.setdefault("label", {})[name] = values.pop()
         self.slide_ids = [slide_id for slides in self.bags.values() for slide_id in slides]
         self.left_out = {item.slide_id: item.reason for item in [*by_criteria, *found.left_out]}
         self._files = found.files[features]
         self._names = list(self.bags)
-        self._by = by
-        self._max_patches = max_patches
+        self._is_grouped = bool(by)
         if labels.warning:
             _warn(labels.warning)
         if found.left_out:
             _warn(describe_left_out(found.left_out))
+
+    def splits(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Yield for each fold the indices of the bags to train on, and of those to test."""
+        numbers = self._required_study().fold_numbers[0]
+        for number in range(numbers.max() + 1):
+            yield np.flatnonzero(numbers != number).tolist(), np.flatnonzero(numbers == number).tolist()
+
+    def table(self) -> "pd.DataFrame":
+        """Make a row for each tested bag, under its index. With your model's answers added, it suits `evaluate`."""
+        import pandas as pd
+
+        study = self._required_study()
+        target = study.target
+        table = pd.DataFrame({"case_id": study.cases.patients, "fold": list(self._values["fold"].values())})
+        if study.cases.per_slide:
+            table["slide_id"] = study.cases.ids
+        table["label"] = np.array(target.classes)[target.values] if target.classes else target.values
+        if target.task == "survival":
+            table["event"] = target.events.astype(int)
+        return table[study.is_scored].copy()
+
+    def _required_study(self) -> "Study":
+        if self._study is None:
+            raise RunError("These bags have no folds.", "Give training=FOLDER, or folds=5.")
+        return self._study
 
     def __len__(self) -> int:
         return len(self._names)
@@ -109,13 +213,13 @@ class BagDataset(Dataset[dict[str, Any]]):
             "features": _joined([file.mapped(0, file.count) for file in files]),
             "coords": _joined([file.coords() for file in files]),
         }
-        if self._by:
+        if self._is_grouped:
             tensors["slide"] = torch.repeat_interleave(torch.tensor(counts))
         if is_sampled:
             rows = torch.randperm(sum(counts))[: self._max_patches].sort().values
             tensors = {key: values[rows] for key, values in tensors.items()}
         item = {"slide_id": name, **tensors, "features": tensors["features"].float()}
-        return item | {"label": self._labels[name]} if self._labels else item
+        return item | {key: values[name] for key, values in self._values.items()}
 
     @staticmethod
     def collate(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -130,7 +234,12 @@ class BagDataset(Dataset[dict[str, Any]]):
             "mask": torch.arange(int(lengths.max())) < lengths[:, None],
             "slide_id": [item["slide_id"] for item in items],
         }
-        return batch | {"label": torch.tensor([item["label"] for item in items])} if "label" in items[0] else batch
+        if "fold" in items[0]:
+            batch["fold"] = [item["fold"] for item in items]
+        for name in ("label", "time", "event"):
+            if name in items[0]:
+                batch[name] = torch.tensor([item[name] for item in items])
+        return batch
 
 
 def _joined(arrays: list[np.ndarray]) -> torch.Tensor:

@@ -1,0 +1,135 @@
+"""What a second training may do to a folder: add models to its study, and nothing else without --overwrite."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from wsi_features.cohort.reader import Cohort
+from wsi_features.errors import RunError
+from wsi_features.options.learning import Design, Selection
+from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
+from wsi_features.training.models import model_called
+from wsi_features.training.trained import NO_ENCODER, read_trained
+
+Record = dict[str, Any]  # what training.json says of one model on one set of features
+OVERWRITE = "Give --to a new folder, or replace it with --overwrite."
+_OF_THE_STUDY = {"positive": "positive class", "is_ordered": "order of classes", "per_slide": "bags"}
+
+
+class AnotherStudy(RunError):
+    """The folder holds results that this training would replace."""
+
+
+def inherited_options(
+    folders: Iterable[ModelFolder], cohort: Cohort, selection: Selection, design: Design
+) -> dict[str, Any]:
+    """Widen a command's options, so that it also asks for the models and groups that the folders hold."""
+    records: list[Record] = []
+    subgroups: list[str] = []
+    sites: list[str] = []
+    for folder in folders:
+        if folder.holds_models:
+            stored = folder.read_training()
+            records += _finished(folder, stored["arms"])
+            subgroups += stored["subgroups"]
+            sites += stored["sites"]
+    if not records:
+        return {}
+    settings = {name: value for record in records for name, value in record["settings"].items()}
+    plain = [record for record in records if record["encoder"] != NO_ENCODER and "+" not in record["model"]]
+    options: dict[str, Any] = {
+        "model": list(dict.fromkeys([*(record["model"] for record in plain), *design.model])),
+        "subgroup": _with_earlier(subgroups, selection.subgroup, cohort),
+        "site": _with_earlier(sites, selection.site, cohort),
+    }
+    if not design.covariate:
+        options["covariate"] = [item["column"] for item in settings.get("covariates", ())]
+    uses_patches = [model_called(name).uses_patches for name in design.model]
+    if not any(uses_patches) and design.epochs is None:
+        options["epochs"] = settings.get("epochs")
+    if all(uses_patches) and design.vectors is None:
+        options["vectors"] = settings.get("vectors")
+    if selection.encoder:
+        named = {features.label for features in cohort.feature_sets(selection.encoder)}
+        earlier = {record["encoder"] for record in plain} - named
+        others = [features.label for features in cohort.feature_sets() if features.label in earlier]
+        options["encoder"] = [*others, *selection.encoder]
+    return options
+
+
+def why_another_study(folder: ModelFolder, training: Mapping[str, Any]) -> str | None:
+    """Say what the folder holds that this training would replace or drop, if anything."""
+    if not folder.holds_models:
+        return None
+    stored = folder.read_training()
+    study = training["study"]
+    changed = [name for name in study | stored["study"] if stored["study"].get(name) != study.get(name)]
+    if stored["format_version"] > 1:
+        changed += [words for name, words in _OF_THE_STUDY.items() if stored[name] != training[name]]
+    if changed:
+        return f"{folder.root} holds another training: its {', '.join(changed)} differ."
+    planned = {key_of(record): record for record in training["arms"]}
+    for old in _finished(folder, stored["arms"]):
+        holds = f"{folder.root} holds {old['encoder']}, {old['model']}"
+        if key_of(old) not in planned:
+            return f"{holds}, which this training would drop."
+        if changed := _differences(old, planned[key_of(old)]):
+            return f"{holds} with other {' and '.join(changed)}."
+    return None
+
+
+def current_models(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
+    """List those of the planned models whose saved folds still count."""
+    with suppress(RunError):
+        stamps = {record["stamp"] for record in folder.read_training()["arms"]}
+        return [record for record in records if record["stamp"] in stamps]
+    return []
+
+
+def without_ranges(covariates: Iterable[Mapping[str, Any]]) -> list[Record]:
+    """Keep what decides a model of covariates. Earlier releases recorded nothing else of them."""
+    return [{"column": item["column"], "classes": item["classes"]} for item in covariates]
+
+
+def key_of(record: Mapping[str, Any]) -> tuple[str, str]:
+    return record["encoder"], record["model"]
+
+
+def _with_earlier(earlier: Collection[str], given: Sequence[str], cohort: Cohort) -> list[str]:
+    if missing := [name for name in earlier if not cohort.table.find_title(name) and ":" not in name]:
+        raise AnotherStudy(
+            f"The folder's training has results by the column {missing[0]!r}, which these tables lack.",
+            "Give the --csv and --clinical that it had, or replace it with --overwrite.",
+        )
+    return list({cohort.table.find_title(name) or name: name for name in [*earlier, *given]}.values())
+
+
+def _finished(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
+    """List the models that are in the model's file, or have all their folds."""
+    saved = set()
+    with suppress(RunError):
+        saved = {key_of(arm.record) for arm in read_trained(folder.root / MODEL_FILE).arms}
+    return [
+        record
+        for record in records
+        if key_of(record) in saved
+        or all(folder.fold(*key_of(record), number).exists() for number in range(record["fold_count"]))
+    ]
+
+
+def _differences(old: Record, new: Record) -> list[str]:
+    before = _settings(old)
+    after = _settings(new)
+    changed = [name for name in before if before[name] != after.get(name)]
+    if changed or old["stamp"] == new["stamp"]:
+        return changed
+    return ["values of its covariates" if old["encoder"] == NO_ENCODER else "features"]
+
+
+def _settings(record: Record) -> Record:
+    covariates = without_ranges(record["settings"].get("covariates", ()))
+    return record["settings"] | {
+        "covariates": covariates,
+        "recipe": record.get("recipe"),
+        "repeats": record["fold_count"],
+    }
