@@ -7,20 +7,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from wsi_features.cohort.feature_sets import files_of
 from wsi_features.cohort.foreign.feature_set import foreign_sets
 from wsi_features.cohort.likeness import is_public, last_name
+from wsi_features.cohort.reader import Cohort
 from wsi_features.encoders.catalogue.names import folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.slide.methods import methods
-from wsi_features.errors import RunError
+from wsi_features.errors import RunError, UnitError
 from wsi_features.job import Job
 from wsi_features.options.declaring import flag
 from wsi_features.options.extracting import POOLINGS, SEGMENTERS, SHARD_RECORDS, location
 from wsi_features.remote.address import Access, Address
-from wsi_features.slides.lists.entries import is_one_slide
+from wsi_features.slides.lists.entries import Entry, is_one_slide
 from wsi_features.slides.lists.finding import SlideFinder
+from wsi_features.slides.readers.storage.files import slide_fingerprint
+from wsi_features.slides.readers.storage.names import PICTURE_SUFFIXES, suffix_of
+from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.feature_files import read_header
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
+from wsi_features.training.answer_log import AnswerLog
+from wsi_features.training.answering import in_answering_order
 from wsi_features.training.trained import NO_ENCODER, Trained
 
 FEATURES = "features"  # the folder for them, inside that of the prediction
@@ -31,8 +39,9 @@ _PASSED_ON = (
 Options = dict[str, Any]
 
 
-def slide_inputs(given: Sequence[str]) -> Options | None:
+def slide_inputs(given: Sequence[str], trained: Trained) -> Options | None:
     """Return extract's options for these inputs, or None if they are one folder of features."""
+    can_extract = all("recipe" in record for record in trained.feature_records)
     if not given:
         raise RunError("Nothing is named to predict for.", "Give slides, a folder, a list or a folder of features.")
     places = list(map(location, given))
@@ -41,26 +50,92 @@ def slide_inputs(given: Sequence[str]) -> Options | None:
     if len(places) == 1 and not is_one_slide(only := places[0]):
         if isinstance(only, Path) and only.is_file():
             return {"csv": only}
-        return None if isinstance(only, Path) and _holds_features(only) else {"slides": given[0]}
+        return None if isinstance(only, Path) and _means_features(only, can_extract) else {"slides": given[0]}
     files = []
     for text, place in zip(given, places, strict=True):
         if isinstance(place, Address) or is_one_slide(place):
             files.append(text)
-        elif place.is_dir() and not _holds_features(place):
+        elif place.is_dir() and not _means_features(place, can_extract):
             files += [str(path) for _, path in SlideFinder([place], Access()).everything()]
         else:
             raise RunError(f"{place} is no slide, and no folder of slides.", "Give a list or features alone.")
     return {"files": tuple(files)}
 
 
-def _holds_features(root: Path) -> bool:
+def _means_features(root: Path, can_extract: bool) -> bool:
+    """A folder of slides stays one, whatever features lie below it, since those may lack some of the slides."""
     out = OutputFolder(root)
     if out.grids() or any(out.encoders()) or (root / "recipe.json").exists() or (root / SHARD_RECORDS).exists():
         return True
+    if can_extract and _holds_slides(root):
+        return False
     try:
         return bool(foreign_sets(root, lambda _: None))
     except RunError:
         return False
+
+
+def _holds_slides(root: Path) -> bool:
+    """Other tools keep pictures of masks and thumbnails in folders beside their features. Those are no slides."""
+    slides = (path for _, path in SlideFinder([root], Access()).everything())
+    return any(path.parent == root or not suffix_of(path.name, PICTURE_SUFFIXES) for path in slides)
+
+
+def require_same_files(root: Path, listed: Sequence[Entry], log: AnswerLog, *, replaces: bool) -> None:
+    """Keep a new slide under an old file's name from taking that slide's answer, or its patient's name and columns."""
+    answered = log.by_slide
+    tables = [CohortTable(out) for out in _grids(root)]
+    changed = []
+    for entry in listed:
+        row = next((table.rows[entry.id] for table in tables if entry.id in table.rows), None)
+        if not entry.slide or not (row or entry.id in answered):
+            continue
+        try:
+            now = slide_fingerprint(entry.slide, entry.scene or (row.scene if row else None))
+        except (UnitError, OSError):  # extracting it will say what is wrong
+            continue
+        earlier = _extracted_from(root, entry.id)
+        if not replaces:
+            log.require_same_slides({entry.id: [now[:16]]})
+        if entry.id in answered:
+            earlier.update(answered[entry.id].slides[entry.id])
+        if now[:16] not in earlier:
+            changed.append(entry.id)
+    for table in tables:
+        if not table.rows.keys().isdisjoint(changed):
+            table.forget(changed)
+
+
+def mark_damaged(root: Path, slide_ids: Sequence[str]) -> None:
+    """Have the extraction make again those features whose values are damaged, which only reading them shows."""
+    if not any(any(out.encoders()) for out in _grids(root)):
+        return
+    for features in Cohort(root, keep_excluded=True).whole_sets:
+        for slide_id, (file,) in files_of([features], slide_ids)[0].items():
+            try:
+                file.check()
+                file.places()
+            except UnitError as error:
+                features.folder.mark_faulty(slide_id, error.cause)
+
+
+def _grids(root: Path) -> list[OutputFolder]:
+    out = OutputFolder(root)
+    return out.grids() or [out]
+
+
+def _extracted_from(root: Path, slide_id: str) -> set[str]:
+    """Collect the short digests of the files that the slide's stored features were made from."""
+    paths = [folder.h5(slide_id) for out in _grids(root) for folder in out.encoders()]
+    headers = [read_header(path) for path in paths if path.exists()]
+    return {header.source.get("slide", "")[:16] for header in headers if header}
+
+
+def with_image_model(trained: Trained, whole: Trained) -> Trained:
+    """Add the file's first model of the image if none is chosen, since slides become a cohort by being extracted."""
+    if trained.feature_records:
+        return trained
+    return replace(trained, arms=[*trained.arms, in_answering_order(whole.arms)[0]])
 
 
 def with_encoders(trained: Trained, named: Sequence[str]) -> Trained:

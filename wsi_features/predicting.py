@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from wsi_features import from_slides
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit
@@ -22,17 +24,20 @@ from wsi_features.findings import (
     vectors_stamp,
 )
 from wsi_features.job import Job
+from wsi_features.keeping import keep_answers, write_left_out
 from wsi_features.logged import Logged
 from wsi_features.options.declaring import build, home_expanded, options_of, takes
 from wsi_features.options.extracting import Inputs, Models, Runtime, Writing
 from wsi_features.options.learning import FOR_EXTRACTING, Predicting, Selection
 from wsi_features.options.reading import Reading
-from wsi_features.pages.results.heatmaps import write_heatmaps
 from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.store.files import write_json
 from wsi_features.store.identity import digest
+from wsi_features.store.sole_writer import sole_writer
 from wsi_features.training import prediction
+from wsi_features.training.answer_log import AnswerLog, is_older
+from wsi_features.training.answering import shown_models, weights_digests
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
@@ -79,13 +84,17 @@ def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, option
     """Say why `to` does not hold this prediction's results, or return None if it does. Nothing is extracted."""
     if not ModelFolder(to).stamp.exists():
         return "It has not been run to its end."
-    trained, job = _prediction(model, inputs, to, options, None, ignore, "")
+    whole = read_trained(model)
+    try:
+        log = AnswerLog.read(ModelFolder(to), whole, renews=True)
+    except RunError as error:
+        return error.cause
+    trained, job = _prediction(whole, inputs, log, options, None, ignore, "")
     return job.study.folder.why_outdated(_prediction_stamp(job.study, trained))
 
 
 def _prediction_stamp(study: Study, trained: Trained) -> dict[str, str]:
-    models = [[arm.record["stamp"], arm.record["fold_count"]] for arm in trained.arms]
-    stamp = study.stamp() | {"models": digest(models), "options": digest(asdict(study.question))}
+    stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asdict(study.question))}
     return stamp | vectors_stamp(study, [arm.record["settings"].get("vectors") for arm in trained.arms])
 
 
@@ -97,45 +106,96 @@ def run_prediction(
     extract: Callable[[Job], None],
     emit: Emit,
     command: str,
+    *,
+    renews: bool = False,
 ) -> Findings:
-    """Predict for features, or for slides, whose features `extract` is first asked to make."""
+    """Predict for features, or for slides, whose features `extract` is first asked to make.
+
+    The answers join those that `to` holds. With `renews`, a study file asks, and replaces those that it gave before.
+    """
     recorded = Recorded(emit)
-    ModelFolder(to).require_free(ModelFolder(to).prediction)
-    trained, job = _prediction(model, inputs, to, options, extract, recorded, command)
-    stamp = _prediction_stamp(job.study, trained)
-    predictions = job.run()
-    heatmaps = write_heatmaps(predictions, recorded)
-    result, page = conclude(predictions, recorded, command)
-    write_json(job.study.folder.stamp, stamp, job.study.folder.work)
+    folder = ModelFolder(to)
+    folder.require_free(folder.prediction)
+    whole = read_trained(model)
+    with sole_writer(to):
+        log = AnswerLog.read(folder, whole, renews=renews)
+        trained, job = _prediction(whole, inputs, log, options, extract, recorded, command)
+        stamp = _prediction_stamp(job.study, trained)
+        fingerprints = job.read()
+        if not options.get("redo_changed"):
+            log.require_same_slides(fingerprints)
+        cases = job.study.cases
+        given_up = {item.slide_id for items in job.cohort.left_out.values() for item in items}
+        given_up |= {item.slide_id for item in cases.all_left_out if not item.is_fault}
+        log.require_whole(dict(zip(cases.ids, cases.slides, strict=True)), given_up)
+        predictions = job.run()
+        folder.remove([folder.stamp])
+        heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
+        order = [(arm.encoder, arm.model) for arm in predictions.arms]
+        result, page = conclude(predictions, recorded, command, pd.DataFrame(log.rows(order)))
+        write_left_out(log)
+        write_json(folder.stamp, stamp, folder.work)
     return Findings({job.study.question.name: result}, page, heatmaps=heatmaps)
 
 
 def _prediction(
-    model: Path,
+    whole: Trained,
     inputs: Sequence[str],
-    to: Path,
+    log: AnswerLog,
     options: Mapping[str, Any],
     extract: Callable[[Job], None] | None,
     emit: Emit,
     command: str,
 ) -> tuple[Trained, prediction.Prediction]:
     """Resolve a prediction. Without `extract`, slides have only the features that an earlier run made."""
+    to = log.folder.root
     predicting = build(Predicting, options)
-    trained = read_trained(model).only(predicting.model)
-    reading, selection = build(Reading, options), build(Selection, options)
-    if slides := from_slides.slide_inputs(inputs):
+    trained = whole.only(predicting.model)
+    reading = build(Reading, options)
+    selection = build(Selection, options)
+    if slides := from_slides.slide_inputs(inputs, whole):
         if "csv" in slides and reading.csv:
             raise RunError("Two lists are given.", "Leave out --csv; a table of patients goes to --clinical.")
-        trained = from_slides.with_encoders(trained, selection.encoder)
+        extracted = from_slides.with_image_model(trained, from_slides.with_encoders(whole, selection.encoder))
+        extracted = from_slides.with_encoders(extracted, selection.encoder)
+        trained = replace(trained, arms=[arm for arm in trained.arms if arm in extracted.arms])
         given = {**options, "encoder": selection.encoder, "weights": build(Models, options).weights}
-        jobs = from_slides.extraction_jobs(trained, to, slides, given, command)
+        given["redo_changed"] = True  # the slides that have an answer are compared with it before that
+        jobs = from_slides.extraction_jobs(extracted, to, slides, given, command)
         listed = find_entries(jobs[0].inputs, None, {}, lambda _: None, Access(reading.anonymous))
+        slide_ids = [entry.id for entry in listed]
+        root = to / from_slides.FEATURES
         if extract:
+            from_slides.require_same_files(root, listed, log, replaces=bool(options.get("redo_changed")))
             prediction.begin(to)
+            from_slides.mark_damaged(root, slide_ids)
             for job in jobs:
                 extract(job)
-        reading, selection = replace(reading, csv=None, id_column=None, slides=None), replace(selection, encoder=())
-        cohort = Cohort(to / from_slides.FEATURES, reading, emit, only=[entry.id for entry in listed])
+        reading = replace(reading, csv=None, id_column=None, slides=None)
+        selection = replace(selection, encoder=())
+        cohort = Cohort(root, reading, emit, only=_with_earlier_slides(slide_ids, root, reading, trained, log))
     else:
         cohort = Cohort(home_expanded(inputs[0]), reading, emit)
-    return trained, prediction.Prediction(trained, cohort, to, selection, options=predicting, emit=emit)
+    shown = shown_models(whole)
+    return trained, prediction.Prediction(trained, cohort, to, selection, options=predicting, shown=shown, emit=emit)
+
+
+def _with_earlier_slides(
+    slide_ids: list[str], root: Path, reading: Reading, trained: Trained, log: AnswerLog
+) -> list[str]:
+    """Add the other slides that these patients have been given with, so that each has one answer from all of them."""
+    if trained.about["per_slide"] or not log.answers:
+        return slide_ids
+    cohort = Cohort(root, replace(reading, where=()), keep_excluded=True)
+    prediction.recall_patients(trained, cohort)
+    patient_of = cohort.table.patient_of
+    given = set(slide_ids)
+    patients = {patient_of.get(slide_id) for slide_id in given}
+    earlier = []
+    for answer in log.answers:
+        slides = answer.slides
+        if is_older(answer):
+            slides = {name: [] for name in cohort.all_ids if patient_of[name] == answer.patient}
+        if not given.isdisjoint(slides) or any(patient_of.get(name, "") in patients for name in slides):
+            earlier += [name for name in slides if name in patient_of]
+    return list(dict.fromkeys([*slide_ids, *earlier]))

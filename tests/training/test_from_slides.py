@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,7 +14,9 @@ from safetensors.numpy import load_file, save_file
 from tests.support import extract, forge_features, model, run
 from tests.training.test_maps import write_study
 from wsi_features import WsiFeaturesError, aggregate, predict, train
+from wsi_features.from_slides import slide_inputs
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
+from wsi_features.training.trained import read_trained
 
 OWN = {"encoder": model("means"), "backend": "eager"}
 
@@ -34,7 +37,7 @@ def test_the_file_alone_takes_slides_to_the_answers_that_their_features_get(stud
     assert not any(word in described for word in ("secret", '"p1', '"s1', "held_out", "tested", ".py"))
     slides = [study / "new/s20.svs", study / "s3.svs"]
     result = run("predict", file, *slides, "--to", tmp_path / "p", "--encoder", OWN["encoder"], "--backend", "eager")
-    assert result.returncode == 0 and "s20 by means, linear: a (the probability of b" in result.stdout, result.stderr
+    assert result.returncode == 0 and "a (the probability of b" in result.stdout, result.stderr
     assert "no medical device" in result.stdout and "trained on, such as s3" in result.stderr
     assert Image.open(tmp_path / "p/heatmaps/s20.png").width > 1000
     from_slide = pd.read_csv(tmp_path / "p/predictions.csv").query("case_id == 's3'")
@@ -42,11 +45,41 @@ def test_the_file_alone_takes_slides_to_the_answers_that_their_features_get(stud
     np.testing.assert_allclose(from_slide.p_b, from_features.p_b, atol=1e-6)
 
     made = (tmp_path / "p/features/means/h5_files/s20.h5").stat().st_mtime_ns
-    for given, names in ((study / "new", ["s20", "s21"]), (study / "new/list.csv", ["p20", "p21"])):
+    for given, names in ((study / "new", ["s20", "s21", "s3"]), (study / "new/list.csv", ["p20", "p21", "s3"])):
         found = predict(file, given, tmp_path / "p", models="linear", **OWN)
-        assert found.predictions.case_id.tolist() == names and list(found.heatmaps) == ["s20", "s21"]
+        assert sorted(found.predictions.query("answer").case_id) == names and list(found.heatmaps) == ["s20", "s21"]
     assert (tmp_path / "p/features/means/h5_files/s20.h5").stat().st_mtime_ns == made
-    assert not (tmp_path / "p/heatmaps/s3.png").exists()
+    pictures = {str(path.relative_to(tmp_path / "p/heatmaps")) for path in tmp_path.glob("p/heatmaps/**/*.png")}
+    assert pictures == {"s3.png", "means/linear/s3.png", "s20.png", "s21.png"}
+
+
+def test_further_changed_and_damaged_slides(study, tmp_path):
+    def answers(given, **options):
+        found = predict(study / "model", given, tmp_path / "p", models="linear", **OWN, **options)
+        return found.predictions.set_index("case_id")
+
+    for name in ("s20", "s21"):
+        shutil.copy(study / f"new/{name}.svs", tmp_path)
+        (tmp_path / "list.csv").write_text(f"slide_id,case_id\n{name},anna\n")
+        table = answers(tmp_path / "list.csv")
+    assert table.slides.to_dict() == {"anna": "s20; s21"}
+
+    with h5py.File(tmp_path / "p/features/means/h5_files/s21.h5", "r+") as h5:
+        h5["features"][0, 0] += 1
+    assert answers(tmp_path / "list.csv").p_b.to_dict() == table.p_b.to_dict()
+
+    shutil.copy(study / "s0.svs", tmp_path / "s21.svs")
+    with pytest.raises(WsiFeaturesError, match="answer for anna, from another slide"):
+        answers(tmp_path / "s21.svs")
+    table = answers(tmp_path / "s21.svs", redo_changed=True)
+    assert table.slides.to_dict() == {"anna": "s20", "s21": "s21"}
+    assert table.fitted.to_dict() == {"anna": False, "s21": True}
+
+
+def test_a_folder_of_slides_is_not_taken_for_the_features_below_it(study):
+    trained = read_trained(study / "model")
+    assert slide_inputs([str(study)], trained) == {"slides": str(study)}
+    assert slide_inputs([str(study / "out")], trained) is None
 
 
 def test_a_file_never_causes_code_to_run(study, tmp_path):

@@ -18,7 +18,7 @@ from wsi_features.cohort.slide import CohortSlide, rows_at
 from wsi_features.cohort.vectors.reading import current_arrays
 from wsi_features.errors import RunError
 from wsi_features.store import older_folders
-from wsi_features.store.files import publish
+from wsi_features.store.files import publish, read_json
 from wsi_features.store.hdf5 import attributes_of, open_h5
 
 Attention = dict[str, np.ndarray]  # `attention` and `coords`, and `scores` where the weights may underflow
@@ -69,11 +69,21 @@ def attention_of(cohort: Cohort, slide: CohortSlide, models: Mapping[str, Path])
     for name, model in models.items():
         # The model may have been trained on the folder of all grids, or on that of one.
         for label in dict.fromkeys([features.label, features.name, f"{features.out.root.name}/{features.name}"]):
-            path = model / "attention" / label / f"{slide.id}.h5"
-            if path.exists() and (arrays := read_attention(path, model, slide.id, file)):
-                found[f"{name} (model)" if name in found else name] = arrays
+            folder = model / "attention" / label
+            for part in ("", *_further_models(model)):
+                path = folder / part / f"{slide.id}.h5"
+                if path.exists() and (arrays := read_attention(path, model, slide.id, file)):
+                    found[f"{name} ({part or 'model'})" if part or name in found else name] = arrays
+            if folder.is_dir():
                 break
     return {name: _spread(arrays, slide.places[0]) for name, arrays in found.items() if "coords" in arrays}
+
+
+def _further_models(folder: Path) -> list[str]:
+    """Name the models of a prediction, which may each have a folder below their encoder's."""
+    stored = read_json(folder / "prediction.json")
+    arms = stored.get("arms", []) if isinstance(stored, dict) else []
+    return list(dict.fromkeys(arm["model"] for arm in arms))
 
 
 def _spread(arrays: Attention, coords: np.ndarray) -> Attention:

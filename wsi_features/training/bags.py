@@ -141,6 +141,10 @@ def duplicates(cases: Cases, moments: SlideMoments) -> list[LeftOut]:
     return [LeftOut(other, f"It is a duplicate of {first}.") for first, other in pairs]
 
 
+def fingerprints_of(file: FeatureFile) -> list[str]:
+    return _moments(file).fingerprints
+
+
 def _moments(file: FeatureFile) -> Moments:
     origin, total, squares = np.empty(0), np.zeros(file.width), np.zeros(file.width)
     with np.errstate(all="ignore"):

@@ -27,7 +27,7 @@ def describe_covariates(
     measured: Collection[str],
     warn: Warn,
 ) -> list[dict[str, Any]]:
-    """Find each covariate's column, and its classes if it holds text. None may be the outcome, or a copy of it.
+    """Find each covariate's column, and its classes or its range. None may be the outcome, or a copy of it.
 
     The `measured` columns come from the image, so they are no copy however well they tell the outcome.
     """
@@ -43,6 +43,9 @@ def describe_covariates(
         if title not in measured and _is_copy(cases.by_bag(title, labels.values), bool(labels.classes), target):
             raise RunError(f"{title} is a copy of what is predicted, so it cannot be a covariate.", "Leave it out.")
         described.append({"column": title, "classes": labels.classes})
+        if not labels.classes and title not in measured:
+            numbers = set(map(float, labels.values.values()))
+            described[-1] |= {"low": min(numbers), "high": max(numbers), "is_two_valued": len(numbers) == 2}
     return described
 
 
@@ -66,7 +69,7 @@ def _is_copy(by_bag: Mapping[int, float], is_text: bool, target: Target) -> bool
 
 
 def read_covariates(cases: Candidates, described: Sequence[Mapping[str, Any]], warn: Warn) -> np.ndarray | None:
-    """Make a column for each number and for each class, with NaN where a bag has no value or an unknown class."""
+    """Make a column for each number and for each class, with NaN where a training bag has no value."""
     columns = []
     for covariate in described:
         title = cases.table.title(covariate["column"])
@@ -77,10 +80,8 @@ def read_covariates(cases: Candidates, described: Sequence[Mapping[str, Any]], w
             values: Mapping[str, float] = {
                 name: numbers[value_key(cell)] for name, cell in cells.items() if value_key(cell) in numbers
             }
-        elif (labels := read_labels(title, cells, None, warn)).classes:
-            raise RunError(f"The covariate {title} holds {labels.classes[0]!r}.", "In training it held numbers.")
         else:
-            values = labels.values
+            values = read_labels(title, cells, None, warn).values
         by_bag = cases.by_bag(title, values)
         column = np.array([by_bag.get(bag, np.nan) for bag in range(len(cases))], float)[:, None]
         columns.append(np.where(np.isnan(column), np.nan, column == np.arange(len(classes))) if classes else column)

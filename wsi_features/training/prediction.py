@@ -1,6 +1,6 @@
 """Applying all of a training's folds to another cohort."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,99 +8,176 @@ import numpy as np
 
 from wsi_features.cohort.derived import record_use
 from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.likeness import match_features
+from wsi_features.cohort.likeness import match_features, unstated
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, Note, stepping, warner
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Predicting, Selection
 from wsi_features.store.files import write_json
-from wsi_features.tables.cells import folded, title_key
+from wsi_features.tables.cells import title_key
+from wsi_features.training.answering import Name, in_answering_order, name_of
 from wsi_features.training.bags import FeatureBags, SlideMoments, read_through, slide_vectors
 from wsi_features.training.cases import Cases
+from wsi_features.training.fitted import fitted_by_content, fitted_by_id, fitted_warnings
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.calibration import as_evidence
 from wsi_features.training.models.protocol import Answer, Inputs, State
 from wsi_features.training.novelty import relative_distances
+from wsi_features.training.outcomes import outcome_columns
 from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER, Trained, TrainedArm
 
+_FAR_UNLIKE = 3  # times the limit of `distance`; another encoder's features lie much further than another hospital's
+
 
 class Prediction:
-    """A trained model, and the study that it is to be applied to."""
+    """A trained model, and the study that it is to be applied to.
+
+    `trained` holds the models that are applied, and `shown` names those whose attention lies where the exports look.
+    """
 
     def __init__(
-        self, trained: Trained, cohort: Cohort, to: Path, selection: Selection, *, options: Predicting, emit: Emit
+        self,
+        trained: Trained,
+        cohort: Cohort,
+        to: Path,
+        selection: Selection,
+        *,
+        options: Predicting,
+        shown: Collection[Name],
+        emit: Emit,
     ) -> None:
-        _recall_patients(trained, cohort)
+        recall_patients(trained, cohort)
         self._trained = trained
+        self._options = options
+        self._shown = shown
         self._emit = emit
+        self.cohort = cohort
         self._sets = _matched_sets(trained, cohort, selection, emit)
-        self._resolver = Resolver(cohort, list(dict.fromkeys(self._sets.values())), selection, to, warner(emit))
+        self._resolver = Resolver(cohort, list(dict.fromkeys(self._sets.values())), selection, to)
         asked = trained.question
         event = asked.event and (options.event or asked.event)
         self._question = replace(asked, relabel=(*options.relabel, *asked.relabel), event=event)
-        self.study = self._resolver.prediction(trained, self._question)
+        self._by_id = set() if options.new_patients else fitted_by_id(trained, cohort.table.patient_of)
+        self._fitted: set[str] = set()
+        self._moments: SlideMoments = {}
+        self.study = self._resolver.prediction(trained, self._question, self._by_id)
+
+    @property
+    def has_outcomes(self) -> bool:
+        table = self.cohort.table
+        return all(map(table.find_title, outcome_columns(table, self._question)))
+
+    def read(self) -> dict[str, list[str]]:
+        """Read every value, which settles the study, and return each slide's fingerprints. Nothing is written."""
+        warn = warner(self._emit)
+        cases = self.study.cases
+        damaged = read_through(cases, self._moments, self._emit)
+        by_content = fitted_by_content(self._trained, cases, self.cohort.table.patient_of, self._moments)
+        by_id = self._by_id & set(cases.patients)
+        self._fitted = self._by_id | by_content
+        resolver = replace(self._resolver, unusable={NO_FEATURES: damaged}, warn=warn)
+        self.study = resolver.prediction(self._trained, self._question, self._fitted)
+        announce(self.study, self._emit)
+        for text in fitted_warnings(by_id, by_content):
+            warn(text)
+        sets = self.study.cases.files
+        return {
+            slide_id: [text for features in sets for text in self._moments[features, slide_id].fingerprints]
+            for slide_id in self.study.cases.slide_ids
+        }
 
     def run(self) -> Predictions:
+        """Apply the models, after `read`. The one that gives the answer comes first."""
         study = self.study
-        study.folder.require_free(study.folder.prediction)
-        moments: SlideMoments = {}
-        if damaged := read_through(study.cases, moments, self._emit):
-            resolver = replace(self._resolver, unusable={NO_FEATURES: damaged}, warn=lambda _: None)
-            study = resolver.prediction(self._trained, self._question)
-        announce(study, self._emit)
-        return _predict(self._trained, study, self._resolver.cohort, self._sets, moments=moments, emit=self._emit)
+        every_bags = {
+            name: FeatureBags(features, study.cases, self._moments)
+            for name, features in self._sets.items()
+            if name != NO_ENCODER
+        }
+        planned = dict(_planned(self._trained.arms, self.cohort, study, every_bags, self._emit))
+        ordered = in_answering_order(list(planned), self._options.model)
+        self._require_answer(ordered)
+        distances = {arm: _distances(arm, every_bags.get(arm.record["encoder"])) for arm in planned}
+        for arm, found in distances.items():
+            if found is not None:
+                self._require_like_values(arm, found)
+        begin(study.folder.root)
+        record_use(self._sets.values(), study.folder.root)
+        outputs: dict[str, dict[str, np.ndarray]] = {}  # by encoder and model, each (folds, bags, outputs)
+        for arm, inputs in planned.items():
+            encoder, model = name_of(arm)
+            parts = outputs.get(NO_ENCODER, {}) | outputs.setdefault(encoder, {})
+            count = len(study.cases)
+            bag_numbers = stepping(self._emit, f"Predicting with {encoder}, {model}", range(count), count)
+            kept_in = "" if (encoder, model) in self._shown else model
+            outputs[encoder][model] = _apply(arm, inputs, parts, bag_numbers, study=study, kept_in=kept_in)
+        arms = [
+            self._result(arm, outputs[arm.record["encoder"]][arm.record["model"]], planned[arm].bags, distances[arm])
+            for arm in ordered
+        ]
+        _warn_of_unlike(arms, study.cases, self._emit)
+        return Predictions(study, arms)
 
-
-def _predict(
-    trained: Trained, study: Study, cohort: Cohort, sets: Mapping[str, FeatureSet], *, moments: SlideMoments, emit: Emit
-) -> Predictions:
-    folder = study.folder
-    cases = study.cases
-    target = study.target
-    warn = warner(emit)
-    every_bags = {name: FeatureBags(features, cases, moments) for name, features in sets.items()}
-    for text in _seen_in_training(trained, cases, list(every_bags.values())):
-        warn(text)
-    planned = list(_planned(trained.arms, cohort, study, every_bags, emit))
-    folder.clear()
-    write_json(
-        folder.prediction, {"format_version": FORMAT_VERSION, "arms": [arm.record for arm, _ in planned]}, folder.work
-    )
-    record_use(sets.values(), folder.root)
-    arms, outputs = [], dict[str, dict[str, np.ndarray]]()  # by encoder and model, each (folds, bags, outputs)
-    for arm, inputs in planned:
-        encoder, bags = arm.record["encoder"], every_bags.get(arm.record["encoder"])
-        parts = outputs.get(NO_ENCODER, {}) | outputs.setdefault(encoder, {})
-        others = [other.record for other, _ in planned if other is not arm and other.record["encoder"] == encoder]
-        shown = None if any(model_called(record["model"]).uses_patches for record in others) else bags
-        bag_numbers = stepping(emit, f"Predicting with {encoder}, {arm.record['model']}", range(len(cases)), len(cases))
-        own = _apply(arm, inputs, parts, bag_numbers, target=target, shown=shown, folder=folder)
-        outputs[encoder][arm.record["model"]] = own
-        predictions = np.mean([target.predictions(fold) for fold in own], axis=0)
-        thresholds = np.full((1, len(cases)), trained.threshold(arm))
-        record = {**arm.record, "encoder": bags.features.label if bags else encoder}
-        arms.append(
-            Arm(
-                record=record,
-                bags=bags,
-                predictions=predictions[None],
-                thresholds=thresholds,
-                distances=_distances(arm, bags),
-            )
+    def _result(
+        self, arm: TrainedArm, outputs: np.ndarray, bags: FeatureBags | None, distances: np.ndarray | None
+    ) -> Arm:
+        study = self.study
+        predictions = np.mean([study.target.predictions(fold) for fold in outputs], axis=0)
+        if arm.record["settings"].get("covariates"):
+            predictions[_lacks_covariate(study)] = np.nan
+        return Arm(
+            record=arm.record,
+            bags=bags,
+            predictions=predictions[None],
+            thresholds=np.full((1, len(study.cases)), self._trained.threshold(arm)),
+            priors=self._trained.priors(arm, len(study.cases)),
+            distances=distances,
+            fitted=np.array([patient in self._fitted for patient in study.cases.patients]),
         )
-    for encoder, result in {result.encoder: result for result in arms}.items():
-        if unlike := [name for bag, name in enumerate(cases.ids) if result.is_unlike(bag)]:
-            warn(
+
+    def _require_answer(self, ordered: Sequence[TrainedArm]) -> None:
+        """Refuse if a model that --model asks for lacks its covariates for everyone."""
+        applied = {arm.record["model"] for arm in ordered}
+        columns = " and ".join(covariate["column"] for covariate in self._trained.covariates)
+        for model in self._options.model:
+            if model not in applied:
+                raise RunError(
+                    f"The model {model} needs {columns}, which no {self.study.cases.noun} has.",
+                    "Give them with --clinical, or choose a model of the image alone with --model.",
+                )
+
+    def _require_like_values(self, arm: TrainedArm, distances: np.ndarray) -> None:
+        """Where the files do not say how the features were made, their values must show that they suit the model."""
+        features = self._sets[arm.record["encoder"]]
+        if self._options.same_features or np.median(distances) <= _FAR_UNLIKE:
+            return
+        if unknown := unstated(arm.record, features):
+            raise RunError(
+                f"The values of {features.label} are far from those that the model was trained on, and nothing shows "
+                f"that they have the same {unknown}.",
+                "Make the features as in training. If they are made so, add --same-features.",
+            )
+
+
+def _lacks_covariate(study: Study) -> np.ndarray:
+    if study.covariate_values is None:
+        return np.ones(len(study.cases), bool)
+    return np.isnan(study.covariate_values).any(axis=1)
+
+
+def _warn_of_unlike(arms: Sequence[Arm], cases: Cases, emit: Emit) -> None:
+    for encoder, arm in {arm.encoder: arm for arm in arms}.items():
+        if unlike := [name for bag, name in enumerate(cases.ids) if arm.is_unlike(bag)]:
+            warner(emit)(
                 f"By {encoder}, {len(unlike):,} of {len(cases):,} {cases.noun}(s) are unlike the training slides, such "
                 f"as {unlike[0]}. Check their organ, stain and scale; predictions.csv flags each."
             )
-    return Predictions(study, arms)
 
 
 def begin(to: Path) -> None:
@@ -111,7 +188,7 @@ def begin(to: Path) -> None:
         write_json(folder.prediction, {"format_version": FORMAT_VERSION, "arms": []}, folder.work)
 
 
-def _recall_patients(trained: Trained, cohort: Cohort) -> None:
+def recall_patients(trained: Trained, cohort: Cohort) -> None:
     """Look for the patients where the training found them, unless this cohort has its own way to name them."""
     if cohort.options.patient_column or cohort.options.patient_pattern:
         return
@@ -180,7 +257,7 @@ def _planned(
     for arm in sorted(arms, key=lambda arm: "+" in arm.record["model"]):
         settings, bags = arm.record["settings"], every_bags.get(arm.record["encoder"])
         described = settings.get("covariates", ())
-        if described and described != study.covariates:
+        if described and (described != study.covariates or _lacks_covariate(study).all()):
             continue
         if arm.record["encoder"] == NO_ENCODER:
             yield arm, Inputs(covariates=study.covariate_values)
@@ -195,26 +272,28 @@ def _apply(
     parts: Mapping[str, np.ndarray],
     bag_numbers: Iterable[int],
     *,
-    target: Target,
-    shown: FeatureBags | None,
-    folder: ModelFolder,
+    study: Study,
+    kept_in: str,
 ) -> np.ndarray:
     """Compute the outputs by fold and bag. `parts` has those of the models that this one builds on.
 
-    With `shown`, the patches' values are saved.
+    The patches' values are saved in the encoder's folder of attention, or in its subfolder `kept_in`.
     """
-    model, outputs = model_called(arm.record["model"]), []
+    model = model_called(arm.record["model"])
+    outputs = []
     by_fold = [
         replace(inputs, outputs={name: values[number % len(values)] for name, values in parts.items()})
         for number in range(len(arm.folds))
     ]
     for bag in bag_numbers:
         answers = [
-            model.apply(state, own, bag, explains=bool(shown)) for state, own in zip(arm.folds, by_fold, strict=True)
+            model.apply(state, fold_inputs, bag, explains=bool(inputs.bags))
+            for state, fold_inputs in zip(arm.folds, by_fold, strict=True)
         ]
         outputs.append([answer.outputs for answer in answers])
-        if shown and answers[0].evidence is not None:
-            folder.save_attention(shown, bag, _mean_answer(answers, arm.folds, target), "all")
+        if inputs.bags and answers[0].evidence is not None:
+            mean = _mean_answer(answers, arm.folds, study.target)
+            study.folder.save_attention(inputs.bags, bag, mean, "all", kept_in)
     return np.swapaxes(outputs, 0, 1)
 
 
@@ -225,21 +304,3 @@ def _mean_answer(answers: Sequence[Answer], states: Sequence[State], target: Tar
         as_evidence(np.asarray(own.evidence), state, target) for own, state in zip(answers, states, strict=True)
     ]
     return Answer(answers[0].outputs, mean_scores, np.mean(evidence, axis=0))
-
-
-def _seen_in_training(trained: Trained, cases: Cases, every_bags: Sequence[FeatureBags]) -> Iterator[str]:
-    ids, fingerprints = set(map(folded, trained.patients)), set(trained.about["fingerprints"])
-    slide_ids = {name for own in trained.patients.values() for name in own}
-    slides = {
-        name
-        for bags in every_bags
-        for name, own in bags.fingerprints.items()
-        if name in slide_ids or not fingerprints.isdisjoint(own)
-    }
-    seen = {
-        "patient(s) have the id of one": sorted({name for name in cases.patients if folded(name) in ids}),
-        "slide(s) have the id or the content of one": sorted(slides),
-    }
-    for what, names in seen.items():
-        if names:
-            yield f"{len(names):,} {what} that the model was trained on, such as {names[0]}. They are no test of it."

@@ -3,13 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from wsi_features.cohort.attention import read_attention
+from wsi_features.cohort.attention import Attention, read_attention
 from wsi_features.cohort.pictures import drawing, scales
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.cores import usable_cores
@@ -17,13 +16,14 @@ from wsi_features.engine.events import Emit, stepping
 from wsi_features.errors import WsiFeaturesError
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words, evidence_column
 from wsi_features.store.files import publish
-from wsi_features.training.models import model_called
+from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.study import Study
 
 _SIDE, _PATCH_SIDE, _TOP_PATCHES = 640, 208, 6
 _GAP, _LINE, _BAR = 12, 26, 12
 _MOST_THREADS = 4
+_FITTED = "The model was fitted to this patient, so this answer is no test of it."
 
 
 @dataclass
@@ -36,11 +36,10 @@ class Explanation:
     patches: list[tuple[tuple[int, int], str, Image.Image]] = field(default_factory=list)  # with a corner and a caption
 
 
-def explained_arms(predictions: Predictions) -> list[Arm]:
-    """Choose for each encoder the model whose patches' values are stored: attention if there is one, else linear."""
-    arms = [arm for arm in predictions.arms if arm.bags and "+" not in arm.model]
-    by_encoder = {arm.encoder: arm for arm in sorted(arms, key=lambda arm: model_called(arm.model).uses_patches)}
-    return list(by_encoder.values())
+def heatmap_path(root: Path, encoder: str, model: str, slide_id: str, is_answer: bool) -> Path:
+    """The heatmap of the answer lies in `heatmaps`, and those of the other models in folders below it."""
+    folder = ModelFolder(root).heatmaps
+    return (folder if is_answer else folder / encoder / model) / f"{slide_id}.png"
 
 
 def explain(study: Study, arm: Arm, bag: int, slide_id: str) -> Explanation | None:
@@ -50,7 +49,7 @@ def explain(study: Study, arm: Arm, bag: int, slide_id: str) -> Explanation | No
     slide, result = CohortSlide(features, slide_id, file), Explanation(slide_id)
     if slide.placed is None:
         return None
-    arrays = read_attention(study.folder.attention(features.label, slide_id), study.folder.root, slide_id, file) or {}
+    arrays = _patch_values(study, arm, slide_id)
     layers, ranking, captions = [], np.empty(0), list[str]()
     if "evidence" in arrays:
         column, words = evidence_column(study, arm, bag)
@@ -73,29 +72,53 @@ def explain(study: Study, arm: Arm, bag: int, slide_id: str) -> Explanation | No
     return result
 
 
+def _patch_values(study: Study, arm: Arm, slide_id: str) -> Attention:
+    """Read the model's attention and evidence. One that adds covariates has those of its model of the image."""
+    assert arm.bags
+    label = arm.bags.features.label
+    path = study.folder.attention(label, slide_id, arm.model.partition("+")[0])
+    if not path.exists():
+        if arm.record["settings"].get("vectors"):  # it has none, and the encoder's are another model's
+            return {}
+        path = study.folder.attention(label, slide_id)
+    return read_attention(path, study.folder.root, slide_id, arm.bags.files[slide_id]) or {}
+
+
 def write_heatmaps(predictions: Predictions, emit: Emit) -> dict[str, Path]:
-    """Write `heatmaps/<id>.png` for the first encoder, and `heatmaps/<encoder>/<id>.png` for each other."""
-    written: dict[str, Path] = {}
+    """Draw each slide for each model of the image, and return the heatmaps of the answers."""
     study = predictions.study
-    slides = [(bag, slide_id) for bag, own in enumerate(study.cases.slides) for slide_id in own]
+    drawings = []
+    for bag, slide_ids in enumerate(study.cases.slides):
+        answering = [arm for arm in predictions.arms if np.isfinite(arm.predictions[0, bag]).all()]
+        for arm in (arm for arm in answering if arm.bags):
+            for slide_id in slide_ids:
+                path = heatmap_path(study.folder.root, arm.encoder, arm.model, slide_id, arm is answering[0])
+                drawings.append((arm, bag, slide_id, path))
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-        for number, arm in enumerate(explained_arms(predictions)):
-            folder = study.folder.heatmaps / (arm.encoder if number else "")
-            paths = pool.map(partial(_write, study, arm, folder), *zip(*slides, strict=True))
-            drawn = {path.stem: path for path in stepping(emit, "Drawing heatmaps", paths, len(slides)) if path}
-            written = written or drawn
-    return written
+        paths = pool.map(lambda drawing: _write(study, *drawing), drawings)
+        drawn = [path for path in stepping(emit, "Drawing heatmaps", paths, len(drawings)) if path]
+    return {path.stem: path for path in drawn if path.parent == study.folder.heatmaps}
 
 
-def _write(study: Study, arm: Arm, folder: Path, bag: int, slide_id: str) -> Path | None:
-    if not (found := explain(study, arm, bag, slide_id)):
-        return None
+def caption_of(study: Study, arm: Arm, bag: int, slide_id: str) -> list[str]:
     whose = "" if study.cases.slides[bag] == [slide_id] else f", for all slides of {study.cases.ids[bag]}"
-    lines = [slide_id, f"{study.question.name}{whose}: {answer_in_words(study, arm, bag)}"]
+    what = "" if study.question.name.lower() == "label" else f" {study.question.name}"
+    lines = [slide_id, f"Predicted{what}{whose}: {answer_in_words(study, arm, bag)}"]
     if arm.is_unlike(bag):
         lines.append(UNLIKE)
+    if arm.fitted is not None and arm.fitted[bag]:
+        lines.append(_FITTED)
+    if "+" in arm.model:
+        lines.append("The maps show only what the image adds to the answer.")
+    return lines
+
+
+def _write(study: Study, arm: Arm, bag: int, slide_id: str, path: Path) -> Path | None:
+    if not (found := explain(study, arm, bag, slide_id)):
+        return None
+    lines = caption_of(study, arm, bag, slide_id)
     sheet = _sheet(found, lines, f"{arm.name}. {FOR_RESEARCH}")
-    publish(path := folder / f"{slide_id}.png", lambda file: sheet.save(file, "PNG", compress_level=1))
+    publish(path, lambda file: sheet.save(file, "PNG", compress_level=1))
     return path
 
 

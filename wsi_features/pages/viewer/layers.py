@@ -136,10 +136,13 @@ class SlideLayers:
         for name, arrays in self._attention.items():
             if "attention" in arrays:
                 yield f"Attention of {name}", scales.ATTENTION, scales.doublings(arrays)
-            said = next((item for item in self.predictions if item.folder == name.removesuffix(" (model)")), None)
+            of_folder = [item for item in self.predictions if item.folder == name.removesuffix(" (model)")]
+            of_model = [item for item in self.predictions if name == f"{item.folder} ({item.model[1]})"]
+            said = next(iter(of_folder or of_model), None)
             if said and "evidence" in arrays:
-                scale = scales.evidence(said.call or "a higher value", is_class=bool(said.call))
-                column = said.classes.index(said.call) if said.call else 0
+                shown = said.positive or said.call  # of two classes, red is always the positive one
+                scale = scales.evidence(shown or "a higher value", is_class=bool(shown))
+                column = said.classes.index(shown) if shown else 0
                 yield f"Evidence of {name}", scale, arrays["evidence"][:, column]
 
     def _scores(self, name: str) -> Scores:

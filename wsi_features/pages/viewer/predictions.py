@@ -18,6 +18,8 @@ class Prediction(NamedTuple):
     is_wrong: bool
     call: str | None
     classes: list[str]
+    model: tuple[str, str]  # its encoder and its name
+    positive: str | None  # of two classes
 
 
 def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) -> dict[str, list[Prediction]]:
@@ -28,19 +30,36 @@ def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) 
     for name, folder in models.items():
         path = folder / "predictions.csv"
         with suppress(OSError, KeyError, TypeError, ValueError):  # it is unfinished, or has been edited
-            trained = (read_json(folder / "training.json") or {}).get("study", {}).get("patients", {})
+            training = read_json(folder / "training.json") or {}
+            trained = training.get("study", {}).get("patients", {})
             with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
                 rows = [row for row in csv.DictReader(file) if row.get("repeat", "0") == "0"]
             has_several = len({(row["encoder"], row["model"]) for row in rows}) > 1
-            for row in rows:
+            positive = _stated_positive(folder)
+            for row in sorted(rows, key=lambda row: row.get("answer") == "False"):
                 title = f"{name} ({row['encoder']}, {row['model']})" if has_several else name
-                bag = row.get("slide_id", row["case_id"]).removeprefix("'")
-                for slide_id in [bag] if "slide_id" in row else trained.get(bag) or by_patient.get(bag, ()):
-                    found[slide_id].append(_prediction(name, title, row))
+                for slide_id in _slides_of(row, trained, by_patient):
+                    found[slide_id].append(_prediction(name, title, row, positive))
     return dict(found)
 
 
-def _prediction(folder: str, title: str, row: Mapping[str, str]) -> Prediction:
+def _slides_of(
+    row: Mapping[str, str], trained: Mapping[str, list[str]], by_patient: Mapping[str, list[str]]
+) -> list[str]:
+    if "slide_id" in row:
+        return [row["slide_id"].removeprefix("'")]
+    patient = row["case_id"].removeprefix("'")
+    if "slides" not in row:
+        return trained.get(patient) or by_patient.get(patient, [])
+    return row["slides"].removeprefix("'").split("; ")
+
+
+def _stated_positive(folder: Path) -> str | None:
+    """An earlier release named the positive class only in its metrics."""
+    return next((row["positive"] for row in read_json(folder / "metrics.json") or [] if "positive" in row), None)
+
+
+def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str | None) -> Prediction:
     label, call = (row[name].removeprefix("'") for name in ("label", "prediction"))
     shares = {name.removeprefix("p_"): float(value) for name, value in row.items() if name.startswith("p_")}
     error, is_wrong = None, bool(shares and label and label != call)
@@ -56,4 +75,11 @@ def _prediction(folder: str, title: str, row: Mapping[str, str]) -> Prediction:
         words += f". That is wrong: it is {label}"
     if row.get("unlike_training") == "True":
         words += ". It is unlike the training slides"
-    return Prediction(folder, title, f"{words}.", error, is_wrong, call if shares else None, list(shares))
+    if row.get("fitted") == "True":
+        words += ". The model was fitted to this patient"
+    classes = list(shares)
+    positive = row.get("positive", "").removeprefix("'") or positive
+    if len(classes) == 2 and positive not in classes:
+        positive = classes[1]
+    model = (row["encoder"], row["model"])
+    return Prediction(folder, title, f"{words}.", error, is_wrong, call if shares else None, classes, model, positive)

@@ -1,0 +1,101 @@
+"""Adding one run's answers and heatmaps to those that a prediction's folder holds."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from wsi_features.engine.events import Emit, Note, warner
+from wsi_features.evaluation.prediction_table import prediction_rows
+from wsi_features.pages.results.heatmaps import heatmap_path, write_heatmaps
+from wsi_features.store.exclusions import read_exclusions
+from wsi_features.store.files import storing, write_json
+from wsi_features.store.spreadsheet import write_table
+from wsi_features.tables.cells import some
+from wsi_features.training.answer_log import AnswerLog, BagAnswer, Row, is_older
+from wsi_features.training.model_folder import FORMAT_VERSION
+from wsi_features.training.prediction import Prediction
+from wsi_features.training.predictions import Predictions
+
+
+def keep_answers(
+    log: AnswerLog, job: Prediction, predictions: Predictions, fingerprints: Mapping[str, list[str]], emit: Emit
+) -> dict[str, Path]:
+    """Save the answers, remove the pictures that they outdate, and draw the new ones."""
+    folder = log.folder
+    cases = predictions.study.cases
+    new = _bag_answers(predictions, fingerprints)
+    applied = {(arm.encoder, arm.model) for arm in predictions.arms}
+    log.add(new, applied, has_outcomes=job.has_outcomes)
+    log.withdraw(read_exclusions(job.cohort.root).keys() & set(job.cohort.listed_ids))
+    answered = log.by_slide
+    for item in cases.all_left_out:
+        if item.slide_id not in answered:
+            log.left_out[item.slide_id] = [cases.patient_of[item.slide_id], item.reason]
+    log.save()
+    arms = [arm.record for arm in predictions.arms]
+    write_json(folder.prediction, {"format_version": FORMAT_VERSION, "arms": arms}, folder.work)
+    _say_what_stays(log, predictions, emit)
+    _put_away_pictures(log, applied)
+    return write_heatmaps(predictions, emit)
+
+
+def write_left_out(log: AnswerLog) -> None:
+    """List the slides of every run that still have no answer."""
+    rows = ([patient, slide_id, reason] for slide_id, (patient, reason) in log.left_out.items())
+    write_table(log.folder.root / "left_out.csv", ["case_id", "slide_id", "reason"], rows)
+
+
+def _bag_answers(predictions: Predictions, fingerprints: Mapping[str, list[str]]) -> list[BagAnswer]:
+    cases = predictions.study.cases
+    rows: dict[str, list[Row]] = defaultdict(list)
+    for row in prediction_rows(predictions):
+        numbers = [value for title, value in row.items() if title.startswith("p_")] or [row["prediction"]]
+        if np.isfinite(numbers).all():  # a clinical model has none for a patient without the covariates
+            rows[row["slide_id" if cases.per_slide else "case_id"]].append(row)
+    return [
+        BagAnswer(name=name, patient=patient, slides={slide: fingerprints[slide] for slide in slides}, rows=rows[name])
+        for name, patient, slides in zip(cases.ids, cases.patients, cases.slides, strict=True)
+        if name in rows
+    ]
+
+
+def _say_what_stays(log: AnswerLog, predictions: Predictions, emit: Emit) -> None:
+    cases = predictions.study.cases
+    now = set(cases.ids)
+    earlier = [answer for answer in log.answers if answer.name not in now]
+    if earlier:
+        emit(Note(f"{log.folder.root} keeps its earlier answers for {len(earlier):,} other {cases.noun}(s)."))
+    failed = {cases.patient_of[item.slide_id] for item in cases.all_left_out if item.is_fault}
+    for answer in earlier:
+        if answer.patient in failed and not cases.per_slide:
+            warner(emit)(f"{answer.name} keeps an earlier answer, which rests only on {some(list(answer.slides))}.")
+    if older := [answer.name for answer in earlier if is_older(answer)]:
+        warner(emit)(
+            f"An earlier release answered for {some(older)}, and did not say whom the model was fitted to. "
+            "Those answers stay, but are scored only once you predict for them again."
+        )
+
+
+def _put_away_pictures(log: AnswerLog, applied: set[tuple[str, str]]) -> None:
+    """Remove the heatmaps of answers that were replaced. One that stays, but is no longer the answer, is moved."""
+    root = log.folder.root
+    answered = log.by_slide
+    for before in log.replaced:
+        for slide_id in before.slides:
+            rows = answered[slide_id].rows if slide_id in answered else []
+            stays = {(row["encoder"], row["model"]) for row in rows} - applied
+            for number, row in enumerate(before.rows):
+                path = heatmap_path(root, row["encoder"], row["model"], slide_id, number == 0)
+                if (row["encoder"], row["model"]) not in stays:
+                    log.folder.remove([path])
+                elif path.exists():
+                    place = heatmap_path(root, row["encoder"], row["model"], slide_id, False)
+                    with storing(root):
+                        place.parent.mkdir(parents=True, exist_ok=True)
+                        path.replace(place)
+                if not rows:
+                    log.folder.remove(
+                        [log.folder.attention(row["encoder"], slide_id, name) for name in ("", row["model"])]
+                    )

@@ -1,0 +1,230 @@
+"""The answers that a prediction's folder has gathered over its runs.
+
+One file holds them, and is replaced whole, so that a kill loses none. predictions.csv and the page follow from it.
+"""
+
+import csv
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from wsi_features.errors import RunError, parsing
+from wsi_features.store.files import read_json, write_json
+from wsi_features.tables.cells import some
+from wsi_features.training.answering import Name, name_of, weights_digests
+from wsi_features.training.model_folder import ModelFolder
+from wsi_features.training.trained import Trained
+
+Row = dict[str, Any]
+_FORMAT_VERSION = 1
+_OUTCOME = ("label", "event")
+_RULE = ("threshold", "positive", "ordered")
+_NEW_FOLDER = "Give --to a new folder."
+
+
+@dataclass(kw_only=True)
+class BagAnswer:
+    """What each model has said of one patient, or of one slide after --per-slide."""
+
+    name: str
+    patient: str
+    slides: dict[str, list[str]]  # each one's fingerprints; an earlier release kept none
+    rows: list[Row]  # the first is the answer
+    of_study_file: bool = False
+
+
+@dataclass
+class AnswerLog:
+    """With `renews`, a study file has asked, and its answers take the place of those that it gave before."""
+
+    folder: ModelFolder
+    models: dict[str, str]  # the digest of each one's weights
+    renews: bool = False
+    answers: list[BagAnswer] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by slide, its patient and the reason
+    replaced: list[BagAnswer] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: ModelFolder, trained: Trained, *, renews: bool = False) -> "AnswerLog":
+        """Read the folder's answers. They must be of this model, to which models may have been added since."""
+        log = cls(folder, weights_digests(trained), renews)
+        path = folder.root / "answers.json"
+        if path.exists():
+            with parsing(RunError, f"{path} is damaged", f"Restore it. Or: {_NEW_FOLDER}"):
+                stored = read_json(path)
+                if stored["format_version"] > _FORMAT_VERSION:
+                    raise RunError(f"{path} was written by a newer wsi-features.", "Upgrade wsi-features.")
+                log.answers = [BagAnswer(**answer) for answer in stored["answers"]]
+                log.left_out = dict(stored["left_out"])
+                is_same = _agree(stored["models"], log.models)
+            log.models = stored["models"] | log.models if is_same else log.models
+        else:
+            log.answers, is_same = _older_answers(folder, trained)
+        if renews:
+            log.left_out = {}
+            log._drop([answer for answer in log.answers if answer.of_study_file or (not is_same and is_older(answer))])
+        if log.answers and not is_same:
+            raise RunError(f"{folder.root} holds the answers of another model.", _NEW_FOLDER)
+        return log
+
+    @property
+    def by_slide(self) -> dict[str, BagAnswer]:
+        return {slide_id: answer for answer in self.answers for slide_id in answer.slides}
+
+    def require_same_slides(self, fingerprints: Mapping[str, Collection[str]]) -> None:
+        """Refuse a slide that has the name of one that was answered, and other content."""
+        earlier = self.by_slide
+        for slide_id, now in fingerprints.items():
+            before = earlier[slide_id].slides[slide_id] if slide_id in earlier else []
+            if before and set(before).isdisjoint(now):
+                raise RunError(
+                    f"{self.folder.root} holds the answer for {earlier[slide_id].name}, from another slide or other "
+                    f"features that were also called {slide_id}.",
+                    f"Rename the new one. Or: {_NEW_FOLDER} --redo-changed replaces the earlier answer.",
+                )
+
+    def require_whole(self, bags: Mapping[str, Sequence[str]], given_up: Collection[str]) -> None:
+        """Refuse to replace an answer by one that lacks some of its slides, unless the user has left those out."""
+        present = {slide_id for slides in bags.values() for slide_id in slides}
+        for answer in self._touched(bags):
+            lacking = [name for name in answer.slides if name not in present and name not in given_up]
+            if lacking and not is_older(answer):
+                raise RunError(
+                    f"{self.folder.root} holds an answer for {answer.name} that rests on {some(lacking)}, which this "
+                    "run lacks. A patient has one answer, from all their slides.",
+                    f"Give all of that patient's slides together. Or: {_NEW_FOLDER}",
+                )
+
+    def add(self, new: Sequence[BagAnswer], applied: Collection[Name], *, has_outcomes: bool) -> None:
+        """Let these answers take the place of earlier ones for the same patients or slides.
+
+        Where the slides are the same, what other models than the `applied` have said stays, and so does an outcome
+        that this run had no column for.
+        """
+        touched = self._touched({answer.name: list(answer.slides) for answer in new})
+        earlier = {answer.name: answer for answer in touched}
+        for answer in new:
+            answer.of_study_file = self.renews
+            before = earlier.get(answer.name)
+            if before and _have_same_slides(before, answer):
+                _carry_over(before, answer, applied, has_outcomes=has_outcomes)
+            for slide_id in answer.slides:
+                self.left_out.pop(slide_id, None)
+        self._drop(touched)
+        self.answers = sorted([*self.answers, *new], key=lambda answer: answer.name)
+
+    def withdraw(self, slide_ids: Collection[str]) -> None:
+        """Drop the answers that rest on any of these slides."""
+        self._drop([answer for answer in self.answers if any(name in slide_ids for name in answer.slides)])
+
+    def rows(self, order: Sequence[Name]) -> list[Row]:
+        """Make the predictions table, with the models in that order."""
+        fitted = {answer.patient for answer in self.answers if answer.rows[0].get("fitted")}
+        # How a model calls is the same for all, and an earlier release did not write it down.
+        rules = {
+            _name(row): {title: row[title] for title in row if title in _RULE or title.startswith("prior_")}
+            for answer in self.answers
+            if not is_older(answer)
+            for row in answer.rows
+        }
+        rows = []
+        for answer in self.answers:
+            for number, stored in enumerate(answer.rows):
+                row = stored | {"answer": number == 0, "slides": "; ".join(answer.slides)}
+                row["fitted"] = answer.patient in fitted
+                if row["fitted"]:
+                    row |= {title: None for title in _OUTCOME if title in row}
+                if is_older(answer):
+                    row |= rules.get(_name(row), {})
+                rows.append(row)
+        places = {name: place for place, name in enumerate(dict.fromkeys([*order, *map(_name, rows)]))}
+        return sorted(rows, key=lambda row: places[_name(row)])
+
+    def save(self) -> None:
+        content = {
+            "format_version": _FORMAT_VERSION,
+            "models": self.models,
+            "answers": list(map(asdict, self.answers)),
+            "left_out": self.left_out,
+        }
+        write_json(self.folder.root / "answers.json", content, self.folder.work)
+
+    def _touched(self, bags: Mapping[str, Sequence[str]]) -> list[BagAnswer]:
+        slides = {slide_id for slide_ids in bags.values() for slide_id in slide_ids}
+        return [answer for answer in self.answers if answer.name in bags or not slides.isdisjoint(answer.slides)]
+
+    def _drop(self, answers: Iterable[BagAnswer]) -> None:
+        gone = {answer.name: answer for answer in answers}
+        self.replaced += gone.values()
+        self.answers = [answer for answer in self.answers if answer.name not in gone]
+
+
+def _name(row: Row) -> Name:
+    return row["encoder"], row["model"]
+
+
+def is_older(answer: BagAnswer) -> bool:
+    return not any(answer.slides.values())
+
+
+def _agree(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    shared = before.keys() & now.keys()
+    return bool(shared) and all(before[name] == now[name] for name in shared)
+
+
+def _have_same_slides(before: BagAnswer, now: BagAnswer) -> bool:
+    if before.slides.keys() != now.slides.keys():
+        return False
+    return all(set(before.slides[name]) & set(now.slides[name]) for name in now.slides)
+
+
+def _carry_over(before: BagAnswer, now: BagAnswer, applied: Collection[Name], *, has_outcomes: bool) -> None:
+    if not has_outcomes:
+        for row in now.rows:
+            row |= {title: before.rows[0][title] for title in _OUTCOME if title in before.rows[0]}
+    first = now.rows[0]
+    of_bag = [
+        title
+        for title in first
+        if title in (*_OUTCOME, "case_id", "fitted") or title.startswith(("site:", "subgroup:"))
+    ]
+    now.rows += [row | {title: first[title] for title in of_bag} for row in before.rows if _name(row) not in applied]
+
+
+def _older_answers(folder: ModelFolder, trained: Trained) -> tuple[list[BagAnswer], bool]:
+    """Read the table that an earlier release has left, and say whether it is of this model.
+
+    Its outcomes are dropped, since it does not say whom the model was fitted to.
+    """
+    path = folder.root / "predictions.csv"
+    if not path.exists():
+        return [], True
+    answers: dict[str, BagAnswer] = {}
+    with parsing(RunError, f"Cannot read the earlier answers in {folder.root}", _NEW_FOLDER):
+        before = {f"{arm['encoder']}, {arm['model']}": arm["stamp"] for arm in read_json(folder.prediction)["arms"]}
+        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            for cells in csv.DictReader(file):
+                row = _older_row(cells, has_classes=bool(trained.target.classes))
+                name = row.get("slide_id") or row["case_id"]
+                answers.setdefault(name, BagAnswer(name=name, patient=row["case_id"], slides={name: []}, rows=[]))
+                answers[name].rows.append(row)
+    for answer in answers.values():
+        answer.rows.sort(key=lambda row: row["encoder"] == "none")
+    now = {", ".join(name_of(arm)): arm.record["stamp"] for arm in trained.arms}
+    return list(answers.values()), _agree(before, now)
+
+
+def _older_row(cells: Mapping[str, str], *, has_classes: bool) -> Row:
+    row: Row = {}
+    for title, cell in cells.items():
+        if not cell or title in _OUTCOME:
+            row[title] = None
+        elif (
+            title.startswith("p_") or title in ("distance", "threshold") or (title == "prediction" and not has_classes)
+        ):
+            row[title] = float(cell)
+        elif title in ("unlike_training", "fitted"):
+            row[title] = cell == "True"
+        else:
+            row[title] = cell.removeprefix("'")
+    return row

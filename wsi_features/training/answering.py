@@ -1,0 +1,51 @@
+"""Which of a file's models gives the answer, and how a model is known again."""
+
+from collections.abc import Sequence
+
+from wsi_features.store.identity import digest
+from wsi_features.store.vector_files import arrays_checksum
+from wsi_features.training.models import model_called
+from wsi_features.training.trained import NO_ENCODER, Trained, TrainedArm
+
+Name = tuple[str, str]  # an encoder and a model
+_OF_PATIENTS = ("tested", "held_out")  # only a training's folder has them
+
+
+def name_of(arm: TrainedArm) -> Name:
+    return arm.record["encoder"], arm.record["model"]
+
+
+def in_answering_order(arms: Sequence[TrainedArm], asked: Sequence[str] = ()) -> list[TrainedArm]:
+    """Put first the model that `--model` names first, or else the first model of the image alone.
+
+    It is not the one that did best in testing, since choosing that one would make its figure too good.
+    """
+
+    def rank(arm: TrainedArm) -> tuple[int, bool, bool]:
+        encoder, model = name_of(arm)
+        place = asked.index(model) if model in asked else len(asked)
+        return place, encoder == NO_ENCODER, "+" in model
+
+    return sorted(arms, key=rank)
+
+
+def shown_models(trained: Trained) -> set[Name]:
+    """Choose for each encoder the model whose patches' values lie where the exports look: attention if there is one."""
+    chosen: dict[str, str] = {}
+    for encoder, model in map(name_of, trained.arms):
+        if encoder == NO_ENCODER or "+" in model:
+            continue
+        if encoder not in chosen or (
+            model_called(model).uses_patches and not model_called(chosen[encoder]).uses_patches
+        ):
+            chosen[encoder] = model
+    return set(chosen.items())
+
+
+def weights_digests(trained: Trained) -> dict[str, str]:
+    """Sum up the weights of each model in the file."""
+    digests = {}
+    for arm in trained.arms:
+        folds = [{name: fold[name] for name in sorted(fold) if name not in _OF_PATIENTS} for fold in arm.folds]
+        digests[", ".join(name_of(arm))] = digest(list(map(arrays_checksum, folds)))
+    return digests
