@@ -18,7 +18,7 @@ from tests.inputs import tiny_clip
 from tests.sources.test_annotations import qupath
 from tests.support import extract, forge_features, glass, hub_file, run, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, predict, train
-from wsi_features.cli import main
+from wsi_features.cli.main import main
 from wsi_features.cohort.maps.areas import own_shares
 
 DRAWN, COUNT = 6, 10  # the first slides are drawn

@@ -82,7 +82,7 @@ def contours_fit_patches(content: Any, coords: np.ndarray, footprint: int) -> bo
 
 def upgraded_training(training: dict[str, Any]) -> dict[str, Any]:
     """Fill in what versions 1 and 2 of training.json left unsaid."""
-    training = {"balanced_calls": False, "subgroups": [], "sites": []} | training
+    training = {"balanced_calls": False, "subgroups": [], "sites": [], **training}
     if training["format_version"] > 1:
         return training
     for arm in training["arms"]:

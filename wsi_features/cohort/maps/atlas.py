@@ -8,6 +8,7 @@ import numpy as np
 
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.likeness import differences
 from wsi_features.cohort.maps.names import one_called
 from wsi_features.cohort.maps.patch_map import MAP_FILE, PatchMap, Scores, maps_folder, stored_map
 from wsi_features.cohort.slide import rows_at
@@ -25,6 +26,7 @@ class Atlas:
     def __init__(self, sets: Sequence[FeatureSet], patient_of: Callable[[str], str]) -> None:
         self._sets = sets
         self._patient_of = patient_of
+        self._suited: set[BoundMap] = set()
 
     @cached_property
     def maps(self) -> list[BoundMap]:
@@ -52,8 +54,7 @@ class Atlas:
     def scores(self, bound: BoundMap, slide_id: str, file: FeatureFile) -> Scores:
         """Score the rows of `file`, which may be another encoder's, or only some of the slide's."""
         own = bound.features.file(slide_id)
-        if "recipe" in (made := bound.map.about["features"]) and bound.features.is_ours:
-            _require_same_features(bound, made["recipe"])
+        self._require_same_features(bound)
         fit = bound.map.fit_for(slide_id, self._patient_of(slide_id)) or bound.map.fit_for_content(own)
         scores = bound.map.scores(own, fit)
         rows = file.rows_of_source if file.source.path == own.path else rows_at(own.coords(), file.coords())
@@ -63,8 +64,9 @@ class Atlas:
             raise UnitError(f"Its rows do not line up with those of {bound.features.label}.", "Extract both again.")
         return Scores(scores.classes, scores.probabilities[rows], scores.labels[rows])
 
-
-def _require_same_features(bound: BoundMap, made_from: dict[str, object]) -> None:
-    recipe = bound.features.recipe
-    if changes := recipe.compared_with(recipe.from_json(made_from, "the map"))[0]:
-        raise RunError(f"The map {bound.map.name} was made for other features: {changes[0]}.", "Make it again.")
+    def _require_same_features(self, bound: BoundMap) -> None:
+        if bound in self._suited:
+            return
+        if changes := differences(bound.map.about["features"], bound.features)[0]:
+            raise RunError(f"The map {bound.map.name} was made for other features: {changes[0]}.", "Make it again.")
+        self._suited.add(bound)
