@@ -13,12 +13,12 @@ from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console
 from wsi_features.engine.events import Event
 from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
-from wsi_features.evaluation.tables import flow_of, mean_threshold
 from wsi_features.findings import Findings
 from wsi_features.job import Job
 from wsi_features.options.declaring import home_expanded
-from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words
+from wsi_features.pages.results import answers, verdicts
 from wsi_features.predicting import run_prediction
 from wsi_features.study import run_training
 
@@ -55,7 +55,8 @@ def predict(arguments: argparse.Namespace) -> int:
         except _Stopped as stop:
             return int(stop.args[0])
     print_findings(found)
-    return int(any(item.is_fault for result in found.evaluations.values() for item in result.study.cases.all_left_out))
+    studies = [result.study for result in found.evaluations.values() if result.study]
+    return int(any(item.is_fault for study in studies for item in study.cases.all_left_out))
 
 
 def _extract(job: Job) -> None:
@@ -68,57 +69,76 @@ def print_findings(found: Findings) -> None:
     out.width = out.width if out.is_terminal else 160
     for label, result in found.evaluations.items():
         out.print(f"\n{label}", style="bold")
-        out.print(
-            "Patients: " + "; ".join(f"{count:,} {words}" for words, count in flow_of(result.study) if count) + "."
-        )
-        if lost := result.study.cases.slides_lost():
+        out.print("Patients: " + "; ".join(f"{count:,} {words}" for words, count in result.flow if count) + ".")
+        if result.study and (lost := result.study.cases.slides_lost()):
             steps = "; ".join(f"{count:,} left out, {step}" for step, count in lost.items())
             out.print(f"Slides of the remaining patients: {steps}.")
-        if not result.study.folds:
-            _print_answers(out, result)
+        if answers.is_prediction(result):
+            _print_prediction(out, result)
         if any(result.metrics.values()):
             _print_metrics(out, result)
-        out.print(f"Predictions: {result.study.folder.root / 'predictions.csv'}")
+            _print_checks(out, result)
+        out.print(f"Predictions: {result.folder.root / 'predictions.csv'}")
     if found.heatmaps:
         path = next(iter(found.heatmaps.values()))
         out.print(f"Heatmaps: {path if len(found.heatmaps) == 1 else path.parent}")
     out.print(f"Open {found.page}")
 
 
-def _print_answers(out: Console, result: Evaluation) -> None:
-    study = result.study
-    for bag, name in enumerate(study.cases.ids[:_SHOWN_ANSWERS]):
-        for arm in result.arms:
-            by = f" by {arm.name}" if len(result.arms) > 1 else ""
-            doubt = f" {UNLIKE}" if arm.is_unlike(bag) else ""
-            out.print(f"{name}{by}: {answer_in_words(study, arm, bag)}.{doubt}", style="yellow" if doubt else None)
-    if len(study.cases) > _SHOWN_ANSWERS:
-        out.print(f"predictions.csv has the other {len(study.cases) - _SHOWN_ANSWERS:,}.")
-    out.print(FOR_RESEARCH)
+def _print_prediction(out: Console, result: Evaluation) -> None:
+    first, *others = answers.shown_order(result)
+    if others:
+        out.print(f"The answer of {first.name}:")
+    _print_answers(out, result, first)
+    out.print(answers.testing_in_words(result, first))
+    if others:
+        out.print(f"The page shows the other models apart: {'; '.join(arm.name for arm in others)}.")
+    out.print(answers.FOR_RESEARCH)
+
+
+def _print_answers(out: Console, result: Evaluation, arm: ModelResult) -> None:
+    given = [answer for answer in answers.answers_of(result) if answer.is_chosen]
+    shown = [answer for answer in given if not answer.is_earlier][:_SHOWN_ANSWERS]
+    for answer in shown:
+        by = "" if answer.arm is arm else f" by {answer.arm.name}"
+        out.print(f"{answer.name}{by}: {answer.words}.", *answer.doubts, style="yellow" if answer.doubts else None)
+    if len(given) > len(shown):
+        out.print(f"predictions.csv has the other {len(given) - len(shown):,}.")
 
 
 def _print_metrics(out: Console, result: Evaluation) -> None:
-    study, target = result.study, result.study.target
+    target = result.target
     names = list(result.metrics[result.arms[0]])[: 3 if target.is_binary else 2]
-    table = Table(
-        "Encoder", "Model", *(TITLES[name] for name in names), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
-    )
+    titles = [TITLES[name] for name in names]
+    if result.new_site_metrics:
+        titles.insert(1, f"{titles[0]}, sites held out")
+    table = Table("Encoder", "Model", *titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.columns[0].overflow = "fold"
     for arm in result.arms:
-        table.add_row(arm.encoder, arm.model, *(str(result.metrics[arm].get(name, "undefined")) for name in names))
+        cells = [str(result.metrics[arm].get(name, "undefined")) for name in names]
+        if result.new_site_metrics:
+            cells.insert(1, verdicts.at_new_sites(result, arm, names[0]) if arm.new_sites else "")
+        table.add_row(arm.encoder, arm.model, *cells)
     out.print(table)
-    remarks = ["In brackets are 95% intervals."]
-    if target.is_binary:
-        threshold = mean_threshold(study, result.arms[0].thresholds)
-        remarks.append(
-            f"{target.classes[target.positive]} is positive, and is called from a probability of {threshold:.2f}."
-        )
-    out.print(" ".join(remarks))
+    out.print("In brackets are 95% intervals.")
+    rules = {arm.name: verdicts.rule_for_calls(target, arm) for arm in result.arms}
+    if len(set(rules.values())) > 1:
+        rules = {name: f"For {name}: {rule}" for name, rule in rules.items() if rule}
+    for rule in filter(None, dict.fromkeys(rules.values())):
+        out.print(rule)
+    first = answers.shown_order(result)[0]
+    if verdict := verdicts.expectation(result, first):
+        whose = f"For {first.name}: " if len(result.arms) > 1 else ""
+        out.print(whose + verdict.text, style="yellow" if verdict.is_flagged else None)
+
+
+def _print_checks(out: Console, result: Evaluation) -> None:
+    where = ", at the same sites" if result.new_site_metrics else ""
     for first, second, difference in result.differences[:_SHOWN_DIFFERENCES]:
-        out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}: {difference}")
+        out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}{where}: {difference}")
     for arm, groups in result.risk_groups.items():
         ratio = f"hazard ratio {groups.hazard_ratio}, " if groups.hazard_ratio else ""
-        out.print(f"High against low risk by {arm.name}: {ratio}log-rank p = {groups.log_rank_p:.2g}")
+        out.print(f"High against low risk by {arm.name}{where}: {ratio}log-rank {groups.p_in_words}")
     for (encoder, title), index in result.robustness.items():
         value = "undefined, since they do not vary apart from the class" if index is None else f"{index:.2f}"
         out.print(f"Robustness index of {encoder} against the {title}s: {value}")

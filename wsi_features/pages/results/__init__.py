@@ -1,4 +1,4 @@
-"""results.html: the page of a training or a prediction."""
+"""results.html: the page of a training, a prediction or an evaluation."""
 
 import base64
 import os
@@ -7,49 +7,58 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import numpy as np
-
+from wsi_features.evaluation.curves import confusion
 from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
-from wsi_features.evaluation.tables import flow_of, mean_threshold
-from wsi_features.pages.methods import features_paragraph
 from wsi_features.pages.rendering import render
-from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words
+from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.cases import misses_of
-from wsi_features.pages.results.methods import study_paragraphs
+from wsi_features.pages.results.figure_files import remove_other_figures
+from wsi_features.pages.results.heatmaps import heatmap_path
+from wsi_features.pages.results.methods import method_paragraphs
 from wsi_features.store.files import write_text
-from wsi_features.training.predictions import Arm
 
 _LISTED = 200
 
 
 def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
-    study = result.study
-    sets = {
-        arm.bags.features: [arm.record["settings"].get("vectors") or ""] for arm in result.predictions.arms if arm.bags
-    }
+    arms = answers.shown_order(result)
+    given = answers.answers_of(result) if answers.is_prediction(result) else []
     figures = _figures(result)
+    remove_other_figures(result.folder, {figure["name"] for figure in figures})
     text = render(
         "results.html",
         result=result,
-        study=study,
+        is_prediction=answers.is_prediction(result),
         warnings=warnings,
         titles=TITLES,
         chance=CHANCE[result.main],
-        flow=flow_of(study),
         figures=figures,
-        for_research=FOR_RESEARCH,
-        arms=[{"arm": arm, **_details(result, arm)} for arm in result.arms],
-        methods=[*(features_paragraph(*item) for item in sets.items()), *filter(None, study_paragraphs(result))],
+        for_research=answers.FOR_RESEARCH,
+        expectation=verdicts.expectation(result, arms[0]),
+        site_verdicts=verdicts.site_verdicts(result),
+        chosen=_listing(result, arms[0], [answer for answer in given if answer.is_chosen]),
+        items=[_details(result, arm, given) for arm in arms],
+        methods=method_paragraphs(result),
     )
-    write_text(path := study.folder.root / "results.html", text, study.folder.work)
+    path = result.folder.root / "results.html"
+    write_text(path, text, result.folder.work)
     return path
 
 
 def write_summary(root: Path, results: Mapping[str, Evaluation], failures: Mapping[str, str]) -> Path:
     """Write the page that lists several labels' results."""
-    text = render("summary.html", results=results, failures=failures, titles=TITLES)
-    write_text(path := root / "results.html", text)
+    text = render(
+        "summary.html",
+        results=results,
+        failures=failures,
+        titles=TITLES,
+        has_new_sites=any(result.new_site_metrics for result in results.values()),
+        expectations={label: verdicts.expectation(result, result.arms[0]) for label, result in results.items()},
+    )
+    path = root / "results.html"
+    write_text(path, text)
     return path
 
 
@@ -64,22 +73,40 @@ def _figures(result: Evaluation) -> list[dict[str, Any]]:
     ]
 
 
-def _details(result: Evaluation, arm: Arm) -> dict[str, Any]:
-    study, target = result.study, result.study.target
-    listed = []
-    for bag, name in enumerate([] if study.folds else study.cases.ids[:_LISTED]):
-        drawn = [own for own in study.cases.slides[bag] if (study.folder.heatmaps / f"{own}.png").exists()]
-        heatmaps = {own: f"heatmaps/{quote(os.fsencode(own))}.png" for own in drawn}
-        doubt = UNLIKE if arm.is_unlike(bag) else ""
-        listed.append({"name": name, "answer": answer_in_words(study, arm, bag), "doubt": doubt, "heatmaps": heatmaps})
-    confusion = None
-    if target.classes and result.metrics[arm]:
-        confusion = np.zeros((target.width, target.width), int)
-        np.add.at(confusion, (target.values[study.is_scored], arm.calls(target)[0, study.labelled[study.is_scored]]), 1)
+def _details(result: Evaluation, arm: ModelResult, given: list[answers.Answer]) -> dict[str, Any]:
+    is_scored = bool(result.metrics[arm])
     return {
-        "listed": listed,
-        "confusion": confusion,
-        "threshold": mean_threshold(study, arm.thresholds),
-        "misses": misses_of(study, arm) if result.metrics[arm] else [],
-        "subgroups": {title: groups for (own, title), groups in result.subgroups.items() if own is arm},
+        "arm": arm,
+        "calls": _calls(result, arm) if is_scored and result.target.classes else [],
+        "misses": misses_of(result, arm) if is_scored else [],
+        "subgroups": {title: groups for (model, title), groups in result.subgroups.items() if model is arm},
+        "listing": _listing(result, arm, [answer for answer in given if answer.arm is arm and not answer.is_chosen]),
     }
+
+
+def _listing(result: Evaluation, arm: ModelResult, given: list[answers.Answer]) -> dict[str, Any] | None:
+    if not given:
+        return None
+    return {
+        "arm": arm,
+        "answers": [(answer, _heatmap_links(result.folder.root, answer)) for answer in given[:_LISTED]],
+        "has_more": len(given) > _LISTED,
+        "testing": answers.testing_in_words(result, arm),
+    }
+
+
+def _heatmap_links(root: Path, answer: answers.Answer) -> dict[str, str]:
+    arm = answer.arm
+    paths = {name: heatmap_path(root, arm.encoder, arm.model, name, answer.is_chosen) for name in answer.slides}
+    return {name: quote(os.fsencode(path.relative_to(root))) for name, path in paths.items() if path.exists()}
+
+
+def _calls(result: Evaluation, arm: ModelResult) -> list[dict[str, Any]]:
+    models = {"Calls": arm}
+    if arm.new_sites:
+        models = {"Calls at the same sites": arm, "Calls with the sites held out": arm.new_sites}
+    target = result.target
+    return [
+        {"title": title, "table": confusion(target, model), "rule": verdicts.rule_for_calls(target, model)}
+        for title, model in models.items()
+    ]

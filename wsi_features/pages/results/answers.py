@@ -1,32 +1,130 @@
-"""A model's answer for one bag, in words."""
+"""A model's answers in words, and how the model did in testing."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import ModelResult
+from wsi_features.evaluation.statistics.intervals import Estimate
+from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
+from wsi_features.training.targets import Target
 
 FOR_RESEARCH = "This is for research only. It is no medical device, and must not guide a patient's care."
 UNLIKE = "It is unlike the slides that the model was trained on, so do not trust this answer."
+FITTED = "The model was fitted to this patient, so this answer is no test of it, and is not scored."
+_DOUBTS = {"fitted": FITTED, "unlike_training": UNLIKE}  # by the table's column
+
+
+class Answer(NamedTuple):
+    name: str
+    arm: ModelResult
+    words: str
+    doubts: list[str]
+    slides: list[str]
+    is_chosen: bool  # it is the one answer for this case, and not that of another model
+    is_earlier: bool  # an earlier run gave it
+
+
+def is_prediction(result: Evaluation) -> bool:
+    return bool(result.study and not result.study.folds)
+
+
+def shown_order(result: Evaluation) -> list[ModelResult]:
+    """Put first the model that gives this run's answer, or else the best one."""
+    if not result.predictions or not is_prediction(result):
+        return result.arms
+    answering = result.predictions.arms[0]
+    return sorted(result.scored.models, key=lambda arm: result.source(arm) is not answering)
+
+
+def answers_of(result: Evaluation) -> list[Answer]:
+    """Read what each model said from a prediction's table, with the patients of this run first."""
+    assert result.study
+    cases = result.study.cases
+    slides_of = dict(zip(cases.ids, cases.slides, strict=True))
+    arms = {(arm.encoder, arm.model): arm for arm in result.arms}
+    answers = []
+    for row in result.table.to_dict("records"):
+        name = row["slide_id" if cases.per_slide else "case_id"]
+        answer = Answer(
+            name=name,
+            arm=arms[row["encoder"], row["model"]],
+            words=_row_in_words(result.target, row),
+            doubts=[text for title, text in _DOUBTS.items() if _is_true(row.get(title))],
+            slides=slides_of.get(name) or str(row["slides"]).split("; "),
+            is_chosen=_is_true(row["answer"]),
+            is_earlier=name not in slides_of,
+        )
+        answers.append(answer)
+    return sorted(answers, key=lambda answer: answer.is_earlier)
+
+
+def testing_in_words(result: Evaluation, arm: ModelResult) -> str:
+    """Say how the model did when it was trained, as its file records it."""
+    source = result.source(arm)
+    if not source:
+        return "An earlier run applied this model. The training's results.html says how it did in testing."
+    tested = source.record.get("tested")
+    if not tested:
+        return "The model's file does not say how it did in testing. The training's results.html does."
+    how = "In cross-validation on" if tested["cross_validated"] else "In its test on"
+    text = f"{how} {tested['patients']:,} patients, the model had {TITLES[tested['metric']]} {_estimate(tested)}."
+    if "new_sites" in tested:
+        return f"{text} With the sites held out it had {_estimate(tested['new_sites'])}. Expect that at a new hospital."
+    if "site" in tested:
+        return f"{text} The site alone predicted the outcome there, so it may do worse at a new hospital."
+    return text
 
 
 def answer_in_words(study: Study, arm: Arm, bag: int) -> str:
-    target, values = study.target, arm.predictions[0, bag]
-    if target.task == "regression":
-        return f"{values[0]:.4g}"
-    if target.task == "survival":
-        return f"{'high' if arm.is_high_risk[0, bag] else 'low'} risk ({values[0]:+.2f})"
-    call = _call(study, arm, bag)
-    if target.is_binary:
-        chance = f"the probability of {target.classes[target.positive]} is {values[target.positive]:.3g}"
-        return f"{target.classes[call]} ({chance}, and the threshold {arm.thresholds[0, bag]:.2f})"
-    return f"{target.classes[call]} (probability {values[call]:.2f})"
+    values = arm.predictions[0, bag].tolist()
+    return _in_words(study.target, values, _call(study, arm, bag), arm.thresholds[0, bag])
 
 
 def evidence_column(study: Study, arm: Arm, bag: int) -> tuple[int, str]:
-    """Choose the column of the patches' evidence that speaks for the answer, and name what it is evidence for."""
-    if study.target.classes:
-        call = _call(study, arm, bag)
-        return call, study.target.classes[call]
-    return 0, f"a higher {'risk' if study.target.task == 'survival' else study.question.name}"
+    """Choose the column of the patches' evidence to draw, and name what it is evidence for.
+
+    Of two classes it is always the positive one, so that a colour means the same on every slide.
+    """
+    target = study.target
+    if target.classes:
+        column = target.positive if target.is_binary else _call(study, arm, bag)
+        return column, target.classes[column]
+    return 0, f"a higher {'risk' if target.task == 'survival' else study.question.name}"
 
 
 def _call(study: Study, arm: Arm, bag: int) -> int:
-    return int(study.target.calls(arm.predictions[0, bag][None], arm.thresholds[0, bag])[0])
+    if study.target.classes:
+        return int(arm.calls(study.target)[0, bag])
+    return int(arm.is_high_risk[0, bag])
+
+
+def _row_in_words(target: Target, row: Mapping[Any, Any]) -> str:
+    if target.classes:
+        values = [row[f"p_{name}"] for name in target.classes]
+        return _in_words(target, values, target.classes.index(row["prediction"]), row.get("threshold", 0))
+    return _in_words(target, [row["prediction"]], int(row.get("risk_group") == "high"), 0)
+
+
+def _in_words(target: Target, values: Sequence[float], call: int, threshold: float) -> str:
+    if target.task == "regression":
+        return f"{values[0]:.4g}"
+    if target.task == "survival":
+        return f"{'high' if call else 'low'} risk ({values[0]:+.2f})"
+    if target.is_binary:
+        chance = f"the probability of {target.classes[target.positive]} is {values[target.positive]:.3g}"
+        return f"{target.classes[call]} ({chance}, and the threshold {threshold:.3g})"
+    rule = "" if values[call] == max(values) else ", the highest for how rare the class was in training"
+    return f"{target.classes[call]} (probability {values[call]:.2f}{rule})"
+
+
+def _estimate(stored: Mapping[str, float]) -> Estimate:
+    return Estimate(stored["value"], stored["low"], stored["high"])
+
+
+def _is_true(cell: Any) -> bool:
+    return bool(pd.notna(cell) and cell)

@@ -3,44 +3,28 @@
 import shlex
 from typing import Any
 
-import numpy as np
-
-from wsi_features.cohort.pictures import drawing
+from wsi_features.evaluation.curves import misses
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import ModelResult
 from wsi_features.pages.rendering import data_address, scale_for_page
-from wsi_features.pages.results.answers import answer_in_words
 from wsi_features.pages.results.heatmaps import explain
 from wsi_features.training.models import model_called
 from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
 
-_MISSES = 6
 
-
-def misses_of(study: Study, arm: Arm) -> list[dict[str, Any]]:
-    """Describe the bags that were predicted worst. A class that was called rightly is no miss."""
-    target, bags = study.target.of(study.is_scored), study.labelled[study.is_scored]
-    predictions = arm.predictions[0, bags]
-    if target.classes:
-        is_wrong = arm.calls(target)[0, bags] != target.values
-        errors = (1 - predictions[np.arange(len(bags)), target.values]) * is_wrong
-        truths = [f"It is {target.classes[value]}" for value in target.values]
-    elif target.task == "regression":
-        errors = abs(predictions[:, 0] - target.values)
-        truths = [f"It is {value:.4g}" for value in target.values]
-    else:  # a censored time shows only that a high risk was wrong
-        early, risky = drawing.ranks(-target.values), drawing.ranks(predictions[:, 0])
-        errors = np.where(target.events, abs(risky - early), risky - early)
-        fates = np.where(target.events, "The event came", "It was still without the event")
-        truths = [f"{fate} at {time:.4g}" for fate, time in zip(fates, target.values, strict=True)]
-    return [
-        {
-            "name": study.cases.ids[bags[place]],
-            "words": f"{truths[place]}, and the answer was {answer_in_words(study, arm, bags[place])}.",
-            "slides": _pictures(study, arm, bags[place]),
-        }
-        for place in np.argsort(-errors, kind="stable")[:_MISSES].tolist()
-        if errors[place] > 0
-    ]
+def misses_of(result: Evaluation, arm: ModelResult) -> list[dict[str, Any]]:
+    """Describe the cases that were predicted worst. Those whose features this run has read get pictures."""
+    study = result.study
+    source = result.source(arm)
+    described = []
+    for miss in misses(result.scored, arm):
+        slides = []
+        if study and source and miss.name in study.cases.ids:
+            slides = _pictures(study, source, study.cases.ids.index(miss.name))
+        words = f"{miss.truth}, and the answer was {miss.answer}."
+        described.append({"name": miss.name, "words": words, "slides": slides})
+    return described
 
 
 def _pictures(study: Study, arm: Arm, bag: int) -> list[dict[str, Any]]:

@@ -1,8 +1,14 @@
-"""How a study was done, in words that can be pasted into a paper."""
+"""How a study was done, in words that can be pasted into a paper. A column's title is always named as one."""
 
+import re
+from collections.abc import Iterable
+
+from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
-from wsi_features.evaluation.tables import flow_of
+from wsi_features.evaluation.statistics.metrics import TITLES
+from wsi_features.pages.methods import features_paragraph
+from wsi_features.pages.results.answers import shown_order
 from wsi_features.training.folds import INNER_FOLDS
 from wsi_features.training.models import model_called
 from wsi_features.training.predictions import Arm
@@ -10,115 +16,237 @@ from wsi_features.training.study import Study
 from wsi_features.version import __version__
 
 
-def study_paragraphs(result: Evaluation) -> list[str]:
+def method_paragraphs(result: Evaluation) -> list[str]:
     study = result.study
-    first = [_question(study), _patients(study), _design(study)]
-    return [" ".join(first), " ".join(_models(study, result.predictions.arms)), " ".join(_statistics(result))]
+    if study and result.predictions:
+        arms = result.predictions.arms
+        design = _design(result, study) if study.folds else _applying(result)
+        paragraphs = [
+            *_features(arms),
+            [_question(result, study), *_patients(result), *_bags(study), *design],
+            _models(study, arms),
+        ]
+    else:
+        first = f"A table of predictions was evaluated with wsi-features {__version__}."
+        paragraphs = [[first, *_patients(result), *_given_design(result)]]
+    return [" ".join(sentences) for sentences in (*paragraphs, _statistics(result)) if sentences]
 
 
-def _question(study: Study) -> str:
-    target, question = study.target, study.question
+def _quoted(names: Iterable[str], joint: str = "and") -> str:
+    return f" {joint} ".join(f'"{name}"' for name in names)
+
+
+def _were(count: int) -> str:
+    return f"{count:,} {'was' if count == 1 else 'were'}"
+
+
+def _features(arms: list[Arm]) -> list[list[str]]:
+    vectors: dict[FeatureSet, list[str]] = {}
+    for arm in arms:
+        if arm.bags:
+            vectors.setdefault(arm.bags.features, []).append(arm.record["settings"].get("vectors") or "")
+    paragraphs = []
+    for features, methods in vectors.items():
+        sentences = [features_paragraph(features, methods)]
+        if inside := features.choice.get("inside"):
+            sentences.append(f"Only the patches inside regions of the class {_quoted(inside, 'or')} were used.")
+        if outside := features.choice.get("outside"):
+            sentences.append(f"The patches inside regions of the class {_quoted(outside, 'or')} were left out.")
+        paragraphs.append(sentences)
+    return paragraphs
+
+
+def _question(result: Evaluation, study: Study) -> str:
+    question = study.question
+    target = study.target if study.folds else result.target
     if target.classes:
         counts = target.counts_in_words() if len(target.values) else ", ".join(target.classes)
-        what = f"{question.name} ({counts})"
+        what = f'the class in the column "{question.name}" ({counts})'
     elif target.task == "survival":
-        times = " or ".join(question.time)
+        source = f'the event in the column "{question.event}", and its time in {_quoted(question.time, "or")}'
         if question.since:
-            times += f", in months since {question.since}"
-        what = f"the risk of an event ({target.events.sum():,} events in {question.event}, timed by {times})"
+            source += f', counted in months from the date in "{question.since}"'
+        if len(target.values):
+            source += f"; {target.events.sum():,} events"
+        what = f"the risk of an event ({source})"
     else:
-        what = f"the number {question.name}"
-    renamed = [text.replace("=", " as ", 1) for text in question.relabel if not text.strip().endswith("=")]
-    merged = f" Classes were counted as follows: {'; '.join(renamed)}." if renamed else ""
-    return f"With wsi-features {__version__}, {what} was predicted for each {study.cases.noun}.{merged}"
+        what = f'the number in the column "{question.name}"'
+    text = f"With wsi-features {__version__}, {what} was predicted for each {study.cases.noun}."
+    for old, _, new in (item.partition("=") for item in question.relabel):
+        fate = f'counted as "{new.strip()}"' if new.strip() else "left out"
+        text += f' The class "{old.strip()}" was {fate}.'
+    return text
 
 
-def _patients(study: Study) -> str:
-    (_, listed), *steps = flow_of(study)
-    counts = "; ".join(f"{count:,} {'was' if count == 1 else 'were'} {words}" for words, count in steps)
-    bags = "Each slide was a bag of its own" if study.cases.per_slide else "All of a patient's slides formed one bag"
-    sentences = [f"Of {listed:,} listed patients, {counts}."]
-    for step, count in study.cases.slides_lost().items():
-        sentences.append(
-            f"Of the remaining patients' slides, {count:,} {'was' if count == 1 else 'were'} left out, {step}."
-        )
-    sentences.append(f"{bags} ({len(study.cases.slide_ids):,} slides).")
+def _step(words: str) -> str:
+    """Reword those steps of the flow that hold a column's title or a condition."""
+    words = re.sub(r"with an unknown (.+)", r'with no value in the column "\1"', words)
+    return re.sub(r"not meeting (.+)", r'not meeting the condition "\1"', words)
+
+
+def _patients(result: Evaluation) -> list[str]:
+    (_, listed), *steps = result.flow
+    sentences = []
+    if result.study and result.study.where:
+        sentences.append(f"A slide was eligible if it met the condition {_quoted(result.study.where)}.")
+    counts = "; ".join(
+        f"{_were(count)} {_step(words)}" for words, count in steps if count and words != "answered earlier"
+    )
+    if earlier := dict(steps).get("answered earlier"):
+        return [*sentences, f"Of {listed:,} patients listed now and {earlier:,} from earlier runs, {counts}."]
+    return [*sentences, f"Of {listed:,} listed patient{'' if listed == 1 else 's'}, {counts}."]
+
+
+def _bags(study: Study) -> list[str]:
+    cases = study.cases
+    sentences = [
+        f"Of the remaining patients' slides, {_were(count)} left out, {_step(step)}."
+        for step, count in cases.slides_lost().items()
+    ]
+    bags = "Each slide was a bag of its own" if cases.per_slide else "All of a patient's slides formed one bag"
+    sentences.append(f"{bags} ({len(cases.slide_ids):,} slides).")
     if pooled := [title for title in study.pooled if title != study.question.name]:
-        sentences.append(f"Slides that differed in {' and '.join(pooled)} were used together.")
-    return " ".join(sentences)
+        sentences.append(f"Slides that differed in the column {_quoted(pooled, 'or')} were used together.")
+    return sentences
 
 
-def _design(study: Study) -> str:
-    folds, design = study.folds, study.design
-    if not folds or not design:
-        return (
-            "The predictions of all of the training's models were averaged, and nothing was fitted to these patients."
-        )
-    if design.test_on:
-        how = f"The patients with {design.test_on} were tested, and the models were trained on the others"
-    elif folds.is_fixed:
-        how = f"The split into training and test patients was fixed beforehand, by the column {design.fold_column}"
-    elif design.fold_column:
-        how = f"The models were tested by cross-validation over the {len(folds.names)} folds in {design.fold_column}"
+def _applying(result: Evaluation) -> list[str]:
+    sentences = ["The models had been trained beforehand, and the predictions of their folds were averaged."]
+    table = result.table
+    if "fitted" in table and (count := table.loc[table["fitted"].eq(True), "case_id"].nunique()):
+        sentences.append(f"Of the predicted patients, {_were(count)} among the training patients, and so not scored.")
     else:
-        how = f"The models were tested by {len(folds.names)}-fold cross-validation, with each patient in one fold"
+        sentences.append("No predicted patient was recognised as one of the training patients.")
+    if len(result.arms) > 1:
+        sentences.append(f'The answers were those of the model "{shown_order(result)[0].name}".')
+    return sentences
+
+
+def _design(result: Evaluation, study: Study) -> list[str]:
+    folds = study.folds
+    design = study.design
+    assert folds and design
+    count = len(folds.names)
+    if design.test_on:
+        how = (
+            f'The models were tested on the patients who met the condition "{design.test_on}", and trained on the rest'
+        )
+    elif folds.is_fixed:
+        how = f'The split into training and test patients was fixed beforehand, by the column "{design.fold_column}"'
+    elif design.fold_column:
+        how = f'The models were tested by cross-validation over the {count} folds in the column "{design.fold_column}"'
+    else:
+        how = f"The models were tested by {count}-fold cross-validation, with each patient in one fold"
         if design.hold_out_by:
-            how += f", and all patients of one {design.hold_out_by} in the same fold"
+            how += f', and all patients with the same value in the column "{design.hold_out_by}" in the same fold'
         else:
-            how += f", stratified by {'the event' if study.target.task == 'survival' else 'the label'}"
-    repeats = f"This was repeated {design.repeats} times with other seeds. " if design.repeats > 1 else ""
+            how += f", stratified by {'the event' if study.target.task == 'survival' else 'the outcome'}"
+    sentences = [f"{how} (seed {design.seed})."]
+    if design.repeats > 1:
+        sentences.append(f"This was done {design.repeats} times, with other seeds.")
     held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where a class had too few"
     if folds.is_fixed and len(folds.with_role("val")):
         held_out = "on the validation patients"
-    return (
-        f"{how} (seed {design.seed}). {repeats}Feature scaling was fitted to training patients alone. "
-        f"Stopping, tuning and calibration were done {held_out}."
-    )
+    sentences.append("Feature scaling was fitted to training patients alone.")
+    sentences.append(f"Stopping, tuning and calibration were done {held_out}.")
+    if study.held_out_site:
+        cause = f'The site (the column "{study.held_out_site}") predicted the outcome by itself'
+        if study.new_sites:
+            sentences.append(
+                f"{cause}, so the models were also tested by {len(study.new_sites.names)}-fold cross-validation with "
+                "all patients of a site in the same fold."
+            )
+        else:
+            sentences.append(f"{cause}, but the sites could not be held out, so the result may not hold at new sites.")
+    return sentences + _both_figures(result)
+
+
+def _given_design(result: Evaluation) -> list[str]:
+    sentences = []
+    if result.is_cross_validated:
+        sentences.append("The predictions came from cross-validation, and the table gave the folds.")
+    if result.held_out_site:
+        sentences.append("The table also held predictions that were made with the sites held out.")
+    return sentences + _both_figures(result)
+
+
+def _both_figures(result: Evaluation) -> list[str]:
+    main = result.main
+    sentences = [
+        f'The {TITLES[main]} of "{arm.name}" was {result.metrics[arm][main]} at the same sites, and '
+        f"{result.new_site_metrics[arm][main]} with the sites held out."
+        for arm in result.arms
+        if arm in result.falls
+    ]
+    return [*sentences, "The latter is the estimate for a new hospital."] if sentences else []
 
 
 def _models(study: Study, arms: list[Arm]) -> list[str]:
     sentences = []
     for arm in arms:
         if arm.is_older:
-            sentences.append(
-                f"Some folds of {arm.name} were trained by an earlier release, with that release's settings."
-            )
+            sentences.append(f'Some folds of "{arm.name}" were trained by an earlier release, with its settings.')
         else:
-            sentences.append(f"The model {arm.model} was {model_called(arm.model).describe(arm.record['settings'])}.")
-    if any(arm.is_older for arm in arms):
-        return list(dict.fromkeys(sentences))
-    if study.target.classes:
-        sentences.append(
-            "The probabilities were calibrated on held-out training patients, by a slope and an offset for each class."
-        )
-    if study.target.is_binary:
-        sentences.append("The threshold was the positive class's share of those patients.")
-    if study.target.task == "survival":
-        sentences.append(
-            "The loss was Cox's partial likelihood. Risks above the training patients' median counted as high."
-        )
+            sentences.append(f'The model "{arm.model}" was {model_called(arm.model).describe(arm.record["settings"])}.')
+    target = study.target
+    if not any(arm.is_older for arm in arms):
+        if target.classes:
+            sentences.append(
+                "The probabilities were calibrated on held-out training patients, by a slope and an offset for each "
+                "class."
+            )
+        if target.is_binary:
+            sentences.append("The positive class was called from a probability equal to its share of those patients.")
+        if target.task == "survival":
+            sentences.append("The loss was Cox's partial likelihood.")
+            sentences.append("Risks above the training patients' median counted as high.")
+    if len(target.classes) > 2:
+        sentences += map(_rule_for_many, arms)
     return list(dict.fromkeys(sentences))
 
 
+def _rule_for_many(arm: Arm) -> str:
+    if arm.priors is None or (arm.is_older and (arm.priors == arm.priors[..., :1]).all()):
+        return "The class with the highest probability was called."
+    return "The class called was that with the highest ratio of its probability to its share of the training patients."
+
+
 def _statistics(result: Evaluation) -> list[str]:
-    study = result.study
     if not any(result.metrics.values()):
         return []
-    sentences = [
+    target = result.target
+    sentences = _over_folds(result) if result.is_cross_validated else []
+    repeats = result.arms[0].repeats
+    if repeats > 1:
+        sentences.append(f"Metrics and curves are over all {repeats} repeats.")
+    sentences.append(
         f"The 95% intervals rest on the variance over {RESAMPLES:,} resamples of the patients (Wilson's, for shares)."
-    ]
-    if study.is_cross_validated:
-        factor = CROSS_VALIDATION_FACTORS[study.target.task]
-        sentences = [
-            "Each metric was computed within each fold in which it is defined, and averaged.",
-            *sentences,
-            f"That variance was multiplied by {factor:g}, because the folds share training patients.",
-        ]
-    if len(study.target.classes) > 2:
+    )
+    if result.is_cross_validated:
+        factor = CROSS_VALIDATION_FACTORS[target.task]
+        sentences.append(f"That variance was multiplied by {factor:g}, because the folds share training patients.")
+    if len(target.classes) > 2:
         sentences.append("AUROC and average precision are means over the classes, each against the rest.")
     if result.differences:
         sentences.append("Differences between models are paired, and are not corrected for multiple comparisons.")
     if result.risk_groups:
-        widened = ", with the same factor on the variance" if study.is_cross_validated else ""
-        sentences.append(f"The risk groups were compared by the log-rank test and by Cox's model{widened}.")
+        sentences.append("The risk groups were compared by the log-rank test, and by Cox's model with Efron's ties.")
+        if repeats > 1:
+            sentences.append("A patient's group followed from the mean risk over the repeats.")
+        if any(found.is_widened for found in result.risk_groups.values()):
+            sentences.append("The p-value and the hazard ratio's interval were widened by the same factor.")
+    return sentences
+
+
+def _over_folds(result: Evaluation) -> list[str]:
+    if result.target.task == "regression":
+        return [
+            "R² and the mean absolute error were computed over all tested patients, and the correlation within folds."
+        ]
+    sentences = [
+        f"The {TITLES[result.main]} was computed within each fold, and averaged with each fold weighted by its number "
+        "of comparable pairs."
+    ]
+    if result.target.classes:
+        sentences.append("The shares of right calls were computed over all tested patients.")
     return sentences

@@ -1,0 +1,30 @@
+"""The names of a result's figures, and which files in `figures` are ours."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.evaluation.scored import ModelResult
+from wsi_features.training.model_folder import ModelFolder
+
+CREATOR = "wsi-features"
+_ENDINGS = ("-roc", "-calibration", "-predictions", "-kaplan-meier")
+
+
+def figure_name(arm: ModelResult | None, title: str) -> str:
+    parts = [arm.encoder, arm.model] if arm else []
+    return folder_name("-".join(filter(None, [*parts, title.lower()])))
+
+
+def remove_other_figures(folder: ModelFolder, names: Collection[str]) -> None:
+    """Remove the figures of an earlier result. A user's own files stay, as does a figure that she has renamed."""
+    paths = [path for kind in ("svg", "pdf") for path in folder.root.glob(f"figures/*.{kind}")]
+    folder.remove([path for path in paths if path.stem not in names and _is_ours(path)])
+
+
+def _is_ours(path: Path) -> bool:
+    if path.stem == "comparison" or path.stem.endswith(_ENDINGS):
+        with suppress(OSError):
+            return CREATOR.encode() in path.read_bytes()
+    return False

@@ -1,0 +1,83 @@
+"""The sentences that the page and the terminal share: what the site does to a result, and how classes were called."""
+
+import shlex
+from typing import NamedTuple
+
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import ModelResult
+from wsi_features.evaluation.statistics.metrics import TITLES
+from wsi_features.training.targets import Target
+
+
+class Verdict(NamedTuple):
+    text: str
+    is_flagged: bool = False
+
+
+def at_new_sites(result: Evaluation, arm: ModelResult, metric: str) -> str:
+    return str(result.new_site_metrics.get(arm, {}).get(metric, "undefined"))
+
+
+def expectation(result: Evaluation, arm: ModelResult) -> Verdict | None:
+    """Say which figure to expect at a new hospital, wherever the site may have made the usual one."""
+    main = TITLES[result.main]
+    if result.main not in result.metrics[arm]:
+        return None
+    if fall := result.falls.get(arm):
+        text = (
+            f"At a new hospital, expect {main} {at_new_sites(result, arm, result.main)}, which is the figure with the "
+            f"sites held out. For new patients of the same sites it is {result.metrics[arm][result.main]}."
+        )
+        if fall.low > 0:
+            text += f" The fall of {fall} means that some of that figure does not carry over to other sites."
+        elif fall.value > 0:
+            text += f" The fall is {fall}, and these patients cannot tell how much of it is chance."
+        return Verdict(text, is_flagged=fall.value > 0)
+    predicting = [title for title in result.scored.sites if result.site_predicts(title)]
+    why_not = result.study.why_no_new_sites if result.study else None
+    if why_not or not all(map(result.is_held_out, predicting)):
+        text = f"The site alone predicts the outcome, so do not expect this {main} at a new hospital."
+        if result.held_out_site:
+            text += f" With the sites held out, there is no {main}."
+        return Verdict(f"{text} {why_not or ''}".strip(), is_flagged=True)
+    if predicting:
+        return Verdict(f"The sites were held out, so this is the {main} to expect at a new hospital.")
+    return None
+
+
+def site_verdicts(result: Evaluation) -> list[Verdict]:
+    if not result.scored.sites:
+        return [Verdict("This was not checked, since no site or scanner is known to differ. Add a column called site.")]
+    return [_site_verdict(result, title) for title in result.scored.sites]
+
+
+def _site_verdict(result: Evaluation, title: str) -> Verdict:
+    found = result.site_scores.get(title)
+    if not found:
+        return Verdict(f'There are too few patients to tell whether "{title}" predicts the outcome.')
+    alone = f'Knowing only "{title}" gives {TITLES[result.main]} {found}'
+    if title == result.held_out_site:
+        return Verdict(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
+    if not result.site_predicts(title):
+        return Verdict(f"{alone}, which may be chance.")
+    if result.is_held_out(title):
+        return Verdict(f"{alone}. No model was tested on a value of it that it had learned from.")
+    remedy = ""
+    if result.study and result.study.folds and not result.study.why_no_new_sites:
+        remedy = f" Train again with --hold-out-by {shlex.quote(title)} to find out."
+    return Verdict(f"{alone}, so it may explain some of the result.{remedy}", True)
+
+
+def rule_for_calls(target: Target, arm: ModelResult) -> str:
+    """Say how the model's probabilities became classes, by the thresholds that were really used."""
+    if not target.is_binary:
+        if arm.priors is None:
+            return ""
+        return "The class called is the one whose probability is highest against its share of the training patients."
+    positive = target.classes[target.positive]
+    used = list(dict.fromkeys(f"{threshold:.3g}" for threshold in arm.used_thresholds))
+    if not used:
+        return f"{positive} is positive."
+    if len(used) == 1:
+        return f"{positive} is positive, and is called from a probability of {used[0]}."
+    return f"{positive} is positive, and is called from each fold's own threshold, between {used[0]} and {used[-1]}."
