@@ -19,7 +19,10 @@ from wsi_features.training.models.protocol import Inputs, Task
 from wsi_features.training.targets import Target
 
 TASKS = ("two classes", "a rare class", "three classes", "regression", "survival")
-_WIDTH, _POPULATION = 32, 3000
+_WIDTH = 32
+_POPULATION = 3000
+_UNEQUAL = (0.55, 0.02, 0.3, 0.05, 0.08)  # each fold's share of the patients, as when sites are held out
+_HARD = {"unequal": True, "width": 512}
 
 
 @dataclass
@@ -41,7 +44,7 @@ class MemoryBags:
         return self.rows[bag][rows]
 
 
-def made_up(kind, count, signal, random):
+def made_up(kind, count, signal, random, width=_WIDTH):
     """Draw bags of four patches, and a target that their first value predicts as strongly as `signal` says."""
     hidden = random.standard_normal(count)
     if kind == "regression":
@@ -52,7 +55,7 @@ def made_up(kind, count, signal, random):
     else:
         cuts = {"two classes": [0.5], "a rare class": [0.85], "three classes": [1 / 3, 2 / 3]}[kind]
         target = Target("classification", np.quantile(hidden, cuts).searchsorted(hidden), list("abc")[: len(cuts) + 1])
-    rows = random.standard_normal((count, 4, _WIDTH), np.float32)
+    rows = random.standard_normal((count, 4, width), np.float32)
     rows[..., 0] += signal * hidden[:, None]
     return MemoryBags(list(rows)), target
 
@@ -75,28 +78,46 @@ def _apply(model, state, bags, chosen, target):
     return target.predictions(np.stack([model.apply(state, Inputs(bags=bags), bag).outputs for bag in chosen]))
 
 
-def trial(seed, kind, signal, name="linear", count=100, repeats=1, fixed=False):
+def trial(seed, kind, signal, name="linear", count=100, repeats=1, fixed=False, unequal=False, width=_WIDTH):
     """Say whether the interval misses the truth, and whether that of the difference of two like encoders does."""
     random = np.random.default_rng(seed)
-    bags, target = made_up(kind, count, signal, random)
+    bags, target = made_up(kind, count, signal, random, width)
     assigned = np.stack([stratified(target, 5, seed * repeats + number) for number in range(repeats)])
+    if unequal:
+        assigned = np.searchsorted(np.cumsum(_UNEQUAL), (np.arange(count) + 0.5) / count)[None]
     folds = Folds(np.where(assigned < 2, "test", "train") if fixed else assigned.astype(str), fixed, np.arange(count))
-    scorer = Scorer(target, np.arange(count), folds.numbers, seed, is_cross_validated=not fixed)
+    tested = np.flatnonzero(folds.numbers[0] >= 0)
+    scorer = Scorer(target.of(tested), tested, seed)
+    metric = MAIN[target.task]
     predictions, states = cross_validate(name, bags, target, folds, seed)
-    score, truth = scorer.main(predictions), 0.5
+    score = scorer.main(predictions[:, tested], folds.numbers[:, tested])
+    truth = 0.5
     if signal or kind == "regression":  # what these very models achieve on a large new cohort
-        new_bags, new_target = made_up(kind, _POPULATION, signal, random)
-        truth = np.mean([_true_score(name, state, new_bags, new_target) for state in states])
-    found = scorer.estimate(MAIN[target.task], score)
+        new_bags, new_target = made_up(kind, _POPULATION, signal, random, width)
+        scores = [_true_score(name, state, new_bags, new_target) for state in states]
+        weights = [_weight(target.of(row == fold)) for row in folds.numbers for fold in range(len(folds.names))]
+        truth = np.average(scores, weights=weights)
+    found = score.estimate(metric)
     if signal:
         return not found.low <= truth <= found.high, np.nan
-    other = cross_validate(name, made_up(kind, count, 0, random)[0], target, folds, seed)[0]
-    difference = scorer.difference(score, scorer.main(other))
+    other = cross_validate(name, made_up(kind, count, 0, random, width)[0], target, folds, seed)[0]
+    difference = score.minus(scorer.main(other[:, tested], folds.numbers[:, tested]), metric)
     return not found.low <= truth <= found.high, not difference.low <= 0 <= difference.high
+
+
+def _weight(target):
+    """Count a fold's comparable pairs, or for numbers its patients."""
+    count = len(target.values)
+    if target.task == "regression":
+        return count
+    ratios = main_ratios(target, np.zeros((count, target.width)), np.ones((1, count), np.float32))
+    return sum(ratio.denominator[0] for ratio in ratios)
 
 
 def _true_score(name, state, bags, target):
     predictions = _apply(model_called(name), state, bags, range(len(bags.rows)), target)
+    if target.task == "regression":
+        return 1 - ((predictions[:, 0] - target.values) ** 2).mean() / target.values.var()
     ratios = main_ratios(target, predictions, np.ones((1, len(predictions)), np.float32))
     return np.mean([ratio.numerator / ratio.denominator for ratio in ratios])
 
@@ -112,6 +133,7 @@ def _one_thread():
 def intervals(root, arguments):
     cases = [(kind, signal, {}) for kind in TASKS for signal in (0, 0.5)]
     cases += [("two classes", 1.5, {}), ("two classes", 0, {"repeats": 3}), ("two classes", 0, {"fixed": True})]
+    cases += [(kind, signal, _HARD) for kind in ("two classes", "regression", "survival") for signal in (0, 1.5)]
     cases += [("two classes", signal, {"name": "attention"}) for signal in (0, 0.5) if arguments.with_attention]
     rows = []
     with get_context("spawn").Pool(usable_cores(), _one_thread) as pool:
@@ -135,8 +157,8 @@ def _time_intervals():
     shares = target.predictions(random.standard_normal((1000, 2)))
 
     def ours():
-        scorer = Scorer(target, np.arange(1000), np.arange(1000)[None] // 200, 0, is_cross_validated=True)
-        scorer.scores(shares[None], shares.argmax(axis=1)[None])
+        scorer = Scorer(target, np.arange(1000))
+        scorer.scores(shares[None], shares.argmax(axis=1)[None], np.arange(1000)[None] // 200)
 
     def with_scikit_learn():
         for weights in random.poisson(1, (1000, 1000)):

@@ -7,7 +7,6 @@ from wsi_features.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from wsi_features.api import aggregate, exclude, extract
-    from wsi_features.training.dataset import BagDataset
     from wsi_features.cohort.features import Features, load_features
     from wsi_features.cohort.vectors.reading import load_vectors
     from wsi_features.encoders.encoder import DualEncoder, Encoder
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from wsi_features.running.whole import run
     from wsi_features.store.prompt_files import prompt_file
     from wsi_features.study import train
+    from wsi_features.training.dataset import BagDataset
     from wsi_features.training.similar import similar_patches
 
 __all__ = [

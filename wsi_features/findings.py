@@ -84,10 +84,12 @@ class Recorded:
         self._emit(event)
 
 
-def conclude(predictions: Predictions, recorded: Recorded, command: str) -> tuple[Evaluation, Path]:
-    """Judge the predictions, and write the tables and the page."""
+def conclude(
+    predictions: Predictions, recorded: Recorded, command: str, table: pd.DataFrame | None = None
+) -> tuple[Evaluation, Path]:
+    """Judge the predictions, and write the tables and the page. A `table` may hold earlier answers too."""
     study = predictions.study
-    result = Evaluation.of(predictions, lambda text: recorded(Note(text, warning=True)))
+    result = Evaluation.of(predictions, lambda text: recorded(Note(text, warning=True)), table)
     tables.write_tables(result, list(recorded.warnings))
     record_run(study.folder.root, study.folder.work, command, device_name(predictions.device), {})
     return result, write_results(result, list(recorded.warnings))

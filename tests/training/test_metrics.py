@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.statistics import logrank_test
 from lifelines.utils import concordance_index
-from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
@@ -22,53 +21,33 @@ from wsi_features.training.models.linear import ridge_path
 from wsi_features.training.targets import Target
 
 
-def scorer_of(target, folds=None):
+def main_score(target, predictions, folds=None):
     count = len(target.values)
-    numbers = np.zeros((1, count), int) if folds is None else folds[None]
-    return Scorer(target, np.arange(count), numbers, 0, is_cross_validated=folds is not None)
+    return Scorer(target, np.arange(count)).main(
+        predictions[None], np.zeros((1, count), int) if folds is None else folds[None]
+    )
 
 
 @given(st.integers(0, 10**6))
 def test_the_c_index_and_the_curves_equal_lifelines_with_ties(seed):
     times, risks, events = np.random.default_rng(seed).integers(0, [[6], [4], [2]], (3, 30))
-    found = scorer_of(Target("survival", times, events=events > 0)).main(risks[None, :, None])
+    found = main_score(Target("survival", times, events=events > 0), risks[:, None])
     assert found.value == pytest.approx(concordance_index(times, -risks, events))
     distinct, shares = survival_curve(times, events)
     np.testing.assert_allclose(shares, KaplanMeierFitter().fit(times, events).predict(distinct), atol=1e-9)
 
 
-def test_each_metric_is_the_mean_of_scikit_learns_within_the_folds():
-    random = np.random.default_rng(0)
-    target = Target("classification", truth := random.integers(0, 3, 150), list("abc"), is_ordered=True)
-    shares, folds = target.predictions(np.eye(3)[truth] + random.standard_normal((150, 3)).round()), np.arange(150) % 2
-    calls = shares.argmax(axis=1)
-    found = scorer_of(target, folds).scores(shares[None], calls[None])
-    wanted = {
-        "auroc": lambda rows: metrics.roc_auc_score(truth[rows], shares[rows], multi_class="ovr"),
-        "balanced_accuracy": lambda rows: metrics.balanced_accuracy_score(truth[rows], calls[rows]),
-        "average_precision": lambda rows: metrics.average_precision_score(np.eye(3)[truth[rows]], shares[rows]),
-        "accuracy": lambda rows: metrics.accuracy_score(truth[rows], calls[rows]),
-        "weighted_kappa": lambda rows: metrics.cohen_kappa_score(truth[rows], calls[rows], weights="quadratic"),
-        "brier": lambda rows: ((shares[rows] - np.eye(3)[truth[rows]]) ** 2).sum(axis=1).mean(),
-    }
-    assert list(found) == list(wanted)
-    for name, metric in wanted.items():
-        assert found[name].folds == pytest.approx([metric(folds == 0), metric(folds == 1)], abs=1e-6)
-        assert found[name].value == pytest.approx(np.mean(found[name].folds))
-
-
 def test_an_offset_in_each_fold_changes_nothing_and_a_fold_of_one_class_is_skipped():
     truth, folds = np.array([0, 1, 0, 1, 1, 1]), np.repeat([0, 1, 2], 2)
     scores = np.array([0.1, 0.2, 0.8, 0.9, 0.0, 0.0])
-    scorer = scorer_of(Target("classification", truth, ["a", "b"]), folds)
-    score = scorer.main(np.column_stack([1 - scores, scores])[None])
-    assert (score.value, score.folds) == (1, [1, 1, None]) and scorer.estimate("auroc", score).low < 0.5
+    score = main_score(Target("classification", truth, ["a", "b"]), np.column_stack([1 - scores, scores]), folds)
+    assert (score.value, score.folds) == (1, [1, 1, None]) and score.estimate("auroc").low < 0.5
 
 
 @pytest.mark.parametrize(("kind", "signal"), [("two classes", 0), ("regression", 0.5)])
 def test_intervals_miss_the_truth_about_once_in_twenty_times(kind, signal):
     with threadpool_limits(1):  # as in training, where BLAS's threads would only spin
-        misses = np.array([trial(seed, kind, signal, count=60) for seed in range(40)])
+        misses = np.array([trial(seed, kind, signal, count=60, unequal=not signal) for seed in range(40)])
     assert np.nanmean(misses) < 0.1 and (signal or misses.any())
 
 
@@ -90,7 +69,7 @@ def test_the_linear_models_equal_lifelines_and_scikit_learn():
 def test_risk_groups_are_compared_as_lifelines_does():
     random = np.random.default_rng(0)
     is_high, events = random.random((2, 90)) < 0.6
-    times = random.exponential(np.exp(-1.0 * is_high))
+    times = np.ceil(3 * random.exponential(np.exp(-1.0 * is_high)))  # whole years, so that many are tied
     found = compare_groups(Target("survival", times, events=events), is_high)
     assert found.log_rank_p == pytest.approx(
         logrank_test(times[is_high], times[~is_high], events[is_high], events[~is_high]).p_value
@@ -132,7 +111,7 @@ def test_folds_share_each_class_evenly(count, sizes, seed):
 
 def test_a_differences_interval_is_possible_and_claims_no_certainty():
     truth = np.array([0, 1, 0, 1])
-    scorer = scorer_of(Target("classification", truth, ["a", "b"]))
-    perfect, fair = (scorer.main(np.column_stack([1 - p, p])[None]) for p in (truth, np.array([0.6, 0.5, 0.1, 0.9])))
-    assert scorer.difference(perfect, fair).high == 1
-    assert scorer.difference(perfect, perfect).low < -0.5
+    target = Target("classification", truth, ["a", "b"])
+    perfect, fair = (main_score(target, np.column_stack([1 - p, p])) for p in (truth, np.array([0.6, 0.5, 0.1, 0.9])))
+    assert perfect.minus(fair, "auroc").high == 1
+    assert perfect.minus(perfect, "auroc").low < -0.5

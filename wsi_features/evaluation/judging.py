@@ -130,7 +130,9 @@ class Evaluation:
         return all(arm.is_cross_validated and _lie_apart(sites, arm.folds) for arm in self.arms)
 
     def site_predicts(self, title: str) -> bool:
-        """Whether the site alone does better than chance."""
+        """Whether the site alone does better than chance, or was held out because it goes with the outcome."""
+        if title in (self.held_out_site, self.study and self.study.held_out_site):
+            return True
         return title in self.site_scores and self.site_scores[title].low > CHANCE[self.main]
 
     def _warn_of_unpaired(self) -> None:
@@ -187,10 +189,10 @@ class Evaluation:
     def _judge_site(self, title: str, sites: np.ndarray) -> None:
         if found := site_alone(self.target, self._patients, sites):
             self.site_scores[title] = found
-        if not self.site_predicts(title):
+        if not found or found.low <= CHANCE[self.main]:
             return
         remedy = ""
-        if self.study and self.study.folds and not self.is_held_out(title) and title != self.held_out_site:
+        if self.study and self.study.folds and not self.is_held_out(title) and title != self.study.held_out_site:
             remedy = f" Test that with --hold-out-by {shlex.quote(title)}."
         self._warn(
             f"The {title} alone predicts {self.name}, with {TITLES[self.main]} {found}, so a model may be learning "

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -51,11 +50,6 @@ def read_predictions(
         return _typed(_with_our_titles(table))
     except RunError as error:
         raise RunError(f"{source}: {error.cause}", error.remedy) from error
-
-
-def read_own(path: Path) -> pd.DataFrame:
-    """Read back a predictions.csv that we wrote."""
-    return read_predictions(path, lambda _: None).reset_index(drop=True)
 
 
 def _header_rank(cells: list[str]) -> int:

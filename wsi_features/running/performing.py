@@ -109,6 +109,7 @@ class Performer:
             lambda job: failures.append(self.run_job(job)),
             self._emit,
             self._command,
+            renews=True,
         )
         self.show(found)
         studies = [result.study for result in found.evaluations.values() if result.study]

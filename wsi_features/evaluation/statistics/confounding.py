@@ -3,17 +3,11 @@
 import numpy as np
 
 from wsi_features.evaluation.statistics.intervals import SEED, Estimate, Scorer
-from wsi_features.evaluation.statistics.metrics import CHANCE, MAIN
+from wsi_features.evaluation.statistics.metrics import MAIN
 from wsi_features.training.folds import USUAL_FOLDS, stratified
 from wsi_features.training.targets import Target
 
 _NEIGHBOURS = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)
-
-
-def site_predicts(target: Target, patients: np.ndarray, sites: np.ndarray) -> bool:
-    """Whether the site alone does better than chance, by the interval that the results show."""
-    found = site_alone(target, patients, sites)
-    return found is not None and found.low > CHANCE[MAIN[target.task]]
 
 
 def site_alone(target: Target, patients: np.ndarray, sites: np.ndarray, seed: int = SEED) -> Estimate | None:
