@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from tests.support import forge_features
-from wsi_features import predict, train
+from wsi_features import evaluate, predict, train
 from wsi_features.cli.main import main
 
 pytestmark = pytest.mark.xdist_group("results")
@@ -29,8 +29,8 @@ def cohort(out, count=96, prefix="s", seed=0):
         "state": np.where(is_ill, "tumour", "normal"),
         "site": np.array(list("ABCDEF"))[sites],
         "age": random.integers(30, 80, count),
-        "sex": random.choice(["female", "male", "other"], count, p=[0.5, 0.45, 0.05]),
-        "days": (1 + random.exponential(np.where(is_ill, 200, 900))).round(),
+        "sex": random.choice(["female", "male"], count),
+        "days": (1 + random.exponential(np.where(sites % 2, 100, 900))).round(),
         "dead": (random.random(count) < 0.8).astype(int),
     }
     forge_features(out, "resnet18", {f"{prefix}{number:03}": bag for number, bag in enumerate(rows)}, columns)
@@ -132,3 +132,34 @@ def test_a_prediction_says_how_the_model_did_and_marks_its_own_patients(folder, 
     assert all(interval(folder / "model", metric) in answer for metric in ("auroc", "auroc_new_sites"))
     assert "among the training patients, and so not scored" in methods(tmp_path / "p")
     assert 'id="headline"' not in part(tmp_path / "p")
+
+
+def test_a_prediction_gives_one_answer_and_the_other_models_apart(tmp_path, capsys):
+    train(
+        cohort(tmp_path / "out", 144),
+        "age",
+        tmp_path / "model",
+        model="linear",
+        folds=2,
+        covariate="sex",
+        where="site=A",
+    )
+    for prefix in "mn":
+        new = cohort(tmp_path / prefix, 1, prefix, seed=ord(prefix))
+        capsys.readouterr()
+        assert main(["predict", str(tmp_path / "model"), str(new), f"--to={tmp_path / 'p'}"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("n_0:") == 1 and "m_0" not in printed and "In cross-validation on 24 patients" in printed
+    answer = part(tmp_path / "p", '<section id="answer">', "</section>")
+    assert re.findall(r"<tr><td>(\w+)", answer) == ["n_0", "m_0"]
+    page = part(tmp_path / "p")
+    assert page.count("Another model: ") == 2
+    links = re.findall(r'href="(heatmaps/.*?)"', page)
+    assert len(set(links)) == 4 and all((tmp_path / "p" / link).exists() for link in links)
+
+
+def test_a_table_alone_gives_the_same_headline(folder, tmp_path):
+    evaluate(folder / "model/predictions.csv", to=tmp_path / "e")
+    marks = ('<div id="headline">', '<div class="totals">')
+    assert part(tmp_path / "e", *marks) == part(folder / "model", *marks)
+    assert interval(folder / "model", "auroc_new_sites") in methods(tmp_path / "e")

@@ -203,7 +203,7 @@ def _scatter(result: Evaluation, arm: ModelResult) -> Figure:
 
 
 def _kaplan_meier(result: Evaluation, arm: ModelResult) -> Figure:
-    figure, axes = _frame(_title(result, arm, "c_index"), 1.25 * _INCHES, 2.5, left=0.9, below=1.0)
+    figure, axes = _frame(_title(result, arm, "c_index"), 1.25 * _INCHES, 2.5, left=0.9, below=1.4)
     longest = result.target.values.max()
     axes.set(ylabel="Share without the event", ylim=(0, 1.03), xlim=(0, 1.03 * longest or 1))
     axes.set_xlabel(_time_title(result))
@@ -221,7 +221,7 @@ def _kaplan_meier(result: Evaluation, arm: ModelResult) -> Figure:
             axes.text(tick, height, f"{(group.times >= tick).sum():,}", ha="center", color=colour, transform=under)
     if found := result.risk_groups.get(arm):
         ratio = "\nHazard ratio {:.2f} ({:.2f} to {:.2f})".format(*found.hazard_ratio) if found.hazard_ratio else ""
-        axes.text(0.03, 0.03, f"Log-rank {found.p_in_words}{ratio}", transform=axes.transAxes)
+        axes.text(-0.24, -0.42, f"Log-rank {found.p_in_words}{ratio}", va="top", transform=axes.transAxes)
     _legend(axes, lines, "upper right")
     return figure
 

@@ -113,7 +113,8 @@ def _bags(study: Study) -> list[str]:
 def _applying(result: Evaluation) -> list[str]:
     sentences = ["The models had been trained beforehand, and the predictions of their folds were averaged."]
     table = result.table
-    if "fitted" in table and (count := table.loc[table["fitted"].eq(True), "case_id"].nunique()):
+    count = table.loc[table["fitted"].eq(True), "case_id"].nunique() if "fitted" in table else 0
+    if count:
         sentences.append(f"Of the predicted patients, {_were(count)} among the training patients, and so not scored.")
     else:
         sentences.append("No predicted patient was recognised as one of the training patients.")
@@ -143,7 +144,7 @@ def _design(result: Evaluation, study: Study) -> list[str]:
             how += f", stratified by {'the event' if study.target.task == 'survival' else 'the outcome'}"
     sentences = [f"{how} (seed {design.seed})."]
     if design.repeats > 1:
-        sentences.append(f"This was done {design.repeats} times, with other seeds.")
+        sentences.append(f"This was repeated with other seeds, for {design.repeats} repeats in all.")
     held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where a class had too few"
     if folds.is_fixed and len(folds.with_role("val")):
         held_out = "on the validation patients"
@@ -248,5 +249,8 @@ def _over_folds(result: Evaluation) -> list[str]:
         "of comparable pairs."
     ]
     if result.target.classes:
-        sentences.append("The shares of right calls were computed over all tested patients.")
+        sentences.append(
+            "Average precision was computed likewise, with each fold weighted by its patients of the class."
+        )
+        sentences.append("The other metrics were computed over all tested patients.")
     return sentences
