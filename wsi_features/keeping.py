@@ -33,6 +33,9 @@ def keep_answers(
     for item in cases.all_left_out:
         if item.slide_id not in answered:
             log.left_out[item.slide_id] = [cases.patient_of[item.slide_id], item.reason]
+    for slide_id in cases.slide_ids:
+        if slide_id not in answered:
+            log.left_out[slide_id] = [cases.patient_of[slide_id], "It lacks a usable value of a covariate."]
     log.save()
     arms = [arm.record for arm in predictions.arms]
     write_json(folder.prediction, {"format_version": FORMAT_VERSION, "arms": arms}, folder.work)

@@ -37,7 +37,7 @@ from wsi_features.store.identity import digest
 from wsi_features.store.sole_writer import sole_writer
 from wsi_features.training import prediction
 from wsi_features.training.answer_log import AnswerLog, is_older
-from wsi_features.training.answering import shown_models, weights_digests
+from wsi_features.training.answering import name_of, shown_models, weights_digests
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
@@ -131,7 +131,7 @@ def run_prediction(
         predictions = job.run()
         folder.remove([folder.stamp])
         heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
-        order = [(arm.encoder, arm.model) for arm in predictions.arms]
+        order = sorted(map(name_of, whole.arms), key=lambda name: "+" in name[1])
         result, page = conclude(predictions, recorded, command, pd.DataFrame(log.rows(order)))
         write_left_out(log)
         write_json(folder.stamp, stamp, folder.work)

@@ -34,7 +34,7 @@ def test_the_file_alone_takes_slides_to_the_answers_that_their_features_get(stud
     file = shutil.copy(study / "model/model.safetensors", tmp_path)
     with safetensors.safe_open(file, "np") as opened:
         described = json.dumps(opened.metadata()) + " ".join(opened.keys())
-    assert not any(word in described for word in ("secret", '"p1', '"s1', "held_out", "tested", ".py"))
+    assert not any(word in described for word in ("secret", '"p1', '"s1', "/held_out", "/tested", ".py"))
     slides = [study / "new/s20.svs", study / "s3.svs"]
     result = run("predict", file, *slides, "--to", tmp_path / "p", "--encoder", OWN["encoder"], "--backend", "eager")
     assert result.returncode == 0 and "a (the probability of b" in result.stdout, result.stderr

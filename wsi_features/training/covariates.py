@@ -32,7 +32,7 @@ def describe_covariates(
     The `measured` columns come from the image, so they are no copy however well they tell the outcome.
     """
     outcome_titles = set(map(cases.table.title, outcome_columns(cases.table, question)))
-    described = []
+    described: list[dict[str, Any]] = []
     for title in dict.fromkeys(map(cases.table.title, names)):
         if title in outcome_titles:
             raise RunError(f"{title} is what is predicted, so it cannot be a covariate.", "Leave it out.")

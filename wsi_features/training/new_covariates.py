@@ -57,13 +57,15 @@ def read_new_covariates(cases: Candidates, trained: Trained, measured: Collectio
 
 def _with_ranges(trained: Trained) -> list[Covariate]:
     """An earlier release stored no range, but its clinical model has each column's mean and deviation."""
-    state = next(arm.folds[0] for arm in trained.arms if arm.record["encoder"] == NO_ENCODER)
+    folds = next(arm.folds for arm in trained.arms if arm.record["encoder"] == NO_ENCODER)
+    means = np.array([state["mean"] for state in folds])
+    reaches = _USUAL_DEVIATIONS * np.array([state["deviation"] for state in folds])
+    lows = (means - reaches).min(axis=0).tolist()
+    highs = (means + reaches).max(axis=0).tolist()
     described: list[Covariate] = []
     column = 0
     for covariate in trained.covariates:
-        mean = float(state["mean"][column])
-        reach = _USUAL_DEVIATIONS * float(state["deviation"][column])
-        described.append({"low": mean - reach, "high": mean + reach} | covariate)
+        described.append({"low": lows[column], "high": highs[column]} | covariate)
         column += len(covariate["classes"] or ()) or 1
     return described
 

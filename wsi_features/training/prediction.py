@@ -117,10 +117,10 @@ class Prediction:
             bag_numbers = stepping(self._emit, f"Predicting with {encoder}, {model}", range(count), count)
             kept_in = "" if (encoder, model) in self._shown else model
             outputs[encoder][model] = _apply(arm, inputs, parts, bag_numbers, study=study, kept_in=kept_in)
-        arms = [
-            self._result(arm, outputs[arm.record["encoder"]][arm.record["model"]], planned[arm].bags, distances[arm])
-            for arm in ordered
-        ]
+        arms = []
+        for arm in ordered:
+            encoder, model = name_of(arm)
+            arms.append(self._result(arm, outputs[encoder][model], every_bags.get(encoder), distances[arm]))
         _warn_of_unlike(arms, study.cases, self._emit)
         return Predictions(study, arms)
 
@@ -291,7 +291,7 @@ def _apply(
             for state, fold_inputs in zip(arm.folds, by_fold, strict=True)
         ]
         outputs.append([answer.outputs for answer in answers])
-        if inputs.bags and answers[0].evidence is not None:
+        if isinstance(inputs.bags, FeatureBags) and answers[0].evidence is not None:
             mean = _mean_answer(answers, arm.folds, study.target)
             study.folder.save_attention(inputs.bags, bag, mean, "all", kept_in)
     return np.swapaxes(outputs, 0, 1)
