@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ import pytest
 from tests.support import forge_features
 from wsi_features import evaluate, predict, train
 from wsi_features.cli.main import main
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.pages.results import write_summary
 
 pytestmark = pytest.mark.xdist_group("results")
 NUMBER = re.compile(r"(?<![\w.-])[-+]?\d+(?:\.\d+)?(?:e-\d+)?(?![\w%])")
@@ -155,7 +158,7 @@ def test_a_prediction_gives_one_answer_and_the_other_models_apart(tmp_path, caps
     page = part(tmp_path / "p")
     assert page.count("Another model: ") == 2
     links = re.findall(r'href="(heatmaps/.*?)"', page)
-    assert len(set(links)) == 4 and all((tmp_path / "p" / link).exists() for link in links)
+    assert len(set(links)) == 4 and all((tmp_path / "p" / unquote(link)).exists() for link in links)
 
 
 def test_a_table_alone_gives_the_same_headline(folder, tmp_path):
@@ -163,3 +166,21 @@ def test_a_table_alone_gives_the_same_headline(folder, tmp_path):
     marks = ('<div id="headline">', '<div class="totals">')
     assert part(tmp_path / "e", *marks) == part(folder / "model", *marks)
     assert interval(folder / "model", "auroc_new_sites") in methods(tmp_path / "e")
+
+
+def test_the_summary_of_several_labels_has_both_figures(folder, tmp_path):
+    table = pd.read_csv(folder / "model/predictions.csv")
+    mixed = table.drop(columns=[title for title in table if title.startswith("new_sites_")])
+    results = {name: Evaluation(rows, tmp_path / name, print) for name, rows in (("a", table), ("b", mixed))}
+    text = words(write_summary(tmp_path, results, {}).read_text())
+    assert f"{interval(folder / 'model', 'auroc')} {interval(folder / 'model', 'auroc_new_sites')}" in text
+    assert "a, by resnet18, linear: At a new hospital, expect" in text
+    assert "b, by resnet18, linear: The site alone predicts the outcome, so do not expect this AUROC" in text
+
+
+def test_the_methods_name_the_chosen_patches(tmp_path):
+    out = cohort(tmp_path / "out", 36)
+    assert main(["map", str(out), "--name=kinds", "--clusters=3"]) == 0
+    name = pd.read_csv(out / "resnet18/maps/kinds/areas.csv").groupby("class").patches.sum().idxmin()
+    train(out, "age", tmp_path / "model", model="linear", folds=2, outside=f"kinds:{name}")
+    assert f'The patches inside regions of the class "kinds:{name}" were left out.' in methods(tmp_path / "model")

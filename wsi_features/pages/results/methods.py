@@ -166,7 +166,7 @@ def _given_design(result: Evaluation) -> list[str]:
     sentences = []
     if result.is_cross_validated:
         sentences.append("The predictions came from cross-validation, and the table gave the folds.")
-    if result.held_out_site:
+    if result.new_site_metrics:
         sentences.append("The table also held predictions that were made with the sites held out.")
     return sentences + _both_figures(result)
 
@@ -220,9 +220,8 @@ def _statistics(result: Evaluation) -> list[str]:
     repeats = result.arms[0].repeats
     if repeats > 1:
         sentences.append(f"Metrics and curves are over all {repeats} repeats.")
-    sentences.append(
-        f"The 95% intervals rest on the variance over {RESAMPLES:,} resamples of the patients (Wilson's, for shares)."
-    )
+    form = "" if target.task == "regression" else " (Wilson's, for shares)"
+    sentences.append(f"The 95% intervals rest on the variance over {RESAMPLES:,} resamples of the patients{form}.")
     if result.is_cross_validated:
         factor = CROSS_VALIDATION_FACTORS[target.task]
         sentences.append(f"That variance was multiplied by {factor:g}, because the folds share training patients.")

@@ -29,17 +29,18 @@ def expectation(result: Evaluation, arm: ModelResult) -> Verdict | None:
             f"sites held out. For new patients of the same sites it is {result.metrics[arm][result.main]}."
         )
         if fall.low > 0:
-            text += f" The fall of {fall} means that some of that figure does not carry over to other sites."
+            text += f" The fall of {fall} shows that some of the result does not carry over to other sites."
         elif fall.value > 0:
             text += f" The fall is {fall}, and these patients cannot tell how much of it is chance."
         return Verdict(text, is_flagged=fall.value > 0)
+    if result.study and result.study.why_no_new_sites:
+        return Verdict(result.study.why_no_new_sites, is_flagged=True)
     predicting = [title for title in result.scored.sites if result.site_predicts(title)]
-    why_not = result.study.why_no_new_sites if result.study else None
-    if why_not or not all(map(result.is_held_out, predicting)):
+    if arm.new_sites or not all(map(result.is_held_out, predicting)):
         text = f"The site alone predicts the outcome, so do not expect this {main} at a new hospital."
-        if result.held_out_site:
+        if arm.new_sites:
             text += f" With the sites held out, there is no {main}."
-        return Verdict(f"{text} {why_not or ''}".strip(), is_flagged=True)
+        return Verdict(text, is_flagged=True)
     if predicting:
         return Verdict(f"The sites were held out, so this is the {main} to expect at a new hospital.")
     return None
@@ -56,7 +57,7 @@ def _site_verdict(result: Evaluation, title: str) -> Verdict:
     if not found:
         return Verdict(f'There are too few patients to tell whether "{title}" predicts the outcome.')
     alone = f'Knowing only "{title}" gives {TITLES[result.main]} {found}'
-    if title == result.held_out_site:
+    if result.new_site_metrics and title == result.held_out_site:
         return Verdict(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
     if not result.site_predicts(title):
         return Verdict(f"{alone}, which may be chance.")
