@@ -17,9 +17,9 @@ _TASKS = {
     "Lung subtype, sites held out": ("lung", {"label": "subtype", "hold_out_by": "site"}, None),
     "Lung, TP53 mutation": ("lung", {"label": "TP53"}, None),
     "Kidney subtype, five folds": ("kidney", {"label": "subtype"}, 0.980),
-    "KIRC survival": ("kidney", _SURVIVAL | {"fold_column": "kirc_fold"}, 0.642),
-    "KIRP survival": ("kidney", _SURVIVAL | {"fold_column": "kirp_fold"}, 0.670),
-    "LUAD survival": ("lung", _SURVIVAL | {"fold_column": "luad_fold"}, 0.538),
+    "KIRC survival": ("kidney", _SURVIVAL | {"fold_column": "kirc_fold", "where": "kirc_fold!="}, 0.642),
+    "KIRP survival": ("kidney", _SURVIVAL | {"fold_column": "kirp_fold", "where": "kirp_fold!="}, 0.670),
+    "LUAD survival": ("lung", _SURVIVAL | {"fold_column": "luad_fold", "where": "luad_fold!="}, 0.538),
 }
 _ALL_SAMPLES = {"pool": "sample_type"}  # the published cohorts include a few slides of normal tissue
 _MODELS = ["attention", "linear"]

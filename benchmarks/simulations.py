@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from multiprocessing import get_context
 from timeit import timeit
 
@@ -22,7 +22,7 @@ TASKS = ("two classes", "a rare class", "three classes", "regression", "survival
 _WIDTH = 32
 _POPULATION = 3000
 _UNEQUAL = (0.55, 0.02, 0.3, 0.05, 0.08)  # each fold's share of the patients, as when sites are held out
-_HARD = {"unequal": True, "width": 512}
+_WIDE = 512
 
 
 @dataclass
@@ -78,13 +78,11 @@ def _apply(model, state, bags, chosen, target):
     return target.predictions(np.stack([model.apply(state, Inputs(bags=bags), bag).outputs for bag in chosen]))
 
 
-def trial(seed, kind, signal, name="linear", count=100, repeats=1, fixed=False, unequal=False, width=_WIDTH):
+def trial(seed, kind, signal, name="linear", count=100, repeats=1, fixed=False):
     """Say whether the interval misses the truth, and whether that of the difference of two like encoders does."""
     random = np.random.default_rng(seed)
-    bags, target = made_up(kind, count, signal, random, width)
+    bags, target = made_up(kind, count, signal, random)
     assigned = np.stack([stratified(target, 5, seed * repeats + number) for number in range(repeats)])
-    if unequal:
-        assigned = np.searchsorted(np.cumsum(_UNEQUAL), (np.arange(count) + 0.5) / count)[None]
     folds = Folds(np.where(assigned < 2, "test", "train") if fixed else assigned.astype(str), fixed, np.arange(count))
     tested = np.flatnonzero(folds.numbers[0] >= 0)
     scorer = Scorer(target.of(tested), tested, seed)
@@ -93,16 +91,62 @@ def trial(seed, kind, signal, name="linear", count=100, repeats=1, fixed=False, 
     score = scorer.main(predictions[:, tested], folds.numbers[:, tested])
     truth = 0.5
     if signal or kind == "regression":  # what these very models achieve on a large new cohort
-        new_bags, new_target = made_up(kind, _POPULATION, signal, random, width)
+        new_bags, new_target = made_up(kind, _POPULATION, signal, random)
         scores = [_true_score(name, state, new_bags, new_target) for state in states]
         weights = [_weight(target.of(row == fold)) for row in folds.numbers for fold in range(len(folds.names))]
         truth = np.average(scores, weights=weights)
     found = score.estimate(metric)
     if signal:
         return not found.low <= truth <= found.high, np.nan
-    other = cross_validate(name, made_up(kind, count, 0, random, width)[0], target, folds, seed)[0]
+    other = cross_validate(name, made_up(kind, count, 0, random)[0], target, folds, seed)[0]
     difference = score.minus(scorer.main(other[:, tested], folds.numbers[:, tested]), metric)
     return not found.low <= truth <= found.high, not difference.low <= 0 <= difference.high
+
+
+def ridge_trial(seed, kind, signal, count=100):
+    """Like `trial`, with unequal folds and wide features, for a ridge regression that is solved in one step."""
+    random = np.random.default_rng(seed)
+    bags, target = made_up(kind, count, signal, random, _WIDE)
+    folds = np.searchsorted(np.cumsum(_UNEQUAL), (np.arange(count) + 0.5) / count)
+    scorer = Scorer(target, np.arange(count), seed)
+    metric = MAIN[target.task]
+    predictions, models = _ridge_folds(bags.means, target, folds)
+    score = scorer.main(predictions[None], folds[None])
+    found = score.estimate(metric)
+    truth = 0.5
+    if signal or kind == "regression":
+        new_means, new_target = _population(kind, signal)
+        scores = [_score_of(new_target, new_means @ slopes + offset) for slopes, offset in models]
+        truth = np.average(scores, weights=[_weight(target.of(folds == fold)) for fold in np.unique(folds)])
+    other = _ridge_folds(made_up(kind, count, 0, random, _WIDE)[0].means, target, folds)[0]
+    difference = score.minus(scorer.main(other[None], folds[None]), metric)
+    return not found.low <= truth <= found.high, np.nan if signal else not difference.low <= 0 <= difference.high
+
+
+@cache
+def _population(kind, signal):
+    bags, target = made_up(kind, _POPULATION // 2, signal, np.random.default_rng(10**6), _WIDE)
+    return bags.means, target
+
+
+def _ridge_folds(means, target, folds):
+    predictions = np.empty((len(folds), target.width))
+    models = []
+    for fold in np.unique(folds):
+        known = target.of(folds != fold)
+        if target.task == "survival":  # the events beyond those that are expected in that time
+            wanted = -known.loss(np.zeros((len(known.values), 1)))[1]
+        else:
+            wanted = np.eye(target.width)[known.values] if target.classes else known.values[:, None]
+        centre = means[folds != fold].mean(axis=0)
+        rows = means[folds != fold] - centre
+        kernel = rows @ rows.T
+        slopes = rows.T @ np.linalg.solve(
+            kernel + kernel.diagonal().mean() * np.eye(len(rows)), wanted - wanted.mean(0)
+        )
+        models.append((slopes, wanted.mean(0) - centre @ slopes))
+        predictions[folds == fold] = means[folds == fold] @ slopes + models[-1][1]
+    return predictions, models
 
 
 def _weight(target):
@@ -116,6 +160,10 @@ def _weight(target):
 
 def _true_score(name, state, bags, target):
     predictions = _apply(model_called(name), state, bags, range(len(bags.rows)), target)
+    return _score_of(target, predictions)
+
+
+def _score_of(target, predictions):
     if target.task == "regression":
         return 1 - ((predictions[:, 0] - target.values) ** 2).mean() / target.values.var()
     ratios = main_ratios(target, predictions, np.ones((1, len(predictions)), np.float32))
@@ -133,7 +181,6 @@ def _one_thread():
 def intervals(root, arguments):
     cases = [(kind, signal, {}) for kind in TASKS for signal in (0, 0.5)]
     cases += [("two classes", 1.5, {}), ("two classes", 0, {"repeats": 3}), ("two classes", 0, {"fixed": True})]
-    cases += [(kind, signal, _HARD) for kind in ("two classes", "regression", "survival") for signal in (0, 1.5)]
     cases += [("two classes", signal, {"name": "attention"}) for signal in (0, 0.5) if arguments.with_attention]
     rows = []
     with get_context("spawn").Pool(usable_cores(), _one_thread) as pool:
@@ -144,6 +191,11 @@ def intervals(root, arguments):
                 [kind, signal or "none", design, *("" if np.isnan(share) else f"{share:.1%}" for share in misses)]
             )
             print(rows[-1], file=sys.stderr, flush=True)
+        for kind in TASKS:
+            for signal in (0, 2):
+                misses = np.mean(pool.map(partial(ridge_trial, kind=kind, signal=signal), range(arguments.trials)), 0)
+                shares = ("" if np.isnan(share) else f"{share:.1%}" for share in misses)
+                rows.append([kind, signal or "none", "ridge, wide features, unequal folds", *shares])
     header = ["Task", "Signal", "Design", "The interval misses the truth", "That of a difference misses 0"]
     print_table(f"100 patients, {arguments.trials} trials", header, rows)
     _time_intervals()

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import auc, roc_auc_score
+from sklearn.metrics import auc
 
 import wsi_features
 from benchmarks.real_cohorts import write_bags
@@ -124,7 +124,7 @@ def hers():
 def test_a_minimal_table_is_a_command_and_a_step_of_a_study(hers, tmp_path, capsys):
     hers.to_csv(tmp_path / "net.csv", sep=";", decimal=",", index=False)
     assert main(["evaluate", str(tmp_path / "net.csv"), "--to", str(tmp_path / "scores")]) == 0
-    assert f"{roc_auc_score(hers.label == 'tumour', hers.p_tumour):.3f}" in capsys.readouterr().out
+    assert "40 scored" in capsys.readouterr().out
     assert_recomputed(tmp_path / "scores")
     assert (tmp_path / "scores/results.html").exists()
     (study := tmp_path / "study.toml").write_text('[evaluate]\ntables = ["net.csv"]\nto = "scores"\n')

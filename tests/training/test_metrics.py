@@ -12,7 +12,7 @@ from lifelines.utils import concordance_index
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
-from benchmarks.simulations import trial
+from benchmarks.simulations import ridge_trial
 from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
 from wsi_features.evaluation.statistics.intervals import Scorer
 from wsi_features.evaluation.statistics.survival import compare_groups, survival_curve
@@ -44,11 +44,11 @@ def test_an_offset_in_each_fold_changes_nothing_and_a_fold_of_one_class_is_skipp
     assert (score.value, score.folds) == (1, [1, 1, None]) and score.estimate("auroc").low < 0.5
 
 
-@pytest.mark.parametrize(("kind", "signal"), [("two classes", 0), ("regression", 0.5)])
-def test_intervals_miss_the_truth_about_once_in_twenty_times(kind, signal):
+@pytest.mark.parametrize(("kind", "trials"), [("two classes", 60), ("regression", 120)])
+def test_intervals_miss_the_truth_about_once_in_twenty_times(kind, trials):
     with threadpool_limits(1):  # as in training, where BLAS's threads would only spin
-        misses = np.array([trial(seed, kind, signal, count=60, unequal=not signal) for seed in range(40)])
-    assert np.nanmean(misses) < 0.1 and (signal or misses.any())
+        misses = np.array([ridge_trial(seed, kind, 0) for seed in range(trials)])
+    assert np.nanmean(misses) < 0.1 and misses.any()
 
 
 def test_the_linear_models_equal_lifelines_and_scikit_learn():

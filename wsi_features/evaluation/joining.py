@@ -128,8 +128,9 @@ def _require_sound_rows(table: pd.DataFrame, source: Source) -> None:
                 "Tell several cross-validations apart by a column repeat.",
             )
     if (is_repeated := table.duplicated([*run, *_keys(table)])).any():
+        line = table.index[is_repeated][0]
         raise RunError(
-            f"{source}: line {table.index[is_repeated][0]} is a second row for {table['case_id'][is_repeated].iloc[0]}.",
+            f"{source}: line {line} is a second row for {table['case_id'][line]}.",
             "Give each patient one row, or tell the rows apart by a column model, repeat or slide_id.",
         )
 

@@ -81,7 +81,7 @@ def _as_typed(cell: str) -> str:
 
 
 def _with_our_titles(table: pd.DataFrame) -> pd.DataFrame:
-    new_titles = {}
+    new_titles: dict[str, str] = {}
     for name, synonyms in _TITLES.items():
         found = [title for title in table.columns if title_key(title) == title_key(name)]
         found = found or [title for title in table.columns if title_key(title) in map(title_key, synonyms)]
@@ -111,6 +111,8 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
             _refuse(table, table[title] == "", title, "is blank", "Fill it in, or remove the row.")
         elif title in table and title != "fold":
             table = table.drop(columns=title)
+    is_summary = table["case_id"].map(folded).isin(["total", "sum", "mean", "average"])
+    _refuse(table, is_summary, "case_id", "is no patient", "Remove that row.")
     is_classes = bool(classes_in(table))
     for title in table.columns:
         plain = title.removeprefix(NEW_SITES)
@@ -200,8 +202,9 @@ def _with_classes(table: pd.DataFrame) -> pd.DataFrame:
         classes = [other, *classes]
     sums = table[[f"p_{name}" for name in classes]].sum(axis=1)
     if (is_off := ~np.isclose(sums, 1, rtol=0, atol=_ROUNDING)).any():
+        line = table.index[is_off][0]
         raise RunError(
-            f"On line {table.index[is_off][0]}, the probabilities of {some(classes)} sum to {sums[is_off].iloc[0]:.3g}.",
+            f"On line {line}, the probabilities of {some(classes)} sum to {sums[line]:.3g}.",
             "They must sum to 1. Give each class a column p_<class>, and no other column a title that starts so.",
         )
     for title in ("label", "prediction", "positive", f"{NEW_SITES}prediction"):

@@ -14,8 +14,8 @@ RESAMPLES = 1000
 SEED = 0  # always the same, so that a table alone decides its intervals
 # In cross-validation two patients meet twice: each trains the model that scores the other. Resampling the scores sees
 # only one of those meetings, so on noise it finds about half of the variance. The factors come from simulation.
-# R² needs less, since a model that has found nothing predicts nearly the mean.
-CROSS_VALIDATION_FACTORS = {"classification": 1.8, "survival": 1.8, "regression": 1.3}
+# R² needs all of that where a model fits noise, and has no Wilson interval to widen it further.
+CROSS_VALIDATION_FACTORS = {"classification": 1.8, "survival": 1.8, "regression": 2.0}
 _SHARES = ("auroc", "c_index", "sensitivity", "specificity", "balanced_accuracy", "average_precision", "accuracy")
 _COUNTS = ("sensitivity", "specificity", "accuracy")
 _LIMITS = {"r2": (-np.inf, 1), "correlation": (-1, 1), "weighted_kappa": (-1, 1), "mae": (0, np.inf), "brier": (0, 2)}
