@@ -43,6 +43,8 @@ def test_everything_counts_as_done(caplog):
 
 def test_its_models_predict_as_they_did():
     found = predict("model/model.safetensors", "out", "new", clinical="patients.csv").predictions
+    found = found.sort_values(["encoder", "model", "case_id"])
+    assert list(found.prediction) == list(pd.read_csv("predicted.csv").prediction)
     columns = ["p_tumour", "distance"]
     np.testing.assert_allclose(found[columns].astype(float), pd.read_csv("predicted.csv")[columns], atol=1e-3)
 

@@ -85,7 +85,7 @@ def test_several_labels_and_classes_with_commas(tmp_path):
     assert set(pd.read_json(tmp_path / "all/metrics.json").target) == {"kind", "size"}
     assert (tmp_path / "all/size/figures/resnet18-linear-predictions.pdf").exists()
     run("train", out, "--label", "kind", "--classes", ",".join(kinds), *options, tmp_path / "one")
-    assert list(pd.read_csv(tmp_path / "one/predictions.csv"))[-2:] == [f"p_{name}" for name in kinds]
+    assert list(pd.read_csv(tmp_path / "one/predictions.csv").filter(regex="^p_")) == [f"p_{name}" for name in kinds]
 
 
 def test_a_second_training_keeps_the_first_ones_model(tmp_path):
@@ -136,7 +136,9 @@ def test_covariates_show_whether_the_image_adds_anything(tmp_path):
     groups = [item for item in checks(out / "m")["subgroups"] if item["model"] == "linear" and item["column"] == "sex"]
     assert [(item["group"], item["patients"]) for item in groups] == [("f", 100), ("m", 100)]
     assert all(item["low"] < item["value"] < item["high"] for item in groups)
-    assert value(predict(out / "m", out, tmp_path / "p"), "auroc", model="linear+clinical") > 0.75
+    answers = predict(out / "m", out, tmp_path / "p").predictions.query("model == 'linear+clinical'")
+    is_right = answers.prediction.astype(int) == columns["y"][answers.case_id.astype(int)]
+    assert answers.fitted.all() and is_right.mean() > 0.7
 
 
 def test_a_few_patches_in_ten_thousand_carry_the_label(tmp_path):

@@ -44,7 +44,7 @@ def test_unknown_patients_are_refused_in_training_and_in_scoring(out, tmp_path):
     with pytest.raises(WsiFeaturesError, match="--patient-column slide_id"):
         train(out, "y", tmp_path / "model", csv=csv)
     assert len(resolved(out, csv, label="y", patient_column="slide_id").cases) == COUNT
-    train(out, "y", tmp_path / "model", csv=listed(tmp_path), model="linear", folds=2)
+    train(out, "y", tmp_path / "model", csv=listed(tmp_path, n=NUMBERS), where="n<12", model="linear", folds=2)
     with pytest.raises(WsiFeaturesError, match="--patient-column slide_id"):
         predict(tmp_path / "model", out, tmp_path / "p", csv=listed(tmp_path, case_id=None))
     assert len(predict(tmp_path / "model", out, tmp_path / "p").predictions) == COUNT
@@ -70,12 +70,13 @@ def test_each_criterion_is_a_step_and_predict_remembers_the_relabelling(out, tmp
     assert tomllib.loads((tmp_path / "model/study.toml").read_text())["train"]["test_on"] == "centre=B"
 
     table = predict(tmp_path / "model/model.safetensors", out, tmp_path / "p", **tables).predictions
-    assert table.label.fillna("").tolist()[:8] == ["", "", "", "high", "low", "low", "high", "high"]
+    assert table.label.fillna("").tolist()[:6] == ["", "", "", "high", "", "low"]  # the fifth was trained on
+    assert table.label.tolist()[16:] == result.predictions.label.tolist()
 
     options |= {"label": "grade", "model": "linear"}
     assert why_training_outdated(out, tmp_path / "model", options) is None
     assert why_prediction_outdated(tmp_path / "model", [str(out)], tmp_path / "p", tables) is None
-    clinical.loc[4, "grade"] = "G3"
+    clinical.loc[17, "grade"] = "G3"
     clinical.to_csv(tmp_path / "clinical.csv", index=False)
     assert why_training_outdated(out, tmp_path / "model", options) == "Its labels have changed."
     assert "labels" in why_prediction_outdated(tmp_path / "model", [str(out)], tmp_path / "p", tables)

@@ -51,7 +51,7 @@ def test_the_command_compares_encoders_on_the_same_folds(tmp_path):
     )
     assert result.returncode == 0 and "fold 5 of 5" in result.stderr and "minus that of phikon" in result.stdout
     table = pd.read_csv(to / "predictions.csv")
-    assert list(table) == ["encoder", "model", "case_id", "fold", "label", "prediction", "p_normal", "p_tumour"]
+    assert list(table)[:8] == ["encoder", "model", "case_id", "fold", "label", "prediction", "p_normal", "p_tumour"]
     assert len(table) == 4 * COUNT and (table.groupby("case_id").fold.nunique() == 1).all()
     assert (table.groupby(["fold", "label"]).size() == 16).all()
     found = pd.read_json(to / "metrics.json").set_index(["encoder", "model", "metric"])

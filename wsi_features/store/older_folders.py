@@ -82,7 +82,7 @@ def contours_fit_patches(content: Any, coords: np.ndarray, footprint: int) -> bo
 
 def upgraded_training(training: dict[str, Any]) -> dict[str, Any]:
     """Fill in what versions 1 and 2 of training.json left unsaid."""
-    training = {"balanced_calls": False, "subgroups": [], "sites": [], **training}
+    training = {"balanced_calls": False, "sites": [], **training}
     if training["format_version"] > 1:
         return training
     for arm in training["arms"]:
@@ -98,6 +98,15 @@ def patients_of_slides(predictions: Path) -> dict[str, str]:
             return {row["slide_id"]: row["case_id"] for row in csv.DictReader(file)}
     except (OSError, ValueError, KeyError):
         return {}
+
+
+def subgroup_columns(checks: Path) -> list[str]:
+    """Read by which columns a training's results were split, which version 2 of training.json left unsaid."""
+    stored = read_json(checks)
+    if not isinstance(stored, dict):
+        return []
+    sites = {row["column"] for row in stored.get("site_alone", ())}
+    return list(dict.fromkeys(row["column"] for row in stored.get("subgroups", ()) if row["column"] not in sites))
 
 
 def upgraded_model(about: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from wsi_features.training.models.protocol import Answer, State
 FORMAT_VERSION = 3
 MODEL_FILE = "model.safetensors"
 _AGAIN = "Run the same train command again."
-_OUR_FIGURE = b"<dc:title>wsi-features"
+_FIGURES = ("comparison", "*-roc", "*-calibration", "*-predictions", "*-kaplan-meier")
+_CREATOR = b"wsi-features"
 _STAMP = "made_from.json"
 _RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", MODEL_FILE, _STAMP)
 _FOLDS = "models/**/fold_*.safetensors"
@@ -92,9 +93,10 @@ class ModelFolder:
 
     def clear(self, spared: Collection[Path] = ()) -> None:
         """Remove our own results. The stamp goes first, so that what a kill leaves is not taken for a whole."""
-        figures = [path for path in self.root.glob("figures/*.svg") if _OUR_FIGURE in path.read_bytes()]
+        named = (path for pattern in _FIGURES for path in self.root.glob(f"figures/{pattern}.???"))
+        figures = [path for path in named if path.suffix in (".svg", ".pdf") and _CREATOR in path.read_bytes()]
         self.remove([self.stamp, *(self.root / name for name in _RESULTS)])
-        self.remove([*(path.with_suffix(".pdf") for path in figures), *figures])
+        self.remove(figures)
         drawn = {path.stem for path in self.root.glob("attention/**/*.h5")}
         self.remove([path for path in self.heatmaps.glob("**/*.png") if path.stem in drawn])
         self.remove([path for pattern in _OF_MODELS for path in self.root.glob(pattern) if path not in spared])
@@ -110,6 +112,8 @@ class ModelFolder:
         if stored["format_version"] > FORMAT_VERSION:
             raise RunError(f"{self.root} was written by a newer wsi-features.", "Upgrade wsi-features.")
         with parsing(RunError, f"{self.training} is damaged", _AGAIN):
+            if "subgroups" not in stored:
+                stored["subgroups"] = older_folders.subgroup_columns(self.root / "checks.json")
             return older_folders.upgraded_training(stored)
 
     def save_fold(self, path: Path, state: State, stamp: str) -> None:

@@ -17,7 +17,8 @@ class Clinical(Linear):
         return super().apply(state, inputs, bag)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
-        names = " and ".join(covariate["column"] for covariate in settings["covariates"])
+        titles = [f'"{covariate["column"]}"' for covariate in settings["covariates"]]
+        names = f"the {'columns' if len(titles) > 1 else 'column'} {' and '.join(titles)}"
         return f"a ridge-penalised linear model of {names}, in which a missing value counted as the mean. {TUNING}"
 
     def vectors(self, inputs: Inputs) -> np.ndarray:
