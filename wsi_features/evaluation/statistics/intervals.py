@@ -136,7 +136,9 @@ class Scorer:
         deviations = (truth - truth.mean()) ** 2
         share = errors.mean() / deviations.mean()
         # To first order, so that a resample of nearly equal labels divides by nothing small.
-        resampled = 1 - share - self._weights[1:] @ (errors.mean(axis=0) - share * deviations) / deviations.sum()
+        weights = self._weights[1:]
+        spreads = weights @ deviations - (weights @ (truth - truth.mean())) ** 2 / weights.sum(axis=1)
+        resampled = 1 - share - (weights @ errors.mean(axis=0) - share * spreads) / deviations.sum()
         folds: list[float | None] = [float(1 - errors[part].mean() / deviations.mean()) for part in parts]
         count = len(np.unique(self._patients))
         return Score(
