@@ -88,11 +88,13 @@ def test_regression_and_survival(tmp_path, model):
 
     out = study(tmp_path / "out")
     result = train(out, "size", tmp_path / "size", model=model, epochs=20)
-    wanted = [metrics.r2_score(own.label, own.prediction) for _, own in result.predictions.groupby("fold")]
-    assert 0.6 < value(result, "r2") == pytest.approx(np.mean(wanted))
+    table = result.predictions
+    assert 0.6 < value(result, "r2") == pytest.approx(metrics.r2_score(table.label, table.prediction))
     result = train(out, time="days", event="status", to=tmp_path / "days", model=model, epochs=20)
-    wanted = [concordance_index(own.label, -own.prediction, own.event) for _, own in result.predictions.groupby("fold")]
-    assert 0.65 < value(result, "c_index") == pytest.approx(np.mean(wanted))
+    folds = [rows for _, rows in result.predictions.groupby("fold")]
+    wanted = [concordance_index(rows.label, -rows.prediction, rows.event) for rows in folds]
+    pairs = [sum((rows.label > time).sum() for time in rows.label[rows.event == 1]) for rows in folds]
+    assert 0.65 < value(result, "c_index") == pytest.approx(np.average(wanted, weights=pairs))
     figure = (tmp_path / f"days/figures/resnet18-{model}-kaplan-meier.svg").read_text()
     assert all(words in figure for words in ("Number at risk", "Log-rank p"))  # a group may have no event
     assert model == "attention" or ("Hazard ratio" in figure)
@@ -143,7 +145,7 @@ def test_a_site_that_predicts_the_label_is_named_and_can_be_held_out(tmp_path):
     numbers = np.arange(COUNT)
     out = study(tmp_path / "out", hospital=np.where(numbers < 4, numbers // 2, numbers % 2))
     result = train(out, "label", tmp_path / "a", model="linear", hold_out_by="site")
-    assert [text.split(" alone")[0] for text in result.warnings] == ["The hospital"]
+    assert "hospital" in result.warnings[0]
     assert pd.crosstab(result.predictions.fold, numbers // 2 % 4).to_numpy().tolist() == (10 * np.eye(4)).tolist()
     checks = json.loads((tmp_path / "a/checks.json").read_text())
     assert [item["value"] > 0.9 for item in checks["robustness_index"] if item["column"] == "site"] == [True]

@@ -30,7 +30,7 @@ def plan_new_sites(
     """Plan a second cross-validation, if a site predicts the outcome and `folds` have it on both sides."""
     mixed = [title for title in sites if not _is_held_out(sites[title], folds)]
     if any(title not in mixed and not _is_scanner(title) for title in sites):
-        return NewSites()
+        mixed = [title for title in mixed if not _is_scanner(title)]  # held-out hospitals bring their own scanners
     p_values = {}
     for title in mixed:
         p_value, explained = association(sites[title], target, patients)
