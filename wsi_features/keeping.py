@@ -26,6 +26,11 @@ def keep_answers(
     folder = log.folder
     cases = predictions.study.cases
     new = _bag_answers(predictions, fingerprints)
+    if job.lacks_covariate is not None:
+        lacks = dict(zip(cases.ids, job.lacks_covariate.tolist(), strict=True))
+        for answer in new:
+            for row in answer.rows:
+                row["lacks_covariate"] = lacks[answer.name]
     applied = {(arm.encoder, arm.model) for arm in predictions.arms}
     log.add(new, applied, has_outcomes=job.has_outcomes)
     log.withdraw(read_exclusions(job.cohort.root).keys() & set(job.cohort.listed_ids))

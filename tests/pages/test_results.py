@@ -122,6 +122,7 @@ def test_a_widened_p_value_says_so_and_older_figures_go(folder, tmp_path, capsys
     printed = " ".join(capsys.readouterr().out.split())
     for text in (printed, part(to), (to / "figures/resnet18-linear-kaplan-meier.svg").read_text()):
         assert re.search(r"og-rank p = \S+ \(widened", text) and interval(to, "c_index_new_sites") in text
+    assert "At the same sites" in text and "The worst misses, at the same sites" in part(to)
     assert "Efron" in methods(to) and unexplained_numbers(to) == []
     names = {path.stem for path in (to / "figures").iterdir()}
     assert names == {"comparison", "figure_2", "resnet18-linear-kaplan-meier"}

@@ -1,5 +1,6 @@
 """A prediction's folder keeps its answers, and predict checks what it is given."""
 
+import json
 import shutil
 
 import h5py
@@ -9,7 +10,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from tests.support import forge_features
-from wsi_features import WsiFeaturesError, predict, train
+from wsi_features import WsiFeaturesError, evaluate, predict, train
+from wsi_features.store.sole_writer import sole_writer
 
 COUNT = 24
 
@@ -93,6 +95,20 @@ def test_one_odd_or_missing_value_gets_no_clinical_answer(base, tmp_path):
     assert models[["c0", "c1", "c2"]].tolist() == [["linear"]] * 3
     assert sorted(models["c3"]) == ["clinical", "linear", "linear+clinical"]
     assert table[table.answer].model.tolist() == ["linear"] * COUNT
+    predict(base / "model", tmp_path / "c", tmp_path / "alone", models="clinical")
+    for name, step in (("p", "not scored"), ("alone", "left out")):
+        flow = json.loads((tmp_path / name / "checks.json").read_text())["flow"]
+        assert flow[f"{step}, without a usable value of a covariate"] == 3
+        assert flow["scored"] == COUNT - 3 and "answered earlier" not in flow
+
+
+def test_predict_and_evaluate_claim_their_folder(base, tmp_path):
+    with sole_writer(tmp_path / "p"):
+        with pytest.raises(WsiFeaturesError, match="is being written by"):
+            predict(base / "model", base / "b", tmp_path / "p")
+        with pytest.raises(WsiFeaturesError, match="is being written by"):
+            evaluate(base / "split", tmp_path / "p")
+    assert not (tmp_path / "p").exists()
 
 
 def other_tool(folder, seed, shift=0, **stated):

@@ -1,6 +1,7 @@
 import json
 import shutil
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,12 +11,15 @@ from statsmodels.duration.hazard_regression import PHReg
 
 from tests.training.test_training import study
 from wsi_features import BagDataset, WsiFeaturesError, predict, train
+from wsi_features.evaluation.judging import Evaluation
 from wsi_features.pages.results import figures
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 from wsi_features.store.sole_writer import sole_writer
 from wsi_features.study import resolve_training, why_training_outdated
 from wsi_features.training.cross_validation import CrossValidation
-from wsi_features.training.new_sites import association
+from wsi_features.training.folds import Folds
+from wsi_features.training.new_sites import plan_new_sites
+from wsi_features.training.site_effects import association
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import read_trained
 
@@ -103,6 +107,24 @@ def test_sites_are_held_out_only_where_they_predict_the_outcome(out, tmp_path):
     assert (table.groupby(COLUMNS["ward"]).new_sites_fold.nunique() == 1).all()
     tested = read_trained(tmp_path).arms[0].record["tested"]
     assert tested["patients"] == 40 and tested["new_sites"]["low"] <= tested["new_sites"]["value"]
+
+
+def test_a_site_is_flagged_exactly_where_it_is_held_out():
+    patients = np.array([f"p{number:02}" for number in NUMBERS])
+    labels = NUMBERS % 2
+    target = Target("classification", labels, ["a", "b"])
+    folds = Folds((NUMBERS // 2 % 2).astype(str)[None], False, patients)
+    answers = {"label": np.array(target.classes)[labels], "prediction": "a", "p_a": 0.5, "p_b": 0.5}
+    table = pd.DataFrame({"encoder": "e", "model": "m", "case_id": patients, "fold": folds.assigned[0], **answers})
+    random = np.random.default_rng(0)
+    decisions = []
+    for share in np.linspace(0.2, 0.7, 10):
+        sites = (random.integers(0, 2, 40) + 2 * np.where(random.random(40) < share, labels, NUMBERS // 20)).astype(str)
+        warnings = []
+        result = Evaluation(table.assign(**{"site:ward": sites}), Path(), warnings.append)
+        decisions.append(plan_new_sites({"ward": sites}, target, patients, folds, 0).title == "ward")
+        assert decisions[-1] == bool(result.mixed_sites) == any('column "ward" alone' in text for text in warnings)
+    assert set(decisions) == {True, False}
 
 
 def test_the_test_of_sites_agrees_with_scipy():

@@ -13,19 +13,24 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.evaluation.prediction_table import prediction_table
-from wsi_features.evaluation.scored import NOT_IN_ALL, UNKNOWN, ModelResult, scored_cases
+from wsi_features.evaluation.scored import NO_COVARIATE, NOT_IN_ALL, ModelResult, scored_cases
 from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
-from wsi_features.evaluation.statistics.metrics import CHANCE, MAIN, TITLES
+from wsi_features.evaluation.statistics.metrics import MAIN, TITLES
 from wsi_features.evaluation.statistics.recognition import Neighbourhood, Recognition
 from wsi_features.evaluation.statistics.survival import GroupComparison, compare_groups
 from wsi_features.tables.cells import some
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.site_effects import UNKNOWN, are_held_out, predicting_sites, still_mixed
 
 Warn = Callable[[str], None]
 _FEWEST_OF_AN_OUTCOME = 3
 _FEWEST_NUMBERS = 10
+_UNPAIRED = {
+    NOT_IN_ALL: "Not every model has an answer for {} in every repeat.",
+    NO_COVARIATE: "The clinical models have no answer for {}, for lack of a covariate.",
+}
 
 
 class Subgroup(NamedTuple):
@@ -62,6 +67,7 @@ class Evaluation:
         self.new_site_scores: dict[ModelResult, dict[str, Score]] = {}
         self.new_site_metrics: dict[ModelResult, dict[str, Estimate]] = {}
         self.falls: dict[ModelResult, Estimate] = {}  # the main metric minus that at new sites
+        self.predicting_sites: list[str] = []  # the titles of the sites that predict the outcome
         self.site_scores: dict[str, Estimate] = {}
         self.robustness: dict[tuple[str, str], float | None] = {}  # by encoder and column
         self.recognition: dict[tuple[str, str], Recognition] = {}  # likewise
@@ -72,6 +78,7 @@ class Evaluation:
         self._warn_of_unpaired()
         if len(self._patients):
             self._score()
+            self.predicting_sites = self._predicting_sites()
             for title, sites in self.scored.sites.items():
                 self._judge_site(title, sites)
                 self._judge_features(title, sites)
@@ -111,8 +118,11 @@ class Evaluation:
                 if count := len(set(cases.patients[study.folds.with_role(role)])):
                     flow.append((words, count))
         if not study.folds:
-            if earlier := in_table - len(set(cases.patients)):
-                flow.append(("answered earlier", earlier))
+            answered = set(self.table["case_id"])
+            if unanswered := set(cases.patients) - answered:  # only a clinical model was asked for
+                flow.append((f"left out, {NO_COVARIATE}", len(unanswered)))
+            if earlier := answered - set(cases.patients):
+                flow.append(("answered earlier", len(earlier)))
             flow.append(("predicted", in_table))
             flow += [(f"not scored, {step}", count) for step, count in steps.items() if step != "without a label"]
         return [*flow, ("scored", len(scored))]
@@ -124,23 +134,28 @@ class Evaluation:
 
     def is_held_out(self, title: str) -> bool:
         """Whether, in the main figures, no model was tested on a site that it was trained on."""
-        sites = self.scored.sites[title]
-        if self.study and self.study.folds and self.study.folds.is_fixed:
-            return _lie_apart(self.study.sites[title], self.study.fold_numbers)
-        return all(arm.is_cross_validated and _lie_apart(sites, arm.folds) for arm in self.arms)
+        if self.study and self.study.folds:
+            return are_held_out(self.study.sites[title], self.study.folds.numbers)
+        return all(arm.is_cross_validated and are_held_out(self.scored.sites[title], arm.folds) for arm in self.arms)
 
-    def site_predicts(self, title: str) -> bool:
-        """Whether the site alone does better than chance, or was held out because it goes with the outcome."""
-        if title in (self.held_out_site, self.study and self.study.held_out_site):
-            return True
-        return title in self.site_scores and self.site_scores[title].low > CHANCE[self.main]
+    @property
+    def mixed_sites(self) -> list[str]:
+        """List the titles of the sites that predict the outcome, and may have made the main figures."""
+        return still_mixed(self.predicting_sites, list(filter(self.is_held_out, self.scored.sites)))
+
+    def _predicting_sites(self) -> list[str]:
+        study = self.study
+        if study and study.folds:  # a fixed split's table lacks the training patients, from whom a site is learned
+            return predicting_sites(study.sites, study.target, np.asarray(study.cases.patients))
+        return predicting_sites(self.scored.sites, self.target, self._patients)
 
     def _warn_of_unpaired(self) -> None:
-        if lacking := [item.slide_id or item.case_id for item in self.scored.unscored if item.reason == NOT_IN_ALL]:
-            self._warn(
-                f"Not every model has an answer for {some(lacking)} in every repeat. So that all models are scored on "
-                f"the same patients, {len(lacking):,} case(s) are left out."
-            )
+        for reason, cause in _UNPAIRED.items():
+            if lacking := [item.slide_id or item.case_id for item in self.scored.unscored if item.reason == reason]:
+                self._warn(
+                    f"{cause.format(some(lacking))} So that all models are scored on the same patients, "
+                    f"{len(lacking):,} case(s) are left out."
+                )
         for first, second in combinations(self.arms, 2):
             if not _have_same_folds(first, second):
                 self._warn(
@@ -183,20 +198,22 @@ class Evaluation:
         self.new_site_metrics[arm] = {name: score.estimate(name) for name, score in scores.items()}
         if self.main in scores and self.main in self.scores[arm]:
             self.falls[arm] = self.scores[arm][self.main].minus(scores[self.main], self.main)
-        titles = (title for title, sites in self.scored.sites.items() if _lie_apart(sites, held_out.folds))
+        titles = (title for title, sites in self.scored.sites.items() if are_held_out(sites, held_out.folds))
         self.held_out_site = (self.study and self.study.held_out_site) or next(titles, "site")
 
     def _judge_site(self, title: str, sites: np.ndarray) -> None:
         if found := site_alone(self.target, self._patients, sites):
             self.site_scores[title] = found
-        if not found or found.low <= CHANCE[self.main]:
+        if title not in self.predicting_sites:
             return
         remedy = ""
         if self.study and self.study.folds and not self.is_held_out(title) and title != self.study.held_out_site:
             remedy = f" Test that with --hold-out-by {shlex.quote(title)}."
+        outcome = f'the outcome in "{self.name}"' if self.study else "the outcome"
+        score = f", with {TITLES[self.main]} {found}" if found else ""
         self._warn(
-            f"The {title} alone predicts {self.name}, with {TITLES[self.main]} {found}, so a model may be learning "
-            f"the {title}.{remedy}"
+            f'The column "{title}" alone predicts {outcome}{score}, so a model may be learning where a slide comes '
+            f"from.{remedy}"
         )
 
     def _judge_features(self, title: str, sites: np.ndarray) -> None:

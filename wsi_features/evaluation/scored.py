@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.errors import RunError
+from wsi_features.training.site_effects import UNKNOWN
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER
 
 NEW_SITES = "new_sites_"  # before the titles of the columns that were predicted with the sites held out
-UNKNOWN = "unknown"
 NOT_IN_ALL = "not predicted by every model"
+NO_COVARIATE = "without a usable value of a covariate"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -128,7 +129,10 @@ def _why_unscored(table: pd.DataFrame, keys: list[str]) -> pd.Series:
     if "event" in table:
         has_label &= table["event"].notna()
     reasons = pd.Series("", index=table.index)
-    reasons[table["model"].groupby(cases).transform("size") < answers] = NOT_IN_ALL
+    is_partial = table["model"].groupby(cases).transform("size") < answers
+    reasons[is_partial] = NOT_IN_ALL
+    if "lacks_covariate" in table:
+        reasons[is_partial & table["lacks_covariate"].eq(True).groupby(cases).transform("any")] = NO_COVARIATE
     reasons[~has_label.groupby(cases).transform("all")] = "without a label"
     if "fitted" in table:
         reasons[table["fitted"].eq(True).groupby(table["case_id"]).transform("any")] = "used for fitting a model"

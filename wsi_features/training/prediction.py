@@ -73,6 +73,11 @@ class Prediction:
         table = self.cohort.table
         return all(map(table.find_title, outcome_columns(table, self._question)))
 
+    @property
+    def lacks_covariate(self) -> np.ndarray | None:
+        """Tell for each bag whether it lacks what the clinical models need. Return None if there are none."""
+        return _lacks_covariate(self.study) if self._trained.covariates else None
+
     def read(self) -> dict[str, list[str]]:
         """Read every value, which settles the study, and return each slide's fingerprints. Nothing is written."""
         warn = warner(self._emit)

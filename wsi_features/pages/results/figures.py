@@ -222,7 +222,7 @@ def _kaplan_meier(result: Evaluation, arm: ModelResult) -> Figure:
     if found := result.risk_groups.get(arm):
         ratio = "\nHazard ratio {:.2f} ({:.2f} to {:.2f})".format(*found.hazard_ratio) if found.hazard_ratio else ""
         axes.text(-0.24, -0.42, f"Log-rank {found.p_in_words}{ratio}", va="top", transform=axes.transAxes)
-    _legend(axes, lines, "upper right")
+    _legend(axes, lines, "upper right", title="At the same sites" if arm.new_sites else None, title_fontsize=7)
     return figure
 
 

@@ -231,6 +231,8 @@ def _statistics(result: Evaluation) -> list[str]:
         sentences.append("Differences between models are paired, and are not corrected for multiple comparisons.")
     if result.risk_groups:
         sentences.append("The risk groups were compared by the log-rank test, and by Cox's model with Efron's ties.")
+        if result.new_site_metrics:
+            sentences.append("The risk groups and their Kaplan-Meier curves are those at the same sites.")
         if repeats > 1:
             sentences.append("A patient's group followed from the mean risk over the repeats.")
         if any(found.is_widened for found in result.risk_groups.values()):

@@ -35,13 +35,12 @@ def expectation(result: Evaluation, arm: ModelResult) -> Verdict | None:
         return Verdict(text, is_flagged=fall.value > 0)
     if result.study and result.study.why_no_new_sites:
         return Verdict(result.study.why_no_new_sites, is_flagged=True)
-    predicting = [title for title in result.scored.sites if result.site_predicts(title)]
-    if arm.new_sites or not all(map(result.is_held_out, predicting)):
+    if arm.new_sites or result.mixed_sites:
         text = f"The site alone predicts the outcome, so do not expect this {main} at a new hospital."
         if arm.new_sites:
             text += f" With the sites held out, there is no {main}."
         return Verdict(text, is_flagged=True)
-    if predicting:
+    if result.predicting_sites:
         return Verdict(f"The sites were held out, so this is the {main} to expect at a new hospital.")
     return None
 
@@ -54,13 +53,16 @@ def site_verdicts(result: Evaluation) -> list[Verdict]:
 
 def _site_verdict(result: Evaluation, title: str) -> Verdict:
     found = result.site_scores.get(title)
-    if not found:
-        return Verdict(f'There are too few patients to tell whether "{title}" predicts the outcome.')
-    alone = f'Knowing only "{title}" gives {TITLES[result.main]} {found}'
+    predicts = title in result.predicting_sites
+    if not (found or predicts):
+        return Verdict(f'There are too few patients to tell whether the column "{title}" predicts the outcome.')
+    alone = f'The column "{title}" predicts the outcome'
+    if found:
+        alone = f'Knowing only the column "{title}" gives {TITLES[result.main]} {found}'
     if result.new_site_metrics and title == result.held_out_site:
         return Verdict(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
-    if not result.site_predicts(title):
-        return Verdict(f"{alone}, which may be chance.")
+    if not predicts:
+        return Verdict(f"{alone}. A test finds no clear difference in the outcome between its values.")
     if result.is_held_out(title):
         return Verdict(f"{alone}. No model was tested on a value of it that it had learned from.")
     remedy = ""
