@@ -21,6 +21,14 @@ def private_cache(tmp_path_factory):
     gc.freeze()  # or each collection walks through all that PyTorch and transformers have imported
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_pdf_fonts():
+    """Embedding a TrueType font in each PDF takes a third of a small training, so only other processes do it."""
+    from wsi_features.pages.results import figures
+
+    figures._STYLE["pdf.fonttype"] = 3
+
+
 @pytest.fixture
 def cohort(tmp_path):
     from tests.support import make_cohort

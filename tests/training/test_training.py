@@ -80,6 +80,7 @@ def test_the_command_compares_encoders_on_the_same_folds(tmp_path):
         ".svg",
         ".pdf",
     }
+    assert b"/FontFile2" in (to / "figures/comparison.pdf").read_bytes()  # TrueType, which journals ask for
 
 
 @pytest.mark.parametrize("model", ["attention", "linear"])

@@ -1,8 +1,22 @@
 """What is to be predicted for each bag: a class, a number, or a time to an event."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+
+
+class _EventOrder(NamedTuple):
+    """What Cox's loss needs of the times. Fitting computes that loss thousands of times."""
+
+    latest_first: np.ndarray  # all bags
+    died: np.ndarray  # the bags with an event, the earliest first
+    first: np.ndarray  # for each distinct time of an event, where it begins in `died`
+    last_at_risk: np.ndarray  # and where those who are at risk then end in `latest_first`
+    tie: np.ndarray  # for each of `died`, the number of its time
+    gone: np.ndarray  # and the share of those with an event at that time who no longer count as at risk
+    events_passed: np.ndarray  # for each bag, the number of events up to its time
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,21 +78,32 @@ class Target:
         """Compute the negative log of Cox's partial likelihood, with Efron's handling of ties."""
         if not self.events.any():
             return 0, np.zeros((len(risks), 1))
+        latest_first, died, first, last_at_risk, tie, gone, events_passed = self._event_order
+        log_at_risk = np.logaddexp.accumulate(risks[latest_first])[last_at_risk]
+        tied_share = np.exp(np.logaddexp.reduceat(risks[died], first) - log_at_risk)
+        log_remaining = log_at_risk[tie] + np.log1p(-gone * tied_share[tie])
+        log_hazards = np.append(-np.inf, np.logaddexp.accumulate(-log_remaining))
+        expected = np.exp(risks + log_hazards[events_passed])
+        spared = np.bincount(tie, gone / (1 - gone * tied_share[tie]))
+        expected[died] -= np.exp(risks[died] - log_at_risk[tie]) * spared[tie]
+        return float((log_remaining - risks[died]).sum()), (expected - self.events)[:, None]
+
+    @cached_property
+    def _event_order(self) -> _EventOrder:
         order = np.argsort(self.values, kind="stable")
         died = order[self.events[order]]
         times, first, tie, counts = np.unique(
             self.values[died], return_index=True, return_inverse=True, return_counts=True
         )
-        log_at_risk = np.logaddexp.accumulate(risks[order][::-1])[::-1][self.values[order].searchsorted(times)]
-        tied_share = np.exp(np.logaddexp.reduceat(risks[died], first) - log_at_risk)
-        # For each further event at one time, that much more of those who have it is taken out of the set at risk.
-        gone = (np.arange(len(died)) - first[tie]) / counts[tie]
-        log_remaining = log_at_risk[tie] + np.log1p(-gone * tied_share[tie])
-        log_hazards = np.append(-np.inf, np.logaddexp.accumulate(-log_remaining))
-        expected = np.exp(risks + log_hazards[self.values[died].searchsorted(self.values, "right")])
-        spared = np.bincount(tie, gone / (1 - gone * tied_share[tie]))
-        expected[died] -= np.exp(risks[died] - log_at_risk[tie]) * spared[tie]
-        return float((log_remaining - risks[died]).sum()), (expected - self.events)[:, None]
+        return _EventOrder(
+            latest_first=order[::-1],
+            died=died,
+            first=first,
+            last_at_risk=len(order) - 1 - self.values[order].searchsorted(times),
+            tie=tie,
+            gone=(np.arange(len(died)) - first[tie]) / counts[tie],
+            events_passed=self.values[died].searchsorted(self.values, "right"),
+        )
 
     def counts_in_words(self) -> str:
         counts = zip(self.classes, np.bincount(self.values, minlength=self.width), strict=True)
