@@ -89,10 +89,9 @@ def training(root, arguments):
     _clam_style_epoch(paths)  # so that it pays for no import, and finds the files in the page cache
     for _ in range(arguments.rounds):
         theirs = 5 * 20 * timeit(lambda: _clam_style_epoch(paths), number=1)
-        own = timeit(
-            lambda: train(out, "label", root / "run-model", overwrite=True, patient_column="slide_id"), number=1
-        )
-        rows.append([theirs, own, theirs / own])
+        shutil.rmtree(root / "run-model", ignore_errors=True)  # or its folds would be reused
+        ours = timeit(lambda: train(out, "label", root / "run-model", patient_column="slide_id"), number=1)
+        rows.append([theirs, ours, theirs / ours])
     header = ["CLAM-style loop, s", "train, s", "Times as fast"]
     print_table("Five folds of 50 bags of 5,000 × 1,024", header, [list(map(spread, zip(*rows, strict=True)))])
 

@@ -126,11 +126,10 @@ def novelty(root, arguments):
         table[~is_held_out].to_csv(trained := root / "trained.csv", index=False)
         table[is_held_out].to_csv(tested := root / "tested.csv", index=False)
         wsi_features.train(lung, "subtype", root / "run-model", csv=trained, model="linear", overwrite=True, **pool)
-        found = [
-            wsi_features.predict(
-                root / "run-model", folder, root / "run-answers", csv=csv, **pool
-            ).predictions.unlike_training
-            for folder, csv in ((lung, tested), (kidney, None))
-        ]
+        found = []
+        for folder, csv in ((lung, tested), (kidney, None)):
+            shutil.rmtree(root / "run-answers", ignore_errors=True)  # or the earlier answers would be counted too
+            answers = wsi_features.predict(root / "run-model", folder, root / "run-answers", csv=csv, **pool)
+            found.append(answers.predictions.unlike_training)
         rows.append([title, *(f"{flags.mean():.1%} of {len(flags)}" for flags in found)])
     print_table("Patients flagged", ["The held-out lungs are of", "Lungs", "Kidneys"], rows)

@@ -1,5 +1,6 @@
 """What follows extraction, on made-up features: training, and the slide encoders."""
 
+import shutil
 import time
 from typing import NamedTuple
 
@@ -69,6 +70,7 @@ def _write_bags(setup):
 
 def _train(setup, folder):
     """Return the seconds that `train` took, and the tensors of its model."""
+    shutil.rmtree(folder / "model", ignore_errors=True)  # or its folds would be reused
     began = time.monotonic()
     train(
         folder / "features",
@@ -79,7 +81,6 @@ def _train(setup, folder):
         folds=_FOLDS,
         epochs=_EPOCHS,
         device=setup.command_device,
-        overwrite=True,
     )
     return time.monotonic() - began, load_file(folder / "model" / "model.safetensors")
 

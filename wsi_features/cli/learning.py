@@ -140,5 +140,5 @@ def _print_checks(out: Console, result: Evaluation) -> None:
         ratio = f"hazard ratio {groups.hazard_ratio}, " if groups.hazard_ratio else ""
         out.print(f"High against low risk by {arm.name}{where}: {ratio}log-rank {groups.p_in_words}")
     for (encoder, title), index in result.robustness.items():
-        value = "undefined, since they do not vary apart from the class" if index is None else f"{index:.2f}"
-        out.print(f"Robustness index of {encoder} against the {title}s: {value}")
+        value = "undefined, since it does not vary apart from the class" if index is None else f"{index:.2f}"
+        out.print(f'Robustness index of {encoder} against the column "{title}": {value}')
