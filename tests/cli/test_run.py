@@ -103,7 +103,7 @@ def test_extract_embeds_only_the_new_slides(tmp_path, capsys):
     for number in range(3):
         write_slide(tmp_path / f"s{number}.svs", tissue(300, 300, number))
         write_bag(tmp_path / f"bags/s{number}.h5", columns(300, 300))
-    (tmp_path / "list.csv").write_text("slide_id,grade\ns0,1\ns1,2\n")
+    (tmp_path / "list.csv").write_text("slide_id,case_id,grade\ns0,a,1\ns1,b,2\n")
     study = tmp_path / "study.toml"
     study.write_text(f"""
         [extract]
@@ -132,9 +132,9 @@ def test_extract_embeds_only_the_new_slides(tmp_path, capsys):
     assert snapshot(tmp_path) == before
     assert main(["run", str(study)]) == 0
     assert "Nothing to do" in capsys.readouterr().out
-    (tmp_path / "list.csv").write_text("slide_id,grade\ns0,1\ns1,3\n")
+    (tmp_path / "list.csv").write_text("slide_id,case_id,grade\ns0,a,1\ns1,b,3\n")
     assert states(study) == ["done", "current", "current", "done", "done"]
-    (tmp_path / "list.csv").write_text("slide_id,grade\ns0,1\ns1,3\ns2,1\n")
+    (tmp_path / "list.csv").write_text("slide_id,case_id,grade\ns0,a,1\ns1,b,3\ns2,c,1\n")
     assert main(["status", str(study), "--json"]) == 0
     assert "adds" in json.loads(capsys.readouterr().out)[0]["reason"]
     assert states(study) == ["done"] * 5

@@ -8,7 +8,16 @@ import pytest
 
 from tests.support import forge_features, run
 from tests.training.test_training import study, value
-from wsi_features import WsiFeaturesError, predict, train
+from wsi_features import WsiFeaturesError, keeping, predict, train
+from wsi_features.cli.main import main
+from wsi_features.pages.results import figures
+
+
+@pytest.fixture(autouse=True)
+def without_pictures(monkeypatch):
+    """They take most of the time. A command that `run` starts still draws them."""
+    monkeypatch.setattr(figures, "_figures", lambda *_: iter(()))
+    monkeypatch.setattr(keeping, "write_heatmaps", lambda *_: {})
 
 
 def patients(out, count, signal=None, **columns):
@@ -79,12 +88,12 @@ def test_slides_as_bags_with_patients_as_folds_repeated(tmp_path):
 def test_several_labels_and_classes_with_commas(tmp_path):
     kinds = ["Carcinoma, NOS", "Adenoma"]
     out = patients(tmp_path / "out", 20, kind=kinds * 10, size=np.arange(20) / 3, rare=["x"] + ["y"] * 19)
-    options = ["--model", "linear", "--to"]
+    options = ["--model", "linear", "--folds", "2", "--to"]
     result = run("train", out, "--label", "kind", "--label", "size", "--label", "rare", *options, tmp_path / "all")
     assert result.returncode == 1 and "rare is not trained" in result.stderr
     assert set(pd.read_json(tmp_path / "all/metrics.json").target) == {"kind", "size"}
     assert (tmp_path / "all/size/figures/resnet18-linear-predictions.pdf").exists()
-    run("train", out, "--label", "kind", "--classes", ",".join(kinds), *options, tmp_path / "one")
+    main(["train", str(out), "--label", "kind", "--classes", ",".join(kinds), *options, str(tmp_path / "one")])
     assert list(pd.read_csv(tmp_path / "one/predictions.csv").filter(regex="^p_")) == [f"p_{name}" for name in kinds]
 
 
