@@ -161,7 +161,7 @@ def test_a_kill_loses_one_fold_and_the_seed_decides_the_result(tmp_path):
     run(*arguments, tmp_path / "b")
     for name in ("predictions.csv", "metrics.json"):
         assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
-    assert "its seed, folds differ" in run(*arguments, tmp_path / "a", "--seed", 1).stderr
+    assert "differs in its seed, folds" in run(*arguments, tmp_path / "a", "--seed", 1).stderr
 
 
 def test_predict(tmp_path):

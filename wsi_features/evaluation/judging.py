@@ -162,6 +162,11 @@ class Evaluation:
                     f"The folds of {first.name} are not those of {second.name}. Each is scored within its own, so "
                     "their difference is paired by patient, but also holds the luck of the folds."
                 )
+            elif len(first.folds) != len(second.folds):
+                self._warn(
+                    f"{first.name} has {len(first.folds)} repeat(s), and {second.name} has {len(second.folds)}. Those "
+                    "that both have use the same folds, but each model is scored over all of its own."
+                )
 
     def _score(self) -> None:
         main = self.main
@@ -261,7 +266,8 @@ def _lie_apart(groups: np.ndarray, folds: np.ndarray) -> bool:
 
 
 def _have_same_folds(first: ModelResult, second: ModelResult) -> bool:
-    return first.repeats == second.repeats and all(
+    """Compare the repeats that both have."""
+    return all(
         _lie_apart(one, other[None]) and _lie_apart(other, one[None])
-        for one, other in zip(first.folds, second.folds, strict=True)
+        for one, other in zip(first.folds, second.folds, strict=False)
     )

@@ -32,6 +32,7 @@ _SYNONYMS = {
 }
 _FLAGS = ("fitted", "ordered", "unlike_training", "answer")
 _TITLES = {name: (name,) for name in (*_SAME_NAME, *_FLAGS, "positive")} | _SYNONYMS
+_LIKE_AN_EVENT = r"(is|os|vital)?(cens|censor|censored|censoring|censorship|status|dead|death|died|events?)"
 _ROUNDING = 0.02  # by which rounded probabilities may miss a sum of 1
 _FORMAT = (
     "Give case_id, label, and p_<class> for classes; prediction for a number; or prediction and event for survival."
@@ -99,9 +100,36 @@ def _with_our_titles(table: pd.DataFrame) -> pd.DataFrame:
         raise RunError(f"There is no column {missing[0]}, only {some(list(table.columns), 8)}.", _FORMAT)
     if classes_in(table):
         return table.drop(columns=["event", "risk_group"], errors="ignore")
-    if "event" not in table and any(title_key(old) == "time" and new == "label" for old, new in new_titles.items()):
-        raise RunError("There is a column time, but no column event.", "Add it: 1 if the event happened, and 0 if not.")
+    if "event" in table:
+        _require_one_time_and_risk(table)
+    else:
+        _require_no_survival(table, list(new_titles))
     return table
+
+
+def _require_one_time_and_risk(table: pd.DataFrame) -> None:
+    """Beside a time, a label is often its bin; and beside a risk, a prediction is often a time."""
+    for name, meaning, others in (("label", "time", ["time"]), ("prediction", "risk", ["risk", "riskscore"])):
+        for title in table.columns:
+            if title_key(title) in others and not _numbers(table, title).equals(_numbers(table, name)):
+                raise RunError(
+                    f"Both {name} and {title} could be the {meaning}, and they differ.", "Remove or rename one."
+                )
+
+
+def _require_no_survival(table: pd.DataFrame, used: list[str]) -> None:
+    """Refuse to score times as plain numbers because their event has another title, or is missing."""
+    signs = [title for title in used if title_key(title) in ("time", "risk", "riskscore")]
+    signs += [
+        title
+        for title in table.columns
+        if re.fullmatch(_LIKE_AN_EVENT, title_key(title)) and f"subgroup:{title}" not in table
+    ]
+    if signs:
+        raise RunError(
+            f"There is a column {signs[0]}, but no column event.",
+            f"Add it: 1 if the event happened, and 0 if not. If this is not survival, rename {signs[0]}.",
+        )
 
 
 def _typed(table: pd.DataFrame) -> pd.DataFrame:
@@ -141,6 +169,9 @@ def _tested_rows(table: pd.DataFrame) -> pd.DataFrame:
     if "fold" not in table:
         return table.assign(fold="")
     names = table["fold"].map(folded)
+    for title in table.columns:
+        if title_key(title) == "split" and table[title].map(folded).str.fullmatch(r"test(ing)?").any():
+            names = table[title].map(folded)  # beside a column fold, which only numbers the split
     has_test = names.str.fullmatch(r"test(ing)?").any() and names.nunique() <= 3
     if not (has_test or names.str.fullmatch(r"train(ing)?").any()):
         return table

@@ -10,7 +10,7 @@ from typing import Any
 
 from wsi_features.errors import RunError, parsing
 from wsi_features.store.files import read_json, write_json
-from wsi_features.tables.cells import some
+from wsi_features.tables.cells import some, value_key
 from wsi_features.training.answering import Name, name_of, weights_digests
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.trained import Trained
@@ -102,10 +102,10 @@ class AnswerLog:
         that this run had no column for.
         """
         touched = self._touched({answer.name: list(answer.slides) for answer in new})
-        earlier = {answer.name: answer for answer in touched}
+        earlier = {_key(answer.name, answer.slides): answer for answer in touched}
         for answer in new:
             answer.of_study_file = self.renews
-            before = earlier.get(answer.name)
+            before = earlier.get(_key(answer.name, answer.slides))
             if before and _have_same_slides(before, answer):
                 _carry_over(before, answer, applied, has_outcomes=has_outcomes)
             for slide_id in answer.slides:
@@ -151,12 +151,22 @@ class AnswerLog:
 
     def _touched(self, bags: Mapping[str, Sequence[str]]) -> list[BagAnswer]:
         slides = {slide_id for slide_ids in bags.values() for slide_id in slide_ids}
-        return [answer for answer in self.answers if answer.name in bags or not slides.isdisjoint(answer.slides)]
+        keys = {_key(name, slide_ids) for name, slide_ids in bags.items()}
+        return [
+            answer
+            for answer in self.answers
+            if answer.name in bags or _key(answer.name, answer.slides) in keys or not slides.isdisjoint(answer.slides)
+        ]
 
     def _drop(self, answers: Iterable[BagAnswer]) -> None:
         gone = {answer.name: answer for answer in answers}
         self.replaced += gone.values()
         self.answers = [answer for answer in self.answers if answer.name not in gone]
+
+
+def _key(name: str, slide_ids: Collection[str]) -> str:
+    """A patient is the same in any letter case, and as 17 or 017. A slide's name counts as it is written."""
+    return name if name in slide_ids else value_key(name)
 
 
 def _name(row: Row) -> Name:

@@ -67,7 +67,7 @@ def why_another_study(folder: ModelFolder, training: Mapping[str, Any]) -> str |
     if stored["format_version"] > 1:
         changed += [words for name, words in _OF_THE_STUDY.items() if stored[name] != training[name]]
     if changed:
-        return f"{folder.root} holds another training: its {', '.join(changed)} differ."
+        return f"{folder.root} holds another training, which differs in its {', '.join(changed)}."
     planned = {key_of(record): record for record in training["arms"]}
     for old in _finished(folder, stored["arms"]):
         holds = f"{folder.root} holds {old['encoder']}, {old['model']}"

@@ -145,11 +145,17 @@ def _design(result: Evaluation, study: Study) -> list[str]:
     sentences = [f"{how} (seed {design.seed})."]
     if design.repeats > 1:
         sentences.append(f"This was repeated with other seeds, for {design.repeats} repeats in all.")
-    held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where a class had too few"
+    held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where those were too few"
     if folds.is_fixed and len(folds.with_role("val")):
         held_out = "on the validation patients"
     sentences.append("Feature scaling was fitted to training patients alone.")
-    sentences.append(f"Stopping, tuning and calibration were done {held_out}.")
+    steps = ["tuning"]
+    if any(arm.model.startswith("attention") for arm in result.arms):
+        steps.insert(0, "stopping")
+    if study.target.classes:
+        steps.append("calibration")
+    listed = f"{', '.join(steps[:-1])} and {steps[-1]} were" if len(steps) > 1 else "tuning was"
+    sentences.append(f"{listed.capitalize()} done {held_out}.")
     if study.held_out_site:
         cause = f'The site (the column "{study.held_out_site}") predicted the outcome by itself'
         if study.new_sites:
