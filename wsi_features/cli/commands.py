@@ -149,7 +149,7 @@ def _add_reading(commands: _Commands) -> None:
     Section(verify, "checks").add(Showing, "encoder").add(Verifying)
 
     about = "Write OUT/report.html, with pictures, batch effects and outliers."
-    Section(commands.add_reader("report", "readers.report", about), "the page").add(Showing, "encoder")
+    Section(commands.add_reader("report", "readers.report", about), "the page").add(Showing, "encoder", "column")
 
     about = "Look at the slides, down to their cells, with maps over them, in a browser."
     Section(commands.add_reader("view", "readers.view", about), "the viewer").add(Showing).add(Serving)

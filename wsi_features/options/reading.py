@@ -40,6 +40,7 @@ class Reading(Listing):
 class Showing:
     encoder: str | None = option(None, "which of the folder's encoders", "NAME")
     model: tuple[Path, ...] = option((), "a folder of train or predict, for its attention", "DIR")
+    column: tuple[str, ...] = option((), "also put in this column, though it could identify someone", "COLUMN")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,110 @@
+"""The one rule for which of a cohort's columns may leave, in a page or an export."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from wsi_features.tables.cells import is_missing, value_key
+from wsi_features.tables.patients import titles_of
+from wsi_features.tables.slides import SlideTable
+
+_MAX_CLASSES = 40
+_MAX_LETTERS = 40
+_MAX_WORDS = 4
+_MAX_AMOUNT = 1000  # years, serial dates, postcodes and record numbers are larger
+_MAX_DAYS = 20_000
+_MAX_SCORE = 150
+_LISTED = 30
+
+# Titles are matched as lower-case words without accents. The longer stems also count inside a word.
+_PERSONAL = re.compile(
+    r"name|birth|geburt|naissance|nacimiento|geboorte|phone|telef|address|adres|mail|postc|postal|passport|insur"
+    r"|comment|remark|bemerk|notiz|befund|accession|patholog(ist|e)\b|physician|surgeon|doctor|clinician|contact"
+    r"|\b(nom|prenom|nombre|apellidos?|nome|cognome|naam|initials?|first|last|given|family|dob|dod|born|bday|yob"
+    r"|date|datum|fecha|mrn|ssn|nhs|bsn|record|chart|account|number|nummer|no|nr|num|id|uid|uuid|identifier"
+    r"|tel|mobile|fax|zip|plz|street|city|town|notes?|memo|text|report|history|description|kin|path|file|url)\b"
+)
+_HARMLESS_PHRASES = re.compile(
+    r"\b(batch|site|cent(er|re)|scanner|stain|class|label|fold|project|cohort|study) (name|id|number|no|nr)\b"
+    r"|\b(last|first) (follow|contact|line)|\b(number|no|num) of\b|\bpath (?=[tnm]\b|stage|grade)"
+)
+_USUAL = re.compile(
+    r"\b(label|class|target|diagnosis|subtype|type|grade|stage|status|outcome|response|event|censor\w*|sex|gender|age"
+    r"|site|cent(er|re)|batch|scanner|stain\w*|fold|split|cohort|project|group|arm|score)\b"
+)
+_DURATION = re.compile(r"\b(days?|time|months?|survival|os|pfs|dfs|dss|rfs|pfi)\b")
+_NUMBER = re.compile(r"[<>≤≥]?=? ?([-+]?(?:0|[1-9]\d*)(?:[.,]\d+)?(?:e[-+]?\d+)?) ?%?", re.IGNORECASE)
+_CODED = re.compile(r"\d{4}|\d+[-/. ]\w+[-/. ]\d+|@|://")  # a record or phone number, a date, or an address
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """The titles of the user's columns that may leave, and of those that stay behind."""
+
+    shown: list[str]
+    withheld: list[str]
+
+    def __str__(self) -> str:
+        text = "It has the slides' and patients' ids"
+        text += f", and the columns {', '.join(self.shown)}." if self.shown else ", and no other column."
+        if self.withheld:
+            more = f" and {len(self.withheld) - _LISTED:,} more" if len(self.withheld) > _LISTED else ""
+            text += f" Left out, since they could identify someone: {', '.join(self.withheld[:_LISTED])}{more}."
+            text += " --column COLUMN puts one in."
+        return text
+
+
+def disclosure(table: SlideTable, named: Iterable[str] = ()) -> Disclosure:
+    """Choose the columns that are `named`, that only repeat the ids, or that are plainly classes or amounts.
+
+    All of the table's slides are looked at, so that the choice is the same whichever of them are shown.
+    """
+    asked = [table.find_title(name) or table.title(name) for name in named]
+    shown = []
+    withheld = []
+    for title in titles_of(table.columns):
+        cells = table.cells(title, table.columns)
+        filled = {slide_id: cell.strip() for slide_id, cell in cells.items() if not is_missing(cell)}
+        if title in asked or _repeats_ids(filled, table.patient_of) or _is_plain(title, filled, table.patient_of):
+            shown.append(title)
+        else:
+            withheld.append(title)
+    return Disclosure(shown, withheld)
+
+
+def _repeats_ids(cells: Mapping[str, str], patient_of: Mapping[str, str]) -> bool:
+    return all(value_key(cell) in (value_key(name), value_key(patient_of[name])) for name, cell in cells.items())
+
+
+def _is_plain(title: str, cells: Mapping[str, str], patient_of: Mapping[str, str]) -> bool:
+    words = _words(title)
+    if _PERSONAL.search(_HARMLESS_PHRASES.sub("", words)):
+        return False
+    values = set(map(value_key, cells.values()))
+    is_shared = 2 * len(values) <= len({patient_of[slide_id] for slide_id in cells})
+    numbers = [_NUMBER.fullmatch(cell) for cell in set(cells.values())]
+    if all(numbers):
+        amounts = [abs(float(match[1].replace(",", "."))) for match in numbers if match]
+        return _are_amounts(words, amounts, is_shared=is_shared)
+    if len(values) > _MAX_CLASSES or any(map(_CODED.search, cells.values())):
+        return False
+    if _USUAL.search(words):
+        return all(len(cell) <= 2 * _MAX_LETTERS for cell in cells.values())
+    # A class is shared by several patients, and a name or a note is not. A letter or two cannot be either.
+    is_short = all(len(cell) <= _MAX_LETTERS and len(cell.split()) <= _MAX_WORDS for cell in cells.values())
+    return (is_shared and is_short) or all(len(cell) <= 2 for cell in cells.values())
+
+
+def _are_amounts(words: str, amounts: Collection[float], *, is_shared: bool) -> bool:
+    if _DURATION.search(words):
+        return max(amounts) < _MAX_DAYS
+    if is_shared or not all(amount.is_integer() for amount in amounts):
+        return max(amounts) < _MAX_AMOUNT
+    return max(amounts) <= _MAX_SCORE
+
+
+def _words(title: str) -> str:
+    plain = "".join(letter for letter in unicodedata.normalize("NFKD", title) if not unicodedata.combining(letter))
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", plain).lower()
+    return " ".join(re.findall(r"[^\W\d_]+", spaced))
