@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import time
 
 import numpy as np
@@ -15,7 +16,9 @@ from wsi_features.cohort.pictures.feature_space import Components
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import write_note
 from wsi_features.pages import report
+from wsi_features.pages.report import rows
 from wsi_features.store.cohort_table import CohortTable, Row
+from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.folder import OutputFolder
 
 
@@ -32,8 +35,8 @@ def out(tmp_path):
     write_slide(tmp_path / "s3.svs", 255 - tissue(500, 500))
     damage_tile(tmp_path / "s0.svs", 0)
     write_bag(cohort["bags"] / "s4.h5", [(0, 0)])
-    rows = [f"s{number},,site {number % 2}" for number in range(5)] + [f"{HOSTILE},s1.svs,</script><b>", "gone,,"]
-    cohort["csv"].write_text("slide_id,path,site\n" + "\n".join(rows))
+    lines = [f"s{number},,site {number % 2}" for number in range(5)] + [f"{HOSTILE},s1.svs,</script><b>", "gone,,"]
+    cohort["csv"].write_text("slide_id,path,site\n" + "\n".join(lines))
     extract(**cohort)
     return cohort["out"]
 
@@ -44,7 +47,7 @@ def column(page, number):
 
 @pytest.mark.parametrize("inline", [100, 0])
 def test_the_page_shows_failures_flags_and_pictures_and_keeps_text_as_text(out, visit, monkeypatch, inline):
-    monkeypatch.setattr(report, "_INLINE_SLIDES", inline)
+    monkeypatch.setattr(rows, "_INLINE_SLIDES", inline)
     assert main(["report", str(out)]) == 0 and (out / "report_files").exists() == (not inline)
     page = visit(out / "report.html")
     assert page.locator(".total b").all_text_contents()[:4] == ["7", "6", "0", "1"]
@@ -57,6 +60,10 @@ def test_the_page_shows_failures_flags_and_pictures_and_keeps_text_as_text(out, 
         "little tissue",
     )
     assert flags["s1"] == flags[HOSTILE] == "likely duplicate" and "</script><b>" in column(page, 5)
+    page.get_by_role("button", name="lost patches (1)").click()
+    assert column(page, 1) == ["s0"] and page.text_content("#name") == "s0"
+    page.get_by_role("button", name="lost patches (1)").click()
+    assert str(out.parent) not in (out / "report.html").read_text()
     page.get_by_role("columnheader", name="Patches").dblclick()
     assert column(page, 1)[:2] == ["s0", "s3"]
     page.fill("#search", "ONERROR")
@@ -64,18 +71,24 @@ def test_the_page_shows_failures_flags_and_pictures_and_keeps_text_as_text(out, 
     assert page.locator("#detail h2").text_content() == HOSTILE
     page.wait_for_load_state()
     assert page.evaluate("Promise.all([...document.images].map(i => i.decode().then(() => i.naturalWidth)))")[0] == 1400
+    page.check("#mark")
+    page.fill("#reason", "it's $(blurred)")
+    page.reload()
+    words = shlex.split(page.text_content("#exclude"))
+    assert words == ["wsi-features", "exclude", str(out), HOSTILE, "--reason=it's $(blurred)"]
+    assert main(words[1:]) == 0 and read_exclusions(out) == {HOSTILE: "it's $(blurred)"}
     page.select_option("#colour", "site")
     assert page.locator("#legend button").all_text_contents() == ["</script><b> (1)", "site 0 (3)", "site 1 (2)"]
     assert fits_a_narrow_window(page)
 
 
 def test_ten_thousand_slides_stay_quick(out, visit, monkeypatch):
-    monkeypatch.setattr(report, "_INLINE_SLIDES", 0)
+    monkeypatch.setattr(rows, "_INLINE_SLIDES", 0)
     main(["report", str(out)])
     data = json.loads(re.search(r'application/json">(.*?)</script>', (out / "report.html").read_text())[1])
     data["slides"] = [data["slides"][number % 7] | {"id": f"slide {number}"} for number in range(10_000)]
     (out / "report.html").write_text(
-        report.page_of(data, heading="", current="", pages={}, facts={"Patches": ""}, methods="")
+        report.page_of(data, heading="", current="", pages={}, scope=[], facts={"Patches": ""}, methods="")
     )
     began = time.monotonic()
     page = visit(out / "report.html")
@@ -155,6 +168,8 @@ def test_search_and_failures(large, visit):
         assert (len(column(page, 1)), page.text_content("#name")) == (count, first)
     page.fill("#search", "x201")
     assert "Remedy: Give one." in page.text_content("#detail")
+    page.click("#after")
+    assert page.text_content("#name") == "x202"
 
 
 def test_the_keyboard_does_everything_and_the_page_stays_put(large, visit):

@@ -27,7 +27,7 @@ def out(tmp_path_factory):
     }
     bags = {f"s{n}": random.standard_normal((9, 8)) + 3 * (site == "Bern") for n, site in enumerate(columns["site"])}
     forge_features(out, "resnet18", bags, columns)
-    assert main(["report", str(out)]) == 0
+    assert main(["report", str(out), "--column", "year"]) == 0
     return out
 
 
@@ -74,6 +74,12 @@ def test_a_narrow_report_hides_no_control_and_keeps_the_slides_name(out):
         before = name.bounding_box()["x"]
         page.locator("#table").evaluate("table => table.scrollTo(9999, 0)")
         assert name.bounding_box()["x"] == pytest.approx(before, abs=1)
+        page.wait_for_selector("#rows td.covered")
+        assert page.evaluate("""() => {
+          const [pinned, ...cells] = document.querySelector("#rows tr").cells;
+          const edge = pinned.getBoundingClientRect().right - 10;
+          return cells.every(cell => cell.matches(".covered") === cell.getBoundingClientRect().left < edge);
+        }""")
         page.click("#enlarge")
         page.click("#large-after")
         assert page.text_content("#large-name") == "s1"

@@ -3,6 +3,7 @@
 import tomllib
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet
@@ -21,6 +22,8 @@ _UNKNOWN = "not recorded"
 
 
 def facts_of(patch_set: PatchSet) -> dict[str, str]:
+    """List how the features were made. The commands are left out, since they name private folders."""
+    patch_set = _whole(patch_set)
     if isinstance(patch_set, FeatureSet) and not patch_set.is_ours:
         known = {"Patches": "another tool's", "Encoder": patch_set.recipe.encoder, "Notes": " ".join(patch_set.notes)}
         return known | {"wsi-features version": f"this page is by {__version__}"}
@@ -33,6 +36,8 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
         facts["Encoder"] = (
             f"{folder.name}, with {recipe.pooling} pooling, in {recipe.precision}, stored as {recipe.stored_dtype}"
         )
+        if ".py:" in (origin := str((read_json(folder.origin_path) or {}).get("encoder"))):
+            facts["Function"] = Path(origin).name
         facts["Weights"] = (
             f"{_weights(runs) or 'the encoder function'}; SHA-256 {recipe.model.get('weights_sha256', _UNKNOWN)}"
         )
@@ -44,12 +49,12 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
         "Dates": " to ".join(dict.fromkeys(dates[:1] + dates[-1:])) or _UNKNOWN,
         "Devices": _each(run["device"] for run in runs),
         "Libraries": _each(libraries),
-        "Last command": runs[-1]["command"] if runs else _UNKNOWN,
     }
 
 
 def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = None) -> str:
     """Describe how the features were made. `vectors` names the methods to mention, if not all that the folder has."""
+    patch_set = _whole(patch_set)
     if isinstance(patch_set, FeatureSet) and not patch_set.is_ours:
         return _foreign_paragraph(patch_set, vectors)
     tiling, runs = _tiling(patch_set), _runs(patch_set)
@@ -75,6 +80,10 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
         sentences.append(f"It was embedded with {about}, in {recipe.precision}, with {recipe.pooling} pooling.")
         sentences += _vector_sentences(folder, vectors)
     return " ".join(sentences)
+
+
+def _whole(patch_set: PatchSet) -> PatchSet:
+    return patch_set.whole if isinstance(patch_set, FeatureSet) else patch_set
 
 
 def _foreign_paragraph(features: FeatureSet, vectors: Collection[str] | None) -> str:

@@ -17,19 +17,45 @@ class Recognition(NamedTuple):
     """Recognition measures how well the features give a column away.
 
     `score` is 0 by chance, and 1 if it is perfect. `values` are those that stand out, the clearest first.
+    `untested` are those that too few patients have, of which the score says nothing.
     """
 
     score: float
     values: list[str]
     is_flagged: bool
+    untested: tuple[str, ...] = ()
+
+    @property
+    def is_open(self) -> bool:
+        """Whether there were too few patients for an answer, in all or for some value."""
+        return not self.is_flagged and (self.score >= _WELL or bool(self.untested))
 
     def verdict(self, title: str) -> str:
         scale = f"a score of {self.score:.2f}, where 0 is chance and 1 is perfect"
-        if not self.is_flagged:
-            return f"Nothing shows that the features give {title} away: at best it has {scale}."
-        if not self.values:
-            return f"The features predict {title}, with {scale}."
-        return f"The features give {title} away: they tell {' and '.join(self.values)} from the rest, with {scale}."
+        if self.is_flagged and self.values:
+            found = (
+                f"The features give {title} away: they tell {' and '.join(self.values)} from the rest, with {scale}."
+            )
+        elif self.is_flagged:
+            found = f"The features predict {title}, with {scale}."
+        elif self.score >= _WELL:
+            found = f"It is open whether the features give {title} away: it has {scale}, but so few slides may by luck."
+        elif self.untested:
+            found = f"It is open whether the features give {title} away. The values that were tested reach {scale}."
+        else:
+            found = f"Nothing shows that the features give {title} away: at best it has {scale}."
+        if not self.untested:
+            return found
+        names = " and ".join(self.untested) if len(self.untested) <= _MOST_NAMED else f"{len(self.untested):,} values"
+        return f"{found} Too few patients have {names} to test; a value needs {_FEWEST_PATIENTS}."
+
+
+def not_tested(title: str) -> str:
+    """Say why a column that varies has no Recognition."""
+    return (
+        f"Too few patients to test whether the features give {title} away: "
+        f"that needs {_FEWEST_PATIENTS} with a value, and {_FEWEST_PATIENTS} with others."
+    )
 
 
 class Neighbourhood:
@@ -47,12 +73,21 @@ class Neighbourhood:
     def recognition(self, values: np.ndarray, is_known: np.ndarray, *, is_amount: bool = False) -> Recognition | None:
         """Score each value against the rest by its share of a slide's neighbours. Return None for too few slides."""
         found = latest = self._clearest(values, is_known, is_amount)
+        if found and not is_amount:
+            found = found._replace(untested=self._untested(values, is_known))
         # A site that stands out makes all the others look distinct too, so they are judged again without it.
         while found and latest and latest.values and len(found.values) < _MOST_NAMED:
             is_known = is_known & (values != latest.values[0])
             latest = self._clearest(values, is_known, is_amount)
             found.values.extend(latest.values if latest else [])
         return found
+
+    def _untested(self, values: np.ndarray, is_known: np.ndarray) -> tuple[str, ...]:
+        known = is_known[self._rows]
+        sampled = values[self._rows][known]
+        patients = self._patients[known]
+        names = np.unique(values[is_known])
+        return tuple(str(name) for name in names if len(set(patients[sampled == name])) < _FEWEST_PATIENTS)
 
     def _clearest(self, values: np.ndarray, is_known: np.ndarray, is_amount: bool) -> Recognition | None:
         known = np.flatnonzero(is_known[self._rows])

@@ -3,7 +3,7 @@
 import base64
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -26,31 +26,24 @@ from wsi_features.pages.methods import facts_of, features_paragraph
 from wsi_features.pages.rendering import COLOURS, data_address, map_layer, render
 from wsi_features.pages.report.columns import describe_columns
 from wsi_features.pages.report.flags import find_flags
+from wsi_features.pages.report.rows import describe
+from wsi_features.pages.report.scope import choice_of, scope_of
 from wsi_features.remote.address import Address
 from wsi_features.store.files import publish, write_text
 from wsi_features.store.flags import write_flags
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
+from wsi_features.tables.disclosure import Disclosure, disclosure
 
-_INLINE_SLIDES = 100  # beyond this the pictures go into a folder, and are loaded when looked at
 _TITLE = b"<title>wsi-features report</title>"
-_SIDE = 1400
-_RED = np.array([255, 0, 0], np.uint8)
-_GREENS = np.array([[0, 220, 90], [0, 175, 60]], np.uint8)  # two, so that single patches show
-
-
-class _Described(NamedTuple):
-    row: dict[str, Any]
-    source: str | None = None  # a digest of the slide's file
-    mean: np.ndarray | None = None
 
 
 def write_report(
-    cohort: Cohort, patch_set: PatchSet, emit: Emit, *, is_main: bool = True, siblings: bool = False
+    cohort: Cohort, patch_set: PatchSet, chosen: Disclosure, emit: Emit, *, is_main: bool, siblings: bool
 ) -> Path:
     """Write one encoder's page. Where a grid has several, report.html repeats that of the main one.
 
-    `siblings` says that the other encoders' pages are being written too.
+    It holds only the `chosen` columns. `siblings` says that the other encoders' pages are being written too.
     """
     out = patch_set.out.root
     names = [other.name for other in cohort.patch_sets() if other.grid == patch_set.grid]
@@ -59,10 +52,11 @@ def write_report(
     space = FeatureSpace(patch_set) if isinstance(patch_set, FeatureSet) else None
     outcomes = status(patch_set).values()
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        coming = pool.map(partial(_describe, patch_set, space), outcomes)
+        coming = pool.map(partial(describe, patch_set, space), outcomes)
         described = list(stepping(emit, "Drawing", coming, len(outcomes)))
     for item in described:
-        item.row["columns"] = cohort.table.columns.get(item.row["id"], {})
+        cells = cohort.table.columns.get(item.row["id"], {})
+        item.row["columns"] = {title: cells.get(title, "") for title in chosen.shown}
     slides, finished = [item.row for item in described], [item for item in described if item.row["state"] == "done"]
     rows, variance = [item.row for item in finished], None
     points, nearby = np.empty((0, 1)), None
@@ -76,15 +70,25 @@ def write_report(
     for index, kind, words in find_flags(rows, [item.source for item in finished], points) if finished else ():
         rows[index]["flags"].append([kind, words])
     columns = describe_columns(slides, rows, nearby)
+    choice = choice_of(patch_set)
+    folder = {"name": cohort.root.resolve().name, "depth": 2 if patch_set.grid else 1}
     text = page_of(
-        {"slides": slides, "columns": columns, "variance": variance, "colours": COLOURS},
+        {
+            "slides": slides,
+            "columns": columns,
+            "variance": variance,
+            "colours": COLOURS,
+            "choice": choice,
+            "folder": folder,
+        },
+        scope=scope_of(cohort, patch_set, chosen),
         heading=f"{'Features' if space else 'Patches'} in {out.resolve().name}",
         current=patch_set.name,
         pages={
             name: page for name, page in pages.items() if name == patch_set.name or siblings or (out / page).exists()
         },
         facts=facts_of(patch_set),
-        methods=features_paragraph(patch_set),
+        methods=features_paragraph(patch_set) + (f" Only the patches {choice} were used." if choice else ""),
     )
     for path in paths:
         write_text(path, text)
@@ -94,15 +98,22 @@ def write_report(
     return paths[0]
 
 
-def write_reports(cohort: Cohort, encoder: str | None, emit: Emit) -> Iterator[tuple[Path, str]]:
-    """Write the page of each grid and encoder. Yield each page, with a few words on what it is."""
+def write_reports(
+    cohort: Cohort, encoder: str | None, emit: Emit, columns: Sequence[str] = ()
+) -> Iterator[tuple[Path, str]]:
+    """Write the page of each grid and encoder. Yield each page, with a few words on what it is.
+
+    `columns` are put in even if they could identify someone.
+    """
+    chosen = disclosure(cohort.table, columns)
     for grid in cohort.outs:
         sets = [patch_set for patch_set in cohort.patch_sets(encoder) if patch_set.grid == grid]
         for patch_set in reversed(sets):
-            path = write_report(cohort, patch_set, emit, is_main=patch_set is sets[0], siblings=not encoder)
+            path = write_report(cohort, patch_set, chosen, emit, is_main=patch_set is sets[0], siblings=not encoder)
             yield path, f"for {patch_set.name}"
     if "" not in cohort.outs:
         yield write_index(cohort.root), "which links to each grid's page"
+    emit(Note(str(chosen).replace("It has", "The report has", 1)))
 
 
 def _write_flags(out: Path, slides: list[dict[str, Any]], emit: Emit) -> None:
@@ -142,76 +153,3 @@ def _remove_unused_pictures(out: Path) -> None:
     for picture in out.glob(f"report_files/{'[0-9a-f]' * 16}.*g"):
         if picture.name.encode() not in shown:
             picture.unlink(missing_ok=True)
-
-
-def _describe(patch_set: PatchSet, space: FeatureSpace | None, outcome: Outcome) -> _Described:
-    try:
-        return _described(CohortSlide(patch_set, outcome.id), space, outcome)
-    except UnitError as error:
-        slide = CohortSlide(patch_set, outcome.id)
-        slide.file = None
-        return _described(
-            slide, space, replace(outcome, state="failed", patches=0, reason=error.cause, remedy=error.remedy)
-        )
-
-
-def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome) -> _Described:
-    entry, patch_set = slide.entry, slide.patch_set
-    row: dict[str, Any] = {
-        name: getattr(outcome, name) for name in ("id", "state", "patches", "lost", "reason", "remedy")
-    }
-    row |= {"classes": {}, "numbers": {}, "flags": [], "mpp": None, "field": None}
-    row |= {"file": entry.slide.name if entry.slide else "", "scanner": slide.attributes.get("scanner", "")}
-    row |= _scales(slide.attributes)
-    if outcome.state == "failed":
-        row["cause"] = _cause(outcome, row["file"])
-    if slide.bag and slide.bag.doubt:
-        row["flags"].append(["implausible tissue", slide.bag.doubt])
-    # A slide that failed may be one that crashes its reader, and one at an address is slow to reach.
-    is_distant = isinstance(entry.slide, Address) and patch_set.out.overlay(entry.id).exists()
-    clean = slide.thumbnail(_SIDE) if outcome.state in ("done", "empty") and not is_distant else None
-    if image := clean or slide.overlay():
-        row |= {"thumbnail": _kept(patch_set, data_address(image)), "is_drawn_on": not clean}
-    mean, layers = None, {}
-    if space and slide.file:
-        points, mean = space.project(slide.file)
-        layers["features"] = space.colours(points)
-    if placed := slide.placed:
-        row["extent"] = placed.extent
-        lost, greens = slide.places[1], _GREENS[(placed.coords // placed.side).sum(axis=1) % 2]
-        with_lost = placed._replace(coords=np.vstack([placed.coords, lost]))
-        layers["tiled"] = np.vstack([greens, np.tile(_RED, (len(lost), 1))])
-        for name, colours in layers.items():
-            row[name] = map_layer(with_lost if name == "tiled" else placed, colours)
-            row[name]["image"] = _kept(patch_set, row[name]["image"])
-    source = slide.file.slide_digest if slide.file else slide.bag.made_with.get("slide") if slide.bag else None
-    return _Described(row, source, mean)
-
-
-def _scales(attributes: dict[str, Any]) -> dict[str, float]:
-    if not (mpp := attributes.get("level0_mpp")):
-        return {}
-    return {
-        "mpp": round(mpp, 4),
-        "patch_mpp": round(attributes["mpp"], 4),
-        "field": round(mpp * attributes["patch_size_level0"], 1),
-    }
-
-
-def _cause(outcome: Outcome, file: str) -> str:
-    """Return the reason without what is particular to the slide, so that like failures are counted together."""
-    names = "|".join(re.escape(name) for name in (file, outcome.id) if name)
-    text = re.sub(
-        rf"\S*(?<![^\W_])({names})(?![^\W_])(\S*[^\s.,:;])?|(?<!\S)[\w.:~-]*/\S*/\S*[^\s.,:;]", "…", outcome.reason
-    )
-    return re.sub(r"\d+([.,]\d+)*", "#", text)
-
-
-def _kept(patch_set: PatchSet, address: str) -> str:
-    """Return a picture's data address, or for a large cohort the file that it is saved in."""
-    if len(patch_set.slide_ids) <= _INLINE_SLIDES:
-        return address
-    kind, content = re.split(r"[/;,]", address, maxsplit=3)[1::2]
-    if not (path := patch_set.out.root / "report_files" / f"{digest(content)[:16]}.{kind}").exists():
-        publish(path, lambda file: file.write(base64.b64decode(content)))
-    return f"report_files/{path.name}"

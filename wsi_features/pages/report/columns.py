@@ -1,30 +1,40 @@
 """The list's columns in the report: how each is read, and whether the features give it away."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from wsi_features.errors import RunError
-from wsi_features.evaluation.statistics.recognition import Neighbourhood
-from wsi_features.tables.cells import is_blank, value_key
-from wsi_features.tables.labels import read_column
-from wsi_features.tables.patients import is_site
+from wsi_features.evaluation.statistics.recognition import Neighbourhood, Recognition, not_tested
+from wsi_features.tables.cells import is_blank, title_key, value_key
+from wsi_features.tables.labels import numbers_as_classes, read_column
+from wsi_features.tables.patients import is_site, patient_titles
 
 Row = dict[str, Any]
+
+_BATCH = re.compile(r"(.*batch|(stain|staining|scan|scanning)?(run|lot|plate|rack|tray))(id|name|number|no|nr)?")
+_FEW_GROUPS = 12
 
 
 def describe_columns(slides: Sequence[Row], finished: Sequence[Row], nearby: Neighbourhood | None) -> list[Row]:
     """Describe the scanner, and then the list's columns. Each slide gets its `numbers` and its `classes`."""
     columns: list[Row] = [{"title": "Scanner", "key": None, "is_number": False, "is_site": True}]
     for title in dict.fromkeys(title for slide in slides for title in slide["columns"]):
-        columns.append({"title": title, "key": title, "is_number": _read(title, slides), "is_site": is_site(title)})
+        is_number = _read(title, slides)
+        columns.append({"title": title, "key": title, "is_number": is_number, "is_site": _is_batch(title)})
     for column in columns:
-        found = _recognition(column, finished, nearby) if nearby else None
-        column |= {"score": None, "is_flagged": False}
-        if found:
-            column |= found._asdict() | {"verdict": found.verdict(column["title"])}
+        column |= {"score": None, "is_flagged": False, "is_open": False}
+        if nearby and not patient_titles([column["title"]]):  # a slide's neighbours are never its own patient's
+            column |= _judged(column, finished, nearby)
     return columns
+
+
+def _is_batch(title: str) -> bool:
+    """Whether the column says where or with which others a slide was made. Its numbers are then names."""
+    name = title.rpartition(".")[2]
+    return is_site(title) or is_site(name) or bool(_BATCH.fullmatch(title_key(name)))
 
 
 def _read(title: str, slides: Sequence[Row]) -> bool:
@@ -32,6 +42,8 @@ def _read(title: str, slides: Sequence[Row]) -> bool:
     cells = {slide["id"]: slide["columns"].get(title, "") for slide in slides}
     try:
         labels = read_column(title, cells)
+        if _is_batch(title) and not labels.classes:
+            labels = numbers_as_classes(title, cells)
     except RunError:  # an unclear column is shown as text
         spellings: dict[str, str] = {}
         for slide in slides:
@@ -46,13 +58,37 @@ def _read(title: str, slides: Sequence[Row]) -> bool:
     return bool(labels.values) and not labels.classes
 
 
-def _recognition(column: Row, finished: Sequence[Row], nearby: Neighbourhood) -> Any:
+def _judged(column: Row, finished: Sequence[Row], nearby: Neighbourhood) -> Row:
+    """Test a column, and say in words what was found, or why nothing could be."""
     key = column["key"]
+    remark = ""
     if column["is_number"]:
         numbers = np.array([slide["numbers"].get(key, np.nan) for slide in finished], float)
-        is_known = np.isfinite(numbers)
-        if not column["is_site"] and len(set(numbers[is_known])) > 2:
-            return nearby.recognition(numbers, is_known, is_amount=True)
-        return nearby.recognition(np.array([f"{number:.12g}" for number in numbers]), is_known)
-    values = np.array([slide["classes"].get(key, "") if key else slide["scanner"] for slide in finished])
-    return nearby.recognition(values, values != "")
+        values = np.array(["" if np.isnan(number) else f"{number:.12g}" for number in numbers])
+        found, remark = _of_numbers(numbers, values, nearby)
+    else:
+        values = np.array([slide["classes"].get(key, "") if key else slide["scanner"] for slide in finished])
+        found = nearby.recognition(values, values != "")
+    if found:
+        verdict = found.verdict(column["title"]) + remark
+        return {"score": found.score, "is_flagged": found.is_flagged, "is_open": found.is_open, "verdict": verdict}
+    if len(set(values) - {""}) < 2:
+        return {"verdict": f"{column['title']} does not vary among these slides, so there is nothing to test."}
+    return {"is_open": True, "verdict": not_tested(column["title"])}
+
+
+def _of_numbers(numbers: np.ndarray, names: np.ndarray, nearby: Neighbourhood) -> tuple[Recognition | None, str]:
+    """Numbers that repeat may name groups, whatever their title, so they are tested in both ways."""
+    is_known = names != ""
+    count = len(set(names[is_known]))
+    as_groups = None
+    if count <= is_known.sum() / 2:
+        as_groups = nearby.recognition(names, is_known)
+    if count <= 2:
+        return as_groups, ""
+    as_amount = nearby.recognition(numbers, is_known, is_amount=True)
+    if as_amount and as_amount.is_flagged:
+        return as_amount, ""
+    if as_groups and (as_groups.is_flagged or count <= _FEW_GROUPS):
+        return as_groups, ""
+    return as_amount, " That takes it as an amount, and not as numbered groups."

@@ -13,6 +13,9 @@ _FEW_PATCHES = 5
 _SAME_MEAN = 0.03  # of the usual distance between slides' means
 _SIMILAR_COUNT = 1.15
 _BLOCK = 500
+_FEWEST_FOR_OUTLIERS = 8
+_NEIGHBOUR = 3  # so that a few odd slides do not vouch for each other
+_FAR = 2.5  # times the median slide's distance from that neighbour
 
 Flag = tuple[int, str, str]  # the slide's index, the kind, the words
 
@@ -22,11 +25,11 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: 
 
     `slides` are the finished ones, with the digest of each one's file, and its mean feature if it has any.
     """
-    usual_count = np.median([slide["patches"] for slide in slides])
+    usual_count = np.median([slide["stored"] for slide in slides])
     usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
     for index, slide in enumerate(slides):
-        if slide["patches"] < max(_FEW_PATCHES, _LITTLE_TISSUE * usual_count):
-            yield index, "little tissue", f"It has {slide['patches']:,} patches; the median is {usual_count:,.0f}."
+        if slide["stored"] < max(_FEW_PATCHES, _LITTLE_TISSUE * usual_count):
+            yield index, "little tissue", f"It has {slide['stored']:,} patches; the median is {usual_count:,.0f}."
         if not slide["field"]:
             if usual_field:
                 yield index, "odd resolution", "Its µm per pixel is unknown."
@@ -38,11 +41,27 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: 
             yield index, "lost patches", f"{slide['lost']:,} patches could not be read."
     for index, (other, how) in _twins(slides, sources, points).items():
         yield index, "likely duplicate", f"It {how} {slides[other]['id']}."
+    for index, times in _outliers(points).items():
+        yield index, "outlier", f"Its mean feature is {times:.1f} times as far from other slides as is usual."
+
+
+def _outliers(points: np.ndarray) -> dict[int, float]:
+    """Find the slides that lie far from their neighbours, both as a multiple of the median and by Tukey's outer fence."""
+    if len(points) < _FEWEST_FOR_OUTLIERS:
+        return {}
+    from sklearn.neighbors import NearestNeighbors
+
+    distances = NearestNeighbors(n_neighbors=_NEIGHBOUR).fit(points).kneighbors()[0][:, -1]
+    low, median, high = np.percentile(distances, [25, 50, 75])
+    if median <= 1e-6 * distances.max():  # most slides are copies, so no distance is usual
+        return {}
+    limit = max(_FAR * median, high + 3 * (high - low))
+    return {int(index): float(distances[index] / median) for index in np.flatnonzero(distances > limit)}
 
 
 def _twins(slides: list[dict[str, Any]], sources: list[str | None], points: np.ndarray) -> dict[int, tuple[int, str]]:
     twins: dict[int, tuple[int, str]] = {}
-    squares, counts = (points**2).sum(axis=1), [slide["patches"] for slide in slides]
+    squares, counts = (points**2).sum(axis=1), [slide["stored"] for slide in slides]
     limit = _SAME_MEAN**2 * 2 * np.median(squares) if len(points) else 0
     for start in range(0, len(points), _BLOCK):
         distances = squares[start : start + _BLOCK, None] + squares - 2 * points[start : start + _BLOCK] @ points.T

@@ -3,9 +3,16 @@
 const PAGE_ROWS = 50;
 const LISTED_TROUBLES = 200;
 const slides = data.slides;
+// A computed value such as 16.200000000000003 keeps four digits, or two decimals if that is more.
+function rounded(cell) {
+  if (!/^-?\d*[.,]\d{5,}(e-?\d+)?$/i.test(cell)) return cell;
+  const number = Number(cell.replace(",", "."));
+  return String(Number(Math.abs(number) < 100 ? number.toPrecision(4) : number.toFixed(2)));
+}
+
 const listed = data.columns.map(column => ({
   ...column,
-  of: slide => (column.key === null ? slide.scanner : (own(slide.columns, column.key) ?? "")),
+  of: slide => (column.key === null ? slide.scanner : rounded(own(slide.columns, column.key) ?? "")),
   number: column.is_number ? slide => own(slide.numbers, column.key) : null,
 }));
 const measured = (title, name) => ({ title, of: slide => slide[name], number: slide => slide[name] });
@@ -21,11 +28,7 @@ const columns = [
   measured("Patch µm", "field"),
 ];
 const VIEWS = {
-  tiled: [
-    "Patches",
-    0.5,
-    "Green squares are patches. Red ones could not be read. Any tissue that keeps its own colour was not tiled.",
-  ],
+  tiled: ["Patches", 0.5, "Green squares are patches. Red ones could not be read."],
   features: [
     "Features",
     0.7,
@@ -33,13 +36,15 @@ const VIEWS = {
   ],
   slide: ["Slide alone", 0, "The slide."],
 };
-const view = { sort: -1, direction: 1, page: 0, chosen: null, picture: "tiled", zoom: 1, picked: null };
+const view = { sort: -1, direction: 1, page: 0, chosen: null, picture: "tiled", zoom: 1, picked: null, flag: null };
 let matches = [];
 
 function show() {
   showTable();
   showDetail();
   markDots();
+  showMarks();
+  for (const button of byId("kinds").querySelectorAll("button")) button.ariaPressed = button.value === view.flag;
   writeAddress({
     slide: view.chosen?.id,
     search: byId("search").value,
@@ -49,6 +54,9 @@ function show() {
     sort: view.sort < 0 ? null : view.direction * (view.sort + 1),
     colour: byId("colour").value,
     picked: view.picked,
+    flag: view.flag,
+    marked: [...marked].map(slide => slide.id).join("\n"),
+    reason: byId("reason").value,
   });
 }
 
@@ -57,13 +65,20 @@ function choose(slide) {
   if (!matches.includes(slide)) {
     byId("search").value = "";
     byId("flagged").checked = false;
+    view.flag = null;
     filter();
   }
   Object.assign(view, { chosen: slide, page: Math.floor(matches.indexOf(slide) / PAGE_ROWS) });
   show();
 }
 
-const step = by => choose(matches[matches.indexOf(view.chosen) + by]);
+// After a search with one match, the steps lead on through all the slides.
+function neighbour(by) {
+  const among = matches.length === 1 ? slides : matches;
+  return among[among.indexOf(view.chosen) + by];
+}
+
+const step = by => choose(neighbour(by));
 
 function reveal(slide) {
   choose(slide);
@@ -79,9 +94,11 @@ function restore() {
     sort: Math.abs(sort) - 1,
     direction: Math.sign(sort) || 1,
     page: Number(saved.page) || 0,
+    flag: saved.flag ?? null,
     picture: saved.picture ?? "tiled",
     chosen: slides.find(slide => slide.id === saved.slide) ?? slides.find(slide => slide.state === "done"),
   });
+  restoreMarks(saved);
   filter();
   colourBy(colourings[saved.colour] ?? firstColouring(), saved.picked);
 }
@@ -145,14 +162,19 @@ function start() {
   };
   for (const [id, onclick] of Object.entries(clicks)) byId(id).onclick = onclick;
   byId("rows").onkeydown = event => {
+    const slide = event.target.closest("tr").slide;
     const by = { ArrowDown: 1, ArrowUp: -1, Enter: 0, " ": 0 }[event.key];
     if (by === undefined) return;
     event.preventDefault();
-    choose(matches[matches.indexOf(event.target.slide) + by]);
+    if (event.key === " ") mark([slide], !marked.has(slide));
+    choose(matches[matches.indexOf(slide) + by]);
     document.activeElement.scrollIntoView({ block: "nearest", inline: "start" });
   };
   showTotals();
   showTroubles();
+  showFlags();
+  startMarks();
+  byId("table").onscroll = onresize = blankCovered;
   drawDots();
   restore();
   onhashchange = onpageshow = restore;

@@ -33,13 +33,28 @@ function stack(slide, name, width, height) {
   return node;
 }
 
+function patchCount(slide) {
+  if (!data.choice) return `${shown(slide.patches)} patches`;
+  return `${shown(slide.patches)} of its ${shown(slide.stored)} patches lie ${data.choice}`;
+}
+
+function caption(slide, name) {
+  if (name !== "tiled") return VIEWS[name][2];
+  const green = data.choice
+    ? `Green squares are the patches ${data.choice}. Red ones could not be read.`
+    : VIEWS[name][2];
+  const grey = slide.uncounted ? " Grey ones were tiled, but are not counted here." : "";
+  return `${green}${grey} Tissue that keeps its own colour has no patch.`;
+}
+
 function showDetail() {
   const slide = view.chosen;
-  const index = matches.indexOf(slide);
   byId("name").textContent = byId("large-name").textContent = slide?.id ?? "No slide matches";
-  byId("before").disabled = byId("large-before").disabled = index <= 0;
-  byId("after").disabled = byId("large-after").disabled = index >= matches.length - 1;
-  byId("labels").replaceChildren(...definitions(Object.entries(slide?.columns ?? {})));
+  byId("before").disabled = byId("large-before").disabled = !neighbour(-1);
+  byId("after").disabled = byId("large-after").disabled = !neighbour(1);
+  byId("labels").replaceChildren(
+    ...definitions(slide ? listed.slice(1).map(column => [column.title, column.of(slide)]) : []),
+  );
   byId("about").replaceChildren(
     ...(!slide
       ? []
@@ -47,7 +62,7 @@ function showDetail() {
           element(
             "p",
             { className: slide.state },
-            slide.state === "done" ? `${shown(slide.patches)} patches` : `${slide.state}: ${slide.reason}`,
+            slide.state === "done" ? patchCount(slide) : `${slide.state}: ${slide.reason}`,
           ),
           element("p", { className: "remedy" }, slide.remedy && `Remedy: ${slide.remedy}`),
           ...slide.flags.map(flag => element("p", { className: "flagged" }, flag[1])),
@@ -68,7 +83,7 @@ function showDetail() {
       ? []
       : [
           Object.assign(stack(slide, name, "100%", innerWidth > 900 ? "68vh" : "32vh"), { onclick: enlarge }),
-          element("figcaption", {}, VIEWS[name][2] + remark),
+          element("figcaption", {}, caption(slide, name) + remark),
         ]),
   );
   if (byId("dialog").open) {

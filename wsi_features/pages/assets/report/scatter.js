@@ -11,7 +11,7 @@ const colouring = () => colourings[byId("colour").value];
 function valueOf(slide) {
   const column = colouring();
   const number = column.number?.(slide);
-  if (column.number) return number == null ? NONE : String(Number(number.toFixed(4)));
+  if (column.number) return number == null ? NONE : rounded(String(number));
   return (column.key ? own(slide.classes, column.key) : column.of(slide)) || NONE;
 }
 

@@ -2,7 +2,7 @@
 
 function showTotals() {
   const count = state => slides.filter(slide => slide.state === state).length;
-  const given = listed.filter(column => column.is_flagged);
+  const given = listed.filter(column => column.is_flagged || (column.is_site && column.is_open));
   const totals = [
     ["slides", slides.length],
     ["done", count("done")],
@@ -29,9 +29,7 @@ function showTotals() {
         "p",
         {},
         `${column.verdict} `,
-        column.is_site
-          ? "That is a batch effect, which a model could learn in place of the disease. "
-          : "Unless that is the biology you study, it is a batch effect. ",
+        meaning(column),
         element(
           "button",
           {
@@ -46,6 +44,29 @@ function showTotals() {
       ),
     ),
   );
+}
+
+function meaning(column) {
+  if (!column.is_flagged) return "";
+  if (column.is_site) return "That may be a batch effect, which a model could learn in place of the disease. ";
+  return "Unless that is the biology you study, it may be a batch effect. ";
+}
+
+// A button for each kind of flag leads to its slides.
+function showFlags() {
+  const counts = new Map();
+  for (const [kind] of slides.flatMap(slide => slide.flags)) counts.set(kind, (counts.get(kind) ?? 0) + 1);
+  byId("flags").hidden = !counts.size;
+  for (const [kind, count] of counts) {
+    const onclick = () => {
+      byId("search").value = "";
+      Object.assign(view, { flag: view.flag === kind ? null : kind, page: 0, picture: "tiled" });
+      filter();
+      show();
+      if (view.flag) byId("table").scrollIntoView({ block: "nearest" });
+    };
+    byId("kinds").append(element("button", { value: kind, onclick }, `${kind} (${shown(count)})`));
+  }
 }
 
 function showTroubles() {
@@ -82,4 +103,7 @@ function showTroubles() {
     );
     byId("troubles").hidden = false;
   }
+  byId("troubles").append(
+    element("p", { className: "quiet" }, "Files and folders are shown as …, and wsi-features status names them."),
+  );
 }

@@ -5,7 +5,8 @@ function filter() {
   const onlyFlagged = byId("flagged").checked;
   const column = columns[view.sort];
   matches = slides.filter(slide => {
-    slide.text ??= folded([...columns.map(each => each.of(slide)), slide.file, slide.reason, slide.remedy].join("\n"));
+    slide.text ??= folded([...columns.map(each => each.of(slide)), slide.reason, slide.remedy].join("\n"));
+    if (view.flag && !slide.flags.some(flag => flag[0] === view.flag)) return false;
     return isFound(slide.id, slide.text) && (!onlyFlagged || slide.flags.length || slide.state !== "done");
   });
   const key = column?.number ?? (slide => column.of(slide) || null);
@@ -37,16 +38,29 @@ function showTable() {
           slide,
           onclick: () => choose(slide),
         },
-        ...columns.map(each =>
-          element("td", { className: each.number ? "number" : (each.style?.(slide) ?? "") }, shown(each.of(slide))),
-        ),
+        element("td", { title: slide.id }, markBox(slide), slide.id),
+        ...columns.slice(1).map(each => {
+          const text = shown(each.of(slide));
+          return element("td", { className: each.number ? "number" : (each.style?.(slide) ?? ""), title: text }, text);
+        }),
       ),
     ),
   );
   if (hadFocus) byId("rows").querySelector("[tabindex='0']")?.focus({ preventScroll: true });
   byId("count").textContent = matches.length
-    ? `${shown(first + 1)} to ${shown(first + page.length)} of ${shown(matches.length)}`
+    ? `${shown(first + 1)} to ${shown(first + page.length)} of ${shown(matches.length)}${view.flag ? `, flagged ${view.flag}` : ""}`
     : "No slide matches.";
   byId("previous").disabled = !view.page;
   byId("next").disabled = first + PAGE_ROWS >= matches.length;
+  blankCovered();
+}
+
+// A cell whose start has slid under the pinned column would read as another value, so it is blank until it is whole.
+function blankCovered() {
+  const [pinned, ...others] = [...byId("head").children].map(cell => cell.getBoundingClientRect());
+  const PADDING = 10;
+  others.forEach((box, index) => {
+    const isCovered = box.left + PADDING < pinned.right;
+    for (const row of byId("table").querySelectorAll("tr")) row.cells[index + 1].classList.toggle("covered", isCovered);
+  });
 }
