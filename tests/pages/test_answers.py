@@ -62,8 +62,11 @@ def test_the_viewer_shows_a_miss_and_keeps_its_place(address, browser):
         patch = page.text_content("#values")
         assert "Attention of model" in patch and "Evidence of model" in patch
         expect(page.locator("#labels")).to_be_in_viewport()
+        expect(page.locator("#similar button").nth(1)).to_be_in_viewport(ratio=0.9)
+        page.evaluate("state.jumped = { ...state.patch, x: 0 }; remember()")
         page.reload()
         expect(page.locator("#values")).to_have_text(patch)
+        assert page.evaluate("state.jumped.x") == 0
 
         page.evaluate("history.back()")
         wait_for(page, "B21-009")
@@ -78,6 +81,15 @@ def test_an_unknown_slide_is_named_and_a_search_finds_ids_first(address):
         assert page.locator("#list button").all_text_contents() == ["B21-003"]
         page.press("#search", "Enter")
         wait_for(page, "B21-003")
+        page.reload()
+        wait_for(page, "B21-003")
+        assert page.input_value("#search") == "003"
+        assert page.locator("#labels dd").last.text_content() == "16.2"
+        page.click("#after")
+        wait_for(page, "B21-004")
+        page.set_viewport_size({"width": 1400, "height": 500})
+        page.wait_for_function("() => viewer.viewport.getContainerSize().y < 500")
+        page.wait_for_function("() => viewer.viewport.getBounds(true).height > 0.999")  # the slide is still whole
 
 
 def test_a_class_keeps_its_colour_and_an_absent_layer_is_explained(address):
@@ -114,7 +126,9 @@ def test_a_narrow_window_and_any_keyboard(address):
         slide.press("Enter")
         assert page.locator("#stage").evaluate("stage => getComputedStyle(stage).outlineStyle") == "solid"
         expect(page.locator("#values")).to_contain_text("Patch")
-        assert page.locator("#similar button").first.bounding_box()["y"] < 1.5 * 900
+        expect(page.locator("#similar button").first).to_be_in_viewport(ratio=0.9, timeout=FIRST_SEARCH_MS)
+        page.get_by_label("Evidence of model", exact=True).check()
+        expect(page.locator("#stage")).to_be_in_viewport(ratio=0.99)
 
 
 @pytest.mark.parametrize("browser", BROWSERS)
@@ -122,7 +136,7 @@ def test_a_miss_opens_larger_and_leads_to_the_viewer(out, browser):
     with browser_page(browser) as page:
         page.goto((out / "model/results.html").as_uri())
         assert page.locator(".miss-slide").evaluate_all("parts => parts.map(part => part.dataset.slide)") == MISSED
-        patches = page.locator(".miss-slide").last.locator(".patches img")
+        patches = page.locator(".miss-slide").last.locator(".patches").first.locator("img")
         assert patches.count() == 6 and patches.first.bounding_box()["width"] >= 160
         patches.first.click()
         expect(page.locator("#large-name")).to_contain_text(MISSED[1])

@@ -8,6 +8,8 @@ from rich.table import Table
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console
+from wsi_features.cohort.maps.areas import rounded_mm2
+from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.maps.patch_map import AREAS_FILE
 from wsi_features.cohort.reader import Cohort
 from wsi_features.options.declaring import build, home_expanded
@@ -21,9 +23,11 @@ def make(arguments: argparse.Namespace) -> int:
     with Display() as display:
         cohort = Cohort(home_expanded(arguments.out), build(Reading, options), display)
         result = make_map(cohort, build(MapMaking, options), display)
-    table = Table("Class", "Patches", "Share", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name, count in zip(result.map.classes, result.patches, strict=True):
-        table.add_row(name, f"{count:,}", f"{count / max(result.patches.sum(), 1):.1%}")
+    total = result.total
+    table = Table("Class", "Patches", "mm²", "Share of the area", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for number, name in enumerate(result.map.classes):
+        mm2 = "-" if total.mm2 is None else rounded_mm2(total.mm2[number])
+        table.add_row(name, f"{total.patches[number]:,}", mm2, f"{total.shares[number]:.1%}")
     out.print(table)
     if tested := result.map.about.get("tested"):
         titles = "Drawn class", "Patches", "Patients", "Accuracy", "Precision"
@@ -36,5 +40,8 @@ def make(arguments: argparse.Namespace) -> int:
         out.print("Accuracy is the share of a drawn class that was found, and precision that of the right calls.")
     out.print(f"Areas: {result.folder / AREAS_FILE}")
     if (sheet := result.folder / "typical.png").exists():
-        out.print(f"Typical patches: {sheet}. --rename OLD=NEW names a class.")
+        out.print(f"Typical patches: {sheet}")
+    if unnamed := [name for name in result.map.classes if name.isdigit()]:
+        command = BoundMap(result.map, result.features).command
+        out.print(f"To name a cluster: {command} --rename={unnamed[0]}=NAME", soft_wrap=True)
     return int(any(item.is_fault for item in result.left_out))

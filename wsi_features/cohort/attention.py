@@ -12,7 +12,7 @@ import numpy as np
 
 from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.feature_file import FeatureFile
-from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide, rows_at
 from wsi_features.cohort.vectors.reading import current_arrays
@@ -30,6 +30,8 @@ def model_folders(root: Path, given: Sequence[Path]) -> dict[str, Path]:
         if not any((path / name).exists() for name in ("attention", "predictions.csv")):
             raise RunError(f"{path} holds no attention and no predictions.", "Give the folder of train or predict.")
     inside = sorted(path.parent for name in ("training", "prediction") for path in root.glob(f"*/{name}.json"))
+    if (root.resolve().parent / "prediction.json").exists():  # the features that `predict` made of slides
+        inside.append(root.resolve().parent)
     paths = list(dict.fromkeys(path.resolve() for path in [*given, *inside]))
     named = {}
     for path in paths:
@@ -67,16 +69,50 @@ def attention_of(cohort: Cohort, slide: CohortSlide, models: Mapping[str, Path])
         return {}
     found = dict(_of_methods(cohort, features, slide.id))
     for name, model in models.items():
-        # The model may have been trained on the folder of all grids, or on that of one.
-        for label in dict.fromkeys([features.label, features.name, f"{features.out.root.name}/{features.name}"]):
-            folder = model / "attention" / label
-            for part in ("", *_further_models(model)):
-                path = folder / part / f"{slide.id}.h5"
-                if path.exists() and (arrays := read_attention(path, model, slide.id, file)):
-                    found[f"{name} ({part or 'model'})" if part or name in found else name] = arrays
-            if folder.is_dir():
-                break
+        for part, arrays in _of_model(model, slide, file).items():
+            found[f"{name} ({part or 'model'})" if part or name in found else name] = arrays
     return {name: _spread(arrays, slide.places[0]) for name, arrays in found.items() if "coords" in arrays}
+
+
+def attention_files(model: Path, features: PatchSet, slide_id: str) -> dict[str, Path]:
+    """Find a slide's files in a model's folder. The key is blank for the model that gives the answer."""
+    # The model may have been trained on the folder of all grids, or on that of one.
+    for label in (features.label, features.name, f"{features.out.root.name}/{features.name}"):
+        folder = model / "attention" / label
+        if folder.is_dir():
+            paths = {part: folder / part / f"{slide_id}.h5" for part in ("", *_further_models(model))}
+            return {part: path for part, path in paths.items() if path.exists()}
+    return {}
+
+
+def predicted_cohort(model: Path) -> Cohort | None:
+    """Open the features that `predict` made for itself, if it was given slides."""
+    if (model / "prediction.json").exists():
+        with suppress(RunError, OSError):
+            return Cohort(model / "features")
+    return None
+
+
+def predicted_twins(model: Path, slide_id: str, file: FeatureFile) -> list[FeatureFile]:
+    """Find the features that `predict` made for itself of the very slide that `file` is of."""
+    cohort = predicted_cohort(model)
+    files = [CohortSlide(features, slide_id).file for features in cohort.whole_sets] if cohort else []
+    return [twin for twin in files if twin and twin.slide_digest and twin.slide_digest == file.slide_digest]
+
+
+def _of_model(model: Path, slide: CohortSlide, file: FeatureFile) -> dict[str, Attention]:
+    found = {}
+    for part, path in attention_files(model, slide.patch_set, slide.id).items():
+        arrays = read_attention(path, model, slide.id, file)
+        if arrays is None:
+            for twin in predicted_twins(model, slide.id, file):
+                if twin.attributes.get("patch_size_level0") == file.attributes.get("patch_size_level0"):
+                    arrays = arrays or read_attention(path, model, slide.id, twin)
+            if arrays and (rows_at(arrays["coords"], file.coords()) < 0).all():  # it was tiled in another way
+                continue
+        if arrays:
+            found[part] = arrays
+    return found
 
 
 def _further_models(folder: Path) -> list[str]:

@@ -1,6 +1,6 @@
 """How much of a slide each class of a map covers, and where."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -18,12 +18,33 @@ class Areas(NamedTuple):
     """Each array is by class. `mm2` is None where the slide's scale is unknown."""
 
     patches: np.ndarray
-    tissue: np.ndarray  # in patches: without their glass, and with an overlap shared out
+    tissue: np.ndarray  # without glass, and with an overlap shared out; of one slide, in patches
     mm2: np.ndarray | None
 
     @property
     def shares(self) -> np.ndarray:
         return self.tissue / (self.tissue.sum() or 1)
+
+    def in_words(self) -> list[str]:
+        """Round each class's area and share for reading."""
+        shares = [f"{share:.1%}" for share in self.shares]
+        if self.mm2 is None:
+            return shares
+        return [f"{rounded_mm2(mm2)} mm², {share}" for mm2, share in zip(self.mm2, shares, strict=True)]
+
+
+def rounded_mm2(mm2: float) -> str:
+    return f"{mm2:,.0f}" if mm2 >= 100 else f"{mm2:.3g}"
+
+
+def summed(slides: Sequence[Areas], classes: int) -> Areas:
+    """Add up several slides. If any lacks a scale there are no mm², and each patch counts alike."""
+    patches = sum((slide.patches for slide in slides), np.zeros(classes, int))
+    known = [slide.mm2 for slide in slides if slide.mm2 is not None]
+    if len(known) < len(slides):
+        return Areas(patches, sum((slide.tissue for slide in slides), np.zeros(classes)), None)
+    mm2 = sum(known, np.zeros(classes))
+    return Areas(patches, mm2, mm2)
 
 
 def areas_of(slide: CohortSlide, scores: Scores) -> Areas:

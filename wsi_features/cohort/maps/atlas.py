@@ -1,5 +1,6 @@
 """The maps of a cohort, and their scores for its slides."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -18,6 +19,13 @@ from wsi_features.errors import RunError, UnitError
 class BoundMap(NamedTuple):
     map: PatchMap
     features: FeatureSet  # which it is applied to
+
+    @property
+    def command(self) -> str:
+        """Return the line for a shell to which `--rename OLD=NEW` can be added."""
+        folder = str(self.features.out.root.absolute())
+        words = ["wsi-features", "map", folder, f"--encoder={self.features.name}", f"--name={self.map.name}"]
+        return shlex.join(words)
 
 
 class Atlas:

@@ -43,6 +43,15 @@ class PatchMap:
         # Several rows may have one class, as when two clusters are given one name.
         return list(dict.fromkeys(self.about["classes"]))
 
+    @property
+    def is_learned(self) -> bool:
+        return self.about["method"] not in ("clusters", "text")
+
+    @property
+    def first_names(self) -> list[str]:
+        """Return each row's class as it was called before any --rename."""
+        return self.about.get("first_names", self.about["classes"])
+
     @cached_property
     def identity(self) -> str:
         return digest([self.about["classes"], self.weights[0].tolist(), self.biases[0].tolist()])[:16]

@@ -1,6 +1,6 @@
 """What can be laid over one slide: outlines, and maps with a colour for each patch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -12,7 +12,9 @@ from PIL import ImageColor
 
 from wsi_features.cohort.attention import Attention, attention_of
 from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.maps.areas import areas_of
 from wsi_features.cohort.maps.atlas import BoundMap
+from wsi_features.cohort.maps.colours import Palette
 from wsi_features.cohort.maps.patch_map import Scores
 from wsi_features.cohort.pictures import scales
 from wsi_features.cohort.pictures.drawing import Placed
@@ -20,10 +22,10 @@ from wsi_features.cohort.pictures.feature_space import CLUSTERS, FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.errors import UnitError
-from wsi_features.pages.rendering import COLOURS, map_layer, scale_for_page
+from wsi_features.pages.rendering import map_layer, scale_for_page
 from wsi_features.pages.viewer.predictions import Prediction
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.annotations import class_key, read_annotations
+from wsi_features.slides.tissue.annotations import read_annotations
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.regions import Region
 
@@ -31,25 +33,6 @@ Layer = dict[str, Any]
 _TISSUE, _TILED, _LOST = "#00803c", "#00be5a", "#e5484d"
 _TISSUE_SHARE = scales.Scale("", (0, 1), ("no tissue", "", "all tissue"))
 _SHARPNESS = scales.Scale("", (0, 1), ("0", "", "1"))
-_RGB = np.array([ImageColor.getrgb(colour) for colour in COLOURS], np.uint8)
-
-
-class Palette:
-    """A Palette gives a class the same colour on every slide, and in every layer."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-
-    def legend(self, classes: Iterable[str]) -> list[tuple[str, str]]:
-        numbers, keys = self._numbers, dict[str, str]()
-        names = list(classes)
-        for name in dict.fromkeys(names):
-            # An earlier release's map may have two classes that differ only in case.
-            keys[name] = f"\0{name}" if class_key(name) in keys.values() else class_key(name)
-        return [(name, COLOURS[numbers.setdefault(keys[name], len(numbers)) % len(COLOURS)]) for name in names]
-
-    def colours(self, classes: Iterable[str]) -> np.ndarray:
-        return np.array([ImageColor.getrgb(colour) for _, colour in self.legend(classes)], np.uint8)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -74,7 +57,7 @@ class SlideLayers:
         if self.info and (slide.entry.mask or self._contours.exists()):
             layers["Tissue"] = self._tissue
         elif measures:
-            layers["Tissue"] = partial(self._heat, _TISSUE_SHARE, measures.tissue_share)
+            layers["Share of tissue"] = partial(self._heat, _TISSUE_SHARE, measures.tissue_share)
         coords, lost = slide.places
         if slide.placed and len(coords):
             layers["Patches"] = partial(self._squares, coords, "tiled", _TILED)
@@ -96,7 +79,7 @@ class SlideLayers:
 
     def values_of(self, row: int) -> Iterator[tuple[str, str]]:
         """Yield all that is known of one patch, in words."""
-        for name, arrays in self._attention.items():
+        for name, arrays in self.attention.items():
             if "attention" in arrays and np.isfinite(share := arrays["attention"][row]):
                 times = 2 ** scales.doublings(arrays)[row]
                 yield f"Attention of {name}", f"{share:.2%}, or {times:.2g} times an even share"
@@ -113,14 +96,8 @@ class SlideLayers:
             yield "Tissue", f"{measures.tissue_share[row]:.0%}"
             yield "Sharpness", f"{measures.sharpness[row]:.2f}"
 
-    def is_outdated(self, prediction: Prediction) -> bool:
-        """Whether the model has patches' values of this slide, but from features that it no longer has."""
-        path = self.models[prediction.folder] / "attention" / self.slide.patch_set.label / f"{self.slide.id}.h5"
-        is_current = {prediction.folder, f"{prediction.folder} (model)"} & self._attention.keys()
-        return path.exists() and self.slide.placed is not None and not is_current
-
     @cached_property
-    def _attention(self) -> dict[str, Attention]:
+    def attention(self) -> dict[str, Attention]:
         return attention_of(self.cohort, self.slide, self.models)
 
     @cached_property
@@ -133,28 +110,38 @@ class SlideLayers:
         return self.slide.patch_set.out.contours(self.slide.id)
 
     def _of_models(self) -> Iterator[tuple[str, scales.Scale, np.ndarray]]:
-        for name, arrays in self._attention.items():
+        for name, arrays in self.attention.items():
             if "attention" in arrays:
                 yield f"Attention of {name}", scales.ATTENTION, scales.doublings(arrays)
             of_folder = [item for item in self.predictions if item.folder == name.removesuffix(" (model)")]
             of_model = [item for item in self.predictions if name == f"{item.folder} ({item.model[1]})"]
             said = next(iter(of_folder or of_model), None)
             if said and "evidence" in arrays:
-                shown = said.positive or said.call  # of two classes, red is always the positive one
-                scale = scales.evidence(shown or "a higher value", is_class=bool(shown))
-                column = said.classes.index(shown) if shown else 0
-                yield f"Evidence of {name}", scale, arrays["evidence"][:, column]
+                yield from _evidence(f"Evidence of {name}", said, arrays["evidence"])
 
     def _scores(self, name: str) -> Scores:
         assert self.slide.file
         return self.cohort.atlas.scores(self._maps[name], self.slide.id, self.slide.file)
 
     def _stored_map(self, name: str) -> Layer:
+        bound = self._maps[name]
         scores = self._scores(name)
-        shares = np.bincount(scores.labels, minlength=len(scores.classes)) / len(scores.labels)
-        named = zip(self.palette.legend(scores.classes), shares, strict=True)
-        legend = [(f"{own}: {share:.0%}", colour) for (own, colour), share in named]
-        return self._map(self.palette.colours(scores.classes)[scores.labels]) | {"legend": legend}
+        layer = self._measured(scores, self.palette.of_map(bound.map))
+        return layer | {"naming": {"command": bound.command, "classes": scores.classes}}
+
+    def _measured(self, scores: Scores, colours: list[str]) -> Layer:
+        """Draw each patch's class, with the areas that areas.csv has."""
+        layer = self._map(_rgb(colours)[scores.labels])
+        try:
+            areas = areas_of(self.slide, scores).in_words()
+            words = [f"{name}: {area}" for name, area in zip(scores.classes, areas, strict=True)]
+        except UnitError as error:
+            words = scores.classes
+            layer["note"] = f"The areas cannot be measured. {error.cause}"
+        return layer | {"legend": list(zip(words, colours, strict=True))}
+
+    def _drawn_legend(self, names: list[str]) -> list[tuple[str, str]]:
+        return list(zip(names, self.palette.of_drawn(names), strict=True))
 
     def _tissue(self) -> Layer:
         assert self.info
@@ -164,7 +151,7 @@ class SlideLayers:
     def _annotations(self) -> Layer:
         assert self.info and self.slide.entry.annotations
         drawn = read_annotations(self.slide.entry.annotations, self.info, lambda _: None)
-        legend = self.palette.legend(drawn.classes)
+        legend = self._drawn_legend(list(drawn.classes))
         return {
             "outlines": [[colour, _rings(drawn.region([name]))] for name, colour in legend],
             "legend": legend,
@@ -173,8 +160,8 @@ class SlideLayers:
 
     def _classes(self, shares: dict[str, np.ndarray]) -> Layer:
         table = np.column_stack(list(shares.values()))
-        colours = np.column_stack([self.palette.colours(shares)[table.argmax(axis=1)], 255 * table.max(axis=1)])
-        return self._map(colours) | {"legend": self.palette.legend(shares)}
+        colours = np.column_stack([_rgb(self.palette.of_drawn(shares))[table.argmax(axis=1)], 255 * table.max(axis=1)])
+        return self._map(colours) | {"legend": self._drawn_legend(list(shares))}
 
     def _squares(self, coords: np.ndarray, words: str, colour: str) -> Layer:
         placed = self._placed._replace(coords=coords)
@@ -198,9 +185,9 @@ class SlideLayers:
         assert self.space
         clusters = self.space.clusters(self._points) - 1
         note = "A cluster is the same on every slide. `map --clusters` stores clusters that you can name."
-        shares = np.bincount(clusters, minlength=CLUSTERS) / len(clusters)
-        legend = [[f"{number + 1}: {share:.0%}", COLOURS[number]] for number, share in enumerate(shares)]
-        return self._map(_RGB[clusters]) | {"legend": legend, "note": note}
+        names = [str(number + 1) for number in range(CLUSTERS)]
+        scores = Scores(names, np.eye(CLUSTERS)[clusters], clusters)
+        return {"note": note} | self._measured(scores, self.palette.of_rows(CLUSTERS))
 
     @cached_property
     def _points(self) -> np.ndarray:
@@ -214,6 +201,21 @@ class SlideLayers:
     def _placed(self) -> Placed:
         assert self.slide.placed
         return self.slide.placed
+
+
+def _evidence(title: str, said: Prediction, values: np.ndarray) -> Iterator[tuple[str, scales.Scale, np.ndarray]]:
+    """Yield layers in which red means the same on every slide, whatever the model called it."""
+    if not said.classes:
+        yield title, scales.evidence("a higher value", is_class=False), values[:, 0]
+    elif said.positive:
+        yield title, scales.evidence(said.positive, is_class=True), values[:, said.classes.index(said.positive)]
+    else:
+        for column, name in enumerate(said.classes):
+            yield f"{title} for {name}", scales.evidence(name, is_class=True), values[:, column]
+
+
+def _rgb(colours: list[str]) -> np.ndarray:
+    return np.array([ImageColor.getrgb(colour) for colour in colours], np.uint8)
 
 
 def _rings(region: Region) -> list[list[int]]:

@@ -16,7 +16,6 @@ class Prediction(NamedTuple):
     words: str
     error: float | None  # how far off it is, where the slide has a label
     is_wrong: bool
-    call: str | None
     classes: list[str]
     model: tuple[str, str]  # its encoder and its name
     positive: str | None  # of two classes
@@ -36,6 +35,7 @@ def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) 
                 rows = [row for row in csv.DictReader(file) if row.get("repeat", "0") == "0"]
             has_several = len({(row["encoder"], row["model"]) for row in rows}) > 1
             positive = _stated_positive(folder)
+            rows = [row for row in rows if row["prediction"]]
             for row in sorted(rows, key=lambda row: row.get("answer") == "False"):
                 title = f"{name} ({row['encoder']}, {row['model']})" if has_several else name
                 for slide_id in _slides_of(row, trained, by_patient):
@@ -61,11 +61,13 @@ def _stated_positive(folder: Path) -> str | None:
 
 def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str | None) -> Prediction:
     label, call = (row[name].removeprefix("'") for name in ("label", "prediction"))
-    shares = {name.removeprefix("p_"): float(value) for name, value in row.items() if name.startswith("p_")}
+    shares = {name.removeprefix("p_"): float(cell) for name, cell in row.items() if name.startswith("p_") and cell}
+    if "event" in row:  # p_event is no class
+        shares = {}
     error, is_wrong = None, bool(shares and label and label != call)
     if shares:
-        words = f"{call} (" + ", ".join(f"{name} {share:.3g}" for name, share in shares.items()) + ")"
-        error = 1 - shares[label] if label else None
+        words = f"{call} (" + ", ".join(f"{name} {share:.3f}" for name, share in shares.items()) + ")"
+        error = 1 - shares.get(label, 0) if label else None
     elif "event" in row:
         words = f"{row.get('risk_group', 'a')} risk ({float(call):+.2f})"
     else:
@@ -81,5 +83,7 @@ def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str |
     positive = row.get("positive", "").removeprefix("'") or positive
     if len(classes) == 2 and positive not in classes:
         positive = classes[1]
+    if len(classes) != 2:
+        positive = None
     model = (row["encoder"], row["model"])
-    return Prediction(folder, title, f"{words}.", error, is_wrong, call if shares else None, classes, model, positive)
+    return Prediction(folder, title, f"{words}.", error, is_wrong, classes, model, positive)

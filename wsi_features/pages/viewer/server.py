@@ -20,9 +20,11 @@ from werkzeug.exceptions import HTTPException
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures import drawing
 from wsi_features.cohort.reader import Cohort
-from wsi_features.errors import RunError, as_reportable, brief, printable
+from wsi_features.engine.units import Empty
+from wsi_features.errors import RunError, UnitError, as_reportable, brief, printable
 from wsi_features.options.reading import Showing
 from wsi_features.pages.rendering import data_address, encoded, render
+from wsi_features.pages.viewer.absences import is_outdated, unreadable_models, why_absent
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.shown import Shown
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
@@ -45,6 +47,8 @@ class Viewer:
     def __init__(self, cohort: Cohort, options: Showing, port: int, at: str | None = None) -> None:
         self._shown = Shown(cohort, options)
         self._ids = list(dict.fromkeys(slide_id for own in self._shown.sets.values() for slide_id in own.slide_ids))
+        self.columns = self._shown.columns
+        self._ids += self._shown.predicted
         place = self._place(at) if at else ""
         self._token = secrets.token_urlsafe(24)
         self._searching = threading.Lock()
@@ -96,7 +100,7 @@ class Viewer:
         self._shown.refresh()
         cohort = self._shown.cohort
         slides: list[dict[str, Any]] = [
-            {"id": slide_id, "columns": cohort.table.columns.get(slide_id, {})} for slide_id in self._ids
+            {"id": slide_id, "columns": self._shown.cells(slide_id)} for slide_id in self._ids
         ]
         for slide, slide_id in zip(slides, self._ids, strict=True):
             said = self._shown.predictions.get(slide_id, [])
@@ -107,16 +111,20 @@ class Viewer:
 
     def _states(self) -> dict[str, str]:
         patch_set = self._subject()
-        return {slide_id: patch_set.outcome(slide_id).state for slide_id in patch_set.slide_ids}
+        slide_ids = [*patch_set.slide_ids, *self._shown.predicted]
+        return {name: self._shown.set_of(name, patch_set).outcome(name).state for name in slide_ids}
 
     def _slide(self, number: int) -> dict[str, Any]:
-        patch_set, slide_id = self._subject(), self._id(number)
-        outcome, layers = patch_set.outcome(slide_id), self._shown.layers(patch_set, slide_id)
+        layers = self._layers(number, afresh=True)
+        slide_id = layers.slide.id
+        outcome = layers.slide.patch_set.outcome(slide_id)
         about: dict[str, Any] = {name: getattr(outcome, name) for name in ("state", "patches", "reason", "remedy")}
+        about |= _of_chosen_patches(layers) if outcome.state == "done" else {}
         about |= {"layers": list(layers.offered), "has_features": "Features" in layers.offered, "extent": None}
         about["predictions"] = [
-            item._asdict() | {"is_outdated": layers.is_outdated(item)} for item in layers.predictions
+            item._asdict() | {"is_outdated": is_outdated(layers, item.folder)} for item in layers.predictions
         ]
+        about |= {"why_absent": why_absent(layers), "unreadable_models": unreadable_models(layers)}
         if placed := layers.slide.placed:
             about |= {"extent": placed.extent, "side": placed.side, "mpp": layers.slide.attributes.get("level0_mpp")}
         if isinstance(pyramid := self._shown.pyramid(slide_id), Pyramid):
@@ -129,7 +137,7 @@ class Viewer:
         return _picture(self._readable(number).jpeg(2**level, column, row) if level < 24 else None)
 
     def _layer(self, number: int) -> dict[str, Any]:
-        make = self._shown.layers(self._subject(), self._id(number)).offered.get(request.args.get("name", ""))
+        make = self._layers(number).offered.get(request.args.get("name", ""))
         return make() if make else abort(404, "This slide has no such layer.")
 
     def _patch(self, number: int) -> flask.Response:
@@ -148,9 +156,11 @@ class Viewer:
 
     def _clicked(self, number: int) -> tuple[SlideLayers, drawing.Placed, int]:
         """Find the row of the patch that a request points at."""
-        layers = self._shown.layers(self._subject(), self._id(number))
+        layers = self._layers(number)
         placed, xy = layers.slide.placed, (self._whole("x"), self._whole("y"))
-        row = patch_at(placed.coords, placed.side, xy) if placed and layers.slide.file else None
+        if layers.slide.file is None:
+            abort(404, "No features of that slide can be read.")
+        row = patch_at(placed.coords, placed.side, xy) if placed else None
         if placed is None or row is None:
             abort(404, "No patch with features lies there.")
         return layers, placed, row
@@ -166,6 +176,10 @@ class Viewer:
             "found": [item._asdict() for item in found],
         }
 
+    def _layers(self, number: int, *, afresh: bool = False) -> SlideLayers:
+        slide_id = self._id(number)
+        return self._shown.layers(self._shown.set_of(slide_id, self._subject()), slide_id, afresh=afresh)
+
     def _readable(self, number: int) -> Pyramid:
         return pyramid if isinstance(pyramid := self._shown.pyramid(self._id(number)), Pyramid) else abort(404, pyramid)
 
@@ -179,6 +193,19 @@ class Viewer:
     def _whole(self, name: str) -> int:
         value = request.args.get(name, -1, int)
         return value if 0 <= value < 10**8 else abort(400, f"{name} must be a whole number.")
+
+
+def _of_chosen_patches(layers: SlideLayers) -> dict[str, Any]:
+    """Count only the patches that --inside and --outside leave."""
+    features = layers.slide.patch_set
+    if not isinstance(features, FeatureSet) or not features.choice:
+        return {}
+    try:
+        return {"patches": features.file(layers.slide.id).count}
+    except Empty as error:
+        return {"state": "empty", "patches": 0, "reason": str(error)}
+    except UnitError as error:
+        return {"state": "failed", "patches": 0, "reason": error.cause, "remedy": error.remedy}
 
 
 def _picture(jpeg: bytes | None) -> flask.Response:

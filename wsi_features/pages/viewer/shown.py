@@ -2,21 +2,24 @@
 
 import re
 import threading
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
-from wsi_features.cohort.attention import model_folders
+from wsi_features.cohort.attention import model_folders, predicted_cohort
 from wsi_features.cohort.feature_file import modified
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
+from wsi_features.cohort.maps.colours import Palette
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.errors import WsiFeaturesError, as_reportable
 from wsi_features.options.reading import Showing
-from wsi_features.pages.viewer.layers import Palette, SlideLayers
+from wsi_features.pages.rendering import COLOURS
+from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.predictions import read_predictions
 from wsi_features.pages.viewer.tiles import Pyramid
 from wsi_features.store.index import state_of
+from wsi_features.tables.disclosure import disclosure
 
 _OPEN_SLIDES, _DESCRIBED_SLIDES = 8, 2
 
@@ -25,18 +28,43 @@ class Shown:
     def __init__(self, cohort: Cohort, options: Showing) -> None:
         self._options = options
         self._lock = threading.Lock()
-        self._palette = Palette()
         self._load(cohort)
 
     def _load(self, cohort: Cohort) -> None:
-        self.cohort = cohort
-        self.sets = {patch_set.label: patch_set for patch_set in cohort.patch_sets(self._options.encoder)}
+        # What can fail comes first, so that an outage leaves the last state whole.
+        sets = {patch_set.label: patch_set for patch_set in cohort.patch_sets(self._options.encoder)}
+        columns = disclosure(cohort.table, self._options.column)
         self._models = model_folders(cohort.root, self._options.model)
+        self.cohort = cohort
+        self.sets = sets
+        self.columns = columns
+        self.predicted = self._predicted_slides()
+        self._palette = cache(partial(Palette, colours=COLOURS))
         self._models_state = self._state_of_models()
         self.predictions = read_predictions(self._models, cohort.table.patient_of)
         self._space = cache(FeatureSpace)
         self._pyramid = lru_cache(_OPEN_SLIDES)(self._open)
         self._layers = lru_cache(_DESCRIBED_SLIDES)(self._describe)
+
+    def _predicted_slides(self) -> dict[str, tuple[Cohort, PatchSet]]:
+        """Find the slides that the cohort lacks and a --model has answered for, unless options choose the slides."""
+        reading = self.cohort.options
+        if reading.csv or reading.where or reading.inside or reading.outside:
+            return {}
+        known = set(self.cohort.all_ids)
+        found: dict[str, tuple[Cohort, PatchSet]] = {}
+        for cohort in filter(None, map(predicted_cohort, self._options.model)):
+            for features in cohort.whole_sets:
+                found = {name: (cohort, features) for name in features.slide_ids if name not in known} | found
+        return found
+
+    def cells(self, slide_id: str) -> dict[str, str]:
+        """Return those of a slide's cells that may leave."""
+        row = self.cohort.table.columns.get(slide_id, {})
+        return {title: row[title] for title in self.columns.shown if title in row}
+
+    def set_of(self, slide_id: str, subject: PatchSet) -> PatchSet:
+        return self.predicted[slide_id][1] if slide_id in self.predicted else subject
 
     def refresh(self) -> None:
         """Read the folder's table again if a run has changed it."""
@@ -53,10 +81,18 @@ class Shown:
 
     def pyramid(self, slide_id: str) -> Pyramid | str:
         """Return the open slide, or why it cannot be opened."""
-        owner = next((own for own in self.sets.values() if slide_id in own.units), None)
-        return self._pyramid(owner, slide_id, _state(owner, slide_id)) if owner else "It has left the cohort."
+        sets = [self.set_of(slide_id, patch_set) for patch_set in self.sets.values()]
+        owner = next((patch_set for patch_set in sets if slide_id in patch_set.units), None)
+        if owner is None:
+            return "It has left the cohort."
+        try:  # a failure is not kept, since the storage may come back
+            return self._pyramid(owner, slide_id, _state(owner, slide_id))
+        except (WsiFeaturesError, OSError) as error:
+            return as_reportable(error).cause
 
-    def layers(self, patch_set: PatchSet, slide_id: str) -> SlideLayers:
+    def layers(self, patch_set: PatchSet, slide_id: str, *, afresh: bool = False) -> SlideLayers:
+        if afresh:
+            self._layers.cache_clear()
         file = CohortSlide(patch_set, slide_id).file
         return self._layers(patch_set, slide_id, (_state(patch_set, slide_id), file and file.modified))
 
@@ -64,23 +100,20 @@ class Shown:
         outcome = patch_set.outcome(slide_id)
         if outcome.state == "failed" and re.search(r"crashed|hung for", outcome.reason):
             return "It is not opened, since it stopped a worker."
-        try:
-            return Pyramid(CohortSlide(patch_set, slide_id).open())
-        except (WsiFeaturesError, OSError) as error:
-            return as_reportable(error).cause
+        return Pyramid(CohortSlide(patch_set, slide_id).open())
 
     def _describe(self, patch_set: PatchSet, slide_id: str, state: object) -> SlideLayers:
         pyramid = self.pyramid(slide_id)
         info = pyramid.slide.info if isinstance(pyramid, Pyramid) else None
         space = self._space(patch_set) if isinstance(patch_set, FeatureSet) else None
         return SlideLayers(
-            cohort=self.cohort,
+            cohort=self.predicted[slide_id][0] if slide_id in self.predicted else self.cohort,
             slide=CohortSlide(patch_set, slide_id),
             info=info,
             space=space,
             models=self._models,
             predictions=self.predictions.get(slide_id, []),
-            palette=self._palette,
+            palette=self._palette(patch_set),
         )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.likeness import match_features, record_of
-from wsi_features.cohort.maps.areas import Areas, areas_of
+from wsi_features.cohort.maps.areas import Areas, areas_of, summed
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.maps.names import one_called, twins_of
 from wsi_features.cohort.maps.patch_map import (
@@ -52,8 +52,13 @@ _TYPICAL_FILE = "typical.png"
 class Mapped:
     map: PatchMap
     folder: Path
-    patches: np.ndarray  # by class, over all slides
+    features: FeatureSet
+    areas: list[Areas]  # of each slide that was measured
     left_out: list[LeftOut]
+
+    @property
+    def total(self) -> Areas:
+        return summed(self.areas, len(self.map.classes))
 
 
 def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
@@ -70,7 +75,7 @@ def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
         stored = stored_map(folder) if (folder / MAP_FILE).exists() and not options.overwrite else None
         patch_map = _renamed(_made(cohort, features, options, stored, emit), options.rename)
         _require_distinct_classes(patch_map, stored)
-        result = Mapped(patch_map, folder, np.zeros(len(patch_map.classes), int), [])
+        result = Mapped(patch_map, folder, features, [], [])
         staging = folder / ".work" / "new"
         shutil.rmtree(staging, ignore_errors=True)
         try:
@@ -184,6 +189,8 @@ def _brought(
     if stored and len(stored.weights) >= len(found.weights):
         return stored
     about = {**found.about, "classes": (stored or found).about["classes"], "request": None}
+    if found.is_learned and about["classes"] != found.first_names:
+        about["first_names"] = found.first_names
     for other in maps_folder(features).glob(f"*/{MAP_FILE}"):
         with suppress(RunError):
             twin = stored_map(other.parent)
@@ -226,9 +233,10 @@ def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:
         is_done = new in patch_map.classes and one_called(old, patch_map.classes) is None
         if not is_done:
             names[patch_map.classes[patch_map.class_called(old)]] = new
-    return replace(
-        patch_map, about={**patch_map.about, "classes": [names.get(n, n) for n in patch_map.about["classes"]]}
-    )
+    about = {**patch_map.about, "classes": [names.get(name, name) for name in patch_map.about["classes"]]}
+    if names and patch_map.is_learned:  # so that a class keeps the colour of its drawing
+        about["first_names"] = patch_map.first_names
+    return replace(patch_map, about=about)
 
 
 def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) -> Iterator[list[str]]:
@@ -255,7 +263,7 @@ def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) 
         if isinstance(areas, LeftOut):
             result.left_out.append(areas)
             continue
-        result.patches[:] += areas.patches
+        result.areas.append(areas)
         for number, name in enumerate(result.map.classes):
             mm2 = "" if areas.mm2 is None else f"{areas.mm2[number]:.6g}"
             yield [slide_id, name, str(areas.patches[number]), mm2, f"{areas.shares[number]:.6g}"]

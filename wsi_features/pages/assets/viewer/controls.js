@@ -3,6 +3,7 @@
 const ZOOM_KEYS = { "+": 1.25, "=": 1.25, "-": 0.8, "−": 0.8, _: 0.8 };
 
 function zoomBy(factor) {
+  state.isWhole = false;
   viewer.viewport.zoomBy(factor).applyConstraints();
 }
 
@@ -14,6 +15,7 @@ function onSlideKey(event) {
   const { key, ctrlKey, metaKey } = event.originalEvent;
   // OpenSeadragon goes by a key's place on a US keyboard, and would rotate or flip the slide under the layers.
   event.preventDefaultAction = !key.startsWith("Arrow");
+  if (key.startsWith("Arrow")) state.isWhole = false;
   if (own(ZOOM_KEYS, key) && !ctrlKey && !metaKey) zoomBy(ZOOM_KEYS[key]);
   if (key === "Enter" && isShown()) choosePatch(centre());
 }
@@ -24,18 +26,21 @@ function start() {
     after: () => step(1),
     "zoom-in": () => zoomBy(2),
     "zoom-out": () => zoomBy(0.5),
-    whole: () => viewer.viewport.goHome(),
+    whole: showWhole,
   };
   for (const [id, onclick] of Object.entries(clicks)) byId(id).onclick = onclick;
   byId("subject").append(...data.subjects.map(name => element("option", { value: name }, name)));
   byId("order").append(...orders.map(({ title }, value) => element("option", { value }, title)));
   byId("subject").onchange = () => {
-    open(state.slide, isShown() ? currentView() : undefined);
+    open(state.slide, viewToKeep());
     loadStates();
     searchAgain();
   };
   byId("others").onchange = searchAgain;
-  byId("search").oninput = arrange;
+  byId("search").oninput = () => {
+    arrange();
+    remember();
+  };
   byId("order").onchange = () => {
     arrange();
     open(matches[0]);
@@ -52,6 +57,10 @@ function start() {
   };
   viewer.canvas.ariaLabel = "The slide";
   for (const name of ["update-viewport", "after-resize"]) viewer.addHandler(name, draw);
+  for (const name of ["canvas-drag", "canvas-scroll", "canvas-pinch", "canvas-double-click"])
+    viewer.addHandler(name, () => (state.isWhole = false));
+  // OpenSeadragon keeps the width when its frame changes, which would crop the slide.
+  viewer.addHandler("after-resize", () => requestAnimationFrame(() => state.isWhole && isShown() && showWhole()));
   viewer.addHandler("animation-finish", remember);
   viewer.addHandler("canvas-key", onSlideKey);
   viewer.addHandler("tile-load-failed", ({ tiledImage }) => {

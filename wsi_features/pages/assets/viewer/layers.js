@@ -1,11 +1,5 @@
 // The panel of layers.
 
-const WHY_ABSENT = {
-  Annotations: "This slide has no annotations.",
-  "Attention of": "That model or method has not seen this slide, or the slide was redone since.",
-  "Evidence of": "That model has not seen this slide, or the slide was redone since.",
-};
-
 function showLayers() {
   const offered = state.about.layers;
   const absent = [...state.opacities.keys()].filter(name => !offered.includes(name) && !USUAL_LAYERS.includes(name));
@@ -13,12 +7,10 @@ function showLayers() {
 }
 
 function absentRow(name) {
-  const kind = Object.keys(WHY_ABSENT).find(start => name.startsWith(start));
-  return element(
-    "div",
-    { className: "quiet" },
-    `${name}: ${WHY_ABSENT[kind] ?? "This slide has no features to draw it from."}`,
-  );
+  const reasons = state.about.why_absent;
+  const starts = Object.keys(reasons).filter(start => name.startsWith(start));
+  const [longest] = starts.sort((first, second) => second.length - first.length);
+  return element("div", { className: "quiet" }, `${name}: ${reasons[longest]}`);
 }
 
 function layerRow(name) {
@@ -53,6 +45,7 @@ function layerRow(name) {
     } catch (error) {
       legend.replaceChildren(element("span", { className: "failed" }, error.message));
       asked = null;
+      state.lacksTiles ||= error.message === STOPPED;
     }
   }
   update();
@@ -79,5 +72,23 @@ async function prepared(layer) {
 function legendOf(layer) {
   const scale = layer.ramp ? ramp(...layer.ramp) : [];
   const classes = (layer.legend ?? []).map(([words, colour]) => element("span", {}, swatch(colour), words));
-  return [...scale, ...classes, element("span", { className: "quiet" }, layer.note ?? "")];
+  const note = element("span", { className: "quiet" }, layer.note ?? "");
+  return [...scale, ...classes, note, layer.naming ? namingForm(layer.naming) : ""];
+}
+
+// The viewer changes nothing, so it gives the line that renames a map's classes.
+function namingForm({ command, classes }) {
+  const line = element("code", {});
+  const copy = element("button", { className: "copy", hidden: true }, "Copy");
+  const fields = classes.map(name => element("input", { ariaLabel: `New name of ${name}`, oninput }));
+  function oninput() {
+    const words = classes.flatMap((name, index) => {
+      const typed = fields[index].value.trim();
+      return typed ? [shellWord(`--rename=${name}=${typed}`)] : [];
+    });
+    line.textContent = words.length ? [command, ...words].join(" ") : "";
+    Object.assign(copy, { hidden: !words.length, textContent: "Copy" });
+  }
+  const rows = classes.map((name, index) => element("label", { className: "bar" }, name, fields[index]));
+  return element("details", { className: "naming" }, element("summary", {}, "Name the classes"), ...rows, line, copy);
 }

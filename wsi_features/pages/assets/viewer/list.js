@@ -4,6 +4,11 @@ const LISTED = 200;
 const STATES = ["failed", "running", "pending", "empty", "done"];
 let matches = slides;
 
+// A number that a program wrote with all its digits is rounded. Shorter ones may be ids, and stay.
+function readable(cell) {
+  return /^-?\d+\.\d{7,}$/.test(cell) ? String(Number(Number(cell).toPrecision(cell.indexOf(".") + 4))) : cell;
+}
+
 function titlesOf(part) {
   return [...new Set(slides.flatMap(slide => Object.keys(slide[part])))];
 }
@@ -20,7 +25,7 @@ const orders = [
   ...titlesOf("columns").map(title => ({
     title,
     key: slide => own(slide.columns, title) || null,
-    words: slide => own(slide.columns, title) ?? "",
+    words: slide => readable(own(slide.columns, title) ?? ""),
   })),
 ];
 
@@ -75,10 +80,23 @@ function showList() {
     listed.length < matches.length
       ? `${LISTED} of ${shown(matches.length)} are listed; search for others.`
       : `${shown(matches.length)} of ${shown(slides.length)}`;
-  byId("before").disabled = index <= 0;
-  byId("after").disabled = index >= matches.length - 1;
+  byId("before").disabled = !neighbour(-1);
+  byId("after").disabled = !neighbour(1);
+}
+
+// A search for one slide has done its job once that slide is open, so from there the steps go through all slides.
+function neighbour(by) {
+  const { key } = orders[byId("order").value];
+  const isSpent = matches.every(slide => slide === state.slide);
+  const among = isSpent ? slides.toSorted((a, b) => compare(key(a), key(b))) : matches;
+  return among[among.indexOf(state.slide) + by];
 }
 
 function step(by) {
-  open(matches[matches.indexOf(state.slide) + by]);
+  const slide = neighbour(by);
+  if (slide && !matches.includes(slide)) {
+    byId("search").value = "";
+    arrange();
+  }
+  open(slide);
 }

@@ -4,6 +4,7 @@ const USUAL_LAYERS = ["Tissue", "Lost patches"];
 const USUAL_OPACITY = 0.55;
 const HEARTBEAT_MILLISECONDS = 2000;
 const STOPPED = "The viewer cannot be reached. If it has stopped, run wsi-features view again.";
+const NO_FEATURES = "Its features cannot be found. They have not been made yet, or their storage is out of reach.";
 const slides = data.slides;
 const numbers = new Map(slides.map((slide, number) => [slide.id, number]));
 const token = new URLSearchParams(location.search).get("token");
@@ -13,6 +14,9 @@ const state = {
   layers: new Map(),
   opacities: new Map(),
   patch: null,
+  jumped: null, // the similar patch that she went to
+  isWhole: true,
+  wanted: undefined, // the view that the slide was opened with
   visit: 0,
   search: 0,
   lacksTiles: false,
@@ -50,8 +54,26 @@ async function watchServer() {
     () => false,
   );
   byId("offline").textContent = isAlive ? "" : `${STOPPED} Until then, parts of the slide may look blurred.`;
-  if (isAlive && state.lacksTiles) open(state.slide, isShown() ? currentView() : undefined);
+  if (isAlive && state.lacksTiles) open(state.slide, viewToKeep());
+  else if (isAlive && state.about) await retryStorage();
   setTimeout(watchServer, HEARTBEAT_MILLISECONDS);
+}
+
+// Show a slide anew once what could not be read has come back.
+async function retryStorage() {
+  const { about, slide, visit } = state;
+  if (["done", "empty"].includes(about.state) && !about.missing && !about.unreadable_models.length) return;
+  const now = await aboutSlide(slide);
+  if (visit === state.visit && JSON.stringify(now) !== JSON.stringify(about)) open(slide, viewToKeep());
+}
+
+function aboutSlide(slide) {
+  return ask("slide", slide.id).catch(error => ({
+    state: "unreachable",
+    reason: error.message,
+    layers: [],
+    why_absent: { "": "It cannot be loaded now." },
+  }));
 }
 
 // OpenSeadragon counts in widths of the slide, and we count in its level-0 pixels.
@@ -61,9 +83,18 @@ const centre = () => viewer.viewport.getCenter().times(width());
 
 const currentView = () => [centre().x, centre().y, viewer.viewport.getBounds().width * width()];
 
+const viewToKeep = () => (isShown() && !state.isWhole ? currentView() : state.wanted);
+
+function showWhole() {
+  Object.assign(state, { isWhole: true, wanted: undefined });
+  viewer.viewport.goHome(true);
+  remember();
+}
+
 function remember() {
   if (!state.about) return;
-  const view = isShown() ? currentView().map(Math.round).join() : null;
+  let view = null;
+  if (isShown()) view = state.isWhole ? "whole" : currentView().map(Math.round).join();
   const patch = state.patch && JSON.stringify([state.patch.slide_id, state.patch.x, state.patch.y]);
   const values = {
     slide: state.slide.id,
@@ -71,6 +102,8 @@ function remember() {
     view,
     layers: JSON.stringify([...state.opacities]),
     patch,
+    jumped: state.jumped && JSON.stringify(state.jumped),
+    search: byId("search").value,
     others: byId("others").checked,
     order: Number(byId("order").value) || null,
   };
@@ -80,6 +113,7 @@ function remember() {
 }
 
 function lookAt([x, y, across]) {
+  state.isWhole = false;
   viewer.viewport.zoomTo(width() / across, null, true).panTo(new OpenSeadragon.Point(x, y).divide(width()), true);
 }
 
@@ -100,9 +134,13 @@ function source(slide, about) {
 }
 
 function showAbout(about) {
-  const lines = [
-    [about.state, about.state === "done" ? `${shown(about.patches)} patches` : `${about.state}: ${about.reason}`],
-  ];
+  const lines = [];
+  if (about.state === "done") lines.push(["done", `${shown(about.patches)} patches`]);
+  else if (about.state === "unreachable") lines.push(["failed", `This slide cannot be loaded now. ${about.reason}`]);
+  else if (about.state === "pending" && !about.reason) lines.push(["pending", NO_FEATURES]);
+  else lines.push([about.state, [about.state, about.reason].filter(Boolean).join(": ")]);
+  for (const name of about.unreadable_models ?? [])
+    lines.push(["flagged", `The predictions of ${name} cannot be read.`]);
   if (about.remedy) lines.push(["remedy", `Remedy: ${about.remedy}`]);
   if (about.missing)
     lines.push(["flagged", `The slide itself cannot be shown. ${about.missing} If it has moved, give view --slides.`]);
@@ -119,7 +157,9 @@ function clearSlide(slide, name, className, words) {
   document.title = `${name} · wsi-features`;
   byId("name").textContent = name;
   byId("about").replaceChildren(element("p", { className }, words));
-  byId("labels").replaceChildren(...definitions(Object.entries(slide?.columns ?? {})));
+  byId("labels").replaceChildren(
+    ...definitions(Object.entries(slide?.columns ?? {}).map(([title, cell]) => [title, readable(cell)])),
+  );
   byId("layers").replaceChildren();
   showList();
   draw();
@@ -130,9 +170,9 @@ async function open(slide, view) {
   if (!slide) return;
   clearSlide(slide, slide.id, "quiet", "Loading…");
   const visit = state.visit;
-  const about = await ask("slide", slide.id).catch(error => ({ state: "failed", reason: error.message, layers: [] }));
+  const about = await aboutSlide(slide);
   if (visit !== state.visit) return;
-  Object.assign(state, { about, lacksTiles: about.reason === STOPPED });
+  Object.assign(state, { about, wanted: view });
   showAbout(about);
   showLayers();
   byId("likeness").hidden = !about.has_features;
@@ -144,7 +184,7 @@ async function open(slide, view) {
     success({ item }) {
       if (visit !== state.visit) return viewer.world.removeItem(item);
       if (wanted?.length === 3 && wanted.every(Number.isFinite) && wanted[2] > 0) lookAt(wanted);
-      else viewer.viewport.goHome(true);
+      else showWhole();
       draw();
       remember();
     },
@@ -163,6 +203,7 @@ function restore() {
   const saved = readAddress();
   const slide = slides[saved.slide === undefined ? 0 : numbers.get(saved.slide)];
   byId("subject").value = data.subjects.includes(saved.of) ? saved.of : data.subjects[0];
+  byId("search").value = saved.search ?? "";
   byId("others").checked = Boolean(saved.others);
   byId("order").value = orders[saved.order] ? saved.order : 0;
   state.opacities = new Map(
@@ -180,6 +221,6 @@ function restore() {
     findSimilar(slide.id, x, y);
   } else {
     open(slide, saved.view?.split(",").map(Number));
-    if (saved.patch) findSimilar(...parsed(saved.patch, []));
+    if (saved.patch) findSimilar(...parsed(saved.patch, []), parsed(saved.jumped, null));
   }
 }

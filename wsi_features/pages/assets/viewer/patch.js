@@ -1,6 +1,6 @@
 // The patch that was clicked: its own values, and the patches that are most like it.
 
-async function findSimilar(id, x, y) {
+async function findSimilar(id, x, y, jumped = null) {
   const search = ++state.search;
   const place = { x: Math.max(0, Math.floor(x)), y: Math.max(0, Math.floor(y)) };
   byId("searched").textContent = "Searching the cohort…";
@@ -9,13 +9,13 @@ async function findSimilar(id, x, y) {
   try {
     const { patch, values } = await ask("values", id, place);
     if (search !== state.search) return;
-    Object.assign(state, { patch, jumped: null });
+    Object.assign(state, { patch, jumped });
     byId("values").replaceChildren(...definitions([["Patch", placeOf(patch)], ...values]));
     draw();
+    if (isShown()) remember();
     const { found } = await ask("similar", id, byId("others").checked ? { ...place, others: 1 } : place);
     if (search !== state.search) return;
-    byId("searched").textContent =
-      "The chosen patch, and then the most similar, each with its cosine. Click one to go there.";
+    byId("searched").textContent = "The most similar come first, with their cosines. Click one to go there.";
     byId("similar").replaceChildren(...[patch, ...found].map(patchButton));
   } catch (error) {
     if (search !== state.search) return;
@@ -49,5 +49,5 @@ function patchButton(patch) {
 }
 
 function searchAgain() {
-  if (state.patch) findSimilar(state.patch.slide_id, state.patch.x, state.patch.y);
+  if (state.patch) findSimilar(state.patch.slide_id, state.patch.x, state.patch.y, state.jumped);
 }
