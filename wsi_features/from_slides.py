@@ -2,12 +2,14 @@
 
 import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from wsi_features.cohort.feature_sets import files_of
+from wsi_features.cohort.foreign.arrays import SUFFIXES as FEATURE_SUFFIXES
 from wsi_features.cohort.foreign.feature_set import foreign_sets
 from wsi_features.cohort.likeness import is_public, last_name
 from wsi_features.cohort.reader import Cohort
@@ -47,6 +49,13 @@ def slide_inputs(given: Sequence[str], trained: Trained) -> Options | None:
     places = list(map(location, given))
     if missing := [place for place in places if isinstance(place, Path) and not place.exists()]:
         raise RunError(f"{missing[0]} does not exist.", "Give slides, a folder, a list or a folder of features.")
+    for place in places:
+        if isinstance(place, Path) and place.is_file() and place.suffix.lower() in FEATURE_SUFFIXES:
+            choice = shlex.quote(f"slide_id={place.stem}")
+            raise RunError(
+                f"{place} is one file of features, and predict takes their whole folder.",
+                f"Give that folder, and choose the slide with --where {choice}.",
+            )
     if len(places) == 1 and not is_one_slide(only := places[0]):
         if isinstance(only, Path) and only.is_file():
             return {"csv": only}

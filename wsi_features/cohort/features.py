@@ -120,7 +120,9 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
 
 
 def require_in_cohort(cohort: Cohort, slide_id: str) -> None:
-    """Refuse a slide that is asked for by name, if it is excluded or fails a condition."""
+    """Refuse a slide that is asked for by name, if it is excluded, is not in the list, or fails a condition."""
+    if cohort.options.csv and slide_id not in cohort.listed_ids:
+        raise UnitError(f"{slide_id} is left out. The list does not have it.", "Add it, or leave out `csv`.")
     for item in chain.from_iterable(cohort.left_out.values()):
         if item.slide_id == slide_id:
             remedy = "Change `where`, or take the slide back with `wsi-features exclude --undo`."

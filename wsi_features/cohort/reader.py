@@ -59,6 +59,12 @@ class Cohort:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
         if not root.is_dir():
             raise RunError(f"{root} is not a folder.", "Give the folder that was extract's --out, or another tool's.")
+        if isinstance(options.slides, Path) and not options.slides.exists():  # the features can be read without them
+            emit(
+                Note(
+                    f"--slides names {options.slides}, which does not exist, so no slide is found there.", warning=True
+                )
+            )
         self._emit, self._access = emit, Access(options.anonymous)
         self.root, only_encoder = _output_folder(root)
         self.outs = {grid.root.name: grid for grid in OutputFolder(self.root).grids()} or {"": OutputFolder(self.root)}

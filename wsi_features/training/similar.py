@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.features import require_in_cohort
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import log_event
 from wsi_features.errors import RunError
@@ -40,7 +41,9 @@ def similar_patches(
 
     With `other_slides`, the patch's own slide is not searched.
     """
-    features = Cohort(home_expanded(out), build(Reading, options), log_event).feature_set(encoder)
+    cohort = Cohort(home_expanded(out), build(Reading, options), log_event)
+    features = cohort.feature_set(encoder)
+    require_in_cohort(cohort, slide_id)
     found = neighbours(features, slide_id, xy, k, other_slides=other_slides)
     return pd.DataFrame(found, columns=list(Neighbour._fields)).rename(columns={"side": "patch_size_level0"})
 
@@ -67,6 +70,8 @@ def neighbours(
     def placed(name: str) -> tuple[np.ndarray, int]:
         return stored[name].coords(), stored[name].attributes["patch_size_level0"]
 
+    if slide_id not in stored and features.choice and features.whole.outcome(slide_id).state == "done":
+        raise RunError(f"{slide_id} has no patch among the chosen ones.", "Check `inside` and `outside`.")
     if slide_id not in stored:
         raise RunError(f"{slide_id} has no finished {features.name} features.", "See `wsi-features status`.")
     if (row := patch_at(*placed(slide_id), xy)) is None:

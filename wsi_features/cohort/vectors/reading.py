@@ -138,9 +138,7 @@ def _is_meant(cohort: Cohort, features: FeatureSet, vectors: VectorFolder, metho
     name = title_key(vectors.root.name.replace(where_in_name(where), ""))
     if method:
         return name == title_key(features.vectors(method.rpartition(":")[2] + (f"-by-{by}" if by else "")).root.name)
-    if not by and not features.choice:
-        return True
-    return name.endswith(title_key(features.vectors(f"by-{by}" if by else "").root.name))
+    return not by or name.endswith(title_key(features.vectors(f"by-{by}").root.name))
 
 
 def _inputs(cohort: Cohort, features: FeatureSet, recipe: dict[str, Any]) -> list[FeatureSet]:

@@ -1,5 +1,25 @@
 // The results page: a miss opens larger, with the command that shows it in the viewer.
 
+// The page holds no path, so that it can be sent on. A folder is found from where the page lies now.
+function folderArgument(relative) {
+  let path = relative;
+  if (location.protocol === "file:") {
+    const address = new URL(relative.split("/").map(encodeURIComponent).join("/"), location.href);
+    path = decodeURIComponent(address.pathname).replace(/^\/(?=[A-Z]:)/i, "");
+  }
+  return shellWord(path);
+}
+
+function showCommand(features, at) {
+  const folder = features ? folderArgument(features) : "FEATURES";
+  byId("command").textContent = `wsi-features view ${folder} --model=${folderArgument(".")} ${at}`;
+  byId("command").nextElementSibling.textContent = "Copy the command";
+  const notes = [];
+  if (!features) notes.push("Put the folder of the features in place of FEATURES.");
+  if (location.protocol !== "file:") notes.push("Run it in this page's folder.");
+  byId("command-note").textContent = notes.join(" ");
+}
+
 function enlarge(button) {
   const slide = button.closest(".miss-slide");
   const picture = button.querySelector("img");
@@ -8,8 +28,7 @@ function enlarge(button) {
   byId("large").src = picture.src;
   byId("large").alt = picture.alt;
   byId("large-legend").replaceChildren(button.parentElement.querySelector(".legend")?.cloneNode(true) ?? "");
-  byId("command").textContent = button.dataset.command;
-  byId("command").nextElementSibling.textContent = "Copy the command";
+  showCommand(slide.dataset.features, button.dataset.at);
   byId("dialog").showModal();
 }
 

@@ -17,6 +17,7 @@ from wsi_features.pages.results.cases import misses_of
 from wsi_features.pages.results.figure_files import remove_other_figures
 from wsi_features.pages.results.heatmaps import heatmap_path
 from wsi_features.pages.results.methods import method_paragraphs
+from wsi_features.pages.results.paths import without_folders
 from wsi_features.store.files import write_text
 
 _LISTED = 200
@@ -31,13 +32,14 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
         "results.html",
         result=result,
         is_prediction=answers.is_prediction(result),
-        warnings=warnings,
+        warnings=[without_folders(text) for text in warnings],
         titles=TITLES,
         chance=CHANCE[result.main],
         figures=figures,
         for_research=answers.FOR_RESEARCH,
         expectation=verdicts.expectation(result, arms[0]),
         site_verdicts=verdicts.site_verdicts(result),
+        untested_sites=verdicts.untested_sites(result),
         chosen=_listing(result, arms[0], [answer for answer in given if answer.is_chosen]),
         items=[_details(result, arm, given) for arm in arms],
         methods=method_paragraphs(result),
@@ -52,7 +54,7 @@ def write_summary(root: Path, results: Mapping[str, Evaluation], failures: Mappi
     text = render(
         "summary.html",
         results=results,
-        failures=failures,
+        failures={label: without_folders(reason) for label, reason in failures.items()},
         titles=TITLES,
         has_new_sites=any(result.new_site_metrics for result in results.values()),
         expectations={label: verdicts.expectation(result, result.arms[0]) for label, result in results.items()},

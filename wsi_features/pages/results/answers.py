@@ -85,16 +85,15 @@ def answer_in_words(study: Study, arm: Arm, bag: int) -> str:
     return _in_words(study.target, values, _call(study, arm, bag), arm.thresholds[0, bag])
 
 
-def evidence_column(study: Study, arm: Arm, bag: int) -> tuple[int, str]:
-    """Choose the column of the patches' evidence to draw, and name what it is evidence for.
+def evidence_column(study: Study, arm: Arm, bag: int) -> int:
+    """Choose the column of the patches' evidence to draw.
 
     Of two classes it is always the positive one, so that a colour means the same on every slide.
     """
     target = study.target
-    if target.classes:
-        column = target.positive if target.is_binary else _call(study, arm, bag)
-        return column, target.classes[column]
-    return 0, f"a higher {'risk' if target.task == 'survival' else study.question.name}"
+    if not target.classes:
+        return 0
+    return target.positive if target.is_binary else _call(study, arm, bag)
 
 
 def _call(study: Study, arm: Arm, bag: int) -> int:

@@ -1,56 +1,103 @@
 """The worst misses of a model, with their pictures."""
 
 import shlex
+from statistics import mode
 from typing import Any
 
-from wsi_features.evaluation.curves import misses
+from wsi_features.cohort.attention import Attention
+from wsi_features.evaluation.curves import Miss, misses
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.pages.rendering import data_address, scale_for_page
-from wsi_features.pages.results.heatmaps import explain
-from wsi_features.training.models import model_called
+from wsi_features.pages.results import explaining
+from wsi_features.pages.results.explaining import Layer, Panel
+from wsi_features.pages.results.paths import way_to_features
 from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
 
 
 def misses_of(result: Evaluation, arm: ModelResult) -> list[dict[str, Any]]:
     """Describe the cases that were predicted worst. Those whose features this run has read get pictures."""
-    study = result.study
-    source = result.source(arm)
-    described = []
-    for miss in misses(result.scored, arm):
-        slides = []
-        if study and source and miss.name in study.cases.ids:
-            slides = _pictures(study, source, study.cases.ids.index(miss.name))
-        words = f"{miss.truth}, and the answer was {miss.answer}."
-        described.append({"name": miss.name, "words": words, "slides": slides})
-    return described
-
-
-def _pictures(study: Study, arm: Arm, bag: int) -> list[dict[str, Any]]:
-    if not arm.bags or not model_called(arm.model).uses_patches:
-        return []
-    found = filter(None, (explain(study, arm, bag, slide_id) for slide_id in study.cases.slides[bag]))
-    view = [
-        "wsi-features",
-        "view",
-        str(arm.bags.features.out.root.absolute()),
-        f"--model={study.folder.root.absolute()}",
-    ]
     return [
         {
-            "id": slide.slide_id,
-            "command": shlex.join([*view, f"--at={slide.slide_id}"]),
-            "thumbnail": slide.thumbnail and data_address(slide.thumbnail),
-            "maps": [{**scale_for_page(scale), "address": data_address(picture)} for scale, picture in slide.maps],
-            "patches": [
-                {
-                    "command": shlex.join([*view, f"--at={slide.slide_id}@{x},{y}"]),
-                    "caption": caption,
-                    "address": data_address(picture),
-                }
-                for (x, y), caption, picture in slide.patches
-            ],
+            "name": miss.name,
+            "words": f"{miss.truth}, and the answer was {miss.answer}.",
+            "slides": _pictures(result, arm, miss),
         }
-        for slide in found
+        for miss in misses(result.scored, arm)
     ]
+
+
+def _image_model(result: Evaluation, arm: ModelResult) -> Arm | None:
+    """Find the model whose maps explain this one: itself, or the one that it adds covariates to."""
+    wanted = (arm.encoder, arm.model.partition("+")[0])
+    sources = result.predictions.arms if result.predictions else []
+    return next((item for item in sources if (item.encoder, item.model) == wanted), result.source(arm))
+
+
+def _pictures(result: Evaluation, arm: ModelResult, miss: Miss) -> list[dict[str, Any]]:
+    study = result.study
+    source = _image_model(result, arm)
+    if not (study and source and source.bags and miss.name in study.cases.ids):
+        return []
+    bag = study.cases.ids.index(miss.name)
+    features = source.bags.features
+    slides = []
+    for slide_id in study.cases.slides[bag]:
+        arrays = explaining.patch_values(study, source, bag, slide_id)
+        layers = _evidence_layers(study, arrays, _roles(result, arm, miss)) if "evidence" in arrays else []
+        if "attention" in arrays:
+            layers.append(explaining.attention_layer(arrays))
+        if found := explaining.explain(source, slide_id, layers):
+            slide = {
+                "id": slide_id,
+                "features": way_to_features(study.folder.root, features.out.root, is_grid=bool(features.grid)),
+                "at": shlex.quote(f"--at={slide_id}"),
+                "thumbnail": found.thumbnail and data_address(found.thumbnail),
+                "panels": [_for_page(panel, slide_id) for panel in found.panels],
+            }
+            slides.append(slide)
+    return slides
+
+
+def _roles(result: Evaluation, arm: ModelResult, miss: Miss) -> dict[str, str]:
+    """Name the true class, and the one that was most often called instead."""
+    target = result.target
+    if not target.classes:
+        return {}
+    truth = target.values[miss.case]
+    called = mode(call for call in arm.calls[:, miss.case].tolist() if call != truth)
+    return {target.classes[truth]: "the true class", target.classes[called]: "the wrong answer"}
+
+
+def _evidence_layers(study: Study, arrays: Attention, roles: dict[str, str]) -> list[Layer]:
+    classes = study.target.classes
+    if not classes:
+        layer = explaining.evidence_layer(study, arrays, 0)
+        amount = explaining.amount_of(study)
+        return [
+            layer._replace(title=f"The best patches for a higher {amount}"),
+            layer._replace(title=f"The best patches for a lower {amount}", ranking=-layer.values),
+        ]
+    layers = []
+    for name, role in roles.items():
+        if name in classes:  # a new cohort may have a class that the model has not learned
+            layer = explaining.evidence_layer(study, arrays, classes.index(name))
+            layers.append(layer._replace(title=f"The best patches for {name}, {role}"))
+    return layers
+
+
+def _for_page(panel: Panel, slide_id: str) -> dict[str, Any]:
+    patches = [
+        {
+            "at": shlex.quote(f"--at={slide_id}@{x},{y}"),
+            "caption": caption,
+            "address": data_address(picture),
+        }
+        for (x, y), caption, picture in panel.patches
+    ]
+    return {
+        "title": panel.layer.title,
+        "map": scale_for_page(panel.layer.scale) | {"address": data_address(panel.picture)},
+        "patches": patches,
+    }

@@ -1,39 +1,25 @@
 """A picture for each predicted slide: where the model looked, what spoke for its answer, and the top patches."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from wsi_features.cohort.attention import Attention, read_attention
 from wsi_features.cohort.pictures import drawing, scales
-from wsi_features.cohort.slide import CohortSlide
 from wsi_features.cores import usable_cores
 from wsi_features.engine.events import Emit, stepping
-from wsi_features.errors import WsiFeaturesError
+from wsi_features.pages.results import explaining
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words, evidence_column
+from wsi_features.pages.results.explaining import MAP_SIDE, PATCH_SIDE, TOP_PATCHES, Explanation
 from wsi_features.store.files import publish
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.study import Study
 
-_SIDE, _PATCH_SIDE, _TOP_PATCHES = 640, 208, 6
 _GAP, _LINE, _BAR = 12, 26, 12
 _MOST_THREADS = 4
 _FITTED = "The model was fitted to this patient, so this answer is no test of it."
-
-
-@dataclass
-class Explanation:
-    """What a model made of one slide."""
-
-    slide_id: str
-    thumbnail: Image.Image | None = None
-    maps: list[tuple[scales.Scale, Image.Image]] = field(default_factory=list)
-    patches: list[tuple[tuple[int, int], str, Image.Image]] = field(default_factory=list)  # with a corner and a caption
 
 
 def heatmap_path(root: Path, encoder: str, model: str, slide_id: str, is_answer: bool) -> Path:
@@ -42,46 +28,14 @@ def heatmap_path(root: Path, encoder: str, model: str, slide_id: str, is_answer:
     return (folder if is_answer else folder / encoder / model) / f"{slide_id}.png"
 
 
-def explain(study: Study, arm: Arm, bag: int, slide_id: str) -> Explanation | None:
-    """Draw a slide's maps, and cut out its top patches. Return None if nothing says where its patches lie."""
-    assert arm.bags
-    features, file = arm.bags.features, arm.bags.files[slide_id]
-    slide, result = CohortSlide(features, slide_id, file), Explanation(slide_id)
-    if slide.placed is None:
-        return None
-    arrays = _patch_values(study, arm, slide_id)
-    layers, ranking, captions = [], np.empty(0), list[str]()
+def _explain(study: Study, arm: Arm, bag: int, slide_id: str) -> Explanation | None:
+    """The top patches are those with the most attention or, for a model without any, the most evidence."""
+    arrays = explaining.patch_values(study, arm, bag, slide_id)
+    layers = [explaining.attention_layer(arrays)] if "attention" in arrays else []
     if "evidence" in arrays:
-        column, words = evidence_column(study, arm, bag)
-        ranking = arrays["evidence"][:, column]
-        layers.append((scales.evidence(words, is_class=bool(study.target.classes)), ranking))
-        captions = [f"evidence {value:+.1f}" for value in ranking]
-    if "attention" in arrays:
-        ranking = arrays["attention"]
-        layers.insert(0, (scales.ATTENTION, scales.doublings(arrays)))
-        captions = [f"{value:.1%} of the attention" for value in ranking]
-    with suppress(OSError, WsiFeaturesError), slide.open() as opened:
-        slide.fit_to(opened)
-        result.thumbnail = drawing.thumbnail_of(opened, _SIDE)
-        for row in np.argsort(-ranking, kind="stable")[:_TOP_PATCHES].tolist():
-            x, y = slide.placed.coords[row].tolist()
-            picture = drawing.patch_picture(opened, (x, y), slide.placed.side, _PATCH_SIDE)
-            result.patches.append(((x, y), captions[row], picture))
-    for scale, values in layers:
-        result.maps.append((scale, drawing.painted(result.thumbnail, slide.placed, scale.colours(values), 0.7, _SIDE)))
-    return result
-
-
-def _patch_values(study: Study, arm: Arm, slide_id: str) -> Attention:
-    """Read the model's attention and evidence. One that adds covariates has those of its model of the image."""
-    assert arm.bags
-    label = arm.bags.features.label
-    path = study.folder.attention(label, slide_id, arm.model.partition("+")[0])
-    if not path.exists():
-        if arm.record["settings"].get("vectors"):  # it has none, and the encoder's are another model's
-            return {}
-        path = study.folder.attention(label, slide_id)
-    return read_attention(path, study.folder.root, slide_id, arm.bags.files[slide_id]) or {}
+        layer = explaining.evidence_layer(study, arrays, evidence_column(study, arm, bag))
+        layers.append(layer._replace(ranking=None) if layers else layer)
+    return explaining.explain(arm, slide_id, layers)
 
 
 def write_heatmaps(predictions: Predictions, emit: Emit) -> dict[str, Path]:
@@ -114,7 +68,7 @@ def caption_of(study: Study, arm: Arm, bag: int, slide_id: str) -> list[str]:
 
 
 def _write(study: Study, arm: Arm, bag: int, slide_id: str, path: Path) -> Path | None:
-    if not (found := explain(study, arm, bag, slide_id)):
+    if not (found := _explain(study, arm, bag, slide_id)):
         return None
     lines = caption_of(study, arm, bag, slide_id)
     sheet = _sheet(found, lines, f"{arm.name}. {FOR_RESEARCH}")
@@ -123,12 +77,13 @@ def _write(study: Study, arm: Arm, bag: int, slide_id: str, path: Path) -> Path 
 
 
 def _sheet(found: Explanation, lines: list[str], footer: str) -> Image.Image:
-    panels: list[tuple[scales.Scale | None, Image.Image]] = list(found.maps)
+    panels: list[tuple[scales.Scale | None, Image.Image]] = [(item.layer.scale, item.picture) for item in found.panels]
+    patches = [patch for panel in found.panels for patch in panel.patches]
     if len(panels) < 2 and found.thumbnail:
         panels.insert(0, (None, found.thumbnail))
     tallest = max((picture.height for _, picture in panels), default=0)
-    width = _TOP_PATCHES * (_PATCH_SIDE + _GAP) + _GAP
-    height = (len(lines) + 4) * _LINE + tallest + (_PATCH_SIDE + _LINE) * bool(found.patches) + 2 * _GAP
+    width = TOP_PATCHES * (PATCH_SIDE + _GAP) + _GAP
+    height = (len(lines) + 4) * _LINE + tallest + (PATCH_SIDE + _LINE) * bool(patches) + 2 * _GAP
     sheet, top = Image.new("RGB", (width, height), "white"), _GAP
     for line in lines:
         drawing.write(sheet, (_GAP, top), line, 18)
@@ -140,14 +95,14 @@ def _sheet(found: Explanation, lines: list[str], footer: str) -> Image.Image:
             drawing.write(sheet, (left, top + 4), scale.title)
             _draw_bar(sheet, scale, left, top + _LINE + tallest + 4)
     top += 3 * _LINE + tallest
-    for number, (_, caption, picture) in enumerate(found.patches):
-        sheet.paste(picture, (left := _GAP + number * (_PATCH_SIDE + _GAP), top))
-        drawing.write(sheet, (left, top + _PATCH_SIDE + 2), caption, 14)
+    for number, (_, caption, picture) in enumerate(patches):
+        sheet.paste(picture, (left := _GAP + number * (PATCH_SIDE + _GAP), top))
+        drawing.write(sheet, (left, top + PATCH_SIDE + 2), caption, 14)
     drawing.write(sheet, (_GAP, height - _LINE), footer, 13)
     return sheet
 
 
 def _draw_bar(sheet: Image.Image, scale: scales.Scale, left: int, top: int) -> None:
-    sheet.paste(Image.fromarray(scale.ramp[None]).resize((_SIDE, _BAR)), (left, top))
+    sheet.paste(Image.fromarray(scale.ramp[None]).resize((MAP_SIDE, _BAR)), (left, top))
     for share, anchor, text in zip((0, 0.5, 1), ("la", "ma", "ra"), scale.ticks, strict=True):
-        drawing.write(sheet, (left + round(share * _SIDE), top + _BAR + 2), text, 13, anchor)
+        drawing.write(sheet, (left + round(share * MAP_SIDE), top + _BAR + 2), text, 13, anchor)

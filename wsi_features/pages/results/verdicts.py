@@ -6,7 +6,12 @@ from typing import NamedTuple
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
+from wsi_features.evaluation.statistics.recognition import not_tested
+from wsi_features.tables.cells import some
+from wsi_features.training.site_effects import UNKNOWN
 from wsi_features.training.targets import Target
+
+_FEWEST_AT_A_SITE = 10  # with fewer patients, a test misses even a large difference
 
 
 class Verdict(NamedTuple):
@@ -51,10 +56,20 @@ def site_verdicts(result: Evaluation) -> list[Verdict]:
     return [_site_verdict(result, title) for title in result.scored.sites]
 
 
+def untested_sites(result: Evaluation) -> list[str]:
+    """Say for which columns it could not be tested whether the features give them away."""
+    if not (result.predictions and any(arm.bags for arm in result.predictions.arms)):
+        return []
+    tested = {title for _, title in result.recognition}
+    return [not_tested(f'the column "{title}"') for title in result.scored.sites if title not in tested]
+
+
 def _site_verdict(result: Evaluation, title: str) -> Verdict:
     found = result.site_scores.get(title)
     predicts = title in result.predicting_sites
-    if not (found or predicts):
+    counts = _patients_by_site(result, title)
+    small = [name for name, count in counts.items() if count < _FEWEST_AT_A_SITE]
+    if not predicts and (not found or len(counts) - len(small) < 2):
         return Verdict(f'There are too few patients to tell whether the column "{title}" predicts the outcome.')
     alone = f'The column "{title}" predicts the outcome'
     if found:
@@ -62,13 +77,21 @@ def _site_verdict(result: Evaluation, title: str) -> Verdict:
     if result.new_site_metrics and title == result.held_out_site:
         return Verdict(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
     if not predicts:
-        return Verdict(f"{alone}. A test finds no clear difference in the outcome between its values.")
+        text = f"{alone}. A test finds no clear difference in the outcome between its"
+        if not small:
+            return Verdict(f"{text} values.")
+        return Verdict(f"{text} larger groups. There are too few patients to tell for {some(small)}.")
     if result.is_held_out(title):
         return Verdict(f"{alone}. No model was tested on a value of it that it had learned from.")
     remedy = ""
     if result.study and result.study.folds and not result.study.why_no_new_sites:
         remedy = f" Train again with --hold-out-by {shlex.quote(title)} to find out."
     return Verdict(f"{alone}, so it may explain some of the result.{remedy}", True)
+
+
+def _patients_by_site(result: Evaluation, title: str) -> dict[str, int]:
+    sites = result.scored.sites[title]
+    return {name: len(set(result.scored.patients[sites == name])) for name in sorted(set(sites.tolist()) - {UNKNOWN})}
 
 
 def rule_for_calls(target: Target, arm: ModelResult) -> str:

@@ -1,0 +1,154 @@
+"""What a model made of one slide: maps of its attention and evidence, with the best patches marked on them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from wsi_features.cohort.attention import Attention, read_attention
+from wsi_features.cohort.pictures import drawing, scales
+from wsi_features.cohort.slide import CohortSlide
+from wsi_features.errors import WsiFeaturesError
+from wsi_features.training.models import linear
+from wsi_features.training.models.calibration import as_evidence
+from wsi_features.training.predictions import Arm
+from wsi_features.training.study import Study
+
+MAP_SIDE = 640
+PATCH_SIDE = 208
+TOP_PATCHES = 6
+_OPACITY = 0.7
+_SMALLEST_MARK = 10
+_NUMBER_SIDE = 24
+
+
+class Layer(NamedTuple):
+    """A map to draw. The patches with the highest `ranking` are marked on it, and cut out."""
+
+    scale: scales.Scale
+    values: np.ndarray
+    title: str = ""  # of those patches
+    ranking: np.ndarray | None = None
+    caption: str = ""  # a format for a patch's value in the ranking
+
+
+class Patch(NamedTuple):
+    corner: tuple[int, int]
+    caption: str
+    picture: Image.Image
+
+
+class Panel(NamedTuple):
+    layer: Layer
+    picture: Image.Image
+    patches: list[Patch]  # none if the slide cannot be read
+
+
+@dataclass
+class Explanation:
+    slide_id: str
+    thumbnail: Image.Image | None = None
+    panels: list[Panel] = field(default_factory=list)
+
+
+def patch_values(study: Study, arm: Arm, bag: int, slide_id: str) -> Attention:
+    """Find the model's attention and evidence. One that adds covariates has those of its model of the image."""
+    assert arm.bags
+    if arm.record["settings"].get("vectors"):  # it has none, and the encoder's are another model's
+        return {}
+    model = arm.model.partition("+")[0]
+    if study.folds and model == linear.Linear.name:
+        return _linear_evidence(study, arm, bag, slide_id)
+    label = arm.bags.features.label
+    path = study.folder.attention(label, slide_id, model)
+    if not path.exists():
+        path = study.folder.attention(label, slide_id)
+    return read_attention(path, study.folder.root, slide_id, arm.bags.files[slide_id]) or {}
+
+
+def _linear_evidence(study: Study, arm: Arm, bag: int, slide_id: str) -> Attention:
+    """Apply to each patch the fold that did not see the patient. A training stores no evidence of a linear model."""
+    assert arm.bags
+    path = study.folder.fold(arm.encoder, arm.model, int(study.fold_numbers[0, bag]))
+    state = study.folder.finished_fold(path, arm.record["stamp"])
+    if not state:
+        return {}
+    outputs = np.concatenate([linear.apply_to(state, rows) for rows in arm.bags.files[slide_id].blocks()])
+    return {"evidence": as_evidence(outputs, state, study.target)}
+
+
+def attention_layer(arrays: Attention) -> Layer:
+    title = "The patches with the most attention"
+    return Layer(scales.ATTENTION, scales.doublings(arrays), title, arrays["attention"], "{:.1%} of the attention")
+
+
+def evidence_layer(study: Study, arrays: Attention, column: int) -> Layer:
+    """Rank the patches by their evidence for a class, or for a higher number.
+
+    Of two classes the map is always that of the positive one, so that a colour means the same on every slide.
+    """
+    target = study.target
+    evidence = arrays["evidence"]
+    drawn = target.positive if target.is_binary else column
+    if target.classes:
+        scale = scales.evidence(target.classes[drawn], is_class=True)
+    else:
+        scale = scales.evidence(f"a higher {amount_of(study)}", is_class=False)
+    return Layer(scale, evidence[:, drawn], "", evidence[:, column], "evidence {:+.1f}")
+
+
+def amount_of(study: Study) -> str:
+    return "risk" if study.target.task == "survival" else study.question.name
+
+
+def explain(arm: Arm, slide_id: str, layers: Sequence[Layer]) -> Explanation | None:
+    """Draw a slide's maps, and cut out their best patches. Return None if nothing says where its patches lie."""
+    assert arm.bags
+    slide = CohortSlide(arm.bags.features, slide_id, arm.bags.files[slide_id])
+    if slide.placed is None:
+        return None
+    result = Explanation(slide_id)
+    best = [_best_rows(layer) for layer in layers]
+    pictures = {}
+    with suppress(OSError, WsiFeaturesError), slide.open() as opened:
+        slide.fit_to(opened)
+        result.thumbnail = drawing.thumbnail_of(opened, MAP_SIDE)
+        for row in sorted({row for rows in best for row in rows}):
+            pictures[row] = drawing.patch_picture(opened, slide.placed.coords[row], slide.placed.side, PATCH_SIDE)
+    for layer, rows in zip(layers, best, strict=True):
+        colours = layer.scale.colours(layer.values)
+        picture = drawing.painted(result.thumbnail, slide.placed, colours, _OPACITY, MAP_SIDE)
+        _mark(picture, slide.placed, rows)
+        patches = []
+        for number, row in enumerate(rows, 1):
+            if row in pictures and layer.ranking is not None:
+                x, y = slide.placed.coords[row].tolist()
+                patches.append(Patch((x, y), f"{number}: {layer.caption.format(layer.ranking[row])}", pictures[row]))
+        result.panels.append(Panel(layer, picture, patches))
+    return result
+
+
+def _best_rows(layer: Layer) -> list[int]:
+    if layer.ranking is None:
+        return []
+    return np.argsort(-layer.ranking, kind="stable")[:TOP_PATCHES].tolist()
+
+
+def _mark(picture: Image.Image, placed: drawing.Placed, rows: list[int]) -> None:
+    """Frame and number those patches. The best is drawn last, so that none hides it."""
+    pen = ImageDraw.Draw(picture)
+    zoom = picture.width / placed.extent[0]
+    half = max(placed.side * zoom, _SMALLEST_MARK) / 2
+    for number, row in reversed(list(enumerate(rows, 1))):
+        x, y = ((placed.coords[row] + placed.side / 2) * zoom).tolist()
+        frame = (x - half, y - half, x + half, y + half)
+        pen.rectangle(frame, outline="white", width=4)
+        pen.rectangle(frame, outline="black", width=2)
+        shift = _NUMBER_SIDE if half < _NUMBER_SIDE else 0  # a number would cover a small patch
+        left = round(np.clip(x - half - shift, 0, max(picture.width - _NUMBER_SIDE, 0)))
+        top = round(np.clip(y - half - shift, 0, max(picture.height - _NUMBER_SIDE, 0)))
+        pen.rectangle((left, top, left + _NUMBER_SIDE, top + _NUMBER_SIDE), "white", "black")
+        drawing.write(picture, (left + _NUMBER_SIDE // 2, top + _NUMBER_SIDE // 2), str(number), 20, "mm")
