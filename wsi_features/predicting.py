@@ -38,7 +38,7 @@ from wsi_features.store.sole_writer import sole_writer
 from wsi_features.training import prediction
 from wsi_features.training.answer_log import AnswerLog, is_older
 from wsi_features.training.answering import name_of, shown_models, weights_digests
-from wsi_features.training.model_folder import ModelFolder
+from wsi_features.training.model_folder import WITHDRAWN, ModelFolder
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
 
@@ -85,6 +85,8 @@ def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, option
     if not ModelFolder(to).stamp.exists():
         return "It has not been run to its end."
     whole = read_trained(model)
+    if whole.about.get(WITHDRAWN):
+        return "Its model was trained with a patient who has been withdrawn."
     try:
         log = AnswerLog.read(ModelFolder(to), whole, renews=True)
     except RunError as error:
@@ -117,6 +119,11 @@ def run_prediction(
     folder = ModelFolder(to)
     folder.require_free(folder.prediction)
     whole = read_trained(model)
+    if whole.about.get(WITHDRAWN):
+        raise RunError(
+            f"{model} is out of date: it was trained with a patient who has been withdrawn.",
+            "Run its train command again.",
+        )
     with sole_writer(to):
         log = AnswerLog.read(folder, whole, renews=renews)
         trained, job = _prediction(whole, inputs, log, options, extract, recorded, command)

@@ -9,6 +9,7 @@ from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group, print_left_out, print_totals, print_troubles
 from wsi_features.cohort.reader import Cohort
+from wsi_features.errors import RunError
 from wsi_features.options.declaring import build, home_expanded
 from wsi_features.options.excluding import Excluding
 from wsi_features.options.extracting import Sharing
@@ -18,7 +19,11 @@ from wsi_features.store.exclusions import read_exclusions
 
 def open_cohort(arguments: argparse.Namespace) -> Cohort:
     reading = build(Reading, given_options(arguments))
-    keep_excluded = arguments.command in ("status", "verify", "forget")
+    keep_excluded = arguments.command in ("status", "verify")
+    if keep_excluded and (reading.inside or reading.outside):
+        raise RunError(
+            f"{arguments.command} is about whole slides, so --inside and --outside do not apply.", "Leave them out."
+        )
     return Cohort(home_expanded(arguments.out), reading, Display(), keep_excluded=keep_excluded)
 
 
@@ -71,7 +76,8 @@ def report(arguments: argparse.Namespace) -> int:
 
     cohort = open_cohort(arguments)
     with Display() as display:
-        pages = list(write_reports(cohort, arguments.encoder, display))
+        showing = build(Showing, given_options(arguments))
+        pages = list(write_reports(cohort, showing.encoder, display, showing.column))
     for path, about in pages:
         console().print(f"Wrote {path}, {about}.")
     return 0
@@ -84,6 +90,7 @@ def view(arguments: argparse.Namespace) -> int:
     serving = build(Serving, given)
     viewer = Viewer(open_cohort(arguments), build(Showing, given), serving.port, serving.at)
     print(viewer.address, flush=True)
+    console(errors=True).print(str(viewer.columns))
     tunnel = f"ssh -L {viewer.port}:127.0.0.1:{viewer.port} THIS_MACHINE"
     console(errors=True).print(
         f"Open that address in a browser. From another machine, first run: {tunnel}\nCtrl-C stops it."
@@ -110,20 +117,27 @@ def export(arguments: argparse.Namespace) -> int:
 
 
 def forget(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.forget import forget
+    from wsi_features.tools.forget.forgetting import forget
 
-    result, out = forget(open_cohort(arguments), arguments.patients), console()
+    reading = build(Reading, given_options(arguments))
+    result = forget(home_expanded(arguments.out), arguments.patients, reading, Display())
+    out = console()
     for patient, slides in result.patients.items():
-        out.print(f"{patient}: removed the rows of {', '.join(slides)}.")
+        out.print(f"{patient}: removed the rows of {', '.join(slides) or 'that patient'} from {result.root}.")
     out.print(f"Removed {counted(len(result.removed), 'file')}:")
     for path in result.removed:
         out.print(f"  {path}")
-    for path in result.edited:
+    for path in dict.fromkeys(result.edited):
         out.print(f"Took them out of {path}.")
-    beyond = [(str(path), reason, "") for path, reason in result.beyond_reach.items()]
-    print_group(out, "Not removed, and still holding their data", "yellow", beyond, "", limit=None)
+    groups = {
+        "Out of date": result.outdated,
+        "Outside the folder, and still holding their data": result.elsewhere,
+        "Not removed, and still holding their data": result.left,
+    }
+    for title, reasons in groups.items():
+        print_group(out, title, "yellow", [(str(path), reasons[path], "") for path in reasons], "", limit=None)
     out.print(
         "\nAlso take them out of your own lists, or the next extract brings them back. Copies, and any model or export "
         "that this folder has no note of, are beyond its reach."
     )
-    return 0
+    return int(bool(result.left))

@@ -57,7 +57,7 @@ def step_options() -> dict[str, dict[str, Option]]:
         "predict": {"model": _place("trained"), "features": inputs, "to": _place("to", Path("predictions"))} | predict,
         "evaluate": {"tables": _place("tables", is_repeatable=True), "to": _place("to", Path("evaluation"))}
         | options_of(Evaluating),
-        "report": cohort | _chosen(reading.Showing, "encoder"),
+        "report": cohort | _chosen(reading.Showing, "encoder", "column"),
         "export": cohort | options_of(reading.Exporting, reading.Showing),
     }
     return {name: {key: item for key, item in options.items() if item.help} for name, options in commands.items()}

@@ -131,7 +131,8 @@ def _map(step: Step, cohort: Cohort, emit: Emit) -> bool:
 
 
 def _report(step: Step, cohort: Cohort, emit: Emit) -> bool:
-    for path, about in write_reports(cohort, build(Showing, step.options).encoder, emit):
+    showing = build(Showing, step.options)
+    for path, about in write_reports(cohort, showing.encoder, emit, showing.column):
         emit(Note(f"Wrote {path}, {about}."))
     return False
 

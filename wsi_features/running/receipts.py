@@ -16,6 +16,7 @@ from wsi_features.options.reading import Exporting, Showing
 from wsi_features.options.study_file import Step
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest, whole_digest
+from wsi_features.tables.disclosure import disclosure
 
 NOT_MADE = "It has not been made yet."
 _FILE = ".made_from.json"
@@ -112,7 +113,10 @@ def _stamp(patch_set: PatchSet) -> object:
 
 
 def _columns(cohort: Cohort) -> object:
-    return {slide_id: dict(cohort.table.columns.get(slide_id, {})) for slide_id in cohort.slide_ids}
+    """What an earlier release made may hold columns that are now withheld, so those count too."""
+    cells = {slide_id: dict(cohort.table.columns.get(slide_id, {})) for slide_id in cohort.slide_ids}
+    withheld = disclosure(cohort.table).withheld
+    return [cells, withheld] if withheld else cells
 
 
 def _maps(cohort: Cohort) -> list[Path]:

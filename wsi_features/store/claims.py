@@ -223,6 +223,13 @@ def live_claims(folder: Path, now: float | None = None) -> set[str]:
     return {path.name.partition(".")[0] for path in folder.glob("*.lease") if _is_live(path, now)}
 
 
+def possible_holder(lease: Path) -> str | None:
+    """Name whoever may still act on a lease, however long ago it was renewed."""
+    if holder := _read(lease):
+        return None if holder.has_died else str(holder)
+    return "another worker" if _is_live(lease, time.time()) else None
+
+
 def is_claimed(unit_id: str, live: set[str]) -> bool:
     return _key(unit_id) in live
 

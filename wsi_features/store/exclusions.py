@@ -24,7 +24,7 @@ def read_exclusions(root: Path) -> dict[str, str]:
 
 def exclusion_files(root: Path) -> list[Path]:
     """List the files that count for a folder. Another tool's may be named at any of its levels."""
-    home = _home(root)
+    home = home_of(root)
     paths = [home / EXCLUSIONS_FILE]
     if not _is_ours(home):
         above = [folder / EXCLUSIONS_FILE for folder in home.parents[:_NESTING]]
@@ -34,7 +34,7 @@ def exclusion_files(root: Path) -> list[Path]:
 
 
 def add_exclusions(root: Path, reasons: Mapping[str, str]) -> None:
-    with _edited(_home(root) / EXCLUSIONS_FILE) as excluded:
+    with _edited(home_of(root) / EXCLUSIONS_FILE) as excluded:
         excluded.update(reasons)
 
 
@@ -48,7 +48,7 @@ def remove_exclusions(root: Path, slide_ids: Collection[str]) -> list[Path]:
     return paths
 
 
-def _home(root: Path) -> Path:
+def home_of(root: Path) -> Path:
     """Return the folder that keeps the exclusions, which for all grids and encoders of ours is the output folder."""
     home = root.resolve()
     if home.name in ("h5_files", "pt_files") and (home.parent / "recipe.json").exists():

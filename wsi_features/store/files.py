@@ -81,6 +81,30 @@ def make_folder(folder: Path) -> None:
                 raise
 
 
+def keep_private(folder: Path) -> None:
+    """Close a folder and its files to all but their owner, if it exists and is still open."""
+    with suppress(OSError):
+        if folder.stat().st_mode & 0o077:
+            for path in folder.iterdir():
+                with suppress(OSError):
+                    path.chmod(0o600)
+            folder.chmod(0o700)
+
+
+def publish_private(path: Path, content: bytes) -> None:
+    """Write a file that only its owner can read, in a folder that only she can list."""
+
+    def write(file: BinaryIO) -> None:
+        with suppress(OSError):  # some file systems have no modes
+            os.fchmod(file.fileno(), 0o600)
+        file.write(content)
+
+    with storing(path):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    keep_private(path.parent)
+    publish(path, write)
+
+
 def _link_if_absent(temporary: Path, path: Path) -> None:
     try:
         os.link(temporary, path)

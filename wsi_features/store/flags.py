@@ -1,6 +1,5 @@
 """The report's flags as a table for `exclude`. Users edit it in place, so only an untouched one is replaced."""
 
-import csv
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -18,7 +17,7 @@ def write_flags(folder: Path, rows: Iterable[Sequence[str]]) -> Path:
     """Write flags.csv, or flags-2.csv and so on if that has been edited."""
     names = itertools.chain(["flags.csv"], (f"flags-{number}.csv" for number in itertools.count(2)))
     path = next(folder / name for name in names if not (folder / name).exists() or is_untouched(folder / name))
-    _write(path, rows)
+    rewrite(path, rows)
     return path
 
 
@@ -30,13 +29,7 @@ def is_untouched(path: Path) -> bool:
     return _digests(path.parent).get(path.name) == whole_digest(path)
 
 
-def remove_rows(path: Path, mention: re.Pattern[str]) -> None:
-    with path.open(encoding="utf-8", newline="") as file:
-        _, *rows = csv.reader(file)
-    _write(path, [row for row in rows if not any(map(mention.search, row))])
-
-
-def _write(path: Path, rows: Iterable[Sequence[str]]) -> None:
+def rewrite(path: Path, rows: Iterable[Sequence[str]]) -> None:
     write_table(path, _TITLES, rows)
     write_json(path.with_name(_AS_WRITTEN), _digests(path.parent) | {path.name: whole_digest(path)})
 

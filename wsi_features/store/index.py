@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.errors import RunError
-from wsi_features.store.files import publish
+from wsi_features.store.files import keep_private, publish, publish_private
 from wsi_features.version import __version__
 
 _SECOND = 10**9
@@ -57,7 +57,11 @@ class Index:
     Each value must carry the `state_of` the files that it describes, and is good only while they are in that state.
     """
 
-    def __init__(self, path: Path, subject: str, staging: Path | None = None) -> None:
+    def __init__(self, path: Path, subject: str, staging: Path | None = None, *, private: bool = False) -> None:
+        """A `private` one lies apart from the files that it lists, and so lacks their folder's protection."""
+        if private:
+            keep_private(path.parent)
+        self._private = private
         self.path = path
         self._subject = f"{__version__} {subject}"
         self._staging = staging
@@ -89,8 +93,12 @@ class Index:
             new, self._new = self._new, {}
         if new and not _is_read_only.get():
             text = json.dumps({"subject": self._subject, "values": self._read() | new}, separators=(",", ":"))
+            content = gzip.compress(text.encode(), 1)
             with suppress(RunError, OSError):
-                publish(self.path, lambda file: file.write(gzip.compress(text.encode(), 1)), self._staging)
+                if self._private:
+                    publish_private(self.path, content)
+                else:
+                    publish(self.path, lambda file: file.write(content), self._staging)
 
     @cached_property
     def _values(self) -> dict[str, Any]:

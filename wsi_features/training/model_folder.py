@@ -22,6 +22,7 @@ from wsi_features.training.models.protocol import Answer, State
 
 FORMAT_VERSION = 3
 MODEL_FILE = "model.safetensors"
+WITHDRAWN = "withdrawn"  # the key by which `forget` marks a model, a training and a stamp
 _AGAIN = "Run the same train command again."
 _FIGURES = ("comparison", "*-roc", "*-calibration", "*-predictions", "*-kaplan-meier")
 _CREATOR = b"wsi-features"
@@ -61,6 +62,12 @@ class ModelFolder:
         """Whether a training has left its model here, or any fold of it."""
         return self.training.exists() and ((self.root / MODEL_FILE).exists() or any(self.root.glob(_FOLDS)))
 
+    @property
+    def is_withdrawn(self) -> bool:
+        """Whether `forget` has taken out a patient with whom the model was trained."""
+        stored = read_json(self.training)
+        return isinstance(stored, dict) and bool(stored.get(WITHDRAWN))
+
     def training_set(self, encoder: str) -> Path:
         return self.root / "models" / encoder / "training_set.safetensors"
 
@@ -85,18 +92,25 @@ class ModelFolder:
         stored = read_json(self.stamp)
         if not isinstance(stored, dict):
             return "It has not been run to its end."
+        if stored.get(WITHDRAWN):
+            return "A patient has been withdrawn from it."
         if changed := [name for name in stamp if stored.get(name) != stamp[name]]:
             named = " and ".join(filter(None, [", ".join(changed[:-1]), changed[-1]]))
             return f"Its {named} have changed."
         expected = [name for name in _RESULTS if name != MODEL_FILE or self.training.exists()]
         return next((f"Its {name} is missing." for name in expected if not (self.root / name).exists()), None)
 
+    def drawn_figures(self) -> list[Path]:
+        named = (path for pattern in _FIGURES for path in self.root.glob(f"figures/{pattern}.???"))
+        return [path for path in named if path.suffix in (".svg", ".pdf") and _CREATOR in path.read_bytes()]
+
+    def saved_folds(self) -> list[Path]:
+        return list(self.root.glob(_FOLDS))
+
     def clear(self, spared: Collection[Path] = ()) -> None:
         """Remove our own results. The stamp goes first, so that what a kill leaves is not taken for a whole."""
-        named = (path for pattern in _FIGURES for path in self.root.glob(f"figures/{pattern}.???"))
-        figures = [path for path in named if path.suffix in (".svg", ".pdf") and _CREATOR in path.read_bytes()]
         self.remove([self.stamp, *(self.root / name for name in _RESULTS)])
-        self.remove(figures)
+        self.remove(self.drawn_figures())
         drawn = {path.stem for path in self.root.glob("attention/**/*.h5")}
         self.remove([path for path in self.heatmaps.glob("**/*.png") if path.stem in drawn])
         self.remove([path for pattern in _OF_MODELS for path in self.root.glob(pattern) if path not in spared])

@@ -14,7 +14,7 @@ from wsi_features.options.learning import Question
 from wsi_features.store import older_folders
 from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
 from wsi_features.training.folds import is_fitted_to
-from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
+from wsi_features.training.model_folder import MODEL_FILE, WITHDRAWN, ModelFolder
 from wsi_features.training.models.calibration import priors_of, threshold_of
 from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
@@ -156,7 +156,9 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
             arms.append(TrainedArm(record, [folder.load_fold(path, record["stamp"]) for path in paths], training_set))
         study = training["study"]
         about = {name: training[name] for name in _ABOUT}
-        about |= {name: training[name] for name in ("patient_pattern", "pooled", "kinds") if name in training}
+        about |= {
+            name: training[name] for name in ("patient_pattern", "pooled", "kinds", WITHDRAWN) if name in training
+        }
         about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
         about["fingerprints"] = training.get("fitted_fingerprints", training["fingerprints"])
         return Trained(about=about, arms=arms, patients=_fitted_patients(training, folder))

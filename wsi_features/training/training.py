@@ -110,6 +110,8 @@ class Training:
         return Plan(resolved, study, every_bags, models, training, self._replaces(study.folder, training))
 
     def _replaces(self, folder: ModelFolder, training: Record) -> bool:
+        if folder.holds_models and folder.is_withdrawn:
+            return True
         if self._design.overwrite or self._renews:
             with suppress(RunError):
                 return bool(why_another_study(folder, training))

@@ -14,7 +14,9 @@ from wsi_features.store.files import publish
 from wsi_features.store.vector_files import AGGREGATE_AGAIN, write_table
 
 
-def export_vectors(cohort: Cohort, features: FeatureSet, names: Mapping[str, str], to: Path) -> Iterator[str]:
+def export_vectors(
+    cohort: Cohort, features: FeatureSet, names: Mapping[str, str], withheld: list[str], to: Path
+) -> Iterator[str]:
     """Write the vectors of the exported slides, under the slides' new `names`, and yield warnings."""
     for vectors in features.folder.all_vectors():
         path = to / "vectors" / vectors.table.name
@@ -23,6 +25,10 @@ def export_vectors(cohort: Cohort, features: FeatureSet, names: Mapping[str, str
         except UnitError as error:
             path.unlink(missing_ok=True)
             yield f"{error.cause} It is not exported. {error.remedy}"
+            continue
+        if "by" in table.recipe and (title := cohort.table.find_title(table.recipe["by"])) in withheld:
+            path.unlink(missing_ok=True)
+            yield f"{path.name} is not exported, since its ids are the column {title}. --column puts that in."
             continue
         table = table.only([not names.keys().isdisjoint(stamp) for stamp in table.sources])
         for name, stamp in zip(table.ids, table.sources, strict=True):

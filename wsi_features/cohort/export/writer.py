@@ -34,6 +34,7 @@ from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
 from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import folded, is_blank
+from wsi_features.tables.disclosure import Disclosure, disclosure
 from wsi_features.tables.patients import patient_warnings, titles_of
 
 _GRID_SAMPLE = 200
@@ -56,8 +57,9 @@ def export(cohort: Cohort, options: Exporting, showing: Showing, lease_seconds: 
     sets = (
         cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
     )
+    columns = disclosure(cohort.table, showing.column)
     for patch_set in cohort.one_for_each_grid(sets):
-        yield _export(cohort, patch_set, options, models, lease_seconds, emit)
+        yield _export(cohort, patch_set, options, models, columns, lease_seconds, emit)
 
 
 def _export(
@@ -65,6 +67,7 @@ def _export(
     patch_set: PatchSet,
     options: Exporting,
     models: Mapping[str, Path],
+    columns: Disclosure,
     lease_seconds: float,
     emit: Emit,
 ) -> Export:
@@ -105,7 +108,8 @@ def _export(
             (root / f"features_{features.name}").symlink_to(f"features_{layout.encoder}")
     unplaced = _without_patient(cohort, exported) if options.format in FORMATS else {}
     in_table = {slide_id: name for slide_id, name in exported.items() if slide_id not in unplaced}
-    _write_dataset(cohort, style, in_table, to / "dataset.csv", emit)
+    _write_dataset(cohort, style, in_table, columns.shown, to / "dataset.csv", emit)
+    emit(Note(f"Wrote {to / 'dataset.csv'}. {columns}"))
     if unplaced:
         warn(describe_left_out(unplaced.values(), listed_in=str(to / "left_out.csv")))
     left_out = [
@@ -116,7 +120,7 @@ def _export(
     listed = [*left_out, *unplaced.values(), *(item for step in cohort.left_out.values() for item in step)]
     write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], (item[:3] for item in listed))
     if features and options.format not in ("patches", "qupath"):
-        for text in export_vectors(cohort, features, exported, to):
+        for text in export_vectors(cohort, features, exported, columns.withheld, to):
             warn(text)
     return Export(to, root, len(exported), left_out)
 
@@ -138,14 +142,16 @@ def _without_patient(cohort: Cohort, slides: Collection[str]) -> dict[str, LeftO
     return {slide_id: LeftOut(slide_id, reason, "Fill in its patient, and export again.") for slide_id in blank}
 
 
-def _write_dataset(cohort: Cohort, style: Format, names: Mapping[str, str], path: Path, emit: Emit) -> None:
+def _write_dataset(
+    cohort: Cohort, style: Format, names: Mapping[str, str], shown: list[str], path: Path, emit: Emit
+) -> None:
     """Write the table of slides. A user's column whose title the format needs is kept under another."""
     table, keys = {slide_id: cohort.table.columns[slide_id] for slide_id in names}, {}
     for slide_id, name in names.items():
         patient = cohort.table.patient_of[slide_id]
         keys[slide_id] = style.key_columns(name, name if patient == slide_id else patient)
     key_titles, own_titles, renamed = list(style.key_columns("", "")), titles_of(table), {}
-    for title in own_titles:
+    for title in filter(shown.__contains__, own_titles):
         if title not in key_titles:
             renamed[title] = title
         elif any(own.get(title, "") not in ("", keys[slide_id][title]) for slide_id, own in table.items()):

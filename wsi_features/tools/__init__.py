@@ -1,0 +1,1 @@
+"""Commands that look after a whole folder, with all that has been made in it."""

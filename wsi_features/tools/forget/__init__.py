@@ -1,0 +1,1 @@
+"""Removing all that a folder holds of some patients."""

@@ -1,0 +1,160 @@
+"""A withdrawal from start to finish: finding the patients, removing what is ours, and searching for the rest."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from wsi_features.cohort.derived import recorded_uses
+from wsi_features.cohort.feature_sets import PatchSet
+from wsi_features.cohort.reader import Cohort
+from wsi_features.engine.events import Emit
+from wsi_features.errors import RunError
+from wsi_features.options.reading import Reading
+from wsi_features.store.claims import possible_holder
+from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.exclusions import home_of, remove_exclusions
+from wsi_features.store.files import storing
+from wsi_features.store.folder import OutputFolder
+from wsi_features.tables.cells import folded
+from wsi_features.tools.forget import results, traces
+from wsi_features.tools.forget.features import forget_features
+from wsi_features.tools.forget.withdrawal import Names, Withdrawal
+
+_ELSEWHERE = "It was made from this folder, and has them. Run forget on it too, or remove it."
+
+
+def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -> Withdrawal:
+    """Remove the patients' files and then their rows, so that a run which is cut short can be repeated.
+
+    An encoder's or a grid's folder stands for the whole output folder, whose bags and table it shares.
+    """
+    if options.inside or options.outside or options.where:
+        raise RunError("forget removes whole patients, with all their slides.", "Leave out the classes and --where.")
+    if not given.is_dir():
+        raise RunError(f"{given} is not a folder.", "Give the folder that was extract's --out, or another tool's.")
+    root = home_of(given)
+    files = list(_files_under(root))
+    _require_no_run(root, files)
+    folders = sorted({path.parent for path in files if path.name in results.MARKS and results.mark_of(path.parent)})
+    cohorts = _cohorts(root, files, options, emit)
+    withdrawal = Withdrawal(_patients_called(patients, cohorts, folders, root), root)
+    names = _names(withdrawal.patients, cohorts, folders)
+    uses = {place for cohort in cohorts[:1] for place in recorded_uses(cohort.patch_sets())}
+    slides = {cohort: _slides_in(cohort, names) for cohort in cohorts}
+    with storing(root):
+        traces.forget_in_notes(files, names, withdrawal)
+        for cohort in cohorts:
+            forget_features(cohort, slides[cohort], names, withdrawal)
+            for out in {OutputFolder(cohort.root), *cohort.outs.values()}:
+                traces.forget_in_reports(out, names, slides[cohort], withdrawal)
+                traces.forget_in_logs(out, names, withdrawal)
+            withdrawal.edited.extend(remove_exclusions(cohort.root, slides[cohort]))
+        traces.forget_in_cache(names.slides, withdrawal)
+        for folder in folders:
+            theirs = results.slides_in(folder, names, is_of_this_cohort=folder in uses)
+            is_export = results.mark_of(folder) == "export.json"
+            (results.forget_in_export if is_export else results.forget_in_results)(folder, names, theirs, withdrawal)
+        for cohort in reversed(cohorts):
+            for table in map(CohortTable, cohort.outs.values()):
+                if not table.rows.keys().isdisjoint(slides[cohort]):
+                    table.forget(slides[cohort])
+    for place in sorted(uses):
+        if not place.is_relative_to(root) and results.holds(place, names, names.slides):
+            withdrawal.elsewhere[place] = _ELSEWHERE
+    _search(root, names, withdrawal)
+    return withdrawal
+
+
+def _files_under(root: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise RunError(f"Cannot look into {error.filename}: {error.strerror}.", "Make it readable.") from error
+
+    for place, _, names in os.walk(root, onerror=refuse):
+        yield from (Path(place, name) for name in names)
+
+
+def _require_no_run(root: Path, files: Sequence[Path]) -> None:
+    """No clock decides: a run that is paused, or whose host keeps another time, would write the patients again."""
+    for path in files:
+        if path.suffix == ".lease" and (holder := possible_holder(path)):
+            raise RunError(
+                f"A run is at work in {root}, or is paused ({holder}), and could write them again.",
+                f"Stop it, or let it end. If you are sure that it has ended, delete the folder {path.parent}.",
+            )
+
+
+def _cohorts(root: Path, files: Sequence[Path], options: Reading, emit: Emit) -> list[Cohort]:
+    """Open the folder's features, and then each output folder inside it, such as that of a prediction on slides."""
+    ours = {home_of(path.parents[1]) for path in files if path.parts[-2:] == ("lists", "cohort.json")}
+    cohorts = []
+    if not results.mark_of(root):
+        cohorts.append(Cohort(root, options, emit, keep_excluded=True))
+        cohorts[0].patch_sets()  # it refuses other inputs than slides
+    inner = Reading()
+    cohorts += [Cohort(place, inner, keep_excluded=True) for place in sorted(ours - {root})]
+    return [cohort for cohort in cohorts if any(isinstance(found, PatchSet) for found in cohort.results)]
+
+
+def _members(cohorts: Sequence[Cohort], folders: Sequence[Path]) -> Iterator[tuple[str, str, list[str]]]:
+    """Yield each slide's patient, its id, and what else the patient is called. The first cohort comes first."""
+    for cohort in cohorts:
+        for slide_id, called in cohort.table.identifiers().items():
+            yield cohort.table.patient_of[slide_id], slide_id, list(called.values())
+    for folder in folders:
+        yield from ((patient, slide_id, []) for patient, slide_id in results.members_of(folder) if patient)
+
+
+def _patients_called(
+    names: Sequence[str], cohorts: Sequence[Cohort], folders: Sequence[Path], root: Path
+) -> dict[str, list[str]]:
+    members = list(_members(cohorts, folders))
+    owners = {slide_id: patient for patient, slide_id, _ in members if patient != slide_id}
+    everyone: dict[str, dict[str, None]] = {}
+    called: dict[str, set[str]] = {}
+    for patient, slide_id, aliases in members:
+        if patient == slide_id and slide_id in owners and not aliases:  # this folder only did not know whose it is
+            continue
+        everyone.setdefault(patient, {})[slide_id] = None
+        for alias in (patient, *aliases):
+            called.setdefault(folded(alias), set()).add(patient)
+    found = {}
+    for name in names:
+        patients = {name} if name in everyone else called.get(folded(name), set())
+        if len(patients) > 1:
+            choices = " or ".join(sorted(patients))
+            raise RunError(f"{name} could be {choices}. Nothing was removed.", "Give one of those.")
+        if not patients:
+            owner = owners.get(name)
+            remedy = f"That is a slide of {owner}; give the patient." if owner else "Check it against the list."
+            raise RunError(f"{root} has no patient {name!r}. Nothing was removed.", remedy)
+        found |= {patient: list(filter(None, everyone[patient])) for patient in patients}
+    return found
+
+
+def _names(patients: Mapping[str, list[str]], cohorts: Sequence[Cohort], folders: Sequence[Path]) -> Names:
+    slides = {slide_id for slide_ids in patients.values() for slide_id in slide_ids}
+    theirs = set(patients)
+    other_patients = set()
+    other_slides = set()
+    for patient, slide_id, aliases in _members(cohorts, folders):
+        if patient in patients:
+            theirs.update(aliases)
+        elif patient not in slides or aliases or slide_id not in ("", patient):
+            other_patients.update([patient, *aliases])
+            other_slides.add(slide_id)
+    entries = [cohort.entry(slide_id) for cohort in cohorts for slide_id in slides]
+    files = [entry.slide.name for entry in entries if entry.slide]
+    return Names(theirs, slides, files, other_patients - theirs, other_slides)
+
+
+def _slides_in(cohort: Cohort, names: Names) -> list[str]:
+    return [slide_id for slide_id, patient in cohort.table.patient_of.items() if names.is_theirs(patient, slide_id)]
+
+
+def _search(root: Path, names: Names, withdrawal: Withdrawal) -> None:
+    """List all that is still theirs, whoever wrote it."""
+    withdrawal.left = {path: reason for path, reason in withdrawal.left.items() if path.exists()}
+    for path in _files_under(root):
+        if path not in withdrawal.left and (reason := traces.why_still_theirs(path, root, names)):
+            withdrawal.left[path] = reason
