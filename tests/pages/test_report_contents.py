@@ -38,7 +38,13 @@ def test_nothing_private_is_in_the_page_unless_it_is_named(tmp_path, capsys):
     table = CohortTable(OutputFolder(out))
     table.update(out / "more", [Row("lost", str(slide))])
     table.save()
-    failure = Outcome("lost", "", "failed", reason=f"Cannot open {slide}: it is cut.", remedy="See /home/Dr Who/x.log.")
+    failure = Outcome(
+        "lost",
+        "",
+        "failed",
+        reason=f"Cannot open {slide}: it is cut.",
+        remedy="See scans/Dr Who/x.log, or /home/Dr Who.",
+    )
     write_note(OutputFolder(out).encoder("resnet18"), failure)
     assert main(["exclude", str(out), "s1", "--reason", "Mrs Brown withdrew"]) == 0
     text, data = reported(out)

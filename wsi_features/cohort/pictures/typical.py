@@ -29,7 +29,7 @@ def typical_patches(features: FeatureSet, patch_map: PatchMap) -> Image.Image | 
     places: dict[CohortSlide, list[tuple[int, tuple[int, int]]]] = {}
     for number, name in enumerate(patch_map.classes):
         top, own = number * (_SIDE + _TITLE), np.flatnonzero(labels == name)
-        drawing.write(sheet, (_GAP, top + _GAP), f"{name} ({len(own) / len(labels):.0%} of the patches)")
+        drawing.write(sheet, (_GAP, top + _GAP), name)
         distances = np.square(values[own] - values[own].sum(axis=0) / max(len(own), 1)).sum(axis=1)
         for column, (slide, row) in enumerate(_from_each_slide([patches[index] for index in own[distances.argsort()]])):
             places.setdefault(slide, []).append((row, (column * (_SIDE + _GAP), top + _TITLE)))

@@ -39,7 +39,7 @@ class Recognition(NamedTuple):
         elif self.is_flagged:
             found = f"The features predict {title}, with {scale}."
         elif self.score >= _WELL:
-            found = f"It is open whether the features give {title} away: it has {scale}, but so few slides may by luck."
+            found = f"It is open whether the features give {title} away: it has {scale}, but that could be luck."
         elif self.untested:
             found = f"It is open whether the features give {title} away. The values that were tested reach {scale}."
         else:

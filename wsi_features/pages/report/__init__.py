@@ -1,14 +1,12 @@
 """OUT/report.html: one page, with its data inside, that opens offline."""
 
-import base64
 import re
 import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,23 +14,20 @@ from wsi_features.cohort.checks.status import status
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures.feature_space import Components, FeatureSpace
 from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.slide import CohortSlide
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
-from wsi_features.engine.events import Emit, Note, Outcome, stepping
-from wsi_features.errors import RunError, UnitError
+from wsi_features.engine.events import Emit, Note, stepping
+from wsi_features.errors import RunError
 from wsi_features.evaluation.statistics.recognition import Neighbourhood
 from wsi_features.pages.methods import facts_of, features_paragraph
-from wsi_features.pages.rendering import COLOURS, data_address, map_layer, render
+from wsi_features.pages.rendering import COLOURS, render
 from wsi_features.pages.report.columns import describe_columns
 from wsi_features.pages.report.flags import find_flags
 from wsi_features.pages.report.rows import describe
 from wsi_features.pages.report.scope import choice_of, scope_of
-from wsi_features.remote.address import Address
-from wsi_features.store.files import publish, write_text
+from wsi_features.store.files import write_text
 from wsi_features.store.flags import write_flags
 from wsi_features.store.folder import OutputFolder
-from wsi_features.store.identity import digest
 from wsi_features.tables.disclosure import Disclosure, disclosure
 
 _TITLE = b"<title>wsi-features report</title>"

@@ -46,7 +46,7 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: 
 
 
 def _outliers(points: np.ndarray) -> dict[int, float]:
-    """Find the slides that lie far from their neighbours, both as a multiple of the median and by Tukey's outer fence."""
+    """Find the slides far from their neighbours, both as a multiple of the median and by Tukey's outer fence."""
     if len(points) < _FEWEST_FOR_OUTLIERS:
         return {}
     from sklearn.neighbors import NearestNeighbors

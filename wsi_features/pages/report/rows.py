@@ -25,8 +25,13 @@ _SIDE = 1400
 _RED = np.array([255, 0, 0], np.uint8)
 _GREY = np.array([70, 80, 110], np.uint8)
 _GREENS = np.array([[0, 220, 90], [0, 175, 60]], np.uint8)  # two, so that single patches show
-# From a word with a slash in it to the last such word of the clause, since a folder's name may have spaces.
-_PATH = re.compile(r"""(?<![^\s'"(=])(?:[~.]*|[A-Za-z]:|\w+:/)[/\\](?:[^,;:'"]*[/\\])?[^\s'"]*[^\s.,:;)'"]""")
+# A name may have spaces and commas, so a path runs to a file's extension, or else to the end of the clause.
+_PATH = re.compile(
+    r"""(?<!\S)(?!\(?[µu]m/p)[^\s/\\]*[/\\]
+    .*?
+    (?: (?:…|\.[A-Za-z]\w{0,11})['"]? (?=[.,:;)]*(?:\s|$)) | (?=[.:;](?:\s|$)) | $ )""",
+    re.VERBOSE | re.MULTILINE,
+)
 
 
 class Described(NamedTuple):
@@ -124,7 +129,7 @@ def _without_paths(text: str, entry: Entry, patch_set: PatchSet) -> str:
     names |= {file.name for file in files} - {entry.id, ""}
     for name in sorted(names, key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "/…", text)
-    return _PATH.sub("…", text).replace("/…", "…")
+    return _PATH.sub("…", text)
 
 
 def _cause(reason: str, slide_id: str) -> str:
