@@ -12,7 +12,7 @@ import pytest
 from tests.browser import browser_page
 from tests.support import extract, tissue, write_slide
 from wsi_features import evaluate, predict, train
-from wsi_features.pages.results.paths import way_to_features, without_folders
+from wsi_features.pages.results.paths import way_to_features, without_paths
 
 pytestmark = pytest.mark.xdist_group("misses")
 CLASSES = [
@@ -95,14 +95,15 @@ def test_pages_and_pictures_hold_no_private_cell_and_no_path(folder):
 @pytest.mark.parametrize(
     ("message", "shown"),
     [
-        ("/home/jo/My Study/t.csv has 0.5 µm/px.", "t.csv has 0.5 µm/px."),
-        ("Give '../jo/out', or s3://jo/a/b.svs", "Give '…', or b.svs"),
+        ("/home/jo/My Study/t.csv has 0.5 µm/px.", "… has 0.5 µm/px."),
+        ("Give '../jo/out', or s3://jo/a/b.svs", "Give '…', or …"),
+        ("Cannot read /scans/Ann Smith.svs: it is cut.", "Cannot read …: it is cut."),
         ("It is not under /home/jo. Look.", "It is not under …. Look."),
-        ("jo/tables/t.xlsx lacks 3/4 of 256px_0.5mpp/uni.", "t.xlsx lacks 3/4 of 256px_0.5mpp/uni."),
+        ("jo/tables/t.xlsx lacks 3/4 of 256px_0.5mpp/uni.", "… lacks 3/4 of 256px_0.5mpp/uni."),
     ],
 )
-def test_a_message_loses_its_folders(message, shown):
-    assert without_folders(message) == shown
+def test_a_message_loses_its_paths(message, shown):
+    assert without_paths(message) == shown
 
 
 def test_the_way_to_the_features_names_no_other_folder(tmp_path):

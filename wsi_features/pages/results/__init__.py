@@ -17,7 +17,7 @@ from wsi_features.pages.results.cases import misses_of
 from wsi_features.pages.results.figure_files import remove_other_figures
 from wsi_features.pages.results.heatmaps import heatmap_path
 from wsi_features.pages.results.methods import method_paragraphs
-from wsi_features.pages.results.paths import without_folders
+from wsi_features.pages.results.paths import without_paths
 from wsi_features.store.files import write_text
 
 _LISTED = 200
@@ -32,7 +32,7 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
         "results.html",
         result=result,
         is_prediction=answers.is_prediction(result),
-        warnings=[without_folders(text) for text in warnings],
+        warnings=[without_paths(text) for text in warnings],
         titles=TITLES,
         chance=CHANCE[result.main],
         figures=figures,
@@ -54,7 +54,7 @@ def write_summary(root: Path, results: Mapping[str, Evaluation], failures: Mappi
     text = render(
         "summary.html",
         results=results,
-        failures={label: without_folders(reason) for label, reason in failures.items()},
+        failures={label: without_paths(reason) for label, reason in failures.items()},
         titles=TITLES,
         has_new_sites=any(result.new_site_metrics for result in results.values()),
         expectations={label: verdicts.expectation(result, result.arms[0]) for label, result in results.items()},

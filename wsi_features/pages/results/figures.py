@@ -43,6 +43,7 @@ _BELOW = 0.45
 _LEFT = 0.6
 _TITLE_LETTERS = 46
 _NAME_LETTERS = 30
+_LEGEND_LETTERS = 40
 
 
 class Drawn(NamedTuple):
@@ -113,7 +114,8 @@ def _square(title: str, x_title: str, y_title: str, left: float = _LEFT) -> tupl
 
 
 def _legend(axes: Any, lines: dict[str, Any], place: str, **style: Any) -> None:
-    axes.legend(lines.values(), lines.keys(), loc=place, **style)  # by name, or one that begins with _ would be hidden
+    names = [textwrap.fill(name, _LEGEND_LETTERS) for name in lines]
+    axes.legend(lines.values(), names, loc=place, **style)  # by name, or one that begins with _ would be hidden
 
 
 def _colour(number: int) -> str:

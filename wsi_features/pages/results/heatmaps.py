@@ -1,5 +1,6 @@
 """A picture for each predicted slide: where the model looked, what spoke for its answer, and the top patches."""
 
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.study import Study
 
 _GAP, _LINE, _BAR = 12, 26, 12
+_LINE_LETTERS = 125
+_TITLE_LETTERS = 72
 _MOST_THREADS = 4
 _FITTED = "The model was fitted to this patient, so this answer is no test of it."
 
@@ -70,7 +73,7 @@ def caption_of(study: Study, arm: Arm, bag: int, slide_id: str) -> list[str]:
 def _write(study: Study, arm: Arm, bag: int, slide_id: str, path: Path) -> Path | None:
     if not (found := _explain(study, arm, bag, slide_id)):
         return None
-    lines = caption_of(study, arm, bag, slide_id)
+    lines = [line for text in caption_of(study, arm, bag, slide_id) for line in textwrap.wrap(text, _LINE_LETTERS)]
     sheet = _sheet(found, lines, f"{arm.name}. {FOR_RESEARCH}")
     publish(path, lambda file: sheet.save(file, "PNG", compress_level=1))
     return path
@@ -92,7 +95,7 @@ def _sheet(found: Explanation, lines: list[str], footer: str) -> Image.Image:
         left = _GAP + number * (width // 2)
         sheet.paste(picture, (left, top + _LINE))
         if scale:
-            drawing.write(sheet, (left, top + 4), scale.title)
+            drawing.write(sheet, (left, top + 4), textwrap.shorten(scale.title, _TITLE_LETTERS))
             _draw_bar(sheet, scale, left, top + _LINE + tallest + 4)
     top += 3 * _LINE + tallest
     for number, (_, caption, picture) in enumerate(patches):

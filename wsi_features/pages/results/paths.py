@@ -1,4 +1,4 @@
-"""Keeping paths out of a page that may be sent on, since a folder's name can be a user's or a patient's."""
+"""Keeping paths out of a page that may be sent on, since a name in one can be a user's or a patient's."""
 
 import os
 import re
@@ -7,14 +7,13 @@ from pathlib import Path
 _WORD = r"[^/\s'\"`]+"
 _FOLDER = rf"(?:{_WORD}(?<![.,;:]) ){{0,3}}{_WORD}/"  # its name may have a few spaces
 _FROM_A_ROOT = rf"(?<![\w/])(?:\w+:/|~|\.\.?)?/(?:(?![^/\s]*\.\w+ ){_FOLDER})+"
-_BEFORE_A_FILE = r"(?:[\w.-]+/)+(?=[\w.-]+\.[a-z]\w+)"
-_FOLDERS = re.compile(f"{_FROM_A_ROOT}|{_BEFORE_A_FILE}")
-_PATH_OF_A_FOLDER = re.compile(rf"(?>{_FROM_A_ROOT})(?!{_WORD}\.\w)(?:{_WORD}(?<![.,;:)]))?")
+_FILE = rf"(?:{_WORD}(?<![.,;:]) ){{0,3}}?{_WORD}\.[a-z]\w+"
+_RELATIVE = r"(?:[\w.-]+/)+[\w.-]+\.[a-z]\w+"  # without an ending, it could be a grid and its encoder
+_PATH = re.compile(rf"{_FROM_A_ROOT}(?:{_FILE}|{_WORD}(?<![.,;:)]))?|{_RELATIVE}")
 
 
-def without_folders(message: str) -> str:
-    """Shorten each path in a message to its file's name. A folder's name goes too, since it may be a home."""
-    return _FOLDERS.sub("", _PATH_OF_A_FOLDER.sub("…", message))
+def without_paths(message: str) -> str:
+    return _PATH.sub("…", message)
 
 
 def way_to_features(page_folder: Path, features: Path, *, is_grid: bool) -> str:
