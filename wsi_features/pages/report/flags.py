@@ -27,8 +27,9 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: 
     """
     usual_count = np.median([slide["stored"] for slide in slides])
     usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
+    fewest = max(_FEW_PATCHES, _LITTLE_TISSUE * usual_count)
     for index, slide in enumerate(slides):
-        if slide["stored"] < max(_FEW_PATCHES, _LITTLE_TISSUE * usual_count):
+        if slide["stored"] < fewest:
             yield index, "little tissue", f"It has {slide['stored']:,} patches; the median is {usual_count:,.0f}."
         if not slide["field"]:
             if usual_field:
@@ -42,7 +43,8 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: 
     for index, (other, how) in _twins(slides, sources, points).items():
         yield index, "likely duplicate", f"It {how} {slides[other]['id']}."
     for index, times in _outliers(points).items():
-        yield index, "outlier", f"Its mean feature is {times:.1f} times as far from other slides as is usual."
+        if slides[index]["patches"] >= fewest:  # the mean of a few patches strays by chance
+            yield index, "outlier", f"Its mean feature is {times:.1f} times as far from other slides as is usual."
 
 
 def _outliers(points: np.ndarray) -> dict[int, float]:
