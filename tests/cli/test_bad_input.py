@@ -182,7 +182,8 @@ def test_an_impossible_path_fails_only_its_row(cohort, cell):
 def test_control_characters_stay_text_in_tables_and_on_the_terminal(cohort, tmp_path, capsys):
     cohort["csv"].write_bytes(b'slide_id,path,note\ns0,,"a\r=1+1"\ns1,\x1b]0;x\x1b[2J\xc2\x9b.svs,\n')
     result = run("extract", *extract_arguments(cohort))
-    main(["export", str(cohort["out"]), "--format", "clam", "--to", str(tmp_path / "to"), "--patient-column=slide_id"])
+    options = ["--format=clam", "--patient-column=slide_id", "--column=note"]
+    main(["export", str(cohort["out"]), "--to", str(tmp_path / "to"), *options])
     main(["status", str(tmp_path / "\x1b[2J")])
     said = result.stdout + result.stderr + "".join(capsys.readouterr())
     assert "\\x1b[2J" in said and not {"\x1b", "\x9b"} & set(said)

@@ -70,6 +70,8 @@ def test_no_byte_is_left_and_the_model_is_out_of_date(out, capsys):
     assert all((out / name).exists() for name in others)
     model = out / "models/first"
     assert len(pd.read_csv(model / "predictions.csv")) == 5
+    cli("status", model / "study.toml")
+    assert "has been withdrawn" in capsys.readouterr().out
     assert cli("predict", model / "model.safetensors", out, "--to", out / "new") == 2
     assert "withdrawn" in capsys.readouterr().err
     assert cli("train", out, *LINEAR, "--to", model) == 0
@@ -161,6 +163,7 @@ def test_the_rule_for_columns():
         "seen": ["2020-01-02"] * 4,
         "hospital_ref": ["4471234", "4471235", "4471236", "4471237"],
         "MRN": ["11", "12", "13", "14"],
+        "diagnosis": ["adenocarcinoma, seen with her son Tom", "normal", "benign", "unclear"],
         "reach": ["+44 20 7946 0001"] * 4,
         "notes": ["none given", "none given", "ring son", "ring son"],
     }

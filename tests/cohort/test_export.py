@@ -26,14 +26,14 @@ def out(cohort, tmp_path):
     return cohort["out"]
 
 
-def export(out, name):
+def export(out, name, *options):
     to = out.with_name(name)
-    assert main(["export", str(out), "--format", name, "--to", str(to)]) == 0
+    assert main(["export", str(out), "--format", name, "--to", str(to), *options]) == 0
     return to, *(list(csv.reader((to / table).read_text().splitlines())) for table in ("dataset.csv", "left_out.csv"))
 
 
 def test_clam_gets_float32_and_tables_without_formulas(out):
-    to, dataset, left_out = export(out, "clam")
+    to, dataset, left_out = export(out, "clam", "--column", "=note")
     assert dataset == [
         ["case_id", "slide_id", "Patient", "y", "'=note"],
         ["p1", "s0", "p1", "1", "'=1+1"],
@@ -131,7 +131,7 @@ def test_stamps_titan_finds_each_patch_in_a_cell_of_its_own(tmp_path, scan_mpp):
     columns = {"case_id": ["p", "p", "q"], "label": ["x", "X", "y"], "stain": ["HE", "PAS", "HE"], "FILENAME": "def"}
     bags = {name: np.ones((900, 4)) for name in "abc"}
     forge_features(tmp_path / "out", "conch_v15", bags, columns, dict.fromkeys(bags, scan_mpp))
-    to, dataset, _ = export(tmp_path / "out", "stamp")
+    to, dataset, _ = export(tmp_path / "out", "stamp", "--column=FILENAME")
     with h5py.File(to / "conch1_5/a.h5") as h5:  # the arithmetic is STAMP's, and then TITAN's
         mpp = h5.attrs["tile_size_um"] / h5.attrs["tile_size_px"]
         cells = (h5["coords"][:] / np.float32(mpp)).astype(int) // int(256 / mpp)

@@ -21,9 +21,9 @@ _LISTED = 30
 _PERSONAL = re.compile(
     r"name|birth|geburt|naissance|nacimiento|geboorte|phone|telef|address|adres|mail|postc|postal|passport|insur"
     r"|comment|remark|bemerk|notiz|befund|accession|patholog(ist|e)\b|physician|surgeon|doctor|clinician|contact"
-    r"|\b(nom|prenom|nombre|apellidos?|nome|cognome|naam|initials?|first|last|given|family|dob|dod|born|bday|yob"
-    r"|date|datum|fecha|mrn|ssn|nhs|bsn|record|chart|account|number|nummer|no|nr|num|id|uid|uuid|identifier"
-    r"|tel|mobile|fax|zip|plz|street|city|town|notes?|memo|text|report|history|description|kin|path|file|url)\b"
+    r"|\b(nom|prenom|nombre|apellidos?|nome|cognome|naam|initials?|dob|dod|born|bday|yob"
+    r"|date|datum|fecha|mrn|ssn|nhs|bsn|record|chart|account|number|nummer|no|nr|num|id|pid|ref|reference|uid|uuid|identifier"
+    r"|tel|mobile|fax|zip|plz|street|city|town|notes?|memo|text|report|description|kin|path|file|url)\b"
 )
 _HARMLESS_PHRASES = re.compile(
     r"\b(batch|site|cent(er|re)|scanner|stain|class|label|fold|project|cohort|study) (name|id|number|no|nr)\b"
@@ -89,10 +89,10 @@ def _is_plain(title: str, cells: Mapping[str, str], patient_of: Mapping[str, str
         return _are_amounts(words, amounts, is_shared=is_shared)
     if len(values) > _MAX_CLASSES or any(map(_CODED.search, cells.values())):
         return False
-    if _USUAL.search(words):
-        return all(len(cell) <= 2 * _MAX_LETTERS for cell in cells.values())
     # A class is shared by several patients, and a name or a note is not. A letter or two cannot be either.
     is_short = all(len(cell) <= _MAX_LETTERS and len(cell.split()) <= _MAX_WORDS for cell in cells.values())
+    if _USUAL.search(words):
+        return is_short or (is_shared and all(len(cell) <= 2 * _MAX_LETTERS for cell in cells.values()))
     return (is_shared and is_short) or all(len(cell) <= 2 for cell in cells.values())
 
 

@@ -118,7 +118,7 @@ def _patients_called(
         everyone.setdefault(patient, {})[slide_id] = None
         for alias in (patient, *aliases):
             called.setdefault(folded(alias), set()).add(patient)
-    found = {}
+    found: dict[str, list[str]] = {}
     for name in names:
         patients = {name} if name in everyone else called.get(folded(name), set())
         if len(patients) > 1:
