@@ -124,7 +124,7 @@ def test_another_tools_features_and_their_model_are_named(tmp_path, monkeypatch,
     monkeypatch.setenv("WSI_FEATURES_CACHE", str(tmp_path / "cache"))
     earlier = tmp_path / "cache/indexes/earlier.json.gz"
     earlier.parent.mkdir(parents=True)
-    earlier.write_bytes(gzip.compress(b"{}"))
+    earlier.write_bytes(gzip.compress(b'{"another folder": "anna_1"}'))
     (tmp_path / "theirs").mkdir()
     for seed, name in enumerate(SLIDES):
         with h5py.File(tmp_path / f"theirs/{name}.h5", "w") as h5:
@@ -137,7 +137,7 @@ def test_another_tools_features_and_their_model_are_named(tmp_path, monkeypatch,
     assert cli("forget", tmp_path / "theirs", "P-anna", "--csv", table) == 1
     said = capsys.readouterr().out
     assert str(tmp_path / "fitted") in said and "anna_1.h5" in said
-    assert holding(tmp_path / "cache", "anna_") == []
+    assert holding(tmp_path / "cache", "anna_") == ["indexes/earlier.json.gz"]
     assert cli("forget", tmp_path / "fitted", "P-anna") == 0
     assert holding(tmp_path / "fitted", "anna_") == []
 

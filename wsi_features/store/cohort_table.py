@@ -76,7 +76,7 @@ class CohortTable:
         by_title = defaultdict(list)
         for row in map(self.rows.__getitem__, self.rows if slide_ids is None else slide_ids):
             for title in row.disputed:
-                by_title[title].append(f"{row.slide_id} is taken as {row.columns[title]!r}")
+                by_title[title].append(row.slide_id)  # not its cell, since warnings go into pages
         for title, cells in by_title.items():
             yield (
                 f"Lists that were run into {self._out.root} disagree on the {title} of {_slides(cells)}. Only their "

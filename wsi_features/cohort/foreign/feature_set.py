@@ -37,13 +37,13 @@ UNKNOWN = "unknown"
 _SAMPLED_FILES = 10
 
 
-def index_folder() -> Path:
-    return cache_folder() / "indexes"
+def index_path(root: Path) -> Path:
+    return cache_folder() / "indexes" / f"{digest(str(root.resolve()))}.json.gz"
 
 
 def foreign_sets(root: Path, warn: Callable[[str], None]) -> list["ForeignFeatures"]:
     """Find each set of features under `root`. Folders that hold other slides of one kind, as LUAD and LUSC, are one."""
-    index = Index(index_folder() / f"{digest(str(root.resolve()))}.json.gz", "1", private=True)
+    index = Index(index_path(root), "1", private=True)
     sets: list[ForeignFeatures] = []
     for parts, candidates in candidates_by_folder(root).items():
         found = ForeignFeatures(root, parts, candidates, index)

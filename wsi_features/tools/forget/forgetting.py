@@ -39,8 +39,8 @@ def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -
     cohorts = _cohorts(root, files, options, emit)
     withdrawal = Withdrawal(_patients_called(patients, cohorts, folders, root), root)
     names = _names(withdrawal.patients, cohorts, folders)
-    uses = {place for cohort in cohorts[:1] for place in recorded_uses(cohort.patch_sets())}
     slides = {cohort: _slides_in(cohort, names) for cohort in cohorts}
+    uses = {place for cohort in cohorts if slides[cohort] for place in recorded_uses(cohort.patch_sets())}
     with storing(root):
         traces.forget_in_notes(files, names, withdrawal)
         for cohort in cohorts:
@@ -49,7 +49,7 @@ def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -
                 traces.forget_in_reports(out, names, slides[cohort], withdrawal)
                 traces.forget_in_logs(out, names, withdrawal)
             withdrawal.edited.extend(remove_exclusions(cohort.root, slides[cohort]))
-        traces.forget_in_cache(names.slides, withdrawal)
+        traces.forget_in_cache(root, files, withdrawal)
         for folder in folders:
             theirs = results.slides_in(folder, names, is_of_this_cohort=folder in uses)
             is_export = results.mark_of(folder) == "export.json"

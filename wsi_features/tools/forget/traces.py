@@ -5,10 +5,9 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
-from wsi_features.cohort.foreign.feature_set import index_folder
+from wsi_features.cohort.foreign.feature_set import index_path
 from wsi_features.store import flags
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import OutputFolder
@@ -60,14 +59,12 @@ def forget_in_notes(files: Iterable[Path], names: Names, withdrawal: Withdrawal)
                 withdrawal.edited.append(path)
 
 
-def forget_in_cache(slides: Iterable[str], withdrawal: Withdrawal) -> None:
-    """Remove the indexes that list their files, under whichever of its levels another tool's folder was opened."""
-    wanted = [slide_id.encode(errors="surrogateescape") for slide_id in slides]
-    for path in index_folder().glob("*.json.gz"):
-        with suppress(OSError, EOFError, zlib.error):
-            content = gzip.decompress(path.read_bytes())
-            if any(slide_id in content or not slide_id.isascii() for slide_id in wanted):
-                withdrawal.remove([path])
+def forget_in_cache(root: Path, files: Iterable[Path], withdrawal: Withdrawal) -> None:
+    """Remove the indexes of the folder, at whichever of its levels it was opened as another tool's."""
+    folders = {root, *root.parents}
+    for place in {path.parent for path in files}:
+        folders.update([place, *place.parents])
+    withdrawal.remove(map(index_path, folders))
 
 
 def why_still_theirs(path: Path, root: Path, names: Names) -> str | None:
