@@ -55,6 +55,14 @@ class Choice:
         return [f"{flag(name)}={value}" for name, value in self.options.items() if name not in without]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def without_figures():
+    """They take most of a small training's time, and no reading option reaches them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("wsi_features.pages.results._figures", lambda _: [])
+        yield
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("options")
