@@ -29,7 +29,7 @@ lint: .venv/installed node_modules
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	npx prettier --check $(ASSETS)/*/*.js $(ASSETS)/common.js $(ASSETS)/results.js $(ASSETS)/style.css
+	npx prettier --check $(ASSETS)/*/*.js $(ASSETS)/common.js $(ASSETS)/results.js $(ASSETS)/*.css $(ASSETS)/*/*.css
 	@# A page's scripts share their names, so they are linted together.
 	cat $(ASSETS)/common.js $(ASSETS)/report/*.js | npx eslint --stdin
 	cat $(ASSETS)/common.js $(ASSETS)/viewer/*.js | npx eslint --stdin
