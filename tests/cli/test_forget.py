@@ -155,6 +155,16 @@ def test_a_patients_number_may_be_another_patients_slide():
     assert names.is_theirs("5", "12") and not names.is_theirs("12", "5") and not names.is_theirs("12", "")
 
 
+def test_the_vector_of_a_patient_with_their_slides_number_is_not_called_theirs(tmp_path):
+    for seed in (1, 2):
+        write_slide(tmp_path / f"{seed}.svs", tissue(512, 512, seed))
+    (tmp_path / "list.csv").write_text("slide_id,case_id\n1,2\n2,1\n")
+    extract(csv=tmp_path / "list.csv", out=tmp_path / "out")
+    aggregate(tmp_path / "out", by="case_id")
+    assert cli("forget", tmp_path / "out", "1") == 0
+    assert [path.name for path in tmp_path.glob("out/*/vectors/*/*.h5")] == ["2.h5"]
+
+
 def test_the_rule_for_columns():
     private = {
         "Nachname": ["Roth", "Roth", "Lang", "Lang"],
@@ -165,12 +175,21 @@ def test_the_rule_for_columns():
         "MRN": ["11", "12", "13", "14"],
         "diagnosis": ["adenocarcinoma, seen with her son Tom", "normal", "benign", "unclear"],
         "reach": ["+44 20 7946 0001"] * 4,
+        "Sukunimi": ["Virtanen", "Virtanen", "Korhonen", "Korhonen"],
+        "姓": ["田中", "田中", "佐藤", "佐藤"],
+        "kod": ["SW1A 1AA", "SW1A 1AA", "N1 9GU", "N1 9GU"],
+        "init": ["JK", "JK", "AN", "AN"],
+        "Aktenz.": ["31", "34", "37", "140"],
         "notes": ["none given", "none given", "ring son", "ring son"],
     }
     plain = {
         "case_id": list("abcd"),
         "age": ["61", "72.5", "", "48"],
         "msi": ["high", "high", "low", "low"],
+        "KRAS": ["wild-type", "mutated", "mutated", "wild-type"],
+        "TNM": ["pT1a", "pT2", "T3 N1", "Tis"],
+        "hospital": ["Leeds", "Leeds", "Oslo", "Oslo"],
+        "Alter": ["61", "72", "55", "48"],
         "batch_id": ["1", "2", "3", "3"],
         "os_days": ["1200", "35", "4100", "800"],
     }

@@ -161,7 +161,7 @@ def test_clinical_tables_work_as_they_are_published(tmp_path, caplog, write):
 def test_a_clinical_table_joins_by_its_own_kind_of_number_and_may_link_accessions(tmp_path):
     out = forged(tmp_path / "out", "abc", case_id=[1, 2, 3], patient_id=[3, 3, 1])
     (clinical := tmp_path / "clinical.csv").write_text("patient_id,y\n1,one\n2,two\n3,three\n")
-    assert exported(out, "--clinical", clinical).y.tolist() == ["three", "three", "one"]
+    assert exported(out, "--clinical", clinical, "--column=y").y.tolist() == ["three", "three", "one"]
     out = forged(tmp_path / "other", "abc", case_id=[1, 2, 3])
     clinical.write_text("case_id,patient_id,y\n1,P,x\n2,P,x\n3,Q,x\n3,Q,z\n")
     assert exported(out, "--clinical", clinical).case_id.tolist() == ["P", "P", "Q"]

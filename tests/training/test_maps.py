@@ -20,6 +20,7 @@ from tests.support import extract, forge_features, glass, hub_file, run, tissue,
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, predict, train
 from wsi_features.cli.main import main
 from wsi_features.cohort.maps.areas import own_shares
+from wsi_features.cohort.maps.patch_map import read_map
 
 DRAWN, COUNT = 6, 10  # the first slides are drawn
 
@@ -137,6 +138,20 @@ def test_outlines_can_be_learned_from_again(out, learned, tmp_path):
     assert "Undrawn tissue is not learned from" in make_map(out, "kind", "--learn")
     assert run("forget", out, "p8").returncode == 0
     assert not any("s8" in (out / "means/maps/kind" / name).read_text() for name in ("areas.csv", "held_out.json"))
+
+
+def test_a_map_that_was_learned_from_a_forgotten_patient_is_not_used(out):
+    path = out / "means/maps/kind/map.safetensors"
+    digests = read_map(path, "kind").about["drawn"]
+    assert main(["forget", str(out), "p0"]) == 0
+    assert digests and not any(digest.encode() in path.read_bytes() for digest in digests)
+    with pytest.raises(WsiFeaturesError, match="has been withdrawn"):
+        BagDataset(out, inside="kind:Tumor")
+    assert not load_features(out, "s1").maps
+    assert main(["map", str(out), "--name=kind"]) == 2
+    assert main(["map", str(out), "--name=copy", f"--from={path}"]) == 2
+    assert main(["map", str(out), "--name=kind", "--learn"]) == 0
+    assert "kind" in load_features(out, "s1").maps
 
 
 def test_a_map_keeps_its_protection_through_a_failed_overwrite_and_a_journey(out, tmp_path, monkeypatch):

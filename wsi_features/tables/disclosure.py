@@ -15,6 +15,7 @@ _MAX_WORDS = 4
 _MAX_AMOUNT = 1000  # years, serial dates, postcodes and record numbers are larger
 _MAX_DAYS = 20_000
 _MAX_SCORE = 150
+_NEARLY_ALL = 0.9
 _LISTED = 30
 
 # Titles are matched as lower-case words without accents. The longer stems also count inside a word.
@@ -32,6 +33,22 @@ _HARMLESS_PHRASES = re.compile(
 _USUAL = re.compile(
     r"\b(label|class|target|diagnosis|subtype|type|grade|stage|status|outcome|response|event|censor\w*|sex|gender|age"
     r"|site|cent(er|re)|batch|scanner|stain\w*|fold|split|cohort|project|group|arm|score)\b"
+)
+_GROUPING = re.compile(
+    r"histolog|diagnos|therap|treatment|mutation|smok|ethnic|laterality|preparation|hospital|institut|zentrum|klinik"
+    r"|\b(race|lab|laboratory|tissue|organ|specimen|cancer|tumou?r|disease|msi|centro|stadium|stade|geschlecht|sexe|sexo)\b"
+)
+_MEASURE = re.compile(
+    r"\b(alter|edad|eta|leeftijd|years?|weight|height|bmi|size|mm|cm|percent\w*|pct|purity|count|nodes|ki|psa|tils?)\b"
+)
+# Under a title that we do not know, only such words tell a class from a surname or a village that patients share.
+_CLASS_WORD = re.compile(
+    r"[a-z]\d?|\d{1,2}[a-d+]?|[ycp]{0,2}[tnmgr](\d[a-d]?|x|is)|(i{1,3}|iv)[abc]?"
+    r"|yes|no|not|non|none|true|false|ja|nein|oui|si|pos|neg|(posi|nega)tive?|equivocal|present|absent|other"
+    r"|high|low|intermediate|medium|mild|moderate|severe|good|poor|early|late|left|right|male|female|alive|dead|deceased"
+    r"|mut|mutant|mutated|wt|wild|type|wildtype|amplified|(un)?methylated|msi|mss|[dp]mmr|stage|grade|ffpe|frozen"
+    r"|normal|benign|malignant|tumou?r|primary|metasta\w+|invasive|ductal|lobular|squamous|cell|\w*(carcin|sarc)oma"
+    r"|train|test|val|validation|control|case|never|former|current"
 )
 _DURATION = re.compile(r"\b(days?|time|months?|survival|os|pfs|dfs|dss|rfs|pfi)\b")
 _NUMBER = re.compile(r"[<>≤≥]?=? ?([-+]?(?:0|[1-9]\d*)(?:[.,]\d+)?(?:e[-+]?\d+)?) ?%?", re.IGNORECASE)
@@ -82,25 +99,37 @@ def _is_plain(title: str, cells: Mapping[str, str], patient_of: Mapping[str, str
     if _PERSONAL.search(_HARMLESS_PHRASES.sub("", words)):
         return False
     values = set(map(value_key, cells.values()))
-    is_shared = 2 * len(values) <= len({patient_of[slide_id] for slide_id in cells})
+    patients = len({patient_of[slide_id] for slide_id in cells})
+    is_shared = 2 * len(values) <= patients
     numbers = [_NUMBER.fullmatch(cell) for cell in set(cells.values())]
     if all(numbers):
         amounts = [abs(float(match[1].replace(",", "."))) for match in numbers if match]
-        return _are_amounts(words, amounts, is_shared=is_shared)
+        return _are_amounts(words, amounts, is_shared=is_shared, is_unique=len(values) >= _NEARLY_ALL * patients)
     if len(values) > _MAX_CLASSES or any(map(_CODED.search, cells.values())):
         return False
-    # A class is shared by several patients, and a name or a note is not. A letter or two cannot be either.
     is_short = all(len(cell) <= _MAX_LETTERS and len(cell.split()) <= _MAX_WORDS for cell in cells.values())
     if _USUAL.search(words):
         return is_short or (is_shared and all(len(cell) <= 2 * _MAX_LETTERS for cell in cells.values()))
-    return (is_shared and is_short) or all(len(cell) <= 2 for cell in cells.values())
+    if is_shared and is_short and _GROUPING.search(words):
+        return True
+    return is_short and all(map(_is_class, set(cells.values())))
 
 
-def _are_amounts(words: str, amounts: Collection[float], *, is_shared: bool) -> bool:
+def _is_class(cell: str) -> bool:
+    parts = re.split(r"[\s_/-]+", cell.lower())
+    is_initials = sum(len(part) == 1 and part.isalpha() for part in parts) > 1
+    return not is_initials and all(_CLASS_WORD.fullmatch(part) for part in parts if part.strip("+"))
+
+
+def _are_amounts(words: str, amounts: Collection[float], *, is_shared: bool, is_unique: bool) -> bool:
     if _DURATION.search(words):
         return max(amounts) < _MAX_DAYS
     if is_shared or not all(amount.is_integer() for amount in amounts):
         return max(amounts) < _MAX_AMOUNT
+    if is_unique and not (
+        _USUAL.search(words) or _MEASURE.search(words)
+    ):  # one for each patient, as a record number is
+        return False
     return max(amounts) <= _MAX_SCORE
 
 

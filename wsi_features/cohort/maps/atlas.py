@@ -46,7 +46,11 @@ class Atlas:
         return found
 
     def of(self, features: FeatureSet) -> dict[str, BoundMap]:
-        """Gather the maps that serve these features, by name. Their own go first."""
+        """Gather the maps that serve these features, by name. One that is out of date serves none."""
+        return {name: bound for name, bound in self._by_name(features).items() if not bound.map.is_withdrawn}
+
+    def _by_name(self, features: FeatureSet) -> dict[str, BoundMap]:
+        """Let the features' own maps go before those of other encoders."""
         own = [item for item in self.maps if item.features.label == features.label]
         beside = [item for item in self.maps if item.features.grid == features.grid and item.features.is_ours]
         return {item.map.name: item for item in [*beside, *own]}
@@ -54,9 +58,10 @@ class Atlas:
     def find(self, features: FeatureSet, text: str) -> tuple[BoundMap, int] | None:
         """Look up MAP:CLASS. Return None if no map has that name."""
         name, colon, wanted = text.partition(":")
-        maps = self.of(features)
+        maps = self._by_name(features)
         if not colon or (found := one_called(name, maps)) is None:
             return None
+        maps[found].map.require_current()
         return maps[found], maps[found].map.class_called(wanted)
 
     def scores(self, bound: BoundMap, slide_id: str, file: FeatureFile) -> Scores:

@@ -20,6 +20,7 @@ from wsi_features.tables.cells import folded
 MAP_FILE, HELD_OUT_FILE, AREAS_FILE = "map.safetensors", "held_out.json", "areas.csv"
 LEFT_OUT_FILE = "left_out.csv"
 _STACK = 32
+_WITHDRAWN = "withdrawn"
 
 
 class Scores(NamedTuple):
@@ -46,6 +47,18 @@ class PatchMap:
     @property
     def is_learned(self) -> bool:
         return self.about["method"] not in ("clusters", "text")
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """Whether `forget` has taken out a patient from whom it was learned."""
+        return bool(self.about.get(_WITHDRAWN))
+
+    def require_current(self) -> None:
+        if self.is_withdrawn:
+            raise RunError(
+                f"The map {self.name} is out of date: it was learned from a patient who has been withdrawn.",
+                "Make it again, with `wsi-features map --learn --overwrite` and its --name.",
+            )
 
     @property
     def first_names(self) -> list[str]:
@@ -106,6 +119,13 @@ def read_map(path: Path, name: str) -> PatchMap:
     about, arrays = read_sealed(path, "map")
     about = {key: value for key, value in about.items() if key not in ("kind", "format_version", "sha256")}
     return PatchMap(name=name, about=about, weights=arrays["weights"], biases=arrays["biases"])
+
+
+def withdraw_map(path: Path) -> None:
+    """Mark the file itself, so that a copy is refused too, and drop the digests of the slides that it learned from."""
+    found = read_map(path, "")
+    about = {**found.about, _WITHDRAWN: True, "drawn": {}}
+    write_sealed(path, "map", about, {"weights": found.weights, "biases": found.biases})
 
 
 def maps_folder(features: FeatureSet) -> Path:

@@ -1,15 +1,23 @@
 """Taking patients out of an output folder's features, bags, vectors and maps."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from wsi_features.cohort.feature_sets import PatchSet
 from wsi_features.cohort.foreign.feature_set import ForeignFeatures
-from wsi_features.cohort.maps.patch_map import AREAS_FILE, HELD_OUT_FILE, LEFT_OUT_FILE, maps_folder
+from wsi_features.cohort.maps.patch_map import (
+    AREAS_FILE,
+    HELD_OUT_FILE,
+    LEFT_OUT_FILE,
+    MAP_FILE,
+    maps_folder,
+    withdraw_map,
+)
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import UnitError
+from wsi_features.errors import RunError, UnitError
 from wsi_features.store.feature_files import is_another_tools_pt, read_header
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import VectorFolder
@@ -80,6 +88,7 @@ def _forget_vectors(vectors: VectorFolder, slides: Collection[str], withdrawal: 
         spared = {path for name in kept for path in (vectors.vector(name), vectors.note(name))}
         withdrawal.remove({*vectors.root.glob("*.h5"), *vectors.root.glob("outcomes/*.json")} - spared)
         withdrawal.remove_work(vectors.work)
+        withdrawal.of_others.update(spared)
         return
     for slide_id in slides:
         withdrawal.remove([vectors.vector(slide_id), vectors.note(slide_id)])
@@ -93,8 +102,11 @@ def _forget_in_map(folder: Path, slides: Collection[str], names: Names, withdraw
     gone = {"slides": slides, "patients": names.patients}
     kept = {key: {name: fits[name] for name in fits if name not in gone.get(key, ())} for key, fits in held_out.items()}
     if kept != held_out:
+        with suppress(RunError, FileNotFoundError):  # a map that does not open maps nothing
+            withdraw_map(folder / MAP_FILE)
+            withdrawal.edited.append(folder / MAP_FILE)
         write_json(folder / HELD_OUT_FILE, kept)
         withdrawal.edited.append(folder / HELD_OUT_FILE)
-        withdrawal.outdated[folder] = "This map was learned from them. Learn it again, with --overwrite."
+        withdrawal.outdated[folder] = "This map was learned from them, so no command uses it. Learn it again."
     for name in (AREAS_FILE, LEFT_OUT_FILE):
         remove_rows(folder / name, names, slides, withdrawal)

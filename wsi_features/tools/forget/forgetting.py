@@ -156,5 +156,7 @@ def _search(root: Path, names: Names, withdrawal: Withdrawal) -> None:
     """List all that is still theirs, whoever wrote it."""
     withdrawal.left = {path: reason for path, reason in withdrawal.left.items() if path.exists()}
     for path in _files_under(root):
-        if path not in withdrawal.left and (reason := traces.why_still_theirs(path, root, names)):
+        if path in withdrawal.left or path in withdrawal.of_others:
+            continue
+        if reason := traces.why_still_theirs(path, root, names):
             withdrawal.left[path] = reason

@@ -89,6 +89,8 @@ def forget_in_results(root: Path, names: Names, slides: Collection[str], withdra
         write_json(folder.stamp, {WITHDRAWN: True})
         withdrawal.remove([root / "results.html", checks, *folder.drawn_figures()])
         withdrawal.outdated[root] = "Its page named them, and is removed. Run its command again."
+        if mark_of(root) == "prediction.json":
+            withdrawal.outdated[root] += " If you train its model again, give --to a new folder, and remove this one."
     training = _record(folder.training)
     bags = training.get("study", {}).get("patients", {})
     gone = {name for name in bags if not set(slides).isdisjoint(bags[name])}

@@ -29,6 +29,7 @@ class Withdrawal:
     outdated: dict[Path, str] = field(default_factory=dict)  # what no longer names them, but was made with them
     left: dict[Path, str] = field(default_factory=dict)  # what still holds their data, under the folder
     elsewhere: dict[Path, str] = field(default_factory=dict)
+    of_others: set[Path] = field(default_factory=set)  # known to be another's, though named like one of their slides
 
     def remove(self, paths: Iterable[Path]) -> None:
         """Remove files, and folders that are empty."""

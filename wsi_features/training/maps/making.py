@@ -159,6 +159,7 @@ def _made(cohort: Cohort, features: FeatureSet, options: MapMaking, stored: Patc
     if stored and asked and stored.about.get("request") != request:
         raise _taken(options.name)
     if stored and not options.learn:
+        stored.require_current()
         emit(Note(f"The map {options.name} stays as it is. --overwrite makes it anew."))
         return stored
     width = next((file.width for file in _files(features)), None)
@@ -183,6 +184,9 @@ def _brought(
     """Take a saved map. Patients that were drawn for it are still mapped by a fit that has not seen them."""
     path = source / MAP_FILE if source.is_dir() else source
     found = read_map(path, name)
+    found.require_current()
+    if stored:
+        stored.require_current()
     match_features([found.about["features"]], [features], warner(emit), "map")
     if stored and not np.array_equal(stored.weights[0], found.weights[0]):
         raise _taken(name)
