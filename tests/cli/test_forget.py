@@ -197,3 +197,12 @@ def test_the_rule_for_columns():
     table = SlideTable(rows, "case_id")
     assert disclosure(table).shown == list(plain)
     assert disclosure(table, ["dob"]).shown == ["DOB", *plain]
+
+
+def test_an_export_keeps_the_lists_columns_but_for_those_that_name_a_person(tmp_path):
+    rows = {f"s{row}": {"case_id": f"p{row}", "block": f"B-2024-{row}", "surname": "Quimby"} for row in range(2)}
+    (tmp_path / "clinical.csv").write_text("case_id,kod\np0,SW1A 1AA\np1,N1 9GU\n")
+    table = SlideTable(rows)
+    table.add_clinical(tmp_path / "clinical.csv", print)
+    assert disclosure(table, keeps_list=True).shown == ["case_id", "block"]
+    assert disclosure(table).shown == ["case_id"]

@@ -33,7 +33,7 @@ def export(out, name, *options):
 
 
 def test_clam_gets_float32_and_tables_without_formulas(out):
-    to, dataset, left_out = export(out, "clam", "--column", "=note")
+    to, dataset, left_out = export(out, "clam")
     assert dataset == [
         ["case_id", "slide_id", "Patient", "y", "'=note"],
         ["p1", "s0", "p1", "1", "'=1+1"],
@@ -131,7 +131,7 @@ def test_stamps_titan_finds_each_patch_in_a_cell_of_its_own(tmp_path, scan_mpp):
     columns = {"case_id": ["p", "p", "q"], "label": ["x", "X", "y"], "stain": ["HE", "PAS", "HE"], "FILENAME": "def"}
     bags = {name: np.ones((900, 4)) for name in "abc"}
     forge_features(tmp_path / "out", "conch_v15", bags, columns, dict.fromkeys(bags, scan_mpp))
-    to, dataset, _ = export(tmp_path / "out", "stamp", "--column=FILENAME")
+    to, dataset, _ = export(tmp_path / "out", "stamp")
     with h5py.File(to / "conch1_5/a.h5") as h5:  # the arithmetic is STAMP's, and then TITAN's
         mpp = h5.attrs["tile_size_um"] / h5.attrs["tile_size_px"]
         cells = (h5["coords"][:] / np.float32(mpp)).astype(int) // int(256 / mpp)

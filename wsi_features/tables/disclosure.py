@@ -19,12 +19,16 @@ _NEARLY_ALL = 0.9
 _LISTED = 30
 
 # Titles are matched as lower-case words without accents. The longer stems also count inside a word.
-_PERSONAL = re.compile(
-    r"name|birth|geburt|naissance|nacimiento|geboorte|phone|telef|address|adres|mail|postc|postal|passport|insur"
-    r"|comment|remark|bemerk|notiz|befund|accession|patholog(ist|e)\b|physician|surgeon|doctor|clinician|contact"
+_IDENTITY = re.compile(
+    r"(?<!file)(?<!file )name|birth|geburt|naissance|nacimiento|geboorte|phone|telef|address|adres|mail|postc|postal"
+    r"|passport|insur|patholog(ist|e)\b|physician|surgeon|doctor|clinician|contact"
     r"|\b(nom|prenom|nombre|apellidos?|nome|cognome|naam|initials?|dob|dod|born|bday|yob"
-    r"|date|datum|fecha|mrn|ssn|nhs|bsn|record|chart|account|number|nummer|no|nr|num|id|pid|ref|reference|uid|uuid|identifier"
-    r"|tel|mobile|fax|zip|plz|street|city|town|notes?|memo|text|report|description|kin|path|file|url)\b"
+    r"|mrn|ssn|nhs|bsn|record|chart|account|tel|mobile|fax|zip|plz|street|city|town|kin)\b"
+)
+_MAY_IDENTIFY = re.compile(
+    r"name|comment|remark|bemerk|notiz|befund|accession"
+    r"|\b(date|datum|fecha|number|nummer|no|nr|num|id|pid|ref|reference|uid|uuid|identifier"
+    r"|notes?|memo|text|report|description|path|file|url)\b"
 )
 _HARMLESS_PHRASES = re.compile(
     r"\b(batch|site|cent(er|re)|scanner|stain|class|label|fold|project|cohort|study) (name|id|number|no|nr)\b"
@@ -72,10 +76,12 @@ class Disclosure:
         return text
 
 
-def disclosure(table: SlideTable, named: Iterable[str] = ()) -> Disclosure:
+def disclosure(table: SlideTable, named: Iterable[str] = (), *, keeps_list: bool = False) -> Disclosure:
     """Choose the columns that are `named`, that only repeat the ids, or that are plainly classes or amounts.
 
-    All of the table's slides are looked at, so that the choice is the same whichever of them are shown.
+    With `keeps_list`, as for an export, a column that only the slide list has also goes along, unless its title says
+    that it identifies a person. All of the table's slides are looked at, so that the choice is the same whichever of
+    them are shown.
     """
     asked = [table.find_title(name) or table.title(name) for name in named]
     shown = []
@@ -83,7 +89,8 @@ def disclosure(table: SlideTable, named: Iterable[str] = ()) -> Disclosure:
     for title in titles_of(table.columns):
         cells = table.cells(title, table.columns)
         filled = {slide_id: cell.strip() for slide_id, cell in cells.items() if not is_missing(cell)}
-        if title in asked or _repeats_ids(filled, table.patient_of) or _is_plain(title, filled, table.patient_of):
+        is_wanted = title in asked or (keeps_list and table.is_only_listed(title) and not _says(_IDENTITY, title))
+        if is_wanted or _repeats_ids(filled, table.patient_of) or _is_plain(title, filled, table.patient_of):
             shown.append(title)
         else:
             withheld.append(title)
@@ -95,9 +102,9 @@ def _repeats_ids(cells: Mapping[str, str], patient_of: Mapping[str, str]) -> boo
 
 
 def _is_plain(title: str, cells: Mapping[str, str], patient_of: Mapping[str, str]) -> bool:
-    words = _words(title)
-    if _PERSONAL.search(_HARMLESS_PHRASES.sub("", words)):
+    if _says(_IDENTITY, title) or _says(_MAY_IDENTIFY, title):
         return False
+    words = _words(title)
     values = set(map(value_key, cells.values()))
     patients = len({patient_of[slide_id] for slide_id in cells})
     is_shared = 2 * len(values) <= patients
@@ -115,6 +122,10 @@ def _is_plain(title: str, cells: Mapping[str, str], patient_of: Mapping[str, str
     return is_short and all(map(_is_class, set(cells.values())))
 
 
+def _says(pattern: re.Pattern[str], title: str) -> bool:
+    return bool(pattern.search(_HARMLESS_PHRASES.sub("", _words(title))))
+
+
 def _is_class(cell: str) -> bool:
     parts = re.split(r"[\s_/-]+", cell.lower())
     is_initials = sum(len(part) == 1 and part.isalpha() for part in parts) > 1
@@ -126,9 +137,8 @@ def _are_amounts(words: str, amounts: Collection[float], *, is_shared: bool, is_
         return max(amounts) < _MAX_DAYS
     if is_shared or not all(amount.is_integer() for amount in amounts):
         return max(amounts) < _MAX_AMOUNT
-    if is_unique and not (
-        _USUAL.search(words) or _MEASURE.search(words)
-    ):  # one for each patient, as a record number is
+    is_known = _USUAL.search(words) or _MEASURE.search(words)
+    if is_unique and not is_known:  # one for each patient, as a record number is
         return False
     return max(amounts) <= _MAX_SCORE
 

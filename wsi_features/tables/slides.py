@@ -47,6 +47,7 @@ class SlideTable:
         self._read_files = read_files
         self._clinical: Source | None = None
         self._joined = Joined()
+        self._clinical_titles: set[str] = set()
         if patient_pattern and patient_column and self.find_title(patient_column):
             raise RunError("--patient-column and --patient-pattern both say who the patient is.", "Give one of them.")
 
@@ -155,6 +156,7 @@ class SlideTable:
         for theirs, values in self._joined.values.items():
             added |= self._merged(matching_title(theirs, self.titles) or theirs, values)
         self._set_columns(added)
+        self._clinical_titles = set(added)
         is_key = column and matching_title(column, [theirs for theirs, ours in self._joined.pairs if ours != UNNAMED])
         if is_listed or not is_key:
             self.patient_column = column
@@ -183,6 +185,10 @@ class SlideTable:
             return {title: merged}
         theirs = {slide_id: next(iter(cells)) for slide_id, cells in values.items() if len(cells) == 1}
         return {title: merged, f"list.{title}": listed, f"clinical.{title}": theirs}
+
+    def is_only_listed(self, title: str) -> bool:
+        """Whether none of the column's cells can have come from the clinical table."""
+        return title not in self._clinical_titles
 
     def has_clinical_row(self, slide_id: str) -> bool:
         """Whether the clinical table has the slide's patient. Without such a table, no slide lacks a row."""

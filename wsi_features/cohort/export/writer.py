@@ -57,7 +57,7 @@ def export(cohort: Cohort, options: Exporting, showing: Showing, lease_seconds: 
     sets = (
         cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
     )
-    columns = disclosure(cohort.table, showing.column)
+    columns = disclosure(cohort.table, showing.column, keeps_list=True)
     for patch_set in cohort.one_for_each_grid(sets):
         yield _export(cohort, patch_set, options, models, columns, lease_seconds, emit)
 
