@@ -4,12 +4,16 @@ ASSETS := wsi_features/pages/assets
 # One more than two cores, since many tests wait for a worker or a signal.
 PARALLEL := --numprocesses 3 --dist loadgroup
 
-.PHONY: demo test test-quick test-oldest lint benchmark
+.PHONY: demo test test-all test-quick test-oldest lint benchmark
 
 demo: .venv/installed
 	$(BIN)/wsi-features demo
 
 test: .venv/installed
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow"
+
+# Also the costly variants: Firefox, Snakemake, SigLIP, and further cases of Ray, lost hosts and memory.
+test-all: .venv/installed
 	$(BIN)/python -m pytest $(PARALLEL)
 
 # Lists, pixels, tissue, storage, the engine and the rules for what is done: no download, browser or cluster.

@@ -18,7 +18,7 @@ OFFLINE = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 _FIREFOX_OFFLINE = {"network.dns.disabled": True, "network.proxy.type": 0, "toolkit.telemetry.enabled": False}
-BROWSERS = ("chromium", "firefox-esr")
+BROWSERS = ("chromium", pytest.param("firefox-esr", marks=pytest.mark.slow))
 _OWN = ("file:", "data:", "blob:", "http://127.0.0.1:")
 
 

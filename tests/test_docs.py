@@ -142,6 +142,7 @@ def test_migrating(folder):
     assert (folder / "FEATURES/pt_files/small.pt").is_file()
 
 
+@pytest.mark.slow
 def test_the_snakemake_workflow_passes_over_a_slide_without_tissue(folder):
     shutil.rmtree("slides")
     shutil.copytree("demo/slides", "slides")

@@ -96,6 +96,7 @@ def test_a_stalled_server_and_wrong_clocks_cost_no_claim(cluster, tmp_path):
     assert_clean_result(cohort | {"out": cluster.server / "out"})
 
 
+@pytest.mark.slow
 def test_tiling_outlives_a_host(cluster, tmp_path):
     for number in range(30):
         write_slide(tmp_path / "slides" / f"s{number}.svs", section(1024 + 32 * number))
@@ -133,6 +134,7 @@ def test_aggregate_outlives_a_host(cluster, features):
         np.testing.assert_array_equal(got["features"][:], wanted["features"][:])
 
 
+@pytest.mark.slow
 def test_export_outlives_a_host(cluster, features, tmp_path):
     exported, unbroken = cluster.server / "clam", tmp_path / "unbroken"
     arguments = ("export", cluster.shared / "out", "--format", "clam", "--to", cluster.shared / "clam", *LEASE)

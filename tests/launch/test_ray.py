@@ -78,6 +78,7 @@ def test_the_missing_extra_is_named(monkeypatch):
         ray_cluster.connect("local")
 
 
+@pytest.mark.slow
 def test_grids_and_their_vectors_are_made_on_ray(tmp_path):
     options = {"slides": write_slide(tmp_path / "slides/a.svs", section()).parent, "out": tmp_path / "out"}
     grids = ["--grid", "64@0.5", "--grid", "64@1"]

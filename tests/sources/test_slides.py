@@ -86,13 +86,14 @@ def test_every_row_of_the_list_is_accounted_for(tmp_path):
 def test_patches_on_a_damaged_tile_are_listed_and_too_many_fail_the_slide(cohort):
     clean = cohort["out"].with_name("clean")
     extract(**cohort | {"out": clean})
+    wanted = load_features(clean, "s0")
     slide = cohort["csv"].with_name("s0.svs")
     damage_tile(slide, 0)
     outcomes = extract(**cohort)
     assert (outcomes["s0"].state, outcomes["s1"].state) == ("failed", "done")
     assert "--max-bad-patches" in outcomes["s0"].remedy
     assert extract(**cohort, max_bad_patches=0.2)["s0"].lost == 4
-    got, wanted = load_features(cohort["out"], "s0"), load_features(clean, "s0")
+    got = load_features(cohort["out"], "s0")
     lost = (wanted.coords < 128).all(axis=1)
     np.testing.assert_array_equal(got.failed_coords, wanted.coords[lost])
     np.testing.assert_array_equal(got.coords, wanted.coords[~lost])

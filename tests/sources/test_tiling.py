@@ -198,7 +198,7 @@ def write_sparse(path, side, levels):
             )
 
 
-@pytest.mark.parametrize("levels", [(1,), (1, 16)])
+@pytest.mark.parametrize("levels", [(1,), pytest.param((1, 16), marks=pytest.mark.slow)])
 def test_memory_stays_flat_from_10_000_to_100_000_pixels(tmp_path, levels):
     peaks = []
     for side in (10_000, 100_000):

@@ -201,3 +201,13 @@ def test_a_tiny_fold_does_not_blow_r2_up():
     table = pd.DataFrame({"case_id": range(32), "label": labels, "prediction": labels + 2, "fold": [0] * 30 + [1] * 2})
     row = metric_rows(judged(table))[0]
     assert 0.8 < row["low"] < row["value"] < 1 and min(row["folds"]) > 0.8
+
+
+def test_balanced_accuracy_needs_two_classes_in_the_cohort_but_not_in_each_fold(tmp_path):
+    table = pd.DataFrame({"case_id": list("abcdef"), "fold": [0, 0, 1, 1, 1, 1]})
+    table["p_tumour"] = [0.9, 0.2, 0.8, 0.7, 0.1, 0.3]
+    table["p_normal"] = 1 - table.p_tumour
+    table["label"] = ["tumour"] * 4 + ["normal"] * 2
+    metrics = wsi_features.evaluate(table, to=tmp_path / "both").metrics.set_index("metric").value
+    assert metrics["balanced_accuracy"] == pytest.approx((3 / 4 + 1) / 2)
+    assert "balanced_accuracy" not in set(wsi_features.evaluate(table[:4], to=tmp_path / "one").metrics.metric)

@@ -194,7 +194,7 @@ def test_clusters_stay_put_get_names_and_travel(tmp_path):
     assert "plip, quiltnet_b32" in run("map", out, "--name", "t", "--text", "a", "--text", "b").stderr
 
 
-@pytest.mark.parametrize("name", ["clip", "google/siglip-base-patch16-224"])
+@pytest.mark.parametrize("name", ["clip", pytest.param("google/siglip-base-patch16-224", marks=pytest.mark.slow)])
 def test_text_gives_the_models_own_probabilities(tmp_path, name):
     place = tiny_clip(tmp_path / "clip") if name == "clip" else hub_file(name) and name
     write_slide(tmp_path / "a.svs", tissue(448, 224), compression=None)

@@ -122,6 +122,8 @@ class Scorer:
                 pooled = self._combined([[ratio] for ratio in whole], everyone, factor)
                 score = pooled and replace(pooled, folds=score.folds if score else [None] * len(parts))
             found[name] = score
+        if len(np.unique(target.values)) < 2:
+            found.pop("balanced_accuracy", None)
         return {name: score for name, score in found.items() if score}
 
     def _factor(self, folds: np.ndarray, is_cross_validated: bool) -> float:

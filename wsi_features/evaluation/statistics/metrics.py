@@ -76,8 +76,6 @@ def other_ratios(
         ],
         "accuracy": [mean(calls == truth, everyone)],
     }
-    if len(np.unique(truth)) < 2:
-        del found["balanced_accuracy"]
     if target.is_ordered and not target.is_binary:
         found["weighted_kappa"] = [_quadratic_kappa(truth, calls, weights)]
     return found | {"brier": [mean(squared_errors, everyone)]}
