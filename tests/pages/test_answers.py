@@ -68,6 +68,10 @@ def test_the_viewer_shows_a_miss_and_keeps_its_place(address, browser):
         expect(page.locator("#values")).to_have_text(patch)
         assert page.evaluate("state.jumped.x") == 0
 
+        # A browser drops a step back if the page rewrites its address at that very moment, as it does while it loads.
+        expect(page.locator("#similar button")).to_have_count(19)
+        wait_for(page, MISSED[0])
+        page.wait_for_timeout(600)
         page.evaluate("history.back()")
         wait_for(page, "B21-009")
 

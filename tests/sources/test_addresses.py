@@ -208,7 +208,7 @@ def test_each_refusal_has_its_own_remedy_and_no_key_is_printed_or_stored(s3, tmp
     write_slide(tmp_path / "slides" / "a.svs", section())
     key = s3.put(tmp_path / "slides").removeprefix("s3://") + "/a.svs"
     good, expired = s3.files.url(key), s3.files.url(key, expires=1)
-    forged = re.sub(r"(Signature=)\w", r"\1zz", good)
+    forged = re.sub(r"(Signature=)[^&]", r"\1zz", good)
     with socket.create_server(("127.0.0.1", 0)) as unused:
         closed = f"http://me:password@127.0.0.1:{unused.getsockname()[1]}/a.svs"
     rows = {"good": good, "expired": expired, "denied": forged, "missing": f"s3://{key}.svs", "unreachable": closed}

@@ -69,7 +69,8 @@ function start() {
   viewer.addHandler("canvas-click", ({ quick, position }) => {
     if (quick && isShown()) choosePatch(viewer.viewport.pointFromPixel(position).times(width()));
   });
-  onhashchange = restore;
+  // Not hashchange, which comes later: a search that ended in between would write the old slide back.
+  onpopstate = restore;
   restore();
   setTimeout(watchServer, HEARTBEAT_MILLISECONDS);
 }
