@@ -207,8 +207,9 @@ class BagDataset(Dataset[dict[str, Any]]):
         files = [self._files[slide_id] for slide_id in self.bags[name]]
         counts = [file.count for file in files]
         is_sampled = self._max_patches is not None and sum(counts) > self._max_patches
-        for file in [] if is_sampled else files:  # a sample is there to save reading the rest
-            file.check()
+        if not is_sampled:  # a sample is there to save reading the rest
+            for file in files:
+                file.check()
         tensors = {
             "features": _joined([file.mapped(0, file.count) for file in files]),
             "coords": _joined([file.coords() for file in files]),

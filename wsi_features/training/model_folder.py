@@ -160,6 +160,6 @@ class ModelFolder:
         start = 0
         for slide_id in bags.slides[bag]:
             file = bags.files[slide_id]
-            own = {name: values[start : start + file.count] for name, values in arrays.items()}
-            save_attention(self.attention(bags.features.label, slide_id, model), slide_id, file, own, fold, self.work)
+            rows = {name: values[start : start + file.count] for name, values in arrays.items()}
+            save_attention(self.attention(bags.features.label, slide_id, model), slide_id, file, rows, fold, self.work)
             start += file.count

@@ -206,11 +206,13 @@ def recall_patients(trained: Trained, cohort: Cohort) -> None:
 
 def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: Emit) -> dict[str, FeatureSet]:
     """Find each encoder's features, and choose among their patches as in training, by the model's own maps."""
-    warn, own = warner(emit), []
+    warn = warner(emit)
+    model_maps = []
     for patch_map in trained.maps:
         (features,) = match_features([patch_map.about["features"]], cohort.whole_sets, warn, "map").values()
-        own.append(BoundMap(patch_map, features))
-    cohort.atlas.maps = [*cohort.atlas.maps, *own] if cohort.options.inside or cohort.options.outside else own
+        model_maps.append(BoundMap(patch_map, features))
+    folder_maps = cohort.atlas.maps if cohort.options.inside or cohort.options.outside else []
+    cohort.atlas.maps = [*folder_maps, *model_maps]
     records = [arm.record for arm in trained.arms if arm.record["encoder"] != NO_ENCODER]
     sets = match_features(records, cohort.feature_sets(selection.encoder), warn) if records else {}
     inside, outside = trained.about.get("inside", []), trained.about.get("outside", [])

@@ -66,10 +66,9 @@ class Resolver:
         covariates = describe_covariates(cases, design.covariate, question, target, measured=measured, warn=self.warn)
         sites = _sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])])
         new_sites = plan_new_sites(sites, target, cases.patients, folds, design.seed)
-        return Study(
-            folder=ModelFolder(self.to),
-            question=question,
-            cases=cases.settled(),
+        return self._study(
+            question,
+            cases,
             labelled=np.arange(len(cases)),
             target=target,
             folds=folds,
@@ -80,12 +79,7 @@ class Resolver:
             covariates=covariates,
             covariate_values=read_covariates(cases, covariates, self.warn),
             sites=sites,
-            subgroups=_subgroups(cases, self.selection.subgroup),
             pooled=pooled,
-            where=tuple(self.cohort.options.where),
-            inside=tuple(self.sets[0].choice.get("inside", ())),
-            outside=tuple(self.sets[0].choice.get("outside", ())),
-            criteria=[step for step in self.cohort.left_out if step in cases.left_out],
             kinds=kinds_to_remember(cases, pooled),
             summary=[
                 *cases.table.summary(),
@@ -113,22 +107,30 @@ class Resolver:
         )
         numbers = {name: bag for bag, name in enumerate(cases.ids)}
         sites = _sites(cases, self.selection.site)
-        return Study(
-            folder=ModelFolder(self.to),
-            question=question,
-            cases=cases.settled(),
+        return self._study(
+            question,
+            cases,
             labelled=np.array([numbers[name] for name in scored], int),
             target=target,
             covariates=described,
             covariate_values=read_new_covariates(cases, trained, measured, self.warn) if described else None,
             sites=sites,
-            subgroups=_subgroups(cases, self.selection.subgroup),
             pooled=pooled,
+            summary=[*cases.table.summary(), *lines, _site_line(sites)] if scored else [],
+        )
+
+    def _study(self, question: Question, cases: Candidates, **particulars: Any) -> Study:
+        """Make the Study, with the fields that a training and a prediction fill alike."""
+        return Study(
+            folder=ModelFolder(self.to),
+            question=question,
+            cases=cases.settled(),
+            subgroups=_subgroups(cases, self.selection.subgroup),
             where=tuple(self.cohort.options.where),
             inside=tuple(self.sets[0].choice.get("inside", ())),
             outside=tuple(self.sets[0].choice.get("outside", ())),
             criteria=[step for step in self.cohort.left_out if step in cases.left_out],
-            summary=[*cases.table.summary(), *lines, _site_line(sites)] if scored else [],
+            **particulars,
         )
 
     def _scored(
