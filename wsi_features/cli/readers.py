@@ -38,14 +38,18 @@ def status(arguments: argparse.Namespace) -> int:
     excluded = read_exclusions(cohort.root)
     outcomes = [outcome for results in cohort.results for outcome in status(results).values()]
     if arguments.json:
-        names = ["encoder", "state", "patches", "lost", "reason", "remedy", *([] if "" in cohort.outs else ["grid"])]
+        names = ["encoder", "state", "patches", "lost", "reason", "remedy", "doubts"]
+        names += [] if "" in cohort.outs else ["grid"]
         rows = [{"slide_id": item.id} | {name: getattr(item, name) for name in names} for item in outcomes]
         rows = [row | {"excluded": excluded.get(row["slide_id"], "")} for row in rows]
         print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
     else:
         item = cohort.results[0].words.item
         print_totals(console(), outcomes, item)
-        print_troubles(console(), outcomes, f"`wsi-features status {shlex.quote(arguments.out)} --json`", item)
+        more = f"`wsi-features status {shlex.quote(arguments.out)} --json`"
+        doubts = [(outcome.id, text, "") for outcome in outcomes for text in outcome.doubts]
+        print_group(console(), "Done, with a doubt", "yellow", doubts, more)
+        print_troubles(console(), outcomes, more, item)
         listed = dict.fromkeys(outcome.id for outcome in outcomes)
         _print_excluded("Excluded", {slide_id: excluded[slide_id] for slide_id in listed if slide_id in excluded})
     return int(any(outcome.state == "failed" and outcome.id not in excluded for outcome in outcomes))

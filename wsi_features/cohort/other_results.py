@@ -156,7 +156,7 @@ class TiledSlides(PatchSet):
         if note and note.state == "failed":
             return note
         if bag and len(bag.coords):
-            return Outcome(item, self.name, "done", len(bag.coords))
+            return Outcome(item, self.name, "done", len(bag.coords), doubts=tuple(bag.doubt.splitlines()))
         if bag:
             return Outcome(item, self.name, "empty", reason=bag.why_empty or NO_TISSUE)
         reason = "Its bag is damaged or out of date." if self.out.bag(item).exists() else ""

@@ -18,6 +18,7 @@ class Outcome:
 
     `state` is done, empty, failed, running or pending. `patches` have features, and `lost` could not be read. `reason`
     and `remedy` explain a failure. `skipped` means that it was finished before this run came to it.
+    `doubts` are worth a look, though it is done.
     """
 
     id: str
@@ -29,6 +30,7 @@ class Outcome:
     remedy: str = ""
     skipped: bool = False
     grid: str = field(default="", kw_only=True)  # with --grid, the name of its folder
+    doubts: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
 
     @property
     def label(self) -> str:

@@ -31,9 +31,10 @@ _ATTRIBUTES = {
     "icc_applied": bool,
     "scanner": str,
     "colour_profile": str,
+    "doubts": str,  # one to a line
 }
 # Earlier releases digest only the attributes that they know, so any that is added must stay out of the digest.
-_NOT_DIGESTED = ("colour_profile",)
+_NOT_DIGESTED = ("colour_profile", "doubts")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Header:
     slide_seen: str | None = None  # see InputWatch.seen
     row_shape: Sequence[int] = ()
     offsets: Sequence[int | None] = ()  # of features, coords and failed_coords in the file, if each lies in one piece
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        return tuple(self.attributes.get("doubts", "").splitlines())
 
 
 @dataclass(frozen=True)

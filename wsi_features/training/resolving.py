@@ -1,6 +1,7 @@
 """Resolving a Study from a cohort and the options. Each criterion is a counted step, and each doubt ends here."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from wsi_features.cohort.alike import require_alike
+from wsi_features.cohort.feature_file import OwnFile
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, LeftOut, Note
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Design, Question, Selection
+from wsi_features.tables.cells import some
 from wsi_features.tables.labels import read_column
 from wsi_features.tables.patients import is_site
 from wsi_features.training.area_columns import add_area_columns
@@ -32,6 +35,7 @@ from wsi_features.training.trained import Trained
 
 NO_FEATURES = "without usable features"
 _MOST_NUMBERED_GROUPS = 10
+_MOST_DOUBTS = 8
 
 
 @dataclass(frozen=True)
@@ -205,6 +209,26 @@ def announce(study: Study, emit: Emit) -> None:
     others = [item for step, items in study.cases.left_out.items() if step not in study.criteria for item in items]
     if others:
         emit(Note(describe_left_out(others, listed_in="left_out.csv"), warning=True))
+    for text in _doubts(study):
+        emit(Note(text, warning=True))
+
+
+def _doubts(study: Study) -> Iterator[str]:
+    """Sum up the doubts that are kept with the features of the slides that are used."""
+    doubted: dict[str, set[str]] = defaultdict(set)
+    used = [slide_id for slides in study.cases.slides for slide_id in slides]
+    for files in study.cases.files.values():
+        for slide_id in used:
+            file = files[slide_id].source
+            if isinstance(file, OwnFile):
+                lost = ["Some of its patches could not be read, and are left out."] if file.header.lost else []
+                for text in (*file.header.doubts, *lost):
+                    doubted[text].add(slide_id)
+    texts = sorted(doubted, key=lambda text: (-len(doubted[text]), text))
+    for text in texts[:_MOST_DOUBTS]:
+        yield f"{len(doubted[text]):,} slide(s) are used with a doubt ({some(sorted(doubted[text]))}): {text}"
+    if others := sorted({slide_id for text in texts[_MOST_DOUBTS:] for slide_id in doubted[text]}):
+        yield f"{len(others):,} slide(s) are used with other doubts ({some(others)}), which `status` lists."
 
 
 def _unfitted(cases: Candidates, fitted: Collection[str]) -> Candidates:

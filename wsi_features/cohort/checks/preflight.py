@@ -16,7 +16,7 @@ from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
 from wsi_features.options.extracting import Models, Slides
 from wsi_features.slides.bags.dialects import read_bag
-from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
@@ -146,9 +146,10 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
         if bag:
             grid = bag.grid(info.levels)
             footprint = grid.footprint
-            if resolution.problem:
+            if resolution.problem and not resolution.source:
                 finding.warnings.append(f"{resolution.problem} Its field of view is unknown.")
         else:
+            scale_doubt(entry, info)
             mpp = resolution.required()
             scale, step = plan_scale(info, mpp, tiling)
             footprint, finding.places = scale.footprint, -(-finding.width // step) * -(-finding.height // step)

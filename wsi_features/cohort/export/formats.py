@@ -38,7 +38,8 @@ class Exported:
 
     @property
     def attributes(self) -> Mapping[str, Any]:
-        return self.file.attributes
+        # A doubt may quote a file's name, which an export must be able to withhold.
+        return {name: value for name, value in self.file.attributes.items() if name != "doubts"}
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -179,6 +179,8 @@ class Verifier:
         chosen = np.sort(self._random.permutation(len(rows))[: self._options.recompute])
         with self._recomputer.open(inputs.entry, bag) as items:
             verdict.warnings = items.warnings
+            if items.grave_doubt:
+                raise _Misvalued(items.grave_doubt.cause)
             if items.recoloured and "colours" not in header.source:
                 raise _Misvalued("It was embedded with the wrong colours: its tiles are not stored as its tags say.")
             if items.attributes["patch_size_level0"] != header.attributes["patch_size_level0"]:

@@ -70,8 +70,8 @@ def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome,
     row |= _scales(slide.attributes)
     if outcome.state == "failed":
         row["cause"] = _cause(row["reason"], outcome.id)
-    if slide.bag and slide.bag.doubt:
-        row["flags"].append(["implausible tissue", slide.bag.doubt])
+    for text in dict.fromkeys([*(slide.bag.doubt.splitlines() if slide.bag else ()), *outcome.doubts]):
+        row["flags"].append(["implausible tissue" if "was taken for tissue" in text else "in doubt", text])
     # A slide that failed may be one that crashes its reader, and one at an address is slow to reach.
     is_distant = isinstance(entry.slide, Address) and patch_set.out.overlay(entry.id).exists()
     clean = slide.thumbnail(_SIDE) if outcome.state in ("done", "empty") and not is_distant else None

@@ -10,6 +10,9 @@ from wsi_features.slides.readers.base import NotBrightfield, Slide
 
 _GLANCE, _CLOSER_LOOK = 3, 48  # patches
 _SIDE = 96
+_YCBCR_AS_RGB = "it looks like YCbCr taken for RGB"
+_RGB_AS_YCBCR = "it is a pure magenta, like RGB taken for YCbCr"
+MISREAD = (_YCBCR_AS_RGB, _RGB_AS_YCBCR)  # no stain looks so, whereas one may be green, grey or dark
 
 
 def fluorescence_error() -> UnitError:
@@ -42,9 +45,9 @@ def oddity(pixels: np.ndarray) -> str | None:
     has_neutral_chroma = np.maximum(abs(green - 128), abs(blue - 128))
     only_red_varies = max(green.std(), blue.std()) < 0.5 * red.std() > 4 and np.median(has_neutral_chroma) < 45
     if only_red_varies or np.mean((red > 200) & (has_neutral_chroma < 8)) > 0.2:
-        return "it looks like YCbCr taken for RGB"
+        return _YCBCR_AS_RGB
     if np.mean((red > 250) & (blue > 245) & (green < 190)) > 0.1:
-        return "it is a pure magenta, like RGB taken for YCbCr"
+        return _RGB_AS_YCBCR
     if np.sum(green - np.maximum(red, blue) > 20) > 0.6 * max(np.sum(chroma > 20), 0.1 * len(pixels)):
         return "it is mostly green"
     if np.percentile(chroma, 99.5) <= 2 and red.std() > 10:
@@ -53,7 +56,7 @@ def oddity(pixels: np.ndarray) -> str | None:
 
 
 def examine_colours(slide: Slide, grid: PatchGrid | None, *, allow_dark: bool) -> str | None:
-    """Return a warning about the colours of a few of the grid's patches, or else of places across the slide.
+    """Return the oddity in the colours of a few of the grid's patches, or else of places across the slide.
 
     Fluorescence raises UnitError.
     """
@@ -65,9 +68,7 @@ def examine_colours(slide: Slide, grid: PatchGrid | None, *, allow_dark: bool) -
     pixels = _sample(slide, grid, _CLOSER_LOOK)
     if not allow_dark and is_dark_field(pixels, 0.6) and pixels.std(axis=0).max() > 2:  # flat black is only blank
         raise fluorescence_error()
-    if what := oddity(pixels):
-        return f"Its colours are no usual brightfield stain's: {what}. Compare them with the scanner's own viewer."
-    return None
+    return oddity(pixels)
 
 
 def _sample(slide: Slide, grid: PatchGrid, count: int) -> np.ndarray:

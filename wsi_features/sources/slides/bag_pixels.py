@@ -12,7 +12,7 @@ from wsi_features.options.extracting import Patches
 from wsi_features.pixels import NEARLY, Picture, resample
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPatches
-from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.doubts import InDoubt, doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
@@ -46,6 +46,7 @@ class BagPixels:
     ) -> None:
         self.count = len(bag.coords)
         self.warnings: list[str] = []
+        self.grave_doubt: InDoubt | None = None  # it stops new features, but not a look at the patches
         self.recoloured = False
         self.microns: float | None = None  # a patch's side
         self.attributes: dict[str, Any] = {"patch_size_level0": bag.footprint}
@@ -112,7 +113,10 @@ class BagPixels:
             slide = cleanup.enter_context(opener(entry, bag, options))
             levels = slide.info.levels
             grid = bag.grid(levels)
-            self.warnings = list(doubts_about(entry, slide, grid))
+            try:
+                self.warnings = list(doubts_about(entry, slide, grid))
+            except InDoubt as doubt:
+                self.grave_doubt = doubt
             self.recoloured = slide.info.recoloured
             patches = SlidePatches(slide, grid, options.transparent, options.icc)
             self.attributes = {

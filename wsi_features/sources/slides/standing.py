@@ -4,12 +4,17 @@ import os
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
+from pathlib import Path
 
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import read_note
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.dialects import bag_files, read_bag
+from wsi_features.slides.damage import any_reads
+from wsi_features.slides.doubts import VOUCHED_FOR
 from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.vouching import VOUCHED, is_unvouched
+from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP
 from wsi_features.slides.readers.storage.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.tissue.tiling import Tiling
@@ -17,11 +22,13 @@ from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES, OwnBag
 from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import InputWatch, digest, fingerprint
 from wsi_features.store.recipe import Recipe
 
 RERUN = "Run the same extract command again."
 REDO_CHANGED = "Add --redo-changed to redo only such slides (--overwrite redoes all), or choose another output folder."
+_FROM_DAMAGED = "from a damaged copy, and what could not be read then can be read now"
 _OVERWRITE = "Choose another output folder, or replace it with --overwrite."
 
 
@@ -65,6 +72,7 @@ class Standing:
     note: Outcome | None = None
     mark: Mark | None = None
     lacks_slide: bool = False  # it has features, but has gone and so was not compared with them
+    is_mended: bool = False  # patches that its features lack can be read now
 
     @property
     def is_usable(self) -> bool:
@@ -78,7 +86,8 @@ class Standing:
         if self.mark:
             return Outcome(self.slide_id, self.encoder, "pending", reason=self.mark.reason, remedy=RERUN)
         if self.condition is Condition.DONE and self.header:
-            return Outcome(self.slide_id, self.encoder, "done", self.header.patches, self.header.lost)
+            header = self.header
+            return Outcome(self.slide_id, self.encoder, "done", header.patches, header.lost, doubts=header.doubts)
         if self.condition in _PENDING:
             return Outcome(self.slide_id, self.encoder, "pending", reason=self.reason, remedy=self.remedy)
         return Outcome(self.slide_id, self.encoder, "failed", reason=self.reason, remedy=self.remedy)
@@ -169,6 +178,12 @@ def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read
     change, lacks_bag = _change(header, inputs)
     if change:
         return replace(found(change[0], f"{h5} was made {change[1]}.", REDO_CHANGED), lacks_bag=lacks_bag)
+    if header.lost and _reads_lost_patches(h5, header, inputs):
+        return replace(found(Condition.CHANGED, f"{h5} was made {_FROM_DAMAGED}.", REDO_CHANGED), is_mended=True)
+    vouched = [text.removesuffix(VOUCHED_FOR) for text in header.doubts if text.endswith(VOUCHED_FOR)]
+    if vouched and is_unvouched(inputs.entry.columns):
+        remedy = f"Give it yes in the {VOUCHED} column again; or mend its file or its mpp, and add --redo-changed."
+        return found(Condition.CHANGED, f"{vouched[0]}The list no longer vouches for it.", remedy)
     if not pt_matches(pt, header) and (pt.exists() or folder.keeps_pt):
         reason = "Its .pt file is truncated or damaged." if pt.exists() else "Its .pt file is missing."
         return replace(found(Condition.NO_PT, reason, RERUN), lacks_bag=lacks_bag)
@@ -189,8 +204,12 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] 
         if inputs.own_bag:
             bag = inputs.own_bag.current(slide)
             lacks_bag = bag is None
+            if lacks_bag and getattr(inputs.own_bag, "is_mended", False):
+                return (Condition.MAYBE_CHANGED, _FROM_DAMAGED), True
         else:
             bag = None if has_same_origin or entry.bag is None else read_bag(entry.bag)
+        if header.lost and "slide" not in source and not has_same_origin:
+            return (Condition.CHANGED, f"from a damaged copy of {entry.bag}"), False
         if bag and bag.digest != source["bag"]:
             where = entry.bag or "that it now has"
             return (Condition.CHANGED, f"from another bag: its rows do not match the bag {where}"), False
@@ -203,6 +222,24 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] 
     if "slide" in source and entry.mpp not in (None, used) and PLAUSIBLE_MPP[0] <= (entry.mpp or 0) <= PLAUSIBLE_MPP[1]:
         return (Condition.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {entry.mpp:g}"), False
     return None, lacks_bag
+
+
+def _reads_lost_patches(h5: Path, header: Header, inputs: SlideInputs) -> bool:
+    """Try some of the lost patches, but only if the slide has been written since, so that none is redone for ever."""
+    entry = inputs.entry
+    if "slide" not in header.source or not inputs.has_slide or header.slide_seen == inputs.seen:
+        return False
+    bag = inputs.own_bag.stored if inputs.own_bag else None
+    if entry.bag and inputs.can_compare_bag():
+        bag = read_bag(entry.bag)
+    if bag is None:
+        return False
+    with open_h5(h5) as file:
+        lost = file["failed_coords"][:].tolist()
+    is_fast = bool(header.recipe and header.recipe.patches.get("fast_pixels"))
+    with open_slide(entry.required_slide(), is_fast, bag.scene(entry.scene)) as slide:
+        grid = bag.grid(slide.info.levels)
+        return any_reads(slide.read_patch, [(grid.level, x, y, grid.read_size) for x, y in lost])
 
 
 def _is_still_empty(inputs: SlideInputs) -> bool:

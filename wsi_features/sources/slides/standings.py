@@ -9,6 +9,7 @@ from wsi_features.engine.events import Outcome
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.dialects import bag_files
 from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.vouching import is_unvouched
 from wsi_features.slides.readers.storage.files import companion_folder, identifying_files
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
 from wsi_features.store.feature_files import Header
@@ -16,7 +17,7 @@ from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.index import Index, state_of
 from wsi_features.store.recipe import Recipe
 
-_FIELDS = "1"  # of a record; change it with them
+_FIELDS = "2"  # of a record; change it with them
 _FINISHED = (Condition.DONE, Condition.NO_PT)
 
 
@@ -76,6 +77,8 @@ class Standings:
         if entry.bag and entry.bag.suffix != ".h5":
             paths += bag_files(entry.bag)
         state = state_of(paths)
+        if state and is_unvouched(entry.columns):
+            state += " unvouched"
         return state and f"{state} {entry.mpp} {entry.scene} {''.join('01'[bool(path)] for path in inputs)}"
 
 

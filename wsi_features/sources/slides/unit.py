@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
-from wsi_features.errors import RemoteError, UnitError
+from wsi_features.errors import RemoteError, UnitError, printable
 from wsi_features.options.extracting import Patches
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
@@ -26,7 +26,7 @@ from wsi_features.sources.slides.standing import Condition, SlideInputs, Standin
 from wsi_features.sources.slides.standings import Standings
 from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, UnitWithBag
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
-from wsi_features.store.files import publish, refresh, storing
+from wsi_features.store.files import publish, refresh, storing, write_text
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.identity import InputWatch, digest
 from wsi_features.store.parts import Rows
@@ -51,6 +51,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         self.run = run
         self.entry = entry
         self._has_retiled = False
+        self._is_mended = False
         self._before_copy: InputWatch | None = None
 
     def known(self, output: EncoderOutput) -> Outcome | None:
@@ -77,7 +78,8 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         if found.lacks_bag and not self._has_retiled:
             return None
         if found.condition is Condition.DONE and found.header:
-            return Outcome(self.id, found.encoder, "done", found.header.patches, found.header.lost, skipped=True)
+            done = replace(found, note=None, mark=None).outcome
+            return replace(done, skipped=True)
         has_changed = found.condition in (Condition.CHANGED, Condition.MAYBE_CHANGED)
         if found.condition is Condition.BLOCKED or (has_changed and not self.run.bags.redo_changed):
             raise UnitError(found.reason, found.remedy)
@@ -104,15 +106,17 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             if not self.run.bags.redo_changed:
                 self._bag.forget()
             found = self._standing(output)
+        self._is_mended |= found.is_mended
         if found.condition is Condition.NO_PT and found.header:
             _derive_pt(folder, self.id, found.header)
 
     def open(self, opener: Opener = open_for_bag) -> SlideItems:
         inputs, entry = self._bag.inputs(), self.entry
         watch = self._before_copy or (inputs.watch if inputs.has_slide else None)
+        # What could not be read was taken for tissue, so a mended slide may have other patches.
         bag = self._bag.get(inputs)
         if not len(bag.coords):
-            self._say_why_empty(inputs)
+            self._say_why_empty(inputs, bag)
             self._remove_redone_features()
             raise Empty("Its bag has no patches." if entry.bag else bag.why_empty or NO_TISSUE)
         identity = {"bag": bag.digest, "bag_origin": inputs.bag_origin("" if entry.bag else inputs.fingerprint)}
@@ -126,8 +130,11 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             self, replace(entry, slide=self._bag.copy or entry.slide), bag, identity, watch or inputs.watch, opener
         )
         items.slide_seen = "" if bag.pixels else inputs.seen
-        for text in items.warnings:
-            self._bag.warn(text)
+        if items.grave_doubt:
+            items.close()
+            raise items.grave_doubt
+        if doubts := self._tell_doubts(bag, items.warnings):
+            items.attributes["doubts"] = "\n".join(doubts)
         if items.microns:
             self.run.note_scale(self.id, items.microns)
         return items
@@ -138,12 +145,18 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             return found.header is None or found.header.source.get("redo") != output.redo or bool(found.mark)
         return bool(found.mark) and not (found.header and found.header.recipe is None)
 
-    def _say_why_empty(self, inputs: SlideInputs) -> None:
+    def _tell_doubts(self, bag: Bag, about_slide: Iterable[str]) -> list[str]:
+        """Warn of the doubts that tiling had and of these, and return each once."""
+        doubts = list(dict.fromkeys([*bag.doubt.splitlines(), *map(printable, about_slide)]))
+        for text in doubts:
+            self._bag.warn(text)
+        return doubts
+
+    def _say_why_empty(self, inputs: SlideInputs, bag: Bag) -> None:
         # The tissue may be in another scene, or in colours that we do not take for it.
         if inputs.own_bag and inputs.has_slide:
             with open_slide(self._bag.copy or self.entry.required_slide(), scene=self.entry.scene) as slide:
-                for text in doubts_about(self.entry, slide, None):
-                    self._bag.warn(text)
+                self._tell_doubts(bag, doubts_about(self.entry, slide, None))
 
     def _remove_redone_features(self) -> None:
         rules = self.run.bags
@@ -210,8 +223,22 @@ class SlideItems(BagPixels):
 
 class _BagSink(Gathering):
     def __init__(self, items: SlideItems, output: EncoderOutput) -> None:
-        super().__init__(output, items.unit.id, items.identity, items.count, items.watch)
         self._items = items
+        folder = output.folder.unfinished(items.unit.id)
+        # Saved losses hold only for the very file that had them: a whole copy may have the same fingerprint.
+        self._damage_mark = folder / f"damaged-{items.watch.seen}"
+        super().__init__(output, items.unit.id, items.identity, items.count, items.watch)
+        if self.covered > self.kept and not self._damage_mark.exists():
+            output.confirm()
+            with storing(folder):
+                for part in folder.glob("*.part"):
+                    part.unlink(missing_ok=True)
+            super().__init__(output, items.unit.id, items.identity, items.count, items.watch)
+
+    def seal(self) -> None:
+        super().seal()
+        if self.covered > self.kept and not self._damage_mark.exists():
+            write_text(self._damage_mark, "", self._damage_mark.parent)
 
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
         super().append(stop, positions, rows, losses)

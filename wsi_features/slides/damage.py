@@ -1,0 +1,24 @@
+"""Whether a slide that was partly unreadable has been mended. Its fingerprint samples too little of it to say."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from wsi_features.errors import ItemError
+
+_TRIED = 32
+Place = TypeVar("Place")
+
+
+def some_of(places: Sequence[Place]) -> Sequence[Place]:
+    """Choose few enough places to try quickly, from all over the slide."""
+    return places[:: len(places) // _TRIED + 1]
+
+
+def any_reads(read: Callable[..., object], places: Sequence[Sequence[int]]) -> bool:
+    """Say whether one of the places that once failed can be read now. Each holds the arguments of `read`."""
+    for place in some_of(places):
+        with suppress(ItemError):
+            read(*place)
+            return True
+    return False
