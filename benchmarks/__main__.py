@@ -18,6 +18,7 @@ SUITES = {
     "tissue": "tissue",
     "remote": "remote",
     "half_size": "precision",
+    "tiles": "tiles",
     "scaling": "reading",
     "small_slides": "reading",
     "precision": "precision",
@@ -62,6 +63,7 @@ def main():
     parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
     parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
     parser.add_argument("--parts", nargs="*", help="for `gpu`, such as agreement, settings or kill (default: all)")
+    parser.add_argument("--tile-files", type=int, default=100_000, help="for the suite `tiles`")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--host-kills", type=int, default=40, help="for each file system of `lost_hosts`")
     parser.add_argument("--slides", type=int, default=10_000, help="for the suite `many`")

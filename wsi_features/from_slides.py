@@ -20,7 +20,7 @@ from wsi_features.errors import RunError, UnitError
 from wsi_features.job import Job
 from wsi_features.options.declaring import flag
 from wsi_features.options.extracting import POOLINGS, SEGMENTERS, SHARD_RECORDS, location
-from wsi_features.remote.address import Access, Address
+from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.entries import Entry, is_one_slide
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import slide_fingerprint
@@ -36,8 +36,9 @@ from wsi_features.training.trained import NO_ENCODER, Trained
 FEATURES = "features"  # the folder for them, inside that of the prediction
 _PASSED_ON = (
     *("csv", "slides", "id_column", "anonymous", "bags", "annotations", "trust_remote_code", "precision"),
-    *("device", "threads", "workers", "backend", "batch_size", "redo_changed"),
+    *("device", "threads", "workers", "backend", "batch_size", "redo_changed", "tile_pattern"),
 )
+_LARGEST_TILE_BYTES = 16 << 20
 Options = dict[str, Any]
 
 
@@ -165,6 +166,9 @@ def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mappin
         records.setdefault(record["encoder"], {}).update(record)
     recipes = {name: _recipe(record) for name, record in records.items()}
     has_grids = len({json.dumps(recipe.patches["grid"], sort_keys=True) for recipe in recipes.values()}) > 1
+    if not any(recipe.patches["grid"] for recipe in recipes.values()) and not options.get("bags"):
+        inputs = _as_tiles(inputs)
+    options = {**options, "tiles": inputs.get("tiles")}
     groups: dict[str, tuple[Options, list[str]]] = {}
     for name, recipe in recipes.items():
         own = _patch_options(recipe, options, has_grids) | _vector_options(trained, name, options)
@@ -186,6 +190,21 @@ def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mappin
             Job.from_options(**shared, **own, encoders=encoders, weights=weights, required=required, no_pt=True)
         )
     return jobs
+
+
+def _as_tiles(inputs: Options) -> Options:
+    """Take a folder that holds pictures, and no other slides, for pre-cut tiles."""
+    root = location(inputs["slides"]) if "slides" in inputs else None
+    if not isinstance(root, Path):
+        return inputs
+    files = (path for _, path in SlideFinder([root], Access()).everything())
+    if all(suffix_of(path.name, (*PICTURE_SUFFIXES, ".tif", ".tiff")) and _is_small(path) for path in files):
+        return {"slides": None, "tiles": root}
+    return inputs
+
+
+def _is_small(path: Location) -> bool:
+    return path.stat().st_size < _LARGEST_TILE_BYTES
 
 
 def _means(text: str, label: str) -> bool:
@@ -238,10 +257,10 @@ def _patch_options(recipe: Recipe, options: Mapping[str, Any], has_grids: bool) 
     patches, grid = recipe.patches, dict(recipe.patches["grid"] or {})
     own = {name: patches.get(name) for name in ("transparent", "icc", "fast_pixels", "half_size", "stain")}
     if not grid:
-        if not options.get("bags"):
+        if not options.get("bags") and not options["tiles"]:
             raise RunError(
                 "The model was trained on patches that another tool placed, so it does not know how to tile a slide.",
-                "Tile the slides with that tool, and give its bags with --bags.",
+                "Tile the slides with that tool. Give its bags with --bags, or its folder of tiles as the input.",
             )
         return own
     for role, published in SEGMENTERS.items():

@@ -159,6 +159,7 @@ class OwnFile(FeatureFile):
             offset=header.offsets[0],
             attributes=header.attributes,
             identity=[header.crc32, header.patches, header.lost, bag, slide],  # stored stamps rest on this order
+            has_coords=header.attributes.get("positions") != "unknown",
             slide_digest=slide,
             bag_digest=bag,
             header=header,

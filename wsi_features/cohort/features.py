@@ -53,7 +53,10 @@ class Features:
 
     def picture(self, row: int) -> Image.Image:
         """Read that row's patch from the slide."""
-        with (patches := PatchPictures(self._slide())):
+        slide = self._slide()
+        if slide.entry.tiles:
+            return slide.tile(row)
+        with (patches := PatchPictures(slide)):
             rows = np.flatnonzero((patches.coords == self.coords[row]).all(axis=1))
             return patches.picture(int(rows[0]) if len(rows) == 1 else int(patches.pixels.positions[row]))
 

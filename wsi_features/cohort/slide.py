@@ -20,6 +20,8 @@ from wsi_features.slides.grid import PatchMeasures
 from wsi_features.slides.readers import open_for_overview, open_slide
 from wsi_features.slides.readers.base import Slide
 from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES
+from wsi_features.sources.slides.tiles import read_tile
+from wsi_features.store.feature_files import tile_names
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import fingerprint
 
@@ -120,6 +122,20 @@ class CohortSlide:
             if path.is_file() and fingerprint(path, whole_below=WHOLE_FILE_BYTES) != recorded:
                 raise UnitError(f"Its annotations, {path}, have changed since it was tiled.", _TILE_AGAIN)
         return measures.class_shares
+
+    @cached_property
+    def tile_names(self) -> list[str]:
+        """Return each row's file name, if the slide was given as pre-cut tiles."""
+        if not (self.file and self.entry.tiles):
+            return []
+        names = tile_names(self.file.source.path)
+        rows = self.file.rows_of_source
+        return names if rows is None else [names[row] for row in rows]
+
+    def tile(self, row: int) -> Image.Image:
+        """Read that row's pre-cut tile."""
+        assert self.entry.tiles
+        return Image.fromarray(read_tile(self.entry.tiles.path, self.tile_names[row]))
 
     def open(self) -> Slide:
         """Open the slide as it was tiled."""

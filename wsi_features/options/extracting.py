@@ -64,6 +64,10 @@ class Inputs(Listing):
     bags: Path | None = option(
         None, "existing bags, in DIR or DIR/patches (default: find the tissue and tile it)", "DIR"
     )
+    tiles: Path | None = option(None, "in place of slides: each folder of pre-cut tiles under DIR is a bag", "DIR")
+    tile_pattern: str | None = option(
+        None, "with --tiles: the part of a tile's name that is its bag's id, as in '^(.+?)_'", "REGEX"
+    )
     annotations: Path | None = option(None, "drawn regions, as DIR/<id>.geojson or DIR/<id>.xml", "DIR")
     limit: int | None = option(None, "take only the first N", "N")
     shard: tuple[int, int] | None = option(None, "take only the I-th of N fixed parts of the list", "I/N", parse=_shard)
@@ -74,7 +78,7 @@ class Inputs(Listing):
     def origin(self) -> Location:
         """Return what names the slides."""
         named = Path(hashlib.sha256(json.dumps(self.files).encode()).hexdigest()) if self.files else None
-        return self.table_name or self.csv or named or self.slides or self.bags or Path()
+        return self.table_name or self.csv or named or self.slides or self.bags or self.tiles or Path()
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from wsi_features.options.extracting import Machine
 # Those of extract's options that predict takes too. The model's recipe decides the rest.
 FOR_EXTRACTING = (
     *("bags", "annotations", "weights", "precision", "trust_remote_code", "redo_changed", "backend", "batch_size"),
+    "tile_pattern",
 )
 _LARGEST = 2**31 - 1
 

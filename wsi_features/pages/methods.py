@@ -29,6 +29,8 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
         return known | {"wsi-features version": f"this page is by {__version__}"}
     tiling, runs = _tiling(patch_set), _runs(patch_set)
     facts = {"Patches": _grid(tiling) if tiling else "from the given bags"}
+    if _is_of_tiles(patch_set):
+        facts["Patches"] = "pre-cut tiles"
     if tiling:
         facts["Tissue"] = _tissue(tiling)
     if isinstance(patch_set, OwnFeatures):
@@ -64,6 +66,8 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
         sentences.append(f"Tissue was {_tissue(tiling)}. It was cut into patches of {_grid(tiling)}.")
         if masks := sum(bool(patch_set.entry(slide_id).mask) for slide_id in patch_set.slide_ids):
             sentences.append(f"On {masks:,} slide(s), a given mask took the place of the tissue search.")
+    elif _is_of_tiles(patch_set):
+        sentences[0] = f"Pre-cut tiles were processed with wsi-features {versions}."
     else:
         sentences.append("The patches were those of existing coordinate files.")
     if isinstance(patch_set, OwnFeatures):
@@ -94,6 +98,10 @@ def _foreign_paragraph(features: FeatureSet, vectors: Collection[str] | None) ->
         f"The features {features.name} ({stated['width']:,} values a patch) were made by another tool{encoder}{grid}."
     )
     return " ".join([first, *_vector_sentences(features.folder, vectors)])
+
+
+def _is_of_tiles(patch_set: PatchSet) -> bool:
+    return any(patch_set.entry(slide_id).tiles for slide_id in patch_set.slide_ids)
 
 
 def _tiling(patch_set: PatchSet) -> Tiling | None:

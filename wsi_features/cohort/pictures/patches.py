@@ -14,6 +14,7 @@ from wsi_features.pixels import resample
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.readers.storage.files import slide_fingerprint
 from wsi_features.sources.slides.bag_pixels import BagPixels
+from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.recipe import Recipe
 
 
@@ -39,6 +40,7 @@ class PatchPictures(closing[BagPixels]):
                 options, downsample = pixel_options(features.recipe)
         self.pixels = BagPixels(entry, bag, replace(options, half_size=False), downsample, [])
         self.coords: np.ndarray = bag.coords[np.argsort(self.pixels.positions)]  # by position
+        self.tile_names = bag.tile_names
         super().__init__(self.pixels)
 
     def picture(self, position: int) -> Image.Image:
@@ -48,7 +50,7 @@ class PatchPictures(closing[BagPixels]):
 
 def _unchanged_bag(slide: CohortSlide) -> Bag:
     entry, file = slide.entry, slide.file
-    bag = read_bag(entry.bag or slide.patch_set.out.bag(slide.id))
+    bag = given_bag(entry) if entry.bag else read_bag(slide.patch_set.out.bag(slide.id))
     wanted = (file.bag_digest, file.slide_digest) if file else (bag.digest, (bag.made_with or {}).get("slide"))
     if wanted != (bag.digest, wanted[1] and slide_fingerprint(entry.required_slide(), entry.scene)):
         raise UnitError(f"The slide or the bag of {slide.id} has changed since.", "Run it again with --redo-changed.")

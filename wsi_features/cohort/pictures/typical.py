@@ -18,7 +18,7 @@ _SHOWN, _SIDE, _GAP, _TITLE = 8, 160, 4, 28
 def typical_patches(features: FeatureSet, patch_map: PatchMap) -> Image.Image | None:
     """Show the patches nearest to each class's mean, from as many slides as can be. Return None without any slide."""
     ids = features.slide_ids[:: len(features.slide_ids) // _SLIDES + 1]
-    slides = [slide for name in ids if (slide := CohortSlide(features, name)).entry.slide and slide.placed]
+    slides = [slide for name in ids if (slide := CohortSlide(features, name)).entry.tiles or _is_on_slide(slide)]
     samples = {slide: _spread(slide.file.count) for slide in slides if slide.file}
     if not samples:
         return None
@@ -34,11 +34,20 @@ def typical_patches(features: FeatureSet, patch_map: PatchMap) -> Image.Image | 
         for column, (slide, row) in enumerate(_from_each_slide([patches[index] for index in own[distances.argsort()]])):
             places.setdefault(slide, []).append((row, (column * (_SIDE + _GAP), top + _TITLE)))
     for slide, wanted in places.items():
+        if slide.entry.tiles:
+            with suppress(OSError, WsiFeaturesError):
+                for row, corner in wanted:
+                    sheet.paste(slide.tile(row).resize((_SIDE, _SIDE)), corner)
+            continue
         with suppress(OSError, WsiFeaturesError), slide.open() as opened:
             for row, corner in wanted:
                 side = slide.attributes["patch_size_level0"]
                 sheet.paste(drawing.patch_picture(opened, slide.places[0][row], side, _SIDE), corner)
     return sheet
+
+
+def _is_on_slide(slide: CohortSlide) -> bool:
+    return bool(slide.entry.slide and slide.placed)
 
 
 def _spread(count: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from statistics import mode
 from typing import Any
 
 from wsi_features.cohort.attention import Attention
+from wsi_features.cohort.feature_file import NO_PLACE
 from wsi_features.evaluation.curves import Miss, misses
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
@@ -90,7 +91,7 @@ def _evidence_layers(study: Study, arrays: Attention, roles: dict[str, str]) -> 
 def _for_page(panel: Panel, slide_id: str) -> dict[str, Any]:
     patches = [
         {
-            "at": shlex.quote(f"--at={slide_id}@{x},{y}"),
+            "at": shlex.quote(f"--at={slide_id}" if x == y == NO_PLACE else f"--at={slide_id}@{x},{y}"),
             "caption": caption,
             "address": data_address(picture),
         }

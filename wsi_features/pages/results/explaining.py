@@ -105,27 +105,37 @@ def amount_of(study: Study) -> str:
 
 
 def explain(arm: Arm, slide_id: str, layers: Sequence[Layer]) -> Explanation | None:
-    """Draw a slide's maps, and cut out their best patches. Return None if nothing says where its patches lie."""
+    """Draw a slide's maps, and cut out their best patches. Return None if neither can be had."""
     assert arm.bags
     slide = CohortSlide(arm.bags.features, slide_id, arm.bags.files[slide_id])
-    if slide.placed is None:
+    if slide.placed is None and not slide.entry.tiles:
         return None
     result = Explanation(slide_id)
     best = [_best_rows(layer) for layer in layers]
     pictures = {}
-    with suppress(OSError, WsiFeaturesError), slide.open() as opened:
-        slide.fit_to(opened)
-        result.thumbnail = drawing.thumbnail_of(opened, MAP_SIDE)
-        for row in sorted({row for rows in best for row in rows}):
-            pictures[row] = drawing.patch_picture(opened, slide.placed.coords[row], slide.placed.side, PATCH_SIDE)
+    shown = sorted({row for rows in best for row in rows})
+    with suppress(OSError, WsiFeaturesError):
+        if slide.entry.tiles:
+            pictures = {row: slide.tile(row).resize((PATCH_SIDE, PATCH_SIDE)) for row in shown}
+        elif slide.placed:
+            with slide.open() as opened:
+                slide.fit_to(opened)
+                result.thumbnail = drawing.thumbnail_of(opened, MAP_SIDE)
+                for row in shown:
+                    corner = slide.placed.coords[row]
+                    pictures[row] = drawing.patch_picture(opened, corner, slide.placed.side, PATCH_SIDE)
     for layer, rows in zip(layers, best, strict=True):
-        colours = layer.scale.colours(layer.values)
-        picture = drawing.painted(result.thumbnail, slide.placed, colours, _OPACITY, MAP_SIDE)
-        _mark(picture, slide.placed, rows)
+        if slide.placed:
+            colours = layer.scale.colours(layer.values)
+            picture = drawing.painted(result.thumbnail, slide.placed, colours, _OPACITY, MAP_SIDE)
+            _mark(picture, slide.placed, rows)
+        else:
+            picture = Image.new("RGB", (MAP_SIDE, 2 * _NUMBER_SIDE), "white")
+            drawing.write(picture, (0, _NUMBER_SIDE // 2), "There is no map: the tiles' names give no positions.")
         patches = []
         for number, row in enumerate(rows, 1):
             if row in pictures and layer.ranking is not None:
-                x, y = slide.placed.coords[row].tolist()
+                x, y = slide.places[0][row].tolist()
                 patches.append(Patch((x, y), f"{number}: {layer.caption.format(layer.ranking[row])}", pictures[row]))
         result.panels.append(Panel(layer, picture, patches))
     return result

@@ -47,6 +47,9 @@ class Bag:
     slide_size: tuple[int, int] | None = None
     pixels: str | None = None  # a digest of the stored images, if it has them
     has_coords: bool = True
+    tile_names: Sequence[str] = ()  # these three are of a folder of pre-cut tiles
+    tile_shape: tuple[int, int] = (0, 0)
+    positions: str = ""
     made_with: dict[str, Any] | None = None  # of our own bags: the slide and the settings
     edition: int = 1  # of our own bags: of the rules by which they were made
     joins_scenes: bool = False  # of our own bags

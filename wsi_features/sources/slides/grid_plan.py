@@ -86,7 +86,7 @@ class GridPlan:
             raise RunError(
                 f"{has_grids} takes no --mpp, --mag or --patch-size.", "Write each grid as in --grid 256@0.5."
             )
-        if options.inputs.bags or options.clam:
+        if options.inputs.bags or options.inputs.tiles or options.clam:
             raise RunError(f"{has_grids} takes no bags, which have a grid of their own.", "Leave out one of the two.")
         if any(root.glob("patches/*.h5")) or any(folder.holds_work() for folder in self._out.encoders()):
             raise RunError(

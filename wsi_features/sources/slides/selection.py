@@ -30,7 +30,11 @@ from wsi_features.store.folder import OutputFolder
 
 def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> list[Entry]:
     access = Access(options.inputs.anonymous, options.runtime.scratch, int(options.runtime.scratch_gb * 1e9))
-    return find_entries(options.inputs, options.clam, known, warner(emit), access)
+    entries = find_entries(options.inputs, options.clam, known, warner(emit), access)
+    if not options.inputs.tiles:
+        return entries
+    recorded = {slide_id: row.mpp for slide_id, row in known.items() if row.tiles is not None}
+    return [replace(entry, mpp=entry.mpp or options.patches.mpp or recorded.get(entry.id)) for entry in entries]
 
 
 class SlideSelection:
@@ -58,6 +62,10 @@ class SlideSelection:
         given = list(map(flag, asked_for(options.patches, {})))
         if options.inputs.annotations:
             given.append("--annotations")
+        if options.inputs.tiles:
+            given = [name for name in given if name != "--mpp"] + ["--icc"] * options.patches.icc
+            if given:
+                raise RunError(f"{', '.join(given)} cannot apply to tiles that are cut already.", "Leave that out.")
         if given and not self.tiles:
             raise RunError(
                 f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",

@@ -21,6 +21,7 @@ from wsi_features.slides.tissue.tiling import Tiling, plan_scale
 from wsi_features.sources.slides.own_bags import NewBag
 from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.sources.slides.standing import REDO_CHANGED, SlideInputs
+from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import refresh
 from wsi_features.store.folder import OutputFolder
@@ -55,6 +56,8 @@ class SlideBag:
     @cached_property
     def weight(self) -> int:
         try:
+            if self.entry.tiles:
+                return len(self.entry.tiles.names())
             path = self.entry.bag or self.entry.required_slide()
             return sum(file.stat().st_size for file in slide_files(path) or [path])
         except (OSError, UnitError):
@@ -97,7 +100,7 @@ class SlideBag:
         """Return the existing bag, without tiling or writing."""
         self.entry.require_valid()
         if self.entry.bag:
-            return read_bag(self.entry.bag)
+            return given_bag(self.entry)
         if bag := self._bag_of_deleted_slide(inputs):
             return bag
         own = inputs.own_bag

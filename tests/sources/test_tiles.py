@@ -1,0 +1,139 @@
+"""Folders of pre-cut tiles as bags."""
+
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+import wsi_features
+from tests.support import extract, model
+from wsi_features.errors import RunError
+from wsi_features.slides.readers.storage.tile_folders import find_tile_folders
+from wsi_features.slides.readers.storage.tile_names import positions_of
+
+PLACES = [(0, 0), (1, 0), (2, 0), (0, 1), (1, 1), (2, 1)]
+
+
+def write_tile(path, seed=0, shape=(16, 16, 3), brightest=255):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, brightest, shape, np.uint8)).save(path)
+
+
+def write_bag(folder, name="{x}_{y}.png", seed=0, **options):
+    for number, (x, y) in enumerate(PLACES):
+        write_tile(folder / name.format(x=16 * x, y=16 * y, n=number), 10 * seed + number, **options)
+
+
+def stored(out, bag, encoder="pixels"):
+    with h5py.File(out / encoder / "h5_files" / f"{bag}.h5") as h5:
+        return {name: h5[name][:] for name in h5} | dict(h5["coords"].attrs)
+
+
+@pytest.mark.parametrize(
+    ("form", "step", "kind", "side"),
+    [
+        ("{x}_{y}.png", 256, "pixels", 256),
+        ("{x}_{y}.jpeg", 1, "grid", 256),
+        ("{x}_{y}.png", 512, "pixels", 512),
+        ("{x}_{y}.png", 128, "pixels", 256),
+        ("s1_x{x}_y{y}.png", 256, "pixels", 256),
+        ("s1_y{y}_x{x}.png", 256, "pixels", 256),
+        ("s1_row{y}_col{x}.png", 1, "grid", 256),
+        ("patch_patient_004_node_4_x_{x}_y_{y}.png", 256, "pixels", 256),
+        ("s 1 [d=4,x={x},y={y},w=1024,h=1024].tif", 512, "pixels", 1024),
+        ("TCGA-AA-3715_({x},{y}).jpg", 256, "pixels", 256),
+        ("tile_{n}_level0_{x}-{y}-{right}-9.png", 512, "pixels", 512),
+        ("slide-7-{x}-{y}.jpg", 256, "pixels", 256),
+        ("0/10253_idx5_x{x}_y{y}_class0.png", 256, "pixels", 256),
+        ("{n}_{x}_{y}.png", 256, "pixels", 256),
+        ("case_{x}_{y}.png", 1, "unknown", 256),
+        ("17_{n}.png", 1, "unknown", 256),
+        ("tile_{n}.png", 1, "unknown", 256),
+        ("slide{half}_x{x}_y{y}.png", 256, "unknown", 256),
+    ],
+)
+def test_positions_in_names(form, step, kind, side):
+    corners = np.array(PLACES) * step
+    names = [form.format(x=x, y=y, n=n, half=n // 3, right=x + step) for n, (x, y) in enumerate(corners)]
+    found = positions_of(names, 256)
+    wanted = {"pixels": corners, "grid": corners * 256, "unknown": np.full_like(corners, -1)}[kind]
+    assert (found.kind, found.side, found.coords.tolist()) == (kind, side, wanted.tolist())
+
+
+@pytest.mark.parametrize(
+    ("files", "pattern", "counts"),
+    [
+        ("tumour/a/1.png normal/b/1.PNG normal/b/2.jpg", None, {"a": 1, "b": 2}),
+        ("a/0/1.png a/1/2.png b/0/1.png", None, {"a": 2, "b": 1}),
+        ("a_files/9/0_0.jpeg a_files/10/0_0.jpeg a_files/10/1_0.jpeg", None, {"a": 2}),
+        ("a/tiles/1.png a/thumbnail.png a/masks/1.png b/tiles/1.png", None, {"a": 1, "b": 1}),
+        ("a/1.png a/._1.png a/1_mask.png a/Thumbs.db __MACOSX/a/1.png b/.DS_Store", None, {"a": 1, "b": 0}),
+        ("s_0_0.png s_0_256.png s_256_0.png", None, {"root": 3}),
+        ("x/a_1.png y/a_2.png y/b_1.png", "^(.+?)_", {"a": 2, "b": 1}),
+        ("x/a/1.png y/a/1.png", "^(.+)/", {"x_a": 1, "y_a": 1}),
+    ],
+)
+def test_layouts(tmp_path, files, pattern, counts):
+    for name in files.split():
+        (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "root" / name).touch()
+    found = find_tile_folders(tmp_path / "root", pattern, lambda _: None)
+    assert {name: len(bag.names()) for name, bag in found.items()} == counts
+
+
+@pytest.mark.parametrize("files", ["a_1.png a_2.png b_1.png", "x/a/1.png y/a/1.png"])
+def test_unclear_bags_are_refused_with_the_option(tmp_path, files):
+    for name in files.split():
+        write_tile(tmp_path / name)
+    with pytest.raises(RunError, match="--tile-pattern"):
+        find_tile_folders(tmp_path, None, lambda _: None)
+
+
+def test_rows_are_the_tiles_and_bad_ones_are_listed(tmp_path):
+    folder = tmp_path / "tiles" / "a"
+    write_bag(folder, "tile{n}.png")
+    write_tile(folder / "tile1.png", shape=(16, 16))
+    write_tile(folder / "tile6.jpg")
+    write_tile(folder / "tile7.png", shape=(16, 4, 3))
+    (folder / "tile2.png").write_bytes((folder / "tile2.png").read_bytes()[:200])
+    options = {"tiles": folder.parent, "out": tmp_path / "out"}
+    assert extract("pixels", **options)["a"].state == "failed"
+    assert extract("pixels", max_bad_patches=0.3, **options)["a"].state == "done"
+    found = stored(options["out"], "a")
+    assert found["failed_tiles"].tolist() == [b"tile2.png", b"tile7.png"]
+    assert (found["coords"] == -1).all()
+    for name, row in zip(found["tiles"], found["features"], strict=True):
+        assert np.array_equal(row, np.ravel(Image.open(folder / name.decode()).convert("RGB")))
+
+
+def test_a_copy_is_the_same_bag_and_another_tile_is_not(tmp_path):
+    for seed, name in enumerate("abcd"):
+        write_bag(tmp_path / "first" / name, "{x}_{y}.bmp", seed)
+    extract(tiles=tmp_path / "first", out=tmp_path / "out", mpp=0.5)
+    assert stored(tmp_path / "out", "a", "means")["mpp"] == 0.5
+    tiles = shutil.copytree(tmp_path / "first", tmp_path / "second")
+    write_tile(tiles / "b" / "0_0.bmp", seed=99)
+    write_tile(tiles / "c" / "48_0.bmp")
+    (tiles / "d" / "0_0.bmp").unlink()
+    found = extract(tiles=tiles, out=tmp_path / "out")
+    assert [item.state for item in found.values()] == ["done", "failed", "failed", "failed"]
+    found = extract(tiles=tiles, out=tmp_path / "out", redo_changed=True)
+    assert [(item.skipped, item.patches) for item in found.values()] == [(True, 6), (False, 6), (False, 7), (False, 5)]
+
+
+def test_from_tiles_to_a_prediction(tmp_path):
+    rows = ["slide_id,case_id,label"]
+    for number in range(12):
+        write_bag(tmp_path / "tiles" / f"p{number}", seed=number, brightest=255 - 100 * (number % 2))
+        rows.append(f"p{number},p{number},{'ab'[number % 2]}")
+    (tmp_path / "list.csv").write_text("\n".join(rows))
+    extract(tiles=tmp_path / "tiles", csv=tmp_path / "list.csv", out=tmp_path / "out", mpp=0.5)
+    wsi_features.train(tmp_path / "out", label="label", to=tmp_path / "model", model="linear", folds=2)
+    write_bag(tmp_path / "new" / "placed", seed=20)
+    write_bag(tmp_path / "new" / "unplaced", "tile{n}.png", seed=21, brightest=155)
+    to = tmp_path / "answers"
+    result = wsi_features.predict(tmp_path / "model", tmp_path / "new", to, encoder=model("means"), backend="eager")
+    assert result.predictions["prediction"].tolist() == ["a", "b"]
+    assert sorted(path.stem for path in (to / "heatmaps").glob("*.png")) == ["placed", "unplaced"]
