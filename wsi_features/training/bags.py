@@ -1,7 +1,7 @@
 """Bags of features, read from their files whenever they are needed, so that memory does not grow with the cohort."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.shared_tissue import Outline, sharing_tissue
 from wsi_features.cohort.vectors.reading import current_table
 from wsi_features.engine.events import Emit, LeftOut, stepping
 from wsi_features.errors import RunError, UnitError
@@ -22,7 +23,7 @@ _SMALL_BAG_BYTES = 1 << 20
 class Moments(NamedTuple):
     mean: np.ndarray
     variance: np.ndarray
-    fingerprints: list[str]  # of a slide's features, and of its file if that is known
+    fingerprints: list[str]  # of a slide's features, and then of its file if that is known
 
 
 SlideMoments = dict[tuple[FeatureSet, str], Moments]  # it is kept between the labels of one run
@@ -128,17 +129,30 @@ def duplicates(cases: Cases, moments: SlideMoments) -> list[LeftOut]:
     alike = defaultdict(list)
     for (features, slide_id), found in moments.items():
         if slide_id in bag_of:
-            for fingerprint in found.fingerprints:
-                alike[features, fingerprint].append(slide_id)
-    pairs = sorted({(first, other) for first, *others in map(sorted, alike.values()) for other in others})
+            alike[features, found.fingerprints[0]].append(slide_id)
+    found_pairs = {(first, other) for first, *others in map(sorted, alike.values()) for other in others}
+    for files in cases.files.values():
+        found_pairs.update(_overlapping({slide_id: files[slide_id] for slide_id in bag_of}))
+    pairs = sorted(found_pairs)
     if across := [pair for pair in pairs if bag_of[pair[0]] != bag_of[pair[1]]]:
         listed = "; ".join(" and ".join(pair) for pair in across[:10]) + ("; ..." if len(across) > 10 else "")
         whose = "" if cases.per_slide else " of two patients"
         raise RunError(
-            f"{len(across):,} pair(s) of slides{whose} are the same file, or have the same features: {listed}.",
+            f"{len(across):,} pair(s) of slides{whose} are the same file and share tissue, or have the same "
+            f"features: {listed}.",
             "Such a duplicate would be counted twice. Correct the patients, or leave one out with `exclude`.",
         )
-    return [LeftOut(other, f"It is a duplicate of {first}.") for first, other in pairs]
+    first_of = {other: first for first, other in reversed(pairs)}
+    return [LeftOut(other, f"It is a duplicate of {first}.") for other, first in sorted(first_of.items())]
+
+
+def _overlapping(files: Mapping[str, FeatureFile]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of slides that share tissue, with the larger one first."""
+    sources = {slide_id: file.slide_digest for slide_id, file in files.items()}
+    for slide_id, others in sharing_tissue(sources, lambda slide_id: Outline.of_file(files[slide_id])):
+        for other in others:
+            if (-files[slide_id].source.count, slide_id) < (-files[other].source.count, other):
+                yield slide_id, other
 
 
 def fingerprints_of(file: FeatureFile) -> list[str]:

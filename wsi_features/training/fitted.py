@@ -1,14 +1,40 @@
 """Which patients of a cohort a model was fitted to. They get an answer, but are no test of it."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
+import shapely
+
+from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.shared_tissue import Outline
 from wsi_features.engine.units import Empty
 from wsi_features.errors import UnitError
 from wsi_features.tables.cells import folded
-from wsi_features.training.bags import SlideMoments, fingerprints_of
+from wsi_features.training.bags import FeatureBags, SlideMoments, fingerprints_of
 from wsi_features.training.cases import Cases
 from wsi_features.training.trained import Trained
+
+_MOST_PATCHES = 5000  # a row with more is no core, and stands for its whole file
+_MOST_CORNERS = 1000
+
+
+def fitted_outlines(bags: FeatureBags, slide_ids: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
+    """Record, by their fingerprints, the files of which a model saw only parts, such as some of an array's cores."""
+    by_source = defaultdict(list)
+    for slide_id in slide_ids:
+        for source in bags.fingerprints[slide_id][1:]:
+            by_source[source].append(slide_id)
+    recorded = {}
+    for source, names in by_source.items():
+        entries = [bags.features.entry(name) for name in names]
+        are_parts = all(entry.mask or entry.annotations or entry.bag_listed for entry in entries)
+        if (are_parts or len(names) > 1) and all(bags.files[name].source.count <= _MOST_PATCHES for name in names):
+            outlines = [Outline.of_file(bags.files[name]) for name in names]
+            if all(shapely.get_num_coordinates(outline.shape) <= _MOST_CORNERS for outline in outlines):
+                recorded[source] = [outline.to_json() for outline in outlines]
+    return recorded
 
 
 def fitted_by_id(trained: Trained, patient_of: Mapping[str, str]) -> set[str]:
@@ -29,9 +55,17 @@ def fitted_by_content(trained: Trained, cases: Cases, patient_of: Mapping[str, s
                 continue
             with suppress(UnitError, Empty):  # a slide that was not chosen may have no features
                 found = moments.get((features, slide_id))
-                if known.intersection(found.fingerprints if found else fingerprints_of(features.file(slide_id))):
+                values, *source = found.fingerprints if found else fingerprints_of(features.file(slide_id))
+                has_known_file = known.intersection(source)
+                if values in known or (has_known_file and _was_seen(trained, source[0], features.file(slide_id))):
                     fitted.add(patient)
     return fitted
+
+
+def _was_seen(trained: Trained, source: str, file: FeatureFile) -> bool:
+    """Say whether a row of one of the training's files shares tissue with a row that was trained on."""
+    parts = trained.about.get("outlines", {}).get(source)
+    return not parts or any(map(Outline.of_file(file).shares_tissue, map(Outline.from_json, parts)))
 
 
 def fitted_warnings(by_id: set[str], by_content: set[str]) -> Iterator[str]:

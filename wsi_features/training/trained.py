@@ -157,7 +157,9 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
         study = training["study"]
         about = {name: training[name] for name in _ABOUT}
         about |= {
-            name: training[name] for name in ("patient_pattern", "pooled", "kinds", WITHDRAWN) if name in training
+            name: training[name]
+            for name in ("patient_pattern", "pooled", "kinds", "outlines", WITHDRAWN)
+            if name in training
         }
         about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
         about["fingerprints"] = training.get("fitted_fingerprints", training["fingerprints"])

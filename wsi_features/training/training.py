@@ -31,6 +31,7 @@ from wsi_features.training.extending import (
     why_another_study,
     without_ranges,
 )
+from wsi_features.training.fitted import fitted_outlines
 from wsi_features.training.folds import Folds, is_fitted_to
 from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
@@ -107,6 +108,8 @@ class Training:
             "fingerprints": _fingerprints(every_bags, cases.slide_ids),
             "fitted_fingerprints": _fingerprints(every_bags, fitted),
         }
+        if outlines := fitted_outlines(every_bags[0], fitted):
+            training["outlines"] = outlines
         return Plan(resolved, study, every_bags, models, training, self._replaces(study.folder, training))
 
     def _replaces(self, folder: ModelFolder, training: Record) -> bool:

@@ -23,6 +23,7 @@ from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
 from wsi_features.slides.tissue.masks import read_mask
+from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overview import read_overview, require_overview
 from wsi_features.slides.tissue.search import Search, require_brightfield
 from wsi_features.slides.tissue.tiling import Tiling, plan_scale, tile
@@ -156,11 +157,14 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
             require_overview(slide)
             if scale.read_size < 0.8 * tiling.patch_size:
                 finding.warnings.append(f"At {mpp:.3g} µm/px it is coarser than the grid, and will be enlarged.")
-            path = OwnBag(out, entry, tiling).mask
-            mask = read_mask(path, info, finding.warnings.append) if path else None
-            drawn = entry.annotations and read_annotations(entry.annotations, info, finding.warnings.append)
+            own_bag = OwnBag(out, entry, tiling)
+            warn = finding.warnings.append
+            mask = read_mask(own_bag.mask, info, warn) if own_bag.mask and not own_bag.array else None
+            drawn = entry.annotations and read_annotations(entry.annotations, info, warn, entry.core)
             if segment and info.levels[-1].width * info.levels[-1].height <= _SEGMENTED_PIXELS:
                 found = Search(tiling.rules).run(slide, mpp, mask)
+                if own_bag.array and entry.core:
+                    found = within_core(found, own_bag.array, entry.core, info, warn)
                 grid = tile(slide, mpp, tiling, found, drawn or NO_ANNOTATIONS).grid
                 finding.patches = len(grid.coords)
                 finding.estimated = not mask and bool(tiling.tissue or tiling.artefacts)  # no model is loaded here

@@ -82,7 +82,7 @@ class PatchMap:
     def fit_for_content(self, file: FeatureFile) -> int:
         """Find the fit that has not seen this slide, under whatever name it now has."""
         drawn = self.about.get("drawn")
-        return drawn.get(fingerprint_of(file), 0) if drawn else 0
+        return drawn.get(core_fingerprint_of(file), drawn.get(fingerprint_of(file), 0)) if drawn else 0
 
     def logits(self, rows: np.ndarray, fit: int = 0) -> np.ndarray:
         # BLAS has a kernel for small products that is twice as quick as its usual one, so the rows go in as a stack.
@@ -113,6 +113,11 @@ def fingerprint_of(file: FeatureFile) -> str:
     if file.slide_digest:
         return file.slide_digest[:16]
     return digest([file.count, file.take(np.arange(min(file.count, 2))).tolist()])[:16]
+
+
+def core_fingerprint_of(file: FeatureFile) -> str:
+    """Tell apart the rows of one file, such as the cores of a microarray, which are different patients'."""
+    return digest([file.slide_digest, file.bag_digest])[:16]
 
 
 def read_map(path: Path, name: str) -> PatchMap:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from wsi_features.cohort.checks.status import status
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures.feature_space import Components, FeatureSpace
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.shared_tissue import Outline, sharing_tissue
+from wsi_features.cohort.slide import CohortSlide
 from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Note, stepping
@@ -62,7 +65,9 @@ def write_report(
         variance = (points[:, :2].var(axis=0) / (means.var(axis=0).sum() or 1)).round(3).tolist()
         for row, point in zip(rows, points[:, :2].tolist(), strict=True):
             row["point"] = [float(f"{value:.4g}") for value in point]
-    for index, kind, words in find_flags(rows, [item.source for item in finished], points) if finished else ():
+    partners = sharing_tissue({item.row["id"]: item.source for item in finished}, partial(_outline, patch_set))
+    sharing = {slide_id: other for slide_id, others in partners for other in islice(others, 1)}
+    for index, kind, words in find_flags(rows, sharing, points) if finished else ():
         rows[index]["flags"].append([kind, words])
     columns = describe_columns(slides, rows, nearby)
     choice = choice_of(patch_set)
@@ -132,6 +137,14 @@ def write_index(out: Path) -> Path:
     names = [grid.root.name for grid in OutputFolder(out).grids() if (grid.root / "report.html").exists()]
     write_text(path := _ours(out / "report.html"), render("grids.html", names=names, folder=out.resolve().name))
     return path
+
+
+def _outline(patch_set: PatchSet, slide_id: str) -> Outline:
+    slide = CohortSlide(patch_set, slide_id)
+    if slide.file:
+        return Outline.of_file(slide.file)
+    assert slide.placed and slide.bag
+    return Outline.of_patches(slide.placed.coords, slide.placed.side, slide.bag.digest)
 
 
 def _ours(path: Path) -> Path:

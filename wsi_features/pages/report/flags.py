@@ -1,7 +1,6 @@
 """Slides that stand out from their cohort."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,11 @@ _FAR = 2.5  # times the median slide's distance from that neighbour
 Flag = tuple[int, str, str]  # the slide's index, the kind, the words
 
 
-def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: np.ndarray) -> Iterator[Flag]:
+def find_flags(slides: list[dict[str, Any]], sharing: Mapping[str, str], points: np.ndarray) -> Iterator[Flag]:
     """Find the slides that stand out.
 
-    `slides` are the finished ones, with the digest of each one's file, and its mean feature if it has any.
+    `slides` are the finished ones, with each one's mean feature if it has any. `sharing` gives, for a slide whose
+    tissue another row has too, that row.
     """
     usual_count = np.median([slide["stored"] for slide in slides])
     usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
@@ -40,7 +40,7 @@ def find_flags(slides: list[dict[str, Any]], sources: list[str | None], points: 
             yield index, "odd resolution", f"It was scanned at {slide['mpp']:.3g} µm per pixel, and enlarged."
         if slide["lost"]:
             yield index, "lost patches", f"{slide['lost']:,} patches could not be read."
-    for index, (other, how) in _twins(slides, sources, points).items():
+    for index, (other, how) in _twins(slides, sharing, points).items():
         yield index, "likely duplicate", f"It {how} {slides[other]['id']}."
     for index, times in _outliers(points).items():
         if slides[index]["patches"] >= fewest:  # the mean of a few patches strays by chance
@@ -61,7 +61,7 @@ def _outliers(points: np.ndarray) -> dict[int, float]:
     return {int(index): float(distances[index] / median) for index in np.flatnonzero(distances > limit)}
 
 
-def _twins(slides: list[dict[str, Any]], sources: list[str | None], points: np.ndarray) -> dict[int, tuple[int, str]]:
+def _twins(slides: list[dict[str, Any]], sharing: Mapping[str, str], points: np.ndarray) -> dict[int, tuple[int, str]]:
     twins: dict[int, tuple[int, str]] = {}
     squares, counts = (points**2).sum(axis=1), [slide["stored"] for slide in slides]
     limit = _SAME_MEAN**2 * 2 * np.median(squares) if len(points) else 0
@@ -74,10 +74,6 @@ def _twins(slides: list[dict[str, Any]], sources: list[str | None], points: np.n
                 counts[index], counts[other]
             ):
                 twins[index] = other, "has nearly the same features as"
-    by_source = defaultdict(list)
-    for index, source in enumerate(sources):
-        if source:
-            by_source[source].append(index)
-    for group in (group for group in by_source.values() if len(group) > 1):
-        twins |= {index: (group[place - 1], "is the same file as") for place, index in enumerate(group)}
+    index_of = {slide["id"]: index for index, slide in enumerate(slides)}
+    twins |= {index_of[slide_id]: (index_of[other], "is the same file as") for slide_id, other in sharing.items()}
     return twins

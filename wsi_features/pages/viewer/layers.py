@@ -54,7 +54,7 @@ class SlideLayers:
     def offered(self) -> dict[str, Callable[[], Layer]]:
         """Return the layers by title, each with the way to make it."""
         slide, measures, layers = self.slide, self.slide.measures, dict[str, Callable[[], Layer]]()
-        if self.info and (slide.entry.mask or self._contours.exists()):
+        if self.info and (self._mask or self._contours.exists()):
             layers["Tissue"] = self._tissue
         elif measures:
             layers["Share of tissue"] = partial(self._heat, _TISSUE_SHARE, measures.tissue_share)
@@ -143,14 +143,19 @@ class SlideLayers:
     def _drawn_legend(self, names: list[str]) -> list[tuple[str, str]]:
         return list(zip(names, self.palette.of_drawn(names), strict=True))
 
+    @property
+    def _mask(self) -> Path | None:
+        # An array's file outlines all of its cores, and not this one's tissue.
+        return None if self.slide.entry.core else self.slide.entry.mask
+
     def _tissue(self) -> Layer:
         assert self.info
-        region = read_mask(self.slide.entry.mask or self._contours, self.info)
+        region = read_mask(self._mask or self._contours, self.info)
         return {"outlines": [[_TISSUE, _rings(region)]], "legend": [["the tissue's outline", _TISSUE]]}
 
     def _annotations(self) -> Layer:
         assert self.info and self.slide.entry.annotations
-        drawn = read_annotations(self.slide.entry.annotations, self.info, lambda _: None)
+        drawn = read_annotations(self.slide.entry.annotations, self.info, lambda _: None, self.slide.entry.core)
         legend = self._drawn_legend(list(drawn.classes))
         return {
             "outlines": [[colour, _rings(drawn.region([name]))] for name, colour in legend],

@@ -23,7 +23,9 @@ _OTHERS = {
 }
 # Such a column may as well hold labels, so it counts only if it names files, and it stays among the labels.
 _ANNOTATIONS = re.compile(r"annotations?(path|file)?|labelimage")
-ANNOTATION_SUFFIXES = (".geojson", ".json", ".xml", ".png", ".tif", ".tiff")
+DRAWING_SUFFIXES = (".geojson", ".json", ".xml", ".annotations")
+ANNOTATION_SUFFIXES = (*DRAWING_SUFFIXES, ".png", ".tif", ".tiff")
+CORE_TITLE = re.compile(r"(tma|array)?(core|spot)(id|name|label|position|pos|location|no|number)?")  # also a label
 _NAMING = [*_IDS, *_PATHS, *_LAST_RESORT_IDS]
 _ALSO_VALUES = {"slide", "slides", "path", "file", "wsi", "image", "id", "name", "sample"}  # as in a modality column
 _TOTAL = re.compile(

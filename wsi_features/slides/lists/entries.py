@@ -1,6 +1,7 @@
 """The slides of a job: each with its id, its files, and whatever is wrong with its row."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -10,17 +11,19 @@ from pathlib import Path
 from wsi_features.errors import RemoteError, RunError, UnitError, without_secrets
 from wsi_features.options.extracting import ClamStyle, Inputs
 from wsi_features.remote.address import Access, Address, Location
-from wsi_features.slides.lists.columns import ANNOTATION_SUFFIXES, Listed, parse_mpp, read_list
+from wsi_features.slides.lists.columns import CORE_TITLE, DRAWING_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.slides.readers.storage.names import base_name, safe_id, suffix_of, without_suffix
 from wsi_features.store.cohort_table import Row
-from wsi_features.tables.cells import is_missing, same_value
+from wsi_features.tables.cells import is_missing, same_value, title_key
 from wsi_features.tables.reading import Source
 
 _MAX_ID_BYTES = 240
 
-_UNREAD_ANNOTATIONS = (".ndpa", ".qpdata", ".annotations", ".anno")  # they are found, so as to be refused by name
+# They are found, so as to be refused by name.
+_UNREAD_ANNOTATIONS = (".ndpa", ".qpdata", ".anno", ".roi", ".svg", ".shp", ".wkt")
+_SECOND_SUFFIX = re.compile(r"\.(session(?=\.xml$)|(geo)?json(?=\.(gz|zip)$))", re.I)  # Sedeen's, and QuPath's packed
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +40,7 @@ class Entry:
     problem: UnitError | None = None
     no_slide: UnitError | None = None  # no problem for a bag of stored pixels
     annotations: Path | None = None
+    core: str | None = None  # of a tissue microarray, as its mask or else its annotations call it
 
     def required_slide(self) -> Location:
         if self.slide is None:
@@ -65,6 +69,7 @@ class Entry:
             mpp=self.mpp,
             scene=self.scene,
             annotations=drawn,
+            core=self.core,
             columns=self.columns,
         )
 
@@ -83,6 +88,7 @@ class Entry:
             scene=row.scene,
             columns=row.columns,
             bag_listed=row.bag_listed,
+            core=row.core,
             annotations=drawn,
         )
 
@@ -159,15 +165,17 @@ def annotation_files(folder: Path) -> dict[str, list[Path]]:
         raise RunError(f"--annotations {folder} is not a folder.", "Give the folder of the GeoJSON or XML files.")
     found = defaultdict(list)
     for path in sorted(folder.rglob("*")):
-        if path.suffix.lower() in (*ANNOTATION_SUFFIXES[:3], *_UNREAD_ANNOTATIONS) and not path.name.startswith("."):
-            found[without_suffix(path.stem).casefold()].append(path)
+        name, has_second_suffix = _SECOND_SUFFIX.subn("", path.name)
+        is_drawing = has_second_suffix or path.suffix.lower() in (*DRAWING_SUFFIXES, *_UNREAD_ANNOTATIONS)
+        if is_drawing and not name.startswith("."):
+            found[without_suffix(Path(name).stem).casefold()].append(path)
     return found
 
 
 def _with_annotations(entry: Entry, files: Mapping[str, list[Path]]) -> Entry:
     names = [entry.id, *([without_suffix(entry.slide.name)] if entry.slide else [])]
     found = next((files[name.casefold()] for name in names if name.casefold() in files), [])
-    found = [path for path in found if path.suffix.lower() not in _UNREAD_ANNOTATIONS] or found
+    found = [path for path in found if path.suffix.lower() in DRAWING_SUFFIXES] or found
     found = [path for path in found if path.stem == entry.id] or found
     if entry.annotations or not found:
         return entry
@@ -320,3 +328,7 @@ def _conflicts(first: Entry, second: Entry) -> Iterator[str]:
     for name in ("bag", "mask", "annotations", "mpp", "scene"):
         if getattr(first, name) != getattr(second, name):
             yield f"two rows that differ in their {name}"
+    for title, cell in first.columns.items():
+        is_core = (first.mask or first.annotations) and CORE_TITLE.fullmatch(title_key(title))
+        if is_core and not is_missing(cell) and not same_value(cell, second.columns.get(title) or cell):
+            yield f"two cores, {cell} and {second.columns[title]}"

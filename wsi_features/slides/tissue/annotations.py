@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,13 @@ from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import SUFFIXES, Warn, read_drawing
 from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture
 from wsi_features.slides.tissue.regions import PolygonRegion, Region, joined
+from wsi_features.slides.tissue.unread import require_readable_suffix
 
 MAX_CLASSES = 256
 _PICTURE_SUFFIXES = (".png", ".tif", ".tiff", ".bmp", ".gif")
 _KINDS = (
-    "Give GeoJSON as QuPath exports it, the XML of ASAP or ImageScope, or a PNG or TIFF of the whole slide with a "
-    "value for each class."
+    "Give GeoJSON as QuPath exports it, the XML of ASAP, ImageScope or HALO, or a PNG or TIFF of the whole slide "
+    "with a value for each class."
 )
 
 
@@ -42,12 +43,16 @@ def class_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def read_annotations(path: Path, info: SlideInfo, warn: Warn) -> Annotations:
+def read_annotations(path: Path, info: SlideInfo, warn: Warn, core: str | None = None) -> Annotations:
     with _reading(path):
         if path.suffix.lower() in SUFFIXES:
             drawing = read_drawing(path)
+            if core or len(drawing.cores) > MAX_CLASSES:
+                drawing = replace(drawing, from_bounds=drawing.counts_from_bounds(info)).without_cores(core)
+            if not core and len(drawing.cores) > 1:
+                warn(f"{path.name} holds {len(drawing.cores):,} cores, and the row names none in a core column.")
             shapes = drawing.placed(info, warn)
-            if not shapes:
+            if not shapes and not core:
                 warn(f"Its annotations, {path.name}, hold no area.")
             keys = set(map(class_key, shapes))
             return Annotations(
@@ -87,6 +92,7 @@ def _read_labels(path: Path) -> tuple[np.ndarray, dict[str, int]]:
 
     A class is called after its value or colour.
     """
+    require_readable_suffix(path)
     if is_jpeg(path):
         raise ValueError("JPEG changes the values along every edge")
     if path.suffix.lower() not in _PICTURE_SUFFIXES:

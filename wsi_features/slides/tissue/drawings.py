@@ -1,11 +1,11 @@
-"""Shapes that someone drew on a slide, with their classes: GeoJSON, and the XML of ASAP and ImageScope."""
+"""Shapes that someone drew on a slide, with their classes: GeoJSON, and the XML of ASAP, ImageScope and HALO."""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,9 +15,10 @@ from wsi_features import liveness
 from wsi_features.errors import UnitError
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.regions import joined, polygons_of, within
+from wsi_features.slides.tissue.unread import unread_json, unread_xml
 from wsi_features.store.older_folders import are_unsealed_contours
 
-SUFFIXES = (".geojson", ".json", ".xml")
+SUFFIXES = (".geojson", ".json", ".xml", ".annotations")
 UNCLASSIFIED = "Unclassified"
 _QUPATH_KEYS = {"objectType", "object_type", "classification", "isLocked"}
 _CAMELYON_GROUPS = {"_0": "Tumor", "_1": "Tumor", "_2": "Exclusion", "None": UNCLASSIFIED}
@@ -25,9 +26,19 @@ _CAMELYON17_GROUPS = {"metastases", "normal"}
 _DETECTIONS = ("detection", "cell", "tile", "pathdetectionobject", "pathcellobject", "pathtileobject")
 _IMAGESCOPE_RECTANGLE, _IMAGESCOPE_ELLIPSE, _IMAGESCOPE_NO_AREA = "1", "2", ("3", "4", "5")  # arrow, ruler and point
 _NO_AREA = ("dot", "pointset", "measurement")
+_HALO_NO_AREA = ("ruler", "pin")
+_CORES = ("tmacore", "tma_core", "tmacoreobject")
+_PARENTS = (*_CORES, "root", "pathrootobject")
+_GEOMETRIES = ("point", "multipoint", "linestring", "multilinestring", "linearring", "polygon", "multipolygon")
 _CLEARLY_LESS = 0.9
 
 Warn = Callable[[str], None]
+
+
+class Core(NamedTuple):
+    name: str
+    polygons: list[Any]
+    is_missing: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,29 @@ class Drawing:
     cut_out: str | None  # the class that is taken out of the others
     from_bounds: bool | None  # whether it counts from the corner of the scan, if its format says
     warning: str | None = None
+    cores: list[Core] = field(default_factory=list)  # those of a microarray, which are among the polygons too
+    named: list[Core] = field(default_factory=list)  # the other shapes that have a name
+
+    @property
+    def numbered(self) -> list[Core]:
+        """Return the shapes that may be cores drawn by hand, as their names have a number."""
+        shapes = self.named or [Core(name, polygons) for name, polygons in self.polygons.items()]
+        return [shape for shape in shapes if shape.polygons and any(map(str.isdecimal, shape.name))]
+
+    def without_cores(self, name: str | None = None) -> "Drawing":
+        """Drop the classes that are only the names of cores. `name` shows whether numbered shapes are cores."""
+        names = {core.name for core in self.cores or self.numbered}
+        if not self.cores and name not in names:
+            return self
+        return replace(self, polygons={key: parts for key, parts in self.polygons.items() if key not in names})
+
+    def counts_from_bounds(self, info: SlideInfo) -> bool:
+        if not self.polygons or not info.bounds or not any(info.bounds[:2]):
+            return False
+        if self.from_bounds is not None:
+            return self.from_bounds
+        included = [part for name, parts in self.polygons.items() if name != self.cut_out for part in parts]
+        return _counts_from_bounds(joined(included), info.bounds)
 
     def placed(self, info: SlideInfo, warn: Warn) -> dict[str, Any]:
         """Return each class as one shape, in level-0 pixels."""
@@ -44,12 +78,7 @@ class Drawing:
             warn(self.warning)
         shapes = {name: joined(parts) for name, parts in self.polygons.items() if parts}
         included = [shape for name, shape in shapes.items() if name != self.cut_out]
-        corner = np.zeros(2)
-        if shapes and info.bounds and any(info.bounds[:2]):
-            from_bounds = self.from_bounds
-            if from_bounds is None:
-                from_bounds = _counts_from_bounds(joined(included), info.bounds)
-            corner += info.bounds[:2] if from_bounds else 0
+        corner = np.array(info.bounds[:2] if info.bounds and self.counts_from_bounds(info) else (0, 0))
         shapes = {
             name: within(shapely.transform(item, lambda points: points + corner), width, height)
             for name, item in shapes.items()
@@ -62,23 +91,42 @@ class Drawing:
 
 
 def read_drawing(path: Path) -> Drawing:
-    if path.suffix.lower() != ".xml":
+    if path.suffix.lower() in (".geojson", ".json"):
         return _read_geojson(json.loads(path.read_bytes()))
     root = ElementTree.parse(path).getroot()
     if root.tag == "ASAP_Annotations":
         return _read_asap(root)
-    if root.tag == "Annotations" and ("MicronsPerPixel" in root.attrib or root.find("Annotation/Regions") is not None):
-        return _read_imagescope(root)
-    raise ValueError(f"it is the XML of neither ASAP nor ImageScope, since it begins with <{root.tag}>")
+    has_layers = "MicronsPerPixel" in root.attrib or root.find("Annotation/Regions") is not None
+    if root.tag != "Annotations" or (len(root) and not has_layers):
+        raise unread_xml(root)
+    if root.find(".//Region//V") is not None:
+        return _read_halo(root)
+    if root.find(".//Region//Vertex") is None and root.find(".//Region/Vertices/*") is not None:
+        raise ValueError("its regions have neither ImageScope's <Vertex> nor HALO's <V>")
+    return _read_imagescope(root)
+
+
+def is_halo(path: Path) -> bool:
+    """Tell HALO's XML under the extension of ImageScope's, without parsing it."""
+    return path.suffix.lower() == ".xml" and b"<V " in path.read_bytes()
 
 
 def _read_geojson(content: Any) -> Drawing:
     # QuPath's cells and tiles are no regions, unless the file holds nothing else.
     objects = list(_objects(content))
-    regions = [(geometry, properties) for geometry, properties in objects if not _is_detection(properties)]
+    regions = [(geometry, properties) for geometry, properties in objects if not _is_a(_DETECTIONS, properties)]
     geometries = defaultdict(list)
+    cores = []
+    named = []
     for geometry, properties in regions or objects:
-        geometries[_class_of(properties)].append(shapely.geometry.shape(geometry))
+        shape = shapely.geometry.shape(geometry)
+        geometries[_class_of(properties)].append(shape)
+        name = _class_of({"name": properties.get("name")})
+        if _is_a(_CORES, properties) or "isMissing" in properties:
+            is_missing = str(properties.get("isMissing")).lower() == "true"
+            cores.append(Core(name, polygons_of(shapely.force_2d(shape)), is_missing))
+        elif regions and name != UNCLASSIFIED:
+            named.append(Core(name, polygons_of(shapely.force_2d(shape))))
         liveness.working.set()
     return Drawing(
         polygons={name: polygons_of(shapely.force_2d(own)) for name, own in geometries.items()},
@@ -87,6 +135,8 @@ def _read_geojson(content: Any) -> Drawing:
         warning="Its GeoJSON holds only cells or tiles, so they are taken as regions."
         if objects and not regions
         else None,
+        cores=cores,
+        named=named,
     )
 
 
@@ -102,18 +152,36 @@ def _stated_origin(content: Any, properties: list[dict[str, Any]]) -> bool | Non
 
 def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yield each geometry, with its properties."""
-    if isinstance(node, list) or node["type"].lower() == "featurecollection":
-        for child in node if isinstance(node, list) else node["features"]:
+    if isinstance(node, list):
+        for child in node:
             yield from _objects(child)
-    elif node["type"].lower() != "feature":  # shapely takes any case, and would drop the class
-        yield node, {}
-    elif node["geometry"]:
-        yield node["geometry"], {"id": node.get("id")} | (node.get("properties") or {})
+    elif _type_of(node) == "featurecollection" and isinstance(node.get("features"), list):
+        yield from _objects(node["features"])
+    elif _type_of(node) == "feature" and "geometry" in node:
+        properties = {"id": node.get("id")} | (node.get("properties") or {})
+        if node["geometry"]:
+            yield _geometry(node["geometry"]), properties
+        if _is_a(_PARENTS, properties):
+            yield from _objects(properties.get("childObjects") or properties.get("children") or [])
+    else:
+        yield _geometry(node), {}
 
 
-def _is_detection(properties: dict[str, Any]) -> bool:
+def _type_of(node: Any) -> str:
+    return str(node.get("type")).lower() if isinstance(node, dict) else ""
+
+
+def _geometry(node: Any) -> Any:
+    if _type_of(node) == "geometrycollection" and isinstance(node.get("geometries"), list):
+        return node | {"geometries": [_geometry(part) for part in node["geometries"]]}
+    if _type_of(node) not in _GEOMETRIES or not isinstance(node.get("coordinates"), list):
+        raise unread_json(node)
+    return node
+
+
+def _is_a(kinds: tuple[str, ...], properties: dict[str, Any]) -> bool:
     # Each version of QuPath says so under another key.
-    return any(str(properties.get(key)).lower() in _DETECTIONS for key in ("objectType", "object_type", "id"))
+    return any(str(properties.get(key)).lower() in kinds for key in ("objectType", "object_type", "id"))
 
 
 def _class_of(properties: dict[str, Any]) -> str:
@@ -155,10 +223,8 @@ def _read_imagescope(root: ElementTree.Element) -> Drawing:
 
 def _imagescope_shape(region: ElementTree.Element) -> Any:
     points, kind = _points(region.iter("Vertex")), region.get("Type")
-    if kind == _IMAGESCOPE_ELLIPSE and len(points) > 1:  # its points are the corners of the box around it
-        low, high = np.min(points, axis=0), np.max(points, axis=0)
-        circle = shapely.Point(0.5, 0.5).buffer(0.5, quad_segs=32)
-        return shapely.transform(circle, lambda unit: low + unit * (high - low))
+    if kind == _IMAGESCOPE_ELLIPSE and len(points) > 1:
+        return _ellipse(points)
     if kind == _IMAGESCOPE_RECTANGLE and len(points) == 2:
         return shapely.box(*points[0], *points[1])
     return shapely.Polygon(points if len(points) > 2 and kind not in _IMAGESCOPE_NO_AREA else None)
@@ -172,8 +238,43 @@ def _imagescope_class(layer: ElementTree.Element, region: ElementTree.Element) -
     return next(given, f"Layer {layer.get('Id', 1)}")
 
 
+def _read_halo(root: ElementTree.Element) -> Drawing:
+    polygons = defaultdict[str, list[Any]](list)
+    for number, layer in enumerate(root.iter("Annotation"), 1):
+        shapes = []
+        holes = []
+        for region in layer.iter("Region"):
+            is_negative = region.get("NegativeROA", "").lower() in ("1", "true")
+            (holes if is_negative else shapes).append(joined([_halo_shape(region)]))
+        tree = shapely.STRtree(holes)
+        for shape in shapes:
+            # A region inside a negative one is an island in that hole.
+            cut = [hole for hole in tree.geometries[tree.query(shape)] if not hole.contains_properly(shape)]
+            polygons[layer.get("Name", "").strip() or f"Layer {number}"] += polygons_of(shape - joined(cut))
+    return Drawing(polygons, cut_out=None, from_bounds=_stated_origin(root.attrib, []))
+
+
+def _halo_shape(region: ElementTree.Element) -> Any:
+    points = _points(region.iter("V"))
+    kind = region.get("Type", "Polygon").lower()
+    if kind not in ("polygon", "rectangle", "ellipse", *_HALO_NO_AREA):
+        raise ValueError(f"it is HALO's, but has a region of the type {region.get('Type')}, which we do not read")
+    if kind == "ellipse" and len(points) > 1:
+        return _ellipse(points)
+    if kind == "rectangle" and len(points) == 2:
+        return shapely.box(*points[0], *points[1])
+    return shapely.Polygon(points if len(points) > 2 and kind not in _HALO_NO_AREA else None)
+
+
+def _ellipse(corners: list[list[float]]) -> Any:
+    """Make the ellipse that fills the box with these corners."""
+    low = np.min(corners, axis=0)
+    size = np.ptp(corners, axis=0)
+    return shapely.transform(shapely.Point(0.5, 0.5).buffer(0.5, quad_segs=32), lambda unit: low + unit * size)
+
+
 def _points(corners: Iterable[ElementTree.Element]) -> list[list[float]]:
-    # Both programs write numbers in the language of the machine.
+    # These programs write numbers in the language of the machine.
     return [[float(corner.attrib[axis].replace(",", ".")) for axis in "XY"] for corner in corners]
 
 
@@ -186,8 +287,9 @@ def _counts_from_bounds(shape: Any, bounds: tuple[int, int, int, int]) -> bool:
         return False
     if min(plain, moved) > _CLEARLY_LESS * max(plain, moved):
         raise UnitError(
-            f"Its scan starts at ({x}, {y}), and its GeoJSON does not say whether the shapes count from there, as in "
+            f"Its scan starts at ({x}, {y}), and its drawing does not say whether the shapes count from there, as in "
             "QuPath, or from the corner of the whole slide. They lie on the scan either way.",
-            'Add "origin": "scan" or "origin": "slide" to the file\'s outermost object, or to a shape\'s properties.',
+            'Add "origin": "scan" or "origin": "slide" to the file\'s outermost object, or to a shape\'s properties. '
+            'In XML, begin with <Annotations origin="scan"> or "slide".',
         )
     return bool(moved > plain)

@@ -10,6 +10,7 @@ from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import SUFFIXES, UNCLASSIFIED, Warn, read_drawing
 from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture
 from wsi_features.slides.tissue.regions import PolygonRegion, Region, joined
+from wsi_features.slides.tissue.unread import require_readable_suffix
 
 _MASK_KINDS = "Give GeoJSON as QuPath exports it, or an image of the whole slide that is 0 outside the tissue."
 _MOST_LABELS = 16  # more values than these are soft edges
@@ -25,11 +26,18 @@ def _drawn_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:
     shapes = {name: shape for name, shape in drawing.placed(info, warn).items() if name != drawing.cut_out}
     if drawing.polygons and not shapes:
         raise ValueError("it holds no polygon to tile")
-    _warn_of_classes([name for name in shapes if name not in ("Tissue", UNCLASSIFIED)], len(shapes), warn)
+    if len(drawing.cores) > 1:
+        warn(
+            f"Its mask holds the {len(drawing.cores):,} cores of a microarray, and all are tiled as one slide, with "
+            "their glass. To part them, give each a row, with its name in a core column."
+        )
+    else:
+        _warn_of_classes([name for name in shapes if name not in ("Tissue", UNCLASSIFIED)], len(shapes), warn)
     return PolygonRegion(joined(list(shapes.values())))
 
 
 def _painted_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:
+    require_readable_suffix(path)
     values = read_picture(path).max(axis=2)
     extent = extent_of(values, info)
     stride = max(values.shape) // 2000 + 1

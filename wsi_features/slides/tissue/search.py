@@ -38,6 +38,7 @@ class Found:
     overview: Overview
     is_mask: bool = False
     doubt: str | None = None
+    why_empty: str = ""
     sharpness: dict[float, Sharpness] = field(default_factory=dict)  # by downsample, once it has been measured
 
 

@@ -20,7 +20,9 @@ from wsi_features.slides.readers.storage.files import identifying_files, slide_f
 from wsi_features.slides.tissue import contours
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
 from wsi_features.slides.tissue.drawings import SUFFIXES as DRAWING_SUFFIXES
+from wsi_features.slides.tissue.drawings import is_halo
 from wsi_features.slides.tissue.masks import read_mask
+from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overlay import draw_overlay
 from wsi_features.slides.tissue.search import Found, Search
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
@@ -84,6 +86,14 @@ class OwnBag:
     def mask(self) -> Path | None:
         return self._entry.mask or (self._out.contours(self._entry.id) if self.contours_are_edited else None)
 
+    @property
+    def array(self) -> Path | None:
+        """Return the file with the outline of the row's core, unless edited contours take its place."""
+        entry = self._entry
+        if not entry.core or (self.mask and not entry.mask):
+            return None
+        return entry.mask or entry.annotations
+
     def inputs(self, slide: str) -> dict[str, Any]:
         """Return all that decides the bag, given the slide's fingerprint."""
         mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
@@ -92,6 +102,10 @@ class OwnBag:
         inputs = {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **self._tiling.settings(), **scene}
         if path := self._entry.annotations:
             inputs["annotations"] = fingerprint(path, whole_below=WHOLE_FILE_BYTES)
+        if self._entry.core:
+            inputs["core"] = self._entry.core
+        if any(path and is_halo(path) for path in (self.mask, self._entry.annotations)):
+            inputs["drawn_in"] = "HALO"  # earlier releases took such a file for empty, so their bags must not pass
         return inputs
 
     def current(self, slide: str) -> Bag | None:
@@ -133,14 +147,20 @@ class OwnBag:
         with open_slide(copy or path, scene=entry.scene) as slide:
             slide_mpp = resolution_of(slide.info, entry.mpp).required()
             plan_scale(slide.info, slide_mpp, self._tiling)
-            drawn = read_annotations(entry.annotations, slide.info, warn) if entry.annotations else NO_ANNOTATIONS
+            drawn = NO_ANNOTATIONS
+            if entry.annotations:
+                drawn = read_annotations(entry.annotations, slide.info, warn, entry.core)
 
             def find() -> Found:
-                if self.mask:
+                if self.mask and not self.array:
                     return Search().run(slide, slide_mpp, read_mask(self.mask, slide.info, warn))
                 return finder.search(self._tiling).run(slide, slide_mpp)
 
-            found = finder.once(digest([entry.id, *map(inputs.get, _DECIDE_TISSUE)]), find)
+            # An array's tissue is found once for all of its cores.
+            key = digest([None if self.array else entry.id, *map(inputs.get, _DECIDE_TISSUE)])
+            found = finder.once(key, find, is_array=bool(self.array))
+            if self.array and entry.core:
+                found = within_core(found, self.array, entry.core, slide.info, warn)
             tiled = tile(slide, slide_mpp, self._tiling, found, drawn, finder.threads)
         if found.doubt:
             warn(found.doubt)

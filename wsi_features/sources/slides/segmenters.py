@@ -26,6 +26,8 @@ _FILES = {
 }
 _MAX_THREADS = 8
 
+_ARRAYS_IN_HAND = 2
+
 
 @dataclass(frozen=True)
 class NamedModel:
@@ -101,11 +103,11 @@ class TissueFinder:
         tissue, artefacts = (self._segmenter(role, getattr(tiling, role)) for role in SEGMENTERS)
         return Search(tiling.rules, tissue, artefacts, self.threads)
 
-    def once(self, key: str, find: Callable[[], Found]) -> Found:
+    def once(self, key: str, find: Callable[[], Found], *, is_array: bool = False) -> Found:
         found = self._found.get(key) or find()
         with self._lock:
             self._found[key] = found
-            while len(self._found) > self._remembers:
+            while len(self._found) > max(self._remembers, _ARRAYS_IN_HAND * is_array):
                 self._found.popitem(last=False)
         return found
 

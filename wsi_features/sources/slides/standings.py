@@ -79,7 +79,8 @@ class Standings:
         state = state_of(paths)
         if state and is_unvouched(entry.columns):
             state += " unvouched"
-        return state and f"{state} {entry.mpp} {entry.scene} {''.join('01'[bool(path)] for path in inputs)}"
+        given = "".join("01"[bool(path)] for path in inputs)
+        return state and f"{state} {entry.mpp} {entry.scene} {given}{entry.core or ''}"
 
 
 def _is_settled(found: Standing) -> bool:

@@ -23,6 +23,7 @@ _SUFFIXES = {  # of a slide's files, by format
     "qupath": (".geojson",),
     "patches": (".tar",),
 }
+_WITHOUT_SLIDES = {WITHDRAWN: True, "fingerprints": [], "outlines": {}}
 
 
 def mark_of(folder: Path) -> str | None:
@@ -110,7 +111,7 @@ def _mark_model(folder: ModelFolder, training: dict[str, Any], withdrawal: Withd
     with suppress(RunError, FileNotFoundError):  # a model that does not open predicts nothing
         about, arrays = read_sealed(path, "model")
         about = {key: about[key] for key in about if key not in ("kind", "format_version", "sha256")}
-        write_sealed(path, "model", about | {WITHDRAWN: True, "fingerprints": []}, arrays)
+        write_sealed(path, "model", about | _WITHOUT_SLIDES, arrays)
         withdrawal.edited.append(path)
     if training["format_version"] > 1:  # the first release's folds are its only model
         withdrawal.remove(folder.saved_folds())
@@ -122,7 +123,7 @@ def _forget_in_training(folder: ModelFolder, training: dict[str, Any], gone: set
     for by_bag in (study["patients"], training.get("patient_of", {})):
         for name in gone:
             by_bag.pop(name, None)
-    write_json(folder.training, training | {WITHDRAWN: True, "fingerprints": [], "fitted_fingerprints": []})
+    write_json(folder.training, training | _WITHOUT_SLIDES | {"fitted_fingerprints": []})
     withdrawal.edited.append(folder.training)
 
 

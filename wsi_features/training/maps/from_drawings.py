@@ -8,7 +8,7 @@ import numpy as np
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.maps.choosing import MOSTLY
-from wsi_features.cohort.maps.patch_map import fingerprint_of
+from wsi_features.cohort.maps.patch_map import core_fingerprint_of, fingerprint_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
@@ -67,6 +67,9 @@ def learn(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) 
         slide_id: CohortSlide(features.whole, slide_id).file for slide_id in features.all_ids if slide_id in slides
     }
     by_content = {fingerprint_of(file): slides[slide_id] for slide_id, file in files.items() if file}
+    for slide_id, file in files.items():
+        if file and by_content[fingerprint_of(file)] != slides[slide_id]:
+            by_content[core_fingerprint_of(file)] = slides[slide_id]
     return Layer(
         about={"method": "learn", "classes": classes, "tested": tested, "drawn": dict(sorted(by_content.items()))},
         weights=np.stack([weights for weights, _ in fits]),

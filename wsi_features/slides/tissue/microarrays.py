@@ -1,0 +1,42 @@
+"""The cores of a tissue microarray: telling them by name, and the tissue within one."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from wsi_features.errors import UnitError, parsing
+from wsi_features.slides.readers.base import SlideInfo
+from wsi_features.slides.tissue.drawings import Warn, read_drawing
+from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
+from wsi_features.slides.tissue.search import Found
+
+
+def cores_called(text: str, names: Iterable[str]) -> list[str]:
+    """Find the cores that a text names, or else ends in. `A-1`, `a1` and `A01` are one name."""
+    words = _words(text)
+    endings = {name: ending for name in names if (ending := _words(name)) and words[-len(ending) :] == ending}
+    return [name for name, ending in endings.items() if ending == words] or list(endings)
+
+
+def within_core(found: Found, path: Path, name: str, info: SlideInfo, warn: Warn) -> Found:
+    """Keep the part of a slide's tissue that lies in one core."""
+    with parsing(UnitError, f"Cannot read the core {name} from {path}", "Correct it, and run extract with the list."):
+        drawing = read_drawing(path)
+        cores = [core for core in drawing.cores or drawing.numbered if core.name == name]
+        if not cores:
+            raise ValueError("it has no such core")
+        if any(core.is_missing for core in cores):
+            why_empty = f"Its core, {name}, is marked as missing in {path.name}."
+            return replace(found, region=PolygonRegion(joined([])), why_empty=why_empty)
+        # All of the shapes together tell where the file counts from.
+        drawing = replace(drawing, from_bounds=drawing.counts_from_bounds(info))
+        polygons = {name: [polygon for core in cores for polygon in core.polygons]}
+        if drawing.cut_out in drawing.polygons:
+            polygons[drawing.cut_out] = drawing.polygons[drawing.cut_out]
+        outline = replace(drawing, polygons=polygons).placed(info, warn).get(name, joined([]))
+    return replace(found, region=Overlap(found.region, PolygonRegion(outline), inside=True), sharpness={})
+
+
+def _words(text: str) -> list[str]:
+    return [word.lstrip("0") for word in re.findall(r"\d+|[^\W\d_]+", text.casefold())]
