@@ -19,7 +19,7 @@ from wsi_features.tables.cells import matching_title, some, title_key
 
 SUBMISSION_VARIABLE = "WSI_FEATURES_SUBMISSION"
 _FILE = "cohort.json"
-_INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene", "anonymous", "annotations", "core")
+_INPUTS = ("path", "bag", "bag_listed", "mask", "mpp", "scene", "anonymous", "tiles", "annotations", "core")
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Row:
     disputed: list[str] = field(default_factory=list)  # columns in which early lists disagree
     anonymous: bool = False  # its address needs no credentials
     annotations: str | None = None
+    tiles: str | None = None  # if `bag` is a folder of pre-cut tiles: the pattern that chooses among them, or ""
     core: str | None = None  # of a tissue microarray
 
     def settle(self, title: str, value: str) -> None:

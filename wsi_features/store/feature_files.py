@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ _ATTRIBUTES = {
     "icc_applied": bool,
     "scanner": str,
     "colour_profile": str,
+    "positions": str,  # of pre-cut tiles: pixels, grid or unknown
     "doubts": str,  # one to a line
 }
 # Earlier releases digest only the attributes that they know, so any that is added must stay out of the digest.
@@ -66,6 +68,8 @@ class Placement:
     coords: np.ndarray
     failed_coords: np.ndarray
     attributes: Mapping[str, Any]
+    tiles: np.ndarray | None = None  # the file names of pre-cut tiles
+    failed_tiles: np.ndarray | None = None
 
 
 def write_h5(
@@ -78,6 +82,9 @@ def write_h5(
         h5["coords"] = placement.coords.astype(np.int64)
         h5["coords"].attrs.update(placement.attributes)
         h5["failed_coords"] = placement.failed_coords.astype(np.int64)
+        for title, names in (("tiles", placement.tiles), ("failed_tiles", placement.failed_tiles)):
+            if names is not None:  # of one length, so that they stay out of HDF5's heap
+                h5[title] = np.array([os.fsencode(name) for name in names], "S")
         features = h5.create_dataset("features", (count, *rows.row_shape), rows.dtype)
         checksum = 0
         for start in range(0, count, block):
@@ -93,6 +100,12 @@ def write_h5(
                 "slide_seen": slide_seen,
             }
         )
+
+
+def tile_names(path: Path) -> list[str]:
+    """Read the file name of each row's pre-cut tile."""
+    with open_h5(path) as h5:
+        return [os.fsdecode(name) for name in h5["tiles"][:].tolist()]
 
 
 def read_header(path: Path) -> Header | None:

@@ -31,6 +31,7 @@ from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.own_bags import OwnBag
 from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
 from wsi_features.sources.slides.selection import SlideSelection
+from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.folder import OutputFolder
 from wsi_features.tables.patients import patient_warnings
 
@@ -133,8 +134,13 @@ def _examine(entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> 
 
 def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> None:
     entry.require_valid()
-    if bag := entry.bag and read_bag(entry.bag):
+    if bag := entry.bag and given_bag(entry):
         finding.dialect, finding.patches = bag.dialect, len(bag.coords)
+        if entry.tiles and entry.mpp and len(bag.coords):
+            finding.mpp = entry.mpp
+            finding.field_of_view_um = round(entry.mpp * bag.size, 2)
+        if entry.tiles and not bag.has_coords and len(bag.coords):
+            finding.warnings.append("Its tiles' names give no sure positions, so it gets no maps.")
         if bag.pixels or not len(bag.coords):
             return
     with open_slide(entry.required_slide(), scene=bag.scene(entry.scene) if bag else entry.scene) as slide:

@@ -28,8 +28,9 @@ from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import NotBrightfield
 from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
+from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.claims import is_claimed, live_claims
-from wsi_features.store.feature_files import REPAIR, Header, blocks, coords_checksum, map_pt
+from wsi_features.store.feature_files import REPAIR, Header, blocks, coords_checksum, map_pt, tile_names
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import last_seen
@@ -157,7 +158,13 @@ class Verifier:
         with _as_fault(), opened(self._folder, entry.id) as h5:
             coords, failed = h5["coords"][:], h5["failed_coords"][:]
         path, bag, rows = entry.bag or self._features.out.bag(entry.id), None, None
-        if path.is_file():
+        if entry.tiles and path.is_dir():
+            with _as_fault():
+                bag = given_bag(entry)
+                rows = np.flatnonzero(np.isin(bag.tile_names, tile_names(self._folder.h5(entry.id))))
+            if header.source["bag"] != bag.digest or not np.array_equal(bag.coords[rows], coords):
+                raise _Fault(f"Its rows do not match the tiles in {path}.")
+        elif path.is_file():
             with _as_fault():
                 rows = _rows_in_bag((bag := read_bag(path)).coords, coords, failed)
             if rows is None or header.source["bag"] != bag.digest:

@@ -15,6 +15,7 @@ from wsi_features.slides.lists.columns import CORE_TITLE, DRAWING_SUFFIXES, List
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.slides.readers.storage.names import base_name, safe_id, suffix_of, without_suffix
+from wsi_features.slides.readers.storage.tile_folders import TileFolder, find_tile_folders
 from wsi_features.store.cohort_table import Row
 from wsi_features.tables.cells import is_missing, same_value, title_key
 from wsi_features.tables.reading import Source
@@ -40,9 +41,12 @@ class Entry:
     problem: UnitError | None = None
     no_slide: UnitError | None = None  # no problem for a bag of stored pixels
     annotations: Path | None = None
+    tiles: TileFolder | None = None  # then `bag` is their folder
     core: str | None = None  # of a tissue microarray, as its mask or else its annotations call it
 
     def required_slide(self) -> Location:
+        if self.tiles:
+            raise UnitError("It was given as pre-cut tiles, so there is no slide to open.")
         if self.slide is None:
             raise self.no_slide or UnitError("The slide was not found.")
         return self.slide
@@ -50,6 +54,8 @@ class Entry:
     def require_valid(self) -> None:
         if self.problem:
             raise self.problem
+        if self.tiles:
+            return
         for name in ["bag"] if self.bag else ["mask", "annotations"]:
             if (path := getattr(self, name)) and not os.path.isfile(path):  # noqa: PTH113  False for a name too long
                 what = "file of annotations" if name == "annotations" else name
@@ -68,6 +74,7 @@ class Entry:
             mask=mask,
             mpp=self.mpp,
             scene=self.scene,
+            tiles=self.tiles.pattern if self.tiles else None,
             annotations=drawn,
             core=self.core,
             columns=self.columns,
@@ -88,6 +95,7 @@ class Entry:
             scene=row.scene,
             columns=row.columns,
             bag_listed=row.bag_listed,
+            tiles=TileFolder(bag, row.slide_id, row.tiles) if bag and row.tiles is not None else None,
             core=row.core,
             annotations=drawn,
         )
@@ -104,6 +112,10 @@ def find_entries(
 
     What a list has no column for is taken from the rows that the output folder knows.
     """
+    if inputs.tiles:
+        return _bags_of_tiles(inputs, inputs.tiles, warn)[: inputs.limit]
+    if inputs.tile_pattern:
+        raise RunError("--tile-pattern groups pre-cut tiles.", "Give their folder with --tiles.")
     if inputs.files and inputs.csv:
         raise RunError("Slides were named both one by one and with --csv.", "Give only one of the two.")
     listing = inputs.table_name or inputs.csv
@@ -147,6 +159,28 @@ def find_entries(
         before = {name: Path(row.annotations) for name, row in known.items() if row.annotations}
         entries = [replace(entry, annotations=before[entry.id]) if entry.id in before else entry for entry in entries]
     return [_with_bag(entry, bags) for entry in entries[: inputs.limit]]
+
+
+def _bags_of_tiles(inputs: Inputs, root: Path, warn: Callable[[str], None]) -> list[Entry]:
+    """Find the folders of pre-cut tiles. A list chooses among them, and gives their labels and scales."""
+    if inputs.slides or inputs.bags or inputs.files:
+        raise RunError("--tiles takes the place of --slides and --bags.", "Give only one of them.")
+    found = find_tile_folders(root, inputs.tile_pattern, warn)
+    rows = [Listed(0, name) for name in found]
+    if inputs.csv:
+        rows = read_list(inputs.csv, inputs.id_column, found.__contains__, warn)
+    entries = []
+    for row in rows:
+        name = row.name if row.name in found else _id_of(row)
+        tiles = found.get(name) or TileFolder(root / name, name)
+        entry = Entry(name, row.line, bag=tiles.path, columns=row.columns, tiles=tiles)
+        entries.append(_with_mpp(entry, row))
+    if not any(entry.id in found for entry in entries):
+        raise RunError(
+            f"{inputs.csv} names none of the bags under {root}: it has {entries[0].id}, and they are like {min(found)}.",
+            "Choose the column of the bags' ids with --id-column.",
+        )
+    return _each_once(entries, warn)
 
 
 def is_one_slide(place: Location) -> bool:
@@ -231,6 +265,10 @@ def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
         return replace(entry, problem=problem)
     if row.scene:
         entry = replace(entry, scene=int(row.scene))
+    return _with_mpp(entry, row)
+
+
+def _with_mpp(entry: Entry, row: Listed) -> Entry:
     try:
         return replace(entry, mpp=parse_mpp(row.mpp)) if row.mpp else entry
     except ValueError:

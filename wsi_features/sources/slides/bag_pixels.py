@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.profiles import profile_name
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.stain import Stain, fit_stain
+from wsi_features.sources.slides.tiles import TilePatches
 
 _STAIN_PATCHES, _STAIN_SIDE = 32, 128  # the sample to which a slide's stain is fitted
 
@@ -50,9 +52,13 @@ class BagPixels:
         self.recoloured = False
         self.microns: float | None = None  # a patch's side
         self.attributes: dict[str, Any] = {"patch_size_level0": bag.footprint}
-        self._patches: PatchSource = (
-            StoredPatches(entry.bag) if entry.bag and bag.pixels else self._from_slide(entry, bag, options, opener)
-        )
+        self._patches: PatchSource
+        if entry.tiles:
+            self._patches = self._from_tiles(entry.tiles.path, bag, entry.mpp)
+        elif entry.bag and bag.pixels:
+            self._patches = StoredPatches(entry.bag)
+        else:
+            self._patches = self._from_slide(entry, bag, options, opener)
         self.stain = self._fitted(options.stain) if options.stain else None
         height, width = self._patches.shape
         self.shape = (max(1, height // downsample), max(1, width // downsample))
@@ -107,6 +113,13 @@ class BagPixels:
 
     def close(self) -> None:
         self._patches.close()
+
+    def _from_tiles(self, folder: Path, bag: Bag, mpp: float | None) -> TilePatches:
+        self.attributes["positions"] = bag.positions
+        if mpp:
+            self.microns = mpp * bag.size
+            self.attributes["level0_mpp"] = self.microns / bag.footprint
+        return TilePatches(folder, bag, has_scale=bool(mpp))
 
     def _from_slide(self, entry: Entry, bag: Bag, options: Patches, opener: Opener) -> SlidePatches:
         with ExitStack() as cleanup:

@@ -1,5 +1,6 @@
 """How a slide stands with an encoder. Every command asks this one function, which only reads."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -19,6 +20,7 @@ from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP
 from wsi_features.slides.readers.storage.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES, OwnBag
+from wsi_features.sources.slides.tiles import tiles_digest
 from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
@@ -124,7 +126,7 @@ class SlideInputs:
         """Return a shortcut to knowing that the bag is unchanged: CLAM's are slow to read, and ours slower to make."""
         if self.own_bag:
             return digest(self.own_bag.inputs(slide))
-        files = bag_files(self.entry.bag) if self.entry.bag else []
+        files = bag_files(self.entry.bag) if self.entry.bag and not self.entry.tiles else []
         return digest([fingerprint(file, whole_below=WHOLE_FILE_BYTES) for file in files if file.exists()])
 
     def can_compare_bag(self) -> bool:
@@ -193,6 +195,8 @@ def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read
 def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] | None, bool]:
     """Return how the inputs differ from those that the features were made from; and whether our own bag is lacking."""
     entry, source, lacks_bag = inputs.entry, header.source, False
+    if entry.tiles:
+        return _change_of_tiles(header, inputs), False
     if "slide" in source:
         if not inputs.has_slide:  # people delete slides that are done, to make room for the next
             return None, False
@@ -242,7 +246,22 @@ def _reads_lost_patches(h5: Path, header: Header, inputs: SlideInputs) -> bool:
         return any_reads(slide.read_patch, [(grid.level, x, y, grid.read_size) for x, y in lost])
 
 
+def _change_of_tiles(header: Header, inputs: SlideInputs) -> tuple[Condition, str] | None:
+    tiles, mpp = inputs.entry.tiles, inputs.entry.mpp
+    assert tiles
+    seen = tiles.seen()
+    may_differ = seen and (inputs.thorough or seen != header.slide_seen)
+    if may_differ and header.source["bag_origin"] != tiles_digest(tiles.path, tiles.names()):
+        return Condition.CHANGED, f"from other tiles than {tiles.path} now holds: one was added, removed or changed"
+    used = header.attributes.get("mpp")
+    if mpp and not math.isclose(mpp, used or 0):
+        return Condition.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {mpp:g}"
+    return None
+
+
 def _is_still_empty(inputs: SlideInputs) -> bool:
+    if inputs.entry.tiles:
+        return not (inputs.entry.tiles.path.is_dir() and inputs.entry.tiles.names())
     if not inputs.can_compare_bag():
         return True
     if inputs.entry.bag:

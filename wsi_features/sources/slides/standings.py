@@ -77,6 +77,11 @@ class Standings:
         if entry.bag and entry.bag.suffix != ".h5":
             paths += bag_files(entry.bag)
         state = state_of(paths)
+        if state and entry.tiles:
+            try:
+                state += f" {entry.tiles.seen()}"
+            except OSError:  # `standing` says what is wrong
+                return None
         if state and is_unvouched(entry.columns):
             state += " unvouched"
         given = "".join("01"[bool(path)] for path in inputs)

@@ -11,7 +11,7 @@ from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
 from wsi_features.errors import RemoteError, UnitError
 from wsi_features.remote.address import Address
-from wsi_features.slides.bags.dialects import Bag, read_bag
+from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide

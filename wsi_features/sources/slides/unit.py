@@ -24,6 +24,7 @@ from wsi_features.slides.readers import open_slide
 from wsi_features.sources.slides.bag_pixels import BagPixels, Opener, open_for_bag
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing
 from wsi_features.sources.slides.standings import Standings
+from wsi_features.sources.slides.tiles import TileWatch
 from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, UnitWithBag
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
 from wsi_features.store.files import publish, refresh, storing, write_text
@@ -114,13 +115,20 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         inputs, entry = self._bag.inputs(), self.entry
         watch = self._before_copy or (inputs.watch if inputs.has_slide else None)
         # What could not be read was taken for tissue, so a mended slide may have other patches.
+        if entry.tiles:
+            watch = TileWatch(entry.tiles)
         bag = self._bag.get(inputs)
         if not len(bag.coords):
             self._say_why_empty(inputs, bag)
             self._remove_redone_features()
             raise Empty("Its bag has no patches." if entry.bag else bag.why_empty or NO_TISSUE)
         identity = {"bag": bag.digest, "bag_origin": inputs.bag_origin("" if entry.bag else inputs.fingerprint)}
-        if bag.pixels and entry.bag:
+        if entry.tiles:
+            identity["bag_origin"] = bag.pixels or ""
+            if not bag.has_coords:
+                text = "The names of some bags' tiles give no sure positions, so those bags get no maps."
+                self.run.bags.emit(Note(text))
+        elif bag.pixels and entry.bag:
             watch = InputWatch([entry.bag])
             if not bag.has_coords:
                 self.run.bags.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
@@ -130,6 +138,8 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             self, replace(entry, slide=self._bag.copy or entry.slide), bag, identity, watch or inputs.watch, opener
         )
         items.slide_seen = "" if bag.pixels else inputs.seen
+        if entry.tiles:
+            items.slide_seen = items.watch.seen
         if items.grave_doubt:
             items.close()
             raise items.grave_doubt
@@ -183,6 +193,7 @@ class SlideItems(BagPixels):
         if self.stain:
             self.identity["stain"] = digest(self.attributes["stain_fit"].tolist())
         self._coords = bag.coords
+        self._tile_names = np.array(bag.tile_names, object)
 
     @property
     def tops(self) -> np.ndarray:
@@ -193,6 +204,8 @@ class SlideItems(BagPixels):
         return _BagSink(self, output)
 
     def name(self, position: int) -> str:
+        if len(self._tile_names):
+            return f"the tile {self._tile_names[position]}"
         return "the patch at ({}, {})".format(*self._coords[self._patches.order[position]])
 
     def publish(self, output: EncoderOutput, rows: Rows) -> Outcome:
@@ -203,6 +216,8 @@ class SlideItems(BagPixels):
             positions = self.positions
             kept = np.isin(positions, rows.positions)
             placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self.attributes)
+            if len(self._tile_names):
+                placement = replace(placement, tiles=self._tile_names[kept], failed_tiles=self._tile_names[~kept])
             source = self.identity | ({"redo": output.redo} if output.redo else {})
 
             def write(file: BinaryIO) -> None:
