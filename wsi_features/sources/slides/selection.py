@@ -21,6 +21,7 @@ from wsi_features.sources.slides.grid_choice import (
     choose_tiling,
     stored_tiling,
 )
+from wsi_features.sources.slides.microarrays import with_cores
 from wsi_features.sources.slides.segmenters import NamedModel, TissueFinder
 from wsi_features.sources.slides.tiling import BagRules
 from wsi_features.store.cohort_table import CohortTable, Row
@@ -32,7 +33,7 @@ def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> lis
     access = Access(options.inputs.anonymous, options.runtime.scratch, int(options.runtime.scratch_gb * 1e9))
     entries = find_entries(options.inputs, options.clam, known, warner(emit), access)
     if not options.inputs.tiles:
-        return entries
+        return with_cores(entries, known)
     recorded = {slide_id: row.mpp for slide_id, row in known.items() if row.tiles is not None}
     return [replace(entry, mpp=entry.mpp or options.patches.mpp or recorded.get(entry.id)) for entry in entries]
 
