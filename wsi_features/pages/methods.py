@@ -64,7 +64,10 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
     sentences = [f"Slides were processed with wsi-features {versions}."]
     if tiling:
         sentences.append(f"Tissue was {_tissue(tiling)}. It was cut into patches of {_grid(tiling)}.")
-        if masks := sum(bool(patch_set.entry(slide_id).mask) for slide_id in patch_set.slide_ids):
+        entries = [patch_set.entry(slide_id) for slide_id in patch_set.slide_ids]
+        if cores := sum(bool(entry.core) for entry in entries):
+            sentences.append(f"{cores:,} of the slides were cores of tissue microarrays, each with the tissue in it.")
+        if masks := sum(bool(entry.mask and not entry.core) for entry in entries):
             sentences.append(f"On {masks:,} slide(s), a given mask took the place of the tissue search.")
     elif _is_of_tiles(patch_set):
         sentences[0] = f"Pre-cut tiles were processed with wsi-features {versions}."
