@@ -15,7 +15,6 @@ from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
 from wsi_features.errors import ItemError
 from wsi_features.options.extracting import Models, Slides
-from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide

@@ -177,7 +177,7 @@ def _bags_of_tiles(inputs: Inputs, root: Path, warn: Callable[[str], None]) -> l
         entries.append(_with_mpp(entry, row))
     if not any(entry.id in found for entry in entries):
         raise RunError(
-            f"{inputs.csv} names none of the bags under {root}: it has {entries[0].id}, and they are like {min(found)}.",
+            f"{inputs.csv} names no bag under {root}: it has {entries[0].id}, and they are like {min(found)}.",
             "Choose the column of the bags' ids with --id-column.",
         )
     return _each_once(entries, warn)
