@@ -13,6 +13,7 @@ from wsi_features.options.extracting import ClamStyle, Inputs
 from wsi_features.remote.address import Access, Address, Location
 from wsi_features.slides.lists.columns import CORE_TITLE, DRAWING_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
+from wsi_features.slides.lists.vouching import vouching_cells
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.slides.readers.storage.names import base_name, safe_id, suffix_of, without_suffix
 from wsi_features.slides.readers.storage.tile_folders import TileFolder, find_tile_folders
@@ -158,7 +159,13 @@ def find_entries(
     elif known and not has_column:
         before = {name: Path(row.annotations) for name, row in known.items() if row.annotations}
         entries = [replace(entry, annotations=before[entry.id]) if entry.id in before else entry for entry in entries]
-    return [_with_bag(entry, bags) for entry in entries[: inputs.limit]]
+    return [_with_bag(_with_vouching(entry, known or {}), bags) for entry in entries[: inputs.limit]]
+
+
+def _with_vouching(entry: Entry, known: Mapping[str, Row]) -> Entry:
+    """Keep what an earlier list said, unless this one has the column too."""
+    said = vouching_cells(known[entry.id].columns) if entry.id in known else {}
+    return replace(entry, columns=entry.columns | said) if said and not vouching_cells(entry.columns) else entry
 
 
 def _bags_of_tiles(inputs: Inputs, root: Path, warn: Callable[[str], None]) -> list[Entry]:

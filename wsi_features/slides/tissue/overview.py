@@ -1,7 +1,7 @@
 """A small picture of a whole slide, read block by block so that memory does not depend on the slide."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 import cv2
@@ -26,6 +26,7 @@ class Overview:
     scanned: np.ndarray
     unreadable: np.ndarray
     scale: float  # level-0 pixels in one of these
+    failed_blocks: list[tuple[int, ...]] = field(default_factory=list)  # as `read_block` takes them
 
 
 def require_overview(slide: Slide) -> None:
@@ -81,6 +82,7 @@ class _Painter:
             if self._failures > _MAX_FAILED_READS:
                 raise UnitError(f"Much of the slide cannot be read. {error.cause}", "Copy the file again.") from error
             if max(size) <= _SMALLEST_RETRY or width == height == 1:
+                self.overview.failed_blocks.append((index, left, top, *size))
                 if index:
                     self.paint(index - 1, x, y, width, height)
                 else:

@@ -1,7 +1,6 @@
 """The bags that we make ourselves, under `OUT/patches`, with their overlays and contours."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +11,13 @@ from PIL import Image
 
 from wsi_features.errors import UnitError, printable
 from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
+from wsi_features.slides.damage import any_reads, some_of
+from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.readers.resolution import resolution_of
-from wsi_features.slides.readers.storage.files import identifying_files, slide_fingerprint
+from wsi_features.slides.readers.storage.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.tissue import contours
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
 from wsi_features.slides.tissue.drawings import SUFFIXES as DRAWING_SUFFIXES
@@ -111,7 +112,20 @@ class OwnBag:
     def current(self, slide: str) -> Bag | None:
         """Return the stored bag, if it was made from these inputs."""
         bag = self.stored
-        return bag if bag and bag.made_with == self.inputs(slide) | {"digest": bag.digest} else None
+        if bag is None or bag.made_with is None:
+            return None
+        made_with = {name: value for name, value in bag.made_with.items() if name != "damage"}
+        return bag if made_with == self.inputs(slide) | {"digest": bag.digest} and not self.is_mended else None
+
+    @cached_property
+    def is_mended(self) -> bool:
+        """Whether the bag was made from a damaged overview, and the slide has since been replaced by a better copy."""
+        damage = (self.stored.made_with or {}).get("damage") if self.stored else None
+        path = self._entry.slide
+        if not damage or not path or not is_present(path) or damage["seen"] == InputWatch(identifying_files(path)).seen:
+            return False
+        with open_slide(path, scene=self._entry.scene) as slide:
+            return any_reads(slide.read_block, damage["blocks"])
 
     def may_be_misplaced(self) -> bool:
         """Whether an early release made it from a slide or a drawing that it may have misread. This opens the slide."""
@@ -135,16 +149,20 @@ class OwnBag:
                 f"Use it with --bags {self._out.root}, or replace it with --overwrite.",
             )
 
-    def make(self, finder: TissueFinder, warn: Callable[[str], None], copy: Path | None = None) -> NewBag:
+    def make(self, finder: TissueFinder, copy: Path | None = None) -> NewBag:
         """Tile the slide. `copy` is where to read the slide, if not in its place."""
         entry = self._entry
         watch = InputWatch(
             [*identifying_files(path := entry.required_slide()), *filter(None, [self.mask, entry.annotations])]
         )
+        seen = InputWatch(identifying_files(path)).seen
+        doubts: list[str] = []
+        warn = doubts.append
         inputs = self.inputs(slide_fingerprint(copy or path, entry.scene))
         if entry.mask and self.contours_are_edited and not self._mask_is_contours():
             warn(f"{self._out.contours(entry.id)} was edited, but the list gives a mask, which is used instead.")
         with open_slide(copy or path, scene=entry.scene) as slide:
+            scale_doubt(entry, slide.info)
             slide_mpp = resolution_of(slide.info, entry.mpp).required()
             plan_scale(slide.info, slide_mpp, self._tiling)
             drawn = NO_ANNOTATIONS
@@ -162,8 +180,9 @@ class OwnBag:
             if self.array and entry.core:
                 found = within_core(found, self.array, entry.core, slide.info, warn)
             tiled = tile(slide, slide_mpp, self._tiling, found, drawn, finder.threads)
-        if found.doubt:
-            warn(found.doubt)
+            doubts += filter(None, [found.doubt, *doubts_about(entry, slide, tiled.grid)])
+        if blocks := found.overview.failed_blocks:
+            inputs["damage"] = {"seen": seen, "blocks": some_of(blocks)}
         grid = tiled.grid
         bag = Bag(
             dialect="wsi_features",
@@ -172,6 +191,7 @@ class OwnBag:
             level=grid.level,
             read_size=grid.read_size,
             joins_scenes=bool(slide.info.scene_corners),
+            doubt=self._without_folders("\n".join(map(printable, doubts))),
         )
         return NewBag(replace(bag, made_with=inputs | {"digest": bag.digest}), tiled, slide.info, slide_mpp, watch)
 
@@ -196,12 +216,18 @@ class OwnBag:
         }
         if new.info.scene_corners:
             extra["scene_corners"] = new.info.scene_corners
-        remarks = {"doubt": new.tiled.found.doubt, "why_empty": new.tiled.why_empty}
-        extra |= {name: printable(text) for name, text in remarks.items() if text}
+        remarks = {"doubt": new.bag.doubt, "why_empty": printable(new.tiled.why_empty or "")}
+        extra |= {name: text for name, text in remarks.items() if text}
         # Last, so that a bag always has its pictures.
         publish(self.path, lambda file: write_bag(file, grid, new.info.levels, new.tiled.measures, extra), staging)
         self._out.tiles.clear_unfinished(slide_id)
         return read_bag(self.path)
+
+    def _without_folders(self, text: str) -> str:
+        """Shorten the paths in a text that goes into pages and exports."""
+        for path in filter(None, [self.mask, self._entry.annotations, self._out.contours(self._entry.id)]):
+            text = text.replace(printable(str(path)), printable(path.name))
+        return text
 
     def _mask_is_contours(self) -> bool:
         return self.mask is not None and self.mask.resolve() == self._out.contours(self._entry.id).resolve()

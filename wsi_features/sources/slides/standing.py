@@ -208,7 +208,7 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] 
         if inputs.own_bag:
             bag = inputs.own_bag.current(slide)
             lacks_bag = bag is None
-            if lacks_bag and getattr(inputs.own_bag, "is_mended", False):
+            if lacks_bag and inputs.own_bag.is_mended:
                 return (Condition.MAYBE_CHANGED, _FROM_DAMAGED), True
         else:
             bag = None if has_same_origin or entry.bag is None else read_bag(entry.bag)

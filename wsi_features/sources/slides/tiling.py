@@ -12,7 +12,7 @@ from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
 from wsi_features.errors import RemoteError, UnitError
 from wsi_features.remote.address import Address
 from wsi_features.slides.bags.dialects import Bag
-from wsi_features.slides.doubts import doubts_about
+from wsi_features.slides.doubts import scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import resolution_of
@@ -76,6 +76,7 @@ class SlideBag:
             path = entry.required_slide()
             if rules.new_list and isinstance(path, Path) and not rules.out.bag(entry.id).exists():
                 with open_slide(path, scene=entry.scene) as slide:
+                    scale_doubt(entry, slide.info)
                     plan_scale(slide.info, resolution_of(slide.info, entry.mpp).required(), rules.tiling)
 
     @cached_property
@@ -109,9 +110,9 @@ class SlideBag:
         own.require_ours()
         return None if (bag := own.current(inputs.fingerprint)) is None or own.may_be_misplaced() else bag
 
-    def get(self, inputs: SlideInputs) -> Bag:
+    def get(self, inputs: SlideInputs, *, afresh: bool = False) -> Bag:
         """Return the bag, for the holder of the claim. The features of all encoders must line up with it."""
-        bag = self.existing(inputs)
+        bag = None if afresh and inputs.own_bag else self.existing(inputs)
         self._line_up(bag or self._tiled(inputs).bag)
         return bag or self._save(inputs)
 
@@ -128,7 +129,7 @@ class SlideBag:
 
     def _tiled(self, inputs: SlideInputs) -> NewBag:
         assert inputs.own_bag
-        self._new = self._new or inputs.own_bag.make(self.rules.finder, self.warn, self.copy)
+        self._new = self._new or inputs.own_bag.make(self.rules.finder, self.copy)
         return self._new
 
     def _save(self, inputs: SlideInputs) -> Bag:
@@ -190,12 +191,9 @@ class TilingUnit(UnitWithBag[Output], OneStepUnit):
         self._bag.refresh()
 
     def make(self, output: Output) -> Outcome:
-        source, entry = self._bag, self._bag.entry
-        bag = source.get(source.inputs())
-        if entry.bag is None and entry.slide:
-            with open_slide(source.copy or entry.slide, scene=bag.scene(entry.scene)) as slide:
-                for text in doubts_about(entry, slide, bag.grid(slide.info.levels)):
-                    source.warn(text)
+        bag = self._bag.get(self._bag.inputs())
+        for text in bag.doubt.splitlines():
+            self._bag.warn(text)
         return Outcome(self.id, output.name, "done", self._count(bag))
 
     def _count(self, bag: Bag) -> int:

@@ -117,7 +117,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         # What could not be read was taken for tissue, so a mended slide may have other patches.
         if entry.tiles:
             watch = TileWatch(entry.tiles)
-        bag = self._bag.get(inputs)
+        bag = self._bag.get(inputs, afresh=self._is_mended and self.run.bags.redo_changed)
         if not len(bag.coords):
             self._say_why_empty(inputs, bag)
             self._remove_redone_features()
