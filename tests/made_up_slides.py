@@ -147,6 +147,50 @@ def write_zarr(
     return path
 
 
+def without_t_and_z(path):
+    """Rewrite a CZI as a slide scanner has it, which OpenSlide opens. Zeiss's writer always adds those dimensions."""
+    data = bytearray(path.read_bytes())
+    (directory,) = struct.unpack_from("<q", data, 84)
+    position = directory + 160
+    entries = b""
+    for _ in range(struct.unpack_from("<i", data, directory + 32)[0]):
+        block, count = struct.unpack_from("<q14xi", data, position + 6)
+        size = 32 + 20 * count
+        dimensions = [data[start : start + 20] for start in range(position + 32, position + size, 20)]
+        kept = [item for item in dimensions if item[0] not in b"TZ"]
+        entry = data[position : position + 28] + struct.pack("<i", len(kept)) + b"".join(kept)
+        data[block + 48 : block + 48 + size] = entry.ljust(size, b"\0")
+        entries += entry
+        position += size
+    data[directory + 160 : position] = entries.ljust(position - directory - 160, b"\0")
+    used = struct.pack("<q", 128 + len(entries))
+    data[directory + 24 : directory + 32] = used
+    struct.pack_into("<q", data, 104, len(data))  # OpenSlide needs a directory of attachments, even an empty one
+    data += struct.pack("<16s2q256x", b"ZISRAWATTDIR", 256, 256)
+    path.write_bytes(data)
+    return path
+
+
+def mirax(folder, pixels, preview):
+    """One level of lossless tiles of 128 pixels, without overlaps."""
+    (folder / "a").mkdir(parents=True)
+    (folder / "a.mrxs").write_bytes(jpeg(preview))
+    tiles = list(tiles_of(pixels, imagecodecs.png_encode, 128).values())
+    (folder / "a/Data0000.dat").write_bytes(b"".join(tiles))
+    index = b"01.02" + b"1" * 31 + struct.pack("<7i", 44, 0, 48, 0, 56, len(tiles), 0)
+    for number, tile in enumerate(tiles):
+        index += struct.pack("<4i", number, sum(map(len, tiles[:number])), len(tile), 0)
+    (folder / "a/Index.dat").write_bytes(index)
+    settings = f"""[GENERAL] SLIDE_VERSION=01.03 SLIDE_ID={"1" * 31} OBJECTIVE_MAGNIFICATION=20
+        IMAGENUMBER_X={pixels.shape[1] // 128} IMAGENUMBER_Y={len(pixels) // 128}
+        [DATAFILE] FILE_COUNT=1 FILE_0=Data0000.dat
+        [LEVEL] IMAGE_CONCAT_FACTOR=0 OVERLAP_X=0 OVERLAP_Y=0 MICROMETER_PER_PIXEL_X=0.5 MICROMETER_PER_PIXEL_Y=0.5
+        IMAGE_FORMAT=PNG IMAGE_FILL_COLOR_BGR=16777215 DIGITIZER_WIDTH=128 DIGITIZER_HEIGHT=128
+        [HIERARCHICAL] HIER_COUNT=1 NONHIER_COUNT=0 INDEXFILE=Index.dat HIER_0_COUNT=1 HIER_0_VAL_0_SECTION=LEVEL"""
+    (folder / "a/Slidedat.ini").write_text("\n".join([*settings.split(), "HIER_0_NAME=Slide zoom level"]))
+    return folder / "a.mrxs"
+
+
 def write_czi(path, scenes, jpeg_xr=False):
     """With Zeiss's own writer. Each scene is a list of (RGB pixels, corner, focal plane)."""
     from pylibCZIrw import czi

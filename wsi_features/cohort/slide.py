@@ -145,7 +145,7 @@ class CohortSlide:
     def _scene(self) -> int | None:
         # Only our own later bags lie on all of a file's scenes together.
         joins_scenes = not self.entry.bag and (bool(self.bag.scene_corners) if self.bag else self.file is None)
-        return self.entry.scene or (None if joins_scenes else 1)
+        return self.entry.scene or (None if joins_scenes else 0)
 
     def thumbnail(self, side: int) -> Image.Image | None:
         """Return None if the slide cannot be read, or only slowly."""

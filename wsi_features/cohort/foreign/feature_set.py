@@ -17,10 +17,11 @@ from wsi_features.cohort.foreign.files import (
     ForeignFile,
     NoFeatures,
     describe,
-    patch_attributes,
 )
-from wsi_features.cohort.foreign.finding import Candidates, bag_beside, candidates_by_folder
+from wsi_features.cohort.foreign.finding import Candidate, Candidates, bag_beside, candidates_by_folder
 from wsi_features.cohort.foreign.names import preset_called
+from wsi_features.cohort.foreign.positions import placing
+from wsi_features.cohort.foreign.unreadable import AS_ARRAYS, are_patch_names, no_features
 from wsi_features.encoders.catalogue.cache import cache_folder
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import Outcome
@@ -35,6 +36,7 @@ from wsi_features.store.recipe import Recipe
 
 UNKNOWN = "unknown"
 _SAMPLED_FILES = 10
+_FEWEST_PATCH_FOLDERS = 3  # fewer may be encoders, with a vector for each of some numbered slides
 
 
 def index_path(root: Path) -> Path:
@@ -43,10 +45,11 @@ def index_path(root: Path) -> Path:
 
 def foreign_sets(root: Path, warn: Callable[[str], None]) -> list["ForeignFeatures"]:
     """Find each set of features under `root`. Folders that hold other slides of one kind, as LUAD and LUSC, are one."""
-    index = Index(index_path(root), "1", private=True)
+    index = Index(index_path(root), "2", private=True)
     sets: list[ForeignFeatures] = []
-    for parts, candidates in candidates_by_folder(root).items():
-        found = ForeignFeatures(root, parts, candidates, index)
+    folders = [ForeignFeatures(root, *item, index) for item in candidates_by_folder(root).items()]
+    _refuse_single_patches(root, folders)
+    for found in folders:
         if not found.sample:
             continue
         if fitting := [other for other in sets if other.continues_in(found)]:
@@ -55,15 +58,21 @@ def foreign_sets(root: Path, warn: Callable[[str], None]) -> list["ForeignFeatur
             sets.append(found)
     index.save()
     if not sets:
-        raise RunError(
-            f"{root} holds no features.",
-            "Give the folder that was extract's --out, or another tool's folder of .h5, .pt or .npy files.",
-        )
+        raise no_features(root, [error for found in folders for error in found.errors])
     for features in sets:
         features.take_name({other.name for other in sets if other is not features})
         for text in features.notes:
             warn(text)
     return sets
+
+
+def _refuse_single_patches(root: Path, folders: list["ForeignFeatures"]) -> None:
+    """Files with one vector each would pass for slides, and their folders for encoders."""
+    single = [found for found in folders if found.sample and all(item.shape[0] == 1 for item in found.sample)]
+    single = [found for found in single if found.recipe.encoder == UNKNOWN and are_patch_names(found.stored_ids())]
+    if len(single) >= _FEWEST_PATCH_FOLDERS and len({found.sample[0].shape[1] for found in single}) == 1:
+        example = single[0].paths(single[0].stored_ids()[0])[0]
+        raise RunError(f"{root} holds a file for each patch, such as {example}.", f"Stack them. {AS_ARRAYS}")
 
 
 class ForeignFeatures(FeatureSet):
@@ -79,9 +88,15 @@ class ForeignFeatures(FeatureSet):
         self._twice: dict[str, Path] = {}
         self._call(parts)
         self.sample: list[Description] = []
+        self.errors: list[UnitError] = []
+        for slide_id, files in candidates.items():
+            if len(files) > 1 and files[0].path.suffix == files[1].path.suffix:
+                self._twice[slide_id] = files[1].path
         for slide_id in islice(candidates, _SAMPLED_FILES):
-            with suppress(UnitError):  # a damaged one is named later
+            try:
                 self.sample.append(self._described(slide_id)[2])
+            except UnitError as error:  # a damaged one is named later
+                self.errors.append(error)
         self.sample = [found for found in self.sample if all(found.shape)]
 
     def continues_in(self, other: "ForeignFeatures") -> bool:
@@ -92,7 +107,7 @@ class ForeignFeatures(FeatureSet):
         self._places += other._places
         for slide_id, paths in other._candidates.items():
             if self._candidates.setdefault(slide_id, paths) is not paths:
-                self._twice[slide_id] = paths[0]
+                self._twice[slide_id] = paths[0].path
 
     def take_name(self, taken: set[str]) -> None:
         """Go by the parts of the path that all of its folders share."""
@@ -118,7 +133,7 @@ class ForeignFeatures(FeatureSet):
     def recipe(self) -> Recipe:  # type: ignore[override]
         """Return as much as its files, or else its folders' names, tell."""
         first, (preset, pooling) = self.sample[0], self._preset
-        attributes, grid = patch_attributes(first, None), None
+        attributes, grid = placing(first.stated, first.spacing, None).attributes, None
         if mpp := attributes.get("mpp"):
             grid = {
                 "patch_size": attributes["patch_size"],
@@ -143,9 +158,11 @@ class ForeignFeatures(FeatureSet):
             unknown.append(f"which encoder made them{guess}")
         if first.coords_count is None:
             unknown.append("where the patches lie")
+        elif not self.recipe.patches["grid"] and first.stated.get("counts") in ("scaled", "tiles"):
+            unknown.append("at which resolution their coordinates count, so that these cannot be laid on the slides")
         elif not self.recipe.patches["grid"]:
             unknown.append("the patches' scale")
-        elif first.tile_microns:
+        elif first.stated.get("counts") in ("scaled", "tiles"):
             unknown.append("the slides' own scale, without which µm cannot become pixels (see --slides)")
         notes = [f"The files of {self.name} do not say {', or '.join(unknown)}."] if unknown else []
         if len(self._places) > 1:
@@ -159,7 +176,7 @@ class ForeignFeatures(FeatureSet):
             raise UnitError(f"It has no file among the {self.name} features.", "Check its id, or make that file.")
         if slide_id in self._twice:
             raise UnitError(
-                f"It has two files, {self._candidates[slide_id][0]} and {self._twice[slide_id]}.", "Move one away."
+                f"It has two files, {self._candidates[slide_id][0].path} and {self._twice[slide_id]}.", "Move one away."
             )
         path, bag, found, status = self._described(slide_id)
         count, width = found.shape[::-1] if self._is_transposed else found.shape
@@ -175,10 +192,14 @@ class ForeignFeatures(FeatureSet):
             raise UnitError(
                 f"{path} has {count:,} rows of features, but {found.coords_count:,} coordinates.", LEAVE_OUT
             )
-        attributes = patch_attributes(found, None)
-        lacks_scale = "mpp" not in attributes and found.stated.keys() & {"patch_size", "patch_size_level0"}
-        if found.tile_microns or lacks_scale:
-            attributes = patch_attributes(found, self._level0_mpp(slide_id))
+        placed = placing(found.stated, found.spacing, None)
+        lacks_scale = "mpp" not in placed.attributes and found.stated.keys() & {
+            "patch_size",
+            "patch_size_level0",
+            "side",
+        }
+        if lacks_scale or found.stated.keys() & {"tile_um", "tile_mpp"}:
+            placed = placing(found.stated, found.spacing, self._level0_mpp(slide_id))
         return ForeignFile(
             path=path,
             modified=status,
@@ -186,14 +207,15 @@ class ForeignFeatures(FeatureSet):
             row_shape=(width,),
             dtype=found.dtype,
             offset=None if self._is_transposed else found.offset,
-            attributes=attributes,
-            identity=[count, width, *status],
+            attributes=placed.attributes,
+            identity=[count, width, *status, *self._companions(slide_id, bag, found, status)],
             has_coords=found.coords_count is not None,
             remedy=LEAVE_OUT,
             key=found.key,
             is_transposed=self._is_transposed,
             bag=bag,
-            coords_scale=1 / attributes["level0_mpp"] if found.tile_microns else 1,
+            placing=placed,
+            has_tile_columns="has_tile_columns" in found.stated,
         )
 
     def outcome(self, item: str) -> Outcome:
@@ -205,11 +227,28 @@ class ForeignFeatures(FeatureSet):
             return Outcome(item, self.name, "failed", reason=error.cause, remedy=error.remedy)
 
     def paths(self, slide_id: str) -> list[Path]:
-        return self._candidates.get(slide_id, [])
+        """List the slide's own files, without the records that all slides share."""
+        paths = []
+        for path, positions, records in self._candidates.get(slide_id, []):
+            is_its_folder = path.parent.name.startswith(slide_id)
+            named = [record for record in records if record.name.startswith(slide_id)]
+            inside = [record for record in records if is_its_folder and record.parent == path.parent]
+            paths += [path, *filter(None, [positions]), *named, *inside]
+        return list(dict.fromkeys(paths))
 
     @property
     def index(self) -> Index:
         return self._index
+
+    def _companions(self, slide_id: str, bag: Path | None, found: Description, status: tuple[int, int]) -> list[Any]:
+        """Return what changes with a slide's record or positions. The bag that features were cut by is older."""
+        states: list[Any] = [found.record] if found.record else []
+        if bag:
+            with parsing(UnitError, f"Cannot read {bag}", LEAVE_OUT):
+                size, time = modified(bag.stat())
+            if time > status[1] or bag == self._candidates[slide_id][0].positions:
+                states += [size, time]
+        return states
 
     def _call(self, parts: tuple[str, ...]) -> None:
         self.name = self._name_of(parts)
@@ -222,16 +261,21 @@ class ForeignFeatures(FeatureSet):
     def _described(self, slide_id: str) -> tuple[Path, Path | None, Description, tuple[int, int]]:
         """Describe the first of the slide's files that holds features. An .h5 may hold only coordinates."""
         *others, last = self._candidates[slide_id]
-        for path in others:
+        for candidate in others:
             with suppress(NoFeatures):
-                return self._description_of(path, slide_id)
+                return self._description_of(candidate, slide_id)
         return self._description_of(last, slide_id)
 
-    def _description_of(self, path: Path, slide_id: str) -> tuple[Path, Path | None, Description, tuple[int, int]]:
+    def _description_of(
+        self, candidate: Candidate, slide_id: str
+    ) -> tuple[Path, Path | None, Description, tuple[int, int]]:
+        path, positions, records = candidate
         with parsing(UnitError, f"Cannot read {path}", LEAVE_OUT):
-            status, bag = modified(path.stat()), bag_beside(path, slide_id)
+            status = modified(path.stat())
+            bag = positions or bag_beside(path, slide_id)
         name = str(path.relative_to(self.out.root))
-        values = self._index.remembered(name, state_of(filter(None, [path, bag])), lambda: describe(path, bag))
+        state = state_of(filter(None, [path, bag, *records]))
+        values = self._index.remembered(name, state, lambda: describe(path, bag, records))
         return path, bag, Description(*values), status
 
     def _level0_mpp(self, slide_id: str) -> float | None:
@@ -240,7 +284,7 @@ class ForeignFeatures(FeatureSet):
             return entry.mpp
 
         def read_mpp() -> float | None:
-            with suppress(WsiFeaturesError, OSError), open_slide(entry.required_slide(), scene=1) as slide:
+            with suppress(WsiFeaturesError, OSError), open_slide(entry.required_slide(), scene=0) as slide:
                 return resolution_of(slide.info, None).mpp
             return None
 
@@ -267,9 +311,8 @@ class ForeignFeatures(FeatureSet):
 
     @cached_property
     def _preset(self) -> tuple[Preset | None, str | None]:
-        tool = "stamp" if "extractor" in self.sample[0].stated else "trident"
         names = [self._extractor] if self._extractor else [*self._places[0][::-1], self._name_of(())]
-        return preset_called(tool, names, self._width)
+        return preset_called(self.sample[0].tool, names, self._width)
 
     @property
     def _kind(self) -> tuple[object, ...]:

@@ -180,6 +180,11 @@ class Verifier:
                 self._recompute(inputs, header, bag, rows, verdict)
             except NotBrightfield as error:
                 raise _Misvalued(error.cause) from error
+            except _Fault:
+                raise
+            except UnitError:
+                _check_placement(inputs)  # the bag of a misread slide may not fit it
+                raise
         return bag
 
     def _recompute(self, inputs: SlideInputs, header: Header, bag: Bag, rows: np.ndarray, verdict: Verdict) -> None:

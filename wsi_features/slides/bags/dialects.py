@@ -57,8 +57,8 @@ class Bag:
     why_empty: str = ""  # of our own bags, unless it is for want of tissue
 
     def scene(self, listed: int | None) -> int | None:
-        """Choose the scene to open, since other tools and early releases saw only a file's first."""
-        return listed or (None if self.joins_scenes else 1)
+        """Choose the scene to open. Scene 0 is what other tools and early releases saw of a file."""
+        return listed or (None if self.joins_scenes else 0)
 
     @cached_property
     def digest(self) -> str:

@@ -31,6 +31,8 @@ _FOLDER = re.compile(r".*/|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _BAG_SUFFIXES = (".h5", "_patches.h5", ".coordinates.meta.json", ".coordinates.npz", ".patch.h5", ".features.h5")
 # Where we, CLAM and TRIDENT put pictures that carry the slides' own names.
 _PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "visualization", "report_files")
+# What scanners add to a slide's name for its other pictures. A VMS keeps its scan in such pieces too.
+_PART_OF_SCAN = re.compile(r"([ _.-](label|macro|map\d*|overview|preview|thumb(nail)?)|\(\d+, ?\d+\))$", re.IGNORECASE)
 
 
 def distinct(paths: Iterable[Location]) -> list[Location]:
@@ -153,7 +155,7 @@ class SlideFinder:
                 else:
                     yield from ((without_suffix(files[0].name), files[0]) for files in series)
             elif suffix_of(path.name, PICTURE_SUFFIXES):
-                if without_suffix(path.name) not in scans:
+                if not {without_suffix(path.name), _PART_OF_SCAN.sub("", without_suffix(path.name))} & scans:
                     yield without_suffix(path.name), path
             elif path.suffix.lower() != ".dcm":
                 yield without_suffix(path.name), path
@@ -166,11 +168,12 @@ class SlideFinder:
             for folder, subfolders, names in (
                 _walk_address(self.root) if isinstance(self.root, Address) else _walk(self.root)
             ):
+                is_companion = any(name.lower() == "slidedat.ini" or name.lower().endswith(".ets") for name in names)
                 names = sorted(name for name in names if suffix_of(name) and not name.startswith("."))
                 companions = {inner.name for name in names if (inner := companion_folder(folder / name))}
                 shown = sorted(name for name in subfolders if not name.startswith(".") and name not in companions)
                 subfolders[:] = [name for name in shown if not is_zarr(name)]
-                if folder != self.root and folder.name in _PREVIEW_FOLDERS:
+                if is_companion or (folder != self.root and folder.name in _PREVIEW_FOLDERS):
                     names = [name for name in names if not suffix_of(name, PICTURE_SUFFIXES)]
                 found += [folder / name for name in (*names, *filter(is_zarr, shown))]
                 if any(name.lower().endswith(".dcm") for name in names):

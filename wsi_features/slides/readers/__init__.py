@@ -1,6 +1,7 @@
 """Opening a slide with the one reader that suits its content. A reader that fails is never replaced by another."""
 
 import logging
+import re
 from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -15,9 +16,11 @@ from wsi_features.remote.address import Address, Location
 from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chosen_scene, mistagged, unsupported
 from wsi_features.slides.readers.decoding.tiff_tiles import require_within_limits, tag_ranges
 from wsi_features.slides.readers.decoding.tile_codecs import holds_ycbcr, tag_says_ycbcr
+from wsi_features.slides.readers.formats import czi
 from wsi_features.slides.readers.formats.openslide_slide import OpenSlideSlide
 from wsi_features.slides.readers.formats.picture_slide import PictureSlide
 from wsi_features.slides.readers.formats.plugins import PluginSlide, plugins
+from wsi_features.slides.readers.formats.region_slide import CanvasRegion
 from wsi_features.slides.readers.formats.scanner_slide import FORMATS, ScannerSlide
 from wsi_features.slides.readers.formats.scenes import Scene, scenes_of
 from wsi_features.slides.readers.formats.tiff_slide import TiffSlide, require_rgb
@@ -36,6 +39,9 @@ _OPENSLIDE_CODECS = {
 }
 _APERIO_CODECS = {*_OPENSLIDE_CODECS, COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB}
 _MOST_PAGES = 200
+# How scanners describe a page that is no part of the scan. Aperio's thumbnail has a new size and no tile size.
+_PREVIEW = re.compile(r"^(label|macro|thumbnail|probability)|^\d+x\d+ -> \d+x\d+ - ", re.IGNORECASE | re.MULTILINE)
+_SCANNER_SUFFIXES = (".svs", ".ndpi", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".avs", ".qptiff", ".dcm")
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # we report a damaged file ourselves
 
@@ -44,6 +50,7 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
     """Open a slide.
 
     `scene` counts from 1. Without it, the slide joins all the brightfield scenes that have the first one's scale.
+    Scene 0 is what other tools see: OpenSlide's canvas if it lays all scenes on one, else the first scene.
     """
     with ExitStack() as cleanup:
         files = cleanup.enter_context(closing(Mirror(path) if isinstance(path, Address) else OpenFiles()))
@@ -53,8 +60,8 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
             files.get(path)  # the system's refusal is no damage
         try:
             with parsing(UnitError, f"{path} is damaged or incomplete", "Copy the file again."):
-                scenes = [cleanup.enter_context(_open_scene(path, files, fast_pixels, scene or 1))]
-                for number in range(2, 0 if scene else scenes[0].info.scenes + 1):
+                scenes = [cleanup.enter_context(_open_scene(path, files, fast_pixels, scene))]
+                for number in range(2, scenes[0].info.scenes + 1 if scene is None else 0):
                     with suppress(NotBrightfield):
                         other = cleanup.enter_context(_open_scene(path, files, fast_pixels, number))
                         if has_scale_of(other, scenes[0]):
@@ -68,7 +75,7 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
 
 def open_for_overview(path: Location, scene: int | None = None) -> Slide:
     """Open a slide of which only a small picture is wanted. OpenSlide would open the file some 30 times for that."""
-    if isinstance(path, Path):
+    if isinstance(path, Path) and (scene or 1) == 1:
         with ExitStack() as cleanup, suppress(Exception):  # `open_slide` says what is wrong
             file = cleanup.enter_context(closing(SlideFile(path)))
             if _is_aperio(file):
@@ -78,7 +85,8 @@ def open_for_overview(path: Location, scene: int | None = None) -> Slide:
     return open_slide(path, scene=scene)
 
 
-def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int) -> Slide:
+def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, scene: int | None) -> Slide:
+    number = scene or 1
     if is_zarr(path.name):
         return ZarrSlide(path, number)
     file, suffix = files.get(path), path.suffix.lower()
@@ -87,22 +95,28 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int
     _require_companions(path)
     if suffix in plugins() and not suffix_of(path.name, SLIDE_SUFFIXES):
         return chosen_scene([PluginSlide(file.local, plugins()[suffix])], path, number)
-    if suffix in FORMATS and not (suffix == ".czi" and _openslide_reads_czi(file.local)):
+    if suffix == ".mrxs":
+        return _open_scan(file, files, "mirax", fast_pixels, scene)
+    if suffix in FORMATS and suffix != ".czi":
         return ScannerSlide(file.local, number)
     start = file.read(0, min(file.size, 132))
     is_tiff = start.startswith(_TIFF_STARTS)
+    if suffix == ".czi":
+        return czi.instead_of_openslide(file, scene) or _open_scan(file, files, "zeiss", fast_pixels, scene)
     vendor = _vendor_at_address(file, start) if file.is_remote else _vendor_on_disk(file)
     if is_tiff and vendor in (None, "generic-tiff"):
         return _open_tiff(file, files, fast_pixels, number)
-    chosen_scene([path], path, number)
-    if vendor == "dicom":
-        slide = OpenSlideSlide(path, files, vendor, fast_pixels)
-        return slide.recoloured() or slide
+    if vendor == "zeiss":
+        raise unsupported(path, "it is a Zeiss CZI under another extension", "Rename it to end in .czi.")
     if vendor:
-        is_plain_tiff = is_tiff and vendor != "hamamatsu"
-        own = _instead_of_openslide(file, vendor) if is_plain_tiff else None
-        return own or OpenSlideSlide(path, files, vendor, fast_pixels)
+        is_plain_tiff = is_tiff and vendor not in ("hamamatsu", "dicom")
+        if is_plain_tiff and (instead := _instead_of_openslide(file, vendor)):
+            return chosen_scene([instead], path, number)
+        return _open_scan(file, files, vendor, fast_pixels, scene)
+    chosen_scene([path], path, number)
     if start.startswith(_PICTURE_STARTS):
+        if suffix in _SCANNER_SUFFIXES:
+            raise _no_scan(path)
         files.hold_everything()
         return PictureSlide(file.local)
     if suffix in UNREAD_SUFFIXES:
@@ -114,23 +128,55 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, number: int
     raise UnitError(f"{path} is in an unsupported format, or incomplete.", f"If it opens elsewhere: {EXPORT}")
 
 
+def _open_scan(file: SlideFile, files: OpenFiles, vendor: str, fast_pixels: bool, scene: int | None) -> Slide:
+    """Open a file through OpenSlide: its whole canvas, or the region that `scene` names if it has several."""
+    path = file.path
+    with ExitStack() as cleanup:
+        slide = OpenSlideSlide(path, files, vendor, fast_pixels)
+        cleanup.enter_context(slide)
+        regions = slide.regions()
+        chosen: Slide = slide
+        if scene and len(regions) > 1:
+            chosen = CanvasRegion(path, slide, chosen_scene(regions, path, scene), regions)
+        elif scene:
+            chosen_scene([path], path, scene)
+        if vendor == "dicom":
+            chosen = slide.recoloured() or slide
+        cleanup.pop_all()
+        return chosen
+
+
 def _require_companions(path: Location) -> None:
     # The .mrxs or .vsi file itself holds only previews, which must not pass for the slide.
     if folder := companion_folder(path):
-        names = [file.name.lower() for file in slide_files(path)]
-        if "slidedat.ini" not in names and not any(name.endswith(".ets") for name in names):
-            what = "Slidedat.ini and the pixel data" if path.suffix.lower() == ".mrxs" else "the .ets files"
+        is_mirax = path.suffix.lower() == ".mrxs"
+        needed = "slidedat.ini" if is_mirax else ".ets"
+        if not any(file.name.lower().endswith(needed) for file in slide_files(path)):
+            what = "Slidedat.ini and the pixel data" if is_mirax else "the .ets files"
             raise UnitError(
-                f"{path.name} lacks its companion folder {folder.name}, with {what}.",
-                "Copy that folder next to the file.",
+                f"{path.name} lacks its companion folder {folder.name}, with {what}. The file itself is only a preview.",
+                "Copy that folder next to the file, under exactly that name.",
             )
 
 
-def _openslide_reads_czi(path: Path) -> bool:
-    # Only opening it tells: it refuses JPEG XR, and any file with a T or a Z.
-    with suppress(openslide.OpenSlideError), openslide.OpenSlide(path):
-        return True
-    return False
+def _require_plain_tiff(file: SlideFile) -> None:
+    """Refuse a scanner's TIFF that OpenSlide does not know: its pages are previews, or tiles that need stitching."""
+    tiff = file.tiff
+    first = tiff.pages.first
+    is_scanners = tiff.is_bif or tiff.is_scn or tiff.is_ndpi or not first.is_tiled
+    if file.path.suffix.lower() in (".bif", ".scn", ".ndpi") and is_scanners and not tiff.is_ome:
+        raise _no_scan(file.path)
+    if tiff.is_svs or tiff.is_philips or tiff.is_bif:
+        if all(_PREVIEW.search(frame.aspage().description) for frame in islice(tiff.pages, _MOST_PAGES)):
+            raise _no_scan(file.path)
+
+
+def _no_scan(path: Location) -> UnitError:
+    return UnitError(
+        f"{path.name} is incomplete or unsupported: we find no scan in it, only pictures that may be previews or "
+        "unstitched tiles.",
+        f"If the scanner's viewer does not open it, copy it again. Otherwise: {EXPORT}",
+    )
 
 
 def _vendor_on_disk(file: SlideFile) -> str | None:
@@ -163,6 +209,7 @@ def _open_tiff(file: SlideFile, files: OpenFiles, fast_pixels: bool, number: int
     path = file.path
     if not tiff.pages:
         raise ValueError("it holds no image")
+    _require_plain_tiff(file)
     page = tiff.pages.first
     # OpenSlide does not see the levels in SubIFDs, and shows one channel of an OME-TIFF as grey.
     is_plain = page.is_tiled and not (tiff.is_ome or (page.subifds and page.subifds[0] and len(tiff.pages) == 1))
@@ -189,6 +236,8 @@ def _instead_of_openslide(file: SlideFile, vendor: str) -> Slide | None:
         if vendor != "aperio":
             if any(map(_is_mistagged, _levels(tiff))):
                 raise mistagged(file.path)
+            if any(map(_is_deep_colour, _levels(tiff))):
+                raise unsupported(file.path, "it has 16 bits a colour, of which OpenSlide would keep the upper 8")
             return None
     except UnitError:
         raise
@@ -204,12 +253,19 @@ def _own_aperio(file: SlideFile, tiff: tifffile.TiffFile) -> Slide:
 def _suits_openslide(tiff: tifffile.TiffFile, codecs: set[COMPRESSION]) -> bool:
     """Say whether OpenSlide reads it rightly.
 
-    It follows the tag for a JPEG's colours, and aborts on a tile that it has no memory for.
+    It follows the tag for a JPEG's colours, keeps only the upper 8 of 16 bits, and aborts on a tile that it has no
+    memory for.
     """
     levels = _levels(tiff)
     for page in levels:
         require_within_limits(page)
+    if any(map(_is_deep_colour, levels)):
+        return False
     return all(page.compression in codecs and not _is_mistagged(page) for page in levels if page.samplesperpixel >= 3)
+
+
+def _is_deep_colour(page: Any) -> bool:
+    return page.samplesperpixel >= 3 and page.dtype == "u2"
 
 
 def _is_mistagged(page: Any) -> bool:

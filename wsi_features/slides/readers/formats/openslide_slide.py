@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import count, product, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,7 +16,7 @@ from wsi_features.mosaic import Mosaic
 from wsi_features.pixels import WHITE, Colour, opaque
 from wsi_features.remote.address import Address, Location
 from wsi_features.slides.grid import Level
-from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo, mistagged
+from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo, mistagged, unsupported
 from wsi_features.slides.readers.decoding.between_pixels import (
     Painting,
     Seam,
@@ -29,8 +29,10 @@ from wsi_features.slides.readers.decoding.between_pixels import (
 from wsi_features.slides.readers.decoding.own_tiles import Candidate, OwnTiles
 from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, halved, whole_strip
 from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, CorruptTile, TiledLevel, require_side
+from wsi_features.slides.readers.formats.region_slide import Box
 from wsi_features.slides.readers.formats.stated_mpp import Stated, from_tiff
 from wsi_features.slides.readers.storage import dicom
+from wsi_features.slides.readers.storage.files import slide_files
 from wsi_features.slides.readers.storage.slide_file import OpenFiles
 
 _CACHE_BYTES = 64 << 20
@@ -58,6 +60,8 @@ class OpenSlideSlide(Slide):
         self._path, self._files, self._local = path, files, files.get(path).local
         if isinstance(path, Path) and vendor == "dicom" and (links := _series_alone(path)):
             self._local = Path(self.resources.enter_context(links), path.name)
+        if vendor == "mirax" and not _is_named_for_openslide(self._local):
+            self._local = _renamed_mirax(self._local, Path(self.resources.enter_context(_folder_for_links())))
         # Results recorded with that option have OpenSlide's own pixels for the other formats.
         self._fast_pixels = fast_pixels and vendor in ("aperio", "generic-tiff")
         self._own_tiles = OwnTiles(path, files, vendor, self._fast_pixels)
@@ -71,6 +75,13 @@ class OpenSlideSlide(Slide):
         require_side(*sizes[0])
         levels = [Level(*size, downsample) for size, downsample in zip(sizes, downsamples, strict=True)]
         self.info = replace(_info(self._handle.properties, levels), scenes=scenes)
+
+    def regions(self) -> list[Box]:
+        """Return the separate scans that the slide's canvas holds, if its format has such."""
+        properties = dict(self._handle.properties)
+        names = takewhile(lambda name: f"{name}.x" in properties, map("openslide.region[{}]".format, count()))
+        sides = ([int(properties[f"{name}.{side}"]) for side in ("x", "y", "width", "height")] for name in names)
+        return [(x, y, width, height) for x, y, width, height in sides]
 
     def recoloured(self) -> Slide | None:
         """Return a reader of our own for a DICOM slide if OpenSlide gives the wrong colours for any of its levels."""
@@ -168,6 +179,9 @@ class OpenSlideSlide(Slide):
         try:
             handle = openslide.OpenSlide(self._local)
         except openslide.OpenSlideError as error:
+            if "Bad direction attribute" in str(error):
+                what = f"OpenSlide cannot stitch this kind of BIF, which a Ventana DP 200 writes ({brief(error)})"
+                raise unsupported(self._path, what) from error
             raise UnitError(
                 f"{self._path} is incomplete, or unsupported by OpenSlide: {brief(error)}.",
                 f"If the scanner's viewer does not open it, copy it again. Otherwise: {EXPORT}",
@@ -280,13 +294,35 @@ def _one_interpolated(own: _OwnLevel, left: float, top: float, size: int) -> np.
     return strip[:, 0]
 
 
+def _folder_for_links() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="wsi-features-")
+
+
+def _is_named_for_openslide(path: Path) -> bool:
+    names = [file.name for file in slide_files(path)[1:]]
+    return openslide.OpenSlide.detect_format(path) == "mirax" and all(name == name.capitalize() for name in names)
+
+
+def _renamed_mirax(path: Path, folder: Path) -> Path:
+    """Link to the files under the spelling of the scanner, since OpenSlide minds letter case and Windows does not."""
+    (folder / "slide").mkdir()
+    files = slide_files(path)[1:]
+    links = {file.name.capitalize(): file for file in files} | {file.name: file for file in files}
+    for name, file in links.items():
+        with suppress(FileExistsError):  # this disk ignores case
+            (folder / "slide" / name).symlink_to(Path(str(file)).absolute())
+    head = folder / "slide.mrxs"
+    head.touch()  # only its name is used
+    return head
+
+
 def _series_alone(path: Path) -> TemporaryDirectory[str] | None:
     """Return a folder of links to the series, since OpenSlide reads every header in the folder each time that it opens
     one.
     """
     if len(dicom.series_in(path.parent)) > 1:
         with suppress(OSError):
-            folder = TemporaryDirectory(prefix="wsi-features-")
+            folder = _folder_for_links()
             for file in dicom.series_of(path):
                 Path(folder.name, file.name).symlink_to(str(file.absolute()))
             return folder

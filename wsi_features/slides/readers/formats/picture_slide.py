@@ -4,6 +4,7 @@ import threading
 import warnings
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from PIL import Image
 
@@ -13,6 +14,7 @@ from wsi_features.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.grid import Level
 from wsi_features.slides.limits import CONVERT
 from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield
+from wsi_features.slides.readers.decoding.channels import narrowing
 from wsi_features.slides.readers.formats.stated_mpp import from_dpi
 
 
@@ -58,5 +60,11 @@ class PictureSlide(Slide):
         with parsing(UnitError, f"{self._path} is damaged", "Copy the file again."):
             if self._image.format == "JPEG":  # Pillow would fill a damaged stretch with grey
                 return Image.fromarray(decode_jpeg(self._path.read_bytes()))
+            if self._image.format == "PNG" and ";16" in str(self._image.tile):  # Pillow would keep the upper 8 bits
+                wide = imagecodecs.png_decode(self._path.read_bytes())
+                if wide.shape[2] >= 3:
+                    colours = wide[..., :3]
+                    alpha = (wide[..., 3:] >> 8).astype(np.uint8)
+                    return Image.fromarray(np.dstack([narrowing([colours])(colours), alpha]))
             self._image.load()
         return self._image

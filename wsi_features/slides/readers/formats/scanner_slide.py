@@ -1,5 +1,6 @@
 """Olympus VSI, Zeiss CZI and Philips iSyntax, through fastslide."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from wsi_features.slides.readers.formats.scenes import NO_SCAN
 FORMATS = {".vsi": "Olympus VSI", ".czi": "Zeiss CZI", ".isyntax": "Philips iSyntax", ".i2syntax": "Philips iSyntax"}
 _CACHE_BYTES = 256 << 20
 _SAMPLE_SIDE = 256
+_UNSCANNED = 65_535  # fastslide fills gaps with it, however few bits the camera has
 
 
 class ScannerSlide(RegionSlide):
@@ -41,6 +43,14 @@ class ScannerSlide(RegionSlide):
             ) from error
         main = file.images.primary
         scenes = [main, *(item for item in file.images if item.index != main.index and not NO_SCAN.search(item.name))]
+        if path.suffix.lower() == ".vsi" and NO_SCAN.search(main.name):
+            scenes.remove(main)
+        if not scenes:
+            self.close()
+            raise UnitError(
+                f"{path.name} has no scan, only the picture {main.name!r}.",
+                f"Copy its folder _{path.stem}_ again, with every stack in it.",
+            )
         self._image = image = chosen_scene(scenes, path, number)
         require_side(*image.dimensions)
         self._depth, plane = chosen_plane(image.z_count, image.t_count)
@@ -80,7 +90,16 @@ class ScannerSlide(RegionSlide):
         return pixels
 
     def _samples(self) -> list[np.ndarray]:
+        """Return scanned pixels from nine places, or from more if those have none."""
         width, height, _ = self.info.levels[0]
         across, down = min(width, _SAMPLE_SIDE), min(height, _SAMPLE_SIDE)
-        places = [((width - across) * x // 2, (height - down) * y // 2) for x in range(3) for y in range(3)]
-        return [self._stored(0, x, y, across, down) for x, y in places]
+        samples = []
+        for steps in (2, 8, 32):
+            for x, y in product(range(steps + 1), repeat=2):
+                pixels = self._stored(0, (width - across) * x // steps, (height - down) * y // steps, across, down)
+                scanned = pixels[(pixels != _UNSCANNED).any(axis=-1)]
+                if scanned.any():
+                    samples.append(scanned)
+            if samples:
+                break
+        return samples

@@ -1,0 +1,140 @@
+"""A row gets the scan that it names: never another scene, a preview, or the upper bits of its pixels alone."""
+
+import imagecodecs
+import numpy as np
+import openslide
+import pytest
+import tifffile
+
+from tests.made_up_slides import jpeg, mirax, ventana, without_t_and_z, write_czi
+from tests.support import extract, tissue, write_bag
+from wsi_features import load_features
+from wsi_features.errors import UnitError
+from wsi_features.slides.readers import open_slide
+
+FIRST = tissue(512, 384, 1)
+SECOND = tissue(640, 512, 2)
+
+
+def whole(path, scene=None):
+    with open_slide(path, scene=scene) as slide:
+        return slide.read_block(0, 0, 0, *slide.info.levels[0][:2])[..., :3]
+
+
+def widened(pixels, bits):
+    return pixels if bits == 8 else np.round(pixels * ((2**bits - 1) / 255)).astype(np.uint16)
+
+
+@pytest.fixture(params=["with T and Z", "without"])
+def czi(request, tmp_path):
+    def write(scenes):
+        path = write_czi(tmp_path / "a.czi", scenes)
+        if request.param == "without":
+            without_t_and_z(path)
+            if scenes[0][0][0].shape[2] == 3:
+                openslide.OpenSlide(path).close()
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+@pytest.mark.parametrize("corner", [(2000, 700), (100, 100)])
+def test_each_scene_of_a_czi_is_its_own(czi, bits, corner):
+    path = czi([[(widened(FIRST, bits), (-100, 50), 0)], [(widened(SECOND, bits), corner, 0)]])
+    np.testing.assert_array_equal(whole(path, 1), FIRST)
+    np.testing.assert_array_equal(whole(path, 2), SECOND)
+    with open_slide(path) as slide:
+        assert slide.info.mpp == pytest.approx((0.5, 0.5))
+        np.testing.assert_array_equal(slide.read_patch(0, *slide.info.scene_corners[1], 512), SECOND[:, :512])
+    with pytest.raises(UnitError, match="2 scene.s., and no scene 3"):
+        open_slide(path, scene=3)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_gaps_in_a_czi_do_not_darken_it(czi, bits):
+    path = czi([[(widened(FIRST, bits), (-30, 9), 0), (widened(FIRST, bits), (1970, 9), 0)]])
+    np.testing.assert_array_equal(whole(path)[:, 2000:], FIRST)
+    with open_slide(path, scene=1) as slide:
+        assert slide.info.mpp == pytest.approx((0.5, 0.5))
+    with pytest.raises(UnitError, match="no scene 2"):
+        open_slide(path, scene=2)
+
+
+def test_a_grey_czi_is_refused(czi):
+    with pytest.raises(UnitError, match="one grey channel"):
+        open_slide(czi([[(FIRST[..., :1], (0, 0), 0)]]))
+
+
+def test_another_tools_bag_counts_on_openslides_canvas(tmp_path):
+    path = without_t_and_z(write_czi(tmp_path / "a.czi", [[(FIRST, (0, 0), 0)], [(SECOND, (2000, 700), 0)]]))
+    with openslide.OpenSlide(path) as slide:
+        write_bag(tmp_path / "bags/a.h5", [(2000, 700)], level_dim=slide.dimensions)
+    extract("pixels", slides=tmp_path, bags=tmp_path / "bags", out=tmp_path / "out")
+    np.testing.assert_array_equal(load_features(tmp_path / "out", "a").features.reshape(64, 64, 3), SECOND[:64, :64])
+
+
+def test_a_scene_is_one_region_of_openslides_canvas(tmp_path):
+    path = ventana(tmp_path / "slides")
+    with openslide.OpenSlide(path) as slide:
+        for scene, left in ((1, 0), (2, 512)):
+            np.testing.assert_array_equal(
+                whole(path, scene), slide.read_region((left, 0), 0, (256, 256)).convert("RGB")
+            )
+    with pytest.raises(UnitError, match="no scene 3"):
+        open_slide(path, scene=3)
+
+
+def test_twelve_bits_in_a_png_or_an_svs(tmp_path):
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(widened(FIRST, 12)))
+    tifffile.imwrite(tmp_path / "a.svs", widened(FIRST, 12), tile=(128, 128), description="Aperio x", metadata=None)
+    for path in tmp_path.iterdir():
+        np.testing.assert_array_equal(whole(path), FIRST)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        {},
+        {"a.mrxs": "a.MRXS"},
+        {"a/Slidedat.ini": "a/slidedat.ini"},
+        {"a/Index.dat": "a/INDEX.DAT", "a/Data0000.dat": "a/data0000.dat"},
+    ],
+)
+def test_a_mirax_slide_in_any_letter_case(tmp_path, names):
+    mirax(tmp_path, FIRST, SECOND)
+    for old, new in names.items():
+        (tmp_path / old).rename(tmp_path / new)
+    before = sorted(tmp_path.rglob("*"))
+    (path,) = tmp_path.glob("a.*")
+    np.testing.assert_array_equal(whole(path), FIRST)
+    assert sorted(tmp_path.rglob("*")) == before
+    (tmp_path / "a").rename(tmp_path / "b")
+    with pytest.raises(UnitError, match="lacks its companion folder a,"):
+        open_slide(path)
+
+
+def test_previews_do_not_pass_for_a_scan(tmp_path):
+    (tmp_path / "a.vms").write_bytes(jpeg(FIRST))
+    tifffile.imwrite(tmp_path / "b.scn", FIRST)
+    tifffile.imwrite(tmp_path / "c.svs", FIRST, description="Aperio Image Library\nlabel 512x384", metadata=None)
+    bif = ventana(tmp_path / "made").read_bytes()
+    (tmp_path / "d.bif").write_bytes(bif.replace(b"iScan", b"jScan"))
+    for path in tmp_path.glob("*.*"):
+        with pytest.raises(UnitError, match="no scan in it"):
+            open_slide(path)
+
+
+def test_pictures_that_belong_to_a_scan_are_no_slides(tmp_path):
+    mirax(tmp_path / "slides", FIRST, SECOND)
+    (tmp_path / "slides/a").rename(tmp_path / "slides/misnamed")
+    for name in ("b.vms", "b(1,0).jpg", "b_map2.jpg", "a_label.jpg", "misnamed/x.jpg", "b2.jpg"):
+        (tmp_path / "slides" / name).write_bytes(jpeg(FIRST))
+    assert set(extract(slides=tmp_path / "slides", out=tmp_path / "out")) == {"a", "b", "b2"}
+
+
+def test_the_bif_of_a_ventana_dp_200_is_refused_as_such(tmp_path):
+    path = ventana(tmp_path / "slides")
+    path.write_bytes(path.read_bytes().replace(b'"RIGHT"', b'"LEFT" '))
+    with pytest.raises(UnitError, match="unsupported: .*DP 200"):
+        open_slide(path)
