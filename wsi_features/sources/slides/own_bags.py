@@ -38,7 +38,8 @@ from wsi_features.store.identity import InputWatch, digest, fingerprint
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
 # The first took QuPath's coordinates for level 0's, and some tiles' colours from their tags. The second did that for
 # DICOM, and misread holes, cells and overlapping parts in drawings.
-_EDITION = 3
+_EDITION = 4
+_MISREAD_BEFORE_4 = (".czi", ".mrxs", ".scn", ".bif")  # scenes ran together, 12 bits were dark, or a preview was read
 _DECIDE_TISSUE = ("slide", "mask", "listed_mpp", "scene", "rules", "tissue", "artefacts")
 _OVERLAY_MARK = b"wsi-features"
 
@@ -131,12 +132,24 @@ class OwnBag:
         """Whether an early release made it from a slide or a drawing that it may have misread. This opens the slide."""
         if self.stored is None or self.stored.edition >= _EDITION:
             return False
+        if self._slide_was_misread(self.stored):
+            return True
+        if self.stored.edition >= 3:
+            return False
         if not self.mask and (self._tiling.tissue or self._tiling.artefacts):
             return False  # it could not be made again without the model
         if any(path and path.suffix.lower() in DRAWING_SUFFIXES for path in (self.mask, self._entry.annotations)):
             return True
-        with open_slide(self._entry.required_slide(), scene=1) as slide:
+        with open_slide(self._entry.required_slide(), scene=0) as slide:
             return slide.info.recoloured or bool(self.mask and slide.info.bounds)
+
+    def _slide_was_misread(self, bag: Bag) -> bool:
+        path = self._entry.slide
+        if path is None or path.suffix.lower() not in _MISREAD_BEFORE_4:
+            return False
+        with open_slide(path, scene=bag.scene(self._entry.scene)) as slide:
+            sizes = [level[:2] for level in slide.info.levels]
+            return slide.info.recoloured or bag.level_size not in sizes
 
     def require_ours(self) -> None:
         is_foreign = False
