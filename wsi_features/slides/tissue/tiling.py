@@ -124,8 +124,9 @@ def tile(
     class_shares = {name: shares_of(drawn.region([name]), coords, side) for name in drawn.classes}
     measures = PatchMeasures(shares_of(found.region, coords, side), sharpness, class_shares)
     grid = PatchGrid(coords, scale.level, scale.read_size, tiling.patch_size, side)
-    why_empty = found.why_empty or _why_empty(tiling, drawn, len(is_blurred))
-    return Tiled(grid, found, chosen, measures, "" if len(coords) else why_empty)
+    if len(coords):
+        return Tiled(grid, found, chosen, measures)
+    return Tiled(grid, found, chosen, measures, found.why_empty or _why_empty(tiling, drawn, len(is_blurred)))
 
 
 def _why_empty(tiling: Tiling, drawn: Annotations, blurred: int) -> str:
