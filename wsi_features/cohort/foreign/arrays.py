@@ -30,6 +30,11 @@ def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
             yield dict(arrays)
     elif path.suffix == ".npy":
         yield {"features": np.load(path, "r")}
+    elif path.suffix == ".csv":  # of positions
+        import pandas as pd
+
+        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig").select_dtypes("number")
+        yield {str(title).strip().lower(): column.to_numpy() for title, column in table.items()}
     else:
         yield _tensors(path)
 
@@ -63,21 +68,6 @@ def coords_key(arrays: Mapping[str, Any]) -> str | None:
     return next((by_name[key] for key in _COORDS_KEYS if key in by_name), None)
 
 
-def read_coords(arrays: Mapping[str, Any]) -> np.ndarray | None:
-    """Read the coordinates as (N, 2), in the file's own unit."""
-    if key := coords_key(arrays):
-        coords = np.asarray(arrays[key][...])
-        coords = coords[0] if coords.ndim == 3 and len(coords) == 1 else coords
-        if coords.ndim == 2 and len(coords) == 2 != coords.shape[1]:
-            return coords.T
-        if coords.size and (coords.ndim != 2 or coords.shape[1] != 2):
-            raise ValueError(f"its {key} have the shape {coords.shape}, not (N, 2)")
-        return coords.reshape(-1, 2)
-    if all(axis in arrays and arrays[axis].ndim == 1 for axis in "xy"):
-        return np.column_stack([arrays["x"][...], arrays["y"][...]])
-    return None
-
-
 def stated(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Gather those attributes from an HDF5 file's root and datasets, as plain values."""
     datasets = [array for array in arrays.values() if isinstance(array, h5py.Dataset)]
@@ -91,7 +81,7 @@ def stated(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 
 
 class Rows:
-    """An array of features as (N, D), though it may be stored with a leading axis of 1, or as (D, N)."""
+    """An array of features as (N, D), though it may be stored with further axes of 1, or as (D, N)."""
 
     def __init__(self, array: Any, is_transposed: bool) -> None:
         self._array = array
@@ -101,6 +91,8 @@ class Rows:
         array = self._array
         if array.ndim == 1:  # one vector for the whole slide
             return _numbers(array[...])[None][rows]
+        if array.ndim > 2 and array.shape[0] != 1:  # its other axes of 1 may lie anywhere
+            return _numbers(array[...]).reshape(len(array), -1)[rows]
         leading = (0,) * (array.ndim - 2)
         if isinstance(rows, np.ndarray):  # HDF5 is slow to pick single rows, and a slice of the others copies nothing
             return self[:][rows]

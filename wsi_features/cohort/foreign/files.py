@@ -1,6 +1,6 @@
 """What one of another tool's files holds, and what it says about its patches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,19 @@ import h5py
 import numpy as np
 
 from wsi_features.cohort.feature_file import NO_PLACE, FeatureFile
-from wsi_features.cohort.foreign.arrays import Rows, features_key, open_arrays, read_coords, stated
+from wsi_features.cohort.foreign.arrays import Rows, features_key, open_arrays, stated
+from wsi_features.cohort.foreign.positions import (
+    TILE_COLUMNS,
+    Placing,
+    Positions,
+    positions_beside,
+    positions_in,
+    spacing_of,
+    stamp_unit,
+    starts_with_tiles,
+)
+from wsi_features.cohort.foreign.records import read_records
+from wsi_features.cohort.foreign.unreadable import AS_ARRAYS
 from wsi_features.errors import UnitError, parsing
 
 LEAVE_OUT = "Make it again, or leave it out of a list given with --csv."
@@ -36,7 +48,8 @@ class Description(NamedTuple):
     offset: int | None
     coords_count: int | None
     spacing: float | None  # the usual step between neighbouring coordinates
-    stated: dict[str, Any]
+    stated: dict[str, Any]  # by its attributes, its record and its layout, in the words of `placing`
+    record: dict[str, Any]
 
     @property
     def extractor(self) -> str | None:
@@ -44,82 +57,95 @@ class Description(NamedTuple):
         return None if name is None else str(name)
 
     @property
-    def tile_microns(self) -> float | None:
-        """Return a patch's side, if the coordinates are in µm, as STAMP's are."""
-        return self.stated.get("tile_size_um") or (
-            self.stated.get("tile_size") if self.stated.get("unit") == "um" else None
-        )
+    def tool(self) -> str:
+        """Return whose names of encoders it uses."""
+        if "extractor" in self.stated:
+            return "stamp"
+        return "other" if "encoder" in self.record else "trident"
 
 
-def describe(path: Path, bag: Path | None) -> Description:
+def describe(path: Path, bag: Path | None, records: Sequence[Path]) -> Description:
     """Describe another tool's file.
 
     `bag` is a file beside it that may have the coordinates. Raises UnitError if it holds no features.
     """
+    record = read_records(records)
     with parsing(UnitError, f"{path} is damaged", LEAVE_OUT), open_arrays(path) as arrays:
         if (key := features_key(arrays)) is None:
             raise NoFeatures(
                 f"{path} holds no features that we can find, but {', '.join(arrays) or 'nothing'}.", LEAVE_OUT
             )
         array = arrays[key]
-        shape, dtype = list(array.shape), array.dtype
-        while len(shape) > 2 and shape[0] == 1:
-            del shape[0]
-        if len(shape) not in (1, 2) or not (dtype.kind in "fiu" or dtype == "V2"):
-            raise ValueError(f"its features are {dtype} of the shape {array.shape}, not numbers of the shape (N, D)")
+        shape = _shape_of(array, path)
+        dtype = array.dtype
         is_plain = isinstance(array, h5py.Dataset) and dtype.kind != "V" and dtype.isnative
         offset = array.id.get_offset() if is_plain else None
-        coords, attributes = read_coords(arrays), stated(arrays, _ATTRIBUTES)
-    if bag and coords is None:
+        positions = positions_in(arrays)
+        said = record | stated(arrays, _ATTRIBUTES)
+        if positions is None and starts_with_tiles(array):
+            positions = Positions(np.array(array[:, 1:TILE_COLUMNS]))
+            shape[1] -= TILE_COLUMNS
+            said |= {"counts": "tiles", "side": 1, "has_tile_columns": True}
+        spacing = positions and spacing_of(positions.coords)
+        said |= _unit_of(arrays, key, said, spacing)
+    if bag and positions is None:
         with parsing(UnitError, f"{bag} is damaged", LEAVE_OUT), open_arrays(bag) as arrays:
-            coords, attributes = read_coords(arrays), stated(arrays, _ATTRIBUTES) | attributes
-    elif bag and "patch_size" not in attributes:  # CLAM says how large the patches are only in their bag
+            positions = positions_beside(bag)
+            said = stated(arrays, _ATTRIBUTES) | said | _unit_beside(bag, positions, record)
+            spacing = positions and spacing_of(positions.coords)
+    elif bag and positions and "patch_size" not in said:  # CLAM says how large the patches are only in their bag
         with suppress(Exception), open_arrays(bag) as arrays:
-            if np.array_equal(read_coords(arrays), coords):  # type: ignore[arg-type]
-                attributes = stated(arrays, _ATTRIBUTES) | attributes
+            if (in_bag := positions_in(arrays)) and np.array_equal(in_bag.coords, positions.coords):
+                said = stated(arrays, _ATTRIBUTES) | said
+    if positions and positions.side:
+        said = {"side": positions.side} | said
     if len(shape) == 1:  # TRIDENT keeps a slide's one vector beside the coordinates of all its patches
-        shape, coords = [1, shape[0]] if shape[0] else [0, 0], None
+        shape = [1, shape[0]] if shape[0] else [0, 0]
+        positions = None
+        spacing = None
     return Description(
         key=key,
         shape=shape,
         dtype=dtype.name if dtype.kind != "V" else "float32",
         offset=offset,
-        coords_count=None if coords is None else len(coords),
-        spacing=None if coords is None else _spacing(coords),
-        stated=attributes,
+        coords_count=None if positions is None else len(positions.coords),
+        spacing=spacing,
+        stated=said,
+        record=record,
     )
 
 
-def _spacing(coords: np.ndarray) -> float | None:
-    """Find the commonest step between neighbours. CLAM starts a new lattice for each piece of tissue."""
-    steps = []
-    for along, across in (coords.T, coords.T[::-1]):
-        order = np.lexsort((along, across))
-        steps.append(np.diff(along[order])[np.diff(across[order]) == 0])
-    values, counts = np.unique(np.concatenate(steps), return_counts=True)
-    return float(values[values > 0][counts[values > 0].argmax()]) if (values > 0).any() else None
+def _shape_of(array: Any, path: Path) -> list[int]:
+    shape = list(array.shape)
+    while len(shape) > 2 and shape[0] == 1:
+        del shape[0]
+    if len(shape) > 2 and array.shape[0] != 1 and sum(length != 1 for length in shape[1:]) == 1:
+        shape = [shape[0], max(shape[1:])]  # as a network's pooling leaves it
+    if len(shape) > 2:
+        raise UnitError(
+            f"The features in {path} have {array.ndim} axes, of the shape {tuple(array.shape)}.",
+            f"Average or choose along the axes of tokens, regions or augmentations. {AS_ARRAYS}",
+        )
+    if not shape or not (array.dtype.kind in "fiu" or array.dtype == "V2"):
+        raise UnitError(f"The features in {path} are {array.dtype} of the shape {tuple(array.shape)}.", AS_ARRAYS)
+    return shape
 
 
-def patch_attributes(found: Description, level0_mpp: float | None) -> dict[str, Any]:
-    """Translate what a file states. `level0_mpp` is the slide's own, where the slide is at hand."""
-    said = found.stated
-    attributes: dict[str, Any] = {name: said[name] for name in ("level0_width", "level0_height") if name in said}
-    if microns := found.tile_microns:
-        size = int(said.get("tile_size_px", _STAMP_PIXELS))
-        scale = level0_mpp or microns / size
-        attributes |= {"patch_size": size, "patch_size_level0": round(microns / scale), "mpp": microns / size}
-        return attributes | {"level0_mpp": scale} | ({} if level0_mpp else {"level0_is_assumed": True})
-    side = said.get("patch_size_level0")
-    if side is None and "patch_size" in said:
-        side = said["patch_size"] * np.mean(said.get("downsample", 1))
-    slide_mpp = level0_mpp if side else None  # the patches' spacing does not tell their side, if they overlap
-    side = round(side or found.spacing or 1)
-    size = int(said.get("patch_size_to_resize_to_for_desired_mpp", said.get("patch_size", side)))
-    attributes |= {"patch_size": size, "patch_size_level0": side}
-    magnification = said.get("level0_magnification")
-    if mpp := said.get("level0_mpp") or said.get("native_mpp") or (magnification and 10 / magnification) or slide_mpp:
-        attributes |= {"level0_mpp": mpp, "mpp": mpp * side / size}
-    return attributes
+def _unit_of(arrays: Mapping[str, Any], key: str, said: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
+    """Say what a file's own coordinates count, unless that is level-0 pixels."""
+    if microns := said.get("tile_size_um") or (said.get("unit") == "um" and said.get("tile_size")):
+        size = said.get("tile_size_px", _STAMP_PIXELS)
+        return {"counts": "scaled", "side": microns, "tile_um": microns, "tile_px": size}
+    may_be_stamps = key == "feats" and isinstance(arrays[key], h5py.Dataset) and "coords_level" not in said
+    return stamp_unit(arrays, said, spacing) if may_be_stamps else {}
+
+
+def _unit_beside(bag: Path, positions: Positions | None, record: Mapping[str, Any]) -> dict[str, Any]:
+    """Slideflow's index has centres. TIAToolbox's boxes count pixels at a resolution that it does not record."""
+    if bag.stem.endswith(".index"):
+        return {"counts": "centres"}
+    is_scaled = bag.stem.endswith(".position") and positions and positions.side and "coords_level" not in record
+    return {"counts": "scaled"} if is_scaled else {}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -129,26 +155,32 @@ class ForeignFile(FeatureFile):
     key: str
     is_transposed: bool
     bag: Path | None
-    coords_scale: float  # level-0 pixels for each unit of its coordinates
+    placing: Placing
+    has_tile_columns: bool
 
     def places(self) -> tuple[np.ndarray, np.ndarray]:
-        coords = None
-        for path in filter(None, [self.path, self.bag] if self.has_coords else []):
-            if coords is None:
-                with parsing(UnitError, f"{path} is damaged", LEAVE_OUT), open_arrays(path) as arrays:
-                    coords = read_coords(arrays)
-        placed = (
-            np.full((self.count, 2), NO_PLACE) if coords is None else np.round(coords * np.float64(self.coords_scale))
-        )
+        positions = self._positions() if self.has_coords else None
+        placed = np.full((self.count, 2), NO_PLACE)
+        if positions:
+            placed = np.round(positions.coords * np.float64(self.placing.scale)) - self.placing.shift
         if len(placed) != self.count or not np.isfinite(placed).all():
             raise UnitError(f"The coordinates of {self.path} have changed, or are not numbers.", LEAVE_OUT)
         return placed.astype(np.int64), np.empty((0, 2), np.int64)
+
+    def _positions(self) -> Positions | None:
+        with parsing(UnitError, f"{self.path} is damaged", LEAVE_OUT), open_arrays(self.path) as arrays:
+            if self.has_tile_columns:
+                return Positions(np.array(arrays[self.key][:, 1:TILE_COLUMNS]))
+            positions = positions_in(arrays)
+        with parsing(UnitError, f"{self.bag} is damaged", LEAVE_OUT):
+            return positions_beside(self.bag) if self.bag and not positions else positions
 
     @contextmanager
     def _array(self) -> Iterator[Rows]:
         with parsing(UnitError, f"{self.path} is damaged", LEAVE_OUT), open_arrays(self.path) as arrays:
             self._require_same(self.path.stat())
-            yield Rows(arrays[self.key], self.is_transposed)
+            array = arrays[self.key]
+            yield Rows(array[:, TILE_COLUMNS:] if self.has_tile_columns else array, self.is_transposed)
 
     def _checked(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         for block in blocks:

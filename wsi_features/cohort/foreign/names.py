@@ -26,6 +26,7 @@ _NAMES: dict[str, dict[tuple[str, str | None], str]] = {
         ("chief_ctranspath", None): "chief-ctranspath",
         **{(name, None): name for name in ("ctranspath", "gigapath", "plip")},
     },
+    "other": {},
     "trident": {
         ("resnet50_trunc", None): "resnet50",
         ("chief_ctranspath", None): "ctranspath",
@@ -64,7 +65,7 @@ def preset_called(tool: str, names: Iterable[str], width: int) -> tuple[Preset |
         # TRIDENT's folders have a prefix, and STAMP adds a digest of its code.
         name = re.sub(r"^features_|-[0-9a-f]{8}$", "", text.lower())
         own_name, pooling = by_name.get(name, (canonical_name(name), None))
-        preset = None if name in _THEIRS_ONLY[tool] else presets().get(own_name)
+        preset = None if name in _THEIRS_ONLY.get(tool, ()) else presets().get(own_name)
         if preset and (pooling or preset.dimensions == width):
             return preset, pooling or preset.pooling
     return None, None
