@@ -53,6 +53,21 @@ class FeatureFile(ABC):
         mpp = self.attributes.get("mpp")
         return mpp * self.attributes["patch_size"] if mpp else None
 
+    def require_level0(self) -> None:
+        """Raise UnitError if its coordinates cannot be laid on the slide, as some tools' cannot without a scale."""
+        if not self.attributes.get("level0_is_assumed"):
+            return
+        if self.field_of_view:
+            raise UnitError(
+                "Its coordinates are in µm, and the slide's scale is unknown.",
+                "Give --slides, or a list with an mpp column.",
+            )
+        raise UnitError(
+            "Its files do not say at which resolution its coordinates count.",
+            'Put the patches\' µm per pixel in a metadata.json beside the features, as {"tile_mpp": 0.5}, and give '
+            '--slides. If they count level-0 pixels, write {"coords_level": 0}.',
+        )
+
     @property
     def source(self) -> "FeatureFile":
         """Return the file with all of the slide's rows, where this has only those that --inside or --outside chose."""

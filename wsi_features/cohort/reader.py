@@ -193,6 +193,7 @@ class Cohort:
         self.all_ids = list(dict.fromkeys(slide_id for patches in sets for slide_id in patches.all_ids))
         self.stored_columns = {row.slide_id: dict(row.columns) for row in table.rows.values()}
         self._listed_files: dict[str, str] = {}
+        self._listed_mpps: dict[str, float] = {}
         self.chosen = self._read_list(table, self.options.csv) if self.options.csv else self._only
         self.listed_ids = self.all_ids if self.chosen is None else self.chosen
         self.slide_ids = self.listed_ids
@@ -269,6 +270,8 @@ class Cohort:
                 "--id-column chooses another column for the ids. A table of patients goes to --clinical.",
             )
         self._listed_files = {entry.id: str(entry.slide) for entry in listed if entry.slide}
+        if not any(isinstance(results, PatchSet) and results.is_ours for results in self.results):  # ours record it
+            self._listed_mpps = {entry.id: entry.mpp for entry in listed if entry.mpp}
         for row, title, value in table.cells([replace(entry, slide=None).as_row() for entry in listed]):
             row.settle(title, value)
         return [entry.id for entry in listed]
@@ -285,6 +288,8 @@ class Cohort:
     def _entry(self, slide_id: str) -> Entry:
         row = self._rows.get(slide_id)
         entry = Entry.from_row(row, self._access) if row else Entry(slide_id)
+        if slide_id in self._listed_mpps:
+            entry = replace(entry, mpp=self._listed_mpps[slide_id])
         if self.options.slides or (entry.slide is None and slide_id in self._listed_files):
             return replace(entry, slide=self._find_slide(entry))
         return entry

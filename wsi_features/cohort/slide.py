@@ -137,8 +137,15 @@ class CohortSlide:
         assert self.entry.tiles
         return Image.fromarray(read_tile(self.entry.tiles.path, self.tile_names[row]))
 
+    def require_fitting(self) -> None:
+        """Raise UnitError if the slide is not at hand, or if its patches would be drawn at the wrong places on it."""
+        self.entry.required_slide()
+        if self.file:
+            self.file.require_level0()
+
     def open(self) -> Slide:
         """Open the slide as it was tiled."""
+        self.require_fitting()
         return open_slide(self.entry.required_slide(), scene=self._scene)
 
     @property
@@ -150,6 +157,7 @@ class CohortSlide:
     def thumbnail(self, side: int) -> Image.Image | None:
         """Return None if the slide cannot be read, or only slowly."""
         with suppress(OSError, WsiFeaturesError), open_for_overview(self.entry.required_slide(), self._scene) as slide:
+            self.require_fitting()
             self.fit_to(slide)
             return thumbnail_of(slide, side)
         return None

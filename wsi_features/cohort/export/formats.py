@@ -125,6 +125,7 @@ def _trident(slide: Exported, paths: list[Path]) -> None:
 def _stamp(slide: Exported, paths: list[Path]) -> None:
     stored = slide.attributes
     if (mpp := stored.get("level0_mpp")) is None:
+        slide.file.require_level0()
         raise UnitError(
             "STAMP counts in µm, and its mpp is unknown.", "Add an mpp column, and run extract with --redo-changed."
         )
@@ -154,6 +155,7 @@ FORMATS = {
         _trident,
         usual_keys,
         needs_places=True,
+        needs_pixels=True,
     ),
     "stamp": Format(
         lambda name, encoder: [f"{encoder}/{name}.h5"],

@@ -127,11 +127,8 @@ class FeaturesExport(SlideExport):
         assert file
         if layout.style.needs_places and not file.has_coords:
             raise UnitError("Its file does not say where its patches lie.", "Use a format that needs no coordinates.")
-        if layout.style.needs_pixels and file.attributes.get("positions") == "grid":
-            cause = "Its tiles' names count columns and rows, which do not say where they lie on the slide."
-            raise UnitError(cause, "Use another format.")
-        if layout.style.needs_pixels and file.attributes.get("level0_is_assumed"):
-            raise UnitError("Its coordinates are in µm, and the slide's scale is unknown.", "Give --slides.")
+        if layout.style.needs_pixels:
+            file.require_level0()
         exported = Exported(
             name=self._name,
             encoder=layout.encoder,

@@ -60,6 +60,7 @@ def _unchanged_bag(slide: CohortSlide) -> Bag:
 def _bag_of_another_tool(slide: CohortSlide) -> Bag:
     if slide.placed is None:
         raise UnitError("Its file does not say where its patches lie.", "Keep its coordinates beside it.")
+    slide.require_fitting()
     size = slide.attributes["patch_size"]
     return Bag(
         dialect="trident", coords=slide.placed.coords, size=size, footprint=slide.placed.side, resample="bicubic"

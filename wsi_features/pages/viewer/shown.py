@@ -94,7 +94,9 @@ class Shown:
         if afresh:
             self._layers.cache_clear()
         file = CohortSlide(patch_set, slide_id).file
-        return self._layers(patch_set, slide_id, (_state(patch_set, slide_id), file and file.modified))
+        return self._layers(
+            patch_set, slide_id, (_state(patch_set, slide_id), file and (file.modified, str(file.identity)))
+        )
 
     def _open(self, patch_set: PatchSet, slide_id: str, state: object) -> Pyramid | str:
         outcome = patch_set.outcome(slide_id)
