@@ -48,7 +48,7 @@ def status(arguments: argparse.Namespace) -> int:
         print_totals(console(), outcomes, item)
         more = f"`wsi-features status {shlex.quote(arguments.out)} --json`"
         doubts = [(outcome.id, text, "") for outcome in outcomes for text in outcome.doubts]
-        print_group(console(), "Done, with a doubt", "yellow", doubts, more)
+        print_group(console(), "Worth a look", "yellow", doubts, more)
         print_troubles(console(), outcomes, more, item)
         listed = dict.fromkeys(outcome.id for outcome in outcomes)
         _print_excluded("Excluded", {slide_id: excluded[slide_id] for slide_id in listed if slide_id in excluded})

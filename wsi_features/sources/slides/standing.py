@@ -149,6 +149,8 @@ def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_re
         found = _judge(folder, recipe, inputs, just_read)
         if note and note.state == "empty" and not _is_still_empty(inputs):
             note = None
+        if note and note.state == "empty" and inputs.own_bag and inputs.own_bag.stored:
+            note = replace(note, doubts=tuple(inputs.own_bag.stored.doubt.splitlines()))
     except UnitError as error:
         found = Standing(slide_id, folder.name, Condition.BLOCKED, error.cause, error.remedy)
     except OSError as error:

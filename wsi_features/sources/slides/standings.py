@@ -46,7 +46,9 @@ class Standings:
             return None
         name = self._folder.name
         header = self._header(record)
-        note = record["why_empty"] and Outcome(entry.id, name, "empty", reason=record["why_empty"])
+        note = None
+        if record["why_empty"]:
+            note = Outcome(entry.id, name, "empty", reason=record["why_empty"], doubts=tuple(record["doubts"]))
         reason, remedy = record["words"]
         condition = Condition[record["condition"]]
         return Standing(entry.id, name, condition, reason, remedy, header, note=note, lacks_slide=record["lacks_slide"])
@@ -103,6 +105,7 @@ def _record(found: Standing) -> dict[str, Any]:
         "words": [found.reason, found.remedy],
         "header": header,
         "why_empty": found.note and found.note.reason,
+        "doubts": found.note and list(found.note.doubts),
         "lacks_slide": found.lacks_slide,
     }
 
