@@ -1,13 +1,22 @@
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
 
+import pytest
+
 from tests.support import assert_clean_result, extract, wait_until
-from wsi_features.store.claims import Claims, Holder, is_claimed, live_claims, long_wait
+from wsi_features.store.claims import Claims, is_claimed, live_claims, long_wait
+from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
+from wsi_features.store.leases import Holder
+from wsi_features.store.presence import Presence
+
+HOUR = 3600
 
 
 def test_a_living_holder_keeps_its_claim_beyond_the_lease(tmp_path):
@@ -60,8 +69,10 @@ def test_a_lease_that_its_maker_never_signed_is_taken_over(tmp_path):
     (path,) = tmp_path.iterdir()
     claims.release("a")
     path.touch()
-    os.utime(path, (time.time() - 5,) * 2)
-    assert Claims(tmp_path, 90).take("a")
+    os.utime(path, (time.time() - 3 * HOUR,) * 2)
+    assert not claims.take("a")  # a host whose clock is behind may be signing it
+    assert wait_until(lambda: claims.take("a"), 5)
+    claims.close()
 
 
 def test_a_lease_whose_maker_was_killed_before_signing_is_cleared_on_leaving(tmp_path):
@@ -114,3 +125,57 @@ def test_a_folder_that_an_earlier_release_left_stuck_finishes(cohort):
         os.utime(path, (time.time() - 600,) * 2)
     extract(**cohort)
     assert_clean_result(cohort)
+
+
+@pytest.fixture
+def quick_pulse(monkeypatch):
+    monkeypatch.setattr("wsi_features.store.claims.PULSE_SECONDS", 0.05)
+    monkeypatch.setattr("wsi_features.store.leases._WATCH_SECONDS", 1)
+
+
+def lustre_host(folder, hours, *unit_ids):
+    """A worker on another host, whose own clock stamps the leases that it writes."""
+
+    class Skewed(Claims):
+        def _renew(self, unit_id):
+            path = self._path(unit_id)
+            new = path.parent.with_name("renewed")  # so that no reader sees it with this host's time
+            new.write_bytes(self._me.encoded())
+            os.utime(new, (time.time() + hours * HOUR,) * 2)
+            new.replace(path)
+
+    host = Skewed(folder, 90)
+    host._me = Holder("node7", 1, "elsewhere", 90, "token")
+    for unit_id in unit_ids:
+        host.take(unit_id)
+        with host._lock:
+            host._renew(unit_id)
+    return host
+
+
+@pytest.mark.parametrize("hours", [-5, 5])
+def test_a_host_whose_clock_is_hours_off_is_live_until_it_dies(tmp_path, quick_pulse, hours):
+    folder = tmp_path / "claims"
+    host = lustre_host(folder, hours, "a", "b")
+    ours = Claims(folder, 90)
+    assert not ours.take("b")
+    for live in (live_claims(folder), ours.live()):
+        assert is_claimed("a", live) and is_claimed("b", live)
+    ours.close()
+    assert len(list(folder.iterdir())) == 2
+
+    host._closed.set()
+    host._heart.join()
+    assert live_claims(folder) == set()
+    began = time.monotonic()
+    assert Claims(folder, 90).live() == set()
+    assert time.monotonic() - began < 1  # it is not watched a second time
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("hours", [-5, 5])
+def test_a_run_is_present_whatever_its_clock_says(tmp_path, quick_pulse, hours):
+    out = OutputFolder(tmp_path)
+    host = lustre_host(out.work / "runs", hours, "run")
+    with closing(host), closing(Presence(out, 90, print)) as presence, presence.turn(threading.Event()) as in_use:
+        assert in_use

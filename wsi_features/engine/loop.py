@@ -16,6 +16,7 @@ from wsi_features.engine.units import OutputT
 from wsi_features.errors import UnitError, brief
 from wsi_features.store.claims import Claims, is_claimed, long_wait
 from wsi_features.store.files import refresh
+from wsi_features.store.gone import TRIES, afresh, matching
 from wsi_features.store.scratch import Scratch
 
 _REVISIT_SECONDS = 0.5
@@ -36,6 +37,11 @@ class Processor(Protocol[UnitT, OutputT]):
 class _Pending(Generic[UnitT, OutputT]):
     unit: UnitT
     notes: dict[OutputT, Stamp]  # the outputs left to do, each with its note as it was at the start
+    tries_left: int = TRIES
+
+    def again(self, outputs: set[OutputT]) -> "_Pending[UnitT, OutputT]":
+        notes = {output: stamp for output, stamp in self.notes.items() if output in outputs}
+        return _Pending(self.unit, notes, self.tries_left - 1)
 
 
 class Loop(Generic[UnitT, OutputT]):
@@ -48,6 +54,7 @@ class Loop(Generic[UnitT, OutputT]):
         self._stop = stop
         self._history = history or History()
         self._over = threading.Event()
+        self._begun: list[tuple[_Pending[UnitT, OutputT], set[OutputT]]] = []  # each with its task's `to_redo`
         self._untidy: list[Task[UnitT, OutputT]] = []  # finished, by a worker whose claim has not lapsed yet
 
     def run(
@@ -60,8 +67,7 @@ class Loop(Generic[UnitT, OutputT]):
             rounds = [[item] for item in pending if item.unit.id in self._history.suspects]
             rounds.append([item for item in pending if item.unit.id not in self._history.suspects])
             for items in rounds:
-                if items and not self._stop.is_set():
-                    self._run_round(items, processor())
+                self._run_to_end(items, processor)
             live = self._claims.live() if self._untidy else set()
             for task in self._untidy:
                 if not is_claimed(task.unit.id, live):
@@ -72,15 +78,24 @@ class Loop(Generic[UnitT, OutputT]):
             if self._scratch:
                 self._scratch.close()
 
-    def _task(self, unit: UnitT, outputs: Sequence[OutputT]) -> Task[UnitT, OutputT]:
+    def _run_to_end(
+        self, items: list[_Pending[UnitT, OutputT]], processor: Callable[[], Processor[UnitT, OutputT]]
+    ) -> None:
+        """Run the units, and then again those whose files another worker has removed from under them."""
+        while items and not self._stop.is_set():
+            self._begun = []
+            self._run_round(items, processor())
+            items = [item.again(to_redo) for item, to_redo in self._begun if to_redo]
+
+    def _task(self, unit: UnitT, outputs: Sequence[OutputT], *, may_redo: bool) -> Task[UnitT, OutputT]:
         is_suspect = unit.id in self._history.suspects
-        return Task(unit, outputs, self._history.lost_items.get(unit.id, {}) if is_suspect else None)
+        return Task(unit, outputs, self._history.lost_items.get(unit.id, {}) if is_suspect else None, may_redo=may_redo)
 
     def _unfinished(self, units: Sequence[UnitT], outputs: Sequence[OutputT]) -> Iterator[_Pending[UnitT, OutputT]]:
         for unit in units:
             if self._stop.is_set():
                 return
-            task = self._task(unit, outputs)
+            task = self._task(unit, outputs, may_redo=True)
             notes = {output: _stamp(output.folder.note(unit.id)) for output in outputs}
             self._emit(Holding(unit.id, True))
             with task.guard():
@@ -97,8 +112,9 @@ class Loop(Generic[UnitT, OutputT]):
             elif task.leftovers():
                 self._untidy.append(task)
             self._emit(Holding(unit.id, False))
-            if task.live:
-                yield _Pending(unit, {output: notes[output] for output in task.live})
+            left = {output: stamp for output, stamp in notes.items() if output not in task.outcomes}
+            if left:
+                yield _Pending(unit, left)
 
     def _run_round(self, items: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]) -> None:
         tasks = self._claimed(items, processor)
@@ -125,7 +141,9 @@ class Loop(Generic[UnitT, OutputT]):
                     continue
                 self._emit(Holding(item.unit.id, True))
                 if outputs := self._still_to_do(item):
-                    yield self._task(item.unit, outputs)
+                    task = self._task(item.unit, outputs, may_redo=item.tries_left > 1)
+                    self._begun.append((item, task.to_redo))
+                    yield task
                 else:
                     self._let_go(item.unit.id)
             if len(busy) == len(items):
@@ -175,7 +193,7 @@ class Loop(Generic[UnitT, OutputT]):
 
 def split_known(units: Sequence[UnitT], outputs: Sequence[OutputT]) -> tuple[list[Outcome], list[UnitT]]:
     """Return the outcomes of the units that are known to be finished and tidy, and the other units."""
-    untidy = {path.name for output in outputs for path in output.folder.work.glob("*")}
+    untidy = {path.name for output in outputs for path in matching(output.folder.work, "*")}
     known, others = [], []
     for unit in units:
         outcomes = [] if unit.id in untidy else [unit.known(output) for output in outputs]
@@ -189,6 +207,6 @@ def split_known(units: Sequence[UnitT], outputs: Sequence[OutputT]) -> tuple[lis
 
 def _stamp(path: Path) -> Stamp:
     with suppress(OSError):
-        status = path.stat()
+        status = afresh(path.stat)
         return status.st_ino, status.st_mtime_ns
     return None

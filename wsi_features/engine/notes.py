@@ -5,6 +5,7 @@ from dataclasses import asdict
 from wsi_features.engine.events import Outcome
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
+from wsi_features.store.gone import exists, remove
 
 
 def write_note(folder: WorkFolder, outcome: Outcome, *, by_model: bool = False) -> None:
@@ -17,7 +18,7 @@ def read_note(folder: WorkFolder, unit_id: str, *, by_model: bool = True) -> Out
     Without `by_model`, a failure in the model is passed over: it may have been that worker's alone.
     """
     path = folder.note(unit_id)
-    note = read_json(path) if path.exists() else None
+    note = read_json(path) if exists(path) else None
     if not isinstance(note, dict) or note.get("state") not in ("empty", "failed"):
         return None
     if note.get("by_model") and not by_model:
@@ -27,6 +28,7 @@ def read_note(folder: WorkFolder, unit_id: str, *, by_model: bool = True) -> Out
 
 
 def remove_note(folder: WorkFolder, unit_id: str) -> None:
-    if (path := folder.note(unit_id)).exists():
+    path = folder.note(unit_id)
+    if exists(path):
         with storing(path):
-            path.unlink(missing_ok=True)
+            remove(path)

@@ -12,6 +12,7 @@ from wsi_features.engine.notes import remove_note, write_note
 from wsi_features.engine.units import Empty, OutputT, Unit
 from wsi_features.errors import ModelError, RunError, UnitError, brief
 from wsi_features.store.files import make_folder, storing
+from wsi_features.store.gone import afresh, exists, is_gone
 
 _log = logging.getLogger(__name__)
 UnitT = TypeVar("UnitT", bound=Unit)  # type: ignore[type-arg]
@@ -23,19 +24,29 @@ class Task(Generic[UnitT, OutputT]):
     Several threads may share it; each passes over an output that has an outcome.
 
     `lost_items` is set if a worker has died with the unit open, and has the items that were found to be the cause.
+    With `may_redo`, an output whose files went from under it gets no outcome, but is listed in `to_redo`.
     """
 
-    def __init__(self, unit: UnitT, outputs: Sequence[OutputT], lost_items: Mapping[int, str] | None = None) -> None:
+    def __init__(
+        self,
+        unit: UnitT,
+        outputs: Sequence[OutputT],
+        lost_items: Mapping[int, str] | None = None,
+        *,
+        may_redo: bool = False,
+    ) -> None:
         self.unit = unit
         self.outputs = outputs
         self.lost_items = lost_items
         self.outcomes: dict[OutputT, Outcome] = {}
+        self.to_redo: set[OutputT] = set()
+        self._may_redo = may_redo
         self._failed_in_model: set[OutputT] = set()
         self._started: set[OutputT] = set()
 
     @property
     def live(self) -> list[OutputT]:
-        return [output for output in self.outputs if output not in self.outcomes]
+        return [output for output in self.outputs if output not in self.outcomes and output not in self.to_redo]
 
     @contextmanager
     def guard(self, *outputs: OutputT) -> Iterator[None]:
@@ -45,9 +56,13 @@ class Task(Generic[UnitT, OutputT]):
         """
         try:
             yield
-        except RunError:
-            raise
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
+            if self._may_redo and is_gone(error):
+                _log.debug("%s is done again", self.unit.id, exc_info=True)
+                self.to_redo.update(output for output in outputs or self.outputs if output not in self.outcomes)
+                return
+            if isinstance(error, RunError):
+                raise
             _log.debug("%s failed", self.unit.id, exc_info=True)
             for output in outputs or self.outputs:
                 self.outcomes.setdefault(output, outcome_of(error, self.unit.id, output.name))
@@ -78,7 +93,7 @@ class Task(Generic[UnitT, OutputT]):
     def record(self, output: OutputT) -> Outcome:
         outcome = self.outcomes[output]
         if outcome.state != "done":
-            output.confirm()
+            afresh(output.confirm)
             write_note(output.folder, outcome, by_model=output in self._failed_in_model)
         if outcome.state == "failed":
             # Another worker may have finished it, and removed our parts. Asked after writing, so no stale note stays.
@@ -94,8 +109,9 @@ class Task(Generic[UnitT, OutputT]):
             output
             for output, outcome in self.outcomes.items()
             if outcome.state != "failed"
-            and output.folder.unfinished(self.unit.id).exists()
-            and (output in self._started or output.redo or not self._redo_mark(output).exists())
+            and output not in self.to_redo
+            and exists(output.folder.unfinished(self.unit.id))
+            and (output in self._started or output.redo or not exists(self._redo_mark(output)))
         ]
 
     def tidy(self) -> None:
@@ -104,7 +120,7 @@ class Task(Generic[UnitT, OutputT]):
             output.folder.clear_unfinished(self.unit.id)
 
     def end(self) -> list[Outcome]:
-        outcomes = [self.record(output) for output in self.outputs]
+        outcomes = [self.record(output) for output in self.outputs if output not in self.to_redo]
         self.tidy()
         return outcomes
 

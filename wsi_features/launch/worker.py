@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -29,6 +30,7 @@ from wsi_features.sources.slides.several_grids import TilingOfGrids
 from wsi_features.sources.slides.tiling import TilingUnit
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.gone import afresh
 from wsi_features.store.presence import Presence, Stopped
 from wsi_features.store.runs import record_run
 from wsi_features.store.scratch import Scratch
@@ -46,9 +48,10 @@ class Worker:
         self._emit = emit
         self._stages: list[Stage] = []
         if job.vectors.methods and not job.only_tiles:
-            self._stages.append(Aggregation(job, emit))
+            self._stages.append(afresh(Aggregation, job, emit))
         if not job.only_vectors:
-            self._stages.insert(0, _Tiling(job, emit) if job.only_tiles else Embedding(job, emit))
+            first: Callable[[Job, Emit], Stage] = _Tiling if job.only_tiles else Embedding
+            self._stages.insert(0, afresh(first, job, emit))
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
         presence = Presence(self._out, self._runtime.lease_seconds, warner(self._emit))
@@ -56,7 +59,7 @@ class Worker:
             ids = None
             for stage in self._stages:
                 with presence.turn(stop) as in_use:
-                    work = stage.record(in_use)
+                    work = afresh(stage.record, in_use)
                 if ids is not None:  # with --shard or --limit, the other slides are not this run's to fail
                     work = work._replace(units=[unit for unit in work.units if unit.id in ids])
                 ids = {unit.id for unit in work.units}
@@ -65,7 +68,7 @@ class Worker:
                 if stop.is_set():
                     break
                 with presence.turn(stop):
-                    stage.conclude()
+                    afresh(stage.conclude)
         self._out.sweep()
 
     def _work(self, stage: Stage, work: Work, stop: threading.Event, history: History) -> None:
@@ -74,13 +77,13 @@ class Worker:
         def emit(event: Event) -> None:
             self._emit(replace(event, id=stage.prefix + event.id) if isinstance(event, Holding) else event)
 
-        known, units = split_known(units, outputs)
+        known, units = afresh(split_known, units, outputs)
         root = runtime.scratch or (Path(tempfile.gettempdir()) if any(unit.needs_copy for unit in units) else None)
         scratch = Scratch(root, int(runtime.scratch_gb * 1e9)) if root else None
         weights = {outcome.id: 0 for outcome in known} | {unit.id: unit.weight for unit in units}
         emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu", known))
         loop: Loop[Any, Any] = Loop(Claims(self._out.claims, runtime.lease_seconds), scratch, emit, stop, history)
-        loop.run(units, outputs, cache(lambda: self._begin(stage, work, stop)))
+        loop.run(units, outputs, cache(lambda: afresh(self._begin, stage, work, stop)))
 
     def _begin(self, stage: Stage, work: Work, stop: threading.Event) -> Processor[Any, Any]:
         # Only a run that has something to do is recorded.

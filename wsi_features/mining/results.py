@@ -8,6 +8,7 @@ from pathlib import Path
 
 from wsi_features.errors import RunError
 from wsi_features.store.files import make_folder, storing
+from wsi_features.store.gone import afresh, exists
 from wsi_features.store.identity import digest, whole_digest
 
 _MOVE = "Move it away, or choose another --out."
@@ -52,7 +53,7 @@ class Results:
 
     def require_replaceable(self, path: Path) -> None:
         with suppress(FileNotFoundError):  # another run is replacing it
-            if path.exists() and not (self._receipts / _digest(path)).exists():
+            if exists(path) and not exists(self._receipts / afresh(_digest, path)):
                 raise RunError(f"{path} is not an earlier result of mine, or was changed since. It is kept.", _MOVE)
 
     def note(self, path: Path) -> None:
@@ -67,7 +68,7 @@ class Results:
             if not new.is_dir():
                 return new.replace(path)
             with suppress(FileNotFoundError):
-                path.rename(new.with_suffix(".old"))
+                afresh(path.rename, new.with_suffix(".old"))
             try:
                 new.rename(path)
             except OSError:

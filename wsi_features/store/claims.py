@@ -7,57 +7,31 @@ rename, and no two hosts need agree on the time.
 
 from __future__ import annotations
 
-import json
+import math
 import os
 import secrets
 import socket
 import threading
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from wsi_features.store import older_folders
 from wsi_features.store.files import make_folder, storing
+from wsi_features.store.gone import afresh, matching, remove
 from wsi_features.store.identity import digest
+from wsi_features.store.leases import (
+    PULSE_SECONDS,
+    Holder,
+    Lease,
+    live_and_dead,
+    process_space,
+    read_holder,
+    read_lease,
+)
 
 _HEARTBEAT_SECONDS = 10
 _SIGNING_SECONDS = 2
-_LEASE_BYTES = 512  # always the same, since a host that caches a file's size would cut a longer one short
-
-
-@dataclass(frozen=True)
-class Holder:
-    """What a lease says. `beat` changes for as long as its holder lives."""
-
-    host: str
-    pid: int
-    process_space: str
-    seconds: float
-    token: str
-    beat: int = 0
-
-    def __str__(self) -> str:
-        return f"process {self.pid} on {self.host}"
-
-    def encoded(self) -> bytes:
-        return json.dumps(asdict(self)).encode().ljust(_LEASE_BYTES)
-
-    @property
-    def is_on_this_host(self) -> bool:
-        return self.process_space == _process_space()
-
-    @property
-    def has_died(self) -> bool:
-        """Whether its process is known to be gone, which only its own host can tell."""
-        if not self.is_on_this_host:
-            return False
-        try:
-            os.kill(self.pid, 0)
-            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-        except OSError as error:
-            return isinstance(error, ProcessLookupError)
 
 
 @dataclass(frozen=True)
@@ -75,9 +49,9 @@ class Claims:
     def __init__(self, folder: Path, seconds: float) -> None:
         self.seconds = seconds
         self._folder = folder
-        self._me = Holder(socket.gethostname(), os.getpid(), _process_space(), seconds, secrets.token_hex(8))
+        self._me = Holder(socket.gethostname(), os.getpid(), process_space(), seconds, secrets.token_hex(8))
         self._sightings: dict[str, _Sighting] = {}
-        self._held: set[str] = set()
+        self._held: list[str] = []  # the oldest first
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._heart: threading.Thread | None = None
@@ -87,12 +61,12 @@ class Claims:
             if self._closed.is_set() or unit_id in self._held:
                 return False
             try:
-                if not self._sign(unit_id) and not self._take_over(unit_id):
+                if not afresh(lambda: self._sign(unit_id) or self._take_over(unit_id)):
                     return False
             except FileNotFoundError:  # another worker has just removed the lease, or the whole folder
                 return False
             self._sightings.pop(unit_id, None)
-            self._held.add(unit_id)
+            self._held.append(unit_id)
             if self._heart is None:
                 self._heart = threading.Thread(target=self._keep_renewing, name="claims", daemon=True)
                 self._heart.start()
@@ -112,13 +86,12 @@ class Claims:
             if unit_id in self._held:
                 self._held.remove(unit_id)
                 if self._is_mine(self._path(unit_id)):
-                    self._path(unit_id).unlink()
+                    remove(self._path(unit_id))
 
     def live(self) -> set[str]:
-        """List the live claims as `live_claims` does, but by the storage's clock, which takes writing a file."""
+        """List the live claims as `live_claims` does, and clear the dead away, so that nobody watches them again."""
         with suppress(OSError):
-            if any(self._folder.glob("*.lease")):
-                return live_claims(self._folder, self._storage_time())
+            return _keys(self._sweep("*.lease"))
         return set()
 
     def close(self) -> None:
@@ -127,20 +100,25 @@ class Claims:
         for unit_id in list(self._held):
             self.release(unit_id)
         with suppress(OSError):
-            leftovers = list(self._folder.iterdir())
-            for path in leftovers:
-                _wait_until_signed(path)
-            now = self._storage_time() if leftovers else 0
-            for path in leftovers:
-                if not _is_live(path, now):
-                    with suppress(OSError):
-                        path.unlink()
+            self._sweep("*")
+
+    def _sweep(self, pattern: str) -> list[Lease]:
+        """Remove the dead leases, and return the live."""
+        paths = matching(self._folder, pattern)
+        if not paths:
+            return []
+        live, dead = live_and_dead(paths, afresh(self._storage_time))
+        for lease in dead:
+            with suppress(OSError):
+                if read_lease(lease.path) == lease:
+                    remove(lease.path)
+        return live
 
     def _path(self, unit_id: str) -> Path:
         return self._folder / f"{_key(unit_id)}.lease"
 
     def _is_mine(self, path: Path) -> bool:
-        holder = _read(path)
+        holder = read_holder(path)
         return holder is not None and holder.token == self._me.token
 
     def _sign(self, unit_id: str) -> bool:
@@ -173,12 +151,13 @@ class Claims:
 
     def _has_lapsed(self, unit_id: str) -> bool:
         path = self._path(unit_id)
-        holder, now = _read(path), time.monotonic()
-        if holder and holder.has_died:
-            return True
-        if not path.stat().st_size and not _is_live(path, self._storage_time()):
+        holder = read_holder(path)
+        now = time.monotonic()
+        if holder and (holder.has_died or holder.token == self._me.token):  # ours, if signing it seemed to fail
             return True
         seconds = holder.seconds if holder else self.seconds
+        if not path.stat().st_size:  # it is being signed, or its maker was killed just then
+            seconds = min(seconds, _SIGNING_SECONDS)
         last, still_seconds = self._sightings.get(unit_id), 0.0
         if last and last.holder == holder:
             # A long gap counts for little: the server may have stalled, and the holder with it.
@@ -187,9 +166,12 @@ class Claims:
         return still_seconds >= seconds
 
     def _keep_renewing(self) -> None:
-        while not self._closed.wait(min(_HEARTBEAT_SECONDS, self.seconds / 4)):
+        """Renew all leases now and then, and the oldest at every pulse, for whoever cannot trust the files' times."""
+        interval = min(_HEARTBEAT_SECONDS, self.seconds / 4)
+        pulses = math.ceil(interval / PULSE_SECONDS)
+        while not self._closed.wait(interval / pulses):
             self._me = replace(self._me, beat=self._me.beat + 1)
-            for unit_id in list(self._held):
+            for unit_id in self._held[:1] if self._me.beat % pulses else list(self._held):
                 with self._lock, suppress(OSError):  # the next beat tries again
                     if unit_id in self._held:
                         self._renew(unit_id)
@@ -214,20 +196,22 @@ class Claims:
                 return os.fstat(file.fileno()).st_mtime
         finally:
             with suppress(OSError):
-                probe.unlink()
+                remove(probe)
 
 
-def live_claims(folder: Path, now: float | None = None) -> set[str]:
-    """Find the claims that were renewed lately. Without `now` that is by this host's clock, so only fit to report."""
-    now = now or time.time()
-    return {path.name.partition(".")[0] for path in folder.glob("*.lease") if _is_live(path, now)}
+def live_claims(folder: Path) -> set[str]:
+    """Find the claims that are being renewed, without writing anything."""
+    live, _ = live_and_dead(matching(folder, "*.lease"), time.time())
+    return _keys(live)
 
 
 def possible_holder(lease: Path) -> str | None:
     """Name whoever may still act on a lease, however long ago it was renewed."""
-    if holder := _read(lease):
+    holder = read_holder(lease)
+    if holder:
         return None if holder.has_died else str(holder)
-    return "another worker" if _is_live(lease, time.time()) else None
+    live, _ = live_and_dead([lease], time.time())
+    return "another worker" if live else None
 
 
 def is_claimed(unit_id: str, live: set[str]) -> bool:
@@ -248,42 +232,5 @@ def _key(unit_id: str) -> str:
     return digest(unit_id)[:20]
 
 
-def _read(path: Path) -> Holder | None:
-    """Return None for a lease that is absent, is not signed yet, or cannot be read."""
-    try:
-        return Holder(**json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return None
-
-
-def _is_live(path: Path, now: float) -> bool:
-    try:
-        holder, status = _read(path), path.stat()
-        age = now - status.st_mtime
-        if holder:
-            return age < holder.seconds and not holder.has_died
-        if not status.st_size:
-            return age < _SIGNING_SECONDS
-        return age < older_folders.lease_seconds(path)
-    except (OSError, ValueError):
-        return False
-
-
-def _wait_until_signed(path: Path) -> None:
-    """Wait for a lease's signature.
-
-    An empty lease is being signed, or its maker was killed just then. Only time tells which.
-    """
-    deadline = time.monotonic() + _SIGNING_SECONDS + 0.1
-    with suppress(OSError):
-        while not path.stat().st_size and time.monotonic() < deadline:
-            time.sleep(0.02)
-
-
-@cache
-def _process_space() -> str:
-    """Name the set of processes whose ids mean the same as ours. Containers on one host each have their own."""
-    names = [socket.gethostname()]
-    with suppress(OSError):
-        names += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
-    return digest(names)[:16]
+def _keys(leases: list[Lease]) -> set[str]:
+    return {lease.path.name.partition(".")[0] for lease in leases}

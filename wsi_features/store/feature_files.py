@@ -15,6 +15,7 @@ import numpy as np
 
 from wsi_features import liveness
 from wsi_features.errors import UnitError, brief
+from wsi_features.store.gone import afresh
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import digest
 from wsi_features.store.parts import Rows
@@ -114,8 +115,7 @@ def read_header(path: Path) -> Header | None:
     HDF5 notices a truncated file on opening it.
     """
     try:
-        with open_h5(path) as h5:
-            return _header(h5, path)
+        return afresh(_read_header, path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:  # a damaged file makes h5py raise errors of every type
@@ -123,6 +123,11 @@ def read_header(path: Path) -> Header | None:
             return None
         # A file that the system will not hand over may be perfectly good, so it must not be replaced.
         raise UnitError(f"Cannot read {path}: {brief(error)}.", "Check its permissions and the storage.") from error
+
+
+def _read_header(path: Path) -> Header | None:
+    with open_h5(path) as h5:
+        return _header(h5, path)
 
 
 def _header(h5: Any, path: Path) -> Header | None:
@@ -214,7 +219,7 @@ def is_another_tools_pt(path: Path) -> bool:
 
 def _tensor_entry(path: Path) -> zipfile.ZipInfo | None:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with afresh(zipfile.ZipFile, path) as archive:
             return next((entry for entry in archive.infolist() if entry.filename.endswith("/data/0")), None)
     except Exception:  # noqa: BLE001  absent, or damaged in one of many ways
         return None

@@ -1,6 +1,7 @@
 """Files that are whole or absent."""
 
 import errno
+import io
 import json
 import os
 import secrets
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from wsi_features.errors import RunError, brief
+from wsi_features.store.gone import afresh, is_gone, remove
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _UNWRITABLE = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
@@ -43,10 +45,35 @@ def publish(path: Path, write: Callable[[BinaryIO], T], staging: Path | None = N
     """
     with storing(path):
         for tries in range(_RETRIES):
-            with suppress(FileNotFoundError):  # another worker has tidied the staging folder away
-                return _publish(path, write, staging or path.parent, replace)
+            with suppress(FileNotFoundError):  # another worker has tidied the file or the staging folder away
+                return afresh(_publish, path, write, staging or path.parent, replace)
             time.sleep(2 * tries)  # this host's cache may still show that folder
         return _publish(path, write, staging or path.parent, replace)
+
+
+class _Temporary(io.BufferedRandom):
+    """This file remembers a failed write, whose cause h5py drops when it happens on closing."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        return self._noting(super().write, data)
+
+    def seek(self, *where: int) -> int:  # type: ignore[override]
+        return self._noting(super().seek, *where)
+
+    def truncate(self, size: int | None = None) -> int:
+        return self._noting(super().truncate, size)
+
+    def flush(self) -> None:
+        self._noting(super().flush)
+
+    def _noting(self, method: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return method(*arguments)
+        except OSError as error:
+            self.error = self.error or error
+            raise
 
 
 def _publish(path: Path, write: Callable[[BinaryIO], T], staging: Path, replace: bool) -> T:
@@ -55,8 +82,12 @@ def _publish(path: Path, write: Callable[[BinaryIO], T], staging: Path, replace:
     make_folder(staging)
     make_folder(path.parent)
     try:
-        with temporary.open("x+b") as file:
-            result = write(file)
+        with _Temporary(temporary.open("x+b", buffering=0)) as file:
+            try:
+                result = write(file)
+            finally:
+                if file.error:
+                    raise file.error
             file.flush()
             os.fsync(file.fileno())
         if replace:
@@ -65,7 +96,7 @@ def _publish(path: Path, write: Callable[[BinaryIO], T], staging: Path, replace:
             _link_if_absent(temporary, path)
     finally:
         with suppress(OSError):
-            temporary.unlink()
+            remove(temporary)
     return result
 
 
@@ -74,7 +105,7 @@ def make_folder(folder: Path) -> None:
     for tries_left in reversed(range(len(folder.parts) + _RETRIES)):
         try:
             with suppress(FileExistsError):
-                folder.mkdir(parents=True)
+                afresh(folder.mkdir, parents=True)
             return
         except PermissionError:  # sshfs says this of a folder that another host has just made
             if not tries_left:
@@ -110,7 +141,9 @@ def _link_if_absent(temporary: Path, path: Path) -> None:
         os.link(temporary, path)
     except FileExistsError:
         pass
-    except OSError:  # SMB, exFAT and object-store mounts have no hard links
+    except OSError as error:  # SMB, exFAT and object-store mounts have no hard links
+        if is_gone(error):
+            raise
         if not path.exists():
             temporary.replace(path)
 
@@ -134,7 +167,7 @@ def update_json(path: Path, value: Any, staging: Path) -> bool:
 def read_json(path: Path) -> Any:
     """Return the file's value, or None if it is absent or is not JSON."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(afresh(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from wsi_features.errors import RunError
 from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import make_folder, read_json, storing, update_json, write_json
+from wsi_features.store.gone import afresh, exists, matching, remove
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
 
@@ -112,12 +113,12 @@ class EncoderFolder(WorkFolder):
     @property
     def keeps_pt(self) -> bool:
         """Say whether it keeps `.pt` files, which it does unless the last run had --no-pt."""
-        return not self.no_pt_path.exists()
+        return not exists(self.no_pt_path)
 
     def record_pt(self, *, wanted: bool) -> None:
         if wanted and not self.keeps_pt:
             with storing(self.root):
-                self.no_pt_path.unlink(missing_ok=True)
+                remove(self.no_pt_path)
         elif not wanted:
             update_json(self.no_pt_path, {"no_pt": True}, self.work)
 
@@ -207,7 +208,7 @@ class OutputFolder:
     @property
     def claims(self) -> Path:
         """Return the folder of claims, in which a slide is claimed once for all grids."""
-        is_a_grid = GRID_NAME.fullmatch(self.root.name) and (self.root.parent / _GRIDS).exists()
+        is_a_grid = GRID_NAME.fullmatch(self.root.name) and exists(self.root.parent / _GRIDS)
         return (self.root.parent if is_a_grid else self.root) / ".work" / "claims"
 
     @property
@@ -262,8 +263,9 @@ class OutputFolder:
 
     def sweep(self) -> None:
         """Remove the small temporary files that kills left behind. A worker that loses one writes it again."""
-        for path in [*self.work.glob(".*.tmp"), *self.work.glob("parts/*/.*.tmp"), *self.work.glob("tiling/*")]:
-            with suppress(OSError):
-                path.rmdir() if path.is_dir() else path.unlink()
-        for grid in self.grids():
+        for pattern in (".*.tmp", "parts/*/.*.tmp", "tiling/*"):
+            for path in matching(self.work, pattern):
+                with suppress(OSError):
+                    path.rmdir() if path.is_dir() else path.unlink()
+        for grid in afresh(self.grids):
             grid.sweep()

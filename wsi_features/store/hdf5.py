@@ -1,5 +1,6 @@
 """Opening an HDF5 file to read it."""
 
+import errno
 import os
 import re
 import struct
@@ -18,13 +19,19 @@ _HEAP_REACH = 32 << 10  # the texts of our files lie this close to either end
 def open_h5(path: Path) -> Iterator[Any]:
     """Open an HDF5 file. An OSError with an errno is the system's; any other error means that the file is damaged."""
     with path.open("rb", buffering=0) as raw:  # HDF5 would not say why it cannot open a file
-        size = os.fstat(raw.fileno()).st_size
-        for start in {0, max(0, size - _HEAP_REACH)}:
+        status = os.fstat(raw.fileno())
+        for start in {0, max(0, status.st_size - _HEAP_REACH)}:
             _require_sound_heaps(os.pread(raw.fileno(), _HEAP_REACH, start))
     # Without locks, which some file systems lack. HDF5 refuses that for a file which the calling program has open
     # with locks, unless it comes through another driver.
-    with h5py.File(path, "r", driver="stdio", locking=False) as file:
-        yield file
+    try:
+        with h5py.File(path, "r", driver="stdio", locking=False) as file:
+            yield file
+    except (OSError, KeyError, RuntimeError) as error:
+        # This driver gives no errno, so a file that was removed or replaced meanwhile would pass for a damaged one.
+        if path.stat().st_ino != status.st_ino:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), str(path)) from error
+        raise
 
 
 def _require_sound_heaps(data: bytes) -> None:

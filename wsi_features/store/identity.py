@@ -11,6 +11,7 @@ from typing import Any
 from wsi_features import liveness
 from wsi_features.errors import UnitError
 from wsi_features.remote.address import Address, Location, Version
+from wsi_features.store.gone import afresh
 
 _SAMPLE_BYTES = 32 << 10
 _SAMPLES = 8
@@ -79,5 +80,5 @@ class InputWatch:
         for path, seen in self._seen.items():
             # What was read of a file that has gone is still of one piece, and each remote read has checked its version.
             with suppress(FileNotFoundError):
-                if isinstance(path, Path) and last_seen(path.stat()) != seen:
+                if isinstance(path, Path) and last_seen(afresh(path.stat)) != seen:
                     raise UnitError(f"{path} changed while it was being read.", "Run again once it is complete.")

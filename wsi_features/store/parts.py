@@ -20,6 +20,7 @@ import h5py
 import numpy as np
 
 from wsi_features.store.files import publish
+from wsi_features.store.gone import LostWork, afresh, matching
 from wsi_features.store.hdf5 import open_h5
 
 _OPEN_PART_BYTES = 16 << 20
@@ -35,6 +36,12 @@ class _SealedRows:
     dtype: np.dtype
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        try:
+            return afresh(self._read, indices)
+        except FileNotFoundError as error:
+            raise LostWork(f"{self.path} was removed while it was in use.", "Run again.") from error
+
+    def _read(self, indices: np.ndarray) -> np.ndarray:
         rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
         breaks = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1), len(indices)]
         with self.path.open("rb", buffering=0) as file:
@@ -114,7 +121,8 @@ class Parts:
         return np.concatenate(positions), np.concatenate(rows)
 
     def _resume(self, keys: str) -> None:
-        names = (re.fullmatch(rf"(?:{keys})\.(\d+)-(\d+)\.part", path.name) for path in self._folder.glob("*.part"))
+        paths = matching(self._folder, "*.part")
+        names = (re.fullmatch(rf"(?:{keys})\.(\d+)-(\d+)\.part", path.name) for path in paths)
         for start, stop, name in sorted((int(match[1]), int(match[2]), match[0]) for match in names if match):
             if start <= self.covered < stop and self._adopt(self._folder / name):
                 self._sealed_until = self.covered = stop

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from wsi_features.store.claims import Claims, long_wait
 from wsi_features.store.files import refresh
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.gone import TRIES, matching
 
 _POLL_SECONDS = 0.05
 _SETTINGS = "settings"
@@ -43,9 +44,11 @@ class Presence:
                     self._warn(long_wait(f"the settings of {self._out.root}", turns.holder(_SETTINGS)))
                     has_warned = True
             root = self._out.root
-            refresh(root, self._runs, *(path for path in root.iterdir() if path.is_dir()))
+            refresh(root, self._runs, *matching(root, "*/"))
             yield bool(self._claims.live())
-            self._claims.take(secrets.token_hex(8))
+            for _ in range(TRIES):  # a lease can go stale while it is signed
+                if self._claims.take(secrets.token_hex(8)):
+                    break
 
     def close(self) -> None:
         self._claims.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 from wsi_features.errors import RunError
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import storing
+from wsi_features.store.gone import exists
 
 _LEASE_SECONDS = 30
 _POLL_SECONDS = 0.2
@@ -19,7 +20,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
     """Hold the folder, or refuse if another run does. A folder that was made only for the claim is removed again."""
     leases = folder / ".work" / "writer"
     with storing(folder):
-        made = [path for path in (leases, *leases.parents) if not path.exists()]
+        made = [path for path in (leases, *leases.parents) if not exists(path)]
     claims = Claims(leases, _LEASE_SECONDS)
     try:
         _take(claims, folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.store.files import publish
+from wsi_features.store.gone import afresh
 
 _MARK = b"wsi-features "
 _TAIL_BYTES = 512
@@ -26,9 +27,7 @@ def save_stamped(path: Path, content: object, stamp: dict[str, Any], staging: Pa
 def read_stamp(path: Path) -> dict[str, Any] | None:
     """Read a file's stamp, or return None if the file is absent, cut short or not ours."""
     try:
-        with path.open("rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            tail = os.pread(file.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        tail = afresh(_tail, path)
         _, mark, comment = tail.rpartition(_MARK)
         stamp = json.loads(comment) if mark else None
         return stamp if isinstance(stamp, dict) and stamp.keys() >= {"recipe", "origin", "redo"} else None
@@ -36,13 +35,22 @@ def read_stamp(path: Path) -> dict[str, Any] | None:
         return None
 
 
+def _start(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        return file.read(2)
+
+
+def _tail(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        return os.pread(file.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+
+
 def is_foreign(path: Path) -> bool:
     """Whether a file lies there that we did not write. One of ours that is cut short still begins as a zip archive."""
     try:
-        with path.open("rb", buffering=0) as file:
-            start = file.read(2)
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            has_mark = _MARK in file.read()
+        start = afresh(_start, path)
+        has_mark = _MARK in afresh(_tail, path)
     except (FileNotFoundError, NotADirectoryError):
         return False
     return not has_mark and (bool(start.strip(b"PK\0")) or zipfile.is_zipfile(path))

@@ -1,0 +1,76 @@
+"""Files that another host has removed or replaced.
+
+A local disk says ENOENT of a name that is gone, and lets an open file be used to the end. NFS says ESTALE, on any call,
+of a file that is gone or whose name now leads to another. Only asking again by name tells which.
+"""
+
+import errno
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from wsi_features.errors import UnitError
+
+TRIES = 4
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class LostWork(UnitError):
+    """Saved work has gone while it was still needed, so it must be done again."""
+
+
+def is_stale(error: BaseException | None) -> bool:
+    """Whether ESTALE led to this error, which a library or we may have put in other words since."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno == errno.ESTALE:
+            return True
+        if f"errno = {errno.ESTALE}," in str(error):  # HDF5's words, which h5py raises under several types
+            return True
+        error = error.__context__
+    return False
+
+
+def is_gone(error: BaseException) -> bool:
+    return isinstance(error, FileNotFoundError | LostWork) or is_stale(error)
+
+
+def afresh(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    """Take a step that finds its files by name, and again if one goes stale. What stays stale is not found."""
+    tries_left = TRIES
+    while True:
+        try:
+            return step(*arguments, **keywords)
+        except Exception as error:
+            tries_left -= 1
+            if not is_stale(error):
+                raise
+            if tries_left:
+                continue
+            if isinstance(error, OSError):
+                raise FileNotFoundError(errno.ENOENT, error.strerror, error.filename) from error
+            raise
+
+
+def exists(path: Path) -> bool:
+    try:
+        return afresh(path.exists)
+    except FileNotFoundError:
+        return False
+
+
+def remove(path: Path) -> None:
+    """Remove a file, unless it is gone already."""
+    try:
+        afresh(path.unlink)
+    except FileNotFoundError:
+        return
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """List what matches in a folder that may be gone."""
+    try:
+        return afresh(lambda: list(folder.glob(pattern)))
+    except FileNotFoundError:
+        return []
