@@ -145,16 +145,17 @@ def as_ycbcr_would_show(pixels):
 
 
 @pytest.mark.parametrize("fault", [ycbcr, as_ycbcr_would_show, np.invert, lambda pixels: pixels[..., [1, 1, 1]]])
-def test_colours_of_no_stain_get_a_warning_from_every_command(tmp_path, capsys, caplog, fault):
+def test_colours_of_no_stain_are_named_by_every_command(tmp_path, capsys, caplog, fault):
     pixels = glass(768, 768)
     pixels[:, :600] = 242 - (242 - np.array([130, 50, 150])) * (tissue(600, 768)[..., 1:2] - 50) // 100
     write_slide(tmp_path / "odd.svs", np.ascontiguousarray(fault(pixels)))
     write_slide(tmp_path / "usual.svs", pixels)
-    extract(slides=tmp_path, out=tmp_path / "out")
+    outcomes = extract(slides=tmp_path, out=tmp_path / "out")
     main(["check", "--slides", str(tmp_path)])
     main(["verify", str(tmp_path / "out"), "--recompute", "1"])
     said = caplog.text + capsys.readouterr().out
-    assert said.count("odd: Its colours are no usual") == 3 and "usual: Its colours" not in said
+    assert said.count("Its colours are no usual") >= 3 and "usual: Its colours" not in said
+    assert (outcomes["odd"].state == "failed") == (fault in (ycbcr, as_ycbcr_would_show))
 
 
 @needs_data
@@ -224,10 +225,10 @@ def test_the_resolution_is_read_wherever_writers_put_it(tmp_path, name, options,
         assert slide.info.mpp == pytest.approx((0.25, 0.25))
 
 
-def test_a_pictures_dpi_counts_only_if_it_is_a_microscopes_and_two_resolutions_get_a_warning(tmp_path, caplog):
+def test_a_pictures_dpi_counts_only_if_it_is_a_microscopes_and_two_resolutions_fail(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png", dpi=(50_800, 50_800))
     Image.fromarray(PIXELS).save(tmp_path / "b.png", dpi=(1200, 1200))
     write_slide(tmp_path / "c.tif", PIXELS, description="MPP = 0.25")
     outcomes = extract(slides=tmp_path, out=tmp_path / "out")
     assert load_features(tmp_path / "out", "a").mpp == pytest.approx(0.5) and outcomes["b"].state == "failed"
-    assert "c: Its TIFF resolution, which is used, gives 0.5" in caplog.text
+    assert "Its TIFF resolution gives 0.5" in outcomes["c"].reason
