@@ -146,7 +146,7 @@ def test_boxes_of_an_unknown_resolution_reach_qupath_only_with_a_record(tmp_path
     assert main(export) == 1
     assert "tile_mpp" in "".join(capsys.readouterr())
     (root / "metadata.json").write_text('{"tile_mpp": 0.5}')
-    assert main(export) == 0
+    assert main([*export, f"--to={tmp_path / 'again'}"]) == 0
     np.testing.assert_array_equal(load_features(root, "s1", csv=listed).coords, places(BAGS["s1"]) * 2)
 
 

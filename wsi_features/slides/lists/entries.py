@@ -230,6 +230,7 @@ def read_labels(path: Source, id_column: str | None, ids: Collection[str], warn:
     """Read a list that chooses among the slides `ids`. No file is looked for, so a path stays as it is typed."""
     rows = read_list(path, id_column, lambda text: _id_of(Listed(0, text)) in ids, warn)
     named = [Entry(row.name if row.name in ids else _id_of(row), row.line, columns=row.columns) for row in rows]
+    named = [replace(entry, mpp=_with_mpp(entry, row).mpp) for entry, row in zip(named, rows, strict=True)]
     paths = {entry.id: as_path(row.path) for entry, row in zip(named, rows, strict=True) if suffix_of(row.path)}
     return [replace(entry, slide=paths.get(entry.id)) for entry in _each_once(named, warn)]
 

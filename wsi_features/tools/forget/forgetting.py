@@ -145,7 +145,8 @@ def _names(patients: Mapping[str, list[str]], cohorts: Sequence[Cohort], folders
             other_slides.add(slide_id)
     entries = [cohort.entry(slide_id) for cohort in cohorts for slide_id in slides]
     # A microarray's file is other patients' too, so its name tells nothing of who is withdrawn.
-    shared = {row.path for cohort in cohorts for row in cohort.table.rows.values() if row.slide_id not in slides}
+    rows = [row for cohort in cohorts for table in cohort.tables.values() for row in table.rows.values()]
+    shared = {row.path for row in rows if row.slide_id not in slides}
     files = [entry.slide.name for entry in entries if entry.slide and entry.as_row().path not in shared]
     return Names(theirs, slides, files, other_patients - theirs, other_slides)
 
