@@ -47,7 +47,7 @@ def test_each_scene_of_a_czi_is_its_own(czi, bits, corner):
     with open_slide(path) as slide:
         assert slide.info.mpp == pytest.approx((0.5, 0.5))
         np.testing.assert_array_equal(slide.read_patch(0, *slide.info.scene_corners[1], 512), SECOND[:, :512])
-    with pytest.raises(UnitError, match="2 scene.s., and no scene 3"):
+    with pytest.raises(UnitError, match=r"2 scene\(s\), and no scene 3"):
         open_slide(path, scene=3)
 
 
@@ -136,5 +136,5 @@ def test_pictures_that_belong_to_a_scan_are_no_slides(tmp_path):
 def test_the_bif_of_a_ventana_dp_200_is_refused_as_such(tmp_path):
     path = ventana(tmp_path / "slides")
     path.write_bytes(path.read_bytes().replace(b'"RIGHT"', b'"LEFT" '))
-    with pytest.raises(UnitError, match="unsupported: .*DP 200"):
+    with pytest.raises(UnitError, match=r"unsupported: .*DP 200"):
         open_slide(path)

@@ -154,7 +154,7 @@ def _require_companions(path: Location) -> None:
         if not any(file.name.lower().endswith(needed) for file in slide_files(path)):
             what = "Slidedat.ini and the pixel data" if is_mirax else "the .ets files"
             raise UnitError(
-                f"{path.name} lacks its companion folder {folder.name}, with {what}. The file itself is only a preview.",
+                f"{path.name} lacks its companion folder {folder.name}, with {what}. By itself it is only a preview.",
                 "Copy that folder next to the file, under exactly that name.",
             )
 
@@ -166,9 +166,9 @@ def _require_plain_tiff(file: SlideFile) -> None:
     is_scanners = tiff.is_bif or tiff.is_scn or tiff.is_ndpi or not first.is_tiled
     if file.path.suffix.lower() in (".bif", ".scn", ".ndpi") and is_scanners and not tiff.is_ome:
         raise _no_scan(file.path)
-    if tiff.is_svs or tiff.is_philips or tiff.is_bif:
-        if all(_PREVIEW.search(frame.aspage().description) for frame in islice(tiff.pages, _MOST_PAGES)):
-            raise _no_scan(file.path)
+    descriptions = (frame.aspage().description for frame in islice(tiff.pages, _MOST_PAGES))
+    if (tiff.is_svs or tiff.is_philips or tiff.is_bif) and all(map(_PREVIEW.search, descriptions)):
+        raise _no_scan(file.path)
 
 
 def _no_scan(path: Location) -> UnitError:
