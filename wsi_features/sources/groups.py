@@ -15,6 +15,7 @@ from wsi_features.errors import RunError
 from wsi_features.pixels import Shape
 from wsi_features.store.files import read_json, refresh, update_json, write_json
 from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
 from wsi_features.store.stamped import is_foreign, read_stamp, save_stamped
@@ -180,7 +181,7 @@ class _Files:
         if losses:
             write_json(record, {group.names[position]: why for position, why in self._losses.items()}, folder.work)
         else:
-            record.unlink(missing_ok=True)
+            remove(record)
         return Receipt(group.id, self._output.name, "done", kept, len(losses), embedded=self._written, losses=losses)
 
     def _write(self, position: int, row: np.ndarray) -> bool:
@@ -195,5 +196,5 @@ class _Files:
         stamp = {"recipe": output.recipe.digest, "origin": self._members.origins[position], "redo": output.redo}
         content = group.collection.content(name, torch.from_numpy(row).clone())
         save_stamped(path, content, stamp, output.folder.unfinished(group.id))
-        output.folder.fault(item_key(name)).unlink(missing_ok=True)
+        remove(output.folder.fault(item_key(name)))
         return True

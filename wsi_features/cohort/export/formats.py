@@ -15,6 +15,7 @@ from wsi_features.slides.bags.measures import write_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.store.feature_files import write_pt
 from wsi_features.store.files import publish
+from wsi_features.store.gone import remove
 
 _BLOCK_BYTES = 16 << 20
 _TITAN_MICRONS = 256.0
@@ -99,7 +100,7 @@ def _write_h5(
 
 
 def _clam(slide: Exported, paths: list[Path]) -> None:
-    paths[1].unlink(missing_ok=True)  # never an old .pt beside a new .h5
+    remove(paths[1])  # never an old .pt beside a new .h5
     _write_h5(paths[0], slide, slide.coords, {"coords": {"patch_size_level0": slide.attributes["patch_size_level0"]}})
     publish(paths[1], lambda file: write_pt(file, paths[0]), slide.staging)
 

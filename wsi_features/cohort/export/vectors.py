@@ -11,6 +11,7 @@ from wsi_features.cohort.vectors.reading import current_table
 from wsi_features.engine.events import LeftOut
 from wsi_features.errors import UnitError
 from wsi_features.store.files import publish
+from wsi_features.store.gone import remove
 from wsi_features.store.vector_files import AGGREGATE_AGAIN, write_table
 
 
@@ -23,11 +24,11 @@ def export_vectors(
         try:
             table, reasons = current_table(cohort, features, vectors)
         except UnitError as error:
-            path.unlink(missing_ok=True)
+            remove(path)
             yield f"{error.cause} It is not exported. {error.remedy}"
             continue
         if "by" in table.recipe and (title := cohort.table.find_title(table.recipe["by"])) in withheld:
-            path.unlink(missing_ok=True)
+            remove(path)
             yield f"{path.name} is not exported, since its ids are the column {title}. --column puts that in."
             continue
         table = table.only([not names.keys().isdisjoint(stamp) for stamp in table.sources])

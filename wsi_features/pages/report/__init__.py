@@ -31,6 +31,7 @@ from wsi_features.pages.report.scope import choice_of, scope_of
 from wsi_features.store.files import write_text
 from wsi_features.store.flags import write_flags
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.gone import remove
 from wsi_features.tables.disclosure import Disclosure, disclosure
 
 _TITLE = b"<title>wsi-features report</title>"
@@ -160,4 +161,4 @@ def _remove_unused_pictures(out: Path) -> None:
     }
     for picture in out.glob(f"report_files/{'[0-9a-f]' * 16}.*g"):
         if picture.name.encode() not in shown:
-            picture.unlink(missing_ok=True)
+            remove(picture)

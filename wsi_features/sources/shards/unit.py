@@ -25,6 +25,7 @@ from wsi_features.sources.shards.receipts import Shard, ShardChanged
 from wsi_features.sources.shards.tars import Member, Tar
 from wsi_features.store.files import publish, read_json, refresh, write_json
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.gone import remove
 from wsi_features.store.identity import InputWatch, fingerprint, fingerprint_of_open
 
 _ROWS_AT_ONCE = 16
@@ -141,7 +142,7 @@ class _Samples(Items):
             publish(unit.shard.copy, self._write, output.folder.unfinished(unit.id))
             self._published = True
             for sink in self._sinks:
-                sink.output.folder.fault(unit.id).unlink(missing_ok=True)
+                remove(sink.output.folder.fault(unit.id))
         if (outcome := unit.finished(output)) is None:
             raise UnitError(f"{unit.shard.copy} does not read back as it was written.", "Check the storage.")
         return replace(outcome, skipped=False)
@@ -165,7 +166,7 @@ class _Samples(Items):
         for sink in self._sinks:
             stored = read_json(unit.shard.receipt_path(sink.output.folder, copy_fingerprint))
             if isinstance(stored, dict) and stored.get("content", {}).get("digest") != self.content["digest"]:
-                unit.shard.copy.unlink(missing_ok=True)  # after a kill, the new receipt would pass for the old copy's
+                remove(unit.shard.copy)  # after a kill, the new receipt would pass for the old copy's
         for sink in self._sinks:
             receipt = {
                 "origin": {"recipe": sink.output.recipe.digest, **unit.options(sink.output), **unit.identity},

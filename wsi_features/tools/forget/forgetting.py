@@ -15,6 +15,7 @@ from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.exclusions import home_of, remove_exclusions
 from wsi_features.store.files import storing
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.gone import is_gone
 from wsi_features.tables.cells import folded
 from wsi_features.tools.forget import results, traces
 from wsi_features.tools.forget.features import forget_features
@@ -67,7 +68,7 @@ def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -
 
 def _files_under(root: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError):
+        if not is_gone(error):
             raise RunError(f"Cannot look into {error.filename}: {error.strerror}.", "Make it readable.") from error
 
     for place, _, names in os.walk(root, onerror=refuse):

@@ -36,6 +36,7 @@ from wsi_features.errors import RunError, UnitError
 from wsi_features.options.learning import MapMaking
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import publish, read_json, storing
+from wsi_features.store.gone import remove
 from wsi_features.store.sole_writer import sole_writer
 from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import folded
@@ -107,7 +108,7 @@ def _move_in(staging: Path, folder: Path) -> None:
         )
         if not is_same:
             for name in (MAP_FILE, AREAS_FILE, LEFT_OUT_FILE, _TYPICAL_FILE):
-                (folder / name).unlink(missing_ok=True)
+                remove(folder / name)
         for name in (HELD_OUT_FILE, AREAS_FILE, LEFT_OUT_FILE, _TYPICAL_FILE, MAP_FILE):
             if (staging / name).exists():
                 (staging / name).replace(folder / name)
