@@ -132,7 +132,8 @@ def duplicates(cases: Cases, moments: SlideMoments) -> list[LeftOut]:
             alike[features, found.fingerprints[0]].append(slide_id)
     found_pairs = {(first, other) for first, *others in map(sorted, alike.values()) for other in others}
     for files in cases.files.values():
-        found_pairs.update(_overlapping({slide_id: files[slide_id] for slide_id in bag_of}))
+        overlapping = _overlapping({slide_id: files[slide_id] for slide_id in bag_of})
+        found_pairs.update(pair for pair in overlapping if pair[::-1] not in found_pairs)
     pairs = sorted(found_pairs)
     if across := [pair for pair in pairs if bag_of[pair[0]] != bag_of[pair[1]]]:
         listed = "; ".join(" and ".join(pair) for pair in across[:10]) + ("; ..." if len(across) > 10 else "")

@@ -92,7 +92,10 @@ class Drawing:
 
 def read_drawing(path: Path) -> Drawing:
     if path.suffix.lower() in (".geojson", ".json"):
-        return _read_geojson(json.loads(path.read_bytes()))
+        try:
+            return _read_geojson(json.loads(path.read_bytes()))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not valid JSON at line {error.lineno}, column {error.colno}") from error
     root = ElementTree.parse(path).getroot()
     if root.tag == "ASAP_Annotations":
         return _read_asap(root)

@@ -52,6 +52,7 @@ def unread_json(node: Any) -> ValueError:
     found = f"the bare value {str(node)[:40]!r}"
     if isinstance(node, dict):
         found = f"an object with the keys {', '.join(list(node)[:_SHOWN_KEYS])[:200]}" if node else "an empty object"
+        found += f", of the type {str(node['type'])[:40]!r}," if "type" in node else ""
     return ValueError(f"it is JSON but not GeoJSON, since it has {found} in place of a feature or a geometry")
 
 
