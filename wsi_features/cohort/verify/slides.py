@@ -254,8 +254,8 @@ def _as_fault() -> Iterator[None]:
 def _check_placement(inputs: SlideInputs) -> None:
     own = inputs.own_bag
     if own and own.stored and inputs.can_compare_bag() and own.may_be_misplaced():  # noqa: SIM102
-        if own.make(TissueFinder(Patches(), Runtime()), lambda _: None).bag.digest != own.stored.digest:
-            raise _Misvalued("Its patches lie in the wrong places: its mask or its colours were misread in tiling.")
+        if own.make(TissueFinder(Patches(), Runtime())).bag.digest != own.stored.digest:
+            raise _Misvalued("Its patches lie in the wrong places: its mask or its pixels were misread in tiling.")
 
 
 def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
