@@ -16,6 +16,7 @@ from wsi_features.errors import RunError, parsing
 from wsi_features.options.study_file import STUDY_FILE
 from wsi_features.store import older_folders
 from wsi_features.store.files import publish, read_json, storing
+from wsi_features.store.gone import remove
 from wsi_features.store.vector_files import arrays_checksum
 from wsi_features.training.bags import FeatureBags
 from wsi_features.training.models.protocol import Answer, State
@@ -118,7 +119,7 @@ class ModelFolder:
     def remove(self, paths: Sequence[Path]) -> None:
         with storing(self.root):
             for path in paths:
-                path.unlink(missing_ok=True)
+                remove(path)
 
     def read_training(self) -> dict[str, Any]:
         if not isinstance(stored := read_json(self.training), dict) or "format_version" not in stored:
