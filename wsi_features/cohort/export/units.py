@@ -30,6 +30,7 @@ from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Output
 from wsi_features.errors import ItemError, UnitError
 from wsi_features.store.files import make_folder, publish, read_json, storing, write_json
+from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
 
@@ -92,7 +93,7 @@ class SlideExport(OneStepUnit):
 
     def remove(self) -> None:
         for path in filter(os.path.isfile, [*self.paths, self._receipt]):  # False for a name too long
-            path.unlink(missing_ok=True)
+            remove(path)
 
     def _slide(self) -> CohortSlide:
         """Return the slide, or raise Empty or UnitError if it is not done."""
@@ -150,7 +151,7 @@ class FeaturesExport(SlideExport):
     def remove(self) -> None:
         super().remove()
         for folder in self._layout.more_folders:
-            (folder / self.paths[0].name).unlink(missing_ok=True)
+            remove(folder / self.paths[0].name)
 
     def _corner(self, slide: CohortSlide) -> tuple[int, int]:
         # QuPath counts from the corner of the scanned area.
