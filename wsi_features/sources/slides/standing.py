@@ -24,6 +24,7 @@ from wsi_features.sources.slides.tiles import tiles_digest
 from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.gone import afresh
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import InputWatch, digest, fingerprint
 from wsi_features.store.recipe import Recipe
@@ -146,8 +147,8 @@ def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_re
         said = stored_mark if isinstance(stored_mark, dict) else {}
         mark = Mark(str(said.get("reason", "verify found it faulty.")), bool(said.get("recomputed")))
     try:
-        found = _judge(folder, recipe, inputs, just_read)
-        if note and note.state == "empty" and not _is_still_empty(inputs):
+        found = afresh(_judge, folder, recipe, inputs, just_read)
+        if note and note.state == "empty" and not afresh(_is_still_empty, inputs):
             note = None
         if note and note.state == "empty" and inputs.own_bag and inputs.own_bag.stored:
             note = replace(note, doubts=tuple(inputs.own_bag.stored.doubt.splitlines()))
