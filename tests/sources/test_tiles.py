@@ -1,6 +1,8 @@
 """Folders of pre-cut tiles as bags."""
 
+import os
 import shutil
+import signal
 
 import h5py
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from PIL import Image
 
 import wsi_features
-from tests.support import extract, model
+from tests.support import extract, extract_arguments, model, running, wait_until, work_files
 from wsi_features.errors import RunError
 from wsi_features.slides.readers.storage.tile_folders import find_tile_folders
 from wsi_features.slides.readers.storage.tile_names import positions_of
@@ -137,3 +139,18 @@ def test_from_tiles_to_a_prediction(tmp_path):
     result = wsi_features.predict(tmp_path / "model", tmp_path / "new", to, encoder=model("means"), backend="eager")
     assert result.predictions["prediction"].tolist() == ["a", "b"]
     assert sorted(path.stem for path in (to / "heatmaps").glob("*.png")) == ["placed", "unplaced"]
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes(tmp_path):
+    for number in range(400):
+        write_tile(tmp_path / "tiles" / "a" / f"{number}.png", number)
+    options = {"tiles": tmp_path / "tiles", "out": tmp_path / "out", "batch_size": 1, "checkpoint_seconds": 0}
+    with running(*extract_arguments(options, lease_seconds=1)) as process:
+        wait_until(lambda: work_files(options["out"], ".part"))
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not extract(tiles=options["tiles"], out=options["out"], lease_seconds=1)["a"].skipped
+    extract(tiles=options["tiles"], out=tmp_path / "clean")
+    resumed, clean = (stored(tmp_path / name, "a", "means") for name in ("out", "clean"))
+    assert np.array_equal(resumed["tiles"], clean["tiles"])
+    assert np.allclose(resumed["features"], clean["features"], atol=1e-6)

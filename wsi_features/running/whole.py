@@ -112,7 +112,7 @@ def _destination(step: Step) -> Path:
 
 
 def _sources(step: Step) -> Iterator[Path]:
-    for name in ("out", "features", "trained", "model", "source", "csv", "clinical", "bags", "tables"):
+    for name in ("out", "features", "trained", "model", "source", "csv", "clinical", "bags", "tiles", "tables"):
         value = step.options.get(name, [])
         yield from map(Path, value if isinstance(value, list) else [value])
 

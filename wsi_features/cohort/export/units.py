@@ -197,6 +197,8 @@ class PicturesExport(SlideExport):
         )
 
     def _write(self, slide: CohortSlide, staging: Path) -> bool:
+        if slide.entry.tiles and slide.placed is None:
+            raise UnitError("Its patches are pre-cut tiles without positions.", "Copy their files instead.")
         with (patches := PatchPictures(slide)):
             files = self._files(patches, wanted=set(map(tuple, slide.places[0].tolist())))
             if self._as_shard:

@@ -40,7 +40,6 @@ class PatchPictures(closing[BagPixels]):
                 options, downsample = pixel_options(features.recipe)
         self.pixels = BagPixels(entry, bag, replace(options, half_size=False), downsample, [])
         self.coords: np.ndarray = bag.coords[np.argsort(self.pixels.positions)]  # by position
-        self.tile_names = bag.tile_names
         super().__init__(self.pixels)
 
     def picture(self, position: int) -> Image.Image:

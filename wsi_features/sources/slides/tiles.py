@@ -169,6 +169,6 @@ class TileWatch(InputWatch):
         self.seen = folder.seen() or ""
 
     def require_unchanged(self) -> None:
-        if self._folder.seen() != self.seen:
+        if self._folder.seen() not in (None, self.seen):
             cause = f"The tiles in {self._folder.path} changed while they were being read."
             raise UnitError(cause, "Run again once they are complete.")
