@@ -142,8 +142,8 @@ def test_vectors_go_stale_with_a_companion(tmp_path, companion):
 def test_boxes_of_an_unknown_resolution_reach_qupath_only_with_a_record(tmp_path, capsys):
     root = made(tmp_path / "theirs", tiatoolbox)
     listed = with_mpp(root, "s1", 0.25)
-    export = ["export", str(root), "--format=qupath", f"--to={tmp_path / 'q'}", f"--csv={listed}"]
-    assert main(export) == 1
+    export = ["export", str(root), "--format=qupath", f"--csv={listed}"]
+    assert main([*export, f"--to={tmp_path / 'q'}"]) == 1
     assert "tile_mpp" in "".join(capsys.readouterr())
     (root / "metadata.json").write_text('{"tile_mpp": 0.5}')
     assert main([*export, f"--to={tmp_path / 'again'}"]) == 0
