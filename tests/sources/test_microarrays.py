@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import wsi_features
-from tests.support import extract, glass, tissue, write_slide
+from tests.support import as_arguments, extract, glass, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
 from wsi_features.cli.main import main
 from wsi_features.cohort.shared_tissue import Outline
@@ -117,6 +117,15 @@ def test_cores_train_and_only_those_trained_on_count_as_seen(listed, tmp_path):
         wsi_features.train(options["out"], to=tmp_path / "second", **design)
     assert main(["report", str(options["out"])]) == 0
     assert "is the same file as s0" in (options["out"] / "report.html").read_text()
+
+
+def test_a_folder_that_is_only_tiled_flags_a_core_that_is_listed_twice(listed):
+    options = listed("slide_id,core,mask", [f"{row},drawn/tma.geojson" for row in ("x,A1", "y,A2", "z,A-1")])
+    assert main(["tile", *as_arguments(options)]) == 0
+    assert main(["report", str(options["out"])]) == 0
+    page = (options["out"] / "report.html").read_text()
+    assert "is the same file as x" in page
+    assert "is the same file as y" not in page
 
 
 def test_names_of_cores():

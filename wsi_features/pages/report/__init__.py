@@ -145,7 +145,7 @@ def _outline(patch_set: PatchSet, slide_id: str) -> Outline:
     if slide.file:
         return Outline.of_file(slide.file)
     assert slide.placed and slide.bag
-    return Outline.of_patches(slide.placed.coords, slide.placed.side, slide.bag.digest)
+    return Outline.of_patches(slide.placed.coords, slide.placed.side, slide.bag.made_with.get("digest"))
 
 
 def _ours(path: Path) -> Path:
