@@ -11,7 +11,6 @@ from PIL import Image
 
 from wsi_features.errors import UnitError, printable
 from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
-from wsi_features.slides.damage import any_reads, some_of
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
@@ -27,6 +26,7 @@ from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overlay import draw_overlay
 from wsi_features.slides.tissue.search import Found, Search
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
+from wsi_features.sources.slides.damage import any_reads, some_of
 from wsi_features.sources.slides.grid_choice import require_same_grid
 from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.store import older_folders
