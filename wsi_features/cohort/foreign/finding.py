@@ -63,7 +63,7 @@ def candidates_by_folder(root: Path) -> dict[tuple[str, ...], Candidates]:
         else:
             named = _slides_in(folder, parts)
         records = [above.path / name for above in nearby for name in RECORD_NAMES if name in above.names]
-        apart = [folders[place] for name in _POSITION_FOLDERS if (place := path.parent / name) in folders]
+        apart = [folders[path.parent / name] for name in _POSITION_FOLDERS if path.parent / name in folders]
         is_one_slide = len({slide_id for slide_id, _ in named.values()}) == 1
         for stem, (slide_id, place) in named.items():
             keys = [stem, _bare(stem), slide_id]
