@@ -244,8 +244,8 @@ def _imagescope_class(layer: ElementTree.Element, region: ElementTree.Element) -
 def _read_halo(root: ElementTree.Element) -> Drawing:
     polygons = defaultdict[str, list[Any]](list)
     for number, layer in enumerate(root.iter("Annotation"), 1):
-        shapes = []
-        holes = []
+        shapes: list[Any] = []
+        holes: list[Any] = []
         for region in layer.iter("Region"):
             is_negative = region.get("NegativeROA", "").lower() in ("1", "true")
             (holes if is_negative else shapes).append(joined([_halo_shape(region)]))
