@@ -23,7 +23,7 @@ class PictureSlide(Slide):
         too_large = UnitError(f"{path.name} has more than {MAX_PIXELS_AT_ONCE:,} pixels and no tiles.", CONVERT)
         try:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                self._image: Image.Image = Image.open(path, formats=["PNG", "JPEG", "BMP"])
+                self._image = Image.open(path, formats=["PNG", "JPEG", "BMP"])
         except Image.DecompressionBombError as error:
             raise too_large from error
         self.resources.callback(self._image.close)
