@@ -12,7 +12,7 @@ import h5py
 import pytest
 
 from tests.support import assert_same_outputs, extract, make_cohort, work_files
-from wsi_features.store.gone import afresh, exists, remove
+from wsi_features.store.gone import afresh, clear_away, exists, remove
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.parts import Parts
 
@@ -175,3 +175,12 @@ def test_an_hdf5_file_that_is_replaced_under_its_reader_is_not_called_damaged(tm
             return file["value"][()]
 
     assert afresh(read) == 2
+
+
+def test_a_folder_that_goes_stale_is_still_cleared_away(tmp_path):
+    for number in range(8):
+        (tmp_path / "work/unit").mkdir(parents=True, exist_ok=True)
+        with Nfs(tmp_path, number).mounted():
+            clear_away(tmp_path / "work")
+        clear_away(tmp_path / "work")
+        assert not (tmp_path / "work").exists()

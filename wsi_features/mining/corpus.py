@@ -1,7 +1,6 @@
 """A dataset's distinct documents and queries: laying them out for the engine, and mining once they are embedded."""
 
 import secrets
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,6 +22,7 @@ from wsi_features.sources.retrieval import vector_file
 from wsi_features.store.claims import Claims, is_claimed
 from wsi_features.store.files import make_folder, storing, write_json
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.gone import clear_away
 from wsi_features.store.identity import content_digest, digest
 
 
@@ -58,7 +58,7 @@ class Corpus:
         self._claims.take(self._staging.name)
         for folder in self._out.work.glob("dataset-*"):
             if not is_claimed(folder.name, self._claims.live()):  # a killed run's
-                shutil.rmtree(folder, ignore_errors=True)
+                clear_away(folder)
         texts = {}
         with storing(self._staging):
             make_folder(self._staging)
@@ -125,7 +125,7 @@ class Corpus:
         return results.put(new_documents, results.documents), results.put(new_mined, results.mined)
 
     def close(self) -> None:
-        shutil.rmtree(self._staging, ignore_errors=True)
+        clear_away(self._staging)
         self._claims.close()
 
     def cache(self, side: Side) -> Path:

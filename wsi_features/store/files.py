@@ -59,7 +59,7 @@ class _Temporary(io.BufferedRandom):
     def write(self, data: Any) -> int:
         return self._noting(super().write, data)
 
-    def seek(self, *where: int) -> int:  # type: ignore[override]
+    def seek(self, *where: int) -> int:
         return self._noting(super().seek, *where)
 
     def truncate(self, size: int | None = None) -> int:

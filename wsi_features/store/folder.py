@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from pathlib import Path
 from wsi_features.errors import RunError
 from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import make_folder, read_json, storing, update_json, write_json
-from wsi_features.store.gone import afresh, exists, matching, remove
+from wsi_features.store.gone import afresh, clear_away, exists, matching, remove
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
 
@@ -49,7 +48,7 @@ class WorkFolder:
         return self.work / unit_id
 
     def clear_unfinished(self, unit_id: str) -> None:
-        shutil.rmtree(self.unfinished(unit_id), ignore_errors=True)
+        clear_away(self.unfinished(unit_id))
 
 
 @dataclass(frozen=True)

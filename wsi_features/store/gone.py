@@ -5,7 +5,9 @@ of a file that is gone or whose name now leads to another. Only asking again by 
 """
 
 import errno
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -74,3 +76,9 @@ def matching(folder: Path, pattern: str) -> list[Path]:
         return afresh(lambda: list(folder.glob(pattern)))
     except FileNotFoundError:
         return []
+
+
+def clear_away(folder: Path) -> None:
+    """Remove what can be removed of a folder, which another host may be removing too."""
+    with suppress(OSError):  # rmtree lets the error of an fstat through, even when it is told to ignore errors
+        afresh(shutil.rmtree, folder, ignore_errors=True)

@@ -1,6 +1,5 @@
 """A cohort rewritten for another tool, with a table to train from."""
 
-import shutil
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -32,6 +31,7 @@ from wsi_features.options.reading import Exporting, Showing
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
+from wsi_features.store.gone import clear_away
 from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import folded, is_blank
 from wsi_features.tables.disclosure import Disclosure, disclosure
@@ -215,7 +215,7 @@ def _run(units: list[OneStepUnit], work: Path, lease_seconds: float, emit: Emit)
     loop: Loop[OneStepUnit, Output] = Loop(claims, None, collect, stop)
     loop.run(units, [Output(WorkFolder("export", work, work / "files"))], lambda: Pool(threads, collect, stop))
     if not claims.live():
-        shutil.rmtree(work, ignore_errors=True)
+        clear_away(work)
     return outcomes
 
 

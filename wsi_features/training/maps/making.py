@@ -1,6 +1,5 @@
 """The command `map`: making or keeping a map, and measuring every slide with it."""
 
-import shutil
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -36,7 +35,7 @@ from wsi_features.errors import RunError, UnitError
 from wsi_features.options.learning import MapMaking
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import publish, read_json, storing
-from wsi_features.store.gone import remove
+from wsi_features.store.gone import clear_away, remove
 from wsi_features.store.sole_writer import sole_writer
 from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import folded
@@ -78,12 +77,12 @@ def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
         _require_distinct_classes(patch_map, stored)
         result = Mapped(patch_map, folder, features, [], [])
         staging = folder / ".work" / "new"
-        shutil.rmtree(staging, ignore_errors=True)
+        clear_away(staging)
         try:
             _write(cohort, features, result, staging, emit)
             _move_in(staging, folder)
         finally:
-            shutil.rmtree(staging, ignore_errors=True)
+            clear_away(staging)
     if result.left_out:
         warner(emit)(describe_left_out(result.left_out, listed_in=str(folder / LEFT_OUT_FILE)))
     return result
