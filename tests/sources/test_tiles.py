@@ -142,11 +142,11 @@ def test_from_tiles_to_a_prediction(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_run_resumes(tmp_path):
+def test_a_killed_run_of_tiles_resumes(tmp_path):
     for number in range(400):
         write_tile(tmp_path / "tiles" / "a" / f"{number}.png", number)
     options = {"tiles": tmp_path / "tiles", "out": tmp_path / "out", "batch_size": 1, "checkpoint_seconds": 0}
-    with running(*extract_arguments(options, lease_seconds=1)) as process:
+    with running("extract", *extract_arguments(options, lease_seconds=1)) as process:
         wait_until(lambda: work_files(options["out"], ".part"))
         os.killpg(process.pid, signal.SIGKILL)
     assert not extract(tiles=options["tiles"], out=options["out"], lease_seconds=1)["a"].skipped
