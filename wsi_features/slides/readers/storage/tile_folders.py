@@ -79,7 +79,9 @@ def find_tile_folders(root: Path, pattern: str | None, warn: Callable[[str], Non
 
 def _listing(folder: Path) -> tuple[list[str], list[str], list[str]]:
     """Return the names of a folder's tiles, of its folders, and of its other pictures."""
-    tiles, folders, others = [], [], []
+    tiles: list[str] = []
+    folders: list[str] = []
+    others: list[str] = []
     with os.scandir(folder) as items:
         for item in items:
             if item.is_dir():
