@@ -7,10 +7,12 @@ import pytest
 import tifffile
 
 from tests.made_up_slides import jpeg, mirax, ventana, without_t_and_z, write_czi
-from tests.support import extract, tissue, write_bag
+from tests.support import extract, tissue, write_bag, write_slide
 from wsi_features import load_features
 from wsi_features.errors import UnitError
 from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.formats import czi as czi_reader
+from wsi_features.sources.slides import standings
 
 FIRST = tissue(512, 384, 1)
 SECOND = tissue(640, 512, 2)
@@ -72,6 +74,35 @@ def test_another_tools_bag_counts_on_openslides_canvas(tmp_path):
         write_bag(tmp_path / "bags/a.h5", [(2000, 700)], level_dim=slide.dimensions)
     extract("pixels", slides=tmp_path, bags=tmp_path / "bags", out=tmp_path / "out")
     np.testing.assert_array_equal(load_features(tmp_path / "out", "a").features.reshape(64, 64, 3), SECOND[:64, :64])
+
+
+@pytest.mark.parametrize(("bits", "scene"), [(8, "1"), (12, "")])
+def test_what_an_earlier_release_misread_is_not_done(tmp_path, monkeypatch, bits, scene):
+    scenes = [[(widened(FIRST, bits), (0, 0), 0)], [(widened(SECOND, bits), (2000, 700), 0)]]
+    without_t_and_z(write_czi(tmp_path / "a.czi", scenes))
+    write_bag(tmp_path / "bags/a.h5", [(0, 0)])
+    (tmp_path / "list.csv").write_text(f"slide_id,tiff_scene\na,{scene}")
+    options = {"csv": tmp_path / "list.csv", "bags": tmp_path / "bags", "out": tmp_path / "out"}
+    with monkeypatch.context() as earlier:
+        earlier.setattr(czi_reader, "instead_of_openslide", lambda *_: None)
+        earlier.setattr("wsi_features.slides.readers.OpenSlideSlide.regions", lambda _: [])
+        earlier.setattr("wsi_features.slides.doubts.examine_colours", lambda *_, **__: None)
+        earlier.setattr(standings, "_FIELDS", "earlier")
+        assert extract(**options)["a"].state == "done"
+    assert "earlier release" in extract(**options)["a"].reason
+    assert extract(**options, redo_changed=True)["a"].state == "done"
+    assert extract(**options)["a"].skipped
+
+
+def test_an_svs_whose_description_outlived_its_scale_is_in_doubt(tmp_path):
+    write_slide(tmp_path / "a.svs", FIRST, mpp=0.25, resolution=(2e4, 2e4), resolutionunit="CENTIMETER")
+    assert "description says 0.25" in extract(slides=tmp_path, out=tmp_path / "out")["a"].reason
+
+
+def test_a_scene_as_pandas_writes_it(tmp_path):
+    write_czi(tmp_path / "a.czi", [[(FIRST, (0, 0), 0)], [(SECOND, (2000, 700), 0)]])
+    (tmp_path / "list.csv").write_text("slide_id,tiff_scene\na,2.0")
+    assert extract(csv=tmp_path / "list.csv", out=tmp_path / "out", patch_size=128)["a"].patches == 20
 
 
 def test_a_scene_is_one_region_of_openslides_canvas(tmp_path):

@@ -93,6 +93,33 @@ def test_no_row_gets_the_whole_array(listed, header, rows):
     assert all(outcome.state == "failed" and "core column" in outcome.remedy for outcome in outcomes.values())
 
 
+def test_a_row_gets_one_core_or_fails(listed, tmp_path):
+    array = json.loads(array_text())
+    for name in ("first", "same"):
+        (tmp_path / f"{name}.geojson").write_text(json.dumps(array["features"][0]))
+    rows = ["x,B1,drawn/tma.geojson", "unmasked,A2,", "two,A1/A2,drawn/tma.geojson", "mixed_up,C2,same.geojson"]
+    outcomes = extract(**listed("slide_id,core,mask", rows))
+    assert {name for name, outcome in outcomes.items() if outcome.state != "failed"} == {"x"}
+
+    options = listed("slide_id,mask", ["patient,first.geojson"], out="single")
+    extract(**options)
+    assert places(options, "patient") == tissue_of("A-1")
+    assert extract(**options)["patient"].skipped
+
+
+def test_a_lone_row_gets_all_cores_only_if_vouched_for(listed):
+    header = "slide_id,mask,vouched"
+    assert "names none" in extract(**listed(header, ["patient,drawn/tma.geojson,"]))["patient"].reason
+    assert extract(**listed(header, ["patient,drawn/tma.geojson,yes"]))["patient"].state == "done"
+
+
+def test_forget_lists_the_pictures_that_show_the_array(listed, capsys):
+    options = listed("slide_id,case_id,core,mask", ["x,anna,A1,drawn/tma.geojson", "y,bert,A2,drawn/tma.geojson"])
+    extract(**options)
+    assert main(["forget", str(options["out"]), "anna"]) == 1
+    assert "y.jpg" in "".join(capsys.readouterr())
+
+
 def test_cores_train_and_only_those_trained_on_count_as_seen(listed, tmp_path):
     header = "slide_id,case_id,core,mask,grade"
     rows = [f"s{n},p{n},{core},drawn/tma.geojson,{'low' if n % 2 else 'high'}" for n, core in enumerate(CORES[:12])]

@@ -268,11 +268,12 @@ def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
         annotations=_beside(row.annotations, bases),
         columns=row.columns,
     )
-    if row.scene and not (row.scene.isdecimal() and int(row.scene)):
+    scene = re.sub(r"[.,]0+$", "", row.scene or "")  # pandas writes 2.0 in a column that has blanks
+    if row.scene and not (scene.isdecimal() and int(scene)):
         problem = UnitError(f"Its tiff_scene, {row.scene!r} in line {row.line}, is wrong.", "Count scenes from 1.")
         return replace(entry, problem=problem)
     if row.scene:
-        entry = replace(entry, scene=int(row.scene))
+        entry = replace(entry, scene=int(scene))
     return _with_mpp(entry, row)
 
 

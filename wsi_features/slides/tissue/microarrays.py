@@ -1,7 +1,8 @@
 """The cores of a tissue microarray: telling them by name, and the tissue within one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +12,25 @@ from wsi_features.slides.tissue.drawings import Warn, read_drawing
 from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
 from wsi_features.slides.tissue.search import Found
 
+_MENTIONS_CORES = re.compile(rb"isMissing|tmaCore|tma_core|TMACore")
 
-def cores_called(text: str, names: Iterable[str]) -> list[str]:
+
+def cores_called(text: str, names: Collection[str]) -> list[str]:
     """Find the cores that a text names, or else ends in. `A-1`, `a1` and `A01` are one name."""
     words = _words(text)
     endings = {name: ending for name in names if (ending := _words(name)) and words[-len(ending) :] == ending}
-    return [name for name, ending in endings.items() if ending == words] or list(endings)
+    if exact := [name for name, ending in endings.items() if ending == words]:
+        return exact
+    earlier = [_words(part) for part in re.split(r"[,;/+&]| and ", text)[:-1]]  # a text may list several
+    return [name for name in names if name in endings or (endings and _words(name) in earlier)]
+
+
+def count_cores(path: Path) -> int:
+    """Count the cores in an export from QuPath. Other files are not parsed, and tiling names an unreadable one."""
+    with suppress(UnitError), parsing(UnitError, "", ""):
+        if path.suffix.lower() in (".geojson", ".json") and _MENTIONS_CORES.search(path.read_bytes()):
+            return len(read_drawing(path).cores)
+    return 0
 
 
 def within_core(found: Found, path: Path, name: str, info: SlideInfo, warn: Warn) -> Found:

@@ -7,11 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from wsi_features.errors import UnitError, parsing
+from wsi_features.slides.doubts import VOUCHED_FOR, InDoubt
 from wsi_features.slides.lists.columns import CORE_TITLE
 from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.vouching import VOUCHED, is_vouched
 from wsi_features.slides.readers.storage.names import without_suffix
 from wsi_features.slides.tissue.drawings import SUFFIXES, Core, Drawing, read_drawing
-from wsi_features.slides.tissue.microarrays import cores_called
+from wsi_features.slides.tissue.microarrays import cores_called, count_cores
 from wsi_features.store.cohort_table import Row
 from wsi_features.tables.cells import is_blank, some, title_key
 
@@ -35,21 +37,50 @@ def with_cores(entries: list[Entry], known: Mapping[str, Row]) -> list[Entry]:
         by_file = defaultdict(list)
         for row in slide_rows:
             by_file[row.mask or row.annotations].append(row)
+        cores: dict[str, str | UnitError] = {}
         for file, sharers in by_file.items():
             is_wanted = any(row.slide_id in rows for row in sharers)
-            if not is_wanted or (len(slide_rows) == 1 and not _may_be_core(sharers[0])):
-                continue
-            for row, core in _chosen(file, sharers, known):
-                if (entry := changed.get(row.slide_id)) and not entry.problem:
-                    changed[entry.id] = (
-                        replace(entry, problem=core) if isinstance(core, UnitError) else replace(entry, core=core)
-                    )
+            if is_wanted and (len(slide_rows) > 1 or _may_be_core(sharers[0], known.get(sharers[0].slide_id))):
+                cores |= {row.slide_id: core for row, core in _chosen(file, sharers, known)}
+        if cores or _are_cores(slide_rows):
+            for row in by_file[None]:
+                if _core_titles([row]) or not _is_whole_slide(row):
+                    cause = "Other rows are cores of its file, and it has no mask, so it would get all of the array."
+                    cores.setdefault(row.slide_id, UnitError(cause, _NAME_THE_CORE))
+        for slide_id, core in cores.items():
+            if (entry := changed.get(slide_id)) and not entry.problem:
+                changed[slide_id] = (
+                    replace(entry, problem=core) if isinstance(core, UnitError) else replace(entry, core=core)
+                )
     return list(changed.values())
 
 
-def _may_be_core(row: Row) -> bool:
+def whole_array_doubt(entry: Entry) -> str | None:
+    """Raise InDoubt if a row that is not called after its file would get many cores. Return one that is vouched for."""
+    path = entry.mask or entry.annotations
+    if entry.core or not path or _is_whole_slide(entry.as_row()):
+        return None
+    count = count_cores(path)
+    if count < 2:
+        return None
+    cause = f"{path.name} holds {count:,} cores of a tissue microarray, and the row names none."
+    if is_vouched(entry.columns):
+        return f"{cause} {VOUCHED_FOR}"
+    raise InDoubt(cause, f"Give the core's name in a core column, or yes in a {VOUCHED} column if all are its own.")
+
+
+def _may_be_core(row: Row, before: Row | None) -> bool:
     """Say whether the only row of a slide is worth reading its shapes for."""
-    return bool(_core_titles([row]) or (_ENDS_LIKE_A_CORE.search(row.slide_id) and not _is_whole_slide(row)))
+    if _core_titles([row]) or (_ENDS_LIKE_A_CORE.search(row.slide_id) and not _is_whole_slide(row)):
+        return True
+    is_plain_mask = before and before.mask == row.mask and not before.core
+    return bool(row.mask and not is_plain_mask and count_cores(Path(row.mask)) == 1)
+
+
+def _are_cores(rows: list[Row]) -> bool:
+    """Say whether the several rows of one slide are known as cores, or are listed as different ones."""
+    cells = [{row.columns.get(title) for row in rows} for title in _core_titles(rows)]
+    return len(rows) > 1 and (any(row.core for row in rows) or any(len(values) > 1 for values in cells))
 
 
 def _is_whole_slide(row: Row) -> bool:
@@ -77,7 +108,9 @@ def _chosen(file: str | None, rows: list[Row], known: Mapping[str, Row]) -> Iter
     title = next((item for item in naming if any(cores_called(row.columns.get(item, ""), names) for row in rows)), "")
     texts = [_text(row, title) for row in rows]
     if not any(cores_called(text, names) for text in texts):
-        if len(drawing.cores) == len(rows) == 1:
+        cell = rows[0].columns.get(titles[0], "") if titles else ""
+        is_other_core = all(map(_ENDS_LIKE_A_CORE.search, [cell, *names]))
+        if len(drawing.cores) == len(rows) == 1 and not is_other_core:
             texts = names
         elif titles and (drawing.cores or len({row.columns.get(titles[0]) for row in rows}) > 1):
             texts = [_text(row, titles[0]) for row in rows]
@@ -110,5 +143,5 @@ def _core(text: str, file: str | None, cores: list[Core], *, is_array: bool) -> 
             "Give the core's name in a core column.",
         )
     if len(found) > 1 or (is_array and names.count(found[0]) > 1):
-        return UnitError(f"{text!r} could be several cores of {file}.", "Give each core a name of its own.")
+        return UnitError(f"{text!r} could be several cores of {file}.", "Give each core a name and a row of its own.")
     return found[0]

@@ -28,6 +28,7 @@ from wsi_features.slides.tissue.search import Found, Search
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
 from wsi_features.sources.slides.damage import any_reads, some_of
 from wsi_features.sources.slides.grid_choice import require_same_grid
+from wsi_features.sources.slides.microarrays import whole_array_doubt
 from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.store import older_folders
 from wsi_features.store.files import publish, storing, write_text
@@ -39,7 +40,7 @@ WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small way
 # The first took QuPath's coordinates for level 0's, and some tiles' colours from their tags. The second did that for
 # DICOM, and misread holes, cells and overlapping parts in drawings.
 _EDITION = 4
-_MISREAD_BEFORE_4 = (".czi", ".mrxs", ".scn", ".bif")  # scenes ran together, 12 bits were dark, or a preview was read
+MISREAD_BEFORE_4 = (".czi", ".mrxs", ".scn", ".bif")  # scenes ran together, 12 bits were dark, or a preview was read
 _DECIDE_TISSUE = ("slide", "mask", "listed_mpp", "scene", "rules", "tissue", "artefacts")
 _OVERLAY_MARK = b"wsi-features"
 
@@ -145,7 +146,7 @@ class OwnBag:
 
     def _slide_was_misread(self, bag: Bag) -> bool:
         path = self._entry.slide
-        if path is None or path.suffix.lower() not in _MISREAD_BEFORE_4:
+        if path is None or path.suffix.lower() not in MISREAD_BEFORE_4:
             return False
         with open_slide(path, scene=bag.scene(self._entry.scene)) as slide:
             sizes = [level[:2] for level in slide.info.levels]
@@ -170,6 +171,8 @@ class OwnBag:
         )
         seen = InputWatch(identifying_files(path)).seen
         doubts: list[str] = []
+        if (entry.mask or not self.mask) and (doubt := whole_array_doubt(entry)):  # edited contours settle it
+            doubts.append(doubt)
         warn = doubts.append
         inputs = self.inputs(slide_fingerprint(copy or path, entry.scene))
         if entry.mask and self.contours_are_edited and not self._mask_is_contours():

@@ -10,7 +10,7 @@ from pathlib import Path
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import read_note
 from wsi_features.errors import UnitError
-from wsi_features.slides.bags.dialects import bag_files, read_bag
+from wsi_features.slides.bags.dialects import Bag, bag_files, read_bag
 from wsi_features.slides.doubts import VOUCHED_FOR
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.lists.vouching import VOUCHED, is_unvouched
@@ -19,7 +19,7 @@ from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP
 from wsi_features.slides.readers.storage.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.damage import any_reads
-from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES, OwnBag
+from wsi_features.sources.slides.own_bags import MISREAD_BEFORE_4, WHOLE_FILE_BYTES, OwnBag
 from wsi_features.sources.slides.tiles import tiles_digest
 from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header
 from wsi_features.store.files import read_json
@@ -183,6 +183,9 @@ def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read
     change, lacks_bag = _change(header, inputs)
     if change:
         return replace(found(change[0], f"{h5} was made {change[1]}.", REDO_CHANGED), lacks_bag=lacks_bag)
+    if _was_misread(header, inputs):
+        cause = f"{h5} was made by an earlier release, which read a preview, other scenes or wrong colours."
+        return found(Condition.CHANGED, cause, REDO_CHANGED)
     if header.lost and _reads_lost_patches(h5, header, inputs):
         return replace(found(Condition.CHANGED, f"{h5} was made {_FROM_DAMAGED}.", REDO_CHANGED), is_mended=True)
     vouched = [text.removesuffix(VOUCHED_FOR) for text in header.doubts if text.endswith(VOUCHED_FOR)]
@@ -231,14 +234,39 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] 
     return None, lacks_bag
 
 
+def _was_misread(header: Header, inputs: SlideInputs) -> bool:
+    """Say whether the features show another picture than the file gives today. Only suspect slides are opened."""
+    entry = inputs.entry
+    suffix = entry.slide.suffix.lower() if entry.slide else ""
+    if suffix not in MISREAD_BEFORE_4 or "level0_width" not in header.attributes or not inputs.has_slide:
+        return False
+    bag = _bag_of(inputs)
+    # A dark CZI may get the same patches again, so a new bag does not clear its features.
+    if bag is None or (bag.edition >= 4 and (suffix != ".czi" or "colours" in header.source)):
+        return False
+    try:
+        with open_slide(entry.required_slide(), scene=bag.scene(entry.scene)) as slide:
+            info = slide.info
+    except UnitError:
+        if suffix == ".mrxs":  # only its preview could be read then
+            raise
+        return False
+    size = (header.attributes["level0_width"], header.attributes["level0_height"])
+    return size != info.levels[0][:2] or (info.recoloured and "colours" not in header.source)
+
+
+def _bag_of(inputs: SlideInputs) -> Bag | None:
+    if inputs.entry.bag and inputs.can_compare_bag():
+        return read_bag(inputs.entry.bag)
+    return inputs.own_bag.stored if inputs.own_bag else None
+
+
 def _reads_lost_patches(h5: Path, header: Header, inputs: SlideInputs) -> bool:
     """Try some of the lost patches, but only if the slide has been written since, so that none is redone for ever."""
     entry = inputs.entry
     if "slide" not in header.source or not inputs.has_slide or header.slide_seen == inputs.seen:
         return False
-    bag = inputs.own_bag.stored if inputs.own_bag else None
-    if entry.bag and inputs.can_compare_bag():
-        bag = read_bag(entry.bag)
+    bag = _bag_of(inputs)
     if bag is None:
         return False
     with open_h5(h5) as file:

@@ -22,6 +22,7 @@ from wsi_features.tools.forget.features import forget_features
 from wsi_features.tools.forget.withdrawal import Names, Withdrawal
 
 _ELSEWHERE = "It was made from this folder, and has them. Run forget on it too, or remove it."
+_SAME_SCAN = "It is another row's picture of the same scan, and may show their tissue. You can delete it."
 
 
 def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -> Withdrawal:
@@ -41,6 +42,7 @@ def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -
     withdrawal = Withdrawal(_patients_called(patients, cohorts, folders, root), root)
     names = _names(withdrawal.patients, cohorts, folders)
     slides = {cohort: _slides_in(cohort, names) for cohort in cohorts}
+    sharers = {slide_id for cohort in cohorts for slide_id in _sharing_a_scan(cohort, slides[cohort])}
     uses = {place for cohort in cohorts if slides[cohort] for place in recorded_uses(cohort.patch_sets())}
     with storing(root):
         traces.forget_in_notes(files, names, withdrawal)
@@ -62,7 +64,7 @@ def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -
     for place in sorted(uses):
         if not place.is_relative_to(root) and results.holds(place, names, names.slides):
             withdrawal.elsewhere[place] = _ELSEWHERE
-    _search(root, names, withdrawal)
+    _search(root, names, sharers, withdrawal)
     return withdrawal
 
 
@@ -156,7 +158,14 @@ def _slides_in(cohort: Cohort, names: Names) -> list[str]:
     return [slide_id for slide_id, patient in cohort.table.patient_of.items() if names.is_theirs(patient, slide_id)]
 
 
-def _search(root: Path, names: Names, withdrawal: Withdrawal) -> None:
+def _sharing_a_scan(cohort: Cohort, slides: Sequence[str]) -> set[str]:
+    """Find the other rows on the scans of these, such as a microarray's other cores."""
+    rows = [row for table in cohort.tables.values() for row in table.rows.values() if row.path]
+    scans = {(row.path, row.scene) for row in rows if row.slide_id in slides}
+    return {row.slide_id for row in rows if (row.path, row.scene) in scans} - set(slides)
+
+
+def _search(root: Path, names: Names, sharers: set[str], withdrawal: Withdrawal) -> None:
     """List all that is still theirs, whoever wrote it."""
     withdrawal.left = {path: reason for path, reason in withdrawal.left.items() if path.exists()}
     for path in _files_under(root):
@@ -164,3 +173,5 @@ def _search(root: Path, names: Names, withdrawal: Withdrawal) -> None:
             continue
         if reason := traces.why_still_theirs(path, root, names):
             withdrawal.left[path] = reason
+        elif path.stem in sharers and not {"overlays", "heatmaps"}.isdisjoint(path.relative_to(root).parts):
+            withdrawal.left[path] = _SAME_SCAN

@@ -348,9 +348,12 @@ def _info(properties: Mapping[str, str], levels: list[Level]) -> SlideInfo:
 
 
 def _stated_mpp(properties: Mapping[str, str], vendor: str) -> Stated:
-    if "openslide.mpp-x" in properties and vendor != "generic-tiff":
-        x = properties["openslide.mpp-x"]
-        return Stated((float(x), float(properties.get("openslide.mpp-y", x))), "scanner")
     across, down = (float(properties.get(f"tiff.{axis}Resolution", 0)) for axis in "XY")
     unit, description = (properties.get(f"tiff.{name}", "") for name in ("ResolutionUnit", "ImageDescription"))
-    return from_tiff((across, down), unit, description)
+    in_tiff = from_tiff((across, down), unit, description)
+    # A converter that shrinks an SVS may copy its description, which is all that OpenSlide goes by.
+    is_contradicted = vendor == "aperio" and in_tiff.other_mpp
+    if "openslide.mpp-x" in properties and vendor != "generic-tiff" and not is_contradicted:
+        x = properties["openslide.mpp-x"]
+        return Stated((float(x), float(properties.get("openslide.mpp-y", x))), "scanner")
+    return in_tiff
