@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 
+import h5py
 import joblib
 import numpy as np
 import pytest
@@ -47,6 +48,11 @@ def folder_with_table(root, name, rows):
     np.savetxt(root / f"{name}/tile_coords.csv", places(rows), "%d", ";", header="X;Y", comments="")
 
 
+def untitled_table(root, name, rows):
+    npy(root / f"{name}.npy", rows)
+    np.savetxt(root / f"{name}_coords.csv", places(rows), delimiter=",")
+
+
 def folders_apart(root, name, rows):
     npy(root / f"features/{name}.npy", rows)
     npy(root / f"coords/{name}.npy", places(rows))
@@ -74,7 +80,16 @@ def with_mpp(root, slide_id, mpp):
 
 @pytest.mark.parametrize(
     "write",
-    [slideflow, tiatoolbox, folder_with_coords, folder_with_table, folders_apart, endings, folder_with_one_file],
+    [
+        slideflow,
+        tiatoolbox,
+        folder_with_coords,
+        folder_with_table,
+        untitled_table,
+        folders_apart,
+        endings,
+        folder_with_one_file,
+    ],
 )
 def test_each_slide_gets_its_rows_and_corners(tmp_path, write):
     root = made(tmp_path / "theirs", write)
@@ -148,6 +163,19 @@ def test_boxes_of_an_unknown_resolution_reach_qupath_only_with_a_record(tmp_path
     (root / "metadata.json").write_text('{"tile_mpp": 0.5}')
     assert main([*export, f"--to={tmp_path / 'again'}"]) == 0
     np.testing.assert_array_equal(load_features(root, "s1", csv=listed).coords, places(BAGS["s1"]) * 2)
+
+
+def test_clam_gets_level0_pixels_or_no_coordinates(tmp_path, capsys):
+    root = made(tmp_path / "theirs", tiatoolbox)
+    (root / "metadata.json").write_text('{"tile_mpp": 0.5}')
+    for mpp, wanted in (("", np.full((len(BAGS["s1"]), 2), -1)), (0.25, places(BAGS["s1"]) * 2)):
+        listed = with_mpp(root, "s1", mpp)
+        options = ["--format=clam", f"--csv={listed}", "--patient-column=slide_id", f"--to={tmp_path / 'clam'}"]
+        assert main(["export", str(root), *options]) == 0
+        assert ("(-1, -1)" in "".join(capsys.readouterr())) == (not mpp)
+        with h5py.File(tmp_path / "clam/h5_files/s1.h5") as exported:
+            np.testing.assert_array_equal(exported["coords"], wanted)
+            np.testing.assert_array_equal(exported["features"], BAGS["s1"])
 
 
 def test_a_file_map_runs_no_code(tmp_path):

@@ -88,7 +88,8 @@ def test_every_command_reads_them_and_changes_none(tmp_path, write):
     for folder in (root, tmp_path / "clam"):
         for item in BagDataset(folder, label="y", csv=tmp_path / "list.csv"):
             np.testing.assert_array_equal(item["features"], BAGS[item["slide_id"]])
-            np.testing.assert_array_equal(item["coords"], places(item["features"]))
+            is_placed = folder == root or write is not stamp  # its µm need the slide's scale to become CLAM's pixels
+            np.testing.assert_array_equal(item["coords"], places(item["features"]) if is_placed else -1)
     np.testing.assert_allclose(load_vectors(root).loc["s3"], BAGS["s3"].mean(axis=0, dtype=float), atol=1e-5)
     assert load_features(root, "s3").patch_size_level0 == 512 and len(similar_patches(root, "s0", (0, 0))) == 10
     result = train(

@@ -11,6 +11,7 @@ from PIL import Image
 
 import wsi_features
 from tests.support import extract, extract_arguments, model, running, wait_until, work_files
+from wsi_features.cli.main import main
 from wsi_features.errors import RunError
 from wsi_features.slides.readers.storage.tile_folders import find_tile_folders
 from wsi_features.slides.readers.storage.tile_names import positions_of
@@ -72,6 +73,8 @@ def test_positions_in_names(form, step, kind, side):
         ("a_files/9/0_0.jpeg a_files/10/0_0.jpeg a_files/10/1_0.jpeg", None, {"a": 2}),
         ("a/tiles/1.png a/thumbnail.png a/masks/1.png b/tiles/1.png", None, {"a": 1, "b": 1}),
         ("a/1.png a/._1.png a/1_mask.png a/Thumbs.db __MACOSX/a/1.png b/.DS_Store", None, {"a": 1, "b": 0}),
+        ("a/images/1.png a/labels/1.png b/images/1.png b/labels/1.png", None, {"a": 1, "b": 1}),
+        ("a/5x/1.png a/20x/1.png a/20x/2.png", "([^/]+)/20x/", {"a": 2}),
         ("s_0_0.png s_0_256.png s_256_0.png", None, {"root": 3}),
         ("x/a_1.png y/a_2.png y/b_1.png", "^(.+?)_", {"a": 2, "b": 1}),
         ("x/a/1.png y/a/1.png", "^(.+)/", {"x_a": 1, "y_a": 1}),
@@ -85,7 +88,7 @@ def test_layouts(tmp_path, files, pattern, counts):
     assert {name: len(bag.names()) for name, bag in found.items()} == counts
 
 
-@pytest.mark.parametrize("files", ["a_1.png a_2.png b_1.png", "x/a/1.png y/a/1.png"])
+@pytest.mark.parametrize("files", ["a_1.png a_2.png b_1.png", "x/a/1.png y/a/1.png", "a/5x/1.png a/20x/1.png"])
 def test_unclear_bags_are_refused_with_the_option(tmp_path, files):
     for name in files.split():
         write_tile(tmp_path / name)
@@ -108,6 +111,27 @@ def test_rows_are_the_tiles_and_bad_ones_are_listed(tmp_path):
     assert (found["coords"] == -1).all()
     for name, row in zip(found["tiles"], found["features"], strict=True):
         assert np.array_equal(row, np.ravel(Image.open(folder / name.decode()).convert("RGB")))
+
+
+def test_a_mask_in_another_format_is_never_embedded(tmp_path):
+    write_bag(tmp_path / "tiles" / "a", "{n}.jpg")
+    write_bag(tmp_path / "tiles" / "a", "{n}.png")
+    options = {"tiles": tmp_path / "tiles", "out": tmp_path / "out"}
+    refused = extract(**options)["a"]
+    assert refused.state == "failed"
+    assert extract(tile_pattern=refused.remedy.split("'")[1], **options)["a"].patches == len(PLACES)
+
+
+def test_columns_and_rows_are_not_exported_as_pixels(tmp_path):
+    write_bag(tmp_path / "tiles" / "pixels")
+    for x, y in PLACES:
+        write_tile(tmp_path / "tiles" / "grid" / f"{x}_{y}.png")
+    extract(tiles=tmp_path / "tiles", out=tmp_path / "out")
+    export = ["export", str(tmp_path / "out")]
+    assert main([*export, "--format=qupath", f"--to={tmp_path / 'qupath'}"]) == 0
+    assert [path.stem for path in (tmp_path / "qupath").glob("*.geojson")] == ["pixels"]
+    assert main([*export, "--format=clam", f"--to={tmp_path / 'clam'}"]) == 0
+    assert [stored(tmp_path, bag, "clam")["coords"].max() for bag in ("pixels", "grid")] == [32, -1]
 
 
 def test_a_copy_is_the_same_bag_and_another_tile_is_not(tmp_path):

@@ -53,10 +53,20 @@ class FeatureFile(ABC):
         mpp = self.attributes.get("mpp")
         return mpp * self.attributes["patch_size"] if mpp else None
 
+    @property
+    def is_at_level0(self) -> bool:
+        """Whether its coordinates count the slide's pixels, and not merely those of its own patches."""
+        return not self.attributes.get("level0_is_assumed") and self.attributes.get("positions") != "grid"
+
     def require_level0(self) -> None:
         """Raise UnitError if its coordinates cannot be laid on the slide, as some tools' cannot without a scale."""
-        if not self.attributes.get("level0_is_assumed"):
+        if self.is_at_level0:
             return
+        if self.attributes.get("positions") == "grid":
+            raise UnitError(
+                "Its tiles' names count columns and rows, which do not say where on the slide they lie.",
+                "Name the tiles by their level-0 pixels, as in a_x512_y768.png, or use another format.",
+            )
         if self.field_of_view:
             raise UnitError(
                 "Its coordinates are in µm, and the slide's scale is unknown.",

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.cohort.feature_file import NO_PLACE, FeatureFile
 from wsi_features.cohort.maps.patch_map import Scores
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.measures import write_measures
@@ -101,7 +101,11 @@ def _write_h5(
 
 def _clam(slide: Exported, paths: list[Path]) -> None:
     remove(paths[1])  # never an old .pt beside a new .h5
-    _write_h5(paths[0], slide, slide.coords, {"coords": {"patch_size_level0": slide.attributes["patch_size_level0"]}})
+    if slide.file.is_at_level0:
+        side = slide.attributes["patch_size_level0"]
+        _write_h5(paths[0], slide, slide.coords, {"coords": {"patch_size_level0": side}})
+    else:  # CLAM trains without coordinates, and would draw these at the wrong places
+        _write_h5(paths[0], slide, np.full_like(slide.coords, NO_PLACE), {})
     publish(paths[1], lambda file: write_pt(file, paths[0]), slide.staging)
 
 
@@ -126,7 +130,8 @@ def _trident(slide: Exported, paths: list[Path]) -> None:
 def _stamp(slide: Exported, paths: list[Path]) -> None:
     stored = slide.attributes
     if (mpp := stored.get("level0_mpp")) is None:
-        slide.file.require_level0()
+        if stored.get("level0_is_assumed"):
+            slide.file.require_level0()
         raise UnitError(
             "STAMP counts in µm, and its mpp is unknown.", "Add an mpp column, and run extract with --redo-changed."
         )

@@ -34,7 +34,7 @@ from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
 
-_EDITION = 2  # of the formats; files of an earlier one are written again
+_EDITION = 3  # of the formats; files of an earlier one are written again
 _START_AT_ZERO = ("aperio", "hamamatsu", "generic-tiff")
 _MAY_START_ANYWHERE = ("mirax", "leica", "ventana", "philips", "zeiss", "dicom")  # vendors whose scans can have bounds
 

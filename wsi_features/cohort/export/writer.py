@@ -25,7 +25,7 @@ from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pool import OneStepUnit, Pool
 from wsi_features.engine.units import Output
-from wsi_features.errors import RunError, missing_extra
+from wsi_features.errors import RunError, UnitError, missing_extra
 from wsi_features.options.extracting import DEFAULT_ENCODER
 from wsi_features.options.reading import Exporting, Showing
 from wsi_features.store.claims import Claims
@@ -106,6 +106,8 @@ def _export(
     if features and options.format == "trident" and features.name == DEFAULT_ENCODER != layout.encoder:
         with suppress(OSError):  # scripts know it by the name that it first had
             (root / f"features_{features.name}").symlink_to(f"features_{layout.encoder}")
+    if features and options.format == "clam":
+        _warn_of_unknown_pixels(features, exported, warn)
     unplaced = _without_patient(cohort, exported) if options.format in FORMATS else {}
     in_table = {slide_id: name for slide_id, name in exported.items() if slide_id not in unplaced}
     _write_dataset(cohort, style, in_table, columns.shown, to / "dataset.csv", emit)
@@ -123,6 +125,17 @@ def _export(
         for text in export_vectors(cohort, features, exported, columns.withheld, to):
             warn(text)
     return Export(to, root, len(exported), left_out)
+
+
+def _warn_of_unknown_pixels(features: FeatureSet, slides: Collection[str], warn: Callable[[str], None]) -> None:
+    reasons = []
+    for slide_id in slides:
+        try:
+            features.file(slide_id).require_level0()
+        except UnitError as error:
+            reasons.append(f"{slide_id}: {error}")
+    if reasons:
+        warn(f"{len(reasons):,} slide(s) are exported with the coordinates (-1, -1), such as {reasons[0]}")
 
 
 def _require_patients(cohort: Cohort, slides: Collection[str], warn: Callable[[str], None]) -> None:

@@ -31,12 +31,24 @@ def open_arrays(path: Path) -> Iterator[Mapping[str, Any]]:
     elif path.suffix == ".npy":
         yield {"features": np.load(path, "r")}
     elif path.suffix == ".csv":  # of positions
-        import pandas as pd
-
-        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig").select_dtypes("number")
-        yield {str(title).strip().lower(): column.to_numpy() for title, column in table.items()}
+        yield _columns(path)
     else:
         yield _tensors(path)
+
+
+def _columns(path: Path) -> dict[str, np.ndarray]:
+    """Read a table of positions. Without titles, as NumPy saves it, the whole is one array."""
+    import pandas as pd
+
+    def read(header: int | None, count: int | None = None) -> pd.DataFrame:
+        return pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", header=header, nrows=count)
+
+    first_row = read(header=None, count=1).to_numpy()
+    if first_row.dtype.kind not in "fi" or np.isnan(first_row).any():
+        table = read(header=0).select_dtypes("number")
+        return {str(title).strip().lower(): column.to_numpy() for title, column in table.items()}
+    may_be_titles = np.array_equal(first_row[0], range(first_row.size))  # pandas numbers untitled columns
+    return {} if may_be_titles else {"coords": read(header=None).to_numpy(float)}
 
 
 def _tensors(path: Path) -> dict[str, np.ndarray]:

@@ -162,9 +162,12 @@ class ForeignFeatures(FeatureSet):
             unknown.append("at which resolution their coordinates count, so that these cannot be laid on the slides")
         elif not self.recipe.patches["grid"]:
             unknown.append("the patches' scale")
-        elif first.stated.get("counts") in ("scaled", "tiles"):
-            unknown.append("the slides' own scale, without which µm cannot become pixels (see --slides)")
         notes = [f"The files of {self.name} do not say {', or '.join(unknown)}."] if unknown else []
+        if self.recipe.patches["grid"] and first.stated.get("counts") in ("scaled", "tiles"):
+            notes.append(
+                f"The coordinates of {self.name} become a slide's pixels only where --slides or an mpp column "
+                "gives its scale."
+            )
         if len(self._places) > 1:
             folders = ", ".join("/".join(place) or "." for place in self._places[:3])
             more = f" and {len(self._places) - 3:,} more" if len(self._places) > 3 else ""

@@ -41,6 +41,7 @@ def _bag_of_tiles(folder: TileFolder) -> Bag:
     if not folder.path.is_dir():
         raise UnitError(f"Its folder of tiles, {folder.path}, does not exist.", "Check its id, and --tiles.")
     names = folder.names()
+    _require_one_file_each(names)
     shape = _usual_shape(folder.path, names) if names else (1, 1)
     positions = positions_of(names, shape[1])
     return Bag(
@@ -54,6 +55,19 @@ def _bag_of_tiles(folder: TileFolder) -> Bag:
         tile_shape=shape,
         positions=positions.kind,
     )
+
+
+def _require_one_file_each(names: Sequence[str]) -> None:
+    """Of two files that differ only in their format, one is the other's mask or copy, and we cannot tell which."""
+    by_stem: dict[str, str] = {}
+    for name in names:
+        first = by_stem.setdefault(name.rpartition(".")[0], name)
+        if first != name:
+            ending = first.rpartition(".")[2]
+            raise UnitError(
+                f"It has two files for one tile, {first} and {name}. One may be a mask or a copy.",
+                rf"Choose a format, as with --tile-pattern '([^/]+)/[^/]+\.{ending}$', or move the others away.",
+            )
 
 
 def tiles_digest(folder: Path, names: Sequence[str]) -> str:

@@ -21,6 +21,7 @@ _BESIDE_TILES = r"(masks?|thumb(nail)?s?|overview|preview|macro|labelled)"
 _NO_TILE = re.compile(rf"^{_BESIDE_TILES}[_. -]|[_. -]{_BESIDE_TILES}\.\w+$", re.I)
 _NO_BAG = re.compile(rf"\..*|__MACOSX|@eaDir|{_BESIDE_TILES}", re.I)
 _NO_NAME = re.compile(r"tiles?|patch(es)?|images?|imgs?|[\d.]+x|level_?\d+", re.I)  # as in SLIDE/tiles
+_LABELS = re.compile(r"labels?|annotations?|targets?|gt|ground_?truths?|seg(mentation)?s?", re.I)  # beside such a one
 _CLASSES = ("0", "1")  # as in PATIENT/0 and PATIENT/1
 _TCGA_SLIDE = r"TCGA-\w\w-\w{4}(?:-\w{3}-\w\w-\w{3})?"
 
@@ -98,8 +99,9 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, li
     if real in above or (above and ".work" in folders):
         return
     yield folder, tiles, others
+    has_pictures_apart = any(map(_NO_NAME.fullmatch, folders))
     for name in folders:
-        if not _NO_BAG.fullmatch(name):
+        if not _NO_BAG.fullmatch(name) and not (has_pictures_apart and _LABELS.fullmatch(name)):
             yield from _walk(folder / name, (*above, real))
 
 
@@ -174,6 +176,12 @@ def _bag_of(folder: Path, siblings: list[str], root: Path) -> TileFolder:
             return TileFolder(parent, safe_id(parent.name))
         if len(siblings) == 1 and _NO_NAME.fullmatch(folder.name):
             return TileFolder(folder, safe_id(parent.name))
+        if _NO_NAME.fullmatch(folder.name):
+            pattern = shlex.quote(f"([^/]+)/{re.escape(folder.name)}/")
+            raise RunError(
+                f"{parent} has several kinds of tiles, in {', '.join(siblings[:5])}.",
+                f"Choose one, as with --tile-pattern {pattern}.",
+            )
     return TileFolder(folder, safe_id(folder.name))
 
 
