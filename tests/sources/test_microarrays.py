@@ -109,7 +109,9 @@ def test_a_row_gets_one_core_or_fails(listed, tmp_path):
 
 def test_a_lone_row_gets_all_cores_only_if_vouched_for(listed):
     header = "slide_id,mask,vouched"
-    assert "names none" in extract(**listed(header, ["patient,drawn/tma.geojson,"]))["patient"].reason
+    options = listed(header, ["patient,drawn/tma.geojson,"])
+    assert main(["check", *as_arguments(options)]) == 1
+    assert "names none" in extract(**options)["patient"].reason
     assert extract(**listed(header, ["patient,drawn/tma.geojson,yes"]))["patient"].state == "done"
 
 

@@ -163,6 +163,7 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
             if scale.read_size < 0.8 * tiling.patch_size:
                 finding.warnings.append(f"At {mpp:.3g} µm/px it is coarser than the grid, and will be enlarged.")
             own_bag = OwnBag(out, entry, tiling)
+            finding.warnings += own_bag.array_doubts()
             warn = finding.warnings.append
             mask = read_mask(own_bag.mask, info, warn) if own_bag.mask and not own_bag.array else None
             drawn = entry.annotations and read_annotations(entry.annotations, info, warn, entry.core)

@@ -97,6 +97,11 @@ class OwnBag:
             return None
         return entry.mask or entry.annotations
 
+    def array_doubts(self) -> list[str]:
+        """Raise InDoubt if the row would get a whole array unasked. Edited contours settle that."""
+        doubt = whole_array_doubt(self._entry) if self._entry.mask or not self.mask else None
+        return [doubt] if doubt else []
+
     def inputs(self, slide: str) -> dict[str, Any]:
         """Return all that decides the bag, given the slide's fingerprint."""
         mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
@@ -170,9 +175,7 @@ class OwnBag:
             [*identifying_files(path := entry.required_slide()), *filter(None, [self.mask, entry.annotations])]
         )
         seen = InputWatch(identifying_files(path)).seen
-        doubts: list[str] = []
-        if (entry.mask or not self.mask) and (doubt := whole_array_doubt(entry)):  # edited contours settle it
-            doubts.append(doubt)
+        doubts = self.array_doubts()
         warn = doubts.append
         inputs = self.inputs(slide_fingerprint(copy or path, entry.scene))
         if entry.mask and self.contours_are_edited and not self._mask_is_contours():
