@@ -32,6 +32,7 @@ from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.claims import is_claimed, live_claims
 from wsi_features.store.feature_files import REPAIR, Header, blocks, coords_checksum, map_pt, tile_names
 from wsi_features.store.folder import EncoderFolder
+from wsi_features.store.gone import is_gone
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import last_seen
 
@@ -265,9 +266,9 @@ def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
             if archive.testzip():
                 return None, "The values in its .pt file do not match their checksum."
         return map_pt(path).numpy(), ""
-    except FileNotFoundError:
-        return None, ""
-    except Exception:  # noqa: BLE001  zipfile and torch raise errors of every type
+    except Exception as error:  # noqa: BLE001  zipfile and torch raise errors of every type
+        if is_gone(error):
+            return None, ""
         return None, "Its .pt file is truncated or damaged."
 
 
