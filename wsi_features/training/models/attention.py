@@ -11,7 +11,7 @@ import numpy as np
 
 from wsi_features.training.models import linear
 from wsi_features.training.models.calibration import calibrate
-from wsi_features.training.models.protocol import Answer, Fit, Inputs, State, Task
+from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
 
 WIDTH, GATE = 128, 64
 LARGEST_Z = 8  # a value that hardly varies in training must not swamp the rest later
@@ -44,7 +44,7 @@ class Attention:
         state |= {"mean": mean, "deviation": std} | {_LINEAR + name: values for name, values in probe.state.items()}
         return Fit(state, blend.apply(parts))
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
         assert inputs.bags
         probe = {name.removeprefix(_LINEAR): state[name] for name in state if name.startswith(_LINEAR)}
         scores, logits, added = [], [], []
@@ -58,7 +58,13 @@ class Attention:
         linear_part = np.concatenate(added)
         outputs = np.einsum("mn,mnk->k", np.exp(log_weights), by_patch) / len(by_patch) + linear_part.mean(axis=0)
         mean_scores = np.logaddexp.reduce(log_weights, axis=0) - np.log(len(log_weights))
-        return Answer(outputs, mean_scores.astype(np.float32), (by_patch.mean(axis=0) + linear_part).astype(np.float32))
+        sampled = []
+        for rows in samples:
+            weights = np.exp(log_weights[:, rows] - np.logaddexp.reduce(log_weights[:, rows], axis=1, keepdims=True))
+            pooled = np.einsum("mn,mnk->k", weights, by_patch[:, rows]) / len(by_patch)
+            sampled.append(pooled + linear_part[rows].mean(axis=0))
+        evidence = (by_patch.mean(axis=0) + linear_part).astype(np.float32)
+        return Answer(outputs, mean_scores.astype(np.float32), evidence, np.stack(sampled) if samples else None)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         return (

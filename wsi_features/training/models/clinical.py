@@ -7,13 +7,13 @@ import numpy as np
 
 from wsi_features.training.models.calibration import Blend, Scale, calibrate
 from wsi_features.training.models.linear import TUNING, Linear
-from wsi_features.training.models.protocol import Answer, Fit, Inputs, State, Task
+from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
 
 
 class Clinical(Linear):
     name = "clinical"
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
         return super().apply(state, inputs, bag)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
@@ -46,8 +46,12 @@ class WithClinical:
         blend = Blend(weights, blend.bias - scale.mean * weights.sum())
         return Fit(blend._asdict(), blend.apply(parts))
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
-        return Answer(Blend(state["weights"], state["bias"]).apply([inputs.outputs[name][bag] for name in self._parts]))
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
+        blend = Blend(state["weights"], state["bias"])
+        image, clinical = (inputs.outputs[name][bag] for name in self._parts)
+        of_samples = inputs.sampled.get(self._parts[0], {}).get(bag)
+        sampled = None if of_samples is None else np.stack([blend.apply([part, clinical]) for part in of_samples])
+        return Answer(blend.apply([image, clinical]), sampled=sampled)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         return f"a weighted sum of the outputs of {' and '.join(self._parts)}, fitted on held-out training patients"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.training.models.calibration import Scale, calibrate
-from wsi_features.training.models.protocol import Answer, Fit, Inputs, State, Task
+from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
 from wsi_features.training.targets import Target
 
 PENALTIES = np.logspace(2, -4, 13)  # for each bag's loss, on standardised values; the strongest first
@@ -22,11 +22,13 @@ class Linear:
         state |= {"weight": blend.weights[0] * state["weight"], "bias": blend.apply([state["bias"]])}
         return Fit(state, blend.apply([held_out]))
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
         outputs = apply_to(state, self.vectors(inputs)[bag])
-        if explains and inputs.bags and inputs.vectors is None:
-            return Answer(outputs, None, np.concatenate([apply_to(state, rows) for rows in inputs.bags.blocks(bag)]))
-        return Answer(outputs)
+        if not (explains or samples) or not inputs.bags or inputs.vectors is not None:
+            return Answer(outputs)
+        by_patch = np.concatenate([apply_to(state, rows) for rows in inputs.bags.blocks(bag)])
+        sampled = np.stack([by_patch[rows].mean(axis=0) for rows in samples]) if samples else None
+        return Answer(outputs, None, by_patch if explains else None, sampled)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         source = f"slide vector ({settings['vectors']})" if settings.get("vectors") else "patch"

@@ -9,6 +9,7 @@ import numpy as np
 from wsi_features.training.targets import Target
 
 State = dict[str, np.ndarray]  # a fitted model, as it is saved
+Samples = Sequence[np.ndarray]  # subsets of a bag, each as ascending row numbers
 
 
 class Bags(Protocol):
@@ -33,6 +34,7 @@ class Inputs:
     vectors: np.ndarray | None = None  # from a slide encoder, in place of the bags' means
     covariates: np.ndarray | None = None  # NaN where one is not known
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # of this fold's other models, by name
+    sampled: Mapping[str, Mapping[int, np.ndarray]] = field(default_factory=dict)  # their `Answer.sampled`, by bag
 
 
 class InnerSplit(NamedTuple):
@@ -81,6 +83,7 @@ class Answer(NamedTuple):
     outputs: np.ndarray
     scores: np.ndarray | None = None  # each patch's attention, before the softmax
     evidence: np.ndarray | None = None  # (N, K): the outputs that a bag of each patch alone would get
+    sampled: np.ndarray | None = None  # (S, K): the outputs that each of the samples alone would get
 
 
 class Model(Protocol):
@@ -89,8 +92,11 @@ class Model(Protocol):
 
     def fit(self, inputs: Inputs, task: Task) -> Fit: ...
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False) -> Answer:
-        """Answer for one bag. With `explains`, add the patches' values even where that takes reading them."""
+    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
+        """Answer for one bag. With `explains`, add the patches' values even where that takes reading them.
+
+        The `samples` are answered from the same reading. A model that looks at no patch leaves `sampled` empty.
+        """
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         """Say what it is and how it is trained, for a paper's methods."""
