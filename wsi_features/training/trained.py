@@ -20,7 +20,7 @@ from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
 
 NO_ENCODER = "none"  # of a model that looks at no image
-_OF_PATIENTS = ("tested", "held_out")  # a fold's outputs for its own patients
+_OF_PATIENTS = ("tested", "held_out", "sampled")  # a fold's outputs for its own patients
 _ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "balanced_calls")
 
 
