@@ -12,6 +12,7 @@ from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display, Tally
 from wsi_features.cli.summary import print_summary
 from wsi_features.cli.text import console
+from wsi_features.encoders.kept import kept_models
 from wsi_features.engine.events import Emit
 from wsi_features.job import Job
 from wsi_features.launch.local import Supervisor
@@ -52,6 +53,10 @@ def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:
             from wsi_features.launch.ray_cluster import run_on_ray
 
             run_on_ray(job, ray, emit, stop)
+        elif kept_models() is not None:  # they are in this process
+            from wsi_features.launch.worker import Worker
+
+            Worker(job, emit).run(stop)
         else:
             Supervisor(job, emit, stop).run()
 

@@ -16,6 +16,7 @@ from wsi_features.encoders.backends.devices import automatic_precision, choose_d
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.presets import canonical_name
 from wsi_features.encoders.encoder import EncoderSpec
+from wsi_features.encoders.kept import kept, kept_models
 from wsi_features.encoders.preprocessing import Unresized
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
@@ -49,6 +50,7 @@ class Embedding(Stage):
         self._sources = open_sources(job, emit)
         self._specs = {spec.name: spec for source in self._sources.by_grid.values() for spec in source.encoders}
         self._runners: dict[object, Runner] = {}
+        self._kept = kept_models()  # taken here, since another thread starts the runners
         self.planned = self._outputs(in_use=False)  # as things stand; `record` settles them
 
     def record(self, in_use: bool) -> Work:
@@ -163,7 +165,7 @@ class Embedding(Stage):
     def start(self, output: EncoderOutput) -> Runner:
         # Grids share a model.
         if (key := (output.name, output.recipe.precision, output.recipe.int8_sha256)) not in self._runners:
-            self._runners[key] = self._runner(output)
+            self._runners[key] = kept(self._kept, (*key, self._job.models), lambda: self._runner(output))
         return self._runners[key]
 
     def _runner(self, output: EncoderOutput) -> Runner:

@@ -14,6 +14,7 @@ from wsi_features.encoders.catalogue import hub, weights
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import Preset, preset_of, recommended_grids
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
+from wsi_features.encoders.kept import kept, kept_models
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.errors import RunError, WsiFeaturesError, brief
 from wsi_features.options.declaring import home_expanded
@@ -32,7 +33,9 @@ def resolve(models: Models) -> list[EncoderSpec[Preprocessing]]:
         if models.pooling not in (None, *preset.poolings):
             raise RunError(f"{preset.name} has no pooling {models.pooling}.", f"It has {', '.join(preset.poolings)}.")
     checkpoints = checkpoints_of(names, models.weights)
-    specs = [_spec(given, checkpoints.get(given), models) for given in names]
+    specs = [
+        kept(kept_models(), (given, models), partial(_spec, given, checkpoints.get(given), models)) for given in names
+    ]
     specs = [replace(item, name=folder_name(item.name)) for item in specs]
     for name, uses in Counter(item.name for item in specs).items():
         if uses > 1 or not name or name in RESERVED_NAMES:
