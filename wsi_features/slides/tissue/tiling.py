@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -95,11 +95,20 @@ def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale
     return scale, step
 
 
-def tile(
-    slide: Slide, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations = NO_ANNOTATIONS, threads: int = 1
-) -> Tiled:
-    scale, step = plan_scale(slide.info, slide_mpp, tiling)
-    side, chosen = scale.footprint, found.region
+def grid_of(slide: Slide, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations) -> PatchGrid:
+    """Return the grid that `tile` gives. Measuring the patches is most of its work, and is done only if it decides."""
+    if tiling.min_sharpness:
+        return tile(slide, slide_mpp, tiling, found, drawn).grid
+    return _on_tissue(slide.info, slide_mpp, tiling, found, drawn)[0]
+
+
+def _on_tissue(
+    info: SlideInfo, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations
+) -> tuple[PatchGrid, Region]:
+    """Lay patches, sharp or not, on the part of the tissue that the annotations allow. Return that part too."""
+    scale, step = plan_scale(info, slide_mpp, tiling)
+    side = scale.footprint
+    chosen = found.region
     if tiling.inside:
         chosen = Overlap(chosen, drawn.region(tiling.inside), inside=True)
     if tiling.outside:
@@ -109,11 +118,19 @@ def tile(
                 "Draw it as a closed shape, or delete it.",
             )
         chosen = Overlap(chosen, drawn.region(tiling.outside), inside=False)
-    xs, ys = (lattice(length, side, step) for length in slide.info.levels[0][:2])
+    xs, ys = (lattice(length, side, step) for length in info.levels[0][:2])
     coords = _covered(chosen, xs, ys, side, tiling.min_tissue)
     if not len(coords) and not found.is_mask and tiling.min_tissue <= Tiling.min_tissue and not tiling.outside:
         coords = _covered(chosen, xs, ys, side, 0)  # a biopsy much smaller than one patch
+    return PatchGrid(coords, scale.level, scale.read_size, tiling.patch_size, side), chosen
 
+
+def tile(
+    slide: Slide, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations = NO_ANNOTATIONS, threads: int = 1
+) -> Tiled:
+    grid, chosen = _on_tissue(slide.info, slide_mpp, tiling, found, drawn)
+    coords = grid.coords
+    side = grid.footprint
     sharpness = np.empty(0, np.float32)
     if len(coords):
         if (downsample := max(1, max(FINEST_MPP, tiling.mpp) / slide_mpp)) not in found.sharpness:
@@ -123,7 +140,7 @@ def tile(
     coords, sharpness = coords[~is_blurred], sharpness[~is_blurred]
     class_shares = {name: shares_of(drawn.region([name]), coords, side) for name in drawn.classes}
     measures = PatchMeasures(shares_of(found.region, coords, side), sharpness, class_shares)
-    grid = PatchGrid(coords, scale.level, scale.read_size, tiling.patch_size, side)
+    grid = replace(grid, coords=coords)
     if len(coords):
         return Tiled(grid, found, chosen, measures)
     return Tiled(grid, found, chosen, measures, found.why_empty or _why_empty(tiling, drawn, len(is_blurred)))
