@@ -64,6 +64,9 @@ def _print(name: str, result: Preflight, measure: Callable[[], Forecast | None])
     about = "about " if any(item.estimated for item in result.slides) else ""
     slides, patches = counted(len(result.slides), "slide"), counted(result.patches, "patch")
     out.print(f"{len(usable):,} of {slides} ready: {about}{patches}{grid}.")
+    if result.sample:
+        whole = sum(item.patches or 0 for item in result.slides)
+        out.print(f"That is a sample of {result.sample:,} from each slide, out of {about}{whole:,} patches in all.")
     forecast = measure()
     out.print(f"Disk space: about {size((forecast or result).disk_bytes)} needed, {size(result.free_bytes)} free.")
     for line in _sentences(forecast) if forecast else ():

@@ -29,6 +29,8 @@ def make(arguments: argparse.Namespace) -> int:
         mm2 = "-" if total.mm2 is None else rounded_mm2(total.mm2[number])
         table.add_row(name, f"{total.patches[number]:,}", mm2, f"{total.shares[number]:.1%}")
     out.print(table)
+    if total.is_estimated:
+        out.print("The areas are estimated from a sample of the patches. extract --sample all measures them.")
     if tested := result.map.about.get("tested"):
         titles = "Drawn class", "Patches", "Patients", "Accuracy", "Precision"
         table = Table(*titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

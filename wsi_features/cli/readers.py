@@ -38,7 +38,7 @@ def status(arguments: argparse.Namespace) -> int:
     excluded = read_exclusions(cohort.root)
     outcomes = [outcome for results in cohort.results for outcome in status(results).values()]
     if arguments.json:
-        names = ["encoder", "state", "patches", "lost", "reason", "remedy", "doubts"]
+        names = ["encoder", "state", "patches", "lost", "reason", "remedy", "doubts", "sample_of"]
         names += [] if "" in cohort.outs else ["grid"]
         rows = [{"slide_id": item.id} | {name: getattr(item, name) for name in names} for item in outcomes]
         rows = [row | {"excluded": excluded.get(row["slide_id"], "")} for row in rows]

@@ -87,6 +87,8 @@ def print_totals(out: Console, outcomes: Iterable[Outcome], item: str = "patch")
         words["done"] += f" ({skipped:,} skipped as already done)" if skipped else ""
         listed = Text(", ").join(Text(text, STYLES[state]) for state, text in words.items())
         patches = counted(sum(outcome.patches for outcome in group), item)
+        if any(outcome.sample_of for outcome in group):
+            patches += f", a sample of {sum(outcome.sample_of or outcome.patches for outcome in group):,}"
         out.print(Text.assemble((encoder, "bold"), ": ", listed, f"; {patches}"))
 
 

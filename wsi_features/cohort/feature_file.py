@@ -54,6 +54,16 @@ class FeatureFile(ABC):
         return mpp * self.attributes["patch_size"] if mpp else None
 
     @property
+    def sample(self) -> int | None:
+        """Return how many of the slide's patches were to be embedded, if not all of them."""
+        return self.attributes.get("sample")
+
+    @property
+    def sampled_from(self) -> int | None:
+        """Return how many patches the slide has, if this is a sample of them."""
+        return self.attributes.get("bag_patches")
+
+    @property
     def is_at_level0(self) -> bool:
         """Whether its coordinates count the slide's pixels, and not merely those of its own patches."""
         return not self.attributes.get("level0_is_assumed") and self.attributes.get("positions") != "grid"

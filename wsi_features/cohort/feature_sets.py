@@ -148,6 +148,11 @@ class OwnFeatures(FeatureSet):
     def recipe(self) -> Recipe:  # type: ignore[override]
         return stored_recipe(self.folder)
 
+    @cached_property
+    def sample(self) -> int | None:
+        """Return how many patches of each slide the folder is meant to hold, or None for all."""
+        return self.folder.stored_sample()
+
     def stored_ids(self) -> list[str]:
         folder = self.folder.h5("").parent
         names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208  many times quicker than a glob
@@ -157,7 +162,7 @@ class OwnFeatures(FeatureSet):
         entry = self.entry(slide_id)
         if isinstance(entry.slide, Address):  # only `verify` asks the network
             entry = replace(entry, slide=None)
-        return self._standings.of(entry)
+        return replace(self._standings.of(entry), wanted=self.sample)
 
     def outcome(self, item: str) -> Outcome:
         return self.standing(item).outcome

@@ -36,7 +36,8 @@ class Features:
     """One slide's features (N, D), and the level-0 x and y of each row's patch (N, 2).
 
     `tissue_share`, `sharpness` and each class in `class_shares` have a value for each row, if the bag records them.
-    `maps` has, by map and class, each row's probability.
+    `maps` has, by map and class, each row's probability. If the rows are only a sample of the slide's patches,
+    `sample_of` counts all of those.
     """
 
     features: np.ndarray
@@ -50,6 +51,7 @@ class Features:
     class_shares: dict[str, np.ndarray] = field(default_factory=dict)
     _origin: _Origin | None = None
     maps: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    sample_of: int | None = None
 
     def picture(self, row: int) -> Image.Image:
         """Read that row's patch from the slide."""
@@ -80,7 +82,8 @@ class Features:
 
     def __repr__(self) -> str:
         scale = f" at {self.mpp:.3g} µm/px" if self.mpp else ""
-        return f"<Features: {self.features.shape} from {self.recipe.get('encoder')}{scale}>"
+        sample = f", a sample of {self.sample_of:,} patches" if self.sample_of else ""
+        return f"<Features: {self.features.shape} from {self.recipe.get('encoder')}{scale}{sample}>"
 
     def _slide(self) -> CohortSlide:
         if self._origin is None:
@@ -116,7 +119,8 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
         failed_coords=failed_coords,
         patch_size_level0=slide.attributes["patch_size_level0"],
         mpp=slide.attributes.get("mpp"),
-        recipe=features.recipe.to_json(),
+        recipe=features.recipe.as_stored(slide.file.sample),
+        sample_of=slide.file.sampled_from,
         **(slide.measures._asdict() if slide.measures else {}),
         _origin=_Origin(root, reading, features.label, slide_id, slide.file.identity),
     )

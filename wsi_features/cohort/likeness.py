@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.foreign.feature_set import UNKNOWN
 from wsi_features.cohort.foreign.names import preset_called
+from wsi_features.cohort.samples import sample_of
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import canonical_name
 from wsi_features.errors import RunError
@@ -17,9 +19,16 @@ Record = Mapping[str, Any]
 _SCALE_TOLERANCE = 1.25  # scanners of one magnification differ by less, and the next magnification by 2
 
 
-def record_of(features: FeatureSet, width: int) -> dict[str, Any]:
-    """Describe the features, so that others can be compared with them or made like them. It holds no path."""
+def record_of(features: FeatureSet, width: int, bags: Sequence[FeatureFile] = ()) -> dict[str, Any]:
+    """Describe the features, so that others can be compared with them or made like them. It holds no path.
+
+    `bags` are the files that a model of whole bags is fitted to, for which it matters whether they are samples.
+    """
     record = {"encoder": features.label, "width": width, **features.identity}
+    if sample := sample_of(bags):
+        record["sample"] = sample
+        if features.is_ours:
+            record["recipe"] = features.recipe.as_stored(sample)
     named = (read_json(features.folder.origin_path) or {}).get("encoder", "") if features.is_ours else ""
     if named and is_public(named):
         record["named"] = named

@@ -75,6 +75,9 @@ class Cohort:
         self.entry = cache(self._entry)
         self._narrowed = cache(self._narrow)
         self._read_slides()
+        for features in self.whole_sets:
+            if isinstance(features, OwnFeatures) and features.sample:
+                emit(Note(f"{features.label} is a sample: it was extracted with --sample {features.sample}."))
 
     @property
     def has_own_table(self) -> bool:

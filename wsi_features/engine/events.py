@@ -18,7 +18,7 @@ class Outcome:
 
     `state` is done, empty, failed, running or pending. `patches` have features, and `lost` could not be read. `reason`
     and `remedy` explain a failure. `skipped` means that it was finished before this run came to it.
-    `doubts` are worth a look, though it is done.
+    `doubts` are worth a look, though it is done. If only a sample is embedded, `sample_of` counts all its patches.
     """
 
     id: str
@@ -31,6 +31,7 @@ class Outcome:
     skipped: bool = False
     grid: str = field(default="", kw_only=True)  # with --grid, the name of its folder
     doubts: tuple[str, ...] = field(default=(), kw_only=True, compare=False)
+    sample_of: int | None = field(default=None, kw_only=True)
 
     @property
     def label(self) -> str:

@@ -32,6 +32,7 @@ from wsi_features.sources.slides.standing import tiling_of
 from wsi_features.store.files import publish
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
+from wsi_features.store.samples import sample_to_embed, sample_to_record
 
 if TYPE_CHECKING:
     from wsi_features.encoders.backends.backend import Runner
@@ -60,9 +61,22 @@ class Embedding(Stage):
             source.record(own := [output for output in planned if output.grid == grid])
             location = {"input": str(path.absolute())} if (path := source.location) else {}
             for output in [self._calibrated(output, in_use) for output in own]:
-                output.folder.record(output.recipe, self._specs[output.name].origin | location)
+                output.folder.record(
+                    output.recipe, self._specs[output.name].origin | location, self._recorded_sample(output, in_use)
+                )
                 outputs.append(output)
         return Work(self._sources.units(), outputs, source.words)
+
+    def _recorded_sample(self, output: EncoderOutput, in_use: bool) -> int | None:
+        """Choose the size of sample that the folder is to record, and say what that means for this run."""
+        if not output.sample:
+            return None
+        recorded = output.sample if output.redo else sample_to_record(output.sample, output.folder, in_use)
+        text = f"{output.label}: a sample of {output.sample:,} patches of each slide. --sample all adds the rest."
+        if recorded != output.sample:
+            text = f"{output.label} has more than {output.sample:,} patches of some slides already, and keeps them."
+        self._emit(Note(text))
+        return recorded
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
         return Pipeline(self.start, self.batching, self._emit, stop)
@@ -132,6 +146,7 @@ class Embedding(Stage):
             require_same_grid(OutputFolder(self._job.out / grid), tiling_of(recipe))
             folder.confirm(recipe)
 
+        of_slides = self._job.source is None
         return EncoderOutput(
             folder=folder,
             redo=self._job.redo,
@@ -140,6 +155,9 @@ class Embedding(Stage):
             recipe=recipe,
             preprocessing=Unresized(spec.preprocessing) if self._resizes_on_gpu(spec) else spec.preprocessing,
             usual_shape=spec.usual_shape,
+            sample=sample_to_embed(self._job.patches.sample, folder, OutputFolder(self._job.out))
+            if of_slides
+            else None,
         )
 
     def _resizes_on_gpu(self, spec: EncoderSpec[Any]) -> bool:

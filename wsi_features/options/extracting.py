@@ -45,6 +45,15 @@ def _grid(text: object) -> str:
     return f"{declared['patch_size'].checked(int(match[1]))}@{mpp:g}"
 
 
+def _sample(value: object) -> int | str:
+    text = str(value).strip().lower()
+    if text == "all":
+        return text
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
+        raise RunError(f"--sample cannot be {value!r}.", "Give a number of patches for each slide, as in 500, or all.")
+    return int(text)
+
+
 @dataclass(frozen=True)
 class Listing:
     """What a slide list needs, whether its slides are to be embedded or their features read."""
@@ -150,6 +159,12 @@ class Patches(Tissue):
     overlap: int | None = option(
         None, "pixels that neighbouring patches share (default: 0)", "N", limits=(0, MAX_PATCH_SIZE)
     )
+    sample: str | int | None = option(
+        None,
+        "embed only N patches of each slide; a larger N, or all, adds the rest (default: as the folder has it, or all)",
+        "N",
+        parse=_sample,
+    )
     transparent: str = option(
         "background", "what unscanned pixels become; CLAM and TRIDENT use black", choices=("background", "black")
     )
@@ -192,7 +207,9 @@ class Vectors:
     by: str | None = option(
         None, "a vector for each value of this column, such as case_id (default: each slide)", "COLUMN"
     )
-    pool: tuple[str, ...] = option((), "with --by: join slides although they differ in this column", "COLUMN")
+    pool: tuple[str, ...] = option(
+        (), "join slides although they differ in this column (with --by), or in their `sample`", "COLUMN"
+    )
     of_encoder: str | None = option(
         None, "whose features (default: all that suit the method)", "NAME", flags=("--encoder",)
     )

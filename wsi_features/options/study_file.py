@@ -225,9 +225,9 @@ def _require_type(key: str, option: Option, value: object) -> None:
         is_right = type(value) in (int, float)
         wanted = "a number, without quotes"
     else:
-        # A class may well be a number.
-        is_class = option.name in ("classes", "positive") and type(value) is int
-        is_right = isinstance(value, str) or is_class
+        # A class may well be a number, and a sample mostly is.
+        is_number = option.name in ("classes", "positive", "sample") and type(value) is int
+        is_right = isinstance(value, str) or is_number
         wanted = "text in quotes, or a list of such" if option.is_repeatable else "one text, in quotes"
     if not is_right:
         raise RunError(f"{key} cannot be {value!r}.", f"Give {wanted}.")

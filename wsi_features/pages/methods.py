@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet
+from wsi_features.cohort.samples import describe_samples
 from wsi_features.encoders.catalogue.presets import Preset, canonical_name, presets
 from wsi_features.encoders.slide.methods import methods
 from wsi_features.pages.rendering import asset
@@ -35,6 +36,8 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
         facts["Tissue"] = _tissue(tiling)
     if isinstance(patch_set, OwnFeatures):
         folder, recipe = patch_set.folder, patch_set.recipe
+        if sample := describe_samples(patch_set.files().values()):
+            facts["Sample"] = sample
         facts["Encoder"] = (
             f"{folder.name}, with {recipe.pooling} pooling, in {recipe.precision}, stored as {recipe.stored_dtype}"
         )
@@ -83,6 +86,7 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
             if preset
             else name
         )
+        sentences += _sample_sentences(patch_set)
         sentences.append(f"Each patch was {_preprocessing(recipe.preprocessing, recipe.patches)}.")
         sentences.append(f"It was embedded with {about}, in {recipe.precision}, with {recipe.pooling} pooling.")
         sentences += _vector_sentences(folder, vectors)
@@ -100,7 +104,12 @@ def _foreign_paragraph(features: FeatureSet, vectors: Collection[str] | None) ->
     first = (
         f"The features {features.name} ({stated['width']:,} values a patch) were made by another tool{encoder}{grid}."
     )
-    return " ".join([first, *_vector_sentences(features.folder, vectors)])
+    return " ".join([first, *_sample_sentences(features), *_vector_sentences(features.folder, vectors)])
+
+
+def _sample_sentences(features: FeatureSet) -> list[str]:
+    sample = describe_samples(features.files().values())
+    return [sample, "Any areas are estimated from that sample."] if sample else []
 
 
 def _is_of_tiles(patch_set: PatchSet) -> bool:

@@ -29,6 +29,7 @@ from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.selection import SlideSelection
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
+from wsi_features.store.samples import sample_to_record
 from wsi_features.store.vector_files import read_table
 
 
@@ -89,7 +90,11 @@ def _of_slides(job: Job) -> str | None:
                 return f"There are no features of {output.label} yet."
             if output.folder.keeps_pt == job.no_pt:
                 return "no_pt has changed."
-            sets.append(OwnFeatures(grids[output.grid].selection.out, output.folder, output.grid))
+            if sample_to_record(output.sample, output.folder, in_use=False) != output.folder.stored_sample():
+                return "sample has changed."
+            features = OwnFeatures(grids[output.grid].selection.out, output.folder, output.grid)
+            features.sample = output.sample
+            sets.append(features)
     reasons = [text for patch_set in sets for text in _unfinished(patch_set, grids[patch_set.grid].selection)]
     for grid in grids.values():
         rows = [entry.as_row() for entry in grid.selection.entries]

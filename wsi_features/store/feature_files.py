@@ -19,7 +19,7 @@ from wsi_features.store.gone import afresh
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import digest
 from wsi_features.store.parts import Rows
-from wsi_features.store.recipe import FORMAT_VERSION, Recipe
+from wsi_features.store.recipe import Recipe
 
 REPAIR = "Run verify, and then extract again."
 _BLOCK_BYTES = 16 << 20
@@ -35,8 +35,10 @@ _ATTRIBUTES = {
     "colour_profile": str,
     "positions": str,  # of pre-cut tiles: pixels, grid or unknown
     "doubts": str,  # one to a line
+    "sample": int,  # only of a sample: its patches, with the lost ones
+    "bag_patches": int,  # and those of the whole bag
 }
-# Earlier releases digest only the attributes that they know, so any that is added must stay out of the digest.
+# Earlier releases digest only the attributes that they know, so any that a whole bag gains must stay out of it.
 _NOT_DIGESTED = ("colour_profile", "doubts")
 
 
@@ -60,6 +62,10 @@ class Header:
     def doubts(self) -> tuple[str, ...]:
         return tuple(self.attributes.get("doubts", "").splitlines())
 
+    @property
+    def sample(self) -> int | None:
+        return self.attributes.get("sample")
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -71,6 +77,7 @@ class Placement:
     attributes: Mapping[str, Any]
     tiles: np.ndarray | None = None  # the file names of pre-cut tiles
     failed_tiles: np.ndarray | None = None
+    bag_rows: np.ndarray | None = None  # of a sample, the number of each row in the bag
 
 
 def write_h5(
@@ -79,10 +86,13 @@ def write_h5(
     count = len(placement.positions)
     block = max(1, _BLOCK_BYTES // (math.prod(rows.row_shape) * rows.dtype.itemsize))
     with h5py.File(file, "w") as h5:
-        h5.attrs.update(format_version=FORMAT_VERSION, recipe=json.dumps(recipe.to_json()), source=json.dumps(source))
+        stored = recipe.as_stored(placement.attributes.get("sample"))
+        h5.attrs.update(format_version=stored["format_version"], recipe=json.dumps(stored), source=json.dumps(source))
         h5["coords"] = placement.coords.astype(np.int64)
         h5["coords"].attrs.update(placement.attributes)
         h5["failed_coords"] = placement.failed_coords.astype(np.int64)
+        if placement.bag_rows is not None:
+            h5["bag_rows"] = placement.bag_rows.astype(np.int64)
         for title, names in (("tiles", placement.tiles), ("failed_tiles", placement.failed_tiles)):
             if names is not None:  # of one length, so that they stay out of HDF5's heap
                 h5[title] = np.array([os.fsencode(name) for name in names], "S")

@@ -156,6 +156,14 @@ class EncoderFolder(WorkFolder):
         headers = map(read_header, self.root.glob("h5_files/*.h5"))
         return next((header.recipe for header in headers if header), None)
 
+    def stored_sample(self) -> int | None:
+        """Return how many patches of each slide the folder is meant to hold, or None for all."""
+        stored = read_json(self.recipe_path)
+        if isinstance(stored, dict):
+            return stored.get("sample")
+        headers = map(read_header, self.root.glob("h5_files/*.h5"))
+        return next((header.sample for header in headers if header and header.sample), None)
+
     def stored_input(self) -> str | None:
         """Return the recipe's `input`, without opening a feature file: None for slides, or if there is no recipe."""
         stored = read_json(self.recipe_path)
@@ -173,10 +181,10 @@ class EncoderFolder(WorkFolder):
             raise self._refusal(recipe, stored)
         return recipe
 
-    def record(self, recipe: Recipe, origin: dict[str, str | None]) -> None:
+    def record(self, recipe: Recipe, origin: dict[str, str | None], sample: int | None = None) -> None:
         if origin:
             update_json(self.origin_path, origin, self.work)
-        update_json(self.recipe_path, recipe.to_json(), self.work)
+        update_json(self.recipe_path, recipe.as_stored(sample), self.work)
 
     def confirm(self, recipe: Recipe) -> None:
         """Stop if a run with other options has taken the folder since this one started."""

@@ -52,21 +52,28 @@ class _SealedRows:
         return rows
 
 
+Segment = tuple[np.ndarray, np.ndarray | _SealedRows]  # positions, and their rows
+
+
 class Rows:
     """All rows of a unit, wherever they lie, addressed by input position."""
 
-    def __init__(self, segments: list[tuple[np.ndarray, np.ndarray | _SealedRows]]) -> None:
+    def __init__(self, segments: list[Segment]) -> None:
         self._segments = segments
         self.positions = np.concatenate([positions for positions, _ in segments])
+        self._order = np.argsort(self.positions, kind="stable")
         self.row_shape = segments[0][1].shape[1:]
         self.dtype = segments[0][1].dtype
 
     def take(self, wanted: np.ndarray) -> np.ndarray:
         result = np.empty((len(wanted), *self.row_shape), self.dtype)
+        numbers = self._order[np.searchsorted(self.positions, wanted, sorter=self._order)]
+        start = 0
         for positions, rows in self._segments:
-            here = np.flatnonzero((wanted >= positions[0]) & (wanted <= positions[-1]))
+            here = np.flatnonzero((numbers >= start) & (numbers < start + len(positions)))
             if len(here):
-                result[here] = rows[np.searchsorted(positions, wanted[here])]
+                result[here] = rows[numbers[here] - start]
+            start += len(positions)
         return result
 
 
@@ -80,7 +87,7 @@ class Parts:
         self._folder = folder
         self._key = key
         self._losses: dict[int, str] = {}
-        self._sealed: list[tuple[np.ndarray, np.ndarray | _SealedRows]] = []
+        self._sealed: list[Segment] = []
         self._open: list[tuple[np.ndarray, np.ndarray]] = []
         self._open_bytes = 0
         self._sealed_until = self.covered = self.kept = 0
@@ -108,8 +115,11 @@ class Parts:
         self._sealed.append((positions, _SealedRows(path, offset, rows.shape, rows.dtype)))
         self._open, self._open_bytes, self._sealed_until = [], 0, self.covered
 
+    def segments(self) -> list[Segment]:
+        return [*self._sealed, self._open_rows()] if self._open else self._sealed
+
     def rows(self) -> Rows:
-        return Rows([*self._sealed, self._open_rows()] if self._open else self._sealed)
+        return Rows(self.segments())
 
     def reason(self, position: int | None = None) -> str:
         """Say why that position, or else the first that was lost, has no row."""

@@ -13,6 +13,7 @@ from wsi_features.errors import RunError
 from wsi_features.store.identity import digest
 
 FORMAT_VERSION = 1
+_SAMPLE_VERSION = 2  # only a sample has it, so that no earlier release takes one for whole slides
 _PROBE_TOLERANCE = 2e-3
 # Version 1 wrote these even when unset. Never add to them.
 _ALWAYS_WRITTEN = {
@@ -40,6 +41,10 @@ class Recipe:
     def to_json(self) -> dict[str, Any]:
         return json.loads(self._text)
 
+    def as_stored(self, sample: int | None) -> dict[str, Any]:
+        """Add the size of a sample. That decides which rows there are, and not their values, so it is no field."""
+        return self.to_json() | ({"format_version": _SAMPLE_VERSION, "sample": sample} if sample else {})
+
     @cached_property
     def _text(self) -> str:
         # Saved parts are found by a digest of this, so a new setting stays out of it while it is unset.
@@ -56,7 +61,7 @@ class Recipe:
     @classmethod
     def from_json(cls, stored: Any, where: object) -> Recipe:
         try:
-            if stored["format_version"] > FORMAT_VERSION:
+            if stored["format_version"] > _SAMPLE_VERSION:
                 raise RunError(f"{where} was written by a newer wsi-features.", "Upgrade wsi-features.")
             recipe = cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
             if not all(isinstance(part, dict) for part in (recipe.model, recipe.preprocessing, recipe.patches)):

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.samples import require_one_sample
 from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.errors import RunError
 from wsi_features.options.declaring import build, home_expanded, options_of, takes
@@ -148,8 +149,10 @@ class BagDataset(Dataset[dict[str, Any]]):
         chosen = features.slide_ids if slide_ids is None else [name for name in slide_ids if name not in gone]
         labels = _labels(cohort, chosen, label, classes) if label else Labels({})
         groups, without_group = _groups(cohort, chosen, by)
-        require_alike(cohort.table, groups.values(), [pool] if isinstance(pool, str) else pool, "A bag")
+        pooled = [pool] if isinstance(pool, str) else pool
+        require_alike(cohort.table, groups.values(), pooled, "A bag")
         found = usable([features], groups)
+        require_one_sample(found.files[features].values(), pooled, "The dataset")
         found.left_out.extend(without_group)
         self.classes = labels.classes
         self.bags = {}

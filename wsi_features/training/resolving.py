@@ -10,9 +10,18 @@ from typing import Any
 import numpy as np
 
 from wsi_features.cohort.alike import require_alike
-from wsi_features.cohort.feature_file import OwnFile
+from wsi_features.cohort.feature_file import FeatureFile, OwnFile
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, usable
+from wsi_features.cohort.likeness import last_name
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.samples import (
+    SAMPLE,
+    describe_samples,
+    pools_samples,
+    require_one_sample,
+    require_trained_sample,
+    sample_of,
+)
 from wsi_features.engine.events import Emit, LeftOut, Note
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Design, Question, Selection
@@ -65,6 +74,11 @@ class Resolver:
         cases, target, lines = read_outcomes(cases, question, self.warn)
         cases.require_some()
         pooled = self._pooled(cases, question.label)
+        files = [file for features in cases.files for file in _files_in(cases, features)]
+        require_one_sample(files, self.selection.pool, "The study")
+        kinds = kinds_to_remember(cases, pooled)
+        if any(file.sample for file in files) and sample_of(files) is None:
+            pooled = list(dict.fromkeys([*pooled, SAMPLE]))
         folds = _folds(cases, target, design)
         measured = add_area_columns(self.cohort, cases, [*design.covariate, *self.selection.subgroup])
         covariates = describe_covariates(cases, design.covariate, question, target, measured=measured, warn=self.warn)
@@ -84,10 +98,11 @@ class Resolver:
             covariate_values=read_covariates(cases, covariates, self.warn),
             sites=sites,
             pooled=pooled,
-            kinds=kinds_to_remember(cases, pooled),
+            kinds=kinds,
             summary=[
                 *cases.table.summary(),
                 *lines,
+                *_sample_lines(cases),
                 _site_line(sites),
                 _fold_line(cases, folds, design),
                 *_new_sites_lines(new_sites),
@@ -99,6 +114,7 @@ class Resolver:
         listed = self._listed(trained.about["per_slide"])
         cases = self._with_features(listed)
         require_trained_kinds(cases, trained.about.get("kinds", {}), self.selection.pool)
+        self._require_trained_samples(cases, trained)
         pooled = self._pooled(cases, [*question.label, *trained.about.get("pooled", ())])
         described = trained.covariates
         columns = [*(item["column"] for item in described), *self.selection.subgroup]
@@ -157,7 +173,8 @@ class Resolver:
         """Make a bag of every patient or slide that the exclusions and --where have left."""
         cohort = self.cohort
         for name in self.selection.pool:
-            cohort.table.title(name)
+            if not pools_samples([name]):
+                cohort.table.title(name)
         slides = list(dict.fromkeys(slide_id for features in self.sets for slide_id in features.slide_ids))
         bags = {slide_id: [slide_id] for slide_id in slides} if per_slide else cohort.table.patients(slides)
         left_out = {step: list(items) for step, items in cohort.left_out.items() if items}
@@ -196,8 +213,26 @@ class Resolver:
         cases.require_some()
         return cases
 
+    def _require_trained_samples(self, cases: Candidates, trained: Trained) -> None:
+        records = trained.feature_records
+        if not records or SAMPLE in trained.about.get("pooled", ()):
+            return
+        for features in cases.files:
+            namesakes = [record for record in records if last_name(record["encoder"]) == last_name(features.label)]
+            record = min(namesakes or records, key=lambda item: item["encoder"] != features.label)
+            require_trained_sample(_files_in(cases, features), record.get("sample"), self.selection.pool)
+
     def _pooled(self, cases: Candidates, also: Sequence[str]) -> list[str]:
         return require_alike(cases.table, [cases.slide_ids], [*self.selection.pool, *also], "The study")
+
+
+def _files_in(cases: Candidates, features: FeatureSet) -> list[FeatureFile]:
+    return [cases.files[features][slide_id] for slide_id in cases.slide_ids]
+
+
+def _sample_lines(cases: Candidates) -> list[str]:
+    texts = {features.label: describe_samples(_files_in(cases, features)) for features in cases.files}
+    return [f"Patches of {label}: {text}" for label, text in texts.items() if text]
 
 
 def announce(study: Study, emit: Emit) -> None:

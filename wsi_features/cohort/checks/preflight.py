@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from wsi_features.cores import usable_cores
-from wsi_features.encoders.catalogue.presets import Preset, preset_of
+from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.encoders.catalogue.presets import Preset, canonical_name, preset_of
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
@@ -32,6 +33,7 @@ from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
 from wsi_features.sources.slides.selection import SlideSelection
 from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.folder import OutputFolder
+from wsi_features.store.samples import largest_sample, sample_to_embed
 from wsi_features.tables.patients import patient_warnings
 
 _SEGMENTED_SLIDES = 40
@@ -72,6 +74,7 @@ class Preflight:
     disk_bytes: int
     free_bytes: int
     encoders: tuple[str, ...]
+    sample: int | None = None  # if set, `patches` and `disk_bytes` are those of the samples
 
 
 def check(options: Slides, models: Models, emit: Emit = lambda _: None) -> dict[str, Preflight]:
@@ -98,7 +101,9 @@ def _check(selection: SlideSelection, models: Models, events: list[Event], emit:
                 findings.append(finding)
                 emit(Step("Checking", len(findings), len(entries)))
     _estimate_patches(findings)
-    patches = sum(finding.patches or 0 for finding in findings)
+    sample = _sample(selection, models)
+    counts = [finding.patches or 0 for finding in findings]
+    patches = sum(min(count, sample or count) for count in counts)
     value_bytes = np.dtype(models.store_dtype).itemsize
     row_bytes = sum((2 - options.no_pt) * value_bytes * _values(item, models.pooling) + 16 for item in presets.values())
     disk_bytes, free_bytes = patches * row_bytes, _free_bytes(options.out)
@@ -109,7 +114,16 @@ def _check(selection: SlideSelection, models: Models, events: list[Event], emit:
     warnings += patient_warnings({entry.id: table.rows[entry.id].columns for entry in entries})
     if disk_bytes > free_bytes:
         warnings.append(f"The features need about {disk_bytes / 1e9:,.1f} GB, and {free_bytes / 1e9:,.1f} GB are free.")
-    return Preflight(findings, warnings, tiling, patches, disk_bytes, free_bytes, models.encoders)
+    return Preflight(findings, warnings, tiling, patches, disk_bytes, free_bytes, models.encoders, sample)
+
+
+def _sample(selection: SlideSelection, models: Models) -> int | None:
+    """Return the largest sample that one of the encoders would get."""
+    out = selection.out
+    whole_folder = OutputFolder(out.claims.parents[1])  # with its other grids
+    folders = [out.encoder(folder_name(canonical_name(name.rpartition(":")[2]))) for name in models.encoders]
+    samples = [sample_to_embed(selection.options.patches.sample, folder, whole_folder) for folder in folders]
+    return largest_sample(samples)
 
 
 def _values(preset: Preset | None, pooling: str | None) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from wsi_features.cohort.feature_file import NO_PLACE, FeatureFile
 from wsi_features.cohort.maps.patch_map import Scores
+from wsi_features.cohort.samples import sample_attributes
 from wsi_features.errors import UnitError
 from wsi_features.slides.bags.measures import write_measures
 from wsi_features.slides.grid import PatchMeasures
@@ -101,11 +102,12 @@ def _write_h5(
 
 def _clam(slide: Exported, paths: list[Path]) -> None:
     remove(paths[1])  # never an old .pt beside a new .h5
+    sample = sample_attributes(slide.attributes)
     if slide.file.is_at_level0:
         side = slide.attributes["patch_size_level0"]
-        _write_h5(paths[0], slide, slide.coords, {"coords": {"patch_size_level0": side}})
+        _write_h5(paths[0], slide, slide.coords, {"coords": {"patch_size_level0": side, **sample}})
     else:  # CLAM trains without coordinates, and would draw these at the wrong places
-        _write_h5(paths[0], slide, np.full_like(slide.coords, NO_PLACE), {})
+        _write_h5(paths[0], slide, np.full_like(slide.coords, NO_PLACE), {"coords": sample})
     publish(paths[1], lambda file: write_pt(file, paths[0]), slide.staging)
 
 
@@ -123,6 +125,7 @@ def _trident(slide: Exported, paths: list[Path]) -> None:
         target = magnification * stored["patch_size"] / stored["patch_size_level0"]
         attributes |= {"level0_magnification": magnification, "target_magnification": target}
     about = {"name": slide.name, "savetodir": _text(features.parent), "encoder": slide.encoder}
+    attributes |= sample_attributes(stored)
     _write_h5(bag, slide, slide.coords, {"coords": attributes}, features=None)
     _write_h5(features, slide, slide.coords, {"coords": attributes, "features": about})
 
@@ -142,7 +145,7 @@ def _stamp(slide: Exported, paths: list[Path]) -> None:
         pixels = np.round(slide.coords * stored["patch_size"] / stored["patch_size_level0"])
         root["true_tile_size_um"] = microns
         microns, coords = _TITAN_MICRONS, pixels * _TITAN_MICRONS / stored["patch_size"]
-    root |= {"tile_size_um": microns, "tile_size_px": stored["patch_size"]}
+    root |= {"tile_size_um": microns, "tile_size_px": stored["patch_size"], **sample_attributes(stored)}
     _write_h5(paths[0], slide, coords.astype(np.float32), {"/": root}, ("feats", np.float16))
 
 

@@ -22,6 +22,7 @@ from wsi_features.cohort.foreign.finding import Candidate, Candidates, bag_besid
 from wsi_features.cohort.foreign.names import preset_called
 from wsi_features.cohort.foreign.positions import placing
 from wsi_features.cohort.foreign.unreadable import AS_ARRAYS, are_patch_names, no_features
+from wsi_features.cohort.samples import sample_attributes
 from wsi_features.encoders.catalogue.cache import cache_folder
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import Outcome
@@ -210,7 +211,7 @@ class ForeignFeatures(FeatureSet):
             row_shape=(width,),
             dtype=found.dtype,
             offset=None if self._is_transposed else found.offset,
-            attributes=placed.attributes,
+            attributes=placed.attributes | sample_attributes(found.stated),
             identity=[count, width, *status, *self._companions(slide_id, bag, found, status)],
             has_coords=found.coords_count is not None,
             remedy=LEAVE_OUT,

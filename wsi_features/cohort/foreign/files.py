@@ -23,6 +23,7 @@ from wsi_features.cohort.foreign.positions import (
 )
 from wsi_features.cohort.foreign.records import read_records
 from wsi_features.cohort.foreign.unreadable import AS_ARRAYS
+from wsi_features.cohort.samples import SAMPLE_ATTRIBUTES
 from wsi_features.errors import UnitError, parsing
 
 LEAVE_OUT = "Make it again, or leave it out of a list given with --csv."
@@ -31,6 +32,7 @@ _ATTRIBUTES = (
     *("patch_size", "patch_size_level0", "level0_magnification", "target_magnification", "overlap"),
     *("level0_width", "level0_height", "downsample", "mpp", "level0_mpp", "native_mpp"),
     "patch_size_to_resize_to_for_desired_mpp",
+    *SAMPLE_ATTRIBUTES,  # of our own files, when they are copied or exported
 )
 _STAMP_PIXELS = 224  # of a patch, where its file does not say
 

@@ -11,6 +11,7 @@ from typing import Any
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.samples import require_one_sample
 from wsi_features.cohort.vectors.groups import groups_of, has_own_table, splitting_conditions, where_in_name
 from wsi_features.cohort.vectors.reading import has_same_choice
 from wsi_features.cohort.vectors.unit import VectorOutput
@@ -109,6 +110,8 @@ class VectorPlan:
         stored = read_json(folder.recipe_path)
         if isinstance(stored, dict) and has_same_choice(cohort, last, stored):  # however its classes were typed
             recipe |= {key: stored[key] for key in last.choice}
+        files = [file for features in inputs for file in features.whole.files().values()]
+        require_one_sample(files, options.pool, "The table of vectors")
         return VectorOutput(
             folder=folder,
             grid=last.grid,

@@ -26,6 +26,7 @@ from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import NotBrightfield
+from wsi_features.slides.sampling import sample_rows
 from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
 from wsi_features.sources.slides.tiles import given_bag
@@ -167,7 +168,10 @@ class Verifier:
                 raise _Fault(f"Its rows do not match the tiles in {path}.")
         elif path.is_file():
             with _as_fault():
-                rows = _rows_in_bag((bag := read_bag(path)).coords, coords, failed)
+                bag = read_bag(path)
+            chosen = sample_rows(bag.coords, header.sample or len(bag.coords))
+            kept = _rows_in_bag(bag.coords[chosen], coords, failed)
+            rows = None if kept is None else chosen[kept]
             if rows is None or header.source["bag"] != bag.digest:
                 raise _Fault(f"Its rows do not match the bag {path}.")
         if header.coords_crc32 not in (None, coords_checksum(coords, failed)):

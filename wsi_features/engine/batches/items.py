@@ -23,6 +23,7 @@ class EncoderOutput(Output):
     recipe: Recipe
     preprocessing: Preprocessor
     usual_shape: Shape = (224, 224)  # of a prepared item that the model is known to take
+    sample: int | None = None  # how many patches of each slide to embed, if not all
 
 
 class Sink(Protocol):

@@ -25,12 +25,12 @@ def find_flags(slides: list[dict[str, Any]], sharing: Mapping[str, str], points:
     `slides` are the finished ones, with each one's mean feature if it has any. `sharing` gives, for a slide whose
     tissue another row has too, that row.
     """
-    usual_count = np.median([slide["stored"] for slide in slides])
+    usual_count = np.median([slide["in_bag"] for slide in slides])
     usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
     fewest = max(_FEW_PATCHES, _LITTLE_TISSUE * usual_count)
     for index, slide in enumerate(slides):
-        if slide["stored"] < fewest:
-            yield index, "little tissue", f"It has {slide['stored']:,} patches; the median is {usual_count:,.0f}."
+        if slide["in_bag"] < fewest:
+            yield index, "little tissue", f"It has {slide['in_bag']:,} patches; the median is {usual_count:,.0f}."
         if not slide["field"]:
             if usual_field:
                 yield index, "odd resolution", "Its µm per pixel is unknown."

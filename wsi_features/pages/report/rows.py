@@ -66,6 +66,7 @@ def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome,
     row: dict[str, Any] = {name: getattr(outcome, name) for name in ("id", "state", "patches", "lost")}
     row |= {name: _without_paths(getattr(outcome, name), entry, patch_set) for name in ("reason", "remedy")}
     row |= {"stored": stored, "classes": {}, "numbers": {}, "flags": [], "mpp": None, "field": None}
+    row["in_bag"] = outcome.sample_of or stored
     row["scanner"] = slide.attributes.get("scanner", "")
     row |= _scales(slide.attributes)
     if outcome.state == "failed":

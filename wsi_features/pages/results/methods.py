@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.cohort.samples import SAMPLE
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
 from wsi_features.evaluation.statistics.metrics import TITLES
@@ -105,7 +106,8 @@ def _bags(study: Study) -> list[str]:
     ]
     bags = "Each slide was a bag of its own" if cases.per_slide else "All of a patient's slides formed one bag"
     sentences.append(f"{bags} ({len(cases.slide_ids):,} slides).")
-    if pooled := [title for title in study.pooled if title != study.question.name]:
+    columns = [title for title in study.pooled if title != SAMPLE]  # the paragraph on the features tells of samples
+    if pooled := [title for title in columns if title != study.question.name]:
         sentences.append(f"Slides that differed in the column {_quoted(pooled, 'or')} were used together.")
     return sentences
 

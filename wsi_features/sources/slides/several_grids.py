@@ -20,6 +20,7 @@ from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers.shared import SharedSlide
 from wsi_features.sources.slides.bag_pixels import open_for_bag
+from wsi_features.sources.slides.portions import SinkOfSome
 from wsi_features.sources.slides.tiling import TilingUnit
 from wsi_features.sources.slides.unit import SlideItems, SlideUnit
 
@@ -105,7 +106,7 @@ class _Merged:
     def sink(self, output: EncoderOutput) -> Sink:
         if output.grid in self._errors:
             raise self._errors[output.grid]
-        return _GridSink(self._grids[output.grid].sink(output), self._positions[output.grid])
+        return SinkOfSome(self._grids[output.grid].sink(output), self._positions[output.grid])
 
     def start_at(self, position: int) -> None:
         for name, items in self._grids.items():
@@ -135,22 +136,3 @@ class _Merged:
         if bag.level not in self._slides:
             self._slides[bag.level] = SharedSlide(open_for_bag(entry, bag, options))
         return self._slides[bag.level]
-
-
-class _GridSink:
-    """This sink counts in its grid's own positions, so saved parts serve whichever other grids are run beside it."""
-
-    def __init__(self, sink: Sink, positions: np.ndarray) -> None:
-        self._sink, self._positions = sink, positions
-        self.needed = dict.fromkeys(positions[np.fromiter(sink.needed, np.int64)].tolist())
-
-    def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
-        own = self._positions.searchsorted
-        lost = {int(own(position)): reason for position, reason in losses.items() if position in self.needed}
-        self._sink.append(int(own(stop)), own(positions), rows, lost)
-
-    def seal(self) -> None:
-        self._sink.seal()
-
-    def finish(self) -> Outcome:
-        return self._sink.finish()

@@ -76,6 +76,14 @@ class Standing:
     mark: Mark | None = None
     lacks_slide: bool = False  # it has features, but has gone and so was not compared with them
     is_mended: bool = False  # patches that its features lack can be read now
+    wanted: int | None = 0  # how many patches it should have, where that is asked; None is all
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it holds a sound sample, but a smaller one than is wanted."""
+        if not (self.header and self.header.sample) or self.condition not in (Condition.DONE, Condition.NO_PT):
+            return False
+        return self.wanted is None or self.header.sample < self.wanted
 
     @property
     def is_usable(self) -> bool:
@@ -88,12 +96,21 @@ class Standing:
             return self.note
         if self.mark:
             return Outcome(self.slide_id, self.encoder, "pending", reason=self.mark.reason, remedy=RERUN)
-        if self.condition is Condition.DONE and self.header:
-            header = self.header
-            return Outcome(self.slide_id, self.encoder, "done", header.patches, header.lost, doubts=header.doubts)
+        if self.header and (self.is_short or self.condition is Condition.DONE):
+            return self._with_features(self.header)
         if self.condition in _PENDING:
             return Outcome(self.slide_id, self.encoder, "pending", reason=self.reason, remedy=self.remedy)
         return Outcome(self.slide_id, self.encoder, "failed", reason=self.reason, remedy=self.remedy)
+
+    def _with_features(self, header: Header) -> Outcome:
+        done = Outcome(self.slide_id, self.encoder, "done", header.patches, header.lost, doubts=header.doubts)
+        done = replace(done, sample_of=header.attributes.get("bag_patches"))
+        if not self.is_short:
+            return done
+        reason = f"It has only a sample of {header.sample:,} patches so far."
+        return replace(
+            done, state="pending", reason=reason, remedy=f"Run extract with --sample {self.wanted or 'all'}."
+        )
 
 
 class SlideInputs:

@@ -17,7 +17,7 @@ from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.index import Index, state_of
 from wsi_features.store.recipe import Recipe
 
-_FIELDS = "2"  # of a record; change it with them
+_FIELDS = "3"  # of a record; change it with them
 _FINISHED = (Condition.DONE, Condition.NO_PT)
 
 

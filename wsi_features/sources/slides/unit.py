@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.gathering import Gathering
-from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
+from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
 from wsi_features.errors import RemoteError, UnitError, printable
@@ -22,6 +23,7 @@ from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.sources.slides.bag_pixels import BagPixels, Opener, open_for_bag
+from wsi_features.sources.slides.portions import Portion, SinkOfSome
 from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing
 from wsi_features.sources.slides.standings import Standings
 from wsi_features.sources.slides.tiles import TileWatch
@@ -30,7 +32,9 @@ from wsi_features.store.feature_files import Header, Placement, pt_matches, read
 from wsi_features.store.files import publish, refresh, storing, write_text
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.identity import InputWatch, digest
-from wsi_features.store.parts import Rows
+from wsi_features.store.parts import Parts
+
+_DECIDING_PIXELS = ("bag", "slide", "colours", "stain")
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         return self.run.standings(output).of(self.entry)
 
     def _outcome(self, found: Standing, output: EncoderOutput) -> Outcome | None:
-        if self._is_replaced(found, output):
+        if self._is_replaced(found, output) or replace(found, wanted=output.sample).is_short:
             return None
         if found.lacks_slide:
             why = self.entry.no_slide
@@ -85,6 +89,14 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         if found.condition is Condition.BLOCKED or (has_changed and not self.run.bags.redo_changed):
             raise UnitError(found.reason, found.remedy)
         return None
+
+    def smaller_sample(self, output: EncoderOutput, identity: Mapping[str, str]) -> Header | None:
+        """Return the header of a sample that this run may build on, since it was made from the very same pixels."""
+        found = replace(self._standing(output), wanted=output.sample)
+        if not found.header or not found.is_short or self._is_replaced(found, output):
+            return None
+        is_same = all(found.header.source.get(name) == identity.get(name) for name in _DECIDING_PIXELS)
+        return found.header if is_same else None
 
     def precheck(self) -> None:
         self._bag.precheck()
@@ -194,30 +206,36 @@ class SlideItems(BagPixels):
             self.identity["stain"] = digest(self.attributes["stain_fit"].tolist())
         self._coords = bag.coords
         self._tile_names = np.array(bag.tile_names, object)
+        self._is_needed = np.zeros(self.count, bool)  # by position, whether any sink takes it
 
     @property
     def tops(self) -> np.ndarray:
         """Return the patches' tops, by position."""
         return self._coords[self._patches.order, 1]
 
-    def sink(self, output: EncoderOutput) -> _BagSink:
-        return _BagSink(self, output)
+    def sink(self, output: EncoderOutput) -> Sink:
+        smaller = self.unit.smaller_sample(output, self.identity)
+        portion = Portion(self._coords, self.positions, output.sample, output.folder.h5(self.unit.id), smaller)
+        sink = SinkOfSome(_BagSink(self, output, portion), portion.to_embed)
+        self._is_needed[list(sink.needed)] = True
+        return sink
+
+    def start_at(self, position: int) -> None:
+        # A tile that is announced for a patch outside the sample would be fetched, and kept for a use that never comes.
+        self._patches.expect(self._patches.order[position:][self._is_needed[position:]])
 
     def name(self, position: int) -> str:
         if len(self._tile_names):
             return f"the tile {self._tile_names[position]}"
         return "the patch at ({}, {})".format(*self._coords[self._patches.order[position]])
 
-    def publish(self, output: EncoderOutput, rows: Rows) -> Outcome:
+    def publish(self, output: EncoderOutput, portion: Portion, embedded: Parts) -> Outcome:
         unit, folder = self.unit, output.folder
         path = folder.h5(unit.id)
         existed = path.exists()  # one that appears from now on is another worker's, and stays
         if not existed or (outcome := unit.finished(output)) is None:
-            positions = self.positions
-            kept = np.isin(positions, rows.positions)
-            placement = Placement(positions[kept], self._coords[kept], self._coords[~kept], self.attributes)
-            if len(self._tile_names):
-                placement = replace(placement, tiles=self._tile_names[kept], failed_tiles=self._tile_names[~kept])
+            rows = portion.rows(embedded)
+            placement = self._placement(portion, rows.positions)
             source = self.identity | ({"redo": output.redo} if output.redo else {})
 
             def write(file: BinaryIO) -> None:
@@ -235,20 +253,35 @@ class SlideItems(BagPixels):
             raise UnitError(f"{path} does not read back as it was written, or an input has changed.", "Run again.")
         return replace(outcome, skipped=False)
 
+    def _placement(self, portion: Portion, with_rows: np.ndarray) -> Placement:
+        positions = self.positions
+        has_row = np.isin(positions[portion.bag_rows], with_rows)
+        kept = portion.bag_rows[has_row]
+        lost = portion.bag_rows[~has_row]
+        placement = Placement(positions[kept], self._coords[kept], self._coords[lost], self.attributes)
+        if len(self._tile_names):
+            placement = replace(placement, tiles=self._tile_names[kept], failed_tiles=self._tile_names[lost])
+        if portion.sample:
+            attributes = self.attributes | {"sample": portion.sample, "bag_patches": self.count}
+            placement = replace(placement, attributes=attributes, bag_rows=kept)
+        return placement
+
 
 class _BagSink(Gathering):
-    def __init__(self, items: SlideItems, output: EncoderOutput) -> None:
+    def __init__(self, items: SlideItems, output: EncoderOutput, portion: Portion) -> None:
         self._items = items
+        self._portion = portion
+        identity = items.identity | portion.identity
         folder = output.folder.unfinished(items.unit.id)
         # Saved losses hold only for the very file that had them: a whole copy may have the same fingerprint.
         self._damage_mark = folder / f"damaged-{items.watch.seen}"
-        super().__init__(output, items.unit.id, items.identity, items.count, items.watch)
+        super().__init__(output, items.unit.id, identity, len(portion.to_embed), items.watch)
         if self.covered > self.kept and not self._damage_mark.exists():
             output.confirm()
             with storing(folder):
                 for part in folder.glob("*.part"):
                     part.unlink(missing_ok=True)
-            super().__init__(output, items.unit.id, items.identity, items.count, items.watch)
+            super().__init__(output, items.unit.id, identity, len(portion.to_embed), items.watch)
 
     def seal(self) -> None:
         super().seal()
@@ -257,17 +290,21 @@ class _BagSink(Gathering):
 
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
         super().append(stop, positions, rows, losses)
-        items, lost = self._items, self.covered - self.kept
-        if lost > items.unit.run.max_bad_patches * items.count + 1e-9 or lost == items.count:
+        lost = self.covered - self.kept
+        count = len(self._portion.bag_rows)
+        allowed = self._items.unit.run.max_bad_patches * count
+        if self._portion.sample:  # or one unlucky patch would fail a small sample of a slide that passes as a whole
+            allowed = math.ceil(allowed - 1e-9)
+        if lost > allowed + 1e-9 or lost == count:
             self.require_unchanged()
             raise self.give_up(
-                f"At least {lost:,} of {items.count:,} patches cannot be read. {self.reason()}",
+                f"At least {lost:,} of {count:,} patches cannot be read. {self.reason()}",
                 "Copy the file again, or raise --max-bad-patches to leave them out.",
             )
 
     def finish(self) -> Outcome:
         self.require_unchanged()
-        return self._items.publish(self.output, self.rows())
+        return self._items.publish(self.output, self._portion, self)
 
 
 def _derive_pt(folder: EncoderFolder, slide_id: str, header: Header) -> None:

@@ -90,8 +90,11 @@ def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
 
 def _write(cohort: Cohort, features: FeatureSet, result: Mapped, staging: Path, emit: Emit) -> None:
     result.map.save(staging)
-    rows = _measured(cohort, features, result, emit)
-    write_table(staging / AREAS_FILE, ["slide_id", "class", "patches", "mm2", "share"], rows)
+    rows = list(_measured(cohort, features, result, emit))
+    titles = ["slide_id", "class", "patches", "mm2", "share"]
+    if result.total.is_estimated:
+        titles.append("estimated")
+    write_table(staging / AREAS_FILE, titles, (row[: len(titles)] for row in rows))
     features.save_index()
     write_table(staging / LEFT_OUT_FILE, ["slide_id", "reason", "remedy"], (item[:3] for item in result.left_out))
     if sheet := typical_patches(features, result.map):
@@ -268,9 +271,10 @@ def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) 
             result.left_out.append(areas)
             continue
         result.areas.append(areas)
+        estimated = "from a sample" if areas.is_estimated else "no"
         for number, name in enumerate(result.map.classes):
             mm2 = "" if areas.mm2 is None else f"{areas.mm2[number]:.6g}"
-            yield [slide_id, name, str(areas.patches[number]), mm2, f"{areas.shares[number]:.6g}"]
+            yield [slide_id, name, str(areas.patches[number]), mm2, f"{areas.shares[number]:.6g}", estimated]
 
 
 def _files(features: FeatureSet) -> Iterator[FeatureFile]:

@@ -1,0 +1,61 @@
+"""Samples of slides in an output folder: how large they are meant to be, and the rows that a larger one takes over.
+
+Throughout, a sample is its number of patches, and None stands for all of them.
+"""
+
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from wsi_features.store.feature_files import Header, blocks, read_header
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+
+
+class StoredRows(NamedTuple):
+    bag_rows: np.ndarray
+    coords: np.ndarray
+    features: np.ndarray  # memory-mapped
+
+
+def sample_to_embed(asked: int | str | None, folder: EncoderFolder, out: OutputFolder) -> int | None:
+    """Resolve --sample. Without it, a new encoder or grid gets as many patches as the fullest of those beside it."""
+    if asked is not None:
+        return asked if isinstance(asked, int) else None
+    if folder.stored_recipe():
+        return folder.stored_sample()
+    return largest_sample([other.stored_sample() for grid in out.grids() or [out] for other in grid.encoders()])
+
+
+def largest_sample(samples: list[int | None]) -> int | None:
+    if None in samples:
+        return None
+    return max(filter(None, samples), default=None)
+
+
+def sample_to_record(sample: int | None, folder: EncoderFolder, in_use: bool) -> int | None:
+    """Return what the folder records after a run with this sample. It stays larger if any slide has more already."""
+    stored = folder.stored_sample()
+    if sample is None or (stored and stored <= sample) or not folder.stored_recipe():
+        return sample
+    headers = map(read_header, folder.root.glob("h5_files/*.h5"))
+    if in_use or any(header and header.patches + header.lost > sample for header in headers):
+        return stored
+    return sample
+
+
+def stored_rows(path: Path, header: Header) -> StoredRows | None:
+    """Map a sample's rows, or return None if the file is damaged or is no longer the one with that header."""
+    try:
+        with path.open("rb") as file, h5py.File(file, "r") as h5:
+            stored = h5["features"]
+            features = np.memmap(file, stored.dtype, "r", stored.id.get_offset(), stored.shape)
+            found = StoredRows(h5["bag_rows"][:], h5["coords"][:], features)
+    except Exception:  # noqa: BLE001  a damaged file makes h5py raise errors of every type
+        return None
+    checksum = 0
+    for _, block in blocks(features):
+        checksum = zlib.crc32(block.data, checksum)
+    return found if checksum == header.crc32 else None
