@@ -1,7 +1,7 @@
 """Training from start to finish, for Python programs and for the command line."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -110,6 +110,9 @@ def run_training(
         if not study_file or study_file.resolve() != (to / STUDY_FILE).resolve():
             write_study(to / STUDY_FILE, "train", {**options, "features": features, "to": to})
 
+        if has_several:
+            with suppress(RunError):  # each label then goes on alone from its saved folds, and one fails alone
+                training.fit_together({plan: events[folder] for folder, plan in plans.items()}, recorded)
         evaluations = {}
         for folder, plan in plans.items():
             question = questions[folder]

@@ -13,7 +13,7 @@ import safetensors.numpy
 from wsi_features.errors import RunError, parsing
 from wsi_features.store.files import publish
 
-FORMAT_VERSIONS = {"model": 2, "map": 1}
+FORMAT_VERSIONS = {"model": 3, "map": 1}
 Arrays = dict[str, np.ndarray]
 
 

@@ -1,7 +1,9 @@
-"""Bags of features, read from their files whenever they are needed, so that memory does not grow with the cohort."""
+"""Bags of features. Training takes patches from their pools, and all else reads their files in blocks."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +17,12 @@ from wsi_features.engine.events import Emit, LeftOut, stepping
 from wsi_features.errors import RunError, UnitError
 from wsi_features.store.identity import digest
 from wsi_features.training.cases import Cases
+from wsi_features.training.models.attention import UNUSUAL
+from wsi_features.training.models.protocol import Pool
+from wsi_features.training.pools import Gathering, Pools
 
-_KEPT_BYTES = 256 << 20  # small bags stay in memory, since opening them costs more than using them
-_SMALL_BAG_BYTES = 1 << 20
+_HELD_BYTES = 256 << 20  # of one bag. Each model reads a larger one again at once, which the page cache serves.
+Held = dict[str, list[np.ndarray]]  # the blocks of a bag's slides, while several models look at it
 
 
 class Moments(NamedTuple):
@@ -29,15 +34,33 @@ class Moments(NamedTuple):
 SlideMoments = dict[tuple[FeatureSet, str], Moments]  # it is kept between the labels of one run
 
 
-def read_through(cases: Cases, moments: SlideMoments, emit: Emit) -> list[LeftOut]:
-    """Read every value once, into `moments`, and list the slides of the bags that turn out to be damaged."""
+@contextmanager
+def one_core_each(*, with_torch: bool = False) -> Iterator[None]:
+    """Keep the libraries from starting threads, whose number would change the results."""
+    from scipy import optimize  # noqa: F401  its own BLAS must be loaded before it can be limited
+    from threadpoolctl import threadpool_limits
+
+    with ExitStack() as restoring:
+        if with_torch:
+            import torch
+
+            restoring.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        restoring.enter_context(threadpool_limits(1, "blas"))
+        yield
+
+
+def read_through(cases: Cases, moments: SlideMoments, emit: Emit, pools: Pools | None = None) -> list[LeftOut]:
+    """Read every value once, into `moments` and `pools`, and list the slides of the bags that prove to be damaged."""
     damaged = {}
     for features, files in cases.files.items():
         for bag, slides in stepping(emit, f"Reading {features.label}", enumerate(cases.slides), len(cases)):
             try:
-                moments |= {
-                    (features, name): _moments(files[name]) for name in slides if (features, name) not in moments
-                }
+                for name in (name for name in slides if (features, name) not in moments):
+                    gathering = Gathering(files[name].count) if pools else None
+                    moments[features, name] = _moments(files[name], gathering)
+                    if pools and gathering:
+                        pools.keep((features, name), gathering)
             except UnitError as error:
                 damaged[bag] = error.cause
     return [LeftOut(name, cause, is_fault=True) for bag, cause in damaged.items() for name in cases.slides[bag]]
@@ -46,7 +69,7 @@ def read_through(cases: Cases, moments: SlideMoments, emit: Emit) -> list[LeftOu
 class FeatureBags:
     """One encoder's features of the cases."""
 
-    def __init__(self, features: FeatureSet, cases: Cases, moments: SlideMoments) -> None:
+    def __init__(self, features: FeatureSet, cases: Cases, moments: SlideMoments, pools: Pools | None = None) -> None:
         self.features = features
         self.slides = cases.slides
         self._moments = moments
@@ -60,9 +83,8 @@ class FeatureBags:
             self.means[bag], self._variances[bag] = _pooled(
                 means, variances, [self.files[name].count for name in names]
             )
-        self._kept: dict[int, np.ndarray] = {}
-        self._room = _KEPT_BYTES
-        self._unusual: dict[tuple[int, int], np.ndarray] = {}
+        self._pools = pools or Pools()
+        self._held: Held | None = None
 
     def slide_means(self, bag: int) -> np.ndarray:
         return np.stack([self._moments[self.features, name].mean for name in self.slides[bag]])
@@ -72,38 +94,47 @@ class FeatureBags:
         mean, variance = _pooled(self.means[bags], self._variances[bags], None)
         return mean, np.where(variance > 1e-12 * (1 + mean**2), np.sqrt(variance), 1)
 
-    def blocks(self, bag: int) -> Iterator[np.ndarray]:
-        if bag in self._kept:
-            return iter([self._kept[bag]])
-        return (block for name in self.slides[bag] for block in self.files[name].blocks())
+    def holding(self, held: Held) -> "FeatureBags":
+        """Return these bags, such that what is read of one stays in `held`."""
+        bags = copy.copy(self)
+        bags._held = held
+        return bags
 
-    def most_unusual(self, bag: int, count: int) -> np.ndarray:
-        """Find the rows that lie furthest from the bag's own mean. It takes one reading of the bag, the first time."""
-        if (bag, count) not in self._unusual:
-            weights = 1 / np.maximum(self._variances[bag], 1e-12)
-            distances = [np.square(block - self.means[bag]) @ weights for block in self.blocks(bag)]
-            self._unusual[bag, count] = np.argsort(np.concatenate(distances))[-count:]
-        return self._unusual[bag, count]
+    def blocks(self, bag: int) -> Iterator[np.ndarray]:
+        for name in self.slides[bag]:
+            file = self.files[name]
+            pool = self._pools.slides.get((self.features, name))
+            if pool and pool.scaling is None:  # it is the whole slide, exactly
+                yield self._pools.take((self.features, name), np.arange(file.count))
+            elif self._held is None or 4 * self.counts[bag] * self.width > _HELD_BYTES:
+                yield from file.blocks()
+            else:
+                if name not in self._held:
+                    self._held[name] = [block.copy() for block in file.blocks()]
+                yield from self._held[name]
+
+    def pool(self, bag: int) -> Pool:
+        """Join the pools of the bag's slides, which take turns in naming the unusual patches."""
+        stands_for = []
+        unusual = []
+        start = 0
+        for name in self.slides[bag]:
+            pool = self._pools.slides[self.features, name]
+            others = (self.files[name].count - len(pool.unusual)) / (pool.size - len(pool.unusual))
+            stands_for.append(np.full(pool.size, others))
+            stands_for[-1][pool.unusual] = 1
+            unusual += enumerate((start + pool.unusual).tolist())
+            start += pool.size
+        return Pool(np.concatenate(stands_for), np.array([place for _, place in sorted(unusual)[:UNUSUAL]], int))
 
     def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
-        """Read these rows of a bag. They must ascend."""
-        is_whole = len(rows) == self.counts[bag]
-        if is_whole and bag in self._kept:
-            return self._kept[bag]
-        parts, start = [], 0
-        for file in (self.files[name] for name in self.slides[bag]):
-            if len(own := rows[(start <= rows) & (rows < start + file.count)]):
-                parts.append(file.take(own - start))
-            start += file.count
-        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if is_whole and values.nbytes <= min(self._room, _SMALL_BAG_BYTES):
-            self._kept[bag], self._room = values, self._room - values.nbytes
-        return values
-
-    def forget(self) -> None:
-        """Free the bags that are kept in memory."""
-        self._kept = {}
-        self._room = _KEPT_BYTES
+        parts = []
+        start = 0
+        for key in ((self.features, name) for name in self.slides[bag]):
+            size = self._pools.slides[key].size
+            parts.append(self._pools.take(key, rows[(start <= rows) & (rows < start + size)] - start))
+            start += size
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def slide_vectors(cohort: Cohort, bags: FeatureBags, method: str) -> tuple[np.ndarray, dict[str, Any]]:
@@ -160,7 +191,7 @@ def fingerprints_of(file: FeatureFile) -> list[str]:
     return _moments(file).fingerprints
 
 
-def _moments(file: FeatureFile) -> Moments:
+def _moments(file: FeatureFile, gathering: Gathering | None = None) -> Moments:
     origin, total, squares = np.empty(0), np.zeros(file.width), np.zeros(file.width)
     with np.errstate(all="ignore"):
         for block in file.blocks():
@@ -168,6 +199,8 @@ def _moments(file: FeatureFile) -> Moments:
             shifted = block - origin
             total += shifted.sum(axis=0)
             squares += np.einsum("nd,nd->d", shifted, shifted)
+            if gathering and np.isfinite(squares).all():
+                gathering.add(block)
     if not np.isfinite(squares).all():
         raise UnitError(f"{file.path} holds NaN or infinite values.", file.remedy)
     mean, variance = origin + total / file.count, np.maximum(squares / file.count - (total / file.count) ** 2, 0)

@@ -21,7 +21,7 @@ from wsi_features.store.vector_files import arrays_checksum
 from wsi_features.training.bags import FeatureBags
 from wsi_features.training.models.protocol import Answer, State
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MODEL_FILE = "model.safetensors"
 WITHDRAWN = "withdrawn"  # the key by which `forget` marks a model, a training and a stamp
 _AGAIN = "Run the same train command again."

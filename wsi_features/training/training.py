@@ -19,7 +19,7 @@ from wsi_features.options.learning import Design, Question, Selection
 from wsi_features.store.files import update_json
 from wsi_features.store.identity import digest
 from wsi_features.training.area_columns import map_of_column
-from wsi_features.training.bags import FeatureBags, SlideMoments, duplicates, read_through, slide_vectors
+from wsi_features.training.bags import FeatureBags, SlideMoments, duplicates, one_core_each, read_through, slide_vectors
 from wsi_features.training.cases import Cases
 from wsi_features.training.cross_validation import CrossValidation
 from wsi_features.training.extending import (
@@ -39,6 +39,8 @@ from wsi_features.training.models.clinical import Clinical, WithClinical
 from wsi_features.training.models.linear import Linear
 from wsi_features.training.models.protocol import Inputs, State, Task
 from wsi_features.training.novelty import describe_training_set
+from wsi_features.training.passes import Fold, answer_tested, measure_extremes
+from wsi_features.training.pools import Pools
 from wsi_features.training.predictions import Predictions
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.study import Study
@@ -68,6 +70,9 @@ class Training:
         self._design = design
         self._renews = renews
         self._moments: SlideMoments = {}
+        self._uses_patches = any(model_called(name).uses_patches for name in design.model)
+        self._pools = Pools() if self._uses_patches else None
+        self._predictions: dict[Plan, Predictions] = {}
 
     def resolve(self, question: Question, to: Path, emit: Emit) -> Study:
         """Resolve the study from the tables and the files' headers. This reads no features, and trains nothing."""
@@ -83,7 +88,7 @@ class Training:
         folds = study.folds
         assert folds
         sets = list(cases.files)
-        every_bags = [FeatureBags(features, cases, self._moments) for features in sets]
+        every_bags = [FeatureBags(features, cases, self._moments, self._pools) for features in sets]
         shared = _shared(study, design, folds) | dict(sets[0].choice)
         models = self._models(shared, every_bags, study.covariates, study.covariate_values)
         for record, _, _ in models:
@@ -139,38 +144,57 @@ class Training:
         record_use(plan.study.cases.files, folder.root)
 
     def fit(self, plan: Plan, emit: Emit) -> Predictions:
-        """Fit the folds that the folder lacks."""
-        design = self._design
+        """Fit the folds that the folder lacks, unless `fit_together` has done so."""
+        if plan not in self._predictions:
+            self.fit_together({plan: emit}, emit)
+        return self._predictions.pop(plan)
+
+    def fit_together(self, plans: Mapping[Plan, Emit], emit: Emit) -> None:
+        """Fit and test the folds of several plans, so that they share the passes over the features."""
+        device = choose_devices(self._selection.device, warner(emit))[0] if self._uses_patches else "cpu"
+        threads = self._selection.threads or usable_cores()
+        planned = {plan: self._folds(plan, device, threads, events) for plan, events in plans.items()}
+        runs = [run for models in planned.values() for of_model in models for run in of_model]
+        every_fold = [fold for _, folds in runs for fold in folds]
+        measure_extremes(every_fold, threads, emit)
+        for validation, folds in runs:
+            validation.run(folds)
+        answer_tested(every_fold, threads, emit)
+        for plan, models in planned.items():
+            arms = []
+            for of_model in models:
+                arm, *new_sites = (validation.arm(folds) for validation, folds in of_model)
+                arm.new_sites = new_sites[0] if new_sites else None
+                arms.append(arm)
+            self._predictions[plan] = Predictions(plan.study, arms, device)
+
+    def _folds(
+        self, plan: Plan, device: str, threads: int, emit: Emit
+    ) -> list[list[tuple[CrossValidation, list[Fold]]]]:
+        """List for each model the folds of its cross-validation, and those with sites held out if it has them."""
         study = plan.study
         folder = study.folder
         assert study.folds
         for bags in plan.every_bags:
             encoder = bags.features.label
             folder.save_fold(folder.training_set(encoder), _training_set(bags, study.cases, study.folds), encoder)
-        needs_device = any(model_called(name).uses_patches for name in design.model)
-        device = choose_devices(self._selection.device, warner(emit))[0] if needs_device else "cpu"
-        task = Task(target=study.target, splits=(), seed=design.seed, epochs=design.epochs, device=device)
-        threads = self._selection.threads or usable_cores()
+        task = Task(target=study.target, splits=(), seed=self._design.seed, epochs=self._design.epochs, device=device)
         patients = study.cases.patients
-        validation = CrossValidation(folder, task, study.folds, patients, threads, emit)
-        new_sites = None
+        validations = [CrossValidation(folder, task, study.folds, patients, threads, emit)]
         if study.new_sites:
-            new_sites = CrossValidation(folder, task, study.new_sites, patients, threads, emit, new_sites=True)
-        arms = []
-        for record, inputs, features in plan.models:
-            arm = validation.run(record, inputs, features, needs_held_out=bool(study.covariates))
-            if new_sites:
-                arm.new_sites = new_sites.run(record, inputs, features, needs_held_out=bool(study.covariates))
-            arms.append(arm)
-            if features:
-                features.forget()
-        return Predictions(study, arms, device)
+            validations.append(CrossValidation(folder, task, study.new_sites, patients, threads, emit, new_sites=True))
+        return [
+            [(validation, validation.plan(*model, needs_held_out=bool(study.covariates))) for validation in validations]
+            for model in plan.models
+        ]
 
     def _read(self, study: Study, emit: Emit) -> Study:
         """Print the study and read its features. If some prove to be damaged or duplicates, resolve it without them."""
         announce(study, emit)
+        with one_core_each():
+            damaged = read_through(study.cases, self._moments, emit, self._pools)
         unusable = {
-            NO_FEATURES: read_through(study.cases, self._moments, emit),
+            NO_FEATURES: damaged,
             "as a duplicate": duplicates(study.cases, self._moments),
         }
         if not any(unusable.values()):
@@ -224,7 +248,7 @@ class Training:
         for bags in every_bags:
             vectors, made_with = slide_vectors(self._cohort, bags, design.vectors) if design.vectors else (None, None)
             for name in dict.fromkeys(design.model):
-                about = record_of(bags.features, bags.width)
+                about = record_of(bags.features, bags.width, [bags.files[slide] for slide in bags.fingerprints])
                 if model_called(name).uses_patches:
                     settings: Record = {"epochs": design.epochs}
                     inputs = Inputs(bags=bags)

@@ -1,4 +1,4 @@
-"""The default model: gated-attention networks, blended with a linear model on the bag's mean.
+"""The default model: gated-attention networks, blended with linear models on the bag's mean and on its extremes.
 
 Applying it needs only NumPy, so a prediction does not wait for PyTorch to be imported.
 """
@@ -9,17 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.training.models import linear
+from wsi_features.store.sealed_arrays import under
+from wsi_features.training.models import extremes, linear
 from wsi_features.training.models.calibration import calibrate
 from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
 
 WIDTH, GATE = 128, 64
 LARGEST_Z = 8  # a value that hardly varies in training must not swamp the rest later
-SAMPLE_SIZE, REMEMBERED = 1024, 32  # patches of a bag in a step, and the most attended and most unusual among them
+POOL_SIZE = 1024  # patches of a slide that are set aside to train on
+SAMPLE_SIZE = 192  # patches of a bag in a step
+UNUSUAL = 48  # of either, the most unusual
+ATTENDED = 16  # of a step's, those that last had the most attention
 BATCH_SIZE = 32
 LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 1e-3, 0.05, 0.2
 EPOCHS, PATIENCE = 40, 6
 _LINEAR = "linear."
+_EXTREMES = "extremes."
 
 
 class Attention:
@@ -32,52 +37,75 @@ class Attention:
         assert inputs.bags
         mean, std = (values.astype(np.float32) for values in inputs.bags.scaling(task.fitted))
         coming = task.run_all(partial(train_network, inputs.bags, task, mean, std), range(len(task.splits)))
-        probe = linear.fit_tuned(inputs.bags.means, task)
+        probes = {_LINEAR: linear.fit_tuned(inputs.bags.means, task)}
+        if inputs.extremes:
+            probes[_EXTREMES] = extremes.fit(inputs.extremes, task)
         networks: list[Fit] = list(coming)
-        parts = [task.gathered([network.held_out for network in networks]), probe.held_out]
+        parts = [task.gathered([network.held_out for network in networks])]
+        parts += [probe.held_out for probe in probes.values()]
         blend = calibrate(parts, task, usual=0.5)
         state = {name: np.stack([network.state[name] for network in networks]) for name in networks[0].state}
         for name in ("head.weight", "head.bias"):
             state[name] *= blend.weights[0]
-        probe.state["weight"] = blend.weights[1] * probe.state["weight"]
-        probe.state["bias"] = blend.weights[1] * probe.state["bias"] + blend.bias
-        state |= {"mean": mean, "deviation": std} | {_LINEAR + name: values for name, values in probe.state.items()}
+        for (prefix, probe), weight in zip(probes.items(), blend.weights[1:], strict=True):
+            weighted = probe.state | {name: weight * probe.state[name] for name in ("weight", "bias")}
+            state |= {prefix + name: values for name, values in weighted.items()}
+        state[_LINEAR + "bias"] += blend.bias
+        state |= {"mean": mean, "deviation": std, "sample_size": np.array([SAMPLE_SIZE])}
         return Fit(state, blend.apply(parts))
 
     def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
         assert inputs.bags
-        probe = {name.removeprefix(_LINEAR): state[name] for name in state if name.startswith(_LINEAR)}
-        scores, logits, added = [], [], []
+        probe = under(_LINEAR, state)
+        of_extremes = under(_EXTREMES, state)
+        blocks = []
         for rows in inputs.bags.blocks(bag):
-            own_scores, own_logits = _patch_values(state, rows)
-            scores.append(own_scores)
-            logits.append(own_logits)
-            added.append(linear.apply_to(probe, rows) if probe else np.zeros(own_logits.shape[1:]))
-        by_network, by_patch = np.concatenate(scores, axis=1), np.concatenate(logits, axis=1)
-        log_weights = by_network - np.logaddexp.reduce(by_network.astype(np.float64), axis=1, keepdims=True)
-        linear_part = np.concatenate(added)
-        outputs = np.einsum("mn,mnk->k", np.exp(log_weights), by_patch) / len(by_patch) + linear_part.mean(axis=0)
-        mean_scores = np.logaddexp.reduce(log_weights, axis=0) - np.log(len(log_weights))
-        sampled = []
-        for rows in samples:
-            weights = np.exp(log_weights[:, rows] - np.logaddexp.reduce(log_weights[:, rows], axis=1, keepdims=True))
-            pooled = np.einsum("mn,mnk->k", weights, by_patch[:, rows]) / len(by_patch)
-            sampled.append(pooled + linear_part[rows].mean(axis=0))
-        evidence = (by_patch.mean(axis=0) + linear_part).astype(np.float32)
-        return Answer(outputs, mean_scores.astype(np.float32), evidence, np.stack(sampled) if samples else None)
+            scores, logits = _patch_values(state, rows)
+            linear_part = linear.apply_to(probe, rows) if probe else np.zeros(logits.shape[1:])
+            components = extremes.whitened(of_extremes, rows) if of_extremes else np.empty((len(rows), 0))
+            blocks.append((scores.T, logits.swapaxes(0, 1), linear_part, components))
+        scores, logits, linear_part, components = map(np.concatenate, zip(*blocks, strict=True))
+
+        def outputs_of(rows: np.ndarray | slice) -> np.ndarray:
+            outputs = np.einsum("nm,nmk->k", np.exp(_log_softmax(scores[rows])), logits[rows]) / scores.shape[1]
+            if of_extremes:
+                outputs += linear.apply_to(of_extremes, extremes.extremes_of(components[rows]))
+            return outputs + linear_part[rows].mean(axis=0)
+
+        log_attention = np.logaddexp.reduce(_log_softmax(scores), axis=1) - np.log(scores.shape[1])
+        evidence = logits.mean(axis=1) + linear_part
+        if of_extremes:
+            added = extremes.added_by_patch(of_extremes, components)
+            evidence += linear.apply_to(of_extremes, of_extremes["ordinary"]) + added
+            log_attention = _with_extremes(log_attention, added / np.ravel(state.get("target_scale", 1))[-1])
+        sampled = np.stack([outputs_of(rows) for rows in samples]) if samples else None
+        return Answer(outputs_of(slice(None)), log_attention.astype(np.float32), evidence.astype(np.float32), sampled)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         return (
             "an ensemble of gated-attention multiple-instance networks (Ilse et al., 2018, arXiv:1802.04712) with "
             f"{WIDTH} hidden units, on standardised patch features. Each was trained with AdamW (learning rate "
             f"{LEARNING_RATE:g}, weight decay {WEIGHT_DECAY:g}, dropout {DROPOUT:g}) on up to {BATCH_SIZE} bags a step "
-            f"and {SAMPLE_SIZE:,} patches a bag (the {REMEMBERED} most attended, the {REMEMBERED} furthest from the "
-            f"bag's mean, "
-            f"and random others), for at most {settings.get('epochs') or EPOCHS} epochs, and kept as it "
-            "was at its lowest loss on held-out training patients. Testing used every patch. The networks' mean output "
-            "was blended with that of a tuned ridge model on the bag's mean patch, by weights that were fitted on the "
-            "same held-out patients"
+            f"and {SAMPLE_SIZE} patches a bag (the {UNUSUAL} most unusual in their slides, the {ATTENDED} most "
+            f"attended, and random others, from a fixed pool of up to {POOL_SIZE:,} a slide), for at most "
+            f"{settings.get('epochs') or EPOCHS} epochs, and kept as it was at its lowest loss on held-out training "
+            "patients. Testing used every patch. The networks' mean output was blended with that of a tuned ridge "
+            "model on the bag's mean patch and, if the median training bag had at least "
+            f"{extremes.LEAST_PATCHES} patches, of one on the bag's maxima and minima along up to "
+            f"{extremes.COMPONENTS} whitened principal components of the training patches, by weights that were fitted "
+            "on the same held-out patients"
         )
+
+
+def _log_softmax(scores: np.ndarray) -> np.ndarray:
+    return scores - np.logaddexp.reduce(scores.astype(np.float64), axis=0)
+
+
+def _with_extremes(log_attention: np.ndarray, added: np.ndarray) -> np.ndarray:
+    """Give a patch, beside the networks' attention, the square of how far it moves the outputs by being extreme."""
+    moved = np.ptp(added, axis=1) if added.shape[1] > 1 else abs(added[:, 0])
+    with np.errstate(divide="ignore"):
+        return _log_softmax(np.logaddexp(log_attention, 2 * np.log(moved)))
 
 
 def _patch_values(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

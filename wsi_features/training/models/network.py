@@ -65,7 +65,7 @@ def _attention_by_bag(scores: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 class Sampler:
-    """A Sampler draws patches of large bags.
+    """A Sampler draws patches from the pools of large bags.
 
     The most unusual and the most attended are always drawn, so rare ones are seen.
 
@@ -76,7 +76,7 @@ class Sampler:
     def __init__(self, bags: Bags, mean: np.ndarray, std: np.ndarray, random: np.random.Generator) -> None:
         self._bags, self._random = bags, random
         self._mean, self._std = torch.from_numpy(mean), torch.from_numpy(std)
-        self._remembered: dict[int, np.ndarray] = {}
+        self._attended: dict[int, np.ndarray] = {}
 
     def run(self, network: Network, bags: np.ndarray) -> Tensor:
         drawn, log_weights = zip(*map(self._draw, bags.tolist()), strict=True)
@@ -85,22 +85,21 @@ class Sampler:
         rows.sub_(self._mean.to(device)).div_(self._std.to(device)).clamp_(-settings.LARGEST_Z, settings.LARGEST_Z)
         offsets = 0 if network.training else torch.from_numpy(np.concatenate(log_weights)).to(device)
         outputs, scores = network(rows, offsets, sizes)
-        for bag, own, own_scores in zip(
-            bags.tolist(), drawn, np.split(scores.cpu().numpy(), np.cumsum(sizes)), strict=False
-        ):
-            if len(own) < self._bags.counts[bag]:
-                self._remembered[bag] = own[np.argsort(own_scores)[-settings.REMEMBERED :]]
+        by_bag = np.split(scores.cpu().numpy(), np.cumsum(sizes)[:-1])
+        for bag, places, bag_scores in zip(bags.tolist(), drawn, by_bag, strict=True):
+            if len(places) < self._bags.counts[bag]:
+                self._attended[bag] = places[np.argsort(bag_scores)[-settings.ATTENDED :]]
         return outputs
 
     def _draw(self, bag: int) -> tuple[np.ndarray, np.ndarray]:
         count = self._bags.counts[bag]
         if count <= settings.SAMPLE_SIZE:
             return np.arange(count), np.zeros(count, np.float32)
-        unusual = self._bags.most_unusual(bag, settings.REMEMBERED)
-        remembered = np.union1d(unusual, self._remembered.get(bag, unusual))
-        rows = np.union1d(remembered, self._random.choice(count, settings.SAMPLE_SIZE - len(remembered), replace=False))
-        stands_for = (count - len(remembered)) / (len(rows) - len(remembered))
-        return rows, np.where(np.isin(rows, remembered), 0, np.log(stands_for)).astype(np.float32)
+        pool = self._bags.pool(bag)
+        sure = np.union1d(pool.unusual, self._attended.get(bag, pool.unusual))
+        rows = np.union1d(sure, pool.draw(settings.SAMPLE_SIZE - len(sure), self._random))
+        stands_for = (count - len(sure)) / (len(rows) - len(sure))
+        return rows, np.where(np.isin(rows, sure), 0, np.log(stands_for)).astype(np.float32)
 
 
 def train_network(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:

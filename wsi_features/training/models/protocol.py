@@ -12,6 +12,22 @@ State = dict[str, np.ndarray]  # a fitted model, as it is saved
 Samples = Sequence[np.ndarray]  # subsets of a bag, each as ascending row numbers
 
 
+class Pool(NamedTuple):
+    """The patches of a bag that can be trained on. A small bag has all of its own in it."""
+
+    stands_for: np.ndarray  # how many of the bag's patches each one represents
+    unusual: np.ndarray  # the places of the most unusual ones
+
+    def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """Draw ascending places, as if among all of the bag's patches."""
+        return np.sort(np.argsort(random.exponential(size=len(self.stands_for)) / self.stands_for)[:count])
+
+
+class Extremes(NamedTuple):
+    whitening: State  # fitted to one fold's training bags
+    values: np.ndarray  # by bag, for those bags
+
+
 class Bags(Protocol):
     counts: np.ndarray  # of each bag's patches
     means: np.ndarray
@@ -21,9 +37,10 @@ class Bags(Protocol):
 
     def blocks(self, bag: int) -> Iterator[np.ndarray]: ...
 
-    def most_unusual(self, bag: int, count: int) -> np.ndarray: ...
+    def pool(self, bag: int) -> Pool: ...
 
-    def take(self, bag: int, rows: np.ndarray) -> np.ndarray: ...
+    def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
+        """Copy the patches at those ascending places of the bag's pool."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,9 +49,10 @@ class Inputs:
 
     bags: Bags | None = None
     vectors: np.ndarray | None = None  # from a slide encoder, in place of the bags' means
+    extremes: Extremes | None = None  # only for fitting, and only if the bags are large
     covariates: np.ndarray | None = None  # NaN where one is not known
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # of this fold's other models, by name
-    sampled: Mapping[str, Mapping[int, np.ndarray]] = field(default_factory=dict)  # their `Answer.sampled`, by bag
+    sampled: Mapping[str, dict[int, np.ndarray]] = field(default_factory=dict)  # their `Answer.sampled`, by bag
 
 
 class InnerSplit(NamedTuple):

@@ -1,0 +1,66 @@
+"""A linear model on the largest and smallest values that a bag's patches have on whitened principal components.
+
+Features are strongly correlated, so a rare kind of patch hides in each of them, and stands out only after whitening.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from wsi_features.training.models import linear
+from wsi_features.training.models.protocol import Bags, Extremes, Fit, State, Task
+
+COMPONENTS = 32
+LEAST_PATCHES = 100  # of the median training bag. In smaller bags, one patch shows well enough in the mean.
+_FITTED_ROWS = 8192
+_SPARE_AXES = 8
+_ORDINARY = 0.25  # the share of bags whose extremes are less extreme than an ordinary bag's
+
+
+def whitening_axes(rows: np.ndarray, rounds: int) -> np.ndarray:
+    """Find the leading principal axes (D, count) of centred rows, each divided by the rows' deviation along it."""
+    basis = np.random.default_rng(0).standard_normal((rows.shape[1], COMPONENTS + _SPARE_AXES), np.float32)
+    for _ in range(rounds):
+        basis = np.linalg.qr(rows.T @ (rows @ basis)).Q
+    variances, axes = linear.principal_axes((rows @ basis).astype(np.float64))
+    return (basis @ axes / np.sqrt(variances))[:, -COMPONENTS:].astype(np.float32)
+
+
+def fit_whitening(bags: Bags, task: Task) -> State | None:
+    """Fit to an equal number of patches from each of the task's training bags, if these are large enough."""
+    fitted = task.fitted
+    if np.median(bags.counts[fitted]) < LEAST_PATCHES:
+        return None
+    random = np.random.default_rng(task.seed)
+    chosen = random.permutation(fitted)[:_FITTED_ROWS].tolist()
+    rows = np.concatenate([bags.take(bag, bags.pool(bag).draw(_FITTED_ROWS // len(chosen), random)) for bag in chosen])
+    mean, std = (values.astype(np.float32) for values in bags.scaling(fitted))
+    rows -= mean
+    rows /= std
+    axes = whitening_axes(rows, rounds=6) / std[:, None]
+    return {"centre": mean, "axes": axes} if axes.size else None
+
+
+def whitened(state: State, rows: np.ndarray) -> np.ndarray:
+    return (rows - state["centre"]) @ state["axes"]
+
+
+def extremes_of(components: np.ndarray) -> np.ndarray:
+    """Return the maxima of the components, and then those of their negatives."""
+    return np.concatenate([components.max(axis=0), -components.min(axis=0)])
+
+
+def measure(state: State, blocks: Iterable[np.ndarray]) -> np.ndarray:
+    return extremes_of(np.concatenate([whitened(state, rows) for rows in blocks]))
+
+
+def fit(extremes: Extremes, task: Task) -> Fit:
+    state, held_out = linear.fit_tuned(extremes.values, task)
+    ordinary = np.quantile(extremes.values[task.fitted], _ORDINARY, axis=0)
+    return Fit(state | extremes.whitening | {"ordinary": ordinary}, held_out)
+
+
+def added_by_patch(state: State, components: np.ndarray) -> np.ndarray:
+    """Compute what each patch would add to the outputs (N, K) of an ordinary bag. For most patches it is nothing."""
+    beyond = np.maximum(np.hstack([components, -components]) - state["ordinary"], 0)
+    return beyond @ (state["weight"] / state["deviation"]).T

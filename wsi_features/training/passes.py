@@ -1,0 +1,135 @@
+"""The two passes over the features that all folds of a command share, one before they are fitted and one after.
+
+Each goes bag by bag, so a file is read once in it, however many labels, repeats and folds need it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from wsi_features.engine.events import Emit, stepping
+from wsi_features.errors import RunError
+from wsi_features.training.bags import FeatureBags, Held, one_core_each
+from wsi_features.training.model_folder import ModelFolder
+from wsi_features.training.models import extremes
+from wsi_features.training.models.calibration import as_evidence
+from wsi_features.training.models.protocol import Extremes, Inputs, Model, State, Task
+from wsi_features.training.sample_testing import SAMPLED, samples_to_test
+
+
+@dataclass(kw_only=True, eq=False)
+class Fold:
+    """One fold of one model. Its state is empty until it is fitted, and has `tested` once it has been tested."""
+
+    record: Mapping[str, Any]
+    model: Model
+    title: str
+    name: str
+    is_first: bool  # it is of the first repeat, and not of the second cross-validation that holds sites out
+    folder: ModelFolder
+    path: Path
+    stamp: str
+    task: Task
+    inputs: Inputs
+    bags: FeatureBags | None
+    tested: np.ndarray
+    state: State
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether its attention is saved."""
+        return self.is_first and self.model.uses_patches
+
+    @property
+    def outputs(self) -> np.ndarray:
+        """Return its outputs by bag, as far as they are known, which the models that build on it see too."""
+        return self.inputs.outputs[self.model.name]
+
+    @property
+    def sampled(self) -> dict[int, np.ndarray]:
+        """Return its outputs for samples of the test bags, likewise."""
+        return self.inputs.sampled[self.model.name]
+
+    def save(self) -> None:
+        if not all(np.isfinite(self.state.get(name, 0)).all() for name in ("held_out", "tested")):
+            raise RunError(f"{self.title} gave values that are not finite.", "Check the features and the labels.")
+        self.folder.save_fold(self.path, self.state, self.stamp)
+
+
+def measure_extremes(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
+    """Give each fold that is still to be fitted its own whitening, and its training bags' extremes under it."""
+
+    def whiten(fold: Fold) -> None:
+        assert fold.bags
+        if whitening := extremes.fit_whitening(fold.bags, fold.task):
+            values = np.full((len(fold.bags.counts), 2 * whitening["axes"].shape[1]), np.nan, np.float32)
+            fold.inputs = replace(fold.inputs, extremes=Extremes(whitening, values))
+
+    def measure(fold: Fold, bag: int, held: Held) -> None:
+        assert fold.bags and fold.inputs.extremes
+        whitening, values = fold.inputs.extremes
+        values[bag] = extremes.measure(whitening, fold.bags.holding(held).blocks(bag))
+
+    unfitted = [fold for fold in folds if fold.model.uses_patches and not fold.state]
+    _side_by_side("Preparing the folds", whiten, unfitted, threads, emit)
+    wanted = {fold: np.union1d(fold.task.fitted, fold.task.held_out) for fold in unfitted if fold.inputs.extremes}
+    _by_bag("Measuring the extremes", measure, wanted, threads, emit)
+
+
+def answer_tested(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
+    """Answer for the test bags of the folds that lack that, and save them. A model follows those that it builds on."""
+    untested = [fold for fold in folds if "tested" not in fold.state]
+    for fold in (fold for fold in untested if not fold.bags):
+        for bag in fold.tested.tolist():
+            _answer(fold, bag, {})
+    _by_bag("Testing", _answer, {fold: fold.tested for fold in untested if fold.bags}, threads, emit)
+    for fold in untested:
+        fold.state["tested"] = fold.outputs[fold.tested]
+        if len(fold.sampled) == len(fold.tested):
+            fold.state[SAMPLED] = np.stack([fold.sampled[bag] for bag in fold.tested.tolist()])
+        fold.save()
+
+
+def _answer(fold: Fold, bag: int, held: Held) -> None:
+    inputs = replace(fold.inputs, bags=fold.bags.holding(held)) if fold.bags else fold.inputs
+    samples = samples_to_test(fold.bags, bag) if fold.is_first else []
+    answer = fold.model.apply(fold.state, inputs, bag, samples=samples)
+    if answer.sampled is not None:
+        fold.sampled[bag] = answer.sampled
+    fold.outputs[bag] = answer.outputs
+    if fold.bags and fold.is_shown and answer.evidence is not None:
+        answer = answer._replace(evidence=as_evidence(answer.evidence, fold.state, fold.task.target))
+        fold.folder.save_attention(fold.bags, bag, answer, fold.name)
+
+
+def _by_bag(
+    title: str, visit: Callable[[Fold, int, Held], None], wanted: Mapping[Fold, np.ndarray], threads: int, emit: Emit
+) -> None:
+    """Visit each fold's wanted bags. The visits to the same slides come together, in the order of the folds."""
+    visits = defaultdict(list)
+    for fold, bags in wanted.items():
+        assert fold.bags
+        for bag in bags.tolist():
+            visits[fold.bags.features, tuple(fold.bags.slides[bag])].append((fold, bag))
+
+    def visit_all(of_one_bag: Iterable[tuple[Fold, int]]) -> None:
+        held: Held = {}
+        for fold, bag in of_one_bag:
+            visit(fold, bag, held)
+
+    _side_by_side(title, visit_all, list(visits.values()), threads, emit)
+
+
+def _side_by_side(title: str, work: Callable[[Any], None], items: Sequence[Any], threads: int, emit: Emit) -> None:
+    if not items:
+        return
+    with one_core_each(), ThreadPoolExecutor(threads) as workers:
+        try:
+            list(stepping(emit, title, workers.map(work, items), len(items)))
+        finally:
+            workers.shutdown(cancel_futures=True)
