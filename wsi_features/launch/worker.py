@@ -56,7 +56,7 @@ class Worker:
     def run(self, stop: threading.Event, history: History | None = None) -> None:
         presence = Presence(self._out, self._runtime.lease_seconds, warner(self._emit))
         with closing(presence), suppress(Stopped):
-            ids = None
+            ids = set(self._job.inputs.only) or None
             for stage in self._stages:
                 with presence.turn(stop) as in_use:
                     work = afresh(stage.record, in_use)

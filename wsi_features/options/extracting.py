@@ -81,6 +81,8 @@ class Inputs(Listing):
     limit: int | None = option(None, "take only the first N", "N")
     shard: tuple[int, int] | None = option(None, "take only the I-th of N fixed parts of the list", "I/N", parse=_shard)
     files: tuple[str, ...] = ()  # slides that were named one by one, in place of a list
+    only: tuple[str, ...] = ()  # if any, the ids to work on, which may also be slides that the folder knows
+    scales: tuple[tuple[str, float], ...] = ()  # the mpp of slides that state none, by id
     table_name: Path | None = None  # if `csv` is a temporary copy of a table: what it counts as, beside its slides
 
     @property

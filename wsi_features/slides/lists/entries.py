@@ -113,6 +113,20 @@ def find_entries(
 
     What a list has no column for is taken from the rows that the output folder knows.
     """
+    entries = _named_entries(inputs, clam, known, warn, access)
+    earlier = set(inputs.only).difference(entry.id for entry in entries)
+    entries += [Entry.from_row(row, access or Access()) for name, row in (known or {}).items() if name in earlier]
+    scales = dict(inputs.scales)
+    return [replace(entry, mpp=scales[entry.id]) if entry.id in scales else entry for entry in entries]
+
+
+def _named_entries(
+    inputs: Inputs,
+    clam: ClamStyle | None,
+    known: Mapping[str, Row] | None,
+    warn: Callable[[str], None],
+    access: Access | None,
+) -> list[Entry]:
     if inputs.tiles:
         return _bags_of_tiles(inputs, inputs.tiles, warn)[: inputs.limit]
     if inputs.tile_pattern:
