@@ -172,6 +172,7 @@ def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mappin
     groups: dict[str, tuple[Options, list[str]]] = {}
     for name, recipe in recipes.items():
         own = _patch_options(recipe, options, has_grids) | _vector_options(trained, name, options)
+        own["sample"] = records[name].get("sample", "all")
         own["store_dtype"] = recipe.stored_dtype
         preset = presets().get(last_name(recipe.encoder))
         if recipe.pooling in POOLINGS and not (preset and preset.pooling == recipe.pooling):

@@ -3,15 +3,18 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from wsi_features import from_slides
+from wsi_features import from_slides, quick
 from wsi_features.cohort.reader import Cohort
-from wsi_features.engine.events import Emit
+from wsi_features.cohort.samples import SAMPLE
+from wsi_features.encoders.kept import keeping_models
+from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError
 from wsi_features.findings import (
     Findings,
@@ -23,6 +26,7 @@ from wsi_features.findings import (
     results_of,
     vectors_stamp,
 )
+from wsi_features.given_mpp import slides_without_mpp
 from wsi_features.job import Job
 from wsi_features.keeping import keep_answers, write_left_out
 from wsi_features.logged import Logged
@@ -41,6 +45,13 @@ from wsi_features.training.answering import name_of, shown_models, weights_diges
 from wsi_features.training.model_folder import WITHDRAWN, ModelFolder
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
+
+
+class _Resolved(NamedTuple):
+    trained: Trained
+    job: prediction.Prediction
+    unfinished: set[str]  # slides whose sample could not be made large enough
+    may_stop: bool  # at a sample
 
 
 @takes(
@@ -91,12 +102,13 @@ def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, option
         log = AnswerLog.read(ModelFolder(to), whole, renews=True)
     except RunError as error:
         return error.cause
-    trained, job = _prediction(whole, inputs, log, options, None, ignore, "")
-    return job.study.folder.why_outdated(_prediction_stamp(job.study, trained))
+    trained, job, _, _ = _prediction(whole, inputs, log, options, None, ignore, "")
+    return job.study.folder.why_outdated(_prediction_stamp(job.study, trained, options))
 
 
-def _prediction_stamp(study: Study, trained: Trained) -> dict[str, str]:
-    stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asdict(study.question))}
+def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]) -> dict[str, str]:
+    asked = asdict(study.question) | {name: options[name] for name in ("quick", "mpp") if options.get(name)}
+    stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asked)}
     return stamp | vectors_stamp(study, [arm.record["settings"].get("vectors") for arm in trained.arms])
 
 
@@ -126,9 +138,9 @@ def run_prediction(
         )
     with sole_writer(to):
         log = AnswerLog.read(folder, whole, renews=renews)
-        trained, job = _prediction(whole, inputs, log, options, extract, recorded, command)
-        stamp = _prediction_stamp(job.study, trained)
-        fingerprints = job.read()
+        trained, job, unfinished, may_stop = _prediction(whole, inputs, log, options, extract, recorded, command)
+        stamp = _prediction_stamp(job.study, trained, options)
+        fingerprints = job.read(unfinished)
         if not options.get("redo_changed"):
             log.require_same_slides(fingerprints)
         cases = job.study.cases
@@ -136,10 +148,15 @@ def run_prediction(
         given_up |= {item.slide_id for item in cases.all_left_out if not item.is_fault}
         log.require_whole(dict(zip(cases.ids, cases.slides, strict=True)), given_up)
         predictions = job.run()
+        if may_stop:
+            for note in quick.notes_on(predictions):
+                recorded(note)
         folder.remove([folder.stamp])
         heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
         order = sorted(map(name_of, whole.arms), key=lambda name: "+" in name[1])
-        result, page = conclude(predictions, recorded, command, pd.DataFrame(log.rows(order)))
+        table = pd.DataFrame(log.rows(order))
+        table = table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})
+        result, page = conclude(predictions, recorded, command, table)
         write_left_out(log)
         write_json(folder.stamp, stamp, folder.work)
     return Findings({job.study.question.name: result}, page, heatmaps=heatmaps)
@@ -153,38 +170,69 @@ def _prediction(
     extract: Callable[[Job], None] | None,
     emit: Emit,
     command: str,
-) -> tuple[Trained, prediction.Prediction]:
+) -> _Resolved:
     """Resolve a prediction. Without `extract`, slides have only the features that an earlier run made."""
     to = log.folder.root
     predicting = build(Predicting, options)
     trained = whole.only(predicting.model)
     reading = build(Reading, options)
     selection = build(Selection, options)
-    if slides := from_slides.slide_inputs(inputs, whole):
-        if "csv" in slides and reading.csv:
-            raise RunError("Two lists are given.", "Leave out --csv; a table of patients goes to --clinical.")
-        extracted = from_slides.with_image_model(trained, from_slides.with_encoders(whole, selection.encoder))
-        extracted = from_slides.with_encoders(extracted, selection.encoder)
-        trained = replace(trained, arms=[arm for arm in trained.arms if arm in extracted.arms])
-        given = {**options, "encoder": selection.encoder, "weights": build(Models, options).weights}
-        given["redo_changed"] = True  # the slides that have an answer are compared with it before that
-        jobs = from_slides.extraction_jobs(extracted, to, slides, given, command)
-        listed = find_entries(jobs[0].inputs, None, {}, lambda _: None, Access(reading.anonymous))
-        slide_ids = [entry.id for entry in listed]
-        root = to / from_slides.FEATURES
-        if extract:
-            from_slides.require_same_files(root, listed, log, replaces=bool(options.get("redo_changed")))
-            prediction.begin(to)
-            from_slides.mark_damaged(root, slide_ids)
-            for job in jobs:
-                extract(job)
-        reading = replace(reading, csv=None, id_column=None, slides=None)
-        selection = replace(selection, encoder=())
-        cohort = Cohort(root, reading, emit, only=_with_earlier_slides(slide_ids, root, reading, trained, log))
-    else:
-        cohort = Cohort(home_expanded(inputs[0]), reading, emit)
     shown = shown_models(whole)
-    return trained, prediction.Prediction(trained, cohort, to, selection, options=predicting, shown=shown, emit=emit)
+    slides = from_slides.slide_inputs(inputs, whole)
+    if not slides:
+        if predicting.mpp:
+            raise RunError("--mpp is for slides or tiles, and these are features.", "Leave it out.")
+        if predicting.quick:
+            emit(Note("--quick uses every patch, since these features are embedded already.", warning=True))
+        cohort = Cohort(home_expanded(inputs[0]), reading, emit)
+        job = prediction.Prediction(trained, cohort, to, selection, options=predicting, shown=shown, emit=emit)
+        return _Resolved(trained, job, set(), may_stop=False)
+
+    if "csv" in slides and reading.csv:
+        raise RunError("Two lists are given.", "Leave out --csv; a table of patients goes to --clinical.")
+    extracted = from_slides.with_image_model(trained, from_slides.with_encoders(whole, selection.encoder))
+    extracted = from_slides.with_encoders(extracted, selection.encoder)
+    trained = replace(trained, arms=[arm for arm in trained.arms if arm in extracted.arms])
+    given = {**options, "encoder": selection.encoder, "weights": build(Models, options).weights}
+    given["redo_changed"] = True  # the slides that have an answer are compared with it before that
+    jobs = from_slides.extraction_jobs(extracted, to, slides, given, command)
+    listed = find_entries(jobs[0].inputs, None, {}, lambda _: None, Access(reading.anonymous))
+    slide_ids = [entry.id for entry in listed]
+    root = to / from_slides.FEATURES
+    reading = replace(reading, csv=None, id_column=None, slides=None)
+    selection = replace(selection, encoder=())
+    takes_whole_bags = not any("sample" in record for record in extracted.feature_records)
+    if takes_whole_bags:  # `quick` sees to it that a sample is answered only where it has settled the call
+        selection = replace(selection, pool=(*selection.pool, SAMPLE))
+
+    def resolve(emit: Emit = ignore) -> prediction.Prediction:
+        cohort = Cohort(root, reading, emit, only=_with_earlier_slides(slide_ids, root, reading, trained, log))
+        return prediction.Prediction(trained, cohort, to, selection, options=predicting, shown=shown, emit=emit)
+
+    if not extract:
+        return _Resolved(trained, resolve(emit), set(), may_stop=False)
+    warnings: list[str] = []  # they wait, since an extraction has a display of its own
+    if predicting.mpp:
+        scales = tuple((name, predicting.mpp) for name in slides_without_mpp(listed, predicting.mpp, warnings.append))
+        jobs = [replace(job, inputs=replace(job.inputs, scales=scales)) for job in jobs]
+    from_slides.require_same_files(root, listed, log, replaces=bool(options.get("redo_changed")))
+    prediction.begin(to)
+    from_slides.mark_damaged(root, slide_ids)
+    why_not = quick.why_every_patch(extracted)
+    may_stop = predicting.quick and not why_not
+    if predicting.quick and why_not:
+        used = "uses every patch" if takes_whole_bags else "changes nothing"
+        warnings.append(f"--quick {used}: {why_not}.")
+    unfinished: set[str] = set()
+    if takes_whole_bags:
+        with keeping_models() if may_stop else nullcontext():
+            unfinished = quick.embed_enough(jobs, extract, resolve, may_stop=may_stop)
+    else:
+        for extraction in jobs:
+            extract(extraction)
+    for text in warnings:
+        emit(Note(text, warning=True))
+    return _Resolved(trained, resolve(emit), unfinished, may_stop)
 
 
 def _with_earlier_slides(

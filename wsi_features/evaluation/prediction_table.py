@@ -48,6 +48,8 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
             row |= _rule(target, arm, repeat, bag)
             if arm.fitted is not None:
                 row["fitted"] = bool(arm.fitted[bag])
+            if not study.folds:
+                row["patches"], row["all_patches"] = arm.patches(bag)
             row |= _description(study, bag)
             if arm.new_sites:
                 held_out = {"fold": _fold(study.new_sites, repeat, bag)}

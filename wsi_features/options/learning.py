@@ -109,6 +109,8 @@ class Predicting:
     model: tuple[str, ...] = option((), "which of the trained models (default: all)", "NAME")
     relabel: tuple[str, ...] = option((), "give this cohort's classes the model's names; OLD= is not scored", "OLD=NEW")
     event: str | None = option(None, "this cohort's event, if it is not written as in training", "COLUMN[=VALUE]")
+    quick: bool = option(False, "embed only as many patches as the answer needs")
+    mpp: float | None = option(None, "µm per pixel of the slides or tiles that state none", "X", limits=(0.05, 9))
     new_patients: bool = option(False, "these are other people than the training's, even where their ids are the same")
     same_features: bool = option(False, "these features are made as the model's, though their files do not show it")
     tissue: str | None = option(None, "your own tissue model, if the training had one", "MODEL")

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from wsi_features.store.identity import digest
 from wsi_features.store.vector_files import arrays_checksum
 from wsi_features.training.models import model_called
-from wsi_features.training.trained import NO_ENCODER, Trained, TrainedArm
+from wsi_features.training.trained import NO_ENCODER, OF_PATIENTS, Trained, TrainedArm
 
 Name = tuple[str, str]  # an encoder and a model
-_OF_PATIENTS = ("tested", "held_out")  # only a training's folder has them
 
 
 def name_of(arm: TrainedArm) -> Name:
@@ -46,6 +45,6 @@ def weights_digests(trained: Trained) -> dict[str, str]:
     """Sum up the weights of each model in the file."""
     digests = {}
     for arm in trained.arms:
-        folds = [{name: fold[name] for name in sorted(fold) if name not in _OF_PATIENTS} for fold in arm.folds]
+        folds = [{name: fold[name] for name in sorted(fold) if name not in OF_PATIENTS} for fold in arm.folds]
         digests[", ".join(name_of(arm))] = digest(list(map(arrays_checksum, folds)))
     return digests

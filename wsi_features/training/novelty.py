@@ -24,6 +24,14 @@ def relative_distances(state: State, means: np.ndarray) -> np.ndarray:
     return _distances(state, means) / state["limit"]
 
 
+def sample_distance(state: State, rows: np.ndarray, count: int) -> float:
+    """Estimate the relative distance of a slide with `count` patches from a sample, whose own mean lies further out."""
+    mean = rows.mean(axis=0, dtype=np.float64)
+    spread = np.mean(relative_distances(state, rows - mean + state["mean"]) ** 2)
+    squared = relative_distances(state, mean[None])[0] ** 2 - spread * (1 / len(rows) - 1 / count)
+    return float(np.sqrt(max(squared, 0)))
+
+
 def _fit(means: np.ndarray) -> State:
     """Keep a few principal components, and one variance for all other directions."""
     mean, std = means.mean(axis=0), means.std(axis=0)

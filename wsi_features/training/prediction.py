@@ -11,7 +11,7 @@ from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.likeness import match_features, unstated
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.reader import Cohort
-from wsi_features.engine.events import Emit, Note, stepping, warner
+from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Predicting, Selection
 from wsi_features.store.files import write_json
@@ -24,15 +24,17 @@ from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.calibration import as_evidence
 from wsi_features.training.models.protocol import Answer, Inputs, State
-from wsi_features.training.novelty import relative_distances
+from wsi_features.training.novelty import relative_distances, sample_distance
 from wsi_features.training.outcomes import outcome_columns
 from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
+from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER, Trained, TrainedArm
 
 _FAR_UNLIKE = 3  # times the limit of `distance`; another encoder's features lie much further than another hospital's
+_UNFINISHED = "Its answer needs more patches than could be embedded. Run the same command again."
 
 
 class Prediction:
@@ -78,11 +80,16 @@ class Prediction:
         """Tell for each bag whether it lacks what the clinical models need. Return None if there are none."""
         return _lacks_covariate(self.study) if self._trained.covariates else None
 
-    def read(self) -> dict[str, list[str]]:
-        """Read every value, which settles the study, and return each slide's fingerprints. Nothing is written."""
+    def read(self, unfinished: Collection[str] = ()) -> dict[str, list[str]]:
+        """Read every value, which settles the study, and return each slide's fingerprints. Nothing is written.
+
+        The `unfinished` slides hold a sample that is too small for an answer, so their bags are left out.
+        """
         warn = warner(self._emit)
         cases = self.study.cases
         damaged = read_through(cases, self._moments, self._emit)
+        short = [slides for slides in cases.slides if any(name in unfinished for name in slides)]
+        damaged += [LeftOut(name, _UNFINISHED, is_fault=True) for slides in short for name in slides]
         by_content = fitted_by_content(self._trained, cases, self.cohort.table.patient_of, self._moments)
         by_id = self._by_id & set(cases.patients)
         self._fitted = self._by_id | by_content
@@ -97,8 +104,11 @@ class Prediction:
             for slide_id in self.study.cases.slide_ids
         }
 
-    def run(self) -> Predictions:
-        """Apply the models, after `read`. The one that gives the answer comes first."""
+    def run(self, *, saves: bool = True) -> Predictions:
+        """Apply the models, after `read`. The one that gives the answer comes first.
+
+        Without `saves`, nothing is written.
+        """
         study = self.study
         every_bags = {
             name: FeatureBags(features, study.cases, self._moments)
@@ -112,8 +122,9 @@ class Prediction:
         for arm, found in distances.items():
             if found is not None:
                 self._require_like_values(arm, found)
-        begin(study.folder.root)
-        record_use(self._sets.values(), study.folder.root)
+        if saves:
+            begin(study.folder.root)
+            record_use(self._sets.values(), study.folder.root)
         outputs: dict[str, dict[str, np.ndarray]] = {}  # by encoder and model, each (folds, bags, outputs)
         for arm, inputs in planned.items():
             encoder, model = name_of(arm)
@@ -121,7 +132,9 @@ class Prediction:
             count = len(study.cases)
             bag_numbers = stepping(self._emit, f"Predicting with {encoder}, {model}", range(count), count)
             kept_in = "" if (encoder, model) in self._shown else model
-            outputs[encoder][model] = _apply(arm, inputs, parts, bag_numbers, study=study, kept_in=kept_in)
+            outputs[encoder][model] = _apply(
+                arm, inputs, parts, bag_numbers, study=study, kept_in=kept_in if saves else None
+            )
         arms = []
         for arm in ordered:
             encoder, model = name_of(arm)
@@ -240,8 +253,14 @@ def _require_like_choice(inside: list[str], outside: list[str], cohort: Cohort, 
 def _distances(arm: TrainedArm, bags: FeatureBags | None) -> np.ndarray | None:
     if not (arm.training_set and bags):
         return None
-    bag_numbers = range(len(bags.slides))
-    return np.array([relative_distances(arm.training_set, bags.slide_means(bag)).max() for bag in bag_numbers])
+    found = []
+    for bag, slide_ids in enumerate(bags.slides):
+        distances = relative_distances(arm.training_set, bags.slide_means(bag))
+        for number, file in enumerate(bags.files[name] for name in slide_ids):
+            if file.sample and "sample" not in arm.record:
+                distances[number] = sample_distance(arm.training_set, file.whole(), whole_count(file))
+        found.append(distances.max())
+    return np.array(found)
 
 
 def _vectors(arm: TrainedArm, cohort: Cohort, bags: FeatureBags, emit: Emit) -> np.ndarray:
@@ -280,11 +299,12 @@ def _apply(
     bag_numbers: Iterable[int],
     *,
     study: Study,
-    kept_in: str,
+    kept_in: str | None,
 ) -> np.ndarray:
     """Compute the outputs by fold and bag. `parts` has those of the models that this one builds on.
 
-    The patches' values are saved in the encoder's folder of attention, or in its subfolder `kept_in`.
+    The patches' values are saved in the encoder's folder of attention, or in its subfolder `kept_in`. With None they
+    are not saved.
     """
     model = model_called(arm.record["model"])
     outputs = []
@@ -294,11 +314,11 @@ def _apply(
     ]
     for bag in bag_numbers:
         answers = [
-            model.apply(state, fold_inputs, bag, explains=bool(inputs.bags))
+            model.apply(state, fold_inputs, bag, explains=bool(inputs.bags) and kept_in is not None)
             for state, fold_inputs in zip(arm.folds, by_fold, strict=True)
         ]
         outputs.append([answer.outputs for answer in answers])
-        if isinstance(inputs.bags, FeatureBags) and answers[0].evidence is not None:
+        if kept_in is not None and isinstance(inputs.bags, FeatureBags) and answers[0].evidence is not None:
             mean = _mean_answer(answers, arm.folds, study.target)
             study.folder.save_attention(inputs.bags, bag, mean, "all", kept_in)
     return np.swapaxes(outputs, 0, 1)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.training.bags import FeatureBags
+from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER
@@ -46,6 +47,13 @@ class Arm:
 
     def is_unlike(self, bag: int) -> bool:
         return self.distances is not None and bool(self.distances[bag] > 1)
+
+    def patches(self, bag: int) -> tuple[int, int]:
+        """Count the patches that the answer rests on, and those that the bag's slides have."""
+        if not self.bags:
+            return 0, 0
+        files = [self.bags.files[name] for name in self.bags.slides[bag]]
+        return sum(file.count for file in files), sum(map(whole_count, files))
 
     def calls(self, target: Target) -> np.ndarray:
         weighed = self.predictions if self.priors is None else self.predictions / self.priors

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.training import stopping
 from wsi_features.training.bags import FeatureBags
 from wsi_features.training.models.calibration import priors_of, threshold_of
@@ -12,6 +13,11 @@ from wsi_features.training.models.protocol import State
 from wsi_features.training.study import Study
 
 SAMPLED = "sampled"  # in a fold's state: the outputs for the samples of its tested bags, (T, S, K)
+
+
+def whole_count(file: FeatureFile) -> int:
+    """Count the rows that the file would have if it were no sample. For a choice of regions that is not known."""
+    return file.sampled_from if file.sampled_from and file.source is file else file.count
 
 
 def samples_to_test(bags: FeatureBags | None, bag: int) -> list[np.ndarray]:
@@ -30,8 +36,8 @@ def rule_from_folds(study: Study, bags: FeatureBags, states: Sequence[State], *,
         return {"why_not": "it predicts a number, so there is no call to settle"}
     if takes_vectors:
         return {"why_not": "it takes a slide encoder's vectors, which need every patch"}
-    if any(file.source.sampled_from for file in bags.files.values()):
-        return {"why_not": "it was trained on samples, and never saw a whole slide"}
+    if any(file.sample for file in bags.files.values()):
+        return {"why_not": "it was trained on samples, and takes a sample of the same size"}
     is_large = (study.folds.numbers[0] >= 0) & (bags.counts >= stopping.LEAST_PATCHES)
     patients = len(set(study.cases.patients[is_large]))
     if patients < stopping.LEAST_PATIENTS:

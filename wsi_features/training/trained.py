@@ -20,7 +20,7 @@ from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
 
 NO_ENCODER = "none"  # of a model that looks at no image
-_OF_PATIENTS = ("tested", "held_out", "sampled")  # a fold's outputs for its own patients
+OF_PATIENTS = ("tested", "held_out", "sampled")  # a fold's outputs for its own patients
 _ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "balanced_calls")
 
 
@@ -36,7 +36,8 @@ class Trained:
     """A trained model holds the folds of each encoder and model that were compared.
 
     `about` has the question, and `patients` the slides of each patient that it was fitted to, if they are known.
-    An arm's record says under `tested` how it did in testing, unless an earlier release saved it.
+    An arm's record says under `tested` how it did in testing, and under `quick` when a sample settles its call,
+    unless an earlier release saved it.
     """
 
     about: Mapping[str, Any]
@@ -102,7 +103,7 @@ class Trained:
         for number, arm in enumerate(self.arms):
             arrays |= {f"arms/{number}/training_set/{name}": values for name, values in arm.training_set.items()}
             for fold, state in enumerate(arm.folds):
-                arrays |= {f"arms/{number}/{fold}/{name}": state[name] for name in state if name not in _OF_PATIENTS}
+                arrays |= {f"arms/{number}/{fold}/{name}": state[name] for name in state if name not in OF_PATIENTS}
         for number, patch_map in enumerate(self.maps):
             arrays |= {f"maps/{number}/weights": patch_map.weights[:1], f"maps/{number}/biases": patch_map.biases[:1]}
         arms = [{**arm.record, "threshold": self.threshold(arm)} for arm in self.arms]

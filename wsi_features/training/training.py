@@ -43,6 +43,7 @@ from wsi_features.training.passes import Fold, answer_tested, measure_extremes
 from wsi_features.training.pools import Pools
 from wsi_features.training.predictions import Predictions
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
+from wsi_features.training.sample_testing import rule_from_folds
 from wsi_features.training.study import Study
 from wsi_features.training.trained import NO_ENCODER, read_folds
 
@@ -211,6 +212,11 @@ class Training:
         folder = plan.study.folder
         sets = list(plan.study.cases.files)
         records = [record | {"tested": tested.get(key_of(record))} for record in plan.training["arms"]]
+        trained = read_folds(folder, records)
+        for record, arm, (_, _, bags) in zip(records, trained.arms, plan.models, strict=True):
+            if bags:
+                takes_vectors = bool(record["settings"].get("vectors"))
+                record["quick"] = rule_from_folds(plan.study, bags, arm.folds, takes_vectors=takes_vectors)
         atlas = self._cohort.atlas
         found = [atlas.find(own, text) for own in sets for names in own.choice.values() for text in names]
         columns = [item["column"] for record in records for item in record["settings"].get("covariates", ())]
@@ -219,7 +225,7 @@ class Training:
         for patch_map, features in dict.fromkeys(used):
             here = record_of(features, patch_map.weights.shape[2])
             maps.append(replace(patch_map, about={**patch_map.about, "features": here, "drawn": {}}))
-        replace(read_folds(folder, records), maps=maps).save(folder.root / MODEL_FILE)
+        replace(trained, maps=maps).save(folder.root / MODEL_FILE)
 
     def _pooled_sets(self, emit: Emit) -> list[FeatureSet]:
         sets = self._cohort.feature_sets(self._selection.encoder)

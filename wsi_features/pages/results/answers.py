@@ -53,7 +53,7 @@ def answers_of(result: Evaluation) -> list[Answer]:
         answer = Answer(
             name=name,
             arm=arms[row["encoder"], row["model"]],
-            words=_row_in_words(result.target, row),
+            words=_row_in_words(result.target, row) + _of_sample(row.get("patches"), row.get("all_patches")),
             doubts=[text for title, text in _DOUBTS.items() if _is_true(row.get(title))],
             slides=slides_of.get(name) or str(row["slides"]).split("; "),
             is_chosen=_is_true(row["answer"]),
@@ -66,6 +66,28 @@ def answers_of(result: Evaluation) -> list[Answer]:
 def testing_in_words(result: Evaluation, arm: ModelResult) -> str:
     """Say how the model did when it was trained, as its file records it."""
     source = result.source(arm)
+    text = _accuracy_in_words(source)
+    if source and "limits" in source.record.get("quick", {}):
+        counts = map(source.patches, range(source.predictions.shape[1]))
+        if any(used < whole for used, whole in counts):
+            return f"{text} {stopping_in_words(source.record)}"
+    return text
+
+
+def stopping_in_words(record: Mapping[str, Any]) -> str:
+    rule = record["quick"]
+    return (
+        f"In testing, --quick stopped early for {rule['stopped']:,} of {rule['calls']:,} held-out cases, "
+        f"and changed {rule['changed']:,} of those calls."
+    )
+
+
+def _of_sample(used: Any, whole: Any) -> str:
+    is_sample = pd.notna(used) and pd.notna(whole) and used < whole
+    return f", from {int(used):,} of {int(whole):,} patches" if is_sample else ""
+
+
+def _accuracy_in_words(source: Arm | None) -> str:
     if not source:
         return "An earlier run applied this model. The training's results.html says how it did in testing."
     tested = source.record.get("tested")
@@ -82,7 +104,8 @@ def testing_in_words(result: Evaluation, arm: ModelResult) -> str:
 
 def answer_in_words(study: Study, arm: Arm, bag: int) -> str:
     values = arm.predictions[0, bag].tolist()
-    return _in_words(study.target, values, _call(study, arm, bag), arm.thresholds[0, bag])
+    words = _in_words(study.target, values, _call(study, arm, bag), arm.thresholds[0, bag])
+    return words + _of_sample(*arm.patches(bag))
 
 
 def evidence_column(study: Study, arm: Arm, bag: int) -> int:

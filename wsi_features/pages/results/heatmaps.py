@@ -65,6 +65,9 @@ def caption_of(study: Study, arm: Arm, bag: int, slide_id: str) -> list[str]:
         lines.append(UNLIKE)
     if arm.fitted is not None and arm.fitted[bag]:
         lines.append(_FITTED)
+    used, whole = arm.patches(bag)
+    if used < whole:
+        lines.append("The maps show only that sample. Tissue without a colour was not looked at.")
     if "+" in arm.model:
         lines.append("The maps show only what the image adds to the answer.")
     return lines

@@ -1,0 +1,98 @@
+"""How often `predict --quick`'s rule changes a call, on simulated bags whose every patch has a known score.
+
+Each trial makes a rule from one small training, and applies it to new slides of 10,000 patches.
+Run it with `python -m benchmarks.stopping`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from wsi_features.training import stopping
+
+SLIDE_PATCHES = 10_000
+# The area of CAMELYON16's tumours in patches. The two ends are assumed.
+_PERCENTILES = (0, 10, 25, 50, 90, 100)
+_LESIONS = (1, 2, 9, 98, 1800, 5000)
+
+Scores = Callable[[np.random.Generator, bool, int], np.ndarray]
+Pooling = Callable[[np.ndarray], float]
+
+
+def everywhere(rng: np.random.Generator, is_positive: bool, count: int) -> np.ndarray:
+    """Patients overlap, at an AUROC of 0.96, and one patch says little."""
+    return rng.normal(2.5 if is_positive else -2.5, 2) + rng.normal(0, 5, count)
+
+
+def in_a_part(rng: np.random.Generator, is_positive: bool, count: int) -> np.ndarray:
+    """A tenth to a half of a positive slide is tumour."""
+    return _with_lesion(rng, count, round(count * rng.uniform(0.1, 0.5)) * is_positive)
+
+
+def small_lesions(rng: np.random.Generator, is_positive: bool, count: int) -> np.ndarray:
+    size = np.exp(np.interp(rng.uniform(0, 100), _PERCENTILES, np.log(_LESIONS)))
+    return _with_lesion(rng, count, min(round(size), count // 2) * is_positive)
+
+
+def _with_lesion(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+    scores = rng.normal(rng.normal(-4, 0.5), 0.7, count)
+    scores[rng.choice(count, size, replace=False)] += 9
+    return scores
+
+
+def mean(scores: np.ndarray) -> float:
+    return scores.mean()
+
+
+def attention(scores: np.ndarray) -> float:
+    return np.average(scores, weights=np.exp(scores))
+
+
+def largest(scores: np.ndarray) -> float:
+    return scores.max()
+
+
+def tested(rng: np.random.Generator, sign: Scores, pooling: Pooling, counts: np.ndarray) -> stopping.Tested:
+    """Answer bags of which every other one is positive. Their patches are in a random order."""
+    outputs = []
+    for number, count in enumerate(counts):
+        scores = sign(rng, bool(number % 2), count)
+        probes = np.split(scores[: stopping.LEAST_PATCHES], len(stopping.SIZES) - len(stopping.LADDER))
+        outputs.append([pooling(part) for part in [scores, *probes, *(scores[:size] for size in stopping.LADDER)]])
+    margins = np.array(outputs)[..., None] * [-1, 1]
+    return stopping.Tested(margins[:, 0], margins[:, 1:], counts, np.arange(len(counts)))
+
+
+class Outcome(NamedTuple):
+    changed: float  # the share of the calls
+    missed: float  # the share of the whole run's positive calls
+    used: float  # the share of the patches
+    reported: float  # the share of changed calls that the model's file states
+
+
+def simulate(sign: Scores, pooling: Pooling, patients: int, patches: int, trials: int, slides: int) -> Outcome:
+    rng = np.random.default_rng(0)
+    new = tested(rng, sign, pooling, np.full(slides, SLIDE_PATCHES))
+    is_positive = new.whole.argmax(axis=1) == 1
+    outcomes = []
+    for _ in range(trials):
+        rule = stopping.stopping_rule(tested(rng, sign, pooling, np.full(patients, patches)))
+        limits = rule.get("limits", [None, None])
+        changed, used = np.array([stopping.replay(limits, new, bag) for bag in range(slides)]).T
+        reported = rule.get("changed", 0) / patients
+        outcomes.append([changed.mean(), changed[is_positive].mean(), used.mean(), reported])
+    return Outcome(*np.mean(outcomes, axis=0))
+
+
+def main() -> None:
+    print("sign, pooling, patients, patches: changed, positives missed, patches used, changed as reported")
+    signs = [(everywhere, mean), (in_a_part, attention), (in_a_part, largest)]
+    for sign, pooling in [*signs, (small_lesions, attention), (small_lesions, largest)]:
+        for patients, patches in [(60, 1000), (120, 1000), (60, 4000)]:
+            shares = ", ".join(f"{share:.2%}" for share in simulate(sign, pooling, patients, patches, 40, 1000))
+            print(f"{sign.__name__}, {pooling.__name__}, {patients}, {patches}: {shares}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

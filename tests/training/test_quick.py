@@ -1,0 +1,116 @@
+"""Answering from as many patches as a call needs, and from slides that state no scale."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from benchmarks import stopping as simulated
+from tests.support import extract, model, run, write_slide
+from wsi_features import WsiFeaturesError, predict, train
+from wsi_features.training import stopping
+from wsi_features.training.targets import Target
+from wsi_features.training.trained import read_trained
+
+OWN = {"encoder": model("small"), "backend": "eager"}
+SIDE = 16
+
+
+def write(path, blue, rows=24, columns=24, seed=0, mpp=0.5):
+    """Write a slide that is all tissue, and whose patches scatter around that much blue."""
+    colours = np.random.default_rng(seed).normal((190, 100, 165 + blue), 10, (rows, columns, 3))
+    pixels = colours.clip(0, 255).astype(np.uint8).repeat(SIDE, axis=0).repeat(SIDE, axis=1)
+    return write_slide(path, pixels, mpp=mpp, compression="zlib")
+
+
+@pytest.mark.parametrize(
+    "sign, pooling", [(simulated.everywhere, simulated.mean), (simulated.in_a_part, simulated.attention)]
+)
+def test_a_widespread_sign_takes_an_eighth_of_the_patches_and_keeps_its_calls(sign, pooling):
+    found = simulated.simulate(sign, pooling, patients=60, patches=1000, trials=5, slides=400)
+    assert found.changed <= 0.01 and found.used <= 1 / 8
+
+
+@pytest.mark.parametrize("pooling", [simulated.attention, simulated.largest])
+def test_small_lesions_are_found_as_by_the_whole_run(pooling):
+    found = simulated.simulate(simulated.small_lesions, pooling, patients=60, patches=1000, trials=10, slides=300)
+    assert found.missed == 0 and 0.4 < found.used < 0.8
+
+
+@pytest.mark.parametrize("patients, patches", [(49, 1000), (100, 500)])
+def test_few_or_small_bags_give_no_rule(patients, patches):
+    rng = np.random.default_rng(0)
+    tested = simulated.tested(rng, simulated.in_a_part, simulated.mean, np.full(patients, patches))
+    assert "it takes 50" in stopping.stopping_rule(tested)["why_not"]
+
+
+def test_the_leading_margin_is_the_call():
+    chances = np.random.default_rng(0).dirichlet([1, 1, 1], 200)
+    priors = np.array([0.6, 0.3, 0.1])
+    three = Target("classification", np.empty(0), ["a", "b", "c"])
+    assert (stopping.margins(three, chances, 0, priors).argmax(axis=1) == three.calls(chances / priors, 0)).all()
+    chances = np.column_stack([chances[:, 0], 1 - chances[:, 0]])
+    for positive in (0, 1):
+        two = Target("classification", np.empty(0), ["a", "b"], positive=positive)
+        assert (stopping.margins(two, chances, 0.2, None).argmax(axis=1) == two.calls(chances, 0.2)).all()
+    risks = np.array([[-1.0], [2.0]])
+    assert stopping.margins(Target("survival", np.empty(0)), risks, 0, None).tolist() == [[1, -1], [-2, 2]]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quick")
+    for number in range(50):
+        write(folder / f"slides/s{number}.svs", 8 if number % 2 else -8, seed=number)
+    rows = [{"slide_id": f"s{n}", "case_id": f"p{n}", "label": "ab"[n % 2], "size": n / 7} for n in range(50)]
+    pd.DataFrame(rows).to_csv(folder / "slides/list.csv", index=False)
+    extract("small", csv=folder / "slides/list.csv", out=folder / "out", patch_size=SIDE, mpp=0.5)
+    train(folder / "out", "label", folder / "model", folds=2, model="linear")
+    return folder
+
+
+def test_a_sample_answers_and_is_later_filled_with_no_patch_embedded_twice(study, tmp_path):
+    slides = [write(tmp_path / f"{name}.svs", blue, 40, 40, 60) for name, blue in [("clear", 8), ("odd", 70)]]
+    log = tmp_path / "rows"
+    arguments = ["predict", study / "model/model.safetensors", *slides, "--to", tmp_path / "p", "--backend", "eager"]
+    arguments += ["--encoder", OWN["encoder"]]
+    result = run(*arguments, "--quick", env={"TEST_ROW_LOG": str(log)})
+    said = " ".join((result.stdout + result.stderr).split())
+    assert result.returncode == 0 and "from 256 of 1,600 patches" in said, said
+    assert "of 50 held-out cases, and changed 0" in said and "since they are unlike" in said
+    quick = pd.read_csv(tmp_path / "p/predictions.csv")
+    assert quick.patches.tolist() == [256, 1600] and log.stat().st_size <= 256 + 1600 + 8
+    assert run(*arguments, env={"TEST_ROW_LOG": str(log)}).returncode == 0
+    whole = pd.read_csv(tmp_path / "p/predictions.csv")
+    assert whole.patches.tolist() == [1600, 1600] and log.stat().st_size <= 3200 + 16
+    assert whole.prediction.tolist() == quick.prediction.tolist() == ["b", "b"]
+
+
+def test_a_patients_slides_are_sampled_alike_and_filled_together(study, tmp_path):
+    def answer(name, rows, **options):
+        write(tmp_path / f"{name}.svs", -8, rows, 30, rows)
+        (tmp_path / "list.csv").write_text(f"slide_id,case_id\n{name},new\n")
+        return predict(study / "model", tmp_path / "list.csv", tmp_path / "p", **OWN, **options).predictions
+
+    assert answer("large", 60, quick=True).patches.tolist() == [256]
+    assert answer("small", 30, quick=True).patches.tolist() == [256 + 512]
+    assert answer("small", 30).patches.tolist() == [2700]
+
+
+def test_every_patch_is_used_where_no_rule_holds(study, tmp_path):
+    train(study / "out", "size", tmp_path / "number", folds=2, model="linear")
+    assert "why_not" in read_trained(tmp_path / "number").arms[0].record["quick"]
+    found = predict(tmp_path / "number", write(tmp_path / "a.svs", 8, seed=70), tmp_path / "p", quick=True, **OWN)
+    assert found.predictions.patches.tolist() == [576] and "no call to settle" in " ".join(found.warnings)
+    found = predict(study / "model", study / "out", tmp_path / "f", quick=True, where="slide_id=s1")
+    assert found.predictions.patches.tolist() == [576] and "embedded already" in " ".join(found.warnings)
+
+
+def test_mpp_serves_only_a_slide_that_states_none(study, tmp_path):
+    bare = write(tmp_path / "bare.svs", 8, seed=80, mpp=None)
+    stated = write(tmp_path / "stated.svs", 8, seed=80)
+    with pytest.raises(WsiFeaturesError, match=r"stated states 0\.5"):
+        predict(study / "model", stated, tmp_path / "refused", mpp=0.25, **OWN)
+    found = predict(study / "model", [bare, stated], tmp_path / "p", mpp=0.5, **OWN).predictions
+    assert found.patches.tolist() == [576, 576] and found.p_b[0] == pytest.approx(found.p_b[1])
+    mixed = predict(study / "model", [bare, stated], tmp_path / "mixed", mpp=0.25, **OWN)
+    assert mixed.predictions.patches.tolist() == [144, 576] and "keep their own scale" in " ".join(mixed.warnings)
