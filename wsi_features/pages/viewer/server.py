@@ -119,8 +119,8 @@ class Viewer:
         slide_id = layers.slide.id
         outcome = layers.slide.patch_set.outcome(slide_id)
         about: dict[str, Any] = {name: getattr(outcome, name) for name in ("state", "patches", "reason", "remedy")}
-        if outcome.state == "done" and outcome.sample_of:
-            about["reason"] = f"Only a sample of its {outcome.sample_of:,} patches has features."
+        if outcome.sample_of:
+            about["sample_of"] = outcome.sample_of
         about |= _of_chosen_patches(layers) if outcome.state == "done" else {}
         about |= {"layers": list(layers.offered), "has_features": "Features" in layers.offered, "extent": None}
         about["predictions"] = [

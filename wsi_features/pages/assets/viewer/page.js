@@ -135,7 +135,8 @@ function source(slide, about) {
 
 function showAbout(about) {
   const lines = [];
-  if (about.state === "done") lines.push(["done", `${shown(about.patches)} patches`]);
+  const sample = about.sample_of ? `, from a sample of the slide's ${shown(about.sample_of)}` : "";
+  if (about.state === "done") lines.push(["done", `${shown(about.patches)} patches${sample}`]);
   else if (about.state === "unreachable") lines.push(["failed", `This slide cannot be loaded now. ${about.reason}`]);
   else if (about.state === "pending" && !about.reason) lines.push(["pending", NO_FEATURES]);
   else lines.push([about.state, [about.state, about.reason].filter(Boolean).join(": ")]);
