@@ -8,6 +8,7 @@ from wsi_features.training.models.protocol import State
 _COMPONENTS, _FOLDS = 32, 5
 _FLAGGED_SHARE = 0.025  # of slides that are like the training slides
 _FEW_SLIDES_MARGIN = 2
+_LEAST_VARIANCE = 1e-4  # or, where features repeat each other, the axes' rounding would decide the distance
 
 
 def describe_training_set(means: np.ndarray, patients: np.ndarray) -> State:
@@ -39,7 +40,7 @@ def _fit(means: np.ndarray) -> State:
     scaled = ((means - mean) / std).astype(np.float64)
     variances, axes = principal_axes(scaled)
     count = min(_COMPONENTS, len(means) // 8, len(mean) // 2, len(variances))
-    others = max(variances[: len(variances) - count].sum() / (len(mean) - count), 1e-9)
+    others = max(variances[: len(variances) - count].sum() / (len(mean) - count), _LEAST_VARIANCE)
     kept = np.maximum(variances[::-1][:count], others)
     return {
         "mean": mean,

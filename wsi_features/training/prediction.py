@@ -313,8 +313,9 @@ def _apply(
         for number in range(len(arm.folds))
     ]
     for bag in bag_numbers:
+        bags = inputs.bags.holding({}) if isinstance(inputs.bags, FeatureBags) else None  # one reading for all folds
         answers = [
-            model.apply(state, fold_inputs, bag, explains=bool(inputs.bags) and kept_in is not None)
+            model.apply(state, replace(fold_inputs, bags=bags), bag, explains=bool(bags) and kept_in is not None)
             for state, fold_inputs in zip(arm.folds, by_fold, strict=True)
         ]
         outputs.append([answer.outputs for answer in answers])
