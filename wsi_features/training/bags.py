@@ -94,8 +94,8 @@ class FeatureBags:
         mean, variance = _pooled(self.means[bags], self._variances[bags], None)
         return mean, np.where(variance > 1e-12 * (1 + mean**2), np.sqrt(variance), 1)
 
-    def holding(self, held: Held) -> "FeatureBags":
-        """Return these bags, such that what is read of one stays in `held`."""
+    def holding(self, held: Held | None) -> "FeatureBags":
+        """Return these bags, such that what is read of one stays in `held`, if that is given."""
         bags = copy.copy(self)
         bags._held = held
         return bags

@@ -16,8 +16,9 @@ from wsi_features.training.bags import FeatureBags, one_core_each
 from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import model_called
+from wsi_features.training.models.attention import POOL_SIZE
 from wsi_features.training.models.calibration import Scale, class_shares, priors_of, threshold_of
-from wsi_features.training.models.extremes import LEAST_PATCHES
+from wsi_features.training.models.extremes import are_large
 from wsi_features.training.models.protocol import Inputs, State, Task
 from wsi_features.training.passes import Fold
 from wsi_features.training.predictions import Arm
@@ -157,6 +158,8 @@ class CrossValidation:
             fit = fold.model.fit(fold.inputs, task)
             fold.state = fit.state | {"held_out": fit.held_out, "target_scale": np.array(Scale.of(task), float)}
             fold.state |= {"class_shares": class_shares(task)} if task.target.classes else {}
+            # As it would be loaded, since an array's layout decides the last digits of a product.
+            fold.state = {name: np.ascontiguousarray(values) for name, values in fold.state.items()}
             fold.save()
             self._emit(Note(f"{fold.title} is trained"))
         if "held_out" in fold.state and len(fold.state["held_out"]) == len(task.held_out):
@@ -173,6 +176,7 @@ class CrossValidation:
 
 def _is_older(fold: Fold) -> bool:
     """Say whether an earlier release trained it otherwise than `describe` says. Small bags are trained on as before."""
-    if fold.bags and fold.model.uses_patches and fold.bags.counts.max() >= LEAST_PATCHES:
-        return "sample_size" not in fold.state
+    bags = fold.bags
+    if bags and fold.model.uses_patches and (are_large(bags, fold.task) or bags.counts.max() > POOL_SIZE):
+        return "pool_size" not in fold.state
     return "held_out" not in fold.state

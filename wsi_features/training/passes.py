@@ -4,7 +4,7 @@ Each goes bag by bag, so a file is read once in it, however many labels, repeats
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -70,7 +70,7 @@ def measure_extremes(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
             values = np.full((len(fold.bags.counts), 2 * whitening["axes"].shape[1]), np.nan, np.float32)
             fold.inputs = replace(fold.inputs, extremes=Extremes(whitening, values))
 
-    def measure(fold: Fold, bag: int, held: Held) -> None:
+    def measure(fold: Fold, bag: int, held: Held | None) -> None:
         assert fold.bags and fold.inputs.extremes
         whitening, values = fold.inputs.extremes
         values[bag] = extremes.measure(whitening, fold.bags.holding(held).blocks(bag))
@@ -86,7 +86,7 @@ def answer_tested(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
     untested = [fold for fold in folds if "tested" not in fold.state]
     for fold in (fold for fold in untested if not fold.bags):
         for bag in fold.tested.tolist():
-            _answer(fold, bag, {})
+            _answer(fold, bag, None)
     _by_bag("Testing", _answer, {fold: fold.tested for fold in untested if fold.bags}, threads, emit)
     for fold in untested:
         fold.state["tested"] = fold.outputs[fold.tested]
@@ -95,7 +95,7 @@ def answer_tested(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
         fold.save()
 
 
-def _answer(fold: Fold, bag: int, held: Held) -> None:
+def _answer(fold: Fold, bag: int, held: Held | None) -> None:
     inputs = replace(fold.inputs, bags=fold.bags.holding(held)) if fold.bags else fold.inputs
     samples = samples_to_test(fold.bags, bag) if fold.is_first else []
     answer = fold.model.apply(fold.state, inputs, bag, samples=samples)
@@ -108,7 +108,11 @@ def _answer(fold: Fold, bag: int, held: Held) -> None:
 
 
 def _by_bag(
-    title: str, visit: Callable[[Fold, int, Held], None], wanted: Mapping[Fold, np.ndarray], threads: int, emit: Emit
+    title: str,
+    visit: Callable[[Fold, int, Held | None], None],
+    wanted: Mapping[Fold, np.ndarray],
+    threads: int,
+    emit: Emit,
 ) -> None:
     """Visit each fold's wanted bags. The visits to the same slides come together, in the order of the folds."""
     visits = defaultdict(list)
@@ -117,8 +121,8 @@ def _by_bag(
         for bag in bags.tolist():
             visits[fold.bags.features, tuple(fold.bags.slides[bag])].append((fold, bag))
 
-    def visit_all(of_one_bag: Iterable[tuple[Fold, int]]) -> None:
-        held: Held = {}
+    def visit_all(of_one_bag: Sequence[tuple[Fold, int]]) -> None:
+        held: Held | None = {} if len(of_one_bag) > 1 else None
         for fold, bag in of_one_bag:
             visit(fold, bag, held)
 

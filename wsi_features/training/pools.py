@@ -1,5 +1,6 @@
 """The patches of each slide that networks train on. They are set aside while the slide is read through."""
 
+import math
 import os
 import tempfile
 import weakref
@@ -14,8 +15,10 @@ from wsi_features.training.models.attention import POOL_SIZE, SAMPLE_SIZE, UNUSU
 from wsi_features.training.models.extremes import whitening_axes
 
 _KEPT_BYTES = 256 << 20  # the pools beyond it go to a temporary file
-_CHUNK_ROWS = 8192  # a patch is unusual or not among about so many of its slide
+_CHUNK_ROWS = 8192  # a patch is unusual or not among at most so many of its slide
 _FITTED_ROWS = 1024
+_CACHED_ROWS = 128  # which stay in the processor's cache
+_LEVELS = 30_000  # across a value's range. Integers convert several times as fast as float16.
 
 
 class Gathering:
@@ -24,21 +27,26 @@ class Gathering:
     def __init__(self, count: int) -> None:
         self.count = count
         self._random = np.random.default_rng(count)
-        self._is_drawn = self._random.permutation(count) < POOL_SIZE - UNUSUAL
-        self._waiting: list[np.ndarray] = []
+        self._is_drawn = self._random.permutation(count) < (count if count <= POOL_SIZE else POOL_SIZE - UNUSUAL)
+        self._chunk = np.empty((0, 0), np.float32)
+        self._filled = 0
         self._seen = 0
         self._rows: dict[int, np.ndarray] = {}
         self._distances: list[np.ndarray] = []
         self._unusual = np.empty(0, int)
 
     def add(self, block: np.ndarray) -> None:
-        self._waiting.append(block.copy())
-        self._seen += len(block)
-        left = self.count - self._seen
-        if not left or (sum(map(len, self._waiting)) >= _CHUNK_ROWS and left >= _FITTED_ROWS):
-            chunk = np.concatenate(self._waiting)
-            self._waiting = []
-            self._choose(chunk, self._seen - len(chunk))
+        while len(block):
+            if not self._filled:
+                left = self.count - self._seen
+                self._chunk = np.empty((left // math.ceil(left / _CHUNK_ROWS), block.shape[1]), np.float32)
+            part = block[: len(self._chunk) - self._filled]
+            block = block[len(part) :]
+            self._chunk[self._filled : self._filled + len(part)] = part
+            self._seen += len(part)
+            self._filled = (self._filled + len(part)) % len(self._chunk)
+            if not self._filled:
+                self._choose(self._chunk, self._seen - len(self._chunk))
 
     def _choose(self, chunk: np.ndarray, start: int) -> None:
         if self.count > SAMPLE_SIZE:
@@ -56,13 +64,20 @@ class Gathering:
 def _distances(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Measure (N, 2) how far each row lies out along the whitened principal components, and how far beside them."""
     sample = rows[random.permutation(len(rows))[:_FITTED_ROWS]]
-    scaled = rows - sample.mean(axis=0)
-    std = sample.std(axis=0)
-    scaled /= np.maximum(std, 0.01 * std.mean() + 1e-9)
-    axes = whitening_axes(scaled[random.permutation(len(rows))[:_FITTED_ROWS]], rounds=2)
-    along = np.square(scaled @ axes)
-    beside = np.einsum("nd,nd->n", scaled, scaled) - along @ (1 / np.square(axes).sum(axis=0))
-    return np.column_stack([along.sum(axis=1), beside])
+    mean = sample.mean(axis=0)
+    sample -= mean
+    std = np.sqrt(np.einsum("nd,nd->d", sample, sample) / len(sample))
+    scales = 1 / np.maximum(std, 0.01 * std.mean() + 1e-9)
+    axes = whitening_axes(sample * scales, rounds=2)
+    variances = 1 / np.square(axes).sum(axis=0)
+    distances = []
+    for start in range(0, len(rows), _CACHED_ROWS):
+        scaled = rows[start : start + _CACHED_ROWS] - mean
+        scaled *= scales
+        along = np.square(scaled @ axes)
+        beside = np.einsum("nd,nd->n", scaled, scaled) - along @ variances
+        distances.append(np.column_stack([along.sum(axis=1), beside]))
+    return np.concatenate(distances)
 
 
 class SlidePool(NamedTuple):
@@ -70,7 +85,7 @@ class SlidePool(NamedTuple):
     unusual: np.ndarray
     stored: np.ndarray | int  # the rows, or their offset in the temporary file
     width: int
-    scaling: np.ndarray | None  # a large slide's rows are stored as float16, less this centre and over this spread
+    scaling: np.ndarray | None  # a large slide's rows are stored as int16: this centre, and this step
 
 
 class Pools:
@@ -89,9 +104,11 @@ class Pools:
     def keep(self, key: object, gathering: Gathering) -> None:
         rows, unusual = gathering.gathered()
         scaling = None
-        if gathering.count > SAMPLE_SIZE:
-            scaling = np.stack([rows.mean(axis=0), np.maximum(np.ptp(rows, axis=0), 1e-30)])
-            rows = ((rows - scaling[0]) / scaling[1]).astype(np.float16)
+        if gathering.count > POOL_SIZE:
+            centre = rows.mean(axis=0)
+            step = np.maximum(np.ptp(rows, axis=0) / _LEVELS, 1e-30)
+            scaling = np.stack([centre, step])
+            rows = np.rint((rows - centre) / step).astype(np.int16)
         stored: np.ndarray | int = rows
         if rows.nbytes <= self._room:
             self._room -= rows.nbytes
@@ -108,7 +125,7 @@ class Pools:
         pool = self.slides[key]
         stored = pool.stored
         if isinstance(stored, int):
-            dtype = np.float32 if pool.scaling is None else np.float16
+            dtype = np.float32 if pool.scaling is None else np.int16
             stored = np.asarray(np.memmap(self._file, dtype, "r", stored, (pool.size, pool.width)))
         values = stored[rows].astype(np.float32, copy=False)
         if pool.scaling is not None:

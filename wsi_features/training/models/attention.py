@@ -17,8 +17,8 @@ from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, 
 WIDTH, GATE = 128, 64
 LARGEST_Z = 8  # a value that hardly varies in training must not swamp the rest later
 POOL_SIZE = 1024  # patches of a slide that are set aside to train on
-SAMPLE_SIZE = 192  # patches of a bag in a step
-UNUSUAL = 48  # of either, the most unusual
+SAMPLE_SIZE = 128  # patches of a bag in a step. Where most bags are small, it is the pool's size.
+UNUSUAL = 32  # of either, the most unusual
 ATTENDED = 16  # of a step's, those that last had the most attention
 BATCH_SIZE = 32
 LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 1e-3, 0.05, 0.2
@@ -51,7 +51,7 @@ class Attention:
             weighted = probe.state | {name: weight * probe.state[name] for name in ("weight", "bias")}
             state |= {prefix + name: values for name, values in weighted.items()}
         state[_LINEAR + "bias"] += blend.bias
-        state |= {"mean": mean, "deviation": std, "sample_size": np.array([SAMPLE_SIZE])}
+        state |= {"mean": mean, "deviation": std, "pool_size": np.array([POOL_SIZE])}
         return Fit(state, blend.apply(parts))
 
     def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
@@ -61,7 +61,7 @@ class Attention:
         blocks = []
         for rows in inputs.bags.blocks(bag):
             scores, logits = _patch_values(state, rows)
-            linear_part = linear.apply_to(probe, rows) if probe else np.zeros(logits.shape[1:])
+            linear_part = linear.apply_to_patches(probe, rows) if probe else np.zeros(logits.shape[1:])
             components = extremes.whitened(of_extremes, rows) if of_extremes else np.empty((len(rows), 0))
             blocks.append((scores.T, logits.swapaxes(0, 1), linear_part, components))
         scores, logits, linear_part, components = map(np.concatenate, zip(*blocks, strict=True))
@@ -86,14 +86,14 @@ class Attention:
             "an ensemble of gated-attention multiple-instance networks (Ilse et al., 2018, arXiv:1802.04712) with "
             f"{WIDTH} hidden units, on standardised patch features. Each was trained with AdamW (learning rate "
             f"{LEARNING_RATE:g}, weight decay {WEIGHT_DECAY:g}, dropout {DROPOUT:g}) on up to {BATCH_SIZE} bags a step "
-            f"and {SAMPLE_SIZE} patches a bag (the {UNUSUAL} most unusual in their slides, the {ATTENDED} most "
-            f"attended, and random others, from a fixed pool of up to {POOL_SIZE:,} a slide), for at most "
-            f"{settings.get('epochs') or EPOCHS} epochs, and kept as it was at its lowest loss on held-out training "
-            "patients. Testing used every patch. The networks' mean output was blended with that of a tuned ridge "
-            "model on the bag's mean patch and, if the median training bag had at least "
-            f"{extremes.LEAST_PATCHES} patches, of one on the bag's maxima and minima along up to "
-            f"{extremes.COMPONENTS} whitened principal components of the training patches, by weights that were fitted "
-            "on the same held-out patients"
+            f"for at most {settings.get('epochs') or EPOCHS} epochs, and kept as it was at its lowest loss on held-out "
+            f"training patients. A step took up to {SAMPLE_SIZE} patches a bag, or {POOL_SIZE:,} if the median "
+            f"training bag had under {extremes.LEAST_PATCHES}: the {UNUSUAL} most unusual in their slides, the "
+            f"{ATTENDED} most attended, and random others, from a fixed pool of up to {POOL_SIZE:,} a slide. Testing "
+            "used every patch. The networks' mean output was blended with that of a tuned ridge model on the bag's "
+            f"mean patch and, if the median was {extremes.LEAST_PATCHES} or more, of one on the bag's maxima and "
+            f"minima along up to {extremes.COMPONENTS} whitened principal components of the training patches, by "
+            "weights that were fitted on the same held-out patients"
         )
 
 
@@ -114,7 +114,9 @@ def _patch_values(state: State, rows: np.ndarray) -> tuple[np.ndarray, np.ndarra
     def layer(name: str, values: np.ndarray) -> np.ndarray:
         return values @ state[f"{name}.weight"].swapaxes(1, 2) + state[f"{name}.bias"][:, None]
 
-    hidden = np.maximum(layer("embed", np.clip((rows - state["mean"]) / state["deviation"], -LARGEST_Z, LARGEST_Z)), 0)
+    scaled = rows - state["mean"]
+    scaled /= state["deviation"]
+    hidden = np.maximum(layer("embed", scaled.clip(-LARGEST_Z, LARGEST_Z, out=scaled)), 0)
     first, second = np.split(layer("gate", hidden), 2, axis=2)
     sigmoid = (1 + np.tanh(second / 2)) / 2
     return layer("score", np.tanh(first) * sigmoid)[..., 0], layer("head", hidden)

@@ -26,10 +26,14 @@ def whitening_axes(rows: np.ndarray, rounds: int) -> np.ndarray:
     return (basis @ axes / np.sqrt(variances))[:, -COMPONENTS:].astype(np.float32)
 
 
+def are_large(bags: Bags, task: Task) -> bool:
+    return bool(np.median(bags.counts[task.fitted]) >= LEAST_PATCHES)
+
+
 def fit_whitening(bags: Bags, task: Task) -> State | None:
     """Fit to an equal number of patches from each of the task's training bags, if these are large enough."""
     fitted = task.fitted
-    if np.median(bags.counts[fitted]) < LEAST_PATCHES:
+    if not are_large(bags, task):
         return None
     random = np.random.default_rng(task.seed)
     chosen = random.permutation(fitted)[:_FITTED_ROWS].tolist()
@@ -42,7 +46,7 @@ def fit_whitening(bags: Bags, task: Task) -> State | None:
 
 
 def whitened(state: State, rows: np.ndarray) -> np.ndarray:
-    return (rows - state["centre"]) @ state["axes"]
+    return rows @ state["axes"] - state["centre"] @ state["axes"]
 
 
 def extremes_of(components: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ class Linear:
         outputs = apply_to(state, self.vectors(inputs)[bag])
         if not (explains or samples) or not inputs.bags or inputs.vectors is not None:
             return Answer(outputs)
-        by_patch = np.concatenate([apply_to(state, rows) for rows in inputs.bags.blocks(bag)])
+        by_patch = np.concatenate([apply_to_patches(state, rows) for rows in inputs.bags.blocks(bag)])
         sampled = np.stack([by_patch[rows].mean(axis=0) for rows in samples]) if samples else None
         return Answer(outputs, None, by_patch if explains else None, sampled)
 
@@ -48,6 +48,12 @@ TUNING = (
 def apply_to(state: Mapping[str, np.ndarray], vectors: np.ndarray) -> np.ndarray:
     """Compute the outputs. A value that is not known counts as the training patients' mean."""
     return np.nan_to_num((vectors - state["mean"]) / state["deviation"]) @ state["weight"].T + state["bias"]
+
+
+def apply_to_patches(state: Mapping[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """Do as `apply_to` does for many finite rows, in their own precision, which is several times as fast."""
+    centre = state["mean"].astype(rows.dtype)
+    return (rows - centre) @ (state["weight"] / state["deviation"]).T.astype(rows.dtype) + apply_to(state, centre)
 
 
 def fit_tuned(vectors: np.ndarray, task: Task) -> Fit:

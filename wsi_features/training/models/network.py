@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from wsi_features.encoders.backends.devices import using_device
 from wsi_features.training.models import attention as settings
 from wsi_features.training.models.calibration import Scale
+from wsi_features.training.models.extremes import are_large
 from wsi_features.training.models.protocol import Bags, Fit, Task
 
 _LEAST_STEPS = 8  # in an epoch, so that a small cohort gets enough of them
@@ -73,7 +74,8 @@ class Sampler:
     random one stands for several, so that a sample gives about what the whole bag would.
     """
 
-    def __init__(self, bags: Bags, mean: np.ndarray, std: np.ndarray, random: np.random.Generator) -> None:
+    def __init__(self, bags: Bags, mean: np.ndarray, std: np.ndarray, random: np.random.Generator, size: int) -> None:
+        self._size = size
         self._bags, self._random = bags, random
         self._mean, self._std = torch.from_numpy(mean), torch.from_numpy(std)
         self._attended: dict[int, np.ndarray] = {}
@@ -93,11 +95,11 @@ class Sampler:
 
     def _draw(self, bag: int) -> tuple[np.ndarray, np.ndarray]:
         count = self._bags.counts[bag]
-        if count <= settings.SAMPLE_SIZE:
+        if count <= self._size:
             return np.arange(count), np.zeros(count, np.float32)
         pool = self._bags.pool(bag)
         sure = np.union1d(pool.unusual, self._attended.get(bag, pool.unusual))
-        rows = np.union1d(sure, pool.draw(settings.SAMPLE_SIZE - len(sure), self._random))
+        rows = np.union1d(sure, pool.draw(self._size - len(sure), self._random))
         stands_for = (count - len(sure)) / (len(rows) - len(sure))
         return rows, np.where(np.isin(rows, sure), 0, np.log(stands_for)).astype(np.float32)
 
@@ -115,7 +117,8 @@ def _train(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: in
     optimiser = torch.optim.AdamW(
         network.parameters(), settings.LEARNING_RATE, weight_decay=settings.WEIGHT_DECAY, fused=True
     )
-    sampler, weights = Sampler(bags, mean, std, random), _class_weights(task, fitted)
+    sampler = Sampler(bags, mean, std, random, settings.SAMPLE_SIZE if are_large(bags, task) else settings.POOL_SIZE)
+    weights = _class_weights(task, fitted)
     size = np.clip(len(fitted) // _LEAST_STEPS, _LEAST_BATCH[target.task], settings.BATCH_SIZE)
     best, best_loss, best_epoch = None, math.inf, 0
     for epoch in range(task.epochs or settings.EPOCHS):
