@@ -1,5 +1,7 @@
 """Answering from as many patches as a call needs, and from slides that state no scale."""
 
+import threading
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,9 @@ import pytest
 from benchmarks import stopping as simulated
 from tests.support import extract, model, run, write_slide
 from wsi_features import WsiFeaturesError, predict, train
+from wsi_features.findings import ignore
+from wsi_features.launch.worker import Worker
+from wsi_features.predicting import run_prediction
 from wsi_features.training import stopping
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import read_trained
@@ -68,6 +73,7 @@ def study(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_sample_answers_and_is_later_filled_with_no_patch_embedded_twice(study, tmp_path):
     slides = [write(tmp_path / f"{name}.svs", blue, 40, 40, 60) for name, blue in [("clear", 8), ("odd", 70)]]
     log = tmp_path / "rows"
@@ -94,6 +100,21 @@ def test_a_patients_slides_are_sampled_alike_and_filled_together(study, tmp_path
     assert answer("large", 60, quick=True).patches.tolist() == [256]
     assert answer("small", 30, quick=True).patches.tolist() == [256 + 512]
     assert answer("small", 30).patches.tolist() == [2700]
+
+
+def test_a_sample_that_could_not_be_filled_gives_no_answer(study, tmp_path):
+    slides = [write(tmp_path / f"{name}.svs", blue, seed=90) for name, blue in [("clear", 8), ("doubtful", 0)]]
+
+    def only_first_sample(job):
+        if job.patches.sample == stopping.LADDER[0]:
+            Worker(job, ignore).run(threading.Event())
+
+    options = {"quick": True, "encoder": [OWN["encoder"]], "backend": "eager"}
+    run_prediction(study / "model", list(map(str, slides)), tmp_path / "p", options, only_first_sample, ignore, "")
+    assert pd.read_csv(tmp_path / "p/predictions.csv").case_id.tolist() == ["clear"]
+    assert "needs more patches" in (tmp_path / "p/left_out.csv").read_text()
+    found = predict(study / "model", slides, tmp_path / "p", quick=True, **OWN)
+    assert found.predictions.patches.tolist() == [256, 576] and not found.left_out
 
 
 def test_every_patch_is_used_where_no_rule_holds(study, tmp_path):

@@ -98,11 +98,15 @@ class Prediction:
         announce(self.study, self._emit)
         for text in fitted_warnings(by_id, by_content):
             warn(text)
-        sets = self.study.cases.files
-        return {
-            slide_id: [text for features in sets for text in self._moments[features, slide_id].fingerprints]
-            for slide_id in self.study.cases.slide_ids
-        }
+        return {slide_id: list(self._fingerprints(slide_id)) for slide_id in self.study.cases.slide_ids}
+
+    def _fingerprints(self, slide_id: str) -> Iterator[str]:
+        for features, files in self.study.cases.files.items():
+            yield from self._moments[features, slide_id].fingerprints
+            file = files[slide_id]
+            # Tiles have no slide's digest, and their values change as a sample is filled. Their bag's covers pixels.
+            if features.is_ours and file.bag_digest and not file.slide_digest:
+                yield file.bag_digest[:16]
 
     def run(self, *, saves: bool = True) -> Predictions:
         """Apply the models, after `read`. The one that gives the answer comes first.

@@ -96,7 +96,7 @@ def stopping_rule(tested: Tested) -> dict[str, Any]:
         # A call that is never settled in the end must not count here either.
         others = _limits(tested.of(~is_checked), asks_enough=False)
         allowed = [other if limit else None for limit, other in zip(limits, others, strict=True)]
-        outcomes += [replay(allowed, tested, bag) for bag in np.flatnonzero(is_checked)]
+        outcomes += [replay(allowed, tested, bag) for bag in np.flatnonzero(is_checked).tolist()]
     changed = sum(is_changed for is_changed, _ in outcomes)
     if changed > 1 + _TOLERATED * len(outcomes):
         return {"why_not": f"stopping early changed {changed:,} of {len(outcomes):,} calls in testing"}
