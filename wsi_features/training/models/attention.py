@@ -15,6 +15,7 @@ from wsi_features.training.models.calibration import calibrate
 from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
 
 WIDTH, GATE = 128, 64
+NARROW_WIDTH = 64  # for large bags, whose first layer takes most of the time
 LARGEST_Z = 8  # a value that hardly varies in training must not swamp the rest later
 POOL_SIZE = 1024  # patches of a slide that are set aside to train on
 SAMPLE_SIZE = 128  # patches of a bag in a step. Where most bags are small, it is the pool's size.
@@ -83,17 +84,17 @@ class Attention:
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         return (
-            "an ensemble of gated-attention multiple-instance networks (Ilse et al., 2018, arXiv:1802.04712) with "
-            f"{WIDTH} hidden units, on standardised patch features. Each was trained with AdamW (learning rate "
-            f"{LEARNING_RATE:g}, weight decay {WEIGHT_DECAY:g}, dropout {DROPOUT:g}) on up to {BATCH_SIZE} bags a step "
-            f"for at most {settings.get('epochs') or EPOCHS} epochs, and kept as it was at its lowest loss on held-out "
-            f"training patients. A step took up to {SAMPLE_SIZE} patches a bag, or {POOL_SIZE:,} if the median "
-            f"training bag had under {extremes.LEAST_PATCHES}: the {UNUSUAL} most unusual in their slides, the "
-            f"{ATTENDED} most attended, and random others, from a fixed pool of up to {POOL_SIZE:,} a slide. Testing "
-            "used every patch. The networks' mean output was blended with that of a tuned ridge model on the bag's "
-            f"mean patch and, if the median was {extremes.LEAST_PATCHES} or more, of one on the bag's maxima and "
-            f"minima along up to {extremes.COMPONENTS} whitened principal components of the training patches, by "
-            "weights that were fitted on the same held-out patients"
+            "an ensemble of gated-attention multiple-instance networks (Ilse et al., 2018, arXiv:1802.04712) on "
+            f"standardised patch features. Each was trained with AdamW (learning rate {LEARNING_RATE:g}, weight decay "
+            f"{WEIGHT_DECAY:g}, dropout {DROPOUT:g}) on up to {BATCH_SIZE} bags a step, for at most "
+            f"{settings.get('epochs') or EPOCHS} epochs, and kept as it was at its lowest loss on held-out training "
+            f"patients. Where the median training bag had at least {extremes.LEAST_PATCHES} patches, a network had "
+            f"{NARROW_WIDTH} hidden units and a step took up to {SAMPLE_SIZE} patches a bag; otherwise these were "
+            f"{WIDTH} and {POOL_SIZE:,}. They were the {UNUSUAL} most unusual in their slides, the {ATTENDED} most "
+            f"attended, and random others, from a fixed pool of up to {POOL_SIZE:,} a slide. Testing used every patch. "
+            "The networks' mean output was blended with that of a tuned ridge model on the bag's mean patch and, with "
+            f"the larger bags, of one on the bag's maxima and minima along up to {extremes.COMPONENTS} whitened "
+            "principal components of the training patches, by weights that were fitted on the same held-out patients"
         )
 
 

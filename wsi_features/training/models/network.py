@@ -24,13 +24,13 @@ class Network(nn.Module):
     It draws only from its own generator, so that several can be trained side by side.
     """
 
-    def __init__(self, inputs: int, outputs: int, seed: int, device: str) -> None:
+    def __init__(self, inputs: int, outputs: int, seed: int, device: str, width: int = settings.WIDTH) -> None:
         super().__init__()
         self._generator = torch.Generator(device).manual_seed(seed)
-        self.embed = self._layer(inputs, settings.WIDTH)
-        self.gate = self._layer(settings.WIDTH, 2 * settings.GATE)
+        self.embed = self._layer(inputs, width)
+        self.gate = self._layer(width, 2 * settings.GATE)
         self.score = self._layer(settings.GATE, 1)
-        self.head = self._layer(settings.WIDTH, outputs)
+        self.head = self._layer(width, outputs)
 
     def _layer(self, inputs: int, outputs: int) -> nn.Linear:
         layer = nn.Linear(inputs, outputs, device="meta").to_empty(device=self._generator.device)
@@ -113,11 +113,13 @@ def train_network(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, num
 def _train(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
     (fitted, held_out), target = task.splits[number], Scale.of(task).standardised(task.target)
     random = np.random.default_rng([task.seed, number])
-    network = Network(len(mean), target.width, int(random.integers(2**31)), task.device)
+    is_large = are_large(bags, task)
+    width = settings.NARROW_WIDTH if is_large else settings.WIDTH
+    network = Network(len(mean), target.width, int(random.integers(2**31)), task.device, width)
     optimiser = torch.optim.AdamW(
         network.parameters(), settings.LEARNING_RATE, weight_decay=settings.WEIGHT_DECAY, fused=True
     )
-    sampler = Sampler(bags, mean, std, random, settings.SAMPLE_SIZE if are_large(bags, task) else settings.POOL_SIZE)
+    sampler = Sampler(bags, mean, std, random, settings.SAMPLE_SIZE if is_large else settings.POOL_SIZE)
     weights = _class_weights(task, fitted)
     size = np.clip(len(fitted) // _LEAST_STEPS, _LEAST_BATCH[target.task], settings.BATCH_SIZE)
     best, best_loss, best_epoch = None, math.inf, 0
