@@ -116,7 +116,7 @@ class FeatureBags:
     def pool(self, bag: int) -> Pool:
         """Join the pools of the bag's slides, which take turns in naming the unusual patches."""
         stands_for = []
-        unusual = []
+        unusual: list[tuple[int, int]] = []
         start = 0
         for name in self.slides[bag]:
             pool = self._pools.slides[self.features, name]
