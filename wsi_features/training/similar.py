@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.features import require_in_cohort
 from wsi_features.cohort.reader import Cohort
@@ -16,6 +16,8 @@ from wsi_features.engine.events import log_event
 from wsi_features.errors import RunError
 from wsi_features.options.declaring import build, home_expanded, takes
 from wsi_features.options.reading import Reading
+
+_BLOCK_VALUES = 1 << 20  # few enough to stay in the processor's cache for both products
 
 
 class Neighbour(NamedTuple):
@@ -59,11 +61,8 @@ def patch_at(coords: np.ndarray, side: int, xy: Sequence[float]) -> int | None:
 def neighbours(
     features: FeatureSet, slide_id: str, xy: Sequence[float], k: int, *, other_slides: bool
 ) -> list[Neighbour]:
-    import torch
-
-    from wsi_features.mining.matrices import Matrix
-    from wsi_features.mining.search import nearest
-
+    """Search with NumPy alone, since importing PyTorch takes longer than searching a small cohort."""
+    features.require_pooled()
     stored = {name: file for name, file in features.files().items() if file.has_coords}
 
     @cache
@@ -76,24 +75,39 @@ def neighbours(
         raise RunError(f"{slide_id} has no finished {features.name} features.", "See `wsi-features status`.")
     if (row := patch_at(*placed(slide_id), xy)) is None:
         raise RunError(f"{slide_id} has no patch at ({xy[0]:g}, {xy[1]:g}).", "Give a point on its tissue, at level 0.")
-    names = [name for name in stored if name != slide_id or not other_slides]
-    files, query = [stored[name] for name in names], stored[slide_id].take(np.array([row]))
-    starts = np.cumsum([0, *(file.count for file in files)])
-
-    def read(start: int, stop: int) -> torch.Tensor:
-        numbers = range(int(starts.searchsorted(start, "right")) - 1, int(starts.searchsorted(stop)))
-        parts = [files[n].mapped(max(start - starts[n], 0), min(stop - starts[n], files[n].count)) for n in numbers]
-        return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
-
-    if k < 1 or not files:
+    if k < 1:
         return []
-    origin, width, found = Path(features.name), query.shape[1], []
-    queries, documents = Matrix(origin, 1, width, lambda *_: query), Matrix(origin, int(starts[-1]), width, read)
-    for index in next(nearest(queries, documents, k + 1, "cpu", lambda _: None, cosine=True)).tolist():
-        number = int(starts.searchsorted(index, "right")) - 1
-        name, own = names[number], index - starts[number]
-        if (name, own) != (slide_id, row):
-            cosine = torch.cosine_similarity(torch.from_numpy(query), read(index, index + 1).float()).item()
-            coords, side = placed(name)
-            found.append(Neighbour(name, int(coords[own, 0]), int(coords[own, 1]), side, cosine))
-    return found[:k]
+    query = stored[slide_id].take(np.array([row]))[0]
+    best: list[tuple[float, str, int]] = []
+    for name, file in stored.items():
+        if name == slide_id and other_slides:
+            continue
+        cosines = _cosines(file, query)
+        rows = np.flatnonzero(cosines > (best[-1][0] if len(best) == k else -np.inf))
+        if name == slide_id:
+            rows = rows[rows != row]
+        # Both sorts are stable, so of equal patches the earlier comes first.
+        leaders = rows[np.argsort(-cosines[rows], kind="stable")[:k]].tolist()
+        best += [(float(cosines[leader]), name, leader) for leader in leaders]
+        best = sorted(best, key=lambda item: -item[0])[:k]
+    found = []
+    for cosine, name, leader in best:
+        coords, side = placed(name)
+        found.append(Neighbour(name, int(coords[leader, 0]), int(coords[leader, 1]), side, cosine))
+    return found
+
+
+def _cosines(file: FeatureFile, query: np.ndarray) -> np.ndarray:
+    """Compare each of a slide's rows with one. A row of zeros is like no other."""
+    size = max(1, _BLOCK_VALUES // file.width)
+    products = np.empty(file.count, np.float32)
+    squares = np.empty(file.count, np.float32)
+    with np.errstate(all="ignore"):
+        for start in range(0, file.count, size):
+            stop = min(start + size, file.count)
+            block = np.asarray(file.mapped(start, stop), np.float32)
+            products[start:stop] = np.vecdot(block, query)
+            squares[start:stop] = np.vecdot(block, block)
+    if not np.isfinite(squares).all():
+        raise RunError(f"{file.path} has NaN, infinite or huge values.", file.remedy)
+    return products / np.maximum(np.sqrt(squares) * np.linalg.norm(query), 1e-30)

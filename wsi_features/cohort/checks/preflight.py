@@ -26,7 +26,7 @@ from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overview import read_overview, require_overview
 from wsi_features.slides.tissue.search import Search, require_brightfield
-from wsi_features.slides.tissue.tiling import Tiling, plan_scale, tile
+from wsi_features.slides.tissue.tiling import Tiling, grid_of, plan_scale
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.own_bags import OwnBag
 from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
@@ -185,7 +185,7 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
                 found = Search(tiling.rules).run(slide, mpp, mask)
                 if own_bag.array and entry.core:
                     found = within_core(found, own_bag.array, entry.core, info, warn)
-                grid = tile(slide, mpp, tiling, found, drawn or NO_ANNOTATIONS).grid
+                grid = grid_of(slide, mpp, tiling, found, drawn or NO_ANNOTATIONS)
                 finding.patches = len(grid.coords)
                 finding.estimated = not mask and bool(tiling.tissue or tiling.artefacts)  # no model is loaded here
                 finding.warnings += [found.doubt] if found.doubt and not tiling.tissue else []

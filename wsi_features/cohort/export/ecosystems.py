@@ -51,7 +51,7 @@ def _parquet(slide: Exported, paths: list[Path]) -> None:
     def write(file: BinaryIO) -> None:
         with parquet.ParquetWriter(file, schema, use_dictionary=["slide_id"]) as writer:
             for start, block in slide.blocks():
-                features = pa.FixedSizeListArray.from_arrays(block.astype(np.float32).ravel(), slide.shape[1])
+                features = pa.FixedSizeListArray.from_arrays(block.ravel(), slide.shape[1])
                 own = [values[start : start + len(block)] for values in columns.values()]
                 writer.write_table(pa.table([[slide.name] * len(block), *own, features], schema=schema))
 

@@ -89,15 +89,19 @@ def _write_h5(
             if features:
                 dataset = h5.create_dataset(features[0], slide.shape, features[1])
                 for start, block in slide.blocks():
-                    with np.errstate(over="ignore"):
-                        cast: np.ndarray = block.astype(features[1], copy=False)
-                    dataset[start : start + len(block)] = cast
-                    if np.isinf(cast).any() and np.isfinite(block).all():
-                        raise UnitError("Its values overflow STAMP's float16.", "Use another format.")
+                    dataset[start : start + len(block)] = _cast(block, features[1])
             for name, values in attributes.items():
                 h5[name].attrs.update(values)
 
     publish(path, write, slide.staging)
+
+
+def _cast(block: np.ndarray, dtype: type) -> np.ndarray:
+    try:
+        with np.errstate(over="raise"):
+            return block.astype(dtype, copy=False)
+    except FloatingPointError as error:
+        raise UnitError("Its values overflow STAMP's float16.", "Use another format.") from error
 
 
 def _clam(slide: Exported, paths: list[Path]) -> None:

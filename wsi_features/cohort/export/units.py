@@ -12,7 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
+import imagecodecs
 import numpy as np
+from PIL import Image
 
 from wsi_features.cohort.attention import attention_of, ranking
 from wsi_features.cohort.derived import stamp_of
@@ -226,11 +228,9 @@ class PicturesExport(SlideExport):
             except ItemError as error:
                 remedy = "Copy the slide again, or run extract, which leaves such patches out."
                 raise UnitError(error.cause, remedy) from error
-            content = io.BytesIO()
-            picture.save(content, "JPEG" if self._kind == "jpg" else "PNG", quality=95, compress_level=1)
             stem = f"{x}_{y}_{position}" if f"{x}_{y}" in stems else f"{x}_{y}"
             stems.add(stem)
-            yield stem, content.getvalue(), {"slide_id": self._place.name, "x": x, "y": y}
+            yield stem, _encoded(picture, self._kind), {"slide_id": self._place.name, "x": x, "y": y}
 
     def _shard(self, file: BinaryIO, files: Iterator[tuple[str, bytes, dict[str, object]]]) -> None:
         with tarfile.open(fileobj=file, mode="w") as tar:
@@ -239,3 +239,13 @@ class PicturesExport(SlideExport):
                     member = tarfile.TarInfo(f"{self._place.name}/{stem}.{ending}")
                     member.size = len(content)
                     tar.addfile(member, io.BytesIO(content))
+
+
+def _encoded(picture: Image.Image, kind: str) -> bytes:
+    if kind == "jpg":
+        content = io.BytesIO()
+        picture.save(content, "JPEG", quality=95)
+        return content.getvalue()
+    # Pillow tries every filter on every row, and looks for repeats, which tissue does not have.
+    png = imagecodecs.PNG
+    return bytes(imagecodecs.png_encode(np.asarray(picture), strategy=png.STRATEGY.RLE, filter=png.FILTER.PAETH))

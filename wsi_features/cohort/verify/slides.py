@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import imagecodecs
 import numpy as np
 
 from wsi_features.cohort.feature_sets import OwnFeatures
@@ -146,7 +146,7 @@ class Verifier:
             for start, block in blocks(h5["features"]):
                 if not np.isfinite(block).all():
                     raise UnitError("Its features hold NaN or infinite values.")
-                checksum = zlib.crc32(block.data, checksum)
+                checksum = imagecodecs.deflate_crc32(cast(bytes, block.data.cast("B")), checksum)  # quicker than zlib
                 if tensor is not None and not np.array_equal(tensor[start : start + len(block)], block):
                     tensor_fault = tensor_fault or "Its .pt file holds other values than its .h5."
         if checksum != header.crc32:
