@@ -32,6 +32,10 @@ SUITES = {
     "predicting": "using",
     "novelty": "using",
     "viewer": "viewing",
+    "real_size": "real_size",
+    "samples": "samples",
+    "large_bags": "large_bags",
+    "foci": "large_bags",
     "mining": "mining",
     "kills": "resilience",
     "lost_hosts": "lost_hosts",
@@ -62,7 +66,7 @@ def main():
     parser.add_argument("--with-attention", action="store_true", help="for `intervals`; it takes ten times as long")
     parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
     parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
-    parser.add_argument("--parts", nargs="*", help="for `gpu`, such as agreement, settings or kill (default: all)")
+    parser.add_argument("--parts", nargs="*", help="for `gpu` or `real_size`, such as kill or report (default: all)")
     parser.add_argument("--tile-files", type=int, default=100_000, help="for the suite `tiles`")
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--host-kills", type=int, default=40, help="for each file system of `lost_hosts`")
