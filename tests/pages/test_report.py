@@ -56,7 +56,7 @@ def test_the_page_shows_failures_flags_and_pictures_and_keeps_text_as_text(out, 
     assert (flags["s0"], flags["s2"], flags["s3"], flags["s4"]) == (
         "lost patches",
         "odd resolution",
-        "",
+        "in doubt",
         "little tissue",
     )
     assert flags["s1"] == flags[HOSTILE] == "likely duplicate" and "</script><b>" in column(page, 5)
