@@ -24,9 +24,9 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def quick_pdf_fonts():
     """Embedding a TrueType font in each PDF takes a third of a small training, so only other processes do it."""
-    from wsi_features.pages.results import figures
+    from wsi_features.pages.results import plotting
 
-    figures._STYLE["pdf.fonttype"] = 3
+    plotting.STYLE["pdf.fonttype"] = 3
 
 
 @pytest.fixture
