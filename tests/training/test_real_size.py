@@ -11,7 +11,9 @@ from benchmarks.large_bags import bags_with_foci, score_foci
 from benchmarks.real_cohorts import write_bags
 from wsi_features import predict, train
 from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.store.sealed_arrays import under
 from wsi_features.training import pools
+from wsi_features.training.models import extremes
 
 COUNT = 24
 
@@ -37,6 +39,23 @@ def test_two_patches_in_a_thousand_are_learned_and_shown(tmp_path):
     auroc, reference, top_is_focus = score_foci(tmp_path, bags, seed=0, epochs=2, folds=3)
     assert auroc > max(0.85, reference - 0.05)
     assert top_is_focus > 0.9
+
+
+@pytest.mark.parametrize("spread", [0.3, 1])
+def test_the_extremes_of_a_bag_do_not_grow_with_its_size(tmp_path, spread):
+    random = np.random.default_rng(0)
+
+    def slide(count):
+        return np.float32(spread * random.standard_normal((count, 32)) + random.standard_normal(32))
+
+    options = cohort(tmp_path) | {"features": write_bags(tmp_path / "b", {f"s{n}": slide(500) for n in range(COUNT)})}
+    train(**options, label="label", fold_column="part")
+    state = under("extremes.", safetensors.numpy.load_file(next(tmp_path.glob("model/**/fold_0.safetensors"))))
+    small, usual, large = (
+        np.mean([extremes.measure(state, [slide(count)]) for _ in range(20)]) for count in (5, 500, 10_000)
+    )
+    assert small == pytest.approx(usual, abs=0.15 * usual)  # uncorrected, it is 0.6 of it smaller
+    assert large == pytest.approx(usual, abs=0.05 * usual)  # and this 0.27 of it larger
 
 
 def test_a_file_is_read_three_times_whatever_is_trained(tmp_path, monkeypatch):

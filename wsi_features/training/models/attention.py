@@ -70,7 +70,7 @@ class Attention:
         def outputs_of(rows: np.ndarray | slice) -> np.ndarray:
             outputs = np.einsum("nm,nmk->k", np.exp(_log_softmax(scores[rows])), logits[rows]) / scores.shape[1]
             if of_extremes:
-                outputs += linear.apply_to(of_extremes, extremes.extremes_of(components[rows]))
+                outputs += linear.apply_to(of_extremes, extremes.extremes_of(of_extremes, components[rows]))
             return outputs + linear_part[rows].mean(axis=0)
 
         log_attention = np.logaddexp.reduce(_log_softmax(scores), axis=1) - np.log(scores.shape[1])
@@ -94,7 +94,8 @@ class Attention:
             f"attended, and random others, from a fixed pool of up to {POOL_SIZE:,} a slide. Testing used every patch. "
             "The networks' mean output was blended with that of a tuned ridge model on the bag's mean patch and, with "
             f"the larger bags, of one on the bag's maxima and minima along up to {extremes.COMPONENTS} whitened "
-            "principal components of the training patches, by weights that were fitted on the same held-out patients"
+            "principal components of the training patches (corrected for the bag's size), by weights that were fitted "
+            "on the same held-out patients"
         )
 
 

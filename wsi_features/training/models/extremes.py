@@ -1,9 +1,11 @@
 """A linear model on the largest and smallest values that a bag's patches have on whitened principal components.
 
 Features are strongly correlated, so a rare kind of patch hides in each of them, and stands out only after whitening.
+A larger bag has larger extremes by chance alone, so they are all brought to what a bag of the usual size would have.
 """
 
 from collections.abc import Iterable
+from statistics import NormalDist
 
 import numpy as np
 
@@ -14,6 +16,9 @@ COMPONENTS = 32
 LEAST_PATCHES = 100  # of the median training bag. In smaller bags, one patch shows well enough in the mean.
 _FITTED_ROWS = 8192
 _SPARE_AXES = 8
+_TAIL_BAGS = 32
+_TAIL_ROWS = 256  # of each
+_TAIL = (0.9, 0.99)  # quantiles that a small focus does not reach
 _ORDINARY = 0.25  # the share of bags whose extremes are less extreme than an ordinary bag's
 
 
@@ -42,20 +47,41 @@ def fit_whitening(bags: Bags, task: Task) -> State | None:
     rows -= mean
     rows /= std
     axes = whitening_axes(rows, rounds=6) / std[:, None]
-    return {"centre": mean, "axes": axes} if axes.size else None
+    if not axes.size:
+        return None
+    state = {"centre": mean, "axes": axes, "usual_count": np.array([np.median(bags.counts[fitted])])}
+    large = [bag for bag in chosen if bags.counts[bag] >= LEAST_PATCHES][:_TAIL_BAGS]
+    samples = (bags.take(bag, bags.pool(bag).draw(_TAIL_ROWS, random)) for bag in large)
+    return state | {"growth": np.median([_tail_widths(whitened(state, rows)) for rows in samples], axis=0)}
+
+
+def _tail_widths(components: np.ndarray) -> np.ndarray:
+    """Measure each upper and then each lower tail, as the deviation of a normal distribution with such a tail."""
+    near, far = np.quantile(np.hstack([components, -components]), _TAIL, axis=0)
+    return (far - near) / np.ptp([NormalDist().inv_cdf(share) for share in _TAIL])
+
+
+def _expected_maximum(count: float) -> float:
+    """Estimate the largest of so many standard normal values, by Blom's formula."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
+
+
+def _due_to_size(state: State, count: int) -> np.ndarray:
+    """Compute how far the extremes of so many patches exceed those of the usual number, by chance alone."""
+    return state["growth"] * (_expected_maximum(count) - _expected_maximum(state["usual_count"].item()))
 
 
 def whitened(state: State, rows: np.ndarray) -> np.ndarray:
     return rows @ state["axes"] - state["centre"] @ state["axes"]
 
 
-def extremes_of(components: np.ndarray) -> np.ndarray:
-    """Return the maxima of the components, and then those of their negatives."""
-    return np.concatenate([components.max(axis=0), -components.min(axis=0)])
+def extremes_of(state: State, components: np.ndarray) -> np.ndarray:
+    """Return the maxima of the components, and then those of their negatives, for a bag of the usual size."""
+    return np.concatenate([components.max(axis=0), -components.min(axis=0)]) - _due_to_size(state, len(components))
 
 
 def measure(state: State, blocks: Iterable[np.ndarray]) -> np.ndarray:
-    return extremes_of(np.concatenate([whitened(state, rows) for rows in blocks]))
+    return extremes_of(state, np.concatenate([whitened(state, rows) for rows in blocks]))
 
 
 def fit(extremes: Extremes, task: Task) -> Fit:
@@ -66,5 +92,6 @@ def fit(extremes: Extremes, task: Task) -> Fit:
 
 def added_by_patch(state: State, components: np.ndarray) -> np.ndarray:
     """Compute what each patch would add to the outputs (N, K) of an ordinary bag. For most patches it is nothing."""
-    beyond = np.maximum(np.hstack([components, -components]) - state["ordinary"], 0)
+    ordinary = state["ordinary"] + _due_to_size(state, len(components))
+    beyond = np.maximum(np.hstack([components, -components]) - ordinary, 0)
     return beyond @ (state["weight"] / state["deviation"]).T
