@@ -210,6 +210,9 @@ def test_samples_and_whole_bags_are_not_mixed_unasked(tmp_path):
     new = {"to": tmp_path / "new", "encoder": model("small"), "bags": options["bags"], "backend": "eager"}
     wsi_features.predict(tmp_path / "model", tmp_path / "s0.svs", **new)
     assert len(wsi_features.load_features(tmp_path / "new" / "features", "s0").features) == 6
+    extract("small", **options, sample=8)
+    with pytest.raises(RunError, match=r"trained on samples of 6 patches\. These features are samples of 8 patches"):
+        wsi_features.train(out, **training)
     extract("small", **options, sample="all", limit=4)
     shutil.copytree(out / "small" / "h5_files", tmp_path / "copied")
     for mixing in (
@@ -223,6 +226,30 @@ def test_samples_and_whole_bags_are_not_mixed_unasked(tmp_path):
             mixing()
     assert len(wsi_features.BagDataset(out, pool="sample")) == 12
     wsi_features.train(out, **training, pool="sample", overwrite=True)
+
+
+def test_an_export_marks_samples_and_mixes_them_only_if_asked(tmp_path):
+    options = make_cohort(tmp_path, [400, 300])
+    out = options["out"]
+    to = tmp_path / "exported"
+
+    def marks(*more):
+        assert not run("export", out, "--format", "clam", "--to", to, *more).returncode
+        table = pd.read_csv(to / "dataset.csv", dtype=str, keep_default_na=False)
+        return list(table.get("sample_of", []))
+
+    extract("small", **options, sample=5)
+    assert marks() == ["36", "16"]
+    extract("small", **options, sample="all", limit=1)
+    for kind in ("clam", "trident", "patches"):
+        assert "--pool sample" in run("export", out, "--format", kind, "--to", tmp_path / kind).stderr
+        assert not (tmp_path / kind).exists()
+    assert not run("export", out, "--format", "qupath", "--to", tmp_path / "qupath").returncode
+    assert marks("--pool", "sample") == ["", "16"]
+    extract("small", **options, sample="all")
+    assert marks() == []
+    with h5py.File(to / "h5_files" / "s1.h5") as h5:
+        assert len(h5["features"]) == 16
 
 
 def test_areas_are_estimated_for_the_whole_slide(tmp_path):

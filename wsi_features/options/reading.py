@@ -68,3 +68,4 @@ class Exporting:
     to: Path = option(MISSING, "a new folder", "DIR")
     shards: bool = option(False, "for patches: a WebDataset shard for each slide")
     image_format: str = option("png", "for patches", choices=("png", "jpg"))
+    pool: tuple[str, ...] = option((), "export slides although they differ in their `sample`", "sample")

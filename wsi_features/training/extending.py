@@ -73,7 +73,10 @@ def why_another_study(folder: ModelFolder, training: Mapping[str, Any]) -> str |
         holds = f"{folder.root} holds {old['encoder']}, {old['model']}"
         if key_of(old) not in planned:
             return f"{holds}, which this training would drop."
-        if changed := _differences(old, planned[key_of(old)]):
+        new = planned[key_of(old)]
+        if old.get("sample") != new.get("sample"):
+            return f"{holds}, which was trained on {_bags_of(old)}. These features are {_bags_of(new)}."
+        if changed := _differences(old, new):
             return f"{holds} with other {' and '.join(changed)}."
     return None
 
@@ -115,6 +118,10 @@ def _finished(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
         if key_of(record) in saved
         or all(folder.fold(*key_of(record), number).exists() for number in range(record["fold_count"]))
     ]
+
+
+def _bags_of(record: Record) -> str:
+    return f"samples of {record['sample']:,} patches" if "sample" in record else "whole slides or unlike samples"
 
 
 def _differences(old: Record, new: Record) -> list[str]:

@@ -20,6 +20,7 @@ from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, describe_left
 from wsi_features.cohort.foreign.names import name_in
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
+from wsi_features.cohort.samples import SAMPLE, describe_samples, require_one_sample
 from wsi_features.cores import usable_cores
 from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step, warner
 from wsi_features.engine.loop import Loop
@@ -53,12 +54,18 @@ def export(cohort: Cohort, options: Exporting, showing: Showing, lease_seconds: 
     """Export each grid. One that is only tiled will do for the pictures."""
     if options.format != "patches" and (options.shards or options.image_format != "png"):
         raise RunError("--shards and --image-format are for --format patches.", "Leave them out.")
+    if any(name.casefold() != SAMPLE for name in options.pool):
+        raise RunError("In export, --pool takes only the word sample.", "Leave it out, or give --pool sample.")
     encoder, models = showing.encoder, model_folders(cohort.root, showing.model)
     sets = (
         cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
     )
     columns = disclosure(cohort.table, showing.column, keeps_list=True)
-    for patch_set in cohort.one_for_each_grid(sets):
+    patch_sets = list(cohort.one_for_each_grid(sets))
+    for patch_set in patch_sets:
+        if isinstance(patch_set, FeatureSet) and options.format != "qupath":  # that shows one slide at a time
+            require_one_sample(patch_set.whole.files().values(), options.pool, "The export")
+    for patch_set in patch_sets:
         yield _export(cohort, patch_set, options, models, columns, lease_seconds, emit)
 
 
@@ -110,7 +117,11 @@ def _export(
         _warn_of_unknown_pixels(features, exported, warn)
     unplaced = _without_patient(cohort, exported) if options.format in FORMATS else {}
     in_table = {slide_id: name for slide_id, name in exported.items() if slide_id not in unplaced}
-    _write_dataset(cohort, style, in_table, columns.shown, to / "dataset.csv", emit)
+    files = {name: file for name, file in features.whole.files().items() if name in in_table} if features else {}
+    sampled_from = {slide_id: file.sampled_from for slide_id, file in files.items() if file.sampled_from}
+    _write_dataset(cohort, style, in_table, columns.shown, sampled_from, to / "dataset.csv", emit)
+    if sampled_from:
+        emit(Note(describe_samples(files.values())))
     emit(Note(f"Wrote {to / 'dataset.csv'}. {columns}"))
     if unplaced:
         warn(describe_left_out(unplaced.values(), listed_in=str(to / "left_out.csv")))
@@ -156,7 +167,13 @@ def _without_patient(cohort: Cohort, slides: Collection[str]) -> dict[str, LeftO
 
 
 def _write_dataset(
-    cohort: Cohort, style: Format, names: Mapping[str, str], shown: list[str], path: Path, emit: Emit
+    cohort: Cohort,
+    style: Format,
+    names: Mapping[str, str],
+    shown: list[str],
+    sampled_from: Mapping[str, int],
+    path: Path,
+    emit: Emit,
 ) -> None:
     """Write the table of slides. A user's column whose title the format needs is kept under another."""
     table, keys = {slide_id: cohort.table.columns[slide_id] for slide_id in names}, {}
@@ -170,9 +187,14 @@ def _write_dataset(
         elif any(own.get(title, "") not in ("", keys[slide_id][title]) for slide_id, own in table.items()):
             renamed[title] = distinct(f"listed_{title}", own_titles)
     rows = [[*keys[slide_id].values(), *(own.get(title, "") for title in renamed)] for slide_id, own in table.items()]
-    write_table(path, [*key_titles, *renamed.values()], rows)
+    titles = [*key_titles, *renamed.values()]
     if style.patient_table:
-        _write_patients(path.with_name(style.patient_table), [*key_titles, *renamed.values()], rows)
+        _write_patients(path.with_name(style.patient_table), titles, rows)
+    if sampled_from:
+        titles.append(distinct("sample_of", titles))
+        for slide_id, row in zip(table, rows, strict=True):
+            row.append(str(sampled_from.get(slide_id, "")))
+    write_table(path, titles, rows)
     for text in patient_warnings(table):
         emit(Note(text, warning=True))
 

@@ -7,7 +7,10 @@ from wsi_features.slides.readers.base import SlideInfo
 
 PLAUSIBLE_MPP = (0.05, 40)
 _MAX_ANISOTROPY = 0.02
-_REMEDY = "Give its level-0 µm per pixel in an mpp column of the list (about 0.25 for a 40x scan, 0.5 for 20x)."
+_REMEDY = (
+    "Give its level-0 µm per pixel in an mpp column of the list (about 0.25 for a 40x scan, 0.5 for 20x). "
+    "predict also takes it as --mpp."
+)
 
 
 @dataclass(frozen=True)
