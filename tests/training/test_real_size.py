@@ -42,7 +42,7 @@ def test_two_patches_in_a_thousand_are_learned_and_shown(tmp_path):
 
 
 @pytest.mark.parametrize("spread", [0.3, 1])
-def test_the_extremes_of_a_bag_do_not_grow_with_its_size(tmp_path, spread):
+def test_extremes_do_not_grow_beyond_the_sizes_that_were_trained_on(tmp_path, spread):
     random = np.random.default_rng(0)
 
     def slide(count):

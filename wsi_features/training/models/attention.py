@@ -94,8 +94,8 @@ class Attention:
             f"attended, and random others, from a fixed pool of up to {POOL_SIZE:,} a slide. Testing used every patch. "
             "The networks' mean output was blended with that of a tuned ridge model on the bag's mean patch and, with "
             f"the larger bags, of one on the bag's maxima and minima along up to {extremes.COMPONENTS} whitened "
-            "principal components of the training patches (corrected for the bag's size), by weights that were fitted "
-            "on the same held-out patients"
+            "principal components of the training patches (corrected for sizes beyond the training bags'), by weights "
+            "that were fitted on the same held-out patients"
         )
 
 

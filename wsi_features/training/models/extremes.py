@@ -1,7 +1,8 @@
 """A linear model on the largest and smallest values that a bag's patches have on whitened principal components.
 
 Features are strongly correlated, so a rare kind of patch hides in each of them, and stands out only after whitening.
-A larger bag has larger extremes by chance alone, so they are all brought to what a bag of the usual size would have.
+A larger bag has larger extremes by chance alone. Among the training bags' sizes the model learns that, which works
+better than a correction. Beyond them, the extremes are brought to what the nearest of those sizes would have.
 """
 
 from collections.abc import Iterable
@@ -49,7 +50,8 @@ def fit_whitening(bags: Bags, task: Task) -> State | None:
     axes = whitening_axes(rows, rounds=6) / std[:, None]
     if not axes.size:
         return None
-    state = {"centre": mean, "axes": axes, "usual_count": np.array([np.median(bags.counts[fitted])])}
+    counts = bags.counts[fitted]
+    state = {"centre": mean, "axes": axes, "count_range": np.array([counts.min(), counts.max()])}
     large = [bag for bag in chosen if bags.counts[bag] >= LEAST_PATCHES][:_TAIL_BAGS]
     samples = (bags.take(bag, bags.pool(bag).draw(_TAIL_ROWS, random)) for bag in large)
     return state | {"growth": np.median([_tail_widths(whitened(state, rows)) for rows in samples], axis=0)}
@@ -67,8 +69,9 @@ def _expected_maximum(count: float) -> float:
 
 
 def _due_to_size(state: State, count: int) -> np.ndarray:
-    """Compute how far the extremes of so many patches exceed those of the usual number, by chance alone."""
-    return state["growth"] * (_expected_maximum(count) - _expected_maximum(state["usual_count"].item()))
+    """Compute how far the extremes of so many patches exceed those of the nearest training size, by chance."""
+    nearest = np.clip(count, *state["count_range"]).item()
+    return state["growth"] * (_expected_maximum(count) - _expected_maximum(nearest))
 
 
 def whitened(state: State, rows: np.ndarray) -> np.ndarray:
@@ -76,7 +79,7 @@ def whitened(state: State, rows: np.ndarray) -> np.ndarray:
 
 
 def extremes_of(state: State, components: np.ndarray) -> np.ndarray:
-    """Return the maxima of the components, and then those of their negatives, for a bag of the usual size."""
+    """Return the maxima of the components, and then those of their negatives, for a bag of a size that was trained on."""
     return np.concatenate([components.max(axis=0), -components.min(axis=0)]) - _due_to_size(state, len(components))
 
 
