@@ -79,7 +79,7 @@ def whitened(state: State, rows: np.ndarray) -> np.ndarray:
 
 
 def extremes_of(state: State, components: np.ndarray) -> np.ndarray:
-    """Return the maxima of the components, and then those of their negatives, for a bag of a size that was trained on."""
+    """Return the maxima of the components, and then those of their negatives, corrected for the size."""
     return np.concatenate([components.max(axis=0), -components.min(axis=0)]) - _due_to_size(state, len(components))
 
 
