@@ -17,10 +17,10 @@ from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.attention import POOL_SIZE
-from wsi_features.training.models.calibration import Scale, class_shares, priors_of, threshold_of
+from wsi_features.training.models.calibration import Scale, class_shares, mean_priors, mean_threshold
 from wsi_features.training.models.extremes import are_large
 from wsi_features.training.models.protocol import Inputs, State, Task
-from wsi_features.training.passes import Fold
+from wsi_features.training.passes import Answers, Fold
 from wsi_features.training.predictions import Arm
 from wsi_features.training.sample_testing import SAMPLED
 from wsi_features.training.trained import NO_ENCODER
@@ -53,7 +53,7 @@ class CrossValidation:
         self._threads, self._emit = threads, emit
         self._numbers = folds.numbers
         self._stop = threading.Event()
-        self.count = len(folds.assigned) * len(folds.names)
+        self.count = len(folds.parts)
         # By encoder and fold, and then by model.
         self._outputs: dict[tuple[str, int], dict[str, np.ndarray]] = defaultdict(dict)
         self._sampled: dict[tuple[str, int], dict[str, dict[int, np.ndarray]]] = defaultdict(dict)
@@ -62,7 +62,15 @@ class CrossValidation:
         self, record: Mapping[str, Any], inputs: Inputs, bags: FeatureBags | None, needs_held_out: bool
     ) -> list[Fold]:
         """List an arm's folds, with what is saved of them. `needs_held_out` says that another model builds on it."""
-        return [self._fold(record, inputs, bags, needs_held_out, number) for number in range(self.count)]
+        folds = [self._fold(record, inputs, bags, needs_held_out, number) for number in range(self.count)]
+        for group in self._answering_together(folds):
+            is_tested = all("tested" in fold.state for fold in group)
+            answers = Answers(len(group))
+            for fold in group:
+                fold.answers = answers
+                if not is_tested:  # the attention that is saved is their mean, so it takes all of them
+                    fold.state.pop("tested", None)
+        return folds
 
     def run(self, folds: Sequence[Fold]) -> None:
         """Train those of an arm's folds that are not saved."""
@@ -82,15 +90,16 @@ class CrossValidation:
     def arm(self, folds: Sequence[Fold]) -> Arm:
         """Gather the predictions of an arm whose folds have been tested."""
         target = self._task.target
-        states = [fold.state for fold in folds]
         predictions = np.full((*self._numbers.shape, target.width), np.nan)
         thresholds = np.zeros(self._numbers.shape)
         priors = np.full(predictions.shape, np.nan) if len(target.classes) > 2 else None
-        for number, state in enumerate(states):
+        for group in self._answering_together(folds):
+            states = [fold.state for fold in group]
+            rows = (group[0].repeat, group[0].tested)
             if priors is not None:
-                priors[self._tested(number)] = priors_of(state, target)
-            predictions[self._tested(number)] = target.predictions(state["tested"])
-            thresholds[self._tested(number)] = threshold_of(state, target)
+                priors[rows] = mean_priors(states, target)
+            predictions[rows] = target.mean_predictions(state["tested"] for state in states)
+            thresholds[rows] = mean_threshold(states, target)
         return Arm(
             record=folds[0].record,
             bags=folds[0].bags,
@@ -108,21 +117,20 @@ class CrossValidation:
             return record["stamp"]
         return digest([record["stamp"], self._folds.assigned[repeat].tolist(), self._folds.groups.tolist()])
 
-    def _tested(self, number: int) -> tuple[int, np.ndarray]:
-        repeat, fold = divmod(number, len(self._folds.names))
-        return repeat, self._numbers[repeat] == fold
+    def _answering_together(self, folds: Sequence[Fold]) -> list[Sequence[Fold]]:
+        """Group the folds that give one answer. In a fixed split that is all of them, as in `predict`."""
+        return [folds] if self._folds.is_fixed else [[fold] for fold in folds]
 
     def _fold(
         self, record: Mapping[str, Any], inputs: Inputs, bags: FeatureBags | None, needs_held_out: bool, number: int
     ) -> Fold:
         encoder = record["encoder"]
         model = model_called(record["model"])
-        repeat, is_tested = self._tested(number)
-        tested = np.flatnonzero(is_tested)
+        repeat, known, tested = self._folds.parts[number]
         seed = self._task.seed + number
-        splits = self._folds.inner_splits(np.flatnonzero(~is_tested), self._task.target, self._patients, seed)
+        splits = self._folds.inner_splits(known, self._task.target, self._patients, seed)
         outputs = self._outputs[encoder, number]
-        outputs[model.name] = np.full((len(is_tested), self._task.target.width), np.nan)
+        outputs[model.name] = np.full((len(self._patients), self._task.target.width), np.nan)
         sampled = self._sampled[encoder, number]
         sampled[model.name] = {}
         path = self._folder.fold(encoder, model.name, number, new_sites=self._new_sites)
@@ -134,7 +142,9 @@ class CrossValidation:
             model=model,
             title=f"{self._title(record)}: fold {number + 1} of {self.count}",
             name=self._folds.assigned[repeat, tested[0]].item(),
+            repeat=repeat,
             is_first=is_first,
+            is_sampled=is_first and number < len(self._folds.names),
             folder=self._folder,
             path=path,
             stamp=stamp,

@@ -3,7 +3,9 @@
 import re
 import shlex
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,16 +30,37 @@ _TITLE_OF_FOLDS = r"(k|cv )?(folds?|cv)( id| number| no)?"
 _TITLE_OF_A_SPLIT = rf"{_PARTS_OF_A_SPLIT}|split|set|subset|partition"
 
 
+class Part(NamedTuple):
+    """The bags that one fold's model is trained on, and those that it answers for."""
+
+    repeat: int  # of the predictions
+    known: np.ndarray
+    tested: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Folds:
     """The folds say which bags are tested together, in each repeat.
 
-    `assigned` (repeats, bags) has each bag's fold as text. In a fixed split, that is train, val or test.
+    `assigned` (repeats, bags) has each bag's fold as text. In a fixed split, that is train, val or test, and there is
+    one repeat: its models are those of a cross-validation of the training bags, and they answer together.
     """
 
     assigned: np.ndarray
     is_fixed: bool
     groups: np.ndarray  # bags of one group stay together, also within training
+    trained_on: tuple[np.ndarray, ...] = ()  # in a fixed split, each model's bags
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """List each fold's bags, in the order in which the models are saved."""
+        if self.is_fixed:
+            return [Part(0, known, self.with_role("test")) for known in self.trained_on]
+        return [
+            Part(repeat, np.flatnonzero(numbers != fold), np.flatnonzero(numbers == fold))
+            for repeat, numbers in enumerate(self.numbers)
+            for fold in range(len(self.names))
+        ]
 
     @property
     def names(self) -> list[str]:
@@ -108,12 +131,12 @@ def make_folds(cases: Candidates, target: Target, design: Design) -> Folds:
             raise RunError(f"--test-on {design.test_on} holds for {who} patient.", "It must hold for only some.")
         is_fixed = True
         _require_enough(target, patients, 2)
-        assigned = np.tile(given, (design.repeats, 1))
+        assigned = given[None]
     elif design.fold_column:
         given = _one_each(cases, cases.column(design.fold_column), f"in the column {design.fold_column}")
         is_fixed = _is_fixed_split(set(given.tolist()), cases.table.title(design.fold_column))
         _require_enough(target, patients, 2)
-        assigned = np.tile(given, (design.repeats, 1))
+        assigned = np.tile(given, (1 if is_fixed else design.repeats, 1))
     else:
         distinct = len(set(groups))
         count = design.folds or (max(2, min(USUAL_FOLDS, distinct)) if design.hold_out_by else USUAL_FOLDS)
@@ -123,10 +146,7 @@ def make_folds(cases: Candidates, target: Target, design: Design) -> Folds:
                 "Each fold needs one of its own.",
             )
         _require_enough(target, patients, count)
-        if distinct == count:
-            assigned = np.tile(np.unique(groups, return_inverse=True)[1], (design.repeats, 1))
-        else:
-            assigned = np.stack([stratified(target, count, design.seed + n, groups) for n in range(design.repeats)])
+        assigned = _drawn(target, groups, count, design)
     folds = Folds(assigned.astype(str), is_fixed, groups)
     for own in folds.assigned:
         for name in folds.names:
@@ -136,7 +156,30 @@ def make_folds(cases: Candidates, target: Target, design: Design) -> Folds:
                     f"Without the fold {name}, too few patients {lacking} are left to train on.",
                     f"The label is too closely tied to {tie}. Add patients, or use other folds.",
                 )
-    return folds
+    return replace(folds, trained_on=_trained_on(folds, target, design)) if is_fixed else folds
+
+
+def _drawn(target: Target, groups: np.ndarray, count: int, design: Design) -> np.ndarray:
+    """Draw each bag's fold in each repeat."""
+    if len(set(groups)) == count:
+        return np.tile(np.unique(groups, return_inverse=True)[1], (design.repeats, 1))
+    return np.stack([stratified(target, count, design.seed + repeat, groups) for repeat in range(design.repeats)])
+
+
+def _trained_on(split: Folds, target: Target, design: Design) -> tuple[np.ndarray, ...]:
+    """Give a fixed split the models of a training on its training patients alone, so that it agrees with `predict`.
+
+    With a val set, or with too few patients for two folds, each repeat has one model of them all.
+    """
+    known = np.flatnonzero(split.numbers[0] == NOT_TESTED)
+    patients = split.groups[known]
+    count = min(USUAL_FOLDS, _scarcest(target.of(known), patients).folds)
+    if count > 1 and not len(split.with_role("val")):
+        drawn = _drawn(target.of(known), patients, count, design)
+        parts = [known[numbers != fold] for numbers in drawn for fold in np.unique(numbers)]
+        if not any(lacking_patients(target.of(bags)) for bags in parts):
+            return tuple(parts)
+    return (known,) * design.repeats
 
 
 def is_fitted_to(assigned: list[str]) -> list[bool]:
@@ -212,6 +255,23 @@ def _require_enough(target: Target, patients: np.ndarray, folds: int) -> None:
         raise RunError(f"The label has only the class(es) {target.classes}.", "Choose a column with two or more.")
     if target.task == "regression" and len(np.unique(target.values)) < 2:
         raise RunError("The label has one value for all patients.", "Choose another column.")
+    words, count, possible = _scarcest(target, patients)
+    if possible < folds:
+        fewer = f"Give --folds {possible}, add" if possible > 1 else "Add"
+        raise RunError(
+            f"{count} patient(s) {words} are too few for {folds} folds.",
+            f"{fewer} patients, or leave a rare class out with --relabel CLASS=.",
+        )
+
+
+class _Scarcest(NamedTuple):
+    words: str
+    patients: int
+    folds: int  # the most that they allow
+
+
+def _scarcest(target: Target, patients: np.ndarray) -> _Scarcest:
+    """Find the kind of patient that limits the number of folds."""
     groups = {f"of the class {name!r}": target.values == number for number, name in enumerate(target.classes)}
     if not groups:
         groups = (
@@ -219,12 +279,6 @@ def _require_enough(target: Target, patients: np.ndarray, folds: int) -> None:
             if target.task == "survival"
             else {"with a label": np.isfinite(target.values)}
         )
-    for words, members in sorted(groups.items(), key=lambda item: item[1].sum()):
-        count = len(set(patients[members]))
-        possible = count // 2 if target.task == "regression" else count
-        if possible < folds:
-            fewer = f"Give --folds {possible}, add" if possible > 1 else "Add"
-            raise RunError(
-                f"{count} patient(s) {words} are too few for {folds} folds.",
-                f"{fewer} patients, or leave a rare class out with --relabel CLASS=.",
-            )
+    counts = {words: len(set(patients[members])) for words, members in groups.items()}
+    words = min(counts, key=counts.__getitem__)
+    return _Scarcest(words, counts[words], counts[words] // 2 if target.task == "regression" else counts[words])

@@ -6,7 +6,7 @@ Each goes bag by bag, so a file is read once in it, however many labels, repeats
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,17 @@ from wsi_features.errors import RunError
 from wsi_features.training.bags import FeatureBags, Held, one_core_each
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import extremes
-from wsi_features.training.models.calibration import as_evidence
-from wsi_features.training.models.protocol import Extremes, Inputs, Model, State, Task
+from wsi_features.training.models.calibration import mean_answer
+from wsi_features.training.models.protocol import Answer, Extremes, Inputs, Model, State, Task
 from wsi_features.training.sample_testing import SAMPLED, samples_to_test
+
+
+@dataclass(eq=False)
+class Answers:
+    """What the folds that answer together have said of a bag, until the last of them has."""
+
+    count: int = 1
+    by_bag: dict[int, list[tuple[Answer, State]]] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -30,7 +38,9 @@ class Fold:
     model: Model
     title: str
     name: str
+    repeat: int
     is_first: bool  # it is of the first repeat, and not of the second cross-validation that holds sites out
+    is_sampled: bool  # it is tested on samples too, which one fold does for each bag
     folder: ModelFolder
     path: Path
     stamp: str
@@ -39,6 +49,7 @@ class Fold:
     bags: FeatureBags | None
     tested: np.ndarray
     state: State
+    answers: Answers = field(default_factory=Answers)
 
     @property
     def is_shown(self) -> bool:
@@ -97,14 +108,17 @@ def answer_tested(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
 
 def _answer(fold: Fold, bag: int, held: Held | None) -> None:
     inputs = replace(fold.inputs, bags=fold.bags.holding(held)) if fold.bags else fold.inputs
-    samples = samples_to_test(fold.bags, bag) if fold.is_first else []
+    samples = samples_to_test(fold.bags, bag) if fold.is_sampled else []
     answer = fold.model.apply(fold.state, inputs, bag, samples=samples)
     if answer.sampled is not None:
         fold.sampled[bag] = answer.sampled
     fold.outputs[bag] = answer.outputs
     if fold.bags and fold.is_shown and answer.evidence is not None:
-        answer = answer._replace(evidence=as_evidence(answer.evidence, fold.state, fold.task.target))
-        fold.folder.save_attention(fold.bags, bag, answer, fold.name)
+        given = fold.answers.by_bag.setdefault(bag, [])
+        given.append((answer, fold.state))
+        if len(given) == fold.answers.count:
+            mean = mean_answer(fold.answers.by_bag.pop(bag), fold.task.target)
+            fold.folder.save_attention(fold.bags, bag, mean, fold.name)
 
 
 def _by_bag(

@@ -22,15 +22,14 @@ from wsi_features.training.cases import Cases
 from wsi_features.training.fitted import fitted_by_content, fitted_by_id, fitted_warnings
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
 from wsi_features.training.models import model_called
-from wsi_features.training.models.calibration import as_evidence
-from wsi_features.training.models.protocol import Answer, Inputs, State
+from wsi_features.training.models.calibration import mean_answer
+from wsi_features.training.models.protocol import Inputs
 from wsi_features.training.novelty import relative_distances, sample_distance
 from wsi_features.training.outcomes import outcome_columns
 from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
-from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER, Trained, TrainedArm
 
 _FAR_UNLIKE = 3  # times the limit of `distance`; another encoder's features lie much further than another hospital's
@@ -150,7 +149,7 @@ class Prediction:
         self, arm: TrainedArm, outputs: np.ndarray, bags: FeatureBags | None, distances: np.ndarray | None
     ) -> Arm:
         study = self.study
-        predictions = np.mean([study.target.predictions(fold) for fold in outputs], axis=0)
+        predictions = study.target.mean_predictions(outputs)
         if arm.record["settings"].get("covariates"):
             predictions[_lacks_covariate(study)] = np.nan
         return Arm(
@@ -324,15 +323,6 @@ def _apply(
         ]
         outputs.append([answer.outputs for answer in answers])
         if kept_in is not None and isinstance(inputs.bags, FeatureBags) and answers[0].evidence is not None:
-            mean = _mean_answer(answers, arm.folds, study.target)
+            mean = mean_answer(list(zip(answers, arm.folds, strict=True)), study.target)
             study.folder.save_attention(inputs.bags, bag, mean, "all", kept_in)
     return np.swapaxes(outputs, 0, 1)
-
-
-def _mean_answer(answers: Sequence[Answer], states: Sequence[State], target: Target) -> Answer:
-    scores = [answer.scores for answer in answers if answer.scores is not None]
-    mean_scores = np.logaddexp.reduce(scores, axis=0) - np.float32(np.log(len(scores))) if scores else None
-    evidence = [
-        as_evidence(np.asarray(own.evidence), state, target) for own, state in zip(answers, states, strict=True)
-    ]
-    return Answer(answers[0].outputs, mean_scores, np.mean(evidence, axis=0))

@@ -1,5 +1,6 @@
 """What is to be predicted for each bag: a class, a number, or a time to an event."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -54,6 +55,10 @@ class Target:
             return outputs
         odds = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         return odds / odds.sum(axis=1, keepdims=True)
+
+    def mean_predictions(self, by_fold: Iterable[np.ndarray]) -> np.ndarray:
+        """Turn the outputs of folds that answer together into their one prediction."""
+        return np.mean([self.predictions(outputs) for outputs in by_fold], axis=0)
 
     def calls(self, predictions: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
         """Call each bag's class. Of two, the positive one is called from the threshold on; of more, the largest."""

@@ -15,7 +15,7 @@ from wsi_features.store import older_folders
 from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
 from wsi_features.training.folds import is_fitted_to
 from wsi_features.training.model_folder import MODEL_FILE, WITHDRAWN, ModelFolder
-from wsi_features.training.models.calibration import priors_of, threshold_of
+from wsi_features.training.models.calibration import mean_priors, mean_threshold
 from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
 
@@ -79,7 +79,7 @@ class Trained:
         return [*(patch_map.about["features"] for patch_map in self.maps), *records]
 
     def threshold(self, arm: TrainedArm) -> float:
-        return float(np.mean([threshold_of(state, self.target) for state in arm.folds]))
+        return mean_threshold(arm.folds, self.target)
 
     def priors(self, arm: TrainedArm, bags: int) -> np.ndarray | None:
         """Return `Arm.priors` for so many bags. An earlier release's model calls the likeliest class, as it did."""
@@ -87,8 +87,7 @@ class Trained:
         if len(target.classes) < 3:
             return None
         states = arm.folds if self.about["balanced_calls"] else [{}]
-        by_fold = np.array([priors_of(state, target) for state in states])
-        return np.tile(by_fold.mean(axis=0), (1, bags, 1))
+        return np.tile(mean_priors(states, target), (1, bags, 1))
 
     def only(self, models: Sequence[str]) -> "Trained":
         """Keep those models, and the ones that they build on."""

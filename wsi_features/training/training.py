@@ -93,7 +93,7 @@ class Training:
         shared = _shared(study, design, folds) | dict(sets[0].choice)
         models = self._models(shared, every_bags, study.covariates, study.covariate_values)
         for record, _, _ in models:
-            record["fold_count"] = len(folds.assigned) * len(folds.names)
+            record["fold_count"] = len(folds.parts)
         is_fitted = is_fitted_to(folds.assigned[0].tolist())
         fitted = [name for bag, slides in enumerate(cases.slides) if is_fitted[bag] for name in slides]
         training = {
@@ -304,7 +304,7 @@ def _shared(study: Study, design: Design, folds: Folds) -> Record:
     target = study.target
     # These are absent while they are unset, so that the folds of an earlier release stay current.
     optional = {"since": question.since, "relabel": list(question.relabel)}
-    return {
+    shared = {
         "question": {
             "label": question.label[0] if question.label else None,
             "time": ",".join(question.time) or None,
@@ -318,6 +318,9 @@ def _shared(study: Study, design: Design, folds: Folds) -> Record:
         "labels": digest([target.values.tolist(), target.events.tolist()]),
         "folds": folds.assigned[0].tolist(),
     }
+    if folds.is_fixed and (count := len(folds.parts) // design.repeats) > 1:
+        shared["number of models to a fixed split"] = count
+    return shared
 
 
 def _require_sound(design: Design) -> None:

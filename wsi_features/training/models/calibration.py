@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training.models.protocol import State, Task
+from wsi_features.training.models.protocol import Answer, State, Task
 from wsi_features.training.targets import Target
 
 _LEAST_WEIGHT = 0.02  # so that a model which seems to know nothing still ranks the bags
@@ -87,6 +87,25 @@ def priors_of(state: State, target: Target) -> np.ndarray | None:
     if len(target.classes) < 3:
         return None
     return state.get("class_shares", np.full(target.width, 1 / target.width))
+
+
+def mean_threshold(states: Sequence[State], target: Target) -> float:
+    """Return the threshold of folds that answer together."""
+    return float(np.mean([threshold_of(state, target) for state in states]))
+
+
+def mean_priors(states: Sequence[State], target: Target) -> np.ndarray:
+    """Return the priors of folds that answer together, for three or more classes."""
+    return np.array([priors_of(state, target) for state in states]).mean(axis=0)
+
+
+def mean_answer(by_fold: Sequence[tuple[Answer, State]], target: Target) -> Answer:
+    """Average the attention and the evidence that several folds give to one bag's patches."""
+    scores = [answer.scores for answer, _ in by_fold if answer.scores is not None]
+    mean_scores = np.logaddexp.reduce(scores, axis=0) - np.float32(np.log(len(scores))) if scores else None
+    evidence = [as_evidence(np.asarray(answer.evidence), state, target) for answer, state in by_fold]
+    outputs = np.mean([answer.outputs for answer, _ in by_fold], axis=0)
+    return Answer(outputs, mean_scores, np.mean(evidence, axis=0))
 
 
 def as_evidence(outputs: np.ndarray, state: State, target: Target) -> np.ndarray:
