@@ -7,8 +7,10 @@ from typing import Any
 from wsi_features.cohort.reader import Cohort
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Design, Selection
+from wsi_features.training.ensembles import named_features
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
+from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.trained import NO_ENCODER, read_trained
 
 Record = dict[str, Any]  # what training.json says of one model on one set of features
@@ -49,11 +51,14 @@ def inherited_options(
         options["epochs"] = settings.get("epochs")
     if all(uses_patches) and design.vectors is None:
         options["vectors"] = settings.get("vectors")
+    ensembles = list(dict.fromkeys(record["encoder"] for record in records if MEAN_OF in record))
     if selection.encoder:
-        named = {features.label for features in cohort.feature_sets(selection.encoder)}
+        named = {features.label for features in named_features(cohort, selection.encoder)}
         earlier = {record["encoder"] for record in plain} - named
         others = [features.label for features in cohort.feature_sets() if features.label in earlier]
-        options["encoder"] = [*others, *selection.encoder]
+        options["encoder"] = list(dict.fromkeys([*others, *ensembles, *selection.encoder]))
+    elif ensembles:
+        options["encoder"] = [*(features.label for features in cohort.feature_sets()), *ensembles]
     return options
 
 

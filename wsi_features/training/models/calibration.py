@@ -74,6 +74,8 @@ def threshold_of(state: State, target: Target) -> float:
 
     For calibrated probabilities, sensitivity plus specificity is largest at that class's share of the bags.
     """
+    if "median_risk" in state:
+        return float(state["median_risk"][0])
     if not target.is_binary:
         return 0
     return float(state["class_shares"][target.positive]) if "class_shares" in state else 0.5

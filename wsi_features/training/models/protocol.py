@@ -53,6 +53,7 @@ class Inputs:
     covariates: np.ndarray | None = None  # NaN where one is not known
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # of this fold's other models, by name
     sampled: Mapping[str, dict[int, np.ndarray]] = field(default_factory=dict)  # their `Answer.sampled`, by bag
+    members: Sequence[np.ndarray] = ()  # for an ensemble: the outputs of this fold of each encoder's model
 
 
 class InnerSplit(NamedTuple):
