@@ -31,6 +31,7 @@ from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
 from wsi_features.training.answer_log import AnswerLog
 from wsi_features.training.answering import in_answering_order
+from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.trained import NO_ENCODER, Trained
 
 FEATURES = "features"  # the folder for them, inside that of the prediction
@@ -150,13 +151,15 @@ def with_image_model(trained: Trained, whole: Trained) -> Trained:
 
 def with_encoders(trained: Trained, named: Sequence[str]) -> Trained:
     """Keep the models of the encoders that --encoder names, by a folder's name or as the user's own function."""
-    encoders = list(dict.fromkeys(arm.record["encoder"] for arm in trained.arms if arm.record["encoder"] != NO_ENCODER))
     known = {record["encoder"] for record in trained.feature_records}
+    encoders = list(dict.fromkeys(arm.record["encoder"] for arm in trained.arms if arm.record["encoder"] in known))
     for text in named:
-        if not any(_means(text, name) for name in known):
+        if not any(names_encoder(text, name) for name in known):
             raise RunError(f"It holds no model of {text}.", f"Its encoders are {', '.join(encoders)}.")
-    wanted = [name for name in encoders if any(_means(text, name) for text in named)] or encoders
-    return replace(trained, arms=[arm for arm in trained.arms if arm.record["encoder"] in (NO_ENCODER, *wanted)])
+    wanted = [name for name in encoders if any(names_encoder(text, name) for text in named)] or encoders
+    available = {NO_ENCODER, *wanted}
+    arms = [arm for arm in trained.arms if available.issuperset(arm.record.get(MEAN_OF, [arm.record["encoder"]]))]
+    return replace(trained, arms=arms)
 
 
 def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mapping[str, Any], command: str) -> list[Job]:
@@ -208,7 +211,7 @@ def _is_small(path: Location) -> bool:
     return path.stat().st_size < _LARGEST_TILE_BYTES
 
 
-def _means(text: str, label: str) -> bool:
+def names_encoder(text: str, label: str) -> bool:
     plain = text.rpartition(":")[2] if is_own_code(text) else text
     if text.startswith("hf:") and Path(text[3:]).expanduser().is_dir():
         plain = f"hf_{Path(text[3:]).resolve().name}"
@@ -240,7 +243,7 @@ def _recipe(record: Mapping[str, Any]) -> Recipe:
 def _encoder(record: Mapping[str, Any], recipe: Recipe, named: Sequence[str]) -> str:
     """Choose what to load. A model's file may name a published encoder, but only the user can name code."""
     for text in named:
-        if ":" in text and _means(text, record["encoder"]):
+        if ":" in text and names_encoder(text, record["encoder"]):
             return text
     public = record.get("named", "")
     if last_name(recipe.encoder) in presets() and recipe.probe is None:

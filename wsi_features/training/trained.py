@@ -16,6 +16,7 @@ from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
 from wsi_features.training.folds import is_fitted_to
 from wsi_features.training.model_folder import MODEL_FILE, WITHDRAWN, ModelFolder
 from wsi_features.training.models.calibration import mean_priors, mean_threshold
+from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
 
@@ -76,6 +77,7 @@ class Trained:
     def feature_records(self) -> list[Mapping[str, Any]]:
         """Return what it records of each set of features that it needs."""
         records = [arm.record for arm in self.arms if arm.record["encoder"] != NO_ENCODER]
+        records = [record for record in records if MEAN_OF not in record]
         return [*(patch_map.about["features"] for patch_map in self.maps), *records]
 
     def threshold(self, arm: TrainedArm) -> float:
