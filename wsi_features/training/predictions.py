@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,7 @@ class Arm:
     priors: np.ndarray | None = None  # of three or more classes, like `predictions`; the call is the largest p / prior
     fitted: np.ndarray | None = None  # by bag, whether the model was fitted to that patient
     new_sites: Arm | None = None  # the same model, cross-validated with the sites held out
+    members: Sequence[Arm] = ()  # of an ensemble, which has no bags: this model on each encoder's features
 
     @property
     def encoder(self) -> str:
@@ -50,6 +51,8 @@ class Arm:
 
     def patches(self, bag: int) -> tuple[int, int]:
         """Count the patches that the answer rests on, and those that the bag's slides have."""
+        if self.members:
+            return self.members[0].patches(bag)
         if not self.bags:
             return 0, 0
         files = [self.bags.files[name] for name in self.bags.slides[bag]]
