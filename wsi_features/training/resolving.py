@@ -31,6 +31,7 @@ from wsi_features.tables.patients import is_site
 from wsi_features.training.area_columns import add_area_columns
 from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import describe_covariates, read_covariates
+from wsi_features.training.ensembles import named_ensembles
 from wsi_features.training.folds import Folds, make_folds, without_fold
 from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
 from wsi_features.training.losses import outcome_groups, unfair_loss
@@ -91,6 +92,7 @@ class Resolver:
             target=target,
             folds=folds,
             design=design,
+            ensembles=named_ensembles(self.cohort, self.selection.encoder),
             held_out_site=new_sites.title,
             new_sites=new_sites.folds,
             why_no_new_sites=new_sites.why_not,

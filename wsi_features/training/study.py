@@ -31,6 +31,7 @@ class Study:
     target: Target
     folds: Folds | None = None
     design: Design | None = None
+    ensembles: Mapping[str, list[str]] = field(default_factory=dict)  # the encoders of each, by its name
     held_out_site: str | None = None  # the column of sites that predicts the outcome, if `folds` mix those sites
     new_sites: Folds | None = None  # the folds that hold those sites out
     why_no_new_sites: str | None = None  # in whole sentences, if they cannot be held out
@@ -72,7 +73,7 @@ class Study:
             "patients": [cases.patients.tolist(), cases.slides],
             "left-out slides": left_out,
             "labels": [self.labelled.tolist(), target.values.tolist(), target.events.tolist(), target.classes],
-            "features": [[features.label for features in cases.files], stamp_of(files)],
+            "features": [[features.label for features in cases.files], stamp_of(files), *self.ensembles],
             "folds": self.folds and self.folds.assigned.tolist(),
             "covariates": [self.covariates, str(values)],
             "sites or subgroups": groups,
