@@ -55,7 +55,7 @@ class Question:
 class Selection(Machine):
     """Which features are used, and which groups of patients are looked at."""
 
-    encoder: tuple[str, ...] = option((), "whose features (default: all in the folder)", "NAME")
+    encoder: tuple[str, ...] = option((), "whose features (default: all); A+B adds the mean of their models", "NAME")
     site: tuple[str, ...] = option((), "a column to check as a site is", "COLUMN")
     subgroup: tuple[str, ...] = option((), "also give the result for each value of this column", "COLUMN")
     pool: tuple[str, ...] = option((), "use slides of unlike kinds together, such as this column's stains", "COLUMN")
