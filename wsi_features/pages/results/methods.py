@@ -11,7 +11,7 @@ from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.pages.methods import features_paragraph
 from wsi_features.pages.results.answers import shown_order
 from wsi_features.training.folds import INNER_FOLDS
-from wsi_features.training.models import model_called
+from wsi_features.training.models import model_of
 from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
 from wsi_features.version import __version__
@@ -196,7 +196,8 @@ def _models(study: Study, arms: list[Arm]) -> list[str]:
         if arm.is_older:
             sentences.append(f'Some folds of "{arm.name}" were trained by an earlier release, with its settings.')
         else:
-            sentences.append(f'The model "{arm.model}" was {model_called(arm.model).describe(arm.record["settings"])}.')
+            name = arm.name if arm.members else arm.model
+            sentences.append(f'The model "{name}" was {model_of(arm.record).describe(arm.record["settings"])}.')
     target = study.target
     if not any(arm.is_older for arm in arms):
         if target.classes:
