@@ -30,6 +30,7 @@ class ModelResult:
     calls: np.ndarray  # the class's number; in survival, 1 for high risk
     thresholds: np.ndarray  # NaN where there is none
     priors: np.ndarray | None = None  # like `predictions`; the call is the largest probability over its prior
+    event_chances: np.ndarray | None = None  # the probability of the event by the horizon
     new_sites: ModelResult | None = None
 
     @property
@@ -74,6 +75,7 @@ class Scored:
     sites: dict[str, np.ndarray]
     subgroups: dict[str, np.ndarray]
     unscored: list[Unscored] = field(default_factory=list)
+    horizon: float | None = None  # in survival, the time by which the event is judged
 
     @property
     def ids(self) -> np.ndarray:
@@ -89,7 +91,9 @@ def model_name(encoder: str, model: str) -> str:
 
 
 def classes_in(table: pd.DataFrame) -> list[str]:
-    return [title.removeprefix("p_") for title in table.columns if title.startswith("p_")]
+    """List the classes that have a probability. Beside a column event, a lone p_event is that of a horizon."""
+    classes = [title.removeprefix("p_") for title in table.columns if title.startswith("p_")]
+    return [] if classes == ["event"] and "event" in table else classes
 
 
 def scored_cases(table: pd.DataFrame) -> Scored:
@@ -118,6 +122,7 @@ def scored_cases(table: pd.DataFrame) -> Scored:
         sites=_groups(rows, keys, "site:"),
         subgroups=_groups(rows, keys, "subgroup:"),
         unscored=list(map(Unscored, left_out["case_id"], slides, left_out["reason"])),
+        horizon=float(table["horizon"].iloc[0]) if target.task == "survival" and "horizon" in table else None,
     )
 
 
@@ -174,6 +179,7 @@ def _model_result(encoder: str, model: str, rows: pd.DataFrame, target: Target, 
     elif target.task == "survival":
         calls = (rows[f"{prefix}risk_group"] == "high").to_numpy(int).reshape(shape)
     priors = numbers([f"prior_{name}" for name in target.classes])
+    chances = numbers(["p_event"])[..., 0]
     folds = rows[f"{prefix}fold"].fillna("").to_numpy(str).reshape(shape)
     return ModelResult(
         encoder=encoder,
@@ -183,6 +189,7 @@ def _model_result(encoder: str, model: str, rows: pd.DataFrame, target: Target, 
         calls=calls,
         thresholds=numbers(["threshold"])[..., 0],
         priors=priors if priors.size and np.isfinite(priors).all() else None,
+        event_chances=chances if target.task == "survival" and np.isfinite(chances).all() else None,
     )
 
 

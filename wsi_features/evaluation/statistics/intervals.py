@@ -16,9 +16,26 @@ SEED = 0  # always the same, so that a table alone decides its intervals
 # only one of those meetings, so on noise it finds about half of the variance. The factors come from simulation.
 # R² needs all of that where a model fits noise, and has no Wilson interval to widen it further.
 CROSS_VALIDATION_FACTORS = {"classification": 1.8, "survival": 1.8, "regression": 2.0}
-_SHARES = ("auroc", "c_index", "sensitivity", "specificity", "balanced_accuracy", "average_precision", "accuracy")
+_SHARES = (
+    "auroc",
+    "c_index",
+    "sensitivity",
+    "specificity",
+    "balanced_accuracy",
+    "average_precision",
+    "accuracy",
+    "auc_at_horizon",
+    "share",
+)
 _COUNTS = ("sensitivity", "specificity", "accuracy")
-_LIMITS = {"r2": (-np.inf, 1), "correlation": (-1, 1), "weighted_kappa": (-1, 1), "mae": (0, np.inf), "brier": (0, 2)}
+_LIMITS = {
+    "r2": (-np.inf, 1),
+    "correlation": (-1, 1),
+    "weighted_kappa": (-1, 1),
+    "mae": (0, np.inf),
+    "brier": (0, 2),
+    "brier_at_horizon": (0, 1),
+}
 
 Part = tuple[int, np.ndarray]  # a repeat, and the cases of one of its folds
 
@@ -81,22 +98,15 @@ class Scorer:
 
     def __init__(self, target: Target, patients: np.ndarray, seed: int = SEED) -> None:
         self._target = target
-        _, first, self._patients = np.unique(patients, return_index=True, return_inverse=True)
+        self._patients = np.unique(patients, return_inverse=True)[1]
         # Within each class, as the folds are drawn. A patient's slides are drawn together.
         self._strata = np.zeros(len(patients), int) if target.task == "regression" else target.strata(1)
-        counts = np.ones((RESAMPLES + 1, len(first)), np.float32)
-        random = np.random.default_rng(seed)
-        for stratum in np.unique(self._strata[first]):
-            members = self._strata[first] == stratum
-            size = int(members.sum())
-            draws = random.integers(size, size=(RESAMPLES, size)) + size * np.arange(RESAMPLES)[:, None]
-            counts[1:, members] = np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape)
-        self._weights = counts[:, self._patients]
+        self._weights = resampled_weights(patients, self._strata, seed)
 
     def main(self, predictions: np.ndarray, folds: np.ndarray, *, is_cross_validated: bool = False) -> Score | None:
         """Score by the task's main metric, unless no fold has two outcomes. Several folds mean cross-validation."""
         target = self._target
-        parts = _parts(folds)
+        parts = parts_of(folds)
         if target.task == "regression":
             return self._r2(predictions[..., 0], parts, self._factor(folds, is_cross_validated))
         ratios = [
@@ -107,7 +117,7 @@ class Scorer:
     def scores(self, predictions: np.ndarray, calls: np.ndarray, folds: np.ndarray) -> dict[str, Score]:
         """Score by every metric that is defined."""
         target = self._target
-        parts = _parts(folds)
+        parts = parts_of(folds)
         factor = self._factor(folds, is_cross_validated=False)
         by_fold = [
             other_ratios(target.of(rows), predictions[repeat, rows], calls[repeat, rows], self._weights[:, rows])
@@ -189,7 +199,20 @@ class Scorer:
         )
 
 
-def _parts(folds: np.ndarray) -> list[Part]:
+def resampled_weights(patients: np.ndarray, strata: np.ndarray, seed: int = SEED) -> np.ndarray:
+    """Count how often each case is drawn, in a row for each resample. The first row has every case once."""
+    _, first, numbers = np.unique(patients, return_index=True, return_inverse=True)
+    counts = np.ones((RESAMPLES + 1, len(first)), np.float32)
+    random = np.random.default_rng(seed)
+    for stratum in np.unique(strata[first]):
+        members = strata[first] == stratum
+        size = int(members.sum())
+        draws = random.integers(size, size=(RESAMPLES, size)) + size * np.arange(RESAMPLES)[:, None]
+        counts[1:, members] = np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape)
+    return counts[:, numbers]
+
+
+def parts_of(folds: np.ndarray) -> list[Part]:
     return [(repeat, np.flatnonzero(row == fold)) for repeat, row in enumerate(folds) for fold in np.unique(row)]
 
 

@@ -24,6 +24,8 @@ TITLES = {
     "correlation": "Correlation",
     "mae": "Mean absolute error",
     "c_index": "C-index",
+    "auc_at_horizon": "AUC at the horizon",
+    "brier_at_horizon": "Brier score at the horizon",
 }
 _PAIRS_AT_ONCE = 4_000_000
 
@@ -40,9 +42,7 @@ def main_ratios(target: Target, predictions: np.ndarray, weights: np.ndarray) ->
     """Compute the AUROC or the C-index. `weights` is (weightings, bags)."""
     if target.task == "survival":
         return [_concordance(target, predictions[:, 0], weights)]
-    return [
-        _auroc(*_by_rank(target.values == number, predictions[:, number], weights)) for number in judged_classes(target)
-    ]
+    return [auroc(target.values == number, predictions[:, number], weights) for number in judged_classes(target)]
 
 
 def other_ratios(
@@ -97,7 +97,8 @@ def _by_rank(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> 
     return np.add.reduceat(members, starts, axis=1), np.add.reduceat(ranked - members, starts, axis=1)
 
 
-def _auroc(members: np.ndarray, others: np.ndarray) -> Ratio:
+def auroc(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> Ratio:
+    members, others = _by_rank(is_member, scores, weights)
     above = members.cumsum(axis=1) - members / 2
     return Ratio((above * others).sum(axis=1, dtype=float), members.sum(axis=1, dtype=float) * others.sum(axis=1))
 

@@ -1,0 +1,203 @@
+"""How well a survival model tells who has the event by a given time. Every number allows for censoring.
+
+A patient whose outcome at the horizon is known also stands for those who were lost before, by the inverse of the
+chance to have been followed for so long. That takes censoring to be unrelated to the risk.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wsi_features.evaluation.scored import ModelResult, Scored
+from wsi_features.evaluation.statistics.intervals import (
+    CROSS_VALIDATION_FACTORS,
+    Estimate,
+    Score,
+    parts_of,
+    resampled_weights,
+)
+from wsi_features.evaluation.statistics.metrics import auroc
+from wsi_features.training.baseline import FEWEST_FOLLOWED
+from wsi_features.training.targets import Target
+
+AUC = "auc_at_horizon"
+BRIER = "brier_at_horizon"
+_MOST_GROUPS = 5
+_KNOWN_IN_A_GROUP = 20
+
+
+class Group(NamedTuple):
+    """Patients with a like probability of the event."""
+
+    patients: int
+    predicted: float
+    observed: Estimate | None  # by Kaplan and Meier; None if their follow-up ends before the horizon
+
+
+class Calibration(NamedTuple):
+    predicted: float  # the mean over all patients
+    groups: list[Group]
+
+
+class Horizon:
+    """The scored cases' outcomes at a time, and the calibration of each model that gives probabilities."""
+
+    def __init__(self, target: Target, patients: np.ndarray, time: float) -> None:
+        self.time = time
+        self.calibration: dict[ModelResult, Calibration] = {}
+        self._target = target
+        self._patients = patients
+        self._has_event, self._is_free = _outcomes(target, time)
+        self.events = self._count(self._has_event)
+        self.event_free = self._count(self._is_free)
+        self.censored = self._count(~self._has_event & ~self._is_free)
+        # Not within strata, since the number of events is a large part of what is uncertain here.
+        self._draws = resampled_weights(patients, np.zeros(len(patients), int))
+        self._weights = _censoring_weights(target, time, self._draws)
+        self.observed = self._observed(np.arange(len(patients)))
+
+    @property
+    def shortfall(self) -> str | None:
+        """Say why nothing can be measured at this time, if that is so."""
+        if self.event_free < FEWEST_FOLLOWED:
+            return f"Only {self.event_free} of the scored patients were followed to {self.time:g} without the event"
+        if self.events < FEWEST_FOLLOWED:
+            return f"Only {self.events} of the scored patients had the event by {self.time:g}"
+        return None
+
+    @property
+    def brier_without_model(self) -> float:
+        """Return the Brier score of giving everyone the observed share."""
+        assert self.observed
+        return self.observed.value * (1 - self.observed.value)
+
+    def scores(self, arm: ModelResult) -> dict[str, Score]:
+        """Score a model, and keep its calibration. Risks alone give only the AUC."""
+        chances = arm.event_chances
+        found = {AUC: self._auc(arm, arm.predictions[..., 0] if chances is None else chances)}
+        if chances is not None:
+            found[BRIER] = self._brier(arm, chances)
+            self.calibration[arm] = Calibration(float(chances.mean()), self._groups(chances))
+        return {name: score for name, score in found.items() if score}
+
+    def _auc(self, arm: ModelResult, risks: np.ndarray) -> Score | None:
+        """Compute Uno's cumulative/dynamic AUC within each fold, since the folds' risks have their own scales."""
+        right, pairs = np.zeros((2, len(self._weights)))
+        folds: list[float | None] = []
+        is_used = np.zeros(len(self._patients), bool)
+        for repeat, rows in parts_of(arm.folds):
+            ratio = auroc(self._has_event[rows], risks[repeat, rows], self._weights[:, rows])
+            right += ratio.numerator
+            pairs += ratio.denominator
+            folds.append(float(ratio.numerator[0] / ratio.denominator[0]) if ratio.denominator[0] else None)
+            is_used[rows] |= bool(ratio.denominator[0])
+        if not pairs[0]:
+            return None
+        return self._score(arm, right / np.where(pairs > 0, pairs, np.nan), folds, is_used)
+
+    def _brier(self, arm: ModelResult, chances: np.ndarray) -> Score:
+        errors = (chances - self._has_event) ** 2
+        values = self._weights @ errors.mean(axis=0) / self._weights.sum(axis=1)
+        weights = self._weights[0]
+        folds = [
+            float(np.average(errors[repeat, rows], weights=weights[rows])) if weights[rows].any() else None
+            for repeat, rows in parts_of(arm.folds)
+        ]
+        return self._score(arm, values, folds, np.ones(len(self._patients), bool))
+
+    def _score(self, arm: ModelResult, values: np.ndarray, folds: list[float | None], is_used: np.ndarray) -> Score:
+        rarest = min(self._count(is_used & self._has_event), self._count(is_used & self._is_free))
+        return Score(
+            value=float(values[0]),
+            resampled=values[1:],
+            folds=folds,
+            patients=self._count(is_used),
+            rarest=rarest,
+            size=rarest,
+            factor=CROSS_VALIDATION_FACTORS["survival"] if arm.is_cross_validated else 1,
+        )
+
+    def _groups(self, chances: np.ndarray) -> list[Group]:
+        """Split the cases of all repeats into groups of like size. Equal probabilities stay together."""
+        count = int(np.clip((self.events + self.event_free) // _KNOWN_IN_A_GROUP, 1, _MOST_GROUPS))
+        numbers = np.quantile(chances, np.arange(1, count) / count).searchsorted(chances)
+        groups = []
+        for number in np.unique(numbers):
+            cases = np.nonzero(numbers == number)[1]
+            groups.append(Group(self._count(cases), float(chances[numbers == number].mean()), self._observed(cases)))
+        return groups
+
+    def _observed(self, cases: np.ndarray) -> Estimate | None:
+        """Give Kaplan and Meier's share with the event among these cases, which may be named several times."""
+        target = self._target.of(cases)
+        is_last = target.values == target.values.max()
+        if not self._is_free[cases].any() and not target.events[is_last].all():
+            return None
+        draws = self._draws[:, cases]
+        with_event = _censoring_weights(target, self.time, draws) @ self._has_event[cases].astype(float)
+        sizes = draws.sum(axis=1)
+        shares = with_event / np.where(sizes > 0, sizes, np.nan)
+        known = self._count(cases[(self._has_event | self._is_free)[cases]])
+        score = Score(
+            value=float(shares[0]), resampled=shares[1:], folds=[], patients=known, rarest=known, size=known, factor=1
+        )
+        return score.estimate("share")
+
+    def _count(self, cases: np.ndarray) -> int:
+        return len(np.unique(self._patients[cases]))
+
+
+def horizon_of(scored: Scored, warn: Callable[[str], None]) -> Horizon | None:
+    """Find the outcomes at the table's horizon, if it has one at which they can be judged."""
+    if scored.horizon is None or not len(scored.case_ids):
+        return None
+    horizon = Horizon(scored.target, scored.patients, scored.horizon)
+    if horizon.shortfall:
+        warn(f"{horizon.shortfall}, so there is no AUC or calibration at that horizon.")
+        return None
+    return horizon
+
+
+def horizon_checks(horizon: Horizon, arms: list[ModelResult]) -> dict[str, Any]:
+    """Give what checks.json says of the horizon."""
+    designs = [(arm, arm, False) for arm in arms] + [(arm, arm.new_sites, True) for arm in arms if arm.new_sites]
+    return {
+        "time": horizon.time,
+        "events": horizon.events,
+        "event_free": horizon.event_free,
+        "censored": horizon.censored,
+        "observed": horizon.observed and horizon.observed._asdict(),
+        "brier_without_model": horizon.brier_without_model,
+        "calibration": [
+            {"encoder": arm.encoder, "model": arm.model, "new_sites": at_new_sites, "predicted": found.predicted}
+            | {"groups": [_group_row(group) for group in found.groups]}
+            for arm, tested, at_new_sites in designs
+            if (found := horizon.calibration.get(tested))
+        ],
+    }
+
+
+def _group_row(group: Group) -> dict[str, Any]:
+    return group._asdict() | {"observed": group.observed and group.observed._asdict()}
+
+
+def _outcomes(target: Target, time: float) -> tuple[np.ndarray, np.ndarray]:
+    """Tell who had the event by that time, and who is known not to. A last visit at that very time shows the latter."""
+    has_event = target.events & (target.values <= time)
+    return has_event, ~has_event & (target.values >= time)
+
+
+def _censoring_weights(target: Target, time: float, draws: np.ndarray) -> np.ndarray:
+    """Weigh the cases of each resample, by its own Kaplan-Meier estimate of the censoring. Unknown outcomes get 0."""
+    order = np.lexsort((~target.events, target.values))  # at one time, the events come before the last visits
+    has_event, is_free = _outcomes(target.of(order), time)
+    is_lost = ~has_event & ~is_free
+    drawn = draws[:, order]
+    remaining = drawn[:, ::-1].cumsum(axis=1)[:, ::-1]
+    followed = np.cumprod(1 - drawn * is_lost / np.maximum(remaining, 1), axis=1, dtype=float)
+    weights = np.empty(draws.shape)
+    weights[:, order] = drawn * ~is_lost / np.where(followed > 0, followed, 1)
+    return weights
