@@ -15,9 +15,10 @@ from wsi_features.store.identity import digest
 from wsi_features.training.bags import FeatureBags, one_core_each
 from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import ModelFolder
-from wsi_features.training.models import model_called
+from wsi_features.training.models import model_of
 from wsi_features.training.models.attention import POOL_SIZE
 from wsi_features.training.models.calibration import Scale, class_shares, mean_priors, mean_threshold
+from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.models.extremes import are_large
 from wsi_features.training.models.protocol import Inputs, State, Task
 from wsi_features.training.passes import Answers, Fold
@@ -125,7 +126,7 @@ class CrossValidation:
         self, record: Mapping[str, Any], inputs: Inputs, bags: FeatureBags | None, needs_held_out: bool, number: int
     ) -> Fold:
         encoder = record["encoder"]
-        model = model_called(record["model"])
+        model = model_of(record)
         repeat, known, tested = self._folds.parts[number]
         seed = self._task.seed + number
         splits = self._folds.inner_splits(known, self._task.target, self._patients, seed)
@@ -136,6 +137,9 @@ class CrossValidation:
         path = self._folder.fold(encoder, model.name, number, new_sites=self._new_sites)
         stamp = self._stamp(record, repeat)
         state: State = self._folder.finished_fold(path, stamp) or {}
+        if MEAN_OF in record:  # it costs nothing, and is made again in case a member has been
+            state = {}
+            inputs = Inputs(members=[self._outputs[member, number][model.name] for member in record[MEAN_OF]])
         is_first = not repeat and not self._new_sites
         fold = Fold(
             record=record,

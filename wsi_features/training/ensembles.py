@@ -1,14 +1,17 @@
 """What `--encoder A+B` asks of a training and of a prediction."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.reader import Cohort
 from wsi_features.errors import RunError
 from wsi_features.store.identity import digest
 from wsi_features.training.models.ensemble import MEAN_OF
+from wsi_features.training.predictions import Arm
 from wsi_features.training.trained import Trained
 
 Record = dict[str, Any]
@@ -53,6 +56,31 @@ def ensemble_records(ensembles: Mapping[str, list[str]], records: Sequence[Recor
             }
 
 
+def link_members(arms: Sequence[Arm]) -> None:
+    """Give each ensemble its members. A bag lies as far from its training slides as from the furthest member's."""
+    by_name = {(arm.encoder, arm.model): arm for arm in arms}
+    for arm in arms:
+        arm.members = [by_name[encoder, arm.model] for encoder in arm.record.get(MEAN_OF, ())]
+        distances = [member.distances for member in arm.members if member.distances is not None]
+        if distances:
+            arm.distances = np.max(distances, axis=0)
+
+
+def is_ensemble_asked_for(trained: Trained) -> bool:
+    """Whether `with_named_ensemble_first` has put one first. In a model's file they come last."""
+    return MEAN_OF in trained.arms[0].record
+
+
+def require_members(trained: Trained, matched: Collection[str], warn: Callable[[str], None]) -> None:
+    """Say which ensembles lack an encoder's features, and refuse if that one was to give the answer."""
+    for label, encoders in _ensembles_of(trained).items():
+        lacking = " and ".join(encoder for encoder in encoders if encoder not in matched)
+        if lacking and label == trained.arms[0].record["encoder"]:
+            raise RunError(f"{label} needs the features of {lacking}.", "Make them as in training.")
+        if lacking:
+            warn(f"{label} needs the features of {lacking}, so it is left out.")
+
+
 def with_named_ensemble_first(
     trained: Trained, names: Sequence[str], is_called: Callable[[str, str], bool]
 ) -> tuple[Trained, tuple[str, ...]]:
@@ -61,7 +89,7 @@ def with_named_ensemble_first(
     `is_called` says whether a name, as it was typed, means one of the model's encoders.
     """
     known = {record["encoder"] for record in trained.feature_records}
-    ensembles = {arm.record["encoder"]: arm.record[MEAN_OF] for arm in trained.arms if MEAN_OF in arm.record}
+    ensembles = _ensembles_of(trained)
 
     def meant_by(part: str) -> set[str]:
         return {encoder for encoder in known if is_called(part, encoder)}
@@ -82,6 +110,10 @@ def with_named_ensemble_first(
     first = [arm for label in dict.fromkeys(asked) for arm in trained.arms if arm.record["encoder"] == label]
     others = [arm for arm in trained.arms if arm not in first]
     return replace(trained, arms=[*first, *others]), tuple(encoders)
+
+
+def _ensembles_of(trained: Trained) -> dict[str, list[str]]:
+    return {arm.record["encoder"]: arm.record[MEAN_OF] for arm in trained.arms if MEAN_OF in arm.record}
 
 
 def _one_encoder(cohort: Cohort, part: str, name: str) -> str:

@@ -95,15 +95,20 @@ def measure_extremes(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
 def answer_tested(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
     """Answer for the test bags of the folds that lack that, and save them. A model follows those that it builds on."""
     untested = [fold for fold in folds if "tested" not in fold.state]
-    for fold in (fold for fold in untested if not fold.bags):
-        for bag in fold.tested.tolist():
-            _answer(fold, bag, None)
+    _answer_without_bags([fold for fold in untested if not fold.bags and not fold.inputs.members])
     _by_bag("Testing", _answer, {fold: fold.tested for fold in untested if fold.bags}, threads, emit)
+    _answer_without_bags([fold for fold in untested if fold.inputs.members])
     for fold in untested:
         fold.state["tested"] = fold.outputs[fold.tested]
         if len(fold.sampled) == len(fold.tested):
             fold.state[SAMPLED] = np.stack([fold.sampled[bag] for bag in fold.tested.tolist()])
         fold.save()
+
+
+def _answer_without_bags(folds: Sequence[Fold]) -> None:
+    for fold in folds:
+        for bag in fold.tested.tolist():
+            _answer(fold, bag, None)
 
 
 def _answer(fold: Fold, bag: int, held: Held | None) -> None:

@@ -22,6 +22,7 @@ from wsi_features.training.area_columns import map_of_column
 from wsi_features.training.bags import FeatureBags, SlideMoments, duplicates, one_core_each, read_through, slide_vectors
 from wsi_features.training.cases import Cases
 from wsi_features.training.cross_validation import CrossValidation
+from wsi_features.training.ensembles import ensemble_records, link_members, named_features
 from wsi_features.training.extending import (
     OVERWRITE,
     AnotherStudy,
@@ -92,6 +93,8 @@ class Training:
         every_bags = [FeatureBags(features, cases, self._moments, self._pools) for features in sets]
         shared = _shared(study, design, folds) | dict(sets[0].choice)
         models = self._models(shared, every_bags, study.covariates, study.covariate_values)
+        ensembles = ensemble_records(study.ensembles, [record for record, _, _ in models])
+        models += [(record, Inputs(), None) for record in ensembles]
         for record, _, _ in models:
             record["fold_count"] = len(folds.parts)
         is_fitted = is_fitted_to(folds.assigned[0].tolist())
@@ -167,6 +170,7 @@ class Training:
                 arm, *new_sites = (validation.arm(folds) for validation, folds in of_model)
                 arm.new_sites = new_sites[0] if new_sites else None
                 arms.append(arm)
+            link_members(arms)
             self._predictions[plan] = Predictions(plan.study, arms, device)
 
     def _folds(
@@ -185,7 +189,10 @@ class Training:
         if study.new_sites:
             validations.append(CrossValidation(folder, task, study.new_sites, patients, threads, emit, new_sites=True))
         return [
-            [(validation, validation.plan(*model, needs_held_out=bool(study.covariates))) for validation in validations]
+            [
+                (validation, validation.plan(*model, needs_held_out=bool(study.covariates or study.ensembles)))
+                for validation in validations
+            ]
             for model in plan.models
         ]
 
@@ -228,7 +235,7 @@ class Training:
         replace(trained, maps=maps).save(folder.root / MODEL_FILE)
 
     def _pooled_sets(self, emit: Emit) -> list[FeatureSet]:
-        sets = self._cohort.feature_sets(self._selection.encoder)
+        sets = named_features(self._cohort, self._selection.encoder)
         pooled = [features for features in sets if features.recipe.pooling != "tokens"]
         if not pooled:
             sets[0].require_pooled()
