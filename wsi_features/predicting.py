@@ -42,6 +42,7 @@ from wsi_features.store.sole_writer import sole_writer
 from wsi_features.training import prediction
 from wsi_features.training.answer_log import AnswerLog, is_older
 from wsi_features.training.answering import name_of, shown_models, weights_digests
+from wsi_features.training.ensembles import is_ensemble_asked_for, with_named_ensemble_first
 from wsi_features.training.model_folder import WITHDRAWN, ModelFolder
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
@@ -108,6 +109,8 @@ def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, option
 
 def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]) -> dict[str, str]:
     asked = asdict(study.question) | {name: options[name] for name in ("quick", "mpp") if options.get(name)}
+    if is_ensemble_asked_for(trained):
+        asked["answer"] = name_of(trained.arms[0])
     stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asked)}
     return stamp | vectors_stamp(study, [arm.record["settings"].get("vectors") for arm in trained.arms])
 
@@ -174,9 +177,11 @@ def _prediction(
     """Resolve a prediction. Without `extract`, slides have only the features that an earlier run made."""
     to = log.folder.root
     predicting = build(Predicting, options)
-    trained = whole.only(predicting.model)
     reading = build(Reading, options)
     selection = build(Selection, options)
+    trained, encoders = with_named_ensemble_first(whole, selection.encoder, from_slides.names_encoder)
+    trained = trained.only(predicting.model)
+    selection = replace(selection, encoder=encoders)
     shown = shown_models(whole)
     slides = from_slides.slide_inputs(inputs, whole)
     if not slides:

@@ -19,10 +19,12 @@ from wsi_features.tables.cells import title_key
 from wsi_features.training.answering import Name, in_answering_order, name_of
 from wsi_features.training.bags import FeatureBags, SlideMoments, read_through, slide_vectors
 from wsi_features.training.cases import Cases
+from wsi_features.training.ensembles import link_members, require_members
 from wsi_features.training.fitted import fitted_by_content, fitted_by_id, fitted_warnings
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
-from wsi_features.training.models import model_called
+from wsi_features.training.models import model_of
 from wsi_features.training.models.calibration import mean_answer
+from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.models.protocol import Inputs
 from wsi_features.training.novelty import relative_distances, sample_distance
 from wsi_features.training.outcomes import outcome_columns
@@ -119,7 +121,7 @@ class Prediction:
             if name != NO_ENCODER
         }
         planned = dict(_planned(self._trained.arms, self.cohort, study, every_bags, self._emit))
-        ordered = in_answering_order(list(planned), self._options.model)
+        ordered = in_answering_order([arm for arm in self._trained.arms if arm in planned], self._options.model)
         self._require_answer(ordered)
         distances = {arm: _distances(arm, every_bags.get(arm.record["encoder"])) for arm in planned}
         for arm, found in distances.items():
@@ -132,17 +134,19 @@ class Prediction:
         for arm, inputs in planned.items():
             encoder, model = name_of(arm)
             parts = outputs.get(NO_ENCODER, {}) | outputs.setdefault(encoder, {})
+            members = [outputs[member][model] for member in arm.record.get(MEAN_OF, ())]
             count = len(study.cases)
             bag_numbers = stepping(self._emit, f"Predicting with {encoder}, {model}", range(count), count)
             kept_in = "" if (encoder, model) in self._shown else model
             outputs[encoder][model] = _apply(
-                arm, inputs, parts, bag_numbers, study=study, kept_in=kept_in if saves else None
+                arm, inputs, parts, bag_numbers, members=members, study=study, kept_in=kept_in if saves else None
             )
         arms = []
         for arm in ordered:
             encoder, model = name_of(arm)
             arms.append(self._result(arm, outputs[encoder][model], every_bags.get(encoder), distances[arm]))
         _warn_of_unlike(arms, study.cases, self._emit)
+        link_members(arms)
         return Predictions(study, arms)
 
     def _result(
@@ -229,8 +233,9 @@ def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: 
         model_maps.append(BoundMap(patch_map, features))
     folder_maps = cohort.atlas.maps if cohort.options.inside or cohort.options.outside else []
     cohort.atlas.maps = [*folder_maps, *model_maps]
-    records = [arm.record for arm in trained.arms if arm.record["encoder"] != NO_ENCODER]
+    records = [arm.record for arm in trained.arms if arm.record["encoder"] != NO_ENCODER and MEAN_OF not in arm.record]
     sets = match_features(records, cohort.feature_sets(selection.encoder), warn) if records else {}
+    require_members(trained, sets, warn)
     inside, outside = trained.about.get("inside", []), trained.about.get("outside", [])
     if cohort.options.inside or cohort.options.outside:
         _require_like_choice(inside, outside, cohort, emit)
@@ -282,14 +287,16 @@ def _vectors(arm: TrainedArm, cohort: Cohort, bags: FeatureBags, emit: Emit) -> 
 def _planned(
     arms: Sequence[TrainedArm], cohort: Cohort, study: Study, every_bags: Mapping[str, FeatureBags], emit: Emit
 ) -> Iterator[tuple[TrainedArm, Inputs]]:
-    """Yield the arms that can be applied here, with their inputs. Those with covariates come after their parts."""
-    for arm in sorted(arms, key=lambda arm: "+" in arm.record["model"]):
+    """Yield the arms that can be applied here, with their inputs. Each comes after those that it builds on."""
+    for arm in sorted(arms, key=lambda arm: (MEAN_OF in arm.record, "+" in arm.record["model"])):
         settings, bags = arm.record["settings"], every_bags.get(arm.record["encoder"])
         described = settings.get("covariates", ())
         if described and (described != study.covariates or _lacks_covariate(study).all()):
             continue
         if arm.record["encoder"] == NO_ENCODER:
             yield arm, Inputs(covariates=study.covariate_values)
+        elif MEAN_OF in arm.record and every_bags.keys() >= set(arm.record[MEAN_OF]):
+            yield arm, Inputs()
         elif bags:
             takes_vectors = settings.get("vectors") and not described
             yield arm, Inputs(bags=bags, vectors=_vectors(arm, cohort, bags, emit) if takes_vectors else None)
@@ -301,18 +308,23 @@ def _apply(
     parts: Mapping[str, np.ndarray],
     bag_numbers: Iterable[int],
     *,
+    members: Sequence[np.ndarray],
     study: Study,
     kept_in: str | None,
 ) -> np.ndarray:
-    """Compute the outputs by fold and bag. `parts` has those of the models that this one builds on.
+    """Compute the outputs by fold and bag. `parts` and `members` have those of the models that this one builds on.
 
     The patches' values are saved in the encoder's folder of attention, or in its subfolder `kept_in`. With None they
     are not saved.
     """
-    model = model_called(arm.record["model"])
+    model = model_of(arm.record)
     outputs = []
     by_fold = [
-        replace(inputs, outputs={name: values[number % len(values)] for name, values in parts.items()})
+        replace(
+            inputs,
+            outputs={name: values[number % len(values)] for name, values in parts.items()},
+            members=[values[number] for values in members],
+        )
         for number in range(len(arm.folds))
     ]
     for bag in bag_numbers:
