@@ -47,7 +47,7 @@ def write_heatmaps(predictions: Predictions, emit: Emit) -> dict[str, Path]:
     drawings = []
     for bag, slide_ids in enumerate(study.cases.slides):
         answering = [arm for arm in predictions.arms if np.isfinite(arm.predictions[0, bag]).all()]
-        for arm in (arm for arm in answering if arm.bags):
+        for arm in (arm for arm in answering if arm.bags or (arm is answering[0] and arm.members)):
             for slide_id in slide_ids:
                 path = heatmap_path(study.folder.root, arm.encoder, arm.model, slide_id, arm is answering[0])
                 drawings.append((arm, bag, slide_id, path))
@@ -68,13 +68,16 @@ def caption_of(study: Study, arm: Arm, bag: int, slide_id: str) -> list[str]:
     used, whole = arm.patches(bag)
     if used < whole:
         lines.append("The maps show only that sample. Tissue without a colour was not looked at.")
+    if arm.members:
+        lines.append(f"The answer is the mean of several models. The maps are those of {arm.members[0].encoder} alone.")
     if "+" in arm.model:
         lines.append("The maps show only what the image adds to the answer.")
     return lines
 
 
 def _write(study: Study, arm: Arm, bag: int, slide_id: str, path: Path) -> Path | None:
-    if not (found := _explain(study, arm, bag, slide_id)):
+    drawn = arm.members[0] if arm.members else arm
+    if not (found := _explain(study, drawn, bag, slide_id)):
         return None
     lines = [line for text in caption_of(study, arm, bag, slide_id) for line in textwrap.wrap(text, _LINE_LETTERS)]
     sheet = _sheet(found, lines, f"{arm.name}. {FOR_RESEARCH}")
