@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.training.bags import FeatureBags
+from wsi_features.training.referral import Referral
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
@@ -27,6 +28,7 @@ class Arm:
     distances: np.ndarray | None = None  # by bag, from the training slides; over 1 is unlike them
     priors: np.ndarray | None = None  # of three or more classes, like `predictions`; the call is the largest p / prior
     fitted: np.ndarray | None = None  # by bag, whether the model was fitted to that patient
+    referral: Referral | None = None  # with --max-error
     new_sites: Arm | None = None  # the same model, cross-validated with the sites held out
     members: Sequence[Arm] = ()  # of an ensemble, which has no bags: this model on each encoder's features
 
@@ -48,6 +50,14 @@ class Arm:
 
     def is_unlike(self, bag: int) -> bool:
         return self.distances is not None and bool(self.distances[bag] > 1)
+
+    def is_referred(self, call: int, repeat: int, bag: int) -> bool:
+        """Whether --max-error withholds that call, which is the bag's predicted class."""
+        referral = self.referral
+        if not referral:
+            return False
+        is_unlike = self.is_unlike(bag) if referral.is_unlike is None else referral.is_unlike[repeat, bag]
+        return bool(is_unlike or self.predictions[repeat, bag, call] <= referral.limits[repeat, bag, call])
 
     def patches(self, bag: int) -> tuple[int, int]:
         """Count the patches that the answer rests on, and those that the bag's slides have."""
