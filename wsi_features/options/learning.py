@@ -80,6 +80,9 @@ class Design:
     epochs: int | None = option(
         None, "for attention: the most to train for (default: until it stops gaining)", "N", limits=(1, _LARGEST)
     )
+    max_error: float | None = option(
+        None, "two classes: refer unclear cases, so that at most this share of each is wrong", "F", limits=(0.001, 0.49)
+    )
     overwrite: bool = option(False, "replace the training that --to holds")
 
 
