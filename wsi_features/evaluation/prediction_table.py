@@ -8,6 +8,7 @@ import pandas as pd
 from wsi_features.evaluation.scored import NEW_SITES
 from wsi_features.training.folds import NOT_TESTED, Folds
 from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.referral import REFER
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
 
@@ -46,6 +47,8 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
             if arm.distances is not None:
                 row |= {"unlike_training": arm.is_unlike(bag), "distance": round(float(arm.distances[bag]), 3)}
             row |= _rule(target, arm, repeat, bag)
+            if arm.referral:
+                row |= _call(target, arm, calls, repeat, bag) | {"max_error": arm.referral.max_error}
             if arm.fitted is not None:
                 row["fitted"] = bool(arm.fitted[bag])
             if not study.folds:
@@ -55,6 +58,7 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
                 held_out = {"fold": _fold(study.new_sites, repeat, bag)}
                 held_out |= _answer(target, arm.new_sites, new_calls, repeat, bag)
                 held_out |= _rule(target, arm.new_sites, repeat, bag)
+                held_out |= _call(target, arm.new_sites, new_calls, repeat, bag)
                 row |= {NEW_SITES + title: value for title, value in held_out.items()}
             rows.append(row)
     return rows
@@ -89,6 +93,19 @@ def _rule(target: Target, arm: Arm, repeat: int, bag: int) -> Row:
     return {
         f"prior_{name}": prior for name, prior in zip(target.classes, arm.priors[repeat, bag].tolist(), strict=True)
     }
+
+
+def _call(target: Target, arm: Arm, calls: np.ndarray, repeat: int, bag: int) -> Row:
+    """Give the call under --max-error, and what decided it."""
+    if not arm.referral:
+        return {}
+    call = calls[repeat, bag]
+    row: Row = {"call": REFER if arm.is_referred(call, repeat, bag) else target.classes[call]}
+    for name, limit in zip(target.classes, arm.referral.limits[repeat, bag].tolist(), strict=True):
+        row[f"limit_{name}"] = limit
+    if arm.referral.is_unlike is not None:
+        row["unlike_training"] = bool(arm.referral.is_unlike[repeat, bag])
+    return row
 
 
 def _description(study: Study, bag: int) -> Row:
