@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.evaluation.prediction_table import prediction_table
+from wsi_features.evaluation.referral import call_warnings, judge_calls
 from wsi_features.evaluation.scored import NO_COVARIATE, NOT_IN_ALL, ModelResult, scored_cases
 from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
@@ -76,6 +77,9 @@ class Evaluation:
         self._warn = warn
         self._patients = self.scored.patients
         self._warn_of_unpaired()
+        self.calls = judge_calls(table, self.scored)  # under --max-error
+        for text in call_warnings(self.calls):
+            warn(text)
         if len(self._patients):
             self._score()
             self.predicting_sites = self._predicting_sites()
