@@ -8,6 +8,7 @@ import pandas as pd
 
 from wsi_features.evaluation import curves
 from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.referral import call_metrics
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.intervals import Score
 from wsi_features.store.files import write_json
@@ -23,7 +24,7 @@ def metric_rows(result: Evaluation) -> list[Row]:
         rows += _metric_rows(result.target, arm, result.scores[arm], "")
         if arm.new_sites:
             rows += _metric_rows(result.target, arm.new_sites, result.new_site_scores[arm], "_new_sites")
-    return rows
+    return rows + call_metrics(result.calls, result.target.positive)
 
 
 def _metric_rows(target: Target, arm: ModelResult, scores: Mapping[str, Score], suffix: str) -> list[Row]:
