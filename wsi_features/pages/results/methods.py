@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.samples import SAMPLE
 from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.referral import call_methods
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
 from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.pages.methods import features_paragraph
@@ -236,6 +237,7 @@ def _statistics(result: Evaluation) -> list[str]:
         sentences.append(f"That variance was multiplied by {factor:g}, because the folds share training patients.")
     if len(target.classes) > 2:
         sentences.append("AUROC and average precision are means over the classes, each against the rest.")
+    sentences += call_methods(result.calls, is_ours=bool(result.study))
     if result.differences:
         sentences.append("Differences between models are paired, and are not corrected for multiple comparisons.")
     if result.risk_groups:
