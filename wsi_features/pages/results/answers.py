@@ -10,6 +10,7 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.intervals import Estimate
 from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.training.predictions import Arm
+from wsi_features.training.referral import REFER
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
 
@@ -63,6 +64,14 @@ def answers_of(result: Evaluation) -> list[Answer]:
     return sorted(answers, key=lambda answer: answer.is_earlier)
 
 
+def referred_in_words(result: Evaluation) -> str:
+    """Count a prediction's answers that are referred, whether or not they have a label."""
+    if "call" not in result.table:
+        return ""
+    calls = result.table.loc[result.table["answer"].eq(True), "call"]
+    return f"{(calls == REFER).sum():,} of {len(calls):,} are referred."
+
+
 def testing_in_words(result: Evaluation, arm: ModelResult) -> str:
     """Say how the model did when it was trained, as its file records it."""
     source = result.source(arm)
@@ -104,6 +113,8 @@ def _accuracy_in_words(source: Arm | None) -> str:
 
 def answer_in_words(study: Study, arm: Arm, bag: int) -> str:
     values = arm.predictions[0, bag].tolist()
+    if arm.is_referred(_call(study, arm, bag), 0, bag):
+        return _referred(study.target, values) + _of_sample(*arm.patches(bag))
     words = _in_words(study.target, values, _call(study, arm, bag), arm.thresholds[0, bag])
     return words + _of_sample(*arm.patches(bag))
 
@@ -128,8 +139,14 @@ def _call(study: Study, arm: Arm, bag: int) -> int:
 def _row_in_words(target: Target, row: Mapping[Any, Any]) -> str:
     if target.classes:
         values = [row[f"p_{name}"] for name in target.classes]
+        if row.get("call") == REFER:
+            return _referred(target, values)
         return _in_words(target, values, target.classes.index(row["prediction"]), row.get("threshold", 0))
     return _in_words(target, [row["prediction"]], int(row.get("risk_group") == "high"), 0)
+
+
+def _referred(target: Target, values: Sequence[float]) -> str:
+    return f"refer, no call (the probability of {target.classes[target.positive]} is {values[target.positive]:.3g})"
 
 
 def _in_words(target: Target, values: Sequence[float], call: int, threshold: float) -> str:
