@@ -90,6 +90,8 @@ def _print_prediction(out: Console, result: Evaluation) -> None:
     if others:
         out.print(f"The answer of {first.name}:")
     _print_answers(out, result, first)
+    if referred := answers.referred_in_words(result):
+        out.print(referred)
     out.print(answers.testing_in_words(result, first))
     if others:
         out.print(f"The page shows the other models apart: {'; '.join(arm.name for arm in others)}.")
@@ -133,6 +135,8 @@ def _print_metrics(out: Console, result: Evaluation) -> None:
 
 
 def _print_checks(out: Console, result: Evaluation) -> None:
+    for calls in result.calls:
+        out.print(f"Calls by {calls.title}: {calls.summary} {calls.verdict}", style="yellow" if calls.broken else None)
     where = ", at the same sites" if result.new_site_metrics else ""
     for first, second, difference in result.differences[:_SHOWN_DIFFERENCES]:
         out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}{where}: {difference}")
