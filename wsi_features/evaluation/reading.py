@@ -21,6 +21,7 @@ from wsi_features.tables.cells import (
 )
 from wsi_features.tables.reading import PREAMBLE_ROWS, Source, padded, read_table
 from wsi_features.training.meanings import events_of, flag_of
+from wsi_features.training.referral import REFER
 
 Warn = Callable[[str], None]
 _SAME_NAME = ("encoder", "model", "fold", "repeat", "slide_id", "event", "risk_group", "threshold")
@@ -142,12 +143,13 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
     is_summary = table["case_id"].map(folded).isin(["total", "sum", "mean", "average"])
     _refuse(table, is_summary, "case_id", "is no patient", "Remove that row.")
     is_classes = bool(classes_in(table))
+    of_calls = ["max_error", *(f"limit_{name}" for name in classes_in(table))]
     for title in table.columns:
         plain = title.removeprefix(NEW_SITES)
         is_number = plain.startswith(("p_", "prior_")) or plain in ("threshold", "distance", "repeat")
-        if is_number or (plain in ("label", "prediction") and not is_classes):
+        if is_number or plain in of_calls or (plain in ("label", "prediction") and not is_classes):
             table[title] = _numbers(table, title)
-        elif title in _FLAGS:
+        elif plain in _FLAGS:
             table[title] = _flags(table, title)
         elif title == "event":
             table[title] = _events(table[title])
@@ -244,6 +246,12 @@ def _with_classes(table: pd.DataFrame) -> pd.DataFrame:
             unknown = [cell for cell, name in names.items() if name is None and not is_missing(cell)]
             remedy = f"Write one of {some(classes, 8)}, or add its column p_<class>."
             _refuse(table, table[title].isin(unknown), title, "is no class that has a probability", remedy)
+            table[title] = table[title].map(names).astype(object)
+    for title in ("call", f"{NEW_SITES}call"):
+        if title in table and "max_error" in table:
+            names = {cell: class_called(cell, [*classes, REFER]) for cell in table[title].dropna().unique()}
+            unknown = [cell for cell, name in names.items() if name is None]
+            _refuse(table, table[title].isin(unknown), title, "is no call", f"Write {', '.join(classes)} or {REFER}.")
             table[title] = table[title].map(names).astype(object)
     return table
 
