@@ -10,6 +10,7 @@ import pandas as pd
 
 from wsi_features.errors import RunError
 from wsi_features.evaluation.reading import Warn, class_called, read_predictions
+from wsi_features.evaluation.referral import require_sound_calls
 from wsi_features.evaluation.scored import NEW_SITES, classes_in, model_name
 from wsi_features.options.evaluating import Evaluating
 from wsi_features.tables.cells import matching_title, some, value_key
@@ -31,6 +32,8 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     tables = _with_same_cases(tables, sources)
     for source, table in zip(sources, tables, strict=True):
         _require_sound_rows(table, source)
+        if "max_error" in table:
+            require_sound_calls(table)
     if classes_in(tables[0]):
         tables = _with_same_classes(tables, sources, options.positive)
     elif options.positive:
@@ -155,11 +158,13 @@ def _respelled(table: pd.DataFrame, classes: list[str], source: Source) -> pd.Da
             f"{source} has the classes {some(list(names), 8)}, and the first table {some(classes, 8)}.",
             "Name the classes alike, or evaluate the tables apart.",
         )
-    starts = [before + start for before in ("", NEW_SITES) for start in ("p_", "prior_")]
+    starts = [before + start for before in ("", NEW_SITES) for start in ("p_", "prior_", "limit_")]
     table = table.rename(columns={f"{start}{old}": f"{start}{new}" for start in starts for old, new in names.items()})
     for title in ("label", "prediction", "positive", f"{NEW_SITES}prediction"):
         if title in table:
             table[title] = table[title].map(names).astype(object)
+    for title in table.columns.intersection(["call", f"{NEW_SITES}call"]):
+        table[title] = table[title].replace(names)
     table.attrs["named_class"] = names.get(table.attrs.get("named_class", ""))
     return table
 
