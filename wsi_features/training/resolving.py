@@ -152,6 +152,7 @@ class Resolver:
             inside=tuple(self.sets[0].choice.get("inside", ())),
             outside=tuple(self.sets[0].choice.get("outside", ())),
             criteria=[step for step in self.cohort.left_out if step in cases.left_out],
+            all_features=self.cohort.whole_sets,
             **particulars,
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.cohort.derived import stamp_of
+from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.options.learning import Design, Question
 from wsi_features.store.identity import digest
 from wsi_features.training.cases import Cases
@@ -45,6 +46,7 @@ class Study:
     outside: tuple[str, ...] = ()
     pooled: list[str]  # the columns in which the slides are of unlike kinds
     kinds: Mapping[str, list[str]] = field(default_factory=dict)  # of the training slides, by column
+    all_features: list[FeatureSet]  # the folder's, used or not, since any encoder may have a map
     summary: list[str]  # the lines that say how the tables were read
 
     @cached_property
