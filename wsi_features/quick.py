@@ -103,7 +103,14 @@ def _is_settled(target: Target, arm: Arm, bag: int, files: Sequence[FeatureFile]
     if arm.is_unlike(bag) or max(shares) > _EVEN_SHARES * min(shares):
         return False
     priors = None if arm.priors is None else arm.priors[0, bag]
-    margin = stopping.margins(target, arm.predictions[0, bag], arm.thresholds[0, bag], priors)
+    threshold = arm.thresholds[0, bag]
+    if arm.referral:  # the call must stay beyond its limit, and more patches may spare a referral
+        call = arm.calls(target)[0, bag]
+        if arm.is_referred(call, 0, bag):
+            return False
+        limit = arm.referral.limits[0, bag, call]
+        threshold = limit if call == target.positive else 1 - limit
+    margin = stopping.margins(target, arm.predictions[0, bag], threshold, priors)
     count = sum(map(whole_count, files))
     return stopping.is_settled(arm.record["quick"]["limits"], margin, round(count * min(shares)), count)
 
