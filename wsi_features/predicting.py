@@ -16,6 +16,7 @@ from wsi_features.cohort.samples import SAMPLE
 from wsi_features.encoders.kept import keeping_models
 from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError
+from wsi_features.evaluation.referral import with_current_limits
 from wsi_features.findings import (
     Findings,
     Recorded,
@@ -112,6 +113,8 @@ def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]
     if is_ensemble_asked_for(trained):
         asked["answer"] = name_of(trained.arms[0])
     stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asked)}
+    if limits := [arm.record["referral"] for arm in trained.arms if "referral" in arm.record]:
+        stamp["limits for referral"] = digest(limits)
     return stamp | vectors_stamp(study, [arm.record["settings"].get("vectors") for arm in trained.arms])
 
 
@@ -158,6 +161,7 @@ def run_prediction(
         heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
         order = sorted(map(name_of, whole.arms), key=lambda name: "+" in name[1])
         table = pd.DataFrame(log.rows(order))
+        table = with_current_limits(table, [arm.record for arm in whole.arms], whole.target.classes)
         table = table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})
         result, page = conclude(predictions, recorded, command, table)
         write_left_out(log)
