@@ -57,7 +57,10 @@ class Selection(Machine):
 
     encoder: tuple[str, ...] = option((), "whose features (default: all); A+B adds the mean of their models", "NAME")
     site: tuple[str, ...] = option((), "a column to check as a site is", "COLUMN")
-    subgroup: tuple[str, ...] = option((), "also give the result for each value of this column", "COLUMN")
+    subgroup: tuple[str, ...] = option(
+        (), "also give the result for each value of a column, or each side of a condition such as 'age>=65'", "COLUMN"
+    )
+    describe: tuple[str, ...] = option((), "a further column for table1.csv", "COLUMN")
     pool: tuple[str, ...] = option((), "use slides of unlike kinds together, such as this column's stains", "COLUMN")
 
 

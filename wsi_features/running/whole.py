@@ -17,7 +17,7 @@ from wsi_features.store.index import read_only
 
 # A map or vectors matter only to the steps that have one of these options, or are one of these commands.
 _USERS = {
-    "map": {"inside", "outside", "covariate", "subgroup", "source", "predict", "export"},
+    "map": {"inside", "outside", "covariate", "subgroup", "describe", "source", "predict", "export"},
     "aggregate": {"vectors", "predict"},
     "report": {"exclude"},
 }

@@ -1,0 +1,87 @@
+"""Dividing patients into groups: by a column's values, at its median, or by a condition such as `age>=65`."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from statistics import median
+
+from wsi_features.errors import RunError
+from wsi_features.tables.cells import is_missing, value_key
+from wsi_features.tables.conditions import Condition
+from wsi_features.tables.labels import Labels, read_column
+
+UNKNOWN = "unknown"
+MOST_NUMBERED_GROUPS = 10
+_MOST_CLASSES = 30
+_OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "=": "!=", "!=": "="}
+
+
+def condition_in(name: str, find_title: Callable[[str], str | None]) -> Condition | None:
+    """Read a name as a condition, with the column's own title. A column that has this very name is no condition."""
+    if find_title(name):
+        return None
+    with suppress(RunError):
+        parsed = Condition.parse(name, find_title)
+        return parsed._replace(name=find_title(parsed.name) or parsed.name)
+    return None
+
+
+def sides(condition: Condition, holds: Mapping[str, bool | None]) -> dict[str, str]:
+    """Name the side of the condition that each lies on. Those of whom it is not known are left out."""
+    opposite = condition._replace(sign=_OPPOSITES[condition.sign])
+    return {name: str(condition if answer else opposite) for name, answer in holds.items() if answer is not None}
+
+
+def known_cells(title: str, cells: Mapping[str, str]) -> dict[str, str]:
+    """Keep the cells that say something, in one spelling. None or a dash is a class, but is no number."""
+    known = {name for name, cell in cells.items() if not is_missing(cell)}
+    with suppress(RunError):  # an unclear column is taken as text
+        known = set(read_column(title, cells).values)
+    spellings: dict[str, str] = {}
+    return {name: spellings.setdefault(value_key(cells[name]), cells[name]) for name in cells if name in known}
+
+
+def split_at_median(title: str, cells: Mapping[str, str]) -> dict[str, str]:
+    """Make two groups of a column of many numbers. Any other column stays as it is."""
+    groups = dict(cells)
+    with suppress(RunError):
+        labels = read_column(title, cells)
+        if not labels.classes and len(set(labels.values.values())) > MOST_NUMBERED_GROUPS:
+            middle = median(labels.values.values())
+            for name, value in labels.values.items():
+                groups[name] = f"{'over' if value > middle else 'up to'} {middle:g}"
+    return groups
+
+
+def numbers_or_classes(title: str, cells: Mapping[str, str]) -> Labels:
+    """Read a column for a summary. One that mixes numbers and text, as the stages 1, 2 and 3a do, holds classes."""
+    with suppress(RunError):
+        return read_column(title, cells)
+    known = known_cells(title, cells)
+    classes = sorted(set(known.values()))
+    return Labels({name: classes.index(cell) for name, cell in known.items()}, classes)
+
+
+def require_describable(title: str, cells: Mapping[str, str]) -> None:
+    """Refuse names, dates and free text, which a table of patients would list one by one."""
+    count = len(numbers_or_classes(title, cells).classes or ())
+    if count <= _MOST_CLASSES:
+        return
+    try:
+        read_column(title, cells)
+    except RunError as error:
+        raise RunError(error.cause, "Correct that cell, or do not --describe the column.") from error
+    raise RunError(
+        f"The column {title} has {count:,} different words, too many to describe.",
+        "Give --describe a column of numbers, or of a few classes.",
+    )
+
+
+def in_order(groups: Iterable[str]) -> list[str]:
+    """Sort the names of groups, with 10 after 9, the lower half before the upper, and the unknown last."""
+
+    def place(name: str) -> tuple[bool, bool, str]:
+        padded = re.sub(r"(?<![.\d])\d+", lambda digits: digits[0].zfill(9), name)
+        return name == UNKNOWN, not name.startswith("up to "), padded
+
+    return sorted(sorted(set(groups)), key=place)
