@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,11 +25,11 @@ from wsi_features.engine.events import Emit, LeftOut, Note
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Design, Question, Selection
 from wsi_features.tables.cells import some
-from wsi_features.tables.labels import read_column
 from wsi_features.tables.patients import is_site
 from wsi_features.training.area_columns import add_area_columns
 from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import describe_covariates, read_covariates
+from wsi_features.training.described import column_in, read_described, read_subgroups
 from wsi_features.training.ensembles import named_ensembles
 from wsi_features.training.folds import Folds, make_folds, without_fold
 from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
@@ -44,7 +43,6 @@ from wsi_features.training.targets import Target
 from wsi_features.training.trained import Trained
 
 NO_FEATURES = "without usable features"
-_MOST_NUMBERED_GROUPS = 10
 _MOST_DOUBTS = 8
 
 
@@ -81,7 +79,7 @@ class Resolver:
         if any(file.sample for file in files) and sample_of(files) is None:
             pooled = list(dict.fromkeys([*pooled, SAMPLE]))
         folds = _folds(cases, target, design)
-        measured = add_area_columns(self.cohort, cases, [*design.covariate, *self.selection.subgroup])
+        measured = add_area_columns(self.cohort, cases, [*design.covariate, *self._reported_columns])
         covariates = describe_covariates(cases, design.covariate, question, target, measured=measured, warn=self.warn)
         sites = _sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])])
         new_sites = plan_new_sites(sites, target, cases.patients, folds, design.seed)
@@ -119,7 +117,7 @@ class Resolver:
         self._require_trained_samples(cases, trained)
         pooled = self._pooled(cases, [*question.label, *trained.about.get("pooled", ())])
         described = trained.covariates
-        columns = [*(item["column"] for item in described), *self.selection.subgroup]
+        columns = [*(item["column"] for item in described), *self._reported_columns]
         measured = add_area_columns(self.cohort, cases, columns)
         if missing := [item["column"] for item in described if not cases.table.find_title(item["column"])]:
             self.warn(f"The cohort has no {' or '.join(missing)}, so the clinical models are left out.")
@@ -141,13 +139,18 @@ class Resolver:
             summary=[*cases.table.summary(), *lines, _site_line(sites)] if scored else [],
         )
 
+    @property
+    def _reported_columns(self) -> list[str]:
+        return [*(column_in(name, self.cohort.table) for name in self.selection.subgroup), *self.selection.describe]
+
     def _study(self, question: Question, cases: Candidates, **particulars: Any) -> Study:
         """Make the Study, with the fields that a training and a prediction fill alike."""
         return Study(
             folder=ModelFolder(self.to),
             question=question,
             cases=cases.settled(),
-            subgroups=_subgroups(cases, self.selection.subgroup),
+            subgroups=read_subgroups(cases, self.selection.subgroup),
+            described=read_described(cases, self.selection.describe),
             where=tuple(self.cohort.options.where),
             inside=tuple(self.sets[0].choice.get("inside", ())),
             outside=tuple(self.sets[0].choice.get("outside", ())),
@@ -324,21 +327,6 @@ def _sites(cases: Candidates, named: Iterable[str]) -> dict[str, np.ndarray]:
 
 def _groups(cases: Candidates, title: str) -> np.ndarray:
     return np.array([" + ".join(values) or "unknown" for values in cases.column(title)])
-
-
-def _subgroups(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Name each bag's group in each column of --subgroup. Many numbers are split at their median."""
-    subgroups = {}
-    for title in map(cases.table.title, names):
-        cells = {str(bag): group for bag, group in enumerate(_groups(cases, title).tolist())}
-        with suppress(RunError):  # an unclear column is taken as text
-            labels = read_column(title, cells)
-            if not labels.classes and len(set(labels.values.values())) > _MOST_NUMBERED_GROUPS:
-                median = np.median(list(labels.values.values()))
-                for bag, value in labels.values.items():
-                    cells[bag] = f"{'over' if value > median else 'up to'} {median:g}"
-        subgroups[title] = np.array(list(cells.values()))
-    return subgroups
 
 
 def _site_line(sites: Mapping[str, Any]) -> str:

@@ -40,6 +40,7 @@ class Study:
     covariate_values: np.ndarray | None = None
     sites: dict[str, np.ndarray]
     subgroups: dict[str, np.ndarray]
+    described: dict[str, np.ndarray] = field(default_factory=dict)  # the cells of further columns, for Table 1
     criteria: list[str]  # the steps of the flow that are exclusions or conditions
     where: tuple[str, ...] = ()  # the conditions, as given
     inside: tuple[str, ...] = ()  # the classes whose patches are used
@@ -70,6 +71,8 @@ class Study:
         files = {name: [by_slide[name] for by_slide in cases.files.values()] for name in cases.slide_ids}
         values = [] if self.covariate_values is None else self.covariate_values.tolist()
         groups = [{title: column.tolist() for title, column in part.items()} for part in (self.sites, self.subgroups)]
+        if self.described:
+            groups.append({title: column.tolist() for title, column in self.described.items()})
         left_out = {step: sorted(item.slide_id for item in items) for step, items in cases.left_out.items()}
         parts = {
             "patients": [cases.patients.tolist(), cases.slides],

@@ -1,0 +1,62 @@
+"""The columns by which a study's patients are divided (--subgroup) or described (--describe)."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from wsi_features.errors import RunError
+from wsi_features.tables import groups
+from wsi_features.tables.slides import SlideTable
+from wsi_features.training.cases import Candidates
+
+
+def column_in(name: str, table: SlideTable) -> str:
+    """Return the column that a subgroup needs, whether it is named or is part of a condition."""
+    condition = groups.condition_in(name, table.find_title)
+    return condition.name if condition else name
+
+
+def subgroup_title(name: str, table: SlideTable) -> str:
+    """Spell a column or a condition as the results do."""
+    return str(groups.condition_in(name, table.find_title) or table.find_title(name) or name)
+
+
+def read_subgroups(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Name each bag's group in each column, and its side of each condition."""
+    table = cases.table
+    subgroups = {}
+    for name in names:
+        if condition := groups.condition_in(name, table.find_title):
+            title = str(condition)
+            by_bag = _by_bag(cases, groups.sides(condition, table.holds(name, cases.slide_ids)))
+        else:
+            title = table.title(name)
+            by_bag = groups.split_at_median(title, _by_bag(cases, groups.known_cells(title, cases.cells(title))))
+        subgroups[title] = np.array([group or groups.UNKNOWN for group in by_bag.values()])
+    return subgroups
+
+
+def read_described(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndarray]:
+    """Give each bag's cell in each column, with no text where it has none."""
+    described = {}
+    for title in map(cases.table.title, names):
+        known = groups.known_cells(title, cases.cells(title))
+        groups.require_describable(title, known)
+        by_bag = _by_bag(cases, known)
+        holds_numbers = not groups.numbers_or_classes(title, known).classes
+        several = [name for name, cell in by_bag.items() if " + " in cell]
+        if holds_numbers and several:
+            raise RunError(
+                f"The slides of {several[0]} differ in {title} ({by_bag[several[0]]}), so it describes no patient.",
+                "Correct the list, or do not --describe the column.",
+            )
+        described[title] = np.array(list(by_bag.values()))
+    return described
+
+
+def _by_bag(cases: Candidates, cells: Mapping[str, str]) -> dict[str, str]:
+    """Join the distinct values that each bag's slides have."""
+    return {
+        name: " + ".join(sorted({cells[slide_id] for slide_id in slides if slide_id in cells}))
+        for name, slides in zip(cases.ids, cases.slides, strict=True)
+    }
