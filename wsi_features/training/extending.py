@@ -7,6 +7,7 @@ from typing import Any
 from wsi_features.cohort.reader import Cohort
 from wsi_features.errors import RunError
 from wsi_features.options.learning import Design, Selection
+from wsi_features.training.described import column_in, subgroup_title
 from wsi_features.training.ensembles import named_features
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
@@ -28,12 +29,14 @@ def inherited_options(
     """Widen a command's options, so that it also asks for the models and groups that the folders hold."""
     records: list[Record] = []
     subgroups: list[str] = []
+    described: list[str] = []
     sites: list[str] = []
     for folder in folders:
         if folder.holds_models:
             stored = folder.read_training()
             records += _finished(folder, stored["arms"])
             subgroups += stored["subgroups"]
+            described += stored.get("described", [])
             sites += stored["sites"]
     if not records:
         return {}
@@ -42,6 +45,7 @@ def inherited_options(
     options: dict[str, Any] = {
         "model": list(dict.fromkeys([*(record["model"] for record in plain), *design.model])),
         "subgroup": _with_earlier(subgroups, selection.subgroup, cohort),
+        "describe": _with_earlier(described, selection.describe, cohort),
         "site": _with_earlier(sites, selection.site, cohort),
     }
     if not design.covariate:
@@ -104,12 +108,13 @@ def key_of(record: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def _with_earlier(earlier: Collection[str], given: Sequence[str], cohort: Cohort) -> list[str]:
-    if missing := [name for name in earlier if not cohort.table.find_title(name) and ":" not in name]:
+    columns = [column_in(name, cohort.table) for name in earlier]
+    if missing := [name for name in columns if not cohort.table.find_title(name) and ":" not in name]:
         raise AnotherStudy(
             f"The folder's training has results by the column {missing[0]!r}, which these tables lack.",
             "Give the --csv and --clinical that it had, or replace it with --overwrite.",
         )
-    return list({cohort.table.find_title(name) or name: name for name in [*earlier, *given]}.values())
+    return list({subgroup_title(name, cohort.table): name for name in [*earlier, *given]}.values())
 
 
 def _finished(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
