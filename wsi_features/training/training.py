@@ -117,6 +117,8 @@ class Training:
             "fingerprints": _fingerprints(every_bags, cases.slide_ids),
             "fitted_fingerprints": _fingerprints(every_bags, fitted),
         }
+        if study.described:
+            training["described"] = list(study.described)
         if outlines := fitted_outlines(every_bags[0], fitted):
             training["outlines"] = outlines
         return Plan(resolved, study, every_bags, models, training, self._replaces(study.folder, training))
