@@ -196,7 +196,7 @@ def _carry_over(before: BagAnswer, now: BagAnswer, applied: Collection[Name], *,
     of_bag = [
         title
         for title in first
-        if title in (*_OUTCOME, "case_id", "fitted") or title.startswith(("site:", "subgroup:"))
+        if title in (*_OUTCOME, "case_id", "fitted") or title.startswith(("site:", "subgroup:", "describe:"))
     ]
     now.rows += [row | {title: first[title] for title in of_bag} for row in before.rows if _name(row) not in applied]
 
