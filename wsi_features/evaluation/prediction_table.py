@@ -64,6 +64,19 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
     return rows
 
 
+def case_rows(study: Study) -> list[Row]:
+    """Make a row for each labelled bag, tested or not, with all that the table says of it but a model's answer."""
+    target = study.target
+    patients = study.cases.patients.tolist()
+    rows = []
+    for place, bag in enumerate(study.labelled.tolist()):
+        row: Row = {"case_id": patients[bag], "label": _label(target, place)}
+        if target.task == "survival":
+            row["event"] = int(target.events[place])
+        rows.append(row | _description(study, bag))
+    return rows
+
+
 def _fold(folds: Folds | None, repeat: int, bag: int) -> str | None:
     return folds.assigned[repeat, bag].item() if folds else None
 
@@ -115,5 +128,6 @@ def _description(study: Study, bag: int) -> Row:
         row["positive"] = target.classes[target.positive]
     elif target.classes:
         row["ordered"] = target.is_ordered
+    row |= {f"describe:{title}": str(cells[bag]) or None for title, cells in study.described.items()}
     row |= {f"site:{title}": str(sites[bag]) for title, sites in study.sites.items()}
     return row | {f"subgroup:{title}": str(groups[bag]) for title, groups in study.subgroups.items()}
