@@ -25,7 +25,8 @@ FORMAT_VERSION = 4
 MODEL_FILE = "model.safetensors"
 WITHDRAWN = "withdrawn"  # the key by which `forget` marks a model, a training and a stamp
 _AGAIN = "Run the same train command again."
-_FIGURES = ("comparison", "*-roc", "*-calibration", "*-predictions", "*-kaplan-meier")
+_FIGURES = ("comparison", "*-roc", "*-calibration", "*-predictions", "*-kaplan-meier", "*-effects", "*-confusion")
+EFFECTS_HEADER = "encoder,model,term,adjusted,ratio,low,high,p,unit,patients,events,variance_factor,note"
 _CREATOR = b"wsi-features"
 _STAMP = "made_from.json"
 _RESULTS = ("predictions.csv", "left_out.csv", "metrics.json", "checks.json", "results.html", MODEL_FILE, _STAMP)
@@ -53,6 +54,15 @@ class ModelFolder:
     @property
     def work(self) -> Path:
         return self.root / ".work"
+
+    @property
+    def effects(self) -> Path:
+        return self.root / "effects.csv"
+
+    @property
+    def has_other_effects(self) -> bool:
+        """Whether effects.csv is a user's own, as it may be in the folder of an earlier release."""
+        return self.effects.exists() and not self.effects.read_bytes().startswith(EFFECTS_HEADER.encode())
 
     def fold(self, encoder: str, model: str, number: int, *, new_sites: bool = False) -> Path:
         suffix = "_new_sites" if new_sites else ""
@@ -112,6 +122,8 @@ class ModelFolder:
         """Remove our own results. The stamp goes first, so that what a kill leaves is not taken for a whole."""
         self.remove([self.stamp, *(self.root / name for name in _RESULTS)])
         self.remove(self.drawn_figures())
+        if not self.has_other_effects:
+            self.remove([self.effects])
         drawn = {path.stem for path in self.root.glob("attention/**/*.h5")}
         self.remove([path for path in self.heatmaps.glob("**/*.png") if path.stem in drawn])
         self.remove([path for pattern in _OF_MODELS for path in self.root.glob(pattern) if path not in spared])
