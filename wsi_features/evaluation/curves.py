@@ -6,7 +6,7 @@ import numpy as np
 
 from wsi_features.evaluation.scored import ModelResult, Scored
 from wsi_features.evaluation.statistics.metrics import judged_classes
-from wsi_features.evaluation.statistics.survival import survival_curve
+from wsi_features.evaluation.statistics.survival import kaplan_meier
 from wsi_features.training.targets import Target
 
 _CALIBRATION_BINS = 10
@@ -39,8 +39,11 @@ class Miss(NamedTuple):
 
 class RiskCurve(NamedTuple):
     curve: Curve
+    low: np.ndarray  # the 95% band, at the curve's times
+    high: np.ndarray
     censored: Curve
-    times: np.ndarray  # each case's, so that `(times >= t).sum()` is the number at risk
+    times: np.ndarray  # each patient's, so that `(times >= t).sum()` is the number at risk
+    events: int
 
 
 def roc_curves(target: Target, result: ModelResult) -> dict[str, Roc]:
@@ -88,16 +91,26 @@ def scatter(target: Target, result: ModelResult) -> Curve:
     return Curve(np.tile(target.values, result.repeats), result.predictions[..., 0].ravel())
 
 
-def risk_curves(target: Target, result: ModelResult) -> dict[str, RiskCurve]:
-    """Give Kaplan and Meier's curves of the low and the high risk group."""
+def risk_curves(scored: Scored, result: ModelResult) -> dict[str, RiskCurve]:
+    """Give Kaplan and Meier's curves of the two risk groups. A patient counts once, in the group of most slides."""
+    target = scored.target
+    outcomes = np.column_stack([scored.patients, target.values, target.events])
+    _, first, patients = np.unique(outcomes, axis=0, return_index=True, return_inverse=True)
+    is_high = np.bincount(patients, result.is_high_risk) > np.bincount(patients) / 2
     found = {}
-    for name, rows in (("Low risk", ~result.is_high_risk), ("High risk", result.is_high_risk)):
-        if rows.any():
+    for name, rows in (("Low risk", first[~is_high]), ("High risk", first[is_high])):
+        if len(rows):
             group = target.of(rows)
-            times, shares = survival_curve(group.values, group.events)
+            times, shares, low, high = kaplan_meier(group.values, group.events)
             censored = np.unique(group.values[~group.events])
-            marks = Curve(censored, shares[times.searchsorted(censored)])
-            found[name] = RiskCurve(Curve(np.append(0, times), np.append(1, shares)), marks, group.values)
+            found[name] = RiskCurve(
+                curve=Curve(np.append(0, times), np.append(1, shares)),
+                low=np.append(1, low),
+                high=np.append(1, high),
+                censored=Curve(censored, shares[times.searchsorted(censored)]),
+                times=group.values,
+                events=int(group.events.sum()),
+            )
     return found
 
 

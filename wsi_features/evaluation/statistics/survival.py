@@ -22,10 +22,33 @@ class GroupComparison(NamedTuple):
         return f"p = {self.log_rank_p:.2g}" + (" (widened for cross-validation)" if self.is_widened else "")
 
 
+class Survival(NamedTuple):
+    """Kaplan and Meier's estimate after each distinct time, with its pointwise 95% interval."""
+
+    times: np.ndarray
+    shares: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+def kaplan_meier(times: np.ndarray, events: np.ndarray) -> Survival:
+    """The interval is Greenwood's on the log-log scale, which keeps it between 0 and 1."""
+    from statsmodels.duration.survfunc import SurvfuncRight
+
+    distinct = np.unique(times)
+    with np.errstate(all="ignore"):  # a share of 0 or 1 has no interval on that scale
+        fit = SurvfuncRight(times, events.astype(int))
+        passed = fit.surv_times.searchsorted(distinct, side="right")
+        shares = np.append(1, fit.surv_prob)[passed]
+        errors = np.append(0, fit.surv_prob_se)[passed]
+        power = np.exp(np.nan_to_num(1.96 * errors / (shares * -np.log(shares))))
+        return Survival(distinct, shares, shares**power, shares ** (1 / power))
+
+
 def survival_curve(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the distinct times, and Kaplan and Meier's estimate after each."""
-    distinct, which, leaving = np.unique(times, return_inverse=True, return_counts=True)
-    return distinct, np.cumprod(1 - np.bincount(which, events) / leaving[::-1].cumsum()[::-1])
+    found = kaplan_meier(times, events)
+    return found.times, found.shares
 
 
 def compare_groups(target: Target, is_high: np.ndarray, variance_factor: float = 1) -> GroupComparison | None:

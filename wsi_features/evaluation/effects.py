@@ -1,0 +1,174 @@
+"""The image's hazard ratio or odds ratio, alone and adjusted for the covariates, with theirs beside it."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from wsi_features.evaluation.covariate_columns import COVARIATE
+from wsi_features.evaluation.scored import ModelResult, Scored
+from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS
+from wsi_features.evaluation.statistics.ratios import FEWEST_EVENTS, Ratio, coefficients, has_event, telling_count
+from wsi_features.store.spreadsheet import write_table
+from wsi_features.training.model_folder import EFFECTS_HEADER, ModelFolder
+from wsi_features.training.targets import Target
+
+IMAGE = "image"
+IMAGE_AT_NEW_SITES = "image_new_sites"
+_PER_DEVIATION = "per standard deviation"
+_CLINICAL = re.compile(r"(^|\+)clinical( \(.*\))?$")  # `evaluate` may add a file's name
+_SUREST = 1e-15  # a probability of 0 or 1 has no logit
+_MOST_CLASSES = 30
+
+
+class Term(NamedTuple):
+    name: str
+    unit: str  # such as "per unit" or "against female"
+    values: np.ndarray  # by patient, with NaN where it is not known
+    variance_factor: float = 1
+
+
+class Effect(NamedTuple):
+    term: str
+    unit: str
+    adjusted: bool
+    ratio: Ratio | None
+    patients: int
+    events: int  # or the patients of the positive class
+    variance_factor: float
+    note: str  # why there is no ratio
+
+
+def effects_of(scored: Scored, table: pd.DataFrame, warn: Callable[[str], None]) -> dict[ModelResult, list[Effect]]:
+    """Give the effects for each model of the image alone, in survival or with two classes. A patient counts once."""
+    arms = [arm for arm in scored.models if not _CLINICAL.search(arm.model)]
+    if not arms or not (scored.target.is_binary or scored.target.task == "survival"):
+        return {}
+    patients = scored.patients
+    outcomes = pd.DataFrame({"value": scored.target.values, "event": has_event(scored.target)})
+    if (outcomes.groupby(patients).nunique() > 1).any(axis=None):
+        warn("A patient's slides differ in their outcome, so there are no hazard ratios or odds ratios.")
+        return {}
+    target = scored.target.of(np.unique(patients, return_index=True)[1])
+    covariates = [_terms(title, values, target) for title, values in _by_patient(scored, table, warn).items()]
+    alone = [effect for terms in covariates for effect in _fitted(target, terms, adjusted=False)]
+    others = [term for terms in covariates for term in terms]
+    found = {}
+    for arm in arms:
+        image = _image(IMAGE, scored, arm)
+        effects = [*_fitted(target, [image], adjusted=False), *alone]
+        if others:
+            effects += _fitted(target, [image, *others], adjusted=True)
+        if arm.new_sites:
+            image = _image(IMAGE_AT_NEW_SITES, scored, arm.new_sites)
+            effects += _fitted(target, [image], adjusted=False)
+            if others:
+                effects.append(_fitted(target, [image, *others], adjusted=True)[0])
+        order = [IMAGE, IMAGE_AT_NEW_SITES, *(term.name for term in others)]
+        found[arm] = sorted(effects, key=lambda effect: order.index(effect.term))  # noqa: B023
+    return found
+
+
+def _image(name: str, scored: Scored, arm: ModelResult) -> Term:
+    """Standardise the scores within each fold, since each has its own offset and scale, and average them by patient."""
+    from scipy.special import logit
+
+    target = scored.target
+    if target.is_binary:
+        scores = logit(arm.predictions[..., target.positive].clip(_SUREST, 1 - _SUREST))
+    else:
+        scores = arm.predictions[..., 0]
+    by_repeat = [
+        pd.Series(values).groupby(folds).transform(_standardised)
+        for values, folds in zip(scores, arm.folds, strict=True)
+    ]
+    by_patient = pd.Series(np.mean(by_repeat, axis=0)).groupby(scored.patients).mean()
+    factor = CROSS_VALIDATION_FACTORS[target.task] if arm.is_cross_validated else 1
+    return Term(name, _PER_DEVIATION, _standardised(by_patient).to_numpy(float), factor)
+
+
+def _standardised(scores: "pd.Series[float]") -> "pd.Series[float]":
+    if scores.min() == scores.max():
+        return 0 * scores
+    return (scores - scores.mean()) / scores.std()
+
+
+def _by_patient(scored: Scored, table: pd.DataFrame, warn: Callable[[str], None]) -> dict[str, pd.Series]:
+    """Give each covariate by patient. Where a patient's slides differ in a number, their mean stands for it."""
+    rows = table[table["case_id" if scored.slide_ids is None else "slide_id"].isin(scored.ids)]
+    rows = rows[rows["case_id"].isin(scored.case_ids)]
+    cases = ["case_id"] if scored.slide_ids is None else ["case_id", "slide_id"]
+    found = {}
+    for column in [column for column in table.columns if column.startswith(COVARIATE)]:
+        title = column.removeprefix(COVARIATE)
+        values = rows.groupby(cases)[column].first().infer_objects()
+        of_patient = values.groupby("case_id")
+        if pd.api.types.is_numeric_dtype(values):
+            values = of_patient.mean()
+        else:
+            values = of_patient.first().mask(of_patient.nunique() > 1)
+        if values.isna().all():
+            warn(f"No scored patient has one value of {title}, so the ratios are not adjusted for it.")
+        elif not pd.api.types.is_numeric_dtype(values) and values.nunique() > _MOST_CLASSES:
+            warn(f"The covariate {title} has {values.nunique():,} different words, so no ratio is adjusted for it.")
+        else:
+            found[title] = values.reindex(np.unique(scored.case_ids))
+    return found
+
+
+def _terms(title: str, values: pd.Series, target: Target) -> list[Term]:
+    """Make a term of a number, or one of each class but the first that has enough events to be compared with."""
+    if title in (IMAGE, IMAGE_AT_NEW_SITES):
+        title = COVARIATE + title
+    if pd.api.types.is_numeric_dtype(values):
+        return [Term(title, "per unit", values.to_numpy(float))]
+    members = {name: values.eq(name).to_numpy(bool) for name in sorted(values.dropna().unique(), key=str.casefold)}
+    reference = max(members, key=lambda name: min(telling_count(target.of(members[name])), FEWEST_EVENTS))
+    compared = [name for name in members if name != reference] or [reference]
+    return [
+        Term(f"{title}={name}", f"against {reference}", np.where(values.isna(), np.nan, members[name]))
+        for name in compared
+    ]
+
+
+def _fitted(target: Target, terms: Sequence[Term], *, adjusted: bool) -> list[Effect]:
+    """Fit one model to the patients who have a value of every term."""
+    columns = np.column_stack([term.values for term in terms])
+    is_known = np.isfinite(columns).all(axis=1)
+    known = target.of(is_known)
+    return [
+        Effect(
+            term=term.name,
+            unit=term.unit,
+            adjusted=adjusted,
+            ratio=None if isinstance(found, str) else found.ratio(term.variance_factor),
+            patients=len(known.values),
+            events=int(has_event(known).sum()),
+            variance_factor=term.variance_factor,
+            note=found if isinstance(found, str) else "",
+        )
+        for term, found in zip(terms, coefficients(known, columns[is_known]), strict=True)
+    ]
+
+
+def ratio_title(target: Target) -> str:
+    return "Hazard ratio" if target.task == "survival" else "Odds ratio"
+
+
+def write_effects(folder: ModelFolder, effects: dict[ModelResult, list[Effect]]) -> None:
+    """Write effects.csv, or remove an earlier result's. A user's own file of that name stays."""
+    if folder.has_other_effects:
+        return
+    if not effects:
+        folder.remove([folder.effects])
+        return
+    rows = []
+    for arm, of_arm in effects.items():
+        for effect in of_arm:
+            named = [arm.encoder, arm.model, effect.term, str(effect.adjusted).lower()]
+            numbers = list(map(str, effect.ratio)) if effect.ratio else [""] * 4
+            counts = [str(effect.patients), str(effect.events), f"{effect.variance_factor:g}"]
+            rows.append([*named, *numbers, effect.unit, *counts, effect.note])
+    write_table(folder.effects, EFFECTS_HEADER.split(","), rows)

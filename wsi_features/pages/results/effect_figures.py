@@ -1,0 +1,140 @@
+"""The figures of a model's hazard ratios or odds ratios, and of its calls."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
+
+from wsi_features.evaluation import curves
+from wsi_features.evaluation.effects import IMAGE, IMAGE_AT_NEW_SITES, Effect, ratio_title
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import ModelResult
+from wsi_features.pages.results.plotting import (
+    CHANCE_LINE,
+    EDGE,
+    HELD_OUT,
+    INCHES,
+    LETTER,
+    LINE,
+    NAME_LETTERS,
+    colour_of,
+    frame,
+)
+
+_TERMS = {IMAGE: "Image", IMAGE_AT_NEW_SITES: "Image, sites held out"}
+_WIDEST_RATIO = 50  # a longer interval ends in an arrow, so that one rare class does not squeeze the rest
+_PLOT = 2.0  # inches, as are the next
+_NUMBERS = 3.9  # all columns beside the plot
+_CLASS_LETTERS = 20
+
+
+def effect_figures(result: Evaluation, arm: ModelResult) -> Iterator[tuple[ModelResult, str, Figure]]:
+    if any(effect.ratio for effect in result.effects.get(arm, ())):
+        yield arm, "Effects", _effects(result, arm)
+    if result.target.classes:
+        yield arm, "Confusion", _confusion(result, arm)
+
+
+def _effects(result: Evaluation, arm: ModelResult) -> Figure:
+    """Draw a forest plot, with each term's ratio alone above its adjusted one."""
+    terms: dict[str, list[Effect]] = {}
+    for effect in result.effects[arm]:
+        name = textwrap.fill(_TERMS.get(effect.term, effect.term), NAME_LETTERS)
+        terms.setdefault(f"{name}\n{textwrap.fill(effect.unit, NAME_LETTERS)}", []).append(effect)
+    left = 2 * EDGE + 0.85 * LETTER * max(len(line) for name in terms for line in name.splitlines())
+    row_height = LINE * (0.8 + max(len(name.splitlines()) for name in terms))
+    width = left + _PLOT + _NUMBERS
+    figure, axes = frame(f"{textwrap.fill(arm.name, 80)}\n ", width, row_height * len(terms), left)
+    place = axes.get_position()
+    axes.set_position((place.x0, place.y0, _PLOT / width, place.height))
+    axes.title.set(x=(width / 2 - left) / _PLOT)
+    ratios = [effect.ratio for effect in result.effects[arm] if effect.ratio]
+    low = max(min(0.9, *(ratio.low for ratio in ratios)) / 1.1, 1 / _WIDEST_RATIO)
+    high = min(max(1.1, *(ratio.high for ratio in ratios)) * 1.1, _WIDEST_RATIO)
+    title = ratio_title(result.target)
+    target = result.target
+    outcome = f" for {textwrap.shorten(target.classes[target.positive], NAME_LETTERS)}" if target.classes else ""
+    axes.set(xscale="log", xlim=(low, high), ylim=(len(terms) - 0.5, -0.5), xlabel=title + outcome)
+    axes.xaxis.set_major_locator(LogLocator(subs=_steps(high / low)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.axvline(1, **CHANCE_LINE)
+    axes.set_yticks(range(len(terms)), list(terms))
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    counted = "Positive" if target.classes else "Events"
+    header = ["", f"{counted}/patients", f"{title} (95% CI)", "p"]
+    _write_row(axes, -0.5 - 0.6 * LINE / row_height, header, weight="bold")
+    for row, effects in enumerate(terms.values()):
+        for effect in effects:
+            shift = (effect.adjusted - 0.5) * 1.1 * LINE / row_height if len(effects) > 1 else 0
+            _draw_effect(axes, row + shift, effect)
+    return figure
+
+
+def _steps(span: float) -> list[float]:
+    """Choose the ticks within each power of ten, for an axis whose ends lie that many times apart."""
+    if span < 2:
+        return [1, 1.2, 1.5, 6, 8]
+    if span < 8:
+        return [1, 1.5, 2, 3, 5, 7]
+    return [1, 2, 5] if span < 150 else [1]
+
+
+def _draw_effect(axes: Any, height: float, effect: Effect) -> None:
+    colour = colour_of(int(effect.adjusted))
+    cells = ["Adjusted" if effect.adjusted else "Alone", f"{effect.events:,}/{effect.patients:,}"]
+    ratio = effect.ratio
+    if not ratio:
+        _write_row(axes, height, [*cells, "Not estimable", ""], color=colour)
+        return
+    _write_row(axes, height, [*cells, str(ratio), ratio.p_in_words], color=colour)
+    limits = axes.get_xlim()
+    axes.plot(np.clip([ratio.low, ratio.high], *limits), [height] * 2, color=colour)
+    axes.plot(ratio.value, height, "os"[effect.adjusted], color=colour, markersize=3.5)
+    for end, marker, is_cut in zip(limits, "<>", (ratio.low < limits[0], ratio.high > limits[1]), strict=True):
+        if is_cut:
+            axes.plot(end, height, marker, color=colour, markersize=3.5, clip_on=False)
+
+
+def _write_row(axes: Any, height: float, cells: list[str], **style: Any) -> None:
+    for inches, cell in zip((0.12, 0.7, 1.75, 3.4), cells, strict=True):
+        place = 1 + inches / _PLOT
+        axes.text(place, height, cell, va="center", size=7, transform=axes.get_yaxis_transform(), **style)
+
+
+def _confusion(result: Evaluation, arm: ModelResult) -> Figure:
+    """Draw the counts of true against called classes, each shaded by its share of the true class."""
+    target = result.target
+    names = [textwrap.fill(name, _CLASS_LETTERS) for name in target.classes]
+    longest = LETTER * max(len(line) for name in names for line in name.splitlines())
+    lines = max(len(name.splitlines()) for name in names)
+    left = 3 * EDGE + LINE + longest
+    side = max(INCHES - left - EDGE, 2.0, max(0.45, LINE * lines) * len(names))
+    is_turned = longest > side / len(names)
+    below = 2 * EDGE + LINE + (longest if is_turned else LINE * lines)
+    title = textwrap.wrap(arm.name, int(side / LETTER))
+    if arm.new_sites:
+        title.append(f"At the same sites ({HELD_OUT.lower()})")
+    if arm.repeats > 1:
+        title.append(f"Summed over {arm.repeats} repeats")
+    figure, axes = frame("\n".join(title), left + side + EDGE, side, left, below)
+    counts = curves.confusion(target, arm).counts
+    held_out = curves.confusion(target, arm.new_sites).counts if arm.new_sites else None
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    edges = np.arange(len(names) + 1) - 0.5
+    axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1, edgecolors="white")
+    for (truth, call), count in np.ndenumerate(counts):
+        share = shares[truth, call]
+        text = f"{count:,}" if held_out is None else f"{count:,} ({held_out[truth, call]:,})"
+        colour = "white" if share > 0.6 else "black"
+        axes.text(call, truth, f"{text}\n{share:.0%}", ha="center", va="center", size=7, color=colour)
+    axes.set_xticks(range(len(names)), names, rotation=90 if is_turned else 0)
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="Called", ylabel="True", ylim=(edges[-1], edges[0]))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return figure
