@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from wsi_features.evaluation.covariate_columns import covariate_cells
 from wsi_features.evaluation.scored import NEW_SITES
 from wsi_features.training.folds import NOT_TESTED, Folds
 from wsi_features.training.predictions import Arm, Predictions
@@ -129,5 +130,6 @@ def _description(study: Study, bag: int) -> Row:
     elif target.classes:
         row["ordered"] = target.is_ordered
     row |= {f"describe:{title}": str(cells[bag]) or None for title, cells in study.described.items()}
+    row |= covariate_cells(study, bag)
     row |= {f"site:{title}": str(sites[bag]) for title, sites in study.sites.items()}
     return row | {f"subgroup:{title}": str(groups[bag]) for title, groups in study.subgroups.items()}
