@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from wsi_features.evaluation.effects import Effect, effects_of
 from wsi_features.evaluation.prediction_table import prediction_table
 from wsi_features.evaluation.referral import call_warnings, judge_calls
 from wsi_features.evaluation.scored import NO_COVARIATE, NOT_IN_ALL, ModelResult, scored_cases
@@ -74,6 +75,7 @@ class Evaluation:
         self.recognition: dict[tuple[str, str], Recognition] = {}  # likewise
         self.subgroups: dict[tuple[ModelResult, str], list[Subgroup]] = {}
         self.risk_groups: dict[ModelResult, GroupComparison] = {}
+        self.effects: dict[ModelResult, list[Effect]] = {}
         self._warn = warn
         self._patients = self.scored.patients
         self._warn_of_unpaired()
@@ -82,6 +84,7 @@ class Evaluation:
             warn(text)
         if len(self._patients):
             self._score()
+            self.effects = effects_of(self.scored, table, self.folder, warn)
             self.predicting_sites = self._predicting_sites()
             for title, sites in self.scored.sites.items():
                 self._judge_site(title, sites)
