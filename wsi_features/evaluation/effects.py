@@ -15,6 +15,7 @@ from wsi_features.store.spreadsheet import write_table
 from wsi_features.training.model_folder import EFFECTS_HEADER, ModelFolder
 from wsi_features.training.targets import Target
 
+Warn = Callable[[str], None]
 IMAGE = "image"
 IMAGE_AT_NEW_SITES = "image_new_sites"
 _PER_DEVIATION = "per standard deviation"
@@ -41,7 +42,7 @@ class Effect(NamedTuple):
     note: str  # why there is no ratio
 
 
-def effects_of(scored: Scored, table: pd.DataFrame, warn: Callable[[str], None]) -> dict[ModelResult, list[Effect]]:
+def effects_of(scored: Scored, table: pd.DataFrame, folder: ModelFolder, warn: Warn) -> dict[ModelResult, list[Effect]]:
     """Give the effects for each model of the image alone, in survival or with two classes. A patient counts once."""
     arms = [arm for arm in scored.models if not _CLINICAL.search(arm.model)]
     if not arms or not (scored.target.is_binary or scored.target.task == "survival"):
@@ -51,6 +52,8 @@ def effects_of(scored: Scored, table: pd.DataFrame, warn: Callable[[str], None])
     if (outcomes.groupby(patients).nunique() > 1).any(axis=None):
         warn("A patient's slides differ in their outcome, so there are no hazard ratios or odds ratios.")
         return {}
+    if folder.root and folder.has_other_effects:
+        warn(f"{folder.effects} is not as wsi-features wrote it, so it stays. Move it, and run this again for ours.")
     target = scored.target.of(np.unique(patients, return_index=True)[1])
     covariates = [_terms(title, values, target) for title, values in _by_patient(scored, table, warn).items()]
     alone = [effect for terms in covariates for effect in _fitted(target, terms, adjusted=False)]
@@ -95,7 +98,7 @@ def _standardised(scores: "pd.Series[float]") -> "pd.Series[float]":
     return (scores - scores.mean()) / scores.std()
 
 
-def _by_patient(scored: Scored, table: pd.DataFrame, warn: Callable[[str], None]) -> dict[str, pd.Series]:
+def _by_patient(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[str, pd.Series]:
     """Give each covariate by patient. Where a patient's slides differ in a number, their mean stands for it."""
     rows = table[table["case_id" if scored.slide_ids is None else "slide_id"].isin(scored.ids)]
     rows = rows[rows["case_id"].isin(scored.case_ids)]

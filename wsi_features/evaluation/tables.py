@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from wsi_features.evaluation import curves
+from wsi_features.evaluation.effects import write_effects
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.referral import call_metrics
 from wsi_features.evaluation.scored import ModelResult
@@ -44,6 +45,7 @@ def write_tables(result: Evaluation, warnings: Sequence[str]) -> None:
     root = result.folder.root
     write_predictions(root / "predictions.csv", result.table)
     write_table(root / "left_out.csv", ["case_id", "slide_id", "reason"], left_out_rows(result))
+    write_effects(result.folder, result.effects)
     write_json(root / "checks.json", checks(result) | {"warnings": warnings}, result.folder.work)
     write_json(root / "metrics.json", metric_rows(result), result.folder.work)
 
