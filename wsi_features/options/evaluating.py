@@ -11,6 +11,7 @@ class Evaluating:
 
     positive: str | None = option(None, "of two classes, the one to look for (default: the table's)", "CLASS")
     site: tuple[str, ...] = option((), "a column to check as a site is", "COLUMN")
+    covariate: tuple[str, ...] = option((), "adjust the hazard ratio or odds ratio for this column", "COLUMN")
     subgroup: tuple[str, ...] = option(
         (), "also give the result for each value of a column, or each side of a condition such as 'age>=65'", "COLUMN"
     )
