@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.errors import RunError
+from wsi_features.evaluation.covariate_columns import COVARIATE, with_covariates
 from wsi_features.evaluation.reading import Warn, class_called, read_predictions
 from wsi_features.evaluation.referral import require_sound_calls
 from wsi_features.evaluation.scored import NEW_SITES, classes_in, model_name
@@ -41,6 +42,7 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     elif "event" in tables[0]:
         tables = list(map(_with_risk_groups, tables))
     table = pd.concat(tables, ignore_index=True)
+    table = with_covariates(table, options.covariate, warn)
     _require_agreement(table)
     _require_columns(table, options)
     if tasks[0] == "a number" and table["label"].nunique() == 2:
@@ -247,7 +249,7 @@ def _designs(table: pd.DataFrame) -> list[str]:
 def _require_agreement(table: pd.DataFrame) -> None:
     """Refuse a case whose outcome or group differs between rows."""
     cases = [table[key] for key in _keys(table)]
-    groups = [title for title in table.columns if title.startswith(("site:", "subgroup:"))]
+    groups = [title for title in table.columns if title.startswith(("site:", COVARIATE, "subgroup:"))]
     for title in ["label", *(["event"] if "event" in table else []), *groups]:
         values = table[title]
         first = values.groupby(cases).transform("first")
