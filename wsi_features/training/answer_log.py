@@ -192,11 +192,15 @@ def _carry_over(before: BagAnswer, now: BagAnswer, applied: Collection[Name], *,
     if not has_outcomes:
         for row in now.rows:
             row |= {title: before.rows[0][title] for title in _OUTCOME if title in before.rows[0]}
+    covariates = {title: value for title, value in before.rows[0].items() if title.startswith("covariate:")}
+    for row in now.rows:
+        row |= {title: value for title, value in covariates.items() if title not in row}
     first = now.rows[0]
     of_bag = [
         title
         for title in first
-        if title in (*_OUTCOME, "case_id", "fitted") or title.startswith(("site:", "subgroup:", "describe:"))
+        if title in (*_OUTCOME, "case_id", "fitted")
+        or title.startswith(("site:", "covariate:", "subgroup:", "describe:"))
     ]
     now.rows += [row | {title: first[title] for title in of_bag} for row in before.rows if _name(row) not in applied]
 
