@@ -9,7 +9,7 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.training.model_folder import ModelFolder
 
 CREATOR = "wsi-features"
-_ENDINGS = ("-roc", "-calibration", "-predictions", "-kaplan-meier")
+_ENDINGS = ("-roc", "-calibration", "-predictions", "-kaplan-meier", "-effects", "-confusion")
 
 
 def figure_name(arm: ModelResult | None, title: str) -> str:
