@@ -13,6 +13,7 @@ from wsi_features.evaluation import curves
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
+from wsi_features.pages.results.effect_figures import effect_figures
 from wsi_features.pages.results.figure_files import CREATOR, figure_name
 from wsi_features.pages.results.plotting import (
     CHANCE_LINE,
@@ -73,6 +74,8 @@ def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figu
             yield arm, "Predictions", _scatter(result, arm)
         else:
             yield arm, "Kaplan-Meier", kaplan_meier(result, arm)
+    for arm in judged:
+        yield from effect_figures(result, arm)
 
 
 def _comparison(result: Evaluation, arms: list[ModelResult]) -> Figure:
