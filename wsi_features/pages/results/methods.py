@@ -11,6 +11,7 @@ from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTOR
 from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.pages.methods import features_paragraph
 from wsi_features.pages.results.answers import shown_order
+from wsi_features.pages.results.effect_methods import effect_sentences
 from wsi_features.training.folds import INNER_FOLDS
 from wsi_features.training.models import model_of
 from wsi_features.training.predictions import Arm
@@ -240,6 +241,7 @@ def _statistics(result: Evaluation) -> list[str]:
     sentences += call_methods(result.calls, is_ours=bool(result.study))
     if result.differences:
         sentences.append("Differences between models are paired, and are not corrected for multiple comparisons.")
+    sentences += effect_sentences(result)
     if result.risk_groups:
         sentences.append("The risk groups were compared by the log-rank test, and by Cox's model with Efron's ties.")
         if result.new_site_metrics:
