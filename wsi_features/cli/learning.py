@@ -12,6 +12,7 @@ from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console
 from wsi_features.engine.events import Event
+from wsi_features.evaluation.effects import effect_lines
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
@@ -143,6 +144,8 @@ def _print_checks(out: Console, result: Evaluation) -> None:
     for arm, groups in result.risk_groups.items():
         ratio = f"hazard ratio {groups.hazard_ratio}, " if groups.hazard_ratio else ""
         out.print(f"High against low risk by {arm.name}{where}: {ratio}log-rank {groups.p_in_words}")
+    for line in effect_lines(result.target, result.effects):
+        out.print(line)
     for (encoder, title), index in result.robustness.items():
         value = "undefined, since it does not vary apart from the class" if index is None else f"{index:.2f}"
         out.print(f'Robustness index of {encoder} against the column "{title}": {value}')

@@ -160,6 +160,21 @@ def ratio_title(target: Target) -> str:
     return "Hazard ratio" if target.task == "survival" else "Odds ratio"
 
 
+def effect_lines(target: Target, effects: dict[ModelResult, list[Effect]]) -> list[str]:
+    """Put each model's ratios for the image into words."""
+    lines = []
+    for arm, of_arm in effects.items():
+        for term, where in ((IMAGE, ""), (IMAGE_AT_NEW_SITES, ", with the sites held out")):
+            parts = [
+                f"{effect.ratio} {'adjusted' if effect.adjusted else 'alone'}"
+                for effect in of_arm
+                if effect.term == term and effect.ratio
+            ]
+            if parts:
+                lines.append(f"{ratio_title(target)} {_PER_DEVIATION} of {arm.name}{where}: {', '.join(parts)}")
+    return lines
+
+
 def write_effects(folder: ModelFolder, effects: dict[ModelResult, list[Effect]]) -> None:
     """Write effects.csv, or remove an earlier result's. A user's own file of that name stays."""
     if folder.has_other_effects:
