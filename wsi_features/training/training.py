@@ -43,6 +43,7 @@ from wsi_features.training.novelty import describe_training_set
 from wsi_features.training.passes import Fold, answer_tested, measure_extremes
 from wsi_features.training.pools import Pools
 from wsi_features.training.predictions import Predictions
+from wsi_features.training.referral import Referrer, require_two_classes
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.sample_testing import rule_from_folds
 from wsi_features.training.study import Study
@@ -75,11 +76,15 @@ class Training:
         self._uses_patches = any(model_called(name).uses_patches for name in design.model)
         self._pools = Pools() if self._uses_patches else None
         self._predictions: dict[Plan, Predictions] = {}
+        self._referrals: dict[Plan, list[Record]] = {}  # each model's limits, for its file
 
     def resolve(self, question: Question, to: Path, emit: Emit) -> Study:
         """Resolve the study from the tables and the files' headers. This reads no features, and trains nothing."""
         resolver = Resolver(self._cohort, self._pooled_sets(emit), self._selection, to, warner(emit))
-        return resolver.training(question, self._design)
+        study = resolver.training(question, self._design)
+        if self._design.max_error:
+            require_two_classes(study.target)
+        return study
 
     def plan(self, resolved: Study, emit: Emit) -> Plan:
         """Read the features and list the models. A folder that holds another study is refused, unless it may go."""
@@ -119,6 +124,8 @@ class Training:
         }
         if study.described:
             training["described"] = list(study.described)
+        if design.max_error:
+            training["max_error"] = design.max_error
         if outlines := fitted_outlines(every_bags[0], fitted):
             training["outlines"] = outlines
         return Plan(resolved, study, every_bags, models, training, self._replaces(study.folder, training))
@@ -173,6 +180,10 @@ class Training:
                 arm.new_sites = new_sites[0] if new_sites else None
                 arms.append(arm)
             link_members(arms)
+            if self._design.max_error:
+                referrer = Referrer(self._design.max_error, plan.study)
+                by_model = [[folds for _, folds in of_model] for of_model in models]
+                self._referrals[plan] = list(map(referrer.set_limits, arms, by_model))
             self._predictions[plan] = Predictions(plan.study, arms, device)
 
     def _folds(
@@ -192,7 +203,12 @@ class Training:
             validations.append(CrossValidation(folder, task, study.new_sites, patients, threads, emit, new_sites=True))
         return [
             [
-                (validation, validation.plan(*model, needs_held_out=bool(study.covariates or study.ensembles)))
+                (
+                    validation,
+                    validation.plan(
+                        *model, needs_held_out=bool(self._design.max_error or study.covariates or study.ensembles)
+                    ),
+                )
                 for validation in validations
             ]
             for model in plan.models
@@ -221,6 +237,8 @@ class Training:
         folder = plan.study.folder
         sets = list(plan.study.cases.files)
         records = [record | {"tested": tested.get(key_of(record))} for record in plan.training["arms"]]
+        for record, referral in zip(records, self._referrals.pop(plan, []), strict=False):
+            record["referral"] = referral
         trained = read_folds(folder, records)
         for record, arm, (_, _, bags) in zip(records, trained.arms, plan.models, strict=True):
             if bags:
