@@ -29,6 +29,7 @@ from wsi_features.training.models.protocol import Inputs
 from wsi_features.training.novelty import relative_distances, sample_distance
 from wsi_features.training.outcomes import outcome_columns
 from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.referral import Referral
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
@@ -163,6 +164,7 @@ class Prediction:
             thresholds=np.full((1, len(study.cases)), self._trained.threshold(arm)),
             priors=self._trained.priors(arm, len(study.cases)),
             distances=distances,
+            referral=Referral.of_record(arm.record, len(study.cases)),
             fitted=np.array([patient in self._fitted for patient in study.cases.patients]),
         )
 
