@@ -31,6 +31,7 @@ def inherited_options(
     subgroups: list[str] = []
     described: list[str] = []
     sites: list[str] = []
+    max_error = design.max_error
     for folder in folders:
         if folder.holds_models:
             stored = folder.read_training()
@@ -38,6 +39,7 @@ def inherited_options(
             subgroups += stored["subgroups"]
             described += stored.get("described", [])
             sites += stored["sites"]
+            max_error = max_error or stored.get("max_error")
     if not records:
         return {}
     settings = {name: value for record in records for name, value in record["settings"].items()}
@@ -47,6 +49,7 @@ def inherited_options(
         "subgroup": _with_earlier(subgroups, selection.subgroup, cohort),
         "describe": _with_earlier(described, selection.describe, cohort),
         "site": _with_earlier(sites, selection.site, cohort),
+        "max_error": max_error,
     }
     if not design.covariate:
         options["covariate"] = [item["column"] for item in settings.get("covariates", ())]
