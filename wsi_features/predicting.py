@@ -114,7 +114,7 @@ def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]
         asked["answer"] = name_of(trained.arms[0])
     stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asked)}
     if limits := [arm.record["referral"] for arm in trained.arms if "referral" in arm.record]:
-        stamp["limits for referral"] = digest(limits)
+        stamp["models"] = digest([stamp["models"], limits])
     return stamp | vectors_stamp(study, [arm.record["settings"].get("vectors") for arm in trained.arms])
 
 
