@@ -14,7 +14,7 @@ import numpy as np
 
 from wsi_features.errors import RunError
 from wsi_features.tables.cells import value_key
-from wsi_features.training.models.calibration import threshold_of
+from wsi_features.training.models.calibration import mean_threshold
 from wsi_features.training.models.protocol import Task
 from wsi_features.training.novelty import describe_training_set, relative_distances
 from wsi_features.training.targets import Target
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from wsi_features.training.bags import FeatureBags
     from wsi_features.training.folds import Folds
     from wsi_features.training.passes import Fold
+    from wsi_features.training.predictions import Arm
+    from wsi_features.training.study import Study
 
 REFER = "refer"
 NEVER = 1.0  # a limit that no probability exceeds
@@ -96,7 +98,7 @@ def mean_limits(folds: Sequence[Fold], patients: np.ndarray, max_error: float) -
     """
     target = folds[0].task.target
     by_fold = np.array([limits_of(fold.task, fold.outputs[fold.task.held_out], patients, max_error) for fold in folds])
-    threshold = np.mean([threshold_of(fold.state, target) for fold in folds])
+    threshold = mean_threshold([fold.state for fold in folds], target)
     least = np.where(np.arange(2) == target.positive, threshold, 1 - threshold)
     return np.where((by_fold == NEVER).any(axis=0), NEVER, np.maximum(by_fold.mean(axis=0), least))
 
@@ -104,26 +106,34 @@ def mean_limits(folds: Sequence[Fold], patients: np.ndarray, max_error: float) -
 class Referrer:
     """Sets the limits of a training's models. Those of a fold rest on its own training patients alone."""
 
-    def __init__(self, max_error: float, patients: np.ndarray) -> None:
+    def __init__(self, max_error: float, study: Study) -> None:
         self._max_error = max_error
-        self._patients = patients
+        self._study = study
+        self._patients = study.cases.patients
         self._unlike: dict[tuple[str, bytes], np.ndarray] = {}  # by encoder and tested bags; its models share them
 
-    def record(self, folds: Sequence[Fold]) -> dict[str, Any]:
-        """Make what the model's file holds."""
-        return {"max_error": self._max_error, "limits": mean_limits(folds, self._patients, self._max_error).tolist()}
+    def set_limits(self, arm: Arm, validations: Sequence[Sequence[Fold]]) -> dict[str, Any]:
+        """Give a model its `referral`, and return what its file holds of that.
 
-    def referral(self, design: Folds, folds: Sequence[Fold], every_bags: Sequence[FeatureBags]) -> Referral:
-        """Give each tested bag its limits. `every_bags` are the features that the model looks at."""
+        `validations` has the model's folds, and then those with the sites held out if there are any.
+        """
+        assert self._study.folds
+        every_bags = [member.bags for member in (arm, *arm.members) if member.bags]
+        arm.referral = self._referral(self._study.folds, validations[0], every_bags)
+        if arm.new_sites and self._study.new_sites:
+            arm.new_sites.referral = self._referral(self._study.new_sites, validations[1], every_bags)
+        limits = mean_limits(validations[0], self._patients, self._max_error)
+        return {"max_error": self._max_error, "limits": limits.tolist()}
+
+    def _referral(self, design: Folds, folds: Sequence[Fold], every_bags: Sequence[FeatureBags]) -> Referral:
         limits = np.full((*design.assigned.shape, 2), np.nan)
         is_unlike = np.zeros(design.assigned.shape, bool)
         groups = [folds] if design.is_fixed else [[fold] for fold in folds]
-        for number, group in enumerate(groups):
-            repeat = number // len(design.names)
-            tested = group[0].tested
-            limits[repeat, tested] = mean_limits(group, self._patients, self._max_error)
+        for group in groups:
+            tested = (group[0].repeat, group[0].tested)
+            limits[tested] = mean_limits(group, self._patients, self._max_error)
             for bags in every_bags:
-                is_unlike[repeat, tested] |= self._are_unlike(bags, tested)
+                is_unlike[tested] |= self._are_unlike(bags, group[0].tested)
         return Referral(self._max_error, limits, is_unlike)
 
     def _are_unlike(self, bags: FeatureBags, tested: np.ndarray) -> np.ndarray:
