@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.evaluation.effects import Effect, effects_of
+from wsi_features.evaluation.horizon import horizon_of
 from wsi_features.evaluation.prediction_table import prediction_table
 from wsi_features.evaluation.referral import call_warnings, judge_calls
 from wsi_features.evaluation.scored import NO_COVARIATE, NOT_IN_ALL, ModelResult, scored_cases
@@ -78,6 +79,7 @@ class Evaluation:
         self.effects: dict[ModelResult, list[Effect]] = {}
         self._warn = warn
         self._patients = self.scored.patients
+        self.horizon = horizon_of(self.scored, warn)
         self._warn_of_unpaired()
         self.calls = judge_calls(table, self.scored)  # under --max-error
         for text in call_warnings(self.calls):
@@ -179,7 +181,7 @@ class Evaluation:
         main = self.main
         scorer = Scorer(self.target, self._patients)
         for arm in self.arms:
-            self.scores[arm] = scorer.scores(arm.predictions, arm.calls, arm.folds)
+            self.scores[arm] = self._scores_of(scorer, arm)
             self.metrics[arm] = {name: score.estimate(name) for name, score in self.scores[arm].items()}
             if arm.new_sites:
                 self._score_new_sites(scorer, arm, arm.new_sites)
@@ -204,8 +206,12 @@ class Evaluation:
                 if found := compare_groups(self.target, arm.is_high_risk, factor):
                     self.risk_groups[arm] = found
 
+    def _scores_of(self, scorer: Scorer, arm: ModelResult) -> dict[str, Score]:
+        scores = scorer.scores(arm.predictions, arm.calls, arm.folds)
+        return scores | self.horizon.scores(arm) if self.horizon else scores
+
     def _score_new_sites(self, scorer: Scorer, arm: ModelResult, held_out: ModelResult) -> None:
-        scores = scorer.scores(held_out.predictions, held_out.calls, held_out.folds)
+        scores = self._scores_of(scorer, held_out)
         self.new_site_scores[arm] = scores
         self.new_site_metrics[arm] = {name: score.estimate(name) for name, score in scores.items()}
         if self.main in scores and self.main in self.scores[arm]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from wsi_features.evaluation import curves
 from wsi_features.evaluation.effects import write_effects
+from wsi_features.evaluation.horizon import horizon_checks
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.referral import call_metrics
 from wsi_features.evaluation.scored import ModelResult
@@ -22,18 +23,21 @@ Row = dict[str, Any]
 def metric_rows(result: Evaluation) -> list[Row]:
     rows = []
     for arm in result.scored.models:
-        rows += _metric_rows(result.target, arm, result.scores[arm], "")
+        rows += _metric_rows(result, arm, result.scores[arm], "")
         if arm.new_sites:
-            rows += _metric_rows(result.target, arm.new_sites, result.new_site_scores[arm], "_new_sites")
+            rows += _metric_rows(result, arm.new_sites, result.new_site_scores[arm], "_new_sites")
     return rows + call_metrics(result.calls, result.target.positive)
 
 
-def _metric_rows(target: Target, arm: ModelResult, scores: Mapping[str, Score], suffix: str) -> list[Row]:
+def _metric_rows(result: Evaluation, arm: ModelResult, scores: Mapping[str, Score], suffix: str) -> list[Row]:
+    target = result.target
     rows = []
     for name, score in scores.items():
         row = _named(arm) | {"metric": name + suffix, **score.estimate(name)._asdict()}
         if target.is_binary:
             row["positive"] = target.classes[target.positive]
+        if name.endswith("_at_horizon"):
+            row["horizon"] = result.scored.horizon
         if name in ("sensitivity", "specificity") and arm.used_thresholds:
             row["threshold"] = float(pd.Series(arm.thresholds.ravel()).mean())
             row["thresholds"] = arm.used_thresholds
@@ -115,6 +119,7 @@ def checks(result: Evaluation) -> Row:
             for arm in scored
             for miss in curves.misses(result.scored, arm)
         ],
+        "horizon": result.horizon and horizon_checks(result.horizon, result.arms),
         "risk_groups": [
             _named(arm)
             | {"log_rank_p": found.log_rank_p, "is_widened": found.is_widened, "variance_factor": found.variance_factor}

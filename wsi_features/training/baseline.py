@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from wsi_features.errors import RunError
+from wsi_features.training.folds import Folds
 from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
 
@@ -80,3 +81,20 @@ def require_followed(horizon: float, baselines: Iterable[np.ndarray]) -> None:
             remedy,
         )
     raise RunError(f"--horizon {horizon:g} is before the first event among a model's training patients.", remedy)
+
+
+def checked_horizon(
+    horizon: float | None, target: Target, patients: np.ndarray, designs: Iterable[Folds | None]
+) -> float | None:
+    """Refuse, before any training, a horizon that the baseline of some fold would not reach."""
+    if horizon is None:
+        return None
+    require_survival(target.task)
+    baselines = []
+    for folds in filter(None, designs):
+        validation = folds.with_role("val") if folds.is_fixed else np.empty(0, int)
+        for part in folds.parts:
+            bags = validation if len(validation) else part.known
+            baselines.append(fit_baseline(target.of(bags), np.zeros(len(bags)), patients[bags]))
+    require_followed(horizon, baselines)
+    return float(horizon)
