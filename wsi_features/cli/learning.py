@@ -20,6 +20,7 @@ from wsi_features.findings import Findings
 from wsi_features.job import Job
 from wsi_features.options.declaring import home_expanded
 from wsi_features.pages.results import answers, verdicts
+from wsi_features.pages.results.horizon_words import horizon_summary
 from wsi_features.predicting import run_prediction
 from wsi_features.study import run_training
 
@@ -146,6 +147,8 @@ def _print_checks(out: Console, result: Evaluation) -> None:
         out.print(f"High against low risk by {arm.name}{where}: {ratio}log-rank {groups.p_in_words}")
     for line in effect_lines(result.target, result.effects):
         out.print(line)
+    if text := horizon_summary(result, answers.shown_order(result)[0]):
+        out.print(text)
     for (encoder, title), index in result.robustness.items():
         value = "undefined, since it does not vary apart from the class" if index is None else f"{index:.2f}"
         out.print(f'Robustness index of {encoder} against the column "{title}": {value}')

@@ -142,7 +142,10 @@ def _row_in_words(target: Target, row: Mapping[Any, Any]) -> str:
         if row.get("call") == REFER:
             return _referred(target, values)
         return _in_words(target, values, target.classes.index(row["prediction"]), row.get("threshold", 0))
-    return _in_words(target, [row["prediction"]], int(row.get("risk_group") == "high"), 0)
+    words = _in_words(target, [row["prediction"]], int(row.get("risk_group") == "high"), 0)
+    if pd.notna(row.get("p_event")):
+        words += f", with a probability of {row['p_event']:.2f} of the event by {row['horizon']:g}"
+    return words
 
 
 def _referred(target: Target, values: Sequence[float]) -> str:

@@ -15,6 +15,7 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
 from wsi_features.pages.results.effect_figures import effect_figures
 from wsi_features.pages.results.figure_files import CREATOR, figure_name
+from wsi_features.pages.results.horizon_figures import calibration_at_horizon
 from wsi_features.pages.results.plotting import (
     CHANCE_LINE,
     EDGE,
@@ -74,6 +75,8 @@ def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figu
             yield arm, "Predictions", _scatter(result, arm)
         else:
             yield arm, "Kaplan-Meier", kaplan_meier(result, arm)
+            if result.horizon and arm in result.horizon.calibration:
+                yield arm, "Calibration", calibration_at_horizon(result, arm)
     for arm in judged:
         yield from effect_figures(result, arm)
 

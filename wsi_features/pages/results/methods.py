@@ -12,6 +12,7 @@ from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.pages.methods import features_paragraph
 from wsi_features.pages.results.answers import shown_order
 from wsi_features.pages.results.effect_methods import effect_sentences
+from wsi_features.pages.results.horizon_words import horizon_methods
 from wsi_features.training.folds import INNER_FOLDS
 from wsi_features.training.models import model_of
 from wsi_features.training.predictions import Arm
@@ -32,7 +33,9 @@ def method_paragraphs(result: Evaluation) -> list[str]:
     else:
         first = f"A table of predictions was evaluated with wsi-features {__version__}."
         paragraphs = [[first, *_patients(result), *_given_design(result)]]
-    return [" ".join(sentences) for sentences in (*paragraphs, _statistics(result)) if sentences]
+    return [
+        " ".join(sentences) for sentences in (*paragraphs, _statistics(result), horizon_methods(result)) if sentences
+    ]
 
 
 def _quoted(names: Iterable[str], joint: str = "and") -> str:
