@@ -16,3 +16,4 @@ class Evaluating:
         (), "also give the result for each value of a column, or each side of a condition such as 'age>=65'", "COLUMN"
     )
     describe: tuple[str, ...] = option((), "a further column for table1.csv", "COLUMN")
+    horizon: float | None = option(None, "for survival: also judge the event by then (default: the table's)", "T")

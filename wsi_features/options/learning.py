@@ -61,6 +61,7 @@ class Selection(Machine):
         (), "also give the result for each value of a column, or each side of a condition such as 'age>=65'", "COLUMN"
     )
     describe: tuple[str, ...] = option((), "a further column for table1.csv", "COLUMN")
+    horizon: float | None = option(None, "for survival: also give and judge the probability of the event by then", "T")
     pool: tuple[str, ...] = option((), "use slides of unlike kinds together, such as this column's stains", "COLUMN")
 
 

@@ -27,6 +27,7 @@ from wsi_features.options.learning import Design, Question, Selection
 from wsi_features.tables.cells import some
 from wsi_features.tables.patients import is_site
 from wsi_features.training.area_columns import add_area_columns
+from wsi_features.training.baseline import checked_horizon
 from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import describe_covariates, read_covariates
 from wsi_features.training.described import column_in, read_described, read_subgroups
@@ -91,6 +92,7 @@ class Resolver:
             folds=folds,
             design=design,
             ensembles=named_ensembles(self.cohort, self.selection.encoder),
+            horizon=checked_horizon(self.selection.horizon, target, cases.patients, [folds, new_sites.folds]),
             held_out_site=new_sites.title,
             new_sites=new_sites.folds,
             why_no_new_sites=new_sites.why_not,

@@ -38,6 +38,7 @@ class Study:
     why_no_new_sites: str | None = None  # in whole sentences, if they cannot be held out
     covariates: list[dict[str, Any]] = field(default_factory=list)  # each one's column and classes
     covariate_values: np.ndarray | None = None
+    horizon: float | None = None  # of a training: the time by which the probability of the event is given
     sites: dict[str, np.ndarray]
     subgroups: dict[str, np.ndarray]
     described: dict[str, np.ndarray] = field(default_factory=dict)  # the cells of further columns, for Table 1
