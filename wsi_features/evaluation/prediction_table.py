@@ -7,6 +7,7 @@ import pandas as pd
 
 from wsi_features.evaluation.covariate_columns import covariate_cells
 from wsi_features.evaluation.scored import NEW_SITES
+from wsi_features.training.baseline import event_chance
 from wsi_features.training.folds import NOT_TESTED, Folds
 from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.referral import REFER
@@ -41,6 +42,9 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
             if target.task == "survival":
                 row["event"] = int(target.events[places[bag]]) if bag in places else None
                 row["risk_group"] = row.pop("risk_group")
+            if arm.hazards is not None:
+                row["horizon"] = study.horizon
+                row["p_event"] = row.pop("p_event")
             if study.cases.per_slide:
                 row["slide_id"] = ids[bag]
             if len(arm.predictions) > 1:
@@ -94,7 +98,10 @@ def _answer(target: Target, arm: Arm, calls: np.ndarray, repeat: int, bag: int) 
         chances = {f"p_{name}": value for name, value in zip(target.classes, values, strict=True)}
         return {"prediction": target.classes[calls[repeat, bag]], **chances}
     if target.task == "survival":
-        return {"prediction": values[0], "risk_group": "high" if values[0] > arm.thresholds[repeat, bag] else "low"}
+        answer = {"prediction": values[0], "risk_group": "high" if values[0] > arm.thresholds[repeat, bag] else "low"}
+        if arm.hazards is not None:
+            answer["p_event"] = event_chance(values[0], arm.hazards[repeat, bag])
+        return answer
     return {"prediction": values[0]}
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from wsi_features.engine.events import Emit, Note, stepping
 from wsi_features.store.identity import digest
 from wsi_features.training.bags import FeatureBags, one_core_each
+from wsi_features.training.baseline import BASELINE, fit_baseline, hazard_by
 from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import model_of
@@ -88,11 +89,12 @@ class CrossValidation:
                 workers.shutdown(cancel_futures=True)
                 raise
 
-    def arm(self, folds: Sequence[Fold]) -> Arm:
+    def arm(self, folds: Sequence[Fold], horizon: float | None = None) -> Arm:
         """Gather the predictions of an arm whose folds have been tested."""
         target = self._task.target
         predictions = np.full((*self._numbers.shape, target.width), np.nan)
         thresholds = np.zeros(self._numbers.shape)
+        hazards = np.zeros(self._numbers.shape)
         priors = np.full(predictions.shape, np.nan) if len(target.classes) > 2 else None
         for group in self._answering_together(folds):
             states = [fold.state for fold in group]
@@ -101,12 +103,15 @@ class CrossValidation:
                 priors[rows] = mean_priors(states, target)
             predictions[rows] = target.mean_predictions(state["tested"] for state in states)
             thresholds[rows] = mean_threshold(states, target)
+            if horizon:
+                hazards[rows] = hazard_by(states, horizon)
         return Arm(
             record=folds[0].record,
             bags=folds[0].bags,
             predictions=predictions,
             thresholds=thresholds,
             priors=priors,
+            hazards=hazards if horizon else None,
             is_older=any(map(_is_older, folds)),
         )
 
@@ -178,6 +183,10 @@ class CrossValidation:
             self._emit(Note(f"{fold.title} is trained"))
         if "held_out" in fold.state and len(fold.state["held_out"]) == len(task.held_out):
             fold.outputs[task.held_out] = fold.state["held_out"]
+            if task.target.task == "survival" and BASELINE not in fold.state:  # an earlier release's fold gains it too
+                bags = task.held_out
+                fold.state[BASELINE] = fit_baseline(task.target.of(bags), fold.outputs[bags, 0], self._patients[bags])
+                fold.save()
         if "tested" in fold.state:
             fold.outputs[fold.tested] = fold.state["tested"]
         if SAMPLED in fold.state:

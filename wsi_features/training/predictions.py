@@ -29,6 +29,7 @@ class Arm:
     priors: np.ndarray | None = None  # of three or more classes, like `predictions`; the call is the largest p / prior
     fitted: np.ndarray | None = None  # by bag, whether the model was fitted to that patient
     referral: Referral | None = None  # with --max-error
+    hazards: np.ndarray | None = None  # in a training with a horizon, the baseline's cumulative hazard by then
     new_sites: Arm | None = None  # the same model, cross-validated with the sites held out
     members: Sequence[Arm] = ()  # of an ensemble, which has no bags: this model on each encoder's features
 

@@ -126,6 +126,8 @@ class Training:
             training["described"] = list(study.described)
         if design.max_error:
             training["max_error"] = design.max_error
+        if study.horizon:
+            training["horizon"] = study.horizon
         if outlines := fitted_outlines(every_bags[0], fitted):
             training["outlines"] = outlines
         return Plan(resolved, study, every_bags, models, training, self._replaces(study.folder, training))
@@ -176,7 +178,7 @@ class Training:
         for plan, models in planned.items():
             arms = []
             for of_model in models:
-                arm, *new_sites = (validation.arm(folds) for validation, folds in of_model)
+                arm, *new_sites = (validation.arm(folds, plan.study.horizon) for validation, folds in of_model)
                 arm.new_sites = new_sites[0] if new_sites else None
                 arms.append(arm)
             link_members(arms)
@@ -206,7 +208,10 @@ class Training:
                 (
                     validation,
                     validation.plan(
-                        *model, needs_held_out=bool(self._design.max_error or study.covariates or study.ensembles)
+                        *model,
+                        needs_held_out=bool(
+                            self._design.max_error or study.horizon or study.covariates or study.ensembles
+                        ),
                     ),
                 )
                 for validation in validations
