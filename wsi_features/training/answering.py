@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from wsi_features.store.identity import digest
 from wsi_features.store.vector_files import arrays_checksum
+from wsi_features.training.baseline import BASELINE
 from wsi_features.training.models import model_called
 from wsi_features.training.trained import NO_ENCODER, OF_PATIENTS, Trained, TrainedArm
 
@@ -44,7 +45,8 @@ def shown_models(trained: Trained) -> set[Name]:
 def weights_digests(trained: Trained) -> dict[str, str]:
     """Sum up the weights of each model in the file."""
     digests = {}
+    left_out = (*OF_PATIENTS, BASELINE)  # an earlier release's model stays the same when it gains a baseline
     for arm in trained.arms:
-        folds = [{name: fold[name] for name in sorted(fold) if name not in OF_PATIENTS} for fold in arm.folds]
+        folds = [{name: fold[name] for name in sorted(fold) if name not in left_out} for fold in arm.folds]
         digests[", ".join(name_of(arm))] = digest(list(map(arrays_checksum, folds)))
     return digests

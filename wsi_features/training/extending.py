@@ -31,6 +31,7 @@ def inherited_options(
     subgroups: list[str] = []
     described: list[str] = []
     sites: list[str] = []
+    horizon = selection.horizon
     max_error = design.max_error
     for folder in folders:
         if folder.holds_models:
@@ -39,6 +40,7 @@ def inherited_options(
             subgroups += stored["subgroups"]
             described += stored.get("described", [])
             sites += stored["sites"]
+            horizon = stored.get("horizon") if horizon is None else horizon
             max_error = max_error or stored.get("max_error")
     if not records:
         return {}
@@ -49,6 +51,7 @@ def inherited_options(
         "subgroup": _with_earlier(subgroups, selection.subgroup, cohort),
         "describe": _with_earlier(described, selection.describe, cohort),
         "site": _with_earlier(sites, selection.site, cohort),
+        "horizon": horizon,
         "max_error": max_error,
     }
     if not design.covariate:

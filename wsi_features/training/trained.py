@@ -160,7 +160,7 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
         about = {name: training[name] for name in _ABOUT}
         about |= {
             name: training[name]
-            for name in ("patient_pattern", "pooled", "kinds", "outlines", WITHDRAWN)
+            for name in ("patient_pattern", "pooled", "kinds", "outlines", "horizon", WITHDRAWN)
             if name in training
         }
         about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
