@@ -16,6 +16,7 @@ from wsi_features.cohort.samples import SAMPLE
 from wsi_features.encoders.kept import keeping_models
 from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError
+from wsi_features.evaluation.horizon_columns import horizon_to_predict, with_event_chances
 from wsi_features.evaluation.referral import with_current_limits
 from wsi_features.findings import (
     Findings,
@@ -112,6 +113,8 @@ def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]
     asked = asdict(study.question) | {name: options[name] for name in ("quick", "mpp") if options.get(name)}
     if is_ensemble_asked_for(trained):
         asked["answer"] = name_of(trained.arms[0])
+    if horizon := horizon_to_predict(trained, build(Selection, options).horizon):
+        asked["horizon"] = horizon
     stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asked)}
     if limits := [arm.record["referral"] for arm in trained.arms if "referral" in arm.record]:
         stamp["models"] = digest([stamp["models"], limits])
@@ -142,6 +145,7 @@ def run_prediction(
             f"{model} is out of date: it was trained with a patient who has been withdrawn.",
             "Run its train command again.",
         )
+    horizon = horizon_to_predict(whole, build(Selection, options).horizon)
     with sole_writer(to):
         log = AnswerLog.read(folder, whole, renews=renews)
         trained, job, unfinished, may_stop = _prediction(whole, inputs, log, options, extract, recorded, command)
@@ -160,7 +164,7 @@ def run_prediction(
         folder.remove([folder.stamp])
         heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
         order = sorted(map(name_of, whole.arms), key=lambda name: "+" in name[1])
-        table = pd.DataFrame(log.rows(order))
+        table = with_event_chances(pd.DataFrame(log.rows(order)), whole, horizon)
         table = with_current_limits(table, [arm.record for arm in whole.arms], whole.target.classes)
         table = table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})
         result, page = conclude(predictions, recorded, command, table)
