@@ -10,6 +10,7 @@ import pandas as pd
 
 from wsi_features.errors import RunError
 from wsi_features.evaluation.covariate_columns import COVARIATE, with_covariates
+from wsi_features.evaluation.named_columns import settle_named
 from wsi_features.evaluation.reading import Warn, class_called, read_predictions
 from wsi_features.evaluation.referral import require_sound_calls
 from wsi_features.evaluation.scored import NEW_SITES, classes_in, model_name
@@ -24,7 +25,7 @@ _SAME_NUMBER = 1e-4  # of a label's size: a program may have rounded it
 
 def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> pd.DataFrame:
     """Read the tables, give them the same classes, ids and columns, and refuse those that contradict each other."""
-    tables = [read_predictions(source, warn, options.site, options.subgroup) for source in sources]
+    tables = [read_predictions(source, warn, options) for source in sources]
     tasks = [_task(table) for table in tables]
     for source, task in zip(sources, tasks, strict=True):
         if task != tasks[0]:
@@ -44,7 +45,8 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     table = pd.concat(tables, ignore_index=True)
     table = with_covariates(table, options.covariate, warn)
     _require_agreement(table)
-    _require_columns(table, options)
+    _require_sites(table, options.site)
+    settle_named(table, options)
     if tasks[0] == "a number" and table["label"].nunique() == 2:
         raise RunError(
             "The label has two values, so it is open what the column prediction holds.",
@@ -249,7 +251,7 @@ def _designs(table: pd.DataFrame) -> list[str]:
 def _require_agreement(table: pd.DataFrame) -> None:
     """Refuse a case whose outcome or group differs between rows."""
     cases = [table[key] for key in _keys(table)]
-    groups = [title for title in table.columns if title.startswith(("site:", COVARIATE, "subgroup:"))]
+    groups = [title for title in table.columns if title.startswith(("site:", COVARIATE, "subgroup:", "describe:"))]
     for title in ["label", *(["event"] if "event" in table else []), *groups]:
         values = table[title]
         first = values.groupby(cases).transform("first")
@@ -266,8 +268,7 @@ def _require_agreement(table: pd.DataFrame) -> None:
         table[title] = first
 
 
-def _require_columns(table: pd.DataFrame, options: Evaluating) -> None:
-    for prefix, names in (("site:", options.site), ("subgroup:", options.subgroup)):
-        titles = [title.removeprefix(prefix) for title in table.columns if title.startswith(prefix)]
-        if missing := [name for name in names if not matching_title(name, titles)]:
-            raise RunError(f"No table has a column {missing[0]}.", f"Choose from {some(list(table.columns), 20)}.")
+def _require_sites(table: pd.DataFrame, names: Sequence[str]) -> None:
+    titles = [title.removeprefix("site:") for title in table.columns if title.startswith("site:")]
+    if missing := [name for name in names if not matching_title(name, titles)]:
+        raise RunError(f"No table has a column {missing[0]}.", f"Choose from {some(list(table.columns), 20)}.")

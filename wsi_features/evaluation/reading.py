@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.errors import RunError
+from wsi_features.evaluation.named_columns import mark_named
 from wsi_features.evaluation.scored import NEW_SITES, classes_in
+from wsi_features.options.evaluating import Evaluating
 from wsi_features.store.spreadsheet import FORMULA_STARTS
 from wsi_features.tables.cells import (
     folded,
@@ -40,15 +42,14 @@ _FORMAT = (
 )
 
 
-def read_predictions(
-    source: Source, warn: Warn, sites: Sequence[str] = (), subgroups: Sequence[str] = ()
-) -> pd.DataFrame:
+def read_predictions(source: Source, warn: Warn, options: Evaluating | None = None) -> pd.DataFrame:
     """Read a table into our columns, with numbers as numbers and NaN for no value. Its index is the line's number."""
     table = _cells(source, warn)
-    for prefix, names in (("site:", ["site", *sites]), ("subgroup:", subgroups)):
-        for title in filter(None, (matching_title(name, list(table.columns)) for name in names)):
-            table[prefix + title] = table[title].mask(table[title].map(is_missing), "")
+    options = options or Evaluating()
+    for title in filter(None, (matching_title(name, list(table.columns)) for name in ["site", *options.site])):
+        table[f"site:{title}"] = table[title].mask(table[title].map(is_missing), "")
     try:
+        mark_named(table, options)
         return _typed(_with_our_titles(table))
     except RunError as error:
         raise RunError(f"{source}: {error.cause}", error.remedy) from error

@@ -1,0 +1,59 @@
+"""The columns of a user's table of predictions that --subgroup and --describe name."""
+
+import pandas as pd
+
+from wsi_features.errors import RunError
+from wsi_features.options.evaluating import Evaluating
+from wsi_features.tables import groups
+from wsi_features.tables.cells import is_missing, matching_title, some
+
+_OURS = ("describe:", "covariate:", "site:", "subgroup:")
+
+
+def mark_named(table: pd.DataFrame, options: Evaluating) -> None:
+    """Add a column `subgroup:<title>` or `describe:<title>` for each name that this table of text has."""
+    sources = {title.removeprefix(prefix): title for prefix in _OURS[::-1] for title in _titled(table, prefix)}
+    sources |= {title: title for title in table.columns}
+
+    def find_title(name: str) -> str | None:
+        return matching_title(name, sources)
+
+    def cells_of(title: str) -> dict[str, str]:
+        return {f"line {line}": cell for line, cell in table[sources[title]].items()}
+
+    for prefix, names in (("subgroup:", options.subgroup), ("describe:", options.describe)):
+        for name in names:
+            title = find_title(name)
+            condition = groups.condition_in(name, find_title)
+            if title and (prefix + title not in table or sources[title] == title):
+                table[prefix + title] = ["" if is_missing(cell) else cell for cell in cells_of(title).values()]
+            elif prefix == "subgroup:" and condition and condition.name in sources:
+                cells = cells_of(condition.name)
+                found = groups.sides(condition, condition.test(cells, list(set(cells.values()))))
+                table[f"{prefix}{condition}"] = [found.get(line, "") for line in cells]
+
+
+def settle_named(table: pd.DataFrame, options: Evaluating) -> None:
+    """Check that the joined table has every named column, and split a subgroup of many numbers at its median."""
+    keys = table[[title for title in ("case_id", "slide_id") if title in table]]
+    cases = keys.astype(str).agg(", ".join, axis=1) if keys.shape[1] > 1 else table["case_id"]
+    for name in options.describe:
+        title = _title(table, "describe:", name)
+        groups.require_describable(title, dict(zip(cases, table[f"describe:{title}"].fillna(""), strict=True)))
+    for name in options.subgroup:
+        title = _title(table, "subgroup:", name)
+        cells = dict(zip(cases, table[f"subgroup:{title}"].fillna(""), strict=True))
+        table[f"subgroup:{title}"] = cases.map(groups.split_at_median(title, groups.known_cells(title, cells)))
+
+
+def _titled(table: pd.DataFrame, prefix: str) -> list[str]:
+    return [title for title in table.columns if title.startswith(prefix)]
+
+
+def _title(table: pd.DataFrame, prefix: str, name: str) -> str:
+    titles = [title.removeprefix(prefix) for title in _titled(table, prefix)]
+    condition = groups.condition_in(name, lambda _: None)
+    if found := matching_title(name, titles) or (condition and matching_title(str(condition), titles)):
+        return found
+    column = condition.name if condition and prefix == "subgroup:" else name
+    raise RunError(f"No table has a column {column}.", f"Choose from {some(list(table.columns), 20)}.")
