@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +23,9 @@ from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTOR
 from wsi_features.evaluation.statistics.metrics import MAIN, TITLES
 from wsi_features.evaluation.statistics.recognition import Neighbourhood, Recognition
 from wsi_features.evaluation.statistics.survival import GroupComparison, compare_groups
+from wsi_features.evaluation.table_one import TableOne, table_one
 from wsi_features.tables.cells import some
+from wsi_features.tables.groups import in_order
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.predictions import Arm, Predictions
 from wsi_features.training.site_effects import UNKNOWN, are_held_out, predicting_sites, still_mixed
@@ -42,6 +45,8 @@ class Subgroup(NamedTuple):
     estimate: Estimate | None
     in_group: int
     reason: str = ""  # why there is no estimate: "one outcome" or "too few patients"
+    events: int = 0  # the patients in the group with an event, or of the positive class
+    new_sites: Subgroup | None = None  # the same group with the sites held out
 
 
 class Evaluation:
@@ -135,6 +140,19 @@ class Evaluation:
             flow.append(("predicted", in_table))
             flow += [(f"not scored, {step}", count) for step, count in steps.items() if step != "without a label"]
         return [*flow, ("scored", len(scored))]
+
+    @cached_property
+    def table_one(self) -> TableOne:
+        return table_one(self.table, self.scored, self.study, self.name)
+
+    def whole_group(self, arm: ModelResult) -> Subgroup:
+        """Give the main metric of all scored patients, in the form of a subgroup's."""
+        count = self.patient_count
+        events = self._events(np.arange(len(self._patients)))
+        whole = Subgroup("all", count, self.metrics[arm][self.main], count, events=events)
+        if arm not in self.falls:
+            return whole
+        return whole._replace(new_sites=whole._replace(estimate=self.new_site_metrics[arm][self.main]))
 
     def source(self, arm: ModelResult) -> Arm | None:
         """Return the model's record and features, if this run has applied it."""
@@ -254,11 +272,21 @@ class Evaluation:
 
     def _score_subgroups(self, title: str, groups: np.ndarray) -> None:
         self.subgroups |= {(arm, title): [] for arm in self.scored.models}
-        for name in np.unique(groups).tolist():
+        for name in in_order(groups.tolist()):
             rows = np.flatnonzero(groups == name)
             scorer = Scorer(self.target.of(rows), self._patients[rows])
             for arm in self.arms:
-                self.subgroups[arm, title].append(self._subgroup(name, rows, scorer, arm))
+                group = self._subgroup(name, rows, scorer, arm)._replace(events=self._events(rows))
+                if arm.new_sites and arm in self.falls and title in self.scored.subgroups:
+                    group = group._replace(new_sites=self._subgroup(name, rows, scorer, arm.new_sites))
+                self.subgroups[arm, title].append(group)
+
+    def _events(self, rows: np.ndarray) -> int:
+        """Count the patients of these cases who had an event, or are of the positive class."""
+        target = self.target.of(rows)
+        if target.is_binary:
+            return len(set(self._patients[rows][target.values == target.positive]))
+        return len(set(self._patients[rows][target.events])) if target.task == "survival" else 0
 
     def _subgroup(self, name: str, rows: np.ndarray, scorer: Scorer, arm: ModelResult) -> Subgroup:
         target = self.target.of(rows)
