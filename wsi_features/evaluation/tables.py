@@ -9,12 +9,13 @@ import pandas as pd
 from wsi_features.evaluation import curves
 from wsi_features.evaluation.effects import write_effects
 from wsi_features.evaluation.horizon import horizon_checks
-from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.judging import Evaluation, Subgroup
 from wsi_features.evaluation.referral import call_metrics
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.intervals import Score
 from wsi_features.store.files import write_json
 from wsi_features.store.spreadsheet import write_table
+from wsi_features.training.model_folder import TABLE_ONE_TITLES
 from wsi_features.training.targets import Target
 
 Row = dict[str, Any]
@@ -50,6 +51,8 @@ def write_tables(result: Evaluation, warnings: Sequence[str]) -> None:
     write_predictions(root / "predictions.csv", result.table)
     write_table(root / "left_out.csv", ["case_id", "slide_id", "reason"], left_out_rows(result))
     write_effects(result.folder, result.effects)
+    described = [[row.characteristic, row.level, *row.cells] for row in result.table_one.rows]
+    write_table(result.folder.table_one, [*TABLE_ONE_TITLES, *result.table_one.columns], described)
     write_json(root / "checks.json", checks(result) | {"warnings": warnings}, result.folder.work)
     write_json(root / "metrics.json", metric_rows(result), result.folder.work)
 
@@ -77,10 +80,15 @@ def _confusion(target: Target, arm: ModelResult) -> Row:
     return {"counts": found.counts.tolist(), "repeats": found.repeats, "thresholds": found.thresholds}
 
 
+def _value_of(group: Subgroup) -> Row:
+    if group.estimate:
+        return group.estimate._asdict()
+    return {"value": None, "low": None, "high": None, "reason": group.reason}
+
+
 def checks(result: Evaluation) -> Row:
     metric = {"metric": result.main}
     scored = [arm for arm in result.arms if result.metrics[arm]]
-    undefined = dict.fromkeys(("value", "low", "high"))
     return {
         "flow": dict(result.flow),
         "slides_left_out_of_kept_patients": result.study.cases.slides_lost() if result.study else {},
@@ -105,7 +113,9 @@ def checks(result: Evaluation) -> Row:
             _named(arm)
             | {"column": title, "group": group.name, "patients": group.patients, "patients_in_group": group.in_group}
             | metric
-            | (group.estimate._asdict() if group.estimate else undefined | {"reason": group.reason})
+            | ({"events": group.events} if result.target.is_binary or result.target.task == "survival" else {})
+            | _value_of(group)
+            | ({"new_sites": _value_of(group.new_sites)} if group.new_sites else {})
             for (arm, title), groups in result.subgroups.items()
             for group in groups
         ],

@@ -23,9 +23,20 @@ from wsi_features.training.models.protocol import Answer, State
 
 FORMAT_VERSION = 4
 MODEL_FILE = "model.safetensors"
+TABLE_ONE_TITLES = ("characteristic", "level")  # its first columns, by which it is known to be ours
 WITHDRAWN = "withdrawn"  # the key by which `forget` marks a model, a training and a stamp
 _AGAIN = "Run the same train command again."
-_FIGURES = ("comparison", "*-roc", "*-calibration", "*-predictions", "*-kaplan-meier", "*-effects", "*-confusion")
+_FIGURES = (
+    "comparison",
+    "flow",
+    "*-forest",
+    "*-roc",
+    "*-calibration",
+    "*-predictions",
+    "*-kaplan-meier",
+    "*-effects",
+    "*-confusion",
+)
 EFFECTS_HEADER = "encoder,model,term,adjusted,ratio,low,high,p,unit,patients,events,variance_factor,note"
 _CREATOR = b"wsi-features"
 _STAMP = "made_from.json"
@@ -50,6 +61,14 @@ class ModelFolder:
     def stamp(self) -> Path:
         """Return the file that says what the results were made from. It is written last."""
         return self.root / _STAMP
+
+    @property
+    def table_one(self) -> Path:
+        return self.root / "table1.csv"
+
+    @property
+    def has_our_table_one(self) -> bool:
+        return self.table_one.is_file() and self.table_one.read_bytes().startswith(",".join(TABLE_ONE_TITLES).encode())
 
     @property
     def work(self) -> Path:
@@ -97,6 +116,13 @@ class ModelFolder:
             is_taken = self.root.exists() and not spared.issuperset(self.root.iterdir())
         if is_taken and not (isinstance(stored := read_json(mark), dict) and "format_version" in stored):
             raise RunError(f"{self.root} holds other files, which this could replace.", "Give --to a new folder.")
+        with storing(self.root):  # an earlier release wrote neither, so the user may have made her own
+            foreign = set(self.root.glob("figures/flow.???")) - set(self.drawn_figures())
+            foreign = {path for path in foreign if path.suffix in (".svg", ".pdf")}
+            if self.table_one.exists() and not self.has_our_table_one:
+                foreign.add(self.table_one)
+        if foreign:
+            raise RunError(f"{min(foreign)} is not as wsi-features wrote it, and would be replaced.", "Rename it.")
 
     def why_outdated(self, stamp: Mapping[str, str]) -> str | None:
         """Say why the folder does not hold the results of a study with this stamp."""
@@ -122,6 +148,8 @@ class ModelFolder:
         """Remove our own results. The stamp goes first, so that what a kill leaves is not taken for a whole."""
         self.remove([self.stamp, *(self.root / name for name in _RESULTS)])
         self.remove(self.drawn_figures())
+        if self.has_our_table_one:
+            self.remove([self.table_one])
         if not self.has_other_effects:
             self.remove([self.effects])
         drawn = {path.stem for path in self.root.glob("attention/**/*.h5")}

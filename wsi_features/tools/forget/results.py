@@ -89,6 +89,8 @@ def forget_in_results(root: Path, names: Names, slides: Collection[str], withdra
     if holds(root, names, slides) or (checks.exists() and names.are_in(checks.read_text(errors="replace"))):
         write_json(folder.stamp, {WITHDRAWN: True})
         withdrawal.remove([root / "results.html", checks, *folder.drawn_figures()])
+        if folder.has_our_table_one:
+            withdrawal.remove([folder.table_one])
         withdrawal.outdated[root] = "Its page named them, and is removed. Run its command again."
         if mark_of(root) == "prediction.json":
             withdrawal.outdated[root] += " If you train its model again, give --to a new folder, and remove this one."
