@@ -9,7 +9,7 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.training.model_folder import ModelFolder
 
 CREATOR = "wsi-features"
-_ENDINGS = ("-roc", "-calibration", "-predictions", "-kaplan-meier", "-effects", "-confusion")
+_ENDINGS = ("-roc", "-forest", "-calibration", "-predictions", "-kaplan-meier", "-effects", "-confusion")
 
 
 def figure_name(arm: ModelResult | None, title: str) -> str:
@@ -24,7 +24,7 @@ def remove_other_figures(folder: ModelFolder, names: Collection[str]) -> None:
 
 
 def _is_ours(path: Path) -> bool:
-    if path.stem == "comparison" or path.stem.endswith(_ENDINGS):
+    if path.stem in ("comparison", "flow") or path.stem.endswith(_ENDINGS):
         with suppress(OSError):
             return CREATOR.encode() in path.read_bytes()
     return False

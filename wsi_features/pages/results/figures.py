@@ -15,6 +15,8 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
 from wsi_features.pages.results.effect_figures import effect_figures
 from wsi_features.pages.results.figure_files import CREATOR, figure_name
+from wsi_features.pages.results.flow_figure import flow_figure
+from wsi_features.pages.results.forest import forest
 from wsi_features.pages.results.horizon_figures import calibration_at_horizon
 from wsi_features.pages.results.plotting import (
     CHANCE_LINE,
@@ -65,9 +67,12 @@ def _saved(figure: Figure, kind: str) -> bytes:
 
 def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figure]]:
     judged = [arm for arm in result.arms if result.main in result.metrics[arm]]
+    yield None, "Flow", flow_figure(result)
     if len(judged) > 1 or result.falls:
         yield None, "Comparison", _comparison(result, judged)
     for arm in judged:
+        if result.scored.subgroups:
+            yield arm, "Forest", forest(result, arm)
         if result.target.classes:
             yield arm, "ROC", _roc(result, arm)
             yield arm, "Calibration", _calibration(result, arm)

@@ -1,0 +1,116 @@
+"""The forest plot: a model's main metric in each subgroup, with the patients and the events."""
+
+import textwrap
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from wsi_features.evaluation.judging import Evaluation, Subgroup
+from wsi_features.evaluation.scored import ModelResult
+from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
+from wsi_features.pages.results.plotting import (
+    CHANCE_LINE,
+    EDGE,
+    HELD_OUT,
+    LETTER,
+    LINE,
+    NAME_LETTERS,
+    colour_of,
+    legend,
+)
+from wsi_features.training.targets import Target
+
+_COUNT = 0.75  # all sizes are in inches
+_PLOT = 2.0
+_VALUE = 1.5
+_BELOW = 0.45
+_MOST_EMPTY_ROWS = 3
+
+
+class _Row(NamedTuple):
+    name: str
+    group: Subgroup | None = None  # a heading has none
+    is_heading: bool = False
+
+
+def forest(result: Evaluation, arm: ModelResult) -> Figure:
+    rows = _rows(result, arm)
+    names = [textwrap.fill(row.name, NAME_LETTERS, max_lines=3) for row in rows]
+    has_held_out = arm in result.falls
+    heights = [0.06 + LINE * max(len(name.splitlines()), 1 + has_held_out) for name in names]
+    events = textwrap.fill(_events_title(result.target), 10, max_lines=3)
+    left = 0.15 + LETTER * max(10, *(len(line) for name in names for line in name.splitlines()))
+    columns = [EDGE + left + _COUNT * 0.8, EDGE + left + _COUNT * 1.8]
+    start = columns[1 if events else 0] + 0.2
+    width = start + _PLOT + _VALUE + EDGE
+    title = textwrap.fill(arm.name, int(width / LETTER) - 4)
+    is_partial = any(row.group and row.group.patients != row.group.in_group for row in rows)
+    below = _BELOW + 1.5 * LINE * (has_held_out + is_partial)
+    above = EDGE + LINE * (len(title.splitlines()) + max(len(events.splitlines()), 1) + 1)
+    whole = above + sum(heights) + below
+    figure = Figure((width, whole))
+    axes = figure.add_axes((start / width, below / whole, _PLOT / width, sum(heights) / whole))
+
+    def write(x: float, depth: float, text: str, **style: Any) -> None:
+        figure.text(x / width, 1 - (above + depth) / whole, text, **{"va": "center", **style})
+
+    value_place = start + _PLOT + 0.15
+    write(EDGE, EDGE - above, title, va="top")
+    heading: Any = {"va": "bottom", "weight": "bold"}
+    write(columns[0], 0, "Patients", ha="right", **heading)
+    write(columns[1], 0, events, ha="right", **heading)
+    write(value_place, 0, f"{TITLES[result.main]} (95% CI)", **heading)
+    lines = {}
+    top = 0.0
+    for row, name, height in zip(rows, names, heights, strict=True):
+        middle = top + height / 2
+        top += height
+        write(EDGE + (0 if row.is_heading else 0.12), middle, name, weight="bold" if row.is_heading else "normal")
+        group = row.group
+        if not group:
+            continue
+        write(columns[0], middle, f"{group.in_group:,}", ha="right")
+        write(columns[1], middle, f"{group.events:,}" if events else "", ha="right")
+        kinds = [("Same sites", group, 0.0)]
+        if group.new_sites:
+            kinds = [("Same sites", group, -LINE / 2), (HELD_OUT, group.new_sites, LINE / 2)]
+        for number, (kind, found, shift) in enumerate(kinds):
+            colour = colour_of(number)
+            words = str(found.estimate or found.reason) + ("*" if found.patients != found.in_group else "")
+            write(value_place, middle + shift, words, color=colour if has_held_out else "black")
+            if found.estimate:
+                value, low, high = found.estimate
+                axes.plot([low, high], [middle + shift] * 2, color=colour)
+                (lines[kind],) = axes.plot(value, middle + shift, "os"[number], color=colour, markersize=4)
+    axes.axvline(CHANCE[result.main], **CHANCE_LINE)
+    axes.axvline(result.metrics[arm][result.main].value, color=colour_of(0), linewidth=0.7, linestyle=":")
+    axes.set(xlabel=TITLES[result.main], ylim=(top, 0), yticks=[])
+    axes.spines["left"].set_visible(False)
+    if has_held_out:
+        legend(axes, lines, "upper center", ncols=2, bbox_to_anchor=(0.5, -_BELOW / top), borderaxespad=0)
+    if is_partial:
+        note = "* Without the patients whose fold has nobody in their group to compare them with."
+        write(EDGE, top + below - LINE, note, size=7)
+    return figure
+
+
+def _rows(result: Evaluation, arm: ModelResult) -> list[_Row]:
+    rows = [_Row("All patients", result.whole_group(arm), is_heading=True)]
+    for title in result.scored.subgroups:
+        groups = result.subgroups[arm, title]
+        empty = [group for group in groups if not group.estimate]
+        if len(empty) > _MOST_EMPTY_ROWS:
+            groups = [group for group in groups if group.estimate]
+            patients = sum(group.in_group for group in empty)
+            events = sum(group.events for group in empty)
+            groups.append(Subgroup(f"{len(empty)} other groups", patients, None, patients, "no value in any", events))
+        rows.append(_Row(title, is_heading=True))
+        rows += [_Row(group.name, group) for group in groups]
+    return rows
+
+
+def _events_title(target: Target) -> str:
+    if target.is_binary:
+        name = target.classes[target.positive]
+        return name if name[:1].isalpha() else f"Class {name}"
+    return "Events" if target.task == "survival" else ""
