@@ -216,5 +216,8 @@ def _set_up(
 
 def _training_stamp(study: Study, options: Mapping[str, Any]) -> dict[str, str]:
     design = replace(build(Design, options), overwrite=False)
-    stamp = study.stamp() | {"options": digest([asdict(study.question), asdict(design)])}
+    settings = asdict(design)
+    if not design.max_error:  # so that a training of an earlier release stays current
+        del settings["max_error"]
+    stamp = study.stamp() | {"options": digest([asdict(study.question), settings])}
     return stamp | vectors_stamp(study, [design.vectors])
