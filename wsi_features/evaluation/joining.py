@@ -10,6 +10,7 @@ import pandas as pd
 
 from wsi_features.errors import RunError
 from wsi_features.evaluation.covariate_columns import COVARIATE, with_covariates
+from wsi_features.evaluation.horizon_columns import with_one_horizon
 from wsi_features.evaluation.named_columns import settle_named
 from wsi_features.evaluation.reading import Warn, class_called, read_predictions
 from wsi_features.evaluation.referral import require_sound_calls
@@ -17,6 +18,7 @@ from wsi_features.evaluation.scored import NEW_SITES, classes_in, model_name
 from wsi_features.options.evaluating import Evaluating
 from wsi_features.tables.cells import matching_title, some, value_key
 from wsi_features.tables.reading import Source
+from wsi_features.training.baseline import require_survival
 from wsi_features.training.outcomes import are_grades, positive_class
 from wsi_features.training.trained import NO_ENCODER
 
@@ -30,6 +32,8 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     for source, task in zip(sources, tasks, strict=True):
         if task != tasks[0]:
             raise RunError(f"{sources[0]} predicts {tasks[0]}, and {source} {task}.", "Evaluate them apart.")
+    if options.horizon is not None:
+        require_survival(tasks[0])
     _name_models(tables, sources)
     tables = _with_same_cases(tables, sources)
     for source, table in zip(sources, tables, strict=True):
@@ -41,7 +45,7 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     elif options.positive:
         raise RunError("--positive is for two classes.", "Leave it out.")
     elif "event" in tables[0]:
-        tables = list(map(_with_risk_groups, tables))
+        tables = with_one_horizon(list(map(_with_risk_groups, tables)), options.horizon)
     table = pd.concat(tables, ignore_index=True)
     table = with_covariates(table, options.covariate, warn)
     _require_agreement(table)

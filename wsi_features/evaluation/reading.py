@@ -26,7 +26,7 @@ from wsi_features.training.meanings import events_of, flag_of
 from wsi_features.training.referral import REFER
 
 Warn = Callable[[str], None]
-_SAME_NAME = ("encoder", "model", "fold", "repeat", "slide_id", "event", "risk_group", "threshold")
+_SAME_NAME = ("encoder", "model", "fold", "repeat", "slide_id", "event", "risk_group", "threshold", "horizon")
 _SYNONYMS = {
     "case_id": ("case_id", "patient_id", "patient", "case"),
     "label": ("label", "y_true", "true_label", "time"),
@@ -97,6 +97,8 @@ def _with_our_titles(table: pd.DataFrame) -> pd.DataFrame:
     table = table.rename(columns=new_titles)
     if table.columns.has_duplicates:
         raise RunError(f"Two columns could be {table.columns[table.columns.duplicated()][0]}.", "Remove one.")
+    if "p_event" in table and "prediction" not in table and not classes_in(table):
+        table["prediction"] = table["p_event"]
     needed = ["case_id", "label"] if classes_in(table) else ["case_id", "label", "prediction"]
     if missing := [name for name in needed if name not in table]:
         raise RunError(f"There is no column {missing[0]}, only {some(list(table.columns), 8)}.", _FORMAT)
@@ -147,7 +149,7 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
     of_calls = ["max_error", *(f"limit_{name}" for name in classes_in(table))]
     for title in table.columns:
         plain = title.removeprefix(NEW_SITES)
-        is_number = plain.startswith(("p_", "prior_")) or plain in ("threshold", "distance", "repeat")
+        is_number = plain.startswith(("p_", "prior_")) or plain in ("threshold", "horizon", "distance", "repeat")
         if is_number or plain in of_calls or (plain in ("label", "prediction") and not is_classes):
             table[title] = _numbers(table, title)
         elif plain in _FLAGS:
