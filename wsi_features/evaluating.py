@@ -24,6 +24,7 @@ from wsi_features.store.identity import digest
 from wsi_features.store.runs import record_run
 from wsi_features.store.sole_writer import sole_writer
 from wsi_features.tables.reading import Source
+from wsi_features.training.baseline import FEWEST_FOLLOWED
 from wsi_features.training.model_folder import ModelFolder
 
 Table = str | os.PathLike[str] | pd.DataFrame
@@ -59,6 +60,11 @@ def run_evaluation(tables: Sequence[Table], to: Path, options: Mapping[str, Any]
     if not result.patient_count:
         steps = "; ".join(f"{count:,} {words}" for words, count in result.flow[:-1])
         raise RunError(f"No patient can be scored ({steps}).", "Give the labels and predictions of tested patients.")
+    if options.get("horizon") is not None and not result.horizon:
+        raise RunError(
+            f"--horizon {result.scored.horizon:g} cannot be judged on these patients.",
+            f"Give a time by which {FEWEST_FOLLOWED} have had the event, and to which as many were followed without it.",
+        )
     with sole_writer(to):
         write_json(to / _MARK, {"format_version": _FORMAT_VERSION}, folder.work)
         folder.remove([folder.stamp])
@@ -83,7 +89,10 @@ def _sources(tables: Sequence[Table]) -> list[Source]:
 
 
 def _stamp(sources: Sequence[Source], options: Mapping[str, Any]) -> dict[str, str]:
-    return {"tables": digest(list(map(_checksum, sources))), "options": digest(asdict(build(Evaluating, options)))}
+    # Later options are absent while they are unset, so that an earlier release's evaluation stays current.
+    always = ("positive", "site", "subgroup")
+    given = {name: value for name, value in asdict(build(Evaluating, options)).items() if value or name in always}
+    return {"tables": digest(list(map(_checksum, sources))), "options": digest(given)}
 
 
 def _checksum(source: Source) -> str:

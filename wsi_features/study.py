@@ -219,5 +219,7 @@ def _training_stamp(study: Study, options: Mapping[str, Any]) -> dict[str, str]:
     settings = asdict(design)
     if not design.max_error:  # so that a training of an earlier release stays current
         del settings["max_error"]
+    if study.horizon:
+        settings["horizon"] = study.horizon
     stamp = study.stamp() | {"options": digest([asdict(study.question), settings])}
     return stamp | vectors_stamp(study, [design.vectors])
