@@ -42,7 +42,7 @@ class Effect(NamedTuple):
     note: str  # why there is no ratio
 
 
-def effects_of(scored: Scored, table: pd.DataFrame, folder: ModelFolder, warn: Warn) -> dict[ModelResult, list[Effect]]:
+def effects_of(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[ModelResult, list[Effect]]:
     """Give the effects for each model of the image alone, in survival or with two classes. A patient counts once."""
     arms = [arm for arm in scored.models if not _CLINICAL.search(arm.model)]
     if not arms or not (scored.target.is_binary or scored.target.task == "survival"):
@@ -52,8 +52,6 @@ def effects_of(scored: Scored, table: pd.DataFrame, folder: ModelFolder, warn: W
     if (outcomes.groupby(patients).nunique() > 1).any(axis=None):
         warn("A patient's slides differ in their outcome, so there are no hazard ratios or odds ratios.")
         return {}
-    if folder.root and folder.has_other_effects:
-        warn(f"{folder.effects} is not as wsi-features wrote it, so it stays. Move it, and run this again for ours.")
     target = scored.target.of(np.unique(patients, return_index=True)[1])
     covariates = [_terms(title, values, target) for title, values in _by_patient(scored, table, warn).items()]
     alone = [effect for terms in covariates for effect in _fitted(target, terms, adjusted=False)]
