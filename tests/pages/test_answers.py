@@ -139,6 +139,7 @@ def test_a_narrow_window_and_any_keyboard(address):
 def test_a_miss_opens_larger_and_leads_to_the_viewer(out, browser):
     with browser_page(browser) as page:
         page.goto((out / "model/results.html").as_uri())
+        page.click("#unfold")
         assert page.locator(".miss-slide").evaluate_all("parts => parts.map(part => part.dataset.slide)") == MISSED
         patches = page.locator(".miss-slide").last.locator(".patches").first.locator("img")
         assert patches.count() == 6 and patches.first.bounding_box()["width"] >= 160
@@ -163,6 +164,7 @@ def test_a_miss_opens_larger_and_leads_to_the_viewer(out, browser):
 def test_printing_keeps_every_column(out):
     with browser_page() as page:
         page.goto((out / "model/results.html").as_uri())
+        page.click("#unfold")
         page.set_viewport_size({"width": 700, "height": 1000})
         page.emulate_media(media="print")
         assert page.locator("table").evaluate_all("all => all.every(one => one.getBoundingClientRect().right <= 700)")

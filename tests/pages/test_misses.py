@@ -51,6 +51,7 @@ def folder(tmp_path_factory):
 def test_a_linear_model_shows_the_best_patches_for_the_true_class(folder):
     with browser_page() as page:
         page.goto((folder / "my model/results.html").as_uri())
+        page.click("#unfold")
         miss = page.locator(".miss-slide[data-slide=s0]")
         assert miss.locator("h4").all_text_contents() == [
             f"The best patches for {CLASSES[0]}, the true class",

@@ -135,6 +135,7 @@ def test_layers_search_and_the_address(served):
 def test_the_results_page(served):
     with browser_page() as page:
         page.goto((served[2] / "model/results.html").as_uri())
+        page.click("#unfold")
         assert HOSTILE in page.text_content("table:has(.called)")
         assert page.locator("a[download$='.svg']").count() == 2
         assert re.search(r"128 px at 0.5 µm/px.*Ilse", page.text_content("body"), re.DOTALL) and fits_a_narrow_window(

@@ -1,4 +1,4 @@
-// The results page: a miss opens larger, with the command that shows it in the viewer.
+// The results page: a picture opens larger, with the command that shows it in the viewer.
 
 // The page holds no path, so that it can be sent on. A folder is found from where the page lies now.
 function folderArgument(relative) {
@@ -21,7 +21,7 @@ function showCommand(features, at) {
 }
 
 function enlarge(button) {
-  const slide = button.closest(".miss-slide");
+  const slide = button.closest("[data-slide]");
   const picture = button.querySelector("img");
   byId("large-name").textContent = `${slide.dataset.slide}: ${picture.alt}`;
   byId("large-words").textContent = slide.dataset.words;
@@ -32,8 +32,12 @@ function enlarge(button) {
   byId("dialog").showModal();
 }
 
-for (const button of document.querySelectorAll(".miss-slide button")) button.onclick = () => enlarge(button);
+function unfold(isOpen) {
+  for (const part of document.querySelectorAll("details")) part.open = isOpen;
+  byId("unfold").textContent = isOpen ? "Close all" : "Open all";
+}
+
+for (const button of document.querySelectorAll("[data-slide] button")) button.onclick = () => enlarge(button);
 byId("close").onclick = () => byId("dialog").close();
-onbeforeprint = () => {
-  for (const part of document.querySelectorAll("details")) part.open = true;
-};
+byId("unfold").onclick = ({ target }) => unfold(target.textContent === "Open all");
+onbeforeprint = () => unfold(true);

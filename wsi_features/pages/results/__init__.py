@@ -15,6 +15,7 @@ from wsi_features.pages.rendering import render
 from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.cases import misses_of
 from wsi_features.pages.results.figure_files import remove_other_figures
+from wsi_features.pages.results.gallery import gallery_of
 from wsi_features.pages.results.heatmaps import heatmap_path
 from wsi_features.pages.results.methods import method_paragraphs
 from wsi_features.pages.results.paths import without_paths
@@ -42,6 +43,7 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
         untested_sites=verdicts.untested_sites(result),
         chosen=_listing(result, arms[0], [answer for answer in given if answer.is_chosen]),
         items=[_details(result, arm, given) for arm in arms],
+        gallery=gallery_of(result, arms),
         methods=method_paragraphs(result),
     )
     path = result.folder.root / "results.html"

@@ -1,11 +1,13 @@
 """The worst misses of a model, with their pictures."""
 
 import shlex
+from collections.abc import Sequence
 from statistics import mode
 from typing import Any
 
 from wsi_features.cohort.attention import Attention
 from wsi_features.cohort.feature_file import NO_PLACE
+from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.evaluation.curves import Miss, misses
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
@@ -15,6 +17,8 @@ from wsi_features.pages.results.explaining import Layer, Panel
 from wsi_features.pages.results.paths import way_to_features
 from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
+
+_NOWHERE = (NO_PLACE, NO_PLACE)
 
 
 def misses_of(result: Evaluation, arm: ModelResult) -> list[dict[str, Any]]:
@@ -29,16 +33,32 @@ def misses_of(result: Evaluation, arm: ModelResult) -> list[dict[str, Any]]:
     ]
 
 
-def _image_model(result: Evaluation, arm: ModelResult) -> Arm | None:
+def image_model(result: Evaluation, arm: ModelResult) -> Arm | None:
     """Find the model whose maps explain this one: itself, or the one that it adds covariates to."""
     wanted = (arm.encoder, arm.model.partition("+")[0])
     sources = result.predictions.arms if result.predictions else []
     return next((item for item in sources if (item.encoder, item.model) == wanted), result.source(arm))
 
 
+def viewer_arguments(
+    study: Study, features: FeatureSet, slide_id: str, corner: Sequence[int] = _NOWHERE
+) -> dict[str, Any]:
+    """Give what the page needs for the command that opens the viewer at a slide, or at one of its patches."""
+    return {
+        "id": slide_id,
+        "features": way_to_features(study.folder.root, features.out.root, is_grid=bool(features.grid)),
+        "at": _at(slide_id, corner),
+    }
+
+
+def _at(slide_id: str, corner: Sequence[int]) -> str:
+    x, y = corner
+    return shlex.quote(f"--at={slide_id}" if (x, y) == _NOWHERE else f"--at={slide_id}@{x},{y}")
+
+
 def _pictures(result: Evaluation, arm: ModelResult, miss: Miss) -> list[dict[str, Any]]:
     study = result.study
-    source = _image_model(result, arm)
+    source = image_model(result, arm)
     if not (study and source and source.bags and miss.name in study.cases.ids):
         return []
     bag = study.cases.ids.index(miss.name)
@@ -50,10 +70,7 @@ def _pictures(result: Evaluation, arm: ModelResult, miss: Miss) -> list[dict[str
         if "attention" in arrays:
             layers.append(explaining.attention_layer(arrays))
         if found := explaining.explain(source, slide_id, layers):
-            slide = {
-                "id": slide_id,
-                "features": way_to_features(study.folder.root, features.out.root, is_grid=bool(features.grid)),
-                "at": shlex.quote(f"--at={slide_id}"),
+            slide = viewer_arguments(study, features, slide_id) | {
                 "thumbnail": found.thumbnail and data_address(found.thumbnail),
                 "panels": [_for_page(panel, slide_id) for panel in found.panels],
             }
@@ -91,11 +108,11 @@ def _evidence_layers(study: Study, arrays: Attention, roles: dict[str, str]) -> 
 def _for_page(panel: Panel, slide_id: str) -> dict[str, Any]:
     patches = [
         {
-            "at": shlex.quote(f"--at={slide_id}" if x == y == NO_PLACE else f"--at={slide_id}@{x},{y}"),
+            "at": _at(slide_id, corner),
             "caption": caption,
             "address": data_address(picture),
         }
-        for (x, y), caption, picture in panel.patches
+        for corner, caption, picture in panel.patches
     ]
     return {
         "title": panel.layer.title,

@@ -1,0 +1,199 @@
+"""What a model sees: the patches that speak most for each answer, and where on a map its evidence lies."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from wsi_features.cohort.maps.atlas import Atlas, BoundMap
+from wsi_features.cohort.pictures.drawing import patch_picture
+from wsi_features.cohort.slide import CohortSlide
+from wsi_features.engine.units import Empty
+from wsi_features.errors import RunError, UnitError, WsiFeaturesError
+from wsi_features.evaluation.evidence import Shares, evidence_shares, highest_first, sums_by_class
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import ModelResult
+from wsi_features.pages.rendering import data_address
+from wsi_features.pages.results import explaining
+from wsi_features.pages.results.cases import image_model, viewer_arguments
+from wsi_features.pages.results.explaining import PATCH_SIDE
+from wsi_features.pages.results.paths import without_paths
+from wsi_features.training.predictions import Arm
+from wsi_features.training.study import Study
+
+PATCHES = 12  # for each answer
+MAPPED_PATIENTS = 100  # a map is applied to no more, since that reads all their features again
+_MOST_TRIED = 3 * PATCHES  # bags, for each answer
+
+
+class _Answer(NamedTuple):
+    """A class, or an end of the scale of a number or a risk."""
+
+    name: str
+    column: int  # of the model's outputs
+    sign: int = 1
+
+
+class _Candidate(NamedTuple):
+    evidence: float
+    slide_id: str
+    row: int
+
+
+def gallery_of(result: Evaluation, arms: Sequence[ModelResult]) -> dict[str, Any] | None:
+    """Explain the first of these models that gives evidence for each patch."""
+    for arm in arms:
+        source = image_model(result, arm)
+        if not (result.study and source and source.bags):
+            continue
+        if gallery := _Gallery(result.study, source).for_page():
+            return gallery
+    return None
+
+
+class _Gallery:
+    """One model of the image, on the patients that it was not fitted to, in the first repeat."""
+
+    def __init__(self, study: Study, arm: Arm) -> None:
+        assert arm.bags
+        self._study = study
+        self._arm = arm
+        self._features = arm.bags.features
+        self._files = arm.bags.files
+        self._patients = self._study.cases.patients
+        patient_of = self._study.cases.patient_of
+        self._atlas = Atlas(study.all_features, lambda slide_id: patient_of.get(slide_id, slide_id))
+        self._evidence = cache(self._read_evidence)
+        is_held_out = np.isfinite(arm.predictions[0]).all(axis=1)
+        if arm.fitted is not None:
+            is_held_out &= ~arm.fitted
+        self._bags = np.flatnonzero(is_held_out)
+        self._answers = [_Answer(name, column) for column, name in enumerate(self._study.target.classes)]
+        if not self._answers:
+            amount = explaining.amount_of(self._study)
+            self._answers = [_Answer(f"a higher {amount}", 0), _Answer(f"a lower {amount}", 0, -1)]
+
+    def for_page(self) -> dict[str, Any] | None:
+        """Return None if there is no held-out patient, or the model gives its patches no evidence."""
+        if not len(self._bags):
+            return None
+        bag = int(self._bags[0])
+        if self._evidence(bag, self._study.cases.slides[bag][0]) is None:
+            return None
+        page: dict[str, Any] = {
+            "name": self._arm.name,
+            "answers": [answer.name for answer in self._answers],
+            "patches": [self._best_patches(answer) for answer in self._answers],
+            "has_slides": any(map(self._has_pixels, self._study.cases.slide_ids)),
+            "maps": [],
+            "problems": [],
+        }
+        try:
+            maps = self._atlas.of(self._features)
+        except RunError as error:
+            return page | {"problems": [without_paths(f"The maps cannot be read. {error.cause}")]}
+        for name, bound in maps.items():
+            try:
+                page["maps"].append((bound.map, self._shares(bound)))
+            except RunError as error:
+                page["problems"].append(without_paths(f"The map {name} is left out. {error.cause}"))
+        return page
+
+    def _read_evidence(self, bag: int, slide_id: str) -> np.ndarray | None:
+        """Return the evidence by patch and answer."""
+        evidence = explaining.patch_values(self._study, self._arm, bag, slide_id).get("evidence")
+        if evidence is None:
+            return None
+        return np.column_stack([answer.sign * evidence[:, answer.column] for answer in self._answers])
+
+    def _has_pixels(self, slide_id: str) -> bool:
+        entry = self._features.entry(slide_id)
+        return bool(entry.tiles or (entry.slide and self._files[slide_id].has_coords))
+
+    def _best_patches(self, answer: _Answer) -> list[dict[str, Any]]:
+        """Take a patch from each of the patients who were rated highest, or two where there are few of them."""
+        bags = self._highest_bags(answer)
+        each = 2 if len(set(self._patients[bags])) <= PATCHES // 2 else 1
+        shown: dict[str, list[dict[str, Any]]] = {}
+        for bag in bags[:_MOST_TRIED]:
+            patient = self._patients[bag]
+            if patient in shown or len(shown) == PATCHES:
+                continue
+            pictures = [self._picture(bag, patch) for patch in self._strongest(bag, answer, each)]
+            if readable := [picture for picture in pictures if picture]:
+                shown[patient] = readable
+        return [picture for pictures in shown.values() for picture in pictures]
+
+    def _highest_bags(self, answer: _Answer) -> list[int]:
+        """List the top half of the bags, or of three answers the top third, as far as their slides are at hand."""
+        scores = answer.sign * self._arm.predictions[0, self._bags, answer.column]
+        ordered = self._bags[highest_first(scores, self._study.fold_numbers[0, self._bags])]
+        top = ordered[: max(len(ordered) // len(self._answers), 1)].tolist()
+        slides = self._study.cases.slides
+        return [bag for bag in top if not self._arm.is_unlike(bag) and any(map(self._has_pixels, slides[bag]))]
+
+    def _strongest(self, bag: int, answer: _Answer, count: int) -> list[_Candidate]:
+        candidates = []
+        for slide_id in filter(self._has_pixels, self._study.cases.slides[bag]):
+            evidence = self._evidence(bag, slide_id)
+            if evidence is not None:
+                values = evidence[:, self._answers.index(answer)]
+                rows = np.argsort(-values, kind="stable")[:count].tolist()
+                candidates += [_Candidate(float(values[row]), slide_id, row) for row in rows if values[row] > 0]
+        return sorted(candidates, reverse=True)[:count]
+
+    def _picture(self, bag: int, patch: _Candidate) -> dict[str, Any] | None:
+        slide = CohortSlide(self._features, patch.slide_id, self._files[patch.slide_id])
+        picture = _cut_out(slide, patch.row)
+        if picture is None:
+            return None
+        return viewer_arguments(self._study, self._features, slide.id, slide.places[0][patch.row].tolist()) | {
+            "patient": self._patients[bag],
+            "outcome": self._outcome(bag),
+            "evidence": patch.evidence,
+            "address": data_address(picture),
+        }
+
+    def _outcome(self, bag: int) -> str:
+        target = self._study.target
+        rows = np.flatnonzero(self._study.labelled == bag)
+        if not len(rows):
+            return "no label"
+        value = target.values[rows[0]]
+        if target.classes:
+            return f"is {target.classes[value]}"
+        if target.task == "regression":
+            return f"is {value:.4g}"
+        return f"{'event' if target.events[rows[0]] else 'censored'} at {value:.4g}"
+
+    def _shares(self, bound: BoundMap) -> Shares:
+        patients = sorted(set(self._patients[self._bags]))
+        chosen = set(np.random.default_rng(0).permutation(patients)[:MAPPED_PATIENTS])
+        sums = defaultdict(list)
+        for bag in self._bags.tolist():
+            patient = self._patients[bag]
+            if patient not in chosen:
+                continue
+            for slide_id in self._study.cases.slides[bag]:
+                evidence = self._evidence(bag, slide_id)
+                if evidence is not None:
+                    with suppress(Empty, UnitError):  # the map is of another encoder, which lacks this slide
+                        labels = self._atlas.scores(bound, slide_id, self._files[slide_id]).labels
+                        sums[patient].append(sums_by_class(labels, evidence, len(bound.map.classes)))
+        if not sums:
+            raise RunError("It covers none of these slides.", "Finish the features that it was made for.")
+        return evidence_shares(sums)
+
+
+def _cut_out(slide: CohortSlide, row: int) -> Image.Image | None:
+    with suppress(OSError, WsiFeaturesError):
+        if slide.entry.tiles:
+            return slide.tile(row).resize((PATCH_SIDE, PATCH_SIDE))
+        if slide.placed:
+            with slide.open() as opened:
+                return patch_picture(opened, slide.placed.coords[row], slide.placed.side, PATCH_SIDE)
+    return None
