@@ -63,7 +63,7 @@ def run_evaluation(tables: Sequence[Table], to: Path, options: Mapping[str, Any]
     if options.get("horizon") is not None and not result.horizon:
         raise RunError(
             f"--horizon {result.scored.horizon:g} cannot be judged on these patients.",
-            f"Give a time by which {FEWEST_FOLLOWED} have had the event, and to which as many were followed without it.",
+            f"Give a time by which {FEWEST_FOLLOWED} are known to have had the event, and as many not to.",
         )
     with sole_writer(to):
         write_json(to / _MARK, {"format_version": _FORMAT_VERSION}, folder.work)

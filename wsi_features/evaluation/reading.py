@@ -149,7 +149,8 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
     of_calls = ["max_error", *(f"limit_{name}" for name in classes_in(table))]
     for title in table.columns:
         plain = title.removeprefix(NEW_SITES)
-        is_number = plain.startswith(("p_", "prior_")) or plain in ("threshold", "horizon", "distance", "repeat")
+        is_number = plain.startswith(("p_", "prior_")) or plain in ("threshold", "distance", "repeat")
+        is_number |= title == "horizon" and "event" in table
         if is_number or plain in of_calls or (plain in ("label", "prediction") and not is_classes):
             table[title] = _numbers(table, title)
         elif plain in _FLAGS:
