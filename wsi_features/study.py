@@ -142,7 +142,7 @@ def _tested(evaluation: Evaluation, study: Study) -> dict[tuple[str, str], Recor
     """Say how each model did in testing, in a way that names no patient."""
     about: Record = {
         "metric": evaluation.main,
-        "patients": len(set(study.cases.patients[study.is_scored])),
+        "patients": evaluation.patient_count,
         "cross_validated": study.is_cross_validated,
     }
     if study.held_out_site:
@@ -217,8 +217,9 @@ def _set_up(
 def _training_stamp(study: Study, options: Mapping[str, Any]) -> dict[str, str]:
     design = replace(build(Design, options), overwrite=False)
     settings = asdict(design)
-    if not design.max_error:  # so that a training of an earlier release stays current
-        del settings["max_error"]
+    for name in ("max_error", "learning_curve"):
+        if not settings[name]:  # so that a training of an earlier release stays current
+            del settings[name]
     if study.horizon:
         settings["horizon"] = study.horizon
     stamp = study.stamp() | {"options": digest([asdict(study.question), settings])}

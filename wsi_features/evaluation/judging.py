@@ -15,6 +15,7 @@ import pandas as pd
 
 from wsi_features.evaluation.effects import Effect, effects_of
 from wsi_features.evaluation.horizon import horizon_of
+from wsi_features.evaluation.learning_curve import LearningCurve, learning_curves
 from wsi_features.evaluation.prediction_table import prediction_table
 from wsi_features.evaluation.referral import call_warnings, judge_calls
 from wsi_features.evaluation.scored import NO_COVARIATE, NOT_IN_ALL, ModelResult, scored_cases
@@ -82,6 +83,7 @@ class Evaluation:
         self.subgroups: dict[tuple[ModelResult, str], list[Subgroup]] = {}
         self.risk_groups: dict[ModelResult, GroupComparison] = {}
         self.effects: dict[ModelResult, list[Effect]] = {}
+        self.learning_curves: dict[ModelResult, LearningCurve] = {}
         self._warn = warn
         self._patients = self.scored.patients
         self.horizon = horizon_of(self.scored, warn)
@@ -140,7 +142,7 @@ class Evaluation:
             if earlier := answered - set(cases.patients):
                 flow.append(("answered earlier", len(earlier)))
             flow.append(("predicted", in_table))
-            flow += [(f"not scored, {step}", count) for step, count in steps.items() if step != "without a label"]
+        flow += [(f"not scored, {step}", count) for step, count in steps.items() if step != "without a label"]
         return [*flow, ("scored", len(scored))]
 
     @cached_property
@@ -205,6 +207,7 @@ class Evaluation:
             self.metrics[arm] = {name: score.estimate(name) for name, score in self.scores[arm].items()}
             if arm.new_sites:
                 self._score_new_sites(scorer, arm, arm.new_sites)
+        self.learning_curves = learning_curves(self.predictions, self.scored, scorer, self.scores)
         judged = [arm for arm in self.arms if main in self.scores[arm]]
         if len(judged) < len(self.arms):
             where = "In every fold, the" if self.is_cross_validated else "The"

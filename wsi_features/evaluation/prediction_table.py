@@ -28,6 +28,7 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
     patients = study.cases.patients.tolist()
     ids = study.cases.ids
     places = {int(bag): place for place, bag in enumerate(study.labelled)}
+    lacks_covariate = study.lacks_covariate
     rows = []
     for arm in predictions.arms:
         calls = arm.calls(target)
@@ -56,6 +57,8 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
                 row |= _call(target, arm, calls, repeat, bag) | {"max_error": arm.referral.max_error}
             if arm.fitted is not None:
                 row["fitted"] = bool(arm.fitted[bag])
+            if study.is_fixed_split and study.covariates:
+                row["lacks_covariate"] = bool(lacks_covariate[bag])
             if not study.folds:
                 row["patches"], row["all_patches"] = arm.patches(bag)
             row |= _description(study, bag)

@@ -10,6 +10,7 @@ from wsi_features.evaluation import curves
 from wsi_features.evaluation.effects import write_effects
 from wsi_features.evaluation.horizon import horizon_checks
 from wsi_features.evaluation.judging import Evaluation, Subgroup
+from wsi_features.evaluation.learning_curve import learning_curve_checks
 from wsi_features.evaluation.referral import call_metrics
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.intervals import Score
@@ -91,6 +92,7 @@ def checks(result: Evaluation) -> Row:
     scored = [arm for arm in result.arms if result.metrics[arm]]
     return {
         "flow": dict(result.flow),
+        **learning_curve_checks(result.learning_curves),
         "slides_left_out_of_kept_patients": result.study.cases.slides_lost() if result.study else {},
         "differences": [
             {"first": first.name, "second": second.name, **metric, **found._asdict()}

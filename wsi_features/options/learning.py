@@ -80,6 +80,7 @@ class Design:
     fold_column: str | None = option(None, "given folds; with train, test and perhaps val, a fixed split", "COLUMN")
     test_on: str | None = option(None, "a fixed split: test these patients, and train on the others", "CONDITION")
     repeats: int = option(1, "cross-validate so many times, with other folds and seeds", "N", limits=(1, 100))
+    learning_curve: bool = option(False, "also train on a quarter, a half and three quarters of the training patients")
     seed: int = option(0, "of the folds and the training", "N", limits=(0, _LARGEST))
     epochs: int | None = option(
         None, "for attention: the most to train for (default: until it stops gaining)", "N", limits=(1, _LARGEST)

@@ -81,6 +81,11 @@ class Candidates(Cases):
     def settled(self) -> Cases:
         return Cases(**{item.name: getattr(self, item.name) for item in fields(Cases)})
 
+    def only(self, is_kept: np.ndarray) -> Candidates:
+        """Take some of the bags, without counting the others as left out."""
+        bags = np.flatnonzero(is_kept).tolist()
+        return replace(self, ids=[self.ids[bag] for bag in bags], slides=[self.slides[bag] for bag in bags])
+
     def without_slides(self, step: str, gone: Iterable[LeftOut]) -> Candidates:
         """Leave out these slides, and each bag that then has none."""
         present = set(self.slide_ids)

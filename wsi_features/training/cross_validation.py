@@ -49,13 +49,17 @@ class CrossValidation:
         *,
         new_sites: bool = False,
     ) -> None:
-        """With `new_sites`, the folds only give a second figure: they are saved apart, and explain no slide."""
+        """With `new_sites`, the folds only give a second figure: they are saved apart, and explain no slide.
+
+        So do those of a learning curve.
+        """
         self._new_sites = new_sites
         self._folder, self._task, self._folds, self._patients = folder, task, folds, patients
         self._threads, self._emit = threads, emit
         self._numbers = folds.numbers
         self._stop = threading.Event()
         self.count = len(folds.parts)
+        self.is_whole = folds.percent == 100
         # By encoder and fold, and then by model.
         self._outputs: dict[tuple[str, int], dict[str, np.ndarray]] = defaultdict(dict)
         self._sampled: dict[tuple[str, int], dict[str, dict[int, np.ndarray]]] = defaultdict(dict)
@@ -116,9 +120,15 @@ class CrossValidation:
         )
 
     def _title(self, record: Mapping[str, Any]) -> str:
-        return f"{record['encoder']}, {record['model']}" + (", with sites held out" if self._new_sites else "")
+        title = f"{record['encoder']}, {record['model']}"
+        if not self.is_whole:
+            return f"{title}, on {self._folds.percent}% of the patients"
+        return f"{title}, with sites held out" if self._new_sites else title
 
     def _stamp(self, record: Mapping[str, Any], repeat: int) -> str:
+        if not self.is_whole:
+            known = [part.known.tolist() for part in self._folds.parts if part.repeat == repeat]
+            return digest([record["stamp"], known])
         if not self._new_sites:
             return record["stamp"]
         return digest([record["stamp"], self._folds.assigned[repeat].tolist(), self._folds.groups.tolist()])
@@ -139,13 +149,13 @@ class CrossValidation:
         outputs[model.name] = np.full((len(self._patients), self._task.target.width), np.nan)
         sampled = self._sampled[encoder, number]
         sampled[model.name] = {}
-        path = self._folder.fold(encoder, model.name, number, new_sites=self._new_sites)
+        path = self._folder.fold(encoder, model.name, number, new_sites=self._new_sites, percent=self._folds.percent)
         stamp = self._stamp(record, repeat)
         state: State = self._folder.finished_fold(path, stamp) or {}
         if MEAN_OF in record:  # it costs nothing, and is made again in case a member has been
             state = {}
             inputs = Inputs(members=[self._outputs[member, number][model.name] for member in record[MEAN_OF]])
-        is_first = not repeat and not self._new_sites
+        is_first = not repeat and not self._new_sites and self.is_whole
         fold = Fold(
             record=record,
             model=model,

@@ -33,6 +33,7 @@ def inherited_options(
     sites: list[str] = []
     horizon = selection.horizon
     max_error = design.max_error
+    learning_curve = design.learning_curve
     for folder in folders:
         if folder.holds_models:
             stored = folder.read_training()
@@ -40,6 +41,7 @@ def inherited_options(
             subgroups += stored["subgroups"]
             described += stored.get("described", [])
             sites += stored["sites"]
+            learning_curve = learning_curve or "learning_curve" in stored
             horizon = stored.get("horizon") if horizon is None else horizon
             max_error = max_error or stored.get("max_error")
     if not records:
@@ -51,6 +53,7 @@ def inherited_options(
         "subgroup": _with_earlier(subgroups, selection.subgroup, cohort),
         "describe": _with_earlier(described, selection.describe, cohort),
         "site": _with_earlier(sites, selection.site, cohort),
+        "learning_curve": learning_curve,
         "horizon": horizon,
         "max_error": max_error,
     }

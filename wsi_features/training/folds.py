@@ -49,18 +49,22 @@ class Folds:
     assigned: np.ndarray
     is_fixed: bool
     groups: np.ndarray  # bags of one group stay together, also within training
-    trained_on: tuple[np.ndarray, ...] = ()  # in a fixed split, each model's bags
+    trained_on: tuple[np.ndarray, ...] = ()  # each model's bags, unless they are all that it does not test
+    percent: int = 100  # of the training patients; less at the points of a learning curve
 
     @cached_property
     def parts(self) -> list[Part]:
         """List each fold's bags, in the order in which the models are saved."""
         if self.is_fixed:
             return [Part(0, known, self.with_role("test")) for known in self.trained_on]
-        return [
+        parts = [
             Part(repeat, np.flatnonzero(numbers != fold), np.flatnonzero(numbers == fold))
             for repeat, numbers in enumerate(self.numbers)
             for fold in range(len(self.names))
         ]
+        if self.trained_on:
+            return [part._replace(known=known) for part, known in zip(parts, self.trained_on, strict=True)]
+        return parts
 
     @property
     def names(self) -> list[str]:
@@ -80,7 +84,7 @@ class Folds:
     def inner_splits(self, known: np.ndarray, target: Target, patients: np.ndarray, seed: int) -> list[InnerSplit]:
         """Split a fold's training bags, so that each is held out once. A given val set is held out every time."""
         if self.is_fixed and len(val := self.with_role("val")):
-            return [InnerSplit(self.with_role("train"), val)] * INNER_FOLDS
+            return [InnerSplit(np.setdiff1d(known, val), val)] * INNER_FOLDS
         for groups in (self.groups, patients):
             count = min(INNER_FOLDS, len(set(groups[known])), np.bincount(target.of(known).strata(INNER_FOLDS)).max())
             inner = stratified(target.of(known), count, seed, groups[known]) if count > 1 else np.zeros(len(known))
@@ -173,7 +177,7 @@ def _trained_on(split: Folds, target: Target, design: Design) -> tuple[np.ndarra
     """
     known = np.flatnonzero(split.numbers[0] == NOT_TESTED)
     patients = split.groups[known]
-    count = min(USUAL_FOLDS, _scarcest(target.of(known), patients).folds)
+    count = min(USUAL_FOLDS, scarcest(target.of(known), patients).folds)
     if count > 1 and not len(split.with_role("val")):
         drawn = _drawn(target.of(known), patients, count, design)
         parts = [known[numbers != fold] for numbers in drawn for fold in np.unique(numbers)]
@@ -255,7 +259,7 @@ def _require_enough(target: Target, patients: np.ndarray, folds: int) -> None:
         raise RunError(f"The label has only the class(es) {target.classes}.", "Choose a column with two or more.")
     if target.task == "regression" and len(np.unique(target.values)) < 2:
         raise RunError("The label has one value for all patients.", "Choose another column.")
-    words, count, possible = _scarcest(target, patients)
+    words, count, possible = scarcest(target, patients)
     if possible < folds:
         fewer = f"Give --folds {possible}, add" if possible > 1 else "Add"
         raise RunError(
@@ -264,13 +268,13 @@ def _require_enough(target: Target, patients: np.ndarray, folds: int) -> None:
         )
 
 
-class _Scarcest(NamedTuple):
+class Scarcest(NamedTuple):
     words: str
     patients: int
     folds: int  # the most that they allow
 
 
-def _scarcest(target: Target, patients: np.ndarray) -> _Scarcest:
+def scarcest(target: Target, patients: np.ndarray) -> Scarcest:
     """Find the kind of patient that limits the number of folds."""
     groups = {f"of the class {name!r}": target.values == number for number, name in enumerate(target.classes)}
     if not groups:
@@ -281,4 +285,4 @@ def _scarcest(target: Target, patients: np.ndarray) -> _Scarcest:
         )
     counts = {words: len(set(patients[members])) for words, members in groups.items()}
     words = min(counts, key=counts.__getitem__)
-    return _Scarcest(words, counts[words], counts[words] // 2 if target.task == "regression" else counts[words])
+    return Scarcest(words, counts[words], counts[words] // 2 if target.task == "regression" else counts[words])

@@ -28,6 +28,7 @@ WITHDRAWN = "withdrawn"  # the key by which `forget` marks a model, a training a
 _AGAIN = "Run the same train command again."
 _FIGURES = (
     "comparison",
+    "learning-curve",
     "flow",
     "*-forest",
     "*-roc",
@@ -83,8 +84,10 @@ class ModelFolder:
         """Whether effects.csv is a user's own, as it may be in the folder of an earlier release."""
         return self.effects.exists() and not self.effects.read_bytes().startswith(EFFECTS_HEADER.encode())
 
-    def fold(self, encoder: str, model: str, number: int, *, new_sites: bool = False) -> Path:
+    def fold(self, encoder: str, model: str, number: int, *, new_sites: bool = False, percent: int = 100) -> Path:
         suffix = "_new_sites" if new_sites else ""
+        if percent < 100:
+            suffix = f"_{percent}_percent"
         return self.root / "models" / encoder / model / f"fold_{number}{suffix}.safetensors"
 
     @property

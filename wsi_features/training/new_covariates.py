@@ -9,6 +9,7 @@ from wsi_features.errors import RunError
 from wsi_features.tables.cells import is_blank, is_missing, readings, some, value_key
 from wsi_features.tables.labels import BOUND
 from wsi_features.training.cases import Candidates
+from wsi_features.training.covariates import read_covariates
 from wsi_features.training.outcomes import read_labels
 from wsi_features.training.trained import NO_ENCODER, Trained
 
@@ -19,13 +20,15 @@ _FEWEST_FOR_A_MEDIAN = 5
 _USUAL_DEVIATIONS = 2.5
 
 
-def read_new_covariates(cases: Candidates, trained: Trained, measured: Collection[str], warn: Warn) -> np.ndarray:
+def read_new_covariates(
+    cases: Candidates, described: Sequence[Covariate], measured: Collection[str], warn: Warn
+) -> np.ndarray:
     """Make a column for each number and for each class, with NaN where a bag's value is missing or odd.
 
     A column that is unlike the training's as a whole is refused. The `measured` ones come from the image.
     """
     columns = []
-    for covariate in _with_ranges(trained):
+    for covariate in described:
         title = cases.table.title(covariate["column"])
         classes = covariate["classes"]
         cells = {name: cell for name, cell in cases.cells(title).items() if not is_missing(cell)}
@@ -55,7 +58,26 @@ def read_new_covariates(cases: Candidates, trained: Trained, measured: Collectio
     return np.hstack(columns)
 
 
-def _with_ranges(trained: Trained) -> list[Covariate]:
+def read_split_covariates(
+    cases: Candidates, is_tested: np.ndarray, described: Sequence[Covariate], measured: Collection[str], warn: Warn
+) -> np.ndarray:
+    """Read a fixed split's covariates: the training bags' as in any training, and the others' as `predict` does."""
+    remedy = "Give the test patients values in the training's unit and words, or leave that --covariate out."
+    of_training = read_covariates(cases.only(~is_tested), described, warn)
+    assert of_training is not None
+    values = np.empty((len(cases), of_training.shape[1]))
+    values[~is_tested] = of_training
+    try:
+        values[is_tested] = read_new_covariates(cases.only(is_tested), described, measured, warn)
+    except RunError as error:
+        raise RunError(error.cause, remedy) from error
+    if np.isnan(values[is_tested]).any(axis=1).all():
+        columns = " and ".join(covariate["column"] for covariate in described)
+        raise RunError(f"The clinical models need {columns}, which no test {cases.noun} has.", remedy)
+    return values
+
+
+def with_ranges(trained: Trained) -> list[Covariate]:
     """An earlier release stored no range, but its clinical model has each column's mean and deviation."""
     folds = next(arm.folds for arm in trained.arms if arm.record["encoder"] == NO_ENCODER)
     means = np.array([state["mean"] for state in folds])

@@ -39,7 +39,7 @@ class Fold:
     title: str
     name: str
     repeat: int
-    is_first: bool  # it is of the first repeat, and not of the second cross-validation that holds sites out
+    is_first: bool  # it is of the first repeat, and neither holds sites out a second time nor is of a learning curve
     is_sampled: bool  # it is tested on samples too, which one fold does for each bag
     folder: ModelFolder
     path: Path

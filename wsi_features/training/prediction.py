@@ -80,7 +80,7 @@ class Prediction:
     @property
     def lacks_covariate(self) -> np.ndarray | None:
         """Tell for each bag whether it lacks what the clinical models need. Return None if there are none."""
-        return _lacks_covariate(self.study) if self._trained.covariates else None
+        return self.study.lacks_covariate if self._trained.covariates else None
 
     def read(self, unfinished: Collection[str] = ()) -> dict[str, list[str]]:
         """Read every value, which settles the study, and return each slide's fingerprints. Nothing is written.
@@ -156,7 +156,7 @@ class Prediction:
         study = self.study
         predictions = study.target.mean_predictions(outputs)
         if arm.record["settings"].get("covariates"):
-            predictions[_lacks_covariate(study)] = np.nan
+            predictions[study.lacks_covariate] = np.nan
         return Arm(
             record=arm.record,
             bags=bags,
@@ -190,12 +190,6 @@ class Prediction:
                 f"that they have the same {unknown}.",
                 "Make the features as in training. If they are made so, add --same-features.",
             )
-
-
-def _lacks_covariate(study: Study) -> np.ndarray:
-    if study.covariate_values is None:
-        return np.ones(len(study.cases), bool)
-    return np.isnan(study.covariate_values).any(axis=1)
 
 
 def _warn_of_unlike(arms: Sequence[Arm], cases: Cases, emit: Emit) -> None:
@@ -293,7 +287,7 @@ def _planned(
     for arm in sorted(arms, key=lambda arm: (MEAN_OF in arm.record, "+" in arm.record["model"])):
         settings, bags = arm.record["settings"], every_bags.get(arm.record["encoder"])
         described = settings.get("covariates", ())
-        if described and (described != study.covariates or _lacks_covariate(study).all()):
+        if described and (described != study.covariates or study.lacks_covariate.all()):
             continue
         if arm.record["encoder"] == NO_ENCODER:
             yield arm, Inputs(covariates=study.covariate_values)

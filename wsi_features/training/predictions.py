@@ -31,6 +31,7 @@ class Arm:
     referral: Referral | None = None  # with --max-error
     hazards: np.ndarray | None = None  # in a training with a horizon, the baseline's cumulative hazard by then
     new_sites: Arm | None = None  # the same model, cross-validated with the sites held out
+    smaller: Sequence[Arm] = ()  # and trained on each of the study's `smaller_folds`
     members: Sequence[Arm] = ()  # of an ensemble, which has no bags: this model on each encoder's features
 
     @property

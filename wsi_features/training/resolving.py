@@ -32,11 +32,12 @@ from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import describe_covariates, read_covariates
 from wsi_features.training.described import column_in, read_described, read_subgroups
 from wsi_features.training.ensembles import named_ensembles
-from wsi_features.training.folds import Folds, make_folds, without_fold
+from wsi_features.training.folds import NOT_TESTED, Folds, make_folds, without_fold
 from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
+from wsi_features.training.learning_curve import smaller_folds
 from wsi_features.training.losses import outcome_groups, unfair_loss
 from wsi_features.training.model_folder import ModelFolder
-from wsi_features.training.new_covariates import read_new_covariates
+from wsi_features.training.new_covariates import read_new_covariates, read_split_covariates, with_ranges
 from wsi_features.training.new_sites import NewSites, plan_new_sites
 from wsi_features.training.outcomes import Outcomes, outcome_columns, read_outcomes
 from wsi_features.training.study import Study
@@ -81,7 +82,8 @@ class Resolver:
             pooled = list(dict.fromkeys([*pooled, SAMPLE]))
         folds = _folds(cases, target, design)
         measured = add_area_columns(self.cohort, cases, [*design.covariate, *self._reported_columns])
-        covariates = describe_covariates(cases, design.covariate, question, target, measured=measured, warn=self.warn)
+        covariates, values = self._covariates(cases, design.covariate, question, target, folds=folds, measured=measured)
+        smaller = smaller_folds(folds, target, cases.patients, design.seed, self.warn) if design.learning_curve else []
         sites = _sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])])
         new_sites = plan_new_sites(sites, target, cases.patients, folds, design.seed)
         return self._study(
@@ -95,9 +97,10 @@ class Resolver:
             horizon=checked_horizon(self.selection.horizon, target, cases.patients, [folds, new_sites.folds]),
             held_out_site=new_sites.title,
             new_sites=new_sites.folds,
+            smaller_folds=smaller,
             why_no_new_sites=new_sites.why_not,
             covariates=covariates,
-            covariate_values=read_covariates(cases, covariates, self.warn),
+            covariate_values=values,
             sites=sites,
             pooled=pooled,
             kinds=kinds,
@@ -129,13 +132,14 @@ class Resolver:
         )
         numbers = {name: bag for bag, name in enumerate(cases.ids)}
         sites = _sites(cases, self.selection.site)
+        values = read_new_covariates(cases, with_ranges(trained), measured, self.warn) if described else None
         return self._study(
             question,
             cases,
             labelled=np.array([numbers[name] for name in scored], int),
             target=target,
             covariates=described,
-            covariate_values=read_new_covariates(cases, trained, measured, self.warn) if described else None,
+            covariate_values=values,
             sites=sites,
             pooled=pooled,
             summary=[*cases.table.summary(), *lines, _site_line(sites)] if scored else [],
@@ -160,6 +164,24 @@ class Resolver:
             all_features=self.cohort.whole_sets,
             **particulars,
         )
+
+    def _covariates(
+        self,
+        cases: Candidates,
+        names: Sequence[str],
+        question: Question,
+        target: Target,
+        *,
+        folds: Folds,
+        measured: Collection[str],
+    ) -> tuple[list[dict[str, Any]], np.ndarray | None]:
+        """Describe and read a training's covariates. A fixed split's test patients are to them a new cohort."""
+        is_known = folds.numbers[0] == NOT_TESTED if folds.is_fixed else np.ones(len(cases), bool)
+        known = cases.only(is_known)
+        described = describe_covariates(known, names, question, target.of(is_known), measured=measured, warn=self.warn)
+        if described and folds.is_fixed:
+            return described, read_split_covariates(cases, ~is_known, described, measured, self.warn)
+        return described, read_covariates(cases, described, self.warn)
 
     def _scored(
         self, listed: Candidates, cases: Candidates, question: Question, trained: Target
@@ -275,8 +297,7 @@ def _doubts(study: Study) -> Iterator[str]:
 
 
 def _unfitted(cases: Candidates, fitted: Collection[str]) -> Candidates:
-    bags = [bag for bag, patient in enumerate(cases.patients) if patient not in fitted]
-    return replace(cases, ids=[cases.ids[bag] for bag in bags], slides=[cases.slides[bag] for bag in bags])
+    return cases.only(np.array([patient not in fitted for patient in cases.patients]))
 
 
 def _bags_of(cases: Candidates, left_out: Iterable[LeftOut]) -> dict[str, list[str]]:

@@ -1,6 +1,6 @@
 """The Study: all that a training or a prediction takes from the user's tables and options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,7 @@ class Study:
     ensembles: Mapping[str, list[str]] = field(default_factory=dict)  # the encoders of each, by its name
     held_out_site: str | None = None  # the column of sites that predicts the outcome, if `folds` mix those sites
     new_sites: Folds | None = None  # the folds that hold those sites out
+    smaller_folds: Sequence[Folds] = ()  # those of a learning curve, the fewest patients first
     why_no_new_sites: str | None = None  # in whole sentences, if they cannot be held out
     covariates: list[dict[str, Any]] = field(default_factory=list)  # each one's column and classes
     covariate_values: np.ndarray | None = None
@@ -59,6 +60,17 @@ class Study:
     @property
     def is_cross_validated(self) -> bool:
         return bool(self.fold_numbers.max() > 0)
+
+    @property
+    def is_fixed_split(self) -> bool:
+        return bool(self.folds and self.folds.is_fixed)
+
+    @property
+    def lacks_covariate(self) -> np.ndarray:
+        """Whether each bag lacks what the clinical models need."""
+        if self.covariate_values is None:
+            return np.ones(len(self.cases), bool)
+        return np.isnan(self.covariate_values).any(axis=1)
 
     @property
     def is_scored(self) -> np.ndarray:

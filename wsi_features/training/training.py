@@ -128,6 +128,8 @@ class Training:
             training["max_error"] = design.max_error
         if study.horizon:
             training["horizon"] = study.horizon
+        if design.learning_curve:
+            training["learning_curve"] = True
         if outlines := fitted_outlines(every_bags[0], fitted):
             training["outlines"] = outlines
         return Plan(resolved, study, every_bags, models, training, self._replaces(study.folder, training))
@@ -178,20 +180,23 @@ class Training:
         for plan, models in planned.items():
             arms = []
             for of_model in models:
-                arm, *new_sites = (validation.arm(folds, plan.study.horizon) for validation, folds in of_model)
+                arm, *new_sites = (run.arm(folds, plan.study.horizon) for run, folds in of_model if run.is_whole)
                 arm.new_sites = new_sites[0] if new_sites else None
+                arm.smaller = [run.arm(folds, None) for run, folds in of_model if not run.is_whole]
+                if arm.record["settings"].get("covariates") and plan.study.is_fixed_split:
+                    arm.predictions[:, plan.study.lacks_covariate] = np.nan  # as in `predict`
                 arms.append(arm)
             link_members(arms)
             if self._design.max_error:
                 referrer = Referrer(self._design.max_error, plan.study)
-                by_model = [[folds for _, folds in of_model] for of_model in models]
+                by_model = [[folds for run, folds in of_model if run.is_whole] for of_model in models]
                 self._referrals[plan] = list(map(referrer.set_limits, arms, by_model))
             self._predictions[plan] = Predictions(plan.study, arms, device)
 
     def _folds(
         self, plan: Plan, device: str, threads: int, emit: Emit
     ) -> list[list[tuple[CrossValidation, list[Fold]]]]:
-        """List for each model the folds of its cross-validation, and those with sites held out if it has them."""
+        """List for each model the folds of its cross-validation, and any with sites held out or of a curve."""
         study = plan.study
         folder = study.folder
         assert study.folds
@@ -203,6 +208,7 @@ class Training:
         validations = [CrossValidation(folder, task, study.folds, patients, threads, emit)]
         if study.new_sites:
             validations.append(CrossValidation(folder, task, study.new_sites, patients, threads, emit, new_sites=True))
+        validations += [CrossValidation(folder, task, folds, patients, threads, emit) for folds in study.smaller_folds]
         return [
             [
                 (

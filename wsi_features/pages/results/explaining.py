@@ -70,14 +70,18 @@ def patch_values(study: Study, arm: Arm, bag: int, slide_id: str) -> Attention:
 
 
 def _linear_evidence(study: Study, arm: Arm, bag: int, slide_id: str) -> Attention:
-    """Apply to each patch the fold that did not see the patient. A training stores no evidence of a linear model."""
+    """Apply to each patch the folds that answered for the patient. A training stores no evidence of a linear model."""
     assert arm.bags
-    path = study.folder.fold(arm.encoder, arm.model, int(study.fold_numbers[0, bag]))
-    state = study.folder.finished_fold(path, arm.record["stamp"])
-    if not state:
+    numbers = range(arm.record["fold_count"]) if study.is_fixed_split else [int(study.fold_numbers[0, bag])]
+    paths = [study.folder.fold(arm.encoder, arm.model, number) for number in numbers]
+    states = [state for path in paths if (state := study.folder.finished_fold(path, arm.record["stamp"]))]
+    if len(states) < len(paths):
         return {}
-    outputs = np.concatenate([linear.apply_to(state, rows) for rows in arm.bags.files[slide_id].blocks()])
-    return {"evidence": as_evidence(outputs, state, study.target)}
+    evidence = [
+        np.mean([as_evidence(linear.apply_to(state, rows), state, study.target) for state in states], axis=0)
+        for rows in arm.bags.files[slide_id].blocks()
+    ]
+    return {"evidence": np.concatenate(evidence)}
 
 
 def attention_layer(arrays: Attention) -> Layer:

@@ -24,7 +24,7 @@ def remove_other_figures(folder: ModelFolder, names: Collection[str]) -> None:
 
 
 def _is_ours(path: Path) -> bool:
-    if path.stem in ("comparison", "flow") or path.stem.endswith(_ENDINGS):
+    if path.stem in ("comparison", "learning-curve", "flow") or path.stem.endswith(_ENDINGS):
         with suppress(OSError):
             return CREATOR.encode() in path.read_bytes()
     return False

@@ -18,6 +18,7 @@ from wsi_features.pages.results.figure_files import CREATOR, figure_name
 from wsi_features.pages.results.flow_figure import flow_figure
 from wsi_features.pages.results.forest import forest
 from wsi_features.pages.results.horizon_figures import calibration_at_horizon
+from wsi_features.pages.results.learning_figure import learning_curve
 from wsi_features.pages.results.plotting import (
     CHANCE_LINE,
     EDGE,
@@ -70,6 +71,8 @@ def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figu
     yield None, "Flow", flow_figure(result)
     if len(judged) > 1 or result.falls:
         yield None, "Comparison", _comparison(result, judged)
+    if result.learning_curves:
+        yield None, "Learning-curve", learning_curve(result)
     for arm in judged:
         if result.scored.subgroups:
             yield arm, "Forest", forest(result, arm)

@@ -150,8 +150,19 @@ def _design(result: Evaluation, study: Study) -> list[str]:
         else:
             how += f", stratified by {'the event' if study.target.task == 'survival' else 'the outcome'}"
     sentences = [f"{how} (seed {design.seed})."]
-    if design.repeats > 1:
+    if folds.is_fixed and len(folds.parts) > 1:
+        fitted = "with its own seed"
+        if len(folds.parts) > design.repeats:
+            fitted = f"to all but one of {len(folds.parts) // design.repeats} folds of the training patients"
+        sentences.append(f"Each answer was the mean of {len(folds.parts)} models, each fitted {fitted}.")
+    elif design.repeats > 1:
         sentences.append(f"This was repeated with other seeds, for {design.repeats} repeats in all.")
+    if study.smaller_folds:
+        percents = ", ".join(f"{smaller.percent}%" for smaller in study.smaller_folds)
+        sentences.append(
+            f"For the learning curve, each model was trained again on nested random parts of its training patients "
+            f"({percents}), drawn within each outcome, and tested on the same patients."
+        )
     held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where those were too few"
     if folds.is_fixed and len(folds.with_role("val")):
         held_out = "on the validation patients"

@@ -1,0 +1,89 @@
+"""How each model does on the same test patients when it is trained on fewer."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wsi_features.evaluation.scored import ModelResult, Scored
+from wsi_features.evaluation.statistics.intervals import Estimate, Score, Scorer
+from wsi_features.evaluation.statistics.metrics import MAIN, TITLES
+from wsi_features.training.folds import Folds
+from wsi_features.training.predictions import Predictions
+
+_HALF = 50
+
+
+class Point(NamedTuple):
+    percent: int
+    patients: int  # that a model was trained on, on average
+    estimate: Estimate
+    gain: Estimate | None  # the paired difference from this point to the last
+
+
+class LearningCurve(NamedTuple):
+    metric: str
+    points: list[Point]  # the last is the model itself
+
+    @property
+    def in_words(self) -> str:
+        """Say what the last doubling has brought, or the last step if half of the patients were too few."""
+        start = next(point for point in self.points if point.percent >= _HALF)
+        assert start.gain
+        verdict = "so more patients would probably help"
+        if start.gain.low <= 0:
+            verdict = "which is no clear gain"
+        return (
+            f"From {start.patients:,} to {self.points[-1].patients:,} training patients, the {TITLES[self.metric]} "
+            f"changed by {start.gain}, {verdict}."
+        )
+
+
+def learning_curves(
+    predictions: Predictions | None, scored: Scored, scorer: Scorer, scores: Mapping[ModelResult, Mapping[str, Score]]
+) -> dict[ModelResult, LearningCurve]:
+    """Score a training's smaller models, by the `scorer` that gave the whole ones their `scores`."""
+    if not predictions or not predictions.study.smaller_folds:
+        return {}
+    study = predictions.study
+    assert study.folds
+    metric = MAIN[scored.target.task]
+    bag_of = {name: bag for bag, name in enumerate(study.cases.ids)}
+    bags = [bag_of[name] for name in scored.ids.tolist()]
+    sources = {(arm.encoder, arm.model): arm for arm in predictions.arms}
+    curves = {}
+    for arm in scored.models:
+        if not (whole := scores[arm].get(metric)):
+            continue
+        points = []
+        for folds, smaller in zip(study.smaller_folds, sources[arm.encoder, arm.model].smaller, strict=True):
+            score = scorer.main(smaller.predictions[:, bags], arm.folds)
+            assert score  # it has the outcomes and the folds of the whole model
+            size = _trained_patients(folds, study.cases.patients)
+            points.append(Point(folds.percent, size, score.estimate(metric), whole.minus(score, metric)))
+        points.append(Point(100, _trained_patients(study.folds, study.cases.patients), whole.estimate(metric), None))
+        curves[arm] = LearningCurve(metric, points)
+    return curves
+
+
+def _trained_patients(folds: Folds, patients: np.ndarray) -> int:
+    val = set(patients[folds.with_role("val")]) if folds.is_fixed else set()
+    return round(float(np.mean([len(set(patients[part.known]) - val) for part in folds.parts])))
+
+
+def learning_curve_checks(curves: Mapping[ModelResult, LearningCurve]) -> dict[str, Any]:
+    """Give what checks.json says of the curves, which is nothing if there are none."""
+    rows = [
+        {
+            "encoder": arm.encoder,
+            "model": arm.model,
+            "percent": point.percent,
+            "training_patients": point.patients,
+            "metric": curve.metric,
+            **point.estimate._asdict(),
+            "gain_with_all": point.gain and point.gain._asdict(),
+        }
+        for arm, curve in curves.items()
+        for point in curve.points
+    ]
+    return {"learning_curve": rows} if rows else {}

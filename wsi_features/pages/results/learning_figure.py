@@ -1,0 +1,38 @@
+"""The learning curve as a figure."""
+
+import textwrap
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
+from wsi_features.pages.results.plotting import CHANCE_LINE, INCHES, LINE, NAME_LETTERS, colour_of, frame, legend
+
+_MARKERS = "os^Dv"
+_SPREAD = 0.06  # of the axis, over which the models' intervals at one size are set apart
+_UNDER_AXES = 0.45  # inches
+_HEIGHT = 2.2
+
+
+def learning_curve(result: Evaluation) -> Figure:
+    """Draw each model's main metric and its interval against the number of training patients."""
+    arms = [arm for arm in result.arms if arm in result.learning_curves]
+    legend_lines = sum(len(textwrap.wrap(arm.name, NAME_LETTERS)) for arm in arms)
+    figure, axes = frame("", INCHES, _HEIGHT, below=_UNDER_AXES + LINE * (legend_lines + 1))
+    sizes = np.array([point.patients for point in result.learning_curves[arms[0]].points])
+    lines = {}
+    for number, arm in enumerate(arms):
+        values, lows, highs = np.array([point.estimate for point in result.learning_curves[arm].points]).T
+        places = sizes + _SPREAD * sizes[-1] * (number - (len(arms) - 1) / 2) / len(arms)
+        colour = colour_of(number)
+        axes.vlines(places, lows, highs, color=colour, linewidth=0.7)
+        marker = _MARKERS[number % len(_MARKERS)]
+        (lines[arm.name],) = axes.plot(places, values, marker=marker, markersize=3.5, color=colour)
+    axes.axhline(CHANCE[result.main], **CHANCE_LINE)
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    axes.set_xlim(0, 1.08 * sizes[-1])
+    axes.set_xlabel("Training patients of each model")
+    axes.set_ylabel(f"{TITLES[result.main]}, with its 95% interval")
+    legend(axes, lines, "upper left", bbox_to_anchor=(0, -_UNDER_AXES / _HEIGHT), borderaxespad=0)
+    return figure
