@@ -1,5 +1,6 @@
 """How many cases a model calls under --max-error, and whether its errors stay within that bound."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -114,8 +115,9 @@ def _share(value: float, patients: float) -> Estimate:
     return Estimate(float(value), float(low), float(high))
 
 
-def call_warnings(found: list[Calls]) -> list[str]:
-    texts = []
+def call_warnings(found: list[Calls], site: str | None = None) -> list[str]:
+    """Say where the bound fails or cannot be set. `site` is the column that a training has also held out."""
+    texts = _site_warnings(found, site)
     for calls in found:
         for name in calls.broken:
             texts.append(
@@ -131,6 +133,16 @@ def call_warnings(found: list[Calls]) -> list[str]:
                 "more patients, or with a larger --max-error."
             )
     return list(dict.fromkeys(texts))
+
+
+def _site_warnings(found: list[Calls], site: str | None) -> list[str]:
+    """With the sites held out, the limits are set across sites too. Those in the model's file are not."""
+    if not site or not any(calls.at_new_sites for calls in found):
+        return []
+    return [
+        "The limits in the model's file are for patients of these sites, and the calls with the sites held out have "
+        f"their own. For a model whose limits are set for a new hospital, train with --hold-out-by {shlex.quote(site)}."
+    ]
 
 
 def call_metrics(found: list[Calls], positive: int) -> list[dict[str, Any]]:
