@@ -89,7 +89,7 @@ class Evaluation:
         self.horizon = horizon_of(self.scored, warn)
         self._warn_of_unpaired()
         self.calls = judge_calls(table, self.scored)  # under --max-error
-        for text in call_warnings(self.calls):
+        for text in call_warnings(self.calls, self.study.held_out_site if self.study else None):
             warn(text)
         if len(self._patients):
             self._score()
