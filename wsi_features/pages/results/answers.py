@@ -69,7 +69,11 @@ def referred_in_words(result: Evaluation) -> str:
     if "call" not in result.table:
         return ""
     calls = result.table.loc[result.table["answer"].eq(True), "call"]
-    return f"{(calls == REFER).sum():,} of {len(calls):,} are referred."
+    bound = f"{100 * result.table['max_error'].max():g}%"
+    return (
+        f"{(calls == REFER).sum():,} of {len(calls):,} are referred, so that at most {bound} of each class get the "
+        "wrong call among patients like the training's. At another hospital, only labels can confirm that."
+    )
 
 
 def testing_in_words(result: Evaluation, arm: ModelResult) -> str:
