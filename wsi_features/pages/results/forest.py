@@ -1,5 +1,6 @@
 """The forest plot: a model's main metric in each subgroup, with the patients and the events."""
 
+import re
 import textwrap
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _PLOT = 2.0
 _VALUE = 1.5
 _BELOW = 0.45
 _MOST_EMPTY_ROWS = 3
+_SIGNS = {">=": "≥", "<=": "≤", "!=": "≠"}
 
 
 class _Row(NamedTuple):
@@ -35,9 +37,10 @@ class _Row(NamedTuple):
 
 def forest(result: Evaluation, arm: ModelResult) -> Figure:
     rows = _rows(result, arm)
-    names = [textwrap.fill(row.name, NAME_LETTERS, max_lines=3) for row in rows]
+    names = [textwrap.fill(_typeset(row.name), NAME_LETTERS, max_lines=3) for row in rows]
     has_held_out = arm in result.falls
-    heights = [0.06 + LINE * max(len(name.splitlines()), 1 + has_held_out) for name in names]
+    marks = [2 if row.group and row.group.new_sites else 1 for row in rows]
+    heights = [0.06 + LINE * max(len(name.splitlines()), count) for name, count in zip(names, marks, strict=True)]
     events = textwrap.fill(_events_title(result.target), 10, max_lines=3)
     left = 0.15 + LETTER * max(10, *(len(line) for name in names for line in name.splitlines()))
     columns = [EDGE + left + _COUNT * 0.8, EDGE + left + _COUNT * 1.8]
@@ -103,10 +106,15 @@ def _rows(result: Evaluation, arm: ModelResult) -> list[_Row]:
             groups = [group for group in groups if group.estimate]
             patients = sum(group.in_group for group in empty)
             events = sum(group.events for group in empty)
-            groups.append(Subgroup(f"{len(empty)} other groups", patients, None, patients, "no value in any", events))
+            groups.append(Subgroup(f"{len(empty)} other groups", patients, None, patients, "too few in each", events))
         rows.append(_Row(title, is_heading=True))
         rows += [_Row(group.name, group) for group in groups]
     return rows
+
+
+def _typeset(name: str) -> str:
+    """Write a condition's sign as a journal does."""
+    return re.sub(r"(?<=\S) ?([<>!]=|[<>=]) ?(?=\S)", lambda sign: f" {_SIGNS.get(sign[1], sign[1])} ", name)
 
 
 def _events_title(target: Target) -> str:
