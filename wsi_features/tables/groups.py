@@ -1,7 +1,7 @@
 """Dividing patients into groups: by a column's values, at its median, or by a condition such as `age>=65`."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from statistics import median
 
@@ -41,13 +41,13 @@ def known_cells(title: str, cells: Mapping[str, str]) -> dict[str, str]:
     return {name: spellings.setdefault(value_key(cells[name]), cells[name]) for name in cells if name in known}
 
 
-def split_at_median(title: str, cells: Mapping[str, str]) -> dict[str, str]:
-    """Make two groups of a column of many numbers. Any other column stays as it is."""
+def split_at_median(title: str, cells: Mapping[str, str], tested: Collection[str] = ()) -> dict[str, str]:
+    """Make two groups of a column of many numbers, at the median of the `tested` or of all. Other columns stay."""
     groups = dict(cells)
     with suppress(RunError):
         labels = read_column(title, cells)
         if not labels.classes and len(set(labels.values.values())) > MOST_NUMBERED_GROUPS:
-            middle = median(labels.values.values())
+            middle = median([labels.values[name] for name in tested if name in labels.values] or labels.values.values())
             for name, value in labels.values.items():
                 groups[name] = f"{'over' if value > middle else 'up to'} {middle:g}"
     return groups

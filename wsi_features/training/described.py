@@ -8,6 +8,7 @@ from wsi_features.errors import RunError
 from wsi_features.tables import groups
 from wsi_features.tables.slides import SlideTable
 from wsi_features.training.cases import Candidates
+from wsi_features.training.folds import Folds
 
 
 def column_in(name: str, table: SlideTable) -> str:
@@ -21,9 +22,10 @@ def subgroup_title(name: str, table: SlideTable) -> str:
     return str(groups.condition_in(name, table.find_title) or table.find_title(name) or name)
 
 
-def read_subgroups(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndarray]:
+def read_subgroups(cases: Candidates, names: Iterable[str], folds: Folds | None) -> dict[str, np.ndarray]:
     """Name each bag's group in each column, and its side of each condition."""
     table = cases.table
+    tested = [cases.ids[bag] for bag in folds.with_role("test")] if folds and folds.is_fixed else []
     subgroups = {}
     for name in names:
         if condition := groups.condition_in(name, table.find_title):
@@ -31,7 +33,8 @@ def read_subgroups(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndar
             by_bag = _by_bag(cases, groups.sides(condition, table.holds(name, cases.slide_ids)))
         else:
             title = table.title(name)
-            by_bag = groups.split_at_median(title, _by_bag(cases, groups.known_cells(title, cases.cells(title))))
+            cells = _by_bag(cases, groups.known_cells(title, cases.cells(title)))
+            by_bag = groups.split_at_median(title, cells, tested)
         subgroups[title] = np.array([group or groups.UNKNOWN for group in by_bag.values()])
     return subgroups
 

@@ -155,7 +155,7 @@ class Resolver:
             folder=ModelFolder(self.to),
             question=question,
             cases=cases.settled(),
-            subgroups=read_subgroups(cases, self.selection.subgroup),
+            subgroups=read_subgroups(cases, self.selection.subgroup, particulars.get("folds")),
             described=read_described(cases, self.selection.describe),
             where=tuple(self.cohort.options.where),
             inside=tuple(self.sets[0].choice.get("inside", ())),
