@@ -256,6 +256,11 @@ def _statistics(result: Evaluation) -> list[str]:
     if result.differences:
         sentences.append("Differences between models are paired, and are not corrected for multiple comparisons.")
     sentences += effect_sentences(result)
+    if subgroups := result.scored.subgroups:
+        sentences.append(
+            f"The {TITLES[result.main]} of the same predictions was also computed in subgroups, by "
+            f"{_quoted(subgroups)}, without correction for multiple comparisons."
+        )
     if result.risk_groups:
         sentences.append("The risk groups were compared by the log-rank test, and by Cox's model with Efron's ties.")
         if result.new_site_metrics:
