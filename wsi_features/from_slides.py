@@ -212,6 +212,9 @@ def _is_small(path: Location) -> bool:
 
 
 def names_encoder(text: str, label: str) -> bool:
+    """Whether an --encoder means the model's features of that name."""
+    if "+" in text and is_own_code(text) and not Path(text.rpartition(":")[0]).expanduser().exists():
+        return False  # it joins several encoders, of which this may be the last
     plain = text.rpartition(":")[2] if is_own_code(text) else text
     if text.startswith("hf:") and Path(text[3:]).expanduser().is_dir():
         plain = f"hf_{Path(text[3:]).resolve().name}"

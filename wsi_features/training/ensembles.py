@@ -145,7 +145,13 @@ def _parts(name: str, is_known: Callable[[str], bool]) -> list[str]:
         raise RunError(
             f"--encoder {name} could mean {first}, or {second}.", "Name them in another order, or rename a folder."
         )
-    return readings[0] if readings else pieces
+    if readings:
+        return readings[0]
+    # Keep the known names at its start whole, so that the refusal names the part that is wrong.
+    for count in range(len(pieces) - 1, 0, -1):
+        if start := next(_readings(pieces[:count], is_known), None):
+            return [*start, *pieces[count:]]
+    return pieces
 
 
 def _readings(pieces: Sequence[str], is_known: Callable[[str], bool]) -> Iterator[list[str]]:
