@@ -149,6 +149,8 @@ def _print_checks(out: Console, result: Evaluation) -> None:
         out.print(line)
     if text := horizon_summary(result, answers.shown_order(result)[0]):
         out.print(text)
+    for arm, curve in result.learning_curves.items():
+        out.print(f"Learning curve of {arm.name}{where}: {curve.in_words}")
     for (encoder, title), index in result.robustness.items():
         value = "undefined, since it does not vary apart from the class" if index is None else f"{index:.2f}"
         out.print(f'Robustness index of {encoder} against the column "{title}": {value}')

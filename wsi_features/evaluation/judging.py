@@ -252,6 +252,8 @@ class Evaluation:
             remedy = f" Test that with --hold-out-by {shlex.quote(title)}."
         outcome = f'the outcome in "{self.name}"' if self.study else "the outcome"
         score = f", with {TITLES[self.main]} {found}" if found else ""
+        if self.study and self.study.is_fixed_split:  # the warning is of all patients, and the score of the tested
+            score = ""
         self._warn(
             f'The column "{title}" alone predicts {outcome}{score}, so a model may be learning where a slide comes '
             f"from.{remedy}"
