@@ -15,7 +15,7 @@ from wsi_features.pages.rendering import render
 from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.cases import misses_of
 from wsi_features.pages.results.figure_files import remove_other_figures
-from wsi_features.pages.results.gallery import gallery_of
+from wsi_features.pages.results.gallery import gallery_methods, gallery_of
 from wsi_features.pages.results.heatmaps import heatmap_path
 from wsi_features.pages.results.methods import method_paragraphs
 from wsi_features.pages.results.paths import without_paths
@@ -29,6 +29,7 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
     given = answers.answers_of(result) if answers.is_prediction(result) else []
     figures = _figures(result)
     remove_other_figures(result.folder, {figure["name"] for figure in figures})
+    gallery = gallery_of(result, arms)
     text = render(
         "results.html",
         result=result,
@@ -43,8 +44,8 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
         untested_sites=verdicts.untested_sites(result),
         chosen=_listing(result, arms[0], [answer for answer in given if answer.is_chosen]),
         items=[_details(result, arm, given) for arm in arms],
-        gallery=gallery_of(result, arms),
-        methods=method_paragraphs(result),
+        gallery=gallery,
+        methods=method_paragraphs(result) + gallery_methods(gallery),
     )
     path = result.folder.root / "results.html"
     write_text(path, text, result.folder.work)

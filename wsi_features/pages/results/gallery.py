@@ -55,6 +55,27 @@ def gallery_of(result: Evaluation, arms: Sequence[ModelResult]) -> dict[str, Any
     return None
 
 
+def gallery_methods(gallery: dict[str, Any] | None) -> list[str]:
+    """Give the paragraph on what the gallery shows, or none if it shows nothing."""
+    if not gallery:
+        return []
+    sentences = []
+    if any(gallery["patches"]):
+        sentences.append(
+            f"For each answer, the patch with the most evidence was shown from up to {PATCHES} held-out patients, "
+            "those with the highest scores in their folds; where they were few, two patches were."
+        )
+    if gallery["maps"]:
+        sentences.append(
+            f"In up to {MAPPED_PATIENTS} randomly chosen held-out patients, the positive evidence was summed over the "
+            "patches of each class of a map, divided by the patient's number of patches, and summed over the patients."
+        )
+    if not sentences:
+        return []
+    first = f'A patch\'s evidence was the output of "{gallery["name"]}" for that patch alone, minus a neutral output.'
+    return [" ".join([first, *sentences])]
+
+
 class _Gallery:
     """One model of the image, on the patients that it was not fitted to, in the first repeat."""
 
