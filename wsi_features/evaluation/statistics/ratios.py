@@ -21,13 +21,11 @@ class Ratio(NamedTuple):
     p: float
 
     def __str__(self) -> str:
+        if self.high > 1e4:
+            return f"{self.value:.3g} ({self.low:.3g} to {self.high:.3g})"
         # A ratio for one day of age needs more decimals to differ from 1.
         decimals = int(np.clip(np.ceil(-np.log10(self.high - self.low or 1)) + 1, 2, 8))
-        return "{1:.{0}f} ({2:.{0}f} to {3:.{0}f})".format(decimals, *self) if self.high < 1e4 else self._in_powers
-
-    @property
-    def _in_powers(self) -> str:
-        return f"{self.value:.3g} ({self.low:.3g} to {self.high:.3g})"
+        return f"{self.value:.{decimals}f} ({self.low:.{decimals}f} to {self.high:.{decimals}f})"
 
     @property
     def p_in_words(self) -> str:

@@ -47,7 +47,7 @@ def _effects(result: Evaluation, arm: ModelResult) -> Figure:
     left = 2 * EDGE + 0.85 * LETTER * max(len(line) for name in terms for line in name.splitlines())
     row_height = LINE * (0.8 + max(len(name.splitlines()) for name in terms))
     width = left + _PLOT + _NUMBERS
-    figure, axes = frame(f"{textwrap.fill(arm.name, 80)}\n ", width, row_height * len(terms), left)
+    figure, axes = frame(f"{textwrap.fill(arm.name, 80)}\n \n ", width, row_height * len(terms), left)
     place = axes.get_position()
     axes.set_position((place.x0, place.y0, _PLOT / width, place.height))
     axes.title.set(x=(width / 2 - left) / _PLOT)
@@ -66,8 +66,8 @@ def _effects(result: Evaluation, arm: ModelResult) -> Figure:
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
     counted = "Positive" if target.classes else "Events"
-    header = ["", f"{counted}/patients", f"{title} (95% CI)", "p"]
-    _write_row(axes, -0.5 - 0.6 * LINE / row_height, header, weight="bold")
+    header = ["", f"{counted}/patients\nin the model", f"{title} (95% CI)", "p"]
+    _write_row(axes, -0.5 - 0.9 * LINE / row_height, header, weight="bold")
     for row, effects in enumerate(terms.values()):
         for effect in effects:
             shift = (effect.adjusted - 0.5) * 1.1 * LINE / row_height if len(effects) > 1 else 0
@@ -118,7 +118,7 @@ def _confusion(result: Evaluation, arm: ModelResult) -> Figure:
     below = 2 * EDGE + LINE + (longest if is_turned else LINE * lines)
     title = textwrap.wrap(arm.name, int(side / LETTER))
     if arm.new_sites:
-        title.append(f"At the same sites ({HELD_OUT.lower()})")
+        title.append(f"In brackets: {HELD_OUT.lower()}")
     if arm.repeats > 1:
         title.append(f"Summed over {arm.repeats} repeats")
     figure, axes = frame("\n".join(title), left + side + EDGE, side, left, below)
@@ -129,9 +129,9 @@ def _confusion(result: Evaluation, arm: ModelResult) -> Figure:
     axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1, edgecolors="white")
     for (truth, call), count in np.ndenumerate(counts):
         share = shares[truth, call]
-        text = f"{count:,}" if held_out is None else f"{count:,} ({held_out[truth, call]:,})"
+        text = f"{count:,}\n{share:.0%}" + ("" if held_out is None else f"\n({held_out[truth, call]:,})")
         colour = "white" if share > 0.6 else "black"
-        axes.text(call, truth, f"{text}\n{share:.0%}", ha="center", va="center", size=7, color=colour)
+        axes.text(call, truth, text, ha="center", va="center", size=7, color=colour)
     axes.set_xticks(range(len(names)), names, rotation=90 if is_turned else 0)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="Called", ylabel="True", ylim=(edges[-1], edges[0]))

@@ -22,7 +22,7 @@ def kaplan_meier(result: Evaluation, arm: ModelResult) -> Figure:
     longest = result.target.values.max()
     axes.set(ylabel=_share_title(result), ylim=(0, 1.03), xlim=(0, 1.03 * longest or 1))
     axes.set_xlabel(time_title(result))
-    ticks = time_ticks(time_title(result), longest, getattr(result.scored, "horizon", None))
+    ticks = time_ticks(time_title(result), longest, result.scored.horizon)
     axes.set_xticks(ticks, [f"{tick:,g}" for tick in ticks])
     under = axes.get_xaxis_transform()
     axes.text(-0.24, -0.22, "Number at risk", transform=axes.transAxes)
