@@ -99,8 +99,8 @@ class _Gallery:
             self._answers = [_Answer(f"a higher {amount}", 0), _Answer(f"a lower {amount}", 0, -1)]
 
     def for_page(self) -> dict[str, Any] | None:
-        """Return None if there is no held-out patient, or the model gives its patches no evidence."""
-        if not len(self._bags):
+        """Return None if the model gives patches no evidence, or if there are no patients to compare."""
+        if len(set(self._patients[self._bags])) < 2:
             return None
         bag = int(self._bags[0])
         if self._evidence(bag, self._study.cases.slides[bag][0]) is None:
