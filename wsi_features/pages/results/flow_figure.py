@@ -1,5 +1,6 @@
 """The flow of patients, from those who were listed to those who were scored."""
 
+import re
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -61,12 +62,16 @@ def _reasons(steps: Mapping[str, int], start: str) -> dict[str, int]:
     return {step.removeprefix(start): count for step, count in steps.items() if step.startswith(start)}
 
 
+def _in_words(reason: str) -> str:
+    return re.sub(r"^not meeting (.+)!=$", r"without a value of \1", reason)
+
+
 def _outcomes(result: Evaluation) -> list[str]:
     target = result.target
-    slides = "" if len(target.values) == result.patient_count else " slides"
+    heading = [] if len(target.values) == result.patient_count else [f"{len(target.values):,} slides"]
     if target.task == "survival":
-        return [f"{target.events.sum():,}{slides} with an event"]
-    return [f"{name}: {(target.values == number).sum():,}{slides}" for number, name in enumerate(target.classes)]
+        return [*heading, f"{target.events.sum():,} with an event"]
+    return [*heading, *(f"{name}: {(target.values == number).sum():,}" for number, name in enumerate(target.classes))]
 
 
 def _descend(axes: Any, top: float, title: str, reasons: Mapping[str, int]) -> float:
@@ -74,7 +79,7 @@ def _descend(axes: Any, top: float, title: str, reasons: Mapping[str, int]) -> f
     bottom = top + 2 * _GAP
     if reasons:
         lines = [f"{title} (n = {sum(reasons.values()):,})"]
-        lines += [f"{count:,} {reason}" for reason, count in reasons.items()]
+        lines += [f"{count:,} {_in_words(reason)}" for reason, count in reasons.items()]
         end = _box(axes, _SIDE, top + _GAP / 2, _WIDTH - _SIDE - EDGE, lines)
         middle = (top + _GAP / 2 + end) / 2
         _arrow(axes, (_STEM, middle), (_SIDE, middle))

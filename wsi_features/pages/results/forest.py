@@ -1,6 +1,5 @@
 """The forest plot: a model's main metric in each subgroup, with the patients and the events."""
 
-import re
 import textwrap
 from typing import Any, NamedTuple
 
@@ -26,7 +25,6 @@ _PLOT = 2.0
 _VALUE = 1.5
 _BELOW = 0.45
 _MOST_EMPTY_ROWS = 3
-_SIGNS = {">=": "≥", "<=": "≤", "!=": "≠"}
 
 
 class _Row(NamedTuple):
@@ -114,7 +112,7 @@ def _rows(result: Evaluation, arm: ModelResult) -> list[_Row]:
 
 def _typeset(name: str) -> str:
     """Write a condition's sign as a journal does."""
-    return re.sub(r"(?<=\S) ?([<>!]=|[<>=]) ?(?=\S)", lambda sign: f" {_SIGNS.get(sign[1], sign[1])} ", name)
+    return name.replace(">=", "≥").replace("<=", "≤").replace("!=", "≠")
 
 
 def _events_title(target: Target) -> str:
