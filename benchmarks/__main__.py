@@ -26,6 +26,7 @@ SUITES = {
     "training": "studies",
     "slide_encoders": "studies",
     "intervals": "simulations",
+    "horizon": "horizon",
     "tcga": "real_cohorts",
     "classic_mil": "real_cohorts",
     "maps": "using",
