@@ -195,6 +195,7 @@ def test_the_times_on_the_axis(title, longest, horizon, expected):
     assert time_ticks(title, longest, horizon) == expected
 
 
+@pytest.mark.slow
 def test_the_interval_holds_on_noise():
     missed, missed_unwidened = np.mean([simulation.trial(seed, "two classes", 0) for seed in range(80)], axis=0)
     assert missed < 0.09 < missed_unwidened

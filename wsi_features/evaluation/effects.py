@@ -68,7 +68,7 @@ def effects_of(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[ModelRes
             if others:
                 effects.append(_fitted(target, [image, *others], adjusted=True)[0])
         order = [IMAGE, IMAGE_AT_NEW_SITES, *(term.name for term in others)]
-        found[arm] = sorted(effects, key=lambda effect: order.index(effect.term))  # noqa: B023
+        found[arm] = sorted(effects, key=lambda effect: order.index(effect.term))
     return found
 
 
