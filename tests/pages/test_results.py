@@ -68,11 +68,12 @@ def interval(folder, metric):
 
 
 def unexplained_numbers(folder):
-    """List the page's numbers that the JSON files do not hold. The calls and the misses have their own test."""
+    """List the page's numbers that its tables do not hold. The calls and the misses have their own test."""
     stored = []
     for name in ("metrics.json", "checks.json"):
         json.loads((folder / name).read_text(), parse_float=stored.append, parse_int=stored.append)
     known = {form.format(float(value)) for value in stored for form in ("{:.3f}", "{:.2f}", "{:.3g}", "{:.2g}")}
+    known |= set(NUMBER.findall((folder / "table1.csv").read_text().replace(",", " ")))
     markup = re.sub(r'<td class="number" style.*?</td>|<div class="miss">\s*<p>.*?</p>', "", part(folder))
     text = re.sub(r"\d+ repeats|is 0.5\.|0 is chance and 1 is perfect", "", words(markup))
     shown = NUMBER.findall(text)
