@@ -51,7 +51,8 @@ def test_the_baseline_is_that_of_lifelines_and_holds_no_patients_time():
 def test_times_in_whole_years_give_the_true_probability():
     risks, times, _ = made_up(20_000, np.random.default_rng(0))
     years = np.ceil(times / 12)
-    state = {BASELINE: fit_baseline(Target("survival", years, events=years > 0), risks, np.arange(20_000))}
+    target = Target("survival", np.minimum(years, 15), events=years <= 15)
+    state = {BASELINE: fit_baseline(target, risks, np.arange(20_000))}
     assert event_chance(0, hazard_by([state], 5)) == pytest.approx(true_chances(0), abs=0.01)
     assert hazard_by([state], 5.5) == hazard_by([state], 5)
 
@@ -166,6 +167,7 @@ def test_a_finished_training_gains_a_horizon_without_training_again(root):
     assert metric_rows(judged(model / "predictions.csv")) == json.loads((model / "metrics.json").read_text())
     assert list(found.metrics["metric"]) == ["c_index", AUC, BRIER]
     assert list(model.glob("figures/*-calibration.svg"))
+    assert "The event by 60 months" in found.page.read_text()
     assert "inverse probability of censoring" in found.page.read_text()
     assert read_trained(model).about["horizon"] == 60
     assert why_training_outdated(root / "features", model, options | {"horizon": 60}) is None

@@ -6,6 +6,7 @@ chance to have been followed for so long. That takes censoring to be unrelated t
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ from wsi_features.evaluation.statistics.intervals import (
     resampled_weights,
 )
 from wsi_features.evaluation.statistics.metrics import auroc
+from wsi_features.options.learning import Question
 from wsi_features.training.baseline import FEWEST_FOLLOWED
 from wsi_features.training.targets import Target
 
 AUC = "auc_at_horizon"
 BRIER = "brier_at_horizon"
+_UNITS = r"(?<![a-z])(day|week|month|year)s?(?![a-z])"
 _MOST_GROUPS = 5
 _KNOWN_IN_A_GROUP = 20
 
@@ -45,8 +48,9 @@ class Calibration(NamedTuple):
 class Horizon:
     """The scored cases' outcomes at a time, and the calibration of each model that gives probabilities."""
 
-    def __init__(self, target: Target, patients: np.ndarray, time: float) -> None:
+    def __init__(self, target: Target, patients: np.ndarray, time: float, question: Question | None = None) -> None:
         self.time = time
+        self.words = time_in_words(time, question)
         self.calibration: dict[ModelResult, Calibration] = {}
         self._target = target
         self._patients = patients
@@ -63,9 +67,9 @@ class Horizon:
     def shortfall(self) -> str | None:
         """Say why nothing can be measured at this time, if that is so."""
         if self.event_free < FEWEST_FOLLOWED:
-            return f"Only {self.event_free} of the scored patients were followed to {self.time:g} without the event"
+            return f"Only {self.event_free} of the scored patients were followed to {self.words} without the event"
         if self.events < FEWEST_FOLLOWED:
-            return f"Only {self.events} of the scored patients had the event by {self.time:g}"
+            return f"Only {self.events} of the scored patients had the event by {self.words}"
         return None
 
     @property
@@ -150,15 +154,24 @@ class Horizon:
         return len(np.unique(self._patients[cases]))
 
 
-def horizon_of(scored: Scored, warn: Callable[[str], None]) -> Horizon | None:
+def horizon_of(scored: Scored, question: Question | None, warn: Callable[[str], None]) -> Horizon | None:
     """Find the outcomes at the table's horizon, if it has one at which they can be judged."""
     if scored.horizon is None or not len(scored.case_ids):
         return None
-    horizon = Horizon(scored.target, scored.patients, scored.horizon)
+    horizon = Horizon(scored.target, scored.patients, scored.horizon, question)
     if horizon.shortfall:
         warn(f"{horizon.shortfall}, so there is no AUC or calibration at that horizon.")
         return None
     return horizon
+
+
+def time_in_words(time: float, question: Question | None) -> str:
+    """Name the unit too, where it is known from --since or from the title of the times' column."""
+    titles = " ".join(question.time) if question else ""
+    units = {"month"} if question and question.since else set(re.findall(_UNITS, titles.lower()))
+    if len(units) != 1:
+        return f"time {time:g}"
+    return f"{time:g} {units.pop()}{'' if time == 1 else 's'}"
 
 
 def horizon_checks(horizon: Horizon, arms: list[ModelResult]) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Evaluation:
         self.learning_curves: dict[ModelResult, LearningCurve] = {}
         self._warn = warn
         self._patients = self.scored.patients
-        self.horizon = horizon_of(self.scored, warn)
+        self.horizon = horizon_of(self.scored, self.study.question if self.study else None, warn)
         self._warn_of_unpaired()
         self.calls = judge_calls(table, self.scored)  # under --max-error
         for text in call_warnings(self.calls, self.study.held_out_site if self.study else None):

@@ -15,7 +15,7 @@ def calibration_at_horizon(result: Evaluation, arm: ModelResult) -> Figure:
     assert horizon
     figure, axes = square(
         metric_title(result, arm, BRIER),
-        f"Predicted probability of the event by {horizon.time:g}",
+        f"Predicted probability by {horizon.words}",
         "Observed share (Kaplan-Meier)",
     )
     designs = {"Same sites": arm, HELD_OUT: arm.new_sites} if arm.new_sites else {_GROUPS: arm}

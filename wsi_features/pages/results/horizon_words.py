@@ -1,5 +1,6 @@
 """What the terminal and the methods say of a horizon."""
 
+from wsi_features.evaluation.horizon import time_in_words
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 
@@ -8,7 +9,7 @@ def horizon_summary(result: Evaluation, arm: ModelResult) -> str | None:
     horizon = result.horizon
     if not horizon:
         return None
-    text = f"The horizon is {horizon.time:g}. By then, the share with the event is {horizon.observed} by Kaplan-Meier"
+    text = f"The horizon is {horizon.words}. By then, the share with the event is {horizon.observed} by Kaplan-Meier"
     if found := horizon.calibration.get(arm):
         text += f", and {found.predicted:.3f} as predicted by {arm.name}"
     return f"{text}."
@@ -18,15 +19,16 @@ def horizon_methods(result: Evaluation) -> list[str]:
     sentences = []
     time = result.scored.horizon
     if result.study and time is not None:
+        when = time_in_words(time, result.study.question)
         sentences.append(
-            f"The probability of the event by time {time:g} came from each fold's baseline hazard (Breslow's "
+            f"The probability of the event by {when} came from each fold's baseline hazard (Breslow's "
             "estimate, with Efron's ties), which was fitted to held-out training patients alone."
         )
     if not (horizon := result.horizon):
         return sentences
     within = " within each fold" if result.is_cross_validated else ""
     sentences.append(
-        f"By time {horizon.time:g}, {horizon.events:,} patients had had the event, {horizon.event_free:,} were free of "
+        f"By {horizon.words}, {horizon.events:,} patients had had the event, {horizon.event_free:,} were free of "
         f"it, and {horizon.censored:,} had been censored. The cumulative/dynamic AUC was computed{within}, with "
         "weights for the inverse probability of censoring (Kaplan-Meier), which take censoring to be independent."
     )
