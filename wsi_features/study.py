@@ -157,6 +157,10 @@ def _tested(evaluation: Evaluation, study: Study) -> dict[tuple[str, str], Recor
     for key, estimate in by_metric.get(f"{evaluation.main}_new_sites", {}).items():
         if key in tested:
             tested[key]["new_sites"] = estimate
+    for calls in evaluation.calls:
+        key = (calls.arm.encoder, calls.arm.model)
+        if calls.broken and key in tested:
+            tested[key].setdefault("bound_failed", "with the sites held out" if calls.at_new_sites else "in testing")
     return tested
 
 
