@@ -71,8 +71,8 @@ def referred_in_words(result: Evaluation) -> str:
     calls = result.table.loc[result.table["answer"].eq(True), "call"]
     bound = f"{100 * result.table['max_error'].max():g}%"
     return (
-        f"{(calls == REFER).sum():,} of {len(calls):,} are referred, so that at most {bound} of each class get the "
-        "wrong call among patients like the training's. At another hospital, only labels can confirm that."
+        f"{(calls == REFER).sum():,} of {len(calls):,} are referred. The limits allow {bound} of each class a wrong "
+        "call, among patients like the training's. At another hospital, only labels can confirm that."
     )
 
 
@@ -80,6 +80,8 @@ def testing_in_words(result: Evaluation, arm: ModelResult) -> str:
     """Say how the model did when it was trained, as its file records it."""
     source = result.source(arm)
     text = _accuracy_in_words(source)
+    if source and (where := (source.record.get("tested") or {}).get("bound_failed")):
+        text += f" The bound on its wrong calls did not hold {where}."
     if source and "limits" in source.record.get("quick", {}):
         counts = map(source.patches, range(source.predictions.shape[1]))
         if any(used < whole for used, whole in counts):
