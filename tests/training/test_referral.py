@@ -105,6 +105,8 @@ def test_predict_and_a_fixed_split_give_the_same_calls_and_refer_an_unlike_slide
     for result in (fixed, new_answers(study, tmp_path / "swapped_answers", table=swapped)):
         assert any("the bound of 10% does not hold" in text for text in result.warnings)
     assert not any("does not hold" in text for text in found.warnings)
+    unlabelled = new_answers(study, tmp_path / "unlabelled", tmp_path / "fixed", study.table.drop(columns="label"))
+    assert "did not hold in testing" in unlabelled.page.read_text()
 
 
 def test_another_bound_trains_nothing_and_reaches_earlier_answers(study, tmp_path):
