@@ -122,7 +122,7 @@ def call_warnings(found: list[Calls], site: str | None = None) -> list[str]:
         for name in calls.broken:
             texts.append(
                 f"By {calls.title}, {percent(calls.errors[name])} of {name} got the wrong call, so the bound of "
-                f"{calls.bound} does not hold here. Do not rely on the calls; train with patients like these."
+                f"{calls.bound} does not hold. Do not rely on the calls for such patients."
             )
         for name in calls.never_called:
             other = calls.classes[1 - calls.classes.index(name)]
@@ -140,8 +140,8 @@ def _site_warnings(found: list[Calls], site: str | None) -> list[str]:
     if not site or not any(calls.at_new_sites for calls in found):
         return []
     return [
-        "The limits in the model's file are for patients of these sites, and the calls with the sites held out have "
-        f"their own. For a model whose limits are set for a new hospital, train with --hold-out-by {shlex.quote(site)}."
+        "The limits in the model's file are for patients of these sites; the calls with the sites held out have their "
+        f"own. --hold-out-by {shlex.quote(site)} sets them across sites, but only a new hospital's labels confirm them."
     ]
 
 
