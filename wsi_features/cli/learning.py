@@ -140,8 +140,9 @@ def _print_checks(out: Console, result: Evaluation) -> None:
     for calls in result.calls:
         out.print(f"Calls by {calls.title}: {calls.summary} {calls.verdict}", style="yellow" if calls.broken else None)
     where = ", at the same sites" if result.new_site_metrics else ""
-    for first, second, difference in result.differences[:_SHOWN_DIFFERENCES]:
-        out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}{where}: {difference}")
+    for number, (first, second, difference) in enumerate(result.differences):
+        if number < _SHOWN_DIFFERENCES or result.is_mean_of(first, second) or result.is_mean_of(second, first):
+            out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}{where}: {difference}")
     for arm, groups in result.risk_groups.items():
         ratio = f"hazard ratio {groups.hazard_ratio}, " if groups.hazard_ratio else ""
         out.print(f"High against low risk by {arm.name}{where}: {ratio}log-rank {groups.p_in_words}")

@@ -163,6 +163,11 @@ class Evaluation:
         sources = self.predictions.arms if self.predictions else []
         return next((item for item in sources if (item.encoder, item.model) == (arm.encoder, arm.model)), None)
 
+    def is_mean_of(self, arm: ModelResult, other: ModelResult) -> bool:
+        """Whether a model is an ensemble, and the other one is among those that it averages."""
+        source = self.source(arm)
+        return bool(source and self.source(other) in source.members)
+
     def is_held_out(self, title: str) -> bool:
         """Whether, in the main figures, no model was tested on a site that it was trained on."""
         if self.study and self.study.folds:
