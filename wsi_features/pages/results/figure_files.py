@@ -14,7 +14,7 @@ _ENDINGS = ("-roc", "-forest", "-calibration", "-predictions", "-kaplan-meier", 
 
 def figure_name(arm: ModelResult | None, title: str) -> str:
     parts = [arm.encoder, arm.model] if arm else []
-    return folder_name("-".join(filter(None, [*parts, title.lower()])))
+    return folder_name("-".join(filter(None, [*parts, title.lower().replace(" ", "-")])))
 
 
 def remove_other_figures(folder: ModelFolder, names: Collection[str]) -> None:

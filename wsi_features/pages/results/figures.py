@@ -72,7 +72,7 @@ def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figu
     if len(judged) > 1 or result.falls:
         yield None, "Comparison", _comparison(result, judged)
     if result.learning_curves:
-        yield None, "Learning-curve", learning_curve(result)
+        yield None, "Learning curve", learning_curve(result)
     for arm in judged:
         if result.scored.subgroups:
             yield arm, "Forest", forest(result, arm)
