@@ -93,6 +93,7 @@ def test_a_risk_has_both_ends_and_a_fixed_split_shows_only_its_test_patients(fol
     assert "event at 26" in gallery(tmp_path) and "in 8 patients" in gallery(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_prediction_leaves_out_those_it_was_fitted_to(folder, tmp_path):
     train(folder / "out", "state", tmp_path / "model", model="linear", folds=2, where="part=A")
     predict(tmp_path / "model", folder / "out", tmp_path / "answers")
@@ -106,6 +107,16 @@ def test_a_patient_with_several_bags_is_shown_once(folder, tmp_path):
     assert "in 16 patients" in gallery(tmp_path)
 
 
+@pytest.mark.slow
+def test_a_sample_of_a_large_cohort_is_called_one(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("wsi_features.pages.results.gallery._MAPPED_BYTES", 1)
+    monkeypatch.setattr("wsi_features.pages.results.gallery._FEWEST_MAPPED", 10)
+    train(folder / "out", "state", tmp_path, model="linear", folds=2)
+    assert f"in 10 of {COUNT} patients, chosen at random" in gallery(tmp_path)
+    assert "In a random sample of the held-out patients" in (tmp_path / "results.html").read_text()
+
+
+@pytest.mark.slow
 def test_a_damaged_map_costs_only_its_table(folder, tmp_path):
     out = shutil.copytree(folder / "out", tmp_path / "out")
     next(out.glob("*/maps/kinds/map.safetensors")).write_bytes(b"cut")

@@ -26,7 +26,8 @@ from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
 
 PATCHES = 12  # for each answer
-MAPPED_PATIENTS = 100  # a map is applied to no more, since that reads all their features again
+_MAPPED_BYTES = 2 << 30  # a map reads the features again, so of a larger cohort it takes a sample
+_FEWEST_MAPPED = 100  # patients in that sample
 _MOST_TRIED = 3 * PATCHES  # bags, for each answer
 
 
@@ -67,8 +68,9 @@ def gallery_methods(gallery: dict[str, Any] | None) -> list[str]:
         )
     if gallery["maps"]:
         sentences.append(
-            f"In up to {MAPPED_PATIENTS} randomly chosen held-out patients, the positive evidence was summed over the "
-            "patches of each class of a map, divided by the patient's number of patches, and summed over the patients."
+            f"In {'a random sample of ' if gallery['is_sampled'] else ''}the held-out patients, the positive evidence "
+            "was summed over the patches of each class of a map, divided by the patient's number of patches, and "
+            "summed over the patients."
         )
     if not sentences:
         return []
@@ -100,12 +102,16 @@ class _Gallery:
 
     def for_page(self) -> dict[str, Any] | None:
         """Return None if the model gives patches no evidence, or if there are no patients to compare."""
-        if len(set(self._patients[self._bags])) < 2:
+        patients = sorted(set(self._patients[self._bags]))
+        if len(patients) < 2:
             return None
         bag = int(self._bags[0])
         if self._evidence(bag, self._study.cases.slides[bag][0]) is None:
             return None
+        mapped = self._to_map(patients)
         page: dict[str, Any] = {
+            "patients": len(patients),
+            "is_sampled": len(mapped) < len(patients),
             "name": self._arm.name,
             "answers": [answer.name for answer in self._answers],
             "patches": [self._best_patches(answer) for answer in self._answers],
@@ -119,7 +125,7 @@ class _Gallery:
             return page | {"problems": [without_paths(f"The maps cannot be read. {error.cause}")]}
         for name, bound in maps.items():
             try:
-                page["maps"].append((bound.map, self._shares(bound)))
+                page["maps"].append((bound.map, self._shares(bound, mapped)))
             except RunError as error:
                 page["problems"].append(without_paths(f"The map {name} is left out. {error.cause}"))
         return page
@@ -191,9 +197,14 @@ class _Gallery:
             return f"is {value:.4g}"
         return f"{'event' if target.events[rows[0]] else 'censored'} at {value:.4g}"
 
-    def _shares(self, bound: BoundMap) -> Shares:
-        patients = sorted(set(self._patients[self._bags]))
-        chosen = set(np.random.default_rng(0).permutation(patients)[:MAPPED_PATIENTS])
+    def _to_map(self, patients: list[str]) -> set[str]:
+        bags = self._arm.bags
+        assert bags
+        size = int(bags.counts[self._bags].sum()) * bags.width * 4
+        count = max(_FEWEST_MAPPED, len(patients) * _MAPPED_BYTES // size)
+        return set(np.random.default_rng(0).permutation(patients)[:count].tolist())
+
+    def _shares(self, bound: BoundMap, chosen: set[str]) -> Shares:
         sums = defaultdict(list)
         for bag in self._bags.tolist():
             patient = self._patients[bag]
