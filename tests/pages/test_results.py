@@ -72,6 +72,8 @@ def unexplained_numbers(folder):
     stored = []
     for name in ("metrics.json", "checks.json"):
         json.loads((folder / name).read_text(), parse_float=stored.append, parse_int=stored.append)
+    effects = pd.read_csv(folder / "effects.csv")[["ratio", "low", "high", "p", "patients"]]
+    stored += [*effects.stack().dropna(), 0.001]  # a smaller p is shown as <0.001
     known = {form.format(float(value)) for value in stored for form in ("{:.3f}", "{:.2f}", "{:.3g}", "{:.2g}")}
     known |= set(NUMBER.findall((folder / "table1.csv").read_text().replace(",", " ")))
     markup = re.sub(r'<td class="number" style.*?</td>|<div class="miss">\s*<p>.*?</p>', "", part(folder))
@@ -126,7 +128,7 @@ def test_a_widened_p_value_says_so_and_older_figures_go(folder, tmp_path, capsys
     assert "At the same sites" in text and "The worst misses, at the same sites" in part(to)
     assert "Efron" in methods(to) and unexplained_numbers(to) == []
     names = {path.stem for path in (to / "figures").iterdir()}
-    assert names == {"comparison", "figure_2", "resnet18-linear-kaplan-meier"}
+    assert names == {"comparison", "figure_2", "flow", "resnet18-linear-effects", "resnet18-linear-kaplan-meier"}
 
 
 def test_a_prediction_says_how_the_model_did_and_marks_its_own_patients(folder, tmp_path):
