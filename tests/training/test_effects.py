@@ -185,7 +185,7 @@ def test_the_bands_are_those_of_lifelines():
     ("title", "longest", "horizon", "expected"),
     [
         ("OS_months", 150, None, [0, 24, 48, 72, 96, 120, 144]),
-        ("OS_months", 195, 60, [0, 60, 120, 180]),
+        ("OS_months", 110, 60, [0, 20, 40, 60, 80, 100]),
         ("days", 1500, None, [0, 365, 730, 1095, 1460]),
         ("Time", 9.5, None, [0, 2, 4, 6, 8]),
         ("Time", 100, 7, [7, 20, 40, 60, 80, 100]),

@@ -15,7 +15,7 @@ def effect_sentences(result: Evaluation) -> list[str]:
         score = "the logit of the predicted probability"
     steps = ", standardised within each fold" if result.is_cross_validated else ""
     if result.arms[0].repeats > 1 or result.scored.slide_ids is not None:
-        steps += ", and averaged for each patient"
+        steps += f"{' and' if steps else ','} averaged for each patient"
     sentences = [f"{how}, with Wald's intervals. The image's is for one standard deviation of {score}{steps}."]
     if adjusted := next((effect for effect in effects if effect.adjusted), None):
         sentences.append(
