@@ -49,9 +49,9 @@ def assert_is_mean(folder, name, columns):
     ("options", "columns"),
     [
         ({"label": "label", "covariate": "age", "repeats": 2, "folds": 2}, ["p_tumour", "p_normal", "threshold"]),
-        ({"label": "grade", "per_slide": True, "folds": 2}, ["p_a", "p_b", "p_c"]),
-        ({"label": "size", "test_on": "site=D"}, ["prediction"]),
-        ({"time": "days", "event": "status", "folds": 2}, ["prediction"]),
+        pytest.param({"label": "grade", "per_slide": True, "folds": 2}, ["p_a", "p_b", "p_c"], marks=pytest.mark.slow),
+        pytest.param({"label": "size", "test_on": "site=D"}, ["prediction"], marks=pytest.mark.slow),
+        pytest.param({"time": "days", "event": "status", "folds": 2}, ["prediction"], marks=pytest.mark.slow),
     ],
 )
 def test_its_rows_are_the_mean_of_its_encoders_rows(out, tmp_path, monkeypatch, options, columns):
