@@ -137,7 +137,8 @@ def test_the_results_page(served):
         page.goto((served[2] / "model/results.html").as_uri())
         page.click("#unfold")
         assert HOSTILE in page.text_content("table:has(.called)")
-        assert page.locator("a[download$='.svg']").count() == 2
+        offered = page.locator("a[download$='.svg']").evaluate_all("links => links.map(link => link.download)")
+        assert offered and sorted(offered) == sorted(path.name for path in served[2].glob("model/figures/*.svg"))
         assert re.search(r"128 px at 0.5 µm/px.*Ilse", page.text_content("body"), re.DOTALL) and fits_a_narrow_window(
             page
         )
