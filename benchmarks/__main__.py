@@ -26,6 +26,7 @@ SUITES = {
     "training": "studies",
     "slide_encoders": "studies",
     "intervals": "simulations",
+    "learning_curve": "learning_curve",
     "horizon": "horizon",
     "tcga": "real_cohorts",
     "classic_mil": "real_cohorts",

@@ -1,6 +1,7 @@
 """How each model does on the same test patients when it is trained on fewer."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from wsi_features.training.folds import Folds
 from wsi_features.training.predictions import Predictions
 
 _HALF = 50
+# Cross-validation adds variance where each of two patients trains the model that scores the other. Most of that is
+# common to a model and its smaller self, and cancels in their difference. The factor is checked by simulation.
+_GAIN_FACTOR = 1.25
 
 
 class Point(NamedTuple):
@@ -60,10 +64,16 @@ def learning_curves(
             score = scorer.main(smaller.predictions[:, bags], arm.folds)
             assert score  # it has the outcomes and the folds of the whole model
             size = _trained_patients(folds, study.cases.patients)
-            points.append(Point(folds.percent, size, score.estimate(metric), whole.minus(score, metric)))
+            points.append(Point(folds.percent, size, score.estimate(metric), gain_of(whole, score, metric)))
         points.append(Point(100, _trained_patients(study.folds, study.cases.patients), whole.estimate(metric), None))
         curves[arm] = LearningCurve(metric, points)
     return curves
+
+
+def gain_of(whole: Score, smaller: Score, metric: str) -> Estimate:
+    """Give the paired difference between a model and the same model of fewer patients."""
+    factor = whole.factor if metric == "r2" else min(whole.factor, _GAIN_FACTOR)
+    return replace(whole, factor=factor).minus(replace(smaller, factor=factor), metric)
 
 
 def _trained_patients(folds: Folds, patients: np.ndarray) -> int:
