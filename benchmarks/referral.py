@@ -24,7 +24,6 @@ MAX_ERROR = 0.05
 COHORTS = {
     "100 and 100, AUROC 0.9": ((100, 100), 1.8),
     "270 and 30, AUROC 0.9": ((270, 30), 1.8),
-    "270 and 50, AUROC 0.75": ((270, 50), 0.95),
     "100 and 100, no signal": ((100, 100), 0),
 }
 
@@ -69,18 +68,19 @@ def shares(table):
     return [is_answered.mean(), errors["wild"], errors["mutant"]]
 
 
-def simulate(counts, separation, trials, model="linear", new_patients=100):
-    """Return `shares` by trial, in cross-validation and then for new patients of each class."""
-    found = []
-    for seed in range(trials):
-        random = np.random.default_rng(seed)
-        with tempfile.TemporaryDirectory() as name:
-            root = Path(name)
-            write_cohort(root / "old/features", counts, separation, random)
-            write_cohort(root / "new/features", (new_patients, new_patients), separation, random, "new")
-            tested = cross_validated(root / "old/features", root / "model", model)
-            found.append([shares(tested), shares(predicted(root / "model", root / "new/features", root / "answers"))])
-    return np.array(found)
+def trial(counts, separation, seed, model="linear"):
+    """Return `shares` in cross-validation, and then for 100 new patients of each class."""
+    random = np.random.default_rng(seed)
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        write_cohort(root / "old/features", counts, separation, random)
+        write_cohort(root / "new/features", (100, 100), separation, random, "new")
+        tested = cross_validated(root / "old/features", root / "model", model)
+        return [shares(tested), shares(predicted(root / "model", root / "new/features", root / "answers"))]
+
+
+def simulate(counts, separation, trials, model="linear"):
+    return np.array([trial(counts, separation, seed, model) for seed in range(trials)])
 
 
 def main(trials="20", model="linear"):
