@@ -80,7 +80,7 @@ def test_a_fixed_split_is_described_by_training_and_test(bags, listed, tmp_path)
         follow_up = KaplanMeierFitter().fit(part.months, 1 - part.dead).median_survival_time_
         assert cells["Patients", "n"] == str(len(part))
         assert numbers(cells["Outcome", "event"])[0] == part.dead.sum()
-        assert numbers(cells["Follow-up"].item()) == pytest.approx([follow_up], rel=0.005)
+        assert numbers(cells["Follow-up, months"].item()) == pytest.approx([follow_up], rel=0.005)
         quartiles = part.age.quantile([0.5, 0.25, 0.75]).tolist()
         assert numbers(cells["age", "median (quartiles)"]) == pytest.approx(quartiles, rel=0.005)
         assert cells["therapy", "None"] == f"{(known == 'None').sum()} ({(known == 'None').mean():.1%})"

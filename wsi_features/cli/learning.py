@@ -124,7 +124,7 @@ def _print_metrics(out: Console, result: Evaluation) -> None:
             cells.insert(1, verdicts.at_new_sites(result, arm, names[0]) if arm.new_sites else "")
         table.add_row(arm.encoder, arm.model, *cells)
     out.print(table)
-    out.print("In brackets are 95% intervals.")
+    out.print("In brackets are 95% intervals.\n")
     rules = {arm.name: verdicts.rule_for_calls(target, arm) for arm in result.arms}
     if len(set(rules.values())) > 1:
         rules = {name: f"For {name}: {rule}" for name, rule in rules.items() if rule}
@@ -143,15 +143,16 @@ def _print_checks(out: Console, result: Evaluation) -> None:
     for number, (first, second, difference) in enumerate(result.differences):
         if number < _SHOWN_DIFFERENCES or result.is_mean_of(first, second) or result.is_mean_of(second, first):
             out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}{where}: {difference}")
-    for arm, groups in result.risk_groups.items():
+    leading = answers.shown_order(result)[0]  # the page has the other models' risk groups and learning curves
+    if groups := result.risk_groups.get(leading):
         ratio = f"hazard ratio {groups.hazard_ratio}, " if groups.hazard_ratio else ""
-        out.print(f"High against low risk by {arm.name}{where}: {ratio}log-rank {groups.p_in_words}")
+        out.print(f"High against low risk by {leading.name}{where}: {ratio}log-rank {groups.p_in_words}")
     for line in effect_lines(result.target, result.effects):
         out.print(line)
-    if text := horizon_summary(result, answers.shown_order(result)[0]):
+    if text := horizon_summary(result, leading):
         out.print(text)
-    for arm, curve in result.learning_curves.items():
-        out.print(f"Learning curve of {arm.name}{where}: {curve.in_words}")
+    if curve := result.learning_curves.get(leading):
+        out.print(f"Learning curve of {leading.name}{where}: {curve.in_words}")
     for (encoder, title), index in result.robustness.items():
         value = "undefined, since it does not vary apart from the class" if index is None else f"{index:.2f}"
         out.print(f'Robustness index of {encoder} against the column "{title}": {value}')

@@ -165,13 +165,18 @@ def horizon_of(scored: Scored, question: Question | None, warn: Callable[[str], 
     return horizon
 
 
-def time_in_words(time: float, question: Question | None) -> str:
-    """Name the unit too, where it is known from --since or from the title of the times' column."""
+def time_unit(question: Question | None) -> str | None:
+    """Give the unit in the singular, where it is known from --since or from the title of the times' column."""
     titles = " ".join(question.time) if question else ""
     units = {"month"} if question and question.since else set(re.findall(_UNITS, titles.lower()))
-    if len(units) != 1:
+    return units.pop() if len(units) == 1 else None
+
+
+def time_in_words(time: float, question: Question | None) -> str:
+    unit = time_unit(question)
+    if not unit:
         return f"time {time:g}"
-    return f"{time:g} {units.pop()}{'' if time == 1 else 's'}"
+    return f"{time:g} {unit}{'' if time == 1 else 's'}"
 
 
 def horizon_checks(horizon: Horizon, arms: list[ModelResult]) -> dict[str, Any]:

@@ -174,6 +174,13 @@ class Evaluation:
             return are_held_out(self.study.sites[title], self.study.folds.numbers)
         return all(arm.is_cross_validated and are_held_out(self.scored.sites[title], arm.folds) for arm in self.arms)
 
+    def is_held_out_at_new_sites(self, title: str) -> bool:
+        """Whether the second cross-validation held out this column's values, as it may a scanner with its site."""
+        designs = [arm.new_sites for arm in self.arms if arm.new_sites]
+        if designs and title == self.held_out_site:
+            return True
+        return bool(designs) and all(are_held_out(self.scored.sites[title], arm.folds) for arm in designs)
+
     @property
     def mixed_sites(self) -> list[str]:
         """List the titles of the sites that predict the outcome, and may have made the main figures."""
@@ -250,10 +257,12 @@ class Evaluation:
     def _judge_site(self, title: str, sites: np.ndarray) -> None:
         if found := site_alone(self.target, self._patients, sites):
             self.site_scores[title] = found
-        if title not in self.predicting_sites:
+        if title not in self.predicting_sites or self.is_held_out(title):
             return
         remedy = ""
-        if self.study and self.study.folds and not self.is_held_out(title) and title != self.study.held_out_site:
+        if self.is_held_out_at_new_sites(title):
+            remedy = " Each model was also tested with that column's values held out."
+        elif self.study and self.study.folds and title != self.study.held_out_site:
             remedy = f" Test that with --hold-out-by {shlex.quote(title)}."
         outcome = f'the outcome in "{self.name}"' if self.study else "the outcome"
         score = f", with {TITLES[self.main]} {found}" if found else ""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from wsi_features.evaluation.horizon import time_unit
 from wsi_features.evaluation.prediction_table import case_rows
 from wsi_features.evaluation.scored import Scored
 from wsi_features.tables.groups import MOST_NUMBERED_GROUPS, in_order, numbers_or_classes
@@ -46,7 +47,7 @@ def table_one(table: pd.DataFrame, scored: Scored, study: Study | None, name: st
     if not counts_patients:
         rows.append(Row("Slides, which are counted below", "n", [str(held.sum()) for held in groups.values()]))
     if len(scored.case_ids):
-        rows += _outcome_rows(cases, target, name, groups)
+        rows += _outcome_rows(cases, target, name, groups, time_unit(study.question if study else None))
     shown: dict[str, pd.Series] = {}
     for title in titles:
         prefix, _, plain = title.partition(":")
@@ -88,7 +89,7 @@ def _groups(cases: pd.DataFrame, target: Target, name: str) -> Groups:
     return {title: held.to_numpy(bool) for title, held in groups.items() if held.any()}
 
 
-def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups) -> Iterator[Row]:
+def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups, unit: str | None) -> Iterator[Row]:
     labels = cases["label"]
     if target.classes:
         yield from _class_rows(name, labels, {label: [label] for label in target.classes}, groups)
@@ -98,13 +99,14 @@ def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups
         times = labels.to_numpy(float)
         events = cases["event"].astype(float)
         yield from _class_rows("Outcome", events, {"event": [1], "censored": [0]}, groups)
-        yield _number_row("Time to event or censoring", times, groups)
+        in_unit = f", {unit}s" if unit else ""
+        yield _number_row(f"Time to event or censoring{in_unit}", times, groups)
         # The method needs both outcomes, so it says nothing of a column that has one by design.
         cells = [
             "" if title in ("event", "censored") else _follow_up(times[held], events.to_numpy()[held])
             for title, held in groups.items()
         ]
-        yield Row("Follow-up", "median (reverse Kaplan-Meier)", cells)
+        yield Row(f"Follow-up{in_unit}", "median (reverse Kaplan-Meier)", cells)
     if labels.isna().any():
         yield _missing_row(name, labels, groups)
 

@@ -102,7 +102,7 @@ def _foreign_paragraph(features: FeatureSet, vectors: Collection[str] | None) ->
     encoder = f" with {stated['extractor']}" if "extractor" in stated else ""
     grid = ", of patches of {patch_size} px at {mpp:g} µm/px".format(**stated["grid"]) if "grid" in stated else ""
     first = (
-        f"The features {features.name} ({stated['width']:,} values a patch) were made by another tool{encoder}{grid}."
+        f'The features "{features.name}" ({stated["width"]:,} values a patch) were made by another tool{encoder}{grid}.'
     )
     return " ".join([first, *_sample_sentences(features), *_vector_sentences(features.folder, vectors)])
 

@@ -120,7 +120,9 @@ class CrossValidation:
         )
 
     def _title(self, record: Mapping[str, Any]) -> str:
-        title = f"{record['encoder']}, {record['model']}"
+        title: str = record["model"]
+        if record["encoder"] != NO_ENCODER:
+            title = f"{record['encoder']}, {title}"
         if not self.is_whole:
             return f"{title}, on {self._folds.percent}% of the patients"
         return f"{title}, with sites held out" if self._new_sites else title
@@ -179,10 +181,15 @@ class CrossValidation:
                 fold.state.pop("tested", None)
         return fold
 
+    def _tell(self, text: str) -> None:
+        """Give the learning curve's folds no lines, since they are three times as many. The bar counts them."""
+        if self.is_whole:
+            self._emit(Note(text))
+
     def _fit(self, networks: ThreadPoolExecutor, fold: Fold) -> None:
         task = replace(fold.task, run_all=networks.map, on_step=self._require_going_on)
         if fold.state:
-            self._emit(Note(f"{fold.title} is done already"))
+            self._tell(f"{fold.title} is done already")
         else:
             fit = fold.model.fit(fold.inputs, task)
             fold.state = fit.state | {"held_out": fit.held_out, "target_scale": np.array(Scale.of(task), float)}
@@ -190,7 +197,7 @@ class CrossValidation:
             # As it would be loaded, since an array's layout decides the last digits of a product.
             fold.state = {name: np.ascontiguousarray(values) for name, values in fold.state.items()}
             fold.save()
-            self._emit(Note(f"{fold.title} is trained"))
+            self._tell(f"{fold.title} is trained")
         if "held_out" in fold.state and len(fold.state["held_out"]) == len(task.held_out):
             fold.outputs[task.held_out] = fold.state["held_out"]
             if task.target.task == "survival" and BASELINE not in fold.state:  # an earlier release's fold gains it too

@@ -343,9 +343,19 @@ def _sites(cases: Candidates, named: Iterable[str]) -> dict[str, np.ndarray]:
     """Gather the columns that say where or on what a slide was made, if they vary."""
     table = cases.table
     titles = [*map(table.title, named), *filter(is_site, table.titles)]
-    titles += filter(None, map(table.find_title, ("barcode_site", "scanner")))
     sites = {title: _groups(cases, title) for title in dict.fromkeys(titles)}
+    if title := table.find_title("barcode_site"):
+        from_barcodes = _groups(cases, title)
+        if not any(_are_same_groups(from_barcodes, values) for values in sites.values()):
+            sites[title] = from_barcodes
+    if title := table.find_title("scanner"):
+        sites[title] = _groups(cases, title)
     return {title: values for title, values in sites.items() if len(set(values)) > 1}
+
+
+def _are_same_groups(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two columns part the cases alike, under whatever names."""
+    return len(set(first)) == len(set(second)) == len(set(zip(first, second, strict=True)))
 
 
 def _groups(cases: Candidates, title: str) -> np.ndarray:

@@ -112,7 +112,8 @@ def _comparison(result: Evaluation, arms: list[ModelResult]) -> Figure:
         legend(axes, lines, "lower center", ncols=2, bbox_to_anchor=(0.5, 1), borderaxespad=0)
     axes.axvline(CHANCE[main], **CHANCE_LINE)
     axes.set_yticks(range(len(arms)), names)
-    axes.set(xlabel=f"{TITLES[main]}, with its 95% interval and each fold", ylim=(len(arms) - 0.5, -0.5))
+    marks = " and each fold" if result.is_cross_validated else ""
+    axes.set(xlabel=f"{TITLES[main]}, with its 95% interval{marks}", ylim=(len(arms) - 0.5, -0.5))
     return figure
 
 

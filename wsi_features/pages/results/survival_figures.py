@@ -74,4 +74,6 @@ def time_title(result: Evaluation) -> str:
 
 def _share_title(result: Evaluation) -> str:
     event = result.study and result.study.question.event
-    return "Share without the event" + (f"\n({textwrap.shorten(event, _TITLE_LETTERS)})" if event else "")
+    if not event:
+        return "Share without the event"
+    return f"Share without the event\n(event: {textwrap.shorten(event, _TITLE_LETTERS)})"

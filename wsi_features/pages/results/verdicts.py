@@ -45,6 +45,8 @@ def expectation(result: Evaluation, arm: ModelResult) -> Verdict | None:
         if arm.new_sites:
             text += f" With the sites held out, there is no {main}."
         return Verdict(text, is_flagged=True)
+    if any(len(_patients_by_site(result, title)) == 1 for title in result.predicting_sites):
+        return Verdict(f"This is the {main} at one site that was held out. It may differ at another.")
     if result.predicting_sites:
         return Verdict(f"The sites were held out, so this is the {main} to expect at a new hospital.")
     return None
@@ -74,7 +76,7 @@ def _site_verdict(result: Evaluation, title: str) -> Verdict:
     alone = f'The column "{title}" predicts the outcome'
     if found:
         alone = f'Knowing only the column "{title}" gives {TITLES[result.main]} {found}'
-    if result.new_site_metrics and title == result.held_out_site:
+    if result.is_held_out_at_new_sites(title):
         return Verdict(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
     if not predicts:
         text = f"{alone}. A test finds no clear difference in the outcome between its"
