@@ -16,9 +16,10 @@ import pandas as pd
 import pytest
 
 import wsi_features
+from benchmarks.real_cohorts import write_bags
 from tests.browser import viewing
 from tests.inputs import read_jsonl, tiny_clip
-from tests.support import ROOT, extract, hub_file, run, section, write_slide
+from tests.support import DATA, ROOT, extract, hub_file, run, section, write_slide
 from wsi_features.cli.main import parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -160,6 +161,23 @@ def test_the_snakemake_workflow_passes_over_a_slide_without_tissue(folder):
     assert result.returncode == 0, result.stderr
     assert len(pd.read_csv("model/predictions.csv")) == 6
     assert pd.read_csv("model/left_out.csv").slide_id.tolist() == ["glass"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (DATA / "tcga").exists(), reason="needs HIPT's features of TCGA")
+def test_the_kidney_study_gives_the_pages_numbers(folder):
+    write_bags(folder / "features", np.load(DATA / "tcga/kidney.npz"))
+    shutil.copy(DATA / "tcga/kidney_patients.csv", folder)
+    Path("kidney.toml").write_text(*examples("kidney.md", "toml"))
+    result = run("run", "kidney.toml")
+    assert result.returncode == 0, result.stderr
+    estimate = r"(\d\.\d+) \((-?\d\.\d+) to (\d\.\d+)\)"
+    pages = Path("paper/results.html").read_text() + Path("external/results.html").read_text()
+    found = np.array(re.findall(estimate, pages), float)
+    quoted = np.array(re.findall(estimate, (ROOT / "docs/kidney.md").read_text()), float)
+    assert len(quoted) == 10
+    for numbers in quoted:
+        assert np.abs(found - numbers).max(axis=1).min() < 0.0015, numbers
 
 
 def test_mining(folder):
