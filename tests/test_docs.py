@@ -19,7 +19,7 @@ import wsi_features
 from benchmarks.real_cohorts import write_bags
 from tests.browser import viewing
 from tests.inputs import read_jsonl, tiny_clip
-from tests.support import DATA, ROOT, extract, hub_file, run, section, write_slide
+from tests.support import DATA, ROOT, extract, hub_file, needs_data, run, section, write_slide
 from wsi_features.cli.main import parse
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -164,7 +164,7 @@ def test_the_snakemake_workflow_passes_over_a_slide_without_tissue(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not (DATA / "tcga").exists(), reason="needs HIPT's features of TCGA")
+@needs_data
 def test_the_kidney_study_gives_the_pages_numbers(folder):
     write_bags(folder / "features", np.load(DATA / "tcga/kidney.npz"))
     shutil.copy(DATA / "tcga/kidney_patients.csv", folder)

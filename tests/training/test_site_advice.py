@@ -33,9 +33,10 @@ def site_warnings(result):
     [(np.char.add("Hospital ", SITES), ["site:site"]), (np.sort(SITES), ["site:site", "site:barcode_site"])],
 )
 def test_the_barcodes_site_is_checked_only_if_no_column_repeats_it(tmp_path, named, checked):
-    (out := tmp_path / "features").mkdir()
+    out = tmp_path / "features"
+    out.mkdir()
     ids = [f"TCGA-{site}-{number:04}" for number, site in enumerate(SITES)]
-    for name, rows in zip(ids, np.random.default_rng(0).standard_normal((COUNT, 6, 8))):
+    for name, rows in zip(ids, np.random.default_rng(0).standard_normal((COUNT, 6, 8)), strict=True):
         with h5py.File(out / f"{name}-01Z-00-DX1.h5", "w") as h5:
             h5["features"] = rows
     result = trained(out, clinical=pd.DataFrame({"case_id": ids, "site": named, "y": LABELS}))
@@ -61,7 +62,7 @@ def test_sites_that_were_held_out_are_not_warned_of(tmp_path, design, verdict):
 def test_the_terminal_details_only_the_leading_model(tmp_path, capsys):
     signal = np.random.default_rng(0).standard_normal(COUNT)
     out = patients(tmp_path / "out", COUNT, signal, months=np.exp(-signal), dead=LABELS, age=40 + np.arange(COUNT) % 30)
-    options = "--time months --event dead --model linear --covariate age --folds 2 --learning-curve".split()
+    options = ["--time=months", "--event=dead", "--model=linear", "--covariate=age", "--folds=2", "--learning-curve"]
     assert main(["train", str(out), "--to", str(tmp_path / "model"), *options]) == 0
     said = capsys.readouterr()
     assert said.out.count("High against low risk") == 1

@@ -29,7 +29,7 @@ class Ratio(NamedTuple):
 
     @property
     def p_in_words(self) -> str:
-        return "<0.001" if self.p < 0.001 else f"{self.p:.2g}"
+        return "<0.001" if self.p < 0.001 else f"{self.p:#.2g}"
 
 
 class Coefficient(NamedTuple):
