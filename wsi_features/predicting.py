@@ -17,6 +17,7 @@ from wsi_features.encoders.kept import keeping_models
 from wsi_features.engine.events import Emit, Note
 from wsi_features.errors import RunError
 from wsi_features.evaluation.horizon_columns import horizon_to_predict, with_event_chances
+from wsi_features.evaluation.named_columns import with_split_subgroups
 from wsi_features.evaluation.referral import with_current_limits
 from wsi_features.findings import (
     Findings,
@@ -164,7 +165,8 @@ def run_prediction(
         folder.remove([folder.stamp])
         heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
         order = sorted(map(name_of, whole.arms), key=lambda name: "+" in name[1])
-        table = with_event_chances(pd.DataFrame(log.rows(order)), whole, horizon)
+        table = with_split_subgroups(pd.DataFrame(log.rows(order)))
+        table = with_event_chances(table, whole, horizon)
         table = with_current_limits(table, [arm.record for arm in whole.arms], whole.target.classes)
         table = table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})
         result, page = conclude(predictions, recorded, command, table)

@@ -35,8 +35,7 @@ def mark_named(table: pd.DataFrame, options: Evaluating) -> None:
 
 def settle_named(table: pd.DataFrame, options: Evaluating) -> None:
     """Check that the joined table has every named column, and split a subgroup of many numbers at its median."""
-    keys = table[[title for title in ("case_id", "slide_id") if title in table]]
-    cases = keys.astype(str).agg(", ".join, axis=1) if keys.shape[1] > 1 else table["case_id"]
+    cases = _cases(table)
     for name in options.describe:
         title = _title(table, "describe:", name)
         groups.require_describable(title, dict(zip(cases, table[f"describe:{title}"].fillna(""), strict=True)))
@@ -44,6 +43,28 @@ def settle_named(table: pd.DataFrame, options: Evaluating) -> None:
         title = _title(table, "subgroup:", name)
         cells = dict(zip(cases, table[f"subgroup:{title}"].fillna(""), strict=True))
         table[f"subgroup:{title}"] = cases.map(groups.split_at_median(title, groups.known_cells(title, cells)))
+
+
+def with_split_subgroups(answers: pd.DataFrame) -> pd.DataFrame:
+    """Split each subgroup of many numbers at one median, whichever runs of `predict` gave the answers.
+
+    That is the median of those with a label, as in a fixed split. An earlier release kept only each run's halves.
+    """
+    cases = _cases(answers)
+    tested = set(cases[answers["label"].notna()])
+    columns = {}
+    for column in _titled(answers, "subgroup:"):
+        title = column.removeprefix("subgroup:")
+        stated = answers[column].notna() & answers[column].ne(groups.UNKNOWN)
+        cells = groups.without_halves(dict(zip(cases[stated], answers[column][stated], strict=True)))
+        found = groups.split_at_median(title, groups.known_cells(title, cells), tested)
+        columns[column] = [found.get(case, groups.UNKNOWN) for case in cases]
+    return answers.assign(**columns)
+
+
+def _cases(table: pd.DataFrame) -> "pd.Series[str]":
+    keys = table[[title for title in ("case_id", "slide_id") if title in table]]
+    return keys.astype(str).agg(", ".join, axis=1) if keys.shape[1] > 1 else table["case_id"]
 
 
 def _titled(table: pd.DataFrame, prefix: str) -> list[str]:

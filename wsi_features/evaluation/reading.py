@@ -228,6 +228,7 @@ def _with_classes(table: pd.DataFrame) -> pd.DataFrame:
     classes = classes_in(table)
     remedy = "Give probabilities from 0 to 1, and not logits or percentages."
     for title in (f"p_{name}" for name in classes):
+        _refuse(table, table[title].isna(), title, "is no probability", "Fill it in, or remove the row.")
         _refuse(table, ~table[title].between(0, 1), title, "is no probability", remedy)
     for title in (f"{NEW_SITES}p_{name}" for name in classes):
         if title in table:

@@ -13,6 +13,7 @@ from wsi_features.tables.labels import Labels, read_column
 UNKNOWN = "unknown"
 MOST_NUMBERED_GROUPS = 10
 _MOST_CLASSES = 30
+_HALF = re.compile(r"(up to|over) -?[\d.e+-]+")
 _OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">", "=": "!=", "!=": "="}
 
 
@@ -51,6 +52,12 @@ def split_at_median(title: str, cells: Mapping[str, str], tested: Collection[str
             for name, value in labels.values.items():
                 groups[name] = f"{'over' if value > middle else 'up to'} {middle:g}"
     return groups
+
+
+def without_halves(cells: Mapping[str, str]) -> dict[str, str]:
+    """Drop the names that `split_at_median` gave, if the other cells are numbers. They fit no other median."""
+    others = {name: cell for name, cell in cells.items() if not _HALF.fullmatch(cell)}
+    return others if others and not numbers_or_classes("", others).classes else dict(cells)
 
 
 def numbers_or_classes(title: str, cells: Mapping[str, str]) -> Labels:

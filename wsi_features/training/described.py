@@ -23,7 +23,10 @@ def subgroup_title(name: str, table: SlideTable) -> str:
 
 
 def read_subgroups(cases: Candidates, names: Iterable[str], folds: Folds | None) -> dict[str, np.ndarray]:
-    """Name each bag's group in each column, and its side of each condition."""
+    """Name each bag's group in each column, and its side of each condition.
+
+    A prediction has no folds. Its numbers stay as they are, since their median is of all the folder's answers.
+    """
     table = cases.table
     tested = [cases.ids[bag] for bag in folds.with_role("test")] if folds and folds.is_fixed else []
     subgroups = {}
@@ -34,7 +37,7 @@ def read_subgroups(cases: Candidates, names: Iterable[str], folds: Folds | None)
         else:
             title = table.title(name)
             cells = _by_bag(cases, groups.known_cells(title, cases.cells(title)))
-            by_bag = groups.split_at_median(title, cells, tested)
+            by_bag = groups.split_at_median(title, cells, tested) if folds else cells
         subgroups[title] = np.array([group or groups.UNKNOWN for group in by_bag.values()])
     return subgroups
 

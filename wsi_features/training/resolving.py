@@ -81,6 +81,8 @@ class Resolver:
         if any(file.sample for file in files) and sample_of(files) is None:
             pooled = list(dict.fromkeys([*pooled, SAMPLE]))
         folds = _folds(cases, target, design)
+        if folds.is_fixed and target.is_binary:
+            _, target, lines = _with_trained_positive(cases, question, folds)
         measured = add_area_columns(self.cohort, cases, [*design.covariate, *self._reported_columns])
         covariates, values = self._covariates(cases, design.covariate, question, target, folds=folds, measured=measured)
         smaller = smaller_folds(folds, target, cases.patients, design.seed, self.warn) if design.learning_curve else []
@@ -337,6 +339,12 @@ def _folds(cases: Candidates, target: Target, design: Design) -> Folds:
         raise RunError(
             f"{error.cause} That is after {count:,} slide(s) were left out: {steps}.", error.remedy
         ) from error
+
+
+def _with_trained_positive(cases: Candidates, question: Question, folds: Folds) -> Outcomes:
+    """Read a fixed split's outcomes so that its test patients have no say in which class is the rarer."""
+    trained = read_outcomes(cases.only(folds.numbers[0] == NOT_TESTED), question, lambda _: None).target
+    return read_outcomes(cases, replace(question, positive=trained.classes[trained.positive]), lambda _: None)
 
 
 def _sites(cases: Candidates, named: Iterable[str]) -> dict[str, np.ndarray]:

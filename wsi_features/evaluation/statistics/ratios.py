@@ -12,6 +12,9 @@ _QUANTILE = 1.959963984540054
 # A coefficient that runs to infinity is stopped where the likelihood is flat. Its error, for one standard deviation of
 # its column, is then in the hundreds.
 _LARGEST_ERROR = 20
+# Short of that, Wald's interval widens as the effect grows, until it calls an almost perfect predictor useless
+# (Hauck and Donner). At this error, its ends lie over 100,000 times apart.
+_LARGEST_TELLING_ERROR = 3
 
 
 class Ratio(NamedTuple):
@@ -22,7 +25,8 @@ class Ratio(NamedTuple):
 
     def __str__(self) -> str:
         if self.high > 1e4:
-            return f"{self.value:.3g} ({self.low:.3g} to {self.high:.3g})"
+            value, low, high = (f"{float(f'{number:.3g}'):,g}" for number in self[:3])
+            return f"{value} ({low} to {high})"
         # A ratio for one day of age needs more decimals to differ from 1.
         decimals = int(np.clip(np.ceil(-np.log10(self.high - self.low or 1)) + 1, 2, 8))
         return f"{self.value:.{decimals}f} ({self.low:.{decimals}f} to {self.high:.{decimals}f})"
@@ -83,6 +87,8 @@ def coefficients(target: Target, columns: np.ndarray) -> list[Coefficient | str]
             found.append("other terms repeat it")
         elif not errors[column] < _LARGEST_ERROR:
             found.append("no finite ratio, as when a group has only one outcome")
+        elif errors[column] > _LARGEST_TELLING_ERROR:
+            found.append("no usable ratio, as when the outcomes are almost separated or other terms almost repeat it")
         else:
             found.append(Coefficient(values[column] / deviations[column], errors[column] / deviations[column]))
     return found
