@@ -101,6 +101,14 @@ def test_a_prediction_leaves_out_those_it_was_fitted_to(folder, tmp_path):
     assert "in 8 patients" in gallery(tmp_path / "answers")
 
 
+def test_a_cohort_without_a_class_has_no_patches_for_it(folder, tmp_path):
+    train(folder / "out", "state", tmp_path / "model", model="linear", folds=2, where="part=A")
+    predict(tmp_path / "model", folder / "out", tmp_path / "answers", where=["part=B", "state!=well"])
+    assert patches(tmp_path / "answers", HOSTILE)
+    assert not patches(tmp_path / "answers", "well")
+    assert "No patient with that answer" in gallery(tmp_path / "answers")
+
+
 def test_a_patient_with_several_bags_is_shown_once(folder, tmp_path):
     train(folder / "out", "state", tmp_path, model="linear", folds=2, per_slide=True, patient_column="pair")
     assert sorted(number // 4 for number, _, _ in patches(tmp_path, HOSTILE)) == list(range(8))

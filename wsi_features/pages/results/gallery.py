@@ -160,6 +160,9 @@ class _Gallery:
         scores = answer.sign * self._arm.predictions[0, self._bags, answer.column]
         ordered = self._bags[highest_first(scores, self._study.fold_numbers[0, self._bags])]
         top = ordered[: max(len(ordered) // len(self._answers), 1)].tolist()
+        if self._study.target.classes:  # a cohort may have few of a class, or none
+            calls = self._arm.calls(self._study.target)[0]
+            top = [bag for bag in top if calls[bag] == answer.column]
         slides = self._study.cases.slides
         return [bag for bag in top if not self._arm.is_unlike(bag) and any(map(self._has_pixels, slides[bag]))]
 

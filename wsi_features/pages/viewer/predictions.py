@@ -64,7 +64,11 @@ def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str |
     shares = {name.removeprefix("p_"): float(cell) for name, cell in row.items() if name.startswith("p_") and cell}
     if "event" in row:  # p_event is no class
         shares = {}
-    error, is_wrong = None, bool(shares and label and label != call)
+    is_referred = bool(row.get("max_error")) and row.get("call") == "refer"
+    error = None
+    is_wrong = bool(shares and label and label != call and not is_referred)
+    if is_referred:
+        call = "no class, and refers this patient"
     if shares:
         words = f"{call} (" + ", ".join(f"{name} {share:.3f}" for name, share in shares.items()) + ")"
         error = 1 - shares.get(label, 0) if label else None

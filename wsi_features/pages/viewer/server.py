@@ -105,7 +105,8 @@ class Viewer:
         for slide, slide_id in zip(slides, self._ids, strict=True):
             said = self._shown.predictions.get(slide_id, [])
             slide["errors"] = {item.title: item.error for item in said if item.error is not None}
-            slide["is_missed"] = any(item.is_wrong for item in said)
+            # A model of the covariates alone never saw the slide, so it cannot have missed anything on it.
+            slide["is_missed"] = any(item.is_wrong for item in said if item.model[0] != "none")
         data = {"slides": slides, "subjects": list(self._shown.sets), "tile": TILE}
         return render("viewer.html", title=cohort.root.resolve().name, data=data)
 
