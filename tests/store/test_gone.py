@@ -134,16 +134,16 @@ def test_every_operation_may_go_stale(study, tmp_path):
 
 def test_a_slide_whose_parts_are_swept_away_is_done_again(study, tmp_path, monkeypatch):
     options, reference, _ = study
-    rows = Parts.rows
+    segments = Parts.segments
     swept = []
 
-    def rows_after_sweep(parts):
+    def segments_after_sweep(parts):
         if not swept:
             swept.extend(work_files(tmp_path, ".part"))
             shutil.rmtree(tmp_path / ".work/parts")
-        return rows(parts)
+        return segments(parts)
 
-    monkeypatch.setattr(Parts, "rows", rows_after_sweep)
+    monkeypatch.setattr(Parts, "segments", segments_after_sweep)
     assert extract(**options, out=tmp_path)["s0"].state == "done"
     assert swept and work_files(tmp_path) == []
     assert_same_outputs(tmp_path / "means", reference / "means")

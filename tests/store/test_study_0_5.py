@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
 from wsi_features import extract, load_features, predict
 from wsi_features.cli.main import main
+from wsi_features.training.baseline import BASELINE
 
 ENCODER = {"encoder": "tiny.py:tiny", "backend": "eager"}
 MODELS = [("model", "predicted", "p_tumour"), ("survival", "risks", "prediction")]
@@ -57,7 +59,11 @@ def test_its_answers_stay_when_one_is_asked_for_again(model, stored, column):
 )
 def test_its_study_files_run_without_fitting_again(model, column):
     before = answers(model, column)
-    folds = {path: path.read_bytes() for path in Path(model).glob("models/**/fold_*")}
+    folds = {path: load_file(path) for path in Path(model).glob("models/**/fold_*")}
     assert main(["run", f"{model}/study.toml"]) == 0
     np.testing.assert_allclose(answers(model, column), before, atol=1e-6)
-    assert len(folds) == 6 and all(path.read_bytes() == content for path, content in folds.items())
+    assert len(folds) == 6
+    for path, arrays in folds.items():
+        now = load_file(path)
+        now.pop(BASELINE, None)  # which a survival model gains
+        np.testing.assert_equal(now, arrays)

@@ -11,13 +11,14 @@ from lifelines import KaplanMeierFitter
 
 from benchmarks.real_cohorts import write_bags
 from wsi_features import WsiFeaturesError, evaluate, predict, train
+from wsi_features.errors import RunError
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.options.reading import Reading
 from wsi_features.pages.results import figures
 from wsi_features.pages.results.flow_figure import flow_figure
 from wsi_features.pages.results.forest import forest
 from wsi_features.study import why_training_outdated
-from wsi_features.tables.groups import in_order
+from wsi_features.tables.groups import in_order, require_describable
 from wsi_features.tools.forget.forgetting import forget
 
 COUNT = 60
@@ -192,3 +193,9 @@ def test_the_figures_show_the_counts(listed, tmp_path, without_figures):
 def test_groups_are_in_a_readers_order():
     assert in_order(["unknown", "x10", "x9", "0.5", "0.25"]) == ["0.25", "0.5", "x9", "x10", "unknown"]
     assert in_order(["over 60", "up to 60"]) == ["up to 60", "over 60"]
+
+
+@pytest.mark.parametrize(("title", "cells"), [("surname", ["Abel", "Berg", "Cruz"]), ("MRN", ["4711", "4712", "4790"])])
+def test_a_few_patients_names_and_numbers_are_not_described(title, cells):
+    with pytest.raises(RunError, match="seems to identify each patient"):
+        require_describable(title, dict(zip("abc", cells, strict=True)))

@@ -87,7 +87,7 @@ def _image(name: str, scored: Scored, arm: ModelResult) -> Term:
     ]
     by_patient = pd.Series(np.mean(by_repeat, axis=0)).groupby(scored.patients).mean()
     factor = CROSS_VALIDATION_FACTORS[target.task] if arm.is_cross_validated else 1
-    return Term(name, _PER_DEVIATION, _standardised(by_patient).to_numpy(float), factor)
+    return Term(name, _PER_DEVIATION, _standardised(by_patient.astype(float)).to_numpy(float), factor)
 
 
 def _standardised(scores: "pd.Series[float]") -> "pd.Series[float]":

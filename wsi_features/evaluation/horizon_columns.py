@@ -34,7 +34,7 @@ def with_event_chances(table: pd.DataFrame, trained: Trained, horizon: float | N
         event_chance(risk, hazards[encoder, model]) if (encoder, model) in hazards else None
         for encoder, model, risk in zip(table["encoder"], table["model"], table["prediction"], strict=True)
     ]
-    return table.assign(horizon=float(horizon), p_event=chances)
+    return table.assign(horizon=float(horizon), p_event=pd.Series(chances, table.index, float))
 
 
 def with_one_horizon(tables: Sequence[pd.DataFrame], asked: float | None) -> list[pd.DataFrame]:

@@ -54,7 +54,7 @@ class Calls:
             return f"For {' and '.join(above)} that is above the bound of {self.bound}, but chance can explain it."
         if len(self.errors) < len(self.classes):
             return f"That is within the bound of {self.bound}. No patient has the other class, so it is not checked."
-        if any(error.high > 2 * self.max_error for error in self.errors.values()):
+        if any(error.high > self.max_error for error in self.errors.values()):
             return f"That is within the bound of {self.bound}, but these patients are too few to confirm it."
         return f"That is within the bound of {self.bound}."
 

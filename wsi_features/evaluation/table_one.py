@@ -125,7 +125,7 @@ def _follow_up(times: np.ndarray, events: np.ndarray) -> str:
 def _column_rows(title: str, column: pd.Series, groups: Groups, *, is_site: bool) -> Iterator[Row]:
     cells = {str(row): "" if pd.isna(cell) else str(cell) for row, cell in enumerate(column)}
     labels = numbers_or_classes(title, cells)
-    values = pd.Series([labels.values.get(row) for row in cells], dtype=float)
+    values: pd.Series = pd.Series([labels.values.get(row) for row in cells], dtype=float)
     distinct = values.nunique()
     are_codes = distinct <= min(MOST_NUMBERED_GROUPS, values.count() / 2) and (values.dropna() % 1 == 0).all()
     if labels.classes:

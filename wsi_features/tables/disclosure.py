@@ -89,12 +89,17 @@ def disclosure(table: SlideTable, named: Iterable[str] = (), *, keeps_list: bool
     for title in titles_of(table.columns):
         cells = table.cells(title, table.columns)
         filled = {slide_id: cell.strip() for slide_id, cell in cells.items() if not is_missing(cell)}
-        is_wanted = title in asked or (keeps_list and table.is_only_listed(title) and not _says(_IDENTITY, title))
+        is_wanted = title in asked or (keeps_list and table.is_only_listed(title) and not names_a_person(title))
         if is_wanted or _repeats_ids(filled, table.patient_of) or _is_plain(title, filled, table.patient_of):
             shown.append(title)
         else:
             withheld.append(title)
     return Disclosure(shown, withheld)
+
+
+def names_a_person(title: str) -> bool:
+    """Say whether a column's title plainly stands for a name, a date of birth, an address or a record number."""
+    return _says(_IDENTITY, title)
 
 
 def _repeats_ids(cells: Mapping[str, str], patient_of: Mapping[str, str]) -> bool:

@@ -8,6 +8,7 @@ from statistics import median
 from wsi_features.errors import RunError
 from wsi_features.tables.cells import is_missing, value_key
 from wsi_features.tables.conditions import Condition
+from wsi_features.tables.disclosure import names_a_person
 from wsi_features.tables.labels import Labels, read_column
 
 UNKNOWN = "unknown"
@@ -73,6 +74,11 @@ def require_describable(title: str, cells: Mapping[str, str]) -> None:
     """Refuse names, dates and free text, which a table of patients would list one by one."""
     count = len(numbers_or_classes(title, cells).classes or ())
     if count <= _MOST_CLASSES:
+        if names_a_person(title) and len(set(cells.values())) > len(cells) / 2:
+            raise RunError(
+                f"The column {title} seems to identify each patient, so it cannot be described.",
+                "Leave it out of --describe. If it identifies nobody, give it another title.",
+            )
         return
     try:
         read_column(title, cells)

@@ -82,6 +82,8 @@ def why_another_study(folder: ModelFolder, training: Mapping[str, Any]) -> str |
     stored = folder.read_training()
     study = training["study"]
     changed = [name for name in study | stored["study"] if stored["study"].get(name) != study.get(name)]
+    if changed == ["models_averaged"]:
+        return f"{folder.root} holds a fixed split of an earlier release, which fitted one model and not several."
     if stored["format_version"] > 1:
         changed += [words for name, words in _OF_THE_STUDY.items() if stored[name] != training[name]]
     if changed:

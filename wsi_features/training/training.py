@@ -357,7 +357,7 @@ def _shared(study: Study, design: Design, folds: Folds) -> Record:
         "folds": folds.assigned[0].tolist(),
     }
     if folds.is_fixed and (count := len(folds.parts) // design.repeats) > 1:
-        shared["number of models to a fixed split"] = count
+        shared["models_averaged"] = count
     return shared
 
 

@@ -51,7 +51,7 @@ def time_ticks(title: str, longest: float, horizon: float | None) -> list[float]
     base = horizon or year
     if base:
         steps = [base * factor for factor in (1 / 6, 1 / 5, 1 / 4, 1 / 3, 1 / 2, 1, 2, 3, 4, 5, 10)]
-        steps = [step for step in steps if step >= base or step.is_integer()]
+        steps = [step for step in steps if step >= base or not step % 1]
         if year and not horizon and longest > 3 * year:
             steps = [step for step in steps if not step % year] or steps
         step = next((step for step in steps if longest / step <= _MOST_STEPS), np.inf)
