@@ -18,7 +18,7 @@ from benchmarks.cohorts import encoded_tiles, make_cohort
 from benchmarks.measure import last_line, measure, on_stand_in, ours, print_table, spread
 from benchmarks.reading import free, fresh, with_options
 from benchmarks.stand_in import RESNET_LAUNCHES, UNI_LAUNCHES
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
 
 _SAMPLES_A_SECOND = 250
 _DECODING_PASSES = 80

@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks.cohorts import JPEG_20X, make_cohort
 from benchmarks.contender import load_model
 from benchmarks.measure import interleave, measure, ours, print_table, spread
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
 from wsi_features.encoders.backends import openvino_runner
 
 CONTENDER = Path(__file__).with_name("contender.py")

@@ -15,8 +15,8 @@ import simplejpeg
 from benchmarks import cohorts
 from benchmarks.cohorts import JPEG_20X, encoded_tiles, make_cohort
 from benchmarks.measure import interleave, last_line, measure, on_stand_in, ours, print_table, spread
-from wsi_features.cores import usable_cores
-from wsi_features.pixels import resample
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.pixels import resample
 from wsi_features.slides.readers.decoding import jpeg_2000
 
 CONTENDER = Path(__file__).with_name("contender.py")

@@ -16,7 +16,7 @@ from benchmarks.cohorts import JPEG_20X, make_cohort
 from benchmarks.measure import last_line, on_stand_in, ours, print_table, spread
 from benchmarks.reading import free
 from benchmarks.servers import KEY, SECRET, WEED, Front, client_settings, seaweedfs
-from wsi_features.pixels import resample
+from wsi_features.base.pixels import resample
 
 _SLIDES, _PLACES, _DELAY = 3, 10_000, 0.03
 

@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import print_table
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
 from wsi_features.evaluation.statistics.intervals import Scorer
 from wsi_features.evaluation.statistics.metrics import MAIN, main_ratios
 from wsi_features.training.folds import Folds, stratified

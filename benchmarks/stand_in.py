@@ -19,10 +19,10 @@ from unittest import mock
 
 import numpy as np
 
+from wsi_features.base.mosaic import Cutout
 from wsi_features.cli.main import main
 from wsi_features.encoders.backends.shipment import pack
 from wsi_features.launch.worker import Worker
-from wsi_features.mosaic import Cutout
 
 # The calls into PyTorch for one batch.
 RESNET_LAUNCHES = 142

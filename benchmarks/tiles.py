@@ -12,7 +12,7 @@ from torchvision.transforms.v2.functional import resize
 
 from benchmarks import random_models
 from benchmarks.measure import interleave, print_table, spread
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
 from wsi_features.encoders.preprocessing import IMAGENET_MEAN, IMAGENET_STD, probe_patches
 
 _IN_A_BAG = 1000

@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from benchmarks import random_models
 from benchmarks.contender import MEAN, STD, Patches
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
 
 _LAPS = 1000  # over the slide, so that the time runs out before the patches do
 

@@ -7,12 +7,12 @@ from wsi_features.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from wsi_features.api import aggregate, exclude, extract
+    from wsi_features.base.errors import WsiFeaturesError
     from wsi_features.cohort.features import Features, load_features
     from wsi_features.cohort.vectors.reading import load_vectors
     from wsi_features.encoders.encoder import DualEncoder, Encoder
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
-    from wsi_features.errors import WsiFeaturesError
     from wsi_features.evaluating import evaluate
     from wsi_features.findings import Results
     from wsi_features.predicting import predict
@@ -52,7 +52,7 @@ _HOMES = {
     "Features": "cohort.features",
     "Outcome": "engine.events",
     "Preprocessing": "encoders.preprocessing",
-    "WsiFeaturesError": "errors",
+    "WsiFeaturesError": "base.errors",
     "aggregate": "api",
     "evaluate": "evaluating",
     "exclude": "api",

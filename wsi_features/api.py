@@ -9,16 +9,16 @@ from typing import Any
 
 import pandas as pd
 
+from wsi_features.base.errors import RunError, printable
+from wsi_features.base.options.declaring import build, home_expanded, takes
+from wsi_features.base.options.excluding import Excluding
+from wsi_features.base.options.steps import AGGREGATE_GROUPS, EXTRACT_GROUPS
+from wsi_features.base.remote.address import Address
 from wsi_features.cohort import excluding
 from wsi_features.engine.events import Event, Outcome, Planned
-from wsi_features.errors import RunError, printable
 from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
 from wsi_features.logged import Logged
-from wsi_features.options.declaring import build, home_expanded, takes
-from wsi_features.options.excluding import Excluding
-from wsi_features.options.steps import AGGREGATE_GROUPS, EXTRACT_GROUPS
-from wsi_features.remote.address import Address
 from wsi_features.slides.lists.entries import is_one_slide
 from wsi_features.store.identity import digest
 

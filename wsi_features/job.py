@@ -7,9 +7,9 @@ import secrets
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import build, flag, options_of
-from wsi_features.options.extracting import (
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build, flag, options_of
+from wsi_features.base.options.extracting import (
     SEGMENTERS,
     SHARD_RECORDS,
     ClamStyle,
@@ -26,7 +26,7 @@ from wsi_features.options.extracting import (
     Vectors,
     Writing,
 )
-from wsi_features.options.reading import Reading
+from wsi_features.base.options.reading import Reading
 
 _MAGNIFICATIONS = (10, 20, 40)
 _SOURCES = {"images": Images, "shards": Shards, "prompts": Prompts}

@@ -2,8 +2,8 @@
 
 from typing import Any, Self
 
+from wsi_features.base.errors import printable
 from wsi_features.engine.events import Advanced, Event, Note, Outcome, Planned, Step, log_event
-from wsi_features.errors import printable
 
 
 class Logged:

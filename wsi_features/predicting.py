@@ -11,11 +11,16 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from wsi_features import from_slides, quick
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build, home_expanded, options_of, takes
+from wsi_features.base.options.extracting import Inputs, Models, Runtime, Writing
+from wsi_features.base.options.reading import Reading
+from wsi_features.base.options.training import FOR_EXTRACTING, Predicting, Selection
+from wsi_features.base.remote.address import Access
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.samples import SAMPLE
 from wsi_features.encoders.kept import keeping_models
 from wsi_features.engine.events import Emit, Note
-from wsi_features.errors import RunError
 from wsi_features.evaluation.horizon_columns import horizon_to_predict, with_event_chances
 from wsi_features.evaluation.named_columns import with_split_subgroups
 from wsi_features.evaluation.referral import with_current_limits
@@ -33,11 +38,6 @@ from wsi_features.given_mpp import slides_without_mpp
 from wsi_features.job import Job
 from wsi_features.keeping import keep_answers, write_left_out
 from wsi_features.logged import Logged
-from wsi_features.options.declaring import build, home_expanded, options_of, takes
-from wsi_features.options.extracting import Inputs, Models, Runtime, Writing
-from wsi_features.options.learning import FOR_EXTRACTING, Predicting, Selection
-from wsi_features.options.reading import Reading
-from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.store.files import write_json
 from wsi_features.store.identity import digest

@@ -10,7 +10,7 @@ from benchmarks.cohorts import JPEG_20X, JPEG_40X, JPEG_2000
 from benchmarks.gpu import backends, extraction, learning
 from benchmarks.gpu.parts import Part, Processes, preload_imports, run_parts
 from benchmarks.gpu.setup import find_setup
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
 
 _TOTAL_SECONDS = 570
 _SETUP_SECONDS = 120

@@ -8,14 +8,14 @@ import numpy as np
 from benchmarks import random_models
 from benchmarks.cohorts import texture
 from benchmarks.gpu.parts import PartFailed, report
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError
+from wsi_features.base.pixels import resample
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.backends.network import TOLERANCES
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import RunError
-from wsi_features.pixels import resample
 
 _PATCHES = 4
 _SETTINGS = {

@@ -289,7 +289,7 @@ def test_export_does_not_hold_the_bag_twice(tmp_path):
 
 
 def test_paths_without_extensions_list_their_folder_once(tmp_path, monkeypatch):
-    from wsi_features.options.extracting import Inputs
+    from wsi_features.base.options.extracting import Inputs
     from wsi_features.slides.lists import finding
     from wsi_features.slides.lists.entries import find_entries
 

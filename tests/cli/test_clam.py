@@ -16,10 +16,10 @@ from tests.support import (
     write_bag,
     write_slide,
 )
+from wsi_features.base.errors import RunError
 from wsi_features.cli.clam import with_clam_options
 from wsi_features.cli.main import parse
 from wsi_features.cli.options import given_options
-from wsi_features.errors import RunError
 from wsi_features.job import Job
 
 

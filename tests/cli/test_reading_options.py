@@ -15,8 +15,8 @@ from safetensors.numpy import load_file
 from tests.sources.test_annotations import qupath
 from tests.support import extract, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, load_features, load_vectors, similar_patches, train
+from wsi_features.base.options.declaring import flag
 from wsi_features.cli.main import main
-from wsi_features.options.declaring import flag
 from wsi_features.pages.viewer.server import Viewer
 
 pytestmark = pytest.mark.xdist_group("reading_options")

@@ -8,9 +8,9 @@ import pytest
 
 import wsi_features
 from tests.support import columns, forge_features, model, tissue, write_bag, write_slide
+from wsi_features.base.options.steps import step_options
+from wsi_features.base.options.study_file import read_study, write_study
 from wsi_features.cli.main import main
-from wsi_features.options.steps import step_options
-from wsi_features.options.study_file import read_study, write_study
 
 TRAIN = """
 [[train]]

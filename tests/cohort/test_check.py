@@ -16,11 +16,11 @@ from tests.support import (
     write_bag,
     write_slide,
 )
+from wsi_features.base.options.extracting import Models
 from wsi_features.cli.main import main
 from wsi_features.cohort.checks import preflight as checking
 from wsi_features.job import Job
 from wsi_features.launch import measuring
-from wsi_features.options.extracting import Models
 
 
 def test_every_row_is_resolved_or_explained_without_a_model_or_a_file_written(tmp_path):

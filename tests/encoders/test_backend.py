@@ -14,7 +14,8 @@ from torch import nn
 
 from tests.models import convolution
 from tests.support import relative_distance, tissue
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError, WorkerError
 from wsi_features.encoders.backends import openvino_runner, pytorch_runner
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.backend import Backend, Hardware
@@ -22,7 +23,6 @@ from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import RunError, WorkerError
 
 RECIPE = Preprocessing(resize=32)
 PATCHES = [tissue(32, 32, seed) for seed in range(6)] + [np.zeros((32, 32, 3), np.uint8)]

@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from tests.encoders.test_presets import PATCHES, SHALLOW, reference_inputs
 from tests.support import relative_distance
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Models
+from wsi_features.base.pixels import Picture
 from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.catalogue import presets as preset_module
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.vision.resolve import resolve
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Models
-from wsi_features.pixels import Picture
 
 
 @pytest.fixture

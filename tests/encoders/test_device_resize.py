@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wsi_features.base.pixels import Picture
 from wsi_features.encoders.backends import device_resize
 from wsi_features.encoders.preprocessing import Preprocessing, Unresized
-from wsi_features.pixels import Picture
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

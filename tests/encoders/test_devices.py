@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
+from wsi_features.base.errors import RunError, WorkerError
 from wsi_features.encoders.backends import devices
-from wsi_features.errors import RunError, WorkerError
 
 V100, A100, B200 = ("Tesla V100", 7, 0), ("NVIDIA A100", 8, 0), ("NVIDIA B200", 10, 0)
 

@@ -113,7 +113,7 @@ def test_a_run_gives_the_cpus_features_and_a_new_folder_gets_tf32(cohort):
 def test_a_tissue_model_in_batches_finds_what_it_finds_on_the_cpu(tmp_path):
     from torchvision.models.segmentation import deeplabv3_resnet50
 
-    from wsi_features.options.extracting import Runtime
+    from wsi_features.base.options.extracting import Runtime
     from wsi_features.slides.readers import open_slide
     from wsi_features.slides.tissue.search import Search
     from wsi_features.sources.slides.segmenter_networks import load

@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
 from tests.support import hub_file, relative_distance, run, tissue
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Models
+from wsi_features.base.pixels import Picture
 from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Models
-from wsi_features.pixels import Picture
 
 PATCHES = [tissue(300, 300, seed) for seed in range(2)]
 IMAGES = [Image.fromarray(patch) for patch in PATCHES]

@@ -13,14 +13,14 @@ from torch import nn
 from torchvision import transforms
 
 from tests.support import ROOT, run, tissue
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Models
+from wsi_features.base.pixels import Picture
 from wsi_features.cli.models import markdown
 from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.catalogue.presets import preset_of, presets
 from wsi_features.encoders.vision.pooling import pooled
 from wsi_features.encoders.vision.resolve import resolve
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Models
-from wsi_features.pixels import Picture
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)

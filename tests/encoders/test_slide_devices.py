@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from wsi_features.base.errors import ModelError, WorkerError
 from wsi_features.encoders.slide import whole_bag
 from wsi_features.encoders.slide.whole_bag import LargeModel, own_model
-from wsi_features.errors import ModelError, WorkerError
 
 
 class Mean(nn.Module):

@@ -15,14 +15,14 @@ from torch import nn
 
 from tests.models import convolution
 from tests.support import relative_distance, tissue
-from wsi_features import liveness
+from wsi_features.base import liveness
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends import compiling, late_compile
 from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.backends.folding import folded, has_batch_norm
 from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import RunError
 from wsi_features.job import Job
 
 RECIPE = Preprocessing(resize=32)

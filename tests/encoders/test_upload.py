@@ -8,14 +8,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wsi_features.buffers import BufferPool
+from wsi_features.base.buffers import BufferPool
+from wsi_features.base.errors import ItemError
+from wsi_features.base.jpeg import decode_jpeg
+from wsi_features.base.mosaic import Cutout, Mosaic, patches_of
+from wsi_features.base.pixels import Picture
 from wsi_features.encoders.backends.shipment import pack
 from wsi_features.encoders.backends.upload import Upload
 from wsi_features.encoders.preprocessing import Preprocessing, Unresized
-from wsi_features.errors import ItemError
-from wsi_features.jpeg import decode_jpeg
-from wsi_features.mosaic import Cutout, Mosaic, patches_of
-from wsi_features.pixels import Picture
 from wsi_features.slides.readers.decoding.tiles import StoredTiles, TiledLevel
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

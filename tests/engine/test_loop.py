@@ -6,13 +6,13 @@ import time
 import numpy as np
 import pytest
 
+from wsi_features.base.pixels import Picture
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Outcome, Spent
 from wsi_features.engine.loop import Loop
-from wsi_features.pixels import Picture
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import InputWatch

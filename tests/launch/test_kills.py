@@ -30,10 +30,10 @@ from tests.support import (
     write_bag,
     write_slide,
 )
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Runtime
 from wsi_features.launch.crashes import CrashLog
 from wsi_features.launch.shares import divide
-from wsi_features.options.extracting import Runtime
 
 
 class Meter:

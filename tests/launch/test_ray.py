@@ -19,9 +19,9 @@ from tests.support import (
     write_slide,
 )
 from wsi_features import load_vectors
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Runtime
 from wsi_features.launch import ray_cluster
-from wsi_features.options.extracting import Runtime
 
 
 def actors(process):

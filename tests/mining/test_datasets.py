@@ -14,8 +14,8 @@ from PIL import Image
 
 from tests.inputs import encoded, read_jsonl, tiny_clip, write_files, write_jsonl
 from tests.support import model, run, running, tissue, wait_until, work_files
+from wsi_features.base.errors import RunError
 from wsi_features.cli.main import main
-from wsi_features.errors import RunError
 from wsi_features.mining.corpus import Corpus
 from wsi_features.mining.formats import open_dataset
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.support import DATA, needs_data, write_bag
-from wsi_features.errors import UnitError
+from wsi_features.base.errors import UnitError
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.grid import Level
 

@@ -5,7 +5,7 @@ import pytest
 import shapely
 
 from tests.support import DATA
-from wsi_features.errors import UnitError
+from wsi_features.base.errors import UnitError
 from wsi_features.slides.grid import Level
 from wsi_features.slides.lists.entries import annotation_files
 from wsi_features.slides.readers.base import SlideInfo

@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from tests.support import DATA, needs_data
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Inputs
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Inputs
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.slides.readers.storage.files import slide_fingerprint
 

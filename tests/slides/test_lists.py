@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import DATA, needs_data
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.slides.lists.columns import parse_mpp, read_list
 
 CLEAN = "slide_id,mpp,label\n007,0.25,é\n7,,b\n1e5,0.5,c\nNA,0.5,d\n"

@@ -15,9 +15,9 @@ import wsi_features
 from tests.made_up_slides import MAKERS, PIXELS, dicom, ndpi
 from tests.support import DATA, damage_tile, extract, model, needs_data, tissue, write_bag, write_slide
 from wsi_features import WsiFeaturesError, load_features
+from wsi_features.base.errors import ItemError
+from wsi_features.base.pixels import WHITE, opaque, resample
 from wsi_features.cli.main import main
-from wsi_features.errors import ItemError
-from wsi_features.pixels import WHITE, opaque, resample
 from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers import open_slide

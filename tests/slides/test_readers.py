@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.support import DATA, columns, damage_tile, needs_data, read_region, tissue, write_slide
-from wsi_features.errors import ItemError, UnitError
+from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.slides.bags.patches import SlidePatches
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers import open_slide

@@ -13,9 +13,9 @@ from pylibCZIrw import czi
 from tests.made_up_slides import philips, scn, ventana, write_czi, write_zarr
 from tests.support import DATA, extract, glass, needs_data, run, section, tissue, write_bag, write_slide
 from wsi_features import load_features
+from wsi_features.base.errors import UnitError
+from wsi_features.base.pixels import WHITE, opaque
 from wsi_features.cli.main import main
-from wsi_features.errors import UnitError
-from wsi_features.pixels import WHITE, opaque
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.storage.files import slide_fingerprint
 

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from tests.support import DATA, glass, needs_data, tissue
-from wsi_features.errors import UnitError
+from wsi_features.base.errors import UnitError
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.tissue.overview import Overview
 from wsi_features.slides.tissue.rules import find_tissue

@@ -32,9 +32,9 @@ from tests.support import (
     write_slide,
 )
 from wsi_features import WsiFeaturesError, load_features
+from wsi_features.base.remote import stores
+from wsi_features.base.remote.address import Access, Address
 from wsi_features.cli.main import main
-from wsi_features.remote import stores
-from wsi_features.remote.address import Access, Address
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.storage import mirror
 from wsi_features.slides.readers.storage.files import slide_fingerprint

@@ -16,8 +16,8 @@ import torch
 
 from tests.inputs import embed, encoded, read_tar, samples, tiny_bert, write_files, write_jsonl, write_tar
 from tests.support import as_arguments, make_cohort, model, running, tissue, wait_until
+from wsi_features.base.errors import RunError
 from wsi_features.cli.main import main
-from wsi_features.errors import RunError
 
 
 @dataclass

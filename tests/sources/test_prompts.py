@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.inputs import embed, tiny_bert, tiny_clip, write_files, write_jsonl
 from tests.support import hub_file
 from wsi_features import WsiFeaturesError, prompt_file
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.store.prompt_files import prompt_name
 
 T5 = "google-t5/t5-small"

@@ -16,8 +16,8 @@ from tests.support import (
     write_slide,
 )
 from wsi_features import WsiFeaturesError
-from wsi_features.remote import lookahead
-from wsi_features.remote.address import Access, Address
+from wsi_features.base.remote import lookahead
+from wsi_features.base.remote.address import Access, Address
 from wsi_features.slides.readers.storage import mirror
 
 

@@ -12,7 +12,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 
 from tests.support import DATA, extract, extract_arguments, glass, needs_data, run, section, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
-from wsi_features.options.extracting import Patches, Runtime
+from wsi_features.base.options.extracting import Patches, Runtime
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.segmenters import TissueFinder
 

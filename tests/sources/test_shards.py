@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.inputs import embed, encoded, read_tar, samples, write_tar
 from tests.support import as_arguments, hub_file, model, peak_megabytes, relative_distance, run, tissue
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 
 
 def copy(tmp_path, encoder=None, **options):

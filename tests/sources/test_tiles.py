@@ -11,8 +11,8 @@ from PIL import Image
 
 import wsi_features
 from tests.support import extract, extract_arguments, model, running, wait_until, work_files
+from wsi_features.base.errors import RunError
 from wsi_features.cli.main import main
-from wsi_features.errors import RunError
 from wsi_features.slides.readers.storage.tile_folders import find_tile_folders
 from wsi_features.slides.readers.storage.tile_names import positions_of
 

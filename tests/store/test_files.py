@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.store.files import publish
 from wsi_features.store.identity import fingerprint
 

@@ -12,7 +12,7 @@ from scipy.stats import norm
 import wsi_features
 from benchmarks import effects as simulation
 from tests.training.test_evaluate import judged
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.evaluation import curves
 from wsi_features.evaluation.tables import write_tables
 from wsi_features.pages.results.survival_figures import time_ticks

@@ -10,14 +10,14 @@ from sklearn.metrics import auc
 import wsi_features
 from benchmarks.real_cohorts import write_bags
 from tests.training.recomputing import assert_recomputed
+from wsi_features.base.errors import RunError
+from wsi_features.base.memory_table import MemoryTable
+from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.cli.main import main
-from wsi_features.errors import RunError
 from wsi_features.evaluation import curves
 from wsi_features.evaluation.joining import joined_table
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.tables import metric_rows, write_tables
-from wsi_features.options.evaluating import Evaluating
-from wsi_features.tables.memory import MemoryTable
 
 CLASSES = {"two": ["normal", "tumour"], "three": ["CIN", "GS", "MSI"], "grades": ["G1", "G2", "G3"]}
 pytestmark = pytest.mark.filterwarnings("ignore:Starting with pandas version")  # inside lifelines

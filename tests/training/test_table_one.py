@@ -11,9 +11,9 @@ from lifelines import KaplanMeierFitter
 
 from benchmarks.real_cohorts import write_bags
 from wsi_features import WsiFeaturesError, evaluate, predict, train
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.reading import Reading
 from wsi_features.evaluation.judging import Evaluation
-from wsi_features.options.reading import Reading
 from wsi_features.pages.results import figures
 from wsi_features.pages.results.flow_figure import flow_figure
 from wsi_features.pages.results.forest import forest

@@ -13,10 +13,10 @@ import pandas as pd
 from rich import box
 from rich.table import Table
 
+from wsi_features.base.errors import printable
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, duration, print_group, print_warnings, size
-from wsi_features.errors import printable
 from wsi_features.job import Job
 
 if TYPE_CHECKING:

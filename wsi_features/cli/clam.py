@@ -2,8 +2,8 @@
 
 import argparse
 
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import MAX_PATCH_SIZE, ClamStyle
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import MAX_PATCH_SIZE, ClamStyle
 
 _RENAMED = {
     "csv_path": "csv",

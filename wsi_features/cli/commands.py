@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features import __version__
-from wsi_features.cli.clam import add_clam_options
-from wsi_features.cli.options import Once, Section
-from wsi_features.cli.submit import add_slurm_options
-from wsi_features.options.declaring import options_of
-from wsi_features.options.evaluating import Evaluating
-from wsi_features.options.excluding import Excluding
-from wsi_features.options.extracting import (
+from wsi_features.base.options.declaring import options_of
+from wsi_features.base.options.evaluating import Evaluating
+from wsi_features.base.options.excluding import Excluding
+from wsi_features.base.options.extracting import (
     Images,
     Inputs,
     Machine,
@@ -29,8 +26,11 @@ from wsi_features.options.extracting import (
     Vectors,
     Writing,
 )
-from wsi_features.options.learning import FOR_EXTRACTING, Design, MapMaking, Predicting, Question, Selection
-from wsi_features.options.reading import Exporting, Reading, Serving, Showing, Verifying
+from wsi_features.base.options.reading import Exporting, Reading, Serving, Showing, Verifying
+from wsi_features.base.options.training import FOR_EXTRACTING, Design, MapMaking, Predicting, Question, Selection
+from wsi_features.cli.clam import add_clam_options
+from wsi_features.cli.options import Once, Section
+from wsi_features.cli.submit import add_slurm_options
 
 Parser = argparse.ArgumentParser
 _ORDER_OF_WORK = {

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from wsi_features.base.options.declaring import home_expanded
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job
@@ -18,7 +19,6 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.findings import Findings
 from wsi_features.job import Job
-from wsi_features.options.declaring import home_expanded
 from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.horizon_words import horizon_summary
 from wsi_features.predicting import run_prediction

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from wsi_features.base.errors import as_reportable, printable, without_secrets
 from wsi_features.cli.commands import build_parser
-from wsi_features.errors import as_reportable, printable, without_secrets
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

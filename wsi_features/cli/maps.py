@@ -5,6 +5,9 @@ import argparse
 from rich import box
 from rich.table import Table
 
+from wsi_features.base.options.declaring import build, home_expanded
+from wsi_features.base.options.reading import Reading
+from wsi_features.base.options.training import MapMaking
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console
@@ -12,9 +15,6 @@ from wsi_features.cohort.maps.areas import rounded_mm2
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.maps.patch_map import AREAS_FILE
 from wsi_features.cohort.reader import Cohort
-from wsi_features.options.declaring import build, home_expanded
-from wsi_features.options.learning import MapMaking
-from wsi_features.options.reading import Reading
 from wsi_features.training.maps.making import make_map
 
 

@@ -5,21 +5,21 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build, flag, options_of
+from wsi_features.base.options.extracting import Mining
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted, print_group, print_warnings
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import preset_of
-from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.mining.corpus import Corpus
 from wsi_features.mining.formats import open_dataset
 from wsi_features.mining.matrices import open_matrix
 from wsi_features.mining.negatives import Miner, read_positives, write_lines
 from wsi_features.mining.results import require_replaceable_lines
-from wsi_features.options.declaring import build, flag, options_of
-from wsi_features.options.extracting import Mining
 
 _MATRICES = ("queries", "documents", "positives")
 _FOR_DATASETS = ("encoders", "weights", "precision", "store_dtype", "split", "limit", "ray")

@@ -8,10 +8,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from wsi_features.base.options.extracting import SEGMENTERS, Models
 from wsi_features.cli.text import console
 from wsi_features.encoders.catalogue.presets import Preset, presets, statistics_name
 from wsi_features.encoders.slide.methods import methods
-from wsi_features.options.extracting import SEGMENTERS, Models
 
 _PUBLIC = (
     *("name", "about", "aliases", "repo", "licence", "gated", "parameters", "dimensions", "pooling", "poolings"),

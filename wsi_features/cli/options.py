@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import MISSING
 from typing import Any
 
-from wsi_features.options.declaring import options_of
+from wsi_features.base.options.declaring import options_of
 
 
 class Once(argparse.Action):

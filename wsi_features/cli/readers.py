@@ -5,15 +5,15 @@ import json
 import shlex
 import signal
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build, home_expanded
+from wsi_features.base.options.excluding import Excluding
+from wsi_features.base.options.extracting import Sharing
+from wsi_features.base.options.reading import Exporting, Reading, Serving, Showing
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group, print_left_out, print_totals, print_troubles
 from wsi_features.cohort.reader import Cohort
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import build, home_expanded
-from wsi_features.options.excluding import Excluding
-from wsi_features.options.extracting import Sharing
-from wsi_features.options.reading import Exporting, Reading, Serving, Showing
 from wsi_features.store.exclusions import read_exclusions
 
 

@@ -4,11 +4,11 @@ import argparse
 import os
 import shlex
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import flag
+from wsi_features.base.remote.address import Address
 from wsi_features.cli.options import given_options
-from wsi_features.errors import RunError
 from wsi_features.job import Job
-from wsi_features.options.declaring import flag
-from wsi_features.remote.address import Address
 
 
 def add_slurm_options(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,9 @@ from rich.console import Console, ConsoleOptions, RenderableType
 from rich.segment import Segment
 from rich.text import Text
 
+from wsi_features.base.errors import printable
 from wsi_features.engine.events import LeftOut, Outcome, State
 from wsi_features.engine.reasons import by_reason, some_of
-from wsi_features.errors import printable
 
 STYLES: dict[State, str] = {"done": "green", "empty": "yellow", "failed": "red", "running": "cyan", "pending": "dim"}
 _LISTED, _EXAMPLES, _REPEATS = 30, 8, 3

@@ -3,6 +3,9 @@
 import argparse
 from collections.abc import Iterable
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build
+from wsi_features.base.options.reading import Verifying
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.readers import open_cohort
@@ -13,9 +16,6 @@ from wsi_features.cohort.verify.others import verify_results
 from wsi_features.cohort.verify.slides import Verifier
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.engine.events import label_of, stepping
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import build
-from wsi_features.options.reading import Verifying
 
 
 def verify(arguments: argparse.Namespace) -> int:

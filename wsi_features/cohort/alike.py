@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.slides import SlideTable
 
 _LISTED_KINDS = 8

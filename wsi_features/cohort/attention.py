@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
+from wsi_features.base.errors import RunError
 from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide, rows_at
 from wsi_features.cohort.vectors.reading import current_arrays
-from wsi_features.errors import RunError
 from wsi_features.store import older_folders
 from wsi_features.store.files import publish, read_json
 from wsi_features.store.hdf5 import attributes_of, open_h5

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from wsi_features.base.errors import RunError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
 from wsi_features.encoders.catalogue.cache import cache_folder
-from wsi_features.errors import RunError
 from wsi_features.store.files import publish_private, read_json, update_json
 from wsi_features.store.identity import digest
 

@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, cast
 import imagecodecs
 import numpy as np
 
-from wsi_features import liveness
-from wsi_features.errors import UnitError, parsing
+from wsi_features.base import liveness
+from wsi_features.base.errors import UnitError, parsing
 from wsi_features.store.feature_files import REPAIR, Header, coords_checksum
 from wsi_features.store.hdf5 import open_h5
 

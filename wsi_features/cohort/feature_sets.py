@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.remote.address import Address
 from wsi_features.cohort.feature_file import FeatureFile, OwnFile
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
 from wsi_features.engine.reasons import EXAMPLES, by_reason, some_of
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError
-from wsi_features.remote.address import Address
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.sources.slides.standing import Standing
 from wsi_features.sources.slides.standings import Standings

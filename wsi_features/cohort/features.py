@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.options.declaring import build, home_expanded, takes
+from wsi_features.base.options.reading import Reading
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.pictures import drawing
 from wsi_features.cohort.pictures.patches import PatchPictures
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError
-from wsi_features.options.declaring import build, home_expanded, takes
-from wsi_features.options.reading import Reading
 
 
 class _Origin(NamedTuple):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from wsi_features.base.errors import RunError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.foreign.feature_set import UNKNOWN
@@ -11,7 +12,6 @@ from wsi_features.cohort.foreign.names import preset_called
 from wsi_features.cohort.samples import sample_of
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import canonical_name
-from wsi_features.errors import RunError
 from wsi_features.store.files import read_json
 from wsi_features.store.recipe import Recipe
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, UnitError, parsing
+from wsi_features.base.options.extracting import Patches, Runtime
 from wsi_features.cohort.feature_sets import PatchSet, Results, stored_recipe
 from wsi_features.engine.events import Outcome, Words
 from wsi_features.engine.notes import read_note
 from wsi_features.engine.task import outcome_of
-from wsi_features.errors import RunError, UnitError, parsing
-from wsi_features.options.extracting import Patches, Runtime
 from wsi_features.sources.groups import current_stamp, group_ids, item_key, recorded_losses
 from wsi_features.sources.images.source import image_is_unchanged
 from wsi_features.sources.shards.receipts import Shard

@@ -8,16 +8,16 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import SHARD_RECORDS
+from wsi_features.base.options.reading import Reading
+from wsi_features.base.remote.address import Access, Location
 from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures, PatchSet, Results, files_of
 from wsi_features.cohort.foreign.feature_set import foreign_sets
 from wsi_features.cohort.maps.atlas import Atlas
 from wsi_features.cohort.maps.choosing import ChosenFeatures
 from wsi_features.cohort.other_results import TiledSlides, other_inputs
 from wsi_features.engine.events import Emit, LeftOut, Note, warner
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import SHARD_RECORDS
-from wsi_features.options.reading import Reading
-from wsi_features.remote.address import Access, Location
 from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import is_present

@@ -6,8 +6,8 @@ A bag that has no more patches than a sample asks for is whole, and is that samp
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from wsi_features.base.errors import RunError
 from wsi_features.cohort.feature_file import FeatureFile
-from wsi_features.errors import RunError
 
 SAMPLE = "sample"  # as --pool names it
 SAMPLE_ATTRIBUTES = ("sample", "bag_patches")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from wsi_features.base.errors import UnitError, WsiFeaturesError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures.drawing import Placed, placed_by, thumbnail_of
 from wsi_features.engine.units import Empty
-from wsi_features.errors import UnitError, WsiFeaturesError
 from wsi_features.slides.bags.measures import read_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.slides.readers import open_for_overview, open_slide

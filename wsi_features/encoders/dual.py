@@ -10,7 +10,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from wsi_features import liveness
+from wsi_features.base import liveness
+from wsi_features.base.errors import RunError, brief
+from wsi_features.base.options.declaring import home_expanded
+from wsi_features.base.options.extracting import Models
+from wsi_features.base.pixels import Picture, Shape
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.encoders.encoder import DualEncoder, EncoderSpec
@@ -18,10 +22,6 @@ from wsi_features.encoders.preprocessing import probe_patches
 from wsi_features.encoders.text.tokens import PROBE_TEXTS
 from wsi_features.encoders.vision import custom
 from wsi_features.encoders.vision.resolve import resolve
-from wsi_features.errors import RunError, brief
-from wsi_features.options.declaring import home_expanded
-from wsi_features.options.extracting import Models
-from wsi_features.pixels import Picture, Shape
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
+from wsi_features.base.pixels import Shape
 from wsi_features.encoders.preprocessing import Preprocessing, Preprocessor
-from wsi_features.pixels import Shape
 
 if TYPE_CHECKING:
     from PIL.Image import Image

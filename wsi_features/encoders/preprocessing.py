@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from wsi_features.errors import RunError
-from wsi_features.mosaic import Mosaic
-from wsi_features.pixels import NEARLY, Picture, Shape, resample
+from wsi_features.base.errors import RunError
+from wsi_features.base.mosaic import Mosaic
+from wsi_features.base.pixels import NEARLY, Picture, Shape, resample
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

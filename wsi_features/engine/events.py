@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
-from wsi_features.errors import UnitError, printable
+from wsi_features.base.errors import UnitError, printable
 
 _log = logging.getLogger("wsi_features")
 T = TypeVar("T")

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, Protocol
 
+from wsi_features.base.errors import UnitError, brief
 from wsi_features.engine.events import Emit, History, Holding, Note, Outcome
 from wsi_features.engine.notes import read_note
 from wsi_features.engine.prefetch import Prefetcher
 from wsi_features.engine.task import Task, UnitT
 from wsi_features.engine.units import OutputT
-from wsi_features.errors import UnitError, brief
 from wsi_features.store.claims import Claims, is_claimed, long_wait
 from wsi_features.store.files import refresh
 from wsi_features.store.gone import TRIES, afresh, matching

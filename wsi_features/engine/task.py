@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from wsi_features.base.errors import ModelError, RunError, UnitError, brief
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import remove_note, write_note
 from wsi_features.engine.units import Empty, OutputT, Unit
-from wsi_features.errors import ModelError, RunError, UnitError, brief
 from wsi_features.store.files import make_folder, storing
 from wsi_features.store.gone import afresh, exists, is_gone
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from wsi_features.base.remote.address import Location
 from wsi_features.engine.events import Outcome, label_of
-from wsi_features.remote.address import Location
 from wsi_features.store.folder import WorkFolder
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import matching_title, some
 from wsi_features.tables.labels import read_column
 from wsi_features.training.study import Study

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wsi_features.base.options.training import Question
 from wsi_features.evaluation.scored import ModelResult, Scored
 from wsi_features.evaluation.statistics.intervals import (
     CROSS_VALIDATION_FACTORS,
@@ -21,7 +22,6 @@ from wsi_features.evaluation.statistics.intervals import (
     resampled_weights,
 )
 from wsi_features.evaluation.statistics.metrics import auroc
-from wsi_features.options.learning import Question
 from wsi_features.training.baseline import FEWEST_FOLLOWED
 from wsi_features.training.targets import Target
 

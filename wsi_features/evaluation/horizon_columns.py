@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.evaluation.scored import NEW_SITES
 from wsi_features.training.baseline import BASELINE, event_chance, hazard_by, require_followed, require_survival
 from wsi_features.training.trained import Trained

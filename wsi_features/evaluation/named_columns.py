@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from wsi_features.errors import RunError
-from wsi_features.options.evaluating import Evaluating
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.tables import groups
 from wsi_features.tables.cells import is_missing, matching_title, some
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.evaluation.named_columns import mark_named
 from wsi_features.evaluation.scored import NEW_SITES, classes_in
-from wsi_features.options.evaluating import Evaluating
 from wsi_features.store.spreadsheet import FORMULA_STARTS
 from wsi_features.tables.cells import (
     folded,

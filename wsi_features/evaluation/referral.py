@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.evaluation.scored import NEW_SITES, ModelResult, Scored
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate
 from wsi_features.training.referral import NEVER, REFER, fewest_patients

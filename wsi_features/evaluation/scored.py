@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.training.site_effects import UNKNOWN
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER

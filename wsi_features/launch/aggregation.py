@@ -4,16 +4,16 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.options.reading import Reading
 from wsi_features.cohort.vectors.plan import VectorPlan
 from wsi_features.cohort.vectors.unit import VectorOutput, VectorUnit
-from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.presets import canonical_name, presets
 from wsi_features.engine.events import Emit, Words
 from wsi_features.engine.loop import Processor
 from wsi_features.engine.pool import Pool
 from wsi_features.job import Job
 from wsi_features.launch.stage import Stage, Work
-from wsi_features.options.reading import Reading
 
 _MAX_THREADS = 8
 

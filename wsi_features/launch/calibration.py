@@ -5,10 +5,10 @@ from contextlib import closing, suppress
 
 import numpy as np
 
+from wsi_features.base.errors import ItemError, RunError, UnitError
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import UnitOfItems
 from wsi_features.engine.units import Empty
-from wsi_features.errors import ItemError, RunError, UnitError
 
 _PATCHES = 240
 _UNITS = 16

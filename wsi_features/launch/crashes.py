@@ -6,8 +6,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from wsi_features.base.errors import RunError, UnitError
 from wsi_features.engine.events import Attempting, History
-from wsi_features.errors import RunError, UnitError
 
 TRIES = 3
 OUT_OF_MEMORY = "ran out of memory"

@@ -11,7 +11,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.devices import automatic_precision, choose_devices
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.presets import canonical_name
@@ -22,7 +23,6 @@ from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.engine.loop import Processor
-from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.calibration import sample
 from wsi_features.launch.job_source import open_sources

@@ -1,8 +1,8 @@
 """Which source serves which job, each with the options that it needs."""
 
+from wsi_features.base.options.extracting import Images, Prompts, RetrievalSide, Shards
 from wsi_features.engine.events import Emit
 from wsi_features.job import Job
-from wsi_features.options.extracting import Images, Prompts, RetrievalSide, Shards
 from wsi_features.sources.images.source import ImageSource
 from wsi_features.sources.retrieval import RetrievalSource
 from wsi_features.sources.shards.source import ShardSource

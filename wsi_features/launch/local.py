@@ -8,16 +8,16 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import WorkerError, WsiFeaturesError
+from wsi_features.base.options.extracting import Runtime
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note, Outcome, Planned, warner
-from wsi_features.errors import WorkerError, WsiFeaturesError
 from wsi_features.job import Job
 from wsi_features.launch import worker_process
 from wsi_features.launch.crashes import OUT_OF_MEMORY, CrashLog
 from wsi_features.launch.shares import plan_workers
 from wsi_features.launch.worker_process import Complete, Pulse
-from wsi_features.options.extracting import Runtime
 
 _TICK_SECONDS = 0.2
 _PARTING_SECONDS = 8

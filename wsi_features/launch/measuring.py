@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.options.extracting import Models
 from wsi_features.cohort.checks.preflight import Finding, Preflight
-from wsi_features.cores import usable_cores
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.loading import load_items
 from wsi_features.engine.events import Emit, Event, Note
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError
 from wsi_features.job import Job
 from wsi_features.launch.embedding import Embedding
-from wsi_features.options.extracting import Models
 from wsi_features.sources.slides.grid_choice import GEOMETRY
 from wsi_features.store.folder import OutputFolder
 

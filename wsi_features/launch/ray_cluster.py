@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+from wsi_features.base.errors import RunError, WorkerError, WsiFeaturesError, as_reportable, brief, missing_extra
+from wsi_features.base.options.extracting import Runtime
 from wsi_features.engine.events import Emit, Event, Note
-from wsi_features.errors import RunError, WorkerError, WsiFeaturesError, as_reportable, brief, missing_extra
 from wsi_features.job import Job
 from wsi_features.launch.local import Supervisor
-from wsi_features.options.extracting import Runtime
 
 _POLL_SECONDS = 0.25
 _PARTING_SECONDS = 10

@@ -11,14 +11,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.devices import device_name
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, History, Holding, Planned, Words, warner
 from wsi_features.engine.loop import Loop, Processor, split_known
 from wsi_features.engine.pool import Pool
 from wsi_features.engine.units import Output
-from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.aggregation import Aggregation
 from wsi_features.launch.embedding import Embedding

@@ -16,9 +16,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from wsi_features import liveness
+from wsi_features.base import liveness
+from wsi_features.base.errors import as_reportable
 from wsi_features.engine.events import History
-from wsi_features.errors import as_reportable
 from wsi_features.job import Job
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)

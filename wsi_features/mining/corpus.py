@@ -11,12 +11,12 @@ from typing import Any
 
 from torch.nn.functional import normalize
 
-from wsi_features.errors import ItemError, RunError
+from wsi_features.base.errors import ItemError, RunError
+from wsi_features.base.options.extracting import RetrievalSide, Runtime, Side
 from wsi_features.mining.formats import Dataset
 from wsi_features.mining.matrices import Matrix, of_files
 from wsi_features.mining.negatives import Miner
 from wsi_features.mining.results import Results
-from wsi_features.options.extracting import RetrievalSide, Runtime, Side
 from wsi_features.sources.images.source import read_image
 from wsi_features.sources.retrieval import vector_file
 from wsi_features.store.claims import Claims, is_claimed

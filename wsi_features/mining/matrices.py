@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wsi_features.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief
 from wsi_features.store.feature_files import map_pt
 from wsi_features.store.files import read_json
 from wsi_features.store.hdf5 import open_h5

@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 
 import torch
 
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Runtime
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Emit, warner
-from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix, mapped
 from wsi_features.mining.search import nearest
-from wsi_features.options.extracting import Runtime
 from wsi_features.store.files import make_folder, publish, storing
 from wsi_features.tables.reading import read_table
 from wsi_features.tables.records import read_values

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.store.files import make_folder, storing
 from wsi_features.store.gone import afresh, exists
 from wsi_features.store.identity import digest, whole_digest

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.devices import using_device
 from wsi_features.engine.events import Emit, Step
-from wsi_features.errors import RunError
 from wsi_features.mining.matrices import Matrix
 
 _QUERY_BYTES = 256 << 20  # the queries, and their best documents, that are held through one pass over the documents

@@ -6,6 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features import evaluating, predicting, study
+from wsi_features.base.errors import UnitError
+from wsi_features.base.options.declaring import build
+from wsi_features.base.options.excluding import Excluding
+from wsi_features.base.options.reading import Reading
+from wsi_features.base.options.study_file import Step
 from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.excluding import pending_changes
 from wsi_features.cohort.feature_sets import OwnFeatures, PatchSet
@@ -17,13 +22,8 @@ from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Event
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
-from wsi_features.errors import UnitError
 from wsi_features.job import Job
 from wsi_features.launch.embedding import Embedding
-from wsi_features.options.declaring import build
-from wsi_features.options.excluding import Excluding
-from wsi_features.options.reading import Reading
-from wsi_features.options.study_file import Step
 from wsi_features.running.receipts import NOT_MADE, receipt_of
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.selection import SlideSelection

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features import evaluating, findings, predicting, study
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build
+from wsi_features.base.options.excluding import Excluding
+from wsi_features.base.options.extracting import Sharing
+from wsi_features.base.options.reading import Exporting, Reading, Showing
+from wsi_features.base.options.study_file import Step
+from wsi_features.base.options.training import MapMaking
 from wsi_features.cohort.excluding import exclude
 from wsi_features.cohort.export.writer import export
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, Event, Note, Outcome
-from wsi_features.errors import RunError
 from wsi_features.job import Job
 from wsi_features.launch.worker import Worker
-from wsi_features.options.declaring import build
-from wsi_features.options.excluding import Excluding
-from wsi_features.options.extracting import Sharing
-from wsi_features.options.learning import MapMaking
-from wsi_features.options.reading import Exporting, Reading, Showing
-from wsi_features.options.study_file import Step
 from wsi_features.pages.report import write_reports
 from wsi_features.running.outdated import has_other_vectors, job_of
 from wsi_features.running.receipts import receipt_of

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from wsi_features.errors import RunError, WsiFeaturesError
+from wsi_features.base.errors import RunError, WsiFeaturesError
+from wsi_features.base.options.declaring import build, home_expanded
+from wsi_features.base.options.study_file import Step, read_study
+from wsi_features.base.options.training import Question
 from wsi_features.logged import Logged
-from wsi_features.options.declaring import build, home_expanded
-from wsi_features.options.learning import Question
-from wsi_features.options.study_file import Step, read_study
 from wsi_features.running.outdated import job_of, why_outdated
 from wsi_features.running.performing import Performer
 from wsi_features.store.index import read_only

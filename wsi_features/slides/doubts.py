@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from wsi_features.errors import UnitError
+from wsi_features.base.errors import UnitError
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.lists.vouching import VOUCHED, how_to_give, is_vouched

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from wsi_features.errors import UnitError
+from wsi_features.base.errors import UnitError
 
 # Macenko's method, with the constants of its reference implementation.
 _LIGHT, _TRANSPARENT, _TAIL = 240, 0.15, 1

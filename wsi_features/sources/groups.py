@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.pixels import Shape
 from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.events import Outcome, Receipt, Words
-from wsi_features.errors import RunError
-from wsi_features.pixels import Shape
 from wsi_features.store.files import read_json, refresh, update_json, write_json
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.gone import remove

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from wsi_features.base.errors import ItemError, brief
+from wsi_features.base.jpeg import CORRUPT_JPEG, decode_jpeg
+from wsi_features.base.pixels import MAX_PIXELS_AT_ONCE, WHITE, Picture, opaque
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import ItemError, brief
-from wsi_features.jpeg import CORRUPT_JPEG, decode_jpeg
-from wsi_features.pixels import MAX_PIXELS_AT_ONCE, WHITE, Picture, opaque
 
 SUFFIXES = ("png", "jpg", "jpeg", "jfif", "tif", "tiff", "bmp", "webp", "gif", "jp2", "ppm", "pgm", "pbm", "avif")
 MAX_BYTES = 1 << 30

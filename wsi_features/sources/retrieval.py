@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Models, RetrievalSide
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Words
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Models, RetrievalSide
 from wsi_features.sources.groups import Group, Origin, groups_of
 from wsi_features.sources.images.source import read_image
 from wsi_features.sources.pictures import USUAL_SHAPE, decode_picture, with_centre_crop

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from wsi_features.errors import RunError, parsing
-from wsi_features.remote.address import Location
+from wsi_features.base.errors import RunError, parsing
+from wsi_features.base.remote.address import Location
 from wsi_features.store import older_folders
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder

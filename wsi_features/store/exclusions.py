@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import make_folder, read_json, refresh, storing, write_json
 from wsi_features.store.folder import GRID_NAME, OutputFolder

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, cast
 import h5py
 import numpy as np
 
-from wsi_features import liveness
-from wsi_features.errors import UnitError, brief
+from wsi_features.base import liveness
+from wsi_features.base.errors import UnitError, brief
 from wsi_features.store.gone import afresh
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import digest

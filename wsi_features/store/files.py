@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from wsi_features.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief
 from wsi_features.store.gone import afresh, is_gone, remove
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import make_folder, read_json, storing, update_json, write_json
 from wsi_features.store.gone import afresh, clear_away, exists, matching, remove

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from wsi_features.errors import UnitError
+from wsi_features.base.errors import UnitError
 
 TRIES = 4
 

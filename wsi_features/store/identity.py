@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wsi_features import liveness
-from wsi_features.errors import UnitError
-from wsi_features.remote.address import Address, Location, Version
+from wsi_features.base import liveness
+from wsi_features.base.errors import UnitError
+from wsi_features.base.remote.address import Address, Location, Version
 from wsi_features.store.gone import afresh
 
 _SAMPLE_BYTES = 32 << 10

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-from wsi_features.errors import WsiFeaturesError
+from wsi_features.base.errors import WsiFeaturesError
 from wsi_features.store.identity import digest
 
 SPECIAL_PROMPTS = {"": "negative_embeds.pth", " ": "space_prompt.pth"}

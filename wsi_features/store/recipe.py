@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.store.identity import digest
 
 FORMAT_VERSION = 1

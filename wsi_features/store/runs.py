@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from wsi_features.errors import without_secrets
+from wsi_features.base.errors import without_secrets
 from wsi_features.store.files import publish, read_json
 from wsi_features.store.identity import digest
 from wsi_features.version import __version__

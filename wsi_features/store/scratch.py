@@ -8,9 +8,9 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from wsi_features import liveness
-from wsi_features.errors import RemoteError, RunError, brief
-from wsi_features.remote.address import Address, Location
+from wsi_features.base import liveness
+from wsi_features.base.errors import RemoteError, RunError, brief
+from wsi_features.base.remote.address import Address, Location
 from wsi_features.store.identity import fingerprint
 
 _COPY_BYTES = 8 << 20

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from wsi_features.errors import RunError, parsing
+from wsi_features.base.errors import RunError, parsing
 from wsi_features.store.files import publish
 
 FORMAT_VERSIONS = {"model": 3, "map": 1}

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from wsi_features.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, parsing
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import FORMAT_VERSION

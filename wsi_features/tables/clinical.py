@@ -8,7 +8,7 @@ from itertools import product
 
 import pandas as pd
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import is_blank, is_missing, matching_title, same_value, title_key
 from wsi_features.tables.patients import Columns, looks_like_an_id, numberings, patient_key, patient_titles, titles_of
 from wsi_features.tables.reading import PREAMBLE_ROWS, Row, Source, padded, read_tables

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import is_missing, readings, same_value, some
 from wsi_features.tables.dates import read_dates, read_limit
 from wsi_features.tables.labels import BOUND, read_column

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from statistics import median
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import is_missing, value_key
 from wsi_features.tables.conditions import Condition
 from wsi_features.tables.disclosure import names_a_person

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import is_blank, is_missing, readings, same_value, value_key
 
 BOUND = re.compile(r"[<>≤≥]=? ?(.+)")

@@ -9,10 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from wsi_features.errors import RunError, brief, parsing
+from wsi_features.base.errors import RunError, brief, parsing
+from wsi_features.base.memory_table import MemoryTable
 from wsi_features.tables.archives import is_archive, packed_tables
 from wsi_features.tables.decoding import decoded, require_distinct_cells
-from wsi_features.tables.memory import MemoryTable
 from wsi_features.tables.workbooks import read_sheets
 
 MAX_LIST_BYTES = 256 << 20

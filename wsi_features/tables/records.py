@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from wsi_features.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief
 from wsi_features.tables.decoding import decoded
 
 _GAP = re.compile(r"[\s\ufeff\x1a]*")

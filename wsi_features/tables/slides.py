@@ -7,7 +7,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables import kinds, patients
 from wsi_features.tables.cells import is_blank, is_missing, matching_title, same_value, some, title_key, value_key
 from wsi_features.tables.clinical import UNNAMED, Joined, join_clinical

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 
 MAX_SHEET_ROWS = 1_048_576  # Excel's own
 MAX_SHEET_CELLS = 20_000_000  # with the blank ones to the left of a stored cell

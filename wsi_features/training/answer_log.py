@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from wsi_features.errors import RunError, parsing
+from wsi_features.base.errors import RunError, parsing
 from wsi_features.store.files import read_json, write_json
 from wsi_features.tables.cells import some, value_key
 from wsi_features.training.answering import Name, name_of, weights_digests

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, UnitError
 from wsi_features.cohort.maps.areas import Areas, areas_of
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import RunError, UnitError
 from wsi_features.training.cases import Cases
 
 _MEASURES = ("share", "mm2", "patches")

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, UnitError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.shared_tissue import Outline, sharing_tissue
 from wsi_features.cohort.vectors.reading import current_table
 from wsi_features.engine.events import Emit, LeftOut, stepping
-from wsi_features.errors import RunError, UnitError
 from wsi_features.store.identity import digest
 from wsi_features.training.cases import Cases
 from wsi_features.training.models.attention import UNUSUAL

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.training.folds import Folds
 from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.errors import RunError
-from wsi_features.options.learning import Question
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.training import Question
 from wsi_features.tables.cells import value_key
 from wsi_features.training.cases import Candidates
 from wsi_features.training.outcomes import outcome_columns, read_labels

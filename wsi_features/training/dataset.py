@@ -11,15 +11,15 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build, home_expanded, options_of, takes
+from wsi_features.base.options.reading import Reading
+from wsi_features.base.options.training import Design, Question
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import describe_left_out, usable
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.samples import require_one_sample
 from wsi_features.engine.events import LeftOut, log_event, warner
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import build, home_expanded, options_of, takes
-from wsi_features.options.learning import Design, Question
-from wsi_features.options.reading import Reading
 from wsi_features.tables.cells import folded, is_blank, title_key
 from wsi_features.tables.labels import Labels, read_column
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables import groups
 from wsi_features.tables.slides import SlideTable
 from wsi_features.training.cases import Candidates

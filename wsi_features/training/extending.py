@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.training import Design, Selection
 from wsi_features.cohort.reader import Cohort
-from wsi_features.errors import RunError
-from wsi_features.options.learning import Design, Selection
 from wsi_features.training.described import column_in, subgroup_title
 from wsi_features.training.ensembles import named_features
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.errors import RunError
-from wsi_features.options.learning import Design
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.training import Design
 from wsi_features.tables.cells import folded
 from wsi_features.training.cases import Candidates
 from wsi_features.training.meanings import flag_of, words_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.training.folds import INNER_FOLDS, Folds, scarcest
 from wsi_features.training.targets import Target
 

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Collection
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import folded
 
 _FLAGS = {True: r"1([.,]0*)?|true|yes|y", False: r"0([.,]0*)?|false|no|n"}

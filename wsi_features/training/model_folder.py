@@ -11,9 +11,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from wsi_features.base.errors import RunError, parsing
+from wsi_features.base.options.study_file import STUDY_FILE
 from wsi_features.cohort.attention import save_attention
-from wsi_features.errors import RunError, parsing
-from wsi_features.options.study_file import STUDY_FILE
 from wsi_features.store import older_folders
 from wsi_features.store.files import publish, read_json, storing
 from wsi_features.store.gone import remove

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import is_blank, is_missing, readings, some, value_key
 from wsi_features.tables.labels import BOUND
 from wsi_features.training.cases import Candidates

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.training import Question
 from wsi_features.engine.events import LeftOut
-from wsi_features.errors import RunError
-from wsi_features.options.learning import Question
 from wsi_features.tables.cells import folded, is_blank, is_missing, same_value
 from wsi_features.tables.dates import read_dates
 from wsi_features.tables.labels import Labels, numbers_as_classes, read_column

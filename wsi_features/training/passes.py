@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.base.errors import RunError
 from wsi_features.engine.events import Emit, stepping
-from wsi_features.errors import RunError
 from wsi_features.training.bags import FeatureBags, Held, one_core_each
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import extremes

@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from wsi_features.errors import RunError, parsing
+from wsi_features.base.errors import RunError, parsing
 from wsi_features.training.models.attention import POOL_SIZE, SAMPLE_SIZE, UNUSUAL
 from wsi_features.training.models.extremes import whitening_axes
 

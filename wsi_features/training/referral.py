@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import value_key
 from wsi_features.training.models.calibration import mean_threshold
 from wsi_features.training.models.protocol import Task

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.training import Design, Question, Selection
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_file import FeatureFile, OwnFile
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, usable
@@ -22,8 +24,6 @@ from wsi_features.cohort.samples import (
     sample_of,
 )
 from wsi_features.engine.events import Emit, LeftOut, Note
-from wsi_features.errors import RunError
-from wsi_features.options.learning import Design, Question, Selection
 from wsi_features.tables.cells import some
 from wsi_features.tables.patients import is_site
 from wsi_features.training.area_columns import add_area_columns

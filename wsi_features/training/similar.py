@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build, home_expanded, takes
+from wsi_features.base.options.reading import Reading
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.features import require_in_cohort
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import log_event
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import build, home_expanded, takes
-from wsi_features.options.reading import Reading
 
 _BLOCK_VALUES = 1 << 20  # few enough to stay in the processor's cache for both products
 

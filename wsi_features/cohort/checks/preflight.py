@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import ItemError
+from wsi_features.base.options.extracting import Models, Slides
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.encoders.catalogue.presets import Preset, canonical_name, preset_of
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
-from wsi_features.errors import ItemError
-from wsi_features.options.extracting import Models, Slides
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide

@@ -16,6 +16,7 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
+from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.cohort.attention import attention_of, ranking
 from wsi_features.cohort.derived import stamp_of
 from wsi_features.cohort.export.formats import Exported, Format
@@ -30,7 +31,6 @@ from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Output
-from wsi_features.errors import ItemError, UnitError
 from wsi_features.store.files import make_folder, publish, read_json, storing, write_json
 from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest

@@ -9,6 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError, UnitError, missing_extra
+from wsi_features.base.options.extracting import DEFAULT_ENCODER
+from wsi_features.base.options.reading import Exporting, Showing
 from wsi_features.cohort.attention import model_folders
 from wsi_features.cohort.derived import record_use
 from wsi_features.cohort.export.ecosystems import ECOSYSTEMS
@@ -21,14 +25,10 @@ from wsi_features.cohort.foreign.names import name_in
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.samples import SAMPLE, describe_samples, require_one_sample
-from wsi_features.cores import usable_cores
 from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step, warner
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pool import OneStepUnit, Pool
 from wsi_features.engine.units import Output
-from wsi_features.errors import RunError, UnitError, missing_extra
-from wsi_features.options.extracting import DEFAULT_ENCODER
-from wsi_features.options.reading import Exporting, Showing
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder

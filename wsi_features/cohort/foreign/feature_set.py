@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from wsi_features.base.errors import RunError, UnitError, WsiFeaturesError, parsing
 from wsi_features.cohort.feature_file import modified
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.foreign.files import (
@@ -27,7 +28,6 @@ from wsi_features.encoders.catalogue.cache import cache_folder
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError, WsiFeaturesError, parsing
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.store.folder import EncoderFolder, OutputFolder

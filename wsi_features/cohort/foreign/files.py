@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from wsi_features.base.errors import UnitError, parsing
 from wsi_features.cohort.feature_file import NO_PLACE, FeatureFile
 from wsi_features.cohort.foreign.arrays import Rows, features_key, open_arrays, stated
 from wsi_features.cohort.foreign.positions import (
@@ -24,7 +25,6 @@ from wsi_features.cohort.foreign.positions import (
 from wsi_features.cohort.foreign.records import read_records
 from wsi_features.cohort.foreign.unreadable import AS_ARRAYS
 from wsi_features.cohort.samples import SAMPLE_ATTRIBUTES
-from wsi_features.errors import UnitError, parsing
 
 LEAVE_OUT = "Make it again, or leave it out of a list given with --csv."
 _ATTRIBUTES = (

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from wsi_features.errors import RunError, UnitError, parsing
+from wsi_features.base.errors import RunError, UnitError, parsing
 from wsi_features.slides.readers.storage.names import base_name, without_suffix
 
 # Slideflow writes the first and STAMP 1 the second. The others may be about anything.

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from wsi_features.base.errors import RunError, UnitError
 from wsi_features.cohort.foreign.finding import walk
-from wsi_features.errors import RunError, UnitError
 
 AS_ARRAYS = "Save each slide's features as one array of the shape (patches, values), in SLIDE.npy, .h5 or .pt."
 _KINDS = {

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 import shapely
 
+from wsi_features.base.errors import UnitError
 from wsi_features.cohort.maps.patch_map import Scores
 from wsi_features.cohort.slide import CohortSlide, rows_at
-from wsi_features.errors import UnitError
 from wsi_features.slides.sampling import sample_rows
 from wsi_features.slides.tissue.regions import joined
 from wsi_features.sources.slides.tiles import given_bag

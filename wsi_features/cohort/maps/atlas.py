@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, UnitError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.likeness import differences
 from wsi_features.cohort.maps.names import one_called
 from wsi_features.cohort.maps.patch_map import MAP_FILE, PatchMap, Scores, maps_folder, stored_map
 from wsi_features.cohort.slide import rows_at
-from wsi_features.errors import RunError, UnitError
 
 
 class BoundMap(NamedTuple):

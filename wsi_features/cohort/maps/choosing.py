@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.base.errors import RunError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.maps.atlas import Atlas
@@ -16,7 +17,6 @@ from wsi_features.encoders.slide.rows import chosen_blocks
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError
 from wsi_features.slides.tissue.annotations import class_key
 from wsi_features.store.folder import VectorFolder
 from wsi_features.store.identity import digest

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.slides.tissue.annotations import class_key
 
 

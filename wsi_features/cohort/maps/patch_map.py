@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, UnitError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.maps.names import one_called
-from wsi_features.errors import RunError, UnitError
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed

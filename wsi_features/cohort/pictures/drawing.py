@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from wsi_features.errors import printable
-from wsi_features.pixels import WHITE, opaque
+from wsi_features.base.errors import printable
+from wsi_features.base.pixels import WHITE, opaque
 from wsi_features.slides.grid import finest_enough
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.tissue.overview import read_overview

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from wsi_features.base.errors import UnitError
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.engine.units import Empty
-from wsi_features.errors import UnitError
 
 CLUSTERS = 8
 _SAMPLED_SLIDES, _SAMPLED_ROWS, _FEWEST_ROWS = 200, 64, 2048

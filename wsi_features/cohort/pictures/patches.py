@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
+from wsi_features.base.errors import UnitError
+from wsi_features.base.options.extracting import Patches
+from wsi_features.base.pixels import resample
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import UnitError
-from wsi_features.options.extracting import Patches
-from wsi_features.pixels import resample
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.readers.storage.files import slide_fingerprint
 from wsi_features.sources.slides.bag_pixels import BagPixels

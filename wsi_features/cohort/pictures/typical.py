@@ -5,11 +5,11 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image
 
+from wsi_features.base.errors import WsiFeaturesError
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.maps.patch_map import PatchMap
 from wsi_features.cohort.pictures import drawing
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import WsiFeaturesError
 
 _SLIDES, _ROWS_OF_A_SLIDE = 24, 256
 _SHOWN, _SIDE, _GAP, _TITLE = 8, 160, 4, 28

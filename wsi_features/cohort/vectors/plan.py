@@ -8,6 +8,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Vectors
+from wsi_features.base.options.reading import Reading
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.reader import Cohort
@@ -23,9 +26,6 @@ from wsi_features.encoders.slide.methods import Method, variants_of
 from wsi_features.encoders.slide.resolve import SlideEncoder
 from wsi_features.encoders.slide.rows import Summarise
 from wsi_features.engine.events import Emit, LeftOut, Loading, Note, warner
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Vectors
-from wsi_features.options.reading import Reading
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.identity import digest

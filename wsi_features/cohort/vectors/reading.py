@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.options.declaring import build, home_expanded, takes
+from wsi_features.base.options.reading import Reading
 from wsi_features.cohort.derived import stamp_of, why_outdated
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, files_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.vectors.groups import groups_of, has_own_table, splitting_conditions, where_in_name
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.engine.events import LeftOut, log_event, warner
-from wsi_features.errors import RunError, UnitError
-from wsi_features.options.declaring import build, home_expanded, takes
-from wsi_features.options.reading import Reading
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import VectorFolder

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.base.errors import ModelError, UnitError
 from wsi_features.cohort.derived import Stamp, stamp_of, why_outdated
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, files_of
@@ -16,7 +17,6 @@ from wsi_features.encoders.slide.rows import Summarise
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Empty, Output
-from wsi_features.errors import ModelError, UnitError
 from wsi_features.store.files import publish, refresh
 from wsi_features.store.folder import VectorFolder
 from wsi_features.store.vector_files import VectorTable, read_table, read_vector, seal_of, write_table, write_vector

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from wsi_features.base.errors import WorkerError, brief
+from wsi_features.base.pixels import Shape
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.device_resize import DeviceResize
 from wsi_features.encoders.backends.folding import has_batch_norm
@@ -23,8 +25,6 @@ from wsi_features.encoders.backends.tuning import NotCompiled, Tuner, try_channe
 from wsi_features.encoders.catalogue.cache import cache_folder
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import WorkerError, brief
-from wsi_features.pixels import Shape
 from wsi_features.store.identity import digest
 
 _CACHE_EDITION = 1  # raise it when a change here or in a loader alters a built model

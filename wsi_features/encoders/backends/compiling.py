@@ -12,7 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from wsi_features import liveness
+from wsi_features.base import liveness
 from wsi_features.encoders.backends.network import Network
 
 _PULSE_SECONDS = 0.25

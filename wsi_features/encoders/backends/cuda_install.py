@@ -5,7 +5,7 @@ import subprocess
 from contextlib import suppress
 from typing import NamedTuple
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
 # PyTorch's builds, newest first: the index, CUDA's major version, and the compute capabilities that it serves.

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wsi_features.base.pixels import Picture, Shape
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.pixels import Picture, Shape
 
 _LARGEST_WEIGHT = 2**15 - 1  # PyTorch's 8-bit resize holds its weights in 16 bits
 _MOST_BITS = 22

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from wsi_features.base.errors import RunError, WorkerError, brief
 from wsi_features.encoders.backends import cuda_install
-from wsi_features.errors import RunError, WorkerError, brief
 
 _GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 _NO_GRANT = ("", "-1", "NoDevFiles")

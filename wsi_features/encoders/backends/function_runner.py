@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from wsi_features.base.errors import WorkerError
 from wsi_features.encoders.backends.arithmetic import autocast, float32_arithmetic
 from wsi_features.encoders.backends.devices import using_device
 from wsi_features.encoders.backends.proof import prove
 from wsi_features.encoders.encoder import EncoderSpec
-from wsi_features.errors import WorkerError
 
 _CPU_BATCH = 8
 

@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, brief, missing_extra
 from wsi_features.encoders.backends import openvino_runner
 from wsi_features.encoders.backends.agreement import cosines
 from wsi_features.encoders.backends.network import Network, answer_probe
 from wsi_features.encoders.encoder import EncoderSpec
-from wsi_features.errors import RunError, brief, missing_extra
 
 FLOOR = 0.95  # for the mean cosine to fp32 after centring, on patches that calibration has not seen
 _GOOD_ENOUGH = 0.99

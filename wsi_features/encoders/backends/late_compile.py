@@ -10,9 +10,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from wsi_features.base.pixels import Shape
 from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner
 from wsi_features.encoders.backends.replica import Collect
-from wsi_features.pixels import Shape
 
 _COMPILE_SECONDS = 60
 # The share of its time that a model saves. In timm's tables, that is 47% for ResNet-50 and 10% for ViT-L.

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wsi_features.base.errors import RunError, brief
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.encoders.preprocessing import Preprocessing, Preprocessor
-from wsi_features.errors import RunError, brief
 
 # How far from the probe's plain answer a faster route may be. They catch a wrong graph, not rounding.
 TOLERANCES = {"fp32": 1e-3, "tf32": 5e-2, "fp16": 5e-2, "bf16": 1e-1, "int8": 5e-2}

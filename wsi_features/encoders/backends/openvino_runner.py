@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from wsi_features.base.pixels import stack
 from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees
-from wsi_features.pixels import stack
 
 # Importing OpenVINO sends a usage event, unless this package is absent; then it uses a silent stub.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, WorkerError, brief
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.encoders.backends.network import TOLERANCES, agrees
-from wsi_features.errors import RunError, WorkerError, brief
 
 
 def prove(answer: Callable[[str], np.ndarray], reference: np.ndarray, precision: str, name: str, device: str) -> float:

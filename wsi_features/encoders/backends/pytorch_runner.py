@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from wsi_features import liveness
+from wsi_features.base import liveness
+from wsi_features.base.errors import RunError, WorkerError, brief
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.backends.replica import Collect, Replica
-from wsi_features.errors import RunError, WorkerError, brief
 
 T = TypeVar("T")
 

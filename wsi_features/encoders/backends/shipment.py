@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.buffers import reused_buffer
-from wsi_features.mosaic import Cutout, CuttingPlan, plan_cutting
-from wsi_features.pixels import stack
+from wsi_features.base.buffers import reused_buffer
+from wsi_features.base.mosaic import Cutout, CuttingPlan, plan_cutting
+from wsi_features.base.pixels import stack
 
 
 class Shipment(NamedTuple):

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, brief
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.compiling import CompiledNetwork, compiler_at_work
 from wsi_features.encoders.backends.folding import folded
 from wsi_features.encoders.backends.network import TOLERANCES, Network, agrees, answer_probe
 from wsi_features.encoders.backends.pytorch_runner import PyTorchRunner
-from wsi_features.errors import RunError, brief
 
 _log = logging.getLogger(__name__)
 _FIRST_TIMED_BATCH = 32

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wsi_features import buffers
+from wsi_features.base import buffers
 from wsi_features.encoders.backends.shipment import Shipment, pack
 
 _MOST_INT32 = 2**31 - 1

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from wsi_features.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief
 
 
 def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: str | None = None) -> Path:

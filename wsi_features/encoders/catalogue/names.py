@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import home_expanded
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import home_expanded
 
 
 def is_own_code(spec: str) -> bool:

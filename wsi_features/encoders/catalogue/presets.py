@@ -9,8 +9,8 @@ from importlib.metadata import entry_points
 from importlib.resources import files
 from typing import Any
 
+from wsi_features.base.errors import RunError, brief
 from wsi_features.encoders.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
-from wsi_features.errors import RunError, brief
 
 _log = logging.getLogger("wsi_features")
 _STATISTICS = {

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from wsi_features.base.errors import RunError, brief
 from wsi_features.encoders.catalogue import hub
 from wsi_features.encoders.catalogue.cache import cache_folder
-from wsi_features.errors import RunError, brief
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest
 

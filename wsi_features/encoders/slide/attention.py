@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.slide.methods import Method
 from wsi_features.encoders.slide.rows import PatchRows, Summary, chosen_blocks
-from wsi_features.errors import RunError
 
 _TOP_PATCHES = 25
 

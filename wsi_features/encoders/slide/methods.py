@@ -7,9 +7,9 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import presets
-from wsi_features.errors import RunError
 from wsi_features.store.recipe import Recipe
 
 _SAME_SCALE = 1.1

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import home_expanded
 from wsi_features.encoders.catalogue import hub, weights
 from wsi_features.encoders.slide import rows
 from wsi_features.encoders.slide.attention import NETWORKS
 from wsi_features.encoders.slide.methods import Method, require_width
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import home_expanded
 
 
 @dataclass(frozen=True)

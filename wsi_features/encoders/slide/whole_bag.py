@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from wsi_features.base.errors import ModelError, RunError, WorkerError, brief
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.devices import is_device_fault, is_mostly_taken, using_device
 from wsi_features.encoders.backends.network import agrees
@@ -22,7 +23,6 @@ from wsi_features.encoders.slide.networks.prism import Prism
 from wsi_features.encoders.slide.networks.titan import Titan
 from wsi_features.encoders.slide.rows import PatchRows, Summarise, Summary, whole
 from wsi_features.encoders.vision.custom import call_function, find_function
-from wsi_features.errors import ModelError, RunError, WorkerError, brief
 
 _SAMPLE = "Use a machine with more memory, or sample each bag with --max-patches"
 _OTHER_DEVICE = "No slide is to blame. Run again on another GPU, or with --device cpu."

@@ -6,11 +6,11 @@ from typing import Any
 
 import transformers
 
+from wsi_features.base.errors import RunError, brief
+from wsi_features.base.options.declaring import home_expanded
 from wsi_features.encoders.catalogue import hub, weights
 from wsi_features.encoders.catalogue.transformers_loading import quietly
 from wsi_features.encoders.text.tokens import PROBE_TEXTS
-from wsi_features.errors import RunError, brief
-from wsi_features.options.declaring import home_expanded
 from wsi_features.store.files import read_json
 from wsi_features.store.identity import digest
 

@@ -9,14 +9,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Models, Prompts
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name
 from wsi_features.encoders.catalogue.transformers_loading import load_state
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.text.files import TextFiles, find
 from wsi_features.encoders.text.tokens import Tokenising
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Models, Prompts
 
 _USUAL_LENGTH = 512
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.pixels import Shape
+from wsi_features.base.pixels import Shape
 
 PROBE_TEXTS = ("Invasive ductal carcinoma, grade 2.", "A photo of a CAFÉ at 40x")
 

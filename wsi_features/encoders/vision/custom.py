@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from wsi_features.base.errors import RunError, WsiFeaturesError, brief
 from wsi_features.encoders.backends.network import Network, answer_probe
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.pooling import GivenTokens, pooled
-from wsi_features.errors import RunError, WsiFeaturesError, brief
 
 _PROBE_VALUES = 16
 

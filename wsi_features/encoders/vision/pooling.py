@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 
 
 class Backbone(nn.Module):

@@ -10,15 +10,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from wsi_features.base.errors import RunError, WsiFeaturesError, brief
+from wsi_features.base.options.declaring import home_expanded
+from wsi_features.base.options.extracting import Models
 from wsi_features.encoders.catalogue import hub, weights
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import Preset, preset_of, recommended_grids
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
 from wsi_features.encoders.kept import kept, kept_models
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.errors import RunError, WsiFeaturesError, brief
-from wsi_features.options.declaring import home_expanded
-from wsi_features.options.extracting import Models
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import RESERVED_NAMES
 from wsi_features.store.identity import digest, fingerprint

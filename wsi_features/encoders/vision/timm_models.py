@@ -11,12 +11,12 @@ from timm.data import resolve_data_config
 from timm.layers import SwiGLUPacked
 from torch import Tensor, nn
 
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.heads import HEADS, ConvolutionalStem
 from wsi_features.encoders.vision.pooling import Backbone
-from wsi_features.errors import RunError
 
 
 def describe_name(name: str) -> Preset:

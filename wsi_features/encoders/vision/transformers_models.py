@@ -8,12 +8,12 @@ import transformers
 from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from wsi_features.base.errors import RunError, brief
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.encoders.catalogue.transformers_loading import load_state, quietly
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.pooling import Backbone
-from wsi_features.errors import RunError, brief
 
 _OWN_CODE = "Load it yourself with --encoder FILE.py:FUNCTION."
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers

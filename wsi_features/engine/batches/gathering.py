@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from wsi_features.base.errors import UnitError
 from wsi_features.engine.batches.items import EncoderOutput
-from wsi_features.errors import UnitError
 from wsi_features.store.identity import InputWatch, digest
 from wsi_features.store.parts import Parts
 

@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from wsi_features.base.pixels import Picture, Shape
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Output, Unit
-from wsi_features.pixels import Picture, Shape
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.recipe import Recipe
 

@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from wsi_features.base.errors import ItemError, RunError
+from wsi_features.base.mosaic import patches_of
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import Items
 from wsi_features.engine.task import outcome_of
-from wsi_features.errors import ItemError, RunError
-from wsi_features.mosaic import patches_of
 
 Prepared = dict[Preprocessor, np.ndarray]
 Loaded = dict[int, Prepared | str]  # by position: the item for each preprocessing, or why it is lost

@@ -7,12 +7,12 @@ from functools import reduce
 
 import numpy as np
 
+from wsi_features.base.errors import ModelError, RunError
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import EncoderOutput, Items, Sink, UnitOfItems
 from wsi_features.engine.batches.watched_model import Answer
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.task import Task
-from wsi_features.errors import ModelError, RunError
 
 
 class OpenUnit:

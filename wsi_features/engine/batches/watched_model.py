@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, WorkerError, brief
 from wsi_features.encoders.backends.devices import DEVICE_FAULT
 from wsi_features.engine.batches.items import EncoderOutput
-from wsi_features.errors import RunError, WorkerError, brief
 
 if TYPE_CHECKING:
     from wsi_features.encoders.backends.backend import Runner

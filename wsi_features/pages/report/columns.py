@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.errors import RunError
+from wsi_features.base.errors import RunError
 from wsi_features.evaluation.statistics.recognition import Neighbourhood, Recognition, not_tested
 from wsi_features.tables.cells import is_blank, title_key, value_key
 from wsi_features.tables.labels import numbers_as_classes, read_column

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from wsi_features.base.errors import RunError, UnitError, WsiFeaturesError
 from wsi_features.cohort.maps.atlas import Atlas, BoundMap
 from wsi_features.cohort.pictures.drawing import patch_picture
 from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError, WsiFeaturesError
 from wsi_features.evaluation.evidence import Shares, evidence_shares, highest_first, sums_by_class
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import ImageColor
 
+from wsi_features.base.errors import UnitError
 from wsi_features.cohort.attention import Attention, attention_of
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.maps.areas import areas_of
@@ -21,7 +22,6 @@ from wsi_features.cohort.pictures.drawing import Placed
 from wsi_features.cohort.pictures.feature_space import CLUSTERS, FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import UnitError
 from wsi_features.pages.rendering import map_layer, scale_for_page
 from wsi_features.pages.viewer.predictions import Prediction
 from wsi_features.slides.readers.base import SlideInfo

@@ -17,12 +17,12 @@ import waitress
 from flask import abort, request
 from werkzeug.exceptions import HTTPException
 
+from wsi_features.base.errors import RunError, UnitError, as_reportable, brief, printable
+from wsi_features.base.options.reading import Showing
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures import drawing
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError, as_reportable, brief, printable
-from wsi_features.options.reading import Showing
 from wsi_features.pages.rendering import data_address, encoded, render
 from wsi_features.pages.viewer.absences import is_outdated, unreadable_models, why_absent
 from wsi_features.pages.viewer.layers import SlideLayers

@@ -5,6 +5,8 @@ import threading
 from functools import cache, lru_cache, partial
 from pathlib import Path
 
+from wsi_features.base.errors import WsiFeaturesError, as_reportable
+from wsi_features.base.options.reading import Showing
 from wsi_features.cohort.attention import model_folders, predicted_cohort
 from wsi_features.cohort.feature_file import modified
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
@@ -12,8 +14,6 @@ from wsi_features.cohort.maps.colours import Palette
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import WsiFeaturesError, as_reportable
-from wsi_features.options.reading import Showing
 from wsi_features.pages.rendering import COLOURS
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.predictions import read_predictions

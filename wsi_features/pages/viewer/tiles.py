@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from wsi_features.errors import ItemError
-from wsi_features.pixels import WHITE, opaque
+from wsi_features.base.errors import ItemError
+from wsi_features.base.pixels import WHITE, opaque
 from wsi_features.slides.grid import finest_enough
 from wsi_features.slides.readers.base import Slide
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from wsi_features.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, parsing
 from wsi_features.slides.bags.measures import write_measures
 from wsi_features.slides.grid import Level, PatchGrid, PatchMeasures, finest_enough
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE

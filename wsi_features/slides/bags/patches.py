@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageCms
 
-from wsi_features.errors import ItemError, UnitError, brief
-from wsi_features.pixels import Picture, Shape, opaque, resample
+from wsi_features.base.errors import ItemError, UnitError, brief
+from wsi_features.base.pixels import Picture, Shape, opaque, resample
 from wsi_features.slides.grid import PatchGrid, reading_order
 from wsi_features.slides.readers.base import Slide
 from wsi_features.store.hdf5 import open_h5

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from wsi_features.errors import RunError, without_secrets
+from wsi_features.base.errors import RunError, without_secrets
 from wsi_features.slides.readers.storage.names import suffix_of
 from wsi_features.tables.cells import is_blank, title_key, unwrapped
 from wsi_features.tables.reading import PREAMBLE_ROWS, Row, Source, padded, read_table

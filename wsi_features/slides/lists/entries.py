@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from wsi_features.errors import RemoteError, RunError, UnitError, without_secrets
-from wsi_features.options.extracting import ClamStyle, Inputs
-from wsi_features.remote.address import Access, Address, Location
+from wsi_features.base.errors import RemoteError, RunError, UnitError, without_secrets
+from wsi_features.base.options.extracting import ClamStyle, Inputs
+from wsi_features.base.remote.address import Access, Address, Location
 from wsi_features.slides.lists.columns import CORE_TITLE, DRAWING_SUFFIXES, Listed, parse_mpp, read_list
 from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
 from wsi_features.slides.lists.vouching import vouching_cells

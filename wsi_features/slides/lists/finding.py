@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from wsi_features.errors import RemoteError, RunError, UnitError
-from wsi_features.options.declaring import home_expanded
-from wsi_features.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, requests
-from wsi_features.remote.stores import Unreachable
+from wsi_features.base.errors import RemoteError, RunError, UnitError
+from wsi_features.base.options.declaring import home_expanded
+from wsi_features.base.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, requests
+from wsi_features.base.remote.stores import Unreachable
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.files import companion_folder, is_present, slide_fingerprint
 from wsi_features.slides.readers.storage.names import (

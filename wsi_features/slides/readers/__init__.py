@@ -11,8 +11,8 @@ import openslide
 import tifffile
 from tifffile import COMPRESSION
 
-from wsi_features.errors import UnitError, parsing
-from wsi_features.remote.address import Address, Location
+from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.remote.address import Address, Location
 from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chosen_scene, mistagged, unsupported
 from wsi_features.slides.readers.decoding.tiff_tiles import require_within_limits, tag_ranges
 from wsi_features.slides.readers.decoding.tile_codecs import holds_ycbcr, tag_says_ycbcr

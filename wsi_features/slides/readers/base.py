@@ -9,10 +9,10 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from wsi_features.errors import UnitError, missing_extra
-from wsi_features.mosaic import Mosaic
-from wsi_features.pixels import WHITE, Colour
-from wsi_features.remote.address import Location
+from wsi_features.base.errors import UnitError, missing_extra
+from wsi_features.base.mosaic import Mosaic
+from wsi_features.base.pixels import WHITE, Colour
+from wsi_features.base.remote.address import Location
 from wsi_features.slides.grid import Level
 
 EXPORT = "Export it as a tiled RGB OME-TIFF, with the scanner's software or Bio-Formats."

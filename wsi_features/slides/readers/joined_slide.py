@@ -8,8 +8,8 @@ from itertools import accumulate
 import cv2
 import numpy as np
 
-from wsi_features.mosaic import Mosaic
-from wsi_features.pixels import Colour
+from wsi_features.base.mosaic import Mosaic
+from wsi_features.base.pixels import Colour
 from wsi_features.slides.grid import Level, finest_enough
 from wsi_features.slides.readers.base import Slide, paste
 

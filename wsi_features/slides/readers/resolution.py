@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wsi_features.errors import UnitError
+from wsi_features.base.errors import UnitError
 from wsi_features.slides.readers.base import SlideInfo
 
 PLAUSIBLE_MPP = (0.05, 40)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wsi_features.mosaic import Mosaic
-from wsi_features.pixels import Colour
+from wsi_features.base.mosaic import Mosaic
+from wsi_features.base.pixels import Colour
 from wsi_features.slides.readers.base import Slide
 
 

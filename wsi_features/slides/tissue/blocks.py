@@ -8,9 +8,9 @@ from itertools import product
 import cv2
 import numpy as np
 
-from wsi_features import liveness
-from wsi_features.errors import ItemError
-from wsi_features.pixels import WHITE, opaque
+from wsi_features.base import liveness
+from wsi_features.base.errors import ItemError
+from wsi_features.base.pixels import WHITE, opaque
 from wsi_features.slides.grid import NATIVE_TOLERANCE, choose_scale, finest_enough
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.tissue.regions import RasterRegion, Region

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from wsi_features.errors import ItemError, UnitError
+from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers.base import NotBrightfield, Slide
 

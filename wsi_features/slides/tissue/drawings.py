@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 import numpy as np
 import shapely
 
-from wsi_features import liveness
-from wsi_features.errors import UnitError
+from wsi_features.base import liveness
+from wsi_features.base.errors import UnitError
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.regions import joined, polygons_of, within
 from wsi_features.slides.tissue.unread import unread_json, unread_xml

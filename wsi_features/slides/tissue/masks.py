@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wsi_features.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, parsing
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import SUFFIXES, UNCLASSIFIED, Warn, read_drawing
 from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture

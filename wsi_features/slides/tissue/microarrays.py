@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from wsi_features.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, parsing
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import Warn, read_drawing
 from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined

@@ -7,9 +7,9 @@ from itertools import product
 import cv2
 import numpy as np
 
-from wsi_features import liveness
-from wsi_features.errors import ItemError, UnitError
-from wsi_features.pixels import WHITE, opaque
+from wsi_features.base import liveness
+from wsi_features.base.errors import ItemError, UnitError
+from wsi_features.base.pixels import WHITE, opaque
 from wsi_features.slides.grid import NATIVE_TOLERANCE, finest_enough
 from wsi_features.slides.limits import CONVERT, MAX_UNPYRAMIDED_PIXELS
 from wsi_features.slides.readers.base import Slide

@@ -9,8 +9,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from wsi_features.errors import UnitError
-from wsi_features.pixels import MAX_PIXELS_AT_ONCE
+from wsi_features.base.errors import UnitError
+from wsi_features.base.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.regions import RasterRegion
 

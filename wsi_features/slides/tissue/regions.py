@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import shapely
 
-from wsi_features import liveness
+from wsi_features.base import liveness
 
 _CELLS = 8
 

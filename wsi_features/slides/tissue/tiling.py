@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features import liveness
-from wsi_features.errors import UnitError
+from wsi_features.base import liveness
+from wsi_features.base.errors import UnitError
 from wsi_features.slides.grid import PatchGrid, PatchMeasures, Scale, choose_scale, lattice
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
 from wsi_features.slides.readers.base import Slide, SlideInfo

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from wsi_features.base.errors import ItemError, RunError, brief
+from wsi_features.base.options.extracting import Images, Models
+from wsi_features.base.pixels import Picture
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Note, Words
-from wsi_features.errors import ItemError, RunError, brief
-from wsi_features.options.extracting import Images, Models
-from wsi_features.pixels import Picture
 from wsi_features.sources.groups import Group, Origin, groups_of, record_index
 from wsi_features.sources.images.manifests import images_under, read_manifest
 from wsi_features.sources.pictures import MAX_BYTES, USUAL_SHAPE, decode_picture, with_centre_crop

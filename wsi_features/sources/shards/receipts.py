@@ -10,8 +10,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Receipt
-from wsi_features.errors import UnitError
 from wsi_features.sources.shards.tars import Tar
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder

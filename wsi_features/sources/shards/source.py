@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import Models, Shards
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Words
-from wsi_features.errors import RunError
-from wsi_features.options.extracting import Models, Shards
 from wsi_features.sources.pictures import with_centre_crop
 from wsi_features.sources.shards.unit import ShardRun, ShardUnit
 from wsi_features.store.folder import EncoderFolder, OutputFolder

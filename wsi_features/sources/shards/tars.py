@@ -13,8 +13,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from wsi_features import liveness
-from wsi_features.errors import UnitError, brief, parsing
+from wsi_features.base import liveness
+from wsi_features.base.errors import UnitError, brief, parsing
 
 _BLOCK_BYTES = 4 << 20
 _COPY_AGAIN = "Copy it again."

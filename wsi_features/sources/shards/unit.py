@@ -13,13 +13,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from wsi_features.base.errors import ItemError, UnitError
+from wsi_features.base.options.extracting import Shards
+from wsi_features.base.pixels import Picture
 from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Copy
-from wsi_features.errors import ItemError, UnitError
-from wsi_features.options.extracting import Shards
-from wsi_features.pixels import Picture
 from wsi_features.sources.pictures import MAX_BYTES, SUFFIXES, USUAL_SHAPE, decode_picture
 from wsi_features.sources.shards.receipts import Shard, ShardChanged
 from wsi_features.sources.shards.tars import Member, Tar

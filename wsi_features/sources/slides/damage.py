@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from wsi_features.errors import ItemError
+from wsi_features.base.errors import ItemError
 
 _TRIED = 32
 Place = TypeVar("Place")

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from wsi_features.errors import RunError, parsing
-from wsi_features.options.declaring import flag
-from wsi_features.options.extracting import SEGMENTERS, Patches
+from wsi_features.base.errors import RunError, parsing
+from wsi_features.base.options.declaring import flag
+from wsi_features.base.options.extracting import SEGMENTERS, Patches
 from wsi_features.slides.tissue.annotations import class_key
 from wsi_features.slides.tissue.rules import RULES
 from wsi_features.slides.tissue.tiling import Tiling

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from wsi_features.base.errors import RunError, parsing
+from wsi_features.base.options.extracting import Slides
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Note
-from wsi_features.errors import RunError, parsing
-from wsi_features.options.extracting import Slides
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.grid_choice import stored_tiling
 from wsi_features.sources.slides.segmenters import TissueFinder

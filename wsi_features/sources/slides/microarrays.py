@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from wsi_features.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, parsing
 from wsi_features.slides.doubts import VOUCHED_FOR, InDoubt
 from wsi_features.slides.lists.columns import CORE_TITLE
 from wsi_features.slides.lists.entries import Entry

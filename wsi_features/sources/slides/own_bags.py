@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from wsi_features.errors import UnitError, printable
+from wsi_features.base.errors import UnitError, printable
 from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry

@@ -15,16 +15,16 @@ import torch
 from PIL import Image
 from torch import nn
 
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import ModelError, RunError, WorkerError, brief, missing_extra, parsing
+from wsi_features.base.options.declaring import flag
+from wsi_features.base.options.extracting import Runtime
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.devices import choose_devices, using_device
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.custom import call_function, find_function
-from wsi_features.errors import ModelError, RunError, WorkerError, brief, missing_extra, parsing
-from wsi_features.options.declaring import flag
-from wsi_features.options.extracting import Runtime
 from wsi_features.slides.tissue.blocks import SIDE
 from wsi_features.slides.tissue.search import Segmenter
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from wsi_features.cores import usable_cores
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import flag, home_expanded
+from wsi_features.base.options.extracting import SEGMENTERS, Patches, Runtime
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.names import is_own_code
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import flag, home_expanded
-from wsi_features.options.extracting import SEGMENTERS, Patches, Runtime
 from wsi_features.slides.tissue.search import Found, Search, Segmenter
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.grid_choice import SWITCHED_OFF

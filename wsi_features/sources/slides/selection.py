@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import flag
+from wsi_features.base.options.extracting import Slides
+from wsi_features.base.remote.address import Access
 from wsi_features.engine.events import Emit, Note, warner
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import flag
-from wsi_features.options.extracting import Slides
-from wsi_features.remote.address import Access
 from wsi_features.slides.lists.entries import Entry, annotation_files, find_entries
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.sources.slides.classes import require_classes, require_no_strays, without_annotations

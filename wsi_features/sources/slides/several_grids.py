@@ -9,13 +9,13 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from wsi_features.base.errors import UnitError
+from wsi_features.base.options.extracting import Patches
+from wsi_features.base.pixels import Picture
 from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
-from wsi_features.errors import UnitError
-from wsi_features.options.extracting import Patches
-from wsi_features.pixels import Picture
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers.shared import SharedSlide

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from wsi_features.base.options.extracting import ClamStyle, Models, Slides
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import recommended_grids
 from wsi_features.encoders.encoder import EncoderSpec
@@ -11,7 +12,6 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Emit, Words
-from wsi_features.options.extracting import ClamStyle, Models, Slides
 from wsi_features.sources.slides.grid_plan import GridPlan
 from wsi_features.sources.slides.scales import ScaleWarnings
 from wsi_features.sources.slides.selection import SlideSelection

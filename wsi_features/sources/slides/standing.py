@@ -7,9 +7,9 @@ from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 
+from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import read_note
-from wsi_features.errors import UnitError
 from wsi_features.slides.bags.dialects import Bag, bag_files, read_bag
 from wsi_features.slides.doubts import VOUCHED_FOR
 from wsi_features.slides.lists.entries import Entry

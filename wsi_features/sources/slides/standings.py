@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
-from wsi_features.errors import UnitError
 from wsi_features.slides.bags.dialects import bag_files
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.lists.vouching import is_unvouched

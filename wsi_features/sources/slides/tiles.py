@@ -11,10 +11,10 @@ from statistics import mode
 import imagecodecs
 import numpy as np
 
-from wsi_features import liveness
-from wsi_features.errors import ItemError, UnitError
-from wsi_features.jpeg import decode_jpeg
-from wsi_features.pixels import Picture, Shape, resample
+from wsi_features.base import liveness
+from wsi_features.base.errors import ItemError, UnitError
+from wsi_features.base.jpeg import decode_jpeg
+from wsi_features.base.pixels import Picture, Shape, resample
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.limits import MAX_READ_SIZE
 from wsi_features.slides.lists.entries import Entry

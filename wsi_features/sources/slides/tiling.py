@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from wsi_features.base.errors import RemoteError, UnitError
+from wsi_features.base.remote.address import Address
 from wsi_features.engine.events import Emit, Note, Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
-from wsi_features.errors import RemoteError, UnitError
-from wsi_features.remote.address import Address
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import scale_doubt
 from wsi_features.slides.lists.entries import Entry

@@ -11,13 +11,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from wsi_features.base.errors import RemoteError, UnitError, printable
+from wsi_features.base.options.extracting import Patches
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
-from wsi_features.errors import RemoteError, UnitError, printable
-from wsi_features.options.extracting import Patches
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from wsi_features.base.errors import ItemError, RunError
+from wsi_features.base.options.extracting import Models, Prompts
 from wsi_features.encoders.text.tokens import Tokenising
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Note, Words
-from wsi_features.errors import ItemError, RunError
-from wsi_features.options.extracting import Models, Prompts
 from wsi_features.sources.groups import Group, Origin, groups_of, record_index
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.identity import digest

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from wsi_features.base.errors import RunError, UnitError
 from wsi_features.cohort.feature_sets import PatchSet
 from wsi_features.cohort.foreign.feature_set import ForeignFeatures
 from wsi_features.cohort.maps.patch_map import (
@@ -17,7 +18,6 @@ from wsi_features.cohort.maps.patch_map import (
 )
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.errors import RunError, UnitError
 from wsi_features.store.feature_files import is_another_tools_pt, read_header
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import VectorFolder

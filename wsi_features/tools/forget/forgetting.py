@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.reading import Reading
 from wsi_features.cohort.derived import recorded_uses
 from wsi_features.cohort.feature_sets import PatchSet
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit
-from wsi_features.errors import RunError
-from wsi_features.options.reading import Reading
 from wsi_features.store.claims import possible_holder
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.exclusions import home_of, remove_exclusions

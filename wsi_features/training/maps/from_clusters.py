@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from wsi_features.base.errors import RunError
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.pictures.feature_space import fit_clusters, sample_of
-from wsi_features.errors import RunError
 from wsi_features.training.maps.layer import Layer
 
 

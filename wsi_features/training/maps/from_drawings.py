@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.options.training import MapMaking
 from wsi_features.cohort.alike import require_alike
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.maps.choosing import MOSTLY
@@ -14,8 +16,6 @@ from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError
-from wsi_features.options.learning import MapMaking
 from wsi_features.slides.tissue.annotations import class_key
 from wsi_features.tables.cells import folded
 from wsi_features.training.maps.layer import Layer

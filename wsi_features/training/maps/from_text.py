@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from wsi_features.base.errors import RunError, missing_extra, parsing
+from wsi_features.base.options.declaring import home_expanded
+from wsi_features.base.options.extracting import Models
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.encoders.text.models import text_tower
 from wsi_features.encoders.vision.resolve import resolve
-from wsi_features.errors import RunError, missing_extra, parsing
-from wsi_features.options.declaring import home_expanded
-from wsi_features.options.extracting import Models
 from wsi_features.store.files import read_json
 from wsi_features.training.maps.layer import Layer
 

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from wsi_features.base.cores import usable_cores
+from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.options.training import MapMaking
 from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
 from wsi_features.cohort.likeness import match_features, record_of
@@ -27,12 +30,9 @@ from wsi_features.cohort.maps.patch_map import (
 from wsi_features.cohort.pictures.typical import typical_patches
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.slide import CohortSlide
-from wsi_features.cores import usable_cores
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
 from wsi_features.engine.units import Empty
-from wsi_features.errors import RunError, UnitError
-from wsi_features.options.learning import MapMaking
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import publish, read_json, storing
 from wsi_features.store.gone import clear_away, remove

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from wsi_features.buffers import reused_buffer
+from wsi_features.base.buffers import reused_buffer
 
 _UNIT = np.float32(1 / 255)
 _STEPS = 1 << 16

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_features.remote.address import Location
+from wsi_features.base.remote.address import Location
 from wsi_features.slides.readers.base import not_brightfield
 from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, StoredTiles
 

@@ -13,7 +13,7 @@ import cv2
 import imagecodecs
 import numpy as np
 
-from wsi_features.jpeg import require_size
+from wsi_features.base.jpeg import require_size
 
 _START = b"\xff\x4f\xff\x51"
 _SIZE, _CODING, _QUANTISATION, _COMMENT, _TILE_PART = 0x51, 0x52, 0x5C, 0x64, 0x90

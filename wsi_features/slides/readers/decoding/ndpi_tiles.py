@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.jpeg import decode_jpeg, frame_position
+from wsi_features.base.jpeg import decode_jpeg, frame_position
 from wsi_features.slides.readers.decoding.tiles import Decode, Piece, StoredTiles
 from wsi_features.slides.readers.storage.slide_file import SlideFile
 

@@ -12,7 +12,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION
 
-from wsi_features.remote.address import Location
+from wsi_features.base.remote.address import Location
 from wsi_features.slides.readers.decoding import jpeg_2000
 from wsi_features.slides.readers.decoding.between_pixels import Painting
 from wsi_features.slides.readers.decoding.dicom_tiles import Instance, dicom_tiles

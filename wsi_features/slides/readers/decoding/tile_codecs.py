@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from wsi_features.jpeg import FRAME_MARKERS, decode_jpeg, require_size, segments
+from wsi_features.base.jpeg import FRAME_MARKERS, decode_jpeg, require_size, segments
 from wsi_features.slides.readers.decoding import jpeg_2000
 
 DecodePiece = Callable[[bytes, int], np.ndarray]  # from a tile's bytes and its index

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_features.mosaic import Mosaic
-from wsi_features.pixels import Colour
+from wsi_features.base.mosaic import Mosaic
+from wsi_features.base.pixels import Colour
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import Slide, SlideInfo
 from wsi_features.slides.readers.decoding.tiles import TiledLevel

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from wsi_features.buffers import reused_buffer
-from wsi_features.errors import ItemError, UnitError, brief
-from wsi_features.jpeg import CORRUPT_JPEG
-from wsi_features.mosaic import Mosaic, Tile
-from wsi_features.pixels import MAX_PIXELS_AT_ONCE
+from wsi_features.base.buffers import reused_buffer
+from wsi_features.base.errors import ItemError, UnitError, brief
+from wsi_features.base.jpeg import CORRUPT_JPEG
+from wsi_features.base.mosaic import Mosaic, Tile
+from wsi_features.base.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.limits import CONVERT, MAX_SLIDE_SIDE
 from wsi_features.slides.readers.base import paste
 from wsi_features.slides.readers.storage.slide_file import Range, SlideFile

@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import openslide
 
-from wsi_features.errors import ItemError, UnitError, brief
-from wsi_features.mosaic import Mosaic
-from wsi_features.pixels import WHITE, Colour, opaque
-from wsi_features.remote.address import Address, Location
+from wsi_features.base.errors import ItemError, UnitError, brief
+from wsi_features.base.mosaic import Mosaic
+from wsi_features.base.pixels import WHITE, Colour, opaque
+from wsi_features.base.remote.address import Address, Location
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import EXPORT, Slide, SlideInfo, mistagged, unsupported
 from wsi_features.slides.readers.decoding.between_pixels import (

@@ -8,9 +8,9 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from wsi_features.errors import UnitError, parsing
-from wsi_features.jpeg import decode_jpeg
-from wsi_features.pixels import MAX_PIXELS_AT_ONCE
+from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.jpeg import decode_jpeg
+from wsi_features.base.pixels import MAX_PIXELS_AT_ONCE
 from wsi_features.slides.grid import Level
 from wsi_features.slides.limits import CONVERT
 from wsi_features.slides.readers.base import Slide, SlideInfo, not_brightfield

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wsi_features.errors import ItemError, UnitError, brief, parsing
+from wsi_features.base.errors import ItemError, UnitError, brief, parsing
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import RegionSlide, SlideInfo
 from wsi_features.slides.readers.decoding.tiles import require_side

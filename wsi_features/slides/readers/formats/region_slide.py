@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_features.remote.address import Location
+from wsi_features.base.remote.address import Location
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import RegionSlide, Slide, unsupported
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.errors import ItemError, UnitError, brief
+from wsi_features.base.errors import ItemError, UnitError, brief
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import (
     EXPORT,

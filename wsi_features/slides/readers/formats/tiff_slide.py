@@ -7,7 +7,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from wsi_features.remote.address import Location
+from wsi_features.base.remote.address import Location
 from wsi_features.slides.limits import CONVERT
 from wsi_features.slides.readers.base import SlideInfo, chosen_plane, not_brightfield, unsupported
 from wsi_features.slides.readers.decoding.channels import colour_order, narrowed

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.errors import UnitError
-from wsi_features.remote.address import Address, Location, requests
-from wsi_features.remote.lookahead import Lookahead
-from wsi_features.remote.stores import asking
+from wsi_features.base.errors import UnitError
+from wsi_features.base.remote.address import Address, Location, requests
+from wsi_features.base.remote.lookahead import Lookahead
+from wsi_features.base.remote.stores import asking
 from wsi_features.slides.readers.base import (
     SlideInfo,
     chosen_plane,

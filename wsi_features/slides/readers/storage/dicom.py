@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from wsi_features.remote.address import Address, Location, requests
+from wsi_features.base.remote.address import Address, Location, requests
 
 _SETTLED_SECONDS = 0.05  # a folder's time is coarser than the clock, so it can hide a change this recent
 _FOLDERS_KEPT = 64

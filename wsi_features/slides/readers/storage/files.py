@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from wsi_features.errors import UnitError, parsing
-from wsi_features.remote.address import Address, Location
+from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.remote.address import Address, Location
 from wsi_features.slides.readers.formats.zarr_slide import ROOT_FILES, telling_files
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.names import is_zarr, suffix_of

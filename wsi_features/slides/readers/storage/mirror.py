@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from wsi_features.errors import RemoteError
-from wsi_features.remote.address import Address, Location
-from wsi_features.remote.lookahead import Lookahead
+from wsi_features.base.errors import RemoteError
+from wsi_features.base.remote.address import Address, Location
+from wsi_features.base.remote.lookahead import Lookahead
 from wsi_features.slides.readers.storage.slide_file import OpenFiles, Range, SlideFile
 from wsi_features.store.scratch import Scratch
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import tifffile
 
-from wsi_features.remote.address import Location
+from wsi_features.base.remote.address import Location
 
 Range = tuple[int, int]  # an offset, and a number of bytes
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from wsi_features import liveness
-from wsi_features.errors import RunError
+from wsi_features.base import liveness
+from wsi_features.base.errors import RunError
 from wsi_features.slides.readers.storage.names import safe_id
 from wsi_features.slides.readers.storage.tile_names import are_of_one_slide
 from wsi_features.store.identity import content_digest, last_seen

@@ -14,11 +14,11 @@ from typing import Any
 
 import tomli_w
 
-from wsi_features.errors import RunError, brief
-from wsi_features.options.declaring import Option, home_expanded, options_of
-from wsi_features.options.extracting import Machine
-from wsi_features.options.steps import step_options, with_paths
-from wsi_features.remote.address import Address
+from wsi_features.base.errors import RunError, brief
+from wsi_features.base.options.declaring import Option, home_expanded, options_of
+from wsi_features.base.options.extracting import Machine
+from wsi_features.base.options.steps import step_options, with_paths
+from wsi_features.base.remote.address import Address
 
 STUDY_FILE = "study.toml"
 A_DATA_FRAME = "<a pandas table>"

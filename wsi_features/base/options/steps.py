@@ -6,11 +6,12 @@ from dataclasses import MISSING, replace
 from functools import cache
 from pathlib import Path
 
-from wsi_features.options import extracting, learning, reading
-from wsi_features.options.declaring import Option, options_of
-from wsi_features.options.evaluating import Evaluating
-from wsi_features.options.excluding import Excluding
-from wsi_features.remote.address import Address
+from wsi_features.base.options import extracting, reading
+from wsi_features.base.options import training as learning
+from wsi_features.base.options.declaring import Option, options_of
+from wsi_features.base.options.evaluating import Evaluating
+from wsi_features.base.options.excluding import Excluding
+from wsi_features.base.remote.address import Address
 
 EXTRACT_GROUPS = (
     *(extracting.Inputs, extracting.Writing, extracting.Patches, extracting.Shorthands),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.buffers import reused_buffer
+from wsi_features.base.buffers import reused_buffer
 
 
 class Tile(NamedTuple):

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, ParamSpec, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from wsi_features.errors import RunError
-from wsi_features.remote.address import require_local
-from wsi_features.tables.memory import MemoryTable
+from wsi_features.base.errors import RunError
+from wsi_features.base.memory_table import MemoryTable
+from wsi_features.base.remote.address import require_local
 
 T = TypeVar("T")
 P = ParamSpec("P")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.mosaic import Mosaic
+from wsi_features.base.mosaic import Mosaic
 
 WHITE = (255, 255, 255)
 NEARLY = 0.95  # a picture with this share of the pixels asked for, a side, has enough

@@ -4,10 +4,10 @@ from dataclasses import MISSING, dataclass
 from functools import partial
 from pathlib import Path
 
-from wsi_features.options.declaring import option, table_source
-from wsi_features.options.extracting import Listing, location
-from wsi_features.remote.address import Location
-from wsi_features.tables.memory import MemoryTable
+from wsi_features.base.memory_table import MemoryTable
+from wsi_features.base.options.declaring import option, table_source
+from wsi_features.base.options.extracting import Listing, location
+from wsi_features.base.remote.address import Location
 
 
 @dataclass(frozen=True)

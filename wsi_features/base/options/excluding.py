@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from wsi_features.options.declaring import option
+from wsi_features.base.options.declaring import option
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
-from wsi_features import liveness
-from wsi_features.errors import HIDDEN, RemoteError, RunError
-from wsi_features.remote.stores import IgnoresRanges, Missing, PastTheEnd, asking, connect, web_folder
+from wsi_features.base import liveness
+from wsi_features.base.errors import HIDDEN, RemoteError, RunError
+from wsi_features.base.remote.stores import IgnoresRanges, Missing, PastTheEnd, asking, connect, web_folder
 
 REQUESTS_AT_ONCE = 32
 _FORM = re.compile(r"(https?|s3|gs|az)://(?:([^/@]*)@)?([^/?]+)/*([^?]*)(?:\?(.*))?", re.IGNORECASE | re.DOTALL)

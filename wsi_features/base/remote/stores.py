@@ -9,8 +9,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.error import HTTPError
 
-from wsi_features import liveness
-from wsi_features.errors import RemoteError, WsiFeaturesError, missing_extra
+from wsi_features.base import liveness
+from wsi_features.base.errors import RemoteError, WsiFeaturesError, missing_extra
 
 RETRIES = 7  # with waits that double from 0.2 s, for a minute at most
 _CLIENT = {"allow_http": True, "connect_timeout": "10s", "read_timeout": "60s", "timeout": "6h"}
@@ -43,7 +43,7 @@ def connect(root: str, query: str, anonymous: bool) -> Any:
     try:
         from obstore.store import from_url
 
-        from wsi_features.remote.web import WebStore
+        from wsi_features.base.remote.web import WebStore
     except ImportError as error:
         raise missing_extra("remote", "A slide at an address") from error
     if scheme not in _CREDENTIALS:

@@ -7,9 +7,9 @@ from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Literal
 
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import home_expanded, option, options_of
-from wsi_features.remote.address import Address, Location
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import home_expanded, option, options_of
+from wsi_features.base.remote.address import Address, Location
 
 DEFAULT_ENCODER = "resnet50_trunc"
 SHARD_RECORDS = ".wsi-features"  # hidden, since loaders take every file of the folder for data

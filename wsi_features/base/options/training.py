@@ -3,9 +3,9 @@
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 
-from wsi_features.errors import RunError
-from wsi_features.options.declaring import option
-from wsi_features.options.extracting import Machine
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import option
+from wsi_features.base.options.extracting import Machine
 
 # Those of extract's options that predict takes too. The model's recipe decides the rest.
 FOR_EXTRACTING = (

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-from wsi_features.remote.address import requests
+from wsi_features.base.remote.address import requests
 
 _AHEAD_BYTES = 32 << 20
 _BEHIND_BYTES = 128 << 20  # a row of patches spans several rows of tiles, which it reads side by side

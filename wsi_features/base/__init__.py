@@ -1,0 +1,1 @@
+"""What every other room builds on: errors, options, pixels and addresses."""
