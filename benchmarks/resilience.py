@@ -18,7 +18,7 @@ from benchmarks.cohorts import TINY, make_cohort
 from benchmarks.measure import interleave, measure, ours, print_table, spread
 from tests.support import tissue, write_slide
 from wsi_features.engine.events import Holding
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 from wsi_features.launch.worker import Worker
 
 TINY_ENCODER = f"{Path(__file__).with_name('free.py')}:tiny"

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.support import model, tissue
 from wsi_features.engine.events import Note, Outcome
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 from wsi_features.launch.worker import Worker
 
 WORDS = [

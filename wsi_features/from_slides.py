@@ -20,7 +20,7 @@ from wsi_features.cohort.reader import Cohort
 from wsi_features.encoders.catalogue.names import folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.slide.methods import methods
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 from wsi_features.slides.lists.entries import Entry, is_one_slide
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import slide_fingerprint

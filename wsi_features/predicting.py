@@ -24,6 +24,7 @@ from wsi_features.engine.events import Emit, Note
 from wsi_features.evaluation.horizon_columns import horizon_to_predict, with_event_chances
 from wsi_features.evaluation.named_columns import with_split_subgroups
 from wsi_features.evaluation.referral import with_current_limits
+from wsi_features.extraction.job import Job
 from wsi_features.findings import (
     Findings,
     Recorded,
@@ -35,7 +36,6 @@ from wsi_features.findings import (
     vectors_stamp,
 )
 from wsi_features.given_mpp import slides_without_mpp
-from wsi_features.job import Job
 from wsi_features.keeping import keep_answers, write_left_out
 from wsi_features.logged import Logged
 from wsi_features.slides.lists.entries import find_entries

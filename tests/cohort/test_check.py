@@ -19,7 +19,7 @@ from tests.support import (
 from wsi_features.base.options.extracting import Models
 from wsi_features.cli.main import main
 from wsi_features.cohort.checks import preflight as checking
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 from wsi_features.launch import measuring
 
 

@@ -16,9 +16,9 @@ from tests.inputs import embed, encoded, write_files, write_jsonl
 from tests.support import as_arguments, extract, hub_file, model, relative_distance, run, tissue
 from wsi_features.base.errors import ItemError, RunError
 from wsi_features.base.options.extracting import Images, Models
+from wsi_features.extraction.pictures import decode_picture
 from wsi_features.sources.images.manifests import read_manifest
 from wsi_features.sources.images.source import ImageSource
-from wsi_features.sources.pictures import decode_picture
 from wsi_features.store.folder import OutputFolder
 
 PIXELS = tissue(60, 40)

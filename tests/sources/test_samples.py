@@ -28,8 +28,8 @@ from tests.support import (
     write_slide,
 )
 from wsi_features.base.errors import RunError
+from wsi_features.extraction.slides import unit
 from wsi_features.slides.sampling import sample_rows
-from wsi_features.sources.slides import unit
 from wsi_features.store.parts import Parts
 
 

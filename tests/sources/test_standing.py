@@ -19,7 +19,7 @@ from tests.support import columns, extract, glass, model, run, section, tissue, 
 from wsi_features import BagDataset, WsiFeaturesError, load_features
 from wsi_features.cli.main import main
 from wsi_features.engine.events import Advanced, Holding
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 from wsi_features.launch.worker import Worker
 from wsi_features.store import files
 from wsi_features.store.claims import Claims

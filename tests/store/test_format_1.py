@@ -14,7 +14,7 @@ from tests.inputs import embed
 from tests.support import read_region
 from wsi_features import BagDataset, extract, load_features, prompt_file
 from wsi_features.cli.main import main
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 from wsi_features.launch.worker import Worker
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest

@@ -17,7 +17,7 @@ from wsi_features.base.errors import printable
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, duration, print_group, print_warnings, size
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 
 if TYPE_CHECKING:
     from wsi_features.cohort.checks.preflight import Preflight

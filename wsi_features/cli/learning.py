@@ -17,8 +17,8 @@ from wsi_features.evaluation.effects import effect_lines
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
+from wsi_features.extraction.job import Job
 from wsi_features.findings import Findings
-from wsi_features.job import Job
 from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.horizon_words import horizon_summary
 from wsi_features.predicting import run_prediction

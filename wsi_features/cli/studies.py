@@ -18,8 +18,8 @@ from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted
 from wsi_features.engine.events import Emit
+from wsi_features.extraction.job import Job
 from wsi_features.findings import Findings
-from wsi_features.job import Job
 from wsi_features.running.performing import Performer
 from wsi_features.running.whole import run_study, study_status
 

@@ -17,9 +17,9 @@ from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
 from wsi_features.engine.reasons import EXAMPLES, by_reason, some_of
 from wsi_features.engine.units import Empty
+from wsi_features.extraction.slides.status import Standing
+from wsi_features.extraction.slides.status_index import Standings
 from wsi_features.slides.lists.entries import Entry
-from wsi_features.sources.slides.standing import Standing
-from wsi_features.sources.slides.standings import Standings
 from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
 from wsi_features.store.index import Index
 from wsi_features.store.recipe import Recipe

@@ -15,12 +15,12 @@ from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures.drawing import Placed, placed_by, thumbnail_of
 from wsi_features.engine.units import Empty
+from wsi_features.extraction.slides.bag_files import WHOLE_FILE_BYTES
+from wsi_features.extraction.slides.tiles import read_tile
 from wsi_features.slides.bags.measures import read_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.slides.readers import open_for_overview, open_slide
 from wsi_features.slides.readers.base import Slide
-from wsi_features.sources.slides.own_bags import WHOLE_FILE_BYTES
-from wsi_features.sources.slides.tiles import read_tile
 from wsi_features.store.feature_files import tile_names
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import fingerprint

@@ -12,8 +12,8 @@ from wsi_features.encoders.catalogue.presets import canonical_name, presets
 from wsi_features.engine.events import Emit, Words
 from wsi_features.engine.loop import Processor
 from wsi_features.engine.pool import Pool
-from wsi_features.job import Job
-from wsi_features.launch.stage import Stage, Work
+from wsi_features.extraction.job import Job
+from wsi_features.extraction.stage import Stage, Work
 
 _MAX_THREADS = 8
 

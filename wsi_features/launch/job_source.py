@@ -2,12 +2,12 @@
 
 from wsi_features.base.options.extracting import Images, Prompts, RetrievalSide, Shards
 from wsi_features.engine.events import Emit
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
+from wsi_features.extraction.slides.source import SlideSources
+from wsi_features.extraction.source import OneSource, Sources
 from wsi_features.sources.images.source import ImageSource
 from wsi_features.sources.retrieval import RetrievalSource
 from wsi_features.sources.shards.source import ShardSource
-from wsi_features.sources.slides.source import SlideSources
-from wsi_features.sources.source import OneSource, Sources
 from wsi_features.sources.text.prompts import PromptSource
 from wsi_features.store.folder import OutputFolder
 

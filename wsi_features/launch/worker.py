@@ -19,15 +19,15 @@ from wsi_features.engine.events import Emit, Event, History, Holding, Planned, W
 from wsi_features.engine.loop import Loop, Processor, split_known
 from wsi_features.engine.pool import Pool
 from wsi_features.engine.units import Output
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
+from wsi_features.extraction.slides.grid_choice import require_same_grid
+from wsi_features.extraction.slides.grid_plan import GridPlan
+from wsi_features.extraction.slides.several_grids import TilingOfGrids
+from wsi_features.extraction.slides.tiling import TilingUnit
+from wsi_features.extraction.stage import Stage, Work
 from wsi_features.launch.aggregation import Aggregation
 from wsi_features.launch.embedding import Embedding
-from wsi_features.launch.stage import Stage, Work
 from wsi_features.slides.tissue.tiling import Tiling
-from wsi_features.sources.slides.grid_choice import require_same_grid
-from wsi_features.sources.slides.grid_plan import GridPlan
-from wsi_features.sources.slides.several_grids import TilingOfGrids
-from wsi_features.sources.slides.tiling import TilingUnit
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.gone import afresh

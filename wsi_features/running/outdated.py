@@ -22,11 +22,11 @@ from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Event
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
+from wsi_features.extraction.slides.grid_plan import GridPlan
+from wsi_features.extraction.slides.selection import SlideSelection
 from wsi_features.launch.embedding import Embedding
 from wsi_features.running.receipts import NOT_MADE, receipt_of
-from wsi_features.sources.slides.grid_plan import GridPlan
-from wsi_features.sources.slides.selection import SlideSelection
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.samples import sample_to_record

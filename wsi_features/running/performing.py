@@ -19,7 +19,7 @@ from wsi_features.cohort.excluding import exclude
 from wsi_features.cohort.export.writer import export
 from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, Event, Note, Outcome
-from wsi_features.job import Job
+from wsi_features.extraction.job import Job
 from wsi_features.launch.worker import Worker
 from wsi_features.pages.report import write_reports
 from wsi_features.running.outdated import has_other_vectors, job_of

@@ -16,6 +16,11 @@ from wsi_features.encoders.catalogue.presets import Preset, canonical_name, pres
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
+from wsi_features.extraction.slides.bag_files import OwnBag
+from wsi_features.extraction.slides.grid_plan import GridPlan
+from wsi_features.extraction.slides.scales import MIXED_FIELD_OF_VIEW
+from wsi_features.extraction.slides.selection import SlideSelection
+from wsi_features.extraction.slides.tiles import given_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
@@ -27,11 +32,6 @@ from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overview import read_overview, require_overview
 from wsi_features.slides.tissue.search import Search, require_brightfield
 from wsi_features.slides.tissue.tiling import Tiling, grid_of, plan_scale
-from wsi_features.sources.slides.grid_plan import GridPlan
-from wsi_features.sources.slides.own_bags import OwnBag
-from wsi_features.sources.slides.scales import MIXED_FIELD_OF_VIEW
-from wsi_features.sources.slides.selection import SlideSelection
-from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.samples import largest_sample, sample_to_embed
 from wsi_features.tables.patients import patient_warnings

@@ -11,9 +11,9 @@ import shapely
 from wsi_features.base.errors import UnitError
 from wsi_features.cohort.maps.patch_map import Scores
 from wsi_features.cohort.slide import CohortSlide, rows_at
+from wsi_features.extraction.slides.tiles import given_bag
 from wsi_features.slides.sampling import sample_rows
 from wsi_features.slides.tissue.regions import joined
-from wsi_features.sources.slides.tiles import given_bag
 
 _CELLS = 8  # along a patch's side, where patches do not lie on a coarser lattice
 

@@ -11,10 +11,10 @@ from wsi_features.base.options.extracting import Patches
 from wsi_features.base.pixels import resample
 from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.cohort.slide import CohortSlide
+from wsi_features.extraction.slides.bag_pixels import BagPixels
+from wsi_features.extraction.slides.tiles import given_bag
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.readers.storage.files import slide_fingerprint
-from wsi_features.sources.slides.bag_pixels import BagPixels
-from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.recipe import Recipe
 
 

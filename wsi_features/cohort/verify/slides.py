@@ -22,14 +22,14 @@ from wsi_features.cohort.verify.recompute import Recomputer
 from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.engine.task import outcome_of
+from wsi_features.extraction.slides.segmenters import TissueFinder
+from wsi_features.extraction.slides.status import Condition, SlideInputs, Standing, standing, tiling_of
+from wsi_features.extraction.slides.tiles import given_bag
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import NotBrightfield
 from wsi_features.slides.sampling import sample_rows
-from wsi_features.sources.slides.segmenters import TissueFinder
-from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
-from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.claims import is_claimed, live_claims
 from wsi_features.store.feature_files import REPAIR, Header, blocks, coords_checksum, map_pt, tile_names
 from wsi_features.store.folder import EncoderFolder

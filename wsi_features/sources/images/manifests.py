@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.base.errors import RunError
-from wsi_features.sources.pictures import SUFFIXES
+from wsi_features.extraction.pictures import SUFFIXES
 from wsi_features.tables.reading import PREAMBLE_ROWS, read_table
 from wsi_features.tables.records import read_records
 

@@ -10,6 +10,10 @@ from typing import Any
 from PIL import Image
 
 from wsi_features.base.errors import UnitError, printable
+from wsi_features.extraction.slides.damage import any_reads, some_of
+from wsi_features.extraction.slides.grid_choice import require_same_grid
+from wsi_features.extraction.slides.microarrays import whole_array_doubt
+from wsi_features.extraction.slides.segmenters import TissueFinder
 from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
@@ -26,10 +30,6 @@ from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overlay import draw_overlay
 from wsi_features.slides.tissue.search import Found, Search
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
-from wsi_features.sources.slides.damage import any_reads, some_of
-from wsi_features.sources.slides.grid_choice import require_same_grid
-from wsi_features.sources.slides.microarrays import whole_array_doubt
-from wsi_features.sources.slides.segmenters import TissueFinder
 from wsi_features.store import older_folders
 from wsi_features.store.files import publish, storing, write_text
 from wsi_features.store.folder import OutputFolder

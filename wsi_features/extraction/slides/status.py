@@ -10,6 +10,9 @@ from pathlib import Path
 from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import read_note
+from wsi_features.extraction.slides.bag_files import MISREAD_BEFORE_4, WHOLE_FILE_BYTES, OwnBag
+from wsi_features.extraction.slides.damage import any_reads
+from wsi_features.extraction.slides.tiles import tiles_digest
 from wsi_features.slides.bags.dialects import Bag, bag_files, read_bag
 from wsi_features.slides.doubts import VOUCHED_FOR
 from wsi_features.slides.lists.entries import Entry
@@ -18,9 +21,6 @@ from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP
 from wsi_features.slides.readers.storage.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.tissue.tiling import Tiling
-from wsi_features.sources.slides.damage import any_reads
-from wsi_features.sources.slides.own_bags import MISREAD_BEFORE_4, WHOLE_FILE_BYTES, OwnBag
-from wsi_features.sources.slides.tiles import tiles_digest
 from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder

@@ -7,11 +7,11 @@ from typing import Any
 
 from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
+from wsi_features.extraction.slides.status import Condition, SlideInputs, Standing, standing, tiling_of
 from wsi_features.slides.bags.dialects import bag_files
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.lists.vouching import is_unvouched
 from wsi_features.slides.readers.storage.files import companion_folder, identifying_files
-from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing, standing, tiling_of
 from wsi_features.store.feature_files import Header
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.index import Index, state_of

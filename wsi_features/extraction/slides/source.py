@@ -12,13 +12,13 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Emit, Words
-from wsi_features.sources.slides.grid_plan import GridPlan
-from wsi_features.sources.slides.scales import ScaleWarnings
-from wsi_features.sources.slides.selection import SlideSelection
-from wsi_features.sources.slides.several_grids import SlideOfGrids
-from wsi_features.sources.slides.standing import tiling_of
-from wsi_features.sources.slides.standings import Standings
-from wsi_features.sources.slides.unit import SlideRun, SlideUnit
+from wsi_features.extraction.slides.grid_plan import GridPlan
+from wsi_features.extraction.slides.scales import ScaleWarnings
+from wsi_features.extraction.slides.selection import SlideSelection
+from wsi_features.extraction.slides.several_grids import SlideOfGrids
+from wsi_features.extraction.slides.status import tiling_of
+from wsi_features.extraction.slides.status_index import Standings
+from wsi_features.extraction.slides.unit import SlideRun, SlideUnit
 from wsi_features.store.folder import EncoderFolder
 
 

@@ -16,13 +16,13 @@ from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
+from wsi_features.extraction.slides.bag_pixels import open_for_bag
+from wsi_features.extraction.slides.portions import SinkOfSome
+from wsi_features.extraction.slides.tiling import TilingUnit
+from wsi_features.extraction.slides.unit import SlideItems, SlideUnit
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers.shared import SharedSlide
-from wsi_features.sources.slides.bag_pixels import open_for_bag
-from wsi_features.sources.slides.portions import SinkOfSome
-from wsi_features.sources.slides.tiling import TilingUnit
-from wsi_features.sources.slides.unit import SlideItems, SlideUnit
 
 PartT = TypeVar("PartT", bound=Unit)  # type: ignore[type-arg]
 

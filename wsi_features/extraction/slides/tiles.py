@@ -15,12 +15,12 @@ from wsi_features.base import liveness
 from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.base.jpeg import decode_jpeg
 from wsi_features.base.pixels import Picture, Shape, resample
+from wsi_features.extraction.pictures import decode_picture
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.limits import MAX_READ_SIZE
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers.storage.tile_folders import TileFolder
 from wsi_features.slides.readers.storage.tile_names import positions_of
-from wsi_features.sources.pictures import decode_picture
 from wsi_features.store.identity import InputWatch, digest
 
 _SAMPLED = 9  # tiles, whose commonest shape is the bag's

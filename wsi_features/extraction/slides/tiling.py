@@ -11,6 +11,10 @@ from wsi_features.base.remote.address import Address
 from wsi_features.engine.events import Emit, Note, Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
+from wsi_features.extraction.slides.bag_files import NewBag
+from wsi_features.extraction.slides.segmenters import TissueFinder
+from wsi_features.extraction.slides.status import REDO_CHANGED, SlideInputs
+from wsi_features.extraction.slides.tiles import given_bag
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import scale_doubt
 from wsi_features.slides.lists.entries import Entry
@@ -18,10 +22,6 @@ from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.readers.storage.files import is_read_by_ranges, slide_files
 from wsi_features.slides.tissue.tiling import Tiling, plan_scale
-from wsi_features.sources.slides.own_bags import NewBag
-from wsi_features.sources.slides.segmenters import TissueFinder
-from wsi_features.sources.slides.standing import REDO_CHANGED, SlideInputs
-from wsi_features.sources.slides.tiles import given_bag
 from wsi_features.store.feature_files import read_header
 from wsi_features.store.files import refresh
 from wsi_features.store.folder import OutputFolder

@@ -11,6 +11,7 @@ from wsi_features.base.errors import ItemError
 from wsi_features.base.options.extracting import Patches
 from wsi_features.base.pixels import NEARLY, Picture, resample
 from wsi_features.encoders.preprocessing import Preprocessing
+from wsi_features.extraction.slides.tiles import TilePatches
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.doubts import InDoubt, doubts_about
@@ -20,7 +21,6 @@ from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.profiles import profile_name
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.stain import Stain, fit_stain
-from wsi_features.sources.slides.tiles import TilePatches
 
 _STAIN_PATCHES, _STAIN_SIDE = 32, 128  # the sample to which a slide's stain is fitted
 

@@ -18,16 +18,16 @@ from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
+from wsi_features.extraction.slides.bag_pixels import BagPixels, Opener, open_for_bag
+from wsi_features.extraction.slides.portions import Portion, SinkOfSome
+from wsi_features.extraction.slides.status import Condition, SlideInputs, Standing
+from wsi_features.extraction.slides.status_index import Standings
+from wsi_features.extraction.slides.tiles import TileWatch
+from wsi_features.extraction.slides.tiling import NO_TISSUE, BagRules, UnitWithBag
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
-from wsi_features.sources.slides.bag_pixels import BagPixels, Opener, open_for_bag
-from wsi_features.sources.slides.portions import Portion, SinkOfSome
-from wsi_features.sources.slides.standing import Condition, SlideInputs, Standing
-from wsi_features.sources.slides.standings import Standings
-from wsi_features.sources.slides.tiles import TileWatch
-from wsi_features.sources.slides.tiling import NO_TISSUE, BagRules, UnitWithBag
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
 from wsi_features.store.files import publish, refresh, storing, write_text
 from wsi_features.store.folder import EncoderFolder

@@ -1,0 +1,1 @@
+"""From a job to the units that the engine embeds."""
