@@ -37,13 +37,13 @@ from tests.support import (
 )
 from wsi_features import BagDataset, WsiFeaturesError, load_features
 from wsi_features.cli.main import main
+from wsi_features.other_inputs.shards.tars import Tar
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.grid import Level
 from wsi_features.slides.lists.columns import read_list
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.masks import read_mask
-from wsi_features.sources.shards.tars import Tar
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 80))
 

@@ -16,8 +16,8 @@ from tests.inputs import encoded, read_jsonl, tiny_clip, write_files, write_json
 from tests.support import model, run, running, tissue, wait_until, work_files
 from wsi_features.base.errors import RunError
 from wsi_features.cli.main import main
-from wsi_features.mining.corpus import Corpus
-from wsi_features.mining.formats import open_dataset
+from wsi_features.other_inputs.mining.corpus import Corpus
+from wsi_features.other_inputs.mining.formats import open_dataset
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (300, 3))
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tests.inputs import embed, encoded, read_jsonl, write_files
 from tests.support import as_arguments, extract, peak_megabytes, tissue
 from wsi_features.cli.main import main
-from wsi_features.mining import search
-from wsi_features.mining.matrices import Matrix
+from wsi_features.other_inputs.mining import search
+from wsi_features.other_inputs.mining.matrices import Matrix
 
 
 def brute_force(queries, documents, k):

@@ -17,8 +17,8 @@ from tests.support import as_arguments, extract, hub_file, model, relative_dista
 from wsi_features.base.errors import ItemError, RunError
 from wsi_features.base.options.extracting import Images, Models
 from wsi_features.extraction.pictures import decode_picture
-from wsi_features.sources.images.manifests import read_manifest
-from wsi_features.sources.images.source import ImageSource
+from wsi_features.other_inputs.images.manifests import read_manifest
+from wsi_features.other_inputs.images.source import ImageSource
 from wsi_features.store.folder import OutputFolder
 
 PIXELS = tissue(60, 40)

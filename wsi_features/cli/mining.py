@@ -15,11 +15,11 @@ from wsi_features.cli.text import console, counted, print_group, print_warnings
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.extraction.job import Job
-from wsi_features.mining.corpus import Corpus
-from wsi_features.mining.formats import open_dataset
-from wsi_features.mining.matrices import open_matrix
-from wsi_features.mining.negatives import Miner, read_positives, write_lines
-from wsi_features.mining.results import require_replaceable_lines
+from wsi_features.other_inputs.mining.corpus import Corpus
+from wsi_features.other_inputs.mining.formats import open_dataset
+from wsi_features.other_inputs.mining.matrices import open_matrix
+from wsi_features.other_inputs.mining.negatives import Miner, read_positives, write_lines
+from wsi_features.other_inputs.mining.results import require_replaceable_lines
 
 _MATRICES = ("queries", "documents", "positives")
 _FOR_DATASETS = ("encoders", "weights", "precision", "store_dtype", "split", "limit", "ray")

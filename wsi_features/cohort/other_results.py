@@ -19,11 +19,11 @@ from wsi_features.engine.task import outcome_of
 from wsi_features.extraction.slides.grid_choice import stored_tiling
 from wsi_features.extraction.slides.segmenters import TissueFinder
 from wsi_features.extraction.slides.tiling import NO_TISSUE, BagRules, SlideBag
-from wsi_features.sources.groups import current_stamp, group_ids, item_key, recorded_losses
-from wsi_features.sources.images.source import image_is_unchanged
-from wsi_features.sources.shards.receipts import Shard
-from wsi_features.sources.shards.source import shards_in
-from wsi_features.sources.shards.tars import Tar
+from wsi_features.other_inputs.groups import current_stamp, group_ids, item_key, recorded_losses
+from wsi_features.other_inputs.images.source import image_is_unchanged
+from wsi_features.other_inputs.shards.receipts import Shard
+from wsi_features.other_inputs.shards.source import shards_in
+from wsi_features.other_inputs.shards.tars import Tar
 from wsi_features.store.feature_files import map_pt
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder

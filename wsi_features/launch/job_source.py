@@ -5,10 +5,10 @@ from wsi_features.engine.events import Emit
 from wsi_features.extraction.job import Job
 from wsi_features.extraction.slides.source import SlideSources
 from wsi_features.extraction.source import OneSource, Sources
-from wsi_features.sources.images.source import ImageSource
-from wsi_features.sources.retrieval import RetrievalSource
-from wsi_features.sources.shards.source import ShardSource
-from wsi_features.sources.text.prompts import PromptSource
+from wsi_features.other_inputs.images.source import ImageSource
+from wsi_features.other_inputs.mining.source import RetrievalSource
+from wsi_features.other_inputs.prompts import PromptSource
+from wsi_features.other_inputs.shards.source import ShardSource
 from wsi_features.store.folder import OutputFolder
 
 

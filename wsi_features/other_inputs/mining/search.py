@@ -10,7 +10,7 @@ from torch.nn import functional
 from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.devices import using_device
 from wsi_features.engine.events import Emit, Step
-from wsi_features.mining.matrices import Matrix
+from wsi_features.other_inputs.mining.matrices import Matrix
 
 _QUERY_BYTES = 256 << 20  # the queries, and their best documents, that are held through one pass over the documents
 _SCORES = {"cpu": (1024, 2048), "gpu": (4096, 16_384)}  # queries by documents, at a time

@@ -14,8 +14,8 @@ from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Note, Words
 from wsi_features.extraction.pictures import MAX_BYTES, USUAL_SHAPE, decode_picture, with_centre_crop
-from wsi_features.sources.groups import Group, Origin, groups_of, record_index
-from wsi_features.sources.images.manifests import images_under, read_manifest
+from wsi_features.other_inputs.groups import Group, Origin, groups_of, record_index
+from wsi_features.other_inputs.images.manifests import images_under, read_manifest
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.identity import content_digest, last_seen
 

@@ -21,8 +21,8 @@ from wsi_features.engine.batches.items import EncoderOutput, Items, UnitOfItems
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Copy
 from wsi_features.extraction.pictures import MAX_BYTES, SUFFIXES, USUAL_SHAPE, decode_picture
-from wsi_features.sources.shards.receipts import Shard, ShardChanged
-from wsi_features.sources.shards.tars import Member, Tar
+from wsi_features.other_inputs.shards.receipts import Shard, ShardChanged
+from wsi_features.other_inputs.shards.tars import Member, Tar
 from wsi_features.store.files import publish, read_json, refresh, write_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.gone import remove

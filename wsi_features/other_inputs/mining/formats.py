@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from wsi_features.base.errors import RunError, brief, missing_extra
-from wsi_features.mining.negatives import write_lines
-from wsi_features.mining.results import first_columns
+from wsi_features.other_inputs.mining.negatives import write_lines
+from wsi_features.other_inputs.mining.results import first_columns
 from wsi_features.store.files import publish, storing
 from wsi_features.tables.records import read_records
 

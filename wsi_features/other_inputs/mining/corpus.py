@@ -13,12 +13,12 @@ from torch.nn.functional import normalize
 
 from wsi_features.base.errors import ItemError, RunError
 from wsi_features.base.options.extracting import RetrievalSide, Runtime, Side
-from wsi_features.mining.formats import Dataset
-from wsi_features.mining.matrices import Matrix, of_files
-from wsi_features.mining.negatives import Miner
-from wsi_features.mining.results import Results
-from wsi_features.sources.images.source import read_image
-from wsi_features.sources.retrieval import vector_file
+from wsi_features.other_inputs.images.source import read_image
+from wsi_features.other_inputs.mining.formats import Dataset
+from wsi_features.other_inputs.mining.matrices import Matrix, of_files
+from wsi_features.other_inputs.mining.negatives import Miner
+from wsi_features.other_inputs.mining.results import Results
+from wsi_features.other_inputs.mining.source import vector_file
 from wsi_features.store.claims import Claims, is_claimed
 from wsi_features.store.files import make_folder, storing, write_json
 from wsi_features.store.folder import OutputFolder

@@ -15,8 +15,8 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import Runtime
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Emit, warner
-from wsi_features.mining.matrices import Matrix, mapped
-from wsi_features.mining.search import nearest
+from wsi_features.other_inputs.mining.matrices import Matrix, mapped
+from wsi_features.other_inputs.mining.search import nearest
 from wsi_features.store.files import make_folder, publish, storing
 from wsi_features.tables.reading import read_table
 from wsi_features.tables.records import read_values

@@ -9,9 +9,9 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Words
 from wsi_features.extraction.pictures import USUAL_SHAPE, decode_picture, with_centre_crop
-from wsi_features.sources.groups import Group, Origin, groups_of
-from wsi_features.sources.images.source import read_image
-from wsi_features.sources.text.prompts import checked_text, shortened
+from wsi_features.other_inputs.groups import Group, Origin, groups_of
+from wsi_features.other_inputs.images.source import read_image
+from wsi_features.other_inputs.prompts import checked_text, shortened
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 

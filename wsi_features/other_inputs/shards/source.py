@@ -11,7 +11,7 @@ from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Words
 from wsi_features.extraction.pictures import with_centre_crop
-from wsi_features.sources.shards.unit import ShardRun, ShardUnit
+from wsi_features.other_inputs.shards.unit import ShardRun, ShardUnit
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")

@@ -12,7 +12,7 @@ from typing import Any
 
 from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Receipt
-from wsi_features.sources.shards.tars import Tar
+from wsi_features.other_inputs.shards.tars import Tar
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.identity import fingerprint, last_seen, whole_digest

@@ -1,1 +1,0 @@
-"""What is embedded. Each source turns its input into units for the engine."""
