@@ -111,7 +111,7 @@ def run(device, arguments):
     with (
         mock.patch("wsi_features.cli.runs.Supervisor", InThisProcess),
         mock.patch("wsi_features.launch.embedding.choose_devices", return_value=["cuda:0"]),
-        mock.patch("wsi_features.launch.measuring.choose_devices", return_value=["cuda:0"]),
+        mock.patch("wsi_features.tools.check.forecast.choose_devices", return_value=["cuda:0"]),
         mock.patch("wsi_features.encoders.backends.backend.Backend", return_value=device),
     ):
         return main(arguments)

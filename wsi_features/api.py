@@ -14,13 +14,13 @@ from wsi_features.base.options.declaring import build, home_expanded, takes
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.steps import AGGREGATE_GROUPS, EXTRACT_GROUPS
 from wsi_features.base.remote.address import Address
-from wsi_features.cohort import excluding
 from wsi_features.engine.events import Event, Outcome, Planned
 from wsi_features.extraction.job import Job
 from wsi_features.launch.worker import Worker
 from wsi_features.logged import Logged
 from wsi_features.slides.lists.entries import is_one_slide
 from wsi_features.store.identity import digest
+from wsi_features.tools import exclude as excluding
 
 StrPath = str | os.PathLike[str]
 Weights = StrPath | Mapping[str, StrPath] | None

@@ -18,9 +18,9 @@ from tests.support import (
 )
 from wsi_features.base.options.extracting import Models
 from wsi_features.cli.main import main
-from wsi_features.cohort.checks import preflight as checking
 from wsi_features.extraction.job import Job
-from wsi_features.launch import measuring
+from wsi_features.tools.check import forecast as measuring
+from wsi_features.tools.check import preflight as checking
 
 
 def test_every_row_is_resolved_or_explained_without_a_model_or_a_file_written(tmp_path):

@@ -20,14 +20,14 @@ from wsi_features.cli.text import console, counted, duration, print_group, print
 from wsi_features.extraction.job import Job
 
 if TYPE_CHECKING:
-    from wsi_features.cohort.checks.preflight import Preflight
-    from wsi_features.launch.measuring import Forecast
+    from wsi_features.tools.check.forecast import Forecast
+    from wsi_features.tools.check.preflight import Preflight
 
 _TABLE_ROWS = 30
 
 
 def check(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.checks.preflight import check
+    from wsi_features.tools.check.preflight import check
 
     with Display() as display:
         job = Job.from_options(**given_options(arguments))
@@ -74,7 +74,7 @@ def _print(name: str, result: Preflight, measure: Callable[[], Forecast | None])
 
 
 def _forecast(job: Job, grid: str, result: Preflight) -> Forecast:
-    from wsi_features.launch.measuring import forecast
+    from wsi_features.tools.check.forecast import forecast
 
     job = replace(job, out=job.out / grid, models=replace(job.models, encoders=result.encoders))
     return forecast(job, result, lambda note: console(errors=True).print(str(note)))

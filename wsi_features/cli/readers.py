@@ -28,7 +28,7 @@ def open_cohort(arguments: argparse.Namespace) -> Cohort:
 
 
 def status(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.checks.status import status
+    from wsi_features.tools.status import status
 
     if arguments.out.lower().endswith(".toml") and not home_expanded(arguments.out).is_dir():
         from wsi_features.cli.studies import print_status
@@ -56,7 +56,7 @@ def status(arguments: argparse.Namespace) -> int:
 
 
 def exclude(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.excluding import exclude
+    from wsi_features.tools.exclude import exclude
 
     root = home_expanded(arguments.out)
     options = build(Excluding, given_options(arguments))
@@ -106,7 +106,7 @@ def view(arguments: argparse.Namespace) -> int:
 
 
 def export(arguments: argparse.Namespace) -> int:
-    from wsi_features.cohort.export.writer import export
+    from wsi_features.tools.export.writer import export
 
     given, out = given_options(arguments), console()
     options, showing, sharing = build(Exporting, given), build(Showing, given), build(Sharing, given)

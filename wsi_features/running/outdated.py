@@ -12,7 +12,6 @@ from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.study_file import Step
 from wsi_features.cohort.derived import stamp_of
-from wsi_features.cohort.excluding import pending_changes
 from wsi_features.cohort.feature_sets import OwnFeatures, PatchSet
 from wsi_features.cohort.other_results import TiledSlides
 from wsi_features.cohort.reader import Cohort
@@ -31,6 +30,7 @@ from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.samples import sample_to_record
 from wsi_features.store.vector_files import read_table
+from wsi_features.tools.exclude import pending_changes
 
 
 def why_outdated(step: Step) -> str | None:

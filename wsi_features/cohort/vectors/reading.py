@@ -14,12 +14,12 @@ from wsi_features.cohort.derived import stamp_of, why_outdated
 from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, files_of
 from wsi_features.cohort.reader import Cohort
 from wsi_features.cohort.vectors.groups import groups_of, has_own_table, splitting_conditions, where_in_name
-from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.engine.events import LeftOut, log_event, warner
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import VectorFolder
 from wsi_features.store.vector_files import AGGREGATE_AGAIN, VectorTable, read_table, read_vector, seal_of
+from wsi_features.store.verdict import Verdict
 from wsi_features.tables.cells import title_key
 
 if TYPE_CHECKING:

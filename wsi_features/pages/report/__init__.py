@@ -13,7 +13,6 @@ import numpy as np
 
 from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError
-from wsi_features.cohort.checks.status import status
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.pictures.feature_space import Components, FeatureSpace
 from wsi_features.cohort.reader import Cohort
@@ -33,6 +32,7 @@ from wsi_features.store.flags import write_flags
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.gone import remove
 from wsi_features.tables.disclosure import Disclosure, disclosure
+from wsi_features.tools.status import status
 
 _TITLE = b"<title>wsi-features report</title>"
 

@@ -18,8 +18,6 @@ from wsi_features.base.errors import ItemError, RunError, UnitError, parsing
 from wsi_features.base.options.extracting import Patches, Runtime
 from wsi_features.base.options.reading import Verifying
 from wsi_features.cohort.feature_sets import OwnFeatures
-from wsi_features.cohort.verify.recompute import Recomputer
-from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.engine.task import outcome_of
 from wsi_features.extraction.slides.segmenters import TissueFinder
@@ -36,6 +34,8 @@ from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.gone import is_gone
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import last_seen
+from wsi_features.store.verdict import Verdict
+from wsi_features.tools.verify.recompute import Recomputer
 
 _log = logging.getLogger(__name__)
 # The largest relative distance of a row from plain fp32, by precision.

@@ -6,8 +6,8 @@ from contextlib import suppress
 from wsi_features.base.errors import RunError, UnitError
 from wsi_features.cohort.feature_sets import Results
 from wsi_features.cohort.other_results import RERUN
-from wsi_features.cohort.verify.verdict import Verdict
 from wsi_features.engine.task import outcome_of
+from wsi_features.store.verdict import Verdict
 
 
 def verify_results(results: Results) -> Iterator[Verdict]:

@@ -19,8 +19,6 @@ from PIL import Image
 from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.cohort.attention import attention_of, ranking
 from wsi_features.cohort.derived import stamp_of
-from wsi_features.cohort.export.formats import Exported, Format
-from wsi_features.cohort.export.names import distinct
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
 from wsi_features.cohort.maps.atlas import BoundMap
 from wsi_features.cohort.pictures.drawing import ranks
@@ -35,6 +33,8 @@ from wsi_features.store.files import make_folder, publish, read_json, storing, w
 from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
+from wsi_features.tools.export.formats import Exported, Format
+from wsi_features.tools.export.names import distinct
 
 _EDITION = 3  # of the formats; files of an earlier one are written again
 _START_AT_ZERO = ("aperio", "hamamatsu", "generic-tiff")

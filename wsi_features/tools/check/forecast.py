@@ -15,7 +15,6 @@ import numpy as np
 from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError, UnitError
 from wsi_features.base.options.extracting import Models
-from wsi_features.cohort.checks.preflight import Finding, Preflight
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.loading import load_items
@@ -25,6 +24,7 @@ from wsi_features.extraction.job import Job
 from wsi_features.extraction.slides.grid_choice import GEOMETRY
 from wsi_features.launch.embedding import Embedding
 from wsi_features.store.folder import OutputFolder
+from wsi_features.tools.check.preflight import Finding, Preflight
 
 _SLIDES = 6
 _READING_SECONDS = 2

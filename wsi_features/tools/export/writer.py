@@ -15,11 +15,6 @@ from wsi_features.base.options.extracting import DEFAULT_ENCODER
 from wsi_features.base.options.reading import Exporting, Showing
 from wsi_features.cohort.attention import model_folders
 from wsi_features.cohort.derived import record_use
-from wsi_features.cohort.export.ecosystems import ECOSYSTEMS
-from wsi_features.cohort.export.formats import FORMATS, Format
-from wsi_features.cohort.export.names import OWN_NAMES, distinct, file_names
-from wsi_features.cohort.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
-from wsi_features.cohort.export.vectors import export_vectors
 from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, describe_left_out, files_of
 from wsi_features.cohort.foreign.names import name_in
 from wsi_features.cohort.pictures.feature_space import FeatureSpace
@@ -37,6 +32,11 @@ from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import folded, is_blank
 from wsi_features.tables.disclosure import Disclosure, disclosure
 from wsi_features.tables.patients import patient_warnings, titles_of
+from wsi_features.tools.export.ecosystems import ECOSYSTEMS
+from wsi_features.tools.export.formats import FORMATS, Format
+from wsi_features.tools.export.names import OWN_NAMES, distinct, file_names
+from wsi_features.tools.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
+from wsi_features.tools.export.vectors import export_vectors
 
 _GRID_SAMPLE = 200
 _MAX_THREADS = 4

@@ -1,1 +1,0 @@
-"""Looking a cohort over: before a run, and while it goes on."""

@@ -1,0 +1,1 @@
+"""What a run would meet, and how long it would take."""
