@@ -11,8 +11,8 @@ import pandas as pd
 from benchmarks.measure import print_table
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.training import Design, Predicting, Question, Selection
-from wsi_features.cohort.reader import Cohort
 from wsi_features.evaluation.prediction_table import prediction_table
+from wsi_features.features.cohort import Cohort
 from wsi_features.findings import ignore
 from wsi_features.training.prediction import Prediction
 from wsi_features.training.trained import read_trained

@@ -18,8 +18,8 @@ from benchmarks.measure import interleave, print_table, spread
 from benchmarks.real_cohorts import write_bags
 from tests.support import command, forge_features, peak_megabytes, write_slide
 from wsi_features.base.options.training import MapMaking
-from wsi_features.cohort.reader import Cohort
-from wsi_features.training.maps.making import make_map
+from wsi_features.features.cohort import Cohort
+from wsi_features.maps.making import make_map
 
 _SIDE, _ACROSS, _DOWN = 128, 5, 4
 

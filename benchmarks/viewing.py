@@ -17,10 +17,10 @@ from benchmarks import cohorts
 from benchmarks.measure import print_table, spread
 from benchmarks.studies import features
 from tests.browser import OFFLINE, viewing
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.similar import neighbours
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.readers import open_slide
-from wsi_features.training.similar import neighbours
 
 _IS_LOADED = "isShown() && viewer.world.getItemAt(0).getFullyLoaded()"
 _PAN = """async () => {

@@ -8,19 +8,19 @@ from wsi_features.version import __version__ as __version__
 if TYPE_CHECKING:
     from wsi_features.api import aggregate, exclude, extract
     from wsi_features.base.errors import WsiFeaturesError
-    from wsi_features.cohort.features import Features, load_features
-    from wsi_features.cohort.vectors.reading import load_vectors
     from wsi_features.encoders.encoder import DualEncoder, Encoder
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
     from wsi_features.evaluating import evaluate
+    from wsi_features.features.loading import Features, load_features
+    from wsi_features.features.similar import similar_patches
     from wsi_features.findings import Results
     from wsi_features.predicting import predict
     from wsi_features.running.whole import run
     from wsi_features.store.prompt_files import prompt_file
     from wsi_features.study import train
     from wsi_features.training.dataset import BagDataset
-    from wsi_features.training.similar import similar_patches
+    from wsi_features.vectors.reading import load_vectors
 
 __all__ = [
     "BagDataset",
@@ -49,7 +49,7 @@ _HOMES = {
     "BagDataset": "training.dataset",
     "DualEncoder": "encoders.encoder",
     "Encoder": "encoders.encoder",
-    "Features": "cohort.features",
+    "Features": "features.loading",
     "Outcome": "engine.events",
     "Preprocessing": "encoders.preprocessing",
     "WsiFeaturesError": "base.errors",
@@ -58,13 +58,13 @@ _HOMES = {
     "exclude": "api",
     "extract": "api",
     "run": "running.whole",
-    "load_vectors": "cohort.vectors.reading",
-    "load_features": "cohort.features",
+    "load_vectors": "vectors.reading",
+    "load_features": "features.loading",
     "prompt_file": "store.prompt_files",
     "Results": "findings",
     "predict": "predicting",
     "train": "study",
-    "similar_patches": "training.similar",
+    "similar_patches": "features.similar",
 }
 
 

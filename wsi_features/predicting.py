@@ -17,14 +17,14 @@ from wsi_features.base.options.extracting import Inputs, Models, Runtime, Writin
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.training import FOR_EXTRACTING, Predicting, Selection
 from wsi_features.base.remote.address import Access
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.samples import SAMPLE
 from wsi_features.encoders.kept import keeping_models
 from wsi_features.engine.events import Emit, Note
 from wsi_features.evaluation.horizon_columns import horizon_to_predict, with_event_chances
 from wsi_features.evaluation.named_columns import with_split_subgroups
 from wsi_features.evaluation.referral import with_current_limits
 from wsi_features.extraction.job import Job
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.samples import SAMPLE
 from wsi_features.findings import (
     Findings,
     Recorded,

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from wsi_features.cohort.feature_file import FeatureFile
 from wsi_features.engine.events import Note
 from wsi_features.extraction.job import Job
+from wsi_features.features.feature_file import FeatureFile
 from wsi_features.pages.results.answers import stopping_in_words
 from wsi_features.training import stopping
 from wsi_features.training.answering import name_of

@@ -11,11 +11,11 @@ from wsi_features.base.options.declaring import build, home_expanded, takes
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.study_file import STUDY_FILE, write_study
 from wsi_features.base.options.training import Design, Question, Selection
-from wsi_features.cohort.reader import Cohort
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Note
 from wsi_features.evaluation import tables
 from wsi_features.evaluation.judging import Evaluation
+from wsi_features.features.cohort import Cohort
 from wsi_features.findings import (
     Findings,
     Recorded,

@@ -9,7 +9,7 @@ import pytest
 import wsi_features
 from tests.support import forge_features
 from wsi_features.cli.main import main
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
 from wsi_features.store.exclusions import add_exclusions, read_exclusions
 
 

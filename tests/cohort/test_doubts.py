@@ -19,11 +19,11 @@ from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features,
 from wsi_features.base.options.reading import Reading
 from wsi_features.cli.main import main
 from wsi_features.cli.text import console, print_left_out
-from wsi_features.cohort.feature_sets import describe_left_out
-from wsi_features.cohort.maps.patch_map import stored_map
-from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import LeftOut
 from wsi_features.extraction.job import Job
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import describe_left_out
+from wsi_features.features.maps.patch_map import stored_map
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import SlideInfo

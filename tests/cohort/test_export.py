@@ -8,8 +8,8 @@ import torch
 from tests.support import damage_tile, extract, forge_features, tissue, write_slide
 from wsi_features import load_features
 from wsi_features.cli.main import main
-from wsi_features.cohort.foreign.names import name_in
 from wsi_features.encoders.catalogue.presets import preset_of
+from wsi_features.features.foreign.names import name_in
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.grid import Level
 from wsi_features.store.recipe import Recipe

@@ -12,9 +12,9 @@ from tests.browser import HOSTILE, browser_page, fits_a_narrow_window
 from tests.support import damage_tile, extract, forge_features, make_cohort, section, tissue, write_bag, write_slide
 from wsi_features import __version__
 from wsi_features.cli.main import main
-from wsi_features.cohort.pictures.feature_space import Components
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import write_note
+from wsi_features.features.pictures.feature_space import Components
 from wsi_features.pages import report
 from wsi_features.pages.report import rows
 from wsi_features.store.cohort_table import CohortTable, Row

@@ -11,7 +11,7 @@ from tests.support import extract, model, section, tissue, write_slide
 from wsi_features import predict, train
 from wsi_features.base.options.reading import Showing
 from wsi_features.cli.main import main
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
 from wsi_features.pages.viewer.server import Viewer
 
 pytestmark = pytest.mark.xdist_group("viewer_truth")

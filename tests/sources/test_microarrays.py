@@ -11,7 +11,7 @@ import wsi_features
 from tests.support import as_arguments, extract, glass, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
 from wsi_features.cli.main import main
-from wsi_features.cohort.shared_tissue import Outline
+from wsi_features.features.shared_tissue import Outline
 from wsi_features.slides.tissue.microarrays import cores_called
 
 PITCH = 384

@@ -14,7 +14,7 @@ from wsi_features import BagDataset, WsiFeaturesError
 from wsi_features.base.memory_table import MemoryTable
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.reading import Reading
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
 from wsi_features.slides.lists.columns import read_list
 from wsi_features.tables.labels import read_column
 from wsi_features.tables.slides import SlideTable

@@ -19,8 +19,8 @@ from tests.sources.test_annotations import qupath
 from tests.support import extract, forge_features, glass, hub_file, run, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, predict, train
 from wsi_features.cli.main import main
-from wsi_features.cohort.maps.areas import own_shares
-from wsi_features.cohort.maps.patch_map import read_map
+from wsi_features.features.maps.areas import own_shares
+from wsi_features.features.maps.patch_map import read_map
 
 DRAWN, COUNT = 6, 10  # the first slides are drawn
 
@@ -161,7 +161,7 @@ def test_a_map_keeps_its_protection_through_a_failed_overwrite_and_a_journey(out
     folder = out / "means/maps/kind"
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     with monkeypatch.context() as patched:
-        patched.setattr("wsi_features.training.maps.making.typical_patches", fail)
+        patched.setattr("wsi_features.maps.making.typical_patches", fail)
         assert main(["map", str(out), "--name", "kind", "--clusters", "2", "--overwrite"]) == 2
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 

@@ -10,7 +10,7 @@ import safetensors.numpy
 from benchmarks.large_bags import bags_with_foci, score_foci
 from benchmarks.real_cohorts import write_bags
 from wsi_features import predict, train
-from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.features.feature_file import FeatureFile
 from wsi_features.store.sealed_arrays import under
 from wsi_features.training import pools
 from wsi_features.training.models import extremes

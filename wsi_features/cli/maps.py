@@ -11,11 +11,11 @@ from wsi_features.base.options.training import MapMaking
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console
-from wsi_features.cohort.maps.areas import rounded_mm2
-from wsi_features.cohort.maps.atlas import BoundMap
-from wsi_features.cohort.maps.patch_map import AREAS_FILE
-from wsi_features.cohort.reader import Cohort
-from wsi_features.training.maps.making import make_map
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.maps.areas import rounded_mm2
+from wsi_features.features.maps.map_set import BoundMap
+from wsi_features.features.maps.patch_map import AREAS_FILE
+from wsi_features.maps.making import make_map
 
 
 def make(arguments: argparse.Namespace) -> int:

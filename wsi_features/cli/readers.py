@@ -13,7 +13,7 @@ from wsi_features.base.options.reading import Exporting, Reading, Serving, Showi
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group, print_left_out, print_totals, print_troubles
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
 from wsi_features.store.exclusions import read_exclusions
 
 

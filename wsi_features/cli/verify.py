@@ -10,12 +10,12 @@ from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.readers import open_cohort
 from wsi_features.cli.text import console, counted, print_group
-from wsi_features.cohort.feature_sets import FeatureSet, OwnFeatures
-from wsi_features.cohort.vectors.reading import verify_vectors
 from wsi_features.engine.events import label_of, stepping
+from wsi_features.features.feature_sets import FeatureSet, OwnFeatures
 from wsi_features.store.verdict import Verdict
 from wsi_features.tools.verify.others import verify_results
 from wsi_features.tools.verify.slides import Verifier
+from wsi_features.vectors.reading import verify_vectors
 
 
 def verify(arguments: argparse.Namespace) -> int:

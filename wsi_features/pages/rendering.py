@@ -11,8 +11,8 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
-from wsi_features.cohort.pictures.drawing import Placed, patch_map
-from wsi_features.cohort.pictures.scales import Scale
+from wsi_features.features.pictures.drawing import Placed, patch_map
+from wsi_features.features.pictures.scales import Scale
 
 COLOURS = [
     *("#3e63dd", "#e5731a", "#12a594", "#d6409f", "#8e4ec6", "#8a9a12", "#0b9bd6", "#a1622f", "#e5484d", "#1b2a72"),

@@ -11,12 +11,6 @@ from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.study_file import Step
-from wsi_features.cohort.derived import stamp_of
-from wsi_features.cohort.feature_sets import OwnFeatures, PatchSet
-from wsi_features.cohort.other_results import TiledSlides
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.vectors.plan import VectorPlan
-from wsi_features.cohort.vectors.unit import VectorOutput
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Event
 from wsi_features.engine.reasons import some_of
@@ -24,6 +18,10 @@ from wsi_features.engine.units import Empty
 from wsi_features.extraction.job import Job
 from wsi_features.extraction.slides.grid_plan import GridPlan
 from wsi_features.extraction.slides.selection import SlideSelection
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.derived import stamp_of
+from wsi_features.features.feature_sets import OwnFeatures, PatchSet
+from wsi_features.features.other_outputs import TiledSlides
 from wsi_features.launch.embedding import Embedding
 from wsi_features.running.receipts import NOT_MADE, receipt_of
 from wsi_features.store.exclusions import read_exclusions
@@ -31,6 +29,8 @@ from wsi_features.store.files import read_json
 from wsi_features.store.samples import sample_to_record
 from wsi_features.store.vector_files import read_table
 from wsi_features.tools.exclude import pending_changes
+from wsi_features.vectors.plan import VectorPlan
+from wsi_features.vectors.unit import VectorOutput
 
 
 def why_outdated(step: Step) -> str | None:

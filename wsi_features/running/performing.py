@@ -15,16 +15,16 @@ from wsi_features.base.options.extracting import Sharing
 from wsi_features.base.options.reading import Exporting, Reading, Showing
 from wsi_features.base.options.study_file import Step
 from wsi_features.base.options.training import MapMaking
-from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, Event, Note, Outcome
 from wsi_features.extraction.job import Job
+from wsi_features.features.cohort import Cohort
 from wsi_features.launch.worker import Worker
+from wsi_features.maps.making import make_map
 from wsi_features.pages.report import write_reports
 from wsi_features.running.outdated import has_other_vectors, job_of
 from wsi_features.running.receipts import receipt_of
 from wsi_features.tools.exclude import exclude
 from wsi_features.tools.export.writer import export
-from wsi_features.training.maps.making import make_map
 
 
 class Performer:

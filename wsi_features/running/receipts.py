@@ -8,15 +8,15 @@ from wsi_features.base.options.declaring import build
 from wsi_features.base.options.reading import Exporting, Showing
 from wsi_features.base.options.study_file import Step
 from wsi_features.base.options.training import MapMaking
-from wsi_features.cohort.attention import model_folders
-from wsi_features.cohort.derived import stamp_of
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, files_of
-from wsi_features.cohort.maps.patch_map import AREAS_FILE, MAP_FILE, maps_folder
-from wsi_features.cohort.reader import Cohort
 from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.derived import stamp_of
+from wsi_features.features.feature_sets import FeatureSet, PatchSet, files_of
+from wsi_features.features.maps.patch_map import AREAS_FILE, MAP_FILE, maps_folder
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest, whole_digest
 from wsi_features.tables.disclosure import disclosure
+from wsi_features.vectors.attention import model_folders
 
 NOT_MADE = "It has not been made yet."
 _FILE = ".made_from.json"

@@ -9,9 +9,9 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.steps import is_table_name
-from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, warner
 from wsi_features.engine.reasons import some_of
+from wsi_features.features.cohort import Cohort
 from wsi_features.slides.lists.entries import read_labels
 from wsi_features.slides.readers.storage.names import suffix_of
 from wsi_features.store.exclusions import add_exclusions, read_exclusions, remove_exclusions

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from wsi_features.cohort.feature_sets import Results
 from wsi_features.engine.events import Outcome
+from wsi_features.features.feature_sets import Results
 from wsi_features.store.claims import is_claimed, live_claims
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from wsi_features.base.errors import RunError, UnitError
-from wsi_features.cohort.maps.areas import Areas, areas_of
-from wsi_features.cohort.maps.atlas import BoundMap
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.slide import CohortSlide
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.maps.areas import Areas, areas_of
+from wsi_features.features.maps.map_set import BoundMap
+from wsi_features.features.slide import CohortSlide
 from wsi_features.training.cases import Cases
 
 _MEASURES = ("share", "mm2", "patches")

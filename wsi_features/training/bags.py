@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wsi_features.base.errors import RunError, UnitError
-from wsi_features.cohort.feature_file import FeatureFile
-from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.shared_tissue import Outline, sharing_tissue
-from wsi_features.cohort.vectors.reading import current_table
 from wsi_features.engine.events import Emit, LeftOut, stepping
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_file import FeatureFile
+from wsi_features.features.feature_sets import FeatureSet
+from wsi_features.features.shared_tissue import Outline, sharing_tissue
 from wsi_features.store.identity import digest
 from wsi_features.training.cases import Cases
 from wsi_features.training.models.attention import UNUSUAL
 from wsi_features.training.models.protocol import Pool
 from wsi_features.training.pools import Gathering, Pools
+from wsi_features.vectors.reading import current_table
 
 _HELD_BYTES = 256 << 20  # of one bag. Each model reads a larger one again at once, which the page cache serves.
 Held = dict[str, list[np.ndarray]]  # the blocks of a bag's slides, while several models look at it

@@ -9,9 +9,9 @@ from typing import TypeVar
 import numpy as np
 
 from wsi_features.base.errors import RunError
-from wsi_features.cohort.feature_file import FeatureFile
-from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.engine.events import LeftOut
+from wsi_features.features.feature_file import FeatureFile
+from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.tables.cells import is_blank, value_key
 from wsi_features.tables.slides import SlideTable
 

@@ -15,11 +15,11 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build, home_expanded, options_of, takes
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.training import Design, Question
-from wsi_features.cohort.alike import require_alike
-from wsi_features.cohort.feature_sets import describe_left_out, usable
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.samples import require_one_sample
 from wsi_features.engine.events import LeftOut, log_event, warner
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import describe_left_out, usable
+from wsi_features.features.kinds import require_alike
+from wsi_features.features.samples import require_one_sample
 from wsi_features.tables.cells import folded, is_blank, title_key
 from wsi_features.tables.labels import Labels, read_column
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from wsi_features.base.errors import RunError
-from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.store.identity import digest
 from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.predictions import Arm

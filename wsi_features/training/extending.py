@@ -6,7 +6,7 @@ from typing import Any
 
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.training import Design, Selection
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
 from wsi_features.training.described import column_in, subgroup_title
 from wsi_features.training.ensembles import named_features
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder

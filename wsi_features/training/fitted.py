@@ -8,9 +8,9 @@ from typing import Any
 import shapely
 
 from wsi_features.base.errors import UnitError
-from wsi_features.cohort.feature_file import FeatureFile
-from wsi_features.cohort.shared_tissue import Outline
 from wsi_features.engine.units import Empty
+from wsi_features.features.feature_file import FeatureFile
+from wsi_features.features.shared_tissue import Outline
 from wsi_features.tables.cells import folded
 from wsi_features.training.bags import FeatureBags, SlideMoments, fingerprints_of
 from wsi_features.training.cases import Cases

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from wsi_features.base.errors import RunError
-from wsi_features.cohort.alike import ways_to_choose
+from wsi_features.features.kinds import ways_to_choose
 from wsi_features.tables.cells import is_blank, value_key
 from wsi_features.training.cases import Candidates
 

@@ -13,13 +13,13 @@ import safetensors.numpy
 
 from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.study_file import STUDY_FILE
-from wsi_features.cohort.attention import save_attention
 from wsi_features.store import older_folders
 from wsi_features.store.files import publish, read_json, storing
 from wsi_features.store.gone import remove
 from wsi_features.store.vector_files import arrays_checksum
 from wsi_features.training.bags import FeatureBags
 from wsi_features.training.models.protocol import Answer, State
+from wsi_features.vectors.attention import save_attention
 
 FORMAT_VERSION = 4
 MODEL_FILE = "model.safetensors"

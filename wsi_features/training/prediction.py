@@ -8,12 +8,12 @@ import numpy as np
 
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.training import Predicting, Selection
-from wsi_features.cohort.derived import record_use
-from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.likeness import match_features, unstated
-from wsi_features.cohort.maps.atlas import BoundMap
-from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.compatibility import match_features, unstated
+from wsi_features.features.derived import record_use
+from wsi_features.features.feature_sets import FeatureSet
+from wsi_features.features.maps.map_set import BoundMap
 from wsi_features.store.files import write_json
 from wsi_features.tables.cells import title_key
 from wsi_features.training.answering import Name, in_answering_order, name_of

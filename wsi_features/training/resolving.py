@@ -10,12 +10,13 @@ import numpy as np
 
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.training import Design, Question, Selection
-from wsi_features.cohort.alike import require_alike
-from wsi_features.cohort.feature_file import FeatureFile, OwnFile
-from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out, usable
-from wsi_features.cohort.likeness import last_name
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.samples import (
+from wsi_features.engine.events import Emit, LeftOut, Note
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.compatibility import last_name
+from wsi_features.features.feature_file import FeatureFile, OwnFile
+from wsi_features.features.feature_sets import FeatureSet, describe_left_out, usable
+from wsi_features.features.kinds import require_alike
+from wsi_features.features.samples import (
     SAMPLE,
     describe_samples,
     pools_samples,
@@ -23,7 +24,6 @@ from wsi_features.cohort.samples import (
     require_trained_sample,
     sample_of,
 )
-from wsi_features.engine.events import Emit, LeftOut, Note
 from wsi_features.tables.cells import some
 from wsi_features.tables.patients import is_site
 from wsi_features.training.area_columns import add_area_columns

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.cohort.feature_file import FeatureFile
+from wsi_features.features.feature_file import FeatureFile
 from wsi_features.training import stopping
 from wsi_features.training.bags import FeatureBags
 from wsi_features.training.models.calibration import priors_of, threshold_of

@@ -13,8 +13,8 @@ from wsi_features.base.options.declaring import build
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.study_file import STUDY_FILE, read_study
 from wsi_features.base.options.training import Design, Question, Selection
-from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import LeftOut, log_event, warner
+from wsi_features.features.cohort import Cohort
 from wsi_features.store.identity import digest
 from wsi_features.training.folds import Folds, is_fitted_to
 from wsi_features.training.model_folder import ModelFolder

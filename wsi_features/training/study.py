@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from wsi_features.base.options.training import Design, Question
-from wsi_features.cohort.derived import stamp_of
-from wsi_features.cohort.feature_sets import FeatureSet
+from wsi_features.features.derived import stamp_of
+from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.store.identity import digest
 from wsi_features.training.cases import Cases
 from wsi_features.training.folds import NOT_TESTED, Folds

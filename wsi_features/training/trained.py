@@ -10,7 +10,7 @@ import numpy as np
 
 from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.training import Question
-from wsi_features.cohort.maps.patch_map import PatchMap
+from wsi_features.features.maps.patch_map import PatchMap
 from wsi_features.store import older_folders
 from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
 from wsi_features.training.folds import is_fitted_to

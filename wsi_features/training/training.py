@@ -10,12 +10,12 @@ import numpy as np
 from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.training import Design, Question, Selection
-from wsi_features.cohort.derived import record_use
-from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.likeness import record_of
-from wsi_features.cohort.reader import Cohort
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Emit, Note, warner
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.compatibility import record_of
+from wsi_features.features.derived import record_use
+from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.store.files import update_json
 from wsi_features.store.identity import digest
 from wsi_features.training.area_columns import map_of_column

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.cohort.pictures.feature_space import Components
+from wsi_features.features.pictures.feature_space import Components
 
 _COMPONENTS, _NEIGHBOURS, _MOST_SLIDES = 32, 5, 2000
 _FEWEST_PATIENTS = 3  # with a value, and without it

@@ -13,14 +13,14 @@ import numpy as np
 
 from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
-from wsi_features.cohort.pictures.feature_space import Components, FeatureSpace
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.shared_tissue import Outline, sharing_tissue
-from wsi_features.cohort.slide import CohortSlide
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, Note, stepping
 from wsi_features.evaluation.statistics.recognition import Neighbourhood
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import FeatureSet, PatchSet
+from wsi_features.features.pictures.feature_space import Components, FeatureSpace
+from wsi_features.features.shared_tissue import Outline, sharing_tissue
+from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.methods import facts_of, features_paragraph
 from wsi_features.pages.rendering import COLOURS, render
 from wsi_features.pages.report.columns import describe_columns

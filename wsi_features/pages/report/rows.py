@@ -9,12 +9,12 @@ import numpy as np
 
 from wsi_features.base.errors import UnitError
 from wsi_features.base.remote.address import Address
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
-from wsi_features.cohort.pictures.drawing import Placed
-from wsi_features.cohort.pictures.feature_space import FeatureSpace
-from wsi_features.cohort.slide import CohortSlide, rows_at
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.units import Empty
+from wsi_features.features.feature_sets import FeatureSet, PatchSet
+from wsi_features.features.pictures.drawing import Placed
+from wsi_features.features.pictures.feature_space import FeatureSpace
+from wsi_features.features.slide import CohortSlide, rows_at
 from wsi_features.pages.rendering import data_address, map_layer
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.store.files import publish

@@ -1,7 +1,7 @@
 """What the report is of: which slides, which of their patches, and which columns."""
 
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
-from wsi_features.cohort.reader import Cohort
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import FeatureSet, PatchSet
 from wsi_features.tables.disclosure import Disclosure
 from wsi_features.tables.patients import titles_of
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from statistics import mode
 from typing import Any
 
-from wsi_features.cohort.attention import Attention
-from wsi_features.cohort.feature_file import NO_PLACE
-from wsi_features.cohort.feature_sets import FeatureSet
 from wsi_features.evaluation.curves import Miss, misses
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
+from wsi_features.features.feature_file import NO_PLACE
+from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.pages.rendering import data_address, scale_for_page
 from wsi_features.pages.results import explaining
 from wsi_features.pages.results.explaining import Layer, Panel
 from wsi_features.pages.results.paths import way_to_features
 from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
+from wsi_features.vectors.attention import Attention
 
 _NOWHERE = (NO_PLACE, NO_PLACE)
 

@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from wsi_features.base.errors import WsiFeaturesError
-from wsi_features.cohort.attention import Attention, read_attention
-from wsi_features.cohort.pictures import drawing, scales
-from wsi_features.cohort.slide import CohortSlide
+from wsi_features.features.pictures import drawing, scales
+from wsi_features.features.slide import CohortSlide
 from wsi_features.training.models import linear
 from wsi_features.training.models.calibration import as_evidence
 from wsi_features.training.predictions import Arm
 from wsi_features.training.study import Study
+from wsi_features.vectors.attention import Attention, read_attention
 
 MAP_SIDE = 640
 PATCH_SIDE = 208

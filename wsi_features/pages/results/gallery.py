@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from wsi_features.base.errors import RunError, UnitError, WsiFeaturesError
-from wsi_features.cohort.maps.atlas import Atlas, BoundMap
-from wsi_features.cohort.pictures.drawing import patch_picture
-from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.units import Empty
 from wsi_features.evaluation.evidence import Shares, evidence_shares, highest_first, sums_by_class
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
+from wsi_features.features.maps.map_set import Atlas, BoundMap
+from wsi_features.features.pictures.drawing import patch_picture
+from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.rendering import data_address
 from wsi_features.pages.results import explaining
 from wsi_features.pages.results.cases import image_model, viewer_arguments

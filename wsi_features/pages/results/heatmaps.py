@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from wsi_features.base.cores import usable_cores
-from wsi_features.cohort.pictures import drawing, scales
 from wsi_features.engine.events import Emit, stepping
+from wsi_features.features.pictures import drawing, scales
 from wsi_features.pages.results import explaining
 from wsi_features.pages.results.answers import FOR_RESEARCH, UNLIKE, answer_in_words, evidence_column
 from wsi_features.pages.results.explaining import MAP_SIDE, PATCH_SIDE, TOP_PATCHES, Explanation

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.samples import SAMPLE
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.referral import call_methods
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, RESAMPLES
 from wsi_features.evaluation.statistics.metrics import TITLES
+from wsi_features.features.feature_sets import FeatureSet
+from wsi_features.features.samples import SAMPLE
 from wsi_features.pages.methods import features_paragraph
 from wsi_features.pages.results.answers import shown_order
 from wsi_features.pages.results.effect_methods import effect_sentences

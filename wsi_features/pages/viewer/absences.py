@@ -4,9 +4,9 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from wsi_features.cohort.attention import attention_files, predicted_twins
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.store.hdf5 import open_h5
+from wsi_features.vectors.attention import attention_files, predicted_twins
 
 _REDONE = "The slide was redone after the model saw it."
 

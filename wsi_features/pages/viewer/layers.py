@@ -11,23 +11,23 @@ import numpy as np
 from PIL import ImageColor
 
 from wsi_features.base.errors import UnitError
-from wsi_features.cohort.attention import Attention, attention_of
-from wsi_features.cohort.feature_sets import FeatureSet
-from wsi_features.cohort.maps.areas import areas_of
-from wsi_features.cohort.maps.atlas import BoundMap
-from wsi_features.cohort.maps.colours import Palette
-from wsi_features.cohort.maps.patch_map import Scores
-from wsi_features.cohort.pictures import scales
-from wsi_features.cohort.pictures.drawing import Placed
-from wsi_features.cohort.pictures.feature_space import CLUSTERS, FeatureSpace
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.slide import CohortSlide
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import FeatureSet
+from wsi_features.features.maps.areas import areas_of
+from wsi_features.features.maps.colours import Palette
+from wsi_features.features.maps.map_set import BoundMap
+from wsi_features.features.maps.patch_map import Scores
+from wsi_features.features.pictures import scales
+from wsi_features.features.pictures.drawing import Placed
+from wsi_features.features.pictures.feature_space import CLUSTERS, FeatureSpace
+from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.rendering import map_layer, scale_for_page
 from wsi_features.pages.viewer.predictions import Prediction
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.annotations import read_annotations
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.regions import Region
+from wsi_features.vectors.attention import Attention, attention_of
 
 Layer = dict[str, Any]
 _TISSUE, _TILED, _LOST = "#00803c", "#00be5a", "#e5484d"

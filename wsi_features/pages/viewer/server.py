@@ -19,17 +19,17 @@ from werkzeug.exceptions import HTTPException
 
 from wsi_features.base.errors import RunError, UnitError, as_reportable, brief, printable
 from wsi_features.base.options.reading import Showing
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
-from wsi_features.cohort.pictures import drawing
-from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.units import Empty
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import FeatureSet, PatchSet
+from wsi_features.features.pictures import drawing
+from wsi_features.features.similar import neighbours, patch_at
 from wsi_features.pages.rendering import data_address, encoded, render
 from wsi_features.pages.viewer.absences import is_outdated, unreadable_models, why_absent
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.shown import Shown
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.limits import MAX_READ_SIZE
-from wsi_features.training.similar import neighbours, patch_at
 
 _HOSTS = ("127.0.0.1", "localhost", "::1")  # on any port, since a tunnel may change it
 _NEIGHBOURS, _PATCH_SIDE = 18, 224

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from wsi_features.base.errors import WsiFeaturesError, as_reportable
 from wsi_features.base.options.reading import Showing
-from wsi_features.cohort.attention import model_folders, predicted_cohort
-from wsi_features.cohort.feature_file import modified
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
-from wsi_features.cohort.maps.colours import Palette
-from wsi_features.cohort.pictures.feature_space import FeatureSpace
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.slide import CohortSlide
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_file import modified
+from wsi_features.features.feature_sets import FeatureSet, PatchSet
+from wsi_features.features.maps.colours import Palette
+from wsi_features.features.pictures.feature_space import FeatureSpace
+from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.rendering import COLOURS
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.predictions import read_predictions
 from wsi_features.pages.viewer.tiles import Pyramid
 from wsi_features.store.index import state_of
 from wsi_features.tables.disclosure import disclosure
+from wsi_features.vectors.attention import model_folders, predicted_cohort
 
 _OPEN_SLIDES, _DESCRIBED_SLIDES = 8, 2
 

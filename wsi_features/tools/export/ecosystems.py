@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pandas as pd
 
-from wsi_features.cohort.maps.areas import outlines
+from wsi_features.features.maps.areas import outlines
 from wsi_features.slides.tissue.regions import polygons_of
 from wsi_features.store.files import publish, write_text
 from wsi_features.tools.export.formats import Exported, Format, usual_keys

@@ -9,9 +9,9 @@ import h5py
 import numpy as np
 
 from wsi_features.base.errors import UnitError
-from wsi_features.cohort.feature_file import NO_PLACE, FeatureFile
-from wsi_features.cohort.maps.patch_map import Scores
-from wsi_features.cohort.samples import sample_attributes
+from wsi_features.features.feature_file import NO_PLACE, FeatureFile
+from wsi_features.features.maps.patch_map import Scores
+from wsi_features.features.samples import sample_attributes
 from wsi_features.slides.bags.measures import write_measures
 from wsi_features.slides.grid import PatchMeasures
 from wsi_features.store.feature_files import write_pt

@@ -17,24 +17,24 @@ import numpy as np
 from PIL import Image
 
 from wsi_features.base.errors import ItemError, UnitError
-from wsi_features.cohort.attention import attention_of, ranking
-from wsi_features.cohort.derived import stamp_of
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet
-from wsi_features.cohort.maps.atlas import BoundMap
-from wsi_features.cohort.pictures.drawing import ranks
-from wsi_features.cohort.pictures.feature_space import FeatureSpace
-from wsi_features.cohort.pictures.patches import PatchPictures
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.slide import CohortSlide
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Output
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.derived import stamp_of
+from wsi_features.features.feature_sets import FeatureSet, PatchSet
+from wsi_features.features.maps.map_set import BoundMap
+from wsi_features.features.pictures.drawing import ranks
+from wsi_features.features.pictures.feature_space import FeatureSpace
+from wsi_features.features.pictures.patches import PatchPictures
+from wsi_features.features.slide import CohortSlide
 from wsi_features.store.files import make_folder, publish, read_json, storing, write_json
 from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
 from wsi_features.tools.export.formats import Exported, Format
 from wsi_features.tools.export.names import distinct
+from wsi_features.vectors.attention import attention_of, ranking
 
 _EDITION = 3  # of the formats; files of an earlier one are written again
 _START_AT_ZERO = ("aperio", "hamamatsu", "generic-tiff")

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from wsi_features.base.errors import UnitError
-from wsi_features.cohort.feature_sets import FeatureSet, describe_left_out
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.vectors.reading import current_table
 from wsi_features.engine.events import LeftOut
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import FeatureSet, describe_left_out
 from wsi_features.store.files import publish
 from wsi_features.store.gone import remove
 from wsi_features.store.vector_files import AGGREGATE_AGAIN, write_table
+from wsi_features.vectors.reading import current_table
 
 
 def export_vectors(

@@ -13,17 +13,16 @@ from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError, UnitError, missing_extra
 from wsi_features.base.options.extracting import DEFAULT_ENCODER
 from wsi_features.base.options.reading import Exporting, Showing
-from wsi_features.cohort.attention import model_folders
-from wsi_features.cohort.derived import record_use
-from wsi_features.cohort.feature_sets import FeatureSet, PatchSet, describe_left_out, files_of
-from wsi_features.cohort.foreign.names import name_in
-from wsi_features.cohort.pictures.feature_space import FeatureSpace
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.samples import SAMPLE, describe_samples, require_one_sample
 from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step, warner
 from wsi_features.engine.loop import Loop
 from wsi_features.engine.pool import OneStepUnit, Pool
 from wsi_features.engine.units import Output
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.derived import record_use
+from wsi_features.features.feature_sets import FeatureSet, PatchSet, describe_left_out, files_of
+from wsi_features.features.foreign.names import name_in
+from wsi_features.features.pictures.feature_space import FeatureSpace
+from wsi_features.features.samples import SAMPLE, describe_samples, require_one_sample
 from wsi_features.store.claims import Claims
 from wsi_features.store.files import read_json, storing, write_json
 from wsi_features.store.folder import WorkFolder
@@ -37,6 +36,7 @@ from wsi_features.tools.export.formats import FORMATS, Format
 from wsi_features.tools.export.names import OWN_NAMES, distinct, file_names
 from wsi_features.tools.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
 from wsi_features.tools.export.vectors import export_vectors
+from wsi_features.vectors.attention import model_folders
 
 _GRID_SAMPLE = 200
 _MAX_THREADS = 4

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from wsi_features.base.errors import RunError, UnitError
-from wsi_features.cohort.feature_sets import PatchSet
-from wsi_features.cohort.foreign.feature_set import ForeignFeatures
-from wsi_features.cohort.maps.patch_map import (
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import PatchSet
+from wsi_features.features.foreign.feature_set import ForeignFeatures
+from wsi_features.features.maps.patch_map import (
     AREAS_FILE,
     HELD_OUT_FILE,
     LEFT_OUT_FILE,
@@ -16,8 +17,7 @@ from wsi_features.cohort.maps.patch_map import (
     maps_folder,
     withdraw_map,
 )
-from wsi_features.cohort.reader import Cohort
-from wsi_features.cohort.slide import CohortSlide
+from wsi_features.features.slide import CohortSlide
 from wsi_features.store.feature_files import is_another_tools_pt, read_header
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import VectorFolder

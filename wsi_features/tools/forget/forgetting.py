@@ -6,10 +6,10 @@ from pathlib import Path
 
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.reading import Reading
-from wsi_features.cohort.derived import recorded_uses
-from wsi_features.cohort.feature_sets import PatchSet
-from wsi_features.cohort.reader import Cohort
 from wsi_features.engine.events import Emit
+from wsi_features.features.cohort import Cohort
+from wsi_features.features.derived import recorded_uses
+from wsi_features.features.feature_sets import PatchSet
 from wsi_features.store.claims import possible_holder
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.exclusions import home_of, remove_exclusions

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from wsi_features.cohort.foreign.feature_set import index_path
+from wsi_features.features.foreign.feature_set import index_path
 from wsi_features.store import flags
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import OutputFolder

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from wsi_features.base.errors import RunError, UnitError
-from wsi_features.cohort.feature_sets import Results
-from wsi_features.cohort.other_results import RERUN
 from wsi_features.engine.task import outcome_of
+from wsi_features.features.feature_sets import Results
+from wsi_features.features.other_outputs import RERUN
 from wsi_features.store.verdict import Verdict
 
 

@@ -1,0 +1,332 @@
+"""The Cohort, through which every command reads a folder of features, ours or another tool's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.extracting import SHARD_RECORDS
+from wsi_features.base.options.reading import Reading
+from wsi_features.base.remote.address import Access, Location
+from wsi_features.engine.events import Emit, LeftOut, Note, warner
+from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet, Results, files_of
+from wsi_features.features.foreign.feature_set import foreign_sets
+from wsi_features.features.maps.choosing import ChosenFeatures
+from wsi_features.features.maps.map_set import Atlas
+from wsi_features.features.other_outputs import TiledSlides, other_inputs
+from wsi_features.slides.lists.entries import Entry, read_labels
+from wsi_features.slides.lists.finding import SlideFinder
+from wsi_features.slides.readers.storage.files import is_present
+from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.exclusions import exclusion_files, read_exclusions
+from wsi_features.store.folder import OutputFolder
+from wsi_features.store.index import state_of
+from wsi_features.tables.cells import some
+from wsi_features.tables.reading import Source
+
+if TYPE_CHECKING:
+    from wsi_features.tables.slides import SlideTable
+
+ResultsT = TypeVar("ResultsT", bound=Results)
+SetT = TypeVar("SetT", bound=PatchSet)
+
+
+class Cohort:
+    """The slides of a folder with all its grids, their patients and columns, and each set of features.
+
+    It changes no feature or table. Warnings go to `emit`. `only` chooses slides, as a list would.
+    `listed_ids` are the slides before any criterion, `slide_ids` those that remain, and `left_out` has a step for each
+    reason of `exclude` and each condition. With `keep_excluded`, only the conditions apply.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        options: Reading | None = None,
+        emit: Emit = lambda _: None,
+        only: list[str] | None = None,
+        *,
+        keep_excluded: bool = False,
+    ) -> None:
+        self._only = only
+        self._keep_excluded = keep_excluded
+        self.options = options = options or Reading()
+        if options.id_column and not options.csv:
+            raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
+        if not root.is_dir():
+            raise RunError(f"{root} is not a folder.", "Give the folder that was extract's --out, or another tool's.")
+        if isinstance(options.slides, Path) and not options.slides.exists():  # the features can be read without them
+            emit(
+                Note(
+                    f"--slides names {options.slides}, which does not exist, so no slide is found there.", warning=True
+                )
+            )
+        self._emit, self._access = emit, Access(options.anonymous)
+        self.root, only_encoder = _output_folder(root)
+        self.outs = {grid.root.name: grid for grid in OutputFolder(self.root).grids()} or {"": OutputFolder(self.root)}
+        self._state = self._settings_state()
+        self.tables = {grid: CohortTable(out) for grid, out in self.outs.items()}
+        self.results = [results for results in self._own_results() if only_encoder in (None, results.name)]
+        self.results = self.results or list(foreign_sets(self.root, warner(emit)))
+        self.entry = cache(self._entry)
+        self._narrowed = cache(self._narrow)
+        self._read_slides()
+        for features in self.whole_sets:
+            if isinstance(features, OwnFeatures) and features.sample:
+                emit(Note(f"{features.label} is a sample: it was extracted with --sample {features.sample}."))
+
+    @property
+    def has_own_table(self) -> bool:
+        """Whether the options change who is in the cohort, who the patient is, or what a column holds."""
+        given = self.options
+        return bool(given.csv or given.clinical or given.where or given.patient_column or given.patient_pattern)
+
+    @cached_property
+    def table(self) -> SlideTable:
+        from wsi_features.tables.slides import SlideTable  # it needs pandas, which `status` can do without
+
+        columns: dict[str, dict[str, str]] = {slide_id: {} for slide_id in self.all_ids}
+        columns |= {slide_id: row.columns for slide_id, row in self._rows.items()}
+        table = SlideTable(columns, self.options.patient_column, self.options.patient_pattern, self._file_columns)
+        table.excluded = set(self._exclusions)
+        table.chosen = set(self.slide_ids)
+        for row in self._rows.values():
+            for title in row.disputed:
+                table.disputes[title][row.slide_id] = RunError(
+                    f"Lists that were run into {self.root} disagree on the {title} of {row.slide_id}.",
+                    "Give the right list with --csv, or run extract with it, which skips the finished slides.",
+                )
+        if self.options.clinical:
+            table.add_clinical(self.options.clinical, warner(self._emit))
+            self._emit(Note(table.describe_matches(self.listed_ids)))
+        return table
+
+    def is_current(self) -> bool:
+        """Whether its tables and recipes are still as they were read."""
+        return self._state is not None and self._state == self._settings_state()
+
+    def chosen_results(self, encoder: str | None = None) -> list[Results]:
+        return self._called(self.results, [encoder] if encoder else [])
+
+    def patch_sets(self, encoder: str | None = None) -> list[PatchSet]:
+        """Return the sets of features, and the grids that are only tiled."""
+        sets = [results for results in self.results if isinstance(results, PatchSet)]
+        if not sets:
+            raise RunError(
+                f"{self.root} holds features of {self.results[0].words.item}s, and this command is for slides.",
+                "Only `status` and `verify` serve other inputs.",
+            )
+        inside, outside = self.options.inside, self.options.outside
+        return [self.narrowed(patches, inside, outside) for patches in self._called(sets, [encoder] if encoder else [])]
+
+    @cached_property
+    def atlas(self) -> Atlas:
+        return Atlas(self.whole_sets, lambda slide_id: self.table.patient_of.get(slide_id, slide_id))
+
+    @property
+    def whole_sets(self) -> list[FeatureSet]:
+        """Return the sets of features, with all their patches."""
+        return [results for results in self.results if isinstance(results, FeatureSet)]
+
+    def narrowed(self, patches: SetT, inside: Sequence[str], outside: Sequence[str]) -> SetT | FeatureSet:
+        """Return the set with only the patches that lie inside some classes, and outside others."""
+        return self._narrowed(patches, tuple(inside), tuple(outside)) if inside or outside else patches
+
+    def _narrow(self, patches: PatchSet, inside: tuple[str, ...], outside: tuple[str, ...]) -> FeatureSet:
+        if not isinstance(patches, FeatureSet):
+            raise RunError(f"{self.root} is only tiled, so it has no features to choose among.", "Give tile the class.")
+        return ChosenFeatures(patches.whole, self.atlas, inside, outside)
+
+    def feature_sets(self, encoders: Sequence[str] = ()) -> list[FeatureSet]:
+        """Return the sets of features that have those names, or else all."""
+        sets = [patches for patches in self.patch_sets() if isinstance(patches, FeatureSet)]
+        if not sets:
+            raise RunError(f"{self.root} holds no features, and is only tiled.", "Run extract first.")
+        return self._called(sets, encoders)
+
+    def feature_set(self, encoder: str | None = None) -> FeatureSet:
+        """Return the one set of features that is meant."""
+        sets = self.feature_sets([encoder] if encoder else [])
+        if len(grids := list(dict.fromkeys(features.grid for features in sets))) > 1:
+            raise RunError(
+                f"{self.root} holds several grids: {', '.join(grids)}.",
+                f"Give the folder of one, such as {self.root / grids[0]}.",
+            )
+        return self.one_for_each_grid(sets)[0]
+
+    def one_for_each_grid(self, sets: Sequence[ResultsT]) -> Sequence[ResultsT]:
+        if len({results.grid for results in sets}) < len(sets):
+            names = ", ".join(dict.fromkeys(results.name for results in sets))
+            raise RunError(f"{self.root} holds features of {names}.", "Name one, with --encoder.")
+        return sets
+
+    def _called(self, sets: list[ResultsT], names: Sequence[str]) -> list[ResultsT]:
+        for name in names:
+            if not any(results.is_called(name) for results in sets):
+                have = ", ".join(results.label for results in sets)
+                raise RunError(f"{self.root} has no features called {name}. It holds {have}.", "Check --encoder.")
+        return [results for results in sets if not names or any(map(results.is_called, names))]
+
+    def _own_results(self) -> Iterator[Results]:
+        for grid, out in self.outs.items():
+            inputs = {folder: folder.stored_input() for folder in out.encoders()}
+            if None in inputs.values():
+                yield from (OwnFeatures(out, folder, grid) for folder, kind in inputs.items() if kind is None)
+            elif inputs:
+                yield from other_inputs(out)
+            elif out.tiling_path.exists():
+                yield TiledSlides(out, grid)
+
+    def _read_slides(self) -> None:
+        """Settle which slides there are and what their columns hold, and tell each set."""
+        sets = [results for results in self.results if isinstance(results, PatchSet)]
+        if self.options.csv and not sets:
+            raise RunError(f"--csv chooses among slides, and {self.root} holds none.", "Leave it out.")
+        table, *others = self.tables.values()
+        for patches in sets:
+            listed = [row.slide_id for row in self.tables[patches.grid].rows.values() if row.lists]
+            patches.all_ids = list(dict.fromkeys([*listed, *patches.stored_ids()]))
+        for other in others:
+            table.rows = other.rows | table.rows
+        self._rows = table.rows
+        self.all_ids = list(dict.fromkeys(slide_id for patches in sets for slide_id in patches.all_ids))
+        self.stored_columns = {row.slide_id: dict(row.columns) for row in table.rows.values()}
+        self._listed_files: dict[str, str] = {}
+        self._listed_mpps: dict[str, float] = {}
+        self.chosen = self._read_list(table, self.options.csv) if self.options.csv else self._only
+        self.listed_ids = self.all_ids if self.chosen is None else self.chosen
+        self.slide_ids = self.listed_ids
+        self.left_out: dict[str, list[LeftOut]] = {}
+        for text in table.warnings(self.chosen):
+            self._emit(Note(text, warning=True))
+        if any(isinstance(patches, OwnFeatures) for patches in sets):
+            self._warn_of_unlisted()
+        self._tell(sets)  # a condition may ask for what their files say
+        self._apply_criteria()
+        if self.left_out:
+            self.chosen = self.slide_ids
+            self._tell(sets)
+
+    def _tell(self, sets: list[PatchSet]) -> None:
+        gone = {item.slide_id for items in self.left_out.values() for item in items}
+        for patches in sets:
+            listed = patches.all_ids if self.listed_ids is self.all_ids else self.listed_ids
+            patches.choose([slide_id for slide_id in listed if slide_id not in gone], self.entry)
+
+    def _apply_criteria(self) -> None:
+        """Leave out the excluded slides, and then those that fail each condition in turn."""
+        self._exclusions = read_exclusions(self.root)
+        if not self._keep_excluded:
+            for slide_id in self.slide_ids:
+                if reason := self._exclusions.get(slide_id):
+                    self._leave_out(f"excluded ({reason})", slide_id, f"It is excluded: {reason}")
+            self.slide_ids = [slide_id for slide_id in self.slide_ids if slide_id not in self._exclusions]
+        if self.options.clinical or self.options.patient_column or self.options.patient_pattern:
+            self.table.identifiers()  # so that a wrong table, column or pattern is refused before any work
+        for condition in self.options.where:
+            self._apply_condition(condition)
+        for step, items in self.left_out.items():
+            self._emit(Note(f"{len(items):,} slide(s) are left out: {step}."))
+        if self.left_out and not self.slide_ids:
+            steps = "; ".join(f"{len(items):,} {step}" for step, items in self.left_out.items())
+            raise RunError(f"No slide is left: {steps}.", "Loosen --where, or take slides back with exclude --undo.")
+
+    def _apply_condition(self, condition: str) -> None:
+        answers = self.table.holds(condition, self.slide_ids)
+        title = self.table.title_in(condition)
+        for slide_id in (slide_id for slide_id in answers if answers[slide_id] is None):
+            has_row = self.table.has_clinical_row(slide_id)
+            step = f"with an unknown {title}" if has_row else "not in the clinical table"
+            self._leave_out(step, slide_id, self.table.why_blank(slide_id, title))
+        for slide_id in (slide_id for slide_id in answers if answers[slide_id] is False):
+            self._leave_out(f"not meeting {condition}", slide_id, f"It does not meet {condition}.")
+        self.slide_ids = [slide_id for slide_id in self.slide_ids if answers[slide_id]]
+        self.table.chosen = set(self.slide_ids)
+
+    def _leave_out(self, step: str, slide_id: str, reason: str) -> None:
+        self.left_out.setdefault(step, []).append(LeftOut(slide_id, reason))
+
+    def _file_columns(self) -> dict[str, dict[str, str]]:
+        """Read what the features say of each slide. The field of view is that of a set in which it varies, if any."""
+        columns: dict[str, dict[str, str]] = {"scanner": {}, "colour_profile": {}}
+        sizes = []
+        for features in self.whole_sets:
+            files = {slide_id: found[0] for slide_id, found in files_of([features], features.all_ids)[0].items()}
+            for title, cells in columns.items():
+                cells |= {name: file.attributes[title] for name, file in files.items() if file.attributes.get(title)}
+            sizes.append({name: round(file.field_of_view) for name, file in files.items() if file.field_of_view})
+        widest = max(filter(None, sizes), key=_spread, default={})
+        return columns | {"field_of_view": {slide_id: str(size) for slide_id, size in widest.items()}}
+
+    def _read_list(self, table: CohortTable, csv: Source) -> list[str]:
+        """Lay a list's columns over the table's, in memory, and return its slides."""
+        known = {*table.rows, *self.all_ids}
+        listed = read_labels(csv, self.options.id_column, known, warner(self._emit))
+        if known.isdisjoint(entry.id for entry in listed):
+            raise RunError(
+                f"{self.root} has none of the slides of {csv}, such as {listed[0].id!r}. "
+                f"It has {next(iter(self.all_ids), 'none')!r}.",
+                "--id-column chooses another column for the ids. A table of patients goes to --clinical.",
+            )
+        self._listed_files = {entry.id: str(entry.slide) for entry in listed if entry.slide}
+        if not any(isinstance(results, PatchSet) and results.is_ours for results in self.results):  # ours record it
+            self._listed_mpps = {entry.id: entry.mpp for entry in listed if entry.mpp}
+        for row, title, value in table.cells([replace(entry, slide=None).as_row() for entry in listed]):
+            row.settle(title, value)
+        return [entry.id for entry in listed]
+
+    def _warn_of_unlisted(self) -> None:
+        if unlisted := [slide_id for slide_id in self.slide_ids if slide_id not in self._rows]:
+            text = (
+                f"{len(unlisted):,} slide(s) have features but no row in the table of {self.root}, so their patients "
+                f"and labels are unknown: {some(unlisted)}. Run extract with their list, which skips the finished "
+                "slides, or give a list of all slides with --csv."
+            )
+            self._emit(Note(text, warning=True))
+
+    def _entry(self, slide_id: str) -> Entry:
+        row = self._rows.get(slide_id)
+        entry = Entry.from_row(row, self._access) if row else Entry(slide_id)
+        if slide_id in self._listed_mpps:
+            entry = replace(entry, mpp=self._listed_mpps[slide_id])
+        if self.options.slides or (entry.slide is None and slide_id in self._listed_files):
+            return replace(entry, slide=self._find_slide(entry))
+        return entry
+
+    def _find_slide(self, entry: Entry) -> Location | None:
+        if old := entry.slide:
+            names = [str(Path(old.parent.name, old.name)), old.name]
+        else:
+            names = [self._listed_files.get(entry.id, entry.id), entry.id]
+        return next((path for name in names for path in self._finder.candidates(name) if is_present(path)), None)
+
+    @cached_property
+    def _finder(self) -> SlideFinder:
+        csv = self.options.csv
+        beside_list = csv.parent if isinstance(csv, Path) else csv and Path()
+        return SlideFinder([base for base in (self.options.slides, beside_list) if base], self._access)
+
+    def _settings_state(self) -> str | None:
+        patterns = ("lists/*.json", "recipe.json", "*/recipe.json", "*/maps/*/map.safetensors")
+        stored = sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name))
+        given = [table for table in (self.options.csv, self.options.clinical) if isinstance(table, Path)]
+        return state_of([*stored, *given, *exclusion_files(self.root)])
+
+
+def _spread(sizes: dict[str, int]) -> float:
+    return max(sizes.values()) / max(1, min(sizes.values()))
+
+
+def _output_folder(root: Path) -> tuple[Path, str | None]:
+    """Return the output folder that a user means by `root`, and the encoder if `root` is that encoder's folder."""
+    if any((root / SHARD_RECORDS).glob("*/recipe.json")):  # beside the copies
+        return root / SHARD_RECORDS, None
+    if (root / "recipe.json").exists() and not OutputFolder(root).lists.is_dir():
+        whole = root.resolve()
+        if OutputFolder(whole.parent).lists.is_dir():
+            return whole.parent, whole.name
+    return root, None

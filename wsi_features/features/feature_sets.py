@@ -1,0 +1,251 @@
+"""The patches of one grid, and one encoder's features of them."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.remote.address import Address
+from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.encoders.catalogue.presets import Preset
+from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
+from wsi_features.engine.reasons import EXAMPLES, by_reason, some_of
+from wsi_features.engine.units import Empty
+from wsi_features.extraction.slides.status import Standing
+from wsi_features.extraction.slides.status_index import Standings
+from wsi_features.features.feature_file import FeatureFile, OwnFile
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
+from wsi_features.store.index import Index
+from wsi_features.store.recipe import Recipe
+
+_MOST_REASONS = 12
+
+
+class Results(ABC):
+    """What one encoder, or `tile`, has made in a folder. `status` and `verify` need no more than this."""
+
+    name: str
+    grid: str = ""  # with --grid, the name of its folder
+    out: OutputFolder
+    words = Words()
+    units: Mapping[str, str]  # for each id, the unit that a worker claims to make it
+
+    @property
+    def index(self) -> Index | None:
+        return None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.grid, self.name)
+
+    @abstractmethod
+    def outcome(self, item: str) -> Outcome: ...
+
+    @abstractmethod
+    def read_through(self, item: str) -> None:
+        """Read every value of an item that is done. Raises UnitError."""
+
+    def mark(self, item: str, reason: str) -> None:  # noqa: B027
+        """Have the next run redo the item."""
+
+    def distrust_index(self) -> None:
+        """Look at every file afresh from now on."""
+        if self.index:
+            self.index.distrust()
+
+    def save_index(self) -> None:
+        """Keep what has been found out about the files, so that the next command is quicker."""
+        if self.index:
+            self.index.save()
+
+    def outcomes(self) -> dict[str, Outcome]:
+        found = {item: self.outcome(item) for item in self.units}
+        self.save_index()
+        return found
+
+    def is_called(self, name: str) -> bool:
+        return name in (self.label, self.label.rpartition("/")[2])
+
+
+class PatchSet(Results):
+    """The slides of one grid. `slide_ids` are the chosen ones, and `all_ids` all that the folder knows."""
+
+    all_ids: list[str]
+    slide_ids: list[str]
+    entry: Callable[[str], Entry]
+    is_ours = True
+
+    def stored_ids(self) -> list[str]:
+        """List the slides that have features, whether or not a list names them."""
+        return []
+
+    def choose(self, slide_ids: list[str], entry: Callable[[str], Entry]) -> None:
+        self.slide_ids, self.entry = slide_ids, entry
+        self.units = {slide_id: slide_id for slide_id in slide_ids}
+
+
+class FeatureSet(PatchSet):
+    """One encoder's features. What is derived from them goes into `folder`."""
+
+    folder: EncoderFolder
+    recipe: Recipe
+    notes: Sequence[str] = ()  # what cannot be known of them
+    choice: Mapping[str, list[str]] = {}  # the classes of --inside and --outside
+
+    @property
+    def whole(self) -> FeatureSet:
+        """Return the same set with all its patches."""
+        return self
+
+    @property
+    def meaning(self) -> dict[str, list[str]]:
+        """Return the `choice` in a form that is the same however its classes were typed."""
+        return {}
+
+    def vectors(self, name: str) -> VectorFolder:
+        """Find the place for a method's vectors of the chosen patches."""
+        words = [word for key, names in self.choice.items() for word in (key, *names)]
+        return self.folder.vectors(folder_name("-".join([name, *map(str.lower, words)])))
+
+    @abstractmethod
+    def file(self, slide_id: str) -> FeatureFile:
+        """Return the slide's features if they may be used. Raises Empty if it has no tissue, and else UnitError."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Return what a trained model records of them, so as to refuse others."""
+        return {"recipe": self.recipe.to_json()}
+
+    def files(self) -> dict[str, FeatureFile]:
+        """Return the features of those chosen slides that have any."""
+        return {slide_id: own[0] for slide_id, own in files_of([self], self.slide_ids)[0].items()}
+
+    def read_through(self, item: str) -> None:
+        file = self.file(item)
+        file.check()
+        file.places()
+
+    def could_be(self, preset: Preset) -> bool:
+        """Whether these features, whose encoder is not known, may be that preset's."""
+        return False
+
+    def require_pooled(self) -> None:
+        if self.recipe.pooling == "tokens":
+            raise RunError(f"{self.label} holds token grids.", "Extract pooled features.")
+
+
+class OwnFeatures(FeatureSet):
+    def __init__(self, out: OutputFolder, folder: EncoderFolder, grid: str) -> None:
+        self.name, self.grid, self.out, self.folder = folder.name, grid, out, folder
+
+    @cached_property
+    def recipe(self) -> Recipe:  # type: ignore[override]
+        return stored_recipe(self.folder)
+
+    @cached_property
+    def sample(self) -> int | None:
+        """Return how many patches of each slide the folder is meant to hold, or None for all."""
+        return self.folder.stored_sample()
+
+    def stored_ids(self) -> list[str]:
+        folder = self.folder.h5("").parent
+        names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208  many times quicker than a glob
+        return sorted(name.removesuffix(".h5") for name in names if name.endswith(".h5") and not name.startswith("._"))
+
+    def standing(self, slide_id: str) -> Standing:
+        entry = self.entry(slide_id)
+        if isinstance(entry.slide, Address):  # only `verify` asks the network
+            entry = replace(entry, slide=None)
+        return replace(self._standings.of(entry), wanted=self.sample)
+
+    def outcome(self, item: str) -> Outcome:
+        return self.standing(item).outcome
+
+    def file(self, slide_id: str) -> OwnFile:
+        path = self.folder.h5(slide_id)
+        try:
+            status = path.stat()  # before the header is read, so that a newer file does not pass for it
+        except OSError:
+            status = None
+        found = self.standing(slide_id)
+        if status and found.header and found.is_usable:
+            return OwnFile.of(path, status, found.header)
+        outcome = found.outcome
+        if outcome.state == "empty":
+            raise Empty(outcome.reason)
+        raise UnitError(
+            f"Its {self.label} features are not finished. {outcome.reason}".strip(),
+            outcome.remedy or "Finish them with extract.",
+        )
+
+    @property
+    def index(self) -> Index:
+        return self._standings.index
+
+    @cached_property
+    def _standings(self) -> Standings:
+        return Standings(self.out, self.folder, self.recipe)
+
+
+def stored_recipe(folder: EncoderFolder) -> Recipe:
+    if (recipe := folder.stored_recipe()) is None:
+        raise RunError(f"{folder.recipe_path} is damaged.", "Run extract again, which rewrites it.")
+    return recipe
+
+
+@dataclass(frozen=True)
+class Usable:
+    groups: dict[str, list[str]]  # without the slides that have no tissue
+    files: dict[FeatureSet, dict[str, FeatureFile]]
+    left_out: list[LeftOut]
+
+
+def usable(sets: Sequence[FeatureSet], groups: Mapping[str, Iterable[str]]) -> Usable:
+    """Keep the groups of slides that are whole in every set, so that no bag silently lacks a slide."""
+    result = Usable({}, {features: {} for features in sets}, [])
+    for name, slides in groups.items():
+        files, left_out = files_of(sets, slides)
+        faulty = [item.slide_id for item in left_out if item.is_fault]
+        result.left_out.extend(left_out)
+        if faulty:
+            reason = f"{faulty[0]}, which is in the same bag, is left out."
+            result.left_out.extend(LeftOut(slide_id, reason) for slide_id in files)
+        elif files:
+            result.groups[name] = list(files)
+            for number, features in enumerate(sets):
+                result.files[features].update({slide_id: own[number] for slide_id, own in files.items()})
+    for features in sets:
+        features.save_index()
+    return result
+
+
+def files_of(sets: Sequence[FeatureSet], slides: Iterable[str]) -> tuple[dict[str, list[FeatureFile]], list[LeftOut]]:
+    """Return each slide's file in every set, and the slides that lack one."""
+    files, left_out = {}, []
+    for slide_id in slides:
+        try:
+            files[slide_id] = [features.file(slide_id) for features in sets]
+        except Empty as error:
+            left_out.append(LeftOut(slide_id, str(error)))
+        except UnitError as error:
+            left_out.append(LeftOut(slide_id, error.cause, error.remedy, is_fault=True))
+    return files, left_out
+
+
+def describe_left_out(left_out: Iterable[LeftOut], noun: str = "slide", listed_in: str = "") -> str:
+    """Sum up who is left out, with a line for each kind of reason. `listed_in` says where the whole list is."""
+    groups = by_reason((item.slide_id, item.reason) for item in left_out)
+    count = sum(len(group.names) for group in groups)
+    lines = [f"{count:,} {noun}(s) are left out:"]
+    lines += [f"  {some_of(group.names)}: {group.example}" for group in groups[:_MOST_REASONS]]
+    if others := [name for group in groups[_MOST_REASONS:] for name in group.names]:
+        lines.append(f"  {some_of(others)}: For other reasons.")
+    if listed_in and (others or any(group.varies or len(group.names) > EXAMPLES for group in groups)):
+        lines.append(f"  The whole list is in {listed_in}.")
+    return "\n".join(lines)

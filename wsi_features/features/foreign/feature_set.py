@@ -1,0 +1,323 @@
+"""Another tool's folder as sets of features."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from difflib import SequenceMatcher
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from wsi_features.base.errors import RunError, UnitError, WsiFeaturesError, parsing
+from wsi_features.encoders.catalogue.cache import cache_folder
+from wsi_features.encoders.catalogue.presets import Preset
+from wsi_features.engine.events import Outcome
+from wsi_features.engine.units import Empty
+from wsi_features.features.feature_file import modified
+from wsi_features.features.feature_sets import FeatureSet
+from wsi_features.features.foreign.files import (
+    LEAVE_OUT,
+    Description,
+    ForeignFile,
+    NoFeatures,
+    describe,
+)
+from wsi_features.features.foreign.finding import Candidate, Candidates, bag_beside, candidates_by_folder
+from wsi_features.features.foreign.names import preset_called
+from wsi_features.features.foreign.positions import placing
+from wsi_features.features.foreign.unreadable import AS_ARRAYS, are_patch_names, no_features
+from wsi_features.features.samples import sample_attributes
+from wsi_features.slides.readers import open_slide
+from wsi_features.slides.readers.resolution import resolution_of
+from wsi_features.store.folder import EncoderFolder, OutputFolder
+from wsi_features.store.identity import digest
+from wsi_features.store.index import Index, state_of
+from wsi_features.store.recipe import Recipe
+
+UNKNOWN = "unknown"
+_SAMPLED_FILES = 10
+_FEWEST_PATCH_FOLDERS = 3  # fewer may be encoders, with a vector for each of some numbered slides
+
+
+def index_path(root: Path) -> Path:
+    return cache_folder() / "indexes" / f"{digest(str(root.resolve()))}.json.gz"
+
+
+def foreign_sets(root: Path, warn: Callable[[str], None]) -> list["ForeignFeatures"]:
+    """Find each set of features under `root`. Folders that hold other slides of one kind, as LUAD and LUSC, are one."""
+    index = Index(index_path(root), "2", private=True)
+    sets: list[ForeignFeatures] = []
+    folders = [ForeignFeatures(root, *item, index) for item in candidates_by_folder(root).items()]
+    _refuse_single_patches(root, folders)
+    for found in folders:
+        if not found.sample:
+            continue
+        if fitting := [other for other in sets if other.continues_in(found)]:
+            max(fitting, key=lambda other: SequenceMatcher(None, other.name, found.name).ratio()).take_in(found)
+        else:
+            sets.append(found)
+    index.save()
+    if not sets:
+        raise no_features(root, [error for found in folders for error in found.errors])
+    for features in sets:
+        features.take_name({other.name for other in sets if other is not features})
+        for text in features.notes:
+            warn(text)
+    return sets
+
+
+def _refuse_single_patches(root: Path, folders: list["ForeignFeatures"]) -> None:
+    """Files with one vector each would pass for slides, and their folders for encoders."""
+    single = [found for found in folders if found.sample and all(item.shape[0] == 1 for item in found.sample)]
+    single = [found for found in single if found.recipe.encoder == UNKNOWN and are_patch_names(found.stored_ids())]
+    if len(single) >= _FEWEST_PATCH_FOLDERS and len({found.sample[0].shape[1] for found in single}) == 1:
+        example = single[0].paths(single[0].stored_ids()[0])[0]
+        raise RunError(f"{root} holds a file for each patch, such as {example}.", f"Stack them. {AS_ARRAYS}")
+
+
+class ForeignFeatures(FeatureSet):
+    """The files in one folder, or in several that share a cohort between them."""
+
+    is_ours = False
+
+    def __init__(self, root: Path, parts: tuple[str, ...], candidates: Candidates, index: Index) -> None:
+        self.out = OutputFolder(root)
+        self._places = [parts]
+        self._candidates = candidates
+        self._index = index
+        self._twice: dict[str, Path] = {}
+        self._call(parts)
+        self.sample: list[Description] = []
+        self.errors: list[UnitError] = []
+        for slide_id, files in candidates.items():
+            if len(files) > 1 and files[0].path.suffix == files[1].path.suffix:
+                self._twice[slide_id] = files[1].path
+        for slide_id in islice(candidates, _SAMPLED_FILES):
+            try:
+                self.sample.append(self._described(slide_id)[2])
+            except UnitError as error:  # a damaged one is named later
+                self.errors.append(error)
+        self.sample = [found for found in self.sample if all(found.shape)]
+
+    def continues_in(self, other: "ForeignFeatures") -> bool:
+        shared = len(self._candidates.keys() & other._candidates.keys())
+        return self._kind == other._kind and shared < min(len(self._candidates), len(other._candidates)) / 4
+
+    def take_in(self, other: "ForeignFeatures") -> None:
+        self._places += other._places
+        for slide_id, paths in other._candidates.items():
+            if self._candidates.setdefault(slide_id, paths) is not paths:
+                self._twice[slide_id] = paths[0].path
+
+    def take_name(self, taken: set[str]) -> None:
+        """Go by the parts of the path that all of its folders share."""
+        shared = tuple(part for part in self._places[0] if all(part in place for place in self._places))
+        if self._name_of(shared) not in taken:
+            self._call(shared)
+
+    def is_called(self, name: str) -> bool:
+        return super().is_called(name) or name in (self._extractor, self.recipe.encoder)
+
+    def could_be(self, preset: Preset) -> bool:
+        return self.recipe.encoder == UNKNOWN and self._width == preset.dimensions
+
+    def stored_ids(self) -> list[str]:
+        return sorted(self._candidates)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        stated = {"extractor": self._extractor, "grid": self.recipe.patches["grid"]}
+        return {"width": self._width} | {name: value for name, value in stated.items() if value}
+
+    @cached_property
+    def recipe(self) -> Recipe:  # type: ignore[override]
+        """Return as much as its files, or else its folders' names, tell."""
+        first, (preset, pooling) = self.sample[0], self._preset
+        attributes, grid = placing(first.stated, first.spacing, None).attributes, None
+        if mpp := attributes.get("mpp"):
+            grid = {
+                "patch_size": attributes["patch_size"],
+                "mpp": round(mpp, 3),
+                "overlap": first.stated.get("overlap", 0),
+            }
+        return Recipe(
+            encoder=preset.name if preset else self._extractor or UNKNOWN,
+            model={},
+            preprocessing=preset.preprocessing.settings() if preset else {},
+            pooling=pooling or UNKNOWN,
+            precision=UNKNOWN,
+            patches={"grid": grid},
+            stored_dtype=first.dtype,
+        )
+
+    @property
+    def notes(self) -> list[str]:  # type: ignore[override]
+        first, unknown = self.sample[0], []
+        if not self._extractor:
+            guess = f" (by its folder's name, {self.recipe.encoder})" if self._preset[0] else ""
+            unknown.append(f"which encoder made them{guess}")
+        if first.coords_count is None:
+            unknown.append("where the patches lie")
+        elif not self.recipe.patches["grid"] and first.stated.get("counts") in ("scaled", "tiles"):
+            unknown.append("at which resolution their coordinates count, so that these cannot be laid on the slides")
+        elif not self.recipe.patches["grid"]:
+            unknown.append("the patches' scale")
+        notes = [f"The files of {self.name} do not say {', or '.join(unknown)}."] if unknown else []
+        if self.recipe.patches["grid"] and first.stated.get("counts") in ("scaled", "tiles"):
+            notes.append(
+                f"The coordinates of {self.name} become a slide's pixels only where --slides or an mpp column "
+                "gives its scale."
+            )
+        if len(self._places) > 1:
+            folders = ", ".join("/".join(place) or "." for place in self._places[:3])
+            more = f" and {len(self._places) - 3:,} more" if len(self._places) > 3 else ""
+            notes.append(f"The folders {folders}{more} hold other slides of one kind, and are taken as one cohort.")
+        return notes
+
+    def file(self, slide_id: str) -> ForeignFile:
+        if slide_id not in self._candidates:
+            raise UnitError(f"It has no file among the {self.name} features.", "Check its id, or make that file.")
+        if slide_id in self._twice:
+            raise UnitError(
+                f"It has two files, {self._candidates[slide_id][0].path} and {self._twice[slide_id]}.", "Move one away."
+            )
+        path, bag, found, status = self._described(slide_id)
+        count, width = found.shape[::-1] if self._is_transposed else found.shape
+        if not count * width:
+            raise Empty("It has no patches.")
+        if (width, found.extractor) != (self._width, self._extractor):
+            raise UnitError(
+                f"{path} has other features than the files beside it: {width} values from "
+                f"{found.extractor or UNKNOWN}, not {self._width} from {self._extractor or UNKNOWN}.",
+                LEAVE_OUT,
+            )
+        if found.coords_count not in (None, count):
+            raise UnitError(
+                f"{path} has {count:,} rows of features, but {found.coords_count:,} coordinates.", LEAVE_OUT
+            )
+        placed = placing(found.stated, found.spacing, None)
+        lacks_scale = "mpp" not in placed.attributes and found.stated.keys() & {
+            "patch_size",
+            "patch_size_level0",
+            "side",
+        }
+        if lacks_scale or found.stated.keys() & {"tile_um", "tile_mpp"}:
+            placed = placing(found.stated, found.spacing, self._level0_mpp(slide_id))
+        return ForeignFile(
+            path=path,
+            modified=status,
+            count=count,
+            row_shape=(width,),
+            dtype=found.dtype,
+            offset=None if self._is_transposed else found.offset,
+            attributes=placed.attributes | sample_attributes(found.stated),
+            identity=[count, width, *status, *self._companions(slide_id, bag, found, status)],
+            has_coords=found.coords_count is not None,
+            remedy=LEAVE_OUT,
+            key=found.key,
+            is_transposed=self._is_transposed,
+            bag=bag,
+            placing=placed,
+            has_tile_columns="has_tile_columns" in found.stated,
+        )
+
+    def outcome(self, item: str) -> Outcome:
+        try:
+            return Outcome(item, self.name, "done", self.file(item).count)
+        except Empty as error:
+            return Outcome(item, self.name, "empty", reason=str(error))
+        except UnitError as error:
+            return Outcome(item, self.name, "failed", reason=error.cause, remedy=error.remedy)
+
+    def paths(self, slide_id: str) -> list[Path]:
+        """List the slide's own files, without the records that all slides share."""
+        paths = []
+        for path, positions, records in self._candidates.get(slide_id, []):
+            is_its_folder = path.parent.name.startswith(slide_id)
+            named = [record for record in records if record.name.startswith(slide_id)]
+            inside = [record for record in records if is_its_folder and record.parent == path.parent]
+            paths += [path, *filter(None, [positions]), *named, *inside]
+        return list(dict.fromkeys(paths))
+
+    @property
+    def index(self) -> Index:
+        return self._index
+
+    def _companions(self, slide_id: str, bag: Path | None, found: Description, status: tuple[int, int]) -> list[Any]:
+        """Return what changes with a slide's record or positions. The bag that features were cut by is older."""
+        states: list[Any] = [found.record] if found.record else []
+        if bag:
+            with parsing(UnitError, f"Cannot read {bag}", LEAVE_OUT):
+                size, time = modified(bag.stat())
+            if time > status[1] or bag == self._candidates[slide_id][0].positions:
+                states += [size, time]
+        return states
+
+    def _call(self, parts: tuple[str, ...]) -> None:
+        self.name = self._name_of(parts)
+        self.folder = EncoderFolder(self.name, self.out.root.joinpath(*parts), self.out.work / "parts" / self.name)
+
+    def _name_of(self, parts: tuple[str, ...]) -> str:
+        root = self.out.root.resolve()
+        return "/".join(parts) or (root.parent if root.name in ("h5_files", "pt_files") else root).name
+
+    def _described(self, slide_id: str) -> tuple[Path, Path | None, Description, tuple[int, int]]:
+        """Describe the first of the slide's files that holds features. An .h5 may hold only coordinates."""
+        *others, last = self._candidates[slide_id]
+        for candidate in others:
+            with suppress(NoFeatures):
+                return self._description_of(candidate, slide_id)
+        return self._description_of(last, slide_id)
+
+    def _description_of(
+        self, candidate: Candidate, slide_id: str
+    ) -> tuple[Path, Path | None, Description, tuple[int, int]]:
+        path, positions, records = candidate
+        with parsing(UnitError, f"Cannot read {path}", LEAVE_OUT):
+            status = modified(path.stat())
+            bag = positions or bag_beside(path, slide_id)
+        name = str(path.relative_to(self.out.root))
+        state = state_of(filter(None, [path, bag, *records]))
+        values = self._index.remembered(name, state, lambda: describe(path, bag, records))
+        return path, bag, Description(*values), status
+
+    def _level0_mpp(self, slide_id: str) -> float | None:
+        entry = self.entry(slide_id)
+        if entry.mpp or entry.slide is None:
+            return entry.mpp
+
+        def read_mpp() -> float | None:
+            with suppress(WsiFeaturesError, OSError), open_slide(entry.required_slide(), scene=0) as slide:
+                return resolution_of(slide.info, None).mpp
+            return None
+
+        state = state_of([entry.slide]) if isinstance(entry.slide, Path) else None
+        return self._index.remembered(f"the mpp of {slide_id}", state, read_mpp)
+
+    @cached_property
+    def _is_transposed(self) -> bool:
+        """Whether the patches run along the second axis, as the coordinates or the files' differing lengths show."""
+        placed = [found for found in self.sample if found.coords_count is not None]
+        along = [sum(found.shape[axis] == found.coords_count for found in placed) for axis in (0, 1)]
+        if any(along):
+            return along[1] > along[0]
+        rows, columns = ({found.shape[axis] for found in self.sample} for axis in (0, 1))
+        return len(rows) == 1 and len(columns) > 2
+
+    @cached_property
+    def _width(self) -> int:
+        return Counter(found.shape[not self._is_transposed] for found in self.sample).most_common(1)[0][0]
+
+    @cached_property
+    def _extractor(self) -> str | None:
+        return Counter(found.extractor for found in self.sample).most_common(1)[0][0]
+
+    @cached_property
+    def _preset(self) -> tuple[Preset | None, str | None]:
+        names = [self._extractor] if self._extractor else [*self._places[0][::-1], self._name_of(())]
+        return preset_called(self.sample[0].tool, names, self._width)
+
+    @property
+    def _kind(self) -> tuple[object, ...]:
+        return self._width, self._extractor, self.recipe.encoder, self.recipe.patches["grid"]

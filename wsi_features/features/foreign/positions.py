@@ -1,0 +1,150 @@
+"""What another tool's coordinates count, and how they become the corners of patches at level 0."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wsi_features.features.foreign.arrays import coords_key, open_arrays
+
+TILE_COLUMNS = 3  # Owkin puts a tile's level, column and row before its features
+_USUAL_PIXELS = 224  # of a patch, where nothing says
+_STAMP_MICRONS = 256.0
+_SIDE_TOLERANCE = 0.1
+_SAMPLED_ROWS = 64
+
+
+class Positions(NamedTuple):
+    """Coordinates as (N, 2), in the file's own unit, and the patches' side in that unit if they are boxes."""
+
+    coords: np.ndarray
+    side: float | None = None
+
+
+class Placing(NamedTuple):
+    """A corner at level 0 is a coordinate times `scale`, less `shift`."""
+
+    attributes: dict[str, Any]  # under the names that our `coords` give them
+    scale: float = 1
+    shift: int = 0
+
+
+def positions_in(arrays: Mapping[str, Any]) -> Positions | None:
+    """Return None if there are no coordinates, or if they have columns whose meaning we do not know."""
+    key = coords_key(arrays)
+    if key is None:
+        has_axes = all(axis in arrays and arrays[axis].ndim == 1 for axis in "xy")
+        return Positions(np.column_stack([arrays["x"][...], arrays["y"][...]])) if has_axes else None
+    coords = np.asarray(arrays[key][...])
+    if coords.ndim == 3 and len(coords) == 1:
+        coords = coords[0]
+    if not coords.size:
+        return Positions(coords.reshape(0, 2))
+    if coords.ndim != 2:
+        raise ValueError(f"its {key} have the shape {coords.shape}, not (N, 2)")
+    if coords.shape[1] == 2:
+        return Positions(coords)
+    if coords.shape[1] == 4:
+        for sides in (coords[:, 2:] - coords[:, :2], coords[:, 2:]):  # two corners, or a corner and a size
+            if sides[0, 0] > 0 and (sides == sides[0, 0]).all():
+                return Positions(coords[:, :2], float(sides[0, 0]))
+    return Positions(coords.T) if len(coords) == 2 else None
+
+
+def positions_beside(path: Path) -> Positions | None:
+    """Read a file that accompanies features. If it has only one array, that needs no name."""
+    with open_arrays(path) as arrays:
+        is_bare = len(arrays) == 1 and path.suffix not in (".h5", ".hdf5", ".csv")
+        return positions_in({"coords": next(iter(arrays.values()))} if is_bare else arrays)
+
+
+def starts_with_tiles(array: Any) -> bool:
+    """Whether rows of fractions begin with one level, and a whole column and row."""
+    if not isinstance(array, np.ndarray) or array.ndim != 2 or array.shape[1] <= TILE_COLUMNS or not len(array):
+        return False
+    tiles, features = np.hsplit(np.asarray(array[:_SAMPLED_ROWS]), [TILE_COLUMNS])
+    is_whole = (tiles == tiles.round()).all() and (tiles >= 0).all() and (features != features.round()).any()
+    is_distinct = len(np.unique(tiles, axis=0)) == len(tiles)  # unlike features that are always zero
+    return bool(is_whole and is_distinct and tiles.any() and (tiles[:, 0] == tiles[0, 0]).all())
+
+
+def spacing_of(coords: np.ndarray) -> float | None:
+    """Find the commonest step between neighbours. CLAM starts a new lattice for each piece of tissue."""
+    steps = []
+    for along, across in (coords.T, coords.T[::-1]):
+        order = np.lexsort((along, across))
+        steps.append(np.diff(along[order])[np.diff(across[order]) == 0])
+    values, counts = np.unique(np.concatenate(steps), return_counts=True)
+    return float(values[values > 0][counts[values > 0].argmax()]) if (values > 0).any() else None
+
+
+def stamp_unit(arrays: Mapping[str, Any], said: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
+    """Say what the coordinates of an HDF5 file with `feats` count, in the words of `placing`.
+
+    STAMP 1 tiled a picture of the slide in which 224 pixels are 256 µm. STAMP takes any step of 224 for that, but a
+    script that steps 224 pixels at level 0 gives the same, so we want one of its marks as well.
+    """
+    if said.keys() & {"patch_size", "patch_size_level0"}:
+        return {}
+    has_its_step = round(said.get("tile_size") or spacing or 0) == _USUAL_PIXELS
+    has_its_marks = "augmented" in arrays or said.keys() & {"extractor", "tile_size"}
+    if str(said.get("extractor")).startswith("STAMP-extract") or (has_its_step and has_its_marks):
+        side = said.get("tile_px", _USUAL_PIXELS)
+        return {"counts": "scaled", "side": side, "tile_um": said.get("tile_um", _STAMP_MICRONS)}
+    return {"counts": "scaled", "side": _USUAL_PIXELS} if has_its_step else {}
+
+
+def placing(said: Mapping[str, Any], spacing: float | None, level0_mpp: float | None) -> Placing:
+    """Translate what a slide's files state. `level0_mpp` is the slide's own, where that is known.
+
+    `said["counts"]` is "scaled" or "tiles" for other units than level-0 pixels, of which a patch has `said["side"]`.
+    It is "centres" for the patches' centres at level 0.
+    """
+    extent = {name: said[name] for name in ("level0_width", "level0_height") if name in said}
+    if said.get("counts") in ("scaled", "tiles"):
+        found = _from_other_unit(said, level0_mpp)
+    else:
+        attributes = _at_level0(said, spacing, level0_mpp)
+        found = Placing(attributes, shift=attributes["patch_size_level0"] // 2 * (said.get("counts") == "centres"))
+    return found._replace(attributes=extent | found.attributes)
+
+
+def _microns(said: Mapping[str, Any], size: float | None) -> float | None:
+    return said.get("tile_um") or (size and said.get("tile_mpp", 0) * size) or None
+
+
+def _from_other_unit(said: Mapping[str, Any], level0_mpp: float | None) -> Placing:
+    """Without both scales, the patches' own pixels stand in for those of level 0."""
+    size = int(said.get("tile_px") or (_USUAL_PIXELS if said["counts"] == "tiles" else said["side"]))
+    attributes: dict[str, Any] = {"patch_size": size, "patch_size_level0": size}
+    side: float = size
+    if microns := _microns(said, size):
+        scale = level0_mpp or microns / size
+        side = microns / scale
+        attributes |= {"patch_size_level0": round(side), "mpp": microns / size, "level0_mpp": scale}
+    if not (microns and level0_mpp):
+        attributes["level0_is_assumed"] = True
+    return Placing(attributes, side / said["side"])
+
+
+def _at_level0(said: Mapping[str, Any], spacing: float | None, level0_mpp: float | None) -> dict[str, Any]:
+    side = said.get("patch_size_level0") or said.get("side")
+    if side is None and "patch_size" in said:
+        side = said["patch_size"] * np.mean(said.get("downsample", 1))
+    microns = _microns(said, said.get("tile_px"))
+    if side is None and microns and level0_mpp:
+        side = microns / level0_mpp
+        if spacing and abs(spacing / side - 1) < _SIDE_TOLERANCE:  # the tool rounded, or took the nearest level
+            side = spacing
+    slide_mpp = level0_mpp if side else None  # the patches' spacing does not tell their side, if they overlap
+    side = round(side or spacing or 1)
+    size = int(said.get("patch_size_to_resize_to_for_desired_mpp", said.get("patch_size", said.get("tile_px", side))))
+    attributes: dict[str, Any] = {"patch_size": size, "patch_size_level0": side}
+    magnification = said.get("level0_magnification")
+    mpp = said.get("level0_mpp") or said.get("native_mpp") or (magnification and 10 / magnification) or slide_mpp
+    if microns:
+        attributes |= {"level0_mpp": mpp or microns / side, "mpp": microns / size}
+    elif mpp:
+        attributes |= {"level0_mpp": mpp, "mpp": mpp * side / size}
+    return attributes
