@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.measure import print_table
+from wsi_features.api.results import ignore
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.training import Design, Predicting, Question, Selection
 from wsi_features.evaluation.prediction_table import prediction_table
 from wsi_features.features.cohort import Cohort
-from wsi_features.findings import ignore
 from wsi_features.training.prediction import Prediction
 from wsi_features.training.trained import read_trained
 from wsi_features.training.training import Training

@@ -19,7 +19,7 @@ _CONTEXT.set_forkserver_preload(
     [
         *(f"wsi_features.{name}" for name in ("launch.worker", "cli.runs", "encoders.dual", "encoders.text.models")),
         *(f"wsi_features.encoders.vision.{name}_models" for name in ("timm", "transformers")),
-        *(f"wsi_features.{name}" for name in ("cli.learning", "pages.results.figures")),
+        *(f"wsi_features.{name}" for name in ("cli.training", "pages.results.figures")),
         *("matplotlib.backends.backend_pdf", "sklearn.linear_model", "transformers.modeling_utils"),
     ]
 )

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 from wsi_features.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from wsi_features.api import aggregate, exclude, extract
+    from wsi_features.api.evaluation import evaluate
+    from wsi_features.api.extraction import aggregate, exclude, extract
+    from wsi_features.api.prediction.running import predict
+    from wsi_features.api.results import Results
+    from wsi_features.api.studies.running import run
+    from wsi_features.api.training import train
     from wsi_features.base.errors import WsiFeaturesError
     from wsi_features.encoders.encoder import DualEncoder, Encoder
     from wsi_features.encoders.preprocessing import Preprocessing
     from wsi_features.engine.events import Outcome
-    from wsi_features.evaluating import evaluate
     from wsi_features.features.loading import Features, load_features
     from wsi_features.features.similar import similar_patches
-    from wsi_features.findings import Results
-    from wsi_features.predicting import predict
-    from wsi_features.running.whole import run
     from wsi_features.store.prompt_files import prompt_file
-    from wsi_features.study import train
     from wsi_features.training.dataset import BagDataset
     from wsi_features.vectors.reading import load_vectors
 
@@ -53,17 +53,17 @@ _HOMES = {
     "Outcome": "engine.events",
     "Preprocessing": "encoders.preprocessing",
     "WsiFeaturesError": "base.errors",
-    "aggregate": "api",
-    "evaluate": "evaluating",
-    "exclude": "api",
-    "extract": "api",
-    "run": "running.whole",
+    "aggregate": "api.extraction",
+    "evaluate": "api.evaluation",
+    "exclude": "api.extraction",
+    "extract": "api.extraction",
+    "run": "api.studies.running",
     "load_vectors": "vectors.reading",
     "load_features": "features.loading",
     "prompt_file": "store.prompt_files",
-    "Results": "findings",
-    "predict": "predicting",
-    "train": "study",
+    "Results": "api.results",
+    "predict": "api.prediction.running",
+    "train": "api.training",
     "similar_patches": "features.similar",
 }
 

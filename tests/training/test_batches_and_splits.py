@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from benchmarks.real_cohorts import write_bags
-from wsi_features import keeping, predict, train
+from wsi_features import predict, train
+from wsi_features.api.prediction import keeping
 from wsi_features.evaluation.statistics.ratios import Coefficient, Ratio, coefficients
 from wsi_features.pages.results import figures
 from wsi_features.tables.groups import without_halves

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import forge_features, run
 from tests.training.test_training import study, value
-from wsi_features import WsiFeaturesError, keeping, predict, train
+from wsi_features import WsiFeaturesError, predict, train
+from wsi_features.api.prediction import keeping
 from wsi_features.cli.main import main
 from wsi_features.pages.results import figures
 

@@ -13,9 +13,10 @@ from safetensors.numpy import load_file
 from tests.support import extract, model
 from tests.training.test_maps import write_study
 from tests.training.test_training import study
-from wsi_features import WsiFeaturesError, keeping, predict, train
+from wsi_features import WsiFeaturesError, predict, train
+from wsi_features.api.prediction import keeping
+from wsi_features.api.training import resolve_training, why_training_outdated
 from wsi_features.pages.results import figures
-from wsi_features.study import resolve_training, why_training_outdated
 
 BOTH = "resnet18+phikon"
 QUICK = {"model": "linear", "folds": 2}

@@ -8,7 +8,8 @@ from sklearn.metrics import roc_auc_score
 
 from tests.support import forge_features
 from tests.training.test_designs import checks, patients
-from wsi_features import WsiFeaturesError, keeping, predict, train
+from wsi_features import WsiFeaturesError, predict, train
+from wsi_features.api.prediction import keeping
 from wsi_features.pages.results import figures
 from wsi_features.training.folds import Folds, stratified
 from wsi_features.training.learning_curve import smaller_folds

@@ -13,10 +13,10 @@ import wsi_features
 from benchmarks.horizon import baseline_errors, made_up, model_of, trials, true_chances
 from benchmarks.real_cohorts import write_bags
 from tests.training.test_evaluate import judged
+from wsi_features.api.training import why_training_outdated
 from wsi_features.base.errors import RunError
 from wsi_features.evaluation.horizon import AUC, BRIER, Horizon
 from wsi_features.evaluation.tables import metric_rows
-from wsi_features.study import why_training_outdated
 from wsi_features.training.answering import weights_digests
 from wsi_features.training.baseline import BASELINE, event_chance, fit_baseline, hazard_by
 from wsi_features.training.targets import Target

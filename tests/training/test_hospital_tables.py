@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import forge_features
 from wsi_features import WsiFeaturesError, run, train
-from wsi_features.study import resolve_training
+from wsi_features.api.training import resolve_training
 
 NUMBERS = np.arange(40)
 SLIDES = [f"s{number:02}" for number in NUMBERS]

@@ -11,11 +11,11 @@ from statsmodels.duration.hazard_regression import PHReg
 
 from tests.training.test_training import study
 from wsi_features import BagDataset, WsiFeaturesError, predict, train
+from wsi_features.api.training import resolve_training, why_training_outdated
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.pages.results import figures
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 from wsi_features.store.sole_writer import sole_writer
-from wsi_features.study import resolve_training, why_training_outdated
 from wsi_features.training.cross_validation import CrossValidation
 from wsi_features.training.folds import Folds
 from wsi_features.training.new_sites import plan_new_sites

@@ -9,9 +9,9 @@ import pytest
 from benchmarks import stopping as simulated
 from tests.support import extract, model, run, write_slide
 from wsi_features import WsiFeaturesError, predict, train
-from wsi_features.findings import ignore
+from wsi_features.api.prediction.running import run_prediction
+from wsi_features.api.results import ignore
 from wsi_features.launch.worker import Worker
-from wsi_features.predicting import run_prediction
 from wsi_features.training import stopping
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import read_trained

@@ -10,10 +10,11 @@ import pytest
 from scipy.stats import binomtest
 
 from benchmarks import referral as simulated
-from wsi_features import WsiFeaturesError, evaluate, predict, quick, train
+from wsi_features import WsiFeaturesError, evaluate, predict, train
+from wsi_features.api.prediction import quick
+from wsi_features.api.training import why_training_outdated
 from wsi_features.evaluation.referral import judge_calls
 from wsi_features.evaluation.scored import scored_cases
-from wsi_features.study import why_training_outdated
 from wsi_features.training.predictions import Arm
 from wsi_features.training.referral import NEVER, Referral, conformal_limit, fewest_patients
 from wsi_features.training.targets import Target

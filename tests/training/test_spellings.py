@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from tests.support import forge_features
 from wsi_features import WsiFeaturesError
+from wsi_features.api.training import resolve_training
 from wsi_features.store.cohort_table import CohortTable, Row
 from wsi_features.store.folder import OutputFolder
-from wsi_features.study import resolve_training
 
 SLIDES = [f"s{number:02}" for number in range(36)]
 PATIENT_TITLES = ["case_id", "Patient ID", "patient", "CASE_ID", "patient_id", "subject_id"]

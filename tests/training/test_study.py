@@ -10,8 +10,8 @@ import pytest
 
 from tests.support import forge_features
 from wsi_features import WsiFeaturesError, predict, train
-from wsi_features.predicting import why_prediction_outdated
-from wsi_features.study import resolve_training, why_training_outdated
+from wsi_features.api.prediction.running import why_prediction_outdated
+from wsi_features.api.training import resolve_training, why_training_outdated
 from wsi_features.training.meanings import events_of, finding_of
 
 COUNT = 24

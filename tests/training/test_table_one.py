@@ -11,13 +11,13 @@ from lifelines import KaplanMeierFitter
 
 from benchmarks.real_cohorts import write_bags
 from wsi_features import WsiFeaturesError, evaluate, predict, train
+from wsi_features.api.training import why_training_outdated
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.reading import Reading
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.pages.results import figures
 from wsi_features.pages.results.flow_figure import flow_figure
 from wsi_features.pages.results.forest import forest
-from wsi_features.study import why_training_outdated
 from wsi_features.tables.groups import in_order, require_describable
 from wsi_features.tools.forget.forgetting import forget
 

@@ -180,14 +180,14 @@ def _add_learning(commands: _Commands) -> None:
     Section(commands.add_reader("map", "maps.make", about, usage), "the map").add(MapMaking)
 
     about = "Train a model on the features, and test it by cross-validation over patients."
-    train = commands.add_reader("train", "learning.train", about, "FEATURES --label COLUMN --to DIR [options]")
+    train = commands.add_reader("train", "training.train", about, "FEATURES --label COLUMN --to DIR [options]")
     Section(train, "what to predict").add(Question, without=["classes"]).add(
         Question, "classes", action="extend", nargs="+"
     )
     Section(train, "models and folds").add(Design)
 
     about = "Apply a trained model to slides, or to their features, and draw what it saw."
-    predict = commands.add("predict", "learning.predict", about, "MODEL INPUT... --to DIR [options]")
+    predict = commands.add("predict", "training.predict", about, "MODEL INPUT... --to DIR [options]")
     predict.add_argument("trained", metavar="MODEL", type=Path, help="train's folder, or its model.safetensors")
     about = "slides or their addresses, a folder of slides, a list, or a folder of features"
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help=about)

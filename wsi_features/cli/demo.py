@@ -5,9 +5,9 @@ import shlex
 from importlib import import_module
 from pathlib import Path
 
+from wsi_features.cli.demo_slides import make_cohort, make_new_slide
 from wsi_features.cli.main import parse
 from wsi_features.cli.text import console
-from wsi_features.demo import make_cohort, make_new_slide
 
 
 def demo(arguments: argparse.Namespace) -> int:

@@ -2,10 +2,10 @@
 
 import argparse
 
-from wsi_features.cli.learning import print_findings
+from wsi_features.api.evaluation import run_evaluation
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.evaluating import run_evaluation
+from wsi_features.cli.training import print_findings
 
 
 def evaluate(arguments: argparse.Namespace) -> int:

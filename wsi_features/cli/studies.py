@@ -9,19 +9,19 @@ from dataclasses import asdict
 
 from rich.text import Text
 
+from wsi_features.api.results import Findings
+from wsi_features.api.studies.performing import Performer
+from wsi_features.api.studies.running import run_study, study_status
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag, home_expanded
 from wsi_features.base.options.study_file import Step
-from wsi_features.cli.learning import print_findings
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted
+from wsi_features.cli.training import print_findings
 from wsi_features.engine.events import Emit
 from wsi_features.extraction.job import Job
-from wsi_features.findings import Findings
-from wsi_features.running.performing import Performer
-from wsi_features.running.whole import run_study, study_status
 
 _WORDS = {
     "current": ("up to date", "green"),

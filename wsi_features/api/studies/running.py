@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from wsi_features.api.progress import Logged
+from wsi_features.api.studies.outdated import job_of, why_outdated
+from wsi_features.api.studies.performing import Performer
 from wsi_features.base.errors import RunError, WsiFeaturesError
 from wsi_features.base.options.declaring import build, home_expanded
 from wsi_features.base.options.study_file import Step, read_study
 from wsi_features.base.options.training import Question
-from wsi_features.logged import Logged
-from wsi_features.running.outdated import job_of, why_outdated
-from wsi_features.running.performing import Performer
 from wsi_features.store.index import read_only
 
 # A map or vectors matter only to the steps that have one of these options, or are one of these commands.

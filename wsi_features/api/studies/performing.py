@@ -7,7 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wsi_features import evaluating, findings, predicting, study
+from wsi_features.api import evaluation as evaluating
+from wsi_features.api import results as findings
+from wsi_features.api import training as study
+from wsi_features.api.prediction import running as predicting
+from wsi_features.api.studies.outdated import has_other_vectors, job_of
+from wsi_features.api.studies.receipts import receipt_of
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
@@ -21,8 +26,6 @@ from wsi_features.features.cohort import Cohort
 from wsi_features.launch.worker import Worker
 from wsi_features.maps.making import make_map
 from wsi_features.pages.report import write_reports
-from wsi_features.running.outdated import has_other_vectors, job_of
-from wsi_features.running.receipts import receipt_of
 from wsi_features.tools.exclude import exclude
 from wsi_features.tools.export.writer import export
 

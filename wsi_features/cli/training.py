@@ -7,6 +7,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from wsi_features.api.prediction.running import run_prediction
+from wsi_features.api.results import Findings
+from wsi_features.api.training import run_training
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
@@ -18,11 +21,8 @@ from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
 from wsi_features.extraction.job import Job
-from wsi_features.findings import Findings
 from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.horizon_words import horizon_summary
-from wsi_features.predicting import run_prediction
-from wsi_features.study import run_training
 
 _SHOWN_DIFFERENCES = 6
 _SHOWN_ANSWERS = 20

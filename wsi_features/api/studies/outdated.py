@@ -5,7 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wsi_features import evaluating, predicting, study
+from wsi_features.api import evaluation as evaluating
+from wsi_features.api import training as study
+from wsi_features.api.prediction import running as predicting
+from wsi_features.api.studies.receipts import NOT_MADE, receipt_of
 from wsi_features.base.errors import UnitError
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
@@ -23,7 +26,6 @@ from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_sets import OwnFeatures, PatchSet
 from wsi_features.features.other_outputs import TiledSlides
 from wsi_features.launch.embedding import Embedding
-from wsi_features.running.receipts import NOT_MADE, receipt_of
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.samples import sample_to_record

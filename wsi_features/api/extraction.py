@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from wsi_features.api.progress import Logged
 from wsi_features.base.errors import RunError, printable
 from wsi_features.base.options.declaring import build, home_expanded, takes
 from wsi_features.base.options.excluding import Excluding
@@ -17,7 +18,6 @@ from wsi_features.base.remote.address import Address
 from wsi_features.engine.events import Event, Outcome, Planned
 from wsi_features.extraction.job import Job
 from wsi_features.launch.worker import Worker
-from wsi_features.logged import Logged
 from wsi_features.slides.lists.entries import is_one_slide
 from wsi_features.store.identity import digest
 from wsi_features.tools import exclude as excluding

@@ -6,17 +6,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from wsi_features.base.errors import RunError
-from wsi_features.base.options.declaring import build, home_expanded, takes
-from wsi_features.base.options.reading import Reading
-from wsi_features.base.options.study_file import STUDY_FILE, write_study
-from wsi_features.base.options.training import Design, Question, Selection
-from wsi_features.encoders.catalogue.names import folder_name
-from wsi_features.engine.events import Emit, Note
-from wsi_features.evaluation import tables
-from wsi_features.evaluation.judging import Evaluation
-from wsi_features.features.cohort import Cohort
-from wsi_features.findings import (
+from wsi_features.api.progress import Logged
+from wsi_features.api.results import (
     Findings,
     Recorded,
     Results,
@@ -27,7 +18,16 @@ from wsi_features.findings import (
     results_of,
     vectors_stamp,
 )
-from wsi_features.logged import Logged
+from wsi_features.base.errors import RunError
+from wsi_features.base.options.declaring import build, home_expanded, takes
+from wsi_features.base.options.reading import Reading
+from wsi_features.base.options.study_file import STUDY_FILE, write_study
+from wsi_features.base.options.training import Design, Question, Selection
+from wsi_features.encoders.catalogue.names import folder_name
+from wsi_features.engine.events import Emit, Note
+from wsi_features.evaluation import tables
+from wsi_features.evaluation.judging import Evaluation
+from wsi_features.features.cohort import Cohort
 from wsi_features.pages.results import write_summary
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest

@@ -10,7 +10,20 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from wsi_features import from_slides, quick
+from wsi_features.api.prediction import from_slides, quick
+from wsi_features.api.prediction.given_mpp import slides_without_mpp
+from wsi_features.api.prediction.keeping import keep_answers, write_left_out
+from wsi_features.api.progress import Logged
+from wsi_features.api.results import (
+    Findings,
+    Recorded,
+    Results,
+    StrPath,
+    conclude,
+    ignore,
+    results_of,
+    vectors_stamp,
+)
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build, home_expanded, options_of, takes
 from wsi_features.base.options.extracting import Inputs, Models, Runtime, Writing
@@ -25,19 +38,6 @@ from wsi_features.evaluation.referral import with_current_limits
 from wsi_features.extraction.job import Job
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.samples import SAMPLE
-from wsi_features.findings import (
-    Findings,
-    Recorded,
-    Results,
-    StrPath,
-    conclude,
-    ignore,
-    results_of,
-    vectors_stamp,
-)
-from wsi_features.given_mpp import slides_without_mpp
-from wsi_features.keeping import keep_answers, write_left_out
-from wsi_features.logged import Logged
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.store.files import write_json
 from wsi_features.store.identity import digest

@@ -9,6 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from wsi_features.api.progress import Logged
+from wsi_features.api.results import Findings, Recorded, Results, results_of
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build, home_expanded, table_source, takes
 from wsi_features.base.options.evaluating import Evaluating
@@ -16,8 +18,6 @@ from wsi_features.engine.events import Emit, Note
 from wsi_features.evaluation.joining import joined_table
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.tables import write_tables
-from wsi_features.findings import Findings, Recorded, Results, results_of
-from wsi_features.logged import Logged
 from wsi_features.pages.results import write_results
 from wsi_features.store.files import write_json
 from wsi_features.store.identity import digest

@@ -1,0 +1,1 @@
+"""From a trained model and features or slides to their answers."""
