@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
+from tests.maps.test_maps import write_study
 from tests.support import extract, model
-from tests.training.test_maps import write_study
 from tests.training.test_training import study
 from wsi_features import WsiFeaturesError, predict, train
 from wsi_features.api.prediction import keeping

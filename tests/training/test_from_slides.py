@@ -11,8 +11,8 @@ import safetensors
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
+from tests.maps.test_maps import write_study
 from tests.support import extract, forge_features, model, run
-from tests.training.test_maps import write_study
 from wsi_features import WsiFeaturesError, aggregate, predict, train
 from wsi_features.api.prediction.from_slides import slide_inputs
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed

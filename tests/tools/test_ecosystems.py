@@ -12,8 +12,7 @@ import webdataset
 from PIL import Image
 
 import wsi_features
-from tests.cohort.test_vectors import OWN
-from tests.sources.test_annotations import qupath
+from tests.extraction.test_annotations import qupath
 from tests.support import (
     damage_tile,
     extract,
@@ -26,6 +25,7 @@ from tests.support import (
     write_scn,
     write_slide,
 )
+from tests.vectors.test_vectors import OWN
 from wsi_features import aggregate, load_features
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cohort.test_other_tools import BAGS, h5, made, places, pt
+from tests.features.test_other_tools import BAGS, h5, made, places, pt
 from tests.support import DATA, needs_data
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, predict, train
 from wsi_features.cli.main import main
