@@ -15,7 +15,7 @@ from wsi_features.evaluation.statistics.intervals import Scorer
 from wsi_features.evaluation.statistics.metrics import MAIN, main_ratios
 from wsi_features.training.folds import Folds, stratified
 from wsi_features.training.models import model_called
-from wsi_features.training.models.protocol import Inputs, Task
+from wsi_features.training.models.protocol import FittingTask, ModelInputs
 from wsi_features.training.targets import Target
 
 TASKS = ("two classes", "a rare class", "three classes", "regression", "survival")
@@ -62,12 +62,12 @@ def made_up(kind, count, signal, random, width=_WIDTH):
 
 def cross_validate(name, bags, target, folds, seed):
     """Return the predictions by repeat and bag, and each fold's model."""
-    model, inputs, patients = model_called(name), Inputs(bags=bags), np.arange(len(target.values))
+    model, inputs, patients = model_called(name), ModelInputs(bags=bags), np.arange(len(target.values))
     predictions, states = np.empty((*folds.assigned.shape, target.width)), []
     for repeat, numbers in enumerate(folds.numbers):
         for fold in range(len(folds.names)):
             splits = folds.inner_splits(np.flatnonzero(numbers != fold), target, patients, seed + len(states))
-            states.append(model.fit(inputs, Task(target=target, splits=splits, seed=seed + len(states))).state)
+            states.append(model.fit(inputs, FittingTask(target=target, splits=splits, seed=seed + len(states))).state)
             predictions[repeat, numbers == fold] = _apply(
                 model, states[-1], bags, np.flatnonzero(numbers == fold), target
             )
@@ -75,7 +75,7 @@ def cross_validate(name, bags, target, folds, seed):
 
 
 def _apply(model, state, bags, chosen, target):
-    return target.predictions(np.stack([model.apply(state, Inputs(bags=bags), bag).outputs for bag in chosen]))
+    return target.predictions(np.stack([model.apply(state, ModelInputs(bags=bags), bag).outputs for bag in chosen]))
 
 
 def trial(seed, kind, signal, name="linear", count=100, repeats=1, fixed=False):

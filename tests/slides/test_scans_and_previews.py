@@ -10,7 +10,7 @@ from tests.made_up_slides import jpeg, mirax, ventana, without_t_and_z, write_cz
 from tests.support import extract, tissue, write_bag, write_slide
 from wsi_features import load_features
 from wsi_features.base.errors import UnitError
-from wsi_features.extraction.slides import status_index as standings
+from wsi_features.extraction.slides import status_index as status_index
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.formats import czi as czi_reader
 
@@ -87,7 +87,7 @@ def test_what_an_earlier_release_misread_is_not_done(tmp_path, monkeypatch, bits
         earlier.setattr(czi_reader, "instead_of_openslide", lambda *_: None)
         earlier.setattr("wsi_features.slides.readers.OpenSlideSlide.regions", lambda _: [])
         earlier.setattr("wsi_features.slides.doubts.examine_colours", lambda *_, **__: None)
-        earlier.setattr(standings, "_FIELDS", "earlier")
+        earlier.setattr(status_index, "_FIELDS", "earlier")
         assert extract(**options)["a"].state == "done"
     assert "earlier release" in extract(**options)["a"].reason
     assert extract(**options, redo_changed=True)["a"].state == "done"

@@ -177,5 +177,9 @@ def test_a_host_whose_clock_is_hours_off_is_live_until_it_dies(tmp_path, quick_p
 def test_a_run_is_present_whatever_its_clock_says(tmp_path, quick_pulse, hours):
     out = OutputFolder(tmp_path)
     host = lustre_host(out.work / "runs", hours, "run")
-    with closing(host), closing(Presence(out, 90, print)) as presence, presence.turn(threading.Event()) as in_use:
+    with (
+        closing(host),
+        closing(Presence(out, 90, print)) as presence,
+        presence.settings_lock(threading.Event()) as in_use,
+    ):
         assert in_use

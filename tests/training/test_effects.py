@@ -142,7 +142,7 @@ def test_a_patient_counts_once_however_many_slides(tmp_path):
     once = written(table, tmp_path, covariate=("age", "stage"))
     pd.testing.assert_frame_equal(written(slides, tmp_path, covariate=("age", "stage")), once, rtol=1e-4)
     result = judged(slides)
-    assert sum(len(group.times) for group in curves.risk_curves(result.scored, result.arms[0]).values()) == 120
+    assert sum(len(group.times) for group in curves.risk_curves(result.scored, result.models[0]).values()) == 120
 
 
 def test_a_model_with_covariates_is_no_image_and_new_sites_have_their_own_term(tmp_path):
@@ -173,9 +173,9 @@ def test_evaluate_refuses_a_covariate(name, words):
 
 def test_the_bands_are_those_of_lifelines():
     result = judged(made_up())
-    arm = result.arms[0]
-    for name, group in curves.risk_curves(result.scored, arm).items():
-        target = result.target.of(arm.is_high_risk == (name == "High risk"))
+    model = result.models[0]
+    for name, group in curves.risk_curves(result.scored, model).items():
+        target = result.target.of(model.is_high_risk == (name == "High risk"))
         fit = lifelines.KaplanMeierFitter().fit(target.values, target.events)
         expected = fit.survival_function_.join(fit.confidence_interval_).loc[group.curve.x[1:]].to_numpy()
         assert np.column_stack([group.curve.y, group.low, group.high])[1:] == pytest.approx(expected, abs=1e-4)

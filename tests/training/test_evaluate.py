@@ -78,9 +78,9 @@ def test_every_number_is_recomputed_from_a_made_up_table(seed, tmp_path):
     assert assert_recomputed(tmp_path)["subgroups"]
     shuffled = result.table.sample(frac=1, random_state=0).sort_values("model", kind="stable")
     assert metric_rows(judged(shuffled)) == metric_rows(result)
-    for arm in result.arms if result.target.classes else ():
-        areas = [auc(*roc.mean) for roc in curves.roc_curves(result.target, arm).values()]
-        assert np.mean(areas) == pytest.approx(result.metrics[arm]["auroc"].value, abs=1e-6)
+    for model in result.models if result.target.classes else ():
+        areas = [auc(*roc.mean) for roc in curves.roc_curves(result.target, model).values()]
+        assert np.mean(areas) == pytest.approx(result.metrics[model]["auroc"].value, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,8 @@ def test_a_folder_of_slides_is_not_taken_for_the_features_below_it(study):
 def test_a_file_never_causes_code_to_run(study, tmp_path):
     about, arrays = read_sealed(study / "model/model.safetensors", "model")
     (tmp_path / "bad.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    for arm in about["arms"]:
-        arm["named"] = arm["recipe"]["encoder"] = f"{tmp_path}/bad.py:means"
+    for record in about["arms"]:
+        record["named"] = record["recipe"]["encoder"] = f"{tmp_path}/bad.py:means"
     write_sealed(tmp_path / "bad.safetensors", "model", about, arrays)
     for file in (study / "model", tmp_path / "bad.safetensors"):
         with pytest.raises(WsiFeaturesError, match=r"--encoder FILE\.py"):

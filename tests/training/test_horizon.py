@@ -90,7 +90,7 @@ def table():
 
 def metrics_of(table, **options):
     result = judged(table, **options)
-    return result.metrics[result.arms[0]]
+    return result.metrics[result.models[0]]
 
 
 def test_a_users_table_is_judged_at_a_horizon(table):
@@ -209,7 +209,7 @@ def test_a_horizon_that_the_training_cannot_tell_is_refused_before_any_work(root
 def test_a_model_without_a_baseline_is_the_same_model_but_has_no_horizon(root, tmp_path):
     trained = read_trained(root / "model")
     digests = weights_digests(trained)
-    for state in trained.arms[0].folds:
+    for state in trained.models[0].folds:
         del state[BASELINE]
     trained.save(tmp_path / "older.safetensors")
     assert weights_digests(trained) == digests

@@ -44,7 +44,7 @@ def without_figures(monkeypatch):
 
 
 def models_in(folder):
-    return {(arm.record["encoder"], arm.record["model"]) for arm in read_trained(folder).arms}
+    return {(model.record["encoder"], model.record["model"]) for model in read_trained(folder).models}
 
 
 def test_a_second_training_may_only_add_models(out, tmp_path):
@@ -105,7 +105,7 @@ def test_sites_are_held_out_only_where_they_predict_the_outcome(out, tmp_path):
     assert tied.new_sites is None and "No figure for a new hospital" in tied.why_no_new_sites
     table = train(out, "label", tmp_path, site="ward", **QUICK).predictions
     assert (table.groupby(COLUMNS["ward"]).new_sites_fold.nunique() == 1).all()
-    tested = read_trained(tmp_path).arms[0].record["tested"]
+    tested = read_trained(tmp_path).models[0].record["tested"]
     assert tested["patients"] == 40 and tested["new_sites"]["low"] <= tested["new_sites"]["value"]
 
 

@@ -119,7 +119,7 @@ def test_a_sample_that_could_not_be_filled_gives_no_answer(study, tmp_path):
 
 def test_every_patch_is_used_where_no_rule_holds(study, tmp_path):
     train(study / "out", "size", tmp_path / "number", folds=2, model="linear")
-    assert "why_not" in read_trained(tmp_path / "number").arms[0].record["quick"]
+    assert "why_not" in read_trained(tmp_path / "number").models[0].record["quick"]
     found = predict(tmp_path / "number", write(tmp_path / "a.svs", 8, seed=70), tmp_path / "p", quick=True, **OWN)
     assert found.predictions.patches.tolist() == [576] and "no call to settle" in " ".join(found.warnings)
     found = predict(study / "model", study / "out", tmp_path / "f", quick=True, where="slide_id=s1")

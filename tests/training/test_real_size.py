@@ -102,7 +102,7 @@ def test_a_pool_has_the_unusual_rows_of_every_part_of_a_long_slide():
     rows = correlated(20_000, random)
     rare = [3, 9000, 19_999]
     rows[rare] = correlated(3, random, focus=12)
-    gathering = pools.Gathering(len(rows))
+    gathering = pools.PoolBuilder(len(rows))
     for block in np.array_split(rows, 37):
         gathering.add(block)
     kept, unusual = gathering.gathered()

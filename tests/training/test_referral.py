@@ -15,7 +15,7 @@ from wsi_features.api.prediction import quick
 from wsi_features.api.training import why_training_outdated
 from wsi_features.evaluation.referral import judge_calls
 from wsi_features.evaluation.scored import scored_cases
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.referral import NEVER, Referral, conformal_limit, fewest_patients
 from wsi_features.training.targets import Target
 
@@ -160,7 +160,7 @@ def test_a_patient_with_many_slides_counts_once():
 @pytest.mark.parametrize("chance, is_settled", [(0.85, False), (0.91, False), (0.99, True)])
 def test_a_sample_settles_a_call_only_well_beyond_its_limit(monkeypatch, positive, chance, is_settled):
     monkeypatch.setattr(quick, "whole_count", lambda _: 10_000)
-    arm = Arm(
+    model = ModelPredictions(
         record={"quick": {"limits": [(10, 0), (10, 0)]}},
         bags=None,
         predictions=np.array([[[1 - chance, chance]]]),
@@ -168,4 +168,4 @@ def test_a_sample_settles_a_call_only_well_beyond_its_limit(monkeypatch, positiv
         referral=Referral(0.05, np.array([[[0.6, 0.9]]])),
     )
     target = Target("classification", np.empty(0), ["a", "b"], positive=positive)
-    assert quick._is_settled(target, arm, 0, [SimpleNamespace(count=256)]) == is_settled
+    assert quick._is_settled(target, model, 0, [SimpleNamespace(count=256)]) == is_settled

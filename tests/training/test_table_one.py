@@ -185,7 +185,7 @@ def test_the_figures_show_the_counts(listed, tmp_path, without_figures):
     result = Evaluation(table.assign(fold=""), tmp_path, print)
     shown = texts(flow_figure(result))
     assert {"Left out (n = 4)", "4 without a label", "Scored (n = 56)", "yes: 28"} <= set(shown)
-    shown = texts(forest(result, result.arms[0]))
+    shown = texts(forest(result, result.models[0]))
     for name, counts in {"All patients": ["56", "28"], "old": ["36", "18"], "56 other groups": ["56", "28"]}.items():
         assert shown[shown.index(name) + 1 :][:2] == counts
 

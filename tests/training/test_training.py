@@ -14,7 +14,7 @@ from tests.support import DATA, forge_features, needs_data, run, running, wait_u
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, predict, train
 from wsi_features.training.models import network
 from wsi_features.training.models.attention import Attention
-from wsi_features.training.models.protocol import InnerSplit, Inputs, Task
+from wsi_features.training.models.protocol import FittingTask, InnerSplit, ModelInputs
 from wsi_features.training.targets import Target
 
 COUNT = 40
@@ -255,18 +255,18 @@ def test_a_bag_in_blocks_gives_in_numpy_what_the_trained_network_gave_whole():
     bags = MemoryBags(list(5 * np.random.default_rng(0).standard_normal((8, 100, 8), np.float32)))
     bags.blocks = lambda bag: np.split(bags.rows[bag], [3, 60])
     target = Target("classification", np.arange(8) % 2, ["a", "b"])
-    task = Task(target=target, splits=[InnerSplit(np.arange(4), np.arange(4, 8))], epochs=3)
+    task = FittingTask(target=target, splits=[InnerSplit(np.arange(4), np.arange(4, 8))], epochs=3)
     mean, std = bags.scaling(task.fitted)
     fit = network.train_network(bags, task, mean, std, 0)
     state = {name: values[None] for name, values in fit.state.items()} | {"mean": mean, "deviation": std}
-    answers = [Attention().apply(state, Inputs(bags=bags), bag).outputs for bag in range(4, 8)]
+    answers = [Attention().apply(state, ModelInputs(bags=bags), bag).outputs for bag in range(4, 8)]
     np.testing.assert_allclose(answers, fit.held_out, atol=1e-5)
 
 
 def test_each_class_weighs_the_same_in_the_networks_loss():
     bags = MemoryBags([np.ones((2, 4), np.float32)] * 200)  # so that it can learn only how common the classes seem
     target, everyone = Target("classification", (np.arange(200) < 20).astype(int), ["a", "b"]), np.arange(200)
-    task = Task(target=target, splits=[InnerSplit(everyone, everyone)])
+    task = FittingTask(target=target, splits=[InnerSplit(everyone, everyone)])
     fit = network.train_network(bags, task, np.zeros(4, np.float32), np.ones(4, np.float32), 0)
     assert target.predictions(fit.held_out)[0, 1] == pytest.approx(0.5, abs=0.1)
 

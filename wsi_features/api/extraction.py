@@ -118,7 +118,7 @@ def _checkpoints(weights: Weights) -> list[str]:
 def _run(function: str, /, **options: object) -> list[Outcome]:
     given = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
     job = Job.from_options(function, **options, command=f"wsi_features.{function}({given[:_LONGEST_COMMAND]})")
-    outcomes = Outcomes()
+    outcomes = OutcomeList()
     with Logged() as log:
 
         def collect(event: Event) -> None:
@@ -133,7 +133,7 @@ def _run(function: str, /, **options: object) -> list[Outcome]:
     return outcomes
 
 
-class Outcomes(list[Outcome]):
+class OutcomeList(list[Outcome]):
     """A list that prints as a table."""
 
     def __repr__(self) -> str:

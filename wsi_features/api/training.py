@@ -158,7 +158,7 @@ def _tested(evaluation: Evaluation, study: Study) -> dict[tuple[str, str], Recor
         if key in tested:
             tested[key]["new_sites"] = estimate
     for calls in evaluation.calls:
-        key = (calls.arm.encoder, calls.arm.model)
+        key = (calls.model.encoder, calls.model.model)
         if calls.broken and key in tested:
             tested[key].setdefault("bound_failed", "with the sites held out" if calls.at_new_sites else "in testing")
     return tested

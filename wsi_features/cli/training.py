@@ -96,15 +96,15 @@ def _print_prediction(out: Console, result: Evaluation) -> None:
         out.print(referred)
     out.print(answers.testing_in_words(result, first))
     if others:
-        out.print(f"The page shows the other models apart: {'; '.join(arm.name for arm in others)}.")
+        out.print(f"The page shows the other models apart: {'; '.join(model.name for model in others)}.")
     out.print(answers.FOR_RESEARCH)
 
 
-def _print_answers(out: Console, result: Evaluation, arm: ModelResult) -> None:
+def _print_answers(out: Console, result: Evaluation, model: ModelResult) -> None:
     given = [answer for answer in answers.answers_of(result) if answer.is_chosen]
     shown = [answer for answer in given if not answer.is_earlier][:_SHOWN_ANSWERS]
     for answer in shown:
-        by = "" if answer.arm is arm else f" by {answer.arm.name}"
+        by = "" if answer.model is model else f" by {answer.model.name}"
         out.print(f"{answer.name}{by}: {answer.words}.", *answer.doubts, style="yellow" if answer.doubts else None)
     if len(given) > len(shown):
         out.print(f"predictions.csv has the other {len(given) - len(shown):,}.")
@@ -112,27 +112,27 @@ def _print_answers(out: Console, result: Evaluation, arm: ModelResult) -> None:
 
 def _print_metrics(out: Console, result: Evaluation) -> None:
     target = result.target
-    names = list(result.metrics[result.arms[0]])[: 3 if target.is_binary else 2]
+    names = list(result.metrics[result.models[0]])[: 3 if target.is_binary else 2]
     titles = [TITLES[name] for name in names]
     if result.new_site_metrics:
         titles.insert(1, f"{titles[0]}, sites held out")
     table = Table("Encoder", "Model", *titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     table.columns[0].overflow = "fold"
-    for arm in result.arms:
-        cells = [str(result.metrics[arm].get(name, "undefined")) for name in names]
+    for model in result.models:
+        cells = [str(result.metrics[model].get(name, "undefined")) for name in names]
         if result.new_site_metrics:
-            cells.insert(1, verdicts.at_new_sites(result, arm, names[0]) if arm.new_sites else "")
-        table.add_row(arm.encoder, arm.model, *cells)
+            cells.insert(1, verdicts.at_new_sites(result, model, names[0]) if model.new_sites else "")
+        table.add_row(model.encoder, model.model, *cells)
     out.print(table)
     out.print("In brackets are 95% intervals.\n")
-    rules = {arm.name: verdicts.rule_for_calls(target, arm) for arm in result.arms}
+    rules = {model.name: verdicts.rule_for_calls(target, model) for model in result.models}
     if len(set(rules.values())) > 1:
         rules = {name: f"For {name}: {rule}" for name, rule in rules.items() if rule}
     for rule in filter(None, dict.fromkeys(rules.values())):
         out.print(rule)
     first = answers.shown_order(result)[0]
     if verdict := verdicts.expectation(result, first):
-        whose = f"For {first.name}: " if len(result.arms) > 1 else ""
+        whose = f"For {first.name}: " if len(result.models) > 1 else ""
         out.print(whose + verdict.text, style="yellow" if verdict.is_flagged else None)
 
 

@@ -174,7 +174,7 @@ class Loop(Generic[UnitT, OutputT]):
 
     def _copied(self, tasks: Iterable[Task[UnitT, OutputT]], scratch: Scratch) -> Iterator[Task[UnitT, OutputT]]:
         for task in tasks:
-            task.look_for_results(mend=True)
+            task.look_for_results(repair=True)
             if task.live:
                 try:
                     task.unit.use_copy(lambda files: scratch.copy(task.unit.id, files))  # noqa: B023  called at once

@@ -54,7 +54,7 @@ class Pool:
             raise errors[0]
 
     def _work_on(self, task: Task[OneStepUnit, Output]) -> None:
-        task.look_for_results(mend=True)
+        task.look_for_results(repair=True)
         for output in task.live:
             with task.guard(output):
                 task.start(output)

@@ -69,13 +69,13 @@ class Task(Generic[UnitT, OutputT]):
                 if isinstance(error, ModelError):
                     self._failed_in_model.add(output)
 
-    def look_for_results(self, *, mend: bool = False) -> None:
+    def look_for_results(self, *, repair: bool = False) -> None:
         """Look for finished results. Only the holder of the claim may `mend`."""
         for output in self.live:
             with self.guard(output):
-                if mend:
+                if repair:
                     output.confirm()
-                    self.unit.mend(output)
+                    self.unit.repair(output)
                 if outcome := self.unit.finished(output):
                     self.outcomes[output] = outcome
 

@@ -71,5 +71,5 @@ class Unit(ABC, Generic[OutputT]):
     def use_copy(self, copy: Copy) -> None:
         """Have its large files copied, and read from the copy of the first."""
 
-    def mend(self, output: OutputT) -> None:
+    def repair(self, output: OutputT) -> None:
         """Look at the files afresh once the claim is taken, and make the repairs that need no new rows."""

@@ -44,8 +44,8 @@ class Effect(NamedTuple):
 
 def effects_of(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[ModelResult, list[Effect]]:
     """Give the effects for each model of the image alone, in survival or with two classes. A patient counts once."""
-    arms = [arm for arm in scored.models if not _CLINICAL.search(arm.model)]
-    if not arms or not (scored.target.is_binary or scored.target.task == "survival"):
+    models = [model for model in scored.models if not _CLINICAL.search(model.model)]
+    if not models or not (scored.target.is_binary or scored.target.task == "survival"):
         return {}
     patients = scored.patients
     outcomes = pd.DataFrame({"value": scored.target.values, "event": has_event(scored.target)})
@@ -57,36 +57,36 @@ def effects_of(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[ModelRes
     alone = [effect for terms in covariates for effect in _fitted(target, terms, adjusted=False)]
     others = [term for terms in covariates for term in terms]
     found = {}
-    for arm in arms:
-        image = _image(IMAGE, scored, arm)
+    for model in models:
+        image = _image(IMAGE, scored, model)
         effects = [*_fitted(target, [image], adjusted=False), *alone]
         if others:
             effects += _fitted(target, [image, *others], adjusted=True)
-        if arm.new_sites:
-            image = _image(IMAGE_AT_NEW_SITES, scored, arm.new_sites)
+        if model.new_sites:
+            image = _image(IMAGE_AT_NEW_SITES, scored, model.new_sites)
             effects += _fitted(target, [image], adjusted=False)
             if others:
                 effects.append(_fitted(target, [image, *others], adjusted=True)[0])
         order = [IMAGE, IMAGE_AT_NEW_SITES, *(term.name for term in others)]
-        found[arm] = sorted(effects, key=lambda effect: order.index(effect.term))
+        found[model] = sorted(effects, key=lambda effect: order.index(effect.term))
     return found
 
 
-def _image(name: str, scored: Scored, arm: ModelResult) -> Term:
+def _image(name: str, scored: Scored, model: ModelResult) -> Term:
     """Standardise the scores within each fold, since each has its own offset and scale, and average them by patient."""
     from scipy.special import logit
 
     target = scored.target
     if target.is_binary:
-        scores = logit(arm.predictions[..., target.positive].clip(_SUREST, 1 - _SUREST))
+        scores = logit(model.predictions[..., target.positive].clip(_SUREST, 1 - _SUREST))
     else:
-        scores = arm.predictions[..., 0]
+        scores = model.predictions[..., 0]
     by_repeat = [
         pd.Series(values).groupby(folds).transform(_standardised)
-        for values, folds in zip(scores, arm.folds, strict=True)
+        for values, folds in zip(scores, model.folds, strict=True)
     ]
     by_patient = pd.Series(np.mean(by_repeat, axis=0)).groupby(scored.patients).mean()
-    factor = CROSS_VALIDATION_FACTORS[target.task] if arm.is_cross_validated else 1
+    factor = CROSS_VALIDATION_FACTORS[target.task] if model.is_cross_validated else 1
     return Term(name, _PER_DEVIATION, _standardised(by_patient.astype(float)).to_numpy(float), factor)
 
 
@@ -161,15 +161,15 @@ def ratio_title(target: Target) -> str:
 def effect_lines(target: Target, effects: dict[ModelResult, list[Effect]]) -> list[str]:
     """Put each model's ratios for the image into words."""
     lines = []
-    for arm, of_arm in effects.items():
+    for model, of_model in effects.items():
         for term, where in ((IMAGE, ""), (IMAGE_AT_NEW_SITES, ", with the sites held out")):
             parts = [
                 f"{effect.ratio} {'adjusted' if effect.adjusted else 'alone'}"
-                for effect in of_arm
+                for effect in of_model
                 if effect.term == term and effect.ratio
             ]
             if parts:
-                lines.append(f"{ratio_title(target)} {_PER_DEVIATION} of {arm.name}{where}: {', '.join(parts)}")
+                lines.append(f"{ratio_title(target)} {_PER_DEVIATION} of {model.name}{where}: {', '.join(parts)}")
     return lines
 
 
@@ -181,9 +181,9 @@ def write_effects(folder: ModelFolder, effects: dict[ModelResult, list[Effect]])
         folder.remove([folder.effects])
         return
     rows = []
-    for arm, of_arm in effects.items():
-        for effect in of_arm:
-            named = [arm.encoder, arm.model, effect.term, str(effect.adjusted).lower()]
+    for model, of_model in effects.items():
+        for effect in of_model:
+            named = [model.encoder, model.model, effect.term, str(effect.adjusted).lower()]
             numbers = list(map(str, effect.ratio)) if effect.ratio else [""] * 4
             counts = [str(effect.patients), str(effect.events), f"{effect.variance_factor:g}"]
             rows.append([*named, *numbers, effect.unit, *counts, effect.note])

@@ -78,21 +78,21 @@ class Horizon:
         assert self.observed
         return self.observed.value * (1 - self.observed.value)
 
-    def scores(self, arm: ModelResult) -> dict[str, Score]:
+    def scores(self, model: ModelResult) -> dict[str, Score]:
         """Score a model, and keep its calibration. Risks alone give only the AUC."""
-        chances = arm.event_chances
-        found = {AUC: self._auc(arm, arm.predictions[..., 0] if chances is None else chances)}
+        chances = model.event_chances
+        found = {AUC: self._auc(model, model.predictions[..., 0] if chances is None else chances)}
         if chances is not None:
-            found[BRIER] = self._brier(arm, chances)
-            self.calibration[arm] = Calibration(float(chances.mean()), self._groups(chances))
+            found[BRIER] = self._brier(model, chances)
+            self.calibration[model] = Calibration(float(chances.mean()), self._groups(chances))
         return {name: score for name, score in found.items() if score}
 
-    def _auc(self, arm: ModelResult, risks: np.ndarray) -> Score | None:
+    def _auc(self, model: ModelResult, risks: np.ndarray) -> Score | None:
         """Compute Uno's cumulative/dynamic AUC within each fold, since the folds' risks have their own scales."""
         right, pairs = np.zeros((2, len(self._weights)))
         folds: list[float | None] = []
         is_used = np.zeros(len(self._patients), bool)
-        for repeat, rows in parts_of(arm.folds):
+        for repeat, rows in parts_of(model.folds):
             ratio = auroc(self._has_event[rows], risks[repeat, rows], self._weights[:, rows])
             right += ratio.numerator
             pairs += ratio.denominator
@@ -100,19 +100,19 @@ class Horizon:
             is_used[rows] |= bool(ratio.denominator[0])
         if not pairs[0]:
             return None
-        return self._score(arm, right / np.where(pairs > 0, pairs, np.nan), folds, is_used)
+        return self._score(model, right / np.where(pairs > 0, pairs, np.nan), folds, is_used)
 
-    def _brier(self, arm: ModelResult, chances: np.ndarray) -> Score:
+    def _brier(self, model: ModelResult, chances: np.ndarray) -> Score:
         errors = (chances - self._has_event) ** 2
         values = self._weights @ errors.mean(axis=0) / self._weights.sum(axis=1)
         weights = self._weights[0]
         folds = [
             float(np.average(errors[repeat, rows], weights=weights[rows])) if weights[rows].any() else None
-            for repeat, rows in parts_of(arm.folds)
+            for repeat, rows in parts_of(model.folds)
         ]
-        return self._score(arm, values, folds, np.ones(len(self._patients), bool))
+        return self._score(model, values, folds, np.ones(len(self._patients), bool))
 
-    def _score(self, arm: ModelResult, values: np.ndarray, folds: list[float | None], is_used: np.ndarray) -> Score:
+    def _score(self, model: ModelResult, values: np.ndarray, folds: list[float | None], is_used: np.ndarray) -> Score:
         rarest = min(self._count(is_used & self._has_event), self._count(is_used & self._is_free))
         return Score(
             value=float(values[0]),
@@ -121,7 +121,7 @@ class Horizon:
             patients=self._count(is_used),
             rarest=rarest,
             size=rarest,
-            factor=CROSS_VALIDATION_FACTORS["survival"] if arm.is_cross_validated else 1,
+            factor=CROSS_VALIDATION_FACTORS["survival"] if model.is_cross_validated else 1,
         )
 
     def _groups(self, chances: np.ndarray) -> list[Group]:
@@ -179,9 +179,11 @@ def time_in_words(time: float, question: Question | None) -> str:
     return f"{time:g} {unit}{'' if time == 1 else 's'}"
 
 
-def horizon_checks(horizon: Horizon, arms: list[ModelResult]) -> dict[str, Any]:
+def horizon_checks(horizon: Horizon, models: list[ModelResult]) -> dict[str, Any]:
     """Give what checks.json says of the horizon."""
-    designs = [(arm, arm, False) for arm in arms] + [(arm, arm.new_sites, True) for arm in arms if arm.new_sites]
+    designs = [(model, model, False) for model in models] + [
+        (model, model.new_sites, True) for model in models if model.new_sites
+    ]
     return {
         "time": horizon.time,
         "events": horizon.events,
@@ -190,9 +192,9 @@ def horizon_checks(horizon: Horizon, arms: list[ModelResult]) -> dict[str, Any]:
         "observed": horizon.observed and horizon.observed._asdict(),
         "brier_without_model": horizon.brier_without_model,
         "calibration": [
-            {"encoder": arm.encoder, "model": arm.model, "new_sites": at_new_sites, "predicted": found.predicted}
+            {"encoder": model.encoder, "model": model.model, "new_sites": at_new_sites, "predicted": found.predicted}
             | {"groups": [_group_row(group) for group in found.groups]}
-            for arm, tested, at_new_sites in designs
+            for model, tested, at_new_sites in designs
             if (found := horizon.calibration.get(tested))
         ],
     }

@@ -15,7 +15,7 @@ def horizon_to_predict(trained: Trained, asked: float | None) -> float | None:
     if asked is None:
         return trained.about.get("horizon")
     require_survival(trained.target.task)
-    states = [state for arm in trained.arms for state in arm.folds]
+    states = [state for model in trained.models for state in model.folds]
     if not all(BASELINE in state for state in states):
         raise RunError(
             "An earlier release saved this model, without the baseline hazard that --horizon needs.",
@@ -29,7 +29,7 @@ def with_event_chances(table: pd.DataFrame, trained: Trained, horizon: float | N
     """Give each row of a prediction its probability, so that the answers of earlier runs have the same horizon."""
     if horizon is None or table.empty:
         return table
-    hazards = {(arm.record["encoder"], arm.record["model"]): hazard_by(arm.folds, horizon) for arm in trained.arms}
+    hazards = {(arm.record["encoder"], arm.record["model"]): hazard_by(arm.folds, horizon) for arm in trained.models}
     chances = [
         event_chance(risk, hazards[encoder, model]) if (encoder, model) in hazards else None
         for encoder, model, risk in zip(table["encoder"], table["model"], table["prediction"], strict=True)

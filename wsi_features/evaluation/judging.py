@@ -28,7 +28,7 @@ from wsi_features.evaluation.table_one import TableOne, table_one
 from wsi_features.tables.cells import some
 from wsi_features.tables.groups import in_order
 from wsi_features.training.model_folder import ModelFolder
-from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.site_effects import UNKNOWN, are_held_out, predicting_sites, still_mixed
 
 Warn = Callable[[str], None]
@@ -68,9 +68,9 @@ class Evaluation:
         if self.study:
             self.name = self.study.question.name
         self.main = MAIN[self.target.task]
-        self.arms = list(self.scored.models)
-        self.scores: dict[ModelResult, dict[str, Score]] = {arm: {} for arm in self.arms}
-        self.metrics: dict[ModelResult, dict[str, Estimate]] = {arm: {} for arm in self.arms}
+        self.models = list(self.scored.models)
+        self.scores: dict[ModelResult, dict[str, Score]] = {model: {} for model in self.models}
+        self.metrics: dict[ModelResult, dict[str, Estimate]] = {model: {} for model in self.models}
         self.differences: list[tuple[ModelResult, ModelResult, Estimate]] = []
         self.held_out_site: str | None = None  # the title of the sites that were also held out
         self.new_site_scores: dict[ModelResult, dict[str, Score]] = {}
@@ -111,7 +111,7 @@ class Evaluation:
 
     @property
     def is_cross_validated(self) -> bool:
-        return any(arm.is_cross_validated for arm in self.arms)
+        return any(model.is_cross_validated for model in self.models)
 
     @property
     def patient_count(self) -> int:
@@ -149,37 +149,39 @@ class Evaluation:
     def table_one(self) -> TableOne:
         return table_one(self.table, self.scored, self.study, self.name)
 
-    def whole_group(self, arm: ModelResult) -> Subgroup:
+    def whole_group(self, model: ModelResult) -> Subgroup:
         """Give the main metric of all scored patients, in the form of a subgroup's."""
         count = self.patient_count
         events = self._events(np.arange(len(self._patients)))
-        whole = Subgroup("all", count, self.metrics[arm][self.main], count, events=events)
-        if arm not in self.falls:
+        whole = Subgroup("all", count, self.metrics[model][self.main], count, events=events)
+        if model not in self.falls:
             return whole
-        return whole._replace(new_sites=whole._replace(estimate=self.new_site_metrics[arm][self.main]))
+        return whole._replace(new_sites=whole._replace(estimate=self.new_site_metrics[model][self.main]))
 
-    def source(self, arm: ModelResult) -> Arm | None:
+    def source(self, model: ModelResult) -> ModelPredictions | None:
         """Return the model's record and features, if this run has applied it."""
-        sources = self.predictions.arms if self.predictions else []
-        return next((item for item in sources if (item.encoder, item.model) == (arm.encoder, arm.model)), None)
+        sources = self.predictions.models if self.predictions else []
+        return next((item for item in sources if (item.encoder, item.model) == (model.encoder, model.model)), None)
 
-    def is_mean_of(self, arm: ModelResult, other: ModelResult) -> bool:
+    def is_mean_of(self, model: ModelResult, other: ModelResult) -> bool:
         """Whether a model is an ensemble, and the other one is among those that it averages."""
-        source = self.source(arm)
+        source = self.source(model)
         return bool(source and self.source(other) in source.members)
 
     def is_held_out(self, title: str) -> bool:
         """Whether, in the main figures, no model was tested on a site that it was trained on."""
         if self.study and self.study.folds:
             return are_held_out(self.study.sites[title], self.study.folds.numbers)
-        return all(arm.is_cross_validated and are_held_out(self.scored.sites[title], arm.folds) for arm in self.arms)
+        return all(
+            model.is_cross_validated and are_held_out(self.scored.sites[title], model.folds) for model in self.models
+        )
 
     def is_held_out_at_new_sites(self, title: str) -> bool:
         """Whether the second cross-validation held out this column's values, as it may a scanner with its site."""
-        designs = [arm.new_sites for arm in self.arms if arm.new_sites]
+        designs = [model.new_sites for model in self.models if model.new_sites]
         if designs and title == self.held_out_site:
             return True
-        return bool(designs) and all(are_held_out(self.scored.sites[title], arm.folds) for arm in designs)
+        return bool(designs) and all(are_held_out(self.scored.sites[title], model.folds) for model in designs)
 
     @property
     def mixed_sites(self) -> list[str]:
@@ -199,7 +201,7 @@ class Evaluation:
                     f"{cause.format(some(lacking))} So that all models are scored on the same patients, "
                     f"{len(lacking):,} case(s) are left out."
                 )
-        for first, second in combinations(self.arms, 2):
+        for first, second in combinations(self.models, 2):
             if not _have_same_folds(first, second):
                 self._warn(
                     f"The folds of {first.name} are not those of {second.name}. Each is scored within its own, so "
@@ -214,19 +216,19 @@ class Evaluation:
     def _score(self) -> None:
         main = self.main
         scorer = Scorer(self.target, self._patients)
-        for arm in self.arms:
-            self.scores[arm] = self._scores_of(scorer, arm)
-            self.metrics[arm] = {name: score.estimate(name) for name, score in self.scores[arm].items()}
-            if arm.new_sites:
-                self._score_new_sites(scorer, arm, arm.new_sites)
+        for model in self.models:
+            self.scores[model] = self._scores_of(scorer, model)
+            self.metrics[model] = {name: score.estimate(name) for name, score in self.scores[model].items()}
+            if model.new_sites:
+                self._score_new_sites(scorer, model, model.new_sites)
         self.learning_curves = learning_curves(self.predictions, self.scored, scorer, self.scores)
-        judged = [arm for arm in self.arms if main in self.scores[arm]]
-        if len(judged) < len(self.arms):
+        judged = [model for model in self.models if main in self.scores[model]]
+        if len(judged) < len(self.models):
             where = "In every fold, the" if self.is_cross_validated else "The"
             remedy = " Use fewer folds." if self.is_cross_validated else ""
             self._warn(f"{where} scored patients all have one outcome, so there is no {TITLES[main]}.{remedy}")
-        judged.sort(key=lambda arm: -self.scores[arm][main].value)
-        self.arms = [*judged, *(arm for arm in self.arms if arm not in judged)]
+        judged.sort(key=lambda model: -self.scores[model][main].value)
+        self.models = [*judged, *(model for model in self.models if model not in judged)]
         for first, second in combinations(judged, 2):
             self.differences.append((first, second, self.scores[first][main].minus(self.scores[second][main], main)))
         folds = self.scores[judged[0]][main].folds if judged else []
@@ -236,21 +238,21 @@ class Evaluation:
                 f"{TITLES[main]}, and are left out of its mean."
             )
         if self.target.task == "survival" and self.patient_count == len(self._patients):
-            for arm in judged:
-                factor = CROSS_VALIDATION_FACTORS["survival"] if arm.is_cross_validated else 1
-                if found := compare_groups(self.target, arm.is_high_risk, factor):
-                    self.risk_groups[arm] = found
+            for model in judged:
+                factor = CROSS_VALIDATION_FACTORS["survival"] if model.is_cross_validated else 1
+                if found := compare_groups(self.target, model.is_high_risk, factor):
+                    self.risk_groups[model] = found
 
-    def _scores_of(self, scorer: Scorer, arm: ModelResult) -> dict[str, Score]:
-        scores = scorer.scores(arm.predictions, arm.calls, arm.folds)
-        return scores | self.horizon.scores(arm) if self.horizon else scores
+    def _scores_of(self, scorer: Scorer, model: ModelResult) -> dict[str, Score]:
+        scores = scorer.scores(model.predictions, model.calls, model.folds)
+        return scores | self.horizon.scores(model) if self.horizon else scores
 
-    def _score_new_sites(self, scorer: Scorer, arm: ModelResult, held_out: ModelResult) -> None:
+    def _score_new_sites(self, scorer: Scorer, model: ModelResult, held_out: ModelResult) -> None:
         scores = self._scores_of(scorer, held_out)
-        self.new_site_scores[arm] = scores
-        self.new_site_metrics[arm] = {name: score.estimate(name) for name, score in scores.items()}
-        if self.main in scores and self.main in self.scores[arm]:
-            self.falls[arm] = self.scores[arm][self.main].minus(scores[self.main], self.main)
+        self.new_site_scores[model] = scores
+        self.new_site_metrics[model] = {name: score.estimate(name) for name, score in scores.items()}
+        if self.main in scores and self.main in self.scores[model]:
+            self.falls[model] = self.scores[model][self.main].minus(scores[self.main], self.main)
         titles = (title for title, sites in self.scored.sites.items() if are_held_out(sites, held_out.folds))
         self.held_out_site = (self.study and self.study.held_out_site) or next(titles, "site")
 
@@ -282,7 +284,7 @@ class Evaluation:
         patients = self._patients[cases]
         sites = sites[cases]
         first = np.unique(patients, return_index=True)[1]  # a patient's other slides would be its neighbours
-        features = {arm.encoder: arm.bags for arm in self.predictions.arms if arm.bags and len(cases)}
+        features = {model.encoder: model.bags for model in self.predictions.models if model.bags and len(cases)}
         for encoder, feature_bags in features.items():
             means = feature_bags.means[bags]
             if recognised := Neighbourhood(means, patients).recognition(sites, sites != UNKNOWN):
@@ -292,15 +294,15 @@ class Evaluation:
                 self.robustness[encoder, title] = robustness_index(means[first], classes, sites[first])
 
     def _score_subgroups(self, title: str, groups: np.ndarray) -> None:
-        self.subgroups |= {(arm, title): [] for arm in self.scored.models}
+        self.subgroups |= {(model, title): [] for model in self.scored.models}
         for name in in_order(groups.tolist()):
             rows = np.flatnonzero(groups == name)
             scorer = Scorer(self.target.of(rows), self._patients[rows])
-            for arm in self.arms:
-                group = self._subgroup(name, rows, scorer, arm)._replace(events=self._events(rows))
-                if arm.new_sites and arm in self.falls and title in self.scored.subgroups:
-                    group = group._replace(new_sites=self._subgroup(name, rows, scorer, arm.new_sites))
-                self.subgroups[arm, title].append(group)
+            for model in self.models:
+                group = self._subgroup(name, rows, scorer, model)._replace(events=self._events(rows))
+                if model.new_sites and model in self.falls and title in self.scored.subgroups:
+                    group = group._replace(new_sites=self._subgroup(name, rows, scorer, model.new_sites))
+                self.subgroups[model, title].append(group)
 
     def _events(self, rows: np.ndarray) -> int:
         """Count the patients of these cases who had an event, or are of the positive class."""
@@ -309,13 +311,15 @@ class Evaluation:
             return len(set(self._patients[rows][target.values == target.positive]))
         return len(set(self._patients[rows][target.events])) if target.task == "survival" else 0
 
-    def _subgroup(self, name: str, rows: np.ndarray, scorer: Scorer, arm: ModelResult) -> Subgroup:
+    def _subgroup(self, name: str, rows: np.ndarray, scorer: Scorer, model: ModelResult) -> Subgroup:
         target = self.target.of(rows)
         count = len(set(self._patients[rows]))
         has_one_outcome = not target.events.any() if target.task == "survival" else not np.ptp(target.values)
         if has_one_outcome and count > 1:
             return Subgroup(name, count, None, count, "one outcome")
-        score = scorer.main(arm.predictions[:, rows], arm.folds[:, rows], is_cross_validated=arm.is_cross_validated)
+        score = scorer.main(
+            model.predictions[:, rows], model.folds[:, rows], is_cross_validated=model.is_cross_validated
+        )
         fewest = _FEWEST_NUMBERS if target.task == "regression" else _FEWEST_OF_AN_OUTCOME
         if not score or score.rarest < fewest or 2 * score.patients < count:
             return Subgroup(name, count, None, count, "too few patients")

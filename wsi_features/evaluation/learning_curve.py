@@ -54,19 +54,19 @@ def learning_curves(
     metric = MAIN[scored.target.task]
     bag_of = {name: bag for bag, name in enumerate(study.cases.ids)}
     bags = [bag_of[name] for name in scored.ids.tolist()]
-    sources = {(arm.encoder, arm.model): arm for arm in predictions.arms}
+    sources = {(model.encoder, model.model): model for model in predictions.models}
     curves = {}
-    for arm in scored.models:
-        if not (whole := scores[arm].get(metric)):
+    for model in scored.models:
+        if not (whole := scores[model].get(metric)):
             continue
         points = []
-        for folds, smaller in zip(study.smaller_folds, sources[arm.encoder, arm.model].smaller, strict=True):
-            score = scorer.main(smaller.predictions[:, bags], arm.folds)
+        for folds, smaller in zip(study.smaller_folds, sources[model.encoder, model.model].smaller, strict=True):
+            score = scorer.main(smaller.predictions[:, bags], model.folds)
             assert score  # it has the outcomes and the folds of the whole model
             size = _trained_patients(folds, study.cases.patients)
             points.append(Point(folds.percent, size, score.estimate(metric), gain_of(whole, score, metric)))
         points.append(Point(100, _trained_patients(study.folds, study.cases.patients), whole.estimate(metric), None))
-        curves[arm] = LearningCurve(metric, points)
+        curves[model] = LearningCurve(metric, points)
     return curves
 
 
@@ -85,15 +85,15 @@ def learning_curve_checks(curves: Mapping[ModelResult, LearningCurve]) -> dict[s
     """Give what checks.json says of the curves, which is nothing if there are none."""
     rows = [
         {
-            "encoder": arm.encoder,
-            "model": arm.model,
+            "encoder": model.encoder,
+            "model": model.model,
             "percent": point.percent,
             "training_patients": point.patients,
             "metric": curve.metric,
             **point.estimate._asdict(),
             "gain_with_all": point.gain and point.gain._asdict(),
         }
-        for arm, curve in curves.items()
+        for model, curve in curves.items()
         for point in curve.points
     ]
     return {"learning_curve": rows} if rows else {}

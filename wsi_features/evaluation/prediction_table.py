@@ -9,7 +9,7 @@ from wsi_features.evaluation.covariate_columns import covariate_cells
 from wsi_features.evaluation.scored import NEW_SITES
 from wsi_features.training.baseline import event_chance
 from wsi_features.training.folds import NOT_TESTED, Folds
-from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.referral import REFER
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
@@ -30,43 +30,43 @@ def prediction_rows(predictions: Predictions) -> list[Row]:
     places = {int(bag): place for place, bag in enumerate(study.labelled)}
     lacks_covariate = study.lacks_covariate
     rows = []
-    for arm in predictions.arms:
-        calls = arm.calls(target)
-        new_calls = arm.new_sites.calls(target) if arm.new_sites else calls
+    for model in predictions.models:
+        calls = model.calls(target)
+        new_calls = model.new_sites.calls(target) if model.new_sites else calls
         for repeat, bag in np.argwhere(study.fold_numbers != NOT_TESTED).tolist():
-            if np.isnan(arm.predictions[repeat, bag]).any():  # it has no answer, as for a missing covariate
+            if np.isnan(model.predictions[repeat, bag]).any():  # it has no answer, as for a missing covariate
                 continue
-            row: Row = {"encoder": arm.encoder, "model": arm.model, "case_id": patients[bag]}
+            row: Row = {"encoder": model.encoder, "model": model.model, "case_id": patients[bag]}
             row["fold"] = _fold(study.folds, repeat, bag)
             row["label"] = _label(target, places.get(bag))
-            row |= _answer(target, arm, calls, repeat, bag)
+            row |= _answer(target, model, calls, repeat, bag)
             if target.task == "survival":
                 row["event"] = int(target.events[places[bag]]) if bag in places else None
                 row["risk_group"] = row.pop("risk_group")
-            if arm.hazards is not None:
+            if model.hazards is not None:
                 row["horizon"] = study.horizon
                 row["p_event"] = row.pop("p_event")
             if study.cases.per_slide:
                 row["slide_id"] = ids[bag]
-            if len(arm.predictions) > 1:
+            if len(model.predictions) > 1:
                 row["repeat"] = repeat
-            if arm.distances is not None:
-                row |= {"unlike_training": arm.is_unlike(bag), "distance": round(float(arm.distances[bag]), 3)}
-            row |= _rule(target, arm, repeat, bag)
-            if arm.referral:
-                row |= _call(target, arm, calls, repeat, bag) | {"max_error": arm.referral.max_error}
-            if arm.fitted is not None:
-                row["fitted"] = bool(arm.fitted[bag])
+            if model.distances is not None:
+                row |= {"unlike_training": model.is_unlike(bag), "distance": round(float(model.distances[bag]), 3)}
+            row |= _rule(target, model, repeat, bag)
+            if model.referral:
+                row |= _call(target, model, calls, repeat, bag) | {"max_error": model.referral.max_error}
+            if model.fitted is not None:
+                row["fitted"] = bool(model.fitted[bag])
             if study.is_fixed_split and study.covariates:
                 row["lacks_covariate"] = bool(lacks_covariate[bag])
             if not study.folds:
-                row["patches"], row["all_patches"] = arm.patches(bag)
+                row["patches"], row["all_patches"] = model.patches(bag)
             row |= _description(study, bag)
-            if arm.new_sites:
+            if model.new_sites:
                 held_out = {"fold": _fold(study.new_sites, repeat, bag)}
-                held_out |= _answer(target, arm.new_sites, new_calls, repeat, bag)
-                held_out |= _rule(target, arm.new_sites, repeat, bag)
-                held_out |= _call(target, arm.new_sites, new_calls, repeat, bag)
+                held_out |= _answer(target, model.new_sites, new_calls, repeat, bag)
+                held_out |= _rule(target, model.new_sites, repeat, bag)
+                held_out |= _call(target, model.new_sites, new_calls, repeat, bag)
                 row |= {NEW_SITES + title: value for title, value in held_out.items()}
             rows.append(row)
     return rows
@@ -95,40 +95,40 @@ def _label(target: Target, place: int | None) -> str | float | None:
     return target.classes[target.values[place]] if target.classes else float(target.values[place])
 
 
-def _answer(target: Target, arm: Arm, calls: np.ndarray, repeat: int, bag: int) -> Row:
-    values = arm.predictions[repeat, bag].tolist()
+def _answer(target: Target, model: ModelPredictions, calls: np.ndarray, repeat: int, bag: int) -> Row:
+    values = model.predictions[repeat, bag].tolist()
     if target.classes:
         chances = {f"p_{name}": value for name, value in zip(target.classes, values, strict=True)}
         return {"prediction": target.classes[calls[repeat, bag]], **chances}
     if target.task == "survival":
-        answer = {"prediction": values[0], "risk_group": "high" if values[0] > arm.thresholds[repeat, bag] else "low"}
-        if arm.hazards is not None:
-            answer["p_event"] = event_chance(values[0], arm.hazards[repeat, bag])
+        answer = {"prediction": values[0], "risk_group": "high" if values[0] > model.thresholds[repeat, bag] else "low"}
+        if model.hazards is not None:
+            answer["p_event"] = event_chance(values[0], model.hazards[repeat, bag])
         return answer
     return {"prediction": values[0]}
 
 
-def _rule(target: Target, arm: Arm, repeat: int, bag: int) -> Row:
+def _rule(target: Target, model: ModelPredictions, repeat: int, bag: int) -> Row:
     """Give what turned the row's numbers into its call."""
     if target.is_binary or target.task == "survival":
-        return {"threshold": float(arm.thresholds[repeat, bag])}
-    if not target.classes or arm.priors is None:
+        return {"threshold": float(model.thresholds[repeat, bag])}
+    if not target.classes or model.priors is None:
         return {}
     return {
-        f"prior_{name}": prior for name, prior in zip(target.classes, arm.priors[repeat, bag].tolist(), strict=True)
+        f"prior_{name}": prior for name, prior in zip(target.classes, model.priors[repeat, bag].tolist(), strict=True)
     }
 
 
-def _call(target: Target, arm: Arm, calls: np.ndarray, repeat: int, bag: int) -> Row:
+def _call(target: Target, model: ModelPredictions, calls: np.ndarray, repeat: int, bag: int) -> Row:
     """Give the call under --max-error, and what decided it."""
-    if not arm.referral:
+    if not model.referral:
         return {}
     call = calls[repeat, bag]
-    row: Row = {"call": REFER if arm.is_referred(call, repeat, bag) else target.classes[call]}
-    for name, limit in zip(target.classes, arm.referral.limits[repeat, bag].tolist(), strict=True):
+    row: Row = {"call": REFER if model.is_referred(call, repeat, bag) else target.classes[call]}
+    for name, limit in zip(target.classes, model.referral.limits[repeat, bag].tolist(), strict=True):
         row[f"limit_{name}"] = limit
-    if arm.referral.is_unlike is not None:
-        row["unlike_training"] = bool(arm.referral.is_unlike[repeat, bag])
+    if model.referral.is_unlike is not None:
+        row["unlike_training"] = bool(model.referral.is_unlike[repeat, bag])
     return row
 
 

@@ -18,7 +18,7 @@ from wsi_features.training.referral import NEVER, REFER, fewest_patients
 class Calls:
     """One model's calls for the scored cases. Counts are means over the repeats."""
 
-    arm: ModelResult
+    model: ModelResult
     at_new_sites: bool
     max_error: float
     classes: list[str]
@@ -30,7 +30,7 @@ class Calls:
 
     @property
     def title(self) -> str:
-        return self.arm.name + (", with the sites held out" if self.at_new_sites else "")
+        return self.model.name + (", with the sites held out" if self.at_new_sites else "")
 
     @property
     def broken(self) -> list[str]:
@@ -71,17 +71,17 @@ def judge_calls(table: pd.DataFrame, scored: Scored) -> list[Calls]:
     cases = pd.DataFrame({"case_id": scored.case_ids, "slide_id": scored.ids})[keys]
     rows = table.merge(cases, on=keys)
     found = []
-    for arm in scored.models:
-        of_model = rows[(rows["encoder"] == arm.encoder) & (rows["model"] == arm.model)]
+    for model in scored.models:
+        of_model = rows[(rows["encoder"] == model.encoder) & (rows["model"] == model.model)]
         for prefix in ("", NEW_SITES):
             if of_model.reindex(columns=[f"{prefix}call", "max_error"]).notna().all(axis=None):
-                found.append(_judged(of_model, arm, scored.target.classes, prefix))
+                found.append(_judged(of_model, model, scored.target.classes, prefix))
     return found
 
 
-def _judged(rows: pd.DataFrame, arm: ModelResult, classes: list[str], prefix: str) -> Calls:
+def _judged(rows: pd.DataFrame, model: ModelResult, classes: list[str], prefix: str) -> Calls:
     calls = rows[f"{prefix}call"]
-    factor = CROSS_VALIDATION_FACTORS["classification"] if arm.is_cross_validated else 1
+    factor = CROSS_VALIDATION_FACTORS["classification"] if model.is_cross_validated else 1
     is_answered = calls != REFER
     is_wrong = is_answered & (calls != rows["label"])
     repeats = rows["repeat"].fillna(0) if "repeat" in rows else pd.Series(0, rows.index)
@@ -95,14 +95,14 @@ def _judged(rows: pd.DataFrame, arm: ModelResult, classes: list[str], prefix: st
     unlike = rows.reindex(columns=[f"{prefix}unlike_training"]).eq(True).to_numpy()
     limits = rows.reindex(columns=[f"{prefix}limit_{name}" for name in classes]).to_numpy(float)
     return Calls(
-        arm=arm,
+        model=model,
         at_new_sites=bool(prefix),
         max_error=float(rows["max_error"].max()),
         classes=classes,
-        counts=counts.to_numpy() / arm.repeats,
+        counts=counts.to_numpy() / model.repeats,
         answered=_share(is_answered.mean(), rows["case_id"].nunique() / factor),
         errors=errors,
-        unlike=float(unlike.sum() / arm.repeats),
+        unlike=float(unlike.sum() / model.repeats),
         never_called=[name for name, column in zip(classes, limits.T, strict=True) if (column >= NEVER).any()],
     )
 
@@ -126,7 +126,7 @@ def call_warnings(found: list[Calls], site: str | None = None) -> list[str]:
             )
         for name in calls.never_called:
             other = calls.classes[1 - calls.classes.index(name)]
-            where = ", in some folds or all" if calls.arm.is_cross_validated else ""
+            where = ", in some folds or all" if calls.model.is_cross_validated else ""
             texts.append(
                 f"No case can be called {name}{where}. A bound of {calls.bound} takes at least "
                 f"{fewest_patients(calls.max_error):,} held-out training patients of {other} in each fold. Train with "
@@ -153,7 +153,7 @@ def call_metrics(found: list[Calls], positive: int) -> list[dict[str, Any]]:
         for name, error in calls.errors.items():
             shares["error_of_positives" if name == calls.classes[positive] else "error_of_negatives"] = error
         for metric, share in shares.items():
-            row = {"encoder": calls.arm.encoder, "model": calls.arm.model}
+            row = {"encoder": calls.model.encoder, "model": calls.model.model}
             row["metric"] = metric + ("_new_sites" if calls.at_new_sites else "")
             rows.append(row | share._asdict() | {"positive": calls.classes[positive], "max_error": calls.max_error})
     return rows
@@ -170,7 +170,7 @@ def call_methods(found: list[Calls], *, is_ours: bool) -> list[str]:
             f"so that at most {found[0].bound} of each class are expected to get the wrong call (class-conditional "
             "conformal prediction). The other cases, and those with a slide unlike the training slides, were referred."
         )
-    widened = ", widened by the same factor" if found[0].arm.is_cross_validated else ""
+    widened = ", widened by the same factor" if found[0].model.is_cross_validated else ""
     return [*sentences, f"The shares of answered cases and of wrong calls have Clopper-Pearson intervals{widened}."]
 
 

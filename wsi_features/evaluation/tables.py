@@ -24,25 +24,25 @@ Row = dict[str, Any]
 
 def metric_rows(result: Evaluation) -> list[Row]:
     rows = []
-    for arm in result.scored.models:
-        rows += _metric_rows(result, arm, result.scores[arm], "")
-        if arm.new_sites:
-            rows += _metric_rows(result, arm.new_sites, result.new_site_scores[arm], "_new_sites")
+    for model in result.scored.models:
+        rows += _metric_rows(result, model, result.scores[model], "")
+        if model.new_sites:
+            rows += _metric_rows(result, model.new_sites, result.new_site_scores[model], "_new_sites")
     return rows + call_metrics(result.calls, result.target.positive)
 
 
-def _metric_rows(result: Evaluation, arm: ModelResult, scores: Mapping[str, Score], suffix: str) -> list[Row]:
+def _metric_rows(result: Evaluation, model: ModelResult, scores: Mapping[str, Score], suffix: str) -> list[Row]:
     target = result.target
     rows = []
     for name, score in scores.items():
-        row = _named(arm) | {"metric": name + suffix, **score.estimate(name)._asdict()}
+        row = _named(model) | {"metric": name + suffix, **score.estimate(name)._asdict()}
         if target.is_binary:
             row["positive"] = target.classes[target.positive]
         if name.endswith("_at_horizon"):
             row["horizon"] = result.scored.horizon
-        if name in ("sensitivity", "specificity") and arm.used_thresholds:
-            row["threshold"] = float(pd.Series(arm.thresholds.ravel()).mean())
-            row["thresholds"] = arm.used_thresholds
+        if name in ("sensitivity", "specificity") and model.used_thresholds:
+            row["threshold"] = float(pd.Series(model.thresholds.ravel()).mean())
+            row["thresholds"] = model.used_thresholds
         rows.append(row | {"folds": score.folds})
     return rows
 
@@ -72,12 +72,12 @@ def write_predictions(path: Path, table: pd.DataFrame) -> None:
     write_table(path, list(table.columns), ([str(cell) for cell in row] for row in cells.to_numpy().tolist()))
 
 
-def _named(arm: ModelResult) -> Row:
-    return {"encoder": arm.encoder, "model": arm.model}
+def _named(model: ModelResult) -> Row:
+    return {"encoder": model.encoder, "model": model.model}
 
 
-def _confusion(target: Target, arm: ModelResult) -> Row:
-    found = curves.confusion(target, arm)
+def _confusion(target: Target, model: ModelResult) -> Row:
+    found = curves.confusion(target, model)
     return {"counts": found.counts.tolist(), "repeats": found.repeats, "thresholds": found.thresholds}
 
 
@@ -89,7 +89,7 @@ def _value_of(group: Subgroup) -> Row:
 
 def checks(result: Evaluation) -> Row:
     metric = {"metric": result.main}
-    scored = [arm for arm in result.arms if result.metrics[arm]]
+    scored = [model for model in result.models if result.metrics[model]]
     return {
         "flow": dict(result.flow),
         **learning_curve_checks(result.learning_curves),
@@ -99,8 +99,8 @@ def checks(result: Evaluation) -> Row:
             for first, second, found in result.differences
         ],
         "fall_at_new_sites": [
-            _named(arm) | {"column": result.held_out_site, **metric, **found._asdict()}
-            for arm, found in result.falls.items()
+            _named(model) | {"column": result.held_out_site, **metric, **found._asdict()}
+            for model, found in result.falls.items()
         ],
         "site_alone": [{"column": title, **metric, **found._asdict()} for title, found in result.site_scores.items()],
         "site_in_features": [
@@ -112,30 +112,30 @@ def checks(result: Evaluation) -> Row:
             for (encoder, title), value in result.robustness.items()
         ],
         "subgroups": [
-            _named(arm)
+            _named(model)
             | {"column": title, "group": group.name, "patients": group.patients, "patients_in_group": group.in_group}
             | metric
             | ({"events": group.events} if result.target.is_binary or result.target.task == "survival" else {})
             | _value_of(group)
             | ({"new_sites": _value_of(group.new_sites)} if group.new_sites else {})
-            for (arm, title), groups in result.subgroups.items()
+            for (model, title), groups in result.subgroups.items()
             for group in groups
         ],
         "confusion": [
-            _named(arm) | {"classes": result.target.classes} | _confusion(result.target, arm)
-            for arm in scored
+            _named(model) | {"classes": result.target.classes} | _confusion(result.target, model)
+            for model in scored
             if result.target.classes
         ],
         "misses": [
-            _named(arm) | {"case": miss.name, "truth": miss.truth, "answer": miss.answer}
-            for arm in scored
-            for miss in curves.misses(result.scored, arm)
+            _named(model) | {"case": miss.name, "truth": miss.truth, "answer": miss.answer}
+            for model in scored
+            for miss in curves.misses(result.scored, model)
         ],
-        "horizon": result.horizon and horizon_checks(result.horizon, result.arms),
+        "horizon": result.horizon and horizon_checks(result.horizon, result.models),
         "risk_groups": [
-            _named(arm)
+            _named(model)
             | {"log_rank_p": found.log_rank_p, "is_widened": found.is_widened, "variance_factor": found.variance_factor}
             | {"hazard_ratio": found.hazard_ratio and found.hazard_ratio._asdict()}
-            for arm, found in result.risk_groups.items()
+            for model, found in result.risk_groups.items()
         ],
     }

@@ -13,10 +13,10 @@ from wsi_features.base.options.extracting import SHARD_RECORDS
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.remote.address import Access, Location
 from wsi_features.engine.events import Emit, LeftOut, Note, warner
-from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet, Results, files_of
+from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet, StoredOutput, files_of
 from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.features.maps.choosing import ChosenFeatures
-from wsi_features.features.maps.map_set import Atlas
+from wsi_features.features.maps.map_set import MapSet
 from wsi_features.features.other_outputs import TiledSlides, other_inputs
 from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
@@ -31,7 +31,7 @@ from wsi_features.tables.reading import Source
 if TYPE_CHECKING:
     from wsi_features.tables.slides import SlideTable
 
-ResultsT = TypeVar("ResultsT", bound=Results)
+ResultsT = TypeVar("ResultsT", bound=StoredOutput)
 SetT = TypeVar("SetT", bound=PatchSet)
 
 
@@ -109,7 +109,7 @@ class Cohort:
         """Whether its tables and recipes are still as they were read."""
         return self._state is not None and self._state == self._settings_state()
 
-    def chosen_results(self, encoder: str | None = None) -> list[Results]:
+    def chosen_results(self, encoder: str | None = None) -> list[StoredOutput]:
         return self._called(self.results, [encoder] if encoder else [])
 
     def patch_sets(self, encoder: str | None = None) -> list[PatchSet]:
@@ -124,8 +124,8 @@ class Cohort:
         return [self.narrowed(patches, inside, outside) for patches in self._called(sets, [encoder] if encoder else [])]
 
     @cached_property
-    def atlas(self) -> Atlas:
-        return Atlas(self.whole_sets, lambda slide_id: self.table.patient_of.get(slide_id, slide_id))
+    def map_set(self) -> MapSet:
+        return MapSet(self.whole_sets, lambda slide_id: self.table.patient_of.get(slide_id, slide_id))
 
     @property
     def whole_sets(self) -> list[FeatureSet]:
@@ -139,7 +139,7 @@ class Cohort:
     def _narrow(self, patches: PatchSet, inside: tuple[str, ...], outside: tuple[str, ...]) -> FeatureSet:
         if not isinstance(patches, FeatureSet):
             raise RunError(f"{self.root} is only tiled, so it has no features to choose among.", "Give tile the class.")
-        return ChosenFeatures(patches.whole, self.atlas, inside, outside)
+        return ChosenFeatures(patches.whole, self.map_set, inside, outside)
 
     def feature_sets(self, encoders: Sequence[str] = ()) -> list[FeatureSet]:
         """Return the sets of features that have those names, or else all."""
@@ -171,7 +171,7 @@ class Cohort:
                 raise RunError(f"{self.root} has no features called {name}. It holds {have}.", "Check --encoder.")
         return [results for results in sets if not names or any(map(results.is_called, names))]
 
-    def _own_results(self) -> Iterator[Results]:
+    def _own_results(self) -> Iterator[StoredOutput]:
         for grid, out in self.outs.items():
             inputs = {folder: folder.stored_input() for folder in out.encoders()}
             if None in inputs.values():

@@ -16,8 +16,8 @@ from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
 from wsi_features.engine.reasons import EXAMPLES, by_reason, some_of
 from wsi_features.engine.units import Empty
-from wsi_features.extraction.slides.status import Standing
-from wsi_features.extraction.slides.status_index import Standings
+from wsi_features.extraction.slides.status import SlideStatus
+from wsi_features.extraction.slides.status_index import StatusIndex
 from wsi_features.features.feature_file import FeatureFile, OwnFile
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
@@ -27,7 +27,7 @@ from wsi_features.store.recipe import Recipe
 _MOST_REASONS = 12
 
 
-class Results(ABC):
+class StoredOutput(ABC):
     """What one encoder, or `tile`, has made in a folder. `status` and `verify` need no more than this."""
 
     name: str
@@ -73,7 +73,7 @@ class Results(ABC):
         return name in (self.label, self.label.rpartition("/")[2])
 
 
-class PatchSet(Results):
+class PatchSet(StoredOutput):
     """The slides of one grid. `slide_ids` are the chosen ones, and `all_ids` all that the folder knows."""
 
     all_ids: list[str]
@@ -158,14 +158,14 @@ class OwnFeatures(FeatureSet):
         names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208  many times quicker than a glob
         return sorted(name.removesuffix(".h5") for name in names if name.endswith(".h5") and not name.startswith("._"))
 
-    def standing(self, slide_id: str) -> Standing:
+    def slide_status(self, slide_id: str) -> SlideStatus:
         entry = self.entry(slide_id)
         if isinstance(entry.slide, Address):  # only `verify` asks the network
             entry = replace(entry, slide=None)
-        return replace(self._standings.of(entry), wanted=self.sample)
+        return replace(self._status_index.of(entry), wanted=self.sample)
 
     def outcome(self, item: str) -> Outcome:
-        return self.standing(item).outcome
+        return self.slide_status(item).outcome
 
     def file(self, slide_id: str) -> OwnFile:
         path = self.folder.h5(slide_id)
@@ -173,7 +173,7 @@ class OwnFeatures(FeatureSet):
             status = path.stat()  # before the header is read, so that a newer file does not pass for it
         except OSError:
             status = None
-        found = self.standing(slide_id)
+        found = self.slide_status(slide_id)
         if status and found.header and found.is_usable:
             return OwnFile.of(path, status, found.header)
         outcome = found.outcome
@@ -186,11 +186,11 @@ class OwnFeatures(FeatureSet):
 
     @property
     def index(self) -> Index:
-        return self._standings.index
+        return self._status_index.index
 
     @cached_property
-    def _standings(self) -> Standings:
-        return Standings(self.out, self.folder, self.recipe)
+    def _status_index(self) -> StatusIndex:
+        return StatusIndex(self.out, self.folder, self.recipe)
 
 
 def stored_recipe(folder: EncoderFolder) -> Recipe:

@@ -107,10 +107,10 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
     slide = _load(features, slide_id)
     assert slide.file
     coords, failed_coords = slide.places
-    atlas, maps = _kept_cohort(root, reading).atlas, {}
-    for name, bound in atlas.of(features).items():
+    map_set, maps = _kept_cohort(root, reading).map_set, {}
+    for name, bound in map_set.of(features).items():
         with suppress(UnitError):  # another encoder's map, whose features of this slide are not finished
-            scores = atlas.scores(bound, slide_id, slide.file)
+            scores = map_set.scores(bound, slide_id, slide.file)
             maps[name] = dict(zip(scores.classes, scores.probabilities.T, strict=True))
     return Features(
         maps=maps,

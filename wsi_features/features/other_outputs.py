@@ -18,7 +18,7 @@ from wsi_features.engine.task import outcome_of
 from wsi_features.extraction.slides.grid_choice import stored_tiling
 from wsi_features.extraction.slides.segmenters import TissueFinder
 from wsi_features.extraction.slides.tiling import NO_TISSUE, BagRules, SlideBag
-from wsi_features.features.feature_sets import PatchSet, Results, stored_recipe
+from wsi_features.features.feature_sets import PatchSet, StoredOutput, stored_recipe
 from wsi_features.other_inputs.groups import current_stamp, group_ids, item_key, recorded_losses
 from wsi_features.other_inputs.images.source import image_is_unchanged
 from wsi_features.other_inputs.shards.receipts import Shard
@@ -31,7 +31,7 @@ from wsi_features.store.folder import EncoderFolder, OutputFolder
 RERUN = "Run the same command again."
 
 
-def other_inputs(out: OutputFolder) -> list[Results]:
+def other_inputs(out: OutputFolder) -> list[StoredOutput]:
     """Open a folder of images, prompts or shards."""
     return [(_Shards if folder.stored_input() == "shards" else _Items)(out, folder) for folder in out.encoders()]
 
@@ -51,7 +51,7 @@ def _require_finite(values: Any) -> None:
         raise UnitError("It holds NaN or infinite values.")
 
 
-class _Items(Results):
+class _Items(StoredOutput):
     """The files of images or of prompts."""
 
     def __init__(self, out: OutputFolder, folder: EncoderFolder) -> None:
@@ -94,7 +94,7 @@ class _Items(Results):
         self._folder.mark_faulty(item_key(item), reason)
 
 
-class _Shards(Results):
+class _Shards(StoredOutput):
     words = Words("shard", "sample")
 
     def __init__(self, out: OutputFolder, folder: EncoderFolder) -> None:
@@ -107,7 +107,7 @@ class _Shards(Results):
     def outcome(self, item: str) -> Outcome:
         shard = self._shard(item)
         try:
-            found = read_note(self._folder, item) or shard.standing(self._folder, self._recipe, {})
+            found = read_note(self._folder, item) or shard.slide_status(self._folder, self._recipe, {})
         except (UnitError, OSError) as error:
             return outcome_of(error, item, self.name)
         if found and found.state == "done":

@@ -77,7 +77,7 @@ class Supervisor:
                 self._start(replace(job, runtime=runtime))
             while self._is_waiting() and not self._stop.is_set():
                 for child in sorted(self._listen(), key=lambda child: child.broken is not None):
-                    self._bury(child)
+                    self._handle_exit(child)
                 self._end_hung()
         finally:
             self._dismiss()
@@ -165,7 +165,7 @@ class Supervisor:
     def _patience(self, child: _Child) -> float:
         return max(self._job.runtime.hang_seconds, _LOADING_SECONDS if child.loading else 0)
 
-    def _bury(self, child: _Child) -> None:
+    def _handle_exit(self, child: _Child) -> None:
         if child.complete or self._complete or self._stop.wait(_TICK_SECONDS):  # a signal to all of us is on its way
             return
         if child.is_dismissed and self._children:

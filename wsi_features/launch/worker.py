@@ -58,7 +58,7 @@ class Worker:
         with closing(presence), suppress(Stopped):
             ids = set(self._job.inputs.only) or None
             for stage in self._stages:
-                with presence.turn(stop) as in_use:
+                with presence.settings_lock(stop) as in_use:
                     work = afresh(stage.record, in_use)
                 if ids is not None:  # with --shard or --limit, the other slides are not this run's to fail
                     work = work._replace(units=[unit for unit in work.units if unit.id in ids])
@@ -67,7 +67,7 @@ class Worker:
                     self._work(stage, work, stop, (history or History()).under(stage.prefix))
                 if stop.is_set():
                     break
-                with presence.turn(stop):
+                with presence.settings_lock(stop):
                     afresh(stage.conclude)
         self._out.sweep()
 

@@ -258,7 +258,7 @@ def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) 
             return taken_out[slide_id]
         try:
             file = features.file(slide_id)
-            return areas_of(CohortSlide(features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
+            return areas_of(CohortSlide(features, slide_id, file), cohort.map_set.scores(bound, slide_id, file))
         except Empty as error:
             return LeftOut(slide_id, str(error))
         except UnitError as error:

@@ -121,7 +121,7 @@ class Group(UnitOfItems):
             return Receipt(self.id, output.name, "done", len(self.names), skipped=True)
         return None
 
-    def mend(self, output: EncoderOutput) -> None:
+    def repair(self, output: EncoderOutput) -> None:
         refresh(*sorted({path.parent for name in self.names if (path := self.path(output, name))}))
 
     def open(self) -> _Members:

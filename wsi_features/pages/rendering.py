@@ -12,7 +12,7 @@ from markupsafe import Markup
 from PIL import Image
 
 from wsi_features.features.pictures.drawing import Placed, patch_map
-from wsi_features.features.pictures.scales import Scale
+from wsi_features.features.pictures.scales import ColourScale
 
 COLOURS = [
     *("#3e63dd", "#e5731a", "#12a594", "#d6409f", "#8e4ec6", "#8a9a12", "#0b9bd6", "#a1622f", "#e5484d", "#1b2a72"),
@@ -32,7 +32,7 @@ def _scripts(*names: str) -> Markup:
     return Markup("\n".join(asset(f"{name}.js") for name in names))
 
 
-def scale_for_page(scale: Scale) -> dict[str, Any]:
+def scale_for_page(scale: ColourScale) -> dict[str, Any]:
     stops = ["#{:02x}{:02x}{:02x}".format(*colour) for colour in scale.ramp[[0, 64, 128, 191, 255]]]
     return {"title": scale.title, "ramp": [scale.ticks[0], scale.ticks[-1], stops]}
 

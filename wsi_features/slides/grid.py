@@ -47,13 +47,13 @@ class PatchMeasures(NamedTuple):
         return PatchMeasures(self.tissue_share[rows], self.sharpness[rows], by_class)
 
 
-class Scale(NamedTuple):
+class LevelChoice(NamedTuple):
     level: int
     read_size: int
     footprint: int
 
 
-def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> Scale:
+def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> LevelChoice:
     """Choose how to read `size` pixels at that downsample: from a level within 5% of it, or else the next finer."""
     offsets = [abs(level.downsample / downsample - 1) for level in levels]
     if min(offsets) <= NATIVE_TOLERANCE:
@@ -61,7 +61,7 @@ def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> Scale
     else:
         index = finest_enough(levels, downsample)
         read_size = max(1, round(size * downsample / levels[index].downsample))
-    return Scale(index, read_size, round(read_size * levels[index].downsample))
+    return LevelChoice(index, read_size, round(read_size * levels[index].downsample))
 
 
 def finest_enough(levels: Sequence[Level], downsample: float) -> int:

@@ -101,7 +101,7 @@ class EncoderFolder(WorkFolder):
         return self.root / "index.json"
 
     @property
-    def standings_path(self) -> Path:
+    def status_index_path(self) -> Path:
         """Return the disposable index of the finished slides."""
         return self.root / ".index.json.gz"
 

@@ -85,9 +85,9 @@ def upgraded_training(training: dict[str, Any]) -> dict[str, Any]:
     training = {"balanced_calls": False, "sites": [], **training}
     if training["format_version"] > 1:
         return training
-    for arm in training["arms"]:
-        arm["fold_count"] = len(set(training["study"]["folds"]))
-        arm["settings"] = {"vectors": training["vectors"]} if arm["model"] == "linear" else {}
+    for model in training["arms"]:
+        model["fold_count"] = len(set(training["study"]["folds"]))
+        model["settings"] = {"vectors": training["vectors"]} if model["model"] == "linear" else {}
     return training | {"positive": 1, "is_ordered": False, "per_slide": False}
 
 

@@ -29,7 +29,7 @@ class Presence:
         self._claims = Claims(self._runs, lease_seconds)
 
     @contextmanager
-    def turn(self, stop: threading.Event) -> Iterator[bool]:
+    def settings_lock(self, stop: threading.Event) -> Iterator[bool]:
         """Take a turn, during which no other run records its list, grid or recipe.
 
         Yields whether others are at work.

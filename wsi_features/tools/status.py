@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from wsi_features.engine.events import Outcome
-from wsi_features.features.feature_sets import Results
+from wsi_features.features.feature_sets import StoredOutput
 from wsi_features.store.claims import is_claimed, live_claims
 
 
-def status(results: Results) -> dict[str, Outcome]:
+def status(results: StoredOutput) -> dict[str, Outcome]:
     """Return the outcomes by id. What is unfinished and claimed by a live worker is running."""
     claims, outcomes = live_claims(results.out.claims), results.outcomes()
     for item, unit in results.units.items():

@@ -215,7 +215,9 @@ def _older_answers(folder: ModelFolder, trained: Trained) -> tuple[list[BagAnswe
         return [], True
     answers: dict[str, BagAnswer] = {}
     with parsing(RunError, f"Cannot read the earlier answers in {folder.root}", _NEW_FOLDER):
-        before = {f"{arm['encoder']}, {arm['model']}": arm["stamp"] for arm in read_json(folder.prediction)["arms"]}
+        before = {
+            f"{model['encoder']}, {model['model']}": model["stamp"] for model in read_json(folder.prediction)["arms"]
+        }
         with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             for cells in csv.DictReader(file):
                 row = _older_row(cells, has_classes=bool(trained.target.classes))
@@ -224,7 +226,7 @@ def _older_answers(folder: ModelFolder, trained: Trained) -> tuple[list[BagAnswe
                 answers[name].rows.append(row)
     for answer in answers.values():
         answer.rows.sort(key=lambda row: row["encoder"] == "none")
-    now = {", ".join(name_of(arm)): arm.record["stamp"] for arm in trained.arms}
+    now = {", ".join(name_of(model)): model.record["stamp"] for model in trained.models}
     return list(answers.values()), _agree(before, now)
 
 

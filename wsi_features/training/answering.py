@@ -6,33 +6,33 @@ from wsi_features.store.identity import digest
 from wsi_features.store.vector_files import arrays_checksum
 from wsi_features.training.baseline import BASELINE
 from wsi_features.training.models import model_called
-from wsi_features.training.trained import NO_ENCODER, OF_PATIENTS, Trained, TrainedArm
+from wsi_features.training.trained import NO_ENCODER, OF_PATIENTS, Trained, TrainedModel
 
 Name = tuple[str, str]  # an encoder and a model
 
 
-def name_of(arm: TrainedArm) -> Name:
-    return arm.record["encoder"], arm.record["model"]
+def name_of(model: TrainedModel) -> Name:
+    return model.record["encoder"], model.record["model"]
 
 
-def in_answering_order(arms: Sequence[TrainedArm], asked: Sequence[str] = ()) -> list[TrainedArm]:
+def in_answering_order(models: Sequence[TrainedModel], asked: Sequence[str] = ()) -> list[TrainedModel]:
     """Put first the model that `--model` names first, or else the first model of the image alone.
 
     It is not the one that did best in testing, since choosing that one would make its figure too good.
     """
 
-    def rank(arm: TrainedArm) -> tuple[int, bool, bool]:
+    def rank(arm: TrainedModel) -> tuple[int, bool, bool]:
         encoder, model = name_of(arm)
         place = asked.index(model) if model in asked else len(asked)
         return place, encoder == NO_ENCODER, "+" in model
 
-    return sorted(arms, key=rank)
+    return sorted(models, key=rank)
 
 
 def shown_models(trained: Trained) -> set[Name]:
     """Choose for each encoder the model whose patches' values lie where the exports look: attention if there is one."""
     chosen: dict[str, str] = {}
-    for encoder, model in map(name_of, trained.arms):
+    for encoder, model in map(name_of, trained.models):
         if encoder == NO_ENCODER or "+" in model:
             continue
         if encoder not in chosen or (
@@ -46,7 +46,7 @@ def weights_digests(trained: Trained) -> dict[str, str]:
     """Sum up the weights of each model in the file."""
     digests = {}
     left_out = (*OF_PATIENTS, BASELINE)  # an earlier release's model stays the same when it gains a baseline
-    for arm in trained.arms:
-        folds = [{name: fold[name] for name in sorted(fold) if name not in left_out} for fold in arm.folds]
-        digests[", ".join(name_of(arm))] = digest(list(map(arrays_checksum, folds)))
+    for model in trained.models:
+        folds = [{name: fold[name] for name in sorted(fold) if name not in left_out} for fold in model.folds]
+        digests[", ".join(name_of(model))] = digest(list(map(arrays_checksum, folds)))
     return digests

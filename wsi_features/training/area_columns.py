@@ -21,7 +21,7 @@ def map_of_column(cohort: Cohort, name: str) -> tuple[BoundMap, int, str] | None
         text, measure = name, "share"
     if ":" in text:
         for features in cohort.whole_sets:
-            if found := cohort.atlas.find(features, text):
+            if found := cohort.map_set.find(features, text):
                 return *found, measure.lower()
     return None
 
@@ -49,7 +49,7 @@ def add_area_columns(cohort: Cohort, cases: Cases, names: Iterable[str]) -> list
 def _areas(cohort: Cohort, bound: BoundMap, slide_id: str) -> Areas:
     file = bound.features.file(slide_id)
     try:
-        return areas_of(CohortSlide(bound.features, slide_id, file), cohort.atlas.scores(bound, slide_id, file))
+        return areas_of(CohortSlide(bound.features, slide_id, file), cohort.map_set.scores(bound, slide_id, file))
     except UnitError as error:
         raise RunError(f"The areas of {slide_id} cannot be measured. {error.cause}", error.remedy) from error
 

@@ -17,8 +17,8 @@ from wsi_features.features.shared_tissue import Outline, sharing_tissue
 from wsi_features.store.identity import digest
 from wsi_features.training.cases import Cases
 from wsi_features.training.models.attention import UNUSUAL
-from wsi_features.training.models.protocol import Pool
-from wsi_features.training.pools import Gathering, Pools
+from wsi_features.training.models.protocol import PatchPool
+from wsi_features.training.pools import PoolBuilder, Pools
 from wsi_features.vectors.reading import current_table
 
 _HELD_BYTES = 256 << 20  # of one bag. Each model reads a larger one again at once, which the page cache serves.
@@ -57,7 +57,7 @@ def read_through(cases: Cases, moments: SlideMoments, emit: Emit, pools: Pools |
         for bag, slides in stepping(emit, f"Reading {features.label}", enumerate(cases.slides), len(cases)):
             try:
                 for name in (name for name in slides if (features, name) not in moments):
-                    gathering = Gathering(files[name].count) if pools else None
+                    gathering = PoolBuilder(files[name].count) if pools else None
                     moments[features, name] = _moments(files[name], gathering)
                     if pools and gathering:
                         pools.keep((features, name), gathering)
@@ -113,7 +113,7 @@ class FeatureBags:
                     self._held[name] = [block.copy() for block in file.blocks()]
                 yield from self._held[name]
 
-    def pool(self, bag: int) -> Pool:
+    def pool(self, bag: int) -> PatchPool:
         """Join the pools of the bag's slides, which take turns in naming the unusual patches."""
         stands_for = []
         unusual: list[tuple[int, int]] = []
@@ -125,7 +125,7 @@ class FeatureBags:
             stands_for[-1][pool.unusual] = 1
             unusual += enumerate((start + pool.unusual).tolist())
             start += pool.size
-        return Pool(np.concatenate(stands_for), np.array([place for _, place in sorted(unusual)[:UNUSUAL]], int))
+        return PatchPool(np.concatenate(stands_for), np.array([place for _, place in sorted(unusual)[:UNUSUAL]], int))
 
     def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
         parts = []
@@ -191,7 +191,7 @@ def fingerprints_of(file: FeatureFile) -> list[str]:
     return _moments(file).fingerprints
 
 
-def _moments(file: FeatureFile, gathering: Gathering | None = None) -> Moments:
+def _moments(file: FeatureFile, gathering: PoolBuilder | None = None) -> Moments:
     origin, total, squares = np.empty(0), np.zeros(file.width), np.zeros(file.width)
     with np.errstate(all="ignore"):
         for block in file.blocks():

@@ -18,12 +18,12 @@ from wsi_features.training.folds import Folds
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import model_of
 from wsi_features.training.models.attention import POOL_SIZE
-from wsi_features.training.models.calibration import Scale, class_shares, mean_priors, mean_threshold
+from wsi_features.training.models.calibration import TargetScale, class_shares, mean_priors, mean_threshold
 from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.models.extremes import are_large
-from wsi_features.training.models.protocol import Inputs, State, Task
+from wsi_features.training.models.protocol import FittingTask, ModelInputs, State
 from wsi_features.training.passes import Answers, Fold
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.sample_testing import SAMPLED
 from wsi_features.training.trained import NO_ENCODER
 
@@ -41,7 +41,7 @@ class CrossValidation:
     def __init__(
         self,
         folder: ModelFolder,
-        task: Task,
+        task: FittingTask,
         folds: Folds,
         patients: np.ndarray,
         threads: int,
@@ -65,7 +65,7 @@ class CrossValidation:
         self._sampled: dict[tuple[str, int], dict[str, dict[int, np.ndarray]]] = defaultdict(dict)
 
     def plan(
-        self, record: Mapping[str, Any], inputs: Inputs, bags: FeatureBags | None, needs_held_out: bool
+        self, record: Mapping[str, Any], inputs: ModelInputs, bags: FeatureBags | None, needs_held_out: bool
     ) -> list[Fold]:
         """List an arm's folds, with what is saved of them. `needs_held_out` says that another model builds on it."""
         folds = [self._fold(record, inputs, bags, needs_held_out, number) for number in range(self.count)]
@@ -93,7 +93,7 @@ class CrossValidation:
                 workers.shutdown(cancel_futures=True)
                 raise
 
-    def arm(self, folds: Sequence[Fold], horizon: float | None = None) -> Arm:
+    def model(self, folds: Sequence[Fold], horizon: float | None = None) -> ModelPredictions:
         """Gather the predictions of an arm whose folds have been tested."""
         target = self._task.target
         predictions = np.full((*self._numbers.shape, target.width), np.nan)
@@ -109,7 +109,7 @@ class CrossValidation:
             thresholds[rows] = mean_threshold(states, target)
             if horizon:
                 hazards[rows] = hazard_by(states, horizon)
-        return Arm(
+        return ModelPredictions(
             record=folds[0].record,
             bags=folds[0].bags,
             predictions=predictions,
@@ -140,7 +140,12 @@ class CrossValidation:
         return [folds] if self._folds.is_fixed else [[fold] for fold in folds]
 
     def _fold(
-        self, record: Mapping[str, Any], inputs: Inputs, bags: FeatureBags | None, needs_held_out: bool, number: int
+        self,
+        record: Mapping[str, Any],
+        inputs: ModelInputs,
+        bags: FeatureBags | None,
+        needs_held_out: bool,
+        number: int,
     ) -> Fold:
         encoder = record["encoder"]
         model = model_of(record)
@@ -156,7 +161,7 @@ class CrossValidation:
         state: State = self._folder.finished_fold(path, stamp) or {}
         if MEAN_OF in record:  # it costs nothing, and is made again in case a member has been
             state = {}
-            inputs = Inputs(members=[self._outputs[member, number][model.name] for member in record[MEAN_OF]])
+            inputs = ModelInputs(members=[self._outputs[member, number][model.name] for member in record[MEAN_OF]])
         is_first = not repeat and not self._new_sites and self.is_whole
         fold = Fold(
             record=record,
@@ -192,7 +197,7 @@ class CrossValidation:
             self._tell(f"{fold.title} is done already")
         else:
             fit = fold.model.fit(fold.inputs, task)
-            fold.state = fit.state | {"held_out": fit.held_out, "target_scale": np.array(Scale.of(task), float)}
+            fold.state = fit.state | {"held_out": fit.held_out, "target_scale": np.array(TargetScale.of(task), float)}
             fold.state |= {"class_shares": class_shares(task)} if task.target.classes else {}
             # As it would be loaded, since an array's layout decides the last digits of a product.
             fold.state = {name: np.ascontiguousarray(values) for name, values in fold.state.items()}

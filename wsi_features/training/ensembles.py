@@ -11,7 +11,7 @@ from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.store.identity import digest
 from wsi_features.training.models.ensemble import MEAN_OF
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.trained import Trained
 
 Record = dict[str, Any]
@@ -56,26 +56,26 @@ def ensemble_records(ensembles: Mapping[str, list[str]], records: Sequence[Recor
             }
 
 
-def link_members(arms: Sequence[Arm]) -> None:
+def link_members(models: Sequence[ModelPredictions]) -> None:
     """Give each ensemble its members. A bag lies as far from its training slides as from the furthest member's."""
-    by_name = {(arm.encoder, arm.model): arm for arm in arms}
-    for arm in arms:
-        arm.members = [by_name[encoder, arm.model] for encoder in arm.record.get(MEAN_OF, ())]
-        distances = [member.distances for member in arm.members if member.distances is not None]
+    by_name = {(model.encoder, model.model): model for model in models}
+    for model in models:
+        model.members = [by_name[encoder, model.model] for encoder in model.record.get(MEAN_OF, ())]
+        distances = [member.distances for member in model.members if member.distances is not None]
         if distances:
-            arm.distances = np.max(distances, axis=0)
+            model.distances = np.max(distances, axis=0)
 
 
 def is_ensemble_asked_for(trained: Trained) -> bool:
     """Whether `with_named_ensemble_first` has put one first. In a model's file they come last."""
-    return MEAN_OF in trained.arms[0].record
+    return MEAN_OF in trained.models[0].record
 
 
 def require_members(trained: Trained, matched: Collection[str], warn: Callable[[str], None]) -> None:
     """Say which ensembles lack an encoder's features, and refuse if that one was to give the answer."""
     for label, encoders in _ensembles_of(trained).items():
         lacking = " and ".join(encoder for encoder in encoders if encoder not in matched)
-        if lacking and label == trained.arms[0].record["encoder"]:
+        if lacking and label == trained.models[0].record["encoder"]:
             raise RunError(f"{label} needs the features of {lacking}.", "Make them as in training.")
         if lacking:
             warn(f"{label} needs the features of {lacking}, so it is left out.")
@@ -107,13 +107,13 @@ def with_named_ensemble_first(
             raise RunError(f"The model holds no mean of {name}.", f"Add it with train --encoder {name}.")
         encoders += parts
         asked += found
-    first = [arm for label in dict.fromkeys(asked) for arm in trained.arms if arm.record["encoder"] == label]
-    others = [arm for arm in trained.arms if arm not in first]
-    return replace(trained, arms=[*first, *others]), tuple(encoders)
+    first = [model for label in dict.fromkeys(asked) for model in trained.models if model.record["encoder"] == label]
+    others = [model for model in trained.models if model not in first]
+    return replace(trained, models=[*first, *others]), tuple(encoders)
 
 
 def _ensembles_of(trained: Trained) -> dict[str, list[str]]:
-    return {arm.record["encoder"]: arm.record[MEAN_OF] for arm in trained.arms if MEAN_OF in arm.record}
+    return {model.record["encoder"]: model.record[MEAN_OF] for model in trained.models if MEAN_OF in model.record}
 
 
 def _one_encoder(cohort: Cohort, part: str, name: str) -> str:

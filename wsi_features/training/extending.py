@@ -132,7 +132,7 @@ def _finished(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
     """List the models that are in the model's file, or have all their folds."""
     saved = set()
     with suppress(RunError):
-        saved = {key_of(arm.record) for arm in read_trained(folder.root / MODEL_FILE).arms}
+        saved = {key_of(model.record) for model in read_trained(folder.root / MODEL_FILE).models}
     return [
         record
         for record in records

@@ -18,7 +18,7 @@ from wsi_features.store.files import publish, read_json, storing
 from wsi_features.store.gone import remove
 from wsi_features.store.vector_files import arrays_checksum
 from wsi_features.training.bags import FeatureBags
-from wsi_features.training.models.protocol import Answer, State
+from wsi_features.training.models.protocol import ModelOutput, State
 from wsi_features.vectors.attention import save_attention
 
 FORMAT_VERSION = 4
@@ -194,7 +194,7 @@ class ModelFolder:
             return self.load_fold(path, stamp)
         return None
 
-    def save_attention(self, bags: FeatureBags, bag: int, answer: Answer, fold: str, model: str = "") -> None:
+    def save_attention(self, bags: FeatureBags, bag: int, answer: ModelOutput, fold: str, model: str = "") -> None:
         """Write a file for each of the bag's slides. The attention sums to 1 over all of them."""
         assert answer.evidence is not None
         arrays = {"evidence": answer.evidence.astype(np.float32)}

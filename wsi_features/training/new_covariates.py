@@ -79,7 +79,7 @@ def read_split_covariates(
 
 def with_ranges(trained: Trained) -> list[Covariate]:
     """An earlier release stored no range, but its clinical model has each column's mean and deviation."""
-    folds = next(arm.folds for arm in trained.arms if arm.record["encoder"] == NO_ENCODER)
+    folds = next(model.folds for model in trained.models if model.record["encoder"] == NO_ENCODER)
     means = np.array([state["mean"] for state in folds])
     reaches = _USUAL_DEVIATIONS * np.array([state["deviation"] for state in folds])
     lows = (means - reaches).min(axis=0).tolist()

@@ -18,7 +18,7 @@ from wsi_features.training.bags import FeatureBags, Held, one_core_each
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.models import extremes
 from wsi_features.training.models.calibration import mean_answer
-from wsi_features.training.models.protocol import Answer, Extremes, Inputs, Model, State, Task
+from wsi_features.training.models.protocol import Extremes, FittingTask, Model, ModelInputs, ModelOutput, State
 from wsi_features.training.sample_testing import SAMPLED, samples_to_test
 
 
@@ -27,7 +27,7 @@ class Answers:
     """What the folds that answer together have said of a bag, until the last of them has."""
 
     count: int = 1
-    by_bag: dict[int, list[tuple[Answer, State]]] = field(default_factory=dict)
+    by_bag: dict[int, list[tuple[ModelOutput, State]]] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -44,8 +44,8 @@ class Fold:
     folder: ModelFolder
     path: Path
     stamp: str
-    task: Task
-    inputs: Inputs
+    task: FittingTask
+    inputs: ModelInputs
     bags: FeatureBags | None
     tested: np.ndarray
     state: State

@@ -21,7 +21,7 @@ _CACHED_ROWS = 128  # which stay in the processor's cache
 _LEVELS = 30_000  # across a value's range. Integers convert several times as fast as float16.
 
 
-class Gathering:
+class PoolBuilder:
     """A Gathering is shown a slide's blocks once, and keeps its most unusual rows and a fixed random sample."""
 
     def __init__(self, count: int) -> None:
@@ -101,7 +101,7 @@ class Pools:
         weakref.finalize(self, file.close)
         return file
 
-    def keep(self, key: object, gathering: Gathering) -> None:
+    def keep(self, key: object, gathering: PoolBuilder) -> None:
         rows, unusual = gathering.gathered()
         scaling = None
         if gathering.count > POOL_SIZE:

@@ -25,15 +25,15 @@ from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
 from wsi_features.training.models import model_of
 from wsi_features.training.models.calibration import mean_answer
 from wsi_features.training.models.ensemble import MEAN_OF
-from wsi_features.training.models.protocol import Inputs
+from wsi_features.training.models.protocol import ModelInputs
 from wsi_features.training.novelty import relative_distances, sample_distance
 from wsi_features.training.outcomes import outcome_columns
-from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.referral import Referral
 from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
-from wsi_features.training.trained import NO_ENCODER, Trained, TrainedArm
+from wsi_features.training.trained import NO_ENCODER, Trained, TrainedModel
 
 _FAR_UNLIKE = 3  # times the limit of `distance`; another encoder's features lie much further than another hospital's
 _UNFINISHED = "Its answer needs more patches than could be embedded. Run the same command again."
@@ -121,8 +121,8 @@ class Prediction:
             for name, features in self._sets.items()
             if name != NO_ENCODER
         }
-        planned = dict(_planned(self._trained.arms, self.cohort, study, every_bags, self._emit))
-        ordered = in_answering_order([arm for arm in self._trained.arms if arm in planned], self._options.model)
+        planned = dict(_planned(self._trained.models, self.cohort, study, every_bags, self._emit))
+        ordered = in_answering_order([arm for arm in self._trained.models if arm in planned], self._options.model)
         self._require_answer(ordered)
         distances = {arm: _distances(arm, every_bags.get(arm.record["encoder"])) for arm in planned}
         for arm, found in distances.items():
@@ -142,33 +142,33 @@ class Prediction:
             outputs[encoder][model] = _apply(
                 arm, inputs, parts, bag_numbers, members=members, study=study, kept_in=kept_in if saves else None
             )
-        arms = []
+        models = []
         for arm in ordered:
             encoder, model = name_of(arm)
-            arms.append(self._result(arm, outputs[encoder][model], every_bags.get(encoder), distances[arm]))
-        _warn_of_unlike(arms, study.cases, self._emit)
-        link_members(arms)
-        return Predictions(study, arms)
+            models.append(self._result(arm, outputs[encoder][model], every_bags.get(encoder), distances[arm]))
+        _warn_of_unlike(models, study.cases, self._emit)
+        link_members(models)
+        return Predictions(study, models)
 
     def _result(
-        self, arm: TrainedArm, outputs: np.ndarray, bags: FeatureBags | None, distances: np.ndarray | None
-    ) -> Arm:
+        self, model: TrainedModel, outputs: np.ndarray, bags: FeatureBags | None, distances: np.ndarray | None
+    ) -> ModelPredictions:
         study = self.study
         predictions = study.target.mean_predictions(outputs)
-        if arm.record["settings"].get("covariates"):
+        if model.record["settings"].get("covariates"):
             predictions[study.lacks_covariate] = np.nan
-        return Arm(
-            record=arm.record,
+        return ModelPredictions(
+            record=model.record,
             bags=bags,
             predictions=predictions[None],
-            thresholds=np.full((1, len(study.cases)), self._trained.threshold(arm)),
-            priors=self._trained.priors(arm, len(study.cases)),
+            thresholds=np.full((1, len(study.cases)), self._trained.threshold(model)),
+            priors=self._trained.priors(model, len(study.cases)),
             distances=distances,
-            referral=Referral.of_record(arm.record, len(study.cases)),
+            referral=Referral.of_record(model.record, len(study.cases)),
             fitted=np.array([patient in self._fitted for patient in study.cases.patients]),
         )
 
-    def _require_answer(self, ordered: Sequence[TrainedArm]) -> None:
+    def _require_answer(self, ordered: Sequence[TrainedModel]) -> None:
         """Refuse if a model that --model asks for lacks its covariates for everyone."""
         applied = {arm.record["model"] for arm in ordered}
         columns = " and ".join(covariate["column"] for covariate in self._trained.covariates)
@@ -179,12 +179,12 @@ class Prediction:
                     "Give them with --clinical, or choose a model of the image alone with --model.",
                 )
 
-    def _require_like_values(self, arm: TrainedArm, distances: np.ndarray) -> None:
+    def _require_like_values(self, model: TrainedModel, distances: np.ndarray) -> None:
         """Where the files do not say how the features were made, their values must show that they suit the model."""
-        features = self._sets[arm.record["encoder"]]
+        features = self._sets[model.record["encoder"]]
         if self._options.same_features or np.median(distances) <= _FAR_UNLIKE:
             return
-        if unknown := unstated(arm.record, features):
+        if unknown := unstated(model.record, features):
             raise RunError(
                 f"The values of {features.label} are far from those that the model was trained on, and nothing shows "
                 f"that they have the same {unknown}.",
@@ -192,9 +192,9 @@ class Prediction:
             )
 
 
-def _warn_of_unlike(arms: Sequence[Arm], cases: Cases, emit: Emit) -> None:
-    for encoder, arm in {arm.encoder: arm for arm in arms}.items():
-        if unlike := [name for bag, name in enumerate(cases.ids) if arm.is_unlike(bag)]:
+def _warn_of_unlike(models: Sequence[ModelPredictions], cases: Cases, emit: Emit) -> None:
+    for encoder, model in {model.encoder: model for model in models}.items():
+        if unlike := [name for bag, name in enumerate(cases.ids) if model.is_unlike(bag)]:
             warner(emit)(
                 f"By {encoder}, {len(unlike):,} of {len(cases):,} {cases.noun}(s) are unlike the training slides, such "
                 f"as {unlike[0]}. Check their organ, stain and scale; predictions.csv flags each."
@@ -227,9 +227,13 @@ def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: 
     for patch_map in trained.maps:
         (features,) = match_features([patch_map.about["features"]], cohort.whole_sets, warn, "map").values()
         model_maps.append(BoundMap(patch_map, features))
-    folder_maps = cohort.atlas.maps if cohort.options.inside or cohort.options.outside else []
-    cohort.atlas.maps = [*folder_maps, *model_maps]
-    records = [arm.record for arm in trained.arms if arm.record["encoder"] != NO_ENCODER and MEAN_OF not in arm.record]
+    folder_maps = cohort.map_set.maps if cohort.options.inside or cohort.options.outside else []
+    cohort.map_set.maps = [*folder_maps, *model_maps]
+    records = [
+        model.record
+        for model in trained.models
+        if model.record["encoder"] != NO_ENCODER and MEAN_OF not in model.record
+    ]
     sets = match_features(records, cohort.feature_sets(selection.encoder), warn) if records else {}
     require_members(trained, sets, warn)
     inside, outside = trained.about.get("inside", []), trained.about.get("outside", [])
@@ -254,23 +258,23 @@ def _require_like_choice(inside: list[str], outside: list[str], cohort: Cohort, 
         emit(Note(f"Patches: the classes that you name stand for those of the training, {trained}."))
 
 
-def _distances(arm: TrainedArm, bags: FeatureBags | None) -> np.ndarray | None:
-    if not (arm.training_set and bags):
+def _distances(model: TrainedModel, bags: FeatureBags | None) -> np.ndarray | None:
+    if not (model.training_set and bags):
         return None
     found = []
     for bag, slide_ids in enumerate(bags.slides):
-        distances = relative_distances(arm.training_set, bags.slide_means(bag))
+        distances = relative_distances(model.training_set, bags.slide_means(bag))
         for number, file in enumerate(bags.files[name] for name in slide_ids):
-            if file.sample and "sample" not in arm.record:
-                distances[number] = sample_distance(arm.training_set, file.whole(), whole_count(file))
+            if file.sample and "sample" not in model.record:
+                distances[number] = sample_distance(model.training_set, file.whole(), whole_count(file))
         found.append(distances.max())
     return np.array(found)
 
 
-def _vectors(arm: TrainedArm, cohort: Cohort, bags: FeatureBags, emit: Emit) -> np.ndarray:
-    method = arm.record["settings"]["vectors"]
+def _vectors(model: TrainedModel, cohort: Cohort, bags: FeatureBags, emit: Emit) -> np.ndarray:
+    method = model.record["settings"]["vectors"]
     vectors, made_with = slide_vectors(cohort, bags, method)
-    if (trained := arm.record.get("vectors")) is None:
+    if (trained := model.record.get("vectors")) is None:
         warner(emit)(f"This older model does not record which weights made its vectors of {method}.")
     elif changed := [name for name in trained | made_with if trained.get(name) != made_with.get(name)]:
         raise RunError(
@@ -281,26 +285,26 @@ def _vectors(arm: TrainedArm, cohort: Cohort, bags: FeatureBags, emit: Emit) -> 
 
 
 def _planned(
-    arms: Sequence[TrainedArm], cohort: Cohort, study: Study, every_bags: Mapping[str, FeatureBags], emit: Emit
-) -> Iterator[tuple[TrainedArm, Inputs]]:
+    models: Sequence[TrainedModel], cohort: Cohort, study: Study, every_bags: Mapping[str, FeatureBags], emit: Emit
+) -> Iterator[tuple[TrainedModel, ModelInputs]]:
     """Yield the arms that can be applied here, with their inputs. Each comes after those that it builds on."""
-    for arm in sorted(arms, key=lambda arm: (MEAN_OF in arm.record, "+" in arm.record["model"])):
-        settings, bags = arm.record["settings"], every_bags.get(arm.record["encoder"])
+    for model in sorted(models, key=lambda model: (MEAN_OF in model.record, "+" in model.record["model"])):
+        settings, bags = model.record["settings"], every_bags.get(model.record["encoder"])
         described = settings.get("covariates", ())
         if described and (described != study.covariates or study.lacks_covariate.all()):
             continue
-        if arm.record["encoder"] == NO_ENCODER:
-            yield arm, Inputs(covariates=study.covariate_values)
-        elif MEAN_OF in arm.record and every_bags.keys() >= set(arm.record[MEAN_OF]):
-            yield arm, Inputs()
+        if model.record["encoder"] == NO_ENCODER:
+            yield model, ModelInputs(covariates=study.covariate_values)
+        elif MEAN_OF in model.record and every_bags.keys() >= set(model.record[MEAN_OF]):
+            yield model, ModelInputs()
         elif bags:
             takes_vectors = settings.get("vectors") and not described
-            yield arm, Inputs(bags=bags, vectors=_vectors(arm, cohort, bags, emit) if takes_vectors else None)
+            yield model, ModelInputs(bags=bags, vectors=_vectors(model, cohort, bags, emit) if takes_vectors else None)
 
 
 def _apply(
-    arm: TrainedArm,
-    inputs: Inputs,
+    arm: TrainedModel,
+    inputs: ModelInputs,
     parts: Mapping[str, np.ndarray],
     bag_numbers: Iterable[int],
     *,

@@ -17,7 +17,7 @@ from wsi_features.training.trained import NO_ENCODER
 
 
 @dataclass(eq=False, kw_only=True)
-class Arm:
+class ModelPredictions:
     """One model on one set of features. Its arrays are by repeat and bag, with NaN where a bag is not tested."""
 
     record: Mapping[str, Any]
@@ -30,9 +30,9 @@ class Arm:
     fitted: np.ndarray | None = None  # by bag, whether the model was fitted to that patient
     referral: Referral | None = None  # with --max-error
     hazards: np.ndarray | None = None  # in a training with a horizon, the baseline's cumulative hazard by then
-    new_sites: Arm | None = None  # the same model, cross-validated with the sites held out
-    smaller: Sequence[Arm] = ()  # and trained on each of the study's `smaller_folds`
-    members: Sequence[Arm] = ()  # of an ensemble, which has no bags: this model on each encoder's features
+    new_sites: ModelPredictions | None = None  # the same model, cross-validated with the sites held out
+    smaller: Sequence[ModelPredictions] = ()  # and trained on each of the study's `smaller_folds`
+    members: Sequence[ModelPredictions] = ()  # of an ensemble, which has no bags: this model on each encoder's features
 
     @property
     def encoder(self) -> str:
@@ -80,5 +80,5 @@ class Predictions:
     """What `train` or `predict` has found for a study."""
 
     study: Study
-    arms: list[Arm]
+    models: list[ModelPredictions]
     device: str = "cpu"

@@ -15,7 +15,7 @@ import numpy as np
 from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import value_key
 from wsi_features.training.models.calibration import mean_threshold
-from wsi_features.training.models.protocol import Task
+from wsi_features.training.models.protocol import FittingTask
 from wsi_features.training.novelty import describe_training_set, relative_distances
 from wsi_features.training.targets import Target
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from wsi_features.training.bags import FeatureBags
     from wsi_features.training.folds import Folds
     from wsi_features.training.passes import Fold
-    from wsi_features.training.predictions import Arm
+    from wsi_features.training.predictions import ModelPredictions
     from wsi_features.training.study import Study
 
 REFER = "refer"
@@ -79,7 +79,7 @@ def conformal_limit(chances: np.ndarray, patients: np.ndarray, max_error: float)
     return float(np.sort(highest)[-rank]) if rank else NEVER
 
 
-def limits_of(task: Task, held_out: np.ndarray, patients: np.ndarray, max_error: float) -> np.ndarray:
+def limits_of(task: FittingTask, held_out: np.ndarray, patients: np.ndarray, max_error: float) -> np.ndarray:
     """Set one fold's limit for each class, from its outputs for `task.held_out`."""
     if any(np.isin(split.held_out, split.fitted).any() for split in task.splits):  # none could be spared
         return np.full(2, NEVER)
@@ -112,16 +112,16 @@ class Referrer:
         self._patients = study.cases.patients
         self._unlike: dict[tuple[str, bytes], np.ndarray] = {}  # by encoder and tested bags; its models share them
 
-    def set_limits(self, arm: Arm, validations: Sequence[Sequence[Fold]]) -> dict[str, Any]:
+    def set_limits(self, model: ModelPredictions, validations: Sequence[Sequence[Fold]]) -> dict[str, Any]:
         """Give a model its `referral`, and return what its file holds of that.
 
         `validations` has the model's folds, and then those with the sites held out if there are any.
         """
         assert self._study.folds
-        every_bags = [member.bags for member in (arm, *arm.members) if member.bags]
-        arm.referral = self._referral(self._study.folds, validations[0], every_bags)
-        if arm.new_sites and self._study.new_sites:
-            arm.new_sites.referral = self._referral(self._study.new_sites, validations[1], every_bags)
+        every_bags = [member.bags for member in (model, *model.members) if member.bags]
+        model.referral = self._referral(self._study.folds, validations[0], every_bags)
+        if model.new_sites and self._study.new_sites:
+            model.new_sites.referral = self._referral(self._study.new_sites, validations[1], every_bags)
         limits = mean_limits(validations[0], self._patients, self._max_error)
         return {"max_error": self._max_error, "limits": limits.tolist()}
 

@@ -26,7 +26,7 @@ _ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "balanced_cal
 
 
 @dataclass(frozen=True, eq=False)
-class TrainedArm:
+class TrainedModel:
     record: Mapping[str, Any]  # its encoder, model and settings, and what its features were made with
     folds: list[State]
     training_set: State = field(default_factory=dict)  # a few numbers about its features, if it has them
@@ -42,7 +42,7 @@ class Trained:
     """
 
     about: Mapping[str, Any]
-    arms: list[TrainedArm]
+    models: list[TrainedModel]
     maps: list[PatchMap] = field(default_factory=list)  # which choose its patches, or give it covariates
     patients: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
@@ -70,46 +70,46 @@ class Trained:
     @property
     def covariates(self) -> list[dict[str, Any]]:
         """Return the column and the classes of each covariate."""
-        described = (arm.record["settings"].get("covariates") for arm in self.arms)
+        described = (model.record["settings"].get("covariates") for model in self.models)
         return next(filter(None, described), [])
 
     @property
     def feature_records(self) -> list[Mapping[str, Any]]:
         """Return what it records of each set of features that it needs."""
-        records = [arm.record for arm in self.arms if arm.record["encoder"] != NO_ENCODER]
+        records = [model.record for model in self.models if model.record["encoder"] != NO_ENCODER]
         records = [record for record in records if MEAN_OF not in record]
         return [*(patch_map.about["features"] for patch_map in self.maps), *records]
 
-    def threshold(self, arm: TrainedArm) -> float:
-        return mean_threshold(arm.folds, self.target)
+    def threshold(self, model: TrainedModel) -> float:
+        return mean_threshold(model.folds, self.target)
 
-    def priors(self, arm: TrainedArm, bags: int) -> np.ndarray | None:
+    def priors(self, model: TrainedModel, bags: int) -> np.ndarray | None:
         """Return `Arm.priors` for so many bags. An earlier release's model calls the likeliest class, as it did."""
         target = self.target
         if len(target.classes) < 3:
             return None
-        states = arm.folds if self.about["balanced_calls"] else [{}]
+        states = model.folds if self.about["balanced_calls"] else [{}]
         return np.tile(mean_priors(states, target), (1, bags, 1))
 
     def only(self, models: Sequence[str]) -> "Trained":
         """Keep those models, and the ones that they build on."""
-        known = list(dict.fromkeys(arm.record["model"] for arm in self.arms))
+        known = list(dict.fromkeys(model.record["model"] for model in self.models))
         if unknown := [name for name in models if name not in known]:
             raise RunError(f"It holds no model called {unknown[0]}.", f"Choose from {', '.join(known)}.")
         wanted = {*models, *(part for name in models for part in name.split("+"))}
-        return replace(self, arms=[arm for arm in self.arms if not models or arm.record["model"] in wanted])
+        return replace(self, models=[model for model in self.models if not models or model.record["model"] in wanted])
 
     def save(self, path: Path) -> None:
         arrays: State = {}
-        for number, arm in enumerate(self.arms):
-            arrays |= {f"arms/{number}/training_set/{name}": values for name, values in arm.training_set.items()}
-            for fold, state in enumerate(arm.folds):
+        for number, model in enumerate(self.models):
+            arrays |= {f"arms/{number}/training_set/{name}": values for name, values in model.training_set.items()}
+            for fold, state in enumerate(model.folds):
                 arrays |= {f"arms/{number}/{fold}/{name}": state[name] for name in state if name not in OF_PATIENTS}
         for number, patch_map in enumerate(self.maps):
             arrays |= {f"maps/{number}/weights": patch_map.weights[:1], f"maps/{number}/biases": patch_map.biases[:1]}
-        arms = [{**arm.record, "threshold": self.threshold(arm)} for arm in self.arms]
+        models = [{**model.record, "threshold": self.threshold(model)} for model in self.models]
         maps = [{"name": patch_map.name, "about": patch_map.about} for patch_map in self.maps]
-        write_sealed(path, "model", {**self.about, "arms": arms, "maps": maps}, arrays)
+        write_sealed(path, "model", {**self.about, "arms": models, "maps": maps}, arrays)
 
 
 def read_trained(path: Path) -> Trained:
@@ -131,7 +131,7 @@ def _with_patients(trained: Trained, folder: ModelFolder) -> Trained:
     """Name the model's patients, if it still lies in the folder of its training."""
     with suppress(RunError, OSError, ValueError, KeyError, TypeError):  # she may have taken them out
         training = folder.read_training()
-        if {arm.record["stamp"] for arm in trained.arms} <= {record["stamp"] for record in training["arms"]}:
+        if {model.record["stamp"] for model in trained.models} <= {record["stamp"] for record in training["arms"]}:
             return replace(trained, patients=_fitted_patients(training, folder))
     return trained
 
@@ -150,12 +150,14 @@ def _fitted_patients(training: Mapping[str, Any], folder: ModelFolder) -> dict[s
 
 def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None = None) -> Trained:
     """Gather a training from its folder: all of its models, or those with the `wanted` records."""
-    training, arms = folder.read_training(), []
+    training, models = folder.read_training(), []
     with parsing(RunError, f"{folder.training} is damaged", "Run the same train command again."):
         for record in training["arms"] if wanted is None else wanted:
             paths = (folder.fold(record["encoder"], record["model"], number) for number in range(record["fold_count"]))
             training_set = folder.finished_fold(folder.training_set(record["encoder"]), record["encoder"]) or {}
-            arms.append(TrainedArm(record, [folder.load_fold(path, record["stamp"]) for path in paths], training_set))
+            models.append(
+                TrainedModel(record, [folder.load_fold(path, record["stamp"]) for path in paths], training_set)
+            )
         study = training["study"]
         about = {name: training[name] for name in _ABOUT}
         about |= {
@@ -165,20 +167,20 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
         }
         about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
         about["fingerprints"] = training.get("fitted_fingerprints", training["fingerprints"])
-        return Trained(about=about, arms=arms, patients=_fitted_patients(training, folder))
+        return Trained(about=about, models=models, patients=_fitted_patients(training, folder))
 
 
 def _read_file(path: Path) -> Trained:
     about, arrays = read_sealed(path, "model")
     about = older_folders.upgraded_model(about)
-    arms = []
+    models = []
     for number, record in enumerate(about.pop("arms")):
         own = under(f"arms/{number}/", arrays)
         folds = [under(f"{fold}/", own) for fold in range(record["fold_count"])]
-        arms.append(TrainedArm(record, folds, under("training_set/", own)))
+        models.append(TrainedModel(record, folds, under("training_set/", own)))
     maps = [
         PatchMap(name=item["name"], about=item["about"], weights=own["weights"], biases=own["biases"])
         for number, item in enumerate(about.pop("maps"))
         if (own := under(f"maps/{number}/", arrays))
     ]
-    return Trained(about=about, arms=arms, maps=maps)
+    return Trained(about=about, models=models, maps=maps)

@@ -38,7 +38,7 @@ from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, Model
 from wsi_features.training.models import model_called
 from wsi_features.training.models.clinical import Clinical, WithClinical
 from wsi_features.training.models.linear import Linear
-from wsi_features.training.models.protocol import Inputs, State, Task
+from wsi_features.training.models.protocol import FittingTask, ModelInputs, State
 from wsi_features.training.novelty import describe_training_set
 from wsi_features.training.passes import Fold, answer_tested, measure_extremes
 from wsi_features.training.pools import Pools
@@ -57,7 +57,7 @@ class Plan:
     resolved: Study  # as the tables alone gave it, which is how `status` sees it
     study: Study
     every_bags: list[FeatureBags]
-    models: list[tuple[Record, Inputs, FeatureBags | None]]
+    models: list[tuple[Record, ModelInputs, FeatureBags | None]]
     training: Record  # for training.json
     replaces: bool  # the folder holds results of another study
 
@@ -99,7 +99,7 @@ class Training:
         shared = _shared(study, design, folds) | dict(sets[0].choice)
         models = self._models(shared, every_bags, study.covariates, study.covariate_values)
         ensembles = ensemble_records(study.ensembles, [record for record, _, _ in models])
-        models += [(record, Inputs(), None) for record in ensembles]
+        models += [(record, ModelInputs(), None) for record in ensembles]
         for record, _, _ in models:
             record["fold_count"] = len(folds.parts)
         is_fitted = is_fitted_to(folds.assigned[0].tolist())
@@ -180,12 +180,12 @@ class Training:
         for plan, models in planned.items():
             arms = []
             for of_model in models:
-                arm, *new_sites = (run.arm(folds, plan.study.horizon) for run, folds in of_model if run.is_whole)
-                arm.new_sites = new_sites[0] if new_sites else None
-                arm.smaller = [run.arm(folds, None) for run, folds in of_model if not run.is_whole]
-                if arm.record["settings"].get("covariates") and plan.study.is_fixed_split:
-                    arm.predictions[:, plan.study.lacks_covariate] = np.nan  # as in `predict`
-                arms.append(arm)
+                model, *new_sites = (run.model(folds, plan.study.horizon) for run, folds in of_model if run.is_whole)
+                model.new_sites = new_sites[0] if new_sites else None
+                model.smaller = [run.model(folds, None) for run, folds in of_model if not run.is_whole]
+                if model.record["settings"].get("covariates") and plan.study.is_fixed_split:
+                    model.predictions[:, plan.study.lacks_covariate] = np.nan  # as in `predict`
+                arms.append(model)
             link_members(arms)
             if self._design.max_error:
                 referrer = Referrer(self._design.max_error, plan.study)
@@ -203,7 +203,9 @@ class Training:
         for bags in plan.every_bags:
             encoder = bags.features.label
             folder.save_fold(folder.training_set(encoder), _training_set(bags, study.cases, study.folds), encoder)
-        task = Task(target=study.target, splits=(), seed=self._design.seed, epochs=self._design.epochs, device=device)
+        task = FittingTask(
+            target=study.target, splits=(), seed=self._design.seed, epochs=self._design.epochs, device=device
+        )
         patients = study.cases.patients
         validations = [CrossValidation(folder, task, study.folds, patients, threads, emit)]
         if study.new_sites:
@@ -251,12 +253,12 @@ class Training:
         for record, referral in zip(records, self._referrals.pop(plan, []), strict=False):
             record["referral"] = referral
         trained = read_folds(folder, records)
-        for record, arm, (_, _, bags) in zip(records, trained.arms, plan.models, strict=True):
+        for record, model, (_, _, bags) in zip(records, trained.models, plan.models, strict=True):
             if bags:
                 takes_vectors = bool(record["settings"].get("vectors"))
-                record["quick"] = rule_from_folds(plan.study, bags, arm.folds, takes_vectors=takes_vectors)
-        atlas = self._cohort.atlas
-        found = [atlas.find(own, text) for own in sets for names in own.choice.values() for text in names]
+                record["quick"] = rule_from_folds(plan.study, bags, model.folds, takes_vectors=takes_vectors)
+        map_set = self._cohort.map_set
+        found = [map_set.find(own, text) for own in sets for names in own.choice.values() for text in names]
         columns = [item["column"] for record in records for item in record["settings"].get("covariates", ())]
         used = [item[0] for item in [*found, *(map_of_column(self._cohort, name) for name in columns)] if item]
         maps = []
@@ -276,9 +278,9 @@ class Training:
 
     def _models(
         self, study: Record, every_bags: Sequence[FeatureBags], covariates: list[Record], values: np.ndarray | None
-    ) -> list[tuple[Record, Inputs, FeatureBags | None]]:
+    ) -> list[tuple[Record, ModelInputs, FeatureBags | None]]:
         """List the models to fit, each after those that it builds on. A stamp sums up all that decides a model."""
-        design, planned = self._design, list[tuple[Record, Inputs, FeatureBags | None]]()
+        design, planned = self._design, list[tuple[Record, ModelInputs, FeatureBags | None]]()
         clinical = {"covariates": covariates}
         clinical_stamp = digest([study, without_ranges(covariates), str(values if values is None else values.tolist())])
         if covariates:
@@ -288,19 +290,19 @@ class Training:
                 "stamp": clinical_stamp,
                 "settings": clinical,
             }
-            planned.append((record, Inputs(covariates=values), None))
+            planned.append((record, ModelInputs(covariates=values), None))
         for bags in every_bags:
             vectors, made_with = slide_vectors(self._cohort, bags, design.vectors) if design.vectors else (None, None)
             for name in dict.fromkeys(design.model):
                 about = record_of(bags.features, bags.width, [bags.files[slide] for slide in bags.fingerprints])
                 if model_called(name).uses_patches:
                     settings: Record = {"epochs": design.epochs}
-                    inputs = Inputs(bags=bags)
+                    inputs = ModelInputs(bags=bags)
                     decisive: object = design.epochs
                 else:
                     settings = {"vectors": design.vectors}
                     about |= {"vectors": made_with} if made_with else {}
-                    inputs = Inputs(bags=bags, vectors=vectors)
+                    inputs = ModelInputs(bags=bags, vectors=vectors)
                     decisive = digest((bags.means if vectors is None else vectors).tolist())
                 stamp = digest([study, bags.fingerprints, name, decisive])
                 planned.append((about | {"model": name, "stamp": stamp, "settings": settings}, inputs, bags))
@@ -310,7 +312,7 @@ class Training:
                         "stamp": digest([stamp, clinical_stamp]),
                         "settings": settings | clinical,
                     }
-                    planned.append((about | both, Inputs(), bags))
+                    planned.append((about | both, ModelInputs(), bags))
         return planned
 
 

@@ -118,8 +118,8 @@ def _of_model(model: Path, slide: CohortSlide, file: FeatureFile) -> dict[str, A
 def _further_models(folder: Path) -> list[str]:
     """Name the models of a prediction, which may each have a folder below their encoder's."""
     stored = read_json(folder / "prediction.json")
-    arms = stored.get("arms", []) if isinstance(stored, dict) else []
-    return list(dict.fromkeys(arm["model"] for arm in arms))
+    models = stored.get("arms", []) if isinstance(stored, dict) else []
+    return list(dict.fromkeys(model["model"] for model in models))
 
 
 def _spread(arrays: Attention, coords: np.ndarray) -> Attention:

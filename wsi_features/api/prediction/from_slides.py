@@ -146,20 +146,24 @@ def with_image_model(trained: Trained, whole: Trained) -> Trained:
     """Add the file's first model of the image if none is chosen, since slides become a cohort by being extracted."""
     if trained.feature_records:
         return trained
-    return replace(trained, arms=[*trained.arms, in_answering_order(whole.arms)[0]])
+    return replace(trained, models=[*trained.models, in_answering_order(whole.models)[0]])
 
 
 def with_encoders(trained: Trained, named: Sequence[str]) -> Trained:
     """Keep the models of the encoders that --encoder names, by a folder's name or as the user's own function."""
     known = {record["encoder"] for record in trained.feature_records}
-    encoders = list(dict.fromkeys(arm.record["encoder"] for arm in trained.arms if arm.record["encoder"] in known))
+    encoders = list(
+        dict.fromkeys(model.record["encoder"] for model in trained.models if model.record["encoder"] in known)
+    )
     for text in named:
         if not any(names_encoder(text, name) for name in known):
             raise RunError(f"It holds no model of {text}.", f"Its encoders are {', '.join(encoders)}.")
     wanted = [name for name in encoders if any(names_encoder(text, name) for text in named)] or encoders
     available = {NO_ENCODER, *wanted}
-    arms = [arm for arm in trained.arms if available.issuperset(arm.record.get(MEAN_OF, [arm.record["encoder"]]))]
-    return replace(trained, arms=arms)
+    models = [
+        model for model in trained.models if available.issuperset(model.record.get(MEAN_OF, [model.record["encoder"]]))
+    ]
+    return replace(trained, models=models)
 
 
 def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mapping[str, Any], command: str) -> list[Job]:
@@ -295,9 +299,9 @@ def _patch_options(recipe: Recipe, options: Mapping[str, Any], has_grids: bool) 
 
 
 def _vector_options(trained: Trained, encoder: str, options: Mapping[str, Any]) -> Options:
-    for arm in trained.arms:
-        if arm.record["encoder"] == encoder and (method := arm.record["settings"].get("vectors")):
-            made = arm.record.get("vectors", {})
+    for model in trained.models:
+        if model.record["encoder"] == encoder and (method := model.record["settings"].get("vectors")):
+            made = model.record.get("vectors", {})
             method = made.get("method", re.split("-by-", method)[0])
             if (method not in methods() or "code" in made) and not options.get("slide_encoder"):
                 raise RunError(

@@ -31,7 +31,7 @@ def keep_answers(
         for answer in new:
             for row in answer.rows:
                 row["lacks_covariate"] = lacks[answer.name]
-    applied = {(arm.encoder, arm.model) for arm in predictions.arms}
+    applied = {(model.encoder, model.model) for model in predictions.models}
     log.add(new, applied, has_outcomes=job.has_outcomes)
     log.withdraw(read_exclusions(job.cohort.root).keys() & set(job.cohort.listed_ids))
     answered = log.by_slide
@@ -42,8 +42,8 @@ def keep_answers(
         if slide_id not in answered:
             log.left_out[slide_id] = [cases.patient_of[slide_id], "It lacks a usable value of a covariate."]
     log.save()
-    arms = [arm.record for arm in predictions.arms]
-    write_json(folder.prediction, {"format_version": FORMAT_VERSION, "arms": arms}, folder.work)
+    models = [model.record for model in predictions.models]
+    write_json(folder.prediction, {"format_version": FORMAT_VERSION, "arms": models}, folder.work)
     _say_what_stays(log, predictions, emit)
     _put_away_pictures(log, applied)
     return write_heatmaps(predictions, emit)

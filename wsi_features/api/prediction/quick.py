@@ -14,7 +14,7 @@ from wsi_features.pages.results.answers import stopping_in_words
 from wsi_features.training import stopping
 from wsi_features.training.answering import name_of
 from wsi_features.training.prediction import Prediction
-from wsi_features.training.predictions import Arm, Predictions
+from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER, Trained
@@ -29,9 +29,9 @@ def why_every_patch(trained: Trained) -> str | None:
     """Say why these models cannot stop at a sample. Each of them gives a call, so each needs a rule."""
     if trained.maps or trained.about.get("inside") or trained.about.get("outside"):
         return "the model chooses or measures regions, which a sample does not show"
-    arms = [arm for arm in trained.arms if arm.record["encoder"] != NO_ENCODER]
+    models = [model for model in trained.models if model.record["encoder"] != NO_ENCODER]
     older = {"why_not": "an earlier release trained it, and did not test samples"}
-    rules = {", ".join(name_of(arm)): arm.record.get("quick", older) for arm in arms}
+    rules = {", ".join(name_of(model)): model.record.get("quick", older) for model in models}
     lacking = [name for name, rule in rules.items() if "why_not" in rule]
     if not lacking:
         return None
@@ -81,11 +81,11 @@ def _wanted(prediction: Prediction, *, may_stop: bool) -> dict[str, float]:
     prediction.read()
     found = prediction.run(saves=False)
     wanted: dict[str, float] = {}
-    for arm in (arm for arm in found.arms if arm.bags):
+    for model in (model for model in found.models if model.bags):
         for bag, slide_ids in enumerate(found.study.cases.slides):
-            assert arm.bags
-            files = {name: arm.bags.files[name] for name in slide_ids}
-            if not _is_settled(found.study.target, arm, bag, list(files.values())):
+            assert model.bags
+            files = {name: model.bags.files[name] for name in slide_ids}
+            if not _is_settled(found.study.target, model, bag, list(files.values())):
                 for name, size in _next_sizes(files).items():
                     wanted[name] = max(size, wanted.get(name, 0))
     return wanted
@@ -95,24 +95,24 @@ def _shares(files: Sequence[FeatureFile]) -> list[float]:
     return [file.count / whole_count(file) for file in files]
 
 
-def _is_settled(target: Target, arm: Arm, bag: int, files: Sequence[FeatureFile]) -> bool:
+def _is_settled(target: Target, model: ModelPredictions, bag: int, files: Sequence[FeatureFile]) -> bool:
     shares = _shares(files)
-    if min(shares) == 1 or np.isnan(arm.predictions[0, bag]).any():  # without its covariates, a model gives no call
+    if min(shares) == 1 or np.isnan(model.predictions[0, bag]).any():  # without its covariates, a model gives no call
         return True
     # Unlike shares would let a patient's small slide count for more than it does in the whole bag.
-    if arm.is_unlike(bag) or max(shares) > _EVEN_SHARES * min(shares):
+    if model.is_unlike(bag) or max(shares) > _EVEN_SHARES * min(shares):
         return False
-    priors = None if arm.priors is None else arm.priors[0, bag]
-    threshold = arm.thresholds[0, bag]
-    if arm.referral:  # the call must stay beyond its limit, and more patches may spare a referral
-        call = arm.calls(target)[0, bag]
-        if arm.is_referred(call, 0, bag):
+    priors = None if model.priors is None else model.priors[0, bag]
+    threshold = model.thresholds[0, bag]
+    if model.referral:  # the call must stay beyond its limit, and more patches may spare a referral
+        call = model.calls(target)[0, bag]
+        if model.is_referred(call, 0, bag):
             return False
-        limit = arm.referral.limits[0, bag, call]
+        limit = model.referral.limits[0, bag, call]
         threshold = limit if call == target.positive else 1 - limit
-    margin = stopping.margins(target, arm.predictions[0, bag], threshold, priors)
+    margin = stopping.margins(target, model.predictions[0, bag], threshold, priors)
     count = sum(map(whole_count, files))
-    return stopping.is_settled(arm.record["quick"]["limits"], margin, round(count * min(shares)), count)
+    return stopping.is_settled(model.record["quick"]["limits"], margin, round(count * min(shares)), count)
 
 
 def _next_sizes(files: Mapping[str, FeatureFile]) -> dict[str, float]:
@@ -135,16 +135,18 @@ def _next_sizes(files: Mapping[str, FeatureFile]) -> dict[str, float]:
 
 def notes_on(predictions: Predictions) -> Iterator[Note]:
     """Say how many patches the answers took, and why some needed them all."""
-    arm = next((arm for arm in predictions.arms if arm.bags), None)
-    if not arm:
+    model = next((model for model in predictions.models if model.bags), None)
+    if not model:
         return
     cases = predictions.study.cases
-    used, whole = np.sum([arm.patches(bag) for bag in range(len(cases))], axis=0)
+    used, whole = np.sum([model.patches(bag) for bag in range(len(cases))], axis=0)
     text = f"--quick used {used:,} of {whole:,} patches."
-    yield Note(text if used < whole else f"{text} {stopping_in_words(arm.record)}")  # else it stands with the answers
+    yield Note(text if used < whole else f"{text} {stopping_in_words(model.record)}")  # else it stands with the answers
     calls = predictions.study.target.classes or ["low risk", "high risk"]
-    for call, limit in zip(calls, arm.record["quick"]["limits"], strict=True):
+    for call, limit in zip(calls, model.record["quick"]["limits"], strict=True):
         if limit is None:
             yield Note(f"The call {call} takes every patch: testing did not show that a sample is safe for it.")
-    if unlike := [name for bag, name in enumerate(cases.ids) if any(arm.is_unlike(bag) for arm in predictions.arms)]:
+    if unlike := [
+        name for bag, name in enumerate(cases.ids) if any(model.is_unlike(bag) for model in predictions.models)
+    ]:
         yield Note(f"{len(unlike):,} {cases.noun}(s) took every patch, since they are unlike the training slides.")

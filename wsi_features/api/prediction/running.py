@@ -113,13 +113,13 @@ def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, option
 def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]) -> dict[str, str]:
     asked = asdict(study.question) | {name: options[name] for name in ("quick", "mpp") if options.get(name)}
     if is_ensemble_asked_for(trained):
-        asked["answer"] = name_of(trained.arms[0])
+        asked["answer"] = name_of(trained.models[0])
     if horizon := horizon_to_predict(trained, build(Selection, options).horizon):
         asked["horizon"] = horizon
     stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asked)}
-    if limits := [arm.record["referral"] for arm in trained.arms if "referral" in arm.record]:
+    if limits := [model.record["referral"] for model in trained.models if "referral" in model.record]:
         stamp["models"] = digest([stamp["models"], limits])
-    return stamp | vectors_stamp(study, [arm.record["settings"].get("vectors") for arm in trained.arms])
+    return stamp | vectors_stamp(study, [model.record["settings"].get("vectors") for model in trained.models])
 
 
 def run_prediction(
@@ -164,10 +164,10 @@ def run_prediction(
                 recorded(note)
         folder.remove([folder.stamp])
         heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
-        order = sorted(map(name_of, whole.arms), key=lambda name: "+" in name[1])
+        order = sorted(map(name_of, whole.models), key=lambda name: "+" in name[1])
         table = with_split_subgroups(pd.DataFrame(log.rows(order)))
         table = with_event_chances(table, whole, horizon)
-        table = with_current_limits(table, [arm.record for arm in whole.arms], whole.target.classes)
+        table = with_current_limits(table, [arm.record for arm in whole.models], whole.target.classes)
         table = table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})
         result, page = conclude(predictions, recorded, command, table)
         write_left_out(log)
@@ -207,7 +207,7 @@ def _prediction(
         raise RunError("Two lists are given.", "Leave out --csv; a table of patients goes to --clinical.")
     extracted = from_slides.with_image_model(trained, from_slides.with_encoders(whole, selection.encoder))
     extracted = from_slides.with_encoders(extracted, selection.encoder)
-    trained = replace(trained, arms=[arm for arm in trained.arms if arm in extracted.arms])
+    trained = replace(trained, models=[model for model in trained.models if model in extracted.models])
     given = {**options, "encoder": selection.encoder, "weights": build(Models, options).weights}
     given["redo_changed"] = True  # the slides that have an answer are compared with it before that
     jobs = from_slides.extraction_jobs(extracted, to, slides, given, command)

@@ -37,7 +37,7 @@ class WebStore:
     def url(self, key: str) -> str:
         return f"{self._root}/{key}?{self._query}".removesuffix("?")
 
-    def get(self, key: str, options: Mapping[str, tuple[int, int]] | None = None) -> "Answer":
+    def get(self, key: str, options: Mapping[str, tuple[int, int]] | None = None) -> "WebResponse":
         headers = {"Range": f"bytes={options['range'][0]}-{options['range'][1] - 1}"} if options else {}
         response = self._session.get(self.url(key), headers=headers, stream=True, timeout=_TIMEOUTS)
         if not response.ok:
@@ -50,10 +50,10 @@ class WebStore:
         if options and not response.headers.get("Content-Range", "").startswith(f"bytes {options['range'][0]}-"):
             response.close()
             raise OSError("The answer has another Content-Range.")
-        return Answer(response)
+        return WebResponse(response)
 
 
-class Answer:
+class WebResponse:
     def __init__(self, response: requests.Response) -> None:
         self._response = response
 

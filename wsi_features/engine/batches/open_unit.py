@@ -10,7 +10,7 @@ import numpy as np
 from wsi_features.base.errors import ModelError, RunError
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import EncoderOutput, Items, Sink, UnitOfItems
-from wsi_features.engine.batches.watched_model import Answer
+from wsi_features.engine.batches.watched_model import BatchRows
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.task import Task
 
@@ -27,7 +27,7 @@ class OpenUnit:
         self.task = task
         self.sinks: dict[EncoderOutput, Sink] = {}
         self.needed = np.empty(0, np.int64)
-        task.look_for_results(mend=True)
+        task.look_for_results(repair=True)
         if not task.live:
             return
         with task.guard():
@@ -53,7 +53,7 @@ class OpenUnit:
         return {kinds: positions for kinds, positions in groups.items() if kinds}
 
     def append(
-        self, output: EncoderOutput, stop: int, positions: list[int], answer: Answer, losses: Mapping[int, str]
+        self, output: EncoderOutput, stop: int, positions: list[int], answer: BatchRows, losses: Mapping[int, str]
     ) -> None:
         """Pass an answer to its sink.
 

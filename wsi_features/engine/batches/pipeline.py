@@ -17,7 +17,7 @@ from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.batches.loading import Loaded, load_items
 from wsi_features.engine.batches.open_unit import OpenUnit
-from wsi_features.engine.batches.watched_model import Answer, WatchedModel
+from wsi_features.engine.batches.watched_model import BatchRows, WatchedModel
 from wsi_features.engine.events import Advanced, Attempting, Emit, Loading, Spent
 from wsi_features.engine.prefetch import Prefetcher
 from wsi_features.engine.task import Task
@@ -62,7 +62,9 @@ class _Computing:
     unit: OpenUnit
     span: list[int]
     losses: dict[int, str]
-    answers: dict[EncoderOutput, tuple[list[int], Callable[[], Answer]]]  # the positions, and the wait for their rows
+    answers: dict[
+        EncoderOutput, tuple[list[int], Callable[[], BatchRows]]
+    ]  # the positions, and the wait for their rows
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class _Computed:
     unit: OpenUnit
     span: list[int]
     losses: dict[int, str]
-    answers: dict[EncoderOutput, tuple[list[int], Answer]]
+    answers: dict[EncoderOutput, tuple[list[int], BatchRows]]
     began: float  # when the batch before it ended
     seconds: float
 
@@ -305,5 +307,5 @@ def _split(span: list[int], size: int) -> Iterator[list[int]]:
     return (span[start : start + size] for start in range(0, len(span), size))
 
 
-def _no_answer() -> Answer:
-    return Answer(np.empty(0), {})
+def _no_answer() -> BatchRows:
+    return BatchRows(np.empty(0), {})

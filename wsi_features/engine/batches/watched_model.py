@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Answer(NamedTuple):
+class BatchRows(NamedTuple):
     """A model answers a batch with rows, and with a fault for each input that it could not embed.
 
     `rows` leaves out the inputs in `faults`, which has a cause and a remedy for each, by its index.
@@ -43,7 +43,7 @@ class WatchedModel:
         self._lock = threading.Lock()
         self._known_good: Sequence[np.ndarray] = ()
 
-    def submit(self, inputs: Sequence[np.ndarray]) -> Callable[[], Answer]:
+    def submit(self, inputs: Sequence[np.ndarray]) -> Callable[[], BatchRows]:
         wait = self._start(inputs)
         return lambda: self._answer(inputs, wait())
 
@@ -63,7 +63,7 @@ class WatchedModel:
                 raise self._broken(f"its device failed: {brief(error)}") from error
             return error
 
-    def _answer(self, inputs: Sequence[np.ndarray], features: np.ndarray | Exception) -> Answer:
+    def _answer(self, inputs: Sequence[np.ndarray], features: np.ndarray | Exception) -> BatchRows:
         if isinstance(features, Exception):
             self._require_health(len(inputs))
             return self._one_by_one(inputs)
@@ -74,7 +74,7 @@ class WatchedModel:
             self._require_health(len(inputs))
         return answer
 
-    def _one_by_one(self, inputs: Sequence[np.ndarray]) -> Answer:
+    def _one_by_one(self, inputs: Sequence[np.ndarray]) -> BatchRows:
         rows, faults = [], {}
         for index, item in enumerate(inputs):
             if isinstance(features := self._start([item])(), Exception):
@@ -84,15 +84,15 @@ class WatchedModel:
                 faults[index] = answer.faults[0]
             else:
                 rows.append(answer.rows)
-        return Answer(np.concatenate(rows) if rows else np.empty(0), faults)
+        return BatchRows(np.concatenate(rows) if rows else np.empty(0), faults)
 
-    def _stored(self, features: np.ndarray) -> Answer:
+    def _stored(self, features: np.ndarray) -> BatchRows:
         name, recipe = self._output.name, self._output.recipe
         with np.errstate(over="ignore"):
             rows = np.array(features, recipe.stored_dtype, order="C")
         finite = np.isfinite(rows.reshape(len(rows), -1)).all(axis=1)
         if finite.all():
-            return Answer(rows, {})
+            return BatchRows(rows, {})
         remedy = "Try --precision fp32." if recipe.precision != "fp32" else "Check the model and its weights."
         faults = {
             index: (f"{name} gave values beyond float16's 65,504.", "Use --store-dtype float32.")
@@ -100,7 +100,7 @@ class WatchedModel:
             else (f"The encoder {name} gave NaN or infinite values.", remedy)
             for index in np.flatnonzero(~finite).tolist()
         }
-        return Answer(rows[finite], faults)
+        return BatchRows(rows[finite], faults)
 
     def _require_health(self, count: int) -> None:
         good = self._known_good or list(self._output.preprocessing.probe(self._output.usual_shape))

@@ -47,8 +47,8 @@ class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
     def finished(self, output: OutputT) -> Outcome | None:
         return self._parts[output.grid].finished(output)
 
-    def mend(self, output: OutputT) -> None:
-        self._parts[output.grid].mend(output)
+    def repair(self, output: OutputT) -> None:
+        self._parts[output.grid].repair(output)
 
     def precheck(self) -> None:
         # A slide that is too coarse for one grid may suit another.

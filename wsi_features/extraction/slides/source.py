@@ -17,7 +17,7 @@ from wsi_features.extraction.slides.scales import ScaleWarnings
 from wsi_features.extraction.slides.selection import SlideSelection
 from wsi_features.extraction.slides.several_grids import SlideOfGrids
 from wsi_features.extraction.slides.status import tiling_of
-from wsi_features.extraction.slides.status_index import Standings
+from wsi_features.extraction.slides.status_index import StatusIndex
 from wsi_features.extraction.slides.unit import SlideRun, SlideUnit
 from wsi_features.store.folder import EncoderFolder
 
@@ -41,8 +41,8 @@ class SlideSources:
 
     def close(self) -> None:
         for source in self.by_grid.values():
-            for standings in source.standings.values():
-                standings.index.save()
+            for status_index in source.status_index.values():
+                status_index.index.save()
 
     def units(self) -> Sequence[UnitOfItems]:
         units = {name: source.units() for name, source in self.by_grid.items()}
@@ -62,7 +62,7 @@ class SlideSource:
         self._grids = {item.name: (item.mpp, item.patch_size) for item in self.encoders}
         self._rules = selection.rules(selection.tiling(self._grids), list(self._grids))
         self._scales = ScaleWarnings(self.encoders, emit)
-        self.standings: dict[EncoderOutput, Standings] = {}
+        self.status_index: dict[EncoderOutput, StatusIndex] = {}
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._selection.out.encoder(encoder, flat=self._options.clam is not None)
@@ -95,14 +95,14 @@ class SlideSource:
             preprocessings=users,
             max_bad_patches=options.max_bad_patches,
             note_scale=self._scales.note,
-            standings=self._standings_of,
+            status_index=self._status_index_of,
         )
         return [SlideUnit(entry, run) for entry in self._selection.share]
 
-    def _standings_of(self, output: EncoderOutput) -> Standings:
-        if output not in self.standings:
-            self.standings[output] = Standings(self._selection.out, output.folder, output.recipe)
-        return self.standings[output]
+    def _status_index_of(self, output: EncoderOutput) -> StatusIndex:
+        if output not in self.status_index:
+            self.status_index[output] = StatusIndex(self._selection.out, output.folder, output.recipe)
+        return self.status_index[output]
 
     @property
     def _downsample(self) -> int:

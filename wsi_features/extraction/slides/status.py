@@ -35,7 +35,7 @@ _FROM_DAMAGED = "from a damaged copy, and what could not be read then can be rea
 _OVERWRITE = "Choose another output folder, or replace it with --overwrite."
 
 
-class Condition(Enum):
+class FileState(Enum):
     """A slide's feature files are always in one of these conditions."""
 
     DONE = auto()
@@ -47,7 +47,7 @@ class Condition(Enum):
     BLOCKED = auto()  # they are not ours, or of another recipe, or cannot be read
 
 
-_PENDING = (Condition.NO_PT, Condition.ABSENT, Condition.DAMAGED)
+_PENDING = (FileState.NO_PT, FileState.ABSENT, FileState.DAMAGED)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Standing:
+class SlideStatus:
     """A slide's standing says whether it is finished, and if not, why.
 
     `condition` is what the files show. `note` is what the last run said, which a new run does not heed.
@@ -67,7 +67,7 @@ class Standing:
 
     slide_id: str
     encoder: str
-    condition: Condition
+    condition: FileState
     reason: str = ""
     remedy: str = ""
     header: Header | None = None
@@ -81,14 +81,14 @@ class Standing:
     @property
     def is_short(self) -> bool:
         """Whether it holds a sound sample, but a smaller one than is wanted."""
-        if not (self.header and self.header.sample) or self.condition not in (Condition.DONE, Condition.NO_PT):
+        if not (self.header and self.header.sample) or self.condition not in (FileState.DONE, FileState.NO_PT):
             return False
         return self.wanted is None or self.header.sample < self.wanted
 
     @property
     def is_usable(self) -> bool:
         """Whether its features may be read. Every reader goes by this."""
-        return self.condition in (Condition.DONE, Condition.NO_PT) and not (self.note or self.mark)
+        return self.condition in (FileState.DONE, FileState.NO_PT) and not (self.note or self.mark)
 
     @property
     def outcome(self) -> Outcome:
@@ -96,7 +96,7 @@ class Standing:
             return self.note
         if self.mark:
             return Outcome(self.slide_id, self.encoder, "pending", reason=self.mark.reason, remedy=RERUN)
-        if self.header and (self.is_short or self.condition is Condition.DONE):
+        if self.header and (self.is_short or self.condition is FileState.DONE):
             return self._with_features(self.header)
         if self.condition in _PENDING:
             return Outcome(self.slide_id, self.encoder, "pending", reason=self.reason, remedy=self.remedy)
@@ -156,7 +156,9 @@ def tiling_of(recipe: Recipe) -> Tiling | None:
     return Tiling.from_settings(grid) if (grid := recipe.patches.get("grid")) else None
 
 
-def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None = None) -> Standing:
+def slide_status(
+    folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None = None
+) -> SlideStatus:
     slide_id = inputs.entry.id
     note, mark = read_note(folder, slide_id), None
     if folder.fault(slide_id).exists():
@@ -170,52 +172,52 @@ def standing(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_re
         if note and note.state == "empty" and inputs.own_bag and inputs.own_bag.stored:
             note = replace(note, doubts=tuple(inputs.own_bag.stored.doubt.splitlines()))
     except UnitError as error:
-        found = Standing(slide_id, folder.name, Condition.BLOCKED, error.cause, error.remedy)
+        found = SlideStatus(slide_id, folder.name, FileState.BLOCKED, error.cause, error.remedy)
     except OSError as error:
         cause = f"Cannot read {error.filename}: {error.strerror}."
-        found = Standing(slide_id, folder.name, Condition.BLOCKED, cause, "Check its permissions and the storage.")
+        found = SlideStatus(slide_id, folder.name, FileState.BLOCKED, cause, "Check its permissions and the storage.")
     lacks_slide = bool(found.header and "slide" in found.header.source and not inputs.has_slide)
     return replace(found, note=note, mark=mark, lacks_slide=lacks_slide)
 
 
-def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None) -> Standing:
+def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None) -> SlideStatus:
     slide_id = inputs.entry.id
     h5, pt = folder.h5(slide_id), folder.pt(slide_id)
     exists = h5.exists()
     header = (just_read or read_header(h5)) if exists else None
 
-    def found(condition: Condition, reason: str = "", remedy: str = "") -> Standing:
-        return Standing(slide_id, folder.name, condition, reason, remedy, header)
+    def found(condition: FileState, reason: str = "", remedy: str = "") -> SlideStatus:
+        return SlideStatus(slide_id, folder.name, condition, reason, remedy, header)
 
     if (header and header.recipe is None) or (not exists and is_another_tools_pt(pt)):
         cause = f"{h5 if exists else pt} was made by another tool, so nothing says how, or that it is complete."
-        return found(Condition.BLOCKED, cause, _OVERWRITE)
+        return found(FileState.BLOCKED, cause, _OVERWRITE)
     if header is None or header.recipe is None:
         if exists:
-            return found(Condition.DAMAGED, "Its .h5 file is truncated or damaged.", RERUN)
+            return found(FileState.DAMAGED, "Its .h5 file is truncated or damaged.", RERUN)
         is_begun = any(folder.unfinished(slide_id).glob("*.part"))
-        return found(Condition.ABSENT, "Part of it is saved.", RERUN) if is_begun else found(Condition.ABSENT)
+        return found(FileState.ABSENT, "Part of it is saved.", RERUN) if is_begun else found(FileState.ABSENT)
     if changes := recipe.differences(header.recipe):
-        return found(Condition.BLOCKED, f"{h5} was made with another recipe: {'; '.join(changes)}.", _OVERWRITE)
+        return found(FileState.BLOCKED, f"{h5} was made with another recipe: {'; '.join(changes)}.", _OVERWRITE)
     change, lacks_bag = _change(header, inputs)
     if change:
         return replace(found(change[0], f"{h5} was made {change[1]}.", REDO_CHANGED), lacks_bag=lacks_bag)
     if _was_misread(header, inputs):
         cause = f"{h5} was made by an earlier release, which read a preview, other scenes or wrong colours."
-        return found(Condition.CHANGED, cause, REDO_CHANGED)
+        return found(FileState.CHANGED, cause, REDO_CHANGED)
     if header.lost and _reads_lost_patches(h5, header, inputs):
-        return replace(found(Condition.CHANGED, f"{h5} was made {_FROM_DAMAGED}.", REDO_CHANGED), is_mended=True)
+        return replace(found(FileState.CHANGED, f"{h5} was made {_FROM_DAMAGED}.", REDO_CHANGED), is_mended=True)
     vouched = [text.removesuffix(VOUCHED_FOR) for text in header.doubts if text.endswith(VOUCHED_FOR)]
     if vouched and is_unvouched(inputs.entry.columns):
         remedy = f"Give it yes in the {VOUCHED} column again; or mend its file or its mpp, and add --redo-changed."
-        return found(Condition.CHANGED, f"{vouched[0]}The list no longer vouches for it.", remedy)
+        return found(FileState.CHANGED, f"{vouched[0]}The list no longer vouches for it.", remedy)
     if not pt_matches(pt, header) and (pt.exists() or folder.keeps_pt):
         reason = "Its .pt file is truncated or damaged." if pt.exists() else "Its .pt file is missing."
-        return replace(found(Condition.NO_PT, reason, RERUN), lacks_bag=lacks_bag)
-    return replace(found(Condition.DONE), lacks_bag=lacks_bag)
+        return replace(found(FileState.NO_PT, reason, RERUN), lacks_bag=lacks_bag)
+    return replace(found(FileState.DONE), lacks_bag=lacks_bag)
 
 
-def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] | None, bool]:
+def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[FileState, str] | None, bool]:
     """Return how the inputs differ from those that the features were made from; and whether our own bag is lacking."""
     entry, source, lacks_bag = inputs.entry, header.source, False
     if entry.tiles:
@@ -224,7 +226,7 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] 
         if not inputs.has_slide:  # people delete slides that are done, to make room for the next
             return None, False
         if (inputs.thorough or header.slide_seen != inputs.seen) and source["slide"] != inputs.fingerprint:
-            return (Condition.CHANGED, f"from another slide than {entry.slide}"), False
+            return (FileState.CHANGED, f"from another slide than {entry.slide}"), False
     if inputs.can_compare_bag():
         slide = source.get("slide", "")
         has_same_origin = source["bag_origin"] == inputs.bag_origin(slide)
@@ -232,22 +234,22 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[Condition, str] 
             bag = inputs.own_bag.current(slide)
             lacks_bag = bag is None
             if lacks_bag and inputs.own_bag.is_mended:
-                return (Condition.MAYBE_CHANGED, _FROM_DAMAGED), True
+                return (FileState.MAYBE_CHANGED, _FROM_DAMAGED), True
         else:
             bag = None if has_same_origin or entry.bag is None else read_bag(entry.bag)
         if header.lost and "slide" not in source and not has_same_origin:
-            return (Condition.CHANGED, f"from a damaged copy of {entry.bag}"), False
+            return (FileState.CHANGED, f"from a damaged copy of {entry.bag}"), False
         if bag and bag.digest != source["bag"]:
             where = entry.bag or "that it now has"
-            return (Condition.CHANGED, f"from another bag: its rows do not match the bag {where}"), False
+            return (FileState.CHANGED, f"from another bag: its rows do not match the bag {where}"), False
         if not bag and not has_same_origin:
             return (
-                Condition.MAYBE_CHANGED,
+                FileState.MAYBE_CHANGED,
                 "from another bag: its mask, its contours, its annotations or its mpp has changed",
             ), True
     used = header.attributes.get("level0_mpp")
     if "slide" in source and entry.mpp not in (None, used) and PLAUSIBLE_MPP[0] <= (entry.mpp or 0) <= PLAUSIBLE_MPP[1]:
-        return (Condition.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {entry.mpp:g}"), False
+        return (FileState.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {entry.mpp:g}"), False
     return None, lacks_bag
 
 
@@ -294,16 +296,16 @@ def _reads_lost_patches(h5: Path, header: Header, inputs: SlideInputs) -> bool:
         return any_reads(slide.read_patch, [(grid.level, x, y, grid.read_size) for x, y in lost])
 
 
-def _change_of_tiles(header: Header, inputs: SlideInputs) -> tuple[Condition, str] | None:
+def _change_of_tiles(header: Header, inputs: SlideInputs) -> tuple[FileState, str] | None:
     tiles, mpp = inputs.entry.tiles, inputs.entry.mpp
     assert tiles
     seen = tiles.seen()
     may_differ = seen and (inputs.thorough or seen != header.slide_seen)
     if may_differ and header.source["bag_origin"] != tiles_digest(tiles.path, tiles.names()):
-        return Condition.CHANGED, f"from other tiles than {tiles.path} now holds: one was added, removed or changed"
+        return FileState.CHANGED, f"from other tiles than {tiles.path} now holds: one was added, removed or changed"
     used = header.attributes.get("mpp")
     if mpp and not math.isclose(mpp, used or 0):
-        return Condition.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {mpp:g}"
+        return FileState.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {mpp:g}"
     return None
 
 

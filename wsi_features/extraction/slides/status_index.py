@@ -7,7 +7,7 @@ from typing import Any
 
 from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
-from wsi_features.extraction.slides.status import Condition, SlideInputs, Standing, standing, tiling_of
+from wsi_features.extraction.slides.status import FileState, SlideInputs, SlideStatus, slide_status, tiling_of
 from wsi_features.slides.bags.dialects import bag_files
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.lists.vouching import is_unvouched
@@ -18,10 +18,10 @@ from wsi_features.store.index import Index, state_of
 from wsi_features.store.recipe import Recipe
 
 _FIELDS = "3"  # of a record; change it with them
-_FINISHED = (Condition.DONE, Condition.NO_PT)
+_FINISHED = (FileState.DONE, FileState.NO_PT)
 
 
-class Standings:
+class StatusIndex:
     """Slides' standings come from an index while their files stay unchanged.
 
     Only finished and empty slides are recorded, so every fault is always found afresh.
@@ -32,14 +32,14 @@ class Standings:
         self._folder = folder
         self._recipe = recipe
         self._tiling = tiling_of(recipe)
-        self.index = Index(folder.standings_path, f"{_FIELDS} {recipe.digest}", folder.work)
+        self.index = Index(folder.status_index_path, f"{_FIELDS} {recipe.digest}", folder.work)
         own_files = [folder.h5, folder.pt, folder.note, folder.fault]
         if self._tiling:
             own_files += [out.bag, out.contours]
         self._patterns = [str(path("\0")).partition("\0")[::2] for path in own_files]
         self._no_pt = str(folder.no_pt_path)
 
-    def known(self, entry: Entry) -> Standing | None:
+    def known(self, entry: Entry) -> SlideStatus | None:
         """Return the recorded standing if it still holds. This opens no file."""
         record = self.index.get(entry.id)
         if record is None or record["state"] != self._state(entry, record["companions"]):
@@ -50,10 +50,12 @@ class Standings:
         if record["why_empty"]:
             note = Outcome(entry.id, name, "empty", reason=record["why_empty"], doubts=tuple(record["doubts"]))
         reason, remedy = record["words"]
-        condition = Condition[record["condition"]]
-        return Standing(entry.id, name, condition, reason, remedy, header, note=note, lacks_slide=record["lacks_slide"])
+        condition = FileState[record["condition"]]
+        return SlideStatus(
+            entry.id, name, condition, reason, remedy, header, note=note, lacks_slide=record["lacks_slide"]
+        )
 
-    def of(self, entry: Entry) -> Standing:
+    def of(self, entry: Entry) -> SlideStatus:
         if found := self.known(entry):
             return found
         # The states are taken first, so that a change during the look outdates its record.
@@ -61,7 +63,7 @@ class Standings:
         state, h5_state = self._state(entry, companions), state_of([self._folder.h5(entry.id)])
         record = self.index.get(entry.id)
         header = self._header(record) if record and h5_state and record["h5_state"] == h5_state else None
-        found = standing(self._folder, self._recipe, SlideInputs(self._out, entry, self._tiling), header)
+        found = slide_status(self._folder, self._recipe, SlideInputs(self._out, entry, self._tiling), header)
         if state and _is_settled(found):
             self.index.put(entry.id, {"state": state, "h5_state": h5_state, "companions": companions, **_record(found)})
         return found
@@ -90,15 +92,15 @@ class Standings:
         return state and f"{state} {entry.mpp} {entry.scene} {given}{entry.core or ''}"
 
 
-def _is_settled(found: Standing) -> bool:
+def _is_settled(found: SlideStatus) -> bool:
     if found.mark or found.lacks_bag:
         return False
     if found.note:
-        return found.note.state == "empty" and found.condition is Condition.ABSENT
+        return found.note.state == "empty" and found.condition is FileState.ABSENT
     return found.condition in _FINISHED
 
 
-def _record(found: Standing) -> dict[str, Any]:
+def _record(found: SlideStatus) -> dict[str, Any]:
     header = found.header and list(vars(replace(found.header, recipe=None)).values())[1:]
     return {
         "condition": found.condition.name,

@@ -187,7 +187,7 @@ class TilingUnit(UnitWithBag[Output], OneStepUnit):
     def use_copy(self, copy: Copy) -> None:
         self._bag.use_copy(copy)
 
-    def mend(self, output: Output) -> None:
+    def repair(self, output: Output) -> None:
         self._bag.refresh()
 
     def make(self, output: Output) -> Outcome:

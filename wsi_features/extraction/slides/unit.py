@@ -20,8 +20,8 @@ from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
 from wsi_features.extraction.slides.bag_pixels import BagPixels, Opener, open_for_bag
 from wsi_features.extraction.slides.portions import Portion, SinkOfSome
-from wsi_features.extraction.slides.status import Condition, SlideInputs, Standing
-from wsi_features.extraction.slides.status_index import Standings
+from wsi_features.extraction.slides.status import FileState, SlideInputs, SlideStatus
+from wsi_features.extraction.slides.status_index import StatusIndex
 from wsi_features.extraction.slides.tiles import TileWatch
 from wsi_features.extraction.slides.tiling import NO_TISSUE, BagRules, UnitWithBag
 from wsi_features.slides.bags.dialects import Bag
@@ -47,7 +47,7 @@ class SlideRun:
     preprocessings: Sequence[Preprocessing]
     max_bad_patches: float
     note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
-    standings: Callable[[EncoderOutput], Standings]
+    status_index: Callable[[EncoderOutput], StatusIndex]
 
 
 class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
@@ -60,18 +60,18 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         self._before_copy: InputWatch | None = None
 
     def known(self, output: EncoderOutput) -> Outcome | None:
-        found = self.run.standings(output).known(self.entry)
+        found = self.run.status_index(output).known(self.entry)
         with suppress(UnitError):  # `finished` raises it again
             return self._outcome(found, output) if found else None
         return None
 
     def finished(self, output: EncoderOutput) -> Outcome | None:
-        return self._outcome(self._standing(output), output)
+        return self._outcome(self._status(output), output)
 
-    def _standing(self, output: EncoderOutput) -> Standing:
-        return self.run.standings(output).of(self.entry)
+    def _status(self, output: EncoderOutput) -> SlideStatus:
+        return self.run.status_index(output).of(self.entry)
 
-    def _outcome(self, found: Standing, output: EncoderOutput) -> Outcome | None:
+    def _outcome(self, found: SlideStatus, output: EncoderOutput) -> Outcome | None:
         if self._is_replaced(found, output) or replace(found, wanted=output.sample).is_short:
             return None
         if found.lacks_slide:
@@ -82,17 +82,17 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             self.entry.require_valid()
         if found.lacks_bag and not self._has_retiled:
             return None
-        if found.condition is Condition.DONE and found.header:
+        if found.condition is FileState.DONE and found.header:
             done = replace(found, note=None, mark=None).outcome
             return replace(done, skipped=True)
-        has_changed = found.condition in (Condition.CHANGED, Condition.MAYBE_CHANGED)
-        if found.condition is Condition.BLOCKED or (has_changed and not self.run.bags.redo_changed):
+        has_changed = found.condition in (FileState.CHANGED, FileState.MAYBE_CHANGED)
+        if found.condition is FileState.BLOCKED or (has_changed and not self.run.bags.redo_changed):
             raise UnitError(found.reason, found.remedy)
         return None
 
     def smaller_sample(self, output: EncoderOutput, identity: Mapping[str, str]) -> Header | None:
         """Return the header of a sample that this run may build on, since it was made from the very same pixels."""
-        found = replace(self._standing(output), wanted=output.sample)
+        found = replace(self._status(output), wanted=output.sample)
         if not found.header or not found.is_short or self._is_replaced(found, output):
             return None
         is_same = all(found.header.source.get(name) == identity.get(name) for name in _DECIDING_PIXELS)
@@ -105,11 +105,11 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         self._before_copy = self._bag.inputs().watch if isinstance(self.entry.slide, Path) else None
         self._bag.use_copy(copy)
 
-    def mend(self, output: EncoderOutput) -> None:
+    def repair(self, output: EncoderOutput) -> None:
         folder = output.folder
         self._bag.refresh()
         refresh(*(path.parent for path in (folder.h5(self.id), folder.pt(self.id), folder.fault(self.id))))
-        found = self._standing(output)
+        found = self._status(output)
         if found.header is None or self._is_replaced(found, output):
             return
         if found.lacks_bag and not self._has_retiled:
@@ -118,9 +118,9 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             self._bag.restore(self._bag.inputs(), found.header.source["bag"])
             if not self.run.bags.redo_changed:
                 self._bag.forget()
-            found = self._standing(output)
+            found = self._status(output)
         self._is_mended |= found.is_mended
-        if found.condition is Condition.NO_PT and found.header:
+        if found.condition is FileState.NO_PT and found.header:
             _derive_pt(folder, self.id, found.header)
 
     def open(self, opener: Opener = open_for_bag) -> SlideItems:
@@ -161,7 +161,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             self.run.note_scale(self.id, items.microns)
         return items
 
-    def _is_replaced(self, found: Standing, output: EncoderOutput) -> bool:
+    def _is_replaced(self, found: SlideStatus, output: EncoderOutput) -> bool:
         """Whether this run redoes the slide, whatever its files hold."""
         if output.redo:
             return found.header is None or found.header.source.get("redo") != output.redo or bool(found.mark)
@@ -245,7 +245,7 @@ class SlideItems(BagPixels):
 
             publish(path, write, folder.unfinished(unit.id), replace=existed)
             folder.fault(unit.id).unlink(missing_ok=True)
-            header = unit.run.standings(output).of(unit.entry).header
+            header = unit.run.status_index(output).of(unit.entry).header
             if header and header.recipe and folder.keeps_pt:
                 _derive_pt(folder, unit.id, header)
             outcome = unit.finished(output)

@@ -14,7 +14,7 @@ from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
 from wsi_features.features.feature_file import FeatureFile
 from wsi_features.features.feature_sets import FeatureSet
-from wsi_features.features.maps.map_set import Atlas
+from wsi_features.features.maps.map_set import MapSet
 from wsi_features.features.maps.names import twins_of
 from wsi_features.features.slide import CohortSlide
 from wsi_features.slides.tissue.annotations import class_key
@@ -66,14 +66,14 @@ class ChosenRows(FeatureFile):
 class ChosenFeatures(FeatureSet):
     """The patches that lie in any class of `inside`, and in none of `outside`."""
 
-    def __init__(self, whole: FeatureSet, atlas: Atlas, inside: Sequence[str], outside: Sequence[str]) -> None:
-        self._whole, self._atlas = whole, atlas
+    def __init__(self, whole: FeatureSet, map_set: MapSet, inside: Sequence[str], outside: Sequence[str]) -> None:
+        self._whole, self._map_set = whole, map_set
         self.name, self.grid, self.out, self.folder = whole.name, whole.grid, whole.out, whole.folder
         self.recipe, self.is_ours, self.all_ids = whole.recipe, whole.is_ours, whole.all_ids
         self.choose(whole.slide_ids, whole.entry)
         self.choice = {key: sorted(names) for key, names in (("inside", inside), ("outside", outside)) if names}
         self._inside, self._outside = inside, outside
-        self._in_maps = {text: atlas.find(whole, text) for text in (*inside, *outside)}
+        self._in_maps = {text: map_set.find(whole, text) for text in (*inside, *outside)}
         self._files: dict[str, ChosenRows] = {}
         self._require_drawn([text for text, found in self._in_maps.items() if found is None])
 
@@ -119,7 +119,7 @@ class ChosenFeatures(FeatureSet):
     def _in_any(self, names: Sequence[str], slide: CohortSlide, file: FeatureFile) -> np.ndarray:
         shares = np.zeros(file.count)
         for bound, number in {found for name in names if (found := self._in_maps[name])}:
-            shares += self._atlas.scores(bound, slide.id, file).labels == number
+            shares += self._map_set.scores(bound, slide.id, file).labels == number
         if drawn := {class_key(name) for name in names if not self._in_maps[name]}:
             shares += sum(values for name, values in slide.drawn_shares().items() if class_key(name) in drawn)
         return shares >= MOSTLY
@@ -134,7 +134,7 @@ class ChosenFeatures(FeatureSet):
         if not (found := self._in_maps[text]):
             return False
         classes = found[0].map.classes
-        return bool(twins_of(found[0].map.name, self._atlas.of(self._whole)) or twins_of(classes[found[1]], classes))
+        return bool(twins_of(found[0].map.name, self._map_set.of(self._whole)) or twins_of(classes[found[1]], classes))
 
     def _require_drawn(self, names: list[str]) -> None:
         """Refuse a class that no slide has. It looks only as far as the first slide that has each."""
@@ -154,7 +154,7 @@ class ChosenFeatures(FeatureSet):
                     f"No bag has the class {missing[0]!r}, but those of {some_of(unread)} are missing or damaged.",
                     "Run extract again, which restores them.",
                 )
-            maps = self._atlas.of(self._whole).values()
+            maps = self._map_set.of(self._whole).values()
             known = [*seen.values(), *(f"{item.map.name}:{name}" for item in maps for name in item.map.classes)]
             raise RunError(
                 f"No slide of {self.out.root} has the drawn class {missing[0]!r}, and no map has it.",

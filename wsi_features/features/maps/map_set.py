@@ -28,7 +28,7 @@ class BoundMap(NamedTuple):
         return shlex.join(words)
 
 
-class Atlas:
+class MapSet:
     """A map of one encoder serves all the encoders of its grid, since their rows line up."""
 
     def __init__(self, sets: Sequence[FeatureSet], patient_of: Callable[[str], str]) -> None:

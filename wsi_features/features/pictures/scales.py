@@ -13,7 +13,7 @@ _DIVERGING = np.column_stack(
 ).astype(np.uint8)
 
 
-class Scale(NamedTuple):
+class ColourScale(NamedTuple):
     title: str
     limits: tuple[float, float]
     ticks: tuple[str, str, str]  # at its start, its middle and its end
@@ -23,7 +23,7 @@ class Scale(NamedTuple):
         return heat_colours(values, self.limits, self.ramp)
 
 
-ATTENTION = Scale("Attention: where the model looked", (-1, 5), ("half an even share", "4 times", "32 times"))
+ATTENTION = ColourScale("Attention: where the model looked", (-1, 5), ("half an even share", "4 times", "32 times"))
 
 
 def doublings(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -33,8 +33,8 @@ def doublings(arrays: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.log2(np.maximum(relative, 1e-9))
 
 
-def evidence(words: str, *, is_class: bool) -> Scale:
+def evidence(words: str, *, is_class: bool) -> ColourScale:
     """Make the scale of the evidence for a class, in natural logarithms of odds, or for a higher number."""
     if is_class:
-        return Scale(f"Evidence for {words}", (-5, 5), ("against", "neither", "for"), _DIVERGING)
-    return Scale(f"Evidence for {words}", (-2.5, 2.5), ("lower", "as usual", "higher"), _DIVERGING)
+        return ColourScale(f"Evidence for {words}", (-5, 5), ("against", "neither", "for"), _DIVERGING)
+    return ColourScale(f"Evidence for {words}", (-2.5, 2.5), ("lower", "as usual", "higher"), _DIVERGING)

@@ -17,7 +17,7 @@ from wsi_features.other_inputs.images.source import read_image
 from wsi_features.other_inputs.mining.formats import Dataset
 from wsi_features.other_inputs.mining.matrices import Matrix, of_files
 from wsi_features.other_inputs.mining.negatives import Miner
-from wsi_features.other_inputs.mining.results import Results
+from wsi_features.other_inputs.mining.results import MinedFiles
 from wsi_features.other_inputs.mining.source import vector_file
 from wsi_features.store.claims import Claims, is_claimed
 from wsi_features.store.files import make_folder, storing, write_json
@@ -45,7 +45,7 @@ class Corpus:
     def __init__(self, dataset: Dataset, out: Path, lease_seconds: float = Runtime.lease_seconds) -> None:
         self._dataset = dataset
         self._out = OutputFolder(out)
-        self._results = Results(out, dataset.suffix, dataset.columns_of)
+        self._results = MinedFiles(out, dataset.suffix, dataset.columns_of)
         self._staging = self._out.work / f"dataset-{secrets.token_hex(8)}"
         self._claims = Claims(self._out.claims, lease_seconds)
         self._first_rows: dict[_Document, int] = {}

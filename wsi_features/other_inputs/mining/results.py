@@ -33,7 +33,7 @@ def require_replaceable_lines(path: Path) -> None:
     raise RunError(f"{path} is not an earlier result of mine, and would be replaced.", _MOVE)
 
 
-class Results:
+class MinedFiles:
     """The `documents` and `mined` under a folder. A digest of each is noted there before it takes its name."""
 
     def __init__(self, out: Path, suffix: str, columns_of: Callable[[Path], list[str]]) -> None:

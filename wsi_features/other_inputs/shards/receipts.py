@@ -49,7 +49,7 @@ class Shard:
         stored = read_json(self.receipt_path(folder, fingerprint(self.copy))) if self.copy.exists() else None
         return stored if isinstance(stored, dict) and stored.keys() >= _KEYS else None
 
-    def standing(self, folder: EncoderFolder, recipe: Recipe, options: dict[str, Any]) -> Receipt | None:
+    def slide_status(self, folder: EncoderFolder, recipe: Recipe, options: dict[str, Any]) -> Receipt | None:
         """Say how the copy stands, or return None if it is still to be made.
 
         Raises UnitError if one for other inputs or `options` is in the way.

@@ -60,13 +60,13 @@ class ShardUnit(UnitOfItems):
         if output.redo and (self.shard.receipt(output.folder) or {}).get("redo") != output.redo:
             return None
         try:
-            return self.shard.standing(output.folder, output.recipe, self.options(output))
+            return self.shard.slide_status(output.folder, output.recipe, self.options(output))
         except ShardChanged:
             if self.run.redo_changed:
                 return None
             raise
 
-    def mend(self, output: EncoderOutput) -> None:
+    def repair(self, output: EncoderOutput) -> None:
         receipts = self.shard.receipt_path(output.folder, "").parent
         refresh(self.shard.copy.parent, receipts.parent, receipts)
 

@@ -25,11 +25,11 @@ _LISTED = 200
 
 
 def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
-    arms = answers.shown_order(result)
+    models = answers.shown_order(result)
     given = answers.answers_of(result) if answers.is_prediction(result) else []
     figures = _figures(result)
     remove_other_figures(result.folder, {figure["name"] for figure in figures})
-    gallery = gallery_of(result, arms)
+    gallery = gallery_of(result, models)
     text = render(
         "results.html",
         result=result,
@@ -39,11 +39,11 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
         chance=CHANCE[result.main],
         figures=figures,
         for_research=answers.FOR_RESEARCH,
-        expectation=verdicts.expectation(result, arms[0]),
+        expectation=verdicts.expectation(result, models[0]),
         site_verdicts=verdicts.site_verdicts(result),
         untested_sites=verdicts.untested_sites(result),
-        chosen=_listing(result, arms[0], [answer for answer in given if answer.is_chosen]),
-        items=[_details(result, arm, given) for arm in arms],
+        chosen=_listing(result, models[0], [answer for answer in given if answer.is_chosen]),
+        items=[_details(result, model, given) for model in models],
         gallery=gallery,
         methods=method_paragraphs(result) + gallery_methods(gallery),
     )
@@ -60,7 +60,7 @@ def write_summary(root: Path, results: Mapping[str, Evaluation], failures: Mappi
         failures={label: without_paths(reason) for label, reason in failures.items()},
         titles=TITLES,
         has_new_sites=any(result.new_site_metrics for result in results.values()),
-        expectations={label: verdicts.expectation(result, result.arms[0]) for label, result in results.items()},
+        expectations={label: verdicts.expectation(result, result.models[0]) for label, result in results.items()},
     )
     path = root / "results.html"
     write_text(path, text)
@@ -78,31 +78,31 @@ def _figures(result: Evaluation) -> list[dict[str, Any]]:
     ]
 
 
-def _details(result: Evaluation, arm: ModelResult, given: list[answers.Answer]) -> dict[str, Any]:
+def _details(result: Evaluation, arm: ModelResult, given: list[answers.ShownAnswer]) -> dict[str, Any]:
     is_scored = bool(result.metrics[arm])
     return {
-        "arm": arm,
+        "model": arm,
         "calls": _calls(result, arm) if is_scored and result.target.classes else [],
         "misses": misses_of(result, arm) if is_scored else [],
         "subgroups": {title: groups for (model, title), groups in result.subgroups.items() if model is arm},
-        "listing": _listing(result, arm, [answer for answer in given if answer.arm is arm and not answer.is_chosen]),
+        "listing": _listing(result, arm, [answer for answer in given if answer.model is arm and not answer.is_chosen]),
     }
 
 
-def _listing(result: Evaluation, arm: ModelResult, given: list[answers.Answer]) -> dict[str, Any] | None:
+def _listing(result: Evaluation, model: ModelResult, given: list[answers.ShownAnswer]) -> dict[str, Any] | None:
     if not given:
         return None
     return {
-        "arm": arm,
+        "model": model,
         "answers": [(answer, _heatmap_links(result.folder.root, answer)) for answer in given[:_LISTED]],
         "has_more": len(given) > _LISTED,
-        "testing": answers.testing_in_words(result, arm),
+        "testing": answers.testing_in_words(result, model),
     }
 
 
-def _heatmap_links(root: Path, answer: answers.Answer) -> dict[str, str]:
-    arm = answer.arm
-    paths = {name: heatmap_path(root, arm.encoder, arm.model, name, answer.is_chosen) for name in answer.slides}
+def _heatmap_links(root: Path, answer: answers.ShownAnswer) -> dict[str, str]:
+    model = answer.model
+    paths = {name: heatmap_path(root, model.encoder, model.model, name, answer.is_chosen) for name in answer.slides}
     return {name: quote(os.fsencode(path.relative_to(root))) for name, path in paths.items() if path.exists()}
 
 

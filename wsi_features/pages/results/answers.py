@@ -9,7 +9,7 @@ from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.intervals import Estimate
 from wsi_features.evaluation.statistics.metrics import TITLES
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.referral import REFER
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
@@ -20,9 +20,9 @@ FITTED = "The model was fitted to this patient, so this answer is no test of it,
 _DOUBTS = {"fitted": FITTED, "unlike_training": UNLIKE}  # by the table's column
 
 
-class Answer(NamedTuple):
+class ShownAnswer(NamedTuple):
     name: str
-    arm: ModelResult
+    model: ModelResult
     words: str
     doubts: list[str]
     slides: list[str]
@@ -37,23 +37,23 @@ def is_prediction(result: Evaluation) -> bool:
 def shown_order(result: Evaluation) -> list[ModelResult]:
     """Put first the model that gives this run's answer, or else the best one."""
     if not result.predictions or not is_prediction(result):
-        return result.arms
-    answering = result.predictions.arms[0]
-    return sorted(result.scored.models, key=lambda arm: result.source(arm) is not answering)
+        return result.models
+    answering = result.predictions.models[0]
+    return sorted(result.scored.models, key=lambda model: result.source(model) is not answering)
 
 
-def answers_of(result: Evaluation) -> list[Answer]:
+def answers_of(result: Evaluation) -> list[ShownAnswer]:
     """Read what each model said from a prediction's table, with the patients of this run first."""
     assert result.study
     cases = result.study.cases
     slides_of = dict(zip(cases.ids, cases.slides, strict=True))
-    arms = {(arm.encoder, arm.model): arm for arm in result.arms}
+    models = {(model.encoder, model.model): model for model in result.models}
     answers = []
     for row in result.table.to_dict("records"):
         name = row["slide_id" if cases.per_slide else "case_id"]
-        answer = Answer(
+        answer = ShownAnswer(
             name=name,
-            arm=arms[row["encoder"], row["model"]],
+            model=models[row["encoder"], row["model"]],
             words=_row_in_words(result.target, row) + _of_sample(row.get("patches"), row.get("all_patches")),
             doubts=[text for title, text in _DOUBTS.items() if _is_true(row.get(title))],
             slides=slides_of.get(name) or str(row["slides"]).split("; "),
@@ -76,9 +76,9 @@ def referred_in_words(result: Evaluation) -> str:
     )
 
 
-def testing_in_words(result: Evaluation, arm: ModelResult) -> str:
+def testing_in_words(result: Evaluation, model: ModelResult) -> str:
     """Say how the model did when it was trained, as its file records it."""
-    source = result.source(arm)
+    source = result.source(model)
     text = _accuracy_in_words(source)
     if source and (where := (source.record.get("tested") or {}).get("bound_failed")):
         text += f" The bound on its wrong calls did not hold {where}."
@@ -102,7 +102,7 @@ def _of_sample(used: Any, whole: Any) -> str:
     return f", from {int(used):,} of {int(whole):,} patches" if is_sample else ""
 
 
-def _accuracy_in_words(source: Arm | None) -> str:
+def _accuracy_in_words(source: ModelPredictions | None) -> str:
     if not source:
         return "An earlier run applied this model. The training's results.html says how it did in testing."
     tested = source.record.get("tested")
@@ -117,15 +117,15 @@ def _accuracy_in_words(source: Arm | None) -> str:
     return text
 
 
-def answer_in_words(study: Study, arm: Arm, bag: int) -> str:
-    values = arm.predictions[0, bag].tolist()
-    if arm.is_referred(_call(study, arm, bag), 0, bag):
-        return _referred(study.target, values) + _of_sample(*arm.patches(bag))
-    words = _in_words(study.target, values, _call(study, arm, bag), arm.thresholds[0, bag])
-    return words + _of_sample(*arm.patches(bag))
+def answer_in_words(study: Study, model: ModelPredictions, bag: int) -> str:
+    values = model.predictions[0, bag].tolist()
+    if model.is_referred(_call(study, model, bag), 0, bag):
+        return _referred(study.target, values) + _of_sample(*model.patches(bag))
+    words = _in_words(study.target, values, _call(study, model, bag), model.thresholds[0, bag])
+    return words + _of_sample(*model.patches(bag))
 
 
-def evidence_column(study: Study, arm: Arm, bag: int) -> int:
+def evidence_column(study: Study, model: ModelPredictions, bag: int) -> int:
     """Choose the column of the patches' evidence to draw.
 
     Of two classes it is always the positive one, so that a colour means the same on every slide.
@@ -133,13 +133,13 @@ def evidence_column(study: Study, arm: Arm, bag: int) -> int:
     target = study.target
     if not target.classes:
         return 0
-    return target.positive if target.is_binary else _call(study, arm, bag)
+    return target.positive if target.is_binary else _call(study, model, bag)
 
 
-def _call(study: Study, arm: Arm, bag: int) -> int:
+def _call(study: Study, model: ModelPredictions, bag: int) -> int:
     if study.target.classes:
-        return int(arm.calls(study.target)[0, bag])
-    return int(arm.is_high_risk[0, bag])
+        return int(model.calls(study.target)[0, bag])
+    return int(model.is_high_risk[0, bag])
 
 
 def _row_in_words(target: Target, row: Mapping[Any, Any]) -> str:

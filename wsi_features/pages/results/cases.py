@@ -14,30 +14,30 @@ from wsi_features.pages.rendering import data_address, scale_for_page
 from wsi_features.pages.results import explaining
 from wsi_features.pages.results.explaining import Layer, Panel
 from wsi_features.pages.results.paths import way_to_features
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.study import Study
 from wsi_features.vectors.attention import Attention
 
 _NOWHERE = (NO_PLACE, NO_PLACE)
 
 
-def misses_of(result: Evaluation, arm: ModelResult) -> list[dict[str, Any]]:
+def misses_of(result: Evaluation, model: ModelResult) -> list[dict[str, Any]]:
     """Describe the cases that were predicted worst. Those whose features this run has read get pictures."""
     return [
         {
             "name": miss.name,
             "words": f"{miss.truth}, and the answer was {miss.answer}.",
-            "slides": _pictures(result, arm, miss),
+            "slides": _pictures(result, model, miss),
         }
-        for miss in misses(result.scored, arm)
+        for miss in misses(result.scored, model)
     ]
 
 
-def image_model(result: Evaluation, arm: ModelResult) -> Arm | None:
+def image_model(result: Evaluation, model: ModelResult) -> ModelPredictions | None:
     """Find the model whose maps explain this one: itself, or the one that it adds covariates to."""
-    wanted = (arm.encoder, arm.model.partition("+")[0])
-    sources = result.predictions.arms if result.predictions else []
-    return next((item for item in sources if (item.encoder, item.model) == wanted), result.source(arm))
+    wanted = (model.encoder, model.model.partition("+")[0])
+    sources = result.predictions.models if result.predictions else []
+    return next((item for item in sources if (item.encoder, item.model) == wanted), result.source(model))
 
 
 def viewer_arguments(
@@ -56,9 +56,9 @@ def _at(slide_id: str, corner: Sequence[int]) -> str:
     return shlex.quote(f"--at={slide_id}" if (x, y) == _NOWHERE else f"--at={slide_id}@{x},{y}")
 
 
-def _pictures(result: Evaluation, arm: ModelResult, miss: Miss) -> list[dict[str, Any]]:
+def _pictures(result: Evaluation, model: ModelResult, miss: Miss) -> list[dict[str, Any]]:
     study = result.study
-    source = image_model(result, arm)
+    source = image_model(result, model)
     if not (study and source and source.bags and miss.name in study.cases.ids):
         return []
     bag = study.cases.ids.index(miss.name)
@@ -66,7 +66,7 @@ def _pictures(result: Evaluation, arm: ModelResult, miss: Miss) -> list[dict[str
     slides = []
     for slide_id in study.cases.slides[bag]:
         arrays = explaining.patch_values(study, source, bag, slide_id)
-        layers = _evidence_layers(study, arrays, _roles(result, arm, miss)) if "evidence" in arrays else []
+        layers = _evidence_layers(study, arrays, _roles(result, model, miss)) if "evidence" in arrays else []
         if "attention" in arrays:
             layers.append(explaining.attention_layer(arrays))
         if found := explaining.explain(source, slide_id, layers):
@@ -78,13 +78,13 @@ def _pictures(result: Evaluation, arm: ModelResult, miss: Miss) -> list[dict[str
     return slides
 
 
-def _roles(result: Evaluation, arm: ModelResult, miss: Miss) -> dict[str, str]:
+def _roles(result: Evaluation, model: ModelResult, miss: Miss) -> dict[str, str]:
     """Name the true class, and the one that was most often called instead."""
     target = result.target
     if not target.classes:
         return {}
     truth = target.values[miss.case]
-    called = mode(call for call in arm.calls[:, miss.case].tolist() if call != truth)
+    called = mode(call for call in model.calls[:, miss.case].tolist() if call != truth)
     return {target.classes[truth]: "the true class", target.classes[called]: "the wrong answer"}
 
 

@@ -31,27 +31,27 @@ _NUMBERS = 3.9  # all columns beside the plot
 _CLASS_LETTERS = 20
 
 
-def effect_figures(result: Evaluation, arm: ModelResult) -> Iterator[tuple[ModelResult, str, Figure]]:
-    if any(effect.ratio for effect in result.effects.get(arm, ())):
-        yield arm, "Effects", _effects(result, arm)
+def effect_figures(result: Evaluation, model: ModelResult) -> Iterator[tuple[ModelResult, str, Figure]]:
+    if any(effect.ratio for effect in result.effects.get(model, ())):
+        yield model, "Effects", _effects(result, model)
     if result.target.classes:
-        yield arm, "Confusion", _confusion(result, arm)
+        yield model, "Confusion", _confusion(result, model)
 
 
-def _effects(result: Evaluation, arm: ModelResult) -> Figure:
+def _effects(result: Evaluation, model: ModelResult) -> Figure:
     """Draw a forest plot, with each term's ratio alone above its adjusted one."""
     terms: dict[str, list[Effect]] = {}
-    for effect in result.effects[arm]:
+    for effect in result.effects[model]:
         name = textwrap.fill(_TERMS.get(effect.term, effect.term), NAME_LETTERS)
         terms.setdefault(f"{name}\n{textwrap.fill(effect.unit, NAME_LETTERS)}", []).append(effect)
     left = 2 * EDGE + 0.85 * LETTER * max(len(line) for name in terms for line in name.splitlines())
     row_height = LINE * (0.8 + max(len(name.splitlines()) for name in terms))
     width = left + _PLOT + _NUMBERS
-    figure, axes = frame(f"{textwrap.fill(arm.name, 80)}\n \n ", width, row_height * len(terms), left)
+    figure, axes = frame(f"{textwrap.fill(model.name, 80)}\n \n ", width, row_height * len(terms), left)
     place = axes.get_position()
     axes.set_position((place.x0, place.y0, _PLOT / width, place.height))
     axes.title.set(x=(width / 2 - left) / _PLOT)
-    ratios = [effect.ratio for effect in result.effects[arm] if effect.ratio]
+    ratios = [effect.ratio for effect in result.effects[model] if effect.ratio]
     low = max(min(0.9, *(ratio.low for ratio in ratios)) / 1.1, 1 / _WIDEST_RATIO)
     high = min(max(1.1, *(ratio.high for ratio in ratios)) * 1.1, _WIDEST_RATIO)
     title = ratio_title(result.target)
@@ -106,7 +106,7 @@ def _write_row(axes: Any, height: float, cells: list[str], **style: Any) -> None
         axes.text(place, height, cell, va="center", size=7, transform=axes.get_yaxis_transform(), **style)
 
 
-def _confusion(result: Evaluation, arm: ModelResult) -> Figure:
+def _confusion(result: Evaluation, model: ModelResult) -> Figure:
     """Draw the counts of true against called classes, each shaded by its share of the true class."""
     target = result.target
     names = [textwrap.fill(name, _CLASS_LETTERS) for name in target.classes]
@@ -116,14 +116,14 @@ def _confusion(result: Evaluation, arm: ModelResult) -> Figure:
     side = max(INCHES - left - EDGE, 2.0, max(0.45, LINE * lines) * len(names))
     is_turned = longest > side / len(names)
     below = 2 * EDGE + LINE + (longest if is_turned else LINE * lines)
-    title = textwrap.wrap(arm.name, int(side / LETTER))
-    if arm.new_sites:
+    title = textwrap.wrap(model.name, int(side / LETTER))
+    if model.new_sites:
         title.append(f"In brackets: {HELD_OUT.lower()}")
-    if arm.repeats > 1:
-        title.append(f"Summed over {arm.repeats} repeats")
+    if model.repeats > 1:
+        title.append(f"Summed over {model.repeats} repeats")
     figure, axes = frame("\n".join(title), left + side + EDGE, side, left, below)
-    counts = curves.confusion(target, arm).counts
-    held_out = curves.confusion(target, arm.new_sites).counts if arm.new_sites else None
+    counts = curves.confusion(target, model).counts
+    held_out = curves.confusion(target, model.new_sites).counts if model.new_sites else None
     shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
     edges = np.arange(len(names) + 1) - 0.5
     axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1, edgecolors="white")

@@ -4,7 +4,7 @@ from wsi_features.evaluation.judging import Evaluation
 
 
 def effect_sentences(result: Evaluation) -> list[str]:
-    effects = next((of_arm for of_arm in result.effects.values() if any(effect.ratio for effect in of_arm)), None)
+    effects = next((of_model for of_model in result.effects.values() if any(effect.ratio for effect in of_model)), None)
     if not effects:
         return []
     if result.target.task == "survival":
@@ -14,7 +14,7 @@ def effect_sentences(result: Evaluation) -> list[str]:
         how = "Odds ratios came from logistic regression"
         score = "the logit of the predicted probability"
     steps = ", standardised within each fold" if result.is_cross_validated else ""
-    if result.arms[0].repeats > 1 or result.scored.slide_ids is not None:
+    if result.models[0].repeats > 1 or result.scored.slide_ids is not None:
         steps += f"{' and' if steps else ','} averaged for each patient"
     sentences = [f"{how}, with Wald's intervals. The image's is for one standard deviation of {score}{steps}."]
     if adjusted := next((effect for effect in effects if effect.adjusted), None):

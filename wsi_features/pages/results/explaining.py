@@ -13,7 +13,7 @@ from wsi_features.features.pictures import drawing, scales
 from wsi_features.features.slide import CohortSlide
 from wsi_features.training.models import linear
 from wsi_features.training.models.calibration import as_evidence
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.study import Study
 from wsi_features.vectors.attention import Attention, read_attention
 
@@ -28,7 +28,7 @@ _NUMBER_SIDE = 24
 class Layer(NamedTuple):
     """A map to draw. The patches with the highest `ranking` are marked on it, and cut out."""
 
-    scale: scales.Scale
+    scale: scales.ColourScale
     values: np.ndarray
     title: str = ""  # of those patches
     ranking: np.ndarray | None = None
@@ -54,7 +54,7 @@ class Explanation:
     panels: list[Panel] = field(default_factory=list)
 
 
-def patch_values(study: Study, arm: Arm, bag: int, slide_id: str) -> Attention:
+def patch_values(study: Study, arm: ModelPredictions, bag: int, slide_id: str) -> Attention:
     """Find the model's attention and evidence. One that adds covariates has those of its model of the image."""
     assert arm.bags
     if arm.record["settings"].get("vectors"):  # it has none, and the encoder's are another model's
@@ -69,17 +69,17 @@ def patch_values(study: Study, arm: Arm, bag: int, slide_id: str) -> Attention:
     return read_attention(path, study.folder.root, slide_id, arm.bags.files[slide_id]) or {}
 
 
-def _linear_evidence(study: Study, arm: Arm, bag: int, slide_id: str) -> Attention:
+def _linear_evidence(study: Study, model: ModelPredictions, bag: int, slide_id: str) -> Attention:
     """Apply to each patch the folds that answered for the patient. A training stores no evidence of a linear model."""
-    assert arm.bags
-    numbers = range(arm.record["fold_count"]) if study.is_fixed_split else [int(study.fold_numbers[0, bag])]
-    paths = [study.folder.fold(arm.encoder, arm.model, number) for number in numbers]
-    states = [state for path in paths if (state := study.folder.finished_fold(path, arm.record["stamp"]))]
+    assert model.bags
+    numbers = range(model.record["fold_count"]) if study.is_fixed_split else [int(study.fold_numbers[0, bag])]
+    paths = [study.folder.fold(model.encoder, model.model, number) for number in numbers]
+    states = [state for path in paths if (state := study.folder.finished_fold(path, model.record["stamp"]))]
     if len(states) < len(paths):
         return {}
     evidence = [
         np.mean([as_evidence(linear.apply_to(state, rows), state, study.target) for state in states], axis=0)
-        for rows in arm.bags.files[slide_id].blocks()
+        for rows in model.bags.files[slide_id].blocks()
     ]
     return {"evidence": np.concatenate(evidence)}
 
@@ -108,10 +108,10 @@ def amount_of(study: Study) -> str:
     return "risk" if study.target.task == "survival" else study.question.name
 
 
-def explain(arm: Arm, slide_id: str, layers: Sequence[Layer]) -> Explanation | None:
+def explain(model: ModelPredictions, slide_id: str, layers: Sequence[Layer]) -> Explanation | None:
     """Draw a slide's maps, and cut out their best patches. Return None if neither can be had."""
-    assert arm.bags
-    slide = CohortSlide(arm.bags.features, slide_id, arm.bags.files[slide_id])
+    assert model.bags
+    slide = CohortSlide(model.bags.features, slide_id, model.bags.files[slide_id])
     if slide.placed is None and not slide.entry.tiles:
         return None
     result = Explanation(slide_id)

@@ -12,8 +12,8 @@ CREATOR = "wsi-features"
 _ENDINGS = ("-roc", "-forest", "-calibration", "-predictions", "-kaplan-meier", "-effects", "-confusion")
 
 
-def figure_name(arm: ModelResult | None, title: str) -> str:
-    parts = [arm.encoder, arm.model] if arm else []
+def figure_name(model: ModelResult | None, title: str) -> str:
+    parts = [model.encoder, model.model] if model else []
     return folder_name("-".join(filter(None, [*parts, title.lower().replace(" ", "-")])))
 
 

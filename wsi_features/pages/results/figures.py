@@ -39,7 +39,7 @@ from wsi_features.store.files import publish
 
 
 class Drawn(NamedTuple):
-    arm: ModelResult | None
+    model: ModelResult | None
     title: str
     name: str  # of its files, without the ending
     svg: bytes
@@ -50,12 +50,12 @@ def write_figures(result: Evaluation) -> list[Drawn]:
     folder = result.folder
     drawn = []
     with mpl.rc_context(STYLE), warnings.catch_warnings(action="ignore"):  # of letters that the font lacks
-        for arm, title, figure in _figures(result):
-            name = figure_name(arm, title)
+        for model, title, figure in _figures(result):
+            name = figure_name(model, title)
             contents = {kind: _saved(figure, kind) for kind in ("svg", "pdf")}
             for kind, content in contents.items():
                 publish(folder.root / "figures" / f"{name}.{kind}", lambda file: file.write(content), folder.work)  # noqa: B023
-            drawn.append(Drawn(arm, title, name, contents["svg"]))
+            drawn.append(Drawn(model, title, name, contents["svg"]))
     return drawn
 
 
@@ -67,42 +67,42 @@ def _saved(figure: Figure, kind: str) -> bytes:
 
 
 def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figure]]:
-    judged = [arm for arm in result.arms if result.main in result.metrics[arm]]
+    judged = [model for model in result.models if result.main in result.metrics[model]]
     yield None, "Flow", flow_figure(result)
     if len(judged) > 1 or result.falls:
         yield None, "Comparison", _comparison(result, judged)
     if result.learning_curves:
         yield None, "Learning curve", learning_curve(result)
-    for arm in judged:
+    for model in judged:
         if result.scored.subgroups:
-            yield arm, "Forest", forest(result, arm)
+            yield model, "Forest", forest(result, model)
         if result.target.classes:
-            yield arm, "ROC", _roc(result, arm)
-            yield arm, "Calibration", _calibration(result, arm)
+            yield model, "ROC", _roc(result, model)
+            yield model, "Calibration", _calibration(result, model)
         elif result.target.task == "regression":
-            yield arm, "Predictions", _scatter(result, arm)
+            yield model, "Predictions", _scatter(result, model)
         else:
-            yield arm, "Kaplan-Meier", kaplan_meier(result, arm)
-            if result.horizon and arm in result.horizon.calibration:
-                yield arm, "Calibration", calibration_at_horizon(result, arm)
-    for arm in judged:
-        yield from effect_figures(result, arm)
+            yield model, "Kaplan-Meier", kaplan_meier(result, model)
+            if result.horizon and model in result.horizon.calibration:
+                yield model, "Calibration", calibration_at_horizon(result, model)
+    for model in judged:
+        yield from effect_figures(result, model)
 
 
-def _comparison(result: Evaluation, arms: list[ModelResult]) -> Figure:
+def _comparison(result: Evaluation, models: list[ModelResult]) -> Figure:
     main = result.main
-    names = [textwrap.fill(arm.name, NAME_LETTERS) for arm in arms]
+    names = [textwrap.fill(model.name, NAME_LETTERS) for model in models]
     left = 2 * EDGE + LETTER * max(len(line) for name in names for line in name.splitlines())
     row_height = max(0.45 if result.falls else 0.3, *(LINE * len(name.splitlines()) for name in names))
     room_for_legend = " " if result.falls else ""
-    figure, axes = frame(room_for_legend, left + INCHES, row_height * len(arms), left)
+    figure, axes = frame(room_for_legend, left + INCHES, row_height * len(models), left)
     kinds = [("Same sites", result.scores, 0.0)]
     if result.falls:
         kinds = [("Same sites", result.scores, -0.17), (HELD_OUT, result.new_site_scores, 0.17)]
     lines = {}
     for number, (kind, scores, shift) in enumerate(kinds):
-        for row, arm in enumerate(arms):
-            if score := scores.get(arm, {}).get(main):
+        for row, model in enumerate(models):
+            if score := scores.get(model, {}).get(main):
                 value, low, high = score.estimate(main)
                 folds = [fold for fold in score.folds if fold is not None]
                 axes.plot(folds, [row + shift] * len(folds), "|", color="0.6")
@@ -111,22 +111,22 @@ def _comparison(result: Evaluation, arms: list[ModelResult]) -> Figure:
     if result.falls:
         legend(axes, lines, "lower center", ncols=2, bbox_to_anchor=(0.5, 1), borderaxespad=0)
     axes.axvline(CHANCE[main], **CHANCE_LINE)
-    axes.set_yticks(range(len(arms)), names)
+    axes.set_yticks(range(len(models)), names)
     marks = " and each fold" if result.is_cross_validated else ""
-    axes.set(xlabel=f"{TITLES[main]}, with its 95% interval{marks}", ylim=(len(arms) - 0.5, -0.5))
+    axes.set(xlabel=f"{TITLES[main]}, with its 95% interval{marks}", ylim=(len(models) - 0.5, -0.5))
     return figure
 
 
-def _roc(result: Evaluation, arm: ModelResult) -> Figure:
+def _roc(result: Evaluation, model: ModelResult) -> Figure:
     """Draw each fold's curve faintly, and their mean at each specificity."""
     target = result.target
-    figure, axes = square(metric_title(result, arm, "auroc"), "1 - specificity", "Sensitivity")
-    held_out = curves.roc_curves(target, arm.new_sites) if arm.new_sites else {}
+    figure, axes = square(metric_title(result, model, "auroc"), "1 - specificity", "Sensitivity")
+    held_out = curves.roc_curves(target, model.new_sites) if model.new_sites else {}
     lines = {}
-    for number, (name, roc) in enumerate(curves.roc_curves(target, arm).items()):
+    for number, (name, roc) in enumerate(curves.roc_curves(target, model).items()):
         if target.is_binary and len(roc.folds) > 1:
             for fold in roc.folds:
-                axes.plot(*fold, color=colour_of(0), alpha=0.25 / arm.repeats**0.5, linewidth=0.6)
+                axes.plot(*fold, color=colour_of(0), alpha=0.25 / model.repeats**0.5, linewidth=0.6)
         label = name + (" is positive" if target.is_binary else " against the rest")
         (lines[label],) = axes.plot([0, *roc.mean.x], [0, *roc.mean.y], color=colour_of(number))
         if name in held_out:
@@ -139,11 +139,11 @@ def _roc(result: Evaluation, arm: ModelResult) -> Figure:
     return figure
 
 
-def _calibration(result: Evaluation, arm: ModelResult) -> Figure:
-    figure, axes = square(metric_title(result, arm, "brier"), "Predicted probability", "Observed share")
-    held_out = curves.calibration_curves(result.target, arm.new_sites) if arm.new_sites else {}
+def _calibration(result: Evaluation, model: ModelResult) -> Figure:
+    figure, axes = square(metric_title(result, model, "brier"), "Predicted probability", "Observed share")
+    held_out = curves.calibration_curves(result.target, model.new_sites) if model.new_sites else {}
     lines = {}
-    for number, (name, curve) in enumerate(curves.calibration_curves(result.target, arm).items()):
+    for number, (name, curve) in enumerate(curves.calibration_curves(result.target, model).items()):
         (lines[name],) = axes.plot(*curve, "o-", markersize=3, color=colour_of(number))
         if name in held_out:
             axes.plot(*held_out[name], "s:", markersize=2, color=colour_of(number))
@@ -154,12 +154,12 @@ def _calibration(result: Evaluation, arm: ModelResult) -> Figure:
     return figure
 
 
-def _scatter(result: Evaluation, arm: ModelResult) -> Figure:
-    title = metric_title(result, arm, "r2")
+def _scatter(result: Evaluation, model: ModelResult) -> Figure:
+    title = metric_title(result, model, "r2")
     figure, axes = square(title, f"True {result.name}", f"Predicted {result.name}", left=0.85)
-    points = {"Same sites": curves.scatter(result.target, arm)}
-    if arm.new_sites:
-        points[HELD_OUT] = curves.scatter(result.target, arm.new_sites)
+    points = {"Same sites": curves.scatter(result.target, model)}
+    if model.new_sites:
+        points[HELD_OUT] = curves.scatter(result.target, model.new_sites)
     lines = {}
     for kind, curve in points.items():
         (lines[kind],) = axes.plot(*curve, "o", markersize=3, alpha=0.6, markeredgewidth=0)
@@ -167,6 +167,6 @@ def _scatter(result: Evaluation, arm: ModelResult) -> Figure:
     high = max(values.max() for curve in points.values() for values in curve)
     limits = (low - (high - low) / 30, high + (high - low) / 30)
     axes.set(xlim=limits, ylim=limits)
-    if arm.new_sites:
+    if model.new_sites:
         legend(axes, lines, "upper left")
     return figure

@@ -33,10 +33,10 @@ class _Row(NamedTuple):
     is_heading: bool = False
 
 
-def forest(result: Evaluation, arm: ModelResult) -> Figure:
-    rows = _rows(result, arm)
+def forest(result: Evaluation, model: ModelResult) -> Figure:
+    rows = _rows(result, model)
     names = [textwrap.fill(_typeset(row.name), NAME_LETTERS, max_lines=3) for row in rows]
-    has_held_out = arm in result.falls
+    has_held_out = model in result.falls
     marks = [2 if row.group and row.group.new_sites else 1 for row in rows]
     heights = [0.06 + LINE * max(len(name.splitlines()), count) for name, count in zip(names, marks, strict=True)]
     events = textwrap.fill(_events_title(result.target), 10, max_lines=3)
@@ -44,7 +44,7 @@ def forest(result: Evaluation, arm: ModelResult) -> Figure:
     columns = [EDGE + left + _COUNT * 0.8, EDGE + left + _COUNT * 1.8]
     start = columns[1 if events else 0] + 0.2
     width = start + _PLOT + _VALUE + EDGE
-    title = textwrap.fill(arm.name, int(width / LETTER) - 4)
+    title = textwrap.fill(model.name, int(width / LETTER) - 4)
     is_partial = any(row.group and row.group.patients != row.group.in_group for row in rows)
     below = _BELOW + 1.5 * LINE * (has_held_out + is_partial)
     above = EDGE + LINE * (len(title.splitlines()) + max(len(events.splitlines()), 1) + 1)
@@ -84,7 +84,7 @@ def forest(result: Evaluation, arm: ModelResult) -> Figure:
                 axes.plot([low, high], [middle + shift] * 2, color=colour)
                 (lines[kind],) = axes.plot(value, middle + shift, "os"[number], color=colour, markersize=4)
     axes.axvline(CHANCE[result.main], **CHANCE_LINE)
-    axes.axvline(result.metrics[arm][result.main].value, color=colour_of(0), linewidth=0.7, linestyle=":")
+    axes.axvline(result.metrics[model][result.main].value, color=colour_of(0), linewidth=0.7, linestyle=":")
     axes.set(xlabel=TITLES[result.main], ylim=(top, 0), yticks=[])
     axes.spines["left"].set_visible(False)
     if has_held_out:
@@ -95,10 +95,10 @@ def forest(result: Evaluation, arm: ModelResult) -> Figure:
     return figure
 
 
-def _rows(result: Evaluation, arm: ModelResult) -> list[_Row]:
-    rows = [_Row("All patients", result.whole_group(arm), is_heading=True)]
+def _rows(result: Evaluation, model: ModelResult) -> list[_Row]:
+    rows = [_Row("All patients", result.whole_group(model), is_heading=True)]
     for title in result.scored.subgroups:
-        groups = result.subgroups[arm, title]
+        groups = result.subgroups[model, title]
         empty = [group for group in groups if not group.estimate]
         if len(empty) > _MOST_EMPTY_ROWS:
             groups = [group for group in groups if group.estimate]

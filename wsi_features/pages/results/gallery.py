@@ -14,7 +14,7 @@ from wsi_features.engine.units import Empty
 from wsi_features.evaluation.evidence import Shares, evidence_shares, highest_first, sums_by_class
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
-from wsi_features.features.maps.map_set import Atlas, BoundMap
+from wsi_features.features.maps.map_set import BoundMap, MapSet
 from wsi_features.features.pictures.drawing import patch_picture
 from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.rendering import data_address
@@ -22,7 +22,7 @@ from wsi_features.pages.results import explaining
 from wsi_features.pages.results.cases import image_model, viewer_arguments
 from wsi_features.pages.results.explaining import PATCH_SIDE
 from wsi_features.pages.results.paths import without_paths
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.study import Study
 
 PATCHES = 12  # for each answer
@@ -45,10 +45,10 @@ class _Candidate(NamedTuple):
     row: int
 
 
-def gallery_of(result: Evaluation, arms: Sequence[ModelResult]) -> dict[str, Any] | None:
+def gallery_of(result: Evaluation, models: Sequence[ModelResult]) -> dict[str, Any] | None:
     """Explain the first of these models that gives evidence for each patch."""
-    for arm in arms:
-        source = image_model(result, arm)
+    for model in models:
+        source = image_model(result, model)
         if not (result.study and source and source.bags):
             continue
         if gallery := _Gallery(result.study, source).for_page():
@@ -81,19 +81,19 @@ def gallery_methods(gallery: dict[str, Any] | None) -> list[str]:
 class _Gallery:
     """One model of the image, on the patients that it was not fitted to, in the first repeat."""
 
-    def __init__(self, study: Study, arm: Arm) -> None:
-        assert arm.bags
+    def __init__(self, study: Study, model: ModelPredictions) -> None:
+        assert model.bags
         self._study = study
-        self._arm = arm
-        self._features = arm.bags.features
-        self._files = arm.bags.files
+        self._arm = model
+        self._features = model.bags.features
+        self._files = model.bags.files
         self._patients = self._study.cases.patients
         patient_of = self._study.cases.patient_of
-        self._atlas = Atlas(study.all_features, lambda slide_id: patient_of.get(slide_id, slide_id))
+        self._map_set = MapSet(study.all_features, lambda slide_id: patient_of.get(slide_id, slide_id))
         self._evidence = cache(self._read_evidence)
-        is_held_out = np.isfinite(arm.predictions[0]).all(axis=1)
-        if arm.fitted is not None:
-            is_held_out &= ~arm.fitted
+        is_held_out = np.isfinite(model.predictions[0]).all(axis=1)
+        if model.fitted is not None:
+            is_held_out &= ~model.fitted
         self._bags = np.flatnonzero(is_held_out)
         self._answers = [_Answer(name, column) for column, name in enumerate(self._study.target.classes)]
         if not self._answers:
@@ -120,7 +120,7 @@ class _Gallery:
             "problems": [],
         }
         try:
-            maps = self._atlas.of(self._features)
+            maps = self._map_set.of(self._features)
         except RunError as error:
             return page | {"problems": [without_paths(f"The maps cannot be read. {error.cause}")]}
         for name, bound in maps.items():
@@ -217,7 +217,7 @@ class _Gallery:
                 evidence = self._evidence(bag, slide_id)
                 if evidence is not None:
                     with suppress(Empty, UnitError):  # the map is of another encoder, which lacks this slide
-                        labels = self._atlas.scores(bound, slide_id, self._files[slide_id]).labels
+                        labels = self._map_set.scores(bound, slide_id, self._files[slide_id]).labels
                         sums[patient].append(sums_by_class(labels, evidence, len(bound.map.classes)))
         if not sums:
             raise RunError("It covers none of these slides.", "Finish the features that it was made for.")

@@ -10,15 +10,15 @@ from wsi_features.pages.results.plotting import HELD_OUT, colour_of, legend, met
 _GROUPS = "Groups of patients, with 95% intervals"
 
 
-def calibration_at_horizon(result: Evaluation, arm: ModelResult) -> Figure:
+def calibration_at_horizon(result: Evaluation, model: ModelResult) -> Figure:
     horizon = result.horizon
     assert horizon
     figure, axes = square(
-        metric_title(result, arm, BRIER),
+        metric_title(result, model, BRIER),
         f"Predicted probability by {horizon.words}",
         "Observed share (Kaplan-Meier)",
     )
-    designs = {"Same sites": arm, HELD_OUT: arm.new_sites} if arm.new_sites else {_GROUPS: arm}
+    designs = {"Same sites": model, HELD_OUT: model.new_sites} if model.new_sites else {_GROUPS: model}
     lines = {}
     highest = 0.1
     for number, (name, tested) in enumerate(designs.items()):

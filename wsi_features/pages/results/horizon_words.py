@@ -5,13 +5,13 @@ from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 
 
-def horizon_summary(result: Evaluation, arm: ModelResult) -> str | None:
+def horizon_summary(result: Evaluation, model: ModelResult) -> str | None:
     horizon = result.horizon
     if not horizon:
         return None
     text = f"The horizon is {horizon.words}. By then, the share with the event is {horizon.observed} by Kaplan-Meier"
-    if found := horizon.calibration.get(arm):
-        text += f", and {found.predicted:.3f} as predicted by {arm.name}"
+    if found := horizon.calibration.get(model):
+        text += f", and {found.predicted:.3f} as predicted by {model.name}"
     return f"{text}."
 
 

@@ -17,18 +17,18 @@ _HEIGHT = 2.2
 
 def learning_curve(result: Evaluation) -> Figure:
     """Draw each model's main metric and its interval against the number of training patients."""
-    arms = [arm for arm in result.arms if arm in result.learning_curves]
-    legend_lines = sum(len(textwrap.wrap(arm.name, NAME_LETTERS)) for arm in arms)
+    models = [model for model in result.models if model in result.learning_curves]
+    legend_lines = sum(len(textwrap.wrap(model.name, NAME_LETTERS)) for model in models)
     figure, axes = frame("", INCHES, _HEIGHT, below=_UNDER_AXES + LINE * (legend_lines + 1))
-    sizes = np.array([point.patients for point in result.learning_curves[arms[0]].points])
+    sizes = np.array([point.patients for point in result.learning_curves[models[0]].points])
     lines = {}
-    for number, arm in enumerate(arms):
-        values, lows, highs = np.array([point.estimate for point in result.learning_curves[arm].points]).T
-        places = sizes + _SPREAD * sizes[-1] * (number - (len(arms) - 1) / 2) / len(arms)
+    for number, model in enumerate(models):
+        values, lows, highs = np.array([point.estimate for point in result.learning_curves[model].points]).T
+        places = sizes + _SPREAD * sizes[-1] * (number - (len(models) - 1) / 2) / len(models)
         colour = colour_of(number)
         axes.vlines(places, lows, highs, color=colour, linewidth=0.7)
         marker = _MARKERS[number % len(_MARKERS)]
-        (lines[arm.name],) = axes.plot(places, values, marker=marker, markersize=3.5, color=colour)
+        (lines[model.name],) = axes.plot(places, values, marker=marker, markersize=3.5, color=colour)
     axes.axhline(CHANCE[result.main], **CHANCE_LINE)
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
     axes.set_xlim(0, 1.08 * sizes[-1])

@@ -15,7 +15,7 @@ from wsi_features.pages.results.effect_methods import effect_sentences
 from wsi_features.pages.results.horizon_words import horizon_methods
 from wsi_features.training.folds import INNER_FOLDS
 from wsi_features.training.models import model_of
-from wsi_features.training.predictions import Arm
+from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.study import Study
 from wsi_features.version import __version__
 
@@ -23,12 +23,12 @@ from wsi_features.version import __version__
 def method_paragraphs(result: Evaluation) -> list[str]:
     study = result.study
     if study and result.predictions:
-        arms = result.predictions.arms
+        models = result.predictions.models
         design = _design(result, study) if study.folds else _applying(result)
         paragraphs = [
-            *_features(arms),
+            *_features(models),
             [_question(result, study), *_patients(result), *_bags(study), *design],
-            _models(study, arms),
+            _models(study, models),
         ]
     else:
         first = f"A table of predictions was evaluated with wsi-features {__version__}."
@@ -46,11 +46,11 @@ def _were(count: int) -> str:
     return f"{count:,} {'was' if count == 1 else 'were'}"
 
 
-def _features(arms: list[Arm]) -> list[list[str]]:
+def _features(models: list[ModelPredictions]) -> list[list[str]]:
     vectors: dict[FeatureSet, list[str]] = {}
-    for arm in arms:
-        if arm.bags:
-            vectors.setdefault(arm.bags.features, []).append(arm.record["settings"].get("vectors") or "")
+    for model in models:
+        if model.bags:
+            vectors.setdefault(model.bags.features, []).append(model.record["settings"].get("vectors") or "")
     paragraphs = []
     for features, methods in vectors.items():
         sentences = [features_paragraph(features, methods)]
@@ -125,7 +125,7 @@ def _applying(result: Evaluation) -> list[str]:
         sentences.append(f"Of the predicted patients, {_were(count)} among the training patients, and so not scored.")
     else:
         sentences.append("No predicted patient was recognised as one of the training patients.")
-    if len(result.arms) > 1:
+    if len(result.models) > 1:
         sentences.append(f'The answers were those of the model "{shown_order(result)[0].name}".')
     return sentences
 
@@ -168,7 +168,7 @@ def _design(result: Evaluation, study: Study) -> list[str]:
         held_out = "on the validation patients"
     sentences.append("Feature scaling was fitted to training patients alone.")
     steps = ["tuning"]
-    if any(arm.model.startswith("attention") for arm in result.arms):
+    if any(model.model.startswith("attention") for model in result.models):
         steps.insert(0, "stopping")
     if study.target.classes:
         steps.append("calibration")
@@ -198,24 +198,24 @@ def _given_design(result: Evaluation) -> list[str]:
 def _both_figures(result: Evaluation) -> list[str]:
     main = result.main
     sentences = [
-        f'The {TITLES[main]} of "{arm.name}" was {result.metrics[arm][main]} at the same sites, and '
-        f"{result.new_site_metrics[arm][main]} with the sites held out."
-        for arm in result.arms
-        if arm in result.falls
+        f'The {TITLES[main]} of "{model.name}" was {result.metrics[model][main]} at the same sites, and '
+        f"{result.new_site_metrics[model][main]} with the sites held out."
+        for model in result.models
+        if model in result.falls
     ]
     return [*sentences, "The latter is the estimate for a new hospital."] if sentences else []
 
 
-def _models(study: Study, arms: list[Arm]) -> list[str]:
+def _models(study: Study, models: list[ModelPredictions]) -> list[str]:
     sentences = []
-    for arm in arms:
-        if arm.is_older:
-            sentences.append(f'Some folds of "{arm.name}" were trained by an earlier release, with its settings.')
+    for model in models:
+        if model.is_older:
+            sentences.append(f'Some folds of "{model.name}" were trained by an earlier release, with its settings.')
         else:
-            name = arm.name if arm.members else arm.model
-            sentences.append(f'The model "{name}" was {model_of(arm.record).describe(arm.record["settings"])}.')
+            name = model.name if model.members else model.model
+            sentences.append(f'The model "{name}" was {model_of(model.record).describe(model.record["settings"])}.')
     target = study.target
-    if not any(arm.is_older for arm in arms):
+    if not any(model.is_older for model in models):
         if target.classes:
             sentences.append(
                 "The probabilities were calibrated on held-out training patients, by a slope and an offset for each "
@@ -227,12 +227,12 @@ def _models(study: Study, arms: list[Arm]) -> list[str]:
             sentences.append("The loss was Cox's partial likelihood.")
             sentences.append("Risks above the training patients' median counted as high.")
     if len(target.classes) > 2:
-        sentences += map(_rule_for_many, arms)
+        sentences += map(_rule_for_many, models)
     return list(dict.fromkeys(sentences))
 
 
-def _rule_for_many(arm: Arm) -> str:
-    if arm.priors is None or (arm.is_older and (arm.priors == arm.priors[..., :1]).all()):
+def _rule_for_many(model: ModelPredictions) -> str:
+    if model.priors is None or (model.is_older and (model.priors == model.priors[..., :1]).all()):
         return "The class with the highest probability was called."
     return "The class called was that with the highest ratio of its probability to its share of the training patients."
 
@@ -242,7 +242,7 @@ def _statistics(result: Evaluation) -> list[str]:
         return []
     target = result.target
     sentences = _over_folds(result) if result.is_cross_validated else []
-    repeats = result.arms[0].repeats
+    repeats = result.models[0].repeats
     if repeats > 1:
         sentences.append(f"Metrics and curves are over all {repeats} repeats.")
     form = "" if target.task == "regression" else " (Wilson's, for shares)"

@@ -39,11 +39,11 @@ NAME_LETTERS = 30
 _LEGEND_LETTERS = 40
 
 
-def metric_title(result: Evaluation, arm: ModelResult, metric: str) -> str:
-    lines = textwrap.wrap(arm.name, _TITLE_LETTERS)
-    if found := result.metrics[arm].get(metric):
+def metric_title(result: Evaluation, model: ModelResult, metric: str) -> str:
+    lines = textwrap.wrap(model.name, _TITLE_LETTERS)
+    if found := result.metrics[model].get(metric):
         lines.append(f"{TITLES[metric]} {found}")
-    if found := result.new_site_metrics.get(arm, {}).get(metric):
+    if found := result.new_site_metrics.get(model, {}).get(metric):
         lines.append(f"{HELD_OUT}: {found}")
     return "\n".join(lines)
 

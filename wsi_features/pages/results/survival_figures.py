@@ -17,8 +17,8 @@ _A_YEAR = {"month": 12, "week": 52, "day": 365}
 _TITLE_LETTERS = 45
 
 
-def kaplan_meier(result: Evaluation, arm: ModelResult) -> Figure:
-    figure, axes = frame(metric_title(result, arm, "c_index"), 1.25 * INCHES, 2.5, left=0.9, below=1.4)
+def kaplan_meier(result: Evaluation, model: ModelResult) -> Figure:
+    figure, axes = frame(metric_title(result, model, "c_index"), 1.25 * INCHES, 2.5, left=0.9, below=1.4)
     longest = result.target.values.max()
     axes.set(ylabel=_share_title(result), ylim=(0, 1.03), xlim=(0, 1.03 * longest or 1))
     axes.set_xlabel(time_title(result))
@@ -27,7 +27,7 @@ def kaplan_meier(result: Evaluation, arm: ModelResult) -> Figure:
     under = axes.get_xaxis_transform()
     axes.text(-0.24, -0.22, "Number at risk", transform=axes.transAxes)
     lines = {}
-    for row, (name, group) in enumerate(curves.risk_curves(result.scored, arm).items()):
+    for row, (name, group) in enumerate(curves.risk_curves(result.scored, model).items()):
         colour = colour_of(int(name == "High risk"))
         label = f"{name}, {group.events:,} event{'' if group.events == 1 else 's'}"
         (lines[label],) = axes.step(*group.curve, where="post", color=colour)
@@ -37,10 +37,10 @@ def kaplan_meier(result: Evaluation, arm: ModelResult) -> Figure:
         axes.text(-0.24, height, name, transform=axes.transAxes, color=colour)
         for tick in ticks:
             axes.text(tick, height, f"{(group.times >= tick).sum():,}", ha="center", color=colour, transform=under)
-    if found := result.risk_groups.get(arm):
+    if found := result.risk_groups.get(model):
         ratio = "\nHazard ratio {:.2f} ({:.2f} to {:.2f})".format(*found.hazard_ratio) if found.hazard_ratio else ""
         axes.text(-0.24, -0.42, f"Log-rank {found.p_in_words}{ratio}", va="top", transform=axes.transAxes)
-    legend(axes, lines, "best", title="At the same sites" if arm.new_sites else None, title_fontsize=7)
+    legend(axes, lines, "best", title="At the same sites" if model.new_sites else None, title_fontsize=7)
     return figure
 
 

@@ -14,81 +14,81 @@ from wsi_features.training.targets import Target
 _FEWEST_AT_A_SITE = 10  # with fewer patients, a test misses even a large difference
 
 
-class Verdict(NamedTuple):
+class Remark(NamedTuple):
     text: str
     is_flagged: bool = False
 
 
-def at_new_sites(result: Evaluation, arm: ModelResult, metric: str) -> str:
-    return str(result.new_site_metrics.get(arm, {}).get(metric, "undefined"))
+def at_new_sites(result: Evaluation, model: ModelResult, metric: str) -> str:
+    return str(result.new_site_metrics.get(model, {}).get(metric, "undefined"))
 
 
-def expectation(result: Evaluation, arm: ModelResult) -> Verdict | None:
+def expectation(result: Evaluation, model: ModelResult) -> Remark | None:
     """Say which figure to expect at a new hospital, wherever the site may have made the usual one."""
     main = TITLES[result.main]
-    if result.main not in result.metrics[arm]:
+    if result.main not in result.metrics[model]:
         return None
-    if fall := result.falls.get(arm):
+    if fall := result.falls.get(model):
         text = (
-            f"At a new hospital, expect {main} {at_new_sites(result, arm, result.main)}, which is the figure with the "
-            f"sites held out. For new patients of the same sites it is {result.metrics[arm][result.main]}."
+            f"At a new hospital, expect {main} {at_new_sites(result, model, result.main)}, which is the figure "
+            f"with the sites held out. For new patients of the same sites it is {result.metrics[model][result.main]}."
         )
         if fall.low > 0:
             text += f" The fall of {fall} shows that some of the result does not carry over to other sites."
         elif fall.value > 0:
             text += f" The fall is {fall}, and these patients cannot tell how much of it is chance."
-        return Verdict(text, is_flagged=fall.value > 0)
+        return Remark(text, is_flagged=fall.value > 0)
     if result.study and result.study.why_no_new_sites:
-        return Verdict(result.study.why_no_new_sites, is_flagged=True)
-    if arm.new_sites or result.mixed_sites:
+        return Remark(result.study.why_no_new_sites, is_flagged=True)
+    if model.new_sites or result.mixed_sites:
         text = f"The site alone predicts the outcome, so do not expect this {main} at a new hospital."
-        if arm.new_sites:
+        if model.new_sites:
             text += f" With the sites held out, there is no {main}."
-        return Verdict(text, is_flagged=True)
+        return Remark(text, is_flagged=True)
     if any(len(_patients_by_site(result, title)) == 1 for title in result.predicting_sites):
-        return Verdict(f"This is the {main} at one site that was held out. It may differ at another.")
+        return Remark(f"This is the {main} at one site that was held out. It may differ at another.")
     if result.predicting_sites:
-        return Verdict(f"The sites were held out, so this is the {main} to expect at a new hospital.")
+        return Remark(f"The sites were held out, so this is the {main} to expect at a new hospital.")
     return None
 
 
-def site_verdicts(result: Evaluation) -> list[Verdict]:
+def site_verdicts(result: Evaluation) -> list[Remark]:
     if not result.scored.sites:
-        return [Verdict("This was not checked, since no site or scanner is known to differ. Add a column called site.")]
+        return [Remark("This was not checked, since no site or scanner is known to differ. Add a column called site.")]
     return [_site_verdict(result, title) for title in result.scored.sites]
 
 
 def untested_sites(result: Evaluation) -> list[str]:
     """Say for which columns it could not be tested whether the features give them away."""
-    if not (result.predictions and any(arm.bags for arm in result.predictions.arms)):
+    if not (result.predictions and any(model.bags for model in result.predictions.models)):
         return []
     tested = {title for _, title in result.recognition}
     return [not_tested(f'the column "{title}"') for title in result.scored.sites if title not in tested]
 
 
-def _site_verdict(result: Evaluation, title: str) -> Verdict:
+def _site_verdict(result: Evaluation, title: str) -> Remark:
     found = result.site_scores.get(title)
     predicts = title in result.predicting_sites
     counts = _patients_by_site(result, title)
     small = [name for name, count in counts.items() if count < _FEWEST_AT_A_SITE]
     if not predicts and (not found or len(counts) - len(small) < 2):
-        return Verdict(f'There are too few patients to tell whether the column "{title}" predicts the outcome.')
+        return Remark(f'There are too few patients to tell whether the column "{title}" predicts the outcome.')
     alone = f'The column "{title}" predicts the outcome'
     if found:
         alone = f'Knowing only the column "{title}" gives {TITLES[result.main]} {found}'
     if result.is_held_out_at_new_sites(title):
-        return Verdict(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
+        return Remark(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
     if not predicts:
         text = f"{alone}. A test finds no clear difference in the outcome between its"
         if not small:
-            return Verdict(f"{text} values.")
-        return Verdict(f"{text} larger groups. There are too few patients to tell for {some(small)}.")
+            return Remark(f"{text} values.")
+        return Remark(f"{text} larger groups. There are too few patients to tell for {some(small)}.")
     if result.is_held_out(title):
-        return Verdict(f"{alone}. No model was tested on a value of it that it had learned from.")
+        return Remark(f"{alone}. No model was tested on a value of it that it had learned from.")
     remedy = ""
     if result.study and result.study.folds and not result.study.why_no_new_sites:
         remedy = f" Train again with --hold-out-by {shlex.quote(title)} to find out."
-    return Verdict(f"{alone}, so it may explain some of the result.{remedy}", True)
+    return Remark(f"{alone}, so it may explain some of the result.{remedy}", True)
 
 
 def _patients_by_site(result: Evaluation, title: str) -> dict[str, int]:
@@ -96,14 +96,14 @@ def _patients_by_site(result: Evaluation, title: str) -> dict[str, int]:
     return {name: len(set(result.scored.patients[sites == name])) for name in sorted(set(sites.tolist()) - {UNKNOWN})}
 
 
-def rule_for_calls(target: Target, arm: ModelResult) -> str:
+def rule_for_calls(target: Target, model: ModelResult) -> str:
     """Say how the model's probabilities became classes, by the thresholds that were really used."""
     if not target.is_binary:
-        if arm.priors is None:
+        if model.priors is None:
             return ""
         return "The class called is the one whose probability is highest against its share of the training patients."
     positive = target.classes[target.positive]
-    used = list(dict.fromkeys(f"{threshold:.3g}" for threshold in arm.used_thresholds))
+    used = list(dict.fromkeys(f"{threshold:.3g}" for threshold in model.used_thresholds))
     if not used:
         return f"{positive} is positive."
     if len(used) == 1:

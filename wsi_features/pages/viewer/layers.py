@@ -22,7 +22,7 @@ from wsi_features.features.pictures.drawing import Placed
 from wsi_features.features.pictures.feature_space import CLUSTERS, FeatureSpace
 from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.rendering import map_layer, scale_for_page
-from wsi_features.pages.viewer.predictions import Prediction
+from wsi_features.pages.viewer.predictions import ShownPrediction
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.annotations import read_annotations
 from wsi_features.slides.tissue.masks import read_mask
@@ -31,8 +31,8 @@ from wsi_features.vectors.attention import Attention, attention_of
 
 Layer = dict[str, Any]
 _TISSUE, _TILED, _LOST = "#00803c", "#00be5a", "#e5484d"
-_TISSUE_SHARE = scales.Scale("", (0, 1), ("no tissue", "", "all tissue"))
-_SHARPNESS = scales.Scale("", (0, 1), ("0", "", "1"))
+_TISSUE_SHARE = scales.ColourScale("", (0, 1), ("no tissue", "", "all tissue"))
+_SHARPNESS = scales.ColourScale("", (0, 1), ("0", "", "1"))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -47,7 +47,7 @@ class SlideLayers:
     info: SlideInfo | None
     space: FeatureSpace | None
     models: Mapping[str, Path]
-    predictions: list[Prediction]
+    predictions: list[ShownPrediction]
     palette: Palette
 
     @cached_property
@@ -103,13 +103,13 @@ class SlideLayers:
     @cached_property
     def _maps(self) -> dict[str, BoundMap]:
         features = self.slide.patch_set
-        return self.cohort.atlas.of(features) if isinstance(features, FeatureSet) else {}
+        return self.cohort.map_set.of(features) if isinstance(features, FeatureSet) else {}
 
     @property
     def _contours(self) -> Path:
         return self.slide.patch_set.out.contours(self.slide.id)
 
-    def _of_models(self) -> Iterator[tuple[str, scales.Scale, np.ndarray]]:
+    def _of_models(self) -> Iterator[tuple[str, scales.ColourScale, np.ndarray]]:
         for name, arrays in self.attention.items():
             if "attention" in arrays:
                 yield f"Attention of {name}", scales.ATTENTION, scales.doublings(arrays)
@@ -121,7 +121,7 @@ class SlideLayers:
 
     def _scores(self, name: str) -> Scores:
         assert self.slide.file
-        return self.cohort.atlas.scores(self._maps[name], self.slide.id, self.slide.file)
+        return self.cohort.map_set.scores(self._maps[name], self.slide.id, self.slide.file)
 
     def _stored_map(self, name: str) -> Layer:
         bound = self._maps[name]
@@ -178,7 +178,7 @@ class SlideLayers:
         }
         return map_layer(placed, np.tile(ImageColor.getrgb(colour), (len(coords), 1))) | squares
 
-    def _heat(self, scale: scales.Scale, values: np.ndarray) -> Layer:
+    def _heat(self, scale: scales.ColourScale, values: np.ndarray) -> Layer:
         return self._map(scale.colours(values)) | scale_for_page(scale) | {"note": scale.title}
 
     def _features(self) -> Layer:
@@ -208,7 +208,9 @@ class SlideLayers:
         return self.slide.placed
 
 
-def _evidence(title: str, said: Prediction, values: np.ndarray) -> Iterator[tuple[str, scales.Scale, np.ndarray]]:
+def _evidence(
+    title: str, said: ShownPrediction, values: np.ndarray
+) -> Iterator[tuple[str, scales.ColourScale, np.ndarray]]:
     """Yield layers in which red means the same on every slide, whatever the model called it."""
     if not said.classes:
         yield title, scales.evidence("a higher value", is_class=False), values[:, 0]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from wsi_features.store.files import read_json
 
 
-class Prediction(NamedTuple):
+class ShownPrediction(NamedTuple):
     folder: str  # the model's, by name
     title: str
     words: str
@@ -21,7 +21,7 @@ class Prediction(NamedTuple):
     positive: str | None  # of two classes
 
 
-def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) -> dict[str, list[Prediction]]:
+def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) -> dict[str, list[ShownPrediction]]:
     """Gather the predictions by slide. Of several repeats it takes the first."""
     by_patient, found = defaultdict(list), defaultdict(list)
     for slide_id, patient in patient_of.items():
@@ -59,7 +59,7 @@ def _stated_positive(folder: Path) -> str | None:
     return next((row["positive"] for row in read_json(folder / "metrics.json") or [] if "positive" in row), None)
 
 
-def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str | None) -> Prediction:
+def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str | None) -> ShownPrediction:
     label, call = (row[name].removeprefix("'") for name in ("label", "prediction"))
     shares = {name.removeprefix("p_"): float(cell) for name, cell in row.items() if name.startswith("p_") and cell}
     if "event" in row:  # p_event is no class
@@ -90,4 +90,4 @@ def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str |
     if len(classes) != 2:
         positive = None
     model = (row["encoder"], row["model"])
-    return Prediction(folder, title, f"{words}.", error, is_wrong, classes, model, positive)
+    return ShownPrediction(folder, title, f"{words}.", error, is_wrong, classes, model, positive)

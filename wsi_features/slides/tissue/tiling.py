@@ -9,7 +9,7 @@ import numpy as np
 
 from wsi_features.base import liveness
 from wsi_features.base.errors import UnitError
-from wsi_features.slides.grid import PatchGrid, PatchMeasures, Scale, choose_scale, lattice
+from wsi_features.slides.grid import LevelChoice, PatchGrid, PatchMeasures, choose_scale, lattice
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
 from wsi_features.slides.readers.base import Slide, SlideInfo
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, Annotations, class_key
@@ -72,7 +72,7 @@ class Tiled:
     why_empty: str = ""
 
 
-def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale, int]:
+def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[LevelChoice, int]:
     """Return how patches are read from this slide, and the step between them at level 0."""
     if slide_mpp > _MAX_ENLARGEMENT * tiling.mpp:
         raise UnitError(
@@ -83,7 +83,7 @@ def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Scale
     if tiling.nest and (ratio := tiling.nesting):
         # Left to itself, each grid would round in its own way, and they would drift apart across the slide.
         footprint = round(ratio * choose_scale(info.levels, tiling.nest[1] / slide_mpp, tiling.nest[0]).footprint)
-        scale = Scale(scale.level, max(1, round(footprint / info.levels[scale.level].downsample)), footprint)
+        scale = LevelChoice(scale.level, max(1, round(footprint / info.levels[scale.level].downsample)), footprint)
     if scale.read_size > MAX_READ_SIZE:
         raise UnitError(
             f"A patch would be read from {scale.read_size:,} pixels a side; the limit is {MAX_READ_SIZE:,}.",

@@ -54,7 +54,7 @@ class Layout:
 
     @cached_property
     def maps(self) -> dict[str, BoundMap]:
-        return self.cohort.atlas.of(self.features)
+        return self.cohort.map_set.of(self.features)
 
     @cached_property
     def more_folders(self) -> list[Path]:
@@ -138,7 +138,7 @@ class FeaturesExport(SlideExport):
             file=file,
             coords=slide.places[0],
             measures=slide.measures,
-            maps={name: layout.cohort.atlas.scores(bound, self.id, file) for name, bound in layout.maps.items()},
+            maps={name: layout.cohort.map_set.scores(bound, self.id, file) for name, bound in layout.maps.items()},
             origins=lambda: (slide.bag and slide.bag.scene_corners) or [self._corner(slide)],
             values=lambda: self._maps(slide),
             overlap=(layout.features.recipe.patches.get("grid") or {}).get("overlap", 0),

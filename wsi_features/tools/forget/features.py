@@ -64,7 +64,7 @@ def _files_of(patch_set: PatchSet, slides: Collection[str], withdrawal: Withdraw
             }
             withdrawal.left.update({path: NOT_OURS for path in is_foreign if is_foreign[path]})
             yield from (path for path in is_foreign if not is_foreign[path])
-            yield from (folder.note(slide_id), folder.fault(slide_id), folder.standings_path)
+            yield from (folder.note(slide_id), folder.fault(slide_id), folder.status_index_path)
 
 
 def forget_in_table(path: Path, slides: Collection[str], withdrawal: Withdrawal) -> list[str]:

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from wsi_features.base.errors import RunError, UnitError
 from wsi_features.engine.task import outcome_of
-from wsi_features.features.feature_sets import Results
+from wsi_features.features.feature_sets import StoredOutput
 from wsi_features.features.other_outputs import RERUN
 from wsi_features.store.verdict import Verdict
 
 
-def verify_results(results: Results) -> Iterator[Verdict]:
+def verify_results(results: StoredOutput) -> Iterator[Verdict]:
     for item in results.units:
         verdict, outcome = Verdict(item, results.name), results.outcome(item)
         if outcome.state == "done":

@@ -20,7 +20,7 @@ from wsi_features.base.options.reading import Verifying
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.engine.task import outcome_of
 from wsi_features.extraction.slides.segmenters import TissueFinder
-from wsi_features.extraction.slides.status import Condition, SlideInputs, Standing, standing, tiling_of
+from wsi_features.extraction.slides.status import FileState, SlideInputs, SlideStatus, slide_status, tiling_of
 from wsi_features.extraction.slides.tiles import given_bag
 from wsi_features.features.feature_sets import OwnFeatures
 from wsi_features.slides.bags.dialects import Bag, read_bag
@@ -71,9 +71,9 @@ class Verifier:
     def _verify(self, slide_id: str) -> Verdict:
         verdict, before = Verdict(slide_id, self._folder.name), self._file_times(slide_id)
         inputs = SlideInputs(self._features.out, self._features.entry(slide_id), tiling_of(self._recipe), thorough=True)
-        found = standing(self._folder, self._recipe, inputs)
+        found = slide_status(self._folder, self._recipe, inputs)
         try:
-            if found.condition is Condition.ABSENT:
+            if found.condition is FileState.ABSENT:
                 self._check_absent(found, inputs, verdict)
                 return verdict
             with self._marking(found, before):
@@ -100,7 +100,7 @@ class Verifier:
         return []
 
     @contextmanager
-    def _marking(self, found: Standing, before: list[str]) -> Iterator[None]:
+    def _marking(self, found: SlideStatus, before: list[str]) -> Iterator[None]:
         """Mark a faulty slide.
 
         A mark tells the next run to redo the slide, and keeps it out of exports. The files stay as they are.
@@ -120,7 +120,7 @@ class Verifier:
             with suppress(OSError):
                 self._folder.fault(slide_id).unlink()
 
-    def _check_absent(self, found: Standing, inputs: SlideInputs, verdict: Verdict) -> None:
+    def _check_absent(self, found: SlideStatus, inputs: SlideInputs, verdict: Verdict) -> None:
         if (outcome := found.outcome).state != "empty":
             raise UnitError(f"It has no features. {outcome.reason}".strip(), outcome.remedy or _REPAIR)
         if self._options.recompute and inputs.has_slide and inputs.own_bag:
@@ -128,14 +128,14 @@ class Verifier:
                 verdict.warnings = list(doubts_about(inputs.entry, slide, None))
             _check_placement(inputs)
 
-    def _check_files(self, found: Standing) -> Header:
+    def _check_files(self, found: SlideStatus) -> Header:
         slide_id, header = found.slide_id, found.header
         is_ours = header is not None and header.recipe is not None
-        if found.condition in (Condition.DAMAGED, Condition.CHANGED) or (
-            found.condition is Condition.BLOCKED and is_ours
+        if found.condition in (FileState.DAMAGED, FileState.CHANGED) or (
+            found.condition is FileState.BLOCKED and is_ours
         ):
             raise _Fault(found.reason)
-        if header is None or found.condition not in (Condition.DONE, Condition.NO_PT):
+        if header is None or found.condition not in (FileState.DONE, FileState.NO_PT):
             raise UnitError(found.reason, found.remedy)
         has_pt = self._folder.keeps_pt or self._folder.pt(slide_id).exists()
         tensor, tensor_fault = _read_pt(self._folder.pt(slide_id)) if has_pt else (None, "")

@@ -12,7 +12,7 @@ import numpy as np
 from wsi_features.store.sealed_arrays import under
 from wsi_features.training.models import extremes, linear
 from wsi_features.training.models.calibration import calibrate
-from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
+from wsi_features.training.models.protocol import Fit, FittingTask, ModelInputs, ModelOutput, Samples, State
 
 WIDTH, GATE = 128, 64
 NARROW_WIDTH = 64  # for large bags, whose first layer takes most of the time
@@ -32,7 +32,7 @@ class Attention:
     name = "attention"
     uses_patches = True
 
-    def fit(self, inputs: Inputs, task: Task) -> Fit:
+    def fit(self, inputs: ModelInputs, task: FittingTask) -> Fit:
         from wsi_features.training.models.network import train_network
 
         assert inputs.bags
@@ -55,7 +55,9 @@ class Attention:
         state |= {"mean": mean, "deviation": std, "pool_size": np.array([POOL_SIZE])}
         return Fit(state, blend.apply(parts))
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
+    def apply(
+        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+    ) -> ModelOutput:
         assert inputs.bags
         probe = under(_LINEAR, state)
         of_extremes = under(_EXTREMES, state)
@@ -80,7 +82,9 @@ class Attention:
             evidence += linear.apply_to(of_extremes, of_extremes["ordinary"]) + added
             log_attention = _with_extremes(log_attention, added / np.ravel(state.get("target_scale", 1))[-1])
         sampled = np.stack([outputs_of(rows) for rows in samples]) if samples else None
-        return Answer(outputs_of(slice(None)), log_attention.astype(np.float32), evidence.astype(np.float32), sampled)
+        return ModelOutput(
+            outputs_of(slice(None)), log_attention.astype(np.float32), evidence.astype(np.float32), sampled
+        )
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         return (

@@ -6,21 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training.models.protocol import Answer, State, Task
+from wsi_features.training.models.protocol import FittingTask, ModelOutput, State
 from wsi_features.training.targets import Target
 
 _LEAST_WEIGHT = 0.02  # so that a model which seems to know nothing still ranks the bags
 _PULL = 2.0  # towards the usual weights, which decides where there are few bags
 
 
-class Scale(NamedTuple):
+class TargetScale(NamedTuple):
     """Numbers are standardised for training, and outputs are taken back to their own unit."""
 
     mean: float
     std: float
 
     @classmethod
-    def of(cls, task: Task) -> "Scale":
+    def of(cls, task: FittingTask) -> "TargetScale":
         values = task.target.values[task.fitted]
         return cls(values.mean(), values.std() or 1) if task.target.task == "regression" else cls(0, 1)
 
@@ -38,14 +38,14 @@ class Blend(NamedTuple):
         return np.tensordot(self.weights, np.asarray(parts), 1) + self.bias
 
 
-def calibrate(parts: Sequence[np.ndarray], task: Task, usual: float, pull: float = _PULL) -> Blend:
+def calibrate(parts: Sequence[np.ndarray], task: FittingTask, usual: float, pull: float = _PULL) -> Blend:
     """Fit a Blend to outputs for `task.held_out`, which are on the standardised scale. It answers in the target's unit.
 
     Probabilities then match how common each class is, and the median risk is 0.
     """
     from scipy.optimize import minimize
 
-    scale, stacked = Scale.of(task), np.asarray(parts, np.float64)
+    scale, stacked = TargetScale.of(task), np.asarray(parts, np.float64)
     target = scale.standardised(task.target).of(task.held_out)
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
@@ -63,7 +63,7 @@ def calibrate(parts: Sequence[np.ndarray], task: Task, usual: float, pull: float
     return Blend(weights * scale.std, bias * scale.std + scale.mean)
 
 
-def class_shares(task: Task) -> np.ndarray:
+def class_shares(task: FittingTask) -> np.ndarray:
     """Estimate how common each class is among the bags that the probabilities were calibrated on."""
     counts = np.bincount(task.target.values[task.held_out], minlength=task.target.width) + 0.5
     return counts / counts.sum()
@@ -101,13 +101,13 @@ def mean_priors(states: Sequence[State], target: Target) -> np.ndarray:
     return np.array([priors_of(state, target) for state in states]).mean(axis=0)
 
 
-def mean_answer(by_fold: Sequence[tuple[Answer, State]], target: Target) -> Answer:
+def mean_answer(by_fold: Sequence[tuple[ModelOutput, State]], target: Target) -> ModelOutput:
     """Average the attention and the evidence that several folds give to one bag's patches."""
     scores = [answer.scores for answer, _ in by_fold if answer.scores is not None]
     mean_scores = np.logaddexp.reduce(scores, axis=0) - np.float32(np.log(len(scores))) if scores else None
     evidence = [as_evidence(np.asarray(answer.evidence), state, target) for answer, state in by_fold]
     outputs = np.mean([answer.outputs for answer, _ in by_fold], axis=0)
-    return Answer(outputs, mean_scores, np.mean(evidence, axis=0))
+    return ModelOutput(outputs, mean_scores, np.mean(evidence, axis=0))
 
 
 def as_evidence(outputs: np.ndarray, state: State, target: Target) -> np.ndarray:

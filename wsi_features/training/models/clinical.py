@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.training.models.calibration import Blend, Scale, calibrate
+from wsi_features.training.models.calibration import Blend, TargetScale, calibrate
 from wsi_features.training.models.linear import TUNING, Linear
-from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
+from wsi_features.training.models.protocol import Fit, FittingTask, ModelInputs, ModelOutput, Samples, State
 
 
 class Clinical(Linear):
     name = "clinical"
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
+    def apply(
+        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+    ) -> ModelOutput:
         return super().apply(state, inputs, bag)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
@@ -21,7 +23,7 @@ class Clinical(Linear):
         names = f"the {'columns' if len(titles) > 1 else 'column'} {' and '.join(titles)}"
         return f"a ridge-penalised linear model of {names}, in which a missing value counted as the mean. {TUNING}"
 
-    def vectors(self, inputs: Inputs) -> np.ndarray:
+    def vectors(self, inputs: ModelInputs) -> np.ndarray:
         assert inputs.covariates is not None
         return inputs.covariates
 
@@ -38,20 +40,22 @@ class WithClinical:
         self.name = f"{image_model}+{Clinical.name}"
         self._parts = [image_model, Clinical.name]
 
-    def fit(self, inputs: Inputs, task: Task) -> Fit:
-        scale = Scale.of(task)
+    def fit(self, inputs: ModelInputs, task: FittingTask) -> Fit:
+        scale = TargetScale.of(task)
         parts = [inputs.outputs[name][task.held_out] for name in self._parts]
         blend = calibrate([(part - scale.mean) / scale.std for part in parts], task, usual=1)
         weights = blend.weights / scale.std
         blend = Blend(weights, blend.bias - scale.mean * weights.sum())
         return Fit(blend._asdict(), blend.apply(parts))
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
+    def apply(
+        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+    ) -> ModelOutput:
         blend = Blend(state["weights"], state["bias"])
         image, clinical = (inputs.outputs[name][bag] for name in self._parts)
         of_samples = inputs.sampled.get(self._parts[0], {}).get(bag)
         sampled = None if of_samples is None else np.stack([blend.apply([part, clinical]) for part in of_samples])
-        return Answer(blend.apply([image, clinical]), sampled=sampled)
+        return ModelOutput(blend.apply([image, clinical]), sampled=sampled)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         return f"a weighted sum of the outputs of {' and '.join(self._parts)}, fitted on held-out training patients"

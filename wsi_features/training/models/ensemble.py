@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
+from wsi_features.training.models.protocol import Fit, FittingTask, ModelInputs, ModelOutput, Samples, State
 
 MEAN_OF = "mean_of"  # in a model's record: the encoders whose models it averages
 
@@ -19,14 +19,16 @@ class Ensemble:
         self.name = name
         self._encoders = encoders
 
-    def fit(self, inputs: Inputs, task: Task) -> Fit:
+    def fit(self, inputs: ModelInputs, task: FittingTask) -> Fit:
         held_out = _mean([outputs[task.held_out] for outputs in inputs.members])
         if task.target.task == "survival":  # each member's median is 0, but that of their mean is not
             return Fit({"median_risk": np.median(held_out, axis=0)}, held_out)
         return Fit({}, held_out)
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
-        return Answer(_mean([outputs[bag] for outputs in inputs.members]))
+    def apply(
+        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+    ) -> ModelOutput:
+        return ModelOutput(_mean([outputs[bag] for outputs in inputs.members]))
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         encoders = " and ".join(f'"{name}"' for name in self._encoders)

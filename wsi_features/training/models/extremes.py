@@ -11,7 +11,7 @@ from statistics import NormalDist
 import numpy as np
 
 from wsi_features.training.models import linear
-from wsi_features.training.models.protocol import Bags, Extremes, Fit, State, Task
+from wsi_features.training.models.protocol import Bags, Extremes, Fit, FittingTask, State
 
 COMPONENTS = 32
 LEAST_PATCHES = 100  # of the median training bag. In smaller bags, one patch shows well enough in the mean.
@@ -32,11 +32,11 @@ def whitening_axes(rows: np.ndarray, rounds: int) -> np.ndarray:
     return (basis @ axes / np.sqrt(variances))[:, -COMPONENTS:].astype(np.float32)
 
 
-def are_large(bags: Bags, task: Task) -> bool:
+def are_large(bags: Bags, task: FittingTask) -> bool:
     return bool(np.median(bags.counts[task.fitted]) >= LEAST_PATCHES)
 
 
-def fit_whitening(bags: Bags, task: Task) -> State | None:
+def fit_whitening(bags: Bags, task: FittingTask) -> State | None:
     """Fit to an equal number of patches from each of the task's training bags, if these are large enough."""
     fitted = task.fitted
     if not are_large(bags, task):
@@ -87,7 +87,7 @@ def measure(state: State, blocks: Iterable[np.ndarray]) -> np.ndarray:
     return extremes_of(state, np.concatenate([whitened(state, rows) for rows in blocks]))
 
 
-def fit(extremes: Extremes, task: Task) -> Fit:
+def fit(extremes: Extremes, task: FittingTask) -> Fit:
     state, held_out = linear.fit_tuned(extremes.values, task)
     ordinary = np.quantile(extremes.values[task.fitted], _ORDINARY, axis=0)
     return Fit(state | extremes.whitening | {"ordinary": ordinary}, held_out)

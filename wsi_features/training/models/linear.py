@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.training.models.calibration import Scale, calibrate
-from wsi_features.training.models.protocol import Answer, Fit, Inputs, Samples, State, Task
+from wsi_features.training.models.calibration import TargetScale, calibrate
+from wsi_features.training.models.protocol import Fit, FittingTask, ModelInputs, ModelOutput, Samples, State
 from wsi_features.training.targets import Target
 
 PENALTIES = np.logspace(2, -4, 13)  # for each bag's loss, on standardised values; the strongest first
@@ -16,25 +16,27 @@ class Linear:
     name = "linear"
     uses_patches = False
 
-    def fit(self, inputs: Inputs, task: Task) -> Fit:
+    def fit(self, inputs: ModelInputs, task: FittingTask) -> Fit:
         state, held_out = fit_tuned(self.vectors(inputs), task)
         blend = calibrate([held_out], task, usual=1)
         state |= {"weight": blend.weights[0] * state["weight"], "bias": blend.apply([state["bias"]])}
         return Fit(state, blend.apply([held_out]))
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
+    def apply(
+        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+    ) -> ModelOutput:
         outputs = apply_to(state, self.vectors(inputs)[bag])
         if not (explains or samples) or not inputs.bags or inputs.vectors is not None:
-            return Answer(outputs)
+            return ModelOutput(outputs)
         by_patch = np.concatenate([apply_to_patches(state, rows) for rows in inputs.bags.blocks(bag)])
         sampled = np.stack([by_patch[rows].mean(axis=0) for rows in samples]) if samples else None
-        return Answer(outputs, None, by_patch if explains else None, sampled)
+        return ModelOutput(outputs, None, by_patch if explains else None, sampled)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         source = f"slide vector ({settings['vectors']})" if settings.get("vectors") else "patch"
         return f"a ridge-penalised linear model on each bag's standardised mean {source}. {TUNING}"
 
-    def vectors(self, inputs: Inputs) -> np.ndarray:
+    def vectors(self, inputs: ModelInputs) -> np.ndarray:
         assert inputs.bags
         return inputs.bags.means if inputs.vectors is None else inputs.vectors
 
@@ -56,9 +58,9 @@ def apply_to_patches(state: Mapping[str, np.ndarray], rows: np.ndarray) -> np.nd
     return (rows - centre) @ (state["weight"] / state["deviation"]).T.astype(rows.dtype) + apply_to(state, centre)
 
 
-def fit_tuned(vectors: np.ndarray, task: Task) -> Fit:
+def fit_tuned(vectors: np.ndarray, task: FittingTask) -> Fit:
     """Fit to the standardised target, and choose the penalty on the held-out bags. The outputs are not calibrated."""
-    target = Scale.of(task).standardised(task.target)
+    target = TargetScale.of(task).standardised(task.target)
     known = np.ma.masked_invalid(vectors[task.fitted].astype(np.float64))
     mean, std = known.mean(axis=0).filled(0), known.std(axis=0).filled(1)
     std[std <= 1e-7 * (1 + abs(mean))] = 1

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from wsi_features.encoders.backends.devices import using_device
 from wsi_features.training.models import attention as settings
-from wsi_features.training.models.calibration import Scale
+from wsi_features.training.models.calibration import TargetScale
 from wsi_features.training.models.extremes import are_large
-from wsi_features.training.models.protocol import Bags, Fit, Task
+from wsi_features.training.models.protocol import Bags, Fit, FittingTask
 
 _LEAST_STEPS = 8  # in an epoch, so that a small cohort gets enough of them
 _LEAST_BATCH = {"classification": 1, "regression": 1, "survival": 16}  # Cox's loss compares the bags of a step
@@ -104,14 +104,14 @@ class Sampler:
         return rows, np.where(np.isin(rows, sure), 0, np.log(stands_for)).astype(np.float32)
 
 
-def train_network(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
+def train_network(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
     """Train on that one of the task's splits, with the features standardised by `mean` and `std`."""
     with using_device(task.device):
         return _train(bags, task, mean, std, number)
 
 
-def _train(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
-    (fitted, held_out), target = task.splits[number], Scale.of(task).standardised(task.target)
+def _train(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
+    (fitted, held_out), target = task.splits[number], TargetScale.of(task).standardised(task.target)
     random = np.random.default_rng([task.seed, number])
     is_large = are_large(bags, task)
     width = settings.NARROW_WIDTH if is_large else settings.WIDTH
@@ -148,7 +148,7 @@ def _train(bags: Bags, task: Task, mean: np.ndarray, std: np.ndarray, number: in
     return best
 
 
-def _class_weights(task: Task, fitted: np.ndarray) -> np.ndarray:
+def _class_weights(task: FittingTask, fitted: np.ndarray) -> np.ndarray:
     """Weigh each bag so that every class counts alike in the loss."""
     target = task.target
     if not target.classes:

@@ -12,7 +12,7 @@ State = dict[str, np.ndarray]  # a fitted model, as it is saved
 Samples = Sequence[np.ndarray]  # subsets of a bag, each as ascending row numbers
 
 
-class Pool(NamedTuple):
+class PatchPool(NamedTuple):
     """The patches of a bag that can be trained on. A small bag has all of its own in it."""
 
     stands_for: np.ndarray  # how many of the bag's patches each one represents
@@ -37,14 +37,14 @@ class Bags(Protocol):
 
     def blocks(self, bag: int) -> Iterator[np.ndarray]: ...
 
-    def pool(self, bag: int) -> Pool: ...
+    def pool(self, bag: int) -> PatchPool: ...
 
     def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
         """Copy the patches at those ascending places of the bag's pool."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class ModelInputs:
     """All that a model may look at, by bag. Each takes what it needs."""
 
     bags: Bags | None = None
@@ -64,7 +64,7 @@ class InnerSplit(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class FittingTask:
     """One fold's training. The target's values for other bags than those of `splits` must not be looked at."""
 
     target: Target
@@ -98,7 +98,7 @@ class Fit(NamedTuple):
     held_out: np.ndarray  # the outputs for `Task.held_out`, each from weights that were fitted without that bag
 
 
-class Answer(NamedTuple):
+class ModelOutput(NamedTuple):
     outputs: np.ndarray
     scores: np.ndarray | None = None  # each patch's attention, before the softmax
     evidence: np.ndarray | None = None  # (N, K): the outputs that a bag of each patch alone would get
@@ -109,9 +109,11 @@ class Model(Protocol):
     name: str
     uses_patches: bool  # it reads whole bags, has attention, and can train on a GPU
 
-    def fit(self, inputs: Inputs, task: Task) -> Fit: ...
+    def fit(self, inputs: ModelInputs, task: FittingTask) -> Fit: ...
 
-    def apply(self, state: State, inputs: Inputs, bag: int, *, explains: bool = False, samples: Samples = ()) -> Answer:
+    def apply(
+        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+    ) -> ModelOutput:
         """Answer for one bag. With `explains`, add the patches' values even where that takes reading them.
 
         The `samples` are answered from the same reading. A model that looks at no patch leaves `sampled` empty.

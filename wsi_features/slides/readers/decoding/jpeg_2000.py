@@ -21,16 +21,16 @@ _BYTES_PER_BAND = (1, 0, 2)  # by the style of quantisation
 _PALETTE_BITS = 26
 
 
-class Header(NamedTuple):
+class StreamHeader(NamedTuple):
     width: int
     height: int
     is_subsampled: bool
 
 
-def header_of(data: bytes) -> Header:
+def header_of(data: bytes) -> StreamHeader:
     start = data.index(_START) + 8
     right, bottom, left, top = struct.unpack_from(">IIII", data, start)
-    return Header(right - left, bottom - top, data[start + 38 : start + 40] != b"\1\1")
+    return StreamHeader(right - left, bottom - top, data[start + 38 : start + 40] != b"\1\1")
 
 
 def is_converted_by_decoder(data: bytes) -> bool:
