@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.remote.address import Location
-from wsi_features.store import older_folders
+from wsi_features.store import migration
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
@@ -65,7 +65,7 @@ class CohortTable:
                 stored = read_json(path)
                 self.rows = {row.slide_id: row for row in map(_row, stored["slides"])}
                 self._absorbed, self._submissions = stored["absorbed"], stored["submissions"]
-        for path, stored in older_folders.unread_lists(out.lists, self._absorbed):
+        for path, stored in migration.unread_lists(out.lists, self._absorbed):
             with _reading(path):
                 self._absorb(path.stem, list(map(_row, stored["slides"])))
             self._absorbed.append(digest(stored))
@@ -129,7 +129,7 @@ class CohortTable:
         for slide_id in slide_ids:
             self.rows.pop(slide_id, None)
         self.save()
-        for path in older_folders.list_files(self._out.lists):  # the table has taken over their other rows
+        for path in migration.list_files(self._out.lists):  # the table has taken over their other rows
             path.unlink()
 
     def cells(self, rows: list[Row]) -> Iterator[tuple[Row, str, str]]:

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
-from wsi_features.store import older_folders
+from wsi_features.store import migration
 from wsi_features.store.gone import afresh, exists
 from wsi_features.store.identity import digest
 
@@ -105,7 +105,7 @@ def _is_recent(lease: Lease, now: float) -> bool:
     if lease.holder:
         return age < lease.holder.seconds and not lease.holder.has_died
     try:
-        return not lease.is_empty and age < older_folders.lease_seconds(lease.path)
+        return not lease.is_empty and age < migration.lease_seconds(lease.path)
     except ValueError:
         return False
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.study_file import STUDY_FILE
-from wsi_features.store import older_folders
+from wsi_features.store import migration
 from wsi_features.store.files import publish, read_json, storing
 from wsi_features.store.gone import remove
 from wsi_features.store.vector_files import arrays_checksum
@@ -171,8 +171,8 @@ class ModelFolder:
             raise RunError(f"{self.root} was written by a newer wsi-features.", "Upgrade wsi-features.")
         with parsing(RunError, f"{self.training} is damaged", _AGAIN):
             if "subgroups" not in stored:
-                stored["subgroups"] = older_folders.subgroup_columns(self.root / "checks.json")
-            return older_folders.upgraded_training(stored)
+                stored["subgroups"] = migration.subgroup_columns(self.root / "checks.json")
+            return migration.upgraded_training(stored)
 
     def save_fold(self, path: Path, state: State, stamp: str) -> None:
         state = {name: np.ascontiguousarray(values) for name, values in state.items()}
@@ -187,7 +187,7 @@ class ModelFolder:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if json.loads(file.metadata()["made_from"]) != [stamp, arrays_checksum(state)]:
                 raise ValueError("it does not match its record")
-            return older_folders.upgraded_fold(state)
+            return migration.upgraded_fold(state)
 
     def finished_fold(self, path: Path, stamp: str) -> State | None:
         with suppress(RunError):

@@ -11,7 +11,7 @@ import numpy as np
 from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.training import Question
 from wsi_features.features.maps.patch_map import PatchMap
-from wsi_features.store import older_folders
+from wsi_features.store import migration
 from wsi_features.store.sealed_arrays import read_sealed, under, write_sealed
 from wsi_features.training.folds import is_fitted_to
 from wsi_features.training.model_folder import MODEL_FILE, WITHDRAWN, ModelFolder
@@ -140,7 +140,7 @@ def _fitted_patients(training: Mapping[str, Any], folder: ModelFolder) -> dict[s
     study = training["study"]
     patient_of = training.get("patient_of", {})
     if training["per_slide"] and not patient_of:
-        patient_of = older_folders.patients_of_slides(folder.root / "predictions.csv")
+        patient_of = migration.patients_of_slides(folder.root / "predictions.csv")
     patients: dict[str, list[str]] = {}
     for (name, slides), is_fitted in zip(study["patients"].items(), is_fitted_to(study["folds"]), strict=False):
         if is_fitted:
@@ -172,7 +172,7 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
 
 def _read_file(path: Path) -> Trained:
     about, arrays = read_sealed(path, "model")
-    about = older_folders.upgraded_model(about)
+    about = migration.upgraded_model(about)
     models = []
     for number, record in enumerate(about.pop("arms")):
         own = under(f"arms/{number}/", arrays)

@@ -16,7 +16,7 @@ from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_file import FeatureFile
 from wsi_features.features.feature_sets import FeatureSet, PatchSet
 from wsi_features.features.slide import CohortSlide, rows_at
-from wsi_features.store import older_folders
+from wsi_features.store import migration
 from wsi_features.store.files import publish, read_json
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.vectors.reading import current_arrays
@@ -57,7 +57,7 @@ def read_attention(path: Path, model: Path, slide_id: str, file: FeatureFile) ->
         if stamp := attributes_of(h5, ["made_from"]).get("made_from"):
             is_current = json.loads(stamp) == stamp_of({slide_id: [file.source]})
         else:
-            is_current = older_folders.attention_is_current(model, path, file.path, file.slide_digest)
+            is_current = migration.attention_is_current(model, path, file.path, file.slide_digest)
         return {name: h5[name][:] for name in h5} if is_current else None
     return None
 

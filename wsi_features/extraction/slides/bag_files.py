@@ -30,7 +30,7 @@ from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overlay import draw_overlay
 from wsi_features.slides.tissue.search import Found, Search
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
-from wsi_features.store import older_folders
+from wsi_features.store import migration
 from wsi_features.store.files import publish, storing, write_text
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.hdf5 import open_h5
@@ -78,12 +78,12 @@ class OwnBag:
         path, bag = self._out.contours(self._entry.id), self.stored
         if not path.is_file() or contours.is_sealed(content := contours.read_contours(path)):
             return False
-        if not older_folders.are_unsealed_contours(content) or (bag and bag.edition > 1):
+        if not migration.are_unsealed_contours(content) or (bag and bag.edition > 1):
             return True
         # An early release wrote the contours before the bag, so only later ones need the slow comparison.
         if bag is None or path.stat().st_mtime <= self.path.stat().st_mtime:
             return False
-        return not older_folders.contours_fit_patches(content, bag.coords, round(bag.read_size * (bag.downsample or 1)))
+        return not migration.contours_fit_patches(content, bag.coords, round(bag.read_size * (bag.downsample or 1)))
 
     @property
     def mask(self) -> Path | None:
@@ -253,7 +253,7 @@ class OwnBag:
 
     def _write_contours(self, text: str, staging: Path) -> None:
         path = self._out.contours(self._entry.id)
-        if path.is_file() and older_folders.are_unsealed_contours(old := contours.read_contours(path)):
+        if path.is_file() and migration.are_unsealed_contours(old := contours.read_contours(path)):
             shapes = [[item.get("geometry") for item in content["features"]] for content in (old, json.loads(text))]
             if shapes[0] != shapes[1]:  # it has no seal, so it may hold an edit too small to show in the patches
                 with storing(path):

@@ -16,7 +16,7 @@ from wsi_features.base.errors import UnitError
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.regions import joined, polygons_of, within
 from wsi_features.slides.tissue.unread import unread_json, unread_xml
-from wsi_features.store.older_folders import are_unsealed_contours
+from wsi_features.store.migration import are_unsealed_contours
 
 SUFFIXES = (".geojson", ".json", ".xml", ".annotations")
 UNCLASSIFIED = "Unclassified"
