@@ -18,11 +18,11 @@ from functools import cached_property
 from unittest import mock
 
 import numpy as np
+from wsi_features.jobs.worker import Worker
 
 from wsi_features.base.mosaic import Cutout
 from wsi_features.cli.main import main
 from wsi_features.encoders.backends.shipment import pack
-from wsi_features.launch.worker import Worker
 
 # The calls into PyTorch for one batch.
 RESNET_LAUNCHES = 142
@@ -110,7 +110,7 @@ class InThisProcess:
 def run(device, arguments):
     with (
         mock.patch("wsi_features.cli.runs.Supervisor", InThisProcess),
-        mock.patch("wsi_features.launch.embedding.choose_devices", return_value=["cuda:0"]),
+        mock.patch("wsi_features.jobs.embedding.choose_devices", return_value=["cuda:0"]),
         mock.patch("wsi_features.tools.check.forecast.choose_devices", return_value=["cuda:0"]),
         mock.patch("wsi_features.encoders.backends.backend.Backend", return_value=device),
     ):

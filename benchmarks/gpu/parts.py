@@ -14,7 +14,7 @@ from typing import NamedTuple
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = [
     "benchmarks.gpu",
-    "wsi_features.launch.worker",
+    "wsi_features.jobs.worker",
     "wsi_features.encoders.vision.custom",
     "wsi_features.pages.results.figures",
     "sklearn.linear_model",

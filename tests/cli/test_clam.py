@@ -50,7 +50,7 @@ def job_of(*words):
 def run_here(folder, *words):
     import threading
 
-    from wsi_features.launch.worker import Worker
+    from wsi_features.jobs.worker import Worker
 
     common = [
         "--csv_path",

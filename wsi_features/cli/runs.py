@@ -54,7 +54,7 @@ def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:
 
             run_on_ray(job, ray, emit, stop)
         elif kept_models() is not None:  # they are in this process
-            from wsi_features.launch.worker import Worker
+            from wsi_features.jobs.worker import Worker
 
             Worker(job, emit).run(stop)
         else:

@@ -104,7 +104,7 @@ def submit(job: Job, text: str, ignored: Collection[str]) -> str:
 
     `ignored` are variables that sbatch must not see.
     """
-    from wsi_features.launch.worker import Worker
+    from wsi_features.jobs.worker import Worker
 
     Worker(replace(job, runtime=replace(job.runtime, device="cpu")), lambda _: None)
     with storing(log_folder(job.out)):

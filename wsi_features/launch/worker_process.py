@@ -79,7 +79,7 @@ def serve(descriptor: int) -> NoReturn:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("wsi_features").setLevel(logging.DEBUG)
     try:
-        from wsi_features.launch.worker import Worker
+        from wsi_features.jobs.worker import Worker
 
         worker = Worker(job, send)
         for number in STOP_SIGNALS:  # until now there was nothing to save

@@ -79,7 +79,7 @@ def predict(
     with Logged() as log:
 
         def extract(job: Job) -> None:
-            from wsi_features.launch.worker import Worker
+            from wsi_features.jobs.worker import Worker
 
             Worker(job, log).run(threading.Event())
 

@@ -23,7 +23,7 @@ from wsi_features.base.options.training import MapMaking
 from wsi_features.engine.events import Emit, Event, Note, Outcome
 from wsi_features.extraction.job import Job
 from wsi_features.features.cohort import Cohort
-from wsi_features.launch.worker import Worker
+from wsi_features.jobs.worker import Worker
 from wsi_features.maps.making import make_map
 from wsi_features.pages.report import write_reports
 from wsi_features.tools.exclude import exclude

@@ -24,8 +24,9 @@ from wsi_features.extraction.slides.grid_choice import require_same_grid
 from wsi_features.extraction.slides.grid_plan import GridPlan
 from wsi_features.extraction.slides.several_grids import TilingOfGrids
 from wsi_features.extraction.slides.tiling import TilingUnit
-from wsi_features.extraction.stage import Stage, Work
-from wsi_features.launch.embedding import Embedding
+from wsi_features.jobs.aggregation import Aggregation
+from wsi_features.jobs.embedding import Embedding
+from wsi_features.jobs.stage import Stage, Work
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
@@ -33,7 +34,6 @@ from wsi_features.store.gone import afresh
 from wsi_features.store.presence import Presence, Stopped
 from wsi_features.store.runs import record_run
 from wsi_features.store.scratch import Scratch
-from wsi_features.vectors.stage import Aggregation
 
 _MAX_TILING_THREADS = 8  # each holds a slide's overview
 

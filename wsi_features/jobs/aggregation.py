@@ -11,7 +11,7 @@ from wsi_features.engine.events import Emit, Words
 from wsi_features.engine.loop import Processor
 from wsi_features.engine.pool import Pool
 from wsi_features.extraction.job import Job
-from wsi_features.extraction.stage import Stage, Work
+from wsi_features.jobs.stage import Stage, Work
 from wsi_features.vectors.plan import VectorPlan
 from wsi_features.vectors.unit import VectorOutput, VectorUnit
 

@@ -23,12 +23,12 @@ from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.engine.loop import Processor
-from wsi_features.extraction.int8_samples import sample
 from wsi_features.extraction.job import Job
 from wsi_features.extraction.slides.grid_choice import require_same_grid
 from wsi_features.extraction.slides.status import tiling_of
-from wsi_features.extraction.stage import Stage, Work
-from wsi_features.launch.job_source import open_sources
+from wsi_features.jobs.int8_samples import sample
+from wsi_features.jobs.sources import open_sources
+from wsi_features.jobs.stage import Stage, Work
 from wsi_features.store.files import publish
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
