@@ -233,4 +233,4 @@ def _key(unit_id: str) -> str:
 
 
 def _keys(leases: list[Lease]) -> set[str]:
-    return {lease.path.name.partition(".")[0] for lease in leases}
+    return {lease.path.stem for lease in leases}

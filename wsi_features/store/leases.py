@@ -16,7 +16,6 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
-from wsi_features.store import migration
 from wsi_features.store.gone import afresh, exists
 from wsi_features.store.identity import digest
 
@@ -61,7 +60,7 @@ class Holder:
 
 @dataclass(frozen=True)
 class Lease:
-    """A lease as it was read. One without a holder is not signed yet, or is an early release's."""
+    """A lease as it was read. One without a holder is not signed yet, or is damaged."""
 
     path: Path
     holder: Holder | None
@@ -101,13 +100,9 @@ def live_and_dead(paths: Iterable[Path], now: float) -> tuple[list[Lease], list[
 
 
 def _is_recent(lease: Lease, now: float) -> bool:
-    age = abs(now - lease.modified)
-    if lease.holder:
-        return age < lease.holder.seconds and not lease.holder.has_died
-    try:
-        return not lease.is_empty and age < migration.lease_seconds(lease.path)
-    except ValueError:
+    if lease.holder is None:
         return False
+    return abs(now - lease.modified) < lease.holder.seconds and not lease.holder.has_died
 
 
 def _may_live(lease: Lease) -> bool:

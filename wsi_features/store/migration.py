@@ -30,11 +30,6 @@ def unread_lists(lists: Path, absorbed: Collection[str]) -> Iterator[tuple[Path,
             yield path, stored
 
 
-def lease_seconds(path: Path) -> float:
-    """Read a lease's length from its name. Raises ValueError if the name has none."""
-    return float(path.stem.partition(".")[2])
-
-
 def attention_is_current(model: Path, attention: Path, features: Path, slide_digest: str | None) -> bool:
     """Judge attention that has no stamp, by the slides that its training recorded or else by the files' times."""
     training = read_json(model / "training.json")

@@ -78,12 +78,9 @@ class Rows:
 
 
 class Parts:
-    """The rows computed so far for positions 0 to `covered`. `key` tells this work from that for other inputs.
+    """The rows computed so far for positions 0 to `covered`. `key` tells this work from that for other inputs."""
 
-    Parts that an earlier release saved under `old_key` are taken up too.
-    """
-
-    def __init__(self, folder: Path, key: str, old_key: str | None = None) -> None:
+    def __init__(self, folder: Path, key: str) -> None:
         self._folder = folder
         self._key = key
         self._losses: dict[int, str] = {}
@@ -91,7 +88,7 @@ class Parts:
         self._open: list[tuple[np.ndarray, np.ndarray]] = []
         self._open_bytes = 0
         self._sealed_until = self.covered = self.kept = 0
-        self._resume(f"{key}|{old_key or key}")
+        self._resume()
 
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
         """Cover the input up to `stop`, with rows for the (ascending) `positions`, and reasons for the rest."""
@@ -130,9 +127,9 @@ class Parts:
         positions, rows = zip(*self._open, strict=True)
         return np.concatenate(positions), np.concatenate(rows)
 
-    def _resume(self, keys: str) -> None:
+    def _resume(self) -> None:
         paths = matching(self._folder, "*.part")
-        names = (re.fullmatch(rf"(?:{keys})\.(\d+)-(\d+)\.part", path.name) for path in paths)
+        names = (re.fullmatch(rf"{self._key}\.(\d+)-(\d+)\.part", path.name) for path in paths)
         for start, stop, name in sorted((int(match[1]), int(match[2]), match[0]) for match in names if match):
             if start <= self.covered < stop and self._adopt(self._folder / name):
                 self._sealed_until = self.covered = stop

@@ -9,22 +9,11 @@ from wsi_features.store.parts import Parts
 
 
 class Gathering(Parts):
-    """This sink gathers rows in parts.
+    """A sink that gathers rows in parts. `identity` is all that decides the unit's items and their order."""
 
-    `identity` is all that decides the unit's items and their order; `old_identity` is an earlier release's.
-    """
-
-    def __init__(
-        self,
-        output: EncoderOutput,
-        unit_id: str,
-        identity: object,
-        count: int,
-        watch: InputWatch,
-        old_identity: object = None,
-    ) -> None:
-        key, old_key = (digest([output.recipe.to_json(), item])[:16] for item in (identity, old_identity or identity))
-        super().__init__(output.folder.unfinished(unit_id), key, old_key)
+    def __init__(self, output: EncoderOutput, unit_id: str, identity: object, count: int, watch: InputWatch) -> None:
+        key = digest([output.recipe.to_json(), identity])[:16]
+        super().__init__(output.folder.unfinished(unit_id), key)
         self.output = output
         self.needed: Sequence[int] = range(self.covered, count)
         self._unit_id = unit_id

@@ -196,7 +196,7 @@ class _ShardSink(Gathering):
     def __init__(self, samples: _Samples, output: EncoderOutput) -> None:
         unit = samples.unit
         identity = [unit.identity, samples.content["digest"]]
-        super().__init__(output, unit.id, identity, samples.count, samples.watch, old_identity=unit.identity)
+        super().__init__(output, unit.id, identity, samples.count, samples.watch)
         self._samples = samples
 
     def finish(self) -> Outcome:
