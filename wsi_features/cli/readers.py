@@ -14,6 +14,8 @@ from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group, print_left_out, print_totals, print_troubles
 from wsi_features.features.cohort import Cohort
+from wsi_features.features.feature_sets import StoredOutput
+from wsi_features.other_inputs.stored import open_stored
 from wsi_features.store.exclusions import read_exclusions
 
 
@@ -27,6 +29,11 @@ def open_cohort(arguments: argparse.Namespace) -> Cohort:
     return Cohort(home_expanded(arguments.out), reading, Display(), keep_excluded=keep_excluded)
 
 
+def stored_outputs(cohort: Cohort) -> list[StoredOutput]:
+    """Return all that `status` and `verify` look at: what was made of slides, or of another kind of input."""
+    return [*cohort.results, *(open_stored(out, folder) for out, folder in cohort.other_inputs)]
+
+
 def status(arguments: argparse.Namespace) -> int:
     from wsi_features.tools.status import status
 
@@ -35,8 +42,9 @@ def status(arguments: argparse.Namespace) -> int:
 
         return print_status(arguments)
     cohort = open_cohort(arguments)
+    outputs = stored_outputs(cohort)
     excluded = read_exclusions(cohort.root)
-    outcomes = [outcome for results in cohort.results for outcome in status(results).values()]
+    outcomes = [outcome for results in outputs for outcome in status(results).values()]
     if arguments.json:
         names = ["encoder", "state", "patches", "lost", "reason", "remedy", "doubts", "sample_of"]
         names += [] if "" in cohort.outs else ["grid"]
@@ -44,7 +52,7 @@ def status(arguments: argparse.Namespace) -> int:
         rows = [row | {"excluded": excluded.get(row["slide_id"], "")} for row in rows]
         print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
     else:
-        item = cohort.results[0].words.item
+        item = outputs[0].words.item
         print_totals(console(), outcomes, item)
         more = f"`wsi-features status {shlex.quote(arguments.out)} --json`"
         doubts = [(outcome.id, text, "") for outcome in outcomes for text in outcome.doubts]

@@ -8,7 +8,7 @@ from wsi_features.base.options.declaring import build
 from wsi_features.base.options.reading import Verifying
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.cli.readers import open_cohort
+from wsi_features.cli.readers import open_cohort, stored_outputs
 from wsi_features.cli.text import console, counted, print_group
 from wsi_features.engine.events import label_of, stepping
 from wsi_features.features.feature_sets import FeatureSet, OwnFeatures
@@ -20,7 +20,8 @@ from wsi_features.vectors.reading import verify_vectors
 
 def verify(arguments: argparse.Namespace) -> int:
     options, cohort = build(Verifying, given_options(arguments)), open_cohort(arguments)
-    chosen, faulty = cohort.chosen_results(arguments.encoder), False
+    chosen = cohort.called(stored_outputs(cohort), [arguments.encoder] if arguments.encoder else [])
+    faulty = False
     if (options.recompute or options.against) and not all(isinstance(results, OwnFeatures) for results in chosen):
         raise RunError("--recompute and --against are for our own features of slides.", "Leave them out.")
     if options.against:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,13 +17,13 @@ from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet
 from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.features.maps.choosing import ChosenFeatures
 from wsi_features.features.maps.map_set import MapSet
-from wsi_features.features.other_outputs import TiledSlides, other_inputs
+from wsi_features.features.other_outputs import TiledSlides
 from wsi_features.slides.lists.entries import Entry, read_labels
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.exclusions import exclusion_files, read_exclusions
-from wsi_features.store.folder import OutputFolder
+from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.index import state_of
 from wsi_features.tables.cells import some
 from wsi_features.tables.reading import Source
@@ -70,8 +70,9 @@ class Cohort:
         self.outs = {grid.root.name: grid for grid in OutputFolder(self.root).grids()} or {"": OutputFolder(self.root)}
         self._state = self._settings_state()
         self.tables = {grid: CohortTable(out) for grid, out in self.outs.items()}
-        self.results = [results for results in self._own_results() if only_encoder in (None, results.name)]
-        self.results = self.results or list(foreign_sets(self.root, warner(emit)))
+        self.results: list[PatchSet] = []
+        self.other_inputs: list[tuple[OutputFolder, EncoderFolder]] = []  # of images, prompts or shards
+        self._find_results(only_encoder)
         self.entry = cache(self._entry)
         self._narrowed = cache(self._narrow)
         self._read_slides()
@@ -109,19 +110,18 @@ class Cohort:
         """Whether its tables and recipes are still as they were read."""
         return self._state is not None and self._state == self._settings_state()
 
-    def chosen_results(self, encoder: str | None = None) -> list[StoredOutput]:
-        return self._called(self.results, [encoder] if encoder else [])
-
     def patch_sets(self, encoder: str | None = None) -> list[PatchSet]:
         """Return the sets of features, and the grids that are only tiled."""
-        sets = [results for results in self.results if isinstance(results, PatchSet)]
-        if not sets:
+        if not self.results:
+            kind = self.other_inputs[0][1].stored_input()
+            items = "samples" if kind == "shards" else kind
             raise RunError(
-                f"{self.root} holds features of {self.results[0].words.item}s, and this command is for slides.",
+                f"{self.root} holds features of {items}, and this command is for slides.",
                 "Only `status` and `verify` serve other inputs.",
             )
         inside, outside = self.options.inside, self.options.outside
-        return [self.narrowed(patches, inside, outside) for patches in self._called(sets, [encoder] if encoder else [])]
+        sets = self.called(self.results, [encoder] if encoder else [])
+        return [self.narrowed(patches, inside, outside) for patches in sets]
 
     @cached_property
     def map_set(self) -> MapSet:
@@ -146,7 +146,7 @@ class Cohort:
         sets = [patches for patches in self.patch_sets() if isinstance(patches, FeatureSet)]
         if not sets:
             raise RunError(f"{self.root} holds no features, and is only tiled.", "Run extract first.")
-        return self._called(sets, encoders)
+        return self.called(sets, encoders)
 
     def feature_set(self, encoder: str | None = None) -> FeatureSet:
         """Return the one set of features that is meant."""
@@ -164,26 +164,31 @@ class Cohort:
             raise RunError(f"{self.root} holds features of {names}.", "Name one, with --encoder.")
         return sets
 
-    def _called(self, sets: list[ResultsT], names: Sequence[str]) -> list[ResultsT]:
+    def called(self, sets: list[ResultsT], names: Sequence[str]) -> list[ResultsT]:
+        """Keep the sets that have those names, or all if none is given. An unknown name is refused."""
         for name in names:
             if not any(results.is_called(name) for results in sets):
                 have = ", ".join(results.label for results in sets)
                 raise RunError(f"{self.root} has no features called {name}. It holds {have}.", "Check --encoder.")
         return [results for results in sets if not names or any(map(results.is_called, names))]
 
-    def _own_results(self) -> Iterator[StoredOutput]:
+    def _find_results(self, only_encoder: str | None) -> None:
         for grid, out in self.outs.items():
-            inputs = {folder: folder.stored_input() for folder in out.encoders()}
-            if None in inputs.values():
-                yield from (OwnFeatures(out, folder, grid) for folder, kind in inputs.items() if kind is None)
-            elif inputs:
-                yield from other_inputs(out)
+            folders = out.encoders()
+            of_slides = [folder for folder in folders if folder.stored_input() is None]
+            if of_slides:
+                self.results += [OwnFeatures(out, folder, grid) for folder in of_slides]
+            elif folders:
+                self.other_inputs += [(out, folder) for folder in folders if only_encoder in (None, folder.name)]
             elif out.tiling_path.exists():
-                yield TiledSlides(out, grid)
+                self.results.append(TiledSlides(out, grid))
+        self.results = [results for results in self.results if only_encoder in (None, results.name)]
+        if not self.results and not self.other_inputs:
+            self.results = list(foreign_sets(self.root, warner(self._emit)))
 
     def _read_slides(self) -> None:
         """Settle which slides there are and what their columns hold, and tell each set."""
-        sets = [results for results in self.results if isinstance(results, PatchSet)]
+        sets = self.results
         if self.options.csv and not sets:
             raise RunError(f"--csv chooses among slides, and {self.root} holds none.", "Leave it out.")
         table, *others = self.tables.values()
@@ -273,7 +278,7 @@ class Cohort:
                 "--id-column chooses another column for the ids. A table of patients goes to --clinical.",
             )
         self._listed_files = {entry.id: str(entry.slide) for entry in listed if entry.slide}
-        if not any(isinstance(results, PatchSet) and results.is_ours for results in self.results):  # ours record it
+        if not any(results.is_ours for results in self.results):  # ours record it
             self._listed_mpps = {entry.id: entry.mpp for entry in listed if entry.mpp}
         for row, title, value in table.cells([replace(entry, slide=None).as_row() for entry in listed]):
             row.settle(title, value)

@@ -9,7 +9,6 @@ from wsi_features.base.options.reading import Reading
 from wsi_features.engine.events import Emit
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import recorded_uses
-from wsi_features.features.feature_sets import PatchSet
 from wsi_features.store.claims import possible_holder
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.exclusions import home_of, remove_exclusions
@@ -96,7 +95,7 @@ def _cohorts(root: Path, files: Sequence[Path], options: Reading, emit: Emit) ->
         cohorts[0].patch_sets()  # it refuses other inputs than slides
     inner = Reading()
     cohorts += [Cohort(place, inner, keep_excluded=True) for place in sorted(ours - {root})]
-    return [cohort for cohort in cohorts if any(isinstance(found, PatchSet) for found in cohort.results)]
+    return [cohort for cohort in cohorts if cohort.results]
 
 
 def _members(cohorts: Sequence[Cohort], folders: Sequence[Path]) -> Iterator[tuple[str, str, list[str]]]:
