@@ -28,8 +28,8 @@ class Source(Protocol):
 
     def folder(self, encoder: str) -> EncoderFolder: ...
 
-    def recipe(self, in_use: bool) -> dict[str, Any]:
-        """Return its fields of the Recipe. `in_use` says that another run is at work in the folder."""
+    def recipe(self) -> dict[str, Any]:
+        """Return its fields of the Recipe."""
 
     def record(self, outputs: Sequence[EncoderOutput]) -> None:
         """Note in the output folder what is being run."""
@@ -42,6 +42,9 @@ class Sources(Protocol):
 
     @property
     def by_grid(self) -> Mapping[str, Source]: ...
+
+    def settle(self, in_use: bool) -> None:
+        """Look at the folder again, under its settings lock. `in_use` says that another run is at work there."""
 
     def record(self) -> None:
         """Record what the sources share, before each records its own."""
@@ -56,6 +59,9 @@ class OneSource:
     def __init__(self, source: Source) -> None:
         self.by_grid = {"": source}
         self.units = source.units
+
+    def settle(self, in_use: bool) -> None:
+        pass
 
     def record(self) -> None:
         pass

@@ -55,7 +55,9 @@ class Embedding(Stage):
         self.planned = self._outputs(in_use=False)  # as things stand; `record` settles them
 
     def record(self, in_use: bool) -> Work:
-        planned, outputs = self._outputs(in_use), []
+        self._sources.settle(in_use)
+        planned = self._outputs(in_use)
+        outputs = []
         self._sources.record()
         for grid, source in self._sources.by_grid.items():
             source.record(own := [output for output in planned if output.grid == grid])
@@ -134,7 +136,7 @@ class Embedding(Stage):
             precision=precision,
             stored_dtype=self._job.models.store_dtype,
             probe=spec.probe,
-            **source.recipe(in_use),
+            **source.recipe(),
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))

@@ -27,7 +27,6 @@ from wsi_features.extraction.slides.tiling import TilingUnit
 from wsi_features.jobs.aggregation import Aggregation
 from wsi_features.jobs.embedding import Embedding
 from wsi_features.jobs.stage import Stage, Work
-from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.gone import afresh
@@ -99,25 +98,24 @@ class _Tiling(Stage):
         self._plan = GridPlan(job.slides, job.models.encoders, emit)
         if not self._plan.grids[0].selection.tiles:
             raise RunError("Every slide has its bag already, so there is nothing to tile.", "Leave out the bags.")
-        self._wanted = {grid.name: own_grids(grid.encoders) for grid in self._plan.grids}
-        self._tilings(in_use=False)
+        for grid in self._plan.grids:
+            grid.selection.choose_tiling(own_grids(grid.encoders))
 
     def record(self, in_use: bool) -> Work:
-        tilings, grids = self._tilings(in_use), self._plan.grids
+        grids = self._plan.grids
+        for grid in grids:
+            grid.selection.settle_tiling(in_use)
         self._plan.record()
-        rules = {name: selection.record(selection.rules(tilings[name])) for name, selection, _ in grids}
+        rules = {name: selection.record(selection.rules()) for name, selection, _ in grids}
         units = [
             TilingOfGrids({name: TilingUnit(entry, rules[name]) for name in rules})
             for entry in grids[0].selection.share
         ]
         outputs = [
-            Output(selection.out.tiles, self._redo, name, partial(require_same_grid, selection.out, tilings[name]))
+            Output(selection.out.tiles, self._redo, name, partial(require_same_grid, selection.out, selection.tiling))
             for name, selection, _ in grids
         ]
         return Work(units, outputs, Words())
-
-    def _tilings(self, in_use: bool) -> dict[str, Tiling | None]:
-        return {name: selection.tiling(self._wanted[name], in_use) for name, selection, _ in self._plan.grids}
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
         return Pool(min(self._threads or usable_cores(), _MAX_TILING_THREADS), self._emit, stop)

@@ -42,7 +42,7 @@ class PromptSource:
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder, flat=True)
 
-    def recipe(self, in_use: bool) -> dict[str, Any]:
+    def recipe(self) -> dict[str, Any]:
         return {"input": "prompts"}
 
     def record(self, outputs: Sequence[EncoderOutput]) -> None:

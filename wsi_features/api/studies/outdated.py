@@ -84,7 +84,7 @@ def _of_slides(job: Job) -> str | None:
     sets: list[PatchSet] = []
     if job.only_tiles:
         for name, selection, encoders in grids.values():
-            selection.tiling(own_grids(encoders), fetch=False)  # it refuses another grid than the folder's
+            selection.choose_tiling(own_grids(encoders), fetch=False)  # it refuses another grid than the folder's
             sets.append(TiledSlides(selection.out, name))
     else:
         for output in Embedding(job, _quiet).planned:

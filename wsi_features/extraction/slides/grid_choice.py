@@ -44,30 +44,35 @@ def asked_for(options: Patches, models: Mapping[str, str]) -> dict[str, Any]:
     return given | dict(models) | switched_off
 
 
-def choose_tiling(
-    out: OutputFolder, fresh: Tiling, given: Mapping[str, Any], grids: Grids, overwrite: bool, in_use: bool
-) -> Tiling:
-    """Choose the tiling.
-
-    `fresh` is what a new folder starts from. `in_use` says that another run is at work in the folder.
-    """
-    stored, given = stored_tiling(out), dict(given)
+def with_encoders_grid(given: Mapping[str, Any], grids: Grids) -> dict[str, Any]:
+    """Add the mpp and the patch size that the encoders recommend, unless the options give them."""
+    settings = dict(given)
     for index, name in enumerate(("mpp", "patch_size")):
-        wanted = {grid[index] for grid in grids.values()} - {None}
-        if name not in given and len(wanted) > 1:
+        recommended = {grid[index] for grid in grids.values()} - {None}
+        if name in given or not recommended:
+            continue
+        if len(recommended) > 1:
             listed = "; ".join(f"{encoder}: {size} px at {mpp} µm/px" for encoder, (mpp, size) in grids.items() if size)
             raise RunError(
                 f"One output folder has one grid, but the encoders recommend different ones ({listed}).",
                 "Give each its own with --grid own, or choose one with --mpp and --patch-size.",
             )
-        if wanted:
-            given.setdefault(name, wanted.pop())
-    tiling = replace(stored or fresh, **given)
+        settings[name] = recommended.pop()
+    return settings
+
+
+def tiling_in(out: OutputFolder, chosen: Mapping[str, Any], fresh: Tiling, *, overwrite: bool, in_use: bool) -> Tiling:
+    """Complete the chosen settings with the folder's, and refuse those that its bags or features contradict.
+
+    `fresh` is what a new folder starts from. `in_use` says that another run is at work in the folder.
+    """
+    stored = stored_tiling(out)
+    tiling = replace(stored or fresh, **chosen)
     if tiling.overlap >= tiling.patch_size:
         raise RunError(f"--overlap {tiling.overlap} is not less than the patch size, {tiling.patch_size}.", "Lower it.")
     is_fixed = in_use or any(folder.holds_work() for folder in out.encoders())
     if not stored or not (is_fixed or (not overwrite and any(out.root.glob("patches/*.h5")))):
-        return replace(tiling, rules=given.get("rules", RULES))
+        return replace(tiling, rules=chosen.get("rules", RULES))
     if changed := _changed(stored, tiling):
         keep = f"Add {as_flags(changed)}" if not changed.keys() & SWITCHED_OFF else "Give the options as they were"
         other = "choose another --out" if is_fixed else "--overwrite to tile it anew"

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag
@@ -16,8 +17,9 @@ from wsi_features.extraction.slides.grid_choice import (
     Grids,
     as_flags,
     asked_for,
-    choose_tiling,
     stored_tiling,
+    tiling_in,
+    with_encoders_grid,
 )
 from wsi_features.extraction.slides.microarrays import with_cores
 from wsi_features.extraction.slides.segmenters import NamedModel, TissueFinder
@@ -59,7 +61,8 @@ class SlideSelection:
         self._fresh = Tiling(nest=nest)
         self.out = OutputFolder(options.out)
         self.tiles = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
-        self._is_checked = False
+        self.tiling: Tiling | None = None  # it stays None if every slide comes with its bag
+        self._chosen: dict[str, Any] = {}
         given = list(map(flag, asked_for(options.patches, {})))
         if options.inputs.annotations:
             given.append("--annotations")
@@ -83,26 +86,31 @@ class SlideSelection:
         index, count = self.options.inputs.shard or (0, 1)
         return self.entries[index::count]
 
-    def tiling(self, grids: Grids, in_use: bool = False, *, fetch: bool = True) -> Tiling | None:
-        """Choose the tiling.
+    def choose_tiling(self, grids: Grids, *, fetch: bool = True) -> None:
+        """Set `tiling`, from the options and the encoders' own grids, and check it against the slides.
 
         Without `fetch`, a model on the hub is taken to be the folder's own, if it has the same name.
         """
         if not self.tiles:
-            return None
+            return
         identities = {role: self._identity(model, fetch) for role, model in self.finder.models.items()}
-        given = asked_for(self.options.patches, identities)
-        tiling = choose_tiling(self.out, self._fresh, given, grids, self.options.overwrite, in_use)
-        if not self._is_checked:
-            self._is_checked = True
-            self._check(tiling, given)
-        return tiling
+        self._chosen = with_encoders_grid(asked_for(self.options.patches, identities), grids)
+        self.tiling = self._tiling_in_folder(in_use=False)
+        self._check(self.tiling, self._chosen)
 
-    def rules(self, tiling: Tiling | None, encoders: Collection[str] = ()) -> BagRules:
+    def settle_tiling(self, in_use: bool) -> None:
+        """Look at the folder again under its settings lock, since another run may have begun there meanwhile."""
+        if self.tiling:
+            self.tiling = self._tiling_in_folder(in_use)
+
+    def _tiling_in_folder(self, in_use: bool) -> Tiling:
+        return tiling_in(self.out, self._chosen, self._fresh, overwrite=self.options.overwrite, in_use=in_use)
+
+    def rules(self, encoders: Collection[str] = ()) -> BagRules:
         options = self.options
         return BagRules(
             self.out,
-            tiling,
+            self.tiling,
             self._emit,
             self.finder,
             overwrite=options.overwrite,

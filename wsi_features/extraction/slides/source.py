@@ -27,14 +27,21 @@ class SlideSources:
 
     def __init__(self, options: Slides, models: Models, emit: Emit) -> None:
         self._plan = GridPlan(options, models.encoders, emit)
+        # A wrong grid should not wait for a download. But the grid of a user's own code is known only once it has run.
         for grid in self._plan.grids:
-            if not any(map(is_own_code, grid.encoders)):  # a wrong grid should not wait for a download
-                grid.selection.tiling(recommended_grids(grid.encoders))
+            if not any(map(is_own_code, grid.encoders)):
+                grid.selection.choose_tiling(recommended_grids(grid.encoders))
         specs = dict(zip(dict.fromkeys(models.encoders), resolve(models), strict=True))
-        self.by_grid = {
-            name: SlideSource(selection, [specs[given] for given in dict.fromkeys(encoders)], emit)
-            for name, selection, encoders in self._plan.grids
-        }
+        self.by_grid: dict[str, SlideSource] = {}
+        for name, selection, encoders in self._plan.grids:
+            grid_specs = [specs[given] for given in dict.fromkeys(encoders)]
+            if any(map(is_own_code, encoders)):
+                selection.choose_tiling({spec.name: (spec.mpp, spec.patch_size) for spec in grid_specs})
+            self.by_grid[name] = SlideSource(selection, grid_specs, emit)
+
+    def settle(self, in_use: bool) -> None:
+        for grid in self._plan.grids:
+            grid.selection.settle_tiling(in_use)
 
     def record(self) -> None:
         self._plan.record()
@@ -59,16 +66,16 @@ class SlideSource:
         self._options = selection.options
         self._selection = selection
         self.encoders = [_for_patches(item, self._options.clam) for item in specs]
-        self._grids = {item.name: (item.mpp, item.patch_size) for item in self.encoders}
-        self._rules = selection.rules(selection.tiling(self._grids), list(self._grids))
+        self._rules = selection.rules([spec.name for spec in specs])
         self._scales = ScaleWarnings(self.encoders, emit)
         self.status_index: dict[EncoderOutput, StatusIndex] = {}
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._selection.out.encoder(encoder, flat=self._options.clam is not None)
 
-    def recipe(self, in_use: bool) -> dict[str, Any]:
-        settings, tiling = self._options.patches, self._selection.tiling(self._grids, in_use)
+    def recipe(self) -> dict[str, Any]:
+        settings = self._options.patches
+        tiling = self._selection.tiling
         patches = {
             "grid": tiling and tiling.settings(),
             "transparent": settings.transparent,

@@ -56,7 +56,7 @@ class ImageSource:
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
 
-    def recipe(self, in_use: bool) -> dict[str, Any]:
+    def recipe(self) -> dict[str, Any]:
         return {"input": "images"}
 
     def record(self, outputs: Sequence[EncoderOutput]) -> None:

@@ -43,7 +43,7 @@ class RetrievalSource:
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
 
-    def recipe(self, in_use: bool) -> dict[str, Any]:
+    def recipe(self) -> dict[str, Any]:
         return {"input": self._side.side}
 
     def record(self, outputs: Sequence[EncoderOutput]) -> None:

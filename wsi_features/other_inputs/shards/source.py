@@ -38,7 +38,7 @@ class ShardSource:
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
 
-    def recipe(self, in_use: bool) -> dict[str, Any]:
+    def recipe(self) -> dict[str, Any]:
         return {"input": "shards"}
 
     def record(self, outputs: Sequence[EncoderOutput]) -> None:

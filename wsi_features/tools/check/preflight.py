@@ -87,7 +87,9 @@ def check(options: Slides, models: Models, emit: Emit = lambda _: None) -> dict[
 def _check(selection: SlideSelection, models: Models, events: list[Event], emit: Emit) -> Preflight:
     options, threads = selection.options, selection.options.runtime.threads
     presets = {spec: preset_of(spec) for spec in models.encoders}
-    tiling = selection.tiling(own_grids(models.encoders) if selection.tiles else {}, fetch=False)
+    if selection.tiles:
+        selection.choose_tiling(own_grids(models.encoders), fetch=False)
+    tiling = selection.tiling
     entries, findings = selection.entries, []
     stride = -(-len(entries) // _SEGMENTED_SLIDES)
 
