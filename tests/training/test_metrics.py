@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.simulations import ridge_trial
 from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
 from wsi_features.evaluation.statistics.intervals import Scorer
-from wsi_features.evaluation.statistics.survival import compare_groups, survival_curve
+from wsi_features.evaluation.statistics.survival import compare_groups, kaplan_meier
 from wsi_features.training.folds import stratified
 from wsi_features.training.models.linear import ridge_path
 from wsi_features.training.targets import Target
@@ -33,8 +33,8 @@ def test_the_c_index_and_the_curves_equal_lifelines_with_ties(seed):
     times, risks, events = np.random.default_rng(seed).integers(0, [[6], [4], [2]], (3, 30))
     found = main_score(Target("survival", times, events=events > 0), risks[:, None])
     assert found.value == pytest.approx(concordance_index(times, -risks, events))
-    distinct, shares = survival_curve(times, events)
-    np.testing.assert_allclose(shares, KaplanMeierFitter().fit(times, events).predict(distinct), atol=1e-9)
+    curve = kaplan_meier(times, events)
+    np.testing.assert_allclose(curve.shares, KaplanMeierFitter().fit(times, events).predict(curve.times), atol=1e-9)
 
 
 def test_an_offset_in_each_fold_changes_nothing_and_a_fold_of_one_class_is_skipped():

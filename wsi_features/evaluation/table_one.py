@@ -9,6 +9,7 @@ import pandas as pd
 from wsi_features.evaluation.horizon import time_unit
 from wsi_features.evaluation.prediction_table import case_rows
 from wsi_features.evaluation.scored import Scored
+from wsi_features.evaluation.statistics.survival import kaplan_meier
 from wsi_features.tables.groups import MOST_NUMBERED_GROUPS, in_order, numbers_or_classes
 from wsi_features.training.study import Study
 from wsi_features.training.targets import Target
@@ -112,13 +113,12 @@ def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups
 
 
 def _follow_up(times: np.ndarray, events: np.ndarray) -> str:
-    from scipy.stats import CensoredData, ecdf
-
+    """Give the median of Kaplan and Meier's curve with the outcomes reversed, so that an event censors."""
     known = np.isfinite(times) & np.isfinite(events)
     if not known.any():
         return ""
-    followed = ecdf(CensoredData.right_censored(times[known], events[known] > 0)).sf
-    reached = followed.quantiles[followed.probabilities <= 0.5 + 1e-9]
+    followed = kaplan_meier(times[known], events[known] == 0)
+    reached = followed.times[followed.shares <= 0.5 + 1e-9]
     return _number(reached[0]) if len(reached) else "not reached"
 
 

@@ -160,25 +160,25 @@ def _values(names: Columns, slides: list[str], title: str) -> list[str]:
 
 def _connected(names: Columns) -> list[list[str]]:
     """Group the slides that are linked by an identifier, directly or through other slides."""
-    parents = {slide_id: slide_id for slide_id in names}
-
-    def root(slide_id: str) -> str:
-        while parents[slide_id] != slide_id:
-            parents[slide_id] = parents[parents[slide_id]]
-            slide_id = parents[slide_id]
-        return slide_id
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
 
     numbering = numberings(names)
-    first_with: dict[tuple[str, str], str] = {}
-    for slide_id, cells in names.items():
+    first_with: dict[tuple[str, str], int] = {}
+    slides = []
+    linked_slides = []
+    for slide, (slide_id, cells) in enumerate(names.items()):
         for title, name in cells.items():
             key = slide_id if title == "slide_id" else patient_key(name)
             # Two columns may both count from 1. A name with letters is the same under any title.
             scope = numbering[title] if key.isdecimal() else ""
-            parents[root(slide_id)] = root(first_with.setdefault((scope, key), slide_id))
+            slides.append(slide)
+            linked_slides.append(first_with.setdefault((scope, key), slide))
+    links = coo_array(([True] * len(slides), (slides, linked_slides)), shape=(len(names), len(names)))
+    _, components = connected_components(links, directed=False)
     groups = defaultdict(list)
-    for slide_id in names:
-        groups[root(slide_id)].append(slide_id)
+    for slide_id, component in zip(names, components.tolist(), strict=True):
+        groups[component].append(slide_id)
     return list(groups.values())
 
 

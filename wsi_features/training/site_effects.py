@@ -69,13 +69,13 @@ def association(sites: np.ndarray, target: Target, patients: np.ndarray) -> tupl
 
 
 def _scores(target: Target) -> np.ndarray:
+    from scipy.stats import rankdata
+
     if target.classes:
         return np.eye(target.width)[target.values]
     if target.task == "survival":  # the events that are expected in that time, less those that happened
         return target.loss(np.zeros((len(target.values), 1)))[1]
-    ascending = np.sort(target.values)
-    ranks = (ascending.searchsorted(target.values) + ascending.searchsorted(target.values, "right")) / 2
-    return ranks[:, None]
+    return rankdata(target.values)[:, None]
 
 
 def _sums(values: np.ndarray, codes: np.ndarray) -> np.ndarray:

@@ -45,12 +45,6 @@ def kaplan_meier(times: np.ndarray, events: np.ndarray) -> Survival:
         return Survival(distinct, shares, shares**power, shares ** (1 / power))
 
 
-def survival_curve(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the distinct times, and Kaplan and Meier's estimate after each."""
-    found = kaplan_meier(times, events)
-    return found.times, found.shares
-
-
 def compare_groups(target: Target, is_high: np.ndarray, variance_factor: float = 1) -> GroupComparison | None:
     """Compare the high-risk group with the rest, by the log-rank test and by Cox's model with Efron's ties."""
     from scipy.special import chdtrc

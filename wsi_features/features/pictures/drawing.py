@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
 from wsi_features.base.errors import printable
@@ -59,9 +60,8 @@ def patch_picture(slide: Slide, corner: Sequence[int], side: int, size: int) -> 
 
 def ranks(values: np.ndarray) -> np.ndarray:
     """Rank the values from 0 to 1, with the middle rank for ties. NaN stays."""
-    ascending = np.sort(values[np.isfinite(values)])
-    middles = (ascending.searchsorted(values) + ascending.searchsorted(values, "right") - 1) / 2
-    return np.where(np.isfinite(values), middles / max(len(ascending) - 1, 1), np.nan)
+    finite = pd.Series(values).where(np.isfinite(values))
+    return (finite.rank().to_numpy() - 1) / max(finite.count() - 1, 1)
 
 
 def heat_colours(values: np.ndarray, limits: tuple[float, float] | None = None, ramp: np.ndarray = HEAT) -> np.ndarray:
