@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +10,6 @@ import numpy as np
 
 from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError, UnitError, missing_extra
-from wsi_features.base.options.extracting import DEFAULT_ENCODER
 from wsi_features.base.options.reading import Exporting, Showing
 from wsi_features.engine.events import Emit, Event, LeftOut, Note, Outcome, Step, warner
 from wsi_features.engine.loop import Loop
@@ -110,9 +108,6 @@ def _export(
     with storing(to):
         for slide_id in names.keys() - exported:  # an earlier export's, which a loader would pick up
             units[slide_id].remove()
-    if features and options.format == "trident" and features.name == DEFAULT_ENCODER != layout.encoder:
-        with suppress(OSError):  # scripts know it by the name that it first had
-            (root / f"features_{features.name}").symlink_to(f"features_{layout.encoder}")
     if features and options.format == "clam":
         _warn_of_unknown_pixels(features, exported, warn)
     unplaced = _without_patient(cohort, exported) if options.format in FORMATS else {}
