@@ -1,8 +1,8 @@
 """Errors, sorted by how much they cost: the run, one unit (a slide), or one item (a patch)."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _ADDRESS = re.compile(r"\b((?:https?|s3|gs|az):/+)(?:[^/\s@]*@)?([^\s?'\"]*)(\?[^\s'\"]*[^\s'\".,])?", re.IGNORECASE)
@@ -30,6 +30,10 @@ class WorkerError(RunError):
     """This worker's device or model is broken. Other workers may be well, and take over its slides."""
 
 
+class NeedsOverwrite(RunError):
+    """A stored result is in the way, and --overwrite would make it anew."""
+
+
 class UnitError(WsiFeaturesError):
     """One slide fails; the rest go on."""
 
@@ -47,16 +51,30 @@ class ItemError(WsiFeaturesError):
 
 
 @contextmanager
-def parsing(kind: type[WsiFeaturesError], cause: str, remedy: str) -> Iterator[None]:
-    """Explain whatever a library raises while it reads a file, since on damaged data parsers raise errors of every
-    type.
+def translating(explain: Callable[[Exception], WsiFeaturesError]) -> Iterator[None]:
+    """Turn any error of other people's code into one of ours. Ours pass unchanged.
+
+    This is for code whose errors have no common type: a parser on damaged data, a model, or a network client.
     """
     try:
         yield
     except WsiFeaturesError:
         raise
     except Exception as error:
-        raise kind(f"{cause}: {brief(error)}.", remedy) from error
+        raise explain(error) from error
+
+
+def parsing(kind: type[WsiFeaturesError], cause: str, remedy: str) -> AbstractContextManager[None]:
+    """Explain whatever a library raises while it reads a file. Its own words follow `cause`."""
+    return translating(lambda error: kind(f"{cause}: {brief(error)}.", remedy))
+
+
+def if_readable() -> suppress:
+    """Leave the block if a library cannot read a file, for a caller to whom absent and damaged are the same.
+
+    On damaged data, h5py, tifffile, pydicom and zipfile raise errors of every type.
+    """
+    return suppress(Exception)
 
 
 def without_secrets(text: str) -> str:
