@@ -11,7 +11,7 @@ import openslide
 import tifffile
 from tifffile import COMPRESSION
 
-from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, if_readable, parsing
 from wsi_features.base.remote.address import Address, Location
 from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chosen_scene, mistagged, unsupported
 from wsi_features.slides.readers.decoding.tiff_tiles import require_within_limits, tag_ranges
@@ -76,7 +76,7 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
 def open_for_overview(path: Location, scene: int | None = None) -> Slide:
     """Open a slide of which only a small picture is wanted. OpenSlide would open the file some 30 times for that."""
     if isinstance(path, Path) and (scene or 1) == 1:
-        with ExitStack() as cleanup, suppress(Exception):  # `open_slide` says what is wrong
+        with ExitStack() as cleanup, if_readable():  # `open_slide` says what is wrong
             file = cleanup.enter_context(closing(SlideFile(path)))
             if _is_aperio(file):
                 slide = _own_aperio(file, file.tiff)
@@ -185,7 +185,7 @@ def _vendor_on_disk(file: SlideFile) -> str | None:
 
 def _is_aperio(file: SlideFile) -> bool:
     """Tell the commonest format as OpenSlide does, which would open the file once for each format that it knows."""
-    with suppress(Exception):  # OpenSlide has the last word on what tifffile cannot read
+    with if_readable():  # OpenSlide has the last word on what tifffile cannot read
         if file.path.suffix.lower() == ".svs":
             page = file.tiff.pages.first
             return page.is_tiled and page.description.startswith("Aperio")
@@ -218,7 +218,7 @@ def _open_tiff(file: SlideFile, files: OpenFiles, fast_pixels: bool, number: int
         require_rgb(path, page)
     if is_plain and number == 1 and page.dtype == "u1" and _suits_openslide(tiff, _OPENSLIDE_CODECS):
         count, is_stack = 1, False
-        with suppress(Exception):  # tifffile is stricter than OpenSlide
+        with if_readable():  # tifffile is stricter than OpenSlide
             scenes = scenes_of(tiff, largest_first=False)
             count, is_stack = len(scenes), len(scenes[0].levels[0]) > 1
         if not is_stack:

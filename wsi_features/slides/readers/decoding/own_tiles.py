@@ -12,6 +12,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION
 
+from wsi_features.base.errors import if_readable
 from wsi_features.base.remote.address import Location
 from wsi_features.slides.readers.decoding import jpeg_2000
 from wsi_features.slides.readers.decoding.between_pixels import Painting
@@ -53,7 +54,7 @@ class OwnTiles:
         self._lock = threading.RLock()  # the parsers share a file's position
 
     def candidates(self, level: int, width: int, height: int) -> list[Candidate]:
-        with self._lock, suppress(Exception):  # tifffile and pydicom are stricter than OpenSlide
+        with self._lock, if_readable():  # tifffile and pydicom are stricter than OpenSlide
             if self._vendor == "hamamatsu":
                 return list(self._of_ndpi(width, height))
             if self._vendor == "dicom":
@@ -64,14 +65,14 @@ class OwnTiles:
 
     def has_doubtful_colours(self, width: int, height: int) -> bool:
         """Whether the frames of that DICOM level may contradict their tag, which is all that OpenSlide goes by."""
-        with self._lock, suppress(Exception):  # pydicom is stricter than OpenSlide
+        with self._lock, if_readable():  # pydicom is stricter than OpenSlide
             instances = [item for item in self._instances if item.level_size == (width, height)]
             return any(item.may_hold_ycbcr is not None for item in instances)
         return False
 
     def profile_start(self) -> bytes | None:
         """Read the colour profile's first bytes, where OpenSlide would read it all. Raises ValueError."""
-        with self._lock, suppress(Exception):  # tifffile and pydicom are stricter than OpenSlide
+        with self._lock, if_readable():  # tifffile and pydicom are stricter than OpenSlide
             if self._vendor != "dicom":
                 return tiff_profile_start(self._file, self._all_pages)
             largest = max(self._instances, key=lambda item: item.header.get("TotalPixelMatrixColumns", 0))

@@ -6,11 +6,11 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from wsi_features.base.errors import if_readable
 from wsi_features.base.remote.address import Address, Location, requests
 
 _SETTLED_SECONDS = 0.05  # a folder's time is coarser than the clock, so it can hide a change this recent
@@ -95,7 +95,7 @@ def _read_series(folder: Location) -> Sequence[Sequence[Location]]:
 def _series_uid(path: Location) -> str | None:
     """Read a file's series, or return None if it is no DICOM or is damaged."""
     start = io.BytesIO(_start(path)) if isinstance(path, Address) else None
-    with suppress(Exception), start or Path(str(path)).open("rb") as file:
+    with if_readable(), start or Path(str(path)).open("rb") as file:
         return str(read_until(file, _SERIES_UID + 1).SeriesInstanceUID)
     return None
 
