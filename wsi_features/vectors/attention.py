@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import RunError, if_readable
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_file import FeatureFile
@@ -53,7 +53,7 @@ def save_attention(path: Path, slide_id: str, file: FeatureFile, arrays: Attenti
 
 def read_attention(path: Path, model: Path, slide_id: str, file: FeatureFile) -> Attention | None:
     """Return None if it is absent or damaged, or was made from other features than `file`."""
-    with suppress(Exception), open_h5(path) as h5:
+    with if_readable(), open_h5(path) as h5:
         if stamp := attributes_of(h5, ["made_from"]).get("made_from"):
             is_current = json.loads(stamp) == stamp_of({slide_id: [file.source]})
         else:
