@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,7 +10,7 @@ from typing import Any, BinaryIO
 import h5py
 import numpy as np
 
-from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, if_readable, parsing
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import FORMAT_VERSION
@@ -60,7 +59,7 @@ def read_table(path: Path) -> VectorTable:
 
 
 def is_another_tools(path: Path) -> bool:
-    with suppress(Exception), open_h5(path) as h5:  # one that does not open is absent or damaged
+    with if_readable(), open_h5(path) as h5:  # one that does not open is absent or damaged
         return "sources" not in h5 and "method" not in h5.attrs
     return False
 
@@ -80,7 +79,7 @@ def write_vector(file: BinaryIO, seal: str, arrays: Mapping[str, np.ndarray]) ->
 
 def read_vector(path: Path, seal: str | Callable[[dict[str, np.ndarray]], str]) -> dict[str, np.ndarray] | None:
     """Return None if the file is absent or damaged, or has another seal. That may depend on what the file holds."""
-    with suppress(Exception), open_h5(path) as h5:
+    with if_readable(), open_h5(path) as h5:
         arrays, attributes = {name: h5[name][:] for name in h5}, attributes_of(h5, ["stamp", "crc32"])
         wanted = seal if isinstance(seal, str) else seal(arrays)
         if attributes["stamp"].decode() == wanted and attributes["crc32"] == arrays_checksum(arrays):
