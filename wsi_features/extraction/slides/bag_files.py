@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from wsi_features.base.errors import UnitError, printable
+from wsi_features.base.errors import UnitError, if_readable, printable
 from wsi_features.extraction.slides.damage import any_reads, some_of
 from wsi_features.extraction.slides.grid_choice import require_same_grid
 from wsi_features.extraction.slides.microarrays import whole_array_doubt
@@ -160,7 +160,7 @@ class OwnBag:
     def require_ours(self) -> None:
         is_foreign = False
         if self.stored is None:
-            with suppress(Exception), open_h5(self.path) as file:  # one that does not open is absent or damaged
+            with if_readable(), open_h5(self.path) as file:  # one that does not open is absent or damaged
                 is_foreign = not {"wsi_features", "wsi_features_edition"} & set(file.get("coords", file).attrs)
         if is_foreign:
             raise UnitError(
