@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import RunError, if_readable
 from wsi_features.store.files import make_folder, storing
 from wsi_features.store.gone import afresh, exists
 from wsi_features.store.identity import digest, whole_digest
@@ -42,7 +42,7 @@ class MinedFiles:
         # An early release noted nothing, so its results are known by their columns and the cache beside them.
         early = self._receipts / f"adopted{suffix}"
         if not early.exists() and (out / "embeddings").is_dir():
-            with suppress(Exception):  # absent, or no dataset at all
+            with if_readable():  # absent, or no dataset at all
                 if is_mined(columns_of(self.mined)):
                     self.note(self.mined)
                     if sorted(columns_of(self.documents)) == ["image", "image_filename"]:
