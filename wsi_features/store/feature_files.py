@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from wsi_features.base import liveness
-from wsi_features.base.errors import UnitError, brief
+from wsi_features.base.errors import UnitError, brief, if_readable
 from wsi_features.store.gone import afresh
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import digest
@@ -228,11 +228,9 @@ def is_another_tools_pt(path: Path) -> bool:
 
 
 def _tensor_entry(path: Path) -> zipfile.ZipInfo | None:
-    try:
-        with afresh(zipfile.ZipFile, path) as archive:
-            return next((entry for entry in archive.infolist() if entry.filename.endswith("/data/0")), None)
-    except Exception:  # noqa: BLE001  absent, or damaged in one of many ways
-        return None
+    with if_readable(), afresh(zipfile.ZipFile, path) as archive:
+        return next((entry for entry in archive.infolist() if entry.filename.endswith("/data/0")), None)
+    return None
 
 
 def map_pt(path: Path) -> Any:
