@@ -10,6 +10,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from wsi_features.base.errors import if_readable
 from wsi_features.store.feature_files import Header, blocks, read_header
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
@@ -48,12 +49,12 @@ def sample_to_record(sample: int | None, folder: EncoderFolder, in_use: bool) ->
 
 def stored_rows(path: Path, header: Header) -> StoredRows | None:
     """Map a sample's rows, or return None if the file is damaged or is no longer the one with that header."""
-    try:
-        with path.open("rb") as file, h5py.File(file, "r") as h5:
-            stored = h5["features"]
-            features = np.memmap(file, stored.dtype, "r", stored.id.get_offset(), stored.shape)
-            found = StoredRows(h5["bag_rows"][:], h5["coords"][:], features)
-    except Exception:  # noqa: BLE001  a damaged file makes h5py raise errors of every type
+    found = None
+    with if_readable(), path.open("rb") as file, h5py.File(file, "r") as h5:
+        stored = h5["features"]
+        features = np.memmap(file, stored.dtype, "r", stored.id.get_offset(), stored.shape)
+        found = StoredRows(h5["bag_rows"][:], h5["coords"][:], features)
+    if found is None:
         return None
     checksum = 0
     for _, block in blocks(features):
