@@ -19,6 +19,7 @@ from typing import BinaryIO
 import h5py
 import numpy as np
 
+from wsi_features.base.errors import if_readable
 from wsi_features.store.files import publish
 from wsi_features.store.gone import LostWork, afresh, matching
 from wsi_features.store.hdf5 import open_h5
@@ -135,14 +136,16 @@ class Parts:
                 self._sealed_until = self.covered = stop
 
     def _adopt(self, path: Path) -> bool:
-        try:
+        is_sound = False
+        with if_readable():
             with open_h5(path) as part:
-                positions, rows = part["positions"][:], part["features"][:]
+                positions = part["positions"][:]
+                rows = part["features"][:]
                 offset = part["features"].id.get_offset()
-                if part.attrs["crc32"] != _checksum(positions, rows):
-                    return False
+                checksum = part.attrs["crc32"]
                 losses = dict(json.loads(part["losses"][()])) if "losses" in part else {}
-        except Exception:  # noqa: BLE001  a damaged file makes h5py raise errors of every type
+            is_sound = bool(checksum == _checksum(positions, rows))
+        if not is_sound:
             return False
         self._losses |= losses
         skipped = int(np.searchsorted(positions, self.covered))
