@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from wsi_features.base.errors import ItemError, brief
+from wsi_features.base.errors import ItemError, parsing
 from wsi_features.base.jpeg import CORRUPT_JPEG, decode_jpeg
 from wsi_features.base.pixels import MAX_PIXELS_AT_ONCE, WHITE, Picture, opaque
 from wsi_features.encoders.encoder import EncoderSpec
@@ -32,16 +32,13 @@ def with_centre_crop(spec: EncoderSpec[Preprocessing]) -> EncoderSpec[Preprocess
 
 
 def decode_picture(data: bytes) -> Picture:
-    try:
-        pixels = _rgb(_upright(data))
-    except UnidentifiedImageError as error:
-        raise ItemError("It is not an image that we can read." if data else "It is an empty file.") from error
-    except Image.DecompressionBombError as error:
-        raise ItemError(f"It has more than {MAX_PIXELS_AT_ONCE:,} pixels.") from error
-    except ItemError:
-        raise
-    except Exception as error:  # on damaged data, Pillow's decoders raise all sorts
-        raise ItemError(f"It is damaged: {brief(error)}.") from error
+    with parsing(ItemError, "It is damaged", ""):
+        try:
+            pixels = _rgb(_upright(data))
+        except UnidentifiedImageError as error:
+            raise ItemError("It is not an image that we can read." if data else "It is an empty file.") from error
+        except Image.DecompressionBombError as error:
+            raise ItemError(f"It has more than {MAX_PIXELS_AT_ONCE:,} pixels.") from error
     return Picture(pixels, pixels.shape[:2])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from wsi_features.base.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief, translating
 from wsi_features.store.feature_files import map_pt
 from wsi_features.store.files import read_json
 from wsi_features.store.hdf5 import open_h5
@@ -96,11 +96,12 @@ def _h5_features(path: Path, take: Callable[[Any], Any]) -> Any:
 
 
 def _loaded(path: Path, load: Callable[[], Any]) -> Any:
-    try:
-        return load()
-    except Exception as error:
+    def explain(error: Exception) -> RunError:
         reason = brief(error) if path.exists() else "it does not exist"
-        raise RunError(f"Cannot read {path}: {reason}.", _ACCEPTED) from error
+        return RunError(f"Cannot read {path}: {reason}.", _ACCEPTED)
+
+    with translating(explain):
+        return load()
 
 
 def _checked(path: Path, load: Callable[[], Any]) -> tuple[int, int]:
