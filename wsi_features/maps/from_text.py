@@ -10,6 +10,7 @@ from wsi_features.base.errors import RunError, missing_extra, parsing
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.options.extracting import Models
 from wsi_features.encoders.catalogue.presets import preset_of
+from wsi_features.encoders.text.files import NotATextModel
 from wsi_features.encoders.text.models import text_tower
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.features.feature_sets import FeatureSet
@@ -46,9 +47,7 @@ def from_text(features: FeatureSet, texts: Sequence[str], weights: str | None) -
 def _with_transformers(named: str, weights: str | None, texts: Sequence[str], features: FeatureSet) -> _Embedded:
     try:
         tower = text_tower(named, home_expanded(weights) if weights else None)
-    except RunError as error:
-        if "not a text model" not in error.cause:
-            raise
+    except NotATextModel:
         tower = None
     if tower is None:
         raise _refusal(features)

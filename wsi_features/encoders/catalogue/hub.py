@@ -2,9 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from wsi_features.base.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief, translating
+
+
+class DownloadError(RunError):
+    """The hub did not give a file. `advice` is the part of the remedy that holds for any model, without a full stop."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(cause, f"{advice}; or give a local checkpoint with --weights PATH, or another --encoder.")
+        self.advice = advice
 
 
 def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: str | None = None) -> Path:
@@ -15,10 +24,11 @@ def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: s
         return cached
     for name in names:
         try:
-            return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision))
-        except Exception as error:
+            with translating(partial(_explained, repo)):
+                return Path(hf_hub_download(repo, name, repo_type=repo_type, revision=revision))
+        except DownloadError as error:
             if _status(error) != 404 or name == names[-1]:
-                raise _explained(repo, error) from error
+                raise
     raise ValueError("no file names given")
 
 
@@ -50,10 +60,8 @@ def fetch_code(repo: str) -> Path:
     """Return the folder with the repository's Python files and settings."""
     from huggingface_hub import snapshot_download
 
-    try:
+    with translating(partial(_explained, repo)):
         return Path(snapshot_download(repo, allow_patterns=["*.py", "*.json"]))
-    except Exception as error:
-        raise _explained(repo, error) from error
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -65,7 +73,7 @@ def _status(error: BaseException | None) -> int | None:
     return None
 
 
-def _explained(repo: str, error: Exception) -> RunError:
+def _explained(repo: str, error: Exception) -> DownloadError:
     from huggingface_hub.constants import HF_HUB_OFFLINE
 
     page = f"https://huggingface.co/{repo}"
@@ -84,10 +92,7 @@ def _explained(repo: str, error: Exception) -> RunError:
     else:
         why = "HF_HUB_OFFLINE is set and it is not in the cache" if HF_HUB_OFFLINE else "the hub cannot be reached"
         remedy = "Run `wsi-features fetch NAME` on a machine that has internet access and shares this HF_HOME"
-    return RunError(
-        f"Cannot download {repo}: {why}.",
-        f"{remedy}; or give a local checkpoint with --weights PATH, or another --encoder.",
-    )
+    return DownloadError(f"Cannot download {repo}: {why}.", remedy)
 
 
 def origin_of(file: Path) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from wsi_features.base.errors import RunError, brief
+from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.encoders.catalogue import hub, weights
 from wsi_features.encoders.catalogue.transformers_loading import quietly
@@ -20,6 +20,10 @@ _TOKENIZER_SETTINGS = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "spiece.model"),
 )
 _WHOLE = "Copy the model's whole repository there."
+
+
+class NotATextModel(RunError):
+    """The repository holds a model that takes no text."""
 
 
 @dataclass(frozen=True)
@@ -98,17 +102,14 @@ def _files(
     with quietly():
         config = transformers.AutoConfig.for_model(**stored)
     if not hasattr(config.get_text_config(), "vocab_size"):
-        raise RunError(f"{repo.name} is not a text model.", "Use a T5, CLIP or BERT-like model.")
+        raise NotATextModel(f"{repo.name} is not a text model.", "Use a T5, CLIP or BERT-like model.")
     vocabulary = repo.file(
         [tokenizer_prefix + file for file in _VOCABULARIES], [tokenizer_prefix + file for file in _TOKENIZER_SETTINGS]
     )
-    try:
-        with quietly():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                vocabulary.parent, local_files_only=True, trust_remote_code=False, padding_side="right"
-            )
-    except Exception as error:
-        raise RunError(f"Cannot load the tokenizer in {vocabulary.parent}: {brief(error)}.", _WHOLE) from error
+    with parsing(RunError, f"Cannot load the tokenizer in {vocabulary.parent}", _WHOLE), quietly():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            vocabulary.parent, local_files_only=True, trust_remote_code=False, padding_side="right"
+        )
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one of files it cannot use
         raise RunError(f"The tokenizer in {vocabulary.parent} has no vocabulary.", _WHOLE)
     files = weights.local_files(checkpoint) if checkpoint else repo.weights(model_prefix)
