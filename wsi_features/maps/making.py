@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from wsi_features.base.cores import usable_cores
-from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.errors import NeedsOverwrite, RunError, UnitError
 from wsi_features.base.options.training import MapMaking
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
@@ -227,8 +227,10 @@ def _held_out_here(cohort: Cohort, features: FeatureSet, found: PatchMap, path: 
     return {"slides": slides, "patients": {folded(patient_of.get(name, name)): fit for name, fit in slides.items()}}
 
 
-def _taken(name: str) -> RunError:
-    return RunError(f"There is another map called {name}.", "Give another --name, or replace it with --overwrite.")
+def _taken(name: str) -> NeedsOverwrite:
+    return NeedsOverwrite(
+        f"There is another map called {name}.", "Give another --name, or replace it with --overwrite."
+    )
 
 
 def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:

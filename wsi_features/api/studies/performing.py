@@ -13,7 +13,7 @@ from wsi_features.api import training as study
 from wsi_features.api.prediction import running as predicting
 from wsi_features.api.studies.outdated import has_other_vectors, job_of
 from wsi_features.api.studies.receipts import receipt_of
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import NeedsOverwrite
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.extracting import Sharing
@@ -125,9 +125,7 @@ def _map(step: Step, cohort: Cohort, emit: Emit) -> bool:
     options = build(MapMaking, step.options)
     try:
         result = make_map(cohort, options, emit)
-    except RunError as error:
-        if "--overwrite" not in error.remedy:
-            raise
+    except NeedsOverwrite:
         result = make_map(cohort, replace(options, overwrite=True), emit)
     emit(Note(f"Wrote {result.folder}."))
     return any(item.is_fault for item in result.left_out)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.base.errors import RunError, UnitError
+from wsi_features.base.errors import NeedsOverwrite, RunError, UnitError
 from wsi_features.features.feature_file import FeatureFile
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.features.maps.names import one_called
@@ -55,7 +55,7 @@ class PatchMap:
 
     def require_current(self) -> None:
         if self.is_withdrawn:
-            raise RunError(
+            raise NeedsOverwrite(
                 f"The map {self.name} is out of date: it was learned from a patient who has been withdrawn.",
                 "Make it again, with `wsi-features map --learn --overwrite` and its --name.",
             )
@@ -140,7 +140,9 @@ def maps_folder(features: FeatureSet) -> Path:
 def stored_map(folder: Path) -> PatchMap:
     found, held_out = read_map(folder / MAP_FILE, folder.name), read_json(folder / HELD_OUT_FILE)
     if len(found.weights) > 1 and not (isinstance(held_out, dict) and held_out):
-        raise RunError(f"{folder / HELD_OUT_FILE} is missing or damaged.", "Learn that map again, with --overwrite.")
+        raise NeedsOverwrite(
+            f"{folder / HELD_OUT_FILE} is missing or damaged.", "Learn that map again, with --overwrite."
+        )
     return PatchMap(
         name=found.name, about=found.about, weights=found.weights, biases=found.biases, held_out=held_out or {}
     )
