@@ -52,7 +52,7 @@ def with_covariates(table: pd.DataFrame, names: Sequence[str], warn: Callable[[s
         except RunError as error:
             raise RunError(error.cause, "Give a covariate as plain numbers, or as words for its classes.") from error
         if labels.warning:
-            warn(labels.warning.partition(" To keep them apart")[0])
+            warn(labels.warning)
         values = pd.Series(labels.values, dtype=float).reindex(rows).set_axis(table.index)
         table[title] = values.map(dict(enumerate(labels.classes))) if labels.classes else values
     return table

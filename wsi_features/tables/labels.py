@@ -11,9 +11,6 @@ from wsi_features.tables.cells import is_blank, is_missing, readings, same_value
 
 BOUND = re.compile(r"[<>≤≥]=? ?(.+)")
 _MOST_CODES = 3  # with no more distinct numbers than this, >2 is likelier a class
-_GIVE_CLASSES = (
-    "Correct or empty that cell. If the column is a label of classes, name them in order with classes=[...]."
-)
 
 
 @dataclass(frozen=True)
@@ -23,10 +20,22 @@ class Labels:
     values: Mapping[str, float]
     classes: list[str] | None = None
     warning: str = ""
+    merges_spellings: bool = False
+
+    def warning_with_remedy(self, option: str) -> str:
+        """Add to a warning about merged spellings that `option` keeps them apart."""
+        if self.merges_spellings:
+            return f"{self.warning} To keep them apart, give {option}."
+        return self.warning
 
 
-def read_column(title: str, cells: Mapping[str, str], classes: Sequence[object] | None = None) -> Labels:
-    """Read the cells, which are by slide. Raises RunError if they can be read in more than one way."""
+def read_column(
+    title: str, cells: Mapping[str, str], classes: Sequence[object] | None = None, *, option: str = "classes=[...]"
+) -> Labels:
+    """Read the cells, which are by slide. Raises RunError if they can be read in more than one way.
+
+    `option` is how the user gives `classes`, for that error's remedy.
+    """
     if classes is not None:
         return _given_classes(title, cells, [str(name) for name in classes])
     cells = {slide_id: cell for slide_id, cell in cells.items() if not is_missing(cell)}
@@ -49,7 +58,7 @@ def read_column(title: str, cells: Mapping[str, str], classes: Sequence[object] 
             other, number = next(iter(numbers.items()))
             raise RunError(
                 f"The column {title} mixes numbers and text: {other} has {number!r}, and {slide_id} has {cell!r}.",
-                _GIVE_CLASSES,
+                f"Correct or empty that cell. If the column is a label of classes, name them in order with {option}.",
             )
     values = _numbers(title, numbers)
     kind = int if all(value == int(value) for value in values.values()) else float
@@ -95,9 +104,11 @@ def _classes(
     keys = sorted(names, key=names.__getitem__ if by_name else None)  # type: ignore[type-var, arg-type]
     numbers = {key: number for number, key in enumerate(keys)}
     merged = [" and ".join(map(repr, sorted(counts))) for counts in spellings.values() if len(counts) > 1]
-    warning = f"In the column {title}, {'; '.join(merged)} are taken as one class. To keep them apart, give classes=."
+    warning = f"In the column {title}, {'; '.join(merged)} are taken as one class."
     values = {slide_id: numbers[key_of(slide_id)] for slide_id in cells}
-    return Labels(values, [names[key] for key in keys] or None, warning if merged else "")
+    return Labels(
+        values, [names[key] for key in keys] or None, warning if merged else "", merges_spellings=bool(merged)
+    )
 
 
 def _given_classes(title: str, cells: Mapping[str, str], classes: list[str]) -> Labels:

@@ -173,7 +173,7 @@ class BagDataset(Dataset[dict[str, Any]]):
         self._names = list(self.bags)
         self._is_grouped = bool(by)
         if labels.warning:
-            _warn(labels.warning)
+            _warn(labels.warning_with_remedy("classes="))
         if found.left_out:
             _warn(describe_left_out(found.left_out))
 

@@ -66,14 +66,14 @@ def require_relabelled_classes(table: SlideTable, slides: Sequence[str], questio
 def read_labels(title: str, cells: Mapping[str, str], classes: Sequence[str] | None, warn: Warn) -> Labels:
     """Read a column of classes or numbers, with messages in the command line's words."""
     try:
-        labels = read_column(title, cells, classes)
+        labels = read_column(title, cells, classes, option="--classes")
     except RunError as error:
-        remedy = error.remedy.replace("classes=[...]", "--classes")
+        remedy = error.remedy
         if classes:
             remedy += " --relabel OLD=NEW renames a class, and --relabel OLD= leaves it out."
         raise RunError(error.cause, remedy) from error
     if labels.warning:
-        warn(labels.warning.replace("classes=", "--classes"))
+        warn(labels.warning_with_remedy("--classes"))
     return labels
 
 
