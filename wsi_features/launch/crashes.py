@@ -11,9 +11,16 @@ from wsi_features.engine.events import Attempting, History
 
 TRIES = 3
 OUT_OF_MEMORY = "ran out of memory"
+HUNG = "hung for"
+_CRASHED = "crashed"
 _MAX_FRUITLESS_KILLS = 30
 _MAX_GIVEN_UP_IN_A_ROW = 10
 _OUTSIDE_SIGNALS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+
+
+def stopped_a_worker(reason: str) -> bool:
+    """Whether a slide failed by a crash or a hang. The stored note of a failure has only its words to go by."""
+    return _CRASHED in reason or HUNG in reason
 
 
 class CrashLog:
@@ -38,7 +45,7 @@ class CrashLog:
             return OUT_OF_MEMORY
         if returncode == 0 or -returncode in _OUTSIDE_SIGNALS:
             return None
-        return f"crashed ({signal.strsignal(-returncode) if returncode < 0 else f'exit status {returncode}'})"
+        return f"{_CRASHED} ({signal.strsignal(-returncode) if returncode < 0 else f'exit status {returncode}'})"
 
     def death(self, fault: str | None, held: Collection[str], attempt: Attempting | None = None) -> None:
         """Record a worker's death.

@@ -15,7 +15,7 @@ from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note, Outcome, Planned, warner
 from wsi_features.extraction.job import Job
 from wsi_features.launch import worker_process
-from wsi_features.launch.crashes import OUT_OF_MEMORY, CrashLog
+from wsi_features.launch.crashes import HUNG, OUT_OF_MEMORY, CrashLog
 from wsi_features.launch.shares import plan_workers
 from wsi_features.launch.worker_process import Complete, Pulse
 
@@ -177,7 +177,7 @@ class Supervisor:
             text = f"{who} on {child.job.runtime.device} has stopped, and the others go on. {child.broken.cause}"
             self._emit(Note(text, warning=True))
             return
-        hang = f"hung for {self._patience(child):g} s"
+        hang = f"{HUNG} {self._patience(child):g} s"
         fault = hang if child.hung else self._crashes.fault_of(child.process.returncode)
         held = () if child.loading else child.held
         if fault == OUT_OF_MEMORY:

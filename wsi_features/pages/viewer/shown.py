@@ -1,6 +1,5 @@
 """What the viewer shows, kept for as long as the files behind it stay the same."""
 
-import re
 import threading
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from wsi_features.features.feature_sets import FeatureSet, PatchSet
 from wsi_features.features.maps.colours import Palette
 from wsi_features.features.pictures.feature_space import FeatureSpace
 from wsi_features.features.slide import CohortSlide
+from wsi_features.launch.crashes import stopped_a_worker
 from wsi_features.pages.rendering import COLOURS
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.predictions import read_predictions
@@ -100,7 +100,7 @@ class Shown:
 
     def _open(self, patch_set: PatchSet, slide_id: str, state: object) -> Pyramid | str:
         outcome = patch_set.outcome(slide_id)
-        if outcome.state == "failed" and re.search(r"crashed|hung for", outcome.reason):
+        if outcome.state == "failed" and stopped_a_worker(outcome.reason):
             return "It is not opened, since it stopped a worker."
         return Pyramid(CohortSlide(patch_set, slide_id).open())
 
