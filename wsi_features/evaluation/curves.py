@@ -27,7 +27,6 @@ class Confusion(NamedTuple):
     counts: np.ndarray  # by true and called class, summed over the repeats
     repeats: int
     thresholds: list[float]  # those that were used, from the lowest; none with more than two classes
-    is_balanced: bool  # more than two classes were called by their probability over their prior
 
 
 class Miss(NamedTuple):
@@ -118,7 +117,7 @@ def confusion(target: Target, result: ModelResult) -> Confusion:
     counts = np.zeros((target.width, target.width), int)
     np.add.at(counts, (np.tile(target.values, result.repeats), result.calls.ravel()), 1)
     thresholds = result.used_thresholds if target.is_binary else []
-    return Confusion(counts, result.repeats, thresholds, result.priors is not None)
+    return Confusion(counts, result.repeats, thresholds)
 
 
 def misses(scored: Scored, result: ModelResult, most: int = 6) -> list[Miss]:

@@ -20,8 +20,8 @@ def why_absent(layers: SlideLayers) -> dict[str, str]:
     if slide.file is None:
         return reasons | {"": "It is drawn from features, and none are at hand for this slide."}
     reasons[""] = "Nothing to draw it from can be read for this slide."
-    for name, folder in layers.models.items():
-        reason = _why_no_values(layers, name, folder)
+    for name in layers.models:
+        reason = _why_no_values(layers, name)
         reasons |= {f"Attention of {name}": reason, f"Evidence of {name}": reason}
     return reasons
 
@@ -43,7 +43,7 @@ def unreadable_models(layers: SlideLayers) -> list[str]:
     return [name for name, folder in layers.models.items() if not os.access(folder / "predictions.csv", os.R_OK)]
 
 
-def _why_no_values(layers: SlideLayers, name: str, folder: Path) -> str:
+def _why_no_values(layers: SlideLayers, name: str) -> str:
     if name in unreadable_models(layers):
         return "That model's predictions cannot be read now."
     if is_outdated(layers, name):
