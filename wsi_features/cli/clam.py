@@ -4,6 +4,7 @@ import argparse
 
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import MAX_PATCH_SIZE, ClamStyle
+from wsi_features.cli.options import whole_number
 
 _RENAMED = {
     "csv_path": "csv",
@@ -28,8 +29,18 @@ def add_clam_options(parser: argparse.ArgumentParser) -> None:
     add("--feat_dir", metavar="DIR", help="gets h5_files/ and pt_files/")
     add("--model_name", metavar="NAME", nargs=1, help="as --encoder")
     add("--no_auto_skip", action="store_true", default=None, help="as --overwrite")
-    add("--target_patch_size", metavar="N", type=int, help="default: 224; none with --data_dir or --custom_downsample")
-    add("--custom_downsample", metavar="N", type=int, help="shrink each patch by this factor")
+    add(
+        "--target_patch_size",
+        metavar="N",
+        type=whole_number("--target_patch_size"),
+        help="default: 224; none with --data_dir or --custom_downsample",
+    )
+    add(
+        "--custom_downsample",
+        metavar="N",
+        type=whole_number("--custom_downsample"),
+        help="shrink each patch by this factor",
+    )
 
 
 def with_clam_options(arguments: argparse.Namespace, options: dict[str, object]) -> dict[str, object]:

@@ -30,9 +30,10 @@ from wsi_features.base.options.reading import Exporting, Reading, Serving, Showi
 from wsi_features.base.options.training import FOR_EXTRACTING, Design, MapMaking, Predicting, Question, Selection
 from wsi_features.cli.clam import add_clam_options
 from wsi_features.cli.options import Once, Section
+from wsi_features.cli.parser import Parser
+from wsi_features.cli.shown_options import FIRST, HIDDEN
 from wsi_features.cli.submit import add_slurm_options
 
-Parser = argparse.ArgumentParser
 _ORDER_OF_WORK = {
     "1. Get ready": ("demo", "encoders", "fetch", "check"),
     "2. Make features": ("tile", "extract", "submit", "status"),
@@ -81,6 +82,10 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     commands = _Commands(parser)
     for add in (_add_preparing, _add_extracting, _add_reading, _add_learning, _add_other_inputs):
         add(commands)
+    for name, command in commands.parsers.choices.items():
+        command.hide(HIDDEN.get(name, "").split())
+        if name in FIRST:
+            command.show_first(FIRST[name].split())
     parser.epilog = _overview(commands.parsers.choices)
     return parser, commands.parsers.choices
 
@@ -113,9 +118,8 @@ def _add_extracting(commands: _Commands) -> None:
     check.add_argument("--json", action="store_true", help="print every finding as JSON")
     about = "also load the model, time a few slides, and forecast hours and cores"
     check.add_argument("--measure", action="store_true", help=about)
-    tile = commands.add(
-        "tile", "runs.tile", "Only find the tissue and place the patches, so that you can look first.", usage
-    )
+    about = "Only find the tissue and place the patches, so that you can look first."
+    tile = commands.add("tile", "runs.tile", about, "[SLIDE...] [--csv FILE] [--slides DIR] [--out DIR] [options]")
     about = "Run extract on SLURM, as an array that requeues itself. It takes the other inputs too."
     submit = commands.add("submit", "submit.submit", about, _SLIDES_USAGE)
     add_slurm_options(submit)
@@ -254,7 +258,7 @@ def _add_ray(parser: Parser) -> None:
     add("--ray", metavar="ADDRESS", help="run the workers on this Ray cluster; `local` starts one")
 
 
-def _overview(commands: Mapping[str, argparse.ArgumentParser]) -> str:
+def _overview(commands: Mapping[str, Parser]) -> str:
     lines = []
     for title, names in _ORDER_OF_WORK.items():
         lines.append(f"{title}:")

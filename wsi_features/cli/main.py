@@ -1,17 +1,20 @@
 """The `wsi-features` command. Nothing heavy is imported until a command has been chosen."""
 
 import argparse
-import difflib
 import io
 import os
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 
-from wsi_features.base.errors import as_reportable, printable, without_secrets
+from wsi_features.base.errors import RunError, as_reportable, printable, without_secrets
+from wsi_features.base.spelling import likely_meant
 from wsi_features.cli.commands import build_parser
+from wsi_features.cli.parser import Parser
+
+_MOST_COMMANDS_NAMED = 3
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -21,11 +24,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         words[:2] = [" ".join(words[:2])]
     if not words:
         parser.exit(2, parser.format_help())
-    if words[0] not in commands and words[0] not in parser._option_string_actions:
-        guess = (
-            [f"extract {words[0]} ..."] if words[0].startswith("-") else difflib.get_close_matches(words[0], commands)
-        )
-        parser.error(f"there is no command {words[0]!r} ({f'did you mean {guess[0]}?' if guess else 'see --help'})")
+    if words[0] not in commands and not parser.accepts(words[0]):
+        parser.error(f"there is no command {words[0]!r} ({_command_hint(words[0], commands)})")
     arguments, unknown = parser.parse_known_args(words)
     if unknown and arguments.command in ("extract", "tile", "check"):
         from wsi_features.slides.readers.storage.names import suffix_of
@@ -34,13 +34,33 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         unknown = [word for word in unknown if word not in arguments.files]
     if unknown:
         chosen = commands[arguments.command]
-        close = difflib.get_close_matches(unknown[0].split("=")[0], list(chosen._option_string_actions), n=1)
-        hint = f" (did you mean {close[0]}?)" if close else ""
-        if not unknown[0].startswith("-"):
-            hint = " (each value needs its own option before it, as in --encoder A --encoder B)"
-        chosen.error(printable(without_secrets(f"unrecognized arguments: {' '.join(unknown)}{hint}")))
+        hint = _option_hint(unknown[0], chosen, commands)
+        chosen.error(printable(without_secrets(f"unrecognized arguments: {' '.join(unknown)} ({hint})")))
     arguments.command_line = shlex.join(["wsi-features", *(sys.argv[1:] if argv is None else argv)])
     return arguments
+
+
+def _command_hint(word: str, commands: Mapping[str, Parser]) -> str:
+    if commands["extract"].accepts(word.partition("=")[0]):
+        return f"did you mean extract {word} ...?"
+    meant = likely_meant(word, commands)
+    return f"did you mean {meant}?" if meant else "see --help"
+
+
+def _option_hint(word: str, chosen: Parser, commands: Mapping[str, Parser]) -> str:
+    if not word.startswith("-"):
+        return "each value needs its own option before it, as in --encoder A --encoder B"
+    flag = word.partition("=")[0]
+    meant = likely_meant(flag, chosen.shown_flags)
+    others = [name for name, command in commands.items() if flag in command.shown_flags]
+    # A flag of another command is no misspelling, unless it is only the singular or the plural of one here.
+    if meant and (not others or meant.rstrip("s") == flag.rstrip("s")):
+        return f"did you mean {meant}?"
+    if len(others) > _MOST_COMMANDS_NAMED:
+        return f"{flag} is an option of other commands; see --help-all for this one's"
+    if others:
+        return f"{flag} is an option of {', '.join(others)}"
+    return "see --help-all"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,7 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # clusters often run with an ASCII locale
             stream.reconfigure(errors="backslashreplace")
-    arguments = parse(argv)
+    try:
+        arguments = parse(argv)
+    except RunError as error:
+        return _report(error)
     if arguments.debug:
         import logging
 
@@ -66,11 +89,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # noqa: BLE001  no traceback without --debug
         if arguments.debug:
             sys.excepthook(type(error), error, error.__traceback__)
-        from wsi_features.cli.text import console
+        return _report(error)
 
-        problem = as_reportable(error)
-        console(errors=True).print(f"Error: {problem.cause}\n{problem.remedy}".strip())
-        return 2
+
+def _report(error: Exception) -> int:
+    """Print an error's cause and remedy, and return the exit status."""
+    from wsi_features.cli.text import console
+
+    problem = as_reportable(error)
+    console(errors=True).print(f"Error: {problem.cause}\n{problem.remedy}".strip())
+    return 2
 
 
 def _reopen_closed_streams() -> None:

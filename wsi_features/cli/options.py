@@ -1,11 +1,11 @@
 """From the declared options to a parser's arguments, and back."""
 
 import argparse
-from collections.abc import Collection
-from dataclasses import MISSING
+from collections.abc import Callable, Collection
+from dataclasses import MISSING, replace
 from typing import Any
 
-from wsi_features.base.options.declaring import options_of
+from wsi_features.base.options.declaring import Option, options_of
 
 
 class Once(argparse.Action):
@@ -36,18 +36,23 @@ class Section:
         """Add those of a group's options, or else all that the command lacks. `changes` are for `add_argument`."""
         declared, added = options_of(group), self._parser.get_default("declared") or []
         for name in names or [name for name in declared if name not in added and name not in without]:
-            option = declared[name]
+            option = replace(declared[name], choices=changes.get("choices", declared[name].choices))
             settings: dict[str, Any] = {"action": "store_true", "default": None}
             if option.kind is not bool:
                 settings = {"action": "append"} if option.is_repeatable else {"remedy": option.twice}
                 settings |= {"metavar": option.metavar, "choices": option.choices or None}
-                settings |= {"type": option.kind if option.kind in (int, float) else None}
+                settings |= {"type": option.from_text}
             settings |= {"help": option.described if option.help else argparse.SUPPRESS}
             settings |= {"required": option.default is MISSING, "dest": name}
             self._group.add_argument(*(option.flags or [option.flag]), **settings | changes)
             added = [*added, name]
         self._parser.set_defaults(declared=added)
         return self
+
+
+def whole_number(flag: str) -> Callable[[str], object]:
+    """Return the `type` for a whole number that only the command line takes."""
+    return Option(help="", flags=(flag,), kind=int).from_text
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import shlex
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag
 from wsi_features.base.remote.address import Address
-from wsi_features.cli.options import given_options
+from wsi_features.cli.options import given_options, whole_number
 from wsi_features.extraction.job import Job
 
 
@@ -16,7 +16,7 @@ def add_slurm_options(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--partition", metavar="NAME")
     add("--gpus", metavar="[TYPE:]N", help="default: 1, or 0 with --device cpu")
-    add("--cpus", "--cpus-per-task", metavar="N", type=int, default=8, help="default: 8")
+    add("--cpus", "--cpus-per-task", metavar="N", type=whole_number("--cpus"), default=8, help="default: 8")
     memory = group.add_mutually_exclusive_group().add_argument
     memory("--mem", "--memory", metavar="SIZE", default="32G", help="default: 32G")
     memory("--mem-per-cpu", metavar="SIZE", help="in place of --mem")

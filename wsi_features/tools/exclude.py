@@ -1,6 +1,5 @@
 """Leaving slides out of every later result, and taking them back."""
 
-import difflib
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.steps import is_table_name
+from wsi_features.base.spelling import likely_meant
 from wsi_features.engine.events import Emit, warner
 from wsi_features.engine.reasons import some_of
 from wsi_features.features.cohort import Cohort
@@ -79,5 +79,5 @@ def _listed(path: Path, known: set[str], emit: Emit) -> dict[str, str]:
 def _remedy(cohort: Cohort, name: str) -> str:
     if slides := [slide_id for slide_id, patient in cohort.table.patient_of.items() if patient == name]:
         return f"{name} is a patient; give the slides, which are {some_of(slides)}."
-    close = difflib.get_close_matches(name, cohort.all_ids, n=1)
-    return f"Did you mean {close[0]}?" if close else "`wsi-features status OUT --json` lists the slides."
+    meant = likely_meant(name, cohort.all_ids)
+    return f"Did you mean {meant}?" if meant else "`wsi-features status OUT --json` lists the slides."

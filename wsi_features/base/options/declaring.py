@@ -55,9 +55,33 @@ class Option:
         is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
         return tuple(map(self._checked, [value] if is_one else value))
 
-    def _checked(self, value: Any) -> Any:
+    def from_text(self, text: str) -> str | float:
+        """Read one word of a command line as the option's type. Its range is checked later, by `checked`."""
+        self._require_choice(text)
+        if self.kind not in (int, float):
+            return text
+        try:
+            number: float = self.kind(text)
+        except ValueError:
+            raise self._wrong_type(text) from None
+        return number
+
+    def _require_choice(self, value: Any) -> None:
         if self.choices and value not in self.choices:
             raise RunError(f"{self.flag} cannot be {value!r}.", f"Choose from {', '.join(self.choices)}.")
+
+    def _wrong_type(self, value: Any) -> RunError:
+        is_share = self.limits is not None and self.limits[1] <= 1
+        if self.kind is int:
+            remedy = "Give a whole number."
+        elif is_share:
+            remedy = "Give a number, such as 0.05 for 5%."
+        else:
+            remedy = "Give a number."
+        return RunError(f"{self.flag} cannot be {value!r}.", remedy)
+
+    def _checked(self, value: Any) -> Any:
+        self._require_choice(value)
         if self.parse:
             return self.parse(value)
         if self.kind is Path:
@@ -69,8 +93,7 @@ class Option:
 
     def _number(self, value: Any) -> float:
         if not isinstance(value, numbers.Real) or (self.kind is int and value % 1):
-            wanted = "a whole number" if self.kind is int else "a number"
-            raise RunError(f"{self.flag} cannot be {value!r}.", f"Give {wanted}.")
+            raise self._wrong_type(value)
         given: Any = value
         number = int(given) if self.kind is int or isinstance(value, numbers.Integral) else float(given)
         low, high = self.limits or (0, 10**9)

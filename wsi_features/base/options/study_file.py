@@ -1,6 +1,5 @@
 """Reading and writing a study file, which has a table for each step."""
 
-import difflib
 import hashlib
 import itertools
 import os
@@ -19,6 +18,7 @@ from wsi_features.base.options.declaring import Option, home_expanded, options_o
 from wsi_features.base.options.extracting import Machine
 from wsi_features.base.options.steps import step_options, with_paths
 from wsi_features.base.remote.address import Address
+from wsi_features.base.spelling import likely_meant
 
 STUDY_FILE = "study.toml"
 A_DATA_FRAME = "<a pandas table>"
@@ -168,8 +168,8 @@ def _tables_of(path: Path, command: str, value: object) -> list[dict[str, Any]]:
 
 
 def _nearest(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name.lower(), known, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(known)}."
+    meant = likely_meant(name, known)
+    return f"Did you mean {meant}?" if meant else f"Choose from {', '.join(known)}."
 
 
 def _options(command: str, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Named encoders, from presets.toml and from other packages' entry points."""
 
-import difflib
 import logging
 import tomllib
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 from wsi_features.base.errors import RunError, brief
+from wsi_features.base.spelling import likely_meant
 from wsi_features.encoders.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 
 _log = logging.getLogger("wsi_features")
@@ -92,8 +92,8 @@ def preset_of(spec: str) -> Preset | None:
         return None
     named = {_key(name): (name, preset) for preset in presets().values() for name in (preset.name, *preset.aliases)}
     if _key(spec) not in named:
-        close = difflib.get_close_matches(_key(spec), named, n=1)
-        hint = f"Did you mean {named[close[0]][0]}? " if close else ""
+        meant = likely_meant(_key(spec), named)
+        hint = f"Did you mean {named[meant][0]}? " if meant else ""
         if "," in spec:
             hint = "Repeat --encoder for each. "
         elif spec.endswith(".py"):
