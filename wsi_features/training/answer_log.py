@@ -3,12 +3,13 @@
 One file holds them, and is replaced whole, so that a kill loses none. predictions.csv and the page follow from it.
 """
 
-import csv
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from wsi_features.base.errors import RunError, parsing
+from wsi_features.store import migration
 from wsi_features.store.files import read_json, write_json
 from wsi_features.tables.cells import some, value_key
 from wsi_features.training.answering import Name, name_of, weights_digests
@@ -50,16 +51,16 @@ class AnswerLog:
         log = cls(folder, weights_digests(trained), renews)
         path = folder.root / "answers.json"
         if path.exists():
-            with parsing(RunError, f"{path} is damaged", f"Restore it. Or: {_NEW_FOLDER}"):
-                stored = read_json(path)
-                if stored["format_version"] > _FORMAT_VERSION:
-                    raise RunError(f"{path} was written by a newer wsi-features.", "Upgrade wsi-features.")
-                log.answers = [BagAnswer(**answer) for answer in stored["answers"]]
-                log.left_out = dict(stored["left_out"])
-                is_same = _agree(stored["models"], log.models)
-            log.models = stored["models"] | log.models if is_same else log.models
+            reading = parsing(RunError, f"{path} is damaged", f"Restore it. Or: {_NEW_FOLDER}")
         else:
-            log.answers, is_same = _older_answers(folder, trained)
+            reading = parsing(RunError, f"Cannot read the earlier answers in {folder.root}", _NEW_FOLDER)
+        with reading:
+            stored = _stored_answers(path, trained, log.models)
+            log.answers = [BagAnswer(**answer) for answer in stored["answers"]]
+            log.left_out = dict(stored["left_out"])
+            is_same = _agree(stored["models"], log.models)
+        if is_same:
+            log.models = stored["models"] | log.models
         if renews:
             log.left_out = {}
             log._drop([answer for answer in log.answers if answer.of_study_file or (not is_same and is_older(answer))])
@@ -205,42 +206,12 @@ def _carry_over(before: BagAnswer, now: BagAnswer, applied: Collection[Name], *,
     now.rows += [row | {title: first[title] for title in of_bag} for row in before.rows if _name(row) not in applied]
 
 
-def _older_answers(folder: ModelFolder, trained: Trained) -> tuple[list[BagAnswer], bool]:
-    """Read the table that an earlier release has left, and say whether it is of this model.
-
-    Its outcomes are dropped, since it does not say whom the model was fitted to.
-    """
-    path = folder.root / "predictions.csv"
+def _stored_answers(path: Path, trained: Trained, weights: Mapping[str, str]) -> dict[str, Any]:
+    """Read answers.json, or what takes its place in a folder that has none."""
     if not path.exists():
-        return [], True
-    answers: dict[str, BagAnswer] = {}
-    with parsing(RunError, f"Cannot read the earlier answers in {folder.root}", _NEW_FOLDER):
-        before = {
-            f"{model['encoder']}, {model['model']}": model["stamp"] for model in read_json(folder.prediction)["arms"]
-        }
-        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            for cells in csv.DictReader(file):
-                row = _older_row(cells, has_classes=bool(trained.target.classes))
-                name = row.get("slide_id") or row["case_id"]
-                answers.setdefault(name, BagAnswer(name=name, patient=row["case_id"], slides={name: []}, rows=[]))
-                answers[name].rows.append(row)
-    for answer in answers.values():
-        answer.rows.sort(key=lambda row: row["encoder"] == "none")
-    now = {", ".join(name_of(model)): model.record["stamp"] for model in trained.models}
-    return list(answers.values()), _agree(before, now)
-
-
-def _older_row(cells: Mapping[str, str], *, has_classes: bool) -> Row:
-    row: Row = {}
-    for title, cell in cells.items():
-        if not cell or title in _OUTCOME:
-            row[title] = None
-        elif (
-            title.startswith("p_") or title in ("distance", "threshold") or (title == "prediction" and not has_classes)
-        ):
-            row[title] = float(cell)
-        elif title in ("unlike_training", "fitted"):
-            row[title] = cell == "True"
-        else:
-            row[title] = cell.removeprefix("'")
-    return row
+        stamps = {", ".join(name_of(model)): model.record["stamp"] for model in trained.models}
+        return migration.upgraded_answers(path.parent, stamps, weights, has_classes=bool(trained.target.classes))
+    stored: dict[str, Any] = read_json(path)
+    if stored["format_version"] > _FORMAT_VERSION:
+        raise RunError(f"{path} was written by a newer wsi-features.", "Upgrade wsi-features.")
+    return stored

@@ -84,8 +84,9 @@ def why_another_study(folder: ModelFolder, training: Mapping[str, Any]) -> str |
     changed = [name for name in study | stored["study"] if stored["study"].get(name) != study.get(name)]
     if changed == ["models_averaged"]:
         return f"{folder.root} holds a fixed split of an earlier release, which fitted one model and not several."
-    if stored["format_version"] > 1:
-        changed += [words for name, words in _OF_THE_STUDY.items() if stored[name] != training[name]]
+    for name, words in _OF_THE_STUDY.items():
+        if name not in stored["assumed"] and stored[name] != training[name]:
+            changed.append(words)
     if changed:
         return f"{folder.root} holds another training, which differs in its {', '.join(changed)}."
     planned = {key_of(record): record for record in training["arms"]}

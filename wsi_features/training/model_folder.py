@@ -170,9 +170,7 @@ class ModelFolder:
         if stored["format_version"] > FORMAT_VERSION:
             raise RunError(f"{self.root} was written by a newer wsi-features.", "Upgrade wsi-features.")
         with parsing(RunError, f"{self.training} is damaged", _AGAIN):
-            if "subgroups" not in stored:
-                stored["subgroups"] = migration.subgroup_columns(self.root / "checks.json")
-            return migration.upgraded_training(stored)
+            return migration.upgraded_training(stored, self.root)
 
     def save_fold(self, path: Path, state: State, stamp: str) -> None:
         state = {name: np.ascontiguousarray(values) for name, values in state.items()}

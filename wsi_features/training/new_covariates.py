@@ -11,13 +11,11 @@ from wsi_features.tables.labels import BOUND
 from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import read_covariates
 from wsi_features.training.outcomes import read_labels
-from wsi_features.training.trained import NO_ENCODER, Trained
 
 Covariate = Mapping[str, Any]
 Warn = Callable[[str], None]
 _MOST_ODD = 0.2  # of the patients; more are no slips, but another unit or spelling
 _FEWEST_FOR_A_MEDIAN = 5
-_USUAL_DEVIATIONS = 2.5
 
 
 def read_new_covariates(
@@ -75,21 +73,6 @@ def read_split_covariates(
         columns = " and ".join(covariate["column"] for covariate in described)
         raise RunError(f"The clinical models need {columns}, which no test {cases.noun} has.", remedy)
     return values
-
-
-def with_ranges(trained: Trained) -> list[Covariate]:
-    """An earlier release stored no range, but its clinical model has each column's mean and deviation."""
-    folds = next(model.folds for model in trained.models if model.record["encoder"] == NO_ENCODER)
-    means = np.array([state["mean"] for state in folds])
-    reaches = _USUAL_DEVIATIONS * np.array([state["deviation"] for state in folds])
-    lows = (means - reaches).min(axis=0).tolist()
-    highs = (means + reaches).max(axis=0).tolist()
-    described: list[Covariate] = []
-    column = 0
-    for covariate in trained.covariates:
-        described.append({"low": lows[column], "high": highs[column]} | covariate)
-        column += len(covariate["classes"] or ()) or 1
-    return described
 
 
 def _class_numbers(cells: Mapping[str, str], classes: Sequence[str]) -> dict[str, float]:

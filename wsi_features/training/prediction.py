@@ -217,7 +217,7 @@ def recall_patients(trained: Trained, cohort: Cohort) -> None:
     if column and title_key(column) == title_key("slide_id"):  # that each slide is a patient says nothing of these
         column = None
     is_unknown = len(cohort.table.without_patient(cohort.slide_ids)) == len(cohort.slide_ids)
-    cohort.table.prefer_patient_column(column, trained.about.get("patient_pattern") if is_unknown else None)
+    cohort.table.prefer_patient_column(column, trained.about["patient_pattern"] if is_unknown else None)
 
 
 def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: Emit) -> dict[str, FeatureSet]:

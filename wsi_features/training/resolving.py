@@ -37,7 +37,7 @@ from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
 from wsi_features.training.learning_curve import smaller_folds
 from wsi_features.training.losses import outcome_groups, unfair_loss
 from wsi_features.training.model_folder import ModelFolder
-from wsi_features.training.new_covariates import read_new_covariates, read_split_covariates, with_ranges
+from wsi_features.training.new_covariates import read_new_covariates, read_split_covariates
 from wsi_features.training.new_sites import NewSites, plan_new_sites
 from wsi_features.training.outcomes import Outcomes, outcome_columns, read_outcomes
 from wsi_features.training.study import Study
@@ -120,9 +120,9 @@ class Resolver:
         """Resolve who gets an answer, which needs no label, and who of them is scored. No `fitted` patient is."""
         listed = self._listed(trained.about["per_slide"])
         cases = self._with_features(listed)
-        require_trained_kinds(cases, trained.about.get("kinds", {}), self.selection.pool)
+        require_trained_kinds(cases, trained.about["kinds"], self.selection.pool)
         self._require_trained_samples(cases, trained)
-        pooled = self._pooled(cases, [*question.label, *trained.about.get("pooled", ())])
+        pooled = self._pooled(cases, [*question.label, *trained.about["pooled"]])
         described = trained.covariates
         columns = [*(item["column"] for item in described), *self._reported_columns]
         measured = add_area_columns(self.cohort, cases, columns)
@@ -134,7 +134,7 @@ class Resolver:
         )
         numbers = {name: bag for bag, name in enumerate(cases.ids)}
         sites = _sites(cases, self.selection.site)
-        values = read_new_covariates(cases, with_ranges(trained), measured, self.warn) if described else None
+        values = read_new_covariates(cases, trained.covariates_with_ranges, measured, self.warn) if described else None
         return self._study(
             question,
             cases,
@@ -247,7 +247,7 @@ class Resolver:
 
     def _require_trained_samples(self, cases: Candidates, trained: Trained) -> None:
         records = trained.feature_records
-        if not records or SAMPLE in trained.about.get("pooled", ()):
+        if not records or SAMPLE in trained.about["pooled"]:
             return
         for features in cases.files:
             namesakes = [record for record in records if last_name(record["encoder"]) == last_name(features.label)]

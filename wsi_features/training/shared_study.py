@@ -34,7 +34,7 @@ def study_of_training(features: Path, encoder: str | None, folder: Path, options
     """Resolve the study that a training's folder holds, with the folds of its first repeat."""
     trained = read_trained(folder)
     stored = ModelFolder(folder).read_training()["study"]
-    resolver = _resolver(features, encoder, {**_reading_of(folder), **options, "pool": trained.about.get("pooled")})
+    resolver = _resolver(features, encoder, {**_reading_of(folder), **options, "pool": trained.about["pooled"]})
     used = {slide_id for slides in stored["patients"].values() for slide_id in slides}
     others = [LeftOut(name, "The training left it out.") for name in resolver.sets[0].slide_ids if name not in used]
     resolver = replace(resolver, unusable={"not in the training": others})

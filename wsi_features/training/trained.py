@@ -22,7 +22,16 @@ from wsi_features.training.targets import Target
 
 NO_ENCODER = "none"  # of a model that looks at no image
 OF_PATIENTS = ("tested", "held_out", "sampled")  # a fold's outputs for its own patients
-_ABOUT = ("positive", "is_ordered", "per_slide", "patient_column", "balanced_calls")
+_ABOUT = (
+    "positive",
+    "is_ordered",
+    "per_slide",
+    "patient_column",
+    "balanced_calls",
+    "patient_pattern",
+    "pooled",
+    "kinds",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +83,12 @@ class Trained:
         return next(filter(None, described), [])
 
     @property
+    def covariates_with_ranges(self) -> list[dict[str, Any]]:
+        """Return the covariates, each with the `low` and `high` of its values in training."""
+        clinical = next(model for model in self.models if model.record["encoder"] == NO_ENCODER)
+        return migration.covariates_with_ranges(self.covariates, clinical.folds)
+
+    @property
     def feature_records(self) -> list[Mapping[str, Any]]:
         """Return what it records of each set of features that it needs."""
         records = [model.record for model in self.models if model.record["encoder"] != NO_ENCODER]
@@ -119,7 +134,7 @@ def read_trained(path: Path) -> Trained:
     if (path / "labels.json").exists():
         raise RunError(f"{path} holds a model for each of several labels.", "Give the folder of one of them.")
     if not (path / MODEL_FILE).exists():
-        if ModelFolder(path).read_training()["format_version"] > 1:
+        if not migration.folds_are_the_model(ModelFolder(path).read_training()):
             raise RunError(
                 f"{path} has no {MODEL_FILE}, so its training has not finished.", "Run the same train command again."
             )
@@ -132,15 +147,13 @@ def _with_patients(trained: Trained, folder: ModelFolder) -> Trained:
     with suppress(RunError, OSError, ValueError, KeyError, TypeError):  # she may have taken them out
         training = folder.read_training()
         if {model.record["stamp"] for model in trained.models} <= {record["stamp"] for record in training["arms"]}:
-            return replace(trained, patients=_fitted_patients(training, folder))
+            return replace(trained, patients=_fitted_patients(training))
     return trained
 
 
-def _fitted_patients(training: Mapping[str, Any], folder: ModelFolder) -> dict[str, list[str]]:
+def _fitted_patients(training: Mapping[str, Any]) -> dict[str, list[str]]:
     study = training["study"]
-    patient_of = training.get("patient_of", {})
-    if training["per_slide"] and not patient_of:
-        patient_of = migration.patients_of_slides(folder.root / "predictions.csv")
+    patient_of = training["patient_of"]
     patients: dict[str, list[str]] = {}
     for (name, slides), is_fitted in zip(study["patients"].items(), is_fitted_to(study["folds"]), strict=False):
         if is_fitted:
@@ -160,14 +173,10 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
             )
         study = training["study"]
         about = {name: training[name] for name in _ABOUT}
-        about |= {
-            name: training[name]
-            for name in ("patient_pattern", "pooled", "kinds", "outlines", "horizon", WITHDRAWN)
-            if name in training
-        }
+        about |= {name: training[name] for name in ("outlines", "horizon", WITHDRAWN) if name in training}
         about |= {name: study[name] for name in ("question", "inside", "outside") if name in study}
-        about["fingerprints"] = training.get("fitted_fingerprints", training["fingerprints"])
-        return Trained(about=about, models=models, patients=_fitted_patients(training, folder))
+        about["fingerprints"] = training["fitted_fingerprints"]
+        return Trained(about=about, models=models, patients=_fitted_patients(training))
 
 
 def _read_file(path: Path) -> Trained:

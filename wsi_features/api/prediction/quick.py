@@ -11,6 +11,7 @@ from wsi_features.engine.events import Note
 from wsi_features.extraction.job import Job
 from wsi_features.features.feature_file import FeatureFile
 from wsi_features.pages.results.answers import stopping_in_words
+from wsi_features.store import migration
 from wsi_features.training import stopping
 from wsi_features.training.answering import name_of
 from wsi_features.training.prediction import Prediction
@@ -30,8 +31,7 @@ def why_every_patch(trained: Trained) -> str | None:
     if trained.maps or trained.about.get("inside") or trained.about.get("outside"):
         return "the model chooses or measures regions, which a sample does not show"
     models = [model for model in trained.models if model.record["encoder"] != NO_ENCODER]
-    older = {"why_not": "an earlier release trained it, and did not test samples"}
-    rules = {", ".join(name_of(model)): model.record.get("quick", older) for model in models}
+    rules = {", ".join(name_of(model)): migration.quick_rule(model.record) for model in models}
     lacking = [name for name, rule in rules.items() if "why_not" in rule]
     if not lacking:
         return None

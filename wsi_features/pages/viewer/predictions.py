@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from wsi_features.store import migration
 from wsi_features.store.files import read_json
 
 
@@ -34,7 +35,7 @@ def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) 
             with path.open(encoding="utf-8", errors="surrogateescape", newline="") as file:
                 rows = [row for row in csv.DictReader(file) if row.get("repeat", "0") == "0"]
             has_several = len({(row["encoder"], row["model"]) for row in rows}) > 1
-            positive = _stated_positive(folder)
+            positive = migration.positive_class(folder)
             rows = [row for row in rows if row["prediction"]]
             for row in sorted(rows, key=lambda row: row.get("answer") == "False"):
                 title = f"{name} ({row['encoder']}, {row['model']})" if has_several else name
@@ -52,11 +53,6 @@ def _slides_of(
     if "slides" not in row:
         return trained.get(patient) or by_patient.get(patient, [])
     return row["slides"].removeprefix("'").split("; ")
-
-
-def _stated_positive(folder: Path) -> str | None:
-    """An earlier release named the positive class only in its metrics."""
-    return next((row["positive"] for row in read_json(folder / "metrics.json") or [] if "positive" in row), None)
 
 
 def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str | None) -> ShownPrediction:

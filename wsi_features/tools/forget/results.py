@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.base.errors import RunError
+from wsi_features.store import migration
 from wsi_features.store.files import read_json, write_json
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 from wsi_features.tools.export.names import file_names
@@ -115,7 +116,7 @@ def _mark_model(folder: ModelFolder, training: dict[str, Any], withdrawal: Withd
         about = {key: about[key] for key in about if key not in ("kind", "format_version", "sha256")}
         write_sealed(path, "model", about | _WITHOUT_SLIDES, arrays)
         withdrawal.edited.append(path)
-    if training["format_version"] > 1:  # the first release's folds are its only model
+    if not migration.folds_are_the_model(training):
         withdrawal.remove(folder.saved_folds())
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wsi_features.store import migration
 from wsi_features.training.models.protocol import FittingTask, ModelOutput, State
 from wsi_features.training.targets import Target
 
@@ -78,7 +79,7 @@ def threshold_of(state: State, target: Target) -> float:
         return float(state["median_risk"][0])
     if not target.is_binary:
         return 0
-    return float(state["class_shares"][target.positive]) if "class_shares" in state else 0.5
+    return float(migration.class_shares(state, target.width)[target.positive])
 
 
 def priors_of(state: State, target: Target) -> np.ndarray | None:
@@ -88,7 +89,7 @@ def priors_of(state: State, target: Target) -> np.ndarray | None:
     """
     if len(target.classes) < 3:
         return None
-    return state.get("class_shares", np.full(target.width, 1 / target.width))
+    return migration.class_shares(state, target.width)
 
 
 def mean_threshold(states: Sequence[State], target: Target) -> float:
@@ -117,8 +118,8 @@ def as_evidence(outputs: np.ndarray, state: State, target: Target) -> np.ndarray
     standard deviations from the training mean, and a risk stays as it is.
     """
     if not target.classes:
-        mean, std = state.get("target_scale", (outputs.mean(), outputs.std() or 1))  # an earlier release kept none
+        mean, std = migration.target_scale(state, outputs)
         return (outputs - mean) / std
-    shares = state.get("class_shares", np.full(target.width, 1 / target.width))
+    shares = migration.class_shares(state, target.width)
     others = [np.logaddexp.reduce(np.delete(outputs, number, axis=1), axis=1) for number in range(target.width)]
     return outputs - np.column_stack(others) - np.log(shares / (1 - shares))
