@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from wsi_features.base.errors import ModelError, WorkerError
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.slide import whole_bag
 from wsi_features.encoders.slide.whole_bag import LargeModel, own_model
 
@@ -89,4 +90,4 @@ def test_a_users_module_on_a_broken_card_stops_the_worker(tmp_path):
         "    return Broken()\n"
     )
     with pytest.raises(WorkerError, match="ECC"):
-        own_model(tmp_path / "model.py", "broken", [], 4, "cpu:0")
+        own_model(UserFunction(tmp_path / "model.py", "broken"), [], 4, "cpu:0")

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from wsi_features.base import liveness
 from wsi_features.base.errors import RunError, brief
-from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.options.extracting import Models
 from wsi_features.base.pixels import Picture, Shape
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import preset_of
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.encoder import DualEncoder, EncoderSpec
 from wsi_features.encoders.preprocessing import probe_patches
 from wsi_features.encoders.text.tokens import PROBE_TEXTS
@@ -70,11 +70,13 @@ def _not_dual(spec: str) -> RunError:
 
 
 def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> EncoderSpec[Untouched]:
-    file, _, function = spec.rpartition(":")
-    encoder = custom.call_function(home_expanded(file), function)
+    function = UserFunction.parse(spec)
+    encoder = function.call()
     if not isinstance(encoder, DualEncoder):
         raise _not_dual(spec)
-    name, preprocessor, module = folder_name(encoder.name or function), Untouched(texts), encoder.module.eval()
+    name = folder_name(encoder.name or function.name)
+    preprocessor = Untouched(texts)
+    module = encoder.module.eval()
     identity = custom.load_and_identify(module, checkpoint, name)
     what = f"{'embed_texts' if texts else 'embed_images'} of {name}"
     remedy = "It must map a list of N to a tensor (N, D)."

@@ -10,6 +10,7 @@ from typing import Any
 from wsi_features.base.errors import RunError
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import presets
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.store.recipe import Recipe
 
 _SAME_SCALE = 1.1
@@ -90,7 +91,7 @@ def methods() -> dict[str, list[Method]]:
 
 def variants_of(given: str) -> list[Method]:
     if is_own_code(given):
-        return [Method(name=given.rpartition(":")[2], kind="own")]
+        return [Method(name=UserFunction.parse(given).name, kind="own")]
     if given.lower() not in methods():
         raise RunError(f"There is no slide encoder {given!r}.", f"Give {', '.join(methods())}, or FILE.py:FUNCTION.")
     return methods()[given.lower()]

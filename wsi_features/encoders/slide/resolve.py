@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from wsi_features.base.errors import RunError
-from wsi_features.base.options.declaring import home_expanded
 from wsi_features.encoders.catalogue import hub, weights
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.slide import rows
 from wsi_features.encoders.slide.attention import NETWORKS
 from wsi_features.encoders.slide.methods import Method, require_width
@@ -39,7 +39,7 @@ class SlideEncoder:
     def identity(self) -> dict[str, str]:
         identity = {"weights_sha256": weights.sha256(self.files)} if self.files else {}
         if self.method.kind == "own":
-            identity["code"] = weights.sha256([self._own_file()])
+            identity["code"] = weights.sha256([self._user_function().file])
         return identity
 
     def load(self, width: int, device: str) -> rows.Summarise:
@@ -51,13 +51,14 @@ class SlideEncoder:
             from wsi_features.encoders.slide.whole_bag import large_model, own_model
 
             if method.kind == "own":
-                return own_model(self._own_file(), method.name, self.files, width, device)
+                return own_model(self._user_function(), self.files, width, device)
             return large_model(method, self.files, width, device)
         network = weights.load(self.files, lambda state: NETWORKS[method.kind](method, state), as_arrays=True)
         require_width(method, network.width, width)
         return network
 
-    def _own_file(self) -> Path:
-        if not (path := home_expanded(self.given.rpartition(":")[0])).is_file():
-            raise RunError(f"The file {path} does not exist.", "Give FILE.py:FUNCTION a Python file.")
-        return path
+    def _user_function(self) -> UserFunction:
+        function = UserFunction.parse(self.given)
+        if not function.file.is_file():
+            raise RunError(f"The file {function.file} does not exist.", "Give FILE.py:FUNCTION a Python file.")
+        return function

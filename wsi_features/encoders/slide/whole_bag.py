@@ -17,12 +17,12 @@ from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.devices import is_device_fault, is_mostly_taken, using_device
 from wsi_features.encoders.backends.network import agrees
 from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.slide.methods import Method, require_width
 from wsi_features.encoders.slide.networks.gigapath import GigaPath
 from wsi_features.encoders.slide.networks.prism import Prism
 from wsi_features.encoders.slide.networks.titan import Titan
 from wsi_features.encoders.slide.rows import PatchRows, Summarise, Summary, whole
-from wsi_features.encoders.vision.custom import call_function, find_function
 
 _SAMPLE = "Use a machine with more memory, or sample each bag with --max-patches"
 _OTHER_DEVICE = "No slide is to blame. Run again on another GPU, or with --device cpu."
@@ -84,19 +84,13 @@ def large_model(method: Method, files: list[Path], width: int, device: str) -> L
     return LargeModel(method.name, network, device)
 
 
-def own_model(file: Path, name: str, checkpoint: list[Path], width: int, device: str) -> Summarise:
-    function: Any = find_function(file, name)
-    if not any(item.default is item.empty for item in inspect.signature(function).parameters.values()):
-        function = call_function(file, name, function)
-    if is_module := isinstance(function, nn.Module):
-        if checkpoint:
-            weights.load(checkpoint, lambda state: weights.load_strictly(function, state, name))
+def own_model(user_function: UserFunction, checkpoint: list[Path], width: int, device: str) -> Summarise:
+    name = user_function.name
+    function = user_function.load_model(checkpoint, takes="features")
+    is_module = isinstance(function, nn.Module)
+    if is_module:
         with using_device(device):
             function.eval().to(device)
-    elif checkpoint or not callable(function):
-        raise RunError(
-            f"{file}:{name} gives no torch.nn.Module.", "Return one, or let it take features and no weights."
-        )
     takes_coords = "coords" in inspect.signature(function.forward if is_module else function).parameters
     lock = threading.Lock()
 

@@ -1,10 +1,6 @@
 """`FILE.py:FUNCTION`: a user's own model."""
 
 import hashlib
-import importlib.util
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +8,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from wsi_features.base.errors import RunError, WsiFeaturesError, brief
+from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.network import Network, answer_probe
 from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.pooling import GivenTokens, pooled
@@ -22,16 +19,17 @@ from wsi_features.encoders.vision.pooling import GivenTokens, pooled
 _PROBE_VALUES = 16
 
 
-def describe(file: Path, function: str, checkpoint: Path | None, pooling: str | None) -> EncoderSpec[Preprocessing]:
-    encoder = call_function(file, function)
+def describe(function: UserFunction, checkpoint: Path | None, pooling: str | None) -> EncoderSpec[Preprocessing]:
+    encoder = function.call()
     if isinstance(encoder, nn.Module):
         encoder = Encoder(module=encoder, preprocessing=Preprocessing(keep_aspect=False))
     if not isinstance(encoder, Encoder):
         raise RunError(
-            f"{file}:{function} returned {type(encoder).__name__}.",
+            f"{function} returned {type(encoder).__name__}.",
             "Return a torch.nn.Module or a wsi_features.Encoder.",
         )
-    name, module = encoder.name or function, encoder.module.eval().cpu()
+    name = encoder.name or function.name
+    module = encoder.module.eval().cpu()
     identity = load_and_identify(module, checkpoint, name)
     if encoder.prefix_tokens is not None:
         pooling = pooling or encoder.pooling
@@ -56,37 +54,6 @@ def signature(answer: np.ndarray) -> list[float]:
     """Return a few numbers that stand for a model's answer to the probe."""
     projection = np.random.RandomState(0).standard_normal((_PROBE_VALUES, answer.size))
     return [float(f"{value:.6g}") for value in projection @ np.nan_to_num(answer, posinf=0, neginf=0).ravel()]
-
-
-def call_function(file: Path, name: str, function: Callable[[], object] | None = None) -> object:
-    with _running(file, name):
-        return (function or find_function(file, name))()
-
-
-def find_function(file: Path, name: str) -> Callable[..., object]:
-    specification = importlib.util.spec_from_file_location(f"wsi_features_user_{file.stem}", file)
-    if not file.is_file() or specification is None:
-        raise RunError(f"The encoder file {file} does not exist.", "Give --encoder FILE.py:FUNCTION a Python file.")
-    source = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    sys.path.append(str(file.resolve().parent))  # so that it can import its neighbours, as a script can
-    with _running(file, name):
-        # From the text: cached bytecode would hide an edit that kept the size and came within the same second.
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(source))
-    if not callable(function := getattr(source, name, None)):
-        raise RunError(f"{file} has no function {name!r}.", "Check the name after the colon.")
-    return function
-
-
-@contextmanager
-def _running(file: Path, name: str) -> Iterator[None]:
-    try:
-        yield
-    except WsiFeaturesError:
-        raise
-    except Exception as error:
-        raise RunError(
-            f"{file}:{name} raised {type(error).__name__}: {brief(error)}.", "Add --debug to see where."
-        ) from error
 
 
 def load_and_identify(module: nn.Module, checkpoint: Path | None, name: str) -> dict[str, str]:

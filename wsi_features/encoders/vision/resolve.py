@@ -16,6 +16,7 @@ from wsi_features.base.options.extracting import Models
 from wsi_features.encoders.catalogue import hub, weights
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import Preset, preset_of, recommended_grids
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
 from wsi_features.encoders.kept import kept, kept_models
 from wsi_features.encoders.preprocessing import Preprocessing
@@ -50,11 +51,9 @@ def own_grids(names: tuple[str, ...]) -> dict[str, tuple[float | None, int | Non
     """
     grids = recommended_grids(names)
     for given in filter(is_own_code, names):
-        from wsi_features.encoders.vision import custom
-
-        file, _, function = given.rpartition(":")
-        encoder = custom.call_function(home_expanded(file), function)
-        grids[function] = (encoder.mpp, encoder.patch_size) if isinstance(encoder, Encoder) else (None, None)
+        function = UserFunction.parse(given)
+        encoder = function.call()
+        grids[function.name] = (encoder.mpp, encoder.patch_size) if isinstance(encoder, Encoder) else (None, None)
     return grids
 
 
@@ -77,9 +76,9 @@ def _spec(given: str, checkpoint: Path | None, models: Models) -> EncoderSpec[Pr
     else:
         from wsi_features.encoders.vision import custom
 
-        file, _, function = given.rpartition(":")
-        path = home_expanded(file)
-        spec, given = custom.describe(path, function, checkpoint, models.pooling), f"{path.absolute()}:{function}"
+        function = UserFunction.parse(given)
+        spec = custom.describe(function, checkpoint, models.pooling)
+        given = f"{function.file.absolute()}:{function.name}"
     if preset:
         spec = _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
     return replace(spec, origin={"encoder": given, "weights": str(checkpoint.absolute()) if checkpoint else None})

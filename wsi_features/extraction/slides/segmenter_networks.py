@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
@@ -23,8 +22,8 @@ from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.devices import choose_devices, using_device
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.encoders.vision.custom import call_function, find_function
 from wsi_features.slides.tissue.blocks import SIDE
 from wsi_features.slides.tissue.search import Segmenter
 
@@ -43,7 +42,7 @@ def load(role: str, given: str, file: Path, checkpoint: list[Path], runtime: Run
         return Segmenter(_guarded(_onnx(file, threads), name))
     device = choose_devices(runtime.device, lambda _: None)[0]
     if is_own_code(given):
-        mark, mpp = _own(file, given.rpartition(":")[2], checkpoint, device)
+        mark, mpp = _own(UserFunction.parse(given), checkpoint, device)
         return Segmenter(_guarded(mark, name), mpp)  # a user's model may be written for one picture
     mark, mpp = _hest(checkpoint, device) if given == "hest" else _grandqc(role, checkpoint, device)
     return Segmenter(_guarded(mark, name), mpp, batch_size=1 if device == "cpu" else _GPU_BATCH)
@@ -83,20 +82,12 @@ def _through_jpeg(pixels: np.ndarray) -> np.ndarray:
     return np.asarray(Image.open(file))
 
 
-def _own(file: Path, name: str, checkpoint: list[Path], device: str) -> tuple[Mark, float | None]:
-    function: Any = find_function(file, name)
-    if not any(item.default is item.empty for item in inspect.signature(function).parameters.values()):
-        function = call_function(file, name, function)
+def _own(user_function: UserFunction, checkpoint: list[Path], device: str) -> tuple[Mark, float | None]:
+    function = user_function.load_model(checkpoint, takes="the pixels")
     mpp = getattr(function, "mpp", None)
     if isinstance(function, nn.Module):
-        if checkpoint:
-            weights.load(checkpoint, lambda state: weights.load_strictly(function, state, name))
         score = _on_device(function, device, lambda scores: scores.float() if scores.is_floating_point() else scores)
         return lambda pictures, _: [_decided(scores, 0.5) for scores in score(pictures)], mpp
-    if checkpoint or not callable(function):
-        raise RunError(
-            f"{file}:{name} gives no torch.nn.Module.", "Return one, or let it take the pixels and no weights."
-        )
     takes_mpp = "mpp" in inspect.signature(function).parameters
 
     def mark(pixels: np.ndarray, mpp: float) -> np.ndarray:

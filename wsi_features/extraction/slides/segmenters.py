@@ -13,6 +13,7 @@ from wsi_features.base.options.declaring import flag, home_expanded
 from wsi_features.base.options.extracting import SEGMENTERS, Patches, Runtime
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.extraction.slides.grid_choice import SWITCHED_OFF
 from wsi_features.slides.tissue.search import Found, Search, Segmenter
 from wsi_features.slides.tissue.tiling import Tiling
@@ -50,7 +51,9 @@ class NamedModel:
 
     @property
     def file(self) -> Path:
-        return home_expanded(self.given.rpartition(":")[0] if is_own_code(self.given) else self.given)
+        if is_own_code(self.given):
+            return UserFunction.parse(self.given).file
+        return home_expanded(self.given)
 
     @property
     def name(self) -> str:
