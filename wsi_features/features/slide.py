@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from wsi_features.base.errors import UnitError, WsiFeaturesError
+from wsi_features.base.errors import UnitError, WsiFeaturesError, if_readable
 from wsi_features.engine.units import Empty
 from wsi_features.extraction.slides.bag_files import WHOLE_FILE_BYTES
 from wsi_features.extraction.slides.tiles import read_tile
@@ -63,7 +63,7 @@ class CohortSlide:
 
     @cached_property
     def bag(self) -> TiledBag | None:
-        with suppress(Exception):  # absent, damaged or another tool's
+        with if_readable():  # absent, damaged or another tool's
             return _read_bag(path) if (path := self.patch_set.out.bag(self.id)).exists() else None
         return None
 

@@ -1,7 +1,7 @@
 """What one of another tool's files holds, and what it says about its patches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, if_readable, parsing
 from wsi_features.features.feature_file import NO_PLACE, FeatureFile
 from wsi_features.features.foreign.arrays import Rows, features_key, open_arrays, stated
 from wsi_features.features.foreign.positions import (
@@ -96,7 +96,7 @@ def describe(path: Path, bag: Path | None, records: Sequence[Path]) -> Descripti
             said = stated(arrays, _ATTRIBUTES) | said | _unit_beside(bag, positions, record)
             spacing = positions and spacing_of(positions.coords)
     elif bag and positions and "patch_size" not in said:  # CLAM says how large the patches are only in their bag
-        with suppress(Exception), open_arrays(bag) as arrays:
+        with if_readable(), open_arrays(bag) as arrays:
             if (in_bag := positions_in(arrays)) and np.array_equal(in_bag.coords, positions.coords):
                 said = stated(arrays, _ATTRIBUTES) | said
     if positions and positions.side:

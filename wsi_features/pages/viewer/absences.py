@@ -1,9 +1,9 @@
 """Why a slide lacks a layer. What cannot be read now must not be taken for what does not exist."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
+from wsi_features.base.errors import if_readable
 from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.vectors.attention import attention_files, predicted_twins
@@ -54,6 +54,6 @@ def _why_no_values(layers: SlideLayers, name: str) -> str:
 
 
 def _opens(path: Path) -> bool:
-    with suppress(Exception), open_h5(path):  # h5py raises many kinds
+    with if_readable(), open_h5(path):
         return True
     return False
