@@ -11,9 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from wsi_features.base import liveness
-from wsi_features.base.errors import RunError, brief
+from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import Models
 from wsi_features.base.pixels import Picture, Shape
+from wsi_features.encoders.backends.network import testing
 from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.encoders.catalogue.user_function import UserFunction
@@ -92,13 +93,8 @@ def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> EncoderSpec[Un
             raise RunError(f"{what} returns {got} for a list of {len(items)}.", remedy)
         return vectors
 
-    try:
-        with torch.inference_mode():
-            answer = call(list(preprocessor.probe((224, 224)))).float().cpu().numpy()
-    except RunError:
-        raise
-    except Exception as error:
-        raise RunError(f"{what} fails on a test batch: {brief(error)}.", remedy) from error
+    with testing(what, remedy), torch.inference_mode():
+        answer = call(list(preprocessor.probe((224, 224)))).float().cpu().numpy()
     return EncoderSpec(
         name=name,
         preprocessing=preprocessor,

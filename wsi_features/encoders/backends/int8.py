@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from wsi_features.base.errors import RunError, brief, missing_extra
+from wsi_features.base.errors import RunError, brief, missing_extra, translating
 from wsi_features.encoders.backends import openvino_runner
 from wsi_features.encoders.backends.agreement import cosines
 from wsi_features.encoders.backends.network import Network, answer_probe
@@ -64,7 +64,8 @@ def quantise(spec: EncoderSpec[Any], patches: Sequence[np.ndarray], threads: int
     calibration = [patch[None] for index, patch in enumerate(patches) if index % _HELD_OUT]
     reference = answer_probe(network, probe, spec.name, spec.pooling == "tokens")
     attempts = []
-    try:
+    remedy = "Use --precision fp32."
+    with translating(lambda error: RunError(f"{spec.name} cannot be quantised: {brief(error)}.", remedy)):
         model = openvino_runner.convert(network, probe, singly=True)
         exact = openvino_runner.checked_runner(model, reference, probe, "fp32", threads).submit(held_out)()
         for share in _SHARES_IN_FLOAT:
@@ -75,8 +76,6 @@ def quantise(spec: EncoderSpec[Any], patches: Sequence[np.ndarray], threads: int
             attempts.append(Quantised(small, np.stack(held_out[:4]), features[:4], cosines(features, exact)[1]))
             if attempts[-1].agreement.mean() >= _GOOD_ENOUGH:
                 break
-    except Exception as error:
-        raise RunError(f"{spec.name} cannot be quantised: {brief(error)}.", "Use --precision fp32.") from error
     best = max(attempts, key=lambda attempt: attempt.agreement.mean())
     if not best.agreement.mean() >= FLOOR:
         raise RunError(

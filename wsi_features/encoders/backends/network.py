@@ -1,10 +1,12 @@
 """An encoder's module with its normalisation in front, so that patches stay 8-bit until they reach the device."""
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from wsi_features.base.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief, translating
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.encoders.preprocessing import Preprocessing, Preprocessor
 
@@ -45,16 +47,18 @@ class Network(nn.Module):
         return (images.float() / 255 - self.mean) / self.std
 
 
+def testing(what: str, remedy: str) -> AbstractContextManager[None]:
+    """Explain whatever a model raises on its first batch."""
+    return translating(lambda error: RunError(f"{what} fails on a test batch: {brief(error)}.", remedy))
+
+
 def answer_probe(network: Network, probe: np.ndarray, name: str, tokens: bool = False) -> np.ndarray:
     """Return the plain fp32 answer on the CPU, which every faster route is held to."""
     remedy = "Use a T5, CLIP or BERT-like model, with its own tokenizer."
     if network.takes_pictures:
         remedy = f"It must map a float batch (N, 3, {probe.shape[1]}, {probe.shape[2]}) to features (N, D)."
-    try:
-        with torch.no_grad():
-            features = network(torch.from_numpy(probe))
-    except Exception as error:
-        raise RunError(f"The encoder {name} fails on a test batch: {brief(error)}.", remedy) from error
+    with testing(f"The encoder {name}", remedy), torch.no_grad():
+        features = network(torch.from_numpy(probe))
     if features.ndim != 2 + tokens or len(features) != len(probe) or not features.numel():
         raise RunError(f"The encoder {name} returns the shape {tuple(features.shape)} for 2 patches.", remedy)
     return features.numpy()

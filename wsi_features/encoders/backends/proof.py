@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wsi_features.base.errors import RunError, WorkerError, brief
+from wsi_features.base.errors import WorkerError, brief, translating
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.encoders.backends.network import TOLERANCES, agrees
 
@@ -15,16 +15,15 @@ def prove(answer: Callable[[str], np.ndarray], reference: np.ndarray, precision:
     `answer` computes on the device, at the precision that it is given. Returns the worst relative distance.
     """
 
+    def explain(error: Exception) -> WorkerError:
+        return WorkerError(
+            f"{name} runs on the CPU, but fails on {device}: {brief(error)}.",
+            "Try another GPU, or --device cpu. In your own model, register every tensor as a buffer.",
+        )
+
     def attempt(asked: str) -> np.ndarray:
-        try:
+        with translating(explain):
             return answer(asked)
-        except RunError:
-            raise
-        except Exception as error:
-            raise WorkerError(
-                f"{name} runs on the CPU, but fails on {device}: {brief(error)}.",
-                "Try another GPU, or --device cpu. In your own model, register every tensor as a buffer.",
-            ) from error
 
     features = attempt(precision)
     distance = float(relative_distances(features, reference).max()) if features.shape == reference.shape else np.nan

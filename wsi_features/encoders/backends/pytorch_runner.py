@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from wsi_features.base import liveness
-from wsi_features.base.errors import RunError, WorkerError, brief
+from wsi_features.base.errors import RunError, WorkerError, brief, translating
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.backends.replica import Collect, Replica
@@ -146,10 +146,6 @@ def _results(futures: Sequence[Future[T]]) -> list[T]:
 def _copy_of(network: Network) -> Network:
     """Copy a network for another device. The weights share their memory until they are moved there."""
     weights = {id(weight): torch.nn.Parameter(weight.data, requires_grad=False) for weight in network.parameters()}
-    try:
+    remedy = "Drop --data-parallel: a worker per GPU is faster."
+    with translating(lambda error: RunError(f"The model cannot be copied to each GPU: {brief(error)}.", remedy)):
         return copy.deepcopy(network, weights)
-    except Exception as error:
-        raise RunError(
-            f"The model cannot be copied to each GPU: {brief(error)}.",
-            "Drop --data-parallel: a worker per GPU is faster.",
-        ) from error

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from wsi_features.base.errors import RunError, brief
+from wsi_features.base.errors import RunError, brief, if_readable, translating
 from wsi_features.encoders.catalogue import hub
 from wsi_features.encoders.catalogue.cache import cache_folder
 from wsi_features.store.files import read_json, write_json
@@ -123,7 +123,7 @@ def _read_arrays(path: Path) -> Mapping[str, Any]:
     # Without PyTorch where that can be, since importing it takes seconds and half a gigabyte.
     from safetensors.numpy import load_file
 
-    with suppress(Exception):  # another format, or bf16
+    with if_readable():  # another format, or bf16
         return load_file(path)
     return {name: tensor.float().numpy() for name, tensor in _read_file(path).items()}
 
@@ -133,12 +133,14 @@ def _read_file(path: Path) -> Mapping[str, Tensor]:
     from safetensors.torch import load_file
 
     remedy = "Download it again, or save the model's state_dict() alone; pickled code is never run."
-    try:
+
+    def explain(error: Exception) -> RunError:
+        return RunError(f"{path} is damaged, or is not a plain checkpoint ({type(error).__name__}).", remedy)
+
+    with translating(explain):
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # by content: the hub's cache keeps files without suffixes
         content: Any = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise RunError(f"{path} is damaged, or is not a plain checkpoint ({type(error).__name__}).", remedy) from error
     for key in _NESTING_KEYS:
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]

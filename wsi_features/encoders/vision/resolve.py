@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from wsi_features.base.errors import RunError, WsiFeaturesError, brief
+from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.options.extracting import Models
 from wsi_features.encoders.catalogue import hub, weights
@@ -139,15 +139,9 @@ def _from_preset(
     def build() -> nn.Module:
         from wsi_features.encoders.vision.pooling import pooled
 
-        try:
+        remedy = f"Check that these are its weights, and that {preset.loader} is up to date."
+        with parsing(RunError, f"{preset.loader} cannot build {preset.name} from {files[0]}", remedy):
             backbone = weights.load(files, partial(_loader(preset.loader).build, preset), preset.take)
-        except WsiFeaturesError:
-            raise
-        except Exception as error:
-            raise RunError(
-                f"{preset.loader} cannot build {preset.name} from {files[0]}: {brief(error)}.",
-                f"Check that these are its weights, and that {preset.loader} is up to date.",
-            ) from error
         return pooled(backbone, pooling, preset.name).eval()
 
     return EncoderSpec(
