@@ -12,6 +12,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag, home_expanded
 from wsi_features.base.options.extracting import SEGMENTERS, Patches, Runtime
 from wsi_features.encoders.catalogue import weights
+from wsi_features.encoders.catalogue.hub import DownloadError
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.extraction.slides.grid_choice import SWITCHED_OFF
@@ -66,9 +67,9 @@ class NamedModel:
             return weights.local_files(self.checkpoint, names)
         try:
             return weights.hub_files(_REPOSITORY, names) if names else []
-        except RunError as error:
-            own = f"; or give {names[0]} with --weights {self.role}=PATH."
-            raise RunError(error.cause, error.remedy.partition("; or give")[0] + own) from error
+        except DownloadError as error:
+            remedy = f"{error.advice}; or give {names[0]} with --weights {self.role}=PATH."
+            raise RunError(error.cause, remedy) from error
 
     @cached_property
     def identity(self) -> str:
