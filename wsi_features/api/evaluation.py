@@ -58,7 +58,7 @@ def run_evaluation(tables: Sequence[Table], to: Path, options: Mapping[str, Any]
     stamp = _stamp(sources, options)
     result = Evaluation(joined_table(sources, build(Evaluating, options), warn), to, warn)
     if not result.patient_count:
-        steps = "; ".join(f"{count:,} {words}" for words, count in result.flow[:-1])
+        steps = "; ".join(f"{count:,} {words}" for words, count in result.flow.steps()[:-1])
         raise RunError(f"No patient can be scored ({steps}).", "Give the labels and predictions of tested patients.")
     if options.get("horizon") is not None and not result.horizon:
         raise RunError(

@@ -71,7 +71,7 @@ def print_findings(found: Findings) -> None:
     out.width = out.width if out.is_terminal else 160
     for label, result in found.evaluations.items():
         out.print(f"\n{label}", style="bold")
-        out.print("Patients: " + "; ".join(f"{count:,} {words}" for words, count in result.flow if count) + ".")
+        out.print("Patients: " + "; ".join(f"{count:,} {words}" for words, count in result.flow.steps() if count) + ".")
         if result.study and (lost := result.study.cases.slides_lost()):
             steps = "; ".join(f"{count:,} left out, {step}" for step, count in lost.items())
             out.print(f"Slides of the remaining patients: {steps}.")

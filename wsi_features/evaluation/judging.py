@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -14,11 +15,12 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.evaluation.effects import Effect, effects_of
+from wsi_features.evaluation.flow import Flow
 from wsi_features.evaluation.horizon import horizon_of
 from wsi_features.evaluation.learning_curve import LearningCurve, learning_curves
 from wsi_features.evaluation.prediction_table import prediction_table
 from wsi_features.evaluation.referral import call_warnings, judge_calls
-from wsi_features.evaluation.scored import NO_COVARIATE, NOT_IN_ALL, ModelResult, scored_cases
+from wsi_features.evaluation.scored import NO_COVARIATE, NO_LABEL, NOT_IN_ALL, ModelResult, scored_cases
 from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
 from wsi_features.evaluation.statistics.metrics import MAIN, TITLES
@@ -119,7 +121,7 @@ class Evaluation:
         return len(set(self.scored.case_ids))
 
     @property
-    def flow(self) -> list[tuple[str, int]]:
+    def flow(self) -> Flow:
         """Count the patients from those listed to those scored."""
         scored = set(self.scored.case_ids)
         reasons = {item.case_id: item.reason for item in self.scored.unscored if item.case_id not in scored}
@@ -127,23 +129,23 @@ class Evaluation:
         in_table = self.table["case_id"].nunique()
         study = self.study
         if not study:
-            left_out = [(f"left out, {step}", count) for step, count in steps.items()]
-            return [("listed", in_table), *left_out, ("scored", len(scored))]
+            return Flow(listed=in_table, left_out=steps, scored=len(scored))
         cases = study.cases
-        flow = [("listed", cases.listed), *((f"left out, {step}", count) for step, count in cases.flow().items())]
-        if study.folds and study.folds.is_fixed:
-            for role, words in (("train", "used for training"), ("val", "used for stopping and calibration")):
-                if count := len(set(cases.patients[study.folds.with_role(role)])):
-                    flow.append((words, count))
+        left_out = cases.flow()
+        unscored = {step: count for step, count in steps.items() if step != NO_LABEL}
+        flow = Flow(listed=cases.listed, left_out=left_out, unscored=unscored, scored=len(scored))
         if not study.folds:
             answered = set(self.table["case_id"])
-            if unanswered := set(cases.patients) - answered:  # only a clinical model was asked for
-                flow.append((f"left out, {NO_COVARIATE}", len(unanswered)))
-            if earlier := answered - set(cases.patients):
-                flow.append(("answered earlier", len(earlier)))
-            flow.append(("predicted", in_table))
-        flow += [(f"not scored, {step}", count) for step, count in steps.items() if step != "without a label"]
-        return [*flow, ("scored", len(scored))]
+            unanswered = set(cases.patients) - answered
+            if unanswered:  # only a clinical model was asked for
+                left_out = left_out | {NO_COVARIATE: len(unanswered)}
+            earlier = answered - set(cases.patients)
+            return replace(flow, left_out=left_out, answered_earlier=len(earlier), predicted=in_table)
+        if study.folds.is_fixed:
+            training = set(cases.patients[study.folds.with_role("train")])
+            validation = set(cases.patients[study.folds.with_role("val")])
+            return replace(flow, training=len(training), validation=len(validation))
+        return flow
 
     @cached_property
     def table_one(self) -> TableOne:

@@ -15,6 +15,7 @@ from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER
 
 NEW_SITES = "new_sites_"  # before the titles of the columns that were predicted with the sites held out
+NO_LABEL = "without a label"
 NOT_IN_ALL = "not predicted by every model"
 NO_COVARIATE = "without a usable value of a covariate"
 
@@ -138,7 +139,7 @@ def _why_unscored(table: pd.DataFrame, keys: list[str]) -> pd.Series:
     reasons[is_partial] = NOT_IN_ALL
     if "lacks_covariate" in table:
         reasons[is_partial & table["lacks_covariate"].eq(True).groupby(cases).transform("any")] = NO_COVARIATE
-    reasons[~has_label.groupby(cases).transform("all")] = "without a label"
+    reasons[~has_label.groupby(cases).transform("all")] = NO_LABEL
     if "fitted" in table:
         reasons[table["fitted"].eq(True).groupby(table["case_id"]).transform("any")] = "used for fitting a model"
     return reasons

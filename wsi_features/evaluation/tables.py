@@ -91,7 +91,7 @@ def checks(result: Evaluation) -> Row:
     metric = {"metric": result.main}
     scored = [model for model in result.models if result.metrics[model]]
     return {
-        "flow": dict(result.flow),
+        "flow": dict(result.flow.steps()),
         **learning_curve_checks(result.learning_curves),
         "slides_left_out_of_kept_patients": result.study.cases.slides_lost() if result.study else {},
         "differences": [

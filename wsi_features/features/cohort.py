@@ -13,6 +13,7 @@ from wsi_features.base.options.extracting import SHARD_RECORDS
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.remote.address import Access, Location
 from wsi_features.engine.events import Emit, LeftOut, Note, warner
+from wsi_features.features.criteria import Criterion, unknown_value, unmet, worded_alike
 from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet, StoredOutput, files_of
 from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.features.maps.choosing import ChosenFeatures
@@ -206,6 +207,7 @@ class Cohort:
         self.listed_ids = self.all_ids if self.chosen is None else self.chosen
         self.slide_ids = self.listed_ids
         self.left_out: dict[str, list[LeftOut]] = {}
+        self.criteria: dict[str, Criterion] = {}  # by the same steps as `left_out`
         for text in table.warnings(self.chosen):
             self._emit(Note(text, warning=True))
         if any(isinstance(patches, OwnFeatures) for patches in sets):
@@ -228,7 +230,7 @@ class Cohort:
         if not self._keep_excluded:
             for slide_id in self.slide_ids:
                 if reason := self._exclusions.get(slide_id):
-                    self._leave_out(f"excluded ({reason})", slide_id, f"It is excluded: {reason}")
+                    self._leave_out(worded_alike(f"excluded ({reason})"), slide_id, f"It is excluded: {reason}")
             self.slide_ids = [slide_id for slide_id in self.slide_ids if slide_id not in self._exclusions]
         if self.options.clinical or self.options.patient_column or self.options.patient_pattern:
             self.table.identifiers()  # so that a wrong table, column or pattern is refused before any work
@@ -245,15 +247,16 @@ class Cohort:
         title = self.table.title_in(condition)
         for slide_id in (slide_id for slide_id in answers if answers[slide_id] is None):
             has_row = self.table.has_clinical_row(slide_id)
-            step = f"with an unknown {title}" if has_row else "not in the clinical table"
-            self._leave_out(step, slide_id, self.table.why_blank(slide_id, title))
+            criterion = unknown_value(title) if has_row else worded_alike("not in the clinical table")
+            self._leave_out(criterion, slide_id, self.table.why_blank(slide_id, title))
         for slide_id in (slide_id for slide_id in answers if answers[slide_id] is False):
-            self._leave_out(f"not meeting {condition}", slide_id, f"It does not meet {condition}.")
+            self._leave_out(unmet(condition), slide_id, f"It does not meet {condition}.")
         self.slide_ids = [slide_id for slide_id in self.slide_ids if answers[slide_id]]
         self.table.chosen = set(self.slide_ids)
 
-    def _leave_out(self, step: str, slide_id: str, reason: str) -> None:
-        self.left_out.setdefault(step, []).append(LeftOut(slide_id, reason))
+    def _leave_out(self, criterion: Criterion, slide_id: str, reason: str) -> None:
+        self.criteria[criterion.step] = criterion
+        self.left_out.setdefault(criterion.step, []).append(LeftOut(slide_id, reason))
 
     def _file_columns(self) -> dict[str, dict[str, str]]:
         """Read what the features say of each slide. The field of view is that of a set in which it varies, if any."""

@@ -69,9 +69,9 @@ class Resolver:
         cases = before.cases if known is listed else read_outcomes(known, question, lambda _: None).cases
         cases.require_some()
         cases = without_fold(cases, design)
-        _require_fair(before, cases)
+        _require_fair(before, cases, self._no_patches_step)
         cases = self._with_features(cases)
-        _require_fair(before, cases)
+        _require_fair(before, cases, self._no_patches_step)
         cases, target, lines = read_outcomes(cases, question, self.warn)
         cases.require_some()
         pooled = self._pooled(cases, question.label)
@@ -162,7 +162,7 @@ class Resolver:
             where=tuple(self.cohort.options.where),
             inside=tuple(self.sets[0].choice.get("inside", ())),
             outside=tuple(self.sets[0].choice.get("outside", ())),
-            criteria=[step for step in self.cohort.left_out if step in cases.left_out],
+            criteria=self.cohort.criteria,
             all_features=self.cohort.whole_sets,
             **particulars,
         )
@@ -194,7 +194,7 @@ class Resolver:
             return [], trained, []
         if not read_outcomes(cases, question, lambda _: None).cases:
             return [], trained, []
-        _require_fair(read_outcomes(listed, question, lambda _: None), cases)
+        _require_fair(read_outcomes(listed, question, lambda _: None), cases, self._no_patches_step)
         scored, target, lines = read_outcomes(self._with_patients(replace(cases, left_out={})), question, self.warn)
         if steps := scored.flow():
             why = "; ".join(f"{count:,} {step}" for step, count in steps.items())
@@ -229,16 +229,22 @@ class Resolver:
             "without a patient's id", (LeftOut(name, "It names no patient.") for name in unknown)
         )
 
+    @property
+    def _no_patches_step(self) -> str:
+        """Name the step that takes the slides of which --inside and --outside leave nothing."""
+        choice = self.sets[0].choice
+        where = " and ".join(f"{side} {' or '.join(classes)}" for side, classes in choice.items() if classes)
+        return f"without patches {where}"
+
     def _with_features(self, cases: Candidates) -> Candidates:
         """Keep the bags that are whole with every encoder, so that the encoders are compared on the same ones."""
         found = usable(self.sets, dict(zip(cases.ids, cases.slides, strict=True)))
         cases = replace(cases, files=found.files)
-        if choice := self.sets[0].choice:
-            where = " and ".join(f"{side} {' or '.join(classes)}" for side, classes in choice.items() if classes)
+        if self.sets[0].choice:
             whole = usable([features.whole for features in self.sets], _bags_of(cases, found.left_out))
             emptied = {slide_id for slides in whole.groups.values() for slide_id in slides}
             gone = (item for item in found.left_out if item.slide_id in emptied)
-            cases = cases.without_slides(f"without patches {where}", gone)
+            cases = cases.without_slides(self._no_patches_step, gone)
         cases = cases.without_slides(NO_FEATURES, found.left_out)
         for step, gone_later in self.unusable.items():
             cases = cases.without_slides(step, gone_later)
@@ -308,7 +314,7 @@ def _bags_of(cases: Candidates, left_out: Iterable[LeftOut]) -> dict[str, list[s
     return {name: slides for name, slides in zip(cases.ids, cases.slides, strict=True) if not gone.isdisjoint(slides)}
 
 
-def _require_fair(before: Outcomes, after: Candidates) -> None:
+def _require_fair(before: Outcomes, after: Candidates, no_patches_step: str) -> None:
     """Refuse to go on if the steps since `before` have taken much more of one outcome than of the others."""
     if not (loss := unfair_loss(outcome_groups(before.cases.ids, before.target), after.ids, after.noun)):
         return
@@ -316,7 +322,7 @@ def _require_fair(before: Outcomes, after: Candidates) -> None:
     step, item = [(step, item) for step, items in after.left_out.items() for item in items if item.slide_id in slides][
         -1
     ]
-    other_patches = ", or choose patches that every class has" if step.startswith("without patches") else ""
+    other_patches = ", or choose patches that every class has" if step == no_patches_step else ""
     raise RunError(
         f"{loss.words}, {step}. {item.slide_id}: {item.reason} Who is left would depend on the outcome.",
         f"Supply what they lack{other_patches}. If the study is meant to be without them, "

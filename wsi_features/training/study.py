@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.base.options.training import Design, Question
+from wsi_features.features.criteria import Criterion
 from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.store.identity import digest
@@ -43,7 +44,7 @@ class Study:
     sites: dict[str, np.ndarray]
     subgroups: dict[str, np.ndarray]
     described: dict[str, np.ndarray] = field(default_factory=dict)  # the cells of further columns, for Table 1
-    criteria: list[str]  # the steps of the flow that are exclusions or conditions
+    criteria: Mapping[str, Criterion]  # the steps of the flow that are exclusions or conditions
     where: tuple[str, ...] = ()  # the conditions, as given
     inside: tuple[str, ...] = ()  # the classes whose patches are used
     outside: tuple[str, ...] = ()

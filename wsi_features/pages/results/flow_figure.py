@@ -1,15 +1,15 @@
 """The flow of patients, from those who were listed to those who were scored."""
 
-import re
 import textwrap
-from collections.abc import Mapping
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from wsi_features.evaluation.judging import Evaluation
+from wsi_features.evaluation.scored import NO_LABEL
 from wsi_features.pages.results.plotting import EDGE, LINE
+from wsi_features.training.study import Study
 
 _WIDTH = 5.2  # all sizes are in inches
 _BOX = 1.5
@@ -19,23 +19,23 @@ _LETTER = 0.066
 _STEM = EDGE + _BOX / 2
 _SIDE = EDGE + _BOX + _GAP
 _PEN: Any = {"color": "0.2", "linewidth": 0.7}
-_PARTS = {"used for training": "Training", "used for stopping and calibration": "Validation"}
 
 
 def flow_figure(result: Evaluation) -> Figure:
-    steps = dict(result.flow)
-    left_out = _reasons(steps, "left out, ")
-    included = steps.get("predicted", steps["listed"] - sum(left_out.values()))
-    parts = {title: steps[step] for step, title in _PARTS.items() if step in steps}
-    unscored = _reasons(steps, "not scored, ")
-    if unlabelled := included - sum(parts.values()) - sum(unscored.values()) - steps["scored"]:
-        unscored["without a label"] = unlabelled
+    flow = result.flow
+    left_out = [(_in_words(step, result.study), count) for step, count in flow.left_out.items()]
+    included = flow.listed - sum(flow.left_out.values()) if flow.predicted is None else flow.predicted
+    parts = {title: count for title, count in (("Training", flow.training), ("Validation", flow.validation)) if count}
+    unscored = list(flow.unscored.items())
+    unlabelled = included - sum(parts.values()) - sum(flow.unscored.values()) - flow.scored
+    if unlabelled:
+        unscored.append((NO_LABEL, unlabelled))
 
     figure = Figure()
     axes = figure.add_axes((0, 0, 1, 1))
-    listed = [f"Patients listed (n = {steps['listed']:,})"]
-    if earlier := steps.get("answered earlier"):
-        listed.append(f"and {earlier:,} from earlier runs")
+    listed = [f"Patients listed (n = {flow.listed:,})"]
+    if flow.answered_earlier:
+        listed.append(f"and {flow.answered_earlier:,} from earlier runs")
     depth = _box(axes, EDGE, EDGE, _BOX, listed)
     depth = _descend(axes, depth, "Left out", left_out)
     if unscored or (parts and left_out):
@@ -43,7 +43,7 @@ def flow_figure(result: Evaluation) -> Figure:
         depth = _descend(axes, depth, "Not scored", unscored)
 
     last = [[f"{title} (n = {count:,})"] for title, count in parts.items()]
-    last.append([f"{'Test' if parts else 'Scored'} (n = {steps['scored']:,})", *_outcomes(result)])
+    last.append([f"{'Test' if parts else 'Scored'} (n = {flow.scored:,})", *_outcomes(result)])
     bottom = depth
     for number, lines in enumerate(last):
         left = EDGE + number * (_BOX + _GAP)
@@ -58,12 +58,10 @@ def flow_figure(result: Evaluation) -> Figure:
     return figure
 
 
-def _reasons(steps: Mapping[str, int], start: str) -> dict[str, int]:
-    return {step.removeprefix(start): count for step, count in steps.items() if step.startswith(start)}
-
-
-def _in_words(reason: str) -> str:
-    return re.sub(r"^not meeting (.+)!=$", r"without a value of \1", reason)
+def _in_words(step: str, study: Study | None) -> str:
+    if study and step in study.criteria:
+        return study.criteria[step].in_figure
+    return step
 
 
 def _outcomes(result: Evaluation) -> list[str]:
@@ -74,12 +72,12 @@ def _outcomes(result: Evaluation) -> list[str]:
     return [*heading, *(f"{name}: {(target.values == number).sum():,}" for number, name in enumerate(target.classes))]
 
 
-def _descend(axes: Any, top: float, title: str, reasons: Mapping[str, int]) -> float:
+def _descend(axes: Any, top: float, title: str, reasons: list[tuple[str, int]]) -> float:
     """Draw the arrow to the next box, and beside it who leaves on the way. Return where it ends."""
     bottom = top + 2 * _GAP
     if reasons:
-        lines = [f"{title} (n = {sum(reasons.values()):,})"]
-        lines += [f"{count:,} {_in_words(reason)}" for reason, count in reasons.items()]
+        lines = [f"{title} (n = {sum(count for _, count in reasons):,})"]
+        lines += [f"{count:,} {reason}" for reason, count in reasons]
         end = _box(axes, _SIDE, top + _GAP / 2, _WIDTH - _SIDE - EDGE, lines)
         middle = (top + _GAP / 2 + end) / 2
         _arrow(axes, (_STEM, middle), (_SIDE, middle))

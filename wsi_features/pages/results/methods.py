@@ -1,7 +1,7 @@
 """How a study was done, in words that can be pasted into a paper. A column's title is always named as one."""
 
-import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.referral import call_methods
@@ -84,21 +84,24 @@ def _question(result: Evaluation, study: Study) -> str:
     return text
 
 
-def _step(words: str) -> str:
-    """Reword those steps of the flow that hold a column's title or a condition."""
-    words = re.sub(r"with an unknown (.+)", r'with no value in the column "\1"', words)
-    return re.sub(r"not meeting (.+)", r'not meeting the condition "\1"', words)
+def _in_words(step: str, study: Study | None) -> str:
+    if study and step in study.criteria:
+        return study.criteria[step].in_methods
+    return step
 
 
 def _patients(result: Evaluation) -> list[str]:
-    (_, listed), *steps = result.flow
+    flow = result.flow
+    listed = flow.listed
     sentences = []
     if result.study and result.study.where:
         sentences.append(f"A slide was eligible if it met the condition {_quoted(result.study.where)}.")
-    counts = "; ".join(
-        f"{_were(count)} {_step(words)}" for words, count in steps if count and words != "answered earlier"
-    )
-    if earlier := dict(steps).get("answered earlier"):
+    left_out = {_in_words(step, result.study): count for step, count in flow.left_out.items()}
+    # The sentence begins with those listed and those answered earlier, so neither is among its counts.
+    steps = replace(flow, listed=0, answered_earlier=0, left_out=left_out).steps()
+    counts = "; ".join(f"{_were(count)} {words}" for words, count in steps if count)
+    earlier = flow.answered_earlier
+    if earlier:
         return [*sentences, f"Of {listed:,} patients listed now and {earlier:,} from earlier runs, {counts}."]
     return [*sentences, f"Of {listed:,} listed patient{'' if listed == 1 else 's'}, {counts}."]
 
@@ -106,7 +109,7 @@ def _patients(result: Evaluation) -> list[str]:
 def _bags(study: Study) -> list[str]:
     cases = study.cases
     sentences = [
-        f"Of the remaining patients' slides, {_were(count)} left out, {_step(step)}."
+        f"Of the remaining patients' slides, {_were(count)} left out, {_in_words(step, study)}."
         for step, count in cases.slides_lost().items()
     ]
     bags = "Each slide was a bag of its own" if cases.per_slide else "All of a patient's slides formed one bag"
