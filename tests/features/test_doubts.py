@@ -20,10 +20,10 @@ from wsi_features.base.options.reading import Reading
 from wsi_features.cli.main import main
 from wsi_features.cli.text import console, print_left_out
 from wsi_features.engine.events import LeftOut
-from wsi_features.extraction.job import Job
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_sets import describe_left_out
 from wsi_features.features.maps.patch_map import stored_map
+from wsi_features.jobs.from_recipes import WantedFeatures, jobs_for
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import SlideInfo
@@ -31,6 +31,7 @@ from wsi_features.slides.readers.profiles import profile_name
 from wsi_features.slides.tissue.drawings import read_drawing
 from wsi_features.slides.tissue.pictures import extent_of
 from wsi_features.store.feature_files import read_header
+from wsi_features.store.recipe import Recipe
 
 
 def command(*arguments):
@@ -237,7 +238,9 @@ def test_a_coarse_scale_is_taken_from_mag_from_a_model_and_from_its_folder(tmp_p
     assert command("tile", "--slides", tmp_path, "--mag", 1, "--patch-size", 16, "--out", out) == 0
     assert command("tile", "--slides", tmp_path, "--mpp", 10, "--patch-size", 16, "--out", out) == 0
     assert command("tile", "--slides", tmp_path, "--mpp", 20, "--patch-size", 16, "--out", out) == 2
-    assert Job.from_options(slides=tmp_path, mpp=20, required=(("resnet18", "{}"),)).patches.mpp == 20
+    recipe = Recipe("resnet18", {}, {}, "mean", "fp32", {"grid": {"mpp": 20, "patch_size": 16}})
+    (job,) = jobs_for([WantedFeatures(recipe, "resnet18", {})], (), slides=tmp_path)
+    assert job.patches.mpp == 20
 
 
 def test_a_header_is_whole_to_a_release_that_knows_no_colour_profile(out):

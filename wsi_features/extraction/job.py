@@ -27,6 +27,7 @@ from wsi_features.base.options.extracting import (
     Writing,
 )
 from wsi_features.base.options.reading import Reading
+from wsi_features.store.recipe import Recipe
 
 _MAGNIFICATIONS = (10, 20, 40)
 _SOURCES = {"images": Images, "shards": Shards, "prompts": Prompts}
@@ -46,6 +47,7 @@ class Job(Writing):
     command: str = ""  # as the user gave it, for the record
     clam: ClamStyle | None = None
     source: Images | Shards | Prompts | RetrievalSide | None = None  # None: slides
+    recipes: tuple[Recipe, ...] = ()  # those of a trained model, which the features must follow
 
     @property
     def slides(self) -> Slides:
@@ -110,7 +112,7 @@ def _expand_shorthands(command: str, given: dict[str, Any]) -> None:
 def _refuse_magnification_as_mpp(given: dict[str, Any]) -> None:
     """Refuse --mpp 20, unless that is the scale of a trained model, or the folder is already tiled at it."""
     mpp = given.get("mpp", 0)
-    if mpp not in _MAGNIFICATIONS or "mag" in given or given.get("required"):
+    if mpp not in _MAGNIFICATIONS or "mag" in given or given.get("recipes"):
         return
     from wsi_features.extraction.slides.grid_choice import stored_tiling
     from wsi_features.store.folder import OutputFolder

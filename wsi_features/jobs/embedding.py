@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import json
 import sys
 import threading
 from collections.abc import Mapping
@@ -15,7 +14,6 @@ from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.devices import automatic_precision, choose_devices
 from wsi_features.encoders.catalogue import weights
-from wsi_features.encoders.catalogue.presets import canonical_name
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.kept import kept, kept_models
 from wsi_features.encoders.preprocessing import Unresized
@@ -26,6 +24,7 @@ from wsi_features.engine.loop import Processor
 from wsi_features.extraction.job import Job
 from wsi_features.extraction.slides.grid_choice import require_same_grid
 from wsi_features.extraction.slides.status import tiling_of
+from wsi_features.jobs.from_recipes import require_as_trained
 from wsi_features.jobs.int8_samples import sample
 from wsi_features.jobs.sources import open_sources
 from wsi_features.jobs.stage import Stage, Work
@@ -140,8 +139,7 @@ class Embedding(Stage):
         )
         if precision == "int8" and folder.quantised(recipe).exists():
             recipe = replace(recipe, int8_sha256=weights.sha256([folder.quantised(recipe)]))
-        if required := dict(self._job.models.required).get(canonical_name(spec.name)):
-            _require_as_trained(recipe, Recipe.from_json(json.loads(required), "The model's recipe"))
+        require_as_trained(recipe, self._job.recipes)
         recipe = folder.reconcile(recipe, in_use)
 
         def confirm() -> None:
@@ -213,14 +211,6 @@ class Embedding(Stage):
 
             return FunctionRunner(spec, self.devices[0], output.recipe.precision, self._threads)
         return Backend(spec, output.recipe.precision, hardware, say, warner(self._emit))
-
-
-def _require_as_trained(recipe: Recipe, trained: Recipe) -> None:
-    if changes := recipe.compared_with(trained)[0]:
-        raise RunError(
-            f"{recipe.encoder} would not give the features that the model was trained on: {'; '.join(changes)}.",
-            "Give the weights and the code of the training, with --weights and --encoder.",
-        )
 
 
 def _import_torch() -> None:

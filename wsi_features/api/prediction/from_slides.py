@@ -1,6 +1,5 @@
 """From a model's recipe and some slides to the jobs that extract their features."""
 
-import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 
 from wsi_features.base.errors import RunError, UnitError
 from wsi_features.base.options.declaring import flag
-from wsi_features.base.options.extracting import POOLINGS, SEGMENTERS, SHARD_RECORDS, location
+from wsi_features.base.options.extracting import SEGMENTERS, SHARD_RECORDS, location
 from wsi_features.base.remote.address import Access, Address, Location
 from wsi_features.encoders.catalogue.names import folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import presets
@@ -21,6 +20,7 @@ from wsi_features.features.compatibility import is_public, last_name
 from wsi_features.features.feature_sets import files_of
 from wsi_features.features.foreign.arrays import SUFFIXES as FEATURE_SUFFIXES
 from wsi_features.features.foreign.feature_set import foreign_sets
+from wsi_features.jobs.from_recipes import WantedFeatures, jobs_for
 from wsi_features.slides.lists.entries import Entry, is_one_slide
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import slide_fingerprint
@@ -167,37 +167,27 @@ def with_encoders(trained: Trained, named: Sequence[str]) -> Trained:
 
 
 def extraction_jobs(trained: Trained, to: Path, inputs: Options, options: Mapping[str, Any], command: str) -> list[Job]:
-    """Plan one job for each set of encoders that can share their patches."""
+    """Hand the models' recipes to the extractor, with the code and the weights that the user names."""
     records: dict[str, Options] = {}
     for record in trained.feature_records:
         records.setdefault(record["encoder"], {}).update(record)
     recipes = {name: _recipe(record) for name, record in records.items()}
-    has_grids = len({json.dumps(recipe.patches["grid"], sort_keys=True) for recipe in recipes.values()}) > 1
     if not any(recipe.patches["grid"] for recipe in recipes.values()) and not options.get("bags"):
         inputs = _as_tiles(inputs)
-    options = {**options, "tiles": inputs.get("tiles")}
-    groups: dict[str, tuple[Options, list[str]]] = {}
+    has_patches = options.get("bags") or inputs.get("tiles")
+    wanted = []
     for name, recipe in recipes.items():
-        own = _patch_options(recipe, options, has_grids) | _vector_options(trained, name, options)
-        own["sample"] = records[name].get("sample", "all")
-        own["store_dtype"] = recipe.stored_dtype
-        preset = presets().get(last_name(recipe.encoder))
-        if recipe.pooling in POOLINGS and not (preset and preset.pooling == recipe.pooling):
-            own["pooling"] = recipe.pooling
-        groups.setdefault(json.dumps(own, sort_keys=True), (own, []))[1].append(name)
-    shared = {name: options.get(name) for name in _PASSED_ON} | inputs | {"out": to / FEATURES, "command": command}
-    jobs = []
-    for own, names in groups.values():
-        encoders = [_encoder(records[name], recipes[name], options.get("encoder") or ()) for name in names]
-        required = tuple((last_name(recipes[name].encoder), json.dumps(recipes[name].to_json())) for name in names)
-        others = {_encoder(records[name], recipes[name], options.get("encoder") or ()) for name in records} - {
-            *encoders
-        }
-        weights = [text for text in options.get("weights") or () if not _is_for(text, others, own)]
-        jobs.append(
-            Job.from_options(**shared, **own, encoders=encoders, weights=weights, required=required, no_pt=True)
-        )
-    return jobs
+        if not recipe.patches["grid"] and not has_patches:
+            raise RunError(
+                "The model was trained on patches that another tool placed, so it does not know how to tile a slide.",
+                "Tile the slides with that tool. Give its bags with --bags, or its folder of tiles as the input.",
+            )
+        beside_recipe = _segmenters(recipe, options) | _vector_options(trained, name, options)
+        beside_recipe["sample"] = records[name].get("sample", "all")
+        encoder = _encoder(records[name], recipe, options.get("encoder") or ())
+        wanted.append(WantedFeatures(recipe, encoder, beside_recipe))
+    passed_on = {name: options.get(name) for name in _PASSED_ON} | inputs
+    return jobs_for(wanted, options.get("weights") or (), **passed_on, out=to / FEATURES, command=command, no_pt=True)
 
 
 def _as_tiles(inputs: Options) -> Options:
@@ -223,13 +213,6 @@ def names_encoder(text: str, label: str) -> bool:
     if text.startswith("hf:") and Path(text[3:]).expanduser().is_dir():
         plain = f"hf_{Path(text[3:]).resolve().name}"
     return text == label or last_name(folder_name(plain)) == last_name(label)
-
-
-def _is_for(weights: str, other_encoders: set[str], own: Options) -> bool:
-    """Whether a --weights is for another job than the one with these options."""
-    name = weights.partition("=")[0]
-    is_of_encoder = any(name in (other, other.rpartition(":")[2]) for other in other_encoders)
-    return is_of_encoder or (name == "slide" and "slide_encoder" not in own)
 
 
 def _recipe(record: Mapping[str, Any]) -> Recipe:
@@ -264,38 +247,18 @@ def _encoder(record: Mapping[str, Any], recipe: Recipe, named: Sequence[str]) ->
     )
 
 
-def _patch_options(recipe: Recipe, options: Mapping[str, Any], has_grids: bool) -> Options:
-    patches, grid = recipe.patches, dict(recipe.patches["grid"] or {})
-    own = {name: patches.get(name) for name in ("transparent", "icc", "fast_pixels", "half_size", "stain")}
-    if not grid:
-        if not options.get("bags") and not options["tiles"]:
-            raise RunError(
-                "The model was trained on patches that another tool placed, so it does not know how to tile a slide.",
-                "Tile the slides with that tool. Give its bags with --bags, or its folder of tiles as the input.",
-            )
-        return own
+def _segmenters(recipe: Recipe, options: Mapping[str, Any]) -> Options:
+    """Choose the tissue models to load. As with an encoder, only the user can name a file."""
+    grid = recipe.patches["grid"] or {}
+    chosen: Options = {}
     for role, published in SEGMENTERS.items():
-        if identity := grid.get(role):
-            name = identity.rpartition(":")[0]
-            if name not in published and not options.get(role):
-                raise RunError(f"The model's slides were tiled with {name}.", f"Name that file, with {flag(role)}.")
-            grid[role] = options.get(role) or name
-    grid = {"rules": 1} | grid | {"nest": tuple(grid["nest"]) if grid.get("nest") else None}
-    if has_grids:
-        grid["grid"] = f"{grid.pop('patch_size')}@{grid.pop('mpp')}"
-    names = (
-        "mpp",
-        "patch_size",
-        "grid",
-        "overlap",
-        "min_tissue",
-        "min_sharpness",
-        "inside",
-        "outside",
-        "rules",
-        "nest",
-    )
-    return own | {name: grid.get(name) for name in (*names, *SEGMENTERS)}
+        if not grid.get(role):
+            continue
+        name = grid[role].rpartition(":")[0]
+        if name not in published and not options.get(role):
+            raise RunError(f"The model's slides were tiled with {name}.", f"Name that file, with {flag(role)}.")
+        chosen[role] = options.get(role) or name
+    return chosen
 
 
 def _vector_options(trained: Trained, encoder: str, options: Mapping[str, Any]) -> Options:

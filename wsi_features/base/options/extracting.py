@@ -196,7 +196,6 @@ class Models:
     store_dtype: str = option("float32", "float16 halves the files", choices=("float32", "float16"))
     pooling: str | None = option(None, "tokens stores the whole grid (default: as the authors pool)", choices=POOLINGS)
     trust_remote_code: bool = option(False, "run the Python code of a model's repository")
-    required: tuple[tuple[str, str], ...] = ()  # by encoder, a trained model's recipe as JSON, which must be met
 
 
 @dataclass(frozen=True)
