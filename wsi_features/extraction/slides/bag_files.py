@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image
 
 from wsi_features.base.errors import UnitError, if_readable, printable
+from wsi_features.extraction.slides import older_bags
 from wsi_features.extraction.slides.damage import any_reads, some_of
 from wsi_features.extraction.slides.grid_choice import require_same_grid
 from wsi_features.extraction.slides.microarrays import whole_array_doubt
@@ -23,7 +24,6 @@ from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.readers.storage.files import identifying_files, is_present, slide_fingerprint
 from wsi_features.slides.tissue import contours
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, read_annotations
-from wsi_features.slides.tissue.drawings import SUFFIXES as DRAWING_SUFFIXES
 from wsi_features.slides.tissue.drawings import is_halo
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.microarrays import within_core
@@ -37,10 +37,7 @@ from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import InputWatch, digest, fingerprint
 
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
-# The first took QuPath's coordinates for level 0's, and some tiles' colours from their tags. The second did that for
-# DICOM, and misread holes, cells and overlapping parts in drawings.
-_EDITION = 4
-MISREAD_BEFORE_4 = (".czi", ".mrxs", ".scn", ".bif")  # scenes ran together, 12 bits were dark, or a preview was read
+_EDITION = 4  # of the rules by which a bag is made; older_bags.py judges the earlier ones
 _DECIDE_TISSUE = ("slide", "mask", "listed_mpp", "scene", "rules", "tissue", "artefacts")
 _OVERLAY_MARK = b"wsi-features"
 
@@ -75,15 +72,13 @@ class OwnBag:
 
     @cached_property
     def contours_are_edited(self) -> bool:
-        path, bag = self._out.contours(self._entry.id), self.stored
-        if not path.is_file() or contours.is_sealed(content := contours.read_contours(path)):
+        path = self._out.contours(self._entry.id)
+        if not path.is_file():
             return False
-        if not migration.are_unsealed_contours(content) or (bag and bag.edition > 1):
-            return True
-        # An early release wrote the contours before the bag, so only later ones need the slow comparison.
-        if bag is None or path.stat().st_mtime <= self.path.stat().st_mtime:
+        content = contours.read_contours(path)
+        if contours.is_sealed(content):
             return False
-        return not migration.contours_fit_patches(content, bag.coords, round(bag.read_size * (bag.downsample or 1)))
+        return not older_bags.contours_are_unedited(content, path, self.stored, self.path)
 
     @property
     def mask(self) -> Path | None:
@@ -138,24 +133,7 @@ class OwnBag:
         """Whether an early release made it from a slide or a drawing that it may have misread. This opens the slide."""
         if self.stored is None or self.stored.edition >= _EDITION:
             return False
-        if self._slide_was_misread(self.stored):
-            return True
-        if self.stored.edition >= 3:
-            return False
-        if not self.mask and (self._tiling.tissue or self._tiling.artefacts):
-            return False  # it could not be made again without the model
-        if any(path and path.suffix.lower() in DRAWING_SUFFIXES for path in (self.mask, self._entry.annotations)):
-            return True
-        with open_slide(self._entry.required_slide(), scene=0) as slide:
-            return slide.info.recoloured or bool(self.mask and slide.info.bounds)
-
-    def _slide_was_misread(self, bag: Bag) -> bool:
-        path = self._entry.slide
-        if path is None or path.suffix.lower() not in MISREAD_BEFORE_4:
-            return False
-        with open_slide(path, scene=bag.scene(self._entry.scene)) as slide:
-            sizes = [level[:2] for level in slide.info.levels]
-            return slide.info.recoloured or bag.level_size not in sizes
+        return older_bags.bag_may_be_misplaced(self.stored, self._entry, self.mask, self._tiling)
 
     def require_ours(self) -> None:
         is_foreign = False

@@ -10,7 +10,8 @@ from pathlib import Path
 from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import read_note
-from wsi_features.extraction.slides.bag_files import MISREAD_BEFORE_4, WHOLE_FILE_BYTES, OwnBag
+from wsi_features.extraction.slides import older_bags
+from wsi_features.extraction.slides.bag_files import WHOLE_FILE_BYTES, OwnBag
 from wsi_features.extraction.slides.damage import any_reads
 from wsi_features.extraction.slides.tiles import tiles_digest
 from wsi_features.slides.bags.dialects import Bag, bag_files, read_bag
@@ -255,23 +256,12 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[FileState, str] 
 
 def _was_misread(header: Header, inputs: SlideInputs) -> bool:
     """Say whether the features show another picture than the file gives today. Only suspect slides are opened."""
-    entry = inputs.entry
-    suffix = entry.slide.suffix.lower() if entry.slide else ""
-    if suffix not in MISREAD_BEFORE_4 or "level0_width" not in header.attributes or not inputs.has_slide:
+    if not older_bags.has_misread_format(inputs.entry):
+        return False
+    if "level0_width" not in header.attributes or not inputs.has_slide:
         return False
     bag = _bag_of(inputs)
-    # A dark CZI may get the same patches again, so a new bag does not clear its features.
-    if bag is None or (bag.edition >= 4 and (suffix != ".czi" or "colours" in header.source)):
-        return False
-    try:
-        with open_slide(entry.required_slide(), scene=bag.scene(entry.scene)) as slide:
-            info = slide.info
-    except UnitError:
-        if suffix == ".mrxs":  # only its preview could be read then
-            raise
-        return False
-    size = (header.attributes["level0_width"], header.attributes["level0_height"])
-    return size != info.levels[0][:2] or (info.recoloured and "colours" not in header.source)
+    return bag is not None and older_bags.features_were_misread(header, bag, inputs.entry)
 
 
 def _bag_of(inputs: SlideInputs) -> Bag | None:
