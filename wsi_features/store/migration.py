@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import shapely
 
+from wsi_features.base.errors import if_readable
 from wsi_features.store.files import read_json
 from wsi_features.store.identity import digest
 from wsi_features.store.sealed_arrays import Arrays
@@ -61,9 +62,10 @@ def are_unsealed_contours(content: Any) -> bool:
 
 def contours_fit_patches(content: Any, coords: np.ndarray, footprint: int) -> bool:
     """Whether unsealed contours touch every patch and hold no whole patch besides, as unedited ones do."""
-    try:
+    shapes = None
+    with if_readable():
         shapes = [shapely.make_valid(shapely.geometry.shape(item["geometry"])) for item in content["features"]]
-    except Exception:  # noqa: BLE001  we did not write that
+    if shapes is None:  # we did not write that
         return False
     shape = shapely.union_all(shapes)
     if not shape.area:
