@@ -1,7 +1,9 @@
 """Resolving a study: who is in it, what is asked, and what is refused."""
 
+import html
 import json
 import shlex
+import shutil
 import tomllib
 
 import numpy as np
@@ -9,7 +11,7 @@ import pandas as pd
 import pytest
 
 from tests.support import forge_features
-from wsi_features import WsiFeaturesError, predict, train
+from wsi_features import WsiFeaturesError, exclude, predict, train
 from wsi_features.api.prediction.running import why_prediction_outdated
 from wsi_features.api.training import resolve_training, why_training_outdated
 from wsi_features.training.meanings import events_of, finding_of
@@ -48,6 +50,19 @@ def test_unknown_patients_are_refused_in_training_and_in_scoring(out, tmp_path):
     with pytest.raises(WsiFeaturesError, match="--patient-column slide_id"):
         predict(tmp_path / "model", out, tmp_path / "p", csv=listed(tmp_path, case_id=None))
     assert len(predict(tmp_path / "model", out, tmp_path / "p").predictions) == COUNT
+
+
+def test_the_methods_quote_conditions_and_leave_a_users_reason_as_typed(out, tmp_path):
+    features = shutil.copytree(out, tmp_path / "out")
+    exclude(features, ["s00"], reason="a section with an unknown stain")
+    ages = ["50", "9", "", *["50"] * (COUNT - 3)]
+    csv = listed(tmp_path, age=ages, stage=np.where(NUMBERS == 3, "", "II"))
+    result = train(features, "y", tmp_path / "model", csv=csv, where=["age>17", "stage!="], model="linear", folds=2)
+    page = html.unescape(result.page.read_text())
+    assert "1 was left out, excluded (a section with an unknown stain);" in page
+    assert '1 was left out, with no value in the column "age";' in page
+    assert '1 was left out, not meeting the condition "age>17";' in page
+    assert "1 without a value of stage" in (tmp_path / "model/figures/flow.svg").read_text()
 
 
 def test_each_criterion_is_a_step_and_predict_remembers_the_relabelling(out, tmp_path):
