@@ -175,7 +175,7 @@ class Cohort:
 
     def _find_results(self, only_encoder: str | None) -> None:
         for grid, out in self.outs.items():
-            folders = out.encoders()
+            folders = list(out.encoders())
             of_slides = [folder for folder in folders if folder.stored_input() is None]
             if of_slides:
                 self.results += [OwnFeatures(out, folder, grid) for folder in of_slides]
