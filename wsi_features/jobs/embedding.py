@@ -23,10 +23,12 @@ from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.engine.loop import Processor
 from wsi_features.extraction.job import Job
 from wsi_features.extraction.slides.grid_choice import require_same_grid
+from wsi_features.extraction.slides.grid_plan import GridPlan
+from wsi_features.extraction.slides.source import SlideSource, slide_sources, slide_units
 from wsi_features.extraction.slides.status import tiling_of
 from wsi_features.jobs.from_recipes import require_as_trained
 from wsi_features.jobs.int8_samples import sample
-from wsi_features.jobs.sources import open_sources
+from wsi_features.jobs.sources import Source, other_source
 from wsi_features.jobs.stage import Stage, Work
 from wsi_features.store.files import publish
 from wsi_features.store.folder import OutputFolder
@@ -47,18 +49,28 @@ class Embedding(Stage):
         self._job = job
         self._emit = emit
         self._threads = job.runtime.threads or usable_cores()
-        self._sources = open_sources(job, emit)
-        self._specs = {spec.name: spec for source in self._sources.by_grid.values() for spec in source.encoders}
+        self._grid_plan: GridPlan | None = None
+        self._slide_sources: dict[str, SlideSource] = {}
+        self._sources: Mapping[str, Source]  # by grid; other inputs than slides have one source, and no grid
+        if job.source is None:
+            self._grid_plan = GridPlan(job.slides, job.models.encoders, emit)
+            self._slide_sources = slide_sources(self._grid_plan, job.models, emit)
+            self._sources = self._slide_sources
+        else:
+            self._sources = {"": other_source(job.source, job, emit)}
+        self._specs = {spec.name: spec for source in self._sources.values() for spec in source.encoders}
         self._runners: dict[object, Runner] = {}
         self._kept = kept_models()  # taken here, since another thread starts the runners
         self.planned = self._outputs(in_use=False)  # as things stand; `record` settles them
 
     def record(self, in_use: bool) -> Work:
-        self._sources.settle(in_use)
+        if self._grid_plan:
+            self._grid_plan.settle_tilings(in_use)
         planned = self._outputs(in_use)
         outputs = []
-        self._sources.record()
-        for grid, source in self._sources.by_grid.items():
+        if self._grid_plan:
+            self._grid_plan.record()
+        for grid, source in self._sources.items():
             source.record(own := [output for output in planned if output.grid == grid])
             location = {"input": str(path.absolute())} if (path := source.location) else {}
             for output in [self._calibrated(output, in_use) for output in own]:
@@ -66,7 +78,8 @@ class Embedding(Stage):
                     output.recipe, self._specs[output.name].origin | location, self._recorded_sample(output, in_use)
                 )
                 outputs.append(output)
-        return Work(self._sources.units(), outputs, source.words)
+        units = slide_units(self._slide_sources) if self._grid_plan else self._sources[""].units()
+        return Work(units, outputs, source.words)
 
     def _recorded_sample(self, output: EncoderOutput, in_use: bool) -> int | None:
         """Choose the size of sample that the folder is to record, and say what that means for this run."""
@@ -86,17 +99,14 @@ class Embedding(Stage):
         return self.devices[0], self._specs[output.name].published
 
     def close(self) -> None:
-        self._sources.close()
+        for source in self._slide_sources.values():
+            source.save_status_indexes()
 
     def conclude(self) -> None:
         self._runners.clear()  # a slide encoder may need the device's memory next
 
     def _outputs(self, in_use: bool) -> list[EncoderOutput]:
-        return [
-            self._output(grid, spec, in_use)
-            for grid, source in self._sources.by_grid.items()
-            for spec in source.encoders
-        ]
+        return [self._output(grid, spec, in_use) for grid, source in self._sources.items() for spec in source.encoders]
 
     @cached_property
     def devices(self) -> list[str]:
@@ -120,7 +130,7 @@ class Embedding(Stage):
         )
 
     def _output(self, grid: str, spec: EncoderSpec[Any], in_use: bool) -> EncoderOutput:
-        source = self._sources.by_grid[grid]
+        source = self._sources[grid]
         folder = source.folder(spec.name)
         precision = self._job.models.precision
         if precision == "auto" and (stored := folder.stored_recipe()) and (in_use or folder.holds_work()):
@@ -172,7 +182,7 @@ class Embedding(Stage):
         self._require_cpu()
         self._emit(Note(f"{output.name}: calibrating int8 on a sample of the input"))
         spec = self._specs[output.name]
-        model = quantise(spec, sample(self._sources.by_grid[output.grid].units(), output.preprocessing), self._threads)
+        model = quantise(spec, sample(self._sources[output.grid].units(), output.preprocessing), self._threads)
         publish(output.folder.quantised(output.recipe), model.write, output.folder.work, replace=False)
         return self._output(output.grid, spec, in_use)
 

@@ -7,34 +7,24 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from wsi_features.base.cores import usable_cores
-from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.devices import device_name
-from wsi_features.encoders.vision.resolve import own_grids
-from wsi_features.engine.events import Emit, Event, History, Holding, Planned, Words, warner
+from wsi_features.engine.events import Emit, Event, History, Holding, Planned, warner
 from wsi_features.engine.loop import Loop, Processor, split_known
-from wsi_features.engine.pool import Pool
-from wsi_features.engine.units import Output
 from wsi_features.extraction.job import Job
-from wsi_features.extraction.slides.grid_choice import require_same_grid
-from wsi_features.extraction.slides.grid_plan import GridPlan
-from wsi_features.extraction.slides.several_grids import TilingOfGrids
-from wsi_features.extraction.slides.tiling import TilingUnit
 from wsi_features.jobs.aggregation import Aggregation
 from wsi_features.jobs.embedding import Embedding
 from wsi_features.jobs.stage import Stage, Work
+from wsi_features.jobs.tiling import TilingStage
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.gone import afresh
 from wsi_features.store.presence import Presence, Stopped
 from wsi_features.store.runs import record_run
 from wsi_features.store.scratch import Scratch
-
-_MAX_TILING_THREADS = 8  # each holds a slide's overview
 
 
 class Worker:
@@ -49,7 +39,7 @@ class Worker:
         if job.vectors.methods and not job.only_tiles:
             self._stages.append(afresh(Aggregation, job, emit))
         if not job.only_vectors:
-            first: Callable[[Job, Emit], Stage] = _Tiling if job.only_tiles else Embedding
+            first: Callable[[Job, Emit], Stage] = TilingStage if job.only_tiles else Embedding
             self._stages.insert(0, afresh(first, job, emit))
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
@@ -90,32 +80,3 @@ class Worker:
             device, weights = stage.provenance(output)
             record_run(output.folder.root, self._out.work, self._job.command, device_name(device), weights)
         return stage.processor(stop)
-
-
-class _Tiling(Stage):
-    def __init__(self, job: Job, emit: Emit) -> None:
-        self._redo, self._threads, self._emit = job.redo, job.runtime.threads, emit
-        self._plan = GridPlan(job.slides, job.models.encoders, emit)
-        if not self._plan.grids[0].selection.tiles:
-            raise RunError("Every slide has its bag already, so there is nothing to tile.", "Leave out the bags.")
-        for grid in self._plan.grids:
-            grid.selection.choose_tiling(own_grids(grid.encoders))
-
-    def record(self, in_use: bool) -> Work:
-        grids = self._plan.grids
-        for grid in grids:
-            grid.selection.settle_tiling(in_use)
-        self._plan.record()
-        rules = {name: selection.record(selection.rules()) for name, selection, _ in grids}
-        units = [
-            TilingOfGrids({name: TilingUnit(entry, rules[name]) for name in rules})
-            for entry in grids[0].selection.share
-        ]
-        outputs = [
-            Output(selection.out.tiles, self._redo, name, partial(require_same_grid, selection.out, selection.tiling))
-            for name, selection, _ in grids
-        ]
-        return Work(units, outputs, Words())
-
-    def processor(self, stop: threading.Event) -> Processor[Any, Any]:
-        return Pool(min(self._threads or usable_cores(), _MAX_TILING_THREADS), self._emit, stop)

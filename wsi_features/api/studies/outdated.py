@@ -78,13 +78,14 @@ def _quiet(_: Event) -> None:
 
 
 def _of_slides(job: Job) -> str | None:
-    grids = {grid.name: grid for grid in GridPlan(job.slides, job.models.encoders, _quiet).grids}
-    if not all(grid.selection.table.rows for grid in grids.values()):
+    selections = GridPlan(job.slides, job.models.encoders, _quiet).selections
+    if not all(selection.table.rows for selection in selections.values()):
         return NOT_MADE
     sets: list[PatchSet] = []
     if job.only_tiles:
-        for name, selection, encoders in grids.values():
-            selection.choose_tiling(own_grids(encoders), fetch=False)  # it refuses another grid than the folder's
+        for name, selection in selections.items():
+            # This refuses another grid than the folder's.
+            selection.choose_tiling(own_grids(selection.encoders), fetch=False)
             sets.append(TiledSlides(selection.out, name))
     else:
         for output in Embedding(job, _quiet).planned:
@@ -94,16 +95,16 @@ def _of_slides(job: Job) -> str | None:
                 return "no_pt has changed."
             if sample_to_record(output.sample, output.folder, in_use=False) != output.folder.stored_sample():
                 return "sample has changed."
-            features = OwnFeatures(grids[output.grid].selection.out, output.folder, output.grid)
+            features = OwnFeatures(selections[output.grid].out, output.folder, output.grid)
             features.sample = output.sample
             sets.append(features)
-    reasons = [text for patch_set in sets for text in _unfinished(patch_set, grids[patch_set.grid].selection)]
-    for grid in grids.values():
-        rows = [entry.as_row() for entry in grid.selection.entries]
-        stored = grid.selection.table.rows
+    reasons = [text for patch_set in sets for text in _unfinished(patch_set, selections[patch_set.grid])]
+    for selection in selections.values():
+        rows = [entry.as_row() for entry in selection.entries]
+        stored = selection.table.rows
         if any(row.path and row.slide_id in stored and stored[row.slide_id].path != row.path for row in rows):
             reasons.append("The slides have moved, and the folder must note where they lie.")
-        changes = grid.selection.table.update(job.inputs.origin, rows, partial=job.inputs.limit is not None)
+        changes = selection.table.update(job.inputs.origin, rows, partial=job.inputs.limit is not None)
         reasons += [*changes.additions, *changes.corrections]  # the table has changed in memory only
     if not reasons and job.vectors.methods and not job.only_tiles:
         return _of_vectors(job)

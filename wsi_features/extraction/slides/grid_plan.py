@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.extracting import Slides
@@ -21,14 +20,11 @@ _SLIDES_IN_HAND = 8
 Grid = tuple[int, float]  # patch size and mpp
 
 
-class PlannedGrid(NamedTuple):
-    name: str  # empty without --grid
-    selection: SlideSelection
-    encoders: tuple[str, ...]  # as the user named them
-
-
 class GridPlan:
-    """A plan reads and checks the list when it is made. Only `record` writes."""
+    """A plan reads and checks the list when it is made. Only `record` writes.
+
+    `selections` has each grid's slides, by the name of its folder, which is empty without --grid.
+    """
 
     def __init__(self, options: Slides, encoders: Sequence[str], emit: Emit) -> None:
         self._options, self._out = options, OutputFolder(options.out)
@@ -39,20 +35,24 @@ class GridPlan:
         known = {name: row for out in self._out.grids() or [self._out] for name, row in CohortTable(out).rows.items()}
         self._entries = listed_entries(options, known, emit)
         finder = TissueFinder(options.patches, options.runtime, _SLIDES_IN_HAND * (len(users) > 1))
-        self.grids = (
-            [] if users else [PlannedGrid("", SlideSelection(options, self._entries, finder, emit), tuple(encoders))]
-        )
+        self.selections: dict[str, SlideSelection] = {}
+        if not users:
+            self.selections[""] = SlideSelection(options, tuple(encoders), self._entries, finder, emit)
         # The first run's finest grid stays the one that the others line up with.
         self._anchor: Grid = anchor or min(users, key=lambda grid: (grid[0] * grid[1], grid), default=(0, 0))
         for (size, mpp), names in users.items():
             name, nest = f"{size}px_{mpp:g}mpp", None if (size, mpp) == self._anchor else self._anchor
-            own = replace(
+            grid_options = replace(
                 options, out=options.out / name, patches=replace(options.patches, mpp=mpp, patch_size=size, grid=())
             )
-            self.grids.append(PlannedGrid(name, SlideSelection(own, self._entries, finder, emit, nest), names))
-            if nest and not (stored_tiling(OutputFolder(own.out)) or Tiling(mpp, size, nest=nest)).nesting:
+            self.selections[name] = SlideSelection(grid_options, names, self._entries, finder, emit, nest)
+            if nest and not (stored_tiling(OutputFolder(grid_options.out)) or Tiling(mpp, size, nest=nest)).nesting:
                 text = f"The patches of {name} do not nest with those of {nest[0]} px at {nest[1]:g} µm/px."
                 emit(Note(f"{text} For that, one's side in µm must be a multiple of the other's.", warning=True))
+
+    def settle_tilings(self, in_use: bool) -> None:
+        for selection in self.selections.values():
+            selection.settle_tiling(in_use)
 
     def record(self) -> None:
         """Call it during a turn. Grids that this run leaves out get its labels too, so that they all agree."""
@@ -60,7 +60,7 @@ class GridPlan:
             return
         update_json(self._out.grids_path, {"grid": list(self._asked), "nest": list(self._anchor)}, self._out.work)
         for out in self._out.grids():
-            if out.root.name not in {grid.name for grid in self.grids}:
+            if out.root.name not in self.selections:
                 table = CohortTable(out)
                 rows = [entry.as_row() for entry in self._entries if entry.id in table.rows]
                 table.update(self._options.inputs.origin, rows, partial=True)

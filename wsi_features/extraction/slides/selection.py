@@ -41,7 +41,7 @@ def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> lis
 
 
 class SlideSelection:
-    """A selection holds the slides of one run. Only its method `record` writes anything.
+    """A selection holds the slides of one run on one grid. Only its method `record` writes anything.
 
     `nest` is the grid that a new folder lines up with.
     """
@@ -49,12 +49,14 @@ class SlideSelection:
     def __init__(
         self,
         options: Slides,
+        encoders: tuple[str, ...],
         entries: list[Entry],
         finder: TissueFinder,
         emit: Emit,
         nest: tuple[int, float] | None = None,
     ) -> None:
         self.options = options
+        self.encoders = encoders  # as the user named them
         self.entries = entries
         self.finder = finder
         self._emit = emit

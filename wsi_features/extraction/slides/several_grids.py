@@ -18,7 +18,7 @@ from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
 from wsi_features.extraction.slides.bag_pixels import open_for_bag
 from wsi_features.extraction.slides.portions import SinkOfSome
-from wsi_features.extraction.slides.tiling import TilingUnit
+from wsi_features.extraction.slides.tiling import SlideBag
 from wsi_features.extraction.slides.unit import SlideItems, SlideUnit
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
@@ -64,7 +64,7 @@ class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
             part.use_copy(lambda files: once(tuple(files)))
 
 
-class TilingOfGrids(_ByGrid[Output, TilingUnit], OneStepUnit):
+class TilingOfGrids(_ByGrid[Output, SlideBag], OneStepUnit):
     def make(self, output: Output) -> Outcome:
         return self._parts[output.grid].make(output)
 

@@ -10,7 +10,7 @@ from wsi_features.base.errors import RemoteError, UnitError
 from wsi_features.base.remote.address import Address
 from wsi_features.engine.events import Emit, Note, Outcome
 from wsi_features.engine.pool import OneStepUnit
-from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
+from wsi_features.engine.units import Copy, Empty, Output
 from wsi_features.extraction.slides.bag_files import NewBag
 from wsi_features.extraction.slides.segmenters import TissueFinder
 from wsi_features.extraction.slides.status import REDO_CHANGED, SlideInputs
@@ -44,10 +44,14 @@ class BagRules:
     new_list: bool = False  # then every slide is looked at first; a worker that joins or resumes need not
 
 
-class SlideBag:
-    """One slide's bag: the one that was given, the one that an earlier run made, or a new one."""
+class SlideBag(OneStepUnit):
+    """One slide's bag: the one that was given, the one that an earlier run made, or a new one.
+
+    It is the unit of `tile`. In `extract`, each slide's unit has one.
+    """
 
     def __init__(self, entry: Entry, rules: BagRules) -> None:
+        self.id = entry.id
         self.entry = entry
         self.rules = rules
         self.copy: Path | None = None  # of the slide, on scratch
@@ -69,7 +73,8 @@ class SlideBag:
     def warn(self, text: str) -> None:
         self.rules.emit(Note(text, warning=True, about=self.entry.id))
 
-    def precheck(self) -> None:
+    def check_slide(self) -> None:
+        """Raise UnitError if it is quick to see that the slide cannot get a bag."""
         entry, rules = self.entry, self.rules
         entry.require_valid()
         if entry.bag is None and rules.tiling and not self._bag_of_deleted_slide(self.inputs()):
@@ -93,7 +98,21 @@ class SlideBag:
             with suppress(OSError, RemoteError):
                 self.copy = copy(slide_files(slide) or [slide])
 
-    def refresh(self) -> None:
+    def finished(self, output: Output) -> Outcome | None:
+        if self.entry.bag is None and self.entry.slide is None:
+            self.check_slide()
+        bag = self.existing(self.inputs())
+        if bag is None:
+            return None
+        return Outcome(self.id, output.name, "done", _patch_count(bag), skipped=True)
+
+    def make(self, output: Output) -> Outcome:
+        bag = self.get(self.inputs())
+        for text in bag.doubt.splitlines():
+            self.warn(text)
+        return Outcome(self.id, output.name, "done", _patch_count(bag))
+
+    def repair(self, output: Output) -> None:
         out = self.rules.out
         refresh(out.root, out.bag(self.entry.id).parent, out.contours(self.entry.id).parent)
 
@@ -160,43 +179,7 @@ class SlideBag:
             rules.emit(Note(text, warning=True))
 
 
-class UnitWithBag(Unit[OutputT]):
-    """A slide that is tiled, or embedded."""
-
-    def __init__(self, entry: Entry, rules: BagRules) -> None:
-        self.id = entry.id
-        self._bag = SlideBag(entry, rules)
-
-    @cached_property
-    def weight(self) -> int:
-        return self._bag.weight
-
-    @cached_property
-    def needs_copy(self) -> bool:
-        return self._bag.needs_copy
-
-
-class TilingUnit(UnitWithBag[Output], OneStepUnit):
-    def finished(self, output: Output) -> Outcome | None:
-        if self._bag.entry.bag is None and self._bag.entry.slide is None:
-            self._bag.precheck()
-        if (bag := self._bag.existing(self._bag.inputs())) is None:
-            return None
-        return Outcome(self.id, output.name, "done", self._count(bag), skipped=True)
-
-    def use_copy(self, copy: Copy) -> None:
-        self._bag.use_copy(copy)
-
-    def repair(self, output: Output) -> None:
-        self._bag.refresh()
-
-    def make(self, output: Output) -> Outcome:
-        bag = self._bag.get(self._bag.inputs())
-        for text in bag.doubt.splitlines():
-            self._bag.warn(text)
-        return Outcome(self.id, output.name, "done", self._count(bag))
-
-    def _count(self, bag: Bag) -> int:
-        if not len(bag.coords):
-            raise Empty(bag.why_empty or NO_TISSUE)
-        return len(bag.coords)
+def _patch_count(bag: Bag) -> int:
+    if not len(bag.coords):
+        raise Empty(bag.why_empty or NO_TISSUE)
+    return len(bag.coords)

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from wsi_features.base.errors import RemoteError, UnitError, printable
-from wsi_features.base.options.extracting import Patches
-from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
@@ -21,9 +20,8 @@ from wsi_features.engine.units import Copy, Empty
 from wsi_features.extraction.slides.bag_pixels import BagPixels, Opener, open_for_bag
 from wsi_features.extraction.slides.portions import Portion, SinkOfSome
 from wsi_features.extraction.slides.status import FileState, SlideInputs, SlideStatus
-from wsi_features.extraction.slides.status_index import StatusIndex
 from wsi_features.extraction.slides.tiles import TileWatch
-from wsi_features.extraction.slides.tiling import NO_TISSUE, BagRules, UnitWithBag
+from wsi_features.extraction.slides.tiling import NO_TISSUE, SlideBag
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
@@ -34,33 +32,34 @@ from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.identity import InputWatch, digest
 from wsi_features.store.parts import Parts
 
+if TYPE_CHECKING:
+    from wsi_features.extraction.slides.source import SlideSource
+
 _DECIDING_PIXELS = ("bag", "slide", "colours", "stain")
 
 
-@dataclass(frozen=True)
-class SlideRun:
-    """What the slides of one run share."""
+class SlideUnit(UnitOfItems):
+    """One slide on one grid, to be embedded. `source` has what the slides of the run share."""
 
-    bags: BagRules
-    patches: Patches
-    downsample: int  # CLAM's --custom_downsample
-    preprocessings: Sequence[Preprocessing]
-    max_bad_patches: float
-    note_scale: Callable[[str, float], None]  # a slide, and its patches' side in µm
-    status_index: Callable[[EncoderOutput], StatusIndex]
-
-
-class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
-    def __init__(self, entry: Entry, run: SlideRun) -> None:
-        super().__init__(entry, run.bags)
-        self.run = run
+    def __init__(self, entry: Entry, source: SlideSource) -> None:
+        self.id = entry.id
+        self.source = source
         self.entry = entry
+        self._bag = SlideBag(entry, source.rules)
         self._has_retiled = False
         self._is_mended = False
         self._before_copy: InputWatch | None = None
 
+    @cached_property
+    def weight(self) -> int:
+        return self._bag.weight
+
+    @cached_property
+    def needs_copy(self) -> bool:
+        return self._bag.needs_copy
+
     def known(self, output: EncoderOutput) -> Outcome | None:
-        found = self.run.status_index(output).known(self.entry)
+        found = self.source.status_index(output).known(self.entry)
         with suppress(UnitError):  # `finished` raises it again
             return self._outcome(found, output) if found else None
         return None
@@ -69,7 +68,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         return self._outcome(self._status(output), output)
 
     def _status(self, output: EncoderOutput) -> SlideStatus:
-        return self.run.status_index(output).of(self.entry)
+        return self.source.status_index(output).of(self.entry)
 
     def _outcome(self, found: SlideStatus, output: EncoderOutput) -> Outcome | None:
         if self._is_replaced(found, output) or replace(found, wanted=output.sample).is_short:
@@ -77,7 +76,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         if found.lacks_slide:
             why = self.entry.no_slide
             text = f"cannot be reached. {why.remedy} Their" if isinstance(why, RemoteError) else "are gone; their"
-            self.run.bags.emit(Note(f"Some finished slides {text} features are kept unchecked.", warning=True))
+            self.source.rules.emit(Note(f"Some finished slides {text} features are kept unchecked.", warning=True))
         elif found.header and found.header.recipe:
             self.entry.require_valid()
         if found.lacks_bag and not self._has_retiled:
@@ -86,7 +85,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             done = replace(found, note=None, mark=None).outcome
             return replace(done, skipped=True)
         has_changed = found.condition in (FileState.CHANGED, FileState.MAYBE_CHANGED)
-        if found.condition is FileState.BLOCKED or (has_changed and not self.run.bags.redo_changed):
+        if found.condition is FileState.BLOCKED or (has_changed and not self.source.rules.redo_changed):
             raise UnitError(found.reason, found.remedy)
         return None
 
@@ -99,7 +98,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         return found.header if is_same else None
 
     def precheck(self) -> None:
-        self._bag.precheck()
+        self._bag.check_slide()
 
     def use_copy(self, copy: Copy) -> None:
         self._before_copy = self._bag.inputs().watch if isinstance(self.entry.slide, Path) else None
@@ -107,7 +106,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
 
     def repair(self, output: EncoderOutput) -> None:
         folder = output.folder
-        self._bag.refresh()
+        self._bag.repair(output)
         refresh(*(path.parent for path in (folder.h5(self.id), folder.pt(self.id), folder.fault(self.id))))
         found = self._status(output)
         if found.header is None or self._is_replaced(found, output):
@@ -116,7 +115,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             self._has_retiled = True
             self.entry.require_valid()
             self._bag.restore(self._bag.inputs(), found.header.source["bag"])
-            if not self.run.bags.redo_changed:
+            if not self.source.rules.redo_changed:
                 self._bag.forget()
             found = self._status(output)
         self._is_mended |= found.is_mended
@@ -129,7 +128,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         # What could not be read was taken for tissue, so a mended slide may have other patches.
         if entry.tiles:
             watch = TileWatch(entry.tiles)
-        bag = self._bag.get(inputs, afresh=self._is_mended and self.run.bags.redo_changed)
+        bag = self._bag.get(inputs, afresh=self._is_mended and self.source.rules.redo_changed)
         if not len(bag.coords):
             self._say_why_empty(inputs, bag)
             self._remove_redone_features()
@@ -139,11 +138,12 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
             identity["bag_origin"] = bag.pixels or ""
             if not bag.has_coords:
                 text = "The names of some bags' tiles give no sure positions, so those bags get no maps."
-                self.run.bags.emit(Note(text))
+                self.source.rules.emit(Note(text))
         elif bag.pixels and entry.bag:
             watch = InputWatch([entry.bag])
             if not bag.has_coords:
-                self.run.bags.emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
+                text = "Bags of pixels without coords get the coordinates (-1, -1)."
+                self.source.rules.emit(Note(text, warning=True))
         else:
             identity["slide"] = inputs.fingerprint
         items = SlideItems(
@@ -158,7 +158,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
         if doubts := self._tell_doubts(bag, items.warnings):
             items.attributes["doubts"] = "\n".join(doubts)
         if items.microns:
-            self.run.note_scale(self.id, items.microns)
+            self.source.scales.note(self.id, items.microns)
         return items
 
     def _is_replaced(self, found: SlideStatus, output: EncoderOutput) -> bool:
@@ -181,7 +181,7 @@ class SlideUnit(UnitWithBag[EncoderOutput], UnitOfItems):
                 self._tell_doubts(bag, doubts_about(self.entry, slide, None))
 
     def _remove_redone_features(self) -> None:
-        rules = self.run.bags
+        rules = self.source.rules
         for folder in rules.out.encoders():
             if folder.name in rules.encoders:
                 header = read_header(folder.h5(self.id))
@@ -198,7 +198,9 @@ class SlideItems(BagPixels):
     def __init__(
         self, unit: SlideUnit, entry: Entry, bag: Bag, identity: dict[str, str], watch: InputWatch, opener: Opener
     ) -> None:
-        super().__init__(entry, bag, unit.run.patches, unit.run.downsample, unit.run.preprocessings, opener)
+        source = unit.source
+        preprocessings = [spec.preprocessing for spec in source.encoders]
+        super().__init__(entry, bag, source.options.patches, source.downsample, preprocessings, opener)
         self.unit, self.watch = unit, watch
         # An early release misread such a slide, so its parts must not be joined with ours.
         self.identity = identity | ({"colours": "stream"} if self.recoloured else {})
@@ -245,7 +247,7 @@ class SlideItems(BagPixels):
 
             publish(path, write, folder.unfinished(unit.id), replace=existed)
             folder.fault(unit.id).unlink(missing_ok=True)
-            header = unit.run.status_index(output).of(unit.entry).header
+            header = unit.source.status_index(output).of(unit.entry).header
             if header and header.recipe and folder.keeps_pt:
                 _derive_pt(folder, unit.id, header)
             outcome = unit.finished(output)
@@ -292,7 +294,7 @@ class _BagSink(Gathering):
         super().append(stop, positions, rows, losses)
         lost = self.covered - self.kept
         count = len(self._portion.bag_rows)
-        allowed = self._items.unit.run.max_bad_patches * count
+        allowed = self._items.unit.source.options.max_bad_patches * count
         if self._portion.sample:  # or one unlucky patch would fail a small sample of a slide that passes as a whole
             allowed = math.ceil(allowed - 1e-9)
         if lost > allowed + 1e-9 or lost == count:

@@ -80,8 +80,11 @@ class Preflight:
 def check(options: Slides, models: Models, emit: Emit = lambda _: None) -> dict[str, Preflight]:
     """Examine each grid. The results are by its name, which is empty without --grid."""
     events: list[Event] = []
-    grids = GridPlan(options, models.encoders, events.append).grids
-    return {name: _check(selection, replace(models, encoders=names), events, emit) for name, selection, names in grids}
+    plan = GridPlan(options, models.encoders, events.append)
+    return {
+        grid: _check(selection, replace(models, encoders=selection.encoders), events, emit)
+        for grid, selection in plan.selections.items()
+    }
 
 
 def _check(selection: SlideSelection, models: Models, events: list[Event], emit: Emit) -> Preflight:
