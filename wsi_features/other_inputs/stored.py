@@ -15,7 +15,7 @@ from wsi_features.engine.events import Outcome, Words
 from wsi_features.engine.notes import read_note
 from wsi_features.engine.task import outcome_of
 from wsi_features.features.feature_sets import StoredOutput, stored_recipe
-from wsi_features.features.other_outputs import RERUN
+from wsi_features.features.tiled_slides import RERUN
 from wsi_features.other_inputs.groups import current_stamp, group_ids, item_key, recorded_losses
 from wsi_features.other_inputs.images.source import image_is_unchanged
 from wsi_features.other_inputs.shards.receipts import Shard

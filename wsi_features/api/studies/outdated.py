@@ -24,7 +24,7 @@ from wsi_features.extraction.slides.selection import SlideSelection
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_sets import OwnFeatures, PatchSet
-from wsi_features.features.other_outputs import TiledSlides
+from wsi_features.features.tiled_slides import TiledSlides
 from wsi_features.jobs.embedding import Embedding
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json

@@ -6,7 +6,7 @@ from contextlib import suppress
 from wsi_features.base.errors import RunError, UnitError
 from wsi_features.engine.task import outcome_of
 from wsi_features.features.feature_sets import StoredOutput
-from wsi_features.features.other_outputs import RERUN
+from wsi_features.features.tiled_slides import RERUN
 from wsi_features.store.verdict import Verdict
 
 
