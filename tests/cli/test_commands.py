@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from tests.support import ROOT, command, extract, extract_arguments, hub_file, run, tissue, write_bag, write_slide
-from wsi_features.cli.progress import Tally
+from wsi_features.api.tally import Tally
 from wsi_features.engine.events import Advanced, Outcome, Planned
 
 

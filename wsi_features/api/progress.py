@@ -1,20 +1,23 @@
-"""Following a run in a Python program: the log, and a bar in a notebook or on a terminal."""
+"""Following a run in a Python program: the log, and bars in a notebook or on a terminal."""
 
-from typing import Any, Self
+import sys
+from typing import Self
 
-from wsi_features.base.errors import printable
+from rich.console import Console
+
+from wsi_features.api.bars import Bars
+from wsi_features.api.tally import Tally
 from wsi_features.engine.events import Advanced, Event, Note, Outcome, Planned, Step, log_event
+
+_NOTEBOOK_WIDTH = 100
 
 
 class Logged:
     """Call it with each event. `warnings` keeps the text of each warning."""
 
     def __init__(self) -> None:
-        from rich.console import Console
-
-        screen = Console(stderr=True)
-        self._is_shown = screen.is_jupyter or screen.is_interactive
-        self._bar: Any = None
+        self._bars = _make_bars()
+        self._tally = Tally()
         self._said: dict[Note, None] = {}
 
     @property
@@ -22,36 +25,38 @@ class Logged:
         return [str(note) for note in self._said if note.warning]
 
     def __call__(self, event: Event) -> None:
-        match event:
-            case Note() if event not in self._said:
-                self._said[event] = None
-                log_event(event)
-            case Planned():
-                self._show(", ".join(event.encoders), len(event.known), len(event.weights) * len(event.encoders))
-            case Step():
-                self._show(event.title, event.done, event.total)
-            case Advanced():
-                self._bar.set_postfix_str(
-                    printable(f"{event.id}: {event.position:,} of {event.count:,}"), refresh=False
-                )
-                self._bar.update(0)
-            case Outcome():
-                self._bar.update()
-                if event.state == "failed":
-                    log_event(Note(f"{event.id} failed: {event.reason} {event.remedy}", warning=True))
+        if isinstance(event, Note) and event not in self._said:
+            self._said[event] = None
+            log_event(event)
+        elif isinstance(event, Step):
+            self._bars.show_step(event)
+            self._bars.start()
+        elif isinstance(event, Planned | Advanced | Outcome):
+            if isinstance(event, Planned):
+                self._tally = Tally()
+            self._tally.add(event)
+            self._bars.show_run(self._tally, event)
+            self._bars.start()
+        if isinstance(event, Outcome) and event.state == "failed":
+            log_event(Note(f"{event.id} failed: {event.reason} {event.remedy}", warning=True))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        self._bars.stop()
 
-    def _show(self, title: str, done: int, total: int) -> None:
-        from tqdm import tqdm  # rich's bars would need a notebook's widgets
 
-        if self._bar is None or self._title != title:
-            self.__exit__()
-            self._bar = tqdm(desc=printable(title), total=total, miniters=0, disable=not self._is_shown)
-            self._title: str = title
-        self._bar.update(done - self._bar.n)
+def _make_bars() -> Bars:
+    console = Console(file=sys.stderr)
+    in_notebook = console.is_jupyter
+    if in_notebook:
+        # Drawn as text, since rich's own bars for a notebook need ipywidgets.
+        console = Console(
+            file=sys.stderr,
+            force_jupyter=False,
+            force_terminal=True,
+            color_system=None,
+            width=_NOTEBOOK_WIDTH,
+        )
+    return Bars(console, in_notebook=in_notebook, redirect_stdout=False)

@@ -14,9 +14,10 @@ from rich import box
 from rich.table import Table
 
 from wsi_features.base.errors import printable
+from wsi_features.base.wording import duration
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.cli.text import console, counted, duration, print_group, print_warnings, size
+from wsi_features.cli.text import console, counted, print_group, print_warnings, size
 from wsi_features.extraction.job import Job
 
 if TYPE_CHECKING:

@@ -7,9 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from wsi_features.api.tally import Tally
 from wsi_features.cli.clam import with_clam_options
 from wsi_features.cli.options import given_options
-from wsi_features.cli.progress import Display, Tally
+from wsi_features.cli.progress import Display
 from wsi_features.cli.summary import print_summary
 from wsi_features.cli.text import console
 from wsi_features.encoders.kept import kept_models

@@ -3,8 +3,9 @@
 from rich.console import Console
 from rich.text import Text
 
-from wsi_features.cli.progress import Tally
-from wsi_features.cli.text import counted, duration, plural, print_group, print_totals, print_troubles
+from wsi_features.api.tally import Tally
+from wsi_features.base.wording import duration, plural
+from wsi_features.cli.text import counted, print_group, print_totals, print_troubles
 from wsi_features.engine.events import Planned, Receipt, Words
 
 

@@ -11,6 +11,7 @@ from rich.segment import Segment
 from rich.text import Text
 
 from wsi_features.base.errors import printable
+from wsi_features.base.wording import plural
 from wsi_features.engine.events import LeftOut, Outcome, State
 from wsi_features.engine.reasons import by_reason, some_of
 
@@ -49,17 +50,6 @@ def print_warnings(out: Console, texts: Iterable[str]) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural(noun)}"
-
-
-def plural(noun: str) -> str:
-    return {"patch": "patches", "query": "queries"}.get(noun, f"{noun}s")
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    minutes = round(seconds / 60)
-    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60:02} min"
 
 
 def size(count: float) -> str:

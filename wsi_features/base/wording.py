@@ -1,0 +1,12 @@
+"""Nouns and durations as they are printed."""
+
+
+def plural(noun: str) -> str:
+    return {"patch": "patches", "query": "queries"}.get(noun, f"{noun}s")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    minutes = round(seconds / 60)
+    return f"{minutes} min" if minutes < 90 else f"{minutes // 60} h {minutes % 60:02} min"
