@@ -13,13 +13,13 @@ import numpy as np
 import timm
 import torch
 from safetensors.torch import save_file
-from wsi_features.jobs.worker import Worker
 
 from benchmarks.cohorts import TINY, make_cohort
 from benchmarks.measure import interleave, measure, ours, print_table, spread
 from tests.support import tissue, write_slide
 from wsi_features.engine.events import Holding
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
+from wsi_features.jobs.worker import Worker
 
 TINY_ENCODER = f"{Path(__file__).with_name('free.py')}:tiny"
 _WORKERS = 3

@@ -7,11 +7,11 @@ import threading
 
 import torch
 from PIL import Image
-from wsi_features.jobs.worker import Worker
 
 from tests.support import model, tissue
 from wsi_features.engine.events import Note, Outcome
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
+from wsi_features.jobs.worker import Worker
 
 WORDS = [
     "a",

@@ -14,7 +14,7 @@ from wsi_features import load_features
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.encoders.backends.network import TOLERANCES
 from wsi_features.engine.events import Advanced, Note, Outcome
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.launch import worker_process
 from wsi_features.launch.local import Supervisor
 

@@ -20,7 +20,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.cli.clam import with_clam_options
 from wsi_features.cli.main import parse
 from wsi_features.cli.options import given_options
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 
 
 @needs_data

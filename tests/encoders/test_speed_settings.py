@@ -23,7 +23,7 @@ from wsi_features.encoders.backends.folding import folded, has_batch_norm
 from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 
 RECIPE = Preprocessing(resize=32)
 PATCHES = [tissue(32, 32, seed) for seed in range(11)]

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import shapely
 import torch
-from wsi_features.jobs.worker import Worker
 
 import wsi_features
 from tests.inputs import embed, encoded, read_tar, samples, write_files, write_tar
@@ -20,7 +19,8 @@ from tests.support import columns, extract, glass, model, run, section, tissue, 
 from wsi_features import BagDataset, WsiFeaturesError, load_features
 from wsi_features.cli.main import main
 from wsi_features.engine.events import Advanced, Holding
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
+from wsi_features.jobs.worker import Worker
 from wsi_features.store import files
 from wsi_features.store.claims import Claims
 

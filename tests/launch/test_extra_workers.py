@@ -9,7 +9,7 @@ import torch
 
 from wsi_features.base.errors import WorkerError
 from wsi_features.engine.events import Advanced, Holding, Note, Planned
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.launch import local, worker_process
 from wsi_features.launch.shares import Shares, plan_workers
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from wsi_features.jobs.worker import Worker
 
 from tests.inputs import embed
 from tests.support import read_region
 from wsi_features import BagDataset, extract, load_features, prompt_file
 from wsi_features.cli.main import main
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
+from wsi_features.jobs.worker import Worker
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe

@@ -18,7 +18,7 @@ from tests.support import (
 )
 from wsi_features.base.options.extracting import Models
 from wsi_features.cli.main import main
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.tools.check import forecast as measuring
 from wsi_features.tools.check import preflight as checking
 

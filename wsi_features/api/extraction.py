@@ -16,7 +16,7 @@ from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.steps import AGGREGATE_GROUPS, EXTRACT_GROUPS
 from wsi_features.base.remote.address import Address
 from wsi_features.engine.events import Event, Outcome, Planned
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.jobs.worker import Worker
 from wsi_features.slides.lists.entries import is_one_slide
 from wsi_features.store.identity import digest

@@ -18,7 +18,7 @@ from wsi_features.base.wording import duration
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group, print_warnings, size
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 
 if TYPE_CHECKING:
     from wsi_features.tools.check.forecast import Forecast

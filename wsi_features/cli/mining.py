@@ -14,7 +14,7 @@ from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted, print_group, print_warnings
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.presets import preset_of
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.other_inputs.mining.corpus import Corpus
 from wsi_features.other_inputs.mining.formats import open_dataset
 from wsi_features.other_inputs.mining.matrices import open_matrix

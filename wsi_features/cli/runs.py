@@ -15,7 +15,7 @@ from wsi_features.cli.summary import print_summary
 from wsi_features.cli.text import console
 from wsi_features.encoders.kept import kept_models
 from wsi_features.engine.events import Emit
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.launch.local import Supervisor
 from wsi_features.launch.worker_process import STOP_SIGNALS
 

@@ -21,7 +21,7 @@ from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted
 from wsi_features.cli.training import print_findings
 from wsi_features.engine.events import Emit
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 
 _WORDS = {
     "current": ("up to date", "green"),

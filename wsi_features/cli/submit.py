@@ -8,7 +8,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag
 from wsi_features.base.remote.address import Address
 from wsi_features.cli.options import given_options, whole_number
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 
 
 def add_slurm_options(parser: argparse.ArgumentParser) -> None:

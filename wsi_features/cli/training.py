@@ -20,7 +20,7 @@ from wsi_features.evaluation.effects import effect_lines
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.horizon_words import horizon_summary
 

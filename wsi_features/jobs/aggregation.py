@@ -10,7 +10,7 @@ from wsi_features.encoders.catalogue.presets import canonical_name, presets
 from wsi_features.engine.events import Emit, Words
 from wsi_features.engine.loop import Processor
 from wsi_features.engine.pool import Pool
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.jobs.stage import Stage, Work
 from wsi_features.vectors.plan import VectorPlan
 from wsi_features.vectors.unit import VectorOutput, VectorUnit

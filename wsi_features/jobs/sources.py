@@ -8,7 +8,7 @@ from wsi_features.base.options.extracting import Images, Prompts, RetrievalSide,
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Emit, Words
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.other_inputs.images.source import ImageSource
 from wsi_features.other_inputs.mining.source import RetrievalSource
 from wsi_features.other_inputs.prompts import PromptSource

@@ -14,9 +14,9 @@ from typing import Any
 from wsi_features.encoders.backends.devices import device_name
 from wsi_features.engine.events import Emit, Event, History, Holding, Planned, warner
 from wsi_features.engine.loop import Loop, Processor, split_known
-from wsi_features.extraction.job import Job
 from wsi_features.jobs.aggregation import Aggregation
 from wsi_features.jobs.embedding import Embedding
+from wsi_features.jobs.job import Job
 from wsi_features.jobs.stage import Stage, Work
 from wsi_features.jobs.tiling import TilingStage
 from wsi_features.store.claims import Claims

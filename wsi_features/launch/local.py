@@ -13,7 +13,7 @@ from wsi_features.base.errors import WorkerError, WsiFeaturesError
 from wsi_features.base.options.extracting import Runtime
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.engine.events import Advanced, Attempting, Emit, Holding, Loading, Note, Outcome, Planned, warner
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.launch import worker_process
 from wsi_features.launch.crashes import HUNG, OUT_OF_MEMORY, CrashLog
 from wsi_features.launch.shares import plan_workers

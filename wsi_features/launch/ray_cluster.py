@@ -16,7 +16,7 @@ from unittest import mock
 from wsi_features.base.errors import RunError, WorkerError, WsiFeaturesError, as_reportable, brief, missing_extra
 from wsi_features.base.options.extracting import Runtime
 from wsi_features.engine.events import Emit, Event, Note
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.launch.local import Supervisor
 
 _POLL_SECONDS = 0.25

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from wsi_features.base.options.extracting import Runtime
 from wsi_features.encoders.backends.devices import shareable_memory
 from wsi_features.encoders.catalogue.presets import preset_of
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 
 _CORES_PER_WORKER = 10  # Python's lock keeps one process from reading on more
 _MOST_WORKERS_PER_GPU = 4

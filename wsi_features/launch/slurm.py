@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wsi_features.base.errors import RunError, brief
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.store.cohort_table import SUBMISSION_VARIABLE
 from wsi_features.store.files import make_folder, storing
 

@@ -19,7 +19,7 @@ from typing import NoReturn
 from wsi_features.base import liveness
 from wsi_features.base.errors import as_reportable
 from wsi_features.engine.events import History
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG = 1

@@ -14,13 +14,13 @@ from wsi_features.base.remote.address import Access, Address, Location
 from wsi_features.encoders.catalogue.names import folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.slide.methods import methods
-from wsi_features.extraction.job import Job
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.compatibility import is_public, last_name
 from wsi_features.features.feature_sets import files_of
 from wsi_features.features.foreign.arrays import SUFFIXES as FEATURE_SUFFIXES
 from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.jobs.from_recipes import WantedFeatures, jobs_for
+from wsi_features.jobs.job import Job
 from wsi_features.slides.lists.entries import Entry, is_one_slide
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import slide_fingerprint

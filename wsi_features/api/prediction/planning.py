@@ -16,9 +16,9 @@ from wsi_features.base.options.training import Predicting, Selection
 from wsi_features.base.remote.address import Access
 from wsi_features.encoders.kept import keeping_models
 from wsi_features.engine.events import Emit, Note
-from wsi_features.extraction.job import Job
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.samples import SAMPLE
+from wsi_features.jobs.job import Job
 from wsi_features.slides.lists.entries import find_entries
 from wsi_features.training import prediction
 from wsi_features.training.answer_log import AnswerLog, is_older

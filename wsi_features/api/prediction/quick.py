@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from wsi_features.engine.events import Note
-from wsi_features.extraction.job import Job
 from wsi_features.features.feature_file import FeatureFile
+from wsi_features.jobs.job import Job
 from wsi_features.pages.results.answers import stopping_in_words
 from wsi_features.store import migration
 from wsi_features.training import stopping

@@ -31,7 +31,7 @@ from wsi_features.engine.events import Emit
 from wsi_features.evaluation.horizon_columns import horizon_to_predict, with_event_chances
 from wsi_features.evaluation.named_columns import with_split_subgroups
 from wsi_features.evaluation.referral import with_current_limits
-from wsi_features.extraction.job import Job
+from wsi_features.jobs.job import Job
 from wsi_features.store.files import write_json
 from wsi_features.store.identity import digest
 from wsi_features.store.sole_writer import sole_writer

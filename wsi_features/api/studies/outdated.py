@@ -18,7 +18,6 @@ from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Event
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
-from wsi_features.extraction.job import Job
 from wsi_features.extraction.slides.grid_plan import GridPlan
 from wsi_features.extraction.slides.selection import SlideSelection
 from wsi_features.features.cohort import Cohort
@@ -26,6 +25,7 @@ from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_sets import OwnFeatures, PatchSet
 from wsi_features.features.tiled_slides import TiledSlides
 from wsi_features.jobs.embedding import Embedding
+from wsi_features.jobs.job import Job
 from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json
 from wsi_features.store.samples import sample_to_record

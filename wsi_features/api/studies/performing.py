@@ -21,8 +21,8 @@ from wsi_features.base.options.reading import Exporting, Reading, Showing
 from wsi_features.base.options.study_file import Step
 from wsi_features.base.options.training import MapMaking
 from wsi_features.engine.events import Emit, Event, Note, Outcome
-from wsi_features.extraction.job import Job
 from wsi_features.features.cohort import Cohort
+from wsi_features.jobs.job import Job
 from wsi_features.jobs.worker import Worker
 from wsi_features.maps.making import make_map
 from wsi_features.pages.report import write_reports
