@@ -72,7 +72,7 @@ def test_titan_takes_a_patients_slides_side_by_side_and_a_sample(tmp_path):
     side_by_side = Rows(rows, [[0, 0], [1, 0], [0, 1], [3, 0], [4, 0]], 1)
     wanted = large_model(methods()["titan"][0], [path], 768, "cpu")([side_by_side]).vector
     np.testing.assert_allclose(load_vectors(out).loc["p"], wanted, atol=1e-5)
-    outcomes = aggregate(out, "titan", weights=path, max_patches=1, trust_remote_code=True)
+    outcomes = aggregate(out, "titan", weights=path, max_patches=1)
     assert [item.state for item in outcomes] == ["done"] * 2
     assert json.loads((out / "conch_v15/vectors/titan/method.json").read_text())["max_patches"] == 1
 

@@ -262,7 +262,7 @@ def test_a_huge_bag_streams(tmp_path):
 def test_other_features_are_refused_with_the_right_command(tmp_path, encoder, options, message):
     forge_features(tmp_path, encoder, {"a": rows(2, 768)}, **options)
     with pytest.raises(WsiFeaturesError, match=f"conch_v15 at 512 px .*{message}.*extract .* --slide-encoder titan"):
-        aggregate(tmp_path, "titan", trust_remote_code=True)
+        aggregate(tmp_path, "titan")
     assert not list(tmp_path.glob("*/vectors"))
 
 

@@ -80,7 +80,6 @@ def aggregate(
     *,
     encoder: str | None = None,
     weights: Weights = None,
-    trust_remote_code: bool = False,
     overwrite: bool = False,
     **options: Any,
 ) -> list[Outcome]:
@@ -89,8 +88,10 @@ def aggregate(
     `method` is mean, max or a slide encoder, and `weights` its checkpoint. `encoder` says whose features to use.
     `overwrite` replaces vectors that were made with other weights or settings.
     """
-    model = {"methods": method, "weights": _checkpoints(weights), "trust_remote_code": trust_remote_code}
-    return _run("aggregate", out=out, of_encoder=encoder, overwrite=overwrite, **model, **options)
+    checkpoints = _checkpoints(weights)
+    return _run(
+        "aggregate", out=out, of_encoder=encoder, overwrite=overwrite, methods=method, weights=checkpoints, **options
+    )
 
 
 @takes(Excluding)

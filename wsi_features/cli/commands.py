@@ -141,7 +141,7 @@ def _add_reading(commands: _Commands) -> None:
     about = "Make one vector for each slide or patient from its patches' features."
     aggregate = commands.add_reader("aggregate", "runs.aggregate", about, "OUT --with METHOD [options]")
     vectors = Section(aggregate, "vectors").add(Vectors, "methods", required=True).add(Vectors)
-    vectors.add(Models, "weights", "trust_remote_code")
+    vectors.add(Models, "weights")
     vectors.add(Writing, "overwrite", help="replace vectors of other weights or settings")
     Section(aggregate, _SPEED).add(Machine)
     Section(aggregate, _CLUSTERS).add(Sharing)

@@ -42,7 +42,7 @@ def step_options() -> dict[str, dict[str, Option]]:
     extract = {name: item for name, item in options_of(*EXTRACT_GROUPS).items() if name not in only_aggregate}
     aggregate = _renamed(options_of(*AGGREGATE_GROUPS), methods="method", of_encoder="encoder")
     aggregate["method"] = replace(aggregate["method"], default=("mean",))
-    aggregate |= _chosen(extracting.Models, "weights", "trust_remote_code") | _chosen(extracting.Writing, "overwrite")
+    aggregate |= _chosen(extracting.Models, "weights") | _chosen(extracting.Writing, "overwrite")
     train = options_of(learning.Question, reading.Reading, learning.Design, learning.Selection)
     predict = {name: item for name, item in extract.items() if name in learning.FOR_EXTRACTING}
     predict |= _renamed(options_of(reading.Reading, learning.Selection, learning.Predicting), model="models")
