@@ -110,6 +110,7 @@ def ridge_path(rows: np.ndarray, target: Target, penalties: np.ndarray) -> np.nd
 
 def principal_axes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Find the ascending variances of centred rows, and the orthonormal directions (D, count) that have them."""
+    # Not scikit-learn's PCA, which takes two to three times as long for fewer rows than columns.
     is_tall = len(rows) > rows.shape[1]
     variances, axes = np.linalg.eigh(rows.T @ rows if is_tall else rows @ rows.T)
     varies = variances > 1e-9 * max(variances.max(), 1)
