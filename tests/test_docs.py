@@ -113,9 +113,6 @@ def test_links_lead_somewhere():
         ("maps.md", "for-qupath/outlines/kinds/demo_06.geojson"),
         ("after-the-run.md", "demo-for-clam/dataset.csv"),
         ("clusters.md", "features/resnet50_trunc/h5_files/small.h5"),
-        ("images.md", "cache/dinov2_small/index.json"),
-        ("shards.md", "embedded/00000.tar"),
-        ("prompts.md", "text/negative_embeds.pth"),
     ],
 )
 def test_a_pages_commands_leave_their_result(folder, page, result):
@@ -127,9 +124,8 @@ def test_a_pages_commands_leave_their_result(folder, page, result):
         exec(code, {})
 
 
-@pytest.mark.parametrize(("page", "said"), [("encoders.md", "ready for offline runs"), ("other-inputs.md", "#SBATCH")])
-def test_a_pages_commands_answer(page, said):
-    assert said in run_commands(page)
+def test_fetching_weights():
+    assert "ready for offline runs" in run_commands("encoders.md")
 
 
 def test_migrating(folder):
@@ -154,7 +150,7 @@ def test_the_snakemake_workflow_passes_over_a_slide_without_tissue(folder):
     write_slide(folder / "slides/glass.svs", np.full((1024, 1024, 3), 243, np.uint8))
     Path("slides.csv").write_text(Path("slides/slides.csv").read_text() + "glass,case_1,normal\n")
     shutil.copy("slides/patients.csv", folder)
-    Path("Snakefile").write_text(*examples("workflows.md", "snakemake"))
+    Path("Snakefile").write_text(*examples("clusters.md", "snakemake"))
     tools = Path(sys.executable).parent
     environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", "XDG_CACHE_HOME": str(folder)}
     result = subprocess.run([tools / "snakemake", "--cores", "2"], env=environment, capture_output=True, text=True)
@@ -180,9 +176,13 @@ def test_the_kidney_study_gives_the_pages_numbers(folder):
         assert np.abs(found - numbers).max(axis=1).min() < 0.0015, numbers
 
 
-def test_mining(folder):
+def test_other_inputs(folder):
     tiny_clip(folder / "clip")
-    run_commands("mining.md")
+    assert "#SBATCH" in run_commands("other-inputs.md")
+    for result in ("cache/dinov2_small/index.json", "embedded/00000.tar", "text/negative_embeds.pth"):
+        assert (folder / result).is_file()
+    for code in examples("other-inputs.md", "python"):
+        exec(code, {})
     assert [len(read_jsonl(folder / name)) for name in ("mined.jsonl", "mined/mined.jsonl")] == [6, 3]
 
 
