@@ -1,1 +1,1 @@
-"""From a job to the units that the engine embeds."""
+"""From a list of slides to the units that the engine tiles and embeds."""

@@ -1,1 +1,1 @@
-"""Starting workers."""
+"""Starting and supervising workers: on this machine, on SLURM and on Ray."""
