@@ -101,7 +101,7 @@ def test_version_1_contours_count_as_edited_only_if_they_are(edited):
 
 def test_a_new_recipe_field_that_is_unset_orphans_no_part(monkeypatch):
     newer = dataclasses.make_dataclass("Newer", [("stain", str | None, None)], bases=(Recipe,), frozen=True)
-    for module in ("launch.embedding", "store.folder", "store.feature_files"):
+    for module in ("jobs.embedding", "store.folder", "store.feature_files"):
         monkeypatch.setattr(f"wsi_features.{module}.Recipe", newer)
     events = []
     job = Job.from_options(csv="slides.csv", encoders=[ENCODER], backend="eager")
