@@ -17,6 +17,7 @@ from wsi_features.features.pictures.feature_space import FeatureSpace
 from wsi_features.features.slide import CohortSlide, rows_at
 from wsi_features.pages.rendering import data_address, map_layer
 from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.tissue.rules import is_about_tissue
 from wsi_features.store.files import publish
 from wsi_features.store.identity import digest
 
@@ -72,7 +73,7 @@ def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome,
     if outcome.state == "failed":
         row["cause"] = _cause(row["reason"], outcome.id)
     for text in dict.fromkeys([*(slide.bag.doubt.splitlines() if slide.bag else ()), *outcome.doubts]):
-        row["flags"].append(["implausible tissue" if "was taken for tissue" in text else "in doubt", text])
+        row["flags"].append(["implausible tissue" if is_about_tissue(text) else "in doubt", text])
     # A slide that failed may be one that crashes its reader, and one at an address is slow to reach.
     is_distant = isinstance(entry.slide, Address) and patch_set.out.overlay(entry.id).exists()
     clean = slide.thumbnail(_SIDE) if outcome.state in ("done", "empty") and not is_distant else None

@@ -37,6 +37,7 @@ _GRAIN_WINDOW = 24
 _SHORTEST_EDGE, _EDGE_MARGIN, _EDGE_WINDOW = 2000, 1500, 200
 _AROUND_A_CELL, _FEWEST_CELLS = 100, 200
 _DIMMEST_GLASS = 120
+_TAKEN_FOR_TISSUE = "was taken for tissue"
 _NEARLY_ALL, _SLIVER = 0.95, 0.2  # shares of the slide
 
 
@@ -100,10 +101,15 @@ def _around_cells(found: np.ndarray, chroma: np.ndarray, largest_area: float, re
     return grown(cells, reach) if is_cytology else np.zeros_like(found)
 
 
+def is_about_tissue(doubt: str) -> bool:
+    """Whether a doubt came from `doubt_about`. A bag stores only its words."""
+    return _TAKEN_FOR_TISSUE in doubt
+
+
 def doubt_about(overview: Overview, tissue_share: float) -> str | None:
     """Return what is implausible about finding tissue on that share of the whole slide, in words."""
     if tissue_share > _NEARLY_ALL:
-        return "Nearly all of the slide was taken for tissue. Look at its overlay; if that is glass, give it a mask."
+        return f"Nearly all of the slide {_TAKEN_FOR_TISSUE}. Look at its overlay; if that is glass, give it a mask."
     if tissue_share > _SLIVER:
         return None
     stride = max(overview.scanned.shape) // 1000 + 1
@@ -113,7 +119,7 @@ def doubt_about(overview: Overview, tissue_share: float) -> str | None:
     faint_share = wide_parts(is_faint, max(3, max(is_faint.shape) // 100 | 1)).mean()
     if faint_share > max(0.02, 4 * tissue_share):
         return (
-            f"Only {tissue_share:.1%} of the slide was taken for tissue, though {faint_share:.0%} is faintly tinted. "
+            f"Only {tissue_share:.1%} of the slide {_TAKEN_FOR_TISSUE}, though {faint_share:.0%} is faintly tinted. "
             "Look at its overlay; if tissue is missed, give it a mask, or try a model with --tissue."
         )
     return None
