@@ -3,13 +3,12 @@
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from wsi_features.base.errors import RunError, WsiFeaturesError, brief
+from wsi_features.base.errors import RunError, brief, translating
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.encoders.catalogue import weights
 
@@ -32,7 +31,7 @@ class UserFunction:
     def call(self) -> object:
         """Call the function without arguments, and return its result."""
         function = self._find()
-        with self._running():
+        with translating(self._explain):
             return function()
 
     def load_model(self, checkpoint: list[Path], takes: str) -> Any:
@@ -47,7 +46,7 @@ class UserFunction:
         parameters = inspect.signature(model).parameters.values()
         needs_arguments = any(parameter.default is parameter.empty for parameter in parameters)
         if not needs_arguments:
-            with self._running():
+            with translating(self._explain):
                 model = model()
         if not isinstance(model, nn.Module) and (checkpoint or not callable(model)):
             raise RunError(f"{self} gives no torch.nn.Module.", f"Return one, or let it take {takes} and no weights.")
@@ -64,7 +63,7 @@ class UserFunction:
         module = importlib.util.module_from_spec(specification)
         sys.modules[specification.name] = module
         sys.path.append(str(self.file.resolve().parent))  # so that it can import its neighbours, as a script can
-        with self._running():
+        with translating(self._explain):
             # From the text: cached bytecode would hide an edit that kept the size and came within the same second.
             exec(compile(self.file.read_bytes(), self.file, "exec", dont_inherit=True), vars(module))
         function = getattr(module, self.name, None)
@@ -72,13 +71,5 @@ class UserFunction:
             raise RunError(f"{self.file} has no function {self.name!r}.", "Check the name after the colon.")
         return function
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        try:
-            yield
-        except WsiFeaturesError:
-            raise
-        except Exception as error:  # a user's code may raise anything
-            raise RunError(
-                f"{self} raised {type(error).__name__}: {brief(error)}.", "Add --debug to see where."
-            ) from error
+    def _explain(self, error: Exception) -> RunError:
+        return RunError(f"{self} raised {type(error).__name__}: {brief(error)}.", "Add --debug to see where.")
