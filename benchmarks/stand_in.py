@@ -18,11 +18,11 @@ from functools import cached_property
 from unittest import mock
 
 import numpy as np
-from wsi_features.jobs.worker import Worker
 
 from wsi_features.base.mosaic import Cutout
 from wsi_features.cli.main import main
 from wsi_features.encoders.backends.shipment import pack
+from wsi_features.jobs.worker import Worker
 
 # The calls into PyTorch for one batch.
 RESNET_LAUNCHES = 142

@@ -58,3 +58,18 @@ def test_almost_separated_outcomes_get_no_ratio_that_calls_them_unrelated():
     labels[[20, 39]] = [1, 0]
     assert isinstance(coefficients(Target("classification", labels, ["no", "yes"]), scores)[0], Coefficient)
     assert str(Ratio(1203.4, 9.3, 155_012, 0.01)) == "1,200 (9.3 to 155,000)"
+
+
+def test_a_batch_from_one_hospital_keeps_its_site(tmp_path):
+    random = np.random.default_rng(0)
+    names = [f"p{number:02}" for number in range(40)]
+    listed = pd.DataFrame({"slide_id": names, "case_id": names, "kind": ["basal", "luminal"] * 20})
+    listed["centre"] = ["A"] * 20 + ["B"] * 10 + ["C"] * 10
+    bags = write_bags(tmp_path / "bags", {name: random.standard_normal((3, 4), np.float32) for name in names})
+    train(bags, "kind", tmp_path / "model", csv=listed, model="linear", where="centre=A")
+
+    first = predict(tmp_path / "model", bags, tmp_path / "answers", csv=listed, where="centre=B")
+    both = predict(tmp_path / "model", bags, tmp_path / "answers", csv=listed, where="centre=C")
+
+    assert "site:centre" not in first.predictions
+    assert both.predictions["site:centre"].tolist() == ["B"] * 10 + ["C"] * 10

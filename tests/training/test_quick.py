@@ -5,13 +5,13 @@ import threading
 import numpy as np
 import pandas as pd
 import pytest
-from wsi_features.jobs.worker import Worker
 
 from benchmarks import stopping as simulated
 from tests.support import extract, model, run, write_slide
 from wsi_features import WsiFeaturesError, predict, train
 from wsi_features.api.prediction.running import run_prediction
 from wsi_features.api.results import ignore
+from wsi_features.jobs.worker import Worker
 from wsi_features.training import stopping
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import read_trained

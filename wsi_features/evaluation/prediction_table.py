@@ -7,6 +7,7 @@ import pandas as pd
 
 from wsi_features.evaluation.covariate_columns import covariate_cells
 from wsi_features.evaluation.scored import NEW_SITES
+from wsi_features.tables.groups import UNKNOWN
 from wsi_features.training.baseline import event_chance
 from wsi_features.training.folds import NOT_TESTED, Folds
 from wsi_features.training.predictions import ModelPredictions, Predictions
@@ -19,6 +20,21 @@ Row = dict[str, Any]
 
 def prediction_table(predictions: Predictions) -> pd.DataFrame:
     return pd.DataFrame(prediction_rows(predictions))
+
+
+def without_idle_sites(table: pd.DataFrame) -> pd.DataFrame:
+    """Drop the columns of sites that do not vary, and the barcode's site if another column repeats it."""
+    groupings: list[list[int]] = []
+    idle = []
+    for title in table.columns:
+        if not title.startswith("site:"):
+            continue
+        grouping = pd.factorize(table[title].fillna(UNKNOWN))[0].tolist()
+        is_repeat = title == "site:barcode_site" and grouping in groupings
+        if is_repeat or table[title].nunique() < 2:
+            idle.append(title)
+        groupings.append(grouping)
+    return table.drop(columns=idle)
 
 
 def prediction_rows(predictions: Predictions) -> list[Row]:
@@ -141,5 +157,6 @@ def _description(study: Study, bag: int) -> Row:
         row["ordered"] = target.is_ordered
     row |= {f"describe:{title}": str(cells[bag]) or None for title, cells in study.described.items()}
     row |= covariate_cells(study, bag)
-    row |= {f"site:{title}": str(sites[bag]) for title, sites in study.sites.items()}
+    for title, sites in (study.sites | study.single_sites).items():
+        row[f"site:{title}"] = str(sites[bag])
     return row | {f"subgroup:{title}": str(groups[bag]) for title, groups in study.subgroups.items()}

@@ -90,7 +90,8 @@ def upgraded_training(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     The result also lists, under `assumed`, the settings that nothing recorded.
     """
-    training = _model_defaults() | {"sites": [], "patient_of": {}, "assumed": []} | stored
+    training: dict[str, Any] = _model_defaults() | {"sites": [], "patient_of": {}, "assumed": []}
+    training |= stored
     if "subgroups" not in stored:
         training["subgroups"] = _subgroup_columns(folder / "checks.json")
     if "fingerprints" in stored:

@@ -86,7 +86,7 @@ class Resolver:
         measured = add_area_columns(self.cohort, cases, [*design.covariate, *self._reported_columns])
         covariates, values = self._covariates(cases, design.covariate, question, target, folds=folds, measured=measured)
         smaller = smaller_folds(folds, target, cases.patients, design.seed, self.warn) if design.learning_curve else []
-        sites = _sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])])
+        sites = _varying(_sites(cases, [*self.selection.site, *filter(None, [design.hold_out_by])]))
         new_sites = plan_new_sites(sites, target, cases.patients, folds, design.seed)
         return self._study(
             question,
@@ -142,9 +142,10 @@ class Resolver:
             target=target,
             covariates=described,
             covariate_values=values,
-            sites=sites,
+            sites=_varying(sites),
+            single_sites={title: values for title, values in sites.items() if len(set(values)) == 1},
             pooled=pooled,
-            summary=[*cases.table.summary(), *lines, _site_line(sites)] if scored else [],
+            summary=[*cases.table.summary(), *lines, _site_line(_varying(sites))] if scored else [],
         )
 
     @property
@@ -354,7 +355,7 @@ def _with_trained_positive(cases: Candidates, question: Question, folds: Folds) 
 
 
 def _sites(cases: Candidates, named: Iterable[str]) -> dict[str, np.ndarray]:
-    """Gather the columns that say where or on what a slide was made, if they vary."""
+    """Gather the columns that say where or on what a slide was made."""
     table = cases.table
     titles = [*map(table.title, named), *filter(is_site, table.titles)]
     sites = {title: _groups(cases, title) for title in dict.fromkeys(titles)}
@@ -364,6 +365,10 @@ def _sites(cases: Candidates, named: Iterable[str]) -> dict[str, np.ndarray]:
             sites[title] = from_barcodes
     if title := table.find_title("scanner"):
         sites[title] = _groups(cases, title)
+    return sites
+
+
+def _varying(sites: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {title: values for title, values in sites.items() if len(set(values)) > 1}
 
 

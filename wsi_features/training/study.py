@@ -42,6 +42,8 @@ class Study:
     covariate_values: np.ndarray | None = None
     horizon: float | None = None  # of a training: the time by which the probability of the event is given
     sites: dict[str, np.ndarray]
+    # Those with one value here, which may differ from that of a prediction's earlier or later answers.
+    single_sites: dict[str, np.ndarray] = field(default_factory=dict)
     subgroups: dict[str, np.ndarray]
     described: dict[str, np.ndarray] = field(default_factory=dict)  # the cells of further columns, for Table 1
     criteria: Mapping[str, Criterion]  # the steps of the flow that are exclusions or conditions

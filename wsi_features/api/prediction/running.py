@@ -30,6 +30,7 @@ from wsi_features.base.options.training import FOR_EXTRACTING, Predicting, Selec
 from wsi_features.engine.events import Emit
 from wsi_features.evaluation.horizon_columns import horizon_to_predict, with_event_chances
 from wsi_features.evaluation.named_columns import with_split_subgroups
+from wsi_features.evaluation.prediction_table import without_idle_sites
 from wsi_features.evaluation.referral import with_current_limits
 from wsi_features.jobs.job import Job
 from wsi_features.store.files import write_json
@@ -155,6 +156,7 @@ def run_prediction(
         heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
         order = sorted(map(name_of, whole.models), key=lambda name: "+" in name[1])
         table = with_split_subgroups(pd.DataFrame(log.rows(order)))
+        table = without_idle_sites(table)
         table = with_event_chances(table, whole, horizon)
         table = with_current_limits(table, [arm.record for arm in whole.models], whole.target.classes)
         table = table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})
