@@ -27,7 +27,7 @@ from benchmarks.measure import print_table, spread
 from tests.browser import viewing
 from tests.support import command, forge_features
 from wsi_features.cli.main import main
-from wsi_features.extraction.slides.status import SlideInputs, tiling_of
+from wsi_features.extraction.status import SlideInputs, tiling_of
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.store.feature_files import Placement, write_h5, write_pt

@@ -258,7 +258,7 @@ def peak_megabytes(*arguments, cap_gigabytes=8, timeout=200):
 def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float32", pooling=None, slide=None, **grid):
     """An output folder as that preset would leave it, with these values, and no .pt files. All rows share `slide`."""
     from wsi_features.encoders.catalogue.presets import preset_of
-    from wsi_features.extraction.slides.status import SlideInputs
+    from wsi_features.extraction.status import SlideInputs
     from wsi_features.slides.lists.entries import Entry
     from wsi_features.slides.tissue.tiling import Tiling
     from wsi_features.store.cohort_table import CohortTable, Row

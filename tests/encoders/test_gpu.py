@@ -114,7 +114,7 @@ def test_a_tissue_model_in_batches_finds_what_it_finds_on_the_cpu(tmp_path):
     from torchvision.models.segmentation import deeplabv3_resnet50
 
     from wsi_features.base.options.extracting import Runtime
-    from wsi_features.extraction.slides.segmenter_networks import load
+    from wsi_features.extraction.segmenter_networks import load
     from wsi_features.slides.readers import open_slide
     from wsi_features.slides.tissue.search import Search
 

@@ -28,7 +28,7 @@ from tests.support import (
     write_slide,
 )
 from wsi_features.base.errors import RunError
-from wsi_features.extraction.slides import unit
+from wsi_features.extraction import unit
 from wsi_features.slides.sampling import sample_rows
 from wsi_features.store.parts import Parts
 

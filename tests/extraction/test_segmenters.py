@@ -13,7 +13,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 from tests.support import DATA, extract, extract_arguments, glass, needs_data, run, section, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
 from wsi_features.base.options.extracting import Patches, Runtime
-from wsi_features.extraction.slides.segmenters import TissueFinder
+from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.slides.tissue.tiling import Tiling
 
 CODE = """
@@ -189,7 +189,7 @@ def test_a_folder_begun_under_the_first_rules_finishes_by_them(study, tmp_path):
     ("values", "marked"), [([0, 1], [1]), ([0, 2, 3], [2, 3]), ([0, 9, 120, 130, 255], [130, 255])]
 )
 def test_bytes_are_labels_or_probabilities_and_never_logits(values, marked):
-    from wsi_features.extraction.slides.segmenter_networks import _decided
+    from wsi_features.extraction.segmenter_networks import _decided
 
     scores = np.array([[values]], np.uint8)
     assert scores[0][_decided(scores, 0.5)].tolist() == marked

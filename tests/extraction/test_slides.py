@@ -248,7 +248,7 @@ def test_several_encoders_read_each_patch_once_and_resume_by_themselves(cohort, 
     monkeypatch.setattr(
         TiledLevel, "read_mosaic", lambda *a: reads.extend(a[1] if a[2] % 64 == 5 and a[3] == 64 else ()) or read(*a)
     )
-    monkeypatch.setattr("wsi_features.extraction.slides.bag_pixels.doubts_about", lambda *_: ())
+    monkeypatch.setattr("wsi_features.extraction.bag_pixels.doubts_about", lambda *_: ())
     outcomes = wsi_features.extract(
         **cohort, encoder=[model(name) for name in ("means", "small", "pixels")], backend="eager"
     )

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.support import damage_tile, extract, glass, section, tissue, write_bag, write_slide
 from wsi_features import load_features
 from wsi_features.cli.main import main
-from wsi_features.extraction.slides.unit import SlideItems
+from wsi_features.extraction.unit import SlideItems
 from wsi_features.slides.lists.vouching import is_vouched
 from wsi_features.store.identity import fingerprint
 

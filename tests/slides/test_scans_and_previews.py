@@ -10,7 +10,7 @@ from tests.made_up_slides import jpeg, mirax, ventana, without_t_and_z, write_cz
 from tests.support import extract, tissue, write_bag, write_slide
 from wsi_features import load_features
 from wsi_features.base.errors import UnitError
-from wsi_features.extraction.slides import status_index as status_index
+from wsi_features.extraction import status_index as status_index
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.formats import czi as czi_reader
 

@@ -89,7 +89,7 @@ def _cells(preset: Preset) -> dict[str, Any]:
 def fetch(arguments: argparse.Namespace) -> int:
     from wsi_features.encoders.slide.resolve import SlideEncoder
     from wsi_features.encoders.vision.resolve import resolve
-    from wsi_features.extraction.slides.segmenters import NamedModel
+    from wsi_features.extraction.segmenters import NamedModel
 
     if arguments.text:
         from wsi_features.encoders.text.files import find

@@ -16,8 +16,8 @@ from wsi_features.encoders.catalogue.presets import Preset
 from wsi_features.engine.events import LeftOut, Outcome, Words, label_of
 from wsi_features.engine.reasons import EXAMPLES, by_reason, some_of
 from wsi_features.engine.units import Empty
-from wsi_features.extraction.slides.status import SlideStatus
-from wsi_features.extraction.slides.status_index import StatusIndex
+from wsi_features.extraction.status import SlideStatus
+from wsi_features.extraction.status_index import StatusIndex
 from wsi_features.features.feature_file import FeatureFile, OwnFile
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder

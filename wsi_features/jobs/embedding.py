@@ -21,10 +21,10 @@ from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline
 from wsi_features.engine.events import Emit, Note, warner
 from wsi_features.engine.loop import Processor
-from wsi_features.extraction.slides.grid_choice import require_same_grid
-from wsi_features.extraction.slides.grid_plan import GridPlan
-from wsi_features.extraction.slides.source import SlideSource, slide_sources, slide_units
-from wsi_features.extraction.slides.status import tiling_of
+from wsi_features.extraction.grid_choice import require_same_grid
+from wsi_features.extraction.grid_plan import GridPlan
+from wsi_features.extraction.source import SlideSource, slide_sources, slide_units
+from wsi_features.extraction.status import tiling_of
 from wsi_features.jobs.from_recipes import require_as_trained
 from wsi_features.jobs.int8_samples import sample
 from wsi_features.jobs.job import Job

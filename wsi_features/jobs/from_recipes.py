@@ -8,7 +8,7 @@ from typing import Any
 from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.extracting import POOLINGS, SEGMENTERS
 from wsi_features.encoders.catalogue.presets import canonical_name, presets
-from wsi_features.extraction.slides.status import tiling_of
+from wsi_features.extraction.status import tiling_of
 from wsi_features.features.compatibility import last_name
 from wsi_features.jobs.job import Job
 from wsi_features.store.recipe import Recipe

@@ -114,7 +114,7 @@ def _refuse_magnification_as_mpp(given: dict[str, Any]) -> None:
     mpp = given.get("mpp", 0)
     if mpp not in _MAGNIFICATIONS or "mag" in given or given.get("recipes"):
         return
-    from wsi_features.extraction.slides.grid_choice import stored_tiling
+    from wsi_features.extraction.grid_choice import stored_tiling
     from wsi_features.store.folder import OutputFolder
 
     stored = stored_tiling(OutputFolder(given.get("out", Writing.out)))

@@ -11,10 +11,10 @@ from wsi_features.engine.events import Emit, Words
 from wsi_features.engine.loop import Processor
 from wsi_features.engine.pool import Pool
 from wsi_features.engine.units import Output
-from wsi_features.extraction.slides.grid_choice import require_same_grid
-from wsi_features.extraction.slides.grid_plan import GridPlan
-from wsi_features.extraction.slides.several_grids import TilingOfGrids
-from wsi_features.extraction.slides.tiling import SlideBag
+from wsi_features.extraction.grid_choice import require_same_grid
+from wsi_features.extraction.grid_plan import GridPlan
+from wsi_features.extraction.several_grids import TilingOfGrids
+from wsi_features.extraction.tiling import SlideBag
 from wsi_features.jobs.job import Job
 from wsi_features.jobs.stage import Stage, Work
 

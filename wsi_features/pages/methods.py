@@ -8,8 +8,8 @@ from typing import Any
 
 from wsi_features.encoders.catalogue.presets import Preset, canonical_name, presets
 from wsi_features.encoders.slide.methods import methods
-from wsi_features.extraction.slides.grid_choice import stored_tiling
-from wsi_features.extraction.slides.status import tiling_of
+from wsi_features.extraction.grid_choice import stored_tiling
+from wsi_features.extraction.status import tiling_of
 from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet
 from wsi_features.features.samples import describe_samples
 from wsi_features.pages.rendering import asset

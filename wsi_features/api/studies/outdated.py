@@ -18,8 +18,8 @@ from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Event
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
-from wsi_features.extraction.slides.grid_plan import GridPlan
-from wsi_features.extraction.slides.selection import SlideSelection
+from wsi_features.extraction.grid_plan import GridPlan
+from wsi_features.extraction.selection import SlideSelection
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_sets import OwnFeatures, PatchSet

@@ -9,8 +9,8 @@ from PIL import Image
 from wsi_features.base.errors import UnitError
 from wsi_features.base.options.extracting import Patches
 from wsi_features.base.pixels import resample
-from wsi_features.extraction.slides.bag_pixels import BagPixels
-from wsi_features.extraction.slides.tiles import given_bag
+from wsi_features.extraction.bag_pixels import BagPixels
+from wsi_features.extraction.tiles import given_bag
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.features.slide import CohortSlide
 from wsi_features.slides.bags.dialects import Bag, read_bag

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wsi_features.extraction.slides.scales import MIXED_FIELD_OF_VIEW
+from wsi_features.extraction.scales import MIXED_FIELD_OF_VIEW
 
 _LITTLE_TISSUE = 0.1  # of the median slide's patches
 _FEW_PATCHES = 5

@@ -20,7 +20,7 @@ from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.loading import load_items
 from wsi_features.engine.events import Emit, Event, Note
 from wsi_features.engine.units import Empty
-from wsi_features.extraction.slides.grid_choice import GEOMETRY
+from wsi_features.extraction.grid_choice import GEOMETRY
 from wsi_features.jobs.embedding import Embedding
 from wsi_features.jobs.job import Job
 from wsi_features.store.folder import OutputFolder

@@ -16,11 +16,11 @@ from wsi_features.encoders.catalogue.presets import Preset, canonical_name, pres
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
-from wsi_features.extraction.slides.bag_files import OwnBag
-from wsi_features.extraction.slides.grid_plan import GridPlan
-from wsi_features.extraction.slides.scales import MIXED_FIELD_OF_VIEW
-from wsi_features.extraction.slides.selection import SlideSelection
-from wsi_features.extraction.slides.tiles import given_bag
+from wsi_features.extraction.bag_files import OwnBag
+from wsi_features.extraction.grid_plan import GridPlan
+from wsi_features.extraction.scales import MIXED_FIELD_OF_VIEW
+from wsi_features.extraction.selection import SlideSelection
+from wsi_features.extraction.tiles import given_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide

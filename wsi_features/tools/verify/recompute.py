@@ -13,7 +13,7 @@ from wsi_features.encoders.backends.backend import Backend, Hardware
 from wsi_features.encoders.backends.devices import choose_devices
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
-from wsi_features.extraction.slides.bag_pixels import BagPixels
+from wsi_features.extraction.bag_pixels import BagPixels
 from wsi_features.features.pictures.patches import pixel_options
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry

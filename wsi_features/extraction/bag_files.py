@@ -10,11 +10,11 @@ from typing import Any
 from PIL import Image
 
 from wsi_features.base.errors import UnitError, if_readable, printable
-from wsi_features.extraction.slides import older_bags
-from wsi_features.extraction.slides.damage import any_reads, some_of
-from wsi_features.extraction.slides.grid_choice import require_same_grid
-from wsi_features.extraction.slides.microarrays import whole_array_doubt
-from wsi_features.extraction.slides.segmenters import TissueFinder
+from wsi_features.extraction import older_bags
+from wsi_features.extraction.damage import any_reads, some_of
+from wsi_features.extraction.grid_choice import require_same_grid
+from wsi_features.extraction.microarrays import whole_array_doubt
+from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.lists.entries import Entry

@@ -11,8 +11,8 @@ from wsi_features.base.options.declaring import flag
 from wsi_features.base.options.extracting import Slides
 from wsi_features.base.remote.address import Access
 from wsi_features.engine.events import Emit, Note, warner
-from wsi_features.extraction.slides.drawn_classes import require_classes, require_no_strays, without_annotations
-from wsi_features.extraction.slides.grid_choice import (
+from wsi_features.extraction.drawn_classes import require_classes, require_no_strays, without_annotations
+from wsi_features.extraction.grid_choice import (
     SWITCHED_OFF,
     Grids,
     as_flags,
@@ -21,9 +21,9 @@ from wsi_features.extraction.slides.grid_choice import (
     tiling_in,
     with_encoders_grid,
 )
-from wsi_features.extraction.slides.microarrays import with_cores
-from wsi_features.extraction.slides.segmenters import NamedModel, TissueFinder
-from wsi_features.extraction.slides.tiling import BagRules
+from wsi_features.extraction.microarrays import with_cores
+from wsi_features.extraction.segmenters import NamedModel, TissueFinder
+from wsi_features.extraction.tiling import BagRules
 from wsi_features.slides.lists.entries import Entry, annotation_files, find_entries
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.cohort_table import CohortTable, Row

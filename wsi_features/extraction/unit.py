@@ -17,11 +17,11 @@ from wsi_features.engine.batches.gathering import Gathering
 from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
-from wsi_features.extraction.slides.bag_pixels import BagPixels, Opener, open_for_bag
-from wsi_features.extraction.slides.portions import Portion, SinkOfSome
-from wsi_features.extraction.slides.status import FileState, SlideInputs, SlideStatus
-from wsi_features.extraction.slides.tiles import TileWatch
-from wsi_features.extraction.slides.tiling import NO_TISSUE, SlideBag
+from wsi_features.extraction.bag_pixels import BagPixels, Opener, open_for_bag
+from wsi_features.extraction.portions import Portion, SinkOfSome
+from wsi_features.extraction.status import FileState, SlideInputs, SlideStatus
+from wsi_features.extraction.tiles import TileWatch
+from wsi_features.extraction.tiling import NO_TISSUE, SlideBag
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry
@@ -33,7 +33,7 @@ from wsi_features.store.identity import InputWatch, digest
 from wsi_features.store.parts import Parts
 
 if TYPE_CHECKING:
-    from wsi_features.extraction.slides.source import SlideSource
+    from wsi_features.extraction.source import SlideSource
 
 _DECIDING_PIXELS = ("bag", "slide", "colours", "stain")
 

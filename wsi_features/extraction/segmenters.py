@@ -15,7 +15,7 @@ from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.hub import DownloadError
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.user_function import UserFunction
-from wsi_features.extraction.slides.grid_choice import SWITCHED_OFF
+from wsi_features.extraction.grid_choice import SWITCHED_OFF
 from wsi_features.slides.tissue.search import Found, Search, Segmenter
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.identity import digest
@@ -126,7 +126,7 @@ class TissueFinder:
             )
         with self._lock:
             if role not in self._loaded:
-                from wsi_features.extraction.slides.segmenter_networks import load
+                from wsi_features.extraction.segmenter_networks import load
 
                 model = self.models[role]
                 self._loaded[role] = load(role, model.given, model.file, model.weights, self._runtime)

@@ -12,13 +12,13 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.events import Emit, Words
-from wsi_features.extraction.slides.grid_plan import GridPlan
-from wsi_features.extraction.slides.scales import ScaleWarnings
-from wsi_features.extraction.slides.selection import SlideSelection
-from wsi_features.extraction.slides.several_grids import SlideOfGrids
-from wsi_features.extraction.slides.status import tiling_of
-from wsi_features.extraction.slides.status_index import StatusIndex
-from wsi_features.extraction.slides.unit import SlideUnit
+from wsi_features.extraction.grid_plan import GridPlan
+from wsi_features.extraction.scales import ScaleWarnings
+from wsi_features.extraction.selection import SlideSelection
+from wsi_features.extraction.several_grids import SlideOfGrids
+from wsi_features.extraction.status import tiling_of
+from wsi_features.extraction.status_index import StatusIndex
+from wsi_features.extraction.unit import SlideUnit
 from wsi_features.store.folder import EncoderFolder
 
 

@@ -7,9 +7,9 @@ from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.extracting import Slides
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Note
-from wsi_features.extraction.slides.grid_choice import stored_tiling
-from wsi_features.extraction.slides.segmenters import TissueFinder
-from wsi_features.extraction.slides.selection import SlideSelection, listed_entries
+from wsi_features.extraction.grid_choice import stored_tiling
+from wsi_features.extraction.segmenters import TissueFinder
+from wsi_features.extraction.selection import SlideSelection, listed_entries
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.cohort_table import CohortTable
 from wsi_features.store.files import read_json, update_json

@@ -16,10 +16,10 @@ from wsi_features.engine.batches.items import EncoderOutput, Sink, UnitOfItems
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
-from wsi_features.extraction.slides.bag_pixels import open_for_bag
-from wsi_features.extraction.slides.portions import SinkOfSome
-from wsi_features.extraction.slides.tiling import SlideBag
-from wsi_features.extraction.slides.unit import SlideItems, SlideUnit
+from wsi_features.extraction.bag_pixels import open_for_bag
+from wsi_features.extraction.portions import SinkOfSome
+from wsi_features.extraction.tiling import SlideBag
+from wsi_features.extraction.unit import SlideItems, SlideUnit
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers.shared import SharedSlide

@@ -7,7 +7,7 @@ from typing import Any
 
 from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
-from wsi_features.extraction.slides.status import FileState, SlideInputs, SlideStatus, slide_status, tiling_of
+from wsi_features.extraction.status import FileState, SlideInputs, SlideStatus, slide_status, tiling_of
 from wsi_features.slides.bags.dialects import bag_files
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.lists.vouching import is_unvouched

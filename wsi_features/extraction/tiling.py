@@ -11,10 +11,10 @@ from wsi_features.base.remote.address import Address
 from wsi_features.engine.events import Emit, Note, Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output
-from wsi_features.extraction.slides.bag_files import NewBag
-from wsi_features.extraction.slides.segmenters import TissueFinder
-from wsi_features.extraction.slides.status import REDO_CHANGED, SlideInputs
-from wsi_features.extraction.slides.tiles import given_bag
+from wsi_features.extraction.bag_files import NewBag
+from wsi_features.extraction.segmenters import TissueFinder
+from wsi_features.extraction.status import REDO_CHANGED, SlideInputs
+from wsi_features.extraction.tiles import given_bag
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import scale_doubt
 from wsi_features.slides.lists.entries import Entry
