@@ -24,17 +24,19 @@ class BufferPool:
         self._idle: dict[int, deque[np.ndarray]] = defaultdict(deque)
 
     def empty(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Return an uninitialised uint8 array."""
         nbytes = math.prod(shape)
         if not 0 < nbytes <= _LARGEST_BYTES:
             return np.empty(shape, np.uint8)
-        size = 1 << (nbytes - 1).bit_length()
+        size = 1 << (nbytes - 1).bit_length()  # rounded up to a power of two
         try:
             block = self._idle[size].pop()
         except IndexError:
             block = self._allocate(size)
         # Through a memoryview, so that every view refers to `lent`. NumPy would otherwise point them at the block.
         lent = np.frombuffer(block.data, np.uint8, nbytes)
-        weakref.finalize(lent, self._take_back, block).atexit = False
+        finalizer = weakref.finalize(lent, self._take_back, block)
+        finalizer.atexit = False
         return lent.reshape(shape)
 
     def _take_back(self, block: np.ndarray) -> None:
@@ -48,7 +50,7 @@ _pool = BufferPool(lambda size: np.empty(size, np.uint8))
 
 
 def reused_buffer(shape: tuple[int, ...]) -> np.ndarray:
-    """Return an uninitialised uint8 array."""
+    """Return an uninitialised uint8 array from the process's pool."""
     return _pool.empty(shape)
 
 

@@ -79,7 +79,12 @@ def if_readable() -> suppress:
 
 def without_secrets(text: str) -> str:
     """Hide each address's password and query, since they may be keys."""
-    return _ADDRESS.sub(lambda match: match[1] + match[2] + (f"?{HIDDEN}" if match[3] else ""), text)
+    return _ADDRESS.sub(_public_part, text)
+
+
+def _public_part(address: re.Match[str]) -> str:
+    scheme, place, query = address.groups()
+    return f"{scheme}{place}?{HIDDEN}" if query else scheme + place
 
 
 def printable(text: str) -> str:
@@ -92,10 +97,13 @@ def brief(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     lines = str(error).strip().splitlines()
-    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    return lines[0][:300].rstrip(".")
 
 
 def as_reportable(error: BaseException) -> WsiFeaturesError:
+    """Give an unexpected error a cause and a remedy, so that it can be shown without a traceback."""
     if isinstance(error, WsiFeaturesError):
         return error
     where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""

@@ -13,8 +13,8 @@ class MemoryTable:
     @classmethod
     def of(cls, frame: Any) -> "MemoryTable":
         """Copy a DataFrame. An index that has a name counts as a column."""
-        has_own_index = any(frame.index.names) and set(frame.index.names).isdisjoint(frame.columns)
-        return cls(frame.to_csv(index=has_own_index))
+        index_is_a_column = any(frame.index.names) and set(frame.index.names).isdisjoint(frame.columns)
+        return cls(frame.to_csv(index=index_is_a_column))
 
     def __str__(self) -> str:
         return "the DataFrame"

@@ -52,7 +52,7 @@ class Mosaic:
         return np.asarray(self._strip, dtype, copy=copy)
 
     def band(self) -> np.ndarray:
-        """Copy out the one rectangle that holds them all."""
+        """Copy out the one rectangle that spans all the patches."""
         import cv2
 
         tile_height, tile_width, channels = self.tile_shape
@@ -127,16 +127,23 @@ def plan_cutting(cutouts: Sequence[Cutout]) -> CuttingPlan:
             tiles += mosaic.tiles
         patches += (starts[mosaic], mosaic.columns, mosaic.top, mosaic.lefts[cutout.number])
 
-    used: dict[int, tuple[np.ndarray, list[int]]] = {}
+    blocks, positions = _pack(tiles)
+    return CuttingPlan(blocks, np.array(positions, np.int32), np.array(patches, np.int32).reshape(-1, 4))
+
+
+def _pack(tiles: list[Tile]) -> tuple[list[np.ndarray], list[int]]:
+    """Trim each block to the span that is used, and say where each tile lies once the spans are joined."""
+    used: dict[int, tuple[np.ndarray, list[int]]] = {}  # by the block's identity
     for block, place in tiles:
-        used.setdefault(id(block), (block, []))[1].append(place)
-    blocks = []
+        _, places = used.setdefault(id(block), (block, []))
+        places.append(place)
+    spans = []
     shifts = {}
-    sent = 0
+    tiles_so_far = 0
     for key, (block, places) in used.items():
         first = min(places)
-        blocks.append(block[first : max(places) + 1])
-        shifts[key] = sent - first
-        sent += len(blocks[-1])
-    positions = [shifts[id(block)] + place for block, place in tiles]
-    return CuttingPlan(blocks, np.array(positions, np.int32), np.array(patches, np.int32).reshape(-1, 4))
+        span = block[first : max(places) + 1]
+        spans.append(span)
+        shifts[key] = tiles_so_far - first
+        tiles_so_far += len(span)
+    return spans, [shifts[id(block)] + place for block, place in tiles]

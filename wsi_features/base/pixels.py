@@ -27,6 +27,7 @@ class Picture(NamedTuple):
 
 
 def shape_of(pixels: np.ndarray) -> Shape:
+    """Return the height and width of a picture, or of each patch of a strip."""
     return pixels.shape[0], pixels.shape[-2]
 
 
@@ -62,8 +63,9 @@ def resample(pixels: np.ndarray | Mosaic, shape: Shape, interpolation: str) -> n
 
 
 def opaque(pixels: np.ndarray, background: Colour | None) -> np.ndarray:
-    """Lay the pixels on the background, as RGB. Without one, alpha is dropped as in CLAM, which leaves unscanned pixels
-    black.
+    """Lay the pixels on the background, as RGB.
+
+    Without a background, alpha is dropped as in CLAM, which leaves unscanned pixels black.
     """
     if pixels.shape[2] == 3:
         return pixels

@@ -19,16 +19,18 @@ def likely_meant(typed: str, names: Iterable[str]) -> str | None:
     if close:
         return known[close[0]]
     related = [name for name in known if _is_swapped(word, name) or _is_stem(word, name) or _is_stem(name, word)]
-    return known[related[0]] if len(related) == 1 else None
+    if len(related) == 1:
+        return known[related[0]]
+    return None
 
 
 def _plain(name: str) -> str:
-    # The dashes that every flag begins with would count as likeness.
+    # The dashes that every flag begins with would make any two look similar.
     return name.lstrip("-").lower().replace("_", "-")
 
 
 def _is_swapped(word: str, name: str) -> bool:
-    """Tell whether two neighbouring letters are swapped, which in a short name leaves little likeness."""
+    """Tell whether two neighbouring letters are swapped, which makes short names look quite different."""
     return any(word[:at] + word[at + 1] + word[at] + word[at + 2 :] == name for at in range(len(word) - 1))
 
 

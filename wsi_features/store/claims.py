@@ -31,16 +31,16 @@ from wsi_features.store.leases import (
 )
 
 _HEARTBEAT_SECONDS = 10
-_SIGNING_SECONDS = 2
+_EMPTY_LEASE_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class _Sighting:
+class _Observation:
     """Another worker's lease, as it was last read."""
 
     holder: Holder | None
     read_at: float
-    still_seconds: float
+    unchanged_seconds: float
 
 
 class Claims:
@@ -50,32 +50,34 @@ class Claims:
         self.seconds = seconds
         self._folder = folder
         self._me = Holder(socket.gethostname(), os.getpid(), process_space(), seconds, secrets.token_hex(8))
-        self._sightings: dict[str, _Sighting] = {}
+        self._observed: dict[str, _Observation] = {}
         self._held: list[str] = []  # the oldest first
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._heart: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
 
     def take(self, unit_id: str) -> bool:
+        """Try to claim a unit, without waiting. Only repeated tries can show that another's lease has lapsed."""
         with self._lock, storing(self._folder):
             if self._closed.is_set() or unit_id in self._held:
                 return False
             try:
-                if not afresh(lambda: self._sign(unit_id) or self._take_over(unit_id)):
-                    return False
+                is_taken = afresh(self._acquire, unit_id)
             except FileNotFoundError:  # another worker has just removed the lease, or the whole folder
                 return False
-            self._sightings.pop(unit_id, None)
+            if not is_taken:
+                return False
+            self._observed.pop(unit_id, None)
             self._held.append(unit_id)
-            if self._heart is None:
-                self._heart = threading.Thread(target=self._keep_renewing, name="claims", daemon=True)
-                self._heart.start()
+            if self._heartbeat is None:
+                self._heartbeat = threading.Thread(target=self._keep_renewing, name="claims", daemon=True)
+                self._heartbeat.start()
             return True
 
     def holder(self, unit_id: str) -> Holder | None:
         """Return who had the claim when `take` last failed."""
-        sighting = self._sightings.get(unit_id)
-        return sighting.holder if sighting else None
+        observation = self._observed.get(unit_id)
+        return observation.holder if observation else None
 
     def has_outlasted_lease(self, began: float) -> bool:
         """Whether a wait that began at that monotonic time is so long that a dead holder's claim would have lapsed."""
@@ -121,15 +123,18 @@ class Claims:
         holder = read_holder(path)
         return holder is not None and holder.token == self._me.token
 
-    def _sign(self, unit_id: str) -> bool:
-        """Make the lease, unless there is one."""
-        try:
-            return self._create_lease(unit_id)
-        except FileNotFoundError:
-            make_folder(self._folder)
-            return self._create_lease(unit_id)
+    def _acquire(self, unit_id: str) -> bool:
+        return self._create_lease(unit_id) or self._take_over(unit_id)
 
     def _create_lease(self, unit_id: str) -> bool:
+        """Make the lease and its folder. Return False if there is a lease already."""
+        try:
+            return self._write_if_absent(unit_id)
+        except FileNotFoundError:
+            make_folder(self._folder)
+            return self._write_if_absent(unit_id)
+
+    def _write_if_absent(self, unit_id: str) -> bool:
         try:
             with self._path(unit_id).open("xb") as file:
                 file.write(self._me.encoded())
@@ -147,23 +152,24 @@ class Claims:
             self._path(unit_id).unlink()
         except PermissionError:  # another user's lease must not hold up the work
             return True
-        return self._sign(unit_id)
+        return self._create_lease(unit_id)
 
     def _has_lapsed(self, unit_id: str) -> bool:
         path = self._path(unit_id)
         holder = read_holder(path)
         now = time.monotonic()
-        if holder and (holder.has_died or holder.token == self._me.token):  # ours, if signing it seemed to fail
+        if holder and (holder.has_died or holder.token == self._me.token):  # ours, if creating it seemed to fail
             return True
         seconds = holder.seconds if holder else self.seconds
-        if not path.stat().st_size:  # it is being signed, or its maker was killed just then
-            seconds = min(seconds, _SIGNING_SECONDS)
-        last, still_seconds = self._sightings.get(unit_id), 0.0
+        if not path.stat().st_size:  # it is being written, or its maker was killed just then
+            seconds = min(seconds, _EMPTY_LEASE_SECONDS)
+        last = self._observed.get(unit_id)
+        unchanged_seconds = 0.0
         if last and last.holder == holder:
             # A long gap counts for little: the server may have stalled, and the holder with it.
-            still_seconds = last.still_seconds + min(now - last.read_at, seconds / 2)
-        self._sightings[unit_id] = _Sighting(holder, now, still_seconds)
-        return still_seconds >= seconds
+            unchanged_seconds = last.unchanged_seconds + min(now - last.read_at, seconds / 2)
+        self._observed[unit_id] = _Observation(holder, now, unchanged_seconds)
+        return unchanged_seconds >= seconds
 
     def _keep_renewing(self) -> None:
         """Renew all leases now and then, and the oldest at every pulse, for whoever cannot trust the files' times."""
@@ -171,22 +177,21 @@ class Claims:
         pulses = math.ceil(interval / PULSE_SECONDS)
         while not self._closed.wait(interval / pulses):
             self._me = replace(self._me, beat=self._me.beat + 1)
-            for unit_id in self._held[:1] if self._me.beat % pulses else list(self._held):
+            renews_all = self._me.beat % pulses == 0
+            due = list(self._held) if renews_all else self._held[:1]
+            for unit_id in due:
                 with self._lock, suppress(OSError):  # the next beat tries again
                     if unit_id in self._held:
                         self._renew(unit_id)
 
     def _renew(self, unit_id: str) -> None:
-        """Renew a lease.
-
-        A lease that was cleared away while this process was suspended is made again, but another's is left.
-        """
+        """Rewrite a lease. One that was cleared away while this process was suspended is made again."""
         path = self._path(unit_id)
         if self._is_mine(path):
             with path.open("r+b") as file:
                 file.write(self._me.encoded())
         else:
-            self._sign(unit_id)
+            self._create_lease(unit_id)  # which leaves another worker's lease alone
 
     def _storage_time(self) -> float:
         """Read the time that the storage gives to a file written now."""
@@ -208,8 +213,10 @@ def live_claims(folder: Path) -> set[str]:
 def possible_holder(lease: Path) -> str | None:
     """Name whoever may still act on a lease, however long ago it was renewed."""
     holder = read_holder(lease)
+    if holder and holder.has_died:
+        return None
     if holder:
-        return None if holder.has_died else str(holder)
+        return str(holder)
     live, _ = live_and_dead([lease], time.time())
     return "another worker" if live else None
 

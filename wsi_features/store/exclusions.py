@@ -19,7 +19,10 @@ _POLL_SECONDS = 0.02
 
 def read_exclusions(root: Path) -> dict[str, str]:
     """Return the reason for each slide that is excluded from this folder."""
-    return {slide_id: reason for path in exclusion_files(root) for slide_id, reason in _read(path).items()}
+    reasons: dict[str, str] = {}
+    for path in exclusion_files(root):
+        reasons.update(_read(path))
+    return reasons
 
 
 def exclusion_files(root: Path) -> list[Path]:
@@ -69,7 +72,8 @@ def _read(path: Path) -> dict[str, str]:
     if not path.exists():
         return {}
     stored = read_json(path)
-    excluded = stored.get("excluded") if isinstance(stored, dict) and "format_version" in stored else None
+    is_ours = isinstance(stored, dict) and "format_version" in stored
+    excluded = stored.get("excluded") if is_ours else None
     if not isinstance(excluded, dict) or not all(isinstance(reason, str) for reason in excluded.values()):
         raise RunError(
             f"{path} is damaged or is not ours, so it is unknown which slides are excluded.",

@@ -83,27 +83,12 @@ class Placement:
 def write_h5(
     file: BinaryIO, rows: Rows, placement: Placement, recipe: Recipe, source: Mapping[str, str], slide_seen: str
 ) -> None:
-    count = len(placement.positions)
-    block = max(1, _BLOCK_BYTES // (math.prod(rows.row_shape) * rows.dtype.itemsize))
+    """Write a slide's feature file, with the checks by which `read_header` knows that it is whole."""
     with h5py.File(file, "w") as h5:
         stored = recipe.as_stored(placement.attributes.get("sample"))
         h5.attrs.update(format_version=stored["format_version"], recipe=json.dumps(stored), source=json.dumps(source))
-        h5["coords"] = placement.coords.astype(np.int64)
-        h5["coords"].attrs.update(placement.attributes)
-        h5["failed_coords"] = placement.failed_coords.astype(np.int64)
-        if placement.bag_rows is not None:
-            h5["bag_rows"] = placement.bag_rows.astype(np.int64)
-        for title, names in (("tiles", placement.tiles), ("failed_tiles", placement.failed_tiles)):
-            if names is not None:  # of one length, so that they stay out of HDF5's heap
-                h5[title] = np.array([os.fsencode(name) for name in names], "S")
-        features = h5.create_dataset("features", (count, *rows.row_shape), rows.dtype)
-        checksum = 0
-        for start in range(0, count, block):
-            values = rows.take(placement.positions[start : start + block])
-            features[start : start + block] = values
-            checksum = zlib.crc32(values.data, checksum)
-            liveness.working.set()
-        features.attrs["crc32"] = checksum
+        _write_placement(h5, placement)
+        features = _write_features(h5, rows, placement.positions)
         h5.attrs["checks"] = json.dumps(
             {
                 "header": _header_digest(source, _typed(placement.attributes), features),
@@ -111,6 +96,32 @@ def write_h5(
                 "slide_seen": slide_seen,
             }
         )
+
+
+def _write_placement(h5: Any, placement: Placement) -> None:
+    h5["coords"] = placement.coords.astype(np.int64)
+    h5["coords"].attrs.update(placement.attributes)
+    h5["failed_coords"] = placement.failed_coords.astype(np.int64)
+    if placement.bag_rows is not None:
+        h5["bag_rows"] = placement.bag_rows.astype(np.int64)
+    for title, names in (("tiles", placement.tiles), ("failed_tiles", placement.failed_tiles)):
+        if names is not None:  # of one length, so that they stay out of HDF5's heap
+            h5[title] = np.array([os.fsencode(name) for name in names], "S")
+
+
+def _write_features(h5: Any, rows: Rows, positions: np.ndarray) -> Any:
+    """Copy the rows in blocks, so that a bag larger than memory works, and return their dataset."""
+    row_bytes = math.prod(rows.row_shape) * rows.dtype.itemsize
+    block_rows = max(1, _BLOCK_BYTES // row_bytes)
+    features = h5.create_dataset("features", (len(positions), *rows.row_shape), rows.dtype)
+    checksum = 0
+    for start in range(0, len(positions), block_rows):
+        values = rows.take(positions[start : start + block_rows])
+        features[start : start + block_rows] = values
+        checksum = zlib.crc32(values.data, checksum)
+        liveness.working.set()
+    features.attrs["crc32"] = checksum
+    return features
 
 
 def tile_names(path: Path) -> list[str]:
@@ -144,22 +155,39 @@ def _header(h5: Any, path: Path) -> Header | None:
     texts = attributes_of(h5, ("recipe", "source", "checks"))
     if "recipe" not in texts and "failed_coords" not in h5:
         return Header(None)
-    features, coords, failed = h5["features"], h5["coords"], h5["failed_coords"]
-    texts = {name: json.loads(text) for name, text in texts.items()}
-    recipe, source, checks = Recipe.from_json(texts["recipe"], path), dict(texts["source"]), texts.get("checks", {})
+    features = h5["features"]
+    coords = h5["coords"]
+    failed = h5["failed_coords"]
+    parsed = {name: json.loads(text) for name, text in texts.items()}
+    recipe = Recipe.from_json(parsed["recipe"], path)
+    source = dict(parsed["source"])
+    checks = parsed.get("checks", {})
     attributes = _typed(attributes_of(coords, _ATTRIBUTES))
     is_whole = (
-        (coords.shape, failed.shape[1:]) == ((len(features), 2), (2,))
-        and (features.dtype, coords.dtype, failed.dtype) == (recipe.stored_dtype, np.int64, np.int64)
+        coords.shape == (len(features), 2)
+        and failed.shape[1:] == (2,)
+        and features.dtype == recipe.stored_dtype
+        and coords.dtype == np.int64
+        and failed.dtype == np.int64
         and {"bag", "bag_origin"} <= source.keys()
         and {"patch_size", "patch_size_level0"} <= attributes.keys()
         and (not checks or checks["header"] == _header_digest(source, attributes, features))
     )
     if not is_whole:
         return None
-    counts = len(features), len(failed), features.nbytes, int(attributes_of(features, ["crc32"])["crc32"])
-    layout = list(features.shape[1:]), [dataset.id.get_offset() for dataset in (features, coords, failed)]
-    return Header(recipe, source, attributes, *counts, checks.get("coords"), checks.get("slide_seen"), *layout)
+    return Header(
+        recipe,
+        source,
+        attributes,
+        patches=len(features),
+        lost=len(failed),
+        nbytes=features.nbytes,
+        crc32=int(attributes_of(features, ["crc32"])["crc32"]),
+        coords_crc32=checks.get("coords"),
+        slide_seen=checks.get("slide_seen"),
+        row_shape=list(features.shape[1:]),
+        offsets=[dataset.id.get_offset() for dataset in (features, coords, failed)],
+    )
 
 
 def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -181,8 +209,8 @@ def blocks(features: Any) -> Iterator[tuple[int, np.ndarray]]:
     return ((start, features[start : start + size]) for start in range(0, len(features), size))
 
 
-class _InBlocks:
-    """This file takes its writes in blocks.
+class _BlockWriter:
+    """A file that splits a large write into blocks, and gives a sign of life after each.
 
     torch writes a tensor in one call, which for a huge bag would look like a hang.
     """
@@ -206,7 +234,7 @@ def write_pt(file: BinaryIO, h5_path: Path) -> None:
         features = h5["features"]
         mapped = np.memmap(source, features.dtype, "c", features.id.get_offset(), features.shape)
     try:
-        torch.save(torch.from_numpy(mapped), cast(BinaryIO, _InBlocks(file)))
+        torch.save(torch.from_numpy(mapped), cast(BinaryIO, _BlockWriter(file)))
     except RuntimeError as error:
         # After a failed write torch fails again on closing, which hides the cause (a full disk, say).
         raise error.__context__ or error from None
@@ -229,7 +257,9 @@ def is_another_tools_pt(path: Path) -> bool:
 
 def _tensor_entry(path: Path) -> zipfile.ZipInfo | None:
     with if_readable(), afresh(zipfile.ZipFile, path) as archive:
-        return next((entry for entry in archive.infolist() if entry.filename.endswith("/data/0")), None)
+        for entry in archive.infolist():
+            if entry.filename.endswith("/data/0"):
+                return entry
     return None
 
 
@@ -237,7 +267,8 @@ def map_pt(path: Path) -> Any:
     """Return the tensor, memory-mapped. torch maps only a file whose name is valid UTF-8."""
     import torch
 
-    if str(path).encode(errors="replace").decode() == str(path):
+    is_utf8 = str(path).encode(errors="replace").decode() == str(path)
+    if is_utf8:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     with path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=True)

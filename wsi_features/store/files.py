@@ -43,32 +43,33 @@ def publish(path: Path, write: Callable[[BinaryIO], T], staging: Path | None = N
 
     Without `replace`, the first of several writers wins and the others' files are dropped.
     """
+    staging = staging or path.parent
     with storing(path):
         for tries in range(_RETRIES):
             with suppress(FileNotFoundError):  # another worker has tidied the file or the staging folder away
-                return afresh(_publish, path, write, staging or path.parent, replace)
+                return afresh(_publish, path, write, staging, replace)
             time.sleep(2 * tries)  # this host's cache may still show that folder
-        return _publish(path, write, staging or path.parent, replace)
+        return _publish(path, write, staging, replace)
 
 
 class _Temporary(io.BufferedRandom):
-    """This file remembers a failed write, whose cause h5py drops when it happens on closing."""
+    """A file that keeps its first error, since h5py drops the cause of a write that fails on closing."""
 
     error: OSError | None = None
 
     def write(self, data: Any) -> int:
-        return self._noting(super().write, data)
+        return self._keeping_error(super().write, data)
 
     def seek(self, *where: int) -> int:
-        return self._noting(super().seek, *where)
+        return self._keeping_error(super().seek, *where)
 
     def truncate(self, size: int | None = None) -> int:
-        return self._noting(super().truncate, size)
+        return self._keeping_error(super().truncate, size)
 
     def flush(self) -> None:
-        self._noting(super().flush)
+        self._keeping_error(super().flush)
 
-    def _noting(self, method: Callable[..., T], *arguments: Any) -> T:
+    def _keeping_error(self, method: Callable[..., T], *arguments: Any) -> T:
         try:
             return method(*arguments)
         except OSError as error:
@@ -157,7 +158,7 @@ def write_json(path: Path, value: Any, staging: Path | None = None) -> None:
 
 
 def update_json(path: Path, value: Any, staging: Path) -> bool:
-    """Write it unless the file holds it already, and say whether it was written."""
+    """Write the value unless the file holds it already, and say whether it was written."""
     if json.dumps(read_json(path)) == json.dumps(value):  # the order of an index counts
         return False
     write_json(path, value, staging)
@@ -173,7 +174,7 @@ def read_json(path: Path) -> Any:
 
 
 def refresh(*folders: Path) -> None:
-    """Read some folders afresh.
+    """Make this host notice the files that others have added to these folders.
 
     NFS remembers for up to a minute that a name was missing, unless its folder is read again.
     """

@@ -1,6 +1,5 @@
 """The report's flags as a table for `exclude`. Users edit it in place, so only an untouched one is replaced."""
 
-import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,8 +14,11 @@ _AS_WRITTEN = ".flags.json"  # each table's digest, by its name
 
 def write_flags(folder: Path, rows: Iterable[Sequence[str]]) -> Path:
     """Write flags.csv, or flags-2.csv and so on if that has been edited."""
-    names = itertools.chain(["flags.csv"], (f"flags-{number}.csv" for number in itertools.count(2)))
-    path = next(folder / name for name in names if not (folder / name).exists() or is_untouched(folder / name))
+    path = folder / "flags.csv"
+    number = 1
+    while path.exists() and not is_untouched(path):
+        number += 1
+        path = folder / f"flags-{number}.csv"
     rewrite(path, rows)
     return path
 
@@ -30,8 +32,11 @@ def is_untouched(path: Path) -> bool:
 
 
 def rewrite(path: Path, rows: Iterable[Sequence[str]]) -> None:
+    """Write the table, and record its digest, by which a later edit is noticed."""
     write_table(path, _TITLES, rows)
-    write_json(path.with_name(_AS_WRITTEN), _digests(path.parent) | {path.name: whole_digest(path)})
+    digests = _digests(path.parent)
+    digests[path.name] = whole_digest(path)
+    write_json(path.with_name(_AS_WRITTEN), digests)
 
 
 def _digests(folder: Path) -> dict[str, str]:

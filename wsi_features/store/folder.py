@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wsi_features.base.errors import RunError
-from wsi_features.store.feature_files import read_header
+from wsi_features.store.feature_files import Header, read_header
 from wsi_features.store.files import make_folder, read_json, storing, update_json, write_json
 from wsi_features.store.gone import afresh, clear_away, exists, matching, remove
 from wsi_features.store.identity import digest
@@ -74,9 +74,13 @@ class VectorFolder(WorkFolder):
 
 
 def _as_file_name(unit_id: str) -> str:
-    # A patient's name is any text.
-    is_plain = not re.search(r"[/\0]", unit_id) and unit_id.strip(".") and len(unit_id.encode(errors="replace")) <= 240
-    return unit_id if is_plain else digest(unit_id)
+    """Use the id itself where it can name a file, and else its digest. A patient's name can be any text."""
+    has_forbidden_character = re.search(r"[/\0]", unit_id)
+    is_only_dots = not unit_id.strip(".")
+    is_too_long = len(unit_id.encode(errors="replace")) > 240
+    if has_forbidden_character or is_only_dots or is_too_long:
+        return digest(unit_id)
+    return unit_id
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,8 @@ class EncoderFolder(WorkFolder):
     def quantised(self, recipe: Recipe) -> Path:
         """Return the int8 model's file, which is named after what it was made from, so that no other is picked up."""
         patches = recipe.to_json()["patches"]  # without the settings that are new and unset
-        return self.root / f"int8-{digest([recipe.model, recipe.preprocessing, recipe.pooling, patches])[:8]}.npz"
+        made_from = digest([recipe.model, recipe.preprocessing, recipe.pooling, patches])
+        return self.root / f"int8-{made_from[:8]}.npz"
 
     def h5(self, unit_id: str) -> Path:
         return self.root / "h5_files" / f"{unit_id}.h5"
@@ -149,20 +154,31 @@ class EncoderFolder(WorkFolder):
         """
         write_json(self.fault(unit_id), {"reason": reason, "recomputed": recomputed})
 
+    def headers(self) -> Iterator[Header]:
+        """Read the header of each feature file that is whole, one file at a time."""
+        for path in self.root.glob("h5_files/*.h5"):
+            header = read_header(path)
+            if header:
+                yield header
+
     def stored_recipe(self) -> Recipe | None:
         """Return the folder's recipe. If `recipe.json` is lost or damaged, the feature files still know it."""
-        if (stored := read_json(self.recipe_path)) is not None:
+        stored = read_json(self.recipe_path)
+        if stored is not None:
             return Recipe.from_json(stored, self.recipe_path)
-        headers = map(read_header, self.root.glob("h5_files/*.h5"))
-        return next((header.recipe for header in headers if header), None)
+        for header in self.headers():
+            return header.recipe
+        return None
 
     def stored_sample(self) -> int | None:
         """Return how many patches of each slide the folder is meant to hold, or None for all."""
         stored = read_json(self.recipe_path)
         if isinstance(stored, dict):
             return stored.get("sample")
-        headers = map(read_header, self.root.glob("h5_files/*.h5"))
-        return next((header.sample for header in headers if header and header.sample), None)
+        for header in self.headers():
+            if header.sample:
+                return header.sample
+        return None
 
     def stored_input(self) -> str | None:
         """Return the recipe's `input`, without opening a feature file: None for slides, or if there is no recipe."""
@@ -170,10 +186,12 @@ class EncoderFolder(WorkFolder):
         return stored.get("input") if isinstance(stored, dict) else None
 
     def holds_work(self) -> bool:
-        return any(self.root.glob(_RESULTS.get(self.stored_input(), "**/*.pt"))) or any(self.work.glob("*/*.part"))
+        """Whether there is any result, finished or not."""
+        results = _RESULTS.get(self.stored_input(), "**/*.pt")
+        return any(self.root.glob(results)) or any(self.work.glob("*/*.part"))
 
     def reconcile(self, recipe: Recipe, in_use: bool = False) -> Recipe:
-        """Return the recipe to go on with. Another than the stored one is refused, unless nothing is made with that."""
+        """Return the recipe to go on with. A change of recipe is refused once the folder holds work or is in use."""
         stored = self.stored_recipe()
         if stored and not recipe.differences(stored):
             return stored
@@ -197,15 +215,17 @@ class EncoderFolder(WorkFolder):
             return RunError(
                 f"{self.root} holds features of {stored.input or 'slides'}.", "Choose another output folder."
             )
-        has = "holds features made" if self.holds_work() else "is being filled by another run,"
+        state = "holds features made" if self.holds_work() else "is being filled by another run,"
         return RunError(
-            f"{self.root} {has} with another recipe: {'; '.join(recipe.differences(stored))}.",
+            f"{self.root} {state} with another recipe: {'; '.join(recipe.differences(stored))}.",
             f"Use the options recorded in {self.recipe_path}, or choose another output folder.",
         )
 
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """The folder that --out names, or one grid's folder inside it."""
+
     root: Path
 
     @property
@@ -216,17 +236,24 @@ class OutputFolder:
     def claims(self) -> Path:
         """Return the folder of claims, in which a slide is claimed once for all grids."""
         is_a_grid = GRID_NAME.fullmatch(self.root.name) and exists(self.root.parent / _GRIDS)
-        return (self.root.parent if is_a_grid else self.root) / ".work" / "claims"
+        top = self.root.parent if is_a_grid else self.root
+        return top / ".work" / "claims"
 
     @property
     def grids_path(self) -> Path:
         return self.root / _GRIDS
 
     def grids(self) -> list[OutputFolder]:
-        """Return the output folders that --grid has made in this one."""
-        found = self.root.glob("*px_*mpp") if self.grids_path.exists() else ()
-        named = [(match, path) for path in found if (match := GRID_NAME.fullmatch(path.name)) and path.is_dir()]
-        return [OutputFolder(path) for _, path in sorted(named, key=lambda item: (float(item[0][2]), int(item[0][1])))]
+        """Return the output folders that --grid has made in this one, by their scale and then their patch size."""
+        if not self.grids_path.exists():
+            return []
+        order = {}
+        for path in self.root.glob("*px_*mpp"):
+            match = GRID_NAME.fullmatch(path.name)
+            if match and path.is_dir():
+                size, mpp = match.groups()
+                order[path] = (float(mpp), int(size))
+        return [OutputFolder(path) for path in sorted(order, key=lambda path: order[path])]
 
     @property
     def tiling_path(self) -> Path:
@@ -256,11 +283,15 @@ class OutputFolder:
 
     def encoder(self, name: str, *, flat: bool = False) -> EncoderFolder:
         """Return an encoder's folder. `flat` is CLAM's layout, with the files directly under the root."""
-        return EncoderFolder(name, self.root if flat else self.root / name, self.work / "parts" / name)
+        root = self.root if flat else self.root / name
+        return EncoderFolder(name, root, self.work / "parts" / name)
 
     def encoders(self) -> Iterator[EncoderFolder]:
-        if (flat := read_json(self.root / "recipe.json")) is not None:
-            yield self.encoder(Recipe.from_json(flat, self.root / "recipe.json").encoder, flat=True)
+        """Yield the folder of each encoder that has recorded a recipe."""
+        flat_path = self.root / "recipe.json"
+        flat_recipe = read_json(flat_path)
+        if flat_recipe is not None:
+            yield self.encoder(Recipe.from_json(flat_recipe, flat_path).encoder, flat=True)
         for path in sorted(self.root.glob("*/recipe.json")):
             yield self.encoder(path.parent.name)
 
@@ -273,6 +304,9 @@ class OutputFolder:
         for pattern in (".*.tmp", "parts/*/.*.tmp", "tiling/*"):
             for path in matching(self.work, pattern):
                 with suppress(OSError):
-                    path.rmdir() if path.is_dir() else path.unlink()
+                    if path.is_dir():
+                        path.rmdir()
+                    else:
+                        path.unlink()
         for grid in afresh(self.grids):
             grid.sweep()

@@ -39,7 +39,10 @@ def is_gone(error: BaseException) -> bool:
 
 
 def afresh(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-    """Take a step that finds its files by name, and again if one goes stale. What stays stale is not found."""
+    """Call a function that opens its files by name, and call it again if one of them goes stale.
+
+    A file that is still stale after the last try counts as not found.
+    """
     tries_left = TRIES
     while True:
         try:
@@ -56,6 +59,7 @@ def afresh(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
 
 
 def exists(path: Path) -> bool:
+    """Whether a file exists, though another host may be removing it just now."""
     try:
         return afresh(path.exists)
     except FileNotFoundError:

@@ -37,10 +37,16 @@ def open_h5(path: Path) -> Iterator[Any]:
 def _require_sound_heaps(data: bytes) -> None:
     # HDF5 keeps texts in heaps, and loops for ever on one in which a wrong size leads it to an entry of no length.
     for heap in re.finditer(b"GCOL\x01...(.{8})", data, re.DOTALL):
-        position, end = heap.end(), min(heap.start() + int.from_bytes(heap[1], "little"), len(data))
+        heap_bytes = int.from_bytes(heap[1], "little")
+        end = min(heap.start() + heap_bytes, len(data))
+        position = heap.end()
         while position + 16 <= end:
             number, size = struct.unpack_from("<H6xQ", data, position)
-            if not (step := (16 + -(-size // 8) * 8 if number else size) % 2**64):
+            padded_size = (size + 7) // 8 * 8
+            # Entry 0 is the free space, whose size includes its header.
+            step = 16 + padded_size if number else size
+            step %= 2**64  # as it overflows in HDF5
+            if not step:
                 raise ValueError("its table of texts is damaged")
             position += step
 
@@ -50,16 +56,19 @@ def attributes_of(node: Any, names: Iterable[str]) -> dict[str, Any]:
 
     HDF5 crashes on reading a text whose type is damaged, so that is looked at first.
     """
-    found = {}
+    values = {}
     attributes = node.attrs
-    for name in (name for name in names if h5py.h5a.exists(node.id, name.encode())):
+    for name in names:
+        if not h5py.h5a.exists(node.id, name.encode()):
+            continue
         stored = attributes.get_id(name)
         dtype = stored.dtype
         if dtype.kind not in "biufS" and not h5py.check_string_dtype(dtype):
             raise ValueError(f"its attribute {name} is neither a number nor a text")
         if dtype.kind in "iuf" and stored.shape == ():  # quicker than h5py's general way
-            stored.read(value := np.empty((), dtype))
-            found[name] = value[()]
+            scalar = np.empty((), dtype)
+            stored.read(scalar)
+            values[name] = scalar[()]
         else:
-            found[name] = attributes[name]
-    return found
+            values[name] = attributes[name]
+    return values

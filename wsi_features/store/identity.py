@@ -19,6 +19,7 @@ _WHOLE_BELOW = 1 << 20
 
 
 def digest(value: Any) -> str:
+    """Digest a value that JSON can hold. The order of a dict's keys does not count."""
     return content_digest(json.dumps(value, sort_keys=True).encode())
 
 
@@ -27,6 +28,7 @@ def content_digest(data: bytes) -> str:
 
 
 def whole_digest(path: Path) -> str:
+    """Digest every byte of a file."""
     result = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
         while block := file.read(_WHOLE_BELOW):
@@ -46,13 +48,16 @@ def fingerprint(path: Location, *, whole_below: int = _WHOLE_BELOW) -> str:
 
 def fingerprint_of_open(descriptor: int, whole_below: int = _WHOLE_BELOW) -> str:
     size = os.fstat(descriptor).st_size
-    return _of_samples(size, [os.pread(descriptor, count, offset) for offset, count in _samples(size, whole_below)])
+    samples = [os.pread(descriptor, count, offset) for offset, count in _samples(size, whole_below)]
+    return _of_samples(size, samples)
 
 
 def _samples(size: int, whole_below: int) -> list[tuple[int, int]]:
+    """Return the offset and the length of each part of a file that its fingerprint covers."""
     if size < whole_below:
         return [(0, size)]
-    return [((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1), _SAMPLE_BYTES) for sample in range(_SAMPLES)]
+    last_offset = size - _SAMPLE_BYTES
+    return [(last_offset * number // (_SAMPLES - 1), _SAMPLE_BYTES) for number in range(_SAMPLES)]
 
 
 def _of_samples(size: int, samples: list[bytes]) -> str:
@@ -60,7 +65,7 @@ def _of_samples(size: int, samples: list[bytes]) -> str:
 
 
 def last_seen(status: os.stat_result | Version) -> str:
-    """Describe the files' sizes and times, which spares reading one that nobody has touched.
+    """Describe a file's size and times, which spares reading one that nobody has touched.
 
     The change time cannot be set back.
     """
@@ -70,7 +75,7 @@ def last_seen(status: os.stat_result | Version) -> str:
 
 
 class InputWatch:
-    """An InputWatch notices that an input is written to while it is being read."""
+    """The state of some inputs before they are read, by which a write in the meantime is noticed."""
 
     def __init__(self, paths: Iterable[Location]) -> None:
         self._seen = {path: last_seen(path.stat()) for path in paths}

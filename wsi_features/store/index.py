@@ -35,7 +35,8 @@ def state_of(paths: Iterable[str | Path]) -> str | None:
         except OSError:
             return None
         # Where times are whole seconds, a second write within the same second would look like none.
-        if not status.st_ctime_ns % _SECOND and abs(time.time() - status.st_ctime) < _SETTLING_SECONDS:
+        has_whole_seconds = status.st_ctime_ns % _SECOND == 0
+        if has_whole_seconds and abs(time.time() - status.st_ctime) < _SETTLING_SECONDS:
             return None
         states.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return hashlib.blake2b(str(states).encode(), digest_size=12).hexdigest()
@@ -58,7 +59,7 @@ class Index:
     """
 
     def __init__(self, path: Path, subject: str, staging: Path | None = None, *, private: bool = False) -> None:
-        """A `private` one lies apart from the files that it lists, and so lacks their folder's protection."""
+        """Only its owner can read a `private` index, which lies outside the protection of the folder that it lists."""
         if private:
             keep_private(path.parent)
         self._private = private
@@ -73,15 +74,17 @@ class Index:
 
     def put(self, name: str, value: Any) -> None:
         with self._lock:
-            self._values[name] = self._new[name] = value
+            self._values[name] = value
+            self._new[name] = value
 
     def remembered(self, name: str, state: str | None, find: Callable[[], Any]) -> Any:
         """Return what `find` returned when the files were in this state, or else call it now."""
         record = self.get(name)
-        if not (state and record and record[0] == state):
-            record = [state, find()]
-            self.put(name, record)
-        return record[1]
+        if state and record and record[0] == state:
+            return record[1]
+        value = find()
+        self.put(name, [state, value])
+        return value
 
     def distrust(self) -> None:
         """Set aside all that is recorded."""
@@ -90,15 +93,17 @@ class Index:
     def save(self) -> None:
         """Add what is new to the file. If two hosts do so at once, one's additions are lost, which costs only time."""
         with self._lock:
-            new, self._new = self._new, {}
-        if new and not _is_read_only.get():
-            text = json.dumps({"subject": self._subject, "values": self._read() | new}, separators=(",", ":"))
-            content = gzip.compress(text.encode(), 1)
-            with suppress(RunError, OSError):
-                if self._private:
-                    publish_private(self.path, content)
-                else:
-                    publish(self.path, lambda file: file.write(content), self._staging)
+            new = self._new
+            self._new = {}
+        if not new or _is_read_only.get():
+            return
+        text = json.dumps({"subject": self._subject, "values": self._read() | new}, separators=(",", ":"))
+        content = gzip.compress(text.encode(), compresslevel=1)
+        with suppress(RunError, OSError):
+            if self._private:
+                publish_private(self.path, content)
+            else:
+                publish(self.path, lambda file: file.write(content), self._staging)
 
     @cached_property
     def _values(self) -> dict[str, Any]:

@@ -53,14 +53,16 @@ class Holder:
             return False
         try:
             os.kill(self.pid, 0)
-            return Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+            status = Path(f"/proc/{self.pid}/stat").read_text()
         except OSError as error:
             return isinstance(error, ProcessLookupError)
+        state = status.rpartition(")")[2].split()[0]  # it follows the program's name, which is in brackets
+        return state == "Z"  # a zombie
 
 
 @dataclass(frozen=True)
 class Lease:
-    """A lease as it was read. One without a holder is not signed yet, or is damaged."""
+    """A lease as it was read. One without a holder is still being written, or is damaged."""
 
     path: Path
     holder: Holder | None
@@ -77,11 +79,12 @@ def read_lease(path: Path) -> Lease | None:
         status = afresh(path.stat)
     except OSError:
         return None
-    return Lease(path, holder, holder is None and not status.st_size, status.st_mtime)
+    is_empty = holder is None and not status.st_size
+    return Lease(path, holder, is_empty, status.st_mtime)
 
 
 def read_holder(path: Path) -> Holder | None:
-    """Return None for a lease that is absent, is not signed yet, or cannot be read."""
+    """Return None for a lease that is absent, is still empty, or cannot be read."""
     try:
         return Holder(**json.loads(afresh(path.read_bytes)))
     except (OSError, ValueError, TypeError):
@@ -90,12 +93,17 @@ def read_holder(path: Path) -> Holder | None:
 
 def live_and_dead(paths: Iterable[Path], now: float) -> tuple[list[Lease], list[Lease]]:
     """Sort leases into the live and the dead. `now` need not be right: a wrong one costs a few seconds."""
-    leases = list(filter(None, map(read_lease, paths)))
-    others = [lease for lease in leases if not _is_recent(lease, now)]
-    doubtful = [lease for lease in others if _may_live(lease)]
+    leases = []
+    for path in paths:
+        lease = read_lease(path)
+        if lease:
+            leases.append(lease)
+    old = [lease for lease in leases if not _is_recent(lease, now)]
+    doubtful = [lease for lease in old if _may_live(lease)]
     silent = _watch(doubtful, leases)
     _silent.update(silent)
-    dead = set(others) - {lease for lease in doubtful if lease not in silent and exists(lease.path)}
+    renewed = {lease for lease in doubtful if lease not in silent and exists(lease.path)}
+    dead = set(old) - renewed
     return [lease for lease in leases if lease not in dead], list(dead)
 
 
@@ -108,22 +116,28 @@ def _is_recent(lease: Lease, now: float) -> bool:
 def _may_live(lease: Lease) -> bool:
     if lease in _silent:
         return False
-    return not lease.holder.has_died if lease.holder else lease.is_empty
+    if lease.holder is None:
+        return lease.is_empty
+    return not lease.holder.has_died
 
 
 def _watch(doubtful: list[Lease], leases: list[Lease]) -> list[Lease]:
-    """Return those that stay unchanged, and whose holder renews none of its other leases either."""
+    """Watch the doubtful leases briefly. Return those that stay unchanged, and whose holder renews no other lease."""
     deadline = time.monotonic() + _WATCH_SECONDS
     while doubtful and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         tokens = {_token(lease) for lease in doubtful}
         latest = {lease: read_lease(lease.path) for lease in leases if _token(lease) in tokens}
-        beating = {_token(old) for old, new in latest.items() if new and new != old and _token(new) == _token(old)}
+        beating = set()
+        for old, new in latest.items():
+            if new and new != old and _token(new) == _token(old):
+                beating.add(_token(old))
         doubtful = [lease for lease in doubtful if latest[lease] == lease and _token(lease) not in beating]
     return doubtful
 
 
 def _token(lease: Lease) -> str:
+    """Identify a lease's holder. A lease that names none stands for itself."""
     return lease.holder.token if lease.holder else lease.path.name
 
 
@@ -132,5 +146,7 @@ def process_space() -> str:
     """Name the set of processes whose ids mean the same as ours. Containers on one host each have their own."""
     names = [socket.gethostname()]
     with suppress(OSError):
-        names += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+        namespace = Path("/proc/self/ns/pid").readlink()
+        names += [boot_id, str(namespace)]
     return digest(names)[:16]

@@ -32,7 +32,7 @@ def list_files(lists: Path) -> list[Path]:
 
 
 def unread_lists(lists: Path, absorbed: Collection[str]) -> Iterator[tuple[Path, Any]]:
-    """Yield those of `list_files` whose digest is not among `absorbed`, each with its content."""
+    """Yield each of the first release's list files whose digest is not among `absorbed`, with its content."""
     for path in list_files(lists):
         stored = read_json(path)
         if stored and digest(stored) not in absorbed:
@@ -49,22 +49,20 @@ def attention_is_current(model: Path, attention: Path, features: Path, slide_dig
 
 def are_unsealed_contours(content: Any) -> bool:
     """Whether this parsed GeoJSON is as the first release wrote it."""
-    return (
-        isinstance(content, dict)
-        and content.keys() == {"type", "features"}
-        and isinstance(content["features"], list)
-        and all(
-            isinstance(item, dict) and "id" not in item and item.get("properties") == _CONTOUR_PROPERTIES
-            for item in content["features"]
-        )
-    )
+    if not isinstance(content, dict) or content.keys() != {"type", "features"}:
+        return False
+    return isinstance(content["features"], list) and all(_is_our_outline(outline) for outline in content["features"])
+
+
+def _is_our_outline(outline: Any) -> bool:
+    return isinstance(outline, dict) and "id" not in outline and outline.get("properties") == _CONTOUR_PROPERTIES
 
 
 def contours_fit_patches(content: Any, coords: np.ndarray, footprint: int) -> bool:
     """Whether unsealed contours touch every patch and hold no whole patch besides, as unedited ones do."""
     shapes = None
     with if_readable():
-        shapes = [shapely.make_valid(shapely.geometry.shape(item["geometry"])) for item in content["features"]]
+        shapes = [shapely.make_valid(shapely.geometry.shape(outline["geometry"])) for outline in content["features"]]
     if shapes is None:  # we did not write that
         return False
     shape = shapely.union_all(shapes)
@@ -73,16 +71,26 @@ def contours_fit_patches(content: Any, coords: np.ndarray, footprint: int) -> bo
     shapely.prepare(shape)
     # The outline runs through the centres of the overview's pixels, of which a slide has at least 400 across.
     slack = max(footprint / 4, np.max(shape.bounds) / 200)
-    if not shapely.intersects(shape, shapely.box(*(coords - slack).T, *(coords + footprint + slack).T)).all():
+    patches = shapely.box(*(coords - slack).T, *(coords + footprint + slack).T)
+    if not shapely.intersects(shape, patches).all():
         return False
+    return not _covers_another_patch(shape, coords, footprint)
+
+
+def _covers_another_patch(shape: Any, coords: np.ndarray, footprint: int) -> bool:
+    """Whether the shape holds a whole cell of the grid that is not one of the patches."""
     step = int(np.gcd.reduce(coords, axis=None)) or footprint
     left, top, right, bottom = (int(value) // step * step for value in shape.bounds)
-    xs, ys = (axis.ravel() for axis in np.meshgrid(np.arange(left, right + 1, step), np.arange(top, bottom + 1, step)))
-    others = ~np.isin(xs << 32 | ys, coords[:, 0] << 32 | coords[:, 1])
-    xs, ys = xs[others], ys[others]
-    inside = shapely.contains_xy(shape, xs + footprint / 2, ys + footprint / 2)
-    xs, ys = xs[inside], ys[inside]
-    return not shapely.covers(shape, shapely.box(xs, ys, xs + footprint, ys + footprint)).any()
+    grid_xs, grid_ys = np.meshgrid(np.arange(left, right + 1, step), np.arange(top, bottom + 1, step))
+    xs = grid_xs.ravel()
+    ys = grid_ys.ravel()
+    is_patch = np.isin(xs << 32 | ys, coords[:, 0] << 32 | coords[:, 1])  # each position as one number
+    xs = xs[~is_patch]
+    ys = ys[~is_patch]
+    centre_is_inside = shapely.contains_xy(shape, xs + footprint / 2, ys + footprint / 2)
+    xs = xs[centre_is_inside]
+    ys = ys[centre_is_inside]
+    return bool(shapely.covers(shape, shapely.box(xs, ys, xs + footprint, ys + footprint)).any())
 
 
 def upgraded_training(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -143,7 +151,10 @@ def _subgroup_columns(checks: Path) -> list[str]:
 def positive_class(folder: Path) -> str | None:
     """Read the positive class from metrics.json, since an older predictions.csv has no column for it."""
     metrics = read_json(folder / "metrics.json") or []
-    return next((row["positive"] for row in metrics if "positive" in row), None)
+    for row in metrics:
+        if "positive" in row:
+            return row["positive"]
+    return None
 
 
 def upgraded_model(about: dict[str, Any]) -> dict[str, Any]:
@@ -166,7 +177,8 @@ def covariates_with_ranges(covariates: Sequence[Mapping[str, Any]], folds: Seque
     column = 0
     for covariate in covariates:
         described.append({"low": lows[column], "high": highs[column], **covariate})
-        column += len(covariate["classes"] or ()) or 1
+        classes = covariate["classes"]
+        column += len(classes) if classes else 1
     return described
 
 
@@ -203,7 +215,8 @@ def upgraded_answers(
     stored_stamps = {f"{record['encoder']}, {record['model']}": record["stamp"] for record in records}
     shared = stored_stamps.keys() & stamps.keys()
     is_same = bool(shared) and all(stored_stamps[name] == stamps[name] for name in shared)
-    return {"models": dict(weights) if is_same else {}, "answers": _answers_in(table, has_classes), "left_out": {}}
+    models = dict(weights) if is_same else {}
+    return {"models": models, "answers": _answers_in(table, has_classes), "left_out": {}}
 
 
 def _answers_in(table: Path, has_classes: bool) -> list[dict[str, Any]]:
@@ -224,7 +237,8 @@ def _answer_value(title: str, cell: str, has_classes: bool) -> Any:
     """Parse a cell. Outcomes are dropped, since the table does not say whom the model was fitted to."""
     if not cell or title in ("label", "event"):
         return None
-    if title.startswith("p_") or title in ("distance", "threshold") or (title == "prediction" and not has_classes):
+    is_predicted_number = title == "prediction" and not has_classes
+    if title.startswith("p_") or title in ("distance", "threshold") or is_predicted_number:
         return float(cell)
     if title in ("unlike_training", "fitted"):
         return cell == "True"

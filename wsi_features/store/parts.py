@@ -44,7 +44,9 @@ class _SealedRows:
 
     def _read(self, indices: np.ndarray) -> np.ndarray:
         rows = np.empty((len(indices), *self.shape[1:]), self.dtype)
-        breaks = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1), len(indices)]
+        # Rows that follow each other are read in one call.
+        gaps = np.flatnonzero(np.diff(indices) != 1) + 1
+        breaks = [0, *gaps, len(indices)]
         with self.path.open("rb", buffering=0) as file:
             for begin, end in pairwise(breaks):
                 file.seek(self.offset + int(indices[begin]) * rows[0].nbytes)
@@ -63,10 +65,12 @@ class Rows:
         self._segments = segments
         self.positions = np.concatenate([positions for positions, _ in segments])
         self._order = np.argsort(self.positions, kind="stable")
-        self.row_shape = segments[0][1].shape[1:]
-        self.dtype = segments[0][1].dtype
+        _, first_rows = segments[0]
+        self.row_shape = first_rows.shape[1:]
+        self.dtype = first_rows.dtype
 
     def take(self, wanted: np.ndarray) -> np.ndarray:
+        """Read the rows of these positions, in that order."""
         result = np.empty((len(wanted), *self.row_shape), self.dtype)
         numbers = self._order[np.searchsorted(self.positions, wanted, sorter=self._order)]
         start = 0
@@ -88,7 +92,9 @@ class Parts:
         self._sealed: list[Segment] = []
         self._open: list[tuple[np.ndarray, np.ndarray]] = []
         self._open_bytes = 0
-        self._sealed_until = self.covered = self.kept = 0
+        self._sealed_until = 0
+        self.covered = 0
+        self.kept = 0  # how many of the covered positions have a row
         self._resume()
 
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
@@ -104,6 +110,7 @@ class Parts:
             self.seal()
 
     def seal(self) -> None:
+        """Save the rows that are still only in memory as a new part."""
         if not self._open:
             return
         positions, rows = self._open_rows()
@@ -111,17 +118,22 @@ class Parts:
         losses = {position: reason for position, reason in self._losses.items() if position >= self._sealed_until}
         offset = publish(path, lambda file: _write_part(file, positions, rows, losses))
         self._sealed.append((positions, _SealedRows(path, offset, rows.shape, rows.dtype)))
-        self._open, self._open_bytes, self._sealed_until = [], 0, self.covered
+        self._open = []
+        self._open_bytes = 0
+        self._sealed_until = self.covered
 
     def segments(self) -> list[Segment]:
-        return [*self._sealed, self._open_rows()] if self._open else self._sealed
+        if not self._open:
+            return self._sealed
+        return [*self._sealed, self._open_rows()]
 
     def rows(self) -> Rows:
         return Rows(self.segments())
 
     def reason(self, position: int | None = None) -> str:
         """Say why that position, or else the first that was lost, has no row."""
-        position = min(self._losses, default=-1) if position is None else position
+        if position is None:
+            position = min(self._losses, default=-1)
         return self._losses.get(position, "An earlier run could not read it.")
 
     def _open_rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -129,13 +141,19 @@ class Parts:
         return np.concatenate(positions), np.concatenate(rows)
 
     def _resume(self) -> None:
-        paths = matching(self._folder, "*.part")
-        names = (re.fullmatch(rf"{self._key}\.(\d+)-(\d+)\.part", path.name) for path in paths)
-        for start, stop, name in sorted((int(match[1]), int(match[2]), match[0]) for match in names if match):
-            if start <= self.covered < stop and self._adopt(self._folder / name):
-                self._sealed_until = self.covered = stop
+        """Take over the saved parts, as far as they follow each other without a gap."""
+        saved = []
+        for path in matching(self._folder, "*.part"):
+            match = re.fullmatch(rf"{self._key}\.(\d+)-(\d+)\.part", path.name)
+            if match:
+                saved.append((int(match[1]), int(match[2]), path))
+        for start, stop, path in sorted(saved):
+            if start <= self.covered < stop and self._adopt(path):
+                self._sealed_until = stop
+                self.covered = stop
 
     def _adopt(self, path: Path) -> bool:
+        """Take over a part's rows that lie beyond `covered`. Return False if the part is damaged."""
         is_sound = False
         with if_readable():
             with open_h5(path) as part:

@@ -16,11 +16,11 @@ _SETTINGS = "settings"
 
 
 class Stopped(Exception):
-    """A signal came while waiting for a turn."""
+    """A signal came while waiting for the settings lock."""
 
 
 class Presence:
-    """A Presence shows later runs that this one uses the folder, even before it has written anything there."""
+    """A run's mark in an output folder, by which later runs see it even before it has written anything there."""
 
     def __init__(self, out: OutputFolder, lease_seconds: float, warn: Callable[[str], None]) -> None:
         self._out = out
@@ -30,25 +30,29 @@ class Presence:
 
     @contextmanager
     def settings_lock(self, stop: threading.Event) -> Iterator[bool]:
-        """Take a turn, during which no other run records its list, grid or recipe.
+        """Keep every other run from recording its list, grid or recipe meanwhile.
 
-        Yields whether others are at work.
+        Yields whether other runs are at work. From the end of the block, this one counts as being at work.
         """
         self._out.create()
-        with closing(Claims(self._out.work / "turn", self._claims.seconds)) as turns:
-            began, has_warned = time.monotonic(), False
-            while not turns.take(_SETTINGS):
-                if stop.wait(_POLL_SECONDS):
-                    raise Stopped
-                if not has_warned and turns.has_outlasted_lease(began):
-                    self._warn(long_wait(f"the settings of {self._out.root}", turns.holder(_SETTINGS)))
-                    has_warned = True
+        with closing(Claims(self._out.work / "turn", self._claims.seconds)) as lock:
+            self._wait_for(lock, stop)
             root = self._out.root
             refresh(root, self._runs, *matching(root, "*/"))
             yield bool(self._claims.live())
-            for _ in range(TRIES):  # a lease can go stale while it is signed
+            for _ in range(TRIES):  # a lease can go stale while it is written
                 if self._claims.take(secrets.token_hex(8)):
                     break
 
     def close(self) -> None:
         self._claims.close()
+
+    def _wait_for(self, lock: Claims, stop: threading.Event) -> None:
+        began = time.monotonic()
+        has_warned = False
+        while not lock.take(_SETTINGS):
+            if stop.wait(_POLL_SECONDS):
+                raise Stopped
+            if not has_warned and lock.has_outlasted_lease(began):
+                self._warn(long_wait(f"the settings of {self._out.root}", lock.holder(_SETTINGS)))
+                has_warned = True

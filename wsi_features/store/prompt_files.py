@@ -13,6 +13,7 @@ _WORD_BYTES = 80
 
 
 def prompt_name(text: str) -> str:
+    """Name a prompt's file, after its first words and a digest of the whole text."""
     if text in SPECIAL_PROMPTS:
         return SPECIAL_PROMPTS[text]
     words = re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", text).lower()).strip("_")

@@ -17,14 +17,23 @@ _SAMPLE_VERSION = 2  # only a sample has it, so that no earlier release takes on
 _PROBE_TOLERANCE = 2e-3
 # Version 1 wrote these even when unset. Never add to them.
 _ALWAYS_WRITTEN = {
-    *("int8_sha256", "probe", "preprocessing.resize", "preprocessing.crop"),
-    *("patches.grid", "patches.icc", "patches.fast_pixels", "patches.custom_downsample"),
+    "int8_sha256",
+    "probe",
+    "preprocessing.resize",
+    "preprocessing.crop",
+    "patches.grid",
+    "patches.icc",
+    "patches.fast_pixels",
+    "patches.custom_downsample",
 }
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A setting that is off is None, which compares equal to absent, so that a new setting leaves old folders valid."""
+    """All that decides the values of one encoder's features.
+
+    A setting that is off is None, which compares equal to absent, so that a new setting leaves old folders valid.
+    """
 
     encoder: str
     model: dict[str, Any]  # digests of the weights and the configuration
@@ -43,7 +52,11 @@ class Recipe:
 
     def as_stored(self, sample: int | None) -> dict[str, Any]:
         """Add the size of a sample. That decides which rows there are, and not their values, so it is no field."""
-        return self.to_json() | ({"format_version": _SAMPLE_VERSION, "sample": sample} if sample else {})
+        stored = self.to_json()
+        if sample:
+            stored["format_version"] = _SAMPLE_VERSION
+            stored["sample"] = sample
+        return stored
 
     @cached_property
     def _text(self) -> str:
@@ -60,10 +73,11 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: Any, where: object) -> Recipe:
+        """Read a stored recipe. `where` names its file, for messages."""
         try:
             if stored["format_version"] > _SAMPLE_VERSION:
                 raise RunError(f"{where} was written by a newer wsi-features.", "Upgrade wsi-features.")
-            recipe = cls(**{item.name: stored[item.name] for item in fields(cls) if item.name in stored})
+            recipe = cls(**{member.name: stored[member.name] for member in fields(cls) if member.name in stored})
             if not all(isinstance(part, dict) for part in (recipe.model, recipe.preprocessing, recipe.patches)):
                 raise TypeError
             return recipe
@@ -76,7 +90,8 @@ class Recipe:
         """Return each field in which this recipe departs from the stored one, in words."""
         if stored == self._read_back:  # it is asked for every slide
             return []
-        new, old = (dict(_flattened(recipe.to_json() | {"probe": None})) for recipe in (self, stored))
+        new = _exact_settings(self)
+        old = _exact_settings(stored)
         changes = [
             f"{name} was {_shown(old.get(name))} and is now {_shown(new.get(name))}"
             for name in old | new
@@ -91,25 +106,38 @@ class Recipe:
 
         The latter are the floating-point precision, and the edition of the tissue rules.
         """
-        grid, trained_grid = (recipe.patches.get("grid") or {} for recipe in (self, trained))
-        slight = {name: trained_grid.get(name) for name in ("rules", "nest")} if grid else {}
-        alike = replace(
+        grid = dict(self.patches.get("grid") or {})
+        if grid:
+            trained_grid = trained.patches.get("grid") or {}
+            grid["rules"] = trained_grid.get("rules")
+            grid["nest"] = trained_grid.get("nest")
+        involves_int8 = "int8" in (self.precision, trained.precision)
+        # This recipe, with the trained one's settings wherever a difference is slight.
+        aligned = replace(
             self,
             encoder=trained.encoder,  # only a name, where the weights' digest says what it is
-            precision=self.precision if "int8" in (self.precision, trained.precision) else trained.precision,
+            precision=self.precision if involves_int8 else trained.precision,
             stored_dtype=trained.stored_dtype,
-            patches=self.patches | {"grid": grid | slight or None},
+            patches=self.patches | {"grid": grid or None},
         )
-        changes = alike.differences(trained)
-        return changes, replace(self, encoder=trained.encoder).differences(alike)
+        serious = aligned.differences(trained)
+        slight = replace(self, encoder=trained.encoder).differences(aligned)
+        return serious, slight
+
+
+def _exact_settings(recipe: Recipe) -> dict[str, Any]:
+    """Flatten a recipe without its probe, which is compared within a tolerance."""
+    return dict(_flattened(recipe.to_json() | {"probe": None}))
 
 
 def _without_unset(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    return {
-        name: _without_unset(value, f"{prefix}{name}.") if isinstance(value, dict) else value
-        for name, value in values.items()
-        if value is not None or prefix + name in _ALWAYS_WRITTEN
-    }
+    kept: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, dict):
+            kept[name] = _without_unset(value, f"{prefix}{name}.")
+        elif value is not None or prefix + name in _ALWAYS_WRITTEN:
+            kept[name] = value
+    return kept
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -121,7 +149,7 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, str) and len(value) == 64:
+    if isinstance(value, str) and len(value) == 64:  # a SHA-256 digest
         return value[:12] + "..."
     return "not set" if value is None else str(value)
 

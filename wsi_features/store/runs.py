@@ -15,14 +15,28 @@ from wsi_features.store.identity import digest
 from wsi_features.version import __version__
 
 _LIBRARIES = (
-    *("torch", "torchvision", "timm", "transformers", "openvino", "numpy", "scikit-learn", "h5py", "pillow"),
-    *("openslide-python", "openslide-bin", "tifffile", "imagecodecs", "simplejpeg", "opencv-python-headless"),
+    "torch",
+    "torchvision",
+    "timm",
+    "transformers",
+    "openvino",
+    "numpy",
+    "scikit-learn",
+    "h5py",
+    "pillow",
+    "openslide-python",
+    "openslide-bin",
+    "tifffile",
+    "imagecodecs",
+    "simplejpeg",
+    "opencv-python-headless",
 )
 
 
 def record_run(folder: Path, staging: Path, command: str, device: str, model: Mapping[str, Any]) -> None:
     """Record a run in one file for each day of its command, however many workers and restarts it has."""
-    libraries, now = {"python": platform.python_version()}, datetime.now(UTC)
+    now = datetime.now(UTC)
+    libraries = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(PackageNotFoundError):
             libraries[name] = version(name)
@@ -34,11 +48,13 @@ def record_run(folder: Path, staging: Path, command: str, device: str, model: Ma
         **model,
     }
     text = json.dumps({"date": now.isoformat(timespec="seconds"), **run}, indent=2)
-    if not (path := folder / "runs" / f"{now.date()}-{digest(run)[:8]}.json").exists():
+    path = folder / "runs" / f"{now.date()}-{digest(run)[:8]}.json"
+    if not path.exists():
         publish(path, lambda file: file.write(text.encode()), staging, replace=False)
 
 
 def runs_in(folder: Path) -> list[dict[str, Any]]:
     """List the recorded runs, the earliest first."""
-    runs = (read_json(path) for path in folder.glob("runs/*.json"))
-    return sorted((run for run in runs if isinstance(run, dict) and "date" in run), key=lambda run: run["date"])
+    contents = [read_json(path) for path in folder.glob("runs/*.json")]
+    runs = [run for run in contents if isinstance(run, dict) and "date" in run]
+    return sorted(runs, key=lambda run: run["date"])

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from wsi_features.base.errors import if_readable
-from wsi_features.store.feature_files import Header, blocks, read_header
+from wsi_features.store.feature_files import Header, blocks
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 
@@ -27,13 +27,16 @@ def sample_to_embed(asked: int | str | None, folder: EncoderFolder, out: OutputF
         return asked if isinstance(asked, int) else None
     if folder.stored_recipe():
         return folder.stored_sample()
-    return largest_sample([other.stored_sample() for grid in out.grids() or [out] for other in grid.encoders()])
+    samples: list[int | None] = []
+    for grid in out.grids() or [out]:
+        samples += [other.stored_sample() for other in grid.encoders()]
+    return largest_sample(samples)
 
 
 def largest_sample(samples: list[int | None]) -> int | None:
     if None in samples:
         return None
-    return max(filter(None, samples), default=None)
+    return max((sample for sample in samples if sample), default=None)
 
 
 def sample_to_record(sample: int | None, folder: EncoderFolder, in_use: bool) -> int | None:
@@ -41,22 +44,21 @@ def sample_to_record(sample: int | None, folder: EncoderFolder, in_use: bool) ->
     stored = folder.stored_sample()
     if sample is None or (stored and stored <= sample) or not folder.stored_recipe():
         return sample
-    headers = map(read_header, folder.root.glob("h5_files/*.h5"))
-    if in_use or any(header and header.patches + header.lost > sample for header in headers):
+    if in_use or any(header.patches + header.lost > sample for header in folder.headers()):
         return stored
     return sample
 
 
 def stored_rows(path: Path, header: Header) -> StoredRows | None:
     """Map a sample's rows, or return None if the file is damaged or is no longer the one with that header."""
-    found = None
+    rows = None
     with if_readable(), path.open("rb") as file, h5py.File(file, "r") as h5:
         stored = h5["features"]
         features = np.memmap(file, stored.dtype, "r", stored.id.get_offset(), stored.shape)
-        found = StoredRows(h5["bag_rows"][:], h5["coords"][:], features)
-    if found is None:
+        rows = StoredRows(h5["bag_rows"][:], h5["coords"][:], features)
+    if rows is None:
         return None
     checksum = 0
     for _, block in blocks(features):
         checksum = zlib.crc32(block.data, checksum)
-    return found if checksum == header.crc32 else None
+    return rows if checksum == header.crc32 else None

@@ -17,12 +17,15 @@ _COPY_BYTES = 8 << 20
 
 
 class Scratch:
+    """This process's folder of copies under `root`. The folders that dead processes left there are removed."""
+
     def __init__(self, root: Path, capacity: int) -> None:
         prefix = f"wsi-features-{socket.gethostname()}-"
         try:
             root.mkdir(parents=True, exist_ok=True)
             for folder in root.glob(f"{prefix}*"):
-                if not _runs(folder.name.removeprefix(prefix).partition("-")[0]):
+                pid = folder.name.removeprefix(prefix).partition("-")[0]
+                if not _may_be_running(pid):
                     shutil.rmtree(folder, ignore_errors=True)
             self.folder = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=root))
         except OSError as error:
@@ -77,7 +80,7 @@ class Scratch:
                 liveness.working.set()
 
 
-def _runs(pid: str) -> bool:
+def _may_be_running(pid: str) -> bool:
     try:
         os.kill(int(pid), 0)
     except (OSError, ValueError) as error:

@@ -12,16 +12,20 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    write_text(path, "".join(map(_line, [header, *rows])))
+    lines = [_line(cells) for cells in [header, *rows]]
+    write_text(path, "".join(lines))
 
 
 def _line(cells: Sequence[str]) -> str:
     line = io.StringIO()
-    csv.writer(line, lineterminator="\r\n").writerow(map(_inert, cells))  # it quotes only its terminator's characters
-    return line.getvalue()[:-2] + "\n"
+    writer = csv.writer(line, lineterminator="\r\n")  # it quotes only its terminator's characters
+    writer.writerow([_escaped(cell) for cell in cells])
+    return line.getvalue().removesuffix("\r\n") + "\n"
 
 
-def _inert(cell: str) -> str:
-    # Text that a spreadsheet would run gets an apostrophe. A negative number stays a number.
+def _escaped(cell: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run. A negative number stays a number."""
     is_number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?", cell)
-    return f"'{cell}" if cell.lstrip(" ").startswith(FORMULA_STARTS) and not is_number else cell
+    if cell.lstrip(" ").startswith(FORMULA_STARTS) and not is_number:
+        return f"'{cell}"
+    return cell

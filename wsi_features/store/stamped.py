@@ -17,7 +17,8 @@ _TAIL_BYTES = 512
 def save_stamped(path: Path, content: object, stamp: dict[str, Any], staging: Path) -> None:
     import torch
 
-    archive, comment = io.BytesIO(), _MARK + json.dumps(stamp).encode()
+    comment = _MARK + json.dumps(stamp).encode()
+    archive = io.BytesIO()
     torch.save(content, archive)
     archive.seek(-2, os.SEEK_END)  # a zip archive ends with the length of its comment
     archive.write(len(comment).to_bytes(2, "little") + comment)
@@ -30,9 +31,11 @@ def read_stamp(path: Path) -> dict[str, Any] | None:
         tail = afresh(_tail, path)
         _, mark, comment = tail.rpartition(_MARK)
         stamp = json.loads(comment) if mark else None
-        return stamp if isinstance(stamp, dict) and stamp.keys() >= {"recipe", "origin", "redo"} else None
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+    if isinstance(stamp, dict) and stamp.keys() >= {"recipe", "origin", "redo"}:
+        return stamp
+    return None
 
 
 def _start(path: Path) -> bytes:
@@ -53,4 +56,7 @@ def is_foreign(path: Path) -> bool:
         has_mark = _MARK in afresh(_tail, path)
     except (FileNotFoundError, NotADirectoryError):
         return False
-    return not has_mark and (bool(start.strip(b"PK\0")) or zipfile.is_zipfile(path))
+    if has_mark:
+        return False
+    could_be_ours = not start.strip(b"PK\0")
+    return not could_be_ours or zipfile.is_zipfile(path)

@@ -20,6 +20,8 @@ AGGREGATE_AGAIN = "Run aggregate again."
 
 @dataclass(frozen=True, eq=False)
 class VectorTable:
+    """One method's vectors, with a row for each slide or patient."""
+
     recipe: dict[str, Any]  # the method, its weights' digest, and its options
     ids: list[str]
     features: np.ndarray
@@ -27,15 +29,14 @@ class VectorTable:
 
     @property
     def checksum(self) -> int:
-        return zlib.crc32(
-            self.features.tobytes(), zlib.crc32(json.dumps([self.recipe, self.ids, self.sources]).encode())
-        )
+        description = json.dumps([self.recipe, self.ids, self.sources]).encode()
+        return zlib.crc32(self.features.tobytes(), zlib.crc32(description))
 
     def only(self, is_kept: list[bool]) -> "VectorTable":
         rows = np.flatnonzero(is_kept).tolist()
-        return VectorTable(
-            self.recipe, [self.ids[n] for n in rows], self.features[rows], [self.sources[n] for n in rows]
-        )
+        ids = [self.ids[row] for row in rows]
+        sources = [self.sources[row] for row in rows]
+        return VectorTable(self.recipe, ids, self.features[rows], sources)
 
 
 def write_table(file: BinaryIO, table: VectorTable) -> None:
@@ -43,16 +44,18 @@ def write_table(file: BinaryIO, table: VectorTable) -> None:
         h5["ids"] = np.array([name.encode(errors="surrogateescape") for name in table.ids], h5py.string_dtype())
         h5["features"] = table.features
         h5["sources"] = np.array([json.dumps(source) for source in table.sources], h5py.string_dtype())
-        h5.attrs.update(format_version=FORMAT_VERSION, method=_fixed(table.recipe), crc32=table.checksum)
+        method = np.bytes_(json.dumps(table.recipe))  # of a fixed length, so that it stays out of HDF5's heap
+        h5.attrs.update(format_version=FORMAT_VERSION, method=method, crc32=table.checksum)
 
 
 def read_table(path: Path) -> VectorTable:
     with parsing(UnitError, f"{path} is damaged", AGGREGATE_AGAIN), open_h5(path) as h5:
         attributes = attributes_of(h5, ["method", "crc32"])
         ids = [name.decode(errors="surrogateescape") for name in h5["ids"][:]]
-        table = VectorTable(
-            json.loads(attributes["method"]), ids, h5["features"][:], list(map(json.loads, h5["sources"][:]))
-        )
+        recipe = json.loads(attributes["method"])
+        features = h5["features"][:]
+        sources = [json.loads(text) for text in h5["sources"][:]]
+        table = VectorTable(recipe, ids, features, sources)
         if table.checksum != attributes["crc32"]:
             raise ValueError("its values do not match their checksum")
         return table
@@ -66,7 +69,8 @@ def is_another_tools(path: Path) -> bool:
 
 def seal_of(recipe: Mapping[str, Any], sources: Mapping[str, str]) -> str:
     """Digest all that a vector was made from."""
-    return digest([{name: value for name, value in recipe.items() if name != "own_list"}, sources])
+    settings = {name: value for name, value in recipe.items() if name != "own_list"}
+    return digest([settings, sources])
 
 
 def write_vector(file: BinaryIO, seal: str, arrays: Mapping[str, np.ndarray]) -> None:
@@ -78,9 +82,13 @@ def write_vector(file: BinaryIO, seal: str, arrays: Mapping[str, np.ndarray]) ->
 
 
 def read_vector(path: Path, seal: str | Callable[[dict[str, np.ndarray]], str]) -> dict[str, np.ndarray] | None:
-    """Return None if the file is absent or damaged, or has another seal. That may depend on what the file holds."""
+    """Read one vector's file, or return None if it is absent or damaged, or has another seal.
+
+    Where the right seal depends on what the file holds, `seal` is a function of its arrays.
+    """
     with if_readable(), open_h5(path) as h5:
-        arrays, attributes = {name: h5[name][:] for name in h5}, attributes_of(h5, ["stamp", "crc32"])
+        arrays = {name: h5[name][:] for name in h5}
+        attributes = attributes_of(h5, ["stamp", "crc32"])
         wanted = seal if isinstance(seal, str) else seal(arrays)
         if attributes["stamp"].decode() == wanted and attributes["crc32"] == arrays_checksum(arrays):
             return arrays
@@ -89,7 +97,3 @@ def read_vector(path: Path, seal: str | Callable[[dict[str, np.ndarray]], str]) 
 
 def arrays_checksum(arrays: Mapping[str, np.ndarray]) -> int:
     return zlib.crc32(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
-
-
-def _fixed(value: object) -> np.bytes_:
-    return np.bytes_(json.dumps(value))

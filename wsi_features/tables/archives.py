@@ -24,7 +24,8 @@ def packed_tables(path: Path) -> Iterator[tuple[str, IO[bytes] | io.BufferedIOBa
     elif tarfile.is_tarfile(path):
         with tarfile.open(path) as tar:
             for name in _tables_among([member.name for member in tar if member.isfile()]):
-                if file := tar.extractfile(name):
+                file = tar.extractfile(name)
+                if file:
                     yield name, file
     else:
         with gzip.open(path) as unpacked:
@@ -36,4 +37,5 @@ def _tables_among(names: list[str]) -> list[str]:
     paths = [PurePosixPath(name) for name in names]
     tables = [path for path in paths if path.suffix.lower() in _TABLE_SUFFIXES and not path.name.startswith(".")]
     clinical = [path for path in tables if path.name.lower().removeprefix("data_").startswith("clinical")]
-    return [name for name, path in zip(names, paths, strict=True) if path in (clinical or tables)]
+    wanted = clinical or tables
+    return [name for name in names if PurePosixPath(name) in wanted]

@@ -21,21 +21,29 @@ _MISSING = {"", *_PROGRAM_WORDS, *_ARCHIVE_WORDS}
 _MISSING |= {f"[{words}]" for words in _ARCHIVE_WORDS} | {words.replace(" ", "_") for words in _ARCHIVE_WORDS}
 _MAYBE_CLASSES = {"-", "--", "?", "none", "null"}
 _NUMBER = r"[+-]?((\d+|[1-9]\d{{0,2}}([{group}' ]\d{{3}})+)([{point}]\d*)?|[{point}]\d+)(e[+-]?\d{{1,4}})?"
-_STYLES = [(re.compile(_NUMBER.format(point=point, group=group)), point, group) for point, group in (".,", ",.")]
+_NUMBER_STYLES = [  # the pattern, the decimal sign, and the sign between thousands
+    (re.compile(_NUMBER.format(point=".", group=",")), ".", ","),
+    (re.compile(_NUMBER.format(point=",", group=".")), ",", "."),
+]
 
 
 @lru_cache(maxsize=4096)
 def folded(cell: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", cell).replace("\u2212", "-").casefold().split())
+    """Even out a cell's letter case, spacing and Unicode forms."""
+    plain = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
+    return " ".join(plain.casefold().split())
 
 
 @lru_cache(maxsize=4096)
 def title_key(title: str) -> str:
     """Make a title's key, by which `Case ID` and `case_id` are one column, but `ER+` and `ER-` are two."""
-    return re.sub(r"(?<=[^\W_])[\s_./-]+(?=[^\W_])", "", folded(title).strip("_*#:. ")) or title
+    stripped = folded(title).strip("_*#:. ")
+    key = re.sub(r"(?<=[^\W_])[\s_./-]+(?=[^\W_])", "", stripped)  # without the separators between words
+    return key or title
 
 
 def matching_title(title: str, titles: Collection[str]) -> str | None:
+    """Find this very title, or else the only one that has the same key."""
     if title in titles:
         return title
     alike = [other for other in titles if title_key(other) == title_key(title)]
@@ -74,17 +82,21 @@ def same_value(first: str, second: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def readings(cell: str) -> dict[str, Decimal]:
-    """Read a cell with a decimal point and with a decimal comma, and return by that sign what makes sense."""
+    """Return the number that a cell means with a decimal point and with a decimal comma, by each sign that fits."""
     text = folded(cell)
-    found = {}
-    for pattern, point, group in _STYLES:
+    numbers = {}
+    for pattern, point, group in _NUMBER_STYLES:
         if pattern.fullmatch(text):
-            value = Decimal(re.sub(f"[{group}' ]", "", text).replace(point, "."))
+            ungrouped = re.sub(f"[{group}' ]", "", text)
+            value = Decimal(ungrouped.replace(point, "."))
             if math.isfinite(value):
-                found[point] = value
-    return found
+                numbers[point] = value
+    return numbers
 
 
 def some(names: Sequence[str], most: int = 3) -> str:
     """List the first few names, for a message."""
-    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += ", ..."
+    return text

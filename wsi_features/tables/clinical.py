@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -19,11 +19,16 @@ _UUID = r"(?i)[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 UNNAMED = "the slide's id"  # stands in for the patient of a slide that names none
 
 Pair = tuple[str, str]  # a column of the clinical table, and one of the slides
+Lines = dict[str, set[int]]  # the lines of the clinical table, by slide
+Matches = dict[Pair, Lines]
 
 
 @dataclass(frozen=True)
 class Joined:
-    """`values` has, by title and slide, each different value that the patient's rows hold, with its line."""
+    """What a clinical table says of the slides.
+
+    `values` has, by title and slide, each different value that the patient's rows hold, with its line.
+    """
 
     values: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
     slides: set[str] = field(default_factory=set)  # those that have a row
@@ -40,7 +45,9 @@ def join_clinical(
     """
 
     def rank(cells: list[str]) -> int:
-        return 0 if cells[0].startswith("# ") else sum(map(len, _id_titles(cells, column)))
+        if cells[0].startswith("# "):  # a comment
+            return 0
+        return sum(len(titles) for titles in _id_titles(cells, column))
 
     joined = Joined()
     examples = []
@@ -50,35 +57,57 @@ def join_clinical(
         if frame.empty:
             continue
         tiers = [titles for titles in _id_titles(list(frame.columns), column) if titles]
-        examples.append(f"{frame[tiers[0][0]].iloc[0]!r} in {tiers[0][0]}")
+        best_title = tiers[0][0]
+        examples.append(f"{frame[best_title].iloc[0]!r} in {best_title}")
         for titles in tiers:
-            found = _matches(frame, titles, names, with_numbers=titles is tiers[0])
-            if found:
-                if not matching_title(column or "", titles) and not patient_titles(titles):
-                    _refuse_chance_match(source, frame, found, names)
-                _add(joined, frame, found, _lines_of_slides(source, found, names))
-                break
+            matches = _matches(frame, titles, names, with_numbers=titles is tiers[0])
+            if not matches:
+                continue
+            if not matching_title(column or "", titles) and not patient_titles(titles):
+                _refuse_chance_match(source, frame, matches, names)
+            _add(joined, frame, matches, _lines_of_slides(source, matches, names))
+            break
     if not examples:
-        likely = [cell for rows in tables for row in rows[:1] for cell in row.cells if looks_like_an_id(cell)]
         raise RunError(
             f"{source} has no column that names the patients, or no rows.",
-            f"Call that column patient_id, or add --patient-column {shlex.quote(likely[0]) if likely else 'COLUMN'}.",
+            f"Call that column patient_id, or add --patient-column {_likely_id_title(tables)}.",
         )
     if not joined.slides:
-        ours = next((name for cells in names.values() for name in cells.values()), "nobody")
         raise RunError(
-            f"{source} has none of the patients: it has {examples[0]}, and a slide is from {ours!r}.",
+            f"{source} has none of the patients: it has {examples[0]}, and a slide is from {_first_name(names)!r}.",
             remedy or "Name its column of patients with --patient-column, or write the patients as it does.",
         )
     return joined
 
 
+def _likely_id_title(tables: Iterable[list[Row]]) -> str:
+    """Suggest a value for --patient-column, from the tables' first rows."""
+    first_rows = [rows[0] for rows in tables if rows]
+    for row in first_rows:
+        for cell in row.cells:
+            if looks_like_an_id(cell):
+                return shlex.quote(cell)
+    return "COLUMN"
+
+
+def _first_name(names: Columns) -> str:
+    """Give an example of what the slides' patients are called."""
+    for cells in names.values():
+        for name in cells.values():
+            return name
+    return "nobody"
+
+
 def _id_titles(titles: list[str], column: str | None) -> list[list[str]]:
-    """List the columns that may name the patient: the chosen one, the usual ones, and others."""
+    """List the columns that may name the patient, in tiers: the chosen one, the usual ones, others, and a bare `id`."""
     chosen = matching_title(column, titles) if column else None
-    others = [title for title in titles if title_key(title) in _OTHER_ID_TITLES]
-    plain = [title for title in others if title_key(title) == "id"]
-    return [[chosen] if chosen else [], patient_titles(titles), [name for name in others if name not in plain], plain]
+    unusual = [title for title in titles if title_key(title) in _OTHER_ID_TITLES]
+    return [
+        [chosen] if chosen else [],
+        patient_titles(titles),
+        [title for title in unusual if title_key(title) != "id"],
+        [title for title in unusual if title_key(title) == "id"],
+    ]
 
 
 def _frame(source: Source, rows: list[Row], rank: Callable[[list[str]], int]) -> pd.DataFrame:
@@ -91,46 +120,60 @@ def _frame(source: Source, rows: list[Row], rank: Callable[[list[str]], int]) ->
     rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
     if str(source).lower().endswith(".xlsx"):  # a note beside the table shifts no cell
         rows = [Row(row.line, row.cells[: len(header.cells)]) for row in rows]
-    titles = []
-    for place, title in enumerate(header.cells):
-        earlier = header.cells[:place].count(title)
-        titles.append(f"{title} ({earlier + 1})" if title and earlier else title)
+    titles = _numbered_if_repeated(header.cells)
     cells = [padded(source, row, len(titles)) for row in rows]
-    return pd.DataFrame(cells, [row.line for row in rows], titles, dtype=object).drop(columns="", errors="ignore")
+    frame = pd.DataFrame(cells, index=[row.line for row in rows], columns=titles, dtype=object)
+    return frame.drop(columns="", errors="ignore")
 
 
-def _matches(
-    frame: pd.DataFrame, titles: list[str], names: Columns, *, with_numbers: bool
-) -> dict[Pair, dict[str, set[int]]]:
+def _numbered_if_repeated(header: list[str]) -> list[str]:
+    titles = []
+    for place, title in enumerate(header):
+        earlier = header[:place].count(title)
+        titles.append(f"{title} ({earlier + 1})" if title and earlier else title)
+    return titles
+
+
+def _matches(frame: pd.DataFrame, titles: list[str], names: Columns, *, with_numbers: bool) -> Matches:
     """Find the lines of each slide, by each pair of columns that matches any.
 
     Numbers match by chance, so they count only with `with_numbers`, and where no column of the same title says more.
     """
-    found = {}
+    matches = {}
     numbering = numberings(names)
     for theirs, ours in product(titles, titles_of(names)):
         named = frame[theirs][~frame[theirs].map(is_blank)]
-        lines = named.groupby(named.map(patient_key)).groups
+        lines_of_patient = named.groupby(named.map(patient_key)).groups
         namesake = matching_title(theirs, numbering) or ours
         counts_alike = with_numbers and ours != UNNAMED and numbering[namesake] == numbering[ours]
-        keys = {slide_id: patient_key(cells[ours]) for slide_id, cells in names.items() if ours in cells}
-        matched = {
-            slide_id: set(lines.get(key, ())) for slide_id, key in keys.items() if counts_alike or not key.isdecimal()
-        }
-        if any(matched.values()):
-            found[theirs, ours] = matched
-    return found
+        lines = {}
+        for slide_id, cells in names.items():
+            if ours not in cells:
+                continue
+            key = patient_key(cells[ours])
+            if counts_alike or not key.isdecimal():
+                lines[slide_id] = set(lines_of_patient.get(key, ()))
+        if any(lines.values()):
+            matches[theirs, ours] = lines
+    return matches
 
 
-def _refuse_chance_match(
-    source: Source, frame: pd.DataFrame, found: dict[Pair, dict[str, set[int]]], names: Columns
-) -> None:
+def _key_title(matches: Matches) -> str:
+    """Return the first column of the clinical table that matched."""
+    theirs, _ = next(iter(matches))
+    return theirs
+
+
+def _refuse_chance_match(source: Source, frame: pd.DataFrame, matches: Matches, names: Columns) -> None:
     """Refuse a join by a column such as `id`, if that may only count the rows or another column fits too."""
-    title = next(iter(found))[0]
+    title = _key_title(matches)
     rivals = [other for other in frame.columns if looks_like_an_id(other)]
-    _lines_of_slides(source, found | _matches(frame, rivals, names, with_numbers=True), names)
-    numbers = set(frame[title].map(patient_key))
-    counts_rows = any(numbers == set(map(str, range(start, start + len(frame)))) for start in (0, 1))
+    rival_matches = _matches(frame, rivals, names, with_numbers=True)
+    _lines_of_slides(source, matches | rival_matches, names)  # which refuses columns that disagree
+    keys = set(frame[title].map(patient_key))
+    from_zero = {str(number) for number in range(len(frame))}
+    from_one = {str(number + 1) for number in range(len(frame))}
+    counts_rows = keys in (from_zero, from_one)
     if counts_rows and title_key(title) == "id":
         raise RunError(
             f"The column {title} of {source} may only count its rows.",
@@ -138,36 +181,46 @@ def _refuse_chance_match(
         )
 
 
-def _lines_of_slides(source: Source, found: dict[Pair, dict[str, set[int]]], names: Columns) -> dict[str, set[int]]:
+def _lines_of_slides(source: Source, matches: Matches, names: Columns) -> Lines:
     """Settle each slide's lines. Columns of one title go first, and columns that disagree are refused."""
     settled = {}
     for slide_id, cells in names.items():
-        pairs = [pair for pair in found if slide_id in found[pair]]
-        pairs = [pair for pair in pairs if title_key(pair[0]) == title_key(pair[1])] or pairs
+        pairs = [pair for pair in matches if slide_id in matches[pair]]
+        namesakes = [(theirs, ours) for theirs, ours in pairs if title_key(theirs) == title_key(ours)]
+        if namesakes:
+            pairs = namesakes
         # A name that finds no row says nothing against another. A number that finds none may be the right one.
-        pairs = [pair for pair in pairs if found[pair][slide_id] or patient_key(cells[pair[1]]).isdecimal()]
-        candidates = [found[pair][slide_id] for pair in pairs]
+        pairs = [pair for pair in pairs if matches[pair][slide_id] or patient_key(cells[pair[1]]).isdecimal()]
+        candidates = [matches[pair][slide_id] for pair in pairs]
         if not any(candidates):
             continue
         settled[slide_id] = set.intersection(*candidates)
         if not settled[slide_id]:
-            ways = "; ".join(f"its {theirs} to the slides' {ours}" for theirs, ours in pairs)
-            titles = dict.fromkeys(title for side in zip(*pairs, strict=True) if len(set(side)) > 1 for title in side)
-            raise RunError(
-                f"{source} can be joined in ways that give {slide_id} different rows: {ways}.",
-                f"Choose with {' or '.join(f'--patient-column {shlex.quote(title)}' for title in titles)}.",
-            )
+            raise _ambiguous_join(source, slide_id, pairs)
     return settled
 
 
-def _add(
-    joined: Joined, frame: pd.DataFrame, found: dict[Pair, dict[str, set[int]]], lines: dict[str, set[int]]
-) -> None:
+def _ambiguous_join(source: Source, slide_id: str, pairs: list[Pair]) -> RunError:
+    ways = "; ".join(f"its {theirs} to the slides' {ours}" for theirs, ours in pairs)
+    titles: list[str] = []
+    for side in zip(*pairs, strict=True):  # the clinical table's columns, and then the slides'
+        if len(set(side)) > 1:
+            titles += side
+    choices = [f"--patient-column {shlex.quote(title)}" for title in dict.fromkeys(titles)]
+    return RunError(
+        f"{source} can be joined in ways that give {slide_id} different rows: {ways}.",
+        f"Choose with {' or '.join(choices)}.",
+    )
+
+
+def _add(joined: Joined, frame: pd.DataFrame, matches: Matches, lines: Lines) -> None:
+    """Add one sheet's values to what is joined so far."""
     joined.slides.update(lines)
-    joined.pairs.extend(pair for pair in found if pair not in joined.pairs)
-    patients = frame[next(iter(found))[0]].map(patient_key)
-    joined.spare_patients.update(set(patients) - set(patients.loc[list(set().union(*lines.values()))]))
-    keys = {theirs for theirs, ours in found if ours != UNNAMED}
+    joined.pairs.extend(pair for pair in matches if pair not in joined.pairs)
+    patients = frame[_key_title(matches)].map(patient_key)
+    used_lines = list(set().union(*lines.values()))
+    joined.spare_patients.update(set(patients) - set(patients.loc[used_lines]))
+    keys = {theirs for theirs, ours in matches if ours != UNNAMED}
     for title in frame.columns:
         # GDC's case_id is a number of its own, which would be a poor name for the patient.
         if title in keys or (title.lower().endswith("case_id") and re.fullmatch(_UUID, frame[title].iloc[0])):

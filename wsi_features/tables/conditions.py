@@ -20,6 +20,8 @@ _EXAMPLES = "Write it like 'age>40', stain=HE, centre=C,D or 'grade!=1'. A shell
 
 
 class Condition(NamedTuple):
+    """A column's name, a sign such as `>=`, and what the column is compared with."""
+
     name: str
     sign: str
     value: str
@@ -27,13 +29,18 @@ class Condition(NamedTuple):
     @classmethod
     def parse(cls, text: str, find_title: Callable[[str], str | None]) -> "Condition":
         """Split the text after the longest title, since a title such as `age>=65` may hold a sign itself."""
-        splits = [
-            cls(text[: sign.start()].strip(), _SYNONYMS.get(sign[0], sign[0]), text[sign.end() :].strip())
-            for sign in _SIGN.finditer(text)
-        ]
+        splits = []
+        for match in _SIGN.finditer(text):
+            name = text[: match.start()].strip()
+            sign = _SYNONYMS.get(match[0], match[0])
+            value = text[match.end() :].strip()
+            splits.append(cls(name, sign, value))
         if not splits:
             raise RunError(f"{text!r} is not a condition.", _EXAMPLES)
-        return next((split for split in reversed(splits) if find_title(split.name)), splits[0])
+        for split in reversed(splits):
+            if find_title(split.name):
+                return split
+        return splits[0]
 
     def __str__(self) -> str:
         return "".join(self)
@@ -42,22 +49,29 @@ class Condition(NamedTuple):
         """Test the cells, which are by slide. None means that the cell does not say. `column` has every value."""
         if self.sign in _ORDERS:
             return dict.fromkeys(cells) | self._compare(cells)
+        wants_equal = self.sign == "="
         if not self.value:  # `stain=` asks for the blank cells
-            return {slide_id: is_missing(cell) == (self.sign == "=") for slide_id, cell in cells.items()}
+            return {slide_id: is_missing(cell) == wants_equal for slide_id, cell in cells.items()}
         wanted = self._values(column)
         answers: dict[str, bool | None] = {}
         for cell in set(cells.values()):
             if any(same_value(cell, value) for value in wanted):
-                answers[cell] = self.sign == "="
+                answers[cell] = wants_equal
+            elif is_missing(cell):
+                answers[cell] = None
             else:
-                answers[cell] = None if is_missing(cell) else self.sign == "!="
+                answers[cell] = not wants_equal
         return {slide_id: answers[cell] for slide_id, cell in cells.items()}
 
     def _values(self, column: list[str]) -> list[str]:
+        """Read the value as one or as a list, by which of the two occurs in the column."""
+
         def occurs(value: str) -> bool:
             return any(same_value(value, cell) for cell in column)
 
-        parts = [part.strip() for part in next(csv.reader(self.value.splitlines(), skipinitialspace=True), [""])]
+        reader = csv.reader(self.value.splitlines(), skipinitialspace=True)
+        first_line = next(reader, [""])
+        parts = [part.strip() for part in first_line]
         absent = [part for part in parts if not occurs(part)]
         if not occurs(self.value):
             if absent:
@@ -75,26 +89,31 @@ class Condition(NamedTuple):
         if re.fullmatch(r"\d{4}-\d\d?-\d\d?", self.value):
             day = read_limit(self.name, self.value)
             return {slide_id: compare(date, day) for slide_id, date in read_dates(self.name, cells).items()}
-        limits = set(readings(self.value).values())
-        if "," not in self.value and "." in readings(self.value):
-            limits = {readings(self.value)["."]}
-        if len(limits) != 1:
-            raise RunError(
-                f"In {self}, {self.value!r} is not plainly one number or date.",
-                "Write it like 40, 0.5 or 2024-01-31, and give each condition its own option.",
-            )
-        limit = float(limits.pop())
+        limit = self._limit()
         numbers = read_column(self.name, cells)
         if numbers.classes:
             raise RunError(
                 f"{self} needs numbers, and {self.name} holds {some(numbers.classes)}.",
                 f"Name the values, as in {self.name}={numbers.classes[0]}. Compare dates with one like 2024-01-31.",
             )
-        found: dict[str, bool | None] = {}
+        answers: dict[str, bool | None] = {}
         for slide_id, number in numbers.values.items():
-            answers = {compare(end, limit) for end in _extremes(cells[slide_id], number)}
-            found[slide_id] = answers.pop() if len(answers) == 1 else None
-        return found
+            at_ends = {compare(end, limit) for end in _extremes(cells[slide_id], number)}
+            answers[slide_id] = at_ends.pop() if len(at_ends) == 1 else None
+        return answers
+
+    def _limit(self) -> float:
+        """Read the value as a number. Without a comma, a point is a decimal point."""
+        by_sign = readings(self.value)
+        if "," not in self.value and "." in by_sign:
+            return float(by_sign["."])
+        limits = set(by_sign.values())
+        if len(limits) != 1:
+            raise RunError(
+                f"In {self}, {self.value!r} is not plainly one number or date.",
+                "Write it like 40, 0.5 or 2024-01-31, and give each condition its own option.",
+            )
+        return float(limits.pop())
 
 
 def _extremes(cell: str, number: float) -> list[float]:
@@ -103,4 +122,5 @@ def _extremes(cell: str, number: float) -> list[float]:
         return [number]
     far_end = math.inf if cell[0] in ">≥" else -math.inf
     includes_number = cell[0] in "≥≤" or cell[1] == "="
-    return [number if includes_number else math.nextafter(number, far_end), far_end]
+    near_end = number if includes_number else math.nextafter(number, far_end)
+    return [near_end, far_end]

@@ -28,11 +28,13 @@ def _days(title: str, cells: Mapping[str, str]) -> dict[str, pd.Timestamp]:
     """Read the cells that are not blank, without their time of day."""
     slides = pd.Index([slide_id for slide_id, cell in cells.items() if not is_blank(cell)], dtype=object)
     typed = pd.Series([cells[slide_id] for slide_id in slides], slides, dtype=object)
-    days = typed.str.replace(r"[ T]\d+:\d\d.*", "", regex=True).str.replace(r"[./]", "-", regex=True)
+    days = typed.str.replace(r"[ T]\d+:\d\d.*", "", regex=True)
+    days = days.str.replace(r"[./]", "-", regex=True)
     attempts = [pd.to_datetime(days, format=style, errors="coerce") for style in _FORMATS]
     whole = [dates for dates in attempts if dates.notna().all()]
     if not whole:
-        slide_id = str(max(attempts, key=lambda dates: dates.count()).isna().idxmax())
+        best = max(attempts, key=lambda dates: dates.count())
+        slide_id = str(best.isna().idxmax())  # the first that it cannot read
         raise RunError(f"In the column {title}, {slide_id}'s {typed[slide_id]!r} cannot be read as a date.", _REMEDY)
     if not whole[0].equals(whole[-1]):
         example = typed[whole[0] != whole[-1]].iloc[0]

@@ -68,10 +68,15 @@ class Disclosure:
 
     def __str__(self) -> str:
         text = "It has the slides' and patients' ids"
-        text += f", and the columns {', '.join(self.shown)}." if self.shown else ", and no other column."
+        if self.shown:
+            text += f", and the columns {', '.join(self.shown)}."
+        else:
+            text += ", and no other column."
         if self.withheld:
-            more = f" and {len(self.withheld) - _LISTED:,} more" if len(self.withheld) > _LISTED else ""
-            text += f" Left out, since they could identify someone: {', '.join(self.withheld[:_LISTED])}{more}."
+            titles = ", ".join(self.withheld[:_LISTED])
+            if len(self.withheld) > _LISTED:
+                titles += f" and {len(self.withheld) - _LISTED:,} more"
+            text += f" Left out, since they could identify someone: {titles}."
             text += " --column COLUMN puts one in."
         return text
 
@@ -89,7 +94,8 @@ def disclosure(table: SlideTable, named: Iterable[str] = (), *, keeps_list: bool
     for title in titles_of(table.columns):
         cells = table.cells(title, table.columns)
         filled = {slide_id: cell.strip() for slide_id, cell in cells.items() if not is_missing(cell)}
-        is_wanted = title in asked or (keeps_list and table.is_only_listed(title) and not names_a_person(title))
+        goes_with_list = keeps_list and table.is_only_listed(title) and not names_a_person(title)
+        is_wanted = title in asked or goes_with_list
         if is_wanted or _repeats_ids(filled, table.patient_of) or _is_plain(title, filled, table.patient_of):
             shown.append(title)
         else:
@@ -107,24 +113,35 @@ def _repeats_ids(cells: Mapping[str, str], patient_of: Mapping[str, str]) -> boo
 
 
 def _is_plain(title: str, cells: Mapping[str, str], patient_of: Mapping[str, str]) -> bool:
+    """Whether a column plainly holds classes or amounts, by both its title and its cells."""
     if _says(_IDENTITY, title) or _says(_MAY_IDENTIFY, title):
         return False
     words = _words(title)
-    values = set(map(value_key, cells.values()))
-    patients = len({patient_of[slide_id] for slide_id in cells})
-    is_shared = 2 * len(values) <= patients
-    numbers = [_NUMBER.fullmatch(cell) for cell in set(cells.values())]
+    distinct_cells = set(cells.values())
+    value_count = len({value_key(cell) for cell in distinct_cells})
+    patient_count = len({patient_of[slide_id] for slide_id in cells})
+    is_shared = 2 * value_count <= patient_count
+    numbers = [_NUMBER.fullmatch(cell) for cell in distinct_cells]
     if all(numbers):
         amounts = [abs(float(match[1].replace(",", "."))) for match in numbers if match]
-        return _are_amounts(words, amounts, is_shared=is_shared, is_unique=len(values) >= _NEARLY_ALL * patients)
-    if len(values) > _MAX_CLASSES or any(map(_CODED.search, cells.values())):
+        is_unique = value_count >= _NEARLY_ALL * patient_count
+        return _are_amounts(words, amounts, is_shared=is_shared, is_unique=is_unique)
+    return value_count <= _MAX_CLASSES and _are_classes(words, distinct_cells, is_shared=is_shared)
+
+
+def _are_classes(words: str, cells: Collection[str], *, is_shared: bool) -> bool:
+    """Judge a column of text. The better its title is known, the more its cells may say."""
+    if any(_CODED.search(cell) for cell in cells):
         return False
-    is_short = all(len(cell) <= _MAX_LETTERS and len(cell.split()) <= _MAX_WORDS for cell in cells.values())
+    is_short = all(len(cell) <= _MAX_LETTERS and len(cell.split()) <= _MAX_WORDS for cell in cells)
     if _USUAL.search(words):
-        return is_short or (is_shared and all(len(cell) <= 2 * _MAX_LETTERS for cell in cells.values()))
-    if is_shared and is_short and _GROUPING.search(words):
+        is_fairly_short = all(len(cell) <= 2 * _MAX_LETTERS for cell in cells)
+        return is_short or (is_shared and is_fairly_short)
+    if not is_short:
+        return False
+    if is_shared and _GROUPING.search(words):
         return True
-    return is_short and all(map(_is_class, set(cells.values())))
+    return all(_is_class(cell) for cell in cells)
 
 
 def _says(pattern: re.Pattern[str], title: str) -> bool:
@@ -133,11 +150,14 @@ def _says(pattern: re.Pattern[str], title: str) -> bool:
 
 def _is_class(cell: str) -> bool:
     parts = re.split(r"[\s_/-]+", cell.lower())
-    is_initials = sum(len(part) == 1 and part.isalpha() for part in parts) > 1
-    return not is_initials and all(_CLASS_WORD.fullmatch(part) for part in parts if part.strip("+"))
+    single_letters = [part for part in parts if len(part) == 1 and part.isalpha()]
+    if len(single_letters) > 1:  # initials
+        return False
+    return all(_CLASS_WORD.fullmatch(part) for part in parts if part.strip("+"))
 
 
 def _are_amounts(words: str, amounts: Collection[float], *, is_shared: bool, is_unique: bool) -> bool:
+    """Judge a column of numbers, which must be too small to be dates or record numbers."""
     if _DURATION.search(words):
         return max(amounts) < _MAX_DAYS
     if is_shared or not all(amount.is_integer() for amount in amounts):
@@ -149,6 +169,7 @@ def _are_amounts(words: str, amounts: Collection[float], *, is_shared: bool, is_
 
 
 def _words(title: str) -> str:
+    """Write a title as lower-case words without accents or digits, so that `PatientName2` is `patient name`."""
     plain = "".join(letter for letter in unicodedata.normalize("NFKD", title) if not unicodedata.combining(letter))
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", plain).lower()
     return " ".join(re.findall(r"[^\W\d_]+", spaced))

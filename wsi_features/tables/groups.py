@@ -29,7 +29,7 @@ def condition_in(name: str, find_title: Callable[[str], str | None]) -> Conditio
 
 
 def sides(condition: Condition, holds: Mapping[str, bool | None]) -> dict[str, str]:
-    """Name the side of the condition that each lies on. Those of whom it is not known are left out."""
+    """Name the side of the condition that each patient or slide lies on, where that is known."""
     opposite = condition._replace(sign=_OPPOSITES[condition.sign])
     return {name: str(condition if answer else opposite) for name, answer in holds.items() if answer is not None}
 
@@ -40,25 +40,36 @@ def known_cells(title: str, cells: Mapping[str, str]) -> dict[str, str]:
     with suppress(RunError):  # an unclear column is taken as text
         known = set(read_column(title, cells).values)
     spellings: dict[str, str] = {}
-    return {name: spellings.setdefault(value_key(cells[name]), cells[name]) for name in cells if name in known}
+    respelt = {}
+    for name, cell in cells.items():
+        if name in known:
+            respelt[name] = spellings.setdefault(value_key(cell), cell)
+    return respelt
 
 
 def split_at_median(title: str, cells: Mapping[str, str], tested: Collection[str] = ()) -> dict[str, str]:
     """Make two groups of a column of many numbers, at the median of the `tested` or of all. Other columns stay."""
     groups = dict(cells)
-    with suppress(RunError):
+    try:
         labels = read_column(title, cells)
-        if not labels.classes and len(set(labels.values.values())) > MOST_NUMBERED_GROUPS:
-            middle = median([labels.values[name] for name in tested if name in labels.values] or labels.values.values())
-            for name, value in labels.values.items():
-                groups[name] = f"{'over' if value > middle else 'up to'} {middle:g}"
+    except RunError:
+        return groups
+    if labels.classes or len(set(labels.values.values())) <= MOST_NUMBERED_GROUPS:
+        return groups
+    tested_values = [labels.values[name] for name in tested if name in labels.values]
+    middle = median(tested_values or labels.values.values())
+    for name, value in labels.values.items():
+        side = "over" if value > middle else "up to"
+        groups[name] = f"{side} {middle:g}"
     return groups
 
 
 def without_halves(cells: Mapping[str, str]) -> dict[str, str]:
     """Drop the names that `split_at_median` gave, if the other cells are numbers. They fit no other median."""
     others = {name: cell for name, cell in cells.items() if not _HALF.fullmatch(cell)}
-    return others if others and not numbers_or_classes("", others).classes else dict(cells)
+    if others and not numbers_or_classes("", others).classes:
+        return others
+    return dict(cells)
 
 
 def numbers_or_classes(title: str, cells: Mapping[str, str]) -> Labels:

@@ -21,14 +21,19 @@ _LIKE_SIZES = 1.25  # scanners of one magnification differ by less, and two magn
 
 
 def barcode_cells(slide_id: str) -> dict[str, str]:
+    """Read the site, the sample type and the preparation from a TCGA barcode. What it does not state is blank."""
     match = _BARCODE.match(slide_id.upper())
-    site, sample, section = match.groups("") if match else ("", "", "")
+    if not match:
+        return dict.fromkeys(BARCODE_COLUMNS, "")
+    site, sample, section = match.groups("")
     cells = [site, _SAMPLE_TYPES.get(sample, sample), _PREPARATIONS.get(section, "")]
     return dict(zip(BARCODE_COLUMNS, cells, strict=True))
 
 
 def is_kind(title: str) -> bool:
-    return bool(_KIND.fullmatch(title_key(title.rpartition(".")[2])) or _KIND.fullmatch(title_key(title)))
+    """Whether a column says what kind a slide is of, as a stain or a sample type does."""
+    last_part = title.rpartition(".")[2]  # GDC writes samples.sample_type
+    return bool(_KIND.fullmatch(title_key(last_part)) or _KIND.fullmatch(title_key(title)))
 
 
 def is_size(title: str) -> bool:
@@ -41,7 +46,8 @@ def slides_by_value(cells: Mapping[str, str]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for slide_id, cell in cells.items():
         if not is_missing(cell):
-            groups[spellings.setdefault(value_key(cell), cell)].append(slide_id)
+            spelling = spellings.setdefault(value_key(cell), cell)
+            groups[spelling].append(slide_id)
     return dict(groups)
 
 
@@ -53,4 +59,8 @@ def slides_by_size(cells: Mapping[str, str]) -> dict[str, list[str]]:
         if not groups or float(size) > _LIKE_SIZES * float(groups[-1][0]):
             groups.append([])
         groups[-1].append(size)
-    return {",".join(sizes): [slide_id for size in sizes for slide_id in slides[size]] for sizes in groups}
+    by_name: dict[str, list[str]] = defaultdict(list)
+    for sizes in groups:
+        for size in sizes:
+            by_name[",".join(sizes)] += slides[size]
+    return dict(by_name)

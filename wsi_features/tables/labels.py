@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -42,12 +42,7 @@ def read_column(
     numbers = {slide_id: cell for slide_id, cell in cells.items() if readings(cell)}
     if not numbers:
         return _classes(title, cells, lambda slide_id: value_key(cells[slide_id]))
-    # Archives write the oldest patients' age as >89.
-    bounds = {
-        slide_id: match[1]
-        for slide_id, cell in cells.items()
-        if (match := BOUND.fullmatch(cell)) and readings(match[1])
-    }
+    bounds = _bounds(cells)
     warning = ""
     if bounds and len(set(numbers.values())) > _MOST_CODES:
         numbers |= bounds
@@ -74,15 +69,35 @@ def numbers_as_classes(title: str, cells: Mapping[str, str]) -> Labels:
     return _classes(title, typed, values.__getitem__, by_name=False)
 
 
+def _bounds(cells: Mapping[str, str]) -> dict[str, str]:
+    """Find the cells that state only a bound, and return its number. Archives write the oldest patients' age as >89."""
+    bounds = {}
+    for slide_id, cell in cells.items():
+        match = BOUND.fullmatch(cell)
+        if match and readings(match[1]):
+            bounds[slide_id] = match[1]
+    return bounds
+
+
+def _decimal_signs(cells: Collection[str]) -> list[str]:
+    """List the decimal signs with which every cell is a number. Where there is no comma at all, it is the point."""
+    signs = []
+    for sign in ".,":
+        if all(sign in readings(cell) for cell in cells):
+            signs.append(sign)
+    if len(signs) == 2 and not any("," in cell for cell in cells):
+        return ["."]
+    return signs
+
+
 def _numbers(title: str, cells: Mapping[str, str]) -> dict[str, Decimal]:
-    points = [point for point in ".," if all(point in readings(cell) for cell in cells.values())]
-    if len(points) == 2 and not any("," in cell for cell in cells.values()):
-        points = ["."]
+    """Read each cell as a number, and refuse one whose value the column leaves open."""
+    signs = _decimal_signs(cells.values())
     values = {}
     for slide_id, cell in cells.items():
         # 1.234 beside 0,5 is as likely to come from another list as to be a thousand.
-        is_open = not points or (points == [","] and "," not in cell)
-        possible = sorted({value for point, value in readings(cell).items() if is_open or point in points})
+        is_open = not signs or (signs == [","] and "," not in cell)
+        possible = sorted({value for sign, value in readings(cell).items() if is_open or sign in signs})
         if len(possible) > 1:
             raise RunError(
                 f"In the column {title}, {slide_id}'s {cell!r} could be {possible[0]:f} or {possible[1]:f}.",
@@ -99,16 +114,24 @@ def _classes(
     spellings: dict[Hashable, Counter[str]] = defaultdict(Counter)
     for slide_id, cell in cells.items():
         spellings[key_of(slide_id)][cell] += 1
-    # The usual spelling names the class; of equally usual ones, that in lower case.
-    names = {key: max(counts, key=lambda name: (counts[name], name)) for key, counts in spellings.items()}
+    names = {key: _usual_spelling(counts) for key, counts in spellings.items()}
     keys = sorted(names, key=names.__getitem__ if by_name else None)  # type: ignore[type-var, arg-type]
+    classes = [names[key] for key in keys]
     numbers = {key: number for number, key in enumerate(keys)}
-    merged = [" and ".join(map(repr, sorted(counts))) for counts in spellings.values() if len(counts) > 1]
-    warning = f"In the column {title}, {'; '.join(merged)} are taken as one class."
     values = {slide_id: numbers[key_of(slide_id)] for slide_id in cells}
-    return Labels(
-        values, [names[key] for key in keys] or None, warning if merged else "", merges_spellings=bool(merged)
-    )
+    merged = []
+    for counts in spellings.values():
+        if len(counts) > 1:
+            merged.append(" and ".join(repr(spelling) for spelling in sorted(counts)))
+    if not merged:
+        return Labels(values, classes or None)
+    warning = f"In the column {title}, {'; '.join(merged)} are taken as one class."
+    return Labels(values, classes, warning, merges_spellings=True)
+
+
+def _usual_spelling(counts: Counter[str]) -> str:
+    """Choose the most frequent spelling, and of equally frequent ones that in lower case."""
+    return max(counts, key=lambda spelling: (counts[spelling], spelling))
 
 
 def _given_classes(title: str, cells: Mapping[str, str], classes: list[str]) -> Labels:
@@ -128,6 +151,7 @@ def _given_classes(title: str, cells: Mapping[str, str], classes: list[str]) -> 
 
 
 def _matches(cell: str, classes: list[str]) -> list[int]:
+    """Return the number of each class that a cell could mean."""
     if cell in classes:
         return [classes.index(cell)]
     return [number for number, name in enumerate(classes) if same_value(cell, name)]

@@ -52,14 +52,15 @@ def patient_key(name: str) -> str:
 def identifiers(table: Columns, column: str | None = None) -> dict[str, dict[str, str]]:
     """Collect what each slide's patient is called, by column. A `column` that the user chose overrules the rest."""
     titles = [column] if column else patient_titles(titles_of(table))
-    found = {}
+    by_slide = {}
     for slide_id, columns in table.items():
         names = {title: columns[title] for title in titles if not is_blank(columns.get(title, ""))}
         barcode = barcode_of(slide_id)
-        if barcode and not (column and names):
+        is_named_by_user = bool(column and names)
+        if barcode and not is_named_by_user:
             names[BARCODE] = barcode
-        found[slide_id] = names
-    return found
+        by_slide[slide_id] = names
+    return by_slide
 
 
 def names_by_pattern(pattern: str, slides: Collection[str]) -> dict[str, str]:
@@ -71,7 +72,12 @@ def names_by_pattern(pattern: str, slides: Collection[str]) -> dict[str, str]:
         raise RunError(f"--patient-pattern {pattern} is not a regular expression: {error}.", remedy) from error
     if not any(matches.values()):
         raise RunError(f"--patient-pattern {pattern} matches no slide, such as {next(iter(slides), '')}.", remedy)
-    return {name: "-".join(filter(None, match.groups())) or match[0] for name, match in matches.items() if match}
+    patients = {}
+    for slide_id, match in matches.items():
+        if match:
+            parts = [group for group in match.groups() if group]
+            patients[slide_id] = "-".join(parts) or match[0]
+    return patients
 
 
 def numberings(names: Columns) -> dict[str, str]:
@@ -82,7 +88,13 @@ def numberings(names: Columns) -> dict[str, str]:
         return any(patient_key(cells[first]) != patient_key(cells[second]) for cells in both)
 
     titles = titles_of(names)
-    return {title: next(first for first in titles if first == title or not differ(first, title)) for title in titles}
+    first_alike = {}
+    for title in titles:
+        for first in titles:
+            if first == title or not differ(first, title):
+                first_alike[title] = first
+                break
+    return first_alike
 
 
 def find_patients(names: Columns) -> dict[str, str]:
@@ -97,13 +109,23 @@ def find_patients(names: Columns) -> dict[str, str]:
     titles.sort(key=lambda title: any(len(_values(names, slides, title)) > 1 for slides in groups))
     patients: dict[str, str] = {}
     taken = set()
-    for slides in sorted(groups, key=lambda slides: not names[slides[0]]):
-        name = next((value for title in titles for value in _values(names, slides, title)), slides[0])
+    named_first = sorted(groups, key=lambda slides: not names[slides[0]])
+    for slides in named_first:
+        name = _patient_name(names, slides, titles)
         while name in taken:
             name += " (slide)"
         taken.add(name)
         patients |= dict.fromkeys(slides, name)
     return patients
+
+
+def _patient_name(names: Columns, slides: list[str], titles: list[str]) -> str:
+    """Name a patient by the first of these columns that has a value, or else after the first slide."""
+    for title in titles:
+        values = _values(names, slides, title)
+        if values:
+            return values[0]
+    return slides[0]
 
 
 def require_agreement(names: Columns, groups: Iterable[list[str]]) -> None:
@@ -114,19 +136,24 @@ def require_agreement(names: Columns, groups: Iterable[list[str]]) -> None:
         of_person = [title for title in titles if values[title] and title_key(title) not in _ACCESSION_TITLES]
         for title in of_person or titles:
             if len(values[title]) > 1:
-                others = " and ".join(other for other in titles if other != title and values[other])
-                choices = [f"--patient-column {shlex.quote(other)}" for other in titles if other != BARCODE]
-                raise RunError(
-                    f"{title} and {others} disagree on who is who: {values[title][0]!r} and {values[title][1]!r} are "
-                    f"two patients by {title}, and one by {others}.",
-                    f"Correct the table, or choose with {' or '.join(choices)}.",
-                )
+                raise _disagreement(title, values)
         for title in titles:
             if values[title] and re.fullmatch(r"\d[.,]\d+E\+\d+", values[title][0], re.IGNORECASE):
                 raise RunError(
                     f"The {title} of {slides[0]}, {values[title][0]}, has been rounded, so patients may share it.",
                     "Format that column as text in the spreadsheet, and save the table again.",
                 )
+
+
+def _disagreement(title: str, values: Mapping[str, list[str]]) -> RunError:
+    """Explain that this column has two patients where the others have one. `values` are each column's patients."""
+    others = " and ".join(other for other in values if other != title and values[other])
+    choices = [f"--patient-column {shlex.quote(other)}" for other in values if other != BARCODE]
+    return RunError(
+        f"{title} and {others} disagree on who is who: {values[title][0]!r} and {values[title][1]!r} are "
+        f"two patients by {title}, and one by {others}.",
+        f"Correct the table, or choose with {' or '.join(choices)}.",
+    )
 
 
 def looks_like_an_id(title: str) -> bool:
@@ -138,22 +165,29 @@ def ways_to_name_patients(titles: Iterable[str], slides: list[str]) -> str:
     """Write the options that could say who these slides are from."""
     likely = [title for title in titles if looks_like_an_id(title)]
     lines = [f"--patient-column {shlex.quote(title)}   if that column names the patient" for title in likely[:5]]
-    lines = lines or ["--csv LIST   with a column case_id, or with another that --patient-column names"]
-    line = "--patient-pattern REGEX   if a part of the slide's id names the patient"
-    for pattern in _PATTERNS:
-        parts = [match[1] for slide_id in slides if (match := re.search(pattern, slide_id))]
-        if len(parts) == len(slides) and 1 < len(set(parts)) < len(slides):
-            line = f"--patient-pattern {shlex.quote(pattern)}   if {slides[0]} is from {parts[0]}"
-            break
-    lines += [line, "--patient-column slide_id   if each slide is from another patient"]
+    if not lines:
+        lines.append("--csv LIST   with a column case_id, or with another that --patient-column names")
+    lines.append(_suggested_pattern(slides))
+    lines.append("--patient-column slide_id   if each slide is from another patient")
     return "\n  ".join(["Say who is who, with one of:", *lines])
+
+
+def _suggested_pattern(slides: list[str]) -> str:
+    """Write out --patient-pattern, with the first usual pattern that fits every slide and groups some of them."""
+    for pattern in _PATTERNS:
+        matches = [re.search(pattern, slide_id) for slide_id in slides]
+        parts = [match[1] for match in matches if match]
+        if len(parts) == len(slides) and 1 < len(set(parts)) < len(slides):
+            return f"--patient-pattern {shlex.quote(pattern)}   if {slides[0]} is from {parts[0]}"
+    return "--patient-pattern REGEX   if a part of the slide's id names the patient"
 
 
 def _values(names: Columns, slides: list[str], title: str) -> list[str]:
     """List the distinct patients that a column gives the slides, each in its first spelling."""
     spellings: dict[str, str] = {}
     for slide_id in slides:
-        if name := names[slide_id].get(title):
+        name = names[slide_id].get(title)
+        if name:
             spellings.setdefault(patient_key(name), name)
     return list(spellings.values())
 
@@ -185,19 +219,23 @@ def _connected(names: Columns) -> list[list[str]]:
 def patient_warnings(table: Columns) -> Iterator[str]:
     """Say ahead of time what `train` will leave out or refuse: blank patients, and patients with two labels."""
     titles = titles_of(table)
-    if not (naming := patient_titles(titles)):
+    naming = patient_titles(titles)
+    if not naming:
         return
     names = identifiers(table)
-    if blank := [slide_id for slide_id in names if not names[slide_id]]:
+    blank = [slide_id for slide_id in names if not names[slide_id]]
+    if blank:
         yield f"{len(blank):,} slide(s) have a blank patient ({naming[0]}), such as {blank[0]}. train leaves them out."
     slides_of = defaultdict(list)
     for slide_id, patient in find_patients(names).items():
         slides_of[patient].append(slide_id)
-    for title in (title for title in titles if "label" in title_key(title)):
+    label_titles = [title for title in titles if "label" in title_key(title)]
+    for title in label_titles:
         splits = []
         for patient, slides in slides_of.items():
             values = slides_by_value({slide_id: table[slide_id].get(title, "") for slide_id in slides})
             if len(values) > 1:
-                splits.append(f"{patient}: " + ", and ".join(f"{ids[0]} has {cell!r}" for cell, ids in values.items()))
+                examples = ", and ".join(f"{slide_ids[0]} has {cell!r}" for cell, slide_ids in values.items())
+                splits.append(f"{patient}: {examples}")
         if splits:
             yield f"{len(splits):,} patient(s) have two values of {title}, such as {splits[0]}."

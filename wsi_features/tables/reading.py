@@ -13,14 +13,14 @@ from wsi_features.base.errors import RunError, brief, parsing
 from wsi_features.base.memory_table import MemoryTable
 from wsi_features.tables.archives import is_archive, packed_tables
 from wsi_features.tables.decoding import decoded, require_distinct_cells
-from wsi_features.tables.workbooks import read_sheets
+from wsi_features.tables.workbooks import Sheet, read_sheets
 
 MAX_LIST_BYTES = 256 << 20
 MAX_LIST_ROWS = 1_000_000
 PREAMBLE_ROWS = 40
 _DELIMITERS = "\t;,|"  # in order of preference: commas also stand in numbers and names
 _SAVE_AS = "Save it as CSV or .xlsx."
-_END = "\0end"
+_END = "\0end"  # added as a last row, which a quote that is never closed swallows
 _PADDING = " \t\r\n\xa0\u200b\ufeff\x1a\u2009\u202f\u3000"
 
 Source = Path | MemoryTable
@@ -56,20 +56,28 @@ def read_tables(path: Source, header_rank: HeaderRank, warn: Callable[[str], Non
             f"Cannot read the list {path}: {brief(error)}.", "Give the path of a CSV or .xlsx file."
         ) from error
     if is_archive(path):
-        room = MAX_LIST_BYTES
-        with parsing(RunError, f"{path} is damaged, or is not an archive", "Unpack it, and give the table itself."):
-            for name, member in packed_tables(path):
-                data = member.read(room + 1)
-                room -= len(data)
-                if room < 0:
-                    raise _too_large(path)
-                inside = _tables_in(path / name, data, header_rank, warn)
-                tables |= {f"{name} {sheet}".strip(): rows for sheet, rows in inside.items()}
+        tables = _read_archive(path, header_rank, warn)
     filled = {name: rows for name, rows in tables.items() if rows}
-    headed = {
-        name: rows for name, rows in filled.items() if any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])
-    }
+    headed = {name: rows for name, rows in filled.items() if _has_header(rows, header_rank)}
     return headed or filled
+
+
+def _has_header(rows: list[Row], header_rank: HeaderRank) -> bool:
+    return any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])
+
+
+def _read_archive(path: Path, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
+    tables = {}
+    bytes_left = MAX_LIST_BYTES
+    with parsing(RunError, f"{path} is damaged, or is not an archive", "Unpack it, and give the table itself."):
+        for name, member in packed_tables(path):
+            data = member.read(bytes_left + 1)
+            bytes_left -= len(data)
+            if bytes_left < 0:
+                raise _too_large(path)
+            for sheet, rows in _tables_in(path / name, data, header_rank, warn).items():
+                tables[f"{name} {sheet}".strip()] = rows
+    return tables
 
 
 def padded(path: Source, row: Row, width: int) -> list[str]:
@@ -96,8 +104,11 @@ def _read_text(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[
         raise RunError(f"{path} is not a text file or an .xlsx workbook.", f"Check that it is the list. {_SAVE_AS}")
     require_distinct_cells(path, data, text)
     try:
-        if declared := re.match(r'"?sep=([^\r\n"])"?[^\S\r\n]*[,;]*(?=[\r\n])', text, re.IGNORECASE):
-            text, delimiter = text[declared.end() :], declared[1]
+        # Excel lets the first line name the delimiter.
+        declared = re.match(r'"?sep=([^\r\n"])"?[^\S\r\n]*[,;]*(?=[\r\n])', text, re.IGNORECASE)
+        if declared:
+            delimiter = declared[1]
+            text = text[declared.end() :]
         else:
             delimiter = max(_DELIMITERS, key=lambda candidate: _fitness(text[:65_536], candidate, header_rank))
         rows = _limited(path, _parse(f"{text}\n{_END}", delimiter))
@@ -112,12 +123,14 @@ def _parse(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
     for cells in reader:
-        if row := _tidy(line, cells):
+        row = _tidy(line, cells)
+        if row:
             yield row
         line = reader.line_num + 1
 
 
 def _tidy(line: int, cells: list[str]) -> Row | None:
+    """Strip the cells, and drop the empty ones at the end. A blank row is None."""
     cells = [cell.strip(_PADDING) for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
@@ -125,12 +138,16 @@ def _tidy(line: int, cells: list[str]) -> Row | None:
 
 
 def _fitness(text: str, delimiter: str, header_rank: HeaderRank) -> tuple[int, bool, bool]:
+    """Score a delimiter: by the best header that it gives, then by whether it divides the lines, then as a tab."""
     rows = [row.cells for row in islice(_parse(text, delimiter), PREAMBLE_ROWS)]
-    if rank := max(map(header_rank, rows), default=0):
-        header = max(rows, key=header_rank)
-        ends_in_it = any(line.endswith(delimiter) for line in text.splitlines()[:PREAMBLE_ROWS])
-        return rank, len(header) > 1 or ends_in_it, delimiter == "\t"
-    return 0, sum(delimiter in line for line in text.splitlines()[:PREAMBLE_ROWS]) > 0.8 * len(rows), False
+    lines = text.splitlines()[:PREAMBLE_ROWS]
+    rank = max((header_rank(cells) for cells in rows), default=0)
+    if not rank:
+        divided_lines = [line for line in lines if delimiter in line]
+        return 0, len(divided_lines) > 0.8 * len(rows), False
+    header = max(rows, key=header_rank)
+    is_used = len(header) > 1 or any(line.endswith(delimiter) for line in lines)
+    return rank, is_used, delimiter == "\t"
 
 
 def _limited(path: Source, rows: Iterator[Row]) -> list[Row]:
@@ -155,7 +172,11 @@ def _read_workbook(path: Path, data: bytes, header_rank: HeaderRank) -> dict[str
         if sum(entry.file_size for entry in archive.infolist()) > MAX_LIST_BYTES:
             raise _too_large(path)
         sheets = read_sheets(path, data, header_rank)
-    return {
-        name: _limited(path, filter(None, (_tidy(line, cells) for line, cells in rows.items())))
-        for name, rows in sheets.items()
-    }
+    return {name: _limited(path, _sheet_rows(sheet)) for name, sheet in sheets.items()}
+
+
+def _sheet_rows(sheet: Sheet) -> Iterator[Row]:
+    for line, cells in sheet.items():
+        row = _tidy(line, cells)
+        if row:
+            yield row

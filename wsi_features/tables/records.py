@@ -20,10 +20,16 @@ def read_text(path: Path) -> str:
 
 
 def read_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Return each top-level value, with the line on which it starts."""
-    text, decoder = read_text(path), json.JSONDecoder()
-    start, end, line = 0, 0, 1
-    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+    """Yield each top-level value, with the line on which it starts."""
+    text = read_text(path)
+    decoder = json.JSONDecoder()
+    start = 0
+    end = 0
+    line = 1
+    while True:
+        gap = _GAP.match(text, end)
+        if not gap or gap.end() == len(text):
+            return
         line += text.count("\n", start, gap.end())
         start = gap.end()
         try:
@@ -37,12 +43,12 @@ def read_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def read_records(path: Path, keys: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Return each record, with its place for messages.
+    """Yield each record, with its place for messages.
 
     A record with none of `keys` may instead hold records, as splits do.
     """
     for line, value in read_values(path):
-        records = list(_unwrapped(value, keys))
+        records = _records_in(value, keys)
         for number, record in enumerate(records, 1):
             where = f"{path}, line {line}" if record is value else f"{path}, record {number}"
             if not isinstance(record, dict):
@@ -50,14 +56,19 @@ def read_records(path: Path, keys: tuple[str, ...]) -> Iterator[tuple[str, dict[
             yield where, record
 
 
-def _unwrapped(value: Any, keys: tuple[str, ...]) -> Iterator[Any]:
-    def is_record(item: Any) -> bool:
-        return isinstance(item, dict) and any(key in item for key in keys)
-
+def _records_in(value: Any, keys: tuple[str, ...]) -> list[Any]:
+    """List the records that a top-level value holds, or else the value itself."""
     if isinstance(value, list):
-        yield from value
-    elif isinstance(value, dict) and not is_record(value):
-        lists = (item if isinstance(item, list) else [item] for item in value.values())
-        yield from [record for items in lists if any(map(is_record, items)) for record in items] or [value]
-    else:
-        yield value
+        return value
+    if not isinstance(value, dict) or _is_record(value, keys):
+        return [value]
+    records: list[Any] = []
+    for member in value.values():
+        candidates = member if isinstance(member, list) else [member]
+        if any(_is_record(candidate, keys) for candidate in candidates):
+            records += candidates
+    return records or [value]
+
+
+def _is_record(value: Any, keys: tuple[str, ...]) -> bool:
+    return isinstance(value, dict) and any(key in value for key in keys)

@@ -20,11 +20,10 @@ _LISTED_TITLES = 60
 _FEW_SLIDES = 2
 _KNOWN = ("slide_id", *kinds.BARCODE_COLUMNS, *kinds.FILE_COLUMNS)
 _OURS = "slide."  # before the title of what we know of a slide, where a user's column has that title too
-_PATTERN = "--patient-pattern"
 
 
 class SlideTable:
-    """The slide table holds each slide's columns as text, and knows its patient.
+    """Each slide's columns as text, and its patient.
 
     `columns` are by slide and title. `read_files` gives what the features say of the slides, by title and slide.
     """
@@ -69,19 +68,22 @@ class SlideTable:
     def find_title(self, name: str) -> str | None:
         """Find the column that a user means. GDC's `demographic.vital_status` also answers to its last part."""
         titles = self.titles
-        endings = [title for title in titles if title_key(title.partition(".")[2]) == title_key(name)]
-        if title := matching_title(name, titles) or (endings[0] if len(endings) == 1 else None):
+        title = matching_title(name, titles)
+        if title:
             return title
-        known = matching_title(name, [*_KNOWN, *(_OURS + title for title in _KNOWN)])
-        return known if known and any(self._column(known).values()) else None
+        endings = [other for other in titles if title_key(other.partition(".")[2]) == title_key(name)]
+        if len(endings) == 1 and endings[0]:
+            return endings[0]
+        known = matching_title(name, [*_KNOWN, *(_OURS + other for other in _KNOWN)])
+        if known and any(self._column(known).values()):
+            return known
+        return None
 
     def title(self, name: str) -> str:
         """Find a column that is going to be used, and refuse it if the tables leave its values in doubt."""
         title = self.find_title(name)
         if title is None:
-            titles = sorted(self.titles, key=lambda title: (title_key(name) not in title_key(title), title))
-            remedy = f"The columns are: {some(titles, _LISTED_TITLES)}." if titles else ""
-            raise RunError(f"There is no column {name!r}.", remedy or "Give the labels with --csv or --clinical.")
+            raise self._no_such_column(name)
         self._refuse_disputed(title)
         unclear = sorted(self.chosen & self._unclear[title].keys())
         # Those whose value changed between visits are no random part of a cohort, so only a few may be left out.
@@ -93,12 +95,21 @@ class SlideTable:
             )
         return title
 
+    def _no_such_column(self, name: str) -> RunError:
+        remedy = "Give the labels with --csv or --clinical."
+        if self.titles:
+            likeliest_first = sorted(self.titles, key=lambda title: (title_key(name) not in title_key(title), title))
+            remedy = f"The columns are: {some(likeliest_first, _LISTED_TITLES)}."
+        return RunError(f"There is no column {name!r}.", remedy)
+
     def cells(self, title: str, slides: Iterable[str]) -> dict[str, str]:
         column = self._column(title)
         return {slide_id: column.get(slide_id, "") for slide_id in slides}
 
     def why_blank(self, slide_id: str, title: str) -> str:
-        if reason := self._unclear[title].get(slide_id):
+        """Say in a sentence why a slide has no usable value in this column."""
+        reason = self._unclear[title].get(slide_id)
+        if reason:
             return reason
         cell = str(self._frame.at[slide_id, title]) if title in self._frame else ""
         if BOUND.fullmatch(cell):
@@ -111,7 +122,8 @@ class SlideTable:
         """Test a condition such as `age>40` on each slide. None means that its cell does not say."""
         parsed = Condition.parse(condition, self.find_title)
         title = self.title(parsed.name)
-        return parsed.test(self.cells(title, slides), list(set(self.cells(title, self._frame.index).values())))
+        all_values = set(self.cells(title, self._frame.index).values())
+        return parsed.test(self.cells(title, slides), list(all_values))
 
     def title_in(self, condition: str) -> str:
         return self.title(Condition.parse(condition, self.find_title).name)
@@ -123,21 +135,28 @@ class SlideTable:
         """
         slides = list(slides)
         titles = [title for title in self.titles if kinds.is_kind(title)]
-        found = {title: kinds.slides_by_value(self.cells(title, slides)) for title in titles}
+        by_title = {title: kinds.slides_by_value(self.cells(title, slides)) for title in titles}
         for title in kinds.KIND_COLUMNS:
             group = kinds.slides_by_size if title == "field_of_view" else kinds.slides_by_value
             ours = group(self.cells(_OURS + title, slides))
             namesake = self.find_title(title)
             if namesake not in titles:
-                found[title] = ours
-            elif len(found[namesake]) < 2:  # as a patient's sample type does not show the normal tissue
-                found[_OURS + title] = ours
-        for title in (title for title in titles if not kinds.is_size(title)):
-            # People fill in only the exceptions. A patient who is not in the clinical table says nothing either way.
-            asked = filter(self.has_clinical_row, slides) if title in self._joined.values else slides
-            if blank := [slide_id for slide_id, cell in self.cells(title, asked).items() if is_missing(cell)]:
-                found[title][""] = blank
-        return {title: groups for title, groups in found.items() if len(groups) > 1}
+                by_title[title] = ours
+            elif len(by_title[namesake]) < 2:  # as a patient's sample type does not show the normal tissue
+                by_title[_OURS + title] = ours
+        for title in titles:
+            if kinds.is_size(title):
+                continue
+            blank = self._left_blank(title, slides)  # people fill in only the exceptions
+            if blank:
+                by_title[title][""] = blank
+        return {title: groups for title, groups in by_title.items() if len(groups) > 1}
+
+    def _left_blank(self, title: str, slides: list[str]) -> list[str]:
+        """List the slides whose cell is blank. A patient who is not in the clinical table says nothing either way."""
+        if title in self._joined.values:
+            slides = [slide_id for slide_id in slides if self.has_clinical_row(slide_id)]
+        return [slide_id for slide_id, cell in self.cells(title, slides).items() if is_missing(cell)]
 
     def add_clinical(self, source: Source, warn: Callable[[str], None]) -> None:
         """Join a table of patients. It fills blank cells, and never replaces a slide's value."""
@@ -157,7 +176,8 @@ class SlideTable:
             added |= self._merged(matching_title(theirs, self.titles) or theirs, values)
         self._set_columns(added)
         self._clinical_titles = set(added)
-        is_key = column and matching_title(column, [theirs for theirs, ours in self._joined.pairs if ours != UNNAMED])
+        key_titles = [theirs for theirs, ours in self._joined.pairs if ours != UNNAMED]
+        is_key = column and matching_title(column, key_titles)
         if is_listed or not is_key:
             self.patient_column = column
 
@@ -170,10 +190,10 @@ class SlideTable:
             if is_missing(cell) and len(cells) == 1:
                 merged[slide_id] = next(iter(cells))
             elif is_missing(cell):
-                self._unclear[title][slide_id] = (
-                    f"{self._clinical} gives it several values of {title}: {' and '.join(map(repr, cells))}, "
-                    f"in lines {' and '.join(map(str, cells.values()))}."
-                )
+                spellings = " and ".join(repr(other) for other in cells)
+                lines = " and ".join(str(line) for line in cells.values())
+                reason = f"{self._clinical} gives it several values of {title}: {spellings}, in lines {lines}."
+                self._unclear[title][slide_id] = reason
             elif not any(same_value(cell, other) for other in cells) and not patients.patient_titles([title]):
                 merged[slide_id] = ""
                 self.disputes[title][slide_id] = RunError(
@@ -195,8 +215,12 @@ class SlideTable:
         return self._clinical is None or slide_id in self._joined.slides
 
     def describe_matches(self, slides: Iterable[str]) -> str:
+        """Say how many of these slides' patients the clinical table has, and whom it lacks."""
         groups = self.patients(slides)
-        lacking = [name for name, members in groups.items() if not any(map(self.has_clinical_row, members))]
+        lacking = []
+        for patient, slide_ids in groups.items():
+            if not any(self.has_clinical_row(slide_id) for slide_id in slide_ids):
+                lacking.append(patient)
         text = f"{self._clinical} matches {len(groups) - len(lacking):,} of {len(groups):,} patients."
         if lacking:
             text += f" It has no row for {len(lacking):,} patient(s): {some(lacking)}."
@@ -206,7 +230,8 @@ class SlideTable:
 
     def summary(self) -> list[str]:
         """Say which column is the patient, and how the clinical table is joined."""
-        lines = [f"Patient: {' and '.join(patients.titles_of(self.identifiers())) or 'not known'}"]
+        titles = " and ".join(patients.titles_of(self.identifiers()))
+        lines = [f"Patient: {titles or 'not known'}"]
         if self._clinical:
             pairs = " and ".join(f"{theirs} = {ours}" for theirs, ours in self._joined.pairs)
             lines.append(f"Join: {self._clinical}, on {pairs}")
@@ -270,7 +295,8 @@ class SlideTable:
         groups = {}
         spellings: dict[str, str] = {}
         for slide_id, cell in self.cells(self.title(by), slides).items():
-            if value := known.get(slide_id) if is_blank(cell) else cell:
+            value = known.get(slide_id) if is_blank(cell) else cell
+            if value:
                 groups[slide_id] = spellings.setdefault(value_key(value), value)
         return groups
 
@@ -279,14 +305,15 @@ class SlideTable:
         slides = list(self._frame.index)
         cells: Mapping[str, str]
         if self.patient_pattern:
-            title = f"{_PATTERN} {self.patient_pattern}"
+            title = f"--patient-pattern {self.patient_pattern}"
             cells = patients.names_by_pattern(self.patient_pattern, slides)
         elif self.patient_column:
             title = self.title(self.patient_column)
             cells = self._column(title)
         else:
             return self._usual_names()
-        return patients.identifiers({slide_id: {title: cells.get(slide_id, "")} for slide_id in slides}, title)
+        one_column = {slide_id: {title: cells.get(slide_id, "")} for slide_id in slides}
+        return patients.identifiers(one_column, title)
 
     def _refuse_disputed(self, title: str) -> None:
         for slide_id, error in self.disputes[title].items():
@@ -297,6 +324,7 @@ class SlideTable:
         return patients.identifiers(self.columns)
 
     def _column(self, title: str) -> Mapping[str, str]:
+        """Return a user's column by slide, or else what we know of the slides under that title."""
         if title in self._frame:
             return dict(zip(self._frame.index, self._frame[title], strict=True))
         title = title.removeprefix(_OURS)
@@ -304,7 +332,9 @@ class SlideTable:
             return {slide_id: slide_id for slide_id in self._frame.index}
         if title in kinds.BARCODE_COLUMNS:
             return {slide_id: kinds.barcode_cells(slide_id)[title] for slide_id in self._frame.index}
-        return self._file_columns.get(title, {}) if title in kinds.FILE_COLUMNS else {}
+        if title in kinds.FILE_COLUMNS:
+            return self._file_columns.get(title, {})
+        return {}
 
     @cached_property
     def _file_columns(self) -> Mapping[str, Mapping[str, str]]:
@@ -320,5 +350,6 @@ class SlideTable:
         self._forget_derived()
 
     def _forget_derived(self) -> None:
+        """Drop the cached properties that depend on the columns."""
         for name in ("columns", "patient_of", "_names"):
             vars(self).pop(name, None)

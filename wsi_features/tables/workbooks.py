@@ -38,7 +38,9 @@ def _rows(path: Path, sheet: Any) -> Sheet:
                 f"{MAX_SHEET_CELLS:,} cells, counting blank ones.",
                 "Delete the empty rows and columns around the list, or save it as CSV.",
             )
-        width = next((len(cells) - back for back, cell in enumerate(reversed(cells)) if cell.value is not None), 0)
+        width = len(cells)
+        while width and cells[width - 1].value is None:
+            width -= 1
         if width:
             rows[line] = [_cell_text(cell) for cell in cells[:width]]
     return rows
@@ -50,7 +52,7 @@ def _unmerged(sheet: Any, rows: Sheet, is_header: Callable[[list[str]], int]) ->
 
     with sheet._get_source() as source:  # a read-only sheet does not list its merged cells
         merged = _MERGED.findall(source.read())
-    header = next((line for line, cells in rows.items() if is_header(cells)), 0)
+    header = _header_line(rows, is_header)
     is_header_tall = False
     last_line = max(rows, default=0)
     for letters, first, last in merged:
@@ -60,18 +62,30 @@ def _unmerged(sheet: Any, rows: Sheet, is_header: Callable[[list[str]], int]) ->
             if line in rows and place < len(top):
                 rows[line] += [""] * (place + 1 - len(rows[line]))
                 rows[line][place] = top[place]
-                is_header_tall |= int(first) == header and line == header + 1
+                if int(first) == header and line == header + 1:
+                    is_header_tall = True
     if is_header_tall:
         titles = zip_longest(rows.pop(header), rows[header + 1], fillvalue="")
         rows[header + 1] = [lower or upper for upper, lower in titles]
     return rows
 
 
+def _header_line(rows: Sheet, is_header: Callable[[list[str]], int]) -> int:
+    """Return the line of the first header, or 0 if there is none."""
+    for line, cells in rows.items():
+        if is_header(cells):
+            return line
+    return 0
+
+
 def _cell_text(cell: Any) -> str:
     """Write a cell as Excel shows it, so that the number 7 in the format 000 is the id 007."""
     value = cell.value
     if isinstance(value, int | float) and not isinstance(value, bool) and value == int(value):
-        return str(int(value)).zfill(len(cell.number_format) if set(cell.number_format) == {"0"} else 0)
+        digits = str(int(value))
+        if set(cell.number_format) == {"0"}:
+            return digits.zfill(len(cell.number_format))
+        return digits
     if isinstance(value, datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value)

@@ -20,6 +20,8 @@ P = ParamSpec("P")
 
 @dataclass(frozen=True, kw_only=True)
 class Option:
+    """How one option is spelt, described and checked."""
+
     help: str
     metavar: str | None = None
     flags: tuple[str, ...] = ()  # if they are not just its name
@@ -35,25 +37,32 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return self.flags[0] if self.flags else "--" + self.name.replace("_", "-")
+        if self.flags:
+            return self.flags[0]
+        return "--" + self.name.replace("_", "-")
 
     @property
     def described(self) -> str:
-        default = self.default[0] if self.is_repeatable and self.default else self.default
-        has_default = default not in (None, (), MISSING) and self.kind is not bool and "default" not in self.help
-        return (
-            self.help
-            + ("; repeatable" if self.is_repeatable else "")
-            + (f" (default: {default})" if has_default else "")
-        )
+        """Return the help, with whether the option can be repeated and what its default is."""
+        text = self.help
+        default = self.default
+        if self.is_repeatable:
+            text += "; repeatable"
+            if default:
+                default = default[0]
+        if default not in (None, (), MISSING) and self.kind is not bool and "default" not in self.help:
+            text += f" (default: {default})"
+        return text
 
     def checked(self, value: Any) -> Any:
+        """Check a value, and return it as the field holds it. A repeatable option takes one value or several."""
         if not self.is_repeatable:
-            return self._checked(value)
+            return self._check_one(value)
         if isinstance(value, Mapping) and self.metavar == "OLD=NEW":
             value = [f"{old}={'' if new is None else new}" for old, new in value.items()]
-        is_one = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
-        return tuple(map(self._checked, [value] if is_one else value))
+        is_single = isinstance(value, str | os.PathLike) or not isinstance(value, Iterable)
+        values = [value] if is_single else value
+        return tuple(self._check_one(single) for single in values)
 
     def from_text(self, text: str) -> str | float:
         """Read one word of a command line as the option's type. Its range is checked later, by `checked`."""
@@ -80,7 +89,7 @@ class Option:
             remedy = "Give a number."
         return RunError(f"{self.flag} cannot be {value!r}.", remedy)
 
-    def _checked(self, value: Any) -> Any:
+    def _check_one(self, value: Any) -> Any:
         self._require_choice(value)
         if self.parse:
             return self.parse(value)
@@ -89,13 +98,16 @@ class Option:
             return home_expanded(value)
         if self.kind in (int, float):
             return self._number(value)
-        return bool(value) if self.kind is bool else str(value)
+        if self.kind is bool:
+            return bool(value)
+        return str(value)
 
     def _number(self, value: Any) -> float:
-        if not isinstance(value, numbers.Real) or (self.kind is int and value % 1):
+        is_real = isinstance(value, numbers.Real)
+        if not is_real or (self.kind is int and value % 1):
             raise self._wrong_type(value)
-        given: Any = value
-        number = int(given) if self.kind is int or isinstance(value, numbers.Integral) else float(given)
+        is_whole = self.kind is int or isinstance(value, numbers.Integral)
+        number = int(value) if is_whole else float(value)
         low, high = self.limits or (0, 10**9)
         if not low <= number <= high:
             raise RunError(f"{self.flag} {number} is out of range.", f"Give a value from {low:,} to {high:,}.")
@@ -110,28 +122,40 @@ def option(default: Any, help: str, metavar: str | None = None, **more: Any) -> 
 @cache
 def options_of(*groups: type) -> dict[str, Option]:
     """Collect the groups' options by name."""
-    found = {}
+    options = {}
     for group in groups:
         types = get_type_hints(group)
-        for item in (item for item in fields(group) if "option" in item.metadata):
-            kind = types[item.name]
-            if isinstance(kind, UnionType):
-                kind = next(member for member in get_args(kind) if member is not NoneType)
-            is_repeatable = get_origin(kind) is tuple and get_args(kind)[-1] is Ellipsis
-            found[item.name] = replace(
-                item.metadata["option"],
-                name=item.name,
-                kind=get_args(kind)[0] if is_repeatable else kind,
+        for member in fields(group):
+            if "option" not in member.metadata:
+                continue
+            kind, is_repeatable = _value_type(types[member.name])
+            options[member.name] = replace(
+                member.metadata["option"],
+                name=member.name,
+                kind=kind,
                 is_repeatable=is_repeatable,
-                default=item.default,
+                default=member.default,
             )
-    return found
+    return options
+
+
+def _value_type(annotation: Any) -> tuple[Any, bool]:
+    """Read from a field's annotation the type of one value, and whether the field holds any number of them."""
+    if isinstance(annotation, UnionType):
+        alternatives = [kind for kind in get_args(annotation) if kind is not NoneType]
+        annotation = alternatives[0]
+    if get_origin(annotation) is tuple and get_args(annotation)[-1] is Ellipsis:
+        return get_args(annotation)[0], True
+    return annotation, False
 
 
 def build(group: type[T], given: Mapping[str, Any]) -> T:
-    """Make a group from those of the values that belong to it. None stands for the default."""
-    declared = options_of(cast(type, group))
-    return group(**{name: declared[name].checked(given[name]) for name in declared if given.get(name) is not None})
+    """Make a group of options from the values that belong to it. None stands for the default."""
+    values = {}
+    for name, declared in options_of(cast(type, group)).items():
+        if given.get(name) is not None:
+            values[name] = declared.checked(given[name])
+    return group(**values)
 
 
 def takes(*groups: type, without: Collection[str] = ()) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -140,26 +164,26 @@ def takes(*groups: type, without: Collection[str] = ()) -> Callable[[Callable[P,
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         signature = inspect.signature(function)
         *named, _ = signature.parameters.values()
-        left_out = {*without, *(parameter.name for parameter in named)}
-        declared = {name: item for name, item in options_of(*groups).items() if name not in left_out and item.help}
+        parameter_names = {parameter.name for parameter in named}
+        left_out = parameter_names | set(without)
+        options = {name: each for name, each in options_of(*groups).items() if name not in left_out and each.help}
 
         @wraps(function)
         def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
-            if unknown := keywords.keys() - declared.keys() - {parameter.name for parameter in named}:
+            unknown = keywords.keys() - options.keys() - parameter_names
+            if unknown:
                 why = ", which only the command line has" if min(unknown) in without else ""
                 raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {min(unknown)!r}{why}")
             return function(*arguments, **keywords)
 
-        more = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=item.default)
-            for name, item in declared.items()
-        ]
-        checked.__signature__ = signature.replace(parameters=[*named, *more])  # type: ignore[attr-defined]
-        lines = [
-            f"    {name}: {item.described.replace('; repeatable', '; one or a list')}"
-            for name, item in declared.items()
-        ]
-        checked.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Options, as on the command line:", *lines])
+        parameters = list(named)
+        lines = [inspect.getdoc(function) or "", "", "Options, as on the command line:"]
+        for name, declared in options.items():
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=declared.default))
+            description = declared.described.replace("; repeatable", "; one or a list")
+            lines.append(f"    {name}: {description}")
+        checked.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        checked.__doc__ = "\n".join(lines)
         return checked
 
     return decorate
@@ -182,4 +206,7 @@ def home_expanded(path: str | os.PathLike[str]) -> Path:
 
 
 def flag(name: str) -> str:
-    return "--encoder" if name == "encoders" else "--" + name.replace("_", "-")
+    """Spell an option's Python name as the command line does."""
+    if name == "encoders":
+        return "--encoder"
+    return "--" + name.replace("_", "-")

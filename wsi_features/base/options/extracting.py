@@ -22,6 +22,7 @@ _DAY = 86_400
 
 
 def location(value: object) -> Location:
+    """Read an option's value as an address, or else as a local path."""
     return Address.parse(str(value)) or home_expanded(str(value))
 
 
@@ -29,10 +30,13 @@ def _shard(value: object) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)/([1-9]\d*)", str(value))
     if not match or int(match[1]) > int(match[2]):
         raise RunError(f"--shard cannot be {value!r}.", "Write I/N, with I from 0 to N-1, or from 1 to N.")
-    return int(match[1]) % int(match[2]), int(match[2])
+    number = int(match[1])
+    count = int(match[2])
+    return number % count, count
 
 
 def _grid(text: object) -> str:
+    """Check a grid such as 256@0.5 or 256px@20x, and write it as SIZE@MPP."""
     plain = str(text).lower().replace(" ", "")
     if plain == "own":
         return plain
@@ -41,8 +45,10 @@ def _grid(text: object) -> str:
     if not match or not scale:
         raise RunError(f"--grid cannot be {text!r}.", "Write SIZE@MPP, as in 256@0.5, or own for each encoder's own.")
     declared = options_of(Patches)
-    mpp = declared["mpp"].checked(10 / scale if match[3] == "x" else scale)
-    return f"{declared['patch_size'].checked(int(match[1]))}@{mpp:g}"
+    is_magnification = match[3] == "x"
+    mpp = declared["mpp"].checked(10 / scale if is_magnification else scale)
+    size = declared["patch_size"].checked(int(match[1]))
+    return f"{size}@{mpp:g}"
 
 
 def _sample(value: object) -> int | str:
@@ -87,9 +93,13 @@ class Inputs(Listing):
 
     @property
     def origin(self) -> Location:
-        """Return what names the slides."""
-        named = Path(hashlib.sha256(json.dumps(self.files).encode()).hexdigest()) if self.files else None
-        return self.table_name or self.csv or named or self.slides or self.bags or self.tiles or Path()
+        """Return the list or folder that names the slides. Slides named one by one are known by a digest."""
+        table = self.table_name or self.csv
+        if table:
+            return table
+        if self.files:
+            return Path(hashlib.sha256(json.dumps(self.files).encode()).hexdigest())
+        return self.slides or self.bags or self.tiles or Path()
 
 
 @dataclass(frozen=True)
@@ -98,9 +108,8 @@ class Writing:
 
     out: Path = option(Path("features"), "the output folder", "DIR")
     overwrite: bool = option(False, "redo what is finished")
-    redo: str | None = option(
-        None, ""
-    )  # with --overwrite, a mark on the files of this run: its workers redo all others
+    # With --overwrite, a mark on the files of this run: its workers redo all others.
+    redo: str | None = option(None, "")
     redo_changed: bool = option(False, "redo only what is finished and whose inputs have changed since")
     no_pt: bool = option(False, "write only the .h5 files, which halves the disk space")
     max_bad_patches: float = option(
@@ -184,6 +193,8 @@ class Patches(Tissue):
 
 @dataclass(frozen=True)
 class Models:
+    """Which encoders are run, and how their values are computed and stored."""
+
     encoders: tuple[str, ...] = option(
         (DEFAULT_ENCODER,), "a preset, timm:NAME, hf:REPO or FILE.py:FUNCTION", "NAME", flags=("--encoder",)
     )
@@ -302,6 +313,8 @@ class Slides(Writing):
 
 @dataclass(frozen=True)
 class Images:
+    """Which loose images `images` embeds."""
+
     manifest: Path | None = option(
         None, "JSON, JSON Lines or CSV, with image_path or image_paths (default: all)", "FILE"
     )
@@ -310,6 +323,8 @@ class Images:
 
 @dataclass(frozen=True)
 class Shards:
+    """Which WebDataset shards are copied with their embeddings, and where to."""
+
     src: Path = option(MISSING, "the folder of the shards, or one shard", "DIR")
     dest: Path = option(MISSING, "the folder for the copies", "DIR")
     shard_id: int | None = option(None, "only the shard whose name ends in this number", "N")
@@ -319,6 +334,8 @@ class Shards:
 
 @dataclass(frozen=True)
 class Prompts:
+    """Which texts `prompts` embeds, and how they are tokenised."""
+
     jsonl: Path = option(MISSING, "records with prompt, or PLACEHOLDER_prompts and subjects", "FILE")
     pooled_encoder: str | None = option(None, "another model for the pooled vector", "NAME")
     max_length: int | None = option(
@@ -331,6 +348,8 @@ class Prompts:
 
 @dataclass(frozen=True)
 class Mining:
+    """The queries and documents among which hard negatives are mined."""
+
     queries: Path | None = option(None, "a .npy, .pt or .h5 matrix, or the output of images or prompts", "PATH")
     documents: Path | None = option(None, "the same, for the documents", "PATH")
     positives: Path | None = option(None, "each query's document index: .npy, .pt, JSON, or one on each line", "FILE")

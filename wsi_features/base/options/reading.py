@@ -38,6 +38,8 @@ class Reading(Listing):
 
 @dataclass(frozen=True)
 class Showing:
+    """What goes into a page or an export."""
+
     encoder: str | None = option(None, "which of the folder's encoders", "NAME")
     model: tuple[Path, ...] = option((), "a folder of train or predict, for its attention", "DIR")
     column: tuple[str, ...] = option((), "also put in this column, though it could identify someone", "COLUMN")
@@ -45,6 +47,8 @@ class Showing:
 
 @dataclass(frozen=True)
 class Serving:
+    """How the viewer is served."""
+
     port: int = option(0, "on this machine's loopback; 0 takes a free one", "N", limits=(0, 65_535))
     at: str | None = option(None, "the slide to open, and perhaps a patch of it", "SLIDE[@X,Y]")
     no_browser: bool = option(False, "only print the address")
@@ -52,6 +56,8 @@ class Serving:
 
 @dataclass(frozen=True)
 class Verifying:
+    """What `verify` checks besides the files themselves."""
+
     recompute: int = option(0, "embed N patches of each slide again", "N")
     against: Path | None = option(None, "compare with features from CLAM or TRIDENT", "DIR")
     weights: str | None = option(None, "where the checkpoint is now, if it has moved", "PATH")
@@ -60,6 +66,8 @@ class Verifying:
 
 @dataclass(frozen=True)
 class Exporting:
+    """What `export` writes, and where."""
+
     format: str = option(
         MISSING,
         "whose layout to write",

@@ -50,10 +50,7 @@ def read_study(path: Path) -> list[Step]:
             "several trainings.",
         ) from error
     waiting = {command: _tables_of(path, command, value) for command, value in tables.items()}
-    # TOML gathers the tables of one name, but a step may need one of another name that stands between them.
-    order = [command for command in _TABLE_HEADER.findall(text) if command in waiting]
-    if any(order.count(command) != len(found) for command, found in waiting.items()):
-        order = [command for command, found in waiting.items() for _ in found]
+    order = _order_of_steps(text, waiting)
     if not order:
         raise RunError(f"{path} has no steps.", "Write a table for each, such as [extract] or [train].")
     folder = path.resolve().parent
@@ -67,6 +64,20 @@ def read_study(path: Path) -> list[Step]:
     return steps
 
 
+def _order_of_steps(text: str, tables: Mapping[str, list[dict[str, Any]]]) -> list[str]:
+    """List each step's command, in the order of the file's headings.
+
+    TOML gathers the tables of one name, but a step may need one of another name that stands between them.
+    """
+    headings = [command for command in _TABLE_HEADER.findall(text) if command in tables]
+    if all(headings.count(command) == len(tables[command]) for command in tables):
+        return headings
+    order: list[str] = []  # some table has no heading, so TOML's own order must do
+    for command in tables:
+        order += [command] * len(tables[command])
+    return order
+
+
 def write_study(path: Path, command: str, arguments: Mapping[str, Any]) -> None:
     """Write the file that repeats one command, given by its Python arguments.
 
@@ -74,16 +85,10 @@ def write_study(path: Path, command: str, arguments: Mapping[str, Any]) -> None:
     """
     table = _table(command, arguments, path.parent)
     if path.exists():
-        with suppress(RunError):
-            steps = [step for step in read_study(path) if step.command == command]
-            given = (
-                {key: step.options.get(item.name) for key, item in step_options()[command].items()} for step in steps
-            )
-            if any(_table(command, arguments, path.parent) == table for arguments in given):
-                return
+        if _has_step(path, command, table):
+            return
         if _is_edited(path):
-            names = (path.with_name(f"{path.stem}-edited-{number}.toml") for number in itertools.count(1))
-            path.rename(next(name for name in names if not name.exists()))
+            _set_aside(path)
     body = tomli_w.dumps({command: table})
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
@@ -92,6 +97,27 @@ def write_study(path: Path, command: str, arguments: Mapping[str, Any]) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _has_step(path: Path, command: str, table: dict[str, Any]) -> bool:
+    """Whether the file already has a step that means the same as this table."""
+    with suppress(RunError):
+        for step in read_study(path):
+            if step.command != command:
+                continue
+            arguments = {key: step.options.get(option.name) for key, option in step_options()[command].items()}
+            if _table(command, arguments, path.parent) == table:
+                return True
+    return False
+
+
+def _set_aside(path: Path) -> None:
+    """Rename an edited file to the first free name."""
+    for number in itertools.count(1):
+        target = path.with_name(f"{path.stem}-edited-{number}.toml")
+        if not target.exists():
+            path.rename(target)
+            return
 
 
 def _heading(body: str) -> str:
@@ -105,6 +131,7 @@ def _is_edited(path: Path) -> bool:
 
 
 def _table(command: str, arguments: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Turn a command's arguments into a table of the file, without those that are at their defaults."""
     table: dict[str, Any] = {}
     for key, option in step_options()[command].items():
         value = arguments.get(key)
@@ -119,9 +146,10 @@ def _table(command: str, arguments: Mapping[str, Any], folder: Path) -> dict[str
         checked = option.checked(value)
         if checked == option.default and option.kind is not Path:
             continue
-        values = [_as_written(option, item, folder) for item in (checked if option.is_repeatable else [checked])]
-        if values:
-            table[key] = values[0] if len(values) == 1 else values
+        values = checked if option.is_repeatable else [checked]
+        written = [_as_written(option, single, folder) for single in values]
+        if written:
+            table[key] = written[0] if len(written) == 1 else written
     return table
 
 
@@ -149,7 +177,8 @@ def _relative(text: str, folder: Path) -> str:
 def _text_of(path: Path) -> str:
     try:
         data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         raise RunError(
             f"Cannot read {path}: {brief(error)}.", "Give a study file, such as model/study.toml."
@@ -163,22 +192,21 @@ def _tables_of(path: Path, command: str, value: object) -> list[dict[str, Any]]:
     if not all(isinstance(table, dict) for table in tables):
         raise RunError(f"In {path}, {command} belongs to no step.", "Put it under a heading such as [train].")
     if command not in step_options():
-        raise RunError(f"{path} has a table [{command}], which is no step.", _nearest(command, step_options()))
+        raise RunError(f"{path} has a table [{command}], which is no step.", _hint(command, step_options()))
     return tables
 
 
-def _nearest(name: str, known: Collection[str]) -> str:
+def _hint(name: str, known: Collection[str]) -> str:
     meant = likely_meant(name, known)
     return f"Did you mean {meant}?" if meant else f"Choose from {', '.join(known)}."
 
 
 def _options(command: str, table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Check a step's table, and turn it into the command's arguments."""
     declared = step_options()[command]
     for key in table:
         if key not in declared:
-            flags = {flag.lstrip("-"): name for name, option in declared.items() for flag in option.flags}
-            remedy = f"Did you mean {flags[key]}?" if key in flags else _nearest(key, declared)
-            raise RunError(f"There is no key {key!r}.", remedy)
+            raise RunError(f"There is no key {key!r}.", _hint_for_key(key, declared))
     options = {}
     for key, option in declared.items():
         if key in table:
@@ -190,26 +218,36 @@ def _options(command: str, table: Mapping[str, Any], folder: Path) -> dict[str, 
     return options
 
 
+def _hint_for_key(key: str, declared: Mapping[str, Option]) -> str:
+    """Suggest a key. The user may have written the command line's flag, where that is another word."""
+    key_of_flag = {}
+    for name, option in declared.items():
+        for flag in option.flags:
+            key_of_flag[flag.lstrip("-")] = name
+    if key in key_of_flag:
+        return f"Did you mean {key_of_flag[key]}?"
+    return _hint(key, declared)
+
+
 def _value(key: str, option: Option, value: object, folder: Path) -> object:
+    """Check the value of one key, and make its paths absolute."""
+
+    def absolute(text: str) -> str:
+        return os.path.normpath(folder / home_expanded(text))
+
+    def exists(text: str) -> bool:
+        return os.path.exists(absolute(text))  # noqa: PTH110  False for a name too long
+
     if option.name == "weights" and option.is_repeatable and isinstance(value, dict):
         value = [f"{name}={path}" for name, path in value.items()]
     values = list(value) if option.is_repeatable and isinstance(value, list) else [value]
-    for index, item in enumerate(values):
-        _require_type(key, option, item)
-        if isinstance(item, str):
-            values[index] = with_paths(
-                option,
-                item,
-                lambda text: _whole(text, folder),
-                lambda text: os.path.exists(_whole(text, folder)),  # noqa: PTH110  False for a name too long
-            )
+    for index, single in enumerate(values):
+        _require_type(key, option, single)
+        if isinstance(single, str):
+            values[index] = with_paths(option, single, absolute, exists)
     result = values if option.is_repeatable else values[0]
     option.checked(result)
     return result
-
-
-def _whole(text: str, folder: Path) -> str:
-    return os.path.normpath(folder / home_expanded(text))
 
 
 def _require_type(key: str, option: Option, value: object) -> None:

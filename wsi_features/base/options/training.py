@@ -9,7 +9,14 @@ from wsi_features.base.options.extracting import Machine
 
 # Those of extract's options that predict takes too. The model's recipe decides the rest.
 FOR_EXTRACTING = (
-    *("bags", "annotations", "weights", "precision", "trust_remote_code", "redo_changed", "backend", "batch_size"),
+    "bags",
+    "annotations",
+    "weights",
+    "precision",
+    "trust_remote_code",
+    "redo_changed",
+    "backend",
+    "batch_size",
     "tile_pattern",
 )
 _LARGEST = 2**31 - 1
@@ -39,11 +46,14 @@ class Question:
         return self.label[0] if self.label else "survival"
 
     def require_sound(self) -> None:
+        """Refuse options that ask no question, or that contradict each other."""
+        has_label = bool(self.label)
         has_survival = bool(self.time and self.event)
-        has_part_of_survival = bool(self.time or self.event)
-        if has_part_of_survival if self.label else not has_survival:
+        mixes_both = has_label and bool(self.time or self.event)
+        if mixes_both or not (has_label or has_survival):
             raise RunError("Say what to predict.", "Give --label COLUMN, or for survival both --time and --event.")
-        if self.task and (self.task == "survival") == bool(self.label):
+        wrong_tasks = ("survival",) if has_label else ("classification", "regression")
+        if self.task in wrong_tasks:
             raise RunError(f"--task cannot be {self.task!r} here.", "With --label, give classification or regression.")
         if self.since and not has_survival:
             raise RunError("--since is for survival.", "Give it with --time and --event.")

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @cache
 def requests() -> ThreadPoolExecutor:
-    # A task in it must not wait for another.
+    """Return the threads that all requests share. A task in them must not wait for another."""
     return ThreadPoolExecutor(REQUESTS_AT_ONCE, "request")
 
 
@@ -40,21 +40,26 @@ class Access:
 
     @cached_property
     def as_anonymous(self) -> Access:
-        return self if self.anonymous else replace(self, anonymous=True, known={})
+        if self.anonymous:
+            return self
+        return replace(self, anonymous=True, known={})
 
 
 class Version(NamedTuple):
+    """An object's size, and a tag that changes when the object does. It stands in for a file's `stat`."""
+
     st_size: int
     tag: str
 
     @classmethod
     def of(cls, meta: Any) -> Version:
-        return cls(meta["size"], (meta["e_tag"] or "").removeprefix("W/").strip('"') or str(meta["last_modified"]))
+        e_tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
+        return cls(meta["size"], e_tag or str(meta["last_modified"]))
 
 
 @dataclass(frozen=True, order=True)
 class Address:
-    """An address names an object in a store or on a web server.
+    """Where an object lies, in a bucket or on a web server.
 
     Its text leaves out the password and the query, so it is safe to print and to store.
     """
@@ -67,7 +72,9 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, access: Access | None = None) -> Address | None:
-        if not (match := _FORM.fullmatch(text.strip())):
+        """Return None if the text is no address, as a local path is not."""
+        match = _FORM.fullmatch(text.strip())
+        if not match:
             return None
         scheme, user, host, key, query = match.groups("")
         if scheme.lower().startswith("http"):  # what is encoded stays so, since %2F is not a slash to a server
@@ -79,8 +86,10 @@ class Address:
         return f"{self.root}/{self.key}{secret}"
 
     def __truediv__(self, name: str | os.PathLike[str]) -> Address:
-        name = quote(os.fspath(name)) if self.is_web else name
-        return replace(self, key=os.path.normpath(PurePosixPath(self.key, name)).removeprefix("./").strip("/"))
+        if self.is_web:
+            name = quote(os.fspath(name))
+        key = os.path.normpath(PurePosixPath(self.key, name))
+        return replace(self, key=key.removeprefix("./").strip("/"))
 
     @property
     def is_web(self) -> bool:
@@ -94,7 +103,8 @@ class Address:
 
     @property
     def name(self) -> str:
-        return (unquote(self.key) if self.is_web else self.key).rpartition("/")[2]
+        key = unquote(self.key) if self.is_web else self.key
+        return key.rpartition("/")[2]
 
     @property
     def suffix(self) -> str:
@@ -128,20 +138,26 @@ class Address:
     def store(self) -> Any:
         if self.lacks_secret:
             raise RemoteError(f"{self} was a signed address, which is never stored.", "Say where it is with --slides.")
-        root = self.root.replace("://", f"://{self.user}@" if self.user else "://")
-        return replace(self, key="").remembered("store", lambda: connect(root, self.query, self.access.anonymous))
+        root = self.root
+        if self.user:
+            root = root.replace("://", f"://{self.user}@")
+        bucket = replace(self, key="")
+        return bucket.remembered("store", lambda: connect(root, self.query, self.access.anonymous))
 
     def as_prefix(self) -> tuple[Any, str]:
         """Return an obstore store and a path in it, for a library that reads the objects under this one."""
-        return (web_folder(self.store.url(self.key)), "") if self.is_web else (self.store, self.key)
+        if self.is_web:
+            return web_folder(self.store.url(self.key)), ""
+        return self.store, self.key
 
     def stat(self) -> Version:
         """Return its version as this command first saw it. Every read is held to that."""
         return self.remembered("version", self.version_now)
 
     def version_now(self) -> Version:
-        """Ask for its version by GET, since a signature is valid for one method, and only a body says why it is
-        refused.
+        """Ask the server for the object's current version.
+
+        It asks by GET, since a signature is valid for one method, and only a body says why it is refused.
         """
         with suppress(IgnoresRanges, PastTheEnd), asking(self):
             answer = self.store.get(self.key, options={"range": (0, 1)})
@@ -152,12 +168,14 @@ class Address:
         with asking(self):
             answer = self.store.get(self.key)
             if answer.meta["size"] is None:  # only reading it through shows its size
-                return Version.of(answer.meta | {"size": sum(map(len, _blocks(answer)))})
+                meta = answer.meta
+                size = sum(len(block) for block in _blocks(answer))
+                return Version.of(meta | {"size": size})
             return Version.of(answer.meta)
 
     @property
     def serves_ranges(self) -> bool:
-        self.stat()
+        self.stat()  # which finds it out
         return ("ignores ranges", self) not in self.access.known
 
     def is_file(self) -> bool:
@@ -170,9 +188,12 @@ class Address:
         return True
 
     def is_dir(self) -> bool:
-        return ("folder", self) in self.access.known or (
-            ("version", self) not in self.access.known and any(self.listing())
-        )
+        if ("folder", self) in self.access.known:
+            return True
+        if ("version", self) in self.access.known:
+            return False
+        folders, files = self.listing()
+        return bool(folders or files)
 
     def iterdir(self) -> Iterator[Address]:
         folders, files = self.listing()
@@ -180,14 +201,16 @@ class Address:
 
     def listing(self) -> tuple[list[Address], list[Address]]:
         """Return its folders and its files, from as many pages as it takes."""
-        return ([], []) if self.is_web else self.remembered("listing", self._list)
+        if self.is_web:
+            return [], []
+        return self.remembered("listing", self._list)
 
     def _list(self) -> tuple[list[Address], list[Address]]:
         with asking(self):
-            found = self.store.list_with_delimiter(self.key or None)
-        folders = [replace(self, key=key.strip("/")) for key in found["common_prefixes"]]
+            listed = self.store.list_with_delimiter(self.key or None)
+        folders = [replace(self, key=key.strip("/")) for key in listed["common_prefixes"]]
         # An object named like the folder only marks it.
-        files = {replace(self, key=meta["path"]): meta for meta in found["objects"] if meta["path"] != self.key}
+        files = {replace(self, key=meta["path"]): meta for meta in listed["objects"] if meta["path"] != self.key}
         for folder in folders:
             self.access.known["folder", folder] = True
         for file, meta in files.items():
@@ -208,8 +231,9 @@ class Address:
         return data
 
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+        """Read each (offset, count): all at once, or in one pass through the object if the server ignores ranges."""
         if self.serves_ranges:
-            return list(requests().map(lambda item: self.read(*item), ranges))
+            return list(requests().map(lambda span: self.read(*span), ranges))
         wanted = [(offset, offset + count, bytearray()) for offset, count in ranges]
         for start, block in self._streamed():
             for begin, end, data in wanted:
@@ -219,7 +243,7 @@ class Address:
         return [bytes(data) for _, _, data in wanted]
 
     def download(self, target: Path) -> None:
-        """Download it into the file as that is, or into a new one."""
+        """Download the object. A target that exists is written in place, and is not truncated."""
         size = self.stat().st_size
         with os.fdopen(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             if not self.serves_ranges:
@@ -230,6 +254,7 @@ class Address:
                 file.writelines(self.read_ranges((start, min(_DOWNLOAD_BYTES, size - start)) for start in starts))
 
     def _streamed(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the whole object in blocks, each with its offset."""
         position = 0
         with asking(self):
             answer = self.store.get(self.key)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Lookahead(Generic[T]):
-    """This fetches a series ahead of its use.
+    """A window of fetched things, which moves along the series as it is read.
 
     `fetch` takes a number in the series, and `sizes` has the bytes of each.
     """
@@ -24,7 +24,8 @@ class Lookahead(Generic[T]):
         self._fetch = fetch
         self._starts = list(accumulate(sizes, initial=0))[:-1]
         self._fetched: dict[int, Future[T]] = {}
-        self._oldest = self._next = 0
+        self._oldest = 0
+        self._next = 0
         self._lock = threading.Lock()
         self._move_to(0)
 
@@ -51,6 +52,7 @@ class Lookahead(Generic[T]):
 
     def _forget_before(self, stop: int) -> None:
         for number in range(self._oldest, stop):
-            if future := self._fetched.pop(number, None):
+            future = self._fetched.pop(number, None)
+            if future:
                 future.cancel()
         self._oldest = max(self._oldest, stop)

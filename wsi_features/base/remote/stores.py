@@ -22,19 +22,19 @@ _CREDENTIALS = {
 
 
 class Missing(RemoteError):
-    pass
+    """There is no such object or bucket."""
 
 
 class Unreachable(RemoteError):
-    pass
+    """The server does not answer, or keeps answering with an error."""
 
 
 class IgnoresRanges(RemoteError):
-    pass
+    """The server sent the whole object when it was asked for a part."""
 
 
 class PastTheEnd(RemoteError):
-    pass
+    """The range that was asked for lies beyond the object's end."""
 
 
 def connect(root: str, query: str, anonymous: bool) -> Any:
@@ -48,9 +48,13 @@ def connect(root: str, query: str, anonymous: bool) -> Any:
         raise missing_extra("remote", "A slide at an address") from error
     if scheme not in _CREDENTIALS:
         return WebStore(root, query, RETRIES)
-    settings = _client_settings() | ({"skip_signature": True} if anonymous else {})
+    settings = _client_settings()
+    if anonymous:
+        settings["skip_signature"] = True
     try:
-        return from_url(root, **settings, **(_aws_settings(bucket, anonymous) if scheme == "s3" else {}))
+        if scheme == "s3":
+            settings |= _aws_settings(bucket, anonymous)
+        return from_url(root, **settings)
     except WsiFeaturesError:
         raise
     except Exception:  # noqa: BLE001
@@ -85,7 +89,10 @@ def asking(what: object, passing: tuple[type[Exception], ...] = ()) -> Iterator[
 
 
 def explained(error: Exception, where: str) -> RemoteError:
-    text = type(error).__name__ + " " + re.sub(r'\w+://\S+|[Pp]ath:? "[^"]*"|(location|url:) \S+', "", str(error))
+    """Put a client's error into our words. The clients tell most causes apart only in their messages."""
+    # An object's own name must not be taken for a cause.
+    message = re.sub(r'\w+://\S+|[Pp]ath:? "[^"]*"|(location|url:) \S+', "", str(error))
+    text = f"{type(error).__name__} {message}"
 
     def says(pattern: str) -> bool:
         return bool(re.search(pattern, text, re.IGNORECASE))
@@ -99,12 +106,7 @@ def explained(error: Exception, where: str) -> RemoteError:
     if says(r"UserProjectMissing|requester pays bucket"):
         return RemoteError(f"The bucket of {where} makes the reader pay, which works only on S3.", "Copy the slides.")
     if says(r"EmptySegment|BadSegment|InvalidPath|empty path segment|illegal character sequence"):
-        odd = re.search(r'Path "([^"]*)"', str(error))
-        return RemoteError(
-            f"{where} cannot be {'read' if odd and odd[1] in where else 'listed'}, because of the key "
-            f"{odd[1] if odd else 'of an object'}, which has an empty or odd part such as //.",
-            "Rename that object, or give each slide's whole address in the list, which needs no search.",
-        )
+        return _odd_key(error, where)
     if says(r"NotFound|status code: 404|404 Not Found|NoSuchBucket"):
         return Missing(f"{where} does not exist.", "Check the address.")
     if says(
@@ -117,7 +119,8 @@ def explained(error: Exception, where: str) -> RemoteError:
         return PastTheEnd(f"{where} is shorter than it was.", "Run again once it is complete.")
     if says(r"redirect without|AuthorizationHeaderMalformed"):
         return RemoteError(f"The bucket of {where} is in another region.", "Set AWS_REGION to the bucket's.")
-    if status := re.search(r"status code: (\d{3}[\w ]*)", text):
+    status = re.search(r"status code: (\d{3}[\w ]*)", text)
+    if status:
         return Unreachable(
             f"The server of {where} keeps answering {status[1]}.", "Run again later; saved work is kept."
         )
@@ -126,11 +129,25 @@ def explained(error: Exception, where: str) -> RemoteError:
     return Unreachable(f"Cannot reach {where}.", "Check the network, any proxy and the endpoint, and run again.")
 
 
+def _odd_key(error: Exception, where: str) -> RemoteError:
+    """Explain a key that the client refuses. It is the one asked for, or one that turned up in a listing."""
+    match = re.search(r'Path "([^"]*)"', str(error))
+    key = match[1] if match else "of an object"
+    action = "read" if match and key in where else "listed"
+    return RemoteError(
+        f"{where} cannot be {action}, because of the key {key}, which has an empty or odd part such as //.",
+        "Rename that object, or give each slide's whole address in the list, which needs no search.",
+    )
+
+
 def _access_remedy(where: str) -> str:
-    if advice := _CREDENTIALS.get(where.partition(":")[0]):
-        paying = " For a requester-pays bucket, set AWS_REQUEST_PAYER=requester." if where.startswith("s3") else ""
-        return f"{advice}. For a public bucket, add --anonymous.{paying}"
-    return "Check the address; a signed one needs its whole query."
+    scheme = where.partition(":")[0]
+    if scheme not in _CREDENTIALS:
+        return "Check the address; a signed one needs its whole query."
+    remedy = f"{_CREDENTIALS[scheme]}. For a public bucket, add --anonymous."
+    if scheme == "s3":
+        remedy += " For a requester-pays bucket, set AWS_REQUEST_PAYER=requester."
+    return remedy
 
 
 def _aws_settings(bucket: str, anonymous: bool) -> dict[str, Any]:
@@ -140,22 +157,33 @@ def _aws_settings(bucket: str, anonymous: bool) -> dict[str, Any]:
     except ImportError as error:
         raise missing_extra("remote", "A slide at an s3:// address") from error
     session = Session()
-    variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-    endpoint = next(filter(None, map(os.environ.get, variables)), session.get_scoped_config().get("endpoint_url"))
+    profile = session.get_scoped_config()
+    endpoint = (
+        os.environ.get("AWS_ENDPOINT_URL_S3")
+        or os.environ.get("AWS_ENDPOINT_URL")
+        or os.environ.get("AWS_ENDPOINT")
+        or profile.get("endpoint_url")
+    )
     region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
-    given = {"endpoint": endpoint, "region": region if endpoint else _region_of(bucket) or region}
-    settings: dict[str, Any] = {name: value for name, value in given.items() if value}
+    settings: dict[str, Any] = {}
+    if endpoint:
+        settings["endpoint"] = endpoint
+    else:
+        region = _region_of(bucket) or region
+    if region:
+        settings["region"] = region
     if anonymous:
         return settings
-    if (credentials := session.get_credentials()) is None:
+    credentials = session.get_credentials()
+    if credentials is None:
         raise RemoteError(f"There are no credentials for s3://{bucket}.", _access_remedy("s3:"))
 
-    def current() -> dict[str, Any]:
+    def current_keys() -> dict[str, Any]:
         keys = credentials.get_frozen_credentials()
         expiry = datetime.now(UTC) + timedelta(minutes=10)
         return {"access_key_id": keys[0], "secret_access_key": keys[1], "token": keys[2], "expires_at": expiry}
 
-    return settings | {"credential_provider": current}
+    return settings | {"credential_provider": current_keys}
 
 
 def _region_of(bucket: str) -> str | None:

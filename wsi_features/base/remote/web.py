@@ -14,13 +14,14 @@ _CONNECTIONS = 64
 
 
 class WebStore:
-    """This store has the one method of obstore's stores that reading needs.
+    """A web server behind `get`, the one method of obstore's stores that reading needs.
 
     Its errors' texts are for `stores.explained`.
     """
 
     def __init__(self, root: str, query: str, retries: int) -> None:
-        self._root, self._query = root, query
+        self._root = root
+        self._query = query
         retry = Retry(
             retries,
             status_forcelist=_BUSY,
@@ -38,22 +39,31 @@ class WebStore:
         return f"{self._root}/{key}?{self._query}".removesuffix("?")
 
     def get(self, key: str, options: Mapping[str, tuple[int, int]] | None = None) -> "WebResponse":
-        headers = {"Range": f"bytes={options['range'][0]}-{options['range'][1] - 1}"} if options else {}
-        response = self._session.get(self.url(key), headers=headers, stream=True, timeout=_TIMEOUTS)
-        if not response.ok:
-            with response:
-                said = response.raw.read(2000).decode(errors="replace")
-            raise OSError(f"status code: {response.status_code} {response.reason}: {said}")
-        if options and response.status_code != requests.codes.partial_content:
+        """Request an object, or the part of it that `options` has as a "range" of (start, stop)."""
+        if not options:
+            return WebResponse(self._request(key, {}))
+        start, stop = options["range"]
+        response = self._request(key, {"Range": f"bytes={start}-{stop - 1}"})
+        if response.status_code != requests.codes.partial_content:
             response.close()
             raise OSError("The answer is non-partial.")
-        if options and not response.headers.get("Content-Range", "").startswith(f"bytes {options['range'][0]}-"):
+        if not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
             response.close()
             raise OSError("The answer has another Content-Range.")
         return WebResponse(response)
 
+    def _request(self, key: str, headers: dict[str, str]) -> requests.Response:
+        response = self._session.get(self.url(key), headers=headers, stream=True, timeout=_TIMEOUTS)
+        if not response.ok:
+            with response:
+                body = response.raw.read(2000).decode(errors="replace")
+            raise OSError(f"status code: {response.status_code} {response.reason}: {body}")
+        return response
+
 
 class WebResponse:
+    """A server's answer, in the form that obstore gives its own."""
+
     def __init__(self, response: requests.Response) -> None:
         self._response = response
 
@@ -62,8 +72,11 @@ class WebResponse:
         """Return the object's size, or None if the server does not state it, and what tells its versions apart."""
         headers = self._response.headers
         size = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
-        tags = {"e_tag": headers.get("ETag"), "last_modified": headers.get("Last-Modified")}
-        return {"size": int(size) if size.isdecimal() else None} | tags
+        return {
+            "size": int(size) if size.isdecimal() else None,
+            "e_tag": headers.get("ETag"),
+            "last_modified": headers.get("Last-Modified"),
+        }
 
     def stream(self, min_chunk_size: int) -> Iterator[bytes]:
         with self._response:
