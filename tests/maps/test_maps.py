@@ -19,7 +19,7 @@ from tests.inputs import tiny_clip
 from tests.support import extract, forge_features, glass, hub_file, run, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, predict, train
 from wsi_features.cli.main import main
-from wsi_features.features.maps.areas import own_shares
+from wsi_features.features.maps.areas import exclusive_shares
 from wsi_features.features.maps.patch_map import read_map
 
 DRAWN, COUNT = 6, 10  # the first slides are drawn
@@ -220,4 +220,4 @@ def test_text_gives_the_models_own_probabilities(tmp_path, name):
 def test_overlapping_patches_add_up_to_their_union(cells, step):
     coords = np.array(sorted(cells)) * step + 7
     union = shapely.union_all(shapely.box(*coords.T, *(coords + 64).T))
-    assert own_shares(coords, 64).sum() * 64**2 == pytest.approx(union.area)
+    assert exclusive_shares(coords, 64).sum() * 64**2 == pytest.approx(union.area)

@@ -13,7 +13,7 @@ from wsi_features.features.foreign.names import name_in
 from wsi_features.slides.bags.dialects import read_bag
 from wsi_features.slides.grid import Level
 from wsi_features.store.recipe import Recipe
-from wsi_features.tools.export.names import OWN_NAMES, file_names
+from wsi_features.tools.export.names import RESERVED_NAMES, file_names
 
 
 @pytest.fixture
@@ -145,5 +145,5 @@ def test_stamps_titan_finds_each_patch_in_a_cell_of_its_own(tmp_path, scan_mpp):
 
 
 def test_names_that_differ_stay_apart():
-    names = file_names(["a", "A", "_a", "dataset.csv", "=b", "_=b"], OWN_NAMES)
+    names = file_names(["a", "A", "_a", "dataset.csv", "=b", "_=b"], RESERVED_NAMES)
     assert names == {"A": "A", "a": "__a", "_a": "_a", "dataset.csv": "_dataset.csv", "=b": "__=b", "_=b": "_=b"}

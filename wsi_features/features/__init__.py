@@ -1,1 +1,1 @@
-"""Looking at a cohort: before a run, and at its outputs after one."""
+"""Reading a folder of features, ours or another tool's."""

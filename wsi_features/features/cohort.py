@@ -14,7 +14,7 @@ from wsi_features.base.options.reading import Reading
 from wsi_features.base.remote.address import Access, Location
 from wsi_features.engine.events import Emit, LeftOut, Note, warner
 from wsi_features.features.criteria import Criterion, unknown_value, unmet, worded_alike
-from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet, StoredOutput, files_of
+from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet, StoredOutput
 from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.features.maps.choosing import ChosenFeatures
 from wsi_features.features.maps.map_set import MapSet
@@ -55,20 +55,20 @@ class Cohort:
     ) -> None:
         self._only = only
         self._keep_excluded = keep_excluded
-        self.options = options = options or Reading()
+        options = options or Reading()
+        self.options = options
         if options.id_column and not options.csv:
             raise RunError("--id-column names a column of --csv, which is not given.", "Give the list too.")
         if not root.is_dir():
             raise RunError(f"{root} is not a folder.", "Give the folder that was extract's --out, or another tool's.")
         if isinstance(options.slides, Path) and not options.slides.exists():  # the features can be read without them
-            emit(
-                Note(
-                    f"--slides names {options.slides}, which does not exist, so no slide is found there.", warning=True
-                )
-            )
-        self._emit, self._access = emit, Access(options.anonymous)
+            text = f"--slides names {options.slides}, which does not exist, so no slide is found there."
+            emit(Note(text, warning=True))
+        self._emit = emit
+        self._access = Access(options.anonymous)
         self.root, only_encoder = _output_folder(root)
-        self.outs = {grid.root.name: grid for grid in OutputFolder(self.root).grids()} or {"": OutputFolder(self.root)}
+        grids = {grid.root.name: grid for grid in OutputFolder(self.root).grids()}
+        self.outs = grids or {"": OutputFolder(self.root)}
         self._state = self._settings_state()
         self.tables = {grid: CohortTable(out) for grid, out in self.outs.items()}
         self.results: list[PatchSet] = []
@@ -80,12 +80,6 @@ class Cohort:
         for features in self.whole_sets:
             if isinstance(features, OwnFeatures) and features.sample:
                 emit(Note(f"{features.label} is a sample: it was extracted with --sample {features.sample}."))
-
-    @property
-    def has_own_table(self) -> bool:
-        """Whether the options change who is in the cohort, who the patient is, or what a column holds."""
-        given = self.options
-        return bool(given.csv or given.clinical or given.where or given.patient_column or given.patient_pattern)
 
     @cached_property
     def table(self) -> SlideTable:
@@ -120,9 +114,8 @@ class Cohort:
                 f"{self.root} holds features of {items}, and this command is for slides.",
                 "Only `status` and `verify` serve other inputs.",
             )
-        inside, outside = self.options.inside, self.options.outside
         sets = self.called(self.results, [encoder] if encoder else [])
-        return [self.narrowed(patches, inside, outside) for patches in sets]
+        return [self.narrowed(patches, self.options.inside, self.options.outside) for patches in sets]
 
     @cached_property
     def map_set(self) -> MapSet:
@@ -135,7 +128,9 @@ class Cohort:
 
     def narrowed(self, patches: SetT, inside: Sequence[str], outside: Sequence[str]) -> SetT | FeatureSet:
         """Return the set with only the patches that lie inside some classes, and outside others."""
-        return self._narrowed(patches, tuple(inside), tuple(outside)) if inside or outside else patches
+        if not inside and not outside:
+            return patches
+        return self._narrowed(patches, tuple(inside), tuple(outside))
 
     def _narrow(self, patches: PatchSet, inside: tuple[str, ...], outside: tuple[str, ...]) -> FeatureSet:
         if not isinstance(patches, FeatureSet):
@@ -152,7 +147,8 @@ class Cohort:
     def feature_set(self, encoder: str | None = None) -> FeatureSet:
         """Return the one set of features that is meant."""
         sets = self.feature_sets([encoder] if encoder else [])
-        if len(grids := list(dict.fromkeys(features.grid for features in sets))) > 1:
+        grids = list(dict.fromkeys(features.grid for features in sets))
+        if len(grids) > 1:
             raise RunError(
                 f"{self.root} holds several grids: {', '.join(grids)}.",
                 f"Give the folder of one, such as {self.root / grids[0]}.",
@@ -160,6 +156,7 @@ class Cohort:
         return self.one_for_each_grid(sets)[0]
 
     def one_for_each_grid(self, sets: Sequence[ResultsT]) -> Sequence[ResultsT]:
+        """Return the sets, or refuse them if a grid has several."""
         if len({results.grid for results in sets}) < len(sets):
             names = ", ".join(dict.fromkeys(results.name for results in sets))
             raise RunError(f"{self.root} holds features of {names}.", "Name one, with --encoder.")
@@ -167,11 +164,13 @@ class Cohort:
 
     def called(self, sets: list[ResultsT], names: Sequence[str]) -> list[ResultsT]:
         """Keep the sets that have those names, or all if none is given. An unknown name is refused."""
+        if not names:
+            return list(sets)
         for name in names:
             if not any(results.is_called(name) for results in sets):
-                have = ", ".join(results.label for results in sets)
-                raise RunError(f"{self.root} has no features called {name}. It holds {have}.", "Check --encoder.")
-        return [results for results in sets if not names or any(map(results.is_called, names))]
+                labels = ", ".join(results.label for results in sets)
+                raise RunError(f"{self.root} has no features called {name}. It holds {labels}.", "Check --encoder.")
+        return [results for results in sets if any(results.is_called(name) for name in names)]
 
     def _find_results(self, only_encoder: str | None) -> None:
         for grid, out in self.outs.items():
@@ -212,44 +211,48 @@ class Cohort:
             self._emit(Note(text, warning=True))
         if any(isinstance(patches, OwnFeatures) for patches in sets):
             self._warn_of_unlisted()
-        self._tell(sets)  # a condition may ask for what their files say
+        self._choose_slides_in(sets)  # a condition may ask for what their files say
         self._apply_criteria()
         if self.left_out:
             self.chosen = self.slide_ids
-            self._tell(sets)
+            self._choose_slides_in(sets)
 
-    def _tell(self, sets: list[PatchSet]) -> None:
-        gone = {item.slide_id for items in self.left_out.values() for item in items}
+    def _choose_slides_in(self, sets: list[PatchSet]) -> None:
+        """Give each set the listed slides that are not left out."""
+        left_out_ids = {slide.slide_id for slides in self.left_out.values() for slide in slides}
         for patches in sets:
             listed = patches.all_ids if self.listed_ids is self.all_ids else self.listed_ids
-            patches.choose([slide_id for slide_id in listed if slide_id not in gone], self.entry)
+            patches.choose([slide_id for slide_id in listed if slide_id not in left_out_ids], self.entry)
 
     def _apply_criteria(self) -> None:
         """Leave out the excluded slides, and then those that fail each condition in turn."""
         self._exclusions = read_exclusions(self.root)
         if not self._keep_excluded:
             for slide_id in self.slide_ids:
-                if reason := self._exclusions.get(slide_id):
+                reason = self._exclusions.get(slide_id)
+                if reason:
                     self._leave_out(worded_alike(f"excluded ({reason})"), slide_id, f"It is excluded: {reason}")
             self.slide_ids = [slide_id for slide_id in self.slide_ids if slide_id not in self._exclusions]
         if self.options.clinical or self.options.patient_column or self.options.patient_pattern:
             self.table.identifiers()  # so that a wrong table, column or pattern is refused before any work
         for condition in self.options.where:
             self._apply_condition(condition)
-        for step, items in self.left_out.items():
-            self._emit(Note(f"{len(items):,} slide(s) are left out: {step}."))
+        for step, slides in self.left_out.items():
+            self._emit(Note(f"{len(slides):,} slide(s) are left out: {step}."))
         if self.left_out and not self.slide_ids:
-            steps = "; ".join(f"{len(items):,} {step}" for step, items in self.left_out.items())
+            steps = "; ".join(f"{len(slides):,} {step}" for step, slides in self.left_out.items())
             raise RunError(f"No slide is left: {steps}.", "Loosen --where, or take slides back with exclude --undo.")
 
     def _apply_condition(self, condition: str) -> None:
         answers = self.table.holds(condition, self.slide_ids)
         title = self.table.title_in(condition)
-        for slide_id in (slide_id for slide_id in answers if answers[slide_id] is None):
+        unknown = [slide_id for slide_id, answer in answers.items() if answer is None]
+        failing = [slide_id for slide_id, answer in answers.items() if answer is False]
+        for slide_id in unknown:
             has_row = self.table.has_clinical_row(slide_id)
             criterion = unknown_value(title) if has_row else worded_alike("not in the clinical table")
             self._leave_out(criterion, slide_id, self.table.why_blank(slide_id, title))
-        for slide_id in (slide_id for slide_id in answers if answers[slide_id] is False):
+        for slide_id in failing:
             self._leave_out(unmet(condition), slide_id, f"It does not meet {condition}.")
         self.slide_ids = [slide_id for slide_id in self.slide_ids if answers[slide_id]]
         self.table.chosen = set(self.slide_ids)
@@ -263,11 +266,13 @@ class Cohort:
         columns: dict[str, dict[str, str]] = {"scanner": {}, "colour_profile": {}}
         sizes = []
         for features in self.whole_sets:
-            files = {slide_id: found[0] for slide_id, found in files_of([features], features.all_ids)[0].items()}
+            files = features.files_for(features.all_ids)
             for title, cells in columns.items():
                 cells |= {name: file.attributes[title] for name, file in files.items() if file.attributes.get(title)}
-            sizes.append({name: round(file.field_of_view) for name, file in files.items() if file.field_of_view})
-        widest = max(filter(None, sizes), key=_spread, default={})
+            microns = {name: round(file.field_of_view) for name, file in files.items() if file.field_of_view}
+            if microns:
+                sizes.append(microns)
+        widest = max(sizes, key=_spread, default={})
         return columns | {"field_of_view": {slide_id: str(size) for slide_id, size in widest.items()}}
 
     def _read_list(self, table: CohortTable, csv: Source) -> list[str]:
@@ -288,7 +293,8 @@ class Cohort:
         return [entry.id for entry in listed]
 
     def _warn_of_unlisted(self) -> None:
-        if unlisted := [slide_id for slide_id in self.slide_ids if slide_id not in self._rows]:
+        unlisted = [slide_id for slide_id in self.slide_ids if slide_id not in self._rows]
+        if unlisted:
             text = (
                 f"{len(unlisted):,} slide(s) have features but no row in the table of {self.root}, so their patients "
                 f"and labels are unknown: {some(unlisted)}. Run extract with their list, which skips the finished "
@@ -306,23 +312,34 @@ class Cohort:
         return entry
 
     def _find_slide(self, entry: Entry) -> Location | None:
-        if old := entry.slide:
-            names = [str(Path(old.parent.name, old.name)), old.name]
+        if entry.slide:
+            names = [str(Path(entry.slide.parent.name, entry.slide.name)), entry.slide.name]
         else:
             names = [self._listed_files.get(entry.id, entry.id), entry.id]
-        return next((path for name in names for path in self._finder.candidates(name) if is_present(path)), None)
+        for name in names:
+            for path in self._finder.candidates(name):
+                if is_present(path):
+                    return path
+        return None
 
     @cached_property
     def _finder(self) -> SlideFinder:
         csv = self.options.csv
-        beside_list = csv.parent if isinstance(csv, Path) else csv and Path()
+        beside_list = None
+        if isinstance(csv, Path):
+            beside_list = csv.parent
+        elif csv:
+            beside_list = Path()
         return SlideFinder([base for base in (self.options.slides, beside_list) if base], self._access)
 
     def _settings_state(self) -> str | None:
         patterns = ("lists/*.json", "recipe.json", "*/recipe.json", "*/maps/*/map.safetensors")
-        stored = sorted(path for out in self.outs.values() for name in patterns for path in out.root.glob(name))
-        given = [table for table in (self.options.csv, self.options.clinical) if isinstance(table, Path)]
-        return state_of([*stored, *given, *exclusion_files(self.root)])
+        stored: list[Path] = []
+        for out in self.outs.values():
+            for pattern in patterns:
+                stored += out.root.glob(pattern)
+        user_tables = [table for table in (self.options.csv, self.options.clinical) if isinstance(table, Path)]
+        return state_of([*sorted(stored), *user_tables, *exclusion_files(self.root)])
 
 
 def _spread(sizes: dict[str, int]) -> float:

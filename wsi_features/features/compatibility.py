@@ -25,17 +25,22 @@ def record_of(features: FeatureSet, width: int, bags: Sequence[FeatureFile] = ()
     `bags` are the files that a model of whole bags is fitted to, for which it matters whether they are samples.
     """
     record = {"encoder": features.label, "width": width, **features.identity}
-    if sample := sample_of(bags):
+    sample = sample_of(bags)
+    if sample:
         record["sample"] = sample
         if features.is_ours:
             record["recipe"] = features.recipe.as_stored(sample)
-    named = (read_json(features.folder.origin_path) or {}).get("encoder", "") if features.is_ours else ""
-    if named and is_public(named):
-        record["named"] = named
-    if not features.is_ours and features.recipe.encoder != UNKNOWN:
+    if features.is_ours:
+        origin = read_json(features.folder.origin_path) or {}
+        named = origin.get("encoder", "")
+        if named and is_public(named):
+            record["named"] = named
+    elif features.recipe.encoder != UNKNOWN:
         record["stated"] = [features.recipe.encoder, features.recipe.pooling]
-    if not _has_own_grid(record) and (sides := _sides(features).values()):
-        record["patch_microns"] = [round(min(sides), 1), round(max(sides), 1)]
+    if not _has_our_grid(record):
+        sides = _sides(features).values()
+        if sides:
+            record["patch_microns"] = [round(min(sides), 1), round(max(sides), 1)]
     return record
 
 
@@ -47,26 +52,32 @@ def is_public(named: str) -> bool:
 def match_features(
     records: Sequence[Record], sets: Sequence[FeatureSet], warn: Callable[[str], None], whose: str = "model"
 ) -> dict[str, FeatureSet]:
-    """Find, by the name of each recorded encoder, the features that are made as its were."""
+    """For each recorded encoder, find the set of features that was made in the same way."""
     by_name = {record["encoder"]: record for record in records}
     matched = {}
     refusals = []
+    is_one_to_one = len(sets) == len(by_name) == 1
     for name, record in by_name.items():
-        is_one_to_one = len(sets) == len(by_name) == 1
-        namesakes = [item for item in sets if is_one_to_one or last_name(item.label) == last_name(name)]
-        namesakes.sort(key=lambda item: item.label != name)
-        compared = {item: differences(record, item) for item in namesakes}
-        fitting = next((item for item in namesakes if not compared[item][0]), None)
-        if fitting is None:
+        candidates = [features for features in sets if is_one_to_one or last_name(features.label) == last_name(name)]
+        candidates.sort(key=lambda features: features.label != name)
+        changes: dict[FeatureSet, list[str]] = {}
+        slight_changes: dict[FeatureSet, list[str]] = {}
+        for features in candidates:
+            changes[features], slight_changes[features] = differences(record, features)
+        compatible = [features for features in candidates if not changes[features]]
+        if not compatible:
             why = "are absent"
-            if namesakes:
-                why = f"were made with another recipe: {'; '.join(compared[namesakes[0]][0])}"
+            if candidates:
+                why = f"were made with another recipe: {'; '.join(changes[candidates[0]])}"
             refusals.append(f"The {whose}'s features, {name}, {why}.")
             continue
+        fitting = compatible[0]
         matched[name] = fitting
-        if slight := compared[fitting][1]:
+        slight = slight_changes[fitting]
+        if slight:
             warn(f"{fitting.label} differs from the {whose}'s features too slightly to matter: {'; '.join(slight)}.")
-        if unknown := unstated(record, fitting):
+        unknown = unstated(record, fitting)
+        if unknown:
             warn(f"Nothing shows that {fitting.label} has the {unknown} of the {whose}'s features.")
     if not matched:
         remedy = "Make them as in training, or give predict the slides, which it extracts as the model needs."
@@ -77,6 +88,7 @@ def match_features(
 
 
 def last_name(label: str) -> str:
+    """Return the encoder's usual name from a label, which may have folders and TRIDENT's prefix before it."""
     return canonical_name(label.rpartition("/")[2].removeprefix("features_"))
 
 
@@ -84,7 +96,7 @@ def differences(record: Record, features: FeatureSet) -> tuple[list[str], list[s
     """List the differences that matter, and those that do not. All that both sides state is compared."""
     if "recipe" in record and features.is_ours:
         changes, slight = features.recipe.compared_with(Recipe.from_json(record["recipe"], "the model"))
-        if changes or _has_own_grid(record):
+        if changes or _has_our_grid(record):
             return changes, slight
         return list(_scale_changes(record, features)), slight
     width = max((file.width for file in features.files().values()), default=record["width"])
@@ -93,7 +105,7 @@ def differences(record: Record, features: FeatureSet) -> tuple[list[str], list[s
     changes = [
         f"{name} was {before[name]} and is now {now[name]}"
         for name in before
-        if now.get(name, before[name]) != before[name]
+        if name in now and now[name] != before[name]
     ]
     return [*changes, *_scale_changes(record, features)], []
 
@@ -103,13 +115,13 @@ def unstated(record: Record, features: FeatureSet) -> str:
     lacking = []
     if "encoder" not in _stated(record) or "encoder" not in _stated_by(features, record["width"]):
         lacking.append("encoder")
-    is_tiled_alike = _has_own_grid(record) and features.is_ours
+    is_tiled_alike = _has_our_grid(record) and features.is_ours
     if not is_tiled_alike and not (_recorded_sides(record) and _sides(features)):
         lacking.append("scale")
     return " and ".join(lacking)
 
 
-def _has_own_grid(record: Record) -> bool:
+def _has_our_grid(record: Record) -> bool:
     return "recipe" in record and bool(record["recipe"]["patches"].get("grid"))
 
 
@@ -150,15 +162,19 @@ def _recorded_sides(record: Record) -> Sequence[float]:
     if "patch_microns" in record:
         return record["patch_microns"]
     grid = record["recipe"]["patches"].get("grid") if "recipe" in record else record.get("grid")
-    return [grid["patch_size"] * grid["mpp"]] if grid and grid.get("mpp") else []
+    if grid and grid.get("mpp"):
+        return [grid["patch_size"] * grid["mpp"]]
+    return []
 
 
 def _scale_changes(record: Record, features: FeatureSet) -> Iterator[str]:
-    if not (trained := _recorded_sides(record)):
+    trained = _recorded_sides(record)
+    if not trained:
         return
     low = min(trained) / _SCALE_TOLERANCE
     high = max(trained) * _SCALE_TOLERANCE
-    if odd := {name: side for name, side in _sides(features).items() if not low <= side <= high}:
+    odd = {name: side for name, side in _sides(features).items() if not low <= side <= high}
+    if odd:
         was = " to ".join(dict.fromkeys(f"{side:.0f}" for side in trained))
         name = min(odd)
         yield f"a patch was {was} µm wide and is now {odd[name]:.0f} µm in {len(odd):,} slide(s), such as {name}"

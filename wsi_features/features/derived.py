@@ -17,16 +17,18 @@ Stamp = dict[str, str]  # by slide, a digest of its features
 
 def stamp_of(files: Mapping[str, Sequence[FeatureFile]]) -> Stamp:
     """Stamp what is made from these files, of which each slide has one for each encoder."""
-    return {slide_id: digest([file.identity for file in own]) for slide_id, own in files.items()}
+    return {slide_id: digest([file.identity for file in slide_files]) for slide_id, slide_files in files.items()}
 
 
 def why_outdated(stamp: Stamp, sets: Sequence[FeatureSet], slides: Iterable[str] | None = None) -> str | None:
-    """Say why something with this stamp no longer stands for these slides, which by default are its own."""
+    """Say why something with this stamp is out of date for these slides, which by default are those in the stamp."""
     files, left_out = files_of(sets, stamp if slides is None else slides)
-    for item in left_out:
-        if item.is_fault:
-            return f"{item.slide_id}: {item.reason}"
-    return None if stamp_of(files) == stamp else "Its slides or their features have changed since it was made."
+    for slide in left_out:
+        if slide.is_fault:
+            return f"{slide.slide_id}: {slide.reason}"
+    if stamp_of(files) != stamp:
+        return "Its slides or their features have changed since it was made."
+    return None
 
 
 def record_use(sets: Iterable[PatchSet], folder: Path) -> None:
@@ -51,7 +53,11 @@ def recorded_uses(sets: Iterable[PatchSet]) -> list[Path]:
     for out in {features.out for features in sets}:
         places += [read_json(path) for path in out.uses.glob("*.json")]
         root = out.root.resolve()
-        for source, place in filter(None, map(read_json, cache_folder().glob("uses/*.json"))):
+        for path in cache_folder().glob("uses/*.json"):
+            note = read_json(path)
+            if not note:
+                continue
+            source, place = note
             if root.is_relative_to(source) or Path(source).is_relative_to(root):
                 places.append(place)
     return sorted({Path(place) for place in places if isinstance(place, str)})

@@ -28,7 +28,7 @@ def modified(status: os.stat_result) -> tuple[int, int]:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FeatureFile(ABC):
-    """Where a slide's rows lie. It keeps no file open, and raises UnitError if the file is damaged or has changed."""
+    """A slide's stored rows. It keeps no file open, and raises UnitError if the file is damaged or has changed."""
 
     path: Path
     modified: tuple[int, int]
@@ -95,6 +95,7 @@ class FeatureFile(ABC):
 
     @property
     def rows_of_source(self) -> np.ndarray | None:
+        """Return the numbers of its rows in `source`, or None if it has them all."""
         return None
 
     @abstractmethod
@@ -110,13 +111,15 @@ class FeatureFile(ABC):
 
     def whole(self) -> np.ndarray:
         """Read all the checked rows, in the type in which they are stored."""
-        rows, start = np.empty((self.count, *self.row_shape), self.dtype), 0
+        rows = np.empty((self.count, *self.row_shape), self.dtype)
+        start = 0
         for block in self._checked(self._blocks(_BLOCK_BYTES)):
             rows[start : start + len(block)] = block
             start += len(block)
         return rows
 
     def check(self) -> None:
+        """Read every row, and raise UnitError if any is damaged."""
         for _ in self._checked(self._blocks(_BLOCK_BYTES)):
             pass
 
@@ -184,7 +187,8 @@ class OwnFile(FeatureFile):
     @classmethod
     def of(cls, path: Path, status: os.stat_result, header: Header) -> "OwnFile":
         assert header.recipe
-        bag, slide = header.source["bag"], header.source.get("slide")
+        bag = header.source["bag"]
+        slide = header.source.get("slide")
         return cls(
             path=path,
             modified=modified(status),
@@ -201,11 +205,13 @@ class OwnFile(FeatureFile):
         )
 
     def places(self) -> tuple[np.ndarray, np.ndarray]:
-        coords, lost = (np.empty((count, 2), "<i8") for count in (self.count, self.header.lost))
+        coords = np.empty((self.count, 2), "<i8")
+        lost = np.empty((self.header.lost, 2), "<i8")
         _, coords_offset, lost_offset = self.header.offsets
         if coords_offset is None or (len(lost) and lost_offset is None):  # repacked by another program
             with self._h5() as h5:
-                coords, lost = h5["coords"][:], h5["failed_coords"][:]
+                coords = h5["coords"][:]
+                lost = h5["failed_coords"][:]
         else:
             with self._opened() as file:
                 for block, offset in ((coords, coords_offset), (lost, lost_offset or 0)):

@@ -55,7 +55,7 @@ class StoredOutput(ABC):
         """Have the next run redo the item."""
 
     def distrust_index(self) -> None:
-        """Look at every file afresh from now on."""
+        """Read every file again from now on, whatever the index remembers."""
         if self.index:
             self.index.distrust()
 
@@ -65,9 +65,9 @@ class StoredOutput(ABC):
             self.index.save()
 
     def outcomes(self) -> dict[str, Outcome]:
-        found = {item: self.outcome(item) for item in self.units}
+        outcomes = {unit_id: self.outcome(unit_id) for unit_id in self.units}
         self.save_index()
-        return found
+        return outcomes
 
     def is_called(self, name: str) -> bool:
         return name in (self.label, self.label.rpartition("/")[2])
@@ -86,7 +86,8 @@ class PatchSet(StoredOutput):
         return []
 
     def choose(self, slide_ids: list[str], entry: Callable[[str], Entry]) -> None:
-        self.slide_ids, self.entry = slide_ids, entry
+        self.slide_ids = slide_ids
+        self.entry = entry
         self.units = {slide_id: slide_id for slide_id in slide_ids}
 
 
@@ -110,8 +111,11 @@ class FeatureSet(PatchSet):
 
     def vectors(self, name: str) -> VectorFolder:
         """Find the place for a method's vectors of the chosen patches."""
-        words = [word for key, names in self.choice.items() for word in (key, *names)]
-        return self.folder.vectors(folder_name("-".join([name, *map(str.lower, words)])))
+        words = [name]
+        for side, classes in self.choice.items():
+            words.append(side)
+            words += [class_name.lower() for class_name in classes]
+        return self.folder.vectors(folder_name("-".join(words)))
 
     @abstractmethod
     def file(self, slide_id: str) -> FeatureFile:
@@ -124,7 +128,12 @@ class FeatureSet(PatchSet):
 
     def files(self) -> dict[str, FeatureFile]:
         """Return the features of those chosen slides that have any."""
-        return {slide_id: own[0] for slide_id, own in files_of([self], self.slide_ids)[0].items()}
+        return self.files_for(self.slide_ids)
+
+    def files_for(self, slide_ids: Iterable[str]) -> dict[str, FeatureFile]:
+        """Return the features of those of these slides that have any."""
+        files, _ = files_of([self], slide_ids)
+        return {slide_id: slide_files[0] for slide_id, slide_files in files.items()}
 
     def read_through(self, item: str) -> None:
         file = self.file(item)
@@ -141,8 +150,13 @@ class FeatureSet(PatchSet):
 
 
 class OwnFeatures(FeatureSet):
+    """One encoder's features in an output folder that we wrote."""
+
     def __init__(self, out: OutputFolder, folder: EncoderFolder, grid: str) -> None:
-        self.name, self.grid, self.out, self.folder = folder.name, grid, out, folder
+        self.name = folder.name
+        self.grid = grid
+        self.out = out
+        self.folder = folder
 
     @cached_property
     def recipe(self) -> Recipe:  # type: ignore[override]
@@ -170,13 +184,13 @@ class OwnFeatures(FeatureSet):
     def file(self, slide_id: str) -> OwnFile:
         path = self.folder.h5(slide_id)
         try:
-            status = path.stat()  # before the header is read, so that a newer file does not pass for it
+            stat = path.stat()  # before the header is read, so that a newer file does not pass for it
         except OSError:
-            status = None
-        found = self.slide_status(slide_id)
-        if status and found.header and found.is_usable:
-            return OwnFile.of(path, status, found.header)
-        outcome = found.outcome
+            stat = None
+        status = self.slide_status(slide_id)
+        if stat and status.header and status.is_usable:
+            return OwnFile.of(path, stat, status.header)
+        outcome = status.outcome
         if outcome.state == "empty":
             raise Empty(outcome.reason)
         raise UnitError(
@@ -194,7 +208,8 @@ class OwnFeatures(FeatureSet):
 
 
 def stored_recipe(folder: EncoderFolder) -> Recipe:
-    if (recipe := folder.stored_recipe()) is None:
+    recipe = folder.stored_recipe()
+    if recipe is None:
         raise RunError(f"{folder.recipe_path} is damaged.", "Run extract again, which rewrites it.")
     return recipe
 
@@ -211,15 +226,16 @@ def usable(sets: Sequence[FeatureSet], groups: Mapping[str, Iterable[str]]) -> U
     result = Usable({}, {features: {} for features in sets}, [])
     for name, slides in groups.items():
         files, left_out = files_of(sets, slides)
-        faulty = [item.slide_id for item in left_out if item.is_fault]
+        faulty = [slide.slide_id for slide in left_out if slide.is_fault]
         result.left_out.extend(left_out)
         if faulty:
             reason = f"{faulty[0]}, which is in the same bag, is left out."
             result.left_out.extend(LeftOut(slide_id, reason) for slide_id in files)
         elif files:
             result.groups[name] = list(files)
-            for number, features in enumerate(sets):
-                result.files[features].update({slide_id: own[number] for slide_id, own in files.items()})
+            for slide_id, slide_files in files.items():
+                for features, file in zip(sets, slide_files, strict=True):
+                    result.files[features][slide_id] = file
     for features in sets:
         features.save_index()
     return result
@@ -227,7 +243,8 @@ def usable(sets: Sequence[FeatureSet], groups: Mapping[str, Iterable[str]]) -> U
 
 def files_of(sets: Sequence[FeatureSet], slides: Iterable[str]) -> tuple[dict[str, list[FeatureFile]], list[LeftOut]]:
     """Return each slide's file in every set, and the slides that lack one."""
-    files, left_out = {}, []
+    files = {}
+    left_out = []
     for slide_id in slides:
         try:
             files[slide_id] = [features.file(slide_id) for features in sets]
@@ -240,11 +257,12 @@ def files_of(sets: Sequence[FeatureSet], slides: Iterable[str]) -> tuple[dict[st
 
 def describe_left_out(left_out: Iterable[LeftOut], noun: str = "slide", listed_in: str = "") -> str:
     """Sum up who is left out, with a line for each kind of reason. `listed_in` says where the whole list is."""
-    groups = by_reason((item.slide_id, item.reason) for item in left_out)
+    groups = by_reason((slide.slide_id, slide.reason) for slide in left_out)
     count = sum(len(group.names) for group in groups)
     lines = [f"{count:,} {noun}(s) are left out:"]
     lines += [f"  {some_of(group.names)}: {group.example}" for group in groups[:_MOST_REASONS]]
-    if others := [name for group in groups[_MOST_REASONS:] for name in group.names]:
+    others = [name for group in groups[_MOST_REASONS:] for name in group.names]
+    if others:
         lines.append(f"  {some_of(others)}: For other reasons.")
     if listed_in and (others or any(group.varies or len(group.names) > EXAMPLES for group in groups)):
         lines.append(f"  The whole list is in {listed_in}.")

@@ -18,14 +18,17 @@ def require_alike(table: SlideTable, groups: Iterable[Collection[str]], pooled: 
     groups = [group for group in groups if len(group) > 1]
     if not groups:
         return []
-    allowed = set(map(table.find_title, pooled))
+    allowed = {table.find_title(name) for name in pooled}
     mixtures = table.kinds(slide_id for group in groups for slide_id in group)
-    for title in (title for title in mixtures if title not in allowed):
-        kind_of = {slide_id: kind for kind, slides in mixtures[title].items() for slide_id in slides}
+    for title, slides_by_kind in mixtures.items():
+        if title in allowed:
+            continue
+        kind_of = {slide_id: kind for kind, slides in slides_by_kind.items() for slide_id in slides}
         for group in groups:
             kinds = defaultdict(list)
-            for slide_id in filter(kind_of.__contains__, group):
-                kinds[kind_of[slide_id]].append(slide_id)
+            for slide_id in group:
+                if slide_id in kind_of:
+                    kinds[kind_of[slide_id]].append(slide_id)
             if len(kinds) > 1:
                 raise _refusal(title, kinds, what)
     return list(mixtures)

@@ -58,9 +58,11 @@ class Features:
         slide = self._slide()
         if slide.entry.tiles:
             return slide.tile(row)
-        with (patches := PatchPictures(slide)):
-            rows = np.flatnonzero((patches.coords == self.coords[row]).all(axis=1))
-            return patches.picture(int(rows[0]) if len(rows) == 1 else int(patches.pixels.positions[row]))
+        patches = PatchPictures(slide)
+        with patches:
+            matches = np.flatnonzero((patches.coords == self.coords[row]).all(axis=1))
+            position = matches[0] if len(matches) == 1 else patches.pixels.positions[row]
+            return patches.picture(int(position))
 
     def heatmap(
         self, values: ArrayLike, *, ranked: bool = False, opacity: float = 0.6, size: int = 1024
@@ -73,7 +75,8 @@ class Features:
         if numbers.shape != (len(self.coords),):
             raise RunError(f"There are {numbers.size:,} values for {len(self.coords):,} patches.", "Give one for each.")
         known = numbers[np.isfinite(numbers)]
-        colours = drawing.heat_colours(numbers, None if ranked or not len(known) else (known.min(), known.max()))
+        limits = None if ranked or not len(known) else (known.min(), known.max())
+        colours = drawing.heat_colours(numbers, limits)
         slide = self._slide()
         background = slide.thumbnail(size)
         if slide.placed is None:
@@ -101,13 +104,15 @@ def load_features(out: str | os.PathLike[str], slide_id: str, encoder: str | Non
 
     `encoder` is needed only if the folder has several.
     """
-    root, reading = home_expanded(out).absolute(), build(Reading, options)
+    root = home_expanded(out).absolute()
+    reading = build(Reading, options)
     features = _feature_set(root, reading, encoder, slide_id)
     require_in_cohort(_kept_cohort(root, reading), slide_id)
     slide = _load(features, slide_id)
     assert slide.file
     coords, failed_coords = slide.places
-    map_set, maps = _kept_cohort(root, reading).map_set, {}
+    map_set = _kept_cohort(root, reading).map_set
+    maps = {}
     for name, bound in map_set.of(features).items():
         with suppress(UnitError):  # another encoder's map, whose features of this slide are not finished
             scores = map_set.scores(bound, slide_id, slide.file)
@@ -130,10 +135,10 @@ def require_in_cohort(cohort: Cohort, slide_id: str) -> None:
     """Refuse a slide that is asked for by name, if it is excluded, is not in the list, or fails a condition."""
     if cohort.options.csv and slide_id not in cohort.listed_ids:
         raise UnitError(f"{slide_id} is left out. The list does not have it.", "Add it, or leave out `csv`.")
-    for item in chain.from_iterable(cohort.left_out.values()):
-        if item.slide_id == slide_id:
+    for slide in chain.from_iterable(cohort.left_out.values()):
+        if slide.slide_id == slide_id:
             remedy = "Change `where`, or take the slide back with `wsi-features exclude --undo`."
-            raise UnitError(f"{slide_id} is left out. {item.reason}", remedy)
+            raise UnitError(f"{slide_id} is left out. {slide.reason}", remedy)
 
 
 def _load(features: FeatureSet, slide_id: str) -> CohortSlide:

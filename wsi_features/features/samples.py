@@ -1,6 +1,6 @@
-"""Telling samples from whole bags, and refusing to mix them without being told to.
+"""Telling samples from whole slides, and refusing to mix them without being told to.
 
-A bag that has no more patches than a sample asks for is whole, and is that sample too.
+A slide that has no more patches than a sample asks for is whole, and is that sample too.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -15,8 +15,9 @@ SAMPLE_ATTRIBUTES = ("sample", "bag_patches")
 
 def sample_attributes(attributes: Mapping[str, Any]) -> dict[str, int]:
     """Pick what marks a file as a sample. In another tool's file, `sample` alone may mean anything."""
-    found = {name: attributes[name] for name in SAMPLE_ATTRIBUTES if isinstance(attributes.get(name), int)}
-    return found if len(found) == len(SAMPLE_ATTRIBUTES) else {}
+    if all(isinstance(attributes.get(name), int) for name in SAMPLE_ATTRIBUTES):
+        return {name: attributes[name] for name in SAMPLE_ATTRIBUTES}
+    return {}
 
 
 def pools_samples(pooled: Iterable[str]) -> bool:
@@ -61,7 +62,9 @@ def describe_samples(files: Collection[FeatureFile]) -> str:
         return ""
     sizes = " or ".join(f"{size:,}" for size in sorted({file.sample or 0 for file in sampled}))
     which = "each slide" if len(sampled) == len(files) else f"{len(sampled):,} of the {len(files):,} slides"
-    share = sum(file.source.count for file in files) / sum(file.sampled_from or file.source.count for file in files)
+    embedded = sum(file.source.count for file in files)
+    total = sum(file.sampled_from or file.source.count for file in files)
+    share = embedded / total
     return f"Of {which}, only a sample of {sizes} evenly spread patches was embedded ({share:.1%} of all patches)."
 
 

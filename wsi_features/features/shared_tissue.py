@@ -79,6 +79,9 @@ def sharing_tissue(
 def _partners(index: int, slide_ids: list[str], outlines: list[Outline], tree: Any) -> Iterator[str]:
     outline = outlines[index]
     near = set(tree.query(outline.shape).tolist())
-    for place, other in enumerate(outlines):
-        if place != index and (place in near or other.bag == outline.bag) and outline.shares_tissue(other):
-            yield slide_ids[place]
+    for other_index, other in enumerate(outlines):
+        if other_index == index:
+            continue
+        may_share = other_index in near or other.bag == outline.bag
+        if may_share and outline.shares_tissue(other):
+            yield slide_ids[other_index]

@@ -46,22 +46,29 @@ def similar_patches(
     cohort = Cohort(home_expanded(out), build(Reading, options), log_event)
     features = cohort.feature_set(encoder)
     require_in_cohort(cohort, slide_id)
-    found = neighbours(features, slide_id, xy, k, other_slides=other_slides)
-    return pd.DataFrame(found, columns=list(Neighbour._fields)).rename(columns={"side": "patch_size_level0"})
+    nearest = neighbours(features, slide_id, xy, k, other_slides=other_slides)
+    return pd.DataFrame(nearest, columns=list(Neighbour._fields)).rename(columns={"side": "patch_size_level0"})
 
 
 def patch_at(coords: np.ndarray, side: int, xy: Sequence[float]) -> int | None:
     """Find the row of the patch with that corner, or else of the one that holds the point nearest to its centre."""
     offsets = np.asarray(xy) - coords
     inside = np.flatnonzero(((offsets >= 0) & (offsets < side)).all(axis=1))
-    distances = np.hypot(*(offsets[inside] - side / 2).T) * offsets[inside].any(axis=1)
-    return int(inside[distances.argmin()]) if len(inside) else None
+    if not len(inside):
+        return None
+    distances = np.hypot(*(offsets[inside] - side / 2).T)
+    is_corner = ~offsets[inside].any(axis=1)
+    distances[is_corner] = 0
+    return int(inside[distances.argmin()])
 
 
 def neighbours(
     features: FeatureSet, slide_id: str, xy: Sequence[float], k: int, *, other_slides: bool
 ) -> list[Neighbour]:
-    """Search with NumPy alone, since importing PyTorch takes longer than searching a small cohort."""
+    """Find the `k` patches most like the one at `xy`, best first.
+
+    It uses NumPy alone, since importing PyTorch takes longer than searching a small cohort.
+    """
     features.require_pooled()
     stored = {name: file for name, file in features.files().items() if file.has_coords}
 
@@ -73,7 +80,8 @@ def neighbours(
         raise RunError(f"{slide_id} has no patch among the chosen ones.", "Check `inside` and `outside`.")
     if slide_id not in stored:
         raise RunError(f"{slide_id} has no finished {features.name} features.", "See `wsi-features status`.")
-    if (row := patch_at(*placed(slide_id), xy)) is None:
+    row = patch_at(*placed(slide_id), xy)
+    if row is None:
         raise RunError(f"{slide_id} has no patch at ({xy[0]:g}, {xy[1]:g}).", "Give a point on its tissue, at level 0.")
     if k < 1:
         return []
@@ -83,18 +91,19 @@ def neighbours(
         if name == slide_id and other_slides:
             continue
         cosines = _cosines(file, query)
-        rows = np.flatnonzero(cosines > (best[-1][0] if len(best) == k else -np.inf))
+        to_beat = best[-1][0] if len(best) == k else -np.inf
+        rows = np.flatnonzero(cosines > to_beat)
         if name == slide_id:
             rows = rows[rows != row]
         # Both sorts are stable, so of equal patches the earlier comes first.
-        leaders = rows[np.argsort(-cosines[rows], kind="stable")[:k]].tolist()
-        best += [(float(cosines[leader]), name, leader) for leader in leaders]
-        best = sorted(best, key=lambda item: -item[0])[:k]
-    found = []
-    for cosine, name, leader in best:
+        top_rows = rows[np.argsort(-cosines[rows], kind="stable")[:k]].tolist()
+        best += [(float(cosines[top_row]), name, top_row) for top_row in top_rows]
+        best = sorted(best, key=lambda match: -match[0])[:k]
+    nearest = []
+    for cosine, name, top_row in best:
         coords, side = placed(name)
-        found.append(Neighbour(name, int(coords[leader, 0]), int(coords[leader, 1]), side, cosine))
-    return found
+        nearest.append(Neighbour(name, int(coords[top_row, 0]), int(coords[top_row, 1]), side, cosine))
+    return nearest
 
 
 def _cosines(file: FeatureFile, query: np.ndarray) -> np.ndarray:

@@ -27,8 +27,14 @@ from wsi_features.store.identity import fingerprint
 
 _TILE_AGAIN = "Run extract again, which restores the bag and embeds only what has changed."
 _BAG_ATTRIBUTES = (
-    *("wsi_features", "patch_size_level0", "target_patch_size", "mpp", "level_dim", "downsample"),
-    *("doubt", "scene_corners"),
+    "wsi_features",
+    "patch_size_level0",
+    "target_patch_size",
+    "mpp",
+    "level_dim",
+    "downsample",
+    "doubt",
+    "scene_corners",
 )
 
 
@@ -45,7 +51,7 @@ class TiledBag:
 
 
 class CohortSlide:
-    """A cohort's slide gathers its features, its bag and its pixels. Give `file` if the features are at hand."""
+    """One slide's features, bag and pixels, each read when first needed. Give `file` if the features are at hand."""
 
     def __init__(self, patch_set: PatchSet, slide_id: str, file: FeatureFile | None = None) -> None:
         self.patch_set = patch_set
@@ -57,14 +63,17 @@ class CohortSlide:
     @cached_property
     def file(self) -> FeatureFile | None:
         """Return its features, if it has any that may be used."""
-        with suppress(Empty, UnitError):
-            return self.patch_set.file(self.id) if isinstance(self.patch_set, FeatureSet) else None
+        if isinstance(self.patch_set, FeatureSet):
+            with suppress(Empty, UnitError):
+                return self.patch_set.file(self.id)
         return None
 
     @cached_property
     def bag(self) -> TiledBag | None:
         with if_readable():  # absent, damaged or another tool's
-            return _read_bag(path) if (path := self.patch_set.out.bag(self.id)).exists() else None
+            path = self.patch_set.out.bag(self.id)
+            if path.exists():
+                return _read_bag(path)
         return None
 
     @property
@@ -78,7 +87,8 @@ class CohortSlide:
         if self.file:
             return self.file.places()
         nothing = np.empty((0, 2), np.int64)
-        return self.bag.coords if self.bag else nothing, nothing
+        coords = self.bag.coords if self.bag else nothing
+        return coords, nothing
 
     @cached_property
     def placed(self) -> Placed | None:
@@ -110,7 +120,8 @@ class CohortSlide:
 
     def drawn_shares(self) -> dict[str, np.ndarray]:
         """Return each patch's share of each drawn class. Raises UnitError unless we know what is drawn on the slide."""
-        measures, path = self.checked_measures(), self.entry.annotations
+        measures = self.checked_measures()
+        path = self.entry.annotations
         if path is None:
             return measures.class_shares if measures else {}
         if self.entry.bag:
@@ -152,10 +163,12 @@ class CohortSlide:
     def _scene(self) -> int | None:
         # Only our own later bags lie on all of a file's scenes together.
         joins_scenes = not self.entry.bag and (bool(self.bag.scene_corners) if self.bag else self.file is None)
-        return self.entry.scene or (None if joins_scenes else 0)
+        if self.entry.scene:
+            return self.entry.scene
+        return None if joins_scenes else 0
 
     def thumbnail(self, side: int) -> Image.Image | None:
-        """Return None if the slide cannot be read, or only slowly."""
+        """Make a picture of the whole slide. Return None if it cannot be read, or only slowly."""
         with suppress(OSError, WsiFeaturesError), open_for_overview(self.entry.required_slide(), self._scene) as slide:
             self.require_fitting()
             self.fit_to(slide)
@@ -178,7 +191,8 @@ def rows_at(coords: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Find the row of `coords` that has each wanted place, or -1."""
     if np.array_equal(coords, wanted):
         return np.arange(len(coords))
-    keys, wanted_keys = ((own[:, 0] << 32) + own[:, 1] for own in (coords, wanted))
+    keys = (coords[:, 0] << 32) + coords[:, 1]
+    wanted_keys = (wanted[:, 0] << 32) + wanted[:, 1]
     order = np.argsort(keys)
     rows = order[keys.searchsorted(wanted_keys, sorter=order).clip(max=len(keys) - 1)]
     return np.where(keys[rows] == wanted_keys, rows, -1)
@@ -187,8 +201,11 @@ def rows_at(coords: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 def _read_bag(path: Path) -> TiledBag:
     with open_h5(path) as h5:
         stated = attributes_of(h5["coords"], _BAG_ATTRIBUTES)
-        coords, measures = h5["coords"][:], read_measures(h5)
-    side, size, mpp = int(stated["patch_size_level0"]), int(stated["target_patch_size"]), float(stated["mpp"])
+        coords = h5["coords"][:]
+        measures = read_measures(h5)
+    side = int(stated["patch_size_level0"])
+    size = int(stated["target_patch_size"])
+    mpp = float(stated["mpp"])
     width, height = np.round(stated["level_dim"] * stated["downsample"]).astype(int).tolist()
     attributes = {"patch_size": size, "patch_size_level0": side, "mpp": mpp, "level0_mpp": mpp * size / side}
     return TiledBag(

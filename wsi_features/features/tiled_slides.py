@@ -18,15 +18,21 @@ class TiledSlides(PatchSet):
     """A grid that has bags, and no features yet."""
 
     def __init__(self, out: OutputFolder, grid: str) -> None:
-        self.name, self.grid, self.out, self._folder = out.tiles.name, grid, out, out.tiles
+        self.name = out.tiles.name
+        self.grid = grid
+        self.out = out
+        self._folder = out.tiles
         self._rules = BagRules(out, stored_tiling(out), lambda _: None, TissueFinder(Patches(), Runtime()))
 
     def outcome(self, item: str) -> Outcome:
         source = SlideBag(self.entry(item), self._rules)
-        inputs, note = source.inputs(), read_note(self._folder, item)
+        inputs = source.inputs()
+        note = read_note(self._folder, item)
         try:
-            is_unchecked = inputs.own_bag and not (inputs.has_slide and inputs.can_compare_bag())
-            bag = inputs.own_bag.stored if inputs.own_bag and is_unchecked else source.existing(inputs)
+            if inputs.own_bag and not (inputs.has_slide and inputs.can_compare_bag()):
+                bag = inputs.own_bag.stored  # there is nothing to check it against
+            else:
+                bag = source.existing(inputs)
         except (UnitError, OSError) as error:
             return outcome_of(error, item, self.name)
         if note and note.state == "failed":
@@ -35,10 +41,14 @@ class TiledSlides(PatchSet):
             return Outcome(item, self.name, "done", len(bag.coords), doubts=tuple(bag.doubt.splitlines()))
         if bag:
             return Outcome(item, self.name, "empty", reason=bag.why_empty or NO_TISSUE)
-        reason = "Its bag is damaged or out of date." if self.out.bag(item).exists() else ""
-        return Outcome(item, self.name, "pending", reason=reason, remedy=RERUN if reason else "")
+        if self.out.bag(item).exists():
+            return Outcome(item, self.name, "pending", reason="Its bag is damaged or out of date.", remedy=RERUN)
+        return Outcome(item, self.name, "pending")
 
     def read_through(self, item: str) -> None:
-        own = SlideBag(self.entry(item), self._rules).inputs().own_bag
-        if own and own.stored and (own.stored.made_with or {}).get("digest") != own.stored.digest:
+        bag_file = SlideBag(self.entry(item), self._rules).inputs().own_bag
+        if bag_file is None or bag_file.stored is None:
+            return
+        made_with = bag_file.stored.made_with or {}
+        if made_with.get("digest") != bag_file.stored.digest:
             raise UnitError("The coordinates in its bag do not match their checksum.")

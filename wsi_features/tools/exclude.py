@@ -42,12 +42,14 @@ def pending_changes(root: Path, names: Sequence[str], options: Excluding, emit: 
             reasons |= _listed(home_expanded(name), known, emit)
         else:
             reasons.setdefault(_slide_id(name, known), "")
-    if unknown := [name for name in reasons if name not in known]:
+    unknown = [name for name in reasons if name not in known]
+    if unknown:
         raise RunError(f"{root} has no slide {some_of(unknown)}. Nothing was changed.", _remedy(cohort, unknown[0]))
     if options.undo:
         return {slide_id: excluded[slide_id] for slide_id in reasons if slide_id in excluded}
     reasons = {slide_id: " ".join((reason or options.reason or "").split()) for slide_id, reason in reasons.items()}
-    if lacking := [slide_id for slide_id, reason in reasons.items() if not reason]:
+    lacking = [slide_id for slide_id, reason in reasons.items() if not reason]
+    if lacking:
         raise RunError(
             f"There is no reason for {some_of(lacking)}. Nothing was changed.",
             'The methods will state it. Add, for example: --reason "out of focus"',
@@ -72,12 +74,14 @@ def _listed(path: Path, known: set[str], emit: Emit) -> dict[str, str]:
     for entry in read_labels(path, None, known, warner(emit)):
         # Our own tables put an apostrophe before what a spreadsheet would run.
         slide_id = entry.id if entry.id in known else entry.id.removeprefix("'")
-        reasons[slide_id] = next((cell for title, cell in entry.columns.items() if title.lower() == "reason"), "")
+        cells = [cell for title, cell in entry.columns.items() if title.lower() == "reason"]
+        reasons[slide_id] = cells[0] if cells else ""
     return reasons
 
 
 def _remedy(cohort: Cohort, name: str) -> str:
-    if slides := [slide_id for slide_id, patient in cohort.table.patient_of.items() if patient == name]:
+    slides = [slide_id for slide_id, patient in cohort.table.patient_of.items() if patient == name]
+    if slides:
         return f"{name} is a patient; give the slides, which are {some_of(slides)}."
     meant = likely_meant(name, cohort.all_ids)
     return f"Did you mean {meant}?" if meant else "`wsi-features status OUT --json` lists the slides."

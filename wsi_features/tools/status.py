@@ -1,4 +1,4 @@
-"""How each slide, or other input, of a folder stands, judged by the files."""
+"""The status of each slide, or other input, of a folder, judged by the files."""
 
 from dataclasses import replace
 
@@ -9,7 +9,8 @@ from wsi_features.store.claims import is_claimed, live_claims
 
 def status(results: StoredOutput) -> dict[str, Outcome]:
     """Return the outcomes by id. What is unfinished and claimed by a live worker is running."""
-    claims, outcomes = live_claims(results.out.claims), results.outcomes()
+    claims = live_claims(results.out.claims)
+    outcomes = results.outcomes()
     for item, unit in results.units.items():
         if outcomes[item].state != "done" and is_claimed(unit, claims):
             outcomes[item] = Outcome(item, results.name, "running")

@@ -58,10 +58,12 @@ def _tensors(path: Path) -> dict[str, np.ndarray]:
         content = map_pt(path) if zipfile.is_zipfile(path) else torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ValueError("it holds other objects than tensors, and loading those could run code") from error
+    tensors = content if isinstance(content, dict) else {"features": content}
     arrays = {}
-    for name, tensor in (content if isinstance(content, dict) else {"features": content}).items():
+    for name, tensor in tensors.items():
         if isinstance(tensor, torch.Tensor):
-            arrays[str(name)] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+            convertible = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no bfloat16
+            arrays[str(name)] = convertible.detach().numpy()
     return arrays
 
 
@@ -69,26 +71,36 @@ def features_key(arrays: Mapping[str, Any]) -> str | None:
     """Find the features by their name, or else as the only table of fractions."""
     if any(name in arrays for name in _OURS):
         return None
-    by_name = {name.lower(): name for name in arrays}
     tables = [name for name, array in arrays.items() if array.dtype.kind == "f" and array.ndim >= 2]
     tables = [name for name in tables if name != coords_key(arrays) and name != "class_shares"]
-    return next((by_name[key] for key in _FEATURE_KEYS if key in by_name), tables[0] if len(tables) == 1 else None)
+    only_table = tables[0] if len(tables) == 1 else None
+    return _first_key(arrays, _FEATURE_KEYS) or only_table
 
 
 def coords_key(arrays: Mapping[str, Any]) -> str | None:
-    by_name = {name.lower(): name for name in arrays}
-    return next((by_name[key] for key in _COORDS_KEYS if key in by_name), None)
+    return _first_key(arrays, _COORDS_KEYS)
+
+
+def _first_key(arrays: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
+    """Find the first of the keys that names an array, in any letter case."""
+    by_lower_case = {name.lower(): name for name in arrays}
+    for key in keys:
+        if key in by_lower_case:
+            return by_lower_case[key]
+    return None
 
 
 def stated(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Gather those attributes from an HDF5 file's root and datasets, as plain values."""
     datasets = [array for array in arrays.values() if isinstance(array, h5py.Dataset)]
-    found: dict[str, Any] = {}
-    for node in [*(dataset.file for dataset in datasets[:1]), *datasets]:
-        found |= attributes_of(node, names)
+    if not datasets:
+        return {}
+    attributes: dict[str, Any] = {}
+    for node in [datasets[0].file, *datasets]:
+        attributes |= attributes_of(node, names)
     return {
         name: value.decode() if isinstance(value, bytes) else np.asarray(value).tolist()
-        for name, value in found.items()
+        for name, value in attributes.items()
     }
 
 

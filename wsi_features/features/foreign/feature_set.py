@@ -25,7 +25,7 @@ from wsi_features.features.foreign.files import (
 )
 from wsi_features.features.foreign.finding import Candidate, Candidates, bag_beside, candidates_by_folder
 from wsi_features.features.foreign.names import preset_called
-from wsi_features.features.foreign.positions import placing
+from wsi_features.features.foreign.positions import Placing, placing
 from wsi_features.features.foreign.unreadable import AS_ARRAYS, are_patch_names, no_features
 from wsi_features.features.samples import sample_attributes
 from wsi_features.slides.readers import open_slide
@@ -48,30 +48,37 @@ def foreign_sets(root: Path, warn: Callable[[str], None]) -> list["ForeignFeatur
     """Find each set of features under `root`. Folders that hold other slides of one kind, as LUAD and LUSC, are one."""
     index = Index(index_path(root), "2", private=True)
     sets: list[ForeignFeatures] = []
-    folders = [ForeignFeatures(root, *item, index) for item in candidates_by_folder(root).items()]
+    folders = [
+        ForeignFeatures(root, parts, candidates, index) for parts, candidates in candidates_by_folder(root).items()
+    ]
     _refuse_single_patches(root, folders)
-    for found in folders:
-        if not found.sample:
+    for folder in folders:
+        if not folder.sample:
             continue
-        if fitting := [other for other in sets if other.continues_in(found)]:
-            max(fitting, key=lambda other: SequenceMatcher(None, other.name, found.name).ratio()).take_in(found)
+        same_kind = [features for features in sets if features.continues_in(folder)]
+        if same_kind:
+            closest = max(same_kind, key=lambda features: SequenceMatcher(None, features.name, folder.name).ratio())
+            closest.merge(folder)
         else:
-            sets.append(found)
+            sets.append(folder)
     index.save()
     if not sets:
-        raise no_features(root, [error for found in folders for error in found.errors])
+        raise no_features(root, [error for folder in folders for error in folder.errors])
     for features in sets:
-        features.take_name({other.name for other in sets if other is not features})
+        features.shorten_name({other.name for other in sets if other is not features})
         for text in features.notes:
             warn(text)
     return sets
 
 
 def _refuse_single_patches(root: Path, folders: list["ForeignFeatures"]) -> None:
-    """Files with one vector each would pass for slides, and their folders for encoders."""
-    single = [found for found in folders if found.sample and all(item.shape[0] == 1 for item in found.sample)]
-    single = [found for found in single if found.recipe.encoder == UNKNOWN and are_patch_names(found.stored_ids())]
-    if len(single) >= _FEWEST_PATCH_FOLDERS and len({found.sample[0].shape[1] for found in single}) == 1:
+    """Refuse a file for each patch. Such files would pass for slides, and their folders for encoders."""
+    single = []
+    for folder in folders:
+        has_one_row_each = bool(folder.sample) and all(description.shape[0] == 1 for description in folder.sample)
+        if has_one_row_each and folder.recipe.encoder == UNKNOWN and are_patch_names(folder.stored_ids()):
+            single.append(folder)
+    if len(single) >= _FEWEST_PATCH_FOLDERS and len({folder.sample[0].shape[1] for folder in single}) == 1:
         example = single[0].paths(single[0].stored_ids()[0])[0]
         raise RunError(f"{root} holds a file for each patch, such as {example}.", f"Stack them. {AS_ARRAYS}")
 
@@ -87,7 +94,7 @@ class ForeignFeatures(FeatureSet):
         self._candidates = candidates
         self._index = index
         self._twice: dict[str, Path] = {}
-        self._call(parts)
+        self._set_name(parts)
         self.sample: list[Description] = []
         self.errors: list[UnitError] = []
         for slide_id, files in candidates.items():
@@ -95,26 +102,30 @@ class ForeignFeatures(FeatureSet):
                 self._twice[slide_id] = files[1].path
         for slide_id in islice(candidates, _SAMPLED_FILES):
             try:
-                self.sample.append(self._described(slide_id)[2])
+                _, _, description, _ = self._described(slide_id)
+                self.sample.append(description)
             except UnitError as error:  # a damaged one is named later
                 self.errors.append(error)
-        self.sample = [found for found in self.sample if all(found.shape)]
+        self.sample = [description for description in self.sample if all(description.shape)]
 
     def continues_in(self, other: "ForeignFeatures") -> bool:
+        """Whether the other folder holds the same kind of features, mostly of other slides."""
         shared = len(self._candidates.keys() & other._candidates.keys())
         return self._kind == other._kind and shared < min(len(self._candidates), len(other._candidates)) / 4
 
-    def take_in(self, other: "ForeignFeatures") -> None:
+    def merge(self, other: "ForeignFeatures") -> None:
         self._places += other._places
         for slide_id, paths in other._candidates.items():
-            if self._candidates.setdefault(slide_id, paths) is not paths:
+            if slide_id in self._candidates:
                 self._twice[slide_id] = paths[0].path
+            else:
+                self._candidates[slide_id] = paths
 
-    def take_name(self, taken: set[str]) -> None:
-        """Go by the parts of the path that all of its folders share."""
+    def shorten_name(self, taken: set[str]) -> None:
+        """Name the set by the parts of the path that all of its folders share, unless that name is taken."""
         shared = tuple(part for part in self._places[0] if all(part in place for place in self._places))
         if self._name_of(shared) not in taken:
-            self._call(shared)
+            self._set_name(shared)
 
     def is_called(self, name: str) -> bool:
         return super().is_called(name) or name in (self._extractor, self.recipe.encoder)
@@ -133,9 +144,12 @@ class ForeignFeatures(FeatureSet):
     @cached_property
     def recipe(self) -> Recipe:  # type: ignore[override]
         """Return as much as its files, or else its folders' names, tell."""
-        first, (preset, pooling) = self.sample[0], self._preset
-        attributes, grid = placing(first.stated, first.spacing, None).attributes, None
-        if mpp := attributes.get("mpp"):
+        first = self.sample[0]
+        preset, pooling = self._preset
+        attributes = placing(first.stated, first.spacing, None).attributes
+        mpp = attributes.get("mpp")
+        grid = None
+        if mpp:
             grid = {
                 "patch_size": attributes["patch_size"],
                 "mpp": round(mpp, 3),
@@ -153,18 +167,21 @@ class ForeignFeatures(FeatureSet):
 
     @property
     def notes(self) -> list[str]:  # type: ignore[override]
-        first, unknown = self.sample[0], []
+        first = self.sample[0]
+        has_scale = bool(self.recipe.patches["grid"])
+        has_other_unit = first.stated.get("counts") in ("scaled", "tiles")
+        unknown = []
         if not self._extractor:
             guess = f" (by its folder's name, {self.recipe.encoder})" if self._preset[0] else ""
             unknown.append(f"which encoder made them{guess}")
         if first.coords_count is None:
             unknown.append("where the patches lie")
-        elif not self.recipe.patches["grid"] and first.stated.get("counts") in ("scaled", "tiles"):
+        elif not has_scale and has_other_unit:
             unknown.append("at which resolution their coordinates count, so that these cannot be laid on the slides")
-        elif not self.recipe.patches["grid"]:
+        elif not has_scale:
             unknown.append("the patches' scale")
         notes = [f"The files of {self.name} do not say {', or '.join(unknown)}."] if unknown else []
-        if self.recipe.patches["grid"] and first.stated.get("counts") in ("scaled", "tiles"):
+        if has_scale and has_other_unit:
             notes.append(
                 f"The coordinates of {self.name} become a slide's pixels only where --slides or an mpp column "
                 "gives its scale."
@@ -182,45 +199,48 @@ class ForeignFeatures(FeatureSet):
             raise UnitError(
                 f"It has two files, {self._candidates[slide_id][0].path} and {self._twice[slide_id]}.", "Move one away."
             )
-        path, bag, found, status = self._described(slide_id)
-        count, width = found.shape[::-1] if self._is_transposed else found.shape
-        if not count * width:
+        path, bag, description, status = self._described(slide_id)
+        count, width = description.shape[::-1] if self._is_transposed else description.shape
+        if count == 0 or width == 0:
             raise Empty("It has no patches.")
-        if (width, found.extractor) != (self._width, self._extractor):
+        if (width, description.extractor) != (self._width, self._extractor):
             raise UnitError(
                 f"{path} has other features than the files beside it: {width} values from "
-                f"{found.extractor or UNKNOWN}, not {self._width} from {self._extractor or UNKNOWN}.",
+                f"{description.extractor or UNKNOWN}, not {self._width} from {self._extractor or UNKNOWN}.",
                 LEAVE_OUT,
             )
-        if found.coords_count not in (None, count):
+        if description.coords_count not in (None, count):
             raise UnitError(
-                f"{path} has {count:,} rows of features, but {found.coords_count:,} coordinates.", LEAVE_OUT
+                f"{path} has {count:,} rows of features, but {description.coords_count:,} coordinates.", LEAVE_OUT
             )
-        placed = placing(found.stated, found.spacing, None)
-        lacks_scale = "mpp" not in placed.attributes and found.stated.keys() & {
-            "patch_size",
-            "patch_size_level0",
-            "side",
-        }
-        if lacks_scale or found.stated.keys() & {"tile_um", "tile_mpp"}:
-            placed = placing(found.stated, found.spacing, self._level0_mpp(slide_id))
+        placed = self._placing(slide_id, description)
         return ForeignFile(
             path=path,
             modified=status,
             count=count,
             row_shape=(width,),
-            dtype=found.dtype,
-            offset=None if self._is_transposed else found.offset,
-            attributes=placed.attributes | sample_attributes(found.stated),
-            identity=[count, width, *status, *self._companions(slide_id, bag, found, status)],
-            has_coords=found.coords_count is not None,
+            dtype=description.dtype,
+            offset=None if self._is_transposed else description.offset,
+            attributes=placed.attributes | sample_attributes(description.stated),
+            identity=[count, width, *status, *self._companions(slide_id, bag, description, status)],
+            has_coords=description.coords_count is not None,
             remedy=LEAVE_OUT,
-            key=found.key,
+            key=description.key,
             is_transposed=self._is_transposed,
             bag=bag,
             placing=placed,
-            has_tile_columns="has_tile_columns" in found.stated,
+            has_tile_columns="has_tile_columns" in description.stated,
         )
+
+    def _placing(self, slide_id: str, description: Description) -> Placing:
+        """Place the patches at level 0. The slide is opened for its scale only where that helps."""
+        stated = description.stated
+        placed = placing(stated, description.spacing, None)
+        states_pixels = any(name in stated for name in ("patch_size", "patch_size_level0", "side"))
+        states_microns = "tile_um" in stated or "tile_mpp" in stated
+        if states_microns or (states_pixels and "mpp" not in placed.attributes):
+            return placing(stated, description.spacing, self._level0_mpp(slide_id))
+        return placed
 
     def outcome(self, item: str) -> Outcome:
         try:
@@ -237,16 +257,21 @@ class ForeignFeatures(FeatureSet):
             is_its_folder = path.parent.name.startswith(slide_id)
             named = [record for record in records if record.name.startswith(slide_id)]
             inside = [record for record in records if is_its_folder and record.parent == path.parent]
-            paths += [path, *filter(None, [positions]), *named, *inside]
+            paths.append(path)
+            if positions:
+                paths.append(positions)
+            paths += [*named, *inside]
         return list(dict.fromkeys(paths))
 
     @property
     def index(self) -> Index:
         return self._index
 
-    def _companions(self, slide_id: str, bag: Path | None, found: Description, status: tuple[int, int]) -> list[Any]:
+    def _companions(
+        self, slide_id: str, bag: Path | None, description: Description, status: tuple[int, int]
+    ) -> list[Any]:
         """Return what changes with a slide's record or positions. The bag that features were cut by is older."""
-        states: list[Any] = [found.record] if found.record else []
+        states: list[Any] = [description.record] if description.record else []
         if bag:
             with parsing(UnitError, f"Cannot read {bag}", LEAVE_OUT):
                 size, time = modified(bag.stat())
@@ -254,13 +279,15 @@ class ForeignFeatures(FeatureSet):
                 states += [size, time]
         return states
 
-    def _call(self, parts: tuple[str, ...]) -> None:
+    def _set_name(self, parts: tuple[str, ...]) -> None:
         self.name = self._name_of(parts)
         self.folder = EncoderFolder(self.name, self.out.root.joinpath(*parts), self.out.work / "parts" / self.name)
 
     def _name_of(self, parts: tuple[str, ...]) -> str:
+        if parts:
+            return "/".join(parts)
         root = self.out.root.resolve()
-        return "/".join(parts) or (root.parent if root.name in ("h5_files", "pt_files") else root).name
+        return root.parent.name if root.name in ("h5_files", "pt_files") else root.name
 
     def _described(self, slide_id: str) -> tuple[Path, Path | None, Description, tuple[int, int]]:
         """Describe the first of the slide's files that holds features. An .h5 may hold only coordinates."""
@@ -278,7 +305,7 @@ class ForeignFeatures(FeatureSet):
             status = modified(path.stat())
             bag = positions or bag_beside(path, slide_id)
         name = str(path.relative_to(self.out.root))
-        state = state_of(filter(None, [path, bag, *records]))
+        state = state_of(file for file in (path, bag, *records) if file)
         values = self._index.remembered(name, state, lambda: describe(path, bag, records))
         return path, bag, Description(*values), status
 
@@ -298,20 +325,23 @@ class ForeignFeatures(FeatureSet):
     @cached_property
     def _is_transposed(self) -> bool:
         """Whether the patches run along the second axis, as the coordinates or the files' differing lengths show."""
-        placed = [found for found in self.sample if found.coords_count is not None]
-        along = [sum(found.shape[axis] == found.coords_count for found in placed) for axis in (0, 1)]
-        if any(along):
-            return along[1] > along[0]
-        rows, columns = ({found.shape[axis] for found in self.sample} for axis in (0, 1))
-        return len(rows) == 1 and len(columns) > 2
+        with_coords = [description for description in self.sample if description.coords_count is not None]
+        along_rows = sum(description.shape[0] == description.coords_count for description in with_coords)
+        along_columns = sum(description.shape[1] == description.coords_count for description in with_coords)
+        if along_rows or along_columns:
+            return along_columns > along_rows
+        row_counts = {description.shape[0] for description in self.sample}
+        column_counts = {description.shape[1] for description in self.sample}
+        return len(row_counts) == 1 and len(column_counts) > 2
 
     @cached_property
     def _width(self) -> int:
-        return Counter(found.shape[not self._is_transposed] for found in self.sample).most_common(1)[0][0]
+        axis = 0 if self._is_transposed else 1
+        return Counter(description.shape[axis] for description in self.sample).most_common(1)[0][0]
 
     @cached_property
     def _extractor(self) -> str | None:
-        return Counter(found.extractor for found in self.sample).most_common(1)[0][0]
+        return Counter(description.extractor for description in self.sample).most_common(1)[0][0]
 
     @cached_property
     def _preset(self) -> tuple[Preset | None, str | None]:

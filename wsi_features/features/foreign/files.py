@@ -73,7 +73,8 @@ def describe(path: Path, bag: Path | None, records: Sequence[Path]) -> Descripti
     """
     record = read_records(records)
     with parsing(UnitError, f"{path} is damaged", LEAVE_OUT), open_arrays(path) as arrays:
-        if (key := features_key(arrays)) is None:
+        key = features_key(arrays)
+        if key is None:
             raise NoFeatures(
                 f"{path} holds no features that we can find, but {', '.join(arrays) or 'nothing'}.", LEAVE_OUT
             )
@@ -88,16 +89,17 @@ def describe(path: Path, bag: Path | None, records: Sequence[Path]) -> Descripti
             positions = Positions(np.array(array[:, 1:TILE_COLUMNS]))
             shape[1] -= TILE_COLUMNS
             said |= {"counts": "tiles", "side": 1, "has_tile_columns": True}
-        spacing = positions and spacing_of(positions.coords)
+        spacing = spacing_of(positions.coords) if positions else None
         said |= _unit_of(arrays, key, said, spacing)
     if bag and positions is None:
         with parsing(UnitError, f"{bag} is damaged", LEAVE_OUT), open_arrays(bag) as arrays:
             positions = positions_beside(bag)
             said = stated(arrays, _ATTRIBUTES) | said | _unit_beside(bag, positions, record)
-            spacing = positions and spacing_of(positions.coords)
+            spacing = spacing_of(positions.coords) if positions else None
     elif bag and positions and "patch_size" not in said:  # CLAM says how large the patches are only in their bag
         with if_readable(), open_arrays(bag) as arrays:
-            if (in_bag := positions_in(arrays)) and np.array_equal(in_bag.coords, positions.coords):
+            in_bag = positions_in(arrays)
+            if in_bag and np.array_equal(in_bag.coords, positions.coords):
                 said = stated(arrays, _ATTRIBUTES) | said
     if positions and positions.side:
         said = {"side": positions.side} | said
@@ -135,7 +137,10 @@ def _shape_of(array: Any, path: Path) -> list[int]:
 
 def _unit_of(arrays: Mapping[str, Any], key: str, said: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
     """Say what a file's own coordinates count, unless that is level-0 pixels."""
-    if microns := said.get("tile_size_um") or (said.get("unit") == "um" and said.get("tile_size")):
+    microns = said.get("tile_size_um")
+    if not microns and said.get("unit") == "um":
+        microns = said.get("tile_size")
+    if microns:
         size = said.get("tile_size_px", _STAMP_PIXELS)
         return {"counts": "scaled", "side": microns, "tile_um": microns, "tile_px": size}
     may_be_stamps = key == "feats" and isinstance(arrays[key], h5py.Dataset) and "coords_level" not in said
@@ -143,7 +148,10 @@ def _unit_of(arrays: Mapping[str, Any], key: str, said: Mapping[str, Any], spaci
 
 
 def _unit_beside(bag: Path, positions: Positions | None, record: Mapping[str, Any]) -> dict[str, Any]:
-    """Slideflow's index has centres. TIAToolbox's boxes count pixels at a resolution that it does not record."""
+    """Say what the coordinates in a companion file count, unless that is corners at level 0.
+
+    Slideflow's index has centres. TIAToolbox's boxes count pixels at a resolution that it does not record.
+    """
     if bag.stem.endswith(".index"):
         return {"counts": "centres"}
     is_scaled = bag.stem.endswith(".position") and positions and positions.side and "coords_level" not in record

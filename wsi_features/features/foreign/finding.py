@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +49,7 @@ def candidates_by_folder(root: Path) -> dict[tuple[str, ...], Candidates]:
     """Gather the files by their folder under `root`. CLAM's two folders, or a slide's, count as the one above."""
     folders = {path: _sorted_out(path, names) for path, names in walk(root)}
     lone = Counter((path.parent, *folder.features) for path, folder in folders.items() if len(folder.features) == 1)
-    found: dict[tuple[str, ...], Candidates] = {}
+    by_folder: dict[tuple[str, ...], Candidates] = {}
     for path, folder in folders.items():
         if path != root and path.name in _POSITION_FOLDERS:
             continue
@@ -59,7 +59,8 @@ def candidates_by_folder(root: Path) -> dict[tuple[str, ...], Candidates]:
         if kinds:
             slide_id = without_suffix(root.resolve().name if path == root else path.name)
             named = {stem: (slide_id, (*parts[:-1], *kind)) for stem, kind in kinds.items()}
-            nearby += [folders[path.parent]] if path != root else []
+            if path != root:
+                nearby.append(folders[path.parent])
         else:
             named = _slides_in(folder, parts)
         records = [above.path / name for above in nearby for name in RECORD_NAMES if name in above.names]
@@ -70,11 +71,12 @@ def candidates_by_folder(root: Path) -> dict[tuple[str, ...], Candidates]:
             positions = _positions(folder, [*keys, ""] if is_one_slide else keys, apart)
             names = dict.fromkeys(f"{key}{ending}" for key in keys for ending in (".json", ".meta.json"))
             beside = [path / name for name in names if name in folder.names]
-            candidates = found.setdefault(place, {}).setdefault(slide_id, [])
+            candidates = by_folder.setdefault(place, {}).setdefault(slide_id, [])
             candidates += [Candidate(path / name, positions, (*beside, *records)) for name in folder.features[stem]]
-    for candidates in (candidates for by_slide in found.values() for candidates in by_slide.values()):
-        candidates.sort(key=lambda candidate: SUFFIXES.index(candidate.path.suffix))
-    return dict(sorted(found.items()))
+    for by_slide in by_folder.values():
+        for candidates in by_slide.values():
+            candidates.sort(key=lambda candidate: SUFFIXES.index(candidate.path.suffix))
+    return dict(sorted(by_folder.items()))
 
 
 def _sorted_out(path: Path, names: list[str]) -> _Folder:
@@ -95,9 +97,18 @@ def _sorted_out(path: Path, names: list[str]) -> _Folder:
 
 def _bare(stem: str) -> str:
     """Remove the word that says that a file holds features."""
-    if output := _OUTPUT.fullmatch(stem):
+    output = _OUTPUT.fullmatch(stem)
+    if output:
         return output[1]
-    return next((stem.removesuffix(ending) for ending in _NAME_ENDINGS if stem.endswith(ending)), stem)
+    return stem.removesuffix(_common_ending([stem]))
+
+
+def _common_ending(stems: Collection[str]) -> str:
+    """Find the word for features that all the stems end with. It is empty if there is none."""
+    for ending in _NAME_ENDINGS:
+        if all(stem.endswith(ending) for stem in stems):
+            return ending
+    return ""
 
 
 def _kinds_of_one_slide(folder: _Folder, namesakes: int, is_root: bool) -> dict[str, tuple[str, ...]]:
@@ -113,7 +124,9 @@ def _kinds_of_one_slide(folder: _Folder, namesakes: int, is_root: bool) -> dict[
             kinds[stem] = (rest,)
         elif namesakes >= _FEWEST_NAMESAKES and not _is_encoder(_without_plain_words(folder.path.name)):
             kinds[stem] = (stem,)
-    return kinds if len(folder.features) - len(kinds) <= (0 if is_root else _MOST_EXTRAS) else {}
+    extras = len(folder.features) - len(kinds)
+    allowed_extras = 0 if is_root else _MOST_EXTRAS
+    return kinds if extras <= allowed_extras else {}
 
 
 def _without_plain_words(name: str) -> str:
@@ -128,10 +141,11 @@ def _slides_in(folder: _Folder, parts: tuple[str, ...]) -> dict[str, tuple[str, 
     """Give each stem's slide, and the set that it belongs to."""
     has_map = folder.features and FILE_MAP in folder.names
     slides = read_file_map(folder.path / FILE_MAP) if has_map else {}
-    ending = next((ending for ending in _NAME_ENDINGS if all(stem.endswith(ending) for stem in folder.features)), "")
+    ending = _common_ending(folder.features)
     named = {}
     for stem in folder.features:
-        if output := _OUTPUT.fullmatch(stem):
+        output = _OUTPUT.fullmatch(stem)
+        if output:
             place = (*parts, f"output_{output[2]}") if int(output[2]) else parts
             named[stem] = (slides.get(output[1], without_suffix(output[1])), place)
         else:
@@ -153,13 +167,18 @@ def _positions(folder: _Folder, keys: list[str], apart: list[_Folder]) -> Path |
 def bag_beside(path: Path, slide_id: str) -> Path | None:
     """Find the file in which CLAM, TRIDENT or slide2vec keeps the coordinates of these features."""
     above = os.path.dirname(os.path.dirname(os.path.abspath(path)))  # noqa: PTH100, PTH120  for each of many files
-    bags = (f"{above}/{place.format(slide_id)}" for place in _BAG_PLACES)
-    return next((Path(bag) for bag in bags if os.path.isfile(bag) and not path.samefile(bag)), None)  # noqa: PTH113
+    for place in _BAG_PLACES:
+        bag = f"{above}/{place.format(slide_id)}"
+        if os.path.isfile(bag) and not path.samefile(bag):  # noqa: PTH113
+            return Path(bag)
+    return None
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
     """Visit each folder once. Links are followed last, so that a folder goes by its own name."""
-    real_root, seen, tops = root.resolve(), set(), deque([root])
+    real_root = root.resolve()
+    seen: set[Path] = set()
+    tops = deque([root])
     while tops:
         for place, subfolders, names in os.walk(tops.popleft()):
             folder = Path(place)

@@ -40,22 +40,26 @@ _THEIRS_ONLY = {"stamp": {"musk", "mstar", "dino-bloom", "ticon"}, "trident": {"
 
 
 def name_in(tool: str, folder_name: str, recipe: Recipe) -> str:
+    """Return the tool's name for these features, or else one that it does not use for others."""
     names = _NAMES.get(tool, {})
-    if known := names.get(_what(recipe)):
+    known = names.get(_preset_and_pooling(recipe))
+    if known:
         return known
     is_taken = folder_name in {*names.values(), *_THEIRS_ONLY.get(tool, ())}
     return f"{folder_name}_wsi_features" if is_taken else folder_name
 
 
-def _what(recipe: Recipe) -> tuple[str, str | None]:
-    """Return the preset and the pooling. A user's own function is no preset, whatever it is called."""
-    preset = next((item for item in presets().values() if recipe.encoder in (item.name, *item.aliases)), None)
-    if preset is None or recipe.probe is not None:
+def _preset_and_pooling(recipe: Recipe) -> tuple[str, str | None]:
+    """Return the recipe's key in `_NAMES`. A user's own function is no preset, whatever it is called."""
+    matching = [preset for preset in presets().values() if recipe.encoder in (preset.name, *preset.aliases)]
+    if not matching or recipe.probe is not None:
         return "", None
+    preset = matching[0]
     side = recipe.preprocessing.get("crop") or recipe.preprocessing.get("resize")  # CLAM's flags can change it
     if side != (preset.preprocessing.crop or preset.preprocessing.resize):
         return "", None
-    return preset.name, None if recipe.pooling == preset.pooling else recipe.pooling
+    pooling = None if recipe.pooling == preset.pooling else recipe.pooling
+    return preset.name, pooling
 
 
 def preset_called(tool: str, names: Iterable[str], width: int) -> tuple[Preset | None, str | None]:
@@ -64,8 +68,10 @@ def preset_called(tool: str, names: Iterable[str], width: int) -> tuple[Preset |
     for text in names:
         # TRIDENT's folders have a prefix, and STAMP adds a digest of its code.
         name = re.sub(r"^features_|-[0-9a-f]{8}$", "", text.lower())
-        own_name, pooling = by_name.get(name, (canonical_name(name), None))
-        preset = None if name in _THEIRS_ONLY.get(tool, ()) else presets().get(own_name)
+        if name in _THEIRS_ONLY.get(tool, ()):
+            continue
+        our_name, pooling = by_name.get(name, (canonical_name(name), None))
+        preset = presets().get(our_name)
         if preset and (pooling or preset.dimensions == width):
             return preset, pooling or preset.pooling
     return None, None

@@ -31,7 +31,7 @@ class Placing(NamedTuple):
 
 
 def positions_in(arrays: Mapping[str, Any]) -> Positions | None:
-    """Return None if there are no coordinates, or if they have columns whose meaning we do not know."""
+    """Read the coordinates. Return None if there are none, or if we do not know what their columns mean."""
     key = coords_key(arrays)
     if key is None:
         has_axes = all(axis in arrays and arrays[axis].ndim == 1 for axis in "xy")
@@ -76,7 +76,10 @@ def spacing_of(coords: np.ndarray) -> float | None:
         order = np.lexsort((along, across))
         steps.append(np.diff(along[order])[np.diff(across[order]) == 0])
     values, counts = np.unique(np.concatenate(steps), return_counts=True)
-    return float(values[values > 0][counts[values > 0].argmax()]) if (values > 0).any() else None
+    is_step = values > 0
+    if not is_step.any():
+        return None
+    return float(values[is_step][counts[is_step].argmax()])
 
 
 def stamp_unit(arrays: Mapping[str, Any], said: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
@@ -103,23 +106,31 @@ def placing(said: Mapping[str, Any], spacing: float | None, level0_mpp: float | 
     """
     extent = {name: said[name] for name in ("level0_width", "level0_height") if name in said}
     if said.get("counts") in ("scaled", "tiles"):
-        found = _from_other_unit(said, level0_mpp)
+        placed = _from_other_unit(said, level0_mpp)
     else:
         attributes = _at_level0(said, spacing, level0_mpp)
-        found = Placing(attributes, shift=attributes["patch_size_level0"] // 2 * (said.get("counts") == "centres"))
-    return found._replace(attributes=extent | found.attributes)
+        shift = attributes["patch_size_level0"] // 2 if said.get("counts") == "centres" else 0
+        placed = Placing(attributes, shift=shift)
+    return placed._replace(attributes=extent | placed.attributes)
 
 
 def _microns(said: Mapping[str, Any], size: float | None) -> float | None:
-    return said.get("tile_um") or (size and said.get("tile_mpp", 0) * size) or None
+    """Return the side in µm of a patch of `size` pixels, if the files tell it."""
+    if said.get("tile_um"):
+        return said["tile_um"]
+    if size and said.get("tile_mpp"):
+        return said["tile_mpp"] * size
+    return None
 
 
 def _from_other_unit(said: Mapping[str, Any], level0_mpp: float | None) -> Placing:
-    """Without both scales, the patches' own pixels stand in for those of level 0."""
-    size = int(said.get("tile_px") or (_USUAL_PIXELS if said["counts"] == "tiles" else said["side"]))
+    """Place coordinates that are not level-0 pixels. Without both scales, the patches' pixels stand in for those."""
+    default_size = _USUAL_PIXELS if said["counts"] == "tiles" else said["side"]
+    size = int(said.get("tile_px") or default_size)
     attributes: dict[str, Any] = {"patch_size": size, "patch_size_level0": size}
     side: float = size
-    if microns := _microns(said, size):
+    microns = _microns(said, size)
+    if microns:
         scale = level0_mpp or microns / size
         side = microns / scale
         attributes |= {"patch_size_level0": round(side), "mpp": microns / size, "level0_mpp": scale}
@@ -142,7 +153,8 @@ def _at_level0(said: Mapping[str, Any], spacing: float | None, level0_mpp: float
     size = int(said.get("patch_size_to_resize_to_for_desired_mpp", said.get("patch_size", said.get("tile_px", side))))
     attributes: dict[str, Any] = {"patch_size": size, "patch_size_level0": side}
     magnification = said.get("level0_magnification")
-    mpp = said.get("level0_mpp") or said.get("native_mpp") or (magnification and 10 / magnification) or slide_mpp
+    nominal_mpp = 10 / magnification if magnification else None
+    mpp = said.get("level0_mpp") or said.get("native_mpp") or nominal_mpp or slide_mpp
     if microns:
         attributes |= {"level0_mpp": mpp or microns / side, "mpp": microns / size}
     elif mpp:

@@ -39,13 +39,16 @@ def read_records(paths: Iterable[Path]) -> dict[str, Any]:
 
 def _translated(content: dict[str, Any]) -> dict[str, Any]:
     record: dict[str, Any] = {}
-    if names := [name for key in _ENCODER_KEYS if (name := _encoder_name(content.get(key)))]:
-        record["encoder"] = names[0]
+    for key in _ENCODER_KEYS:
+        encoder = _encoder_name(content.get(key))
+        if encoder:
+            record.setdefault("encoder", encoder)
     for name, keys in _NUMBER_KEYS.items():
         numbers = [content[key] for key in keys if isinstance(content.get(key), int | float) and content[key] > 0]
         if numbers:
             record[name] = numbers[0]
-    if magnification := re.fullmatch(r"([\d.]+)x", str(content.get("tile_um")).lower()):  # Slideflow allows "20x"
+    magnification = re.fullmatch(r"([\d.]+)x", str(content.get("tile_um")).lower())  # Slideflow allows "20x"
+    if magnification:
         record["tile_mpp"] = 10 / float(magnification[1])
     if content.get("coords_level") == 0:
         record["coords_level"] = 0
@@ -53,7 +56,10 @@ def _translated(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _encoder_name(value: object) -> str | None:
-    """Slideflow names a class, such as `UNIFeatures`. Its classes that serve many models get the name as an option."""
+    """Read an encoder's name from a record's value.
+
+    Slideflow names a class, such as `UNIFeatures`. Its classes that serve many models get the name as an option.
+    """
     if not isinstance(value, dict):
         return value if isinstance(value, str) else None
     name = value.get("name") or (value.get("kwargs") or {}).get("model_name")

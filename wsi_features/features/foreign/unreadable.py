@@ -29,8 +29,12 @@ def no_features(root: Path, errors: Sequence[UnitError]) -> RunError:
     """Explain an empty search. `errors` are those of the files that were tried."""
     if errors:
         return RunError(f"{root} holds no features that we can read. {errors[0].cause}", errors[0].remedy)
-    paths = [path for folder, names in walk(root) for path in (folder, *(folder / name for name in names))]
-    kinds = {path: kind for path in paths for ending, kind in _KINDS.items() if path.name.lower().endswith(ending)}
+    kinds: dict[Path, str] = {}
+    for folder, names in walk(root):
+        for path in [folder, *(folder / name for name in names)]:
+            for ending, kind in _KINDS.items():
+                if path.name.lower().endswith(ending):
+                    kinds[path] = kind
     usual = "Give the folder that was extract's --out, or another tool's folder of .h5, .pt or .npy files."
     if not kinds:
         return RunError(f"{root} holds no features.", usual)
@@ -44,4 +48,4 @@ def no_features(root: Path, errors: Sequence[UnitError]) -> RunError:
 
 def are_patch_names(names: Iterable[str]) -> bool:
     """Whether files are numbered, or named after places, as patches are."""
-    return all(map(_PATCH_NAME.fullmatch, names))
+    return all(_PATCH_NAME.fullmatch(name) for name in names)

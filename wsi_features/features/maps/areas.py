@@ -57,12 +57,14 @@ def summed(slides: Sequence[Areas], classes: int) -> Areas:
 
 def areas_of(slide: CohortSlide, scores: Scores) -> Areas:
     is_estimated = "sample" in slide.attributes
-    weights = own_shares(slide.placed.coords, slide.placed.side) if slide.placed else np.ones(len(scores.labels))
-    if measures := slide.checked_measures():
+    weights = exclusive_shares(slide.placed.coords, slide.placed.side) if slide.placed else np.ones(len(scores.labels))
+    measures = slide.checked_measures()
+    if measures:
         weights = weights * measures.tissue_share
     if is_estimated:
         weights = _for_whole_bag(slide, weights)
-    count, mpp = len(scores.classes), slide.attributes.get("level0_mpp")
+    count = len(scores.classes)
+    mpp = slide.attributes.get("level0_mpp")
     tissue = np.bincount(scores.labels, weights, count)
     mm2 = tissue * (slide.attributes["patch_size_level0"] * mpp / 1000) ** 2 if mpp else None
     return Areas(np.bincount(scores.labels, minlength=count), tissue, mm2, is_estimated)
@@ -77,7 +79,7 @@ def _for_whole_bag(slide: CohortSlide, weights: np.ndarray) -> np.ndarray:
     coords = _bag_coords(slide)
     if coords is None or slide.placed is None:
         return weights * slide.attributes["bag_patches"] / sample
-    tissue = own_shares(coords, slide.placed.side)
+    tissue = exclusive_shares(coords, slide.placed.side)
     if slide.measures and slide.bag and slide.bag.measures:
         tissue = tissue * slide.bag.measures.tissue_share
     scale = tissue.sum() / (tissue[sample_rows(coords, sample)].sum() or 1)
@@ -86,20 +88,24 @@ def _for_whole_bag(slide: CohortSlide, weights: np.ndarray) -> np.ndarray:
 
 def _bag_coords(slide: CohortSlide) -> np.ndarray | None:
     """Read where all the slide's patches lie, if the bag that the sample was drawn from is at hand."""
-    digest = slide.file and slide.file.bag_digest
+    digest = slide.file.bag_digest if slide.file else None
     if slide.entry.bag:
         with suppress(UnitError, OSError):
             bag = given_bag(slide.entry)
             return bag.coords if bag.digest == digest else None
-    return slide.bag.coords if slide.bag and slide.bag.made_with.get("digest") == digest else None
+    if slide.bag and slide.bag.made_with.get("digest") == digest:
+        return slide.bag.coords
+    return None
 
 
-def own_shares(coords: np.ndarray, side: int) -> np.ndarray:
-    """Find the share of each patch that is its own, when what several patches cover is split among them."""
+def exclusive_shares(coords: np.ndarray, side: int) -> np.ndarray:
+    """Find the share of its area that each patch counts for, when an overlap is split among the patches in it."""
     offsets = coords - coords.min(axis=0)
     cell = max(np.gcd.reduce(np.append(offsets, side)), side / _CELLS)
-    (left, top), span = np.floor(offsets / cell + 0.5).astype(int).T, round(side / cell)
-    right, bottom = left + span, top + span
+    left, top = np.floor(offsets / cell + 0.5).astype(int).T
+    span = round(side / cell)
+    right = left + span
+    bottom = top + span
     if span == 1:  # patches lie side by side, or else on top of each other
         cells = top * right.max() + left
         return 1 / np.bincount(cells)[cells]
@@ -115,8 +121,9 @@ def outlines(corners: np.ndarray, side: int, labels: np.ndarray, classes: list[s
     """Yield each class with the shape of its patches. Where patches of two classes overlap, the first class has it."""
     taken = shapely.MultiPolygon()
     for number, name in enumerate(classes):
-        own = corners[labels == number]
-        shape = joined(shapely.box(*own.T, *(own + side).T)).simplify(0) - taken
+        near = corners[labels == number]
+        far = near + side
+        shape = joined(shapely.box(*near.T, *far.T)).simplify(0) - taken
         if shape.area:
             taken |= shape
             yield name, shape

@@ -27,15 +27,19 @@ MOSTLY = 0.5  # a patch lies in a drawn class if at least this share of it does
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ChosenRows(FeatureFile):
+    """Some of a file's rows, which are read as if they were a file."""
+
     all_rows: FeatureFile
     packed: np.ndarray  # a bit for each of its rows
 
     @classmethod
     def of(cls, file: FeatureFile, is_chosen: np.ndarray) -> "ChosenRows":
-        packed, same = np.packbits(is_chosen), {item.name: getattr(file, item.name) for item in fields(FeatureFile)}
-        identity = [*file.identity, digest(packed.tobytes().hex())]
-        own: dict[str, Any] = {"count": int(is_chosen.sum()), "offset": None, "identity": identity}
-        return cls(**same | own, all_rows=file, packed=packed)
+        packed = np.packbits(is_chosen)
+        values = {field.name: getattr(file, field.name) for field in fields(FeatureFile)}
+        values["count"] = int(is_chosen.sum())
+        values["offset"] = None
+        values["identity"] = [*file.identity, digest(packed.tobytes().hex())]
+        return cls(**values, all_rows=file, packed=packed)
 
     @property
     def source(self) -> FeatureFile:
@@ -67,15 +71,22 @@ class ChosenFeatures(FeatureSet):
     """The patches that lie in any class of `inside`, and in none of `outside`."""
 
     def __init__(self, whole: FeatureSet, map_set: MapSet, inside: Sequence[str], outside: Sequence[str]) -> None:
-        self._whole, self._map_set = whole, map_set
-        self.name, self.grid, self.out, self.folder = whole.name, whole.grid, whole.out, whole.folder
-        self.recipe, self.is_ours, self.all_ids = whole.recipe, whole.is_ours, whole.all_ids
+        self._whole = whole
+        self._map_set = map_set
+        self.name = whole.name
+        self.grid = whole.grid
+        self.out = whole.out
+        self.folder = whole.folder
+        self.recipe = whole.recipe
+        self.is_ours = whole.is_ours
+        self.all_ids = whole.all_ids
         self.choose(whole.slide_ids, whole.entry)
         self.choice = {key: sorted(names) for key, names in (("inside", inside), ("outside", outside)) if names}
-        self._inside, self._outside = inside, outside
+        self._inside = inside
+        self._outside = outside
         self._in_maps = {text: map_set.find(whole, text) for text in (*inside, *outside)}
         self._files: dict[str, ChosenRows] = {}
-        self._require_drawn([text for text, found in self._in_maps.items() if found is None])
+        self._require_drawn([text for text, map_class in self._in_maps.items() if map_class is None])
 
     @property
     def whole(self) -> FeatureSet:
@@ -91,11 +102,11 @@ class ChosenFeatures(FeatureSet):
 
     @property
     def meaning(self) -> dict[str, list[str]]:
-        return {key: sorted(set(map(self._meaning_of, names))) for key, names in self.choice.items()}
+        return {key: sorted({self._meaning_of(name) for name in names}) for key, names in self.choice.items()}
 
     def vectors(self, name: str) -> VectorFolder:
         folder = super().vectors(name)
-        if any(map(self._has_twin, self._in_maps)):  # the folder's name has no case
+        if any(self._has_twin(text) for text in self._in_maps):  # the folder's name has no case
             return self.folder.vectors(f"{folder.root.name}-{digest(self.meaning)[:6]}")
         return folder
 
@@ -106,39 +117,58 @@ class ChosenFeatures(FeatureSet):
         return self._whole.outcome(item)
 
     def file(self, slide_id: str) -> FeatureFile:
-        file, known = self._whole.file(slide_id), self._files.get(slide_id)
+        file = self._whole.file(slide_id)
+        known = self._files.get(slide_id)
         if known is None or (known.source.identity, known.modified) != (file.identity, file.modified):
             slide = CohortSlide(self._whole, slide_id, file)
             is_inside = self._in_any(self._inside, slide, file) if self._inside else np.ones(file.count, bool)
-            known = self._files[slide_id] = ChosenRows.of(file, is_inside & ~self._in_any(self._outside, slide, file))
+            is_outside = self._in_any(self._outside, slide, file)
+            known = ChosenRows.of(file, is_inside & ~is_outside)
+            self._files[slide_id] = known
         if not known.count:
             where = " and ".join(f"{key} {' or '.join(names)}" for key, names in self.choice.items())
             raise Empty(f"It has no patch {where}.")
         return known
 
     def _in_any(self, names: Sequence[str], slide: CohortSlide, file: FeatureFile) -> np.ndarray:
+        """Say for each row whether its patch lies in any of these classes."""
+        map_classes = set()
+        drawn = set()
+        for name in names:
+            map_class = self._in_maps[name]
+            if map_class:
+                map_classes.add(map_class)
+            else:
+                drawn.add(class_key(name))
         shares = np.zeros(file.count)
-        for bound, number in {found for name in names if (found := self._in_maps[name])}:
-            shares += self._map_set.scores(bound, slide.id, file).labels == number
-        if drawn := {class_key(name) for name in names if not self._in_maps[name]}:
+        for bound, number in map_classes:
+            labels = self._map_set.scores(bound, slide.id, file).labels
+            shares[labels == number] += 1
+        if drawn:
             shares += sum(values for name, values in slide.drawn_shares().items() if class_key(name) in drawn)
         return shares >= MOSTLY
 
     def _meaning_of(self, text: str) -> str:
         """Spell a class in one way, however it was typed."""
-        found = self._in_maps[text]
-        return f"{found[0].map.name}:{found[0].map.classes[found[1]]}" if found else class_key(text)
+        map_class = self._in_maps[text]
+        if map_class is None:
+            return class_key(text)
+        bound, number = map_class
+        return f"{bound.map.name}:{bound.map.classes[number]}"
 
     def _has_twin(self, text: str) -> bool:
         """Whether it names a map or a class from which another differs only in case."""
-        if not (found := self._in_maps[text]):
+        map_class = self._in_maps[text]
+        if map_class is None:
             return False
-        classes = found[0].map.classes
-        return bool(twins_of(found[0].map.name, self._map_set.of(self._whole)) or twins_of(classes[found[1]], classes))
+        bound, number = map_class
+        classes = bound.map.classes
+        return bool(twins_of(bound.map.name, self._map_set.of(self._whole)) or twins_of(classes[number], classes))
 
     def _require_drawn(self, names: list[str]) -> None:
         """Refuse a class that no slide has. It looks only as far as the first slide that has each."""
-        wanted, seen = {class_key(name): name for name in names}, dict[str, str]()
+        wanted = {class_key(name): name for name in names}
+        seen: dict[str, str] = {}
         unread = []
         for slide_id in self.all_ids:
             if wanted.keys() <= seen.keys():
@@ -147,16 +177,20 @@ class ChosenFeatures(FeatureSet):
             bag = slide.bag
             if slide.entry.annotations and bag is None:
                 unread.append(slide_id)
-            seen |= {class_key(name): name for name in (bag.measures.class_shares if bag and bag.measures else ())}
-        if missing := [name for key, name in wanted.items() if key not in seen]:
-            if unread:
-                raise RunError(
-                    f"No bag has the class {missing[0]!r}, but those of {some_of(unread)} are missing or damaged.",
-                    "Run extract again, which restores them.",
-                )
-            maps = self._map_set.of(self._whole).values()
-            known = [*seen.values(), *(f"{item.map.name}:{name}" for item in maps for name in item.map.classes)]
+            if bag and bag.measures:
+                seen |= {class_key(name): name for name in bag.measures.class_shares}
+        missing = [name for key, name in wanted.items() if key not in seen]
+        if not missing:
+            return
+        if unread:
             raise RunError(
-                f"No slide of {self.out.root} has the drawn class {missing[0]!r}, and no map has it.",
-                f"There are: {', '.join(known)}." if known else "Give extract the --annotations, or make a map.",
+                f"No bag has the class {missing[0]!r}, but those of {some_of(unread)} are missing or damaged.",
+                "Run extract again, which restores them.",
             )
+        known = list(seen.values())
+        for bound in self._map_set.of(self._whole).values():
+            known += [f"{bound.map.name}:{name}" for name in bound.map.classes]
+        raise RunError(
+            f"No slide of {self.out.root} has the drawn class {missing[0]!r}, and no map has it.",
+            f"There are: {', '.join(known)}." if known else "Give extract the --annotations, or make a map.",
+        )

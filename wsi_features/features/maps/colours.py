@@ -13,7 +13,7 @@ _FIRST_OF_A_MAP = 10  # so that a cluster is not taken for a drawn class
 
 
 class Palette:
-    """A palette hands out `colours`. Drawn classes take them in the order in which the cohort's list meets them."""
+    """The colours of classes. Drawn classes take them in the order in which the cohort's list meets them."""
 
     def __init__(self, patch_set: PatchSet, colours: list[str]) -> None:
         self._colours = colours
@@ -56,6 +56,6 @@ class Palette:
                 if slide is None:
                     return None
                 if slide.entry.annotations and slide.bag and slide.bag.measures:
-                    for found in sorted(map(class_key, slide.bag.measures.class_shares)):
-                        self._drawn.setdefault(found, len(self._drawn))
+                    for drawn_key in sorted(class_key(drawn) for drawn in slide.bag.measures.class_shares):
+                        self._drawn.setdefault(drawn_key, len(self._drawn))
             return self._drawn[key]

@@ -29,7 +29,7 @@ class BoundMap(NamedTuple):
 
 
 class MapSet:
-    """A map of one encoder serves all the encoders of its grid, since their rows line up."""
+    """A cohort's maps. One encoder's map serves all the encoders of its grid, since their rows line up."""
 
     def __init__(self, sets: Sequence[FeatureSet], patient_of: Callable[[str], str]) -> None:
         self._sets = sets
@@ -38,39 +38,42 @@ class MapSet:
 
     @cached_property
     def maps(self) -> list[BoundMap]:
-        """Return those that are stored. A trained model puts its own here instead."""
-        found = []
+        """Read the stored maps. A trained model replaces them with those in its file."""
+        maps = []
         for features in self._sets:
             for path in sorted(maps_folder(features).glob(f"*/{MAP_FILE}")):
-                found.append(BoundMap(stored_map(path.parent), features))
-        return found
+                maps.append(BoundMap(stored_map(path.parent), features))
+        return maps
 
     def of(self, features: FeatureSet) -> dict[str, BoundMap]:
         """Gather the maps that serve these features, by name. One that is out of date serves none."""
         return {name: bound for name, bound in self._by_name(features).items() if not bound.map.is_withdrawn}
 
     def _by_name(self, features: FeatureSet) -> dict[str, BoundMap]:
-        """Let the features' own maps go before those of other encoders."""
-        own = [item for item in self.maps if item.features.label == features.label]
-        beside = [item for item in self.maps if item.features.grid == features.grid and item.features.is_ours]
-        return {item.map.name: item for item in [*beside, *own]}
+        """Gather the maps of the features' grid. Where names clash, that of the same encoder wins."""
+        same_encoder = [bound for bound in self.maps if bound.features.label == features.label]
+        same_grid = [bound for bound in self.maps if bound.features.grid == features.grid and bound.features.is_ours]
+        return {bound.map.name: bound for bound in [*same_grid, *same_encoder]}
 
     def find(self, features: FeatureSet, text: str) -> tuple[BoundMap, int] | None:
         """Look up MAP:CLASS. Return None if no map has that name."""
         name, colon, wanted = text.partition(":")
         maps = self._by_name(features)
-        if not colon or (found := one_called(name, maps)) is None:
+        map_name = one_called(name, maps) if colon else None
+        if map_name is None:
             return None
-        maps[found].map.require_current()
-        return maps[found], maps[found].map.class_called(wanted)
+        bound = maps[map_name]
+        bound.map.require_current()
+        return bound, bound.map.class_called(wanted)
 
     def scores(self, bound: BoundMap, slide_id: str, file: FeatureFile) -> Scores:
         """Score the rows of `file`, which may be another encoder's, or only some of the slide's."""
-        own = bound.features.file(slide_id)
+        map_input = bound.features.file(slide_id)
         self._require_same_features(bound)
-        fit = bound.map.fit_for(slide_id, self._patient_of(slide_id)) or bound.map.fit_for_content(own)
-        scores = bound.map.scores(own, fit)
-        rows = file.rows_of_source if file.source.path == own.path else rows_at(own.coords(), file.coords())
+        fit = bound.map.fit_for(slide_id, self._patient_of(slide_id)) or bound.map.fit_for_content(map_input)
+        scores = bound.map.scores(map_input, fit)
+        is_same_file = file.source.path == map_input.path
+        rows = file.rows_of_source if is_same_file else rows_at(map_input.coords(), file.coords())
         if rows is None:
             return scores
         if np.any(rows < 0):
@@ -80,6 +83,7 @@ class MapSet:
     def _require_same_features(self, bound: BoundMap) -> None:
         if bound in self._suited:
             return
-        if changes := differences(bound.map.about["features"], bound.features)[0]:
+        changes, _ = differences(bound.map.about["features"], bound.features)
+        if changes:
             raise RunError(f"The map {bound.map.name} was made for other features: {changes[0]}.", "Make it again.")
         self._suited.add(bound)

@@ -1,7 +1,7 @@
 """A map is one linear layer on the stored features. Its scores are never stored, so they cannot be outdated."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,9 @@ from wsi_features.store.identity import digest
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 from wsi_features.tables.cells import folded
 
-MAP_FILE, HELD_OUT_FILE, AREAS_FILE = "map.safetensors", "held_out.json", "areas.csv"
+MAP_FILE = "map.safetensors"
+HELD_OUT_FILE = "held_out.json"
+AREAS_FILE = "areas.csv"
 LEFT_OUT_FILE = "left_out.csv"
 _STACK = 32
 _WITHDRAWN = "withdrawn"
@@ -31,7 +33,10 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PatchMap:
-    """The first fit serves all slides but those in `held_out`, whose patients it has learned from."""
+    """A linear layer from features to classes, in one or several fits.
+
+    The first fit serves all slides but those in `held_out`, whose patients it has learned from.
+    """
 
     name: str
     about: Mapping[str, Any]  # its method, its features, and the class of each row of the layer
@@ -70,19 +75,23 @@ class PatchMap:
         return digest([self.about["classes"], self.weights[0].tolist(), self.biases[0].tolist()])[:16]
 
     def class_called(self, name: str) -> int:
-        if (found := one_called(name, self.classes)) is None:
+        class_name = one_called(name, self.classes)
+        if class_name is None:
             raise RunError(f"The map {self.name} has no class {name!r}.", f"It has {', '.join(self.classes)}.")
-        return self.classes.index(found)
+        return self.classes.index(class_name)
 
     def fit_for(self, slide_id: str, patient: str) -> int:
-        return self.held_out.get("slides", {}).get(slide_id) or self.held_out.get("patients", {}).get(
-            folded(patient), 0
-        )
+        """Find the fit that has seen neither this slide nor its patient."""
+        by_slide = self.held_out.get("slides", {})
+        by_patient = self.held_out.get("patients", {})
+        return by_slide.get(slide_id) or by_patient.get(folded(patient), 0)
 
     def fit_for_content(self, file: FeatureFile) -> int:
         """Find the fit that has not seen this slide, under whatever name it now has."""
         drawn = self.about.get("drawn")
-        return drawn.get(core_fingerprint_of(file), drawn.get(fingerprint_of(file), 0)) if drawn else 0
+        if not drawn:
+            return 0
+        return drawn.get(core_fingerprint_of(file), drawn.get(fingerprint_of(file), 0))
 
     def logits(self, rows: np.ndarray, fit: int = 0) -> np.ndarray:
         # BLAS has a kernel for small products that is twice as quick as its usual one, so the rows go in as a stack.
@@ -98,9 +107,10 @@ class PatchMap:
             raise UnitError(f"The map {self.name} was made for other features than {file.path}.", "Make it again.")
         logits = np.concatenate([self.logits(rows, fit) for rows in file.blocks()])
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-        owners = np.array([self.classes.index(name) for name in self.about["classes"]])
-        by_class = odds @ np.eye(len(self.classes), dtype=np.float32)[owners]
-        return Scores(self.classes, by_class / by_class.sum(axis=1, keepdims=True), owners[logits.argmax(axis=1)])
+        class_of_row = np.array([self.classes.index(name) for name in self.about["classes"]])
+        by_class = odds @ np.eye(len(self.classes), dtype=np.float32)[class_of_row]
+        probabilities = by_class / by_class.sum(axis=1, keepdims=True)
+        return Scores(self.classes, probabilities, class_of_row[logits.argmax(axis=1)])
 
     def save(self, folder: Path) -> None:
         # Who was held out goes into a file of its own, so that the map itself can be sent elsewhere.
@@ -128,9 +138,9 @@ def read_map(path: Path, name: str) -> PatchMap:
 
 def withdraw_map(path: Path) -> None:
     """Mark the file itself, so that a copy is refused too, and drop the digests of the slides that it learned from."""
-    found = read_map(path, "")
-    about = {**found.about, _WITHDRAWN: True, "drawn": {}}
-    write_sealed(path, "map", about, {"weights": found.weights, "biases": found.biases})
+    patch_map = read_map(path, "")
+    about = {**patch_map.about, _WITHDRAWN: True, "drawn": {}}
+    write_sealed(path, "map", about, {"weights": patch_map.weights, "biases": patch_map.biases})
 
 
 def maps_folder(features: FeatureSet) -> Path:
@@ -138,11 +148,10 @@ def maps_folder(features: FeatureSet) -> Path:
 
 
 def stored_map(folder: Path) -> PatchMap:
-    found, held_out = read_map(folder / MAP_FILE, folder.name), read_json(folder / HELD_OUT_FILE)
-    if len(found.weights) > 1 and not (isinstance(held_out, dict) and held_out):
+    patch_map = read_map(folder / MAP_FILE, folder.name)
+    held_out = read_json(folder / HELD_OUT_FILE)
+    if len(patch_map.weights) > 1 and not (isinstance(held_out, dict) and held_out):
         raise NeedsOverwrite(
             f"{folder / HELD_OUT_FILE} is missing or damaged.", "Learn that map again, with --overwrite."
         )
-    return PatchMap(
-        name=found.name, about=found.about, weights=found.weights, biases=found.biases, held_out=held_out or {}
-    )
+    return replace(patch_map, held_out=held_out or {})

@@ -52,10 +52,9 @@ def read_side(slide: Slide, side: int, size: int) -> tuple[int, int]:
 
 
 def patch_picture(slide: Slide, corner: Sequence[int], side: int, size: int) -> Image.Image:
-    level, read = read_side(slide, side, size)
-    return Image.fromarray(opaque(slide.read_patch(level, int(corner[0]), int(corner[1]), read), WHITE)).resize(
-        (size, size)
-    )
+    level, pixels = read_side(slide, side, size)
+    patch = slide.read_patch(level, int(corner[0]), int(corner[1]), pixels)
+    return Image.fromarray(opaque(patch, WHITE)).resize((size, size))
 
 
 def ranks(values: np.ndarray) -> np.ndarray:
@@ -66,9 +65,14 @@ def ranks(values: np.ndarray) -> np.ndarray:
 
 def heat_colours(values: np.ndarray, limits: tuple[float, float] | None = None, ramp: np.ndarray = HEAT) -> np.ndarray:
     """Colour the values as RGBA along the ramp: between the limits, or else by rank. NaN is clear."""
-    shares = (values - limits[0]) / (limits[1] - limits[0] or 1) if limits else ranks(values)
+    if limits:
+        low, high = limits
+        shares = (values - low) / (high - low or 1)
+    else:
+        shares = ranks(values)
     levels = (np.nan_to_num(shares).clip(0, 1) * 255).round().astype(int)
-    return np.column_stack([ramp[levels], 255 * np.isfinite(values)]).astype(np.uint8)
+    alpha = np.where(np.isfinite(values), 255, 0)
+    return np.column_stack([ramp[levels], alpha]).astype(np.uint8)
 
 
 def patch_map(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[float, float, float]]:
@@ -77,11 +81,14 @@ def patch_map(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[f
     origin = coords.min(axis=0) if len(coords) else np.zeros(2, int)
     cell: float = int(np.gcd.reduce(np.append(coords - origin, side)))
     cell = max(cell, side / 8, max(extent) / _MOST_CELLS)
-    first, span = np.round((coords - origin) / cell).astype(int), max(1, round(side / cell))
-    pixels = np.zeros((*(first.max(axis=0, initial=0) + span)[::-1], 4), np.uint8)
+    first = np.round((coords - origin) / cell).astype(int)
+    span = max(1, round(side / cell))
+    columns, rows = first.max(axis=0, initial=0) + span
+    pixels = np.zeros((rows, columns, 4), np.uint8)
     rgba = np.column_stack([colours, np.full(len(colours), 255)])[:, :4]
     # From the edges inwards, so that where patches overlap, the nearest centre wins.
-    for x, y in sorted(np.ndindex(span, span), key=lambda offset: -math.dist(offset, ((span - 1) / 2,) * 2)):
+    centre = (span - 1) / 2
+    for x, y in sorted(np.ndindex(span, span), key=lambda offset: -math.dist(offset, (centre, centre))):
         pixels[first[:, 1] + y, first[:, 0] + x] = rgba
     return Image.fromarray(pixels), (float(origin[0]), float(origin[1]), pixels.shape[1] * cell)
 
@@ -94,9 +101,11 @@ def painted(
     if background:
         canvas = background.convert("L").convert("RGB")
     cells, (x, y, width) = patch_map(placed, colours)
-    step, cell = placed.extent[0] / canvas.width, width / cells.width
+    step = placed.extent[0] / canvas.width
+    cell = width / cells.width
     layer = cells.transform(canvas.size, Image.Transform.AFFINE, (step / cell, 0, -x / cell, 0, step / cell, -y / cell))
-    canvas.paste(layer, mask=layer.getchannel("A").point(lambda alpha: alpha * (opacity if background else 1)))
+    strength = opacity if background else 1
+    canvas.paste(layer, mask=layer.getchannel("A").point(lambda alpha: alpha * strength))
     return canvas
 
 
@@ -108,7 +117,8 @@ def write(picture: Image.Image, corner: tuple[int, int], text: str, size: int = 
 @cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
     package = find_spec("matplotlib")  # without importing it, which takes half a second
-    assert package and package.origin
+    assert package
+    assert package.origin
     return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
 
 

@@ -12,7 +12,9 @@ from wsi_features.features.feature_file import FeatureFile
 from wsi_features.features.feature_sets import FeatureSet
 
 CLUSTERS = 8
-_SAMPLED_SLIDES, _SAMPLED_ROWS, _FEWEST_ROWS = 200, 64, 2048
+_SAMPLED_SLIDES = 200
+_SAMPLED_ROWS = 64
+_FEWEST_ROWS = 2048
 _COMPONENTS = 32
 
 
@@ -29,8 +31,8 @@ class Components:
 
         axes = np.zeros((rows.shape[1], count), rows.dtype)
         if np.ptp(rows, axis=0).any():
-            found = PCA(min(count, *rows.shape), svd_solver="randomized", random_state=0).fit(rows).components_
-            axes[:, : len(found)] = found.T
+            pca = PCA(min(count, *rows.shape), svd_solver="randomized", random_state=0).fit(rows)
+            axes[:, : len(pca.components_)] = pca.components_.T
         return cls(rows.mean(axis=0), axes)
 
     def project(self, rows: np.ndarray) -> np.ndarray:
@@ -47,7 +49,7 @@ class Clusters:
 
 
 class FeatureSpace:
-    """A feature space projects a cohort's features to a few dimensions, for colours and clusters.
+    """A cohort's features in a few dimensions, for colours and clusters.
 
     It is fitted to a fixed sample of the folder's slides, so every command finds the same clusters.
     """
@@ -59,8 +61,10 @@ class FeatureSpace:
 
     def project(self, file: FeatureFile) -> tuple[np.ndarray, np.ndarray]:
         """Return each patch's components, and the slide's mean feature."""
-        parts, sums = [], []
-        for rows in map(_vectors, file.blocks()):
+        parts = []
+        sums = []
+        for block in file.blocks():
+            rows = _vectors(block)
             parts.append(self._fit.components.project(rows))
             sums.append(rows.sum(axis=0))
         return np.concatenate(parts), np.sum(sums, axis=0) / file.count
@@ -77,15 +81,17 @@ class FeatureSpace:
     @property
     def _fit(self) -> Clusters:
         with self._fitting:
-            self._fitted = self._fitted or fit_clusters(sample_of(self._features.whole), CLUSTERS)
+            if self._fitted is None:
+                self._fitted = fit_clusters(sample_of(self._features.whole), CLUSTERS)
             return self._fitted
 
 
 def sample_of(features: FeatureSet, slide_ids: list[str] | None = None) -> np.ndarray:
     """Read evenly spaced rows of evenly spaced slides: of those given, or else of all that the folder has."""
-    ids, samples = slide_ids or features.stored_ids(), []
+    ids = slide_ids or features.stored_ids()
+    samples = []
     for slide_id in ids[:: len(ids) // _SAMPLED_SLIDES + 1]:
-        with suppress(UnitError, Empty):  # it is named when its turn comes
+        with suppress(UnitError, Empty):  # it is reported when that slide itself is used
             file = features.file(slide_id)
             stride = file.count // max(_SAMPLED_ROWS, _FEWEST_ROWS // len(ids)) + 1
             samples.append(_vectors(file.take(np.arange(0, file.count, stride))))
@@ -99,14 +105,15 @@ def fit_clusters(rows: np.ndarray, count: int) -> Clusters:
 
     components = Components.fit(rows, _COMPONENTS)
     points = components.project(rows).astype(np.float64)
-    found = KMeans(min(count, len(np.unique(points, axis=0))), n_init=3, random_state=0).fit(points)
-    largest_first = np.argsort(-np.bincount(found.labels_), kind="stable")
+    kmeans = KMeans(min(count, len(np.unique(points, axis=0))), n_init=3, random_state=0).fit(points)
+    largest_first = np.argsort(-np.bincount(kmeans.labels_), kind="stable")
     low, high = np.percentile(points[:, :3], [2, 98], axis=0)
-    return Clusters(
-        components, low, high, found.cluster_centers_[largest_first], max(found.inertia_ / points.size, 1e-6)
-    )
+    variance = max(kmeans.inertia_ / points.size, 1e-6)
+    return Clusters(components, low, high, kmeans.cluster_centers_[largest_first], variance)
 
 
 def _vectors(rows: np.ndarray) -> np.ndarray:
-    rows = rows if np.isfinite(rows.sum()) else np.nan_to_num(rows, posinf=0, neginf=0)
+    """Give each patch one finite vector. A grid of tokens is averaged."""
+    if not np.isfinite(rows.sum()):
+        rows = np.nan_to_num(rows, posinf=0, neginf=0)
     return rows.mean(axis=1) if rows.ndim == 3 else rows

@@ -30,15 +30,15 @@ class PatchPictures(closing[BagPixels]):
     """The pictures of one slide's patches, by their position in the reading order."""
 
     def __init__(self, slide: CohortSlide) -> None:
-        entry, features = slide.entry, slide.patch_set
-        options, downsample = Patches(), 1
+        options = Patches()
+        downsample = 1
         if slide.file and not slide.file.bag_digest:
             bag = _bag_of_another_tool(slide)
         else:
             bag = _unchanged_bag(slide)
-            if isinstance(features, FeatureSet):
-                options, downsample = pixel_options(features.recipe)
-        self.pixels = BagPixels(entry, bag, replace(options, half_size=False), downsample, [])
+            if isinstance(slide.patch_set, FeatureSet):
+                options, downsample = pixel_options(slide.patch_set.recipe)
+        self.pixels = BagPixels(slide.entry, bag, replace(options, half_size=False), downsample, [])
         self.coords: np.ndarray = bag.coords[np.argsort(self.pixels.positions)]  # by position
         super().__init__(self.pixels)
 
@@ -48,10 +48,16 @@ class PatchPictures(closing[BagPixels]):
 
 
 def _unchanged_bag(slide: CohortSlide) -> Bag:
-    entry, file = slide.entry, slide.file
+    entry = slide.entry
     bag = given_bag(entry) if entry.bag else read_bag(slide.patch_set.out.bag(slide.id))
-    wanted = (file.bag_digest, file.slide_digest) if file else (bag.digest, (bag.made_with or {}).get("slide"))
-    if wanted != (bag.digest, wanted[1] and slide_fingerprint(entry.required_slide(), entry.scene)):
+    if slide.file:
+        bag_digest = slide.file.bag_digest
+        slide_digest = slide.file.slide_digest
+    else:
+        bag_digest = bag.digest
+        slide_digest = (bag.made_with or {}).get("slide")
+    slide_has_changed = bool(slide_digest) and slide_digest != slide_fingerprint(entry.required_slide(), entry.scene)
+    if slide_has_changed or bag_digest != bag.digest:
         raise UnitError(f"The slide or the bag of {slide.id} has changed since.", "Run it again with --redo-changed.")
     return bag
 

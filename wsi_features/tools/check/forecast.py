@@ -24,7 +24,7 @@ from wsi_features.extraction.grid_choice import GEOMETRY
 from wsi_features.jobs.embedding import Embedding
 from wsi_features.jobs.job import Job
 from wsi_features.store.folder import OutputFolder
-from wsi_features.tools.check.preflight import Finding, Preflight
+from wsi_features.tools.check.preflight import COORDS_BYTES, Finding, Preflight
 
 _SLIDES = 6
 _READING_SECONDS = 2
@@ -56,24 +56,33 @@ def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
     devices = choose_devices(job.runtime.device, lambda _: None)
     runtime = replace(job.runtime, data_parallel=False)
     with TemporaryDirectory(prefix="wsi-features-") as folder:
-        grid = replace(
-            job.patches, grid=(), **{name: getattr(preflight.tiling, name) for name in GEOMETRY if preflight.tiling}
-        )
+        geometry = {name: getattr(preflight.tiling, name) for name in GEOMETRY} if preflight.tiling else {}
+        grid = replace(job.patches, grid=(), **geometry)
         trial = replace(job, out=Path(folder), patches=grid, runtime=runtime, models=_as_recorded(job))
         stage = Embedding(trial, pass_on)
         units, outputs, _ = stage.record(in_use=False)
-        wanted = _varied([item for item in preflight.slides if item.ok and item.patches])
-        timings = [item for unit in units if unit.id in wanted and (item := _time_reading(unit, outputs))]
+        wanted = _varied([finding for finding in preflight.slides if finding.ok and finding.patches])
+        timings = []
+        for unit in units:
+            timing = _time_reading(unit, outputs) if unit.id in wanted else None
+            if timing:
+                timings.append(timing)
         if not timings:
             raise RunError("No slide has patches that could be timed.", "Run check without --measure to see why.")
-        models = [_time_model(stage, output, [item.sample[output] for item in timings]) for output in outputs]
-    patches, slides = preflight.patches, sum(item.ok for item in preflight.slides)
-    opening = float(np.mean([item.opening_seconds for item in timings]))
-    reading = float(np.average([item.seconds_each for item in timings], weights=[item.count for item in timings]))
-    model, cores = sum(seconds for seconds, _ in models), job.runtime.threads or usable_cores()
-    core_seconds, on_gpu = patches * reading + slides * opening, devices != ["cpu"]
+        models = [_time_model(stage, output, [timing.sample[output] for timing in timings]) for output in outputs]
+    patches = preflight.patches
+    slides = sum(finding.ok for finding in preflight.slides)
+    opening = float(np.mean([timing.opening_seconds for timing in timings]))
+    counts = [timing.count for timing in timings]
+    reading = float(np.average([timing.seconds_each for timing in timings], weights=counts))
+    model = sum(seconds for seconds, _ in models)
+    cores = job.runtime.threads or usable_cores()
+    core_seconds = patches * reading + slides * opening
+    copies = 1 if job.no_pt else 2  # the .h5, and the .pt
+    on_gpu = devices != ["cpu"]
     if on_gpu:
-        cores = cores * len(devices) if job.runtime.threads else cores
+        if job.runtime.threads:
+            cores *= len(devices)
         seconds = max(patches * model / len(devices), core_seconds / cores, slides * opening / len(devices))
     else:
         seconds = patches * model + core_seconds / cores
@@ -85,7 +94,7 @@ def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
         reading_rate=1 / reading,
         model_rate=1 / model,
         hours=seconds / 3600,
-        disk_bytes=patches * sum((2 - job.no_pt) * row_bytes + 16 for _, row_bytes in models),
+        disk_bytes=patches * sum(copies * row_bytes + COORDS_BYTES for _, row_bytes in models),
         cores_per_gpu=math.ceil(_SPARE * core_seconds / (patches * model)) + 1 if on_gpu else None,
     )
 
@@ -100,47 +109,58 @@ class _Timing:
 
 def _as_recorded(job: Job) -> Models:
     """Give the job the precision that `auto` would take from the output folder."""
-    recorded = {recipe.precision for folder in OutputFolder(job.out).encoders() if (recipe := folder.stored_recipe())}
-    return (
-        replace(job.models, precision=min(recorded))
-        if job.models.precision == "auto" and len(recorded) == 1
-        else job.models
-    )
+    recipes = [folder.stored_recipe() for folder in OutputFolder(job.out).encoders()]
+    recorded = {recipe.precision for recipe in recipes if recipe}
+    if job.models.precision == "auto" and len(recorded) == 1:
+        return replace(job.models, precision=recorded.pop())
+    return job.models
 
 
 def _varied(findings: list[Finding]) -> set[str]:
-    """Return each kind of slide in proportion to its number."""
-    ranked = sorted(findings, key=lambda item: (item.scanner or "", item.mpp or 0, item.patches))
-    return {ranked[int((number + 0.5) * len(ranked) / _SLIDES)].slide_id for number in range(_SLIDES) if ranked}
+    """Choose a few slides, with each kind in proportion to its number."""
+    if not findings:
+        return set()
+    ranked = sorted(findings, key=lambda finding: (finding.scanner or "", finding.mpp or 0, finding.patches))
+    return {ranked[int((number + 0.5) * len(ranked) / _SLIDES)].slide_id for number in range(_SLIDES)}
 
 
 def _time_reading(unit: Any, outputs: Sequence[EncoderOutput]) -> _Timing | None:
     import torch  # noqa: F401  or the first resize would be timed with its import
 
-    began, kinds = time.perf_counter(), {output.preprocessing for output in outputs}
+    began = time.perf_counter()
+    kinds = {output.preprocessing for output in outputs}
     with suppress(UnitError, Empty, OSError), closing(unit.open()) as items:  # check has reported them
         start = items.count // 2 if items.count > 4000 else 0  # the first rows are short, and share few tiles
         items.start_at(start)
-        opened, position, sample = time.perf_counter(), start, None
+        opened = time.perf_counter()
+        position = start
+        sample = None
         while position < items.count and time.perf_counter() - opened < _READING_SECONDS:
             positions = list(range(position, min(position + _STEP, items.count)))
             loaded = load_items(items, positions, kinds, {})
-            sample = next((item for item in loaded.values() if not isinstance(item, str)), sample)
+            readable = [patch for patch in loaded.values() if not isinstance(patch, str)]
+            if readable:
+                sample = readable[0]
             position += len(positions)
         if sample:
             each = (time.perf_counter() - opened) / (position - start)
-            return _Timing(items.count, opened - began, each, {item: sample[item.preprocessing] for item in outputs})
+            by_output = {output: sample[output.preprocessing] for output in outputs}
+            return _Timing(items.count, opened - began, each, by_output)
     return None
 
 
 def _time_model(stage: Embedding, output: EncoderOutput, samples: list[np.ndarray]) -> tuple[float, int]:
     """Return the seconds and the stored bytes for a patch. One batch is always queued behind another, as in a run."""
-    runner, batch = stage.start(output), list(islice(cycle(samples), stage.batching.batch_size))
+    runner = stage.start(output)
+    batch = list(islice(cycle(samples), stage.batching.batch_size))
     row = runner.submit(batch)()[0].astype(output.recipe.stored_dtype)
-    began, batches, waiting = time.perf_counter(), 1, runner.submit(batch)
+    began = time.perf_counter()
+    batches = 1
+    waiting = runner.submit(batch)
     while time.perf_counter() - began < _MODEL_SECONDS:
         following = runner.submit(batch)
         waiting()
-        waiting, batches = following, batches + 1
+        waiting = following
+        batches += 1
     waiting()
     return (time.perf_counter() - began) / (batches * len(batch)), row.nbytes

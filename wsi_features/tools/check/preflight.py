@@ -1,5 +1,6 @@
 """The preflight: what a run would meet, found without loading a model or writing a file."""
 
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,6 +23,7 @@ from wsi_features.extraction.scales import MIXED_FIELD_OF_VIEW
 from wsi_features.extraction.selection import SlideSelection
 from wsi_features.extraction.tiles import given_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
+from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
@@ -42,6 +44,7 @@ _USUAL_TISSUE_SHARE = 0.3
 _USUAL_DIMENSIONS = 1024
 _POOLED_WIDTHS = {"cls+mean": 2, "tokens": 256}
 _CHUNK = 256
+COORDS_BYTES = 16  # a patch's x and y
 
 
 @dataclass(slots=True)
@@ -88,18 +91,19 @@ def check(options: Slides, models: Models, emit: Emit = lambda _: None) -> dict[
 
 
 def _check(selection: SlideSelection, models: Models, events: list[Event], emit: Emit) -> Preflight:
-    options, threads = selection.options, selection.options.runtime.threads
+    options = selection.options
     presets = {spec: preset_of(spec) for spec in models.encoders}
     if selection.tiles:
         selection.choose_tiling(own_grids(models.encoders), fetch=False)
     tiling = selection.tiling
-    entries, findings = selection.entries, []
-    stride = -(-len(entries) // _SEGMENTED_SLIDES)
+    entries = selection.entries
+    findings = []
+    stride = math.ceil(len(entries) / _SEGMENTED_SLIDES)
 
     def examine(index: int) -> Finding:
         return _examine(entries[index], selection.out, tiling or Tiling(), index % stride == 0)
 
-    with ThreadPoolExecutor(threads or usable_cores()) as pool:
+    with ThreadPoolExecutor(options.runtime.threads or usable_cores()) as pool:
         for start in range(0, len(entries), _CHUNK):
             indices = range(start, min(start + _CHUNK, len(entries)))
             for finding in pool.map(examine, indices):
@@ -110,8 +114,10 @@ def _check(selection: SlideSelection, models: Models, events: list[Event], emit:
     counts = [finding.patches or 0 for finding in findings]
     patches = sum(min(count, sample or count) for count in counts)
     value_bytes = np.dtype(models.store_dtype).itemsize
-    row_bytes = sum((2 - options.no_pt) * value_bytes * _values(item, models.pooling) + 16 for item in presets.values())
-    disk_bytes, free_bytes = patches * row_bytes, _free_bytes(options.out)
+    copies = 1 if options.no_pt else 2  # the .h5, and the .pt
+    widths = [_width(preset, models.pooling) for preset in presets.values()]
+    disk_bytes = patches * sum(copies * value_bytes * width + COORDS_BYTES for width in widths)
+    free_bytes = _free_bytes(options.out)
     warnings = [*dict.fromkeys(event.text for event in events if isinstance(event, Note)), *_mixture(findings)]
     table = selection.table  # changed here in memory only
     changes = table.update(options.inputs.origin, [entry.as_row() for entry in entries], partial=True)
@@ -131,20 +137,25 @@ def _sample(selection: SlideSelection, models: Models) -> int | None:
     return largest_sample(samples)
 
 
-def _values(preset: Preset | None, pooling: str | None) -> int:
-    """Return how many a patch gets: exact for a preset's own pooling, and otherwise rough."""
+def _width(preset: Preset | None, pooling: str | None) -> int:
+    """Count the values that a patch gets: exactly for a preset's default pooling, and otherwise roughly."""
     if preset is None:
         return _USUAL_DIMENSIONS * _POOLED_WIDTHS.get(pooling or "", 1)
     return preset.dimensions * _POOLED_WIDTHS.get(pooling or preset.pooling, 1) // _POOLED_WIDTHS.get(preset.pooling, 1)
 
 
 def _examine(entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> Finding:
-    finding = Finding(entry.id, path=str(entry.slide or "") or None, bag=str(entry.bag or "") or None)
+    path = str(entry.slide) if entry.slide else None
+    bag = str(entry.bag) if entry.bag else None
+    finding = Finding(entry.id, path=path, bag=bag)
     try:
         _fill(finding, entry, out, tiling, segment)
     except Exception as error:  # noqa: BLE001  one slide never stops the rest
         outcome = outcome_of(error, entry.id, "")
-        finding.ok, finding.reason, finding.remedy, finding.patches = False, outcome.reason, outcome.remedy, None
+        finding.ok = False
+        finding.reason = outcome.reason
+        finding.remedy = outcome.remedy
+        finding.patches = None
     if finding.patches == 0:
         finding.warnings.append("It has no patches, and will be empty.")
     return finding
@@ -152,8 +163,10 @@ def _examine(entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> 
 
 def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> None:
     entry.require_valid()
-    if bag := entry.bag and given_bag(entry):
-        finding.dialect, finding.patches = bag.dialect, len(bag.coords)
+    bag = given_bag(entry) if entry.bag else None
+    if bag:
+        finding.dialect = bag.dialect
+        finding.patches = len(bag.coords)
         if entry.tiles and entry.mpp and len(bag.coords):
             finding.mpp = entry.mpp
             finding.field_of_view_um = round(entry.mpp * bag.size, 2)
@@ -166,7 +179,8 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
         resolution = resolution_of(info, entry.mpp)
         finding.scanner = info.device
         finding.width, finding.height, _ = info.levels[0]
-        finding.mpp, finding.mpp_source = resolution.mpp, resolution.source or None
+        finding.mpp = resolution.mpp
+        finding.mpp_source = resolution.source or None
         grid = None
         if bag:
             grid = bag.grid(info.levels)
@@ -177,27 +191,43 @@ def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, seg
             scale_doubt(entry, info)
             mpp = resolution.required()
             scale, step = plan_scale(info, mpp, tiling)
-            footprint, finding.places = scale.footprint, -(-finding.width // step) * -(-finding.height // step)
+            footprint = scale.footprint
+            finding.places = math.ceil(finding.width / step) * math.ceil(finding.height / step)
             require_overview(slide)
             if scale.read_size < 0.8 * tiling.patch_size:
                 finding.warnings.append(f"At {mpp:.3g} µm/px it is coarser than the grid, and will be enlarged.")
-            own_bag = OwnBag(out, entry, tiling)
-            finding.warnings += own_bag.array_doubts()
-            warn = finding.warnings.append
-            mask = read_mask(own_bag.mask, info, warn) if own_bag.mask and not own_bag.array else None
-            drawn = entry.annotations and read_annotations(entry.annotations, info, warn, entry.core)
-            if segment and info.levels[-1].width * info.levels[-1].height <= _SEGMENTED_PIXELS:
-                found = Search(tiling.rules).run(slide, mpp, mask)
-                if own_bag.array and entry.core:
-                    found = within_core(found, own_bag.array, entry.core, info, warn)
-                grid = grid_of(slide, mpp, tiling, found, drawn or NO_ANNOTATIONS)
-                finding.patches = len(grid.coords)
-                finding.estimated = not mask and bool(tiling.tissue or tiling.artefacts)  # no model is loaded here
-                finding.warnings += [found.doubt] if found.doubt and not tiling.tissue else []
-            elif not mask and not _shows_glass(slide):
-                require_brightfield(read_overview(slide, info.levels[-1].downsample))
+            grid = _examine_tissue(finding, entry, slide, mpp, out, tiling, segment)
         finding.warnings += doubts_about(entry, slide, grid)
-        finding.field_of_view_um = resolution.mpp and round(resolution.mpp * footprint, 2)
+        if resolution.mpp is not None:
+            finding.field_of_view_um = round(resolution.mpp * footprint, 2)
+        else:
+            finding.field_of_view_um = None
+
+
+def _examine_tissue(
+    finding: Finding, entry: Entry, slide: Slide, mpp: float, out: OutputFolder, tiling: Tiling, segment: bool
+) -> PatchGrid | None:
+    """Read the slide's mask and annotations. With `segment`, also tile it if that is quick, and return the grid."""
+    info = slide.info
+    warn = finding.warnings.append
+    bag_file = OwnBag(out, entry, tiling)
+    finding.warnings += bag_file.array_doubts()
+    mask = read_mask(bag_file.mask, info, warn) if bag_file.mask and not bag_file.array else None
+    drawn = read_annotations(entry.annotations, info, warn, entry.core) if entry.annotations else None
+    coarsest = info.levels[-1]
+    if not segment or coarsest.width * coarsest.height > _SEGMENTED_PIXELS:
+        if not mask and not _shows_glass(slide):
+            require_brightfield(read_overview(slide, coarsest.downsample))
+        return None
+    tissue = Search(tiling.rules).run(slide, mpp, mask)
+    if bag_file.array and entry.core:
+        tissue = within_core(tissue, bag_file.array, entry.core, info, warn)
+    grid = grid_of(slide, mpp, tiling, tissue, drawn or NO_ANNOTATIONS)
+    finding.patches = len(grid.coords)
+    finding.estimated = not mask and bool(tiling.tissue or tiling.artefacts)  # no model is loaded here
+    if tissue.doubt and not tiling.tissue:
+        warn(tissue.doubt)
+    return grid
 
 
 def _shows_glass(slide: Slide) -> bool:
@@ -220,18 +250,26 @@ def _estimate_patches(findings: list[Finding]) -> None:
         share = sum(finding.patches or 0 for finding in counted) / sum(finding.places for finding in counted)
     for finding in tiled:
         if finding.patches is None:
-            finding.patches, finding.estimated = round(share * finding.places), True
+            finding.patches = round(share * finding.places)
+            finding.estimated = True
 
 
 def _mixture(findings: list[Finding]) -> list[str]:
     fields = [(finding.field_of_view_um, finding.slide_id) for finding in findings if finding.field_of_view_um]
-    if not fields or max(fields)[0] <= MIXED_FIELD_OF_VIEW * min(fields)[0]:
+    if not fields:
+        return []
+    smallest, smallest_id = min(fields)
+    largest, largest_id = max(fields)
+    if largest <= MIXED_FIELD_OF_VIEW * smallest:
         return []
     return [
-        "Mixed resolutions: a patch spans from {:.0f} µm ({}) to {:.0f} µm ({}). ".format(*min(fields), *max(fields))
-        + "Leave out the bags to tile all slides at one --mpp."
+        f"Mixed resolutions: a patch spans from {smallest:.0f} µm ({smallest_id}) to {largest:.0f} µm ({largest_id}). "
+        "Leave out the bags to tile all slides at one --mpp."
     ]
 
 
 def _free_bytes(out: Path) -> int:
-    return shutil.disk_usage(next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())).free
+    folder = out.absolute()
+    while not folder.exists() and folder != folder.parent:  # the run has yet to make it
+        folder = folder.parent
+    return shutil.disk_usage(folder).free

@@ -20,11 +20,13 @@ _LINK_TO_SHAPES = {"region": _SHAPES, "region_key": "library_id", "instance_key"
 def _columns(slide: Exported) -> dict[str, np.ndarray]:
     """Gather each patch's numbers. A map's name has no colon, so no two of the titles are alike."""
     columns: dict[str, np.ndarray] = {}
-    if measures := slide.measures:
+    measures = slide.measures
+    if measures:
         columns |= {"tissue_share": measures.tissue_share, "sharpness": measures.sharpness}
         columns |= {f"share_{name}": values for name, values in measures.class_shares.items()}
     for name, scores in slide.maps.items():
-        columns |= {f"map_{name}:{own}": scores.probabilities[:, number] for number, own in enumerate(scores.classes)}
+        for number, class_name in enumerate(scores.classes):
+            columns[f"map_{name}:{class_name}"] = scores.probabilities[:, number]
     return columns
 
 
@@ -52,8 +54,8 @@ def _parquet(slide: Exported, paths: list[Path]) -> None:
         with parquet.ParquetWriter(file, schema, use_dictionary=["slide_id"]) as writer:
             for start, block in slide.blocks():
                 features = pa.FixedSizeListArray.from_arrays(block.ravel(), slide.shape[1])
-                own = [values[start : start + len(block)] for values in columns.values()]
-                writer.write_table(pa.table([[slide.name] * len(block), *own, features], schema=schema))
+                cells = [values[start : start + len(block)] for values in columns.values()]
+                writer.write_table(pa.table([[slide.name] * len(block), *cells, features], schema=schema))
 
     publish(paths[0], write, slide.staging)
 
@@ -94,17 +96,21 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
 
 def _qupath(slide: Exported, paths: list[Path]) -> None:
     # QuPath opens each scene of a file alone, so each gets a file that counts from its own corner.
-    origins, values = np.array(slide.origins()), slide.values()
-    columns, classes = values | _columns(slide), next(iter(_classes(slide).values()), None)
+    origins = np.array(slide.origins())
+    values = slide.values()
+    columns = values | _columns(slide)
+    map_classes = list(_classes(slide).values())
     scenes = np.searchsorted(origins[1:, 1], slide.coords[:, 1] + slide.attributes["patch_size_level0"])
 
     def properties(rows: np.ndarray) -> Iterator[dict[str, Any]]:
         for row in rows.tolist():
-            kind = {"name": f"Cluster {values['cluster'][row]}" if classes is None else classes[row]}
+            name = map_classes[0][row] if map_classes else f"Cluster {values['cluster'][row]}"
+            kind = {"name": name}
             yield {"objectType": "tile", "classification": kind, "measurements": _measurements(columns, row)}
 
     for scene, origin in reversed(list(enumerate(origins))):
-        path = paths[0].parent / (f"scene_{scene + 1}" if scene else "") / paths[0].name
+        folder = paths[0].parent / f"scene_{scene + 1}" if scene else paths[0].parent
+        path = folder / paths[0].name
         rows = np.flatnonzero(scenes == scene)
         _write_tiles(path, slide, slide.coords[rows] - origin, properties(rows))
         for name, scores in slide.maps.items():
@@ -130,11 +136,13 @@ def _write_tiles(path: Path, slide: Exported, corners: np.ndarray, properties: I
 
     def write(file: BinaryIO) -> None:
         file.write(b'{"type":"FeatureCollection","features":[')
-        for number, (corner, own) in enumerate(zip(corners, properties, strict=True)):
+        for number, (corner, about) in enumerate(zip(corners, properties, strict=True)):
             x, y = corner.tolist()
             ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
-            feature = {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": own}
-            file.write((b"," if number else b"") + json.dumps(feature, separators=(",", ":")).encode())
+            feature = {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": about}
+            if number:
+                file.write(b",")
+            file.write(json.dumps(feature, separators=(",", ":")).encode())
         file.write(b"]}")
 
     publish(path, write, slide.staging)

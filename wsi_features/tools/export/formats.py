@@ -85,11 +85,12 @@ def _write_h5(
                 write_measures(h5, slide.measures)
             for name, scores in slide.maps.items():
                 h5[f"maps/{name}"] = scores.probabilities
-                h5[f"maps/{name}"].attrs["classes"] = list(map(_text, scores.classes))
+                h5[f"maps/{name}"].attrs["classes"] = [_text(class_name) for class_name in scores.classes]
             if features:
-                dataset = h5.create_dataset(features[0], slide.shape, features[1])
+                key, dtype = features
+                dataset = h5.create_dataset(key, slide.shape, dtype)
                 for start, block in slide.blocks():
-                    dataset[start : start + len(block)] = _cast(block, features[1])
+                    dataset[start : start + len(block)] = _cast(block, dtype)
             for name, values in attributes.items():
                 h5[name].attrs.update(values)
 
@@ -117,14 +118,16 @@ def _clam(slide: Exported, paths: list[Path]) -> None:
 
 def _trident(slide: Exported, paths: list[Path]) -> None:
     # The bag holds only the rows that have features, since torchmil takes its coordinates from there.
-    stored, (features, bag) = slide.attributes, paths
+    stored = slide.attributes
+    features, bag = paths
     attributes = {
         name: stored[name]
         for name in ("patch_size", "patch_size_level0", "level0_width", "level0_height")
         if name in stored
     }
     attributes |= {"name": slide.name, "savetodir": _text(bag.parents[1]), "overlap": slide.overlap}
-    if magnification := next((value for limit, value in _MAGNIFICATIONS if stored.get("level0_mpp", 99) < limit), None):
+    magnification = _magnification(stored.get("level0_mpp"))
+    if magnification:
         # TRIDENT derives a patch's extent from their ratio, so that must be the true one.
         target = magnification * stored["patch_size"] / stored["patch_size_level0"]
         attributes |= {"level0_magnification": magnification, "target_magnification": target}
@@ -134,21 +137,34 @@ def _trident(slide: Exported, paths: list[Path]) -> None:
     _write_h5(features, slide, slide.coords, {"coords": attributes, "features": about})
 
 
+def _magnification(mpp: float | None) -> int | None:
+    """Return the magnification that TRIDENT gives a slide of this scale, if any."""
+    if mpp is None:
+        return None
+    for limit, magnification in _MAGNIFICATIONS:
+        if mpp < limit:
+            return magnification
+    return None
+
+
 def _stamp(slide: Exported, paths: list[Path]) -> None:
     stored = slide.attributes
-    if (mpp := stored.get("level0_mpp")) is None:
+    mpp = stored.get("level0_mpp")
+    if mpp is None:
         if stored.get("level0_is_assumed"):
             slide.file.require_level0()
         raise UnitError(
             "STAMP counts in µm, and its mpp is unknown.", "Add an mpp column, and run extract with --redo-changed."
         )
     root: dict[str, Any] = {"extractor": slide.encoder, "unit": "um", "feat_type": "tile"}
-    microns, coords = stored["patch_size_level0"] * mpp, slide.coords * mpp
+    microns = stored["patch_size_level0"] * mpp
+    coords = slide.coords * mpp
     if slide.encoder == "conch1_5" and abs(microns / _TITAN_MICRONS - 1) < 0.1:
         # STAMP's TITAN takes every patch for 256 µm, and rounds down in float32. Anything else merges patches.
         pixels = np.round(slide.coords * stored["patch_size"] / stored["patch_size_level0"])
         root["true_tile_size_um"] = microns
-        microns, coords = _TITAN_MICRONS, pixels * _TITAN_MICRONS / stored["patch_size"]
+        microns = _TITAN_MICRONS
+        coords = pixels * _TITAN_MICRONS / stored["patch_size"]
     root |= {"tile_size_um": microns, "tile_size_px": stored["patch_size"], **sample_attributes(stored)}
     _write_h5(paths[0], slide, coords.astype(np.float32), {"/": root}, ("feats", np.float16))
 

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 from wsi_features.store.spreadsheet import FORMULA_STARTS
 
-OWN_NAMES = ("export.json", "dataset.csv", "left_out.csv", "clini_table.csv", "vectors", ".exported", ".work")
+RESERVED_NAMES = ("export.json", "dataset.csv", "left_out.csv", "clini_table.csv", "vectors", ".exported", ".work")
 
 
 def distinct(name: str, taken: Container[str]) -> str:
@@ -18,8 +18,10 @@ def distinct(name: str, taken: Container[str]) -> str:
 def file_names(slide_ids: Iterable[str], reserved: Iterable[str]) -> dict[str, str]:
     """Keep each id as it is, unless it is not UTF-8, a spreadsheet would run it, or it would name another file."""
     names = {slide_id: slide_id for slide_id in slide_ids}
-    wanted, taken = set(map(_on_disk, names)), set(reserved)
+    wanted = {_on_disk(slide_id) for slide_id in names}
+    taken = set(reserved)
     for slide_id in sorted(names):
+        # A byte that is not UTF-8 is read as Latin-1.
         name = "".join(chr(ord(letter) - 0xDC00) if "\udc80" <= letter <= "\udcff" else letter for letter in slide_id)
         while (
             name.lstrip(" ").startswith(FORMULA_STARTS)

@@ -43,6 +43,8 @@ _MAY_START_ANYWHERE = ("mirax", "leica", "ventana", "philips", "zeiss", "dicom")
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """What all the slides of one export share."""
+
     cohort: Cohort
     features: FeatureSet
     style: Format
@@ -58,12 +60,12 @@ class Layout:
 
     @cached_property
     def more_folders(self) -> list[Path]:
-        """Return those that have further files of some slides, for QuPath."""
+        """List the folders in which an export for QuPath has further files of some slides."""
         return [path for name in ("scene_*/", "outlines/*/", "scene_*/outlines/*/") for path in self.root.glob(name)]
 
 
 class SlideExport(OneStepUnit):
-    """Exporting one slide is a unit of work for the engine.
+    """The export of one slide, as a unit of work for the engine.
 
     Its receipt has the stamp of the features, and the sizes of what was written from them.
     """
@@ -94,22 +96,25 @@ class SlideExport(OneStepUnit):
         return Outcome(self.id, output.name, "done")
 
     def remove(self) -> None:
-        for path in filter(os.path.isfile, [*self.paths, self._receipt]):  # False for a name too long
-            remove(path)
+        for path in [*self.paths, self._receipt]:
+            if os.path.isfile(path):  # noqa: PTH113  False for a name too long
+                remove(path)
 
     def _slide(self) -> CohortSlide:
         """Return the slide, or raise Empty or UnitError if it is not done."""
         if isinstance(self._patch_set, FeatureSet):
             return CohortSlide(self._patch_set, self.id, self._patch_set.file(self.id))
-        if (outcome := self._patch_set.outcome(self.id)).state != "done":
+        outcome = self._patch_set.outcome(self.id)
+        if outcome.state != "done":
             raise UnitError(f"{outcome.state}: {outcome.reason}".strip(": "), outcome.remedy)
         return CohortSlide(self._patch_set, self.id)
 
     def _sources(self, slide: CohortSlide) -> list[object]:
-        stamp = stamp_of({self.id: [slide.file]}) if slide.file else {}
+        bag = self._patch_set.out.bag(self.id)
+        if slide.file is None:
+            return [{}, None, state_of([bag])]
         # A file that was touched is read again, since it may have been damaged.
-        paths = [self._patch_set.out.bag(self.id), *([slide.file.path] if slide.file else [])]
-        return [stamp, slide.file and slide.file.attributes, state_of(paths)]
+        return [stamp_of({self.id: [slide.file]}), slide.file.attributes, state_of([bag, slide.file.path])]
 
     def _as_written(self, sources: list[object]) -> str:
         return digest([_EDITION, sources, [path.stat().st_size for path in self.paths if path.exists()]])
@@ -126,7 +131,8 @@ class FeaturesExport(SlideExport):
         return [self._layout.root / file for file in self._layout.style.files(self._name, self._layout.encoder)]
 
     def _write(self, slide: CohortSlide, staging: Path) -> bool:
-        layout, file = self._layout, slide.file
+        layout = self._layout
+        file = slide.file
         assert file
         if layout.style.needs_places and not file.has_coords:
             raise UnitError("Its file does not say where its patches lie.", "Use a format that needs no coordinates.")
@@ -139,8 +145,8 @@ class FeaturesExport(SlideExport):
             coords=slide.places[0],
             measures=slide.measures,
             maps={name: layout.cohort.map_set.scores(bound, self.id, file) for name, bound in layout.maps.items()},
-            origins=lambda: (slide.bag and slide.bag.scene_corners) or [self._corner(slide)],
-            values=lambda: self._maps(slide),
+            origins=lambda: self._origins(slide),
+            values=lambda: self._patch_values(slide),
             overlap=(layout.features.recipe.patches.get("grid") or {}).get("overlap", 0),
             staging=staging,
         )
@@ -154,6 +160,11 @@ class FeaturesExport(SlideExport):
         super().remove()
         for folder in self._layout.more_folders:
             remove(folder / self.paths[0].name)
+
+    def _origins(self, slide: CohortSlide) -> list[tuple[int, int]]:
+        if slide.bag and slide.bag.scene_corners:
+            return slide.bag.scene_corners
+        return [self._corner(slide)]
 
     def _corner(self, slide: CohortSlide) -> tuple[int, int]:
         # QuPath counts from the corner of the scanned area.
@@ -170,19 +181,21 @@ class FeaturesExport(SlideExport):
                 ) from error
         return 0, 0
 
-    def _maps(self, slide: CohortSlide) -> dict[str, np.ndarray]:
+    def _patch_values(self, slide: CohortSlide) -> dict[str, np.ndarray]:
+        """Return each patch's cluster, and each model's attention to it."""
         layout = self._layout
         assert slide.file
-        maps = {"cluster": layout.space.clusters(layout.space.project(slide.file)[0])}
+        points, _ = layout.space.project(slide.file)
+        values = {"cluster": layout.space.clusters(points)}
         for name, arrays in attention_of(layout.cohort, slide, layout.models).items():
             if "attention" in arrays:
-                maps[distinct(f"attention_{name}", maps)] = arrays["attention"]
-                maps[distinct(f"attention_rank_{name}", maps)] = ranks(ranking(arrays))
-        return maps
+                values[distinct(f"attention_{name}", values)] = arrays["attention"]
+                values[distinct(f"attention_rank_{name}", values)] = ranks(ranking(arrays))
+        return values
 
 
 class PicturesExport(SlideExport):
-    """One slide's patches are written as pictures. `place` is the slide's folder, or with `.tar` its shard."""
+    """The export of one slide's patches as pictures. `place` is the slide's folder, or with `.tar` its shard."""
 
     def __init__(self, patch_set: PatchSet, slide_id: str, place: Path, as_shard: bool, kind: str) -> None:
         super().__init__(patch_set, slide_id, place.parent / ".exported" / f"{place.name}.json")
@@ -201,8 +214,10 @@ class PicturesExport(SlideExport):
     def _write(self, slide: CohortSlide, staging: Path) -> bool:
         if slide.entry.tiles and slide.placed is None:
             raise UnitError("Its patches are pre-cut tiles without positions.", "Copy their files instead.")
-        with (patches := PatchPictures(slide)):
-            files = self._files(patches, wanted=set(map(tuple, slide.places[0].tolist())))
+        patches = PatchPictures(slide)
+        with patches:
+            wanted = {(x, y) for x, y in slide.places[0].tolist()}
+            files = self._files(patches, wanted)
             if self._as_shard:
                 publish(self.paths[0], lambda file: self._shard(file, files), staging)
                 return True
@@ -215,7 +230,7 @@ class PicturesExport(SlideExport):
         return True
 
     def _files(
-        self, patches: PatchPictures, wanted: set[tuple[int, ...]]
+        self, patches: PatchPictures, wanted: set[tuple[int, int]]
     ) -> Iterator[tuple[str, bytes, dict[str, object]]]:
         """Yield each patch's name, its picture, and what is known of it."""
         stems = set()

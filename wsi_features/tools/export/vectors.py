@@ -27,7 +27,8 @@ def export_vectors(
             remove(path)
             yield f"{error.cause} It is not exported. {error.remedy}"
             continue
-        if "by" in table.recipe and (title := cohort.table.find_title(table.recipe["by"])) in withheld:
+        title = cohort.table.find_title(table.recipe["by"]) if "by" in table.recipe else None
+        if title in withheld:
             remove(path)
             yield f"{path.name} is not exported, since its ids are the column {title}. --column puts that in."
             continue
@@ -36,8 +37,9 @@ def export_vectors(
             if not names.keys() >= stamp.keys():
                 reasons[name] = "It holds a slide that is not exported."
         if reasons:
-            left_out = describe_left_out((LeftOut(*item) for item in reasons.items()), f"{path.name} vector")
-            yield f"{left_out}\n{AGGREGATE_AGAIN}"
+            left_out = [LeftOut(name, reason) for name, reason in reasons.items()]
+            summary = describe_left_out(left_out, f"{path.name} vector")
+            yield f"{summary}\n{AGGREGATE_AGAIN}"
         table = table.only([name not in reasons for name in table.ids])
         if "by" not in table.recipe:
             table = replace(table, ids=[names[name] for name in table.ids])

@@ -17,7 +17,7 @@ from wsi_features.engine.pool import OneStepUnit, Pool
 from wsi_features.engine.units import Output
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import record_use
-from wsi_features.features.feature_sets import FeatureSet, PatchSet, describe_left_out, files_of
+from wsi_features.features.feature_sets import FeatureSet, PatchSet, describe_left_out
 from wsi_features.features.foreign.names import name_in
 from wsi_features.features.pictures.feature_space import FeatureSpace
 from wsi_features.features.samples import SAMPLE, describe_samples, require_one_sample
@@ -31,7 +31,7 @@ from wsi_features.tables.disclosure import Disclosure, disclosure
 from wsi_features.tables.patients import patient_warnings, titles_of
 from wsi_features.tools.export.ecosystems import ECOSYSTEMS
 from wsi_features.tools.export.formats import FORMATS, Format
-from wsi_features.tools.export.names import OWN_NAMES, distinct, file_names
+from wsi_features.tools.export.names import RESERVED_NAMES, distinct, file_names
 from wsi_features.tools.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
 from wsi_features.tools.export.vectors import export_vectors
 from wsi_features.vectors.attention import model_folders
@@ -54,7 +54,8 @@ def export(cohort: Cohort, options: Exporting, showing: Showing, lease_seconds: 
         raise RunError("--shards and --image-format are for --format patches.", "Leave them out.")
     if any(name.casefold() != SAMPLE for name in options.pool):
         raise RunError("In export, --pool takes only the word sample.", "Leave it out, or give --pool sample.")
-    encoder, models = showing.encoder, model_folders(cohort.root, showing.model)
+    encoder = showing.encoder
+    models = model_folders(cohort.root, showing.model)
     sets = (
         cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
     )
@@ -76,10 +77,11 @@ def _export(
     lease_seconds: float,
     emit: Emit,
 ) -> Export:
-    to, warn = options.to / patch_set.grid, warner(emit)
+    to = options.to / patch_set.grid
+    warn = warner(emit)
     if options.format in FORMATS:
         _require_patients(cohort, patch_set.slide_ids, warn)
-    names = file_names(cohort.table.columns, OWN_NAMES if options.format == "patches" else ())
+    names = file_names(cohort.table.columns, RESERVED_NAMES if options.format == "patches" else ())
     features = patch_set if isinstance(patch_set, FeatureSet) else None
     label: dict[str, object] = {"format": options.format}
     if features:
@@ -91,16 +93,15 @@ def _export(
             slide_id: PicturesExport(patch_set, slide_id, to / name, options.shards, options.image_format)
             for slide_id, name in names.items()
         }
-        root, style = to, FORMATS["clam"]  # for its table
+        root = to
+        style = FORMATS["clam"]  # for its table
     else:
         assert features
         layout = _layout(cohort, features, options.format, to, models, emit)
         units = {slide_id: FeaturesExport(layout, slide_id, name) for slide_id, name in names.items()}
-        root, style = layout.root, layout.style
-    with storing(to):
-        if any(path.name != ".work" for path in to.glob("*")) and read_json(to / "export.json") != label:
-            raise RunError(f"{to} holds other files, which this export could overwrite.", "Give --to a new folder.")
-    write_json(to / "export.json", label, to / ".work")
+        root = layout.root
+        style = layout.style
+    _mark_folder(to, label)
     record_use([patch_set], to)
     outcomes = _run([units[slide_id] for slide_id in patch_set.slide_ids], to / ".work", lease_seconds, emit)
     patch_set.save_index()
@@ -125,12 +126,23 @@ def _export(
         for slide_id in patch_set.slide_ids
         if slide_id not in exported
     ]
-    listed = [*left_out, *unplaced.values(), *(item for step in cohort.left_out.values() for item in step)]
-    write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], (item[:3] for item in listed))
+    listed = [*left_out, *unplaced.values()]
+    for slides in cohort.left_out.values():
+        listed += slides
+    rows = [(slide.slide_id, slide.reason, slide.remedy) for slide in listed]
+    write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], rows)
     if features and options.format not in ("patches", "qupath"):
         for text in export_vectors(cohort, features, exported, columns.withheld, to):
             warn(text)
     return Export(to, root, len(exported), left_out)
+
+
+def _mark_folder(to: Path, label: dict[str, object]) -> None:
+    """Record what the folder is for. Refuse one that holds anything but an earlier export of the same kind."""
+    with storing(to):
+        if any(path.name != ".work" for path in to.glob("*")) and read_json(to / "export.json") != label:
+            raise RunError(f"{to} holds other files, which this export could overwrite.", "Give --to a new folder.")
+    write_json(to / "export.json", label, to / ".work")
 
 
 def _warn_of_unknown_pixels(features: FeatureSet, slides: Collection[str], warn: Callable[[str], None]) -> None:
@@ -146,7 +158,8 @@ def _warn_of_unknown_pixels(features: FeatureSet, slides: Collection[str], warn:
 
 def _require_patients(cohort: Cohort, slides: Collection[str], warn: Callable[[str], None]) -> None:
     """Refuse to write labels without patients, since the other tool draws its folds by the table's patients."""
-    if described := [slide_id for slide_id in slides if any(cohort.table.columns[slide_id].values())]:
+    described = [slide_id for slide_id in slides if any(cohort.table.columns[slide_id].values())]
+    if described:
         cohort.table.require_patients(described)
     elif len(cohort.table.without_patient(slides)) == len(slides):
         warn("No labels or patients are known, so dataset.csv only lists the slides. To train, give both with --csv.")
@@ -171,17 +184,25 @@ def _write_dataset(
     emit: Emit,
 ) -> None:
     """Write the table of slides. A user's column whose title the format needs is kept under another."""
-    table, keys = {slide_id: cohort.table.columns[slide_id] for slide_id in names}, {}
+    table = {slide_id: cohort.table.columns[slide_id] for slide_id in names}
+    keys = {}
     for slide_id, name in names.items():
         patient = cohort.table.patient_of[slide_id]
         keys[slide_id] = style.key_columns(name, name if patient == slide_id else patient)
-    key_titles, own_titles, renamed = list(style.key_columns("", "")), titles_of(table), {}
-    for title in filter(shown.__contains__, own_titles):
+    key_titles = list(style.key_columns("", ""))
+    user_titles = titles_of(table)
+    renamed = {}
+    for title in user_titles:
+        if title not in shown:
+            continue
         if title not in key_titles:
             renamed[title] = title
-        elif any(own.get(title, "") not in ("", keys[slide_id][title]) for slide_id, own in table.items()):
-            renamed[title] = distinct(f"listed_{title}", own_titles)
-    rows = [[*keys[slide_id].values(), *(own.get(title, "") for title in renamed)] for slide_id, own in table.items()]
+        elif any(cells.get(title, "") not in ("", keys[slide_id][title]) for slide_id, cells in table.items()):
+            renamed[title] = distinct(f"listed_{title}", user_titles)
+    rows = []
+    for slide_id, cells in table.items():
+        user_cells = [cells.get(title, "") for title in renamed]
+        rows.append([*keys[slide_id].values(), *user_cells])
     titles = [*key_titles, *renamed.values()]
     if style.patient_table:
         _write_patients(path.with_name(style.patient_table), titles, rows)
@@ -201,9 +222,15 @@ def _write_patients(path: Path, titles: list[str], rows: list[list[str]]) -> Non
         for spellings, cell in zip(cells[row[0]], row, strict=True):
             if not is_blank(cell):
                 spellings.setdefault(folded(cell), cell)
-    kept = [0, *(column for column in range(2, len(titles)) if all(len(own[column]) < 2 for own in cells.values()))]
-    patients = ([patient, *("".join(own[column].values()) for column in kept[1:])] for patient, own in cells.items())
-    write_table(path, [titles[column] for column in kept], patients)
+    kept = []
+    for column in range(2, len(titles)):  # after the patient and the slide's file
+        if all(len(by_column[column]) < 2 for by_column in cells.values()):
+            kept.append(column)
+    patients = []
+    for patient, by_column in cells.items():
+        values = ["".join(by_column[column].values()) for column in kept]  # the one value, or a blank
+        patients.append([patient, *values])
+    write_table(path, [titles[column] for column in (0, *kept)], patients)
 
 
 def _layout(
@@ -217,7 +244,7 @@ def _layout(
     encoder = name_in(tool, name, features.recipe) if tool in FORMATS else name
     if encoder.endswith("_wsi_features"):
         emit(Note(f"In {tool.upper()}, {name} means other features, so these are called {encoder}.", warning=True))
-    encoder = distinct(encoder, OWN_NAMES)
+    encoder = distinct(encoder, RESERVED_NAMES)
     return Layout(
         cohort=cohort,
         features=features,
@@ -241,7 +268,8 @@ def _run(units: list[OneStepUnit], work: Path, lease_seconds: float, emit: Emit)
             emit(event)
 
     claims = Claims(work / "claims", lease_seconds)
-    stop, threads = threading.Event(), min(usable_cores(), _MAX_THREADS)
+    stop = threading.Event()
+    threads = min(usable_cores(), _MAX_THREADS)
     loop: Loop[OneStepUnit, Output] = Loop(claims, None, collect, stop)
     loop.run(units, [Output(WorkFolder("export", work, work / "files"))], lambda: Pool(threads, collect, stop))
     if not claims.live():
@@ -250,11 +278,17 @@ def _run(units: list[OneStepUnit], work: Path, lease_seconds: float, emit: Emit)
 
 
 def _trident_folder(features: FeatureSet) -> str:
-    """Name it by all of the folder's slides, so that it is the same whichever are chosen."""
+    """Name the folder as TRIDENT would. It goes by all the slides, so that it is the same whichever are chosen."""
     grid = features.recipe.patches.get("grid") or {}
-    stated = [own[0].attributes for own in files_of([features], features.all_ids[:_GRID_SAMPLE])[0].values()]
+    stated = [file.attributes for file in features.files_for(features.all_ids[:_GRID_SAMPLE]).values()]
     scales = [attributes["mpp"] for attributes in stated if "mpp" in attributes]
-    mpp = grid.get("mpp") or (np.median(scales) if scales else None)
-    magnification = f"{float(f'{10 / mpp:.2g}'):g}x" if mpp else "unknown"
-    size = np.median([attributes["patch_size"] for attributes in stated] or [grid.get("patch_size", 0)])
+    mpp = grid.get("mpp")
+    if not mpp and scales:
+        mpp = np.median(scales)
+    magnification = "unknown"
+    if mpp:
+        rounded = float(f"{10 / mpp:.2g}")
+        magnification = f"{rounded:g}x"
+    sizes = [attributes["patch_size"] for attributes in stated]
+    size = np.median(sizes) if sizes else grid.get("patch_size", 0)
     return f"{magnification}_{int(size)}px_{grid.get('overlap', 0)}px_overlap"

@@ -58,12 +58,13 @@ def _files_of(patch_set: PatchSet, slides: Collection[str], withdrawal: Withdraw
             withdrawal.left.update({path: NOT_OURS for path in tiled if path.exists()})
         for folder in out.encoders():
             header = read_header(folder.h5(slide_id))
-            is_foreign = {
-                folder.h5(slide_id): header and not header.recipe,
-                folder.pt(slide_id): is_another_tools_pt(folder.pt(slide_id)),
-            }
-            withdrawal.left.update({path: NOT_OURS for path in is_foreign if is_foreign[path]})
-            yield from (path for path in is_foreign if not is_foreign[path])
+            pt_is_foreign = is_another_tools_pt(folder.pt(slide_id))
+            h5_is_foreign = header is not None and not header.recipe
+            for path, is_foreign in ((folder.h5(slide_id), h5_is_foreign), (folder.pt(slide_id), pt_is_foreign)):
+                if is_foreign:
+                    withdrawal.left[path] = NOT_OURS
+                else:
+                    yield path
             yield from (folder.note(slide_id), folder.fault(slide_id), folder.status_index_path)
 
 
@@ -100,7 +101,9 @@ def _forget_in_map(folder: Path, slides: Collection[str], names: Names, withdraw
         withdrawal.remove([folder / "typical.png"])
     held_out = read_json(folder / HELD_OUT_FILE) or {}
     gone = {"slides": slides, "patients": names.patients}
-    kept = {key: {name: fits[name] for name in fits if name not in gone.get(key, ())} for key, fits in held_out.items()}
+    kept = {}
+    for key, fits in held_out.items():
+        kept[key] = {name: fit for name, fit in fits.items() if name not in gone.get(key, ())}
     if kept != held_out:
         with suppress(RunError, FileNotFoundError):  # a map that does not open maps nothing
             withdraw_map(folder / MAP_FILE)

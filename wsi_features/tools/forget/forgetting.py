@@ -10,7 +10,7 @@ from wsi_features.engine.events import Emit
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import recorded_uses
 from wsi_features.store.claims import possible_holder
-from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.cohort_table import CohortTable, Row
 from wsi_features.store.exclusions import home_of, remove_exclusions
 from wsi_features.store.files import storing
 from wsi_features.store.folder import OutputFolder
@@ -24,16 +24,18 @@ _ELSEWHERE = "It was made from this folder, and has them. Run forget on it too, 
 _SAME_SCAN = "It is another row's picture of the same scan, and may show their tissue. You can delete it."
 
 
-def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -> Withdrawal:
+def forget(folder_given: Path, patients: Sequence[str], options: Reading, emit: Emit) -> Withdrawal:
     """Remove the patients' files and then their rows, so that a run which is cut short can be repeated.
 
     An encoder's or a grid's folder stands for the whole output folder, whose bags and table it shares.
     """
     if options.inside or options.outside or options.where:
         raise RunError("forget removes whole patients, with all their slides.", "Leave out the classes and --where.")
-    if not given.is_dir():
-        raise RunError(f"{given} is not a folder.", "Give the folder that was extract's --out, or another tool's.")
-    root = home_of(given)
+    if not folder_given.is_dir():
+        raise RunError(
+            f"{folder_given} is not a folder.", "Give the folder that was extract's --out, or another tool's."
+        )
+    root = home_of(folder_given)
     files = list(_files_under(root))
     _require_no_run(root, files)
     folders = sorted({path.parent for path in files if path.name in results.MARKS and results.mark_of(path.parent)})
@@ -41,8 +43,12 @@ def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -
     withdrawal = Withdrawal(_patients_called(patients, cohorts, folders, root), root)
     names = _names(withdrawal.patients, cohorts, folders)
     slides = {cohort: _slides_in(cohort, names) for cohort in cohorts}
-    sharers = {slide_id for cohort in cohorts for slide_id in _sharing_a_scan(cohort, slides[cohort])}
-    uses = {place for cohort in cohorts if slides[cohort] for place in recorded_uses(cohort.patch_sets())}
+    sharers: set[str] = set()
+    uses: set[Path] = set()
+    for cohort in cohorts:
+        sharers |= _sharing_a_scan(cohort, slides[cohort])
+        if slides[cohort]:
+            uses.update(recorded_uses(cohort.patch_sets()))
     with storing(root):
         traces.forget_in_notes(files, names, withdrawal)
         for cohort in cohorts:
@@ -54,10 +60,13 @@ def forget(given: Path, patients: Sequence[str], options: Reading, emit: Emit) -
         traces.forget_in_cache(root, files, withdrawal)
         for folder in folders:
             theirs = results.slides_in(folder, names, is_of_this_cohort=folder in uses)
-            is_export = results.mark_of(folder) == "export.json"
-            (results.forget_in_export if is_export else results.forget_in_results)(folder, names, theirs, withdrawal)
+            if results.mark_of(folder) == "export.json":
+                results.forget_in_export(folder, names, theirs, withdrawal)
+            else:
+                results.forget_in_results(folder, names, theirs, withdrawal)
         for cohort in reversed(cohorts):
-            for table in map(CohortTable, cohort.outs.values()):
+            for out in cohort.outs.values():
+                table = CohortTable(out)
                 if not table.rows.keys().isdisjoint(slides[cohort]):
                     table.forget(slides[cohort])
     for place in sorted(uses):
@@ -77,9 +86,13 @@ def _files_under(root: Path) -> Iterator[Path]:
 
 
 def _require_no_run(root: Path, files: Sequence[Path]) -> None:
-    """No clock decides: a run that is paused, or whose host keeps another time, would write the patients again."""
+    """Refuse while a run may hold a claim.
+
+    No clock decides: a run that is paused, or whose host keeps another time, would write the patients again.
+    """
     for path in files:
-        if path.suffix == ".lease" and (holder := possible_holder(path)):
+        holder = possible_holder(path) if path.suffix == ".lease" else None
+        if holder:
             raise RunError(
                 f"A run is at work in {root}, or is paused ({holder}), and could write them again.",
                 f"Stop it, or let it end. If you are sure that it has ended, delete the folder {path.parent}.",
@@ -110,6 +123,7 @@ def _members(cohorts: Sequence[Cohort], folders: Sequence[Path]) -> Iterator[tup
 def _patients_called(
     names: Sequence[str], cohorts: Sequence[Cohort], folders: Sequence[Path], root: Path
 ) -> dict[str, list[str]]:
+    """Find the patient whom each name means, with their slides. An unknown or ambiguous name is refused."""
     members = list(_members(cohorts, folders))
     owners = {slide_id: patient for patient, slide_id, _ in members if patient != slide_id}
     everyone: dict[str, dict[str, None]] = {}
@@ -120,7 +134,7 @@ def _patients_called(
         everyone.setdefault(patient, {})[slide_id] = None
         for alias in (patient, *aliases):
             called.setdefault(folded(alias), set()).add(patient)
-    found: dict[str, list[str]] = {}
+    slides_of: dict[str, list[str]] = {}
     for name in names:
         patients = {name} if name in everyone else called.get(folded(name), set())
         if len(patients) > 1:
@@ -130,8 +144,9 @@ def _patients_called(
             owner = owners.get(name)
             remedy = f"That is a slide of {owner}; give the patient." if owner else "Check it against the list."
             raise RunError(f"{root} has no patient {name!r}. Nothing was removed.", remedy)
-        found |= {patient: list(filter(None, everyone[patient])) for patient in patients}
-    return found
+        (patient,) = patients
+        slides_of[patient] = [slide_id for slide_id in everyone[patient] if slide_id]
+    return slides_of
 
 
 def _names(patients: Mapping[str, list[str]], cohorts: Sequence[Cohort], folders: Sequence[Path]) -> Names:
@@ -147,10 +162,14 @@ def _names(patients: Mapping[str, list[str]], cohorts: Sequence[Cohort], folders
             other_slides.add(slide_id)
     entries = [cohort.entry(slide_id) for cohort in cohorts for slide_id in slides]
     # A microarray's file is other patients' too, so its name tells nothing of who is withdrawn.
-    rows = [row for cohort in cohorts for table in cohort.tables.values() for row in table.rows.values()]
-    shared = {row.path for row in rows if row.slide_id not in slides}
+    shared = {row.path for cohort in cohorts for row in _rows_of(cohort) if row.slide_id not in slides}
     files = [entry.slide.name for entry in entries if entry.slide and entry.as_row().path not in shared]
     return Names(theirs, slides, files, other_patients - theirs, other_slides)
+
+
+def _rows_of(cohort: Cohort) -> list[Row]:
+    """List the rows of the tables of all its grids."""
+    return [row for table in cohort.tables.values() for row in table.rows.values()]
 
 
 def _slides_in(cohort: Cohort, names: Names) -> list[str]:
@@ -159,7 +178,7 @@ def _slides_in(cohort: Cohort, names: Names) -> list[str]:
 
 def _sharing_a_scan(cohort: Cohort, slides: Sequence[str]) -> set[str]:
     """Find the other rows on the scans of these, such as a microarray's other cores."""
-    rows = [row for table in cohort.tables.values() for row in table.rows.values() if row.path]
+    rows = [row for row in _rows_of(cohort) if row.path]
     scans = {(row.path, row.scene) for row in rows if row.slide_id in slides}
     return {row.slide_id for row in rows if (row.path, row.scene) in scans} - set(slides)
 
@@ -170,7 +189,8 @@ def _search(root: Path, names: Names, sharers: set[str], withdrawal: Withdrawal)
     for path in _files_under(root):
         if path in withdrawal.left or path in withdrawal.of_others:
             continue
-        if reason := traces.why_still_theirs(path, root, names):
+        reason = traces.why_still_theirs(path, root, names)
+        if reason:
             withdrawal.left[path] = reason
         elif path.stem in sharers and not {"overlays", "heatmaps"}.isdisjoint(path.relative_to(root).parts):
             withdrawal.left[path] = _SAME_SCAN

@@ -31,7 +31,8 @@ def mark_of(folder: Path) -> str | None:
     """Return the name of the file which shows that we wrote this folder."""
     for name in MARKS:
         stored = read_json(folder / name)
-        if isinstance(stored, dict) and ("format" if name == "export.json" else "format_version") in stored:
+        key = "format" if name == "export.json" else "format_version"
+        if isinstance(stored, dict) and key in stored:
             return name
     return None
 
@@ -39,7 +40,8 @@ def mark_of(folder: Path) -> str | None:
 def members_of(folder: Path) -> Iterator[tuple[str, str]]:
     """Yield the patient and the slide of all that the folder records. Either may be blank."""
     for name in _TABLES:
-        yield from map(ids_in, read_rows(folder / name))
+        for row in read_rows(folder / name):
+            yield ids_in(row)
     training = _record(folder / "training.json")
     for name, slides in training.get("study", {}).get("patients", {}).items():
         yield from ((training.get("patient_of", {}).get(name, name), slide_id) for slide_id in slides)
@@ -50,7 +52,7 @@ def members_of(folder: Path) -> Iterator[tuple[str, str]]:
 
 
 def slides_in(folder: Path, names: Names, *, is_of_this_cohort: bool) -> set[str]:
-    """Find their slides. A folder that was made from another cohort may have other slides under the same names."""
+    """Find the withdrawn patients' slides. A folder made from another cohort may have others under the same names."""
     members = set(members_of(folder))
     theirs = {slide_id for patient, slide_id in members if patient and names.is_theirs(patient, slide_id)}
     strangers = {slide_id for patient, slide_id in members if patient and not is_of_this_cohort} - theirs
@@ -68,11 +70,11 @@ def forget_in_export(folder: Path, names: Names, slides: Collection[str], withdr
     bags = {f"{stem}_patches.h5" for stem in stems}
     for path in list(folder.rglob("*")):
         place = path.relative_to(folder).parent.name
+        is_their_file = path.name in (bags if place == "patches" else features)
+        is_their_picture = place in stems and re.fullmatch(r"-?\d+_-?\d+(_\d+)?\.(png|jpg)", path.name)
         if place == "vectors" and path.suffix == ".h5":
             forget_in_table(path, slides, withdrawal)
-        elif path.name in (bags if place == "patches" else features) or (
-            place in stems and re.fullmatch(r"-?\d+_-?\d+(_\d+)?\.(png|jpg)", path.name)
-        ):
+        elif is_their_file or is_their_picture:
             withdrawal.remove([path])
     for stem in stems:
         withdrawal.remove([folder / stem, folder / ".exported" / f"{stem}.json"])
@@ -82,7 +84,10 @@ def forget_in_export(folder: Path, names: Names, slides: Collection[str], withdr
 
 
 def forget_in_results(root: Path, names: Names, slides: Collection[str], withdrawal: Withdrawal) -> None:
-    """The records of who is in it change last, so that a run which is cut short finds them again."""
+    """Take the patients out of a training, a prediction or an evaluation.
+
+    The records of who is in it change last, so that a run which is cut short finds them again.
+    """
     folder = ModelFolder(root)
     withdrawal.remove(place / f"{name}.h5" for place in root.glob("attention/**/") for name in slides)
     withdrawal.remove(place / f"{name}.png" for place in root.glob("heatmaps/**/") for name in slides)
@@ -96,8 +101,8 @@ def forget_in_results(root: Path, names: Names, slides: Collection[str], withdra
         if mark_of(root) == "prediction.json":
             withdrawal.outdated[root] += " If you train its model again, give --to a new folder, and remove this one."
     training = _record(folder.training)
-    bags = training.get("study", {}).get("patients", {})
-    gone = {name for name in bags if not set(slides).isdisjoint(bags[name])}
+    cases = training.get("study", {}).get("patients", {})
+    gone = {case for case, case_slides in cases.items() if not set(slides).isdisjoint(case_slides)}
     if gone:
         _mark_model(folder, training, withdrawal)
         withdrawal.outdated[root] = "This model was trained with them, so predict refuses it. Train it again."
@@ -123,9 +128,9 @@ def _mark_model(folder: ModelFolder, training: dict[str, Any], withdrawal: Withd
 def _forget_in_training(folder: ModelFolder, training: dict[str, Any], gone: set[str], withdrawal: Withdrawal) -> None:
     study = training["study"]
     study["folds"] = [fold for name, fold in zip(study["patients"], study["folds"], strict=False) if name not in gone]
-    for by_bag in (study["patients"], training.get("patient_of", {})):
+    for by_case in (study["patients"], training.get("patient_of", {})):
         for name in gone:
-            by_bag.pop(name, None)
+            by_case.pop(name, None)
     write_json(folder.training, training | _WITHOUT_SLIDES | {"fitted_fingerprints": []})
     withdrawal.edited.append(folder.training)
 

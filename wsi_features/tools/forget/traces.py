@@ -26,9 +26,14 @@ def forget_in_reports(out: OutputFolder, names: Names, slides: Iterable[str], wi
     pages = [path for path in out.root.glob("report*.html") if b"<title>wsi-features report<" in _start_of(path)]
     withdrawal.remove([*pages, *out.root.glob(f"report_files/{'[0-9a-f]' * 16}.*g")])
     gone = set(slides)
-    for path in filter(flags.is_untouched, flags.flag_tables(out.root)):
+    for path in flags.flag_tables(out.root):
+        if not flags.is_untouched(path):
+            continue
         rows = [list(row.values()) for row in read_rows(path)]
-        kept = [[row[0], *map(names.blotted, row[1:])] for row in rows if row[0] not in gone]
+        kept = []
+        for slide_id, *cells in rows:
+            if slide_id not in gone:
+                kept.append([slide_id, *(names.blotted(cell) for cell in cells)])
         if kept != rows:
             flags.rewrite(path, kept)
             withdrawal.edited.append(path)
@@ -45,7 +50,10 @@ def forget_in_logs(out: OutputFolder, names: Names, withdrawal: Withdrawal) -> N
 
 
 def forget_in_notes(files: Iterable[Path], names: Names, withdrawal: Withdrawal) -> None:
-    """Blot them out of commands and other slides' reasons. Any write that was killed may hold them, and is removed."""
+    """Blot the names out of commands and other slides' reasons.
+
+    The file of any write that was killed may hold them, and is removed.
+    """
     for path in files:
         if _UNFINISHED.fullmatch(path.name):
             withdrawal.remove([path])
@@ -54,7 +62,7 @@ def forget_in_notes(files: Iterable[Path], names: Names, withdrawal: Withdrawal)
             if not isinstance(note, dict) or (path.parent.name == "runs" and "wsi_features" not in note):
                 continue
             texts = {key: note[key] for key in _NOTES[path.parent.name] if isinstance(note.get(key), str)}
-            if any(map(names.are_in, texts.values())):
+            if any(names.are_in(text) for text in texts.values()):
                 write_json(path, note | {key: names.blotted(text) for key, text in texts.items()})
                 withdrawal.edited.append(path)
 
@@ -64,7 +72,7 @@ def forget_in_cache(root: Path, files: Iterable[Path], withdrawal: Withdrawal) -
     folders = {root, *root.parents}
     for place in {path.parent for path in files}:
         folders.update([place, *place.parents])
-    withdrawal.remove(map(index_path, folders))
+    withdrawal.remove(index_path(folder) for folder in folders)
 
 
 def why_still_theirs(path: Path, root: Path, names: Names) -> str | None:

@@ -22,6 +22,8 @@ _REACH = 200
 
 @dataclass
 class Withdrawal:
+    """The withdrawn patients, and what has become of each file that held their data."""
+
     patients: dict[str, list[str]]  # with their slides
     root: Path
     removed: list[Path] = field(default_factory=list)
@@ -47,7 +49,7 @@ class Withdrawal:
 
 
 class Names:
-    """Names tells the withdrawn patients' ids from everyone else's, of which they may be a part."""
+    """The withdrawn patients' ids, told apart from everyone else's, of which they may be a part."""
 
     def __init__(
         self,
@@ -58,14 +60,16 @@ class Names:
         other_slides: set[str],
     ) -> None:
         self._other_patients = other_patients
-        self.patients = set(map(folded, patients))
+        self.patients = {folded(patient) for patient in patients}
         self.slides = slides
         self._words = {*patients, *self.slides, *files} - {""}
         self._others = (other_patients | other_slides) - {""}
         self._other_slides = other_slides - slides
         lowered = [word.lower() for word in self._words]
         longer = [other for other in self._others - self._words if any(word in other.lower() for word in lowered)]
-        alternatives = "|".join(map(re.escape, sorted([*self._words, *longer], key=len, reverse=True)))
+        longest_first = sorted([*self._words, *longer], key=len, reverse=True)
+        alternatives = "|".join(re.escape(word) for word in longest_first)
+        # An id counts as a whole word, and not as a part of a decimal number.
         self._pattern = re.compile(rf"(?<![^\W_])(?<!\d\.(?=\d))({alternatives})(?![^\W_])(?!(?<=\d)\.\d)", re.I)
         self._longer = {other.lower() for other in longer} - set(lowered)
 
@@ -79,7 +83,7 @@ class Names:
         return cell.strip() in self._words and cell.strip() not in self._others
 
     def are_in(self, text: str) -> bool:
-        return any(map(self._is_mention, self._pattern.finditer(text)))
+        return any(self._is_mention(match) for match in self._pattern.finditer(text))
 
     def blotted(self, text: str) -> str:
         return self._pattern.sub(lambda match: _BLOT if self._is_mention(match) else match[0], text)
@@ -115,22 +119,24 @@ def read_rows(path: Path) -> list[dict[str, str]]:
 
 def ids_in(row: Mapping[str, str]) -> tuple[str, str]:
     """Return a row's patient and slide, under any of our titles."""
-    return row.get("case_id", row.get("PATIENT", "")), row.get("slide_id", row.get("FILENAME", "").removesuffix(".h5"))
+    patient = row.get("case_id", row.get("PATIENT", ""))
+    slide_id = row.get("slide_id", row.get("FILENAME", "").removesuffix(".h5"))
+    return patient, slide_id
 
 
 def remove_rows(
-    path: Path, names: Names, slides: Collection[str], withdrawal: Withdrawal, bags: Collection[str] = ()
+    path: Path, names: Names, slides: Collection[str], withdrawal: Withdrawal, cases: Collection[str] = ()
 ) -> None:
-    """Take their rows out of a table that we wrote, and blot them out of others' reasons.
+    """Take the patients' rows out of a table that we wrote, and blot them out of others' reasons.
 
-    `bags` is what a training has called those who have these slides, since it may have named patients in another way.
+    `cases` is what a training has called those who have these slides, since it may have named patients in another way.
     """
     titles, rows = _read(path)
     kept = []
     for row in rows:
         cells = _by_title(titles, row)
         patient, slide_id = ids_in(cells)
-        is_theirs = bool(patient) and (names.is_theirs(patient, slide_id) or (not slide_id and patient in bags))
+        is_theirs = bool(patient) and (names.is_theirs(patient, slide_id) or (not slide_id and patient in cases))
         if not is_theirs and set(slides).isdisjoint([slide_id, *cells.get("slides", "").split("; ")]):
             reasons = [number for number, title in enumerate(titles) if title in ("reason", "remedy")]
             kept.append([names.blotted(cell) if number in reasons else cell for number, cell in enumerate(row)])

@@ -12,15 +12,18 @@ from wsi_features.store.verdict import Verdict
 
 def verify_results(results: StoredOutput) -> Iterator[Verdict]:
     for item in results.units:
-        verdict, outcome = Verdict(item, results.name), results.outcome(item)
+        verdict = Verdict(item, results.name)
+        outcome = results.outcome(item)
         if outcome.state == "done":
             try:
                 results.read_through(item)
             except (UnitError, OSError) as error:
                 failure = outcome_of(error, item, results.name)
-                verdict.fault, verdict.remedy = failure.reason, failure.remedy or RERUN
+                verdict.fault = failure.reason
+                verdict.remedy = failure.remedy or RERUN
                 with suppress(RunError):  # a read-only folder can still be verified
                     results.mark(item, verdict.fault)
         elif outcome.state != "empty":
-            verdict.fault, verdict.remedy = outcome.reason or "It has no result yet.", outcome.remedy or RERUN
+            verdict.fault = outcome.reason or "It has no result yet."
+            verdict.remedy = outcome.remedy or RERUN
         yield verdict

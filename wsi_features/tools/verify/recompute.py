@@ -23,7 +23,7 @@ from wsi_features.store.recipe import Recipe
 
 
 class Recomputer:
-    """A Recomputer embeds some of a slide's patches again. `weights` replaces the path that the folder records."""
+    """Embeds some of a slide's patches again. `weights` replaces the path that the folder records."""
 
     def __init__(self, folder: EncoderFolder, recipe: Recipe, weights: str | None, trust_remote_code: bool) -> None:
         self._folder = folder
@@ -42,7 +42,8 @@ class Recomputer:
 
     @cached_property
     def _backend(self) -> Backend:
-        origin, recipe = read_json(self._folder.origin_path), self._recipe
+        recipe = self._recipe
+        origin = read_json(self._folder.origin_path)
         if origin is None:
             raise RunError(f"{self._folder.origin_path} is missing.", "Run extract again, which rewrites it.")
         weights = self._weights or origin["weights"]
@@ -54,7 +55,8 @@ class Recomputer:
             trust_remote_code=self._trust_remote_code,
         )
         (spec,) = resolve(models)
-        if changes := replace(recipe, model=spec.identity, probe=spec.probe).differences(recipe):
+        changes = replace(recipe, model=spec.identity, probe=spec.probe).differences(recipe)
+        if changes:
             raise RunError(f"This is not the model that made {self._folder.root}: {changes[0]}.", "Give --weights.")
         devices = ["cpu"]
         with suppress(RunError):  # a few patches do not need the GPU

@@ -46,7 +46,7 @@ _REPAIR = "Run the same extract command again, which redoes it."
 
 
 class _Fault(Exception):
-    """Something in a slide's files is wrong, and embedding it again mends that."""
+    """Something in a slide's files is wrong, and embedding it again repairs that."""
 
 
 class _Misvalued(_Fault):
@@ -54,43 +54,47 @@ class _Misvalued(_Fault):
 
 
 class Verifier:
-    """A Verifier reads every file afresh, and never asks the index."""
+    """Yields a verdict for each slide. It reads every file, and never asks the index."""
 
     def __init__(self, features: OwnFeatures, options: Verifying) -> None:
         self._features = features
-        self._folder = folder = features.folder
+        self._folder = features.folder
         self._options = options
         self._recipe = features.recipe
-        self._recomputer = Recomputer(folder, self._recipe, options.weights, options.trust_remote_code)
+        self._recomputer = Recomputer(self._folder, self._recipe, options.weights, options.trust_remote_code)
         self._random = np.random.default_rng(0)
-        self._theirs = options.against and _feature_folder(options.against)
+        self._theirs = _feature_folder(options.against) if options.against else None
 
     def __iter__(self) -> Iterator[Verdict]:
         return map(self._verify, self._features.slide_ids)
 
     def _verify(self, slide_id: str) -> Verdict:
-        verdict, before = Verdict(slide_id, self._folder.name), self._file_times(slide_id)
+        verdict = Verdict(slide_id, self._folder.name)
+        before = self._file_times(slide_id)
         inputs = SlideInputs(self._features.out, self._features.entry(slide_id), tiling_of(self._recipe), thorough=True)
-        found = slide_status(self._folder, self._recipe, inputs)
+        status = slide_status(self._folder, self._recipe, inputs)
         try:
-            if found.condition is FileState.ABSENT:
-                self._check_absent(found, inputs, verdict)
+            if status.condition is FileState.ABSENT:
+                self._check_absent(status, inputs, verdict)
                 return verdict
-            with self._marking(found, before):
-                header = self._check_files(found)
+            with self._marking(status, before):
+                header = self._check_files(status)
                 bag = self._check_inputs(inputs, header, verdict)
-            if (outcome := replace(found, mark=None).outcome).state != "done":
+            outcome = replace(status, mark=None).outcome
+            if outcome.state != "done":
                 raise UnitError(outcome.reason, outcome.remedy)
             if bag and self._theirs:
                 self._compare(inputs, bag, self._theirs, verdict)
         except _Fault as fault:
-            verdict.fault, verdict.remedy = str(fault), _REPAIR
+            verdict.fault = str(fault)
+            verdict.remedy = _REPAIR
         except RunError:
             raise
         except Exception as error:  # noqa: BLE001  one slide never stops the rest
             _log.debug("%s failed", slide_id, exc_info=True)
             outcome = outcome_of(UnitError(error.cause) if isinstance(error, ItemError) else error, slide_id, "")
-            verdict.fault, verdict.remedy = outcome.reason, outcome.remedy
+            verdict.fault = outcome.reason
+            verdict.remedy = outcome.remedy
         return verdict
 
     def _file_times(self, slide_id: str) -> list[str]:
@@ -100,12 +104,12 @@ class Verifier:
         return []
 
     @contextmanager
-    def _marking(self, found: SlideStatus, before: list[str]) -> Iterator[None]:
+    def _marking(self, status: SlideStatus, before: list[str]) -> Iterator[None]:
         """Mark a faulty slide.
 
         A mark tells the next run to redo the slide, and keeps it out of exports. The files stay as they are.
         """
-        slide_id = found.slide_id
+        slide_id = status.slide_id
         try:
             yield
         except _Fault as fault:
@@ -114,35 +118,39 @@ class Verifier:
             with suppress(RunError):  # a read-only folder can still be verified
                 self._folder.mark_faulty(slide_id, str(fault), recomputed=isinstance(fault, _Misvalued))
             raise
-        if found.mark and found.mark.recomputed and not self._options.recompute:
-            raise _Fault(found.mark.reason)
-        if found.mark:
+        if status.mark and status.mark.recomputed and not self._options.recompute:
+            raise _Fault(status.mark.reason)
+        if status.mark:
             with suppress(OSError):
                 self._folder.fault(slide_id).unlink()
 
-    def _check_absent(self, found: SlideStatus, inputs: SlideInputs, verdict: Verdict) -> None:
-        if (outcome := found.outcome).state != "empty":
+    def _check_absent(self, status: SlideStatus, inputs: SlideInputs, verdict: Verdict) -> None:
+        outcome = status.outcome
+        if outcome.state != "empty":
             raise UnitError(f"It has no features. {outcome.reason}".strip(), outcome.remedy or _REPAIR)
         if self._options.recompute and inputs.has_slide and inputs.own_bag:
             with open_slide(inputs.entry.required_slide(), scene=inputs.entry.scene) as slide:
                 verdict.warnings = list(doubts_about(inputs.entry, slide, None))
             _check_placement(inputs)
 
-    def _check_files(self, found: SlideStatus) -> Header:
-        slide_id, header = found.slide_id, found.header
+    def _check_files(self, status: SlideStatus) -> Header:
+        slide_id = status.slide_id
+        header = status.header
         is_ours = header is not None and header.recipe is not None
-        if found.condition in (FileState.DAMAGED, FileState.CHANGED) or (
-            found.condition is FileState.BLOCKED and is_ours
-        ):
-            raise _Fault(found.reason)
-        if header is None or found.condition not in (FileState.DONE, FileState.NO_PT):
-            raise UnitError(found.reason, found.remedy)
-        has_pt = self._folder.keeps_pt or self._folder.pt(slide_id).exists()
-        tensor, tensor_fault = _read_pt(self._folder.pt(slide_id)) if has_pt else (None, "")
+        is_blocked_by_ours = status.condition is FileState.BLOCKED and is_ours
+        if status.condition in (FileState.DAMAGED, FileState.CHANGED) or is_blocked_by_ours:
+            raise _Fault(status.reason)
+        if header is None or status.condition not in (FileState.DONE, FileState.NO_PT):
+            raise UnitError(status.reason, status.remedy)
+        tensor = None
+        tensor_fault = ""
+        if self._folder.keeps_pt or self._folder.pt(slide_id).exists():
+            tensor, tensor_fault = _read_pt(self._folder.pt(slide_id))
         checksum = 0
         with _as_fault(), opened(self._folder, slide_id) as h5:
             if tensor is not None and (tensor.shape, tensor.dtype) != (h5["features"].shape, h5["features"].dtype):
-                tensor, tensor_fault = None, "Its .pt file has another shape or type than its .h5."
+                tensor = None
+                tensor_fault = "Its .pt file has another shape or type than its .h5."
             for start, block in blocks(h5["features"]):
                 if not np.isfinite(block).all():
                     raise UnitError("Its features hold NaN or infinite values.")
@@ -158,8 +166,11 @@ class Verifier:
     def _check_inputs(self, inputs: SlideInputs, header: Header, verdict: Verdict) -> Bag | None:
         entry = inputs.entry
         with _as_fault(), opened(self._folder, entry.id) as h5:
-            coords, failed = h5["coords"][:], h5["failed_coords"][:]
-        path, bag, rows = entry.bag or self._features.out.bag(entry.id), None, None
+            coords = h5["coords"][:]
+            failed = h5["failed_coords"][:]
+        path = entry.bag or self._features.out.bag(entry.id)
+        bag = None
+        rows = None
         if entry.tiles and path.is_dir():
             with _as_fault():
                 bag = given_bag(entry)
@@ -212,21 +223,27 @@ class Verifier:
     def _compare(self, inputs: SlideInputs, bag: Bag, folder: Path, verdict: Verdict) -> None:
         # Rows that both tools made are compared as stored. Of theirs that we lack, a sample is embedded.
         entry = inputs.entry
-        if not (path := folder / f"{entry.id}.h5").exists():
+        path = folder / f"{entry.id}.h5"
+        if not path.exists():
             verdict.unchecked = f"It is not among the features in {folder}."
             return
         remedy = "Check the encoder, the weights and --transparent black; see docs/migrating.md."
         with parsing(UnitError, f"Cannot read {path}", "It needs `features` and `coords`."), open_h5(path) as h5:
-            theirs, coords = h5["features"][:], h5["coords"][:].astype(np.int64)
+            theirs = h5["features"][:]
+            coords = h5["coords"][:].astype(np.int64)
             attributes = attributes_of(h5["coords"], ("patch_size_level0", "target_magnification"))
         with opened(self._folder, entry.id) as h5:
-            ours, side = h5["features"][:], h5["coords"].attrs["patch_size_level0"]
-            same_size = attributes.get("patch_size_level0", side) == side
-            row_of = {tuple(xy): row for row, xy in enumerate(h5["coords"][:].tolist()) if same_size}
+            ours = h5["features"][:]
+            side = h5["coords"].attrs["patch_size_level0"]
+            our_coords = h5["coords"][:].tolist()
+            row_of: dict[tuple[int, ...], int] = {}
+            if attributes.get("patch_size_level0", side) == side:  # patches of two sizes differ, wherever they lie
+                row_of = {tuple(xy): row for row, xy in enumerate(our_coords)}
         if theirs.shape != (len(coords), *ours.shape[1:]):
             raise UnitError(f"{path} has features of the shape {theirs.shape}, and ours are {ours.shape}.", remedy)
         rows = np.array([row_of.get(tuple(xy), -1) for xy in coords.tolist()])
-        shared, others = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
+        shared = np.flatnonzero(rows >= 0)
+        others = np.flatnonzero(rows < 0)
         distances = [relative_distances(ours[rows[shared]], theirs[shared])] if len(shared) else []
         if len(others) and inputs.has_slide and not bag.pixels:
             chosen = self._random.permutation(others)[: self._options.recompute or _FOREIGN_SAMPLE]
@@ -257,10 +274,13 @@ def _as_fault() -> Iterator[None]:
 
 
 def _check_placement(inputs: SlideInputs) -> None:
-    own = inputs.own_bag
-    if own and own.stored and inputs.can_compare_bag() and own.may_be_misplaced():  # noqa: SIM102
-        if own.make(TissueFinder(Patches(), Runtime())).bag.digest != own.stored.digest:
-            raise _Misvalued("Its patches lie in the wrong places: its mask or its pixels were misread in tiling.")
+    """Tile a slide again if its bag may be misplaced, and compare the two."""
+    bag_file = inputs.own_bag
+    if not (bag_file and bag_file.stored and inputs.can_compare_bag() and bag_file.may_be_misplaced()):
+        return
+    tiled = bag_file.make(TissueFinder(Patches(), Runtime()))
+    if tiled.bag.digest != bag_file.stored.digest:
+        raise _Misvalued("Its patches lie in the wrong places: its mask or its pixels were misread in tiling.")
 
 
 def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
@@ -279,19 +299,25 @@ def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
 def _rows_in_bag(bag: np.ndarray, coords: np.ndarray, failed: np.ndarray) -> np.ndarray | None:
     """Return the bag's row for each stored row, or None unless they are the bag's, in order, less the failed."""
     kept = np.ones(len(bag), bool)
-    lost = Counter(map(tuple, failed.tolist()))
-    for row, xy in enumerate(map(tuple, bag.tolist()) if lost else ()):
-        if lost[xy] > 0:
-            kept[row], lost[xy] = False, lost[xy] - 1
-    return np.flatnonzero(kept) if np.array_equal(bag[kept], coords) and not lost.total() else None
+    lost = Counter(tuple(xy) for xy in failed.tolist())
+    if lost:
+        for row, xy in enumerate(bag.tolist()):
+            place = tuple(xy)
+            if lost[place] > 0:
+                kept[row] = False
+                lost[place] -= 1
+    if lost.total() or not np.array_equal(bag[kept], coords):
+        return None
+    return np.flatnonzero(kept)
 
 
 def _feature_folder(root: Path) -> Path:
     """Return CLAM's feature folder, TRIDENT's, or the one above either."""
-    nested = [
-        path for pattern in ("h5_files", "features*", "*/features_*") for path in root.glob(pattern) if path.is_dir()
-    ]
-    found = [root] if any(root.glob("*.h5")) else nested
-    if len(found) != 1:
-        raise RunError(f"{root} holds {len(found)} sets of features.", "Give --against the folder with the .h5 files.")
-    return found[0]
+    if any(root.glob("*.h5")):
+        return root
+    nested: list[Path] = []
+    for pattern in ("h5_files", "features*", "*/features_*"):
+        nested += [path for path in root.glob(pattern) if path.is_dir()]
+    if len(nested) != 1:
+        raise RunError(f"{root} holds {len(nested)} sets of features.", "Give --against the folder with the .h5 files.")
+    return nested[0]
