@@ -28,7 +28,7 @@ from wsi_features.slides.tissue.drawings import is_halo
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overlay import draw_overlay
-from wsi_features.slides.tissue.search import Found, Search
+from wsi_features.slides.tissue.search import Search, Tissue
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
 from wsi_features.store import migration
 from wsi_features.store.files import publish, storing, write_text
@@ -44,7 +44,7 @@ _OVERLAY_MARK = b"wsi-features"
 
 @dataclass(frozen=True)
 class NewBag:
-    """This bag is not saved yet. `watch` has looked at the slide before it was read."""
+    """A bag that is not saved yet. `watch` has looked at the slide before it was read."""
 
     bag: Bag
     tiled: Tiled
@@ -54,7 +54,10 @@ class NewBag:
 
 
 class OwnBag:
-    """One slide's, as the files stand when this is made. Only `save` writes."""
+    """The bag that we tile for one slide. Its files are read once, so make a new one to see changes.
+
+    Only `save` writes.
+    """
 
     def __init__(self, out: OutputFolder, entry: Entry, tiling: Tiling) -> None:
         self._out = out
@@ -66,8 +69,10 @@ class OwnBag:
     def stored(self) -> Bag | None:
         """Return the stored bag, or None if it is absent, damaged or another tool's."""
         with suppress(UnitError):
-            if self.path.exists() and (bag := read_bag(self.path)).made_with:
-                return bag
+            if self.path.exists():
+                bag = read_bag(self.path)
+                if bag.made_with:
+                    return bag
         return None
 
     @cached_property
@@ -82,7 +87,10 @@ class OwnBag:
 
     @property
     def mask(self) -> Path | None:
-        return self._entry.mask or (self._out.contours(self._entry.id) if self.contours_are_edited else None)
+        """Return the list's mask, or else the contours if someone has edited them."""
+        if self._entry.mask:
+            return self._entry.mask
+        return self._out.contours(self._entry.id) if self.contours_are_edited else None
 
     @property
     def array(self) -> Path | None:
@@ -94,20 +102,22 @@ class OwnBag:
 
     def array_doubts(self) -> list[str]:
         """Raise InDoubt if the row would get a whole array unasked. Edited contours settle that."""
-        doubt = whole_array_doubt(self._entry) if self._entry.mask or not self.mask else None
+        if not self._entry.mask and self.contours_are_edited:
+            return []
+        doubt = whole_array_doubt(self._entry)
         return [doubt] if doubt else []
 
     def inputs(self, slide: str) -> dict[str, Any]:
         """Return all that decides the bag, given the slide's fingerprint."""
-        mask = self.mask and fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES)
-        # The fingerprint tells the other scenes apart, but not the first from all of them.
-        scene = {"scene": 1} if self._entry.scene == 1 else {}
-        inputs = {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **self._tiling.settings(), **scene}
-        if path := self._entry.annotations:
-            inputs["annotations"] = fingerprint(path, whole_below=WHOLE_FILE_BYTES)
+        mask = fingerprint(self.mask, whole_below=WHOLE_FILE_BYTES) if self.mask else None
+        inputs = {"slide": slide, "mask": mask, "listed_mpp": self._entry.mpp, **self._tiling.settings()}
+        if self._entry.scene == 1:  # the fingerprint tells the other scenes apart, but not the first from all of them
+            inputs["scene"] = 1
+        if self._entry.annotations:
+            inputs["annotations"] = fingerprint(self._entry.annotations, whole_below=WHOLE_FILE_BYTES)
         if self._entry.core:
             inputs["core"] = self._entry.core
-        if any(path and is_halo(path) for path in (self.mask, self._entry.annotations)):
+        if any(is_halo(path) for path in self._region_files()):
             inputs["drawn_in"] = "HALO"  # earlier releases took such a file for empty, so their bags must not pass
         return inputs
 
@@ -117,14 +127,21 @@ class OwnBag:
         if bag is None or bag.made_with is None:
             return None
         made_with = {name: value for name, value in bag.made_with.items() if name != "damage"}
-        return bag if made_with == self.inputs(slide) | {"digest": bag.digest} and not self.is_mended else None
+        expected = self.inputs(slide) | {"digest": bag.digest}
+        if made_with != expected or self.has_better_copy:
+            return None
+        return bag
 
     @cached_property
-    def is_mended(self) -> bool:
+    def has_better_copy(self) -> bool:
         """Whether the bag was made from a damaged overview, and the slide has since been replaced by a better copy."""
-        damage = (self.stored.made_with or {}).get("damage") if self.stored else None
+        if not self.stored or not self.stored.made_with:
+            return False
+        damage = self.stored.made_with.get("damage")
         path = self._entry.slide
-        if not damage or not path or not is_present(path) or damage["seen"] == InputWatch(identifying_files(path)).seen:
+        if not damage or not path or not is_present(path):
+            return False
+        if damage["seen"] == InputWatch(identifying_files(path)).seen:
             return False
         with open_slide(path, scene=self._entry.scene) as slide:
             return any_reads(slide.read_block, damage["blocks"])
@@ -136,10 +153,12 @@ class OwnBag:
         return older_bags.bag_may_be_misplaced(self.stored, self._entry, self.mask, self._tiling)
 
     def require_ours(self) -> None:
+        """Refuse to replace a bag that another tool wrote."""
         is_foreign = False
         if self.stored is None:
             with if_readable(), open_h5(self.path) as file:  # one that does not open is absent or damaged
-                is_foreign = not {"wsi_features", "wsi_features_edition"} & set(file.get("coords", file).attrs)
+                attributes = file.get("coords", file).attrs
+                is_foreign = "wsi_features" not in attributes and "wsi_features_edition" not in attributes
         if is_foreign:
             raise UnitError(
                 f"{self.path} is another tool's bag.",
@@ -149,9 +168,8 @@ class OwnBag:
     def make(self, finder: TissueFinder, copy: Path | None = None) -> NewBag:
         """Tile the slide. `copy` is where to read the slide, if not in its place."""
         entry = self._entry
-        watch = InputWatch(
-            [*identifying_files(path := entry.required_slide()), *filter(None, [self.mask, entry.annotations])]
-        )
+        path = entry.required_slide()
+        watch = InputWatch([*identifying_files(path), *self._region_files()])
         seen = InputWatch(identifying_files(path)).seen
         doubts = self.array_doubts()
         warn = doubts.append
@@ -166,20 +184,23 @@ class OwnBag:
             if entry.annotations:
                 drawn = read_annotations(entry.annotations, slide.info, warn, entry.core)
 
-            def find() -> Found:
+            def find() -> Tissue:
                 if self.mask and not self.array:
                     return Search().run(slide, slide_mpp, read_mask(self.mask, slide.info, warn))
                 return finder.search(self._tiling).run(slide, slide_mpp)
 
             # An array's tissue is found once for all of its cores.
-            key = digest([None if self.array else entry.id, *map(inputs.get, _DECIDE_TISSUE)])
-            found = finder.once(key, find, is_array=bool(self.array))
+            owner = None if self.array else entry.id
+            key = digest([owner, *(inputs.get(name) for name in _DECIDE_TISSUE)])
+            tissue = finder.once(key, find, is_array=bool(self.array))
             if self.array and entry.core:
-                found = within_core(found, self.array, entry.core, slide.info, warn)
-            tiled = tile(slide, slide_mpp, self._tiling, found, drawn, finder.threads)
-            doubts += filter(None, [found.doubt, *doubts_about(entry, slide, tiled.grid)])
-        if blocks := found.overview.failed_blocks:
-            inputs["damage"] = {"seen": seen, "blocks": some_of(blocks)}
+                tissue = within_core(tissue, self.array, entry.core, slide.info, warn)
+            tiled = tile(slide, slide_mpp, self._tiling, tissue, drawn, finder.threads)
+            for doubt in [tissue.doubt, *doubts_about(entry, slide, tiled.grid)]:
+                if doubt:
+                    doubts.append(doubt)
+        if tissue.overview.failed_blocks:
+            inputs["damage"] = {"seen": seen, "blocks": some_of(tissue.overview.failed_blocks)}
         grid = tiled.grid
         bag = Bag(
             dialect="wsi_features",
@@ -188,41 +209,57 @@ class OwnBag:
             level=grid.level,
             read_size=grid.read_size,
             joins_scenes=bool(slide.info.scene_corners),
-            doubt=self._without_folders("\n".join(map(printable, doubts))),
+            doubt=self._without_folders("\n".join(printable(doubt) for doubt in doubts)),
         )
-        return NewBag(replace(bag, made_with=inputs | {"digest": bag.digest}), tiled, slide.info, slide_mpp, watch)
+        bag = replace(bag, made_with=inputs | {"digest": bag.digest})
+        return NewBag(bag, tiled, slide.info, slide_mpp, watch)
 
     def save(self, new: NewBag) -> Bag:
+        """Write the overlay, the contours and the bag, and return the bag as it is stored."""
         require_same_grid(self._out, self._tiling)
         new.watch.require_unchanged()
-        slide_id, grid, polygons = self._entry.id, new.tiled.grid, new.tiled.found.region.polygons()
+        slide_id = self._entry.id
+        tiled = new.tiled
+        polygons = tiled.tissue.region.polygons()
         staging = self._out.tiles.unfinished(slide_id)
         if self.path.exists() or not _is_foreign_picture(self._out.overlay(slide_id)):
-            chosen = polygons if new.tiled.chosen is new.tiled.found.region else new.tiled.chosen.polygons()
-            overlay = draw_overlay(new.tiled.found.overview, grid, chosen)
+            chosen = polygons if tiled.chosen is tiled.tissue.region else tiled.chosen.polygons()
+            overlay = draw_overlay(tiled.tissue.overview, tiled.grid, chosen)
             options = {"quality": 85, "comment": _OVERLAY_MARK}
             publish(self._out.overlay(slide_id), lambda file: overlay.save(file, "JPEG", **options), staging)
         if not self.contours_are_edited and not self._mask_is_contours():
             self._write_contours(contours.contours_text(polygons, new.info), staging)
-        extra: dict[str, Any] = {
-            "name": slide_id.encode(errors="replace").decode(),
+        attributes = self._attributes(new)
+        levels = new.info.levels
+        # Last, so that a bag always has its pictures.
+        publish(self.path, lambda file: write_bag(file, tiled.grid, levels, tiled.measures, attributes), staging)
+        self._out.tiles.clear_unfinished(slide_id)
+        return read_bag(self.path)
+
+    def _attributes(self, new: NewBag) -> dict[str, Any]:
+        grid = new.tiled.grid
+        attributes: dict[str, Any] = {
+            "name": self._entry.id.encode(errors="replace").decode(),
             "save_path": "patches",
             "mpp": grid.microns(new.info.levels, new.slide_mpp) / grid.size,
             "wsi_features": json.dumps(new.bag.made_with),
             "wsi_features_edition": _EDITION,
         }
         if new.info.scene_corners:
-            extra["scene_corners"] = new.info.scene_corners
-        remarks = {"doubt": new.bag.doubt, "why_empty": printable(new.tiled.why_empty or "")}
-        extra |= {name: text for name, text in remarks.items() if text}
-        # Last, so that a bag always has its pictures.
-        publish(self.path, lambda file: write_bag(file, grid, new.info.levels, new.tiled.measures, extra), staging)
-        self._out.tiles.clear_unfinished(slide_id)
-        return read_bag(self.path)
+            attributes["scene_corners"] = new.info.scene_corners
+        if new.bag.doubt:
+            attributes["doubt"] = new.bag.doubt
+        if new.tiled.why_empty:
+            attributes["why_empty"] = printable(new.tiled.why_empty)
+        return attributes
+
+    def _region_files(self) -> list[Path]:
+        """List the slide's mask and its annotations, as far as it has them."""
+        return [path for path in (self.mask, self._entry.annotations) if path]
 
     def _without_folders(self, text: str) -> str:
         """Shorten the paths in a text that goes into pages and exports."""
-        for path in filter(None, [self.mask, self._entry.annotations, self._out.contours(self._entry.id)]):
+        for path in [*self._region_files(), self._out.contours(self._entry.id)]:
             text = text.replace(printable(str(path)), printable(path.name))
         return text
 
@@ -231,12 +268,17 @@ class OwnBag:
 
     def _write_contours(self, text: str, staging: Path) -> None:
         path = self._out.contours(self._entry.id)
-        if path.is_file() and migration.are_unsealed_contours(old := contours.read_contours(path)):
-            shapes = [[item.get("geometry") for item in content["features"]] for content in (old, json.loads(text))]
-            if shapes[0] != shapes[1]:  # it has no seal, so it may hold an edit too small to show in the patches
+        if path.is_file():
+            old = contours.read_contours(path)
+            # Without a seal, it may hold an edit too small to show in the patches.
+            if migration.are_unsealed_contours(old) and _geometries(old) != _geometries(json.loads(text)):
                 with storing(path):
                     path.replace(path.with_name(f"{path.name}.old"))
         write_text(path, text, staging)
+
+
+def _geometries(geojson: Any) -> list[Any]:
+    return [feature.get("geometry") for feature in geojson["features"]]
 
 
 def _is_foreign_picture(path: Path) -> bool:

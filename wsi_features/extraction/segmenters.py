@@ -16,7 +16,7 @@ from wsi_features.encoders.catalogue.hub import DownloadError
 from wsi_features.encoders.catalogue.names import is_own_code
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.extraction.grid_choice import SWITCHED_OFF
-from wsi_features.slides.tissue.search import Found, Search, Segmenter
+from wsi_features.slides.tissue.search import Search, Segmenter, Tissue
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.identity import digest
 
@@ -33,6 +33,8 @@ _ARRAYS_IN_HAND = 2
 
 @dataclass(frozen=True)
 class NamedModel:
+    """A model as the user named it. `role` is the option, tissue or artefacts, and `given` is its value."""
+
     role: str
     given: str
     checkpoint: Path | None = None
@@ -73,47 +75,57 @@ class NamedModel:
 
     @cached_property
     def identity(self) -> str:
+        """Return its name and a digest of its files, as a grid records them."""
         files = self.weights if self.is_preset else [self.file, *self.weights]
         return f"{self.name}:{digest(weights.sha256(files))[:12]}"
 
 
 def named_models(options: Patches) -> dict[str, NamedModel]:
-    checkpoints = {
-        role: home_expanded(path) for role, _, path in (item.partition("=") for item in options.segmenter_weights)
-    }
-    if options.tissue == options.artefacts and (shared := checkpoints.get("tissue")) and shared.is_dir():
-        checkpoints.setdefault("artefacts", shared)
-    given = {role: getattr(options, role) for role in SEGMENTERS}
-    return {
-        role: NamedModel(role, name, checkpoints.get(role))
-        for role, name in given.items()
-        if name not in (None, SWITCHED_OFF[role])
-    }
+    """Return the models that the options name, by role."""
+    checkpoints = {}
+    for text in options.segmenter_weights:
+        role, _, path = text.partition("=")
+        checkpoints[role] = home_expanded(path)
+    tissue_checkpoint = checkpoints.get("tissue")
+    if options.tissue == options.artefacts and tissue_checkpoint and tissue_checkpoint.is_dir():
+        checkpoints.setdefault("artefacts", tissue_checkpoint)  # one folder holds the weights of both
+    models = {}
+    for role in SEGMENTERS:
+        name = getattr(options, role)
+        if name not in (None, SWITCHED_OFF[role]):
+            models[role] = NamedModel(role, name, checkpoints.get(role))
+    return models
 
 
 class TissueFinder:
-    """One for a run. It loads a model when a slide first needs it, and `remembers` that many slides for other grids."""
+    """A run's tissue search, which loads a model when a slide first needs it.
+
+    It keeps the tissue of the last `remembers` slides, for their other grids.
+    """
 
     def __init__(self, options: Patches, runtime: Runtime, remembers: int = 0) -> None:
         self.models = named_models(options)
         self.threads = min(runtime.threads or usable_cores(), _MAX_THREADS)
         self._runtime = runtime
         self._remembers = remembers
-        self._found: OrderedDict[str, Found] = OrderedDict()
+        self._recent: OrderedDict[str, Tissue] = OrderedDict()
         self._loaded: dict[str, Segmenter] = {}
         self._lock = threading.Lock()
 
     def search(self, tiling: Tiling) -> Search:
-        tissue, artefacts = (self._segmenter(role, getattr(tiling, role)) for role in SEGMENTERS)
+        tissue = self._segmenter("tissue", tiling.tissue)
+        artefacts = self._segmenter("artefacts", tiling.artefacts)
         return Search(tiling.rules, tissue, artefacts, self.threads)
 
-    def once(self, key: str, find: Callable[[], Found], *, is_array: bool = False) -> Found:
-        found = self._found.get(key) or find()
+    def once(self, key: str, find: Callable[[], Tissue], *, is_array: bool = False) -> Tissue:
+        """Return the tissue that was recently found under this key, or else call `find`."""
+        tissue = self._recent.get(key) or find()
+        capacity = max(self._remembers, _ARRAYS_IN_HAND) if is_array else self._remembers
         with self._lock:
-            self._found[key] = found
-            while len(self._found) > max(self._remembers, _ARRAYS_IN_HAND * is_array):
-                self._found.popitem(last=False)
-        return found
+            self._recent[key] = tissue
+            while len(self._recent) > capacity:
+                self._recent.popitem(last=False)
+        return tissue
 
     def _segmenter(self, role: str, identity: str | None) -> Segmenter | None:
         if identity is None:

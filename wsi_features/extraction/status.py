@@ -234,7 +234,7 @@ def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[FileState, str] 
         if inputs.own_bag:
             bag = inputs.own_bag.current(slide)
             lacks_bag = bag is None
-            if lacks_bag and inputs.own_bag.is_mended:
+            if lacks_bag and inputs.own_bag.has_better_copy:
                 return (FileState.MAYBE_CHANGED, _FROM_DAMAGED), True
         else:
             bag = None if has_same_origin or entry.bag is None else read_bag(entry.bag)

@@ -26,12 +26,15 @@ _KINDS = (
 
 @dataclass(frozen=True)
 class Annotations:
+    """The classes that are drawn on one slide, and where each lies."""
+
     classes: list[str]
-    union: Callable[[list[str]], Region]  # of some of its own classes
+    union: Callable[[list[str]], Region]  # makes one region of some of `classes`
     without_area: Collection[str] = ()  # the classes that were drawn only as lines or points
 
     def region(self, names: Iterable[str]) -> Region:
-        wanted = set(map(class_key, names))
+        """Return the union of the named classes. A name that the slide lacks adds nothing."""
+        wanted = {class_key(name) for name in names}
         return self.union([name for name in self.classes if class_key(name) in wanted])
 
 
@@ -44,47 +47,61 @@ def class_key(name: str) -> str:
 
 
 def read_annotations(path: Path, info: SlideInfo, warn: Warn, core: str | None = None) -> Annotations:
+    """Read drawn shapes or a label image. `core` names the row's core, if the slide is a microarray."""
     with _reading(path):
         if path.suffix.lower() in SUFFIXES:
-            drawing = read_drawing(path)
-            if core or len(drawing.cores) > MAX_CLASSES:
-                drawing = replace(drawing, from_bounds=drawing.counts_from_bounds(info)).without_cores(core)
-            if not core and len(drawing.cores) > 1:
-                warn(f"{path.name} holds {len(drawing.cores):,} cores, and the row names none in a core column.")
-            shapes = drawing.placed(info, warn)
-            if not shapes and not core:
-                warn(f"Its annotations, {path.name}, hold no area.")
-            keys = set(map(class_key, shapes))
-            return Annotations(
-                _each_once(shapes),
-                lambda names: PolygonRegion(joined(_of_classes(shapes, names))),
-                [name for name in drawing.polygons if class_key(name) not in keys],
-            )
-        labels, values = _read_labels(path)
-        extent = extent_of(labels, info)
-        return Annotations(
-            list(values), lambda names: laid_on(np.isin(labels, [values[name] for name in names]), extent)
-        )
+            return _from_drawing(path, info, warn, core)
+        return _from_label_image(path, info)
+
+
+def _from_drawing(path: Path, info: SlideInfo, warn: Warn, core: str | None) -> Annotations:
+    drawing = read_drawing(path)
+    if core or len(drawing.cores) > MAX_CLASSES:
+        drawing = replace(drawing, from_bounds=drawing.counts_from_bounds(info)).without_cores(core)
+    if not core and len(drawing.cores) > 1:
+        warn(f"{path.name} holds {len(drawing.cores):,} cores, and the row names none in a core column.")
+    shapes = drawing.placed(info, warn)
+    if not shapes and not core:
+        warn(f"Its annotations, {path.name}, hold no area.")
+
+    def union(names: list[str]) -> Region:
+        wanted = {class_key(name) for name in names}
+        return PolygonRegion(joined([shape for name, shape in shapes.items() if class_key(name) in wanted]))
+
+    with_area = {class_key(name) for name in shapes}
+    without_area = [name for name in drawing.polygons if class_key(name) not in with_area]
+    return Annotations(_distinct_classes(shapes), union, without_area)
+
+
+def _from_label_image(path: Path, info: SlideInfo) -> Annotations:
+    labels, values = _read_labels(path)
+    extent = extent_of(labels, info)
+
+    def union(names: list[str]) -> Region:
+        return laid_on(np.isin(labels, [values[name] for name in names]), extent)
+
+    return Annotations(list(values), union)
 
 
 def classes_in(path: Path) -> list[str]:
     with _reading(path):
         if path.suffix.lower() in SUFFIXES:
             return [name for name, polygons in read_drawing(path).polygons.items() if polygons]
-        return list(_read_labels(path)[1])
+        _, values = _read_labels(path)
+        return list(values)
 
 
 def _reading(path: Path) -> AbstractContextManager[None]:
     return parsing(UnitError, f"Cannot read the annotations {path}", _KINDS)
 
 
-def _of_classes(shapes: dict[str, object], names: list[str]) -> list[object]:
-    return [shape for name, shape in shapes.items() if class_key(name) in map(class_key, names)]
-
-
-def _each_once(names: Collection[str]) -> list[str]:
+def _distinct_classes(names: Collection[str]) -> list[str]:
+    """Sort the names, and keep only the first spelling of each class."""
     _require_few(len(names))
-    return sorted({class_key(name): name for name in sorted(names, reverse=True)}.values())
+    spellings: dict[str, str] = {}
+    for name in sorted(names):
+        spellings.setdefault(class_key(name), name)
+    return list(spellings.values())
 
 
 def _read_labels(path: Path) -> tuple[np.ndarray, dict[str, int]]:
@@ -98,11 +115,14 @@ def _read_labels(path: Path) -> tuple[np.ndarray, dict[str, int]]:
     if path.suffix.lower() not in _PICTURE_SUFFIXES:
         raise ValueError(f"we have no reader for {path.suffix or 'files without an extension'}")
     picture = read_picture(path)
-    if (picture == picture[..., :1]).all():
-        labels, style = picture[..., 0].astype(np.result_type(picture, np.uint8)), "{:.10g}"
+    is_grey = (picture == picture[..., :1]).all()
+    if is_grey:
+        labels = picture[..., 0].astype(np.result_type(picture, np.uint8))
+        style = "{:.10g}"
     else:
         red, green, blue = np.moveaxis(picture.astype(np.uint32), 2, 0)
-        labels, style = red << 16 | green << 8 | blue, "#{:06x}"
+        labels = red << 16 | green << 8 | blue
+        style = "#{:06x}"
     values = np.unique(labels[labels != 0]).tolist()
     _require_few(len(values))
     return labels, {style.format(value): value for value in values}

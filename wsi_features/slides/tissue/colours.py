@@ -8,7 +8,8 @@ from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.readers.base import NotBrightfield, Slide
 
-_GLANCE, _CLOSER_LOOK = 3, 48  # patches
+_GLANCE = 3  # patches
+_CLOSER_LOOK = 48
 _SIDE = 96
 _YCBCR_AS_RGB = "it looks like YCbCr taken for RGB"
 _RGB_AS_YCBCR = "it is a pure magenta, like RGB taken for YCbCr"
@@ -26,7 +27,8 @@ def is_dark_field(pixels: np.ndarray, least_dark: float = 0.3) -> bool:
     """Say whether (N, 3) pixels are mostly dark, and lack the glass or stain of a slide on a black canvas."""
     if not len(pixels):
         return False
-    darkest, brightest = pixels.min(axis=1), pixels.max(axis=1)
+    darkest = pixels.min(axis=1)
+    brightest = pixels.max(axis=1)
     glass = darkest > 170
     stain = (darkest > 50) & (brightest > 120) & (brightest - darkest > 20)
     is_lit_through = (glass | stain).sum() > 0.5 * max((brightest >= 25).sum(), 20)
@@ -42,13 +44,19 @@ def oddity(pixels: np.ndarray) -> str | None:
         return None
     red, green, blue = pixels.T
     chroma = np.ptp(pixels, axis=1)
-    has_neutral_chroma = np.maximum(abs(green - 128), abs(blue - 128))
-    only_red_varies = max(green.std(), blue.std()) < 0.5 * red.std() > 4 and np.median(has_neutral_chroma) < 45
-    if only_red_varies or np.mean((red > 200) & (has_neutral_chroma < 8)) > 0.2:
+    # Cb and Cr stay near 128, so in misread YCbCr the green and blue do, and only the red shows the picture.
+    off_neutral = np.maximum(abs(green - 128), abs(blue - 128))
+    half_red_spread = 0.5 * red.std()
+    only_red_varies = half_red_spread > 4 and max(green.std(), blue.std()) < half_red_spread
+    if only_red_varies and np.median(off_neutral) < 45:
+        return _YCBCR_AS_RGB
+    if np.mean((red > 200) & (off_neutral < 8)) > 0.2:
         return _YCBCR_AS_RGB
     if np.mean((red > 250) & (blue > 245) & (green < 190)) > 0.1:
         return _RGB_AS_YCBCR
-    if np.sum(green - np.maximum(red, blue) > 20) > 0.6 * max(np.sum(chroma > 20), 0.1 * len(pixels)):
+    green_count = np.sum(green - np.maximum(red, blue) > 20)
+    coloured_count = np.sum(chroma > 20)
+    if green_count > 0.6 * max(coloured_count, 0.1 * len(pixels)):
         return "it is mostly green"
     if np.percentile(chroma, 99.5) <= 2 and red.std() > 10:
         return "it is grey throughout"
@@ -62,7 +70,8 @@ def examine_colours(slide: Slide, grid: PatchGrid | None, *, allow_dark: bool) -
     """
     if grid is None or not len(grid.coords):
         corners = np.linspace((0, 0), slide.info.levels[0][:2], _CLOSER_LOOK, endpoint=False).astype(np.int64)
-        grid, allow_dark = PatchGrid(corners, 0, _SIDE, _SIDE, _SIDE), True
+        grid = PatchGrid(corners, 0, _SIDE, _SIDE, _SIDE)
+        allow_dark = True
     if not oddity(_sample(slide, grid, _GLANCE)):
         return None
     pixels = _sample(slide, grid, _CLOSER_LOOK)
@@ -72,12 +81,19 @@ def examine_colours(slide: Slide, grid: PatchGrid | None, *, allow_dark: bool) -
 
 
 def _sample(slide: Slide, grid: PatchGrid, count: int) -> np.ndarray:
-    side, downsample = min(_SIDE, grid.read_size), slide.info.levels[grid.level].downsample
+    """Return (N, 3) scanned pixels from the centres of `count` of the grid's patches."""
+    side = min(_SIDE, grid.read_size)
+    downsample = slide.info.levels[grid.level].downsample
     shares = (0.5 + np.arange(count) * 0.618) % 1  # spread, but not in step with the rows of the grid
     rows = np.unique((shares * len(grid.coords)).astype(int))
     samples = [np.empty((0, 3), np.uint8)]
-    for left, top in (grid.coords[rows] / downsample + (grid.read_size - side) // 2).astype(int).tolist():
+    corners = grid.coords[rows] / downsample + (grid.read_size - side) // 2
+    for left, top in corners.astype(int).tolist():
         with suppress(ItemError):  # the run reports it
             block = slide.read_block(grid.level, left, top, side, side)[::3, ::3]
-            samples.append(block[block[..., 3] == 255, :3] if block.shape[2] == 4 else block.reshape(-1, 3))
+            if block.shape[2] == 4:
+                is_opaque = block[..., 3] == 255
+                samples.append(block[is_opaque, :3])
+            else:
+                samples.append(block.reshape(-1, 3))
     return np.concatenate(samples)

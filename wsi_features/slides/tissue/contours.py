@@ -18,8 +18,10 @@ _SEAL = "wsi_features"
 def contours_text(polygons: list[Any], info: SlideInfo) -> str:
     """Write the contours as GeoJSON, counted from the corner of the slide's bounds as QuPath counts."""
     corner = np.array(info.bounds[:2] if info.bounds else (0, 0))
-    moved = (shapely.transform(polygon, lambda points: points - corner) for polygon in polygons)
-    features = [{"type": "Feature", "geometry": item.__geo_interface__, "properties": _PROPERTIES} for item in moved]
+    features = []
+    for polygon in polygons:
+        moved = shapely.transform(polygon, lambda points: points - corner)
+        features.append({"type": "Feature", "geometry": moved.__geo_interface__, "properties": _PROPERTIES})
     return json.dumps({"type": "FeatureCollection", "features": features, _SEAL: digest(features)})
 
 
@@ -31,4 +33,5 @@ def read_contours(path: Path) -> Any:
 
 
 def is_sealed(content: Any) -> bool:
+    """Whether the contours still match the digest that we wrote with them, and so have not been edited."""
     return isinstance(content, dict) and _SEAL in content and content[_SEAL] == digest(content.get("features"))

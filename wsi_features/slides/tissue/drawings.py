@@ -24,8 +24,10 @@ _QUPATH_KEYS = {"objectType", "object_type", "classification", "isLocked"}
 _CAMELYON_GROUPS = {"_0": "Tumor", "_1": "Tumor", "_2": "Exclusion", "None": UNCLASSIFIED}
 _CAMELYON17_GROUPS = {"metastases", "normal"}
 _DETECTIONS = ("detection", "cell", "tile", "pathdetectionobject", "pathcellobject", "pathtileobject")
-_IMAGESCOPE_RECTANGLE, _IMAGESCOPE_ELLIPSE, _IMAGESCOPE_NO_AREA = "1", "2", ("3", "4", "5")  # arrow, ruler and point
-_NO_AREA = ("dot", "pointset", "measurement")
+_IMAGESCOPE_RECTANGLE = "1"
+_IMAGESCOPE_ELLIPSE = "2"
+_IMAGESCOPE_NO_AREA = ("3", "4", "5")  # arrow, ruler and point
+_ASAP_NO_AREA = ("dot", "pointset", "measurement")
 _HALO_NO_AREA = ("ruler", "pin")
 _CORES = ("tmacore", "tma_core", "tmacoreobject")
 _PARENTS = (*_CORES, "root", "pathrootobject")
@@ -43,6 +45,8 @@ class Core(NamedTuple):
 
 @dataclass(frozen=True)
 class Drawing:
+    """The shapes of one file, in the file's own coordinates."""
+
     polygons: dict[str, list[Any]]  # by class; one that was drawn only as points or lines has none
     cut_out: str | None  # the class that is taken out of the others
     from_bounds: bool | None  # whether it counts from the corner of the scan, if its format says
@@ -54,7 +58,7 @@ class Drawing:
     def numbered(self) -> list[Core]:
         """Return the shapes that may be cores drawn by hand, as their names have a number."""
         shapes = self.named or [Core(name, polygons) for name, polygons in self.polygons.items()]
-        return [shape for shape in shapes if shape.polygons and any(map(str.isdecimal, shape.name))]
+        return [shape for shape in shapes if shape.polygons and any(char.isdecimal() for char in shape.name)]
 
     def without_cores(self, name: str | None = None) -> "Drawing":
         """Drop the classes that are only the names of cores. `name` shows whether numbered shapes are cores."""
@@ -64,11 +68,15 @@ class Drawing:
         return replace(self, polygons={key: parts for key, parts in self.polygons.items() if key not in names})
 
     def counts_from_bounds(self, info: SlideInfo) -> bool:
+        """Whether its coordinates count from the corner of the scanned part, and not of the whole slide."""
         if not self.polygons or not info.bounds or not any(info.bounds[:2]):
             return False
         if self.from_bounds is not None:
             return self.from_bounds
-        included = [part for name, parts in self.polygons.items() if name != self.cut_out for part in parts]
+        included = []
+        for name, parts in self.polygons.items():
+            if name != self.cut_out:
+                included += parts
         return _counts_from_bounds(joined(included), info.bounds)
 
     def placed(self, info: SlideInfo, warn: Warn) -> dict[str, Any]:
@@ -77,20 +85,21 @@ class Drawing:
         if self.warning:
             warn(self.warning)
         shapes = {name: joined(parts) for name, parts in self.polygons.items() if parts}
-        included = [shape for name, shape in shapes.items() if name != self.cut_out]
         corner = np.array(info.bounds[:2] if info.bounds and self.counts_from_bounds(info) else (0, 0))
-        shapes = {
-            name: within(shapely.transform(item, lambda points: points + corner), width, height)
-            for name, item in shapes.items()
-        }
-        if included and not any(shape.area for name, shape in shapes.items() if name != self.cut_out):
+        for name, shape in shapes.items():
+            moved = shapely.transform(shape, lambda points: points + corner)
+            shapes[name] = within(moved, width, height)
+        included = [shape for name, shape in shapes.items() if name != self.cut_out]
+        if included and not any(shape.area for shape in included):
             raise ValueError(f"it lies outside the slide's {width} × {height} pixels")
-        if self.cut_out is None or (hole := shapes.get(self.cut_out)) is None:
+        if self.cut_out is None or self.cut_out not in shapes:
             return shapes
+        hole = shapes[self.cut_out]
         return {name: shape if shape is hole else shape - hole for name, shape in shapes.items()}
 
 
 def read_drawing(path: Path) -> Drawing:
+    """Read a file of shapes. Raises ValueError, with the reason, for a format that we do not read."""
     if path.suffix.lower() in (".geojson", ".json"):
         try:
             return _read_geojson(json.loads(path.read_bytes()))
@@ -131,13 +140,14 @@ def _read_geojson(content: Any) -> Drawing:
         elif regions and name != UNCLASSIFIED:
             named.append(Core(name, polygons_of(shapely.force_2d(shape))))
         liveness.working.set()
+    warning = None
+    if objects and not regions:
+        warning = "Its GeoJSON holds only cells or tiles, so they are taken as regions."
     return Drawing(
-        polygons={name: polygons_of(shapely.force_2d(own)) for name, own in geometries.items()},
+        polygons={name: polygons_of(shapely.force_2d(shapes)) for name, shapes in geometries.items()},
         cut_out="Ignore*",
         from_bounds=_stated_origin(content, [properties for _, properties in objects]),
-        warning="Its GeoJSON holds only cells or tiles, so they are taken as regions."
-        if objects and not regions
-        else None,
+        warning=warning,
         cores=cores,
         named=named,
     )
@@ -145,12 +155,13 @@ def _read_geojson(content: Any) -> Drawing:
 
 def _stated_origin(content: Any, properties: list[dict[str, Any]]) -> bool | None:
     """Say whether a GeoJSON counts from the corner of the scan, if anything in it tells."""
-    for item in [content, *properties]:
-        if isinstance(item, dict) and item.get("origin") in ("scan", "slide"):
-            return bool(item["origin"] == "scan")
+    for node in [content, *properties]:
+        if isinstance(node, dict) and node.get("origin") in ("scan", "slide"):
+            return bool(node["origin"] == "scan")
     if are_unsealed_contours(content):
         return False
-    return any(_QUPATH_KEYS & item.keys() for item in properties) or None
+    is_from_qupath = any(_QUPATH_KEYS & node.keys() for node in properties)
+    return True if is_from_qupath else None
 
 
 def _objects(node: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
@@ -189,56 +200,70 @@ def _is_a(kinds: tuple[str, ...], properties: dict[str, Any]) -> bool:
 
 def _class_of(properties: dict[str, Any]) -> str:
     properties = {key.lower(): value for key, value in properties.items()}
-    if isinstance(kind := properties.get("classification"), dict):
-        kind = next((value for key, value in sorted(kind.items()) if key.lower() in ("name", "names")), None)
-    if isinstance(kind, list):  # a derived class, which QuPath shows as "Tumor: Positive"
-        kind = ": ".join(kind)
-    names = (kind, *map(properties.get, ("class", "label", "name")))
-    return next((str(name).replace("\0", "").strip() for name in names if name not in (None, "")), UNCLASSIFIED)
+    classification = properties.get("classification")
+    if isinstance(classification, dict):
+        values = [value for key, value in sorted(classification.items()) if key.lower() in ("name", "names")]
+        classification = values[0] if values else None
+    if isinstance(classification, list):  # a derived class, which QuPath shows as "Tumor: Positive"
+        classification = ": ".join(classification)
+    for name in (classification, properties.get("class"), properties.get("label"), properties.get("name")):
+        if name not in (None, ""):
+            return str(name).replace("\0", "").strip()
+    return UNCLASSIFIED
 
 
 def _read_asap(root: ElementTree.Element) -> Drawing:
     shapes = defaultdict(list)
-    for item in root.iter("Annotation"):
-        points = _points(sorted(item.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0))))
-        if len(points) > 2 and item.get("Type", "").lower() not in _NO_AREA:
-            group = item.get("PartOfGroup", "").strip() or UNCLASSIFIED
+    for annotation in root.iter("Annotation"):
+        corners = sorted(annotation.iter("Coordinate"), key=lambda corner: int(corner.get("Order", 0)))
+        points = _points(corners)
+        if len(points) > 2 and annotation.get("Type", "").lower() not in _ASAP_NO_AREA:
+            group = annotation.get("PartOfGroup", "").strip() or UNCLASSIFIED
             shapes[_CAMELYON_GROUPS.get(group, group)].append(shapely.Polygon(points))
     # Only in CAMELYON17 is `normal` a hole. Anywhere else it is a class like any other.
     cut_out = "normal" if shapes.keys() - {UNCLASSIFIED} == _CAMELYON17_GROUPS else "Exclusion"
-    return Drawing({name: polygons_of(own) for name, own in shapes.items()}, cut_out, from_bounds=False)
+    return Drawing({name: polygons_of(parts) for name, parts in shapes.items()}, cut_out, from_bounds=False)
 
 
 def _read_imagescope(root: ElementTree.Element) -> Drawing:
     # A region that was drawn with the negative pen is cut out of the others of its layer.
     polygons = defaultdict[str, list[Any]](list)
     for layer in root.iter("Annotation"):
-        shapes, holes = defaultdict(list), []
+        shapes = defaultdict(list)
+        holes = []
         for region in layer.iter("Region"):
             if region.get("NegativeROA") == "1":
                 holes.append(_imagescope_shape(region))
             else:
                 shapes[_imagescope_class(layer, region)].append(_imagescope_shape(region))
-        for name, own in shapes.items():
-            polygons[name] += polygons_of(joined(own) - joined(holes) if holes else own)
+        for name, parts in shapes.items():
+            remaining = joined(parts) - joined(holes) if holes else parts
+            polygons[name] += polygons_of(remaining)
     return Drawing(polygons, cut_out=None, from_bounds=False)
 
 
 def _imagescope_shape(region: ElementTree.Element) -> Any:
-    points, kind = _points(region.iter("Vertex")), region.get("Type")
+    points = _points(region.iter("Vertex"))
+    kind = region.get("Type")
     if kind == _IMAGESCOPE_ELLIPSE and len(points) > 1:
         return _ellipse(points)
     if kind == _IMAGESCOPE_RECTANGLE and len(points) == 2:
         return shapely.box(*points[0], *points[1])
-    return shapely.Polygon(points if len(points) > 2 and kind not in _IMAGESCOPE_NO_AREA else None)
+    if len(points) > 2 and kind not in _IMAGESCOPE_NO_AREA:
+        return shapely.Polygon(points)
+    return shapely.Polygon()
 
 
 def _imagescope_class(layer: ElementTree.Element, region: ElementTree.Element) -> str:
     names = [layer.get("Name"), region.get("Text")]
-    names += [item.get("Value") for item in region.iterfind("Attributes/Attribute")]
-    names += [item.get("Value") or item.get("Name") for item in layer.iterfind("Attributes/Attribute")]
-    given = (name.strip() for name in names if name and name.strip() not in ("", "Description"))
-    return next(given, f"Layer {layer.get('Id', 1)}")
+    for attribute in region.iterfind("Attributes/Attribute"):
+        names.append(attribute.get("Value"))
+    for attribute in layer.iterfind("Attributes/Attribute"):
+        names.append(attribute.get("Value") or attribute.get("Name"))
+    for name in names:
+        if name and name.strip() not in ("", "Description"):
+            return name.strip()
+    return f"Layer {layer.get('Id', 1)}"
 
 
 def _read_halo(root: ElementTree.Element) -> Drawing:
@@ -247,13 +272,17 @@ def _read_halo(root: ElementTree.Element) -> Drawing:
         shapes: list[Any] = []
         holes: list[Any] = []
         for region in layer.iter("Region"):
-            is_negative = region.get("NegativeROA", "").lower() in ("1", "true")
-            (holes if is_negative else shapes).append(joined([_halo_shape(region)]))
+            shape = joined([_halo_shape(region)])
+            if region.get("NegativeROA", "").lower() in ("1", "true"):
+                holes.append(shape)
+            else:
+                shapes.append(shape)
+        name = layer.get("Name", "").strip() or f"Layer {number}"
         tree = shapely.STRtree(holes)
         for shape in shapes:
             # A region inside a negative one is an island in that hole.
             cut = [hole for hole in tree.geometries[tree.query(shape)] if not hole.contains_properly(shape)]
-            polygons[layer.get("Name", "").strip() or f"Layer {number}"] += polygons_of(shape - joined(cut))
+            polygons[name] += polygons_of(shape - joined(cut))
     return Drawing(polygons, cut_out=None, from_bounds=_stated_origin(root.attrib, []))
 
 
@@ -266,7 +295,9 @@ def _halo_shape(region: ElementTree.Element) -> Any:
         return _ellipse(points)
     if kind == "rectangle" and len(points) == 2:
         return shapely.box(*points[0], *points[1])
-    return shapely.Polygon(points if len(points) > 2 and kind not in _HALO_NO_AREA else None)
+    if len(points) > 2 and kind not in _HALO_NO_AREA:
+        return shapely.Polygon(points)
+    return shapely.Polygon()
 
 
 def _ellipse(corners: list[list[float]]) -> Any:
@@ -284,15 +315,18 @@ def _points(corners: Iterable[ElementTree.Element]) -> list[list[float]]:
 def _counts_from_bounds(shape: Any, bounds: tuple[int, int, int, int]) -> bool:
     """Decide where a drawing counts from, if only one of the two readings puts it on the scan."""
     x, y, width, height = bounds
-    plain, moved = (shape.intersection(shapely.box(a, b, a + width, b + height)).area for a, b in ((x, y), (0, 0)))
-    covers_all = min(plain, moved) >= width * height
-    if not max(plain, moved) or covers_all:
+    # How much of the drawing lies on the scan, by each reading.
+    area_from_slide = shape.intersection(shapely.box(x, y, x + width, y + height)).area
+    area_from_scan = shape.intersection(shapely.box(0, 0, width, height)).area
+    smaller, larger = sorted([area_from_slide, area_from_scan])
+    covers_all = smaller >= width * height
+    if not larger or covers_all:
         return False
-    if min(plain, moved) > _CLEARLY_LESS * max(plain, moved):
+    if smaller > _CLEARLY_LESS * larger:
         raise UnitError(
             f"Its scan starts at ({x}, {y}), and its drawing does not say whether the shapes count from there, as in "
             "QuPath, or from the corner of the whole slide. They lie on the scan either way.",
             'Add "origin": "scan" or "origin": "slide" to the file\'s outermost object, or to a shape\'s properties. '
             'In XML, begin with <Annotations origin="scan"> or "slide".',
         )
-    return bool(moved > plain)
+    return bool(area_from_scan > area_from_slide)

@@ -12,7 +12,8 @@ _THINNEST_STROKE = 70
 
 def find_ink(balanced: np.ndarray, grain: np.ndarray, span: Callable[[float], int]) -> np.ndarray:
     darkest, brightest = extremes(balanced)
-    black = (brightest < 110) & (brightest - darkest < 18) | (brightest < 35)
+    dark_grey = (brightest < 110) & (brightest - darkest < 18)
+    black = dark_grey | (brightest < 35)
     coloured = _coloured_ink(balanced, grain, 255 - darkest, span(_THINNEST_STROKE))
     return wide_parts(black, span(_THINNEST_STROKE / 2)) | coloured
 
@@ -23,7 +24,8 @@ def glass_colour(pixels: np.ndarray, smooth: np.ndarray) -> np.ndarray:
     Pure white is more often a scanner's filler.
     """
     darkest, brightest = extremes(pixels)
-    bright, chroma = smooth & (darkest > 150), brightest - darkest
+    bright = smooth & (darkest > 150)
+    chroma = brightest - darkest
     for candidates, least_share in (
         (bright & (chroma <= 12) & (darkest < 253), 0.02),
         (bright & (darkest >= 253), 0.02),
@@ -31,7 +33,8 @@ def glass_colour(pixels: np.ndarray, smooth: np.ndarray) -> np.ndarray:
         (bright & (chroma <= 12), 0),
     ):
         if candidates.mean() > least_share:
-            return np.median(pixels[candidates][:: candidates.sum() // 50_000 + 1], axis=0)
+            stride = candidates.sum() // 50_000 + 1
+            return np.median(pixels[candidates][::stride], axis=0)
     return np.full(3, 243.0)
 
 
@@ -44,13 +47,15 @@ def _coloured_ink(balanced: np.ndarray, grain: np.ndarray, stain: np.ndarray, st
     # Haematoxylin is blue too, but nearer to violet, and it dims the blue channel about half as much as the red.
     clear_blue = blue & (hue <= 110) & (saturation > 40) & (255 - value < stain // 3)
     slate = blue & (hue <= 120) & (value < 120)  # green or blue ink over tissue
-    strokes = wide_parts(green & (saturation > 45) | clear_blue | slate, stroke)
+    strokes = wide_parts((green & (saturation > 45)) | clear_blue | slate, stroke)
     # Dense nuclei and blood can be this vivid, but they have grain.
-    vivid_blue, vivid_red = blue & (saturation > 130), red & (saturation > 170) & (value > 140)
+    vivid_blue = blue & (saturation > 130)
+    vivid_red = red & (saturation > 170) & (value > 140)
     strokes |= kept_pieces(wide_parts(vivid_blue, stroke), lambda _, share: share >= 0.2, smooth | (saturation > 175))
     strokes |= kept_pieces(wide_parts(vivid_red, stroke), lambda _, share: share >= 0.5, smooth)
     # Trichrome and silver stains make a whole section green or blue.
     if strokes.sum() > 0.5 * (stain >= 40).sum():
         strokes = kept_pieces(strokes, lambda _, share: share >= 0.5, grain < 12)
-    fringe = (green | blue | red & (saturation > 120)) & grown(strokes, 2 * stroke + 1)
+    ink_coloured = green | blue | (red & (saturation > 120))
+    fringe = ink_coloured & grown(strokes, 2 * stroke + 1)
     return strokes | fringe

@@ -18,7 +18,9 @@ _MOST_LABELS = 16  # more values than these are soft edges
 
 def read_mask(path: Path, info: SlideInfo, warn: Warn = lambda _: None) -> Region:
     with parsing(UnitError, f"Cannot read the mask {path}", _MASK_KINDS):
-        return _drawn_mask(path, info, warn) if path.suffix.lower() in SUFFIXES else _painted_mask(path, info, warn)
+        if path.suffix.lower() in SUFFIXES:
+            return _drawn_mask(path, info, warn)
+        return _painted_mask(path, info, warn)
 
 
 def _drawn_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:
@@ -44,11 +46,12 @@ def _painted_mask(path: Path, info: SlideInfo, warn: Warn) -> Region:
     labels = np.setdiff1d(values[::stride, ::stride], [0])
     if len(labels) <= _MOST_LABELS and not is_jpeg(path):
         _warn_of_classes([str(label) for label in labels], len(labels), warn)
-    return laid_on(values > (127 if is_jpeg(path) else 0), extent)  # JPEG rings around every edge
+    threshold = 127 if is_jpeg(path) else 0  # JPEG rings around every edge
+    return laid_on(values > threshold, extent)
 
 
-def _warn_of_classes(named: Collection[str], kinds: int, warn: Warn) -> None:
-    if named and kinds > 1:
+def _warn_of_classes(named: Collection[str], class_count: int, warn: Warn) -> None:
+    if named and class_count > 1:
         warn(
             f"Its mask has several classes ({', '.join(sorted(named))}), and all of them are tiled, with their glass. "
             "To choose among them, give the file as annotations, with --inside or --outside."

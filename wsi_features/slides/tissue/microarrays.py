@@ -10,7 +10,7 @@ from wsi_features.base.errors import UnitError, parsing
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import Warn, read_drawing
 from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
-from wsi_features.slides.tissue.search import Found
+from wsi_features.slides.tissue.search import Tissue
 
 _MENTIONS_CORES = re.compile(rb"isMissing|tmaCore|tma_core|TMACore")
 
@@ -18,11 +18,15 @@ _MENTIONS_CORES = re.compile(rb"isMissing|tmaCore|tma_core|TMACore")
 def cores_called(text: str, names: Collection[str]) -> list[str]:
     """Find the cores that a text names, or else ends in. `A-1`, `a1` and `A01` are one name."""
     words = _words(text)
-    endings = {name: ending for name in names if (ending := _words(name)) and words[-len(ending) :] == ending}
-    if exact := [name for name, ending in endings.items() if ending == words]:
+    words_of = {name: _words(name) for name in names}
+    at_end = [name for name, ending in words_of.items() if ending and words[-len(ending) :] == ending]
+    if not at_end:
+        return []
+    exact = [name for name in at_end if words_of[name] == words]
+    if exact:
         return exact
     earlier = [_words(part) for part in re.split(r"[,;/+&]| and ", text)[:-1]]  # a text may list several
-    return [name for name in names if name in endings or (endings and _words(name) in earlier)]
+    return [name for name in names if name in at_end or words_of[name] in earlier]
 
 
 def count_cores(path: Path) -> int:
@@ -33,7 +37,7 @@ def count_cores(path: Path) -> int:
     return 0
 
 
-def within_core(found: Found, path: Path, name: str, info: SlideInfo, warn: Warn) -> Found:
+def within_core(tissue: Tissue, path: Path, name: str, info: SlideInfo, warn: Warn) -> Tissue:
     """Keep the part of a slide's tissue that lies in one core."""
     with parsing(UnitError, f"Cannot read the core {name} from {path}", "Correct it, and run extract with the list."):
         drawing = read_drawing(path)
@@ -42,14 +46,14 @@ def within_core(found: Found, path: Path, name: str, info: SlideInfo, warn: Warn
             raise ValueError("it has no such core")
         if any(core.is_missing for core in cores):
             why_empty = f"Its core, {name}, is marked as missing in {path.name}."
-            return replace(found, region=PolygonRegion(joined([])), why_empty=why_empty)
+            return replace(tissue, region=PolygonRegion(joined([])), why_empty=why_empty)
         # All of the shapes together tell where the file counts from.
         drawing = replace(drawing, from_bounds=drawing.counts_from_bounds(info))
         polygons = {name: [polygon for core in cores for polygon in core.polygons]}
         if drawing.cut_out in drawing.polygons:
             polygons[drawing.cut_out] = drawing.polygons[drawing.cut_out]
         outline = replace(drawing, polygons=polygons).placed(info, warn).get(name, joined([]))
-    return replace(found, region=Overlap(found.region, PolygonRegion(outline), inside=True), sharpness={})
+    return replace(tissue, region=Overlap(tissue.region, PolygonRegion(outline), inside=True), sharpness={})
 
 
 def _words(text: str) -> list[str]:

@@ -41,10 +41,10 @@ def read_overview(slide: Slide, scale: float) -> Overview:
     """Read an overview at about that scale, or as much coarser as it takes to stay small."""
     require_overview(slide)
     levels = slide.info.levels
-    least = math.sqrt(levels[0].width * levels[0].height / _MAX_PIXELS)
-    index = finest_enough(levels, max(scale, least) * (1 + NATIVE_TOLERANCE))
+    least_scale = math.sqrt(levels[0].width * levels[0].height / _MAX_PIXELS)
+    index = finest_enough(levels, max(scale, least_scale) * (1 + NATIVE_TOLERANCE))
     width, height, downsample = levels[index]
-    factor = max(1, round(scale / downsample), math.ceil(least / downsample))
+    factor = max(1, round(scale / downsample), math.ceil(least_scale / downsample))
     painter = _Painter(slide, math.ceil(width / factor), math.ceil(height / factor), downsample * factor)
     columns = painter.width if slide.info.striped else max(1, _BLOCK_SIDE // factor)
     rows = max(1, _BLOCK_SIDE**2 // (columns * factor**2))
@@ -56,23 +56,30 @@ def read_overview(slide: Slide, scale: float) -> Overview:
 
 
 class _Painter:
+    """Fills an overview from the slide, block by block."""
+
     def __init__(self, slide: Slide, width: int, height: int, scale: float) -> None:
-        self.width, self.height = width, height
+        self.width = width
+        self.height = height
         self.overview = Overview(
-            np.full((height, width, 3), 255, np.uint8),
-            np.zeros((height, width), bool),
-            np.zeros((height, width), bool),
-            scale,
+            pixels=np.full((height, width, 3), 255, np.uint8),
+            scanned=np.zeros((height, width), bool),
+            unreadable=np.zeros((height, width), bool),
+            scale=scale,
         )
         self._slide = slide
         self._failures = 0
 
     def paint(self, index: int, x: int, y: int, width: int, height: int) -> None:
-        """Around a damaged tile, narrow down to it, and then try the finer levels."""
+        """Paint one rectangle of the overview from the level `index`.
+
+        Around a damaged tile, narrow down to it, and then try the finer levels.
+        """
         liveness.working.set()
         level = self._slide.info.levels[index]
         factor = self.overview.scale / level.downsample
-        left, top = min(round(x * factor), level.width - 1), min(round(y * factor), level.height - 1)
+        left = min(round(x * factor), level.width - 1)
+        top = min(round(y * factor), level.height - 1)
         size = (min(round(width * factor), level.width - left), min(round(height * factor), level.height - top))
         area = np.s_[y : y + height, x : x + width]
         try:

@@ -21,9 +21,14 @@ Extent = tuple[int, int, int, int]  # x, y, width and height at level 0
 
 def read_picture(path: Path) -> np.ndarray:
     """Read a picture as (H, W, 1) or (H, W, 3), with 0 where it is transparent."""
-    values = np.atleast_3d(_tiff_values(path) if path.suffix.lower() in (".tif", ".tiff") else _picture_values(path))
-    colours = values[..., : 3 if values.shape[2] > 2 else 1]
-    return colours * (values[..., -1:] > 0) if values.shape[2] in (2, 4) else colours
+    is_tiff = path.suffix.lower() in (".tif", ".tiff")
+    values = np.atleast_3d(_tiff_values(path) if is_tiff else _picture_values(path))
+    channels = values.shape[2]
+    colours = values[..., :3] if channels > 2 else values[..., :1]
+    if channels in (2, 4):
+        alpha = values[..., -1:]
+        return colours * (alpha > 0)
+    return colours
 
 
 def is_jpeg(path: Path) -> bool:
@@ -33,17 +38,22 @@ def is_jpeg(path: Path) -> bool:
 def extent_of(picture: np.ndarray, info: SlideInfo) -> Extent:
     """Return the whole slide, or its scanned part, by the picture's shape."""
     rows, columns = picture.shape[:2]
-    whole = (0, 0, *info.levels[0][:2])
-    fitting = [
-        (x, y, width, height)
-        for x, y, width, height in filter(None, (whole, info.bounds))
-        if abs(columns * height / width - rows) <= 0.02 * rows + 1 + height / width
-    ]
+    width, height, _ = info.levels[0]
+    extents = [(0, 0, width, height)]
+    if info.bounds:
+        extents.append(info.bounds)
+    fitting = [extent for extent in extents if _has_shape(extent, columns, rows)]
     if not fitting:
-        raise ValueError(
-            f"it is {columns} × {rows} pixels, which is not the shape of the {whole[2]} × {whole[3]} slide"
-        )
-    return fitting[0] if len(fitting) == 1 else _one_of(fitting[0], fitting[1], columns, rows)
+        raise ValueError(f"it is {columns} × {rows} pixels, which is not the shape of the {width} × {height} slide")
+    if len(fitting) == 1:
+        return fitting[0]
+    return _one_of(fitting[0], fitting[1], columns, rows)
+
+
+def _has_shape(extent: Extent, columns: int, rows: int) -> bool:
+    _, _, width, height = extent
+    tolerance = 0.02 * rows + 1 + height / width
+    return abs(columns * height / width - rows) <= tolerance
 
 
 def _one_of(whole: Extent, scanned: Extent, columns: int, rows: int) -> Extent:
@@ -52,11 +62,14 @@ def _one_of(whole: Extent, scanned: Extent, columns: int, rows: int) -> Extent:
         return whole
     exact = [extent for extent in (whole, scanned) if _is_shrunk(extent, columns, rows, extent[2] / columns)]
     if len(exact) != 1:
-        halvings = {extent: 2 ** round(math.log2(extent[2] / columns)) for extent in (whole, scanned)}
-        exact = [extent for extent, factor in halvings.items() if _is_shrunk(extent, columns, rows, factor)]
+        exact = [
+            extent
+            for extent in (whole, scanned)
+            if _is_shrunk(extent, columns, rows, _nearest_power_of_two(extent[2] / columns))
+        ]
     if len(exact) == 1:
         return exact[0]
-    factor = 2 ** round(math.log2(whole[2] / columns))
+    factor = _nearest_power_of_two(whole[2] / columns)
     sizes = [f"{round(width / factor)} × {round(height / factor)}" for _, _, width, height in (whole, scanned)]
     raise UnitError(
         "Its picture of regions has the shape of the whole slide, and also of the scanned part.",
@@ -64,14 +77,22 @@ def _one_of(whole: Extent, scanned: Extent, columns: int, rows: int) -> Extent:
     )
 
 
+def _nearest_power_of_two(factor: float) -> float:
+    return 2.0 ** round(math.log2(factor))
+
+
 def _is_shrunk(extent: Extent, columns: int, rows: int, factor: float) -> bool:
-    return abs(extent[2] / factor - columns) < 1 and abs(extent[3] / factor - rows) < 1
+    _, _, width, height = extent
+    return abs(width / factor - columns) < 1 and abs(height / factor - rows) < 1
 
 
 def laid_on(inside: np.ndarray, extent: Extent) -> RasterRegion:
-    (rows, columns), (x, y, width, height) = inside.shape, extent
+    """Stretch a boolean picture over that extent of the slide."""
+    rows, columns = inside.shape
+    x, y, width, height = extent
     shares = inside.astype(np.uint8) * 255
-    if (shrink := (shares.size / _MASK_PIXELS) ** 0.5) > 1:
+    shrink = (shares.size / _MASK_PIXELS) ** 0.5
+    if shrink > 1:
         shares = cv2.resize(shares, (round(columns / shrink), round(rows / shrink)), interpolation=cv2.INTER_AREA)
     return RasterRegion(shares, (width / shares.shape[1], height / shares.shape[0]), (x, y))
 
@@ -79,12 +100,14 @@ def laid_on(inside: np.ndarray, extent: Extent) -> RasterRegion:
 def _tiff_values(path: Path) -> np.ndarray:
     with tifffile.TiffFile(path) as tiff:
         levels = tiff.series[0].levels
-        level = next((level for level in levels if level.size <= 4 * _MASK_PIXELS), levels[-1])
+        small_enough = [level for level in levels if level.size <= 4 * _MASK_PIXELS]
+        level = small_enough[0] if small_enough else levels[-1]
         page = level.keyframe
         _require_small(max(level.size // 4, page.imagewidth * page.imagelength * len(level.pages)))
         _require_small(page.tilewidth * page.tilelength)
         values = level.asarray()
-        return np.moveaxis(values, 0, -1) if values.ndim == 3 and level.axes.endswith("YX") else values
+        has_channels_first = values.ndim == 3 and level.axes.endswith("YX")
+        return np.moveaxis(values, 0, -1) if has_channels_first else values
 
 
 def _picture_values(path: Path) -> np.ndarray:

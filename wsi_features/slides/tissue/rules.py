@@ -34,16 +34,23 @@ _SMALLEST_FRAGMENT = 45
 _LARGEST_FILLED_HOLE = 220  # fat cells and alveoli are part of the tissue
 _BRIDGED_GAP = 40
 _GRAIN_WINDOW = 24
-_SHORTEST_EDGE, _EDGE_MARGIN, _EDGE_WINDOW = 2000, 1500, 200
-_AROUND_A_CELL, _FEWEST_CELLS = 100, 200
+_SHORTEST_EDGE = 2000
+_EDGE_MARGIN = 1500
+_EDGE_WINDOW = 200
+_AROUND_A_CELL = 100
+_FEWEST_CELLS = 200
 _DIMMEST_GLASS = 120
 _TAKEN_FOR_TISSUE = "was taken for tissue"
-_NEARLY_ALL, _SLIVER = 0.95, 0.2  # shares of the slide
+# Shares of the slide.
+_NEARLY_ALL = 0.95
+_SLIVER = 0.2
 
 
 def find_tissue(overview: Overview, mpp: float, rules: int = RULES) -> np.ndarray:
     """Make a boolean mask of the tissue. `mpp` is the overview's own."""
-    pixels, scanned, edition = overview.pixels, overview.scanned, _EDITIONS[rules]
+    pixels = overview.pixels
+    scanned = overview.scanned
+    edition = _EDITIONS[rules]
     mpp = max(mpp, _SMALLEST_SLIDE / max(scanned.shape))
 
     def span(microns: float) -> int:
@@ -62,43 +69,51 @@ def find_tissue(overview: Overview, mpp: float, rules: int = RULES) -> np.ndarra
         excluded |= _edges(balanced, span) | _edges(balanced.swapaxes(0, 1), span).T
     excluded = grown(excluded, span(_GRAIN_WINDOW))
     darkest, brightest = extremes(balanced)
-    stain, chroma = 255 - darkest, brightest - darkest
+    stain = 255 - darkest
+    chroma = brightest - darkest
     del balanced, darkest, brightest  # the steps below need room of their own
-    coloured = (chroma >= 12) | (chroma >= 7) & (grain >= 6)
+    coloured = (chroma >= 12) | ((chroma >= 7) & (grain >= 6))
     grainy = (stain >= 12) & (grain >= 8)
-    found = (coloured | grainy) & scanned & ~excluded
+    tissue = (coloured | grainy) & scanned & ~excluded
 
+    smallest_area = (_SMALLEST_FRAGMENT / mpp) ** 2
     if edition.joins_cells:
-        cells = _around_cells(found, chroma, (_SMALLEST_FRAGMENT / mpp) ** 2, span(_AROUND_A_CELL))
-        found, coloured = found | cells, coloured | cells
-    found = closed(found, span(_BRIDGED_GAP))
-    found = filled(found, (_LARGEST_FILLED_HOLE / mpp) ** 2) & scanned & ~excluded
+        cells = _around_cells(tissue, chroma, smallest_area, span(_AROUND_A_CELL))
+        tissue = tissue | cells
+        coloured = coloured | cells
+    tissue = closed(tissue, span(_BRIDGED_GAP))
+    tissue = filled(tissue, (_LARGEST_FILLED_HOLE / mpp) ** 2) & scanned & ~excluded
     # Dust, shadows and the coverslip's edge are grey throughout; even pale tissue has some colour.
-    found = kept_pieces(found, lambda area, share: (area >= (_SMALLEST_FRAGMENT / mpp) ** 2) & (share >= 0.1), coloured)
+    tissue = kept_pieces(tissue, lambda area, share: (area >= smallest_area) & (share >= 0.1), coloured)
     # What cannot be read may be tissue: its patches should be listed as lost, not silently missing.
-    return found | overview.unreadable
+    return tissue | overview.unreadable
 
 
 def _edges(balanced: np.ndarray, span: Callable[[float], int]) -> np.ndarray:
     """Find the grey or brown bands that run along the top and the bottom, and do not change along their length."""
-    found, margin = np.zeros(balanced.shape[:2], bool), min(span(_EDGE_MARGIN), len(balanced) // 4 + 1)
+    edges = np.zeros(balanced.shape[:2], bool)
+    margin = min(span(_EDGE_MARGIN), len(balanced) // 4 + 1)
     for rows in (slice(margin), slice(-margin, None)):
         strip = cv2.blur(np.ascontiguousarray(balanced[rows]), (3, 1))
         darkest, brightest = extremes(strip)
         change = cv2.morphologyEx(darkest, cv2.MORPH_GRADIENT, np.ones((1, span(_EDGE_WINDOW)), np.uint8))
-        is_dull = (strip[..., 2].astype(np.int16) <= strip[..., 1] + np.int16(2)) & (brightest - darkest < 50)
+        lacks_blue = strip[..., 2].astype(np.int16) <= strip[..., 1] + np.int16(2)
+        is_dull = lacks_blue & (brightest - darkest < 50)
         bands = (is_dull & (darkest < 248) & (change < 16)).view(np.uint8) * 255
         is_long = cv2.blur(bands, (span(_SHORTEST_EDGE), 1), borderType=cv2.BORDER_CONSTANT) > 0.9 * 255
         along = cv2.dilate(is_long.view(np.uint8), np.ones((3, span(_SHORTEST_EDGE)), np.uint8)).view(bool)
-        found[rows] |= along & is_dull
-    return found
+        edges[rows] |= along & is_dull
+    return edges
 
 
-def _around_cells(found: np.ndarray, chroma: np.ndarray, largest_area: float, reach: int) -> np.ndarray:
+def _around_cells(tissue: np.ndarray, chroma: np.ndarray, largest_area: float, reach: int) -> np.ndarray:
     """Take in the surroundings of specks that hold much of the stain. They are cytology's cells, and not dust."""
-    cells = kept_pieces(found, lambda area, share: (area < 2 * largest_area) & (share > 0), chroma >= 25)
-    is_cytology = cells.sum() > 0.3 * found.sum() and cv2.connectedComponents(cells.view(np.uint8))[0] > _FEWEST_CELLS
-    return grown(cells, reach) if is_cytology else np.zeros_like(found)
+    cells = kept_pieces(tissue, lambda area, share: (area < 2 * largest_area) & (share > 0), chroma >= 25)
+    if cells.sum() > 0.3 * tissue.sum():
+        count, _ = cv2.connectedComponents(cells.view(np.uint8))
+        if count > _FEWEST_CELLS:
+            return grown(cells, reach)
+    return np.zeros_like(tissue)
 
 
 def is_about_tissue(doubt: str) -> bool:
@@ -112,17 +127,25 @@ def doubt_about(overview: Overview, tissue_share: float) -> str | None:
         return f"Nearly all of the slide {_TAKEN_FOR_TISSUE}. Look at its overlay; if that is glass, give it a mask."
     if tissue_share > _SLIVER:
         return None
-    stride = max(overview.scanned.shape) // 1000 + 1
-    pixels, scanned = np.ascontiguousarray(overview.pixels[::stride, ::stride]), overview.scanned[::stride, ::stride]
-    darkest, brightest = extremes(cv2.blur(_balanced(pixels, _glass(pixels, scanned, grain_of(pixels, 3))), (5, 5)))
-    is_faint = scanned & (darkest > 200) & (darkest <= 250) & (brightest - darkest >= 3)
-    faint_share = wide_parts(is_faint, max(3, max(is_faint.shape) // 100 | 1)).mean()
+    faint_share = _faint_share(overview)
     if faint_share > max(0.02, 4 * tissue_share):
         return (
             f"Only {tissue_share:.1%} of the slide {_TAKEN_FOR_TISSUE}, though {faint_share:.0%} is faintly tinted. "
             "Look at its overlay; if tissue is missed, give it a mask, or try a model with --tissue."
         )
     return None
+
+
+def _faint_share(overview: Overview) -> float:
+    """Measure the share of the slide that is tinted, but too faintly to be taken for tissue."""
+    stride = max(overview.scanned.shape) // 1000 + 1
+    pixels = np.ascontiguousarray(overview.pixels[::stride, ::stride])
+    scanned = overview.scanned[::stride, ::stride]
+    glass = _glass(pixels, scanned, grain_of(pixels, 3))
+    darkest, brightest = extremes(cv2.blur(_balanced(pixels, glass), (5, 5)))
+    is_faint = scanned & (darkest > 200) & (darkest <= 250) & (brightest - darkest >= 3)
+    least_width = max(3, (max(is_faint.shape) // 100) | 1)
+    return float(wide_parts(is_faint, least_width).mean())
 
 
 def _balanced(pixels: np.ndarray, glass: np.ndarray) -> np.ndarray:
@@ -135,10 +158,13 @@ def _glass(pixels: np.ndarray, scanned: np.ndarray, grain: np.ndarray) -> np.nda
     darkest, brightest = extremes(pixels)
     even = pixels[scanned & (grain < 4) & (darkest < 253) & (brightest > _DIMMEST_GLASS)]
     if len(even) > 0.05 * scanned.sum():
-        even = even[:: len(even) // 50_000 + 1].astype(np.int16)
-        top = np.median(even[even.sum(axis=1) >= np.percentile(even.sum(axis=1), 70)], axis=0)
+        stride = len(even) // 50_000 + 1
+        even = even[::stride].astype(np.int16)
+        brightness = even.sum(axis=1)
+        top = np.median(even[brightness >= np.percentile(brightness, 70)], axis=0)
         alike = even[np.abs(even - top).max(axis=1) <= 8]
-        red, green, blue = glass = np.median(alike, axis=0) if len(alike) else top
+        glass = np.median(alike, axis=0) if len(alike) else top
+        red, green, blue = glass
         # Pale tissue can be even too, but it is pink or violet.
         is_stain = min(red, blue) - green > 0.04 * green or np.ptp(glass) > 0.3 * glass.max()
         is_border = np.ptp(glass) <= 12 and (scanned & (darkest > glass.max() + 25)).mean() > 0.2

@@ -20,7 +20,7 @@ _LEAST_WORKING_SIDE = 400
 
 @dataclass(frozen=True)
 class Segmenter:
-    """A segmenter is a model that marks tissue or artefacts.
+    """A model that marks tissue or artefacts.
 
     `mark` takes up to `batch_size` RGB pictures and their µm per pixel, and gives a mask of any size for each.
 
@@ -33,7 +33,9 @@ class Segmenter:
 
 
 @dataclass(frozen=True)
-class Found:
+class Tissue:
+    """Where a slide's tissue lies, and the overview in which it was looked for."""
+
     region: Region
     overview: Overview
     is_mask: bool = False
@@ -44,40 +46,45 @@ class Found:
 
 @dataclass(frozen=True)
 class Search:
+    """How to find tissue: by an edition of the rules or by a model, less what a model of artefacts marks."""
+
     rules: int = RULES
     tissue: Segmenter | None = None
     artefacts: Segmenter | None = None
     threads: int = 1
 
-    def run(self, slide: Slide, slide_mpp: float, mask: Region | None = None) -> Found:
+    def run(self, slide: Slide, slide_mpp: float, mask: Region | None = None) -> Tissue:
         width, height, _ = slide.info.levels[0]
-        overview = read_overview(slide, min(WORKING_MPP / slide_mpp, max(width, height) / _LEAST_OVERVIEW_SIDE))
+        side = max(width, height)
+        overview = read_overview(slide, min(WORKING_MPP / slide_mpp, side / _LEAST_OVERVIEW_SIDE))
         if mask:
-            return Found(mask, overview, is_mask=True)
+            return Tissue(mask, overview, is_mask=True)
         require_brightfield(overview)
         working, scale = _at_working_scale(overview, slide_mpp)
         if self.tissue:
             region = self._marked(self.tissue, slide, slide_mpp, overview, None)
         else:
             region = _raster(find_tissue(working, working.scale * slide_mpp, self.rules), scale)
-        side = max(width, height)
-        doubt = doubt_about(working, region.coverage(np.zeros(1), 0, side)[0] * side**2 / (width * height))
+        tissue_area = region.coverage(np.zeros(1), 0, side)[0] * side**2  # in one square that holds the slide
+        doubt = doubt_about(working, tissue_area / (width * height))
         if self.artefacts:
             region = region.without(self._marked(self.artefacts, slide, slide_mpp, overview, region))
-        return Found(region, overview, doubt=doubt)
+        return Tissue(region, overview, doubt=doubt)
 
     def _marked(
         self, model: Segmenter, slide: Slide, slide_mpp: float, overview: Overview, within: Region | None
     ) -> RasterRegion:
-        """Run a model over the slide.
+        """Run a model over the slide: one of tissue over all of it, or one of artefacts `within` the tissue.
 
         What cannot be read may be tissue, and is no artefact: its patches should be listed as lost.
         """
-        is_tissue, mpp = within is None, model.mpp
+        is_tissue = within is None
+        mpp = model.mpp
+        overview_scale = (overview.scale, overview.scale)
         if mpp is None:
             marked = model.mark([overview.pixels], overview.scale * slide_mpp)[0].astype(np.uint8) * 255
             marked = cv2.resize(marked, overview.scanned.shape[::-1], interpolation=cv2.INTER_LINEAR) > 127
-            return _raster(np.where(overview.unreadable, is_tissue, marked & overview.scanned), (overview.scale,) * 2)
+            return _raster(np.where(overview.unreadable, is_tissue, marked & overview.scanned), overview_scale)
 
         def measure(squares: list[np.ndarray]) -> list[np.ndarray]:
             return [mask.astype(np.uint8) * 255 for mask in model.mark(squares, mpp)]
@@ -86,7 +93,7 @@ class Search:
             measure,
             if_damaged=[255 if is_tissue else 0],
             cell=max(1, round(WORKING_MPP / mpp)),
-            within=within or _raster(overview.scanned | overview.unreadable, (overview.scale,) * 2),
+            within=within or _raster(overview.scanned | overview.unreadable, overview_scale),
             threads=self.threads,
             batch_size=model.batch_size,
         )
@@ -109,9 +116,8 @@ def _at_working_scale(overview: Overview, slide_mpp: float) -> tuple[Overview, t
     if shrink <= 1.25:
         return overview, (overview.scale, overview.scale)
     size = (max(1, round(width / shrink)), max(1, round(height / shrink)))
-    pixels, scanned, unreadable = (
-        cv2.resize(layer, size, interpolation=cv2.INTER_AREA)
-        for layer in (overview.pixels, overview.scanned.view(np.uint8), overview.unreadable.view(np.uint8))
-    )
+    pixels = cv2.resize(overview.pixels, size, interpolation=cv2.INTER_AREA)
+    scanned = cv2.resize(overview.scanned.view(np.uint8), size, interpolation=cv2.INTER_AREA)
+    unreadable = cv2.resize(overview.unreadable.view(np.uint8), size, interpolation=cv2.INTER_AREA)
     scale = (overview.scale * width / size[0], overview.scale * height / size[1])
     return Overview(pixels, scanned > 0, unreadable > 0, overview.scale * shrink), scale

@@ -7,8 +7,11 @@ import numpy as np
 
 
 def extremes(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pixel's darkest channel, and its brightest."""
     red, green, blue = cv2.split(pixels)
-    return np.minimum(np.minimum(red, green), blue), np.maximum(np.maximum(red, green), blue)
+    darkest = np.minimum(np.minimum(red, green), blue)
+    brightest = np.maximum(np.maximum(red, green), blue)
+    return darkest, brightest
 
 
 def grain_of(pixels: np.ndarray, window: int) -> np.ndarray:
@@ -25,15 +28,20 @@ def grown(mask: np.ndarray, diameter: int) -> np.ndarray:
 
 
 def closed(mask: np.ndarray, diameter: int) -> np.ndarray:
-    return ~grown(~grown(mask, diameter), diameter)
+    return _eroded(grown(mask, diameter), diameter)
+
+
+def _eroded(mask: np.ndarray, diameter: int) -> np.ndarray:
+    return ~grown(~mask, diameter)
 
 
 def wide_parts(mask: np.ndarray, width: int) -> np.ndarray:
     """Return the parts of the mask that are at least that wide, overlooking specks."""
-    return grown(~grown(~closed(mask, 3), width), width)
+    return grown(_eroded(closed(mask, 3), width), width)
 
 
 def filled(mask: np.ndarray, largest_area: float) -> np.ndarray:
+    """Fill the holes that are no larger than that many pixels."""
     _, labels, statistics, _ = cv2.connectedComponentsWithStats((~mask).view(np.uint8), connectivity=4)
     small = statistics[:, cv2.CC_STAT_AREA] <= largest_area
     small[np.concatenate([labels[0], labels[-1], labels[:, 0], labels[:, -1]])] = False  # open to the outside

@@ -4,8 +4,6 @@ It is the root of the Laplacian's energy over the gradient's, so a pale stain sc
 and a flat picture 0. Glass has no contrast to judge by, and counts for little.
 """
 
-from functools import partial
-
 import cv2
 import numpy as np
 
@@ -15,14 +13,18 @@ from wsi_features.slides.tissue.regions import Region, shares_of
 
 FINEST_MPP = 2  # nuclei still show, at a sixteenth of the pixels of a 20x patch
 _CELL = 8
-_NOISE, _CONTRAST = 4, 60  # energies of the gradient, in grey levels squared
+# Energies of the gradient, in grey levels squared.
+_NOISE = 4
+_CONTRAST = 60
 _RATIO_OF_NOISE = 5
 
 
 class Sharpness:
+    """A slide's sharpness, measured once within its tissue, and then looked up for any grid."""
+
     def __init__(self, slide: Slide, downsample: float, within: Region, threads: int) -> None:
         self._layers = Blocks(slide, downsample).rasters(
-            partial(map, _measure), if_damaged=(0, 0, 255), cell=_CELL, within=within, threads=threads
+            _measure_each, if_damaged=(0, 0, 255), cell=_CELL, within=within, threads=threads
         )
 
     def of(self, coords: np.ndarray, side: int) -> np.ndarray:
@@ -31,16 +33,24 @@ class Sharpness:
         return np.where(unreadable > 0.5, np.nan, weighted / np.maximum(weight, 0.01)).astype(np.float32)
 
 
+def _measure_each(squares: list[np.ndarray]) -> list[np.ndarray]:
+    return [_measure(square) for square in squares]
+
+
 def _measure(pixels: np.ndarray) -> np.ndarray:
+    """Return three layers for the cells of a square: the weighted score, its weight, and 0 for being readable."""
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     step = np.array([[0, -1, 1]], np.float32)
-    fine, across, down = (
-        cv2.resize(cv2.multiply(layer, layer), (SIDE // _CELL,) * 2, interpolation=cv2.INTER_AREA)
-        for layer in (
-            cv2.Laplacian(grey, cv2.CV_32F),
-            *(cv2.filter2D(grey, cv2.CV_32F, item) for item in (step, step.T)),
-        )
-    )
+    fine = _energy(cv2.Laplacian(grey, cv2.CV_32F))
+    across = _energy(cv2.filter2D(grey, cv2.CV_32F, step))
+    down = _energy(cv2.filter2D(grey, cv2.CV_32F, step.T))
     gradient = across + down
-    score, weight = np.sqrt(fine / (gradient + _NOISE) / _RATIO_OF_NOISE).clip(0, 1), gradient / (gradient + _CONTRAST)
-    return np.dstack([score * weight * 255, weight * 255, 0 * weight]).round().astype(np.uint8)
+    score = np.sqrt(fine / (gradient + _NOISE) / _RATIO_OF_NOISE).clip(0, 1)
+    weight = gradient / (gradient + _CONTRAST)
+    return np.dstack([score * weight * 255, weight * 255, np.zeros_like(weight)]).round().astype(np.uint8)
+
+
+def _energy(layer: np.ndarray) -> np.ndarray:
+    """Return the mean square in each cell."""
+    cells = SIDE // _CELL
+    return cv2.resize(cv2.multiply(layer, layer), (cells, cells), interpolation=cv2.INTER_AREA)

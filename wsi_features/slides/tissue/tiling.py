@@ -15,7 +15,7 @@ from wsi_features.slides.readers.base import Slide, SlideInfo
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, Annotations, class_key
 from wsi_features.slides.tissue.regions import Overlap, Region, shares_of
 from wsi_features.slides.tissue.rules import RULES
-from wsi_features.slides.tissue.search import Found
+from wsi_features.slides.tissue.search import Tissue
 from wsi_features.slides.tissue.sharpness import FINEST_MPP, Sharpness
 
 _MAX_ENLARGEMENT = 4.2
@@ -42,31 +42,36 @@ class Tiling:
 
         Those that version 1 lacks are left out while they have its values.
         """
-        return {
-            name: list(value) if isinstance(value, tuple) else value
-            for name, value in asdict(self).items()
-            if value is not None and (name, value) != ("rules", 1)
-        }
+        settings = {}
+        for name, value in asdict(self).items():
+            if value is None or (name == "rules" and value == 1):
+                continue
+            settings[name] = list(value) if isinstance(value, tuple) else value
+        return settings
 
     @classmethod
     def from_settings(cls, stored: Mapping[str, Any]) -> "Tiling":
-        values: dict[str, Any] = {
-            name: tuple(item) if isinstance(item, list) else item for name, item in stored.items()
-        }
-        return cls(rules=values.pop("rules", 1), **values)
+        values: dict[str, Any] = {"rules": 1}
+        for name, value in stored.items():
+            values[name] = tuple(value) if isinstance(value, list) else value
+        return cls(**values)
 
     @property
     def nesting(self) -> float | None:
         """Count the patches of the grid `nest` along one of these, if either is a whole multiple of the other."""
-        ratio = self.patch_size * self.mpp / math.prod(self.nest) if self.nest else math.pi
+        if not self.nest:
+            return None
+        ratio = self.patch_size * self.mpp / math.prod(self.nest)
         larger = max(ratio, 1 / ratio)
         return ratio if math.isclose(larger, round(larger)) else None
 
 
 @dataclass(frozen=True)
 class Tiled:
+    """A slide's grid, with the tissue that it was laid on and the measures of its patches."""
+
     grid: PatchGrid
-    found: Found
+    tissue: Tissue
     chosen: Region  # the part of the tissue that the annotations allow
     measures: PatchMeasures
     why_empty: str = ""
@@ -80,70 +85,88 @@ def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Level
             "If that value is wrong, give the right one in an mpp column; otherwise raise --mpp.",
         )
     scale = choose_scale(info.levels, tiling.mpp / slide_mpp, tiling.patch_size)
-    if tiling.nest and (ratio := tiling.nesting):
+    ratio = tiling.nesting
+    if tiling.nest and ratio:
         # Left to itself, each grid would round in its own way, and they would drift apart across the slide.
-        footprint = round(ratio * choose_scale(info.levels, tiling.nest[1] / slide_mpp, tiling.nest[0]).footprint)
-        scale = LevelChoice(scale.level, max(1, round(footprint / info.levels[scale.level].downsample)), footprint)
+        nest_size, nest_mpp = tiling.nest
+        nest_scale = choose_scale(info.levels, nest_mpp / slide_mpp, nest_size)
+        footprint = round(ratio * nest_scale.footprint)
+        read_size = max(1, round(footprint / info.levels[scale.level].downsample))
+        scale = LevelChoice(scale.level, read_size, footprint)
     if scale.read_size > MAX_READ_SIZE:
         raise UnitError(
             f"A patch would be read from {scale.read_size:,} pixels a side; the limit is {MAX_READ_SIZE:,}.",
             "Lower --mpp or --patch-size, or give the slide a pyramid.",
         )
     step = max(1, round(scale.footprint * (1 - tiling.overlap / tiling.patch_size)))
-    if (places := info.levels[0].width * info.levels[0].height // step**2) > 10 * MAX_PATCHES:
+    places = info.levels[0].width * info.levels[0].height // step**2
+    if places > 10 * MAX_PATCHES:
         raise _too_many(places)
     return scale, step
 
 
-def grid_of(slide: Slide, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations) -> PatchGrid:
+def grid_of(slide: Slide, slide_mpp: float, tiling: Tiling, tissue: Tissue, drawn: Annotations) -> PatchGrid:
     """Return the grid that `tile` gives. Measuring the patches is most of its work, and is done only if it decides."""
     if tiling.min_sharpness:
-        return tile(slide, slide_mpp, tiling, found, drawn).grid
-    return _on_tissue(slide.info, slide_mpp, tiling, found, drawn)[0]
+        return tile(slide, slide_mpp, tiling, tissue, drawn).grid
+    grid, _ = _on_tissue(slide.info, slide_mpp, tiling, tissue, drawn)
+    return grid
 
 
 def _on_tissue(
-    info: SlideInfo, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations
+    info: SlideInfo, slide_mpp: float, tiling: Tiling, tissue: Tissue, drawn: Annotations
 ) -> tuple[PatchGrid, Region]:
     """Lay patches, sharp or not, on the part of the tissue that the annotations allow. Return that part too."""
     scale, step = plan_scale(info, slide_mpp, tiling)
     side = scale.footprint
-    chosen = found.region
+    chosen = tissue.region
     if tiling.inside:
         chosen = Overlap(chosen, drawn.region(tiling.inside), inside=True)
     if tiling.outside:
-        if lines := [name for name in drawn.without_area if class_key(name) in tiling.outside]:
+        lines = [name for name in drawn.without_area if class_key(name) in tiling.outside]
+        if lines:
             raise UnitError(
                 f"Its {lines[0]} is drawn only as lines or points, so --outside would leave nothing out.",
                 "Draw it as a closed shape, or delete it.",
             )
         chosen = Overlap(chosen, drawn.region(tiling.outside), inside=False)
-    xs, ys = (lattice(length, side, step) for length in info.levels[0][:2])
+    xs = lattice(info.levels[0].width, side, step)
+    ys = lattice(info.levels[0].height, side, step)
     coords = _covered(chosen, xs, ys, side, tiling.min_tissue)
-    if not len(coords) and not found.is_mask and tiling.min_tissue <= Tiling.min_tissue and not tiling.outside:
+    user_narrowed_it = tissue.is_mask or tiling.min_tissue > Tiling.min_tissue or tiling.outside
+    if not len(coords) and not user_narrowed_it:
         coords = _covered(chosen, xs, ys, side, 0)  # a biopsy much smaller than one patch
     return PatchGrid(coords, scale.level, scale.read_size, tiling.patch_size, side), chosen
 
 
 def tile(
-    slide: Slide, slide_mpp: float, tiling: Tiling, found: Found, drawn: Annotations = NO_ANNOTATIONS, threads: int = 1
+    slide: Slide,
+    slide_mpp: float,
+    tiling: Tiling,
+    tissue: Tissue,
+    drawn: Annotations = NO_ANNOTATIONS,
+    threads: int = 1,
 ) -> Tiled:
-    grid, chosen = _on_tissue(slide.info, slide_mpp, tiling, found, drawn)
+    """Lay the grid on the tissue, measure each patch, and drop those that are too blurred."""
+    grid, chosen = _on_tissue(slide.info, slide_mpp, tiling, tissue, drawn)
     coords = grid.coords
     side = grid.footprint
     sharpness = np.empty(0, np.float32)
     if len(coords):
-        if (downsample := max(1, max(FINEST_MPP, tiling.mpp) / slide_mpp)) not in found.sharpness:
-            found.sharpness[downsample] = Sharpness(slide, downsample, found.region, threads)
-        sharpness = found.sharpness[downsample].of(coords, side)
+        downsample = max(1, max(FINEST_MPP, tiling.mpp) / slide_mpp)
+        if downsample not in tissue.sharpness:
+            tissue.sharpness[downsample] = Sharpness(slide, downsample, tissue.region, threads)
+        sharpness = tissue.sharpness[downsample].of(coords, side)
     is_blurred = sharpness < (tiling.min_sharpness or 0)
-    coords, sharpness = coords[~is_blurred], sharpness[~is_blurred]
+    coords = coords[~is_blurred]
+    sharpness = sharpness[~is_blurred]
     class_shares = {name: shares_of(drawn.region([name]), coords, side) for name in drawn.classes}
-    measures = PatchMeasures(shares_of(found.region, coords, side), sharpness, class_shares)
+    measures = PatchMeasures(shares_of(tissue.region, coords, side), sharpness, class_shares)
     grid = replace(grid, coords=coords)
-    if len(coords):
-        return Tiled(grid, found, chosen, measures)
-    return Tiled(grid, found, chosen, measures, found.why_empty or _why_empty(tiling, drawn, len(is_blurred)))
+    why_empty = ""
+    if not len(coords):
+        why_empty = tissue.why_empty or _why_empty(tiling, drawn, len(is_blurred))
+    return Tiled(grid, tissue, chosen, measures, why_empty)
 
 
 def _why_empty(tiling: Tiling, drawn: Annotations, blurred: int) -> str:
@@ -152,19 +175,21 @@ def _why_empty(tiling: Tiling, drawn: Annotations, blurred: int) -> str:
     if tiling.inside and not drawn.classes:
         return "It has no annotations, so nothing lies --inside."
     if tiling.inside or tiling.outside:
-        return (
-            f"--inside or --outside leaves none of its tissue. Its classes are: {', '.join(drawn.classes) or 'none'}."
-        )
+        classes = ", ".join(drawn.classes) or "none"
+        return f"--inside or --outside leaves none of its tissue. Its classes are: {classes}."
     return ""
 
 
 def _covered(region: Region, xs: np.ndarray, ys: np.ndarray, footprint: int, least: float) -> np.ndarray:
-    rows, count = [], 0
+    """Return the corners of the squares that the region covers to at least the share `least`."""
+    rows = []
+    count = 0
     for y in ys.tolist():
         liveness.working.set()
         kept = xs[region.coverage(xs, y, footprint) >= max(least - 1e-9, 1e-9)]
         rows.append(np.column_stack([kept, np.full_like(kept, y)]))
-        if (count := count + len(kept)) > MAX_PATCHES:
+        count += len(kept)
+        if count > MAX_PATCHES:
             raise _too_many(count)
     return np.concatenate(rows)
 
