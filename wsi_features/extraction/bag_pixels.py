@@ -22,7 +22,9 @@ from wsi_features.slides.readers.profiles import profile_name
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.stain import Stain, fit_stain
 
-_STAIN_PATCHES, _STAIN_SIDE = 32, 128  # the sample to which a slide's stain is fitted
+# The sample to which a slide's stain is fitted.
+_STAIN_PATCHES = 32
+_STAIN_SIDE = 128
 
 Opener = Callable[[Entry, Bag, Patches], Slide]
 
@@ -32,9 +34,9 @@ def open_for_bag(entry: Entry, bag: Bag, options: Patches) -> Slide:
 
 
 class BagPixels:
-    """A bag's patches are loaded by their positions in the reading order. `downsample` is CLAM's --custom_downsample.
+    """Loads a bag's patches by their positions in the reading order. `downsample` is CLAM's --custom_downsample.
 
-    `users` are the preprocessings of the encoders, which decide whether pixels at half size are enough.
+    `preprocessings` are those of the encoders, which decide whether pixels at half size are enough.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class BagPixels:
         bag: Bag,
         options: Patches,
         downsample: int,
-        users: Sequence[Preprocessing],
+        preprocessings: Sequence[Preprocessing],
         opener: Opener = open_for_bag,
     ) -> None:
         self.count = len(bag.coords)
@@ -59,17 +61,12 @@ class BagPixels:
             self._patches = StoredPatches(entry.bag)
         else:
             self._patches = self._from_slide(entry, bag, options, opener)
-        self.stain = self._fitted(options.stain) if options.stain else None
+        self.stain = self._fit_stain(options.stain) if options.stain else None
         height, width = self._patches.shape
         self.shape = (max(1, height // downsample), max(1, width // downsample))
         self.read_shape = self._patches.read_shape
-        if options.half_size and isinstance(patches := self._patches, SlidePatches):
-            if bag.resample or downsample > 1:  # they are brought to a size of their own first
-                enough = [patches.half_side >= NEARLY * (height if bag.resample else self.shape[0])]
-            else:
-                enough = [user.needs_only(patches.half_side, self.shape) for user in users]
-            if any(enough):
-                patches.decode_at_half_size(alone=all(enough))
+        if options.half_size and isinstance(self._patches, SlidePatches):
+            self._use_half_size(self._patches, bag, downsample, preprocessings)
         self.attributes["patch_size"] = self.shape[1]
         if self.microns:
             self.attributes["mpp"] = self.microns / self.shape[1]
@@ -89,11 +86,24 @@ class BagPixels:
         for run, strip in self._patches.strips(self._patches.order[positions]):
             yield positions[run], self._finished(strip)
 
-    def _fitted(self, method: str) -> Stain:
+    def _use_half_size(
+        self, patches: SlidePatches, bag: Bag, downsample: int, preprocessings: Sequence[Preprocessing]
+    ) -> None:
+        """Have the patches decoded at half size for the encoders that need no more."""
+        if bag.resample or downsample > 1:  # they are brought to a size of their own first
+            side = patches.shape[0] if bag.resample else self.shape[0]
+            is_enough = [patches.half_side >= NEARLY * side]
+        else:
+            is_enough = [steps.needs_only(patches.half_side, self.shape) for steps in preprocessings]
+        if any(is_enough):
+            patches.decode_at_half_size(alone=all(is_enough))
+
+    def _fit_stain(self, method: str) -> Stain:
+        rows = np.unique(np.linspace(0, self.count - 1, _STAIN_PATCHES).round().astype(int))
         samples = [np.empty((0, 3), np.uint8)]
         with ExitStack() as cleanup:
             cleanup.callback(self.close)
-            for row in np.unique(np.linspace(0, self.count - 1, _STAIN_PATCHES).round().astype(int)).tolist():
+            for row in rows.tolist():
                 with suppress(ItemError):  # the run reports it
                     pixels = np.asarray(self._patches.read(row).pixels)
                     stride = max(1, len(pixels) // _STAIN_SIDE)
@@ -104,6 +114,7 @@ class BagPixels:
         return stain
 
     def _finished(self, picture: Picture) -> Picture:
+        """Normalise the stain, if that is asked for, and resize to `shape`."""
         if self.stain:
             half = None if picture.half is None else self.stain.apply(picture.half)
             picture = Picture(self.stain.apply(np.asarray(picture.pixels)), picture.shape, half)
@@ -141,7 +152,9 @@ class BagPixels:
             }
             with suppress(ValueError):  # a profile that is cut short stays unknown, and only --icc needs it
                 self.attributes["colour_profile"] = profile_name(slide.profile_start())
-            if slide_mpp := resolution_of(slide.info, entry.mpp).mpp:
-                self.microns, self.attributes["level0_mpp"] = grid.microns(levels, slide_mpp), slide_mpp
+            slide_mpp = resolution_of(slide.info, entry.mpp).mpp
+            if slide_mpp:
+                self.microns = grid.microns(levels, slide_mpp)
+                self.attributes["level0_mpp"] = slide_mpp
             cleanup.pop_all()
         return patches

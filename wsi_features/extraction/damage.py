@@ -1,4 +1,4 @@
-"""Whether a slide that was partly unreadable has been mended. Its fingerprint samples too little of it to say."""
+"""Whether a slide that was partly unreadable can be read now. Its fingerprint samples too little of it to say."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +12,8 @@ Place = TypeVar("Place")
 
 def some_of(places: Sequence[Place]) -> Sequence[Place]:
     """Choose few enough places to try quickly, from all over the slide."""
-    return places[:: len(places) // _TRIED + 1]
+    stride = len(places) // _TRIED + 1
+    return places[::stride]
 
 
 def any_reads(read: Callable[..., object], places: Sequence[Sequence[int]]) -> bool:

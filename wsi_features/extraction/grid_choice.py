@@ -22,10 +22,16 @@ SWITCHED_OFF = {"tissue": "rules", "artefacts": "none", "inside": "", "outside":
 def stored_tiling(out: OutputFolder) -> Tiling | None:
     """Read the folder's tiling. If its file is lost, the recipes still know it."""
     with parsing(RunError, f"{out.tiling_path} is not a grid that we wrote", "Move it away, or choose another --out."):
-        recipes = (folder.stored_recipe() for folder in out.encoders())
-        in_recipes = (grid for recipe in recipes if recipe and (grid := recipe.patches.get("grid")))
-        settings = read_json(out.tiling_path) or next(in_recipes, None)
+        settings = read_json(out.tiling_path) or _grid_in_recipes(out)
         return Tiling.from_settings(settings) if settings else None
+
+
+def _grid_in_recipes(out: OutputFolder) -> Any:
+    for folder in out.encoders():
+        recipe = folder.stored_recipe()
+        if recipe and recipe.patches.get("grid"):
+            return recipe.patches["grid"]
+    return None
 
 
 def asked_for(options: Patches, models: Mapping[str, str]) -> dict[str, Any]:
@@ -33,15 +39,17 @@ def asked_for(options: Patches, models: Mapping[str, str]) -> dict[str, Any]:
 
     `models` has the identity of each segmenter that they name.
     """
-    given = {
-        name: value
-        for name in (*GEOMETRY, *SWITCHED_OFF, "rules", "nest")
-        if (value := getattr(options, name)) is not None
-    }
-    for name in given.keys() & {"inside", "outside"}:
-        given[name] = tuple(sorted({class_key(item) for item in given[name]} - {""})) or ""
-    switched_off = {name: None for name, off in SWITCHED_OFF.items() if given.get(name) == off}
-    return given | dict(models) | switched_off
+    settings: dict[str, Any] = {}
+    for name in (*GEOMETRY, *SWITCHED_OFF, "rules", "nest"):
+        value = getattr(options, name)
+        if value is None:
+            continue
+        if name in ("inside", "outside"):
+            keys = {class_key(class_name) for class_name in value} - {""}
+            value = tuple(sorted(keys)) if keys else SWITCHED_OFF[name]
+        settings[name] = value
+    switched_off = {name: None for name, off in SWITCHED_OFF.items() if settings.get(name) == off}
+    return settings | dict(models) | switched_off
 
 
 def with_encoders_grid(given: Mapping[str, Any], grids: Grids) -> dict[str, Any]:
@@ -71,22 +79,33 @@ def tiling_in(out: OutputFolder, chosen: Mapping[str, Any], fresh: Tiling, *, ov
     if tiling.overlap >= tiling.patch_size:
         raise RunError(f"--overlap {tiling.overlap} is not less than the patch size, {tiling.patch_size}.", "Lower it.")
     is_fixed = in_use or any(folder.holds_work() for folder in out.encoders())
-    if not stored or not (is_fixed or (not overwrite and any(out.root.glob("patches/*.h5")))):
+    if not stored or not (is_fixed or _keeps_bags(out, overwrite)):
         return replace(tiling, rules=chosen.get("rules", RULES))
-    if changed := _changed(stored, tiling):
-        keep = f"Add {as_flags(changed)}" if not changed.keys() & SWITCHED_OFF else "Give the options as they were"
+    changed = _changed(stored, tiling)
+    if changed:
+        keep = "Give the options as they were" if changed.keys() & SWITCHED_OFF else f"Add {as_flags(changed)}"
         other = "choose another --out" if is_fixed else "--overwrite to tile it anew"
+        verb = "is being" if in_use else "was"
         raise RunError(
-            f"{out.root} {'is being' if in_use else 'was'} tiled with another grid: {_differences(stored, tiling)}.",
+            f"{out.root} {verb} tiled with another grid: {_differences(stored, tiling)}.",
             f"{keep} to keep it, or {other}.",
         )
     return tiling
 
 
+def _keeps_bags(out: OutputFolder, overwrite: bool) -> bool:
+    return not overwrite and any(out.root.glob("patches/*.h5"))
+
+
 def require_same_grid(out: OutputFolder, tiling: Tiling | None) -> None:
     """Stop a run whose folder has been given another grid since it began."""
-    settings = read_json(out.tiling_path) if tiling else None
-    if tiling and settings and _changed(tiling, stored := Tiling.from_settings(settings)):
+    if not tiling:
+        return
+    settings = read_json(out.tiling_path)
+    if not settings:
+        return
+    stored = Tiling.from_settings(settings)
+    if _changed(tiling, stored):
         raise RunError(
             f"Another run has changed the grid of {out.root} since this one began: {_differences(tiling, stored)}.",
             "Let that run finish, and give this one another --out.",
@@ -106,16 +125,21 @@ def _differences(old: Tiling, new: Tiling) -> str:
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
+    """Write a tiling's settings as the options that would give them."""
     words = []
-    for name, value in settings.items():
-        for item in value if isinstance(value, tuple) else [value]:
-            words += [flag(name), item.rpartition(":")[0] if name in SEGMENTERS else _shown(name, item)]
+    for name, setting in settings.items():
+        values = setting if isinstance(setting, tuple) else (setting,)
+        for value in values:
+            text = value.rpartition(":")[0] if name in SEGMENTERS else _shown(name, value)  # a model, less its digest
+            words += [flag(name), text]
     return shlex.join(words)
 
 
 def _shown(name: str, value: Any) -> str:
     if value is None:
         return str(SWITCHED_OFF.get(name) or "not set")
-    return (
-        " and ".join(map(str, value)) if isinstance(value, tuple) else value if isinstance(value, str) else f"{value:g}"
-    )
+    if isinstance(value, tuple):
+        return " and ".join(str(part) for part in value)
+    if isinstance(value, str):
+        return value
+    return f"{value:g}"

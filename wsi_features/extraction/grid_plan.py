@@ -11,7 +11,7 @@ from wsi_features.extraction.grid_choice import stored_tiling
 from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.extraction.selection import SlideSelection, listed_entries
 from wsi_features.slides.tissue.tiling import Tiling
-from wsi_features.store.cohort_table import CohortTable
+from wsi_features.store.cohort_table import CohortTable, Row
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
 
@@ -21,41 +21,61 @@ Grid = tuple[int, float]  # patch size and mpp
 
 
 class GridPlan:
-    """A plan reads and checks the list when it is made. Only `record` writes.
+    """A job's grids and their slides. It reads and checks the list when it is made, and only `record` writes.
 
     `selections` has each grid's slides, by the name of its folder, which is empty without --grid.
     """
 
     def __init__(self, options: Slides, encoders: Sequence[str], emit: Emit) -> None:
-        self._options, self._out = options, OutputFolder(options.out)
+        self._options = options
+        self._out = OutputFolder(options.out)
         with parsing(RunError, f"{self._out.grids_path} is damaged", "Remove it, and give --grid again."):
             stored = read_json(self._out.grids_path) if self._out.grids_path.exists() else {"grid": (), "nest": ()}
-            self._asked, anchor = options.patches.grid or tuple(stored["grid"]), tuple(stored["nest"])
-        users = self._users(tuple(dict.fromkeys(encoders)))
-        known = {name: row for out in self._out.grids() or [self._out] for name, row in CohortTable(out).rows.items()}
-        self._entries = listed_entries(options, known, emit)
-        finder = TissueFinder(options.patches, options.runtime, _SLIDES_IN_HAND * (len(users) > 1))
+            self._asked = options.patches.grid or tuple(stored["grid"])
+            stored_anchor = tuple(stored["nest"])
+        encoders_by_grid = self._encoders_by_grid(tuple(dict.fromkeys(encoders)))
+        self._entries = listed_entries(options, self._known_rows(), emit)
+        remembered_slides = _SLIDES_IN_HAND if len(encoders_by_grid) > 1 else 0
+        finder = TissueFinder(options.patches, options.runtime, remembered_slides)
         self.selections: dict[str, SlideSelection] = {}
-        if not users:
+        if not encoders_by_grid:
             self.selections[""] = SlideSelection(options, tuple(encoders), self._entries, finder, emit)
         # The first run's finest grid stays the one that the others line up with.
-        self._anchor: Grid = anchor or min(users, key=lambda grid: (grid[0] * grid[1], grid), default=(0, 0))
-        for (size, mpp), names in users.items():
-            name, nest = f"{size}px_{mpp:g}mpp", None if (size, mpp) == self._anchor else self._anchor
-            grid_options = replace(
-                options, out=options.out / name, patches=replace(options.patches, mpp=mpp, patch_size=size, grid=())
-            )
-            self.selections[name] = SlideSelection(grid_options, names, self._entries, finder, emit, nest)
-            if nest and not (stored_tiling(OutputFolder(grid_options.out)) or Tiling(mpp, size, nest=nest)).nesting:
-                text = f"The patches of {name} do not nest with those of {nest[0]} px at {nest[1]:g} µm/px."
-                emit(Note(f"{text} For that, one's side in µm must be a multiple of the other's.", warning=True))
+        finest = min(encoders_by_grid, key=lambda grid: (grid[0] * grid[1], grid), default=(0, 0))
+        self._anchor: Grid = stored_anchor or finest
+        for grid, grid_encoders in encoders_by_grid.items():
+            self._add_grid(grid, grid_encoders, finder, emit)
+
+    def _known_rows(self) -> dict[str, Row]:
+        """Return the slides that earlier runs have recorded, on any grid."""
+        rows: dict[str, Row] = {}
+        for out in self._out.grids() or [self._out]:
+            rows.update(CohortTable(out).rows)
+        return rows
+
+    def _add_grid(self, grid: Grid, encoders: tuple[str, ...], finder: TissueFinder, emit: Emit) -> None:
+        size, mpp = grid
+        name = f"{size}px_{mpp:g}mpp"
+        nest = None if grid == self._anchor else self._anchor
+        patches = replace(self._options.patches, mpp=mpp, patch_size=size, grid=())
+        options = replace(self._options, out=self._options.out / name, patches=patches)
+        self.selections[name] = SlideSelection(options, encoders, self._entries, finder, emit, nest)
+        if not nest:
+            return
+        tiling = stored_tiling(OutputFolder(options.out)) or Tiling(mpp, size, nest=nest)
+        if not tiling.nesting:
+            text = f"The patches of {name} do not nest with those of {nest[0]} px at {nest[1]:g} µm/px."
+            emit(Note(f"{text} For that, one's side in µm must be a multiple of the other's.", warning=True))
 
     def settle_tilings(self, in_use: bool) -> None:
         for selection in self.selections.values():
             selection.settle_tiling(in_use)
 
     def record(self) -> None:
-        """Call it during a turn. Grids that this run leaves out get its labels too, so that they all agree."""
+        """Note the grids in the folder. Call it under the settings lock.
+
+        Grids that this run leaves out get its labels too, so that they all agree.
+        """
         if not self._asked:
             return
         update_json(self._out.grids_path, {"grid": list(self._asked), "nest": list(self._anchor)}, self._out.work)
@@ -66,21 +86,21 @@ class GridPlan:
                 table.update(self._options.inputs.origin, rows, partial=True)
                 table.save()
 
-    def _users(self, encoders: tuple[str, ...]) -> dict[Grid, tuple[str, ...]]:
+    def _encoders_by_grid(self, encoders: tuple[str, ...]) -> dict[Grid, tuple[str, ...]]:
         if self._asked:
-            self._require_room()
-        users: dict[Grid, dict[str, None]] = {}
+            self._require_grids_allowed()
+        by_grid: dict[Grid, tuple[str, ...]] = {}
         for text in self._asked:
-            for name in encoders:
-                if text == "own":
-                    mpp, size = next(iter(own_grids((name,)).values()), (None, None))
-                else:
-                    size, mpp = int(text.partition("@")[0]), float(text.partition("@")[2])
-                users.setdefault((size or Tiling.patch_size, mpp or Tiling.mpp), {})[name] = None
-        return {grid: tuple(names) for grid, names in users.items()}
+            for encoder in encoders:
+                grid = _parse_grid(text, encoder)
+                earlier = by_grid.get(grid, ())
+                if encoder not in earlier:
+                    by_grid[grid] = (*earlier, encoder)
+        return by_grid
 
-    def _require_room(self) -> None:
-        options, root = self._options, self._out.root
+    def _require_grids_allowed(self) -> None:
+        options = self._options
+        root = self._out.root
         has_grids = "--grid" if options.patches.grid else f"{root} has a folder for each grid, so it"
         if options.patches.mpp or options.patches.patch_size:
             raise RunError(
@@ -92,3 +112,15 @@ class GridPlan:
             raise RunError(
                 f"{root} holds one grid already, and --grid makes a folder for each.", "Choose another --out."
             )
+
+
+def _parse_grid(text: str, encoder: str) -> Grid:
+    """Read one value of --grid: SIZE@MPP, or `own` for the grid that the encoder recommends."""
+    if text == "own":
+        recommended = list(own_grids((encoder,)).values())
+        mpp, size = recommended[0] if recommended else (None, None)
+    else:
+        size_text, _, mpp_text = text.partition("@")
+        size = int(size_text)
+        mpp = float(mpp_text)
+    return size or Tiling.patch_size, mpp or Tiling.mpp

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,25 +34,37 @@ def with_cores(entries: list[Entry], known: Mapping[str, Row]) -> list[Entry]:
             by_slide[row.path, row.scene].append(row)
     changed = {entry.id: entry for entry in entries}
     for slide_rows in by_slide.values():
-        by_file = defaultdict(list)
-        for row in slide_rows:
-            by_file[row.mask or row.annotations].append(row)
-        cores: dict[str, str | UnitError] = {}
-        for file, sharers in by_file.items():
-            is_wanted = any(row.slide_id in rows for row in sharers)
-            if is_wanted and (len(slide_rows) > 1 or _may_be_core(sharers[0], known.get(sharers[0].slide_id))):
-                cores |= {row.slide_id: core for row, core in _chosen(file, sharers, known)}
-        if cores or _are_cores(slide_rows):
-            for row in by_file[None]:
-                if _core_titles([row]) or not _is_whole_slide(row):
-                    cause = "Other rows are cores of its file, and it has no mask, so it would get all of the array."
-                    cores.setdefault(row.slide_id, UnitError(cause, _NAME_THE_CORE))
-        for slide_id, core in cores.items():
-            if (entry := changed.get(slide_id)) and not entry.problem:
-                changed[slide_id] = (
-                    replace(entry, problem=core) if isinstance(core, UnitError) else replace(entry, core=core)
-                )
+        for slide_id, core in _cores_of_slide(slide_rows, rows, known).items():
+            entry = changed.get(slide_id)
+            if not entry or entry.problem:
+                continue
+            if isinstance(core, UnitError):
+                changed[slide_id] = replace(entry, problem=core)
+            else:
+                changed[slide_id] = replace(entry, core=core)
     return list(changed.values())
+
+
+def _cores_of_slide(
+    rows: list[Row], listed_ids: Collection[str], known: Mapping[str, Row]
+) -> dict[str, str | UnitError]:
+    """Return the core's name, or the problem, by the id of each row that has one. The rows share one slide."""
+    by_file = defaultdict(list)
+    for row in rows:
+        by_file[row.mask or row.annotations].append(row)
+    cores: dict[str, str | UnitError] = {}
+    for file, file_rows in by_file.items():
+        if not any(row.slide_id in listed_ids for row in file_rows):
+            continue
+        if len(rows) > 1 or _may_be_core(rows[0], known.get(rows[0].slide_id)):
+            for row, core in _cores_in_file(file, file_rows, known):
+                cores[row.slide_id] = core
+    if cores or _are_cores(rows):
+        for row in by_file[None]:
+            if _core_titles([row]) or not _is_whole_slide(row):
+                cause = "Other rows are cores of its file, and it has no mask, so it would get all of the array."
+                cores.setdefault(row.slide_id, UnitError(cause, _NAME_THE_CORE))
+    return cores
 
 
 def whole_array_doubt(entry: Entry) -> str | None:
@@ -79,8 +91,13 @@ def _may_be_core(row: Row, before: Row | None) -> bool:
 
 def _are_cores(rows: list[Row]) -> bool:
     """Say whether the several rows of one slide are known as cores, or are listed as different ones."""
-    cells = [{row.columns.get(title) for row in rows} for title in _core_titles(rows)]
-    return len(rows) > 1 and (any(row.core for row in rows) or any(len(values) > 1 for values in cells))
+    if len(rows) < 2:
+        return False
+    return any(row.core for row in rows) or any(_differ_in(rows, title) for title in _core_titles(rows))
+
+
+def _differ_in(rows: list[Row], title: str) -> bool:
+    return len({row.columns.get(title) for row in rows}) > 1
 
 
 def _is_whole_slide(row: Row) -> bool:
@@ -88,11 +105,16 @@ def _is_whole_slide(row: Row) -> bool:
 
 
 def _core_titles(rows: list[Row], pattern: re.Pattern[str] = CORE_TITLE) -> list[str]:
-    filled = (title for row in rows for title, cell in row.columns.items() if not is_blank(cell))
+    """List the columns that have such a title, and a value in some row."""
+    filled: list[str] = []
+    for row in rows:
+        filled += [title for title, cell in row.columns.items() if not is_blank(cell)]
     return [title for title in dict.fromkeys(filled) if pattern.fullmatch(title_key(title))]
 
 
-def _chosen(file: str | None, rows: list[Row], known: Mapping[str, Row]) -> Iterator[tuple[Row, str | UnitError]]:
+def _cores_in_file(
+    file: str | None, rows: list[Row], known: Mapping[str, Row]
+) -> Iterator[tuple[Row, str | UnitError]]:
     """Tell the cores of the rows that have one slide and one file of shapes."""
     drawing = Drawing({}, None, None)
     if file and Path(file).suffix.lower() in SUFFIXES:
@@ -101,47 +123,65 @@ def _chosen(file: str | None, rows: list[Row], known: Mapping[str, Row]) -> Iter
                 drawing = read_drawing(Path(file))
         except UnitError:  # tiling says what is wrong with it
             return
-    cores = drawing.cores or (drawing.numbered if len(rows) > 1 else [])
-    names = list(dict.fromkeys(core.name for core in cores))
-    titles = _core_titles(rows)
-    naming = [*titles, *_core_titles(rows, _MAYBE_CORE_TITLE)]
-    title = next((item for item in naming if any(cores_called(row.columns.get(item, ""), names) for row in rows)), "")
-    texts = [_text(row, title) for row in rows]
-    if not any(cores_called(text, names) for text in texts):
-        cell = rows[0].columns.get(titles[0], "") if titles else ""
-        is_other_core = all(map(_ENDS_LIKE_A_CORE.search, [cell, *names]))
-        if len(drawing.cores) == len(rows) == 1 and not is_other_core:
-            texts = names
-        elif titles and (drawing.cores or len({row.columns.get(titles[0]) for row in rows}) > 1):
-            texts = [_text(row, titles[0]) for row in rows]
-        elif not drawing.cores or len(rows) == 1:
-            return
+    cores = drawing.cores
+    if not cores and len(rows) > 1:
+        cores = drawing.numbered
+    texts = _core_texts(rows, drawing, list(dict.fromkeys(core.name for core in cores)))
+    if texts is None:
+        return
     for row, text in zip(rows, texts, strict=True):
         before = known.get(row.slide_id)
         # An earlier release took a file with one core for a plain mask, and those patches stay.
         is_settled = before and not before.core and (before.mask, before.annotations) == (row.mask, row.annotations)
         if text and not (is_settled and len(cores) == len(rows) == 1):
-            yield row, _core(text, file, cores, is_array=bool(drawing.cores))
+            yield row, _match_core(text, file, cores, is_array=bool(drawing.cores))
 
 
-def _text(row: Row, title: str) -> str:
+def _core_texts(rows: list[Row], drawing: Drawing, names: list[str]) -> list[str] | None:
+    """Return the text that should name each row's core, or None if the rows are no cores."""
+    naming_title = _column_with_names(rows, names)
+    texts = [_core_text(row, naming_title) for row in rows]
+    if any(cores_called(text, names) for text in texts):
+        return texts
+    titles = _core_titles(rows)
+    cell = rows[0].columns.get(titles[0], "") if titles else ""
+    is_other_core = all(_ENDS_LIKE_A_CORE.search(text) for text in [cell, *names])
+    if len(drawing.cores) == len(rows) == 1 and not is_other_core:
+        return names
+    if titles and (drawing.cores or _differ_in(rows, titles[0])):
+        return [_core_text(row, titles[0]) for row in rows]
+    if not drawing.cores or len(rows) == 1:
+        return None
+    return texts
+
+
+def _column_with_names(rows: list[Row], names: list[str]) -> str:
+    """Return the title of the first likely column in which some row names a core, or else an empty one."""
+    for title in [*_core_titles(rows), *_core_titles(rows, _MAYBE_CORE_TITLE)]:
+        if any(cores_called(row.columns.get(title, ""), names) for row in rows):
+            return title
+    return ""
+
+
+def _core_text(row: Row, title: str) -> str:
     """Return what should name the row's core. A row that is called after its file stands for all of it."""
-    if not is_blank(cell := row.columns.get(title, "")):
+    cell = row.columns.get(title, "")
+    if not is_blank(cell):
         return cell
     return "" if _is_whole_slide(row) else row.slide_id
 
 
-def _core(text: str, file: str | None, cores: list[Core], *, is_array: bool) -> str | UnitError:
+def _match_core(text: str, file: str | None, cores: list[Core], *, is_array: bool) -> str | UnitError:
     names = [core.name for core in cores]
     if not names:
         lack = f"{file} names no cores" if file else "it has no mask"
         return UnitError(f"It is the core {text!r} of a file that other rows share, but {lack}.", _NAME_THE_CORE)
-    found = cores_called(text, names)
-    if not found:
+    matches = cores_called(text, names)
+    if not matches:
         return UnitError(
             f"{file} holds {len(names):,} core(s) of a tissue microarray ({some(names)}), and {text!r} names none.",
             "Give the core's name in a core column.",
         )
-    if len(found) > 1 or (is_array and names.count(found[0]) > 1):
+    if len(matches) > 1 or (is_array and names.count(matches[0]) > 1):
         return UnitError(f"{text!r} could be several cores of {file}.", "Give each core a name and a row of its own.")
-    return found[0]
+    return matches[0]

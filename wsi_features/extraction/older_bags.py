@@ -58,9 +58,9 @@ def bag_may_be_misplaced(bag: Bag, entry: Entry, mask: Path | None, tiling: Tili
 def features_were_misread(header: Header, bag: Bag, entry: Entry) -> bool:
     """Whether the features of a slide in a misread format show another picture than its file gives today."""
     suffix = _suffix(entry)
-    has_mended_colours = "colours" in header.source
+    has_corrected_colours = "colours" in header.source
     # A dark CZI may get the same patches again, so a new bag does not clear its features.
-    if bag.edition >= 4 and (suffix != ".czi" or has_mended_colours):
+    if bag.edition >= 4 and (suffix != ".czi" or has_corrected_colours):
         return False
     try:
         with open_slide(entry.required_slide(), scene=bag.scene(entry.scene)) as slide:
@@ -70,7 +70,7 @@ def features_were_misread(header: Header, bag: Bag, entry: Entry) -> bool:
             raise
         return False
     size = (header.attributes["level0_width"], header.attributes["level0_height"])
-    return size != info.levels[0][:2] or (info.recoloured and not has_mended_colours)
+    return size != info.levels[0][:2] or (info.recoloured and not has_corrected_colours)
 
 
 def _slide_was_misread(bag: Bag, entry: Entry) -> bool:

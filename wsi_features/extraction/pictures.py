@@ -18,13 +18,16 @@ MAX_BYTES = 1 << 30
 USUAL_SHAPE = (512, 512)
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM", "AVIF")  # not those that start a program
 _MAX_ASPECT = 200  # resizing the short side of a thinner strip would take gigabytes
-_BITS, _PHOTOMETRIC, _ORIENTATION = 258, 262, 274  # tags of TIFF and EXIF
+# Tags of TIFF and EXIF.
+_BITS = 258
+_PHOTOMETRIC = 262
+_ORIENTATION = 274
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we have a limit of our own
 
 
 def with_centre_crop(spec: EncoderSpec[Preprocessing]) -> EncoderSpec[Preprocessing]:
-    # An encoder that names no crop was written for square patches, so it gets the central square.
+    """Give the central square to an encoder that names no crop, since it was written for square patches."""
     steps = spec.preprocessing
     if steps.keep_aspect and steps.resize and not steps.crop:
         return replace(spec, preprocessing=replace(steps, crop=steps.resize))
@@ -63,11 +66,21 @@ def _upright(data: bytes) -> Image.Image:
 
 def _rgb(image: Image.Image) -> np.ndarray:
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        tags = getattr(image, "tag_v2", {})
-        values, white = np.asarray(image), 1 if image.mode == "F" else 2 ** min(tags.get(_BITS, (16,))[0], 16) - 1
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ItemError(f"Its values run from {values.min():g} to {values.max():g}, and not within 0 to {white}.")
-        if tags.get(_PHOTOMETRIC) == 0:  # zero is white, which Pillow heeds only at 8 bits
-            values = white - values
-        image = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
-    return opaque(np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB")), WHITE)
+        image = _to_eight_bits(image)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return opaque(np.asarray(image.convert(mode)), WHITE)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    tags = getattr(image, "tag_v2", {})
+    values = np.asarray(image)
+    if image.mode == "F":
+        white = 1
+    else:
+        bits = tags.get(_BITS, (16,))[0]
+        white = 2 ** min(bits, 16) - 1
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ItemError(f"Its values run from {values.min():g} to {values.max():g}, and not within 0 to {white}.")
+    if tags.get(_PHOTOMETRIC) == 0:  # zero is white, which Pillow heeds only at 8 bits
+        values = white - values
+    return Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))

@@ -15,7 +15,7 @@ from wsi_features.store.samples import stored_rows
 
 
 class Portion:
-    """A portion has the bag's rows that the file is to hold, and the positions that must be embedded for that.
+    """The bag's rows that a feature file is to hold, and the positions that must be embedded for that.
 
     `positions` has the position of each of the bag's rows. `smaller` is the header of a sample at `path`, whose rows
     are taken over if they are sound. Its lost patches are tried again, so the result is that of a single run.
@@ -63,7 +63,7 @@ def _lie_in(rows: np.ndarray, others: np.ndarray) -> bool:
 
 
 class SinkOfSome:
-    """This sink takes only some of a unit's positions, and counts along those.
+    """A sink that takes only some of a unit's positions, and counts along those.
 
     Its saved parts therefore serve whichever other grids and encoders are run beside it.
     """

@@ -11,7 +11,7 @@ _FAR = 1.5
 
 
 class ScaleWarnings:
-    """A ScaleWarnings warns of patches whose field of view is far from the encoders' own, or from the other slides'."""
+    """Warns of patches whose field of view is far from the encoders' own, or from the other slides'."""
 
     def __init__(self, specs: Sequence[EncoderSpec[Preprocessing]], emit: Emit) -> None:
         self._specs = specs
@@ -20,15 +20,28 @@ class ScaleWarnings:
         self._mixed = False
 
     def note(self, slide_id: str, microns: float) -> None:
-        for item in self._specs:
-            if (spans := item.trained_microns) and not spans[0] / _FAR <= microns <= spans[-1] * _FAR:
-                text = (
-                    f"{item.name} is fed far from the resolution it was trained at: patches span about "
-                    f"{float(f'{microns:.2g}'):g} µm, where its own grid ({item.patch_size} px at {item.mpp:g} µm/px) "
-                    f"gives {(item.patch_size or 0) * (item.mpp or 0):g} µm."
-                )
-                self._emit(Note(text, warning=True))
-        first_id, first = self._first = self._first or (slide_id, microns)
+        """Take note of the side of one slide's patches, in µm."""
+        for spec in self._specs:
+            self._warn_if_far(spec, microns)
+        self._warn_if_mixed(slide_id, microns)
+
+    def _warn_if_far(self, spec: EncoderSpec[Preprocessing], microns: float) -> None:
+        spans = spec.trained_microns
+        if not spans or spans[0] / _FAR <= microns <= spans[-1] * _FAR:
+            return
+        rounded = float(f"{microns:.2g}")
+        trained = (spec.patch_size or 0) * (spec.mpp or 0)
+        text = (
+            f"{spec.name} is fed far from the resolution it was trained at: patches span about "
+            f"{rounded:g} µm, where its own grid ({spec.patch_size} px at {spec.mpp:g} µm/px) "
+            f"gives {trained:g} µm."
+        )
+        self._emit(Note(text, warning=True))
+
+    def _warn_if_mixed(self, slide_id: str, microns: float) -> None:
+        if self._first is None:
+            self._first = (slide_id, microns)
+        first_id, first = self._first
         if not self._mixed and max(first / microns, microns / first) > MIXED_FIELD_OF_VIEW:
             self._mixed = True
             text = (

@@ -37,15 +37,18 @@ Mark = Callable[[list[np.ndarray], float], list[np.ndarray]]
 
 
 def load(role: str, given: str, file: Path, checkpoint: list[Path], runtime: Runtime) -> Segmenter:
-    name, threads = f"{flag(role)} {given}", runtime.threads or usable_cores()
+    """Load the model that is `given` for the option `role`, tissue or artefacts."""
+    name = f"{flag(role)} {given}"
+    threads = runtime.threads or usable_cores()
     if given.lower().endswith(".onnx"):
         return Segmenter(_guarded(_onnx(file, threads), name))
     device = choose_devices(runtime.device, lambda _: None)[0]
     if is_own_code(given):
-        mark, mpp = _own(UserFunction.parse(given), checkpoint, device)
+        mark, mpp = _user_model(UserFunction.parse(given), checkpoint, device)
         return Segmenter(_guarded(mark, name), mpp)  # a user's model may be written for one picture
     mark, mpp = _hest(checkpoint, device) if given == "hest" else _grandqc(role, checkpoint, device)
-    return Segmenter(_guarded(mark, name), mpp, batch_size=1 if device == "cpu" else _GPU_BATCH)
+    batch_size = 1 if device == "cpu" else _GPU_BATCH
+    return Segmenter(_guarded(mark, name), mpp, batch_size)
 
 
 def _hest(checkpoint: list[Path], device: str) -> tuple[Mark, float]:
@@ -54,7 +57,11 @@ def _hest(checkpoint: list[Path], device: str) -> tuple[Mark, float]:
     module = deeplabv3_resnet50(weights=None, weights_backbone=None, num_classes=2)
     weights.load(checkpoint, lambda state: weights.load_strictly(module, state, "hest", ["aux_classifier"]))
     classify = _on_device(module, device, _best_class)
-    return lambda pictures, _: list(classify(pictures) == 1), 1
+
+    def mark_tissue(pictures: list[np.ndarray], _: float) -> list[np.ndarray]:
+        return list(classify(pictures) == 1)
+
+    return mark_tissue, 1
 
 
 def _grandqc(role: str, checkpoint: list[Path], device: str) -> tuple[Mark, float]:
@@ -63,13 +70,23 @@ def _grandqc(role: str, checkpoint: list[Path], device: str) -> tuple[Mark, floa
     except ImportError as error:
         raise missing_extra("grandqc", f"{flag(role)} grandqc") from error
 
-    network, classes = (smp.UnetPlusPlus, 2) if role == "tissue" else (smp.Unet, 8)
-    module = network("timm-efficientnet-b0", encoder_weights=None, classes=classes)
+    if role == "tissue":
+        module = smp.UnetPlusPlus("timm-efficientnet-b0", encoder_weights=None, classes=2)
+    else:
+        module = smp.Unet("timm-efficientnet-b0", encoder_weights=None, classes=8)
     weights.load(checkpoint, lambda state: weights.load_strictly(module, state, f"grandqc for {role}"))
     classify = _on_device(module, device, _best_class)
+
+    def mark_artefacts(pictures: list[np.ndarray], _: float) -> list[np.ndarray]:
+        return list(np.isin(classify(pictures), _ARTEFACTS))
+
+    def mark_tissue(pictures: list[np.ndarray], _: float) -> list[np.ndarray]:
+        compressed = [_through_jpeg(pixels) for pixels in pictures]
+        return list(classify(compressed) == 0)
+
     if role == "artefacts":
-        return lambda pictures, _: list(np.isin(classify(pictures), _ARTEFACTS)), 1
-    return lambda pictures, _: list(classify([_through_jpeg(pixels) for pixels in pictures]) == 0), 10
+        return mark_artefacts, 1
+    return mark_tissue, 10
 
 
 def _best_class(scores: torch.Tensor) -> torch.Tensor:
@@ -77,17 +94,17 @@ def _best_class(scores: torch.Tensor) -> torch.Tensor:
 
 
 def _through_jpeg(pixels: np.ndarray) -> np.ndarray:
-    # As its training pictures were.
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=80)
+    """Compress a picture as GrandQC's training pictures were."""
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=80)
     return np.asarray(Image.open(file))
 
 
-def _own(user_function: UserFunction, checkpoint: list[Path], device: str) -> tuple[Mark, float | None]:
+def _user_model(user_function: UserFunction, checkpoint: list[Path], device: str) -> tuple[Mark, float | None]:
     function = user_function.load_model(checkpoint, takes="the pixels")
     mpp = getattr(function, "mpp", None)
     if isinstance(function, nn.Module):
-        score = _on_device(function, device, lambda scores: scores.float() if scores.is_floating_point() else scores)
-        return lambda pictures, _: [_decided(scores, 0.5) for scores in score(pictures)], mpp
+        return _user_module(function, device), mpp
     takes_mpp = "mpp" in inspect.signature(function).parameters
 
     def mark(pixels: np.ndarray, mpp: float) -> np.ndarray:
@@ -95,6 +112,15 @@ def _own(user_function: UserFunction, checkpoint: list[Path], device: str) -> tu
         return _decided(answer[None], 0.5) if answer.ndim == 2 else answer
 
     return _one_by_one(mark), mpp
+
+
+def _user_module(module: nn.Module, device: str) -> Mark:
+    score = _on_device(module, device, lambda scores: scores.float() if scores.is_floating_point() else scores)
+
+    def mark(pictures: list[np.ndarray], _: float) -> list[np.ndarray]:
+        return [_decided(scores, 0.5) for scores in score(pictures)]
+
+    return mark
 
 
 def _onnx(file: Path, threads: int) -> Mark:
@@ -107,14 +133,16 @@ def _onnx(file: Path, threads: int) -> Mark:
         height, width = sides[:2] if channels_last else sides[1:]
 
     def mark(pixels: np.ndarray, _: float) -> np.ndarray:
-        size = [
-            own or -(-side // _STRIDE) * _STRIDE for own, side in zip((width, height), pixels.shape[1::-1], strict=True)
-        ]
+        # A side that the model leaves open is the picture's, rounded up to the stride.
+        rows, columns = pixels.shape[:2]
+        size = (width or math.ceil(columns / _STRIDE) * _STRIDE, height or math.ceil(rows / _STRIDE) * _STRIDE)
         picture = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)[None] / np.float32(255)
-        answer = compiled(picture if channels_last else picture.transpose(0, 3, 1, 2))[0][0]
-        return _decided(
-            np.moveaxis(np.atleast_3d(answer), 2, 0) if channels_last or answer.ndim == 2 else answer, _ONNX_THRESHOLD
-        )
+        if not channels_last:
+            picture = picture.transpose(0, 3, 1, 2)
+        scores = compiled(picture)[0][0]
+        if channels_last or scores.ndim == 2:
+            scores = np.moveaxis(np.atleast_3d(scores), 2, 0)
+        return _decided(scores, _ONNX_THRESHOLD)
 
     return _one_by_one(mark)
 
@@ -130,14 +158,16 @@ def _on_device(
     usual = Preprocessing()
     with using_device(device):
         module = module.eval().to(device)
-        mean, std = (255 * torch.tensor(values)[:, None, None].to(device) for values in (usual.mean, usual.std))
+        mean = 255 * torch.tensor(usual.mean)[:, None, None].to(device)
+        std = 255 * torch.tensor(usual.std)[:, None, None].to(device)
         # On the encoder's stream, each batch would wait for all the patches that are queued there.
         stream = torch.cuda.Stream() if device.startswith("cuda") else None
 
     @torch.inference_mode()
     def run(pictures: list[np.ndarray]) -> np.ndarray:
         height, width, _ = pictures[0].shape
-        padded = np.pad(np.stack(pictures), ((0, 0), (0, -height % _STRIDE), (0, -width % _STRIDE), (0, 0)), "edge")
+        padding = ((0, 0), (0, -height % _STRIDE), (0, -width % _STRIDE), (0, 0))
+        padded = np.pad(np.stack(pictures), padding, "edge")
         with using_device(device), stream or nullcontext():
             batch = (torch.from_numpy(padded).to(device).permute(0, 3, 1, 2) - mean) / std
             with float32_arithmetic("tf32") if stream else nullcontext():
@@ -160,8 +190,10 @@ def _decided(scores: np.ndarray, threshold: float) -> np.ndarray:
     if len(scores) > 1:
         return scores.argmax(axis=0) > 0
     if scores.dtype.kind in "iu" and scores.min() >= 0:
-        return scores[0] > (255 * threshold if scores.max() >= _MOST_LABELS else 0)
-    return scores[0] > (threshold if 0 <= scores.min() <= scores.max() <= 1 else 0)
+        are_labels = scores.max() < _MOST_LABELS
+        return scores[0] > (0 if are_labels else 255 * threshold)
+    are_probabilities = scores.min() >= 0 and scores.max() <= 1
+    return scores[0] > (threshold if are_probabilities else 0)
 
 
 def _guarded(mark: Mark, name: str) -> Mark:

@@ -32,6 +32,7 @@ from wsi_features.store.folder import OutputFolder
 
 
 def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> list[Entry]:
+    """Read the job's list. `known` has the rows that the output folder records already."""
     access = Access(options.inputs.anonymous, options.runtime.scratch, int(options.runtime.scratch_gb * 1e9))
     entries = find_entries(options.inputs, options.clam, known, warner(emit), access)
     if not options.inputs.tiles:
@@ -41,7 +42,7 @@ def listed_entries(options: Slides, known: Mapping[str, Row], emit: Emit) -> lis
 
 
 class SlideSelection:
-    """A selection holds the slides of one run on one grid. Only its method `record` writes anything.
+    """The slides of one run on one grid. Only `record` writes.
 
     `nest` is the grid that a new folder lines up with.
     """
@@ -65,16 +66,23 @@ class SlideSelection:
         self.tiles = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
         self.tiling: Tiling | None = None  # it stays None if every slide comes with its bag
         self._chosen: dict[str, Any] = {}
-        given = list(map(flag, asked_for(options.patches, {})))
+        self._refuse_idle_options()
+
+    def _refuse_idle_options(self) -> None:
+        """Refuse options of tiling where nothing is tiled."""
+        options = self.options
+        flags = [flag(name) for name in asked_for(options.patches, {})]
         if options.inputs.annotations:
-            given.append("--annotations")
+            flags.append("--annotations")
         if options.inputs.tiles:
-            given = [name for name in given if name != "--mpp"] + ["--icc"] * options.patches.icc
-            if given:
-                raise RunError(f"{', '.join(given)} cannot apply to tiles that are cut already.", "Leave that out.")
-        if given and not self.tiles:
+            flags = [name for name in flags if name != "--mpp"]  # it gives the tiles' scale
+            if options.patches.icc:
+                flags.append("--icc")
+            if flags:
+                raise RunError(f"{', '.join(flags)} cannot apply to tiles that are cut already.", "Leave that out.")
+        if flags and not self.tiles:
             raise RunError(
-                f"{', '.join(given)} cannot apply: the bags decide where the patches lie, and their size.",
+                f"{', '.join(flags)} cannot apply: the bags decide where the patches lie, and their size.",
                 "Leave that out, or leave out the bags to have the slides tiled.",
             )
 
@@ -128,24 +136,32 @@ class SlideSelection:
         return stored if stored.startswith(f"{model.name}:") else f"{model.name}:"
 
     def _check(self, tiling: Tiling, given: Collection[str]) -> None:
-        patches, folder = self.options.patches, self.options.inputs.annotations
-        files = [entry.annotations for entry in self.entries if entry.annotations]
-        # A retry list, or --limit, may lack a class that the cohort has.
-        if tiling.inside or tiling.outside:
-            files += [Path(row.annotations) for row in self.table.rows.values() if row.annotations]
-        files += [path for paths in annotation_files(folder).values() for path in paths] if folder else []
-        require_classes(tiling, [*(patches.inside or ()), *(patches.outside or ())], list(dict.fromkeys(files)))
+        patches = self.options.patches
+        folder = self.options.inputs.annotations
+        classes = [*(patches.inside or ()), *(patches.outside or ())]
+        require_classes(tiling, classes, self._all_annotations(tiling))
         if folder and self.options.inputs.limit is None:
             require_no_strays(self.entries, annotation_files(folder), self.table.rows)
         for text in without_annotations(tiling, self.entries):
             self._warn(text)
-        if kept := {
+        inherited = {
             name: getattr(tiling, name) for name in SWITCHED_OFF if name not in given and getattr(tiling, name)
-        }:
-            self._warn(f"{self.out.root} was tiled with {as_flags(kept)}, which holds for this run too.")
+        }
+        if inherited:
+            self._warn(f"{self.out.root} was tiled with {as_flags(inherited)}, which holds for this run too.")
+
+    def _all_annotations(self, tiling: Tiling) -> list[Path]:
+        """List the files in which to look for a class. A retry list, or --limit, may lack one that the cohort has."""
+        files = [entry.annotations for entry in self.entries if entry.annotations]
+        if tiling.inside or tiling.outside:
+            files += [Path(row.annotations) for row in self.table.rows.values() if row.annotations]
+        if self.options.inputs.annotations:
+            for paths in annotation_files(self.options.inputs.annotations).values():
+                files += paths
+        return list(dict.fromkeys(files))
 
     def record(self, rules: BagRules) -> BagRules:
-        """Note the grid and the list in the folder, and say what the list changes. Call it during a turn."""
+        """Note the grid and the list in the folder, and say what the list changes. Call it under the settings lock."""
         inputs = self.options.inputs
         if rules.tiling:
             update_json(self.out.tiling_path, rules.tiling.settings(), self.out.work)

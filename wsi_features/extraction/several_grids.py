@@ -28,6 +28,8 @@ PartT = TypeVar("PartT", bound=Unit)  # type: ignore[type-arg]
 
 
 class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
+    """A unit that passes each call on to the slide's unit on the output's grid."""
+
     def __init__(self, parts: Mapping[str, PartT]) -> None:
         self._parts = parts
         self._first = next(iter(parts.values()))
@@ -59,9 +61,9 @@ class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
         return last.precheck()
 
     def use_copy(self, copy: Copy) -> None:
-        once = cache(copy)
+        copy_once = cache(copy)
         for part in self._parts.values():
-            part.use_copy(lambda files: once(tuple(files)))
+            part.use_copy(lambda files: copy_once(tuple(files)))
 
 
 class TilingOfGrids(_ByGrid[Output, SlideBag], OneStepUnit):
@@ -88,18 +90,21 @@ class _Merged:
         self._errors: dict[str, Exception] = {}
         for name, unit in units.items():
             try:
-                self._grids[name] = unit.open(self._shared)
+                self._grids[name] = unit.open(self._open_shared)
             except (UnitError, Empty) as error:  # it ends only that grid
                 self._errors[name] = error
             except BaseException:
                 self.close()
                 raise
         self._items = list(self._grids.values())
-        order = np.argsort(np.concatenate([[], *(items.tops for items in self._items)]), kind="stable")
+        tops = np.concatenate([[], *(items.tops for items in self._items)])
+        order = np.argsort(tops, kind="stable")
         counts = [items.count for items in self._items]
-        self._owner = np.repeat(np.arange(len(counts)), counts)[order]
-        self._own_position = order - np.cumsum([0, *counts])[self._owner]
-        self._positions = {name: np.flatnonzero(self._owner == number) for number, name in enumerate(self._grids)}
+        starts = np.cumsum([0, *counts])
+        # By merged position: the number of the patch's grid, and its position in that grid.
+        self._grid_number = np.repeat(np.arange(len(counts)), counts)[order]
+        self._grid_position = order - starts[self._grid_number]
+        self._positions = {name: np.flatnonzero(self._grid_number == number) for number, name in enumerate(self._grids)}
         self.count = len(order)
         self.read_shape = max((items.read_shape for items in self._items), default=(1, 1))
 
@@ -115,23 +120,27 @@ class _Merged:
             slide.announce()
 
     def load(self, position: int) -> Picture:
-        return self._items[self._owner[position]].load(int(self._own_position[position]))
+        items = self._items[self._grid_number[position]]
+        return items.load(int(self._grid_position[position]))
 
     def load_strips(self, positions: list[int]) -> Iterator[tuple[list[int], Picture]]:
         wanted = np.array(positions)
         for number, (name, items) in enumerate(self._grids.items()):
-            if own := self._own_position[wanted[self._owner[wanted] == number]].tolist():
-                for together, strip in items.load_strips(own):
-                    yield self._positions[name][together].tolist(), strip
+            in_grid = wanted[self._grid_number[wanted] == number]
+            if not len(in_grid):
+                continue
+            for together, strip in items.load_strips(self._grid_position[in_grid].tolist()):
+                yield self._positions[name][together].tolist(), strip
 
     def name(self, position: int) -> str:
-        return self._items[self._owner[position]].name(int(self._own_position[position]))
+        items = self._items[self._grid_number[position]]
+        return items.name(int(self._grid_position[position]))
 
     def close(self) -> None:
         for slide in self._slides.values():
             slide.resources.close()
 
-    def _shared(self, entry: Entry, bag: Bag, options: Patches) -> SharedSlide:
+    def _open_shared(self, entry: Entry, bag: Bag, options: Patches) -> SharedSlide:
         """Share one slide for each level, since a remote file fetches ahead along one list of tiles."""
         if bag.level not in self._slides:
             self._slides[bag.level] = SharedSlide(open_for_bag(entry, bag, options))

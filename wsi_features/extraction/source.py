@@ -44,7 +44,7 @@ class SlideSource:
         settings = self.options.patches
         tiling = self._selection.tiling
         patches = {
-            "grid": tiling and tiling.settings(),
+            "grid": tiling.settings() if tiling else None,
             "transparent": settings.transparent,
             "icc": "sRGB" if settings.icc else None,
             "fast_pixels": settings.fast_pixels or None,
@@ -77,16 +77,20 @@ def slide_sources(plan: GridPlan, models: Models, emit: Emit) -> dict[str, Slide
     """Find the encoders and choose the tilings, and return a source for each grid."""
     # A wrong grid should not wait for a download. But the grid of a user's own code is known only once it has run.
     for selection in plan.selections.values():
-        if not any(map(is_own_code, selection.encoders)):
+        if not _has_user_code(selection):
             selection.choose_tiling(recommended_grids(selection.encoders))
     specs = dict(zip(dict.fromkeys(models.encoders), resolve(models), strict=True))
     sources = {}
     for grid, selection in plan.selections.items():
-        grid_specs = [specs[given] for given in dict.fromkeys(selection.encoders)]
-        if any(map(is_own_code, selection.encoders)):
+        grid_specs = [specs[name] for name in dict.fromkeys(selection.encoders)]
+        if _has_user_code(selection):
             selection.choose_tiling({spec.name: (spec.mpp, spec.patch_size) for spec in grid_specs})
         sources[grid] = SlideSource(selection, grid_specs, emit)
     return sources
+
+
+def _has_user_code(selection: SlideSelection) -> bool:
+    return any(is_own_code(name) for name in selection.encoders)
 
 
 def slide_units(sources: Mapping[str, SlideSource]) -> Sequence[UnitOfItems]:
@@ -94,7 +98,8 @@ def slide_units(sources: Mapping[str, SlideSource]) -> Sequence[UnitOfItems]:
     units = {grid: source.units() for grid, source in sources.items()}
     if len(units) == 1:
         return next(iter(units.values()))
-    return [SlideOfGrids(dict(zip(units, parts, strict=True))) for parts in zip(*units.values(), strict=True)]
+    by_slide = zip(*units.values(), strict=True)
+    return [SlideOfGrids(dict(zip(units, parts, strict=True))) for parts in by_slide]
 
 
 def _for_patches(spec: EncoderSpec[Preprocessing], clam: ClamStyle | None) -> EncoderSpec[Preprocessing]:

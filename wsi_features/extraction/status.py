@@ -1,4 +1,4 @@
-"""How a slide stands with an encoder. Every command asks this one function, which only reads."""
+"""The status of a slide's features for one encoder. Every command asks `slide_status`, which only reads."""
 
 import math
 import os
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
@@ -37,7 +38,7 @@ _OVERWRITE = "Choose another output folder, or replace it with --overwrite."
 
 
 class FileState(Enum):
-    """A slide's feature files are always in one of these conditions."""
+    """The condition of a slide's feature files."""
 
     DONE = auto()
     NO_PT = auto()  # the .h5 is right, and the .pt can be derived from it
@@ -53,7 +54,7 @@ _PENDING = (FileState.NO_PT, FileState.ABSENT, FileState.DAMAGED)
 
 @dataclass(frozen=True)
 class Mark:
-    """A mark is left by `verify`, or by a run that has replaced the slide's bag."""
+    """A record that features are faulty, left by `verify` or by a run that has replaced the slide's bag."""
 
     reason: str
     recomputed: bool
@@ -61,7 +62,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class SlideStatus:
-    """A slide's standing says whether it is finished, and if not, why.
+    """Whether a slide is finished, and if not, why.
 
     `condition` is what the files show. `note` is what the last run said, which a new run does not heed.
     """
@@ -76,7 +77,7 @@ class SlideStatus:
     note: Outcome | None = None
     mark: Mark | None = None
     lacks_slide: bool = False  # it has features, but has gone and so was not compared with them
-    is_mended: bool = False  # patches that its features lack can be read now
+    has_better_copy: bool = False  # patches that its features lack can be read now
     wanted: int | None = 0  # how many patches it should have, where that is asked; None is all
 
     @property
@@ -109,9 +110,15 @@ class SlideStatus:
         if not self.is_short:
             return done
         reason = f"It has only a sample of {header.sample:,} patches so far."
-        return replace(
-            done, state="pending", reason=reason, remedy=f"Run extract with --sample {self.wanted or 'all'}."
-        )
+        remedy = f"Run extract with --sample {self.wanted or 'all'}."
+        return replace(done, state="pending", reason=reason, remedy=remedy)
+
+
+class _Change(NamedTuple):
+    """How a slide's inputs differ from those that its features were made from."""
+
+    condition: FileState
+    made: str  # it completes "The file was made ..."
 
 
 class SlideInputs:
@@ -149,109 +156,146 @@ class SlideInputs:
         return digest([fingerprint(file, whole_below=WHOLE_FILE_BYTES) for file in files if file.exists()])
 
     def can_compare_bag(self) -> bool:
-        paths = [self.entry.mask, self.entry.annotations] if self.own_bag else [self.entry.bag]
-        return bool(self.own_bag or self.entry.bag) and all(map(os.path.isfile, filter(None, paths)))
+        """Whether the bag, or all that our own is made from, is there to compare with the features."""
+        if self.own_bag:
+            paths = [self.entry.mask, self.entry.annotations]
+        elif self.entry.bag:
+            paths = [self.entry.bag]
+        else:
+            return False
+        return all(os.path.isfile(path) for path in paths if path)  # noqa: PTH113  False for a name too long
 
 
 def tiling_of(recipe: Recipe) -> Tiling | None:
-    return Tiling.from_settings(grid) if (grid := recipe.patches.get("grid")) else None
+    grid = recipe.patches.get("grid")
+    return Tiling.from_settings(grid) if grid else None
 
 
 def slide_status(
     folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None = None
 ) -> SlideStatus:
+    """Judge a slide's files. `just_read` is the header of its `.h5`, if the caller has that already."""
     slide_id = inputs.entry.id
-    note, mark = read_note(folder, slide_id), None
-    if folder.fault(slide_id).exists():
-        stored_mark = read_json(folder.fault(slide_id))
-        said = stored_mark if isinstance(stored_mark, dict) else {}
-        mark = Mark(str(said.get("reason", "verify found it faulty.")), bool(said.get("recomputed")))
+    note = read_note(folder, slide_id)
+    mark = _read_mark(folder, slide_id)
     try:
-        found = afresh(_judge, folder, recipe, inputs, just_read)
+        status = afresh(_judge, folder, recipe, inputs, just_read)
         if note and note.state == "empty" and not afresh(_is_still_empty, inputs):
             note = None
         if note and note.state == "empty" and inputs.own_bag and inputs.own_bag.stored:
             note = replace(note, doubts=tuple(inputs.own_bag.stored.doubt.splitlines()))
     except UnitError as error:
-        found = SlideStatus(slide_id, folder.name, FileState.BLOCKED, error.cause, error.remedy)
+        status = SlideStatus(slide_id, folder.name, FileState.BLOCKED, error.cause, error.remedy)
     except OSError as error:
         cause = f"Cannot read {error.filename}: {error.strerror}."
-        found = SlideStatus(slide_id, folder.name, FileState.BLOCKED, cause, "Check its permissions and the storage.")
-    lacks_slide = bool(found.header and "slide" in found.header.source and not inputs.has_slide)
-    return replace(found, note=note, mark=mark, lacks_slide=lacks_slide)
+        status = SlideStatus(slide_id, folder.name, FileState.BLOCKED, cause, "Check its permissions and the storage.")
+    lacks_slide = bool(status.header and "slide" in status.header.source and not inputs.has_slide)
+    return replace(status, note=note, mark=mark, lacks_slide=lacks_slide)
+
+
+def _read_mark(folder: EncoderFolder, slide_id: str) -> Mark | None:
+    if not folder.fault(slide_id).exists():
+        return None
+    stored = read_json(folder.fault(slide_id))
+    if not isinstance(stored, dict):
+        stored = {}
+    return Mark(str(stored.get("reason", "verify found it faulty.")), bool(stored.get("recomputed")))
 
 
 def _judge(folder: EncoderFolder, recipe: Recipe, inputs: SlideInputs, just_read: Header | None) -> SlideStatus:
     slide_id = inputs.entry.id
-    h5, pt = folder.h5(slide_id), folder.pt(slide_id)
+    h5 = folder.h5(slide_id)
+    pt = folder.pt(slide_id)
     exists = h5.exists()
     header = (just_read or read_header(h5)) if exists else None
 
-    def found(condition: FileState, reason: str = "", remedy: str = "") -> SlideStatus:
-        return SlideStatus(slide_id, folder.name, condition, reason, remedy, header)
+    def status(condition: FileState, reason: str = "", remedy: str = "", *, lacks_bag: bool = False) -> SlideStatus:
+        return SlideStatus(slide_id, folder.name, condition, reason, remedy, header, lacks_bag)
 
     if (header and header.recipe is None) or (not exists and is_another_tools_pt(pt)):
         cause = f"{h5 if exists else pt} was made by another tool, so nothing says how, or that it is complete."
-        return found(FileState.BLOCKED, cause, _OVERWRITE)
+        return status(FileState.BLOCKED, cause, _OVERWRITE)
     if header is None or header.recipe is None:
         if exists:
-            return found(FileState.DAMAGED, "Its .h5 file is truncated or damaged.", RERUN)
-        is_begun = any(folder.unfinished(slide_id).glob("*.part"))
-        return found(FileState.ABSENT, "Part of it is saved.", RERUN) if is_begun else found(FileState.ABSENT)
-    if changes := recipe.differences(header.recipe):
-        return found(FileState.BLOCKED, f"{h5} was made with another recipe: {'; '.join(changes)}.", _OVERWRITE)
-    change, lacks_bag = _change(header, inputs)
+            return status(FileState.DAMAGED, "Its .h5 file is truncated or damaged.", RERUN)
+        if any(folder.unfinished(slide_id).glob("*.part")):
+            return status(FileState.ABSENT, "Part of it is saved.", RERUN)
+        return status(FileState.ABSENT)
+    differences = recipe.differences(header.recipe)
+    if differences:
+        return status(FileState.BLOCKED, f"{h5} was made with another recipe: {'; '.join(differences)}.", _OVERWRITE)
+    change, lacks_bag = _change_of_inputs(header, inputs)
     if change:
-        return replace(found(change[0], f"{h5} was made {change[1]}.", REDO_CHANGED), lacks_bag=lacks_bag)
+        return status(change.condition, f"{h5} was made {change.made}.", REDO_CHANGED, lacks_bag=lacks_bag)
     if _was_misread(header, inputs):
         cause = f"{h5} was made by an earlier release, which read a preview, other scenes or wrong colours."
-        return found(FileState.CHANGED, cause, REDO_CHANGED)
+        return status(FileState.CHANGED, cause, REDO_CHANGED)
     if header.lost and _reads_lost_patches(h5, header, inputs):
-        return replace(found(FileState.CHANGED, f"{h5} was made {_FROM_DAMAGED}.", REDO_CHANGED), is_mended=True)
+        changed = status(FileState.CHANGED, f"{h5} was made {_FROM_DAMAGED}.", REDO_CHANGED)
+        return replace(changed, has_better_copy=True)
     vouched = [text.removesuffix(VOUCHED_FOR) for text in header.doubts if text.endswith(VOUCHED_FOR)]
     if vouched and is_unvouched(inputs.entry.columns):
         remedy = f"Give it yes in the {VOUCHED} column again; or mend its file or its mpp, and add --redo-changed."
-        return found(FileState.CHANGED, f"{vouched[0]}The list no longer vouches for it.", remedy)
+        return status(FileState.CHANGED, f"{vouched[0]}The list no longer vouches for it.", remedy)
     if not pt_matches(pt, header) and (pt.exists() or folder.keeps_pt):
         reason = "Its .pt file is truncated or damaged." if pt.exists() else "Its .pt file is missing."
-        return replace(found(FileState.NO_PT, reason, RERUN), lacks_bag=lacks_bag)
-    return replace(found(FileState.DONE), lacks_bag=lacks_bag)
+        return status(FileState.NO_PT, reason, RERUN, lacks_bag=lacks_bag)
+    return status(FileState.DONE, lacks_bag=lacks_bag)
 
 
-def _change(header: Header, inputs: SlideInputs) -> tuple[tuple[FileState, str] | None, bool]:
-    """Return how the inputs differ from those that the features were made from; and whether our own bag is lacking."""
-    entry, source, lacks_bag = inputs.entry, header.source, False
+def _change_of_inputs(header: Header, inputs: SlideInputs) -> tuple[_Change | None, bool]:
+    """Return how the inputs have changed, if they have; and whether our own bag is lacking."""
+    entry = inputs.entry
     if entry.tiles:
         return _change_of_tiles(header, inputs), False
-    if "slide" in source:
+    is_from_slide = "slide" in header.source  # and not from pixels in the bag
+    if is_from_slide:
         if not inputs.has_slide:  # people delete slides that are done, to make room for the next
             return None, False
-        if (inputs.thorough or header.slide_seen != inputs.seen) and source["slide"] != inputs.fingerprint:
-            return (FileState.CHANGED, f"from another slide than {entry.slide}"), False
+        may_differ = inputs.thorough or header.slide_seen != inputs.seen
+        if may_differ and header.source["slide"] != inputs.fingerprint:
+            return _Change(FileState.CHANGED, f"from another slide than {entry.slide}"), False
+    lacks_bag = False
     if inputs.can_compare_bag():
-        slide = source.get("slide", "")
-        has_same_origin = source["bag_origin"] == inputs.bag_origin(slide)
-        if inputs.own_bag:
-            bag = inputs.own_bag.current(slide)
-            lacks_bag = bag is None
-            if lacks_bag and inputs.own_bag.has_better_copy:
-                return (FileState.MAYBE_CHANGED, _FROM_DAMAGED), True
-        else:
-            bag = None if has_same_origin or entry.bag is None else read_bag(entry.bag)
-        if header.lost and "slide" not in source and not has_same_origin:
-            return (FileState.CHANGED, f"from a damaged copy of {entry.bag}"), False
-        if bag and bag.digest != source["bag"]:
-            where = entry.bag or "that it now has"
-            return (FileState.CHANGED, f"from another bag: its rows do not match the bag {where}"), False
-        if not bag and not has_same_origin:
-            return (
-                FileState.MAYBE_CHANGED,
-                "from another bag: its mask, its contours, its annotations or its mpp has changed",
-            ), True
-    used = header.attributes.get("level0_mpp")
-    if "slide" in source and entry.mpp not in (None, used) and PLAUSIBLE_MPP[0] <= (entry.mpp or 0) <= PLAUSIBLE_MPP[1]:
-        return (FileState.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {entry.mpp:g}"), False
+        change, lacks_bag = _change_of_bag(header, inputs)
+        if change:
+            return change, lacks_bag
+    used_mpp = header.attributes.get("level0_mpp")
+    lowest, highest = PLAUSIBLE_MPP
+    if is_from_slide and entry.mpp and entry.mpp != used_mpp and lowest <= entry.mpp <= highest:
+        return _change_of_mpp(used_mpp, entry.mpp), False
     return None, lacks_bag
+
+
+def _change_of_bag(header: Header, inputs: SlideInputs) -> tuple[_Change | None, bool]:
+    """Return how the bag has changed, if it has; and whether our own bag is lacking."""
+    entry = inputs.entry
+    source = header.source
+    slide_fingerprint_then = source.get("slide", "")
+    has_same_origin = source["bag_origin"] == inputs.bag_origin(slide_fingerprint_then)
+    bag = None
+    lacks_bag = False
+    if inputs.own_bag:
+        bag = inputs.own_bag.current(slide_fingerprint_then)
+        lacks_bag = bag is None
+        if lacks_bag and inputs.own_bag.has_better_copy:
+            return _Change(FileState.MAYBE_CHANGED, _FROM_DAMAGED), True
+    elif entry.bag and not has_same_origin:
+        bag = read_bag(entry.bag)
+    if header.lost and "slide" not in source and not has_same_origin:
+        return _Change(FileState.CHANGED, f"from a damaged copy of {entry.bag}"), False
+    if bag and bag.digest != source["bag"]:
+        where = entry.bag or "that it now has"
+        return _Change(FileState.CHANGED, f"from another bag: its rows do not match the bag {where}"), False
+    if not bag and not has_same_origin:
+        made = "from another bag: its mask, its contours, its annotations or its mpp has changed"
+        return _Change(FileState.MAYBE_CHANGED, made), True
+    return None, lacks_bag
+
+
+def _change_of_mpp(used: float | None, listed: float) -> _Change:
+    before = f"the mpp {used:g}" if used else "no mpp"
+    return _Change(FileState.CHANGED, f"with {before}, not {listed:g}")
 
 
 def _was_misread(header: Header, inputs: SlideInputs) -> bool:
@@ -286,16 +330,18 @@ def _reads_lost_patches(h5: Path, header: Header, inputs: SlideInputs) -> bool:
         return any_reads(slide.read_patch, [(grid.level, x, y, grid.read_size) for x, y in lost])
 
 
-def _change_of_tiles(header: Header, inputs: SlideInputs) -> tuple[FileState, str] | None:
-    tiles, mpp = inputs.entry.tiles, inputs.entry.mpp
+def _change_of_tiles(header: Header, inputs: SlideInputs) -> _Change | None:
+    tiles = inputs.entry.tiles
     assert tiles
     seen = tiles.seen()
     may_differ = seen and (inputs.thorough or seen != header.slide_seen)
     if may_differ and header.source["bag_origin"] != tiles_digest(tiles.path, tiles.names()):
-        return FileState.CHANGED, f"from other tiles than {tiles.path} now holds: one was added, removed or changed"
-    used = header.attributes.get("mpp")
-    if mpp and not math.isclose(mpp, used or 0):
-        return FileState.CHANGED, f"with {f'the mpp {used:g}' if used else 'no mpp'}, not {mpp:g}"
+        made = f"from other tiles than {tiles.path} now holds: one was added, removed or changed"
+        return _Change(FileState.CHANGED, made)
+    mpp = inputs.entry.mpp
+    used_mpp = header.attributes.get("mpp")
+    if mpp and not math.isclose(mpp, used_mpp or 0):
+        return _change_of_mpp(used_mpp, mpp)
     return None
 
 
@@ -306,7 +352,7 @@ def _is_still_empty(inputs: SlideInputs) -> bool:
         return True
     if inputs.entry.bag:
         return not len(read_bag(inputs.entry.bag).coords)
-    own = inputs.own_bag
-    if own is None or own.stored is None or not inputs.has_slide:
+    if inputs.own_bag is None or inputs.own_bag.stored is None or not inputs.has_slide:
         return True
-    return (bag := own.current(inputs.fingerprint)) is not None and not len(bag.coords)
+    bag = inputs.own_bag.current(inputs.fingerprint)
+    return bag is not None and not len(bag.coords)

@@ -1,7 +1,7 @@
-"""How an encoder's slides stand, answered from an index for those whose files have not changed."""
+"""The status of an encoder's slides, answered from an index for those whose files have not changed."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,13 @@ from wsi_features.store.recipe import Recipe
 
 _FIELDS = "3"  # of a record; change it with them
 _FINISHED = (FileState.DONE, FileState.NO_PT)
+_HEADER_FIELDS = [field.name for field in fields(Header) if field.name != "recipe"]  # the index has one recipe
 
 
 class StatusIndex:
-    """Slides' standings come from an index while their files stay unchanged.
+    """Remembers each slide's status while its files stay unchanged.
 
-    Only finished and empty slides are recorded, so every fault is always found afresh.
+    Only finished and empty slides are recorded, so a fault is always looked at again.
     """
 
     def __init__(self, out: OutputFolder, folder: EncoderFolder, recipe: Recipe) -> None:
@@ -33,14 +34,18 @@ class StatusIndex:
         self._recipe = recipe
         self._tiling = tiling_of(recipe)
         self.index = Index(folder.status_index_path, f"{_FIELDS} {recipe.digest}", folder.work)
-        own_files = [folder.h5, folder.pt, folder.note, folder.fault]
+        path_makers = [folder.h5, folder.pt, folder.note, folder.fault]
         if self._tiling:
-            own_files += [out.bag, out.contours]
-        self._patterns = [str(path("\0")).partition("\0")[::2] for path in own_files]
+            path_makers += [out.bag, out.contours]
+        # The text before and after the id in each path, since joining text is much quicker than making a Path.
+        self._patterns: list[tuple[str, str]] = []
+        for path_of in path_makers:
+            start, _, end = str(path_of("\0")).partition("\0")
+            self._patterns.append((start, end))
         self._no_pt = str(folder.no_pt_path)
 
     def known(self, entry: Entry) -> SlideStatus | None:
-        """Return the recorded standing if it still holds. This opens no file."""
+        """Return the recorded status if it still holds. This opens no file."""
         record = self.index.get(entry.id)
         if record is None or record["state"] != self._state(entry, record["companions"]):
             return None
@@ -56,23 +61,30 @@ class StatusIndex:
         )
 
     def of(self, entry: Entry) -> SlideStatus:
-        if found := self.known(entry):
-            return found
+        """Return the recorded status, or else judge the slide's files and record the result."""
+        status = self.known(entry)
+        if status:
+            return status
         # The states are taken first, so that a change during the look outdates its record.
         companions = _companions(entry)
-        state, h5_state = self._state(entry, companions), state_of([self._folder.h5(entry.id)])
+        state = self._state(entry, companions)
+        h5_state = state_of([self._folder.h5(entry.id)])
         record = self.index.get(entry.id)
-        header = self._header(record) if record and h5_state and record["h5_state"] == h5_state else None
-        found = slide_status(self._folder, self._recipe, SlideInputs(self._out, entry, self._tiling), header)
-        if state and _is_settled(found):
-            self.index.put(entry.id, {"state": state, "h5_state": h5_state, "companions": companions, **_record(found)})
-        return found
+        header = None
+        if record and h5_state and record["h5_state"] == h5_state:
+            header = self._header(record)
+        status = slide_status(self._folder, self._recipe, SlideInputs(self._out, entry, self._tiling), header)
+        if state and _is_settled(status):
+            self.index.put(
+                entry.id, {"state": state, "h5_state": h5_state, "companions": companions, **_record(status)}
+            )
+        return status
 
     def _header(self, record: dict[str, Any]) -> Header | None:
         return Header(self._recipe, *record["header"]) if record["header"] else None
 
     def _state(self, entry: Entry, companions: list[str]) -> str | None:
-        """Sum up all that `standing` looks at. A slide at an address has no state that is cheap to ask for."""
+        """Sum up all that `slide_status` looks at. A slide at an address has no state that is cheap to ask for."""
         if entry.slide and not isinstance(entry.slide, Path):
             return None
         inputs = [entry.slide, entry.mask, entry.annotations, entry.bag]
@@ -81,34 +93,37 @@ class StatusIndex:
         if entry.bag and entry.bag.suffix != ".h5":
             paths += bag_files(entry.bag)
         state = state_of(paths)
-        if state and entry.tiles:
+        if not state:
+            return state
+        if entry.tiles:
             try:
                 state += f" {entry.tiles.seen()}"
-            except OSError:  # `standing` says what is wrong
+            except OSError:  # `slide_status` says what is wrong
                 return None
-        if state and is_unvouched(entry.columns):
+        if is_unvouched(entry.columns):
             state += " unvouched"
-        given = "".join("01"[bool(path)] for path in inputs)
-        return state and f"{state} {entry.mpp} {entry.scene} {given}{entry.core or ''}"
+        which_inputs = "".join("1" if path else "0" for path in inputs)
+        return f"{state} {entry.mpp} {entry.scene} {which_inputs}{entry.core or ''}"
 
 
-def _is_settled(found: SlideStatus) -> bool:
-    if found.mark or found.lacks_bag:
+def _is_settled(status: SlideStatus) -> bool:
+    if status.mark or status.lacks_bag:
         return False
-    if found.note:
-        return found.note.state == "empty" and found.condition is FileState.ABSENT
-    return found.condition in _FINISHED
+    if status.note:
+        return status.note.state == "empty" and status.condition is FileState.ABSENT
+    return status.condition in _FINISHED
 
 
-def _record(found: SlideStatus) -> dict[str, Any]:
-    header = found.header and list(vars(replace(found.header, recipe=None)).values())[1:]
+def _record(status: SlideStatus) -> dict[str, Any]:
+    header = status.header
+    note = status.note
     return {
-        "condition": found.condition.name,
-        "words": [found.reason, found.remedy],
-        "header": header,
-        "why_empty": found.note and found.note.reason,
-        "doubts": found.note and list(found.note.doubts),
-        "lacks_slide": found.lacks_slide,
+        "condition": status.condition.name,
+        "words": [status.reason, status.remedy],
+        "header": [getattr(header, name) for name in _HEADER_FIELDS] if header else None,
+        "why_empty": note.reason if note else None,
+        "doubts": list(note.doubts) if note else None,
+        "lacks_slide": status.lacks_slide,
     }
 
 
@@ -121,4 +136,4 @@ def _companions(entry: Entry) -> list[str]:
     except (UnitError, OSError):
         return []
     folders = {file.parent for file in files} | {companion_folder(entry.slide)}
-    return [str(path) for path in (*files, *filter(None, folders))]
+    return [str(path) for path in (*files, *folders) if path]

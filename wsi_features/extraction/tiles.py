@@ -76,8 +76,9 @@ def tiles_digest(folder: Path, names: Sequence[str]) -> str:
     def checksums(start: int) -> list[int]:
         return [_checksum(f"{folder}/{name}") for name in names[start : start + _CHECKED_TOGETHER]]
 
+    starts = range(0, len(names), _CHECKED_TOGETHER)
     with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
-        return digest([names, list(pool.map(checksums, range(0, len(names), _CHECKED_TOGETHER)))])
+        return digest([names, list(pool.map(checksums, starts))])
 
 
 def _checksum(path: str) -> int:
@@ -88,12 +89,17 @@ def _checksum(path: str) -> int:
         return -1
 
 
+def _spread_out(names: Sequence[str]) -> Iterator[str]:
+    """Yield a few evenly spread names, and then the others likewise, in case too few can be read."""
+    stride = len(names) // _SAMPLED + 1
+    for start in range(stride):
+        yield from names[start::stride]
+
+
 def _usual_shape(folder: Path, names: Sequence[str]) -> Shape:
     shapes = []
     reason = ""
-    # Evenly spread, and then the others in turn for as long as too few could be read.
-    stride = len(names) // _SAMPLED + 1
-    for name in (name for start in range(stride) for name in names[start::stride]):
+    for name in _spread_out(names):
         try:
             shapes.append(read_tile(folder, name).shape[:2])
         except ItemError as error:
@@ -121,7 +127,10 @@ def read_tile(folder: Path, name: str) -> np.ndarray:
 
 def _is_plain_png(data: bytes) -> bool:
     """Whether it is small, and its pixels follow its header with no chunk between that could alter them."""
-    return max(int.from_bytes(data[16:20]), int.from_bytes(data[20:24])) <= MAX_READ_SIZE and data[37:41] == b"IDAT"
+    width = int.from_bytes(data[16:20])
+    height = int.from_bytes(data[20:24])
+    second_chunk = data[37:41]
+    return max(width, height) <= MAX_READ_SIZE and second_chunk == b"IDAT"
 
 
 def _content(path: str) -> bytes:
@@ -156,8 +165,11 @@ class TilePatches:
         pixels = read_tile(self._folder, self._bag.tile_names[row])
         if pixels.shape[:2] != self._bag.tile_shape:
             pixels = self._resized(pixels)
-        top, left = ((side - self._bag.size) // 2 for side in self._bag.tile_shape)
-        return Picture(pixels[top : top + self._bag.size, left : left + self._bag.size], self.shape)
+        height, width = self._bag.tile_shape
+        side = self._bag.size
+        top = (height - side) // 2
+        left = (width - side) // 2
+        return Picture(pixels[top : top + side, left : left + side], self.shape)
 
     def strips(self, rows: np.ndarray) -> Iterator[tuple[slice, Picture]]:
         return iter(())
@@ -167,7 +179,9 @@ class TilePatches:
 
     def _resized(self, pixels: np.ndarray) -> np.ndarray:
         height, width = self._bag.tile_shape
-        ratios = [pixels.shape[0] / height, pixels.shape[1] / width, *([1] if self._has_scale else [])]
+        ratios = [pixels.shape[0] / height, pixels.shape[1] / width]
+        if self._has_scale:
+            ratios.append(1)
         if max(ratios) > _TOLERANCE * min(ratios):
             raise ItemError(
                 f"It has {pixels.shape[1]} × {pixels.shape[0]} pixels, where the bag's tiles have {width} × {height}."
@@ -176,7 +190,7 @@ class TilePatches:
 
 
 class TileWatch(InputWatch):
-    """A TileWatch notices that a tile is added, removed or written to while the bag is being read."""
+    """Notices that a tile is added, removed or written to while the bag is being read."""
 
     def __init__(self, folder: TileFolder) -> None:
         self._folder = folder

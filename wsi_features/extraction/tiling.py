@@ -75,25 +75,30 @@ class SlideBag(OneStepUnit):
 
     def check_slide(self) -> None:
         """Raise UnitError if it is quick to see that the slide cannot get a bag."""
-        entry, rules = self.entry, self.rules
+        entry = self.entry
+        rules = self.rules
         entry.require_valid()
-        if entry.bag is None and rules.tiling and not self._bag_of_deleted_slide(self.inputs()):
-            path = entry.required_slide()
-            if rules.new_list and isinstance(path, Path) and not rules.out.bag(entry.id).exists():
-                with open_slide(path, scene=entry.scene) as slide:
-                    scale_doubt(entry, slide.info)
-                    plan_scale(slide.info, resolution_of(slide.info, entry.mpp).required(), rules.tiling)
+        if entry.bag or not rules.tiling or self._bag_of_deleted_slide(self.inputs()):
+            return
+        path = entry.required_slide()
+        if rules.new_list and isinstance(path, Path) and not rules.out.bag(entry.id).exists():
+            with open_slide(path, scene=entry.scene) as slide:
+                scale_doubt(entry, slide.info)
+                slide_mpp = resolution_of(slide.info, entry.mpp).required()
+                plan_scale(slide.info, slide_mpp, rules.tiling)
 
     @cached_property
     def needs_copy(self) -> bool:
+        slide = self.entry.slide
         with suppress(RemoteError):  # opening it says why
-            return isinstance(slide := self.entry.slide, Address) and not is_read_by_ranges(slide)
+            return isinstance(slide, Address) and not is_read_by_ranges(slide)
         return False
 
     def use_copy(self, copy: Copy) -> None:
         slide = self.entry.slide
-        if isinstance(slide, Path) and self.rules.copies_local and (files := slide_files(slide)):
-            self.copy = copy(files)
+        local_files = slide_files(slide) if isinstance(slide, Path) and self.rules.copies_local else None
+        if local_files:
+            self.copy = copy(local_files)
         elif slide and self.needs_copy:
             with suppress(OSError, RemoteError):
                 self.copy = copy(slide_files(slide) or [slide])
@@ -121,19 +126,25 @@ class SlideBag(OneStepUnit):
         self.entry.require_valid()
         if self.entry.bag:
             return given_bag(self.entry)
-        if bag := self._bag_of_deleted_slide(inputs):
+        bag = self._bag_of_deleted_slide(inputs)
+        if bag:
             return bag
-        own = inputs.own_bag
-        if own is None or self.rules.overwrite:
+        if inputs.own_bag is None or self.rules.overwrite:
             return None
-        own.require_ours()
-        return None if (bag := own.current(inputs.fingerprint)) is None or own.may_be_misplaced() else bag
+        inputs.own_bag.require_ours()
+        bag = inputs.own_bag.current(inputs.fingerprint)
+        if bag is None or inputs.own_bag.may_be_misplaced():
+            return None
+        return bag
 
-    def get(self, inputs: SlideInputs, *, afresh: bool = False) -> Bag:
+    def get(self, inputs: SlideInputs, *, retile: bool = False) -> Bag:
         """Return the bag, for the holder of the claim. The features of all encoders must line up with it."""
-        bag = None if afresh and inputs.own_bag else self.existing(inputs)
-        self._line_up(bag or self._tiled(inputs).bag)
-        return bag or self._save(inputs)
+        bag = None if retile and inputs.own_bag else self.existing(inputs)
+        if bag:
+            self._line_up(bag)
+            return bag
+        self._line_up(self._tiled(inputs).bag)
+        return self._save(inputs)
 
     def restore(self, inputs: SlideInputs, wanted: str) -> None:
         """Tile again, and keep the bag if it has this digest."""
@@ -143,29 +154,37 @@ class SlideBag(OneStepUnit):
             self._save(inputs)
 
     def forget(self) -> None:
-        # An unsaved bag holds the slide's overview.
+        """Drop the unsaved bag, which keeps the slide's overview in memory."""
         self._new = None
 
     def _tiled(self, inputs: SlideInputs) -> NewBag:
         assert inputs.own_bag
-        self._new = self._new or inputs.own_bag.make(self.rules.finder, self.copy)
+        if self._new is None:
+            self._new = inputs.own_bag.make(self.rules.finder, self.copy)
         return self._new
 
     def _save(self, inputs: SlideInputs) -> Bag:
         assert inputs.own_bag
-        new, self._new = self._tiled(inputs), None
+        new = self._tiled(inputs)
+        self._new = None
         return inputs.own_bag.save(new)
 
     def _bag_of_deleted_slide(self, inputs: SlideInputs) -> Bag | None:
-        # A slide that was found empty stays so when it is deleted.
-        bag = inputs.own_bag.stored if inputs.own_bag and not inputs.has_slide else None
+        """Return the empty bag of a slide that has gone, since such a slide stays empty."""
+        if not inputs.own_bag or inputs.has_slide:
+            return None
+        bag = inputs.own_bag.stored
         return bag if bag and not len(bag.coords) else None
 
     def _line_up(self, bag: Bag) -> None:
-        rules, slide_id = self.rules, self.entry.id
+        """Refuse a bag that some encoder's features were not made from, or with --redo-changed mark those faulty."""
+        rules = self.rules
+        slide_id = self.entry.id
         for folder in rules.out.encoders():
             is_redone = folder.name in rules.encoders and (rules.overwrite or rules.redo_changed)
-            header = None if is_redone or folder.fault(slide_id).exists() else read_header(folder.h5(slide_id))
+            if is_redone or folder.fault(slide_id).exists():
+                continue
+            header = read_header(folder.h5(slide_id))
             if not header or not header.recipe or header.source["bag"] == bag.digest:
                 continue
             if not rules.redo_changed:

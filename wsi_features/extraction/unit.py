@@ -47,7 +47,7 @@ class SlideUnit(UnitOfItems):
         self.entry = entry
         self._bag = SlideBag(entry, source.rules)
         self._has_retiled = False
-        self._is_mended = False
+        self._has_better_copy = False
         self._before_copy: InputWatch | None = None
 
     @cached_property
@@ -59,9 +59,10 @@ class SlideUnit(UnitOfItems):
         return self._bag.needs_copy
 
     def known(self, output: EncoderOutput) -> Outcome | None:
-        found = self.source.status_index(output).known(self.entry)
-        with suppress(UnitError):  # `finished` raises it again
-            return self._outcome(found, output) if found else None
+        status = self.source.status_index(output).known(self.entry)
+        if status:
+            with suppress(UnitError):  # `finished` raises it again
+                return self._outcome(status, output)
         return None
 
     def finished(self, output: EncoderOutput) -> Outcome | None:
@@ -70,32 +71,33 @@ class SlideUnit(UnitOfItems):
     def _status(self, output: EncoderOutput) -> SlideStatus:
         return self.source.status_index(output).of(self.entry)
 
-    def _outcome(self, found: SlideStatus, output: EncoderOutput) -> Outcome | None:
-        if self._is_replaced(found, output) or replace(found, wanted=output.sample).is_short:
+    def _outcome(self, status: SlideStatus, output: EncoderOutput) -> Outcome | None:
+        """Return the outcome of a finished slide, or None if there is work to do. Raise if this run may not do it."""
+        if self._is_replaced(status, output) or replace(status, wanted=output.sample).is_short:
             return None
-        if found.lacks_slide:
+        if status.lacks_slide:
             why = self.entry.no_slide
             text = f"cannot be reached. {why.remedy} Their" if isinstance(why, RemoteError) else "are gone; their"
             self.source.rules.emit(Note(f"Some finished slides {text} features are kept unchecked.", warning=True))
-        elif found.header and found.header.recipe:
+        elif status.header and status.header.recipe:
             self.entry.require_valid()
-        if found.lacks_bag and not self._has_retiled:
+        if status.lacks_bag and not self._has_retiled:
             return None
-        if found.condition is FileState.DONE and found.header:
-            done = replace(found, note=None, mark=None).outcome
+        if status.condition is FileState.DONE and status.header:
+            done = replace(status, note=None, mark=None).outcome
             return replace(done, skipped=True)
-        has_changed = found.condition in (FileState.CHANGED, FileState.MAYBE_CHANGED)
-        if found.condition is FileState.BLOCKED or (has_changed and not self.source.rules.redo_changed):
-            raise UnitError(found.reason, found.remedy)
+        has_changed = status.condition in (FileState.CHANGED, FileState.MAYBE_CHANGED)
+        if status.condition is FileState.BLOCKED or (has_changed and not self.source.rules.redo_changed):
+            raise UnitError(status.reason, status.remedy)
         return None
 
     def smaller_sample(self, output: EncoderOutput, identity: Mapping[str, str]) -> Header | None:
         """Return the header of a sample that this run may build on, since it was made from the very same pixels."""
-        found = replace(self._status(output), wanted=output.sample)
-        if not found.header or not found.is_short or self._is_replaced(found, output):
+        status = replace(self._status(output), wanted=output.sample)
+        if not status.header or not status.is_short or self._is_replaced(status, output):
             return None
-        is_same = all(found.header.source.get(name) == identity.get(name) for name in _DECIDING_PIXELS)
-        return found.header if is_same else None
+        is_same = all(status.header.source.get(name) == identity.get(name) for name in _DECIDING_PIXELS)
+        return status.header if is_same else None
 
     def precheck(self) -> None:
         self._bag.check_slide()
@@ -107,69 +109,98 @@ class SlideUnit(UnitOfItems):
     def repair(self, output: EncoderOutput) -> None:
         folder = output.folder
         self._bag.repair(output)
-        refresh(*(path.parent for path in (folder.h5(self.id), folder.pt(self.id), folder.fault(self.id))))
-        found = self._status(output)
-        if found.header is None or self._is_replaced(found, output):
+        refresh(folder.h5(self.id).parent, folder.pt(self.id).parent, folder.fault(self.id).parent)
+        status = self._status(output)
+        if status.header is None or self._is_replaced(status, output):
             return
-        if found.lacks_bag and not self._has_retiled:
+        if status.lacks_bag and not self._has_retiled:
             self._has_retiled = True
             self.entry.require_valid()
-            self._bag.restore(self._bag.inputs(), found.header.source["bag"])
+            self._bag.restore(self._bag.inputs(), status.header.source["bag"])
             if not self.source.rules.redo_changed:
                 self._bag.forget()
-            found = self._status(output)
-        self._is_mended |= found.is_mended
-        if found.condition is FileState.NO_PT and found.header:
-            _derive_pt(folder, self.id, found.header)
+            status = self._status(output)
+        if status.has_better_copy:
+            self._has_better_copy = True
+        if status.condition is FileState.NO_PT and status.header:
+            _derive_pt(folder, self.id, status.header)
 
     def open(self, opener: Opener = open_for_bag) -> SlideItems:
-        inputs, entry = self._bag.inputs(), self.entry
-        watch = self._before_copy or (inputs.watch if inputs.has_slide else None)
-        # What could not be read was taken for tissue, so a mended slide may have other patches.
-        if entry.tiles:
-            watch = TileWatch(entry.tiles)
-        bag = self._bag.get(inputs, afresh=self._is_mended and self.source.rules.redo_changed)
-        if not len(bag.coords):
-            self._say_why_empty(inputs, bag)
-            self._remove_redone_features()
-            raise Empty("Its bag has no patches." if entry.bag else bag.why_empty or NO_TISSUE)
-        identity = {"bag": bag.digest, "bag_origin": inputs.bag_origin("" if entry.bag else inputs.fingerprint)}
-        if entry.tiles:
-            identity["bag_origin"] = bag.pixels or ""
-            if not bag.has_coords:
-                text = "The names of some bags' tiles give no sure positions, so those bags get no maps."
-                self.source.rules.emit(Note(text))
-        elif bag.pixels and entry.bag:
+        entry = self.entry
+        inputs = self._bag.inputs()
+        watch = self._start_watch(inputs)
+        bag = self._bag_with_patches(inputs)
+        identity = self._identity(inputs, bag)
+        if not entry.tiles and bag.pixels and entry.bag:
             watch = InputWatch([entry.bag])
-            if not bag.has_coords:
-                text = "Bags of pixels without coords get the coordinates (-1, -1)."
-                self.source.rules.emit(Note(text, warning=True))
-        else:
-            identity["slide"] = inputs.fingerprint
-        items = SlideItems(
-            self, replace(entry, slide=self._bag.copy or entry.slide), bag, identity, watch or inputs.watch, opener
-        )
+        self._warn_of_missing_coords(bag)
+        entry_to_read = replace(entry, slide=self._bag.copy or entry.slide)
+        items = SlideItems(self, entry_to_read, bag, identity, watch or inputs.watch, opener)
         items.slide_seen = "" if bag.pixels else inputs.seen
         if entry.tiles:
             items.slide_seen = items.watch.seen
         if items.grave_doubt:
             items.close()
             raise items.grave_doubt
-        if doubts := self._tell_doubts(bag, items.warnings):
+        doubts = self._tell_doubts(bag, items.warnings)
+        if doubts:
             items.attributes["doubts"] = "\n".join(doubts)
         if items.microns:
             self.source.scales.note(self.id, items.microns)
         return items
 
-    def _is_replaced(self, found: SlideStatus, output: EncoderOutput) -> bool:
+    def _start_watch(self, inputs: SlideInputs) -> InputWatch | None:
+        """Look at the slide or the tiles before they are read, so that a change meanwhile is noticed."""
+        watch = self._before_copy
+        if watch is None and inputs.has_slide:
+            watch = inputs.watch
+        if self.entry.tiles:
+            watch = TileWatch(self.entry.tiles)
+        return watch
+
+    def _bag_with_patches(self, inputs: SlideInputs) -> Bag:
+        """Get the bag, and raise Empty if it has no patches."""
+        # What could not be read was taken for tissue, so a better copy of the slide may have other patches.
+        bag = self._bag.get(inputs, retile=self._has_better_copy and self.source.rules.redo_changed)
+        if len(bag.coords):
+            return bag
+        self._say_why_empty(inputs, bag)
+        self._remove_redone_features()
+        if self.entry.bag:
+            raise Empty("Its bag has no patches.")
+        raise Empty(bag.why_empty or NO_TISSUE)
+
+    def _identity(self, inputs: SlideInputs, bag: Bag) -> dict[str, str]:
+        """Return what the features will record of the inputs that they were made from."""
+        entry = self.entry
+        identity = {"bag": bag.digest, "bag_origin": inputs.bag_origin("" if entry.bag else inputs.fingerprint)}
+        if entry.tiles:
+            identity["bag_origin"] = bag.pixels or ""
+        elif not (bag.pixels and entry.bag):
+            identity["slide"] = inputs.fingerprint
+        return identity
+
+    def _warn_of_missing_coords(self, bag: Bag) -> None:
+        if bag.has_coords:
+            return
+        emit = self.source.rules.emit
+        if self.entry.tiles:
+            emit(Note("The names of some bags' tiles give no sure positions, so those bags get no maps."))
+        elif bag.pixels and self.entry.bag:
+            emit(Note("Bags of pixels without coords get the coordinates (-1, -1).", warning=True))
+
+    def _is_replaced(self, status: SlideStatus, output: EncoderOutput) -> bool:
         """Whether this run redoes the slide, whatever its files hold."""
+        header = status.header
         if output.redo:
-            return found.header is None or found.header.source.get("redo") != output.redo or bool(found.mark)
-        return bool(found.mark) and not (found.header and found.header.recipe is None)
+            return header is None or header.source.get("redo") != output.redo or status.mark is not None
+        is_another_tools = header is not None and header.recipe is None
+        return status.mark is not None and not is_another_tools
 
     def _tell_doubts(self, bag: Bag, about_slide: Iterable[str]) -> list[str]:
         """Warn of the doubts that tiling had and of these, and return each once."""
-        doubts = list(dict.fromkeys([*bag.doubt.splitlines(), *map(printable, about_slide)]))
+        texts = bag.doubt.splitlines() + [printable(text) for text in about_slide]
+        doubts = list(dict.fromkeys(texts))
         for text in doubts:
             self._bag.warn(text)
         return doubts
@@ -183,14 +214,17 @@ class SlideUnit(UnitOfItems):
     def _remove_redone_features(self) -> None:
         rules = self.source.rules
         for folder in rules.out.encoders():
-            if folder.name in rules.encoders:
-                header = read_header(folder.h5(self.id))
-                if rules.overwrite or (header.recipe if header else folder.h5(self.id).exists()):
-                    _remove(folder, self.id)
+            if folder.name not in rules.encoders:
+                continue
+            header = read_header(folder.h5(self.id))
+            is_ours = header is not None and header.recipe is not None
+            is_damaged = header is None and folder.h5(self.id).exists()
+            if rules.overwrite or is_ours or is_damaged:
+                _remove(folder, self.id)
 
 
 class SlideItems(BagPixels):
-    """The bag's order is restored when the file is written."""
+    """An open slide's patches, in reading order. The bag's order is restored when the file is written."""
 
     unrelated = False
     slide_seen = ""
@@ -201,9 +235,11 @@ class SlideItems(BagPixels):
         source = unit.source
         preprocessings = [spec.preprocessing for spec in source.encoders]
         super().__init__(entry, bag, source.options.patches, source.downsample, preprocessings, opener)
-        self.unit, self.watch = unit, watch
-        # An early release misread such a slide, so its parts must not be joined with ours.
-        self.identity = identity | ({"colours": "stream"} if self.recoloured else {})
+        self.unit = unit
+        self.watch = watch
+        self.identity = dict(identity)
+        if self.recoloured:  # an early release misread such a slide, so its parts must not be joined with ours
+            self.identity["colours"] = "stream"
         if self.stain:
             self.identity["stain"] = digest(self.attributes["stain_fit"].tolist())
         self._coords = bag.coords
@@ -224,36 +260,47 @@ class SlideItems(BagPixels):
 
     def start_at(self, position: int) -> None:
         # A tile that is announced for a patch outside the sample would be fetched, and kept for a use that never comes.
-        self._patches.expect(self._patches.order[position:][self._is_needed[position:]])
+        remaining = self._patches.order[position:]
+        self._patches.expect(remaining[self._is_needed[position:]])
 
     def name(self, position: int) -> str:
         if len(self._tile_names):
             return f"the tile {self._tile_names[position]}"
-        return "the patch at ({}, {})".format(*self._coords[self._patches.order[position]])
+        x, y = self._coords[self._patches.order[position]]
+        return f"the patch at ({x}, {y})"
 
     def publish(self, output: EncoderOutput, portion: Portion, embedded: Parts) -> Outcome:
-        unit, folder = self.unit, output.folder
-        path = folder.h5(unit.id)
+        """Write the feature files, unless another worker has finished them, and check that they read back."""
+        path = output.folder.h5(self.unit.id)
         existed = path.exists()  # one that appears from now on is another worker's, and stays
-        if not existed or (outcome := unit.finished(output)) is None:
-            rows = portion.rows(embedded)
-            placement = self._placement(portion, rows.positions)
-            source = self.identity | ({"redo": output.redo} if output.redo else {})
-
-            def write(file: BinaryIO) -> None:
-                write_h5(file, rows, placement, output.recipe, source, self.slide_seen)
-                if existed or not path.exists():
-                    folder.pt(unit.id).unlink(missing_ok=True)  # never an old .pt beside a new .h5
-
-            publish(path, write, folder.unfinished(unit.id), replace=existed)
-            folder.fault(unit.id).unlink(missing_ok=True)
-            header = unit.source.status_index(output).of(unit.entry).header
-            if header and header.recipe and folder.keeps_pt:
-                _derive_pt(folder, unit.id, header)
-            outcome = unit.finished(output)
+        outcome = self.unit.finished(output) if existed else None
+        if outcome is None:
+            self._write_files(output, portion, embedded, existed)
+            outcome = self.unit.finished(output)
         if outcome is None:
             raise UnitError(f"{path} does not read back as it was written, or an input has changed.", "Run again.")
         return replace(outcome, skipped=False)
+
+    def _write_files(self, output: EncoderOutput, portion: Portion, embedded: Parts, existed: bool) -> None:
+        unit = self.unit
+        folder = output.folder
+        path = folder.h5(unit.id)
+        rows = portion.rows(embedded)
+        placement = self._placement(portion, rows.positions)
+        source = dict(self.identity)
+        if output.redo:
+            source["redo"] = output.redo
+
+        def write(file: BinaryIO) -> None:
+            write_h5(file, rows, placement, output.recipe, source, self.slide_seen)
+            if existed or not path.exists():
+                folder.pt(unit.id).unlink(missing_ok=True)  # never an old .pt beside a new .h5
+
+        publish(path, write, folder.unfinished(unit.id), replace=existed)
+        folder.fault(unit.id).unlink(missing_ok=True)
+        header = unit.source.status_index(output).of(unit.entry).header
+        if header and header.recipe and folder.keeps_pt:
+            _derive_pt(folder, unit.id, header)
 
     def _placement(self, portion: Portion, with_rows: np.ndarray) -> Placement:
         positions = self.positions
@@ -270,6 +317,8 @@ class SlideItems(BagPixels):
 
 
 class _BagSink(Gathering):
+    """Saves a slide's rows for one encoder, and gives up when too many patches cannot be read."""
+
     def __init__(self, items: SlideItems, output: EncoderOutput, portion: Portion) -> None:
         self._items = items
         self._portion = portion

@@ -22,36 +22,49 @@ class Aggregation(Stage):
     prefix = "the vector of "
 
     def __init__(self, job: Job, emit: Emit) -> None:
-        self._job, self._emit = job, emit
-        self._plan = plan = VectorPlan(job.vectors, job.runtime.device, emit)
+        self._job = job
+        self._emit = emit
+        self._plan = VectorPlan(job.vectors, job.runtime.device, emit)
         self._outputs: list[VectorOutput] = []
         if job.only_vectors:
-            self._outputs = plan.outputs(job.out, job.reading, job.redo is not None)
-            return
-        # What would stop this step must not wait until the features have been made.
-        named = set(map(canonical_name, job.models.encoders))
-        for given, variants in plan.variants.items():
-            method = next(item for item in variants if not item.needs or named >= {*item.needs.encoders})
-            encoder = plan.encoder(given, method)
+            self._outputs = self._plan.outputs(job.out, job.reading, job.redo is not None)
+        else:
+            self._check_methods()
+
+    def _check_methods(self) -> None:
+        """Load the slide encoders now, so that a fault does not wait until the features have been made."""
+        patch_encoders = {canonical_name(name) for name in self._job.models.encoders}
+        for name, variants in self._plan.variants.items():
+            usable = [
+                variant
+                for variant in variants
+                if not variant.needs or patch_encoders.issuperset(variant.needs.encoders)
+            ]
+            method = usable[0]
+            encoder = self._plan.encoder(name, method)
             if method.needs:
                 encoder.load(presets()[method.needs.encoders[0]].dimensions, "cpu")
 
     def record(self, in_use: bool) -> Work:
         job = self._job
-        self._outputs = self._outputs or self._plan.outputs(job.out, Reading(), job.redo is not None)
+        if not self._outputs:  # the features did not exist when the stage was made
+            self._outputs = self._plan.outputs(job.out, Reading(), job.redo is not None)
         self._plan.record(self._outputs)
-        ids = dict.fromkeys(name for output in self._outputs for name in output.groups)
-        return Work([VectorUnit(name) for name in ids], self._outputs, Words("group" if job.vectors.by else "slide"))
+        ids: list[str] = []
+        for output in self._outputs:
+            ids.extend(output.groups)
+        units = [VectorUnit(name) for name in dict.fromkeys(ids)]
+        return Work(units, self._outputs, Words("group" if job.vectors.by else "slide"))
 
     def processor(self, stop: threading.Event) -> Processor[Any, Any]:
-        # A model has threads of its own.
-        is_pooling = all(output.method.is_pooling for output in self._outputs)
-        return Pool(
-            min(self._job.runtime.threads or usable_cores(), _MAX_THREADS) if is_pooling else 1, self._emit, stop
-        )
+        threads = 1  # a model has threads of its own
+        if all(output.method.is_pooling for output in self._outputs):
+            threads = min(self._job.runtime.threads or usable_cores(), _MAX_THREADS)
+        return Pool(threads, self._emit, stop)
 
     def provenance(self, output: VectorOutput) -> tuple[str, Mapping[str, str]]:
-        return "cpu" if output.method.streams else self._plan.device, output.published
+        device = "cpu" if output.method.streams else self._plan.device
+        return device, output.published
 
     def conclude(self) -> None:
         for output in self._outputs:

@@ -31,7 +31,7 @@ from wsi_features.jobs.job import Job
 from wsi_features.jobs.sources import Source, other_source
 from wsi_features.jobs.stage import Stage, Work
 from wsi_features.store.files import publish
-from wsi_features.store.folder import OutputFolder
+from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.recipe import Recipe
 from wsi_features.store.samples import sample_to_embed, sample_to_record
 
@@ -58,7 +58,9 @@ class Embedding(Stage):
             self._sources = self._slide_sources
         else:
             self._sources = {"": other_source(job.source, job, emit)}
-        self._specs = {spec.name: spec for source in self._sources.values() for spec in source.encoders}
+        self._specs: dict[str, EncoderSpec[Any]] = {}
+        for source in self._sources.values():
+            self._specs.update({spec.name: spec for spec in source.encoders})
         self._runners: dict[object, Runner] = {}
         self._kept = kept_models()  # taken here, since another thread starts the runners
         self.planned = self._outputs(in_use=False)  # as things stand; `record` settles them
@@ -71,15 +73,19 @@ class Embedding(Stage):
         if self._grid_plan:
             self._grid_plan.record()
         for grid, source in self._sources.items():
-            source.record(own := [output for output in planned if output.grid == grid])
-            location = {"input": str(path.absolute())} if (path := source.location) else {}
-            for output in [self._calibrated(output, in_use) for output in own]:
-                output.folder.record(
-                    output.recipe, self._specs[output.name].origin | location, self._recorded_sample(output, in_use)
-                )
-                outputs.append(output)
+            outputs += self._record_source(source, [output for output in planned if output.grid == grid], in_use)
         units = slide_units(self._slide_sources) if self._grid_plan else self._sources[""].units()
         return Work(units, outputs, source.words)
+
+    def _record_source(self, source: Source, planned: list[EncoderOutput], in_use: bool) -> list[EncoderOutput]:
+        """Record one grid and its encoders' recipes. Return the outputs, with int8 models calibrated."""
+        source.record(planned)
+        location = {"input": str(source.location.absolute())} if source.location else {}
+        outputs = [self._calibrated(output, in_use) for output in planned]
+        for output in outputs:
+            origin = self._specs[output.name].origin | location
+            output.folder.record(output.recipe, origin, self._recorded_sample(output, in_use))
+        return outputs
 
     def _recorded_sample(self, output: EncoderOutput, in_use: bool) -> int | None:
         """Choose the size of sample that the folder is to record, and say what that means for this run."""
@@ -106,7 +112,10 @@ class Embedding(Stage):
         self._runners.clear()  # a slide encoder may need the device's memory next
 
     def _outputs(self, in_use: bool) -> list[EncoderOutput]:
-        return [self._output(grid, spec, in_use) for grid, source in self._sources.items() for spec in source.encoders]
+        outputs = []
+        for grid, source in self._sources.items():
+            outputs += [self._output(grid, spec, in_use) for spec in source.encoders]
+        return outputs
 
     @cached_property
     def devices(self) -> list[str]:
@@ -124,19 +133,25 @@ class Embedding(Stage):
             batch_size = runtime.batch_size or usual * len(self.devices)
             return BatchSettings(self._threads, batch_size, _GPU_WINDOW_BYTES, runtime.checkpoint_seconds)
         # A large batch does not speed a model up here, and delays the checkpoint.
-        least, most = (min(runtime.batch_size or _GPU_BATCH, each * self._threads) for each in (4, 32))
-        return BatchSettings(
-            self._threads, least, _CPU_WINDOW_BYTES_PER_THREAD * self._threads, runtime.checkpoint_seconds, most
-        )
+        limit = runtime.batch_size or _GPU_BATCH
+        least = min(limit, 4 * self._threads)
+        most = min(limit, 32 * self._threads)
+        window_bytes = _CPU_WINDOW_BYTES_PER_THREAD * self._threads
+        return BatchSettings(self._threads, least, window_bytes, runtime.checkpoint_seconds, most)
+
+    def _precision(self, spec: EncoderSpec[Any], folder: EncoderFolder, in_use: bool) -> str:
+        """Return the precision that was asked for, or else the folder's, or else the best for the device."""
+        if self._job.models.precision != "auto":
+            return self._job.models.precision
+        stored = folder.stored_recipe()
+        if stored and (in_use or folder.holds_work()):
+            return stored.precision
+        return automatic_precision(spec.gpu_precision, self.devices[0])
 
     def _output(self, grid: str, spec: EncoderSpec[Any], in_use: bool) -> EncoderOutput:
         source = self._sources[grid]
         folder = source.folder(spec.name)
-        precision = self._job.models.precision
-        if precision == "auto" and (stored := folder.stored_recipe()) and (in_use or folder.holds_work()):
-            precision = stored.precision
-        elif precision == "auto":
-            precision = automatic_precision(spec.gpu_precision, self.devices[0])
+        precision = self._precision(spec, folder, in_use)
         recipe = Recipe(
             encoder=spec.name,
             model=spec.identity,
@@ -156,7 +171,9 @@ class Embedding(Stage):
             require_same_grid(OutputFolder(self._job.out / grid), tiling_of(recipe))
             folder.confirm(recipe)
 
-        of_slides = self._job.source is None
+        sample_size = None
+        if self._job.source is None:
+            sample_size = sample_to_embed(self._job.patches.sample, folder, OutputFolder(self._job.out))
         return EncoderOutput(
             folder=folder,
             redo=self._job.redo,
@@ -165,9 +182,7 @@ class Embedding(Stage):
             recipe=recipe,
             preprocessing=Unresized(spec.preprocessing) if self._resizes_on_gpu(spec) else spec.preprocessing,
             usual_shape=spec.usual_shape,
-            sample=sample_to_embed(self._job.patches.sample, folder, OutputFolder(self._job.out))
-            if of_slides
-            else None,
+            sample=sample_size,
         )
 
     def _resizes_on_gpu(self, spec: EncoderSpec[Any]) -> bool:
@@ -182,7 +197,8 @@ class Embedding(Stage):
         self._require_cpu()
         self._emit(Note(f"{output.name}: calibrating int8 on a sample of the input"))
         spec = self._specs[output.name]
-        model = quantise(spec, sample(self._sources[output.grid].units(), output.preprocessing), self._threads)
+        patches = sample(self._sources[output.grid].units(), output.preprocessing)
+        model = quantise(spec, patches, self._threads)
         publish(output.folder.quantised(output.recipe), model.write, output.folder.work, replace=False)
         return self._output(output.grid, spec, in_use)
 
@@ -191,8 +207,9 @@ class Embedding(Stage):
             raise RunError("--precision int8 runs on CPUs only.", "Add --device cpu, or on a GPU use fp16.")
 
     def start(self, output: EncoderOutput) -> Runner:
-        # Grids share a model.
-        if (key := (output.name, output.recipe.precision, output.recipe.int8_sha256)) not in self._runners:
+        """Return the output's model, loading it at the first call. Grids share a model."""
+        key = (output.name, output.recipe.precision, output.recipe.int8_sha256)
+        if key not in self._runners:
             self._runners[key] = kept(self._kept, (*key, self._job.models), lambda: self._runner(output))
         return self._runners[key]
 
@@ -216,7 +233,8 @@ class Embedding(Stage):
             chooses_batch_size=runtime.batch_size is None,
             resizes=isinstance(output.preprocessing, Unresized),
         )
-        if (spec := self._specs[output.name]).call:
+        spec = self._specs[output.name]
+        if spec.call:
             from wsi_features.encoders.backends.function_runner import FunctionRunner
 
             return FunctionRunner(spec, self.devices[0], output.recipe.precision, self._threads)

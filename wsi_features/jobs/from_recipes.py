@@ -31,20 +31,20 @@ def jobs_for(wanted: Sequence[WantedFeatures], weights: Sequence[str], **options
     `options` are extract's: they say which slides, where to, and on what. The recipes decide the rest.
     """
     first_grid = wanted[0].recipe.patches["grid"]
-    has_several_grids = any(item.recipe.patches["grid"] != first_grid for item in wanted)
+    has_several_grids = any(features.recipe.patches["grid"] != first_grid for features in wanted)
     groups: dict[str, list[WantedFeatures]] = {}
-    for item in wanted:
-        settings = _settings_of(item, has_several_grids)
-        groups.setdefault(json.dumps(settings, sort_keys=True), []).append(item)
+    for features in wanted:
+        settings = _settings_of(features, has_several_grids)
+        groups.setdefault(json.dumps(settings, sort_keys=True), []).append(features)
     jobs = []
     for group in groups.values():
         settings = _settings_of(group[0], has_several_grids)
-        encoders = [item.encoder for item in group]
-        other_encoders = {item.encoder for item in wanted} - set(encoders)
+        encoders = [features.encoder for features in group]
+        other_encoders = {features.encoder for features in wanted} - set(encoders)
         job = Job.from_options(
             **options,
             **settings,
-            recipes=tuple(item.recipe for item in group),
+            recipes=tuple(features.recipe for features in group),
             encoders=encoders,
             weights=[text for text in weights if not _is_for_another_job(text, other_encoders, settings)],
         )

@@ -16,7 +16,9 @@ _FEWEST_PATCHES = 24
 
 
 def sample(units: Sequence[UnitOfItems], preprocessing: Preprocessor) -> list[np.ndarray]:
-    random, patches = np.random.default_rng(0), []
+    """Return preprocessed items from random places in random units. They are the same in every run."""
+    random = np.random.default_rng(0)
+    patches = []
     share = _PATCHES // max(1, min(len(units), _UNITS))
     for index in random.permutation(len(units)):
         with suppress(UnitError, Empty, OSError), closing(units[index].open()) as items:  # the run reports them

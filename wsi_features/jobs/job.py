@@ -36,6 +36,8 @@ _GROUPS = {"inputs": Inputs, "patches": Patches, "models": Models, "runtime": Ru
 
 @dataclass(frozen=True)
 class Job(Writing):
+    """The checked options of one command, in their groups. Make one with `from_options`."""
+
     inputs: Inputs = field(default_factory=Inputs)
     patches: Patches = field(default_factory=Patches)
     models: Models = field(default_factory=Models)
@@ -51,7 +53,7 @@ class Job(Writing):
 
     @property
     def slides(self) -> Slides:
-        writing = {item.name: getattr(self, item.name) for item in fields(Writing)}
+        writing = {option.name: getattr(self, option.name) for option in fields(Writing)}
         return Slides(**writing, inputs=self.inputs, patches=self.patches, clam=self.clam, runtime=self.runtime)
 
     @property
@@ -74,13 +76,10 @@ class Job(Writing):
             if name in given:
                 given[name] = declared.checked(given[name])
         _expand_shorthands(command, given)
-
-        def take(group: Any) -> Any:
-            return group(**{item.name: given.pop(item.name) for item in fields(group) if item.name in given})
-
-        groups = {name: take(group) for name, group in _GROUPS.items()}
+        groups = {name: _take_group(group, given) for name, group in _GROUPS.items()}
         if command in _SOURCES:
-            given["source"] = source = take(_SOURCES[command])
+            source = _take_group(_SOURCES[command], given)
+            given["source"] = source
             if isinstance(source, Shards):
                 given["out"] = source.dest / SHARD_RECORDS
         job = cls(**groups, **given)
@@ -91,14 +90,22 @@ class Job(Writing):
         return job
 
 
+def _take_group(group: Any, given: dict[str, Any]) -> Any:
+    """Make the dataclass `group` from its options, and remove those from `given`."""
+    names = [option.name for option in fields(group) if option.name in given]
+    return group(**{name: given.pop(name) for name in names})
+
+
 def _expand_shorthands(command: str, given: dict[str, Any]) -> None:
+    """Replace, in `given`, the options that stand for others."""
     _refuse_magnification_as_mpp(given)
     if "mag" in given:
         if "mpp" in given:
             raise RunError("--mag and --mpp say the same.", "Give only one of them.")
         given["mpp"] = options_of(Patches)["mpp"].checked(10 / given.pop("mag"))
     if given.get("overwrite") or given.get("redo"):
-        given |= {"overwrite": True, "redo": given.get("redo") or secrets.token_hex(8)}
+        given["overwrite"] = True
+        given["redo"] = given.get("redo") or secrets.token_hex(8)
     given["grid"] = tuple(dict.fromkeys(given.get("grid", ())))
     _take_segmenter_weights(given)
     if command == "aggregate":
@@ -126,13 +133,24 @@ def _refuse_magnification_as_mpp(given: dict[str, Any]) -> None:
 
 
 def _take_segmenter_weights(given: dict[str, Any]) -> None:
-    # They are named after the option or after its model, as in tissue=PATH or hest=PATH.
-    roles = {given[role]: role for role in reversed(SEGMENTERS) if role in given}
-    roles |= {role: role for role in SEGMENTERS if role in given}
-    named = {text: text.partition("=") for text in given.get("weights", ())}
-    if taken := {text: f"{roles[name]}={path}" for text, (name, _, path) in named.items() if name in roles and path}:
-        given["segmenter_weights"] = tuple(taken.values())
-        given["weights"] = tuple(text for text in named if text not in taken)
+    """Move the segmenters' weights out of --weights. They are named after the option or the model, as in hest=PATH."""
+    used_roles = [role for role in SEGMENTERS if role in given]
+    role_by_name: dict[str, str] = {}
+    for role in used_roles:
+        role_by_name.setdefault(given[role], role)
+    for role in used_roles:
+        role_by_name[role] = role
+    segmenter_weights = []
+    other_weights = []
+    for text in dict.fromkeys(given.get("weights", ())):
+        name, _, path = text.partition("=")
+        if name in role_by_name and path:
+            segmenter_weights.append(f"{role_by_name[name]}={path}")
+        else:
+            other_weights.append(text)
+    if segmenter_weights:
+        given["segmenter_weights"] = tuple(segmenter_weights)
+        given["weights"] = tuple(other_weights)
 
 
 def _take_slide_encoder(given: dict[str, Any]) -> None:
@@ -141,16 +159,20 @@ def _take_slide_encoder(given: dict[str, Any]) -> None:
     from wsi_features.encoders.slide.methods import variants_of
 
     name = os.fspath(given.pop("slide_encoder"))
-    variants, named = variants_of(name), {canonical_name(item) for item in given.get("encoders", ())}
-    method = next((item for item in variants if item.needs and named >= {*item.needs.encoders}), variants[0])
-    # GigaPath's patch encoder has the same name as its slide encoder.
-    titles = {"slide", name, method.name} - {*(method.needs.encoders if method.needs else ())}
-    own = {text: text.partition("=")[2] for text in given.get("weights", ()) if text.partition("=")[0] in titles}
-    given |= {"methods": (name,), "method_weights": tuple(f"{name}={path}" for path in own.values())}
-    given["weights"] = tuple(text for text in given.get("weights", ()) if text not in own)
-    if not (needs := method.needs):
+    variants = variants_of(name)
+    patch_encoders = {canonical_name(encoder) for encoder in given.get("encoders", ())}
+    fitting = [variant for variant in variants if variant.needs and patch_encoders.issuperset(variant.needs.encoders)]
+    method = fitting[0] if fitting else variants[0]
+    needs = method.needs
+    given["methods"] = (name,)
+    titles = {"slide", name, method.name}
+    if needs:
+        titles -= set(needs.encoders)  # GigaPath's patch encoder has the same name as its slide encoder
+    _take_method_weights(given, name, titles)
+    if not needs:
         return
-    given["encoders"] = (*given.get("encoders", ()), *(item for item in needs.encoders if item not in named))
+    missing_encoders = [encoder for encoder in needs.encoders if encoder not in patch_encoders]
+    given["encoders"] = (*given.get("encoders", ()), *missing_encoders)
     if given.get("grid"):
         given["grid"] = tuple(dict.fromkeys([*given["grid"], f"{needs.patch_size}@{needs.mpp:g}"]))
     elif "bags" not in given:
@@ -161,3 +183,15 @@ def _take_slide_encoder(given: dict[str, Any]) -> None:
     unfit += [option for option in ("patch_size", "mpp") if given.get(option) not in (None, getattr(needs, option))]
     if unfit:
         raise RunError(f"{method.name} was trained on {needs}.", f"Leave out {flag(unfit[0])}.")
+
+
+def _take_method_weights(given: dict[str, Any], method: str, titles: set[str]) -> None:
+    """Move the slide encoder's weights, which are named by one of the titles, out of --weights."""
+    weights = given.get("weights", ())
+    paths = {}
+    for text in weights:
+        title, _, path = text.partition("=")
+        if title in titles:
+            paths[text] = path
+    given["method_weights"] = tuple(f"{method}={path}" for path in paths.values())
+    given["weights"] = tuple(text for text in weights if text not in paths)

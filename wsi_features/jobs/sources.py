@@ -17,7 +17,7 @@ from wsi_features.store.folder import EncoderFolder, OutputFolder
 
 
 class Source(Protocol):
-    """A source reads and checks the list when it is made, and then finds the encoders.
+    """A job's input, which reads and checks the list when it is made, and then finds the encoders.
 
     Nothing is written before `record`.
     """

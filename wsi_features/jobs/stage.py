@@ -17,13 +17,13 @@ class Work(NamedTuple):
 
 
 class Stage(ABC):
-    """A stage checks the job when it is made, and writes nothing then."""
+    """One pass over a job's units. It checks the job when it is made, and writes nothing then."""
 
     prefix = ""  # for the supervisor, which must not blame a slide's features for a crash in its vector
 
     @abstractmethod
     def record(self, in_use: bool) -> Work:
-        """Record the run in the folder, during a turn. `in_use` says that another run is at work in the folder."""
+        """Record the run in the folder, under its settings lock. `in_use` says that another run is at work there."""
 
     @abstractmethod
     def processor(self, stop: threading.Event) -> Processor[Any, Any]: ...
@@ -36,4 +36,4 @@ class Stage(ABC):
         """Clean up when the loop has ended, for whatever reason."""
 
     def conclude(self) -> None:  # noqa: B027
-        """Finish the outputs during a turn, once every unit has ended."""
+        """Finish the outputs under the settings lock, once every unit has ended."""

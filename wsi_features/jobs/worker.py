@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache
@@ -14,6 +14,7 @@ from typing import Any
 from wsi_features.encoders.backends.devices import device_name
 from wsi_features.engine.events import Emit, Event, History, Holding, Planned, warner
 from wsi_features.engine.loop import Loop, Processor, split_known
+from wsi_features.engine.units import Unit
 from wsi_features.jobs.aggregation import Aggregation
 from wsi_features.jobs.embedding import Embedding
 from wsi_features.jobs.job import Job
@@ -28,7 +29,7 @@ from wsi_features.store.scratch import Scratch
 
 
 class Worker:
-    """A worker checks the job when it is made, and writes nothing then."""
+    """Runs a job's stages in order. It checks the job when it is made, and writes nothing then."""
 
     def __init__(self, job: Job, emit: Emit) -> None:
         self._out = OutputFolder(job.out)
@@ -61,22 +62,33 @@ class Worker:
         self._out.sweep()
 
     def _work(self, stage: Stage, work: Work, stop: threading.Event, history: History) -> None:
-        (units, outputs, words), runtime = work, self._runtime
+        runtime = self._runtime
+        outputs = work.outputs
 
         def emit(event: Event) -> None:
-            self._emit(replace(event, id=stage.prefix + event.id) if isinstance(event, Holding) else event)
+            if isinstance(event, Holding):
+                event = replace(event, id=stage.prefix + event.id)
+            self._emit(event)
 
-        known, units = afresh(split_known, units, outputs)
-        root = runtime.scratch or (Path(tempfile.gettempdir()) if any(unit.needs_copy for unit in units) else None)
-        scratch = Scratch(root, int(runtime.scratch_gb * 1e9)) if root else None
+        known, units = afresh(split_known, work.units, outputs)
+        scratch = self._scratch(units)
         weights = {outcome.id: 0 for outcome in known} | {unit.id: unit.weight for unit in units}
-        emit(Planned(weights, tuple(item.label for item in outputs), words, runtime.device != "cpu", known))
+        labels = tuple(output.label for output in outputs)
+        emit(Planned(weights, labels, work.words, runtime.device != "cpu", known))
         loop: Loop[Any, Any] = Loop(Claims(self._out.claims, runtime.lease_seconds), scratch, emit, stop, history)
         loop.run(units, outputs, cache(lambda: afresh(self._begin, stage, work, stop)))
 
+    def _scratch(self, units: Sequence[Unit[Any]]) -> Scratch | None:
+        """Return the place for copies of slides, if the user gave one or some slide cannot be read without."""
+        root = self._runtime.scratch
+        if not root and any(unit.needs_copy for unit in units):
+            root = Path(tempfile.gettempdir())
+        return Scratch(root, int(self._runtime.scratch_gb * 1e9)) if root else None
+
     def _begin(self, stage: Stage, work: Work, stop: threading.Event) -> Processor[Any, Any]:
         # Only a run that has something to do is recorded.
-        for output in work.outputs if self._job.source is None else ():
-            device, weights = stage.provenance(output)
-            record_run(output.folder.root, self._out.work, self._job.command, device_name(device), weights)
+        if self._job.source is None:
+            for output in work.outputs:
+                device, weights = stage.provenance(output)
+                record_run(output.folder.root, self._out.work, self._job.command, device_name(device), weights)
         return stage.processor(stop)

@@ -24,11 +24,15 @@ def stopped_a_worker(reason: str) -> bool:
 
 
 class CrashLog:
+    """The deaths of one run's workers, and the slides and items that are blamed for them."""
+
     def __init__(self) -> None:
         self._tries: Counter[str] = Counter()
         self._given_up: dict[str, UnitError] = {}
         self._lost_items: dict[str, dict[int, str]] = defaultdict(dict)
-        self._blameless_faults = self._kills = self._given_up_in_a_row = 0
+        self._blameless_faults = 0
+        self._kills = 0
+        self._given_up_in_a_row = 0
         self._memory_kills = _memory_kills()
 
     @property
@@ -36,16 +40,21 @@ class CrashLog:
         return History(set(self._tries), dict(self._given_up), dict(self._lost_items))
 
     def progress(self) -> None:
-        self._blameless_faults = self._kills = self._given_up_in_a_row = 0
+        """Start the counts again, since a worker has got something done."""
+        self._blameless_faults = 0
+        self._kills = 0
+        self._given_up_in_a_row = 0
 
     def fault_of(self, returncode: int) -> str | None:
         """Return what went wrong in words, or None for a pre-emption, which is no slide's fault."""
-        before, self._memory_kills = self._memory_kills, _memory_kills()
+        before = self._memory_kills
+        self._memory_kills = _memory_kills()
         if returncode == -signal.SIGKILL and self._memory_kills > before:
             return OUT_OF_MEMORY
         if returncode == 0 or -returncode in _OUTSIDE_SIGNALS:
             return None
-        return f"{_CRASHED} ({signal.strsignal(-returncode) if returncode < 0 else f'exit status {returncode}'})"
+        how = signal.strsignal(-returncode) if returncode < 0 else f"exit status {returncode}"
+        return f"{_CRASHED} ({how})"
 
     def death(self, fault: str | None, held: Collection[str], attempt: Attempting | None = None) -> None:
         """Record a worker's death.
@@ -58,7 +67,7 @@ class CrashLog:
                 raise RunError("Something keeps killing the workers.", "Check the job's memory and time limits.")
         elif attempt and attempt.position is not None:
             self._lost_items[attempt.id][attempt.position] = f"The worker {fault} on it."
-            self._count_conviction(fault)
+            self._count_given_up(fault)
         elif not held:
             self._blameless_faults += 1
             if self._blameless_faults >= TRIES:
@@ -67,9 +76,10 @@ class CrashLog:
                     "Give the job more memory, or try --backend eager.",
                 )
         else:
+            # Of several that were open, none is given up before it has failed alone.
+            most_tries = TRIES if len(held) == 1 else TRIES - 1
             for unit_id in held:
-                # Of several that were open, none is convicted before it has failed alone.
-                self._tries[unit_id] = min(self._tries[unit_id] + 1, TRIES - (len(held) > 1))
+                self._tries[unit_id] = min(self._tries[unit_id] + 1, most_tries)
                 if self._tries[unit_id] == TRIES and unit_id not in self._given_up:
                     self._give_up(unit_id, fault)
 
@@ -78,9 +88,9 @@ class CrashLog:
             f"The worker {fault} on it, and gave up after {TRIES} tries.",
             "Check that it opens in a viewer, and copy or convert it again. On slow storage, raise --hang-seconds.",
         )
-        self._count_conviction(fault)
+        self._count_given_up(fault)
 
-    def _count_conviction(self, fault: str) -> None:
+    def _count_given_up(self, fault: str) -> None:
         self._given_up_in_a_row += 1
         if self._given_up_in_a_row >= _MAX_GIVEN_UP_IN_A_ROW:
             raise RunError(

@@ -26,6 +26,8 @@ _LOADING_SECONDS = 1800
 
 @dataclass(eq=False)
 class _Child:
+    """A worker's process, and what its messages have told of it."""
+
     job: Job
     process: subprocess.Popen[bytes]
     connection: Connection
@@ -42,7 +44,7 @@ class _Child:
 
 
 class Supervisor:
-    """A supervisor runs a job on `cores` cores, which by default are all that this process may use."""
+    """Runs a job's workers on `cores` cores, which by default are all that this process may use."""
 
     def __init__(
         self, job: Job, emit: Emit, stop: threading.Event, cwd: Path | None = None, cores: int | None = None
@@ -76,7 +78,8 @@ class Supervisor:
             for runtime in shares.first:
                 self._start(replace(job, runtime=runtime))
             while self._is_waiting() and not self._stop.is_set():
-                for child in sorted(self._listen(), key=lambda child: child.broken is not None):
+                ended = self._listen()
+                for child in sorted(ended, key=lambda child: child.broken is not None):
                     self._handle_exit(child)
                 self._end_hung()
         finally:
@@ -92,7 +95,9 @@ class Supervisor:
 
     def _start_extra_workers(self, device: str) -> None:
         """Start them once the card's first worker has the memory that it needs, and only for slides that are free."""
-        free = (self._unfinished or set()).difference(*(child.held for child in self._children))
+        free = set(self._unfinished or ())
+        for child in self._children:
+            free -= child.held
         starting = sum(not child.has_embedded for child in self._children)
         waiting = [runtime for runtime in self._reserve if runtime.device == device]
         for runtime in waiting[: max(0, len(free) - starting)]:
@@ -102,10 +107,11 @@ class Supervisor:
 
     def _listen(self, raising: bool = True) -> list[_Child]:
         """Pass on what the workers say for a moment, and return those that have ended."""
-        began, ended = time.monotonic(), []
+        began = time.monotonic()
         ready = wait([child.connection for child in self._children], _TICK_SECONDS)
         # Capped, so that time for which we were suspended together does not count as silence.
         waited = min(time.monotonic() - began, 2 * _TICK_SECONDS)
+        ended = []
         for child in list(self._children):
             child.silent_seconds += waited
             if child.connection not in ready:
@@ -121,23 +127,27 @@ class Supervisor:
             if isinstance(message, WorkerError):
                 child.broken = message
             elif not isinstance(message, WsiFeaturesError):
-                self._hear(child, message)
+                self._handle_message(child, message)
             elif raising:
                 raise message
         return ended
 
-    def _hear(self, child: _Child, message: object) -> None:
+    def _handle_message(self, child: _Child, message: object) -> None:
         if not isinstance(message, Note):  # it may be waiting for others, while its own reader hangs
             child.silent_seconds = 0
         match message:
             case Holding(id=unit_id, held=held):
-                (child.held.add if held else child.held.discard)(unit_id)
+                if held:
+                    child.held.add(unit_id)
+                else:
+                    child.held.discard(unit_id)
             case Attempting():
                 child.attempt = message
             case Loading(busy=busy):
                 child.loading = busy
             case Complete():
-                child.complete = self._complete = True
+                child.complete = True
+                self._complete = True
             case Pulse():
                 pass
             case _:
@@ -163,7 +173,9 @@ class Supervisor:
                 child.process.kill()
 
     def _patience(self, child: _Child) -> float:
-        return max(self._job.runtime.hang_seconds, _LOADING_SECONDS if child.loading else 0)
+        """Return the seconds of silence after which the worker counts as hung."""
+        seconds = self._job.runtime.hang_seconds
+        return max(seconds, _LOADING_SECONDS) if child.loading else seconds
 
     def _handle_exit(self, child: _Child) -> None:
         if child.complete or self._complete or self._stop.wait(_TICK_SECONDS):  # a signal to all of us is on its way
@@ -177,8 +189,15 @@ class Supervisor:
             text = f"{who} on {child.job.runtime.device} has stopped, and the others go on. {child.broken.cause}"
             self._emit(Note(text, warning=True))
             return
-        hang = f"{HUNG} {self._patience(child):g} s"
-        fault = hang if child.hung else self._crashes.fault_of(child.process.returncode)
+        self._replace_dead(child)
+
+    def _replace_dead(self, child: _Child) -> None:
+        """Record why a worker died, and start another unless the run is better off without it."""
+        fault: str | None
+        if child.hung:
+            fault = f"{HUNG} {self._patience(child):g} s"
+        else:
+            fault = self._crashes.fault_of(child.process.returncode)
         held = () if child.loading else child.held
         if fault == OUT_OF_MEMORY:
             self._stop_extra_workers()
@@ -199,6 +218,7 @@ class Supervisor:
                 child.process.send_signal(signal.SIGTERM)
 
     def _dismiss(self) -> None:
+        """Ask all workers to save their rows and stop, and kill those that take too long."""
         self._reserve.clear()
         for child in self._children:
             child.process.send_signal(signal.SIGTERM)

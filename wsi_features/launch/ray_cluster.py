@@ -30,7 +30,10 @@ class Place(NamedTuple):
 
 
 class Actor:
-    """An Actor starts in its constructor, which Ray runs again after a restart. A repeated poll loses only progress."""
+    """A supervisor on one node, which the driver polls for its events.
+
+    It starts in the constructor, which Ray runs again after a restart. A repeated poll loses only progress.
+    """
 
     def __init__(self, job: Job, cwd: Path, cores: int) -> None:
         self._events: queue.SimpleQueue[Event | WsiFeaturesError] = queue.SimpleQueue()
@@ -57,20 +60,9 @@ class Actor:
 def run_on_ray(job: Job, address: str, emit: Emit, stop: threading.Event) -> None:
     ray = connect(address)
     try:
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
         places = plan_actors(job.runtime, [node for node in ray.nodes() if node["Alive"]])
-        factory, actors = ray.remote(max_restarts=-1, max_task_retries=-1)(Actor), []
-        for place in places:
-            device = "cuda" if place.gpus else "cpu"
-            cores = max(1, int(place.cpus))
-            runtime = replace(job.runtime, device=device)
-            if runtime.workers or runtime.threads:  # these have decided the actors, and then each has one worker
-                runtime = replace(runtime, workers=1, threads=cores)
-            # Soft, so that an actor whose node has gone can start on another.
-            strategy = NodeAffinitySchedulingStrategy(place.node, soft=True)
-            options = factory.options(num_cpus=place.cpus, num_gpus=place.gpus, scheduling_strategy=strategy)
-            actors.append(options.remote(replace(job, runtime=runtime), Path.cwd(), cores))
+        factory = ray.remote(max_restarts=-1, max_task_retries=-1)(Actor)
+        actors = [_start_actor(factory, job, place) for place in places]
         cpus = " or ".join(f"{count:g}" for count in sorted({place.cpus for place in places}))
         emit(Note(f"Ray: {len(places)} actor(s), each with {cpus} CPU(s) and {places[0].gpus} GPU(s)"))
         _follow(ray, actors, emit, stop)
@@ -82,7 +74,21 @@ def run_on_ray(job: Job, address: str, emit: Emit, stop: threading.Event) -> Non
         ray.shutdown()
 
 
+def _start_actor(factory: Any, job: Job, place: Place) -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    cores = max(1, int(place.cpus))
+    runtime = replace(job.runtime, device="cuda" if place.gpus else "cpu")
+    if runtime.workers or runtime.threads:  # these have decided the actors, and then each has one worker
+        runtime = replace(runtime, workers=1, threads=cores)
+    # Soft, so that an actor whose node has gone can start on another.
+    strategy = NodeAffinitySchedulingStrategy(place.node, soft=True)
+    options = factory.options(num_cpus=place.cpus, num_gpus=place.gpus, scheduling_strategy=strategy)
+    return options.remote(replace(job, runtime=runtime), Path.cwd(), cores)
+
+
 def connect(address: str) -> Any:
+    """Join the cluster, or start one if the address is `local`, and return the module `ray`."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it aborts the process three seconds after a SIGTERM
     if address == "local":
@@ -107,20 +113,24 @@ def connect(address: str) -> Any:
 
 
 def plan_actors(runtime: Runtime, nodes: Sequence[Mapping[str, Any]]) -> list[Place]:
-    """Return one for each GPU, or else for each node, with a share of its own node's cores.
+    """Return a place for each GPU, or else for each node, with a share of its own node's cores.
 
     `nodes` are as Ray lists them.
     """
     if runtime.device not in ("auto", "cpu", "cuda") or runtime.data_parallel:
         raise RunError("Ray assigns the GPUs itself.", "With --ray, give --device auto, cpu or cuda, and no more.")
-    cpus, gpus = ({node["NodeID"]: node["Resources"].get(kind, 0) for node in nodes} for kind in ("CPU", "GPU"))
-    # In rounds, so that a few workers are spread over the nodes.
-    slots = [node for number in range(int(max(gpus.values()))) for node in gpus if gpus[node] >= number + 1]
+    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes}
+    gpus = {node["NodeID"]: node["Resources"].get("GPU", 0) for node in nodes}
+    # A node's id for each of its GPUs. In rounds, so that a few workers are spread over the nodes.
+    slots = []
+    for number in range(1, int(max(gpus.values())) + 1):
+        slots += [node for node in gpus if gpus[node] >= number]
     if runtime.device == "cuda" and not slots:
         raise RunError("The Ray cluster has no GPU.", "Use --device cpu.")
     has_gpus = bool(slots) and runtime.device != "cpu"
     if has_gpus:
-        chosen, sharers = slots[: runtime.workers], Counter(slots)
+        chosen = slots[: runtime.workers]
+        sharers = Counter(slots)
     else:
         usable = sorted((node for node in cpus if cpus[node]), key=lambda node: -cpus[node])
         if not usable:
@@ -129,13 +139,19 @@ def plan_actors(runtime: Runtime, nodes: Sequence[Mapping[str, Any]]) -> list[Pl
         sharers = Counter(chosen)
 
     def cores(node: str) -> float:
+        if runtime.threads:
+            return min(runtime.threads, cpus[node])
         share = cpus[node] / sharers[node]
-        return min(runtime.threads, cpus[node]) if runtime.threads else int(share) or int(share * 100) / 100
+        if share >= 1:
+            return int(share)
+        return int(share * 100) / 100
 
-    return [Place(node, cores(node), int(has_gpus)) for node in chosen]
+    gpus_each = 1 if has_gpus else 0
+    return [Place(node, cores(node), gpus_each) for node in chosen]
 
 
 def _follow(ray: Any, actors: list[Any], emit: Emit, stop: threading.Event) -> None:
+    """Pass on the actors' events until the run ends, and then raise the first error."""
     # One worker that ends by itself has seen the whole cohort end; the others may not even have found a node.
     polls = {actor.poll.remote(False): actor for actor in actors}
     errors: list[WsiFeaturesError] = []
@@ -150,17 +166,20 @@ def _follow(ray: Any, actors: list[Any], emit: Emit, stop: threading.Event) -> N
             for event in events:
                 if isinstance(event, WorkerError):
                     broken[actor] = event
-                    emit(
-                        Note(f"An actor has stopped, and leaves its slides to any others. {event.cause}", warning=True)
-                    )
+                    text = f"An actor has stopped, and leaves its slides to any others. {event.cause}"
+                    emit(Note(text, warning=True))
                 elif isinstance(event, WsiFeaturesError):
                     errors.append(event)
                 else:
                     emit(event)
-            ending |= ended and actor not in broken
             if not ended:
-                polls[actor.poll.remote(deadline is not None)] = actor
+                should_stop = deadline is not None
+                polls[actor.poll.remote(should_stop)] = actor
+            elif actor not in broken:
+                ending = True
         if ending and deadline is None:
             deadline = time.monotonic() + _PARTING_SECONDS
-    if errors or len(broken) == len(actors):
-        raise [*errors, *broken.values()][0]
+    if errors:
+        raise errors[0]
+    if len(broken) == len(actors):
+        raise next(iter(broken.values()))

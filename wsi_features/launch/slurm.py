@@ -49,33 +49,38 @@ def log_folder(out: Path) -> Path:
 
 
 def sbatch_options(out: Path, request: Request) -> list[str]:
-    others = {_name(option) for option in request.extra}
-    memory = f"--mem-per-cpu={request.memory_per_cpu}" if request.memory_per_cpu else f"--mem={request.memory}"
-    return [
-        "--job-name=wsi-features",
-        f"--array=0-{request.workers - 1}",
-        "--nodes=1",
-        "--ntasks=1",
-        *([] if "--cpus-per-gpu" in others else [f"--cpus-per-task={request.cpus}"]),
-        *([] if others & _MEMORY else [memory]),
-        f"--time={request.time}",
-        *([f"--partition={request.partition}"] if request.partition else []),
-        *([] if request.gpus == "0" or others & _GPUS else [f"--gres=gpu:{request.gpus}"]),
-        f"--signal=USR2@{min(_WARNING_SECONDS, _seconds(request.time) // 4) or _WARNING_SECONDS}",
-        "--requeue",
-        "--open-mode=append",
-        f"--output={str(log_folder(out)).replace('%', '%%')}/%A_%a.log",
-        *request.extra,
-    ]
+    """Return our options for sbatch, less those that the user's own would clash with, and then the user's."""
+    extra_names = {_name(option) for option in request.extra}
+    options = ["--job-name=wsi-features", f"--array=0-{request.workers - 1}", "--nodes=1", "--ntasks=1"]
+    if "--cpus-per-gpu" not in extra_names:
+        options.append(f"--cpus-per-task={request.cpus}")
+    if not extra_names & _MEMORY:
+        memory = f"--mem-per-cpu={request.memory_per_cpu}" if request.memory_per_cpu else f"--mem={request.memory}"
+        options.append(memory)
+    options.append(f"--time={request.time}")
+    if request.partition:
+        options.append(f"--partition={request.partition}")
+    if request.gpus != "0" and not extra_names & _GPUS:
+        options.append(f"--gres=gpu:{request.gpus}")
+    warning_seconds = min(_WARNING_SECONDS, _seconds(request.time) // 4) or _WARNING_SECONDS
+    logs = str(log_folder(out)).replace("%", "%%")
+    options += [f"--signal=USR2@{warning_seconds}", "--requeue", "--open-mode=append", f"--output={logs}/%A_%a.log"]
+    return [*options, *request.extra]
 
 
 def overruling_variables(options: Sequence[str], environment: Mapping[str, str]) -> list[str]:
-    # sbatch lets its variables win over a script's own lines. These are set, and concern what the options say.
-    names = {_SHORT.get(name, name) for name in map(_name, options)} | _GPUS
-    names |= _MEMORY if names & _MEMORY else set()
+    """List the SBATCH_ variables that are set and concern these options. sbatch lets them win over the script."""
+    written = [_name(option) for option in options]
+    names = {_SHORT.get(name, name) for name in written} | _GPUS
+    if names & _MEMORY:
+        names |= _MEMORY
     names |= {"--no-requeue", "--requeue", "--cpus-per-gpu"}
-    variables = {_VARIABLES.get(name, name.lstrip("-").upper().replace("-", "_")) for name in names}
-    return sorted(name for name in environment if name.startswith("SBATCH_") and name[7:] in variables)
+    return sorted({_variable_of(name) for name in names} & environment.keys())
+
+
+def _variable_of(option_name: str) -> str:
+    usual = option_name.lstrip("-").upper().replace("-", "_")
+    return "SBATCH_" + _VARIABLES.get(option_name, usual)
 
 
 def script(options: Sequence[str], arguments: Sequence[str]) -> str:
@@ -84,7 +89,7 @@ def script(options: Sequence[str], arguments: Sequence[str]) -> str:
     return "\n".join(
         [
             "#!/bin/bash",
-            *map(_directive, options),
+            *(_directive(option) for option in options),
             "",
             f"cd {shlex.quote(str(Path.cwd()))} || exit 2",
             f'export {SUBMISSION_VARIABLE}="$SLURM_ARRAY_JOB_ID"',
@@ -128,7 +133,8 @@ def submit(job: Job, text: str, ignored: Collection[str]) -> str:
         raise RunError(
             f"sbatch refused the job: {said}", "Check --partition, --gpus, --cpus, --mem and --time with sinfo."
         )
-    return result.stdout.split()[-1].partition(";")[0]
+    job_id, _, _cluster = result.stdout.split()[-1].partition(";")
+    return job_id
 
 
 def _program() -> list[str]:
@@ -139,7 +145,10 @@ def _program() -> list[str]:
 
 
 def _name(option: str) -> str:
-    return re.split(r"[=\s]", option)[0] if option.startswith("--") else option[:2]
+    """Return an option without its value: --mem for --mem=4G, and -p for -pgpu."""
+    if option.startswith("--"):
+        return re.split(r"[=\s]", option)[0]
+    return option[:2]
 
 
 def _directive(option: str) -> str:
@@ -156,8 +165,12 @@ def _seconds(time: str) -> int:
     """Read a time in one of SLURM's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 stands for no limit."""
     if time.lower() in ("infinite", "unlimited"):
         return 0
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)):
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", time)
+    if not match:
         raise RunError(f"--time cannot be {time!r}.", "Write it as SLURM does: 90, 4:00:00 or 2-00:00:00.")
-    fields = list(map(int, match[2].split(":")))
-    units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
-    return int(match[1] or 0) * 86_400 + sum(field * unit for field, unit in zip(fields, units, strict=False))
+    days, clock = match.groups()
+    fields = [int(field) for field in clock.split(":")]
+    starts_with_hours = days or len(fields) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
+    seconds = sum(field * unit for field, unit in zip(fields, units, strict=False))
+    return int(days or 0) * 86_400 + seconds

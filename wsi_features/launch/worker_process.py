@@ -40,21 +40,26 @@ class Complete:
 
 
 def start(job: Job, history: History, cwd: Path | None) -> tuple[subprocess.Popen[bytes], Connection]:
+    """Start a worker on the job, and return its process and the connection on which it reports."""
     # Not multiprocessing, which would run the user's main script again, and leave a helper process.
     ours, theirs = socket.socketpair()
     with theirs:
         command = [sys.executable, "-P", "-c", _BOOT, str(theirs.fileno()), json.dumps(sys.path)]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], cwd=cwd)
     connection = Connection(ours.detach())
-    connection.send((job, history, logging.getLogger("wsi_features").isEnabledFor(logging.DEBUG)))
+    debug = logging.getLogger("wsi_features").isEnabledFor(logging.DEBUG)
+    connection.send((job, history, debug))
     return process, connection
 
 
 def serve(descriptor: int) -> NoReturn:
+    """Be the worker: take a job from the supervisor's socket, run it, and send back its events."""
     if sys.platform == "linux":  # even a worker that hangs must die with its supervisor
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(descriptor, False)
-    connection, sending, stop = Connection(descriptor), threading.Lock(), threading.Event()
+    connection = Connection(descriptor)
+    sending = threading.Lock()
+    stop = threading.Event()
 
     def send(message: object) -> None:
         with sending:

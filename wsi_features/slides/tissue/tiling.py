@@ -42,7 +42,7 @@ class Tiling:
 
         Those that version 1 lacks are left out while they have its values.
         """
-        settings = {}
+        settings: dict[str, Any] = {}
         for name, value in asdict(self).items():
             if value is None or (name == "rules" and value == 1):
                 continue
