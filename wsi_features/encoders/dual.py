@@ -27,12 +27,14 @@ from wsi_features.encoders.vision.resolve import resolve
 
 @dataclass(frozen=True)
 class Untouched:
-    """This preprocessing leaves the pixels as they are, for functions that do their own."""
+    """A preprocessing that leaves the pixels as they are, for functions that do their own."""
 
     texts: bool
 
     def prepare(self, item: Picture | str) -> np.ndarray:
-        return np.array(item, object) if isinstance(item, str) else np.asarray(item.pixels)
+        if isinstance(item, str):
+            return np.array(item, object)
+        return np.asarray(item.pixels)
 
     def prepared_shape(self, shape: Shape) -> Shape:
         return shape
@@ -45,6 +47,7 @@ class Untouched:
 
 
 def side_of(models: Models, texts: bool) -> EncoderSpec[Any]:
+    """Return the side of a dual encoder that embeds texts, or else the one that embeds images."""
     if len(models.encoders) > 1:
         raise RunError("Mining takes one encoder.", "Give --encoder once.")
     (spec,) = models.encoders
@@ -52,15 +55,20 @@ def side_of(models: Models, texts: bool) -> EncoderSpec[Any]:
     if is_own_code(spec):
         if models.precision == "int8":
             raise RunError("We cannot quantise a pair of functions.", "Use --precision fp32, bf16 or fp16.")
-        return _own_side(spec, checkpoint, texts)
+        return _user_side(spec, checkpoint, texts)
     preset = preset_of(spec)
     if spec.startswith("timm:") or (preset and preset.architecture != "clip_vision_model"):
         raise _not_dual(spec)
     from wsi_features.encoders.text.models import text_tower
 
-    if (text_side := text_tower(f"hf:{preset.repo}" if preset else spec, checkpoint)) is None:
+    repository = f"hf:{preset.repo}" if preset else spec
+    text_side = text_tower(repository, checkpoint)
+    if text_side is None:
         raise _not_dual(spec)
-    return replace(text_side if texts else resolve(models)[0], name=preset.name if preset else text_side.name)
+    name = preset.name if preset else text_side.name
+    if texts:
+        return replace(text_side, name=name)
+    return replace(resolve(models)[0], name=name)
 
 
 def _not_dual(spec: str) -> RunError:
@@ -70,7 +78,8 @@ def _not_dual(spec: str) -> RunError:
     )
 
 
-def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> EncoderSpec[Untouched]:
+def _user_side(spec: str, checkpoint: Path | None, texts: bool) -> EncoderSpec[Untouched]:
+    """Describe one side of the DualEncoder that a user's function returns, and try it on a test batch."""
     function = UserFunction.parse(spec)
     encoder = function.call()
     if not isinstance(encoder, DualEncoder):
@@ -79,7 +88,8 @@ def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> EncoderSpec[Un
     preprocessor = Untouched(texts)
     module = encoder.module.eval()
     identity = custom.load_and_identify(module, checkpoint, name)
-    what = f"{'embed_texts' if texts else 'embed_images'} of {name}"
+    side = "embed_texts" if texts else "embed_images"
+    what = f"{side} of {name}"
     remedy = "It must map a list of N to a tensor (N, D)."
 
     def call(items: Sequence[np.ndarray]) -> Tensor:
@@ -94,7 +104,8 @@ def _own_side(spec: str, checkpoint: Path | None, texts: bool) -> EncoderSpec[Un
         return vectors
 
     with testing(what, remedy), torch.inference_mode():
-        answer = call(list(preprocessor.probe((224, 224)))).float().cpu().numpy()
+        probe = list(preprocessor.probe((224, 224)))
+        answer = call(probe).float().cpu().numpy()
     return EncoderSpec(
         name=name,
         preprocessing=preprocessor,

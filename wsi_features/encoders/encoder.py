@@ -68,4 +68,6 @@ class EncoderSpec(Generic[F]):
 
     @property
     def usual_shape(self) -> Shape:
-        return self.preprocessing.prepared_shape((self.patch_size or 256,) * 2)
+        """Return the shape that a patch of the encoder's own size has once it is prepared."""
+        side = self.patch_size or 256
+        return self.preprocessing.prepared_shape((side, side))

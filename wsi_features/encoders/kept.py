@@ -11,6 +11,7 @@ _store: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept_models", defau
 
 @contextmanager
 def keeping_models() -> Iterator[None]:
+    """Keep the models that this thread loads, until the block ends."""
     token = _store.set({})
     try:
         yield
@@ -24,6 +25,7 @@ def kept_models() -> dict[Hashable, Any] | None:
 
 
 def kept(store: dict[Hashable, Any] | None, key: Hashable, load: Callable[[], T]) -> T:
+    """Return what the store has under the key, loading it the first time. Without a store, load it every time."""
     if store is None:
         return load()
     if key not in store:

@@ -16,7 +16,7 @@ _MOST_SURPLUS = 3  # tiles with more pixels than that for each patch's take too 
 
 
 class Preprocessor(Protocol):
-    """A Preprocessor makes a model's input of an item. Encoders with equal feeds share that work."""
+    """What turns an item into a model's input. Encoders whose preprocessors are equal share that work."""
 
     def prepare(self, item: Any) -> Any:
         """Return an array, or for a strip perhaps a Mosaic."""
@@ -48,8 +48,9 @@ class Preprocessing:
     std: tuple[float, ...] = IMAGENET_STD
 
     def __post_init__(self) -> None:
-        for name in ("mean", "std"):  # lists would make the record unhashable
-            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+        # Lists would make the record unhashable.
+        object.__setattr__(self, "mean", tuple(float(value) for value in self.mean))
+        object.__setattr__(self, "std", tuple(float(value) for value in self.std))
         if self.interpolation not in ("bilinear", "bicubic"):
             raise RunError(f"The interpolation {self.interpolation!r} is not supported.", "Use bilinear or bicubic.")
         if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
@@ -87,22 +88,31 @@ class Preprocessing:
         return probe_patches(shape)
 
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "crop_rounds_down" or value}
+        settings = asdict(self)
+        if not self.crop_rounds_down:  # it stays out of the recipe while it is unset
+            del settings["crop_rounds_down"]
+        return settings
 
     def for_squares(self) -> "Preprocessing":
         """Drop any setting that could not change a square, so that it stays out of the recipe."""
-        margin = (self.resize or 0) - self.crop if self.crop else 0
-        return replace(self, crop_rounds_down=self.crop_rounds_down and round(margin / 2) != margin // 2)
+        margin = 0
+        if self.crop:
+            margin = (self.resize or 0) - self.crop
+        rounding_matters = round(margin / 2) != margin // 2
+        return replace(self, crop_rounds_down=self.crop_rounds_down and rounding_matters)
 
     def resized_shape(self, shape: Shape) -> Shape:
-        if (side := self.resize) is None:
+        if self.resize is None:
             return shape
-        return (side * shape[0] // min(shape), side * shape[1] // min(shape)) if self.keep_aspect else (side, side)
+        if not self.keep_aspect:
+            return self.resize, self.resize
+        shorter = min(shape)
+        return self.resize * shape[0] // shorter, self.resize * shape[1] // shorter
 
 
 @dataclass(frozen=True)
 class Unresized:
-    """Cutting a patch from its tiles, the resize and the crop are left to the GPU, which spares the cores."""
+    """A preprocessing that leaves the cutting from tiles, the resize and the crop to the GPU, to spare the cores."""
 
     steps: Preprocessing
 
@@ -128,6 +138,9 @@ def probe_patches(shape: Shape) -> np.ndarray:
     """Return two fixed pictures with the colours and grain of stained tissue. RandomState's stream never changes."""
     random = np.random.RandomState(0)
     height, width = shape
-    cells = random.rand(2, height // 8 + 1, width // 8 + 1, 1).repeat(8, 1).repeat(8, 2)[:, :height, :width]
-    pixels = np.array([240, 200, 220]) - cells * np.array([[130, 150, 80], [40, 90, 60]])[:, None, None]
+    coarse = random.rand(2, height // 8 + 1, width // 8 + 1, 1)
+    cells = coarse.repeat(8, axis=1).repeat(8, axis=2)[:, :height, :width]
+    background = np.array([240, 200, 220])
+    stains = np.array([[130, 150, 80], [40, 90, 60]])  # how much a cell darkens each picture
+    pixels = background - cells * stains[:, None, None]
     return (pixels + random.uniform(-12, 12, pixels.shape)).astype(np.uint8)

@@ -14,7 +14,7 @@ State = Literal["done", "empty", "failed", "running", "pending"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one slide stands with one encoder.
+    """The state of one slide for one encoder.
 
     `state` is done, empty, failed, running or pending. `patches` have features, and `lost` could not be read. `reason`
     and `remedy` explain a failure. `skipped` means that it was finished before this run came to it.
@@ -53,7 +53,7 @@ def label_of(grid: str, encoder: str) -> str:
 
 @dataclass(frozen=True)
 class Receipt(Outcome):
-    """A receipt says how many named items this worker embedded, and why each lost one was lost."""
+    """An outcome that also says how many items this worker embedded, and names each lost one with its reason."""
 
     embedded: int = 0
     losses: tuple[tuple[str, str], ...] = ()
@@ -80,7 +80,7 @@ class Planned:
 
 @dataclass(frozen=True)
 class Advanced:
-    """This event reports progress within a unit.
+    """Progress within a unit.
 
     `position` of the unit's `count` items are behind us, `embedded` of them since the last such event.
     """
@@ -93,7 +93,7 @@ class Advanced:
 
 @dataclass(frozen=True)
 class Step:
-    """So much is done of a piece of work that is not shared among workers."""
+    """Progress in a piece of work that is not shared among workers."""
 
     title: str
     done: int
@@ -102,7 +102,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Note:
-    """A warning `about` one unit is repeated in the summary."""
+    """A message for the user. If it is a warning `about` one unit, the summary repeats it."""
 
     text: str
     warning: bool = False
@@ -114,7 +114,7 @@ class Note:
 
 @dataclass(frozen=True)
 class Spent:
-    """This event has the seconds for which each stage held the others up, since the last such event."""
+    """The seconds for which each stage held the others up, since the last such event."""
 
     reading: float = 0
     model: float = 0
@@ -139,7 +139,7 @@ class Attempting:
 
 @dataclass(frozen=True)
 class Loading:
-    """While a model loads, no unit is to blame for a silence or a crash."""
+    """A model has begun or finished loading. In between, no unit is to blame for a silence or a crash."""
 
     busy: bool
 
@@ -168,10 +168,12 @@ Emit = Callable[[Event], None]
 def log_event(event: Event) -> None:
     """Pass a note on to the logger of a Python program."""
     if isinstance(event, Note):
-        _log.log(logging.WARNING if event.warning else logging.INFO, "%s", printable(str(event)))
+        level = logging.WARNING if event.warning else logging.INFO
+        _log.log(level, "%s", printable(str(event)))
 
 
 def warner(emit: Emit) -> Callable[[str], None]:
+    """Return a function that emits its text as a warning."""
     return lambda text: emit(Note(text, warning=True))
 
 

@@ -20,11 +20,11 @@ from wsi_features.store.gone import TRIES, afresh, matching
 from wsi_features.store.scratch import Scratch
 
 _REVISIT_SECONDS = 0.5
-Stamp = tuple[int, int] | None
+_NoteVersion = tuple[int, int] | None  # the file's inode and modification time, or None if there is no note
 
 
 class Processor(Protocol[UnitT, OutputT]):
-    """A Processor does the work on claimed units."""
+    """What does the work on the units that the loop has claimed."""
 
     def run(self, tasks: Iterable[Task[UnitT, OutputT]], on_end: Callable[[str], None]) -> None:
         """End each task, emit its outcomes, and then call `on_end` with the unit's id. Returns early on a stop."""
@@ -35,16 +35,20 @@ class Processor(Protocol[UnitT, OutputT]):
 
 @dataclass(frozen=True)
 class _Pending(Generic[UnitT, OutputT]):
+    """A unit with work left to do."""
+
     unit: UnitT
-    notes: dict[OutputT, Stamp]  # the outputs left to do, each with its note as it was at the start
+    notes: dict[OutputT, _NoteVersion]  # the outputs left to do, each with its note as it was at the start
     tries_left: int = TRIES
 
-    def again(self, outputs: set[OutputT]) -> "_Pending[UnitT, OutputT]":
-        notes = {output: stamp for output, stamp in self.notes.items() if output in outputs}
+    def retry(self, outputs: set[OutputT]) -> "_Pending[UnitT, OutputT]":
+        notes = {output: version for output, version in self.notes.items() if output in outputs}
         return _Pending(self.unit, notes, self.tries_left - 1)
 
 
 class Loop(Generic[UnitT, OutputT]):
+    """One worker's pass through a run's units, which it shares with other workers by claiming them."""
+
     def __init__(
         self, claims: Claims, scratch: Scratch | None, emit: Emit, stop: threading.Event, history: History | None = None
     ) -> None:
@@ -53,7 +57,7 @@ class Loop(Generic[UnitT, OutputT]):
         self._emit = emit
         self._stop = stop
         self._history = history or History()
-        self._over = threading.Event()
+        self._ended = threading.Event()
         self._begun: list[tuple[_Pending[UnitT, OutputT], set[OutputT]]] = []  # each with its task's `to_redo`
         self._untidy: list[Task[UnitT, OutputT]] = []  # finished, by a worker whose claim has not lapsed yet
 
@@ -62,62 +66,77 @@ class Loop(Generic[UnitT, OutputT]):
     ) -> None:
         """Work through the units. The processor is asked for only if there is work."""
         try:
-            pending = sorted(self._unfinished(units, outputs), key=lambda item: -item.unit.weight)
-            # A suspect runs alone, so that another crash can only be its own.
-            rounds = [[item] for item in pending if item.unit.id in self._history.suspects]
-            rounds.append([item for item in pending if item.unit.id not in self._history.suspects])
-            for items in rounds:
-                self._run_to_end(items, processor)
-            live = self._claims.live() if self._untidy else set()
-            for task in self._untidy:
-                if not is_claimed(task.unit.id, live):
-                    task.tidy()
+            queue = sorted(self._unfinished(units, outputs), key=lambda pending: -pending.unit.weight)
+            suspects = [pending for pending in queue if pending.unit.id in self._history.suspects]
+            others = [pending for pending in queue if pending.unit.id not in self._history.suspects]
+            for suspect in suspects:  # each runs alone, so that another crash can only be its own
+                self._run_to_end([suspect], processor)
+            self._run_to_end(others, processor)
+            self._tidy_unclaimed()
         finally:
-            self._over.set()
+            self._ended.set()
             self._claims.close()
             if self._scratch:
                 self._scratch.close()
 
+    def _tidy_unclaimed(self) -> None:
+        """Remove the leftovers of finished units whose claims have lapsed during the run."""
+        if not self._untidy:
+            return
+        live_claims = self._claims.live()
+        for task in self._untidy:
+            if not is_claimed(task.unit.id, live_claims):
+                task.tidy()
+
     def _run_to_end(
-        self, items: list[_Pending[UnitT, OutputT]], processor: Callable[[], Processor[UnitT, OutputT]]
+        self, queue: list[_Pending[UnitT, OutputT]], processor: Callable[[], Processor[UnitT, OutputT]]
     ) -> None:
         """Run the units, and then again those whose files another worker has removed from under them."""
-        while items and not self._stop.is_set():
+        while queue and not self._stop.is_set():
             self._begun = []
-            self._run_round(items, processor())
-            items = [item.again(to_redo) for item, to_redo in self._begun if to_redo]
+            self._run_round(queue, processor())
+            queue = [pending.retry(to_redo) for pending, to_redo in self._begun if to_redo]
 
     def _task(self, unit: UnitT, outputs: Sequence[OutputT], *, may_redo: bool) -> Task[UnitT, OutputT]:
-        is_suspect = unit.id in self._history.suspects
-        return Task(unit, outputs, self._history.lost_items.get(unit.id, {}) if is_suspect else None, may_redo=may_redo)
+        lost_items = None
+        if unit.id in self._history.suspects:
+            lost_items = self._history.lost_items.get(unit.id, {})
+        return Task(unit, outputs, lost_items, may_redo=may_redo)
 
     def _unfinished(self, units: Sequence[UnitT], outputs: Sequence[OutputT]) -> Iterator[_Pending[UnitT, OutputT]]:
+        """Yield the units that have work left, and report the outcomes that are clear without any."""
         for unit in units:
             if self._stop.is_set():
                 return
             task = self._task(unit, outputs, may_redo=True)
-            notes = {output: _stamp(output.folder.note(unit.id)) for output in outputs}
+            notes = {output: _note_version(output.folder.note(unit.id)) for output in outputs}
             self._emit(Holding(unit.id, True))
-            with task.guard():
-                if unit.id in self._history.given_up:
-                    raise self._history.given_up[unit.id]
-                task.look_for_results()
-                if task.live:
-                    unit.precheck()
-            for output in list(task.outcomes):
-                self._emit(task.record(output))
-            if task.leftovers() and self._claims.take(unit.id):
-                task.tidy()
-                self._claims.release(unit.id)
-            elif task.leftovers():
-                self._untidy.append(task)
+            self._report_early_outcomes(task)
+            self._tidy_or_defer(task)
             self._emit(Holding(unit.id, False))
-            left = {output: stamp for output, stamp in notes.items() if output not in task.outcomes}
-            if left:
-                yield _Pending(unit, left)
+            remaining = {output: version for output, version in notes.items() if output not in task.outcomes}
+            if remaining:
+                yield _Pending(unit, remaining)
 
-    def _run_round(self, items: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]) -> None:
-        tasks = self._claimed(items, processor)
+    def _report_early_outcomes(self, task: Task[UnitT, OutputT]) -> None:
+        with task.guard():
+            if task.unit.id in self._history.given_up:
+                raise self._history.given_up[task.unit.id]
+            task.look_for_results()
+            if task.live:
+                task.unit.precheck()
+        for output in list(task.outcomes):
+            self._emit(task.record(output))
+
+    def _tidy_or_defer(self, task: Task[UnitT, OutputT]) -> None:
+        if task.leftovers() and self._claims.take(task.unit.id):
+            task.tidy()
+            self._claims.release(task.unit.id)
+        elif task.leftovers():
+            self._untidy.append(task)
+
+    def _run_round(self, queue: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]) -> None:
+        tasks = self._claimed(queue, processor)
         if self._scratch is None:
             processor.run(tasks, self._let_go)
             return
@@ -128,31 +147,33 @@ class Loop(Generic[UnitT, OutputT]):
             copying.cancel()
 
     def _claimed(
-        self, items: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]
+        self, queue: list[_Pending[UnitT, OutputT]], processor: Processor[UnitT, OutputT]
     ) -> Iterator[Task[UnitT, OutputT]]:
+        """Claim each unit and yield its task. Come back to those that other workers hold, until none is left."""
         waiting_since = time.monotonic()
-        while items:
+        while queue:
             busy = []
-            for item in items:
-                if self._stop.is_set() or self._over.is_set():
+            for pending in queue:
+                if self._stop.is_set() or self._ended.is_set():
                     return
-                if not self._claims.take(item.unit.id):
-                    busy.append(item)
+                if not self._claims.take(pending.unit.id):
+                    busy.append(pending)
                     continue
-                self._emit(Holding(item.unit.id, True))
-                if outputs := self._still_to_do(item):
-                    task = self._task(item.unit, outputs, may_redo=item.tries_left > 1)
-                    self._begun.append((item, task.to_redo))
+                self._emit(Holding(pending.unit.id, True))
+                outputs = self._still_to_do(pending)
+                if outputs:
+                    task = self._task(pending.unit, outputs, may_redo=pending.tries_left > 1)
+                    self._begun.append((pending, task.to_redo))
                     yield task
                 else:
-                    self._let_go(item.unit.id)
-            if len(busy) == len(items):
+                    self._let_go(pending.unit.id)
+            if len(busy) == len(queue):
                 self._say_why_waiting(busy[0].unit.id, waiting_since)
                 with processor.idle():
                     time.sleep(_REVISIT_SECONDS)
             else:
                 waiting_since = time.monotonic()
-            items = busy
+            queue = busy
 
     def _say_why_waiting(self, unit_id: str, since: float) -> None:
         if self._claims.has_outlasted_lease(since):
@@ -160,19 +181,24 @@ class Loop(Generic[UnitT, OutputT]):
         else:
             self._emit(Note("Waiting for what other workers hold; a dead worker's share is taken over."))
 
-    def _still_to_do(self, item: _Pending[UnitT, OutputT]) -> list[OutputT]:
-        # A failure that another worker has noted since we started stands for this run.
+    def _still_to_do(self, pending: _Pending[UnitT, OutputT]) -> list[OutputT]:
+        """Return the outputs to work on. A failure that another worker has noted since we started is not retried."""
         outputs = []
-        for output, stamp in item.notes.items():
-            folder, path = output.folder, output.folder.note(item.unit.id)
+        for output, version in pending.notes.items():
+            folder = output.folder
+            path = folder.note(pending.unit.id)
             refresh(folder.root, path.parent, folder.work)
-            if _stamp(path) != stamp and (note := read_note(folder, item.unit.id, by_model=False)):
-                self._emit(replace(note, grid=output.grid))
+            new_note = None
+            if _note_version(path) != version:
+                new_note = read_note(folder, pending.unit.id, by_model=False)
+            if new_note:
+                self._emit(replace(new_note, grid=output.grid))
             else:
                 outputs.append(output)
         return outputs
 
     def _copied(self, tasks: Iterable[Task[UnitT, OutputT]], scratch: Scratch) -> Iterator[Task[UnitT, OutputT]]:
+        """Yield each task once its unit's files have been copied to scratch."""
         for task in tasks:
             task.look_for_results(repair=True)
             if task.live:
@@ -193,19 +219,26 @@ class Loop(Generic[UnitT, OutputT]):
 
 def split_known(units: Sequence[UnitT], outputs: Sequence[OutputT]) -> tuple[list[Outcome], list[UnitT]]:
     """Return the outcomes of the units that are known to be finished and tidy, and the other units."""
-    untidy = {path.name for output in outputs for path in matching(output.folder.work, "*")}
-    known, others = [], []
+    untidy: set[str] = set()
+    for output in outputs:
+        untidy.update(path.name for path in matching(output.folder.work, "*"))
+    known = []
+    others = []
     for unit in units:
-        outcomes = [] if unit.id in untidy else [unit.known(output) for output in outputs]
-        if outcomes and all(outcomes):
-            for outcome, output in zip(filter(None, outcomes), outputs, strict=True):
-                known.append(replace(outcome, grid=output.grid) if output.grid else outcome)
-        else:
+        if unit.id in untidy:
             others.append(unit)
+            continue
+        outcomes = [unit.known(output) for output in outputs]
+        if not outcomes or not all(outcomes):
+            others.append(unit)
+            continue
+        for outcome, output in zip(outcomes, outputs, strict=True):
+            assert outcome is not None
+            known.append(replace(outcome, grid=output.grid) if output.grid else outcome)
     return known, others
 
 
-def _stamp(path: Path) -> Stamp:
+def _note_version(path: Path) -> _NoteVersion:
     with suppress(OSError):
         status = afresh(path.stat)
         return status.st_ino, status.st_mtime_ns

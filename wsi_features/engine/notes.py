@@ -9,7 +9,10 @@ from wsi_features.store.gone import exists, remove
 
 
 def write_note(folder: WorkFolder, outcome: Outcome, *, by_model: bool = False) -> None:
-    write_json(folder.note(outcome.id), asdict(outcome) | ({"by_model": True} if by_model else {}), folder.work)
+    note = asdict(outcome)
+    if by_model:
+        note["by_model"] = True
+    write_json(folder.note(outcome.id), note, folder.work)
 
 
 def read_note(folder: WorkFolder, unit_id: str, *, by_model: bool = True) -> Outcome | None:
@@ -23,7 +26,8 @@ def read_note(folder: WorkFolder, unit_id: str, *, by_model: bool = True) -> Out
         return None
     if note.get("by_model") and not by_model:
         return None
-    reason, remedy = (str(note.get(name, "")) for name in ("reason", "remedy"))
+    reason = str(note.get("reason", ""))
+    remedy = str(note.get("remedy", ""))
     return Outcome(unit_id, folder.name, note["state"], reason=reason, remedy=remedy)
 
 

@@ -19,7 +19,10 @@ class OneStepUnit(Unit[Output]):
 
 
 class Pool:
-    """A stop does not wait for the units in hand: their results are whole or absent."""
+    """The processor for one-step units, which makes them on several threads.
+
+    A stop does not wait for the units in hand: their results are whole or absent.
+    """
 
     def __init__(self, threads: int, emit: Emit, stop: threading.Event) -> None:
         self._threads = threads
@@ -30,12 +33,14 @@ class Pool:
         return nullcontext()
 
     def run(self, tasks: Iterable[Task[OneStepUnit, Output]], on_end: Callable[[str], None]) -> None:
-        stream, drawing, errors = iter(tasks), threading.Lock(), list[BaseException]()
+        stream = iter(tasks)
+        stream_lock = threading.Lock()
+        errors: list[BaseException] = []
 
         def work() -> None:
             try:
                 while not errors and not self._stop.is_set():
-                    with drawing:
+                    with stream_lock:
                         task = next(stream, None)
                     if task is None:
                         return
@@ -58,7 +63,8 @@ class Pool:
         for output in task.live:
             with task.guard(output):
                 task.start(output)
-                outcome = task.outcomes[output] = task.unit.make(output)
+                outcome = task.unit.make(output)
+                task.outcomes[output] = outcome
                 self._emit(Advanced(outcome.id, outcome.patches, outcome.patches, outcome.patches))
         for outcome in task.end():
             self._emit(outcome)

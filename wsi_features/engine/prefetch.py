@@ -9,15 +9,17 @@ T = TypeVar("T")
 
 
 class Prefetcher(Generic[T]):
-    """A Prefetcher draws from `source` on a thread of its own, and pauses while the waiting items cost `budget` or
-    more.
+    """An iterable that draws from `source` on a thread of its own.
+
+    It pauses while the waiting items together cost `budget` or more.
     """
 
     def __init__(self, source: Iterable[T], budget: float, cost: Callable[[T], float] = lambda _: 1) -> None:
         self._waiting: deque[tuple[T, float]] = deque()
         self._room = budget
         self._changed = threading.Condition()
-        self._ended = self._cancelled = False
+        self._ended = False
+        self._cancelled = False
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._fill, args=(source, cost), daemon=True)
         self._thread.start()
@@ -26,9 +28,9 @@ class Prefetcher(Generic[T]):
         return (item for item in self.poll(None) if item is not None)
 
     def poll(self, seconds: float | None) -> Iterator[T | None]:
-        """Return the items, with a None each time that `seconds` pass without one.
+        """Yield the items, and a None each time that `seconds` pass without one.
 
-        The source's error follows its items.
+        If the source raised an error, it is raised here after the items that came before it.
         """
         while True:
             item = None
@@ -58,8 +60,9 @@ class Prefetcher(Generic[T]):
         try:
             for item in source:
                 with self._changed:
-                    self._waiting.append((item, spent := cost(item)))
-                    self._room -= spent
+                    item_cost = cost(item)
+                    self._waiting.append((item, item_cost))
+                    self._room -= item_cost
                     self._changed.notify_all()
                     self._changed.wait_for(lambda: self._room > 0 or not self._waiting or self._cancelled)
                     if self._cancelled:

@@ -14,7 +14,7 @@ _SAME_BAG = re.compile(r"^.*(?=, which is in the same bag)")
 
 
 class Group(NamedTuple):
-    """Those who share a kind of reason, each with its own wording of it."""
+    """The slides or patients that share a kind of reason, each with its own wording of it."""
 
     names: list[str]
     reasons: list[str]
@@ -47,12 +47,17 @@ def by_reason(pairs: Iterable[tuple[str, str]]) -> list[Group]:
 
 def some_of(names: Sequence[str], most: int = EXAMPLES) -> str:
     """Name the first few, and count the rest."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    examples = ", ".join(names[:most])
+    if len(names) <= most:
+        return examples
+    return f"{examples} and {len(names) - most:,} more"
 
 
 def _kind(name: str, reason: str) -> str:
-    kind = _PARTICULAR.sub("*", _SAME_BAG.sub("*", _without_name(name, reason)))
+    """Reduce a reason to what it shares with others of its kind, with a star for each run of particulars."""
+    kind = _without_name(name, reason)
+    kind = _SAME_BAG.sub("*", kind)
+    kind = _PARTICULAR.sub("*", kind)
     return re.sub(r"\*(?:[\s,*]|and)*\*", "*", kind)
 
 

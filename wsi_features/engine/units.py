@@ -72,4 +72,4 @@ class Unit(ABC, Generic[OutputT]):
         """Have its large files copied, and read from the copy of the first."""
 
     def repair(self, output: OutputT) -> None:
-        """Look at the files afresh once the claim is taken, and make the repairs that need no new rows."""
+        """Look at the files again once the claim is taken, and make the repairs that need no new rows."""

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,54 +23,69 @@ from wsi_features.vectors.reading import current_arrays
 Attention = dict[str, np.ndarray]  # `attention` and `coords`, and `scores` where the weights may underflow
 
 
-def model_folders(root: Path, given: Sequence[Path]) -> dict[str, Path]:
-    """Name the folders that were given and any that lie directly in `root`, each by as much of its path as it takes."""
-    for path in given:
+def model_folders(root: Path, asked: Sequence[Path]) -> dict[str, Path]:
+    """Find the folders of models and predictions, by name: those asked for, and any that lie directly in `root`."""
+    for path in asked:
         if not any((path / name).exists() for name in ("attention", "predictions.csv")):
             raise RunError(f"{path} holds no attention and no predictions.", "Give the folder of train or predict.")
-    inside = sorted(path.parent for name in ("training", "prediction") for path in root.glob(f"*/{name}.json"))
-    if (root.resolve().parent / "prediction.json").exists():  # the features that `predict` made of slides
-        inside.append(root.resolve().parent)
-    paths = list(dict.fromkeys(path.resolve() for path in [*given, *inside]))
-    named = {}
-    for path in paths:
-        length = 1
-        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
-            length += 1
-        named["/".join(path.parts[-length:])] = path
-    return named
+    records = [*root.glob("*/training.json"), *root.glob("*/prediction.json")]
+    nearby = sorted(record.parent for record in records)
+    parent = root.resolve().parent
+    if (parent / "prediction.json").exists():  # `root` holds the features that `predict` made of slides
+        nearby.append(parent)
+    paths = list(dict.fromkeys(path.resolve() for path in [*asked, *nearby]))
+    return {_shortest_name(path, paths): path for path in paths}
+
+
+def _shortest_name(path: Path, paths: Sequence[Path]) -> str:
+    """Name a folder by as much of the end of its path as tells it from the others."""
+    length = 1
+    while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
+        length += 1
+    return "/".join(path.parts[-length:])
 
 
 def save_attention(path: Path, slide_id: str, file: FeatureFile, arrays: Attention, fold: str, staging: Path) -> None:
-    def write(arrays: Attention, out: BinaryIO) -> None:
+    """Write a slide's attention, stamped with the features that it was made from."""
+    if file.has_coords:
+        arrays = arrays | {"coords": file.coords()}
+
+    def write(out: BinaryIO) -> None:
         with h5py.File(out, "w") as h5:
             h5.update(arrays)
-            h5.attrs.update(fold=fold, made_from=np.bytes_(json.dumps(stamp_of({slide_id: [file.source]}))))
+            stamp = stamp_of({slide_id: [file.source]})
+            h5.attrs.update(fold=fold, made_from=np.bytes_(json.dumps(stamp)))
 
-    publish(path, partial(write, arrays | ({"coords": file.coords()} if file.has_coords else {})), staging)
+    publish(path, write, staging)
 
 
 def read_attention(path: Path, model: Path, slide_id: str, file: FeatureFile) -> Attention | None:
-    """Return None if it is absent or damaged, or was made from other features than `file`."""
+    """Read a slide's attention, or return None if it is absent, damaged or made from other features than `file`."""
     with if_readable(), open_h5(path) as h5:
-        if stamp := attributes_of(h5, ["made_from"]).get("made_from"):
+        stamp = attributes_of(h5, ["made_from"]).get("made_from")
+        if stamp:
             is_current = json.loads(stamp) == stamp_of({slide_id: [file.source]})
         else:
             is_current = migration.attention_is_current(model, path, file.path, file.slide_digest)
-        return {name: h5[name][:] for name in h5} if is_current else None
+        if is_current:
+            return {name: h5[name][:] for name in h5}
     return None
 
 
 def attention_of(cohort: Cohort, slide: CohortSlide, models: Mapping[str, Path]) -> dict[str, Attention]:
     """Gather the slide's current attention, by the name of the method or the model."""
-    features, file = slide.patch_set, slide.file
+    features = slide.patch_set
+    file = slide.file
     if file is None or not isinstance(features, FeatureSet):
         return {}
-    found = dict(_of_methods(cohort, features, slide.id))
+    attention = dict(_of_methods(cohort, features, slide.id))
     for name, model in models.items():
         for part, arrays in _of_model(model, slide, file).items():
-            found[f"{name} ({part or 'model'})" if part or name in found else name] = arrays
-    return {name: _spread(arrays, slide.places[0]) for name, arrays in found.items() if "coords" in arrays}
+            if part or name in attention:
+                attention[f"{name} ({part or 'model'})"] = arrays
+            else:
+                attention[name] = arrays
+    return {name: _spread(arrays, slide.places[0]) for name, arrays in attention.items() if "coords" in arrays}
 
 
 def attention_files(model: Path, features: PatchSet, slide_id: str) -> dict[str, Path]:
@@ -96,23 +110,34 @@ def predicted_cohort(model: Path) -> Cohort | None:
 def predicted_twins(model: Path, slide_id: str, file: FeatureFile) -> list[FeatureFile]:
     """Find the features that `predict` made for itself of the very slide that `file` is of."""
     cohort = predicted_cohort(model)
-    files = [CohortSlide(features, slide_id).file for features in cohort.whole_sets] if cohort else []
+    if not cohort:
+        return []
+    files = [CohortSlide(features, slide_id).file for features in cohort.whole_sets]
     return [twin for twin in files if twin and twin.slide_digest and twin.slide_digest == file.slide_digest]
 
 
 def _of_model(model: Path, slide: CohortSlide, file: FeatureFile) -> dict[str, Attention]:
-    found = {}
+    """Read a slide's current attention from a model's folder, under the keys of `attention_files`."""
+    attention = {}
     for part, path in attention_files(model, slide.patch_set, slide.id).items():
         arrays = read_attention(path, model, slide.id, file)
         if arrays is None:
-            for twin in predicted_twins(model, slide.id, file):
-                if twin.attributes.get("patch_size_level0") == file.attributes.get("patch_size_level0"):
-                    arrays = arrays or read_attention(path, model, slide.id, twin)
-            if arrays and (rows_at(arrays["coords"], file.coords()) < 0).all():  # it was tiled in another way
-                continue
+            arrays = _of_twin(path, model, slide.id, file)
         if arrays:
-            found[part] = arrays
-    return found
+            attention[part] = arrays
+    return attention
+
+
+def _of_twin(path: Path, model: Path, slide_id: str, file: FeatureFile) -> Attention | None:
+    """Read attention that `predict` made from its own features of the slide, if their patches are those of `file`."""
+    arrays = None
+    for twin in predicted_twins(model, slide_id, file):
+        has_same_size = twin.attributes.get("patch_size_level0") == file.attributes.get("patch_size_level0")
+        if has_same_size and not arrays:
+            arrays = read_attention(path, model, slide_id, twin)
+    if arrays and (rows_at(arrays["coords"], file.coords()) < 0).all():  # it was tiled in another way
+        return None
+    return arrays
 
 
 def _further_models(folder: Path) -> list[str]:
@@ -132,17 +157,19 @@ def _spread(arrays: Attention, coords: np.ndarray) -> Attention:
 
 
 def ranking(arrays: Mapping[str, Any]) -> np.ndarray:
+    """Return the values to rank patches by: the scores if there is one for each patch, and else the weights."""
     scores = arrays.get("scores")
-    return scores.ravel() if scores is not None and scores.size == len(scores) else arrays["attention"]
+    if scores is not None and scores.size == len(scores):
+        return scores.ravel()
+    return arrays["attention"]
 
 
 def _of_methods(cohort: Cohort, features: FeatureSet, slide_id: str) -> Iterator[tuple[str, Attention]]:
+    """Yield the name of each method of `aggregate` that has current attention for the slide, with that attention."""
     for vectors in features.folder.all_vectors():
         arrays = current_arrays(cohort, features, vectors, slide_id)
         if arrays and "attention" in arrays:
             slides = [name.decode(errors="surrogateescape") for name in arrays["slides"]]
             rows = arrays["slide"] == slides.index(slide_id)
-            yield (
-                vectors.root.name,
-                {key: arrays[key][rows] for key in ("attention", "scores", "coords") if key in arrays},
-            )
+            of_slide = {key: arrays[key][rows] for key in ("attention", "scores", "coords") if key in arrays}
+            yield vectors.root.name, of_slide

@@ -18,7 +18,8 @@ def has_own_table(cohort: Cohort) -> bool:
 
 def groups_of(cohort: Cohort, by: str, slide_ids: Iterable[str], where: Sequence[str] = ()) -> dict[str, list[str]]:
     """Group those slides that have a value of `by`, are not excluded, and meet the conditions."""
-    group_of, excluded = cohort.table.group_of(by), read_exclusions(cohort.root)
+    group_of = cohort.table.group_of(by)
+    excluded = read_exclusions(cohort.root)
     slides = sorted(name for name in slide_ids if name in group_of and name not in excluded)
     for condition in where:
         holds = cohort.table.holds(condition, slides)
@@ -43,4 +44,6 @@ def where_in_name(conditions: Sequence[str]) -> str:
     """Make the part of a table's name that tells its conditions. The digest tells `>` from `<`."""
     if not conditions:
         return ""
-    return f"-where-{folder_name('-'.join(conditions)).lower()[:_LONGEST_NAME]}-{digest(list(conditions))[:6]}"
+    readable = folder_name("-".join(conditions)).lower()[:_LONGEST_NAME]
+    short_digest = digest(list(conditions))[:6]
+    return f"-where-{readable}-{short_digest}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -10,7 +11,10 @@ from wsi_features.features.feature_file import FeatureFile
 
 
 class JoinedRows:
-    """The slides lie side by side, a patch apart, at the first one's scale. With `limit`, it is a fixed sample."""
+    """The rows of several slides, which lie side by side, a patch apart, at the first one's scale.
+
+    If they have more than `limit` patches, `coords` and `blocks` give a fixed sample of that many.
+    """
 
     def __init__(self, files: Sequence[FeatureFile], limit: int | None) -> None:
         self._files = files
@@ -21,24 +25,32 @@ class JoinedRows:
             self.is_chosen = np.random.RandomState(0).permutation(self.count) < limit
 
     @cached_property
-    def own_coords(self) -> list[np.ndarray]:
+    def slide_coords(self) -> list[np.ndarray]:
         """Return each slide's coordinates, at its own level 0."""
         return [file.coords() for file in self._files]
 
     @cached_property
     def coords(self) -> np.ndarray:
-        placed, left = [], 0
-        for coords, file in zip(self.own_coords, self._files, strict=True):
-            placed.append(coords * self.side // file.attributes["patch_size_level0"] + (left, 0))
-            left = (placed[-1][:, 0].max() // self.side + 2) * self.side
-        return np.concatenate(placed)[slice(None) if self.is_chosen is None else self.is_chosen]
+        placed = []
+        left = 0
+        for coords, file in zip(self.slide_coords, self._files, strict=True):
+            scaled = coords * self.side // file.attributes["patch_size_level0"]
+            shifted = scaled + np.array([left, 0])
+            placed.append(shifted)
+            last_column = shifted[:, 0].max() // self.side
+            left = (last_column + 2) * self.side
+        return np.concatenate(placed)[self._chosen_rows]
+
+    @property
+    def _chosen_rows(self) -> np.ndarray | slice:
+        return slice(None) if self.is_chosen is None else self.is_chosen
 
     def blocks(self) -> Iterator[np.ndarray]:
-        blocks = (block for file in self._files for block in file.blocks())
+        blocks = chain.from_iterable(file.blocks() for file in self._files)
         return blocks if self.is_chosen is None else chosen_blocks(blocks, self.is_chosen)
 
     def for_every_patch(self, values: np.ndarray) -> np.ndarray:
         """Spread the sample's values over all patches, with NaN for the others."""
         result = np.full((self.count, *values.shape[1:]), np.nan, np.float32)
-        result[slice(None) if self.is_chosen is None else self.is_chosen] = values
+        result[self._chosen_rows] = values
         return result

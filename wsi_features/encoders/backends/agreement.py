@@ -4,18 +4,27 @@ import numpy as np
 
 
 def relative_distances(rows: np.ndarray, reference: np.ndarray) -> np.ndarray:
-    rows, reference = _flat(rows), _flat(reference)
+    """Return each row's distance from its reference row, as a share of that row's length."""
+    rows = _flat(rows)
+    reference = _flat(reference)
     return np.linalg.norm(rows - reference, axis=1) / np.maximum(np.linalg.norm(reference, axis=1), 1e-30)
 
 
 def cosines(rows: np.ndarray, reference: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return of each row: plain, and after centring, which takes out the large part that all patches share."""
+    """Return each row's cosine to its reference row, both plain and after centring.
 
-    def cosine(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return (a * b).sum(axis=1) / np.maximum(np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1), 1e-30)
+    Centring takes out the large part that all patches share.
+    """
+    rows = _flat(rows)
+    reference = _flat(reference)
+    plain = _cosine(rows, reference)
+    centred = _cosine(rows - rows.mean(axis=0), reference - reference.mean(axis=0))
+    return plain, centred
 
-    rows, reference = _flat(rows), _flat(reference)
-    return cosine(rows, reference), cosine(rows - rows.mean(axis=0), reference - reference.mean(axis=0))
+
+def _cosine(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+    return (first * second).sum(axis=1) / np.maximum(lengths, 1e-30)
 
 
 def _flat(rows: np.ndarray) -> np.ndarray:

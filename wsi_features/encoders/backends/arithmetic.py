@@ -26,8 +26,10 @@ def float32_arithmetic(precision: str, *, time_kernels: bool = False) -> Iterato
     both agree, so both are set.
     """
     backends: Any = torch.backends
-    cudnn, matmul = backends.cudnn, backends.cuda.matmul
-    on_gpu, on_cpu = (cudnn.conv, cudnn.rnn, matmul), (backends.mkldnn.conv, backends.mkldnn.matmul)
+    cudnn = backends.cudnn
+    matmul = backends.cuda.matmul
+    on_gpu = (cudnn.conv, cudnn.rnn, matmul)
+    on_cpu = (backends.mkldnn.conv, backends.mkldnn.matmul)
     allowed = precision == "tf32"
     with _lock, ExitStack() as restore:
         for switch in (*on_gpu, *on_cpu):
@@ -37,7 +39,8 @@ def float32_arithmetic(precision: str, *, time_kernels: bool = False) -> Iterato
         restore.callback(torch.set_float32_matmul_precision, matmul_precision)
         restore.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.benchmark = time_kernels
-        cudnn.allow_tf32 = matmul.allow_tf32 = allowed
+        cudnn.allow_tf32 = allowed
+        matmul.allow_tf32 = allowed
         for switch in on_gpu:
             switch.fp32_precision = "tf32" if allowed else "ieee"
         for switch in on_cpu:

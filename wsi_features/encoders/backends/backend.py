@@ -73,45 +73,62 @@ class Backend:
         warn: Callable[[str], None] | None = None,
     ) -> None:
         self._spec = spec
-        self._precision = "fp32" if (precision, hardware.devices[0]) == ("tf32", "cpu") else precision
+        self._precision = precision
+        if precision == "tf32" and hardware.devices[0] == "cpu":
+            self._precision = "fp32"
         self._hardware = hardware
         self._say = say
         self._warn = warn or say
         self._runners: dict[Shape, Runner] = {}
         self._details = ""
-        self._eager: Runner | None = None
+        self._eager: Runner | None = None  # PyTorch's runner, which takes every shape once it exists
         self._runner(spec.usual_shape)
 
     def submit(self, patches: Sequence[np.ndarray]) -> Callable[[], np.ndarray]:
-        runs = [self._runner(shape[:2]).submit(list(run)) for shape, run in groupby(patches, lambda item: item.shape)]
-        return runs[0] if len(runs) == 1 else lambda: np.concatenate([collect() for collect in runs])
+        started = []
+        for shape, same_shape in groupby(patches, lambda patch: patch.shape):
+            runner = self._runner(shape[:2])
+            started.append(runner.submit(list(same_shape)))
+        if len(started) == 1:
+            return started[0]
+        return lambda: np.concatenate([collect() for collect in started])
 
     def _runner(self, shape: Shape) -> Runner:
         if self._eager:
             return self._eager
         if shape not in self._runners:
-            compiles = (
-                self._hardware.openvino
-                and self._hardware.devices[0] == "cpu"
-                and isinstance(self._spec.preprocessing, Preprocessing)  # a copy of T5-XXL would take 19 GB
-                and len(self._runners) < _COMPILED_SHAPES
-            )
-            runner = (compiles and self._openvino_runner(shape)) or self._eager_runner(shape)
-            self._runners[shape] = runner
-            engine = "PyTorch" if self._eager else "OpenVINO"
-            if self._hardware.torch_compile and not self._eager:
-                self._say("--compile has no effect, since OpenVINO runs the model. Add --backend eager to use it.")
-            self._say(
-                f"{self._spec.name}: {engine} on {', '.join(self._hardware.devices)}, {self._precision}{self._details}"
-            )
+            self._runners[shape] = self._new_runner(shape)
+            self._announce_runner()
         return self._runners[shape]
 
+    def _new_runner(self, shape: Shape) -> Runner:
+        tries_openvino = (
+            self._hardware.openvino
+            and self._hardware.devices[0] == "cpu"
+            and isinstance(self._spec.preprocessing, Preprocessing)  # a copy of T5-XXL would take 19 GB
+            and len(self._runners) < _COMPILED_SHAPES
+        )
+        if tries_openvino:
+            runner = self._openvino_runner(shape)
+            if runner is not None:
+                return runner
+        return self._eager_runner(shape)
+
+    def _announce_runner(self) -> None:
+        if self._hardware.torch_compile and not self._eager:
+            self._say("--compile has no effect, since OpenVINO runs the model. Add --backend eager to use it.")
+        engine = "PyTorch" if self._eager else "OpenVINO"
+        devices = ", ".join(self._hardware.devices)
+        self._say(f"{self._spec.name}: {engine} on {devices}, {self._precision}{self._details}")
+
     def _network(self, probe: np.ndarray) -> tuple[Network, np.ndarray]:
+        """Build the network, and compute its fp32 answer for the probe on the CPU."""
         network = Network(self._spec.build(), self._spec.preprocessing)
         with float32_arithmetic("fp32"):
             return network, answer_probe(network, probe, self._spec.name, self._spec.pooling == "tokens")
 
     def _eager_runner(self, shape: Shape) -> Runner:
+        """Make PyTorch's runner, with the speed settings that keep the values and pay on this device."""
         hardware = self._hardware
         on_gpu = hardware.devices[0] != "cpu"
         torch.set_num_threads(hardware.threads)
@@ -146,7 +163,8 @@ class Backend:
         if hardware.compiles_late:
             items = repaying_items(tuner.rate(), has_batch_norm(network))
             compile_now = partial(_compile_late, tuner, hardware.cuda_graphs, self._spec.name, self._say)
-            self._eager = LateCompile(runner, items, None if hardware.resizes else shape, compile_now)
+            compiled_shape = None if hardware.resizes else shape  # the device resizes every patch to one shape
+            self._eager = LateCompile(runner, items, compiled_shape, compile_now)
         return self._eager
 
     def _compile_at_once(self, tuner: Tuner) -> None:
@@ -156,6 +174,7 @@ class Backend:
             self._say(f"{self._spec.name} runs without --compile, which failed ({reason})")
 
     def _settings(self, runner: PyTorchRunner, is_folded: bool) -> list[str]:
+        """Name the speed settings that are in use."""
         settings = []
         first = runner.replicas[0]
         if runner.network.takes_pictures and self._hardware.devices[0] != "cpu":
@@ -175,18 +194,18 @@ class Backend:
         return prove(answer, reference[rows], self._precision, self._spec.name, ", ".join(devices))
 
     def _openvino_runner(self, shape: Shape) -> Runner | None:
+        """Make OpenVINO's runner, from the cache if it can. Return None if OpenVINO cannot run the model here."""
         from wsi_features.encoders.backends import openvino_runner
 
         if not openvino_runner.supports(self._precision):
             return None
-        cached, probe = self._cache_entry(shape), self._spec.preprocessing.probe(shape)
+        cached = self._cache_entry(shape)
+        probe = self._spec.preprocessing.probe(shape)
         if cached:
-            with suppress(
-                OSError, RuntimeError, ValueError, EOFError, openvino_runner.Disagreement
-            ):  # absent or damaged
-                return openvino_runner.checked_runner(
-                    *openvino_runner.load(cached), probe, self._precision, self._hardware.threads
-                )
+            absent_or_damaged = (OSError, RuntimeError, ValueError, EOFError, openvino_runner.Disagreement)
+            with suppress(*absent_or_damaged):
+                model, reference = openvino_runner.load(cached)
+                return openvino_runner.checked_runner(model, reference, probe, self._precision, self._hardware.threads)
         network, reference = self._network(probe)
         try:
             with openvino_runner.hushed():
@@ -205,15 +224,18 @@ class Backend:
         if spec.probe is not None:
             return None
         key = [spec.identity, spec.pooling, spec.preprocessing.settings(), shape, _CACHE_EDITION]
-        return cache_folder() / "openvino" / f"{spec.name}-{digest([key, *map(version, _BUILDERS)])[:16]}"
+        versions = [version(package) for package in _BUILDERS]
+        short_digest = digest([key, *versions])[:16]
+        return cache_folder() / "openvino" / f"{spec.name}-{short_digest}"
 
 
 def quantised_runner(path: Path, name: str, threads: int, say: Callable[[str], None]) -> Runner:
+    """Load a stored int8 model, and check that this CPU gives the values of the one that made it."""
     from wsi_features.encoders.backends import int8, openvino_runner
 
     stored = int8.read(path)
     runner = openvino_runner.OpenVinoRunner(stored.model, "int8", threads)
-    if not agrees(runner.submit(list(stored.patches))(), stored.features, TOLERANCES["int8"]):
+    if not agrees(runner.embed(list(stored.patches)), stored.features, TOLERANCES["int8"]):
         raise WorkerError(
             f"This CPU computes other int8 values for {name} than the first did.", "Use nodes of one kind."
         )

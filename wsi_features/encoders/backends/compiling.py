@@ -21,7 +21,7 @@ _COMPILER_LOGS = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch
 
 
 class CompiledNetwork:
-    """The first call compiles. Smaller batches are padded, so that no later call does.
+    """A network that is compiled by its first call. Smaller batches are padded, so that no later call compiles.
 
     With CUDA graphs, the next call of any CompiledNetwork on this thread overwrites the features that were returned.
     """
@@ -74,7 +74,8 @@ def compiler_at_work() -> Iterator[None]:
         threading.Thread(target=pulse, daemon=True).start()
         import torch._dynamo  # noqa: F401  importing it sets the levels of its logs
 
-        for log in map(logging.getLogger, _COMPILER_LOGS):
+        for name in _COMPILER_LOGS:
+            log = logging.getLogger(name)
             restore.callback(log.setLevel, log.level)
             log.setLevel(logging.CRITICAL)
         yield

@@ -22,12 +22,16 @@ def why_unavailable() -> RunError | None:
     """Explain why PyTorch sees no GPU, or return None if the driver lists none either."""
     import torch
 
-    if not (cards := _listed()):
+    cards = _listed_cards()
+    if not cards:
         return None
-    card, cuda = cards[0], torch.version.cuda
+    card = cards[0]
+    cuda = torch.version.cuda
     if not cuda:
         return RunError(f"This PyTorch was built without CUDA, so it cannot use the {card.name}.", _remedy(card))
-    if (card.driver or 0) < (least := _LEAST_DRIVER.get(int(cuda.split(".")[0]), 0)):
+    cuda_major = int(cuda.split(".")[0])
+    least = _LEAST_DRIVER.get(cuda_major, 0)
+    if (card.driver or 0) < least:
         cause = f"This PyTorch needs NVIDIA's driver {least} for CUDA {cuda}, and the {card.name} has {card.driver}."
         return RunError(cause, _remedy(card))
     return RunError(
@@ -37,19 +41,26 @@ def why_unavailable() -> RunError | None:
 
 
 def lacks_kernels(index: int) -> RunError | None:
-    """Say whether this PyTorch has no kernels for the card.
-
-    A kernel runs on later cards of its own generation, and portable code on any later card.
-    """
+    """Return the error to raise if this PyTorch has no kernels for the card, and else None."""
     import torch
 
-    built = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    targets = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     major, minor = torch.cuda.get_device_capability(index)
     capability = 10 * major + minor
-    if not built or any(int(at) <= capability and (kind != "sm" or int(at) // 10 == major) for kind, at in built):
+    if not targets or any(_runs_on(capability, kind, int(built_for)) for kind, built_for in targets):
         return None
-    card = Card(torch.cuda.get_device_name(index), capability, next((item.driver for item in _listed()), None))
+    name = torch.cuda.get_device_name(index)
+    listed = _listed_cards()
+    driver = listed[0].driver if listed else None
+    card = Card(name, capability, driver)
     return RunError(f"This PyTorch has no kernels for the {card.name} (capability {major}.{minor}).", _remedy(card))
+
+
+def _runs_on(capability: int, kind: str, built_for: int) -> bool:
+    """A kernel (sm) runs on later cards of its own generation, and portable code (compute) on any later card."""
+    if kind == "sm" and built_for // 10 != capability // 10:
+        return False
+    return built_for <= capability
 
 
 def _remedy(card: Card) -> str:
@@ -57,16 +68,19 @@ def _remedy(card: Card) -> str:
 
     serving = [(index, _LEAST_DRIVER[cuda]) for index, cuda, served in _BUILDS if card.capability in served]
     for index, least in serving:
-        if (card.driver or least) >= least:
-            packages = f"torch=={torch.__version__.partition('+')[0]} torchvision"
+        if not card.driver or card.driver >= least:
+            release = torch.__version__.partition("+")[0]
+            packages = f"torch=={release} torchvision"
             command = f"pip install --force-reinstall {packages} --index-url https://download.pytorch.org/whl/{index}"
             return f"Use --device cpu, or install the build that fits: {command}"
     if serving:
-        return f"Have the driver updated to {serving[-1][1]} or later, or use --device cpu."
+        _, oldest_driver = serving[-1]
+        return f"Have the driver updated to {oldest_driver} or later, or use --device cpu."
     return "Use another GPU, or --device cpu."
 
 
-def _listed() -> list[Card]:
+def _listed_cards() -> list[Card]:
+    """Ask the driver for its cards. The list is empty if there is no driver."""
     command = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     with suppress(OSError, subprocess.SubprocessError):
         text = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout

@@ -16,7 +16,10 @@ Resize = Callable[[Tensor], Tensor]  # from one batch of (N, H, W, 3) bytes to a
 
 
 class DeviceResize:
-    """Each size of patch is compared with the CPU's pixels first. One that differs is resized on the CPU."""
+    """A resize on the device, for patches of any size.
+
+    Each size is compared with the CPU's pixels first. One that differs is resized on the CPU.
+    """
 
     def __init__(self, steps: Preprocessing, device: torch.device, warn: Callable[[str], None]) -> None:
         self._steps = steps
@@ -33,7 +36,7 @@ class DeviceResize:
     def _checked(self, shape: Shape) -> Resize:
         resize = exact_resize(self._steps, shape, self._device)
         noise = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (2, *shape, 3), np.uint8))
-        noise[1] = 255 * (noise[1] > 127)  # sharp edges make a bicubic filter overshoot
+        noise[1] = torch.where(noise[1] > 127, 255, 0)  # sharp edges make a bicubic filter overshoot
         noise = noise.to(self._device)
         if torch.equal(resize(noise), self._on_cpu(noise)):
             return resize
@@ -47,11 +50,10 @@ class DeviceResize:
 
 def exact_resize(steps: Preprocessing, shape: Shape, device: torch.device) -> Resize:
     """Repeat PyTorch's integer arithmetic: the width first and then the height, with rounding after each."""
-    resized = steps.resized_shape(shape)
-    rows, columns = (
-        _Filter(before, after, steps.kept(after), steps.interpolation, device)
-        for before, after in zip(shape, resized, strict=True)
-    )
+    height, width = shape
+    new_height, new_width = steps.resized_shape(shape)
+    rows = _Filter(height, new_height, steps.kept(new_height), steps.interpolation, device)
+    columns = _Filter(width, new_width, steps.kept(new_width), steps.interpolation, device)
 
     def resize(patches: Tensor) -> Tensor:
         return rows.apply(columns.apply(patches, axis=2), axis=1)
@@ -60,7 +62,7 @@ def exact_resize(steps: Preprocessing, shape: Shape, device: torch.device) -> Re
 
 
 class _Filter:
-    """A Filter resizes one axis. Each new pixel is a weighted sum of a few neighbouring old ones, its taps."""
+    """The resize of one axis. Each new pixel is a weighted sum of a few neighbouring old ones, its taps."""
 
     def __init__(self, before: int, after: int, kept: slice, interpolation: str, device: torch.device) -> None:
         self._kept = kept
@@ -68,11 +70,11 @@ class _Filter:
         identity = torch.eye(before, dtype=torch.float64)[None, None]
         weights = torch.nn.functional.interpolate(identity, (after, before), mode=interpolation, antialias=True)[0, 0]
         self._bits = max(bits for bits in range(_MOST_BITS + 1) if weights.max() * 2**bits < _LARGEST_WEIGHT + 0.5)
-        whole = (weights * 2**self._bits + 0.5 * weights.sign()).to(torch.int32)[kept]
-        tap_count = int(whole.count_nonzero(dim=1).max())
-        taps = whole.abs().topk(tap_count, dim=1).indices
+        fixed_point = (weights * 2**self._bits + 0.5 * weights.sign()).to(torch.int32)[kept]
+        tap_count = int(fixed_point.count_nonzero(dim=1).max())
+        taps = fixed_point.abs().topk(tap_count, dim=1).indices
         self._taps = taps.T.contiguous().to(device)
-        self._weights = whole.gather(1, taps).T.contiguous().to(device)
+        self._weights = fixed_point.gather(1, taps).T.contiguous().to(device)
 
     def apply(self, patches: Tensor, axis: int) -> Tensor:
         if not self._resizes:

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class _CallingThread(Executor):
+    """An executor that runs each job at once, on the thread that submits it."""
+
     def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
         future: Future[T] = Future()
         future.set_result(function(*arguments, **keywords))
@@ -23,7 +25,7 @@ class _CallingThread(Executor):
 
 
 class _LastingThread(Executor):
-    """Unlike a ThreadPoolExecutor's thread, this one does not hold up a program that is told to stop."""
+    """An executor with one thread. Unlike a ThreadPoolExecutor's, it does not hold up a program that is stopping."""
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
@@ -36,10 +38,10 @@ class _LastingThread(Executor):
 
     def _serve(self) -> None:
         while True:
-            _settle(*self._jobs.get())  # no variable here may keep a finished job's model alive
+            _run_job(*self._jobs.get())  # no variable here may keep a finished job's model alive
 
 
-def _settle(future: Future[T], job: Callable[[], T]) -> None:
+def _run_job(future: Future[T], job: Callable[[], T]) -> None:
     try:
         future.set_result(job())
     except BaseException as error:  # noqa: BLE001  raised again on the thread that waits

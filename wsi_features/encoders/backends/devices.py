@@ -18,30 +18,50 @@ DEVICE_FAULT = re.compile(r"\b(CUDA (\w+ )?error|CUBLAS|CUDNN|CUFFT|CUSOLVER|NCC
 
 
 def choose_devices(asked: str, warn: Callable[[str], None]) -> list[str]:
+    """Turn --device into the names of the devices to use."""
     if asked == "cpu":
         return ["cpu"]
     if not re.fullmatch(r"auto|mps|cuda(:\d+(,(cuda:)?\d+)*)?", asked):
         raise RunError(f"--device cannot be {asked!r}.", "Use auto, cpu, cuda, cuda:0,1 or mps.")
     if asked == "auto" and not _may_have_gpu():
-        return _cpu_after_all(warn)
+        return _fall_back_to_cpu(warn)
     import torch
 
-    with warnings.catch_warnings(action="ignore"):  # we say what is wrong ourselves
-        visible = 0 if asked == "mps" else _count_cards()
-        misfits = {index: error for index in range(visible) if (error := cuda_install.lacks_kernels(index))}
-    is_hidden = os.environ.get(_GRANTS[0]) in _NO_GRANT
-    if not visible and asked != "mps" and not is_hidden and (error := cuda_install.why_unavailable()):
-        if asked != "auto" or torch.version.cuda:
-            raise error
-        warn(f"The run uses the CPU. {error}")
-        return ["cpu"]
-    if asked == "mps" or (asked == "auto" and not visible):
+    if asked == "mps":
+        if not torch.backends.mps.is_available():
+            raise RunError("--device mps needs an Apple GPU, and PyTorch sees none.", "Use --device cpu.")
+        return ["mps"]
+    visible, misfits = _survey_cards()
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in _NO_GRANT
+    if not visible and not is_hidden:
+        error = cuda_install.why_unavailable()
+        if error:
+            if asked != "auto" or torch.version.cuda:
+                raise error
+            warn(f"The run uses the CPU. {error}")
+            return ["cpu"]
+    if asked == "auto" and not visible:
         if torch.backends.mps.is_available():
             return ["mps"]
-        if asked == "auto":
-            return _cpu_after_all(warn)
-        raise RunError("--device mps needs an Apple GPU, and PyTorch sees none.", "Use --device cpu.")
-    named = list(dict.fromkeys(map(int, re.findall(r"\d+", asked))))
+        return _fall_back_to_cpu(warn)
+    return _choose_cards(asked, visible, misfits, warn)
+
+
+def _survey_cards() -> tuple[int, dict[int, RunError]]:
+    """Count the cards that CUDA can use, and say by index why this PyTorch does not suit some of them."""
+    misfits = {}
+    with warnings.catch_warnings(action="ignore"):  # we say what is wrong ourselves
+        visible = _count_cards()
+        for index in range(visible):
+            error = cuda_install.lacks_kernels(index)
+            if error:
+                misfits[index] = error
+    return visible, misfits
+
+
+def _choose_cards(asked: str, visible: int, misfits: dict[int, RunError], warn: Callable[[str], None]) -> list[str]:
+    """Return the cards that `asked` names, or else all that suit this PyTorch."""
+    named = list(dict.fromkeys(int(number) for number in re.findall(r"\d+", asked)))
     indices = named or list(range(visible))
     if not indices or max(indices) >= visible:
         raise RunError(
@@ -70,9 +90,11 @@ def _count_cards() -> int:
     return torch.cuda.device_count()
 
 
-def _cpu_after_all(warn: Callable[[str], None]) -> list[str]:
-    grant = next((name for name in _GRANTS if name in os.environ), None)
-    if grant and os.environ[grant] not in _NO_GRANT:
+def _fall_back_to_cpu(warn: Callable[[str], None]) -> list[str]:
+    """Choose the CPU, with a warning if the environment says that this job was given a GPU."""
+    grants = [name for name in _GRANTS if name in os.environ]
+    if grants and os.environ[grants[0]] not in _NO_GRANT:
+        grant = grants[0]
         warn(
             f"The run uses the CPU: this job was given a GPU ({grant}={os.environ[grant]}), but none can be seen. "
             "Check nvidia-smi, and start a container with --nv or --gpus."
@@ -82,7 +104,9 @@ def _cpu_after_all(warn: Callable[[str], None]) -> list[str]:
 
 def _may_have_gpu() -> bool:
     """Say whether any GPU driver is there, which spares other machines the seconds that importing torch takes."""
-    return sys.platform != "linux" or any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd", "nvmap"))
+    if sys.platform != "linux":
+        return True
+    return any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd", "nvmap"))
 
 
 @contextmanager
@@ -90,8 +114,9 @@ def using_device(device: str) -> Iterator[None]:
     """Make the device the current one. If it is full, taken or broken, only this worker stops."""
     import torch
 
+    is_cuda = device.startswith("cuda")
     try:
-        with torch.cuda.device(device) if device.startswith("cuda") else nullcontext():
+        with torch.cuda.device(device) if is_cuda else nullcontext():
             yield
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and not is_device_fault(error, device):
@@ -152,7 +177,9 @@ def device_name(device: str) -> str:
         import torch
 
         return torch.cuda.get_device_name(device) if torch.cuda.is_available() else device
-    with suppress(OSError):
-        if device == "cpu" and (match := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())):
-            return f"{match[1]} (CPU)"
+    if device == "cpu":
+        with suppress(OSError):
+            match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+            if match:
+                return f"{match[1]} (CPU)"
     return device

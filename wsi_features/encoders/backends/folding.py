@@ -72,7 +72,11 @@ def _pairs(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
         if len(node.users) != 1:
             continue
         (user,) = node.users
-        if user in layers and calls[layer] == calls[layers[user]] == 1 and _can_fold(layer, layers[user]):
+        if user not in layers:
+            continue
+        next_layer = layers[user]
+        are_used_once = calls[layer] == 1 and calls[next_layer] == 1
+        if are_used_once and _can_fold(layer, next_layer):
             yield f"{prefix}.{node.target}", f"{prefix}.{user.target}"
 
 

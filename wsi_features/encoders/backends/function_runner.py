@@ -17,14 +17,19 @@ _CPU_BATCH = 8
 
 
 class FunctionRunner:
+    """The runner for an encoder with its own `call`. On a GPU it must first give the CPU's answer, if there is one."""
+
     def __init__(self, spec: EncoderSpec[Any], device: str, precision: str, threads: int) -> None:
         assert spec.call
         torch.set_num_threads(threads)
-        self._call, self._device, self._precision = spec.call, torch.device("cpu"), precision
+        self._call = spec.call
+        self._device = torch.device("cpu")  # until the reference is computed
+        self._precision = precision
         self._step = _CPU_BATCH if device == "cpu" else None
-        module, probe = spec.build(), list(spec.preprocessing.probe(spec.usual_shape))
+        module = spec.build()
+        probe = list(spec.preprocessing.probe(spec.usual_shape))
         # A model that its author loads straight onto a GPU may have no way to run on the CPU.
-        can_compare = device != "cpu" and all(item.is_cpu for item in module.parameters())
+        can_compare = device != "cpu" and all(weight.is_cpu for weight in module.parameters())
         reference = self._features(probe, "fp32") if can_compare else None
         self._device = torch.device(device)
         with using_device(device):

@@ -38,7 +38,8 @@ class Quantised:
     def write(self, file: BinaryIO) -> None:
         with TemporaryDirectory() as folder:
             openvino_runner.openvino.save_model(self.model, Path(folder, "model.xml"), compress_to_fp16=False)
-            graph, weights = (np.fromfile(Path(folder, name), np.uint8) for name in ("model.xml", "model.bin"))
+            graph = np.fromfile(Path(folder, "model.xml"), np.uint8)
+            weights = np.fromfile(Path(folder, "model.bin"), np.uint8)
         np.savez(
             file, graph=graph, weights=weights, patches=self.patches, features=self.features, agreement=self.agreement
         )
@@ -52,14 +53,13 @@ def read(path: Path) -> Quantised:
 
 @openvino_runner.hushed()
 def quantise(spec: EncoderSpec[Any], patches: Sequence[np.ndarray], threads: int) -> Quantised:
+    """Calibrate an int8 model on the patches, keeping more layers in float until it is close enough to fp32."""
     try:
-        import nncf  # after `compiled`, which has blocked the telemetry that NNCF shares with OpenVINO
+        import nncf  # after `openvino_runner`, which has blocked the telemetry that NNCF shares with OpenVINO
     except ImportError as error:
         raise missing_extra("int8", "--precision int8") from error
-    network, probe = (
-        Network(spec.build(), spec.preprocessing),
-        spec.preprocessing.probe(patches[0].shape[:2]),
-    )
+    network = Network(spec.build(), spec.preprocessing)
+    probe = spec.preprocessing.probe(patches[0].shape[:2])
     held_out = list(patches[::_HELD_OUT])
     calibration = [patch[None] for index, patch in enumerate(patches) if index % _HELD_OUT]
     reference = answer_probe(network, probe, spec.name, spec.pooling == "tokens")
@@ -67,17 +67,17 @@ def quantise(spec: EncoderSpec[Any], patches: Sequence[np.ndarray], threads: int
     remedy = "Use --precision fp32."
     with translating(lambda error: RunError(f"{spec.name} cannot be quantised: {brief(error)}.", remedy)):
         model = openvino_runner.convert(network, probe, singly=True)
-        exact = openvino_runner.checked_runner(model, reference, probe, "fp32", threads).submit(held_out)()
+        exact = openvino_runner.checked_runner(model, reference, probe, "fp32", threads).embed(held_out)
         for share in _SHARES_IN_FLOAT:
-            small = nncf.quantize(
-                model, nncf.Dataset(calibration), subset_size=len(calibration), **_settings(nncf, model, share)
-            )
-            features = openvino_runner.OpenVinoRunner(small, "int8", threads).submit(held_out)()
-            attempts.append(Quantised(small, np.stack(held_out[:4]), features[:4], cosines(features, exact)[1]))
-            if attempts[-1].agreement.mean() >= _GOOD_ENOUGH:
+            settings = _settings(nncf, model, share)
+            quantised = nncf.quantize(model, nncf.Dataset(calibration), subset_size=len(calibration), **settings)
+            features = openvino_runner.OpenVinoRunner(quantised, "int8", threads).embed(held_out)
+            _, agreement = cosines(features, exact)
+            attempts.append(Quantised(quantised, np.stack(held_out[:4]), features[:4], agreement))
+            if agreement.mean() >= _GOOD_ENOUGH:
                 break
     best = max(attempts, key=lambda attempt: attempt.agreement.mean())
-    if not best.agreement.mean() >= FLOOR:
+    if not best.agreement.mean() >= FLOOR:  # so that NaN fails too
         raise RunError(
             f"In int8, {spec.name} strays too far: {best.describe()}; the floor is {FLOOR}.",
             "Use --precision bf16 or fp32.",
@@ -86,8 +86,8 @@ def quantise(spec: EncoderSpec[Any], patches: Sequence[np.ndarray], threads: int
 
 
 def _settings(nncf: Any, model: Any, share_in_float: float) -> dict[str, Any]:
-    # The first layers, with their wide ranges, lose the most.
-    operations = [(item.get_type_name(), item.get_friendly_name()) for item in model.get_ordered_ops()]
+    """Return NNCF's arguments. The layers that stay in float are the first, whose wide ranges lose the most."""
+    operations = [(node.get_type_name(), node.get_friendly_name()) for node in model.get_ordered_ops()]
     layers = [name for kind, name in operations if kind in ("Convolution", "GroupConvolution", "MatMul")]
     has_attention = any(kind in ("ScaledDotProductAttention", "Softmax") for kind, _ in operations)
     return {

@@ -29,7 +29,7 @@ def repaying_items(rate: float, has_batch_norm: bool) -> float:
 
 
 class LateCompile:
-    """This runner calls `compile_now` once, when `runner` has embedded `items` items that the graph would take.
+    """A runner that calls `compile_now` once, when `runner` has embedded `items` items that the graph would take.
 
     Those are the items of `shape`, or all of them if that is None.
     """

@@ -15,7 +15,7 @@ TOLERANCES = {"fp32": 1e-3, "tf32": 5e-2, "fp16": 5e-2, "bf16": 1e-1, "int8": 5e
 
 
 class Network(nn.Module):
-    """A Network maps a batch of prepared items, for pictures uint8 (N, H, W, 3), to float32 features."""
+    """A module that maps a batch of prepared items, for pictures uint8 (N, H, W, 3), to float32 features."""
 
     mean: Tensor
     std: Tensor
@@ -35,7 +35,9 @@ class Network(nn.Module):
         self.channels_last = channels_last
 
     def forward(self, batch: Tensor) -> Tensor:
-        features = self.module(self._normalised(batch) if self.takes_pictures else batch)
+        if self.takes_pictures:
+            batch = self._normalised(batch)
+        features = self.module(batch)
         if not isinstance(features, Tensor):
             raise TypeError(f"it returned {type(features).__name__}, not a tensor")
         return features.float()
@@ -59,10 +61,12 @@ def answer_probe(network: Network, probe: np.ndarray, name: str, tokens: bool = 
         remedy = f"It must map a float batch (N, 3, {probe.shape[1]}, {probe.shape[2]}) to features (N, D)."
     with testing(f"The encoder {name}", remedy), torch.no_grad():
         features = network(torch.from_numpy(probe))
-    if features.ndim != 2 + tokens or len(features) != len(probe) or not features.numel():
+    expected_axes = 3 if tokens else 2
+    if features.ndim != expected_axes or len(features) != len(probe) or not features.numel():
         raise RunError(f"The encoder {name} returns the shape {tuple(features.shape)} for 2 patches.", remedy)
     return features.numpy()
 
 
 def agrees(answer: np.ndarray, reference: np.ndarray, tolerance: float) -> bool:
+    """Whether every row is within that relative distance of the reference."""
     return answer.shape == reference.shape and bool(np.all(relative_distances(answer, reference) <= tolerance))

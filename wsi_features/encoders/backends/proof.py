@@ -26,7 +26,9 @@ def prove(answer: Callable[[str], np.ndarray], reference: np.ndarray, precision:
             return answer(asked)
 
     features = attempt(precision)
-    distance = float(relative_distances(features, reference).max()) if features.shape == reference.shape else np.nan
+    distance = np.nan
+    if features.shape == reference.shape:
+        distance = float(relative_distances(features, reference).max())
     if distance <= TOLERANCES[precision]:
         return distance
     how = f"is {distance:.1%} off" if np.isfinite(distance) else "has no valid values, unlike"

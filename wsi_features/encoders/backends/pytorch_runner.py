@@ -24,7 +24,7 @@ _REGROW_SECONDS = 60
 
 
 class PyTorchRunner:
-    """This runner uses PyTorch itself. With several devices, each has a replica and takes a share of every batch."""
+    """PyTorch's own runner. With several devices, each has a replica and takes a share of every batch."""
 
     def __init__(
         self, network: Network, devices: Sequence[str], precision: str, batch_size: int, warn: Callable[[str], None]
@@ -35,8 +35,9 @@ class PyTorchRunner:
         self._warn = warn
         self._regrow_at = math.inf
         self._regrow_seconds = _REGROW_SECONDS
-        is_cpu = self.replicas[0].device.type == "cpu"
-        self.set_batch_size(min(batch_size, _CPU_BATCH * len(devices)) if is_cpu else batch_size)
+        if self.replicas[0].device.type == "cpu":
+            batch_size = min(batch_size, _CPU_BATCH * len(devices))
+        self.set_batch_size(batch_size)
         self.load(network)
 
     @property
@@ -67,7 +68,8 @@ class PyTorchRunner:
 
     def answer(self, patches: np.ndarray, precision: str) -> np.ndarray:
         """Embed test inputs, which need no resizing, at any precision."""
-        return self._submit(list(patches), precision, resizes=False)()
+        collect = self._submit(list(patches), precision, resizes=False)
+        return collect()
 
     def rate(self, probe: np.ndarray, count: int) -> float:
         """Measure the items a second in batches of `count`, which is 0 if they do not fit into memory."""
@@ -109,6 +111,7 @@ class PyTorchRunner:
             return _results(futures)
 
     def _shares(self, items: Sequence[Any]) -> list[tuple[Replica, Sequence[Any]]]:
+        """Deal the items out to the replicas. With few items, the last replicas get none."""
         size = math.ceil(len(items) / len(self.replicas))
         shares = [items[start : start + size] for start in range(0, len(items), size)]
         return list(zip(self.replicas, shares, strict=False))

@@ -24,7 +24,10 @@ _TIMED_CALLS = 2
 
 
 class Replica:
-    """The caller holds `float32_arithmetic` until the futures are done, since its switches count for all threads."""
+    """One device's copy of a network.
+
+    The caller holds `float32_arithmetic` until the futures are done, since its switches count for all threads.
+    """
 
     def __init__(self, device: str) -> None:
         self.device = torch.device(device)
@@ -87,9 +90,13 @@ class Replica:
             return self._network(batch)
 
     def _download(self, features: Tensor) -> Collect:
-        """Copy the features off the device. The stream does so before a CUDA graph's next replay overwrites them."""
+        """Start to copy the features off the device, and return the function that waits for them.
+
+        The stream copies them before a CUDA graph's next replay overwrites them.
+        """
         if self.device.type != "cuda":
-            return features.to("cpu", copy=True).numpy
+            on_cpu = features.to("cpu", copy=True)
+            return lambda: on_cpu.numpy()
         on_host = features.to("cpu", non_blocking=True)
         copied = torch.cuda.Event(blocking=True)  # or the thread that waits for it would spin on a core
         copied.record()

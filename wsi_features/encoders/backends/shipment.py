@@ -11,7 +11,10 @@ from wsi_features.base.pixels import stack
 
 
 class Shipment(NamedTuple):
-    """The device cuts out the patches of `plan`, appends the `copied` items, and takes the result in `order`."""
+    """A batch as it is sent to a device.
+
+    The device cuts out the patches of `plan`, appends the `copied` items, and takes the result in `order`.
+    """
 
     plan: CuttingPlan | None
     copied: np.ndarray
@@ -20,7 +23,7 @@ class Shipment(NamedTuple):
 
 def pack(items: Sequence[np.ndarray | Cutout]) -> Shipment:
     """Pack items of one shape. Of the cutouts, those with tiles like the first one's are left to the device."""
-    tile_shape = next((item.mosaic.tile_shape for item in items if isinstance(item, Cutout)), None)
+    tile_shape = _first_tile_shape(items)
     cutouts = {}
     others = {}
     for position, item in enumerate(items):
@@ -29,7 +32,16 @@ def pack(items: Sequence[np.ndarray | Cutout]) -> Shipment:
         else:
             others[position] = np.asarray(item)
     plan = plan_cutting(list(cutouts.values())) if cutouts else None
-    return Shipment(plan, _stacked(list(others.values()), items[0].shape), np.argsort([*cutouts, *others]))
+    copied = _stacked(list(others.values()), items[0].shape)
+    order = np.argsort([*cutouts, *others])
+    return Shipment(plan, copied, order)
+
+
+def _first_tile_shape(items: Sequence[np.ndarray | Cutout]) -> tuple[int, ...] | None:
+    for item in items:
+        if isinstance(item, Cutout):
+            return item.mosaic.tile_shape
+    return None
 
 
 def _stacked(items: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -20,7 +20,7 @@ _CHECKED_ROWS = [1, 0, 1]  # not the probe's order, so that a copy that only rep
 
 
 class NotCompiled(Exception):
-    """Its text says why the model goes on uncompiled."""
+    """The model goes on uncompiled, for the reason given."""
 
 
 def try_channels_last(network: Network, probe: np.ndarray, reference: np.ndarray) -> None:
@@ -54,7 +54,7 @@ def _agrees_on_cpu(network: Network, probe: np.ndarray, reference: np.ndarray) -
 
 
 class Tuner:
-    """A Tuner tries settings on a runner's device. `reference` is the CPU's fp32 answer for `probe`."""
+    """Trials of speed settings on a runner's device. `reference` is the CPU's fp32 answer for `probe`."""
 
     def __init__(self, runner: PyTorchRunner, probe: np.ndarray, reference: np.ndarray) -> None:
         self._runner = runner
@@ -67,12 +67,12 @@ class Tuner:
 
     def choose_layout(self) -> None:
         """Time both layouts, since channels-last is usually faster on tensor cores and slower without them."""
-        rates = {}
-        for channels_last in (False, True):
-            self._lay_out(channels_last)
-            rates[channels_last] = self._compared_rate()
-        if rates[True] <= rates[False]:
-            self._lay_out(False)
+        self._lay_out(channels_last=False)
+        channels_first_rate = self._compared_rate()
+        self._lay_out(channels_last=True)
+        channels_last_rate = self._compared_rate()
+        if channels_last_rate <= channels_first_rate:
+            self._lay_out(channels_last=False)
 
     def choose_folding(self, candidate: Network, forced: bool) -> None:
         """Use the folded network if it keeps the values at the run's precision and, unless forced, is faster."""

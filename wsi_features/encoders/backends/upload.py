@@ -15,7 +15,7 @@ _MOST_INT32 = 2**31 - 1
 
 
 class Upload:
-    """Stack items on a device.
+    """A callable that stacks items into a batch on a device.
 
     Patches that still lie in their tiles travel as those tiles, and the device cuts them out. A GPU copies on a stream
     of its own, while it still works on the batch before.
@@ -58,7 +58,10 @@ class Upload:
 
     def _keep_until(self, copied: torch.cuda.Event, arrays: Sequence[np.ndarray]) -> None:
         """Hold on to the arrays, since a reader would overwrite one that went back to the pool too early."""
-        while self._in_flight and self._in_flight[0][0].query():
+        while self._in_flight:
+            oldest_copy, _ = self._in_flight[0]
+            if not oldest_copy.query():
+                break
             self._in_flight.popleft()
         self._in_flight.append((copied, arrays))
 

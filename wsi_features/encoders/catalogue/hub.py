@@ -20,7 +20,8 @@ def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: s
     """Fetch the first of these files that the repository has."""
     from huggingface_hub import hf_hub_download
 
-    if cached := _cached(repo, names, repo_type, revision):
+    cached = _cached(repo, names, repo_type, revision)
+    if cached:
         return cached
     for name in names:
         try:
@@ -34,7 +35,8 @@ def fetch(repo: str, names: Sequence[str], repo_type: str = "model", revision: s
 
 def fetch_with(repo: str, names: Sequence[str], companions: Sequence[str]) -> Path:
     """Fetch as `fetch` does, and before that whichever of the companions the repository has."""
-    if cached := _cached(repo, names):
+    cached = _cached(repo, names)
+    if cached:
         return cached
     for name in companions:
         try:
@@ -46,14 +48,18 @@ def fetch_with(repo: str, names: Sequence[str], companions: Sequence[str]) -> Pa
 
 
 def _cached(repo: str, names: Sequence[str], repo_type: str = "model", revision: str | None = None) -> Path | None:
+    """Return the first of these files that is in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
     try:
-        found = [try_to_load_from_cache(repo, name, repo_type=repo_type, revision=revision) for name in names]
+        entries = [try_to_load_from_cache(repo, name, repo_type=repo_type, revision=revision) for name in names]
     except HFValidationError as error:
         raise RunError(f"{repo!r} is neither a folder nor a hub repository.", "Write it as OWNER/MODEL.") from error
-    return next((Path(path) for path in found if isinstance(path, str)), None)
+    for entry in entries:
+        if isinstance(entry, str):  # else it is not cached, or is known not to exist
+            return Path(entry)
+    return None
 
 
 def fetch_code(repo: str) -> Path:
@@ -67,7 +73,8 @@ def fetch_code(repo: str) -> Path:
 def _status(error: BaseException | None) -> int | None:
     """Return the HTTP status behind an error; the client reports most of them as "not found in the local cache"."""
     while error is not None:
-        if (response := getattr(error, "response", None)) is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
             return response.status_code
         error = error.__cause__
     return None
@@ -82,13 +89,17 @@ def _explained(repo: str, error: Exception) -> DownloadError:
         why = "the hub wants a valid token (401), so the model is gated, private or misspelt"
         remedy = f"Check {page}, then run `hf auth login` or set HF_TOKEN"
     elif status == 403:
-        why, remedy = "access is refused (403)", f"Request access at {page} and let your token read gated repositories"
+        why = "access is refused (403)"
+        remedy = f"Request access at {page} and let your token read gated repositories"
     elif status == 404:
-        why, remedy = "the hub has no such model or file (404)", f"Check the name against {page}"
+        why = "the hub has no such model or file (404)"
+        remedy = f"Check the name against {page}"
     elif status is not None:
-        why, remedy = f"the hub answered {status}", "Try again later"
+        why = f"the hub answered {status}"
+        remedy = "Try again later"
     elif isinstance(error, OSError) and error.errno:
-        why, remedy = brief(error), "Set HF_HOME to a writable folder with room"
+        why = brief(error)
+        remedy = "Set HF_HOME to a writable folder with room"
     else:
         why = "HF_HUB_OFFLINE is set and it is not in the cache" if HF_HUB_OFFLINE else "the hub cannot be reached"
         remedy = "Run `wsi-features fetch NAME` on a machine that has internet access and shares this HF_HOME"
@@ -97,6 +108,7 @@ def _explained(repo: str, error: Exception) -> DownloadError:
 
 def origin_of(file: Path) -> dict[str, str]:
     """Return the repository and revision of a file in the hub's cache, or else its path."""
-    if match := re.search(r"/(?:models|datasets)--([^/]+)/snapshots/(\w+)/", file.as_posix()):
+    match = re.search(r"/(?:models|datasets)--([^/]+)/snapshots/(\w+)/", file.as_posix())
+    if match:
         return {"repository": match[1].replace("--", "/"), "revision": match[2]}
     return {"weights": str(file.absolute())}

@@ -26,6 +26,8 @@ _STATISTICS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
+    """A published encoder: where its weights are, how it is built, and how it is meant to be used."""
+
     name: str
     about: str = ""
     aliases: list[str] = field(default_factory=list)
@@ -60,25 +62,35 @@ class Preset:
 
     @property
     def poolings(self) -> list[str]:
+        """Return the poolings that it offers, with its own first."""
+        poolings = [self.pooling]
         has_class_token = self.pooling != "mean"
-        return list(dict.fromkeys([self.pooling, *(["cls", "cls+mean"] if has_class_token else []), "mean", "tokens"]))
+        if has_class_token:
+            poolings += ["cls", "cls+mean"]
+        poolings += ["mean", "tokens"]
+        return list(dict.fromkeys(poolings))
 
 
 @cache
 def presets() -> dict[str, Preset]:
+    """Return all presets by name: ours, and then those of other packages."""
     tables = tomllib.loads(files(__package__).joinpath("presets.toml").read_text(encoding="utf-8"))
-    found = {name: _preset(name, table) for name, table in tables.items()}
-    taken = {_key(name) for preset in found.values() for name in (preset.name, *preset.aliases)}
+    by_name = {name: _preset(name, table) for name, table in tables.items()}
+    taken: set[str] = set()
+    for preset in by_name.values():
+        taken |= _keys_of(preset)
     for plugin in entry_points(group="wsi_features.presets"):
         try:
             preset = _preset(plugin.name, plugin.load())
-            if taken & (names := {_key(name) for name in (preset.name, *preset.aliases)}):
+            keys = _keys_of(preset)
+            if taken & keys:
                 raise ValueError("its name is taken")
         except Exception as error:  # noqa: BLE001  another package's fault must not stop the other encoders
             _log.warning("The preset %s (%s) is left out: %s.", plugin.name, plugin.value, brief(error))
             continue
-        found[preset.name], taken = preset, taken | names
-    return found
+        by_name[preset.name] = preset
+        taken |= keys
+    return by_name
 
 
 def _preset(name: str, table: dict[str, Any]) -> Preset:
@@ -90,41 +102,64 @@ def preset_of(spec: str) -> Preset | None:
     """Return the preset, under the name that was asked for, or None for the other kinds of encoder."""
     if spec.startswith(("timm:", "hf:")) or ".py:" in spec:
         return None
-    named = {_key(name): (name, preset) for preset in presets().values() for name in (preset.name, *preset.aliases)}
-    if _key(spec) not in named:
-        meant = likely_meant(_key(spec), named)
-        hint = f"Did you mean {named[meant][0]}? " if meant else ""
-        if "," in spec:
-            hint = "Repeat --encoder for each. "
-        elif spec.endswith(".py"):
-            hint = f"Add the function, as in {spec}:my_model. "
-        elif "/" in spec:
-            hint += f"For a repository or a folder, write hf:{spec}. "
-        raise RunError(
-            f"There is no encoder {spec!r}.",
-            f"{hint}See `wsi-features encoders`, or give timm:NAME, hf:REPO or FILE.py:FUNCTION.",
-        )
-    name, preset = named[_key(spec)]
+    by_key = {}
+    for preset in presets().values():
+        for name in (preset.name, *preset.aliases):
+            by_key[_key(name)] = (name, preset)
+    if _key(spec) not in by_key:
+        raise _unknown_encoder(spec, {key: name for key, (name, _) in by_key.items()})
+    name, preset = by_key[_key(spec)]
     return replace(preset, name=name)
+
+
+def _unknown_encoder(spec: str, name_by_key: dict[str, str]) -> RunError:
+    meant = likely_meant(_key(spec), name_by_key)
+    hint = f"Did you mean {name_by_key[meant]}? " if meant else ""
+    if "," in spec:
+        hint = "Repeat --encoder for each. "
+    elif spec.endswith(".py"):
+        hint = f"Add the function, as in {spec}:my_model. "
+    elif "/" in spec:
+        hint += f"For a repository or a folder, write hf:{spec}. "
+    return RunError(
+        f"There is no encoder {spec!r}.",
+        f"{hint}See `wsi-features encoders`, or give timm:NAME, hf:REPO or FILE.py:FUNCTION.",
+    )
 
 
 def canonical_name(spec: str) -> str:
     """Return a preset's own name, for any of its aliases. Any other text stays as it is."""
-    return next((name for name, item in presets().items() if _key(spec) in map(_key, (name, *item.aliases))), spec)
+    for name, preset in presets().items():
+        if _key(spec) in _keys_of(preset):
+            return name
+    return spec
 
 
 def recommended_grids(specs: tuple[str, ...]) -> dict[str, tuple[float | None, int | None]]:
-    """Return the grids of those names that are presets, without fetching or building anything."""
-    return {spec: (preset.mpp, preset.patch_size) for spec in specs if (preset := preset_of(spec))}
+    """Return the mpp and patch size of each spec that names a preset, without fetching or building anything."""
+    grids = {}
+    for spec in specs:
+        preset = preset_of(spec)
+        if preset:
+            grids[spec] = (preset.mpp, preset.patch_size)
+    return grids
 
 
 def statistics_name(preprocessing: Preprocessing) -> str:
-    statistics = preprocessing.mean, preprocessing.std
-    return next((name for name, values in _STATISTICS.items() if values == statistics), "its own")
+    """Name the mean and std that a preprocessing normalises with."""
+    for name, statistics in _STATISTICS.items():
+        if statistics == (preprocessing.mean, preprocessing.std):
+            return name
+    return "its own"
 
 
 def _key(name: str) -> str:
+    """Return the form in which names are compared."""
     return name.lower().replace("-", "_")
+
+
+def _keys_of(preset: Preset) -> set[str]:
+    return {_key(name) for name in (preset.name, *preset.aliases)}
 
 
 def _preprocessing(resize: int = 224, statistics: str = "imagenet", **steps: Any) -> Preprocessing:

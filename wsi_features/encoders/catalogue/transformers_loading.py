@@ -23,14 +23,15 @@ def load_state(model_class: Any, config: Any, state: dict[str, Tensor]) -> tuple
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    # We report a misfit ourselves, and draw our own progress.
+    """Silence transformers' warnings and progress bars, since we report a misfit and draw progress ourselves."""
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if had_bars:
             logging.enable_progress_bar()

@@ -15,7 +15,7 @@ from wsi_features.encoders.catalogue import weights
 
 @dataclass(frozen=True)
 class UserFunction:
-    """A function in a user's Python file. The file is run afresh each time that the function is needed."""
+    """A function in a user's Python file. The file is run again each time that the function is needed."""
 
     file: Path
     name: str
@@ -48,13 +48,15 @@ class UserFunction:
         if not needs_arguments:
             with translating(self._explain):
                 model = model()
-        if not isinstance(model, nn.Module) and (checkpoint or not callable(model)):
+        is_usable_function = callable(model) and not checkpoint
+        if not isinstance(model, nn.Module) and not is_usable_function:
             raise RunError(f"{self} gives no torch.nn.Module.", f"Return one, or let it take {takes} and no weights.")
         if checkpoint:
             weights.load(checkpoint, lambda state: weights.load_strictly(model, state, self.name))
         return model
 
     def _find(self) -> Callable[..., object]:
+        """Run the file, and return its function."""
         specification = importlib.util.spec_from_file_location(f"wsi_features_user_{self.file.stem}", self.file)
         if not self.file.is_file() or specification is None:
             raise RunError(

@@ -32,36 +32,45 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # left by DataParallel and torch.
 def hub_files(repo: str, names: Sequence[str] = (), repo_type: str = "model", prefix: str = "") -> list[Path]:
     """Return the checkpoint's file, or its shards. `prefix` is a subfolder, with its slash."""
     path = hub.fetch(repo, [prefix + name for name in names or _STANDARD_NAMES], repo_type)
-    return [hub.fetch(repo, [prefix + name], repo_type) for name in _shards(path)] or [path]
+    shards = [hub.fetch(repo, [prefix + name], repo_type) for name in _shards(path)]
+    return shards or [path]
 
 
-def local_files(given: Path, names: Sequence[str] = ()) -> list[Path]:
-    path = _local_file(given, names)
-    return [_local_file(path.parent / name) for name in _shards(path)] or [path]
+def local_files(location: Path, names: Sequence[str] = ()) -> list[Path]:
+    """Return the checkpoint's file, or its shards. In a folder, `names` are tried before the usual ones."""
+    path = _local_file(location, names)
+    shards = [_local_file(path.parent / name) for name in _shards(path)]
+    return shards or [path]
 
 
 def _shards(path: Path) -> list[str]:
-    index = read_json(path) if path.name.endswith(".index.json") else None
-    return sorted(set((index or {}).get("weight_map", {}).values()))
+    """Name the files that an index of shards lists. Any other file lists none."""
+    if not path.name.endswith(".index.json"):
+        return []
+    index = read_json(path) or {}
+    return sorted(set(index.get("weight_map", {}).values()))
 
 
-def _local_file(given: Path, names: Sequence[str] = ()) -> Path:
-    if given.is_file():
-        return given
-    if not given.is_dir():
-        raise RunError(f"The weights {given} do not exist.", "Give --weights a checkpoint file or its folder.")
+def _local_file(location: Path, names: Sequence[str] = ()) -> Path:
+    if location.is_file():
+        return location
+    if not location.is_dir():
+        raise RunError(f"The weights {location} do not exist.", "Give --weights a checkpoint file or its folder.")
     for name in (*names, *_STANDARD_NAMES):
-        if (given / name).is_file():
-            return given / name
-    found = sorted(path for path in given.iterdir() if path.suffix in _SUFFIXES)
-    if len(found) != 1:
-        raise RunError(f"{given} holds {len(found)} checkpoint files.", "Give --weights the file itself.")
-    return found[0]
+        if (location / name).is_file():
+            return location / name
+    checkpoints = sorted(path for path in location.iterdir() if path.suffix in _SUFFIXES)
+    if len(checkpoints) != 1:
+        raise RunError(f"{location} holds {len(checkpoints)} checkpoint files.", "Give --weights the file itself.")
+    return checkpoints[0]
 
 
 def sha256(paths: list[Path]) -> str:
+    """Return the digest of a file, or one digest for several."""
     digests = [_remembered_sha256(path.resolve()) for path in paths]
-    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 def _remembered_sha256(path: Path) -> str:
@@ -69,7 +78,8 @@ def _remembered_sha256(path: Path) -> str:
     # The change time cannot be set back, so other weights copied over these with their dates are noticed.
     memo = cache_folder() / "digests" / digest([str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     with suppress(OSError):
-        if known := read_json(memo):
+        known = read_json(memo)
+        if known:
             return known
     try:
         with path.open("rb") as file:
@@ -92,35 +102,42 @@ def load(
 
     With `take`, it gets only the tensors under those prefixes, which are replaced by its values.
     """
-    state = {
-        name: tensor for path in paths for name, tensor in (_read_arrays if as_arrays else _read_file)(path).items()
-    }
+    read = _read_arrays if as_arrays else _read_file
+    state: dict[str, Any] = {}
+    for path in paths:
+        state.update(read(path))
     for prefix in _WRAPPER_PREFIXES:
         if all(name.startswith(prefix) for name in state):
             state = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
     try:
         return fill(_taken(state, take))
     except Exception:
-        while state and len({name.partition(".")[0] for name in state}) == 1 and all("." in name for name in state):
+        while _has_common_prefix(state):
             state = {name.partition(".")[2]: tensor for name, tensor in state.items()}
             with suppress(Exception):  # the first complaint is the one to report
                 return fill(_taken(state, take))
         raise
 
 
+def _has_common_prefix(state: Mapping[str, Any]) -> bool:
+    """Whether all the tensors lie under one submodule."""
+    prefixes = {name.partition(".")[0] for name in state}
+    return len(prefixes) == 1 and all("." in name for name in state)
+
+
 def _taken(state: dict[str, Tensor], take: Mapping[str, str] | None) -> dict[str, Tensor]:
     if not take:
         return dict(state)
-    return {
-        new + name.removeprefix(old): tensor
-        for name, tensor in state.items()
-        for old, new in take.items()
-        if name.startswith(old)
-    }
+    taken = {}
+    for name, tensor in state.items():
+        for old_prefix, new_prefix in take.items():
+            if name.startswith(old_prefix):
+                taken[new_prefix + name.removeprefix(old_prefix)] = tensor
+    return taken
 
 
 def _read_arrays(path: Path) -> Mapping[str, Any]:
-    # Without PyTorch where that can be, since importing it takes seconds and half a gigabyte.
+    """Read a checkpoint as NumPy arrays, if possible without PyTorch, whose import takes seconds and 500 MB."""
     from safetensors.numpy import load_file
 
     with if_readable():  # another format, or bf16
@@ -161,13 +178,15 @@ def load_strictly(module: nn.Module, state: Mapping[str, Tensor], name: str, unu
         misshapen=[key for key in state if key in expected and state[key].shape != expected[key].shape],
     )
     converted = {key: value.to(expected[key].dtype).contiguous() for key, value in state.items()}
-    module.load_state_dict(converted, assign=any(tensor.is_meta for tensor in expected.values()))
+    is_on_meta_device = any(tensor.is_meta for tensor in expected.values())
+    module.load_state_dict(converted, assign=is_on_meta_device)
 
 
 def require_fit(name: str, **faults: Collection[str]) -> None:
-    found = [f"{len(keys)} {kind} (such as {min(keys)})" for kind, keys in faults.items() if keys]
-    if found:
+    """Refuse the checkpoint if any kind of fault, such as `missing`, lists a tensor."""
+    complaints = [f"{len(keys)} {kind} (such as {min(keys)})" for kind, keys in faults.items() if keys]
+    if complaints:
         raise RunError(
-            f"The checkpoint does not fit {name}: of its tensors, {', '.join(found)}.",
+            f"The checkpoint does not fit {name}: of its tensors, {', '.join(complaints)}.",
             "Check that --weights and --encoder name the same model.",
         )

@@ -18,6 +18,8 @@ _SAME_SCALE = 1.1
 
 @dataclass(frozen=True)
 class Needs:
+    """The patch features that a method was trained on."""
+
     encoders: list[str]  # presets, with their own preprocessing; the vectors are stored with the last
     patch_size: int
     mpp: float
@@ -26,9 +28,12 @@ class Needs:
 
     def departures(self, name: str, recipe: Recipe) -> Iterator[str]:
         """Say in words how that encoder's features depart from what is needed."""
-        preset, grid = presets()[name], recipe.patches.get("grid")
-        steps = {key: recipe.preprocessing.get(key) for key in ("resize", "interpolation", "mean", "std")}
-        if any(_plain(getattr(preset.preprocessing, key)) != _plain(value) for key, value in steps.items()):
+        preset = presets()[name]
+        grid = recipe.patches.get("grid")
+        steps = ("resize", "interpolation", "mean", "std")
+        needed = [_as_json(getattr(preset.preprocessing, step)) for step in steps]
+        recorded = [_as_json(recipe.preprocessing.get(step)) for step in steps]
+        if needed != recorded:
             yield "another preprocessing"
         if recipe.pooling not in (preset.pooling, *self.poolings):
             yield f"the pooling {recipe.pooling}"
@@ -48,6 +53,8 @@ class Needs:
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    """One way to make a vector of a bag, as methods.toml describes it."""
+
     name: str
     kind: str  # which of our implementations runs it
     about: str = ""
@@ -70,10 +77,10 @@ class Method:
         return self.kind not in ("own", "titan", "prism", "gigapath")
 
 
-def require_width(method: Method, taken: int, given: int) -> None:
-    if taken != given:
+def require_width(method: Method, model_width: int, feature_width: int) -> None:
+    if model_width != feature_width:
         raise RunError(
-            f"This {method.name} takes {taken:,} values a patch, and the features have {given:,}.",
+            f"This {method.name} takes {model_width:,} values a patch, and the features have {feature_width:,}.",
             "Check --weights and --encoder.",
         )
 
@@ -81,21 +88,24 @@ def require_width(method: Method, taken: int, given: int) -> None:
 @cache
 def methods() -> dict[str, list[Method]]:
     """Return each method's variants, of which the first is the usual one."""
-    found: dict[str, list[Method]] = {}
-    for name, tables in tomllib.loads(files(__package__).joinpath("methods.toml").read_text("utf-8")).items():
-        for table in (tables[0] | other for other in tables):
+    tables_by_name = tomllib.loads(files(__package__).joinpath("methods.toml").read_text("utf-8"))
+    variants: dict[str, list[Method]] = {}
+    for name, tables in tables_by_name.items():
+        for changes in tables:
+            table = tables[0] | changes  # a later variant lists only where it differs from the first
             needs = Needs(**table.pop("needs")) if "needs" in table else None
-            found.setdefault(name, []).append(Method(name=name, needs=needs, **table))
-    return found
+            variants.setdefault(name, []).append(Method(name=name, needs=needs, **table))
+    return variants
 
 
-def variants_of(given: str) -> list[Method]:
-    if is_own_code(given):
-        return [Method(name=UserFunction.parse(given).name, kind="own")]
-    if given.lower() not in methods():
-        raise RunError(f"There is no slide encoder {given!r}.", f"Give {', '.join(methods())}, or FILE.py:FUNCTION.")
-    return methods()[given.lower()]
+def variants_of(spec: str) -> list[Method]:
+    """Look up what the user typed: a method's name, or FILE.py:FUNCTION."""
+    if is_own_code(spec):
+        return [Method(name=UserFunction.parse(spec).name, kind="own")]
+    if spec.lower() not in methods():
+        raise RunError(f"There is no slide encoder {spec!r}.", f"Give {', '.join(methods())}, or FILE.py:FUNCTION.")
+    return methods()[spec.lower()]
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value

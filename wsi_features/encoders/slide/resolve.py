@@ -14,8 +14,10 @@ from wsi_features.encoders.slide.methods import Method, require_width
 
 @dataclass(frozen=True)
 class SlideEncoder:
+    """A method with its weights. `spec` is what the user typed: its name, or FILE.py:FUNCTION."""
+
     method: Method
-    given: str
+    spec: str
     checkpoint: Path | None = None
 
     def __post_init__(self) -> None:
@@ -24,6 +26,7 @@ class SlideEncoder:
 
     @cached_property
     def files(self) -> list[Path]:
+        """Find or fetch the files of the weights."""
         method = self.method
         if self.checkpoint:
             return weights.local_files(self.checkpoint, method.files)
@@ -31,13 +34,15 @@ class SlideEncoder:
             return []
         if not method.repo:
             raise RunError(f"{method.name} is not on the hub. {method.note}", f"Give --weights {method.name}=PATH.")
-        return [
-            hub.fetch(method.repo, method.files or ["model.safetensors", "pytorch_model.bin"], revision=method.revision)
-        ]
+        names = method.files or ["model.safetensors", "pytorch_model.bin"]
+        return [hub.fetch(method.repo, names, revision=method.revision)]
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        identity = {"weights_sha256": weights.sha256(self.files)} if self.files else {}
+        """Return the digests of the weights and of a user's code, for the recipe."""
+        identity = {}
+        if self.files:
+            identity["weights_sha256"] = weights.sha256(self.files)
         if self.method.kind == "own":
             identity["code"] = weights.sha256([self._user_function().file])
         return identity
@@ -58,7 +63,7 @@ class SlideEncoder:
         return network
 
     def _user_function(self) -> UserFunction:
-        function = UserFunction.parse(self.given)
+        function = UserFunction.parse(self.spec)
         if not function.file.is_file():
             raise RunError(f"The file {function.file} does not exist.", "Give FILE.py:FUNCTION a Python file.")
         return function

@@ -42,6 +42,7 @@ def maximum(inputs: Sequence[PatchRows]) -> Summary:
 
 
 def chosen_blocks(blocks: Iterator[np.ndarray], is_chosen: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the chosen rows of each block that has any. `is_chosen` is a mask over all the rows."""
     start = 0
     for block in blocks:
         chosen = block[is_chosen[start : start + len(block)]]
@@ -51,9 +52,12 @@ def chosen_blocks(blocks: Iterator[np.ndarray], is_chosen: np.ndarray) -> Iterat
 
 
 def whole(rows: PatchRows) -> np.ndarray:
-    result, start = np.empty(0), 0
+    """Read all the blocks into one array."""
+    result = np.empty(0)
+    start = 0
     for block in rows.blocks():
-        result = result if start else np.empty((len(rows.coords), block.shape[1]), np.float32)
+        if start == 0:  # the first block shows the width
+            result = np.empty((len(rows.coords), block.shape[1]), np.float32)
         result[start : start + len(block)] = block
         start += len(block)
     return result

@@ -68,14 +68,16 @@ class LargeModel:
 
     def _summary(self, features: np.ndarray, coords: np.ndarray, side: int) -> Summary:
         def call() -> Tensor:
-            tensors = [torch.from_numpy(values).to(self._device) for values in (features, coords)]
+            features_on_device = torch.from_numpy(features).to(self._device)
+            coords_on_device = torch.from_numpy(coords).to(self._device)
             with float32_arithmetic(self.precision):
-                return self._network(*tensors, side)
+                return self._network(features_on_device, coords_on_device, side)
 
         return _answer(self._name, call, len(coords), self._device)
 
 
 def large_model(method: Method, files: list[Path], width: int, device: str) -> LargeModel:
+    """Load TITAN, PRISM or GigaPath, for features of that width."""
     with torch.device("meta"):
         network: Any = NETWORKS[method.kind]()
     require_width(method, network.width, width)
@@ -85,6 +87,7 @@ def large_model(method: Method, files: list[Path], width: int, device: str) -> L
 
 
 def own_model(user_function: UserFunction, checkpoint: list[Path], width: int, device: str) -> Summarise:
+    """Load a user's function or module, and try it on test bags of two sizes."""
     name = user_function.name
     function = user_function.load_model(checkpoint, takes="features")
     is_module = isinstance(function, nn.Module)
@@ -94,9 +97,17 @@ def own_model(user_function: UserFunction, checkpoint: list[Path], width: int, d
     takes_coords = "coords" in inspect.signature(function.forward if is_module else function).parameters
     lock = threading.Lock()
 
+    def as_input(array: np.ndarray) -> Tensor | np.ndarray:
+        if is_module:
+            return torch.from_numpy(array)[None].to(device)
+        return array
+
     def forward(features: np.ndarray, coords: np.ndarray) -> Any:
-        first, second = (torch.from_numpy(item)[None].to(device) if is_module else item for item in (features, coords))
-        return function(first, **{"coords": second} if takes_coords else {})
+        features_input = as_input(features)
+        coords_input = as_input(coords)
+        if takes_coords:
+            return function(features_input, coords=coords_input)
+        return function(features_input)
 
     def call(features: np.ndarray, coords: np.ndarray) -> Summary:
         return _answer(name, partial(forward, features, coords), len(coords), device)
@@ -137,12 +148,16 @@ def _watched(call: Callable[[], Summary], test: Callable[[], Summary], name: str
         traceback.clear_frames((error.__cause__ or error).__traceback__)  # they hold the bag's tensors on the card
         _require_health(test, name, device)
         raise
-    if not np.isfinite(summary.vector).all() and not np.isfinite(_require_health(test, name, device).vector).all():
+    if np.isfinite(summary.vector).all():
+        return summary
+    test_vector = _require_health(test, name, device).vector
+    if not np.isfinite(test_vector).all():
         raise WorkerError(f"On {device}, {name} gives values that are not finite for a test bag too.", _OTHER_DEVICE)
     return summary
 
 
 def _require_health(test: Callable[[], Summary], name: str, device: str) -> Summary:
+    """Return the answer for a test bag, or stop the worker if there is none."""
     try:
         return test()
     except ModelError as error:
@@ -168,8 +183,19 @@ def _answer(name: str, call: Callable[[], Any], count: int, device: str) -> Summ
 
 
 def _as_summary(answer: Any, count: int) -> Summary:
+    """Check what a model returned for `count` patches: a vector, or a vector and each patch's attention."""
     parts = answer if isinstance(answer, tuple) else (answer,)
-    vector, *rest = (np.asarray(part.float().cpu() if isinstance(part, Tensor) else part, np.float32) for part in parts)
-    if vector.squeeze().ndim > 1 or not vector.size or len(rest) > 1 or (rest and rest[0].size != count):
-        raise ValueError(f"for {count:,} patches it gave the shapes {[part.shape for part in (vector, *rest)]}")
-    return Summary(vector.ravel(), *(part.ravel() for part in rest))
+    vector, *rest = [_as_array(part) for part in parts]
+    is_vector = vector.size > 0 and vector.squeeze().ndim <= 1
+    if is_vector and not rest:
+        return Summary(vector.ravel())
+    if is_vector and len(rest) == 1 and rest[0].size == count:
+        return Summary(vector.ravel(), rest[0].ravel())
+    shapes = [part.shape for part in (vector, *rest)]
+    raise ValueError(f"for {count:,} patches it gave the shapes {shapes}")
+
+
+def _as_array(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.float().cpu()
+    return np.asarray(values, np.float32)

@@ -27,25 +27,34 @@ class _TextModels(nn.Module):
     def __init__(self, models: Sequence[nn.Module], preprocessor: Tokenising, pooling: str) -> None:
         super().__init__()
         self.models = nn.ModuleList(models)
-        self.lengths, self.masked, self.pooling = preprocessor.lengths, preprocessor.masked, pooling
+        self.lengths = preprocessor.lengths
+        self.masked = preprocessor.masked
+        self.pooling = pooling
 
     def forward(self, tokens: Tensor) -> Tensor:
         outputs = []
         for number, (model, length) in enumerate(zip(self.models, self.lengths, strict=True)):
-            ids, mask = tokens[:, 2 * number, :length], tokens[:, 2 * number + 1, :length]
+            ids = tokens[:, 2 * number, :length]
+            mask = tokens[:, 2 * number + 1, :length]
             outputs.append(model(input_ids=ids, attention_mask=mask if self.masked else None))
         hidden = outputs[-1].last_hidden_state.float()
         if self.pooling == "mean":
             pooled = (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+        elif self.pooling == "cls":
+            pooled = hidden[:, 0]
         else:
-            pooled = hidden[:, 0] if self.pooling == "cls" else outputs[-1].pooler_output.float()
-        return torch.cat([outputs[0].last_hidden_state.float().flatten(1), pooled], dim=1)
+            pooled = outputs[-1].pooler_output.float()
+        sequence = outputs[0].last_hidden_state.float().flatten(1)
+        return torch.cat([sequence, pooled], dim=1)
 
 
 class _Projection(nn.Module):
+    """The text side of a CLIP-like model."""
+
     def __init__(self, model: Any, masked: bool) -> None:
         super().__init__()
-        self.model, self.masked = model, masked
+        self.model = model
+        self.masked = masked
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = tokens[:, 1] if self.masked else None
@@ -53,22 +62,28 @@ class _Projection(nn.Module):
 
 
 def prompt_encoder(models: Models, prompts: Prompts) -> EncoderSpec[Tokenising]:
+    """Describe the encoder of `prompts`: one model gives the token sequence, and it or another the pooled vector."""
     if len(models.encoders) > 1:
         raise RunError("A folder of prompts holds one encoder.", "For the pooled vector's, use --pooled-encoder.")
-    specs = list(filter(None, (models.encoders[0], prompts.pooled_encoder)))
+    specs = [spec for spec in (models.encoders[0], prompts.pooled_encoder) if spec]
     checkpoints = checkpoints_of(specs, models.weights)
-    found = [find(spec, checkpoints.get(spec)) for spec in specs]
-    first, last = found[0][0], found[-1][-1]
+    models_by_spec = [find(spec, checkpoints.get(spec)) for spec in specs]
+    first = models_by_spec[0][0]
+    last = models_by_spec[-1][-1]
     parts = [first] if first is last else [first, last]
-    classes = list(map(_encoder_class, parts))
+    classes = [_encoder_class(part) for part in parts]
     lengths = [min(_USUAL_LENGTH, part.limit or _USUAL_LENGTH) for part in parts]
     lengths[0] = prompts.max_length or lengths[0]
     if first.limit and lengths[0] > first.limit:
         raise RunError(f"{specs[0]} takes at most {first.limit} tokens.", "Lower --max-length, or leave it out.")
-    # FLUX was trained on embeddings that were made without a mask.
-    masked = prompts.padding == "masked" if prompts.padding else len(found[0]) == 1
+    if prompts.padding:
+        masked = prompts.padding == "masked"
+    else:
+        is_flux = len(models_by_spec[0]) > 1
+        masked = not is_flux  # FLUX was trained on embeddings that were made without a mask
     preprocessor = Tokenising([part.tokenizer for part in parts], lengths, masked)
-    pooling = models.pooling or ("model" if _is_clip(last) else "mean")
+    usual_pooling = "model" if _is_clip(last) else "mean"
+    pooling = models.pooling or usual_pooling
     if pooling == "cls" and last.tokenizer.cls_token is None:
         raise RunError(f"{specs[-1]} has no class token for --pooling cls.", "Leave --pooling out.")
 
@@ -89,9 +104,7 @@ def prompt_encoder(models: Models, prompts: Prompts) -> EncoderSpec[Tokenising]:
 
 
 def text_tower(spec: str, checkpoint: Path | None) -> EncoderSpec[Tokenising] | None:
-    """Return the text side of a CLIP-like model, in the space that it shares with images, or None for other
-    models.
-    """
+    """Describe the text side of a CLIP-like model, in the space that it shares with images. Others give None."""
     files = find(spec, checkpoint)[0]
     model_class = transformers.MODEL_MAPPING[type(files.config)]
     if not (hasattr(model_class, "get_text_features") and hasattr(model_class, "get_image_features")):
@@ -122,14 +135,14 @@ def _encoder_class(files: TextFiles) -> Any:
 
 
 def _build(model_class: Any, config: Any, files: TextFiles) -> nn.Module:
-    # The checkpoint may hold more than this: a decoder, a head, or an image tower.
+    """Load one model from a checkpoint that may also hold a decoder, a head or an image tower."""
 
     def fill(state: dict[str, Tensor]) -> nn.Module:
         model, report = load_state(model_class, config, state)
-        missing = [
-            key for key in report["missing_keys"] if not key.startswith("pooler.")
-        ]  # BERT's, which we do not use
-        weights.require_fit(files.name, missing=missing, misshapen=[key for key, *_ in report["mismatched_keys"]])
+        # A checkpoint may lack BERT's pooler, which we do not use.
+        missing = [key for key in report["missing_keys"] if not key.startswith("pooler.")]
+        misshapen = [key for key, *_ in report["mismatched_keys"]]
+        weights.require_fit(files.name, missing=missing, misshapen=misshapen)
         return model.eval()
 
     return weights.load(files.weights, fill)

@@ -13,8 +13,9 @@ PROBE_TEXTS = ("Invasive ductal carcinoma, grade 2.", "A photo of a CAFÉ at 40x
 
 @dataclass(frozen=True, eq=False)
 class Tokenising:
-    """A text becomes a row of ids and a row of mask for each model, padded on the right to the longest of
-    `lengths`.
+    """The preprocessing for texts.
+
+    A text becomes a row of ids and a row of mask for each model, padded on the right to the longest of `lengths`.
     """
 
     tokenizers: list[Any]
@@ -29,7 +30,8 @@ class Tokenising:
                 tokens = tokenizer(
                     item, padding="max_length", truncation=True, max_length=length, return_attention_mask=True
                 )
-            rows[2 * number : 2 * number + 2, :length] = tokens["input_ids"], tokens["attention_mask"]
+            rows[2 * number, :length] = tokens["input_ids"]
+            rows[2 * number + 1, :length] = tokens["attention_mask"]
         return rows
 
     def prepared_shape(self, shape: Shape) -> Shape:

@@ -20,6 +20,7 @@ _PROBE_VALUES = 16
 
 
 def describe(function: UserFunction, checkpoint: Path | None, pooling: str | None) -> EncoderSpec[Preprocessing]:
+    """Call a user's function, load its weights, and try its model on the probe."""
     encoder = function.call()
     if isinstance(encoder, nn.Module):
         encoder = Encoder(module=encoder, preprocessing=Preprocessing(keep_aspect=False))
@@ -53,15 +54,18 @@ def describe(function: UserFunction, checkpoint: Path | None, pooling: str | Non
 def signature(answer: np.ndarray) -> list[float]:
     """Return a few numbers that stand for a model's answer to the probe."""
     projection = np.random.RandomState(0).standard_normal((_PROBE_VALUES, answer.size))
-    return [float(f"{value:.6g}") for value in projection @ np.nan_to_num(answer, posinf=0, neginf=0).ravel()]
+    finite = np.nan_to_num(answer, posinf=0, neginf=0).ravel()
+    return [float(f"{value:.6g}") for value in projection @ finite]
 
 
 def load_and_identify(module: nn.Module, checkpoint: Path | None, name: str) -> dict[str, str]:
+    """Load the checkpoint, if there is one, and return the digest of the module's weights for the recipe."""
     if checkpoint:
         weights.load(weights.local_files(checkpoint), lambda state: weights.load_strictly(module, state, name))
-    result = hashlib.sha256()
+    sha256 = hashlib.sha256()
     for key, tensor in sorted(module.state_dict().items()):
         if isinstance(tensor, torch.Tensor):
-            result.update(f"{key}{tuple(tensor.shape)}".encode())
-            result.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return {"weights_sha256": result.hexdigest()}
+            raw_bytes = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+            sha256.update(f"{key}{tuple(tensor.shape)}".encode())
+            sha256.update(raw_bytes.numpy().data)
+    return {"weights_sha256": sha256.hexdigest()}

@@ -12,11 +12,13 @@ class _ConchPooler(nn.Module):
     def __init__(self, width: int, size: int = 512) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.zeros(1, size))
-        self.ln_q, self.ln_k = nn.LayerNorm(size), nn.LayerNorm(width)
+        self.ln_q = nn.LayerNorm(size)
+        self.ln_k = nn.LayerNorm(width)
         self.attn = nn.MultiheadAttention(size, 8, kdim=width, vdim=width, batch_first=True)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        query, context = self.ln_q(self.query).expand(len(tokens), 1, -1), self.ln_k(tokens)
+        query = self.ln_q(self.query).expand(len(tokens), 1, -1)
+        context = self.ln_k(tokens)
         return self.attn(query, context, context, need_weights=False)[0][:, 0]
 
 
@@ -24,15 +26,22 @@ class _ConchV15Pooler(nn.Module):
     def __init__(self, width: int, size: int = 768) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.zeros(1, size))
-        self.ln_q, self.ln_k = nn.LayerNorm(size), nn.LayerNorm(width)
-        self.to_q, self.to_out = nn.Linear(size, size, bias=False), nn.Linear(size, size, bias=False)
+        self.ln_q = nn.LayerNorm(size)
+        self.ln_k = nn.LayerNorm(width)
+        self.to_q = nn.Linear(size, size, bias=False)
+        self.to_out = nn.Linear(size, size, bias=False)
         self.to_kv = nn.Linear(width, 2 * size, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         query = self.to_q(self.ln_q(self.query)).expand(len(tokens), 1, -1)
         keys, values = self.to_kv(self.ln_k(tokens)).chunk(2, dim=-1)
-        query, keys, values = (part.unflatten(-1, (8, -1)).transpose(1, 2) for part in (query, keys, values))
-        return self.to_out(functional.scaled_dot_product_attention(query, keys, values).flatten(1))
+        attended = functional.scaled_dot_product_attention(_by_head(query), _by_head(keys), _by_head(values))
+        return self.to_out(attended.flatten(1))
+
+
+def _by_head(tokens: Tensor) -> Tensor:
+    """Turn (N, tokens, channels) into (N, 8 heads, tokens, channels of a head)."""
+    return tokens.unflatten(-1, (8, -1)).transpose(1, 2)
 
 
 class _Attention(nn.Module):
@@ -40,7 +49,8 @@ class _Attention(nn.Module):
 
     def __init__(self, pooler: _ConchPooler | _ConchV15Pooler) -> None:
         super().__init__()
-        self.pooler, self.norm = pooler, nn.LayerNorm(pooler.query.shape[1])
+        self.pooler = pooler
+        self.norm = nn.LayerNorm(pooler.query.shape[1])
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.norm(self.pooler(tokens))
@@ -56,6 +66,8 @@ class _Linear(nn.Module):
 
 
 class _Keep(nn.Sequential):
+    """KEEP's head: two layers on the class token, whose output is scaled to length 1."""
+
     def __init__(self, width: int) -> None:
         super().__init__(nn.Linear(width, 768), nn.GELU(), nn.Linear(768, 768))
 

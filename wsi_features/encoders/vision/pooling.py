@@ -7,7 +7,7 @@ from wsi_features.base.errors import RunError
 
 
 class Backbone(nn.Module):
-    """A backbone is a network without its pooling.
+    """A network without its pooling.
 
     `forward` gives the model's own output, and `tokens` all its tokens (N, T, D), after the final norm.
 
@@ -25,7 +25,8 @@ class GivenTokens(Backbone):
 
     def __init__(self, module: nn.Module, prefix: int) -> None:
         super().__init__()
-        self.module, self.prefix = module, prefix
+        self.module = module
+        self.prefix = prefix
 
     def tokens(self, images: Tensor) -> Tensor:
         return self.module(images)
@@ -34,7 +35,8 @@ class GivenTokens(Backbone):
 class _Pooled(nn.Module):
     def __init__(self, backbone: Backbone, pooling: str) -> None:
         super().__init__()
-        self.backbone, self.pooling = backbone, pooling
+        self.backbone = backbone
+        self.pooling = pooling
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = self.backbone.tokens(images)
@@ -44,10 +46,13 @@ class _Pooled(nn.Module):
         if self.pooling == "tokens":
             return patches
         mean = patches.float().mean(1)
-        return mean if self.pooling == "mean" else torch.cat([tokens[:, 0].float(), mean], dim=1)
+        if self.pooling == "mean":
+            return mean
+        return torch.cat([tokens[:, 0].float(), mean], dim=1)
 
 
 def pooled(backbone: Backbone, pooling: str, name: str) -> nn.Module:
+    """Return the module that gives the features to store. `name` is the encoder's, for messages."""
     if pooling in ("model", "attention", "projection"):
         return backbone
     if backbone.prefix is None:

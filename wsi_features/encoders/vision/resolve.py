@@ -29,16 +29,19 @@ if TYPE_CHECKING:
 
 
 def resolve(models: Models) -> list[EncoderSpec[Preprocessing]]:
+    """Describe each encoder that was asked for, fetching and identifying its weights."""
     names = list(dict.fromkeys(models.encoders))
-    for preset in filter(None, map(preset_of, names)):  # a mistake in the last need not wait for the first's download
-        if models.pooling not in (None, *preset.poolings):
+    for typed in names:  # checked first, so that a mistake in the last need not wait for the first's download
+        preset = preset_of(typed)
+        if preset and models.pooling not in (None, *preset.poolings):
             raise RunError(f"{preset.name} has no pooling {models.pooling}.", f"It has {', '.join(preset.poolings)}.")
     checkpoints = checkpoints_of(names, models.weights)
-    specs = [
-        kept(kept_models(), (given, models), partial(_spec, given, checkpoints.get(given), models)) for given in names
-    ]
-    specs = [replace(item, name=folder_name(item.name)) for item in specs]
-    for name, uses in Counter(item.name for item in specs).items():
+    specs = []
+    for typed in names:
+        describe = partial(_describe, typed, checkpoints.get(typed), models)
+        spec = kept(kept_models(), (typed, models), describe)
+        specs.append(replace(spec, name=folder_name(spec.name)))
+    for name, uses in Counter(spec.name for spec in specs).items():
         if uses > 1 or not name or name in RESERVED_NAMES:
             raise RunError(f"The folder name {name!r} is taken.", "Give each encoder function a name of its own.")
     return specs
@@ -50,17 +53,24 @@ def own_grids(names: tuple[str, ...]) -> dict[str, tuple[float | None, int | Non
     A user's own function has to be called for it.
     """
     grids = recommended_grids(names)
-    for given in filter(is_own_code, names):
-        function = UserFunction.parse(given)
+    for typed in names:
+        if not is_own_code(typed):
+            continue
+        function = UserFunction.parse(typed)
         encoder = function.call()
-        grids[function.name] = (encoder.mpp, encoder.patch_size) if isinstance(encoder, Encoder) else (None, None)
+        if isinstance(encoder, Encoder):
+            grids[function.name] = (encoder.mpp, encoder.patch_size)
+        else:
+            grids[function.name] = (None, None)
     return grids
 
 
-def _spec(given: str, checkpoint: Path | None, models: Models) -> EncoderSpec[Preprocessing]:
-    kind, _, name = given.partition(":")
+def _describe(typed: str, checkpoint: Path | None, models: Models) -> EncoderSpec[Preprocessing]:
+    """Describe one encoder: a preset, timm:NAME, hf:REPO or FILE.py:FUNCTION."""
+    kind, _, name = typed.partition(":")
     identity: dict[str, Any] = {}
-    if preset := preset_of(given):
+    preset = preset_of(typed)
+    if preset:
         if checkpoint is None and preset.variable and os.environ.get(preset.variable):
             checkpoint = Path(os.environ[preset.variable]).expanduser()
         if preset.convert == "open_clip":
@@ -70,22 +80,34 @@ def _spec(given: str, checkpoint: Path | None, models: Models) -> EncoderSpec[Pr
     elif kind == "timm":
         preset = _loader("timm").describe_name(name)
     elif kind == "hf":
-        if (local := home_expanded(name)).is_dir():
-            name, checkpoint, given = str(local.resolve()), checkpoint or local, f"hf:{local.resolve()}"
+        folder = home_expanded(name)
+        if folder.is_dir():
+            name = str(folder.resolve())
+            typed = f"hf:{name}"
+            checkpoint = checkpoint or folder
         preset, identity = _describe_repository(name, checkpoint, models.trust_remote_code)
     else:
-        from wsi_features.encoders.vision import custom
+        return _describe_user_code(typed, checkpoint, models.pooling)
+    assert preset is not None
+    spec = _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
+    return _with_origin(spec, typed, checkpoint)
 
-        function = UserFunction.parse(given)
-        spec = custom.describe(function, checkpoint, models.pooling)
-        given = f"{function.file.absolute()}:{function.name}"
-    if preset:
-        spec = _from_preset(preset, checkpoint, models.pooling or preset.pooling, identity)
-    return replace(spec, origin={"encoder": given, "weights": str(checkpoint.absolute()) if checkpoint else None})
+
+def _describe_user_code(typed: str, checkpoint: Path | None, pooling: str | None) -> EncoderSpec[Preprocessing]:
+    from wsi_features.encoders.vision import custom
+
+    function = UserFunction.parse(typed)
+    spec = custom.describe(function, checkpoint, pooling)
+    return _with_origin(spec, f"{function.file.absolute()}:{function.name}", checkpoint)
+
+
+def _with_origin(spec: EncoderSpec[Preprocessing], encoder: str, checkpoint: Path | None) -> EncoderSpec[Preprocessing]:
+    weights_path = str(checkpoint.absolute()) if checkpoint else None
+    return replace(spec, origin={"encoder": encoder, "weights": weights_path})
 
 
 def _loader(name: str) -> Any:
-    # Imported late: each takes seconds.
+    """Return our module for timm or transformers. It is imported only now, since each takes seconds."""
     return import_module(f"{__package__}.{name}_models")
 
 
@@ -93,8 +115,8 @@ def _settings_file(repo: str, checkpoint: Path | None, name: str) -> Path:
     """Find a settings file in the local repository, beside the checkpoint, or on the hub."""
     local = Path(repo) if Path(repo).is_absolute() else None
     beside = checkpoint.parent if checkpoint and checkpoint.is_file() else checkpoint
-    for folder in filter(None, (local, beside)):
-        if (folder / name).is_file():
+    for folder in (local, beside):
+        if folder and (folder / name).is_file():
             return folder / name
     if local:
         raise RunError(f"{local} has no {name}.", "Copy the model's whole repository there.")
@@ -102,19 +124,23 @@ def _settings_file(repo: str, checkpoint: Path | None, name: str) -> Path:
 
 
 def _describe_repository(repo: str, checkpoint: Path | None, trusted: bool) -> tuple[Preset, dict[str, Any]]:
-    name = f"hf_{Path(repo).name if Path(repo).is_absolute() else repo}"
+    """Describe a repository in timm's or transformers' layout, and return it with the digests of its settings."""
+    name = f"hf_{Path(repo).name}" if Path(repo).is_absolute() else f"hf_{repo}"
     config_path = _settings_file(repo, checkpoint, "config.json")
     config = read_json(config_path) or {}
-    identity, code = {"config": digest(config)}, None
+    identity = {"config": digest(config)}
     if "architecture" in config:
         return _loader("timm").describe_config(name, repo, config), identity
-    if reference := config.get("auto_map", {}).get("AutoModel"):
+    code = None
+    model_class = config.get("auto_map", {}).get("AutoModel")  # as MODULE.CLASS
+    if model_class:
         if not trusted:
             raise RunError(f"{repo} comes with its own Python code.", "Read it, and add --trust-remote-code to run it.")
         code = config_path.parent
-        if not (code / f"{reference.partition('.')[0]}.py").exists():
+        module_name = model_class.partition(".")[0]
+        if not (code / f"{module_name}.py").exists():
             code = hub.fetch_code(repo)
-        identity["code"] = digest(sorted(map(fingerprint, code.glob("*.py"))))
+        identity["code"] = digest(sorted(fingerprint(path) for path in code.glob("*.py")))
     if "vocab_size" in config and not any("vision" in key or "image" in key for key in config):
         raise RunError(f"{repo} is a text model.", "Give an image encoder, or use it with `prompts` or `fetch --text`.")
     processor = _settings_file(repo, checkpoint, "preprocessor_config.json")
@@ -124,6 +150,7 @@ def _describe_repository(repo: str, checkpoint: Path | None, trusted: bool) -> t
 def _from_preset(
     preset: Preset, checkpoint: Path | None, pooling: str, identity: dict[str, Any]
 ) -> EncoderSpec[Preprocessing]:
+    """Find and identify a preset's weights. Its model is built only when it is first needed."""
     if checkpoint:
         files = weights.local_files(checkpoint, preset.files)
     elif preset.repo:

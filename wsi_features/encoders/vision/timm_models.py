@@ -1,7 +1,6 @@
 """Models that timm builds."""
 
 import re
-from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -70,21 +69,27 @@ def _preprocessing(settings: dict[str, Any]) -> Preprocessing:
 
 
 class _Timm(Backbone):
+    """A timm model as a backbone, with one of `HEADS` on its tokens if `head` names one."""
+
     def __init__(self, trunk: Any, head: str | None) -> None:
         super().__init__()
         self.trunk = trunk
         self.head = HEADS[head](trunk.num_features) if head else None
-        self.prefix = getattr(trunk, "num_prefix_tokens", int(getattr(trunk, "cls_token", None) is not None))
+        has_class_token = getattr(trunk, "cls_token", None) is not None
+        self.prefix = getattr(trunk, "num_prefix_tokens", 1 if has_class_token else 0)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.trunk(images) if self.head is None else self.head(self.tokens(images))
+        if self.head is None:
+            return self.trunk(images)
+        return self.head(self.tokens(images))
 
     def tokens(self, images: Tensor) -> Tensor:
         features = self.trunk.forward_features(images)
         if features.ndim == 3:
             return features
-        channels_last = getattr(self.trunk, "output_fmt", "NCHW") == "NHWC"
-        return features.flatten(1, 2) if channels_last else features.flatten(2).transpose(1, 2)
+        if getattr(self.trunk, "output_fmt", "NCHW") == "NHWC":
+            return features.flatten(1, 2)
+        return features.flatten(2).transpose(1, 2)
 
 
 def skeleton(preset: Preset) -> _Timm:
@@ -101,14 +106,20 @@ def skeleton(preset: Preset) -> _Timm:
 
 
 def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
+    """Build the architecture, and fill it from a checkpoint."""
     # Random values for a billion parameters take half a minute. A plain ViT has none that a checkpoint lacks.
     is_plain = preset.architecture.startswith("vit_") and "dinov3" not in preset.architecture
-    with torch.device("meta") if preset.parameters and is_plain else nullcontext():
+    if preset.parameters and is_plain:
+        with torch.device("meta"):
+            model = skeleton(preset)
+    else:
         model = skeleton(preset)
     if preset.convert:
         state = _CONVERSIONS[preset.convert](state, model.trunk)
     classifiers = model.trunk.pretrained_cfg.get("classifier") or ()
-    unused = [*preset.remove, *([classifiers] if isinstance(classifiers, str) else classifiers)]
+    if isinstance(classifiers, str):
+        classifiers = [classifiers]
+    unused = [*preset.remove, *classifiers]
     if preset.head:
         weights.load_strictly(model, state, preset.name, [f"trunk.{name}" for name in unused])
     else:
@@ -123,13 +134,18 @@ def _by_timm(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
 
 def _from_dinov2_training(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
     # Its blocks are stored in chunks, in which each keeps its number.
-    return _by_timm({re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", key): value for key, value in state.items()}, trunk)
+    unchunked = {re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", key): value for key, value in state.items()}
+    return _by_timm(unchunked, trunk)
 
 
 def _from_open_clip(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
     state = _by_timm(state, trunk)
     state.pop("head.bias", None)  # zeros that timm adds
-    return {"head.projection.weight" if key == "head.weight" else f"trunk.{key}": value for key, value in state.items()}
+    renamed = {}
+    for key, value in state.items():
+        new_key = "head.projection.weight" if key == "head.weight" else f"trunk.{key}"
+        renamed[new_key] = value
+    return renamed
 
 
 def _from_keep(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
@@ -143,7 +159,9 @@ def _from_conch_v15(state: dict[str, Tensor], trunk: Any) -> dict[str, Tensor]:
         return state
     grid = table[:, 1:].float().unflatten(1, (14, 14)).permute(0, 3, 1, 2)
     grid = nn.functional.interpolate(grid, scale_factor=28.1 / 14, mode="bicubic")
-    return state | {"trunk.pos_embed": torch.cat([table[:, :1].float(), grid.flatten(2).transpose(1, 2)], dim=1)}
+    class_position = table[:, :1].float()
+    patch_positions = grid.flatten(2).transpose(1, 2)
+    return state | {"trunk.pos_embed": torch.cat([class_position, patch_positions], dim=1)}
 
 
 _CONVERSIONS = {

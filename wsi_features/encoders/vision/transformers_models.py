@@ -41,10 +41,12 @@ def describe_config(name: str, repo: str, config: dict[str, Any], processor_path
 
 
 def _preprocessing(repo: str, settings: dict[str, Any]) -> Preprocessing:
+    """Translate an image processor's settings, or refuse one that does more than we can repeat."""
     size = dict(settings.get("size") or {})
     side = size.get("shortest_edge") or size.get("height")
     crop = dict(settings["crop_size"]) if settings.get("do_center_crop") else {}
-    scale = (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1) * 255
+    rescale_factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    scale = rescale_factor * 255  # of its pixel values against ours, which run from 0 to 1
     if (
         not side
         or size.get("height") != size.get("width")
@@ -54,12 +56,21 @@ def _preprocessing(repo: str, settings: dict[str, Any]) -> Preprocessing:
         or size.get("longest_edge")
     ):
         raise RunError(f"The image processor of {repo} does more than resize, crop and normalise.", _OWN_CODE)
-    keep_aspect, crop_side = bool(size.get("shortest_edge")), crop.get("height")
+    keep_aspect = bool(size.get("shortest_edge"))
+    crop_side = crop.get("height")
     if settings.get("crop_pct") and keep_aspect:  # ConvNeXt's processor, which the ResNets use too
-        side, crop_side, keep_aspect = (
-            (int(side / settings["crop_pct"]), side, True) if side < 384 else (side, None, False)
-        )
-    mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0] * 3, [1] * 3)
+        if side < 384:
+            crop_side = side
+            side = int(side / settings["crop_pct"])
+        else:
+            crop_side = None
+            keep_aspect = False
+    if settings.get("do_normalize"):
+        mean = settings["image_mean"]
+        std = settings["image_std"]
+    else:
+        mean = [0] * 3
+        std = [1] * 3
     return Preprocessing(
         resize=side if settings.get("do_resize", True) else crop_side,
         keep_aspect=keep_aspect,
@@ -71,7 +82,7 @@ def _preprocessing(repo: str, settings: dict[str, Any]) -> Preprocessing:
 
 
 class _Transformers(Backbone):
-    """A model from transformers is wrapped as a backbone.
+    """A model from transformers as a backbone.
 
     Its own output is a dual encoder's projection, else the class token, else the model's pooled vector.
     """
@@ -83,12 +94,9 @@ class _Transformers(Backbone):
         self.is_clip_tower = isinstance(model, transformers.CLIPVisionModelWithProjection)
         self.is_dual = hasattr(model, "get_image_features")
         names = [name.rpartition(".")[2] for name, _ in model.named_parameters()]
-        has_class_token = "cls_token" in names or "class_embedding" in names
-        extras = getattr(config, "num_register_tokens", 0) + ("distillation_token" in names)
-        self.prefix = None if self.is_dual else has_class_token + extras
-        self.takes_class_token = "cls_token" in names and not (
-            self.is_dual or getattr(config, "use_mean_pooling", False)
-        )
+        self.prefix = None if self.is_dual else _count_prefix_tokens(config, names)
+        pools_otherwise = self.is_dual or getattr(config, "use_mean_pooling", False)
+        self.takes_class_token = "cls_token" in names and not pools_otherwise
         if self.takes_class_token and hasattr(model, "pooler"):
             model.pooler = None  # a dense layer that most checkpoints leave untrained
 
@@ -98,13 +106,25 @@ class _Transformers(Backbone):
         output = self.model(pixel_values=images)
         if self.is_clip_tower:
             return output.image_embeds
-        return output.last_hidden_state[:, 0] if self.takes_class_token else output.pooler_output.flatten(1)
+        if self.takes_class_token:
+            return output.last_hidden_state[:, 0]
+        return output.pooler_output.flatten(1)
 
     def tokens(self, images: Tensor) -> Tensor:
         hidden = self.model(pixel_values=images).last_hidden_state
         if self.is_clip_tower:
             return self.model.vision_model.post_layernorm(hidden)
         return hidden if hidden.ndim == 3 else hidden.flatten(2).transpose(1, 2)
+
+
+def _count_prefix_tokens(config: Any, parameter_names: list[str]) -> int:
+    """Count the tokens that come before the patches."""
+    count = getattr(config, "num_register_tokens", 0)
+    if "cls_token" in parameter_names or "class_embedding" in parameter_names:
+        count += 1
+    if "distillation_token" in parameter_names:
+        count += 1
+    return count
 
 
 def _class_and_config(preset: Preset) -> tuple[Any, Any]:
@@ -125,7 +145,7 @@ def skeleton(preset: Preset) -> Backbone:
     return _Transformers(model_class(config))
 
 
-def _from_own_code(preset: Preset, state: dict[str, Tensor]) -> Backbone | None:
+def _from_repository_code(preset: Preset, state: dict[str, Tensor]) -> Backbone | None:
     """Build a repository's own class plainly. Return None if its keys need transformers to rename them.
 
     The loader of transformers 5 fails on classes that were written for version 4, or leaves their buffers unset.
@@ -148,11 +168,15 @@ def _from_own_code(preset: Preset, state: dict[str, Tensor]) -> Backbone | None:
 
 
 def build(preset: Preset, state: dict[str, Tensor]) -> Backbone:
-    if preset.code and (own := _from_own_code(preset, state)):
-        return own
+    """Build the architecture, and fill it from a checkpoint."""
+    if preset.code:
+        plainly_built = _from_repository_code(preset, state)
+        if plainly_built is not None:
+            return plainly_built
     with quietly():
         model_class, config = _class_and_config(preset)
-        if preset.convert == "stored_grid" and (table := state.get("embeddings.position_embeddings")) is not None:
+        table = state.get("embeddings.position_embeddings")
+        if preset.convert == "stored_grid" and table is not None:
             config.image_size = math.isqrt(table.shape[1] - 1) * config.patch_size
     model, report = load_state(model_class, config, state)
     backbone = _Transformers(model)

@@ -32,7 +32,7 @@ class Gathering(Parts):
             raise self.give_up(error.cause, error.remedy) from None
 
     def give_up(self, cause: str, remedy: str) -> UnitError:
-        """Give the unit up and drop its saved parts, so that the next run reads every item again."""
+        """Drop the unit's saved parts, so that the next run reads every item again, and return the error to raise."""
         self.output.confirm()
         self.output.folder.clear_unfinished(self._unit_id)
         return UnitError(cause, remedy)

@@ -17,7 +17,7 @@ from wsi_features.store.recipe import Recipe
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class EncoderOutput(Output):
-    """One encoder's side of a run."""
+    """The features that a run wants of each unit from one encoder."""
 
     folder: EncoderFolder
     recipe: Recipe
@@ -71,6 +71,8 @@ class Items(Protocol):
 
 
 class UnitOfItems(Unit[EncoderOutput]):
+    """A unit that the batch pipeline can embed."""
+
     @abstractmethod
     def open(self) -> Items:
         """Open the unit, or raise Empty or UnitError."""

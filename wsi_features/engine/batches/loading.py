@@ -14,22 +14,37 @@ Prepared = dict[Preprocessor, np.ndarray]
 Loaded = dict[int, Prepared | str]  # by position: the item for each preprocessing, or why it is lost
 
 
-def load_items(items: Items, positions: list[int], kinds: Collection[Preprocessor], lost: Mapping[int, str]) -> Loaded:
-    """Load and prepare some items. Those in `lost` are known to crash a worker."""
-    ready: Loaded = {}
-    for together, strip in () if lost else items.load_strips(positions):
-        prepared = [(kind, patches_of(kind.prepare(strip))) for kind in kinds]
-        for index, position in enumerate(together):
-            ready[position] = {kind: patches[index] for kind, patches in prepared}
-    return {
-        position: ready.get(position) or lost.get(position) or _one(items, position, kinds) for position in positions
-    }
+def load_items(
+    items: Items, positions: list[int], preprocessors: Collection[Preprocessor], lost: Mapping[int, str]
+) -> Loaded:
+    """Load and prepare some items. Those in `lost` are known to crash a worker, so no strip is loaded if it has any."""
+    from_strips = {} if lost else _load_strips(items, positions, preprocessors)
+    loaded: Loaded = {}
+    for position in positions:
+        if from_strips.get(position):
+            loaded[position] = from_strips[position]
+        elif lost.get(position):
+            loaded[position] = lost[position]
+        else:
+            loaded[position] = _load_one(items, position, preprocessors)
+    return loaded
 
 
-def _one(items: Items, position: int, kinds: Collection[Preprocessor]) -> Prepared | str:
+def _load_strips(items: Items, positions: list[int], preprocessors: Collection[Preprocessor]) -> dict[int, Prepared]:
+    """Load and prepare the positions that the unit can read together."""
+    loaded: dict[int, Prepared] = {}
+    for strip_positions, strip in items.load_strips(positions):
+        prepared = [(preprocessor, patches_of(preprocessor.prepare(strip))) for preprocessor in preprocessors]
+        for index, position in enumerate(strip_positions):
+            loaded[position] = {preprocessor: patches[index] for preprocessor, patches in prepared}
+    return loaded
+
+
+def _load_one(items: Items, position: int, preprocessors: Collection[Preprocessor]) -> Prepared | str:
+    """Return the prepared item, or why it is lost."""
     try:
         item = items.load(position)
-        return {kind: kind.prepare(item) for kind in kinds}
+        return {preprocessor: preprocessor.prepare(item) for preprocessor in preprocessors}
     except ItemError as error:
         return error.cause
     except Exception as error:

@@ -1,6 +1,5 @@
 """A claimed unit while its items pass through the pipeline."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
@@ -16,7 +15,7 @@ from wsi_features.engine.task import Task
 
 
 class OpenUnit:
-    """An OpenUnit opens the unit and picks up its saved work.
+    """A unit that is open for reading, with a sink for each encoder that resumes its saved work.
 
     `needed` has the positions that some encoder still lacks.
     """
@@ -36,26 +35,31 @@ class OpenUnit:
                 with task.guard(output):
                     self.sinks[output] = self.items.sink(output)
                     task.start(output)
-            if self.sinks:
-                self.needed = reduce(np.union1d, (np.fromiter(sink.needed, np.int64) for sink in self.sinks.values()))
-                self.items.start_at(int(self.needed[0]) if len(self.needed) else self.items.count)
-            else:
+            if not self.sinks:
                 self.items.close()
+                return
+            needed_by_sink = (np.fromiter(sink.needed, np.int64) for sink in self.sinks.values())
+            self.needed = reduce(np.union1d, needed_by_sink)
+            first = int(self.needed[0]) if len(self.needed) else self.items.count
+            self.items.start_at(first)
 
     def by_preprocessing(self, span: list[int]) -> dict[frozenset[Preprocessor], list[int]]:
         """Return the positions, grouped by how the encoders that lack them want them prepared."""
-        live, groups = self.task.live, defaultdict(list)
+        live = self.task.live
         if len(live) == 1 and len(self.sinks) == 1:
             return {frozenset([live[0].preprocessing]): span}
         wants = [(self.sinks[output].needed, output.preprocessing) for output in live]
+        groups: dict[frozenset[Preprocessor], list[int]] = {}
         for position in span:
-            groups[frozenset(kind for needed, kind in wants if position in needed)].append(position)
-        return {kinds: positions for kinds, positions in groups.items() if kinds}
+            preprocessors = frozenset(preprocessor for needed, preprocessor in wants if position in needed)
+            if preprocessors:
+                groups.setdefault(preprocessors, []).append(position)
+        return groups
 
     def append(
         self, output: EncoderOutput, stop: int, positions: list[int], answer: BatchRows, losses: Mapping[int, str]
     ) -> None:
-        """Pass an answer to its sink.
+        """Pass a model's answer for a batch to its sink.
 
         `losses` are the items that did not load, and `positions` those that the answer is for.
         """
@@ -68,11 +72,13 @@ class OpenUnit:
         self.sinks[output].append(stop, kept, answer.rows, losses)
 
     def seal(self) -> None:
+        """Make the rows so far survive a kill."""
         for output in self.task.live:
             with self.task.guard(output):
                 self.sinks[output].seal()
 
     def finish(self) -> list[Outcome]:
+        """Publish each encoder's result, close the unit, and return the outcomes."""
         task = self.task
         for output in task.live:
             with task.guard(output):

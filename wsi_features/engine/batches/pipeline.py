@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from wsi_features.base.pixels import Shape
 from wsi_features.encoders.preprocessing import Preprocessor
 from wsi_features.engine.batches.items import EncoderOutput, UnitOfItems
 from wsi_features.engine.batches.loading import Loaded, load_items
@@ -32,12 +33,14 @@ _LARGEST_WINDOW_BYTES = 768 << 20
 _UNSAVED_BYTES = 256 << 20
 _BATCHES_AHEAD = 2
 _POLL_SECONDS = 0.2
-_PARTING_SECONDS = 2
+_SHUTDOWN_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class BatchSettings:
-    """Batches start at `batch_size`, and grow towards `largest_batch` while they pass very quickly.
+    """How large the batches are, how far reading runs ahead, and how often rows are saved.
+
+    Batches start at `batch_size`, and grow towards `largest_batch` while they pass very quickly.
 
     Reading runs ahead by `window_bytes`, or by as much more as lasts the model while the next unit is opened.
     """
@@ -51,6 +54,8 @@ class BatchSettings:
 
 @dataclass(frozen=True)
 class _Reading:
+    """A batch that the reading threads are loading. `span` has its positions in the unit."""
+
     unit: OpenUnit
     span: list[int]
     loads: list[Future[Loaded]]
@@ -59,16 +64,18 @@ class _Reading:
 
 @dataclass(frozen=True)
 class _Computing:
+    """A batch that the models are working on. `answers` has each one's positions, and the wait for their rows."""
+
     unit: OpenUnit
     span: list[int]
     losses: dict[int, str]
-    answers: dict[
-        EncoderOutput, tuple[list[int], Callable[[], BatchRows]]
-    ]  # the positions, and the wait for their rows
+    answers: dict[EncoderOutput, tuple[list[int], Callable[[], BatchRows]]]
 
 
 @dataclass(frozen=True)
 class _Computed:
+    """A batch whose rows are ready to be saved."""
+
     unit: OpenUnit
     span: list[int]
     losses: dict[int, str]
@@ -78,7 +85,10 @@ class _Computed:
 
 
 class Pipeline:
-    """A unit travels behind its own batches, and so marks their end."""
+    """The processor that embeds units in four stages: read, compute, collect and save.
+
+    Each stage hands batches to the next. A unit travels behind its own batches, and so marks their end.
+    """
 
     def __init__(
         self, start: Callable[[EncoderOutput], Runner], batching: BatchSettings, emit: Emit, stop: threading.Event
@@ -91,7 +101,7 @@ class Pipeline:
         self._spent = {"reading": 0.0, "model": 0.0, "collecting": 0.0, "writing": 0.0, "idle": 0.0}
         self._reported = Spent()
         self._batch_size = batching.batch_size
-        self._recent = _QUICK_SECONDS  # seconds for an item, smoothed
+        self._seconds_per_item = _QUICK_SECONDS  # a moving average
         self._opening_seconds = 0.0  # about the longest that a unit has lately taken to open
 
     def idle(self) -> AbstractContextManager[None]:
@@ -99,19 +109,20 @@ class Pipeline:
         return self._timing("idle")
 
     def run(self, tasks: Iterable[Task[UnitOfItems, EncoderOutput]], on_end: Callable[[str], None]) -> None:
-        room, over = threading.Semaphore(_UNITS_OPEN - 1), threading.Event()
+        free_slots = threading.Semaphore(_UNITS_OPEN - 1)
+        ended = threading.Event()
 
         def paced() -> Iterator[Task[UnitOfItems, EncoderOutput]]:
-            # Or a worker would claim more and more small units, which take up none of its window.
+            # Without a limit, a worker would claim more and more small units, which take up none of its window.
             for task in tasks:
                 yield task
-                room.acquire()
-                if over.is_set():
+                free_slots.acquire()
+                if ended.is_set():
                     return
 
         def end(unit_id: str) -> None:
             on_end(unit_id)
-            room.release()
+            free_slots.release()
 
         pool = ThreadPoolExecutor(self._batching.threads, "reader")
         reading = Prefetcher(self._read(paced(), pool), 1, self._share_of_window)
@@ -124,25 +135,31 @@ class Pipeline:
         finally:
             for stage in stages:
                 stage.cancel()
-            over.set()
-            room.release()
+            ended.set()
+            free_slots.release()
             pool.shutdown(wait=False, cancel_futures=True)
-            deadline = time.monotonic() + _PARTING_SECONDS
+            deadline = time.monotonic() + _SHUTDOWN_SECONDS
             for stage in stages:
                 stage.join(max(0, deadline - time.monotonic()))
 
-    def _share_of_window(self, item: _Reading | OpenUnit) -> float:
-        if isinstance(item, OpenUnit):
+    def _share_of_window(self, batch: _Reading | OpenUnit) -> float:
+        """Return the share that a batch takes of what may be read ahead."""
+        if isinstance(batch, OpenUnit):
             return 0
-        wanted = 2 * self._opening_seconds / self._recent * item.nbytes / len(item.span)
-        return item.nbytes / max(self._batching.window_bytes, 3 * item.nbytes, min(wanted, _LARGEST_WINDOW_BYTES))
+        items_while_opening = 2 * self._opening_seconds / self._seconds_per_item
+        bytes_while_opening = items_while_opening * batch.nbytes / len(batch.span)
+        window = max(self._batching.window_bytes, 3 * batch.nbytes, min(bytes_while_opening, _LARGEST_WINDOW_BYTES))
+        return batch.nbytes / window
 
-    def _share_of_unsaved(self, item: _Computed | OpenUnit) -> float:
-        # Bounded in time too, since a kill loses these rows.
-        if isinstance(item, OpenUnit):
+    def _share_of_unsaved(self, batch: _Computed | OpenUnit) -> float:
+        """Return the share that a batch takes of what may wait to be saved."""
+        if isinstance(batch, OpenUnit):
             return 0
-        nbytes = sum(answer.rows.nbytes for _, answer in item.answers.values())
-        return max(nbytes / _UNSAVED_BYTES, min(1, item.seconds / max(self._batching.checkpoint_seconds / 2, 1e-9)))
+        nbytes = sum(answer.rows.nbytes for _, answer in batch.answers.values())
+        # Bounded in time too, since a kill loses these rows.
+        most_seconds = max(self._batching.checkpoint_seconds / 2, 1e-9)
+        share_of_time = min(1, batch.seconds / most_seconds)
+        return max(nbytes / _UNSAVED_BYTES, share_of_time)
 
     def _read(
         self, tasks: Iterable[Task[UnitOfItems, EncoderOutput]], pool: ThreadPoolExecutor
@@ -151,13 +168,14 @@ class Pipeline:
             began = time.monotonic()
             unit = OpenUnit(task)
             self._opening_seconds = max(0.9 * self._opening_seconds, time.monotonic() - began)
-            rest = unit.needed
-            if task.lost_items is not None and len(rest) and unit.items.unrelated:
+            remaining = unit.needed
+            is_suspect = task.lost_items is not None
+            if is_suspect and len(remaining) and unit.items.unrelated:
                 self._run_one_by_one(unit, pool)
             else:
-                while len(rest) and task.live:
-                    span = rest[: self._batch_size].tolist()
-                    rest = rest[len(span) :]
+                while len(remaining) and task.live:
+                    span = remaining[: self._batch_size].tolist()
+                    remaining = remaining[len(span) :]
                     self._load_models(task.live)
                     yield self._start_reading(unit, span, pool)
             if not self._stop.is_set():
@@ -170,7 +188,9 @@ class Pipeline:
             if self._stop.is_set():
                 return
             self._emit(Attempting(unit.task.unit.id, position))
-            self._append(self._computed(self._start_computing(self._start_reading(unit, [position], pool)), 0))
+            reading = self._start_reading(unit, [position], pool)
+            computing = self._start_computing(reading)
+            self._append(self._wait_for_rows(computing, began=0))
             self._emit(Attempting(unit.task.unit.id, None))
 
     def _load_models(self, outputs: list[EncoderOutput]) -> None:
@@ -183,12 +203,13 @@ class Pipeline:
                 self._emit(Loading(False))
 
     def _start_reading(self, unit: OpenUnit, span: list[int], pool: ThreadPoolExecutor) -> _Reading:
-        groups = unit.by_preprocessing(span).items()
-        size = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._batching.threads))
-        loads = [pool.submit(_load, unit, some, kinds) for kinds, group in groups for some in _split(group, size)]
-        read_shape = unit.items.read_shape
-        shapes = ((len(group), *kind.prepared_shape(read_shape)) for kinds, group in groups for kind in kinds)
-        return _Reading(unit, span, loads, 3 * sum(map(math.prod, shapes)))
+        groups = unit.by_preprocessing(span)
+        items_per_load = min(_ITEMS_PER_LOAD, math.ceil(len(span) / self._batching.threads))
+        loads = []
+        for preprocessors, positions in groups.items():
+            for start in range(0, len(positions), items_per_load):
+                loads.append(pool.submit(_load, unit, positions[start : start + items_per_load], preprocessors))
+        return _Reading(unit, span, loads, _prepared_bytes(groups, unit.items.read_shape))
 
     def _compute(self, batches: Iterable[_Reading | OpenUnit]) -> Iterator[_Computing | OpenUnit]:
         stream = iter(batches)
@@ -200,15 +221,19 @@ class Pipeline:
             yield batch if isinstance(batch, OpenUnit) else self._start_computing(batch)
 
     def _start_computing(self, batch: _Reading) -> _Computing:
-        unit, answers = batch.unit, {}
+        unit = batch.unit
+        loaded: Loaded = {}
         with self._timing("reading"):
-            loaded = {position: item for load in batch.loads for position, item in load.result().items()}
+            for load in batch.loads:
+                loaded.update(load.result())
         prepared = {position: item for position, item in loaded.items() if not isinstance(item, str)}
+        answers = {}
         for output in unit.task.live:
             with unit.task.guard(output), self._timing("model"):
                 positions = [position for position in prepared if position in unit.sinks[output].needed]
                 inputs = [prepared[position][output.preprocessing] for position in positions]
-                answers[output] = positions, self._models[output].submit(inputs) if inputs else _no_answer
+                collect = self._models[output].submit(inputs) if inputs else _no_answer
+                answers[output] = (positions, collect)
         losses = {position: item for position, item in loaded.items() if isinstance(item, str)}
         return _Computing(unit, batch.span, losses, answers)
 
@@ -218,16 +243,17 @@ class Pipeline:
             if isinstance(batch, OpenUnit):
                 yield batch
             elif batch:
-                computed = self._computed(batch, began)
-                self._adapt(len(batch.span), computed.seconds)
+                computed = self._wait_for_rows(batch, began)
+                self._adapt_batch_size(len(batch.span), computed.seconds)
                 yield computed
             if batch:
                 began = time.monotonic()
             if self._stop.is_set():
                 return
 
-    def _computed(self, batch: _Computing, began: float) -> _Computed:
-        task, answers = batch.unit.task, {}
+    def _wait_for_rows(self, batch: _Computing, began: float) -> _Computed:
+        task = batch.unit.task
+        answers = {}
         for output, (positions, collect) in batch.answers.items():
             if output in task.live:
                 with task.guard(output), self._timing("collecting"):
@@ -241,14 +267,16 @@ class Pipeline:
         try:
             for batch in batches:
                 if isinstance(batch, OpenUnit):
-                    current, unsealed_since = None, math.inf
+                    current = None
+                    unsealed_since = math.inf
                     if self._stop.is_set():
                         batch.seal()
                     else:
                         self._finish(batch)
                         on_end(batch.task.unit.id)
                 elif batch:
-                    current, unsealed_since = batch.unit, min(unsealed_since, batch.began)
+                    current = batch.unit
+                    unsealed_since = min(unsealed_since, batch.began)
                     self._append(batch)
                     # Seal if the next batch, taking as long as this one, would come too late.
                     if time.monotonic() - unsealed_since + batch.seconds >= self._batching.checkpoint_seconds:
@@ -261,15 +289,19 @@ class Pipeline:
             if current:
                 current.seal()
 
-    def _adapt(self, count: int, seconds: float) -> None:
+    def _adapt_batch_size(self, count: int, seconds: float) -> None:
         # With a light model, handing small batches from thread to thread costs as much as the work.
-        self._recent = 0.8 * self._recent + 0.2 * seconds / count
-        fitting = int(min(_QUICK_SECONDS, self._batching.checkpoint_seconds / 4) / max(self._recent, 1e-9))
+        self._seconds_per_item = 0.8 * self._seconds_per_item + 0.2 * seconds / count
+        target_seconds = min(_QUICK_SECONDS, self._batching.checkpoint_seconds / 4)
+        fitting = int(target_seconds / max(self._seconds_per_item, 1e-9))
         least = self._batching.batch_size
-        self._batch_size = max(least, min(fitting, self._batching.largest_batch) // least * least)
+        multiple = min(fitting, self._batching.largest_batch) // least
+        self._batch_size = max(least, multiple * least)
 
     def _append(self, batch: _Computed) -> None:
-        unit, task, stop = batch.unit, batch.unit.task, batch.span[-1] + 1
+        unit = batch.unit
+        task = unit.task
+        stop = batch.span[-1] + 1
         for output, (positions, answer) in batch.answers.items():
             if output in task.live:
                 with task.guard(output), self._timing("writing"):
@@ -281,12 +313,19 @@ class Pipeline:
         with self._timing("writing"):
             outcomes = unit.finish()
         if unit.sinks:
-            spent, before = self._spent, self._reported
-            now = Spent(spent["reading"] - spent["idle"], spent["model"] + spent["collecting"], spent["writing"])
-            self._emit(Spent(now.reading - before.reading, now.model - before.model, now.writing - before.writing))
-            self._reported = now
+            self._report_time_spent()
         for outcome in outcomes:
             self._emit(outcome)
+
+    def _report_time_spent(self) -> None:
+        now = Spent(
+            reading=self._spent["reading"] - self._spent["idle"],
+            model=self._spent["model"] + self._spent["collecting"],
+            writing=self._spent["writing"],
+        )
+        before = self._reported
+        self._emit(Spent(now.reading - before.reading, now.model - before.model, now.writing - before.writing))
+        self._reported = now
 
     @contextmanager
     def _timing(self, stage: str) -> Iterator[None]:
@@ -296,15 +335,20 @@ class Pipeline:
         self._spent[stage] += time.monotonic() - began
 
 
-def _load(unit: OpenUnit, positions: list[int], kinds: frozenset[Preprocessor]) -> Loaded:
+def _load(unit: OpenUnit, positions: list[int], preprocessors: frozenset[Preprocessor]) -> Loaded:
     with unit.task.guard():
         if unit.task.live:
-            return load_items(unit.items, positions, kinds, unit.task.lost_items or {})
+            return load_items(unit.items, positions, preprocessors, unit.task.lost_items or {})
     return {}
 
 
-def _split(span: list[int], size: int) -> Iterator[list[int]]:
-    return (span[start : start + size] for start in range(0, len(span), size))
+def _prepared_bytes(groups: dict[frozenset[Preprocessor], list[int]], read_shape: Shape) -> int:
+    """Estimate the memory that a batch takes once it is prepared, at three bytes a pixel."""
+    pixels = 0
+    for preprocessors, positions in groups.items():
+        for preprocessor in preprocessors:
+            pixels += len(positions) * math.prod(preprocessor.prepared_shape(read_shape))
+    return 3 * pixels
 
 
 def _no_answer() -> BatchRows:

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class BatchRows(NamedTuple):
-    """A model answers a batch with rows, and with a fault for each input that it could not embed.
+    """A model's answer for a batch: its rows, and a fault for each input that it could not embed.
 
     `rows` leaves out the inputs in `faults`, which has a cause and a remedy for each, by its index.
     """
@@ -32,7 +32,7 @@ class BatchRows(NamedTuple):
 
 
 class WatchedModel:
-    """A WatchedModel gives rows in the stored type.
+    """A runner whose rows are checked, and converted to the stored type.
 
     After a fault, it runs inputs that are known to be good to see who is to blame.
     """
@@ -44,15 +44,27 @@ class WatchedModel:
         self._known_good: Sequence[np.ndarray] = ()
 
     def submit(self, inputs: Sequence[np.ndarray]) -> Callable[[], BatchRows]:
+        """Start on a batch. The function returned waits for its rows."""
         wait = self._start(inputs)
         return lambda: self._answer(inputs, wait())
 
     def _start(self, inputs: Sequence[np.ndarray]) -> Callable[[], np.ndarray | Exception]:
         with self._lock:
             started = self._caught(lambda: self._runner.submit(inputs))
-        return lambda: started if isinstance(started, Exception) else self._caught(started)
+
+        def wait() -> np.ndarray | Exception:
+            if isinstance(started, Exception):
+                return started
+            return self._caught(started)
+
+        return wait
+
+    def _run(self, inputs: Sequence[np.ndarray]) -> np.ndarray | Exception:
+        wait = self._start(inputs)
+        return wait()
 
     def _caught(self, step: Callable[[], T]) -> T | Exception:
+        """Return the step's result, or its error if an input may be to blame for it."""
         try:
             return step()
         except RunError:
@@ -67,7 +79,7 @@ class WatchedModel:
         if isinstance(features, Exception):
             self._require_health(len(inputs))
             return self._one_by_one(inputs)
-        answer = self._stored(features)
+        answer = self._checked_rows(features)
         if not answer.faults:
             self._known_good = inputs[:2]
         elif self._known_good:
@@ -75,36 +87,46 @@ class WatchedModel:
         return answer
 
     def _one_by_one(self, inputs: Sequence[np.ndarray]) -> BatchRows:
-        rows, faults = [], {}
+        """Embed each input alone, to find those that made the batch fail."""
+        rows = []
+        faults = {}
         for index, item in enumerate(inputs):
-            if isinstance(features := self._start([item])(), Exception):
+            features = self._run([item])
+            if isinstance(features, Exception):
                 cause = f"The encoder {self._output.name} raised {type(features).__name__}: {brief(features)}."
-                faults[index] = cause, "Run again with --debug to see where."
-            elif (answer := self._stored(features)).faults:
+                faults[index] = (cause, "Run again with --debug to see where.")
+                continue
+            answer = self._checked_rows(features)
+            if answer.faults:
                 faults[index] = answer.faults[0]
             else:
                 rows.append(answer.rows)
         return BatchRows(np.concatenate(rows) if rows else np.empty(0), faults)
 
-    def _stored(self, features: np.ndarray) -> BatchRows:
-        name, recipe = self._output.name, self._output.recipe
+    def _checked_rows(self, features: np.ndarray) -> BatchRows:
+        """Convert the features to the stored type, and give a fault in place of each row that is not finite."""
         with np.errstate(over="ignore"):
-            rows = np.array(features, recipe.stored_dtype, order="C")
+            rows = np.array(features, self._output.recipe.stored_dtype, order="C")
         finite = np.isfinite(rows.reshape(len(rows), -1)).all(axis=1)
         if finite.all():
             return BatchRows(rows, {})
-        remedy = "Try --precision fp32." if recipe.precision != "fp32" else "Check the model and its weights."
-        faults = {
-            index: (f"{name} gave values beyond float16's 65,504.", "Use --store-dtype float32.")
-            if np.isfinite(features[index]).all()
-            else (f"The encoder {name} gave NaN or infinite values.", remedy)
-            for index in np.flatnonzero(~finite).tolist()
-        }
+        faults = {index: self._why_not_finite(features[index]) for index in np.flatnonzero(~finite).tolist()}
         return BatchRows(rows[finite], faults)
 
+    def _why_not_finite(self, unconverted_row: np.ndarray) -> tuple[str, str]:
+        name = self._output.name
+        if np.isfinite(unconverted_row).all():
+            return f"{name} gave values beyond float16's 65,504.", "Use --store-dtype float32."
+        cause = f"The encoder {name} gave NaN or infinite values."
+        if self._output.recipe.precision == "fp32":
+            return cause, "Check the model and its weights."
+        return cause, "Try --precision fp32."
+
     def _require_health(self, count: int) -> None:
+        """Stop the worker unless the model can still embed a batch of `count` good inputs."""
         good = self._known_good or list(self._output.preprocessing.probe(self._output.usual_shape))
-        features = self._start(list(islice(cycle(good), count)))()
+        batch = list(islice(cycle(good), count))
+        features = self._run(batch)
         if isinstance(features, Exception):
             raise self._broken(f"it fails on test inputs too: {type(features).__name__}: {brief(features)}")
         if self._known_good and not np.isfinite(features).all():

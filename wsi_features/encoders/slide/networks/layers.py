@@ -16,8 +16,11 @@ def split_heads(values: Tensor, heads: int) -> Tensor:
 def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
     """Attend with that many heads. Each argument is (tokens, channels), and so is the result."""
     # PyTorch uses its kernel that never holds all the scores only for inputs with a batch axis.
-    queries, keys, values = (split_heads(part, heads)[None] for part in (queries, keys, values))
-    return nn.functional.scaled_dot_product_attention(queries, keys, values)[0].transpose(0, 1).flatten(1)
+    queries = split_heads(queries, heads)[None]
+    keys = split_heads(keys, heads)[None]
+    values = split_heads(values, heads)[None]
+    attended = nn.functional.scaled_dot_product_attention(queries, keys, values)[0]
+    return attended.transpose(0, 1).flatten(1)
 
 
 def in_blocks(function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:

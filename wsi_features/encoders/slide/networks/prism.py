@@ -7,8 +7,12 @@ from torch import Tensor, nn
 
 from wsi_features.encoders.slide.networks.layers import attend
 
-_INPUT, _WIDTH, _LATENTS = 2560, 1280, 513
-_ROUNDS, _DEPTH, _HEADS = 8, 6, 8
+_INPUT = 2560
+_WIDTH = 1280
+_LATENTS = 513
+_ROUNDS = 8
+_DEPTH = 6
+_HEADS = 8
 _linear = partial(nn.Linear, bias=False)
 
 
@@ -27,7 +31,10 @@ class Prism(nn.Module):
 
 
 class _Perceiver(nn.Module):
-    """The first round has its own cross-attention, and the others share one. All share the transformer."""
+    """Rounds of cross-attention to the patches, each followed by the same transformer.
+
+    The first round has its own cross-attention, and the others share one.
+    """
 
     def __init__(self) -> None:
         super().__init__()

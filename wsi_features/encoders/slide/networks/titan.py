@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from wsi_features.encoders.slide.networks.layers import in_blocks, split_heads
 
-_WIDTH, _DEPTH, _POOLING_HEADS = 768, 6, 8
+_WIDTH = 768
+_DEPTH = 6
+_POOLING_HEADS = 8
 _SLOPES = [2**-exponent for exponent in (1, 2, 3, 4, 5, 6, 7, 8, 0.5, 1.5, 2.5, 3.5)]  # one for each head
 _DISTANCES_AT_ONCE = 1 << 24
 
@@ -24,8 +26,9 @@ class Titan(nn.Module):
         self.attn_pool_contrastive = _Pooling()
 
     def forward(self, features: Tensor, coords: Tensor, side: int) -> Tensor:
-        cells, owners = ((coords - coords.amin(dim=0)) // side).unique(dim=0, return_inverse=True)
-        sums = features.new_zeros(len(cells), _WIDTH).index_add(0, owners, features)
+        grid_positions = (coords - coords.amin(dim=0)) // side
+        cells, cell_of_patch = grid_positions.unique(dim=0, return_inverse=True)
+        sums = features.new_zeros(len(cells), _WIDTH).index_add(0, cell_of_patch, features)
         is_filled = sums.any(dim=1)
         tokens = torch.cat([self.cls_token[0], self.patch_embed(sums[is_filled])])
         for block in self.blocks["modules_list"].children():
