@@ -24,7 +24,7 @@ _NEW_FOLDER = "Give --to a new folder."
 
 
 @dataclass(kw_only=True)
-class BagAnswer:
+class CaseAnswer:
     """What each model has said of one patient, or of one slide after --per-slide."""
 
     name: str
@@ -36,14 +36,17 @@ class BagAnswer:
 
 @dataclass
 class AnswerLog:
-    """With `renews`, a study file has asked, and its answers take the place of those that it gave before."""
+    """The answers in a prediction's folder, one for each case.
+
+    With `renews`, a study file has asked, and its answers take the place of those that it gave before.
+    """
 
     folder: ModelFolder
     models: dict[str, str]  # the digest of each one's weights
     renews: bool = False
-    answers: list[BagAnswer] = field(default_factory=list)
+    answers: list[CaseAnswer] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by slide, its patient and the reason
-    replaced: list[BagAnswer] = field(default_factory=list)
+    replaced: list[CaseAnswer] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: ModelFolder, trained: Trained, *, renews: bool = False) -> "AnswerLog":
@@ -56,27 +59,32 @@ class AnswerLog:
             reading = parsing(RunError, f"Cannot read the earlier answers in {folder.root}", _NEW_FOLDER)
         with reading:
             stored = _stored_answers(path, trained, log.models)
-            log.answers = [BagAnswer(**answer) for answer in stored["answers"]]
+            log.answers = [CaseAnswer(**answer) for answer in stored["answers"]]
             log.left_out = dict(stored["left_out"])
-            is_same = _agree(stored["models"], log.models)
-        if is_same:
+            is_same_model = _weights_agree(stored["models"], log.models)
+        if is_same_model:
             log.models = stored["models"] | log.models
         if renews:
             log.left_out = {}
-            log._drop([answer for answer in log.answers if answer.of_study_file or (not is_same and is_older(answer))])
-        if log.answers and not is_same:
+            outdated = [
+                answer for answer in log.answers if answer.of_study_file or (not is_same_model and is_older(answer))
+            ]
+            log._drop(outdated)
+        if log.answers and not is_same_model:
             raise RunError(f"{folder.root} holds the answers of another model.", _NEW_FOLDER)
         return log
 
     @property
-    def by_slide(self) -> dict[str, BagAnswer]:
+    def by_slide(self) -> dict[str, CaseAnswer]:
         return {slide_id: answer for answer in self.answers for slide_id in answer.slides}
 
     def require_same_slides(self, fingerprints: Mapping[str, Collection[str]]) -> None:
         """Refuse a slide that has the name of one that was answered, and other content."""
         earlier = self.by_slide
         for slide_id, now in fingerprints.items():
-            before = earlier[slide_id].slides[slide_id] if slide_id in earlier else []
+            if slide_id not in earlier:
+                continue
+            before = earlier[slide_id].slides[slide_id]
             if before and set(before).isdisjoint(now):
                 raise RunError(
                     f"{self.folder.root} holds the answer for {earlier[slide_id].name}, from another slide or other "
@@ -84,10 +92,10 @@ class AnswerLog:
                     f"Rename the new one. Or: {_NEW_FOLDER} --redo-changed replaces the earlier answer.",
                 )
 
-    def require_whole(self, bags: Mapping[str, Sequence[str]], given_up: Collection[str]) -> None:
+    def require_whole(self, cases: Mapping[str, Sequence[str]], given_up: Collection[str]) -> None:
         """Refuse to replace an answer by one that lacks some of its slides, unless the user has left those out."""
-        present = {slide_id for slides in bags.values() for slide_id in slides}
-        for answer in self._touched(bags):
+        present = {slide_id for slides in cases.values() for slide_id in slides}
+        for answer in self._earlier_answers(cases):
             lacking = [name for name in answer.slides if name not in present and name not in given_up]
             if lacking and not is_older(answer):
                 raise RunError(
@@ -96,14 +104,14 @@ class AnswerLog:
                     f"Give all of that patient's slides together. Or: {_NEW_FOLDER}",
                 )
 
-    def add(self, new: Sequence[BagAnswer], applied: Collection[Name], *, has_outcomes: bool) -> None:
+    def add(self, new: Sequence[CaseAnswer], applied: Collection[Name], *, has_outcomes: bool) -> None:
         """Let these answers take the place of earlier ones for the same patients or slides.
 
         Where the slides are the same, what other models than the `applied` have said stays, and so does an outcome
         that this run had no column for.
         """
-        touched = self._touched({answer.name: list(answer.slides) for answer in new})
-        earlier = {_key(answer.name, answer.slides): answer for answer in touched}
+        superseded = self._earlier_answers({answer.name: list(answer.slides) for answer in new})
+        earlier = {_key(answer.name, answer.slides): answer for answer in superseded}
         for answer in new:
             answer.of_study_file = self.renews
             before = earlier.get(_key(answer.name, answer.slides))
@@ -111,7 +119,7 @@ class AnswerLog:
                 _carry_over(before, answer, applied, has_outcomes=has_outcomes)
             for slide_id in answer.slides:
                 self.left_out.pop(slide_id, None)
-        self._drop(touched)
+        self._drop(superseded)
         self.answers = sorted([*self.answers, *new], key=lambda answer: answer.name)
 
     def withdraw(self, slide_ids: Collection[str]) -> None:
@@ -121,13 +129,7 @@ class AnswerLog:
     def rows(self, order: Sequence[Name]) -> list[Row]:
         """Make the predictions table, with the models in that order."""
         fitted = {answer.patient for answer in self.answers if answer.rows[0].get("fitted")}
-        # How a model calls is the same for all, and an earlier release did not write it down.
-        rules = {
-            _name(row): {title: row[title] for title in row if title in _RULE or title.startswith("prior_")}
-            for answer in self.answers
-            if not is_older(answer)
-            for row in answer.rows
-        }
+        rules = self._calling_rules()
         rows = []
         for answer in self.answers:
             for number, stored in enumerate(answer.rows):
@@ -138,28 +140,40 @@ class AnswerLog:
                 if is_older(answer):
                     row |= rules.get(_name(row), {})
                 rows.append(row)
-        places = {name: place for place, name in enumerate(dict.fromkeys([*order, *map(_name, rows)]))}
+        names = dict.fromkeys([*order, *map(_name, rows)])
+        places = {name: place for place, name in enumerate(names)}
         return sorted(rows, key=lambda row: places[_name(row)])
+
+    def _calling_rules(self) -> dict[Name, Row]:
+        """Collect each model's threshold or priors. They hold for all cases, and an earlier release left them out."""
+        rules = {}
+        for answer in self.answers:
+            if is_older(answer):
+                continue
+            for row in answer.rows:
+                rules[_name(row)] = {title: row[title] for title in row if title in _RULE or title.startswith("prior_")}
+        return rules
 
     def save(self) -> None:
         content = {
             "format_version": _FORMAT_VERSION,
             "models": self.models,
-            "answers": list(map(asdict, self.answers)),
+            "answers": [asdict(answer) for answer in self.answers],
             "left_out": self.left_out,
         }
         write_json(self.folder.root / "answers.json", content, self.folder.work)
 
-    def _touched(self, bags: Mapping[str, Sequence[str]]) -> list[BagAnswer]:
-        slides = {slide_id for slide_ids in bags.values() for slide_id in slide_ids}
-        keys = {_key(name, slide_ids) for name, slide_ids in bags.items()}
+    def _earlier_answers(self, cases: Mapping[str, Sequence[str]]) -> list[CaseAnswer]:
+        """Find the answers that share a name or a slide with any of these cases."""
+        slides = {slide_id for slide_ids in cases.values() for slide_id in slide_ids}
+        keys = {_key(name, slide_ids) for name, slide_ids in cases.items()}
         return [
             answer
             for answer in self.answers
-            if answer.name in bags or _key(answer.name, answer.slides) in keys or not slides.isdisjoint(answer.slides)
+            if answer.name in cases or _key(answer.name, answer.slides) in keys or not slides.isdisjoint(answer.slides)
         ]
 
-    def _drop(self, answers: Iterable[BagAnswer]) -> None:
+    def _drop(self, answers: Iterable[CaseAnswer]) -> None:
         gone = {answer.name: answer for answer in answers}
         self.replaced += gone.values()
         self.answers = [answer for answer in self.answers if answer.name not in gone]
@@ -174,22 +188,24 @@ def _name(row: Row) -> Name:
     return row["encoder"], row["model"]
 
 
-def is_older(answer: BagAnswer) -> bool:
+def is_older(answer: CaseAnswer) -> bool:
+    """Whether an earlier release gave the answer. It kept no fingerprints."""
     return not any(answer.slides.values())
 
 
-def _agree(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
+def _weights_agree(before: Mapping[str, str], now: Mapping[str, str]) -> bool:
     shared = before.keys() & now.keys()
     return bool(shared) and all(before[name] == now[name] for name in shared)
 
 
-def _have_same_slides(before: BagAnswer, now: BagAnswer) -> bool:
+def _have_same_slides(before: CaseAnswer, now: CaseAnswer) -> bool:
     if before.slides.keys() != now.slides.keys():
         return False
     return all(set(before.slides[name]) & set(now.slides[name]) for name in now.slides)
 
 
-def _carry_over(before: BagAnswer, now: BagAnswer, applied: Collection[Name], *, has_outcomes: bool) -> None:
+def _carry_over(before: CaseAnswer, now: CaseAnswer, applied: Collection[Name], *, has_outcomes: bool) -> None:
+    """Add to a new answer what only the earlier one has: the outcome, covariates, and the rows of other models."""
     if not has_outcomes:
         for row in now.rows:
             row |= {title: before.rows[0][title] for title in _OUTCOME if title in before.rows[0]}
@@ -197,13 +213,14 @@ def _carry_over(before: BagAnswer, now: BagAnswer, applied: Collection[Name], *,
     for row in now.rows:
         row |= {title: value for title, value in covariates.items() if title not in row}
     first = now.rows[0]
-    of_bag = [
+    case_titles = [
         title
         for title in first
         if title in (*_OUTCOME, "case_id", "fitted")
         or title.startswith(("site:", "covariate:", "subgroup:", "describe:"))
     ]
-    now.rows += [row | {title: first[title] for title in of_bag} for row in before.rows if _name(row) not in applied]
+    case_cells = {title: first[title] for title in case_titles}
+    now.rows += [row | case_cells for row in before.rows if _name(row) not in applied]
 
 
 def _stored_answers(path: Path, trained: Trained, weights: Mapping[str, str]) -> dict[str, Any]:

@@ -21,10 +21,10 @@ def in_answering_order(models: Sequence[TrainedModel], asked: Sequence[str] = ()
     It is not the one that did best in testing, since choosing that one would make its figure too good.
     """
 
-    def rank(arm: TrainedModel) -> tuple[int, bool, bool]:
-        encoder, model = name_of(arm)
-        place = asked.index(model) if model in asked else len(asked)
-        return place, encoder == NO_ENCODER, "+" in model
+    def rank(model: TrainedModel) -> tuple[int, bool, bool]:
+        encoder, name = name_of(model)
+        place = asked.index(name) if name in asked else len(asked)
+        return place, encoder == NO_ENCODER, "+" in name
 
     return sorted(models, key=rank)
 
@@ -35,18 +35,20 @@ def shown_models(trained: Trained) -> set[Name]:
     for encoder, model in map(name_of, trained.models):
         if encoder == NO_ENCODER or "+" in model:
             continue
-        if encoder not in chosen or (
-            model_called(model).uses_patches and not model_called(chosen[encoder]).uses_patches
-        ):
+        earlier = chosen.setdefault(encoder, model)
+        if model != earlier and model_called(model).uses_patches and not model_called(earlier).uses_patches:
             chosen[encoder] = model
     return set(chosen.items())
 
 
 def weights_digests(trained: Trained) -> dict[str, str]:
-    """Sum up the weights of each model in the file."""
+    """Compute a digest of each model's weights."""
     digests = {}
     left_out = (*OF_PATIENTS, BASELINE)  # an earlier release's model stays the same when it gains a baseline
     for model in trained.models:
-        folds = [{name: fold[name] for name in sorted(fold) if name not in left_out} for fold in model.folds]
-        digests[", ".join(name_of(model))] = digest(list(map(arrays_checksum, folds)))
+        checksums = []
+        for fold in model.folds:
+            weights = {name: fold[name] for name in sorted(fold) if name not in left_out}
+            checksums.append(arrays_checksum(weights))
+        digests[", ".join(name_of(model))] = digest(checksums)
     return digests

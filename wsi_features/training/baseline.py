@@ -20,24 +20,27 @@ def fit_baseline(target: Target, risks: np.ndarray, patients: np.ndarray) -> np.
     The risks must come from weights that were fitted without these patients. The curve is kept at round times, and so
     holds no patient's own time.
     """
-    times, place = np.unique(target.values, return_inverse=True)
+    times, time_numbers = np.unique(target.values, return_inverse=True)
     ratios = np.exp(risks.astype(np.float64))
-    at_risk = np.bincount(place, ratios)[::-1].cumsum()[::-1]
-    with_event = np.bincount(place, ratios * target.events)
-    events = np.sort(place[target.events])
-    share_gone = (np.arange(len(events)) - events.searchsorted(events)) / np.bincount(events)[events]
-    hazard = np.append(0, np.cumsum(1 / (at_risk[events] - share_gone * with_event[events])))
-    kept = _round_times(follow_up(target, patients))
-    return np.stack([kept, hazard[times[events].searchsorted(kept, "right")]])
+    at_risk = np.bincount(time_numbers, ratios)[::-1].cumsum()[::-1]
+    with_event = np.bincount(time_numbers, ratios * target.events)
+    events = np.sort(time_numbers[target.events])
+    rank_in_tie = np.arange(len(events)) - events.searchsorted(events)
+    share_gone = rank_in_tie / np.bincount(events)[events]
+    steps = 1 / (at_risk[events] - share_gone * with_event[events])
+    hazard = np.append(0, np.cumsum(steps))
+    kept_times = _round_times(follow_up(target, patients))
+    return np.stack([kept_times, hazard[times[events].searchsorted(kept_times, "right")]])
 
 
 def follow_up(target: Target, patients: np.ndarray) -> float:
     """Return the latest time up to which enough patients were followed."""
     latest_first = np.argsort(-target.values, kind="stable")
-    firsts = np.sort(np.unique(patients[latest_first], return_index=True)[1])
-    if len(firsts) < FEWEST_FOLLOWED:
+    _, first_rows = np.unique(patients[latest_first], return_index=True)
+    one_per_patient = latest_first[np.sort(first_rows)]
+    if len(one_per_patient) < FEWEST_FOLLOWED:
         return 0
-    return float(target.values[latest_first[firsts[FEWEST_FOLLOWED - 1]]])
+    return float(target.values[one_per_patient[FEWEST_FOLLOWED - 1]])
 
 
 def _round_times(last: float) -> np.ndarray:
@@ -91,10 +94,12 @@ def checked_horizon(
         return None
     require_survival(target.task)
     baselines = []
-    for folds in filter(None, designs):
+    for folds in designs:
+        if folds is None:
+            continue
         validation = folds.with_role("val") if folds.is_fixed else np.empty(0, int)
         for part in folds.parts:
-            bags = validation if len(validation) else part.known
-            baselines.append(fit_baseline(target.of(bags), np.zeros(len(bags)), patients[bags]))
+            cases = validation if len(validation) else part.known
+            baselines.append(fit_baseline(target.of(cases), np.zeros(len(cases)), patients[cases]))
     require_followed(horizon, baselines)
     return float(horizon)

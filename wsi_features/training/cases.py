@@ -1,4 +1,4 @@
-"""The bags of a study, each a patient's slides or one slide, and who was left out on the way to them."""
+"""The cases of a study, each a patient or one slide, and who was left out on the way to them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cases:
+    """A study's cases in order. A case's number is its index in `ids` and `slides`."""
+
     ids: list[str]
     slides: list[list[str]]
     per_slide: bool
@@ -45,19 +47,23 @@ class Cases:
 
     @property
     def patients(self) -> np.ndarray:
-        """Return each bag's patient."""
+        """Return each case's patient."""
         return np.array([self.patient_of[slides[0]] for slides in self.slides], object)
 
     @property
     def all_left_out(self) -> list[LeftOut]:
-        return [item for items in self.left_out.values() for item in items]
+        return [slide for slides in self.left_out.values() for slide in slides]
+
+    def files_of(self, features: FeatureSet) -> list[FeatureFile]:
+        """List one encoder's files of the slides that are in."""
+        return [self.files[features][slide_id] for slide_id in self.slide_ids]
 
     def flow(self) -> dict[str, int]:
         """Count the patients that were lost at each step. One counts at the step that took the last of its slides."""
         accounted = set(self.patients)
         lost = {}
-        for step, items in reversed(self.left_out.items()):
-            patients = {self.patient_of[item.slide_id] for item in items} - accounted
+        for step, slides in reversed(self.left_out.items()):
+            patients = {self.patient_of[slide.slide_id] for slide in slides} - accounted
             accounted |= patients
             lost[step] = len(patients)
         return {step: count for step, count in reversed(lost.items()) if count}
@@ -65,11 +71,12 @@ class Cases:
     def slides_lost(self) -> dict[str, int]:
         """Count, by step, the slides that were left out although their patient is in."""
         patients = set(self.patients)
-        counts = {
-            step: sum(self.patient_of[item.slide_id] in patients for item in items)
-            for step, items in self.left_out.items()
-        }
-        return {step: count for step, count in counts.items() if count}
+        counts = {}
+        for step, slides in self.left_out.items():
+            count = sum(self.patient_of[slide.slide_id] in patients for slide in slides)
+            if count:
+                counts[step] = count
+        return counts
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,35 +86,42 @@ class Candidates(Cases):
     table: SlideTable
 
     def settled(self) -> Cases:
-        return Cases(**{item.name: getattr(self, item.name) for item in fields(Cases)})
+        """Return the cases without the table."""
+        return Cases(**{attribute.name: getattr(self, attribute.name) for attribute in fields(Cases)})
 
     def only(self, is_kept: np.ndarray) -> Candidates:
-        """Take some of the bags, without counting the others as left out."""
-        bags = np.flatnonzero(is_kept).tolist()
-        return replace(self, ids=[self.ids[bag] for bag in bags], slides=[self.slides[bag] for bag in bags])
+        """Take some of the cases, without counting the others as left out."""
+        kept = np.flatnonzero(is_kept).tolist()
+        return replace(self, ids=[self.ids[case] for case in kept], slides=[self.slides[case] for case in kept])
 
     def without_slides(self, step: str, gone: Iterable[LeftOut]) -> Candidates:
-        """Leave out these slides, and each bag that then has none."""
+        """Leave out these slides, and each case that then has none."""
         present = set(self.slide_ids)
-        items = {item.slide_id: item for item in gone if item.slide_id in present}
-        if not items:
+        removed = {slide.slide_id: slide for slide in gone if slide.slide_id in present}
+        if not removed:
             return self
-        bags = zip(self.ids, self.slides, strict=True)
-        remaining = {name: [slide for slide in slides if slide not in items] for name, slides in bags}
-        kept = {name: slides for name, slides in remaining.items() if slides}
-        left_out = self.left_out | {step: [*self.left_out.get(step, []), *items.values()]}
+        kept = {}
+        for name, slides in zip(self.ids, self.slides, strict=True):
+            remaining = [slide_id for slide_id in slides if slide_id not in removed]
+            if remaining:
+                kept[name] = remaining
+        left_out = dict(self.left_out)
+        left_out[step] = [*left_out.get(step, []), *removed.values()]
         return replace(self, ids=list(kept), slides=list(kept.values()), left_out=left_out)
 
     def without(self, step: str, reasons: Mapping[int, str]) -> Candidates:
-        """Leave out the bags of these numbers, each for its reason."""
-        gone = (LeftOut(slide_id, reason) for bag, reason in reasons.items() for slide_id in self.slides[bag])
+        """Leave out the cases of these numbers, each for its reason."""
+        gone = (LeftOut(slide_id, reason) for case, reason in reasons.items() for slide_id in self.slides[case])
         return self.without_slides(step, gone)
 
     def require_some(self) -> None:
         if self.ids:
             return
         steps = "; ".join(f"{count:,} left out, {step}" for step, count in self.flow().items())
-        example = "".join(f" {item.slide_id}: {item.reason}" for item in self.all_left_out[-1:])
+        example = ""
+        if self.all_left_out:
+            last = self.all_left_out[-1]
+            example = f" {last.slide_id}: {last.reason}"
         raise RunError(
             f"No {self.noun} is left: of {self.listed:,} patients, {steps}.{example}",
             "Check the list, the clinical table and --where. Finish the features, or choose some with --encoder.",
@@ -117,26 +131,26 @@ class Candidates(Cases):
         return self.table.cells(title, self.slide_ids)
 
     def column(self, name: str) -> list[list[str]]:
-        """List each bag's distinct values of a column, in one spelling."""
+        """List each case's distinct values of a column, in one spelling."""
         spellings: dict[str, str] = {}
-        cells = self.cells(self.table.title(name))
-        known = {
-            slide: spellings.setdefault(value_key(cell), cell) for slide, cell in cells.items() if not is_blank(cell)
-        }
+        known = {}
+        for slide_id, cell in self.cells(self.table.title(name)).items():
+            if not is_blank(cell):
+                known[slide_id] = spellings.setdefault(value_key(cell), cell)
         return [sorted({known[slide] for slide in slides if slide in known}) for slides in self.slides]
 
-    def by_bag(self, title: str, values: Mapping[str, T]) -> dict[int, T]:
-        """Give each bag the value of its slides, which must agree."""
-        found = {}
-        for bag, slides in enumerate(self.slides):
-            known = [name for name in slides if name in values]
+    def by_case(self, title: str, values: Mapping[str, T]) -> dict[int, T]:
+        """Give each case the value of its slides, which must agree."""
+        case_values = {}
+        for case, slides in enumerate(self.slides):
+            known = [slide_id for slide_id in slides if slide_id in values]
             for other in known:
                 if values[other] != values[known[0]]:
                     cells = self.table.cells(title, known)
                     raise RunError(
-                        f"The patient {self.ids[bag]} has two values of {title}: {known[0]} has {cells[known[0]]!r}, "
+                        f"The patient {self.ids[case]} has two values of {title}: {known[0]} has {cells[known[0]]!r}, "
                         f"and {other} has {cells[other]!r}.",
                         "A patient's slides form one bag, with one label. Correct the list, or add --per-slide.",
                     )
-                found[bag] = values[other]
-        return found
+                case_values[case] = values[other]
+        return case_values

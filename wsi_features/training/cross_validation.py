@@ -33,7 +33,7 @@ class _Stopped(Exception):
 
 
 class CrossValidation:
-    """Folds and networks run side by side, on one core each.
+    """Fits the models of one set of folds. Folds and networks run side by side, on one core each.
 
     The libraries' own threads wait for each other at every step, and all but stop when another job shares the cores.
     """
@@ -54,8 +54,12 @@ class CrossValidation:
         So do those of a learning curve.
         """
         self._new_sites = new_sites
-        self._folder, self._task, self._folds, self._patients = folder, task, folds, patients
-        self._threads, self._emit = threads, emit
+        self._folder = folder
+        self._task = task
+        self._folds = folds
+        self._patients = patients
+        self._threads = threads
+        self._emit = emit
         self._numbers = folds.numbers
         self._stop = threading.Event()
         self.count = len(folds.parts)
@@ -67,7 +71,7 @@ class CrossValidation:
     def plan(
         self, record: Mapping[str, Any], inputs: ModelInputs, bags: FeatureBags | None, needs_held_out: bool
     ) -> list[Fold]:
-        """List an arm's folds, with what is saved of them. `needs_held_out` says that another model builds on it."""
+        """List a model's folds, with what is saved of them. `needs_held_out` says that another model builds on it."""
         folds = [self._fold(record, inputs, bags, needs_held_out, number) for number in range(self.count)]
         for group in self._answering_together(folds):
             is_tested = all("tested" in fold.state for fold in group)
@@ -79,22 +83,23 @@ class CrossValidation:
         return folds
 
     def run(self, folds: Sequence[Fold]) -> None:
-        """Train those of an arm's folds that are not saved."""
+        """Train those of a model's folds that are not saved."""
+        needs_torch = any(fold.model.uses_patches and not fold.state for fold in folds)
         with (
-            one_core_each(with_torch=any(fold.model.uses_patches and not fold.state for fold in folds)),
+            one_core_each(with_torch=needs_torch),
             ThreadPoolExecutor(self._threads) as networks,
             ThreadPoolExecutor(self._threads) as workers,
         ):
             try:
-                coming = workers.map(partial(self._fit, networks), folds)
-                list(stepping(self._emit, f"Training {self._title(folds[0].record)}", coming, self.count))
+                fits = workers.map(partial(self._fit, networks), folds)
+                list(stepping(self._emit, f"Training {self._title(folds[0].record)}", fits, self.count))
             except BaseException:
                 self._stop.set()
                 workers.shutdown(cancel_futures=True)
                 raise
 
     def model(self, folds: Sequence[Fold], horizon: float | None = None) -> ModelPredictions:
-        """Gather the predictions of an arm whose folds have been tested."""
+        """Gather the predictions of a model whose folds have been tested."""
         target = self._task.target
         predictions = np.full((*self._numbers.shape, target.width), np.nan)
         thresholds = np.zeros(self._numbers.shape)
@@ -116,7 +121,7 @@ class CrossValidation:
             thresholds=thresholds,
             priors=priors,
             hazards=hazards if horizon else None,
-            is_older=any(map(_is_older, folds)),
+            is_older=any(_is_older(fold) for fold in folds),
         )
 
     def _title(self, record: Mapping[str, Any]) -> str:
@@ -162,7 +167,9 @@ class CrossValidation:
         if MEAN_OF in record:  # it costs nothing, and is made again in case a member has been
             state = {}
             inputs = ModelInputs(members=[self._outputs[member, number][model.name] for member in record[MEAN_OF]])
-        is_first = not repeat and not self._new_sites and self.is_whole
+        if needs_held_out and "held_out" not in state:
+            state = {}
+        is_first = repeat == 0 and not self._new_sites and self.is_whole
         fold = Fold(
             record=record,
             model=model,
@@ -178,45 +185,53 @@ class CrossValidation:
             inputs=replace(inputs, outputs=ChainMap(outputs, self._outputs[NO_ENCODER, number]), sampled=sampled),
             bags=bags,
             tested=tested,
-            state={} if needs_held_out and "held_out" not in state else state,
+            state=state,
         )
         if bags and fold.is_shown:
-            slides = (name for bag in tested for name in bags.slides[bag])
-            if not all(self._folder.attention(encoder, name).exists() for name in slides):
+            slide_ids = (slide_id for case in tested for slide_id in bags.slides[case])
+            if not all(self._folder.attention(encoder, slide_id).exists() for slide_id in slide_ids):
                 fold.state.pop("tested", None)
         return fold
 
-    def _tell(self, text: str) -> None:
-        """Give the learning curve's folds no lines, since they are three times as many. The bar counts them."""
+    def _note(self, text: str) -> None:
+        """Print a line, unless the folds are a learning curve's: those are three times as many, and the bar counts."""
         if self.is_whole:
             self._emit(Note(text))
 
     def _fit(self, networks: ThreadPoolExecutor, fold: Fold) -> None:
-        task = replace(fold.task, run_all=networks.map, on_step=self._require_going_on)
+        """Train a fold unless it is saved, and pass its outputs on to the models that build on it."""
+        task = replace(fold.task, run_all=networks.map, on_step=self._raise_if_stopped)
         if fold.state:
-            self._tell(f"{fold.title} is done already")
+            self._note(f"{fold.title} is done already")
         else:
-            fit = fold.model.fit(fold.inputs, task)
-            fold.state = fit.state | {"held_out": fit.held_out, "target_scale": np.array(TargetScale.of(task), float)}
-            fold.state |= {"class_shares": class_shares(task)} if task.target.classes else {}
-            # As it would be loaded, since an array's layout decides the last digits of a product.
-            fold.state = {name: np.ascontiguousarray(values) for name, values in fold.state.items()}
+            fold.state = _trained_state(fold, task)
             fold.save()
-            self._tell(f"{fold.title} is trained")
+            self._note(f"{fold.title} is trained")
         if "held_out" in fold.state and len(fold.state["held_out"]) == len(task.held_out):
             fold.outputs[task.held_out] = fold.state["held_out"]
             if task.target.task == "survival" and BASELINE not in fold.state:  # an earlier release's fold gains it too
-                bags = task.held_out
-                fold.state[BASELINE] = fit_baseline(task.target.of(bags), fold.outputs[bags, 0], self._patients[bags])
+                cases = task.held_out
+                risks = fold.outputs[cases, 0]
+                fold.state[BASELINE] = fit_baseline(task.target.of(cases), risks, self._patients[cases])
                 fold.save()
         if "tested" in fold.state:
             fold.outputs[fold.tested] = fold.state["tested"]
         if SAMPLED in fold.state:
             fold.sampled.update(zip(fold.tested.tolist(), fold.state[SAMPLED], strict=True))
 
-    def _require_going_on(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._stop.is_set():
             raise _Stopped
+
+
+def _trained_state(fold: Fold, task: FittingTask) -> State:
+    """Fit the fold's model, and return all that is saved of it."""
+    fit = fold.model.fit(fold.inputs, task)
+    state = fit.state | {"held_out": fit.held_out, "target_scale": np.array(TargetScale.of(task), float)}
+    if task.target.classes:
+        state["class_shares"] = class_shares(task)
+    # As it would be loaded, since an array's layout decides the last digits of a product.
+    return {name: np.ascontiguousarray(values) for name, values in state.items()}
 
 
 def _is_older(fold: Fold) -> bool:

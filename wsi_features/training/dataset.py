@@ -29,10 +29,9 @@ if TYPE_CHECKING:
     from wsi_features.training.study import Study
 
 _warn = warner(log_event)
-_OF_A_STUDY = (
-    *("time", "event", "since", "relabel", "task", "positive"),
-    *("per_slide", "folds", "hold_out_by", "fold_column", "test_on", "seed"),
-)
+_OUTCOME_OPTIONS = ("time", "event", "since", "relabel", "task", "positive")
+_FOLD_OPTIONS = ("per_slide", "folds", "hold_out_by", "fold_column", "test_on", "seed")
+_STUDY_OPTIONS = (*_OUTCOME_OPTIONS, *_FOLD_OPTIONS)
 
 
 class BagDataset(Dataset[dict[str, Any]]):
@@ -50,7 +49,7 @@ class BagDataset(Dataset[dict[str, Any]]):
     For survival, a bag has `time` and `event`. See `splits` and `table`.
     """
 
-    @takes(Reading, Question, Design, without=options_of(Question, Design).keys() - set(_OF_A_STUDY))
+    @takes(Reading, Question, Design, without=options_of(Question, Design).keys() - set(_STUDY_OPTIONS))
     def __init__(
         self,
         out: str | os.PathLike[str],
@@ -74,8 +73,8 @@ class BagDataset(Dataset[dict[str, Any]]):
         self._max_patches = max_patches
         self._study: Study | None = None
         self._values: dict[str, dict[str, Any]] = {}  # by key of an item, and then by bag
-        of_a_study = [name for name in _OF_A_STUDY if options.get(name) is not None]
-        if training is None and not of_a_study:
+        study_options = [name for name in _STUDY_OPTIONS if options.get(name) is not None]
+        if training is None and not study_options:
             self._take_slides(
                 home_expanded(out),
                 encoder,
@@ -95,10 +94,12 @@ class BagDataset(Dataset[dict[str, Any]]):
         from wsi_features.training import shared_study  # plain bags need none of the training's libraries
 
         if training is None:
-            asked = {**options, "label": label, "classes": classes and list(map(str, classes)), "pool": pool}
+            class_names = [str(name) for name in classes] if classes else classes
+            asked = {**options, "label": label, "classes": class_names, "pool": pool}
             self._take_study(shared_study.study_of_options(home_expanded(out), encoder, asked))
-        elif of_a_study or classes:
-            raise RunError("The training gives the outcome and the folds.", f"Leave out {[*of_a_study, 'classes'][0]}.")
+        elif study_options or classes:
+            superfluous = study_options[0] if study_options else "classes"
+            raise RunError("The training gives the outcome and the folds.", f"Leave out {superfluous}.")
         else:
             study = shared_study.study_of_training(home_expanded(out), encoder, home_expanded(training), options)
             if label and title_key(label) != title_key(study.question.name):
@@ -117,7 +118,7 @@ class BagDataset(Dataset[dict[str, Any]]):
         self.classes = target.classes or None
         self.bags = dict(zip(cases.ids, cases.slides, strict=True))
         self.slide_ids = cases.slide_ids
-        self.left_out = {item.slide_id: item.reason for item in cases.all_left_out}
+        self.left_out = {slide.slide_id: slide.reason for slide in cases.all_left_out}
         (self._files,) = cases.files.values()
         self._names = list(self.bags)
         self._is_grouped = not cases.per_slide
@@ -138,44 +139,36 @@ class BagDataset(Dataset[dict[str, Any]]):
     ) -> None:
         cohort = Cohort(out, build(Reading, options), log_event)
         features = cohort.feature_set(encoder)
-        if unknown := set(slide_ids or ()) - set(features.slide_ids) - set(cohort.listed_ids):
-            raise RunError(
-                f"{cohort.options.csv or out} has no slide {min(unknown, key=str)!r}.",
-                "Give ids as text, without extensions.",
-            )
-        wanted = set(cohort.listed_ids if slide_ids is None else slide_ids)
-        by_criteria = [item for items in cohort.left_out.values() for item in items if item.slide_id in wanted]
-        gone = {item.slide_id for item in by_criteria}
-        chosen = features.slide_ids if slide_ids is None else [name for name in slide_ids if name not in gone]
+        chosen, by_criteria = _chosen_slides(cohort, features.slide_ids, slide_ids, out)
         labels = _labels(cohort, chosen, label, classes) if label else Labels({})
         groups, without_group = _groups(cohort, chosen, by)
         pooled = [pool] if isinstance(pool, str) else pool
         require_alike(cohort.table, groups.values(), pooled, "A bag")
-        found = usable([features], groups)
-        require_one_sample(found.files[features].values(), pooled, "The dataset")
-        found.left_out.extend(without_group)
+        available = usable([features], groups)
+        require_one_sample(available.files[features].values(), pooled, "The dataset")
+        left_out = [*available.left_out, *without_group]
         self.classes = labels.classes
         self.bags = {}
-        for name, slides in found.groups.items():
+        for name, slides in available.groups.items():
             values = {labels.values[slide_id] for slide_id in slides if slide_id in labels.values}
             if len(values) > 1:
                 raise RunError(f"The slides of {name} have different labels.", "Correct the list, or leave one out.")
             if label and not values:
                 title = cohort.table.title(label)
-                found.left_out.extend(LeftOut(slide_id, cohort.table.why_blank(slide_id, title)) for slide_id in slides)
+                left_out += [LeftOut(slide_id, cohort.table.why_blank(slide_id, title)) for slide_id in slides]
             else:
                 self.bags[name] = slides
                 if values:
                     self._values.setdefault("label", {})[name] = values.pop()
         self.slide_ids = [slide_id for slides in self.bags.values() for slide_id in slides]
-        self.left_out = {item.slide_id: item.reason for item in [*by_criteria, *found.left_out]}
-        self._files = found.files[features]
+        self.left_out = {slide.slide_id: slide.reason for slide in [*by_criteria, *left_out]}
+        self._files = available.files[features]
         self._names = list(self.bags)
         self._is_grouped = bool(by)
         if labels.warning:
             _warn(labels.warning_with_remedy("classes="))
-        if found.left_out:
-            _warn(describe_left_out(found.left_out))
+        if left_out:
+            _warn(describe_left_out(left_out))
 
     def splits(self) -> Iterator[tuple[list[int], list[int]]]:
         """Yield for each fold the indices of the bags to train on, and of those to test."""
@@ -229,15 +222,13 @@ class BagDataset(Dataset[dict[str, Any]]):
     def collate(items: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Pad the bags with zeros to the longest, and add a `mask` that is True for real patches."""
         batch: dict[str, Any] = {
-            name: pad_sequence([item[name] for item in items], True)
+            name: pad_sequence([item[name] for item in items], batch_first=True)
             for name in ("features", "coords", "slide")
             if name in items[0]
         }
         lengths = torch.tensor([len(item["coords"]) for item in items])
-        batch |= {
-            "mask": torch.arange(int(lengths.max())) < lengths[:, None],
-            "slide_id": [item["slide_id"] for item in items],
-        }
+        batch["mask"] = torch.arange(int(lengths.max())) < lengths[:, None]
+        batch["slide_id"] = [item["slide_id"] for item in items]
         if "fold" in items[0]:
             batch["fold"] = [item["fold"] for item in items]
         for name in ("label", "time", "event"):
@@ -250,6 +241,24 @@ def _joined(arrays: list[np.ndarray]) -> torch.Tensor:
     if len(arrays) == 1 and arrays[0].flags.writeable:
         return torch.from_numpy(arrays[0])
     return torch.from_numpy(np.concatenate(arrays))
+
+
+def _chosen_slides(
+    cohort: Cohort, with_features: list[str], slide_ids: Collection[str] | None, out: Path
+) -> tuple[list[str], list[LeftOut]]:
+    """Return the slides that were asked for, and apart from them those that an exclusion or a condition leaves out."""
+    unknown = set(slide_ids or ()) - set(with_features) - set(cohort.listed_ids)
+    if unknown:
+        raise RunError(
+            f"{cohort.options.csv or out} has no slide {min(unknown, key=str)!r}.",
+            "Give ids as text, without extensions.",
+        )
+    wanted = set(cohort.listed_ids if slide_ids is None else slide_ids)
+    left_out = [slide for slides in cohort.left_out.values() for slide in slides if slide.slide_id in wanted]
+    if slide_ids is None:
+        return with_features, left_out
+    gone = {slide.slide_id for slide in left_out}
+    return [slide_id for slide_id in slide_ids if slide_id not in gone], left_out
 
 
 def _groups(cohort: Cohort, chosen: list[str], by: str | None) -> tuple[dict[str, list[str]], list[LeftOut]]:
@@ -271,12 +280,12 @@ def _labels(cohort: Cohort, chosen: list[str], label: str, classes: Sequence[obj
     title = cohort.table.title(label)
     cells = cohort.table.cells(title, chosen)
     whole = cohort.table.cells(title, cohort.all_ids)
-    # By the whole cohort, so that a split that lacks a class numbers the others alike; unless it has words of its own.
+    # By the whole cohort, so that a split that lacks a class numbers the others alike; unless its list has new words.
     stored = {folded(columns.get(title, "")) for columns in cohort.stored_columns.values()}
-    has_own_words = cohort.options.csv and any(
+    has_new_words = cohort.options.csv and any(
         folded(cell) not in stored and not is_blank(cell) for cell in cells.values()
     )
-    if classes is None and not (has_own_words and any(stored)):
+    if classes is None and not (has_new_words and any(stored)):
         with suppress(RunError):  # the slide that is unclear may be one that was left out
             return read_column(title, whole | cells)
     return read_column(title, cells, classes)

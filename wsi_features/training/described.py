@@ -23,45 +23,48 @@ def subgroup_title(name: str, table: SlideTable) -> str:
 
 
 def read_subgroups(cases: Candidates, names: Iterable[str], folds: Folds | None) -> dict[str, np.ndarray]:
-    """Name each bag's group in each column, and its side of each condition.
+    """Name each case's group in each column, and its side of each condition.
 
     A prediction has no folds. Its numbers stay as they are, since their median is of all the folder's answers.
     """
     table = cases.table
-    tested = [cases.ids[bag] for bag in folds.with_role("test")] if folds and folds.is_fixed else []
+    tested: list[str] = []
+    if folds and folds.is_fixed:
+        tested = [cases.ids[case] for case in folds.with_role("test")]
     subgroups = {}
     for name in names:
-        if condition := groups.condition_in(name, table.find_title):
+        condition = groups.condition_in(name, table.find_title)
+        if condition:
             title = str(condition)
-            by_bag = _by_bag(cases, groups.sides(condition, table.holds(name, cases.slide_ids)))
+            by_case = _by_case(cases, groups.sides(condition, table.holds(name, cases.slide_ids)))
         else:
             title = table.title(name)
-            cells = _by_bag(cases, groups.known_cells(title, cases.cells(title)))
-            by_bag = groups.split_at_median(title, cells, tested) if folds else cells
-        subgroups[title] = np.array([group or groups.UNKNOWN for group in by_bag.values()])
+            cells = _by_case(cases, groups.known_cells(title, cases.cells(title)))
+            by_case = groups.split_at_median(title, cells, tested) if folds else cells
+        subgroups[title] = np.array([group or groups.UNKNOWN for group in by_case.values()])
     return subgroups
 
 
 def read_described(cases: Candidates, names: Iterable[str]) -> dict[str, np.ndarray]:
-    """Give each bag's cell in each column, with no text where it has none."""
+    """Give each case's cell in each column, with no text where it has none."""
     described = {}
     for title in map(cases.table.title, names):
         known = groups.known_cells(title, cases.cells(title))
         groups.require_describable(title, known)
-        by_bag = _by_bag(cases, known)
+        by_case = _by_case(cases, known)
         holds_numbers = not groups.numbers_or_classes(title, known).classes
-        several = [name for name, cell in by_bag.items() if " + " in cell]
+        several = [name for name, cell in by_case.items() if " + " in cell]
         if holds_numbers and several:
             raise RunError(
-                f"The slides of {several[0]} differ in {title} ({by_bag[several[0]]}), so it describes no patient.",
+                f"The slides of {several[0]} differ in {title} ({by_case[several[0]]}), so it describes no patient.",
                 "Correct the list, or do not --describe the column.",
             )
-        described[title] = np.array(list(by_bag.values()))
+        described[title] = np.array(list(by_case.values()))
     return described
 
 
-def _by_bag(cases: Candidates, cells: Mapping[str, str]) -> dict[str, str]:
-    """Join the distinct values that each bag's slides have."""
+def _by_case(cases: Candidates, cells: Mapping[str, str]) -> dict[str, str]:
+    """Join the distinct values that each case's slides have."""
     return {
         name: " + ".join(sorted({cells[slide_id] for slide_id in slides if slide_id in cells}))
         for name, slides in zip(cases.ids, cases.slides, strict=True)

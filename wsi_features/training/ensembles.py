@@ -36,7 +36,7 @@ def named_ensembles(cohort: Cohort, names: Sequence[str]) -> dict[str, list[str]
         label = "+".join(encoders)
         if any(features.label == label for features in cohort.feature_sets()):
             raise RunError(f"{cohort.root} already has features called {label}.", "Name the encoders in another order.")
-        if set(encoders) not in map(set, ensembles.values()):
+        if not any(set(encoders) == set(members) for members in ensembles.values()):
             ensembles[label] = encoders
     return ensembles
 
@@ -44,7 +44,9 @@ def named_ensembles(cohort: Cohort, names: Sequence[str]) -> dict[str, list[str]
 def ensemble_records(ensembles: Mapping[str, list[str]], records: Sequence[Record]) -> Iterator[Record]:
     """Plan for each ensemble the mean of each model that its encoders have."""
     for label, encoders in ensembles.items():
-        for first in (record for record in records if record["encoder"] == encoders[0]):
+        for first in records:
+            if first["encoder"] != encoders[0]:
+                continue
             stamps = {record["encoder"]: record["stamp"] for record in records if record["model"] == first["model"]}
             yield {
                 "encoder": label,
@@ -57,7 +59,7 @@ def ensemble_records(ensembles: Mapping[str, list[str]], records: Sequence[Recor
 
 
 def link_members(models: Sequence[ModelPredictions]) -> None:
-    """Give each ensemble its members. A bag lies as far from its training slides as from the furthest member's."""
+    """Give each ensemble its members. A case lies as far from its training slides as from the furthest member's."""
     by_name = {(model.encoder, model.model): model for model in models}
     for model in models:
         model.members = [by_name[encoder, model.model] for encoder in model.record.get(MEAN_OF, ())]
@@ -75,10 +77,11 @@ def require_members(trained: Trained, matched: Collection[str], warn: Callable[[
     """Say which ensembles lack an encoder's features, and refuse if that one was to give the answer."""
     for label, encoders in _ensembles_of(trained).items():
         lacking = " and ".join(encoder for encoder in encoders if encoder not in matched)
-        if lacking and label == trained.models[0].record["encoder"]:
+        if not lacking:
+            continue
+        if label == trained.models[0].record["encoder"]:
             raise RunError(f"{label} needs the features of {lacking}.", "Make them as in training.")
-        if lacking:
-            warn(f"{label} needs the features of {lacking}, so it is left out.")
+        warn(f"{label} needs the features of {lacking}, so it is left out.")
 
 
 def with_named_ensemble_first(
@@ -98,16 +101,18 @@ def with_named_ensemble_first(
     asked: list[str] = []
     for name in names:
         parts = _parts(name, lambda part: bool(meant_by(part)))
-        if len(parts) == 1 or not all(map(meant_by, parts)):
+        if len(parts) == 1 or not all(meant_by(part) for part in parts):
             encoders.append(name)
             continue
         meant = {encoder for part in parts for encoder in meant_by(part)}
-        found = [label for label, members in ensembles.items() if set(members) == meant]
-        if not found:
+        labels = [label for label, members in ensembles.items() if set(members) == meant]
+        if not labels:
             raise RunError(f"The model holds no mean of {name}.", f"Add it with train --encoder {name}.")
         encoders += parts
-        asked += found
-    first = [model for label in dict.fromkeys(asked) for model in trained.models if model.record["encoder"] == label]
+        asked += labels
+    first = []
+    for label in dict.fromkeys(asked):
+        first += [model for model in trained.models if model.record["encoder"] == label]
     others = [model for model in trained.models if model not in first]
     return replace(trained, models=[*first, *others]), tuple(encoders)
 
@@ -141,7 +146,8 @@ def _parts(name: str, is_known: Callable[[str], bool]) -> list[str]:
         raise RunError(f"--encoder {name} lacks a name beside a +.", "Write it as A+B, without spaces.")
     readings = list(_readings(pieces, is_known))
     if len(readings) > 1:
-        first, second = (" and ".join(reading) for reading in readings[:2])
+        first = " and ".join(readings[0])
+        second = " and ".join(readings[1])
         raise RunError(
             f"--encoder {name} could mean {first}, or {second}.", "Name them in another order, or rename a folder."
         )
@@ -149,7 +155,8 @@ def _parts(name: str, is_known: Callable[[str], bool]) -> list[str]:
         return readings[0]
     # Keep the known names at its start whole, so that the refusal names the part that is wrong.
     for count in range(len(pieces) - 1, 0, -1):
-        if start := next(_readings(pieces[:count], is_known), None):
+        start = next(_readings(pieces[:count], is_known), None)
+        if start:
             return [*start, *pieces[count:]]
     return pieces
 

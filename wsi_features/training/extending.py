@@ -35,21 +35,24 @@ def inherited_options(
     max_error = design.max_error
     learning_curve = design.learning_curve
     for folder in folders:
-        if folder.holds_models:
-            stored = folder.read_training()
-            records += _finished(folder, stored["arms"])
-            subgroups += stored["subgroups"]
-            described += stored.get("described", [])
-            sites += stored["sites"]
-            learning_curve = learning_curve or "learning_curve" in stored
-            horizon = stored.get("horizon") if horizon is None else horizon
-            max_error = max_error or stored.get("max_error")
+        if not folder.holds_models:
+            continue
+        stored = folder.read_training()
+        records += _finished(folder, stored["arms"])
+        subgroups += stored["subgroups"]
+        described += stored.get("described", [])
+        sites += stored["sites"]
+        learning_curve = learning_curve or "learning_curve" in stored
+        if horizon is None:
+            horizon = stored.get("horizon")
+        max_error = max_error or stored.get("max_error")
     if not records:
         return {}
     settings = {name: value for record in records for name, value in record["settings"].items()}
-    plain = [record for record in records if record["encoder"] != NO_ENCODER and "+" not in record["model"]]
+    of_image = [record for record in records if record["encoder"] != NO_ENCODER and "+" not in record["model"]]
+    earlier_models = [record["model"] for record in of_image]
     options: dict[str, Any] = {
-        "model": list(dict.fromkeys([*(record["model"] for record in plain), *design.model])),
+        "model": list(dict.fromkeys([*earlier_models, *design.model])),
         "subgroup": _with_earlier(subgroups, selection.subgroup, cohort),
         "describe": _with_earlier(described, selection.describe, cohort),
         "site": _with_earlier(sites, selection.site, cohort),
@@ -58,7 +61,7 @@ def inherited_options(
         "max_error": max_error,
     }
     if not design.covariate:
-        options["covariate"] = [item["column"] for item in settings.get("covariates", ())]
+        options["covariate"] = [covariate["column"] for covariate in settings.get("covariates", ())]
     uses_patches = [model_called(name).uses_patches for name in design.model]
     if not any(uses_patches) and design.epochs is None:
         options["epochs"] = settings.get("epochs")
@@ -67,7 +70,7 @@ def inherited_options(
     ensembles = list(dict.fromkeys(record["encoder"] for record in records if MEAN_OF in record))
     if selection.encoder:
         named = {features.label for features in named_features(cohort, selection.encoder)}
-        earlier = {record["encoder"] for record in plain} - named
+        earlier = {record["encoder"] for record in of_image} - named
         others = [features.label for features in cohort.feature_sets() if features.label in earlier]
         options["encoder"] = list(dict.fromkeys([*others, *ensembles, *selection.encoder]))
     elif ensembles:
@@ -97,8 +100,9 @@ def why_another_study(folder: ModelFolder, training: Mapping[str, Any]) -> str |
         new = planned[key_of(old)]
         if old.get("sample") != new.get("sample"):
             return f"{holds}, which was trained on {_bags_of(old)}. These features are {_bags_of(new)}."
-        if changed := _differences(old, new):
-            return f"{holds} with other {' and '.join(changed)}."
+        differences = _differences(old, new)
+        if differences:
+            return f"{holds} with other {' and '.join(differences)}."
     return None
 
 
@@ -112,21 +116,24 @@ def current_models(folder: ModelFolder, records: Sequence[Record]) -> list[Recor
 
 def without_ranges(covariates: Iterable[Mapping[str, Any]]) -> list[Record]:
     """Keep what decides a model of covariates. Earlier releases recorded nothing else of them."""
-    return [{"column": item["column"], "classes": item["classes"]} for item in covariates]
+    return [{"column": covariate["column"], "classes": covariate["classes"]} for covariate in covariates]
 
 
 def key_of(record: Mapping[str, Any]) -> tuple[str, str]:
     return record["encoder"], record["model"]
 
 
-def _with_earlier(earlier: Collection[str], given: Sequence[str], cohort: Cohort) -> list[str]:
+def _with_earlier(earlier: Collection[str], asked: Sequence[str], cohort: Cohort) -> list[str]:
+    """Join the columns that the folder has results by with those that are asked for now, each once."""
     columns = [column_in(name, cohort.table) for name in earlier]
-    if missing := [name for name in columns if not cohort.table.find_title(name) and ":" not in name]:
+    missing = [name for name in columns if not cohort.table.find_title(name) and ":" not in name]
+    if missing:
         raise AnotherStudy(
             f"The folder's training has results by the column {missing[0]!r}, which these tables lack.",
             "Give the --csv and --clinical that it had, or replace it with --overwrite.",
         )
-    return list({subgroup_title(name, cohort.table): name for name in [*earlier, *given]}.values())
+    by_title = {subgroup_title(name, cohort.table): name for name in [*earlier, *asked]}
+    return list(by_title.values())
 
 
 def _finished(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
@@ -134,12 +141,12 @@ def _finished(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
     saved = set()
     with suppress(RunError):
         saved = {key_of(model.record) for model in read_trained(folder.root / MODEL_FILE).models}
-    return [
-        record
-        for record in records
-        if key_of(record) in saved
-        or all(folder.fold(*key_of(record), number).exists() for number in range(record["fold_count"]))
-    ]
+    return [record for record in records if key_of(record) in saved or _has_all_folds(folder, record)]
+
+
+def _has_all_folds(folder: ModelFolder, record: Record) -> bool:
+    encoder, model = key_of(record)
+    return all(folder.fold(encoder, model, number).exists() for number in range(record["fold_count"]))
 
 
 def _bags_of(record: Record) -> str:

@@ -30,16 +30,19 @@ def fitted_outlines(bags: FeatureBags, slide_ids: Sequence[str]) -> dict[str, li
     for source, names in by_source.items():
         entries = [bags.features.entry(name) for name in names]
         are_parts = all(entry.mask or entry.annotations or entry.bag_listed for entry in entries)
-        if (are_parts or len(names) > 1) and all(bags.files[name].source.count <= _MOST_PATCHES for name in names):
-            outlines = [Outline.of_file(bags.files[name]) for name in names]
-            if all(shapely.get_num_coordinates(outline.shape) <= _MOST_CORNERS for outline in outlines):
-                recorded[source] = [outline.to_json() for outline in outlines]
+        if not are_parts and len(names) == 1:
+            continue
+        if any(bags.files[name].source.count > _MOST_PATCHES for name in names):
+            continue
+        outlines = [Outline.of_file(bags.files[name]) for name in names]
+        if all(shapely.get_num_coordinates(outline.shape) <= _MOST_CORNERS for outline in outlines):
+            recorded[source] = [outline.to_json() for outline in outlines]
     return recorded
 
 
 def fitted_by_id(trained: Trained, patient_of: Mapping[str, str]) -> set[str]:
     """Find those who have a training patient's id, or a slide with a training slide's. Only the folder knows ids."""
-    patients = set(map(folded, trained.patients))
+    patients = {folded(name) for name in trained.patients}
     slides = {slide_id for slide_ids in trained.patients.values() for slide_id in slide_ids}
     return {name for slide_id, name in patient_of.items() if folded(name) in patients or slide_id in slides}
 
@@ -54,10 +57,10 @@ def fitted_by_content(trained: Trained, cases: Cases, patient_of: Mapping[str, s
             if patient not in patients or patient in fitted:
                 continue
             with suppress(UnitError, Empty):  # a slide that was not chosen may have no features
-                found = moments.get((features, slide_id))
-                values, *source = found.fingerprints if found else fingerprints_of(features.file(slide_id))
-                has_known_file = known.intersection(source)
-                if values in known or (has_known_file and _was_seen(trained, source[0], features.file(slide_id))):
+                read = moments.get((features, slide_id))
+                of_values, *of_source = read.fingerprints if read else fingerprints_of(features.file(slide_id))
+                has_known_file = not known.isdisjoint(of_source)
+                if of_values in known or (has_known_file and _was_seen(trained, of_source[0], features.file(slide_id))):
                     fitted.add(patient)
     return fitted
 
@@ -65,7 +68,10 @@ def fitted_by_content(trained: Trained, cases: Cases, patient_of: Mapping[str, s
 def _was_seen(trained: Trained, source: str, file: FeatureFile) -> bool:
     """Say whether a row of one of the training's files shares tissue with a row that was trained on."""
     parts = trained.about.get("outlines", {}).get(source)
-    return not parts or any(map(Outline.of_file(file).shares_tissue, map(Outline.from_json, parts)))
+    if not parts:
+        return True
+    outline = Outline.of_file(file)
+    return any(outline.shares_tissue(Outline.from_json(part)) for part in parts)
 
 
 def fitted_warnings(by_id: set[str], by_content: set[str]) -> Iterator[str]:
@@ -75,7 +81,8 @@ def fitted_warnings(by_id: set[str], by_content: set[str]) -> Iterator[str]:
             f"{len(by_content):,} patient(s) have a slide that the model was trained on, such as {min(by_content)}. "
             f"{marked}"
         )
-    if others := by_id - by_content:
+    others = by_id - by_content
+    if others:
         yield (
             f"{len(others):,} patient(s) have the id of one that the model was trained on, such as {min(others)}. "
             f"{marked} If they are other people who are only numbered alike, add --new-patients."

@@ -14,18 +14,26 @@ Kinds = dict[str, list[str]]  # by column, its values
 def kinds_to_remember(cases: Candidates, pooled: Sequence[str]) -> Kinds:
     """Collect the training slides' kinds, in the columns in which the listed slides had several."""
     listed = cases.table.kinds(list(cases.patient_of)) if cases.left_out else {}
-    kinds = {title: _words(cases, title) for title in dict.fromkeys([*pooled, *listed])}
-    return {title: values or [""] for title, values in kinds.items() if values or "" in listed.get(title, ())}
+    kinds = {}
+    for title in dict.fromkeys([*pooled, *listed]):
+        values = _words(cases, title)
+        if values:
+            kinds[title] = values
+        elif "" in listed.get(title, ()):
+            kinds[title] = [""]
+    return kinds
 
 
 def require_trained_kinds(cases: Candidates, trained: Mapping[str, Sequence[str]], pooled: Sequence[str]) -> None:
     """Refuse slides of a kind that the model was not trained on."""
-    allowed = set(map(cases.table.find_title, pooled))
+    allowed = {cases.table.find_title(name) for name in pooled}
     for name, kinds in trained.items():
         title = cases.table.find_title(name)
         if not title or title in allowed:
             continue
-        if others := [kind for kind in _words(cases, title) if value_key(kind) not in map(value_key, kinds)]:
+        trained_keys = {value_key(kind) for kind in kinds}
+        others = [kind for kind in _words(cases, title) if value_key(kind) not in trained_keys]
+        if others:
             raise RunError(
                 f"The model was trained on slides whose {title} is {' or '.join(kinds) or 'blank'}, not {others[0]}.",
                 ways_to_choose(title, kinds),

@@ -16,18 +16,20 @@ def smaller_folds(
     folds: Folds, target: Target, patients: np.ndarray, seed: int, warn: Callable[[str], None]
 ) -> list[Folds]:
     """Make the folds of each point but the last, the smallest first. Each part lies within the next."""
-    val = folds.with_role("val") if folds.is_fixed else np.empty(0, int)
-    trainable = [np.setdiff1d(part.known, val) for part in folds.parts]
-    ranks = [_ranks(target.of(bags), patients[bags], seed + number) for number, bags in enumerate(trainable)]
+    validation = folds.with_role("val") if folds.is_fixed else np.empty(0, int)
+    trainable = [np.setdiff1d(part.known, validation) for part in folds.parts]
+    ranks = [_ranks(target.of(cases), patients[cases], seed + number) for number, cases in enumerate(trainable)]
     smaller = []
     lacking = {}
     for percent in PERCENTS:
-        parts = [bags[rank < percent / 100] for bags, rank in zip(trainable, ranks, strict=True)]
-        fewest = min((scarcest(target.of(bags), patients[bags]) for bags in parts), key=lambda found: found.folds)
+        parts = [cases[rank < percent / 100] for cases, rank in zip(trainable, ranks, strict=True)]
+        limits = [scarcest(target.of(cases), patients[cases]) for cases in parts]
+        fewest = min(limits, key=lambda limit: limit.folds)
         if fewest.folds < INNER_FOLDS:
             lacking[percent] = f"{percent}% of a fold's training patients hold only {fewest.patients} {fewest.words}"
         else:
-            smaller.append(replace(folds, percent=percent, trained_on=tuple(np.union1d(bags, val) for bags in parts)))
+            trained_on = tuple(np.union1d(cases, validation) for cases in parts)
+            smaller.append(replace(folds, percent=percent, trained_on=trained_on))
     if not smaller:
         raise RunError(
             f"There are too few patients for a learning curve: {lacking[PERCENTS[-1]]}.",
@@ -39,7 +41,7 @@ def smaller_folds(
 
 
 def _ranks(target: Target, patients: np.ndarray, seed: int) -> np.ndarray:
-    """Give each bag its patient's place, from 0 to 1, in a random order of the patients with that outcome."""
+    """Give each case its patient's place, from 0 to 1, in a random order of the patients with that outcome."""
     _, first, patient_numbers = np.unique(patients, return_index=True, return_inverse=True)
     strata = target.of(first).strata(len(PERCENTS) + 1)
     random = np.random.default_rng(seed)

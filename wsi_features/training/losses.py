@@ -13,11 +13,11 @@ _LIMITS = ((0.15, 0.01), (0.5, 0.1))
 
 class UnfairLoss(NamedTuple):
     words: str
-    lost: list[str]  # the bags that the worst hit group loses
+    lost: list[str]  # the cases that the worst hit group loses
 
 
 def outcome_groups(ids: Sequence[str], target: Target) -> dict[str, set[str]]:
-    """Group the bags by their outcome, in words."""
+    """Group the cases' ids by their outcome, in words."""
     if target.task == "survival":
         names = ["without an event", "with an event"]
         values = target.events
@@ -27,7 +27,10 @@ def outcome_groups(ids: Sequence[str], target: Target) -> dict[str, set[str]]:
     else:
         names = [f"of the class {name}" for name in target.classes]
         values = target.values
-    return {name: {ids[bag] for bag in np.flatnonzero(values == number).tolist()} for number, name in enumerate(names)}
+    groups = {}
+    for number, name in enumerate(names):
+        groups[name] = {ids[case] for case in np.flatnonzero(values == number).tolist()}
+    return groups
 
 
 def unfair_loss(groups: Mapping[str, set[str]], kept: Collection[str], noun: str) -> UnfairLoss | None:
@@ -36,15 +39,15 @@ def unfair_loss(groups: Mapping[str, set[str]], kept: Collection[str], noun: str
     gone = everyone.difference(kept)
     for name, members in groups.items():
         rest = everyone - members
-        if not (members & gone and rest):
+        if members.isdisjoint(gone) or not rest:
             continue
         from scipy.stats import fisher_exact
 
         lost = len(members & gone)
         others_lost = len(rest & gone)
         gap = lost / len(members) - others_lost / len(rest)
-        chance = fisher_exact([[lost, len(members) - lost], [others_lost, len(rest) - others_lost]]).pvalue
-        if any(gap >= least and chance < level for least, level in _LIMITS):
+        p_value = fisher_exact([[lost, len(members) - lost], [others_lost, len(rest) - others_lost]]).pvalue
+        if any(gap >= least and p_value < level for least, level in _LIMITS):
             words = f"{lost:,} of {len(members):,} {noun}s {name} are left out"
             return UnfairLoss(f"{words}, and {others_lost:,} of the {len(rest):,} others", sorted(members & gone))
     return None

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import folded
@@ -34,40 +34,53 @@ def words_of(text: str) -> list[str]:
 
 def flag_of(cell: str) -> bool | None:
     """Read 1, yes or true, and their opposites."""
-    return next((meaning for meaning, pattern in _FLAGS.items() if re.fullmatch(pattern, folded(cell))), None)
+    return _meaning_among(_FLAGS, folded(cell))
+
+
+def _meaning_among(patterns: Mapping[bool, str], text: str) -> bool | None:
+    for meaning, pattern in patterns.items():
+        if re.fullmatch(pattern, text):
+            return meaning
+    return None
 
 
 def finding_of(name: str) -> int:
     """Return 1 for a class that names a finding, -1 for one that denies it, as "tumour free" does, and else 0."""
     if folded(name) == "n" or folded(name).endswith(("-", "(-)")) or _has(name, _NEGATIVE):
         return -1
-    return int(folded(name).endswith(("+", "(+)")) or _has(name, _POSITIVE))
+    if folded(name).endswith(("+", "(+)")) or _has(name, _POSITIVE):
+        return 1
+    return 0
 
 
 def events_of(title: str, cells: Collection[str]) -> dict[str, bool]:
     """Say of each value of a column whether it means that the event happened."""
-    events = {}
-    for cell in cells:
-        code, is_coded, word = folded(cell).rpartition(":")  # as in cBioPortal's 1:DECEASED
-        fate = next((meaning for meaning, pattern in _FATES.items() if re.fullmatch(pattern, word.strip())), None)
-        flag = flag_of(code if is_coded else cell)
-        if fate is not None:
-            events[cell] = fate
-        elif flag is None:
-            raise RunError(
-                f"The column {title} holds {cell!r}, which does not say whether the event happened.",
-                f"Write 1 if the event happened, and 0 if not; or name its value, as in {_lines(title, cells)}.",
-            )
-        elif is_coded and finding_of(word) == (1 if flag else -1):
-            events[cell] = flag
-        elif not is_coded and (meaning := _meaning_of_one(title)) is not None:
-            events[cell] = flag == meaning
-        else:
-            raise RunError(
-                f"In a column called {title}, {cell!r} may mean that the event happened, or that it did not.",
-                f"Name the value that means that it happened, as in {_lines(title, cells)}.",
-            )
-    return events
+    return {cell: _is_event(title, cell, cells) for cell in cells}
+
+
+def _is_event(title: str, cell: str, cells: Collection[str]) -> bool:
+    code, colon, word = folded(cell).rpartition(":")  # as in cBioPortal's 1:DECEASED
+    fate = _meaning_among(_FATES, word.strip())
+    if fate is not None:
+        return fate
+    flag = flag_of(code if colon else cell)
+    if flag is None:
+        raise RunError(
+            f"The column {title} holds {cell!r}, which does not say whether the event happened.",
+            f"Write 1 if the event happened, and 0 if not; or name its value, as in {_event_options(title, cells)}.",
+        )
+    if colon:
+        expected_finding = 1 if flag else -1
+        if finding_of(word) == expected_finding:
+            return flag
+    else:
+        one_is_event = _meaning_of_one(title)
+        if one_is_event is not None:
+            return flag == one_is_event
+    raise RunError(
+        f"In a column called {title}, {cell!r} may mean that the event happened, or that it did not.",
+        f"Name the value that means that it happened, as in {_event_options(title, cells)}.",
+    )
 
 
 def _meaning_of_one(title: str) -> bool | None:
@@ -77,12 +90,14 @@ def _meaning_of_one(title: str) -> bool | None:
         return None if _has(title, r"no|not|non|un") else False
     if words[-1:] == ["event"] and not _has(title, r"no|not|non|without|cens\w*|alive"):
         return True  # as in progression_free_survival_event
-    return True if _has(title, _EVENT_TITLE) and not _has(title, _OPEN_TITLE) else None
+    if _has(title, _EVENT_TITLE) and not _has(title, _OPEN_TITLE):
+        return True
+    return None
 
 
 def _has(text: str, pattern: str) -> bool:
     return any(re.fullmatch(pattern, word) for word in words_of(text))
 
 
-def _lines(title: str, cells: Collection[str]) -> str:
+def _event_options(title: str, cells: Collection[str]) -> str:
     return " or ".join(f"--event {shlex.quote(f'{title}={cell}')}" for cell in sorted(cells)[:4])

@@ -69,7 +69,8 @@ class ModelFolder:
 
     @property
     def has_our_table_one(self) -> bool:
-        return self.table_one.is_file() and self.table_one.read_bytes().startswith(",".join(TABLE_ONE_TITLES).encode())
+        header = ",".join(TABLE_ONE_TITLES).encode()
+        return self.table_one.is_file() and self.table_one.read_bytes().startswith(header)
 
     @property
     def work(self) -> Path:
@@ -109,7 +110,7 @@ class ModelFolder:
         return self.root / "heatmaps"
 
     def attention(self, encoder: str, slide_id: str, model: str = "") -> Path:
-        """Only a prediction's further models of an encoder have a folder of their own, which `model` names."""
+        """Return a slide's file of attention. A prediction's further models of an encoder each have a subfolder."""
         return self.root / "attention" / encoder / model / f"{slide_id}.h5"
 
     def require_free(self, mark: Path) -> None:
@@ -117,7 +118,7 @@ class ModelFolder:
         spared = {self.work, self.root / STUDY_FILE}  # one that was edited is never replaced
         with storing(self.root):
             is_taken = self.root.exists() and not spared.issuperset(self.root.iterdir())
-        if is_taken and not (isinstance(stored := read_json(mark), dict) and "format_version" in stored):
+        if is_taken and not _is_our_record(read_json(mark)):
             raise RunError(f"{self.root} holds other files, which this could replace.", "Give --to a new folder.")
         with storing(self.root):  # an earlier release wrote neither, so the user may have made her own
             foreign = set(self.root.glob("figures/flow.???")) - set(self.drawn_figures())
@@ -134,11 +135,16 @@ class ModelFolder:
             return "It has not been run to its end."
         if stored.get(WITHDRAWN):
             return "A patient has been withdrawn from it."
-        if changed := [name for name in stamp if stored.get(name) != stamp[name]]:
-            named = " and ".join(filter(None, [", ".join(changed[:-1]), changed[-1]]))
+        changed = [name for name in stamp if stored.get(name) != stamp[name]]
+        if changed:
+            *others, last = changed
+            named = f"{', '.join(others)} and {last}" if others else last
             return f"Its {named} have changed."
         expected = [name for name in _RESULTS if name != MODEL_FILE or self.training.exists()]
-        return next((f"Its {name} is missing." for name in expected if not (self.root / name).exists()), None)
+        for name in expected:
+            if not (self.root / name).exists():
+                return f"Its {name} is missing."
+        return None
 
     def drawn_figures(self) -> list[Path]:
         named = (path for pattern in _FIGURES for path in self.root.glob(f"figures/{pattern}.???"))
@@ -165,7 +171,8 @@ class ModelFolder:
                 remove(path)
 
     def read_training(self) -> dict[str, Any]:
-        if not isinstance(stored := read_json(self.training), dict) or "format_version" not in stored:
+        stored: Any = read_json(self.training)
+        if not _is_our_record(stored):
             raise RunError(f"{self.root} holds no trained model.", "Give the folder that was train's --to.")
         if stored["format_version"] > FORMAT_VERSION:
             raise RunError(f"{self.root} was written by a newer wsi-features.", "Upgrade wsi-features.")
@@ -192,16 +199,20 @@ class ModelFolder:
             return self.load_fold(path, stamp)
         return None
 
-    def save_attention(self, bags: FeatureBags, bag: int, answer: ModelOutput, fold: str, model: str = "") -> None:
-        """Write a file for each of the bag's slides. The attention sums to 1 over all of them."""
+    def save_attention(self, bags: FeatureBags, case: int, answer: ModelOutput, fold: str, model: str = "") -> None:
+        """Write a file for each of the case's slides. The attention sums to 1 over all of them."""
         assert answer.evidence is not None
         arrays = {"evidence": answer.evidence.astype(np.float32)}
         if answer.scores is not None:
             arrays |= {"scores": answer.scores, "attention": np.exp(answer.scores)}
             arrays["relative"] = arrays["attention"] * np.float32(len(answer.scores))
         start = 0
-        for slide_id in bags.slides[bag]:
+        for slide_id in bags.slides[case]:
             file = bags.files[slide_id]
             rows = {name: values[start : start + file.count] for name, values in arrays.items()}
             save_attention(self.attention(bags.features.label, slide_id, model), slide_id, file, rows, fold, self.work)
             start += file.count
+
+
+def _is_our_record(stored: object) -> bool:
+    return isinstance(stored, dict) and "format_version" in stored

@@ -45,15 +45,18 @@ def plan_new_sites(
 
 
 def _linked(sites: np.ndarray, patients: np.ndarray) -> np.ndarray:
-    """Give each bag a group. Sites that share a patient are one group, since they can only be held out together."""
+    """Give each case a group. Sites that share a patient are one group, since they can only be held out together."""
     by_patient: dict[str, set[str]] = {}
     for patient, site in zip(patients, sites.tolist(), strict=True):
-        by_patient.setdefault(patient, set()).update({*site.split(" + ")} - {UNKNOWN})
+        known_sites = set(site.split(" + ")) - {UNKNOWN}
+        by_patient.setdefault(patient, set()).update(known_sites)
     group_of = {name: name for names in by_patient.values() for name in names}
     for names in by_patient.values():
-        if len(joined := {group_of[name] for name in names}) > 1:
+        joined = {group_of[name] for name in names}
+        if len(joined) > 1:
             group_of = {name: min(joined) if group in joined else group for name, group in group_of.items()}
-    return np.array([group_of.get(min(by_patient[patient], default=""), UNKNOWN) for patient in patients])
+    first_sites = [min(by_patient[patient], default="") for patient in patients]
+    return np.array([group_of.get(site, UNKNOWN) for site in first_sites])
 
 
 def _assign(groups: np.ndarray, target: Target, seed: int) -> np.ndarray | None:
@@ -63,8 +66,8 @@ def _assign(groups: np.ndarray, target: Target, seed: int) -> np.ndarray | None:
     best = None
     most_scored = 0
     for count in range(most, 1, -1):
-        numbers = groups if count == distinct else stratified(target, count, seed, groups)
-        numbers = np.unique(numbers, return_inverse=True)[1]
+        assigned = groups if count == distinct else stratified(target, count, seed, groups)
+        _, numbers = np.unique(assigned, return_inverse=True)
         tested = [numbers == number for number in np.unique(numbers)]
         if len(tested) < 2 or any(lacking_patients(target.of(~rows)) for rows in tested):
             continue

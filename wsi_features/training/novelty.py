@@ -5,7 +5,8 @@ import numpy as np
 from wsi_features.training.models.linear import principal_axes
 from wsi_features.training.models.protocol import State
 
-_COMPONENTS, _FOLDS = 32, 5
+_COMPONENTS = 32
+_FOLDS = 5
 _FLAGGED_SHARE = 0.025  # of slides that are like the training slides
 _FEW_SLIDES_MARGIN = 2
 _LEAST_VARIANCE = 1e-4  # or, where features repeat each other, the axes' rounding would decide the distance
@@ -13,8 +14,13 @@ _LEAST_VARIANCE = 1e-4  # or, where features repeat each other, the axes' roundi
 
 def describe_training_set(means: np.ndarray, patients: np.ndarray) -> State:
     """Fit a Gaussian to the slides' mean patches. Its limit is set on slides that were held out of the fit."""
-    folds = np.unique(patients, return_inverse=True)[1] % _FOLDS
-    held_out = np.sort(np.concatenate([_distances(_fit(means[folds != n]), means[folds == n]) for n in set(folds)]))
+    _, patient_numbers = np.unique(patients, return_inverse=True)
+    folds = patient_numbers % _FOLDS
+    distances = []
+    for fold in set(folds):
+        gaussian = _fit(means[folds != fold])
+        distances.append(_distances(gaussian, means[folds == fold]))
+    held_out = np.sort(np.concatenate(distances))
     rank = int((len(held_out) + 1) * _FLAGGED_SHARE)
     limit = held_out[-rank] if rank else held_out[-1] * _FEW_SLIDES_MARGIN
     return _fit(means) | {"limit": np.array([max(limit, 1e-6)])}
@@ -35,7 +41,8 @@ def sample_distance(state: State, rows: np.ndarray, count: int) -> float:
 
 def _fit(means: np.ndarray) -> State:
     """Keep a few principal components, and one variance for all other directions."""
-    mean, std = means.mean(axis=0), means.std(axis=0)
+    mean = means.mean(axis=0)
+    std = means.std(axis=0)
     std = np.maximum(std, 0.1 * std.mean() + 1e-9)  # a value that never varied must not decide alone
     scaled = ((means - mean) / std).astype(np.float64)
     variances, axes = principal_axes(scaled)

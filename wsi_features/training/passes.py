@@ -1,6 +1,6 @@
 """The two passes over the features that all folds of a command share, one before they are fitted and one after.
 
-Each goes bag by bag, so a file is read once in it, however many labels, repeats and folds need it.
+Each goes case by case, so a file is read once in it, however many labels, repeats and folds need it.
 """
 
 from collections import defaultdict
@@ -24,10 +24,10 @@ from wsi_features.training.sample_testing import SAMPLED, samples_to_test
 
 @dataclass(eq=False)
 class Answers:
-    """What the folds that answer together have said of a bag, until the last of them has."""
+    """What the folds that answer together have said of a case, until the last of them has."""
 
     count: int = 1
-    by_bag: dict[int, list[tuple[ModelOutput, State]]] = field(default_factory=dict)
+    by_case: dict[int, list[tuple[ModelOutput, State]]] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,7 +40,7 @@ class Fold:
     name: str
     repeat: int
     is_first: bool  # it is of the first repeat, and neither holds sites out a second time nor is of a learning curve
-    is_sampled: bool  # it is tested on samples too, which one fold does for each bag
+    is_sampled: bool  # it is tested on samples too, which one fold does for each case
     folder: ModelFolder
     path: Path
     stamp: str
@@ -58,12 +58,12 @@ class Fold:
 
     @property
     def outputs(self) -> np.ndarray:
-        """Return its outputs by bag, as far as they are known, which the models that build on it see too."""
+        """Return its outputs by case, as far as they are known, which the models that build on it see too."""
         return self.inputs.outputs[self.model.name]
 
     @property
     def sampled(self) -> dict[int, np.ndarray]:
-        """Return its outputs for samples of the test bags, likewise."""
+        """Return its outputs for samples of the test bags, which those models see too."""
         return self.inputs.sampled[self.model.name]
 
     def save(self) -> None:
@@ -77,73 +77,75 @@ def measure_extremes(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
 
     def whiten(fold: Fold) -> None:
         assert fold.bags
-        if whitening := extremes.fit_whitening(fold.bags, fold.task):
+        whitening = extremes.fit_whitening(fold.bags, fold.task)
+        if whitening:
             values = np.full((len(fold.bags.counts), 2 * whitening["axes"].shape[1]), np.nan, np.float32)
             fold.inputs = replace(fold.inputs, extremes=Extremes(whitening, values))
 
-    def measure(fold: Fold, bag: int, held: Held | None) -> None:
-        assert fold.bags and fold.inputs.extremes
+    def measure(fold: Fold, case: int, held: Held | None) -> None:
+        assert fold.bags
+        assert fold.inputs.extremes
         whitening, values = fold.inputs.extremes
-        values[bag] = extremes.measure(whitening, fold.bags.holding(held).blocks(bag))
+        values[case] = extremes.measure(whitening, fold.bags.holding(held).blocks(case))
 
     unfitted = [fold for fold in folds if fold.model.uses_patches and not fold.state]
     _side_by_side("Preparing the folds", whiten, unfitted, threads, emit)
     wanted = {fold: np.union1d(fold.task.fitted, fold.task.held_out) for fold in unfitted if fold.inputs.extremes}
-    _by_bag("Measuring the extremes", measure, wanted, threads, emit)
+    _visit_by_case("Measuring the extremes", measure, wanted, threads, emit)
 
 
 def answer_tested(folds: Sequence[Fold], threads: int, emit: Emit) -> None:
-    """Answer for the test bags of the folds that lack that, and save them. A model follows those that it builds on."""
+    """Answer for the test cases of the folds that lack that, and save them. A model follows those that it builds on."""
     untested = [fold for fold in folds if "tested" not in fold.state]
     _answer_without_bags([fold for fold in untested if not fold.bags and not fold.inputs.members])
-    _by_bag("Testing", _answer, {fold: fold.tested for fold in untested if fold.bags}, threads, emit)
+    _visit_by_case("Testing", _answer, {fold: fold.tested for fold in untested if fold.bags}, threads, emit)
     _answer_without_bags([fold for fold in untested if fold.inputs.members])
     for fold in untested:
         fold.state["tested"] = fold.outputs[fold.tested]
         if len(fold.sampled) == len(fold.tested):
-            fold.state[SAMPLED] = np.stack([fold.sampled[bag] for bag in fold.tested.tolist()])
+            fold.state[SAMPLED] = np.stack([fold.sampled[case] for case in fold.tested.tolist()])
         fold.save()
 
 
 def _answer_without_bags(folds: Sequence[Fold]) -> None:
     for fold in folds:
-        for bag in fold.tested.tolist():
-            _answer(fold, bag, None)
+        for case in fold.tested.tolist():
+            _answer(fold, case, None)
 
 
-def _answer(fold: Fold, bag: int, held: Held | None) -> None:
+def _answer(fold: Fold, case: int, held: Held | None) -> None:
     inputs = replace(fold.inputs, bags=fold.bags.holding(held)) if fold.bags else fold.inputs
-    samples = samples_to_test(fold.bags, bag) if fold.is_sampled else []
-    answer = fold.model.apply(fold.state, inputs, bag, samples=samples)
+    samples = samples_to_test(fold.bags, case) if fold.is_sampled else []
+    answer = fold.model.apply(fold.state, inputs, case, samples=samples)
     if answer.sampled is not None:
-        fold.sampled[bag] = answer.sampled
-    fold.outputs[bag] = answer.outputs
+        fold.sampled[case] = answer.sampled
+    fold.outputs[case] = answer.outputs
     if fold.bags and fold.is_shown and answer.evidence is not None:
-        given = fold.answers.by_bag.setdefault(bag, [])
-        given.append((answer, fold.state))
-        if len(given) == fold.answers.count:
-            mean = mean_answer(fold.answers.by_bag.pop(bag), fold.task.target)
-            fold.folder.save_attention(fold.bags, bag, mean, fold.name)
+        answers = fold.answers.by_case.setdefault(case, [])
+        answers.append((answer, fold.state))
+        if len(answers) == fold.answers.count:
+            mean = mean_answer(fold.answers.by_case.pop(case), fold.task.target)
+            fold.folder.save_attention(fold.bags, case, mean, fold.name)
 
 
-def _by_bag(
+def _visit_by_case(
     title: str,
     visit: Callable[[Fold, int, Held | None], None],
     wanted: Mapping[Fold, np.ndarray],
     threads: int,
     emit: Emit,
 ) -> None:
-    """Visit each fold's wanted bags. The visits to the same slides come together, in the order of the folds."""
+    """Visit each fold's wanted cases. The visits to the same slides come together, in the order of the folds."""
     visits = defaultdict(list)
-    for fold, bags in wanted.items():
+    for fold, cases in wanted.items():
         assert fold.bags
-        for bag in bags.tolist():
-            visits[fold.bags.features, tuple(fold.bags.slides[bag])].append((fold, bag))
+        for case in cases.tolist():
+            visits[fold.bags.features, tuple(fold.bags.slides[case])].append((fold, case))
 
     def visit_all(of_one_bag: Sequence[tuple[Fold, int]]) -> None:
         held: Held | None = {} if len(of_one_bag) > 1 else None
-        for fold, bag in of_one_bag:
-            visit(fold, bag, held)
+        for fold, case in of_one_bag:
+            visit(fold, case, held)
 
     _side_by_side(title, visit_all, list(visits.values()), threads, emit)
 

@@ -22,12 +22,13 @@ _LEVELS = 30_000  # across a value's range. Integers convert several times as fa
 
 
 class PoolBuilder:
-    """A Gathering is shown a slide's blocks once, and keeps its most unusual rows and a fixed random sample."""
+    """Keeps a slide's most unusual rows and a fixed random sample, from one reading of its blocks."""
 
     def __init__(self, count: int) -> None:
         self.count = count
         self._random = np.random.default_rng(count)
-        self._is_drawn = self._random.permutation(count) < (count if count <= POOL_SIZE else POOL_SIZE - UNUSUAL)
+        drawn_count = count if count <= POOL_SIZE else POOL_SIZE - UNUSUAL
+        self._is_drawn = self._random.permutation(count) < drawn_count
         self._chunk = np.empty((0, 0), np.float32)
         self._filled = 0
         self._seen = 0
@@ -36,10 +37,12 @@ class PoolBuilder:
         self._unusual = np.empty(0, int)
 
     def add(self, block: np.ndarray) -> None:
+        """Take the next rows. They are regrouped into chunks of about equal size, whatever the blocks' size is."""
         while len(block):
             if not self._filled:
                 left = self.count - self._seen
-                self._chunk = np.empty((left // math.ceil(left / _CHUNK_ROWS), block.shape[1]), np.float32)
+                chunks_left = math.ceil(left / _CHUNK_ROWS)
+                self._chunk = np.empty((left // chunks_left, block.shape[1]), np.float32)
             part = block[: len(self._chunk) - self._filled]
             block = block[len(part) :]
             self._chunk[self._filled : self._filled + len(part)] = part
@@ -52,7 +55,8 @@ class PoolBuilder:
         if self.count > SAMPLE_SIZE:
             self._distances.append(_distances(chunk, self._random))
             ranks = np.argsort(-np.concatenate(self._distances), axis=0, kind="stable")[:UNUSUAL]
-            self._unusual = np.array(list(dict.fromkeys(ranks.ravel().tolist()))[:UNUSUAL])
+            most_unusual_first = list(dict.fromkeys(ranks.ravel().tolist()))
+            self._unusual = np.array(most_unusual_first[:UNUSUAL])
         wanted = np.union1d(np.flatnonzero(self._is_drawn[: self._seen]), self._unusual).tolist()
         self._rows = {row: self._rows[row] if row < start else chunk[row - start].copy() for row in wanted}
 
@@ -89,7 +93,7 @@ class SlidePool(NamedTuple):
 
 
 class Pools:
-    """Pools holds the pools of one command's slides, in bounded memory and in a file that vanishes with it."""
+    """The pools of one command's slides, in bounded memory and in a file that vanishes with the command."""
 
     def __init__(self) -> None:
         self.slides: dict[object, SlidePool] = {}
@@ -101,10 +105,10 @@ class Pools:
         weakref.finalize(self, file.close)
         return file
 
-    def keep(self, key: object, gathering: PoolBuilder) -> None:
-        rows, unusual = gathering.gathered()
+    def keep(self, key: object, builder: PoolBuilder) -> None:
+        rows, unusual = builder.gathered()
         scaling = None
-        if gathering.count > POOL_SIZE:
+        if builder.count > POOL_SIZE:
             centre = rows.mean(axis=0)
             step = np.maximum(np.ptp(rows, axis=0) / _LEVELS, 1e-30)
             scaling = np.stack([centre, step])
@@ -129,6 +133,7 @@ class Pools:
             stored = np.asarray(np.memmap(self._file, dtype, "r", stored, (pool.size, pool.width)))
         values = stored[rows].astype(np.float32, copy=False)
         if pool.scaling is not None:
-            values *= pool.scaling[1]
-            values += pool.scaling[0]
+            centre, step = pool.scaling
+            values *= step
+            values += centre
         return values

@@ -16,6 +16,7 @@ from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.features.maps.map_set import BoundMap
 from wsi_features.store.files import write_json
 from wsi_features.tables.cells import title_key
+from wsi_features.training.announcing import announce
 from wsi_features.training.answering import Name, in_answering_order, name_of
 from wsi_features.training.bags import FeatureBags, SlideMoments, read_through, slide_vectors
 from wsi_features.training.cases import Cases
@@ -30,7 +31,7 @@ from wsi_features.training.novelty import relative_distances, sample_distance
 from wsi_features.training.outcomes import outcome_columns
 from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.referral import Referral
-from wsi_features.training.resolving import NO_FEATURES, Resolver, announce
+from wsi_features.training.resolving import NO_FEATURES, Resolver
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
 from wsi_features.training.trained import NO_ENCODER, Trained, TrainedModel
@@ -65,7 +66,9 @@ class Prediction:
         self._sets = _matched_sets(trained, cohort, selection, emit)
         self._resolver = Resolver(cohort, list(dict.fromkeys(self._sets.values())), selection, to)
         asked = trained.question
-        event = asked.event and (options.event or asked.event)
+        event = asked.event
+        if event and options.event:
+            event = options.event
         self._question = replace(asked, relabel=(*options.relabel, *asked.relabel), event=event)
         self._by_id = set() if options.new_patients else fitted_by_id(trained, cohort.table.patient_of)
         self._fitted: set[str] = set()
@@ -75,23 +78,24 @@ class Prediction:
     @property
     def has_outcomes(self) -> bool:
         table = self.cohort.table
-        return all(map(table.find_title, outcome_columns(table, self._question)))
+        return all(table.find_title(name) for name in outcome_columns(table, self._question))
 
     @property
     def lacks_covariate(self) -> np.ndarray | None:
-        """Tell for each bag whether it lacks what the clinical models need. Return None if there are none."""
+        """Tell for each case whether it lacks what the clinical models need. Return None if there are none."""
         return self.study.lacks_covariate if self._trained.covariates else None
 
     def read(self, unfinished: Collection[str] = ()) -> dict[str, list[str]]:
         """Read every value, which settles the study, and return each slide's fingerprints. Nothing is written.
 
-        The `unfinished` slides hold a sample that is too small for an answer, so their bags are left out.
+        The `unfinished` slides hold a sample that is too small for an answer, so their cases are left out.
         """
         warn = warner(self._emit)
         cases = self.study.cases
         damaged = read_through(cases, self._moments, self._emit)
-        short = [slides for slides in cases.slides if any(name in unfinished for name in slides)]
-        damaged += [LeftOut(name, _UNFINISHED, is_fault=True) for slides in short for name in slides]
+        for slides in cases.slides:
+            if any(slide_id in unfinished for slide_id in slides):
+                damaged += [LeftOut(slide_id, _UNFINISHED, is_fault=True) for slide_id in slides]
         by_content = fitted_by_content(self._trained, cases, self.cohort.table.patient_of, self._moments)
         by_id = self._by_id & set(cases.patients)
         self._fitted = self._by_id | by_content
@@ -116,39 +120,46 @@ class Prediction:
         Without `saves`, nothing is written.
         """
         study = self.study
-        every_bags = {
+        bags_by_encoder = {
             name: FeatureBags(features, study.cases, self._moments)
             for name, features in self._sets.items()
             if name != NO_ENCODER
         }
-        planned = dict(_planned(self._trained.models, self.cohort, study, every_bags, self._emit))
-        ordered = in_answering_order([arm for arm in self._trained.models if arm in planned], self._options.model)
+        planned = dict(_planned(self._trained.models, self.cohort, study, bags_by_encoder, self._emit))
+        applicable = [model for model in self._trained.models if model in planned]
+        ordered = in_answering_order(applicable, self._options.model)
         self._require_answer(ordered)
-        distances = {arm: _distances(arm, every_bags.get(arm.record["encoder"])) for arm in planned}
-        for arm, found in distances.items():
-            if found is not None:
-                self._require_like_values(arm, found)
+        distances = {model: _distances(model, bags_by_encoder.get(model.record["encoder"])) for model in planned}
+        for model, by_case in distances.items():
+            if by_case is not None:
+                self._require_like_values(model, by_case)
         if saves:
             begin(study.folder.root)
             record_use(self._sets.values(), study.folder.root)
-        outputs: dict[str, dict[str, np.ndarray]] = {}  # by encoder and model, each (folds, bags, outputs)
-        for arm, inputs in planned.items():
-            encoder, model = name_of(arm)
-            parts = outputs.get(NO_ENCODER, {}) | outputs.setdefault(encoder, {})
-            members = [outputs[member][model] for member in arm.record.get(MEAN_OF, ())]
-            count = len(study.cases)
-            bag_numbers = stepping(self._emit, f"Predicting with {encoder}, {model}", range(count), count)
-            kept_in = "" if (encoder, model) in self._shown else model
-            outputs[encoder][model] = _apply(
-                arm, inputs, parts, bag_numbers, members=members, study=study, kept_in=kept_in if saves else None
+        outputs = self._outputs(planned, saves=saves)
+        results = []
+        for model in ordered:
+            encoder, name = name_of(model)
+            results.append(self._result(model, outputs[encoder][name], bags_by_encoder.get(encoder), distances[model]))
+        _warn_of_unlike(results, study.cases, self._emit)
+        link_members(results)
+        return Predictions(study, results)
+
+    def _outputs(self, planned: Mapping[TrainedModel, ModelInputs], *, saves: bool) -> dict[str, dict[str, np.ndarray]]:
+        """Apply the models in order. Return their outputs by encoder and model, each (folds, cases, outputs)."""
+        count = len(self.study.cases)
+        outputs: dict[str, dict[str, np.ndarray]] = {}
+        for model, inputs in planned.items():
+            encoder, name = name_of(model)
+            of_encoder = outputs.setdefault(encoder, {})
+            parts = outputs.get(NO_ENCODER, {}) | of_encoder
+            members = [outputs[member][name] for member in model.record.get(MEAN_OF, ())]
+            cases = stepping(self._emit, f"Predicting with {encoder}, {name}", range(count), count)
+            subfolder = "" if (encoder, name) in self._shown else name
+            of_encoder[name] = _apply(
+                model, inputs, parts, cases, members=members, study=self.study, kept_in=subfolder if saves else None
             )
-        models = []
-        for arm in ordered:
-            encoder, model = name_of(arm)
-            models.append(self._result(arm, outputs[encoder][model], every_bags.get(encoder), distances[arm]))
-        _warn_of_unlike(models, study.cases, self._emit)
-        link_members(models)
-        return Predictions(study, models)
+        return outputs
 
     def _result(
         self, model: TrainedModel, outputs: np.ndarray, bags: FeatureBags | None, distances: np.ndarray | None
@@ -170,7 +181,7 @@ class Prediction:
 
     def _require_answer(self, ordered: Sequence[TrainedModel]) -> None:
         """Refuse if a model that --model asks for lacks its covariates for everyone."""
-        applied = {arm.record["model"] for arm in ordered}
+        applied = {model.record["model"] for model in ordered}
         columns = " and ".join(covariate["column"] for covariate in self._trained.covariates)
         for model in self._options.model:
             if model not in applied:
@@ -184,7 +195,8 @@ class Prediction:
         features = self._sets[model.record["encoder"]]
         if self._options.same_features or np.median(distances) <= _FAR_UNLIKE:
             return
-        if unknown := unstated(model.record, features):
+        unknown = unstated(model.record, features)
+        if unknown:
             raise RunError(
                 f"The values of {features.label} are far from those that the model was trained on, and nothing shows "
                 f"that they have the same {unknown}.",
@@ -193,8 +205,10 @@ class Prediction:
 
 
 def _warn_of_unlike(models: Sequence[ModelPredictions], cases: Cases, emit: Emit) -> None:
-    for encoder, model in {model.encoder: model for model in models}.items():
-        if unlike := [name for bag, name in enumerate(cases.ids) if model.is_unlike(bag)]:
+    one_per_encoder = {model.encoder: model for model in models}
+    for encoder, model in one_per_encoder.items():
+        unlike = [name for case, name in enumerate(cases.ids) if model.is_unlike(case)]
+        if unlike:
             warner(emit)(
                 f"By {encoder}, {len(unlike):,} of {len(cases):,} {cases.noun}(s) are unlike the training slides, such "
                 f"as {unlike[0]}. Check their organ, stain and scale; predictions.csv flags each."
@@ -216,8 +230,9 @@ def recall_patients(trained: Trained, cohort: Cohort) -> None:
     column = trained.about["patient_column"]
     if column and title_key(column) == title_key("slide_id"):  # that each slide is a patient says nothing of these
         column = None
-    is_unknown = len(cohort.table.without_patient(cohort.slide_ids)) == len(cohort.slide_ids)
-    cohort.table.prefer_patient_column(column, trained.about["patient_pattern"] if is_unknown else None)
+    has_no_patients = len(cohort.table.without_patient(cohort.slide_ids)) == len(cohort.slide_ids)
+    pattern = trained.about["patient_pattern"] if has_no_patients else None
+    cohort.table.prefer_patient_column(column, pattern)
 
 
 def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: Emit) -> dict[str, FeatureSet]:
@@ -236,7 +251,8 @@ def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: 
     ]
     sets = match_features(records, cohort.feature_sets(selection.encoder), warn) if records else {}
     require_members(trained, sets, warn)
-    inside, outside = trained.about.get("inside", []), trained.about.get("outside", [])
+    inside = trained.about.get("inside", [])
+    outside = trained.about.get("outside", [])
     if cohort.options.inside or cohort.options.outside:
         _require_like_choice(inside, outside, cohort, emit)
         return sets
@@ -246,37 +262,43 @@ def _matched_sets(trained: Trained, cohort: Cohort, selection: Selection, emit: 
 
 def _require_like_choice(inside: list[str], outside: list[str], cohort: Cohort, emit: Emit) -> None:
     """Let --inside and --outside give this cohort's names for the training's classes, but not choose another way."""
-    given = (sorted(cohort.options.inside), sorted(cohort.options.outside))
+    asked_inside = sorted(cohort.options.inside)
+    asked_outside = sorted(cohort.options.outside)
     sides = {"inside": inside, "outside": outside}
     trained = " and ".join(f"{side} {' or '.join(names)}" for side, names in sides.items() if names)
-    if [bool(names) for names in given] != [bool(inside), bool(outside)]:
+    if bool(asked_inside) != bool(inside) or bool(asked_outside) != bool(outside):
         raise RunError(
             f"--inside and --outside choose other patches than the model was trained on: {trained or 'all of them'}.",
             "Leave them out, and the patches are chosen as in training; or train with them.",
         )
-    if given != (inside, outside):
+    if asked_inside != inside or asked_outside != outside:
         emit(Note(f"Patches: the classes that you name stand for those of the training, {trained}."))
 
 
 def _distances(model: TrainedModel, bags: FeatureBags | None) -> np.ndarray | None:
+    """Measure for each case how far its furthest slide lies from the training slides."""
     if not (model.training_set and bags):
         return None
-    found = []
-    for bag, slide_ids in enumerate(bags.slides):
-        distances = relative_distances(model.training_set, bags.slide_means(bag))
-        for number, file in enumerate(bags.files[name] for name in slide_ids):
+    by_case = []
+    for case, slide_ids in enumerate(bags.slides):
+        distances = relative_distances(model.training_set, bags.slide_means(case))
+        for number, slide_id in enumerate(slide_ids):
+            file = bags.files[slide_id]
             if file.sample and "sample" not in model.record:
                 distances[number] = sample_distance(model.training_set, file.whole(), whole_count(file))
-        found.append(distances.max())
-    return np.array(found)
+        by_case.append(distances.max())
+    return np.array(by_case)
 
 
 def _vectors(model: TrainedModel, cohort: Cohort, bags: FeatureBags, emit: Emit) -> np.ndarray:
     method = model.record["settings"]["vectors"]
     vectors, made_with = slide_vectors(cohort, bags, method)
-    if (trained := model.record.get("vectors")) is None:
+    trained = model.record.get("vectors")
+    if trained is None:
         warner(emit)(f"This older model does not record which weights made its vectors of {method}.")
-    elif changed := [name for name in trained | made_with if trained.get(name) != made_with.get(name)]:
+        return vectors
+    changed = [name for name in trained | made_with if trained.get(name) != made_with.get(name)]
+    if changed:
         raise RunError(
             f"The vectors of {method} are not made as the model's were: their {' and '.join(changed)} differ.",
             "Run aggregate again with --overwrite, and with the weights and options of the training.",
@@ -285,39 +307,41 @@ def _vectors(model: TrainedModel, cohort: Cohort, bags: FeatureBags, emit: Emit)
 
 
 def _planned(
-    models: Sequence[TrainedModel], cohort: Cohort, study: Study, every_bags: Mapping[str, FeatureBags], emit: Emit
+    models: Sequence[TrainedModel], cohort: Cohort, study: Study, bags_by_encoder: Mapping[str, FeatureBags], emit: Emit
 ) -> Iterator[tuple[TrainedModel, ModelInputs]]:
-    """Yield the arms that can be applied here, with their inputs. Each comes after those that it builds on."""
+    """Yield the models that can be applied here, with their inputs. Each comes after those that it builds on."""
     for model in sorted(models, key=lambda model: (MEAN_OF in model.record, "+" in model.record["model"])):
-        settings, bags = model.record["settings"], every_bags.get(model.record["encoder"])
+        settings = model.record["settings"]
+        bags = bags_by_encoder.get(model.record["encoder"])
         described = settings.get("covariates", ())
         if described and (described != study.covariates or study.lacks_covariate.all()):
             continue
         if model.record["encoder"] == NO_ENCODER:
             yield model, ModelInputs(covariates=study.covariate_values)
-        elif MEAN_OF in model.record and every_bags.keys() >= set(model.record[MEAN_OF]):
+        elif MEAN_OF in model.record and bags_by_encoder.keys() >= set(model.record[MEAN_OF]):
             yield model, ModelInputs()
         elif bags:
             takes_vectors = settings.get("vectors") and not described
-            yield model, ModelInputs(bags=bags, vectors=_vectors(model, cohort, bags, emit) if takes_vectors else None)
+            vectors = _vectors(model, cohort, bags, emit) if takes_vectors else None
+            yield model, ModelInputs(bags=bags, vectors=vectors)
 
 
 def _apply(
-    arm: TrainedModel,
+    trained: TrainedModel,
     inputs: ModelInputs,
     parts: Mapping[str, np.ndarray],
-    bag_numbers: Iterable[int],
+    cases: Iterable[int],
     *,
     members: Sequence[np.ndarray],
     study: Study,
     kept_in: str | None,
 ) -> np.ndarray:
-    """Compute the outputs by fold and bag. `parts` and `members` have those of the models that this one builds on.
+    """Compute the outputs by fold and case. `parts` and `members` have those of the models that this one builds on.
 
     The patches' values are saved in the encoder's folder of attention, or in its subfolder `kept_in`. With None they
     are not saved.
     """
-    model = model_of(arm.record)
+    model = model_of(trained.record)
     outputs = []
     by_fold = [
         replace(
@@ -325,16 +349,17 @@ def _apply(
             outputs={name: values[number % len(values)] for name, values in parts.items()},
             members=[values[number] for values in members],
         )
-        for number in range(len(arm.folds))
+        for number in range(len(trained.folds))
     ]
-    for bag in bag_numbers:
+    for case in cases:
         bags = inputs.bags.holding({}) if isinstance(inputs.bags, FeatureBags) else None  # one reading for all folds
+        explains = bags is not None and kept_in is not None
         answers = [
-            model.apply(state, replace(fold_inputs, bags=bags), bag, explains=bool(bags) and kept_in is not None)
-            for state, fold_inputs in zip(arm.folds, by_fold, strict=True)
+            model.apply(state, replace(fold_inputs, bags=bags), case, explains=explains)
+            for state, fold_inputs in zip(trained.folds, by_fold, strict=True)
         ]
         outputs.append([answer.outputs for answer in answers])
         if kept_in is not None and isinstance(inputs.bags, FeatureBags) and answers[0].evidence is not None:
-            mean = mean_answer(list(zip(answers, arm.folds, strict=True)), study.target)
-            study.folder.save_attention(inputs.bags, bag, mean, "all", kept_in)
+            mean = mean_answer(list(zip(answers, trained.folds, strict=True)), study.target)
+            study.folder.save_attention(inputs.bags, case, mean, "all", kept_in)
     return np.swapaxes(outputs, 0, 1)

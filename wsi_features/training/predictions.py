@@ -18,16 +18,16 @@ from wsi_features.training.trained import NO_ENCODER
 
 @dataclass(eq=False, kw_only=True)
 class ModelPredictions:
-    """One model on one set of features. Its arrays are by repeat and bag, with NaN where a bag is not tested."""
+    """One model on one set of features. Its arrays are by repeat and case, with NaN where a case is not tested."""
 
     record: Mapping[str, Any]
     bags: FeatureBags | None
     predictions: np.ndarray  # the classes' probabilities, or one number
     thresholds: np.ndarray
     is_older: bool = False  # an earlier release trained some of its folds
-    distances: np.ndarray | None = None  # by bag, from the training slides; over 1 is unlike them
+    distances: np.ndarray | None = None  # by case, from the training slides; over 1 is unlike them
     priors: np.ndarray | None = None  # of three or more classes, like `predictions`; the call is the largest p / prior
-    fitted: np.ndarray | None = None  # by bag, whether the model was fitted to that patient
+    fitted: np.ndarray | None = None  # by case, whether the model was fitted to that patient
     referral: Referral | None = None  # with --max-error
     hazards: np.ndarray | None = None  # in a training with a horizon, the baseline's cumulative hazard by then
     new_sites: ModelPredictions | None = None  # the same model, cross-validated with the sites held out
@@ -50,29 +50,31 @@ class ModelPredictions:
     def is_high_risk(self) -> np.ndarray:
         return self.predictions[..., 0] > self.thresholds
 
-    def is_unlike(self, bag: int) -> bool:
-        return self.distances is not None and bool(self.distances[bag] > 1)
+    def is_unlike(self, case: int) -> bool:
+        return self.distances is not None and bool(self.distances[case] > 1)
 
-    def is_referred(self, call: int, repeat: int, bag: int) -> bool:
-        """Whether --max-error withholds that call, which is the bag's predicted class."""
+    def is_referred(self, call: int, repeat: int, case: int) -> bool:
+        """Whether --max-error withholds that call, which is the case's predicted class."""
         referral = self.referral
         if not referral:
             return False
-        is_unlike = self.is_unlike(bag) if referral.is_unlike is None else referral.is_unlike[repeat, bag]
-        return bool(is_unlike or self.predictions[repeat, bag, call] <= referral.limits[repeat, bag, call])
+        is_unlike = self.is_unlike(case) if referral.is_unlike is None else referral.is_unlike[repeat, case]
+        return bool(is_unlike or self.predictions[repeat, case, call] <= referral.limits[repeat, case, call])
 
-    def patches(self, bag: int) -> tuple[int, int]:
-        """Count the patches that the answer rests on, and those that the bag's slides have."""
+    def patches(self, case: int) -> tuple[int, int]:
+        """Count the patches that the answer rests on, and those that the case's slides have."""
         if self.members:
-            return self.members[0].patches(bag)
+            return self.members[0].patches(case)
         if not self.bags:
             return 0, 0
-        files = [self.bags.files[name] for name in self.bags.slides[bag]]
-        return sum(file.count for file in files), sum(map(whole_count, files))
+        files = [self.bags.files[slide_id] for slide_id in self.bags.slides[case]]
+        return sum(file.count for file in files), sum(whole_count(file) for file in files)
 
     def calls(self, target: Target) -> np.ndarray:
+        """Return the predicted class by repeat and case."""
         weighed = self.predictions if self.priors is None else self.predictions / self.priors
-        return np.array([target.calls(*repeat) for repeat in zip(weighed, self.thresholds, strict=True)])
+        repeats = zip(weighed, self.thresholds, strict=True)
+        return np.array([target.calls(predictions, thresholds) for predictions, thresholds in repeats])
 
 
 @dataclass(frozen=True, eq=False)

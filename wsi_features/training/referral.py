@@ -36,22 +36,22 @@ class Referral:
     """What decides whether one model's predictions are called."""
 
     max_error: float
-    limits: np.ndarray  # by repeat, bag and class
-    is_unlike: np.ndarray | None = None  # by repeat and bag, in a training; a prediction has `Arm.distances`
+    limits: np.ndarray  # by repeat, case and class
+    is_unlike: np.ndarray | None = None  # by repeat and case, in a training; a prediction has its models' `distances`
 
     @classmethod
-    def of_record(cls, record: Mapping[str, Any], bags: int) -> Referral | None:
+    def of_record(cls, record: Mapping[str, Any], case_count: int) -> Referral | None:
         """Take the limits from a model's file, if it has them."""
         if "referral" not in record:
             return None
-        return cls(record["referral"]["max_error"], np.tile(record["referral"]["limits"], (1, bags, 1)))
+        return cls(record["referral"]["max_error"], np.tile(record["referral"]["limits"], (1, case_count, 1)))
 
 
 def require_two_classes(target: Target) -> None:
     if not target.is_binary:
-        found = f"has {len(target.classes)} classes" if target.classes else "is no class"
+        problem = f"has {len(target.classes)} classes" if target.classes else "is no class"
         raise RunError(
-            f"--max-error is for two classes, and this outcome {found}.",
+            f"--max-error is for two classes, and this outcome {problem}.",
             "Leave it out, or make two classes with --relabel." if target.classes else "Leave it out.",
         )
     for name in target.classes:
@@ -110,7 +110,7 @@ class Referrer:
         self._max_error = max_error
         self._study = study
         self._patients = study.cases.patients
-        self._unlike: dict[tuple[str, bytes], np.ndarray] = {}  # by encoder and tested bags; its models share them
+        self._unlike: dict[tuple[str, bytes], np.ndarray] = {}  # by encoder and tested cases; its models share them
 
     def set_limits(self, model: ModelPredictions, validations: Sequence[Sequence[Fold]]) -> dict[str, Any]:
         """Give a model its `referral`, and return what its file holds of that.
@@ -118,21 +118,21 @@ class Referrer:
         `validations` has the model's folds, and then those with the sites held out if there are any.
         """
         assert self._study.folds
-        every_bags = [member.bags for member in (model, *model.members) if member.bags]
-        model.referral = self._referral(self._study.folds, validations[0], every_bags)
+        bag_sets = [member.bags for member in (model, *model.members) if member.bags]
+        model.referral = self._referral(self._study.folds, validations[0], bag_sets)
         if model.new_sites and self._study.new_sites:
-            model.new_sites.referral = self._referral(self._study.new_sites, validations[1], every_bags)
+            model.new_sites.referral = self._referral(self._study.new_sites, validations[1], bag_sets)
         limits = mean_limits(validations[0], self._patients, self._max_error)
         return {"max_error": self._max_error, "limits": limits.tolist()}
 
-    def _referral(self, design: Folds, folds: Sequence[Fold], every_bags: Sequence[FeatureBags]) -> Referral:
+    def _referral(self, design: Folds, folds: Sequence[Fold], bag_sets: Sequence[FeatureBags]) -> Referral:
         limits = np.full((*design.assigned.shape, 2), np.nan)
         is_unlike = np.zeros(design.assigned.shape, bool)
         groups = [folds] if design.is_fixed else [[fold] for fold in folds]
         for group in groups:
             tested = (group[0].repeat, group[0].tested)
             limits[tested] = mean_limits(group, self._patients, self._max_error)
-            for bags in every_bags:
+            for bags in bag_sets:
                 is_unlike[tested] |= self._are_unlike(bags, group[0].tested)
         return Referral(self._max_error, limits, is_unlike)
 
@@ -140,9 +140,9 @@ class Referrer:
         key = (bags.features.label, tested.tobytes())
         if key not in self._unlike:
             known = np.setdiff1d(np.arange(len(self._patients)), tested).tolist()
-            means = [bags.slide_means(bag) for bag in known]
+            means = [bags.slide_means(case) for case in known]
             patients = np.repeat(self._patients[known], [len(rows) for rows in means])
             state = describe_training_set(np.concatenate(means), patients)
-            distances = [relative_distances(state, bags.slide_means(bag)).max() for bag in tested.tolist()]
+            distances = [relative_distances(state, bags.slide_means(case)).max() for case in tested.tolist()]
             self._unlike[key] = np.array(distances) > 1
         return self._unlike[key]

@@ -20,11 +20,11 @@ def whole_count(file: FeatureFile) -> int:
     return file.sampled_from if file.sampled_from and file.source is file else file.count
 
 
-def samples_to_test(bags: FeatureBags | None, bag: int) -> list[np.ndarray]:
+def samples_to_test(bags: FeatureBags | None, case: int) -> list[np.ndarray]:
     """Choose the samples of a held-out bag. There are none if too few bags are large enough to give a rule."""
     if bags is None or (bags.counts >= stopping.LEAST_PATCHES).sum() < stopping.LEAST_PATIENTS:
         return []
-    files = [bags.files[name] for name in bags.slides[bag]]
+    files = [bags.files[slide_id] for slide_id in bags.slides[case]]
     return stopping.samples_of([file.coords() for file in files])
 
 
@@ -46,11 +46,12 @@ def rule_from_folds(study: Study, bags: FeatureBags, states: Sequence[State], *,
     for fold, state in enumerate(states[: len(study.folds.names)]):
         if SAMPLED not in state:
             return {"why_not": "its folds were not tested on samples; train it again, with --overwrite"}
-        rows = np.flatnonzero(study.folds.numbers[0] == fold)
+        cases = np.flatnonzero(study.folds.numbers[0] == fold)
         whole = _margins(study, state, state["tested"])
         sampled = np.stack([_margins(study, state, outputs) for outputs in state[SAMPLED]])
-        parts.append((whole, sampled, bags.counts[rows], study.cases.patients[rows]))
-    return stopping.stopping_rule(stopping.Tested(*map(np.concatenate, zip(*parts, strict=True))))
+        parts.append((whole, sampled, bags.counts[cases], study.cases.patients[cases]))
+    columns = [np.concatenate(by_fold) for by_fold in zip(*parts, strict=True)]
+    return stopping.stopping_rule(stopping.Tested(*columns))
 
 
 def _margins(study: Study, state: State, outputs: np.ndarray) -> np.ndarray:

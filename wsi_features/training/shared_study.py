@@ -58,7 +58,7 @@ def _resolver(features: Path, encoder: str | None, options: Mapping[str, Any]) -
 def _reading_of(folder: Path) -> dict[str, Any]:
     """Recall how a training read its cohort. With several labels, the study file lies one folder up."""
     root = folder.parent if (folder.parent / "labels.json").exists() else folder
-    names = {item.name for item in fields(Reading)}
+    names = {option.name for option in fields(Reading)}
     with suppress(RunError):  # an earlier release wrote none, and none is kept of a pandas table
         steps = [step for step in read_study(root / STUDY_FILE) if step.command == "train"]
         if len(steps) == 1:

@@ -31,19 +31,20 @@ def predicting_sites(sites: Mapping[str, np.ndarray], target: Target, patients: 
 def still_mixed(predicting: Sequence[str], held_out: Collection[str]) -> list[str]:
     """List those of the predicting columns that may have made the result, although these columns were held out."""
     mixed = [title for title in predicting if title not in held_out]
-    if all(map(_is_scanner, held_out)):
+    if all(_is_scanner(title) for title in held_out):
         return mixed
     return [title for title in mixed if not _is_scanner(title)]  # held-out hospitals bring their own scanners
 
 
 def are_held_out(sites: np.ndarray, folds: np.ndarray) -> bool:
-    """Whether no known site of a tested fold lies outside it. `folds` has the numbers by repeat and bag."""
+    """Whether no known site of a tested fold lies outside it. `folds` has the numbers by repeat and case."""
     is_known = sites != UNKNOWN
-    return all(
-        set(sites[is_known & (numbers == number)]).isdisjoint(sites[numbers != number])
-        for numbers in folds
-        for number in np.unique(numbers[numbers != NOT_TESTED])
-    )
+    for numbers in folds:
+        for fold in np.unique(numbers[numbers != NOT_TESTED]):
+            tested_sites = set(sites[is_known & (numbers == fold)])
+            if not tested_sites.isdisjoint(sites[numbers != fold]):
+                return False
+    return True
 
 
 def association(sites: np.ndarray, target: Target, patients: np.ndarray) -> tuple[float, float]:
@@ -56,16 +57,18 @@ def association(sites: np.ndarray, target: Target, patients: np.ndarray) -> tupl
     _, first, patient_codes = np.unique(patients, return_index=True, return_inverse=True)
     scores = _sums(_scores(target), patient_codes) / np.bincount(patient_codes)[:, None]
     scores -= scores.mean(axis=0)
-    codes = np.unique(sites[first], return_inverse=True)[1]
-    totals = _sums(scores, codes)
+    _, site_codes = np.unique(sites[first], return_inverse=True)
+    totals = _sums(scores, site_codes)
     spread = scores.T @ scores
     rank = np.linalg.matrix_rank(spread, 1e-9 * max(spread.max(), 1))
-    freedom = codes.max() * rank
+    freedom = site_codes.max() * rank
     if not freedom:
         return 1, 0
-    between = totals.T @ (totals / np.bincount(codes)[:, None])
+    between = totals.T @ (totals / np.bincount(site_codes)[:, None])
     statistic = (len(scores) - 1) * np.trace(between @ np.linalg.pinv(spread, 1e-9))
-    return float(chdtrc(freedom, statistic)), float((statistic - freedom) / (len(scores) * rank))
+    p_value = float(chdtrc(freedom, statistic))
+    explained = float((statistic - freedom) / (len(scores) * rank))
+    return p_value, explained
 
 
 def _scores(target: Target) -> np.ndarray:

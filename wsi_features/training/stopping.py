@@ -18,7 +18,7 @@ from wsi_features.training.targets import Target
 LADDER = (256, 1024, 4096)  # the samples that a prediction tries
 _PROBE = 128
 _PROBES = 4  # disjoint samples of that size, so that a few dozen patients show whether lesions are missed
-SIZES = (*[_PROBE] * _PROBES, *LADDER)  # the samples of a bag in testing
+SIZES = (_PROBE,) * _PROBES + LADDER  # the samples of a bag in testing
 LEAST_PATCHES = _PROBE * _PROBES
 LEAST_PATIENTS = 50
 _LEAST_OTHERS = 15  # patients with another call, among whom small lesions would show
@@ -53,12 +53,13 @@ class Tested(NamedTuple):
 
 def samples_of(coords: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Choose the rows of a bag's samples, from the positions on each of its slides. Each slide gets its share."""
-    turns = np.concatenate([(np.argsort(sampling_order(places)) + 0.5) / len(places) for places in coords])
-    order = np.argsort(turns, kind="stable")
+    quantiles = [(np.argsort(sampling_order(positions)) + 0.5) / len(positions) for positions in coords]
+    order = np.argsort(np.concatenate(quantiles), kind="stable")
     if len(order) < LEAST_PATCHES:
         return [np.arange(len(order))] * len(SIZES)
     probes = np.split(order[:LEAST_PATCHES], _PROBES)
-    return [np.sort(rows) for rows in [*probes, *(order[:size] for size in LADDER)]]
+    steps = [order[:size] for size in LADDER]
+    return [np.sort(rows) for rows in [*probes, *steps]]
 
 
 def margins(target: Target, predictions: np.ndarray, threshold: float, priors: np.ndarray | None) -> np.ndarray:
@@ -83,7 +84,7 @@ def is_settled(limits: Sequence[Sequence[float] | None], margin: np.ndarray, siz
 def stopping_rule(tested: Tested) -> dict[str, Any]:
     """Make the rule for a model's file: its `limits` by call and how they did, or else `why_not`."""
     tested = tested.of(tested.counts >= LEAST_PATCHES)
-    patients = np.unique(tested.patients, return_inverse=True)[1]
+    _, patients = np.unique(tested.patients, return_inverse=True)
     count = len(set(patients))
     if count < LEAST_PATIENTS:
         return {"why_not": too_few(count)}
@@ -96,7 +97,7 @@ def stopping_rule(tested: Tested) -> dict[str, Any]:
         # A call that is never settled in the end must not count here either.
         others = _limits(tested.of(~is_checked), asks_enough=False)
         allowed = [other if limit else None for limit, other in zip(limits, others, strict=True)]
-        outcomes += [replay(allowed, tested, bag) for bag in np.flatnonzero(is_checked).tolist()]
+        outcomes += [replay(allowed, tested, case) for case in np.flatnonzero(is_checked).tolist()]
     changed = sum(is_changed for is_changed, _ in outcomes)
     if changed > 1 + _TOLERATED * len(outcomes):
         return {"why_not": f"stopping early changed {changed:,} of {len(outcomes):,} calls in testing"}
@@ -111,22 +112,24 @@ def too_few(patients: int) -> str:
     )
 
 
-def replay(limits: Sequence[Limit | None], tested: Tested, bag: int) -> tuple[bool, float]:
+def replay(limits: Sequence[Limit | None], tested: Tested, case: int) -> tuple[bool, float]:
     """Climb the ladder as a prediction does. Return whether the call changed, and the share of the patches used."""
-    count = int(tested.counts[bag])
-    for size, margin in zip(LADDER, tested.sampled[bag, _PROBES:], strict=True):
+    count = int(tested.counts[case])
+    for size, margin in zip(LADDER, tested.sampled[case, _PROBES:], strict=True):
         if size < count and is_settled(limits, margin, size, count):
-            return bool(margin.argmax() != tested.whole[bag].argmax()), size / count
+            return bool(margin.argmax() != tested.whole[case].argmax()), size / count
     return False, 1
 
 
 def _limits(tested: Tested, *, asks_enough: bool = True) -> list[Limit | None]:
+    least_called = _LEAST_CALLED if asks_enough else 1
+    least_others = _LEAST_OTHERS if asks_enough else 1
     limits: list[Limit | None] = []
     for call in range(tested.whole.shape[1]):
         has_call = tested.whole.argmax(axis=1) == call
         called = len(set(tested.patients[has_call]))
         others = len(set(tested.patients[~has_call]))
-        is_enough = called >= _LEAST_CALLED and others >= _LEAST_OTHERS if asks_enough else called and others
+        is_enough = called >= least_called and others >= least_others
         limits.append(_limit(tested, call, has_call) if is_enough else None)
     return limits
 

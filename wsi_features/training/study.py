@@ -20,16 +20,16 @@ from wsi_features.training.targets import Target
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Study:
-    """Who is in, who is out and why, each bag's slides and outcome, the folds, and the models to fit.
+    """Who is in, who is out and why, each case's slides and outcome, the folds, and the models to fit.
 
     It is resolved before any model is fitted or applied, and holds no table. Only a training has `folds` and `design`,
-    which names the models. The arrays are by bag, but for `target`.
+    which names the models. The arrays are by case, but for `target`.
     """
 
     folder: ModelFolder
     question: Question
     cases: Cases
-    labelled: np.ndarray  # the bags that `target` is of
+    labelled: np.ndarray  # the cases that `target` is of
     target: Target
     folds: Folds | None = None
     design: Design | None = None
@@ -57,7 +57,7 @@ class Study:
 
     @cached_property
     def fold_numbers(self) -> np.ndarray:
-        """Return each bag's fold in each repeat, or NOT_TESTED."""
+        """Return each case's fold in each repeat, or NOT_TESTED."""
         return self.folds.numbers if self.folds else np.zeros((1, len(self.cases)), int)
 
     @property
@@ -70,14 +70,14 @@ class Study:
 
     @property
     def lacks_covariate(self) -> np.ndarray:
-        """Whether each bag lacks what the clinical models need."""
+        """Whether each case lacks what the clinical models need."""
         if self.covariate_values is None:
             return np.ones(len(self.cases), bool)
         return np.isnan(self.covariate_values).any(axis=1)
 
     @property
     def is_scored(self) -> np.ndarray:
-        """Whether each labelled bag is tested."""
+        """Whether each labelled case is tested."""
         return self.fold_numbers[0, self.labelled] != NOT_TESTED
 
     def stamp(self) -> dict[str, str]:
@@ -86,17 +86,21 @@ class Study:
         target = self.target
         files = {name: [by_slide[name] for by_slide in cases.files.values()] for name in cases.slide_ids}
         values = [] if self.covariate_values is None else self.covariate_values.tolist()
-        groups = [{title: column.tolist() for title, column in part.items()} for part in (self.sites, self.subgroups)]
+        groups = [_as_lists(self.sites), _as_lists(self.subgroups)]
         if self.described:
-            groups.append({title: column.tolist() for title, column in self.described.items()})
-        left_out = {step: sorted(item.slide_id for item in items) for step, items in cases.left_out.items()}
+            groups.append(_as_lists(self.described))
+        left_out = {step: sorted(slide.slide_id for slide in slides) for step, slides in cases.left_out.items()}
         parts = {
             "patients": [cases.patients.tolist(), cases.slides],
             "left-out slides": left_out,
             "labels": [self.labelled.tolist(), target.values.tolist(), target.events.tolist(), target.classes],
             "features": [[features.label for features in cases.files], stamp_of(files), *self.ensembles],
-            "folds": self.folds and self.folds.assigned.tolist(),
+            "folds": self.folds.assigned.tolist() if self.folds else None,
             "covariates": [self.covariates, str(values)],
             "sites or subgroups": groups,
         }
         return {name: digest(part) for name, part in parts.items()}
+
+
+def _as_lists(columns: Mapping[str, np.ndarray]) -> dict[str, list[Any]]:
+    return {title: column.tolist() for title, column in columns.items()}

@@ -1,4 +1,4 @@
-"""What is to be predicted for each bag: a class, a number, or a time to an event."""
+"""What is to be predicted for each case: a class, a number, or a time to an event."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,13 +11,13 @@ import numpy as np
 class _EventOrder(NamedTuple):
     """What Cox's loss needs of the times. Fitting computes that loss thousands of times."""
 
-    latest_first: np.ndarray  # all bags
-    died: np.ndarray  # the bags with an event, the earliest first
+    latest_first: np.ndarray  # all cases
+    died: np.ndarray  # the cases with an event, the earliest first
     first: np.ndarray  # for each distinct time of an event, where it begins in `died`
     last_at_risk: np.ndarray  # and where those who are at risk then end in `latest_first`
     tie: np.ndarray  # for each of `died`, the number of its time
     gone: np.ndarray  # and the share of those with an event at that time who no longer count as at risk
-    events_passed: np.ndarray  # for each bag, the number of events up to its time
+    events_passed: np.ndarray  # for each case, the number of events up to its time
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +38,17 @@ class Target:
         """Return how many outputs a model has."""
         return len(self.classes) or 1
 
-    def of(self, rows: np.ndarray) -> "Target":
-        return replace(self, values=self.values[rows], events=self.events[rows] if len(self.events) else self.events)
+    def of(self, cases: np.ndarray) -> "Target":
+        """Select some cases, by their numbers or by a mask."""
+        events = self.events[cases] if len(self.events) else self.events
+        return replace(self, values=self.values[cases], events=events)
 
     def strata(self, least: int) -> np.ndarray:
         """Number the groups that each fold should share alike. Those of numbers have at least that many members."""
         if self.task == "regression":
             bins = max(1, min(5, len(self.values) // least))
-            return self.values.argsort(kind="stable").argsort() * bins // len(self.values)
+            ranks = self.values.argsort(kind="stable").argsort()
+            return ranks * bins // len(self.values)
         return self.events.astype(int) if self.task == "survival" else self.values
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
@@ -61,7 +64,7 @@ class Target:
         return np.mean([self.predictions(outputs) for outputs in by_fold], axis=0)
 
     def calls(self, predictions: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
-        """Call each bag's class. Of two, the positive one is called from the threshold on; of more, the largest."""
+        """Call each case's class. Of two, the positive one is called from the threshold on; of more, the largest."""
         if self.is_binary:
             return np.where(predictions[:, self.positive] >= thresholds, self.positive, 1 - self.positive)
         return predictions.argmax(axis=1)
@@ -70,11 +73,13 @@ class Target:
         """Return the summed loss of the outputs (N, K), and its gradient. Numbers are taken to be standardised."""
         if self.task == "survival":
             return self._cox_loss(outputs[:, 0].astype(np.float64))
-        weights = np.ones(len(outputs)) if weights is None else weights
+        if weights is None:
+            weights = np.ones(len(outputs))
         if self.task == "regression":
             errors = outputs - self.values[:, None]
             return float(weights @ errors[:, 0] ** 2 / 2), errors * weights[:, None]
-        shares, rows = self.predictions(outputs), np.arange(len(outputs))
+        shares = self.predictions(outputs)
+        rows = np.arange(len(outputs))
         loss = -weights @ np.log(np.maximum(shares[rows, self.values], 1e-300))
         shares[rows, self.values] -= 1
         return float(loss), shares * weights[:, None]

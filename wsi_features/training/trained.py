@@ -43,10 +43,10 @@ class TrainedModel:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trained:
-    """A trained model holds the folds of each encoder and model that were compared.
+    """The folds of each encoder and model that a training compared.
 
     `about` has the question, and `patients` the slides of each patient that it was fitted to, if they are known.
-    An arm's record says under `tested` how it did in testing, and under `quick` when a sample settles its call,
+    A model's record says under `tested` how it did in testing, and under `quick` when a sample settles its call,
     unless an earlier release saved it.
     """
 
@@ -57,14 +57,21 @@ class Trained:
 
     @property
     def target(self) -> Target:
-        """Return the kind of answer that it gives, without any bag."""
+        """Return the kind of answer that it gives, without any case."""
         asked = self.about["question"]
-        kind = {"positive": self.about["positive"], "is_ordered": self.about["is_ordered"]}
-        return Target(asked["task"], np.empty(0, int), list(asked["classes"] or ()), **kind)
+        classes = list(asked["classes"] or ())
+        return Target(
+            asked["task"],
+            np.empty(0, int),
+            classes,
+            positive=self.about["positive"],
+            is_ordered=self.about["is_ordered"],
+        )
 
     @property
     def question(self) -> Question:
-        asked, target = self.about["question"], self.target
+        asked = self.about["question"]
+        target = self.target
         return Question(
             label=(asked["label"],) if asked["label"] else (),
             time=(asked["time"],) if asked["time"] else (),
@@ -79,8 +86,11 @@ class Trained:
     @property
     def covariates(self) -> list[dict[str, Any]]:
         """Return the column and the classes of each covariate."""
-        described = (model.record["settings"].get("covariates") for model in self.models)
-        return next(filter(None, described), [])
+        for model in self.models:
+            covariates: list[dict[str, Any]] | None = model.record["settings"].get("covariates")
+            if covariates:
+                return covariates
+        return []
 
     @property
     def covariates_with_ranges(self) -> list[dict[str, Any]]:
@@ -98,20 +108,23 @@ class Trained:
     def threshold(self, model: TrainedModel) -> float:
         return mean_threshold(model.folds, self.target)
 
-    def priors(self, model: TrainedModel, bags: int) -> np.ndarray | None:
-        """Return `Arm.priors` for so many bags. An earlier release's model calls the likeliest class, as it did."""
+    def priors(self, model: TrainedModel, case_count: int) -> np.ndarray | None:
+        """Return `ModelPredictions.priors`. An earlier release's model calls the likeliest class, as it did."""
         target = self.target
         if len(target.classes) < 3:
             return None
         states = model.folds if self.about["balanced_calls"] else [{}]
-        return np.tile(mean_priors(states, target), (1, bags, 1))
+        return np.tile(mean_priors(states, target), (1, case_count, 1))
 
     def only(self, models: Sequence[str]) -> "Trained":
         """Keep those models, and the ones that they build on."""
         known = list(dict.fromkeys(model.record["model"] for model in self.models))
-        if unknown := [name for name in models if name not in known]:
+        unknown = [name for name in models if name not in known]
+        if unknown:
             raise RunError(f"It holds no model called {unknown[0]}.", f"Choose from {', '.join(known)}.")
-        wanted = {*models, *(part for name in models for part in name.split("+"))}
+        wanted = set(models)
+        for name in models:
+            wanted.update(name.split("+"))
         return replace(self, models=[model for model in self.models if not models or model.record["model"] in wanted])
 
     def save(self, path: Path) -> None:
@@ -163,14 +176,10 @@ def _fitted_patients(training: Mapping[str, Any]) -> dict[str, list[str]]:
 
 def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None = None) -> Trained:
     """Gather a training from its folder: all of its models, or those with the `wanted` records."""
-    training, models = folder.read_training(), []
+    training = folder.read_training()
     with parsing(RunError, f"{folder.training} is damaged", "Run the same train command again."):
-        for record in training["arms"] if wanted is None else wanted:
-            paths = (folder.fold(record["encoder"], record["model"], number) for number in range(record["fold_count"]))
-            training_set = folder.finished_fold(folder.training_set(record["encoder"]), record["encoder"]) or {}
-            models.append(
-                TrainedModel(record, [folder.load_fold(path, record["stamp"]) for path in paths], training_set)
-            )
+        records = training["arms"] if wanted is None else wanted
+        models = [_read_model(folder, record) for record in records]
         study = training["study"]
         about = {name: training[name] for name in _ABOUT}
         about |= {name: training[name] for name in ("outlines", "horizon", WITHDRAWN) if name in training}
@@ -179,17 +188,27 @@ def read_folds(folder: ModelFolder, wanted: Sequence[Mapping[str, Any]] | None =
         return Trained(about=about, models=models, patients=_fitted_patients(training))
 
 
+def _read_model(folder: ModelFolder, record: Mapping[str, Any]) -> TrainedModel:
+    encoder = record["encoder"]
+    paths = [folder.fold(encoder, record["model"], number) for number in range(record["fold_count"])]
+    training_set = folder.finished_fold(folder.training_set(encoder), encoder) or {}
+    folds = [folder.load_fold(path, record["stamp"]) for path in paths]
+    return TrainedModel(record, folds, training_set)
+
+
 def _read_file(path: Path) -> Trained:
     about, arrays = read_sealed(path, "model")
     about = migration.upgraded_model(about)
     models = []
     for number, record in enumerate(about.pop("arms")):
-        own = under(f"arms/{number}/", arrays)
-        folds = [under(f"{fold}/", own) for fold in range(record["fold_count"])]
-        models.append(TrainedModel(record, folds, under("training_set/", own)))
-    maps = [
-        PatchMap(name=item["name"], about=item["about"], weights=own["weights"], biases=own["biases"])
-        for number, item in enumerate(about.pop("maps"))
-        if (own := under(f"maps/{number}/", arrays))
-    ]
+        of_model = under(f"arms/{number}/", arrays)
+        folds = [under(f"{fold}/", of_model) for fold in range(record["fold_count"])]
+        models.append(TrainedModel(record, folds, under("training_set/", of_model)))
+    maps = []
+    for number, record in enumerate(about.pop("maps")):
+        of_map = under(f"maps/{number}/", arrays)
+        if of_map:
+            maps.append(
+                PatchMap(name=record["name"], about=record["about"], weights=of_map["weights"], biases=of_map["biases"])
+            )
     return Trained(about=about, models=models, maps=maps)

@@ -13,8 +13,11 @@ _MODELS: list[Model] = [Attention(), Linear(), Clinical()]
 
 
 def model_called(name: str) -> Model:
+    """Return the model of that name. IMAGE+clinical adds the clinical model to one of the image."""
     image_model, plus, _ = name.partition("+")
-    return WithClinical(image_model) if plus else next(model for model in _MODELS if model.name == name)
+    if plus:
+        return WithClinical(image_model)
+    return next(model for model in _MODELS if model.name == name)
 
 
 def model_of(record: Mapping[str, Any]) -> Model:

@@ -14,7 +14,8 @@ from wsi_features.training.models import extremes, linear
 from wsi_features.training.models.calibration import calibrate
 from wsi_features.training.models.protocol import Fit, FittingTask, ModelInputs, ModelOutput, Samples, State
 
-WIDTH, GATE = 128, 64
+WIDTH = 128
+GATE = 64
 NARROW_WIDTH = 64  # for large bags, whose first layer takes most of the time
 LARGEST_Z = 8  # a value that hardly varies in training must not swamp the rest later
 POOL_SIZE = 1024  # patches of a slide that are set aside to train on
@@ -22,8 +23,11 @@ SAMPLE_SIZE = 128  # patches of a bag in a step. Where most bags are small, it i
 UNUSUAL = 32  # of either, the most unusual
 ATTENDED = 16  # of a step's, those that last had the most attention
 BATCH_SIZE = 32
-LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 1e-3, 0.05, 0.2
-EPOCHS, PATIENCE = 40, 6
+LEARNING_RATE = 1e-3
+WEIGHT_DECAY = 0.05
+DROPOUT = 0.2
+EPOCHS = 40
+PATIENCE = 6
 _LINEAR = "linear."
 _EXTREMES = "extremes."
 
@@ -36,12 +40,15 @@ class Attention:
         from wsi_features.training.models.network import train_network
 
         assert inputs.bags
-        mean, std = (values.astype(np.float32) for values in inputs.bags.scaling(task.fitted))
-        coming = task.run_all(partial(train_network, inputs.bags, task, mean, std), range(len(task.splits)))
+        mean, std = inputs.bags.scaling(task.fitted)
+        mean = mean.astype(np.float32)
+        std = std.astype(np.float32)
+        # The networks may train side by side while the probes are fitted.
+        pending = task.run_all(partial(train_network, inputs.bags, task, mean, std), range(len(task.splits)))
         probes = {_LINEAR: linear.fit_tuned(inputs.bags.means, task)}
         if inputs.extremes:
             probes[_EXTREMES] = extremes.fit(inputs.extremes, task)
-        networks: list[Fit] = list(coming)
+        networks: list[Fit] = list(pending)
         parts = [task.gathered([network.held_out for network in networks])]
         parts += [probe.held_out for probe in probes.values()]
         blend = calibrate(parts, task, usual=0.5)
@@ -56,21 +63,22 @@ class Attention:
         return Fit(state, blend.apply(parts))
 
     def apply(
-        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+        self, state: State, inputs: ModelInputs, case: int, *, explains: bool = False, samples: Samples = ()
     ) -> ModelOutput:
         assert inputs.bags
         probe = under(_LINEAR, state)
         of_extremes = under(_EXTREMES, state)
         blocks = []
-        for rows in inputs.bags.blocks(bag):
+        for rows in inputs.bags.blocks(case):
             scores, logits = _patch_values(state, rows)
             linear_part = linear.apply_to_patches(probe, rows) if probe else np.zeros(logits.shape[1:])
             components = extremes.whitened(of_extremes, rows) if of_extremes else np.empty((len(rows), 0))
             blocks.append((scores.T, logits.swapaxes(0, 1), linear_part, components))
-        scores, logits, linear_part, components = map(np.concatenate, zip(*blocks, strict=True))
+        scores, logits, linear_part, components = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
 
         def outputs_of(rows: np.ndarray | slice) -> np.ndarray:
-            outputs = np.einsum("nm,nmk->k", np.exp(_log_softmax(scores[rows])), logits[rows]) / scores.shape[1]
+            attention = np.exp(_log_softmax(scores[rows]))
+            outputs = np.einsum("nm,nmk->k", attention, logits[rows]) / scores.shape[1]
             if of_extremes:
                 outputs += linear.apply_to(of_extremes, extremes.extremes_of(of_extremes, components[rows]))
             return outputs + linear_part[rows].mean(axis=0)
@@ -80,11 +88,11 @@ class Attention:
         if of_extremes:
             added = extremes.added_by_patch(of_extremes, components)
             evidence += linear.apply_to(of_extremes, of_extremes["ordinary"]) + added
-            log_attention = _with_extremes(log_attention, added / np.ravel(state.get("target_scale", 1))[-1])
+            target_std = np.ravel(state.get("target_scale", 1))[-1]
+            log_attention = _with_extremes(log_attention, added / target_std)
         sampled = np.stack([outputs_of(rows) for rows in samples]) if samples else None
-        return ModelOutput(
-            outputs_of(slice(None)), log_attention.astype(np.float32), evidence.astype(np.float32), sampled
-        )
+        outputs = outputs_of(slice(None))
+        return ModelOutput(outputs, log_attention.astype(np.float32), evidence.astype(np.float32), sampled)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         return (

@@ -22,11 +22,15 @@ class TargetScale(NamedTuple):
 
     @classmethod
     def of(cls, task: FittingTask) -> "TargetScale":
+        if task.target.task != "regression":
+            return cls(0, 1)
         values = task.target.values[task.fitted]
-        return cls(values.mean(), values.std() or 1) if task.target.task == "regression" else cls(0, 1)
+        return cls(values.mean(), values.std() or 1)
 
     def standardised(self, target: Target) -> Target:
-        return replace(target, values=(target.values - self.mean) / self.std) if target.task == "regression" else target
+        if target.task != "regression":
+            return target
+        return replace(target, values=(target.values - self.mean) / self.std)
 
 
 class Blend(NamedTuple):
@@ -46,7 +50,8 @@ def calibrate(parts: Sequence[np.ndarray], task: FittingTask, usual: float, pull
     """
     from scipy.optimize import minimize
 
-    scale, stacked = TargetScale.of(task), np.asarray(parts, np.float64)
+    scale = TargetScale.of(task)
+    stacked = np.asarray(parts, np.float64)
     target = scale.standardised(task.target).of(task.held_out)
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
@@ -58,14 +63,15 @@ def calibrate(parts: Sequence[np.ndarray], task: FittingTask, usual: float, pull
 
     start = np.append(np.full(len(parts), usual), np.zeros(target.width))
     bounds = [(_LEAST_WEIGHT, None)] * len(parts) + [(None, None)] * target.width
-    weights, bias = np.split(minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds).x, [len(parts)])
+    result = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds)
+    weights, bias = np.split(result.x, [len(parts)])
     if target.task == "survival":
         bias -= np.median(Blend(weights, bias).apply(parts))
     return Blend(weights * scale.std, bias * scale.std + scale.mean)
 
 
 def class_shares(task: FittingTask) -> np.ndarray:
-    """Estimate how common each class is among the bags that the probabilities were calibrated on."""
+    """Estimate how common each class is among the cases that the probabilities were calibrated on."""
     counts = np.bincount(task.target.values[task.held_out], minlength=task.target.width) + 0.5
     return counts / counts.sum()
 
@@ -73,7 +79,7 @@ def class_shares(task: FittingTask) -> np.ndarray:
 def threshold_of(state: State, target: Target) -> float:
     """Return the probability from which the positive class is called, or the risk from which it counts as high.
 
-    For calibrated probabilities, sensitivity plus specificity is largest at that class's share of the bags.
+    For calibrated probabilities, sensitivity plus specificity is largest at that class's share of the cases.
     """
     if "median_risk" in state:
         return float(state["median_risk"][0])
@@ -105,7 +111,9 @@ def mean_priors(states: Sequence[State], target: Target) -> np.ndarray:
 def mean_answer(by_fold: Sequence[tuple[ModelOutput, State]], target: Target) -> ModelOutput:
     """Average the attention and the evidence that several folds give to one bag's patches."""
     scores = [answer.scores for answer, _ in by_fold if answer.scores is not None]
-    mean_scores = np.logaddexp.reduce(scores, axis=0) - np.float32(np.log(len(scores))) if scores else None
+    mean_scores = None
+    if scores:
+        mean_scores = np.logaddexp.reduce(scores, axis=0) - np.float32(np.log(len(scores)))
     evidence = [as_evidence(np.asarray(answer.evidence), state, target) for answer, state in by_fold]
     outputs = np.mean([answer.outputs for answer, _ in by_fold], axis=0)
     return ModelOutput(outputs, mean_scores, np.mean(evidence, axis=0))

@@ -14,13 +14,14 @@ class Clinical(Linear):
     name = "clinical"
 
     def apply(
-        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+        self, state: State, inputs: ModelInputs, case: int, *, explains: bool = False, samples: Samples = ()
     ) -> ModelOutput:
-        return super().apply(state, inputs, bag)
+        return super().apply(state, inputs, case)
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         titles = [f'"{covariate["column"]}"' for covariate in settings["covariates"]]
-        names = f"the {'columns' if len(titles) > 1 else 'column'} {' and '.join(titles)}"
+        noun = "columns" if len(titles) > 1 else "column"
+        names = f"the {noun} {' and '.join(titles)}"
         return f"a ridge-penalised linear model of {names}, in which a missing value counted as the mean. {TUNING}"
 
     def vectors(self, inputs: ModelInputs) -> np.ndarray:
@@ -29,7 +30,7 @@ class Clinical(Linear):
 
 
 class WithClinical:
-    """This model adds the clinical model to one of the image.
+    """A weighted sum of a model of the image and the clinical model.
 
     It takes the outputs of its two parts, so it is fitted and applied after them.
     """
@@ -49,12 +50,16 @@ class WithClinical:
         return Fit(blend._asdict(), blend.apply(parts))
 
     def apply(
-        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+        self, state: State, inputs: ModelInputs, case: int, *, explains: bool = False, samples: Samples = ()
     ) -> ModelOutput:
         blend = Blend(state["weights"], state["bias"])
-        image, clinical = (inputs.outputs[name][bag] for name in self._parts)
-        of_samples = inputs.sampled.get(self._parts[0], {}).get(bag)
-        sampled = None if of_samples is None else np.stack([blend.apply([part, clinical]) for part in of_samples])
+        image_name, clinical_name = self._parts
+        image = inputs.outputs[image_name][case]
+        clinical = inputs.outputs[clinical_name][case]
+        of_samples = inputs.sampled.get(image_name, {}).get(case)
+        sampled = None
+        if of_samples is not None:
+            sampled = np.stack([blend.apply([of_sample, clinical]) for of_sample in of_samples])
         return ModelOutput(blend.apply([image, clinical]), sampled=sampled)
 
     def describe(self, settings: Mapping[str, Any]) -> str:

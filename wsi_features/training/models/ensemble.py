@@ -11,7 +11,7 @@ MEAN_OF = "mean_of"  # in a model's record: the encoders whose models it average
 
 
 class Ensemble:
-    """This model takes the outputs of its members, so it is fitted and applied after them. It learns no weights."""
+    """The mean of its members' outputs, so it is fitted and applied after them. It learns no weights."""
 
     uses_patches = False
 
@@ -26,9 +26,9 @@ class Ensemble:
         return Fit({}, held_out)
 
     def apply(
-        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+        self, state: State, inputs: ModelInputs, case: int, *, explains: bool = False, samples: Samples = ()
     ) -> ModelOutput:
-        return ModelOutput(_mean([outputs[bag] for outputs in inputs.members]))
+        return ModelOutput(_mean([outputs[case] for outputs in inputs.members]))
 
     def describe(self, settings: Mapping[str, Any]) -> str:
         encoders = " and ".join(f'"{name}"' for name in self._encoders)

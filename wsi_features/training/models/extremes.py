@@ -43,8 +43,11 @@ def fit_whitening(bags: Bags, task: FittingTask) -> State | None:
         return None
     random = np.random.default_rng(task.seed)
     chosen = random.permutation(fitted)[:_FITTED_ROWS].tolist()
-    rows = np.concatenate([bags.take(bag, bags.pool(bag).draw(_FITTED_ROWS // len(chosen), random)) for bag in chosen])
-    mean, std = (values.astype(np.float32) for values in bags.scaling(fitted))
+    rows_per_bag = _FITTED_ROWS // len(chosen)
+    rows = np.concatenate([_drawn_rows(bags, case, rows_per_bag, random) for case in chosen])
+    mean, std = bags.scaling(fitted)
+    mean = mean.astype(np.float32)
+    std = std.astype(np.float32)
     rows -= mean
     rows /= std
     axes = whitening_axes(rows, rounds=6) / std[:, None]
@@ -52,9 +55,16 @@ def fit_whitening(bags: Bags, task: FittingTask) -> State | None:
         return None
     counts = bags.counts[fitted]
     state = {"centre": mean, "axes": axes, "count_range": np.array([counts.min(), counts.max()])}
-    large = [bag for bag in chosen if bags.counts[bag] >= LEAST_PATCHES][:_TAIL_BAGS]
-    samples = (bags.take(bag, bags.pool(bag).draw(_TAIL_ROWS, random)) for bag in large)
-    return state | {"growth": np.median([_tail_widths(whitened(state, rows)) for rows in samples], axis=0)}
+    large = [case for case in chosen if bags.counts[case] >= LEAST_PATCHES]
+    tail_widths = []
+    for case in large[:_TAIL_BAGS]:
+        sample = _drawn_rows(bags, case, _TAIL_ROWS, random)
+        tail_widths.append(_tail_widths(whitened(state, sample)))
+    return state | {"growth": np.median(tail_widths, axis=0)}
+
+
+def _drawn_rows(bags: Bags, case: int, count: int, random: np.random.Generator) -> np.ndarray:
+    return bags.take(case, bags.pool(case).draw(count, random))
 
 
 def _tail_widths(components: np.ndarray) -> np.ndarray:

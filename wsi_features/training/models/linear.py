@@ -1,4 +1,4 @@
-"""Ridge-penalised logistic, linear and Cox regression on one vector for each bag."""
+"""Ridge-penalised logistic, linear and Cox regression on one vector for each case."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ from wsi_features.training.models.calibration import TargetScale, calibrate
 from wsi_features.training.models.protocol import Fit, FittingTask, ModelInputs, ModelOutput, Samples, State
 from wsi_features.training.targets import Target
 
-PENALTIES = np.logspace(2, -4, 13)  # for each bag's loss, on standardised values; the strongest first
+PENALTIES = np.logspace(2, -4, 13)  # for each case's loss, on standardised values; the strongest first
 
 
 class Linear:
@@ -23,12 +23,12 @@ class Linear:
         return Fit(state, blend.apply([held_out]))
 
     def apply(
-        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+        self, state: State, inputs: ModelInputs, case: int, *, explains: bool = False, samples: Samples = ()
     ) -> ModelOutput:
-        outputs = apply_to(state, self.vectors(inputs)[bag])
+        outputs = apply_to(state, self.vectors(inputs)[case])
         if not (explains or samples) or not inputs.bags or inputs.vectors is not None:
             return ModelOutput(outputs)
-        by_patch = np.concatenate([apply_to_patches(state, rows) for rows in inputs.bags.blocks(bag)])
+        by_patch = np.concatenate([apply_to_patches(state, rows) for rows in inputs.bags.blocks(case)])
         sampled = np.stack([by_patch[rows].mean(axis=0) for rows in samples]) if samples else None
         return ModelOutput(outputs, None, by_patch if explains else None, sampled)
 
@@ -55,40 +55,45 @@ def apply_to(state: Mapping[str, np.ndarray], vectors: np.ndarray) -> np.ndarray
 def apply_to_patches(state: Mapping[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
     """Do as `apply_to` does for many finite rows, in their own precision, which is several times as fast."""
     centre = state["mean"].astype(rows.dtype)
-    return (rows - centre) @ (state["weight"] / state["deviation"]).T.astype(rows.dtype) + apply_to(state, centre)
+    weights = (state["weight"] / state["deviation"]).T.astype(rows.dtype)
+    return (rows - centre) @ weights + apply_to(state, centre)
 
 
 def fit_tuned(vectors: np.ndarray, task: FittingTask) -> Fit:
-    """Fit to the standardised target, and choose the penalty on the held-out bags. The outputs are not calibrated."""
+    """Fit to the standardised target, and choose the penalty on the held-out cases. The outputs are not calibrated."""
     target = TargetScale.of(task).standardised(task.target)
     known = np.ma.masked_invalid(vectors[task.fitted].astype(np.float64))
-    mean, std = known.mean(axis=0).filled(0), known.std(axis=0).filled(1)
+    mean = known.mean(axis=0).filled(0)
+    std = known.std(axis=0).filled(1)
     std[std <= 1e-7 * (1 + abs(mean))] = 1
     _, axes = principal_axes(((known - mean) / std).filled(0))
 
-    def scaled(rows: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.nan_to_num((vectors[rows] - mean) / std) @ axes, np.ones(len(rows))])
+    def design_matrix(cases: np.ndarray) -> np.ndarray:
+        components = np.nan_to_num((vectors[cases] - mean) / std) @ axes
+        return np.column_stack([components, np.ones(len(cases))])
 
-    outputs, losses = [], np.zeros(len(PENALTIES))
+    by_split = []  # the held-out outputs, each (penalties, cases, outputs)
+    losses = np.zeros(len(PENALTIES))
     for fitted, held_out in task.splits:
-        outputs.append(scaled(held_out) @ ridge_path(scaled(fitted), target.of(fitted), PENALTIES))
-        losses += [target.of(held_out).loss(own)[0] for own in outputs[-1]]
+        by_penalty = design_matrix(held_out) @ ridge_path(design_matrix(fitted), target.of(fitted), PENALTIES)
+        by_split.append(by_penalty)
+        losses += [target.of(held_out).loss(outputs)[0] for outputs in by_penalty]
     repeats = sum(len(split.held_out) for split in task.splits) / len(task.held_out)
     shares = np.exp((losses.min() - losses) / repeats)
     shares /= shares.sum()
     needed = np.flatnonzero(shares > 1e-3).max() + 1
-    weights = np.tensordot(
-        shares[:needed], ridge_path(scaled(task.fitted), target.of(task.fitted), PENALTIES[:needed]), 1
-    )
+    path = ridge_path(design_matrix(task.fitted), target.of(task.fitted), PENALTIES[:needed])
+    weights = np.tensordot(shares[:needed], path, 1)
     state = {"mean": mean, "deviation": std, "weight": (axes @ weights[:-1]).T, "bias": weights[-1]}
-    return Fit(state, task.gathered([np.tensordot(shares, own, 1) for own in outputs]))
+    return Fit(state, task.gathered([np.tensordot(shares, outputs, 1) for outputs in by_split]))
 
 
 def ridge_path(rows: np.ndarray, target: Target, penalties: np.ndarray) -> np.ndarray:
     """Minimise the mean loss plus each penalty times half the squared weights. The last column is the intercept."""
     from scipy.optimize import minimize
 
-    weights, path = np.zeros((rows.shape[1], target.width)), []
+    weights = np.zeros((rows.shape[1], target.width))
+    path = []
     curvatures = (rows**2).mean(axis=0)[:, None] / 8
     for penalty in penalties:
         strengths = np.append(np.full(len(weights) - 1, penalty), 1e-6)[:, None]
@@ -100,10 +105,9 @@ def ridge_path(rows: np.ndarray, target: Target, penalties: np.ndarray) -> np.nd
             slope = (rows.T @ gradient / len(rows) + strengths * tried) * steps
             return total / len(rows) + (strengths * tried**2).sum() / 2, slope.ravel()
 
-        found = minimize(
-            loss, (weights / steps).ravel(), jac=True, method="L-BFGS-B", options={"ftol": 1e-8, "maxiter": 200}
-        )
-        weights = found.x.reshape(len(steps), -1) * steps
+        start = (weights / steps).ravel()
+        result = minimize(loss, start, jac=True, method="L-BFGS-B", options={"ftol": 1e-8, "maxiter": 200})
+        weights = result.x.reshape(len(steps), -1) * steps
         path.append(weights)
     return np.array(path)
 

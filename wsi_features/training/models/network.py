@@ -19,7 +19,7 @@ _LEAST_BATCH = {"classification": 1, "regression": 1, "survival": 16}  # Cox's l
 
 
 class Network(nn.Module):
-    """The network pools a bag's patches by gated attention.
+    """A network that pools a bag's patches by gated attention.
 
     It draws only from its own generator, so that several can be trained side by side.
     """
@@ -41,13 +41,14 @@ class Network(nn.Module):
     def forward(self, rows: Tensor, log_weights: Tensor | int, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Return the outputs of the bags that lie end to end in `rows`, and each row's score."""
         # Dropping the weights of some features costs less than dropping values of every patch.
-        hidden = nn.functional.linear(rows, self.embed.weight * self._kept(rows.shape[1]), self.embed.bias).relu_()
+        weight = self.embed.weight * self._dropout_mask(rows.shape[1])
+        hidden = nn.functional.linear(rows, weight, self.embed.bias).relu_()
         first, second = self.gate(hidden).chunk(2, dim=1)
         scores = self.score(first.tanh() * second.sigmoid())[:, 0]
         pooled = _attention_by_bag(scores + log_weights, sizes) @ hidden
-        return self.head(pooled * self._kept(*pooled.shape)), scores.detach()
+        return self.head(pooled * self._dropout_mask(*pooled.shape)), scores.detach()
 
-    def _kept(self, *shape: int) -> Tensor | float:
+    def _dropout_mask(self, *shape: int) -> Tensor | float:
         if not self.training:
             return 1
         chances = torch.rand(shape, generator=self._generator, device=self._generator.device)
@@ -66,7 +67,7 @@ def _attention_by_bag(scores: Tensor, sizes: Sequence[int]) -> Tensor:
 
 
 class Sampler:
-    """A Sampler draws patches from the pools of large bags.
+    """Draws patches from the pools of large bags, and runs a network on them.
 
     The most unusual and the most attended are always drawn, so rare ones are seen.
 
@@ -76,32 +77,44 @@ class Sampler:
 
     def __init__(self, bags: Bags, mean: np.ndarray, std: np.ndarray, random: np.random.Generator, size: int) -> None:
         self._size = size
-        self._bags, self._random = bags, random
-        self._mean, self._std = torch.from_numpy(mean), torch.from_numpy(std)
+        self._bags = bags
+        self._random = random
+        self._mean = torch.from_numpy(mean)
+        self._std = torch.from_numpy(std)
         self._attended: dict[int, np.ndarray] = {}
 
-    def run(self, network: Network, bags: np.ndarray) -> Tensor:
-        drawn, log_weights = zip(*map(self._draw, bags.tolist()), strict=True)
-        device, sizes = network.head.weight.device, [len(rows) for rows in drawn]
-        rows = torch.from_numpy(np.concatenate(list(map(self._bags.take, bags.tolist(), drawn)))).to(device)
+    def run(self, network: Network, batch: np.ndarray) -> Tensor:
+        """Return the outputs for these cases, and remember which of their patches had the most attention."""
+        cases = batch.tolist()
+        drawn = []
+        log_weights = []
+        for case in cases:
+            places, case_log_weights = self._draw(case)
+            drawn.append(places)
+            log_weights.append(case_log_weights)
+        device = network.head.weight.device
+        sizes = [len(places) for places in drawn]
+        patches = np.concatenate([self._bags.take(case, places) for case, places in zip(cases, drawn, strict=True)])
+        rows = torch.from_numpy(patches).to(device)
         rows.sub_(self._mean.to(device)).div_(self._std.to(device)).clamp_(-settings.LARGEST_Z, settings.LARGEST_Z)
         offsets = 0 if network.training else torch.from_numpy(np.concatenate(log_weights)).to(device)
         outputs, scores = network(rows, offsets, sizes)
-        by_bag = np.split(scores.cpu().numpy(), np.cumsum(sizes)[:-1])
-        for bag, places, bag_scores in zip(bags.tolist(), drawn, by_bag, strict=True):
-            if len(places) < self._bags.counts[bag]:
-                self._attended[bag] = places[np.argsort(bag_scores)[-settings.ATTENDED :]]
+        by_case = np.split(scores.cpu().numpy(), np.cumsum(sizes)[:-1])
+        for case, places, case_scores in zip(cases, drawn, by_case, strict=True):
+            if len(places) < self._bags.counts[case]:
+                self._attended[case] = places[np.argsort(case_scores)[-settings.ATTENDED :]]
         return outputs
 
-    def _draw(self, bag: int) -> tuple[np.ndarray, np.ndarray]:
-        count = self._bags.counts[bag]
+    def _draw(self, case: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw places in a case's pool, each with the log of how many patches it stands for."""
+        count = self._bags.counts[case]
         if count <= self._size:
             return np.arange(count), np.zeros(count, np.float32)
-        pool = self._bags.pool(bag)
-        sure = np.union1d(pool.unusual, self._attended.get(bag, pool.unusual))
-        rows = np.union1d(sure, pool.draw(self._size - len(sure), self._random))
-        stands_for = (count - len(sure)) / (len(rows) - len(sure))
-        return rows, np.where(np.isin(rows, sure), 0, np.log(stands_for)).astype(np.float32)
+        pool = self._bags.pool(case)
+        always = np.union1d(pool.unusual, self._attended.get(case, pool.unusual))
+        places = np.union1d(always, pool.draw(self._size - len(always), self._random))
+        stands_for = (count - len(always)) / (len(places) - len(always))
+        return places, np.where(np.isin(places, always), 0, np.log(stands_for)).astype(np.float32)
 
 
 def train_network(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
@@ -111,7 +124,8 @@ def train_network(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarr
 
 
 def _train(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarray, number: int) -> Fit:
-    (fitted, held_out), target = task.splits[number], TargetScale.of(task).standardised(task.target)
+    fitted, held_out = task.splits[number]
+    target = TargetScale.of(task).standardised(task.target)
     random = np.random.default_rng([task.seed, number])
     is_large = are_large(bags, task)
     width = settings.NARROW_WIDTH if is_large else settings.WIDTH
@@ -121,24 +135,29 @@ def _train(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarray, num
     )
     sampler = Sampler(bags, mean, std, random, settings.SAMPLE_SIZE if is_large else settings.POOL_SIZE)
     weights = _class_weights(task, fitted)
-    size = np.clip(len(fitted) // _LEAST_STEPS, _LEAST_BATCH[target.task], settings.BATCH_SIZE)
-    best, best_loss, best_epoch = None, math.inf, 0
+    batch_size = np.clip(len(fitted) // _LEAST_STEPS, _LEAST_BATCH[target.task], settings.BATCH_SIZE)
+    best = None
+    best_loss = math.inf
+    best_epoch = 0
     for epoch in range(task.epochs or settings.EPOCHS):
         network.train()
-        for batch in np.array_split(random.permutation(fitted), math.ceil(len(fitted) / size)):
+        for batch in np.array_split(random.permutation(fitted), math.ceil(len(fitted) / batch_size)):
             outputs = sampler.run(network, batch)
-            gradient = target.of(batch).loss(outputs.detach().cpu().numpy(), weights[batch])[1] / len(batch)
+            _, gradient = target.of(batch).loss(outputs.detach().cpu().numpy(), weights[batch])
             optimiser.zero_grad()
-            outputs.backward(torch.from_numpy(gradient).to(outputs))
+            outputs.backward(torch.from_numpy(gradient / len(batch)).to(outputs))
             optimiser.step()
             task.on_step()
+        network.eval()
         with torch.no_grad():
             batches = np.array_split(held_out, math.ceil(len(held_out) / settings.BATCH_SIZE))
-            answers = torch.cat([sampler.run(network.eval(), batch) for batch in batches]).cpu().numpy()
-        loss = target.of(held_out).loss(answers, weights[held_out])[0]
+            answers = torch.cat([sampler.run(network, batch) for batch in batches]).cpu().numpy()
+        loss, _ = target.of(held_out).loss(answers, weights[held_out])
         if best is None or loss < best_loss:
             state = {name: copy.deepcopy(values.cpu().numpy()) for name, values in network.state_dict().items()}
-            best, best_loss, best_epoch = Fit(state, answers), loss, epoch
+            best = Fit(state, answers)
+            best_loss = loss
+            best_epoch = epoch
         elif epoch - best_epoch >= settings.PATIENCE:
             break
     assert best
@@ -149,9 +168,10 @@ def _train(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarray, num
 
 
 def _class_weights(task: FittingTask, fitted: np.ndarray) -> np.ndarray:
-    """Weigh each bag so that every class counts alike in the loss."""
+    """Weigh each case so that every class counts alike in the loss."""
     target = task.target
     if not target.classes:
         return np.ones(len(target.values))
     counts = np.bincount(target.values[fitted], minlength=target.width)
-    return (len(fitted) / target.width / np.maximum(counts, 1))[target.values]
+    by_class = len(fitted) / target.width / np.maximum(counts, 1)
+    return by_class[target.values]

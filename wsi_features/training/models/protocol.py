@@ -20,44 +20,47 @@ class PatchPool(NamedTuple):
 
     def draw(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Draw ascending places, as if among all of the bag's patches."""
-        return np.sort(np.argsort(random.exponential(size=len(self.stands_for)) / self.stands_for)[:count])
+        keys = random.exponential(size=len(self.stands_for)) / self.stands_for
+        return np.sort(np.argsort(keys)[:count])
 
 
 class Extremes(NamedTuple):
     whitening: State  # fitted to one fold's training bags
-    values: np.ndarray  # by bag, for those bags
+    values: np.ndarray  # by case, with NaN for all other cases
 
 
 class Bags(Protocol):
+    """A bag of patches for each case, which is known by its number."""
+
     counts: np.ndarray  # of each bag's patches
     means: np.ndarray
 
-    def scaling(self, bags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and the standard deviation of those bags' patches."""
+    def scaling(self, cases: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the standard deviation of those cases' patches."""
 
-    def blocks(self, bag: int) -> Iterator[np.ndarray]: ...
+    def blocks(self, case: int) -> Iterator[np.ndarray]: ...
 
-    def pool(self, bag: int) -> PatchPool: ...
+    def pool(self, case: int) -> PatchPool: ...
 
-    def take(self, bag: int, rows: np.ndarray) -> np.ndarray:
-        """Copy the patches at those ascending places of the bag's pool."""
+    def take(self, case: int, rows: np.ndarray) -> np.ndarray:
+        """Copy the patches at those ascending places of the case's pool."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInputs:
-    """All that a model may look at, by bag. Each takes what it needs."""
+    """All that a model may look at, by case. Each takes what it needs."""
 
     bags: Bags | None = None
     vectors: np.ndarray | None = None  # from a slide encoder, in place of the bags' means
     extremes: Extremes | None = None  # only for fitting, and only if the bags are large
     covariates: np.ndarray | None = None  # NaN where one is not known
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)  # of this fold's other models, by name
-    sampled: Mapping[str, dict[int, np.ndarray]] = field(default_factory=dict)  # their `Answer.sampled`, by bag
+    sampled: Mapping[str, dict[int, np.ndarray]] = field(default_factory=dict)  # their `ModelOutput.sampled`, by case
     members: Sequence[np.ndarray] = ()  # for an ensemble: the outputs of this fold of each encoder's model
 
 
 class InnerSplit(NamedTuple):
-    """Training bags, of which some are held out to stop, tune and calibrate on."""
+    """Training cases, of which some are held out to stop, tune and calibrate on."""
 
     fitted: np.ndarray
     held_out: np.ndarray
@@ -65,7 +68,7 @@ class InnerSplit(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class FittingTask:
-    """One fold's training. The target's values for other bags than those of `splits` must not be looked at."""
+    """One fold's training. The target's values for other cases than those of `splits` must not be looked at."""
 
     target: Target
     splits: Sequence[InnerSplit]
@@ -84,18 +87,20 @@ class FittingTask:
         return np.unique(np.concatenate([split.held_out for split in self.splits]))
 
     def gathered(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        """Average what each split's model gave for its held-out bags, in the order of `held_out`."""
+        """Average what each split's model gave for its held-out cases, in the order of `held_out`."""
         held_out = self.held_out
-        total, counts = np.zeros((len(held_out), *outputs[0].shape[1:])), np.zeros(len(held_out))
-        for split, own in zip(self.splits, outputs, strict=True):
-            total[held_out.searchsorted(split.held_out)] += own
-            counts[held_out.searchsorted(split.held_out)] += 1
+        total = np.zeros((len(held_out), *outputs[0].shape[1:]))
+        counts = np.zeros(len(held_out))
+        for split, split_outputs in zip(self.splits, outputs, strict=True):
+            rows = held_out.searchsorted(split.held_out)
+            total[rows] += split_outputs
+            counts[rows] += 1
         return total / counts[:, None]
 
 
 class Fit(NamedTuple):
     state: State
-    held_out: np.ndarray  # the outputs for `Task.held_out`, each from weights that were fitted without that bag
+    held_out: np.ndarray  # the outputs for the task's `held_out`, each from weights that were fitted without that case
 
 
 class ModelOutput(NamedTuple):
@@ -112,9 +117,9 @@ class Model(Protocol):
     def fit(self, inputs: ModelInputs, task: FittingTask) -> Fit: ...
 
     def apply(
-        self, state: State, inputs: ModelInputs, bag: int, *, explains: bool = False, samples: Samples = ()
+        self, state: State, inputs: ModelInputs, case: int, *, explains: bool = False, samples: Samples = ()
     ) -> ModelOutput:
-        """Answer for one bag. With `explains`, add the patches' values even where that takes reading them.
+        """Answer for one case. With `explains`, add the patches' values even where that takes reading them.
 
         The `samples` are answered from the same reading. A model that looks at no patch leaves `sampled` empty.
         """
