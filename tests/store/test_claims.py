@@ -165,7 +165,7 @@ def test_a_host_whose_clock_is_hours_off_is_live_until_it_dies(tmp_path, quick_p
     assert len(list(folder.iterdir())) == 2
 
     host._closed.set()
-    host._heart.join()
+    host._heartbeat.join()
     assert live_claims(folder) == set()
     began = time.monotonic()
     assert Claims(folder, 90).live() == set()
