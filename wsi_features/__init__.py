@@ -45,26 +45,26 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` stays quick.
-_HOMES = {
+_MODULE_OF = {
     "BagDataset": "training.dataset",
     "DualEncoder": "encoders.encoder",
     "Encoder": "encoders.encoder",
     "Features": "features.loading",
     "Outcome": "engine.events",
     "Preprocessing": "encoders.preprocessing",
+    "Results": "api.results",
     "WsiFeaturesError": "base.errors",
     "aggregate": "api.extraction",
     "evaluate": "api.evaluation",
     "exclude": "api.extraction",
     "extract": "api.extraction",
-    "run": "api.studies.running",
-    "load_vectors": "vectors.reading",
     "load_features": "features.loading",
-    "prompt_file": "store.prompt_files",
-    "Results": "api.results",
+    "load_vectors": "vectors.reading",
     "predict": "api.prediction.running",
-    "train": "api.training",
+    "prompt_file": "store.prompt_files",
+    "run": "api.studies.running",
     "similar_patches": "features.similar",
+    "train": "api.training",
 }
 
 
@@ -73,6 +73,7 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    module = import_module(f"{__name__}.{_MODULE_OF[name]}")
+    return getattr(module, name)

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from wsi_features.api.progress import Logged
-from wsi_features.api.results import Findings, Recorded, Results, results_of
+from wsi_features.api.results import Findings, Results, WarningRecorder, results_of
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build, home_expanded, table_source, takes
 from wsi_features.base.options.evaluating import Evaluating
@@ -38,25 +38,27 @@ def evaluate(tables: Table | Sequence[Table], to: str | os.PathLike[str] = "eval
 
     `tables` is a file, a DataFrame, or a list of them, whose models are then compared on the same patients.
     """
-    given = [tables] if isinstance(tables, str | os.PathLike | pd.DataFrame) else list(tables)
+    table_list = [tables] if isinstance(tables, str | os.PathLike | pd.DataFrame) else list(tables)
     with Logged() as log:
-        found = run_evaluation(given, home_expanded(to), options, log, "wsi_features.evaluate")
-    return results_of(found, log.warnings)
+        findings = run_evaluation(table_list, home_expanded(to), options, log, "wsi_features.evaluate")
+    return results_of(findings, log.warnings)
 
 
 def run_evaluation(tables: Sequence[Table], to: Path, options: Mapping[str, Any], emit: Emit, command: str) -> Findings:
+    """Score the tables, and write the result's tables, its page and last its stamp."""
     sources = _sources(tables)
     folder = ModelFolder(to)
     if any(isinstance(source, Path) and source.resolve().parent == to.resolve() for source in sources):
         raise RunError(f"{to} holds a table that is to be evaluated.", "Give --to a new folder.")
     folder.require_free(to / _MARK)
-    recorded = Recorded(emit)
+    recorder = WarningRecorder(emit)
 
     def warn(text: str) -> None:
-        recorded(Note(text, warning=True))
+        recorder(Note(text, warning=True))
 
     stamp = _stamp(sources, options)
-    result = Evaluation(joined_table(sources, build(Evaluating, options), warn), to, warn)
+    table = joined_table(sources, build(Evaluating, options), warn)
+    result = Evaluation(table, to, warn)
     if not result.patient_count:
         steps = "; ".join(f"{count:,} {words}" for words, count in result.flow.steps()[:-1])
         raise RunError(f"No patient can be scored ({steps}).", "Give the labels and predictions of tested patients.")
@@ -68,9 +70,9 @@ def run_evaluation(tables: Sequence[Table], to: Path, options: Mapping[str, Any]
     with sole_writer(to):
         write_json(to / _MARK, {"format_version": _FORMAT_VERSION}, folder.work)
         folder.remove([folder.stamp])
-        write_tables(result, list(recorded.warnings))
+        write_tables(result, list(recorder.warnings))
         record_run(to, folder.work, command, "cpu", {})
-        page = write_results(result, list(recorded.warnings))
+        page = write_results(result, list(recorder.warnings))
         write_json(folder.stamp, stamp, folder.work)
     return Findings({result.name: result}, page)
 
@@ -84,15 +86,22 @@ def _sources(tables: Sequence[Table]) -> list[Source]:
     """Check the tables. A folder stands for its predictions.csv."""
     if not tables:
         raise RunError("No table is given.", "Give one such as model/predictions.csv.")
-    sources = [table_source(table, "TABLE") for table in tables]
-    return [item / "predictions.csv" if isinstance(item, Path) and item.is_dir() else item for item in sources]
+    sources: list[Source] = []
+    for table in tables:
+        source = table_source(table, "TABLE")
+        if isinstance(source, Path) and source.is_dir():
+            source = source / "predictions.csv"
+        sources.append(source)
+    return sources
 
 
 def _stamp(sources: Sequence[Source], options: Mapping[str, Any]) -> dict[str, str]:
     # Later options are absent while they are unset, so that an earlier release's evaluation stays current.
-    always = ("positive", "site", "subgroup")
-    given = {name: value for name, value in asdict(build(Evaluating, options)).items() if value or name in always}
-    return {"tables": digest(list(map(_checksum, sources))), "options": digest(given)}
+    always_stamped = ("positive", "site", "subgroup")
+    settings = asdict(build(Evaluating, options))
+    stamped = {name: value for name, value in settings.items() if value or name in always_stamped}
+    checksums = [_checksum(source) for source in sources]
+    return {"tables": digest(checksums), "options": digest(stamped)}
 
 
 def _checksum(source: Source) -> str:

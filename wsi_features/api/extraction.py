@@ -1,4 +1,4 @@
-"""The main job, for Python programs."""
+"""The commands extract, aggregate and exclude, for Python programs."""
 
 import os
 import threading
@@ -20,7 +20,7 @@ from wsi_features.jobs.job import Job
 from wsi_features.jobs.worker import Worker
 from wsi_features.slides.lists.entries import is_one_slide
 from wsi_features.store.identity import digest
-from wsi_features.tools import exclude as excluding
+from wsi_features.tools.exclude import exclude as exclude_slides
 
 StrPath = str | os.PathLike[str]
 Weights = StrPath | Mapping[str, StrPath] | None
@@ -51,25 +51,29 @@ def extract(
 
 
 def _inputs(first: object, slides: object, temporary: Path) -> dict[str, object]:
+    """Turn the first argument of `extract`, and its `slides`, into the options of a job."""
     if first is None and not isinstance(slides, str | os.PathLike):
-        first, slides = slides, None
+        first = slides
+        slides = None
     if isinstance(first, pd.DataFrame):
-        text = first.to_csv(index=any(first.index.names) and not set(first.index.names) & set(first.columns))
-        (path := temporary / "table.csv").write_text(text, "utf-8")
+        index_names = first.index.names
+        keeps_index = any(index_names) and set(index_names).isdisjoint(first.columns)
+        text = first.to_csv(index=keeps_index)
+        path = temporary / "table.csv"
+        path.write_text(text, "utf-8")
         return {"csv": path, "table_name": Path(digest(text)), "slides": slides}
     if isinstance(first, str | os.PathLike):
         place = Address.parse(os.fspath(first)) or home_expanded(first)
-        if not is_one_slide(place):
-            return (
-                {"slides": first}
-                if isinstance(place, Path) and place.is_dir() and not slides
-                else {"csv": first, "slides": slides}
-            )
-        first = [first]
+        if is_one_slide(place):
+            return {"files": (os.fspath(first),), "slides": slides}
+        if isinstance(place, Path) and place.is_dir() and not slides:
+            return {"slides": first}
+        return {"csv": first, "slides": slides}
     if isinstance(first, Iterable):
-        if not (files := [os.fspath(item) for item in first]):
+        files = tuple(os.fspath(slide) for slide in first)
+        if not files:
             raise RunError("No slides were named.", "The list of paths is empty.")
-        return {"files": tuple(files), "slides": slides}
+        return {"files": files, "slides": slides}
     return {"csv": first, "slides": slides}
 
 
@@ -106,19 +110,24 @@ def exclude(out: StrPath, slides: StrPath | Iterable[StrPath] | pd.DataFrame, **
             path = Path(folder) / "table.csv"
             slides.to_csv(path, index=any(slides.index.names))
             slides = path
-        names = list(map(str, [slides] if isinstance(slides, str | os.PathLike) else slides))
-        return excluding.exclude(home_expanded(out), names, build(Excluding, options), log)
+        if isinstance(slides, str | os.PathLike):
+            slides = [slides]
+        names = [str(slide) for slide in slides]
+        return exclude_slides(home_expanded(out), names, build(Excluding, options), log)
 
 
 def _checkpoints(weights: Weights) -> list[str]:
+    """Write the weights as the values of --weights."""
     if isinstance(weights, Mapping):
         return [f"{name}={os.fspath(path)}" for name, path in weights.items()]
     return [] if weights is None else [os.fspath(weights)]
 
 
 def _run(function: str, /, **options: object) -> list[Outcome]:
-    given = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
-    job = Job.from_options(function, **options, command=f"wsi_features.{function}({given[:_LONGEST_COMMAND]})")
+    """Run a job in this process, and collect its outcomes. `function` is the API's name for it."""
+    arguments = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
+    command = f"wsi_features.{function}({arguments[:_LONGEST_COMMAND]})"
+    job = Job.from_options(function, **options, command=command)
     outcomes = OutcomeList()
     with Logged() as log:
 
@@ -145,8 +154,10 @@ class OutcomeList(list[Outcome]):
 
     @property
     def _table(self) -> pd.DataFrame:
-        rows = [
-            {name: printable(value) if isinstance(value, str) else value for name, value in vars(item).items()}
-            for item in self
-        ]
-        return pd.DataFrame(rows).loc[:, lambda table: table.astype(bool).any()]
+        rows = []
+        for outcome in self:
+            fields = vars(outcome).items()
+            rows.append({name: printable(value) if isinstance(value, str) else value for name, value in fields})
+        table = pd.DataFrame(rows)
+        has_values = table.astype(bool).any()
+        return table.loc[:, has_values]

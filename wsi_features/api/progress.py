@@ -13,20 +13,20 @@ _NOTEBOOK_WIDTH = 100
 
 
 class Logged:
-    """Call it with each event. `warnings` keeps the text of each warning."""
+    """Log a run's notes and draw its bars. Call it with each event."""
 
     def __init__(self) -> None:
         self._bars = _make_bars()
         self._tally = Tally()
-        self._said: dict[Note, None] = {}
+        self._notes: dict[Note, None] = {}  # in order, and each once
 
     @property
     def warnings(self) -> list[str]:
-        return [str(note) for note in self._said if note.warning]
+        return [str(note) for note in self._notes if note.warning]
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Note) and event not in self._said:
-            self._said[event] = None
+        if isinstance(event, Note) and event not in self._notes:
+            self._notes[event] = None
             log_event(event)
         elif isinstance(event, Step):
             self._bars.show_step(event)

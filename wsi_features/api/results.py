@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,18 +61,35 @@ class Findings:
     failures: dict[str, str] = field(default_factory=dict)
     heatmaps: dict[str, Path] = field(default_factory=dict)
 
+    @property
+    def has_faulty_slides(self) -> bool:
+        """Whether some slide was left out for a fault, and not by choice."""
+        for evaluation in self.evaluations.values():
+            study = evaluation.study
+            if study and any(slide.is_fault for slide in study.cases.all_left_out):
+                return True
+        return False
+
 
 def ignore(_: Event) -> None:
-    pass
+    """Take an event, and show nothing."""
 
 
 def vectors_stamp(study: Study, methods: Iterable[str | None]) -> dict[str, str]:
-    paths = [features.vectors(method).table for method in methods if method for features in study.cases.files]
-    return {"vectors": digest([hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if path.exists()])}
+    """Digest the stored vectors of these methods, for the stamp of a result that uses them."""
+    checksums = []
+    for method in methods:
+        if not method:
+            continue
+        for features in study.cases.files:
+            path = features.vectors(method).table
+            if path.exists():
+                checksums.append(hashlib.sha256(path.read_bytes()).hexdigest())
+    return {"vectors": digest(checksums)}
 
 
-class Recorded:
-    """A Recorded passes events on, and keeps the warnings for the page."""
+class WarningRecorder:
+    """Keep a run's warnings for its page, while every event goes on to `emit`."""
 
     def __init__(self, emit: Emit, warnings: Mapping[str, None] | None = None) -> None:
         self._emit = emit
@@ -85,32 +102,45 @@ class Recorded:
 
 
 def conclude(
-    predictions: Predictions, recorded: Recorded, command: str, table: pd.DataFrame | None = None
+    predictions: Predictions, recorder: WarningRecorder, command: str, table: pd.DataFrame | None = None
 ) -> tuple[Evaluation, Path]:
     """Judge the predictions, and write the tables and the page. A `table` may hold earlier answers too."""
     study = predictions.study
-    result = Evaluation.of(predictions, lambda text: recorded(Note(text, warning=True)), table)
-    tables.write_tables(result, list(recorded.warnings))
+    result = Evaluation.of(predictions, lambda text: recorder(Note(text, warning=True)), table)
+    tables.write_tables(result, list(recorder.warnings))
     record_run(study.folder.root, study.folder.work, command, device_name(predictions.device), {})
-    return result, write_results(result, list(recorded.warnings))
+    return result, write_results(result, list(recorder.warnings))
 
 
-def of_each(rows_of: Any, evaluations: Mapping[str, Evaluation]) -> list[dict[str, Any]]:
-    return [{"target": label, **row} for label, result in evaluations.items() for row in rows_of(result)]
+def labelled_rows(
+    rows_of: Callable[[Evaluation], Iterable[Mapping[Any, Any]]], evaluations: Mapping[str, Evaluation]
+) -> list[dict[str, Any]]:
+    """Join the rows of all evaluations, with each one's label in the column `target`."""
+    rows: list[dict[str, Any]] = []
+    for label, evaluation in evaluations.items():
+        rows += [{"target": label, **row} for row in rows_of(evaluation)]
+    return rows
 
 
-def results_of(found: Findings, warnings: list[str]) -> Results:
-    metrics = pd.DataFrame(of_each(tables.metric_rows, found.evaluations))
-    predictions = pd.DataFrame(of_each(lambda result: result.table.to_dict("records"), found.evaluations))
-    if len(found.evaluations) + len(found.failures) == 1:
-        metrics, predictions = (table.drop(columns="target", errors="ignore") for table in (metrics, predictions))
-    rows = (row for result in found.evaluations.values() for row in tables.left_out_rows(result))
-    left_out = {slide_id or case_id: reason for case_id, slide_id, reason in rows}
+def results_of(findings: Findings, warnings: list[str]) -> Results:
+    """Turn a command's findings into the tables that a Python program gets back."""
+    evaluations = findings.evaluations
+    metrics = pd.DataFrame(labelled_rows(tables.metric_rows, evaluations))
+    predictions = pd.DataFrame(labelled_rows(lambda evaluation: evaluation.table.to_dict("records"), evaluations))
+    if len(evaluations) + len(findings.failures) == 1:
+        metrics = metrics.drop(columns="target", errors="ignore")
+        predictions = predictions.drop(columns="target", errors="ignore")
+    if not len(metrics):
+        metrics = pd.DataFrame(columns=_METRIC_COLUMNS)
+    left_out = {}
+    for evaluation in evaluations.values():
+        for case_id, slide_id, reason in tables.left_out_rows(evaluation):
+            left_out[slide_id or case_id] = reason
     return Results(
-        metrics if len(metrics) else pd.DataFrame(columns=_METRIC_COLUMNS),
+        metrics,
         predictions,
         warnings,
-        found.page,
+        findings.page,
         left_out,
-        found.heatmaps,
+        findings.heatmaps,
     )

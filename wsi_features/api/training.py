@@ -9,12 +9,12 @@ from typing import Any
 from wsi_features.api.progress import Logged
 from wsi_features.api.results import (
     Findings,
-    Recorded,
     Results,
     StrPath,
+    WarningRecorder,
     conclude,
     ignore,
-    of_each,
+    labelled_rows,
     results_of,
     vectors_stamp,
 )
@@ -36,8 +36,9 @@ from wsi_features.tables.cells import title_key
 from wsi_features.training.extending import AnotherStudy, Record, inherited_options
 from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.training.outcomes import require_relabelled_classes
+from wsi_features.training.planning import Plan
 from wsi_features.training.study import Study
-from wsi_features.training.training import Plan, Training
+from wsi_features.training.training import Training
 
 _LABELS = "labels.json"  # the mark of a folder that has a training for each of several labels
 
@@ -49,24 +50,24 @@ def train(features: StrPath, label: str | list[str] | None = None, to: StrPath =
     `features` is our output folder or another tool's. `label` names the column to predict, or several.
     """
     with Logged() as log:
-        found = run_training(
+        findings = run_training(
             home_expanded(features), home_expanded(to), options | {"label": label}, log, "wsi_features.train"
         )
-    return results_of(found, log.warnings)
+    return results_of(findings, log.warnings)
 
 
 def run_training(
     features: Path, to: Path, options: Mapping[str, Any], emit: Emit, command: str, study_file: Path | None = None
 ) -> Findings:
     """Train for each label. For a `study_file`, a training that is out of date is replaced."""
-    recorded = Recorded(emit)
+    recorder = WarningRecorder(emit)
     build(Question, options).require_sound()
     replaces = bool(study_file) or build(Design, options).overwrite
-    cohort = Cohort(features, build(Reading, options), recorded)
+    cohort = Cohort(features, build(Reading, options), recorder)
     with ExitStack() as claims:
         claims.enter_context(sole_writer(to))
         if not replaces:
-            options = _extended(cohort, to, options)
+            options = _with_stored_options(cohort, to, options)
         training, questions = _set_up(cohort, to, options, renews=bool(study_file))
         has_several = to not in questions
         dropped = []
@@ -75,7 +76,9 @@ def run_training(
             dropped = [folder for folder in _label_folders(to).values() if folder not in questions]
             for folder in [*questions, *dropped]:
                 claims.enter_context(sole_writer(folder))
-        events = {folder: Recorded(emit, recorded.warnings) if has_several else recorded for folder in questions}
+        recorders = dict.fromkeys(questions, recorder)
+        if has_several:  # a label's page has the cohort's warnings, but not those of the other labels
+            recorders = {folder: WarningRecorder(emit, recorder.warnings) for folder in questions}
         failures: dict[str, str] = {}
 
         def fail(question: Question, error: RunError) -> None:
@@ -87,58 +90,68 @@ def run_training(
         plans = {}
         for folder, question in questions.items():
             try:
-                plans[folder] = training.plan(training.resolve(question, folder, events[folder]), events[folder])
+                study = training.resolve(question, folder, recorders[folder])
+                plans[folder] = training.plan(study, recorders[folder])
             except RunError as error:
                 if not replaces and ModelFolder(folder).holds_models:
                     raise
                 fail(question, error)
                 dropped.append(folder)
 
-        # All that is replaced goes before anything is written, so that a kill leaves no mixture of two studies.
-        if has_several:
-            ModelFolder(to).remove([to / "results.html", to / "metrics.json"])
-        for folder in dropped:
-            if ModelFolder(folder).holds_models:
-                ModelFolder(folder).clear()
-        for plan in plans.values():
-            training.make_room(plan)
-        if has_several:
-            labels = [question.name for question in questions.values()]
-            write_json(to / _LABELS, {"format_version": FORMAT_VERSION, "labels": labels})
-        for plan in plans.values():
-            training.begin(plan)
+        _prepare_folders(training, to, questions, plans, dropped)
         if not study_file or study_file.resolve() != (to / STUDY_FILE).resolve():
             write_study(to / STUDY_FILE, "train", {**options, "features": features, "to": to})
 
         if has_several:
             with suppress(RunError):  # each label then goes on alone from its saved folds, and one fails alone
-                training.fit_together({plan: events[folder] for folder, plan in plans.items()}, recorded)
+                training.fit_together({plan: recorders[folder] for folder, plan in plans.items()}, recorder)
         evaluations = {}
         for folder, plan in plans.items():
             question = questions[folder]
             try:
-                evaluations[question.name], page = _answer(training, plan, options, events[folder], command)
+                evaluation, page = _train_label(training, plan, options, recorders[folder], command)
+                evaluations[question.name] = evaluation
             except RunError as error:
                 fail(question, error)
         if has_several:
-            write_json(to / "metrics.json", of_each(tables.metric_rows, evaluations))
+            write_json(to / "metrics.json", labelled_rows(tables.metric_rows, evaluations))
             page = write_summary(to, evaluations, failures)
         return Findings(evaluations, page, failures)
 
 
-def _answer(
-    training: Training, plan: Plan, options: Mapping[str, Any], events: Recorded, command: str
+def _prepare_folders(
+    training: Training, to: Path, questions: dict[Path, Question], plans: dict[Path, Plan], dropped: list[Path]
+) -> None:
+    """Remove all that is replaced before anything is written, so that a kill leaves no mixture of two studies."""
+    has_several = to not in questions
+    if has_several:
+        ModelFolder(to).remove([to / "results.html", to / "metrics.json"])
+    for folder in dropped:
+        if ModelFolder(folder).holds_models:
+            ModelFolder(folder).clear()
+    for plan in plans.values():
+        training.make_room(plan)
+    if has_several:
+        labels = [question.name for question in questions.values()]
+        write_json(to / _LABELS, {"format_version": FORMAT_VERSION, "labels": labels})
+    for plan in plans.values():
+        training.begin(plan)
+
+
+def _train_label(
+    training: Training, plan: Plan, options: Mapping[str, Any], recorder: WarningRecorder, command: str
 ) -> tuple[Evaluation, Path]:
     """Fit one label's models, and write its results, its model and last its stamp."""
     folder = plan.study.folder
     stamp = _training_stamp(plan.resolved, options)
-    evaluation, page = conclude(training.fit(plan, events), events, command)
-    training.write_model(plan, _tested(evaluation, plan.study))
+    predictions = training.fit(plan, recorder)
+    evaluation, page = conclude(predictions, recorder, command)
+    training.write_model(plan, _test_results(evaluation, plan.study))
     write_json(folder.stamp, stamp, folder.work)
     return evaluation, page
 
 
-def _tested(evaluation: Evaluation, study: Study) -> dict[tuple[str, str], Record]:
+def _test_results(evaluation: Evaluation, study: Study) -> dict[tuple[str, str], Record]:
     """Say how each model did in testing, in a way that names no patient."""
     about: Record = {
         "metric": evaluation.main,
@@ -170,25 +183,31 @@ def _label_folders(to: Path) -> dict[str, Path]:
     labels = stored.get("labels", []) if isinstance(stored, dict) else []
     # Each is named after its column's title, which the label may spell in another way.
     present = {title_key(path.parent.name): path.parent for path in to.glob("*/training.json")}
-    found = {label: present.get(title_key(folder_name(label))) for label in labels}
-    return {label: folder for label, folder in found.items() if folder}
+    folders = {}
+    for label in labels:
+        key = title_key(folder_name(label))
+        if key in present:
+            folders[label] = present[key]
+    return folders
 
 
-def _extended(cohort: Cohort, to: Path, options: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_stored_options(cohort: Cohort, to: Path, options: Mapping[str, Any]) -> Mapping[str, Any]:
     """Add to a command's options what the folder holds already, so that they describe its whole study."""
     earlier = {label: folder for label, folder in _label_folders(to).items() if (folder / MODEL_FILE).exists()}
     labels = build(Question, options).label
     if earlier and labels:
         by_title = {cohort.table.title(label): label for label in [*earlier, *labels]}
         options = {**options, "label": list(by_title.values())}
-    folders = map(ModelFolder, [to, *earlier.values()])
-    return {**options, **inherited_options(folders, cohort, build(Selection, options), build(Design, options))}
+    folders = [ModelFolder(folder) for folder in (to, *earlier.values())]
+    inherited = inherited_options(folders, cohort, build(Selection, options), build(Design, options))
+    return {**options, **inherited}
 
 
 def resolve_training(features: Path, to: Path, options: Mapping[str, Any]) -> list[Study]:
     """Resolve each label's study, without training."""
     build(Question, options).require_sound()
-    training, questions = _set_up(Cohort(features, build(Reading, options), ignore), to, options, renews=False)
+    cohort = Cohort(features, build(Reading, options), ignore)
+    training, questions = _set_up(cohort, to, options, renews=False)
     return [training.resolve(question, folder, ignore) for folder, question in questions.items()]
 
 
@@ -197,7 +216,8 @@ def why_training_outdated(features: Path, to: Path, options: Mapping[str, Any]) 
     if not to.is_dir():
         return "It has not been run."
     for study in resolve_training(features, to, options):
-        if reason := study.folder.why_outdated(_training_stamp(study, options)):
+        reason = study.folder.why_outdated(_training_stamp(study, options))
+        if reason:
             return reason if study.folder.root == to else f"{study.question.name}: {reason}"
     return None
 
@@ -205,15 +225,18 @@ def why_training_outdated(features: Path, to: Path, options: Mapping[str, Any]) 
 def _set_up(
     cohort: Cohort, to: Path, options: Mapping[str, Any], *, renews: bool
 ) -> tuple[Training, dict[Path, Question]]:
-    """Give each label its folder."""
+    """Set up the training, and give each label's question its folder. A single label's is `to` itself."""
     question = build(Question, options)
     training = Training(cohort, build(Selection, options), build(Design, options), renews=renews)
     require_relabelled_classes(cohort.table, cohort.listed_ids, question)
     labels = list(dict.fromkeys(question.label))
     if len(labels) < 2:
         return training, {to: question}
-    questions = {to / folder_name(cohort.table.title(label)): replace(question, label=(label,)) for label in labels}
-    if len({*questions, to}) <= len(labels):
+    questions = {}
+    for label in labels:
+        folder = to / folder_name(cohort.table.title(label))
+        questions[folder] = replace(question, label=(label,))
+    if to in questions or len(questions) < len(labels):
         raise RunError(f"Two of the labels {', '.join(labels)} would share a folder.", "Rename one of those columns.")
     return training, questions
 

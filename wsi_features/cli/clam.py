@@ -44,35 +44,41 @@ def add_clam_options(parser: argparse.ArgumentParser) -> None:
 
 
 def with_clam_options(arguments: argparse.Namespace, options: dict[str, object]) -> dict[str, object]:
-    given = {name: value for name in (*_RENAMED, *_STYLE) if (value := getattr(arguments, name)) is not None}
-    if not given:
+    """Add to our options what CLAM's options on the command line mean, with CLAM's defaults."""
+    values = {name: getattr(arguments, name) for name in (*_RENAMED, *_STYLE)}
+    clam_options = {name: value for name, value in values.items() if value is not None}
+    if not clam_options:
         return options
-    if "csv_path" not in given:
-        raise RunError(
-            f"--{next(iter(given))} is one of CLAM's options.", "Use it with --csv_path, or see --help for ours."
-        )
+    if "csv_path" not in clam_options:
+        first = next(iter(clam_options))
+        raise RunError(f"--{first} is one of CLAM's options.", "Use it with --csv_path, or see --help for ours.")
     options = dict(options)
-    for theirs in given.keys() & _RENAMED:
-        if _RENAMED[theirs] in options:
-            raise RunError(f"--{theirs} says what another of the options says.", "Give only one of them.")
-        options[_RENAMED[theirs]] = given[theirs]
-    if "bags" not in options or "out" not in options or ("data_h5_dir" in given and "slides" not in options):
+    for clam_name in clam_options.keys() & _RENAMED:
+        our_name = _RENAMED[clam_name]
+        if our_name in options:
+            raise RunError(f"--{clam_name} says what another of the options says.", "Give only one of them.")
+        options[our_name] = clam_options[clam_name]
+    lacks_slides = "data_h5_dir" in clam_options and "slides" not in options
+    if "bags" not in options or "out" not in options or lacks_slides:
         raise RunError(
             "This CLAM command line is incomplete.",
             "It needs --feat_dir, and either --data_h5_dir with --data_slide_dir, or --data_dir.",
         )
-    if isinstance(encoders := options.get("encoders"), list) and len(encoders) > 1:
+    encoders = options.get("encoders")
+    if isinstance(encoders, list) and len(encoders) > 1:
         raise RunError("CLAM's layout holds one encoder.", "For several, use --csv and --out.")
     return {"transparent": "black", "precision": "fp32", **options, "clam": _style(arguments)}
 
 
 def _style(arguments: argparse.Namespace) -> ClamStyle:
     extension = ".svs" if arguments.slide_ext is None else arguments.slide_ext
-    target, downsample = arguments.target_patch_size, arguments.custom_downsample
-    if (target or 0) > MAX_PATCH_SIZE:
+    target = arguments.target_patch_size
+    downsample = arguments.custom_downsample
+    if target is not None and target > MAX_PATCH_SIZE:
         raise RunError(f"--target_patch_size {target} is out of range.", f"Give at most {MAX_PATCH_SIZE}.")
     resize = target if target and target > 0 else None
     if downsample is None and arguments.data_dir is None:
         return ClamStyle(extension, 224 if target is None else resize)
     # The scripts from before April 2024: Pillow's default filter, and no resize unless asked.
-    return ClamStyle(extension, resize, "bicubic", 1 if resize else max(downsample or 1, 1))
+    shrink = 1 if resize else max(downsample or 1, 1)
+    return ClamStyle(extension, resize, "bicubic", shrink)

@@ -56,9 +56,9 @@ class _Commands:
 
     def add(self, name: str, function: str, about: str, usage: str | None = None) -> Parser:
         """Add a command, which `function` runs. That is written as module.name, inside this package."""
-        parser: Parser = self.parsers.add_parser(
-            name, description=about, usage=usage and f"%(prog)s {usage}", allow_abbrev=False
-        )
+        if usage:
+            usage = f"%(prog)s {usage}"
+        parser: Parser = self.parsers.add_parser(name, description=about, usage=usage, allow_abbrev=False)
         parser.register("action", None, Once)
         parser.add_argument("--debug", action="store_true", help="show tracebacks")
         module, _, function = function.partition(".")
@@ -66,6 +66,7 @@ class _Commands:
         return parser
 
     def add_reader(self, name: str, function: str, about: str, usage: str = "OUT [options]") -> Parser:
+        """Add a command that reads a folder of features, with the options that choose its cohort."""
         parser = self.add(name, function, about, usage)
         parser.add_argument("out", metavar=usage.split()[0], help=_FEATURES)
         Section(parser, "the cohort").add(Reading)
@@ -73,6 +74,7 @@ class _Commands:
 
 
 def build_parser() -> tuple[Parser, dict[str, Parser]]:
+    """Return the program's parser, and that of each command by its name."""
     parser = Parser(
         prog="wsi-features",
         description="Patch features from whole-slide images, for multiple-instance learning.",
@@ -80,8 +82,12 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = _Commands(parser)
-    for add in (_add_preparing, _add_extracting, _add_reading, _add_learning, _add_other_inputs):
-        add(commands)
+    _add_preparing(commands)
+    _add_extracting(commands)
+    _add_reading(commands)
+    _add_learning(commands)
+    _add_other_inputs(commands)
+    _add_mine(commands)
     for name, command in commands.parsers.choices.items():
         command.hide(HIDDEN.get(name, "").split())
         if name in FIRST:
@@ -91,11 +97,9 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
 
 
 def _add_preparing(commands: _Commands) -> None:
-    add = commands.add(
-        "demo", "demo.demo", "Draw small slides, and take them from features to a tested model."
-    ).add_argument
-    add("--out", metavar="DIR", default="demo", help="default: demo")
-    add("--weights", metavar="PATH", help="a local ResNet-18 checkpoint (default: the model hub)")
+    demo = commands.add("demo", "demo.demo", "Draw small slides, and take them from features to a tested model.")
+    demo.add_argument("--out", metavar="DIR", default="demo", help="default: demo")
+    demo.add_argument("--weights", metavar="PATH", help="a local ResNet-18 checkpoint (default: the model hub)")
 
     listing = commands.add("encoders", "models.encoders", "List the preset encoders of patches and of slides.")
     formats = listing.add_mutually_exclusive_group()
@@ -103,12 +107,10 @@ def _add_preparing(commands: _Commands) -> None:
     formats.add_argument("--markdown", action="store_true", help="print the table of the documentation")
     listing.add_argument("--slide", action="store_true", help="only the slide encoders")
 
-    add = commands.add(
-        "fetch", "models.fetch", "Download weights ahead of a run on nodes without internet access."
-    ).add_argument
-    add("names", metavar="NAME", nargs="+", help="an encoder, a slide encoder, hest or grandqc")
-    add("--text", action="store_true", help="they are text models, or the text side of a dual encoder")
-    add("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
+    fetch = commands.add("fetch", "models.fetch", "Download weights ahead of a run on nodes without internet access.")
+    fetch.add_argument("names", metavar="NAME", nargs="+", help="an encoder, a slide encoder, hest or grandqc")
+    fetch.add_argument("--text", action="store_true", help="they are text models, or the text side of a dual encoder")
+    fetch.add_argument("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")
 
 
 def _add_extracting(commands: _Commands) -> None:
@@ -153,10 +155,12 @@ def _add_reading(commands: _Commands) -> None:
     Section(verify, "checks").add(Showing, "encoder").add(Verifying)
 
     about = "Write OUT/report.html, with pictures, batch effects and outliers."
-    Section(commands.add_reader("report", "readers.report", about), "the page").add(Showing, "encoder", "column")
+    report = commands.add_reader("report", "readers.report", about)
+    Section(report, "the page").add(Showing, "encoder", "column")
 
     about = "Look at the slides, down to their cells, with maps over them, in a browser."
-    Section(commands.add_reader("view", "readers.view", about), "the viewer").add(Showing).add(Serving)
+    view = commands.add_reader("view", "readers.view", about)
+    Section(view, "the viewer").add(Showing).add(Serving)
 
     about = "Rewrite the features for another tool, with a table to train from."
     export = commands.add_reader("export", "readers.export", about, "OUT --format F --to DIR [options]")
@@ -181,13 +185,13 @@ def _add_reading(commands: _Commands) -> None:
 def _add_learning(commands: _Commands) -> None:
     about = "Give every patch a score for each of some classes, and measure their areas."
     usage = "OUT --name NAME (--learn | --clusters K | --text PROMPT... | --from FILE) [options]"
-    Section(commands.add_reader("map", "maps.make", about, usage), "the map").add(MapMaking)
+    map_command = commands.add_reader("map", "maps.make", about, usage)
+    Section(map_command, "the map").add(MapMaking)
 
     about = "Train a model on the features, and test it by cross-validation over patients."
     train = commands.add_reader("train", "training.train", about, "FEATURES --label COLUMN --to DIR [options]")
-    Section(train, "what to predict").add(Question, without=["classes"]).add(
-        Question, "classes", action="extend", nargs="+"
-    )
+    question = Section(train, "what to predict").add(Question, without=["classes"])
+    question.add(Question, "classes", action="extend", nargs="+")
     Section(train, "models and folds").add(Design)
 
     about = "Apply a trained model to slides, or to their features, and draw what it saw."
@@ -201,7 +205,8 @@ def _add_learning(commands: _Commands) -> None:
         Section(parser, "features and machine").add(Selection)
     extracting = Section(predict, "models, and extracting slides for them").add(Predicting).add(Sharing, "workers")
     for group in (Inputs, Models, Writing, Runtime):
-        if names := [name for name in FOR_EXTRACTING if name in options_of(group)]:
+        names = [name for name in FOR_EXTRACTING if name in options_of(group)]
+        if names:
             extracting.add(group, *names)
 
     about = "Score tables of predictions, from any program, and compare them on the same patients."
@@ -218,21 +223,31 @@ def _add_other_inputs(commands: _Commands) -> None:
         "prompts": (Prompts, "Embed texts, each to a .pth file.", "--jsonl FILE --encoder NAME [--out DIR]"),
     }
     for name, (group, about, usage) in inputs.items():
-        here = commands.add(name, "runs.other_input", about, f"{usage} [options]")
-        queued = commands.add(f"submit {name}", "submit.submit", f"On SLURM: {about}", f"{usage} [options]")
-        add_slurm_options(queued)
-        for parser in (here, queued):
-            files = Section(parser, _FILES).add(group).add(Inputs, "limit").add(Writing, "overwrite", "redo")
-            files.add(Writing, "redo_changed" if group is Shards else "out")
-            encoders = Section(parser, "encoders")
-            if group is Prompts:
-                models = "hf:REPO or a folder: T5, CLIP, BERT-like, or a FLUX-style pipeline"
-                encoders.add(Models, "encoders", required=True, help=models)
-                pooling = "default: CLIP's own; for other models the mean of the real tokens"
-                encoders.add(Models, "pooling", choices=("mean", "cls"), help=pooling)
-            encoders.add(Models, without=["trust_remote_code"] if group is Prompts else [])
-            _add_runtime(parser, copies=group is Shards)
-        _add_ray(here)
+        direct = commands.add(name, "runs.other_input", about, f"{usage} [options]")
+        submitted = commands.add(f"submit {name}", "submit.submit", f"On SLURM: {about}", f"{usage} [options]")
+        add_slurm_options(submitted)
+        _add_input_options(direct, group)
+        _add_input_options(submitted, group)
+        _add_ray(direct)
+
+
+def _add_input_options(parser: Parser, group: type) -> None:
+    """Add the options for images, shards or prompts."""
+    files = Section(parser, _FILES).add(group).add(Inputs, "limit").add(Writing, "overwrite", "redo")
+    files.add(Writing, "redo_changed" if group is Shards else "out")
+    encoders = Section(parser, "encoders")
+    if group is Prompts:
+        models = "hf:REPO or a folder: T5, CLIP, BERT-like, or a FLUX-style pipeline"
+        encoders.add(Models, "encoders", required=True, help=models)
+        pooling = "default: CLIP's own; for other models the mean of the real tokens"
+        encoders.add(Models, "pooling", choices=("mean", "cls"), help=pooling)
+        encoders.add(Models, without=["trust_remote_code"])
+    else:
+        encoders.add(Models)
+    _add_runtime(parser, copies=group is Shards)
+
+
+def _add_mine(commands: _Commands) -> None:
 
     usage = "(--queries PATH --documents PATH --positives FILE | --dataset PATH --encoder NAME) [options]"
     mine = commands.add("mine", "mining.mine", "Find hard negatives by exact inner product.", usage)
@@ -247,15 +262,17 @@ def _add_other_inputs(commands: _Commands) -> None:
 
 
 def _add_runtime(parser: Parser, *, copies: bool) -> None:
-    speed, clusters = Section(parser, _SPEED), Section(parser, _CLUSTERS).add(Sharing)
+    """Add the options for speed and for clusters. `copies` says that the inputs can be copied to scratch."""
+    speed = Section(parser, _SPEED)
+    clusters = Section(parser, _CLUSTERS).add(Sharing)
     if copies:
         clusters.add(Runtime, "scratch", "scratch_gb")
     speed.add(Runtime, without=["scratch", "scratch_gb"])
 
 
 def _add_ray(parser: Parser) -> None:
-    add = parser.add_argument_group("Ray").add_argument
-    add("--ray", metavar="ADDRESS", help="run the workers on this Ray cluster; `local` starts one")
+    group = parser.add_argument_group("Ray")
+    group.add_argument("--ray", metavar="ADDRESS", help="run the workers on this Ray cluster; `local` starts one")
 
 
 def _overview(commands: Mapping[str, Parser]) -> str:
@@ -265,6 +282,5 @@ def _overview(commands: Mapping[str, Parser]) -> str:
         for name in names:
             lines += textwrap.wrap(f"  {name:<11}{commands[name].description}", 100, subsequent_indent=" " * 13)
         lines.append("")
-    return "\n".join(
-        [*lines, "Exit status: 0 all done or empty; 1 some input failed; 2 the run cannot go on; 128+N signal N."]
-    )
+    lines.append("Exit status: 0 all done or empty; 1 some input failed; 2 the run cannot go on; 128+N signal N.")
+    return "\n".join(lines)

@@ -2,16 +2,16 @@
 
 import argparse
 import shlex
-from importlib import import_module
 from pathlib import Path
 
 from wsi_features.cli.demo_slides import make_cohort, make_new_slide
-from wsi_features.cli.main import parse
+from wsi_features.cli.main import parse, run_command
 from wsi_features.cli.text import console
 
 
 def demo(arguments: argparse.Namespace) -> int:
-    out, screen = Path(arguments.out), console()
+    out = Path(arguments.out)
+    screen = console()
     console(errors=True).print(f"Drawing six slides in {out / 'slides'}")
     weights = ["--weights", arguments.weights] if arguments.weights else []
     steps = [
@@ -21,10 +21,11 @@ def demo(arguments: argparse.Namespace) -> int:
         ["report", out],
         ["predict", out / "model/model.safetensors", make_new_slide(out / "new"), "--to", out / "new/answer", *weights],
     ]
-    for words in (list(map(str, step)) for step in steps):
+    for step in steps:
+        words = [str(word) for word in step]
         screen.print(f"\n$ wsi-features {shlex.join(words)}", style="bold")
-        step = parse(words)
-        if status := getattr(import_module(f"{__package__}.{step.module}"), step.function)(step):
+        status = run_command(parse(words))
+        if status:
             return status
     screen.print("\nThe slides are drawings, so that result says nothing about real tissue. To go on:", style="bold")
     screen.print(f"  Open {out / 'model' / 'results.html'} and {out / 'report.html'} in a browser.")

@@ -11,8 +11,12 @@ import tifffile
 
 from wsi_features.store.files import publish
 
-_GLASS, _STROMA, _TUMOUR, _NUCLEUS = (243, 242, 244), (232, 160, 196), (190, 120, 180), (84, 48, 132)
-_WIDTH_MICRONS, _HEIGHT_MICRONS = 1024, 768
+_GLASS = (243, 242, 244)
+_STROMA = (232, 160, 196)
+_TUMOUR = (190, 120, 180)
+_NUCLEUS = (84, 48, 132)
+_WIDTH_MICRONS = 1024
+_HEIGHT_MICRONS = 768
 _SLIDES = 6
 
 
@@ -20,10 +24,9 @@ def make_cohort(folder: Path) -> Path:
     """Draw slides at two scanners' resolutions, and write their list and their patients, unless they are there."""
     rows = []
     for number in range(_SLIDES):
-        path, tumour = folder / f"demo_{number + 1:02}.svs", number % 2 == 1
-        mpp = 0.25 if number in (2, 3) else 0.5
-        if not path.exists():
-            publish(path, partial(write_slide, pixels=draw_tissue(np.random.default_rng(number), mpp, tumour), mpp=mpp))
+        path = folder / f"demo_{number + 1:02}.svs"
+        tumour = number % 2 == 1
+        _make_slide(path, seed=number, mpp=0.25 if number in (2, 3) else 0.5, tumour=tumour)
         rows.append({"slide_id": path.stem, "case_id": f"case_{number + 1}", "label": "tumour" if tumour else "normal"})
     slides = pd.DataFrame(rows)
     patients = slides[["case_id"]].assign(
@@ -43,26 +46,39 @@ def _write_table(path: Path, table: pd.DataFrame) -> None:
 
 def make_new_slide(folder: Path) -> Path:
     """Draw one more slide with a tumour, which is in no list, unless it is there."""
-    if not (path := folder / "unseen.svs").exists():
-        publish(path, partial(write_slide, pixels=draw_tissue(np.random.default_rng(_SLIDES), 0.5, True), mpp=0.5))
+    path = folder / "unseen.svs"
+    _make_slide(path, seed=_SLIDES, mpp=0.5, tumour=True)
     return path
 
 
-def draw_tissue(random: np.random.Generator, mpp: float, tumour: bool) -> np.ndarray:
-    width, height = round(_WIDTH_MICRONS / mpp), round(_HEIGHT_MICRONS / mpp)
+def _make_slide(path: Path, *, seed: int, mpp: float, tumour: bool) -> None:
+    if not path.exists():
+        pixels = draw_tissue(np.random.default_rng(seed), mpp, tumour)
+        publish(path, partial(write_slide, pixels=pixels, mpp=mpp))
 
-    def field(microns: float) -> np.ndarray:
+
+def draw_tissue(random: np.random.Generator, mpp: float, tumour: bool) -> np.ndarray:
+    """Draw a piece of stroma with scattered nuclei. A tumour is a darker focus in it, crowded with larger ones."""
+    width = round(_WIDTH_MICRONS / mpp)
+    height = round(_HEIGHT_MICRONS / mpp)
+
+    def smooth_noise(microns: float) -> np.ndarray:
         coarse = random.random((round(_HEIGHT_MICRONS / microns), round(_WIDTH_MICRONS / microns)), np.float32)
         return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
 
     def blob(x: float, y: float, radius: float) -> np.ndarray:
-        ys, xs = (np.linspace(0, 1, side, dtype=np.float32) for side in (height, width))
-        return np.hypot(xs - np.float32(x), ys[:, None] - np.float32(y)) < radius * (0.75 + 0.5 * field(160))
+        xs = np.linspace(0, 1, width, dtype=np.float32)
+        ys = np.linspace(0, 1, height, dtype=np.float32)
+        distances = np.hypot(xs - np.float32(x), ys[:, None] - np.float32(y))
+        return distances < radius * (0.75 + 0.5 * smooth_noise(160))
 
     tissue = blob(0.5, 0.5, 0.38)
     focus = blob(random.uniform(0.38, 0.62), random.uniform(0.38, 0.62), 0.17) & tissue & tumour
-    layers = np.array([_GLASS, _STROMA, _TUMOUR], np.uint8)[tissue.astype(np.uint8) + focus]
-    pixels = cv2.add(layers, cv2.merge([(np.clip(field(6), 0, 1) * 36 * tissue).astype(np.uint8)] * 3))
+    kinds = tissue.astype(np.uint8)
+    kinds[focus] = 2
+    colours = np.array([_GLASS, _STROMA, _TUMOUR], np.uint8)[kinds]
+    texture = (np.clip(smooth_noise(6), 0, 1) * 36 * tissue).astype(np.uint8)
+    pixels = cv2.add(colours, cv2.merge([texture] * 3))
     for x, y, size, angle, chance in random.random((14_000, 5)):
         centre = (int(x * width), int(y * height))
         crowded = focus[centre[::-1]]

@@ -11,6 +11,6 @@ from wsi_features.cli.training import print_findings
 def evaluate(arguments: argparse.Namespace) -> int:
     options = given_options(arguments)
     with Display() as display:
-        found = run_evaluation(arguments.tables, arguments.to, options, display, arguments.command_line)
-    print_findings(found)
+        findings = run_evaluation(arguments.tables, arguments.to, options, display, arguments.command_line)
+    print_findings(findings)
     return 0

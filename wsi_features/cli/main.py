@@ -18,10 +18,13 @@ _MOST_COMMANDS_NAMED = 3
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse a command line. A wrong command or option ends the program, with a hint."""
     parser, commands = build_parser()
-    words = list(sys.argv[1:] if argv is None else argv)
-    if " ".join(words[:2]) in commands:
-        words[:2] = [" ".join(words[:2])]
+    typed = list(sys.argv[1:] if argv is None else argv)
+    words = typed
+    two_words = " ".join(typed[:2])
+    if two_words in commands:  # as in `submit images`
+        words = [two_words, *typed[2:]]
     if not words:
         parser.exit(2, parser.format_help())
     if words[0] not in commands and not parser.accepts(words[0]):
@@ -36,8 +39,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         chosen = commands[arguments.command]
         hint = _option_hint(unknown[0], chosen, commands)
         chosen.error(printable(without_secrets(f"unrecognized arguments: {' '.join(unknown)} ({hint})")))
-    arguments.command_line = shlex.join(["wsi-features", *(sys.argv[1:] if argv is None else argv)])
+    arguments.command_line = shlex.join(["wsi-features", *typed])
     return arguments
+
+
+def run_command(arguments: argparse.Namespace) -> int:
+    """Import the chosen command, run it, and return its exit status."""
+    module = import_module(f"{__package__}.{arguments.module}")
+    return getattr(module, arguments.function)(arguments)
 
 
 def _command_hint(word: str, commands: Mapping[str, Parser]) -> str:
@@ -78,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("wsi_features").setLevel(logging.DEBUG)
     try:
-        status = getattr(import_module(f"{__package__}.{arguments.module}"), arguments.function)(arguments)
+        status = run_command(arguments)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:
@@ -102,9 +111,12 @@ def _report(error: Exception) -> int:
 
 
 def _reopen_closed_streams() -> None:
+    """Open the null device in place of any standard stream that is closed."""
     # Or the next file that is opened would get their number, and with it whatever a library prints.
-    while (number := os.open(os.devnull, os.O_RDWR)) <= 2:
+    number = os.open(os.devnull, os.O_RDWR)
+    while number <= 2:
         os.set_inheritable(number, True)
+        number = os.open(os.devnull, os.O_RDWR)
     os.close(number)
     sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
     sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)

@@ -1,6 +1,7 @@
 """The mine command."""
 
 import argparse
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -27,15 +28,27 @@ _WAYS = "Give --queries, --documents and --positives; or else --dataset and --en
 
 
 def mine(arguments: argparse.Namespace) -> int:
-    given = given_options(arguments)
-    mining = build(Mining, given)
-    needed, foreign = (("encoders",), _MATRICES) if arguments.dataset else (_MATRICES, _FOR_DATASETS)
-    for name in (*foreign, *needed):
-        if (getattr(arguments, name) is None) == (name in needed):
-            raise RunError(f"{flag(name)} {'is missing' if name in needed else 'does not apply here'}.", _WAYS)
-    options = {name: value for name, value in given.items() if name not in options_of(Mining)}
-    job = Job.from_options(**{"out": "mined" if mining.dataset else "mined.jsonl"} | options)
-    return _from_dataset(mining.dataset, mining, job, arguments.ray) if mining.dataset else _from_matrices(mining, job)
+    options = given_options(arguments)
+    mining = build(Mining, options)
+    if arguments.dataset:
+        _require_options(arguments, needed=("encoders",), refused=_MATRICES)
+    else:
+        _require_options(arguments, needed=_MATRICES, refused=_FOR_DATASETS)
+    job_options = {name: value for name, value in options.items() if name not in options_of(Mining)}
+    job_options.setdefault("out", "mined" if mining.dataset else "mined.jsonl")
+    job = Job.from_options(**job_options)
+    if mining.dataset:
+        return _from_dataset(mining.dataset, mining, job, arguments.ray)
+    return _from_matrices(mining, job)
+
+
+def _require_options(arguments: argparse.Namespace, *, needed: Sequence[str], refused: Sequence[str]) -> None:
+    for name in refused:
+        if getattr(arguments, name) is not None:
+            raise RunError(f"{flag(name)} does not apply here.", _WAYS)
+    for name in needed:
+        if getattr(arguments, name) is None:
+            raise RunError(f"{flag(name)} is missing.", _WAYS)
 
 
 def _from_matrices(mining: Mining, job: Job) -> int:
@@ -43,8 +56,10 @@ def _from_matrices(mining: Mining, job: Job) -> int:
     if job.out.is_dir() or job.out.resolve() in [path.resolve() for path in paths]:
         raise RunError(f"{job.out} is a folder, or one of the inputs.", "Give --out the name of a new file.")
     require_replaceable_lines(job.out)
-    queries, documents = map(open_matrix, paths[:2])
-    positives = read_positives(paths[2], queries, documents)
+    queries_path, documents_path, positives_path = paths
+    queries = open_matrix(queries_path)
+    documents = open_matrix(documents_path)
+    positives = read_positives(positives_path, queries, documents)
     with Display() as display:
         miner = Miner(mining.top_k, job.runtime, display)
         write_lines(job.out, miner.records(queries, documents, positives))
@@ -58,24 +73,26 @@ def _from_dataset(dataset: Path, mining: Mining, job: Job, ray: str | None) -> i
     with closing(Corpus(open_dataset(dataset, mining.split), job.out, job.runtime.lease_seconds)) as corpus:
         corpus.stage(job.inputs.limit)
         print_warnings(out, corpus.warnings())
-        print_group(out, "Unreadable", "red", [(*item, "") for item in corpus.unreadable.items()], "", limit=None)
-        worst = int(bool(corpus.unreadable))
+        unreadable = [(name, reason, "") for name, reason in corpus.unreadable.items()]
+        print_group(out, "Unreadable", "red", unreadable, "", limit=None)
+        worst_status = 1 if unreadable else 0
         for side in ("queries", "documents"):
-            status, tally = run_job(replace(job, out=corpus.cache(side), source=corpus.source(side)), ray, None)
-            if status > 1 or any(item.state == "failed" for item in tally.outcomes.values()):
+            side_job = replace(job, out=corpus.cache(side), source=corpus.source(side))
+            status, tally = run_job(side_job, ray, None)
+            if status > 1 or any(outcome.state == "failed" for outcome in tally.outcomes.values()):
                 return status
-            worst = max(worst, status)
+            worst_status = max(worst_status, status)
             out.print()
         with Display() as display:
             miner = Miner(mining.top_k, job.runtime, display)
             is_clip = not is_own_code(job.models.encoders[0])
             documents, mined = corpus.mine(tally.plan.encoders[0], miner, cosines=is_clip)
-    if worst:
+    if worst_status:
         out.print(f"Left out: what failed above, and so {counted(corpus.left_out, 'query')}.", style="yellow")
     out.print(f"{_recall(miner)}\nOutput: {documents} and {mined}")
-    return worst
+    return worst_status
 
 
 def _recall(miner: Miner) -> str:
-    share = miner.found / miner.queries
+    share = miner.hits / miner.queries
     return f"{counted(miner.queries, 'query')}; for {share:.1%} the positive is among the top {miner.top_k}."

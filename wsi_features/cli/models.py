@@ -5,52 +5,74 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from rich import box
-from rich.table import Table
-
 from wsi_features.base.options.extracting import SEGMENTERS, Models
-from wsi_features.cli.text import console
+from wsi_features.cli.text import console, plain_table
 from wsi_features.encoders.catalogue.presets import Preset, presets, statistics_name
-from wsi_features.encoders.slide.methods import methods
+from wsi_features.encoders.slide.methods import Method, methods
 
 _PUBLIC = (
-    *("name", "about", "aliases", "repo", "licence", "gated", "parameters", "dimensions", "pooling", "poolings"),
-    *("mpp", "patch_size", "gpu_precision", "real_weights_tested", "note"),
+    "name",
+    "about",
+    "aliases",
+    "repo",
+    "licence",
+    "gated",
+    "parameters",
+    "dimensions",
+    "pooling",
+    "poolings",
+    "mpp",
+    "patch_size",
+    "gpu_precision",
+    "real_weights_tested",
+    "note",
 )
-_NARROW = ("Name", "Size", "Grid", "Licence", "Gated", "Tested with")
+_TERMINAL_COLUMNS = ("Name", "Size", "Grid", "Licence", "Gated", "Tested with")
 
 
 def encoders(arguments: argparse.Namespace) -> int:
     if arguments.slide and arguments.json:
-        print(json.dumps([asdict(method) for variants in methods().values() for method in variants], indent=2))
+        print(json.dumps([asdict(method) for method in _all_methods()], indent=2))
     elif arguments.slide:
         _print_methods()
     elif arguments.json:
-        rows = [
-            {name: getattr(preset, name) for name in _PUBLIC} | {"preprocessing": preset.preprocessing.settings()}
-            for preset in presets().values()
-        ]
-        print(json.dumps(rows, indent=2))
+        print(json.dumps([_public_record(preset) for preset in presets().values()], indent=2))
     elif arguments.markdown:
         print(markdown())
     else:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for name in _NARROW:
-            table.add_column(name, no_wrap=name != "Licence", justify="right" if name == "Size" else "left")
-        for cells in map(_cells, presets().values()):
-            table.add_row(*(cells[name] for name in _NARROW))
-        out = console()
-        out.width = out.width if out.is_terminal else 120
-        out.print(table)
-        out.print("\nSize: values for a patch. Grid: pixels @ µm per pixel. Tested with: the real weights, or only")
-        out.print("its structure, with made-up weights. --json has each recipe.\n")
+        _print_presets()
         _print_methods()
     return 0
 
 
+def _all_methods() -> list[Method]:
+    return [method for variants in methods().values() for method in variants]
+
+
+def _public_record(preset: Preset) -> dict[str, Any]:
+    record = {name: getattr(preset, name) for name in _PUBLIC}
+    record["preprocessing"] = preset.preprocessing.settings()
+    return record
+
+
+def _print_presets() -> None:
+    table = plain_table()
+    for name in _TERMINAL_COLUMNS:
+        table.add_column(name, no_wrap=name != "Licence", justify="right" if name == "Size" else "left")
+    for preset in presets().values():
+        cells = _cells(preset)
+        table.add_row(*(cells[name] for name in _TERMINAL_COLUMNS))
+    out = console()
+    if not out.is_terminal:
+        out.width = 120
+    out.print(table)
+    out.print("\nSize: values for a patch. Grid: pixels @ µm per pixel. Tested with: the real weights, or only")
+    out.print("its structure, with made-up weights. --json has each recipe.\n")
+
+
 def _print_methods() -> None:
-    table = Table("Slide encoder", "Size", "Takes", "Licence", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for method in (method for variants in methods().values() for method in variants):
+    table = plain_table("Slide encoder", "Size", "Takes", "Licence")
+    for method in _all_methods():
         table.add_row(method.name, str(method.dimensions or "-"), str(method.needs or "any features"), method.licence)
     console().print(table)
     console().print(
@@ -59,13 +81,21 @@ def _print_methods() -> None:
 
 
 def markdown() -> str:
-    rows = [
-        _cells(preset) | {"Name": ", ".join(f"`{name}`" for name in (preset.name, *preset.aliases))}
-        for preset in presets().values()
-    ]
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    """Write the documentation's table of presets, with their notes below it."""
+    rows = []
+    for preset in presets().values():
+        cells = _cells(preset)
+        cells["Name"] = ", ".join(f"`{name}`" for name in (preset.name, *preset.aliases))
+        rows.append(cells)
+    titles = list(rows[0])
+    lines = [_markdown_row(titles), _markdown_row(["---"] * len(titles))]
+    lines += [_markdown_row(list(row.values())) for row in rows]
     notes = [f"- `{preset.name}`: {preset.note}" for preset in presets().values() if preset.note]
-    return "\n".join([*("| " + " | ".join(line) + " |" for line in lines), "", *notes])
+    return "\n".join([*lines, "", *notes])
+
+
+def _markdown_row(cells: list[str]) -> str:
+    return "| " + " | ".join(cells) + " |"
 
 
 def _cells(preset: Preset) -> dict[str, Any]:
@@ -97,18 +127,21 @@ def fetch(arguments: argparse.Namespace) -> int:
         for name in arguments.names:
             print(f"{find(name, None)[0].name} is ready for offline runs.")
         return 0
-    for role, names in SEGMENTERS.items():
-        for name in (name for name in arguments.names if name in names):
-            print(f"{NamedModel(role, name).identity} is ready for offline runs with --{role}.")
-    encoders = tuple(name for name in arguments.names if name not in (*SEGMENTERS["tissue"], *methods()))
-    for method in (methods()[name][0] for name in arguments.names if name in methods()):
-        encoders += tuple(method.needs.encoders if method.needs else ())
+    for role, segmenters in SEGMENTERS.items():
+        for name in arguments.names:
+            if name in segmenters:
+                print(f"{NamedModel(role, name).identity} is ready for offline runs with --{role}.")
+    encoders = [name for name in arguments.names if name not in (*SEGMENTERS["tissue"], *methods())]
+    slide_encoders = [methods()[name][0] for name in arguments.names if name in methods()]
+    for method in slide_encoders:
+        if method.needs:
+            encoders.extend(method.needs.encoders)
         if method.repo:
             folder = SlideEncoder(method, method.name).files[0].parent
             print(f"The slide encoder {method.name} is ready for offline runs, in {folder}.")
         elif not method.is_pooling:
             text = f"Warning: the slide encoder {method.name} is not on the hub. {method.note}"
             console(errors=True).print(text, style="yellow")
-    for spec in resolve(Models(encoders, trust_remote_code=arguments.trust_remote_code)):
+    for spec in resolve(Models(tuple(encoders), trust_remote_code=arguments.trust_remote_code)):
         print(f"{spec.name} is ready for offline runs (SHA-256 {spec.identity['weights_sha256'][:12]}...).")
     return 0

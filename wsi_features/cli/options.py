@@ -15,14 +15,13 @@ class Once(argparse.Action):
         super().__init__(*arguments, **keywords)
         self._remedy = remedy
 
-    def __call__(self, parser: argparse.ArgumentParser, given: argparse.Namespace, value: object, *_: object) -> None:
-        seen = vars(given).setdefault("seen", set())
-        if self.dest in seen and getattr(given, self.dest) != value:
-            raise argparse.ArgumentError(
-                self, f"it is given twice; {self._remedy or 'it takes one value, so keep one'}"
-            )
+    def __call__(self, parser: argparse.ArgumentParser, parsed: argparse.Namespace, value: object, *_: object) -> None:
+        seen = vars(parsed).setdefault("seen", set())
+        if self.dest in seen and getattr(parsed, self.dest) != value:
+            remedy = self._remedy or "it takes one value, so keep one"
+            raise argparse.ArgumentError(self, f"it is given twice; {remedy}")
         seen.add(self.dest)
-        setattr(given, self.dest, value)
+        setattr(parsed, self.dest, value)
 
 
 class Section:
@@ -33,21 +32,36 @@ class Section:
         self._group = parser.add_argument_group(title)
 
     def add(self, group: type, *names: str, without: Collection[str] = (), **changes: Any) -> "Section":
-        """Add those of a group's options, or else all that the command lacks. `changes` are for `add_argument`."""
-        declared, added = options_of(group), self._parser.get_default("declared") or []
-        for name in names or [name for name in declared if name not in added and name not in without]:
-            option = replace(declared[name], choices=changes.get("choices", declared[name].choices))
-            settings: dict[str, Any] = {"action": "store_true", "default": None}
-            if option.kind is not bool:
-                settings = {"action": "append"} if option.is_repeatable else {"remedy": option.twice}
-                settings |= {"metavar": option.metavar, "choices": option.choices or None}
-                settings |= {"type": option.from_text}
-            settings |= {"help": option.described if option.help else argparse.SUPPRESS}
-            settings |= {"required": option.default is MISSING, "dest": name}
-            self._group.add_argument(*(option.flags or [option.flag]), **settings | changes)
-            added = [*added, name]
-        self._parser.set_defaults(declared=added)
+        """Add the named options of a group, or else all that the command lacks. `changes` are for `add_argument`."""
+        declared = options_of(group)
+        added = self._parser.get_default("declared") or []
+        if not names:
+            names = tuple(name for name in declared if name not in added and name not in without)
+        for name in names:
+            option = declared[name]
+            if "choices" in changes:
+                option = replace(option, choices=changes["choices"])
+            flags = option.flags or (option.flag,)
+            settings = _argument_settings(name, option) | changes
+            self._group.add_argument(*flags, **settings)
+        self._parser.set_defaults(declared=[*added, *names])
         return self
+
+
+def _argument_settings(name: str, option: Option) -> dict[str, Any]:
+    """Translate a declared option into the keywords of `add_argument`."""
+    settings: dict[str, Any] = {
+        "dest": name,
+        "help": option.described if option.help else argparse.SUPPRESS,
+        "required": option.default is MISSING,
+    }
+    if option.kind is bool:
+        return settings | {"action": "store_true", "default": None}
+    if option.is_repeatable:
+        settings["action"] = "append"
+    else:
+        settings["remedy"] = option.twice
+    return settings | {"metavar": option.metavar, "choices": option.choices or None, "type": option.from_text}
 
 
 def whole_number(flag: str) -> Callable[[str], object]:

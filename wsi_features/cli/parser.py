@@ -15,7 +15,8 @@ class Parser(argparse.ArgumentParser):
     @property
     def shown_flags(self) -> list[str]:
         """The flags that --help-all lists."""
-        return [flag for action in self._actions if action.help != argparse.SUPPRESS for flag in action.option_strings]
+        shown = [action for action in self._actions if action.help != argparse.SUPPRESS]
+        return [flag for action in shown for flag in action.option_strings]
 
     def accepts(self, flag: str) -> bool:
         return flag in self._option_string_actions

@@ -27,17 +27,18 @@ _LIKE_FAILURES = 10  # a wrong folder should not print 10,000 lines
 
 
 class Display:
-    """Call it with each event. Its bars show only inside a `with`."""
+    """Show a run on the terminal. Call it with each event; its bars show only inside a `with`."""
 
     def __init__(self) -> None:
         self.tally = Tally()
         self.earlier: list[Tally] = []  # of the run's steps before this one
         self._console = console(errors=True)
         self._bars = Bars(self._console)
-        self._said: set[Note] = set()
-        self._texts: Counter[str] = Counter()
+        self._notes: set[Note] = set()
+        self._text_counts: Counter[str] = Counter()
         self._remedies: Counter[str] = Counter()
-        self._printed_at = self._step_began = time.monotonic()
+        self._printed_at = time.monotonic()
+        self._step_began = self._printed_at
         self._step_title = ""
 
     def __enter__(self) -> Self:
@@ -49,13 +50,7 @@ class Display:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Note):
-            if event not in self._said:
-                self._said.add(event)
-                if event.about:
-                    self.tally.doubts.append(event)
-                self._texts[event.text] += 1  # the summary names the other units that it is about
-                if not event.about or (len(self.tally.doubts) <= _LIKE_FAILURES and self._texts[event.text] == 1):
-                    self._print(Text(f"Warning: {event}", "yellow") if event.warning else Text(str(event)))
+            self._note(event)
             return
         if isinstance(event, Holding | Attempting | Loading):
             return
@@ -63,7 +58,7 @@ class Display:
             self._step(event)
             return
         if isinstance(event, Planned) and self.tally.plan.encoders:
-            if any(event.encoders == item.plan.encoders for item in (*self.earlier, self.tally)):
+            if any(event.encoders == tally.plan.encoders for tally in (*self.earlier, self.tally)):
                 return  # every worker announces each step
             self.tally.ended = time.monotonic()
             self.earlier.append(self.tally)
@@ -84,14 +79,29 @@ class Display:
             self._end(event)
         self._bars.show_run(tally, event)
 
+    def _note(self, note: Note) -> None:
+        if note in self._notes:
+            return
+        self._notes.add(note)
+        self._text_counts[note.text] += 1
+        if note.about:
+            self.tally.doubts.append(note)
+            if len(self.tally.doubts) > _LIKE_FAILURES or self._text_counts[note.text] > 1:
+                return  # the summary names the other units that it is about
+        self._print(Text(f"Warning: {note}", "yellow") if note.warning else Text(str(note)))
+
     def _step(self, step: Step) -> None:
         now = time.monotonic()
         if step.title != self._step_title:
-            self._step_title, self._step_began, self._printed_at = step.title, now, now
+            self._step_title = step.title
+            self._step_began = now
+            self._printed_at = now
         self._bars.show_step(step)
-        if 0 < step.done < step.total and now - self._printed_at > _LINE_SECONDS and not self._console.is_interactive:
-            left = (now - self._step_began) * (step.total - step.done) / step.done
-            self._print(Text(f"{step.title}: {step.done / step.total:.0%}, {duration(left)} left"))
+        if self._console.is_interactive or now - self._printed_at <= _LINE_SECONDS:
+            return
+        if 0 < step.done < step.total:
+            seconds_left = (now - self._step_began) * (step.total - step.done) / step.done
+            self._print(Text(f"{step.title}: {step.done / step.total:.0%}, {duration(seconds_left)} left"))
 
     def _advance(self, event: Advanced) -> None:
         if self._console.is_interactive or time.monotonic() - self._printed_at <= _LINE_SECONDS:
@@ -109,11 +119,15 @@ class Display:
             if self._remedies[outcome.remedy] > _LIKE_FAILURES:
                 self(Note("More fail in the same way; the summary will count them.", warning=True))
                 return
-        name = outcome.id + (f" ({outcome.label})" if len(self.tally.plan.encoders) > 1 else "")
+        name = outcome.id
+        if len(self.tally.plan.encoders) > 1:
+            name += f" ({outcome.label})"
         detail = f": {describe(outcome, self.tally.plan.words.item)}"
-        pace = f"; {pace}" if outcome.state == "done" and (pace := self.tally.pace()) else ""
+        pace = self.tally.pace()
+        if outcome.state == "done" and pace:
+            detail += f"; {pace}"
         state = (outcome.state, STYLES[outcome.state])
-        self._print(Text.assemble(f"[{self.tally.fraction}] {name} ", state, detail, pace))
+        self._print(Text.assemble(f"[{self.tally.fraction}] {name} ", state, detail))
 
     def _print(self, text: Text) -> None:
         self._console.print(text)

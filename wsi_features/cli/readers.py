@@ -13,6 +13,7 @@ from wsi_features.base.options.reading import Exporting, Reading, Serving, Showi
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group, print_left_out, print_totals, print_troubles
+from wsi_features.engine.events import Outcome
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_sets import StoredOutput
 from wsi_features.other_inputs.stored import open_stored
@@ -46,11 +47,7 @@ def status(arguments: argparse.Namespace) -> int:
     excluded = read_exclusions(cohort.root)
     outcomes = [outcome for results in outputs for outcome in status(results).values()]
     if arguments.json:
-        names = ["encoder", "state", "patches", "lost", "reason", "remedy", "doubts", "sample_of"]
-        names += [] if "" in cohort.outs else ["grid"]
-        rows = [{"slide_id": item.id} | {name: getattr(item, name) for name in names} for item in outcomes]
-        rows = [row | {"excluded": excluded.get(row["slide_id"], "")} for row in rows]
-        print("[" + ",\n ".join(map(json.dumps, rows)) + "]")
+        _print_status_json(outcomes, excluded, has_grids="" not in cohort.outs)
     else:
         item = outputs[0].words.item
         print_totals(console(), outcomes, item)
@@ -61,6 +58,18 @@ def status(arguments: argparse.Namespace) -> int:
         listed = dict.fromkeys(outcome.id for outcome in outcomes)
         _print_excluded("Excluded", {slide_id: excluded[slide_id] for slide_id in listed if slide_id in excluded})
     return int(any(outcome.state == "failed" and outcome.id not in excluded for outcome in outcomes))
+
+
+def _print_status_json(outcomes: list[Outcome], excluded: dict[str, str], *, has_grids: bool) -> None:
+    """Print a list with one outcome on each line."""
+    names = ["encoder", "state", "patches", "lost", "reason", "remedy", "doubts", "sample_of"]
+    if has_grids:
+        names.append("grid")
+    lines = []
+    for outcome in outcomes:
+        fields = {name: getattr(outcome, name) for name in names}
+        lines.append(json.dumps({"slide_id": outcome.id, **fields, "excluded": excluded.get(outcome.id, "")}))
+    print("[" + ",\n ".join(lines) + "]")
 
 
 def exclude(arguments: argparse.Namespace) -> int:
@@ -98,9 +107,9 @@ def report(arguments: argparse.Namespace) -> int:
 def view(arguments: argparse.Namespace) -> int:
     from wsi_features.pages.viewer.server import Viewer
 
-    given = given_options(arguments)
-    serving = build(Serving, given)
-    viewer = Viewer(open_cohort(arguments), build(Showing, given), serving.port, serving.at)
+    options = given_options(arguments)
+    serving = build(Serving, options)
+    viewer = Viewer(open_cohort(arguments), build(Showing, options), serving.port, serving.at)
     print(viewer.address, flush=True)
     console(errors=True).print(str(viewer.columns))
     tunnel = f"ssh -L {viewer.port}:127.0.0.1:{viewer.port} THIS_MACHINE"
@@ -116,11 +125,14 @@ def view(arguments: argparse.Namespace) -> int:
 def export(arguments: argparse.Namespace) -> int:
     from wsi_features.tools.export.writer import export
 
-    given, out = given_options(arguments), console()
-    options, showing, sharing = build(Exporting, given), build(Showing, given), build(Sharing, given)
+    options = given_options(arguments)
+    exporting = build(Exporting, options)
+    showing = build(Showing, options)
+    sharing = build(Sharing, options)
     cohort = open_cohort(arguments)
     with Display() as display:
-        results = list(export(cohort, options, showing, sharing.lease_seconds, display))
+        results = list(export(cohort, exporting, showing, sharing.lease_seconds, display))
+    out = console()
     for result in results:
         slides = counted(result.exported, "slide")
         out.print(f"Exported {slides} to {result.features}. {result.to / 'dataset.csv'} lists them.")
@@ -147,7 +159,8 @@ def forget(arguments: argparse.Namespace) -> int:
         "Not removed, and still holding their data": result.left,
     }
     for title, reasons in groups.items():
-        print_group(out, title, "yellow", [(str(path), reasons[path], "") for path in reasons], "", limit=None)
+        rows = [(str(path), reason, "") for path, reason in reasons.items()]
+        print_group(out, title, "yellow", rows, "", limit=None)
     out.print(
         "\nAlso take them out of your own lists, or the next extract brings them back. Copies, and any model or export "
         "that this folder has no note of, are beyond its reach."

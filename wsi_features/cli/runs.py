@@ -21,33 +21,53 @@ from wsi_features.launch.worker_process import STOP_SIGNALS
 
 
 def extract(arguments: argparse.Namespace) -> int:
-    job = Job.from_options(**with_clam_options(arguments, given_options(arguments)), command=arguments.command_line)
-    return run_job(job, arguments.ray, f"Output: {job.out}")[0]
+    options = with_clam_options(arguments, given_options(arguments))
+    job = Job.from_options(**options, command=arguments.command_line)
+    status, _ = run_job(job, arguments.ray, f"Output: {job.out}")
+    return status
 
 
 def other_input(arguments: argparse.Namespace) -> int:
     job = Job.from_options(arguments.command, **given_options(arguments))
-    return run_job(job, arguments.ray, f"Output: {getattr(arguments, 'dest', job.out)}")[0]
+    status, _ = run_job(job, arguments.ray, f"Output: {getattr(arguments, 'dest', job.out)}")
+    return status
 
 
 def tile(arguments: argparse.Namespace) -> int:
     job = Job.from_options(**given_options(arguments), only_tiles=True, command=arguments.command_line)
     root = job.out / "*mpp" if job.patches.grid else job.out
     where = f"Bags: {root / 'patches'}. Pictures to look through: {root / 'overlays'}."
-    return _follow(
-        lambda emit, stop: Supervisor(job, emit, stop).run(),
-        where,
-        f"`wsi-features status {shlex.quote(str(job.out))} --json`",
-    )[0]
+    status, _ = _follow(lambda emit, stop: Supervisor(job, emit, stop).run(), where, _status_command(job))
+    return status
 
 
 def aggregate(arguments: argparse.Namespace) -> int:
     job = Job.from_options("aggregate", **given_options(arguments), out=arguments.out, command=arguments.command_line)
-    return run_job(job, arguments.ray, f"Output: the folder vectors of each encoder in {job.out}")[0]
+    status, _ = run_job(job, arguments.ray, f"Output: the folder vectors of each encoder in {job.out}")
+    return status
+
+
+class Stopped(Exception):
+    """A signal has stopped a job that is only one part of a command."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
+def run_part(job: Job) -> bool:
+    """Run a job that is one part of a command, and say whether some slide failed. Raises Stopped."""
+    status, _ = run_job(job, None, None)
+    if status > 1:
+        raise Stopped(status)
+    return status == 1
 
 
 def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:
-    """Return the exit status, and what happened."""
+    """Run a job with its progress and summary, and return the exit status and what happened.
+
+    `where` is printed last, to say where the output is.
+    """
 
     def run(emit: Emit, stop: threading.Event) -> None:
         if ray:
@@ -61,12 +81,19 @@ def run_job(job: Job, ray: str | None, where: str | None) -> tuple[int, Tally]:
         else:
             Supervisor(job, emit, stop).run()
 
-    more = "" if job.source or job.only_vectors else f"`wsi-features status {shlex.quote(str(job.out))} --json`"
+    more = "" if job.source or job.only_vectors else _status_command(job)
     return _follow(run, where, more)
 
 
+def _status_command(job: Job) -> str:
+    return f"`wsi-features status {shlex.quote(str(job.out))} --json`"
+
+
 def _follow(run: Callable[[Emit, threading.Event], None], where: str | None, more: str) -> tuple[int, Tally]:
-    started, stop, received = time.monotonic(), threading.Event(), []
+    """Show a run, and let a signal stop it cleanly. `more` is the command that lists what the summary cuts short."""
+    started = time.monotonic()
+    stop = threading.Event()
+    received: list[int] = []
 
     def on_signal(number: int, _: object) -> None:
         received.append(number)
@@ -79,7 +106,8 @@ def _follow(run: Callable[[Emit, threading.Event], None], where: str | None, mor
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    tally, out = display.tally, console()
+    tally = display.tally
+    out = console()
     for step in display.earlier:
         print_summary(out, step, step.ended - started, more)
         started = step.ended

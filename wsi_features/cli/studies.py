@@ -17,7 +17,7 @@ from wsi_features.base.options.declaring import flag, home_expanded
 from wsi_features.base.options.study_file import Step
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.cli.runs import run_job
+from wsi_features.cli.runs import Stopped, run_part
 from wsi_features.cli.text import console, counted
 from wsi_features.cli.training import print_findings
 from wsi_features.engine.events import Emit
@@ -31,10 +31,6 @@ _WORDS = {
 }
 
 
-class _Stopped(Exception):
-    """A signal has stopped a job. The argument is the exit status."""
-
-
 class _ShownPerformer(Performer):
     def announce(self, step: Step, reason: str | None) -> None:
         _print_step(step.title, "outdated" if reason else "current", reason or "")
@@ -44,34 +40,33 @@ class _ShownPerformer(Performer):
         with Display() as display:
             yield display
 
-    def show(self, found: Findings) -> None:
-        print_findings(found)
+    def show(self, findings: Findings) -> None:
+        print_findings(findings)
 
     def run_job(self, job: Job) -> bool:
-        status, _ = run_job(job, None, None)
-        if status > 1:
-            raise _Stopped(status)
-        return bool(status)
+        return run_part(job)
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
         statuses = run_study(home_expanded(arguments.study), _ShownPerformer(arguments.command_line, Display()))
-    except _Stopped as stop:
-        return int(stop.args[0])
-    made = sum(status.state != "current" for status in statuses)
-    console().print(f"\nRan {made:,} of {counted(len(statuses), 'step')}." if made else "Nothing to do.")
-    if failed := [status.step for status in statuses if status.state == "failed"]:
+    except Stopped as stop:
+        return stop.status
+    ran = [status for status in statuses if status.state != "current"]
+    console().print(f"\nRan {len(ran):,} of {counted(len(statuses), 'step')}." if ran else "Nothing to do.")
+    failed = [status.step for status in statuses if status.state == "failed"]
+    if failed:
         console().print(f"Some slides or labels failed in {' and '.join(failed)}; see above.", style="red")
     return int(bool(failed))
 
 
 def print_status(arguments: argparse.Namespace) -> int:
-    if given := given_options(arguments):
-        raise RunError(f"{flag(min(given))} does not apply to a study file.", "Write it into the step that needs it.")
+    options = given_options(arguments)
+    if options:
+        raise RunError(f"{flag(min(options))} does not apply to a study file.", "Write it into the step that needs it.")
     statuses = study_status(home_expanded(arguments.out))
     if arguments.json:
-        print(json.dumps(list(map(asdict, statuses)), indent=2))
+        print(json.dumps([asdict(status) for status in statuses], indent=2))
     else:
         for status in statuses:
             _print_step(status.step, status.state, status.reason)

@@ -35,13 +35,15 @@ def submit(arguments: argparse.Namespace) -> int:
     job = Job.from_options(command, **options)
     if job.inputs.shard:
         raise RunError("With --shard, every task of the array would take the same part.", "Leave it out.")
-    if isinstance(slides := job.inputs.slides, Address) and (slides.query or slides.user):
+    slides = job.inputs.slides
+    if isinstance(slides, Address) and (slides.query or slides.user):
         raise RunError(
             "SLURM would store the key that is in --slides.", "Put signed addresses in the list's path column."
         )
+    default_gpus = "0" if job.runtime.device == "cpu" else "1"
     request = slurm.Request(
         workers=job.runtime.workers or 1,
-        gpus=arguments.gpus or ("0" if job.runtime.device == "cpu" else "1"),
+        gpus=arguments.gpus or default_gpus,
         cpus=arguments.cpus,
         memory=arguments.mem,
         time=arguments.time,
@@ -51,14 +53,17 @@ def submit(arguments: argparse.Namespace) -> int:
     )
     sbatch_options = slurm.sbatch_options(job.out, request)
     # With one mark for all, a requeued task does not redo what this submission has already redone.
-    text = slurm.script(sbatch_options, [command, *_as_arguments(options | {"workers": None, "redo": job.redo})])
-    if ignored := slurm.overruling_variables(sbatch_options, os.environ):
+    task_options = options | {"workers": None, "redo": job.redo}
+    script = slurm.script(sbatch_options, [command, *_as_arguments(task_options)])
+    ignored = slurm.overruling_variables(sbatch_options, os.environ)
+    if ignored:
         what = "would overrule this script; unset before sbatch" if arguments.dry_run else "are set, and are ignored"
         console(errors=True).print(f"Warning: these variables {what}: {', '.join(ignored)}.", style="yellow")
     if arguments.dry_run:
-        print(text, end="")
+        print(script, end="")
         return 0
-    number, out = slurm.submit(job, text, ignored), shlex.quote(str(getattr(arguments, "dest", job.out)))
+    number = slurm.submit(job, script, ignored)
+    out = shlex.quote(str(getattr(arguments, "dest", job.out)))
     print(f"Submitted job {number}, with {request.workers} worker(s).")
     print(f"  Queue:     squeue --job {number}")
     print(f"  Progress:  wsi-features status {out}")
@@ -68,7 +73,7 @@ def submit(arguments: argparse.Namespace) -> int:
 
 
 def _paired(words: list[str]) -> list[str]:
-    # `--qos high` is one option.
+    """Join each option with the values that follow it, so that `--qos high` is one option."""
     options: list[str] = []
     for word in words:
         if options and not word.startswith("-"):
@@ -80,8 +85,11 @@ def _paired(words: list[str]) -> list[str]:
 
 def _as_arguments(options: dict[str, object]) -> list[str]:
     arguments = []
-    for name, given in options.items():
-        for value in given if isinstance(given, list) else [given]:
-            if value is not None:
-                arguments.append(flag(name) if value is True else f"{flag(name)}={value}")
+    for name, setting in options.items():
+        values = setting if isinstance(setting, list) else [setting]
+        for value in values:
+            if value is True:
+                arguments.append(flag(name))
+            elif value is not None:
+                arguments.append(f"{flag(name)}={value}")
     return arguments

@@ -6,20 +6,17 @@ from rich.text import Text
 from wsi_features.api.tally import Tally
 from wsi_features.base.wording import duration, plural
 from wsi_features.cli.text import counted, print_group, print_totals, print_troubles
-from wsi_features.engine.events import Planned, Receipt, Words
+from wsi_features.engine.events import Outcome, Planned, Receipt, Words
 
 
 def print_summary(out: Console, tally: Tally, seconds: float, more: str) -> None:
-    outcomes, words = list(tally.outcomes.values()), tally.plan.words
+    outcomes = list(tally.outcomes.values())
+    words = tally.plan.words
     print_group(out, "Worth a look", "yellow", [(note.about, note.text, "") for note in tally.doubts], "")
     if words.item == Words().item:
         print_troubles(out, outcomes, more)
     else:
-        failures = [(item.id, item.reason, item.remedy) for item in outcomes if item.state == "failed"]
-        losses = [(name, reason, "") for item in outcomes if isinstance(item, Receipt) for name, reason in item.losses]
-        if words.unit:
-            print_group(out, "Kept without an embedding", "yellow", losses, "", limit=None)
-        print_group(out, "Failed", "red", failures if words.unit else failures + losses, "", limit=None)
+        _print_item_troubles(out, outcomes, words)
     out.print()
     if words.unit:
         print_totals(out, outcomes, words.item)
@@ -27,9 +24,24 @@ def print_summary(out: Console, tally: Tally, seconds: float, more: str) -> None
         _print_item_totals(out, tally)
     rate = f" ({tally.rate:,.0f} {plural(words.item)}/s while running)" if tally.rate else ""
     out.print(f"This run: {counted(tally.embedded, words.item)} in {duration(seconds)}{rate}.")
-    if tally.embedded and (total := sum(max(spent, 0) for spent in tally.spent.values())):
+    total = sum(max(spent, 0) for spent in tally.spent.values())
+    if tally.embedded and total:
         stage, spent = tally.spent.most_common(1)[0]
         out.print(f"Bottleneck: {stage} ({spent / total:.0%} of the waiting). {_advice(stage, tally.plan)}")
+
+
+def _print_item_troubles(out: Console, outcomes: list[Outcome], words: Words) -> None:
+    """List all that failed of another input than slides."""
+    failures = [(outcome.id, outcome.reason, outcome.remedy) for outcome in outcomes if outcome.state == "failed"]
+    losses: list[tuple[str, str, str]] = []
+    for outcome in outcomes:
+        if isinstance(outcome, Receipt):
+            losses += [(name, reason, "") for name, reason in outcome.losses]
+    if words.unit:
+        print_group(out, "Kept without an embedding", "yellow", losses, "", limit=None)
+    else:
+        failures += losses
+    print_group(out, "Failed", "red", failures, "", limit=None)
 
 
 def _advice(stage: str, plan: Planned) -> str:
@@ -46,10 +58,10 @@ def _advice(stage: str, plan: Planned) -> str:
 
 def _print_item_totals(out: Console, tally: Tally) -> None:
     for encoder in tally.plan.encoders:
-        outcomes = [item for item in tally.outcomes.values() if item.encoder == encoder]
-        present = sum(item.patches for item in outcomes)
+        outcomes = [outcome for outcome in tally.outcomes.values() if outcome.encoder == encoder]
+        present = sum(outcome.patches for outcome in outcomes)
         embedded = min(tally.written[encoder], present)
-        failed = sum(tally.plan.weights[item.id] - item.patches for item in outcomes)
+        failed = sum(tally.plan.weights[outcome.id] - outcome.patches for outcome in outcomes)
         out.print(
             Text.assemble(
                 (encoder, "bold"),

@@ -3,9 +3,7 @@
 import argparse
 from contextlib import ExitStack
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from wsi_features.api.prediction.running import run_prediction
 from wsi_features.api.results import Findings
@@ -13,14 +11,13 @@ from wsi_features.api.training import run_training
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.cli.runs import run_job
-from wsi_features.cli.text import console
+from wsi_features.cli.runs import Stopped, run_part
+from wsi_features.cli.text import console, plain_table
 from wsi_features.engine.events import Event
 from wsi_features.evaluation.effects import effect_lines
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import TITLES
-from wsi_features.jobs.job import Job
 from wsi_features.pages.results import answers, verdicts
 from wsi_features.pages.results.horizon_words import horizon_summary
 
@@ -30,61 +27,61 @@ _SHOWN_ANSWERS = 20
 
 def train(arguments: argparse.Namespace) -> int:
     with Display() as display:
-        found = run_training(
+        findings = run_training(
             home_expanded(arguments.out), arguments.to, given_options(arguments), display, arguments.command_line
         )
-    print_findings(found)
-    return int(bool(found.failures))
-
-
-class _Stopped(Exception):
-    """A signal has stopped the extraction. The argument is the exit status."""
+    print_findings(findings)
+    return int(bool(findings.failures))
 
 
 def predict(arguments: argparse.Namespace) -> int:
-    with ExitStack() as displays:
-        shown: list[Display] = []
+    with ExitStack() as stack:
+        display: Display | None = None
 
         def emit(event: Event) -> None:
-            """Start the display late, since an extraction has its own."""
-            if not shown:
-                shown.append(displays.enter_context(Display()))
-            shown[0](event)
+            nonlocal display
+            if display is None:  # it starts late, since an extraction has its own
+                display = stack.enter_context(Display())
+            display(event)
 
-        options, command = given_options(arguments), arguments.command_line
+        options = given_options(arguments)
         try:
-            found = run_prediction(arguments.trained, arguments.inputs, arguments.to, options, _extract, emit, command)
-        except _Stopped as stop:
-            return int(stop.args[0])
-    print_findings(found)
-    studies = [result.study for result in found.evaluations.values() if result.study]
-    return int(any(item.is_fault for study in studies for item in study.cases.all_left_out))
+            findings = run_prediction(
+                arguments.trained, arguments.inputs, arguments.to, options, run_part, emit, arguments.command_line
+            )
+        except Stopped as stop:
+            return stop.status
+    print_findings(findings)
+    return int(findings.has_faulty_slides)
 
 
-def _extract(job: Job) -> None:
-    if (status := run_job(job, None, None)[0]) > 1:
-        raise _Stopped(status)
-
-
-def print_findings(found: Findings) -> None:
+def print_findings(findings: Findings) -> None:
+    """Print each label's patients, answers and metrics, and where the files are."""
     out = console()
-    out.width = out.width if out.is_terminal else 160
-    for label, result in found.evaluations.items():
+    if not out.is_terminal:
+        out.width = 160
+    for label, result in findings.evaluations.items():
         out.print(f"\n{label}", style="bold")
-        out.print("Patients: " + "; ".join(f"{count:,} {words}" for words, count in result.flow.steps() if count) + ".")
-        if result.study and (lost := result.study.cases.slides_lost()):
-            steps = "; ".join(f"{count:,} left out, {step}" for step, count in lost.items())
-            out.print(f"Slides of the remaining patients: {steps}.")
+        _print_flow(out, result)
         if answers.is_prediction(result):
             _print_prediction(out, result)
         if any(result.metrics.values()):
             _print_metrics(out, result)
             _print_checks(out, result)
         out.print(f"Predictions: {result.folder.root / 'predictions.csv'}")
-    if found.heatmaps:
-        path = next(iter(found.heatmaps.values()))
-        out.print(f"Heatmaps: {path if len(found.heatmaps) == 1 else path.parent}")
-    out.print(f"Open {found.page}")
+    if findings.heatmaps:
+        paths = list(findings.heatmaps.values())
+        out.print(f"Heatmaps: {paths[0] if len(paths) == 1 else paths[0].parent}")
+    out.print(f"Open {findings.page}")
+
+
+def _print_flow(out: Console, result: Evaluation) -> None:
+    patients = "; ".join(f"{count:,} {words}" for words, count in result.flow.steps() if count)
+    out.print(f"Patients: {patients}.")
+    lost = result.study.cases.slides_lost() if result.study else None
+    if lost:
+        slides = "; ".join(f"{count:,} left out, {step}" for step, count in lost.items())
+        out.print(f"Slides of the remaining patients: {slides}.")
 
 
 def _print_prediction(out: Console, result: Evaluation) -> None:
@@ -92,7 +89,8 @@ def _print_prediction(out: Console, result: Evaluation) -> None:
     if others:
         out.print(f"The answer of {first.name}:")
     _print_answers(out, result, first)
-    if referred := answers.referred_in_words(result):
+    referred = answers.referred_in_words(result)
+    if referred:
         out.print(referred)
     out.print(answers.testing_in_words(result, first))
     if others:
@@ -101,22 +99,23 @@ def _print_prediction(out: Console, result: Evaluation) -> None:
 
 
 def _print_answers(out: Console, result: Evaluation, model: ModelResult) -> None:
-    given = [answer for answer in answers.answers_of(result) if answer.is_chosen]
-    shown = [answer for answer in given if not answer.is_earlier][:_SHOWN_ANSWERS]
+    chosen = [answer for answer in answers.answers_of(result) if answer.is_chosen]
+    shown = [answer for answer in chosen if not answer.is_earlier][:_SHOWN_ANSWERS]
     for answer in shown:
         by = "" if answer.model is model else f" by {answer.model.name}"
         out.print(f"{answer.name}{by}: {answer.words}.", *answer.doubts, style="yellow" if answer.doubts else None)
-    if len(given) > len(shown):
-        out.print(f"predictions.csv has the other {len(given) - len(shown):,}.")
+    if len(chosen) > len(shown):
+        out.print(f"predictions.csv has the other {len(chosen) - len(shown):,}.")
 
 
 def _print_metrics(out: Console, result: Evaluation) -> None:
     target = result.target
-    names = list(result.metrics[result.models[0]])[: 3 if target.is_binary else 2]
+    metric_count = 3 if target.is_binary else 2
+    names = list(result.metrics[result.models[0]])[:metric_count]
     titles = [TITLES[name] for name in names]
     if result.new_site_metrics:
         titles.insert(1, f"{titles[0]}, sites held out")
-    table = Table("Encoder", "Model", *titles, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = plain_table("Encoder", "Model", *titles)
     table.columns[0].overflow = "fold"
     for model in result.models:
         cells = [str(result.metrics[model].get(name, "undefined")) for name in names]
@@ -128,10 +127,12 @@ def _print_metrics(out: Console, result: Evaluation) -> None:
     rules = {model.name: verdicts.rule_for_calls(target, model) for model in result.models}
     if len(set(rules.values())) > 1:
         rules = {name: f"For {name}: {rule}" for name, rule in rules.items() if rule}
-    for rule in filter(None, dict.fromkeys(rules.values())):
-        out.print(rule)
+    for rule in dict.fromkeys(rules.values()):
+        if rule:
+            out.print(rule)
     first = answers.shown_order(result)[0]
-    if verdict := verdicts.expectation(result, first):
+    verdict = verdicts.expectation(result, first)
+    if verdict:
         whose = f"For {first.name}: " if len(result.models) > 1 else ""
         out.print(whose + verdict.text, style="yellow" if verdict.is_flagged else None)
 
@@ -144,14 +145,17 @@ def _print_checks(out: Console, result: Evaluation) -> None:
         if number < _SHOWN_DIFFERENCES or result.is_mean_of(first, second) or result.is_mean_of(second, first):
             out.print(f"{TITLES[result.main]} of {first.name} minus that of {second.name}{where}: {difference}")
     leading = answers.shown_order(result)[0]  # the page has the other models' risk groups and learning curves
-    if groups := result.risk_groups.get(leading):
+    groups = result.risk_groups.get(leading)
+    if groups:
         ratio = f"hazard ratio {groups.hazard_ratio}, " if groups.hazard_ratio else ""
         out.print(f"High against low risk by {leading.name}{where}: {ratio}log-rank {groups.p_in_words}")
     for line in effect_lines(result.target, result.effects):
         out.print(line)
-    if text := horizon_summary(result, leading):
-        out.print(text)
-    if curve := result.learning_curves.get(leading):
+    at_horizon = horizon_summary(result, leading)
+    if at_horizon:
+        out.print(at_horizon)
+    curve = result.learning_curves.get(leading)
+    if curve:
         out.print(f"Learning curve of {leading.name}{where}: {curve.in_words}")
     for (encoder, title), index in result.robustness.items():
         value = "undefined, since it does not vary apart from the class" if index is None else f"{index:.2f}"

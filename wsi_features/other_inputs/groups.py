@@ -34,8 +34,9 @@ class Collection(Protocol):
     shape: Shape
 
     def file(self, name: str) -> str | None:
-        """Say where in an encoder's folder an item's result goes, or None if it can have none, for a reason that `load`
-        gives.
+        """Say where in an encoder's folder an item's result goes.
+
+        Return None if it can have none; `load` then says why.
         """
 
     def load(self, name: str) -> tuple[Any, Origin]:
@@ -56,8 +57,11 @@ def groups_of(collection: Collection, names: Sequence[str]) -> list[Group]:
 
 def group_ids(item: str, count: int) -> list[str]:
     """Name, for each of a list's items, the unit that it is claimed in."""
-    starts = (position - position % _GROUP_SIZE for position in range(count))
-    return [_group_id(item, start, min(_GROUP_SIZE, count - start)) for start in starts]
+    ids: list[str] = []
+    for start in range(0, count, _GROUP_SIZE):
+        size = min(_GROUP_SIZE, count - start)
+        ids += [_group_id(item, start, size)] * size
+    return ids
 
 
 def _group_id(item: str, start: int, count: int) -> str:
@@ -81,16 +85,18 @@ def current_stamp(
 
 def recorded_losses(folder: EncoderFolder) -> dict[str, str]:
     """Say by item why a run left it out."""
-    records = map(read_json, sorted(folder.root.glob("outcomes/*.losses")))
-    return {name: reason for record in records if isinstance(record, dict) for name, reason in record.items()}
+    losses: dict[str, str] = {}
+    for path in sorted(folder.root.glob("outcomes/*.losses")):
+        record = read_json(path)
+        if isinstance(record, dict):
+            losses.update(record)
+    return losses
 
 
 def record_index(folder: EncoderFolder, collection: Collection, names: Iterable[str]) -> None:
     """Record this list's items in its order, finished or not, and then what earlier lists have left in the folder."""
     stored = read_json(folder.index_path) or {}
-    if not isinstance(stored, dict) or not all(
-        file is None or str(file).endswith(_ENDINGS) for file in stored.values()
-    ):
+    if not _is_index(stored):
         raise RunError(f"{folder.index_path} is not an index that we wrote.", "Move it away, or choose another --out.")
     index = {name: collection.file(name) for name in names}
     for name, file in stored.items():
@@ -99,16 +105,24 @@ def record_index(folder: EncoderFolder, collection: Collection, names: Iterable[
     update_json(folder.index_path, index, folder.work)
 
 
+def _is_index(stored: object) -> bool:
+    if not isinstance(stored, dict):
+        return False
+    return all(file is None or str(file).endswith(_ENDINGS) for file in stored.values())
+
+
 class Group(UnitOfItems):
-    """A group is a unit of several items. Done is judged item by item, so a changed list costs only its new items."""
+    """A unit of several items. Done is judged item by item, so a changed list costs only its new items."""
 
     def __init__(self, collection: Collection, start: int, names: Sequence[str]) -> None:
         self.id = _group_id(collection.words.item, start, len(names))
         self.weight = len(names)
-        self.collection, self.names = collection, names
+        self.collection = collection
+        self.names = names
 
     def path(self, output: EncoderOutput, name: str) -> Path | None:
-        return output.folder.root / file if (file := self.collection.file(name)) else None
+        file = self.collection.file(name)
+        return output.folder.root / file if file else None
 
     def has(self, output: EncoderOutput, name: str) -> bool:
         stamp = current_stamp(
@@ -122,7 +136,9 @@ class Group(UnitOfItems):
         return None
 
     def repair(self, output: EncoderOutput) -> None:
-        refresh(*sorted({path.parent for name in self.names if (path := self.path(output, name))}))
+        paths = [self.path(output, name) for name in self.names]
+        folders = {path.parent for path in paths if path}
+        refresh(*sorted(folders))
 
     def open(self) -> _Members:
         return _Members(self)
@@ -133,7 +149,8 @@ class _Members(Items):
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.count, self.read_shape = len(group.names), group.collection.shape
+        self.count = len(group.names)
+        self.read_shape = group.collection.shape
         self.origins: dict[int, Origin] = {}
         self.writers = ThreadPoolExecutor(_WRITERS, "writer")
 
@@ -144,7 +161,8 @@ class _Members(Items):
         pass
 
     def load(self, position: int) -> Any:
-        item, self.origins[position] = self.group.collection.load(self.group.names[position])
+        item, origin = self.group.collection.load(self.group.names[position])
+        self.origins[position] = origin
         return item
 
     def name(self, position: int) -> str:
@@ -155,10 +173,12 @@ class _Members(Items):
 
 
 class _Files:
-    """Each row is published as it comes, so there is nothing to seal."""
+    """The sink of a group. Each row is published as it comes, so there is nothing to seal."""
 
     def __init__(self, members: _Members, output: EncoderOutput) -> None:
-        self._members, self._group, self._output = members, members.group, output
+        self._members = members
+        self._group = members.group
+        self._output = output
         self.needed: Sequence[int] = [
             position for position, name in enumerate(self._group.names) if not self._group.has(output, name)
         ]
@@ -168,7 +188,8 @@ class _Files:
     def append(self, stop: int, positions: np.ndarray, rows: np.ndarray, losses: Mapping[int, str]) -> None:
         self._output.folder.confirm(self._output.recipe)
         self._losses |= {position: reason for position, reason in losses.items() if position in self.needed}
-        self._written += sum(self._members.writers.map(self._write, positions.tolist(), rows))
+        were_written = list(self._members.writers.map(self._write, positions.tolist(), rows))
+        self._written += were_written.count(True)
 
     def seal(self) -> None:
         pass
@@ -176,7 +197,8 @@ class _Files:
     def finish(self) -> Outcome:
         group = self._group
         losses = tuple((self._members.name(position), reason) for position, reason in sorted(self._losses.items()))
-        folder, kept = self._output.folder, len(group.names) - len(losses)
+        folder = self._output.folder
+        kept = len(group.names) - len(losses)
         record = folder.note(group.id).with_suffix(".losses")
         if losses:
             write_json(record, {group.names[position]: why for position, why in self._losses.items()}, folder.work)
@@ -185,9 +207,12 @@ class _Files:
         return Receipt(group.id, self._output.name, "done", kept, len(losses), embedded=self._written, losses=losses)
 
     def _write(self, position: int, row: np.ndarray) -> bool:
+        """Write an item's file, and say whether that was allowed."""
         import torch
 
-        group, output, name = self._group, self._output, self._group.names[position]
+        group = self._group
+        output = self._output
+        name = group.names[position]
         path = group.path(output, name)
         assert path
         if path.is_dir() or (not output.redo and is_foreign(path)):

@@ -21,7 +21,7 @@ _SHOWN = 60
 
 
 class PromptSource:
-    """A prompt's name is its text."""
+    """The prompts of a JSON Lines file. A prompt's name is its text."""
 
     words = Words(None, "prompt")
     shape = (1, 1)
@@ -66,18 +66,21 @@ class PromptSource:
     def content(self, name: str, row: Any) -> object:
         shapes = self._spec.outputs
         pieces = row.split([math.prod(shape) for shape in shapes.values()])
-        return {"prompt": name} | {
-            key: piece.view(shapes[key]).clone() for key, piece in zip(shapes, pieces, strict=True)
-        }
+        content: dict[str, Any] = {"prompt": name}
+        for key, piece in zip(shapes, pieces, strict=True):
+            content[key] = piece.view(shapes[key]).clone()
+        return content
 
 
 def checked_text(text: str, preprocessor: object, emit: Emit) -> str:
+    """Refuse a text that cannot be encoded, and warn of one that will be cut."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise ItemError("It holds half of a surrogate pair, as when an emoji is cut in two.") from error
-    for length in preprocessor.exceeded(text) if isinstance(preprocessor, Tokenising) else ():
-        emit(Note(f"Some texts are longer than {length} tokens, and are cut there.", warning=True))
+    if isinstance(preprocessor, Tokenising):
+        for length in preprocessor.exceeded(text):
+            emit(Note(f"Some texts are longer than {length} tokens, and are cut there.", warning=True))
     return text
 
 
@@ -100,7 +103,8 @@ def read_prompts(path: Path) -> Iterator[str]:
 
 
 def _texts(record: dict[str, Any], key: str, where: str) -> list[str]:
-    values: list[Any] = value if isinstance(value := record.get(key), list) else [value]
-    if not values or not all(isinstance(item, str) for item in values):
+    value = record.get(key)
+    values: list[Any] = value if isinstance(value, list) else [value]
+    if not values or not all(isinstance(text, str) for text in values):
         raise RunError(f"{where}: {key} is missing, or is neither a text nor a list of texts.", "Correct that record.")
     return values

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.encoders.catalogue.presets import Preset, canonical_name, presets
-from wsi_features.encoders.slide.methods import methods
+from wsi_features.encoders.slide.methods import Method, methods
 from wsi_features.extraction.grid_choice import stored_tiling
 from wsi_features.extraction.status import tiling_of
 from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet
@@ -26,35 +26,51 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
     """List how the features were made. The commands are left out, since they name private folders."""
     patch_set = _whole(patch_set)
     if isinstance(patch_set, FeatureSet) and not patch_set.is_ours:
-        known = {"Patches": "another tool's", "Encoder": patch_set.recipe.encoder, "Notes": " ".join(patch_set.notes)}
-        return known | {"wsi-features version": f"this page is by {__version__}"}
-    tiling, runs = _tiling(patch_set), _runs(patch_set)
+        return {
+            "Patches": "another tool's",
+            "Encoder": patch_set.recipe.encoder,
+            "Notes": " ".join(patch_set.notes),
+            "wsi-features version": f"this page is by {__version__}",
+        }
+    tiling = _tiling(patch_set)
+    runs = _runs(patch_set)
     facts = {"Patches": _grid(tiling) if tiling else "from the given bags"}
     if _is_of_tiles(patch_set):
         facts["Patches"] = "pre-cut tiles"
     if tiling:
         facts["Tissue"] = _tissue(tiling)
     if isinstance(patch_set, OwnFeatures):
-        folder, recipe = patch_set.folder, patch_set.recipe
-        if sample := describe_samples(patch_set.files().values()):
-            facts["Sample"] = sample
-        facts["Encoder"] = (
-            f"{folder.name}, with {recipe.pooling} pooling, in {recipe.precision}, stored as {recipe.stored_dtype}"
-        )
-        if ".py:" in (origin := str((read_json(folder.origin_path) or {}).get("encoder"))):
-            facts["Function"] = Path(origin).name
-        facts["Weights"] = (
-            f"{_weights(runs) or 'the encoder function'}; SHA-256 {recipe.model.get('weights_sha256', _UNKNOWN)}"
-        )
-        facts["Preprocessing"] = _preprocessing(recipe.preprocessing, recipe.patches)
-    libraries = (f"{name} {number}" for run in runs for name, number in run["libraries"].items())
+        facts |= _encoder_facts(patch_set, runs)
+    libraries = []
+    for run in runs:
+        libraries += [f"{name} {number}" for name, number in run["libraries"].items()]
     dates = [run["date"][:10] for run in runs]
+    first_and_last = dict.fromkeys(dates[:1] + dates[-1:])
     return facts | {
-        "wsi-features version": f"{_each(run['wsi_features'] for run in runs)}; this page is by {__version__}",
-        "Dates": " to ".join(dict.fromkeys(dates[:1] + dates[-1:])) or _UNKNOWN,
-        "Devices": _each(run["device"] for run in runs),
-        "Libraries": _each(libraries),
+        "wsi-features version": f"{_distinct(run['wsi_features'] for run in runs)}; this page is by {__version__}",
+        "Dates": " to ".join(first_and_last) or _UNKNOWN,
+        "Devices": _distinct(run["device"] for run in runs),
+        "Libraries": _distinct(libraries),
     }
+
+
+def _encoder_facts(features: OwnFeatures, runs: list[dict[str, Any]]) -> dict[str, str]:
+    folder = features.folder
+    recipe = features.recipe
+    facts = {}
+    sample = describe_samples(features.files().values())
+    if sample:
+        facts["Sample"] = sample
+    facts["Encoder"] = (
+        f"{folder.name}, with {recipe.pooling} pooling, in {recipe.precision}, stored as {recipe.stored_dtype}"
+    )
+    function = _users_function(folder)
+    if function:
+        facts["Function"] = Path(function).name
+    weights = _weights(runs) or "the encoder function"
+    facts["Weights"] = f"{weights}; SHA-256 {recipe.model.get('weights_sha256', _UNKNOWN)}"
+    facts["Preprocessing"] = _preprocessing(recipe.preprocessing, recipe.patches)
+    return facts
 
 
 def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = None) -> str:
@@ -62,35 +78,41 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
     patch_set = _whole(patch_set)
     if isinstance(patch_set, FeatureSet) and not patch_set.is_ours:
         return _foreign_paragraph(patch_set, vectors)
-    tiling, runs = _tiling(patch_set), _runs(patch_set)
-    versions = _each(run["wsi_features"] for run in runs) if runs else "(its version was not recorded)"
+    tiling = _tiling(patch_set)
+    runs = _runs(patch_set)
+    versions = _distinct(run["wsi_features"] for run in runs) if runs else "(its version was not recorded)"
     sentences = [f"Slides were processed with wsi-features {versions}."]
     if tiling:
         sentences.append(f"Tissue was {_tissue(tiling)}. It was cut into patches of {_grid(tiling)}.")
         entries = [patch_set.entry(slide_id) for slide_id in patch_set.slide_ids]
-        if cores := sum(bool(entry.core) for entry in entries):
+        cores = len([entry for entry in entries if entry.core])
+        if cores:
             sentences.append(f"{cores:,} of the slides were cores of tissue microarrays, each with the tissue in it.")
-        if masks := sum(bool(entry.mask and not entry.core) for entry in entries):
+        masks = len([entry for entry in entries if entry.mask and not entry.core])
+        if masks:
             sentences.append(f"On {masks:,} slide(s), a given mask took the place of the tissue search.")
     elif _is_of_tiles(patch_set):
         sentences[0] = f"Pre-cut tiles were processed with wsi-features {versions}."
     else:
         sentences.append("The patches were those of existing coordinate files.")
     if isinstance(patch_set, OwnFeatures):
-        folder, recipe, name = patch_set.folder, patch_set.recipe, canonical_name(patch_set.name)
-        preset = _preset_used(name, folder)
-        about = (
-            _credited(
-                _title(preset), name, preset.licence if "repository" in (runs or [{}])[-1] else "", _weights(runs)
-            )
-            if preset
-            else name
-        )
+        recipe = patch_set.recipe
+        encoder = _encoder_in_words(patch_set, runs)
         sentences += _sample_sentences(patch_set)
         sentences.append(f"Each patch was {_preprocessing(recipe.preprocessing, recipe.patches)}.")
-        sentences.append(f"It was embedded with {about}, in {recipe.precision}, with {recipe.pooling} pooling.")
-        sentences += _vector_sentences(folder, vectors)
+        sentences.append(f"It was embedded with {encoder}, in {recipe.precision}, with {recipe.pooling} pooling.")
+        sentences += _vector_sentences(patch_set.folder, vectors)
     return " ".join(sentences)
+
+
+def _encoder_in_words(features: OwnFeatures, runs: list[dict[str, Any]]) -> str:
+    """Name the encoder, and credit it if it is a preset."""
+    name = canonical_name(features.name)
+    preset = presets().get(name)
+    if not preset or _users_function(features.folder):  # a user's own function may have a preset's name
+        return name
+    is_from_hub = bool(runs) and "repository" in runs[-1]
+    return _credited(_title(preset), name, preset.licence if is_from_hub else "", _weights(runs))
 
 
 def _whole(patch_set: PatchSet) -> PatchSet:
@@ -100,10 +122,11 @@ def _whole(patch_set: PatchSet) -> PatchSet:
 def _foreign_paragraph(features: FeatureSet, vectors: Collection[str] | None) -> str:
     stated = features.identity
     encoder = f" with {stated['extractor']}" if "extractor" in stated else ""
-    grid = ", of patches of {patch_size} px at {mpp:g} µm/px".format(**stated["grid"]) if "grid" in stated else ""
-    first = (
-        f'The features "{features.name}" ({stated["width"]:,} values a patch) were made by another tool{encoder}{grid}.'
-    )
+    grid = ""
+    if "grid" in stated:
+        grid = f", of patches of {stated['grid']['patch_size']} px at {stated['grid']['mpp']:g} µm/px"
+    subject = f'The features "{features.name}" ({stated["width"]:,} values a patch)'
+    first = f"{subject} were made by another tool{encoder}{grid}."
     return " ".join([first, *_sample_sentences(features), *_vector_sentences(features.folder, vectors)])
 
 
@@ -130,18 +153,15 @@ def _grid(tiling: Tiling) -> str:
 
 
 def _tissue(tiling: Tiling) -> str:
-    how = (
-        f"the model {tiling.tissue.rpartition(':')[0]}"
-        if tiling.tissue
-        else "its colour and texture, leaving out pen marks"
-    )
-    steps = [f"found by {how}"]
-    steps += [f"cleared of artefacts by the model {tiling.artefacts.rpartition(':')[0]}"] if tiling.artefacts else []
-    steps += [
-        f"kept {side} the annotations of {' and '.join(names)}"
-        for side in ("inside", "outside")
-        if (names := getattr(tiling, side))
-    ]
+    if tiling.tissue:
+        steps = [f"found by the model {tiling.tissue.rpartition(':')[0]}"]
+    else:
+        steps = ["found by its colour and texture, leaving out pen marks"]
+    if tiling.artefacts:
+        steps.append(f"cleared of artefacts by the model {tiling.artefacts.rpartition(':')[0]}")
+    for side, names in (("inside", tiling.inside), ("outside", tiling.outside)):
+        if names:
+            steps.append(f"kept {side} the annotations of {' and '.join(names)}")
     sharp = f" and a sharpness of {tiling.min_sharpness:g}" if tiling.min_sharpness else ""
     return f"{', and '.join(steps)}; a patch needed {tiling.min_tissue:.0%} tissue{sharp}"
 
@@ -153,16 +173,21 @@ def _preprocessing(steps: dict[str, Any], patches: dict[str, Any]) -> str:
         "stain": f"stain-normalised ({patches.get('stain', '').title()})",
     }
     done = [text for name, text in words.items() if patches.get(name)]
-    done += [f"resized to {steps['resize']} px ({steps['interpolation']})"] if steps.get("resize") else []
-    done += [f"cropped to {steps['crop']} px"] if steps.get("crop") not in (None, steps.get("resize")) else []
-    mean, std = (", ".join(f"{value:.3g}" for value in steps[name]) for name in ("mean", "std"))
-    return ", ".join([*done, f"{'and ' if done else ''}normalised with the mean ({mean}) and the deviation ({std})"])
+    if steps.get("resize"):
+        done.append(f"resized to {steps['resize']} px ({steps['interpolation']})")
+    if steps.get("crop") not in (None, steps.get("resize")):
+        done.append(f"cropped to {steps['crop']} px")
+    mean = ", ".join(f"{value:.3g}" for value in steps["mean"])
+    std = ", ".join(f"{value:.3g}" for value in steps["std"])
+    normalised = f"normalised with the mean ({mean}) and the deviation ({std})"
+    return f"{', '.join(done)}, and {normalised}" if done else normalised
 
 
-def _preset_used(name: str, folder: EncoderFolder) -> Preset | None:
-    # A user's own function may have a preset's name.
+def _users_function(folder: EncoderFolder) -> str | None:
+    """Return the FILE.py:FUNCTION that made a folder's features, if one did."""
     origin = read_json(folder.origin_path) or {}
-    return None if ".py:" in str(origin.get("encoder")) else presets().get(name)
+    encoder = str(origin.get("encoder"))
+    return encoder if ".py:" in encoder else None
 
 
 def _title(preset: Preset) -> str:
@@ -170,40 +195,60 @@ def _title(preset: Preset) -> str:
 
 
 def _weights(runs: list[dict[str, Any]]) -> str:
-    last = runs[-1] if runs else {}
+    """Say where the last run's weights came from. It is blank if a user's function brought them."""
+    if not runs:
+        return _UNKNOWN
+    last = runs[-1]
     if "repository" in last:
         return f"{last['repository']} at revision {last['revision'][:12]}"
-    return "a local checkpoint" if "weights" in last else "" if runs else _UNKNOWN
+    return "a local checkpoint" if "weights" in last else ""
 
 
 def _vector_sentences(folder: EncoderFolder, wanted: Collection[str] | None) -> Iterator[str]:
-    for vectors in (item for item in folder.all_vectors() if wanted is None or item.root.name in wanted):
-        if isinstance(recipe := read_json(vectors.recipe_path), dict):
-            name, each = recipe["method"], recipe.get("by", "slide")
-            method = None if "code" in recipe and name not in ("titan", "prism") else methods().get(name, [None])[0]
-            about = (
-                _credited(method.about, f"slide.{name}", method.licence, _weights(runs_in(vectors.root)))
-                if method
-                else name
-            )
-            how = (
-                f"as the {'mean' if name == 'mean' else 'maximum'} over its patches"
-                if method and method.is_pooling
-                else f"with {about}"
-            )
-            sample = (
-                f", from at most {recipe['max_patches']:,} randomly chosen patches" if "max_patches" in recipe else ""
-            )
-            yield f"One vector for each {each} was made {how}{sample}."
+    for vectors in folder.all_vectors():
+        if wanted is not None and vectors.root.name not in wanted:
+            continue
+        recipe = read_json(vectors.recipe_path)
+        if not isinstance(recipe, dict):
+            continue
+        how = _method_in_words(recipe, vectors.root)
+        if "max_patches" in recipe:
+            how += f", from at most {recipe['max_patches']:,} randomly chosen patches"
+        yield f"One vector for each {recipe.get('by', 'slide')} was made {how}."
 
 
-def _credited(about: str, name: str, licence: str = "", weights: str = "") -> str:
-    citation = next((text for text, names in _citations().items() if name in names), "")
-    remarks = [citation, f"weights: {weights}" if weights else "", f"licence: {licence}" if licence else ""]
-    return f"{about} ({'; '.join(filter(None, remarks))})" if any(remarks) else about
+def _method_in_words(recipe: dict[str, Any], root: Path) -> str:
+    """Say how the vectors in `root` were made, as in "as the mean over its patches"."""
+    name = recipe["method"]
+    method = _known_method(recipe)
+    if not method:
+        return f"with {name}"
+    if method.is_pooling:
+        return f"as the {'mean' if name == 'mean' else 'maximum'} over its patches"
+    about = _credited(method.about, f"slide.{name}", method.licence, _weights(runs_in(root)))
+    return f"with {about}"
 
 
-def _each(values: Iterable[str]) -> str:
+def _known_method(recipe: dict[str, Any]) -> Method | None:
+    name = recipe["method"]
+    is_users_code = "code" in recipe and name not in ("titan", "prism")
+    if is_users_code or name not in methods():
+        return None
+    return methods()[name][0]
+
+
+def _credited(about: str, name: str, licence: str, weights: str) -> str:
+    """Add a model's citation, weights and licence in brackets, as far as they are known."""
+    citations = [text for text, names in _citations().items() if name in names]
+    remarks = citations[:1]
+    if weights:
+        remarks.append(f"weights: {weights}")
+    if licence:
+        remarks.append(f"licence: {licence}")
+    return f"{about} ({'; '.join(remarks)})" if remarks else about
+
+
+def _distinct(values: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(values)) or _UNKNOWN
 
 

@@ -15,9 +15,9 @@ from wsi_features.features.pictures.drawing import Placed, patch_map
 from wsi_features.features.pictures.scales import ColourScale
 
 COLOURS = [
-    *("#3e63dd", "#e5731a", "#12a594", "#d6409f", "#8e4ec6", "#8a9a12", "#0b9bd6", "#a1622f", "#e5484d", "#1b2a72"),
-    *("#f5c400", "#0b5d3b", "#ff9ec7", "#7a1238", "#7fd6f5", "#86d94f", "#c9a6ff", "#222222", "#ffb98a", "#6b7f99"),
-]
+    "#3e63dd", "#e5731a", "#12a594", "#d6409f", "#8e4ec6", "#8a9a12", "#0b9bd6", "#a1622f", "#e5484d", "#1b2a72",
+    "#f5c400", "#0b5d3b", "#ff9ec7", "#7a1238", "#7fd6f5", "#86d94f", "#c9a6ff", "#222222", "#ffb98a", "#6b7f99",
+]  # fmt: skip
 
 
 def render(template: str, **values: object) -> str:
@@ -38,8 +38,9 @@ def scale_for_page(scale: ColourScale) -> dict[str, Any]:
 
 
 def encoded(image: Image.Image, kind: str) -> bytes:
-    image.save(data := io.BytesIO(), kind, quality=82)
-    return data.getvalue()
+    file = io.BytesIO()
+    image.save(file, kind, quality=82)
+    return file.getvalue()
 
 
 def data_address(image: Image.Image, kind: str = "jpeg") -> str:

@@ -1,6 +1,5 @@
 """From a model's recipe and some slides to the jobs that extract their features."""
 
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -36,20 +35,34 @@ from wsi_features.training.trained import NO_ENCODER, Trained
 
 FEATURES = "features"  # the folder for them, inside that of the prediction
 _PASSED_ON = (
-    *("csv", "slides", "id_column", "anonymous", "bags", "annotations", "trust_remote_code", "precision"),
-    *("device", "threads", "workers", "backend", "batch_size", "redo_changed", "tile_pattern"),
+    "csv",
+    "slides",
+    "id_column",
+    "anonymous",
+    "bags",
+    "annotations",
+    "trust_remote_code",
+    "precision",
+    "device",
+    "threads",
+    "workers",
+    "backend",
+    "batch_size",
+    "redo_changed",
+    "tile_pattern",
 )
 _LARGEST_TILE_BYTES = 16 << 20
 Options = dict[str, Any]
 
 
-def slide_inputs(given: Sequence[str], trained: Trained) -> Options | None:
+def slide_inputs(inputs: Sequence[str], trained: Trained) -> Options | None:
     """Return extract's options for these inputs, or None if they are one folder of features."""
     can_extract = all("recipe" in record for record in trained.feature_records)
-    if not given:
+    if not inputs:
         raise RunError("Nothing is named to predict for.", "Give slides, a folder, a list or a folder of features.")
-    places = list(map(location, given))
-    if missing := [place for place in places if isinstance(place, Path) and not place.exists()]:
+    places = [location(text) for text in inputs]
+    missing = [place for place in places if isinstance(place, Path) and not place.exists()]
+    if missing:
         raise RunError(f"{missing[0]} does not exist.", "Give slides, a folder, a list or a folder of features.")
     for place in places:
         if isinstance(place, Path) and place.is_file() and place.suffix.lower() in FEATURE_SUFFIXES:
@@ -58,12 +71,15 @@ def slide_inputs(given: Sequence[str], trained: Trained) -> Options | None:
                 f"{place} is one file of features, and predict takes their whole folder.",
                 f"Give that folder, and choose the slide with --where {choice}.",
             )
-    if len(places) == 1 and not is_one_slide(only := places[0]):
-        if isinstance(only, Path) and only.is_file():
-            return {"csv": only}
-        return None if isinstance(only, Path) and _means_features(only, can_extract) else {"slides": given[0]}
+    first = places[0]
+    if len(places) == 1 and not is_one_slide(first):
+        if isinstance(first, Path) and first.is_file():
+            return {"csv": first}
+        if isinstance(first, Path) and _means_features(first, can_extract):
+            return None
+        return {"slides": inputs[0]}
     files = []
-    for text, place in zip(given, places, strict=True):
+    for text, place in zip(inputs, places, strict=True):
         if isinstance(place, Address) or is_one_slide(place):
             files.append(text)
         elif place.is_dir() and not _means_features(place, can_extract):
@@ -74,7 +90,10 @@ def slide_inputs(given: Sequence[str], trained: Trained) -> Options | None:
 
 
 def _means_features(root: Path, can_extract: bool) -> bool:
-    """A folder of slides stays one, whatever features lie below it, since those may lack some of the slides."""
+    """Whether a folder is given for its features.
+
+    A folder of slides stays one, whatever features lie below it, since those may lack some of the slides.
+    """
     out = OutputFolder(root)
     if out.grids() or any(out.encoders()) or (root / "recipe.json").exists() or (root / SHARD_RECORDS).exists():
         return True
@@ -87,7 +106,7 @@ def _means_features(root: Path, can_extract: bool) -> bool:
 
 
 def _holds_slides(root: Path) -> bool:
-    """Other tools keep pictures of masks and thumbnails in folders beside their features. Those are no slides."""
+    """Whether a folder holds slides. Masks and thumbnails, which other tools keep in subfolders, do not count."""
     slides = (path for _, path in SlideFinder([root], Access()).everything())
     return any(path.parent == root or not suffix_of(path.name, PICTURE_SUFFIXES) for path in slides)
 
@@ -98,19 +117,20 @@ def require_same_files(root: Path, listed: Sequence[Entry], log: AnswerLog, *, r
     tables = [CohortTable(out) for out in _grids(root)]
     changed = []
     for entry in listed:
-        row = next((table.rows[entry.id] for table in tables if entry.id in table.rows), None)
-        if not entry.slide or not (row or entry.id in answered):
+        rows = [table.rows[entry.id] for table in tables if entry.id in table.rows]
+        if not entry.slide or not (rows or entry.id in answered):
             continue
+        stored_scene = rows[0].scene if rows else None
         try:
-            now = slide_fingerprint(entry.slide, entry.scene or (row.scene if row else None))
+            fingerprint = slide_fingerprint(entry.slide, entry.scene or stored_scene)[:16]
         except (UnitError, OSError):  # extracting it will say what is wrong
             continue
         earlier = _extracted_from(root, entry.id)
         if not replaces:
-            log.require_same_slides({entry.id: [now[:16]]})
+            log.require_same_slides({entry.id: [fingerprint]})
         if entry.id in answered:
             earlier.update(answered[entry.id].slides[entry.id])
-        if now[:16] not in earlier:
+        if fingerprint not in earlier:
             changed.append(entry.id)
     for table in tables:
         if not table.rows.keys().isdisjoint(changed):
@@ -122,7 +142,8 @@ def mark_damaged(root: Path, slide_ids: Sequence[str]) -> None:
     if not any(any(out.encoders()) for out in _grids(root)):
         return
     for features in Cohort(root, keep_excluded=True).whole_sets:
-        for slide_id, (file,) in files_of([features], slide_ids)[0].items():
+        files, _ = files_of([features], slide_ids)
+        for slide_id, (file,) in files.items():
             try:
                 file.check()
                 file.places()
@@ -137,9 +158,14 @@ def _grids(root: Path) -> list[OutputFolder]:
 
 def _extracted_from(root: Path, slide_id: str) -> set[str]:
     """Collect the short digests of the files that the slide's stored features were made from."""
-    paths = [folder.h5(slide_id) for out in _grids(root) for folder in out.encoders()]
-    headers = [read_header(path) for path in paths if path.exists()]
-    return {header.source.get("slide", "")[:16] for header in headers if header}
+    digests = set()
+    for out in _grids(root):
+        for folder in out.encoders():
+            path = folder.h5(slide_id)
+            header = read_header(path) if path.exists() else None
+            if header:
+                digests.add(header.source.get("slide", "")[:16])
+    return digests
 
 
 def with_image_model(trained: Trained, whole: Trained) -> Trained:
@@ -152,17 +178,18 @@ def with_image_model(trained: Trained, whole: Trained) -> Trained:
 def with_encoders(trained: Trained, named: Sequence[str]) -> Trained:
     """Keep the models of the encoders that --encoder names, by a folder's name or as the user's own function."""
     known = {record["encoder"] for record in trained.feature_records}
-    encoders = list(
-        dict.fromkeys(model.record["encoder"] for model in trained.models if model.record["encoder"] in known)
-    )
+    of_models = [model.record["encoder"] for model in trained.models]
+    encoders = [name for name in dict.fromkeys(of_models) if name in known]
     for text in named:
         if not any(names_encoder(text, name) for name in known):
             raise RunError(f"It holds no model of {text}.", f"Its encoders are {', '.join(encoders)}.")
-    wanted = [name for name in encoders if any(names_encoder(text, name) for text in named)] or encoders
-    available = {NO_ENCODER, *wanted}
-    models = [
-        model for model in trained.models if available.issuperset(model.record.get(MEAN_OF, [model.record["encoder"]]))
-    ]
+    wanted = [name for name in encoders if any(names_encoder(text, name) for text in named)]
+    available = {NO_ENCODER, *(wanted or encoders)}
+    models = []
+    for model in trained.models:
+        needed = model.record.get(MEAN_OF, [model.record["encoder"]])
+        if available.issuperset(needed):
+            models.append(model)
     return replace(trained, models=models)
 
 
@@ -216,6 +243,7 @@ def names_encoder(text: str, label: str) -> bool:
 
 
 def _recipe(record: Mapping[str, Any]) -> Recipe:
+    """Read a model's recipe, and refuse one that cannot be followed for new slides."""
     if "recipe" not in record:
         raise RunError(
             f"The model was trained on {record['encoder']}, which another tool made, so it cannot start from slides.",
@@ -262,14 +290,20 @@ def _segmenters(recipe: Recipe, options: Mapping[str, Any]) -> Options:
 
 
 def _vector_options(trained: Trained, encoder: str, options: Mapping[str, Any]) -> Options:
+    """Choose the slide encoder, if a model of this encoder takes vectors."""
     for model in trained.models:
-        if model.record["encoder"] == encoder and (method := model.record["settings"].get("vectors")):
-            made = model.record.get("vectors", {})
-            method = made.get("method", re.split("-by-", method)[0])
-            if (method not in methods() or "code" in made) and not options.get("slide_encoder"):
-                raise RunError(
-                    f"The model takes the vectors of {method}, which its file does not hold.",
-                    f"Name it, with --slide-encoder FILE.py:{method}.",
-                )
-            return {"slide_encoder": options.get("slide_encoder") or method, "max_patches": made.get("max_patches")}
+        if model.record["encoder"] != encoder:
+            continue
+        vectors_name = model.record["settings"].get("vectors")
+        if not vectors_name:
+            continue
+        recipe = model.record.get("vectors", {})
+        method = recipe.get("method", vectors_name.partition("-by-")[0])
+        is_users_code = method not in methods() or "code" in recipe
+        if is_users_code and not options.get("slide_encoder"):
+            raise RunError(
+                f"The model takes the vectors of {method}, which its file does not hold.",
+                f"Name it, with --slide-encoder FILE.py:{method}.",
+            )
+        return {"slide_encoder": options.get("slide_encoder") or method, "max_patches": recipe.get("max_patches")}
     return {}

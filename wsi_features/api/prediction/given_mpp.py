@@ -9,7 +9,7 @@ from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.tables.cells import some
 
-_TOLERANCE = 0.03  # she may round what the file says
+_TOLERANCE = 0.03  # the user may round what the file says
 
 
 def slides_without_mpp(entries: Sequence[Entry], mpp: float, warn: Callable[[str], None]) -> list[str]:
@@ -18,7 +18,7 @@ def slides_without_mpp(entries: Sequence[Entry], mpp: float, warn: Callable[[str
     others = []
     for entry in entries:
         try:
-            stated = _stated(entry, mpp, warn)
+            stated = _stated_mpp(entry, mpp, warn)
         except (UnitError, OSError):  # extracting it will say what is wrong
             continue
         if stated is None:
@@ -35,7 +35,8 @@ def slides_without_mpp(entries: Sequence[Entry], mpp: float, warn: Callable[[str
     return lacking
 
 
-def _stated(entry: Entry, mpp: float, warn: Callable[[str], None]) -> float | None:
+def _stated_mpp(entry: Entry, mpp: float, warn: Callable[[str], None]) -> float | None:
+    """Return the scale that the list or the slide's file states. `mpp` is only for the warning."""
     if entry.problem:
         raise entry.problem
     if entry.mpp is not None or entry.tiles or not entry.slide:

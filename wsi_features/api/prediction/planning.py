@@ -28,7 +28,11 @@ from wsi_features.training.trained import Trained
 
 
 class PredictionPlan:
-    """A plan checks the options when it is made. Only `extract` writes anything."""
+    """The models, features and extraction jobs of one prediction.
+
+    The options are checked when it is made. Only `extract` writes anything. `whole` has all models of the file, and
+    `trained` those that are applied.
+    """
 
     def __init__(
         self, whole: Trained, inputs: Sequence[str], log: AnswerLog, options: Mapping[str, Any], command: str = ""
@@ -66,9 +70,9 @@ class PredictionPlan:
         models = [model for model in self.trained.models if model in extracted.models]
         self.trained = replace(self.trained, models=models)
 
-        given = {**options, "encoder": encoders, "weights": build(Models, options).weights}
-        given["redo_changed"] = True  # the slides that have an answer are compared with it before that
-        self._jobs = from_slides.extraction_jobs(extracted, self._to, slides, given, command)
+        job_options = {**options, "encoder": encoders, "weights": build(Models, options).weights}
+        job_options["redo_changed"] = True  # the slides that have an answer are compared with it before that
+        self._jobs = from_slides.extraction_jobs(extracted, self._to, slides, job_options, command)
         self._listed = find_entries(self._jobs[0].inputs, None, {}, lambda _: None, Access(self._reading.anonymous))
         self._slide_ids = [entry.id for entry in self._listed]
 
@@ -88,7 +92,7 @@ class PredictionPlan:
             self.trained, cohort, self._to, self._selection, options=self._predicting, shown=self._shown, emit=emit
         )
 
-    def extract(self, run_job: Callable[[Job], None], emit: Emit) -> set[str]:
+    def extract(self, run_job: Callable[[Job], object], emit: Emit) -> set[str]:
         """Make the slides' features, and return the slides whose sample could not be made large enough."""
         if not self._jobs:
             if self._predicting.quick:
@@ -129,13 +133,13 @@ class PredictionPlan:
         cohort = Cohort(self._root, replace(self._reading, where=()), keep_excluded=True)
         prediction.recall_patients(self.trained, cohort)
         patient_of = cohort.table.patient_of
-        given = set(self._slide_ids)
-        patients = {patient_of.get(slide_id) for slide_id in given}
+        listed = set(self._slide_ids)
+        patients = {patient_of.get(slide_id) for slide_id in listed}
         earlier = []
         for answer in self._log.answers:
             slides = answer.slides
             if is_older(answer):
                 slides = {name: [] for name in cohort.all_ids if patient_of[name] == answer.patient}
-            if not given.isdisjoint(slides) or any(patient_of.get(name, "") in patients for name in slides):
+            if not listed.isdisjoint(slides) or any(patient_of.get(name, "") in patients for name in slides):
                 earlier += [name for name in slides if name in patient_of]
         return list(dict.fromkeys([*self._slide_ids, *earlier]))

@@ -36,11 +36,13 @@ def why_every_patch(trained: Trained) -> str | None:
     if not lacking:
         return None
     reason = f"for the model {lacking[0]}, {rules[lacking[0]]['why_not']}"
-    return reason if len(lacking) == len(rules) else f"{reason}. --model and --encoder can leave that model out"
+    if len(lacking) < len(rules):
+        return f"{reason}. --model and --encoder can leave that model out"
+    return reason
 
 
 def embed_enough(
-    jobs: Sequence[Job], extract: Callable[[Job], None], resolve: Callable[[], Prediction], *, may_stop: bool
+    jobs: Sequence[Job], extract: Callable[[Job], object], resolve: Callable[[], Prediction], *, may_stop: bool
 ) -> set[str]:
     """Extract the slides, and return those that still lack patches which their answer needs.
 
@@ -52,18 +54,19 @@ def embed_enough(
             extract(_sampling(job, size, slide_ids))
 
     embed(stopping.LADDER[0] if may_stop else _WHOLE)
-    for number in range(_ROUNDS + 1):
-        wanted = _wanted(resolve(), may_stop=may_stop)
+    for round_number in range(_ROUNDS + 1):
+        wanted = _wanted_sizes(resolve(), may_stop=may_stop)
         if not wanted:
             return set()
+        is_last_round = round_number == _ROUNDS
         by_size = defaultdict(list)
         for slide_id, size in wanted.items():
-            by_size[size if number < _ROUNDS else _WHOLE].append(slide_id)
+            by_size[_WHOLE if is_last_round else size].append(slide_id)
         for size, slide_ids in sorted(by_size.items()):
             embed(size, slide_ids)
         if not may_stop:
             break
-    return set(_wanted(resolve(), may_stop=may_stop))
+    return set(_wanted_sizes(resolve(), may_stop=may_stop))
 
 
 def _sampling(job: Job, size: float, slide_ids: Sequence[str]) -> Job:
@@ -72,81 +75,92 @@ def _sampling(job: Job, size: float, slide_ids: Sequence[str]) -> Job:
     return replace(job, inputs=inputs, patches=patches)
 
 
-def _wanted(prediction: Prediction, *, may_stop: bool) -> dict[str, float]:
-    """Give the next sample's size for each slide of the bags that are not settled."""
-    every_files = prediction.study.cases.files.values()
-    sampled = {name: _WHOLE for files in every_files for name, file in files.items() if file.sample}
+def _wanted_sizes(prediction: Prediction, *, may_stop: bool) -> dict[str, float]:
+    """Give the next sample's size for each slide of the cases that are not settled."""
+    sampled = []
+    for files in prediction.study.cases.files.values():
+        sampled += [slide_id for slide_id, file in files.items() if file.sample]
     if not (sampled and may_stop):
-        return sampled
+        return dict.fromkeys(sampled, _WHOLE)
     prediction.read()
-    found = prediction.run(saves=False)
+    predictions = prediction.run(saves=False)
+    study = predictions.study
     wanted: dict[str, float] = {}
-    for model in (model for model in found.models if model.bags):
-        for bag, slide_ids in enumerate(found.study.cases.slides):
-            assert model.bags
-            files = {name: model.bags.files[name] for name in slide_ids}
-            if not _is_settled(found.study.target, model, bag, list(files.values())):
-                for name, size in _next_sizes(files).items():
-                    wanted[name] = max(size, wanted.get(name, 0))
+    for model in predictions.models:
+        if not model.bags:
+            continue
+        for case, slide_ids in enumerate(study.cases.slides):
+            case_files = {slide_id: model.bags.files[slide_id] for slide_id in slide_ids}
+            if _is_settled(study.target, model, case, list(case_files.values())):
+                continue
+            for slide_id, size in _next_sizes(case_files).items():
+                wanted[slide_id] = max(size, wanted.get(slide_id, 0))
     return wanted
 
 
 def _shares(files: Sequence[FeatureFile]) -> list[float]:
+    """Give the share of each slide's patches that is embedded."""
     return [file.count / whole_count(file) for file in files]
 
 
-def _is_settled(target: Target, model: ModelPredictions, bag: int, files: Sequence[FeatureFile]) -> bool:
+def _is_settled(target: Target, model: ModelPredictions, case: int, files: Sequence[FeatureFile]) -> bool:
+    """Whether more patches would not change this model's call for a case."""
     shares = _shares(files)
-    if min(shares) == 1 or np.isnan(model.predictions[0, bag]).any():  # without its covariates, a model gives no call
+    prediction = model.predictions[0, case]
+    if min(shares) == 1 or np.isnan(prediction).any():  # without its covariates, a model gives no call
         return True
     # Unlike shares would let a patient's small slide count for more than it does in the whole bag.
-    if model.is_unlike(bag) or max(shares) > _EVEN_SHARES * min(shares):
+    if model.is_unlike(case) or max(shares) > _EVEN_SHARES * min(shares):
         return False
-    priors = None if model.priors is None else model.priors[0, bag]
-    threshold = model.thresholds[0, bag]
+    priors = None if model.priors is None else model.priors[0, case]
+    threshold = model.thresholds[0, case]
     if model.referral:  # the call must stay beyond its limit, and more patches may spare a referral
-        call = model.calls(target)[0, bag]
-        if model.is_referred(call, 0, bag):
+        call = model.calls(target)[0, case]
+        if model.is_referred(call, 0, case):
             return False
-        limit = model.referral.limits[0, bag, call]
+        limit = model.referral.limits[0, case, call]
         threshold = limit if call == target.positive else 1 - limit
-    margin = stopping.margins(target, model.predictions[0, bag], threshold, priors)
-    count = sum(map(whole_count, files))
+    margin = stopping.margins(target, prediction, threshold, priors)
+    count = sum(whole_count(file) for file in files)
     return stopping.is_settled(model.record["quick"]["limits"], margin, round(count * min(shares)), count)
 
 
 def _next_sizes(files: Mapping[str, FeatureFile]) -> dict[str, float]:
-    """Bring a bag's slides to the same share of their patches. If they have that, go up the ladder."""
+    """Bring a case's slides to the same share of their patches. If they have that, go up the ladder."""
     shares = _shares(list(files.values()))
     share = max(shares)
     if share <= _EVEN_SHARES * min(shares):
-        count = sum(map(whole_count, files.values()))
+        count = sum(whole_count(file) for file in files.values())
         # A sample may lack a few patches that could not be read.
-        share = next((size for size in stopping.LADDER if size > _EVEN_SHARES * share * count), _WHOLE) / count
+        larger = [step for step in stopping.LADDER if step > _EVEN_SHARES * share * count]
+        share = min(larger, default=_WHOLE) / count
     sizes: dict[str, float] = {}
-    for name, file in files.items():
+    for slide_id, file in files.items():
         size = share * whole_count(file)
         if share * _EVEN_SHARES >= 1:
-            sizes[name] = _WHOLE
+            sizes[slide_id] = _WHOLE
         elif round(size) > file.count:
-            sizes[name] = round(2 ** (math.ceil(math.log2(round(size)) * _STEPS_PER_DOUBLING) / _STEPS_PER_DOUBLING))
+            steps = math.ceil(math.log2(round(size)) * _STEPS_PER_DOUBLING)
+            sizes[slide_id] = round(2 ** (steps / _STEPS_PER_DOUBLING))
     return sizes
 
 
 def notes_on(predictions: Predictions) -> Iterator[Note]:
     """Say how many patches the answers took, and why some needed them all."""
-    model = next((model for model in predictions.models if model.bags), None)
-    if not model:
+    image_models = [model for model in predictions.models if model.bags]
+    if not image_models:
         return
+    model = image_models[0]
     cases = predictions.study.cases
-    used, whole = np.sum([model.patches(bag) for bag in range(len(cases))], axis=0)
+    used, whole = np.sum([model.patches(case) for case in range(len(cases))], axis=0)
     text = f"--quick used {used:,} of {whole:,} patches."
-    yield Note(text if used < whole else f"{text} {stopping_in_words(model.record)}")  # else it stands with the answers
+    if used >= whole:  # otherwise the rule is printed with the answers
+        text = f"{text} {stopping_in_words(model.record)}"
+    yield Note(text)
     calls = predictions.study.target.classes or ["low risk", "high risk"]
     for call, limit in zip(calls, model.record["quick"]["limits"], strict=True):
         if limit is None:
             yield Note(f"The call {call} takes every patch: testing did not show that a sample is safe for it.")
-    if unlike := [
-        name for bag, name in enumerate(cases.ids) if any(model.is_unlike(bag) for model in predictions.models)
-    ]:
+    unlike = [case for case in range(len(cases)) if any(model.is_unlike(case) for model in predictions.models)]
+    if unlike:
         yield Note(f"{len(unlike):,} {cases.noun}(s) took every patch, since they are unlike the training slides.")

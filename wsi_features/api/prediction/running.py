@@ -15,9 +15,9 @@ from wsi_features.api.prediction.planning import PredictionPlan
 from wsi_features.api.progress import Logged
 from wsi_features.api.results import (
     Findings,
-    Recorded,
     Results,
     StrPath,
+    WarningRecorder,
     conclude,
     results_of,
     vectors_stamp,
@@ -40,6 +40,7 @@ from wsi_features.training.answer_log import AnswerLog
 from wsi_features.training.answering import name_of, weights_digests
 from wsi_features.training.ensembles import is_ensemble_asked_for
 from wsi_features.training.model_folder import WITHDRAWN, ModelFolder
+from wsi_features.training.prediction import Prediction
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
 
@@ -61,7 +62,7 @@ def predict(
     `model` is its folder or its model.safetensors. `features` is a folder of features, or else slides: one, several, a
     folder, a list's file or an address. `models` chooses among the models that the file holds.
     """
-    given = [features] if isinstance(features, str | os.PathLike) else features
+    inputs = [features] if isinstance(features, str | os.PathLike) else features
     with Logged() as log:
 
         def run_job(job: Job) -> None:
@@ -69,16 +70,16 @@ def predict(
 
             Worker(job, log).run(threading.Event())
 
-        found = run_prediction(
+        findings = run_prediction(
             home_expanded(model),
-            [os.fspath(item) for item in given],
+            [os.fspath(path) for path in inputs],
             home_expanded(to),
             options | {"model": models},
             run_job,
             log,
             "wsi_features.predict",
         )
-    return results_of(found, log.warnings)
+    return results_of(findings, log.warnings)
 
 
 def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, options: Mapping[str, Any]) -> str | None:
@@ -101,10 +102,12 @@ def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]
     asked = asdict(study.question) | {name: options[name] for name in ("quick", "mpp") if options.get(name)}
     if is_ensemble_asked_for(trained):
         asked["answer"] = name_of(trained.models[0])
-    if horizon := horizon_to_predict(trained, build(Selection, options).horizon):
+    horizon = horizon_to_predict(trained, build(Selection, options).horizon)
+    if horizon:
         asked["horizon"] = horizon
     stamp = study.stamp() | {"models": digest(weights_digests(trained)), "options": digest(asked)}
-    if limits := [model.record["referral"] for model in trained.models if "referral" in model.record]:
+    limits = [model.record["referral"] for model in trained.models if "referral" in model.record]
+    if limits:
         stamp["models"] = digest([stamp["models"], limits])
     return stamp | vectors_stamp(study, [model.record["settings"].get("vectors") for model in trained.models])
 
@@ -114,7 +117,7 @@ def run_prediction(
     inputs: Sequence[str],
     to: Path,
     options: Mapping[str, Any],
-    run_job: Callable[[Job], None],
+    run_job: Callable[[Job], object],
     emit: Emit,
     command: str,
     *,
@@ -125,7 +128,7 @@ def run_prediction(
     `run_job` runs an extraction: Python does that in this process, and the command line in worker processes.
     The answers join those that `to` holds. With `renews`, a study file asks, and replaces those that it gave before.
     """
-    recorded = Recorded(emit)
+    recorder = WarningRecorder(emit)
     folder = ModelFolder(to)
     folder.require_free(folder.prediction)
     whole = read_trained(model)
@@ -138,29 +141,40 @@ def run_prediction(
     with sole_writer(to):
         log = AnswerLog.read(folder, whole, renews=renews)
         plan = PredictionPlan(whole, inputs, log, options, command)
-        unfinished = plan.extract(run_job, recorded)
-        job = plan.resolve(recorded)
-        stamp = _prediction_stamp(job.study, plan.trained, options)
-        fingerprints = job.read(unfinished)
+        unfinished = plan.extract(run_job, recorder)
+        prediction = plan.resolve(recorder)
+        stamp = _prediction_stamp(prediction.study, plan.trained, options)
+        fingerprints = prediction.read(unfinished)
         if not options.get("redo_changed"):
             log.require_same_slides(fingerprints)
-        cases = job.study.cases
-        given_up = {item.slide_id for items in job.cohort.left_out.values() for item in items}
-        given_up |= {item.slide_id for item in cases.all_left_out if not item.is_fault}
-        log.require_whole(dict(zip(cases.ids, cases.slides, strict=True)), given_up)
-        predictions = job.run()
+        _require_whole_patients(log, prediction)
+        predictions = prediction.run()
         if plan.may_stop:
             for note in quick.notes_on(predictions):
-                recorded(note)
+                recorder(note)
         folder.remove([folder.stamp])
-        heatmaps = keep_answers(log, job, predictions, fingerprints, recorded)
-        order = sorted(map(name_of, whole.models), key=lambda name: "+" in name[1])
-        table = with_split_subgroups(pd.DataFrame(log.rows(order)))
-        table = without_idle_sites(table)
-        table = with_event_chances(table, whole, horizon)
-        table = with_current_limits(table, [arm.record for arm in whole.models], whole.target.classes)
-        table = table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})
-        result, page = conclude(predictions, recorded, command, table)
+        heatmaps = keep_answers(log, prediction, predictions, fingerprints, recorder)
+        evaluation, page = conclude(predictions, recorder, command, _answers_table(log, whole, horizon))
         write_left_out(log)
         write_json(folder.stamp, stamp, folder.work)
-    return Findings({job.study.question.name: result}, page, heatmaps=heatmaps)
+    return Findings({prediction.study.question.name: evaluation}, page, heatmaps=heatmaps)
+
+
+def _require_whole_patients(log: AnswerLog, prediction: Prediction) -> None:
+    """Refuse to replace an answer by one from only some of its slides, unless the others were left out by choice."""
+    cases = prediction.study.cases
+    given_up = {slide.slide_id for slide in cases.all_left_out if not slide.is_fault}
+    for left_out in prediction.cohort.left_out.values():
+        given_up.update(slide.slide_id for slide in left_out)
+    log.require_whole(dict(zip(cases.ids, cases.slides, strict=True)), given_up)
+
+
+def _answers_table(log: AnswerLog, whole: Trained, horizon: float | None) -> pd.DataFrame:
+    """Make predictions.csv's table from the answers of this run and of the earlier ones."""
+    names = [name_of(model) for model in whole.models]
+    names.sort(key=lambda name: "+" in name[1])  # models with covariates go last
+    table = with_split_subgroups(pd.DataFrame(log.rows(names)))
+    table = without_idle_sites(table)
+    table = with_event_chances(table, whole, horizon)
+    table = with_current_limits(table, [model.record for model in whole.models], whole.target.classes)
+    return table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})

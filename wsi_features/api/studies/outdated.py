@@ -5,17 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from wsi_features.api import evaluation as evaluating
-from wsi_features.api import training as study
-from wsi_features.api.prediction import running as predicting
+from wsi_features.api.evaluation import why_evaluation_outdated
+from wsi_features.api.prediction.running import why_prediction_outdated
+from wsi_features.api.results import ignore
 from wsi_features.api.studies.receipts import NOT_MADE, receipt_of
+from wsi_features.api.training import why_training_outdated
 from wsi_features.base.errors import UnitError
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.study_file import Step
 from wsi_features.encoders.vision.resolve import own_grids
-from wsi_features.engine.events import Event
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
 from wsi_features.extraction.grid_plan import GridPlan
@@ -36,49 +36,48 @@ from wsi_features.vectors.unit import VectorOutput
 
 
 def why_outdated(step: Step) -> str | None:
-    """Say why, or return None if the step is current. Raises RunError if it could not be run as things stand."""
+    """Say why a step is out of date, or return None if it is current.
+
+    Raises RunError if it could not be run as things stand.
+    """
     options: dict[str, Any] = {**step.options, "overwrite": None}
     if step.command == "train":
-        return study.why_training_outdated(Path(options["features"]), Path(options["to"]), options)
+        return why_training_outdated(Path(options["features"]), Path(options["to"]), options)
     if step.command == "predict":
-        return predicting.why_prediction_outdated(
-            Path(options["trained"]), options["features"], Path(options["to"]), options
-        )
+        return why_prediction_outdated(Path(options["trained"]), options["features"], Path(options["to"]), options)
     if step.command == "evaluate":
-        return evaluating.why_evaluation_outdated(options["tables"], Path(options["to"]), options)
+        return why_evaluation_outdated(options["tables"], Path(options["to"]), options)
     if step.command == "exclude":
-        changes = pending_changes(Path(options["out"]), options["slides"], build(Excluding, options), _quiet)
+        changes = pending_changes(Path(options["out"]), options["slides"], build(Excluding, options), ignore)
         return f"It is still to do for {some_of(list(changes))}." if changes else None
     if step.command == "aggregate":
-        return _of_vectors(job_of(step, overwrite=None))
+        return _why_vectors_outdated(job_of(step, overwrite=None))
     if step.command in ("extract", "tile"):
-        return _of_slides(job_of(step, overwrite=None))
-    return receipt_of(step, cohort_of(step)).why_outdated()
+        return _why_slides_outdated(job_of(step, overwrite=None))
+    cohort = Cohort(Path(step.options["out"]), build(Reading, step.options))
+    return receipt_of(step, cohort).why_outdated()
 
 
 def job_of(step: Step, **changes: object) -> Job:
     """Make the job of an extract, a tile or an aggregate. A slide whose inputs have changed is out of date."""
     if step.command == "aggregate":
-        return Job.from_options("aggregate", **{"methods": "mean"} | step.options | changes)
-    return Job.from_options(**{"redo_changed": True} | step.options | changes, only_tiles=step.command == "tile")
-
-
-def cohort_of(step: Step) -> Cohort:
-    return Cohort(Path(step.options["out"]), build(Reading, step.options))
+        options = {"methods": "mean", **step.options, **changes}
+        return Job.from_options("aggregate", **options)
+    options = {"redo_changed": True, **step.options, **changes}
+    return Job.from_options(**options, only_tiles=step.command == "tile")
 
 
 def has_other_vectors(job: Job) -> bool:
     """Whether the job's vectors exist, but were made with other weights or settings."""
-    recipes = ((read_json(output.folder.recipe_path), output.recipe) for output in _vector_outputs(job))
-    return any(stored not in (None, wanted) for stored, wanted in recipes)
+    for output in _vector_outputs(job):
+        stored = read_json(output.folder.recipe_path)
+        if stored is not None and stored != output.recipe:
+            return True
+    return False
 
 
-def _quiet(_: Event) -> None:
-    pass
-
-
-def _of_slides(job: Job) -> str | None:
-    selections = GridPlan(job.slides, job.models.encoders, _quiet).selections
+def _why_slides_outdated(job: Job) -> str | None:
+    selections = GridPlan(job.slides, job.models.encoders, ignore).selections
     if not all(selection.table.rows for selection in selections.values()):
         return NOT_MADE
     sets: list[PatchSet] = []
@@ -88,7 +87,7 @@ def _of_slides(job: Job) -> str | None:
             selection.choose_tiling(own_grids(selection.encoders), fetch=False)
             sets.append(TiledSlides(selection.out, name))
     else:
-        for output in Embedding(job, _quiet).planned:
+        for output in Embedding(job, ignore).planned:
             if output.folder.stored_recipe() != output.recipe:
                 return f"There are no features of {output.label} yet."
             if output.folder.keeps_pt == job.no_pt:
@@ -98,20 +97,30 @@ def _of_slides(job: Job) -> str | None:
             features = OwnFeatures(selections[output.grid].out, output.folder, output.grid)
             features.sample = output.sample
             sets.append(features)
-    reasons = [text for patch_set in sets for text in _unfinished(patch_set, selections[patch_set.grid])]
+    reasons = []
+    for patch_set in sets:
+        reasons += _unfinished_slides(patch_set, selections[patch_set.grid])
     for selection in selections.values():
-        rows = [entry.as_row() for entry in selection.entries]
-        stored = selection.table.rows
-        if any(row.path and row.slide_id in stored and stored[row.slide_id].path != row.path for row in rows):
-            reasons.append("The slides have moved, and the folder must note where they lie.")
-        changes = selection.table.update(job.inputs.origin, rows, partial=job.inputs.limit is not None)
-        reasons += [*changes.additions, *changes.corrections]  # the table has changed in memory only
+        reasons += _list_changes(job, selection)
     if not reasons and job.vectors.methods and not job.only_tiles:
-        return _of_vectors(job)
+        return _why_vectors_outdated(job)
     return " ".join(dict.fromkeys(reasons)) or None
 
 
-def _unfinished(patch_set: PatchSet, selection: SlideSelection) -> list[str]:
+def _list_changes(job: Job, selection: SlideSelection) -> list[str]:
+    """Say in sentences how the job's list differs from the table that the folder keeps."""
+    reasons = []
+    rows = [entry.as_row() for entry in selection.entries]
+    stored = selection.table.rows
+    if any(row.path and row.slide_id in stored and stored[row.slide_id].path != row.path for row in rows):
+        reasons.append("The slides have moved, and the folder must note where they lie.")
+    # This changes the table in memory only.
+    changes = selection.table.update(job.inputs.origin, rows, partial=job.inputs.limit is not None)
+    return [*reasons, *changes.additions, *changes.corrections]
+
+
+def _unfinished_slides(patch_set: PatchSet, selection: SlideSelection) -> list[str]:
+    """Say in sentences how many slides are pending, and how many have failed."""
     excluded = read_exclusions(selection.out.root)  # a slide that always fails should not outdate every run
     entries = {entry.id: entry for entry in selection.share if entry.id not in excluded}
     patch_set.choose(list(entries), entries.__getitem__)
@@ -121,16 +130,18 @@ def _unfinished(patch_set: PatchSet, selection: SlideSelection) -> list[str]:
 
 
 def _vector_outputs(job: Job) -> list[VectorOutput]:
-    return VectorPlan(job.vectors, job.runtime.device, _quiet).outputs(job.out, job.reading, overwrite=True)
+    plan = VectorPlan(job.vectors, job.runtime.device, ignore)
+    return plan.outputs(job.out, job.reading, overwrite=True)
 
 
-def _of_vectors(job: Job) -> str | None:
+def _why_vectors_outdated(job: Job) -> str | None:
     for output in _vector_outputs(job):
         try:
             table = read_table(output.folder.table)
         except (UnitError, OSError):
             return NOT_MADE
-        if read_json(output.folder.recipe_path) != output.recipe or table.recipe | output.recipe != table.recipe:
+        table_has_recipe = table.recipe | output.recipe == table.recipe
+        if read_json(output.folder.recipe_path) != output.recipe or not table_has_recipe:
             return "Its weights or settings have changed."
         stored = dict(zip(table.ids, table.sources, strict=True))
         wanted = {}
@@ -138,6 +149,7 @@ def _of_vectors(job: Job) -> str | None:
             with suppress(UnitError, Empty):  # it cannot have a vector
                 wanted[name] = stamp_of(output.files(name))
         names = output.groups if output.has_own_table else dict.fromkeys([*output.groups, *stored])
-        if changed := [name for name in names if stored.get(name) != wanted.get(name)]:
+        changed = [name for name in names if stored.get(name) != wanted.get(name)]
+        if changed:
             return f"The slides or features of {some_of(changed)} are new or have changed."
     return None

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wsi_features.api import evaluation as evaluating
-from wsi_features.api import results as findings
-from wsi_features.api import training as study
-from wsi_features.api.prediction import running as predicting
+from wsi_features.api.evaluation import run_evaluation
+from wsi_features.api.prediction.running import run_prediction
+from wsi_features.api.results import Findings
 from wsi_features.api.studies.outdated import has_other_vectors, job_of
 from wsi_features.api.studies.receipts import receipt_of
+from wsi_features.api.training import run_training
 from wsi_features.base.errors import NeedsOverwrite
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
@@ -31,7 +31,7 @@ from wsi_features.tools.export.writer import export
 
 
 class Performer:
-    """Does steps in this process. The command line replaces the methods that run a job and that show progress."""
+    """Do a study's steps in this process. The command line overrides how a job is run and what is shown."""
 
     def __init__(self, command: str, emit: Emit) -> None:
         self._command = command
@@ -44,8 +44,8 @@ class Performer:
     def progress(self) -> Iterator[Emit]:
         yield self._emit
 
-    def show(self, found: findings.Findings) -> None:
-        self._emit(Note(f"Wrote {found.page}."))
+    def show(self, findings: Findings) -> None:
+        self._emit(Note(f"Wrote {findings.page}."))
 
     def run_job(self, job: Job) -> bool:
         """Run a job, and say whether some slide failed."""
@@ -80,7 +80,8 @@ class Performer:
             cohort = Cohort(root, build(Reading, step.options), emit)
             # What it is made from is noted first, so that a change during the work outdates it.
             receipt = receipt_of(step, cohort)
-            has_failures = {"map": _map, "report": _report, "export": _export}[step.command](step, cohort, emit)
+            make = {"map": _map, "report": _report, "export": _export}[step.command]
+            has_failures = make(step, cohort, emit)
             receipt.save()
         return has_failures
 
@@ -88,36 +89,32 @@ class Performer:
         options: dict[str, Any] = {**step.options, "overwrite": None}
         features = Path(options["features"])
         with self.progress() as emit:
-            found = study.run_training(
-                features, Path(options["to"]), options, emit, self._command, study_file=step.file
-            )
-        self.show(found)
-        return bool(found.failures)
+            findings = run_training(features, Path(options["to"]), options, emit, self._command, study_file=step.file)
+        self.show(findings)
+        return bool(findings.failures)
 
     def _evaluate(self, step: Step) -> bool:
         options = step.options
         with self.progress() as emit:
-            found = evaluating.run_evaluation(options["tables"], Path(options["to"]), options, emit, self._command)
-        self.show(found)
+            findings = run_evaluation(options["tables"], Path(options["to"]), options, emit, self._command)
+        self.show(findings)
         return False
 
     def _predict(self, step: Step) -> bool:
         options = step.options
-        failures = []
-        found = predicting.run_prediction(
+        job_failures = []
+        findings = run_prediction(
             Path(options["trained"]),
             options["features"],
             Path(options["to"]),
             {"redo_changed": True} | options,
-            lambda job: failures.append(self.run_job(job)),
+            lambda job: job_failures.append(self.run_job(job)),
             self._emit,
             self._command,
             renews=True,
         )
-        self.show(found)
-        studies = [result.study for result in found.evaluations.values() if result.study]
-        left_out = (item for predicted in studies for item in predicted.cases.all_left_out)
-        return any(failures) or any(item.is_fault for item in left_out)
+        self.show(findings)
+        return any(job_failures) or findings.has_faulty_slides
 
 
 def _map(step: Step, cohort: Cohort, emit: Emit) -> bool:
@@ -128,7 +125,7 @@ def _map(step: Step, cohort: Cohort, emit: Emit) -> bool:
     except NeedsOverwrite:
         result = make_map(cohort, replace(options, overwrite=True), emit)
     emit(Note(f"Wrote {result.folder}."))
-    return any(item.is_fault for item in result.left_out)
+    return any(slide.is_fault for slide in result.left_out)
 
 
 def _report(step: Step, cohort: Cohort, emit: Emit) -> bool:

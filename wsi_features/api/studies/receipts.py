@@ -42,19 +42,34 @@ class Receipt:
         stored = read_json(self.path)
         if not isinstance(stored, dict):
             return "No run has made it yet." if any(path.exists() for path in self.results) else NOT_MADE
-        return next((_CHANGES[name] for name, value in self._now().items() if stored.get(name) != value), None)
+        for name, value in self._current_digests().items():
+            if stored.get(name) != value:
+                return _CHANGES[name]
+        return None
 
     def save(self) -> None:
-        write_json(self.path, self._now())
+        write_json(self.path, self._current_digests())
 
-    def _now(self) -> dict[str, str]:
-        found = [path.relative_to(self.listed) for path in self.listed.rglob("*")] if self.listed else []
-        names = sorted(str(path) for path in found if not any(part.startswith(".") for part in path.parts))
+    def _current_digests(self) -> dict[str, str]:
+        names = self._listed_names()
         return self.made_from | {"results": digest([_contents(self.results), names])}
+
+    def _listed_names(self) -> list[str]:
+        if not self.listed:
+            return []
+        names = []
+        for path in self.listed.rglob("*"):
+            relative = path.relative_to(self.listed)
+            is_hidden = any(part.startswith(".") for part in relative.parts)
+            if not is_hidden:
+                names.append(str(relative))
+        return sorted(names)
 
 
 def receipt_of(step: Step, cohort: Cohort) -> Receipt:
-    return {"map": _of_map, "report": _of_report, "export": _of_export}[step.command](step, cohort)
+    """Work out the receipt that a map, a report or an export would get if it were made now."""
+    make_receipt = {"map": _of_map, "report": _of_report, "export": _of_export}[step.command]
+    return make_receipt(step, cohort)
 
 
 def _of_map(step: Step, cohort: Cohort) -> Receipt:
@@ -69,7 +84,8 @@ def _of_map(step: Step, cohort: Cohort) -> Receipt:
         drawings = (cohort.entry(slide_id).annotations for slide_id in features.slide_ids)
         inputs += [path for path in drawings if isinstance(path, Path)]
         patients = {slide_id: cohort.table.patient_of.get(slide_id) for slide_id in features.slide_ids}
-    made_from = _made_from(step, [features], patients, [path for path in inputs if path.parent != folder])
+    inputs = [path for path in inputs if path.parent != folder]
+    made_from = _made_from(step, [features], patients, inputs)
     return Receipt(folder / _FILE, made_from, [folder / MAP_FILE, folder / AREAS_FILE])
 
 
@@ -105,25 +121,30 @@ def _made_from(
 
 
 def _stamp(patch_set: PatchSet) -> object:
-    outcomes = map(patch_set.outcome, patch_set.slide_ids)
+    outcomes = (patch_set.outcome(slide_id) for slide_id in patch_set.slide_ids)
     states = {outcome.id: [outcome.state, outcome.patches] for outcome in outcomes}
     if not isinstance(patch_set, FeatureSet):
         return [states, _contents([patch_set.out.bag(slide_id) for slide_id in patch_set.slide_ids])]
-    return [patch_set.label, states, stamp_of(files_of([patch_set], patch_set.slide_ids)[0])]
+    files, _ = files_of([patch_set], patch_set.slide_ids)
+    return [patch_set.label, states, stamp_of(files)]
 
 
 def _columns(cohort: Cohort) -> object:
-    """What an earlier release made may hold columns that are now withheld, so those count too."""
+    """Collect the slides' cells, and the withheld columns, which what an earlier release made may still hold."""
     cells = {slide_id: dict(cohort.table.columns.get(slide_id, {})) for slide_id in cohort.slide_ids}
     withheld = disclosure(cohort.table).withheld
     return [cells, withheld] if withheld else cells
 
 
 def _maps(cohort: Cohort) -> list[Path]:
-    return [path for features in cohort.whole_sets for path in sorted(maps_folder(features).glob(f"*/{MAP_FILE}"))]
+    paths = []
+    for features in cohort.whole_sets:
+        paths += sorted(maps_folder(features).glob(f"*/{MAP_FILE}"))
+    return paths
 
 
 def _maps_that_choose(cohort: Cohort) -> list[Path]:
+    """List the maps that --inside and --outside name."""
     named = {text.partition(":")[0] for text in (*cohort.options.inside, *cohort.options.outside)}
     return [path for path in _maps(cohort) if path.parent.name in named]
 

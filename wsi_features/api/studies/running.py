@@ -15,8 +15,8 @@ from wsi_features.base.options.study_file import Step, read_study
 from wsi_features.base.options.training import Question
 from wsi_features.store.index import read_only
 
-# A map or vectors matter only to the steps that have one of these options, or are one of these commands.
-_USERS = {
+# What these commands write matters only to a step that has one of these options, or is one of these commands.
+_USED_BY = {
     "map": {"inside", "outside", "covariate", "subgroup", "describe", "source", "predict", "export"},
     "aggregate": {"vectors", "predict"},
     "report": {"exclude"},
@@ -46,6 +46,7 @@ def run(study: str | os.PathLike[str], *, dry_run: bool = False) -> list[StepSta
 
 
 def run_study(path: Path, performer: Performer) -> list[StepStatus]:
+    """Do each step that is out of date, in order."""
     statuses = []
     for step in _checked_steps(path):
         try:
@@ -67,13 +68,14 @@ def run_study(path: Path, performer: Performer) -> list[StepStatus]:
 def study_status(path: Path) -> list[StepStatus]:
     """Say of each step what `run` would do, and why. It writes nothing."""
     statuses = []
-    coming: list[Step] = []
+    to_run: list[Step] = []
     with read_only():
         for step in _checked_steps(path):
-            status = _status(step, [earlier.title for earlier in coming if _feeds(earlier, step)])
+            awaited = [earlier.title for earlier in to_run if _feeds(earlier, step)]
+            status = _status(step, awaited)
             statuses.append(status)
             if status.state != "current":
-                coming.append(step)
+                to_run.append(step)
     return statuses
 
 
@@ -94,7 +96,7 @@ def _status(step: Step, awaited: list[str]) -> StepStatus:
 
 def _feeds(earlier: Step, later: Step) -> bool:
     """Whether the later step may read what the earlier one writes."""
-    users = _USERS.get(earlier.command)
+    users = _USED_BY.get(earlier.command)
     if users and users.isdisjoint([later.command, *later.options]):
         return False
     if later.command in ("extract", "tile") and earlier.command == "exclude":
@@ -114,7 +116,10 @@ def _destination(step: Step) -> Path:
 def _sources(step: Step) -> Iterator[Path]:
     for name in ("out", "features", "trained", "model", "source", "csv", "clinical", "bags", "tiles", "tables"):
         value = step.options.get(name, [])
-        yield from map(Path, value if isinstance(value, list) else [value])
+        if isinstance(value, list):
+            yield from (Path(text) for text in value)
+        else:
+            yield Path(value)
 
 
 def _checked_steps(path: Path) -> list[Step]:
@@ -137,7 +142,10 @@ def _require_sound(step: Step, earlier: list[Step]) -> None:
         if "to" in step.options and other.options.get("to") == step.options["to"]:
             raise RunError(f"It would replace the results of {other.title}.", "Give each step its own `to`.")
     for name in ("csv", "clinical"):
-        if name not in step.options or (table := Path(step.options[name])).exists():
+        if name not in step.options:
+            continue
+        table = Path(step.options[name])
+        if table.exists():
             continue
         if not any(table.is_relative_to(_destination(other)) for other in earlier):
             raise RunError(f"{table} does not exist.", f"Correct {name}; paths count from the study file.")

@@ -38,10 +38,7 @@ def images_under(root: Path) -> Iterator[str]:
 def read_manifest(path: Path) -> list[list[str]]:
     """Return the paths of each record, as written."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        records = [
-            [text for key in _KEYS for text in _texts(record.get(key), f"{where}: {key}")]
-            for where, record in read_records(path, _KEYS)
-        ]
+        records = [_record_paths(record, where) for where, record in read_records(path, _KEYS)]
     else:
         records = _table_records(path)
     if not any(records):
@@ -49,24 +46,41 @@ def read_manifest(path: Path) -> list[list[str]]:
     return records
 
 
-def _texts(value: Any, where: str) -> list[str]:
+def _record_paths(record: dict[str, Any], where: str) -> list[str]:
+    paths = []
+    for key in _KEYS:
+        paths += _paths(record.get(key), f"{where}: {key}")
+    return paths
+
+
+def _paths(value: Any, where: str) -> list[str]:
+    """Read a path or a list of paths, without the blank ones."""
     values = value if isinstance(value, list) else [value]
-    if not all(item is None or isinstance(item, str) for item in values):
+    if not all(path is None or isinstance(path, str) for path in values):
         raise RunError(f"{where} is neither a path nor a list of paths.", "Correct that record.")
-    return [item for item in values if item]
+    return [path for path in values if path]
 
 
-def _columns(cells: list[str]) -> list[int]:
+def _path_columns(cells: list[str]) -> list[int]:
+    """Find the columns of paths in a row of titles: ours, or else the first with another usual title."""
     titles = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
     ours = [number for number, title in enumerate(titles) if title in _KEYS]
-    return ours or [titles.index(title) for title in _OTHER_COLUMNS if title in titles][:1]
+    if ours:
+        return ours
+    for title in _OTHER_COLUMNS:
+        if title in titles:
+            return [titles.index(title)]
+    return []
 
 
 def _table_records(path: Path) -> list[list[str]]:
-    rows = read_table(path, lambda cells: len(_columns(cells)))
-    header = next((number for number, row in enumerate(rows[:PREAMBLE_ROWS]) if _columns(row.cells)), None)
-    if header is not None:
-        columns, rows = _columns(rows[header].cells), [row for row in rows[header:] if row.cells != rows[header].cells]
+    rows = read_table(path, lambda cells: len(_path_columns(cells)))
+    header_numbers = [number for number, row in enumerate(rows[:PREAMBLE_ROWS]) if _path_columns(row.cells)]
+    if header_numbers:
+        start = header_numbers[0]
+        titles = rows[start].cells
+        columns = _path_columns(titles)
+        rows = [row for row in rows[start:] if row.cells != titles]
     elif rows and rows[0].cells[0].lower().endswith(_ENDINGS):  # a bare list of files
         columns = [0]
     else:
@@ -74,16 +88,16 @@ def _table_records(path: Path) -> list[list[str]]:
             f"{path} has no column image_path or image_paths.",
             "Add that title; or if it is JSON, end its name in .json.",
         )
-    return [
-        [
-            text
-            for column in columns
-            if column < len(row.cells)
-            for text in _texts(_cell_value(row.cells[column]), f"{path}, line {row.line}: the cell")
-        ]
-        for row in rows
-        if not row.cells[0].startswith("# ")
-    ]
+    records = []
+    for row in rows:
+        if row.cells[0].startswith("# "):
+            continue
+        paths = []
+        for column in columns:
+            if column < len(row.cells):
+                paths += _paths(_cell_value(row.cells[column]), f"{path}, line {row.line}: the cell")
+        records.append(paths)
+    return records
 
 
 def _cell_value(cell: str) -> Any:

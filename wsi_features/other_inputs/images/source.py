@@ -23,35 +23,31 @@ _NAME_BYTES = 255
 
 
 class ImageSource:
-    """An image's name is its path from the root."""
+    """The images of a folder or a manifest. An image's name is its path from the root."""
 
     words = Words(None, "image")
     shape = USUAL_SHAPE
 
     def __init__(self, images: Images, models: Models, out: OutputFolder, limit: int | None, emit: Emit) -> None:
         self._out = out
-        root = images.root or (images.manifest and images.manifest.parent)
+        root = images.root
+        if root is None and images.manifest:
+            root = images.manifest.parent
         if root is None:
             raise RunError("No images are given.", "Give --root DIR, --manifest FILE, or both.")
         records = read_manifest(images.manifest) if images.manifest else None
         if not root.is_dir():
             raise RunError(f"The folder {root} does not exist.", "Give --root the folder that the paths start from.")
-        self._root = self.location = root
+        self._root = root
+        self.location = root
         if records is None:
             names = list(images_under(root))
             if not names:
                 raise RunError(f"There is no image under {root}.", "Check --root.")
         else:
-            if without := sum(not paths for paths in records):
-                emit(Note(f"{without:,} of the {len(records):,} records name no image.", warning=True))
-            names = list(dict.fromkeys(self._name(text) for paths in records for text in paths))
-            if not any(os.path.exists(root / name) for name in names):  # noqa: PTH110  it takes any string
-                raise RunError(
-                    f"None of the images exists; the first would be {root / names[0]}.",
-                    "Give --root the folder that the paths start from.",
-                )
+            names = self._listed_names(records, emit)
         self._names = names[:limit]
-        self.encoders = list(map(with_centre_crop, resolve(models)))
+        self.encoders = [with_centre_crop(spec) for spec in resolve(models)]
 
     def folder(self, encoder: str) -> EncoderFolder:
         return self._out.encoder(encoder)
@@ -67,11 +63,12 @@ class ImageSource:
         return groups_of(self, self._names)
 
     def file(self, name: str) -> str | None:
-        return None if _objection(name) else f"{name}.pt"
+        return None if _name_problem(name) else f"{name}.pt"
 
     def load(self, name: str) -> tuple[Picture, Origin]:
-        if objection := _objection(name):
-            raise ItemError(objection)
+        problem = _name_problem(name)
+        if problem:
+            raise ItemError(problem)
         data, origin = read_image(self._root / name)
         return decode_picture(data), origin
 
@@ -84,11 +81,25 @@ class ImageSource:
     def content(self, name: str, row: Any) -> object:
         return row
 
+    def _listed_names(self, records: list[list[str]], emit: Emit) -> list[str]:
+        """Name each image of a manifest once."""
+        empty_count = records.count([])
+        if empty_count:
+            emit(Note(f"{empty_count:,} of the {len(records):,} records name no image.", warning=True))
+        names = list(dict.fromkeys(self._name(text) for paths in records for text in paths))
+        if not any(os.path.exists(self._root / name) for name in names):  # noqa: PTH110  it takes any string
+            raise RunError(
+                f"None of the images exists; the first would be {self._root / names[0]}.",
+                "Give --root the folder that the paths start from.",
+            )
+        return names
+
     def _name(self, text: str) -> str:
+        """Turn a manifest's path into one from the root, if it lies under the root."""
         if "\\" in text and not os.path.exists(self._root / text):  # noqa: PTH110  written on Windows
             text = text.replace("\\", "/")
         name = posixpath.normpath(text)
-        if _leaves(name):
+        if _is_outside_root(name):
             whole = Path(os.path.abspath(self._root / name))  # noqa: PTH100  without following links
             for root in (Path(os.path.abspath(self._root)), self._root.resolve()):  # noqa: PTH100
                 if whole.is_relative_to(root):
@@ -98,7 +109,10 @@ class ImageSource:
 
 def image_is_unchanged(path: Path, origin: Origin) -> bool:
     try:
-        return last_seen(path.stat()) == origin["seen"] or read_image(path)[1]["sha256"] == origin["sha256"]
+        if last_seen(path.stat()) == origin["seen"]:
+            return True
+        _, current = read_image(path)
+        return current["sha256"] == origin["sha256"]
     except (OSError, ItemError):  # people delete images that are done
         return True
 
@@ -114,17 +128,19 @@ def read_image(path: Path) -> tuple[bytes, Origin]:
     return data, {"sha256": content_digest(data), "seen": last_seen(status)}
 
 
-def _leaves(name: str) -> bool:
+def _is_outside_root(name: str) -> bool:
     return name.partition("/")[0] in ("", "..")
 
 
-def _objection(name: str) -> str | None:
-    if _leaves(name):
+def _name_problem(name: str) -> str | None:
+    """Say why an image of this name can have no file in the output, or return None if it can."""
+    if _is_outside_root(name):
         return "It lies outside --root, so it has no place in the output."
     try:
         parts = os.fsencode(f"{name}.pt").split(b"/")
+        is_valid = all(len(part) <= _NAME_BYTES and b"\0" not in part for part in parts)
     except UnicodeEncodeError:
-        parts = [b"\0"]
-    if any(len(part) > _NAME_BYTES or b"\0" in part for part in parts):
+        is_valid = False
+    if not is_valid:
         return "Its name, with .pt added, is too long or not valid."
     return None

@@ -40,7 +40,7 @@ class _Query:
 
 
 class Corpus:
-    """Close it, to remove what `stage` has laid out."""
+    """A dataset's distinct documents and its queries. Close it, to remove what `stage` has laid out."""
 
     def __init__(self, dataset: Dataset, out: Path, lease_seconds: float = Runtime.lease_seconds) -> None:
         self._dataset = dataset
@@ -51,7 +51,8 @@ class Corpus:
         self._first_rows: dict[_Document, int] = {}
         self._queries: list[_Query] = []
         self.unreadable: dict[str, str] = {}  # documents that never reach the engine
-        self.rows = self.left_out = 0
+        self.rows = 0
+        self.left_out = 0  # queries
 
     def stage(self, limit: int | None) -> None:
         """Copy or link each distinct image into `OUT/.work`, where every worker can read it."""
@@ -64,14 +65,16 @@ class Corpus:
             make_folder(self._staging)
             for row, record in enumerate(islice(self._dataset.rows(), limit)):
                 self.rows += 1
-                filename, query = record["image_filename"], record["query"]
+                filename = record["image_filename"]
+                query = record["query"]
                 if filename is None or not isinstance(query, str | None):
                     raise RunError(f"Row {row} has no image_filename, or a query that is not a text.", "Correct it.")
                 try:
-                    document = _Document(str(filename), self._staged(record["image"]))
+                    document = _Document(str(filename), self._stage_image(record["image"]))
                 except ItemError as error:
                     self.unreadable[str(filename)] = error.cause
-                    self.left_out += bool(query)
+                    if query:
+                        self.left_out += 1
                     continue
                 self._first_rows.setdefault(document, row)
                 if query:
@@ -82,17 +85,22 @@ class Corpus:
             why = "".join(f" {name}: {reason}" for name, reason in islice(self.unreadable.items(), 1))
             raise RunError(f"No row has both a query and a readable image.{why}", "Check the dataset.")
         write_json(self._staging / "queries.json", texts)
-        write_json(self._staging / "documents.json", {item.key: item.filename for item in self._first_rows})
+        filenames = {document.key: document.filename for document in self._first_rows}
+        write_json(self._staging / "documents.json", filenames)
 
     def warnings(self) -> Iterator[str]:
-        if without := self.rows - len(self._queries) - self.left_out:
-            yield f"{without:,} of {self.rows:,} rows have no query; their images are documents all the same."
+        without_query = self.rows - len(self._queries) - self.left_out
+        if without_query:
+            yield f"{without_query:,} of {self.rows:,} rows have no query; their images are documents all the same."
+        by_filename = Counter(document.filename for document in self._first_rows)
+        by_content = Counter(document.key for document in self._first_rows)
         for counts, what in (
-            (Counter(item.filename for item in self._first_rows), "file names stand for several different images"),
-            (Counter(item.key for item in self._first_rows), "images stand under several file names"),
+            (by_filename, "file names stand for several different images"),
+            (by_content, "images stand under several file names"),
         ):
-            if repeated := sum(count > 1 for count in counts.values()):
-                yield f"{repeated:,} {what}; each counts as a document of its own."
+            repeated = [name for name, count in counts.items() if count > 1]
+            if repeated:
+                yield f"{len(repeated):,} {what}; each counts as a document of its own."
 
     def source(self, side: Side) -> RetrievalSide:
         return RetrievalSide(side, self._staging / f"{side}.json")
@@ -103,25 +111,27 @@ class Corpus:
         def file(side: Side, key: str) -> Path:
             return self.cache(side) / encoder / vector_file(key)
 
-        documents = [item for item in self._first_rows if file("documents", item.key).exists()]
+        documents = [document for document in self._first_rows if file("documents", document.key).exists()]
         numbers = {document: number for number, document in enumerate(documents)}
-        queries = [item for item in self._queries if item.document in numbers and file("queries", item.key).exists()]
+        queries = [
+            query for query in self._queries if query.document in numbers and file("queries", query.key).exists()
+        ]
         self.left_out += len(self._queries) - len(queries)
         if not queries:
             raise RunError("No query and its document could both be embedded.", "See the reasons above.")
         mined = miner.records(
-            self._matrix([file("queries", item.key) for item in queries], cosines),
-            self._matrix([file("documents", item.key) for item in documents], cosines),
-            [numbers[item.document] for item in queries],
+            self._matrix([file("queries", query.key) for query in queries], cosines),
+            self._matrix([file("documents", document.key) for document in documents], cosines),
+            [numbers[query.document] for query in queries],
         )
         results = self._results
-        new_mined, new_documents = (
-            self._staging / "results" / path.name for path in (results.mined, results.documents)
-        )
+        staged = self._staging / "results"
+        new_mined = staged / results.mined.name
+        new_documents = staged / results.documents.name
         with storing(self._staging):
-            new_mined.parent.mkdir()
-        self._dataset.save_mined(new_mined, [item.row for item in queries], mined)
-        self._dataset.save_documents(new_documents, [self._first_rows[item] for item in documents])
+            staged.mkdir()
+        self._dataset.save_mined(new_mined, [query.row for query in queries], mined)
+        self._dataset.save_documents(new_documents, [self._first_rows[document] for document in documents])
         return results.put(new_documents, results.documents), results.put(new_mined, results.mined)
 
     def close(self) -> None:
@@ -137,7 +147,8 @@ class Corpus:
             return matrix
         return replace(matrix, read=lambda start, stop: normalize(matrix.rows(start, stop)))
 
-    def _staged(self, image: Any) -> str:
+    def _stage_image(self, image: Any) -> str:
+        """Lay out a row's image under the digest of its content, and return that digest."""
         if isinstance(image, dict):
             image = image.get("bytes") or image.get("path")
         if not isinstance(image, str | bytes):
@@ -146,7 +157,8 @@ class Corpus:
             data, origin = read_image(self._dataset.base / image)
             path = self._staging / origin["sha256"]
         else:
-            data, path = image, self._staging / content_digest(image)
+            data = image
+            path = self._staging / content_digest(image)
         if not path.exists():
             if isinstance(image, str):
                 with suppress(OSError):  # where there are no links, it is copied

@@ -14,6 +14,7 @@ from wsi_features.store.files import publish, storing
 from wsi_features.tables.records import read_records
 
 COLUMNS = ("query", "image", "image_filename")
+_DOCUMENT_COLUMNS = ("image", "image_filename")
 Record = dict[str, Any]
 _ROWS_AT_ONCE = 64
 _ACCEPTED = "Give a .jsonl or .parquet file, a folder of Parquet files, or a folder made by save_to_disk."
@@ -41,7 +42,8 @@ def open_dataset(path: Path, split: str | None) -> Dataset:
         raise RunError(f"{path} does not exist.", _ACCEPTED)
     if (path / "dataset_dict.json").exists():
         splits = sorted(file.parent.name for file in path.glob("*/state.json"))
-        split = split or (splits[0] if len(splits) == 1 else "train")
+        if not split:
+            split = splits[0] if len(splits) == 1 else "train"
         if split not in splits:
             raise RunError(f"{path} has no split {split!r}.", f"Give --split one of: {', '.join(splits)}.")
         return _OnDisk(path / split)
@@ -75,11 +77,11 @@ class _Lines:
         return ({"query": None} | record for record in self._records)
 
     def save_documents(self, path: Path, rows: Sequence[int]) -> None:
-        records = ({name: self._records[row][name] for name in COLUMNS[1:]} for row in rows)
+        records = ({name: self._records[row][name] for name in _DOCUMENT_COLUMNS} for row in rows)
         write_lines(path, (_anchored(record, self.base) for record in records))
 
     def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
-        kept = ({name: value for name, value in self._records[row].items() if name != "image"} for row in rows)
+        kept = (_without_image(self._records[row]) for row in rows)
         write_lines(path, (old | new for old, new in zip(kept, mined, strict=True)))
 
 
@@ -90,7 +92,8 @@ class _Arrow:
 
     def __init__(self, origin: Path, schema: Any) -> None:
         _require_columns(str(origin), schema.names)
-        self._arrow, self._schema = _library("pyarrow"), schema
+        self._arrow = _library("pyarrow")
+        self._schema = schema
 
     def _batches(self, columns: Sequence[str]) -> Iterator[Any]:
         raise NotImplementedError
@@ -102,21 +105,24 @@ class _Arrow:
         return self._records(COLUMNS)
 
     def save_documents(self, path: Path, rows: Sequence[int]) -> None:
-        records = (_anchored(record, self.base) for record in self._chosen(COLUMNS[1:], rows))
-        self._write(path, self._schema_of(COLUMNS[1:], []), records)
+        records = (_anchored(record, self.base) for record in self._chosen(_DOCUMENT_COLUMNS, rows))
+        self._write(path, self._schema_of(_DOCUMENT_COLUMNS, []), records)
 
     def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
-        arrow, records = self._arrow, iter(mined)
+        arrow = self._arrow
+        records = iter(mined)
         first = next(records)
-        added = [
-            (name, arrow.list_(arrow.int64()) if isinstance(first[name], list) else arrow.bool_()) for name in first
-        ]
+        added = []
+        for name, value in first.items():
+            kind = arrow.list_(arrow.int64()) if isinstance(value, list) else arrow.bool_()
+            added.append((name, kind))
         columns = [name for name in self._schema.names if name != "image" and name not in first]
         joined = (old | new for old, new in zip(self._chosen(columns, rows), chain([first], records), strict=True))
         self._write(path, self._schema_of(columns, added), joined)
 
     def _records(self, columns: Sequence[str]) -> Iterator[Record]:
-        return (record for batch in self._batches(columns) for record in batch.to_pylist())
+        for batch in self._batches(columns):
+            yield from batch.to_pylist()
 
     def _chosen(self, columns: Sequence[str], rows: Sequence[int]) -> Iterator[Record]:
         wanted = set(rows)
@@ -125,19 +131,23 @@ class _Arrow:
     def _schema_of(self, columns: Sequence[str], added: list[tuple[str, Any]]) -> Any:
         """Return the schema with the old metadata, from which `datasets` learns that a column holds images."""
         metadata = {key: value for key, value in (self._schema.metadata or {}).items() if key == b"huggingface"}
-        return self._arrow.schema([*map(self._schema.field, columns), *added], metadata)
+        fields = [self._schema.field(name) for name in columns]
+        return self._arrow.schema([*fields, *added], metadata)
 
     def _fill(self, writer: Any, schema: Any, records: Iterator[Record]) -> None:
+        batch_size = _ROWS_AT_ONCE if "image" in schema.names else _ROWS_AT_ONCE**2
         with writer:
-            while some := list(islice(records, _ROWS_AT_ONCE if "image" in schema.names else _ROWS_AT_ONCE**2)):
-                writer.write_table(self._arrow.Table.from_pylist(some, schema))
+            while batch := list(islice(records, batch_size)):
+                writer.write_table(self._arrow.Table.from_pylist(batch, schema))
 
 
 class _Parquet(_Arrow):
     suffix = ".parquet"
 
     def __init__(self, base: Path, files: list[Path]) -> None:
-        self.base, self._files, self._parquet = base, files, _library("pyarrow.parquet")
+        self.base = base
+        self._files = files
+        self._parquet = _library("pyarrow.parquet")
         for path in files:
             try:
                 super().__init__(path, self._parquet.read_schema(path))
@@ -163,7 +173,8 @@ class _OnDisk(_Arrow):
     suffix = ""
 
     def __init__(self, path: Path) -> None:
-        self.base, self._datasets = path, _library("datasets")
+        self.base = path
+        self._datasets = _library("datasets")
         self._datasets.disable_progress_bars()
         try:
             self._table = self._datasets.load_from_disk(str(path.absolute())).data.table
@@ -192,8 +203,13 @@ def _library(name: str) -> Any:
 
 
 def _require_columns(where: str, names: Sequence[str]) -> None:
-    if missing := [name for name in COLUMNS if name not in names]:
+    missing = [name for name in COLUMNS if name not in names]
+    if missing:
         raise RunError(f"{where} has no {missing[0]}.", "Each row needs query, image and image_filename.")
+
+
+def _without_image(record: Record) -> Record:
+    return {name: value for name, value in record.items() if name != "image"}
 
 
 def _anchored(record: Record, base: Path) -> Record:

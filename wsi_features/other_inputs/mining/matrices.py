@@ -26,13 +26,16 @@ class Matrix:
     names: Sequence[str] = ()
 
     def rows(self, start: int, stop: int) -> torch.Tensor:
+        """Read these rows as float32, and refuse values that are not finite."""
         rows = self.read(start, min(stop, self.count))
-        block = (
-            rows.float().contiguous()
-            if isinstance(rows, torch.Tensor)
-            else torch.from_numpy(np.array(rows, np.float32, order="C"))
-        )
-        if not block.sum().isfinite() and len(bad := (~block.isfinite().all(1)).nonzero()):
+        if isinstance(rows, torch.Tensor):
+            block = rows.float().contiguous()
+        else:
+            block = torch.from_numpy(np.array(rows, np.float32, order="C"))
+        if block.sum().isfinite():  # the quick test; a sum can also overflow
+            return block
+        bad = (~block.isfinite().all(1)).nonzero()
+        if len(bad):
             raise RunError(f"Row {start + int(bad[0])} of {self.origin} has NaN or infinite values.", "Embed it again.")
         return block
 
@@ -41,10 +44,12 @@ def open_matrix(path: Path) -> Matrix:
     if path.is_dir():
         return _of_folder(path)
     if path.suffix == ".h5":
-        shape = _checked(path, lambda: _h5_features(path, lambda features: np.empty(features.shape, "V0")))
-        return Matrix(path, *shape, lambda start, stop: _h5_features(path, lambda features: features[start:stop]))
+        # tuple() is inside the reading, so that a dataset without a shape is reported as unreadable.
+        count, width = _matrix_shape(path, _h5_features(path, lambda features: tuple(features.shape)))
+        return Matrix(path, count, width, lambda start, stop: _h5_features(path, lambda features: features[start:stop]))
+    count, width = _matrix_shape(path, mapped(path).shape)
     # Mapped anew for each block, so that the pages of earlier ones are let go.
-    return Matrix(path, *_checked(path, lambda: mapped(path)), lambda start, stop: mapped(path)[start:stop])
+    return Matrix(path, count, width, lambda start, stop: mapped(path)[start:stop])
 
 
 def of_files(origin: Path, files: Sequence[Path], names: Sequence[str] = ()) -> Matrix:
@@ -54,13 +59,17 @@ def of_files(origin: Path, files: Sequence[Path], names: Sequence[str] = ()) -> 
         stored = _loaded(path, lambda: map_pt(path))
         return (stored["pooled_prompt_embeds"] if isinstance(stored, dict) else stored).clone()
 
+    def read(start: int, stop: int) -> torch.Tensor:
+        return torch.stack([vector(path) for path in files[start:stop]])
+
     shape = vector(files[0]).shape
     if len(shape) != 1:
         raise RunError(f"{origin} holds token grids, not vectors.", "Embed them without --pooling tokens.")
-    return Matrix(origin, len(files), shape[0], lambda a, b: torch.stack(list(map(vector, files[a:b]))), names)
+    return Matrix(origin, len(files), shape[0], read, names)
 
 
 def mapped(path: Path) -> Any:
+    """Map a .npy or .pt file into memory."""
     if path.suffix == ".npy":
         return _loaded(path, lambda: np.load(path, mmap_mode="r"))
     if path.suffix not in (".pt", ".pth"):
@@ -72,11 +81,12 @@ def mapped(path: Path) -> Any:
 
 
 def _of_folder(folder: Path) -> Matrix:
-    if not (folder / "index.json").exists() and len(inner := list(folder.glob("*/index.json"))) == 1:
-        folder = inner[0].parent
-    index = {
-        name: file for name, file in (read_json(folder / "index.json") or {}).items() if name not in SPECIAL_PROMPTS
-    }
+    if not (folder / "index.json").exists():
+        inner = list(folder.glob("*/index.json"))
+        if len(inner) == 1:  # an output folder with a single encoder
+            folder = inner[0].parent
+    stored = read_json(folder / "index.json") or {}
+    index = {name: file for name, file in stored.items() if name not in SPECIAL_PROMPTS}
     if not index:
         raise RunError(f"{folder} has no index.json of images or prompts.", _ACCEPTED)
     for name, file in index.items():
@@ -104,8 +114,8 @@ def _loaded(path: Path, load: Callable[[], Any]) -> Any:
         return load()
 
 
-def _checked(path: Path, load: Callable[[], Any]) -> tuple[int, int]:
-    shape = tuple(load().shape)
+def _matrix_shape(path: Path, dimensions: Sequence[int]) -> tuple[int, int]:
+    shape = tuple(dimensions)
     if len(shape) != 2 or not all(shape):
         raise RunError(f"{path} has the shape {shape}.", "Give a matrix with a row for each vector.")
-    return shape
+    return shape[0], shape[1]

@@ -24,11 +24,13 @@ from wsi_features.tables.records import read_values
 
 @dataclass
 class Miner:
+    """Find hard negatives, and count how often the positive is among the best documents."""
+
     top_k: int
     runtime: Runtime
     emit: Emit
     queries: int = 0
-    found: int = 0  # queries with their positive in the top k
+    hits: int = 0  # queries with their positive in the top k
 
     def __post_init__(self) -> None:
         self._device = choose_devices(self.runtime.device, warner(self.emit))[0]
@@ -38,12 +40,14 @@ class Miner:
         tops = nearest(queries, documents, self.top_k, self._device, self.emit)
         for top, positive in zip(tops, positives, strict=True):
             negatives = top[top != positive].tolist()
+            has_positive = len(negatives) < len(top)
             self.queries += 1
-            self.found += len(negatives) < len(top)
+            if has_positive:
+                self.hits += 1
             yield {
                 "positive_passages": [positive],
                 "negative_passages": negatives,
-                f"gold_in_top_{self.top_k}": len(negatives) < len(top),
+                f"gold_in_top_{self.top_k}": has_positive,
             }
 
 
@@ -62,6 +66,7 @@ def write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
 
 
 def read_positives(path: Path, queries: Matrix, documents: Matrix) -> list[int]:
+    """Read the index of each query's positive document. The file may give a document's name in its place."""
     numbers = {name: number for number, name in enumerate(documents.names)}
     values = _values(path)
     if len(values) == queries.count + 1 and _index(values[0], numbers) is None:  # a title
@@ -101,4 +106,6 @@ def _index(value: Any, numbers: dict[str, int]) -> int | None:
             value = float(value)  # numpy.savetxt writes 3 as 3.0e+00
         except ValueError:
             return None
-    return int(value) if type(value) in (int, float) and float(value).is_integer() else None
+    if type(value) in (int, float) and float(value).is_integer():
+        return int(value)
+    return None

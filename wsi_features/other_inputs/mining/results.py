@@ -28,7 +28,10 @@ def first_columns(path: Path) -> list[str]:
 def require_replaceable_lines(path: Path) -> None:
     """Refuse to replace a file that is not an earlier result of mining matrices."""
     with suppress(OSError, ValueError, AttributeError):
-        if not path.exists() or not path.stat().st_size or (is_mined(names := first_columns(path)) and len(names) == 3):
+        if not path.exists() or not path.stat().st_size:
+            return
+        columns = first_columns(path)
+        if is_mined(columns) and len(columns) == 3:
             return
     raise RunError(f"{path} is not an earlier result of mine, and would be replaced.", _MOVE)
 
@@ -37,7 +40,8 @@ class MinedFiles:
     """The `documents` and `mined` under a folder. A digest of each is noted there before it takes its name."""
 
     def __init__(self, out: Path, suffix: str, columns_of: Callable[[Path], list[str]]) -> None:
-        self.documents, self.mined = out / f"documents{suffix}", out / f"mined{suffix}"
+        self.documents = out / f"documents{suffix}"
+        self.mined = out / f"mined{suffix}"
         self._receipts = out / ".wsi-features"
         # An early release noted nothing, so its results are known by their columns and the cache beside them.
         early = self._receipts / f"adopted{suffix}"
@@ -57,6 +61,7 @@ class MinedFiles:
                 raise RunError(f"{path} is not an earlier result of mine, or was changed since. It is kept.", _MOVE)
 
     def note(self, path: Path) -> None:
+        """Record a result as ours, unless it is a folder that holds other files too."""
         if not path.is_dir() or all(_DATASET_FILE.fullmatch(file.name) for file in _own_files(path)):
             self._touch(self._receipts / _digest(path))
 

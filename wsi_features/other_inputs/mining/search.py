@@ -15,7 +15,7 @@ from wsi_features.other_inputs.mining.matrices import Matrix
 _QUERY_BYTES = 256 << 20  # the queries, and their best documents, that are held through one pass over the documents
 _SCORES = {"cpu": (1024, 2048), "gpu": (4096, 16_384)}  # queries by documents, at a time
 _BUNDLE = 32
-_LOW = 2**32 - 1
+_LOW = 2**32 - 1  # a key has a score in its high 32 bits, and in its low ones this minus the document's index
 _NOTHING = torch.iinfo(torch.int64).min
 
 
@@ -28,7 +28,7 @@ def nearest(
     *,
     cosine: bool = False,
 ) -> Iterator[np.ndarray]:
-    """Return for each query in turn, the indices of its best documents, best first."""
+    """Yield, for each query in turn, the indices of its k best documents, best first."""
     if queries.width != documents.width:
         raise RunError(
             f"The queries have {queries.width} dimensions, and the documents {documents.width}.",
@@ -40,30 +40,33 @@ def nearest(
     for first in range(0, queries.count, held):
         with using_device(device):
             chunk = queries.rows(first, first + held).to(device)
-            leaders = [_Leaders(some, k, cosine) for some in chunk.split(height)]
+            batches = [_TopK(rows, k, cosine) for rows in chunk.split(height)]
             for start in range(0, documents.count, width):
                 block = documents.rows(start, start + width).to(device)
-                for some in leaders:
-                    some.offer(block, start)
+                for batch in batches:
+                    batch.offer(block, start)
                 pairs = first * documents.count + len(chunk) * (start + len(block))
                 emit(Step("Mining", pairs, queries.count * documents.count))
-        for some in leaders:
+        for batch in batches:
             with using_device(device):
-                indices = some.indices()
+                indices = batch.indices()
             yield from indices
 
 
-class _Leaders:
+class _TopK:
     """Some queries' best documents so far. Sorting costs more than multiplying, so few scores ever get to it."""
 
     def __init__(self, queries: Tensor, k: int, cosine: bool) -> None:
-        self._queries, self._k, self._cosine = queries, k, cosine
+        self._queries = queries
+        self._k = k
+        self._cosine = cosine
         self._keys = torch.full((len(queries), k), _NOTHING, device=queries.device)
-        self._bars = torch.full((len(queries), 1), -torch.inf, device=queries.device)  # to beat, for a place
-        self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and keys that have beaten the bar
+        self._cutoffs = torch.full((len(queries), 1), -torch.inf, device=queries.device)  # to beat, for a place
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and keys that have beaten the cutoff
         self._waiting_count = 0
 
     def offer(self, documents: Tensor, start: int) -> None:
+        """Score a block of documents, whose first has the index `start`."""
         scores = _products(self._queries, documents)
         if self._cosine:  # a query's own length changes no rank
             scores = scores / torch.linalg.vector_norm(documents, dim=1).clamp_min(1e-30)
@@ -73,13 +76,14 @@ class _Leaders:
         if not maxima.sum(dtype=torch.float64).isfinite():
             raise RunError("The inner products overflow float32.", "Scale the vectors down.")
         if start == 0 and len(documents) >= self._k:
-            self._bars = scores.topk(self._k).values[:, -1:].nextafter(self._bars)
-        rows, columns = (maxima > self._bars).nonzero(as_tuple=True)
+            self._cutoffs = scores.topk(self._k).values[:, -1:].nextafter(self._cutoffs)
+        rows, columns = (maxima > self._cutoffs).nonzero(as_tuple=True)
         members = bundles[rows, :, columns]
-        hits, places = (members > self._bars[rows]).nonzero(as_tuple=True)
+        hits, places = (members > self._cutoffs[rows]).nonzero(as_tuple=True)
         indices = start + places * bundles.shape[2] + columns[hits]
         ranks = _ordered(members[hits, places] + 0.0)  # the sum turns -0 into 0
-        self._waiting.append((rows[hits], (ranks.long() << 32) | (_LOW - indices)))
+        keys = (ranks.long() << 32) | (_LOW - indices)
+        self._waiting.append((rows[hits], keys))
         self._waiting_count += len(hits)
         if 2 * self._waiting_count >= self._keys.numel():
             self._admit()
@@ -90,16 +94,21 @@ class _Leaders:
         return (_LOW - (self._keys & _LOW)).cpu().numpy()
 
     def _admit(self) -> None:
-        rows, keys = map(torch.cat, zip(*self._waiting, strict=True))
-        self._waiting, self._waiting_count = [], 0
+        """Merge the waiting keys into each query's best k, and raise the cutoffs."""
+        rows = torch.cat([waiting_rows for waiting_rows, _ in self._waiting])
+        keys = torch.cat([waiting_keys for _, waiting_keys in self._waiting])
+        self._waiting = []
+        self._waiting_count = 0
         rows, order = rows.sort()
         places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-        table = functional.pad(self._keys, (0, int(places.max()) + 1 if len(rows) else 0))
+        most_waiting = int(places.max()) + 1 if len(rows) else 0
+        table = functional.pad(self._keys, (0, most_waiting))
         table[:, self._k :] = _NOTHING
         table[rows, self._k + places] = keys[order]
         self._keys = table.topk(self._k).values
         last = self._keys[:, -1:]
-        self._bars = torch.where(last == _NOTHING, -torch.inf, _ordered((last >> 32).int()).view(torch.float32))
+        last_scores = _ordered((last >> 32).int()).view(torch.float32)
+        self._cutoffs = torch.where(last == _NOTHING, -torch.inf, last_scores)
 
 
 def _ordered(values: Tensor) -> Tensor:

@@ -21,22 +21,23 @@ def vector_file(key: str) -> str:
 
 
 class RetrievalSource:
-    """The listing maps digests to query texts, or to the names of documents whose bytes lie beside it."""
+    """One side of a dataset. Its listing maps digests to query texts, or to the names of documents beside it."""
 
     shape = USUAL_SHAPE
     location = None
 
     def __init__(self, side: RetrievalSide, models: Models, out: OutputFolder, emit: Emit) -> None:
-        self._side, self._emit = side, emit
+        self._side = side
+        self._emit = emit
         self._out = out
-        self._texts = side.side == "queries"
-        self.words = Words(None, "query" if self._texts else "document")
+        self._is_text = side.side == "queries"
+        self.words = Words(None, "query" if self._is_text else "document")
         self._listing: dict[str, str] = read_json(side.listing)
         if self._listing is None:
             raise RunError(f"{side.listing} has gone.", "Run the command again.")
         from wsi_features.encoders.dual import side_of
 
-        spec = side_of(models, self._texts)
+        spec = side_of(models, self._is_text)
         self._preprocessor = spec.preprocessing
         self.encoders = [with_centre_crop(spec) if isinstance(self._preprocessor, Preprocessing) else spec]
 
@@ -56,15 +57,16 @@ class RetrievalSource:
         return vector_file(name)
 
     def load(self, name: str) -> tuple[Any, Origin]:
-        if self._texts:
+        if self._is_text:
             return checked_text(self._listing[name], self._preprocessor, self._emit), {}
-        return decode_picture(read_image(self._side.listing.parent / name)[0]), {}
+        data, _ = read_image(self._side.listing.parent / name)
+        return decode_picture(data), {}
 
     def is_unchanged(self, name: str, origin: Origin) -> bool:
         return True
 
     def label(self, name: str) -> str:
-        return shortened(self._listing[name]) if self._texts else self._listing[name]
+        return shortened(self._listing[name]) if self._is_text else self._listing[name]
 
     def content(self, name: str, row: Any) -> object:
         return row

@@ -1,4 +1,4 @@
-"""How a shard stands with an encoder.
+"""Whether a shard's copy is done for an encoder.
 
 A copy holds nothing but the original's members and the embeddings. What it was made from is in a receipt, which is
 written first and is named after the copy's fingerprint, so that no kill or second worker can pair the wrong two.
@@ -30,7 +30,8 @@ class Shard:
     """An original and its copy. `path` is where the original is read, which may be on scratch. This only reads."""
 
     def __init__(self, source: Path, copy: Path, out: OutputFolder) -> None:
-        self.source = self.path = source
+        self.source = source
+        self.path = source
         self.copy = copy
         self._out = out
         self._content = {"seen": "", "digest": ""}
@@ -38,7 +39,8 @@ class Shard:
     @property
     def content(self) -> dict[str, str]:
         """Digest every byte, since a corrected label changes neither the size nor, as a rule, the samples."""
-        if (seen := last_seen(self.source.stat())) != self._content["seen"]:
+        seen = last_seen(self.source.stat())
+        if seen != self._content["seen"]:
             self._content = {"seen": seen, "digest": whole_digest(self.path)}
         return self._content
 
@@ -46,24 +48,29 @@ class Shard:
         return folder.root / "shards" / self.copy.name / f"{copy_fingerprint}.json"
 
     def receipt(self, folder: EncoderFolder) -> dict[str, Any] | None:
-        stored = read_json(self.receipt_path(folder, fingerprint(self.copy))) if self.copy.exists() else None
+        """Read this encoder's receipt for the copy as it is now, if there is a whole one."""
+        if not self.copy.exists():
+            return None
+        stored = read_json(self.receipt_path(folder, fingerprint(self.copy)))
         return stored if isinstance(stored, dict) and stored.keys() >= _KEYS else None
 
-    def slide_status(self, folder: EncoderFolder, recipe: Recipe, options: dict[str, Any]) -> Receipt | None:
-        """Say how the copy stands, or return None if it is still to be made.
+    def status(self, folder: EncoderFolder, recipe: Recipe, options: dict[str, Any]) -> Receipt | None:
+        """Return the outcome of a finished copy, or None if it is still to be made.
 
         Raises UnitError if one for other inputs or `options` is in the way.
         """
         if not self.copy.exists():
             return None
         path = self.receipt_path(folder, fingerprint(self.copy))
-        if (receipt := self.receipt(folder)) is None:
+        receipt = self.receipt(folder)
+        if receipt is None:
             if path.parent.exists() and all(other == path for other in self._all_receipts(path)):
                 return None  # ours, but damaged since
             raise UnitError(
                 f"{self.copy} exists, and was not made with {folder.name}.", f"To add to it, give it as --src. {_REDO}"
             )
-        if receipt["origin"] | options | {"recipe": recipe.digest} != receipt["origin"]:
+        wanted_origin = receipt["origin"] | options | {"recipe": recipe.digest}
+        if wanted_origin != receipt["origin"]:
             raise UnitError(f"{self.copy} was made with other options.", _REDO)
         if folder.fault(self.copy.name).exists():
             return None
@@ -84,14 +91,18 @@ class Shard:
             return all(ours == theirs for ours, theirs in zip_longest(source.contents(), copy.contents(added)))
 
     def _all_receipts(self, path: Path) -> list[Path]:
-        """Read every encoder's receipt for the copy that this one is for."""
+        """List every encoder's receipt for the copy that this one is for."""
         return list(self._out.root.glob(f"*/shards/{glob.escape(self.copy.name)}/{path.name}"))
 
     def _is_unchanged(self, receipt: dict[str, Any], path: Path) -> bool:
         status = self.source.stat()
-        if stored := receipt.get("content"):
+        stored = receipt.get("content")
+        if stored:
             return stored["seen"] == last_seen(status) or stored["digest"] == self.content["digest"]
         # An early receipt has only samples of the original, but the copy holds every member.
         if receipt["origin"]["shard"] != fingerprint(self.path):
             return False
-        return status.st_ctime < path.stat().st_mtime or self.has_same_members(self._out.encoder(path.parents[2].name))
+        if status.st_ctime < path.stat().st_mtime:
+            return True
+        encoder = path.parents[2].name
+        return self.has_same_members(self._out.encoder(encoder))

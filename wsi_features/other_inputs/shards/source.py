@@ -30,9 +30,9 @@ class ShardSource:
         if shards.key is not None and not re.fullmatch(r"\w[\w.+-]*", shards.key):
             raise RunError(f"--key cannot be {shards.key!r}.", "Use letters, digits, _, - and dots.")
         self._paths = _chosen(_find(shards), shards.shard_id)[:limit]
-        self.encoders = list(map(with_centre_crop, resolve(models)))
-        key = shards.key and shards.key.removesuffix(".npy")
-        extensions = {item.name: f"{key or item.name}.npy" for item in self.encoders}
+        self.encoders = [with_centre_crop(spec) for spec in resolve(models)]
+        key = shards.key.removesuffix(".npy") if shards.key else None
+        extensions = {spec.name: f"{key or spec.name}.npy" for spec in self.encoders}
         self._run = ShardRun(shards, self._out, extensions, redo_changed)
 
     def folder(self, encoder: str) -> EncoderFolder:
@@ -57,7 +57,8 @@ def _find(shards: Shards) -> list[Path]:
     src = shards.src
     if not src.exists():
         raise RunError(f"{src} does not exist.", "Give --src the folder of the shards.")
-    if not (paths := shards_in(src)):
+    paths = shards_in(src)
+    if not paths:
         raise RunError(f"There is no .tar, .tar.gz or .tgz file in {src}.", "Give --src the folder of the shards.")
     if any(path.resolve() == (shards.dest / path.name).resolve() for path in paths):
         raise RunError(f"The copies in {shards.dest} would replace the originals.", "Give --dest another folder.")
@@ -73,7 +74,8 @@ def _chosen(paths: list[Path], shard_id: int | None) -> list[Path]:
     if len(numbered) < len(paths):
         numbered = dict(enumerate(paths))
     if shard_id not in numbered:
-        first, last = min(numbered), max(numbered)
+        first = min(numbered)
+        last = max(numbered)
         raise RunError(
             f"There is no shard {shard_id}.",
             f"--shard-id runs from {first} ({numbered[first].name}) to {last} ({numbered[last].name}).",

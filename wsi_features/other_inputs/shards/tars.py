@@ -32,7 +32,7 @@ class Member:
 
 
 def _key_and_extension(name: str) -> tuple[str, str] | None:
-    """Split a member's name.
+    """Split a member's name into its sample's key and its extension, or return None if it is of no sample.
 
     The key ends at the base name's first dot. Hidden files and those under `__meta__` belong to no sample.
     """
@@ -40,11 +40,37 @@ def _key_and_extension(name: str) -> tuple[str, str] | None:
     stem, dot, extension = base.partition(".")
     top = name.partition("/")[0]
     is_metadata = top.startswith("__") and top.endswith("__")
-    return (folder + slash + stem, extension) if stem and dot and not is_metadata else None
+    if not stem or not dot or is_metadata:
+        return None
+    return folder + slash + stem, extension
+
+
+def _checked_member(entry: tarfile.TarInfo, end: int, file_size: int) -> Member | None:
+    """Return the member that a header describes, or None if it is of no sample. Raises ValueError if it is damaged."""
+    stretches: Any = entry.sparse
+    pieces = None
+    stored_size = entry.size
+    if stretches is not None:
+        pieces = tuple((start, length) for start, length in stretches if length)
+        stored_size = sum(length for _, length in pieces)
+    has_negative_piece = any(min(piece) < 0 for piece in pieces or ())
+    if entry.size < 0 or end <= entry.offset or has_negative_piece:
+        raise ValueError(f"the member at byte {entry.offset:,} has a negative size")
+    if not entry.isreg():
+        return None
+    if entry.offset_data + stored_size > min(end, file_size):
+        raise ValueError("it is cut short")
+    name = _key_and_extension(entry.name)
+    if not name:
+        return None
+    return Member(*name, entry.offset_data, entry.size, int(entry.mtime), end, pieces)
 
 
 class Tar:
-    """Read by position, from any thread. One that is gzipped is first unpacked into a nameless file in `scratch`."""
+    """A shard that any thread can read by position.
+
+    One that is gzipped is first unpacked into a nameless file in `scratch`.
+    """
 
     def __init__(self, path: Path, scratch: Path | None) -> None:
         self._path = path
@@ -61,7 +87,8 @@ class Tar:
     def read(self, member: Member) -> bytes:
         if member.pieces is None:
             return b"".join(self._blocks(member.offset, member.offset + member.size))
-        content, position = bytearray(member.size), member.offset
+        content = bytearray(member.size)
+        position = member.offset
         for start, size in member.pieces:
             content[start : start + size] = b"".join(self._blocks(position, position + size))
             position += size
@@ -79,8 +106,10 @@ class Tar:
                 out.writelines(self._blocks(position, member.end))
                 position = member.end
                 header = tarfile.TarInfo(f"{member.key}.{extension}")
-                header.size, header.mtime = len(content), member.mtime
-                out.write(header.tobuf() + content + bytes(-len(content) % tarfile.BLOCKSIZE))
+                header.size = len(content)
+                header.mtime = member.mtime
+                padding = bytes(-len(content) % tarfile.BLOCKSIZE)
+                out.write(header.tobuf() + content + padding)
             out.writelines(self._blocks(position, self._end))
             out.write(bytes(2 * tarfile.BLOCKSIZE))
             out.write(bytes(-out.tell() % tarfile.RECORDSIZE))
@@ -89,10 +118,10 @@ class Tar:
         """Return the key, the extension and a digest of each member whose extension is not among these."""
         for member in self._members():
             if member.extension not in without:
-                result = hashlib.sha256()
+                checksum = hashlib.sha256()
                 for block in self._blocks(member.offset, member.end):
-                    result.update(block)
-                yield member.key, member.extension, result.hexdigest()
+                    checksum.update(block)
+                yield member.key, member.extension, checksum.hexdigest()
 
     def close(self) -> None:
         self._file.close()
@@ -105,15 +134,9 @@ class Tar:
             while entry := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
                 liveness.working.set()
-                stretches: Any = entry.sparse
-                pieces = None if stretches is None else tuple(piece for piece in stretches if piece[1])
-                stored = entry.size if pieces is None else sum(length for _, length in pieces)
-                if entry.size < 0 or archive.offset <= entry.offset or any(min(piece) < 0 for piece in pieces or ()):
-                    raise ValueError(f"the member at byte {entry.offset:,} has a negative size")
-                if entry.isreg() and entry.offset_data + stored > min(archive.offset, size):
-                    raise ValueError("it is cut short")
-                if entry.isreg() and (name := _key_and_extension(entry.name)):
-                    yield Member(*name, entry.offset_data, entry.size, int(entry.mtime), archive.offset, pieces)
+                member = _checked_member(entry, archive.offset, size)
+                if member:
+                    yield member
         # tarfile takes a damaged header, or the end of a file that is cut short, for the end of the archive.
         self._end = archive.offset
         if size < self._end + tarfile.BLOCKSIZE:
@@ -123,7 +146,8 @@ class Tar:
 
     def _blocks(self, start: int, stop: int) -> Iterator[bytes]:
         while start < stop:
-            if not (block := os.pread(self._file.fileno(), min(_BLOCK_BYTES, stop - start), start)):
+            block = os.pread(self._file.fileno(), min(_BLOCK_BYTES, stop - start), start)
+            if not block:
                 raise self._damaged("it is cut short")
             start += len(block)
             liveness.working.set()

@@ -46,7 +46,9 @@ class ShardUnit(UnitOfItems):
         self.id = path.name
         self.weight = path.stat().st_size if path.exists() else 0
         self.shard = Shard(path, run.options.dest / path.name, run.out)
-        self.run, self.image_key, self.extensions = run, run.options.image_key, run.extensions
+        self.run = run
+        self.image_key = run.options.image_key
+        self.extensions = run.extensions
         self._watch: InputWatch | None = None
 
     @property
@@ -57,10 +59,12 @@ class ShardUnit(UnitOfItems):
         return {"member": self.extensions[output.name], "image_key": self.image_key}
 
     def finished(self, output: EncoderOutput) -> Outcome | None:
-        if output.redo and (self.shard.receipt(output.folder) or {}).get("redo") != output.redo:
-            return None
+        if output.redo:
+            receipt = self.shard.receipt(output.folder)
+            if not receipt or receipt["redo"] != output.redo:
+                return None
         try:
-            return self.shard.slide_status(output.folder, output.recipe, self.options(output))
+            return self.shard.status(output.folder, output.recipe, self.options(output))
         except ShardChanged:
             if self.run.redo_changed:
                 return None
@@ -78,9 +82,10 @@ class ShardUnit(UnitOfItems):
         watch = self._watch or InputWatch([self.shard.source])
         with ExitStack() as cleanup:
             tar = cleanup.enter_context(closing(Tar(self.shard.path, self.run.out.work)))
-            samples = _Samples(self, tar, list(map(self._sample, tar.samples())), watch)
+            samples = [self._sample(members) for members in tar.samples()]
+            opened = _Samples(self, tar, samples, watch)
             cleanup.pop_all()
-        return samples
+        return opened
 
     def _sample(self, members: list[Member]) -> _Sample:
         by_extension = {member.extension.lower(): member for member in members}
@@ -106,15 +111,19 @@ class _Samples(Items):
     unrelated = False
 
     def __init__(self, unit: ShardUnit, tar: Tar, samples: list[_Sample], watch: InputWatch) -> None:
-        self.unit, self._tar, self._samples, self.watch = unit, tar, samples, watch
+        self.unit = unit
+        self.watch = watch
+        self._tar = tar
+        self._samples = samples
         self.content = unit.shard.content
         self.count = len(samples)
         self._sinks: list[_ShardSink] = []
         self._published = False
 
     def sink(self, output: EncoderOutput) -> _ShardSink:
-        self._sinks.append(_ShardSink(self, output))
-        return self._sinks[-1]
+        sink = _ShardSink(self, output)
+        self._sinks.append(sink)
+        return sink
 
     def start_at(self, position: int) -> None:
         pass
@@ -143,7 +152,8 @@ class _Samples(Items):
             self._published = True
             for sink in self._sinks:
                 remove(sink.output.folder.fault(unit.id))
-        if (outcome := unit.finished(output)) is None:
+        outcome = unit.finished(output)
+        if outcome is None:
             raise UnitError(f"{unit.shard.copy} does not read back as it was written.", "Check the storage.")
         return replace(outcome, skipped=False)
 
@@ -151,13 +161,16 @@ class _Samples(Items):
         self._tar.close()
 
     def _write(self, file: BinaryIO) -> None:
+        """Write the copy, with the embeddings of the samples that every encoder has embedded, and then its receipts."""
         unit = self.unit
         nothing = np.empty(0, np.int64)
-        kept = reduce(np.intersect1d, (sink.rows().positions if sink.kept else nothing for sink in self._sinks))
+        embedded = [sink.rows().positions if sink.kept else nothing for sink in self._sinks]
+        kept = reduce(np.intersect1d, embedded)
         lost = np.setdiff1d(np.arange(self.count), kept).tolist()
         bad = [(self._samples[position].last.key, self._sinks[0].reason(position)) for position in lost]
         if bad and not len(kept):
-            raise UnitError(f"None of its {self.count:,} samples has a usable image. {bad[0][0]}: {bad[0][1]}")
+            key, reason = bad[0]
+            raise UnitError(f"None of its {self.count:,} samples has a usable image. {key}: {reason}")
         checksums = dict.fromkeys(unit.extensions.values(), 0)
         self._tar.copy(file, self._additions(kept, checksums))
         file.flush()
@@ -179,7 +192,7 @@ class _Samples(Items):
             write_json(unit.shard.receipt_path(sink.output.folder, copy_fingerprint), receipt, sink.output.folder.work)
 
     def _additions(self, kept: np.ndarray, checksums: dict[str, int]) -> Iterator[tuple[Member, str, bytes]]:
-        """Yield the members to add, and keep up the checksum of each encoder's."""
+        """Yield the members to add, and update each encoder's checksum in `checksums`."""
         rows = {self.unit.extensions[sink.output.name]: sink.rows() for sink in self._sinks if sink.kept}
         for start in range(0, len(kept), _ROWS_AT_ONCE):
             positions = kept[start : start + _ROWS_AT_ONCE]

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ from wsi_features.pages.methods import facts_of, features_paragraph
 from wsi_features.pages.rendering import COLOURS, render
 from wsi_features.pages.report.columns import describe_columns
 from wsi_features.pages.report.flags import find_flags
-from wsi_features.pages.report.rows import describe
+from wsi_features.pages.report.rows import Described, describe
 from wsi_features.pages.report.scope import choice_of, scope_of
 from wsi_features.store.files import write_text
 from wsi_features.store.flags import write_flags
@@ -47,29 +46,33 @@ def write_report(
     out = patch_set.out.root
     names = [other.name for other in cohort.patch_sets() if other.grid == patch_set.grid]
     pages = {name: f"report-{folder_name(name)}.html" for name in names} if len(names) > 1 else {}
-    paths = [_ours(out / name) for name in (is_main and "report.html", pages.get(patch_set.name)) if name]
+    paths = []
+    if is_main:
+        paths.append(_replaceable(out / "report.html"))
+    if patch_set.name in pages:
+        paths.append(_replaceable(out / pages[patch_set.name]))
     space = FeatureSpace(patch_set) if isinstance(patch_set, FeatureSet) else None
-    outcomes = status(patch_set).values()
-    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        coming = pool.map(partial(describe, patch_set, space), outcomes)
-        described = list(stepping(emit, "Drawing", coming, len(outcomes)))
-    for item in described:
-        cells = cohort.table.columns.get(item.row["id"], {})
-        item.row["columns"] = {title: cells.get(title, "") for title in chosen.shown}
-    slides, finished = [item.row for item in described], [item for item in described if item.row["state"] == "done"]
-    rows, variance = [item.row for item in finished], None
-    points, nearby = np.empty((0, 1)), None
+    described = _describe_slides(patch_set, space, emit)
+    slides = [slide.row for slide in described]
+    for row in slides:
+        cells = cohort.table.columns.get(row["id"], {})
+        row["columns"] = {title: cells.get(title, "") for title in chosen.shown}
+    finished = [slide for slide in described if slide.row["state"] == "done"]
+    rows = [slide.row for slide in finished]
+    points = np.empty((0, 1))
+    variance = None
+    nearby = None
     if finished and space:
-        means = np.stack([item.mean for item in finished if item.mean is not None]).astype(np.float64)
+        means = np.stack([slide.mean for slide in finished if slide.mean is not None]).astype(np.float64)
         points = Components.fit(means, 32).project(means)
-        nearby = Neighbourhood(means, np.array([cohort.table.patient_of[row["id"]] for row in rows], object))
-        variance = (points[:, :2].var(axis=0) / (means.var(axis=0).sum() or 1)).round(3).tolist()
+        patients = np.array([cohort.table.patient_of[row["id"]] for row in rows], object)
+        nearby = Neighbourhood(means, patients)
+        total_variance = means.var(axis=0).sum() or 1
+        variance = (points[:, :2].var(axis=0) / total_variance).round(3).tolist()
         for row, point in zip(rows, points[:, :2].tolist(), strict=True):
             row["point"] = [float(f"{value:.4g}") for value in point]
-    partners = sharing_tissue({item.row["id"]: item.source for item in finished}, partial(_outline, patch_set))
-    sharing = {slide_id: other for slide_id, others in partners for other in islice(others, 1)}
-    for index, kind, words in find_flags(rows, sharing, points) if finished else ():
-        rows[index]["flags"].append([kind, words])
+    if finished:
+        _add_flags(patch_set, finished, points)
     columns = describe_columns(slides, rows, nearby)
     choice = choice_of(patch_set)
     folder = {"name": cohort.root.resolve().name, "depth": 2 if patch_set.grid else 1}
@@ -97,6 +100,26 @@ def write_report(
         _write_flags(out, slides, emit)
     _remove_unused_pictures(out)
     return paths[0]
+
+
+def _describe_slides(patch_set: PatchSet, space: FeatureSpace | None, emit: Emit) -> list[Described]:
+    outcomes = status(patch_set).values()
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
+        described = pool.map(partial(describe, patch_set, space), outcomes)
+        return list(stepping(emit, "Drawing", described, len(outcomes)))
+
+
+def _add_flags(patch_set: PatchSet, finished: list[Described], points: np.ndarray) -> None:
+    """Flag, in their rows, the finished slides that stand out."""
+    sources = {slide.row["id"]: slide.source for slide in finished}
+    sharing = {}
+    for slide_id, others in sharing_tissue(sources, partial(_outline, patch_set)):
+        other = next(iter(others), None)  # one is enough, and each costs a comparison
+        if other is not None:
+            sharing[slide_id] = other
+    rows = [slide.row for slide in finished]
+    for index, kind, words in find_flags(rows, sharing, points):
+        rows[index]["flags"].append([kind, words])
 
 
 def write_reports(
@@ -136,7 +159,8 @@ def page_of(data: dict[str, Any], **values: object) -> str:
 def write_index(out: Path) -> Path:
     """Write the page that links the reports of several grids."""
     names = [grid.root.name for grid in OutputFolder(out).grids() if (grid.root / "report.html").exists()]
-    write_text(path := _ours(out / "report.html"), render("grids.html", names=names, folder=out.resolve().name))
+    path = _replaceable(out / "report.html")
+    write_text(path, render("grids.html", names=names, folder=out.resolve().name))
     return path
 
 
@@ -144,11 +168,13 @@ def _outline(patch_set: PatchSet, slide_id: str) -> Outline:
     slide = CohortSlide(patch_set, slide_id)
     if slide.file:
         return Outline.of_file(slide.file)
-    assert slide.placed and slide.bag
+    assert slide.placed
+    assert slide.bag
     return Outline.of_patches(slide.placed.coords, slide.placed.side, slide.bag.made_with.get("digest"))
 
 
-def _ours(path: Path) -> Path:
+def _replaceable(path: Path) -> Path:
+    """Return the path, unless something other than a report of ours is there."""
     if path.exists() and _TITLE not in path.read_bytes()[:1024]:
         raise RunError(f"{path} is not a report of ours, and would be replaced.", "Move it away.")
     return path
@@ -156,9 +182,9 @@ def _ours(path: Path) -> Path:
 
 def _remove_unused_pictures(out: Path) -> None:
     """Remove the pictures that no page shows, such as those of a slide that a list has since left out."""
-    shown = {
-        name for page in out.glob("report*.html") for name in re.findall(rb"report_files/([\w.]+)", page.read_bytes())
-    }
+    shown: set[bytes] = set()
+    for page in out.glob("report*.html"):
+        shown.update(re.findall(rb"report_files/([\w.]+)", page.read_bytes()))
     for picture in out.glob(f"report_files/{'[0-9a-f]' * 16}.*g"):
         if picture.name.encode() not in shown:
             remove(picture)

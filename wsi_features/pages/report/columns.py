@@ -22,12 +22,12 @@ def describe_columns(slides: Sequence[Row], finished: Sequence[Row], nearby: Nei
     """Describe the scanner, and then the list's columns. Each slide gets its `numbers` and its `classes`."""
     columns: list[Row] = [{"title": "Scanner", "key": None, "is_number": False, "is_site": True}]
     for title in dict.fromkeys(title for slide in slides for title in slide["columns"]):
-        is_number = _read(title, slides)
+        is_number = _read_into_slides(title, slides)
         columns.append({"title": title, "key": title, "is_number": is_number, "is_site": _is_batch(title)})
     for column in columns:
         column |= {"score": None, "is_flagged": False, "is_open": False}
         if nearby and not patient_titles([column["title"]]):  # a slide's neighbours are never its own patient's
-            column |= _judged(column, finished, nearby)
+            column |= _test_column(column, finished, nearby)
     return columns
 
 
@@ -37,7 +37,7 @@ def _is_batch(title: str) -> bool:
     return is_site(title) or is_site(name) or bool(_BATCH.fullmatch(title_key(name)))
 
 
-def _read(title: str, slides: Sequence[Row]) -> bool:
+def _read_into_slides(title: str, slides: Sequence[Row]) -> bool:
     """Read a column as `train` does, into the slides, and say whether it holds numbers."""
     cells = {slide["id"]: slide["columns"].get(title, "") for slide in slides}
     try:
@@ -47,38 +47,46 @@ def _read(title: str, slides: Sequence[Row]) -> bool:
     except RunError:  # an unclear column is shown as text
         spellings: dict[str, str] = {}
         for slide in slides:
-            if not is_blank(cell := cells[slide["id"]]):
+            cell = cells[slide["id"]]
+            if not is_blank(cell):
                 slide["classes"][title] = spellings.setdefault(value_key(cell), cell)
         return False
     for slide in slides:
-        if slide["id"] in labels.values and labels.classes:
-            slide["classes"][title] = labels.classes[int(labels.values[slide["id"]])]
-        elif slide["id"] in labels.values:
-            slide["numbers"][title] = labels.values[slide["id"]]
+        if slide["id"] not in labels.values:
+            continue
+        value = labels.values[slide["id"]]
+        if labels.classes:
+            slide["classes"][title] = labels.classes[int(value)]
+        else:
+            slide["numbers"][title] = value
     return bool(labels.values) and not labels.classes
 
 
-def _judged(column: Row, finished: Sequence[Row], nearby: Neighbourhood) -> Row:
+def _test_column(column: Row, finished: Sequence[Row], nearby: Neighbourhood) -> Row:
     """Test a column, and say in words what was found, or why nothing could be."""
     key = column["key"]
     remark = ""
     if column["is_number"]:
         numbers = np.array([slide["numbers"].get(key, np.nan) for slide in finished], float)
         values = np.array(["" if np.isnan(number) else f"{number:.12g}" for number in numbers])
-        found, remark = _of_numbers(numbers, values, nearby)
+        recognition, remark = _test_numbers(numbers, values, nearby)
     else:
         values = np.array([slide["classes"].get(key, "") if key else slide["scanner"] for slide in finished])
-        found = nearby.recognition(values, values != "")
-    if found:
-        verdict = found.verdict(column["title"]) + remark
-        return {"score": found.score, "is_flagged": found.is_flagged, "is_open": found.is_open, "verdict": verdict}
+        recognition = nearby.recognition(values, values != "")
+    if recognition:
+        return {
+            "score": recognition.score,
+            "is_flagged": recognition.is_flagged,
+            "is_open": recognition.is_open,
+            "verdict": recognition.verdict(column["title"]) + remark,
+        }
     if len(set(values) - {""}) < 2:
         return {"verdict": f"{column['title']} does not vary among these slides, so there is nothing to test."}
     return {"is_open": True, "verdict": not_tested(column["title"])}
 
 
-def _of_numbers(numbers: np.ndarray, names: np.ndarray, nearby: Neighbourhood) -> tuple[Recognition | None, str]:
-    """Numbers that repeat may name groups, whatever their title, so they are tested in both ways."""
+def _test_numbers(numbers: np.ndarray, names: np.ndarray, nearby: Neighbourhood) -> tuple[Recognition | None, str]:
+    """Test numbers both as groups and as an amount, since those that repeat may name groups whatever their title."""
     is_known = names != ""
     count = len(set(names[is_known]))
     as_groups = None

@@ -40,7 +40,7 @@ def find_flags(slides: list[dict[str, Any]], sharing: Mapping[str, str], points:
             yield index, "odd resolution", f"It was scanned at {slide['mpp']:.3g} µm per pixel, and enlarged."
         if slide["lost"]:
             yield index, "lost patches", f"{slide['lost']:,} patches could not be read."
-    for index, (other, how) in _twins(slides, sharing, points).items():
+    for index, (other, how) in _duplicates(slides, sharing, points).items():
         yield index, "likely duplicate", f"It {how} {slides[other]['id']}."
     for index, times in _outliers(points).items():
         if slides[index]["patches"] >= fewest:  # the mean of a few patches strays by chance
@@ -61,19 +61,24 @@ def _outliers(points: np.ndarray) -> dict[int, float]:
     return {int(index): float(distances[index] / median) for index in np.flatnonzero(distances > limit)}
 
 
-def _twins(slides: list[dict[str, Any]], sharing: Mapping[str, str], points: np.ndarray) -> dict[int, tuple[int, str]]:
-    twins: dict[int, tuple[int, str]] = {}
-    squares, counts = (points**2).sum(axis=1), [slide["stored"] for slide in slides]
+def _duplicates(
+    slides: list[dict[str, Any]], sharing: Mapping[str, str], points: np.ndarray
+) -> dict[int, tuple[int, str]]:
+    """Give each likely duplicate's index that of the slide which it repeats, and the words for how."""
+    duplicates: dict[int, tuple[int, str]] = {}
+    squares = (points**2).sum(axis=1)
+    counts = [slide["stored"] for slide in slides]
     limit = _SAME_MEAN**2 * 2 * np.median(squares) if len(points) else 0
     for start in range(0, len(points), _BLOCK):
-        distances = squares[start : start + _BLOCK, None] + squares - 2 * points[start : start + _BLOCK] @ points.T
+        block = slice(start, start + _BLOCK)
+        distances = squares[block, None] + squares - 2 * points[block] @ points.T
         for index, row in enumerate(distances, start):
             row[index] = np.inf
             other = int(row.argmin())
-            if row[other] <= limit and max(counts[index], counts[other]) <= _SIMILAR_COUNT * min(
-                counts[index], counts[other]
-            ):
-                twins[index] = other, "has nearly the same features as"
+            fewer, more = sorted([counts[index], counts[other]])
+            if row[other] <= limit and more <= _SIMILAR_COUNT * fewer:
+                duplicates[index] = (other, "has nearly the same features as")
     index_of = {slide["id"]: index for index, slide in enumerate(slides)}
-    twins |= {index_of[slide_id]: (index_of[other], "is the same file as") for slide_id, other in sharing.items()}
-    return twins
+    for slide_id, other_id in sharing.items():
+        duplicates[index_of[slide_id]] = (index_of[other_id], "is the same file as")
+    return duplicates

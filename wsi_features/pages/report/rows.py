@@ -64,21 +64,35 @@ def describe(patch_set: PatchSet, space: FeatureSpace | None, outcome: Outcome) 
 def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome, stored: int) -> Described:
     entry = slide.entry
     patch_set = slide.patch_set
-    row: dict[str, Any] = {name: getattr(outcome, name) for name in ("id", "state", "patches", "lost")}
-    row |= {name: _without_paths(getattr(outcome, name), entry, patch_set) for name in ("reason", "remedy")}
-    row |= {"stored": stored, "classes": {}, "numbers": {}, "flags": [], "mpp": None, "field": None}
+    row: dict[str, Any] = {
+        "id": outcome.id,
+        "state": outcome.state,
+        "patches": outcome.patches,
+        "lost": outcome.lost,
+        "reason": _without_paths(outcome.reason, entry, patch_set),
+        "remedy": _without_paths(outcome.remedy, entry, patch_set),
+        "stored": stored,
+        "classes": {},
+        "numbers": {},
+        "flags": [],
+        "mpp": None,
+        "field": None,
+    }
     row["in_bag"] = outcome.sample_of or stored
     row["scanner"] = slide.attributes.get("scanner", "")
     row |= _scales(slide.attributes)
     if outcome.state == "failed":
         row["cause"] = _cause(row["reason"], outcome.id)
-    for text in dict.fromkeys([*(slide.bag.doubt.splitlines() if slide.bag else ()), *outcome.doubts]):
+    bag_doubts = slide.bag.doubt.splitlines() if slide.bag else []
+    for text in dict.fromkeys([*bag_doubts, *outcome.doubts]):
         row["flags"].append(["implausible tissue" if is_about_tissue(text) else "in doubt", text])
     # A slide that failed may be one that crashes its reader, and one at an address is slow to reach.
     is_distant = isinstance(entry.slide, Address) and patch_set.out.overlay(entry.id).exists()
     clean = slide.thumbnail(_SIDE) if outcome.state in ("done", "empty") and not is_distant else None
-    if image := clean or slide.overlay():
-        row |= {"thumbnail": _kept(patch_set, data_address(image)), "is_drawn_on": not clean}
+    image = clean or slide.overlay()
+    if image:
+        row["thumbnail"] = _picture_address(patch_set, data_address(image))
+        row["is_drawn_on"] = not clean
     mean = None
     layers = {}
     if space and slide.file:
@@ -89,7 +103,7 @@ def _described(slide: CohortSlide, space: FeatureSpace | None, outcome: Outcome,
         row["extent"] = slide.placed.extent
         layers["tiled"], row["uncounted"] = _patch_layer(slide, slide.placed, outcome)
     for name, layer in layers.items():
-        row[name] = layer | {"image": _kept(patch_set, layer["image"])}
+        row[name] = layer | {"image": _picture_address(patch_set, layer["image"])}
     if slide.file:
         return Described(row, slide.file.slide_digest, mean)
     return Described(row, slide.bag.made_with.get("slide") if slide.bag else None)
@@ -112,7 +126,8 @@ def _patch_layer(slide: CohortSlide, placed: Placed, outcome: Outcome) -> tuple[
 
 
 def _scales(attributes: dict[str, Any]) -> dict[str, float]:
-    if not (mpp := attributes.get("level0_mpp")):
+    mpp = attributes.get("level0_mpp")
+    if not mpp:
         return {}
     return {
         "mpp": round(mpp, 4),
@@ -126,7 +141,9 @@ def _without_paths(text: str, entry: Entry, patch_set: PatchSet) -> str:
     if not text:
         return text
     files = [file for file in (entry.slide, entry.bag, entry.mask, entry.annotations) if file]
-    paths = {str(path) for file in files for path in (file, file.parent)} | {str(patch_set.out.root)}
+    paths = {str(patch_set.out.root)}
+    for file in files:
+        paths |= {str(file), str(file.parent)}
     names = {path for path in paths if len(path) > 1 and re.search(r"[/\\]", path)}
     names |= {file.name for file in files} - {entry.id, ""}
     for name in sorted(names, key=len, reverse=True):
@@ -140,11 +157,12 @@ def _cause(reason: str, slide_id: str) -> str:
     return re.sub(r"\d+([.,]\d+)*", "#", text)
 
 
-def _kept(patch_set: PatchSet, address: str) -> str:
+def _picture_address(patch_set: PatchSet, address: str) -> str:
     """Return a picture's data address, or for a large cohort the file that it is saved in."""
     if len(patch_set.slide_ids) <= _INLINE_SLIDES:
         return address
-    kind, content = re.split(r"[/;,]", address, maxsplit=3)[1::2]
-    if not (path := patch_set.out.root / "report_files" / f"{digest(content)[:16]}.{kind}").exists():
+    kind, _, content = address.removeprefix("data:image/").partition(";base64,")
+    path = patch_set.out.root / "report_files" / f"{digest(content)[:16]}.{kind}"
+    if not path.exists():
         publish(path, lambda file: file.write(base64.b64decode(content)))
     return f"report_files/{path.name}"

@@ -15,9 +15,10 @@ def choice_of(patch_set: PatchSet) -> str:
 def scope_of(cohort: Cohort, patch_set: PatchSet, columns: Disclosure) -> list[str]:
     """Say what the page leaves out, without naming a slide, a patient or a cell that it does not hold."""
     sentences = []
-    if choice := choice_of(patch_set):
+    choice = choice_of(patch_set)
+    if choice:
         sentences.append(f"The counts, the pictures and the means are of the patches {choice}.")
-    excluded = sum(slide_id in cohort.table.excluded for slide_id in cohort.listed_ids)
+    excluded = len([slide_id for slide_id in cohort.listed_ids if slide_id in cohort.table.excluded])
     if excluded:
         sentences.append(f"{excluded:,} slide(s) are excluded, and are not shown.")
     if cohort.options.where:
@@ -30,6 +31,7 @@ def scope_of(cohort: Cohort, patch_set: PatchSet, columns: Disclosure) -> list[s
 
 
 def _condition(cohort: Cohort, text: str, columns: Disclosure) -> str:
+    """Quote a --where condition, unless its value could identify someone."""
     title = cohort.table.title_in(text)
     if title in (*columns.withheld, "slide_id", *titles_of(cohort.table.identifiers())):
         return f"a condition on {title}"
