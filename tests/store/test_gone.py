@@ -12,7 +12,7 @@ import h5py
 import pytest
 
 from tests.support import assert_same_outputs, extract, make_cohort, work_files
-from wsi_features.store.gone import afresh, clear_away, exists, remove
+from wsi_features.store.gone import clear_away, exists, remove, retry_if_stale
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.parts import Parts
 
@@ -159,7 +159,7 @@ def test_what_stays_stale_is_gone(tmp_path, monkeypatch):
         assert not exists(tmp_path)
         remove(tmp_path / "file")
     with pytest.raises(FileNotFoundError, match="Stale"):
-        afresh(fail)
+        retry_if_stale(fail)
 
 
 def test_an_hdf5_file_that_is_replaced_under_its_reader_is_not_called_damaged(tmp_path):
@@ -174,7 +174,7 @@ def test_an_hdf5_file_that_is_replaced_under_its_reader_is_not_called_damaged(tm
                 raise OSError("Can't synchronously read data (fread failed)")
             return file["value"][()]
 
-    assert afresh(read) == 2
+    assert retry_if_stale(read) == 2
 
 
 def test_a_folder_that_goes_stale_is_still_cleared_away(tmp_path):

@@ -16,7 +16,7 @@ from wsi_features.engine.task import Task, UnitT
 from wsi_features.engine.units import OutputT
 from wsi_features.store.claims import Claims, is_claimed, long_wait
 from wsi_features.store.files import refresh
-from wsi_features.store.gone import TRIES, afresh, matching
+from wsi_features.store.gone import TRIES, matching, retry_if_stale
 from wsi_features.store.scratch import Scratch
 
 _REVISIT_SECONDS = 0.5
@@ -240,6 +240,6 @@ def split_known(units: Sequence[UnitT], outputs: Sequence[OutputT]) -> tuple[lis
 
 def _note_version(path: Path) -> _NoteVersion:
     with suppress(OSError):
-        status = afresh(path.stat)
+        status = retry_if_stale(path.stat)
         return status.st_ino, status.st_mtime_ns
     return None

@@ -12,7 +12,7 @@ from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import remove_note, write_note
 from wsi_features.engine.units import Empty, OutputT, Unit
 from wsi_features.store.files import make_folder, storing
-from wsi_features.store.gone import afresh, exists, is_gone
+from wsi_features.store.gone import exists, is_gone, retry_if_stale
 
 _log = logging.getLogger(__name__)
 UnitT = TypeVar("UnitT", bound=Unit)  # type: ignore[type-arg]
@@ -98,7 +98,7 @@ class Task(Generic[UnitT, OutputT]):
         """Write or remove the output's note, and return its final outcome."""
         outcome = self.outcomes[output]
         if outcome.state != "done":
-            afresh(output.confirm)
+            retry_if_stale(output.confirm)
             write_note(output.folder, outcome, by_model=output in self._failed_in_model)
         if outcome.state == "failed":
             # Another worker may have finished it, and removed our parts. Asked after writing, so no stale note stays.

@@ -26,7 +26,7 @@ from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.feature_files import Header, is_another_tools_pt, pt_matches, read_header
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder, OutputFolder
-from wsi_features.store.gone import afresh
+from wsi_features.store.gone import retry_if_stale
 from wsi_features.store.hdf5 import open_h5
 from wsi_features.store.identity import InputWatch, digest, fingerprint
 from wsi_features.store.recipe import Recipe
@@ -179,8 +179,8 @@ def slide_status(
     note = read_note(folder, slide_id)
     mark = _read_mark(folder, slide_id)
     try:
-        status = afresh(_judge, folder, recipe, inputs, just_read)
-        if note and note.state == "empty" and not afresh(_is_still_empty, inputs):
+        status = retry_if_stale(_judge, folder, recipe, inputs, just_read)
+        if note and note.state == "empty" and not retry_if_stale(_is_still_empty, inputs):
             note = None
         if note and note.state == "empty" and inputs.own_bag and inputs.own_bag.stored:
             note = replace(note, doubts=tuple(inputs.own_bag.stored.doubt.splitlines()))

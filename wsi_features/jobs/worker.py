@@ -22,7 +22,7 @@ from wsi_features.jobs.stage import Stage, Work
 from wsi_features.jobs.tiling import TilingStage
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
-from wsi_features.store.gone import afresh
+from wsi_features.store.gone import retry_if_stale
 from wsi_features.store.presence import Presence, Stopped
 from wsi_features.store.runs import record_run
 from wsi_features.store.scratch import Scratch
@@ -38,10 +38,10 @@ class Worker:
         self._emit = emit
         self._stages: list[Stage] = []
         if job.vectors.methods and not job.only_tiles:
-            self._stages.append(afresh(Aggregation, job, emit))
+            self._stages.append(retry_if_stale(Aggregation, job, emit))
         if not job.only_vectors:
             first: Callable[[Job, Emit], Stage] = TilingStage if job.only_tiles else Embedding
-            self._stages.insert(0, afresh(first, job, emit))
+            self._stages.insert(0, retry_if_stale(first, job, emit))
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
         presence = Presence(self._out, self._runtime.lease_seconds, warner(self._emit))
@@ -49,7 +49,7 @@ class Worker:
             ids = set(self._job.inputs.only) or None
             for stage in self._stages:
                 with presence.settings_lock(stop) as in_use:
-                    work = afresh(stage.record, in_use)
+                    work = retry_if_stale(stage.record, in_use)
                 if ids is not None:  # with --shard or --limit, the other slides are not this run's to fail
                     work = work._replace(units=[unit for unit in work.units if unit.id in ids])
                 ids = {unit.id for unit in work.units}
@@ -58,7 +58,7 @@ class Worker:
                 if stop.is_set():
                     break
                 with presence.settings_lock(stop):
-                    afresh(stage.conclude)
+                    retry_if_stale(stage.conclude)
         self._out.sweep()
 
     def _work(self, stage: Stage, work: Work, stop: threading.Event, history: History) -> None:
@@ -70,13 +70,13 @@ class Worker:
                 event = replace(event, id=stage.prefix + event.id)
             self._emit(event)
 
-        known, units = afresh(split_known, work.units, outputs)
+        known, units = retry_if_stale(split_known, work.units, outputs)
         scratch = self._scratch(units)
         weights = {outcome.id: 0 for outcome in known} | {unit.id: unit.weight for unit in units}
         labels = tuple(output.label for output in outputs)
         emit(Planned(weights, labels, work.words, runtime.device != "cpu", known))
         loop: Loop[Any, Any] = Loop(Claims(self._out.claims, runtime.lease_seconds), scratch, emit, stop, history)
-        loop.run(units, outputs, cache(lambda: afresh(self._begin, stage, work, stop)))
+        loop.run(units, outputs, cache(lambda: retry_if_stale(self._begin, stage, work, stop)))
 
     def _scratch(self, units: Sequence[Unit[Any]]) -> Scratch | None:
         """Return the place for copies of slides, if the user gave one or some slide cannot be read without."""

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from wsi_features.store.files import make_folder, storing
-from wsi_features.store.gone import afresh, matching, remove
+from wsi_features.store.gone import matching, remove, retry_if_stale
 from wsi_features.store.identity import digest
 from wsi_features.store.leases import (
     PULSE_SECONDS,
@@ -62,7 +62,7 @@ class Claims:
             if self._closed.is_set() or unit_id in self._held:
                 return False
             try:
-                is_taken = afresh(self._acquire, unit_id)
+                is_taken = retry_if_stale(self._acquire, unit_id)
             except FileNotFoundError:  # another worker has just removed the lease, or the whole folder
                 return False
             if not is_taken:
@@ -109,7 +109,7 @@ class Claims:
         paths = matching(self._folder, pattern)
         if not paths:
             return []
-        live, dead = live_and_dead(paths, afresh(self._storage_time))
+        live, dead = live_and_dead(paths, retry_if_stale(self._storage_time))
         for lease in dead:
             with suppress(OSError):
                 if read_lease(lease.path) == lease:

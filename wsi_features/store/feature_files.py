@@ -15,7 +15,7 @@ import numpy as np
 
 from wsi_features.base import liveness
 from wsi_features.base.errors import UnitError, brief, if_readable
-from wsi_features.store.gone import afresh
+from wsi_features.store.gone import retry_if_stale
 from wsi_features.store.hdf5 import attributes_of, open_h5
 from wsi_features.store.identity import digest
 from wsi_features.store.parts import Rows
@@ -136,7 +136,7 @@ def read_header(path: Path) -> Header | None:
     HDF5 notices a truncated file on opening it.
     """
     try:
-        return afresh(_read_header, path)
+        return retry_if_stale(_read_header, path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except Exception as error:  # a damaged file makes h5py raise errors of every type
@@ -256,7 +256,7 @@ def is_another_tools_pt(path: Path) -> bool:
 
 
 def _tensor_entry(path: Path) -> zipfile.ZipInfo | None:
-    with if_readable(), afresh(zipfile.ZipFile, path) as archive:
+    with if_readable(), retry_if_stale(zipfile.ZipFile, path) as archive:
         for entry in archive.infolist():
             if entry.filename.endswith("/data/0"):
                 return entry

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from wsi_features.base.errors import RunError, brief
-from wsi_features.store.gone import afresh, is_gone, remove
+from wsi_features.store.gone import is_gone, remove, retry_if_stale
 
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _UNWRITABLE = {errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST, errno.EISDIR}
@@ -47,7 +47,7 @@ def publish(path: Path, write: Callable[[BinaryIO], T], staging: Path | None = N
     with storing(path):
         for tries in range(_RETRIES):
             with suppress(FileNotFoundError):  # another worker has tidied the file or the staging folder away
-                return afresh(_publish, path, write, staging, replace)
+                return retry_if_stale(_publish, path, write, staging, replace)
             time.sleep(2 * tries)  # this host's cache may still show that folder
         return _publish(path, write, staging, replace)
 
@@ -106,7 +106,7 @@ def make_folder(folder: Path) -> None:
     for tries_left in reversed(range(len(folder.parts) + _RETRIES)):
         try:
             with suppress(FileExistsError):
-                afresh(folder.mkdir, parents=True)
+                retry_if_stale(folder.mkdir, parents=True)
             return
         except PermissionError:  # sshfs says this of a folder that another host has just made
             if not tries_left:
@@ -168,7 +168,7 @@ def update_json(path: Path, value: Any, staging: Path) -> bool:
 def read_json(path: Path) -> Any:
     """Return the file's value, or None if it is absent or is not JSON."""
     try:
-        return json.loads(afresh(path.read_bytes))
+        return json.loads(retry_if_stale(path.read_bytes))
     except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
         return None
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from wsi_features.base.errors import RunError
 from wsi_features.store.feature_files import Header, read_header
 from wsi_features.store.files import make_folder, read_json, storing, update_json, write_json
-from wsi_features.store.gone import afresh, clear_away, exists, matching, remove
+from wsi_features.store.gone import clear_away, exists, matching, remove, retry_if_stale
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
 
@@ -308,5 +308,5 @@ class OutputFolder:
                         path.rmdir()
                     else:
                         path.unlink()
-        for grid in afresh(self.grids):
+        for grid in retry_if_stale(self.grids):
             grid.sweep()

@@ -38,7 +38,7 @@ def is_gone(error: BaseException) -> bool:
     return isinstance(error, FileNotFoundError | LostWork) or is_stale(error)
 
 
-def afresh(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+def retry_if_stale(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
     """Call a function that opens its files by name, and call it again if one of them goes stale.
 
     A file that is still stale after the last try counts as not found.
@@ -61,7 +61,7 @@ def afresh(step: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
 def exists(path: Path) -> bool:
     """Whether a file exists, though another host may be removing it just now."""
     try:
-        return afresh(path.exists)
+        return retry_if_stale(path.exists)
     except FileNotFoundError:
         return False
 
@@ -69,7 +69,7 @@ def exists(path: Path) -> bool:
 def remove(path: Path) -> None:
     """Remove a file, unless it is gone already."""
     try:
-        afresh(path.unlink)
+        retry_if_stale(path.unlink)
     except FileNotFoundError:
         return
 
@@ -77,7 +77,7 @@ def remove(path: Path) -> None:
 def matching(folder: Path, pattern: str) -> list[Path]:
     """List what matches in a folder that may be gone."""
     try:
-        return afresh(lambda: list(folder.glob(pattern)))
+        return retry_if_stale(lambda: list(folder.glob(pattern)))
     except FileNotFoundError:
         return []
 
@@ -85,4 +85,4 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 def clear_away(folder: Path) -> None:
     """Remove what can be removed of a folder, which another host may be removing too."""
     with suppress(OSError):  # rmtree lets the error of an fstat through, even when it is told to ignore errors
-        afresh(shutil.rmtree, folder, ignore_errors=True)
+        retry_if_stale(shutil.rmtree, folder, ignore_errors=True)

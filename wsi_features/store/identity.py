@@ -11,7 +11,7 @@ from typing import Any
 from wsi_features.base import liveness
 from wsi_features.base.errors import UnitError
 from wsi_features.base.remote.address import Address, Location, Version
-from wsi_features.store.gone import afresh
+from wsi_features.store.gone import retry_if_stale
 
 _SAMPLE_BYTES = 32 << 10
 _SAMPLES = 8
@@ -85,5 +85,5 @@ class InputWatch:
         for path, seen in self._seen.items():
             # What was read of a file that has gone is still of one piece, and each remote read has checked its version.
             with suppress(FileNotFoundError):
-                if isinstance(path, Path) and last_seen(afresh(path.stat)) != seen:
+                if isinstance(path, Path) and last_seen(retry_if_stale(path.stat)) != seen:
                     raise UnitError(f"{path} changed while it was being read.", "Run again once it is complete.")

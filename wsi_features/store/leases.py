@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
-from wsi_features.store.gone import afresh, exists
+from wsi_features.store.gone import exists, retry_if_stale
 from wsi_features.store.identity import digest
 
 PULSE_SECONDS = 1
@@ -76,7 +76,7 @@ _silent: set[Lease] = set()  # watched in vain, so that no command waits twice f
 def read_lease(path: Path) -> Lease | None:
     try:
         holder = read_holder(path)
-        status = afresh(path.stat)
+        status = retry_if_stale(path.stat)
     except OSError:
         return None
     is_empty = holder is None and not status.st_size
@@ -86,7 +86,7 @@ def read_lease(path: Path) -> Lease | None:
 def read_holder(path: Path) -> Holder | None:
     """Return None for a lease that is absent, is still empty, or cannot be read."""
     try:
-        return Holder(**json.loads(afresh(path.read_bytes)))
+        return Holder(**json.loads(retry_if_stale(path.read_bytes)))
     except (OSError, ValueError, TypeError):
         return None
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from wsi_features.base.errors import if_readable
 from wsi_features.store.files import publish
-from wsi_features.store.gone import LostWork, afresh, matching
+from wsi_features.store.gone import LostWork, matching, retry_if_stale
 from wsi_features.store.hdf5 import open_h5
 
 _OPEN_PART_BYTES = 16 << 20
@@ -38,7 +38,7 @@ class _SealedRows:
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         try:
-            return afresh(self._read, indices)
+            return retry_if_stale(self._read, indices)
         except FileNotFoundError as error:
             raise LostWork(f"{self.path} was removed while it was in use.", "Run again.") from error
 

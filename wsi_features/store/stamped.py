@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from wsi_features.store.files import publish
-from wsi_features.store.gone import afresh
+from wsi_features.store.gone import retry_if_stale
 
 _MARK = b"wsi-features "
 _TAIL_BYTES = 512
@@ -28,7 +28,7 @@ def save_stamped(path: Path, content: object, stamp: dict[str, Any], staging: Pa
 def read_stamp(path: Path) -> dict[str, Any] | None:
     """Read a file's stamp, or return None if the file is absent, cut short or not ours."""
     try:
-        tail = afresh(_tail, path)
+        tail = retry_if_stale(_tail, path)
         _, mark, comment = tail.rpartition(_MARK)
         stamp = json.loads(comment) if mark else None
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -52,8 +52,8 @@ def _tail(path: Path) -> bytes:
 def is_foreign(path: Path) -> bool:
     """Whether a file lies there that we did not write. One of ours that is cut short still begins as a zip archive."""
     try:
-        start = afresh(_start, path)
-        has_mark = _MARK in afresh(_tail, path)
+        start = retry_if_stale(_start, path)
+        has_mark = _MARK in retry_if_stale(_tail, path)
     except (FileNotFoundError, NotADirectoryError):
         return False
     if has_mark:

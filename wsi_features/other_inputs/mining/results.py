@@ -8,7 +8,7 @@ from pathlib import Path
 
 from wsi_features.base.errors import RunError, if_readable
 from wsi_features.store.files import make_folder, storing
-from wsi_features.store.gone import afresh, exists
+from wsi_features.store.gone import exists, retry_if_stale
 from wsi_features.store.identity import digest, whole_digest
 
 _MOVE = "Move it away, or choose another --out."
@@ -57,7 +57,7 @@ class MinedFiles:
 
     def require_replaceable(self, path: Path) -> None:
         with suppress(FileNotFoundError):  # another run is replacing it
-            if exists(path) and not exists(self._receipts / afresh(_digest, path)):
+            if exists(path) and not exists(self._receipts / retry_if_stale(_digest, path)):
                 raise RunError(f"{path} is not an earlier result of mine, or was changed since. It is kept.", _MOVE)
 
     def note(self, path: Path) -> None:
@@ -73,7 +73,7 @@ class MinedFiles:
             if not new.is_dir():
                 return new.replace(path)
             with suppress(FileNotFoundError):
-                afresh(path.rename, new.with_suffix(".old"))
+                retry_if_stale(path.rename, new.with_suffix(".old"))
             try:
                 new.rename(path)
             except OSError:
