@@ -7,7 +7,7 @@ import shapely
 from tests.support import DATA
 from wsi_features.base.errors import UnitError
 from wsi_features.slides.grid import Level
-from wsi_features.slides.lists.entries import annotation_files
+from wsi_features.slides.lists.finding import annotation_files
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.annotations import read_annotations
 from wsi_features.slides.tissue.drawings import read_drawing

@@ -87,7 +87,7 @@ def test_every_fraction_near_a_whole_pixel_and_seams_that_stay_translucent(tmp_p
                 pixels = ours.read_patch(1, x, y, 40)
                 translucent += pixels.shape[2] == 4
                 np.testing.assert_array_equal(rgba(pixels), theirs.read_region((x, y), 1, (40, 40)))
-        assert ours._own(1).interpolates and translucent
+        assert ours._direct_level(1).interpolates and translucent
 
 
 def test_a_lone_pixel_of_a_tile_at_a_nearly_whole_position(tmp_path):
@@ -132,7 +132,7 @@ def test_a_damaged_tile_in_a_strip_costs_only_its_patch(tmp_path):
 def test_damage_in_dicom_and_ndpi_is_noticed(tmp_path, maker):
     path = maker(tmp_path / "slide")
     with open_slide(path) as slide:
-        _, offset, count = slide._own(0).tiles.stored.pieces(9)[0]
+        _, offset, count = slide._direct_level(0).tiles.stored.pieces(9)[0]
     with path.open("r+b") as file:
         file.seek(offset + count // 2)
         file.write(bytes(count // 3))
@@ -165,7 +165,7 @@ def test_jpeg_2000_that_cannot_be_cut_short_is_shrunk_after_decoding(options):
 @pytest.mark.parametrize("name", ["1065626.svs", "tcga-cr-7395-01a-01-ts1.svs", "test3-TRITC 2 (560).ndpi"])
 def test_real_slides_at_half_size(name):
     with open_slide(DATA / "slides" / name) as slide:
-        x, y = slide._own(0).tiles.fullest_corner()
+        x, y = slide._direct_level(0).tiles.fullest_corner()
         expected = Image.fromarray(slide.read_patch(0, x, y, 256)).resize((128, 128), Image.BOX)
         assert np.abs(slide.at_half_size(0).read_patch(0, x, y, 128).astype(int) - expected).mean() < 8
 

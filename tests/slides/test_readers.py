@@ -52,7 +52,7 @@ def test_any_patch_has_exactly_openslides_pixels(pyramids, level, x, y, size):
 
 
 def test_those_slides_take_the_fast_route(pyramids):
-    assert all(ours._own(level) for ours, _ in pyramids for level in range(3))
+    assert all(ours._direct_level(level) for ours, _ in pyramids for level in range(3))
 
 
 @needs_data
@@ -70,7 +70,7 @@ def test_those_slides_take_the_fast_route(pyramids):
 )
 def test_real_slides_have_exactly_openslides_pixels(name, fast):
     with open_slide(DATA / "slides" / name) as slide:
-        assert bool(slide._own(0)) == fast
+        assert bool(slide._direct_level(0)) == fast
         for level in range(len(slide.info.levels)):
             for x, y in np.random.default_rng(0).integers(0, slide.info.levels[0][:2], (8, 2)).tolist():
                 expected = read_region(DATA / "slides" / name, (x, y), level, 300)
@@ -83,7 +83,7 @@ def test_real_slides_have_exactly_openslides_pixels(name, fast):
 )
 def test_fast_pixels_stay_within_rounding_of_openslide_and_do_without_it(name, level, monkeypatch):
     with open_slide(DATA / "slides" / name, fast_pixels=True) as slide:
-        assert slide._own(level)
+        assert slide._direct_level(level)
         monkeypatch.delattr(type(slide), "_read_region")
         for x, y in np.random.default_rng(0).integers(1000, 2800, (8, 2)).tolist():
             expected = np.asarray(read_region(DATA / "slides" / name, (x, y), level, 256))[..., :3]
@@ -109,7 +109,7 @@ def test_each_tile_is_decoded_once_whatever_the_order(tmp_path, monkeypatch, shu
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(patches.read, patches.order))
     assert Counter(decoded) == dict.fromkeys(range(12 * 12), 1)
-    assert max(held) <= 3 * 12 and not slide._own(0).tiles._cache
+    assert max(held) <= 3 * 12 and not slide._direct_level(0).tiles._cache
 
 
 @pytest.mark.parametrize("level", [0, 1])

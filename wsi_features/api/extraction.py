@@ -18,7 +18,7 @@ from wsi_features.base.remote.address import Address
 from wsi_features.engine.events import Event, Outcome, Planned
 from wsi_features.jobs.job import Job
 from wsi_features.jobs.worker import Worker
-from wsi_features.slides.lists.entries import is_one_slide
+from wsi_features.slides.lists.finding import is_one_slide
 from wsi_features.store.identity import digest
 from wsi_features.tools.exclude import exclude as exclude_slides
 

@@ -24,7 +24,8 @@ from wsi_features.extraction.grid_choice import (
 from wsi_features.extraction.microarrays import with_cores
 from wsi_features.extraction.segmenters import NamedModel, TissueFinder
 from wsi_features.extraction.tiling import BagRules
-from wsi_features.slides.lists.entries import Entry, annotation_files, find_entries
+from wsi_features.slides.lists.entries import Entry, find_entries
+from wsi_features.slides.lists.finding import annotation_files
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.cohort_table import CohortTable, Row
 from wsi_features.store.files import update_json

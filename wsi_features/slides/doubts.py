@@ -23,21 +23,24 @@ def doubts_about(entry: Entry, slide: Slide, grid: PatchGrid | None) -> Iterator
     Raises InDoubt for any other grave one, and UnitError if its patches show fluorescence.
     """
     info = slide.info
-    if doubt := scale_doubt(entry, info):
+    doubt = scale_doubt(entry, info)
+    if doubt:
         yield doubt
     resolution = resolution_of(info, entry.mpp)
     if resolution.problem and resolution.source:
         yield f"{resolution.problem} Its field of view is unknown."
-    if info.scenes > (read := len(info.scene_corners) or 1) and entry.scene is None:
+    scenes_read = len(info.scene_corners) or 1
+    if info.scenes > scenes_read and entry.scene is None:
         yield (
-            f"Its file holds {info.scenes} scenes, of which its bag or their scales let us read {read}. Give each "
-            f"other scene a row, with the same path, a slide_id of its own and a tiff_scene up to {info.scenes}."
+            f"Its file holds {info.scenes} scenes, of which its bag or their scales let us read {scenes_read}. Give "
+            f"each other scene a row, with the same path, a slide_id of its own and a tiff_scene up to {info.scenes}."
         )
     elif info.scene_corners:
         yield f"Its file holds {info.scenes} scenes, which are embedded as one slide. A tiff_scene column parts them."
     if info.plane:
         yield f"Its file holds several planes, and only {info.plane} is read."
-    if oddity := examine_colours(slide, grid, allow_dark=entry.mask is not None):
+    oddity = examine_colours(slide, grid, allow_dark=entry.mask is not None)
+    if oddity:
         yield _colour_doubt(entry, oddity)
 
 

@@ -57,7 +57,8 @@ def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> Level
     """Choose how to read `size` pixels at that downsample: from a level within 5% of it, or else the next finer."""
     offsets = [abs(level.downsample / downsample - 1) for level in levels]
     if min(offsets) <= NATIVE_TOLERANCE:
-        index, read_size = offsets.index(min(offsets)), size
+        index = offsets.index(min(offsets))
+        read_size = size
     else:
         index = finest_enough(levels, downsample)
         read_size = max(1, round(size * downsample / levels[index].downsample))

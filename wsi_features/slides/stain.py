@@ -9,7 +9,9 @@ import numpy as np
 from wsi_features.base.errors import UnitError
 
 # Macenko's method, with the constants of its reference implementation.
-_LIGHT, _TRANSPARENT, _TAIL = 240, 0.15, 1
+_LIGHT = 240
+_TRANSPARENT = 0.15  # a lower optical density counts as unstained
+_TAIL = 1  # the percentile of the angles that counts as a pure stain
 _STAINS = np.array([[0.5626, 0.2159], [0.7201, 0.8012], [0.4062, 0.5581]])
 _STRONGEST = np.array([1.9705, 1.0308])
 _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 1) / _LIGHT)
@@ -25,7 +27,7 @@ _DECIMALS = 4  # so that machines which round differently agree on the fit
 
 @dataclass(frozen=True, eq=False)
 class Stain:
-    """A stain normalisation maps one slide's colours to the reference's.
+    """A mapping from one slide's colours to the reference's.
 
     `fit` is a 3 × 4 affine map: of optical densities for Macenko, and of CIELAB for Reinhard.
     """
@@ -40,9 +42,8 @@ class Stain:
             exponents = np.minimum(cv2.transform(cv2.LUT(flat, _DENSITY), -self.fit), 1)
             result = cv2.convertScaleAbs(cv2.exp(exponents), alpha=_LIGHT)
         else:
-            result = cv2.convertScaleAbs(
-                cv2.cvtColor(cv2.transform(_lab(flat), self.fit), cv2.COLOR_Lab2RGB), alpha=255
-            )
+            lab = cv2.transform(_lab(flat), self.fit)
+            result = cv2.convertScaleAbs(cv2.cvtColor(lab, cv2.COLOR_Lab2RGB), alpha=255)
         return result.reshape(pixels.shape)
 
 
@@ -56,7 +57,7 @@ def fit_stain(method: str, pixels: np.ndarray) -> Stain:
             f"--stain {method} cannot be fitted: its patches show too little of two stains.",
             "Look at its overlay, and leave it out of the list if it is not H&E.",
         )
-    return Stain(method, fit.round(_DECIMALS) + 0.0)
+    return Stain(method, fit.round(_DECIMALS) + 0.0)  # adding 0.0 turns -0.0 into 0.0
 
 
 def _macenko(pixels: np.ndarray) -> np.ndarray | None:
@@ -79,7 +80,8 @@ def _macenko(pixels: np.ndarray) -> np.ndarray | None:
 
 def _reinhard(pixels: np.ndarray) -> np.ndarray | None:
     lab = _lab(pixels[None])[0].astype(np.float64)
-    if (deviation := lab.std(axis=0)).min() < 0.1:
+    deviation = lab.std(axis=0)
+    if deviation.min() < 0.1:
         return None
     gain = LAB_TARGET[1] / deviation
     return np.column_stack([np.diag(gain), LAB_TARGET[0] - gain * lab.mean(axis=0)])

@@ -20,8 +20,8 @@ from wsi_features.features.foreign.arrays import SUFFIXES as FEATURE_SUFFIXES
 from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.jobs.from_recipes import WantedFeatures, jobs_for
 from wsi_features.jobs.job import Job
-from wsi_features.slides.lists.entries import Entry, is_one_slide
-from wsi_features.slides.lists.finding import SlideFinder
+from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.finding import SlideFinder, is_one_slide
 from wsi_features.slides.readers.storage.files import slide_fingerprint
 from wsi_features.slides.readers.storage.names import PICTURE_SUFFIXES, suffix_of
 from wsi_features.store.cohort_table import CohortTable

@@ -36,7 +36,8 @@ def is_outdated(layers: SlideLayers, name: str) -> bool:
         return False
     if predicted_twins(folder, slide.id, slide.file):
         return False
-    return any(map(_opens, attention_files(folder, slide.patch_set, slide.id).values()))
+    paths = attention_files(folder, slide.patch_set, slide.id).values()
+    return any(_opens(path) for path in paths)
 
 
 def unreadable_models(layers: SlideLayers) -> list[str]:
@@ -48,7 +49,7 @@ def _why_no_values(layers: SlideLayers, name: str) -> str:
         return "That model's predictions cannot be read now."
     if is_outdated(layers, name):
         return _REDONE
-    if any(item.folder == name for item in layers.predictions):
+    if any(prediction.folder == name for prediction in layers.predictions):
         return "That model has answered for this slide, but no values of these patches can be read in its folder."
     return "That model has no answer for this slide."
 

@@ -30,14 +30,16 @@ from wsi_features.slides.tissue.regions import Region
 from wsi_features.vectors.attention import Attention, attention_of
 
 Layer = dict[str, Any]
-_TISSUE, _TILED, _LOST = "#00803c", "#00be5a", "#e5484d"
+_TISSUE = "#00803c"
+_TILED = "#00be5a"
+_LOST = "#e5484d"
 _TISSUE_SHARE = scales.ColourScale("", (0, 1), ("no tissue", "", "all tissue"))
 _SHARPNESS = scales.ColourScale("", (0, 1), ("0", "", "1"))
 
 
 @dataclass(kw_only=True, eq=False)
 class SlideLayers:
-    """The viewer's layers for one slide are made when they are asked for.
+    """The layers of one slide, each made when it is asked for.
 
     Without `info` the slide is missing. Outlines cannot be placed then, so each patch's shares stand for them.
     """
@@ -53,7 +55,9 @@ class SlideLayers:
     @cached_property
     def offered(self) -> dict[str, Callable[[], Layer]]:
         """Return the layers by title, each with the way to make it."""
-        slide, measures, layers = self.slide, self.slide.measures, dict[str, Callable[[], Layer]]()
+        slide = self.slide
+        measures = slide.measures
+        layers: dict[str, Callable[[], Layer]] = {}
         if self.info and (self._mask or self._contours.exists()):
             layers["Tissue"] = self._tissue
         elif measures:
@@ -71,16 +75,19 @@ class SlideLayers:
             layers["Features"] = self._features
             if not any(bound.map.about["method"] == "clusters" for bound in self._maps.values()):
                 layers["Clusters"] = self._clusters
-            layers |= {f"Map {name}": partial(self._stored_map, name) for name in self._maps}
+            for name in self._maps:
+                layers[f"Map {name}"] = partial(self._stored_map, name)
             if measures:
                 layers["Sharpness"] = partial(self._heat, _SHARPNESS, measures.sharpness)
-            layers |= {title: partial(self._heat, scale, values) for title, scale, values in self._of_models()}
+            for title, scale, values in self._of_models():
+                layers[title] = partial(self._heat, scale, values)
         return layers
 
     def values_of(self, row: int) -> Iterator[tuple[str, str]]:
         """Yield all that is known of one patch, in words."""
         for name, arrays in self.attention.items():
-            if "attention" in arrays and np.isfinite(share := arrays["attention"][row]):
+            if "attention" in arrays and np.isfinite(arrays["attention"][row]):
+                share = arrays["attention"][row]
                 times = 2 ** scales.doublings(arrays)[row]
                 yield f"Attention of {name}", f"{share:.2%}, or {times:.2g} times an even share"
         for title, scale, values in self._of_models():
@@ -91,8 +98,10 @@ class SlideLayers:
                 scores = self._scores(name)
                 label = scores.labels[row]
                 yield f"Map {name}", f"{scores.classes[label]} ({scores.probabilities[row, label]:.2f})"
-        if measures := self.slide.measures:
-            yield from ((f"Drawn as {name}", f"{own[row]:.0%}") for name, own in measures.class_shares.items())
+        measures = self.slide.measures
+        if measures:
+            for name, shares in measures.class_shares.items():
+                yield f"Drawn as {name}", f"{shares[row]:.0%}"
             yield "Tissue", f"{measures.tissue_share[row]:.0%}"
             yield "Sharpness", f"{measures.sharpness[row]:.2f}"
 
@@ -110,14 +119,23 @@ class SlideLayers:
         return self.slide.patch_set.out.contours(self.slide.id)
 
     def _of_models(self) -> Iterator[tuple[str, scales.ColourScale, np.ndarray]]:
+        """Yield the title, the colour scale and the values of each layer of attention or evidence."""
         for name, arrays in self.attention.items():
             if "attention" in arrays:
                 yield f"Attention of {name}", scales.ATTENTION, scales.doublings(arrays)
-            of_folder = [item for item in self.predictions if item.folder == name.removesuffix(" (model)")]
-            of_model = [item for item in self.predictions if name == f"{item.folder} ({item.model[1]})"]
-            said = next(iter(of_folder or of_model), None)
-            if said and "evidence" in arrays:
-                yield from _evidence(f"Evidence of {name}", said, arrays["evidence"])
+            prediction = self._prediction_of(name)
+            if prediction and "evidence" in arrays:
+                yield from _evidence(f"Evidence of {name}", prediction, arrays["evidence"])
+
+    def _prediction_of(self, name: str) -> ShownPrediction | None:
+        """Find the prediction behind attention that is named after a model's folder, or after a model in it."""
+        for prediction in self.predictions:
+            if prediction.folder == name.removesuffix(" (model)"):
+                return prediction
+        for prediction in self.predictions:
+            if name == f"{prediction.folder} ({prediction.model[1]})":
+                return prediction
+        return None
 
     def _scores(self, name: str) -> Scores:
         assert self.slide.file
@@ -154,7 +172,8 @@ class SlideLayers:
         return {"outlines": [[_TISSUE, _rings(region)]], "legend": [["the tissue's outline", _TISSUE]]}
 
     def _annotations(self) -> Layer:
-        assert self.info and self.slide.entry.annotations
+        assert self.info
+        assert self.slide.entry.annotations
         drawn = read_annotations(self.slide.entry.annotations, self.info, lambda _: None, self.slide.entry.core)
         legend = self._drawn_legend(list(drawn.classes))
         return {
@@ -165,7 +184,9 @@ class SlideLayers:
 
     def _classes(self, shares: dict[str, np.ndarray]) -> Layer:
         table = np.column_stack(list(shares.values()))
-        colours = np.column_stack([_rgb(self.palette.of_drawn(shares))[table.argmax(axis=1)], 255 * table.max(axis=1)])
+        class_colours = _rgb(self.palette.of_drawn(shares))
+        opacity = 255 * table.max(axis=1)
+        colours = np.column_stack([class_colours[table.argmax(axis=1)], opacity])
         return self._map(colours) | {"legend": self._drawn_legend(list(shares))}
 
     def _squares(self, coords: np.ndarray, words: str, colour: str) -> Layer:
@@ -196,7 +217,8 @@ class SlideLayers:
 
     @cached_property
     def _points(self) -> np.ndarray:
-        assert self.space and self.slide.file
+        assert self.space
+        assert self.slide.file
         return self.space.project(self.slide.file)[0]
 
     def _map(self, colours: np.ndarray) -> Layer:
@@ -209,15 +231,16 @@ class SlideLayers:
 
 
 def _evidence(
-    title: str, said: ShownPrediction, values: np.ndarray
+    title: str, prediction: ShownPrediction, values: np.ndarray
 ) -> Iterator[tuple[str, scales.ColourScale, np.ndarray]]:
     """Yield layers in which red means the same on every slide, whatever the model called it."""
-    if not said.classes:
+    if not prediction.classes:
         yield title, scales.evidence("a higher value", is_class=False), values[:, 0]
-    elif said.positive:
-        yield title, scales.evidence(said.positive, is_class=True), values[:, said.classes.index(said.positive)]
+    elif prediction.positive:
+        column = prediction.classes.index(prediction.positive)
+        yield title, scales.evidence(prediction.positive, is_class=True), values[:, column]
     else:
-        for column, name in enumerate(said.classes):
+        for column, name in enumerate(prediction.classes):
             yield f"{title} for {name}", scales.evidence(name, is_class=True), values[:, column]
 
 
@@ -226,5 +249,10 @@ def _rgb(colours: list[str]) -> np.ndarray:
 
 
 def _rings(region: Region) -> list[list[int]]:
-    rings = (ring for polygon in region.polygons() for ring in (polygon.exterior, *polygon.interiors))
-    return [np.array(ring.coords)[:, :2].round().astype(int).ravel().tolist() for ring in rings]
+    """Return each outline and hole as a flat list of x and y."""
+    rings = []
+    for polygon in region.polygons():
+        for ring in (polygon.exterior, *polygon.interiors):
+            points = np.array(ring.coords)[:, :2].round().astype(int)
+            rings.append(points.ravel().tolist())
+    return rings

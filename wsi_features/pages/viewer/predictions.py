@@ -12,6 +12,8 @@ from wsi_features.store.files import read_json
 
 
 class ShownPrediction(NamedTuple):
+    """One model's answer for one slide, as the page gets it."""
+
     folder: str  # the model's, by name
     title: str
     words: str
@@ -24,7 +26,8 @@ class ShownPrediction(NamedTuple):
 
 def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) -> dict[str, list[ShownPrediction]]:
     """Gather the predictions by slide. Of several repeats it takes the first."""
-    by_patient, found = defaultdict(list), defaultdict(list)
+    by_patient = defaultdict(list)
+    by_slide = defaultdict(list)
     for slide_id, patient in patient_of.items():
         by_patient[patient].append(slide_id)
     for name, folder in models.items():
@@ -40,8 +43,8 @@ def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) 
             for row in sorted(rows, key=lambda row: row.get("answer") == "False"):
                 title = f"{name} ({row['encoder']}, {row['model']})" if has_several else name
                 for slide_id in _slides_of(row, trained, by_patient):
-                    found[slide_id].append(_prediction(name, title, row, positive))
-    return dict(found)
+                    by_slide[slide_id].append(_prediction(name, title, row, positive))
+    return dict(by_slide)
 
 
 def _slides_of(
@@ -56,7 +59,8 @@ def _slides_of(
 
 
 def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str | None) -> ShownPrediction:
-    label, call = (row[name].removeprefix("'") for name in ("label", "prediction"))
+    label = row["label"].removeprefix("'")
+    call = row["prediction"].removeprefix("'")
     shares = {name.removeprefix("p_"): float(cell) for name, cell in row.items() if name.startswith("p_") and cell}
     if "event" in row:  # p_event is no class
         shares = {}
@@ -66,7 +70,8 @@ def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str |
     if is_referred:
         call = "no class, and refers this patient"
     if shares:
-        words = f"{call} (" + ", ".join(f"{name} {share:.3f}" for name, share in shares.items()) + ")"
+        listed_shares = ", ".join(f"{name} {share:.3f}" for name, share in shares.items())
+        words = f"{call} ({listed_shares})"
         error = 1 - shares.get(label, 0) if label else None
     elif "event" in row:
         words = f"{row.get('risk_group', 'a')} risk ({float(call):+.2f})"

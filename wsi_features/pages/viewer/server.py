@@ -32,7 +32,8 @@ from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.limits import MAX_READ_SIZE
 
 _HOSTS = ("127.0.0.1", "localhost", "::1")  # on any port, since a tunnel may change it
-_NEIGHBOURS, _PATCH_SIDE = 18, 224
+_NEIGHBOURS = 18
+_PATCH_SIDE = 224
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
@@ -42,29 +43,23 @@ _HEADERS = {
 
 
 class Viewer:
-    """The viewer binds its port when it is made."""
+    """The web server of `view`. Making one binds its port, and `serve` then answers requests."""
 
     def __init__(self, cohort: Cohort, options: Showing, port: int, at: str | None = None) -> None:
         self._shown = Shown(cohort, options)
-        self._ids = list(dict.fromkeys(slide_id for own in self._shown.sets.values() for slide_id in own.slide_ids))
+        slide_ids: list[str] = []
+        for patch_set in self._shown.sets.values():
+            slide_ids += patch_set.slide_ids
+        self._ids = [*dict.fromkeys(slide_ids), *self._shown.predicted]
         self.columns = self._shown.columns
-        self._ids += self._shown.predicted
         place = self._place(at) if at else ""
         self._token = secrets.token_urlsafe(24)
         self._searching = threading.Lock()
-        self.app = app = flask.Flask(__name__, static_folder=None)
-        app.before_request(self._guard)
-        app.after_request(lambda response: response.headers.update(_HEADERS) or response)
-        app.register_error_handler(Exception, _explained)
-        app.add_url_rule("/", view_func=self._page)
-        app.add_url_rule("/states", view_func=self._states)
-        app.add_url_rule("/alive", "alive", lambda: "{}")
-        for route in (self._slide, self._tile, self._layer, self._patch, self._values, self._similar):
-            app.add_url_rule(f"/{route.__name__.lstrip('_')}/<int:number>", view_func=route)
+        self.app = self._make_app()
         logging.getLogger("waitress").setLevel(logging.ERROR)  # it reports every queue of tiles
         try:
             self._server: Any = waitress.create_server(
-                app, host="127.0.0.1", port=port, threads=8, max_request_body_size=1
+                self.app, host="127.0.0.1", port=port, threads=8, max_request_body_size=1
             )
         except (OSError, OverflowError, ValueError) as error:
             raise RunError(
@@ -78,17 +73,38 @@ class Viewer:
 
     def open_browser(self) -> None:
         # Through a private file, since other users can read a program's arguments.
-        self._launcher = file = tempfile.NamedTemporaryFile("w", suffix=".html")  # noqa: SIM115  kept while we serve
-        print(f'<meta http-equiv="refresh" content="0; url={self.address}">', file=file, flush=True)
-        if any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))) or sys.platform != "linux":
-            threading.Thread(target=webbrowser.open, args=[Path(file.name).as_uri()], daemon=True).start()
+        self._launcher = tempfile.NamedTemporaryFile("w", suffix=".html")  # noqa: SIM115  kept while we serve
+        print(f'<meta http-equiv="refresh" content="0; url={self.address}">', file=self._launcher, flush=True)
+        has_browser = any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
+        if has_browser or sys.platform != "linux":
+            threading.Thread(target=webbrowser.open, args=[Path(self._launcher.name).as_uri()], daemon=True).start()
+
+    def _make_app(self) -> flask.Flask:
+        app = flask.Flask(__name__, static_folder=None)
+        app.before_request(self._guard)
+        app.after_request(_with_headers)
+        app.register_error_handler(Exception, _explained)
+        app.add_url_rule("/", view_func=self._page)
+        app.add_url_rule("/states", view_func=self._states)
+        app.add_url_rule("/alive", "alive", lambda: "{}")
+        app.add_url_rule("/slide/<int:number>", view_func=self._slide)
+        app.add_url_rule("/tile/<int:number>", view_func=self._tile)
+        app.add_url_rule("/layer/<int:number>", view_func=self._layer)
+        app.add_url_rule("/patch/<int:number>", view_func=self._patch)
+        app.add_url_rule("/values/<int:number>", view_func=self._values)
+        app.add_url_rule("/similar/<int:number>", view_func=self._similar)
+        return app
 
     def _place(self, at: str) -> str:
         """Turn SLIDE or SLIDE@X,Y into the end of the page's address."""
         match = None if at in self._ids else re.fullmatch(r"(.*)@(-?\d+),(-?\d+)", at, re.DOTALL)
-        if (slide_id := match[1] if match else at) not in self._ids:
+        slide_id = match[1] if match else at
+        if slide_id not in self._ids:
             raise RunError(f"There is no slide {slide_id!r}.", "Give --at a slide's id, perhaps followed by @X,Y.")
-        return "#" + urlencode({"slide": slide_id} | ({"at": f"{match[2]},{match[3]}"} if match else {}))
+        fields = {"slide": slide_id}
+        if match:
+            fields["at"] = f"{match[2]},{match[3]}"
+        return "#" + urlencode(fields)
 
     def _guard(self) -> None:
         if urlsplit(f"//{request.host}").hostname not in _HOSTS:
@@ -99,16 +115,16 @@ class Viewer:
     def _page(self) -> str:
         self._shown.refresh()
         cohort = self._shown.cohort
-        slides: list[dict[str, Any]] = [
-            {"id": slide_id, "columns": self._shown.cells(slide_id)} for slide_id in self._ids
-        ]
-        for slide, slide_id in zip(slides, self._ids, strict=True):
-            said = self._shown.predictions.get(slide_id, [])
-            slide["errors"] = {item.title: item.error for item in said if item.error is not None}
-            # A model of the covariates alone never saw the slide, so it cannot have missed anything on it.
-            slide["is_missed"] = any(item.is_wrong for item in said if item.model[0] != "none")
+        slides = [self._list_row(slide_id) for slide_id in self._ids]
         data = {"slides": slides, "subjects": list(self._shown.sets), "tile": TILE}
         return render("viewer.html", title=cohort.root.resolve().name, data=data)
+
+    def _list_row(self, slide_id: str) -> dict[str, Any]:
+        predictions = self._shown.predictions.get(slide_id, [])
+        errors = {prediction.title: prediction.error for prediction in predictions if prediction.error is not None}
+        # A model of the covariates alone never saw the slide, so it cannot have missed anything on it.
+        is_missed = any(prediction.is_wrong for prediction in predictions if prediction.model[0] != "none")
+        return {"id": slide_id, "columns": self._shown.cells(slide_id), "errors": errors, "is_missed": is_missed}
 
     def _states(self) -> dict[str, str]:
         patch_set = self._subject()
@@ -116,40 +132,60 @@ class Viewer:
         return {name: self._shown.set_of(name, patch_set).outcome(name).state for name in slide_ids}
 
     def _slide(self, number: int) -> dict[str, Any]:
-        layers = self._layers(number, afresh=True)
+        layers = self._layers(number, reload=True)
         slide_id = layers.slide.id
         outcome = layers.slide.patch_set.outcome(slide_id)
         about: dict[str, Any] = {name: getattr(outcome, name) for name in ("state", "patches", "reason", "remedy")}
         if outcome.sample_of:
             about["sample_of"] = outcome.sample_of
-        about |= _of_chosen_patches(layers) if outcome.state == "done" else {}
-        about |= {"layers": list(layers.offered), "has_features": "Features" in layers.offered, "extent": None}
+        if outcome.state == "done":
+            about |= _of_chosen_patches(layers)
+        about["layers"] = list(layers.offered)
+        about["has_features"] = "Features" in layers.offered
+        about["extent"] = None
         about["predictions"] = [
-            item._asdict() | {"is_outdated": is_outdated(layers, item.folder)} for item in layers.predictions
+            prediction._asdict() | {"is_outdated": is_outdated(layers, prediction.folder)}
+            for prediction in layers.predictions
         ]
-        about |= {"why_absent": why_absent(layers), "unreadable_models": unreadable_models(layers)}
-        if placed := layers.slide.placed:
-            about |= {"extent": placed.extent, "side": placed.side, "mpp": layers.slide.attributes.get("level0_mpp")}
-        if isinstance(pyramid := self._shown.pyramid(slide_id), Pyramid):
-            return about | {"extent": pyramid.slide.info.levels[0][:2]}
+        about["why_absent"] = why_absent(layers)
+        about["unreadable_models"] = unreadable_models(layers)
+        placed = layers.slide.placed
+        if placed:
+            about["extent"] = placed.extent
+            about["side"] = placed.side
+            about["mpp"] = layers.slide.attributes.get("level0_mpp")
+        pyramid = self._shown.pyramid(slide_id)
+        if isinstance(pyramid, Pyramid):
+            about["extent"] = pyramid.slide.info.levels[0][:2]
+            return about
         overlay = layers.slide.overlay() if placed else None
-        return about | {"missing": pyramid, "overlay": overlay and data_address(overlay)}
+        about["missing"] = pyramid  # the reason
+        about["overlay"] = data_address(overlay) if overlay else None
+        return about
 
     def _tile(self, number: int) -> flask.Response:
-        level, column, row = (self._whole(name) for name in "zxy")
-        return _picture(self._readable(number).jpeg(2**level, column, row) if level < 24 else None)
+        level = _whole_number("z")
+        column = _whole_number("x")
+        row = _whole_number("y")
+        jpeg = self._readable(number).jpeg(2**level, column, row) if level < 24 else None
+        return _picture(jpeg)
 
     def _layer(self, number: int) -> dict[str, Any]:
         make = self._layers(number).offered.get(request.args.get("name", ""))
-        return make() if make else abort(404, "This slide has no such layer.")
+        if not make:
+            abort(404, "This slide has no such layer.")
+        return make()
 
     def _patch(self, number: int) -> flask.Response:
-        x, y, side = map(self._whole, ("x", "y", "side"))
-        slide = (pyramid := self._readable(number)).slide
-        is_small = side > 0 and drawing.read_side(slide, side, _PATCH_SIDE)[1] <= MAX_READ_SIZE
-        return _picture(
-            encoded(drawing.patch_picture(pyramid.slide, (x, y), side, _PATCH_SIDE), "jpeg") if is_small else None
-        )
+        x = _whole_number("x")
+        y = _whole_number("y")
+        side = _whole_number("side")
+        pyramid = self._readable(number)  # the slide stays open only while its pyramid is held
+        is_small = side > 0 and drawing.read_side(pyramid.slide, side, _PATCH_SIDE)[1] <= MAX_READ_SIZE
+        if not is_small:
+            return _picture(None)
+        patch = drawing.patch_picture(pyramid.slide, (x, y), side, _PATCH_SIDE)
+        return _picture(encoded(patch, "jpeg"))
 
     def _values(self, number: int) -> dict[str, Any]:
         layers, placed, row = self._clicked(number)
@@ -160,7 +196,8 @@ class Viewer:
     def _clicked(self, number: int) -> tuple[SlideLayers, drawing.Placed, int]:
         """Find the row of the patch that a request points at."""
         layers = self._layers(number)
-        placed, xy = layers.slide.placed, (self._whole("x"), self._whole("y"))
+        placed = layers.slide.placed
+        xy = (_whole_number("x"), _whole_number("y"))
         if layers.slide.file is None:
             abort(404, "No features of that slide can be read.")
         row = patch_at(placed.coords, placed.side, xy) if placed else None
@@ -170,32 +207,53 @@ class Viewer:
 
     def _similar(self, number: int) -> dict[str, Any]:
         layers, placed, row = self._clicked(number)
-        features, slide_id, xy = layers.slide.patch_set, layers.slide.id, placed.coords[row].tolist()
+        features = layers.slide.patch_set
+        slide_id = layers.slide.id
+        xy = placed.coords[row].tolist()
         assert isinstance(features, FeatureSet)
         with self._searching:
-            found = neighbours(features, slide_id, xy, _NEIGHBOURS, other_slides="others" in request.args)
+            nearest = neighbours(features, slide_id, xy, _NEIGHBOURS, other_slides="others" in request.args)
         return {
             "patch": {"slide_id": slide_id, "x": xy[0], "y": xy[1], "side": placed.side},
-            "found": [item._asdict() for item in found],
+            "found": [neighbour._asdict() for neighbour in nearest],
         }
 
-    def _layers(self, number: int, *, afresh: bool = False) -> SlideLayers:
+    def _layers(self, number: int, *, reload: bool = False) -> SlideLayers:
         slide_id = self._id(number)
-        return self._shown.layers(self._shown.set_of(slide_id, self._subject()), slide_id, afresh=afresh)
+        patch_set = self._shown.set_of(slide_id, self._subject())
+        return self._shown.layers(patch_set, slide_id, reload=reload)
 
     def _readable(self, number: int) -> Pyramid:
-        return pyramid if isinstance(pyramid := self._shown.pyramid(self._id(number)), Pyramid) else abort(404, pyramid)
+        pyramid = self._shown.pyramid(self._id(number))
+        if not isinstance(pyramid, Pyramid):
+            abort(404, pyramid)
+        return pyramid
 
     def _id(self, number: int) -> str:
-        return self._ids[number] if number < len(self._ids) else abort(404, "There is no such slide.")
+        if number >= len(self._ids):
+            abort(404, "There is no such slide.")
+        return self._ids[number]
 
     def _subject(self) -> PatchSet:
+        """Return the features, or the bare patches, that the request asks about."""
         self._shown.refresh()
-        return self._shown.sets.get(request.args.get("of", "")) or abort(404, "There are no such features.")
+        patch_set = self._shown.sets.get(request.args.get("of", ""))
+        if not patch_set:
+            abort(404, "There are no such features.")
+        return patch_set
 
-    def _whole(self, name: str) -> int:
-        value = request.args.get(name, -1, int)
-        return value if 0 <= value < 10**8 else abort(400, f"{name} must be a whole number.")
+
+def _whole_number(name: str) -> int:
+    """Read one of the request's arguments."""
+    value = request.args.get(name, -1, int)
+    if not 0 <= value < 10**8:
+        abort(400, f"{name} must be a whole number.")
+    return value
+
+
+def _with_headers(response: flask.Response) -> flask.Response:
+    response.headers.update(_HEADERS)
+    return response
 
 
 def _of_chosen_patches(layers: SlideLayers) -> dict[str, Any]:
@@ -212,9 +270,12 @@ def _of_chosen_patches(layers: SlideLayers) -> dict[str, Any]:
 
 
 def _picture(jpeg: bytes | None) -> flask.Response:
-    return flask.Response(jpeg, mimetype="image/jpeg") if jpeg else abort(404, "That lies off the slide.")
+    if not jpeg:
+        abort(404, "That lies off the slide.")
+    return flask.Response(jpeg, mimetype="image/jpeg")
 
 
 def _explained(error: Exception) -> flask.Response:
-    text, status = (error.description, error.code) if isinstance(error, HTTPException) else (as_reportable(error), 500)
-    return flask.Response(printable(str(text)), status, mimetype="text/plain")
+    if isinstance(error, HTTPException):
+        return flask.Response(printable(str(error.description)), error.code, mimetype="text/plain")
+    return flask.Response(printable(str(as_reportable(error))), 500, mimetype="text/plain")

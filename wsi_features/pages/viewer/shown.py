@@ -21,10 +21,13 @@ from wsi_features.store.index import state_of
 from wsi_features.tables.disclosure import disclosure
 from wsi_features.vectors.attention import model_folders, predicted_cohort
 
-_OPEN_SLIDES, _DESCRIBED_SLIDES = 8, 2
+_OPEN_SLIDES = 8
+_DESCRIBED_SLIDES = 2
 
 
 class Shown:
+    """The cohort, its predictions and the slides that are open, loaded again when their files change."""
+
     def __init__(self, cohort: Cohort, options: Showing) -> None:
         self._options = options
         self._lock = threading.Lock()
@@ -52,18 +55,23 @@ class Shown:
         if reading.csv or reading.where or reading.inside or reading.outside:
             return {}
         known = set(self.cohort.all_ids)
-        found: dict[str, tuple[Cohort, PatchSet]] = {}
-        for cohort in filter(None, map(predicted_cohort, self._options.model)):
+        slides: dict[str, tuple[Cohort, PatchSet]] = {}
+        for folder in self._options.model:
+            cohort = predicted_cohort(folder)
+            if not cohort:
+                continue
             for features in cohort.whole_sets:
-                found = {name: (cohort, features) for name in features.slide_ids if name not in known} | found
-        return found
+                more = {slide_id: (cohort, features) for slide_id in features.slide_ids if slide_id not in known}
+                slides = more | slides  # the first model that has a slide keeps it
+        return slides
 
     def cells(self, slide_id: str) -> dict[str, str]:
-        """Return those of a slide's cells that may leave."""
+        """Return the slide's values in the columns that may be shown."""
         row = self.cohort.table.columns.get(slide_id, {})
         return {title: row[title] for title in self.columns.shown if title in row}
 
     def set_of(self, slide_id: str, subject: PatchSet) -> PatchSet:
+        """Return the set that holds a slide's patches: `subject`, unless only a prediction's folder has the slide."""
         return self.predicted[slide_id][1] if slide_id in self.predicted else subject
 
     def refresh(self) -> None:
@@ -90,15 +98,16 @@ class Shown:
         except (WsiFeaturesError, OSError) as error:
             return as_reportable(error).cause
 
-    def layers(self, patch_set: PatchSet, slide_id: str, *, afresh: bool = False) -> SlideLayers:
-        if afresh:
+    def layers(self, patch_set: PatchSet, slide_id: str, *, reload: bool = False) -> SlideLayers:
+        if reload:
             self._layers.cache_clear()
         file = CohortSlide(patch_set, slide_id).file
-        return self._layers(
-            patch_set, slide_id, (_state(patch_set, slide_id), file and (file.modified, str(file.identity)))
-        )
+        slide_state = _state(patch_set, slide_id)
+        file_state = (file.modified, str(file.identity)) if file else None
+        return self._layers(patch_set, slide_id, (slide_state, file_state))
 
     def _open(self, patch_set: PatchSet, slide_id: str, state: object) -> Pyramid | str:
+        # Here and in `_describe`, `state` only serves as a part of the cache's key.
         outcome = patch_set.outcome(slide_id)
         if outcome.state == "failed" and stopped_a_worker(outcome.reason):
             return "It is not opened, since it stopped a worker."
@@ -121,4 +130,7 @@ class Shown:
 
 def _state(patch_set: PatchSet, slide_id: str) -> str | None:
     slide = patch_set.entry(slide_id).slide
-    return state_of([patch_set.out.bag(slide_id), *([slide] if isinstance(slide, Path) else [])])
+    paths = [patch_set.out.bag(slide_id)]
+    if isinstance(slide, Path):
+        paths.append(slide)
+    return state_of(paths)

@@ -21,7 +21,7 @@ _SMALLEST_BLANK = 32
 
 
 class Pyramid:
-    """A pyramid takes over the slide, which is closed once no request uses it."""
+    """Makes the tiles of an open slide, and closes the slide once no request uses it."""
 
     def __init__(self, slide: Slide) -> None:
         self.slide = slide
@@ -32,24 +32,27 @@ class Pyramid:
     def jpeg(self, shrink: int, column: int, row: int) -> bytes | None:
         """Return a tile as JPEG, or None if it lies off the slide."""
         pixels = self._pixels(shrink, column, row)
-        return (
-            None if pixels is None else simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 85, colorsubsampling="420")
-        )
+        if pixels is None:
+            return None
+        return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), 85, colorsubsampling="420")
 
     def _pixels(self, shrink: int, column: int, row: int) -> np.ndarray | None:
-        levels, corner = self.slide.info.levels, np.array([column, row]) * TILE * shrink
+        levels = self.slide.info.levels
+        corner = np.array([column, row]) * TILE * shrink
         extent = np.minimum(TILE * shrink, levels[0][:2] - corner)
-        if min(*extent, column + 1, row + 1) <= 0:
+        if column < 0 or row < 0 or extent.min() <= 0:
             return None
-        size, index = (-(-extent // shrink)).tolist(), finest_enough(levels, shrink * 1.02)
-        place = np.round(corner / levels[index].downsample).astype(int)
-        read = np.maximum(np.minimum(np.round(extent / levels[index].downsample), levels[index][:2] - place), 1).astype(
-            int
-        )
+        size = (-(-extent // shrink)).tolist()
+        index = finest_enough(levels, shrink * 1.02)
+        level = levels[index]
+        place = np.round(corner / level.downsample).astype(int)
+        inside = np.minimum(np.round(extent / level.downsample), level[:2] - place)
+        read_size = np.maximum(inside, 1).astype(int)
         try:
-            if read.max() > _LARGEST_READ:
+            if read_size.max() > _LARGEST_READ:
                 return self._from_finer(shrink, column, row, size)
-            return _resized(opaque(self.slide.read_block(index, *place.tolist(), *read.tolist()), WHITE), size)
+            block = self.slide.read_block(index, *place.tolist(), *read_size.tolist())
+            return _resized(opaque(block, WHITE), size)
         except ItemError:
             if shrink > 1:  # a finer level may be whole there, and in any case less is lost
                 return self._from_finer(shrink, column, row, size)
@@ -73,19 +76,25 @@ class Pyramid:
 
         It is slow, so it is kept, but memory stays bounded.
         """
+        key = (shrink, column, row)
         with self._composing:
-            if (key := (shrink, column, row)) not in self._composed:
-                whole = np.full((2 * TILE, 2 * TILE, 3), 255, np.uint8)
-                for y, x in product((0, 1), repeat=2):
-                    if (part := self._pixels(shrink // 2, 2 * column + x, 2 * row + y)) is not None:
-                        whole[y * TILE :, x * TILE :][: len(part), : part.shape[1]] = part
-                self._composed[key] = _resized(whole[: 2 * size[1], : 2 * size[0]], size)
-                if len(self._composed) > _KEPT_TILES:
-                    del self._composed[
-                        min(item for item in self._composed if item != key)
-                    ]  # the finest is the cheapest
+            if key in self._composed:
+                return self._composed[key]
+            whole = np.full((2 * TILE, 2 * TILE, 3), 255, np.uint8)
+            for y, x in product((0, 1), repeat=2):
+                part = self._pixels(shrink // 2, 2 * column + x, 2 * row + y)
+                if part is not None:
+                    quarter = whole[y * TILE :, x * TILE :]
+                    quarter[: len(part), : part.shape[1]] = part
+            self._composed[key] = _resized(whole[: 2 * size[1], : 2 * size[0]], size)
+            if len(self._composed) > _KEPT_TILES:
+                finest = min(other for other in self._composed if other != key)  # the cheapest to make again
+                del self._composed[finest]
             return self._composed[key]
 
 
 def _resized(pixels: np.ndarray, size: list[int]) -> np.ndarray:
-    return pixels if list(pixels.shape[1::-1]) == size else cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    height, width = pixels.shape[:2]
+    if [width, height] == size:
+        return pixels
+    return cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)

@@ -24,16 +24,28 @@ _REMAKE = "Make the bag again, or leave out --bags to have the slide tiled."
 _OTHER_SLIDE = "The bag was made from another slide, or by a reader that sees other levels. " + _REMAKE
 _SAMPLED_IMAGES = 16
 _ATTRIBUTES = (
-    *("patch_size", "patch_level", "downsample", "level_dim", "custom_downsample", "target_patch_size"),
-    *("level0_magnification", "target_magnification", "level0_width", "level0_height"),
-    *("patch_size_to_resize_to_for_desired_mpp", "wsi_features", "wsi_features_edition", "scene_corners"),
-    *("doubt", "why_empty"),
+    "patch_size",
+    "patch_level",
+    "downsample",
+    "level_dim",
+    "custom_downsample",
+    "target_patch_size",
+    "level0_magnification",
+    "target_magnification",
+    "level0_width",
+    "level0_height",
+    "patch_size_to_resize_to_for_desired_mpp",
+    "wsi_features",
+    "wsi_features_edition",
+    "scene_corners",
+    "doubt",
+    "why_empty",
 )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bag:
-    """A bag as its file gives it, before it has met the slide."""
+    """The contents of a bag's file, before they are checked against the slide."""
 
     dialect: str
     coords: np.ndarray
@@ -58,7 +70,9 @@ class Bag:
 
     def scene(self, listed: int | None) -> int | None:
         """Choose the scene to open. Scene 0 is what other tools and early releases saw of a file."""
-        return listed or (None if self.joins_scenes else 0)
+        if listed:
+            return listed
+        return None if self.joins_scenes else 0
 
     @cached_property
     def digest(self) -> str:
@@ -69,19 +83,25 @@ class Bag:
         if self.slide_size and self.slide_size != levels[0][:2]:
             raise _misfit(self.slide_size, 0, levels)
         if self.dialect == "trident":
-            level, read_size, footprint = *_as_trident_reads(levels, self.footprint, self.size), self.footprint
+            level, read_size = _as_trident_reads(levels, self.footprint, self.size)
+            footprint = self.footprint
         else:
-            level, read_size = self._find_level(levels), self.read_size
+            level = self._find_level(levels)
+            read_size = self.read_size
             footprint = round(read_size * levels[level].downsample)
         _require_size(read_size)
         outside = ((self.coords >= levels[0][:2]) | (self.coords <= -footprint)).any(axis=1)
-        if outside.any() and (outside.all() or not (self.slide_size or self.level_size)):
+        states_slide_size = self.slide_size or self.level_size
+        if outside.any() and (outside.all() or not states_slide_size):
             raise UnitError(f"{outside.sum():,} patches of the bag lie wholly outside the slide.", _OTHER_SLIDE)
         return PatchGrid(self.coords, level, read_size, self.size, footprint, self.resample)
 
     def _find_level(self, levels: Sequence[Level]) -> int:
         """Choose the bag's own level if that fits, though readers number the levels of some formats differently."""
-        for index in [self.level, *range(len(levels))] if self.downsample else [self.level]:
+        candidates = [self.level]
+        if self.downsample:
+            candidates += range(len(levels))
+        for index in candidates:
             if index < len(levels):
                 level = levels[index]
                 same_scale = math.isclose(self.downsample or level.downsample, level.downsample, rel_tol=0.01)
@@ -90,8 +110,9 @@ class Bag:
         if self.level_size and self.level < len(levels) and self.level_size != levels[self.level][:2]:
             raise _misfit(self.level_size, self.level, levels)
         scale = f" (downsample {self.downsample:g})" if self.downsample else ""
-        have = ", ".join(f"{level.downsample:.4g}" for level in levels)
-        raise UnitError(f"The bag wants level {self.level}{scale}; the slide's downsamples are {have}.", _OTHER_SLIDE)
+        downsamples = ", ".join(f"{level.downsample:.4g}" for level in levels)
+        cause = f"The bag wants level {self.level}{scale}; the slide's downsamples are {downsamples}."
+        raise UnitError(cause, _OTHER_SLIDE)
 
 
 def _misfit(size: tuple[int, int], index: int, levels: Sequence[Level]) -> UnitError:
@@ -105,8 +126,8 @@ def _misfit(size: tuple[int, int], index: int, levels: Sequence[Level]) -> UnitE
 def _as_trident_reads(levels: Sequence[Level], footprint: int, size: int) -> tuple[int, int]:
     # TRIDENT's own rule, with its truncated downsample: the aim is its features, not better ones.
     wanted = footprint / size
-    close = (index for index, level in enumerate(levels) if abs(level.downsample - wanted) <= 0.1)
-    index = next(close, finest_enough(levels, wanted))
+    close = [index for index, level in enumerate(levels) if abs(level.downsample - wanted) <= 0.1]
+    index = close[0] if close else finest_enough(levels, wanted)
     downsample = levels[index].downsample
     # Except where truncating 3.9995 to 3 would read a third more than the footprint that the bag records.
     whole = int(downsample) if downsample - int(downsample) < 0.05 * downsample else downsample
@@ -116,12 +137,15 @@ def _as_trident_reads(levels: Sequence[Level], footprint: int, size: int) -> tup
 def bag_files(path: Path) -> list[Path]:
     # hs2p keeps a bag in two files.
     stem = path.name.removesuffix(".meta.json").removesuffix(".npz")
-    return [path] if stem == path.name else [path.with_name(f"{stem}.meta.json"), path.with_name(f"{stem}.npz")]
+    if stem == path.name:
+        return [path]
+    return [path.with_name(f"{stem}.meta.json"), path.with_name(f"{stem}.npz")]
 
 
 def read_bag(path: Path) -> Bag:
     with parsing(UnitError, f"{path} is damaged, or is not a patch bag", _REMAKE):
-        if len(files := bag_files(path)) == 2:
+        files = bag_files(path)
+        if len(files) == 2:
             bag = _read_hs2p(*files)
         else:
             with open_h5(path) as file:
@@ -135,10 +159,12 @@ def read_bag(path: Path) -> Bag:
 
 def _refuse_features(path: Path, file: h5py.File) -> None:
     # TRIDENT's and Mussel's say where their patches lie, and so serve as bags too.
-    stated = {*file.attrs, *(file["coords"].attrs if "coords" in file else ())}
-    if {"features", "feats"} & set(file) and not (
-        "patch_size" in stated and {"patch_level", "target_magnification"} & stated
-    ):
+    stated = set(file.attrs)
+    if "coords" in file:
+        stated.update(file["coords"].attrs)
+    has_features = {"features", "feats"} & set(file)
+    states_grid = "patch_size" in stated and {"patch_level", "target_magnification"} & stated
+    if has_features and not states_grid:
         raise UnitError(
             f"{path} is a file of features, which is unsupported as a bag: it does not say how its patches were cut.",
             "Give --bags the folder of the bags, usually called patches, or leave it out to have the slides tiled.",
@@ -164,16 +190,23 @@ def _read_coordinates(file: h5py.File) -> Bag:
         )
     if "patch_level" not in attributes:
         raise ValueError("its coords have no patch_level attribute")
-    dialect, read_size, resample = "clam", size, None
+    dialect = "clam"
+    read_size = size
+    resample = None
     if "patch_size_to_resize_to_for_desired_mpp" in attributes:
-        dialect, size = "mussel", int(attributes["patch_size_to_resize_to_for_desired_mpp"])
+        dialect = "mussel"
+        size = int(attributes["patch_size_to_resize_to_for_desired_mpp"])
     elif "wsi_features" in attributes:
-        dialect, size = "wsi_features", int(attributes["target_patch_size"])
+        dialect = "wsi_features"
+        size = int(attributes["target_patch_size"])
     elif "target_patch_size" in attributes:  # patch_size has custom_downsample in it already
-        size, resample = int(attributes["target_patch_size"]), "bicubic"
-        size = size if size > 0 else read_size
+        target_size = int(attributes["target_patch_size"])
+        if target_size > 0:
+            size = target_size
+        resample = "bicubic"
     elif "custom_downsample" in attributes:
-        read_size, resample = size * int(attributes["custom_downsample"]), "bicubic"
+        read_size = size * int(attributes["custom_downsample"])
+        resample = "bicubic"
     return Bag(
         dialect=dialect,
         coords=coords,
@@ -226,9 +259,11 @@ def _read_stored_pixels(file: h5py.File) -> Bag:
 
 def _read_hs2p(meta_path: Path, arrays_path: Path) -> Bag:
     meta = json.loads(meta_path.read_bytes())
-    tiling, slide = meta["tiling"], meta["slide"]
+    tiling = meta["tiling"]
+    slide = meta["slide"]
     coords = np.empty((0, 2), np.int64)
-    if _require_count(tiling["n_tiles"]):
+    _require_count(tiling["n_tiles"])
+    if tiling["n_tiles"]:
         with np.load(arrays_path) as arrays:
             for entry in arrays.zip.infolist():
                 _require_count(entry.file_size // 8)
@@ -263,10 +298,9 @@ def _pair(values: Any) -> tuple[int, int] | None:
     return None if values is None else (int(values[0]), int(values[1]))
 
 
-def _require_count(count: int) -> int:
+def _require_count(count: int) -> None:
     if count > MAX_PATCHES:
         raise UnitError(f"The bag has {count:,} patches; the limit is {MAX_PATCHES:,}.", "Use larger patches.")
-    return count
 
 
 def _require_size(size: int) -> None:

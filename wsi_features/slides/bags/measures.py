@@ -9,12 +9,12 @@ from wsi_features.slides.grid import PatchMeasures
 
 
 def write_measures(h5: Any, measures: PatchMeasures) -> None:
-    h5["tissue_share"], h5["sharpness"] = measures.tissue_share, measures.sharpness
+    h5["tissue_share"] = measures.tissue_share
+    h5["sharpness"] = measures.sharpness
     if measures.class_shares:
         h5["class_shares"] = np.column_stack(list(measures.class_shares.values()))
-        h5["classes"] = np.array(
-            [name.encode(errors="backslashreplace") for name in measures.class_shares], h5py.string_dtype()
-        )
+        names = [name.encode(errors="backslashreplace") for name in measures.class_shares]
+        h5["classes"] = np.array(names, h5py.string_dtype())
 
 
 def read_measures(h5: Any) -> PatchMeasures | None:

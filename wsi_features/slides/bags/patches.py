@@ -32,7 +32,7 @@ class PatchSource(Protocol):
 
 
 class SlidePatches:
-    """A SlidePatches takes over the open slide."""
+    """The patches of a grid, read from an open slide. Closing this closes the slide."""
 
     def __init__(self, slide: Slide, grid: PatchGrid, transparent: str, icc: bool) -> None:
         self._slide = slide
@@ -50,10 +50,11 @@ class SlidePatches:
 
     def decode_at_half_size(self, *, alone: bool) -> None:
         """Decode at half size where the codec can. Unless `alone`, each patch is decoded at both sizes."""
-        if half := self._slide.at_half_size(self._grid.level):
-            self._readings[0 if alone else 1 :] = [
-                _Reading(half, replace(self._grid, level=0, read_size=self.half_side))
-            ]
+        half_slide = self._slide.at_half_size(self._grid.level)
+        if not half_slide:
+            return
+        half = _Reading(half_slide, replace(self._grid, level=0, read_size=self.half_side))
+        self._readings = [half] if alone else [self._readings[0], half]
 
     def expect(self, rows: np.ndarray) -> None:
         for slide, grid in self._readings:
@@ -65,20 +66,24 @@ class SlidePatches:
         return Picture(pixels, self.shape, *half)
 
     def strips(self, rows: np.ndarray) -> Iterator[tuple[slice, Picture]]:
-        """Yield those stretches of the rows that are quicker to read together.
+        """Yield the runs of adjacent patches that are quicker to read together.
 
-        One with a damaged tile is passed over.
+        A run with a damaged tile is skipped.
         """
         if self.to_srgb or self._grid.resample == "area" or len(self._readings) > 1:
             return
         slide, grid = self._readings[0]
         xs, ys = grid.coords[rows].T.tolist()
-        for run in _runs(xs, ys, grid.footprint + 1, max(2, _STRIP_PIXELS // grid.read_size**2)):
+        longest = max(2, _STRIP_PIXELS // grid.read_size**2)
+        for run in _runs(xs, ys, grid.footprint + 1, longest):
             strip = None
             with suppress(ItemError):
                 strip = slide.read_strip(grid.level, xs[run], ys[run.start], grid.read_size, self._background)
-            if strip is not None:
-                yield run, Picture(resample(strip, self.shape, grid.resample) if grid.resample else strip, self.shape)
+            if strip is None:
+                continue
+            if grid.resample:
+                strip = resample(strip, self.shape, grid.resample)
+            yield run, Picture(strip, self.shape)
 
     def close(self) -> None:
         self._slide.close()
@@ -103,13 +108,17 @@ def _runs(xs: list[int], ys: list[int], reach: int, longest: int) -> Iterator[sl
     """Return stretches of two or more patches in one row, each within `reach` of the one before."""
     start = 0
     for end in range(1, len(xs) + 1):
-        if end == len(xs) or end - start == longest or ys[end] != ys[start] or not 0 <= xs[end] - xs[end - 1] <= reach:
-            if end - start > 1:
-                yield slice(start, end)
-            start = end
+        is_adjacent = end < len(xs) and ys[end] == ys[start] and 0 <= xs[end] - xs[end - 1] <= reach
+        if is_adjacent and end - start != longest:
+            continue
+        if end - start > 1:
+            yield slice(start, end)
+        start = end
 
 
 class StoredPatches:
+    """The patches of a bag that stores their pixels, as early versions of CLAM wrote it."""
+
     def __init__(self, path: Path) -> None:
         self._open_file = ExitStack()
         self._images = self._open_file.enter_context(open_h5(path))["imgs"]
@@ -137,7 +146,8 @@ class StoredPatches:
 
 def _srgb_transform(slide: Slide) -> ImageCms.ImageCmsTransform | None:
     try:
-        if not (stored := slide.icc_profile()):
+        stored = slide.icc_profile()
+        if not stored:
             return None
         profile = ImageCms.ImageCmsProfile(io.BytesIO(stored))
         intent = ImageCms.Intent(ImageCms.getDefaultIntent(profile))

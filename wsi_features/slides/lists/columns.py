@@ -62,19 +62,23 @@ def read_list(
     naming = [_key(id_column), *_NAMING] if id_column else _NAMING
 
     def rank(cells: list[str]) -> int:
-        return max((len(naming) - naming.index(key) for key in map(_key, cells) if key in naming), default=0)
+        """Rate a row as a header: the more preferred its best title, the higher. It is 0 without a known title."""
+        keys = [_key(cell) for cell in cells]
+        return max((len(naming) - naming.index(key) for key in keys if key in naming), default=0)
 
     def names_a_slide(cell: str) -> bool:
         return bool(cell) and (bool(suffix_of(cell)) or exists(cell))
 
-    rows = [
-        row for row in read_table(path, rank, warn) if not row.cells[0].startswith(("# ", "```")) or rank(row.cells)
-    ]
+    def is_comment(row: Row) -> bool:
+        return row.cells[0].startswith(("# ", "```")) and not rank(row.cells)
+
+    rows = [row for row in read_table(path, rank, warn) if not is_comment(row)]
     if not rows:
         raise RunError(f"The list {path} is empty.", "Give it a slide_id column and a row for each slide.")
-    if first := _header_row(rows[:PREAMBLE_ROWS], rank, names_a_slide):
-        header = first.cells
-        rows = [row for row in rows if row.line > first.line and row.cells != header]
+    header_row = _header_row(rows[:PREAMBLE_ROWS], rank, names_a_slide)
+    if header_row:
+        header = header_row.cells
+        rows = [row for row in rows if row.line > header_row.line and row.cells != header]
         roles = _roles(path, header, id_column)
     else:
         header = [f"column_{number + 1}" for number in range(max(len(row.cells) for row in rows))]
@@ -87,7 +91,9 @@ def read_list(
 
 
 def _with_annotations(rows: list[Listed]) -> list[Listed]:
-    for title in (title for title in rows[0].columns if _ANNOTATIONS.fullmatch(_key(title))):
+    for title in rows[0].columns:
+        if not _ANNOTATIONS.fullmatch(_key(title)):
+            continue
         cells = ["" if is_blank(row.columns[title]) else row.columns[title] for row in rows]
         are_all_files = all(re.search(r"\w\.[a-z]\w{1,11}$", cell.lower()) for cell in cells if cell)
         if are_all_files or any(cell.lower().endswith((*ANNOTATION_SUFFIXES, ".jpg", ".jpeg")) for cell in cells):
@@ -99,9 +105,10 @@ def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide
     """Return the row with the best title, of those that are not rows of values."""
     header = None
     for row in rows:
-        if rank(row.cells) and not _holds_values(row, header, rows, rank, names_a_slide):
-            candidates = [header, row] if header else [row]
-            header = max(candidates, key=lambda item: _fitness(item, rank))
+        if not rank(row.cells) or _holds_values(row, header, rows, rank, names_a_slide):
+            continue
+        if header is None or _fitness(row, rank) > _fitness(header, rank):
+            header = row
     return header
 
 
@@ -141,9 +148,11 @@ def _cell(row: Row, place: int) -> str:
 def _is_total(rows: list[Row], roles: dict[str, int], names_a_slide: Callable[[str], bool]) -> bool:
     """Whether the last row sums the others up. `Total` may also be a value, as it is of a resection."""
     *others, last = rows
-    place, word = next((place, cell) for place, cell in enumerate(last.cells) if cell)
+    word = next(cell for cell in last.cells if cell)
+    place = last.cells.index(word)
     name = _cell(last, roles["name"])
-    if not _TOTAL.fullmatch(word) or names_a_slide(name) or suffix_of(_cell(last, roles.get("path", roles["name"]))):
+    path = _cell(last, roles.get("path", roles["name"]))
+    if not _TOTAL.fullmatch(word) or names_a_slide(name) or suffix_of(path):
         return False
     is_count = name.isdecimal() and not any(_cell(row, roles["name"]).isdecimal() for row in others)
     return (name in ("", word) or is_count) and all(_cell(row, place) != word for row in others)
@@ -164,17 +173,21 @@ def _roles(path: Source, header: list[str], id_column: str | None) -> dict[str, 
     keys = [_key(name) for name in header]
 
     def find(names: list[str]) -> int | None:
-        key = next((name for name in names if name in keys), None)
-        if key and keys.count(key) > 1:
-            same = " and ".join(repr(name) for name in header if _key(name) == key)
-            raise RunError(f"{path} has the columns {same}, which mean the same.", "Remove or rename one.")
-        return None if key is None else keys.index(key)
+        """Return the column that has the most preferred of these titles."""
+        for key in names:
+            if keys.count(key) > 1:
+                same = " and ".join(repr(name) for name in header if _key(name) == key)
+                raise RunError(f"{path} has the columns {same}, which mean the same.", "Remove or rename one.")
+            if key in keys:
+                return keys.index(key)
+        return None
 
     location = find(_PATHS)
     if id_column:
         name = _chosen_column(path, header, id_column)
     else:
-        name = next(index for index in (find(_IDS), location, find(_LAST_RESORT_IDS)) if index is not None)
+        choices = [find(_IDS), location, find(_LAST_RESORT_IDS)]
+        name = next(index for index in choices if index is not None)
     roles = {"name": name, "path": location} | {role: find(names) for role, names in _OTHERS.items()}
     return {role: index for role, index in roles.items() if index is not None}
 
@@ -182,7 +195,8 @@ def _roles(path: Source, header: list[str], id_column: str | None) -> dict[str, 
 def _chosen_column(path: Source, header: list[str], id_column: str) -> int:
     if id_column in header:
         return header.index(id_column)
-    if _key(id_column) in (keys := [_key(name) for name in header]):
+    keys = [_key(name) for name in header]
+    if _key(id_column) in keys:
         return keys.index(_key(id_column))
     if id_column.isdecimal() and 1 <= int(id_column) <= len(header):
         return int(id_column) - 1
@@ -193,17 +207,26 @@ def _id_position(path: Source, rows: list[Row], id_column: str | None, exists: C
     first = rows[0].cells
     if id_column:
         return _chosen_column(path, first, id_column)
+
+    def names_a_slide(cell: str) -> bool:
+        return bool(cell and (suffix_of(cell) or exists(cell)))
+
     sample = [row.cells for row in rows[:200]]
-    columns = [[cells[index] for cells in sample if index < len(cells)] for index in range(len(first))]
-    hits = [len({cell for cell in column if cell and (suffix_of(cell) or exists(cell))}) for column in columns]
+    columns = []
+    hits = []
+    for index in range(len(first)):
+        column = [cells[index] for cells in sample if index < len(cells)]
+        columns.append(column)
+        hits.append(len({cell for cell in column if names_a_slide(cell)}))
     best = hits.index(max(hits))
     if max(hits) and hits.count(max(hits)) > 1:
         raise RunError(
             f"{path} has no header that we know, and several columns name slides.",
             "Call the right one slide_id, or give its name or number with --id-column.",
         )
-    name, others = first[best], columns[best][1:]
-    if name and (suffix_of(name) or exists(name) or _pattern(name) in {_pattern(other) for other in others} - {"a"}):
+    name = first[best]
+    patterns_below = {_pattern(cell) for cell in columns[best][1:]} - {"a"}
+    if names_a_slide(name) or _pattern(name) in patterns_below:
         return best
     suggestion = repr(name) if max(hits) and name else "NAME"
     raise RunError(
@@ -214,14 +237,19 @@ def _id_position(path: Source, rows: list[Row], id_column: str | None, exists: C
 
 def _pattern(text: str) -> str:
     """Reduce a text to its pattern, in which `test_001` and `tumor_17` look alike, and unlike a column's title."""
-    return re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", text)) if re.search(r"\d", text) else "a"
+    if not re.search(r"\d", text):
+        return "a"
+    without_words = re.sub(r"[^\W\d_]+", "a", text)
+    return re.sub(r"\d+", "0", without_words)
 
 
 def _listed(path: Source, row: Row, header: list[str], roles: dict[str, int]) -> Listed:
     where = f"{path}, line {row.line}"
     cells = padded(path, row, len(header))
-    values = {role: cells[index] for role, index in roles.items()}
-    values |= {role: "" for role in values if role != "name" and is_blank(values[role])}
+    values = {}
+    for role, index in roles.items():
+        is_empty = role != "name" and is_blank(cells[index])
+        values[role] = "" if is_empty else cells[index]
     values["name"] = unwrapped(values["name"]) or values.get("path", "")
     if not values["name"]:
         raise RunError(f"{where} has nothing in its {header[roles['name']]} column.", "Fill it in, or remove the row.")
@@ -229,7 +257,10 @@ def _listed(path: Source, row: Row, header: list[str], roles: dict[str, int]) ->
         raise RunError(f"{where}: the slide's name runs over several lines.", "Look for a stray quote.")
     kept: dict[str, str] = {}
     for index, (name, cell) in enumerate(zip(header, cells, strict=True)):
-        if name and index not in roles.values() and kept.setdefault(name, cell) != cell:
+        if not name or index in roles.values():
+            continue
+        first_cell = kept.setdefault(name, cell)
+        if first_cell != cell:
             raise RunError(f"{where} has two values for {name!r}, which titles two columns.", "Rename one of them.")
     kept = {name: without_secrets(cell) if _SIGNED.match(cell) else cell for name, cell in kept.items()}
     return Listed(row.line, columns=kept, **values)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,8 +11,16 @@ from pathlib import Path
 from wsi_features.base.errors import RemoteError, RunError, UnitError, without_secrets
 from wsi_features.base.options.extracting import ClamStyle, Inputs
 from wsi_features.base.remote.address import Access, Address, Location
-from wsi_features.slides.lists.columns import CORE_TITLE, DRAWING_SUFFIXES, Listed, parse_mpp, read_list
-from wsi_features.slides.lists.finding import BagFinder, SlideFinder, as_path, distinct
+from wsi_features.slides.lists.columns import CORE_TITLE, Listed, parse_mpp, read_list
+from wsi_features.slides.lists.finding import (
+    BagFinder,
+    SlideFinder,
+    annotation_files,
+    annotations_of,
+    as_path,
+    distinct,
+    is_one_slide,
+)
 from wsi_features.slides.lists.vouching import vouching_cells
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.slides.readers.storage.names import base_name, safe_id, suffix_of, without_suffix
@@ -23,13 +31,11 @@ from wsi_features.tables.reading import Source
 
 _MAX_ID_BYTES = 240
 
-# They are found, so as to be refused by name.
-_UNREAD_ANNOTATIONS = (".ndpa", ".qpdata", ".anno", ".roi", ".svg", ".shp", ".wkt")
-_SECOND_SUFFIX = re.compile(r"\.(session(?=\.xml$)|(geo)?json(?=\.(gz|zip)$))", re.I)  # Sedeen's, and QuPath's packed
-
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One slide of a job, with the files and values that its row gives it."""
+
     id: str
     line: int = 0
     slide: Location | None = None
@@ -57,49 +63,59 @@ class Entry:
             raise self.problem
         if self.tiles:
             return
-        for name in ["bag"] if self.bag else ["mask", "annotations"]:
-            if (path := getattr(self, name)) and not os.path.isfile(path):  # noqa: PTH113  False for a name too long
-                what = "file of annotations" if name == "annotations" else name
-                raise UnitError(f"The {what} {path} does not exist.", f"Correct it in the {name} column of the list.")
+        if self.bag:
+            _require_file(self.bag, "bag", "bag")
+        else:
+            _require_file(self.mask, "mask", "mask")
+            _require_file(self.annotations, "file of annotations", "annotations")
 
     def as_row(self) -> Row:
-        paths = (self.slide, self.bag, self.mask, self.annotations)
-        slide, bag, mask, drawn = (str(path.absolute()) if path else None for path in paths)
         anonymous = isinstance(self.slide, Address) and self.slide.access.anonymous
         return Row(
             slide_id=self.id,
-            path=slide,
+            path=_absolute(self.slide),
             anonymous=anonymous,
-            bag=bag,
+            bag=_absolute(self.bag),
             bag_listed=self.bag_listed,
-            mask=mask,
+            mask=_absolute(self.mask),
             mpp=self.mpp,
             scene=self.scene,
             tiles=self.tiles.pattern if self.tiles else None,
-            annotations=drawn,
+            annotations=_absolute(self.annotations),
             core=self.core,
             columns=self.columns,
         )
 
     @classmethod
     def from_row(cls, row: Row, access: Access) -> "Entry":
-        local, bag, mask, drawn = (
-            Path(text) if text else None for text in (row.path, row.bag, row.mask, row.annotations)
-        )
-        slide = Address.parse(row.path or "", access.as_anonymous if row.anonymous else access) or local
+        address = Address.parse(row.path or "", access.as_anonymous if row.anonymous else access)
+        bag = _optional_path(row.bag)
         return cls(
             row.slide_id,
-            slide=slide,
+            slide=address or _optional_path(row.path),
             bag=bag,
-            mask=mask,
+            mask=_optional_path(row.mask),
             mpp=row.mpp,
             scene=row.scene,
             columns=row.columns,
             bag_listed=row.bag_listed,
             tiles=TileFolder(bag, row.slide_id, row.tiles) if bag and row.tiles is not None else None,
             core=row.core,
-            annotations=drawn,
+            annotations=_optional_path(row.annotations),
         )
+
+
+def _require_file(path: Path | None, what: str, column: str) -> None:
+    if path and not os.path.isfile(path):  # noqa: PTH113  False for a name too long
+        raise UnitError(f"The {what} {path} does not exist.", f"Correct it in the {column} column of the list.")
+
+
+def _absolute(path: Location | None) -> str | None:
+    return str(path.absolute()) if path else None
+
+
+def _optional_path(text: str | None) -> Path | None:
+    return Path(text) if text else None
 
 
 def find_entries(
@@ -113,19 +129,17 @@ def find_entries(
 
     What a list has no column for is taken from the rows that the output folder knows.
     """
+    known = known or {}
+    access = access or Access()
     entries = _named_entries(inputs, clam, known, warn, access)
-    earlier = set(inputs.only).difference(entry.id for entry in entries)
-    entries += [Entry.from_row(row, access or Access()) for name, row in (known or {}).items() if name in earlier]
+    unlisted = set(inputs.only).difference(entry.id for entry in entries)
+    entries += [Entry.from_row(row, access) for slide_id, row in known.items() if slide_id in unlisted]
     scales = dict(inputs.scales)
     return [replace(entry, mpp=scales[entry.id]) if entry.id in scales else entry for entry in entries]
 
 
 def _named_entries(
-    inputs: Inputs,
-    clam: ClamStyle | None,
-    known: Mapping[str, Row] | None,
-    warn: Callable[[str], None],
-    access: Access | None,
+    inputs: Inputs, clam: ClamStyle | None, known: Mapping[str, Row], warn: Callable[[str], None], access: Access
 ) -> list[Entry]:
     if inputs.tiles:
         return _bags_of_tiles(inputs, inputs.tiles, warn)[: inputs.limit]
@@ -134,8 +148,9 @@ def _named_entries(
     if inputs.files and inputs.csv:
         raise RunError("Slides were named both one by one and with --csv.", "Give only one of the two.")
     listing = inputs.table_name or inputs.csv
-    bases = [folder for folder in (inputs.slides, listing and listing.parent) if folder] or [Path()]
-    slides = SlideFinder(bases, access := access or Access())
+    list_folder = listing.parent if listing else None
+    bases = [folder for folder in (inputs.slides, list_folder) if folder] or [Path()]
+    slides = SlideFinder(bases, access)
     is_lone = inputs.slides and not inputs.csv and not inputs.files and is_one_slide(inputs.slides)
     if inputs.slides and not is_lone:
         slides.require_root()
@@ -146,107 +161,93 @@ def _named_entries(
             rows = read_list(inputs.csv, inputs.id_column, lambda text: _exists(text, slides, bags), warn)
         folders = [base for base in bases[::-1] if isinstance(base, Path)]
         if clam:
-            found = (_as_clam(row, slides.root if inputs.slides else None, clam) for row in rows)
+            named = (_as_clam(row, slides.root if inputs.slides else None, clam) for row in rows)
         else:
             slides.look_ahead(row.path or row.name for row in rows)
-            found = (_completed(_resolved(row, slides, folders), row, known or {}, access) for row in rows)
+            named = (_completed(_resolved(row, slides, folders), row, known, access) for row in rows)
     elif inputs.slides:
-        under = [(without_suffix(slides.root.name), slides.root)] if is_lone else slides.everything()
-        found = (Entry(safe_id(name), slide=path) for name, path in under)
+        paths = [(without_suffix(slides.root.name), slides.root)] if is_lone else slides.everything()
+        named = (Entry(safe_id(name), slide=path) for name, path in paths)
     elif bags:
         missing = UnitError("Its bag holds coordinates, so it needs the slide.", "Give --slides.")
-        found = (Entry(name, no_slide=missing) for name in bags.everything())
+        named = (Entry(name, no_slide=missing) for name in bags.everything())
     else:
         raise RunError("No slides were named.", "Give a list with --csv FILE, or a folder or a slide with --slides.")
-    entries = _each_once(found, warn)
+    entries = _each_once(named, warn)
     if not entries:
         raise RunError(f"There are no slides under {inputs.slides or inputs.bags}.", "Check the folder.")
-    drawn = annotation_files(inputs.annotations) if inputs.annotations else None
-    has_column = bool(inputs.csv) and not clam and rows[0].annotations is not None
-    if drawn is not None:
-        entries = [_with_annotations(entry, drawn) for entry in entries]
-        if not any(entry.annotations or entry.problem for entry in entries):
-            raise RunError(
-                f"{inputs.annotations} has annotations for none of the slides.",
-                f"Call each file after its slide, as in {entries[0].id}.geojson or {entries[0].id}.xml.",
-            )
-    elif known and not has_column:
-        before = {name: Path(row.annotations) for name, row in known.items() if row.annotations}
-        entries = [replace(entry, annotations=before[entry.id]) if entry.id in before else entry for entry in entries]
-    return [_with_bag(_with_vouching(entry, known or {}), bags) for entry in entries[: inputs.limit]]
+    has_annotations_column = bool(inputs.csv) and not clam and rows[0].annotations is not None
+    if inputs.annotations:
+        entries = _with_annotations_in(inputs.annotations, entries)
+    elif known and not has_annotations_column:
+        stored = {slide_id: Path(row.annotations) for slide_id, row in known.items() if row.annotations}
+        entries = [replace(entry, annotations=stored[entry.id]) if entry.id in stored else entry for entry in entries]
+    return [_with_bag(_with_vouching(entry, known), bags) for entry in entries[: inputs.limit]]
 
 
 def _with_vouching(entry: Entry, known: Mapping[str, Row]) -> Entry:
     """Keep what an earlier list said, unless this one has the column too."""
-    said = vouching_cells(known[entry.id].columns) if entry.id in known else {}
-    return replace(entry, columns=entry.columns | said) if said and not vouching_cells(entry.columns) else entry
+    if entry.id not in known or vouching_cells(entry.columns):
+        return entry
+    cells = vouching_cells(known[entry.id].columns)
+    return replace(entry, columns=entry.columns | cells) if cells else entry
 
 
 def _bags_of_tiles(inputs: Inputs, root: Path, warn: Callable[[str], None]) -> list[Entry]:
     """Find the folders of pre-cut tiles. A list chooses among them, and gives their labels and scales."""
     if inputs.slides or inputs.bags or inputs.files:
         raise RunError("--tiles takes the place of --slides and --bags.", "Give only one of them.")
-    found = find_tile_folders(root, inputs.tile_pattern, warn)
-    rows = [Listed(0, name) for name in found]
+    folders = find_tile_folders(root, inputs.tile_pattern, warn)
+    rows = [Listed(0, name) for name in folders]
     if inputs.csv:
-        rows = read_list(inputs.csv, inputs.id_column, found.__contains__, warn)
+        rows = read_list(inputs.csv, inputs.id_column, lambda name: name in folders, warn)
     entries = []
     for row in rows:
-        name = row.name if row.name in found else _id_of(row)
-        tiles = found.get(name) or TileFolder(root / name, name)
+        name = row.name if row.name in folders else _id_of(row)
+        tiles = folders.get(name) or TileFolder(root / name, name)
         entry = Entry(name, row.line, bag=tiles.path, columns=row.columns, tiles=tiles)
         entries.append(_with_mpp(entry, row))
-    if not any(entry.id in found for entry in entries):
+    if not any(entry.id in folders for entry in entries):
         raise RunError(
-            f"{inputs.csv} names no bag under {root}: it has {entries[0].id}, and they are like {min(found)}.",
+            f"{inputs.csv} names no bag under {root}: it has {entries[0].id}, and they are like {min(folders)}.",
             "Choose the column of the bags' ids with --id-column.",
         )
     return _each_once(entries, warn)
 
 
-def is_one_slide(place: Location) -> bool:
-    """Say whether the place is one slide, and not a folder of slides."""
-    return bool(suffix_of(place.name)) and (
-        isinstance(place, Address) or place.is_file() or place.suffix.lower() == ".zarr"
-    )
-
-
-def annotation_files(folder: Path) -> dict[str, list[Path]]:
-    """Find the files of annotations, by the slide's name in lower case.
-
-    QuPath calls an export after the whole file, as in `a.svs.geojson`.
-    """
-    if not folder.is_dir():
-        raise RunError(f"--annotations {folder} is not a folder.", "Give the folder of the GeoJSON or XML files.")
-    found = defaultdict(list)
-    for path in sorted(folder.rglob("*")):
-        name, has_second_suffix = _SECOND_SUFFIX.subn("", path.name)
-        is_drawing = has_second_suffix or path.suffix.lower() in (*DRAWING_SUFFIXES, *_UNREAD_ANNOTATIONS)
-        if is_drawing and not name.startswith("."):
-            found[without_suffix(Path(name).stem).casefold()].append(path)
-    return found
+def _with_annotations_in(folder: Path, entries: list[Entry]) -> list[Entry]:
+    files = annotation_files(folder)
+    entries = [_with_annotations(entry, files) for entry in entries]
+    if not any(entry.annotations or entry.problem for entry in entries):
+        raise RunError(
+            f"{folder} has annotations for none of the slides.",
+            f"Call each file after its slide, as in {entries[0].id}.geojson or {entries[0].id}.xml.",
+        )
+    return entries
 
 
 def _with_annotations(entry: Entry, files: Mapping[str, list[Path]]) -> Entry:
-    names = [entry.id, *([without_suffix(entry.slide.name)] if entry.slide else [])]
-    found = next((files[name.casefold()] for name in names if name.casefold() in files), [])
-    found = [path for path in found if path.suffix.lower() in DRAWING_SUFFIXES] or found
-    found = [path for path in found if path.stem == entry.id] or found
-    if entry.annotations or not found:
+    paths = annotations_of(entry.id, entry.slide, files)
+    if entry.annotations or not paths:
         return entry
-    if len(found) > 1 and not entry.problem:
-        cause = f"It has two files of annotations, {found[0]} and {found[1]}."
+    if len(paths) > 1 and not entry.problem:
+        cause = f"It has two files of annotations, {paths[0]} and {paths[1]}."
         return replace(entry, problem=UnitError(cause, "Move one away, or name one in an annotations column."))
-    return replace(entry, annotations=found[0])
+    return replace(entry, annotations=paths[0])
 
 
 def read_labels(path: Source, id_column: str | None, ids: Collection[str], warn: Callable[[str], None]) -> list[Entry]:
     """Read a list that chooses among the slides `ids`. No file is looked for, so a path stays as it is typed."""
     rows = read_list(path, id_column, lambda text: _id_of(Listed(0, text)) in ids, warn)
-    named = [Entry(row.name if row.name in ids else _id_of(row), row.line, columns=row.columns) for row in rows]
-    named = [replace(entry, mpp=_with_mpp(entry, row).mpp) for entry, row in zip(named, rows, strict=True)]
-    paths = {entry.id: as_path(row.path) for entry, row in zip(named, rows, strict=True) if suffix_of(row.path)}
-    return [replace(entry, slide=paths.get(entry.id)) for entry in _each_once(named, warn)]
+    entries = []
+    paths = {}
+    for row in rows:
+        slide_id = row.name if row.name in ids else _id_of(row)
+        entry = Entry(slide_id, row.line, columns=row.columns)
+        entries.append(replace(entry, mpp=_with_mpp(entry, row).mpp))  # an unreadable mpp is no problem here
+        if suffix_of(row.path):
+            paths[slide_id] = as_path(row.path)
+    return [replace(entry, slide=paths.get(entry.id)) for entry in _each_once(entries, warn)]
 
 
 def _exists(text: str, slides: SlideFinder, bags: BagFinder | None) -> bool:
@@ -257,16 +258,21 @@ def _exists(text: str, slides: SlideFinder, bags: BagFinder | None) -> bool:
 
 
 def _id_of(row: Listed) -> str:
-    if address := Address.parse(row.name):
+    address = Address.parse(row.name)
+    if address:
         return safe_id(without_suffix(address.name) or address.name)
     # Beside a path of its own, an id such as S24/117 is a name, not a place.
     is_name = row.path not in ("", row.name) and not row.name.endswith(base_name(row.path))
-    return safe_id(without_suffix(row.name if is_name else base_name(row.name)) or row.name)
+    name = row.name if is_name else base_name(row.name)
+    return safe_id(without_suffix(name) or row.name)
 
 
 def _resolved(row: Listed, slides: SlideFinder, bases: list[Path]) -> Entry:
-    bag, mask = _beside(row.bag, bases), _beside(row.mask, bases)
-    slide, no_slide = None, None
+    """Find the files that a row names, and read its numbers."""
+    bag = _beside(row.bag, bases)
+    mask = _beside(row.mask, bases)
+    slide = None
+    no_slide = None
     try:
         slide = slides.find(row.path or row.name)
     except UnitError as error:
@@ -300,6 +306,7 @@ def _with_mpp(entry: Entry, row: Listed) -> Entry:
 
 
 def _completed(entry: Entry, row: Listed, known: Mapping[str, Row], access: Access) -> Entry:
+    """Fill in what the list has no column for from the row that the output folder has stored."""
     if entry.id not in known:
         return entry
     stored = known[entry.id]
@@ -311,15 +318,19 @@ def _completed(entry: Entry, row: Listed, known: Mapping[str, Row], access: Acce
         kept |= {"bag": before.bag, "bag_listed": True}
     if entry.slide is None and row.name == entry.id and not row.path and before.slide:
         try:
-            kept |= {"slide": before.slide, "no_slide": None} if is_present(before.slide) else {}
+            if is_present(before.slide):
+                kept |= {"slide": before.slide, "no_slide": None}
         except RemoteError as error:
-            kept |= {"no_slide": error}
+            kept["no_slide"] = error
     return replace(entry, **kept)
 
 
 def _beside(text: str | None, bases: list[Path]) -> Path | None:
-    paths = [base / as_path(without_secrets(text)) for base in bases] if text else []
-    return next(filter(os.path.isfile, paths), paths[0] if paths else None)
+    """Return the path under the first base that has the file, or else under the first base."""
+    if not text or not bases:
+        return None
+    paths = [base / as_path(without_secrets(text)) for base in bases]
+    return next((path for path in paths if os.path.isfile(path)), paths[0])  # noqa: PTH113  False for a name too long
 
 
 def _as_clam(row: Listed, folder: Location | None, clam: ClamStyle) -> Entry:
@@ -349,20 +360,22 @@ def _with_bag(entry: Entry, bags: BagFinder | None) -> Entry:
 
 
 def _each_once(entries: Iterable[Entry], warn: Callable[[str], None]) -> list[Entry]:
+    """Merge the rows of one id. Raises RunError if they name different files."""
     by_id: dict[str, Entry] = {}
     unclear: dict[str, dict[str, str]] = defaultdict(dict)  # by column and id, the lines
     for entry in entries:
         if len(entry.id.encode(errors="replace")) > _MAX_ID_BYTES:
             raise RunError(f"The id {entry.id[:40]}... is too long for a file name.", "Give it a shorter slide_id.")
         first = by_id.setdefault(entry.id, entry)
-        if conflict := next(_conflicts(first, entry), None):
+        if entry is first:
+            continue
+        conflict = _conflict(first, entry)
+        if conflict:
             lines = f" (lines {first.line} and {entry.line})" if entry.line else ""
             raise RunError(
                 f"The id {entry.id!r} is given to {conflict}{lines}.",
                 "Give each slide one row, with a path and a slide_id of its own, or choose another --id-column.",
             )
-        if entry is first:
-            continue
         for title, value in entry.columns.items():
             if is_missing(first.columns[title]):
                 first.columns[title] = value or first.columns[title]
@@ -378,18 +391,18 @@ def _each_once(entries: Iterable[Entry], warn: Callable[[str], None]) -> list[En
     return list(by_id.values())
 
 
-def _conflicts(first: Entry, second: Entry) -> Iterator[str]:
-    if first is second:
-        return
+def _conflict(first: Entry, second: Entry) -> str | None:
+    """Say why two rows of one id cannot mean the same slide, or return None if they can."""
     if first.slide and second.slide:
         if len(distinct([first.slide, second.slide])) > 1:
-            yield f"two different slides, {first.slide} and {second.slide}"
+            return f"two different slides, {first.slide} and {second.slide}"
     elif first.slide or second.slide:
-        yield f"two different slides, {first.slide or second.slide} and one that is missing"
+        return f"two different slides, {first.slide or second.slide} and one that is missing"
     for name in ("bag", "mask", "annotations", "mpp", "scene"):
         if getattr(first, name) != getattr(second, name):
-            yield f"two rows that differ in their {name}"
+            return f"two rows that differ in their {name}"
     for title, cell in first.columns.items():
         is_core = (first.mask or first.annotations) and CORE_TITLE.fullmatch(title_key(title))
         if is_core and not is_missing(cell) and not same_value(cell, second.columns.get(title) or cell):
-            yield f"two cores, {cell} and {second.columns[title]}"
+            return f"two cores, {cell} and {second.columns[title]}"
+    return None

@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,6 +15,7 @@ from wsi_features.base.errors import RemoteError, RunError, UnitError
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, requests
 from wsi_features.base.remote.stores import Unreachable
+from wsi_features.slides.lists.columns import DRAWING_SUFFIXES
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.files import companion_folder, is_present, slide_fingerprint
 from wsi_features.slides.readers.storage.names import (
@@ -33,6 +34,16 @@ _BAG_SUFFIXES = (".h5", "_patches.h5", ".coordinates.meta.json", ".coordinates.n
 _PREVIEW_FOLDERS = ("overlays", "masks", "stitches", "thumbnails", "contours", "visualization", "report_files")
 # What scanners add to a slide's name for its other pictures. A VMS keeps its scan in such pieces too.
 _PART_OF_SCAN = re.compile(r"([ _.-](label|macro|map\d*|overview|preview|thumb(nail)?)|\(\d+, ?\d+\))$", re.IGNORECASE)
+# They are found, so as to be refused by name.
+_UNREAD_ANNOTATIONS = (".ndpa", ".qpdata", ".anno", ".roi", ".svg", ".shp", ".wkt")
+_SECOND_SUFFIX = re.compile(r"\.(session(?=\.xml$)|(geo)?json(?=\.(gz|zip)$))", re.I)  # Sedeen's, and QuPath's packed
+
+
+def is_one_slide(place: Location) -> bool:
+    """Say whether the place is one slide, and not a folder of slides."""
+    if not suffix_of(place.name):
+        return False
+    return isinstance(place, Address) or place.is_file() or place.suffix.lower() == ".zarr"
 
 
 def distinct(paths: Iterable[Location]) -> list[Location]:
@@ -52,7 +63,7 @@ def distinct(paths: Iterable[Location]) -> list[Location]:
 
 
 class SlideFinder:
-    """A SlideFinder looks for relative paths under each of `bases`, and for bare names anywhere under the first."""
+    """Finds slides: by a relative path under each of `bases`, or by a bare name anywhere under the first."""
 
     def __init__(self, bases: Sequence[Location], access: Access) -> None:
         self._bases = [
@@ -74,7 +85,7 @@ class SlideFinder:
             raise RunError(f"--slides {self.root} is not a folder.", f"Give the folder that holds the slides.{swapped}")
 
     def look_ahead(self, texts: Iterable[str]) -> None:
-        """Ask about those at addresses side by side. A server that is down is not asked about every one."""
+        """Look up the remote slides in parallel. A server that is down is not asked about every slide."""
         down: dict[str, Unreachable] = {}
 
         def look(text: str, server: str) -> None:
@@ -85,27 +96,35 @@ class SlideFinder:
                 if isinstance(error, Unreachable):
                     down[server] = Unreachable(f"Cannot reach {server}.", error.remedy)
 
-        places = ((text, Address.parse(text) or self.root) for text in dict.fromkeys(texts))
-        if remote := {text: place.root for text, place in places if isinstance(place, Address)}:
+        server_of = {}
+        for text in dict.fromkeys(texts):
+            place = Address.parse(text) or self.root
+            if isinstance(place, Address):
+                server_of[text] = place.root
+        if server_of:
             with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-                list(pool.map(look, remote, remote.values()))
+                list(pool.map(look, server_of.keys(), server_of.values()))
 
     def find(self, text: str) -> Location:
         """Find the slide that a text names.
 
         Raises UnitError if there is no such slide, and RunError if the text could mean several.
         """
-        if isinstance(known := self._found.get(text), UnitError):
+        known = self._found.get(text)
+        if isinstance(known, UnitError):
             raise known.with_traceback(None)
-        found = [known] if known else distinct(map(_slide_file, self.candidates(text)))
-        if len(found) > 1:
+        if known:
+            return known
+        slides = distinct(_slide_file(path) for path in self.candidates(text))
+        if len(slides) > 1:
             raise RunError(
-                f"{text!r} could be any of these different slides: {', '.join(map(str, found[:4]))}.",
+                f"{text!r} could be any of these different slides: {', '.join(map(str, slides[:4]))}.",
                 "Give each row a path, and a slide_id of its own.",
             )
-        if found:
-            return found[0]
-        if address := Address.parse(text):
+        if slides:
+            return slides[0]
+        address = Address.parse(text)
+        if address:
             raise UnitError(f"The slide was not found: there is nothing at {address}.", "Correct the row.")
         tried = ", ".join(dict.fromkeys(str(base / as_path(text)) for base in self._bases))
         if isinstance(self.root, Address) and self.root.is_web:
@@ -118,27 +137,35 @@ class SlideFinder:
         )
 
     def candidates(self, text: str) -> list[Location]:
-        if address := Address.parse(text, self._access):
+        """List the files and folders that a list's cell may mean."""
+        address = Address.parse(text, self._access)
+        if address:
             return [address] if _is_slide(address) else []
-        given = as_path(text)
-        bases = [base for base in self._bases if isinstance(base, Path) or not given.is_absolute()] or [Path()]
+        listed = as_path(text)
+        bases = [base for base in self._bases if isinstance(base, Path) or not listed.is_absolute()] or [Path()]
         # IDC names a folder after its series, in a bucket that is far too large to search.
-        if (
-            suffix_of(given.name)
-            or len(given.parts) > 1
-            or (isinstance(self.root, Address) and _FOLDER.fullmatch(text))
-        ):
-            if direct := [base / given for base in bases if _is_slide(base / given)]:
-                return direct
-            if given.parent.parts:  # a path without its extension
-                near = [path for base in bases for path in self._listing(base / given.parent).get(_key(given.name), [])]
-                if matches := _named(given.name, near):
-                    return matches
+        is_remote_folder = isinstance(self.root, Address) and _FOLDER.fullmatch(text)
+        if suffix_of(listed.name) or len(listed.parts) > 1 or is_remote_folder:
+            matches = self._at_path(listed, bases)
+            if matches:
+                return matches
         with self._walking:
-            matches = _named(given.name, self._by_name.get(_key(given.name), []))
-        if given.parent.parts:  # moved since the list was made; a namesake in some other folder will not do
-            matches = [path for path in matches if path.parent == self.root or path.parent.name == given.parent.name]
-        return matches or [path for base in bases if given.name and _is_slide(path := base / given)]
+            matches = _named(listed.name, self._by_name.get(_key(listed.name), []))
+        if listed.parent.parts:  # moved since the list was made; a namesake in some other folder will not do
+            matches = [path for path in matches if path.parent == self.root or path.parent.name == listed.parent.name]
+        if matches or not listed.name:
+            return matches
+        return [base / listed for base in bases if _is_slide(base / listed)]
+
+    def _at_path(self, listed: Path, bases: Sequence[Location]) -> list[Location]:
+        """Find the slides at a path, which may lack its extension."""
+        exact = [base / listed for base in bases if _is_slide(base / listed)]
+        if exact or not listed.parent.parts:
+            return exact
+        namesakes: list[Location] = []
+        for base in bases:
+            namesakes += self._listing(base / listed.parent).get(_key(listed.name), [])
+        return _named(listed.name, namesakes)
 
     def everything(self) -> Iterator[tuple[str, Location]]:
         """Return each slide under the root, with its id. A picture named like a slide is its preview."""
@@ -149,36 +176,40 @@ class SlideFinder:
         with _stopping_the_run(), ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             series_in = dict(zip(folders, pool.map(dicom.series_in, folders), strict=True))
         for path in self._walked:
-            if (series := series_in.get(path)) is not None:
+            stem = without_suffix(path.name)
+            if path in series_in:
+                series = series_in[path]
                 if len(series) == 1 and path != self.root:
                     yield path.name, series[0][0]
                 else:
                     yield from ((without_suffix(files[0].name), files[0]) for files in series)
             elif suffix_of(path.name, PICTURE_SUFFIXES):
-                if not {without_suffix(path.name), _PART_OF_SCAN.sub("", without_suffix(path.name))} & scans:
-                    yield without_suffix(path.name), path
+                is_preview = stem in scans or _PART_OF_SCAN.sub("", stem) in scans
+                if not is_preview:
+                    yield stem, path
             elif path.suffix.lower() != ".dcm":
-                yield without_suffix(path.name), path
+                yield stem, path
 
     @cached_property
     def _walked(self) -> list[Location]:
         """Return slide files, Zarrs, and folders of DICOM files."""
-        found: list[Location] = []
+        paths: list[Location] = []
+        walk = _walk_address(self.root) if isinstance(self.root, Address) else _walk(self.root)
         with _stopping_the_run():
-            for folder, subfolders, names in (
-                _walk_address(self.root) if isinstance(self.root, Address) else _walk(self.root)
-            ):
+            for folder, subfolders, names in walk:
                 is_companion = any(name.lower() == "slidedat.ini" or name.lower().endswith(".ets") for name in names)
                 names = sorted(name for name in names if suffix_of(name) and not name.startswith("."))
-                companions = {inner.name for name in names if (inner := companion_folder(folder / name))}
-                shown = sorted(name for name in subfolders if not name.startswith(".") and name not in companions)
-                subfolders[:] = [name for name in shown if not is_zarr(name)]
+                companions = [companion_folder(folder / name) for name in names]
+                skipped = {companion.name for companion in companions if companion}
+                visible = sorted(name for name in subfolders if not name.startswith(".") and name not in skipped)
+                zarrs = [name for name in visible if is_zarr(name)]
+                subfolders[:] = [name for name in visible if not is_zarr(name)]  # the walk enters only these
                 if is_companion or (folder != self.root and folder.name in _PREVIEW_FOLDERS):
                     names = [name for name in names if not suffix_of(name, PICTURE_SUFFIXES)]
-                found += [folder / name for name in (*names, *filter(is_zarr, shown))]
+                paths += [folder / name for name in names + zarrs]
                 if any(name.lower().endswith(".dcm") for name in names):
-                    found.append(folder)
-        return found
+                    paths.append(folder)
+        return paths
 
     @cached_property
     def _by_name(self) -> dict[str, list[Location]]:
@@ -196,7 +227,8 @@ class SlideFinder:
 def _walk(root: Path) -> Iterator[tuple[Location, list[str], list[str]]]:
     seen = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
+        real = os.path.realpath(folder)
+        if real in seen:
             subfolders.clear()
             continue
         seen.add(real)
@@ -205,14 +237,17 @@ def _walk(root: Path) -> Iterator[tuple[Location, list[str], list[str]]]:
 
 def _walk_address(root: Address) -> Iterator[tuple[Location, list[str], list[str]]]:
     """Walk as `os.walk` does, with the folders of one depth listed side by side."""
-    folders, count = [root], 0
+    folders = [root]
+    count = 0
     while folders:
-        if (count := count + len(folders)) > _MOST_FOLDERS:
+        count += len(folders)
+        if count > _MOST_FOLDERS:
             raise RunError(f"{root} has over {_MOST_FOLDERS:,} folders to search.", "Give each row of the list a path.")
         deeper = []
-        for folder, (inner, files) in zip(folders, requests().map(Address.listing, folders), strict=True):
-            names = [item.name for item in inner]
-            yield folder, names, [item.name for item in files]
+        listings = requests().map(Address.listing, folders)
+        for folder, (subfolders, files) in zip(folders, listings, strict=True):
+            names = [subfolder.name for subfolder in subfolders]
+            yield folder, names, [file.name for file in files]
             deeper += [folder / name for name in names]
         folders = deeper
 
@@ -244,7 +279,8 @@ def as_path(text: str) -> Path:
 
 def _named(name: str, paths: Iterable[Location]) -> list[Location]:
     """Choose among paths of this stem: with the name's extension if it has one, in its case, and no preview."""
-    stem, matches = without_suffix(name), list(paths)
+    stem = without_suffix(name)
+    matches = list(paths)
     if suffix_of(name):
         matches = [path for path in matches if folded(path.name) == folded(name)]
     if len(matches) < 2:
@@ -272,21 +308,27 @@ def _slide_file(path: Location) -> Location:
 
 
 class BagFinder:
+    """Finds a slide's bag in the folder of --bags, under the names that we and other tools give it."""
+
     def __init__(self, root: Path) -> None:
         self._folders = [folder for folder in (root / "patches", root / "tiles", root) if folder.is_dir()]
         if not self._folders:
             raise RunError(f"The bag folder {root} does not exist.", "Check --bags.")
-        if not any(self.everything()) and (nested := sorted(root.glob("*/patches"))):  # a TRIDENT job folder
-            if len(nested) > 1:
-                names = ", ".join(path.parent.name for path in nested)
-                raise RunError(f"{root} holds several sets of bags: {names}.", "Give --bags one of them.")
+        if any(self.everything()):
+            return
+        nested = sorted(root.glob("*/patches"))  # as in a TRIDENT job folder
+        if len(nested) > 1:
+            names = ", ".join(path.parent.name for path in nested)
+            raise RunError(f"{root} holds several sets of bags: {names}.", "Give --bags one of them.")
+        if nested:
             self._folders = nested
 
     def find(self, *names: str) -> Path:
         for name in dict.fromkeys(map(base_name, names)):
             for folder in self._folders:
                 for suffix in _BAG_SUFFIXES:
-                    if os.path.isfile(path := folder / (name + suffix)):  # noqa: PTH113  False for a name too long
+                    path = folder / (name + suffix)
+                    if os.path.isfile(path):  # noqa: PTH113  False for a name too long
                         return path
         raise UnitError(
             f"There is no bag {names[0]}.h5 (or its like from another tool) in {' or '.join(map(str, self._folders))}.",
@@ -297,5 +339,32 @@ class BagFinder:
         longest_first = tuple(sorted(_BAG_SUFFIXES, key=len, reverse=True))
         for folder in self._folders:
             for path in sorted(folder.iterdir()):
-                if (suffix := suffix_of(path.name, longest_first)) and not path.name.startswith("."):
+                suffix = suffix_of(path.name, longest_first)
+                if suffix and not path.name.startswith("."):
                     yield path.name.removesuffix(suffix)
+
+
+def annotation_files(folder: Path) -> dict[str, list[Path]]:
+    """Find the files of annotations, by the slide's name in lower case.
+
+    QuPath calls an export after the whole file, as in `a.svs.geojson`.
+    """
+    if not folder.is_dir():
+        raise RunError(f"--annotations {folder} is not a folder.", "Give the folder of the GeoJSON or XML files.")
+    by_slide = defaultdict(list)
+    for path in sorted(folder.rglob("*")):
+        name, has_second_suffix = _SECOND_SUFFIX.subn("", path.name)
+        is_drawing = has_second_suffix or path.suffix.lower() in (*DRAWING_SUFFIXES, *_UNREAD_ANNOTATIONS)
+        if is_drawing and not name.startswith("."):
+            by_slide[without_suffix(Path(name).stem).casefold()].append(path)
+    return by_slide
+
+
+def annotations_of(slide_id: str, slide: Location | None, files: Mapping[str, list[Path]]) -> list[Path]:
+    """Choose a slide's files among `annotation_files`, preferring a format that we read and the id's exact case."""
+    key = slide_id.casefold()
+    if key not in files and slide:
+        key = without_suffix(slide.name).casefold()
+    paths = files.get(key, [])
+    paths = [path for path in paths if path.suffix.lower() in DRAWING_SUFFIXES] or paths
+    return [path for path in paths if path.stem == slide_id] or paths

@@ -24,7 +24,7 @@ def is_unvouched(columns: Mapping[str, str]) -> bool:
 
 
 def how_to_give(slide_id: str, line: int, title: str, value: str) -> str:
-    """Finish a remedy that asks for a cell. A slide without a `line` was not named by a list."""
+    """Say how to get a value into the list, as the end of a remedy. `line` is 0 if there is no list."""
     if line:
         return "Then run the same command again."
     return (

@@ -34,8 +34,14 @@ from wsi_features.slides.readers.storage.slide_file import OpenFiles, SlideFile
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PICTURE_STARTS = (b"\x89PNG", b"\xff\xd8\xff", b"BM")
 _OPENSLIDE_CODECS = {
-    *(COMPRESSION.NONE, COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.LZW, COMPRESSION.PACKBITS),
-    *(COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD),
+    COMPRESSION.NONE,
+    COMPRESSION.JPEG,
+    COMPRESSION.OJPEG,
+    COMPRESSION.LZW,
+    COMPRESSION.PACKBITS,
+    COMPRESSION.DEFLATE,
+    COMPRESSION.ADOBE_DEFLATE,
+    COMPRESSION.ZSTD,
 }
 _APERIO_CODECS = {*_OPENSLIDE_CODECS, COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB}
 _MOST_PAGES = 200
@@ -60,11 +66,13 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
             files.get(path)  # the system's refusal is no damage
         try:
             with parsing(UnitError, f"{path} is damaged or incomplete", "Copy the file again."):
-                scenes = [cleanup.enter_context(_open_scene(path, files, fast_pixels, scene))]
-                for number in range(2, scenes[0].info.scenes + 1 if scene is None else 0):
+                first = cleanup.enter_context(_open_scene(path, files, fast_pixels, scene))
+                scenes = [first]
+                last_number = first.info.scenes if scene is None else 1
+                for number in range(2, last_number + 1):
                     with suppress(NotBrightfield):
                         other = cleanup.enter_context(_open_scene(path, files, fast_pixels, number))
-                        if has_scale_of(other, scenes[0]):
+                        if has_scale_of(other, first):
                             scenes.append(other)
         finally:
             files.require_sound()
@@ -79,7 +87,7 @@ def open_for_overview(path: Location, scene: int | None = None) -> Slide:
         with ExitStack() as cleanup, if_readable():  # `open_slide` says what is wrong
             file = cleanup.enter_context(closing(SlideFile(path)))
             if _is_aperio(file):
-                slide = _own_aperio(file, file.tiff)
+                slide = _aperio_as_tiff(file, file.tiff)
                 slide.resources.enter_context(cleanup.pop_all())
                 return slide
     return open_slide(path, scene=scene)
@@ -89,7 +97,8 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, scene: int 
     number = scene or 1
     if is_zarr(path.name):
         return ZarrSlide(path, number)
-    file, suffix = files.get(path), path.suffix.lower()
+    file = files.get(path)
+    suffix = path.suffix.lower()
     if not file.size:
         raise UnitError(f"{path} is an empty file.", "Copy it again.")
     _require_companions(path)
@@ -110,8 +119,9 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, scene: int 
         raise unsupported(path, "it is a Zeiss CZI under another extension", "Rename it to end in .czi.")
     if vendor:
         is_plain_tiff = is_tiff and vendor not in ("hamamatsu", "dicom")
-        if is_plain_tiff and (instead := _instead_of_openslide(file, vendor)):
-            return chosen_scene([instead], path, number)
+        tiff_slide = _instead_of_openslide(file, vendor) if is_plain_tiff else None
+        if tiff_slide:
+            return chosen_scene([tiff_slide], path, number)
         return _open_scan(file, files, vendor, fast_pixels, scene)
     chosen_scene([path], path, number)
     if start.startswith(_PICTURE_STARTS):
@@ -148,15 +158,17 @@ def _open_scan(file: SlideFile, files: OpenFiles, vendor: str, fast_pixels: bool
 
 def _require_companions(path: Location) -> None:
     # The .mrxs or .vsi file itself holds only previews, which must not pass for the slide.
-    if folder := companion_folder(path):
-        is_mirax = path.suffix.lower() == ".mrxs"
-        needed = "slidedat.ini" if is_mirax else ".ets"
-        if not any(file.name.lower().endswith(needed) for file in slide_files(path)):
-            what = "Slidedat.ini and the pixel data" if is_mirax else "the .ets files"
-            raise UnitError(
-                f"{path.name} lacks its companion folder {folder.name}, with {what}. By itself it is only a preview.",
-                "Copy that folder next to the file, under exactly that name.",
-            )
+    folder = companion_folder(path)
+    if not folder:
+        return
+    is_mirax = path.suffix.lower() == ".mrxs"
+    needed = "slidedat.ini" if is_mirax else ".ets"
+    if not any(file.name.lower().endswith(needed) for file in slide_files(path)):
+        what = "Slidedat.ini and the pixel data" if is_mirax else "the .ets files"
+        raise UnitError(
+            f"{path.name} lacks its companion folder {folder.name}, with {what}. By itself it is only a preview.",
+            "Copy that folder next to the file, under exactly that name.",
+        )
 
 
 def _require_plain_tiff(file: SlideFile) -> None:
@@ -212,15 +224,18 @@ def _open_tiff(file: SlideFile, files: OpenFiles, fast_pixels: bool, number: int
     _require_plain_tiff(file)
     page = tiff.pages.first
     # OpenSlide does not see the levels in SubIFDs, and shows one channel of an OME-TIFF as grey.
-    is_plain = page.is_tiled and not (tiff.is_ome or (page.subifds and page.subifds[0] and len(tiff.pages) == 1))
-    is_plain &= page.samplesperpixel > 1 or not (tiff.is_qpi or tiff.is_imagej)
+    has_sub_levels = page.is_tiled and not tiff.is_ome and page.subifds and page.subifds[0] and len(tiff.pages) == 1
+    is_one_channel = page.samplesperpixel <= 1 and (tiff.is_qpi or tiff.is_imagej)
+    is_plain = page.is_tiled and not (tiff.is_ome or has_sub_levels or is_one_channel)
     if is_plain:
         require_rgb(path, page)
     if is_plain and number == 1 and page.dtype == "u1" and _suits_openslide(tiff, _OPENSLIDE_CODECS):
-        count, is_stack = 1, False
+        count = 1
+        is_stack = False
         with if_readable():  # tifffile is stricter than OpenSlide
             scenes = scenes_of(tiff, largest_first=False)
-            count, is_stack = len(scenes), len(scenes[0].levels[0]) > 1
+            is_stack = len(scenes[0].levels[0]) > 1
+            count = len(scenes)
         if not is_stack:
             return OpenSlideSlide(path, files, "generic-tiff", fast_pixels, count)
     scenes = scenes_of(tiff, largest_first=not is_plain)
@@ -243,11 +258,12 @@ def _instead_of_openslide(file: SlideFile, vendor: str) -> Slide | None:
         raise
     except Exception:  # noqa: BLE001  tifffile is stricter than OpenSlide
         return None
-    return _own_aperio(file, tiff)
+    return _aperio_as_tiff(file, tiff)
 
 
-def _own_aperio(file: SlideFile, tiff: tifffile.TiffFile) -> Slide:
-    return TiffSlide(file, tiff, Scene(tiff.series[0], [[page] for page in _levels(tiff)], None), 1)
+def _aperio_as_tiff(file: SlideFile, tiff: tifffile.TiffFile) -> Slide:
+    scene = Scene(tiff.series[0], [[page] for page in _levels(tiff)], None)
+    return TiffSlide(file, tiff, scene, 1)
 
 
 def _suits_openslide(tiff: tifffile.TiffFile, codecs: set[COMPRESSION]) -> bool:
@@ -273,4 +289,5 @@ def _is_mistagged(page: Any) -> bool:
 
 
 def _levels(tiff: tifffile.TiffFile) -> list[Any]:
-    return [page for page in (frame.aspage() for frame in islice(tiff.pages, _MOST_PAGES)) if page.is_tiled]
+    pages = [frame.aspage() for frame in islice(tiff.pages, _MOST_PAGES)]
+    return [page for page in pages if page.is_tiled]

@@ -41,11 +41,10 @@ class SlideInfo:
 
 
 class Slide(ABC):
-    """A slide's reads are thread-safe.
+    """An open slide, which many threads may read at once.
 
-    They give uint8 RGB, or RGBA where some pixels may be unscanned or off the slide.
-
-    Pixels that do not decode raise ItemError.
+    Reads give uint8 RGB, or RGBA where some pixels may be unscanned or off the slide. Pixels that do not decode raise
+    ItemError.
     """
 
     info: SlideInfo
@@ -84,7 +83,7 @@ class Slide(ABC):
 
     @cached_property
     def resources(self) -> ExitStack:
-        """Return what `close` closes."""
+        """The files and handles that `close` releases."""
         return ExitStack()
 
     def close(self) -> None:
@@ -104,19 +103,16 @@ class RegionSlide(Slide):
     def read_inside(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray: ...
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
-        right, bottom = (
-            min(left + width, self.info.levels[level].width),
-            min(top + height, self.info.levels[level].height),
-        )
-        x, y = max(left, 0), max(top, 0)
+        right = min(left + width, self.info.levels[level].width)
+        bottom = min(top + height, self.info.levels[level].height)
+        x = max(left, 0)
+        y = max(top, 0)
         if (right - x, bottom - y) == (width, height):
             return self.read_inside(level, left, top, width, height)
         block = np.zeros((height, width, 4), np.uint8)
         if right > x and bottom > y:
-            paste(
-                self.read_inside(level, x, y, right - x, bottom - y),
-                block[y - top : bottom - top, x - left : right - left],
-            )
+            pixels = self.read_inside(level, x, y, right - x, bottom - y)
+            paste(pixels, block[y - top : bottom - top, x - left : right - left])
         return block
 
 
@@ -143,7 +139,7 @@ def chosen_scene(scenes: Sequence[T], path: Location, number: int) -> T:
 
 
 class Unsupported(UnitError):
-    """The file may be perfectly healthy."""
+    """We cannot read this kind of file, though it may be perfectly healthy."""
 
 
 def unsupported(path: Location, what: str, remedy: str = EXPORT) -> UnitError:

@@ -27,20 +27,29 @@ def profile_name(start: bytes | None) -> str:
 def tiff_profile_start(file: SlideFile, pages: Iterable[Any]) -> bytes | None:
     """Read the first bytes of the first profile that any of the pages has."""
     for page in pages:
-        if tag := page.tags.get(TIFF_TAG):
+        tag = page.tags.get(TIFF_TAG)
+        if tag:
             return file.read(tag.valueoffset, min(tag.valuebytecount, START_BYTES))
     return None
 
 
 def _description(start: bytes) -> str:
     text = ""
-    with suppress(struct.error, StopIteration):  # it lies further on, or is malformed
-        (count,) = struct.unpack_from(">I", start, _TABLE)
-        tags = (struct.unpack_from(">4sII", start, _TABLE + 4 + 12 * number) for number in range(count))
-        data = next(start[offset : offset + size] for name, offset, size in tags if name == b"desc")
+    with suppress(struct.error):  # it lies further on, or is malformed
+        data = _description_tag(start)
         if data.startswith(b"mluc"):  # version 4, of whose languages we take the first
             length, offset = struct.unpack_from(">II", data, 20)
             text = data[offset : offset + length].decode("utf-16-be", "ignore")
         else:
             text = data[12:].partition(b"\0")[0].decode("ascii", "ignore")
-    return "".join(filter(str.isprintable, text)).strip()[:_LONGEST_NAME]
+    printable = "".join(character for character in text if character.isprintable())
+    return printable.strip()[:_LONGEST_NAME]
+
+
+def _description_tag(start: bytes) -> bytes:
+    (count,) = struct.unpack_from(">I", start, _TABLE)
+    for number in range(count):
+        name, offset, size = struct.unpack_from(">4sII", start, _TABLE + 4 + 12 * number)
+        if name == b"desc":
+            return start[offset : offset + size]
+    return b""

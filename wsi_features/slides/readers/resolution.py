@@ -26,7 +26,12 @@ class Resolution:
 
 
 def resolution_of(info: SlideInfo, listed: float | None) -> Resolution:
-    stated, source = ((listed, listed), "list") if listed is not None else (info.mpp, info.mpp_source)
+    """Return the list's mpp if it has one and else the file's, or the reason why it cannot be used."""
+    stated = info.mpp
+    source = info.mpp_source
+    if listed is not None:
+        stated = (listed, listed)
+        source = "list"
     if stated is None:
         return Resolution(None, problem="The slide does not say its resolution (mpp).")
     x, y = stated

@@ -11,7 +11,7 @@ from wsi_features.slides.readers.base import Slide
 
 
 class SharedSlide(Slide):
-    """A shared slide gathers what each user expects until `announce`.
+    """A slide that gathers its users' expected reads, and passes them on together at `announce`.
 
     It is closed through `resources`, and not by its users.
     """
@@ -41,7 +41,8 @@ class SharedSlide(Slide):
 
     def at_half_size(self, level: int) -> Slide | None:
         if level not in self._halves:
-            self._halves[level] = SharedSlide(half) if (half := self._slide.at_half_size(level)) else None
+            half = self._slide.at_half_size(level)
+            self._halves[level] = SharedSlide(half) if half else None
         return self._halves[level]
 
     def expect(self, level: int, corners: np.ndarray, sizes: np.ndarray) -> None:
@@ -52,8 +53,9 @@ class SharedSlide(Slide):
             level, parts = self._expected.popitem()
             corners, sizes = np.hsplit(np.concatenate(parts), 2)
             self._slide.expect(level, corners, sizes.astype(np.int64))
-        for half in filter(None, self._halves.values()):
-            half.announce()
+        for half in self._halves.values():
+            if half:
+                half.announce()
 
     def close(self) -> None:
         pass

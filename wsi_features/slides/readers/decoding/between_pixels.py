@@ -19,7 +19,9 @@ from wsi_features.base.buffers import reused_buffer
 _UNIT = np.float32(1 / 255)
 _STEPS = 1 << 16
 # The taps are top left, top right, bottom left and bottom right. These are the taps of each tile, in painting order.
-_ACROSS_COLUMNS, _ACROSS_ROWS, _AT_CORNERS = ((1, 3), (0, 2)), ((2, 3), (0, 1)), ((3,), (2,), (1,), (0,))
+_ACROSS_COLUMNS = ((1, 3), (0, 2))
+_ACROSS_ROWS = ((2, 3), (0, 1))
+_AT_CORNERS = ((3,), (2,), (1,), (0,))
 
 
 class Start(NamedTuple):
@@ -49,11 +51,12 @@ class Painting(NamedTuple):
 
 def has_lone_pixel(left: Start, top: Start, size: int, painting: Painting) -> bool:
     """Whether a tile may paint a lone pixel from nearly its own place, which cairo takes for a plain colour."""
-    return all(
-        min(start.fraction, 1 - start.fraction) < 1 / 128
-        and min(size, side - start.pixel % side, (start.pixel + size) % side) <= 2
-        for start, side in ((left, painting.tile_width), (top, painting.tile_height))
-    )
+    return _is_lone(left, size, painting.tile_width) and _is_lone(top, size, painting.tile_height)
+
+
+def _is_lone(start: Start, size: int, tile_side: int) -> bool:
+    is_near_a_pixel = min(start.fraction, 1 - start.fraction) < 1 / 128
+    return is_near_a_pixel and min(size, tile_side - start.pixel % tile_side, (start.pixel + size) % tile_side) <= 2
 
 
 class Seam(NamedTuple):
@@ -71,40 +74,44 @@ def interpolate(
     The band starts at the first patch's pixel, and is a pixel larger than the patches.
     """
     starts = np.array([left.pixel for left in lefts])
-    right, down = np.array([left.fraction for left in lefts], np.float32), np.float32(top.fraction)
+    right = np.array([left.fraction for left in lefts], np.float32)
+    down = np.float32(top.fraction)
     weights = np.stack([(1 - right) * (1 - down), right * (1 - down), (1 - right) * down, right * down])
     offsets = starts - starts[0]
     strip = reused_buffer((size, len(lefts), size, 3))
     _inside_tiles(band, offsets, weights, strip)
 
+    # The last row and the last column of a tile take some of their taps from the next tile, so they are redone.
     every = np.arange(size)
     rows = np.flatnonzero((top.pixel + every + 1) % painting.tile_height == 0)
     patches, columns = np.nonzero((starts[:, None] + every + 1) % painting.tile_width == 0)
-    x, alphas = offsets[patches] + columns, np.full((3, len(lefts)), 255, np.uint8)
+    x = offsets[patches] + columns
+    alphas = np.full((3, len(lefts)), 255, np.uint8)  # of each patch's columns, rows and corners
     if len(patches):
-        near, far = band.take(x, axis=1), band.take(x + 1, axis=1)
+        near = band.take(x, axis=1)
+        far = band.take(x + 1, axis=1)
         taps = near[:-1], far[:-1], near[1:], far[1:]
         strip[:, patches, columns], alphas[0, patches] = _painted(taps, weights[:, patches], _ACROSS_COLUMNS)
     if len(rows):
         places = offsets[:, None] + np.arange(size + 1)
-        upper, lower = band[rows].take(places, axis=1), band[rows + 1].take(places, axis=1)
-        sides = [
-            tap.reshape(len(rows), len(lefts), -1) for row in (upper, lower) for tap in (row[:, :, :-1], row[:, :, 1:])
-        ]
-        values, alphas[1] = _painted(sides, weights, _ACROSS_ROWS)
+        upper = band[rows].take(places, axis=1)
+        lower = band[rows + 1].take(places, axis=1)
+        taps = upper[:, :, :-1], upper[:, :, 1:], lower[:, :, :-1], lower[:, :, 1:]
+        flat_taps = [tap.reshape(len(rows), len(lefts), -1) for tap in taps]
+        values, alphas[1] = _painted(flat_taps, weights, _ACROSS_ROWS)
         strip[rows] = values.reshape(len(rows), *strip.shape[1:])
     if len(rows) and len(patches):
         corners = near[rows], far[rows], near[rows + 1], far[rows + 1]
         strip[rows[:, None], patches, columns], alphas[2, patches] = _painted(corners, weights[:, patches], _AT_CORNERS)
-    if not painting.has_alpha and not top.fraction and (last := (top.pixel + size) % painting.tile_height):
+    last_rows = (top.pixel + size) % painting.tile_height
+    if not painting.has_alpha and not top.fraction and last_rows:
         for index in set(range(len(lefts))) - set(patches.tolist()):
-            strip[-last:, index] = _in_whole_numbers(
-                band[-last - 1 : -1, offsets[index] :], lefts[index].fraction, size
-            )
+            source = band[-last_rows - 1 : -1, offsets[index] :]
+            strip[-last_rows:, index] = _in_whole_numbers(source, lefts[index].fraction, size)
     seams = []
     for index in np.flatnonzero(alphas.min(axis=0) < 255).tolist():
-        own = columns[patches == index]
-        areas = (every, own), (rows, every), (rows, own)
+        seam_columns = columns[patches == index]
+        areas = [(every, seam_columns), (rows, every), (rows, seam_columns)]
         for (ys, xs), alpha in zip(areas, alphas[:, index].tolist(), strict=True):
             if len(ys) and len(xs):
                 where = ys[:, None], index, xs
@@ -124,24 +131,33 @@ def compiled_kernel() -> Any:
     spec = find_spec(f"{__package__}._interpolation")
     if spec is None:
         return None
-    pixels, whole, real = (np.ctypeslib.ndpointer(kind, flags="C") for kind in (np.uint8, np.int64, np.float32))
+    pixels = np.ctypeslib.ndpointer(np.uint8, flags="C")
+    offsets = np.ctypeslib.ndpointer(np.int64, flags="C")
+    weights = np.ctypeslib.ndpointer(np.float32, flags="C")
     kernel = ctypes.CDLL(spec.origin).inside_tiles
-    kernel.argtypes = pixels, ctypes.c_int64, whole, real, ctypes.c_int64, ctypes.c_int64, pixels
+    kernel.argtypes = pixels, ctypes.c_int64, offsets, weights, ctypes.c_int64, ctypes.c_int64, pixels
     kernel.restype = None
     return kernel
 
 
 def _inside_tiles(band: np.ndarray, offsets: np.ndarray, weights: np.ndarray, strip: np.ndarray) -> None:
     """Fill the strip as if it had no seams."""
-    size, by_patch = len(strip), np.ascontiguousarray(256 * weights.T)
-    if kernel := compiled_kernel():
-        assert band.shape == (size + 1, offsets.max() + size + 1, 3) and offsets.min() == 0  # it checks no bounds
+    size = len(strip)
+    by_patch = np.ascontiguousarray(256 * weights.T)
+    kernel = compiled_kernel()
+    if kernel:
+        # The kernel checks no bounds.
+        assert band.shape == (size + 1, offsets.max() + size + 1, 3)
+        assert offsets.min() == 0
         kernel(band, band.strides[0], offsets, by_patch, len(offsets), size, strip)
         return
     pitch = 3 * (size + 1)
     count = size * pitch
-    samples, total, term = (np.zeros(length, np.float32) for length in (count + pitch + 3, count, count))
-    block, kept = samples[:-3].reshape(size + 1, size + 1, 3), total.reshape(size, size + 1, 3)[:, :size]
+    samples = np.zeros(count + pitch + 3, np.float32)
+    total = np.zeros(count, np.float32)
+    term = np.zeros(count, np.float32)
+    block = samples[:-3].reshape(size + 1, size + 1, 3)
+    kept = total.reshape(size, size + 1, 3)[:, :size]
     taps = [samples[start : start + count] for start in (0, 3, pitch, pitch + 3)]
     for index, (offset, scaled) in enumerate(zip(offsets, by_patch, strict=True)):
         np.multiply(band[:, offset : offset + size + 1], _UNIT, out=block)
@@ -154,7 +170,8 @@ def _inside_tiles(band: np.ndarray, offsets: np.ndarray, weights: np.ndarray, st
 
 def _in_whole_numbers(rows: np.ndarray, right: float, size: int) -> np.ndarray:
     """Follow cairo's shortcut, with weights of 7 bits, for an opaque tile that holds every tap of what it paints."""
-    samples, weight = rows[:, : size + 1].astype(np.uint16), int(right * 128)
+    samples = rows[:, : size + 1].astype(np.uint16)
+    weight = int(right * 128)
     return (samples[:, :-1] * (128 - weight) + samples[:, 1:] * weight) >> 7
 
 
@@ -165,11 +182,14 @@ def _painted(
 
     Taps are (..., N, values); weights (4, N).
     """
-    colours, alpha = np.zeros(1, np.uint8), np.zeros(weights.shape[1], np.uint8)
-    for own in tiles:
-        coverage = weights[own[0]] + weights[own[1]] if len(own) > 1 else weights[own[0]]
+    colours = np.zeros(1, np.uint8)
+    alpha = np.zeros(weights.shape[1], np.uint8)
+    for tile_taps in tiles:
+        coverage = weights[tile_taps[0]]
+        if len(tile_taps) > 1:
+            coverage = coverage + weights[tile_taps[1]]
         share = np.minimum(1, (1 - alpha * _UNIT) / np.maximum(coverage, np.float32(1e-30)))
-        first, *others = (taps[tap] * _UNIT * weights[tap, :, None] for tap in own)
+        first, *others = (taps[tap] * _UNIT * weights[tap, :, None] for tap in tile_taps)
         colours = _as_bytes(sum(others, first) * share[:, None] + colours * _UNIT)
         alpha = _as_bytes(coverage * share + alpha * _UNIT)
     return colours, alpha

@@ -42,19 +42,20 @@ def narrowing(samples: Iterable[np.ndarray]) -> Callable[[np.ndarray], np.ndarra
 
 def narrowed(levels: Sequence[StoredTiles]) -> list[StoredTiles]:
     """Bring levels of 16 bits to 8, all scaled alike."""
-    finest, samples = levels[0], []
+    finest = levels[0]
     stored = np.flatnonzero(finest.sizes)
-    for index in np.unique(
-        stored[np.linspace(0, len(stored) - 1, min(len(stored), _SAMPLED_TILES), dtype=int)]
-    ).tolist():
+    spread = np.linspace(0, len(stored) - 1, min(len(stored), _SAMPLED_TILES), dtype=int)
+    samples = []
+    for index in np.unique(stored[spread]).tolist():
         with suppress(*DECODING_ERRORS):  # a damaged tile is reported when it is read
-            samples.append(finest.decode([file.read(*piece) for file, *piece in finest.pieces(index)], index))
+            data = [file.read(offset, count) for file, offset, count in finest.pieces(index)]
+            samples.append(finest.decode(data, index))
     narrow = narrowing(samples)
 
-    def one(level: StoredTiles) -> StoredTiles:
+    def narrowed_level(level: StoredTiles) -> StoredTiles:
         def decode(data: list[bytes], index: int) -> np.ndarray:
             return narrow(level.decode(data, index))
 
         return replace(level, decode=decode, decode_half=None, decode_into=None)
 
-    return list(map(one, levels))
+    return [narrowed_level(level) for level in levels]

@@ -23,7 +23,8 @@ from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, Decode, 
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.slide_file import SlideFile
 
-_RAW, _JPEG = "1.2.840.10008.1.2.1", "1.2.840.10008.1.2.4.50"
+_RAW = "1.2.840.10008.1.2.1"
+_JPEG = "1.2.840.10008.1.2.4.50"
 _JPEG_2000 = ("1.2.840.10008.1.2.4.90", "1.2.840.10008.1.2.4.91")
 _PER_FRAME_GROUPS = 0x52009230
 _ITEM = b"\xfe\xff\x00\xe0"
@@ -37,35 +38,44 @@ _STREAM_HEADER_BYTES = 1 << 13
 
 @dataclass(frozen=True)
 class Instance:
+    """One file of a DICOM series."""
+
     file: SlideFile
     header: Any  # as far as the groups of the frames
     rest: int  # where the header ends
 
     @classmethod
     def of(cls, file: SlideFile) -> "Instance":
-        return cls(file, dicom.read_until(stream := file.stream(), _PER_FRAME_GROUPS), stream.tell())
+        stream = file.stream()
+        header = dicom.read_until(stream, _PER_FRAME_GROUPS)
+        return cls(file, header, stream.tell())
 
     @cached_property
     def before_pixels(self) -> tuple[bytes, int]:
         """Return what lies between the header and the pixels, and where those start."""
         rest = b""
-        while not (pixel_data := _PIXEL_DATA.search(rest)):
-            if not (more := min(max(len(rest), _FIRST_LOOK_BYTES), self.file.size - self.rest - len(rest))):
+        while True:
+            pixel_data = _PIXEL_DATA.search(rest)
+            if pixel_data:
+                return rest[: pixel_data.start()], self.rest + pixel_data.end()
+            unread = self.file.size - self.rest - len(rest)
+            if not unread:
                 raise ValueError("it has no pixels")
-            rest += self.file.read(self.rest + len(rest), more)
-        return rest[: pixel_data.start()], self.rest + pixel_data.end()
+            count = min(max(len(rest), _FIRST_LOOK_BYTES), unread)
+            rest += self.file.read(self.rest + len(rest), count)
 
     @cached_property
     def may_hold_ycbcr(self) -> bool | None:
         """Whether its first frame may decode to YCbCr, or None if that frame leaves no doubt of the tag."""
-        syntax, is_tagged = self.header.file_meta.TransferSyntaxUID, self.header.PhotometricInterpretation != "RGB"
+        syntax = self.header.file_meta.TransferSyntaxUID
+        is_tagged = self.header.PhotometricInterpretation != "RGB"
         if syntax not in (_JPEG, *_JPEG_2000):
             return None
         start = _past_item(self.file, self.before_pixels[1]) + 8
         stream = self.file.read(start, min(_STREAM_HEADER_BYTES, self.file.size - start))
         if syntax == _JPEG:
-            said = jpeg_says_ycbcr(stream)
-            return None if said == is_tagged else said
+            stated = jpeg_says_ycbcr(stream)
+            return None if stated == is_tagged else stated
         if jpeg_2000.header_of(stream).is_subsampled:  # our decoder converts it, and OpenSlide's may not
             return False
         return True if is_tagged and not jpeg_2000.is_converted_by_decoder(stream) else None
@@ -80,25 +90,13 @@ class Instance:
 
 def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
     """Describe one level's tiles, from one file or from the parts of a concatenation. Raises ValueError if unusual."""
-    instances = sorted(instances, key=lambda item: item.header.get("ConcatenationFrameOffsetNumber", 0))
+    instances = sorted(instances, key=lambda instance: instance.header.get("ConcatenationFrameOffsetNumber", 0))
     header = instances[0].header
-    if len(instances) > 1 and not all(item.header.get("ConcatenationUID") for item in instances):
+    if len(instances) > 1 and not all(instance.header.get("ConcatenationUID") for instance in instances):
         raise ValueError("several files hold the level")
-    width, height = header.TotalPixelMatrixColumns, header.TotalPixelMatrixRows
-    columns, rows = -(-width // header.Columns), -(-height // header.Rows)
-    bounds, positions = zip(*map(_frames, instances), strict=True)
-    frames = np.concatenate(
-        [np.stack([np.full(len(item) - 1, number), item[:-1], np.diff(item)], 1) for number, item in enumerate(bounds)]
-    )
-    if header.get("DimensionOrganizationType") == "TILED_FULL":
-        table = frames[: columns * rows]  # further focal planes follow the first
-    else:
-        places, offsets = np.divmod(np.concatenate(positions) - 1, (header.Columns, header.Rows))
-        indices = np.asarray(np.ravel_multi_index(places.T[::-1], (rows, columns)))
-        if offsets.any() or not len(np.unique(indices)) == len(indices) == len(frames):
-            raise ValueError("its frames do not form one plane of tiles")
-        table = np.zeros((columns * rows, 3), np.int64)
-        table[indices] = frames
+    width = header.TotalPixelMatrixColumns
+    height = header.TotalPixelMatrixRows
+    table = _tile_table(instances, columns=-(-width // header.Columns), rows=-(-height // header.Rows))
 
     def pieces(index: int) -> list[Piece]:
         number, offset, count = table[index].tolist()
@@ -108,9 +106,32 @@ def dicom_tiles(instances: Sequence[Instance]) -> StoredTiles:
         decoders = _decoders(header, is_ycbcr)
         return StoredTiles(width, height, header.Columns, header.Rows, 3, table[:, 2], pieces, *decoders)
 
-    if (doubt := instances[0].may_hold_ycbcr) is None:
+    may_hold_ycbcr = instances[0].may_hold_ycbcr
+    if may_hold_ycbcr is None:
         return stored_tiles(header.file_meta.TransferSyntaxUID == _JPEG and header.PhotometricInterpretation != "RGB")
-    return stored_tiles(doubt and could_be_ycbcr(_samples(stored_tiles(is_ycbcr=False))))
+    return stored_tiles(may_hold_ycbcr and could_be_ycbcr(_samples(stored_tiles(is_ycbcr=False))))
+
+
+def _tile_table(instances: Sequence[Instance], columns: int, rows: int) -> np.ndarray:
+    """Make a row for each tile, with the number of its instance, its offset and its length in bytes."""
+    header = instances[0].header
+    frame_tables = []
+    positions = []
+    for number, instance in enumerate(instances):
+        bounds, stated_positions = _frames(instance)
+        numbers = np.full(len(bounds) - 1, number)
+        frame_tables.append(np.stack([numbers, bounds[:-1], np.diff(bounds)], axis=1))
+        positions.append(stated_positions)
+    frames = np.concatenate(frame_tables)
+    if header.get("DimensionOrganizationType") == "TILED_FULL":
+        return frames[: columns * rows]  # further focal planes follow the first
+    places, offsets = np.divmod(np.concatenate(positions) - 1, (header.Columns, header.Rows))
+    indices = np.asarray(np.ravel_multi_index(places.T[::-1], (rows, columns)))
+    if offsets.any() or not len(np.unique(indices)) == len(indices) == len(frames):
+        raise ValueError("its frames do not form one plane of tiles")
+    table = np.zeros((columns * rows, 3), np.int64)
+    table[indices] = frames
+    return table
 
 
 def _samples(tiles: StoredTiles) -> Iterator[np.ndarray]:
@@ -123,15 +144,19 @@ def _samples(tiles: StoredTiles) -> Iterator[np.ndarray]:
 
 def _frames(instance: Instance) -> tuple[np.ndarray, np.ndarray]:
     """Return the offsets between which the frames lie, and the positions that they state."""
-    file, header, count = instance.file, instance.header, int(instance.header.NumberOfFrames)
+    file = instance.file
+    header = instance.header
+    count = int(header.NumberOfFrames)
     rest, start = instance.before_pixels
-    positions = np.frombuffer(b"".join(map(b"".join, _POSITION.findall(rest))), "<i4").reshape(-1, 2)
+    packed = b"".join(x + y for x, y in _POSITION.findall(rest))
+    positions = np.frombuffer(packed, "<i4").reshape(-1, 2)
     if not 0 < count <= file.size:
         raise ValueError("it has no frames")
     if header.file_meta.TransferSyntaxUID == _RAW:
         return start + np.arange(count + 1) * header.Columns * header.Rows * 3, positions
     first = _past_item(file, start)
-    if long_table := _LONG_TABLE.search(rest):
+    long_table = _LONG_TABLE.search(rest)
+    if long_table:
         offsets = np.frombuffer(rest, "<u8", int.from_bytes(long_table[1], "little") // 8, long_table.end())
     else:
         offsets = np.frombuffer(file.read(start + 8, first - start - 8), "<u4")
@@ -152,7 +177,8 @@ def _past_item(file: SlideFile, offset: int) -> int:
 
 def _decoders(header: Any, is_ycbcr: bool) -> tuple[Decode, Decode | None, DecodeInto | None]:
     """Return the `decode`, `decode_half` and `decode_into` of StoredTiles."""
-    syntax, pixels = header.file_meta.TransferSyntaxUID, header.Columns * header.Rows
+    syntax = header.file_meta.TransferSyntaxUID
+    pixels = header.Columns * header.Rows
     if (header.SamplesPerPixel, header.BitsAllocated) != (3, 8):
         raise ValueError("it is not 8-bit colour")
     if syntax == _RAW:
@@ -169,8 +195,10 @@ def _decoders(header: Any, is_ycbcr: bool) -> tuple[Decode, Decode | None, Decod
         raise ValueError("we have no decoder for it")
 
     def decode(data: bytes, _: int) -> np.ndarray:
-        is_aperios = jpeg_2000.header_of(data).is_subsampled
-        tile = (jpeg_2000.decode_as_openslide if is_aperios else jpeg_2000.decode)(data, pixels)
+        if jpeg_2000.header_of(data).is_subsampled:  # as Aperio writes it
+            tile = jpeg_2000.decode_as_openslide(data, pixels)
+        else:
+            tile = jpeg_2000.decode(data, pixels)
         return from_ycbcr(tile) if is_ycbcr else tile
 
     return _of_fragments(decode), _of_fragments(jpeg_2000.halving(decode)), None

@@ -16,7 +16,12 @@ import numpy as np
 from wsi_features.base.jpeg import require_size
 
 _START = b"\xff\x4f\xff\x51"
-_SIZE, _CODING, _QUANTISATION, _COMMENT, _TILE_PART = 0x51, 0x52, 0x5C, 0x64, 0x90
+# The second bytes of the markers.
+_SIZE = 0x51
+_CODING = 0x52
+_QUANTISATION = 0x5C
+_COMMENT = 0x64
+_TILE_PART = 0x90
 _BYTES_PER_BAND = (1, 0, 2)  # by the style of quantisation
 _PALETTE_BITS = 26
 
@@ -59,7 +64,9 @@ def decode_as_openslide(data: bytes, most_pixels: int) -> np.ndarray:
     wide = imagecodecs.jpeg2k_decode(_with_palette(data[data.index(_START) :], width, height))
     if wide.dtype != "<u4":
         raise ValueError("it has other channels than the file says")
-    pairs = (np.pad(wide, ((0, 0), (0, 1), (0, 0))) if width % 2 else wide).view(np.uint8).reshape(height, -1, 24)
+    if width % 2:
+        wide = np.pad(wide, ((0, 0), (0, 1), (0, 0)))
+    pairs = wide.view(np.uint8).reshape(height, -1, 24)
     luma, chroma = np.empty((2, *pairs.shape[:2], 2), np.uint8)
     cv2.mixChannels([pairs], [luma, chroma], [1, 0, 13, 1, 2, 2, 10, 3])
     return _converted(luma.reshape(height, -1), chroma, 2)[:, :width]
@@ -78,30 +85,42 @@ def halving(decode_stream: Callable[[bytes, int], np.ndarray]) -> Callable[[byte
 
 def _halved(data: bytes) -> bytes:
     """Return the stream as if it had one resolution fewer. The finest one's packets come last, and go unread."""
-    position, segments = data.index(_START) + 2, {}
-    while (marker := data[position + 1]) != _TILE_PART:
+    position = data.index(_START) + 2
+    segments = {}
+    while data[position + 1] != _TILE_PART:
+        marker = data[position + 1]
         end = position + 2 + int.from_bytes(data[position + 2 : position + 4])
         segments[marker] = bytearray(data[position + 4 : end])
         position = end
     segments.pop(_COMMENT, None)
     if segments.keys() != {_SIZE, _CODING, _QUANTISATION} or data[position + 12 : position + 14] != b"\xff\x93":
         raise ValueError("it has headers that we cannot halve")
-    size, coding, steps = segments[_SIZE], segments[_CODING], segments[_QUANTISATION]
+    size = segments[_SIZE]
+    coding = segments[_CODING]
+    steps = segments[_QUANTISATION]
     extents = struct.unpack_from(">8I", size, 2)
-    has_precincts, order, layers, levels = coding[0] & 1, coding[1], int.from_bytes(coding[2:4]), coding[5]
-    is_one_tile = not any(extents[2:4] + extents[6:]) and extents[4] >= extents[0] and extents[5] >= extents[1]
-    if not (is_one_tile and levels and (order in (1, 2) or (order, layers) == (0, 1))):
+    has_precincts = coding[0] & 1
+    order = coding[1]
+    layers = int.from_bytes(coding[2:4])
+    levels = coding[5]
+    has_offsets = any(extents[2:4] + extents[6:])
+    is_one_tile = not has_offsets and extents[4] >= extents[0] and extents[5] >= extents[1]
+    is_by_resolution = order in (1, 2) or (order == 0 and layers == 1)
+    if not (is_one_tile and levels and is_by_resolution):
         raise ValueError("its finest resolution does not come last")
     struct.pack_into(">8I", size, 2, *(-(-extent // 2) for extent in extents))
     coding[5] -= 1
-    del coding[len(coding) - has_precincts :], steps[len(steps) - 3 * _BYTES_PER_BAND[steps[0] & 31] :]
+    if has_precincts:
+        del coding[-1]
+    del steps[len(steps) - 3 * _BYTES_PER_BAND[steps[0] & 31] :]
     head = b"".join(struct.pack(">BBH", 0xFF, key, len(value) + 2) + value for key, value in segments.items())
     return _START[:2] + head + data[position:]
 
 
 def _converted(luma: np.ndarray, chroma: np.ndarray, sharing: int) -> np.ndarray:
     """Convert YCbCr to RGB. `chroma` holds Cr and Cb, each pair of which serves `sharing` pixels of a row."""
-    keys, pixels = chroma.view("<u2").astype(np.intp), cv2.cvtColor(luma, cv2.COLOR_GRAY2RGBA)
+    keys = chroma.view("<u2").astype(np.intp)
+    pixels = cv2.cvtColor(luma, cv2.COLOR_GRAY2RGBA)
     for table, shift in zip(_colour_shifts(sharing), (cv2.add, cv2.subtract), strict=True):
         shift(pixels, table.take(keys, mode="wrap").view(np.uint8).reshape(pixels.shape), pixels)
     return cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
@@ -126,16 +145,17 @@ def _with_palette(stream: bytes, width: int, height: int) -> bytes:
 
 @cache
 def _palette_boxes(width: int, height: int) -> bytes:
-    """Make a JP2 head whose palette spreads the channels so far apart that the decoder's conversion to RGB loses
-    nothing.
+    """Make a JP2 head whose palette spreads the channels so far that the decoder's conversion to RGB loses nothing.
 
     Red and blue then hold Y in their second byte, and Cr and Cb in their third.
     """
     middle = 1 << (_PALETTE_BITS - 1)
-    palette = b"".join(
-        struct.pack(">3I", 256 * value + 128, *(middle + math.ceil(65536 * value / gain) for gain in (1.772, 1.402)))
-        for value in range(256)
-    )
+    palette = b""
+    for value in range(256):
+        luma = 256 * value + 128
+        blue = middle + math.ceil(65536 * value / 1.772)
+        red = middle + math.ceil(65536 * value / 1.402)
+        palette += struct.pack(">3I", luma, blue, red)
     head = (
         _box(b"ihdr", struct.pack(">IIHBBBB", height, width, 3, 7, 7, 0, 0))
         + _box(b"colr", struct.pack(">BBBI", 1, 0, 0, 18))  # sYCC

@@ -16,11 +16,14 @@ _MARKERS = {*_RESTARTS, _END}
 
 
 def ndpi_tiles(file: SlideFile, page: Any, shrink: int = 1) -> StoredTiles:
-    # OpenSlide adds levels between the stored ones by having libjpeg shrink them.
-    header, offsets, counts = page.jpegheader, page.dataoffsets, page.databytecounts
+    """Describe a level's tiles. OpenSlide adds levels between the stored ones by having libjpeg `shrink` them."""
+    header = page.jpegheader
+    offsets = page.dataoffsets
+    counts = page.databytecounts
     frame = frame_position(header)
     # Chroma that is subsampled vertically would be blended across the joins.
-    stack = max(1, _STACK_ROWS // page.tilelength) if header[frame + 7] & 15 == 1 else 1
+    has_every_chroma_row = header[frame + 7] & 15 == 1
+    stack = max(1, _STACK_ROWS // page.tilelength) if has_every_chroma_row else 1
     columns = -(-page.imagewidth // page.tilewidth)
     sizes = np.add.reduceat(np.reshape(counts, (-1, columns)), np.arange(0, len(counts) // columns, stack))
 
@@ -30,12 +33,14 @@ def ndpi_tiles(file: SlideFile, page: Any, shrink: int = 1) -> StoredTiles:
         return [(file, offsets[number], counts[number]) for number in stretches]
 
     def joined(data: list[bytes]) -> bytes:
-        parts = [header[: frame + 1], struct.pack(">HH", len(data) * page.tilelength, page.tilewidth)]
-        parts.append(header[frame + 5 :])
+        new_size = struct.pack(">HH", len(data) * page.tilelength, page.tilewidth)
+        parts = [header[: frame + 1], new_size, header[frame + 5 :]]
         for number, stretch in enumerate(data):
             if stretch[-2:] not in _MARKERS:
                 raise ValueError("a restart marker is not where the file says")
-            parts += [stretch[:-2], _RESTARTS[number % 8] if number < len(data) - 1 else _END]
+            is_last = number == len(data) - 1
+            parts.append(stretch[:-2])
+            parts.append(_END if is_last else _RESTARTS[number % 8])
         return b"".join(parts)
 
     def decoder(factor: int) -> Decode:

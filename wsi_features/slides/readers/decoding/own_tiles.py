@@ -23,19 +23,28 @@ from wsi_features.slides.readers.decoding.tile_codecs import tag_says_ycbcr
 from wsi_features.slides.readers.decoding.tiles import StoredTiles, TiledLevel
 from wsi_features.slides.readers.profiles import tiff_profile_start
 from wsi_features.slides.readers.storage import dicom
-from wsi_features.slides.readers.storage.slide_file import OpenFiles, SlideFile
+from wsi_features.slides.readers.storage.slide_file import OpenFiles, Range, SlideFile
 
 _CODECS = {
-    *(COMPRESSION.NONE, COMPRESSION.JPEG, COMPRESSION.LZW, COMPRESSION.DEFLATE, COMPRESSION.ADOBE_DEFLATE),
-    *(COMPRESSION.ZSTD, COMPRESSION.APERIO_JP2000_RGB, COMPRESSION.APERIO_JP2000_YCBC),
+    COMPRESSION.NONE,
+    COMPRESSION.JPEG,
+    COMPRESSION.LZW,
+    COMPRESSION.DEFLATE,
+    COMPRESSION.ADOBE_DEFLATE,
+    COMPRESSION.ZSTD,
+    COMPRESSION.APERIO_JP2000_RGB,
+    COMPRESSION.APERIO_JP2000_YCBC,
 }
-_NDPI_LENS, _NDPI_FOCAL_OFFSET = 65421, 65424
+# TIFF tags.
+_STRIP_OFFSETS = 273
+_NDPI_LENS = 65421
+_NDPI_FOCAL_OFFSET = 65424
 _SHRINKS = (1, 2, 4, 8)
 _SPARE_BYTES = 16 << 10
 
 
 class Candidate(NamedTuple):
-    """A candidate is believed once a sample of its tiles is within `tolerance` of OpenSlide's pixels."""
+    """A way to decode a level. It is used once a sample of its tiles is within `tolerance` of OpenSlide's pixels."""
 
     tiles: StoredTiles
     painting: Painting
@@ -44,7 +53,9 @@ class Candidate(NamedTuple):
     inside_only: bool = False  # its edges and unscanned tiles are left to OpenSlide
 
 
-class OwnTiles:
+class TileLocator:
+    """Finds where a file that OpenSlide opens keeps its tiles, so that we can decode them or fetch them for it."""
+
     def __init__(self, path: Location, files: OpenFiles, vendor: str, fast_pixels: bool) -> None:
         self._path = path
         self._files = files
@@ -58,7 +69,7 @@ class OwnTiles:
             if self._vendor == "hamamatsu":
                 return list(self._of_ndpi(width, height))
             if self._vendor == "dicom":
-                tiles = dicom_tiles([item for item in self._instances if item.level_size == (width, height)])
+                tiles = dicom_tiles(self._instances_of_level(width, height))
                 return [Candidate(tiles, Painting(tiles.tile_width, tiles.tile_height))]
             return list(self._of_tiff(level, width, height))
         return []
@@ -66,8 +77,8 @@ class OwnTiles:
     def has_doubtful_colours(self, width: int, height: int) -> bool:
         """Whether the frames of that DICOM level may contradict their tag, which is all that OpenSlide goes by."""
         with self._lock, if_readable():  # pydicom is stricter than OpenSlide
-            instances = [item for item in self._instances if item.level_size == (width, height)]
-            return any(item.may_hold_ycbcr is not None for item in instances)
+            instances = self._instances_of_level(width, height)
+            return any(instance.may_hold_ycbcr is not None for instance in instances)
         return False
 
     def profile_start(self) -> bytes | None:
@@ -75,7 +86,7 @@ class OwnTiles:
         with self._lock, if_readable():  # tifffile and pydicom are stricter than OpenSlide
             if self._vendor != "dicom":
                 return tiff_profile_start(self._file, self._all_pages)
-            largest = max(self._instances, key=lambda item: item.header.get("TotalPixelMatrixColumns", 0))
+            largest = max(self._instances, key=lambda instance: instance.header.get("TotalPixelMatrixColumns", 0))
             return bytes(largest.header.OpticalPathSequence[0].ICCProfile)
         self._files.require_sound()
         raise ValueError("its colour profile cannot be found")
@@ -88,18 +99,22 @@ class OwnTiles:
                     instance.file.hold([(0, instance.before_pixels[1] + _SPARE_BYTES)])
             return
         pages = self._all_pages
-        self._file.hold([item for page in pages for item in tag_ranges(page, with_profile=with_profile)])
+        ranges: list[Range] = []
+        for page in pages:
+            ranges += tag_ranges(page, with_profile=with_profile)
+        self._file.hold(ranges)
         if self._vendor == "hamamatsu":  # each JPEG's header, and the whole of the levels without restart markers
             whole = [page for page in pages if not page.is_tiled and page.tags.valueof(_NDPI_LENS, 0) > 0]
-            self._file.hold([(page.tags.valueof(273)[0], _SPARE_BYTES) for page in pages])
+            self._file.hold([(page.tags.valueof(_STRIP_OFFSETS)[0], _SPARE_BYTES) for page in pages])
             self._file.hold([(page.dataoffsets[0], page.databytecounts[0]) for page in whole])
 
     def hold(self, level: int, size: tuple[int, int], left: int, top: int, width: int, height: int) -> None:
         """Fetch what OpenSlide reads for that rectangle of a slide at an address, or everything if we cannot tell."""
         with self._lock:
             if level not in self._layouts:
-                self._layouts[level] = [TiledLevel(item.tiles) for item in self.candidates(level, *size)]
-                if not self._layouts[level] and (page := self._page_of(level, *size)):
+                self._layouts[level] = [TiledLevel(candidate.tiles) for candidate in self.candidates(level, *size)]
+                page = None if self._layouts[level] else self._page_of(level, *size)
+                if page:
                     self._layouts[level] = [TiledLevel(tiff_tiles(self._file, [page], is_ycbcr=False))]
         self._files.require_sound()
         for layout in self._layouts[level]:
@@ -125,13 +140,19 @@ class OwnTiles:
     def _instances(self) -> list[Instance]:
         return [Instance.of(self._files.get(path)) for path in dicom.series_of(self._path)]
 
+    def _instances_of_level(self, width: int, height: int) -> list[Instance]:
+        return [instance for instance in self._instances if instance.level_size == (width, height)]
+
     def _is_small_ndpi_level(self, width: int, height: int) -> bool:
+        """Whether it is an NDPI level without restart markers, which `hold_headers` has fetched whole."""
         if self._vendor != "hamamatsu":
             return False
-        shapes = {
-            (page.imagewidth // n, page.imagelength // n, page.is_tiled) for page in self._all_pages for n in _SHRINKS
-        }
-        return (width, height, False) in shapes and (width, height, True) not in shapes
+        pages = [
+            page
+            for page, shrink in product(self._all_pages, _SHRINKS)
+            if (page.imagewidth // shrink, page.imagelength // shrink) == (width, height)
+        ]
+        return bool(pages) and not any(page.is_tiled for page in pages)
 
     def _page_of(self, level: int, width: int, height: int) -> Any:
         """Return the one page whose tiles are those of the level, if there is one."""
@@ -151,7 +172,8 @@ class OwnTiles:
         tiles = tiff_tiles(self._file, [page], page.compression == COMPRESSION.JPEG and tag_says_ycbcr(page))
         painting = Painting(page.tilewidth, page.tilelength)
         if page.compression != COMPRESSION.APERIO_JP2000_YCBC:
-            yield Candidate(tiles, painting, 0, page.compression == COMPRESSION.NONE, self._vendor == "philips")
+            is_raw = page.compression == COMPRESSION.NONE
+            yield Candidate(tiles, painting, is_raw=is_raw, inside_only=self._vendor == "philips")
         elif self._fast_pixels:
             yield Candidate(tiles, painting, tolerance=1)
         else:

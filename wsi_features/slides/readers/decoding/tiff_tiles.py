@@ -26,8 +26,11 @@ def tiff_tiles(file: SlideFile, frames: Sequence[Any], is_ycbcr: bool) -> Stored
     """Describe a TIFF level's tiles. `frames` holds one page of RGB or RGBA, or one page for each colour."""
     page = frames[0].keyframe
     require_within_limits(page)
-    planes = [plane for frame in frames for plane in _planes(frame, is_ycbcr)]
-    if len({len(plane.offsets) for plane in planes} | {len(plane.counts) for plane in planes}) > 1:
+    planes: list[_Plane] = []
+    for frame in frames:
+        planes += _planes(frame, is_ycbcr)
+    table_lengths = {len(plane.offsets) for plane in planes} | {len(plane.counts) for plane in planes}
+    if len(table_lengths) > 1:
         raise ValueError("its table of tiles does not match its size")
 
     offsets, counts, decode = planes[0]
@@ -94,6 +97,7 @@ def _planes(frame: Any, is_ycbcr: bool) -> list[_Plane]:
             )
             for plane in range(separate)
         ]
-    decode, tiles = tile_decoder(frame, is_ycbcr), -(-len(frame.dataoffsets) // separate)
-    spans = [slice(plane * tiles, (plane + 1) * tiles) for plane in range(separate)]
+    decode = tile_decoder(frame, is_ycbcr)
+    per_plane = -(-len(frame.dataoffsets) // separate)
+    spans = [slice(plane * per_plane, (plane + 1) * per_plane) for plane in range(separate)]
     return [_Plane(frame.dataoffsets[span], frame.databytecounts[span], decode) for span in spans]

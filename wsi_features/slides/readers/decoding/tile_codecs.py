@@ -32,8 +32,8 @@ def tile_decoder(frame: Any, is_ycbcr: bool) -> DecodePiece:
     def decode(data: bytes, index: int) -> np.ndarray:
         if page.compression == COMPRESSION.PNG:
             require_size(struct.unpack_from(">II", data, 16), limit)
-        # tifffile refuses JPEG 2000 that is tagged as YCbCr.
-        pixels = jpeg_2000.decode(data, limit) if page.compression in _JPEG_2000 else decode_segment(data, index)[0][0]
+        is_jpeg_2000 = page.compression in _JPEG_2000  # tifffile refuses it if it is tagged as YCbCr
+        pixels = jpeg_2000.decode(data, limit) if is_jpeg_2000 else decode_segment(data, index)[0][0]
         if pixels.dtype.itemsize != page.dtype.itemsize or pixels.shape[2] != page.shaped[-1]:
             raise ValueError("it has other channels than the file says")
         return from_ycbcr(pixels) if is_ycbcr else pixels
@@ -76,10 +76,11 @@ def holds_ycbcr(frame: Any) -> bool:
         return tagged and page.compression == COMPRESSION.JPEG
     fullest = int(np.argmax(frame.databytecounts))
     if page.compression == COMPRESSION.JPEG:
-        said = jpeg_says_ycbcr((frame.jpegtables or b"\xff\xd8..")[:-2] + _stored(frame, fullest, _HEADER_BYTES)[2:])
-        if said is None or said == tagged:
+        tables = frame.jpegtables or b"\xff\xd8.."
+        stated = jpeg_says_ycbcr(tables[:-2] + _stored(frame, fullest, _HEADER_BYTES)[2:])
+        if stated is None or stated == tagged:
             return tagged
-        return said and could_be_ycbcr(_samples(frame))  # some writers put a JFIF marker on anything
+        return stated and could_be_ycbcr(_samples(frame))  # some writers put a JFIF marker on anything
     if page.compression in _JPEG_2000:
         if not tagged and page.compression not in _OFTEN_MISTAGGED:
             return False
@@ -92,8 +93,12 @@ def holds_ycbcr(frame: Any) -> bool:
 
 def could_be_ycbcr(samples: Iterable[np.ndarray]) -> bool:
     """Judge unconverted tiles. Glass and pale tissue in RGB, taken for YCbCr, give impossible colours."""
-    colours = (_as_rgb(tile[::4, ::4]) for tile in samples)
-    return all(((rgb < -25) | (rgb > 280)).any(axis=-1).mean() <= 0.02 for rgb in colours)
+    for tile in samples:
+        rgb = _as_rgb(tile[::4, ::4])
+        is_impossible = ((rgb < -25) | (rgb > 280)).any(axis=-1)
+        if not is_impossible.mean() <= 0.02:  # an empty tile gives NaN
+            return False
+    return True
 
 
 def sampled_tiles(sizes: Any) -> list[int]:
@@ -108,13 +113,16 @@ def from_ycbcr(pixels: np.ndarray) -> np.ndarray:
 
 
 def _samples(frame: Any) -> Iterator[np.ndarray]:
-    page, decode = frame.keyframe, tile_decoder(frame, False)
-    width, height = page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip
+    page = frame.keyframe
+    decode = tile_decoder(frame, is_ycbcr=False)
+    width = page.tilewidth or page.imagewidth
+    height = page.tilelength or page.rowsperstrip
     for index in sampled_tiles(frame.databytecounts):
         row, column = divmod(index, -(-page.imagewidth // width))
         with suppress(ValueError, RuntimeError, IndexError, struct.error):  # a damaged tile is reported when it is read
             tile = decode(_stored(frame, index), index)
-            if (inside := tile[: page.imagelength - row * height, : page.imagewidth - column * width]).size:
+            inside = tile[: page.imagelength - row * height, : page.imagewidth - column * width]
+            if inside.size:
                 yield inside
 
 
@@ -129,18 +137,19 @@ def _stored(frame: Any, index: int, most: int | None = None) -> bytes:
 
 
 def jpeg_says_ycbcr(stream: bytes) -> bool | None:
-    said = None
+    """Say whether a JPEG's own markers declare YCbCr, or return None if they do not tell."""
+    is_ycbcr = None
     for marker, content in segments(stream):
         if marker == 0xEE and content.startswith(b"Adobe"):
             return content[11:12] != b"\0"
         if marker == 0xE0 and content.startswith(b"JFIF"):
-            said = True
+            is_ycbcr = True
         elif marker in FRAME_MARKERS:
             if content[6::3] == b"RGB":
                 return False
             if len(set(content[7::3])) > 1:  # only chroma is subsampled
-                said = True
-    return said
+                is_ycbcr = True
+    return is_ycbcr
 
 
 def _without_headers(stream: bytes) -> bytes:

@@ -13,7 +13,7 @@ from wsi_features.slides.readers.decoding.tiles import TiledLevel
 
 
 class TiledSlide(Slide):
-    """`original` is another reader of the same file, which knows its colour profile."""
+    """A slide made of tiled levels. `original` is another reader of the same file, which knows its colour profile."""
 
     def __init__(self, levels: Sequence[TiledLevel], info: SlideInfo, original: Slide | None = None) -> None:
         self._levels = levels
@@ -33,7 +33,8 @@ class TiledSlide(Slide):
         self, level: int, xs: Sequence[int], y: int, size: int, background: Colour | None
     ) -> np.ndarray | Mosaic | None:
         downsample = self.info.levels[level].downsample
-        return whole_strip(self._levels[level], [round(x / downsample) for x in xs], round(y / downsample), size)
+        lefts = [round(x / downsample) for x in xs]
+        return whole_strip(self._levels[level], lefts, round(y / downsample), size)
 
     def expect(self, level: int, corners: np.ndarray, sizes: np.ndarray) -> None:
         self._levels[level].expect(np.round(corners).astype(np.int64), sizes)
@@ -49,7 +50,8 @@ def whole_strip(tiles: TiledLevel, lefts: Sequence[int], top: int, size: int) ->
 
 
 def halved(tiles: TiledLevel, info: SlideInfo, level: int) -> TiledSlide | None:
-    if not (stored := tiles.stored.halved()):
+    stored = tiles.stored.halved()
+    if not stored:
         return None
     only_level = Level(stored.width, stored.height, 2 * info.levels[level].downsample)
     return TiledSlide([TiledLevel(stored)], replace(info, levels=[only_level]))

@@ -76,14 +76,15 @@ class _Slot:
 
 
 class TiledLevel:
-    """A tiled level decodes and caches its own tiles. `extent` is its size, if the stored tiles cover more."""
+    """Reads a level by decoding and caching its tiles. `extent` is its size, if the stored tiles cover more."""
 
     def __init__(self, stored: StoredTiles, extent: tuple[int, int] | None = None) -> None:
         require_side(stored.width, stored.height)
         require_tile(stored.tile_width, stored.tile_height)
         self.stored = stored
         self.extent = extent or (stored.width, stored.height)
-        self.columns, self._rows = -(-stored.width // stored.tile_width), -(-stored.height // stored.tile_height)
+        self.columns = -(-stored.width // stored.tile_width)
+        self._rows = -(-stored.height // stored.tile_height)
         if len(stored.sizes) != self.columns * self._rows:
             raise ValueError("its table of tiles does not match its size")
         self._missing = (stored.sizes == 0).tobytes()
@@ -96,10 +97,14 @@ class TiledLevel:
 
     def expect(self, corners: np.ndarray, sizes: np.ndarray) -> None:
         """Count the coming reads of each tile, so that it is kept exactly until its last."""
-        extent, tile = (self.stored.width, self.stored.height), (self.stored.tile_width, self.stored.tile_height)
-        begin, end = np.clip(corners, 0, extent), np.clip(corners + sizes, 0, extent)
+        extent = (self.stored.width, self.stored.height)
+        tile = (self.stored.tile_width, self.stored.tile_height)
+        begin = np.clip(corners, 0, extent)
+        end = np.clip(corners + sizes, 0, extent)
         inside = (end > begin).all(axis=1)
-        first, beyond = begin[inside] // tile, (end[inside] - 1) // tile + 1
+        first = begin[inside] // tile
+        beyond = (end[inside] - 1) // tile + 1
+        # Each rectangle is marked at its four corners, and summing along both axes then fills it with ones.
         steps = np.zeros((self._rows + 1, self.columns + 1), np.int32)
         for rows, columns, sign in ((first, first, 1), (first, beyond, -1), (beyond, first, -1), (beyond, beyond, 1)):
             np.add.at(steps, (rows[:, 1], columns[:, 0]), sign)
@@ -117,8 +122,11 @@ class TiledLevel:
     def hold(self, left: int, top: int, width: int, height: int) -> None:
         """Fetch a rectangle's tiles for OpenSlide, which also reads the marker before a piece, and beyond it."""
         columns, rows = self._span(left, top, width, height)
-        for file, ranges in self._ranges(row * self.columns + column for row in rows for column in columns).items():
+        for file, ranges in self._ranges(self._indices(columns, rows)).items():
             file.hold([(offset - 16, count + 8192) for offset, count in ranges if count])
+
+    def _indices(self, columns: range, rows: range) -> list[int]:
+        return [row * self.columns + column for row in rows for column in columns]
 
     def _ranges(self, indices: Iterable[int]) -> dict[SlideFile, list[Range]]:
         ranges = defaultdict(list)
@@ -145,17 +153,19 @@ class TiledLevel:
             return self.read_mosaic([left], top, width, height).band()
         result = np.zeros((height, width, 4), np.uint8)
         columns, rows = self._span(left, top, width, height)
-        indices = [
-            index for row in rows for column in columns if not self._missing[index := row * self.columns + column]
-        ]
-        for index, slot in zip(indices, self._take_slots(indices, [1] * len(indices), _fresh_buffer), strict=True):
+        indices = [index for index in self._indices(columns, rows) if not self._missing[index]]
+        slots = self._take_slots(indices, [1] * len(indices), _fresh_buffer)
+        for index, slot in zip(indices, slots, strict=True):
             row, column = divmod(index, self.columns)
-            x, y = column * self.stored.tile_width - left, row * self.stored.tile_height - top
+            x = column * self.stored.tile_width - left
+            y = row * self.stored.tile_height - top
             self._fill(index, slot)
             block, place = slot.tile
             inside_height, inside_width = self._inside(index)
-            pixels = block[place, :inside_height, :inside_width][max(-y, 0) : height - y, max(-x, 0) : width - x]
-            paste(pixels, result[max(y, 0) :, max(x, 0) :][: len(pixels), : pixels.shape[1]])
+            tile = block[place, :inside_height, :inside_width]
+            pixels = tile[max(-y, 0) : height - y, max(-x, 0) : width - x]
+            target = result[max(y, 0) :, max(x, 0) :]
+            paste(pixels, target[: len(pixels), : pixels.shape[1]])
         return result
 
     def read_mosaic(self, lefts: Sequence[int], top: int, width: int, height: int) -> Mosaic:
@@ -167,8 +177,9 @@ class TiledLevel:
         for offset in offsets:
             for column in range(offset // tile_width, (offset + width - 1) // tile_width + 1):
                 uses[column] += 1
-        indices = [row * self.columns + column for row in rows for column in columns]
-        slots = self._take_slots(indices, uses * len(rows), reused_buffer if len(lefts) > 1 else _fresh_buffer)
+        indices = self._indices(columns, rows)
+        allocate = reused_buffer if len(lefts) > 1 else _fresh_buffer
+        slots = self._take_slots(indices, uses * len(rows), allocate)
         busy = []
         for index, slot in zip(indices, slots, strict=True):
             if slot.lock.locked():  # another thread is decoding it, so it is waited for last
@@ -181,8 +192,12 @@ class TiledLevel:
         return Mosaic(tiles, len(columns), top - rows.start * self.stored.tile_height, offsets, height, width)
 
     def _span(self, left: int, top: int, width: int, height: int) -> tuple[range, range]:
+        """Return the columns and the rows of the tiles that a rectangle touches."""
         stored = self.stored
-        x0, y0, x1, y1 = max(left, 0), max(top, 0), min(left + width, stored.width), min(top + height, stored.height)
+        x0 = max(left, 0)
+        y0 = max(top, 0)
+        x1 = min(left + width, stored.width)
+        y1 = min(top + height, stored.height)
         if x1 <= x0 or y1 <= y0:
             return range(0), range(0)
         return (

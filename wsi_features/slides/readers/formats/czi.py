@@ -39,7 +39,8 @@ def instead_of_openslide(file: SlideFile, scene: int | None) -> Slide | None:
 
 def _contents(file: SlideFile) -> tuple[set[int], set[int]]:
     """Return the pixel types and the scenes of the file's blocks."""
-    pixel_types, scenes = set(), set()
+    pixel_types = set()
+    scenes = set()
     with suppress(ValueError, struct.error):  # fastslide says what is wrong with the file
         (start,) = struct.unpack("<q", file.read(_DIRECTORY_POINTER, 8))
         size, count = struct.unpack("<16xq8xi", file.read(start, 36))

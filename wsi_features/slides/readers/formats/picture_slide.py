@@ -37,15 +37,20 @@ class PictureSlide(Slide):
         if width * height > MAX_PIXELS_AT_ONCE:
             self.close()
             raise too_large
-        if (mode := self._image.mode) not in ("RGB", "RGBA", "P"):
+        mode = self._image.mode
+        if mode not in ("RGB", "RGBA", "P"):
             self.close()
             raise not_brightfield(path, f"its colour mode is {mode}")
 
     def read_block(self, level: int, left: int, top: int, width: int, height: int) -> np.ndarray:
         with self._lock:
-            image = self._decoded = self._decoded or self._decode()
-        x0, y0 = min(max(left, 0), image.width), min(max(top, 0), image.height)
-        x1, y1 = max(min(left + width, image.width), x0), max(min(top + height, image.height), y0)
+            if self._decoded is None:
+                self._decoded = self._decode()
+            image = self._decoded
+        x0 = min(max(left, 0), image.width)
+        y0 = min(max(top, 0), image.height)
+        x1 = max(min(left + width, image.width), x0)
+        y1 = max(min(top + height, image.height), y0)
         inside = image.crop((x0, y0, x1, y1))
         if inside.size == (width, height) and inside.mode == "RGB" and not inside.has_transparency_data:
             return np.asarray(inside)
@@ -65,6 +70,7 @@ class PictureSlide(Slide):
                 if wide.shape[2] >= 3:
                     colours = wide[..., :3]
                     alpha = (wide[..., 3:] >> 8).astype(np.uint8)
-                    return Image.fromarray(np.dstack([narrowing([colours])(colours), alpha]))
+                    narrow = narrowing([colours])
+                    return Image.fromarray(np.dstack([narrow(colours), alpha]))
             self._image.load()
         return self._image

@@ -15,13 +15,14 @@ from wsi_features.slides.readers.decoding.tiles import require_side
 @cache
 def plugins() -> dict[str, EntryPoint]:
     """Find the installed readers, by extension. None is imported until a file needs it."""
-    return {"." + item.name.lower().lstrip("."): item for item in entry_points(group="wsi_features.readers")}
+    return {"." + plugin.name.lower().lstrip("."): plugin for plugin in entry_points(group="wsi_features.readers")}
 
 
 class PluginSlide(RegionSlide):
     def __init__(self, path: Path, plugin: EntryPoint) -> None:
         with parsing(UnitError, f"The reader {plugin.value} cannot open {path.name}", "See that package's manual."):
-            self._handle = handle = plugin.load()(str(path))
+            handle = plugin.load()(str(path))
+            self._handle = handle
             self.resources.callback(handle.close)
             sizes = zip(handle.level_dimensions, handle.level_downsamples, strict=True)
             levels = [Level(int(width), int(height), float(scale)) for (width, height), scale in sizes]

@@ -14,7 +14,8 @@ Box = tuple[int, int, int, int]  # x, y, width and height, at level 0
 class CanvasRegion(RegionSlide):
     def __init__(self, path: Location, canvas: Slide, box: Box, boxes: list[Box]) -> None:
         self._canvas = self.resources.enter_context(canvas)
-        if sum(_overlap(box, other) for other in boxes) > 1:
+        overlapping = [other for other in boxes if _overlap(box, other)]
+        if len(overlapping) > 1:  # it overlaps itself
             self.close()
             raise unsupported(
                 path, "its scenes overlap, so tiff_scene cannot part them", "Give each row a mask instead."
@@ -35,4 +36,6 @@ class CanvasRegion(RegionSlide):
 
 
 def _overlap(one: Box, other: Box) -> bool:
-    return all(one[axis] < other[axis] + other[axis + 2] and other[axis] < one[axis] + one[axis + 2] for axis in (0, 1))
+    x, y, width, height = one
+    other_x, other_y, other_width, other_height = other
+    return x < other_x + other_width and other_x < x + width and y < other_y + other_height and other_y < y + height

@@ -35,23 +35,26 @@ class ScannerSlide(RegionSlide):
         except ImportError as error:
             raise needs_extra(path, f"reading {kind}", "scanners") from error
         try:
-            self._file = file = self.resources.enter_context(FastSlide.from_file_path(str(path), cache=_CACHE_BYTES))
+            file = self.resources.enter_context(FastSlide.from_file_path(str(path), cache=_CACHE_BYTES))
         except (RuntimeError, ValueError) as error:
             raise UnitError(
                 f"{path.name} is incomplete, or an unsupported kind of {kind}: {brief(error)}.",
                 f"If the scanner's viewer does not open it, copy it again. Otherwise: {EXPORT}",
             ) from error
+        self._file = file
         main = file.images.primary
-        scenes = [main, *(item for item in file.images if item.index != main.index and not NO_SCAN.search(item.name))]
-        if path.suffix.lower() == ".vsi" and NO_SCAN.search(main.name):
-            scenes.remove(main)
+        scenes = [image for image in file.images if image.index != main.index and not NO_SCAN.search(image.name)]
+        is_preview = path.suffix.lower() == ".vsi" and NO_SCAN.search(main.name)
+        if not is_preview:
+            scenes.insert(0, main)
         if not scenes:
             self.close()
             raise UnitError(
                 f"{path.name} has no scan, only the picture {main.name!r}.",
                 f"Copy its folder _{path.stem}_ again, with every stack in it.",
             )
-        self._image = image = chosen_scene(scenes, path, number)
+        image = chosen_scene(scenes, path, number)
+        self._image = image
         require_side(*image.dimensions)
         self._depth, plane = chosen_plane(image.z_count, image.t_count)
         sizes = zip(image.level_dimensions, image.level_downsamples, strict=True)
@@ -92,7 +95,8 @@ class ScannerSlide(RegionSlide):
     def _samples(self) -> list[np.ndarray]:
         """Return scanned pixels from nine places, or from more if those have none."""
         width, height, _ = self.info.levels[0]
-        across, down = min(width, _SAMPLE_SIDE), min(height, _SAMPLE_SIDE)
+        across = min(width, _SAMPLE_SIDE)
+        down = min(height, _SAMPLE_SIDE)
         samples = []
         for steps in (2, 8, 32):
             for x, y in product(range(steps + 1), repeat=2):

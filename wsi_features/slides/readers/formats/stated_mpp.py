@@ -1,7 +1,6 @@
 """Where writers put a slide's µm per pixel, when it is not where OpenSlide looks."""
 
 import re
-from contextlib import suppress
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -38,15 +37,21 @@ class Stated(NamedTuple):
 
 def from_tiff(pixels_per_unit: Mpp, unit: str, description: str) -> Stated:
     """Return the resolution tags, unless they describe paper and the description knows better."""
-    if description.startswith("ImageJ=") and (named := re.search(r"^unit=(.*)", description, re.MULTILINE)):
-        tags = _per_pixel(pixels_per_unit, named[1].strip().lower())
+    imagej_unit = re.search(r"^unit=(.*)", description, re.MULTILINE) if description.startswith("ImageJ=") else None
+    if imagej_unit:
+        tagged = _per_pixel(pixels_per_unit, imagej_unit[1].strip().lower())
+    elif pixels_per_unit == (1, 1):  # 1 stands for unknown
+        tagged = None
     else:
-        tags = _per_pixel(pixels_per_unit, unit) if pixels_per_unit != (1, 1) else None  # 1 stands for unknown
+        tagged = _per_pixel(pixels_per_unit, unit)
     described = _described(description)
-    if described and not (tags and tags[0] <= MICROSCOPIC_MPP):
+    is_microscopic = tagged and tagged[0] <= MICROSCOPIC_MPP
+    if described and not is_microscopic:
         return Stated((described, described), "TIFF description")
-    disagrees = tags and described and abs(described / tags[0] - 1) > 0.05
-    return Stated(tags, "TIFF resolution", described if disagrees else None) if tags else Stated()
+    if not tagged:
+        return Stated()
+    disagrees = described and abs(described / tagged[0] - 1) > 0.05
+    return Stated(tagged, "TIFF resolution", described if disagrees else None)
 
 
 def in_microns(length: float, unit: str) -> float | None:
@@ -54,19 +59,23 @@ def in_microns(length: float, unit: str) -> float | None:
 
 
 def from_ome(pixels: ElementTree.Element | None) -> Mpp | None:
-    if pixels is not None:
-        with suppress(KeyError, ValueError):
-            x, y = (
-                float(pixels.attrib[f"PhysicalSize{axis}"])
-                * _MICRONS[pixels.get(f"PhysicalSize{axis}Unit", "µm").lower()]
-                for axis in ("XY" if "PhysicalSizeY" in pixels.attrib else "XX")
-            )
-            return x, y
-    return None
+    if pixels is None:
+        return None
+    try:
+        x = _physical_size(pixels, "X")
+        y = _physical_size(pixels, "Y") if "PhysicalSizeY" in pixels.attrib else x
+    except (KeyError, ValueError):
+        return None
+    return x, y
+
+
+def _physical_size(pixels: ElementTree.Element, axis: str) -> float:
+    unit = pixels.get(f"PhysicalSize{axis}Unit", "µm")
+    return float(pixels.attrib[f"PhysicalSize{axis}"]) * _MICRONS[unit.lower()]
 
 
 def from_dpi(dpi: Mpp | None) -> Stated:
-    mpp = dpi and _per_pixel(dpi, "inch")
+    mpp = _per_pixel(dpi, "inch") if dpi else None
     return Stated(mpp, "picture's dpi") if mpp and mpp[0] <= MICROSCOPIC_MPP else Stated()
 
 
@@ -76,11 +85,15 @@ def _per_pixel(pixels_per_unit: Mpp, unit: str) -> Mpp | None:
 
 
 def _described(description: str) -> float | None:
-    found = next(filter(None, (pattern.search(description) for pattern in _IN_DESCRIPTIONS)), None)
-    if found:
-        return float(found[1].replace(",", "."))
+    for pattern in _IN_DESCRIPTIONS:
+        match = pattern.search(description)
+        if match:
+            return float(match[1].replace(",", "."))
     # OME's names in tifffile's JSON, which is what it writes unless the file is called .ome.tif.
-    if size := re.search(rf'"PhysicalSizeX":\s*{_NUMBER}', description):
-        unit = re.search(r'"PhysicalSizeXUnit":\s*"([^"]*)"', description)
-        return float(size[1].replace(",", ".")) * _MICRONS.get(unit[1].lower() if unit else "µm", 0) or None
-    return None
+    size = re.search(rf'"PhysicalSizeX":\s*{_NUMBER}', description)
+    if not size:
+        return None
+    named_unit = re.search(r'"PhysicalSizeXUnit":\s*"([^"]*)"', description)
+    unit = named_unit[1].lower() if named_unit else "µm"
+    mpp = float(size[1].replace(",", ".")) * _MICRONS.get(unit, 0)
+    return mpp or None

@@ -14,7 +14,7 @@ from wsi_features.slides.readers.decoding.channels import colour_order, narrowed
 from wsi_features.slides.readers.decoding.tiff_tiles import require_within_limits, tiff_tiles
 from wsi_features.slides.readers.decoding.tile_codecs import holds_ycbcr, tag_says_ycbcr
 from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, levels_of
-from wsi_features.slides.readers.decoding.tiles import TiledLevel
+from wsi_features.slides.readers.decoding.tiles import StoredTiles, TiledLevel
 from wsi_features.slides.readers.formats.scenes import Scene
 from wsi_features.slides.readers.formats.stated_mpp import Stated, from_ome, from_tiff
 from wsi_features.slides.readers.profiles import tiff_profile_start
@@ -23,34 +23,22 @@ from wsi_features.slides.readers.storage.slide_file import SlideFile
 
 class TiffSlide(TiledSlide):
     def __init__(self, file: SlideFile, tiff: tifffile.TiffFile, scene: Scene, scenes: int) -> None:
-        path, page, series = file.path, scene.page, scene.series
+        path = file.path
+        page = scene.page
         self._file = file
         self._page = page
         require_within_limits(page)
         indices, plane = _one_plane(scene)
-        if len(indices) == 3 and page.samplesperpixel == 1 and page.dtype in ("u1", "u2") and "C" in series.axes:
-            indices = [indices[channel] for channel in _colour_order(path, tiff, scene, indices)]
-        elif len(indices) == 1:
-            require_rgb(path, page)
-        else:
-            names = ", ".join(filter(None, _channel_names(tiff, scene, indices)))
-            what = f"it has the axes {series.axes}, of sizes {series.shape}, in {series.dtype}"
-            raise not_brightfield(path, f"its channels are {names}, as in fluorescence" if names else what)
-        if any((frame := scene.levels[0][index]) is None or frame.parent is not tiff for index in indices):
-            raise unsupported(path, "it keeps some of its channels in other files", "Export it as one OME-TIFF.")
+        indices = _rgb_pages(path, tiff, scene, indices)
+        for index in indices:
+            frame = scene.levels[0][index]
+            if frame is None or frame.parent is not tiff:
+                raise unsupported(path, "it keeps some of its channels in other files", "Export it as one OME-TIFF.")
         if page.compression != COMPRESSION.JPEG and page.compression not in tifffile.TIFF.DECOMPRESSORS:
             raise unsupported(path, f"it uses a compression ({page.compression}) that we cannot decode", CONVERT)
-        levels, recoloured = [], False
-        verdicts: dict[object, bool] = {}
-        for level in scene.levels:
-            frames = [level[index] for index in indices]
-            first = frames[0].keyframe
-            is_jpeg = first.compression == COMPRESSION.JPEG
-            kind = id(first) if is_jpeg else (first.compression, first.photometric)  # only JPEG is quick to ask
-            is_ycbcr = verdicts[kind] = verdicts[kind] if kind in verdicts else holds_ycbcr(frames[0])
-            recoloured |= is_ycbcr != (is_jpeg and tag_says_ycbcr(first))
-            levels.append(tiff_tiles(file, frames, is_ycbcr))
-        if mpp := from_ome(scene.pixels):
+        levels, recoloured = _stored_levels(file, scene, indices)
+        mpp = from_ome(scene.pixels)
+        if mpp:
             stated = Stated(mpp, "OME metadata")
         else:
             stated = from_tiff(page.resolution, getattr(page.resolutionunit, "name", "").lower(), page.description)
@@ -64,7 +52,9 @@ class TiffSlide(TiledSlide):
             recoloured=recoloured,
             **stated._asdict(),
         )
-        super().__init__(list(map(TiledLevel, narrowed(levels) if page.dtype == "u2" else levels)), info)
+        if page.dtype == "u2":
+            levels = narrowed(levels)
+        super().__init__([TiledLevel(level) for level in levels], info)
 
     def icc_profile(self) -> bytes | None:
         return self._page.iccprofile
@@ -73,10 +63,43 @@ class TiffSlide(TiledSlide):
         return tiff_profile_start(self._file, [self._page])
 
 
+def _rgb_pages(path: Location, tiff: tifffile.TiffFile, scene: Scene, indices: list[int]) -> list[int]:
+    """Return a plane's one page of RGB, or its pages of red, green and blue. Raises NotBrightfield for any other."""
+    page = scene.page
+    series = scene.series
+    if len(indices) == 3 and page.samplesperpixel == 1 and page.dtype in ("u1", "u2") and "C" in series.axes:
+        return [indices[channel] for channel in _colour_order(path, tiff, scene, indices)]
+    if len(indices) == 1:
+        require_rgb(path, page)
+        return indices
+    names = ", ".join(name for name in _channel_names(tiff, scene, indices) if name)
+    if names:
+        raise not_brightfield(path, f"its channels are {names}, as in fluorescence")
+    raise not_brightfield(path, f"it has the axes {series.axes}, of sizes {series.shape}, in {series.dtype}")
+
+
+def _stored_levels(file: SlideFile, scene: Scene, indices: list[int]) -> tuple[list[StoredTiles], bool]:
+    """Describe each level's tiles, and say whether any hold other colours than their tags state."""
+    levels = []
+    recoloured = False
+    ycbcr_by_kind: dict[object, bool] = {}
+    for level in scene.levels:
+        frames = [level[index] for index in indices]
+        first = frames[0].keyframe
+        is_jpeg = first.compression == COMPRESSION.JPEG
+        kind = id(first) if is_jpeg else (first.compression, first.photometric)  # only JPEG is quick to ask
+        if kind not in ycbcr_by_kind:
+            ycbcr_by_kind[kind] = holds_ycbcr(frames[0])
+        is_ycbcr = ycbcr_by_kind[kind]
+        if is_ycbcr != (is_jpeg and tag_says_ycbcr(first)):
+            recoloured = True
+        levels.append(tiff_tiles(file, frames, is_ycbcr))
+    return levels, recoloured
+
+
 def require_rgb(path: Location, page: Any) -> None:
-    decodes_to_rgb = page.photometric == PHOTOMETRIC.RGB or (
-        page.photometric == PHOTOMETRIC.YCBCR and page.compression != COMPRESSION.NONE
-    )
+    is_compressed_ycbcr = page.photometric == PHOTOMETRIC.YCBCR and page.compression != COMPRESSION.NONE
+    decodes_to_rgb = page.photometric == PHOTOMETRIC.RGB or is_compressed_ycbcr
     if (str(page.dtype), page.samplesperpixel) not in (("uint8", 3), ("uint8", 4), ("uint16", 3)) or not decodes_to_rgb:
         model = getattr(page.photometric, "name", page.photometric)
         raise not_brightfield(path, f"it has {page.samplesperpixel} channel(s) of {page.dtype}, stored as {model}")
@@ -84,14 +107,16 @@ def require_rgb(path: Location, page: Any) -> None:
 
 def _one_plane(scene: Scene) -> tuple[list[int], str]:
     """Return which of a level's pages hold one focal plane at one time."""
-    count, series = len(scene.levels[0]), scene.series
+    count = len(scene.levels[0])
+    series = scene.series
     outer = len(series.shape) - len(scene.page.shape)
     sizes = dict(zip(series.axes[:outer], series.shape[:outer], strict=True))
     if count == 1 or np.prod(list(sizes.values())) != count:
         return list(range(count)), ""
     depth, words = chosen_plane(sizes.get("Z", 1), sizes.get("T", 1))
     chosen: Any = tuple({"Z": depth, "T": 0}.get(axis, slice(None)) for axis in sizes)
-    return np.arange(count).reshape(list(sizes.values()))[chosen].ravel().tolist(), words
+    page_numbers = np.arange(count).reshape(list(sizes.values()))
+    return page_numbers[chosen].ravel().tolist(), words
 
 
 def _ome_channels(scene: Scene) -> list[ElementTree.Element]:

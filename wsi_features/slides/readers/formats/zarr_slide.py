@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import compress, count, product
+from itertools import compress, product
 from operator import methodcaller
 from typing import Any
 
@@ -36,23 +35,26 @@ class ZarrSlide(TiledSlide):
     def __init__(self, path: Location, number: int) -> None:
         scenes = _images(path)
         image = chosen_scene(scenes, path, number)
-        pyramid, arrays = _pyramid(image), _arrays(path, image)
+        pyramid = _pyramid(image)
+        arrays = _arrays(path, image)
         axes = [axis["name"].lower() for axis in pyramid["axes"]]
         sizes = dict(zip(axes, arrays[0].shape, strict=True))
         channels = _described(image).get("omero", {}).get("channels", [])
         names = [str(channel.get("label", "")) for channel in channels]
         if sizes.get("c") != 3 or arrays[0].dtype.str[1:] not in ("u1", "u2") or not sizes.keys() <= set("tczyx"):
             what = f"it has the axes {''.join(axes)}, of sizes {arrays[0].shape}, in {arrays[0].dtype}"
-            raise not_brightfield(
-                path, f"its channels are {', '.join(names)}, as in fluorescence" if any(names) else what
-            )
-        order = colour_order(path, names, [int(str(channel.get("color") or 0).lstrip("#"), 16) for channel in channels])
+            if any(names):
+                what = f"its channels are {', '.join(names)}, as in fluorescence"
+            raise not_brightfield(path, what)
+        colours = [int(str(channel.get("color") or 0).lstrip("#"), 16) for channel in channels]
+        order = colour_order(path, names, colours)
         depth, plane = chosen_plane(sizes.get("z", 1), sizes.get("t", 1))
         readers = [_Level(path, array, axes, depth, order) for array in arrays]
         for reader in readers:
             self.resources.callback(reader.fetch_ahead, [])
         levels = [reader.tiles for reader in readers]
-        x, y = (_microns(pyramid, axes.index(axis)) for axis in "xy")
+        x = _microns(pyramid, axes.index("x"))
+        y = _microns(pyramid, axes.index("y"))
         info = SlideInfo(
             levels=levels_of([(level.width, level.height) for level in levels]),
             vendor="ome-zarr",
@@ -61,22 +63,32 @@ class ZarrSlide(TiledSlide):
             scenes=len(scenes),
             plane=plane,
         )
-        super().__init__(list(map(TiledLevel, narrowed(levels) if arrays[0].dtype.itemsize > 1 else levels)), info)
+        if arrays[0].dtype.itemsize > 1:
+            levels = narrowed(levels)
+        super().__init__([TiledLevel(level) for level in levels], info)
 
 
 class _Level:
+    """One array of the pyramid, read in tiles that are made of whole chunks."""
+
     def __init__(self, path: Location, array: Any, axes: list[str], depth: int, order: list[int]) -> None:
-        self._path, self._array, self._axes, self._depth, self._order = path, array, axes, depth, order
+        self._path = path
+        self._array = array
+        self._axes = axes
+        self._depth = depth
+        self._order = order
         self._ahead: tuple[dict[int, int], Lookahead[np.ndarray]] | None = None
-        (width, across), (height, down) = ((array.shape[at], array.chunks[at]) for at in map(axes.index, "xy"))
-        across, down = (side * math.ceil(_LEAST_TILE / side) for side in (across, down))
-        self._columns = math.ceil(width / across)
-        sizes = np.ones(self._columns * math.ceil(height / down))
+        width = array.shape[axes.index("x")]
+        height = array.shape[axes.index("y")]
+        tile_width = _tile_side(array.chunks[axes.index("x")])
+        tile_height = _tile_side(array.chunks[axes.index("y")])
+        self._columns = math.ceil(width / tile_width)
+        sizes = np.ones(self._columns * math.ceil(height / tile_height))
         self.tiles = StoredTiles(
             width,
             height,
-            across,
-            down,
+            tile_width,
+            tile_height,
             channels=3,
             sizes=sizes,
             pieces=lambda _: (),
@@ -93,13 +105,23 @@ class _Level:
             self._ahead = numbers, Lookahead(lambda number: self._read(indices[number]), sizes)
 
     def _decode(self, _: list[bytes], index: int) -> np.ndarray:
-        numbers, ahead = self._ahead or ({}, None)
-        return ahead.get(numbers[index]) if ahead and index in numbers else self._read(index)
+        if self._ahead:
+            numbers, ahead = self._ahead
+            if index in numbers:
+                return ahead.get(numbers[index])
+        return self._read(index)
 
     def _read(self, index: int) -> np.ndarray:
-        (row, column), across, down = divmod(index, self._columns), self.tiles.tile_width, self.tiles.tile_height
-        chosen = {"t": 0, "z": self._depth, "c": slice(None)}
-        chosen |= {"y": slice(row * down, (row + 1) * down), "x": slice(column * across, (column + 1) * across)}
+        row, column = divmod(index, self._columns)
+        width = self.tiles.tile_width
+        height = self.tiles.tile_height
+        chosen = {
+            "t": 0,
+            "z": self._depth,
+            "c": slice(None),
+            "y": slice(row * height, (row + 1) * height),
+            "x": slice(column * width, (column + 1) * width),
+        }
         with _requesting(self._path):
             values = self._array[tuple(chosen[axis] for axis in self._axes)]
         kept = [axis for axis in self._axes if axis in "cyx"]
@@ -110,26 +132,36 @@ class _Level:
         return np.dstack([planes[channel] for channel in self._order])
 
 
+def _tile_side(chunk_side: int) -> int:
+    return chunk_side * math.ceil(_LEAST_TILE / chunk_side)
+
+
 def telling_files(path: Location) -> list[Location]:
     """Sample a Zarr's files, the same way wherever it lies: the descriptions, and chunks from all over it."""
-    names, prefix = [], path.as_prefix()[1] if isinstance(path, Address) else ""
+    prefix = path.as_prefix()[1] if isinstance(path, Address) else ""
+    names = []
     for image in _images(path):
         arrays = _arrays(path, image)
         names += [f"{image.path}/{name}" for name in ("zarr.json", ".zattrs")]
         for array in (arrays[0], arrays[-1]):
-            *others, rows, columns = (
-                math.ceil(a / b) for a, b in zip(array.shape, array.shards or array.chunks, strict=True)
-            )
+            file_shape = array.shards or array.chunks
+            counts = [math.ceil(side / file_side) for side, file_side in zip(array.shape, file_shape, strict=True)]
+            *others, rows, columns = counts
             for row, column in product((1, 2, 3), repeat=2):
                 place = (*(side // 2 for side in others), rows * row // 4, columns * column // 4)
                 names.append(f"{array.path}/{array.metadata.encode_chunk_key(place)}")
     files = [path / name.removeprefix(prefix).lstrip("/") for name in dict.fromkeys(names)]
-    return list(compress(files, (requests().map if isinstance(path, Address) else map)(methodcaller("is_file"), files)))
+    is_file = methodcaller("is_file")
+    exists = requests().map(is_file, files) if isinstance(path, Address) else map(is_file, files)
+    return list(compress(files, exists))
 
 
 def _is_there(path: Location) -> bool:
-    root = next((file for name in ROOT_FILES if (file := path / name).is_file()), None)
-    return bool(root.version_now() if isinstance(root, Address) else root)
+    for name in ROOT_FILES:
+        file = path / name
+        if file.is_file():
+            return bool(file.version_now()) if isinstance(file, Address) else True
+    return False
 
 
 def _requesting(path: Location) -> AbstractContextManager[None]:
@@ -144,11 +176,13 @@ def _images(path: Location) -> list[Any]:
     except ImportError as error:
         raise needs_extra(path, "reading OME-Zarr", "zarr") from error
 
-    def numbered(root: Any) -> Iterator[Any]:
-        for number in count():
-            if (group := root.get(str(number))) is None:
-                return
-            yield group
+    def numbered(root: Any) -> list[Any]:
+        groups: list[Any] = []
+        while True:
+            group = root.get(str(len(groups)))
+            if group is None:
+                return groups
+            groups.append(group)
 
     def find() -> list[Any]:
         with _requesting(path), warnings.catch_warnings(action="ignore"):
@@ -159,15 +193,16 @@ def _images(path: Location) -> list[Any]:
                 root = zarr.open_group(ObjectStore(store, read_only=True), path=prefix, mode="r")
             else:
                 root = zarr.open_group(path, mode="r")
-            groups = [root] if "multiscales" in _described(root) else list(numbered(root))
+            groups = [root] if "multiscales" in _described(root) else numbered(root)
         images = [group for group in groups if "multiscales" in _described(group) and "axes" in _pyramid(group)]
         if not images:
             raise unsupported(path, "it is a Zarr, but no OME-Zarr image of version 0.4 or 0.5", "Use bioformats2raw.")
-        main = max(images, key=lambda image: _arrays(path, image)[0].size) if len(images) > 1 else images[0]
-        return [
-            main,
-            *(item for item in images if item is not main and not NO_SCAN.search(_pyramid(item).get("name", ""))),
-        ]
+        if len(images) == 1:
+            return images
+        main = max(images, key=lambda image: _arrays(path, image)[0].size)
+        others = [image for image in images if image is not main]
+        scans = [image for image in others if not NO_SCAN.search(_pyramid(image).get("name", ""))]
+        return [main, *scans]
 
     return path.remembered("images", find) if isinstance(path, Address) else find()
 
@@ -190,6 +225,7 @@ def _arrays(path: Location, image: Any) -> list[Any]:
 
 
 def _microns(pyramid: dict[str, Any], axis: int) -> float | None:
-    steps = [step for owner in (pyramid["datasets"][0], pyramid) for step in owner.get("coordinateTransformations", [])]
+    finest = pyramid["datasets"][0]
+    steps = [*finest.get("coordinateTransformations", []), *pyramid.get("coordinateTransformations", [])]
     scales = [step["scale"][axis] for step in steps if step["type"] == "scale"]
     return in_microns(math.prod(scales), pyramid["axes"][axis].get("unit") or "") if scales else None

@@ -28,7 +28,10 @@ class _Scan:
 
     @classmethod
     def of(cls, series: Sequence[Sequence[Location]], folder_time: int, expires: float) -> "_Scan":
-        return cls(series, {path: files for files in series for path in files}, folder_time, expires)
+        by_file: dict[Location, Sequence[Location]] = {}
+        for files in series:
+            by_file.update(dict.fromkeys(files, files))
+        return cls(series, by_file, folder_time, expires)
 
 
 _scans: dict[Path, _Scan] = {}
@@ -62,15 +65,18 @@ def read_until(file: BinaryIO, stop: int) -> Any:
 def _scanned(folder: Path) -> _Scan:
     # Kept for a while: reading every header for each of a folder's series would take quadratic time.
     with _lock:
-        scan, changed = _scans.pop(folder, None), folder.stat().st_ctime_ns
+        scan = _scans.pop(folder, None)
+        changed = folder.stat().st_ctime_ns
         if scan is None or scan.folder_time != changed or time.monotonic() > scan.expires:
-            began, is_settled = time.monotonic(), abs(time.time() - changed / 1e9) > _SETTLED_SECONDS
+            began = time.monotonic()
+            is_settled = abs(time.time() - changed / 1e9) > _SETTLED_SECONDS
             series = _read_series(folder)
             lifetime = max(10, 100 * (time.monotonic() - began)) if is_settled else 0
             scan = _Scan.of(series, changed, began + lifetime)
         _scans[folder] = scan
         if len(_scans) > _FOLDERS_KEPT:
-            del _scans[next(iter(_scans))]
+            oldest = next(iter(_scans))
+            del _scans[oldest]
         return scan
 
 
@@ -83,13 +89,16 @@ def _scan_of(folder: Location) -> _Scan:
 def _read_series(folder: Location) -> Sequence[Sequence[Location]]:
     series = defaultdict(list)
     listed: list[Any] = sorted(folder.iterdir())
-    paths = [
-        path for path in listed if (path.suffix.lower() == ".dcm" or not path.suffix[1:].isalpha()) and path.is_file()
-    ]
-    for path, uid in zip(paths, (map if isinstance(folder, Path) else requests().map)(_series_uid, paths), strict=True):
+    paths = [path for path in listed if _may_be_dicom(path) and path.is_file()]
+    uids = map(_series_uid, paths) if isinstance(folder, Path) else requests().map(_series_uid, paths)
+    for path, uid in zip(paths, uids, strict=True):
         if uid:
             series[uid].append(path)
     return list(series.values())
+
+
+def _may_be_dicom(path: Location) -> bool:
+    return path.suffix.lower() == ".dcm" or not path.suffix[1:].isalpha()
 
 
 def _series_uid(path: Location) -> str | None:

@@ -36,14 +36,18 @@ def companion_folder(path: Location) -> Location | None:
 
 
 def slide_files(path: Location) -> list[Location]:
-    """Return the file and the companions that hold its pixels; none for a Zarr, or for VMS and VMU, where we cannot
-    tell.
+    """Return the file and the companions that hold its pixels.
+
+    The list is empty for a Zarr, VMS or VMU, where we cannot tell which they are.
     """
     if path.suffix.lower() in (".vms", ".vmu", ".zarr"):
         return []
-    if folder := companion_folder(path):
+    folder = companion_folder(path)
+    if folder:
         inside = _inside(folder)
-        inside += [file for stack in inside if stack.name.startswith("stack") for file in _inside(stack)]
+        stacks = [child for child in inside if child.name.startswith("stack")]
+        for stack in stacks:
+            inside += _inside(stack)
         return [path, *(file for file in inside if file.suffix.lower() in (".dat", ".ini", ".ets"))]
     if suffix_of(path.name).lower() in ("", ".dcm") and dicom.is_dicom(path):
         return [path, *(file for file in dicom.series_of(path) if file != path)]
@@ -55,13 +59,16 @@ def _inside(folder: Location) -> list[Location]:
 
 
 def identifying_files(path: Location) -> list[Location]:
-    # Viewers write to a MIRAX slide's .ini.
     if is_zarr(path.name):
         with parsing(UnitError, f"{path} is damaged or incomplete", "Copy it again."):
             return telling_files(path)
-    return [file for file in slide_files(path) or [path] if file.suffix.lower() != ".ini"]
+    files = slide_files(path) or [path]
+    return [file for file in files if file.suffix.lower() != ".ini"]  # viewers write to a MIRAX slide's .ini
 
 
 def slide_fingerprint(path: Location, scene: int | None = None) -> str:
     """Digest the slide's files, with their companions but without any name."""
-    return digest([*sorted(map(fingerprint, identifying_files(path))), *([scene] if (scene or 1) > 1 else [])])
+    fingerprints = sorted(fingerprint(file) for file in identifying_files(path))
+    if scene and scene > 1:
+        return digest([*fingerprints, scene])
+    return digest(fingerprints)

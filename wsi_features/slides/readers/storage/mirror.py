@@ -26,6 +26,8 @@ _MOST_WASTE = 0.2  # the share of unwanted bytes that may be fetched to join two
 
 
 class Mirror(OpenFiles):
+    """The open files of a slide at an address, each with a sparse copy in a scratch folder."""
+
     def __init__(self, address: Address) -> None:
         super().__init__()
         self._address = address
@@ -56,7 +58,8 @@ class Mirror(OpenFiles):
     def _open(self, path: Location) -> SlideFile:
         if isinstance(path, Path):
             return SlideFile(path)
-        with (local := self._scratch.folder / path.name).open("wb") as file:
+        local = self._scratch.folder / path.name
+        with local.open("wb") as file:
             file.truncate(path.stat().st_size)
         return _RemoteFile(path, local, self)
 
@@ -66,9 +69,10 @@ class _RemoteFile(SlideFile):
 
     def __init__(self, address: Address, local: Path, mirror: Mirror) -> None:
         super().__init__(local)
-        self.path = self._address = address
+        self.path = address
+        self._address = address
         self._mirror = mirror
-        self._held = bytearray(-(-self.size // _BLOCK))
+        self._held = bytearray(-(-self.size // _BLOCK))  # 1 for each block that the copy has
         self._holding = threading.Lock()
         self._last_miss = range(0)
         self._plan: _Plan | None = None
@@ -78,11 +82,13 @@ class _RemoteFile(SlideFile):
 
     def read(self, offset: int, count: int) -> bytes:
         if 0 <= offset <= offset + count <= self.size and self._lacks(offset, count):
-            if self._plan and (data := self._plan.read(offset, count)) is not None:
+            data = self._plan.read(offset, count) if self._plan else None
+            if data is not None:
                 return data
-            first, before = offset // _BLOCK, self._last_miss
+            first = offset // _BLOCK
             # A parser that walks through the file gets more with each request.
-            blocks = min(2 * len(before), _SORTED_BYTES // _BLOCK) if 0 <= first - before.stop < 8 else 1
+            is_walking = 0 <= first - self._last_miss.stop < 8
+            blocks = min(2 * len(self._last_miss), _SORTED_BYTES // _BLOCK) if is_walking else 1
             self._last_miss = range(first, first + max(blocks, 1))
             self.hold([(offset, max(count, (blocks - 1) * _BLOCK))])
         return super().read(offset, count)
@@ -98,10 +104,11 @@ class _RemoteFile(SlideFile):
     def hold(self, ranges: Sequence[Range]) -> None:
         with self._holding:
             self._mirror.require_sound()
+            missing: set[int] = set()
+            for offset, count in ranges:
+                missing.update(block for block in self._blocks(offset, count) if not self._held[block])
             try:
-                self._fetch(
-                    sorted({block for item in ranges for block in self._blocks(*item) if not self._held[block]})
-                )
+                self._fetch(sorted(missing))
             except RemoteError as error:
                 self._mirror.failure = error
                 raise
@@ -126,9 +133,9 @@ class _RemoteFile(SlideFile):
         self._mirror.reserve(sum(count for _, count in pieces))
         requests = list(_joined(pieces, 0))
         for first in range(0, len(requests), 16):
-            some = requests[first : first + 16]
+            batch = requests[first : first + 16]
             with self.local.open("r+b") as file:
-                for (offset, _), data in zip(some, self._address.read_ranges(some), strict=True):
+                for (offset, _), data in zip(batch, self._address.read_ranges(batch), strict=True):
                     file.seek(offset)
                     file.write(data)
         for block in blocks:
@@ -139,8 +146,10 @@ class _Plan:
     """The requests that fetch some ranges, each shortly before it is needed."""
 
     def __init__(self, address: Address, ranges: Sequence[Range]) -> None:
-        self._requests = [request for stage in _stages(ranges) for request in _joined(sorted(stage), _MOST_WASTE)]
-        self._by_offset = sorted(range(len(self._requests)), key=self._requests.__getitem__)
+        self._requests: list[Range] = []
+        for stage in _stages(ranges):
+            self._requests += _joined(sorted(stage), _MOST_WASTE)
+        self._by_offset = sorted(range(len(self._requests)), key=lambda number: self._requests[number])
         self._offsets = [self._requests[number][0] for number in self._by_offset]
         sizes = [count for _, count in self._requests]
         self._ahead = Lookahead(lambda number: address.read(*self._requests[number]), sizes)
@@ -156,46 +165,60 @@ class _Plan:
 
 
 def _stages(ranges: Sequence[Range]) -> Iterator[list[Range]]:
-    stage, total = list[Range](), 0
-    for item in ranges:
-        stage.append(item)
-        if (total := total + item[1]) >= _SORTED_BYTES:
+    """Cut the ranges, in their order, into groups that are each fetched in the file's order."""
+    stage: list[Range] = []
+    total = 0
+    for offset, count in ranges:
+        stage.append((offset, count))
+        total += count
+        if total >= _SORTED_BYTES:
             yield stage
-            stage, total = [], 0
+            stage = []
+            total = 0
     yield stage
 
 
 def _joined(ranges: Sequence[Range], most_waste: float) -> Iterator[Range]:
     """Join ascending ranges into fewer requests."""
-    start = end = wanted = 0
+    start = 0
+    end = 0
+    wanted = 0  # the bytes from start to end that some range asks for
     for offset, count in ranges:
         length = max(end, offset + count) - start
         if wanted and (length > _REQUEST_BYTES or length > (1 + most_waste) * (wanted + count)):
             yield start, end - start
             wanted = 0
         if not wanted:
-            start = end = offset
-        wanted, end = wanted + offset + count - max(offset, min(end, offset + count)), max(end, offset + count)
+            start = offset
+            end = offset
+        stop = offset + count
+        wanted += stop - max(offset, min(end, stop))
+        end = max(end, stop)
     if wanted:
         yield start, end - start
 
 
 class _Stream(io.RawIOBase):
     def __init__(self, file: _RemoteFile) -> None:
-        self._file, self._position, self.name = file, 0, file.path.name
+        self._file = file
+        self._position = 0
+        self.name = file.path.name
 
     def readable(self) -> bool:
         return True
 
-    seekable = readable
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
-        if count := max(0, min(len(target), self._file.size - self._position)):
+        count = max(0, min(len(target), self._file.size - self._position))
+        if count:
             target[:count] = self._file.read(self._position, count)
         self._position += count
         return count

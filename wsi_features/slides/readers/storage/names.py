@@ -27,7 +27,7 @@ def is_zarr(name: str) -> bool:
 
 
 def suffix_of(name: str, suffixes: tuple[str, ...] = ()) -> str:
-    """Return the longest of the suffixes that the name ends in, in any case. By default they are a slide's."""
+    """Return the longest of the suffixes that the name ends in, ignoring case. The default is those of slides."""
     match = _ending_pattern(suffixes or _known_suffixes()).search(name)
     return match[0] if match else ""
 
@@ -49,7 +49,7 @@ def base_name(text: str) -> str:
 def safe_id(text: str) -> str:
     # An id is a file name, and must not lead out of the output folder.
     name = re.sub(r"[/\\\x00-\x1f]", "_", text)
-    return "_" * len(name) if not name.strip(".") else name
+    return name if name.strip(".") else "_" * len(name)
 
 
 def folded(name: str) -> str:

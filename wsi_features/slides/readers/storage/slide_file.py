@@ -14,7 +14,7 @@ Range = tuple[int, int]  # an offset, and a number of bytes
 
 
 class SlideFile:
-    """One of a slide's files is read by byte ranges. `local` is the path that a library can open."""
+    """One of a slide's files, read by byte ranges. `local` is the path that a library can open."""
 
     is_remote = False
 
@@ -38,16 +38,17 @@ class SlideFile:
         return tiff
 
     def read(self, offset: int, count: int) -> bytes:
-        is_inside = 0 <= offset <= offset + count <= self.size
-        if is_inside and len(data := os.pread(self._descriptor, count, offset)) == count:
-            return data
+        if 0 <= offset <= offset + count <= self.size:
+            data = os.pread(self._descriptor, count, offset)
+            if len(data) == count:
+                return data
         raise ValueError("the file is cut short")
 
     def expect(self, ranges: Sequence[Range]) -> None:
         """Take note that these ranges will be read, in about this order."""
 
     def hold(self, ranges: Sequence[Range]) -> None:
-        """Make sure that `local` has these."""
+        """Make sure that the file at `local` has the bytes of these ranges."""
 
     def close(self) -> None:
         self.size = -1  # the descriptor's number may soon be another file's
@@ -55,6 +56,8 @@ class SlideFile:
 
 
 class OpenFiles:
+    """The files of one slide on a disk, each opened once."""
+
     def __init__(self) -> None:
         self._files: dict[Location, SlideFile] = {}
 
@@ -68,7 +71,7 @@ class OpenFiles:
             file.hold([(0, file.size)])
 
     def require_sound(self) -> None:
-        """Raise what a parser has swallowed, since it has then seen only a part of the file."""
+        """Raise any network error that a parser has swallowed, since it has then seen only a part of the file."""
 
     def close(self) -> None:
         for file in self._files.values():

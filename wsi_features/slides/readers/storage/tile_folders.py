@@ -44,10 +44,14 @@ class TileFolder:
         names, folders, _ = _listing(self.path)
         if names:
             return names
-        return [f"{part}/{name}" for part in _CLASSES if part in folders for name in _listing(self.path / part)[0]]
+        for part in _CLASSES:
+            if part in folders:
+                part_names, _, _ = _listing(self.path / part)
+                names += [f"{part}/{name}" for name in part_names]
+        return names
 
     def _matching(self) -> list[str]:
-        """The many bags of a flat folder share one listing, for as long as their own folders stay the same."""
+        """List the tiles that match. The bags of a flat folder share one listing while their folders stay the same."""
         states, groups = _grouped.get((self.path, self.pattern), ({}, {}))
         folders = {"", *(name.rpartition("/")[0] for name in groups.get(self.id, []))}
         if not all(states.get(name) and states[name] == state_of([self.path / name]) for name in folders):
@@ -83,12 +87,15 @@ def _listing(folder: Path) -> tuple[list[str], list[str], list[str]]:
     tiles: list[str] = []
     folders: list[str] = []
     others: list[str] = []
-    with os.scandir(folder) as items:
-        for item in items:
-            if item.is_dir():
-                folders.append(item.name)
-            elif item.name.lower().endswith(_PICTURES) and not item.name.startswith("."):
-                (others if _NO_TILE.search(item.name) else tiles).append(item.name)
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                folders.append(entry.name)
+            elif entry.name.lower().endswith(_PICTURES) and not entry.name.startswith("."):
+                if _NO_TILE.search(entry.name):
+                    others.append(entry.name)
+                else:
+                    tiles.append(entry.name)
     return sorted(tiles), sorted(folders), others
 
 
@@ -115,10 +122,18 @@ def _groups(root: Path, pattern: str) -> Groups:
         states[start.removesuffix("/")] = state_of([folder])
         for name in tiles:
             match = search(start + name if "/" in pattern else name)
-            found = "_".join(filter(None, match.groups() or [match[0]])) if match else ""
-            groups[found and safe_id(found)].append(start + name)
+            groups[_id_in(match)].append(start + name)
     _grouped[root, pattern] = states, dict(groups)
     return dict(groups)
+
+
+def _id_in(match: re.Match[str] | None) -> str:
+    """Make an id of the groups that matched, or of the whole match if the pattern has no groups."""
+    if not match:
+        return ""
+    parts = match.groups() or [match[0]]
+    text = "_".join(part for part in parts if part)
+    return safe_id(text) if text else ""
 
 
 def _by_pattern(root: Path, pattern: str, warn: Callable[[str], None]) -> list[TileFolder]:
@@ -141,7 +156,10 @@ def _by_folder(root: Path, warn: Callable[[str], None]) -> list[TileFolder]:
     filled = {folder: tiles for folder, tiles, _ in walked if tiles}
     if not filled:
         raise _no_tiles(root)
-    if others := [folder / name for folder, _, names in walked for name in names]:
+    others: list[Path] = []
+    for folder, _, names in walked:
+        others += [folder / name for name in names]
+    if others:
         warn(f"{len(others):,} picture(s) are named as masks or thumbnails and are left out, such as {min(others)}.")
     if filled.keys() == {root} and not are_of_one_slide(filled[root]):
         raise RunError(
@@ -150,17 +168,19 @@ def _by_folder(root: Path, warn: Callable[[str], None]) -> list[TileFolder]:
             f"Say which part of a name is the bag's id, as with {_suggestion(filled[root])}.",
         )
     if root in filled and len(filled) > 1:
-        warn(f"{len(filled.pop(root)):,} picture(s) lie beside the folders of {root}, and are in no bag.")
+        strays = filled.pop(root)
+        warn(f"{len(strays):,} picture(s) lie beside the folders of {root}, and are in no bag.")
     siblings = defaultdict(list)
     for folder in filled:
         siblings[folder.parent].append(folder.name)
     bags = list(dict.fromkeys(_bag_of(folder, siblings[folder.parent], root) for folder in filled))
     _require_distinct(bags, root)
     ids = {bag.id for bag in bags}
-    homes = {bag.path.parent for bag in bags if bag.id == bag.path.name}
+    bag_parents = {bag.path.parent for bag in bags if bag.id == bag.path.name}
     parents = {folder.parent for folder, _, _ in walked}
     for folder, tiles, _ in walked:
-        if not tiles and folder.parent in homes and folder not in parents and folder.name not in ids:
+        is_empty = not tiles and folder not in parents
+        if is_empty and folder.parent in bag_parents and folder.name not in ids:
             bags.append(TileFolder(folder, safe_id(folder.name)))  # it is listed as empty
     return bags
 

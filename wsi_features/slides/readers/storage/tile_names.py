@@ -46,13 +46,14 @@ def positions_of(names: Sequence[str], size: int) -> Positions:
     unknown = Positions("unknown", np.full((len(names), 2), -1, np.int64), size)
     form, matches = _matches(names)
     pairs = [(int(match["x"]), int(match["y"])) for match in matches]
-    if not pairs or len(set(pairs)) < len(pairs) or max(map(max, pairs)) >= _LARGEST:
+    if not pairs or len(set(pairs)) < len(pairs) or max(max(pair) for pair in pairs) >= _LARGEST:
         return unknown
     coords = np.array(pairs, np.int64)
     if form in _COUNTED:
         return Positions("grid", coords * size, size)
-    if stated := max(map(_stated_side, matches)):
-        return Positions("pixels", coords, stated)
+    stated_side = max(_stated_side(match) for match in matches)
+    if stated_side:
+        return Positions("pixels", coords, stated_side)
     gaps = _gaps(coords)
     gap = np.median(gaps)
     is_line = not np.ptp(coords, axis=0).all()
@@ -78,17 +79,20 @@ def are_of_one_slide(names: Sequence[str]) -> bool:
 
 def _matches(names: Sequence[str]) -> tuple[str, list[re.Match[str]]]:
     """Find the first form that all names have. There are no matches if what precedes it tells of several slides."""
-    stems = list(map(_stem, names))
+    stems = [_stem(name) for name in names]
     for form, pattern in _FORMS.items():
         search = re.compile(pattern, re.I).search
         if not stems or not search(stems[0]):
             continue
-        matches = list(filter(None, map(search, stems)))
+        searched = [search(stem) for stem in stems]
+        matches = [match for match in searched if match]
         if len(matches) < len(stems):
             continue
         starts = {match.string[: match.start()] for match in matches}
         is_counter = len(starts) == len(stems) and len({re.sub(r"\d+\D*$", "", start) for start in starts}) == 1
-        return form, matches if len(starts) == 1 or is_counter else []
+        if len(starts) == 1 or is_counter:
+            return form, matches
+        return form, []
     return "", []
 
 
