@@ -14,15 +14,16 @@ COVARIATE = "covariate:"
 _NO_COVARIATES = ("case_id", "slide_id", "label", "time", "event", "prediction", "risk", "risk_group")
 
 
-def covariate_cells(study: Study, bag: int) -> dict[str, str | float | None]:
-    """Give the bag's value of each covariate, or None where it is not known."""
+def covariate_cells(study: Study, case: int) -> dict[str, str | float | None]:
+    """Give the case's value of each covariate, or None where it is not known."""
     cells: dict[str, str | float | None] = {}
     start = 0
     for covariate in study.covariates:
         assert study.covariate_values is not None
         title = COVARIATE + covariate["column"]
         classes = covariate["classes"]
-        values = study.covariate_values[bag, start : start + len(classes or [title])]
+        width = len(classes) if classes else 1  # classes are one-hot encoded
+        values = study.covariate_values[case, start : start + width]
         start += len(values)
         if np.isnan(values).any():
             cells[title] = None
@@ -45,7 +46,8 @@ def with_covariates(table: pd.DataFrame, names: Sequence[str], warn: Callable[[s
             raise RunError(f"No table has a column {name}.", f"Choose from {some(list(table.columns), 20)}.")
         table = table.assign(**{COVARIATE + title: table[title]})
     rows = [f"{case_id} (row {number})" for number, case_id in enumerate(table["case_id"], 1)]
-    for title in [title for title in table.columns if title.startswith(COVARIATE)]:
+    covariate_titles = [title for title in table.columns if title.startswith(COVARIATE)]
+    for title in covariate_titles:
         cells = {row: str(cell) for row, cell in zip(rows, table[title], strict=True) if pd.notna(cell)}
         try:
             labels = read_column(title.removeprefix(COVARIATE), cells)

@@ -1,4 +1,4 @@
-"""What the figures and the lists of a result show. All repeats count in each."""
+"""The curves, confusion counts and worst misses that a result shows. All repeats count in each."""
 
 from typing import NamedTuple
 
@@ -49,19 +49,22 @@ def roc_curves(target: Target, result: ModelResult) -> dict[str, Roc]:
     """Give each judged class's curve in each fold, and their mean, in which a fold counts by its pairs."""
     from sklearn.metrics import roc_curve
 
-    found = {}
+    by_class = {}
     for number in judged_classes(target):
         curves = []
-        pairs = []
+        pair_counts = []
         for folds, predictions in zip(result.folds, result.predictions, strict=True):
             for fold in np.unique(folds):
-                is_member = target.values[folds == fold] == number
-                if count := is_member.sum() * (~is_member).sum():
-                    curves.append(Curve(*roc_curve(is_member, predictions[folds == fold, number])[:2]))
-                    pairs.append(count)
+                in_fold = folds == fold
+                is_member = target.values[in_fold] == number
+                pair_count = is_member.sum() * (~is_member).sum()
+                if pair_count:
+                    false_positive_rates, true_positive_rates, _ = roc_curve(is_member, predictions[in_fold, number])
+                    curves.append(Curve(false_positive_rates, true_positive_rates))
+                    pair_counts.append(pair_count)
         if curves:
-            found[target.classes[number]] = Roc(_mean_curve(curves, pairs), curves)
-    return found
+            by_class[target.classes[number]] = Roc(_mean_curve(curves, pair_counts), curves)
+    return by_class
 
 
 def _mean_curve(curves: list[Curve], weights: list[int]) -> Curve:
@@ -74,15 +77,16 @@ def _mean_curve(curves: list[Curve], weights: list[int]) -> Curve:
 def calibration_curves(target: Target, result: ModelResult) -> dict[str, Curve]:
     """Give each judged class's mean probability and observed share, in bins of equal size."""
     truth = np.tile(target.values, result.repeats)
-    count = min(np.clip(len(target.values) // _CASES_IN_A_BIN, 2, _CALIBRATION_BINS), len(truth))
-    found = {}
+    wanted_bins = np.clip(len(target.values) // _CASES_IN_A_BIN, 2, _CALIBRATION_BINS)
+    bin_count = min(wanted_bins, len(truth))
+    by_class = {}
     for number in judged_classes(target):
-        chances = result.predictions[..., number].ravel()
-        bins = np.array_split(np.argsort(chances, kind="stable"), count)
-        predicted = [chances[rows].mean() for rows in bins]
+        probabilities = result.predictions[..., number].ravel()
+        bins = np.array_split(np.argsort(probabilities, kind="stable"), bin_count)
+        predicted = [probabilities[rows].mean() for rows in bins]
         observed = [(truth[rows] == number).mean() for rows in bins]
-        found[target.classes[number]] = Curve(np.array(predicted), np.array(observed))
-    return found
+        by_class[target.classes[number]] = Curve(np.array(predicted), np.array(observed))
+    return by_class
 
 
 def scatter(target: Target, result: ModelResult) -> Curve:
@@ -96,21 +100,24 @@ def risk_curves(scored: Scored, result: ModelResult) -> dict[str, RiskCurve]:
     outcomes = np.column_stack([scored.patients, target.values, target.events])
     _, first, patients = np.unique(outcomes, axis=0, return_index=True, return_inverse=True)
     is_high = np.bincount(patients, result.is_high_risk) > np.bincount(patients) / 2
-    found = {}
+    by_group = {}
     for name, rows in (("Low risk", first[~is_high]), ("High risk", first[is_high])):
         if len(rows):
-            group = target.of(rows)
-            times, shares, low, high = kaplan_meier(group.values, group.events)
-            censored = np.unique(group.values[~group.events])
-            found[name] = RiskCurve(
-                curve=Curve(np.append(0, times), np.append(1, shares)),
-                low=np.append(1, low),
-                high=np.append(1, high),
-                censored=Curve(censored, shares[times.searchsorted(censored)]),
-                times=group.values,
-                events=int(group.events.sum()),
-            )
-    return found
+            by_group[name] = _risk_curve(target.of(rows))
+    return by_group
+
+
+def _risk_curve(group: Target) -> RiskCurve:
+    times, shares, low, high = kaplan_meier(group.values, group.events)
+    censored_times = np.unique(group.values[~group.events])
+    return RiskCurve(
+        curve=Curve(np.append(0, times), np.append(1, shares)),
+        low=np.append(1, low),
+        high=np.append(1, high),
+        censored=Curve(censored_times, shares[times.searchsorted(censored_times)]),
+        times=group.values,
+        events=int(group.events.sum()),
+    )
 
 
 def confusion(target: Target, result: ModelResult) -> Confusion:
@@ -122,18 +129,23 @@ def confusion(target: Target, result: ModelResult) -> Confusion:
 
 def misses(scored: Scored, result: ModelResult, most: int = 6) -> list[Miss]:
     """List the cases with the largest mean error over the repeats. A class that was called rightly is no error."""
-    errors = _errors(scored.target, result).mean(axis=0)
-    worst = [case for case in np.argsort(-errors, kind="stable")[:most].tolist() if errors[case] > 0]
     target = scored.target
-    return [Miss(case, str(scored.ids[case]), _truth(target, case), _answer(target, result, case)) for case in worst]
+    errors = _errors(target, result).mean(axis=0)
+    worst = np.argsort(-errors, kind="stable")[:most].tolist()
+    return [
+        Miss(case, str(scored.ids[case]), _truth(target, case), _answer(target, result, case))
+        for case in worst
+        if errors[case] > 0
+    ]
 
 
 def _errors(target: Target, result: ModelResult) -> np.ndarray:
+    """Measure how wrong each answer is, by repeat and case."""
     from scipy.stats import rankdata
 
     if target.classes:
-        chances = result.predictions[:, np.arange(len(target.values)), target.values]
-        return (1 - chances) * (result.calls != target.values)
+        of_true_class = result.predictions[:, np.arange(len(target.values)), target.values]
+        return np.where(result.calls != target.values, 1 - of_true_class, 0)
     if target.task == "regression":
         return abs(result.predictions[..., 0] - target.values)
     excess = rankdata(result.predictions[..., 0], axis=1) - rankdata(-target.values)
@@ -146,8 +158,8 @@ def _truth(target: Target, case: int) -> str:
         return f"It is {target.classes[value]}"
     if target.task == "regression":
         return f"It is {value:.4g}"
-    fate = "The event came" if target.events[case] else "It was still without the event"
-    return f"{fate} at {value:.4g}"
+    outcome = "The event came" if target.events[case] else "It was still without the event"
+    return f"{outcome} at {value:.4g}"
 
 
 def _answer(target: Target, result: ModelResult, case: int) -> str:
@@ -156,10 +168,13 @@ def _answer(target: Target, result: ModelResult, case: int) -> str:
     if target.task == "regression":
         return f"{mean[0]:.4g}{averaged}"
     if target.task == "survival":
-        return f"{'high' if result.is_high_risk[case] else 'low'} risk ({mean[0]:+.2f}{averaged})"
+        group = "high" if result.is_high_risk[case] else "low"
+        return f"{group} risk ({mean[0]:+.2f}{averaged})"
     truth = target.values[case]
     wrong = [call for call in result.calls[:, case].tolist() if call != truth]
     called = " or ".join(target.classes[call] for call in sorted(set(wrong)))
+    measure = "probability"
     if result.repeats > 1:
         called += f" in {len(wrong)} of {result.repeats} repeats"
-    return f"{called} (the {'mean ' if averaged else ''}probability of {target.classes[truth]} is {mean[truth]:.3g})"
+        measure = "mean probability"
+    return f"{called} (the {measure} of {target.classes[truth]} is {mean[truth]:.3g})"

@@ -10,7 +10,7 @@ import pandas as pd
 from wsi_features.evaluation.covariate_columns import COVARIATE
 from wsi_features.evaluation.scored import ModelResult, Scored
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS
-from wsi_features.evaluation.statistics.ratios import FEWEST_EVENTS, Ratio, coefficients, has_event, telling_count
+from wsi_features.evaluation.statistics.ratios import FEWEST_EVENTS, Ratio, coefficients, has_event, limiting_count
 from wsi_features.store.spreadsheet import write_table
 from wsi_features.training.model_folder import EFFECTS_HEADER, ModelFolder
 from wsi_features.training.targets import Target
@@ -20,11 +20,13 @@ IMAGE = "image"
 IMAGE_AT_NEW_SITES = "image_new_sites"
 _PER_DEVIATION = "per standard deviation"
 _CLINICAL = re.compile(r"(^|\+)clinical( \(.*\))?$")  # `evaluate` may add a file's name
-_SUREST = 1e-15  # a probability of 0 or 1 has no logit
+_EPSILON = 1e-15  # a probability of 0 or 1 has no logit
 _MOST_CLASSES = 30
 
 
 class Term(NamedTuple):
+    """One column of a regression."""
+
     name: str
     unit: str  # such as "per unit" or "against female"
     values: np.ndarray  # by patient, with NaN where it is not known
@@ -32,6 +34,8 @@ class Term(NamedTuple):
 
 
 class Effect(NamedTuple):
+    """One term's ratio, alone or adjusted for the other terms."""
+
     term: str
     unit: str
     adjusted: bool
@@ -45,40 +49,47 @@ class Effect(NamedTuple):
 def effects_of(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[ModelResult, list[Effect]]:
     """Give the effects for each model of the image alone, in survival or with two classes. A patient counts once."""
     models = [model for model in scored.models if not _CLINICAL.search(model.model)]
-    if not models or not (scored.target.is_binary or scored.target.task == "survival"):
+    has_ratios = scored.target.is_binary or scored.target.task == "survival"
+    if not models or not has_ratios:
         return {}
     patients = scored.patients
     outcomes = pd.DataFrame({"value": scored.target.values, "event": has_event(scored.target)})
     if (outcomes.groupby(patients).nunique() > 1).any(axis=None):
         warn("A patient's slides differ in their outcome, so there are no hazard ratios or odds ratios.")
         return {}
-    target = scored.target.of(np.unique(patients, return_index=True)[1])
-    covariates = [_terms(title, values, target) for title, values in _by_patient(scored, table, warn).items()]
-    alone = [effect for terms in covariates for effect in _fitted(target, terms, adjusted=False)]
-    others = [term for terms in covariates for term in terms]
-    found = {}
+    _, first_cases = np.unique(patients, return_index=True)
+    target = scored.target.of(first_cases)
+    covariate_terms: list[Term] = []
+    covariates_alone: list[Effect] = []
+    for title, values in _covariates_by_patient(scored, table, warn).items():
+        terms = _terms(title, values, target)
+        covariate_terms += terms
+        covariates_alone += _fitted(target, terms, adjusted=False)
+
+    order = [IMAGE, IMAGE_AT_NEW_SITES, *(term.name for term in covariate_terms)]
+    by_model = {}
     for model in models:
-        image = _image(IMAGE, scored, model)
-        effects = [*_fitted(target, [image], adjusted=False), *alone]
-        if others:
-            effects += _fitted(target, [image, *others], adjusted=True)
+        image = _image_term(IMAGE, scored, model)
+        effects = _fitted(target, [image], adjusted=False) + covariates_alone
+        if covariate_terms:
+            effects += _fitted(target, [image, *covariate_terms], adjusted=True)
         if model.new_sites:
-            image = _image(IMAGE_AT_NEW_SITES, scored, model.new_sites)
+            image = _image_term(IMAGE_AT_NEW_SITES, scored, model.new_sites)
             effects += _fitted(target, [image], adjusted=False)
-            if others:
-                effects.append(_fitted(target, [image, *others], adjusted=True)[0])
-        order = [IMAGE, IMAGE_AT_NEW_SITES, *(term.name for term in others)]
-        found[model] = sorted(effects, key=lambda effect: order.index(effect.term))
-    return found
+            if covariate_terms:
+                adjusted = _fitted(target, [image, *covariate_terms], adjusted=True)
+                effects.append(adjusted[0])  # only the image's, since the covariates' are listed already
+        by_model[model] = sorted(effects, key=lambda effect: order.index(effect.term))
+    return by_model
 
 
-def _image(name: str, scored: Scored, model: ModelResult) -> Term:
+def _image_term(name: str, scored: Scored, model: ModelResult) -> Term:
     """Standardise the scores within each fold, since each has its own offset and scale, and average them by patient."""
     from scipy.special import logit
 
     target = scored.target
     if target.is_binary:
-        scores = logit(model.predictions[..., target.positive].clip(_SUREST, 1 - _SUREST))
+        scores = logit(model.predictions[..., target.positive].clip(_EPSILON, 1 - _EPSILON))
     else:
         scores = model.predictions[..., 0]
     by_repeat = [
@@ -96,15 +107,17 @@ def _standardised(scores: "pd.Series[float]") -> "pd.Series[float]":
     return (scores - scores.mean()) / scores.std()
 
 
-def _by_patient(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[str, pd.Series]:
+def _covariates_by_patient(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[str, pd.Series]:
     """Give each covariate by patient. Where a patient's slides differ in a number, their mean stands for it."""
-    rows = table[table["case_id" if scored.slide_ids is None else "slide_id"].isin(scored.ids)]
-    rows = rows[rows["case_id"].isin(scored.case_ids)]
-    cases = ["case_id"] if scored.slide_ids is None else ["case_id", "slide_id"]
-    found = {}
-    for column in [column for column in table.columns if column.startswith(COVARIATE)]:
+    keys = ["case_id"] if scored.slide_ids is None else ["case_id", "slide_id"]
+    is_scored = table[keys[-1]].isin(scored.ids) & table["case_id"].isin(scored.case_ids)
+    rows = table[is_scored]
+    covariates = {}
+    for column in table.columns:
+        if not column.startswith(COVARIATE):
+            continue
         title = column.removeprefix(COVARIATE)
-        values = rows.groupby(cases)[column].first().infer_objects()
+        values = rows.groupby(keys)[column].first().infer_objects()
         of_patient = values.groupby("case_id")
         if pd.api.types.is_numeric_dtype(values):
             values = of_patient.mean()
@@ -115,19 +128,23 @@ def _by_patient(scored: Scored, table: pd.DataFrame, warn: Warn) -> dict[str, pd
         elif not pd.api.types.is_numeric_dtype(values) and values.nunique() > _MOST_CLASSES:
             warn(f"The covariate {title} has {values.nunique():,} different words, so no ratio is adjusted for it.")
         else:
-            found[title] = values.reindex(np.unique(scored.case_ids))
-    return found
+            covariates[title] = values.reindex(np.unique(scored.case_ids))
+    return covariates
 
 
 def _terms(title: str, values: pd.Series, target: Target) -> list[Term]:
-    """Make a term of a number, or one of each class but the first that has enough events to be compared with."""
+    """Make one term of a number, or a term of each class but the reference: the first class with enough events."""
     if title in (IMAGE, IMAGE_AT_NEW_SITES):
         title = COVARIATE + title
     if pd.api.types.is_numeric_dtype(values):
         return [Term(title, "per unit", values.to_numpy(float))]
-    members = {name: values.eq(name).to_numpy(bool) for name in sorted(values.dropna().unique(), key=str.casefold)}
-    reference = max(members, key=lambda name: min(telling_count(target.of(members[name])), FEWEST_EVENTS))
-    compared = [name for name in members if name != reference] or [reference]
+    names = sorted(values.dropna().unique(), key=str.casefold)
+    members = {name: values.eq(name).to_numpy(bool) for name in names}
+    events = {name: limiting_count(target.of(is_member)) for name, is_member in members.items()}
+    reference = max(names, key=lambda name: min(events[name], FEWEST_EVENTS))
+    compared = [name for name in names if name != reference]
+    if not compared:  # a lone class keeps its row, which says that it does not vary
+        compared = [reference]
     return [
         Term(f"{title}={name}", f"against {reference}", np.where(values.isna(), np.nan, members[name]))
         for name in compared
@@ -139,18 +156,19 @@ def _fitted(target: Target, terms: Sequence[Term], *, adjusted: bool) -> list[Ef
     columns = np.column_stack([term.values for term in terms])
     is_known = np.isfinite(columns).all(axis=1)
     known = target.of(is_known)
+    fitted = coefficients(known, columns[is_known])
     return [
         Effect(
             term=term.name,
             unit=term.unit,
             adjusted=adjusted,
-            ratio=None if isinstance(found, str) else found.ratio(term.variance_factor),
+            ratio=None if isinstance(coefficient, str) else coefficient.ratio(term.variance_factor),
             patients=len(known.values),
             events=int(has_event(known).sum()),
             variance_factor=term.variance_factor,
-            note=found if isinstance(found, str) else "",
+            note=coefficient if isinstance(coefficient, str) else "",
         )
-        for term, found in zip(terms, coefficients(known, columns[is_known]), strict=True)
+        for term, coefficient in zip(terms, fitted, strict=True)
     ]
 
 
@@ -163,11 +181,11 @@ def effect_lines(target: Target, effects: dict[ModelResult, list[Effect]]) -> li
     lines = []
     for model, of_model in effects.items():
         for term, where in ((IMAGE, ""), (IMAGE_AT_NEW_SITES, ", with the sites held out")):
-            parts = [
-                f"{effect.ratio} {'adjusted' if effect.adjusted else 'alone'}"
-                for effect in of_model
-                if effect.term == term and effect.ratio
-            ]
+            parts = []
+            for effect in of_model:
+                if effect.term == term and effect.ratio:
+                    kind = "adjusted" if effect.adjusted else "alone"
+                    parts.append(f"{effect.ratio} {kind}")
             if parts:
                 lines.append(f"{ratio_title(target)} {_PER_DEVIATION} of {model.name}{where}: {', '.join(parts)}")
     return lines
@@ -183,8 +201,8 @@ def write_effects(folder: ModelFolder, effects: dict[ModelResult, list[Effect]])
     rows = []
     for model, of_model in effects.items():
         for effect in of_model:
-            named = [model.encoder, model.model, effect.term, str(effect.adjusted).lower()]
-            numbers = list(map(str, effect.ratio)) if effect.ratio else [""] * 4
+            names = [model.encoder, model.model, effect.term, str(effect.adjusted).lower()]
+            numbers = [str(number) for number in effect.ratio] if effect.ratio else [""] * 4
             counts = [str(effect.patients), str(effect.events), f"{effect.variance_factor:g}"]
-            rows.append([*named, *numbers, effect.unit, *counts, effect.note])
+            rows.append([*names, *numbers, effect.unit, *counts, effect.note])
     write_table(folder.effects, EFFECTS_HEADER.split(","), rows)

@@ -8,6 +8,8 @@ import pandas as pd
 
 
 class Shares(NamedTuple):
+    """The share of the patches, and of the evidence for each answer, that lies in each class of a map."""
+
     patients: int
     patches: np.ndarray  # by the map's class
     evidence: np.ndarray  # by the map's class and by answer; NaN for an answer that no patch speaks for
@@ -16,8 +18,9 @@ class Shares(NamedTuple):
 def highest_first(scores: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Order the cases by their rank within their fold, since each fold's model has a scale of its own."""
     by_fold = pd.Series(scores).groupby(folds)
-    places = (by_fold.rank(ascending=False, method="first") - 0.5) / by_fold.transform("size")
-    return np.argsort(places.to_numpy(), kind="stable")
+    ranks = by_fold.rank(ascending=False, method="first")
+    quantiles = (ranks - 0.5) / by_fold.transform("size")
+    return np.argsort(quantiles.to_numpy(), kind="stable")
 
 
 def sums_by_class(labels: np.ndarray, evidence: np.ndarray, classes: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Flow:
-    """Counts of patients. `left_out` and `unscored` are by the step, in words."""
+    """Counts of patients. The keys of `left_out` and `unscored` are the reasons, in words."""
 
     listed: int
     left_out: Mapping[str, int]
@@ -18,7 +18,7 @@ class Flow:
     scored: int
 
     def steps(self) -> list[tuple[str, int]]:
-        """Give each count its words, from those listed to those scored."""
+        """List each count with its description, from the listed patients to the scored ones."""
         steps = [("listed", self.listed)]
         steps += [(f"left out, {step}", count) for step, count in self.left_out.items()]
         if self.training:

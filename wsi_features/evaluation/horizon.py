@@ -33,7 +33,7 @@ _KNOWN_IN_A_GROUP = 20
 
 
 class Group(NamedTuple):
-    """Patients with a like probability of the event."""
+    """Patients with a similar probability of the event."""
 
     patients: int
     predicted: float
@@ -81,35 +81,46 @@ class Horizon:
     def scores(self, model: ModelResult) -> dict[str, Score]:
         """Score a model, and keep its calibration. Risks alone give only the AUC."""
         chances = model.event_chances
-        found = {AUC: self._auc(model, model.predictions[..., 0] if chances is None else chances)}
+        risks = model.predictions[..., 0] if chances is None else chances
+        scores = {}
+        auc = self._auc(model, risks)
+        if auc:
+            scores[AUC] = auc
         if chances is not None:
-            found[BRIER] = self._brier(model, chances)
+            scores[BRIER] = self._brier(model, chances)
             self.calibration[model] = Calibration(float(chances.mean()), self._groups(chances))
-        return {name: score for name, score in found.items() if score}
+        return scores
 
     def _auc(self, model: ModelResult, risks: np.ndarray) -> Score | None:
         """Compute Uno's cumulative/dynamic AUC within each fold, since the folds' risks have their own scales."""
-        right, pairs = np.zeros((2, len(self._weights)))
+        concordant = np.zeros(len(self._weights))
+        pairs = np.zeros(len(self._weights))
         folds: list[float | None] = []
         is_used = np.zeros(len(self._patients), bool)
         for repeat, rows in parts_of(model.folds):
             ratio = auroc(self._has_event[rows], risks[repeat, rows], self._weights[:, rows])
-            right += ratio.numerator
+            concordant += ratio.numerator
             pairs += ratio.denominator
-            folds.append(float(ratio.numerator[0] / ratio.denominator[0]) if ratio.denominator[0] else None)
-            is_used[rows] |= bool(ratio.denominator[0])
+            if ratio.denominator[0]:
+                folds.append(float(ratio.numerator[0] / ratio.denominator[0]))
+                is_used[rows] = True
+            else:
+                folds.append(None)
         if not pairs[0]:
             return None
-        return self._score(model, right / np.where(pairs > 0, pairs, np.nan), folds, is_used)
+        values = concordant / np.where(pairs > 0, pairs, np.nan)
+        return self._score(model, values, folds, is_used)
 
     def _brier(self, model: ModelResult, chances: np.ndarray) -> Score:
         errors = (chances - self._has_event) ** 2
         values = self._weights @ errors.mean(axis=0) / self._weights.sum(axis=1)
         weights = self._weights[0]
-        folds = [
-            float(np.average(errors[repeat, rows], weights=weights[rows])) if weights[rows].any() else None
-            for repeat, rows in parts_of(model.folds)
-        ]
+        folds: list[float | None] = []
+        for repeat, rows in parts_of(model.folds):
+            if weights[rows].any():
+                folds.append(float(np.average(errors[repeat, rows], weights=weights[rows])))
+            else:
+                folds.append(None)
         return self._score(model, values, folds, np.ones(len(self._patients), bool))
 
     def _score(self, model: ModelResult, values: np.ndarray, folds: list[float | None], is_used: np.ndarray) -> Score:
@@ -125,13 +136,16 @@ class Horizon:
         )
 
     def _groups(self, chances: np.ndarray) -> list[Group]:
-        """Split the cases of all repeats into groups of like size. Equal probabilities stay together."""
+        """Split the cases of all repeats into groups of similar size. Equal probabilities stay together."""
         count = int(np.clip((self.events + self.event_free) // _KNOWN_IN_A_GROUP, 1, _MOST_GROUPS))
-        numbers = np.quantile(chances, np.arange(1, count) / count).searchsorted(chances)
+        edges = np.quantile(chances, np.arange(1, count) / count)
+        group_numbers = edges.searchsorted(chances)
         groups = []
-        for number in np.unique(numbers):
-            cases = np.nonzero(numbers == number)[1]
-            groups.append(Group(self._count(cases), float(chances[numbers == number].mean()), self._observed(cases)))
+        for number in np.unique(group_numbers):
+            in_group = group_numbers == number
+            _, cases = np.nonzero(in_group)
+            predicted = float(chances[in_group].mean())
+            groups.append(Group(self._count(cases), predicted, self._observed(cases)))
         return groups
 
     def _observed(self, cases: np.ndarray) -> Estimate | None:
@@ -144,13 +158,15 @@ class Horizon:
         with_event = _censoring_weights(target, self.time, draws) @ self._has_event[cases].astype(float)
         sizes = draws.sum(axis=1)
         shares = with_event / np.where(sizes > 0, sizes, np.nan)
-        known = self._count(cases[(self._has_event | self._is_free)[cases]])
+        is_known = self._has_event | self._is_free
+        known = self._count(cases[is_known[cases]])
         score = Score(
             value=float(shares[0]), resampled=shares[1:], folds=[], patients=known, rarest=known, size=known, factor=1
         )
         return score.estimate("share")
 
     def _count(self, cases: np.ndarray) -> int:
+        """Count the patients of these cases."""
         return len(np.unique(self._patients[cases]))
 
 
@@ -167,8 +183,12 @@ def horizon_of(scored: Scored, question: Question | None, warn: Callable[[str], 
 
 def time_unit(question: Question | None) -> str | None:
     """Give the unit in the singular, where it is known from --since or from the title of the times' column."""
-    titles = " ".join(question.time) if question else ""
-    units = {"month"} if question and question.since else set(re.findall(_UNITS, titles.lower()))
+    if not question:
+        return None
+    if question.since:
+        return "month"
+    titles = " ".join(question.time).lower()
+    units = set(re.findall(_UNITS, titles))
     return units.pop() if len(units) == 1 else None
 
 
@@ -176,32 +196,43 @@ def time_in_words(time: float, question: Question | None) -> str:
     unit = time_unit(question)
     if not unit:
         return f"time {time:g}"
-    return f"{time:g} {unit}{'' if time == 1 else 's'}"
+    plural = "" if time == 1 else "s"
+    return f"{time:g} {unit}{plural}"
 
 
 def horizon_checks(horizon: Horizon, models: list[ModelResult]) -> dict[str, Any]:
     """Give what checks.json says of the horizon."""
-    designs = [(model, model, False) for model in models] + [
-        (model, model.new_sites, True) for model in models if model.new_sites
-    ]
+    rows = []
+    for model in models:
+        if model in horizon.calibration:
+            rows.append(_calibration_row(model, horizon.calibration[model], at_new_sites=False))
+    for model in models:
+        if model.new_sites and model.new_sites in horizon.calibration:
+            rows.append(_calibration_row(model, horizon.calibration[model.new_sites], at_new_sites=True))
     return {
         "time": horizon.time,
         "events": horizon.events,
         "event_free": horizon.event_free,
         "censored": horizon.censored,
-        "observed": horizon.observed and horizon.observed._asdict(),
+        "observed": horizon.observed._asdict() if horizon.observed else None,
         "brier_without_model": horizon.brier_without_model,
-        "calibration": [
-            {"encoder": model.encoder, "model": model.model, "new_sites": at_new_sites, "predicted": found.predicted}
-            | {"groups": [_group_row(group) for group in found.groups]}
-            for model, tested, at_new_sites in designs
-            if (found := horizon.calibration.get(tested))
-        ],
+        "calibration": rows,
+    }
+
+
+def _calibration_row(model: ModelResult, calibration: Calibration, *, at_new_sites: bool) -> dict[str, Any]:
+    return {
+        "encoder": model.encoder,
+        "model": model.model,
+        "new_sites": at_new_sites,
+        "predicted": calibration.predicted,
+        "groups": [_group_row(group) for group in calibration.groups],
     }
 
 
 def _group_row(group: Group) -> dict[str, Any]:
-    return group._asdict() | {"observed": group.observed and group.observed._asdict()}
+    observed = group.observed._asdict() if group.observed else None
+    return group._asdict() | {"observed": observed}
 
 
 def _outcomes(target: Target, time: float) -> tuple[np.ndarray, np.ndarray]:
@@ -216,8 +247,8 @@ def _censoring_weights(target: Target, time: float, draws: np.ndarray) -> np.nda
     has_event, is_free = _outcomes(target.of(order), time)
     is_lost = ~has_event & ~is_free
     drawn = draws[:, order]
-    remaining = drawn[:, ::-1].cumsum(axis=1)[:, ::-1]
-    followed = np.cumprod(1 - drawn * is_lost / np.maximum(remaining, 1), axis=1, dtype=float)
+    at_risk = drawn[:, ::-1].cumsum(axis=1)[:, ::-1]
+    followed = np.cumprod(1 - drawn * is_lost / np.maximum(at_risk, 1), axis=1, dtype=float)
     weights = np.empty(draws.shape)
     weights[:, order] = drawn * ~is_lost / np.where(followed > 0, followed, 1)
     return weights

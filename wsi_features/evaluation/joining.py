@@ -45,7 +45,8 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     elif options.positive:
         raise RunError("--positive is for two classes.", "Leave it out.")
     elif "event" in tables[0]:
-        tables = with_one_horizon(list(map(_with_risk_groups, tables)), options.horizon)
+        tables = [_with_risk_groups(table) for table in tables]
+        tables = with_one_horizon(tables, options.horizon)
     table = pd.concat(tables, ignore_index=True)
     table = with_covariates(table, options.covariate, warn)
     _require_agreement(table)
@@ -56,8 +57,9 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
             "The label has two values, so it is open what the column prediction holds.",
             f"If it is the probability of {table['label'].max():g}, call it p_{table['label'].max():g}.",
         )
-    first = ["encoder", "model", "case_id", "fold", "label", "prediction"]
-    return table[[*first, *(title for title in table.columns if title not in first)]]
+    leading = ["encoder", "model", "case_id", "fold", "label", "prediction"]
+    others = [title for title in table.columns if title not in leading]
+    return table[leading + others]
 
 
 def _task(table: pd.DataFrame) -> str:
@@ -75,7 +77,9 @@ def _name_models(tables: list[pd.DataFrame], sources: Sequence[Source]) -> None:
         table["encoder"] = table["encoder"].fillna(NO_ENCODER) if "encoder" in table else NO_ENCODER
         if "model" not in table:
             table["model"] = name
-    uses = Counter(key for table in tables for key in set(zip(table["encoder"], table["model"], strict=True)))
+    uses: Counter[tuple[str, str]] = Counter()
+    for table in tables:
+        uses.update(set(zip(table["encoder"], table["model"], strict=True)))
     for table, name in zip(tables, files, strict=True):
         keys = zip(table["encoder"], table["model"], strict=True)
         table["model"] = [f"{model} ({name})" if uses[encoder, model] > 1 else model for encoder, model in keys]
@@ -120,14 +124,23 @@ def _by_key(ids: pd.Series) -> dict[str, str]:
 
 
 def _keys(table: pd.DataFrame) -> list[str]:
+    """List the columns that name a case."""
     return [title for title in ("case_id", "slide_id") if title in table]
 
 
+def _run_keys(table: pd.DataFrame) -> list[str]:
+    """List the columns that name one model's answers in one repeat."""
+    return [title for title in ("encoder", "model", "repeat") if title in table]
+
+
 def _require_sound_rows(table: pd.DataFrame, source: Source) -> None:
+    """Number the repeats from 0, and refuse a patient in two folds or a case with two rows."""
     if "repeat" in table:
         table["repeat"] = table["repeat"].rank(method="dense") - 1
-    run = [title for title in ("encoder", "model", "repeat") if title in table]
-    for title in [title for title in ("fold", f"{NEW_SITES}fold") if title in table]:
+    run = _run_keys(table)
+    for title in ("fold", f"{NEW_SITES}fold"):
+        if title not in table:
+            continue
         is_split = table.groupby([*run, "case_id"])[title].transform("nunique") > 1
         if is_split.any():
             row = table[is_split].iloc[0]
@@ -138,7 +151,8 @@ def _require_sound_rows(table: pd.DataFrame, source: Source) -> None:
                 "Keep each patient in one fold, and give only the row of the model that did not see that patient. "
                 "Tell several cross-validations apart by a column repeat.",
             )
-    if (is_repeated := table.duplicated([*run, *_keys(table)])).any():
+    is_repeated = table.duplicated([*run, *_keys(table)])
+    if is_repeated.any():
         line = table.index[is_repeated][0]
         raise RunError(
             f"{source}: line {line} is a second row for {table['case_id'][line]}.",
@@ -152,22 +166,33 @@ def _with_same_classes(tables: list[pd.DataFrame], sources: Sequence[Source], na
     if len(classes) > 2:
         if named:
             raise RunError(f"--positive is for two classes, and there are {len(classes)}.", "Leave it out.")
-        stated = [bool(table["ordered"].all()) for table in tables if "ordered" in table]
-        is_ordered = stated[0] if stated else are_grades(classes) and classes == sorted(classes)
+        is_ordered = _are_ordered(tables, classes)
         return [_with_likeliest(table, classes).assign(ordered=is_ordered) for table in tables]
     positive = _positive(tables, classes, named)
     return [_with_two_calls(table, classes, positive) for table in tables]
 
 
+def _are_ordered(tables: list[pd.DataFrame], classes: list[str]) -> bool:
+    """Whether the classes are grades, by the first table that says so, or else by their names."""
+    for table in tables:
+        if "ordered" in table:
+            return bool(table["ordered"].all())
+    return are_grades(classes) and classes == sorted(classes)
+
+
 def _respelled(table: pd.DataFrame, classes: list[str], source: Source) -> pd.DataFrame:
+    """Spell a table's classes as `classes` does, in its titles and in its cells."""
     names = {name: class_called(name, classes) for name in classes_in(table)}
     if Counter(names.values()) != Counter(classes):
         raise RunError(
             f"{source} has the classes {some(list(names), 8)}, and the first table {some(classes, 8)}.",
             "Name the classes alike, or evaluate the tables apart.",
         )
-    starts = [before + start for before in ("", NEW_SITES) for start in ("p_", "prior_", "limit_")]
-    table = table.rename(columns={f"{start}{old}": f"{start}{new}" for start in starts for old, new in names.items()})
+    new_titles: dict[str, str] = {}
+    for prefix in ("", NEW_SITES):
+        for kind in ("p_", "prior_", "limit_"):
+            new_titles |= {f"{prefix}{kind}{old}": f"{prefix}{kind}{new}" for old, new in names.items()}
+    table = table.rename(columns=new_titles)
     for title in ("label", "prediction", "positive", f"{NEW_SITES}prediction"):
         if title in table:
             table[title] = table[title].map(names).astype(object)
@@ -181,11 +206,16 @@ def _positive(tables: list[pd.DataFrame], classes: list[str], named: str | None)
     """Choose the positive class: as it is given, as the tables state it, or as `train` would."""
     choices = " or ".join(f"--positive {shlex.quote(name)}" for name in classes)
     if named is not None:
-        if (found := class_called(named, classes)) is None:
+        positive = class_called(named, classes)
+        if positive is None:
             raise RunError(f"--positive {named} is no class of the tables.", f"Give {choices}.")
-        return found
-    stated = {name for table in tables if "positive" in table for name in table["positive"].dropna()}
-    stated = stated or {table.attrs["named_class"] for table in tables} - {None}
+        return positive
+    stated: set[str] = set()
+    for table in tables:
+        if "positive" in table:
+            stated.update(table["positive"].dropna())
+    if not stated:  # a table with one column of probabilities has named its positive class by that
+        stated = {table.attrs["named_class"] for table in tables} - {None}
     if len(stated) > 1:
         raise RunError("The tables differ in which class is positive.", f"Give {choices}.")
     if stated:
@@ -198,40 +228,44 @@ def _positive(tables: list[pd.DataFrame], classes: list[str], named: str | None)
 
 def _with_two_calls(table: pd.DataFrame, classes: list[str], positive: str) -> pd.DataFrame:
     """Keep the table's calls, or make them by its threshold, or by 0.5. Then state the threshold for `positive`."""
-    meant = pd.Series(table.attrs["named_class"] or positive, table.index)
+    stated_positive = pd.Series(table.attrs["named_class"] or positive, table.index)
     if "positive" in table:
-        meant = table["positive"].fillna(meant)
-    is_turned = meant != positive
+        stated_positive = table["positive"].fillna(stated_positive)
+    is_flipped = stated_positive != positive  # those rows' thresholds are for the other class
     negative = classes[1 - classes.index(positive)]
     for prefix in _designs(table):
         calls = table.get(f"{prefix}prediction", pd.Series(None, table.index, object))
         thresholds = table.get(f"{prefix}threshold", pd.Series(np.nan, table.index))
         thresholds = thresholds.mask(calls.isna() & thresholds.isna(), 0.5)
         _require_shares(thresholds)
-        chances = table[f"{prefix}p_{positive}"].mask(is_turned, table[f"{prefix}p_{negative}"])
-        made = pd.Series(np.where((chances >= thresholds) != is_turned, positive, negative), table.index)
-        table[f"{prefix}prediction"] = calls.fillna(made)
-        table[f"{prefix}threshold"] = thresholds.mask(is_turned, 1 - thresholds)
+        probabilities = table[f"{prefix}p_{positive}"].mask(is_flipped, table[f"{prefix}p_{negative}"])
+        is_positive = (probabilities >= thresholds) != is_flipped
+        by_threshold = pd.Series(np.where(is_positive, positive, negative), table.index)
+        table[f"{prefix}prediction"] = calls.fillna(by_threshold)
+        table[f"{prefix}threshold"] = thresholds.mask(is_flipped, 1 - thresholds)
     return table.assign(positive=positive)
 
 
 def _require_shares(thresholds: pd.Series) -> None:
-    if (is_bad := (thresholds < 0) | (thresholds > 1)).any():
+    is_bad = (thresholds < 0) | (thresholds > 1)
+    if is_bad.any():
         raise RunError(f"The threshold {thresholds[is_bad].iloc[0]:g} is no probability.", "Give one from 0 to 1.")
 
 
 def _with_likeliest(table: pd.DataFrame, classes: list[str]) -> pd.DataFrame:
+    """Keep the table's calls, or call the class with the highest probability over its prior."""
     for prefix in _designs(table):
-        chances = table[[f"{prefix}p_{name}" for name in classes]].to_numpy(float)
+        probabilities = table[[f"{prefix}p_{name}" for name in classes]].to_numpy(float)
         priors = table.reindex(columns=[f"{prefix}prior_{name}" for name in classes]).fillna(1).to_numpy(float)
-        made = pd.Series(np.array(classes)[(chances / priors).argmax(axis=1)], table.index)
-        table[f"{prefix}prediction"] = table.get(f"{prefix}prediction", made).fillna(made)
+        class_numbers = (probabilities / priors).argmax(axis=1)
+        likeliest = pd.Series(np.array(classes)[class_numbers], table.index)
+        table[f"{prefix}prediction"] = table.get(f"{prefix}prediction", likeliest).fillna(likeliest)
     return table
 
 
 def _with_risk_groups(table: pd.DataFrame) -> pd.DataFrame:
     """Keep the table's groups, or split at its threshold, or at the median of each fold."""
-    run = [title for title in ("encoder", "model", "repeat") if title in table]
+    run = _run_keys(table)
     for prefix in _designs(table):
         if f"{prefix}risk_group" not in table:
             risks = table[f"{prefix}prediction"]
@@ -245,7 +279,9 @@ def _designs(table: pd.DataFrame) -> list[str]:
     """List the prefixes of the table's sets of predictions, and refuse a set at new sites that lacks a column."""
     if f"{NEW_SITES}fold" not in table:
         return [""]
-    for title in [f"p_{name}" for name in classes_in(table)] or ["prediction"]:
+    classes = classes_in(table)
+    needed = [f"p_{name}" for name in classes] if classes else ["prediction"]
+    for title in needed:
         values = table.get(NEW_SITES + title)
         if values is None or (values.isna() & table[f"{NEW_SITES}fold"].notna()).any():
             raise RunError(f"A row has a {NEW_SITES}fold, but no {NEW_SITES}{title}.", "Add it, or remove the first.")
@@ -255,8 +291,9 @@ def _designs(table: pd.DataFrame) -> list[str]:
 def _require_agreement(table: pd.DataFrame) -> None:
     """Refuse a case whose outcome or group differs between rows."""
     cases = [table[key] for key in _keys(table)]
+    outcomes = ["label", "event"] if "event" in table else ["label"]
     groups = [title for title in table.columns if title.startswith(("site:", COVARIATE, "subgroup:", "describe:"))]
-    for title in ["label", *(["event"] if "event" in table else []), *groups]:
+    for title in outcomes + groups:
         values = table[title]
         first = values.groupby(cases).transform("first")
         differs = values.notna() & (values != first)
@@ -274,5 +311,6 @@ def _require_agreement(table: pd.DataFrame) -> None:
 
 def _require_sites(table: pd.DataFrame, names: Sequence[str]) -> None:
     titles = [title.removeprefix("site:") for title in table.columns if title.startswith("site:")]
-    if missing := [name for name in names if not matching_title(name, titles)]:
-        raise RunError(f"No table has a column {missing[0]}.", f"Choose from {some(list(table.columns), 20)}.")
+    for name in names:
+        if not matching_title(name, titles):
+            raise RunError(f"No table has a column {name}.", f"Choose from {some(list(table.columns), 20)}.")

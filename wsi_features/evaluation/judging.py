@@ -32,6 +32,7 @@ from wsi_features.tables.groups import in_order
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.site_effects import UNKNOWN, are_held_out, predicting_sites, still_mixed
+from wsi_features.training.targets import Target
 
 Warn = Callable[[str], None]
 _FEWEST_OF_AN_OUTCOME = 3
@@ -88,27 +89,32 @@ class Evaluation:
         self.learning_curves: dict[ModelResult, LearningCurve] = {}
         self._warn = warn
         self._patients = self.scored.patients
-        self.horizon = horizon_of(self.scored, self.study.question if self.study else None, warn)
+        question = self.study.question if self.study else None
+        self.horizon = horizon_of(self.scored, question, warn)
         self._warn_of_unpaired()
         self.calls = judge_calls(table, self.scored)  # under --max-error
-        for text in call_warnings(self.calls, self.study.held_out_site if self.study else None):
+        held_out_site = self.study.held_out_site if self.study else None
+        for text in call_warnings(self.calls, held_out_site):
             warn(text)
-        if len(self._patients):
-            self._score()
-            self.effects = effects_of(self.scored, table, warn)
-            if self.effects and root and self.folder.has_other_effects:
-                warn(f"{self.folder.effects} is not as we wrote it, so it stays. Move it, and run this again for ours.")
-            self.predicting_sites = self._predicting_sites()
-            for title, sites in self.scored.sites.items():
-                self._judge_site(title, sites)
-                self._judge_features(title, sites)
-            for title, groups in (self.scored.sites | self.scored.subgroups).items():
-                self._score_subgroups(title, groups)
+        if not len(self._patients):
+            return
+
+        self._score()
+        self.effects = effects_of(self.scored, table, warn)
+        if self.effects and root and self.folder.has_other_effects:
+            warn(f"{self.folder.effects} is not as we wrote it, so it stays. Move it, and run this again for ours.")
+        self.predicting_sites = self._predicting_sites()
+        for title, sites in self.scored.sites.items():
+            self._judge_site(title, sites)
+            self._judge_features(title, sites)
+        for title, groups in (self.scored.sites | self.scored.subgroups).items():
+            self._score_subgroups(title, groups)
 
     @classmethod
     def of(cls, predictions: Predictions, warn: Warn, table: pd.DataFrame | None = None) -> Evaluation:
         """Evaluate what `train` or `predict` has found. A `table` may hold earlier answers too."""
-        table = prediction_table(predictions) if table is None else table
+        if table is None:
+            table = prediction_table(predictions)
         return cls(table, predictions.study.folder.root, warn, predictions)
 
     @property
@@ -124,7 +130,7 @@ class Evaluation:
     def flow(self) -> Flow:
         """Count the patients from those listed to those scored."""
         scored = set(self.scored.case_ids)
-        reasons = {item.case_id: item.reason for item in self.scored.unscored if item.case_id not in scored}
+        reasons = {case.case_id: case.reason for case in self.scored.unscored if case.case_id not in scored}
         steps = Counter(reasons.values())
         in_table = self.table["case_id"].nunique()
         study = self.study
@@ -158,12 +164,17 @@ class Evaluation:
         whole = Subgroup("all", count, self.metrics[model][self.main], count, events=events)
         if model not in self.falls:
             return whole
-        return whole._replace(new_sites=whole._replace(estimate=self.new_site_metrics[model][self.main]))
+        at_new_sites = whole._replace(estimate=self.new_site_metrics[model][self.main])
+        return whole._replace(new_sites=at_new_sites)
 
     def source(self, model: ModelResult) -> ModelPredictions | None:
         """Return the model's record and features, if this run has applied it."""
-        sources = self.predictions.models if self.predictions else []
-        return next((item for item in sources if (item.encoder, item.model) == (model.encoder, model.model)), None)
+        if not self.predictions:
+            return None
+        for source in self.predictions.models:
+            if source.encoder == model.encoder and source.model == model.model:
+                return source
+        return None
 
     def is_mean_of(self, model: ModelResult, other: ModelResult) -> bool:
         """Whether a model is an ensemble, and the other one is among those that it averages."""
@@ -181,14 +192,17 @@ class Evaluation:
     def is_held_out_at_new_sites(self, title: str) -> bool:
         """Whether the second cross-validation held out this column's values, as it may a scanner with its site."""
         designs = [model.new_sites for model in self.models if model.new_sites]
-        if designs and title == self.held_out_site:
+        if not designs:
+            return False
+        if title == self.held_out_site:
             return True
-        return bool(designs) and all(are_held_out(self.scored.sites[title], model.folds) for model in designs)
+        return all(are_held_out(self.scored.sites[title], model.folds) for model in designs)
 
     @property
     def mixed_sites(self) -> list[str]:
         """List the titles of the sites that predict the outcome, and may have made the main figures."""
-        return still_mixed(self.predicting_sites, list(filter(self.is_held_out, self.scored.sites)))
+        held_out = [title for title in self.scored.sites if self.is_held_out(title)]
+        return still_mixed(self.predicting_sites, held_out)
 
     def _predicting_sites(self) -> list[str]:
         study = self.study
@@ -198,7 +212,8 @@ class Evaluation:
 
     def _warn_of_unpaired(self) -> None:
         for reason, cause in _UNPAIRED.items():
-            if lacking := [item.slide_id or item.case_id for item in self.scored.unscored if item.reason == reason]:
+            lacking = [case.slide_id or case.case_id for case in self.scored.unscored if case.reason == reason]
+            if lacking:
                 self._warn(
                     f"{cause.format(some(lacking))} So that all models are scored on the same patients, "
                     f"{len(lacking):,} case(s) are left out."
@@ -230,24 +245,36 @@ class Evaluation:
             remedy = " Use fewer folds." if self.is_cross_validated else ""
             self._warn(f"{where} scored patients all have one outcome, so there is no {TITLES[main]}.{remedy}")
         judged.sort(key=lambda model: -self.scores[model][main].value)
-        self.models = [*judged, *(model for model in self.models if model not in judged)]
+        self.models = judged + [model for model in self.models if model not in judged]
         for first, second in combinations(judged, 2):
-            self.differences.append((first, second, self.scores[first][main].minus(self.scores[second][main], main)))
-        folds = self.scores[judged[0]][main].folds if judged else []
-        if unscored := folds.count(None):
-            self._warn(
-                f"In {unscored} of {len(folds)} folds all patients have one outcome. Those folds have no "
-                f"{TITLES[main]}, and are left out of its mean."
-            )
+            difference = self.scores[first][main].minus(self.scores[second][main], main)
+            self.differences.append((first, second, difference))
+        if judged:
+            self._warn_of_unscored_folds(judged[0])
         if self.target.task == "survival" and self.patient_count == len(self._patients):
             for model in judged:
-                factor = CROSS_VALIDATION_FACTORS["survival"] if model.is_cross_validated else 1
-                if found := compare_groups(self.target, model.is_high_risk, factor):
-                    self.risk_groups[model] = found
+                self._compare_risk_groups(model)
+
+    def _warn_of_unscored_folds(self, model: ModelResult) -> None:
+        folds = self.scores[model][self.main].folds
+        unscored = folds.count(None)
+        if unscored:
+            self._warn(
+                f"In {unscored} of {len(folds)} folds all patients have one outcome. Those folds have no "
+                f"{TITLES[self.main]}, and are left out of its mean."
+            )
+
+    def _compare_risk_groups(self, model: ModelResult) -> None:
+        factor = CROSS_VALIDATION_FACTORS["survival"] if model.is_cross_validated else 1
+        comparison = compare_groups(self.target, model.is_high_risk, factor)
+        if comparison:
+            self.risk_groups[model] = comparison
 
     def _scores_of(self, scorer: Scorer, model: ModelResult) -> dict[str, Score]:
         scores = scorer.scores(model.predictions, model.calls, model.folds)
-        return scores | self.horizon.scores(model) if self.horizon else scores
+        if self.horizon:
+            scores |= self.horizon.scores(model)
+        return scores
 
     def _score_new_sites(self, scorer: Scorer, model: ModelResult, held_out: ModelResult) -> None:
         scores = self._scores_of(scorer, held_out)
@@ -255,12 +282,22 @@ class Evaluation:
         self.new_site_metrics[model] = {name: score.estimate(name) for name, score in scores.items()}
         if self.main in scores and self.main in self.scores[model]:
             self.falls[model] = self.scores[model][self.main].minus(scores[self.main], self.main)
-        titles = (title for title, sites in self.scored.sites.items() if are_held_out(sites, held_out.folds))
-        self.held_out_site = (self.study and self.study.held_out_site) or next(titles, "site")
+        self.held_out_site = self._site_held_out_by(held_out)
+
+    def _site_held_out_by(self, model: ModelResult) -> str:
+        """Give the title of the column whose values this model's folds keep apart."""
+        if self.study and self.study.held_out_site:
+            return self.study.held_out_site
+        for title, sites in self.scored.sites.items():
+            if are_held_out(sites, model.folds):
+                return title
+        return "site"
 
     def _judge_site(self, title: str, sites: np.ndarray) -> None:
-        if found := site_alone(self.target, self._patients, sites):
-            self.site_scores[title] = found
+        """Score the site alone as a predictor, and warn if a model could have learned it."""
+        estimate = site_alone(self.target, self._patients, sites)
+        if estimate:
+            self.site_scores[title] = estimate
         if title not in self.predicting_sites or self.is_held_out(title):
             return
         remedy = ""
@@ -269,7 +306,7 @@ class Evaluation:
         elif self.study and self.study.folds and title != self.study.held_out_site:
             remedy = f" Test that with --hold-out-by {shlex.quote(title)}."
         outcome = f'the outcome in "{self.name}"' if self.study else "the outcome"
-        score = f", with {TITLES[self.main]} {found}" if found else ""
+        score = f", with {TITLES[self.main]} {estimate}" if estimate else ""
         if self.study and self.study.is_fixed_split:  # the warning is of all patients, and the score of the tested
             score = ""
         self._warn(
@@ -278,25 +315,30 @@ class Evaluation:
         )
 
     def _judge_features(self, title: str, sites: np.ndarray) -> None:
+        """Measure how well each encoder's features give the site away."""
         if not self.predictions:
             return
-        bag_of = {name: bag for bag, name in enumerate(self.predictions.study.cases.ids)}
-        cases = np.flatnonzero([name in bag_of for name in self.scored.ids.tolist()])
-        bags = np.array([bag_of[name] for name in self.scored.ids[cases].tolist()], int)
-        patients = self._patients[cases]
-        sites = sites[cases]
-        first = np.unique(patients, return_index=True)[1]  # a patient's other slides would be its neighbours
-        features = {model.encoder: model.bags for model in self.predictions.models if model.bags and len(cases)}
-        for encoder, feature_bags in features.items():
-            means = feature_bags.means[bags]
-            if recognised := Neighbourhood(means, patients).recognition(sites, sites != UNKNOWN):
-                self.recognition[encoder, title] = recognised
+        case_of = {name: case for case, name in enumerate(self.predictions.study.cases.ids)}
+        rows = np.flatnonzero([name in case_of for name in self.scored.ids.tolist()])
+        if not len(rows):
+            return
+        cases = np.array([case_of[name] for name in self.scored.ids[rows].tolist()], int)
+        patients = self._patients[rows]
+        sites = sites[rows]
+        _, first = np.unique(patients, return_index=True)  # a patient's other slides would be its neighbours
+        bags_by_encoder = {model.encoder: model.bags for model in self.predictions.models if model.bags}
+        for encoder, bags in bags_by_encoder.items():
+            means = bags.means[cases]
+            recognition = Neighbourhood(means, patients).recognition(sites, sites != UNKNOWN)
+            if recognition:
+                self.recognition[encoder, title] = recognition
             if self.target.classes:
-                classes = self.target.values[cases[first]]
+                classes = self.target.values[rows[first]]
                 self.robustness[encoder, title] = robustness_index(means[first], classes, sites[first])
 
     def _score_subgroups(self, title: str, groups: np.ndarray) -> None:
-        self.subgroups |= {(model, title): [] for model in self.scored.models}
+        for model in self.scored.models:
+            self.subgroups[model, title] = []
         for name in in_order(groups.tolist()):
             rows = np.flatnonzero(groups == name)
             scorer = Scorer(self.target.of(rows), self._patients[rows])
@@ -310,14 +352,17 @@ class Evaluation:
         """Count the patients of these cases who had an event, or are of the positive class."""
         target = self.target.of(rows)
         if target.is_binary:
-            return len(set(self._patients[rows][target.values == target.positive]))
-        return len(set(self._patients[rows][target.events])) if target.task == "survival" else 0
+            has_event = target.values == target.positive
+        elif target.task == "survival":
+            has_event = target.events
+        else:
+            return 0
+        return len(set(self._patients[rows][has_event]))
 
     def _subgroup(self, name: str, rows: np.ndarray, scorer: Scorer, model: ModelResult) -> Subgroup:
         target = self.target.of(rows)
         count = len(set(self._patients[rows]))
-        has_one_outcome = not target.events.any() if target.task == "survival" else not np.ptp(target.values)
-        if has_one_outcome and count > 1:
+        if count > 1 and _has_one_outcome(target):
             return Subgroup(name, count, None, count, "one outcome")
         score = scorer.main(
             model.predictions[:, rows], model.folds[:, rows], is_cross_validated=model.is_cross_validated
@@ -328,14 +373,19 @@ class Evaluation:
         return Subgroup(name, score.patients, score.estimate(self.main), count)
 
 
-def _lie_apart(groups: np.ndarray, folds: np.ndarray) -> bool:
-    """Whether, in each repeat, each group lies in one fold."""
-    return all(len(set(zip(groups, numbers, strict=True))) == len(set(groups)) for numbers in folds)
+def _has_one_outcome(target: Target) -> bool:
+    if target.task == "survival":
+        return not target.events.any()
+    return not np.ptp(target.values)
+
+
+def _is_same_split(folds: np.ndarray, other_folds: np.ndarray) -> bool:
+    """Whether two numberings of folds divide the cases alike."""
+    pairs = set(zip(folds, other_folds, strict=True))
+    return len(pairs) == len(set(folds)) == len(set(other_folds))
 
 
 def _have_same_folds(first: ModelResult, second: ModelResult) -> bool:
     """Compare the repeats that both have."""
-    return all(
-        _lie_apart(one, other[None]) and _lie_apart(other, one[None])
-        for one, other in zip(first.folds, second.folds, strict=False)
-    )
+    repeats = min(first.repeats, second.repeats)
+    return all(_is_same_split(first.folds[repeat], second.folds[repeat]) for repeat in range(repeats))

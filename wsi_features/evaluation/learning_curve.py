@@ -52,20 +52,23 @@ def learning_curves(
     study = predictions.study
     assert study.folds
     metric = MAIN[scored.target.task]
-    bag_of = {name: bag for bag, name in enumerate(study.cases.ids)}
-    bags = [bag_of[name] for name in scored.ids.tolist()]
+    case_of = {name: case for case, name in enumerate(study.cases.ids)}
+    cases = [case_of[name] for name in scored.ids.tolist()]
     sources = {(model.encoder, model.model): model for model in predictions.models}
     curves = {}
     for model in scored.models:
-        if not (whole := scores[model].get(metric)):
+        whole = scores[model].get(metric)
+        if not whole:
             continue
         points = []
-        for folds, smaller in zip(study.smaller_folds, sources[model.encoder, model.model].smaller, strict=True):
-            score = scorer.main(smaller.predictions[:, bags], model.folds)
+        source = sources[model.encoder, model.model]
+        for folds, smaller in zip(study.smaller_folds, source.smaller, strict=True):
+            score = scorer.main(smaller.predictions[:, cases], model.folds)
             assert score  # it has the outcomes and the folds of the whole model
             size = _trained_patients(folds, study.cases.patients)
             points.append(Point(folds.percent, size, score.estimate(metric), gain_of(whole, score, metric)))
-        points.append(Point(100, _trained_patients(study.folds, study.cases.patients), whole.estimate(metric), None))
+        whole_size = _trained_patients(study.folds, study.cases.patients)
+        points.append(Point(100, whole_size, whole.estimate(metric), None))
         curves[model] = LearningCurve(metric, points)
     return curves
 
@@ -77,8 +80,10 @@ def gain_of(whole: Score, smaller: Score, metric: str) -> Estimate:
 
 
 def _trained_patients(folds: Folds, patients: np.ndarray) -> int:
-    val = set(patients[folds.with_role("val")]) if folds.is_fixed else set()
-    return round(float(np.mean([len(set(patients[part.known]) - val) for part in folds.parts])))
+    """Count the patients that a model was trained on, on average over the folds."""
+    validation = set(patients[folds.with_role("val")]) if folds.is_fixed else set()
+    counts = [len(set(patients[part.known]) - validation) for part in folds.parts]
+    return round(float(np.mean(counts)))
 
 
 def learning_curve_checks(curves: Mapping[ModelResult, LearningCurve]) -> dict[str, Any]:
@@ -91,7 +96,7 @@ def learning_curve_checks(curves: Mapping[ModelResult, LearningCurve]) -> dict[s
             "training_patients": point.patients,
             "metric": curve.metric,
             **point.estimate._asdict(),
-            "gain_with_all": point.gain and point.gain._asdict(),
+            "gain_with_all": point.gain._asdict() if point.gain else None,
         }
         for model, curve in curves.items()
         for point in curve.points

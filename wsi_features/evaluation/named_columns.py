@@ -7,13 +7,17 @@ from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.tables import groups
 from wsi_features.tables.cells import is_missing, matching_title, some
 
-_OURS = ("describe:", "covariate:", "site:", "subgroup:")
+_PREFIXES = ("subgroup:", "site:", "covariate:", "describe:")  # of one title, the last is read
 
 
 def mark_named(table: pd.DataFrame, options: Evaluating) -> None:
     """Add a column `subgroup:<title>` or `describe:<title>` for each name that this table of text has."""
-    sources = {title.removeprefix(prefix): title for prefix in _OURS[::-1] for title in _titled(table, prefix)}
-    sources |= {title: title for title in table.columns}
+    sources: dict[str, str] = {}  # by a title with or without its prefix, the column that holds its cells
+    for prefix in _PREFIXES:
+        for column in _titled(table, prefix):
+            sources[column.removeprefix(prefix)] = column
+    for column in table.columns:
+        sources[column] = column
 
     def find_title(name: str) -> str | None:
         return matching_title(name, sources)
@@ -29,8 +33,9 @@ def mark_named(table: pd.DataFrame, options: Evaluating) -> None:
                 table[prefix + title] = ["" if is_missing(cell) else cell for cell in cells_of(title).values()]
             elif prefix == "subgroup:" and condition and condition.name in sources:
                 cells = cells_of(condition.name)
-                found = groups.sides(condition, condition.test(cells, list(set(cells.values()))))
-                table[f"{prefix}{condition}"] = [found.get(line, "") for line in cells]
+                holds = condition.test(cells, list(set(cells.values())))
+                sides = groups.sides(condition, holds)
+                table[f"{prefix}{condition}"] = [sides.get(line, "") for line in cells]
 
 
 def settle_named(table: pd.DataFrame, options: Evaluating) -> None:
@@ -38,11 +43,13 @@ def settle_named(table: pd.DataFrame, options: Evaluating) -> None:
     cases = _cases(table)
     for name in options.describe:
         title = _title(table, "describe:", name)
-        groups.require_describable(title, dict(zip(cases, table[f"describe:{title}"].fillna(""), strict=True)))
+        cells = dict(zip(cases, table[f"describe:{title}"].fillna(""), strict=True))
+        groups.require_describable(title, cells)
     for name in options.subgroup:
         title = _title(table, "subgroup:", name)
         cells = dict(zip(cases, table[f"subgroup:{title}"].fillna(""), strict=True))
-        table[f"subgroup:{title}"] = cases.map(groups.split_at_median(title, groups.known_cells(title, cells)))
+        group_of = groups.split_at_median(title, groups.known_cells(title, cells))
+        table[f"subgroup:{title}"] = cases.map(group_of)
 
 
 def with_split_subgroups(answers: pd.DataFrame) -> pd.DataFrame:
@@ -57,14 +64,16 @@ def with_split_subgroups(answers: pd.DataFrame) -> pd.DataFrame:
         title = column.removeprefix("subgroup:")
         stated = answers[column].notna() & answers[column].ne(groups.UNKNOWN)
         cells = groups.without_halves(dict(zip(cases[stated], answers[column][stated], strict=True)))
-        found = groups.split_at_median(title, groups.known_cells(title, cells), tested)
-        columns[column] = [found.get(case, groups.UNKNOWN) for case in cases]
+        group_of = groups.split_at_median(title, groups.known_cells(title, cells), tested)
+        columns[column] = [group_of.get(case, groups.UNKNOWN) for case in cases]
     return answers.assign(**columns)
 
 
 def _cases(table: pd.DataFrame) -> "pd.Series[str]":
-    keys = table[[title for title in ("case_id", "slide_id") if title in table]]
-    return keys.astype(str).agg(", ".join, axis=1) if keys.shape[1] > 1 else table["case_id"]
+    """Name each row's case, by its patient and, if the table has one, its slide."""
+    if "slide_id" not in table:
+        return table["case_id"]
+    return table[["case_id", "slide_id"]].astype(str).agg(", ".join, axis=1)
 
 
 def _titled(table: pd.DataFrame, prefix: str) -> list[str]:
@@ -72,9 +81,13 @@ def _titled(table: pd.DataFrame, prefix: str) -> list[str]:
 
 
 def _title(table: pd.DataFrame, prefix: str, name: str) -> str:
+    """Find the title, after that prefix, of the column that a name or a condition means."""
     titles = [title.removeprefix(prefix) for title in _titled(table, prefix)]
     condition = groups.condition_in(name, lambda _: None)
-    if found := matching_title(name, titles) or (condition and matching_title(str(condition), titles)):
-        return found
+    title = matching_title(name, titles)
+    if not title and condition:
+        title = matching_title(str(condition), titles)
+    if title:
+        return title
     column = condition.name if condition and prefix == "subgroup:" else name
     raise RunError(f"No table has a column {column}.", f"Choose from {some(list(table.columns), 20)}.")

@@ -38,125 +38,139 @@ def without_idle_sites(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def prediction_rows(predictions: Predictions) -> list[Row]:
-    """Make a row for each tested bag, model and repeat. A cell without a value is None."""
+    """Make a row for each tested case, model and repeat. A cell without a value is None."""
     study = predictions.study
     target = study.target
     patients = study.cases.patients.tolist()
     ids = study.cases.ids
-    places = {int(bag): place for place, bag in enumerate(study.labelled)}
+    target_rows = {int(case): target_row for target_row, case in enumerate(study.labelled)}
     lacks_covariate = study.lacks_covariate
     rows = []
     for model in predictions.models:
         calls = model.calls(target)
-        new_calls = model.new_sites.calls(target) if model.new_sites else calls
-        for repeat, bag in np.argwhere(study.fold_numbers != NOT_TESTED).tolist():
-            if np.isnan(model.predictions[repeat, bag]).any():  # it has no answer, as for a missing covariate
+        new_site_calls = model.new_sites.calls(target) if model.new_sites else calls
+        for repeat, case in np.argwhere(study.fold_numbers != NOT_TESTED).tolist():
+            if np.isnan(model.predictions[repeat, case]).any():  # it has no answer, as for a missing covariate
                 continue
-            row: Row = {"encoder": model.encoder, "model": model.model, "case_id": patients[bag]}
-            row["fold"] = _fold(study.folds, repeat, bag)
-            row["label"] = _label(target, places.get(bag))
-            row |= _answer(target, model, calls, repeat, bag)
+            row: Row = {"encoder": model.encoder, "model": model.model, "case_id": patients[case]}
+            row["fold"] = _fold(study.folds, repeat, case)
+            row["label"] = _label(target, target_rows.get(case))
+            row |= _answer(target, model, calls, repeat, case)
+            # The keys' order is that of the file's columns, so two of them are moved to the end.
             if target.task == "survival":
-                row["event"] = int(target.events[places[bag]]) if bag in places else None
+                row["event"] = int(target.events[target_rows[case]]) if case in target_rows else None
                 row["risk_group"] = row.pop("risk_group")
             if model.hazards is not None:
                 row["horizon"] = study.horizon
                 row["p_event"] = row.pop("p_event")
             if study.cases.per_slide:
-                row["slide_id"] = ids[bag]
+                row["slide_id"] = ids[case]
             if len(model.predictions) > 1:
                 row["repeat"] = repeat
             if model.distances is not None:
-                row |= {"unlike_training": model.is_unlike(bag), "distance": round(float(model.distances[bag]), 3)}
-            row |= _rule(target, model, repeat, bag)
+                row["unlike_training"] = model.is_unlike(case)
+                row["distance"] = round(float(model.distances[case]), 3)
+            row |= _rule(target, model, repeat, case)
             if model.referral:
-                row |= _call(target, model, calls, repeat, bag) | {"max_error": model.referral.max_error}
+                row |= _call(target, model, calls, repeat, case)
+                row["max_error"] = model.referral.max_error
             if model.fitted is not None:
-                row["fitted"] = bool(model.fitted[bag])
+                row["fitted"] = bool(model.fitted[case])
             if study.is_fixed_split and study.covariates:
-                row["lacks_covariate"] = bool(lacks_covariate[bag])
+                row["lacks_covariate"] = bool(lacks_covariate[case])
             if not study.folds:
-                row["patches"], row["all_patches"] = model.patches(bag)
-            row |= _description(study, bag)
+                row["patches"], row["all_patches"] = model.patches(case)
+            row |= _description(study, case)
             if model.new_sites:
-                held_out = {"fold": _fold(study.new_sites, repeat, bag)}
-                held_out |= _answer(target, model.new_sites, new_calls, repeat, bag)
-                held_out |= _rule(target, model.new_sites, repeat, bag)
-                held_out |= _call(target, model.new_sites, new_calls, repeat, bag)
-                row |= {NEW_SITES + title: value for title, value in held_out.items()}
+                row |= _at_new_sites(study, model.new_sites, new_site_calls, repeat, case)
             rows.append(row)
     return rows
 
 
 def case_rows(study: Study) -> list[Row]:
-    """Make a row for each labelled bag, tested or not, with all that the table says of it but a model's answer."""
+    """Make a row for each labelled case, tested or not, with all that the table says of it but a model's answer."""
     target = study.target
     patients = study.cases.patients.tolist()
     rows = []
-    for place, bag in enumerate(study.labelled.tolist()):
-        row: Row = {"case_id": patients[bag], "label": _label(target, place)}
+    for target_row, case in enumerate(study.labelled.tolist()):
+        row: Row = {"case_id": patients[case], "label": _label(target, target_row)}
         if target.task == "survival":
-            row["event"] = int(target.events[place])
-        rows.append(row | _description(study, bag))
+            row["event"] = int(target.events[target_row])
+        rows.append(row | _description(study, case))
     return rows
 
 
-def _fold(folds: Folds | None, repeat: int, bag: int) -> str | None:
-    return folds.assigned[repeat, bag].item() if folds else None
+def _fold(folds: Folds | None, repeat: int, case: int) -> str | None:
+    return folds.assigned[repeat, case].item() if folds else None
 
 
-def _label(target: Target, place: int | None) -> str | float | None:
-    if place is None:
+def _label(target: Target, target_row: int | None) -> str | float | None:
+    if target_row is None:
         return None
-    return target.classes[target.values[place]] if target.classes else float(target.values[place])
+    value = target.values[target_row]
+    return target.classes[value] if target.classes else float(value)
 
 
-def _answer(target: Target, model: ModelPredictions, calls: np.ndarray, repeat: int, bag: int) -> Row:
-    values = model.predictions[repeat, bag].tolist()
+def _answer(target: Target, model: ModelPredictions, calls: np.ndarray, repeat: int, case: int) -> Row:
+    values = model.predictions[repeat, case].tolist()
     if target.classes:
-        chances = {f"p_{name}": value for name, value in zip(target.classes, values, strict=True)}
-        return {"prediction": target.classes[calls[repeat, bag]], **chances}
+        probabilities = {f"p_{name}": value for name, value in zip(target.classes, values, strict=True)}
+        return {"prediction": target.classes[calls[repeat, case]], **probabilities}
+    answer: Row = {"prediction": values[0]}
     if target.task == "survival":
-        answer = {"prediction": values[0], "risk_group": "high" if values[0] > model.thresholds[repeat, bag] else "low"}
+        risk = values[0]
+        answer["risk_group"] = "high" if risk > model.thresholds[repeat, case] else "low"
         if model.hazards is not None:
-            answer["p_event"] = event_chance(values[0], model.hazards[repeat, bag])
-        return answer
-    return {"prediction": values[0]}
+            answer["p_event"] = event_chance(risk, model.hazards[repeat, case])
+    return answer
 
 
-def _rule(target: Target, model: ModelPredictions, repeat: int, bag: int) -> Row:
-    """Give what turned the row's numbers into its call."""
+def _rule(target: Target, model: ModelPredictions, repeat: int, case: int) -> Row:
+    """Give the threshold or the priors that turned the row's numbers into its call."""
     if target.is_binary or target.task == "survival":
-        return {"threshold": float(model.thresholds[repeat, bag])}
+        return {"threshold": float(model.thresholds[repeat, case])}
     if not target.classes or model.priors is None:
         return {}
-    return {
-        f"prior_{name}": prior for name, prior in zip(target.classes, model.priors[repeat, bag].tolist(), strict=True)
-    }
+    priors = model.priors[repeat, case].tolist()
+    return {f"prior_{name}": prior for name, prior in zip(target.classes, priors, strict=True)}
 
 
-def _call(target: Target, model: ModelPredictions, calls: np.ndarray, repeat: int, bag: int) -> Row:
+def _call(target: Target, model: ModelPredictions, calls: np.ndarray, repeat: int, case: int) -> Row:
     """Give the call under --max-error, and what decided it."""
     if not model.referral:
         return {}
-    call = calls[repeat, bag]
-    row: Row = {"call": REFER if model.is_referred(call, repeat, bag) else target.classes[call]}
-    for name, limit in zip(target.classes, model.referral.limits[repeat, bag].tolist(), strict=True):
+    call = calls[repeat, case]
+    row: Row = {"call": REFER if model.is_referred(call, repeat, case) else target.classes[call]}
+    for name, limit in zip(target.classes, model.referral.limits[repeat, case].tolist(), strict=True):
         row[f"limit_{name}"] = limit
     if model.referral.is_unlike is not None:
-        row["unlike_training"] = bool(model.referral.is_unlike[repeat, bag])
+        row["unlike_training"] = bool(model.referral.is_unlike[repeat, case])
     return row
 
 
-def _description(study: Study, bag: int) -> Row:
+def _at_new_sites(study: Study, model: ModelPredictions, calls: np.ndarray, repeat: int, case: int) -> Row:
+    """Give the cells of the cross-validation with the sites held out."""
+    target = study.target
+    row: Row = {"fold": _fold(study.new_sites, repeat, case)}
+    row |= _answer(target, model, calls, repeat, case)
+    row |= _rule(target, model, repeat, case)
+    row |= _call(target, model, calls, repeat, case)
+    return {NEW_SITES + title: value for title, value in row.items()}
+
+
+def _description(study: Study, case: int) -> Row:
+    """Give the cells that are the same for every model and repeat."""
     target = study.target
     row: Row = {}
     if target.is_binary:
         row["positive"] = target.classes[target.positive]
     elif target.classes:
         row["ordered"] = target.is_ordered
-    row |= {f"describe:{title}": str(cells[bag]) or None for title, cells in study.described.items()}
-    row |= covariate_cells(study, bag)
+    for title, cells in study.described.items():
+        row[f"describe:{title}"] = str(cells[case]) or None
+    row |= covariate_cells(study, case)
     for title, sites in (study.sites | study.single_sites).items():
-        row[f"site:{title}"] = str(sites[bag])
-    return row | {f"subgroup:{title}": str(groups[bag]) for title, groups in study.subgroups.items()}
+        row[f"site:{title}"] = str(sites[case])
+    for title, groups in study.subgroups.items():
+        row[f"subgroup:{title}"] = str(groups[case])
+    return row

@@ -46,8 +46,10 @@ def read_predictions(source: Source, warn: Warn, options: Evaluating | None = No
     """Read a table into our columns, with numbers as numbers and NaN for no value. Its index is the line's number."""
     table = _cells(source, warn)
     options = options or Evaluating()
-    for title in filter(None, (matching_title(name, list(table.columns)) for name in ["site", *options.site])):
-        table[f"site:{title}"] = table[title].mask(table[title].map(is_missing), "")
+    for name in ["site", *options.site]:
+        title = matching_title(name, list(table.columns))
+        if title:
+            table[f"site:{title}"] = table[title].mask(table[title].map(is_missing), "")
     try:
         mark_named(table, options)
         return _typed(_with_our_titles(table))
@@ -56,18 +58,25 @@ def read_predictions(source: Source, warn: Warn, options: Evaluating | None = No
 
 
 def _header_rank(cells: list[str]) -> int:
+    """Count the columns of a predictions table that this row would name, as a header."""
     keys = {title_key(cell) for cell in cells}
-    return sum(not keys.isdisjoint(map(title_key, names)) for names in _TITLES.values())
+    rank = 0
+    for synonyms in _TITLES.values():
+        if any(title_key(synonym) in keys for synonym in synonyms):
+            rank += 1
+    return rank
 
 
 def _cells(source: Source, warn: Warn) -> pd.DataFrame:
+    """Read the table as text, from its header on."""
     rows = read_table(source, _header_rank, warn)
     header = max(rows[:PREAMBLE_ROWS], key=lambda row: _header_rank(row.cells), default=None)
     if not header or not _header_rank(header.cells):
         raise RunError(f"{source} has no header of a table of predictions.", _FORMAT)
     titles = [_as_typed(cell) for cell in header.cells]
-    if twice := [title for title in titles if title and titles.count(title) > 1]:
-        raise RunError(f"{source} has two columns called {twice[0]}.", "Remove or rename one.")
+    for title in titles:
+        if title and titles.count(title) > 1:
+            raise RunError(f"{source} has two columns called {title}.", "Remove or rename one.")
     rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
     if not rows:
         raise RunError(f"{source} has no rows.", "Give a row for each patient.")
@@ -84,24 +93,18 @@ def _as_typed(cell: str) -> str:
 
 
 def _with_our_titles(table: pd.DataFrame) -> pd.DataFrame:
-    new_titles: dict[str, str] = {}
-    for name, synonyms in _TITLES.items():
-        found = [title for title in table.columns if title_key(title) == title_key(name)]
-        found = found or [title for title in table.columns if title_key(title) in map(title_key, synonyms)]
-        if len(found) > 1:
-            raise RunError(f"Both {found[0]} and {found[1]} could be the column {name}.", "Remove or rename one.")
-        new_titles |= dict.fromkeys(found, name)
-    for title in table.columns:
-        if chance := re.fullmatch(r"(?:p|prob|probability)[_ ](.+)", title, re.IGNORECASE):
-            new_titles[title] = f"p_{chance[1]}"
+    """Rename the columns to our titles, and refuse a table that lacks one or leaves its task open."""
+    new_titles = _our_titles(list(table.columns))
     table = table.rename(columns=new_titles)
     if table.columns.has_duplicates:
-        raise RunError(f"Two columns could be {table.columns[table.columns.duplicated()][0]}.", "Remove one.")
+        repeated = table.columns[table.columns.duplicated()]
+        raise RunError(f"Two columns could be {repeated[0]}.", "Remove one.")
     if "p_event" in table and "prediction" not in table and not classes_in(table):
         table["prediction"] = table["p_event"]
     needed = ["case_id", "label"] if classes_in(table) else ["case_id", "label", "prediction"]
-    if missing := [name for name in needed if name not in table]:
-        raise RunError(f"There is no column {missing[0]}, only {some(list(table.columns), 8)}.", _FORMAT)
+    for name in needed:
+        if name not in table:
+            raise RunError(f"There is no column {name}, only {some(list(table.columns), 8)}.", _FORMAT)
     if classes_in(table):
         return table.drop(columns=["event", "risk_group"], errors="ignore")
     if "event" in table:
@@ -109,6 +112,25 @@ def _with_our_titles(table: pd.DataFrame) -> pd.DataFrame:
     else:
         _require_no_survival(table, list(new_titles))
     return table
+
+
+def _our_titles(titles: list[str]) -> dict[str, str]:
+    """Map each title that we recognise to ours. Our own title wins over a synonym."""
+    new_titles: dict[str, str] = {}
+    for name, synonyms in _TITLES.items():
+        matches = [title for title in titles if title_key(title) == title_key(name)]
+        if not matches:
+            synonym_keys = {title_key(synonym) for synonym in synonyms}
+            matches = [title for title in titles if title_key(title) in synonym_keys]
+        if len(matches) > 1:
+            raise RunError(f"Both {matches[0]} and {matches[1]} could be the column {name}.", "Remove or rename one.")
+        if matches:
+            new_titles[matches[0]] = name
+    for title in titles:
+        probability = re.fullmatch(r"(?:p|prob|probability)[_ ](.+)", title, re.IGNORECASE)
+        if probability:
+            new_titles[title] = f"p_{probability[1]}"
+    return new_titles
 
 
 def _require_one_time_and_risk(table: pd.DataFrame) -> None:
@@ -137,7 +159,8 @@ def _require_no_survival(table: pd.DataFrame, used: list[str]) -> None:
 
 
 def _typed(table: pd.DataFrame) -> pd.DataFrame:
-    table = _tested_rows(table)
+    """Turn each column's text into values, and refuse the first cell that is none."""
+    table = _with_fitted_marked(table)
     for title in ("case_id", "slide_id", "model", "fold", "repeat"):
         if title in table and (title == "case_id" or table[title].any()):
             _refuse(table, table[title] == "", title, "is blank", "Fill it in, or remove the row.")
@@ -145,13 +168,10 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
             table = table.drop(columns=title)
     is_summary = table["case_id"].map(folded).isin(["total", "sum", "mean", "average"])
     _refuse(table, is_summary, "case_id", "is no patient", "Remove that row.")
-    is_classes = bool(classes_in(table))
-    of_calls = ["max_error", *(f"limit_{name}" for name in classes_in(table))]
+    classes = classes_in(table)
     for title in table.columns:
         plain = title.removeprefix(NEW_SITES)
-        is_number = plain.startswith(("p_", "prior_")) or plain in ("threshold", "distance", "repeat")
-        is_number |= title == "horizon" and "event" in table
-        if is_number or plain in of_calls or (plain in ("label", "prediction") and not is_classes):
+        if _holds_numbers(title, classes, is_survival="event" in table):
             table[title] = _numbers(table, title)
         elif plain in _FLAGS:
             table[title] = _flags(table, title)
@@ -159,7 +179,7 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
             table[title] = _events(table[title])
         else:
             table[title] = table[title].where(table[title] != "")
-    if is_classes:
+    if classes:
         return _with_classes(table)
     _refuse(table, table["prediction"].isna(), "prediction", "is blank", "Fill it in, or remove the row.")
     if "event" in table:
@@ -170,7 +190,18 @@ def _typed(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _tested_rows(table: pd.DataFrame) -> pd.DataFrame:
+def _holds_numbers(title: str, classes: list[str], *, is_survival: bool) -> bool:
+    plain = title.removeprefix(NEW_SITES)
+    if title == "horizon":
+        return is_survival
+    if plain in ("label", "prediction"):
+        return not classes
+    if plain in ("threshold", "distance", "repeat", "max_error") or plain.startswith(("p_", "prior_")):
+        return True
+    return any(plain == f"limit_{name}" for name in classes)
+
+
+def _with_fitted_marked(table: pd.DataFrame) -> pd.DataFrame:
     """Mark the rows of a fixed split's training and validation patients, so that they are not scored."""
     if "fold" not in table:
         return table.assign(fold="")
@@ -184,10 +215,12 @@ def _tested_rows(table: pd.DataFrame) -> pd.DataFrame:
     is_fitted = names.str.fullmatch(r"train(ing)?|val|valid|validation|dev|tune|tuning")
     if not is_fitted.any():
         return table
-    return table.assign(fitted=table.get("fitted", pd.Series("false", table.index)).mask(is_fitted, "true"))
+    fitted = table.get("fitted", pd.Series("false", table.index))
+    return table.assign(fitted=fitted.mask(is_fitted, "true"))
 
 
 def _refuse(table: pd.DataFrame, is_bad: "pd.Series[bool]", title: str, fault: str, remedy: str) -> None:
+    """Raise an error that names the first bad cell of a column, if there is one."""
     if is_bad.any():
         line = table.index[is_bad][0]
         cell = table[title][line]
@@ -198,15 +231,18 @@ def _refuse(table: pd.DataFrame, is_bad: "pd.Series[bool]", title: str, fault: s
 def _numbers(table: pd.DataFrame, title: str) -> "pd.Series[float]":
     """Read a column with one decimal sign, which is the point unless it has commas."""
     cells = {cell for cell in table[title] if not is_missing(cell)}
-    read = {cell: readings(cell) for cell in cells}
+    by_cell = {cell: readings(cell) for cell in cells}  # each gives the cell's number by the decimal sign
     remedy = "Write a number."
     if title in ("label", "prediction"):
         remedy += " Classes need their probabilities, in columns called p_<class>."
-    _refuse(table, table[title].isin([cell for cell in cells if not read[cell]]), title, "is no number", remedy)
-    signs = [sign for sign in ".," if all(sign in found for found in read.values())]
-    if not signs or (len(signs) > 1 and any("," in cell for cell in cells)):
+    unreadable = [cell for cell in cells if not by_cell[cell]]
+    _refuse(table, table[title].isin(unreadable), title, "is no number", remedy)
+    signs = [sign for sign in ".," if all(sign in by_sign for by_sign in by_cell.values())]
+    is_ambiguous = len(signs) > 1 and any("," in cell for cell in cells)
+    if not signs or is_ambiguous:
         raise RunError(f"In {title}, it is open whether a comma marks decimals or thousands.", "Write 1234.5.")
-    return table[title].map({cell: float(found[signs[0]]) for cell, found in read.items()}).astype(float)
+    numbers = {cell: float(by_sign[signs[0]]) for cell, by_sign in by_cell.items()}
+    return table[title].map(numbers).astype(float)
 
 
 def _flags(table: pd.DataFrame, title: str) -> "pd.Series[bool]":
@@ -226,25 +262,44 @@ def _events(cells: pd.Series) -> "pd.Series[float]":
 def _with_classes(table: pd.DataFrame) -> pd.DataFrame:
     """Check the probabilities, add the other of two classes if it has no column, and spell each class in one way."""
     classes = classes_in(table)
+    _require_probabilities(table, classes)
+    if len(classes) == 1:
+        named = classes[0]
+        other = _other_class(table["label"], named)
+        position = list(table.columns).index(f"p_{named}")
+        table.insert(position, f"p_{other}", 1 - table[f"p_{named}"])
+        table.attrs["named_class"] = named
+        classes = [other, named]
+    _require_sum_of_one(table, classes)
+    _respell_classes(table, classes)
+    return table
+
+
+def _require_probabilities(table: pd.DataFrame, classes: list[str]) -> None:
     remedy = "Give probabilities from 0 to 1, and not logits or percentages."
-    for title in (f"p_{name}" for name in classes):
+    for name in classes:
+        title = f"p_{name}"
         _refuse(table, table[title].isna(), title, "is no probability", "Fill it in, or remove the row.")
         _refuse(table, ~table[title].between(0, 1), title, "is no probability", remedy)
-    for title in (f"{NEW_SITES}p_{name}" for name in classes):
+    for name in classes:
+        title = f"{NEW_SITES}p_{name}"
         if title in table:
             _refuse(table, (table[title] < 0) | (table[title] > 1), title, "is no probability", remedy)
-    if len(classes) == 1:
-        other = _other_class(table["label"], classes[0])
-        table.insert(list(table.columns).index(f"p_{classes[0]}"), f"p_{other}", 1 - table[f"p_{classes[0]}"])
-        table.attrs["named_class"] = classes[0]
-        classes = [other, *classes]
+
+
+def _require_sum_of_one(table: pd.DataFrame, classes: list[str]) -> None:
     sums = table[[f"p_{name}" for name in classes]].sum(axis=1)
-    if (is_off := ~np.isclose(sums, 1, rtol=0, atol=_ROUNDING)).any():
+    is_off = ~np.isclose(sums, 1, rtol=0, atol=_ROUNDING)
+    if is_off.any():
         line = table.index[is_off][0]
         raise RunError(
             f"On line {line}, the probabilities of {some(classes)} sum to {sums[line]:.3g}.",
             "They must sum to 1. Give each class a column p_<class>, and no other column a title that starts so.",
         )
+
+
+def _respell_classes(table: pd.DataFrame, classes: list[str]) -> None:
+    """Spell the labels and the calls as the columns of probabilities do."""
     for title in ("label", "prediction", "positive", f"{NEW_SITES}prediction"):
         if title in table:
             names = {cell: class_called(cell, classes) for cell in table[title].dropna().unique()}
@@ -258,10 +313,10 @@ def _with_classes(table: pd.DataFrame) -> pd.DataFrame:
             unknown = [cell for cell, name in names.items() if name is None]
             _refuse(table, table[title].isin(unknown), title, "is no call", f"Write {', '.join(classes)} or {REFER}.")
             table[title] = table[title].map(names).astype(object)
-    return table
 
 
 def class_called(text: str, classes: Sequence[str]) -> str | None:
+    """Find the one class that a text means, whatever letter case or a spreadsheet has done to it."""
     if text in classes:
         return text
     alike = [name for name in classes if value_key(name) == value_key(text)]
@@ -269,6 +324,7 @@ def class_called(text: str, classes: Sequence[str]) -> str | None:
 
 
 def _other_class(labels: pd.Series, named: str) -> str:
+    """Name the second of two classes, when only the first has a column of probabilities."""
     spellings = {value_key(cell): cell for cell in sorted(labels.dropna().unique()) if not is_missing(cell)}
     others = [cell for key, cell in spellings.items() if key != value_key(named)]
     if len(others) > 1:

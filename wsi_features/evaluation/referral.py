@@ -50,7 +50,8 @@ class Calls:
     def verdict(self) -> str:
         if self.broken:
             return f"The bound of {self.bound} does not hold for {' or '.join(self.broken)}. Do not rely on the calls."
-        if above := [name for name, error in self.errors.items() if error.value > self.max_error]:
+        above = [name for name, error in self.errors.items() if error.value > self.max_error]
+        if above:
             return f"For {' and '.join(above)} that is above the bound of {self.bound}, but chance can explain it."
         if len(self.errors) < len(self.classes):
             return f"That is within the bound of {self.bound}. No patient has the other class, so it is not checked."
@@ -70,13 +71,14 @@ def judge_calls(table: pd.DataFrame, scored: Scored) -> list[Calls]:
     keys = [title for title in ("case_id", "slide_id") if title in table]
     cases = pd.DataFrame({"case_id": scored.case_ids, "slide_id": scored.ids})[keys]
     rows = table.merge(cases, on=keys)
-    found = []
+    all_calls = []
     for model in scored.models:
         of_model = rows[(rows["encoder"] == model.encoder) & (rows["model"] == model.model)]
         for prefix in ("", NEW_SITES):
-            if of_model.reindex(columns=[f"{prefix}call", "max_error"]).notna().all(axis=None):
-                found.append(_judged(of_model, model, scored.target.classes, prefix))
-    return found
+            has_calls = of_model.reindex(columns=[f"{prefix}call", "max_error"]).notna().all(axis=None)
+            if has_calls:
+                all_calls.append(_judged(of_model, model, scored.target.classes, prefix))
+    return all_calls
 
 
 def _judged(rows: pd.DataFrame, model: ModelResult, classes: list[str], prefix: str) -> Calls:
@@ -115,10 +117,10 @@ def _share(value: float, patients: float) -> Estimate:
     return Estimate(float(value), float(low), float(high))
 
 
-def call_warnings(found: list[Calls], site: str | None = None) -> list[str]:
+def call_warnings(all_calls: list[Calls], site: str | None = None) -> list[str]:
     """Say where the bound fails or cannot be set. `site` is the column that a training has also held out."""
-    texts = _site_warnings(found, site)
-    for calls in found:
+    texts = _site_warnings(all_calls, site)
+    for calls in all_calls:
         for name in calls.broken:
             texts.append(
                 f"By {calls.title}, {percent(calls.errors[name])} of {name} got the wrong call, so the bound of "
@@ -135,9 +137,9 @@ def call_warnings(found: list[Calls], site: str | None = None) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def _site_warnings(found: list[Calls], site: str | None) -> list[str]:
-    """With the sites held out, the limits are set across sites too. Those in the model's file are not."""
-    if not site or not any(calls.at_new_sites for calls in found):
+def _site_warnings(all_calls: list[Calls], site: str | None) -> list[str]:
+    """Warn that the limits in the model's file are not set across sites, as those with the sites held out are."""
+    if not site or not any(calls.at_new_sites for calls in all_calls):
         return []
     return [
         "The limits in the model's file are for patients of these sites; the calls with the sites held out have their "
@@ -145,32 +147,42 @@ def _site_warnings(found: list[Calls], site: str | None) -> list[str]:
     ]
 
 
-def call_metrics(found: list[Calls], positive: int) -> list[dict[str, Any]]:
+def call_metrics(all_calls: list[Calls], positive: int) -> list[dict[str, Any]]:
     """Make the rows of metrics.json."""
     rows = []
-    for calls in found:
+    for calls in all_calls:
+        positive_class = calls.classes[positive]
+        suffix = "_new_sites" if calls.at_new_sites else ""
         shares = {"answered": calls.answered}
         for name, error in calls.errors.items():
-            shares["error_of_positives" if name == calls.classes[positive] else "error_of_negatives"] = error
+            metric = "error_of_positives" if name == positive_class else "error_of_negatives"
+            shares[metric] = error
         for metric, share in shares.items():
-            row = {"encoder": calls.model.encoder, "model": calls.model.model}
-            row["metric"] = metric + ("_new_sites" if calls.at_new_sites else "")
-            rows.append(row | share._asdict() | {"positive": calls.classes[positive], "max_error": calls.max_error})
+            row = {
+                "encoder": calls.model.encoder,
+                "model": calls.model.model,
+                "metric": metric + suffix,
+                **share._asdict(),
+                "positive": positive_class,
+                "max_error": calls.max_error,
+            }
+            rows.append(row)
     return rows
 
 
-def call_methods(found: list[Calls], *, is_ours: bool) -> list[str]:
+def call_methods(all_calls: list[Calls], *, is_ours: bool) -> list[str]:
     """Describe the calls for a paper's methods. Another program may have made those of a given table."""
-    if not found:
+    if not all_calls:
         return []
+    first = all_calls[0]
     sentences = []
     if is_ours:
         sentences.append(
             "A class was called only if its probability exceeded a limit, which was set on held-out training patients "
-            f"so that at most {found[0].bound} of each class are expected to get the wrong call (class-conditional "
+            f"so that at most {first.bound} of each class are expected to get the wrong call (class-conditional "
             "conformal prediction). The other cases, and those with a slide unlike the training slides, were referred."
         )
-    widened = ", widened by the same factor" if found[0].model.is_cross_validated else ""
+    widened = ", widened by the same factor" if first.model.is_cross_validated else ""
     return [*sentences, f"The shares of answered cases and of wrong calls have Clopper-Pearson intervals{widened}."]
 
 
@@ -179,15 +191,17 @@ def with_current_limits(table: pd.DataFrame, records: list[Mapping[str, Any]], c
     titles = [f"limit_{name}" for name in classes]
     if not any("referral" in record for record in records):
         return table.drop(columns=["call", "max_error", *titles], errors="ignore")
-    before = table.reindex(columns=titles)
+    earlier_limits = table.reindex(columns=titles)
     rules = {(record["encoder"], record["model"]): record.get("referral", {}) for record in records}
-    by_row = [rules.get(name, {}) for name in zip(table["encoder"], table["model"], strict=True)]
-    limits = np.array([rule.get("limits", [NEVER, NEVER]) for rule in by_row])
+    row_rules = [rules.get(name, {}) for name in zip(table["encoder"], table["model"], strict=True)]
+    limits = np.array([rule.get("limits", [NEVER, NEVER]) for rule in row_rules])
     is_predicted = table["prediction"].to_numpy()[:, None] == np.array(classes)
-    is_clear = (is_predicted & (table[[f"p_{name}" for name in classes]].to_numpy(float) > limits)).any(axis=1)
+    probabilities = table[[f"p_{name}" for name in classes]].to_numpy(float)
+    is_clear = (is_predicted & (probabilities > limits)).any(axis=1)
     flags = table.reindex(columns=["unlike_training", "patches", "all_patches"])
     # A sample has settled a call only for the limits that it was taken for.
-    is_unsettled = (flags["patches"] < flags["all_patches"]) & (before != limits).any(axis=1)
+    is_sample = flags["patches"] < flags["all_patches"]
+    is_unsettled = is_sample & (earlier_limits != limits).any(axis=1)
     is_called = is_clear & ~flags["unlike_training"].eq(True) & ~is_unsettled
     max_error = max(rule.get("max_error", 0) for rule in rules.values())
     columns = dict(zip(titles, limits.T, strict=True))

@@ -94,7 +94,9 @@ def model_name(encoder: str, model: str) -> str:
 def classes_in(table: pd.DataFrame) -> list[str]:
     """List the classes that have a probability. Beside a column event, a lone p_event is that of a horizon."""
     classes = [title.removeprefix("p_") for title in table.columns if title.startswith("p_")]
-    return [] if classes == ["event"] and "event" in table else classes
+    if classes == ["event"] and "event" in table:
+        return []
+    return classes
 
 
 def scored_cases(table: pd.DataFrame) -> Scored:
@@ -104,7 +106,11 @@ def scored_cases(table: pd.DataFrame) -> Scored:
     names = list(dict.fromkeys(zip(table["encoder"], table["model"], strict=True)))
     reasons = _why_unscored(table, keys)
     left_out = table.assign(reason=reasons)[reasons != ""].drop_duplicates(keys)
-    slides = left_out["slide_id"] if "slide_id" in table else [""] * len(left_out)
+    left_out_slides = left_out["slide_id"] if "slide_id" in table else [""] * len(left_out)
+    unscored = [
+        Unscored(case_id, slide_id, reason)
+        for case_id, slide_id, reason in zip(left_out["case_id"], left_out_slides, left_out["reason"], strict=True)
+    ]
     rows = table[reasons == ""].sort_values(["repeat", *keys], kind="stable")
     cases = rows.drop_duplicates(keys)
     target = _target(cases, table)
@@ -115,6 +121,7 @@ def scored_cases(table: pd.DataFrame) -> Scored:
         if f"{NEW_SITES}fold" in rows and len(of_model) and of_model[f"{NEW_SITES}fold"].notna().all():
             result.new_sites = _model_result(encoder, model, of_model, target, NEW_SITES)
         models.append(result)
+    has_horizon = target.task == "survival" and "horizon" in table
     return Scored(
         case_ids=cases["case_id"].to_numpy(str),
         slide_ids=cases["slide_id"].to_numpy(str) if "slide_id" in table else None,
@@ -122,26 +129,29 @@ def scored_cases(table: pd.DataFrame) -> Scored:
         models=models,
         sites=_groups(rows, keys, "site:"),
         subgroups=_groups(rows, keys, "subgroup:"),
-        unscored=list(map(Unscored, left_out["case_id"], slides, left_out["reason"])),
-        horizon=float(table["horizon"].iloc[0]) if target.task == "survival" and "horizon" in table else None,
+        unscored=unscored,
+        horizon=float(table["horizon"].iloc[0]) if has_horizon else None,
     )
 
 
 def _why_unscored(table: pd.DataFrame, keys: list[str]) -> pd.Series:
-    """Give each row its case's step in the flow of patients, or no text if the case is scored."""
+    """Give each row the reason why its case is not scored, or no text. A later reason overrides an earlier one."""
     cases = [table[key] for key in keys]
-    answers = len(table.drop_duplicates(["encoder", "model", "repeat"]))
+    expected_rows = len(table.drop_duplicates(["encoder", "model", "repeat"]))
     has_label = table["label"].notna()
     if "event" in table:
         has_label &= table["event"].notna()
     reasons = pd.Series("", index=table.index)
-    is_partial = table["model"].groupby(cases).transform("size") < answers
+    is_partial = table["model"].groupby(cases).transform("size") < expected_rows
     reasons[is_partial] = NOT_IN_ALL
     if "lacks_covariate" in table:
-        reasons[is_partial & table["lacks_covariate"].eq(True).groupby(cases).transform("any")] = NO_COVARIATE
-    reasons[~has_label.groupby(cases).transform("all")] = NO_LABEL
+        lacks_covariate = table["lacks_covariate"].eq(True).groupby(cases).transform("any")
+        reasons[is_partial & lacks_covariate] = NO_COVARIATE
+    is_labelled = has_label.groupby(cases).transform("all")
+    reasons[~is_labelled] = NO_LABEL
     if "fitted" in table:
-        reasons[table["fitted"].eq(True).groupby(table["case_id"]).transform("any")] = "used for fitting a model"
+        is_fitted = table["fitted"].eq(True).groupby(table["case_id"]).transform("any")
+        reasons[is_fitted] = "used for fitting a model"
     return reasons
 
 
@@ -168,7 +178,8 @@ def _class_numbers(names: pd.Series, classes: list[str]) -> np.ndarray:
 
 
 def _model_result(encoder: str, model: str, rows: pd.DataFrame, target: Target, prefix: str) -> ModelResult:
-    shape = (max(rows["repeat"].nunique(), 1), len(target.values))
+    repeats = max(rows["repeat"].nunique(), 1)
+    shape = (repeats, len(target.values))
 
     def numbers(titles: list[str]) -> np.ndarray:
         values = rows.reindex(columns=[prefix + title for title in titles]).to_numpy(float)
@@ -179,6 +190,7 @@ def _model_result(encoder: str, model: str, rows: pd.DataFrame, target: Target, 
         calls = _class_numbers(rows[f"{prefix}prediction"], target.classes).reshape(shape)
     elif target.task == "survival":
         calls = (rows[f"{prefix}risk_group"] == "high").to_numpy(int).reshape(shape)
+    outputs = [f"p_{name}" for name in target.classes] if target.classes else ["prediction"]
     priors = numbers([f"prior_{name}" for name in target.classes])
     chances = numbers(["p_event"])[..., 0]
     folds = rows[f"{prefix}fold"].fillna("").to_numpy(str).reshape(shape)
@@ -186,7 +198,7 @@ def _model_result(encoder: str, model: str, rows: pd.DataFrame, target: Target, 
         encoder=encoder,
         model=model,
         folds=np.stack([_fold_numbers(names) for names in folds]),
-        predictions=numbers([f"p_{name}" for name in target.classes] or ["prediction"]),
+        predictions=numbers(outputs),
         calls=calls,
         thresholds=numbers(["threshold"])[..., 0],
         priors=priors if priors.size and np.isfinite(priors).all() else None,
@@ -196,8 +208,13 @@ def _model_result(encoder: str, model: str, rows: pd.DataFrame, target: Target, 
 
 def _fold_numbers(names: np.ndarray) -> np.ndarray:
     """Number the folds in the order of their names, with 10 after 9."""
-    ordered = sorted(set(names.tolist()), key=lambda name: (re.sub(r"\d+", lambda run: run[0].zfill(9), name), name))
+    ordered = sorted(set(names.tolist()), key=_natural_order)
     return pd.Index(ordered).get_indexer(pd.Index(names))
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    padded = re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
+    return padded, name
 
 
 def _groups(rows: pd.DataFrame, keys: list[str], prefix: str) -> dict[str, np.ndarray]:

@@ -35,7 +35,9 @@ class TableOne(NamedTuple):
 def table_one(table: pd.DataFrame, scored: Scored, study: Study | None, name: str) -> TableOne:
     """Describe the scored patients, and those of a fixed split who were trained on. Without labels, describe all."""
     cases = _cases(table, scored, study)
-    titles = [title for prefix in _PREFIXES for title in cases.columns if title.startswith(prefix)]
+    titles = []
+    for prefix in _PREFIXES:
+        titles += [title for title in cases.columns if title.startswith(prefix)]
     cases = cases.reindex(columns=["case_id", "part", "label", "event", *titles])
     # A patient counts once, unless the slides of one differ in what the table shows.
     patients = cases.drop_duplicates()
@@ -44,16 +46,21 @@ def table_one(table: pd.DataFrame, scored: Scored, study: Study | None, name: st
         cases = patients
     target = scored.target
     groups = _groups(cases, target, name)
-    rows = [Row("Patients", "n", [str(cases["case_id"][held].nunique()) for held in groups.values()])]
+    patient_counts = [str(cases["case_id"][in_group].nunique()) for in_group in groups.values()]
+    rows = [Row("Patients", "n", patient_counts)]
     if not counts_patients:
-        rows.append(Row("Slides, which are counted below", "n", [str(held.sum()) for held in groups.values()]))
+        slide_counts = [str(in_group.sum()) for in_group in groups.values()]
+        rows.append(Row("Slides, which are counted below", "n", slide_counts))
     if len(scored.case_ids):
-        rows += _outcome_rows(cases, target, name, groups, time_unit(study.question if study else None))
+        unit = time_unit(study.question) if study else None
+        rows += _outcome_rows(cases, target, name, groups, unit)
     shown: dict[str, pd.Series] = {}
     for title in titles:
         prefix, _, plain = title.partition(":")
         is_site = prefix == "site"
-        if plain in shown or (is_site and any(map(cases[title].equals, shown.values()))):
+        if plain in shown:
+            continue
+        if is_site and any(cases[title].equals(column) for column in shown.values()):
             continue
         shown[plain] = cases[title]
         rows += _column_rows(plain, cases[title], groups, is_site=is_site)
@@ -67,11 +74,11 @@ def _cases(table: pd.DataFrame, scored: Scored, study: Study | None) -> pd.DataF
         for role, part in _PARTS.items():
             cases.loc[study.folds.with_role(role), "part"] = part
         return cases
-    key = "slide_id" if "slide_id" in table else "case_id"
-    cases = table.groupby(list(dict.fromkeys(["case_id", key])), as_index=False).first().assign(part="test")
+    keys = ["case_id", "slide_id"] if "slide_id" in table else ["case_id"]
+    cases = table.groupby(keys, as_index=False).first().assign(part="test")
     if not len(scored.case_ids):
         return cases
-    is_scored = cases[key].isin(scored.ids) & cases["case_id"].isin(scored.case_ids)
+    is_scored = cases[keys[-1]].isin(scored.ids) & cases["case_id"].isin(scored.case_ids)
     if study or "fitted" not in cases:
         return cases[is_scored]
     is_fitted = cases["fitted"].eq(True)
@@ -80,14 +87,17 @@ def _cases(table: pd.DataFrame, scored: Scored, study: Study | None) -> pd.DataF
 
 
 def _groups(cases: pd.DataFrame, target: Target, name: str) -> Groups:
+    """Choose the table's columns: all cases, and then those of each part of a fixed split or of each outcome."""
     groups = {"all": pd.Series(True, cases.index)}
     if cases["part"].nunique() > 1:
         groups |= {part: cases["part"] == part for part in _PARTS.values()}
     elif target.task == "survival" and len(target.values):
-        groups |= {"event": cases["event"].astype(float) == 1, "censored": cases["event"].astype(float) == 0}
+        events = cases["event"].astype(float)
+        groups["event"] = events == 1
+        groups["censored"] = events == 0
     elif len(target.values):
         groups |= {f"{name}: {label}": cases["label"] == label for label in target.classes}
-    return {title: held.to_numpy(bool) for title, held in groups.items() if held.any()}
+    return {title: in_group.to_numpy(bool) for title, in_group in groups.items() if in_group.any()}
 
 
 def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups, unit: str | None) -> Iterator[Row]:
@@ -104,8 +114,8 @@ def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups
         yield _number_row(f"Time to event or censoring{in_unit}", times, groups)
         # The method needs both outcomes, so it says nothing of a column that has one by design.
         cells = [
-            "" if title in ("event", "censored") else _follow_up(times[held], events.to_numpy()[held])
-            for title, held in groups.items()
+            "" if title in ("event", "censored") else _follow_up(times[in_group], events.to_numpy()[in_group])
+            for title, in_group in groups.items()
         ]
         yield Row(f"Follow-up{in_unit}", "median (reverse Kaplan-Meier)", cells)
     if labels.isna().any():
@@ -126,8 +136,8 @@ def _column_rows(title: str, column: pd.Series, groups: Groups, *, is_site: bool
     cells = {str(row): "" if pd.isna(cell) else str(cell) for row, cell in enumerate(column)}
     labels = numbers_or_classes(title, cells)
     values: pd.Series = pd.Series([labels.values.get(row) for row in cells], dtype=float)
-    distinct = values.nunique()
-    are_codes = distinct <= min(MOST_NUMBERED_GROUPS, values.count() / 2) and (values.dropna() % 1 == 0).all()
+    has_few_values = values.nunique() <= min(MOST_NUMBERED_GROUPS, values.count() / 2)
+    are_codes = has_few_values and (values.dropna() % 1 == 0).all()
     if labels.classes:
         values = values.map(dict(enumerate(labels.classes)))
     elif is_site:  # a site 07 is no quantity
@@ -157,7 +167,7 @@ def _class_rows(title: str, values: pd.Series, levels: Mapping[str, list[object]
     is_known = values.notna().to_numpy()
     for level, members in levels.items():
         is_member = values.isin(members).to_numpy()
-        cells = [_share(is_member[held & is_known]) for held in groups.values()]
+        cells = [_share(is_member[in_group & is_known]) for in_group in groups.values()]
         yield Row(title, level, cells)
 
 
@@ -167,14 +177,15 @@ def _share(is_member: np.ndarray) -> str:
 
 def _number_row(title: str, values: np.ndarray, groups: Groups) -> Row:
     is_known = np.isfinite(values)
-    return Row(title, "median (quartiles)", [_quartiles(values[held & is_known]) for held in groups.values()])
+    cells = [_quartiles(values[in_group & is_known]) for in_group in groups.values()]
+    return Row(title, "median (quartiles)", cells)
 
 
 def _quartiles(values: np.ndarray) -> str:
     if not len(values):
         return ""
-    middle, low, high = map(_number, np.quantile(values, [0.5, 0.25, 0.75]))
-    return f"{middle} ({low} to {high})"
+    median, low, high = np.quantile(values, [0.5, 0.25, 0.75])
+    return f"{_number(median)} ({_number(low)} to {_number(high)})"
 
 
 def _number(value: float) -> str:
@@ -183,4 +194,4 @@ def _number(value: float) -> str:
 
 
 def _missing_row(title: str, values: pd.Series, groups: Groups) -> Row:
-    return Row(title, MISSING, [str(values[held].isna().sum()) for held in groups.values()])
+    return Row(title, MISSING, [str(values[in_group].isna().sum()) for in_group in groups.values()])

@@ -14,6 +14,7 @@ from wsi_features.evaluation.learning_curve import learning_curve_checks
 from wsi_features.evaluation.referral import call_metrics
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.intervals import Score
+from wsi_features.evaluation.statistics.survival import GroupComparison
 from wsi_features.store.files import write_json
 from wsi_features.store.spreadsheet import write_table
 from wsi_features.training.model_folder import TABLE_ONE_TITLES
@@ -35,7 +36,7 @@ def _metric_rows(result: Evaluation, model: ModelResult, scores: Mapping[str, Sc
     target = result.target
     rows = []
     for name, score in scores.items():
-        row = _named(model) | {"metric": name + suffix, **score.estimate(name)._asdict()}
+        row = _model_cells(model) | {"metric": name + suffix, **score.estimate(name)._asdict()}
         if target.is_binary:
             row["positive"] = target.classes[target.positive]
         if name.endswith("_at_horizon"):
@@ -60,25 +61,32 @@ def write_tables(result: Evaluation, warnings: Sequence[str]) -> None:
 
 def left_out_rows(result: Evaluation) -> list[list[str]]:
     if not result.study:
-        return [[item.case_id, item.slide_id, f"It is {item.reason}."] for item in result.scored.unscored]
+        return [[case.case_id, case.slide_id, f"It is {case.reason}."] for case in result.scored.unscored]
     cases = result.study.cases
-    return [[cases.patient_of[item.slide_id], item.slide_id, item.reason] for item in cases.all_left_out]
+    return [[cases.patient_of[slide.slide_id], slide.slide_id, slide.reason] for slide in cases.all_left_out]
 
 
 def write_predictions(path: Path, table: pd.DataFrame) -> None:
     """Write the numbers with all their digits, so that the file gives the same metrics as the table."""
-    whole = table.astype({title: "Int64" for title in ("event", "repeat") if title in table})
-    cells = whole.astype(object).where(whole.notna(), "")
-    write_table(path, list(table.columns), ([str(cell) for cell in row] for row in cells.to_numpy().tolist()))
+    with_integers = table.astype({title: "Int64" for title in ("event", "repeat") if title in table})
+    cells = with_integers.astype(object).where(with_integers.notna(), "")
+    rows = ([str(cell) for cell in row] for row in cells.to_numpy().tolist())
+    write_table(path, list(table.columns), rows)
 
 
-def _named(model: ModelResult) -> Row:
+def _model_cells(model: ModelResult) -> Row:
     return {"encoder": model.encoder, "model": model.model}
 
 
-def _confusion(target: Target, model: ModelResult) -> Row:
-    found = curves.confusion(target, model)
-    return {"counts": found.counts.tolist(), "repeats": found.repeats, "thresholds": found.thresholds}
+def _confusion_row(target: Target, model: ModelResult) -> Row:
+    confusion = curves.confusion(target, model)
+    return {
+        **_model_cells(model),
+        "classes": target.classes,
+        "counts": confusion.counts.tolist(),
+        "repeats": confusion.repeats,
+        "thresholds": confusion.thresholds,
+    }
 
 
 def _value_of(group: Subgroup) -> Row:
@@ -87,55 +95,72 @@ def _value_of(group: Subgroup) -> Row:
     return {"value": None, "low": None, "high": None, "reason": group.reason}
 
 
+def _subgroup_rows(result: Evaluation) -> list[Row]:
+    has_events = result.target.is_binary or result.target.task == "survival"
+    rows = []
+    for (model, title), groups in result.subgroups.items():
+        for group in groups:
+            row = {
+                **_model_cells(model),
+                "column": title,
+                "group": group.name,
+                "patients": group.patients,
+                "patients_in_group": group.in_group,
+                "metric": result.main,
+            }
+            if has_events:
+                row["events"] = group.events
+            row |= _value_of(group)
+            if group.new_sites:
+                row["new_sites"] = _value_of(group.new_sites)
+            rows.append(row)
+    return rows
+
+
+def _risk_group_row(model: ModelResult, comparison: GroupComparison) -> Row:
+    return {
+        **_model_cells(model),
+        "log_rank_p": comparison.log_rank_p,
+        "is_widened": comparison.is_widened,
+        "variance_factor": comparison.variance_factor,
+        "hazard_ratio": comparison.hazard_ratio._asdict() if comparison.hazard_ratio else None,
+    }
+
+
 def checks(result: Evaluation) -> Row:
-    metric = {"metric": result.main}
+    """Give the content of checks.json, but for the warnings."""
     scored = [model for model in result.models if result.metrics[model]]
     return {
         "flow": dict(result.flow.steps()),
         **learning_curve_checks(result.learning_curves),
         "slides_left_out_of_kept_patients": result.study.cases.slides_lost() if result.study else {},
         "differences": [
-            {"first": first.name, "second": second.name, **metric, **found._asdict()}
-            for first, second, found in result.differences
+            {"first": first.name, "second": second.name, "metric": result.main, **difference._asdict()}
+            for first, second, difference in result.differences
         ],
         "fall_at_new_sites": [
-            _named(model) | {"column": result.held_out_site, **metric, **found._asdict()}
-            for model, found in result.falls.items()
+            {**_model_cells(model), "column": result.held_out_site, "metric": result.main, **fall._asdict()}
+            for model, fall in result.falls.items()
         ],
-        "site_alone": [{"column": title, **metric, **found._asdict()} for title, found in result.site_scores.items()],
+        "site_alone": [
+            {"column": title, "metric": result.main, **estimate._asdict()}
+            for title, estimate in result.site_scores.items()
+        ],
         "site_in_features": [
-            {"encoder": encoder, "column": title, **found._asdict()}
-            for (encoder, title), found in result.recognition.items()
+            {"encoder": encoder, "column": title, **recognition._asdict()}
+            for (encoder, title), recognition in result.recognition.items()
         ],
         "robustness_index": [
             {"encoder": encoder, "column": title, "value": value}
             for (encoder, title), value in result.robustness.items()
         ],
-        "subgroups": [
-            _named(model)
-            | {"column": title, "group": group.name, "patients": group.patients, "patients_in_group": group.in_group}
-            | metric
-            | ({"events": group.events} if result.target.is_binary or result.target.task == "survival" else {})
-            | _value_of(group)
-            | ({"new_sites": _value_of(group.new_sites)} if group.new_sites else {})
-            for (model, title), groups in result.subgroups.items()
-            for group in groups
-        ],
-        "confusion": [
-            _named(model) | {"classes": result.target.classes} | _confusion(result.target, model)
-            for model in scored
-            if result.target.classes
-        ],
+        "subgroups": _subgroup_rows(result),
+        "confusion": [_confusion_row(result.target, model) for model in scored] if result.target.classes else [],
         "misses": [
-            _named(model) | {"case": miss.name, "truth": miss.truth, "answer": miss.answer}
+            {**_model_cells(model), "case": miss.name, "truth": miss.truth, "answer": miss.answer}
             for model in scored
             for miss in curves.misses(result.scored, model)
         ],
-        "horizon": result.horizon and horizon_checks(result.horizon, result.models),
-        "risk_groups": [
-            _named(model)
-            | {"log_rank_p": found.log_rank_p, "is_widened": found.is_widened, "variance_factor": found.variance_factor}
-            | {"hazard_ratio": found.hazard_ratio and found.hazard_ratio._asdict()}
-            for model, found in result.risk_groups.items()
-        ],
+        "horizon": horizon_checks(result.horizon, result.models) if result.horizon else None,
+        "risk_groups": [_risk_group_row(model, comparison) for model, comparison in result.risk_groups.items()],
     }

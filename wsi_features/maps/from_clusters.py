@@ -9,6 +9,7 @@ from wsi_features.maps.layer import Layer
 
 
 def cluster(features: FeatureSet, count: int) -> Layer:
+    """Cluster a sample of the patches, and return the layer whose highest score is the nearest centre's."""
     fit = fit_clusters(sample_of(features, features.slide_ids), count)
     if len(fit.centres) < count:
         raise RunError(f"There are only {len(fit.centres)} different patches.", "Give fewer --clusters.")

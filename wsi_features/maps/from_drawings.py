@@ -20,11 +20,16 @@ from wsi_features.maps.layer import Layer
 from wsi_features.slides.tissue.annotations import class_key
 from wsi_features.tables.cells import folded
 
-UNKNOWN, BACKGROUND = "unknown", "Background"
-_IGNORED, _HOLE = "ignore*", "exclusion"
+UNKNOWN = "unknown"
+BACKGROUND = "Background"
+_IGNORED = "ignore*"
+_HOLE = "exclusion"
+_UNDRAWN = ""  # the key of a patch that lies in no drawing
 _BARELY = 0.1  # a patch with less than this drawn is undrawn, and one with more is of an unclear class
 _FOLDS = 5
-_SAMPLE_BYTES, _MOST_PATCHES, _FEWEST_OF_A_CLASS = 512 << 20, 200_000, 500
+_SAMPLE_BYTES = 512 << 20
+_MOST_PATCHES = 200_000
+_FEWEST_OF_A_CLASS = 500
 _INVERSE_PENALTY = 0.03
 _USUAL_WIDTH = 512  # fewer features need less of a penalty
 _NEVER = -1e4  # the bias of a class that a fit had no patch of
@@ -38,6 +43,7 @@ class _Sample(NamedTuple):
 
 
 def learn(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) -> Layer:
+    """Fit the map to all drawn patients, and once more without each fold of them, which that fit then maps."""
     drawn = [slide_id for slide_id in features.slide_ids if is_drawn(features, slide_id)]
     if drawn:
         cohort.table.require_patients(drawn)
@@ -55,30 +61,43 @@ def learn(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit) 
     sample = _sample(features, labels, len(classes), patient_of, emit)
     folds = _folds(sample)
     _require_every_class(sample, folds, classes)
-    trained_on = [folds >= 0, *(folds != fold for fold in range(folds.max() + 1))]
+    trained_on = [np.ones(len(folds), bool)]  # fit 0 sees every patch, and fit k + 1 all but fold k
+    trained_on += [folds != fold for fold in range(folds.max() + 1)]
     fits = [_fit(sample, used, len(classes)) for used in stepping(emit, "Learning", trained_on, len(trained_on))]
     calls = np.empty(len(folds), int)
     for fold, (weights, bias) in enumerate(fits[1:]):
-        calls[folds == fold] = (sample.rows[folds == fold] @ weights.T + bias).argmax(axis=1)
+        logits = sample.rows[folds == fold] @ weights.T + bias
+        calls[folds == fold] = logits.argmax(axis=1)
     tested = [_tested(name, sample.labels == number, calls == number, sample) for number, name in enumerate(classes)]
-    fit_of = dict(zip(sample.patients.tolist(), (folds + 1).tolist(), strict=True))
-    slides = {slide_id: fit_of[patient] for slide_id, patient in patient_of.items() if patient in fit_of}
-    files = {
-        slide_id: CohortSlide(features.whole, slide_id).file for slide_id in features.all_ids if slide_id in slides
+    fit_of_patient = dict(zip(sample.patients.tolist(), (folds + 1).tolist(), strict=True))
+    fit_of_slide = {
+        slide_id: fit_of_patient[patient] for slide_id, patient in patient_of.items() if patient in fit_of_patient
     }
-    by_content = {fingerprint_of(file): slides[slide_id] for slide_id, file in files.items() if file}
-    for slide_id, file in files.items():
-        if file and by_content[fingerprint_of(file)] != slides[slide_id]:
-            by_content[core_fingerprint_of(file)] = slides[slide_id]
+    fit_of_content = _fits_by_content(features, fit_of_slide)
     return Layer(
-        about={"method": "learn", "classes": classes, "tested": tested, "drawn": dict(sorted(by_content.items()))},
+        about={"method": "learn", "classes": classes, "tested": tested, "drawn": fit_of_content},
         weights=np.stack([weights for weights, _ in fits]),
         biases=np.stack([bias for _, bias in fits]),
         held_out={
-            "slides": slides,
-            "patients": {folded(patient): fit for patient, fit in fit_of.items()},
+            "slides": fit_of_slide,
+            "patients": {folded(patient): fit for patient, fit in fit_of_patient.items()},
         },
     )
+
+
+def _fits_by_content(features: FeatureSet, fit_of_slide: dict[str, int]) -> dict[str, int]:
+    """Index the slides' fits by the fingerprints of their features, so that the map's file names no slide."""
+    files = {}
+    for slide_id in features.all_ids:
+        if slide_id in fit_of_slide:
+            file = CohortSlide(features.whole, slide_id).file
+            if file:
+                files[slide_id] = file
+    fits = {fingerprint_of(file): fit_of_slide[slide_id] for slide_id, file in files.items()}
+    for slide_id, file in files.items():
+        if fits[fingerprint_of(file)] != fit_of_slide[slide_id]:  # it shares its file with another patient's core
+            fits[core_fingerprint_of(file)] = fit_of_slide[slide_id]
+    return dict(sorted(fits.items()))
 
 
 def _require_every_class(sample: _Sample, folds: np.ndarray, classes: list[str]) -> None:
@@ -103,7 +122,39 @@ def _labels(
     features: FeatureSet, slide_ids: list[str], undrawn: str | None, emit: Emit
 ) -> tuple[list[str], dict[str, np.ndarray]]:
     """Return the classes, and for each drawn slide each patch's class, or -1."""
-    names, found = dict[str, str](), {}
+    names, keys_by_slide = _read_drawings(features, slide_ids, emit)
+    if not names:
+        raise RunError(
+            f"No patch of {features.label} lies in a drawn class.",
+            "Run extract again with --annotations DIR. It embeds nothing anew.",
+        )
+    if not undrawn:
+        needs_second_class = len(names) == 1 and class_key(BACKGROUND) not in names
+        undrawn = BACKGROUND if needs_second_class else UNKNOWN
+    if class_key(undrawn) == UNKNOWN:
+        emit(Note("Undrawn tissue is not learned from, and gets the likeliest class. --undrawn CLASS changes that."))
+    else:
+        emit(Note(f"On drawn slides, undrawn tissue is learned as {undrawn}. --undrawn unknown changes that."))
+        if any(_UNDRAWN in keys for keys in keys_by_slide.values()):
+            names[_UNDRAWN] = names.get(class_key(undrawn), undrawn)
+    classes = sorted(set(names.values()))
+    if len(classes) < 2:
+        raise RunError(f"All the patches to learn from are {classes[0]}.", "Draw a second class, or give --undrawn.")
+    numbers = {key: classes.index(name) for key, name in names.items()}
+    labels_by_slide = {}
+    for slide_id, keys in keys_by_slide.items():
+        labels = np.array([numbers.get(key, -1) for key in keys], np.int16)
+        if labels.max() >= 0:
+            labels_by_slide[slide_id] = labels
+    return classes, labels_by_slide
+
+
+def _read_drawings(
+    features: FeatureSet, slide_ids: list[str], emit: Emit
+) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """Return each class's name by its key, as it was first spelled, and for each slide the key of each patch."""
+    names: dict[str, str] = {}
+    keys_by_slide = {}
     left_out = []
     for slide_id in stepping(emit, "Reading the drawings", slide_ids, len(slide_ids)):
         slide = CohortSlide(features, slide_id)
@@ -114,55 +165,67 @@ def _labels(
             continue
         except UnitError as error:
             left_out.append(LeftOut(slide_id, error.cause, error.remedy))
-        else:
-            shares = np.column_stack([np.zeros(len(slide.places[0])), *drawn.values()])
-            keys = np.array([UNKNOWN, *map(class_key, drawn)], object)
-            found[slide_id] = np.where(shares.max(axis=1) >= MOSTLY, keys[shares.argmax(axis=1)], _IGNORED)
-            found[slide_id][shares.sum(axis=1) < _BARELY] = ""
-            names = {class_key(name): name for name in drawn if class_key(name) in found[slide_id]} | names
+            continue
+        keys = _patch_keys(drawn, len(slide.places[0]))
+        keys_by_slide[slide_id] = keys
+        spellings = {class_key(name): name for name in drawn if class_key(name) in keys}
+        names = spellings | names
     if left_out:
         warner(emit)(describe_left_out(left_out, "drawn slide"))
     names.pop(_IGNORED, None)
-    if not names:
-        raise RunError(
-            f"No patch of {features.label} lies in a drawn class.",
-            "Run extract again with --annotations DIR. It embeds nothing anew.",
-        )
-    undrawn = undrawn or (BACKGROUND if len(names) == 1 and class_key(BACKGROUND) not in names else UNKNOWN)
-    if class_key(undrawn) == UNKNOWN:
-        emit(Note("Undrawn tissue is not learned from, and gets the likeliest class. --undrawn CLASS changes that."))
-    else:
-        emit(Note(f"On drawn slides, undrawn tissue is learned as {undrawn}. --undrawn unknown changes that."))
-        if any("" in own for own in found.values()):
-            names[""] = names.get(class_key(undrawn), undrawn)
-    classes = sorted(set(names.values()))
-    if len(classes) < 2:
-        raise RunError(f"All the patches to learn from are {classes[0]}.", "Draw a second class, or give --undrawn.")
-    numbers = {key: classes.index(name) for key, name in names.items()}
-    labels = {slide_id: np.array([numbers.get(key, -1) for key in own], np.int16) for slide_id, own in found.items()}
-    return classes, {slide_id: own for slide_id, own in labels.items() if own.max() >= 0}
+    return names, keys_by_slide
+
+
+def _patch_keys(drawn: dict[str, np.ndarray], patch_count: int) -> np.ndarray:
+    """Give each patch the key of the class that covers most of it. `drawn` has each class's share of each patch."""
+    shares = np.column_stack([np.zeros(patch_count), *drawn.values()])  # the zeros serve a slide without any class
+    column_keys = np.array([UNKNOWN, *(class_key(name) for name in drawn)], object)
+    is_clear = shares.max(axis=1) >= MOSTLY
+    keys = np.where(is_clear, column_keys[shares.argmax(axis=1)], _IGNORED)
+    keys[shares.sum(axis=1) < _BARELY] = _UNDRAWN
+    return keys
 
 
 def _sample(
-    features: FeatureSet, labels: dict[str, np.ndarray], count: int, patient_of: dict[str, str], emit: Emit
+    features: FeatureSet,
+    labels_by_slide: dict[str, np.ndarray],
+    class_count: int,
+    patient_of: dict[str, str],
+    emit: Emit,
 ) -> _Sample:
     """Read all the labelled patches, or as many as fit. A rare class keeps more than its share, at a lower weight."""
-    totals = np.sum([np.bincount(own[own >= 0], minlength=count) for own in labels.values()], axis=0)
-    room = min(_MOST_PATCHES, _SAMPLE_BYTES // (4 * features.file(next(iter(labels))).width))
+    counts = [np.bincount(labels[labels >= 0], minlength=class_count) for labels in labels_by_slide.values()]
+    totals = np.sum(counts, axis=0)
+    first_slide = next(iter(labels_by_slide))
+    row_bytes = 4 * features.file(first_slide).width
+    room = min(_MOST_PATCHES, _SAMPLE_BYTES // row_bytes)
     rates = np.minimum(np.maximum(room / totals.sum(), _FEWEST_OF_A_CLASS / totals), 1)
-    random, parts = np.random.default_rng(0), []
-    for slide_id, own in stepping(emit, "Reading the drawn patches", labels.items(), len(labels)):
-        is_taken = (own >= 0) & (random.random(len(own)) < rates[own])
-        is_taken[np.argmax(own >= 0)] = True  # so that every drawn patient is held out of some fit
-        (file := features.file(slide_id)).check()
+    random = np.random.default_rng(0)
+    parts = []
+    for slide_id, labels in stepping(emit, "Reading the drawn patches", labels_by_slide.items(), len(labels_by_slide)):
+        is_labelled = labels >= 0
+        is_taken = is_labelled & (random.random(len(labels)) < rates[labels])
+        is_taken[np.argmax(is_labelled)] = True  # so that every drawn patient is held out of some fit
+        file = features.file(slide_id)
+        file.check()
         rows = np.flatnonzero(is_taken)
-        parts.append(
-            (file.take(rows), own[rows], 1 / rates[own[rows]], np.full(len(rows), patient_of[slide_id], object))
+        part = _Sample(
+            rows=file.take(rows),
+            labels=labels[rows],
+            weights=1 / rates[labels[rows]],
+            patients=np.full(len(rows), patient_of[slide_id], object),
         )
-    return _Sample(*map(np.concatenate, zip(*parts, strict=True)))
+        parts.append(part)
+    return _Sample(
+        rows=np.concatenate([part.rows for part in parts]),
+        labels=np.concatenate([part.labels for part in parts]),
+        weights=np.concatenate([part.weights for part in parts]),
+        patients=np.concatenate([part.patients for part in parts]),
+    )
 
 
 def _folds(sample: _Sample) -> np.ndarray:
+    """Give each patch the fold of its patient. With few patients, each is a fold."""
     from sklearn.model_selection import StratifiedGroupKFold
 
     patients = np.unique(sample.patients, return_inverse=True)[1]
@@ -170,34 +233,48 @@ def _folds(sample: _Sample) -> np.ndarray:
         return patients
     folds = np.empty(len(patients), int)
     with warnings.catch_warnings(action="ignore"):  # of a class with fewer patches than folds
-        for fold, (_, tested) in enumerate(StratifiedGroupKFold(_FOLDS).split(patients, sample.labels, patients)):
+        splits = StratifiedGroupKFold(_FOLDS).split(patients, sample.labels, patients)
+        for fold, (_, tested) in enumerate(splits):
             folds[tested] = fold
     return np.unique(folds, return_inverse=True)[1]
 
 
-def _fit(sample: _Sample, is_used: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _fit(sample: _Sample, is_used: np.ndarray, class_count: int) -> tuple[np.ndarray, np.ndarray]:
     """Fit logistic regression on centred and scaled features, and return it as a layer on the stored ones."""
     from sklearn.linear_model import LogisticRegression
 
-    rows, labels, present = sample.rows[is_used], sample.labels[is_used], np.unique(sample.labels[is_used])
-    weights, bias = np.zeros((count, rows.shape[1]), np.float32), np.full(count, _NEVER, np.float32)
+    rows = sample.rows[is_used]
+    labels = sample.labels[is_used]
+    present = np.unique(labels)
+    weights = np.zeros((class_count, rows.shape[1]), np.float32)
+    bias = np.full(class_count, _NEVER, np.float32)
     bias[present] = 0
-    if len(present) > 1:
-        # One scale for all features, since standardising each would amplify those that hold only noise.
-        mean, std = rows.mean(axis=0), np.sqrt(rows.var(axis=0).mean()) or 1
-        rows -= mean
-        rows /= std
-        with warnings.catch_warnings(action="ignore"):  # it is as accurate well before it has converged
-            found = LogisticRegression(C=_INVERSE_PENALTY * max(1, _USUAL_WIDTH / len(mean)), max_iter=200).fit(
-                rows, labels, sample.weights[is_used]
-            )
-        fitted = present[-len(found.coef_) :]  # of two classes, the first stays at zero
-        weights[fitted] = found.coef_ / std
-        bias[fitted] = found.intercept_ - weights[fitted] @ mean
+    if len(present) < 2:
+        return weights, bias
+    mean = rows.mean(axis=0)
+    # One scale for all features, since standardising each would amplify those that hold only noise.
+    std = np.sqrt(rows.var(axis=0).mean()) or 1
+    rows -= mean
+    rows /= std
+    inverse_penalty = _INVERSE_PENALTY * max(1, _USUAL_WIDTH / len(mean))
+    regression = LogisticRegression(C=inverse_penalty, max_iter=200)
+    with warnings.catch_warnings(action="ignore"):  # it is as accurate well before it has converged
+        regression.fit(rows, labels, sample.weights[is_used])
+    fitted = present[-len(regression.coef_) :]  # of two classes, the first stays at zero
+    weights[fitted] = regression.coef_ / std
+    bias[fitted] = regression.intercept_ - weights[fitted] @ mean
     return weights, bias
 
 
 def _tested(name: str, is_drawn: np.ndarray, is_called: np.ndarray, sample: _Sample) -> dict[str, Any]:
-    drawn, called, both = (sample.weights[rows].sum() for rows in (is_drawn, is_called, is_drawn & is_called))
-    counts = {"patches": round(drawn), "patients": len(set(sample.patients[is_drawn]))}
-    return {"class": name, **counts, "accuracy": both / drawn, "precision": both / called if called else None}
+    """Say how well one class was found in the held-out patients."""
+    drawn = sample.weights[is_drawn].sum()
+    called = sample.weights[is_called].sum()
+    correct = sample.weights[is_drawn & is_called].sum()
+    return {
+        "class": name,
+        "patches": round(drawn),
+        "patients": len(set(sample.patients[is_drawn])),
+        "accuracy": correct / drawn,
+        "precision": correct / called if called else None,
+    }

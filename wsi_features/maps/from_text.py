@@ -24,38 +24,45 @@ _Embedded = tuple[torch.Tensor, float, float]  # the texts' vectors, and the mod
 def from_text(features: FeatureSet, texts: Sequence[str], weights: str | None) -> Layer:
     if len(set(texts)) < 2 or not all(text.strip() for text in texts):
         raise RunError("A map chooses among classes, so it needs two texts or more.", "Give --text for each class.")
-    origin = (read_json(features.folder.origin_path) or {}) if features.is_ours else {}
-    named, weights = origin.get("encoder", features.recipe.encoder), weights or origin.get("weights")
-    preset = preset_of(named)
-    is_shared = preset.name in ("plip", *_OPEN_CLIP) if preset else named.startswith("hf:")
-    if not is_shared or features.recipe.pooling not in ("projection", "model") or not features.is_ours:
+    if not features.is_ours:
         raise _refusal(features)
-    (spec,) = resolve(Models((named,), (weights,) if weights else ()))
+    origin = read_json(features.folder.origin_path) or {}
+    encoder = origin.get("encoder", features.recipe.encoder)
+    weights = weights or origin.get("weights")
+    preset = preset_of(encoder)
+    has_text_side = preset.name in ("plip", *_OPEN_CLIP) if preset else encoder.startswith("hf:")
+    if not has_text_side or features.recipe.pooling not in ("projection", "model"):
+        raise _refusal(features)
+    (spec,) = resolve(Models((encoder,), (weights,) if weights else ()))
     if spec.identity["weights_sha256"] != features.recipe.model["weights_sha256"]:
         raise RunError(f"These are not the weights that made {features.label}.", "Give those with --weights.")
     with torch.inference_mode():
         if preset and preset.name in _OPEN_CLIP:
             vectors, scale, bias = _with_open_clip(preset.repo or "", weights, texts)
         else:
-            vectors, scale, bias = _with_transformers(
-                f"hf:{preset.repo}" if preset else named, weights, texts, features
-            )
+            hub_name = f"hf:{preset.repo}" if preset else encoder
+            vectors, scale, bias = _with_transformers(hub_name, weights, texts, features)
     rows = scale * torch.nn.functional.normalize(vectors.float(), dim=1).numpy()
-    return Layer({"method": "text", "classes": list(texts)}, rows[None], np.full((1, len(texts)), bias, np.float32))
+    biases = np.full((1, len(texts)), bias, np.float32)
+    return Layer({"method": "text", "classes": list(texts)}, rows[None], biases)
 
 
-def _with_transformers(named: str, weights: str | None, texts: Sequence[str], features: FeatureSet) -> _Embedded:
+def _with_transformers(hub_name: str, weights: str | None, texts: Sequence[str], features: FeatureSet) -> _Embedded:
     try:
-        tower = text_tower(named, home_expanded(weights) if weights else None)
+        tower = text_tower(hub_name, home_expanded(weights) if weights else None)
     except NotATextModel:
         tower = None
     if tower is None:
         raise _refusal(features)
-    if too_long := list(filter(tower.preprocessing.exceeded, texts)):
-        raise RunError(f"The text {too_long[0][:40]!r}... is too long for {features.label}.", "Shorten it.")
+    for text in texts:
+        if tower.preprocessing.exceeded(text):
+            raise RunError(f"The text {text[:40]!r}... is too long for {features.label}.", "Shorten it.")
     module: Any = tower.build()
-    vectors = module(torch.from_numpy(np.stack([tower.preprocessing.prepare(text) for text in texts])))
-    return vectors, float(module.model.logit_scale.exp()), float(getattr(module.model, "logit_bias", 0))
+    tokens = np.stack([tower.preprocessing.prepare(text) for text in texts])
+    vectors = module(torch.from_numpy(tokens))
+    scale = float(module.model.logit_scale.exp())
+    bias = float(getattr(module.model, "logit_bias", 0))
+    return vectors, scale, bias
 
 
 def _with_open_clip(repo: str, weights: str | None, texts: Sequence[str]) -> _Embedded:
@@ -69,7 +76,9 @@ def _with_open_clip(repo: str, weights: str | None, texts: Sequence[str]) -> _Em
         place = f"local-dir:{path if path.is_dir() else path.parent}"
     with parsing(RunError, f"Cannot load the text side of {repo}", "Give --weights a copy of its whole repository."):
         model = open_clip.create_model(place, require_pretrained=True).eval()
-        return model.encode_text(open_clip.get_tokenizer(place)(list(texts))), float(model.logit_scale.exp()), 0
+        tokenizer = open_clip.get_tokenizer(place)
+        vectors = model.encode_text(tokenizer(list(texts)))
+        return vectors, float(model.logit_scale.exp()), 0
 
 
 def _refusal(features: FeatureSet) -> RunError:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Layer(NamedTuple):
-    """The fields are those of a PatchMap."""
+    """A map as one linear layer on the features, for each of its fits. The fields are those of a PatchMap."""
 
     about: Mapping[str, Any]
     weights: np.ndarray

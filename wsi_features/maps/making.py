@@ -16,7 +16,6 @@ from wsi_features.engine.events import Emit, LeftOut, Note, stepping, warner
 from wsi_features.engine.units import Empty
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.compatibility import match_features, record_of
-from wsi_features.features.feature_file import FeatureFile
 from wsi_features.features.feature_sets import FeatureSet, describe_left_out
 from wsi_features.features.maps.areas import Areas, areas_of, summed
 from wsi_features.features.maps.map_set import BoundMap
@@ -50,6 +49,8 @@ _TYPICAL_FILE = "typical.png"
 
 @dataclass(frozen=True)
 class Mapped:
+    """A map, and what it measured on the slides."""
+
     map: PatchMap
     folder: Path
     features: FeatureSet
@@ -72,8 +73,11 @@ def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
     if not is_ours and any(folder.glob("[!.]*")):
         raise RunError(f"{folder} holds other files, which this could replace.", "Give another --name.")
     with sole_writer(folder):
-        stored = stored_map(folder) if (folder / MAP_FILE).exists() and not options.overwrite else None
-        patch_map = _renamed(_made(cohort, features, options, stored, emit), options.rename)
+        stored = None
+        if (folder / MAP_FILE).exists() and not options.overwrite:
+            stored = stored_map(folder)
+        patch_map = _made(cohort, features, options, stored, emit)
+        patch_map = _renamed(patch_map, options.rename)
         _require_distinct_classes(patch_map, stored)
         result = Mapped(patch_map, folder, features, [], [])
         staging = folder / ".work" / "new"
@@ -96,8 +100,10 @@ def _write(cohort: Cohort, features: FeatureSet, result: Mapped, staging: Path, 
         titles.append("estimated")
     write_table(staging / AREAS_FILE, titles, (row[: len(titles)] for row in rows))
     features.save_index()
-    write_table(staging / LEFT_OUT_FILE, ["slide_id", "reason", "remedy"], (item[:3] for item in result.left_out))
-    if sheet := typical_patches(features, result.map):
+    left_out = [(slide.slide_id, slide.reason, slide.remedy) for slide in result.left_out]
+    write_table(staging / LEFT_OUT_FILE, ["slide_id", "reason", "remedy"], left_out)
+    sheet = typical_patches(features, result.map)
+    if sheet:
         publish(staging / _TYPICAL_FILE, lambda file: sheet.save(file, "PNG", compress_level=1))
 
 
@@ -121,16 +127,21 @@ def _content(path: Path) -> object:
     if path.name == HELD_OUT_FILE:
         return read_json(path)
     with suppress(RunError):
-        found = read_map(path, "")
-        return found.about, found.weights.tobytes(), found.biases.tobytes()
+        patch_map = read_map(path, "")
+        return patch_map.about, patch_map.weights.tobytes(), patch_map.biases.tobytes()
     return None
 
 
 def _require_no_twin(cohort: Cohort, features: FeatureSet, name: str) -> None:
     """Refuse another spelling of a map's name. Some file systems would take the two for one folder."""
-    beside = [other for other in cohort.whole_sets if other.grid == features.grid]
-    names = [path.parent.name for other in beside for path in maps_folder(other).glob(f"*/{MAP_FILE}")]
-    if name not in names and (twins := twins_of(name, names)):
+    names = []
+    for other in cohort.whole_sets:
+        if other.grid == features.grid:
+            names += [path.parent.name for path in maps_folder(other).glob(f"*/{MAP_FILE}")]
+    if name in names:
+        return
+    twins = twins_of(name, names)
+    if twins:
         raise RunError(
             f"There is a map called {twins[0]}, and letter case does not tell two maps apart.",
             f"Write --name {twins[0]} for that map, or give another name.",
@@ -139,7 +150,9 @@ def _require_no_twin(cohort: Cohort, features: FeatureSet, name: str) -> None:
 
 def _require_distinct_classes(patch_map: PatchMap, stored: PatchMap | None) -> None:
     for name in patch_map.classes:
-        if (twins := twins_of(name, patch_map.classes)) and not (stored and name in stored.classes):
+        twins = twins_of(name, patch_map.classes)
+        is_stored = stored is not None and name in stored.classes
+        if twins and not is_stored:
             raise RunError(
                 f"The classes {name!r} and {twins[0]!r} differ only in letter case or spacing, which does not count.",
                 "Spell them alike with --rename to make them one class, or give one another name.",
@@ -157,15 +170,15 @@ def _made(cohort: Cohort, features: FeatureSet, options: MapMaking, stored: Patc
     if options.pool and not options.learn:
         raise RunError("--pool is for --learn.", "Leave it out.")
     if options.source:
-        return _brought(cohort, features, options.source, options.name, stored, emit)
+        return _imported(cohort, features, options.source, options.name, stored, emit)
     request = list(options.text) or options.clusters or options.learn
     if stored and asked and stored.about.get("request") != request:
-        raise _taken(options.name)
+        raise _name_taken(options.name)
     if stored and not options.learn:
         stored.require_current()
         emit(Note(f"The map {options.name} stays as it is. --overwrite makes it anew."))
         return stored
-    width = next((file.width for file in _files(features)), None)
+    width = _feature_width(features)
     if width is None:
         raise RunError(f"No slide has finished features of {features.label}.", "See `wsi-features status`.")
     layer = _fitted(cohort, features, options, emit)
@@ -178,42 +191,45 @@ def _fitted(cohort: Cohort, features: FeatureSet, options: MapMaking, emit: Emit
         from wsi_features.maps.from_text import from_text  # it imports PyTorch
 
         return from_text(features, options.text, options.weights)
-    return cluster(features, options.clusters) if options.clusters else learn(cohort, features, options, emit)
+    if options.clusters:
+        return cluster(features, options.clusters)
+    return learn(cohort, features, options, emit)
 
 
-def _brought(
+def _imported(
     cohort: Cohort, features: FeatureSet, source: Path, name: str, stored: PatchMap | None, emit: Emit
 ) -> PatchMap:
     """Take a saved map. Patients that were drawn for it are still mapped by a fit that has not seen them."""
     path = source / MAP_FILE if source.is_dir() else source
-    found = read_map(path, name)
-    found.require_current()
+    saved = read_map(path, name)
+    saved.require_current()
     if stored:
         stored.require_current()
-    match_features([found.about["features"]], [features], warner(emit), "map")
-    if stored and not np.array_equal(stored.weights[0], found.weights[0]):
-        raise _taken(name)
-    if stored and len(stored.weights) >= len(found.weights):
+    match_features([saved.about["features"]], [features], warner(emit), "map")
+    if stored and not np.array_equal(stored.weights[0], saved.weights[0]):
+        raise _name_taken(name)
+    if stored and len(stored.weights) >= len(saved.weights):
         return stored
-    about = {**found.about, "classes": (stored or found).about["classes"], "request": None}
-    if found.is_learned and about["classes"] != found.first_names:
-        about["first_names"] = found.first_names
+    classes = stored.about["classes"] if stored else saved.about["classes"]
+    about = {**saved.about, "classes": classes, "request": None}
+    if saved.is_learned and classes != saved.first_names:
+        about["first_names"] = saved.first_names
     for other in maps_folder(features).glob(f"*/{MAP_FILE}"):
         with suppress(RunError):
             twin = stored_map(other.parent)
-            if twin.held_out and np.array_equal(twin.weights[0], found.weights[0]):
+            if twin.held_out and np.array_equal(twin.weights[0], saved.weights[0]):
                 return replace(twin, name=name, about=about)
-    if len(found.weights) == 1:
-        return replace(found, about=about)
-    return replace(found, about=about, held_out=_held_out_here(cohort, features, found, path))
+    if len(saved.weights) == 1:
+        return replace(saved, about=about)
+    return replace(saved, about=about, held_out=_held_out_here(cohort, features, saved, path))
 
 
-def _held_out_here(cohort: Cohort, features: FeatureSet, found: PatchMap, path: Path) -> dict[str, dict[str, int]]:
+def _held_out_here(cohort: Cohort, features: FeatureSet, saved: PatchMap, path: Path) -> dict[str, dict[str, int]]:
     """Find this cohort's patients that a map has learned from, and the fit that has not seen each."""
     patient_of = cohort.table.patient_of
-    if "drawn" in found.about:
+    if "drawn" in saved.about:
         files = {slide_id: CohortSlide(features.whole, slide_id).file for slide_id in features.all_ids}
-        fits = {slide_id: found.fit_for_content(file) for slide_id, file in files.items() if file}
+        fits = {slide_id: saved.fit_for_content(file) for slide_id, file in files.items() if file}
     else:  # an earlier release knew them only by name
         held_out = read_json(path.with_name(HELD_OUT_FILE))
         if not isinstance(held_out, dict) and any(is_drawn(features, slide_id) for slide_id in features.all_ids):
@@ -221,13 +237,14 @@ def _held_out_here(cohort: Cohort, features: FeatureSet, found: PatchMap, path: 
                 f"{path} does not say which slides it learned from, and the drawn ones here may be among them.",
                 f"Copy its {HELD_OUT_FILE} beside it, or make the map again with --learn.",
             )
-        named = replace(found, held_out=held_out if isinstance(held_out, dict) else {})
+        named = replace(saved, held_out=held_out if isinstance(held_out, dict) else {})
         fits = {slide_id: named.fit_for(slide_id, patient_of.get(slide_id, "")) for slide_id in features.all_ids}
     slides = {slide_id: fit for slide_id, fit in fits.items() if fit}
-    return {"slides": slides, "patients": {folded(patient_of.get(name, name)): fit for name, fit in slides.items()}}
+    patients = {folded(patient_of.get(slide_id, slide_id)): fit for slide_id, fit in slides.items()}
+    return {"slides": slides, "patients": patients}
 
 
-def _taken(name: str) -> NeedsOverwrite:
+def _name_taken(name: str) -> NeedsOverwrite:
     return NeedsOverwrite(
         f"There is another map called {name}.", "Give another --name, or replace it with --overwrite."
     )
@@ -236,12 +253,15 @@ def _taken(name: str) -> NeedsOverwrite:
 def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:
     names = {}
     for text in renamings:
-        old, _, new = (part.strip() for part in text.partition("="))
+        old, _, new = text.partition("=")
+        old = old.strip()
+        new = new.strip()
         if not new:
             raise RunError(f"--rename cannot be {text!r}.", "Write OLD=NEW, as in --rename 3=stroma.")
         is_done = new in patch_map.classes and one_called(old, patch_map.classes) is None
         if not is_done:
-            names[patch_map.classes[patch_map.class_called(old)]] = new
+            class_number = patch_map.class_called(old)
+            names[patch_map.classes[class_number]] = new
     about = {**patch_map.about, "classes": [names.get(name, name) for name in patch_map.about["classes"]]}
     if names and patch_map.is_learned:  # so that a class keeps the colour of its drawing
         about["first_names"] = patch_map.first_names
@@ -249,11 +269,13 @@ def _renamed(patch_map: PatchMap, renamings: tuple[str, ...]) -> PatchMap:
 
 
 def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) -> Iterator[list[str]]:
-    """Yield the rows of areas.csv, whichever slides the map was fitted to, but for those that are left out."""
+    """Measure every slide that is not left out, add it to `result`, and yield its rows of areas.csv."""
     bound = BoundMap(result.map, features.whole)
-
-    taken_out = {name: LeftOut(name, f"Excluded: {reason}") for name, reason in read_exclusions(cohort.root).items()}
-    taken_out |= {item.slide_id: item for step in cohort.left_out.values() for item in step}
+    taken_out = {}
+    for slide_id, reason in read_exclusions(cohort.root).items():
+        taken_out[slide_id] = LeftOut(slide_id, f"Excluded: {reason}")
+    for slides in cohort.left_out.values():
+        taken_out |= {slide.slide_id: slide for slide in slides}
 
     def measure(slide_id: str) -> Areas | LeftOut:
         if slide_id in taken_out:
@@ -267,7 +289,8 @@ def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) 
             return LeftOut(slide_id, error.cause, error.remedy, is_fault=True)
 
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-        measured = list(stepping(emit, "Measuring", pool.map(measure, features.all_ids), len(features.all_ids)))
+        in_order = pool.map(measure, features.all_ids)
+        measured = list(stepping(emit, "Measuring", in_order, len(features.all_ids)))
     for slide_id, areas in zip(features.all_ids, measured, strict=True):
         if isinstance(areas, LeftOut):
             result.left_out.append(areas)
@@ -279,5 +302,10 @@ def _measured(cohort: Cohort, features: FeatureSet, result: Mapped, emit: Emit) 
             yield [slide_id, name, str(areas.patches[number]), mm2, f"{areas.shares[number]:.6g}", estimated]
 
 
-def _files(features: FeatureSet) -> Iterator[FeatureFile]:
-    return filter(None, (CohortSlide(features, slide_id).file for slide_id in features.slide_ids))
+def _feature_width(features: FeatureSet) -> int | None:
+    """Give the width of the first slide's features, or None if no slide has any."""
+    for slide_id in features.slide_ids:
+        file = CohortSlide(features, slide_id).file
+        if file:
+            return file.width
+    return None

@@ -11,26 +11,35 @@ _NEIGHBOURS = (1, 3, 5, 7, 9, 11, 15, 21, 31, 51)
 
 
 def site_alone(target: Target, patients: np.ndarray, sites: np.ndarray, seed: int = SEED) -> Estimate | None:
-    """Score predicting for each bag what is usual at its site, in folds of its own. None if there are too few bags."""
+    """Score predicting for each case what is usual at its site, in folds of its own. Return None for too few cases."""
     order = np.argsort(patients, kind="stable")  # so that the order of the rows decides nothing
     target = target.of(order)
     patients = np.unique(patients[order], return_inverse=True)[1]
     sites = sites[order]
-    count = min(USUAL_FOLDS, np.bincount(target.strata(USUAL_FOLDS)).max(), len(set(patients)))
-    if count < 2:
+    largest_stratum = np.bincount(target.strata(USUAL_FOLDS)).max()
+    fold_count = min(USUAL_FOLDS, largest_stratum, len(set(patients)))
+    if fold_count < 2:
         return None
-    if target.task == "survival":  # the events beyond those that are expected in that time
-        values = -target.loss(np.zeros((len(sites), 1)))[1]
-    else:
-        values = np.eye(target.width)[target.values] if target.classes else target.values[:, None]
-    codes, folds = np.unique(sites, return_inverse=True)[1], stratified(target, count, seed, patients)
+    values = _outcome_columns(target)
+    _, site_numbers = np.unique(sites, return_inverse=True)
+    folds = stratified(target, fold_count, seed, patients)
     predictions = np.empty(values.shape)
-    for fold in range(count):
-        predictions[folds == fold] = _site_means(values[folds != fold], codes[folds != fold], codes.max() + 1)[
-            codes[folds == fold]
-        ]
+    for fold in range(fold_count):
+        is_tested = folds == fold
+        means = _site_means(values[~is_tested], site_numbers[~is_tested], site_numbers.max() + 1)
+        predictions[is_tested] = means[site_numbers[is_tested]]
     score = Scorer(target, patients, seed).main(predictions[None], folds[None])
     return score.estimate(MAIN[target.task]) if score else None
+
+
+def _outcome_columns(target: Target) -> np.ndarray:
+    """Turn each case's outcome into a row of numbers that can be averaged."""
+    if target.task == "survival":
+        _, gradient = target.loss(np.zeros((len(target.values), 1)))
+        return -gradient  # the events beyond those that are expected in that time
+    if target.classes:
+        return np.eye(target.width)[target.values]
+    return target.values[:, None]
 
 
 def _site_means(values: np.ndarray, sites: np.ndarray, site_count: int) -> np.ndarray:
@@ -38,10 +47,12 @@ def _site_means(values: np.ndarray, sites: np.ndarray, site_count: int) -> np.nd
 
     Plain means would be worse than chance where the sites are balanced: leaving one out tips its site the other way.
     """
-    sizes, overall = np.bincount(sites, minlength=site_count), values.mean(axis=0)
+    sizes = np.bincount(sites, minlength=site_count)
+    overall = values.mean(axis=0)
     totals = np.stack([np.bincount(sites, column, site_count) for column in (values - overall).T], axis=1)
     offsets = totals / np.maximum(sizes, 1)[:, None]
-    between, seen = sizes @ offsets**2, np.count_nonzero(sizes)
+    between = sizes @ offsets**2
+    seen = np.count_nonzero(sizes)
     if not 1 < seen < len(values):
         return np.tile(overall, (site_count, 1))
     within = np.maximum(((values - overall) ** 2).sum(axis=0) - between, 0) / (len(values) - seen)
@@ -59,12 +70,20 @@ def robustness_index(vectors: np.ndarray, classes: np.ndarray, sites: np.ndarray
     from sklearn.metrics import balanced_accuracy_score
     from sklearn.neighbors import NearestNeighbors
 
-    if len(set(zip(classes, sites, strict=True))) <= max(len(set(classes)), len(set(sites))):
+    combinations = set(zip(classes, sites, strict=True))
+    if len(combinations) <= max(len(set(classes)), len(set(sites))):
         return None
     sizes = [size for size in _NEIGHBOURS if size < len(vectors)]
-    nearest = NearestNeighbors(n_neighbors=sizes[-1], metric="cosine").fit(vectors).kneighbors(return_distance=False)
-    votes = np.eye(classes.max() + 1)[classes[nearest]].cumsum(axis=1).argmax(axis=2)
-    nearest = nearest[:, : max(sizes, key=lambda size: balanced_accuracy_score(classes, votes[:, size - 1]))]
-    same_class, same_site = classes[nearest] == classes[:, None], sites[nearest] == sites[:, None]
-    by_class, by_site = (same_class & ~same_site).sum(), (~same_class & same_site).sum()
-    return float(by_class / (by_class + by_site)) if by_class + by_site else None
+    search = NearestNeighbors(n_neighbors=sizes[-1], metric="cosine").fit(vectors)
+    nearest = search.kneighbors(return_distance=False)
+    votes = np.eye(classes.max() + 1)[classes[nearest]].cumsum(axis=1)
+    winners = votes.argmax(axis=2)  # by patient and number of neighbours
+    best_size = max(sizes, key=lambda size: balanced_accuracy_score(classes, winners[:, size - 1]))
+    nearest = nearest[:, :best_size]
+    same_class = classes[nearest] == classes[:, None]
+    same_site = sites[nearest] == sites[:, None]
+    by_class = (same_class & ~same_site).sum()
+    by_site = (~same_class & same_site).sum()
+    if by_class + by_site == 0:
+        return None
+    return float(by_class / (by_class + by_site))

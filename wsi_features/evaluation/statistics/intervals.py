@@ -123,21 +123,29 @@ class Scorer:
             other_ratios(target.of(rows), predictions[repeat, rows], calls[repeat, rows], self._weights[:, rows])
             for repeat, rows in parts
         ]
-        found = {MAIN[target.task]: self.main(predictions, folds)}
+        scores = {MAIN[target.task]: self.main(predictions, folds)}
         for name in by_fold[0]:
             score = self._combined([ratios[name] for ratios in by_fold], parts, factor, is_count=name in _COUNTS)
             if name in POOLED:
-                whole = [POOLED[name](target.values, row, self._weights) for row in calls]
-                everyone = [(repeat, np.arange(len(target.values))) for repeat in range(len(calls))]
-                pooled = self._combined([[ratio] for ratio in whole], everyone, factor)
-                score = pooled and replace(pooled, folds=score.folds if score else [None] * len(parts))
-            found[name] = score
+                fold_values: list[float | None] = score.folds if score else [None] * len(parts)
+                score = self._pooled(name, calls, factor, fold_values)
+            scores[name] = score
         if len(np.unique(target.values)) < 2:
-            found.pop("balanced_accuracy", None)
-        return {name: score for name, score in found.items() if score}
+            scores.pop("balanced_accuracy", None)
+        return {name: score for name, score in scores.items() if score}
+
+    def _pooled(self, metric: str, calls: np.ndarray, factor: float, fold_values: list[float | None]) -> Score | None:
+        """Score each repeat as a whole, and keep the folds' own values beside the result."""
+        truth = self._target.values
+        by_repeat = [[POOLED[metric](truth, row, self._weights)] for row in calls]
+        whole_repeats = [(repeat, np.arange(len(truth))) for repeat in range(len(calls))]
+        score = self._combined(by_repeat, whole_repeats, factor)
+        return replace(score, folds=fold_values) if score else None
 
     def _factor(self, folds: np.ndarray, is_cross_validated: bool) -> float:
-        return CROSS_VALIDATION_FACTORS[self._target.task] if is_cross_validated or folds.max() > 0 else 1
+        if is_cross_validated or folds.max() > 0:
+            return CROSS_VALIDATION_FACTORS[self._target.task]
+        return 1
 
     def _r2(self, predicted: np.ndarray, parts: list[Part], factor: float) -> Score | None:
         """Compare each fold's squared error with the variance of all labels, since a small fold's own may be 0."""
@@ -174,7 +182,8 @@ class Scorer:
             numerator = np.zeros(len(self._weights))
             denominator = np.zeros(len(self._weights))
             for ratio, values, (_, rows) in zip(of_class, fold_values, parts, strict=True):
-                if (whole := float(ratio.denominator[0])) > 0:
+                whole = float(ratio.denominator[0])  # the first weighting is the sample itself
+                if whole > 0:
                     scale = (ratio.weight or whole) / whole
                     numerator += scale * ratio.numerator
                     denominator += scale * ratio.denominator
@@ -187,7 +196,8 @@ class Scorer:
         mean = np.mean(shares, axis=0)
         strata = [1] if self._target.task == "survival" else np.unique(self._strata[is_used])
         rarest = min(len(np.unique(self._patients[is_used & (self._strata == stratum)])) for stratum in strata)
-        repeats = parts[-1][0] + 1
+        last_repeat, _ = parts[-1]
+        repeats = last_repeat + 1
         return Score(
             value=float(mean[0]),
             resampled=mean[1:],
@@ -213,10 +223,16 @@ def resampled_weights(patients: np.ndarray, strata: np.ndarray, seed: int = SEED
 
 
 def parts_of(folds: np.ndarray) -> list[Part]:
-    return [(repeat, np.flatnonzero(row == fold)) for repeat, row in enumerate(folds) for fold in np.unique(row)]
+    """List the cases of each fold of each repeat."""
+    parts = []
+    for repeat, row in enumerate(folds):
+        for fold in np.unique(row):
+            parts.append((repeat, np.flatnonzero(row == fold)))
+    return parts
 
 
 def _quantile(count: int) -> float:
+    """Give the quantile of Student's t for a 95% interval from that many patients."""
     from scipy.special import stdtrit
 
     return float(stdtrit(max(count - 1, 2), 0.975))
@@ -229,6 +245,9 @@ def _variance(resampled: np.ndarray, factor: float) -> float:
 
 def _wilson(share: float, size: float, quantile: float) -> Estimate:
     """Give Wilson's interval, which stays true near 0 and 1, for a share of that many independent trials."""
-    centre = (share + quantile**2 / (2 * size)) / (1 + quantile**2 / size)
-    margin = quantile * np.sqrt(share * (1 - share) / size + quantile**2 / (4 * size**2)) / (1 + quantile**2 / size)
-    return Estimate(share, float(min(max(centre - margin, 0), share)), float(max(min(centre + margin, 1), share)))
+    denominator = 1 + quantile**2 / size
+    centre = (share + quantile**2 / (2 * size)) / denominator
+    margin = quantile * np.sqrt(share * (1 - share) / size + quantile**2 / (4 * size**2)) / denominator
+    low = min(max(centre - margin, 0), share)
+    high = max(min(centre + margin, 1), share)
+    return Estimate(share, float(low), float(high))

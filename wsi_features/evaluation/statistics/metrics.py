@@ -1,4 +1,4 @@
-"""Each metric of one fold, for many weightings of its bags at once.
+"""Each metric of one fold, for many weightings of its cases at once.
 
 A metric is a ratio, such as rightly ranked pairs over all pairs. For several classes, it is a mean of ratios.
 """
@@ -39,7 +39,7 @@ class Ratio(NamedTuple):
 
 
 def main_ratios(target: Target, predictions: np.ndarray, weights: np.ndarray) -> list[Ratio]:
-    """Compute the AUROC or the C-index. `weights` is (weightings, bags)."""
+    """Compute the AUROC or the C-index. `weights` is (weightings, cases)."""
     if target.task == "survival":
         return [_concordance(target, predictions[:, 0], weights)]
     return [auroc(target.values == number, predictions[:, number], weights) for number in judged_classes(target)]
@@ -49,7 +49,8 @@ def other_ratios(
     target: Target, predictions: np.ndarray, calls: np.ndarray, weights: np.ndarray
 ) -> dict[str, list[Ratio]]:
     """Compute the task's other metrics, by name."""
-    truth, everyone = target.values, np.ones(len(target.values), bool)
+    truth = target.values
+    everyone = np.ones(len(truth), bool)
 
     def mean(values: np.ndarray, among: np.ndarray) -> Ratio:
         return Ratio(weights @ (values * among).astype(float), weights @ among.astype(np.float32))
@@ -62,23 +63,21 @@ def other_ratios(
         correlation = Ratio(_covariance(truth, predicted, weights), np.sqrt(np.maximum(spreads, 0)), len(truth))
         return {"correlation": [correlation], "mae": [mean(abs(truth - predicted), everyone)]}
     recalls = [mean(calls == truth, truth == number) for number in range(target.width)]
-    squared_errors = ((predictions - np.eye(target.width)[truth]) ** 2)[:, judged_classes(target)].sum(axis=1)
-    found = (
-        {"sensitivity": [recalls[target.positive]], "specificity": [recalls[1 - target.positive]]}
-        if target.is_binary
-        else {}
-    )
-    found |= {
-        "balanced_accuracy": recalls,
-        "average_precision": [
-            _average_precision(*_by_rank(truth == number, predictions[:, number], weights))
-            for number in judged_classes(target)
-        ],
-        "accuracy": [mean(calls == truth, everyone)],
-    }
+    judged = judged_classes(target)
+    ratios = {}
+    if target.is_binary:
+        ratios["sensitivity"] = [recalls[target.positive]]
+        ratios["specificity"] = [recalls[1 - target.positive]]
+    ratios["balanced_accuracy"] = recalls
+    ratios["average_precision"] = [
+        _average_precision(truth == number, predictions[:, number], weights) for number in judged
+    ]
+    ratios["accuracy"] = [mean(calls == truth, everyone)]
     if target.is_ordered and not target.is_binary:
-        found["weighted_kappa"] = [_quadratic_kappa(truth, calls, weights)]
-    return found | {"brier": [mean(squared_errors, everyone)]}
+        ratios["weighted_kappa"] = [_quadratic_kappa(truth, calls, weights)]
+    squared_errors = (predictions - np.eye(target.width)[truth]) ** 2
+    ratios["brier"] = [mean(squared_errors[:, judged].sum(axis=1), everyone)]
+    return ratios
 
 
 def judged_classes(target: Target) -> list[int]:
@@ -100,19 +99,25 @@ def _by_rank(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> 
 def auroc(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> Ratio:
     members, others = _by_rank(is_member, scores, weights)
     above = members.cumsum(axis=1) - members / 2
-    return Ratio((above * others).sum(axis=1, dtype=float), members.sum(axis=1, dtype=float) * others.sum(axis=1))
+    concordant = (above * others).sum(axis=1, dtype=float)
+    pairs = members.sum(axis=1, dtype=float) * others.sum(axis=1)
+    return Ratio(concordant, pairs)
 
 
-def _average_precision(members: np.ndarray, others: np.ndarray) -> Ratio:
-    found = members.cumsum(axis=1)
-    precision = found / np.maximum(found + others.cumsum(axis=1), 1)
-    has_others = others.any(axis=1)
-    return Ratio((members * precision).sum(axis=1, dtype=float) * has_others, found[:, -1] * has_others)
+def _average_precision(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> Ratio:
+    members, others = _by_rank(is_member, scores, weights)
+    true_positives = members.cumsum(axis=1)
+    false_positives = others.cumsum(axis=1)
+    precision = true_positives / np.maximum(true_positives + false_positives, 1)
+    summed = (members * precision).sum(axis=1, dtype=float)
+    has_others = others.any(axis=1)  # without them it is undefined
+    return Ratio(np.where(has_others, summed, 0), np.where(has_others, true_positives[:, -1], 0))
 
 
 def _covariance(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Sum the products of the deviations from the weighted means."""
-    first, second = (values - values[0] for values in (first.astype(float), second.astype(float)))
+    first = first.astype(float) - float(first[0])
+    second = second.astype(float) - float(second[0])
     return weights @ (first * second) - (weights @ first) * (weights @ second) / np.maximum(weights.sum(axis=1), 1)
 
 
@@ -127,11 +132,14 @@ POOLED = {"weighted_kappa": _quadratic_kappa}
 
 def _concordance(target: Target, risks: np.ndarray, weights: np.ndarray) -> Ratio:
     """Compute Harrell's C: of the pairs in which one patient is known to have had the event first, those ranked so."""
-    times, events = target.values, target.events
-    right, pairs = np.zeros((2, len(weights)))
-    for rows in np.array_split(np.flatnonzero(events), int(events.sum()) * len(times) // _PAIRS_AT_ONCE + 1):
+    times = target.values
+    events = target.events
+    concordant = np.zeros(len(weights))
+    pairs = np.zeros(len(weights))
+    block_count = int(events.sum()) * len(times) // _PAIRS_AT_ONCE + 1
+    for rows in np.array_split(np.flatnonzero(events), block_count):
         is_first = (times[rows, None] < times) | ((times[rows, None] == times) & ~events)
         credit = is_first * (np.sign(risks[rows, None] - risks).astype(np.float32) + 1) / 2
-        right += (weights @ credit.T * weights[:, rows]).sum(axis=1, dtype=float)
+        concordant += (weights @ credit.T * weights[:, rows]).sum(axis=1, dtype=float)
         pairs += (weights @ is_first.T.astype(np.float32) * weights[:, rows]).sum(axis=1, dtype=float)
-    return Ratio(right, pairs)
+    return Ratio(concordant, pairs)

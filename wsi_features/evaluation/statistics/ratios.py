@@ -14,7 +14,7 @@ _QUANTILE = 1.959963984540054
 _LARGEST_ERROR = 20
 # Short of that, Wald's interval widens as the effect grows, until it calls an almost perfect predictor useless
 # (Hauck and Donner). At this error, its ends lie over 100,000 times apart.
-_LARGEST_TELLING_ERROR = 3
+_LARGEST_USABLE_ERROR = 3
 
 
 class Ratio(NamedTuple):
@@ -25,15 +25,20 @@ class Ratio(NamedTuple):
 
     def __str__(self) -> str:
         if self.high > 1e4:
-            value, low, high = (f"{float(f'{number:.3g}'):,g}" for number in self[:3])
-            return f"{value} ({low} to {high})"
+            return f"{_three_digits(self.value)} ({_three_digits(self.low)} to {_three_digits(self.high)})"
         # A ratio for one day of age needs more decimals to differ from 1.
-        decimals = int(np.clip(np.ceil(-np.log10(self.high - self.low or 1)) + 1, 2, 8))
+        width = self.high - self.low or 1
+        decimals = int(np.clip(np.ceil(-np.log10(width)) + 1, 2, 8))
         return f"{self.value:.{decimals}f} ({self.low:.{decimals}f} to {self.high:.{decimals}f})"
 
     @property
     def p_in_words(self) -> str:
         return "<0.001" if self.p < 0.001 else f"{self.p:#.2g}"
+
+
+def _three_digits(number: float) -> str:
+    rounded = float(f"{number:.3g}")
+    return f"{rounded:,g}"
 
 
 class Coefficient(NamedTuple):
@@ -56,7 +61,7 @@ def has_event(target: Target) -> np.ndarray:
     return target.events if target.task == "survival" else target.values == target.positive
 
 
-def telling_count(target: Target) -> int:
+def limiting_count(target: Target) -> int:
     """Count what limits a regression: the events, or the cases of the rarer class."""
     events = int(has_event(target).sum())
     return events if target.task == "survival" else min(events, len(target.values) - events)
@@ -65,9 +70,10 @@ def telling_count(target: Target) -> int:
 def coefficients(target: Target, columns: np.ndarray) -> list[Coefficient | str]:
     """Fit one model of all the columns. Give each one's coefficient, or the reason why it has none."""
     width = columns.shape[1]
-    if telling_count(target) < max(FEWEST_EVENTS, _FEWEST_EVENTS_A_TERM * width):
+    if limiting_count(target) < max(FEWEST_EVENTS, _FEWEST_EVENTS_A_TERM * width):
         lacking = "events" if target.task == "survival" else "patients of the rarer class"
-        return [f"too few {lacking}" + (f" for {width} terms" if width > 1 else "")] * width
+        for_terms = f" for {width} terms" if width > 1 else ""
+        return [f"too few {lacking}{for_terms}"] * width
     varies = np.ptp(columns, axis=0) > 0
     deviations = np.where(varies, columns.std(axis=0), np.inf)
     scaled = (columns - columns.mean(axis=0)) / deviations
@@ -79,23 +85,25 @@ def coefficients(target: Target, columns: np.ndarray) -> list[Coefficient | str]
     errors = np.full(width, np.nan)
     if kept:
         values[kept], errors[kept] = _fit(target, scaled[:, kept])
-    found: list[Coefficient | str] = []
+    results: list[Coefficient | str] = []
     for column in range(width):
         if not varies[column]:
-            found.append("it does not vary")
+            results.append("it does not vary")
         elif _rank(np.delete(scaled, column, axis=1)) == len(kept):
-            found.append("other terms repeat it")
-        elif not errors[column] < _LARGEST_ERROR:
-            found.append("no finite ratio, as when a group has only one outcome")
-        elif errors[column] > _LARGEST_TELLING_ERROR:
-            found.append("no usable ratio, as when the outcomes are almost separated or other terms almost repeat it")
+            results.append("other terms repeat it")
+        elif np.isnan(errors[column]) or errors[column] >= _LARGEST_ERROR:
+            results.append("no finite ratio, as when a group has only one outcome")
+        elif errors[column] > _LARGEST_USABLE_ERROR:
+            results.append("no usable ratio, as when the outcomes are almost separated or other terms almost repeat it")
         else:
-            found.append(Coefficient(values[column] / deviations[column], errors[column] / deviations[column]))
-    return found
+            results.append(Coefficient(values[column] / deviations[column], errors[column] / deviations[column]))
+    return results
 
 
 def _rank(scaled: np.ndarray) -> int:
-    return int(np.linalg.matrix_rank(scaled, tol=1e-6 * np.sqrt(len(scaled)))) if scaled.size else 0
+    if not scaled.size:
+        return 0
+    return int(np.linalg.matrix_rank(scaled, tol=1e-6 * np.sqrt(len(scaled))))
 
 
 def _fit(target: Target, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,8 +125,8 @@ def _fit(target: Target, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             errors = np.sqrt(np.diag(np.linalg.inv(best.hess)))
         except (np.linalg.LinAlgError, ValueError):  # the outcomes are separated so well that the likelihood overflows
             return np.full(width, np.nan), np.full(width, np.nan)
-    is_at_the_top = abs(best.jac).max() < 1e-3
-    return best.x[:width], np.where(is_at_the_top, errors[:width], np.nan)
+    has_converged = abs(best.jac).max() < 1e-3
+    return best.x[:width], np.where(has_converged, errors[:width], np.nan)
 
 
 def _model(target: Target, columns: np.ndarray) -> Any:

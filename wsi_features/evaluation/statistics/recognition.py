@@ -6,15 +6,18 @@ import numpy as np
 
 from wsi_features.features.pictures.feature_space import Components
 
-_COMPONENTS, _NEIGHBOURS, _MOST_SLIDES = 32, 5, 2000
+_COMPONENTS = 32
+_NEIGHBOURS = 5
+_MOST_SLIDES = 2000
 _FEWEST_PATIENTS = 3  # with a value, and without it
-_SHUFFLES, _BY_CHANCE = 200, 0.05
-_WELL = 0.5
+_SHUFFLES = 200
+_SIGNIFICANCE = 0.05
+_HIGH_SCORE = 0.5
 _MOST_NAMED = 3
 
 
 class Recognition(NamedTuple):
-    """Recognition measures how well the features give a column away.
+    """How well the features give a column away.
 
     `score` is 0 by chance, and 1 if it is perfect. `values` are those that stand out, the clearest first.
     `untested` are those that too few patients have, of which the score says nothing.
@@ -28,26 +31,26 @@ class Recognition(NamedTuple):
     @property
     def is_open(self) -> bool:
         """Whether there were too few patients for an answer, in all or for some value."""
-        return not self.is_flagged and (self.score >= _WELL or bool(self.untested))
+        return not self.is_flagged and (self.score >= _HIGH_SCORE or bool(self.untested))
 
     def verdict(self, title: str) -> str:
+        finding = self._finding(title)
+        if not self.untested:
+            return finding
+        names = " and ".join(self.untested) if len(self.untested) <= _MOST_NAMED else f"{len(self.untested):,} values"
+        return f"{finding} Too few patients have {names} to test; a value needs {_FEWEST_PATIENTS}."
+
+    def _finding(self, title: str) -> str:
         scale = f"a score of {self.score:.2f}, where 0 is chance and 1 is perfect"
         if self.is_flagged and self.values:
-            found = (
-                f"The features give {title} away: they tell {' and '.join(self.values)} from the rest, with {scale}."
-            )
-        elif self.is_flagged:
-            found = f"The features predict {title}, with {scale}."
-        elif self.score >= _WELL:
-            found = f"It is open whether the features give {title} away: it has {scale}, but that could be luck."
-        elif self.untested:
-            found = f"It is open whether the features give {title} away. The values that were tested reach {scale}."
-        else:
-            found = f"Nothing shows that the features give {title} away: at best it has {scale}."
-        if not self.untested:
-            return found
-        names = " and ".join(self.untested) if len(self.untested) <= _MOST_NAMED else f"{len(self.untested):,} values"
-        return f"{found} Too few patients have {names} to test; a value needs {_FEWEST_PATIENTS}."
+            return f"The features give {title} away: they tell {' and '.join(self.values)} from the rest, with {scale}."
+        if self.is_flagged:
+            return f"The features predict {title}, with {scale}."
+        if self.score >= _HIGH_SCORE:
+            return f"It is open whether the features give {title} away: it has {scale}, but that could be luck."
+        if self.untested:
+            return f"It is open whether the features give {title} away. The values that were tested reach {scale}."
+        return f"Nothing shows that the features give {title} away: at best it has {scale}."
 
 
 def not_tested(title: str) -> str:
@@ -72,15 +75,19 @@ class Neighbourhood:
 
     def recognition(self, values: np.ndarray, is_known: np.ndarray, *, is_amount: bool = False) -> Recognition | None:
         """Score each value against the rest by its share of a slide's neighbours. Return None for too few slides."""
-        found = latest = self._clearest(values, is_known, is_amount)
-        if found and not is_amount:
-            found = found._replace(untested=self._untested(values, is_known))
+        first = self._clearest(values, is_known, is_amount)
+        if not first or is_amount:
+            return first
+        untested = self._untested(values, is_known)
         # A site that stands out makes all the others look distinct too, so they are judged again without it.
-        while found and latest and latest.values and len(found.values) < _MOST_NAMED:
-            is_known = is_known & (values != latest.values[0])
-            latest = self._clearest(values, is_known, is_amount)
-            found.values.extend(latest.values if latest else [])
-        return found
+        standing_out = list(first.values)
+        while 0 < len(standing_out) < _MOST_NAMED:
+            is_known = is_known & (values != standing_out[-1])
+            among_rest = self._clearest(values, is_known, is_amount)
+            if not among_rest or not among_rest.values:
+                break
+            standing_out += among_rest.values
+        return first._replace(values=standing_out, untested=untested)
 
     def _untested(self, values: np.ndarray, is_known: np.ndarray) -> tuple[str, ...]:
         known = is_known[self._rows]
@@ -90,19 +97,34 @@ class Neighbourhood:
         return tuple(str(name) for name in names if len(set(patients[sampled == name])) < _FEWEST_PATIENTS)
 
     def _clearest(self, values: np.ndarray, is_known: np.ndarray, is_amount: bool) -> Recognition | None:
+        """Score the value that stands out most, and test it against shuffled values. It names at most that one."""
         known = np.flatnonzero(is_known[self._rows])
-        values, patients = values[self._rows][known], self._patients[known]
-        names = [] if is_amount else [name for name in np.unique(values) if _is_common(values == name, patients)]
-        if len(set(patients)) < 2 * _FEWEST_PATIENTS or not (np.ptp(values) if is_amount else names):
+        values = values[self._rows][known]
+        patients = self._patients[known]
+        patient_count = len(set(patients))
+        if patient_count < 2 * _FEWEST_PATIENTS:
             return None
-        count = min(_NEIGHBOURS, len(set(patients)) // 3)
-        nearest = np.argsort(self._distances[np.ix_(known, known)], axis=1)[:, :count]
-        table = values[:, None].astype(float) if is_amount else values[:, None] == np.array(names)
-        score, random = _explained if is_amount else _separated, np.random.default_rng(0)
+        if is_amount:
+            if not np.ptp(values):
+                return None
+            names: list[str] = []
+            table = values[:, None].astype(float)
+        else:
+            names = [name for name in np.unique(values) if _is_common(values == name, patients)]
+            if not names:
+                return None
+            table = values[:, None] == np.array(names)
+
+        neighbour_count = min(_NEIGHBOURS, patient_count // 3)
+        nearest = np.argsort(self._distances[np.ix_(known, known)], axis=1)[:, :neighbour_count]
+        score = _explained if is_amount else _separated
         scores = score(table, nearest)
         best = float(scores.max())
-        shuffled = (score(random.permutation(table), nearest).max() for _ in range(_SHUFFLES))
-        is_clear = bool(best >= _WELL and best > np.quantile(list(shuffled), 1 - _BY_CHANCE))
+        is_clear = False
+        if best >= _HIGH_SCORE:
+            random = np.random.default_rng(0)
+            by_chance = [score(random.permutation(table), nearest).max() for _ in range(_SHUFFLES)]
+            is_clear = bool(best > np.quantile(by_chance, 1 - _SIGNIFICANCE))
         clearest = [str(names[scores.argmax()])] if is_clear and names else []
         return Recognition(round(max(best, 0), 2), clearest, is_clear)
 
@@ -118,9 +140,13 @@ def _explained(amounts: np.ndarray, nearest: np.ndarray) -> np.ndarray:
 
 def _separated(has_value: np.ndarray, nearest: np.ndarray) -> np.ndarray:
     """Compute, for each value, the best sensitivity plus specificity minus 1 of its votes among the neighbours."""
-    votes, positives = has_value[nearest].sum(axis=1), has_value.sum(axis=0)
+    votes = has_value[nearest].sum(axis=1)
+    positives = has_value.sum(axis=0)
+    negatives = len(has_value) - positives
     best = np.zeros(has_value.shape[1])
     for least in range(1, nearest.shape[1] + 1):
-        hits, called = ((votes >= least) & has_value).sum(axis=0), (votes >= least).sum(axis=0)
-        best = np.maximum(best, hits / positives - (called - hits) / (len(has_value) - positives))
+        is_called = votes >= least
+        true_positives = (is_called & has_value).sum(axis=0)
+        false_positives = is_called.sum(axis=0) - true_positives
+        best = np.maximum(best, true_positives / positives - false_positives / negatives)
     return best

@@ -19,7 +19,8 @@ class GroupComparison(NamedTuple):
 
     @property
     def p_in_words(self) -> str:
-        return f"p = {self.log_rank_p:.2g}" + (" (widened for cross-validation)" if self.is_widened else "")
+        widened = " (widened for cross-validation)" if self.is_widened else ""
+        return f"p = {self.log_rank_p:.2g}{widened}"
 
 
 class Survival(NamedTuple):
@@ -32,7 +33,7 @@ class Survival(NamedTuple):
 
 
 def kaplan_meier(times: np.ndarray, events: np.ndarray) -> Survival:
-    """The interval is Greenwood's on the log-log scale, which keeps it between 0 and 1."""
+    """Estimate the survival curve, with Greenwood's interval on the log-log scale, which stays between 0 and 1."""
     from statsmodels.duration.survfunc import SurvfuncRight
 
     distinct = np.unique(times)
@@ -56,15 +57,15 @@ def compare_groups(target: Target, is_high: np.ndarray, variance_factor: float =
     times = target.values.astype(float)
     events = target.events.astype(int)
     both_at_risk = times <= min(times[is_high].max(), times[~is_high].max())
-    telling = target.events & both_at_risk
-    if not telling.any():
+    is_informative = target.events & both_at_risk
+    if not is_informative.any():
         return None
     try:
         statistic = survdiff(times, events, is_high.astype(int))[0]
     except np.linalg.LinAlgError:  # all who were at risk had their event at once
         return None
     p = float(chdtrc(1, statistic / variance_factor))
-    if len(set(is_high[telling])) < 2:
+    if len(set(is_high[is_informative])) < 2:
         return GroupComparison(p, None, variance_factor)
     fit = PHReg(times, is_high[:, None].astype(float), events, ties="efron").fit()
     margin = 1.96 * np.sqrt(variance_factor) * fit.bse[0]

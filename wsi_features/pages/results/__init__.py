@@ -25,8 +25,9 @@ _LISTED = 200
 
 
 def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
+    """Write the page and its figures into the result's folder, and return the page's path."""
     models = answers.shown_order(result)
-    given = answers.answers_of(result) if answers.is_prediction(result) else []
+    all_answers = answers.answers_of(result) if answers.is_prediction(result) else []
     figures = _figures(result)
     remove_other_figures(result.folder, {figure["name"] for figure in figures})
     gallery = gallery_of(result, models)
@@ -42,8 +43,8 @@ def write_results(result: Evaluation, warnings: Sequence[str]) -> Path:
         expectation=verdicts.expectation(result, models[0]),
         site_verdicts=verdicts.site_verdicts(result),
         untested_sites=verdicts.untested_sites(result),
-        chosen=_listing(result, models[0], [answer for answer in given if answer.is_chosen]),
-        items=[_details(result, model, given) for model in models],
+        chosen=_listing(result, models[0], [answer for answer in all_answers if answer.is_chosen]),
+        items=[_details(result, model, all_answers) for model in models],
         gallery=gallery,
         methods=method_paragraphs(result) + gallery_methods(gallery),
     )
@@ -73,29 +74,31 @@ def _figures(result: Evaluation) -> list[dict[str, Any]]:
     from wsi_features.pages.results.figures import write_figures  # Matplotlib is slow to import
 
     return [
-        item._asdict() | {"address": f"data:image/svg+xml;base64,{base64.b64encode(item.svg).decode()}"}
-        for item in write_figures(result)
+        figure._asdict() | {"address": f"data:image/svg+xml;base64,{base64.b64encode(figure.svg).decode()}"}
+        for figure in write_figures(result)
     ]
 
 
-def _details(result: Evaluation, arm: ModelResult, given: list[answers.ShownAnswer]) -> dict[str, Any]:
-    is_scored = bool(result.metrics[arm])
+def _details(result: Evaluation, model: ModelResult, all_answers: list[answers.ShownAnswer]) -> dict[str, Any]:
+    """Give what the page shows in one model's section."""
+    is_scored = bool(result.metrics[model])
+    other_answers = [answer for answer in all_answers if answer.model is model and not answer.is_chosen]
     return {
-        "model": arm,
-        "calls": _calls(result, arm) if is_scored and result.target.classes else [],
-        "misses": misses_of(result, arm) if is_scored else [],
-        "subgroups": {title: groups for (model, title), groups in result.subgroups.items() if model is arm},
-        "listing": _listing(result, arm, [answer for answer in given if answer.model is arm and not answer.is_chosen]),
+        "model": model,
+        "calls": _calls(result, model) if is_scored and result.target.classes else [],
+        "misses": misses_of(result, model) if is_scored else [],
+        "subgroups": {title: groups for (owner, title), groups in result.subgroups.items() if owner is model},
+        "listing": _listing(result, model, other_answers),
     }
 
 
-def _listing(result: Evaluation, model: ModelResult, given: list[answers.ShownAnswer]) -> dict[str, Any] | None:
-    if not given:
+def _listing(result: Evaluation, model: ModelResult, listed: list[answers.ShownAnswer]) -> dict[str, Any] | None:
+    if not listed:
         return None
     return {
         "model": model,
-        "answers": [(answer, _heatmap_links(result.folder.root, answer)) for answer in given[:_LISTED]],
-        "has_more": len(given) > _LISTED,
+        "answers": [(answer, _heatmap_links(result.folder.root, answer)) for answer in listed[:_LISTED]],
+        "has_more": len(listed) > _LISTED,
         "testing": answers.testing_in_words(result, model),
     }
 
@@ -106,12 +109,12 @@ def _heatmap_links(root: Path, answer: answers.ShownAnswer) -> dict[str, str]:
     return {name: quote(os.fsencode(path.relative_to(root))) for name, path in paths.items() if path.exists()}
 
 
-def _calls(result: Evaluation, arm: ModelResult) -> list[dict[str, Any]]:
-    models = {"Calls": arm}
-    if arm.new_sites:
-        models = {"Calls at the same sites": arm, "Calls with the sites held out": arm.new_sites}
+def _calls(result: Evaluation, model: ModelResult) -> list[dict[str, Any]]:
+    designs = {"Calls": model}
+    if model.new_sites:
+        designs = {"Calls at the same sites": model, "Calls with the sites held out": model.new_sites}
     target = result.target
     return [
-        {"title": title, "table": confusion(target, model), "rule": verdicts.rule_for_calls(target, model)}
-        for title, model in models.items()
+        {"title": title, "table": confusion(target, tested), "rule": verdicts.rule_for_calls(target, tested)}
+        for title, tested in designs.items()
     ]

@@ -80,12 +80,16 @@ def testing_in_words(result: Evaluation, model: ModelResult) -> str:
     """Say how the model did when it was trained, as its file records it."""
     source = result.source(model)
     text = _accuracy_in_words(source)
-    if source and (where := (source.record.get("tested") or {}).get("bound_failed")):
+    if not source:
+        return text
+    tested = source.record.get("tested") or {}
+    where = tested.get("bound_failed")
+    if where:
         text += f" The bound on its wrong calls did not hold {where}."
-    if source and "limits" in source.record.get("quick", {}):
-        counts = map(source.patches, range(source.predictions.shape[1]))
+    if "limits" in source.record.get("quick", {}):
+        counts = (source.patches(case) for case in range(source.predictions.shape[1]))
         if any(used < whole for used, whole in counts):
-            return f"{text} {stopping_in_words(source.record)}"
+            text += f" {stopping_in_words(source.record)}"
     return text
 
 
@@ -98,6 +102,7 @@ def stopping_in_words(record: Mapping[str, Any]) -> str:
 
 
 def _of_sample(used: Any, whole: Any) -> str:
+    """Say how many patches an answer rests on, unless that is all of them."""
     is_sample = pd.notna(used) and pd.notna(whole) and used < whole
     return f", from {int(used):,} of {int(whole):,} patches" if is_sample else ""
 
@@ -117,15 +122,18 @@ def _accuracy_in_words(source: ModelPredictions | None) -> str:
     return text
 
 
-def answer_in_words(study: Study, model: ModelPredictions, bag: int) -> str:
-    values = model.predictions[0, bag].tolist()
-    if model.is_referred(_call(study, model, bag), 0, bag):
-        return _referred(study.target, values) + _of_sample(*model.patches(bag))
-    words = _in_words(study.target, values, _call(study, model, bag), model.thresholds[0, bag])
-    return words + _of_sample(*model.patches(bag))
+def answer_in_words(study: Study, model: ModelPredictions, case: int) -> str:
+    values = model.predictions[0, case].tolist()
+    call = _call(study, model, case)
+    if model.is_referred(call, 0, case):
+        words = _referred(study.target, values)
+    else:
+        words = _in_words(study.target, values, call, model.thresholds[0, case])
+    used, whole = model.patches(case)
+    return words + _of_sample(used, whole)
 
 
-def evidence_column(study: Study, model: ModelPredictions, bag: int) -> int:
+def evidence_column(study: Study, model: ModelPredictions, case: int) -> int:
     """Choose the column of the patches' evidence to draw.
 
     Of two classes it is always the positive one, so that a colour means the same on every slide.
@@ -133,13 +141,14 @@ def evidence_column(study: Study, model: ModelPredictions, bag: int) -> int:
     target = study.target
     if not target.classes:
         return 0
-    return target.positive if target.is_binary else _call(study, model, bag)
+    return target.positive if target.is_binary else _call(study, model, case)
 
 
-def _call(study: Study, model: ModelPredictions, bag: int) -> int:
+def _call(study: Study, model: ModelPredictions, case: int) -> int:
+    """Give the number of the class that was called; in survival, 1 for high risk."""
     if study.target.classes:
-        return int(model.calls(study.target)[0, bag])
-    return int(model.is_high_risk[0, bag])
+        return int(model.calls(study.target)[0, case])
+    return int(model.is_high_risk[0, case])
 
 
 def _row_in_words(target: Target, row: Mapping[Any, Any]) -> str:
@@ -162,7 +171,8 @@ def _in_words(target: Target, values: Sequence[float], call: int, threshold: flo
     if target.task == "regression":
         return f"{values[0]:.4g}"
     if target.task == "survival":
-        return f"{'high' if call else 'low'} risk ({values[0]:+.2f})"
+        group = "high" if call else "low"
+        return f"{group} risk ({values[0]:+.2f})"
     if target.is_binary:
         chance = f"the probability of {target.classes[target.positive]} is {values[target.positive]:.3g}"
         return f"{target.classes[call]} ({chance}, and the threshold {threshold:.3g})"

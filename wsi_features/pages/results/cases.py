@@ -35,9 +35,12 @@ def misses_of(result: Evaluation, model: ModelResult) -> list[dict[str, Any]]:
 
 def image_model(result: Evaluation, model: ModelResult) -> ModelPredictions | None:
     """Find the model whose maps explain this one: itself, or the one that it adds covariates to."""
-    wanted = (model.encoder, model.model.partition("+")[0])
+    image_name, _, _ = model.model.partition("+")
     sources = result.predictions.models if result.predictions else []
-    return next((item for item in sources if (item.encoder, item.model) == wanted), result.source(model))
+    for source in sources:
+        if source.encoder == model.encoder and source.model == image_name:
+            return source
+    return result.source(model)
 
 
 def viewer_arguments(
@@ -52,8 +55,10 @@ def viewer_arguments(
 
 
 def _at(slide_id: str, corner: Sequence[int]) -> str:
+    """Write the viewer's option that opens it at a patch, or at the slide if the patch has no position."""
     x, y = corner
-    return shlex.quote(f"--at={slide_id}" if (x, y) == _NOWHERE else f"--at={slide_id}@{x},{y}")
+    place = slide_id if (x, y) == _NOWHERE else f"{slide_id}@{x},{y}"
+    return shlex.quote(f"--at={place}")
 
 
 def _pictures(result: Evaluation, model: ModelResult, miss: Miss) -> list[dict[str, Any]]:
@@ -61,20 +66,23 @@ def _pictures(result: Evaluation, model: ModelResult, miss: Miss) -> list[dict[s
     source = image_model(result, model)
     if not (study and source and source.bags and miss.name in study.cases.ids):
         return []
-    bag = study.cases.ids.index(miss.name)
+    case = study.cases.ids.index(miss.name)
     features = source.bags.features
     slides = []
-    for slide_id in study.cases.slides[bag]:
-        arrays = explaining.patch_values(study, source, bag, slide_id)
-        layers = _evidence_layers(study, arrays, _roles(result, model, miss)) if "evidence" in arrays else []
+    for slide_id in study.cases.slides[case]:
+        arrays = explaining.patch_values(study, source, case, slide_id)
+        layers = []
+        if "evidence" in arrays:
+            layers += _evidence_layers(study, arrays, _roles(result, model, miss))
         if "attention" in arrays:
             layers.append(explaining.attention_layer(arrays))
-        if found := explaining.explain(source, slide_id, layers):
-            slide = viewer_arguments(study, features, slide_id) | {
-                "thumbnail": found.thumbnail and data_address(found.thumbnail),
-                "panels": [_for_page(panel, slide_id) for panel in found.panels],
-            }
-            slides.append(slide)
+        explanation = explaining.explain(source, slide_id, layers)
+        if not explanation:
+            continue
+        slide = viewer_arguments(study, features, slide_id)
+        slide["thumbnail"] = data_address(explanation.thumbnail) if explanation.thumbnail else None
+        slide["panels"] = [_for_page(panel, slide_id) for panel in explanation.panels]
+        slides.append(slide)
     return slides
 
 

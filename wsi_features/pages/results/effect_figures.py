@@ -22,6 +22,7 @@ from wsi_features.pages.results.plotting import (
     NAME_LETTERS,
     colour_of,
     frame,
+    longest_line,
 )
 
 _TERMS = {IMAGE: "Image", IMAGE_AT_NEW_SITES: "Image, sites held out"}
@@ -44,19 +45,17 @@ def _effects(result: Evaluation, model: ModelResult) -> Figure:
     for effect in result.effects[model]:
         name = textwrap.fill(_TERMS.get(effect.term, effect.term), NAME_LETTERS)
         terms.setdefault(f"{name}\n{textwrap.fill(effect.unit, NAME_LETTERS)}", []).append(effect)
-    left = 2 * EDGE + 0.85 * LETTER * max(len(line) for name in terms for line in name.splitlines())
+    left = 2 * EDGE + 0.85 * LETTER * longest_line(terms)
     row_height = LINE * (0.8 + max(len(name.splitlines()) for name in terms))
     width = left + _PLOT + _NUMBERS
     figure, axes = frame(f"{textwrap.fill(model.name, 80)}\n \n ", width, row_height * len(terms), left)
-    place = axes.get_position()
-    axes.set_position((place.x0, place.y0, _PLOT / width, place.height))
+    position = axes.get_position()
+    axes.set_position((position.x0, position.y0, _PLOT / width, position.height))
     axes.title.set(x=(width / 2 - left) / _PLOT)
-    ratios = [effect.ratio for effect in result.effects[model] if effect.ratio]
-    low = max(min(0.9, *(ratio.low for ratio in ratios)) / 1.1, 1 / _WIDEST_RATIO)
-    high = min(max(1.1, *(ratio.high for ratio in ratios)) * 1.1, _WIDEST_RATIO)
-    title = ratio_title(result.target)
     target = result.target
+    title = ratio_title(target)
     outcome = f" for {textwrap.shorten(target.classes[target.positive], NAME_LETTERS)}" if target.classes else ""
+    low, high = _ratio_limits(result.effects[model])
     axes.set(xscale="log", xlim=(low, high), ylim=(len(terms) - 0.5, -0.5), xlabel=title + outcome)
     axes.xaxis.set_major_locator(LogLocator(subs=_steps(high / low)))
     axes.xaxis.set_minor_locator(NullLocator())
@@ -68,11 +67,22 @@ def _effects(result: Evaluation, model: ModelResult) -> Figure:
     counted = "Positive" if target.classes else "Events"
     header = ["", f"{counted}/patients\nin the model", f"{title} (95% CI)", "p"]
     _write_row(axes, -0.5 - 0.9 * LINE / row_height, header, weight="bold")
+    offset = 0.55 * LINE / row_height
     for row, effects in enumerate(terms.values()):
         for effect in effects:
-            shift = (effect.adjusted - 0.5) * 1.1 * LINE / row_height if len(effects) > 1 else 0
+            shift = 0.0
+            if len(effects) > 1:
+                shift = offset if effect.adjusted else -offset
             _draw_effect(axes, row + shift, effect)
     return figure
+
+
+def _ratio_limits(effects: list[Effect]) -> tuple[float, float]:
+    """Choose the ends of an axis that holds 1 and the intervals, with a margin."""
+    ratios = [effect.ratio for effect in effects if effect.ratio]
+    lowest = min(0.9, *(ratio.low for ratio in ratios))
+    highest = max(1.1, *(ratio.high for ratio in ratios))
+    return max(lowest / 1.1, 1 / _WIDEST_RATIO), min(highest * 1.1, _WIDEST_RATIO)
 
 
 def _steps(span: float) -> list[float]:
@@ -92,12 +102,14 @@ def _draw_effect(axes: Any, height: float, effect: Effect) -> None:
         _write_row(axes, height, [*cells, "Not estimable", ""], color=colour)
         return
     _write_row(axes, height, [*cells, str(ratio), ratio.p_in_words], color=colour)
-    limits = axes.get_xlim()
-    axes.plot(np.clip([ratio.low, ratio.high], *limits), [height] * 2, color=colour)
-    axes.plot(ratio.value, height, "os"[effect.adjusted], color=colour, markersize=3.5)
-    for end, marker, is_cut in zip(limits, "<>", (ratio.low < limits[0], ratio.high > limits[1]), strict=True):
-        if is_cut:
-            axes.plot(end, height, marker, color=colour, markersize=3.5, clip_on=False)
+    left, right = axes.get_xlim()
+    axes.plot(np.clip([ratio.low, ratio.high], left, right), [height] * 2, color=colour)
+    marker = "s" if effect.adjusted else "o"
+    axes.plot(ratio.value, height, marker, color=colour, markersize=3.5)
+    if ratio.low < left:
+        axes.plot(left, height, "<", color=colour, markersize=3.5, clip_on=False)
+    if ratio.high > right:
+        axes.plot(right, height, ">", color=colour, markersize=3.5, clip_on=False)
 
 
 def _write_row(axes: Any, height: float, cells: list[str], **style: Any) -> None:
@@ -110,12 +122,14 @@ def _confusion(result: Evaluation, model: ModelResult) -> Figure:
     """Draw the counts of true against called classes, each shaded by its share of the true class."""
     target = result.target
     names = [textwrap.fill(name, _CLASS_LETTERS) for name in target.classes]
-    longest = LETTER * max(len(line) for name in names for line in name.splitlines())
+    longest = LETTER * longest_line(names)
     lines = max(len(name.splitlines()) for name in names)
     left = 3 * EDGE + LINE + longest
-    side = max(INCHES - left - EDGE, 2.0, max(0.45, LINE * lines) * len(names))
-    is_turned = longest > side / len(names)
-    below = 2 * EDGE + LINE + (longest if is_turned else LINE * lines)
+    cell_side = max(0.45, LINE * lines)
+    side = max(INCHES - left - EDGE, 2.0, cell_side * len(names))
+    is_rotated = longest > side / len(names)
+    label_height = longest if is_rotated else LINE * lines
+    below = 2 * EDGE + LINE + label_height
     title = textwrap.wrap(model.name, int(side / LETTER))
     if model.new_sites:
         title.append(f"In brackets: {HELD_OUT.lower()}")
@@ -129,10 +143,12 @@ def _confusion(result: Evaluation, model: ModelResult) -> Figure:
     axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1, edgecolors="white")
     for (truth, call), count in np.ndenumerate(counts):
         share = shares[truth, call]
-        text = f"{count:,}\n{share:.0%}" + ("" if held_out is None else f"\n({held_out[truth, call]:,})")
+        text = f"{count:,}\n{share:.0%}"
+        if held_out is not None:
+            text += f"\n({held_out[truth, call]:,})"
         colour = "white" if share > 0.6 else "black"
         axes.text(call, truth, text, ha="center", va="center", size=7, color=colour)
-    axes.set_xticks(range(len(names)), names, rotation=90 if is_turned else 0)
+    axes.set_xticks(range(len(names)), names, rotation=90 if is_rotated else 0)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="Called", ylabel="True", ylim=(edges[-1], edges[0]))
     axes.tick_params(length=0)

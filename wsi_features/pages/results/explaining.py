@@ -54,34 +54,37 @@ class Explanation:
     panels: list[Panel] = field(default_factory=list)
 
 
-def patch_values(study: Study, arm: ModelPredictions, bag: int, slide_id: str) -> Attention:
+def patch_values(study: Study, model: ModelPredictions, case: int, slide_id: str) -> Attention:
     """Find the model's attention and evidence. One that adds covariates has those of its model of the image."""
-    assert arm.bags
-    if arm.record["settings"].get("vectors"):  # it has none, and the encoder's are another model's
+    assert model.bags
+    if model.record["settings"].get("vectors"):  # it has none, and the encoder's are another model's
         return {}
-    model = arm.model.partition("+")[0]
-    if study.folds and model == linear.Linear.name:
-        return _linear_evidence(study, arm, bag, slide_id)
-    label = arm.bags.features.label
-    path = study.folder.attention(label, slide_id, model)
+    image_name, _, _ = model.model.partition("+")
+    if study.folds and image_name == linear.Linear.name:
+        return _linear_evidence(study, model, case, slide_id)
+    label = model.bags.features.label
+    path = study.folder.attention(label, slide_id, image_name)
     if not path.exists():
         path = study.folder.attention(label, slide_id)
-    return read_attention(path, study.folder.root, slide_id, arm.bags.files[slide_id]) or {}
+    return read_attention(path, study.folder.root, slide_id, model.bags.files[slide_id]) or {}
 
 
-def _linear_evidence(study: Study, model: ModelPredictions, bag: int, slide_id: str) -> Attention:
+def _linear_evidence(study: Study, model: ModelPredictions, case: int, slide_id: str) -> Attention:
     """Apply to each patch the folds that answered for the patient. A training stores no evidence of a linear model."""
     assert model.bags
-    numbers = range(model.record["fold_count"]) if study.is_fixed_split else [int(study.fold_numbers[0, bag])]
-    paths = [study.folder.fold(model.encoder, model.model, number) for number in numbers]
-    states = [state for path in paths if (state := study.folder.finished_fold(path, model.record["stamp"]))]
-    if len(states) < len(paths):
-        return {}
-    evidence = [
-        np.mean([as_evidence(linear.apply_to(state, rows), state, study.target) for state in states], axis=0)
-        for rows in model.bags.files[slide_id].blocks()
-    ]
-    return {"evidence": np.concatenate(evidence)}
+    folds = range(model.record["fold_count"]) if study.is_fixed_split else [int(study.fold_numbers[0, case])]
+    states = []
+    for fold in folds:
+        path = study.folder.fold(model.encoder, model.model, fold)
+        state = study.folder.finished_fold(path, model.record["stamp"])
+        if not state:
+            return {}
+        states.append(state)
+    blocks = []
+    for rows in model.bags.files[slide_id].blocks():
+        by_fold = [as_evidence(linear.apply_to(state, rows), state, study.target) for state in states]
+        blocks.append(np.mean(by_fold, axis=0))
+    return {"evidence": np.concatenate(blocks)}
 
 
 def attention_layer(arrays: Attention) -> Layer:
@@ -105,6 +108,7 @@ def evidence_layer(study: Study, arrays: Attention, column: int) -> Layer:
 
 
 def amount_of(study: Study) -> str:
+    """Name what a model without classes predicts."""
     return "risk" if study.target.task == "survival" else study.question.name
 
 
@@ -114,35 +118,48 @@ def explain(model: ModelPredictions, slide_id: str, layers: Sequence[Layer]) -> 
     slide = CohortSlide(model.bags.features, slide_id, model.bags.files[slide_id])
     if slide.placed is None and not slide.entry.tiles:
         return None
-    result = Explanation(slide_id)
-    best = [_best_rows(layer) for layer in layers]
-    pictures = {}
-    shown = sorted({row for rows in best for row in rows})
-    with suppress(OSError, WsiFeaturesError):
-        if slide.entry.tiles:
-            pictures = {row: slide.tile(row).resize((PATCH_SIDE, PATCH_SIDE)) for row in shown}
-        elif slide.placed:
-            with slide.open() as opened:
-                slide.fit_to(opened)
-                result.thumbnail = drawing.thumbnail_of(opened, MAP_SIDE)
-                for row in shown:
-                    corner = slide.placed.coords[row]
-                    pictures[row] = drawing.patch_picture(opened, corner, slide.placed.side, PATCH_SIDE)
-    for layer, rows in zip(layers, best, strict=True):
-        if slide.placed:
-            colours = layer.scale.colours(layer.values)
-            picture = drawing.painted(result.thumbnail, slide.placed, colours, _OPACITY, MAP_SIDE)
-            _mark(picture, slide.placed, rows)
-        else:
-            picture = Image.new("RGB", (MAP_SIDE, 2 * _NUMBER_SIDE), "white")
-            drawing.write(picture, (0, _NUMBER_SIDE // 2), "There is no map: the tiles' names give no positions.")
+    best_by_layer = [_best_rows(layer) for layer in layers]
+    shown_rows = sorted({row for rows in best_by_layer for row in rows})
+    thumbnail, pictures = _read_pictures(slide, shown_rows)
+    explanation = Explanation(slide_id, thumbnail)
+    for layer, rows in zip(layers, best_by_layer, strict=True):
+        picture = _draw_map(slide, thumbnail, layer, rows)
         patches = []
         for number, row in enumerate(rows, 1):
             if row in pictures and layer.ranking is not None:
                 x, y = slide.places[0][row].tolist()
-                patches.append(Patch((x, y), f"{number}: {layer.caption.format(layer.ranking[row])}", pictures[row]))
-        result.panels.append(Panel(layer, picture, patches))
-    return result
+                caption = layer.caption.format(layer.ranking[row])
+                patches.append(Patch((x, y), f"{number}: {caption}", pictures[row]))
+        explanation.panels.append(Panel(layer, picture, patches))
+    return explanation
+
+
+def _read_pictures(slide: CohortSlide, rows: list[int]) -> tuple[Image.Image | None, dict[int, Image.Image]]:
+    """Read the slide's thumbnail and the patches in those rows, as far as the slide can be read."""
+    thumbnail = None
+    pictures = {}
+    with suppress(OSError, WsiFeaturesError):
+        if slide.entry.tiles:
+            pictures = {row: slide.tile(row).resize((PATCH_SIDE, PATCH_SIDE)) for row in rows}
+        elif slide.placed:
+            with slide.open() as opened:
+                slide.fit_to(opened)
+                thumbnail = drawing.thumbnail_of(opened, MAP_SIDE)
+                for row in rows:
+                    corner = slide.placed.coords[row]
+                    pictures[row] = drawing.patch_picture(opened, corner, slide.placed.side, PATCH_SIDE)
+    return thumbnail, pictures
+
+
+def _draw_map(slide: CohortSlide, thumbnail: Image.Image | None, layer: Layer, marked: list[int]) -> Image.Image:
+    if not slide.placed:
+        notice = Image.new("RGB", (MAP_SIDE, 2 * _NUMBER_SIDE), "white")
+        drawing.write(notice, (0, _NUMBER_SIDE // 2), "There is no map: the tiles' names give no positions.")
+        return notice
+    colours = layer.scale.colours(layer.values)
+    picture = drawing.painted(thumbnail, slide.placed, colours, _OPACITY, MAP_SIDE)
+    _mark(picture, slide.placed, marked)
+    return picture
 
 
 def _best_rows(layer: Layer) -> list[int]:

@@ -14,12 +14,13 @@ _ENDINGS = ("-roc", "-forest", "-calibration", "-predictions", "-kaplan-meier", 
 
 def figure_name(model: ModelResult | None, title: str) -> str:
     parts = [model.encoder, model.model] if model else []
-    return folder_name("-".join(filter(None, [*parts, title.lower().replace(" ", "-")])))
+    parts.append(title.lower().replace(" ", "-"))
+    return folder_name("-".join(part for part in parts if part))
 
 
 def remove_other_figures(folder: ModelFolder, names: Collection[str]) -> None:
     """Remove the figures of an earlier result. A user's own files stay, as does a figure that she has renamed."""
-    paths = [path for kind in ("svg", "pdf") for path in folder.root.glob(f"figures/*.{kind}")]
+    paths = [*folder.root.glob("figures/*.svg"), *folder.root.glob("figures/*.pdf")]
     folder.remove([path for path in paths if path.stem not in names and _is_ours(path)])
 
 

@@ -4,6 +4,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib as mpl
@@ -21,6 +22,7 @@ from wsi_features.pages.results.horizon_figures import calibration_at_horizon
 from wsi_features.pages.results.learning_figure import learning_curve
 from wsi_features.pages.results.plotting import (
     CHANCE_LINE,
+    DESIGN_MARKERS,
     EDGE,
     HELD_OUT,
     INCHES,
@@ -31,6 +33,7 @@ from wsi_features.pages.results.plotting import (
     colour_of,
     frame,
     legend,
+    longest_line,
     metric_title,
     square,
 )
@@ -54,12 +57,17 @@ def write_figures(result: Evaluation) -> list[Drawn]:
             name = figure_name(model, title)
             contents = {kind: _saved(figure, kind) for kind in ("svg", "pdf")}
             for kind, content in contents.items():
-                publish(folder.root / "figures" / f"{name}.{kind}", lambda file: file.write(content), folder.work)  # noqa: B023
+                _write_bytes(folder.root / "figures" / f"{name}.{kind}", content, folder.work)
             drawn.append(Drawn(model, title, name, contents["svg"]))
     return drawn
 
 
+def _write_bytes(path: Path, content: bytes, work: Path) -> None:
+    publish(path, lambda file: file.write(content), work)
+
+
 def _saved(figure: Figure, kind: str) -> bytes:
+    """Give a figure's file. It has no date, so that the same result gives the same bytes."""
     content = io.BytesIO()
     date = "Date" if kind == "svg" else "CreationDate"
     figure.savefig(content, format=kind, metadata={"Creator": CREATOR, date: None})
@@ -92,8 +100,10 @@ def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figu
 def _comparison(result: Evaluation, models: list[ModelResult]) -> Figure:
     main = result.main
     names = [textwrap.fill(model.name, NAME_LETTERS) for model in models]
-    left = 2 * EDGE + LETTER * max(len(line) for name in names for line in name.splitlines())
-    row_height = max(0.45 if result.falls else 0.3, *(LINE * len(name.splitlines()) for name in names))
+    left = 2 * EDGE + LETTER * longest_line(names)
+    least_height = 0.45 if result.falls else 0.3
+    most_lines = max((len(name.splitlines()) for name in names), default=0)
+    row_height = max(least_height, LINE * most_lines)
     room_for_legend = " " if result.falls else ""
     figure, axes = frame(room_for_legend, left + INCHES, row_height * len(models), left)
     kinds = [("Same sites", result.scores, 0.0)]
@@ -102,12 +112,16 @@ def _comparison(result: Evaluation, models: list[ModelResult]) -> Figure:
     lines = {}
     for number, (kind, scores, shift) in enumerate(kinds):
         for row, model in enumerate(models):
-            if score := scores.get(model, {}).get(main):
-                value, low, high = score.estimate(main)
-                folds = [fold for fold in score.folds if fold is not None]
-                axes.plot(folds, [row + shift] * len(folds), "|", color="0.6")
-                axes.plot([low, high], [row + shift] * 2, color=colour_of(number))
-                (lines[kind],) = axes.plot(value, row + shift, "os"[number], color=colour_of(number), markersize=4)
+            score = scores.get(model, {}).get(main)
+            if not score:
+                continue
+            value, low, high = score.estimate(main)
+            folds = [fold for fold in score.folds if fold is not None]
+            height = row + shift
+            colour = colour_of(number)
+            axes.plot(folds, [height] * len(folds), "|", color="0.6")
+            axes.plot([low, high], [height] * 2, color=colour)
+            (lines[kind],) = axes.plot(value, height, DESIGN_MARKERS[number], color=colour, markersize=4)
     if result.falls:
         legend(axes, lines, "lower center", ncols=2, bbox_to_anchor=(0.5, 1), borderaxespad=0)
     axes.axvline(CHANCE[main], **CHANCE_LINE)
@@ -127,7 +141,7 @@ def _roc(result: Evaluation, model: ModelResult) -> Figure:
         if target.is_binary and len(roc.folds) > 1:
             for fold in roc.folds:
                 axes.plot(*fold, color=colour_of(0), alpha=0.25 / model.repeats**0.5, linewidth=0.6)
-        label = name + (" is positive" if target.is_binary else " against the rest")
+        label = f"{name} is positive" if target.is_binary else f"{name} against the rest"
         (lines[label],) = axes.plot([0, *roc.mean.x], [0, *roc.mean.y], color=colour_of(number))
         if name in held_out:
             mean = held_out[name].mean
@@ -163,9 +177,10 @@ def _scatter(result: Evaluation, model: ModelResult) -> Figure:
     lines = {}
     for kind, curve in points.items():
         (lines[kind],) = axes.plot(*curve, "o", markersize=3, alpha=0.6, markeredgewidth=0)
-    low = min(values.min() for curve in points.values() for values in curve)
-    high = max(values.max() for curve in points.values() for values in curve)
-    limits = (low - (high - low) / 30, high + (high - low) / 30)
+    low = min(min(curve.x.min(), curve.y.min()) for curve in points.values())
+    high = max(max(curve.x.max(), curve.y.max()) for curve in points.values())
+    margin = (high - low) / 30
+    limits = (low - margin, high + margin)
     axes.set(xlim=limits, ylim=limits)
     if model.new_sites:
         legend(axes, lines, "upper left")

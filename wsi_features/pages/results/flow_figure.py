@@ -25,7 +25,11 @@ def flow_figure(result: Evaluation) -> Figure:
     flow = result.flow
     left_out = [(_in_words(step, result.study), count) for step, count in flow.left_out.items()]
     included = flow.listed - sum(flow.left_out.values()) if flow.predicted is None else flow.predicted
-    parts = {title: count for title, count in (("Training", flow.training), ("Validation", flow.validation)) if count}
+    parts = {}  # of a fixed split, beside the test patients
+    if flow.training:
+        parts["Training"] = flow.training
+    if flow.validation:
+        parts["Validation"] = flow.validation
     unscored = list(flow.unscored.items())
     unlabelled = included - sum(parts.values()) - sum(flow.unscored.values()) - flow.scored
     if unlabelled:
@@ -39,19 +43,21 @@ def flow_figure(result: Evaluation) -> Figure:
     depth = _box(axes, EDGE, EDGE, _BOX, listed)
     depth = _descend(axes, depth, "Left out", left_out)
     if unscored or (parts and left_out):
-        depth = _box(axes, EDGE, depth, _BOX, [f"{'Included' if parts else 'Predicted'} (n = {included:,})"])
+        heading = "Included" if parts else "Predicted"
+        depth = _box(axes, EDGE, depth, _BOX, [f"{heading} (n = {included:,})"])
         depth = _descend(axes, depth, "Not scored", unscored)
 
-    last = [[f"{title} (n = {count:,})"] for title, count in parts.items()]
-    last.append([f"{'Test' if parts else 'Scored'} (n = {flow.scored:,})", *_outcomes(result)])
+    last_boxes = [[f"{title} (n = {count:,})"] for title, count in parts.items()]
+    heading = "Test" if parts else "Scored"
+    last_boxes.append([f"{heading} (n = {flow.scored:,})", *_outcomes(result)])
     bottom = depth
-    for number, lines in enumerate(last):
+    for number, lines in enumerate(last_boxes):
         left = EDGE + number * (_BOX + _GAP)
         if number:
             axes.plot([_STEM, left + _BOX / 2], [depth - _GAP] * 2, **_PEN)
             _arrow(axes, (left + _BOX / 2, depth - _GAP), (left + _BOX / 2, depth))
         bottom = max(bottom, _box(axes, left, depth, _BOX, lines))
-    width = _WIDTH if left_out or unscored else 2 * EDGE + len(last) * (_BOX + _GAP) - _GAP
+    width = _WIDTH if left_out or unscored else 2 * EDGE + len(last_boxes) * (_BOX + _GAP) - _GAP
     figure.set_size_inches(width, bottom + EDGE)
     axes.set(xlim=(0, width), ylim=(bottom + EDGE, 0))
     axes.set_axis_off()
@@ -66,10 +72,14 @@ def _in_words(step: str, study: Study | None) -> str:
 
 def _outcomes(result: Evaluation) -> list[str]:
     target = result.target
-    heading = [] if len(target.values) == result.patient_count else [f"{len(target.values):,} slides"]
+    lines = []
+    if len(target.values) != result.patient_count:
+        lines.append(f"{len(target.values):,} slides")
     if target.task == "survival":
-        return [*heading, f"{target.events.sum():,} with an event"]
-    return [*heading, *(f"{name}: {(target.values == number).sum():,}" for number, name in enumerate(target.classes))]
+        lines.append(f"{target.events.sum():,} with an event")
+    for number, name in enumerate(target.classes):
+        lines.append(f"{name}: {(target.values == number).sum():,}")
+    return lines
 
 
 def _descend(axes: Any, top: float, title: str, reasons: list[tuple[str, int]]) -> float:

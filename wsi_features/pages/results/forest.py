@@ -10,6 +10,7 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
 from wsi_features.pages.results.plotting import (
     CHANCE_LINE,
+    DESIGN_MARKERS,
     EDGE,
     HELD_OUT,
     LETTER,
@@ -17,6 +18,7 @@ from wsi_features.pages.results.plotting import (
     NAME_LETTERS,
     colour_of,
     legend,
+    longest_line,
 )
 from wsi_features.training.targets import Target
 
@@ -37,52 +39,61 @@ def forest(result: Evaluation, model: ModelResult) -> Figure:
     rows = _rows(result, model)
     names = [textwrap.fill(_typeset(row.name), NAME_LETTERS, max_lines=3) for row in rows]
     has_held_out = model in result.falls
-    marks = [2 if row.group and row.group.new_sites else 1 for row in rows]
-    heights = [0.06 + LINE * max(len(name.splitlines()), count) for name, count in zip(names, marks, strict=True)]
+    heights = [_row_height(row, name) for row, name in zip(rows, names, strict=True)]
     events = textwrap.fill(_events_title(result.target), 10, max_lines=3)
-    left = 0.15 + LETTER * max(10, *(len(line) for name in names for line in name.splitlines()))
-    columns = [EDGE + left + _COUNT * 0.8, EDGE + left + _COUNT * 1.8]
-    start = columns[1 if events else 0] + 0.2
+    left = 0.15 + LETTER * max(10, longest_line(names))
+    patients_place = EDGE + left + _COUNT * 0.8
+    events_place = EDGE + left + _COUNT * 1.8
+    start = (events_place if events else patients_place) + 0.2
     width = start + _PLOT + _VALUE + EDGE
     title = textwrap.fill(model.name, int(width / LETTER) - 4)
     is_partial = any(row.group and row.group.patients != row.group.in_group for row in rows)
-    below = _BELOW + 1.5 * LINE * (has_held_out + is_partial)
+    footer_lines = 0
+    if has_held_out:
+        footer_lines += 1  # the legend
+    if is_partial:
+        footer_lines += 1  # the note
+    below = _BELOW + 1.5 * LINE * footer_lines
     above = EDGE + LINE * (len(title.splitlines()) + max(len(events.splitlines()), 1) + 1)
     whole = above + sum(heights) + below
     figure = Figure((width, whole))
     axes = figure.add_axes((start / width, below / whole, _PLOT / width, sum(heights) / whole))
 
-    def write(x: float, depth: float, text: str, **style: Any) -> None:
-        figure.text(x / width, 1 - (above + depth) / whole, text, **{"va": "center", **style})
+    def write(x: float, depth: float, text: str, va: str = "center", **style: Any) -> None:
+        """Write a text at so many inches from the left edge, and below the top of the first row."""
+        figure.text(x / width, 1 - (above + depth) / whole, text, va=va, **style)
 
     value_place = start + _PLOT + 0.15
     write(EDGE, EDGE - above, title, va="top")
     heading: Any = {"va": "bottom", "weight": "bold"}
-    write(columns[0], 0, "Patients", ha="right", **heading)
-    write(columns[1], 0, events, ha="right", **heading)
+    write(patients_place, 0, "Patients", ha="right", **heading)
+    write(events_place, 0, events, ha="right", **heading)
     write(value_place, 0, f"{TITLES[result.main]} (95% CI)", **heading)
     lines = {}
     top = 0.0
     for row, name, height in zip(rows, names, heights, strict=True):
         middle = top + height / 2
         top += height
-        write(EDGE + (0 if row.is_heading else 0.12), middle, name, weight="bold" if row.is_heading else "normal")
+        if row.is_heading:
+            write(EDGE, middle, name, weight="bold")
+        else:
+            write(EDGE + 0.12, middle, name, weight="normal")
         group = row.group
         if not group:
             continue
-        write(columns[0], middle, f"{group.in_group:,}", ha="right")
-        write(columns[1], middle, f"{group.events:,}" if events else "", ha="right")
+        write(patients_place, middle, f"{group.in_group:,}", ha="right")
+        write(events_place, middle, f"{group.events:,}" if events else "", ha="right")
         kinds = [("Same sites", group, 0.0)]
         if group.new_sites:
             kinds = [("Same sites", group, -LINE / 2), (HELD_OUT, group.new_sites, LINE / 2)]
-        for number, (kind, found, shift) in enumerate(kinds):
+        for number, (kind, tested, shift) in enumerate(kinds):
             colour = colour_of(number)
-            words = str(found.estimate or found.reason) + ("*" if found.patients != found.in_group else "")
-            write(value_place, middle + shift, words, color=colour if has_held_out else "black")
-            if found.estimate:
-                value, low, high = found.estimate
-                axes.plot([low, high], [middle + shift] * 2, color=colour)
-                (lines[kind],) = axes.plot(value, middle + shift, "os"[number], color=colour, markersize=4)
+            depth = middle + shift
+            write(value_place, depth, _value_in_words(tested), color=colour if has_held_out else "black")
+            if tested.estimate:
+                value, low, high = tested.estimate
+                axes.plot([low, high], [depth] * 2, color=colour)
+                (lines[kind],) = axes.plot(value, depth, DESIGN_MARKERS[number], color=colour, markersize=4)
     axes.axvline(CHANCE[result.main], **CHANCE_LINE)
     axes.axvline(result.metrics[model][result.main].value, color=colour_of(0), linewidth=0.7, linestyle=":")
     axes.set(xlabel=TITLES[result.main], ylim=(top, 0), yticks=[])
@@ -93,6 +104,17 @@ def forest(result: Evaluation, model: ModelResult) -> Figure:
         note = "* Without the patients whose fold has nobody in their group to compare them with."
         write(EDGE, top + below - LINE, note, size=7)
     return figure
+
+
+def _row_height(row: _Row, name: str) -> float:
+    intervals = 2 if row.group and row.group.new_sites else 1
+    return 0.06 + LINE * max(len(name.splitlines()), intervals)
+
+
+def _value_in_words(group: Subgroup) -> str:
+    """Give the estimate or why there is none, with a star if it rests on only a part of the group."""
+    words = str(group.estimate) if group.estimate else group.reason
+    return words if group.patients == group.in_group else f"{words}*"
 
 
 def _rows(result: Evaluation, model: ModelResult) -> list[_Row]:

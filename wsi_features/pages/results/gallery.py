@@ -28,7 +28,7 @@ from wsi_features.training.study import Study
 PATCHES = 12  # for each answer
 _MAPPED_BYTES = 2 << 30  # a map reads the features again, so of a larger cohort it takes a sample
 _FEWEST_MAPPED = 100  # patients in that sample
-_MOST_TRIED = 3 * PATCHES  # bags, for each answer
+_MOST_TRIED = 3 * PATCHES  # cases, for each answer
 
 
 class _Answer(NamedTuple):
@@ -51,7 +51,8 @@ def gallery_of(result: Evaluation, models: Sequence[ModelResult]) -> dict[str, A
         source = image_model(result, model)
         if not (result.study and source and source.bags):
             continue
-        if gallery := _Gallery(result.study, source).for_page():
+        gallery = _Gallery(result.study, source).for_page()
+        if gallery:
             return gallery
     return None
 
@@ -67,8 +68,9 @@ def gallery_methods(gallery: dict[str, Any] | None) -> list[str]:
             "those with the highest scores in their folds; where they were few, two patches were."
         )
     if gallery["maps"]:
+        sample = "a random sample of " if gallery["is_sampled"] else ""
         sentences.append(
-            f"In {'a random sample of ' if gallery['is_sampled'] else ''}the held-out patients, the positive evidence "
+            f"In {sample}the held-out patients, the positive evidence "
             "was summed over the patches of each class of a map, divided by the patient's number of patches, and "
             "summed over the patients."
         )
@@ -84,7 +86,7 @@ class _Gallery:
     def __init__(self, study: Study, model: ModelPredictions) -> None:
         assert model.bags
         self._study = study
-        self._arm = model
+        self._model = model
         self._features = model.bags.features
         self._files = model.bags.files
         self._patients = self._study.cases.patients
@@ -94,7 +96,7 @@ class _Gallery:
         is_held_out = np.isfinite(model.predictions[0]).all(axis=1)
         if model.fitted is not None:
             is_held_out &= ~model.fitted
-        self._bags = np.flatnonzero(is_held_out)
+        self._cases = np.flatnonzero(is_held_out)
         self._answers = [_Answer(name, column) for column, name in enumerate(self._study.target.classes)]
         if not self._answers:
             amount = explaining.amount_of(self._study)
@@ -102,20 +104,21 @@ class _Gallery:
 
     def for_page(self) -> dict[str, Any] | None:
         """Return None if the model gives patches no evidence, or if there are no patients to compare."""
-        patients = sorted(set(self._patients[self._bags]))
+        patients = sorted(set(self._patients[self._cases]))
         if len(patients) < 2:
             return None
-        bag = int(self._bags[0])
-        if self._evidence(bag, self._study.cases.slides[bag][0]) is None:
+        first_case = int(self._cases[0])
+        first_slide = self._study.cases.slides[first_case][0]
+        if self._evidence(first_case, first_slide) is None:
             return None
-        mapped = self._to_map(patients)
+        mapped = self._patients_to_map(patients)
         page: dict[str, Any] = {
             "patients": len(patients),
             "is_sampled": len(mapped) < len(patients),
-            "name": self._arm.name,
+            "name": self._model.name,
             "answers": [answer.name for answer in self._answers],
             "patches": [self._best_patches(answer) for answer in self._answers],
-            "has_slides": any(map(self._has_pixels, self._study.cases.slide_ids)),
+            "has_slides": any(self._has_pixels(slide_id) for slide_id in self._study.cases.slide_ids),
             "maps": [],
             "problems": [],
         }
@@ -130,9 +133,9 @@ class _Gallery:
                 page["problems"].append(without_paths(f"The map {name} is left out. {error.cause}"))
         return page
 
-    def _read_evidence(self, bag: int, slide_id: str) -> np.ndarray | None:
+    def _read_evidence(self, case: int, slide_id: str) -> np.ndarray | None:
         """Return the evidence by patch and answer."""
-        evidence = explaining.patch_values(self._study, self._arm, bag, slide_id).get("evidence")
+        evidence = explaining.patch_values(self._study, self._model, case, slide_id).get("evidence")
         if evidence is None:
             return None
         return np.column_stack([answer.sign * evidence[:, answer.column] for answer in self._answers])
@@ -143,54 +146,63 @@ class _Gallery:
 
     def _best_patches(self, answer: _Answer) -> list[dict[str, Any]]:
         """Take a patch from each of the patients who were rated highest, or two where there are few of them."""
-        bags = self._highest_bags(answer)
-        each = 2 if len(set(self._patients[bags])) <= PATCHES // 2 else 1
-        shown: dict[str, list[dict[str, Any]]] = {}
-        for bag in bags[:_MOST_TRIED]:
-            patient = self._patients[bag]
-            if patient in shown or len(shown) == PATCHES:
+        cases = self._highest_cases(answer)
+        per_patient = 2 if len(set(self._patients[cases])) <= PATCHES // 2 else 1
+        shown_patients: set[str] = set()
+        shown = []
+        for case in cases[:_MOST_TRIED]:
+            patient = self._patients[case]
+            if patient in shown_patients or len(shown_patients) == PATCHES:
                 continue
-            pictures = [self._picture(bag, patch) for patch in self._strongest(bag, answer, each)]
-            if readable := [picture for picture in pictures if picture]:
-                shown[patient] = readable
-        return [picture for pictures in shown.values() for picture in pictures]
+            for patch in self._strongest(case, answer, per_patient):
+                picture = self._picture(case, patch)
+                if picture:
+                    shown.append(picture)
+                    shown_patients.add(patient)
+        return shown
 
-    def _highest_bags(self, answer: _Answer) -> list[int]:
-        """List the top half of the bags, or of three answers the top third, as far as their slides are at hand."""
-        scores = answer.sign * self._arm.predictions[0, self._bags, answer.column]
-        ordered = self._bags[highest_first(scores, self._study.fold_numbers[0, self._bags])]
-        top = ordered[: max(len(ordered) // len(self._answers), 1)].tolist()
+    def _highest_cases(self, answer: _Answer) -> list[int]:
+        """List the top half of the cases, or of three answers the top third, as far as their slides are at hand."""
+        scores = answer.sign * self._model.predictions[0, self._cases, answer.column]
+        ordered = self._cases[highest_first(scores, self._study.fold_numbers[0, self._cases])]
+        count = max(len(ordered) // len(self._answers), 1)
+        top = ordered[:count].tolist()
         if self._study.target.classes:  # a cohort may have few of a class, or none
-            calls = self._arm.calls(self._study.target)[0]
-            top = [bag for bag in top if calls[bag] == answer.column]
-        slides = self._study.cases.slides
-        return [bag for bag in top if not self._arm.is_unlike(bag) and any(map(self._has_pixels, slides[bag]))]
+            calls = self._model.calls(self._study.target)[0]
+            top = [case for case in top if calls[case] == answer.column]
+        return [case for case in top if not self._model.is_unlike(case) and self._slides_with_pixels(case)]
 
-    def _strongest(self, bag: int, answer: _Answer, count: int) -> list[_Candidate]:
+    def _slides_with_pixels(self, case: int) -> list[str]:
+        return [slide_id for slide_id in self._study.cases.slides[case] if self._has_pixels(slide_id)]
+
+    def _strongest(self, case: int, answer: _Answer, count: int) -> list[_Candidate]:
+        """Find that many of a case's patches with the most evidence for an answer."""
         candidates = []
-        for slide_id in filter(self._has_pixels, self._study.cases.slides[bag]):
-            evidence = self._evidence(bag, slide_id)
+        for slide_id in self._slides_with_pixels(case):
+            evidence = self._evidence(case, slide_id)
             if evidence is not None:
                 values = evidence[:, self._answers.index(answer)]
                 rows = np.argsort(-values, kind="stable")[:count].tolist()
                 candidates += [_Candidate(float(values[row]), slide_id, row) for row in rows if values[row] > 0]
         return sorted(candidates, reverse=True)[:count]
 
-    def _picture(self, bag: int, patch: _Candidate) -> dict[str, Any] | None:
+    def _picture(self, case: int, patch: _Candidate) -> dict[str, Any] | None:
         slide = CohortSlide(self._features, patch.slide_id, self._files[patch.slide_id])
         picture = _cut_out(slide, patch.row)
         if picture is None:
             return None
-        return viewer_arguments(self._study, self._features, slide.id, slide.places[0][patch.row].tolist()) | {
-            "patient": self._patients[bag],
-            "outcome": self._outcome(bag),
+        corner = slide.places[0][patch.row].tolist()
+        return {
+            **viewer_arguments(self._study, self._features, slide.id, corner),
+            "patient": self._patients[case],
+            "outcome": self._outcome(case),
             "evidence": patch.evidence,
             "address": data_address(picture),
         }
 
-    def _outcome(self, bag: int) -> str:
+    def _outcome(self, case: int) -> str:
         target = self._study.target
-        rows = np.flatnonzero(self._study.labelled == bag)
+        rows = np.flatnonzero(self._study.labelled == case)
         if not len(rows):
             return "no label"
         value = target.values[rows[0]]
@@ -198,27 +210,31 @@ class _Gallery:
             return f"is {target.classes[value]}"
         if target.task == "regression":
             return f"is {value:.4g}"
-        return f"{'event' if target.events[rows[0]] else 'censored'} at {value:.4g}"
+        outcome = "event" if target.events[rows[0]] else "censored"
+        return f"{outcome} at {value:.4g}"
 
-    def _to_map(self, patients: list[str]) -> set[str]:
-        bags = self._arm.bags
+    def _patients_to_map(self, patients: list[str]) -> set[str]:
+        """Choose all the patients, or a random sample if their features are too large to read again."""
+        bags = self._model.bags
         assert bags
-        size = int(bags.counts[self._bags].sum()) * bags.width * 4
-        count = max(_FEWEST_MAPPED, len(patients) * _MAPPED_BYTES // size)
-        return set(np.random.default_rng(0).permutation(patients)[:count].tolist())
+        total_bytes = int(bags.counts[self._cases].sum()) * bags.width * 4
+        count = max(_FEWEST_MAPPED, len(patients) * _MAPPED_BYTES // total_bytes)
+        shuffled = np.random.default_rng(0).permutation(patients)
+        return set(shuffled[:count].tolist())
 
     def _shares(self, bound: BoundMap, chosen: set[str]) -> Shares:
         sums = defaultdict(list)
-        for bag in self._bags.tolist():
-            patient = self._patients[bag]
+        for case in self._cases.tolist():
+            patient = self._patients[case]
             if patient not in chosen:
                 continue
-            for slide_id in self._study.cases.slides[bag]:
-                evidence = self._evidence(bag, slide_id)
-                if evidence is not None:
-                    with suppress(Empty, UnitError):  # the map is of another encoder, which lacks this slide
-                        labels = self._map_set.scores(bound, slide_id, self._files[slide_id]).labels
-                        sums[patient].append(sums_by_class(labels, evidence, len(bound.map.classes)))
+            for slide_id in self._study.cases.slides[case]:
+                evidence = self._evidence(case, slide_id)
+                if evidence is None:
+                    continue
+                with suppress(Empty, UnitError):  # the map is of another encoder, which lacks this slide
+                    labels = self._map_set.scores(bound, slide_id, self._files[slide_id]).labels
+                    sums[patient].append(sums_by_class(labels, evidence, len(bound.map.classes)))
         if not sums:
             raise RunError("It covers none of these slides.", "Finish the features that it was made for.")
         return evidence_shares(sums)

@@ -8,6 +8,7 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.pages.results.plotting import HELD_OUT, colour_of, legend, metric_title, square
 
 _GROUPS = "Groups of patients, with 95% intervals"
+_LINE_STYLES = ("o-", "s:")  # at the same sites, and with the sites held out
 
 
 def calibration_at_horizon(result: Evaluation, model: ModelResult) -> Figure:
@@ -31,7 +32,7 @@ def calibration_at_horizon(result: Evaluation, model: ModelResult) -> Figure:
         (lines[name],) = axes.plot(
             [predicted for predicted, _ in points],
             [observed.value for _, observed in points],
-            ("o-", "s:")[number],
+            _LINE_STYLES[number],
             color=colour,
             markersize=3,
         )

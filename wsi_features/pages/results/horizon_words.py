@@ -10,8 +10,9 @@ def horizon_summary(result: Evaluation, model: ModelResult) -> str | None:
     if not horizon:
         return None
     text = f"The horizon is {horizon.words}. By then, the share with the event is {horizon.observed} by Kaplan-Meier"
-    if found := horizon.calibration.get(model):
-        text += f", and {found.predicted:.3f} as predicted by {model.name}"
+    calibration = horizon.calibration.get(model)
+    if calibration:
+        text += f", and {calibration.predicted:.3f} as predicted by {model.name}"
     return f"{text}."
 
 
@@ -24,7 +25,8 @@ def horizon_methods(result: Evaluation) -> list[str]:
             f"The probability of the event by {when} came from each fold's baseline hazard (Breslow's "
             "estimate, with Efron's ties), which was fitted to held-out training patients alone."
         )
-    if not (horizon := result.horizon):
+    horizon = result.horizon
+    if not horizon:
         return sentences
     within = " within each fold" if result.is_cross_validated else ""
     sentences.append(

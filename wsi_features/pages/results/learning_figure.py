@@ -23,8 +23,10 @@ def learning_curve(result: Evaluation) -> Figure:
     sizes = np.array([point.patients for point in result.learning_curves[models[0]].points])
     lines = {}
     for number, model in enumerate(models):
-        values, lows, highs = np.array([point.estimate for point in result.learning_curves[model].points]).T
-        places = sizes + _SPREAD * sizes[-1] * (number - (len(models) - 1) / 2) / len(models)
+        estimates = [point.estimate for point in result.learning_curves[model].points]
+        values, lows, highs = np.array(estimates).T
+        from_middle = number - (len(models) - 1) / 2
+        places = sizes + _SPREAD * sizes[-1] * from_middle / len(models)
         colour = colour_of(number)
         axes.vlines(places, lows, highs, color=colour, linewidth=0.7)
         marker = _MARKERS[number % len(_MARKERS)]

@@ -33,9 +33,9 @@ def method_paragraphs(result: Evaluation) -> list[str]:
     else:
         first = f"A table of predictions was evaluated with wsi-features {__version__}."
         paragraphs = [[first, *_patients(result), *_given_design(result)]]
-    return [
-        " ".join(sentences) for sentences in (*paragraphs, _statistics(result), horizon_methods(result)) if sentences
-    ]
+    paragraphs.append(_statistics(result))
+    paragraphs.append(horizon_methods(result))
+    return [" ".join(sentences) for sentences in paragraphs if sentences]
 
 
 def _quoted(names: Iterable[str], joint: str = "and") -> str:
@@ -43,20 +43,24 @@ def _quoted(names: Iterable[str], joint: str = "and") -> str:
 
 
 def _were(count: int) -> str:
-    return f"{count:,} {'was' if count == 1 else 'were'}"
+    verb = "was" if count == 1 else "were"
+    return f"{count:,} {verb}"
 
 
 def _features(models: list[ModelPredictions]) -> list[list[str]]:
-    vectors: dict[FeatureSet, list[str]] = {}
+    vector_methods: dict[FeatureSet, list[str]] = {}
     for model in models:
         if model.bags:
-            vectors.setdefault(model.bags.features, []).append(model.record["settings"].get("vectors") or "")
+            method = model.record["settings"].get("vectors") or ""
+            vector_methods.setdefault(model.bags.features, []).append(method)
     paragraphs = []
-    for features, methods in vectors.items():
+    for features, methods in vector_methods.items():
         sentences = [features_paragraph(features, methods)]
-        if inside := features.choice.get("inside"):
+        inside = features.choice.get("inside")
+        if inside:
             sentences.append(f"Only the patches inside regions of the class {_quoted(inside, 'or')} were used.")
-        if outside := features.choice.get("outside"):
+        outside = features.choice.get("outside")
+        if outside:
             sentences.append(f"The patches inside regions of the class {_quoted(outside, 'or')} were left out.")
         paragraphs.append(sentences)
     return paragraphs
@@ -78,9 +82,10 @@ def _question(result: Evaluation, study: Study) -> str:
     else:
         what = f'the number in the column "{question.name}"'
     text = f"With wsi-features {__version__}, {what} was predicted for each {study.cases.noun}."
-    for old, _, new in (item.partition("=") for item in question.relabel):
-        fate = f'counted as "{new.strip()}"' if new.strip() else "left out"
-        text += f' The class "{old.strip()}" was {fate}.'
+    for relabelling in question.relabel:
+        old, _, new = relabelling.partition("=")
+        change = f'counted as "{new.strip()}"' if new.strip() else "left out"
+        text += f' The class "{old.strip()}" was {change}.'
     return text
 
 
@@ -103,7 +108,8 @@ def _patients(result: Evaluation) -> list[str]:
     earlier = flow.answered_earlier
     if earlier:
         return [*sentences, f"Of {listed:,} patients listed now and {earlier:,} from earlier runs, {counts}."]
-    return [*sentences, f"Of {listed:,} listed patient{'' if listed == 1 else 's'}, {counts}."]
+    plural = "" if listed == 1 else "s"
+    return [*sentences, f"Of {listed:,} listed patient{plural}, {counts}."]
 
 
 def _bags(study: Study) -> list[str]:
@@ -115,7 +121,8 @@ def _bags(study: Study) -> list[str]:
     bags = "Each slide was a bag of its own" if cases.per_slide else "All of a patient's slides formed one bag"
     sentences.append(f"{bags} ({len(cases.slide_ids):,} slides).")
     columns = [title for title in study.pooled if title != SAMPLE]  # the paragraph on the features tells of samples
-    if pooled := [title for title in columns if title != study.question.name]:
+    pooled = [title for title in columns if title != study.question.name]
+    if pooled:
         sentences.append(f"Slides that differed in the column {_quoted(pooled, 'or')} were used together.")
     return sentences
 
@@ -136,23 +143,9 @@ def _applying(result: Evaluation) -> list[str]:
 def _design(result: Evaluation, study: Study) -> list[str]:
     folds = study.folds
     design = study.design
-    assert folds and design
-    count = len(folds.names)
-    if design.test_on:
-        how = (
-            f'The models were tested on the patients who met the condition "{design.test_on}", and trained on the rest'
-        )
-    elif folds.is_fixed:
-        how = f'The split into training and test patients was fixed beforehand, by the column "{design.fold_column}"'
-    elif design.fold_column:
-        how = f'The models were tested by cross-validation over the {count} folds in the column "{design.fold_column}"'
-    else:
-        how = f"The models were tested by {count}-fold cross-validation, with each patient in one fold"
-        if design.hold_out_by:
-            how += f', and all patients with the same value in the column "{design.hold_out_by}" in the same fold'
-        else:
-            how += f", stratified by {'the event' if study.target.task == 'survival' else 'the outcome'}"
-    sentences = [f"{how} (seed {design.seed})."]
+    assert folds
+    assert design
+    sentences = [f"{_how_tested(study)} (seed {design.seed})."]
     if folds.is_fixed and len(folds.parts) > 1:
         fitted = "with its own seed"
         if len(folds.parts) > design.repeats:
@@ -166,30 +159,62 @@ def _design(result: Evaluation, study: Study) -> list[str]:
             f"For the learning curve, each model was trained again on nested random parts of its training patients "
             f"({percents}), drawn within each outcome, and tested on the same patients."
         )
+    sentences.append("Feature scaling was fitted to training patients alone.")
+    sentences.append(_tuning(result, study))
+    if study.held_out_site:
+        sentences.append(_site_test(study))
+    return sentences + _both_figures(result)
+
+
+def _how_tested(study: Study) -> str:
+    folds = study.folds
+    design = study.design
+    assert folds
+    assert design
+    count = len(folds.names)
+    if design.test_on:
+        return (
+            f'The models were tested on the patients who met the condition "{design.test_on}", and trained on the rest'
+        )
+    if folds.is_fixed:
+        return f'The split into training and test patients was fixed beforehand, by the column "{design.fold_column}"'
+    if design.fold_column:
+        return f'The models were tested by cross-validation over the {count} folds in the column "{design.fold_column}"'
+    how = f"The models were tested by {count}-fold cross-validation, with each patient in one fold"
+    if design.hold_out_by:
+        return f'{how}, and all patients with the same value in the column "{design.hold_out_by}" in the same fold'
+    strata = "the event" if study.target.task == "survival" else "the outcome"
+    return f"{how}, stratified by {strata}"
+
+
+def _tuning(result: Evaluation, study: Study) -> str:
+    """Say on which patients the models were stopped, tuned and calibrated."""
+    folds = study.folds
+    assert folds
     held_out = f"by {INNER_FOLDS} inner folds of the training patients, or by fewer where those were too few"
     if folds.is_fixed and len(folds.with_role("val")):
         held_out = "on the validation patients"
-    sentences.append("Feature scaling was fitted to training patients alone.")
     steps = ["tuning"]
     if any(model.model.startswith("attention") for model in result.models):
         steps.insert(0, "stopping")
     if study.target.classes:
         steps.append("calibration")
     listed = f"{', '.join(steps[:-1])} and {steps[-1]} were" if len(steps) > 1 else "tuning was"
-    sentences.append(f"{listed.capitalize()} done {held_out}.")
-    if study.held_out_site:
-        cause = f'The site (the column "{study.held_out_site}") predicted the outcome by itself'
-        if study.new_sites:
-            sentences.append(
-                f"{cause}, so the models were also tested by {len(study.new_sites.names)}-fold cross-validation with "
-                "all patients of a site in the same fold."
-            )
-        else:
-            sentences.append(f"{cause}, but the sites could not be held out, so the result may not hold at new sites.")
-    return sentences + _both_figures(result)
+    return f"{listed.capitalize()} done {held_out}."
+
+
+def _site_test(study: Study) -> str:
+    cause = f'The site (the column "{study.held_out_site}") predicted the outcome by itself'
+    if not study.new_sites:
+        return f"{cause}, but the sites could not be held out, so the result may not hold at new sites."
+    return (
+        f"{cause}, so the models were also tested by {len(study.new_sites.names)}-fold cross-validation with "
+        "all patients of a site in the same fold."
+    )
 
 
 def _given_design(result: Evaluation) -> list[str]:
+    """Describe the design as far as a user's table of predictions shows it."""
     sentences = []
     if result.is_cross_validated:
         sentences.append("The predictions came from cross-validation, and the table gave the folds.")
@@ -199,6 +224,7 @@ def _given_design(result: Evaluation) -> list[str]:
 
 
 def _both_figures(result: Evaluation) -> list[str]:
+    """Give each model's main metric at the same sites and with the sites held out."""
     main = result.main
     sentences = [
         f'The {TITLES[main]} of "{model.name}" was {result.metrics[model][main]} at the same sites, and '
@@ -206,7 +232,9 @@ def _both_figures(result: Evaluation) -> list[str]:
         for model in result.models
         if model in result.falls
     ]
-    return [*sentences, "The latter is the estimate for a new hospital."] if sentences else []
+    if sentences:
+        sentences.append("The latter is the estimate for a new hospital.")
+    return sentences
 
 
 def _models(study: Study, models: list[ModelPredictions]) -> list[str]:
@@ -216,7 +244,8 @@ def _models(study: Study, models: list[ModelPredictions]) -> list[str]:
             sentences.append(f'Some folds of "{model.name}" were trained by an earlier release, with its settings.')
         else:
             name = model.name if model.members else model.model
-            sentences.append(f'The model "{name}" was {model_of(model.record).describe(model.record["settings"])}.')
+            description = model_of(model.record).describe(model.record["settings"])
+            sentences.append(f'The model "{name}" was {description}.')
     target = study.target
     if not any(model.is_older for model in models):
         if target.classes:
@@ -230,7 +259,7 @@ def _models(study: Study, models: list[ModelPredictions]) -> list[str]:
             sentences.append("The loss was Cox's partial likelihood.")
             sentences.append("Risks above the training patients' median counted as high.")
     if len(target.classes) > 2:
-        sentences += map(_rule_for_many, models)
+        sentences += [_rule_for_many(model) for model in models]
     return list(dict.fromkeys(sentences))
 
 
@@ -259,7 +288,8 @@ def _statistics(result: Evaluation) -> list[str]:
     if result.differences:
         sentences.append("Differences between models are paired, and are not corrected for multiple comparisons.")
     sentences += effect_sentences(result)
-    if subgroups := result.scored.subgroups:
+    subgroups = result.scored.subgroups
+    if subgroups:
         sentences.append(
             f"The {TITLES[result.main]} of the same predictions was also computed in subgroups, by "
             f"{_quoted(subgroups)}, without correction for multiple comparisons."
@@ -270,7 +300,7 @@ def _statistics(result: Evaluation) -> list[str]:
             sentences.append("The risk groups and their Kaplan-Meier curves are those at the same sites.")
         if repeats > 1:
             sentences.append("A patient's group followed from the mean risk over the repeats.")
-        if any(found.is_widened for found in result.risk_groups.values()):
+        if any(comparison.is_widened for comparison in result.risk_groups.values()):
             sentences.append("The p-value and the hazard ratio's interval were widened by the same factor.")
     return sentences
 

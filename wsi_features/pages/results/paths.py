@@ -20,4 +20,5 @@ def way_to_features(page_folder: Path, features: Path, *, is_grid: bool) -> str:
     """Give the features' folder relative to the page, or nothing if that would name any other folder."""
     way = Path(os.path.relpath(features.resolve(), page_folder.resolve()))
     names = [name for name in way.parts if name != os.pardir]
-    return way.as_posix() if len(names) <= 1 + is_grid else ""
+    most_names = 2 if is_grid else 1  # a grid's folder lies within the output folder
+    return way.as_posix() if len(names) <= most_names else ""

@@ -1,6 +1,7 @@
 """The look that all figures of a result share."""
 
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -28,6 +29,7 @@ STYLE: Any = {
 }
 CHANCE_LINE: Any = {"color": "0.7", "linewidth": 0.7, "linestyle": "--"}
 HELD_OUT = "Sites held out"
+DESIGN_MARKERS = ("o", "s")  # at the same sites, and with the sites held out
 # Margins are reckoned from these inches, since Matplotlib's own layout draws each figure twice more.
 LINE = 0.14
 LETTER = 0.075
@@ -41,11 +43,18 @@ _LEGEND_LETTERS = 40
 
 def metric_title(result: Evaluation, model: ModelResult, metric: str) -> str:
     lines = textwrap.wrap(model.name, _TITLE_LETTERS)
-    if found := result.metrics[model].get(metric):
-        lines.append(f"{TITLES[metric]} {found}")
-    if found := result.new_site_metrics.get(model, {}).get(metric):
-        lines.append(f"{HELD_OUT}: {found}")
+    estimate = result.metrics[model].get(metric)
+    if estimate:
+        lines.append(f"{TITLES[metric]} {estimate}")
+    at_new_sites = result.new_site_metrics.get(model, {}).get(metric)
+    if at_new_sites:
+        lines.append(f"{HELD_OUT}: {at_new_sites}")
     return "\n".join(lines)
+
+
+def longest_line(labels: Iterable[str]) -> int:
+    """Count the letters in the longest line of these wrapped labels."""
+    return max(len(line) for label in labels for line in label.splitlines())
 
 
 def frame(title: str, width: float, height: float, left: float = _LEFT, below: float = _BELOW) -> tuple[Figure, Any]:
@@ -58,6 +67,7 @@ def frame(title: str, width: float, height: float, left: float = _LEFT, below: f
 
 
 def square(title: str, x_title: str, y_title: str, left: float = _LEFT) -> tuple[Figure, Any]:
+    """Make a figure with square axes and their diagonal."""
     figure, axes = frame(title, INCHES, INCHES - left - EDGE, left)
     axes.set(xlabel=textwrap.shorten(x_title, _TITLE_LETTERS), ylabel=textwrap.shorten(y_title, _TITLE_LETTERS))
     axes.axline((0, 0), slope=1, **CHANCE_LINE)

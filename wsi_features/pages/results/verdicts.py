@@ -28,7 +28,8 @@ def expectation(result: Evaluation, model: ModelResult) -> Remark | None:
     main = TITLES[result.main]
     if result.main not in result.metrics[model]:
         return None
-    if fall := result.falls.get(model):
+    fall = result.falls.get(model)
+    if fall:
         text = (
             f"At a new hospital, expect {main} {at_new_sites(result, model, result.main)}, which is the figure "
             f"with the sites held out. For new patients of the same sites it is {result.metrics[model][result.main]}."
@@ -67,17 +68,18 @@ def untested_sites(result: Evaluation) -> list[str]:
 
 
 def _site_verdict(result: Evaluation, title: str) -> Remark:
-    found = result.site_scores.get(title)
+    estimate = result.site_scores.get(title)
     predicts = title in result.predicting_sites
     counts = _patients_by_site(result, title)
     small = [name for name, count in counts.items() if count < _FEWEST_AT_A_SITE]
-    if not predicts and (not found or len(counts) - len(small) < 2):
+    large_count = len(counts) - len(small)
+    if not predicts and (not estimate or large_count < 2):
         return Remark(f'There are too few patients to tell whether the column "{title}" predicts the outcome.')
     alone = f'The column "{title}" predicts the outcome'
-    if found:
-        alone = f'Knowing only the column "{title}" gives {TITLES[result.main]} {found}'
+    if estimate:
+        alone = f'Knowing only the column "{title}" gives {TITLES[result.main]} {estimate}'
     if result.is_held_out_at_new_sites(title):
-        return Remark(f"{alone}. So each model was also tested on sites that it had not learned from.", True)
+        return Remark(f"{alone}. So each model was also tested on sites that it had not learned from.", is_flagged=True)
     if not predicts:
         text = f"{alone}. A test finds no clear difference in the outcome between its"
         if not small:
@@ -88,12 +90,14 @@ def _site_verdict(result: Evaluation, title: str) -> Remark:
     remedy = ""
     if result.study and result.study.folds and not result.study.why_no_new_sites:
         remedy = f" Train again with --hold-out-by {shlex.quote(title)} to find out."
-    return Remark(f"{alone}, so it may explain some of the result.{remedy}", True)
+    return Remark(f"{alone}, so it may explain some of the result.{remedy}", is_flagged=True)
 
 
 def _patients_by_site(result: Evaluation, title: str) -> dict[str, int]:
     sites = result.scored.sites[title]
-    return {name: len(set(result.scored.patients[sites == name])) for name in sorted(set(sites.tolist()) - {UNKNOWN})}
+    names = sorted(set(sites.tolist()) - {UNKNOWN})
+    patients = result.scored.patients
+    return {name: len(set(patients[sites == name])) for name in names}
 
 
 def rule_for_calls(target: Target, model: ModelResult) -> str:
