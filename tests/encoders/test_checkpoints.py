@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from tests.encoders.test_presets import PATCHES, SHALLOW, reference_inputs
+from tests.encoders.reference_inputs import PATCHES, SHALLOW, reference_inputs
 from tests.support import relative_distance
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import Models

@@ -7,12 +7,11 @@ from importlib import import_module
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
-from torchvision import transforms
 
-from tests.support import ROOT, run, tissue
+from tests.encoders.reference_inputs import PATCHES, SHALLOW, reference_inputs
+from tests.support import ROOT, run
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import Models
 from wsi_features.base.pixels import Picture
@@ -21,40 +20,6 @@ from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.catalogue.presets import preset_of, presets
 from wsi_features.encoders.vision.pooling import pooled
 from wsi_features.encoders.vision.resolve import resolve
-
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-HALF = (0.5,) * 3, (0.5,) * 3
-HOPTIMUS = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
-HIBOU = (0.7068, 0.5755, 0.7220), (0.1950, 0.2316, 0.1816)
-LUNIT = (0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464)
-RECIPES = {  # by the start of the name: resize, crop, filter, statistics
-    "resnet50_baseline": (300, 300, "bilinear", IMAGENET),
-    "resnet uni phikon openmidnight openpath ctranspath chief": (224, 224, "bilinear", IMAGENET),
-    "conch_v1": (448, 448, "bicubic", CLIP),
-    "conch_v15": (448, 448, "bilinear", IMAGENET),
-    "virchow phikon_v2 gpfm keep": (224, 224, "bicubic", IMAGENET),
-    "gigapath dinov2": (256, 224, "bicubic", IMAGENET),
-    "dinov2_large_reg_336": (336, 336, "bicubic", IMAGENET),
-    "hoptimus": (224, 224, "bilinear", HOPTIMUS),
-    "h0-mini": (224, 224, "bicubic", HOPTIMUS),
-    "hibou": (224, 224, "bicubic", HIBOU),
-    "midnight kaiko": (224, 224, "bilinear", HALF),
-    "lunit": (224, 224, "bilinear", LUNIT),
-    "dinov3": (256, 256, "bicubic", IMAGENET),
-    "plip quiltnet biomedclip conch_v1_224": (224, 224, "bicubic", CLIP),
-    "rad-dino": (518, 518, "bicubic", ((0.5307,) * 3, (0.2583,) * 3)),
-}
-PATCHES = [tissue(300, 300, seed) for seed in range(2)]
-SHALLOW = {"depth": 2}
-
-
-def reference_inputs(name):
-    starts = {start: recipe for names, recipe in RECIPES.items() for start in names.split() if name.startswith(start)}
-    resize, crop, interpolation, statistics = starts[max(starts, key=len)]
-    steps = [transforms.Resize(resize, transforms.InterpolationMode(interpolation)), transforms.CenterCrop(crop)]
-    transform = transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(*statistics)])
-    return torch.stack([transform(Image.fromarray(patch)) for patch in PATCHES])
 
 
 def skeleton(preset):

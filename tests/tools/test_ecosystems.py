@@ -25,7 +25,7 @@ from tests.support import (
     write_scn,
     write_slide,
 )
-from tests.vectors.test_vectors import OWN
+from tests.vectors.user_methods import USER_METHODS
 from wsi_features import aggregate, load_features
 
 
@@ -76,7 +76,7 @@ def test_each_scene_gets_a_file_of_its_own_for_qupath(tmp_path):
 
 
 def test_qupath(out, tmp_path):
-    (tmp_path / "own.py").write_text(OWN)
+    (tmp_path / "own.py").write_text(USER_METHODS)
     aggregate(out, f"{tmp_path}/own.py:leftmost")
     found, text = load_features(out, "a.1"), (export(out, "qupath") / "a.1.geojson").read_text()
     np.testing.assert_array_equal(

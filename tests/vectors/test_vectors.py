@@ -23,29 +23,10 @@ from tests.support import (
     wait_until,
     write_slide,
 )
+from tests.vectors.user_methods import USER_METHODS
 from wsi_features import WsiFeaturesError, aggregate, load_features, load_vectors
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.vision.timm_models import skeleton
-
-OWN = """
-import os, time, numpy as np, torch
-
-def leftmost(features, coords):
-    time.sleep(float(os.environ.get("TEST_BAG_SECONDS", 0)))
-    if len(features) == int(os.environ.get("TEST_CRASH_AT", -1)):
-        os.abort()
-    return features[coords[:, 0].argmin()], np.arange(len(coords))
-
-class Median(torch.nn.Module):
-    def forward(self, features):
-        return features.quantile(0.5, dim=1)
-
-def median():
-    return Median()
-
-def wrong(features):
-    return features.mean(axis=1)
-"""
 
 
 @pytest.fixture
@@ -54,7 +35,7 @@ def study(tmp_path):
         write_slide(tmp_path / f"{name}.svs", tissue(512 + 256 * number, 512, number))
     write_slide(tmp_path / "blank.svs", glass(512, 512))
     (tmp_path / "list.csv").write_text("slide_id,Case ID\na,24/1\nb,24/1\nc,007\nblank,007\n")
-    (tmp_path / "own.py").write_text(OWN)
+    (tmp_path / "own.py").write_text(USER_METHODS)
     extract(**(options := {"csv": tmp_path / "list.csv", "out": tmp_path / "out"}))
     return options
 
@@ -137,7 +118,7 @@ def test_the_users_own_methods(study, tmp_path):
     assert stored(out / "means/vectors/leftmost/c.h5", "attention").tolist() == list(range(len(features)))
     with pytest.raises(WsiFeaturesError, match="depends on the number of patches"):
         aggregate(out, f"{own}:wrong")
-    own.write_text(OWN.replace("0.5", "1.0"))
+    own.write_text(USER_METHODS.replace("0.5", "1.0"))
     with pytest.raises(WsiFeaturesError, match="its code differ"):
         aggregate(out, f"{own}:median")
     aggregate(out, f"{own}:median", overwrite=True)
