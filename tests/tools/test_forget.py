@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.tables.test_patients import aggregate, extract, tissue, write_slide
+from tests.support import extract, tissue, write_slide
+from wsi_features import aggregate
 from wsi_features.cli.main import main
 from wsi_features.store.claims import Claims
 from wsi_features.tables.disclosure import disclosure
