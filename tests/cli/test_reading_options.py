@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from tests.extraction.test_annotations import qupath
+from tests.drawings import qupath
 from tests.support import extract, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, load_features, load_vectors, similar_patches, train
 from wsi_features.base.options.declaring import flag

@@ -12,6 +12,7 @@ import pytest
 import tifffile
 
 from benchmarks.servers import KEY, SECRET, WEED, Front, client_settings, seaweedfs
+from tests.extraction.remote_slides import assert_same_pixels
 from tests.made_up_slides import MAKERS, PIXELS, scn, ventana, write_czi, write_zarr
 from tests.support import (
     DATA,
@@ -37,14 +38,8 @@ from wsi_features.base.remote.address import Access, Address
 from wsi_features.cli.main import main
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.storage import mirror
-from wsi_features.slides.readers.storage.files import slide_fingerprint
 
 pytestmark = pytest.mark.xdist_group("addresses")  # they share one SeaweedFS
-
-
-@pytest.fixture(autouse=True)
-def few_retries(monkeypatch):
-    monkeypatch.setattr(stores, "RETRIES", 2)
 
 
 @pytest.fixture(scope="module")
@@ -104,18 +99,6 @@ FORMATS |= {
     name: lambda folder, name=name: write_zarr(folder / "a.zarr", PIXELS.transpose(2, 0, 1), name)
     for name in ("0.4", "0.5")
 }
-
-
-def assert_same_pixels(local, address):
-    assert slide_fingerprint(address) == slide_fingerprint(local)
-    with open_slide(local) as near, open_slide(address) as distant:
-        assert distant.info == near.info
-        places = np.random.default_rng(0).integers(-40, near.info.levels[0][:2], (8, 2))
-        for level, (_, _, downsample) in enumerate(near.info.levels):
-            distant.expect(level, places[:4] / downsample, np.array(100))
-            for x, y in places.tolist():
-                np.testing.assert_array_equal(distant.read_patch(level, x, y, 100), near.read_patch(level, x, y, 100))
-        assert distant.icc_profile() == near.icc_profile()
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests.drawings import asap, qupath
 from tests.support import damage_tile, extract, glass, run, tissue, write_scn, write_slide
 from wsi_features import WsiFeaturesError, load_features
 from wsi_features.slides.grid import Level
@@ -20,28 +21,6 @@ TUMOR, STROMA, ARTIFACT = (0, 0, 832, 1024), (832, 0, 2048, 1024), (512, 256, 64
 DRAWN = {"Tumor": TUMOR, "Stroma": STROMA, "Artifact": ARTIFACT}
 TISSUE = {(x, y) for x in range(512, 1536, 128) for y in range(256, 768, 128)}
 IN_TUMOR = {(x, y) for x, y in TISSUE if x < 832}
-
-
-def qupath(boxes, old=False):
-    features = [
-        {
-            "type": "Feature",
-            "geometry": shapely.box(*box).__geo_interface__,
-            "properties": {"object_type" if old else "objectType": "annotation", "classification": {"name": name}},
-        }
-        for name, box in boxes.items()
-    ]
-    return json.dumps(features if old else {"type": "FeatureCollection", "features": features})
-
-
-def asap(boxes, point="."):
-    def annotation(group, box):
-        corners = list(enumerate(shapely.box(*box).exterior.coords[:4]))
-        text = "".join(f'<Coordinate Order="{n}" X="{x}" Y="{y}"/>' for n, (x, y) in corners[::2] + corners[1::2])
-        return f'<Annotation Type="Polygon" PartOfGroup="{group}"><Coordinates>{text}</Coordinates></Annotation>'
-
-    body = "".join(annotation(*item) for item in boxes.items()).replace(".", point)
-    return f"<ASAP_Annotations><Annotations>{body}</Annotations></ASAP_Annotations>"
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.servers import client_settings
-from tests.extraction.test_addresses import assert_same_pixels, few_retries  # noqa: F401  the last is a fixture
+from tests.extraction.remote_slides import assert_same_pixels
 from tests.support import (
     section,
     write_slide,

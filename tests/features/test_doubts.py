@@ -13,7 +13,7 @@ import pytest
 import shapely
 from PIL import ImageCms
 
-from tests.extraction.test_annotations import qupath
+from tests.drawings import qupath
 from tests.support import extract, forge_features, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, similar_patches
 from wsi_features.base.options.reading import Reading

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import wsi_features
-from tests.extraction.test_annotations import qupath
+from tests.drawings import qupath
 from tests.inputs import tiny_clip
 from tests.support import extract, forge_features, glass, hub_file, run, tissue, write_slide
 from wsi_features import BagDataset, WsiFeaturesError, aggregate, load_features, load_vectors, predict, train

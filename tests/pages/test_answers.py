@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser import BROWSERS, browser_page, viewing
-from tests.extraction.test_annotations import qupath
+from tests.drawings import qupath
 from tests.support import extract, section, tissue, write_slide
 from wsi_features import train
 

@@ -11,7 +11,7 @@ from PIL import Image
 from sklearn.neighbors import NearestNeighbors
 
 from tests.browser import HOSTILE, browser_page, fits_a_narrow_window, viewing
-from tests.extraction.test_annotations import qupath
+from tests.drawings import qupath
 from tests.support import damage_tile, extract, forge_features, position_coded, section, tissue, write_slide
 from wsi_features import load_features, similar_patches, train
 from wsi_features.pages.viewer.tiles import Pyramid

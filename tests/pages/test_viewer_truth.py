@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.extraction.test_annotations import qupath
+from tests.drawings import qupath
 from tests.support import extract, model, section, tissue, write_slide
 from wsi_features import predict, train
 from wsi_features.base.options.reading import Showing

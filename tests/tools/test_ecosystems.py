@@ -12,7 +12,7 @@ import webdataset
 from PIL import Image
 
 import wsi_features
-from tests.extraction.test_annotations import qupath
+from tests.drawings import qupath
 from tests.support import (
     damage_tile,
     extract,
