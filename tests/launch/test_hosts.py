@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.hosts import has_sshfs, sshfs, stalled
-from tests.launch.test_kills import Meter
+from tests.launch.meter import Meter
 from tests.support import (
     IN_CI,
     assert_clean_result,

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.launch.meter import Meter
 from tests.support import (
     IN_CI,
     alive,
@@ -34,23 +35,6 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import Runtime
 from wsi_features.launch.crashes import CrashLog
 from wsi_features.launch.shares import divide
-
-
-class Meter:
-    """Slows the test encoder down, and counts the rows that it computes."""
-
-    def __init__(self, folder, row_seconds):
-        self.path = folder / "rows.log"
-        self.path.touch()
-        self.env = {"TEST_ROW_LOG": str(self.path), "TEST_ROW_SECONDS": str(row_seconds)}
-
-    @property
-    def rows(self):
-        return self.path.stat().st_size
-
-    def wait_for(self, more):
-        goal = self.rows + more
-        wait_until(lambda: self.rows >= goal)
 
 
 def test_killed_runs_resume_inside_a_slide_and_redo_at_most_a_checkpoint(tmp_path):
