@@ -17,7 +17,9 @@ from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.annotations import classes_in, read_annotations
 from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
 
-TUMOR, STROMA, ARTIFACT = (0, 0, 832, 1024), (832, 0, 2048, 1024), (512, 256, 640, 384)
+TUMOR = (0, 0, 832, 1024)
+STROMA = (832, 0, 2048, 1024)
+ARTIFACT = (512, 256, 640, 384)
 DRAWN = {"Tumor": TUMOR, "Stroma": STROMA, "Artifact": ARTIFACT}
 TISSUE = {(x, y) for x in range(512, 1536, 128) for y in range(256, 768, 128)}
 IN_TUMOR = {(x, y) for x, y in TISSUE if x < 832}
@@ -52,12 +54,14 @@ def test_classes_choose_among_the_tissue(study, name, text):
     (study["annotations"] / "a.geojson").unlink()
     (study["annotations"] / name).parent.mkdir(exist_ok=True)
     (study["annotations"] / name).write_text(text)
+
     extract(**study, inside="tumor ", outside=["Artifact"])
     assert places(study) == IN_TUMOR - {(512, 256)}
-    found = load_features(study["out"], "a")
-    np.testing.assert_allclose(found.class_shares["Tumor"], np.where(found.coords[:, 0] == 768, 0.5, 1))
-    np.testing.assert_allclose(found.class_shares["Stroma"], 1 - found.class_shares["Tumor"])
-    assert found.tissue_share.min() > 0.9
+    slide = load_features(study["out"], "a")
+    # The tumour's border, at 832, halves the patches at 768.
+    np.testing.assert_allclose(slide.class_shares["Tumor"], np.where(slide.coords[:, 0] == 768, 0.5, 1))
+    np.testing.assert_allclose(slide.class_shares["Stroma"], 1 - slide.class_shares["Tumor"])
+    assert slide.tissue_share.min() > 0.9
 
 
 def test_camelyons_exclusions_are_cut_out(study):
@@ -74,8 +78,10 @@ def test_a_column_names_a_label_image_and_a_column_of_labels_stays_one(study, tm
     labels[:, :52] = 1
     Image.fromarray(labels).save(tmp_path / "labels.png")
     del study["annotations"]
+
     (tmp_path / "list.csv").write_text("slide_id,annotation\na,tumour\n")
     assert extract(**study | {"out": tmp_path / "plain"}, csv=tmp_path / "list.csv")["a"].patches == len(TISSUE)
+
     (tmp_path / "list.csv").write_text("slide_id,Annotations\na,labels.png\n")
     extract(**study, csv=tmp_path / "list.csv", inside=[1])
     assert places(study) == IN_TUMOR
@@ -109,18 +115,22 @@ def test_slides_without_a_file_are_named_and_a_damaged_file_fails_only_its_slide
     for name in "bc":
         write_slide(study["slides"] / f"{name}.svs", tissue(256, 256))
     (study["annotations"] / "c.xml").write_text("<ASAP_Annotations>")
+
     outcomes = extract(**study, inside="Tumor")
-    assert [item.state for item in outcomes.values()] == ["done", "empty", "failed"]
-    assert "no annotations" in outcomes["b"].reason and "c.xml" in outcomes["c"].reason
+    assert [outcome.state for outcome in outcomes.values()] == ["done", "empty", "failed"]
+    assert "no annotations" in outcomes["b"].reason
+    assert "c.xml" in outcomes["c"].reason
     assert "1 slide(s) have no annotations, such as b" in caplog.text
 
 
 def test_a_folder_remembers_its_choice_and_notices_an_edit(study, caplog):
     extract(**study, inside="Tumor")
     plain = {name: value for name, value in study.items() if name != "annotations"}
-    assert extract(**plain)["a"].skipped and "--inside tumor, which holds" in caplog.text
+    assert extract(**plain)["a"].skipped
+    assert "--inside tumor, which holds" in caplog.text
     with pytest.raises(WsiFeaturesError, match="inside was tumor and is now stroma"):
         extract(**study, inside="Stroma")
+
     (study["annotations"] / "a.geojson").write_text(qupath({"Tumor": (0, 0, 640, 1024)}))
     assert "--redo-changed" in extract(**study)["a"].remedy
     extract(**study, redo_changed=True)
@@ -131,13 +141,16 @@ def test_shares_are_added_to_a_finished_folder_and_line_up_past_a_lost_patch(stu
     damage_tile(study["slides"] / "a.svs", 2 * 16 + 5)
     assert extract(**study | {"annotations": None})["a"].lost == 1
     assert run("export", study["out"], "--format", "clam", "--to", tmp_path / "clam").returncode == 0
+
     assert extract(**study)["a"].skipped
-    found = load_features(study["out"], "a")
-    wanted = np.clip((832 - found.coords[:, 0]) / 128, 0, 1)
-    np.testing.assert_allclose(found.class_shares["Tumor"], wanted)
+    slide = load_features(study["out"], "a")
+    wanted = np.clip((832 - slide.coords[:, 0]) / 128, 0, 1)
+    np.testing.assert_allclose(slide.class_shares["Tumor"], wanted)
+
     assert run("export", study["out"], "--format", "clam", "--to", tmp_path / "clam").returncode == 0
     with h5py.File(tmp_path / "clam/h5_files/a.h5") as h5:
-        np.testing.assert_allclose(h5["class_shares"][:, list(h5["classes"].asstr()).index("Tumor")], wanted)
+        column = list(h5["classes"].asstr()).index("Tumor")
+        np.testing.assert_allclose(h5["class_shares"][:, column], wanted)
         assert len(h5["sharpness"]) == len(h5["features"])
 
 
@@ -148,10 +161,14 @@ def test_a_mask_with_classes_is_tiled_whole_with_a_warning(study, tmp_path, capl
     assert "several classes (Artifact, Stroma, Tumor)" in caplog.text
 
 
-discs = st.builds(lambda x, y, r: shapely.Point(x, y).buffer(r), *[st.floats(0, 300)] * 2, st.floats(20, 200))
+def disc(x, y, radius):
+    return shapely.Point(x, y).buffer(radius)
 
 
-@given(discs, discs, st.booleans())
+DISCS = st.builds(disc, st.floats(0, 300), st.floats(0, 300), st.floats(20, 200))
+
+
+@given(DISCS, DISCS, st.booleans())
 def test_an_overlap_agrees_with_shapely(first, second, inside):
     exact = first & second if inside else first - second
     xs = np.arange(0, 300, 100)
@@ -161,16 +178,16 @@ def test_an_overlap_agrees_with_shapely(first, second, inside):
 
 
 def areas(path, text):
+    """Write the annotations, and return each class's area in pixels."""
     path.write_text(text)
     drawn = read_annotations(path, SlideInfo([Level(10_000, 10_000, 1)], ""), lambda _: None)
     return {name: drawn.region([name]).coverage(np.zeros(1), 0, 10_000)[0] * 1e8 for name in drawn.classes}
 
 
 def test_normal_is_a_hole_only_in_camelyon17(tmp_path):
-    boxes = (0, 0, 100, 100), (10, 10, 90, 90)
     for name, area in (("metastases", 3600), ("tumour", 10_000)):
-        found = areas(tmp_path / "a.xml", asap(dict(zip([name, "normal"], boxes, strict=True))))
-        assert found == pytest.approx({name: area, "normal": 6400})
+        text = asap({name: (0, 0, 100, 100), "normal": (10, 10, 90, 90)})
+        assert areas(tmp_path / "a.xml", text) == pytest.approx({name: area, "normal": 6400})
 
 
 def test_overlapping_parts_add_up_and_cells_are_no_regions(tmp_path):
@@ -180,7 +197,10 @@ def test_overlapping_parts_add_up_and_cells_are_no_regions(tmp_path):
         {"type": "Feature", "geometry": shape.__geo_interface__, "properties": {"objectType": kind, "name": "Tumor"}}
         for kind, shape in shapes.items()
     ]
+
+    # Two squares of 512 pixels, less the one of 256 that they share.
     assert areas(tmp_path / "a.json", json.dumps(features)) == pytest.approx({"Tumor": 458_752})
+    # The tile and the cell count only where there is no annotation.
     assert areas(tmp_path / "a.json", json.dumps(features[1:])) == pytest.approx({"Tumor": 65_636})
 
 
@@ -189,7 +209,8 @@ def test_imagescope(tmp_path):
         vertices = "".join(f'<Vertex X="{x}" Y="{y}" Z="0"/>' for x, y in points)
         return f'<Region Type="{kind}" Text="{text}" NegativeROA="{negative}"><Vertices>{vertices}</Vertices></Region>'
 
-    square, hole = (shapely.box(*box).exterior.coords for box in ((0, 0, 100, 100), (10, 10, 20, 20)))
+    square = shapely.box(0, 0, 100, 100).exterior.coords
+    hole = shapely.box(10, 10, 20, 20).exterior.coords
     layers = {
         "Tumor": region(square) + region(hole, 1, negative=1) + region([(0, 0), (900, 900)], 4),
         "": region([(200, 0), (400, 100)], 2, text="Stroma") + region(square),
@@ -198,13 +219,15 @@ def test_imagescope(tmp_path):
         f'<Annotation Id="{number}" Name="{name}"><Attributes/><Regions>{regions}</Regions></Annotation>'
         for number, (name, regions) in enumerate(layers.items(), 1)
     )
-    found = areas(tmp_path / "a.xml", f'<Annotations MicronsPerPixel="0.25">{body}</Annotations>')
-    assert found == pytest.approx({"Tumor": 9900, "Stroma": np.pi * 5000, "Layer 2": 10_000}, rel=1e-3)
+
+    by_class = areas(tmp_path / "a.xml", f'<Annotations MicronsPerPixel="0.25">{body}</Annotations>')
+    assert by_class == pytest.approx({"Tumor": 9900, "Stroma": np.pi * 5000, "Layer 2": 10_000}, rel=1e-3)
 
 
 def test_a_file_of_another_kind_is_refused_by_name(study, tmp_path):
     (tmp_path / "drawn/a.geojson").rename(tmp_path / "drawn/a.ndpi.ndpa")
     assert "no reader for .ndpa" in extract(**study)["a"].reason
+
     (tmp_path / "list.csv").write_text("slide_id,annotations\na,drawn/a.ndpi.ndpa\n")
     outcomes = extract(csv=tmp_path / "list.csv", slides=study["slides"], out=tmp_path / "other")
     assert "no reader for .ndpa" in outcomes["a"].reason
@@ -212,11 +235,14 @@ def test_a_file_of_another_kind_is_refused_by_name(study, tmp_path):
 
 @given(st.lists(st.tuples(st.integers(0, 90), st.integers(0, 90), st.integers(1, 30)), max_size=30))
 def test_many_shapes_cover_what_their_union_does(discs):
-    shapes, xs = [shapely.Point(x, y).buffer(radius, 2) for x, y, radius in discs], np.arange(0, 100, 10)
-    wanted = shapely.area(shapely.intersection(shapely.union_all(shapes), shapely.box(xs, 40, xs + 16, 56))) / 256
+    shapes = [shapely.Point(x, y).buffer(radius, 2) for x, y, radius in discs]
+    xs = np.arange(0, 100, 10)
+    patches = shapely.box(xs, 40, xs + 16, 56)
+    wanted = shapely.area(shapely.intersection(shapely.union_all(shapes), patches)) / 256
     np.testing.assert_allclose(PolygonRegion(joined(shapes)).coverage(xs, 40, 16), wanted, atol=1e-9)
 
 
 def test_geojsons_types_in_another_letter_case_keep_their_classes(tmp_path):
-    (path := tmp_path / "a.geojson").write_text(qupath(DRAWN).replace('"Feature', '"FEATURE'))
+    path = tmp_path / "a.geojson"
+    path.write_text(qupath(DRAWN).replace('"Feature', '"FEATURE'))
     assert sorted(classes_in(path)) == sorted(DRAWN)

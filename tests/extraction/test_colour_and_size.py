@@ -22,17 +22,20 @@ def as_torchstain(method, pixels):
 @pytest.mark.parametrize("method", ["macenko", "reinhard"])
 @pytest.mark.parametrize(("name", "corner"), [("tcga-cr-7395-01a-01-ts1", 1024), ("CMU-1-Small-Region", 1024)])
 def test_stains_agree_with_torchstain_on_all_patches_together(tmp_path, method, name, corner):
-    path, coords = DATA / "slides" / f"{name}.svs", [(corner + x, corner + y) for y in (0, 128) for x in (0, 128, 256)]
+    path = DATA / "slides" / f"{name}.svs"
+    coords = [(corner + x, corner + y) for y in (0, 128) for x in (0, 128, 256)]
     write_bag(tmp_path / "bags" / f"{name}.h5", coords, 128)
     (tmp_path / "list.csv").write_text(f"path\n{path}\n")
     options = {"csv": tmp_path / "list.csv", "bags": tmp_path / "bags", "out": tmp_path / "out"}
+
     extract("pixels", **options, stain=method)
-    found = load_features(tmp_path / "out", name)
+    slide = load_features(tmp_path / "out", name)
     original = np.concatenate([read_region(path, xy, 0, 128).convert("RGB") for xy in coords])
-    ours = found.features.reshape(original.shape)
+    ours = slide.features.reshape(original.shape)
     assert np.abs(ours - original).mean() > 3
     assert np.abs(ours - as_torchstain(method, original)).max() <= 2
-    assert found.recipe["patches"]["stain"] == method
+    assert slide.recipe["patches"]["stain"] == method
+
     assert run("verify", tmp_path / "out", "--recompute", 3).returncode == 0
     with pytest.raises(WsiFeaturesError, match=f"stain was {method}"):
         extract("pixels", **options)
@@ -43,17 +46,21 @@ def test_a_slide_without_stain_fails_alone(tmp_path, method):
     cohort = make_cohort(tmp_path, [400, 400])
     write_slide(tmp_path / "s1.svs", glass(400, 400))
     outcomes = extract(**cohort, stain=method)
-    assert outcomes["s0"].state == "done" and "cannot be fitted" in outcomes["s1"].reason
+    assert outcomes["s0"].state == "done"
+    assert "cannot be fitted" in outcomes["s1"].reason
 
 
 def test_without_pt_files_everything_works_and_a_plain_run_adds_them(tmp_path):
     cohort = make_cohort(tmp_path, [400])
     out = cohort["out"]
-    assert extract(**cohort, no_pt=True)["s0"].state == "done" and extract(**cohort, no_pt=True)["s0"].skipped
+    assert extract(**cohort, no_pt=True)["s0"].state == "done"
+    assert extract(**cohort, no_pt=True)["s0"].skipped
+
     assert json.loads(run("status", out, "--json").stdout)[0]["state"] == "done"
-    assert (
-        run("verify", out).returncode == run("export", out, "--format", "clam", "--to", tmp_path / "e").returncode == 0
-    )
+    assert run("verify", out).returncode == 0
+    assert run("export", out, "--format", "clam", "--to", tmp_path / "e").returncode == 0
     np.testing.assert_array_equal(BagDataset(out)[0]["features"], load_features(out, "s0").features)
     assert not list(out.rglob("*.pt"))
-    assert extract(**cohort)["s0"].skipped and (out / "means/pt_files/s0.pt").exists()
+
+    assert extract(**cohort)["s0"].skipped
+    assert (out / "means/pt_files/s0.pt").exists()

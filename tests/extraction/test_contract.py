@@ -22,21 +22,23 @@ from wsi_features.cli.main import main
 
 @dataclass
 class Kind:
+    """A kind of input: how to run its command, and how to find and read what that writes."""
+
     command: str
     options: dict
-    results: str  # a pattern
+    results: str  # a glob pattern
     read: Callable
     items: int
     out_option: str = "out"
 
-    def into(self, out):
+    def options_for(self, out):
         return {"encoder": model("means")} | self.options | {self.out_option: out}
 
     def embed(self, out, **more):
-        return embed(self.command, **self.into(out) | more)[0]
+        return embed(self.command, **self.options_for(out) | more)[0]
 
     def start(self, out):
-        options = self.into(out) | {"backend": "eager", "device": "cpu", "checkpoint_seconds": 0.1, "threads": 1}
+        options = self.options_for(out) | {"backend": "eager", "device": "cpu", "checkpoint_seconds": 0.1, "threads": 1}
         return running(self.command, *as_arguments(options), env={"TEST_ROW_SECONDS": "0.004"})
 
     def files(self, out):
@@ -84,7 +86,8 @@ def kind(request, tmp_path_factory):
 
 
 def assert_complete(kind, out):
-    got, wanted = kind.values(out), kind.values(kind.reference)
+    got = kind.values(out)
+    wanted = kind.values(kind.reference)
     assert got.keys() == wanted.keys()
     for name in wanted:
         np.testing.assert_allclose(got[name], wanted[name], atol=1e-5)
@@ -96,27 +99,34 @@ def test_after_a_kill_two_workers_share_what_is_left(kind, tmp_path):
         wait_until(lambda: any(tmp_path.rglob("*.part")) or len(kind.files(tmp_path)) > 20)
         os.killpg(process.pid, signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL
-    assert len(kind.values(tmp_path)) < len(kind.files(kind.reference))  # and those there are load
+    assert len(kind.values(tmp_path)) < len(kind.files(kind.reference))  # `values` also shows that each file loads
+
     with ExitStack() as stack:
         workers = [stack.enter_context(kind.start(tmp_path)) for _ in range(2)]
         texts = [worker.communicate(timeout=120)[0] for worker in workers]
         assert [worker.returncode for worker in workers] == [0, 0], texts
-    assert 0 < sum(int(re.search(r"This run: (\d+)", text)[1]) for text in texts) < kind.items
+    embedded = sum(int(re.search(r"This run: (\d+)", text)[1]) for text in texts)
+    assert 0 < embedded < kind.items
     assert_complete(kind, tmp_path)
 
 
 def test_a_limit_is_extended_and_only_a_damaged_file_is_made_again(kind, tmp_path):
     kind.embed(tmp_path, limit=2)
     first = kind.inodes(tmp_path)
-    assert len(first) == 2 + 2 * (kind.command == "prompts")
+    assert len(first) == (4 if kind.command == "prompts" else 2)
+
     kind.embed(tmp_path)
-    before, victim = kind.inodes(tmp_path), kind.files(tmp_path)[1]
+    before = kind.inodes(tmp_path)
     assert first < before
+
+    victim = kind.files(tmp_path)[1]
     os.truncate(victim, victim.stat().st_size // 2)
     kind.embed(tmp_path)
     after = kind.inodes(tmp_path)
     assert len(after - before) == 1
-    assert all(outcome.skipped for outcome in kind.embed(tmp_path)) and kind.inodes(tmp_path) == after
+
+    assert all(outcome.skipped for outcome in kind.embed(tmp_path))
+    assert kind.inodes(tmp_path) == after
     assert_complete(kind, tmp_path)
 
 
@@ -126,6 +136,7 @@ def test_overwrite_redoes_all_and_another_recipe_is_refused(kind, tmp_path):
     with pytest.raises(RunError, match="precision was fp32 and is now bf16"):
         kind.embed(tmp_path, limit=1, precision="bf16")
     assert kind.inodes(tmp_path) == before
+
     kind.embed(tmp_path, limit=1, overwrite=True)
     assert len(kind.inodes(tmp_path) - before) == len(before)
 
@@ -146,14 +157,22 @@ def test_status_and_verify_find_a_missing_file_and_a_flipped_bit_and_the_next_ru
         return Counter(row["state"] for row in json.loads(capsys.readouterr().out))
 
     kind.embed(tmp_path, limit=3)
-    assert states().keys() == {"done"} and main(["verify", str(tmp_path)]) == 0
+    assert states().keys() == {"done"}
+    assert main(["verify", str(tmp_path)]) == 0
+
     gone, flipped = kind.files(tmp_path)[:2]
     gone.unlink()
-    data, values = bytearray(flipped.read_bytes()), np.asarray(wanted := kind.read(flipped))
-    data[data.index(values.ravel()[:8].tobytes())] ^= 1
+    wanted = kind.read(flipped)
+    first_values = np.asarray(wanted).ravel()[:8].tobytes()
+    data = bytearray(flipped.read_bytes())
+    data[data.index(first_values)] ^= 1
     flipped.write_bytes(data)
+
     assert states()["pending"] in (1, 2)
-    assert main(["verify", str(tmp_path)]) == 1 and "2 faults" in capsys.readouterr().out and states()["pending"] == 2
+    assert main(["verify", str(tmp_path)]) == 1
+    assert "2 faults" in capsys.readouterr().out
+    assert states()["pending"] == 2
+
     kind.embed(tmp_path, limit=3)
     np.testing.assert_allclose(kind.read(flipped), wanted, atol=1e-6)
     assert main(["verify", str(tmp_path)]) == 0

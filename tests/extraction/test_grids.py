@@ -57,20 +57,30 @@ def test_each_grid_equals_a_run_of_its_own(study, tmp_path, options):
 
 
 def test_tissue_is_found_once_and_each_tile_is_decoded_once(study, monkeypatch):
-    decoded, searches = Counter(), []
+    decoded = Counter()
+    searches = []
+    decode = TiledLevel._decode
+    search = Search.run
+
+    def counted_search(*arguments):
+        tissue = search(*arguments)
+        searches.append(1)
+        decoded.clear()  # the tiles that the search itself reads do not count
+        return tissue
+
+    def counted_decode(level, number, target):
+        decoded.update([(level.stored.width, number)])
+        return decode(level, number, target)
+
     monkeypatch.setattr("wsi_features.slides.doubts.examine_colours", lambda *_, **__: None)
-    decode, search = TiledLevel._decode, Search.run
-    monkeypatch.setattr(Search, "run", lambda *given: (search(*given), searches.append(1), decoded.clear())[0])
-    monkeypatch.setattr(
-        TiledLevel,
-        "_decode",
-        lambda level, n, target: decoded.update([(level.stored.width, n)]) or decode(level, n, target),
-    )
+    monkeypatch.setattr(Search, "run", counted_search)
+    monkeypatch.setattr(TiledLevel, "_decode", counted_decode)
+
     extract(**study, grid=["64@0.5", "256@0.5"], limit=1)
     counts = [count for (width, _), count in decoded.items() if width == 2048]
-    assert (
-        len(searches) == 1 and len(counts) > 20 and sum(counts) <= len(counts) + 4
-    )  # some are checked against OpenSlide
+    assert len(searches) == 1
+    assert len(counts) > 20
+    assert sum(counts) <= len(counts) + 4  # some are checked against OpenSlide
 
 
 def test_a_killed_run_resumes_through_the_parent(study, tmp_path):
@@ -79,28 +89,32 @@ def test_a_killed_run_resumes_through_the_parent(study, tmp_path):
         wait_until(lambda: len(work_files(study["out"] / "128px_0.5mpp", ".part")) > 1)
         assert "running" in run("status", study["out"]).stdout
         os.killpg(process.pid, signal.SIGKILL)
+
     result = run("extract", *arguments)  # the folder knows its grids
-    assert result.returncode == 0 and "64px_2mpp/means: 2 done" in result.stdout
+    assert result.returncode == 0
+    assert "64px_2mpp/means: 2 done" in result.stdout
     assert_like_separate_runs(study, tmp_path)
 
 
 def test_every_command_takes_the_parent(study, tmp_path):
-    out, arguments = study["out"], [*extract_arguments(study), *FLAGS]
+    out = study["out"]
+    arguments = [*extract_arguments(study), *FLAGS]
     assert list(json.loads(run("check", *arguments, "--json").stdout)["grids"]) == list(GRIDS)
+
     assert run("tile", *arguments).returncode == 0
     assert "64px_2mpp/tiling: 2 done" in run("status", out).stdout
+
     assert run("extract", *arguments).returncode == 0
     rows = json.loads(run("status", out, "--json").stdout)
     assert Counter((row["grid"], row["state"]) for row in rows) == {(name, "done"): 2 for name in GRIDS}
     assert run("verify", out, "--recompute", 2).stdout.count("0 faults") == 3
-    assert (
-        run("report", out).returncode
-        == run("export", out, "--format", "clam", "--to", tmp_path / "e", "--patient-column=slide_id").returncode
-        == 0
-    )
+
+    assert run("report", out).returncode == 0
+    assert run("export", out, "--format", "clam", "--to", tmp_path / "e", "--patient-column=slide_id").returncode == 0
     for name in GRIDS:
         assert f'href="{name}/report.html"' in (out / "report.html").read_text()
         assert (tmp_path / "e" / name / "pt_files" / "b.pt").exists()
+
     with pytest.raises(WsiFeaturesError, match=f"several grids: {', '.join(GRIDS)}"):
         load_features(out, "a")
     assert "--grid=64@2" in run("submit", *arguments, "--dry-run").stdout
@@ -109,7 +123,9 @@ def test_every_command_takes_the_parent(study, tmp_path):
 def test_own_gives_each_encoder_its_grid_and_labels_reach_every_grid(study):
     options = study | {"backend": "eager", "device": "cpu", "grid": "own"}
     outcomes = wsi_features.extract(**options, encoder=[model("means"), model("coarse")])
-    assert {(item.grid, item.encoder) for item in outcomes} == {("256px_0.5mpp", "means"), ("128px_2mpp", "coarse")}
+    pairs = {(outcome.grid, outcome.encoder) for outcome in outcomes}
+    assert pairs == {("256px_0.5mpp", "means"), ("128px_2mpp", "coarse")}
+
     study["csv"].write_text("slide_id,label\na,z\nb,y\n")
     wsi_features.extract(**options, encoder=model("means"))
     assert BagDataset(study["out"], "coarse", label="label").classes == ["y", "z"]
@@ -119,7 +135,7 @@ def test_own_gives_each_encoder_its_grid_and_labels_reach_every_grid(study):
 def test_a_slide_that_suits_only_one_grid_gets_that_one(study, tmp_path):
     write_slide(tmp_path / "b.tif", section(), mpp=4)
     outcomes = wsi_features.extract(**study, encoder=model("means"), backend="eager", grid=["64@0.5", "64@4"])
-    assert [item.state for item in outcomes] == ["done", "done", "failed", "done"]
+    assert [outcome.state for outcome in outcomes] == ["done", "done", "failed", "done"]
     assert "too coarse" in outcomes[2].reason
 
 
@@ -137,6 +153,7 @@ def test_muddles_are_refused(study, tmp_path):
 def test_grids_nest_on_any_scanner(mpp, downsample, coarse):
     info = SlideInfo([Level(50_000, 50_000, 1), Level(12_500, 12_500, downsample)], "test")
     _, fine_step = plan_scale(info, mpp, Tiling())
-    scale, step = plan_scale(info, mpp, Tiling(coarse[1], coarse[0], nest=(256, 0.5)))
-    assert step == scale.footprint == fine_step * np.prod(coarse) / 128
+    size, coarse_mpp = coarse
+    scale, step = plan_scale(info, mpp, Tiling(coarse_mpp, size, nest=(256, 0.5)))
+    assert step == scale.footprint == fine_step * np.prod(coarse) / 128  # a fine patch spans 128 µm
     assert abs(scale.read_size * info.levels[scale.level].downsample - step) <= downsample / 2

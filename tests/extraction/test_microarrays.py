@@ -22,16 +22,15 @@ CORES = list(CORNERS)
 MISSING = CORES[-1]
 
 
-def array_text(kind="objectType", value="tmaCore"):
-    features = [
-        {
-            "type": "Feature",
-            "geometry": shapely.Point(x + PITCH / 2, y + PITCH / 2).buffer(PITCH / 2).__geo_interface__,
-            "properties": {kind: value, "name": name}
-            | ({} if value == "annotation" else {"isMissing": name == MISSING}),
-        }
-        for name, (x, y) in CORNERS.items()
-    ]
+def array_text(type_key="objectType", object_type="tmaCore"):
+    """The array's GeoJSON, as QuPath writes it."""
+    features = []
+    for name, (x, y) in CORNERS.items():
+        outline = shapely.Point(x + PITCH / 2, y + PITCH / 2).buffer(PITCH / 2)
+        properties = {type_key: object_type, "name": name}
+        if object_type != "annotation":
+            properties["isMissing"] = name == MISSING
+        features.append({"type": "Feature", "geometry": outline.__geo_interface__, "properties": properties})
     return json.dumps({"type": "FeatureCollection", "features": features})
 
 
@@ -42,6 +41,7 @@ def tissue_of(core):
 
 @pytest.fixture
 def listed(tmp_path):
+    """Write an array, and return a function that lists rows of it and returns extract's options for that list."""
     pixels = glass(5 * PITCH, 3 * PITCH)
     for seed, (x, y) in enumerate(CORNERS.values()):
         pixels[y + 64 : y + 320, x + 64 : x + 256] = tissue(192, 256, seed)
@@ -90,7 +90,9 @@ def test_ids_name_the_cores_in_annotations(listed, tmp_path):
 )
 def test_no_row_gets_the_whole_array(listed, header, rows):
     outcomes = extract(**listed(header, rows))
-    assert all(outcome.state == "failed" and "core column" in outcome.remedy for outcome in outcomes.values())
+    for outcome in outcomes.values():
+        assert outcome.state == "failed"
+        assert "core column" in outcome.remedy
 
 
 def test_a_row_gets_one_core_or_fails(listed, tmp_path):
@@ -159,13 +161,11 @@ def test_a_folder_that_is_only_tiled_flags_a_core_that_is_listed_twice(listed):
 
 def test_names_of_cores():
     names = ["A-1", "A-11", "AA-1", "B-1"]
-    assert [cores_called(text, names) for text in ("a1", "TMA3_A-11", "tma2aa01", "slideA1", "1")] == [
-        ["A-1"],
-        ["A-11"],
-        ["AA-1"],
-        [],
-        [],
-    ]
+    assert cores_called("a1", names) == ["A-1"]
+    assert cores_called("TMA3_A-11", names) == ["A-11"]
+    assert cores_called("tma2aa01", names) == ["AA-1"]
+    assert cores_called("slideA1", names) == []
+    assert cores_called("1", names) == []
 
 
 @settings(max_examples=25)
@@ -174,9 +174,8 @@ def test_cores_that_touch_share_no_tissue(radius, angle, x, y):
     def outline(distance):
         centre = 100 * np.array([30 + x + distance * np.cos(angle), 30 + y + distance * np.sin(angle)])
         coords = np.mgrid[:60, :60].reshape(2, -1).T * 100
-        is_touched = shapely.intersects(
-            shapely.Point(centre).buffer(100 * radius), shapely.box(*coords.T, *coords.T + 100)
-        )
+        core = shapely.Point(centre).buffer(100 * radius)
+        is_touched = shapely.intersects(core, shapely.box(*coords.T, *coords.T + 100))
         return Outline.of_patches(coords[is_touched], 100)
 
     assert not outline(0).shares_tissue(outline(2 * radius + 0.05))

@@ -11,10 +11,7 @@ from hypothesis import strategies as st
 
 from benchmarks.servers import client_settings
 from tests.extraction.remote_slides import assert_same_pixels
-from tests.support import (
-    section,
-    write_slide,
-)
+from tests.support import section, write_slide
 from wsi_features import WsiFeaturesError
 from wsi_features.base.remote import lookahead
 from wsi_features.base.remote.address import Access, Address
@@ -24,14 +21,16 @@ from wsi_features.slides.readers.storage import mirror
 @given(st.lists(st.tuples(st.integers(0, 3 << 20), st.integers(1, 1 << 20)), max_size=40))
 def test_joined_requests_cover_every_range_with_little_waste(ranges):
     requests = list(mirror._joined(sorted(ranges), 0.2))
-    assert all(any(a <= offset and offset + size <= a + n for a, n in requests) for offset, size in ranges)
+    for offset, size in ranges:
+        assert any(start <= offset and offset + size <= start + length for start, length in requests)
     assert sum(size for _, size in requests) <= 1.2 * sum(size for _, size in ranges)
 
 
 def test_fetching_ahead_is_bounded():
     ahead = lookahead.Lookahead(lambda number: number, [1 << 20] * 1000)
     for number in range(1000):
-        assert ahead.get(number) == number and len(ahead._fetched) <= 163
+        assert ahead.get(number) == number
+        assert len(ahead._fetched) <= 163
     assert ahead.get(3) == 3
 
 
@@ -41,8 +40,10 @@ def test_fetching_ahead_is_bounded():
 )
 def test_a_signed_address_at_a_clouds_host_is_a_plain_web_address(host):
     """No request is sent."""
-    address = Address.parse(text := f"https://{host}/c/a%2Fb%2Bc+d.svs?X-Amz-Signature=a%2Fb&sig=c%2B")
-    assert address.store.url(address.key) == text and address.name == "b+c+d.svs"
+    text = f"https://{host}/c/a%2Fb%2Bc+d.svs?X-Amz-Signature=a%2Fb&sig=c%2B"
+    address = Address.parse(text)
+    assert address.store.url(address.key) == text
+    assert address.name == "b+c+d.svs"
     assert type(address.as_prefix()[0]).__name__ == "HTTPStore"
 
 
@@ -54,8 +55,8 @@ def answering(respond):
         def do_GET(self):
             status, headers, body = respond(self)
             self.send_response(status)
-            for item in headers.items():
-                self.send_header(*item)
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
             with suppress(OSError):
                 self.wfile.write(body)
@@ -73,7 +74,8 @@ def answering(respond):
 
 @pytest.mark.parametrize("total", ["stated", "unknown", "no ranges"])
 def test_an_encoded_path_is_sent_as_it_is_and_an_answer_needs_no_length(tmp_path, total):
-    local, paths = write_slide(tmp_path / "a.svs", section()), set()
+    local = write_slide(tmp_path / "a.svs", section())
+    paths = set()
     data = local.read_bytes()
 
     def respond(request):

@@ -40,9 +40,10 @@ def lattice(width, height, left=0, top=0):
 def stored(out, slide_id="s0", encoder="small"):
     """All that the slide's two files hold."""
     with h5py.File(out / encoder / "h5_files" / f"{slide_id}.h5") as h5:
-        found = {name: (item[:].tolist(), item.dtype, str(dict(item.attrs))) for name, item in h5.items()}
-        found["attributes"] = dict(h5.attrs)
-    return found | {"pt": (out / encoder / "pt_files" / f"{slide_id}.pt").read_bytes()}
+        content = {name: (dataset[:].tolist(), dataset.dtype, str(dict(dataset.attrs))) for name, dataset in h5.items()}
+        content["attributes"] = dict(h5.attrs)
+    content["pt"] = (out / encoder / "pt_files" / f"{slide_id}.pt").read_bytes()
+    return content
 
 
 @pytest.fixture
@@ -77,10 +78,14 @@ def test_a_sample_is_more_even_than_chance():
     fragments = [lattice(64, 64), lattice(30, 11, 90, 7), lattice(10, 10, 5, 100), lattice(3, 70, 130, 30)]
     coords = np.vstack(fragments)
     rows = sample_rows(coords, len(coords) // 16)
+
     sizes = np.array([len(fragment) for fragment in fragments])
-    assert np.abs(np.bincount(np.repeat(range(4), sizes)[rows]) - sizes / 16).max() < 3
+    fragment_of_row = np.repeat(range(4), sizes)
+    assert np.abs(np.bincount(fragment_of_row[rows]) - sizes / 16).max() < 3
+
     phases = np.bincount((coords[rows] // 256 % 2) @ [1, 2])  # stripes of the grid's own period get their share
     assert phases.min() > 0.18 * len(rows)
+
     random = np.random.default_rng(0)
     by_chance = [KDTree(random.permutation(coords)[: len(rows)]).query(coords)[0].mean() for _ in range(20)]
     assert KDTree(coords[rows]).query(coords)[0].mean() < 0.9 * min(by_chance)
@@ -103,14 +108,18 @@ def test_filling_embeds_only_the_rest_and_ends_as_a_whole_run(tmp_path, embedded
         for number, name in enumerate("abcdefghijklmn"):
             Image.fromarray(tissue(32, 32, number)).save(tmp_path / "tiles" / "s0" / f"{name}.png")
         options = {"tiles": tmp_path / "tiles"}
+
     extract("small", **options | {"out": tmp_path / "whole"})
     whole_count = sum(embedded)
     embedded.clear()
+
     out = tmp_path / "pilot"
     for sample, size in ((4, 4), (7, 7), (2, 7), (None, 7)):
         outcome = extract("small", **options | {"out": out, "sample": sample})["s0"]
         assert (outcome.state, outcome.patches + outcome.lost) == ("done", size)
-    assert not run("verify", out, *["--recompute", 2] * (kind == "bags")).returncode
+    recompute = ["--recompute", 2] if kind == "bags" else []
+    assert not run("verify", out, *recompute).returncode
+
     extract("small", **options | {"out": out, "sample": "all"})
     extract("small", **options | {"out": out, "sample": 3})
     assert sum(embedded) == whole_count
@@ -146,7 +155,7 @@ _RUNS = st.fixed_dictionaries(
 def test_any_runs_and_kills_leave_right_rows(reference, tmp_path_factory, runs):
     out = tmp_path_factory.mktemp("out")
     options = reference | {"out": out, "backend": "eager", "device": "cpu", "checkpoint_seconds": 0, "batch_size": 4}
-    held = {}
+    rows_so_far = {}
     for step in runs:
         writes = iter(range(step["writes"]))
 
@@ -156,15 +165,17 @@ def test_any_runs_and_kills_leave_right_rows(reference, tmp_path_factory, runs):
             return publish(*arguments, **keywords)
 
         with mock.patch.object(unit, "publish", dying), mock.patch("wsi_features.store.parts.publish", dying):
-            encoders = list(map(model, step["encoders"]))
+            encoders = [model(name) for name in step["encoders"]]
             with suppress(Killed):
                 wsi_features.extract(**options, encoder=encoders, sample=step["sample"], limit=step["limit"])
+
         for path in out.glob("*/h5_files/*.h5"):
             with h5py.File(path) as h5, h5py.File(reference["out"] / path.relative_to(out)) as whole:
                 rows = sample_rows(whole["coords"][:], len(h5["coords"]))
                 assert np.array_equal(h5["features"][:], whole["features"][:][rows])
-                assert len(rows) >= held.get(path, 0)
-                held[path] = len(rows)
+                assert len(rows) >= rows_so_far.get(path, 0)
+                rows_so_far[path] = len(rows)
+
     wsi_features.extract(**options, encoder=[model("small"), model("resized_pixels")], sample="all")
     for encoder in ("small", "resized_pixels"):
         for slide_id in ("s0", "s1"):
@@ -207,12 +218,15 @@ def test_samples_and_whole_bags_are_not_mixed_unasked(tmp_path):
     training = {"label": "y", "model": "linear", "folds": 2, "to": tmp_path / "model"}
     wsi_features.train(out, **training)
     assert "a sample of 6 evenly spread patches" in (tmp_path / "model" / "results.html").read_text()
+
     new = {"to": tmp_path / "new", "encoder": model("small"), "bags": options["bags"], "backend": "eager"}
     wsi_features.predict(tmp_path / "model", tmp_path / "s0.svs", **new)
     assert len(wsi_features.load_features(tmp_path / "new" / "features", "s0").features) == 6
+
     extract("small", **options, sample=8)
     with pytest.raises(RunError, match=r"trained on samples of 6 patches\. These features are samples of 8 patches"):
         wsi_features.train(out, **training)
+
     extract("small", **options, sample="all", limit=4)
     shutil.copytree(out / "small" / "h5_files", tmp_path / "copied")
     for mixing in (
@@ -224,6 +238,7 @@ def test_samples_and_whole_bags_are_not_mixed_unasked(tmp_path):
     ):
         with pytest.raises(RunError, match="--pool sample"):
             mixing()
+
     assert len(wsi_features.BagDataset(out, pool="sample")) == 12
     wsi_features.train(out, **training, pool="sample", overwrite=True)
 
@@ -240,12 +255,14 @@ def test_an_export_marks_samples_and_mixes_them_only_if_asked(tmp_path):
 
     extract("small", **options, sample=5)
     assert marks() == ["36", "16"]
+
     extract("small", **options, sample="all", limit=1)
     for kind in ("clam", "trident", "patches"):
         assert "--pool sample" in run("export", out, "--format", kind, "--to", tmp_path / kind).stderr
         assert not (tmp_path / kind).exists()
     assert not run("export", out, "--format", "qupath", "--to", tmp_path / "qupath").returncode
     assert marks("--pool", "sample") == ["", "16"]
+
     extract("small", **options, sample="all")
     assert marks() == []
     with h5py.File(to / "h5_files" / "s1.h5") as h5:
@@ -260,6 +277,7 @@ def test_areas_are_estimated_for_the_whole_slide(tmp_path):
         extract("small", csv=slide, out=out, patch_size=64, overlap=32, sample=sample)
         assert not run("map", out, "--name", f"m{sample}", "--clusters", 2).returncode
         areas[sample] = pd.read_csv(out / "small" / "maps" / f"m{sample}" / "areas.csv")
+
     assert set(areas[20]["estimated"]) == {"from a sample"}
     assert "estimated" not in areas["all"]
     assert areas[20]["mm2"].sum() == pytest.approx(areas["all"]["mm2"].sum(), rel=1e-4)

@@ -13,6 +13,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 from tests.support import DATA, extract, extract_arguments, glass, needs_data, run, section, tissue, write_slide
 from wsi_features import WsiFeaturesError, load_features
 from wsi_features.base.options.extracting import Patches, Runtime
+from wsi_features.extraction.segmenter_networks import _decided
 from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.slides.tissue.tiling import Tiling
 
@@ -74,20 +75,24 @@ def test_artefacts_are_taken_out_of_the_tissue(study, tmp_path):
 
 
 def test_a_folder_is_tied_to_its_model(study, tmp_path):
-    own = f"{tmp_path}/own.py:left_half"
-    assert run("tile", *extract_arguments(study, tissue=own)).returncode == 0
+    function = f"{tmp_path}/own.py:left_half"
+    assert run("tile", *extract_arguments(study, tissue=function)).returncode == 0
     assert extract(**study)["a"].patches == 4
+
     write_slide(study["slides"] / "b.svs", section())
     with pytest.raises(WsiFeaturesError, match=r"tiled with --tissue own\.py:left_half"):
         extract(**study)
+
     (tmp_path / "own.py").write_text(CODE.replace("// 2", "// 3"))
     with pytest.raises(WsiFeaturesError, match=r"tissue was own\.py:left_half:"):
-        extract(**study, tissue=own)
+        extract(**study, tissue=function)
 
 
 def test_a_crash_in_the_model_costs_one_slide_and_a_broken_model_none(study, tmp_path):
     result = run("tile", *extract_arguments(study, tissue=f"{tmp_path}/own.py:broken"))
-    assert result.returncode == 2 and "no luck" in result.stderr
+    assert result.returncode == 2
+    assert "no luck" in result.stderr
+
     write_slide(study["slides"] / "square.svs", section(1024, 1024))
     assert run("tile", *extract_arguments(study, tissue=f"{tmp_path}/own.py:crashes")).returncode == 1
     rows = json.loads(run("status", study["out"], "--json").stdout)
@@ -97,11 +102,14 @@ def test_a_crash_in_the_model_costs_one_slide_and_a_broken_model_none(study, tmp
 @needs_data
 def test_a_real_onnx_model_agrees_with_the_rules(tmp_path):
     (tmp_path / "list.csv").write_text(f"path\n{DATA}/slides/CMU-1-Small-Region.svs\n")
-    found = []
-    for name in ("rules", DATA / "weights" / "tissue_unet.onnx"):
-        extract(csv=tmp_path / "list.csv", out=(out := tmp_path / str(len(found))), tissue=name, min_tissue=0.5)
-        found.append(set(map(tuple, load_features(out, "CMU-1-Small-Region").coords.tolist())))
-    assert len(found[0] & found[1]) > 0.7 * len(found[0] | found[1])
+
+    def places_with(search, out):
+        extract(csv=tmp_path / "list.csv", out=out, tissue=search, min_tissue=0.5)
+        return set(map(tuple, load_features(out, "CMU-1-Small-Region").coords.tolist()))
+
+    by_rules = places_with("rules", tmp_path / "0")
+    by_model = places_with(DATA / "weights" / "tissue_unet.onnx", tmp_path / "1")
+    assert len(by_rules & by_model) > 0.7 * len(by_rules | by_model)
 
 
 @pytest.mark.parametrize(
@@ -114,22 +122,29 @@ def test_a_real_onnx_model_agrees_with_the_rules(tmp_path):
 )
 def test_presets_agree_with_their_libraries_on_made_up_weights(tmp_path, role, name, network, classes, mpp):
     torch.manual_seed(0)
-    pixels, module = section(128, 128), network().eval()
+    pixels = section(128, 128)
+    module = network().eval()
     Image.fromarray(pixels).save(tmp_path / "a.jpg", quality=80)
-    seen = Image.open(tmp_path / "a.jpg") if mpp == 10 else pixels
+    seen = Image.open(tmp_path / "a.jpg") if mpp == 10 else pixels  # GrandQC's tissue model takes JPEG pictures
     batch = normalize(to_tensor(seen), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))[None]
+
+    def scores():
+        return module(batch)["out"] if name == "hest" else module(batch)
+
     with torch.no_grad():
         head = module.classifier[-1] if name == "hest" else module.segmentation_head[0]
-        scores = (lambda: module(batch)["out"]) if name == "hest" else (lambda: module(batch))
         head.bias -= scores().mean((0, 2, 3))  # so that every class occurs
         wanted = np.isin(scores()[0].argmax(0), classes)
-    state = module.state_dict()
-    torch.save(
-        {"state_dict": {f"model.{key}": state[key] for key in state}} if name == "hest" else state, tmp_path / "w"
-    )
+    checkpoint = module.state_dict()
+    if name == "hest":
+        checkpoint = {"state_dict": {f"model.{key}": value for key, value in checkpoint.items()}}
+    torch.save(checkpoint, tmp_path / "w")
+
     finder = TissueFinder(Patches(**{role: name}, segmenter_weights=(f"{role}={tmp_path}/w",)), Runtime("cpu"))
-    segmenter = getattr(finder.search(Tiling(**{role: finder.models[role].identity})), role)
-    assert segmenter.mpp == mpp and 0.05 < wanted.mean() < 0.95
+    search = finder.search(Tiling(**{role: finder.models[role].identity}))
+    segmenter = getattr(search, role)
+    assert segmenter.mpp == mpp
+    assert 0.05 < wanted.mean() < 0.95
     assert (segmenter.mark([pixels], mpp)[0] == wanted).mean() > 0.99
 
 
@@ -148,9 +163,11 @@ def test_blurred_patches_of_a_real_slide_are_dropped(tmp_path):
     pixels[512:] = cv2.GaussianBlur(pixels, (0, 0), 4)[512:]
     write_slide(tmp_path / "slides" / "a.svs", pixels, downsamples=(1, 4))
     options = {"slides": tmp_path / "slides", "min_tissue": 0.5}
+
     extract(**options, out=tmp_path / "all")
     extract(**options, out=tmp_path / "sharp", min_sharpness=0.5)
-    everything, sharp = (load_features(tmp_path / name, "a") for name in ("all", "sharp"))
+    everything = load_features(tmp_path / "all", "a")
+    sharp = load_features(tmp_path / "sharp", "a")
     is_sharp = everything.coords[:, 1] < 512
     assert 3 < is_sharp.sum() < len(is_sharp) - 3
     np.testing.assert_array_equal(sharp.coords, everything.coords[is_sharp])
@@ -163,8 +180,12 @@ def test_implausible_tissue_is_said_in_the_run_and_the_report(study):
     faint[1000:1200, 500:3000] = tissue(2500, 200)
     write_slide(study["slides"] / "faint.svs", faint)
     write_slide(study["slides"] / "full.svs", tissue(1024, 1024))
+
     result = run("extract", *extract_arguments(study))
-    assert "faint: Only" in result.stdout and "full: Nearly all" in result.stdout and "  a:" not in result.stdout
+    assert "faint: Only" in result.stdout
+    assert "full: Nearly all" in result.stdout
+    assert "  a:" not in result.stdout
+
     run("report", study["out"])
     assert (study["out"] / "report.html").read_text().count("implausible tissue") == 2
 
@@ -175,9 +196,9 @@ def test_a_folder_begun_under_the_first_rules_finishes_by_them(study, tmp_path):
     write_slide(study["slides"] / "b.svs", pixels, mpp=2)
     run("tile", *extract_arguments(study, limit=1))
     settings = json.loads((study["out"] / "tiling.json").read_text())
-    (study["out"] / "tiling.json").write_text(
-        json.dumps({name: settings[name] for name in settings if name != "rules"})
-    )
+    settings.pop("rules", None)
+    (study["out"] / "tiling.json").write_text(json.dumps(settings))
+
     extract(**study)
     extract(**study | {"out": tmp_path / "new"})
     for out, has_pen in ((study["out"], True), (tmp_path / "new", False)):
@@ -189,7 +210,5 @@ def test_a_folder_begun_under_the_first_rules_finishes_by_them(study, tmp_path):
     ("values", "marked"), [([0, 1], [1]), ([0, 2, 3], [2, 3]), ([0, 9, 120, 130, 255], [130, 255])]
 )
 def test_bytes_are_labels_or_probabilities_and_never_logits(values, marked):
-    from wsi_features.extraction.segmenter_networks import _decided
-
     scores = np.array([[values]], np.uint8)
     assert scores[0][_decided(scores, 0.5)].tolist() == marked

@@ -31,19 +31,26 @@ def write_doubted(folder, kind):
 
 @pytest.mark.parametrize("kind", ["scale", pytest.param("colours", marks=pytest.mark.slow)])
 def test_a_slide_in_doubt_fails_for_as_long_as_the_list_does_not_vouch_for_it(tmp_path, capsys, kind):
-    slides, out, listing = tmp_path / "slides", tmp_path / "out", tmp_path / "list.csv"
+    slides = tmp_path / "slides"
+    out = tmp_path / "out"
+    listing = tmp_path / "list.csv"
     write_doubted(slides, kind)
+
     for command in ("check", "tile", "tile"):
         assert main([command, "--slides", str(slides), "--out", str(tmp_path / "tiled")]) == 1
     failed = extract(slides=slides, out=out)["a"]
-    assert failed.state == "failed" and "--csv list.csv" in failed.remedy
+    assert failed.state == "failed"
+    assert "--csv list.csv" in failed.remedy
     assert not list(tmp_path.rglob("a.h5"))
+
     listing.write_text("slide_id;Vouched\na;TRUE\n")
     assert extract(slides=slides, csv=listing, out=out)["a"].state == "done"
     assert extract("small", slides=slides, out=out)["a"].state == "done"
     assert "vouches" in status(out, capsys)["a"]["doubts"][-1]
+
     listing.write_text("slide_id;Vouched\na;no\n")
     assert extract(slides=slides, csv=listing, out=out)["a"].state == "failed"
+
     listing.write_text("slide_id;Vouched\na;yes\n")
     assert extract(slides=slides, csv=listing, out=out)["a"].skipped
 
@@ -70,15 +77,19 @@ def test_a_lesser_doubt_stays_with_its_slide(tmp_path, capsys):
         write_slide(tmp_path / f"s{number}.svs", pixels if number else tissue(512, 256))
     rows = "".join(f"s{number},p{number},{'ab'[number % 2]}\n" for number in range(8))
     (tmp_path / "list.csv").write_text(f"slide_id,patient,label\n{rows}")
-    out, model = tmp_path / "out", tmp_path / "model"
+    out = tmp_path / "out"
+    model = tmp_path / "model"
+
     extract(csv=tmp_path / "list.csv", out=out, patch_size=64)
     assert [name for name, row in status(out, capsys).items() if row["doubts"]] == ["s0"]
     main(["report", str(out)])
     assert "Nearly all of the slide" in (out / "report.html").read_text()
+
     training = ["train", out, "--label", "label", "--to", model, "--model", "linear", "--folds", 2]
     for command in (["status", out], training):
-        assert main(list(map(str, command))) == 0
-        assert "Nearly all of the slide" in " ".join("".join(capsys.readouterr()).split())
+        assert main([str(word) for word in command]) == 0
+        printed = "".join(capsys.readouterr())
+        assert "Nearly all of the slide" in " ".join(printed.split())
     assert any("Nearly all of the slide" in page.read_text() for page in model.glob("*.html"))
 
 
@@ -97,7 +108,8 @@ def damaged(tmp_path):
     path = write_slide(tmp_path / "slides/a.svs", pixels)
     with path.open("ab") as file:
         file.write(bytes(2 << 20))
-    whole, before = path.read_bytes(), fingerprint(path)
+    whole = path.read_bytes()
+    before = fingerprint(path)
     damage_tile(path, 26)
     damage_tile(path, 31)
     assert fingerprint(path) == before
@@ -109,17 +121,23 @@ def test_a_damaged_slide_is_redone_when_it_is_whole_and_not_before(tmp_path, cap
     path, whole = damaged
     write_bag(tmp_path / "bags/a.h5", [(0, 0), (256, 384), (64, 0)])
     options = {"slides": path.parent, "max_bad_patches": 0.5}
-    options |= {"patch_size": 64} if is_tiled else {"bags": tmp_path / "bags"}
+    if is_tiled:
+        options["patch_size"] = 64
+    else:
+        options["bags"] = tmp_path / "bags"
     out = tmp_path / "out"
     assert extract(**options, out=out)["a"].lost
+
     os.utime(path, (1, 1))
     assert extract(**options, out=out, redo_changed=True)["a"].skipped
     path.write_bytes(whole)
     assert "damaged copy" in status(out, capsys)["a"]["reason"]
     assert "--redo-changed" in extract(**options, out=out)["a"].remedy
+
     redone = extract(**options, out=out, redo_changed=True)["a"]
     assert (redone.state, redone.lost) == ("done", 0)
     assert extract(**options, out=out)["a"].skipped
+
     extract(**options, out=tmp_path / "clean")
     np.testing.assert_array_equal(load_features(out, "a").features, load_features(tmp_path / "clean", "a").features)
 
@@ -129,7 +147,8 @@ def test_a_slide_that_failed_is_tiled_again_when_it_is_whole(tmp_path, damaged):
     options = {"slides": path.parent, "patch_size": 64, "max_bad_patches": 0}
     assert extract(**options, out=tmp_path / "out")["a"].state == "failed"
     path.write_bytes(whole)
-    again, clean = (extract(**options, out=tmp_path / name)["a"] for name in ("out", "clean"))
+    again = extract(**options, out=tmp_path / "out")["a"]
+    clean = extract(**options, out=tmp_path / "clean")["a"]
     assert (again.state, again.patches) == ("done", clean.patches)
 
 

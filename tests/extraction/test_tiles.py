@@ -60,9 +60,11 @@ def stored(out, bag, encoder="pixels"):
 def test_positions_in_names(form, step, kind, side):
     corners = np.array(PLACES) * step
     names = [form.format(x=x, y=y, n=n, half=n // 3, right=x + step) for n, (x, y) in enumerate(corners)]
-    found = positions_of(names, 256)
+    positions = positions_of(names, 256)
     wanted = {"pixels": corners, "grid": corners * 256, "unknown": np.full_like(corners, -1)}[kind]
-    assert (found.kind, found.side, found.coords.tolist()) == (kind, side, wanted.tolist())
+    assert positions.kind == kind
+    assert positions.side == side
+    assert positions.coords.tolist() == wanted.tolist()
 
 
 @pytest.mark.parametrize(
@@ -84,8 +86,8 @@ def test_layouts(tmp_path, files, pattern, counts):
     for name in files.split():
         (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "root" / name).touch()
-    found = find_tile_folders(tmp_path / "root", pattern, lambda _: None)
-    assert {name: len(bag.names()) for name, bag in found.items()} == counts
+    folders = find_tile_folders(tmp_path / "root", pattern, lambda _: None)
+    assert {name: len(folder.names()) for name, folder in folders.items()} == counts
 
 
 @pytest.mark.parametrize("files", ["a_1.png a_2.png b_1.png", "x/a/1.png y/a/1.png", "a/5x/1.png a/20x/1.png"])
@@ -104,12 +106,14 @@ def test_rows_are_the_tiles_and_bad_ones_are_listed(tmp_path):
     write_tile(folder / "tile7.png", shape=(16, 4, 3))
     (folder / "tile2.png").write_bytes((folder / "tile2.png").read_bytes()[:200])
     options = {"tiles": folder.parent, "out": tmp_path / "out"}
+
     assert extract("pixels", **options)["a"].state == "failed"
     assert extract("pixels", max_bad_patches=0.3, **options)["a"].state == "done"
-    found = stored(options["out"], "a")
-    assert found["failed_tiles"].tolist() == [b"tile2.png", b"tile7.png"]
-    assert (found["coords"] == -1).all()
-    for name, row in zip(found["tiles"], found["features"], strict=True):
+
+    datasets = stored(options["out"], "a")
+    assert datasets["failed_tiles"].tolist() == [b"tile2.png", b"tile7.png"]
+    assert (datasets["coords"] == -1).all()
+    for name, row in zip(datasets["tiles"], datasets["features"], strict=True):
         assert np.array_equal(row, np.ravel(Image.open(folder / name.decode()).convert("RGB")))
 
 
@@ -119,7 +123,9 @@ def test_a_mask_in_another_format_is_never_embedded(tmp_path):
     options = {"tiles": tmp_path / "tiles", "out": tmp_path / "out"}
     refused = extract(**options)["a"]
     assert refused.state == "failed"
-    assert extract(tile_pattern=refused.remedy.split("'")[1], **options)["a"].patches == len(PLACES)
+
+    suggested_pattern = refused.remedy.split("'")[1]
+    assert extract(tile_pattern=suggested_pattern, **options)["a"].patches == len(PLACES)
 
 
 def test_columns_and_rows_are_not_exported_as_pixels(tmp_path):
@@ -128,8 +134,10 @@ def test_columns_and_rows_are_not_exported_as_pixels(tmp_path):
         write_tile(tmp_path / "tiles" / "grid" / f"{x}_{y}.png")
     extract(tiles=tmp_path / "tiles", out=tmp_path / "out")
     export = ["export", str(tmp_path / "out")]
+
     assert main([*export, "--format=qupath", f"--to={tmp_path / 'qupath'}"]) == 0
     assert [path.stem for path in (tmp_path / "qupath").glob("*.geojson")] == ["pixels"]
+
     assert main([*export, "--format=clam", f"--to={tmp_path / 'clam'}"]) == 0
     assert [stored(tmp_path, bag, "clam")["coords"].max() for bag in ("pixels", "grid")] == [32, -1]
 
@@ -139,14 +147,17 @@ def test_a_copy_is_the_same_bag_and_another_tile_is_not(tmp_path):
         write_bag(tmp_path / "first" / name, "{x}_{y}.bmp", seed)
     extract(tiles=tmp_path / "first", out=tmp_path / "out", mpp=0.5)
     assert stored(tmp_path / "out", "a", "means")["mpp"] == 0.5
+
     tiles = shutil.copytree(tmp_path / "first", tmp_path / "second")
     write_tile(tiles / "b" / "0_0.bmp", seed=99)
     write_tile(tiles / "c" / "48_0.bmp")
     (tiles / "d" / "0_0.bmp").unlink()
-    found = extract(tiles=tiles, out=tmp_path / "out")
-    assert [item.state for item in found.values()] == ["done", "failed", "failed", "failed"]
-    found = extract(tiles=tiles, out=tmp_path / "out", redo_changed=True)
-    assert [(item.skipped, item.patches) for item in found.values()] == [(True, 6), (False, 6), (False, 7), (False, 5)]
+    outcomes = extract(tiles=tiles, out=tmp_path / "out").values()
+    assert [outcome.state for outcome in outcomes] == ["done", "failed", "failed", "failed"]
+
+    redone = extract(tiles=tiles, out=tmp_path / "out", redo_changed=True).values()
+    assert [outcome.skipped for outcome in redone] == [True, False, False, False]
+    assert [outcome.patches for outcome in redone] == [6, 6, 7, 5]
 
 
 def test_from_tiles_to_a_prediction(tmp_path):
@@ -157,6 +168,7 @@ def test_from_tiles_to_a_prediction(tmp_path):
     (tmp_path / "list.csv").write_text("\n".join(rows))
     extract(tiles=tmp_path / "tiles", csv=tmp_path / "list.csv", out=tmp_path / "out", mpp=0.5)
     wsi_features.train(tmp_path / "out", label="label", to=tmp_path / "model", model="linear", folds=2)
+
     write_bag(tmp_path / "new" / "placed", seed=20)
     write_bag(tmp_path / "new" / "unplaced", "tile{n}.png", seed=21, brightest=155)
     to = tmp_path / "answers"
@@ -173,8 +185,10 @@ def test_a_killed_run_of_tiles_resumes(tmp_path):
     with running("extract", *extract_arguments(options, lease_seconds=1)) as process:
         wait_until(lambda: work_files(options["out"], ".part"))
         os.killpg(process.pid, signal.SIGKILL)
+
     assert not extract(tiles=options["tiles"], out=options["out"], lease_seconds=1)["a"].skipped
     extract(tiles=options["tiles"], out=tmp_path / "clean")
-    resumed, clean = (stored(tmp_path / name, "a", "means") for name in ("out", "clean"))
+    resumed = stored(tmp_path / "out", "a", "means")
+    clean = stored(tmp_path / "clean", "a", "means")
     assert np.array_equal(resumed["tiles"], clean["tiles"])
     assert np.allclose(resumed["features"], clean["features"], atol=1e-6)

@@ -1,6 +1,7 @@
 """Raw slides in, bags and features out."""
 
 import json
+import math
 import tempfile
 from pathlib import Path
 
@@ -49,10 +50,13 @@ def test_each_row_shows_the_place_and_the_field_of_view_that_it_claims(slide_mpp
         (folder / "list.csv").write_text("slide_id,mask\na,m.json\n")
         extract("pixels", csv=folder / "list.csv", out=folder / "out", mpp=mpp, patch_size=size, overlap=overlap)
         bag = load_features(folder / "out", "a")
+
     side = bag.patch_size_level0
-    assert bag.mpp == pytest.approx(mpp, rel=0.051) and side * slide_mpp / size == pytest.approx(bag.mpp, rel=0.01)
+    assert bag.mpp == pytest.approx(mpp, rel=0.051)
+    assert side * slide_mpp / size == pytest.approx(bag.mpp, rel=0.01)
     assert np.diff(np.unique(bag.coords[:, 0])) == pytest.approx(side * (1 - overlap / size), abs=0.5)
-    seen = bag.features.reshape(-1, size, size, 3) * 8 + 4
+
+    seen = bag.features.reshape(-1, size, size, 3) * 8 + 4  # red codes x and green codes y, in steps of 8 pixels
     claimed = bag.coords[:, :, None] + (np.arange(size) + 0.5) * side / size
     inside = (bag.coords + side <= (1400, 1000)).all(axis=1)
     assert np.abs(seen[:, size // 2, :, 0] - claimed[:, 0])[inside].max() < 9
@@ -67,7 +71,9 @@ def test_mixed_scanners_give_one_field_of_view_and_a_slide_without_mpp_is_named(
     write_slide(tmp_path / "d.svs", section(), None)
     write_slide(tmp_path / "blank.svs", glass(900, 900))
     outcomes = extract(slides=tmp_path, out=tmp_path / "out")
-    assert outcomes["blank"].state == "empty" and "mpp column" in outcomes["d"].remedy
+    assert outcomes["blank"].state == "empty"
+    assert "mpp column" in outcomes["d"].remedy
+
     (tmp_path / "list.csv").write_text("slide_id;mpp\na;\nb;\nc;\nd;0,5\n")
     extract(csv=tmp_path / "list.csv", out=tmp_path / "out")
     for name, scale in (("a", 2), ("b", 2), ("c", 1), ("d", 1)):
@@ -90,9 +96,12 @@ def test_pixels_are_resampled_once(tmp_path):
     write_slide(tmp_path / "a.tif", noise, 0.25, compression=None)
     extract("resized_pixels", slides=tmp_path, out=tmp_path / "out", patch_size=40)
     (got,) = load_features(tmp_path / "out", "a").features.reshape(-1, 32, 32, 3)
+
     image = Image.fromarray(noise)
-    once, twice = (step.resize((32, 32), Image.BILINEAR) for step in (image, image.resize((40, 40), Image.BILINEAR)))
-    assert np.abs(got - once).max() <= 1 < 5 < np.abs(got - twice).max()
+    once = image.resize((32, 32), Image.BILINEAR)
+    twice = image.resize((40, 40), Image.BILINEAR).resize((32, 32), Image.BILINEAR)
+    assert np.abs(got - once).max() <= 1
+    assert np.abs(got - twice).max() > 5
 
 
 def test_tile_writes_a_bag_that_reads_as_clam_reads_it_with_overlay_and_contours(tmp_path):
@@ -100,13 +109,20 @@ def test_tile_writes_a_bag_that_reads_as_clam_reads_it_with_overlay_and_contours
     result = run(
         "tile", "--slides", tmp_path, "--out", tmp_path / "out", "--mag", 20, "--patch-size", 64, "--min-tissue", 0.9
     )
-    assert result.returncode == 0 and not list(tmp_path.glob("out/*/recipe.json"))
+    assert result.returncode == 0
+    assert not list(tmp_path.glob("out/*/recipe.json"))
+
     with h5py.File(tmp_path / "out/patches/a.h5") as bag:
-        coords, attributes = bag["coords"][:], dict(bag["coords"].attrs)
-    assert len(coords) == 8 * 4 and attributes["name"] == "a" and attributes["level_dim"].tolist() == [1024, 768]
+        coords = bag["coords"][:]
+        attributes = dict(bag["coords"].attrs)
+    assert len(coords) == 8 * 4
+    assert attributes["name"] == "a"
+    assert attributes["level_dim"].tolist() == [1024, 768]
+
     (feature,) = json.loads((tmp_path / "out/contours/a.geojson").read_text())["features"]
     assert shapely.geometry.shape(feature["geometry"]).bounds == pytest.approx((512, 512, 1536, 1024), abs=24)
     assert Image.open(tmp_path / "out/overlays/a.jpg").width >= 800
+
     extract("pixels", slides=tmp_path, out=tmp_path / "out")
     as_clam = [
         read_region(slide, xy, attributes["patch_level"], attributes["patch_size"]).convert("RGB") for xy in coords
@@ -156,11 +172,13 @@ def test_another_grid_or_mpp_is_refused_and_the_bag_is_kept(tmp_path):
     write_slide(tmp_path / "a.svs", section())
     extract(slides=tmp_path, out=tmp_path / "out")
     bag = (tmp_path / "out/patches/a.h5").read_bytes()
+
     with pytest.raises(WsiFeaturesError, match=r"mpp was 0.5 and is now 1.*--mpp 0.5"):
         extract("small", slides=tmp_path, out=tmp_path / "out", mpp=1)
     (tmp_path / "list.csv").write_text("slide_id,mpp\na,0.25\n")
     assert "another bag" in extract(csv=tmp_path / "list.csv", out=tmp_path / "out")["a"].reason
     assert (tmp_path / "out/patches/a.h5").read_bytes() == bag
+
     (tmp_path / "out/patches/a.h5").unlink()
     assert extract(slides=tmp_path, out=tmp_path / "out")["a"].skipped
     assert (tmp_path / "out/patches/a.h5").read_bytes() == bag
@@ -172,20 +190,24 @@ def test_a_damaged_tile_does_not_stop_the_search_for_tissue(tmp_path, downsample
     damage_tile(path, 10 * 32 + 10 if page == 0 else 2 * 8 + 2, page)
     extract("small", slides=tmp_path, out=tmp_path / "out")
     bag = load_features(tmp_path / "out", "a")
-    assert bag.failed_coords.tolist() == lost and len(bag.coords) == 8 * 4 - len(lost)
+    assert bag.failed_coords.tolist() == lost
+    assert len(bag.coords) == 8 * 4 - len(lost)
 
 
 def write_sparse(path, side, levels):
     """Tissue in one corner at level 0, and no other tile stored."""
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
         for downsample in levels:
-            width, tiles = side // downsample, -(-side // downsample // 512)
+            width = side // downsample
+            tiles_across = math.ceil(width / 512)
+            tissue_side = 4096 // downsample
+            tissue_tiles = math.ceil(8 / downsample)
             pixels = glass(512, 512)
-            pixels[: 4096 // downsample, : 4096 // downsample] = tissue(512, 512)[
-                : 4096 // downsample, : 4096 // downsample
-            ]
-            data, reach = imagecodecs.jpeg8_encode(pixels), -(-8 // downsample)
-            stored = (data if max(divmod(index, tiles)) < reach else b"" for index in range(tiles**2))
+            pixels[:tissue_side, :tissue_side] = tissue(512, 512)[:tissue_side, :tissue_side]
+            data = imagecodecs.jpeg8_encode(pixels)
+            stored = (
+                data if max(divmod(index, tiles_across)) < tissue_tiles else b"" for index in range(tiles_across**2)
+            )
             options = {"resolution": (2e4, 2e4), "resolutionunit": "CENTIMETER", "subfiletype": int(downsample > 1)}
             tiff.write(
                 stored,
@@ -202,12 +224,13 @@ def write_sparse(path, side, levels):
 def test_memory_stays_flat_from_10_000_to_100_000_pixels(tmp_path, levels):
     peaks = []
     for side in (10_000, 100_000):
-        (folder := tmp_path / str(side)).mkdir()
+        folder = tmp_path / str(side)
+        folder.mkdir()
         write_sparse(folder / "a.tif", side, levels)
-        code, output, peak = peak_megabytes(
-            "extract", *extract_arguments({"slides": folder, "out": folder / "out"}, "small")
-        )
-        assert code == 0 and 256 <= len(load_features(folder / "out", "a").coords) <= 17 * 17, output
+        arguments = extract_arguments({"slides": folder, "out": folder / "out"}, "small")
+        code, output, peak = peak_megabytes("extract", *arguments)
+        assert code == 0, output
+        assert 256 <= len(load_features(folder / "out", "a").coords) <= 17 * 17, output
         peaks.append(peak)
     assert peaks[1] < 1.15 * peaks[0]
 
@@ -226,4 +249,6 @@ def test_input_past_a_limit_is_refused_at_once(tmp_path, side, options, words):
     code, output, peak = peak_megabytes(
         "tile", "--slides", tmp_path, "--out", tmp_path / "out", *options, cap_gigabytes=2, timeout=20
     )
-    assert code in (1, 2) and words in output and peak < 400
+    assert code in (1, 2)
+    assert words in output
+    assert peak < 400
