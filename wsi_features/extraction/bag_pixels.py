@@ -11,7 +11,7 @@ from wsi_features.base.errors import ItemError
 from wsi_features.base.options.extracting import Patches
 from wsi_features.base.pixels import NEARLY, Picture, resample
 from wsi_features.encoders.preprocessing import Preprocessing
-from wsi_features.extraction.tiles import TilePatches
+from wsi_features.extraction.precut_tiles import TilePatches
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.doubts import InDoubt, doubts_about

@@ -18,7 +18,7 @@ from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output, OutputT, Unit
 from wsi_features.extraction.bag_pixels import open_for_bag
 from wsi_features.extraction.portions import SinkOfSome
-from wsi_features.extraction.tiling import SlideBag
+from wsi_features.extraction.slide_bag import SlideBag
 from wsi_features.extraction.unit import SlideItems, SlideUnit
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry

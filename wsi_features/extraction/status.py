@@ -14,7 +14,7 @@ from wsi_features.engine.notes import read_note
 from wsi_features.extraction import older_bags
 from wsi_features.extraction.bag_files import WHOLE_FILE_BYTES, OwnBag
 from wsi_features.extraction.damage import any_reads
-from wsi_features.extraction.tiles import tiles_digest
+from wsi_features.extraction.precut_tiles import tiles_digest
 from wsi_features.slides.bags.dialects import Bag, bag_files, read_bag
 from wsi_features.slides.doubts import VOUCHED_FOR
 from wsi_features.slides.lists.entries import Entry

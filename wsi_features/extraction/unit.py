@@ -19,9 +19,9 @@ from wsi_features.engine.events import Note, Outcome
 from wsi_features.engine.units import Copy, Empty
 from wsi_features.extraction.bag_pixels import BagPixels, Opener, open_for_bag
 from wsi_features.extraction.portions import Portion, SinkOfSome
+from wsi_features.extraction.precut_tiles import TileWatch
+from wsi_features.extraction.slide_bag import NO_TISSUE, SlideBag
 from wsi_features.extraction.status import FileState, SlideInputs, SlideStatus
-from wsi_features.extraction.tiles import TileWatch
-from wsi_features.extraction.tiling import NO_TISSUE, SlideBag
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.lists.entries import Entry

@@ -13,7 +13,7 @@ from PIL import Image
 from wsi_features.base.errors import UnitError, WsiFeaturesError, if_readable
 from wsi_features.engine.units import Empty
 from wsi_features.extraction.bag_files import WHOLE_FILE_BYTES
-from wsi_features.extraction.tiles import read_tile
+from wsi_features.extraction.precut_tiles import read_tile
 from wsi_features.features.feature_file import FeatureFile
 from wsi_features.features.feature_sets import FeatureSet, PatchSet
 from wsi_features.features.pictures.drawing import Placed, placed_by, thumbnail_of

@@ -7,7 +7,7 @@ from wsi_features.engine.notes import read_note
 from wsi_features.engine.task import outcome_of
 from wsi_features.extraction.grid_choice import stored_tiling
 from wsi_features.extraction.segmenters import TissueFinder
-from wsi_features.extraction.tiling import NO_TISSUE, BagRules, SlideBag
+from wsi_features.extraction.slide_bag import NO_TISSUE, BagRules, SlideBag
 from wsi_features.features.feature_sets import PatchSet
 from wsi_features.store.folder import OutputFolder
 

@@ -14,7 +14,7 @@ from wsi_features.engine.units import Output
 from wsi_features.extraction.grid_choice import require_same_grid
 from wsi_features.extraction.grid_plan import GridPlan
 from wsi_features.extraction.several_grids import TilingOfGrids
-from wsi_features.extraction.tiling import SlideBag
+from wsi_features.extraction.slide_bag import SlideBag
 from wsi_features.jobs.job import Job
 from wsi_features.jobs.stage import Stage, Work
 

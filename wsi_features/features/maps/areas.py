@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 
 from wsi_features.base.errors import UnitError
-from wsi_features.extraction.tiles import given_bag
+from wsi_features.extraction.precut_tiles import given_bag
 from wsi_features.features.maps.patch_map import Scores
 from wsi_features.features.slide import CohortSlide, rows_at
 from wsi_features.slides.sampling import sample_rows

@@ -10,7 +10,7 @@ from wsi_features.base.errors import UnitError
 from wsi_features.base.options.extracting import Patches
 from wsi_features.base.pixels import resample
 from wsi_features.extraction.bag_pixels import BagPixels
-from wsi_features.extraction.tiles import given_bag
+from wsi_features.extraction.precut_tiles import given_bag
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.features.slide import CohortSlide
 from wsi_features.slides.bags.dialects import Bag, read_bag

@@ -19,9 +19,9 @@ from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
 from wsi_features.extraction.bag_files import OwnBag
 from wsi_features.extraction.grid_plan import GridPlan
+from wsi_features.extraction.precut_tiles import given_bag
 from wsi_features.extraction.scales import MIXED_FIELD_OF_VIEW
 from wsi_features.extraction.selection import SlideSelection
-from wsi_features.extraction.tiles import given_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.grid import PatchGrid
 from wsi_features.slides.lists.entries import Entry

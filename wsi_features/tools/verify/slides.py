@@ -19,9 +19,9 @@ from wsi_features.base.options.extracting import Patches, Runtime
 from wsi_features.base.options.reading import Verifying
 from wsi_features.encoders.backends.agreement import relative_distances
 from wsi_features.engine.task import outcome_of
+from wsi_features.extraction.precut_tiles import given_bag
 from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.extraction.status import FileState, SlideInputs, SlideStatus, slide_status, tiling_of
-from wsi_features.extraction.tiles import given_bag
 from wsi_features.features.feature_sets import OwnFeatures
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about

@@ -12,9 +12,9 @@ from wsi_features.engine.events import Emit, Note, Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Copy, Empty, Output
 from wsi_features.extraction.bag_files import NewBag
+from wsi_features.extraction.precut_tiles import given_bag
 from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.extraction.status import REDO_CHANGED, SlideInputs
-from wsi_features.extraction.tiles import given_bag
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import scale_doubt
 from wsi_features.slides.lists.entries import Entry
