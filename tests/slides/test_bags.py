@@ -1,3 +1,5 @@
+"""Other tools' bags of patch coordinates, and the grids that they give."""
+
 import h5py
 import numpy as np
 import pytest
@@ -30,7 +32,7 @@ def geometry(grid):
 def test_dialects(tmp_path, attributes, expected):
     grid = read_bag(write_bag(tmp_path / "a.h5", COORDS, 256, **attributes)).grid(LEVELS)
     assert geometry(grid) == expected
-    assert grid.coords.tolist() == list(map(list, COORDS))
+    assert grid.coords.tolist() == [list(corner) for corner in COORDS]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +61,7 @@ def test_a_huge_or_damaged_bag_is_refused_without_reading_it(tmp_path):
         bag.create_dataset("coords", (10**11, 2), np.int64, chunks=(1000, 2))
     with pytest.raises(UnitError, match="limit is 10,000,000"):
         read_bag(tmp_path / "a.h5")
+
     (tmp_path / "a.h5").write_bytes(b"half")
     with pytest.raises(UnitError, match="damaged"):
         read_bag(tmp_path / "a.h5")
@@ -66,10 +69,15 @@ def test_a_huge_or_damaged_bag_is_refused_without_reading_it(tmp_path):
 
 def test_the_coordinates_of_stored_pixels_are_brought_to_level_0(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as bag:
-        bag["imgs"], bag["coords"] = np.zeros((1, 32, 32, 3), np.uint8), [[10, 20]]
+        bag["imgs"] = np.zeros((1, 32, 32, 3), np.uint8)
+        bag["coords"] = [[10, 20]]
         bag["imgs"].attrs.update(downsample=(4.001, 4.001), level_dim=(1000, 1000), downsampled_level_dim=(500, 500))
+
     bag = read_bag(tmp_path / "a.h5")
-    assert (bag.coords.tolist(), bag.footprint) == ([[80, 160]], 256)
+
+    # The level's downsample of 4 and CLAM's further one of 2 make a factor of 8.
+    assert bag.coords.tolist() == [[80, 160]]
+    assert bag.footprint == 256
 
 
 @needs_data
@@ -78,5 +86,7 @@ def test_published_bags():
     arrays = np.load(DATA / "bags/slide2vec/test-wsi.coordinates.npz")
     assert geometry(hs2p) == (0, 444, 224, 444)
     np.testing.assert_array_equal(hs2p.coords.T, [arrays["x"], arrays["y"]])
+
     clam = read_bag(next(DATA.glob("bags/clam_coords/*.h5"))).grid([Level(14_280, 15_171, 1)])
-    assert (len(clam.coords), *geometry(clam)) == (1702, 0, 256, 256, 256)
+    assert len(clam.coords) == 1702
+    assert geometry(clam) == (0, 256, 256, 256)

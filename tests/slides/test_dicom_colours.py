@@ -31,7 +31,17 @@ FRAMES = {
     "j2k of ycbcr": lambda tile: jpeg_2000(as_ycbcr(tile), False),
     "j2k subsampled": aperio_ycbcr_tile,
 }
-CASES = [(name, tag) for name in FRAMES for tag in ("RGB", "YBR_ICT" if "j2k" in name else "YBR_FULL_422")]
+
+
+def frames_and_tags():
+    """Pair each kind of frame with the tag for RGB, and with its codec's tag for YCbCr."""
+    pairs = []
+    for name in FRAMES:
+        ycbcr_tag = "YBR_ICT" if "j2k" in name else "YBR_FULL_422"
+        pairs += [(name, "RGB"), (name, ycbcr_tag)]
+    # Nothing in its stream or its tag says YCbCr, so it is left to the warning about odd colours.
+    pairs.remove(("j2k of ycbcr", "RGB"))
+    return pairs
 
 
 def write(path, name, tag):
@@ -40,13 +50,13 @@ def write(path, name, tag):
     return path
 
 
-# Nothing in the stream or the tag of the last case says YCbCr, so it is left to the warning about odd colours.
-@pytest.mark.parametrize(("name", "tag"), [case for case in CASES if case != ("j2k of ycbcr", "RGB")])
+@pytest.mark.parametrize(("name", "tag"), frames_and_tags())
 def test_the_frames_own_word_counts_for_more_than_the_tag(tmp_path, name, tag):
     with open_slide(write(tmp_path / "a.dcm", name, tag)) as slide:
-        found = slide.read_patch(0, 48, 0, 192)[..., :3]
-        np.testing.assert_allclose(found.mean(axis=(0, 1)), PIXELS[:, 48:240].mean(axis=(0, 1)), atol=2)
-        assert slide.info.mpp == (0.5, 0.5) and slide.icc_profile()
+        patch = slide.read_patch(0, 48, 0, 192)[..., :3]
+        np.testing.assert_allclose(patch.mean(axis=(0, 1)), PIXELS[:, 48:240].mean(axis=(0, 1)), atol=2)
+        assert slide.info.mpp == (0.5, 0.5)
+        assert slide.icc_profile()
 
 
 def test_verify_finds_a_slide_that_was_embedded_by_its_tag(tmp_path, monkeypatch):
@@ -54,4 +64,5 @@ def test_verify_finds_a_slide_that_was_embedded_by_its_tag(tmp_path, monkeypatch
     with monkeypatch.context() as patched:
         patched.setattr(Instance, "may_hold_ycbcr", None)
         assert extract(csv=path, out=tmp_path / "out", patch_size=96)["a"].state == "done"
+
     assert "wrong colours" in run("verify", tmp_path / "out", "--recompute", 1).stdout

@@ -1,4 +1,7 @@
+"""HALO's annotations, and the files of shapes that we refuse."""
+
 import json
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -33,8 +36,14 @@ def test_halo(tmp_path, name):
     }
     body = "".join(f'<Annotation Name="{key}"><Regions>{text}</Regions></Annotation>' for key, text in layers.items())
     (tmp_path / name).write_text(f"<Annotations>{body}</Annotations>")
+
     drawn = read_annotations(annotation_files(tmp_path)["a"][0], INFO, lambda _: None)
-    areas = {key: drawn.region([key]).coverage(np.zeros(1), 0, 1000)[0] * 1e6 for key in drawn.classes}
+
+    areas = {}
+    for class_name in drawn.classes:
+        share_of_slide = drawn.region([class_name]).coverage(np.zeros(1), 0, 1000)[0]
+        areas[class_name] = share_of_slide * 1e6
+    # The tumour is a square of 100², less a hole of 40² that has an island of 10² in it.
     assert areas == pytest.approx({"Tumor": 8500, "Stroma": np.pi * 5000}, rel=1e-3)
     assert drawn.without_area == ["Mitoses"]
 
@@ -45,7 +54,7 @@ def test_a_real_halo_file():
         pytest.skip("needs the shared data")
     polygons = read_drawing(path).polygons
     assert list(polygons) == ["TP1", *(f"Layer {number} voor Rolf" for number in (1, 2, 3))]
-    assert any(polygon.interiors for parts in polygons.values() for polygon in parts)
+    assert any(polygon.interiors for polygon in chain.from_iterable(polygons.values()))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""The arithmetic of patches: their scale, their lattice, and how much of each a region covers."""
+
 import numpy as np
 import pytest
 import shapely
@@ -38,8 +40,10 @@ def test_the_field_of_view_is_within_five_percent_and_detail_is_not_invented(ste
 @given(st.integers(1, 5000), st.integers(1, 600), st.floats(0.1, 1))
 def test_a_lattice_covers_the_length_with_no_patch_to_spare(length, footprint, stride):
     starts = lattice(length, footprint, max(1, int(footprint * stride)))
-    assert starts[0] == 0 and starts[-1] < length <= starts[-1] + footprint
-    assert len(starts) == 1 or starts[-2] + footprint < length
+    assert starts[0] == 0
+    assert starts[-1] < length <= starts[-1] + footprint
+    if len(starts) > 1:
+        assert starts[-2] + footprint < length
 
 
 @given(st.integers(0, 19), st.integers(0, 19), st.integers(1, 20), st.integers(1, 90), st.integers(0, 250))
@@ -49,5 +53,6 @@ def test_raster_and_polygon_coverage_equal_the_overlap_of_rectangles(left, top, 
     box = shapely.box(left * 7.5, top * 6, (left + extent) * 7.5, (top + extent) * 6)
     xs = np.arange(0, 320, 23)
     expected = [box.intersection(shapely.box(x, y, x + side, y + side)).area / side**2 for x in xs]
+
     for region in (RasterRegion(shares, (7.5, 6)), PolygonRegion(box)):
         np.testing.assert_allclose(region.coverage(xs, y, side), expected, atol=1e-9)

@@ -1,3 +1,5 @@
+"""Slide lists as people save them: the clean list's rows, or a message that names the cause."""
+
 import csv
 import io
 import tempfile
@@ -60,14 +62,15 @@ def test_a_workbook_is_read_as_excel_shows_it(tmp_path):
         sheet.append(row)
     sheet["A4"].number_format = "000"
     book.save(tmp_path / "list.xlsx")
+
     assert summary(read_list(tmp_path / "list.xlsx")) == EXPECTED
 
 
-names = st.text("ab7é .,;\t\"'-", min_size=1, max_size=8).map(lambda text: f"s{text}1")
+NAMES = st.text("ab7é .,;\t\"'-", min_size=1, max_size=8).map(lambda text: f"s{text}1")
 
 
 @given(
-    st.lists(st.tuples(names, names), min_size=1, max_size=6),
+    st.lists(st.tuples(NAMES, NAMES), min_size=1, max_size=6),
     st.sampled_from(",;\t"),
     st.sampled_from(["utf-8", "utf-16", "cp1252"]),
 )
@@ -84,7 +87,7 @@ def test_whatever_the_csv_module_writes_comes_back(rows, delimiter, encoding):
     [
         ("a.svs\nb.svs\n", {}, ["a.svs", "b.svs"]),
         ("case_1;0,5\ncase_2;0,5\n", {}, ["case_1", "case_2"]),
-        ("tumour,left\nnormal,right\n", {"exists": {"left", "right"}.__contains__}, ["left", "right"]),
+        ("tumour,left\nnormal,right\n", {"exists": lambda name: name in ("left", "right")}, ["left", "right"]),
         ("barcode,label\nx,1\n", {"id_column": "Barcode"}, ["x"]),
         ("p,x\nq,y\n", {"id_column": "2"}, ["x", "y"]),
         ("slide_id\na;1.svs\nb|2.svs\n", {}, ["a;1.svs", "b|2.svs"]),
@@ -159,21 +162,27 @@ def test_values_are_no_header_and_a_sum_is_no_slide(tmp_path, content):
 def test_what_only_looks_like_a_header_or_a_sum(tmp_path):
     assert [row.name for row in read(tmp_path, "a.svs,WSI\nb.svs,TMA\n")] == ["a.svs", "b.svs"]
     assert len(read(tmp_path, "slide_id\na\nTotal\n", exists=lambda _: True)) == 2
-    for content, words in (("barcode,kind\na,WSI\nb,WSI\n", "no slide_id"), ("slide_id,y,y\na,1,2\n", "two values")):
-        with pytest.raises(RunError, match=words):
-            read(tmp_path, content)
+    with pytest.raises(RunError, match="no slide_id"):
+        read(tmp_path, "barcode,kind\na,WSI\nb,WSI\n")
+    with pytest.raises(RunError, match="two values"):
+        read(tmp_path, "slide_id,y,y\na,1,2\n")
 
 
 @pytest.mark.parametrize(
-    ("encodings", "labels"),
+    ("encoding", "labels"),
     [
-        (["cp1250"] * 2, ["złośliwy", "łagodny"]),
-        (["gbk"] * 2, ["肿瘤", "正常"]),
-        (["cp1251"] * 2, ["опухоль", "норма"]),
-        (["cp1252"] * 2, ["très", "São Paulo"]),
+        ("cp1250", ["złośliwy", "łagodny"]),
+        ("gbk", ["肿瘤", "正常"]),
+        ("cp1251", ["опухоль", "норма"]),
+        ("cp1252", ["très", "São Paulo"]),
     ],
 )
-def test_code_pages_are_read_and_a_guess_is_named(tmp_path, encodings, labels):
-    rows, said = [f"s,{label}\n".encode(code) for code, label in zip(encodings, labels, strict=True)], []
-    listed = read(tmp_path, b"".join([b"slide_id,label\n", *rows, b"\x1a"]), warn=said.append)
-    assert [row.columns["label"] for row in listed] == labels and "save it as CSV UTF-8" in said[0]
+def test_code_pages_are_read_and_a_guess_is_named(tmp_path, encoding, labels):
+    rows = [f"s,{label}\n".encode(encoding) for label in labels]
+    content = b"".join([b"slide_id,label\n", *rows, b"\x1a"])  # with DOS's end of file
+    warnings = []
+
+    listed = read(tmp_path, content, warn=warnings.append)
+
+    assert [row.columns["label"] for row in listed] == labels
+    assert "save it as CSV UTF-8" in warnings[0]

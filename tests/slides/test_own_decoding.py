@@ -27,6 +27,7 @@ from wsi_features.slides.readers.formats import openslide_slide
 
 @pytest.fixture(scope="module", params=MAKERS)
 def pair(request, tmp_path_factory):
+    """A slide of each format, opened by us and by OpenSlide."""
     path = MAKERS[request.param](tmp_path_factory.mktemp("slide") / "slide")
     with open_slide(path) as ours, openslide.OpenSlide(path) as theirs:
         yield ours, theirs
@@ -57,6 +58,7 @@ def test_strips_hold_the_same_patches(pair, level, corner, size, overlap):
     footprint = round(size * theirs.level_downsamples[level])
     coords = np.array([(corner[0] + number * (footprint - overlap), corner[1]) for number in range(4)])
     patches = SlidePatches(ours, PatchGrid(coords, level, size, size, footprint), "background", icc=False)
+
     for run, strip in patches.strips(np.arange(4)):
         for index, place in enumerate(coords[run].tolist()):
             expected = opaque(np.asarray(theirs.read_region(place, level, (size, size))), WHITE)
@@ -80,28 +82,36 @@ def test_every_fraction_near_a_whole_pixel_and_seams_that_stay_translucent(tmp_p
     elif not between_pixels.compiled_kernel():
         pytest.skip("the install had no compiler")
     path = write_slide(tmp_path / "a.svs", np.tile(PIXELS[:200], (1, 6, 1))[:, :4001], downsamples=(1, 2), tile=32)
-    translucent = 0
+    has_translucent_seam = False
+
     with open_slide(path) as ours, openslide.OpenSlide(path) as theirs:
         for x in [*range(60), *range(60, 3900, 7)]:
             for y in (0, 2, 41):
                 pixels = ours.read_patch(1, x, y, 40)
-                translucent += pixels.shape[2] == 4
+                if pixels.shape[2] == 4:
+                    has_translucent_seam = True
                 np.testing.assert_array_equal(rgba(pixels), theirs.read_region((x, y), 1, (40, 40)))
-        assert ours._direct_level(1).interpolates and translucent
+        assert ours._direct_level(1).interpolates
+    assert has_translucent_seam
 
 
 def test_a_lone_pixel_of_a_tile_at_a_nearly_whole_position(tmp_path):
     path = write_slide(tmp_path / "a.svs", np.tile(PIXELS, (7, 6, 1))[:4001, :4001], downsamples=(1, 2), tile=16)
     with open_slide(path) as ours, openslide.OpenSlide(path) as theirs:
         for x, y, size in product(range(6, 40, 2), range(6, 40, 2), (1, 2, 3, 11)):
-            np.testing.assert_array_equal(
-                rgba(ours.read_patch(1, x, y, size)), theirs.read_region((x, y), 1, (size,) * 2)
-            )
+            expected = theirs.read_region((x, y), 1, (size, size))
+            np.testing.assert_array_equal(rgba(ours.read_patch(1, x, y, size)), expected)
 
 
 def test_an_openslide_that_interpolates_differently_is_followed(tmp_path, monkeypatch):
-    path, real = MAKERS["svs"](tmp_path), openslide_slide.interpolate
-    monkeypatch.setattr(openslide_slide, "interpolate", lambda *given: (real(*given)[0] ^ 1, []))
+    path = MAKERS["svs"](tmp_path)
+    interpolate = openslide_slide.interpolate
+
+    def off_by_one(*arguments):
+        strip, _ = interpolate(*arguments)
+        return strip ^ 1, []
+
+    monkeypatch.setattr(openslide_slide, "interpolate", off_by_one)
     with open_slide(path) as ours, openslide.OpenSlide(path) as theirs:
         np.testing.assert_array_equal(rgba(ours.read_patch(1, 33, 71, 99)), theirs.read_region((33, 71), 1, (99, 99)))
         assert ours.read_strip(1, [33, 99], 71, 99, WHITE) is None
@@ -122,10 +132,11 @@ def test_a_strip_is_resized_to_the_very_values_of_its_patches(size, target, inte
 def test_a_damaged_tile_in_a_strip_costs_only_its_patch(tmp_path):
     damage_tile(write_slide(tmp_path / "a.svs", tissue(1024, 128)), 3)
     write_bag(tmp_path / "bags" / "a.h5", [(x, 0) for x in range(0, 1024, 128)], 128)
-    outcome = extract(slides=tmp_path, bags=tmp_path / "bags", out=tmp_path / "out", max_bad_patches=0.5, threads=1)[
-        "a"
-    ]
-    assert (outcome.patches, outcome.lost) == (7, 1)
+
+    outcomes = extract(slides=tmp_path, bags=tmp_path / "bags", out=tmp_path / "out", max_bad_patches=0.5, threads=1)
+
+    assert outcomes["a"].patches == 7
+    assert outcomes["a"].lost == 1
 
 
 @pytest.mark.parametrize("maker", [dicom, ndpi])
@@ -136,8 +147,20 @@ def test_damage_in_dicom_and_ndpi_is_noticed(tmp_path, maker):
     with path.open("r+b") as file:
         file.seek(offset + count // 2)
         file.write(bytes(count // 3))
+
     with open_slide(path) as slide, pytest.raises(ItemError, match="Tile 9"):
         slide.read_patch(0, 0, 0, 600)
+
+
+def saved_as_jpeg_2000(options):
+    file = io.BytesIO()
+    Image.fromarray(tissue(128, 96)).save(file, "JPEG2000", **options)
+    return file
+
+
+def decoded_at_half_size(file):
+    decode_half = jpeg_2000.halving(lambda data, _: jpeg_2000.decode(data, 1 << 20))
+    return decode_half(file.getvalue(), 0)
 
 
 @pytest.mark.parametrize(
@@ -145,20 +168,23 @@ def test_damage_in_dicom_and_ndpi_is_noticed(tmp_path, maker):
     [{}, {"progression": "RPCL", "quality_layers": [20, 5], "precinct_size": (64, 64)}, {"irreversible": False}],
 )
 def test_half_size_jpeg_2000_equals_pillows_reduced_decoding(options):
-    Image.fromarray(tissue(128, 96)).save(file := io.BytesIO(), "JPEG2000", **{"irreversible": True} | options)
+    file = saved_as_jpeg_2000({"irreversible": True} | options)
     expected = Image.open(file)
     expected.reduce = 1
     expected.load()
-    stream = file.getvalue()
-    half = jpeg_2000.halving(lambda data, _: jpeg_2000.decode(data, 1 << 20))(stream, 0)
-    assert half.shape == (48, 64, 3) and np.abs(half.astype(int) - expected).max() <= 1
+
+    half = decoded_at_half_size(file)
+
+    assert half.shape == (48, 64, 3)
+    assert np.abs(half.astype(int) - expected).max() <= 1
 
 
 @pytest.mark.parametrize("options", [{"quality_layers": [20, 5]}, {"tile_size": (64, 64)}])
 def test_jpeg_2000_that_cannot_be_cut_short_is_shrunk_after_decoding(options):
-    Image.fromarray(tissue(128, 96)).save(file := io.BytesIO(), "JPEG2000", **options)
-    half = jpeg_2000.halving(lambda data, _: jpeg_2000.decode(data, 1 << 20))(file.getvalue(), 0)
-    assert np.abs(half.astype(int) - Image.open(file).resize((64, 48), Image.BOX)).max() <= 1
+    file = saved_as_jpeg_2000(options)
+    half = decoded_at_half_size(file)
+    expected = Image.open(file).resize((64, 48), Image.BOX)
+    assert np.abs(half.astype(int) - expected).max() <= 1
 
 
 @needs_data
@@ -167,25 +193,27 @@ def test_real_slides_at_half_size(name):
     with open_slide(DATA / "slides" / name) as slide:
         x, y = slide._direct_level(0).tiles.fullest_corner()
         expected = Image.fromarray(slide.read_patch(0, x, y, 256)).resize((128, 128), Image.BOX)
-        assert np.abs(slide.at_half_size(0).read_patch(0, x, y, 128).astype(int) - expected).mean() < 8
+        half = slide.at_half_size(0).read_patch(0, x, y, 128)
+        assert np.abs(half.astype(int) - expected).mean() < 8
 
 
 def test_half_size_is_recorded_and_each_encoder_gets_it_only_if_it_shrinks_that_much(tmp_path):
     write_slide(tmp_path / "a.svs", tissue(1536, 1024))
-    write_bag(tmp_path / "bags" / "a.h5", [(x, y) for x in (0, 512, 1024) for y in (0, 512)], 512)
+    write_bag(tmp_path / "bags" / "a.h5", list(product((0, 512, 1024), (0, 512))), 512)
     cohort = {"slides": tmp_path, "bags": tmp_path / "bags"}
-
     both = [model("means"), model("unresized")]
 
     def features(out, encoders, **options):
         wsi_features.extract(**cohort, out=tmp_path / out, encoder=encoders, backend="eager", device="cpu", **options)
-        return {
-            path.name: load_features(path.parent, "a", path.name).features for path in tmp_path.glob(f"{out}/[mu]*")
-        }
+        names = [folder.name for folder in tmp_path.glob(f"{out}/[mu]*")]  # means and unresized
+        return {name: load_features(tmp_path / out, "a", name).features for name in names}
 
-    full, mixed = features("full", both), features("mixed", both, half_size=True)
+    full = features("full", both)
+    mixed = features("mixed", both, half_size=True)
+    alone = features("alone", both[:1], half_size=True)
+
     np.testing.assert_array_equal(mixed["unresized"], full["unresized"])
-    np.testing.assert_array_equal(mixed["means"], features("alone", both[:1], half_size=True)["means"])
+    np.testing.assert_array_equal(mixed["means"], alone["means"])
     assert 0 < np.abs(mixed["means"] - full["means"]).max() < 0.02
     assert main(["verify", str(tmp_path / "mixed"), "--recompute", "1"]) == 0
     with pytest.raises(WsiFeaturesError, match="half_size"):

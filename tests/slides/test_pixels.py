@@ -1,6 +1,7 @@
 """Files whose tags mislead: colours, scenes, fluorescence, bounds and resolution."""
 
 import json
+from itertools import product
 
 import imagecodecs
 import numpy as np
@@ -25,9 +26,14 @@ def ycbcr(pixels):
 
 
 def write_tiles(path, encode, compression, photometric, **options):
-    tiles = (encode(PIXELS[y : y + 256, x : x + 256].copy()) for y in (0, 256) for x in (0, 256))
-    options |= {"description": "Aperio x|MPP = 0.5", "metadata": None} if path.suffix == ".svs" else CENTIMETRES
-    options |= {"photometric": "ycbcr", "subsampling": (1, 1)} if compression == 8 else {}
+    """Write tiles as `encode` gives them, under a photometric tag that may or may not fit them."""
+    tiles = (encode(PIXELS[y : y + 256, x : x + 256].copy()) for y, x in product((0, 256), (0, 256)))
+    if path.suffix == ".svs":
+        options.update(description="Aperio x|MPP = 0.5", metadata=None)
+    else:
+        options.update(CENTIMETRES)
+    if compression == 8:  # Deflate
+        options.update(photometric="ycbcr", subsampling=(1, 1))
     tifffile.imwrite(path, tiles, shape=PIXELS.shape, dtype="u1", tile=(256, 256), compression=compression, **options)
     with tifffile.TiffFile(path, mode="r+") as tiff:
         tiff.pages[0].tags["PhotometricInterpretation"].overwrite({"rgb": 2, "ycbcr": 6}[photometric])
@@ -52,8 +58,7 @@ def j2k(convert):
     [
         *(
             (name, jpeg(subsampling=kind), 7, "rgb")
-            for name in ("a.ome.tif", "a.tif", "a.svs")
-            for kind in ("420", "444")
+            for name, kind in product(("a.ome.tif", "a.tif", "a.svs"), ("420", "444"))
         ),
         ("a.tif", jpeg(outcolorspace="rgb", subsampling="444"), 7, "ycbcr"),
         ("a.svs", rgb_jpeg_with_jfif, 7, "rgb"),
@@ -76,20 +81,26 @@ def test_colours_come_from_the_stream_and_every_readable_codec_is_read(tmp_path,
 def test_what_libvips_writes(name):
     with open_slide(CASES / name) as slide:
         error = slide.read_patch(0, 0, 0, 512).astype(int) - np.asarray(Image.open(CASES / "vips_source.png"))
-        assert np.abs(error.mean((0, 1))).max() < 1.5 and np.abs(error).mean() < 6 and len(slide.info.levels) == 2
+        assert np.abs(error.mean((0, 1))).max() < 1.5  # no channel is shifted
+        assert np.abs(error).mean() < 6
+        assert len(slide.info.levels) == 2
 
 
 @needs_data
 def test_the_reported_cases(tmp_path, caplog):
     with open_slide(CASES / "ycbcr_tagged_rgb.ome.tif") as slide:
         assert slide.read_patch(0, 0, 0, 512).mean((0, 1)) == pytest.approx((199, 123, 178), abs=1)
+
     write_bag(tmp_path / "bag.h5", [(0, 0)])
     rows = f"bounds,bounds.scn,{CASES}/bounds.geojson,\ntwo,two_scenes.ome.tif,,\nf,fluorescence.qptiff,,bag.h5\n"
     (tmp_path / "list.csv").write_text("slide_id,path,mask,bag\n" + rows)
     outcomes = extract(csv=tmp_path / "list.csv", slides=CASES, out=tmp_path / "out")
     coords = load_features(tmp_path / "out", "bounds").coords
-    assert (len(coords), coords[0].tolist()) == (16, [512, 768])
-    assert "two: Its file holds 2 scenes" in caplog.text and "not a brightfield" in outcomes["f"].reason
+    assert len(coords) == 16
+    assert coords[0].tolist() == [512, 768]
+    assert "two: Its file holds 2 scenes" in caplog.text
+    assert "not a brightfield" in outcomes["f"].reason
+
     (tmp_path / "list.csv").write_text("slide_id,mpp\nbiopsies_on_black,16\n")
     outcomes = extract(csv=tmp_path / "list.csv", slides=CASES, out=tmp_path / "cores", mpp=16, patch_size=8)
     assert 380 <= outcomes["biopsies_on_black"].patches <= 520
@@ -102,17 +113,23 @@ def test_each_scene_can_have_a_row_and_together_they_equal_the_joined_slide(tmp_
             metadata = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5} if "ome" in name else None
             tiff.write(tissue(side, side, seed), tile=(256, 256), metadata=metadata, **CENTIMETRES)
         tiff.write(glass(90, 40), metadata={"Name": "label"} if "ome" in name else None)
+
     (both,) = extract(slides=tmp_path, out=tmp_path / "joined").values()
     assert "holds 2 scenes" in caplog.text
+
     caplog.clear()
     (tmp_path / "list.csv").write_text(
         f"slide_id,path,tiff_scene\n{name[0]},{name},1\nsecond,{name},2\nthird,{name},3\n"
     )
     first, second, third = extract(csv=tmp_path / "list.csv", out=tmp_path / "out").values()
-    assert both.patches == first.patches + second.patches == sum(side**2 for side in sides) // 256**2
-    assert "no scene 3" in third.reason and "holds 2 scenes" not in caplog.text
+    assert both.patches == first.patches + second.patches
+    assert both.patches == sum(side**2 for side in sides) // 256**2
+    assert "no scene 3" in third.reason
+    assert "holds 2 scenes" not in caplog.text
+
     rows = [load_features(tmp_path / "out", slide_id).features[0] for slide_id in (name[0], "second")]
-    assert not np.allclose(*rows) and main(["verify", str(tmp_path / "out"), "--recompute", "1"]) == 1
+    assert not np.allclose(*rows)
+    assert main(["verify", str(tmp_path / "out"), "--recompute", "1"]) == 1  # the third row has failed
 
 
 def test_a_pyramids_levels_are_no_scenes(tmp_path):
@@ -134,9 +151,11 @@ def test_fluorescence_is_refused_with_a_bag_too_but_tissue_on_a_black_canvas_is_
     write_slide(tmp_path / "canvas.svs", canvas)
     for name in ("glow", "stack", "canvas"):
         write_bag(tmp_path / "bags" / f"{name}.h5", [(0, 0), (200, 200), (400, 400)])
-    for options in ({"bags": tmp_path / "bags"}, {}):
-        outcomes = extract(slides=tmp_path, out=tmp_path / str(len(options)), **options)
-        assert outcomes["canvas"].state == "done" and "fluorescence" in outcomes["glow"].reason
+
+    for out, options in (("with_bags", {"bags": tmp_path / "bags"}), ("tiled", {})):
+        outcomes = extract(slides=tmp_path, out=tmp_path / out, **options)
+        assert outcomes["canvas"].state == "done"
+        assert "fluorescence" in outcomes["glow"].reason
         assert outcomes["stack"].state == "failed"
 
 
@@ -150,25 +169,31 @@ def test_colours_of_no_stain_are_named_by_every_command(tmp_path, capsys, caplog
     pixels[:, :600] = 242 - (242 - np.array([130, 50, 150])) * (tissue(600, 768)[..., 1:2] - 50) // 100
     write_slide(tmp_path / "odd.svs", np.ascontiguousarray(fault(pixels)))
     write_slide(tmp_path / "usual.svs", pixels)
+
     outcomes = extract(slides=tmp_path, out=tmp_path / "out")
     main(["check", "--slides", str(tmp_path)])
     main(["verify", str(tmp_path / "out"), "--recompute", "1"])
-    said = caplog.text + capsys.readouterr().out
-    assert said.count("Its colours are no usual") >= 3 and "usual: Its colours" not in said
-    assert (outcomes["odd"].state == "failed") == (fault in (ycbcr, as_ycbcr_would_show))
+
+    output = caplog.text + capsys.readouterr().out
+    assert output.count("Its colours are no usual") >= 3  # once by each command
+    assert "usual: Its colours" not in output
+    has_failed = outcomes["odd"].state == "failed"
+    is_misread = fault in (ycbcr, as_ycbcr_would_show)
+    assert has_failed == is_misread
 
 
 @needs_data
 def test_real_stains_get_no_warning_and_their_misreadings_do():
-    paths = [path for name in ("thumbnails", "pen") for path in (DATA / name).rglob("*.*g") if "label" not in path.name]
+    paths = []
+    for folder in ("thumbnails", "pen"):
+        paths += [path for path in (DATA / folder).rglob("*.*g") if "label" not in path.name]
     pictures = [np.asarray(Image.open(path).convert("RGB").resize((200, 200), Image.NEAREST)) for path in paths]
     assert len(pictures) > 30
+
     for fault, expected in ((np.asarray, False), (ycbcr, True), (as_ycbcr_would_show, True)):
-        assert [
-            path.name
-            for path, a in zip(paths, pictures, strict=True)
-            if bool(oddity(fault(a).reshape(-1, 3))) != expected
-        ] == []
+        for path, picture in zip(paths, pictures, strict=True):
+            is_odd = bool(oddity(fault(picture).reshape(-1, 3)))
+            assert is_odd == expected, path.name
 
 
 def square(x, y, properties):
@@ -188,6 +213,8 @@ def square(x, y, properties):
 def test_masks_and_contours_land_right_on_a_slide_with_bounds(tmp_path, mask):
     write_scn(tmp_path / "a.scn", tissue(1024, 512), (512, 768))
     (tmp_path / "m.geojson").write_text(mask)
+
+    # The second run takes the contours that the first has written as its mask.
     for out, name in (("first", "m.geojson"), ("second", "first/contours/a.geojson")):
         (tmp_path / "list.csv").write_text(f"slide_id,mask\na,{name}\n")
         extract(csv=tmp_path / "list.csv", out=tmp_path / out)
@@ -229,6 +256,9 @@ def test_a_pictures_dpi_counts_only_if_it_is_a_microscopes_and_two_resolutions_f
     Image.fromarray(PIXELS).save(tmp_path / "a.png", dpi=(50_800, 50_800))
     Image.fromarray(PIXELS).save(tmp_path / "b.png", dpi=(1200, 1200))
     write_slide(tmp_path / "c.tif", PIXELS, description="MPP = 0.25")
+
     outcomes = extract(slides=tmp_path, out=tmp_path / "out")
-    assert load_features(tmp_path / "out", "a").mpp == pytest.approx(0.5) and outcomes["b"].state == "failed"
+
+    assert load_features(tmp_path / "out", "a").mpp == pytest.approx(0.5)  # an inch has 25,400 µm
+    assert outcomes["b"].state == "failed"
     assert "Its TIFF resolution gives 0.5" in outcomes["c"].reason

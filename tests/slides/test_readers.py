@@ -1,6 +1,9 @@
+"""The readers' pixels and resolutions, and what they do with damaged or unusual files."""
+
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import imagecodecs
 import numpy as np
@@ -28,6 +31,7 @@ def rgba(pixels):
 
 @pytest.fixture(scope="module")
 def pyramids(tmp_path_factory):
+    """A slide in each codec, opened by us and by OpenSlide."""
     folder = tmp_path_factory.mktemp("pyramids")
     kinds = {
         "ycbcr.svs": {},
@@ -37,8 +41,8 @@ def pyramids(tmp_path_factory):
         "raw.tif": {"compression": None, "tile": 96},
     }
     paths = [
-        write_slide(folder / name, PIXELS, downsamples=(1, 2, 4.1), **{"tile": 112} | how)
-        for name, how in kinds.items()
+        write_slide(folder / name, PIXELS, downsamples=(1, 2, 4.1), **{"tile": 112} | options)
+        for name, options in kinds.items()
     ]
     return [(open_slide(path), openslide.OpenSlide(path)) for path in paths]
 
@@ -46,13 +50,14 @@ def pyramids(tmp_path_factory):
 @given(level=st.integers(0, 2), x=st.integers(-80, 760), y=st.integers(-80, 560), size=st.integers(1, 300))
 def test_any_patch_has_exactly_openslides_pixels(pyramids, level, x, y, size):
     for ours, theirs in pyramids:
-        np.testing.assert_array_equal(
-            rgba(ours.read_patch(level, x, y, size)), theirs.read_region((x, y), level, (size, size))
-        )
+        expected = theirs.read_region((x, y), level, (size, size))
+        np.testing.assert_array_equal(rgba(ours.read_patch(level, x, y, size)), expected)
 
 
 def test_those_slides_take_the_fast_route(pyramids):
-    assert all(ours._direct_level(level) for ours, _ in pyramids for level in range(3))
+    for ours, _ in pyramids:
+        for level in range(3):
+            assert ours._direct_level(level)
 
 
 @needs_data
@@ -82,42 +87,50 @@ def test_real_slides_have_exactly_openslides_pixels(name, fast):
     ("name", "level"), [("1065626.svs", 0), ("1065626.svs", 1), ("tcga-cr-7395-01a-01-ts1.svs", 1)]
 )
 def test_fast_pixels_stay_within_rounding_of_openslide_and_do_without_it(name, level, monkeypatch):
+    mean_tolerance = 0.01 if name.startswith("tcga") else 0.8
     with open_slide(DATA / "slides" / name, fast_pixels=True) as slide:
         assert slide._direct_level(level)
         monkeypatch.delattr(type(slide), "_read_region")
         for x, y in np.random.default_rng(0).integers(1000, 2800, (8, 2)).tolist():
             expected = np.asarray(read_region(DATA / "slides" / name, (x, y), level, 256))[..., :3]
             error = np.abs(slide.read_patch(level, x, y, 256).astype(int) - expected)
-            assert error.max() <= 3 and error.mean() < (0.01 if name.startswith("tcga") else 0.8)
+            assert error.max() <= 3
+            assert error.mean() < mean_tolerance
 
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_each_tile_is_decoded_once_whatever_the_order(tmp_path, monkeypatch, shuffled):
     coords = np.array(columns(1500, 1500, step=100))
-    coords = np.random.default_rng(0).permutation(coords) if shuffled else coords
+    if shuffled:
+        coords = np.random.default_rng(0).permutation(coords)
     slide = open_slide(write_slide(tmp_path / "a.svs", tissue(1500, 1500)))
     patches = SlidePatches(slide, PatchGrid(coords, 0, 140, 140, 140), "black", icc=False)
-    decoded, held, decode = [], [], TiledLevel._decode
+    decoded = []
+    cache_sizes = []
+    decode = TiledLevel._decode
 
     def counting(level, index, *rest):
         decoded.append(index)
-        held.append(len(level._cache))
+        cache_sizes.append(len(level._cache))
         return decode(level, index, *rest)
 
     monkeypatch.setattr(TiledLevel, "_decode", counting)
     patches.expect(patches.order)  # it decodes a sample, which the patches then share
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(patches.read, patches.order))
+
+    # The slide has 12 rows of 12 tiles, of which at most three rows wait in the cache.
     assert Counter(decoded) == dict.fromkeys(range(12 * 12), 1)
-    assert max(held) <= 3 * 12 and not slide._direct_level(0).tiles._cache
+    assert max(cache_sizes) <= 3 * 12
+    assert not slide._direct_level(0).tiles._cache
 
 
 @pytest.mark.parametrize("level", [0, 1])
 def test_a_damaged_tile_costs_only_the_patches_on_it_in_any_thread(tmp_path, level):
     path = write_slide(tmp_path / "a.svs", tissue(1001, 1001), downsamples=(1, 2))
     damage_tile(path, 1, page=level, filler=b"\xff\xd9" if level else b"\0")
-    side = 128 << level
-    places = [(x * side + 9, y * side + 9) for y in range(3) for x in range(3)] * 4
+    side = 128 << level  # of a tile, at level 0
+    places = [(x * side + 9, y * side + 9) for y, x in product(range(3), range(3))] * 4
 
     def read(place):
         try:
@@ -149,7 +162,7 @@ def test_raw_tiles_of_a_size_that_openslide_fails_on(tmp_path):
 @pytest.mark.parametrize("name", ["a.svs", "a.tif"])
 def test_unscanned_tiles_are_transparent_as_in_openslide(tmp_path, name):
     tile = imagecodecs.jpeg8_encode(PIXELS[:128, :128].copy())
-    tiles = iter([tile, tile, b"", tile])
+    tiles = iter([tile, tile, b"", tile])  # the bottom left one is unscanned
     description = "Aperio x|MPP = 0.5" if name.endswith("svs") else ""
     tifffile.imwrite(
         tmp_path / name,
@@ -161,23 +174,33 @@ def test_unscanned_tiles_are_transparent_as_in_openslide(tmp_path, name):
         description=description,
         metadata=None,
     )
+
     with open_slide(tmp_path / name) as slide:
         pixels = slide.read_patch(0, 60, 60, 128)
+
     assert pixels[-1, 0, 3] == 0
     np.testing.assert_array_equal(pixels, read_region(tmp_path / name, (60, 60), 0, 128))
 
 
 def write_ome(path, layout, names=None, **options):
     metadata = {"PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm", "PhysicalSizeY": 0.25}
-    arrange = (lambda a: a) if layout == "interleaved" else (lambda a: np.moveaxis(a, 2, 0))
+    options.update(tile=(128, 128), photometric="rgb")
     if layout == "pages":
-        metadata |= {"axes": "CYX"} | ({"Channel": {"Name": names}} if names else {})
-    options |= {"tile": (128, 128), "photometric": "minisblack" if layout == "pages" else "rgb"}
-    options |= {"planarconfig": "separate"} if layout == "planar" else {}
-    pixels = PIXELS[..., ::-1] if names == ["Blue", "Green", "Red"] else PIXELS
+        options["photometric"] = "minisblack"
+        metadata["axes"] = "CYX"
+        if names:
+            metadata["Channel"] = {"Name": names}
+    elif layout == "planar":
+        options["planarconfig"] = "separate"
+
+    full = PIXELS[..., ::-1] if names == ["Blue", "Green", "Red"] else PIXELS
+    half = full[::2, ::2]
+    if layout != "interleaved":
+        full = np.moveaxis(full, 2, 0)
+        half = np.moveaxis(half, 2, 0)
     with tifffile.TiffWriter(path, ome=True) as tiff:
-        tiff.write(arrange(pixels), subifds=1, metadata=metadata, **options)
-        tiff.write(arrange(pixels[::2, ::2]), subfiletype=1, **options)
+        tiff.write(full, subifds=1, metadata=metadata, **options)
+        tiff.write(half, subfiletype=1, **options)
     return path
 
 
@@ -193,12 +216,15 @@ def write_ome(path, layout, names=None, **options):
     ],
 )
 def test_ome_tiff_has_its_true_colours_levels_and_mpp(tmp_path, layout, names, compression):
-    with open_slide(write_ome(tmp_path / "a.ome.tiff", layout, names, compression=compression)) as slide:
+    path = write_ome(tmp_path / "a.ome.tiff", layout, names, compression=compression)
+    tolerance = 9 if compression == "jpeg" else 0
+
+    with open_slide(path) as slide:
         assert [level.downsample for level in slide.info.levels] == [1, 2]
         assert slide.info.mpp == (0.25, 0.25)
         for level, expected in ((0, PIXELS[40:240, 100:300]), (1, PIXELS[40:440:2, 100:500:2])):
             error = np.abs(slide.read_patch(level, 100, 40, 200).astype(int) - expected).mean()
-            assert error <= (9 if compression == "jpeg" else 0)
+            assert error <= tolerance
 
 
 @pytest.mark.parametrize(
@@ -214,12 +240,13 @@ def test_striped_tiff(tmp_path, options):
 
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".bmp"])
 def test_pictures(tmp_path, suffix):
-    Image.fromarray(PIXELS).save(path := tmp_path / f"a{suffix}", dpi=(72, 72))
+    path = tmp_path / f"a{suffix}"
+    Image.fromarray(PIXELS).save(path, dpi=(72, 72))
+
     with open_slide(path) as slide, Image.open(path) as image:
         for x, y in ((10, 20), (650, -30), (900, 900)):
-            np.testing.assert_array_equal(
-                rgba(slide.read_patch(0, x, y, 99)), image.convert("RGBA").crop((x, y, x + 99, y + 99))
-            )
+            expected = image.convert("RGBA").crop((x, y, x + 99, y + 99))
+            np.testing.assert_array_equal(rgba(slide.read_patch(0, x, y, 99)), expected)
         assert slide.info.mpp is None
 
 
@@ -258,7 +285,7 @@ def test_what_cannot_be_read_says_so(tmp_path, name, make, words):
     ("x", "y", "shown"),
     [(352.8, 352.8, "352.8"), (1000, 1000, "1000"), (0.025, 0.025, "0.025"), (0.25, 0.5, "0.25 in x")],
 )
-def test_an_implausible_mpp_is_not_believed_and_the_list_mends_it(tmp_path, x, y, shown):
+def test_an_implausible_mpp_is_not_believed_and_the_list_corrects_it(tmp_path, x, y, shown):
     path = write_slide(tmp_path / "a.tif", PIXELS, resolution=(1e4 / x, 1e4 / y))
     with open_slide(path) as slide, pytest.raises(UnitError, match=f"{shown}.*mpp column"):
         resolution_of(slide.info, None).required()

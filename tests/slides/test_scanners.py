@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import product
 
 import h5py
 import numpy as np
@@ -29,7 +30,8 @@ def assert_reads_as(path, pixels=PIXELS, mpp=0.5):
         np.testing.assert_array_equal(slide.read_patch(0, 100, 150, 400), pixels[150:550, 100:500])
         overhanging = slide.read_patch(0, 700, 500, 128)
         np.testing.assert_array_equal(overhanging[:100, :68, :3], pixels[500:, 700:])
-        assert not overhanging[100:].any() and slide.info.mpp == pytest.approx((mpp, mpp))
+        assert not overhanging[100:].any()
+        assert slide.info.mpp == pytest.approx((mpp, mpp))
         return slide.info
 
 
@@ -50,6 +52,7 @@ def test_what_a_czi_has_not_scanned_is_white(tmp_path):
 
 
 def stack():
+    """Three focal planes, of which only the middle one shows tissue."""
     return np.stack([glass(768, 600), PIXELS, glass(768, 600) - 9])
 
 
@@ -75,7 +78,9 @@ def stack():
 def test_a_z_stack_gives_its_middle_plane_and_says_so(tmp_path, caplog, write):
     write(tmp_path)
     assert_reads_as(*tmp_path.iterdir())
-    assert extract(slides=tmp_path, out=tmp_path / "out")["a"].state == "done" and "focal plane 2 of 3" in caplog.text
+
+    assert extract(slides=tmp_path, out=tmp_path / "out")["a"].state == "done"
+    assert "focal plane 2 of 3" in caplog.text
 
 
 @pytest.mark.parametrize("bits", [8, 12, 16])
@@ -98,11 +103,15 @@ def test_sixteen_bit_rgb_whatever_the_camera_fills_of_it(tmp_path, write, bits):
 @pytest.mark.parametrize("options", [{"version": "0.4"}, {"shards": (3, 256, 256)}, {"group": "0", "version": "0.4"}])
 def test_ome_zarr_with_its_channels_in_any_order(tmp_path, options):
     path = write_zarr(tmp_path / "a.ome.zarr", PLANES[::-1], labels=("Blue", "Green", "Red"), **options)
-    assert [level.downsample for level in assert_reads_as(path).levels] == [1, 2]
+    info = assert_reads_as(path)
+    assert [level.downsample for level in info.levels] == [1, 2]
+
     other = write_zarr(tmp_path / "b.ome.zarr", PLANES[::-1, ::-1] - 1, labels=("Blue", "Green", "Red"), **options)
     assert slide_fingerprint(path) != slide_fingerprint(other)
+
     outcomes = extract(slides=tmp_path, out=tmp_path / "out")
-    assert [outcomes[name].state for name in outcomes] == ["done"] * 2 and main(["verify", str(tmp_path / "out")]) == 0
+    assert [outcome.state for outcome in outcomes.values()] == ["done"] * 2
+    assert main(["verify", str(tmp_path / "out")]) == 0
 
 
 def test_brightfield_qptiff(tmp_path):
@@ -113,31 +122,40 @@ def test_brightfield_qptiff(tmp_path):
         tiff.write(PIXELS[::8, ::8], description=text("Thumbnail"), **options)
         tiff.write(PIXELS[::2, ::2], tile=(128, 128), description=text("ReducedResolution"), subfiletype=1, **options)
         tiff.write(glass(200, 90), description=text("Label"), **options)
+
     info = assert_reads_as(tmp_path / "a.qptiff")
-    assert (len(info.levels), info.scenes) == (2, 1)
+    assert len(info.levels) == 2
+    assert info.scenes == 1
 
 
 @pytest.mark.parametrize(("maker", "vendor"), [(philips, "philips"), (ventana, "ventana"), (scn, "leica")])
 @pytest.mark.parametrize("transparent", ["background", "black"])
 def test_bounds_and_unscanned_areas_as_openslide_has_them(tmp_path, maker, vendor, transparent):
-    path, coords = maker(tmp_path / "slides"), [(x, y) for x in (40, 104, 230, 500) for y in (40, 230)]
+    path = maker(tmp_path / "slides")
+    coords = list(product((40, 104, 230, 500), (40, 230)))
     write_bag(tmp_path / "bags" / "a.h5", coords)
     extract("pixels", slides=path.parent, bags=tmp_path / "bags", out=tmp_path / "out", transparent=transparent)
+
     with openslide.OpenSlide(path) as slide:
         expected = np.array([slide.read_region(xy, 0, (64, 64)) for xy in coords])
-        assert slide.properties["openslide.vendor"] == vendor and 0 < expected[..., 3].mean() < 255
-    bag = load_features(tmp_path / "out", "a")
-    laid = [opaque(pixels, WHITE if transparent == "background" else None) for pixels in expected]
-    np.testing.assert_array_equal(bag.features.reshape(-1, 64, 64, 3), laid)
-    assert bag.mpp == pytest.approx(0.5)
+        assert slide.properties["openslide.vendor"] == vendor
+    assert 0 < expected[..., 3].mean() < 255  # the patches lie on scanned and on unscanned areas
+
+    stored = load_features(tmp_path / "out", "a")
+    background = WHITE if transparent == "background" else None
+    on_background = [opaque(pixels, background) for pixels in expected]
+    np.testing.assert_array_equal(stored.features.reshape(-1, 64, 64, 3), on_background)
+    assert stored.mpp == pytest.approx(0.5)
 
 
 def two_scenes(folder, kind):
-    first, second = tissue(512, 512, 1), tissue(768, 256, 2)
+    first = tissue(512, 512, 1)
+    second = tissue(768, 256, 2)
     if kind == "czi":
         write_czi(folder / "a.czi", [[(first, (0, 0), 0)], [(second, (3000, 900), 0)]])
     elif kind == "zarr":
-        for number, (name, pixels) in enumerate({"one": first, "two": second, "label image": first[:99]}.items()):
+        images = {"one": first, "two": second, "label image": first[:99]}
+        for number, (name, pixels) in enumerate(images.items()):
             write_zarr(folder / "a.zarr", pixels.transpose(2, 0, 1), group=str(number), name=name)
     else:
         with tifffile.TiffWriter(folder / "a.ome.tif") as tiff:
@@ -150,12 +168,20 @@ def two_scenes(folder, kind):
 def test_all_scenes_are_embedded(tmp_path, caplog, kind):
     first, second = two_scenes(tmp_path, kind)
     extract("pixels", slides=tmp_path, out=tmp_path / "out", patch_size=128)
+
     with h5py.File(tmp_path / "out/patches/a.h5") as file:
-        (_, (_, top)), bag = file["coords"].attrs["scene_corners"], load_features(tmp_path / "out", "a")
-    expected = [(second[y - top :] if y >= top else first[y:])[:128, x : x + 128] for x, y in bag.coords]
-    np.testing.assert_array_equal(bag.features.reshape(-1, 128, 128, 3), expected)
-    assert len(expected) == 16 + 12 and "2 scenes, which are embedded as one" in caplog.text
+        _, second_corner = file["coords"].attrs["scene_corners"]
+    second_top = second_corner[1]
+    stored = load_features(tmp_path / "out", "a")
+    expected = []
+    for x, y in stored.coords:
+        rows = second[y - second_top :] if y >= second_top else first[y:]
+        expected.append(rows[:128, x : x + 128])
+    np.testing.assert_array_equal(stored.features.reshape(-1, 128, 128, 3), expected)
+    assert len(expected) == 16 + 12  # 4 by 4 patches of the first scene, and 6 by 2 of the second
+    assert "2 scenes, which are embedded as one" in caplog.text
     assert main(["verify", str(tmp_path / "out"), "--recompute", "9"]) == 0
+
     (tmp_path / "list.csv").write_text("slide_id,tiff_scene\na,1\n")
     assert "another bag" in extract("pixels", csv=tmp_path / "list.csv", out=tmp_path / "out")["a"].reason
 
@@ -172,9 +198,13 @@ def test_a_scene_without_a_pyramid_is_shrunk_for_the_coarser_levels(tmp_path):
         tiff.write(PIXELS, tile=(128, 128), subifds=1, metadata=SIZES)
         tiff.write(PIXELS[::2, ::2], tile=(128, 128), subfiletype=1)
         tiff.write(PIXELS[:400, :700], tile=(128, 128), metadata=SIZES)
+
     with open_slide(tmp_path / "a.ome.tif") as slide:
-        patch = slide.read_patch(1, 200, slide.info.scene_corners[1][1] + 200, 100)
-    assert np.abs(patch[..., :3] - PIXELS[200:400, 200:400].reshape(100, 2, 100, 2, 3).mean((1, 3))).max() <= 1
+        _, second_top = slide.info.scene_corners[1]
+        patch = slide.read_patch(1, 200, second_top + 200, 100)
+
+    halved = PIXELS[200:400, 200:400].reshape(100, 2, 100, 2, 3).mean((1, 3))
+    assert np.abs(patch[..., :3] - halved).max() <= 1
 
 
 @needs_data
@@ -196,10 +226,13 @@ def test_real_fluorescence_is_refused_by_name(tmp_path, name, words):
 def test_real_files_equal_their_own_libraries_reading():
     import zarr
 
-    with open_slide(path := DATA / "formats/zarr/astronaut.ome.zarr") as slide:
+    path = DATA / "formats/zarr/astronaut.ome.zarr"
+    with open_slide(path) as slide:
         expected = zarr.open_array(path / "0/1", mode="r")[0, :, 0].transpose(1, 2, 0)
         np.testing.assert_array_equal(slide.read_block(1, 0, 0, 320, 240), expected)
-    with open_slide(path := DATA / "formats/czi/RGB-8bit.czi") as slide, czi.open_czi(str(path)) as file:
+
+    path = DATA / "formats/czi/RGB-8bit.czi"
+    with open_slide(path) as slide, czi.open_czi(str(path)) as file:
         np.testing.assert_array_equal(opaque(slide.read_block(0, 0, 0, 924, 624), None), file.read()[..., ::-1])
 
 
@@ -221,22 +254,30 @@ def test_a_healthy_file_that_we_cannot_read_is_never_called_damaged(tmp_path, mo
         "f.h5": "unsupported: .*bag or features",
         "g.vsi": "lacks its companion folder _g_",
     }
-    for hidden, cases in (
-        (None, expected),
-        ("fastslide", {"a.czi": r"\[scanners\]"}),
-        ("zarr", {"b.zarr": r"\[zarr\]"}),
-    ):
-        monkeypatch.setitem(sys.modules, hidden or "nothing", None)
-        for name, words in cases.items():
-            with pytest.raises(UnitError, match=words) as caught:
-                open_slide(tmp_path / name)
-            assert "damaged" not in str(caught.value)
+
+    def assert_refused(name, words):
+        with pytest.raises(UnitError, match=words) as caught:
+            open_slide(tmp_path / name)
+        assert "damaged" not in str(caught.value)
+
+    for name, words in expected.items():
+        assert_refused(name, words)
+
+    monkeypatch.setitem(sys.modules, "fastslide", None)  # as if it were not installed
+    assert_refused("a.czi", r"\[scanners\]")
+
+    monkeypatch.setitem(sys.modules, "zarr", None)
+    assert_refused("b.zarr", r"\[zarr\]")
 
 
 def test_features_given_as_a_bag_are_unsupported_and_not_damaged(cohort, tmp_path):
     extract(**cohort)
-    outcome = extract(**cohort | {"bags": cohort["out"] / "means/h5_files", "out": tmp_path / "again"})["s0"]
-    assert "features, which is unsupported as a bag" in outcome.reason and "patches" in outcome.remedy
+    features_as_bags = cohort | {"bags": cohort["out"] / "means/h5_files", "out": tmp_path / "again"}
+
+    outcome = extract(**features_as_bags)["s0"]
+
+    assert "features, which is unsupported as a bag" in outcome.reason
+    assert "patches" in outcome.remedy
 
 
 PACKAGE = """
@@ -275,17 +316,22 @@ def test_an_installed_package_adds_a_reader_and_a_preset(tmp_path):
     import timm
     from safetensors.torch import save_file
 
-    (source := tmp_path / "source").mkdir()
+    source = tmp_path / "source"
+    source.mkdir()
     (source / "tiny_scanner.py").write_text(PACKAGE)
     (source / "pyproject.toml").write_text(PROJECT)
     install = ["install", "--quiet", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
     subprocess.run([sys.executable, "-m", "pip", *install, "--target", tmp_path / "site", source], check=True)
+
     np.save(tmp_path / "a.npy", PIXELS)
     save_file(timm.create_model("resnet10t").state_dict(), tmp_path / "w.safetensors")
     options = ["--encoder", "tiny_net", "--weights", tmp_path / "w.safetensors", "--backend", "eager"]
     result = run(
         "extract", "--slides", tmp_path, "--out", tmp_path / "out", *options, env={"PYTHONPATH": tmp_path / "site"}
     )
-    assert result.returncode == 0 and "The preset broken" in result.stderr, result.stderr
-    bag = load_features(tmp_path / "out", "a")
-    assert bag.features.shape[1] == 512 and bag.recipe["preprocessing"]["std"] == [0.2] * 3
+
+    assert result.returncode == 0, result.stderr
+    assert "The preset broken" in result.stderr
+    stored = load_features(tmp_path / "out", "a")
+    assert stored.features.shape[1] == 512
+    assert stored.recipe["preprocessing"]["std"] == [0.2] * 3

@@ -10,7 +10,7 @@ from tests.made_up_slides import jpeg, mirax, ventana, without_t_and_z, write_cz
 from tests.support import extract, tissue, write_bag, write_slide
 from wsi_features import load_features
 from wsi_features.base.errors import UnitError
-from wsi_features.extraction import status_index as status_index
+from wsi_features.extraction import status_index
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.formats import czi as czi_reader
 
@@ -20,21 +20,27 @@ SECOND = tissue(640, 512, 2)
 
 def whole(path, scene=None):
     with open_slide(path, scene=scene) as slide:
-        return slide.read_block(0, 0, 0, *slide.info.levels[0][:2])[..., :3]
+        width, height, _ = slide.info.levels[0]
+        return slide.read_block(0, 0, 0, width, height)[..., :3]
 
 
 def widened(pixels, bits):
-    return pixels if bits == 8 else np.round(pixels * ((2**bits - 1) / 255)).astype(np.uint16)
+    if bits == 8:
+        return pixels
+    return np.round(pixels * ((2**bits - 1) / 255)).astype(np.uint16)
 
 
 @pytest.fixture(params=["with T and Z", "without"])
 def czi(request, tmp_path):
+    """A writer of CZI files. OpenSlide opens only those without the dimensions T and Z."""
+
     def write(scenes):
         path = write_czi(tmp_path / "a.czi", scenes)
         if request.param == "without":
             without_t_and_z(path)
-            if scenes[0][0][0].shape[2] == 3:
-                openslide.OpenSlide(path).close()
+            pixels, _, _ = scenes[0][0]
+            if pixels.shape[2] == 3:
+                openslide.OpenSlide(path).close()  # it raises if it cannot open the file
         return path
 
     return write
@@ -44,6 +50,7 @@ def czi(request, tmp_path):
 @pytest.mark.parametrize("corner", [(2000, 700), (100, 100)])
 def test_each_scene_of_a_czi_is_its_own(czi, bits, corner):
     path = czi([[(widened(FIRST, bits), (-100, 50), 0)], [(widened(SECOND, bits), corner, 0)]])
+
     np.testing.assert_array_equal(whole(path, 1), FIRST)
     np.testing.assert_array_equal(whole(path, 2), SECOND)
     with open_slide(path) as slide:
@@ -72,8 +79,11 @@ def test_another_tools_bag_counts_on_openslides_canvas(tmp_path):
     path = without_t_and_z(write_czi(tmp_path / "a.czi", [[(FIRST, (0, 0), 0)], [(SECOND, (2000, 700), 0)]]))
     with openslide.OpenSlide(path) as slide:
         write_bag(tmp_path / "bags/a.h5", [(2000, 700)], level_dim=slide.dimensions)
+
     extract("pixels", slides=tmp_path, bags=tmp_path / "bags", out=tmp_path / "out")
-    np.testing.assert_array_equal(load_features(tmp_path / "out", "a").features.reshape(64, 64, 3), SECOND[:64, :64])
+
+    patch = load_features(tmp_path / "out", "a").features.reshape(64, 64, 3)
+    np.testing.assert_array_equal(patch, SECOND[:64, :64])
 
 
 @pytest.mark.parametrize(("bits", "scene"), [(8, "1"), (12, "")])
@@ -83,12 +93,14 @@ def test_what_an_earlier_release_misread_is_not_done(tmp_path, monkeypatch, bits
     write_bag(tmp_path / "bags/a.h5", [(0, 0)])
     (tmp_path / "list.csv").write_text(f"slide_id,tiff_scene\na,{scene}")
     options = {"csv": tmp_path / "list.csv", "bags": tmp_path / "bags", "out": tmp_path / "out"}
+
     with monkeypatch.context() as earlier:
         earlier.setattr(czi_reader, "instead_of_openslide", lambda *_: None)
         earlier.setattr("wsi_features.slides.readers.OpenSlideSlide.regions", lambda _: [])
         earlier.setattr("wsi_features.slides.doubts.examine_colours", lambda *_, **__: None)
         earlier.setattr(status_index, "_FIELDS", "earlier")
         assert extract(**options)["a"].state == "done"
+
     assert "earlier release" in extract(**options)["a"].reason
     assert extract(**options, redo_changed=True)["a"].state == "done"
     assert extract(**options)["a"].skipped
@@ -109,9 +121,8 @@ def test_a_scene_is_one_region_of_openslides_canvas(tmp_path):
     path = ventana(tmp_path / "slides")
     with openslide.OpenSlide(path) as slide:
         for scene, left in ((1, 0), (2, 512)):
-            np.testing.assert_array_equal(
-                whole(path, scene), slide.read_region((left, 0), 0, (256, 256)).convert("RGB")
-            )
+            expected = slide.read_region((left, 0), 0, (256, 256)).convert("RGB")
+            np.testing.assert_array_equal(whole(path, scene), expected)
     with pytest.raises(UnitError, match="no scene 3"):
         open_slide(path, scene=3)
 
@@ -137,9 +148,11 @@ def test_a_mirax_slide_in_any_letter_case(tmp_path, names):
     for old, new in names.items():
         (tmp_path / old).rename(tmp_path / new)
     before = sorted(tmp_path.rglob("*"))
+
     (path,) = tmp_path.glob("a.*")
     np.testing.assert_array_equal(whole(path), FIRST)
     assert sorted(tmp_path.rglob("*")) == before
+
     (tmp_path / "a").rename(tmp_path / "b")
     with pytest.raises(UnitError, match="lacks its companion folder a,"):
         open_slide(path)
@@ -151,6 +164,7 @@ def test_previews_do_not_pass_for_a_scan(tmp_path):
     tifffile.imwrite(tmp_path / "c.svs", FIRST, description="Aperio Image Library\nlabel 512x384", metadata=None)
     bif = ventana(tmp_path / "made").read_bytes()
     (tmp_path / "d.bif").write_bytes(bif.replace(b"iScan", b"jScan"))
+
     for path in tmp_path.glob("*.*"):
         with pytest.raises(UnitError, match="no scan in it"):
             open_slide(path)

@@ -1,3 +1,5 @@
+"""The rules that tell tissue from glass, ink and borders."""
+
 import cv2
 import numpy as np
 import pytest
@@ -18,12 +20,15 @@ def segment(pixels, mpp=8):
 
 
 def noisy(pixels, amount=1.0):
-    return np.clip(pixels + np.random.default_rng(0).normal(0, amount, (*pixels.shape[:2], 1)), 0, 255).astype(np.uint8)
+    noise = np.random.default_rng(0).normal(0, amount, (*pixels.shape[:2], 1))
+    return np.clip(pixels + noise, 0, 255).astype(np.uint8)
 
 
 def fat():
     pixels = glass(200, 200)
-    pixels[::11] = pixels[:, ::11] = (232, 212, 226)
+    membrane = (232, 212, 226)
+    pixels[::11] = membrane
+    pixels[:, ::11] = membrane
     return pixels
 
 
@@ -43,8 +48,11 @@ def fat():
 def test_tissue_is_kept(stain):
     pixels = noisy(glass(500, 400))
     pixels[100:300, 100:300] = stain
+
     mask = segment(pixels)
-    assert mask[105:295, 105:295].mean() > 0.97 and mask.sum() < 210**2
+
+    assert mask[105:295, 105:295].mean() > 0.97
+    assert mask.sum() < 210**2  # the square, and a margin of 5 pixels at most
 
 
 @pytest.mark.parametrize(
@@ -66,8 +74,11 @@ def test_ink_and_borders_are_left_out(colour):
     pixels[150:250, 100:200] = tissue(100, 100)
     cv2.circle(pixels, (150, 200), 110, colour, 24, cv2.LINE_AA)
     pixels[:, 450:] = colour
+
     mask = segment(noisy(pixels))
-    assert mask[150:250, 100:200].all() and mask.sum() < 106**2
+
+    assert mask[150:250, 100:200].all()
+    assert mask.sum() < 106**2  # the square, and a margin of 3 pixels at most
 
 
 @pytest.mark.parametrize("tint", [(242, 242, 242), (255, 255, 255), (205, 205, 210), (240, 235, 218)])
@@ -76,6 +87,7 @@ def test_blank_glass_with_dust_and_shading_is_empty_but_a_tiny_biopsy_is_found(t
     pixels[50:53, 60:63] = 90
     cv2.line(pixels, (0, 380), (499, 370), np.multiply(tint, 0.7).tolist(), 2)
     assert not segment(pixels).any()
+
     pixels[200:212, 200:212] = tissue(12, 12)
     assert segment(pixels)[200:212, 200:212].all()
 
@@ -98,7 +110,10 @@ def test_blank_glass_with_dust_and_shading_is_empty_but_a_tiny_biopsy_is_found(t
 )
 def test_real_thumbnails(name, mpp, inside, outside):
     mask = segment(np.array(Image.open(DATA / "thumbnails" / name).convert("RGB")), mpp)
-    assert [mask[y, x] for x, y in inside + outside] == [True] * len(inside) + [False] * len(outside)
+    for x, y in inside:
+        assert mask[y, x]
+    for x, y in outside:
+        assert not mask[y, x]
 
 
 @needs_data
@@ -113,9 +128,12 @@ def test_real_thumbnails(name, mpp, inside, outside):
 def test_real_slides(name, mpp, counts, points):
     with open_slide(DATA / "slides" / name) as slide:
         grid = tile(slide, mpp, Tiling(), Search().run(slide, mpp)).grid
-    assert counts[0] <= len(grid.coords) <= counts[1]
+
+    fewest, most = counts
+    assert fewest <= len(grid.coords) <= most
     for point in points:
-        assert ((grid.coords <= point) & (grid.coords + grid.footprint > point)).all(axis=1).any()
+        covers_point = ((grid.coords <= point) & (grid.coords + grid.footprint > point)).all(axis=1)
+        assert covers_point.any()
 
 
 @needs_data
@@ -131,23 +149,40 @@ def test_the_slides_edge_is_left_out_but_brown_tissue_beside_it_is_kept():
     pixels = glass(900, 400)
     pixels[:30] = np.linspace((140, 137, 125), (225, 220, 205), 30)[:, None]
     pixels[35:95, 100:700] = noisy(np.full((60, 600, 3), (170, 150, 130)), 10)
-    for found in (segment(noisy(pixels)), segment(noisy(pixels).swapaxes(0, 1)[:, ::-1].copy())[:, ::-1].T):
-        assert not found[:30].any() and found[40:90, 110:690].mean() > 0.98
+    edge_at_top = noisy(pixels)
+    edge_at_right = edge_at_top.swapaxes(0, 1)[:, ::-1].copy()
+
+    upright = segment(edge_at_top)
+    turned_back = segment(edge_at_right)[:, ::-1].T
+
+    for mask in (upright, turned_back):
+        assert not mask[:30].any()
+        assert mask[40:90, 110:690].mean() > 0.98
 
 
 def test_sparse_cells_are_kept():
-    pixels, (ys, xs) = glass(600, 600), np.random.default_rng(0).integers(50, 550, (2, 600))
+    pixels = glass(600, 600)
+    ys, xs = np.random.default_rng(0).integers(50, 550, (2, 600))
     for x, y in zip(xs, ys, strict=True):
         pixels[y : y + 2, x : x + 3] = (110, 150, 190)
-    assert segment(pixels)[ys, xs].all() and not segment(pixels)[:30].any()
+
+    mask = segment(pixels)
+
+    assert mask[ys, xs].all()
+    assert not mask[:30].any()
 
 
 @needs_data
 def test_a_real_red_pen_is_left_out_and_the_second_edition_is_as_it_was():
     pixels = np.array(Image.open(DATA.parent / "cases/red_pen.png").convert("RGB"))
     red, green, blue = np.moveaxis(pixels.astype(int), 2, 0)
-    is_red, everywhere = (red - green > 70) & (red - blue > 45), np.ones(red.shape, bool)
-    assert segment(pixels, 32)[is_red].mean() < 0.1 and segment(pixels, 32)[225:255, 20:120].mean() > 0.95
-    assert find_tissue(Overview(pixels, everywhere, ~everywhere, 1), 32, 2)[is_red].mean() == pytest.approx(
-        0.6415, 1e-3
-    )
+    is_red = (red - green > 70) & (red - blue > 45)
+
+    mask = segment(pixels, 32)
+    assert mask[is_red].mean() < 0.1
+    assert mask[225:255, 20:120].mean() > 0.95
+
+    # The second edition took most of this pen for tissue, and must still, for the folders that began under it.
+    everywhere = np.ones(red.shape, bool)
+    by_second_edition = find_tissue(Overview(pixels, everywhere, ~everywhere, 1), 32, 2)
+    assert by_second_edition[is_red].mean() == pytest.approx(0.6415, 1e-3)

@@ -21,11 +21,13 @@ from wsi_features.tables.slides import SlideTable
 
 
 def table_of(clinical=None, ids=None, patient_column=None, patient_pattern=None, **columns):
-    count = len(ids or next(iter(columns.values())))
-    rows = {
-        slide_id: {title: str(cells[number]) for title, cells in columns.items()}
-        for number, slide_id in enumerate(ids or [f"s{number}" for number in range(count)])
-    }
+    """Make a table of these columns, joined to the CSV text `clinical`. Without `ids`, the slides are s0, s1, ..."""
+    if ids is None:
+        first_column, *_ = columns.values()
+        ids = [f"s{number}" for number in range(len(first_column))]
+    rows = {}
+    for number, slide_id in enumerate(ids):
+        rows[slide_id] = {title: str(cells[number]) for title, cells in columns.items()}
     table = SlideTable(rows, patient_column, patient_pattern)
     if clinical:
         table.add_clinical(MemoryTable(clinical), print)
@@ -50,6 +52,7 @@ def test_patients_are_not_guessed_and_the_line_that_is_shown_works():
     for line in ("--patient-column MRN", r"--patient-pattern '^(\D*\d+)'", "--patient-column slide_id"):
         with refused(line):
             patients(table_of(ids=ids, MRN=[5, 5, 6]))
+
     assert patients(table_of(ids=ids, MRN=[5, 5, 6], patient_column="mrn")) == ["5", "5", "6"]
     assert patients(table_of(ids=ids, patient_pattern=r"^(\D*\d+)")) == ["patient_007", "patient_007", "patient_008"]
     assert patients(table_of(ids=ids, case_id="aab", patient_column="slide_id")) == ids
@@ -81,9 +84,11 @@ def test_a_row_counter_is_not_the_key():
     assert cells(table_of("id,patient_id,y\n1,2,b\n2,1,a\n", case_id=[1, 2]), "y") == ["a", "b"]
     with refused("has none of the patients"):
         table_of("id,patient_id,y\n1,P2,b\n2,P1,a\n", case_id=[1, 2])
+
     with refused("--patient-column id"):
         table_of("id,y\n1,a\n2,b\n", case_id=[1, 2])
     assert cells(table_of("id,y\n1,a\n2,b\n", case_id=[1, 2], patient_column="id"), "y") == ["a", "b"]
+
     for first, second in (("subject_id", "patient_id"), ("record_id", "MRN")):
         text = f"{first},{second},y\n1,2,b\n2,1,a\n"
         with refused(f"--patient-column {second}"):
@@ -115,14 +120,26 @@ def test_a_cohort_as_people_spell_it_gives_its_true_patients_and_labels(data):
 
     titles = st.sampled_from(["case_id", "Patient ID", "PATIENT", "subject-id"])
     people = data.draw(st.lists(st.integers(1, 5), min_size=2, max_size=8))
-    lists = [data.draw(titles), data.draw(titles)]
-    rows = {f"s{number}": {data.draw(st.sampled_from(lists)): spelled(who)} for number, who in enumerate(people)}
+    titles_of_two_lists = [data.draw(titles), data.draw(titles)]
+    rows = {}
+    for number, person in enumerate(people):
+        title = data.draw(st.sampled_from(titles_of_two_lists))
+        rows[f"s{number}"] = {title: spelled(person)}
     order = data.draw(st.permutations([1, 2, 3, 4, 5, 5]))
-    clinical = {"id": range(1, 7), data.draw(titles): map(spelled, order), "y": [f"of {who}" for who in order]}
+    clinical_title = data.draw(titles)
+    clinical = {
+        "id": range(1, 7),
+        clinical_title: [spelled(person) for person in order],
+        "y": [f"of {person}" for person in order],
+    }
+
     table = SlideTable(rows)
     table.add_clinical(MemoryTable.of(pd.DataFrame(clinical)), print)
-    assert pd.factorize(np.array(patients(table)))[0].tolist() == pd.factorize(np.array(people))[0].tolist()
-    assert cells(table, "y") == [f"of {who}" for who in people]
+
+    grouping, _ = pd.factorize(np.array(patients(table)))
+    true_grouping, _ = pd.factorize(np.array(people))
+    assert grouping.tolist() == true_grouping.tolist()
+    assert cells(table, "y") == [f"of {person}" for person in people]
 
 
 CONDITIONS = {
@@ -152,8 +169,9 @@ CONDITIONS = {
 )
 def test_a_condition_holds_fails_or_is_unknown(condition, answers):
     table = table_of(**CONDITIONS)
-    found = table.holds(condition, table.columns).values()
-    assert "".join({True: "y", False: "n", None: "?"}[answer] for answer in found) == answers
+    letters = {True: "y", False: "n", None: "?"}
+    by_slide = table.holds(condition, table.columns)
+    assert "".join(letters[answer] for answer in by_slide.values()) == answers
 
 
 @pytest.mark.parametrize(
@@ -182,17 +200,22 @@ def test_kinds_come_from_barcodes_columns_and_files():
     rows = {name: {"Stain": stain} for name, stain in zip(ids, ["HE", "he", "CD3"], strict=True)}
     sizes = {"field_of_view": dict(zip(ids, ["126", "128", "64"], strict=True))}
     table = SlideTable(rows, read_files=lambda: sizes)
-    found = table.kinds(ids)
-    assert {title: list(groups) for title, groups in found.items()} == {
+
+    kinds = table.kinds(ids)
+    assert {title: list(groups) for title, groups in kinds.items()} == {
         "Stain": ["HE", "CD3"],
         "sample_type": ["primary", "normal"],
         "preparation": ["FFPE", "frozen"],
         "field_of_view": ["64", "126,128"],
     }
-    for title, groups in found.items():
-        for value, slides in groups.items():
-            assert [name for name, holds in table.holds(f"{title}={value}", ids).items() if holds] == slides
     assert cells(table, "barcode_site") == ["AB", "AB", "CD"]
+
+    # Each kind's name works as a condition that chooses its slides.
+    for title, groups in kinds.items():
+        for value, slides in groups.items():
+            answers = table.holds(f"{title}={value}", ids)
+            assert [slide_id for slide_id, holds in answers.items() if holds] == slides
+
     shadowed = table_of(ids=ids, sample_type=["Primary"] * 3)
     assert shadowed.kinds(ids)["slide.sample_type"]["normal"] == ids[1:2]
 
@@ -203,27 +226,40 @@ def test_each_criterion_is_a_step_and_tables_may_be_frames(tmp_path):
         "csv": pd.DataFrame({"slide_id": list("abcde"), "case_id": [1, 2, 3, 4, None]}),
         "clinical": pd.DataFrame({"age": [50, 30, None]}, pd.Index([1, 2, 3], name="patient_id")),
     }
+
     cohort = Cohort(tmp_path, build(Reading, options | {"where": "age>40"}))
-    assert cohort.slide_ids == cohort.feature_set().slide_ids == ["a"]
-    assert {step: [item.slide_id for item in items] for step, items in cohort.left_out.items()} == {
+    assert cohort.slide_ids == ["a"]
+    assert cohort.feature_set().slide_ids == ["a"]
+    left_out = {step: [slide.slide_id for slide in slides] for step, slides in cohort.left_out.items()}
+    assert left_out == {
         "with an unknown age": ["c"],
         "not in the clinical table": ["d", "e"],
         "not meeting age>40": ["b"],
     }
+
     bags = BagDataset(tmp_path, by="case_id", **options)
-    assert bags.slide_ids == list("abcd") and list(bags.left_out) == ["e"]
+    assert bags.slide_ids == list("abcd")
+    assert list(bags.left_out) == ["e"]
+
     with refused("Say who is who"):
         BagDataset(tmp_path, by="case_id")
 
 
 def test_merged_cells_count_for_each_of_their_rows(tmp_path):
     workbook = openpyxl.Workbook()
-    rows = [["case_id", "slide_id", "Markers"], [None, None, "ER", "PR"], ["p", "a", 1, 0], [None, "b", None, 1]]
-    for row in [*rows, [None, "c"]]:
+    rows = [
+        ["case_id", "slide_id", "Markers"],
+        [None, None, "ER", "PR"],
+        ["p", "a", 1, 0],
+        [None, "b", None, 1],
+        [None, "c"],
+    ]
+    for row in rows:
         workbook.active.append(row)
     for cells_merged in ("A1:A2", "B1:B2", "C1:D1", "A3:A4", "C3:C4"):
         workbook.active.merge_cells(cells_merged)
     workbook.save(tmp_path / "list.xlsx")
+
     assert [row.columns for row in read_list(tmp_path / "list.xlsx")] == [
         {"case_id": "p", "ER": "1", "PR": "0"},
         {"case_id": "p", "ER": "1", "PR": "1"},
@@ -233,7 +269,8 @@ def test_merged_cells_count_for_each_of_their_rows(tmp_path):
 
 def test_the_blanks_of_statistics_programs_are_no_class():
     labels = read_column("y", dict(enumerate(["MSI", "MSS", "#NULL!", ".", ".a", "<NA>", "UNK", "NULL"])))
-    assert labels.classes == ["MSI", "MSS"] and len(labels.values) == 2
+    assert labels.classes == ["MSI", "MSS"]
+    assert len(labels.values) == 2
 
 
 @pytest.mark.parametrize(
@@ -248,5 +285,9 @@ def test_the_blanks_of_statistics_programs_are_no_class():
 )
 def test_two_classes_that_fill_every_row_are_read_in_their_code_page(tmp_path, encoding, words):
     text = "slide_id,case_id,y\n" + "".join(f"s{n},p{n},{words[n % 2]}\n" for n in range(40))
-    (path := tmp_path / "list.csv").write_bytes(text.encode(encoding))
-    assert read_column("y", {row.name: row.columns["y"] for row in read_list(path)}).classes == words
+    path = tmp_path / "list.csv"
+    path.write_bytes(text.encode(encoding))
+
+    column = {row.name: row.columns["y"] for row in read_list(path)}
+
+    assert read_column("y", column).classes == words
