@@ -17,10 +17,10 @@ from wsi_features.slides.readers.base import EXPORT, NotBrightfield, Slide, chos
 from wsi_features.slides.readers.decoding.tiff_tiles import require_within_limits, tag_ranges
 from wsi_features.slides.readers.decoding.tile_codecs import holds_ycbcr, tag_says_ycbcr
 from wsi_features.slides.readers.formats import czi
+from wsi_features.slides.readers.formats.canvas_region import CanvasRegion
 from wsi_features.slides.readers.formats.openslide_slide import OpenSlideSlide
 from wsi_features.slides.readers.formats.picture_slide import PictureSlide
 from wsi_features.slides.readers.formats.plugins import PluginSlide, plugins
-from wsi_features.slides.readers.formats.region_slide import CanvasRegion
 from wsi_features.slides.readers.formats.scanner_slide import FORMATS, ScannerSlide
 from wsi_features.slides.readers.formats.scenes import Scene, scenes_of
 from wsi_features.slides.readers.formats.tiff_slide import TiffSlide, require_rgb

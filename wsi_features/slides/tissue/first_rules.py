@@ -5,7 +5,7 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
-from wsi_features.slides.tissue.shapes import extremes, grown, kept_pieces, wide_parts
+from wsi_features.slides.tissue.morphology import extremes, grown, kept_pieces, wide_parts
 
 _THINNEST_STROKE = 70
 

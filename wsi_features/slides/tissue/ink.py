@@ -11,7 +11,7 @@ from functools import reduce
 import cv2
 import numpy as np
 
-from wsi_features.slides.tissue.shapes import grown, kept_pieces, wide_parts
+from wsi_features.slides.tissue.morphology import grown, kept_pieces, wide_parts
 
 _THINNEST_STROKE = 100
 _WIDEST_STROKE = 2400

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 
 from wsi_features.slides.tissue import first_rules, ink
+from wsi_features.slides.tissue.morphology import closed, extremes, filled, grain_of, grown, kept_pieces, wide_parts
 from wsi_features.slides.tissue.overview import Overview
-from wsi_features.slides.tissue.shapes import closed, extremes, filled, grain_of, grown, kept_pieces, wide_parts
 
 WORKING_MPP = 8
 

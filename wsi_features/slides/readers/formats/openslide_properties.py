@@ -7,7 +7,7 @@ import openslide
 from wsi_features.base.pixels import WHITE
 from wsi_features.slides.grid import Level
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.readers.formats.region_slide import Box
+from wsi_features.slides.readers.formats.canvas_region import Box
 from wsi_features.slides.readers.formats.stated_mpp import Stated, from_tiff
 
 _SCANNER_KEYS = ("aperio.ScanScope ID", "hamamatsu.Product", "tiff.Model", "dicom.ManufacturerModelName")

@@ -26,11 +26,11 @@ from wsi_features.slides.readers.decoding.between_pixels import (
     interpolate_roughly,
     is_nearly_whole,
 )
-from wsi_features.slides.readers.decoding.own_tiles import Candidate, TileLocator
+from wsi_features.slides.readers.decoding.tile_locator import Candidate, TileLocator
 from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, halved, whole_strip
 from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, CorruptTile, TiledLevel, require_side
+from wsi_features.slides.readers.formats.canvas_region import Box
 from wsi_features.slides.readers.formats.openslide_properties import scanned_regions, slide_info
-from wsi_features.slides.readers.formats.region_slide import Box
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.files import slide_files
 from wsi_features.slides.readers.storage.slide_file import OpenFiles
