@@ -60,12 +60,12 @@ def choose_scale(levels: Sequence[Level], downsample: float, size: int) -> Level
         index = offsets.index(min(offsets))
         read_size = size
     else:
-        index = finest_enough(levels, downsample)
+        index = best_level_for(levels, downsample)
         read_size = max(1, round(size * downsample / levels[index].downsample))
     return LevelChoice(index, read_size, round(read_size * levels[index].downsample))
 
 
-def finest_enough(levels: Sequence[Level], downsample: float) -> int:
+def best_level_for(levels: Sequence[Level], downsample: float) -> int:
     """Return the coarsest level that is at least as fine as asked, or level 0."""
     return max((index for index, level in enumerate(levels) if level.downsample <= downsample), default=0)
 

@@ -104,8 +104,8 @@ def require_describable(title: str, cells: Mapping[str, str]) -> None:
 def in_order(groups: Iterable[str]) -> list[str]:
     """Sort the names of groups, with 10 after 9, the lower half before the upper, and the unknown last."""
 
-    def place(name: str) -> tuple[bool, bool, str]:
+    def place(name: str) -> tuple[bool, bool, str, str]:
         padded = re.sub(r"(?<![.\d])\d+", lambda digits: digits[0].zfill(9), name)
-        return name == UNKNOWN, not name.startswith("up to "), padded
+        return name == UNKNOWN, not name.startswith("up to "), padded, name
 
-    return sorted(sorted(set(groups)), key=place)
+    return sorted(set(groups), key=place)

@@ -9,7 +9,7 @@ from decimal import Decimal
 from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import is_blank, is_missing, readings, same_value, value_key
 
-BOUND = re.compile(r"[<>≤≥]=? ?(.+)")
+BOUND = re.compile(r"[<>≤≥]=? ?(.+)")  # a cell such as >89
 _MOST_CODES = 3  # with no more distinct numbers than this, >2 is likelier a class
 
 

@@ -151,8 +151,9 @@ def _fitness(text: str, delimiter: str, header_rank: HeaderRank) -> tuple[int, b
 
 
 def _limited(path: Source, rows: Iterator[Row]) -> list[Row]:
-    result = list(islice(rows, MAX_LIST_ROWS + 3))
-    if len(result) > MAX_LIST_ROWS + 2:
+    most = MAX_LIST_ROWS + 2  # with the header, and the row `_END`
+    result = list(islice(rows, most + 1))
+    if len(result) > most:
         raise _too_large(path)
     return result
 

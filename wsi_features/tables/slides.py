@@ -52,7 +52,7 @@ class SlideTable:
 
     @property
     def titles(self) -> list[str]:
-        """List the columns of the user's tables. `find_title` also finds what we know of a slide."""
+        """List the columns of the user's tables, without those that we derive, such as `sample_type`."""
         return list(self._frame.columns)
 
     @cached_property
@@ -126,6 +126,7 @@ class SlideTable:
         return parsed.test(self.cells(title, slides), list(all_values))
 
     def title_in(self, condition: str) -> str:
+        """Find the column that a condition is about."""
         return self.title(Condition.parse(condition, self.find_title).name)
 
     def kinds(self, slides: Iterable[str]) -> dict[str, dict[str, list[str]]]:

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from wsi_features.base.errors import printable
 from wsi_features.base.pixels import WHITE, opaque
-from wsi_features.slides.grid import finest_enough
+from wsi_features.slides.grid import best_level_for
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.tissue.overview import read_overview
 
@@ -47,7 +47,7 @@ def fitted(extent: Sequence[int], side: int) -> tuple[int, int]:
 
 def read_side(slide: Slide, side: int, size: int) -> tuple[int, int]:
     """Return the level to read a patch from, and its pixels there."""
-    level = finest_enough(slide.info.levels, side / size * 1.05)
+    level = best_level_for(slide.info.levels, side / size * 1.05)
     return level, max(1, round(side / slide.info.levels[level].downsample))
 
 

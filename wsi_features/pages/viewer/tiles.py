@@ -10,7 +10,7 @@ import simplejpeg
 
 from wsi_features.base.errors import ItemError
 from wsi_features.base.pixels import WHITE, opaque
-from wsi_features.slides.grid import finest_enough
+from wsi_features.slides.grid import best_level_for
 from wsi_features.slides.readers.base import Slide
 
 TILE = 512
@@ -43,7 +43,7 @@ class Pyramid:
         if column < 0 or row < 0 or extent.min() <= 0:
             return None
         size = (-(-extent // shrink)).tolist()
-        index = finest_enough(levels, shrink * 1.02)
+        index = best_level_for(levels, shrink * 1.02)
         level = levels[index]
         place = np.round(corner / level.downsample).astype(int)
         inside = np.minimum(np.round(extent / level.downsample), level[:2] - place)

@@ -16,7 +16,7 @@ import numpy as np
 
 from wsi_features.base.errors import UnitError, parsing
 from wsi_features.slides.bags.measures import write_measures
-from wsi_features.slides.grid import Level, PatchGrid, PatchMeasures, finest_enough
+from wsi_features.slides.grid import Level, PatchGrid, PatchMeasures, best_level_for
 from wsi_features.slides.limits import MAX_PATCHES, MAX_READ_SIZE
 from wsi_features.store.hdf5 import attributes_of, open_h5
 
@@ -62,11 +62,12 @@ class Bag:
     tile_names: Sequence[str] = ()  # these three are of a folder of pre-cut tiles
     tile_shape: tuple[int, int] = (0, 0)
     positions: str = ""
-    made_with: dict[str, Any] | None = None  # of our own bags: the slide and the settings
-    edition: int = 1  # of our own bags: of the rules by which they were made
-    joins_scenes: bool = False  # of our own bags
-    doubt: str = ""  # of our own bags: what is implausible about the tissue
-    why_empty: str = ""  # of our own bags, unless it is for want of tissue
+    # Only our own bags have the rest.
+    made_with: dict[str, Any] | None = None  # the slide and the settings
+    edition: int = 1  # of the rules by which it was made
+    joins_scenes: bool = False
+    doubt: str = ""  # what is implausible about the tissue
+    why_empty: str = ""  # blank if the slide simply has no tissue
 
     def scene(self, listed: int | None) -> int | None:
         """Choose the scene to open. Scene 0 is what other tools and early releases saw of a file."""
@@ -127,7 +128,7 @@ def _as_trident_reads(levels: Sequence[Level], footprint: int, size: int) -> tup
     # TRIDENT's own rule, with its truncated downsample: the aim is its features, not better ones.
     wanted = footprint / size
     close = [index for index, level in enumerate(levels) if abs(level.downsample - wanted) <= 0.1]
-    index = close[0] if close else finest_enough(levels, wanted)
+    index = close[0] if close else best_level_for(levels, wanted)
     downsample = levels[index].downsample
     # Except where truncating 3.9995 to 3 would read a third more than the footprint that the bag records.
     whole = int(downsample) if downsample - int(downsample) < 0.05 * downsample else downsample

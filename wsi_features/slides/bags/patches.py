@@ -100,6 +100,8 @@ class SlidePatches:
 
 
 class _Reading(NamedTuple):
+    """The slide and its grid, at full size or at half size."""
+
     slide: Slide
     grid: PatchGrid
 

@@ -82,7 +82,7 @@ def read_list(
         roles = _roles(path, header, id_column)
     else:
         header = [f"column_{number + 1}" for number in range(max(len(row.cells) for row in rows))]
-        roles = {"name": _id_position(path, rows, id_column, exists)}
+        roles = {"name": _id_position(path, rows, id_column, names_a_slide)}
     while len(rows) > 1 and _is_total(rows, roles, names_a_slide):
         rows.pop()
     if not rows:
@@ -125,6 +125,7 @@ def _holds_values(
     rank: Callable[[list[str]], int],
     names_a_slide: Callable[[str], bool],
 ) -> bool:
+    """Whether a row that has a known title in it is all the same a row of values. `header` is the best one so far."""
     # A word such as WSI is a title in one list, and a modality in another.
     titles = {place: cell for place, cell in enumerate(row.cells) if rank([cell])}
     if not all(_key(cell) in _ALSO_VALUES for cell in titles.values()):
@@ -170,6 +171,7 @@ def _key(name: str) -> str:
 
 
 def _roles(path: Source, header: list[str], id_column: str | None) -> dict[str, int]:
+    """Find which column gives each field of `Listed`, such as the name, the path or the mpp."""
     keys = [_key(name) for name in header]
 
     def find(names: list[str]) -> int | None:
@@ -203,14 +205,11 @@ def _chosen_column(path: Source, header: list[str], id_column: str) -> int:
     raise RunError(f"{path} has no column {id_column!r}.", f"Give --id-column one of: {', '.join(header)}.")
 
 
-def _id_position(path: Source, rows: list[Row], id_column: str | None, exists: Callable[[str], bool]) -> int:
+def _id_position(path: Source, rows: list[Row], id_column: str | None, names_a_slide: Callable[[str], bool]) -> int:
+    """Find the column of the slides' ids in a list that has no header that we know."""
     first = rows[0].cells
     if id_column:
         return _chosen_column(path, first, id_column)
-
-    def names_a_slide(cell: str) -> bool:
-        return bool(cell and (suffix_of(cell) or exists(cell)))
-
     sample = [row.cells for row in rows[:200]]
     columns = []
     hits = []

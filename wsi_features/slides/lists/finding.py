@@ -21,7 +21,7 @@ from wsi_features.slides.readers.storage.files import companion_folder, is_prese
 from wsi_features.slides.readers.storage.names import (
     PICTURE_SUFFIXES,
     base_name,
-    folded,
+    caseless,
     is_zarr,
     suffix_of,
     without_suffix,
@@ -192,7 +192,7 @@ class SlideFinder:
 
     @cached_property
     def _walked(self) -> list[Location]:
-        """Return slide files, Zarrs, and folders of DICOM files."""
+        """List the slide files, Zarrs, and folders of DICOM files under the root."""
         paths: list[Location] = []
         walk = _walk_address(self.root) if isinstance(self.root, Address) else _walk(self.root)
         with _stopping_the_run():
@@ -262,7 +262,7 @@ def _stopping_the_run() -> Iterator[None]:
 
 
 def _key(name: str) -> str:
-    return folded(without_suffix(name))
+    return caseless(without_suffix(name))
 
 
 def _indexed(paths: Iterable[Location]) -> dict[str, list[Location]]:
@@ -282,7 +282,7 @@ def _named(name: str, paths: Iterable[Location]) -> list[Location]:
     stem = without_suffix(name)
     matches = list(paths)
     if suffix_of(name):
-        matches = [path for path in matches if folded(path.name) == folded(name)]
+        matches = [path for path in matches if caseless(path.name) == caseless(name)]
     if len(matches) < 2:
         return matches
     matches = [path for path in matches if without_suffix(path.name) == stem] or matches

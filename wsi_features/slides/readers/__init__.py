@@ -63,7 +63,7 @@ def open_slide(path: Location, fast_pixels: bool = False, scene: int | None = No
         if isinstance(path, Address) and isinstance(files, Mirror) and not is_read_by_ranges(path):
             path = files.copy_whole(slide_files(path) or [path])
         if not is_zarr(path.name):
-            files.get(path)  # the system's refusal is no damage
+            files.get(path)  # opened here, so that a missing or forbidden file is not reported as damaged below
         try:
             with parsing(UnitError, f"{path} is damaged or incomplete", "Copy the file again."):
                 first = cleanup.enter_context(_open_scene(path, files, fast_pixels, scene))
@@ -123,7 +123,7 @@ def _open_scene(path: Location, files: OpenFiles, fast_pixels: bool, scene: int 
         if tiff_slide:
             return chosen_scene([tiff_slide], path, number)
         return _open_scan(file, files, vendor, fast_pixels, scene)
-    chosen_scene([path], path, number)
+    chosen_scene([path], path, number)  # it refuses any scene but the first
     if start.startswith(_PICTURE_STARTS):
         if suffix in _SCANNER_SUFFIXES:
             raise _no_scan(path)
@@ -149,7 +149,7 @@ def _open_scan(file: SlideFile, files: OpenFiles, vendor: str, fast_pixels: bool
         if scene and len(regions) > 1:
             chosen = CanvasRegion(path, slide, chosen_scene(regions, path, scene), regions)
         elif scene:
-            chosen_scene([path], path, scene)
+            chosen_scene([path], path, scene)  # it refuses any scene but the first
         if vendor == "dicom":
             chosen = slide.recoloured() or slide
         cleanup.pop_all()

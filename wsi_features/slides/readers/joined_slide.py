@@ -9,7 +9,7 @@ import numpy as np
 
 from wsi_features.base.mosaic import Mosaic
 from wsi_features.base.pixels import Colour
-from wsi_features.slides.grid import Level, finest_enough
+from wsi_features.slides.grid import Level, best_level_for
 from wsi_features.slides.readers.base import Slide, paste
 
 _PITCH = 4096  # scenes start at multiples of it, and that far apart, so that no usual patch lies on two
@@ -72,7 +72,7 @@ class JoinedSlide(Slide):
             scene_level = self._same_level(number, level)
             zoom = 1.0
             if scene_level is None:
-                scene_level = finest_enough(scene.info.levels, scale)
+                scene_level = best_level_for(scene.info.levels, scale)
                 zoom = scale / scene.info.levels[scene_level].downsample
             area = [round(zoom * length) for length in (left, start - scene_top, width, stop - start)]
             pixels = scene.read_block(scene_level, *area)

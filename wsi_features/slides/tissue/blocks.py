@@ -11,7 +11,7 @@ import numpy as np
 from wsi_features.base import liveness
 from wsi_features.base.errors import ItemError
 from wsi_features.base.pixels import WHITE, opaque
-from wsi_features.slides.grid import NATIVE_TOLERANCE, choose_scale, finest_enough
+from wsi_features.slides.grid import NATIVE_TOLERANCE, best_level_for, choose_scale
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.tissue.regions import RasterRegion, Region
 
@@ -27,7 +27,7 @@ class Blocks:
 
     def __init__(self, slide: Slide, downsample: float) -> None:
         levels = slide.info.levels
-        level = finest_enough(levels, downsample * (1 + NATIVE_TOLERANCE))
+        level = best_level_for(levels, downsample * (1 + NATIVE_TOLERANCE))
         shrink = downsample / levels[level].downsample
         # Without a pyramid a square is read in pieces, so that memory stays bounded.
         halvings = max(0, math.ceil(math.log2(SIDE * shrink / _LARGEST_READ)))

@@ -38,6 +38,8 @@ Warn = Callable[[str], None]
 
 
 class Core(NamedTuple):
+    """A core of a tissue microarray, or a named shape that may be one."""
+
     name: str
     polygons: list[Any]
     is_missing: bool = False

@@ -10,7 +10,7 @@ import numpy as np
 from wsi_features.base import liveness
 from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.base.pixels import WHITE, opaque
-from wsi_features.slides.grid import NATIVE_TOLERANCE, finest_enough
+from wsi_features.slides.grid import NATIVE_TOLERANCE, best_level_for
 from wsi_features.slides.limits import CONVERT, MAX_UNPYRAMIDED_PIXELS
 from wsi_features.slides.readers.base import Slide
 
@@ -42,7 +42,7 @@ def read_overview(slide: Slide, scale: float) -> Overview:
     require_overview(slide)
     levels = slide.info.levels
     least_scale = math.sqrt(levels[0].width * levels[0].height / _MAX_PIXELS)
-    index = finest_enough(levels, max(scale, least_scale) * (1 + NATIVE_TOLERANCE))
+    index = best_level_for(levels, max(scale, least_scale) * (1 + NATIVE_TOLERANCE))
     width, height, downsample = levels[index]
     factor = max(1, round(scale / downsample), math.ceil(least_scale / downsample))
     painter = _Painter(slide, math.ceil(width / factor), math.ceil(height / factor), downsample * factor)

@@ -42,7 +42,7 @@ class Instance:
 
     file: SlideFile
     header: Any  # as far as the groups of the frames
-    rest: int  # where the header ends
+    header_end: int  # an offset in the file
 
     @classmethod
     def of(cls, file: SlideFile) -> "Instance":
@@ -57,28 +57,30 @@ class Instance:
         while True:
             pixel_data = _PIXEL_DATA.search(rest)
             if pixel_data:
-                return rest[: pixel_data.start()], self.rest + pixel_data.end()
-            unread = self.file.size - self.rest - len(rest)
+                return rest[: pixel_data.start()], self.header_end + pixel_data.end()
+            unread = self.file.size - self.header_end - len(rest)
             if not unread:
                 raise ValueError("it has no pixels")
             count = min(max(len(rest), _FIRST_LOOK_BYTES), unread)
-            rest += self.file.read(self.rest + len(rest), count)
+            rest += self.file.read(self.header_end + len(rest), count)
 
     @cached_property
     def may_hold_ycbcr(self) -> bool | None:
         """Whether its first frame may decode to YCbCr, or None if that frame leaves no doubt of the tag."""
         syntax = self.header.file_meta.TransferSyntaxUID
-        is_tagged = self.header.PhotometricInterpretation != "RGB"
+        is_tagged_ycbcr = self.header.PhotometricInterpretation != "RGB"
         if syntax not in (_JPEG, *_JPEG_2000):
             return None
         start = _past_item(self.file, self.before_pixels[1]) + 8
         stream = self.file.read(start, min(_STREAM_HEADER_BYTES, self.file.size - start))
         if syntax == _JPEG:
             stated = jpeg_says_ycbcr(stream)
-            return None if stated == is_tagged else stated
+            return None if stated == is_tagged_ycbcr else stated
         if jpeg_2000.header_of(stream).is_subsampled:  # our decoder converts it, and OpenSlide's may not
             return False
-        return True if is_tagged and not jpeg_2000.is_converted_by_decoder(stream) else None
+        if is_tagged_ycbcr and not jpeg_2000.is_converted_by_decoder(stream):
+            return True
+        return None
 
     @property
     def level_size(self) -> tuple[int, int] | None:
@@ -182,7 +184,11 @@ def _decoders(header: Any, is_ycbcr: bool) -> tuple[Decode, Decode | None, Decod
     if (header.SamplesPerPixel, header.BitsAllocated) != (3, 8):
         raise ValueError("it is not 8-bit colour")
     if syntax == _RAW:
-        return lambda data, _: np.frombuffer(data[0], np.uint8).reshape(header.Rows, header.Columns, 3), None, None
+
+        def decode_raw(data: list[bytes], _: int) -> np.ndarray:
+            return np.frombuffer(data[0], np.uint8).reshape(header.Rows, header.Columns, 3)
+
+        return decode_raw, None, None
     if syntax == _JPEG:
         whole = JpegDecoder(None, is_ycbcr, pixels)
         half = JpegDecoder(None, is_ycbcr, pixels, shrink=2)

@@ -73,6 +73,8 @@ def decode_as_openslide(data: bytes, most_pixels: int) -> np.ndarray:
 
 
 def halving(decode_stream: Callable[[bytes, int], np.ndarray]) -> Callable[[bytes, int], np.ndarray]:
+    """Make a decoder that gives half the size: by decoding less of the stream if it can, and else by shrinking."""
+
     def decode_half(data: bytes, index: int) -> np.ndarray:
         try:
             smaller = _halved(data)

@@ -15,6 +15,7 @@ DecodePiece = Callable[[bytes, int], np.ndarray]  # from a tile's bytes and its 
 
 _JPEG_2000 = (33003, 33004, 33005, 34712)
 _OFTEN_MISTAGGED = (33003, 33004)  # libvips writes YCbCr under an RGB tag, and Bio-Formats true RGB
+_LOSSLESS = (COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD, COMPRESSION.PACKBITS, COMPRESSION.DEFLATE)
 _ADOBE_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00"  # its last byte, 0 or 1, says RGB or YCbCr
 _FROM_YCBCR = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 _HEADER_BYTES = 1 << 16
@@ -88,7 +89,7 @@ def holds_ycbcr(frame: Any) -> bool:
             if jpeg_2000.header_of(_stored(frame, fullest, _HEADER_BYTES)).is_subsampled:  # the decoder converts it
                 return False
         return could_be_ycbcr(_samples(frame))
-    return tagged and page.compression in (COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.ZSTD, 32773, 32946)
+    return tagged and page.compression in _LOSSLESS
 
 
 def could_be_ycbcr(samples: Iterable[np.ndarray]) -> bool:

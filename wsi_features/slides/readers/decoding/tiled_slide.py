@@ -44,6 +44,7 @@ class TiledSlide(Slide):
 
 
 def whole_strip(tiles: TiledLevel, lefts: Sequence[int], top: int, size: int) -> Mosaic | None:
+    """Read a row of patches, or return None unless all of it is scanned RGB."""
     if tiles.stored.channels != 3 or not tiles.is_whole(lefts[0], top, lefts[-1] - lefts[0] + size, size):
         return None
     return tiles.read_mosaic(lefts, top, size, size)

@@ -56,7 +56,7 @@ class ScannerSlide(RegionSlide):
         image = chosen_scene(scenes, path, number)
         self._image = image
         require_side(*image.dimensions)
-        self._depth, plane = chosen_plane(image.z_count, image.t_count)
+        self._focal_plane, plane = chosen_plane(image.z_count, image.t_count)
         sizes = zip(image.level_dimensions, image.level_downsamples, strict=True)
         self.info = SlideInfo(
             levels=[Level(width, height, downsample) for (width, height), downsample in sizes],
@@ -82,7 +82,7 @@ class ScannerSlide(RegionSlide):
 
     def _region(self, level: int, left: int, top: int, width: int, height: int) -> Any:
         try:
-            return self._image.read_region((left, top), level, (width, height), z=self._depth)
+            return self._image.read_region((left, top), level, (width, height), z=self._focal_plane)
         except (RuntimeError, ValueError) as error:
             raise ItemError(f"At ({left}, {top}) of level {level}: {brief(error)}.") from error
 

@@ -136,7 +136,7 @@ def _tile_side(chunk_side: int) -> int:
     return chunk_side * math.ceil(_LEAST_TILE / chunk_side)
 
 
-def telling_files(path: Location) -> list[Location]:
+def sampled_files(path: Location) -> list[Location]:
     """Sample a Zarr's files, the same way wherever it lies: the descriptions, and chunks from all over it."""
     prefix = path.as_prefix()[1] if isinstance(path, Address) else ""
     names = []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from wsi_features.base.errors import UnitError, parsing
 from wsi_features.base.remote.address import Address, Location
-from wsi_features.slides.readers.formats.zarr_slide import ROOT_FILES, telling_files
+from wsi_features.slides.readers.formats.zarr_slide import ROOT_FILES, sampled_files
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.names import is_zarr, suffix_of
 from wsi_features.store.identity import digest, fingerprint
@@ -61,7 +61,7 @@ def _inside(folder: Location) -> list[Location]:
 def identifying_files(path: Location) -> list[Location]:
     if is_zarr(path.name):
         with parsing(UnitError, f"{path} is damaged or incomplete", "Copy it again."):
-            return telling_files(path)
+            return sampled_files(path)
     files = slide_files(path) or [path]
     return [file for file in files if file.suffix.lower() != ".ini"]  # viewers write to a MIRAX slide's .ini
 

@@ -52,5 +52,6 @@ def safe_id(text: str) -> str:
     return name if name.strip(".") else "_" * len(name)
 
 
-def folded(name: str) -> str:
+def caseless(name: str) -> str:
+    """Even out a file name's letter case, and the way in which its accents are stored."""
     return unicodedata.normalize("NFC", name).casefold()
