@@ -38,6 +38,7 @@ from wsi_features.store.identity import InputWatch, digest, fingerprint
 
 WHOLE_FILE_BYTES = 64 << 20  # bags and masks are small, and differ in small ways
 _EDITION = 4  # of the rules by which a bag is made; older_bags.py judges the earlier ones
+# The inputs of a bag that decide where its tissue is, whatever the grid.
 _DECIDE_TISSUE = ("slide", "mask", "listed_mpp", "scene", "rules", "tissue", "artefacts")
 _OVERLAY_MARK = b"wsi-features"
 
@@ -94,7 +95,7 @@ class OwnBag:
 
     @property
     def array(self) -> Path | None:
-        """Return the file with the outline of the row's core, unless edited contours take its place."""
+        """Return the file with the outline of the row's microarray core, unless edited contours take its place."""
         entry = self._entry
         if not entry.core or (self.mask and not entry.mask):
             return None

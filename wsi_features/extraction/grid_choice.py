@@ -16,6 +16,7 @@ from wsi_features.store.folder import OutputFolder
 
 Grids = Mapping[str, tuple[float | None, int | None]]  # by encoder: its own mpp and patch size
 GEOMETRY = ("mpp", "patch_size", "overlap", "min_tissue")
+# The optional steps of tiling, each with the value of its option that switches it off.
 SWITCHED_OFF = {"tissue": "rules", "artefacts": "none", "inside": "", "outside": "", "min_sharpness": 0}
 
 

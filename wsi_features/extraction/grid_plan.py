@@ -15,7 +15,7 @@ from wsi_features.store.cohort_table import CohortTable, Row
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.folder import OutputFolder
 
-_SLIDES_IN_HAND = 8
+_REMEMBERED_SLIDES = 8  # whose tissue is kept for their other grids
 
 Grid = tuple[int, float]  # patch size and mpp
 
@@ -35,7 +35,7 @@ class GridPlan:
             stored_anchor = tuple(stored["nest"])
         encoders_by_grid = self._encoders_by_grid(tuple(dict.fromkeys(encoders)))
         self._entries = listed_entries(options, self._known_rows(), emit)
-        remembered_slides = _SLIDES_IN_HAND if len(encoders_by_grid) > 1 else 0
+        remembered_slides = _REMEMBERED_SLIDES if len(encoders_by_grid) > 1 else 0
         finder = TissueFinder(options.patches, options.runtime, remembered_slides)
         self.selections: dict[str, SlideSelection] = {}
         if not encoders_by_grid:

@@ -68,7 +68,10 @@ def _cores_of_slide(
 
 
 def whole_array_doubt(entry: Entry) -> str | None:
-    """Raise InDoubt if a row that is not called after its file would get many cores. Return one that is vouched for."""
+    """Raise InDoubt if a row that is not called after its file would get many cores.
+
+    If the list vouches for the row, return the doubt as a text instead.
+    """
     path = entry.mask or entry.annotations
     if entry.core or not path or _is_whole_slide(entry.as_row()):
         return None

@@ -28,7 +28,7 @@ class Portion:
         self.bag_rows = sample_rows(coords, sample or len(coords))
         self._path = path
         self._smaller = None
-        self._held = np.empty(0, np.int64)
+        self._taken_over = np.empty(0, np.int64)  # the positions of the smaller sample's rows
         stored = stored_rows(path, smaller) if smaller else None
         if (
             stored
@@ -36,8 +36,8 @@ class Portion:
             and np.array_equal(coords[stored.bag_rows], stored.coords)
         ):
             self._smaller = smaller
-            self._held = positions[stored.bag_rows]
-        self.to_embed = np.setdiff1d(positions[self.bag_rows], self._held)
+            self._taken_over = positions[stored.bag_rows]
+        self.to_embed = np.setdiff1d(positions[self.bag_rows], self._taken_over)
 
     @property
     def identity(self) -> dict[str, int | None]:
@@ -47,13 +47,13 @@ class Portion:
         return {"sample": self.sample, "held": self._smaller.crc32 if self._smaller else None}
 
     def rows(self, embedded: Parts) -> Rows:
-        """Join the new rows, which count along `to_embed`, with those that are taken over."""
+        """Join the new rows, which are numbered by their index in `to_embed`, with those that are taken over."""
         segments = [(self.to_embed[numbers], rows) for numbers, rows in embedded.segments()]
         if self._smaller:
             stored = stored_rows(self._path, self._smaller)
             if stored is None:
                 raise LostWork(f"{self._path} was replaced while its sample was being filled.", "Run again.")
-            segments.append((self._held, stored.features))
+            segments.append((self._taken_over, stored.features))
         return Rows(segments)
 
 
@@ -63,7 +63,7 @@ def _lie_in(rows: np.ndarray, others: np.ndarray) -> bool:
 
 
 class SinkOfSome:
-    """A sink that takes only some of a unit's positions, and counts along those.
+    """A sink that takes only some of a unit's positions, and passes them on numbered from 0.
 
     Its saved parts therefore serve whichever other grids and encoders are run beside it.
     """

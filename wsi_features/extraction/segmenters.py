@@ -27,8 +27,7 @@ _FILES = {
     ("artefacts", "grandqc"): "GrandQC_MPP1_state_dict.pth",
 }
 _MAX_THREADS = 8
-
-_ARRAYS_IN_HAND = 2
+_REMEMBERED_ARRAYS = 2  # microarrays whose tissue is kept for their other cores
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class TissueFinder:
     def once(self, key: str, find: Callable[[], Tissue], *, is_array: bool = False) -> Tissue:
         """Return the tissue that was recently found under this key, or else call `find`."""
         tissue = self._recent.get(key) or find()
-        capacity = max(self._remembers, _ARRAYS_IN_HAND) if is_array else self._remembers
+        capacity = max(self._remembers, _REMEMBERED_ARRAYS) if is_array else self._remembers
         with self._lock:
             self._recent[key] = tissue
             while len(self._recent) > capacity:

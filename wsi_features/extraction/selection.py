@@ -64,12 +64,12 @@ class SlideSelection:
         self._emit = emit
         self._fresh = Tiling(nest=nest)
         self.out = OutputFolder(options.out)
-        self.tiles = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
+        self.needs_tiling = options.inputs.bags is None and not all(entry.bag for entry in self.entries)
         self.tiling: Tiling | None = None  # it stays None if every slide comes with its bag
         self._chosen: dict[str, Any] = {}
-        self._refuse_idle_options()
+        self._refuse_unused_options()
 
-    def _refuse_idle_options(self) -> None:
+    def _refuse_unused_options(self) -> None:
         """Refuse options of tiling where nothing is tiled."""
         options = self.options
         flags = [flag(name) for name in asked_for(options.patches, {})]
@@ -81,7 +81,7 @@ class SlideSelection:
                 flags.append("--icc")
             if flags:
                 raise RunError(f"{', '.join(flags)} cannot apply to tiles that are cut already.", "Leave that out.")
-        if flags and not self.tiles:
+        if flags and not self.needs_tiling:
             raise RunError(
                 f"{', '.join(flags)} cannot apply: the bags decide where the patches lie, and their size.",
                 "Leave that out, or leave out the bags to have the slides tiled.",
@@ -102,7 +102,7 @@ class SlideSelection:
 
         Without `fetch`, a model on the hub is taken to be the folder's own, if it has the same name.
         """
-        if not self.tiles:
+        if not self.needs_tiling:
             return
         identities = {role: self._identity(model, fetch) for role, model in self.finder.models.items()}
         self._chosen = with_encoders_grid(asked_for(self.options.patches, identities), grids)
@@ -118,6 +118,7 @@ class SlideSelection:
         return tiling_in(self.out, self._chosen, self._fresh, overwrite=self.options.overwrite, in_use=in_use)
 
     def rules(self, encoders: Collection[str] = ()) -> BagRules:
+        """Return what its slides share in getting their bags, for a run that embeds with these encoders."""
         options = self.options
         return BagRules(
             self.out,

@@ -1,4 +1,4 @@
-"""A slide as one unit for all of a run's grids, each of which has a unit of its own."""
+"""A slide as one unit for all of a run's grids, which passes the work on to its unit on each grid."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entries import Entry
 from wsi_features.slides.readers.shared_slide import SharedSlide
 
-PartT = TypeVar("PartT", bound=Unit)  # type: ignore[type-arg]
+UnitT = TypeVar("UnitT", bound=Unit)  # type: ignore[type-arg]
 
 
-class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
+class _ByGrid(Unit[OutputT], Generic[OutputT, UnitT]):
     """A unit that passes each call on to the slide's unit on the output's grid."""
 
-    def __init__(self, parts: Mapping[str, PartT]) -> None:
-        self._parts = parts
-        self._first = next(iter(parts.values()))
+    def __init__(self, units: Mapping[str, UnitT]) -> None:
+        self._units = units
+        self._first = next(iter(units.values()))
         self.id = self._first.id
 
     @cached_property
@@ -44,42 +44,46 @@ class _ByGrid(Unit[OutputT], Generic[OutputT, PartT]):
         return self._first.needs_copy
 
     def known(self, output: OutputT) -> Outcome | None:
-        return self._parts[output.grid].known(output)
+        return self._units[output.grid].known(output)
 
     def finished(self, output: OutputT) -> Outcome | None:
-        return self._parts[output.grid].finished(output)
+        return self._units[output.grid].finished(output)
 
     def repair(self, output: OutputT) -> None:
-        self._parts[output.grid].repair(output)
+        self._units[output.grid].repair(output)
 
     def precheck(self) -> None:
         # A slide that is too coarse for one grid may suit another.
-        *others, last = self._parts.values()
-        for part in others:
+        *others, last = self._units.values()
+        for unit in others:
             with suppress(UnitError):
-                return part.precheck()
+                return unit.precheck()
         return last.precheck()
 
     def use_copy(self, copy: Copy) -> None:
         copy_once = cache(copy)
-        for part in self._parts.values():
-            part.use_copy(lambda files: copy_once(tuple(files)))
+        for unit in self._units.values():
+            unit.use_copy(lambda files: copy_once(tuple(files)))
 
 
 class TilingOfGrids(_ByGrid[Output, SlideBag], OneStepUnit):
+    """A slide to be tiled on each grid."""
+
     def make(self, output: Output) -> Outcome:
-        return self._parts[output.grid].make(output)
+        return self._units[output.grid].make(output)
 
 
 class SlideOfGrids(_ByGrid[EncoderOutput, SlideUnit], UnitOfItems):
-    def open(self) -> _Merged:
-        return _Merged(self._parts)
+    """A slide to be embedded on each grid, in one pass over its pixels."""
 
-    def open_for(self, outputs: Sequence[EncoderOutput]) -> _Merged:
-        return _Merged({output.grid: self._parts[output.grid] for output in outputs})
+    def open(self) -> _MergedPatches:
+        return _MergedPatches(self._units)
+
+    def open_for(self, outputs: Sequence[EncoderOutput]) -> _MergedPatches:
+        return _MergedPatches({output.grid: self._units[output.grid] for output in outputs})
 
 
-class _Merged:
+class _MergedPatches:
     """The patches of all grids from top to bottom, so that a decoded tile is soon used by each, and dropped."""
 
     unrelated = False

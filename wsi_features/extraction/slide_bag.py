@@ -118,6 +118,7 @@ class SlideBag(OneStepUnit):
         return Outcome(self.id, output.name, "done", _patch_count(bag))
 
     def repair(self, output: Output) -> None:
+        """Only notice the bags that other hosts have written: a damaged one is tiled again."""
         out = self.rules.out
         refresh(out.root, out.bag(self.entry.id).parent, out.contours(self.entry.id).parent)
 
@@ -141,9 +142,9 @@ class SlideBag(OneStepUnit):
         """Return the bag, for the holder of the claim. The features of all encoders must line up with it."""
         bag = None if retile and inputs.own_bag else self.existing(inputs)
         if bag:
-            self._line_up(bag)
+            self._check_against_features(bag)
             return bag
-        self._line_up(self._tiled(inputs).bag)
+        self._check_against_features(self._tiled(inputs).bag)
         return self._save(inputs)
 
     def restore(self, inputs: SlideInputs, wanted: str) -> None:
@@ -153,8 +154,8 @@ class SlideBag(OneStepUnit):
         if self._tiled(inputs).bag.digest == wanted:
             self._save(inputs)
 
-    def forget(self) -> None:
-        """Drop the unsaved bag, which keeps the slide's overview in memory."""
+    def drop_unsaved(self) -> None:
+        """Drop a bag that was tiled but not saved, since it keeps the slide's overview in memory."""
         self._new = None
 
     def _tiled(self, inputs: SlideInputs) -> NewBag:
@@ -176,7 +177,7 @@ class SlideBag(OneStepUnit):
         bag = inputs.own_bag.stored
         return bag if bag and not len(bag.coords) else None
 
-    def _line_up(self, bag: Bag) -> None:
+    def _check_against_features(self, bag: Bag) -> None:
         """Refuse a bag that some encoder's features were not made from, or with --redo-changed mark those faulty."""
         rules = self.rules
         slide_id = self.entry.id
@@ -188,7 +189,7 @@ class SlideBag(OneStepUnit):
             if not header or not header.recipe or header.source["bag"] == bag.digest:
                 continue
             if not rules.redo_changed:
-                self.forget()
+                self.drop_unsaved()
                 raise UnitError(
                     f"{folder.h5(slide_id)} was made from another bag: the grid, mask, mpp or slide differs.",
                     REDO_CHANGED,

@@ -99,7 +99,7 @@ def slide_units(sources: Mapping[str, SlideSource]) -> Sequence[UnitOfItems]:
     if len(units) == 1:
         return next(iter(units.values()))
     by_slide = zip(*units.values(), strict=True)
-    return [SlideOfGrids(dict(zip(units, parts, strict=True))) for parts in by_slide]
+    return [SlideOfGrids(dict(zip(units, grid_units, strict=True))) for grid_units in by_slide]
 
 
 def _for_patches(spec: EncoderSpec[Preprocessing], clam: ClamStyle | None) -> EncoderSpec[Preprocessing]:

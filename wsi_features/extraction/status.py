@@ -149,7 +149,10 @@ class SlideInputs:
         return slide_fingerprint(self.entry.required_slide(), self.entry.scene)
 
     def bag_origin(self, slide: str) -> str:
-        """Return a shortcut to knowing that the bag is unchanged: CLAM's are slow to read, and ours slower to make."""
+        """Digest the bag's files, or the inputs of our own bag. `slide` is the slide's fingerprint.
+
+        It shows quickly that a bag is unchanged: CLAM's are slow to read, and ours slower to make.
+        """
         if self.own_bag:
             return digest(self.own_bag.inputs(slide))
         files = bag_files(self.entry.bag) if self.entry.bag and not self.entry.tiles else []

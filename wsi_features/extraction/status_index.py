@@ -17,7 +17,7 @@ from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.index import Index, state_of
 from wsi_features.store.recipe import Recipe
 
-_FIELDS = "3"  # of a record; change it with them
+_FIELDS = "3"  # the version of a record's fields, which must change when they do
 _FINISHED = (FileState.DONE, FileState.NO_PT)
 _HEADER_FIELDS = [field.name for field in fields(Header) if field.name != "recipe"]  # the index has one recipe
 
@@ -107,6 +107,7 @@ class StatusIndex:
 
 
 def _is_settled(status: SlideStatus) -> bool:
+    """Whether the slide is finished or empty, with nothing left for a run to do but derive its `.pt`."""
     if status.mark or status.lacks_bag:
         return False
     if status.note:

@@ -107,6 +107,7 @@ class SlideUnit(UnitOfItems):
         self._bag.use_copy(copy)
 
     def repair(self, output: EncoderOutput) -> None:
+        """Restore what needs no encoder: our own bag, and the `.pt`."""
         folder = output.folder
         self._bag.repair(output)
         refresh(folder.h5(self.id).parent, folder.pt(self.id).parent, folder.fault(self.id).parent)
@@ -118,7 +119,7 @@ class SlideUnit(UnitOfItems):
             self.entry.require_valid()
             self._bag.restore(self._bag.inputs(), status.header.source["bag"])
             if not self.source.rules.redo_changed:
-                self._bag.forget()
+                self._bag.drop_unsaved()
             status = self._status(output)
         if status.has_better_copy:
             self._has_better_copy = True
@@ -142,7 +143,7 @@ class SlideUnit(UnitOfItems):
         if items.grave_doubt:
             items.close()
             raise items.grave_doubt
-        doubts = self._tell_doubts(bag, items.warnings)
+        doubts = self._warn_of_doubts(bag, items.warnings)
         if doubts:
             items.attributes["doubts"] = "\n".join(doubts)
         if items.microns:
@@ -164,7 +165,7 @@ class SlideUnit(UnitOfItems):
         bag = self._bag.get(inputs, retile=self._has_better_copy and self.source.rules.redo_changed)
         if len(bag.coords):
             return bag
-        self._say_why_empty(inputs, bag)
+        self._warn_of_empty_slide(inputs, bag)
         self._remove_redone_features()
         if self.entry.bag:
             raise Empty("Its bag has no patches.")
@@ -197,19 +198,19 @@ class SlideUnit(UnitOfItems):
         is_another_tools = header is not None and header.recipe is None
         return status.mark is not None and not is_another_tools
 
-    def _tell_doubts(self, bag: Bag, about_slide: Iterable[str]) -> list[str]:
-        """Warn of the doubts that tiling had and of these, and return each once."""
+    def _warn_of_doubts(self, bag: Bag, about_slide: Iterable[str]) -> list[str]:
+        """Warn of the bag's doubts and of those about the slide, and return each once."""
         texts = bag.doubt.splitlines() + [printable(text) for text in about_slide]
         doubts = list(dict.fromkeys(texts))
         for text in doubts:
             self._bag.warn(text)
         return doubts
 
-    def _say_why_empty(self, inputs: SlideInputs, bag: Bag) -> None:
+    def _warn_of_empty_slide(self, inputs: SlideInputs, bag: Bag) -> None:
         # The tissue may be in another scene, or in colours that we do not take for it.
         if inputs.own_bag and inputs.has_slide:
             with open_slide(self._bag.copy or self.entry.required_slide(), scene=self.entry.scene) as slide:
-                self._tell_doubts(bag, doubts_about(self.entry, slide, None))
+                self._warn_of_doubts(bag, doubts_about(self.entry, slide, None))
 
     def _remove_redone_features(self) -> None:
         rules = self.source.rules
@@ -332,6 +333,7 @@ class _BagSink(Gathering):
             with storing(folder):
                 for part in folder.glob("*.part"):
                     part.unlink(missing_ok=True)
+            # Begin again, now that no parts are left to resume from.
             super().__init__(output, items.unit.id, identity, len(portion.to_embed), items.watch)
 
     def seal(self) -> None:

@@ -1,4 +1,4 @@
-"""The side of a worker that makes vectors: all of `aggregate`, or the second step of `extract --slide-encoder`."""
+"""The stage that makes vectors: all of `aggregate`, or the second step of `extract --slide-encoder`."""
 
 import threading
 from collections.abc import Mapping

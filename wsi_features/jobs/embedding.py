@@ -1,4 +1,4 @@
-"""The side of a worker that embeds: its encoders' recipes, its device and its models."""
+"""The stage that embeds: its encoders' recipes, its device and its models."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from wsi_features.extraction.grid_plan import GridPlan
 from wsi_features.extraction.source import SlideSource, slide_sources, slide_units
 from wsi_features.extraction.status import tiling_of
 from wsi_features.jobs.from_recipes import require_as_trained
-from wsi_features.jobs.int8_samples import sample
+from wsi_features.jobs.int8_samples import calibration_sample
 from wsi_features.jobs.job import Job
 from wsi_features.jobs.sources import Source, other_source
 from wsi_features.jobs.stage import Stage, Work
@@ -197,7 +197,7 @@ class Embedding(Stage):
         self._require_cpu()
         self._emit(Note(f"{output.name}: calibrating int8 on a sample of the input"))
         spec = self._specs[output.name]
-        patches = sample(self._sources[output.grid].units(), output.preprocessing)
+        patches = calibration_sample(self._sources[output.grid].units(), output.preprocessing)
         model = quantise(spec, patches, self._threads)
         publish(output.folder.quantised(output.recipe), model.write, output.folder.work, replace=False)
         return self._output(output.grid, spec, in_use)

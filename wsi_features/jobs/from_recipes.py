@@ -18,7 +18,7 @@ _PIXEL_SETTINGS = ("transparent", "icc", "fast_pixels", "half_size", "stain")
 
 @dataclass(frozen=True)
 class WantedFeatures:
-    """A recipe, with what it does not hold."""
+    """The recipe of features that a model needs, and the options for making them that a recipe does not record."""
 
     recipe: Recipe
     encoder: str  # what to load, as --encoder names it

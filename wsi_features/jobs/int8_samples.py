@@ -15,7 +15,7 @@ _UNITS = 16
 _FEWEST_PATCHES = 24
 
 
-def sample(units: Sequence[UnitOfItems], preprocessing: Preprocessor) -> list[np.ndarray]:
+def calibration_sample(units: Sequence[UnitOfItems], preprocessing: Preprocessor) -> list[np.ndarray]:
     """Return preprocessed items from random places in random units. They are the same in every run."""
     random = np.random.default_rng(0)
     patches = []

@@ -11,6 +11,8 @@ from wsi_features.engine.units import Unit
 
 
 class Work(NamedTuple):
+    """What a stage gives the engine: each output is to be made for each unit."""
+
     units: Sequence[Unit[Any]]
     outputs: Sequence[Any]
     words: Words

@@ -28,7 +28,7 @@ class TilingStage(Stage):
         self._emit = emit
         self._plan = GridPlan(job.slides, job.models.encoders, emit)
         for selection in self._plan.selections.values():
-            if not selection.tiles:
+            if not selection.needs_tiling:
                 raise RunError("Every slide has its bag already, so there is nothing to tile.", "Leave out the bags.")
             selection.choose_tiling(own_grids(selection.encoders))
 

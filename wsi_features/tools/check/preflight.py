@@ -93,7 +93,7 @@ def check(options: Slides, models: Models, emit: Emit = lambda _: None) -> dict[
 def _check(selection: SlideSelection, models: Models, events: list[Event], emit: Emit) -> Preflight:
     options = selection.options
     presets = {spec: preset_of(spec) for spec in models.encoders}
-    if selection.tiles:
+    if selection.needs_tiling:
         selection.choose_tiling(own_grids(models.encoders), fetch=False)
     tiling = selection.tiling
     entries = selection.entries
