@@ -1,3 +1,7 @@
+"""CLAM's command lines, which must work unchanged."""
+
+import threading
+
 import h5py
 import numpy as np
 import pytest
@@ -21,19 +25,23 @@ from wsi_features.cli.clam import with_clam_options
 from wsi_features.cli.main import parse
 from wsi_features.cli.options import given_options
 from wsi_features.jobs.job import Job
+from wsi_features.jobs.worker import Worker
 
 
 @needs_data
 @pytest.mark.parametrize("tool", ["clam", "clam_level1"])
 def test_clams_command_line_gives_clams_features(tmp_path, tool):
     references = sorted((DATA / "matched" / tool / "features").iterdir())
+    assert references
     (tmp_path / "list.csv").write_text("slide_id,process\n" + "".join(f"{path.stem}.svs,0\n" for path in references))
+
     result = run(
         "extract", "--data_h5_dir", DATA / "matched" / tool, "--data_slide_dir", DATA / "slides", "--csv_path",
         tmp_path / "list.csv", "--feat_dir", tmp_path / "out", "--batch_size", 512, "--slide_ext", ".svs",
         "--model_name", "resnet50_trunc", "--weights", hub_file("timm/resnet50.a1_in1k"),
     )  # fmt: skip
-    assert result.returncode == 0 and references, result.stderr
+    assert result.returncode == 0, result.stderr
+
     for path in references:
         with h5py.File(path) as theirs, h5py.File(tmp_path / "out/h5_files" / path.name) as ours:
             np.testing.assert_array_equal(ours["coords"], theirs["coords"])
@@ -43,26 +51,15 @@ def test_clams_command_line_gives_clams_features(tmp_path, tool):
 
 
 def job_of(*words):
-    arguments = parse(["extract", *map(str, words)])
+    arguments = parse(["extract", *(str(word) for word in words)])
     return Job.from_options(**with_clam_options(arguments, given_options(arguments)))
 
 
 def run_here(folder, *words):
-    import threading
-
-    from wsi_features.jobs.worker import Worker
-
-    common = [
-        "--csv_path",
-        folder / "list.csv",
-        "--feat_dir",
-        folder / "out",
-        "--encoder",
-        model("pixels"),
-        "--backend",
-        "eager",
-    ]
-    Worker(job_of(*common, *words), lambda _: None).run(threading.Event())
+    """Run a command line in this process, with an encoder whose features are the patch's pixels."""
+    files = ["--csv_path", folder / "list.csv", "--feat_dir", folder / "out"]
+    job = job_of(*files, "--encoder", model("pixels"), "--backend", "eager", *words)
+    Worker(job, lambda _: None).run(threading.Event())
 
 
 @pytest.mark.parametrize(
@@ -80,8 +77,10 @@ def test_old_and_new_resizing_with_black_beyond_the_edge(tmp_path, flags, side, 
     write_bag(tmp_path / "patches" / "a.1.h5", [(170, 10)])
     (tmp_path / "list.csv").write_text("slide_id\na.1.tif.tif\n")
     run_here(tmp_path, "--data_h5_dir", tmp_path, "--data_slide_dir", tmp_path, "--slide_ext", ".tif", *flags)
+
     expected = read_region(slide, (170, 10), 0, 64).convert("RGB").resize((side, side), resample)
-    assert np.abs(torch.load(tmp_path / "out/pt_files/a.1.pt").numpy().reshape(side, side, 3) - expected).max() <= 2
+    pixels = torch.load(tmp_path / "out/pt_files/a.1.pt").numpy().reshape(side, side, 3)
+    assert np.abs(pixels - expected).max() <= 2
 
 
 @needs_data

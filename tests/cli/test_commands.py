@@ -1,3 +1,5 @@
+"""The program as a user runs it: its start, its refusals, its progress, its summary and the demo."""
+
 import contextlib
 import json
 import os
@@ -21,10 +23,10 @@ def test_help_imports_nothing_heavy_and_works_from_any_folder(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 0 and "--csv" in result.stdout
-    assert not {"torch", "numpy", "pandas", "h5py", "rich"} & {
-        line.split("|")[-1].strip() for line in result.stderr.splitlines()
-    }
+    assert result.returncode == 0
+    assert "--csv" in result.stdout
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert not {"torch", "numpy", "pandas", "h5py", "rich"} & imported
 
 
 def test_the_public_api_but_for_the_dataset_is_there_without_torch():
@@ -57,16 +59,22 @@ def test_the_public_api_but_for_the_dataset_is_there_without_torch():
 )
 def test_a_wrong_command_gets_one_message_and_status_2(cohort, tmp_path, words, message):
     result = run(*words.split(), cwd=tmp_path)
-    assert result.returncode == 2 and message in result.stderr and "Traceback" not in result.stderr
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
     assert not (tmp_path / "features").exists()
 
 
 def test_a_wrong_folder_prints_a_screenful_and_a_magnification_as_mpp_is_refused(tmp_path):
     (tmp_path / "list.csv").write_text("slide_id\n" + "".join(f"s{number}\n" for number in range(500)))
     result = run("tile", "--csv", "list.csv", "--mpp", 20, cwd=tmp_path)
-    assert result.returncode == 2 and "write --mag" in result.stderr
+    assert result.returncode == 2
+    assert "write --mag" in result.stderr
+
     result = run("tile", "--csv", "list.csv", cwd=tmp_path)
-    assert result.returncode == 1 and "500 failed" in result.stdout and f"under {tmp_path}." in result.stdout
+    assert result.returncode == 1
+    assert "500 failed" in result.stdout
+    assert f"under {tmp_path}." in result.stdout
     assert len((result.stdout + result.stderr).splitlines()) < 60
 
 
@@ -75,7 +83,8 @@ def test_summary_and_status_name_each_failure_with_its_remedy(cohort, tmp_path):
     write_bag(cohort["bags"] / "none.h5", [])
     cohort["csv"].write_text("slide_id\n[red]x\nnone\ns0\ns1\n")
     result = run("extract", *extract_arguments(cohort))
-    assert result.returncode == 1 and "\x1b" not in result.stdout + result.stderr
+    assert result.returncode == 1
+    assert "\x1b" not in result.stdout + result.stderr
     for words in (
         "[red]x: The slide was not found",
         "Remedy: Correct the row",
@@ -83,6 +92,7 @@ def test_summary_and_status_name_each_failure_with_its_remedy(cohort, tmp_path):
         "Bottleneck",
     ):
         assert words in result.stdout
+
     shutil.rmtree(cohort["out"] / ".work")
     (cohort["out"] / "means/pt_files/s1.pt").write_bytes(b"PK")
     rows = json.loads(run("status", cohort["out"], "--json").stdout)
@@ -92,6 +102,7 @@ def test_summary_and_status_name_each_failure_with_its_remedy(cohort, tmp_path):
         ("s0", "means", "done", 36, False),
         ("s1", "means", "pending", 0, True),
     ]
+
     write_slide(tmp_path / "[red]x.svs", tissue(99, 99))
     extract(**cohort)
     assert "3 done, 1 empty;" in run("status", cohort["out"]).stdout
@@ -100,16 +111,17 @@ def test_summary_and_status_name_each_failure_with_its_remedy(cohort, tmp_path):
 def test_a_terminal_gets_bars_with_rate_and_time_left(cohort):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "110", "TEST_ROW_SECONDS": "0.04"}
-    with subprocess.Popen(
-        command("extract", *extract_arguments(cohort)), stdout=theirs, stderr=theirs, env=environment
-    ):
+    line = command("extract", *extract_arguments(cohort))
+    with subprocess.Popen(line, stdout=theirs, stderr=theirs, env=environment):
         os.close(theirs)
         screen = b""
         with contextlib.suppress(OSError):
             while block := os.read(ours, 4096):
                 screen += block
     os.close(ours)
-    assert all(words.encode() in screen for words in ("━", "patches/s, ", " left", "/36 patches"))
+
+    for words in ("━", "patches/s, ", " left", "/36 patches"):
+        assert words.encode() in screen
 
 
 def test_time_left_ignores_skipped_slides_and_repeated_reports(monkeypatch):
@@ -123,7 +135,9 @@ def test_time_left_ignores_skipped_slides_and_repeated_reports(monkeypatch):
     ]:
         monkeypatch.setattr("time.monotonic", lambda now=now: now)
         tally.add(event)
-    assert (tally.finished, tally.pace()) == (1, "10 patches/s, 15 s left")
+
+    assert tally.finished == 1
+    assert tally.pace() == "10 patches/s, 15 s left"  # 40 patches took 4 s, and 149 are to come
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
@@ -137,10 +151,15 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
+
     environment = {"PYTHONPATH": str(tmp_path / "site")}
     first = run("demo", cwd=tmp_path, env=environment)
-    assert first.returncode == 0 and "resnet18: 6 done" in first.stdout, first.stderr
+    assert first.returncode == 0, first.stderr
+    assert "resnet18: 6 done" in first.stdout, first.stderr
     assert len(list(tmp_path.glob("demo/resnet18/pt_files/*.pt"))) == 6
     assert run("report", "demo", cwd=tmp_path, env=environment).returncode == 0
+
     again = run("demo", cwd=tmp_path, env=environment | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "6 skipped" in again.stdout and " torch\n" not in again.stderr and " h5py\n" in again.stderr
+    assert "6 skipped" in again.stdout
+    assert " torch\n" not in again.stderr
+    assert " h5py\n" in again.stderr  # so the imports were listed

@@ -1,3 +1,5 @@
+"""The help texts, and the hints after a wrong command, option or value."""
+
 import re
 
 import h5py
@@ -37,7 +39,8 @@ def test_help_is_short_and_has_every_flag_of_the_usage_line(capsys, command):
     first = flags_in_help(capsys, command, "--help")
     every = flags_in_help(capsys, command, "--help-all")
     assert first <= every
-    assert len(first) <= (18 if first == every else 12)
+    most = 18 if first == every else 12  # a command with few options shows them all
+    assert len(first) <= most
     assert set(re.findall(r"--[\w-]+", COMMANDS[command].usage or "")) <= first
 
 
@@ -50,6 +53,7 @@ def test_the_short_help_leads_to_the_rest(capsys):
 def test_tile_shows_no_option_of_embedding_but_accepts_them_to_no_effect(capsys, tmp_path):
     words = ONLY_FOR_EMBEDDING.split()
     assert not flags_in_help(capsys, "tile", "--help-all") & set(words)
+
     slide = tmp_path / "slides/a.svs"
     slide.parent.mkdir()
     write_slide(slide, tissue(1024, 1024))
@@ -59,6 +63,7 @@ def test_tile_shows_no_option_of_embedding_but_accepts_them_to_no_effect(capsys,
         assert result.returncode == 0, result.stderr
         with h5py.File(tmp_path / name / "patches/a.h5") as bag:
             coords[name] = bag["coords"][:]
+
     assert len(coords["plain"]) > 1
     np.testing.assert_array_equal(coords["plain"], coords["more"])
 

@@ -71,8 +71,11 @@ def folder(tmp_path_factory):
         pixels = tissue(128, 64, number)
         pixels[:, :32, 1] //= 4
         write_slide(folder / f"scans/{name}.svs", pixels, tile=64)
-        classes = {"Stroma": (96, 0, 128, 64)} | ({} if name == UNDRAWN else {"Tumor": (0, 0, 96, 64)})
+        classes = {"Stroma": (96, 0, 128, 64)}
+        if name != UNDRAWN:
+            classes["Tumor"] = (0, 0, 96, 64)
         (folder / f"drawn/{name}.geojson").write_text(qupath(classes))
+
     donors = [f"d{patient_of(name)}" for name in SLIDES]
     table = pd.DataFrame({"slide_id": SLIDES, "donor": donors})
     table.to_csv(folder / "all.csv", index=False)
@@ -109,13 +112,14 @@ def out(folder, tmp_path):
 
 
 def succeed(*arguments):
-    assert main(list(map(str, arguments))) == 0
+    assert main([str(argument) for argument in arguments]) == 0
 
 
 def refusal(capsys, *arguments):
+    """Run a command that must be refused, and return its message on one line."""
     capsys.readouterr()
     try:
-        code = main(list(map(str, arguments)))
+        code = main([str(argument) for argument in arguments])
     except SystemExit as stop:
         code = stop.code
     assert code == 2
@@ -136,8 +140,9 @@ def row_counts(paths):
 
 @pytest.mark.parametrize("command", [["status"], ["verify"], ["forget", "k1"]], ids=lambda words: words[0])
 def test_commands_about_whole_slides_refuse_a_class(command, out, choice, capsys):
-    said = refusal(capsys, command[0], out, *command[1:], *choice.arguments(without=["csv", "where"]))
-    assert re.search("whole (slides|patients)", said)
+    name, *more = command
+    message = refusal(capsys, name, out, *more, *choice.arguments(without=["csv", "where"]))
+    assert re.search("whole (slides|patients)", message)
     assert len(list(out.glob("means/h5_files/*"))) == len(SLIDES)
 
 
@@ -147,9 +152,11 @@ def test_status_and_verify(out, choice, capsys):
     succeed("status", out, "--json", *arguments)
     rows = json.loads(capsys.readouterr().out)
     assert {row["slide_id"]: row["state"] for row in rows} == dict.fromkeys(choice.slides, "done")
+
     succeed("verify", out, "--recompute=1", *arguments)
-    said = capsys.readouterr().out
-    assert f"{len(choice.slides)} slides, 0 faults" in said and f"Embedded again: {len(choice.slides)} slides" in said
+    printed = capsys.readouterr().out
+    assert f"{len(choice.slides)} slides, 0 faults" in printed
+    assert f"Embedded again: {len(choice.slides)} slides" in printed
 
 
 def test_report(out, choice):
@@ -169,16 +176,19 @@ def test_view(out, choice, monkeypatch):
     client = viewer.app.test_client()
 
     def get(path, **query):
-        response = client.get(path, query_string={"token": viewer.address.partition("=")[2], "of": "means"} | query)
+        token = viewer.address.partition("=")[2]
+        response = client.get(path, query_string={"token": token, "of": "means"} | query)
         assert response.status_code == 200, response.text
         return response
 
     assert [slide["id"] for slide in page_data(get("/").text)["slides"]] == choice.slides
     about = {name: get(f"/slide/{number}").json for number, name in enumerate(choice.slides)}
-    assert {name: item["patches"] for name, item in about.items() if item["patches"]} == choice.counts
-    assert not any(item.get("missing") for item in about.values())
-    found = get("/similar/1", x=40, y=8).json["found"]
-    assert found and {item["slide_id"] for item in found} <= set(choice.with_patches)
+    assert {name: slide["patches"] for name, slide in about.items() if slide["patches"]} == choice.counts
+    assert not any(slide.get("missing") for slide in about.values())
+
+    similar = get("/similar/1", x=40, y=8).json["found"]
+    assert similar
+    assert {patch["slide_id"] for patch in similar} <= set(choice.with_patches)
 
 
 def test_export(out, choice, tmp_path):
@@ -193,7 +203,8 @@ def test_aggregate_and_load_vectors(out, choice):
     assert set(vectors.index) == choice.patients
     bags = BagDataset(out, by="case_id", **choice.options)
     for number, patient in enumerate(bags.bags):
-        assert vectors.loc[patient].tolist() == pytest.approx(bags[number]["features"].mean(0).tolist(), abs=1e-5)
+        mean = bags[number]["features"].mean(0)
+        assert vectors.loc[patient].tolist() == pytest.approx(mean.tolist(), abs=1e-5)
 
 
 def test_map(out, choice):
@@ -201,6 +212,7 @@ def test_map(out, choice):
     succeed("map", out, "--name=again", "--clusters=2", *choice.arguments())
     areas = pd.read_csv(out / "means/maps/again/areas.csv")
     assert areas.groupby("slide_id").patches.sum().to_dict() == choice.counts | dict.fromkeys(SLIDES[-2:], 6)
+
     named = f"--where=slide_id={','.join(choice.slides)}"
     succeed("map", out, "--name=named", "--clusters=2", named, *choice.arguments(without=["csv", "where"]))
     maps = [load_file(out / f"means/maps/{name}/map.safetensors") for name in ("again", "named")]
@@ -211,8 +223,10 @@ def test_train_and_predict(folder, out, choice, tmp_path, capsys):
     succeed("train", out, "--label=grade", "--model=linear", "--folds=2", "--to", tmp_path / "m", *choice.arguments())
     assert set(pd.read_csv(tmp_path / "m/predictions.csv").case_id) == choice.patients
     page = (tmp_path / "m/results.html").read_text()
-    assert f"({len(choice.with_patches)} slides)" in page and "regions of the class" in page
-    assert "--at=k" in page and "could not be shown" not in page
+    assert f"({len(choice.with_patches)} slides)" in page
+    assert "regions of the class" in page
+    assert "--at=k" in page
+    assert "could not be shown" not in page
 
     arguments = [out, "--to", tmp_path / "p", *choice.arguments()]
     assert "other patches than the model was trained on" in refusal(capsys, "predict", folder / "model", *arguments)
@@ -222,8 +236,11 @@ def test_train_and_predict(folder, out, choice, tmp_path, capsys):
 
 
 def test_predict_says_what_to_do_with_one_file_of_features(folder, tmp_path, capsys):
-    said = refusal(capsys, "predict", folder / "model", folder / "out/means/h5_files/k1-a.h5", "--to", tmp_path / "p")
-    assert "one file of features" in said and "--where slide_id=k1-a" in said
+    file = folder / "out/means/h5_files/k1-a.h5"
+    message = refusal(capsys, "predict", folder / "model", file, "--to", tmp_path / "p")
+    assert "one file of features" in message
+    assert "--where slide_id=k1-a" in message
+
     succeed("predict", folder / "model", folder / "out", "--to", tmp_path / "p", "--where", "slide_id=k1-a")
     assert [path.stem for path in (tmp_path / "p/heatmaps").iterdir()] == ["k1-a"]
 
@@ -240,17 +257,24 @@ def test_forget(out, choice):
 
 def test_forget_leaves_no_slide_that_a_condition_hides(out):
     code = main(["forget", str(out), "k3", f"--patient-pattern={PATTERN}", "--where=slide_id!=k3-b"])
-    assert (code, len(list(out.glob("means/h5_files/k3-*")))) in ((0, 0), (2, 2))
+    files_left = len(list(out.glob("means/h5_files/k3-*")))
+    # Either both of the patient's slides go, or the command is refused and both stay.
+    assert (code, files_left) in ((0, 0), (2, 2))
 
 
 def test_python_readers(folder, choice):
     out = folder / "out"
     bags = BagDataset(out, **choice.options)
     assert {name: len(bags[number]["features"]) for number, name in enumerate(bags.bags)} == choice.counts
+
     features = load_features(out, SLIDES[3], **choice.options)
-    assert len(features.coords) == choice.patches and features.picture(0).size == (32, 32)
-    found = similar_patches(out, SLIDES[3], (40, 8), k=1000, **choice.options)
-    assert found.slide_id.value_counts().to_dict() == choice.counts | {SLIDES[3]: choice.patches - 1}
+    assert len(features.coords) == choice.patches
+    assert features.picture(0).size == (32, 32)
+
+    similar = similar_patches(out, SLIDES[3], (40, 8), k=1000, **choice.options)
+    # The patch that is asked about is not among its own matches.
+    assert similar.slide_id.value_counts().to_dict() == choice.counts | {SLIDES[3]: choice.patches - 1}
+
     for name in sorted(set(SLIDES) - set(choice.with_patches)):
         with pytest.raises(WsiFeaturesError, match=rf"{name} (is left out|cannot be loaded\. )"):
             load_features(out, name, **choice.options)

@@ -1,3 +1,5 @@
+"""The command run: study files, and which of their steps are done again."""
+
 import inspect
 import json
 import shutil
@@ -30,23 +32,28 @@ def snapshot(root):
 
 
 def forge(root, count):
-    bags = {f"s{n}": np.random.default_rng(n).normal(n % 2, size=(12, 8)) for n in range(count)}
-    forge_features(root / "out", "resnet18", bags, {"case_id": [f"p{n}" for n in range(count)]})
+    features = {f"s{n}": np.random.default_rng(n).normal(n % 2, size=(12, 8)) for n in range(count)}
+    forge_features(root / "out", "resnet18", features, {"case_id": [f"p{n}" for n in range(count)]})
 
 
 @pytest.fixture
 def tree(tmp_path):
     root = tmp_path / "tree"
     forge(root, 12)
-    table = {"case_id": [f"p{n}" for n in range(16)], "status": ["normal", "tumour"] * 8}
-    table |= {"grade": ["low", "low", "high", "high"] * 4, "centre": ["A"] * 12 + ["B"] * 4}
+    table = {
+        "case_id": [f"p{n}" for n in range(16)],
+        "status": ["normal", "tumour"] * 8,
+        "grade": ["low", "low", "high", "high"] * 4,
+        "centre": ["A"] * 12 + ["B"] * 4,
+    }
     pd.DataFrame(table).to_csv(root / "patients.csv", index=False)
     return root
 
 
 @pytest.mark.parametrize("command", ["extract", "aggregate", "train", "predict", "exclude"])
 def test_the_keys_are_the_python_arguments(command):
-    assert inspect.signature(getattr(wsi_features, command)).parameters.keys() <= step_options()[command].keys()
+    parameters = inspect.signature(getattr(wsi_features, command)).parameters
+    assert parameters.keys() <= step_options()[command].keys()
 
 
 @pytest.mark.parametrize(
@@ -89,9 +96,12 @@ def test_a_written_file_holds_no_secret_and_no_table_and_loses_no_edit(tmp_path)
     arguments = {"features": tmp_path, "to": tmp_path, "label": "a", "slides": "https://me:key@example.org/x?sig=key"}
     write_study(path, "train", arguments)
     assert "key" not in path.read_text()
-    path.write_text(edited := path.read_text() + "# mine\n")
+
+    edited = path.read_text() + "# mine\n"
+    path.write_text(edited)
     write_study(path, "train", arguments)
     assert path.read_text() == edited
+
     write_study(path, "train", arguments | {"clinical": pd.DataFrame({"case_id": ["Smith"]})})
     assert (tmp_path / "study-edited-1.toml").read_text() == edited
     assert "Smith" not in path.read_text()
@@ -125,6 +135,7 @@ def test_extract_embeds_only_the_new_slides(tmp_path, capsys):
         format = "clam"
         to = "clam"
         """)
+
     assert states(study, dry_run=True) == ["outdated"] * 5
     assert states(study) == ["done"] * 5
     before = snapshot(tmp_path)
@@ -132,8 +143,12 @@ def test_extract_embeds_only_the_new_slides(tmp_path, capsys):
     assert snapshot(tmp_path) == before
     assert main(["run", str(study)]) == 0
     assert "Nothing to do" in capsys.readouterr().out
+
+    # A grade is corrected.
     (tmp_path / "list.csv").write_text("slide_id,case_id,grade\ns0,a,1\ns1,b,3\n")
     assert states(study) == ["done", "current", "current", "done", "done"]
+
+    # A slide is added.
     (tmp_path / "list.csv").write_text("slide_id,case_id,grade\ns0,a,1\ns1,b,3\ns2,c,1\n")
     assert main(["status", str(study), "--json"]) == 0
     assert "adds" in json.loads(capsys.readouterr().out)[0]["reason"]
@@ -141,6 +156,7 @@ def test_extract_embeds_only_the_new_slides(tmp_path, capsys):
     old = tmp_path / "features/means/h5_files/s0.h5"
     assert old.stat().st_mtime_ns == before[old]
     assert len(wsi_features.load_vectors(tmp_path / "features")) == 3
+
     study.write_text(study.read_text().replace("clusters = 2", "clusters = 3"))
     assert states(study)[:4] == ["current", "current", "done", "current"]
     assert pd.read_csv(tmp_path / "features/means/maps/kinds/areas.csv")["class"].nunique() == 3
@@ -154,14 +170,16 @@ def test_only_the_trainings_that_depend_on_a_change_are_redone(tree):
     )
     assert states(study) == ["done"] * 3
     assert states(study) == ["current"] * 3
+
     patients = tree / "patients.csv"
     patients.write_text(patients.read_text().replace("p0,normal", "p0,tumour"))
     before = snapshot(tree)
     assert states(study, dry_run=True) == ["outdated", "current", "waiting"]
     assert snapshot(tree) == before
+
     forge(tree, 16)
     assert states(study) == ["done"] * 3
-    # Its models stay, and only its flow of patients counts the new ones.
+    # The training of grade is of centre A alone. Its models stay, and only its flow of patients counts the new ones.
     folds = list(tree.glob("grade/models/**/fold_*.safetensors"))
     assert [path.stat().st_mtime_ns == before[path] for path in folds] == [True, True]
     assert pd.read_csv(tree / "grade/left_out.csv").slide_id.tolist() == ["s12", "s13", "s14", "s15"]
@@ -176,11 +194,13 @@ def test_a_training_repeats_after_a_move_and_resumes_after_a_kill(tree, tmp_path
     monkeypatch.chdir(tmp_path)
     folder = shutil.move(tree, tmp_path / "moved") / "model"
     assert states(folder / "study.toml") == ["current"]
+
     predictions = (folder / "predictions.csv").read_text()
     kept, lost = sorted(folder.glob("models/**/fold_*.safetensors"))
     made = kept.stat().st_mtime_ns
     for path in (lost, *folder.glob("*.csv"), folder / "model.safetensors", folder / "results.html"):
         path.unlink()
+
     assert main(["run", "moved/model/study.toml"]) == 0
     assert (folder / "predictions.csv").read_text() == predictions
     assert kept.stat().st_mtime_ns == made

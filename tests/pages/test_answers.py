@@ -17,16 +17,22 @@ MISSED = ["B21-000", "B21-001"]  # one patient's slides, which look normal and a
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
-    folder, rows = tmp_path_factory.mktemp("answers"), ["slide_id,case_id,label,months"]
+    folder = tmp_path_factory.mktemp("answers")
+    rows = ["slide_id,case_id,label,months"]
+    months = 16.2 + 3e-15  # with a rounding error, which the viewer should not show
     for number in range(14):
-        name, is_dark = f"B21-{number:03}", number >= 8
+        name = f"B21-{number:03}"
+        is_dark = number >= 8
         pixels = section(1024, 1024)
-        pixels[256:768, 256:768] = tissue(512, 512, number) - 40 * is_dark
+        pixels[256:768, 256:768] = tissue(512, 512, number) - (40 if is_dark else 0)
         write_slide(folder / f"{name}.svs", pixels)
-        rows.append(f"{name},p{max(number, 1)},{'tumour' if is_dark or name in MISSED else 'normal'},{16.2 + 3e-15}")
+        patient = f"p{max(number, 1)}"  # the first two slides are one patient's
+        label = "tumour" if is_dark or name in MISSED else "normal"
+        rows.append(f"{name},{patient},{label},{months}")
     (folder / "B21-002.geojson").write_text(qupath({"Stroma": (0, 0, 500, 500), "Tumor": (500, 500, 900, 900)}))
     (folder / "B21-003.geojson").write_text(qupath({"Tumor": (0, 0, 900, 900)}))
     (folder / "list.csv").write_text("\n".join(rows))
+
     extract(csv=folder / "list.csv", out=folder / "out", patch_size=128, annotations=folder)
     train(folder / "out", "label", folder / "out/model", folds=3, epochs=2)
     return folder / "out"
@@ -60,9 +66,11 @@ def test_the_viewer_shows_a_miss_and_keeps_its_place(address, browser):
         page.locator(".openseadragon-canvas").press("Enter")
         expect(page.locator("#similar button")).to_have_count(19, timeout=FIRST_SEARCH_MS)
         patch = page.text_content("#values")
-        assert "Attention of model" in patch and "Evidence of model" in patch
+        assert "Attention of model" in patch
+        assert "Evidence of model" in patch
         expect(page.locator("#labels")).to_be_in_viewport()
         expect(page.locator("#similar button").nth(1)).to_be_in_viewport(ratio=0.9)
+
         page.evaluate("state.jumped = { ...state.patch, x: 0 }; remember()")
         page.reload()
         expect(page.locator("#values")).to_have_text(patch)
@@ -80,7 +88,9 @@ def test_an_unknown_slide_is_named_and_a_search_finds_ids_first(address):
     with browser_page() as page:
         page.goto(f"{address}#slide=nobody")
         expect(page.locator("#about")).to_contain_text("no such slide")
-        assert page.text_content("#name") == "nobody" and page.text_content("#labels") == ""
+        assert page.text_content("#name") == "nobody"
+        assert page.text_content("#labels") == ""
+
         page.fill("#search", "003")
         assert page.locator("#list button").all_text_contents() == ["B21-003"]
         page.press("#search", "Enter")
@@ -91,6 +101,7 @@ def test_an_unknown_slide_is_named_and_a_search_finds_ids_first(address):
         assert page.locator("#labels dd").last.text_content() == "16.2"
         page.click("#after")
         wait_for(page, "B21-004")
+
         page.set_viewport_size({"width": 1400, "height": 500})
         page.wait_for_function("() => viewer.viewport.getContainerSize().y < 500")
         page.wait_for_function("() => viewer.viewport.getBounds(true).height > 0.999")  # the slide is still whole
@@ -116,6 +127,7 @@ def test_tiles_come_back_after_a_dropped_connection_and_a_stop_is_noticed(out):
         page.wait_for_function("() => state.lacksTiles")
         page.unroute("**/tile/**")
         page.wait_for_function("() => !state.lacksTiles && isShown() && viewer.world.getItemAt(0).getFullyLoaded()")
+
         process.kill()
         expect(page.locator("#offline")).to_contain_text("cannot be reached", timeout=10_000)
 
@@ -124,9 +136,11 @@ def test_a_narrow_window_and_any_keyboard(address):
     with browser_page() as page:
         page.set_viewport_size({"width": 700, "height": 900})
         show(page, address, "B21-004")
-        slide, before = page.locator(".openseadragon-canvas"), page.evaluate("currentView()[2]")
+        slide = page.locator(".openseadragon-canvas")
+        before = page.evaluate("currentView()[2]")
         slide.dispatch_event("keydown", {"key": "+", "code": "BracketRight", "keyCode": 171})  # a German keyboard's
         page.wait_for_function("before => currentView()[2] < 0.9 * before", arg=before)
+
         slide.press("Enter")
         assert page.locator("#stage").evaluate("stage => getComputedStyle(stage).outlineStyle") == "solid"
         expect(page.locator("#values")).to_contain_text("Patch")
@@ -142,11 +156,14 @@ def test_a_miss_opens_larger_and_leads_to_the_viewer(out, browser):
         page.click("#unfold")
         assert page.locator(".miss-slide").evaluate_all("parts => parts.map(part => part.dataset.slide)") == MISSED
         patches = page.locator(".miss-slide").last.locator(".patches").first.locator("img")
-        assert patches.count() == 6 and patches.first.bounding_box()["width"] >= 160
+        assert patches.count() == 6
+        assert patches.first.bounding_box()["width"] >= 160
+
         patches.first.click()
         expect(page.locator("#large-name")).to_contain_text(MISSED[1])
         words = shlex.split(page.text_content("#command"))
         page.keyboard.press("Escape")
+
         page.get_by_role("button", name="Copy the methods").press("Enter")
         assert "attention" in page.evaluate("getSelection().toString()")
 

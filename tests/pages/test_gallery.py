@@ -63,34 +63,53 @@ def gallery(folder):
 def patches(folder, answer):
     """List the slide's number, the place and the picture of each patch that is shown for that answer."""
     part = html.unescape(gallery(folder)).split(f"<h3>For {answer}</h3>")[1].split("<h3>")[0]
-    found = re.findall(r'--at=s(\d+)@(\d+),(\d+)"><img src="data:image/jpeg;base64,(.*?)"', part)
-    return [(int(n), (int(x), int(y)), Image.open(io.BytesIO(base64.b64decode(data)))) for n, x, y, data in found]
+    matches = re.findall(r'--at=s(\d+)@(\d+),(\d+)"><img src="data:image/jpeg;base64,(.*?)"', part)
+    shown = []
+    for number, x, y, data in matches:
+        picture = Image.open(io.BytesIO(base64.b64decode(data)))
+        shown.append((int(number), (int(x), int(y)), picture))
+    return shown
 
 
 def test_the_planted_patch_of_many_patients_is_shown(folder):
     ill = patches(folder / "model", HOSTILE)
     well = patches(folder / "model", "well")
-    assert len({number for number, _, _ in ill}) == len(ill) == len(well) == 12
-    assert all(number % 2 == 1 and place == focus_of(number) for number, place, _ in ill)
+
+    assert len(ill) == 12
+    assert len(well) == 12
+    assert len({number for number, _, _ in ill}) == 12
+    assert all(number % 2 == 1 for number, _, _ in ill)
+    assert all(place == focus_of(number) for number, place, _ in ill)
     assert all(number % 2 == 0 for number, _, _ in well)
-    assert max(np.mean(picture) for *_, picture in ill) < 0.6 * min(np.mean(picture) for *_, picture in well)
+    palest_ill = max(np.mean(picture) for *_, picture in ill)
+    darkest_well = min(np.mean(picture) for *_, picture in well)
+    assert palest_ill < 0.6 * darkest_well
 
 
 def test_the_evidence_lies_on_the_planted_class_of_the_map(folder):
     rows = re.findall(r'<th scope="row">.*?</tr>', gallery(folder / "model"), re.DOTALL)
-    dark, pale = sorted([float(share) for share in re.findall(r"--share: ([\d.]+)%", row)] for row in rows)
-    assert dark[0] == pytest.approx(100 / 16, abs=0.06) and pale[0] == pytest.approx(1500 / 16, abs=0.06)
-    assert dark[1] > 95 and dark[2] == 0
+    # Each row has the class's share of the patches, and then of the evidence for the ill and for the well.
+    shares = []
+    for row in rows:
+        shares.append([float(share) for share in re.findall(r"--share: ([\d.]+)%", row)])
+    dark, pale = sorted(shares)
+
+    assert dark[0] == pytest.approx(100 / 16, abs=0.06)  # one patch of eight, on every other slide
+    assert pale[0] == pytest.approx(1500 / 16, abs=0.06)
+    assert dark[1] > 95
+    assert dark[2] == 0
     assert f"in {COUNT} patients" in gallery(folder / "model")
 
 
 def test_a_risk_has_both_ends_and_a_fixed_split_shows_only_its_test_patients(folder, tmp_path):
     train(folder / "out", to=tmp_path, time="months", event="dead", model="linear", test_on="part=B")
+
     high = patches(tmp_path, "a higher risk")
     assert {(number, focus_of(number)) for number in range(25, COUNT, 2)} <= {patch[:2] for patch in high}
     assert {number for number, _, _ in high} == set(range(25, COUNT, 2))
     assert {number for number, _, _ in patches(tmp_path, "a lower risk")} == set(range(24, COUNT, 2))
-    assert "event at 26" in gallery(tmp_path) and "in 8 patients" in gallery(tmp_path)
+    assert "event at 26" in gallery(tmp_path)
+    assert "in 8 patients" in gallery(tmp_path)
 
 
 @pytest.mark.slow
@@ -129,8 +148,10 @@ def test_a_damaged_map_costs_only_its_table(folder, tmp_path):
     out = shutil.copytree(folder / "out", tmp_path / "out")
     next(out.glob("*/maps/kinds/map.safetensors")).write_bytes(b"cut")
     train(out, "state", tmp_path / "model", model="linear", folds=2)
+
     text = gallery(tmp_path / "model")
-    assert "The maps cannot be read" in text and tmp_path.name not in text
+    assert "The maps cannot be read" in text
+    assert tmp_path.name not in text
     assert len(patches(tmp_path / "model", HOSTILE)) == 12
 
 
@@ -158,6 +179,7 @@ def test_the_page_is_short_until_it_is_opened(folder):
         page.goto((folder / "model/results.html").as_uri())
         assert page.locator("#headline").bounding_box()["y"] < 200
         assert page.evaluate("document.documentElement.scrollHeight") < 2 * 900
+
         picture = page.locator(".gallery img").first
         assert not picture.is_visible()
         page.click("#unfold")
@@ -165,5 +187,6 @@ def test_the_page_is_short_until_it_is_opened(folder):
         number, (x, y), _ = patches(folder / "model", HOSTILE)[0]
         assert shlex.split(page.text_content("#command"))[-1] == f"--at=s{number}@{x},{y}"
         assert page.text_content("#large-words") == f"p{number}: is {HOSTILE}."
+
         page.keyboard.press("Escape")
         assert fits_a_narrow_window(page)

@@ -30,19 +30,22 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("misses") / USER
     for number in range(24):
         pixels = tissue(256, 128, number)
-        pixels[..., number % 3 if number else 1] //= 2
-        if not number:
+        dark_channel = 1 if number == 0 else number % 3
+        pixels[..., dark_channel] //= 2
+        if number == 0:
             pixels[64:, 128:192] = tissue(64, 64) // (2, 1, 1)
         write_slide(folder / f"s{number}.svs", pixels, tile=64)
+
     numbers = np.arange(25)  # the last has no slide
     patients = [f"p{number}" for number in numbers]
-    pd.DataFrame({"slide_id": [f"s{number}" for number in numbers], "case_id": patients}).to_csv(
-        folder / "list.csv", index=False
-    )
+    slide_ids = [f"s{number}" for number in numbers]
+    pd.DataFrame({"slide_id": slide_ids, "case_id": patients}).to_csv(folder / "list.csv", index=False)
+
     table = {title: [f"{text}{number + 1:02}" for number in numbers] for title, text in PRIVATE.items()}
     sites = np.where(numbers < 22, np.where(numbers % 2, "North", "South"), "Island")
     table |= {"case_id": patients, "kind": np.array(CLASSES)[numbers % 3], "site": sites}
     pd.DataFrame(table).to_csv(folder / "hospital.csv", index=False)
+
     extract(csv=folder / "list.csv", out=folder / "out", patch_size=64, min_tissue=0)
     train(folder / "out", "kind", folder / "my model", clinical=folder / "hospital.csv", model="linear", folds=3)
     return folder
@@ -58,11 +61,16 @@ def test_a_linear_model_shows_the_best_patches_for_the_true_class(folder):
             f"The best patches for {CLASSES[1]}, the wrong answer",
         ]
         assert miss.locator(".patches img").count() == 12
+
         miss.locator(".patches img").first.click()
         assert shlex.split(page.text_content("#command")) == [
-            *("wsi-features", "view", f"{folder}/out"),
-            *(f"--model={folder}/my model/", "--at=s0@128,64"),
+            "wsi-features",
+            "view",
+            f"{folder}/out",
+            f"--model={folder}/my model/",
+            "--at=s0@128,64",
         ]
+
         page.keyboard.press("Escape")
         for width in (1400, 700, 400):
             page.set_viewport_size({"width": width, "height": 900})
@@ -77,20 +85,27 @@ def test_a_small_site_gets_no_all_clear(folder):
 def all_bytes(path):
     """Also unpack what a page embeds, and a PDF's streams."""
     content = path.read_bytes()
-    parts = [content, *map(base64.b64decode, re.findall(rb"base64,([\w+/=]+)", content))]
-    streams = re.findall(rb"\nstream\n(x.*?)endstream", content, re.DOTALL) if path.suffix == ".pdf" else []
-    return b"".join(parts + [zlib.decompressobj().decompress(stream) for stream in streams])
+    parts = [content]
+    for embedded in re.findall(rb"base64,([\w+/=]+)", content):
+        parts.append(base64.b64decode(embedded))
+    if path.suffix == ".pdf":
+        for stream in re.findall(rb"\nstream\n(x.*?)endstream", content, re.DOTALL):
+            parts.append(zlib.decompressobj().decompress(stream))
+    return b"".join(parts)
 
 
 def test_pages_and_pictures_hold_no_private_cell_and_no_path(folder):
     options = {"clinical": folder / "hospital.csv", "where": "slide_id=s0,s1,s2,s24"}
     predict(folder / "my model", folder / "out", folder / "predicted", **options)
     evaluate(folder / "my model/predictions.csv", to=folder / "judged")
+
     paths = [path for path in folder.rglob("*") if path.suffix in (".html", ".svg", ".pdf", ".png")]
     assert len({path.suffix for path in paths}) == 4
+    private_texts = (*PRIVATE.values(), USER, folder.parent.name)
     for path in paths:
         content = all_bytes(path)
-        assert [text for text in (*PRIVATE.values(), USER, folder.parent.name) if text.encode() in content] == [], path
+        leaked = [text for text in private_texts if text.encode() in content]
+        assert leaked == [], path
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""In a real browser."""
+"""The report's page, in a real browser."""
 
 import json
 import re
@@ -25,7 +25,12 @@ from wsi_features.store.folder import OutputFolder
 @pytest.fixture
 def visit():
     with browser_page() as page:
-        yield lambda path: page.goto(path.as_uri()) and page
+
+        def open_page(path):
+            assert page.goto(path.as_uri())
+            return page
+
+        yield open_page
 
 
 @pytest.fixture
@@ -35,7 +40,8 @@ def out(tmp_path):
     write_slide(tmp_path / "s3.svs", 255 - tissue(500, 500))
     damage_tile(tmp_path / "s0.svs", 0)
     write_bag(cohort["bags"] / "s4.h5", [(0, 0)])
-    lines = [f"s{number},,site {number % 2}" for number in range(5)] + [f"{HOSTILE},s1.svs,</script><b>", "gone,,"]
+    lines = [f"s{number},,site {number % 2}" for number in range(5)]
+    lines += [f"{HOSTILE},s1.svs,</script><b>", "gone,,"]
     cohort["csv"].write_text("slide_id,path,site\n" + "\n".join(lines))
     extract(**cohort)
     return cohort["out"]
@@ -48,35 +54,45 @@ def column(page, number):
 @pytest.mark.parametrize("inline", [100, 0])
 def test_the_page_shows_failures_flags_and_pictures_and_keeps_text_as_text(out, visit, monkeypatch, inline):
     monkeypatch.setattr(rows, "_INLINE_SLIDES", inline)
-    assert main(["report", str(out)]) == 0 and (out / "report_files").exists() == (not inline)
+    assert main(["report", str(out)]) == 0
+    assert (out / "report_files").exists() == (not inline)
+
     page = visit(out / "report.html")
     assert page.locator(".total b").all_text_contents()[:4] == ["7", "6", "0", "1"]
     assert re.search(r"gone: There is no bag.*Remedy", page.locator("#troubles").text_content())
     flags = dict(zip(column(page, 1), column(page, 4), strict=True))
-    assert (flags["s0"], flags["s2"], flags["s3"], flags["s4"]) == (
-        "lost patches",
-        "odd resolution",
-        "in doubt",
-        "little tissue",
-    )
-    assert flags["s1"] == flags[HOSTILE] == "likely duplicate" and "</script><b>" in column(page, 5)
+    assert flags["s0"] == "lost patches"
+    assert flags["s2"] == "odd resolution"
+    assert flags["s3"] == "in doubt"
+    assert flags["s4"] == "little tissue"
+    assert flags["s1"] == "likely duplicate"
+    assert flags[HOSTILE] == "likely duplicate"
+    assert "</script><b>" in column(page, 5)
+
     page.get_by_role("button", name="lost patches (1)").click()
-    assert column(page, 1) == ["s0"] and page.text_content("#name") == "s0"
+    assert column(page, 1) == ["s0"]
+    assert page.text_content("#name") == "s0"
     page.get_by_role("button", name="lost patches (1)").click()
     assert str(out.parent) not in (out / "report.html").read_text()
+
     page.get_by_role("columnheader", name="Patches").dblclick()
     assert column(page, 1)[:2] == ["s0", "s3"]
+
     page.fill("#search", "ONERROR")
     page.locator("#rows tr").click()
     assert page.locator("#detail h2").text_content() == HOSTILE
     page.wait_for_load_state()
-    assert page.evaluate("Promise.all([...document.images].map(i => i.decode().then(() => i.naturalWidth)))")[0] == 1400
+    widths = page.evaluate("Promise.all([...document.images].map(i => i.decode().then(() => i.naturalWidth)))")
+    assert widths[0] == 1400
+
     page.check("#mark")
     page.fill("#reason", "it's $(blurred)")
     page.reload()
     words = shlex.split(page.text_content("#exclude"))
     assert words == ["wsi-features", "exclude", str(out), HOSTILE, "--reason=it's $(blurred)"]
-    assert main(words[1:]) == 0 and read_exclusions(out) == {HOSTILE: "it's $(blurred)"}
+    assert main(words[1:]) == 0
+    assert read_exclusions(out) == {HOSTILE: "it's $(blurred)"}
+
     page.select_option("#colour", "site")
     assert page.locator("#legend button").all_text_contents() == ["</script><b> (1)", "site 0 (3)", "site 1 (2)"]
     assert fits_a_narrow_window(page)
@@ -90,12 +106,15 @@ def test_ten_thousand_slides_stay_quick(out, visit, monkeypatch):
     (out / "report.html").write_text(
         report.page_of(data, heading="", current="", pages={}, scope=[], facts={"Patches": ""}, methods="")
     )
+
     began = time.monotonic()
     page = visit(out / "report.html")
     page.get_by_role("columnheader", name="Slide").dblclick()
     page.click("#next")
-    assert column(page, 1)[0] == "slide 9949" and len(column(page, 1)) == 50
-    assert time.monotonic() - began < 8 and (out / "report.html").stat().st_size < 9e6
+    assert column(page, 1)[0] == "slide 9949"  # the second page of 50, from the last slide down
+    assert len(column(page, 1)) == 50
+    assert time.monotonic() - began < 8
+    assert (out / "report.html").stat().st_size < 9e6
 
 
 def test_components_equal_an_exact_decomposition():
@@ -108,20 +127,28 @@ def test_components_equal_an_exact_decomposition():
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     """Sixty slides of two labs, which the features tell apart, and 230 that fail."""
-    out, random, numbers = tmp_path_factory.mktemp("large"), np.random.default_rng(0), np.arange(60)
-    columns = {"lab": np.array(["Zürich", "Oslo"])[numbers % 2], "site": [f"site {n % 15}" for n in numbers]}
-    columns |= {
+    out = tmp_path_factory.mktemp("large")
+    random = np.random.default_rng(0)
+    numbers = np.arange(60)
+    columns = {
+        "lab": np.array(["Zürich", "Oslo"])[numbers % 2],
+        "site": [f"site {n % 15}" for n in numbers],
         "dose": np.resize(["0.5", "0.25", "-2", "0.125", "-10"], 60),
         "age": np.resize([40, 70, "NA", 55, 40, 55, 70], 60),
     }
-    forge_features(out, "resnet18", {f"s{n}": random.standard_normal((9, 8)) + 3 * (n % 2) for n in numbers}, columns)
+    features = {f"s{n}": random.standard_normal((9, 8)) + 3 * (n % 2) for n in numbers}
+    forge_features(out, "resnet18", features, columns)
+
     table = CohortTable(OutputFolder(out))
     table.update(out / "more", [Row(f"x{n}") for n in range(230)])
     table.save()
     for n in range(230):
-        reason, remedy = (
-            (f"Tile {n} of /data/x{n}.svs is damaged.", "Copy it.") if n < 200 else ("It has no mpp.", "Give one.")
-        )
+        if n < 200:
+            reason = f"Tile {n} of /data/x{n}.svs is damaged."
+            remedy = "Copy it."
+        else:
+            reason = "It has no mpp."
+            remedy = "Give one."
         write_note(OutputFolder(out).encoder("resnet18"), Outcome(f"x{n}", "", "failed", reason=reason, remedy=remedy))
     main(["report", str(out)])
     return out / "report.html"
@@ -131,17 +158,20 @@ def test_numbers_sort_and_colour_as_numbers(large, visit):
     page = visit(large)
     page.get_by_role("button", name="dose").click()
     assert list(dict.fromkeys(column(page, 7))) == ["-10", "-2", "0.125", "0.25", "0.5"]
+
     page.select_option("#colour", "age")
-    assert page.locator("#legend .ramp").count() == 1 and "no value (9)" in page.text_content("#legend")
+    assert page.locator("#legend .ramp").count() == 1
+    assert "no value (9)" in page.text_content("#legend")
+
     page.select_option("#colour", "site")
     assert len(set(page.locator("circle").evaluate_all("dots => dots.map(dot => dot.style.fill)"))) == 15
     page.get_by_role("button", name="site 14 (4)").click()
     assert page.locator("circle:not(.faded)").count() == 4
+
     page.goto("data:text/html,elsewhere")
     page.go_back()
-    assert (
-        page.locator("#colour option:checked").text_content() == "site" and page.locator("#legend button").count() == 15
-    )
+    assert page.locator("#colour option:checked").text_content() == "site"
+    assert page.locator("#legend button").count() == 15
 
 
 def test_a_batch_effect_is_flagged_and_shown_first(large, visit):
@@ -158,6 +188,7 @@ def test_search_and_failures(large, visit):
         "200 slides: Tile # of … is damaged.",
         "30 slides: It has no mpp.",
     ]
+
     for words, count, first in [
         ("S7.svs", 1, "s7"),
         ("zurich", 30, "s0"),
@@ -165,7 +196,9 @@ def test_search_and_failures(large, visit):
         ("nothing", 0, "No slide matches"),
     ]:
         page.fill("#search", words)
-        assert (len(column(page, 1)), page.text_content("#name")) == (count, first)
+        assert len(column(page, 1)) == count
+        assert page.text_content("#name") == first
+
     page.fill("#search", "x201")
     assert "Remedy: Give one." in page.text_content("#detail")
     page.click("#after")
@@ -174,38 +207,45 @@ def test_search_and_failures(large, visit):
 
 def test_the_keyboard_does_everything_and_the_page_stays_put(large, visit):
     page = visit(large)
-    (row := page.locator("#rows tr").nth(45)).scroll_into_view_if_needed()
+    row = page.locator("#rows tr").nth(45)
+    row.scroll_into_view_if_needed()
     top = page.evaluate("scrollY")
     row.click()
-    assert page.evaluate("scrollY") == top and 0 < page.locator("#name").bounding_box()["y"] < 900
+    assert page.evaluate("scrollY") == top
+    assert 0 < page.locator("#name").bounding_box()["y"] < 900
+
     page.keyboard.press("ArrowDown")
     page.get_by_role("button", name="Next slide").press("Enter")
     assert page.text_content("#name") == "s47"
+
     page.get_by_role("button", name="Enlarge").press("Enter")
     page.click("#zoom-in")
     assert page.locator("#large .stack").bounding_box()["height"] > 1400
     page.keyboard.press("Escape")
+
     page.focus("#colour")
     for key in ("Tab", "ArrowDown"):
         page.keyboard.press(key)
-    assert page.evaluate("document.activeElement.slide.id") == page.text_content("#name") != "s47"
+    assert page.evaluate("document.activeElement.slide.id") == page.text_content("#name")
+    assert page.text_content("#name") != "s47"
 
 
 def test_tiles_alone_and_each_encoder_have_their_pages(tmp_path, visit):
-    options = {"slides": write_slide(tmp_path / "slides" / "a.svs", section()).parent, "out": (out := tmp_path / "out")}
-    assert (
-        main(["tile", "--slides", str(options["slides"]), "--out", str(out), "--overlap", "64"])
-        == main(["report", str(out)])
-        == 0
-    )
+    slides = write_slide(tmp_path / "slides" / "a.svs", section()).parent
+    out = tmp_path / "out"
+    assert main(["tile", "--slides", str(slides), "--out", str(out), "--overlap", "64"]) == 0
+    assert main(["report", str(out)]) == 0
     page = visit(out / "report.html")
-    assert page.locator("#picture .layer").is_visible() and "an overlap of 64 px" in page.text_content("#methods")
-    extract("means", **options), extract("small", **options)
-    assert main(["report", str(out)]) == main(["report", str(out), "--encoder", "small"]) == 0
+    assert page.locator("#picture .layer").is_visible()
+    assert "an overlap of 64 px" in page.text_content("#methods")
+
+    extract("means", slides=slides, out=out)
+    extract("small", slides=slides, out=out)
+    assert main(["report", str(out)]) == 0
+    assert main(["report", str(out), "--encoder", "small"]) == 0
     page = visit(out / "report-small.html")
-    assert all(
-        text in page.text_content("#methods")
-        for text in ("resized to 32 px (bicubic)", "SHA-256", "torch 2", __version__)
-    )
+    for text in ("resized to 32 px (bicubic)", "SHA-256", "torch 2", __version__):
+        assert text in page.text_content("#methods")
+
     page.get_by_role("link", name="means").click()
     assert "resized to 224 px" in page.text_content("#methods")

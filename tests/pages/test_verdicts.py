@@ -17,16 +17,21 @@ pytestmark = pytest.mark.xdist_group("verdicts")
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
     """Forty-two slides of three sites, of which only Bern has a stain of its own."""
-    out, random = tmp_path_factory.mktemp("verdicts"), np.random.default_rng(0)
+    out = tmp_path_factory.mktemp("verdicts")
+    random = np.random.default_rng(0)
+    ages = [str(age) for age in random.permutation(41) + 40]
     columns = {
         "site": np.resize(["Oslo", "Bern", "Graz"], 42),
         "fixative": ["formalin"] * 41 + ["ethanol"],
-        "age": [*map(str, random.permutation(41) + 40), ">89"],
+        "age": [*ages, ">89"],
         "year": random.integers(2001, 2016, 42),
         "grade": np.resize(["G1", "g1", "G2", "G2"], 42),
     }
-    bags = {f"s{n}": random.standard_normal((9, 8)) + 3 * (site == "Bern") for n, site in enumerate(columns["site"])}
-    forge_features(out, "resnet18", bags, columns)
+    features = {}
+    for number, site in enumerate(columns["site"]):
+        stain = 3 if site == "Bern" else 0
+        features[f"s{number}"] = random.standard_normal((9, 8)) + stain
+    forge_features(out, "resnet18", features, columns)
     assert main(["report", str(out), "--column", "year"]) == 0
     return out
 
@@ -36,12 +41,17 @@ def test_the_one_site_that_stands_out_is_named_and_columns_are_read_as_in_traini
     with browser_page(browser) as page:
         page.goto((out / "report.html").as_uri())
         (verdict,) = page.locator("#batches p").all_text_contents()
-        assert "tell Bern from the rest" in verdict and "batch effect" in verdict
+        assert "tell Bern from the rest" in verdict
+        assert "batch effect" in verdict
         assert page.text_content("#colour option:checked") == "site"
+
         page.select_option("#colour", "age")
         assert page.locator("#legend .ramp").count() == 1
+
         page.select_option("#colour", "year")
-        assert "200" in page.text_content("#legend") and "2,0" not in page.text_content("#legend")
+        assert "200" in page.text_content("#legend")
+        assert "2,0" not in page.text_content("#legend")
+
         page.select_option("#colour", "grade")
         assert page.locator("#legend button").count() == 2
 
@@ -52,7 +62,8 @@ def test_training_gives_the_reports_verdict(out, tmp_path):
 
 
 def test_on_noise_a_site_is_rarely_flagged():
-    random, flagged = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    flagged = []
     for _ in range(100):
         neighbourhood = Neighbourhood(random.standard_normal((30, 8)), np.arange(30))
         flagged.append(neighbourhood.recognition(np.resize(list("abc"), 30), np.ones(30, bool)).is_flagged)
@@ -69,7 +80,9 @@ def test_a_narrow_report_hides_no_control_and_keeps_the_slides_name(out):
         page.set_viewport_size({"width": 700, "height": 800})
         page.goto((out / "report.html").as_uri())
         controls = page.locator("#means :is(button, select), #search, #flagged, #methods button").all()
-        assert len(controls) > 5 and all(control.evaluate(is_uncovered) for control in controls)
+        assert len(controls) > 5
+        assert all(control.evaluate(is_uncovered) for control in controls)
+
         name = page.locator("#rows td").first
         before = name.bounding_box()["x"]
         page.locator("#table").evaluate("table => table.scrollTo(9999, 0)")
@@ -80,13 +93,15 @@ def test_a_narrow_report_hides_no_control_and_keeps_the_slides_name(out):
           const edge = pinned.getBoundingClientRect().right - 10;
           return cells.every(cell => cell.matches(".covered") === cell.getBoundingClientRect().left < edge);
         }""")
+
         page.click("#enlarge")
         page.click("#large-after")
         assert page.text_content("#large-name") == "s1"
 
 
 def test_a_folder_that_is_only_tiled_flags_duplicates(tmp_path):
-    shutil.copy(write_slide(tmp_path / "slides/a.svs", section()), tmp_path / "slides/b.svs")
+    slide = write_slide(tmp_path / "slides/a.svs", section())
+    shutil.copy(slide, tmp_path / "slides/b.svs")
     assert main(["tile", "--slides", str(tmp_path / "slides"), "--out", str(tmp_path / "out"), "--patch-size=64"]) == 0
     assert main(["report", str(tmp_path / "out")]) == 0
     with browser_page() as page:

@@ -36,6 +36,7 @@ def out(tmp_path_factory):
     for name, drawn in {"s0": both, "s1": both, "s2": {"Tumor": both["Tumor"]}}.items():
         (folder / f"{name}.geojson").write_text(qupath(drawn))
     (folder / "list.csv").write_text("\n".join(rows))
+
     out = folder / "out"
     extract(csv=folder / "list.csv", out=out, patch_size=128, annotations=folder)
     train(out, "label", out / "model", folds=2, epochs=1)
@@ -71,17 +72,23 @@ def test_the_viewer_the_table_and_the_terminal_give_one_area(out, capsys):
     assert main(["map", str(out), "--name=kinds", "--clusters=2"]) == 0
     printed = capsys.readouterr().out
     rows = list(csv.DictReader((out / "means/maps/kinds/areas.csv").read_text("utf-8-sig").splitlines()))
+
     with client(out) as get:
         legend = get("/layer/0", name="Map kinds")["legend"]
     assert [words for words, _ in legend] == [
         f"{row['class']}: {float(row['mm2']):.3g} mm², {float(row['share']):.1%}" for row in rows[:2]
     ]
-    first = sum(float(row["mm2"]) for row in rows if row["class"] == "1")
-    line = next(line for line in printed.splitlines() if line.startswith("1 "))
-    assert line.split()[2:] == [f"{first:.3g}", f"{first / sum(float(row['mm2']) for row in rows):.1%}"]
-    assert main(shlex.split(printed.partition("To name a cluster: ")[2])[1:]) == 0
+
+    first_area = sum(float(row["mm2"]) for row in rows if row["class"] == "1")
+    whole_area = sum(float(row["mm2"]) for row in rows)
+    lines = [line for line in printed.splitlines() if line.startswith("1 ")]
+    assert lines[0].split()[2:] == [f"{first_area:.3g}", f"{first_area / whole_area:.1%}"]
+
+    naming = shlex.split(printed.partition("To name a cluster: ")[2])
+    assert main(naming[1:]) == 0
+    words, colour = legend[0]
     with client(out) as get:
-        assert get("/layer/0", name="Map kinds")["legend"][0] == ["NAME" + legend[0][0][1:], legend[0][1]]
+        assert get("/layer/0", name="Map kinds")["legend"][0] == ["NAME" + words[1:], colour]
 
 
 def test_a_colour_stays_whatever_is_opened_first_and_however_it_is_named(out):
@@ -89,8 +96,10 @@ def test_a_colour_stays_whatever_is_opened_first_and_however_it_is_named(out):
         tumour = dict(get("/layer/2", name="Annotations")["legend"])["Tumor"]
     with client(out) as get:
         drawn = dict(get("/layer/0", name="Annotations")["legend"])
-        assert drawn["Tumor"] == tumour != drawn["Stroma"]
+        assert drawn["Tumor"] == tumour
+        assert drawn["Stroma"] != tumour
         command = get("/layer/0", name="Map drawn")["naming"]["command"]
+
     assert main([*shlex.split(command)[1:], "--rename=Tumor=Cancer"]) == 0
     with client(out) as get:
         legend = get("/layer/0", name="Map drawn")["legend"]
@@ -111,9 +120,11 @@ def test_an_outage_is_not_taken_for_absence_and_passes(out):
         before = get("/slide/0")
         with out_of_reach(out.parent / "slides", out / "means/h5_files"):
             during = get("/slide/0")
-        assert during["missing"] and not during["predictions"][0]["is_outdated"]
+        assert during["missing"]
+        assert not during["predictions"][0]["is_outdated"]
         assert "has annotations" in during["why_absent"]["Annotations"]
         assert not any("no answer" in reason for reason in during["why_absent"].values())
+
         with out_of_reach(out / "model/predictions.csv"):
             assert get("/slide/0")["unreadable_models"] == ["model"]
         assert get("/slide/0") == before
@@ -126,13 +137,15 @@ def test_the_answers_of_a_predict_on_slides_are_shown(out, tmp_path):
     with client(out, model=(tmp_path / "answer",)) as get:
         for number in (1, 6):  # one that the cohort has, and one that it lacks
             about = get(f"/slide/{number}")
-            assert [item["is_outdated"] for item in about["predictions"] if item["folder"] == "answer"] == [False]
+            answers = [prediction for prediction in about["predictions"] if prediction["folder"] == "answer"]
+            assert [answer["is_outdated"] for answer in answers] == [False]
             assert "Evidence of answer for a" in about["layers"]
         assert "similarity" in get("/similar/6", x=200, y=200)["found"][0]
 
 
 def test_only_columns_that_may_leave_are_served(out):
     with client(out) as get:
-        assert "Quimby" not in get("/") and '"label":"b"' in get("/")
+        assert "Quimby" not in get("/")
+        assert '"label":"b"' in get("/")
     with client(out, column=("surname",)) as get:
         assert "Quimby3" in get("/")
