@@ -1,4 +1,4 @@
-"""Every preset against facts written here, and every loader family against a checkpoint in its authors' layout."""
+"""Every preset's size, shape and preprocessing, against facts written down in the tests."""
 
 import json
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tests.support import ROOT, run
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import Models
 from wsi_features.base.pixels import Picture
-from wsi_features.cli.models import markdown
+from wsi_features.cli.encoders import markdown
 from wsi_features.encoders.backends.network import Network
 from wsi_features.encoders.catalogue.presets import preset_of, presets
 from wsi_features.encoders.vision.pooling import pooled
@@ -30,14 +30,21 @@ def skeleton(preset):
 @pytest.mark.parametrize("name", presets())
 def test_each_preset_has_its_stated_size_and_its_authors_preprocessing(name):
     preset = presets()[name]
-    model, steps = skeleton(preset), preset.preprocessing
+    model = skeleton(preset)
+    steps = preset.preprocessing
     assert sum(parameter.numel() for parameter in model.parameters()) == preset.parameters
+
     images = torch.empty(2, 3, *steps.prepared_shape((256, 256)), device="meta")
     assert pooled(model, preset.pooling, name)(images).shape == (2, preset.dimensions)
+
     ours = (steps.prepare(Picture(PATCHES[0], (300, 300))) / 255 - steps.mean) / steps.std
-    error = np.abs(ours - reference_inputs(name)[0].permute(1, 2, 0).numpy()) * steps.std * 255
-    assert error.max() < 2.01 and error.mean() < 0.02
-    assert preset.licence and preset.gpu_precision in ("tf32", "fp16", "bf16")
+    expected = reference_inputs(name)[0].permute(1, 2, 0).numpy()
+    error = np.abs(ours - expected) * steps.std * 255  # in 8-bit levels
+    assert error.max() < 2.01
+    assert error.mean() < 0.02
+
+    assert preset.licence
+    assert preset.gpu_precision in ("tf32", "fp16", "bf16")
 
 
 def on_a_fake_gpu(build, steps):
@@ -60,7 +67,8 @@ def test_no_tensor_of_any_architecture_stays_on_the_cpu(name, monkeypatch):
         preset = replace(preset, arguments=preset.arguments | {depth: 1})
     loader = import_module(f"wsi_features.encoders.vision.{preset.loader}_models")
     features = on_a_fake_gpu(lambda: pooled(loader.skeleton(preset), preset.pooling, name), preset.preprocessing)
-    assert features.device.type == "meta" and features.shape == (2, preset.dimensions)
+    assert features.device.type == "meta"
+    assert features.shape == (2, preset.dimensions)
 
 
 def test_that_would_notice_a_tensor_that_stays():
@@ -96,19 +104,20 @@ def test_that_would_notice_a_tensor_that_stays():
 def test_what_strict_loading_cannot_see(name, blocks, heads, table, prefix, fc1, fc2):
     model = skeleton(presets()[name])
     block = model.trunk.blocks[0]
-    assert (len(model.trunk.blocks), block.attn.num_heads, model.trunk.pos_embed.shape[1:], model.prefix) == (
-        blocks,
-        heads,
-        table,
-        prefix,
-    )
-    assert (block.mlp.fc1.out_features, block.mlp.fc2.in_features, block.norm1.eps) == (fc1, fc2, 1e-6)
+    assert len(model.trunk.blocks) == blocks
+    assert block.attn.num_heads == heads
+    assert model.trunk.pos_embed.shape[1:] == table
+    assert model.prefix == prefix
+    assert block.mlp.fc1.out_features == fc1
+    assert block.mlp.fc2.in_features == fc2
+    assert block.norm1.eps == 1e-6
     assert isinstance(block.mlp.act, nn.SiLU if fc1 == 2 * fc2 else nn.GELU)
 
 
 def test_the_two_ctranspaths_are_told_apart(tmp_path, monkeypatch):
     with pytest.raises(RunError, match=r"chief_ctranspath here.*--weights"):
         resolve(Models(("ctranspath",)))
+
     monkeypatch.setattr(
         "wsi_features.encoders.catalogue.weights.sha256",
         lambda _: presets()["ctranspath"].not_sha256["chief_ctranspath"],
@@ -121,30 +130,41 @@ def test_the_two_ctranspaths_are_told_apart(tmp_path, monkeypatch):
 def test_clams_variables_name_the_weights_and_their_digest_is_remembered(tmp_path, monkeypatch, name, variable):
     import hashlib
 
-    save_file({"a": torch.ones(1)}, path := tmp_path / "w.safetensors")
+    path = tmp_path / "w.safetensors"
+    save_file({"a": torch.ones(1)}, path)
     monkeypatch.setenv(variable, str(path))
     first = resolve(Models((name,)))[0].identity
     assert first == {"weights_sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+
     with monkeypatch.context() as patch:
         patch.delattr(hashlib, "file_digest")
         assert resolve(Models((name,)))[0].identity == first
+
     save_file({"a": torch.zeros(1)}, path)
     assert resolve(Models((name,)))[0].identity != first
 
 
 def test_other_tools_names_work():
-    assert [preset_of(name).about for name in ("resnet50", "conch_v1_5", "H-optimus-0", "kaiko_vits8")] == [
-        presets()[name].about for name in ("resnet50_trunc", "conch_v15", "hoptimus0", "kaiko-vits8")
-    ]
+    ours_by_theirs = {
+        "resnet50": "resnet50_trunc",
+        "conch_v1_5": "conch_v15",
+        "H-optimus-0": "hoptimus0",
+        "kaiko_vits8": "kaiko-vits8",
+    }
+    for theirs, ours in ours_by_theirs.items():
+        assert preset_of(theirs).about == presets()[ours].about
 
 
 def test_the_table_needs_no_torch_and_the_docs_hold_it():
     result = run("encoders", "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
     rows = json.loads(result.stdout)
-    assert len(rows) >= 30 and " torch\n" not in result.stderr
+    assert len(rows) >= 30
+    assert " torch\n" not in result.stderr
     tested = {row["name"] for row in rows if row["real_weights_tested"]}
     assert tested == {"resnet18", "resnet50_trunc", "resnet50_baseline", "dinov2_small"}
-    assert all(row["name"] in run_table for run_table in [run("encoders").stdout] for row in rows)
+
+    table = run("encoders").stdout
+    assert all(row["name"] in table for row in rows)
     assert markdown() in (ROOT / "docs" / "encoders.md").read_text(), "paste `wsi-features encoders --markdown` there"
 
 
@@ -155,13 +175,18 @@ def test_openpaths_training_checkpoint_is_read_from_its_chunks(tmp_path):
     preset = presets()["openpath"]
     preset = replace(preset, arguments=preset.arguments | SHALLOW | {"embed_dim": 48})
     trunk = timm_models.skeleton(preset).trunk.eval()
+
     state = trunk.state_dict()
-    state["register_tokens"], state["mask_token"] = state.pop("reg_token"), torch.zeros(1, 48)
+    state["register_tokens"] = state.pop("reg_token")
+    state["mask_token"] = torch.zeros(1, 48)
     state["pos_embed"] = torch.cat([torch.zeros(1, 1, 48), state["pos_embed"]], dim=1)
     teacher = {"dino_head.weight": torch.ones(1)}
     for key, value in state.items():
         key = key.replace("mlp.fc1", "mlp.w12").replace("mlp.fc2", "mlp.w3")
-        teacher["backbone." + key.replace("blocks.0", "blocks.0.0").replace("blocks.1", "blocks.1.1")] = value
+        key = key.replace("blocks.0", "blocks.0.0").replace("blocks.1", "blocks.1.1")
+        teacher["backbone." + key] = value
     torch.save({"teacher": teacher}, tmp_path / "a.pth")
+
     model = weights.load([tmp_path / "a.pth"], lambda state: timm_models.build(preset, state), preset.take).eval()
-    torch.testing.assert_close(model(images := reference_inputs("openpath")), trunk(images))
+    images = reference_inputs("openpath")
+    torch.testing.assert_close(model(images), trunk(images))

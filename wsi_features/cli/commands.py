@@ -101,13 +101,13 @@ def _add_preparing(commands: _Commands) -> None:
     demo.add_argument("--out", metavar="DIR", default="demo", help="default: demo")
     demo.add_argument("--weights", metavar="PATH", help="a local ResNet-18 checkpoint (default: the model hub)")
 
-    listing = commands.add("encoders", "models.encoders", "List the preset encoders of patches and of slides.")
+    listing = commands.add("encoders", "encoders.encoders", "List the preset encoders of patches and of slides.")
     formats = listing.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print each with its whole recipe, as JSON")
     formats.add_argument("--markdown", action="store_true", help="print the table of the documentation")
     listing.add_argument("--slide", action="store_true", help="only the slide encoders")
 
-    fetch = commands.add("fetch", "models.fetch", "Download weights ahead of a run on nodes without internet access.")
+    fetch = commands.add("fetch", "encoders.fetch", "Download weights ahead of a run on nodes without internet access.")
     fetch.add_argument("names", metavar="NAME", nargs="+", help="an encoder, a slide encoder, hest or grandqc")
     fetch.add_argument("--text", action="store_true", help="they are text models, or the text side of a dual encoder")
     fetch.add_argument("--trust-remote-code", action="store_true", help="also fetch the code of an hf: repository")

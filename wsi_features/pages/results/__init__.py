@@ -13,11 +13,11 @@ from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
 from wsi_features.pages.rendering import render
 from wsi_features.pages.results import answers, verdicts
-from wsi_features.pages.results.cases import misses_of
 from wsi_features.pages.results.figure_files import remove_other_figures
 from wsi_features.pages.results.gallery import gallery_methods, gallery_of
 from wsi_features.pages.results.heatmaps import heatmap_path
 from wsi_features.pages.results.methods import method_paragraphs
+from wsi_features.pages.results.misses import misses_of
 from wsi_features.pages.results.paths import without_paths
 from wsi_features.store.files import write_text
 

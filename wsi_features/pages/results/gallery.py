@@ -19,8 +19,8 @@ from wsi_features.features.pictures.drawing import patch_picture
 from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.rendering import data_address
 from wsi_features.pages.results import explaining
-from wsi_features.pages.results.cases import image_model, viewer_arguments
 from wsi_features.pages.results.explaining import PATCH_SIDE
+from wsi_features.pages.results.misses import image_model, viewer_arguments
 from wsi_features.pages.results.paths import without_paths
 from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.study import Study
