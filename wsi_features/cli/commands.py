@@ -55,7 +55,7 @@ class _Commands:
         self.parsers: Any = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, help=about)
 
     def add(self, name: str, function: str, about: str, usage: str | None = None) -> Parser:
-        """Add a command, which `function` runs. That is written as module.name, inside this package."""
+        """Add a command. `function` names what runs it, as module.name within `cli`, and is imported only then."""
         if usage:
             usage = f"%(prog)s {usage}"
         parser: Parser = self.parsers.add_parser(name, description=about, usage=usage, allow_abbrev=False)
@@ -248,7 +248,6 @@ def _add_input_options(parser: Parser, group: type) -> None:
 
 
 def _add_mine(commands: _Commands) -> None:
-
     usage = "(--queries PATH --documents PATH --positives FILE | --dataset PATH --encoder NAME) [options]"
     mine = commands.add("mine", "mining.mine", "Find hard negatives by exact inner product.", usage)
     files = Section(mine, _FILES).add(Mining).add(Inputs, "limit").add(Writing, "overwrite", "redo")

@@ -34,7 +34,7 @@ def make(arguments: argparse.Namespace) -> int:
         out.print("The areas are estimated from a sample of the patches. extract --sample all measures them.")
     tested = result.map.about.get("tested")
     if tested:
-        _print_test(out, tested)
+        _print_accuracy(out, tested)
     out.print(f"Areas: {result.folder / AREAS_FILE}")
     sheet = result.folder / "typical.png"
     if sheet.exists():
@@ -46,7 +46,7 @@ def make(arguments: argparse.Namespace) -> int:
     return int(any(slide.is_fault for slide in result.left_out))
 
 
-def _print_test(out: Console, rows: list[dict[str, Any]]) -> None:
+def _print_accuracy(out: Console, rows: list[dict[str, Any]]) -> None:
     """Print how well a learned map found each drawn class."""
     table = plain_table("Drawn class", "Patches", "Patients", "Accuracy", "Precision")
     for row in rows:

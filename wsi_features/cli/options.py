@@ -1,4 +1,4 @@
-"""From the declared options to a parser's arguments, and back."""
+"""Turning the options that base/options declares into argparse's arguments, and collecting their values."""
 
 import argparse
 from collections.abc import Callable, Collection

@@ -23,7 +23,7 @@ from wsi_features.engine.events import (
 )
 
 _LINE_SECONDS = 15
-_LIKE_FAILURES = 10  # a wrong folder should not print 10,000 lines
+_MOST_SHOWN_ALIKE = 10  # a wrong folder should not print 10,000 lines
 
 
 class Display:
@@ -86,7 +86,7 @@ class Display:
         self._text_counts[note.text] += 1
         if note.about:
             self.tally.doubts.append(note)
-            if len(self.tally.doubts) > _LIKE_FAILURES or self._text_counts[note.text] > 1:
+            if len(self.tally.doubts) > _MOST_SHOWN_ALIKE or self._text_counts[note.text] > 1:
                 return  # the summary names the other units that it is about
         self._print(Text(f"Warning: {note}", "yellow") if note.warning else Text(str(note)))
 
@@ -116,7 +116,7 @@ class Display:
             return
         if outcome.state == "failed":
             self._remedies[outcome.remedy] += 1
-            if self._remedies[outcome.remedy] > _LIKE_FAILURES:
+            if self._remedies[outcome.remedy] > _MOST_SHOWN_ALIKE:
                 self(Note("More fail in the same way; the summary will count them.", warning=True))
                 return
         name = outcome.id

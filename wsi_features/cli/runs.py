@@ -1,4 +1,4 @@
-"""The commands that do work: extract, tile, aggregate, and those for the other inputs."""
+"""The commands that run a job: extract, tile, aggregate, and those for the other inputs. `run` is in `studies`."""
 
 import argparse
 import shlex

@@ -26,8 +26,8 @@ FIRST = {
 }
 
 # What no help lists. `tile` accepts extract's options, so that one command line serves both, but these act only on
-# embedding, or leave nothing to tile. `status` and `verify` accept a choice of patches only to say
-# why it does not apply.
+# embedding, or leave nothing to tile. `status` and `verify` accept a choice of patches only to say why it does not
+# apply.
 HIDDEN = {
     "tile": "--no-pt --max-bad-patches --precision --store-dtype --pooling --trust-remote-code --max-patches --sample"
     " --transparent --stain --icc --fast-pixels --half-size --backend --batch-size --compile --no-compile"

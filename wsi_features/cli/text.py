@@ -1,4 +1,4 @@
-"""How things are worded and printed."""
+"""Printing for all commands: the console, counts and sizes, and lists of slides with their reasons."""
 
 import os
 import sys

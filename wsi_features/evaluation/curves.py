@@ -95,7 +95,7 @@ def scatter(target: Target, result: ModelResult) -> Curve:
 
 
 def risk_curves(scored: Scored, result: ModelResult) -> dict[str, RiskCurve]:
-    """Give Kaplan and Meier's curves of the two risk groups. A patient counts once, in the group of most slides."""
+    """Give the Kaplan-Meier curves of the two risk groups. A patient counts once, where most of their slides are."""
     target = scored.target
     outcomes = np.column_stack([scored.patients, target.values, target.events])
     _, first, patients = np.unique(outcomes, axis=0, return_index=True, return_inverse=True)

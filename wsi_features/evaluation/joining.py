@@ -37,7 +37,7 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     _name_models(tables, sources)
     tables = _with_same_cases(tables, sources)
     for source, table in zip(sources, tables, strict=True):
-        _require_sound_rows(table, source)
+        _number_repeats_and_check_rows(table, source)
         if "max_error" in table:
             require_sound_calls(table)
     if classes_in(tables[0]):
@@ -49,7 +49,7 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
         tables = with_one_horizon(tables, options.horizon)
     table = pd.concat(tables, ignore_index=True)
     table = with_covariates(table, options.covariate, warn)
-    _require_agreement(table)
+    _agree_on_cases(table)
     _require_sites(table, options.site)
     settle_named(table, options)
     if tasks[0] == "a number" and table["label"].nunique() == 2:
@@ -133,7 +133,7 @@ def _run_keys(table: pd.DataFrame) -> list[str]:
     return [title for title in ("encoder", "model", "repeat") if title in table]
 
 
-def _require_sound_rows(table: pd.DataFrame, source: Source) -> None:
+def _number_repeats_and_check_rows(table: pd.DataFrame, source: Source) -> None:
     """Number the repeats from 0, and refuse a patient in two folds or a case with two rows."""
     if "repeat" in table:
         table["repeat"] = table["repeat"].rank(method="dense") - 1
@@ -233,11 +233,11 @@ def _with_two_calls(table: pd.DataFrame, classes: list[str], positive: str) -> p
         stated_positive = table["positive"].fillna(stated_positive)
     is_flipped = stated_positive != positive  # those rows' thresholds are for the other class
     negative = classes[1 - classes.index(positive)]
-    for prefix in _designs(table):
+    for prefix in _prediction_prefixes(table):
         calls = table.get(f"{prefix}prediction", pd.Series(None, table.index, object))
         thresholds = table.get(f"{prefix}threshold", pd.Series(np.nan, table.index))
         thresholds = thresholds.mask(calls.isna() & thresholds.isna(), 0.5)
-        _require_shares(thresholds)
+        _require_probabilities(thresholds)
         probabilities = table[f"{prefix}p_{positive}"].mask(is_flipped, table[f"{prefix}p_{negative}"])
         is_positive = (probabilities >= thresholds) != is_flipped
         by_threshold = pd.Series(np.where(is_positive, positive, negative), table.index)
@@ -246,7 +246,7 @@ def _with_two_calls(table: pd.DataFrame, classes: list[str], positive: str) -> p
     return table.assign(positive=positive)
 
 
-def _require_shares(thresholds: pd.Series) -> None:
+def _require_probabilities(thresholds: pd.Series) -> None:
     is_bad = (thresholds < 0) | (thresholds > 1)
     if is_bad.any():
         raise RunError(f"The threshold {thresholds[is_bad].iloc[0]:g} is no probability.", "Give one from 0 to 1.")
@@ -254,7 +254,7 @@ def _require_shares(thresholds: pd.Series) -> None:
 
 def _with_likeliest(table: pd.DataFrame, classes: list[str]) -> pd.DataFrame:
     """Keep the table's calls, or call the class with the highest probability over its prior."""
-    for prefix in _designs(table):
+    for prefix in _prediction_prefixes(table):
         probabilities = table[[f"{prefix}p_{name}" for name in classes]].to_numpy(float)
         priors = table.reindex(columns=[f"{prefix}prior_{name}" for name in classes]).fillna(1).to_numpy(float)
         class_numbers = (probabilities / priors).argmax(axis=1)
@@ -266,7 +266,7 @@ def _with_likeliest(table: pd.DataFrame, classes: list[str]) -> pd.DataFrame:
 def _with_risk_groups(table: pd.DataFrame) -> pd.DataFrame:
     """Keep the table's groups, or split at its threshold, or at the median of each fold."""
     run = _run_keys(table)
-    for prefix in _designs(table):
+    for prefix in _prediction_prefixes(table):
         if f"{prefix}risk_group" not in table:
             risks = table[f"{prefix}prediction"]
             medians = table.groupby([*run, f"{prefix}fold"], dropna=False)[f"{prefix}prediction"].transform("median")
@@ -275,7 +275,7 @@ def _with_risk_groups(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _designs(table: pd.DataFrame) -> list[str]:
+def _prediction_prefixes(table: pd.DataFrame) -> list[str]:
     """List the prefixes of the table's sets of predictions, and refuse a set at new sites that lacks a column."""
     if f"{NEW_SITES}fold" not in table:
         return [""]
@@ -288,8 +288,8 @@ def _designs(table: pd.DataFrame) -> list[str]:
     return ["", NEW_SITES]
 
 
-def _require_agreement(table: pd.DataFrame) -> None:
-    """Refuse a case whose outcome or group differs between rows."""
+def _agree_on_cases(table: pd.DataFrame) -> None:
+    """Refuse a case whose outcome or group differs between rows, and give all its rows the first one's value."""
     cases = [table[key] for key in _keys(table)]
     outcomes = ["label", "event"] if "event" in table else ["label"]
     groups = [title for title in table.columns if title.startswith(("site:", COVARIATE, "subgroup:", "describe:"))]

@@ -24,6 +24,7 @@ from wsi_features.evaluation.scored import NO_COVARIATE, NO_LABEL, NOT_IN_ALL, M
 from wsi_features.evaluation.statistics.confounding import robustness_index, site_alone
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS, Estimate, Score, Scorer
 from wsi_features.evaluation.statistics.metrics import MAIN, TITLES
+from wsi_features.evaluation.statistics.ratios import has_event
 from wsi_features.evaluation.statistics.recognition import Neighbourhood, Recognition
 from wsi_features.evaluation.statistics.survival import GroupComparison, compare_groups
 from wsi_features.evaluation.table_one import TableOne, table_one
@@ -44,6 +45,8 @@ _UNPAIRED = {
 
 
 class Subgroup(NamedTuple):
+    """A model's main metric among the patients with one value of a column."""
+
     name: str
     patients: int  # those that the estimate rests on; without one, all in the group
     estimate: Estimate | None
@@ -182,7 +185,7 @@ class Evaluation:
         return bool(source and self.source(other) in source.members)
 
     def is_held_out(self, title: str) -> bool:
-        """Whether, in the main figures, no model was tested on a site that it was trained on."""
+        """Whether, for the main metrics, no model was tested on a site that it was trained on."""
         if self.study and self.study.folds:
             return are_held_out(self.study.sites[title], self.study.folds.numbers)
         return all(
@@ -200,7 +203,7 @@ class Evaluation:
 
     @property
     def mixed_sites(self) -> list[str]:
-        """List the titles of the sites that predict the outcome, and may have made the main figures."""
+        """List the titles of the sites that predict the outcome, and were not held out for the main metrics."""
         held_out = [title for title in self.scored.sites if self.is_held_out(title)]
         return still_mixed(self.predicting_sites, held_out)
 
@@ -351,13 +354,9 @@ class Evaluation:
     def _events(self, rows: np.ndarray) -> int:
         """Count the patients of these cases who had an event, or are of the positive class."""
         target = self.target.of(rows)
-        if target.is_binary:
-            has_event = target.values == target.positive
-        elif target.task == "survival":
-            has_event = target.events
-        else:
+        if not target.is_binary and target.task != "survival":
             return 0
-        return len(set(self._patients[rows][has_event]))
+        return len(set(self._patients[rows][has_event(target)]))
 
     def _subgroup(self, name: str, rows: np.ndarray, scorer: Scorer, model: ModelResult) -> Subgroup:
         target = self.target.of(rows)

@@ -1,4 +1,4 @@
-"""The predictions table of a training or a prediction. It holds all that the evaluation needs."""
+"""Making the predictions table of a training or a prediction. It holds all that the evaluation needs."""
 
 from typing import Any
 

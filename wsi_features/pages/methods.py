@@ -1,4 +1,4 @@
-"""What was done: as a table of facts, and in words that can be pasted into a paper."""
+"""How the features were made: as a table of facts, and in words that can be pasted into a paper."""
 
 import tomllib
 from collections.abc import Collection, Iterable, Iterator

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.evaluation.statistics.metrics import MAIN, POOLED, Ratio, main_ratios, other_ratios
+from wsi_features.evaluation.statistics.metrics import MAIN, POOLED, MetricRatio, main_ratios, other_ratios
 from wsi_features.training.targets import Target
 
 RESAMPLES = 1000
@@ -58,7 +58,7 @@ class Score:
     folds: list[float | None]
     patients: int  # in the folds that have a value
     rarest: int  # of those, the patients of the rarest class, or with an event
-    size: float  # the number of independent trials that it has, at most about
+    size: float  # roughly the number of independent trials behind it, which limits Wilson's interval
     factor: float  # by which cross-validation widens its variance
 
     def estimate(self, metric: str) -> Estimate:
@@ -90,7 +90,7 @@ class Score:
 
 
 class Scorer:
-    """The same resamples serve every model, so that their differences are paired.
+    """Score predictions against one target. The same resamples serve every model, so differences are paired.
 
     `patients` names each case's patient. `folds` (repeats, cases) has each case's fold, counted from 0, and
     `predictions` has a further axis for the outputs.
@@ -172,7 +172,7 @@ class Scorer:
         )
 
     def _combined(
-        self, by_fold: list[list[Ratio]], parts: list[Part], factor: float, *, is_count: bool = False
+        self, by_fold: list[list[MetricRatio]], parts: list[Part], factor: float, *, is_count: bool = False
     ) -> Score | None:
         """Average over the folds, each by its weight, and then over the classes."""
         shares = []

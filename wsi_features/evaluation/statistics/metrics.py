@@ -30,15 +30,15 @@ TITLES = {
 _PAIRS_AT_ONCE = 4_000_000
 
 
-class Ratio(NamedTuple):
-    """A ratio has a value for each weighting. Where the denominator is 0, the metric is undefined."""
+class MetricRatio(NamedTuple):
+    """A metric's numerator and denominator, for each weighting. Where the denominator is 0, it is undefined."""
 
     numerator: np.ndarray
     denominator: np.ndarray
     weight: float | None = None  # of its fold among the others, if that is not the denominator
 
 
-def main_ratios(target: Target, predictions: np.ndarray, weights: np.ndarray) -> list[Ratio]:
+def main_ratios(target: Target, predictions: np.ndarray, weights: np.ndarray) -> list[MetricRatio]:
     """Compute the AUROC or the C-index. `weights` is (weightings, cases)."""
     if target.task == "survival":
         return [_concordance(target, predictions[:, 0], weights)]
@@ -47,20 +47,20 @@ def main_ratios(target: Target, predictions: np.ndarray, weights: np.ndarray) ->
 
 def other_ratios(
     target: Target, predictions: np.ndarray, calls: np.ndarray, weights: np.ndarray
-) -> dict[str, list[Ratio]]:
+) -> dict[str, list[MetricRatio]]:
     """Compute the task's other metrics, by name."""
     truth = target.values
     everyone = np.ones(len(truth), bool)
 
-    def mean(values: np.ndarray, among: np.ndarray) -> Ratio:
-        return Ratio(weights @ (values * among).astype(float), weights @ among.astype(np.float32))
+    def mean(values: np.ndarray, among: np.ndarray) -> MetricRatio:
+        return MetricRatio(weights @ (values * among).astype(float), weights @ among.astype(np.float32))
 
     if target.task == "survival":
         return {}
     if target.task == "regression":
         predicted = predictions[:, 0]
         spreads = _covariance(truth, truth, weights) * _covariance(predicted, predicted, weights)
-        correlation = Ratio(_covariance(truth, predicted, weights), np.sqrt(np.maximum(spreads, 0)), len(truth))
+        correlation = MetricRatio(_covariance(truth, predicted, weights), np.sqrt(np.maximum(spreads, 0)), len(truth))
         return {"correlation": [correlation], "mae": [mean(abs(truth - predicted), everyone)]}
     recalls = [mean(calls == truth, truth == number) for number in range(target.width)]
     judged = judged_classes(target)
@@ -96,22 +96,22 @@ def _by_rank(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> 
     return np.add.reduceat(members, starts, axis=1), np.add.reduceat(ranked - members, starts, axis=1)
 
 
-def auroc(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> Ratio:
+def auroc(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> MetricRatio:
     members, others = _by_rank(is_member, scores, weights)
     above = members.cumsum(axis=1) - members / 2
     concordant = (above * others).sum(axis=1, dtype=float)
     pairs = members.sum(axis=1, dtype=float) * others.sum(axis=1)
-    return Ratio(concordant, pairs)
+    return MetricRatio(concordant, pairs)
 
 
-def _average_precision(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> Ratio:
+def _average_precision(is_member: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> MetricRatio:
     members, others = _by_rank(is_member, scores, weights)
     true_positives = members.cumsum(axis=1)
     false_positives = others.cumsum(axis=1)
     precision = true_positives / np.maximum(true_positives + false_positives, 1)
     summed = (members * precision).sum(axis=1, dtype=float)
     has_others = others.any(axis=1)  # without them it is undefined
-    return Ratio(np.where(has_others, summed, 0), np.where(has_others, true_positives[:, -1], 0))
+    return MetricRatio(np.where(has_others, summed, 0), np.where(has_others, true_positives[:, -1], 0))
 
 
 def _covariance(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -121,16 +121,16 @@ def _covariance(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> n
     return weights @ (first * second) - (weights @ first) * (weights @ second) / np.maximum(weights.sum(axis=1), 1)
 
 
-def _quadratic_kappa(truth: np.ndarray, calls: np.ndarray, weights: np.ndarray) -> Ratio:
+def _quadratic_kappa(truth: np.ndarray, calls: np.ndarray, weights: np.ndarray) -> MetricRatio:
     agreement = 2 * _covariance(truth, calls, weights)
-    return Ratio(agreement, agreement + weights @ (truth - calls).astype(float) ** 2)
+    return MetricRatio(agreement, agreement + weights @ (truth - calls).astype(float) ** 2)
 
 
 # Kappa's chance agreement depends on the mix of grades, so it is taken over a whole repeat, and not within folds.
 POOLED = {"weighted_kappa": _quadratic_kappa}
 
 
-def _concordance(target: Target, risks: np.ndarray, weights: np.ndarray) -> Ratio:
+def _concordance(target: Target, risks: np.ndarray, weights: np.ndarray) -> MetricRatio:
     """Compute Harrell's C: of the pairs in which one patient is known to have had the event first, those ranked so."""
     times = target.values
     events = target.events
@@ -142,4 +142,4 @@ def _concordance(target: Target, risks: np.ndarray, weights: np.ndarray) -> Rati
         credit = is_first * (np.sign(risks[rows, None] - risks).astype(np.float32) + 1) / 2
         concordant += (weights @ credit.T * weights[:, rows]).sum(axis=1, dtype=float)
         pairs += (weights @ is_first.T.astype(np.float32) * weights[:, rows]).sum(axis=1, dtype=float)
-    return Ratio(concordant, pairs)
+    return MetricRatio(concordant, pairs)

@@ -18,6 +18,8 @@ _LARGEST_USABLE_ERROR = 3
 
 
 class Ratio(NamedTuple):
+    """A hazard ratio or an odds ratio, with its 95% interval and its p-value."""
+
     value: float
     low: float
     high: float

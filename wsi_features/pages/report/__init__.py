@@ -61,19 +61,19 @@ def write_report(
     rows = [slide.row for slide in finished]
     points = np.empty((0, 1))
     variance = None
-    nearby = None
+    neighbourhood = None
     if finished and space:
         means = np.stack([slide.mean for slide in finished if slide.mean is not None]).astype(np.float64)
         points = Components.fit(means, 32).project(means)
         patients = np.array([cohort.table.patient_of[row["id"]] for row in rows], object)
-        nearby = Neighbourhood(means, patients)
+        neighbourhood = Neighbourhood(means, patients)
         total_variance = means.var(axis=0).sum() or 1
         variance = (points[:, :2].var(axis=0) / total_variance).round(3).tolist()
         for row, point in zip(rows, points[:, :2].tolist(), strict=True):
             row["point"] = [float(f"{value:.4g}") for value in point]
     if finished:
         _add_flags(patch_set, finished, points)
-    columns = describe_columns(slides, rows, nearby)
+    columns = describe_columns(slides, rows, neighbourhood)
     choice = choice_of(patch_set)
     folder = {"name": cohort.root.resolve().name, "depth": 2 if patch_set.grid else 1}
     text = page_of(
@@ -141,6 +141,7 @@ def write_reports(
 
 
 def _write_flags(out: Path, slides: list[dict[str, Any]], emit: Emit) -> None:
+    """Write flags.csv, and say how to exclude the slides in it."""
     rows = []
     for slide in slides:
         if slide["flags"]:

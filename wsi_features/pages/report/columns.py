@@ -18,7 +18,7 @@ _BATCH = re.compile(r"(.*batch|(stain|staining|scan|scanning)?(run|lot|plate|rac
 _FEW_GROUPS = 12
 
 
-def describe_columns(slides: Sequence[Row], finished: Sequence[Row], nearby: Neighbourhood | None) -> list[Row]:
+def describe_columns(slides: Sequence[Row], finished: Sequence[Row], neighbourhood: Neighbourhood | None) -> list[Row]:
     """Describe the scanner, and then the list's columns. Each slide gets its `numbers` and its `classes`."""
     columns: list[Row] = [{"title": "Scanner", "key": None, "is_number": False, "is_site": True}]
     for title in dict.fromkeys(title for slide in slides for title in slide["columns"]):
@@ -26,8 +26,8 @@ def describe_columns(slides: Sequence[Row], finished: Sequence[Row], nearby: Nei
         columns.append({"title": title, "key": title, "is_number": is_number, "is_site": _is_batch(title)})
     for column in columns:
         column |= {"score": None, "is_flagged": False, "is_open": False}
-        if nearby and not patient_titles([column["title"]]):  # a slide's neighbours are never its own patient's
-            column |= _test_column(column, finished, nearby)
+        if neighbourhood and not patient_titles([column["title"]]):  # a slide's neighbours are never its own patient's
+            column |= _test_column(column, finished, neighbourhood)
     return columns
 
 
@@ -62,17 +62,17 @@ def _read_into_slides(title: str, slides: Sequence[Row]) -> bool:
     return bool(labels.values) and not labels.classes
 
 
-def _test_column(column: Row, finished: Sequence[Row], nearby: Neighbourhood) -> Row:
+def _test_column(column: Row, finished: Sequence[Row], neighbourhood: Neighbourhood) -> Row:
     """Test a column, and say in words what was found, or why nothing could be."""
     key = column["key"]
     remark = ""
     if column["is_number"]:
         numbers = np.array([slide["numbers"].get(key, np.nan) for slide in finished], float)
         values = np.array(["" if np.isnan(number) else f"{number:.12g}" for number in numbers])
-        recognition, remark = _test_numbers(numbers, values, nearby)
+        recognition, remark = _test_numbers(numbers, values, neighbourhood)
     else:
         values = np.array([slide["classes"].get(key, "") if key else slide["scanner"] for slide in finished])
-        recognition = nearby.recognition(values, values != "")
+        recognition = neighbourhood.recognition(values, values != "")
     if recognition:
         return {
             "score": recognition.score,
@@ -85,16 +85,18 @@ def _test_column(column: Row, finished: Sequence[Row], nearby: Neighbourhood) ->
     return {"is_open": True, "verdict": not_tested(column["title"])}
 
 
-def _test_numbers(numbers: np.ndarray, names: np.ndarray, nearby: Neighbourhood) -> tuple[Recognition | None, str]:
+def _test_numbers(
+    numbers: np.ndarray, names: np.ndarray, neighbourhood: Neighbourhood
+) -> tuple[Recognition | None, str]:
     """Test numbers both as groups and as an amount, since those that repeat may name groups whatever their title."""
     is_known = names != ""
     count = len(set(names[is_known]))
     as_groups = None
     if count <= is_known.sum() / 2:
-        as_groups = nearby.recognition(names, is_known)
+        as_groups = neighbourhood.recognition(names, is_known)
     if count <= 2:
         return as_groups, ""
-    as_amount = nearby.recognition(numbers, is_known, is_amount=True)
+    as_amount = neighbourhood.recognition(numbers, is_known, is_amount=True)
     if as_amount and as_amount.is_flagged:
         return as_amount, ""
     if as_groups and (as_groups.is_flagged or count <= _FEW_GROUPS):

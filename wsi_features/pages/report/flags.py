@@ -22,8 +22,8 @@ Flag = tuple[int, str, str]  # the slide's index, the kind, the words
 def find_flags(slides: list[dict[str, Any]], sharing: Mapping[str, str], points: np.ndarray) -> Iterator[Flag]:
     """Find the slides that stand out.
 
-    `slides` are the finished ones, with each one's mean feature if it has any. `sharing` gives, for a slide whose
-    tissue another row has too, that row.
+    `slides` are the finished ones. `points` has their mean features in a few dimensions, and is empty without
+    features. `sharing` maps a slide's id to that of another slide with the same tissue.
     """
     usual_count = np.median([slide["in_bag"] for slide in slides])
     usual_field = np.median([slide["field"] for slide in slides if slide["field"]] or [0])
@@ -64,7 +64,7 @@ def _outliers(points: np.ndarray) -> dict[int, float]:
 def _duplicates(
     slides: list[dict[str, Any]], sharing: Mapping[str, str], points: np.ndarray
 ) -> dict[int, tuple[int, str]]:
-    """Give each likely duplicate's index that of the slide which it repeats, and the words for how."""
+    """Map each likely duplicate's index to the index of the slide that it repeats, and to the words for how."""
     duplicates: dict[int, tuple[int, str]] = {}
     squares = (points**2).sum(axis=1)
     counts = [slide["stored"] for slide in slides]

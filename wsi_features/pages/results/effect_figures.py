@@ -1,22 +1,18 @@
-"""The figures of a model's hazard ratios or odds ratios, and of its calls."""
+"""The figure of a model's hazard ratios or odds ratios."""
 
 import textwrap
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
-from wsi_features.evaluation import curves
 from wsi_features.evaluation.effects import IMAGE, IMAGE_AT_NEW_SITES, Effect, ratio_title
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.pages.results.plotting import (
     CHANCE_LINE,
     EDGE,
-    HELD_OUT,
-    INCHES,
     LETTER,
     LINE,
     NAME_LETTERS,
@@ -29,17 +25,9 @@ _TERMS = {IMAGE: "Image", IMAGE_AT_NEW_SITES: "Image, sites held out"}
 _WIDEST_RATIO = 50  # a longer interval ends in an arrow, so that one rare class does not squeeze the rest
 _PLOT = 2.0  # inches, as are the next
 _NUMBERS = 3.9  # all columns beside the plot
-_CLASS_LETTERS = 20
 
 
-def effect_figures(result: Evaluation, model: ModelResult) -> Iterator[tuple[ModelResult, str, Figure]]:
-    if any(effect.ratio for effect in result.effects.get(model, ())):
-        yield model, "Effects", _effects(result, model)
-    if result.target.classes:
-        yield model, "Confusion", _confusion(result, model)
-
-
-def _effects(result: Evaluation, model: ModelResult) -> Figure:
+def effects_figure(result: Evaluation, model: ModelResult) -> Figure:
     """Draw a forest plot, with each term's ratio alone above its adjusted one."""
     terms: dict[str, list[Effect]] = {}
     for effect in result.effects[model]:
@@ -116,41 +104,3 @@ def _write_row(axes: Any, height: float, cells: list[str], **style: Any) -> None
     for inches, cell in zip((0.12, 0.7, 1.75, 3.4), cells, strict=True):
         place = 1 + inches / _PLOT
         axes.text(place, height, cell, va="center", size=7, transform=axes.get_yaxis_transform(), **style)
-
-
-def _confusion(result: Evaluation, model: ModelResult) -> Figure:
-    """Draw the counts of true against called classes, each shaded by its share of the true class."""
-    target = result.target
-    names = [textwrap.fill(name, _CLASS_LETTERS) for name in target.classes]
-    longest = LETTER * longest_line(names)
-    lines = max(len(name.splitlines()) for name in names)
-    left = 3 * EDGE + LINE + longest
-    cell_side = max(0.45, LINE * lines)
-    side = max(INCHES - left - EDGE, 2.0, cell_side * len(names))
-    is_rotated = longest > side / len(names)
-    label_height = longest if is_rotated else LINE * lines
-    below = 2 * EDGE + LINE + label_height
-    title = textwrap.wrap(model.name, int(side / LETTER))
-    if model.new_sites:
-        title.append(f"In brackets: {HELD_OUT.lower()}")
-    if model.repeats > 1:
-        title.append(f"Summed over {model.repeats} repeats")
-    figure, axes = frame("\n".join(title), left + side + EDGE, side, left, below)
-    counts = curves.confusion(target, model).counts
-    held_out = curves.confusion(target, model.new_sites).counts if model.new_sites else None
-    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
-    edges = np.arange(len(names) + 1) - 0.5
-    axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1, edgecolors="white")
-    for (truth, call), count in np.ndenumerate(counts):
-        share = shares[truth, call]
-        text = f"{count:,}\n{share:.0%}"
-        if held_out is not None:
-            text += f"\n({held_out[truth, call]:,})"
-        colour = "white" if share > 0.6 else "black"
-        axes.text(call, truth, text, ha="center", va="center", size=7, color=colour)
-    axes.set_xticks(range(len(names)), names, rotation=90 if is_rotated else 0)
-    axes.set_yticks(range(len(names)), names)
-    axes.set(xlabel="Called", ylabel="True", ylim=(edges[-1], edges[0]))
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
-    return figure

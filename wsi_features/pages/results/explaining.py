@@ -25,8 +25,8 @@ _SMALLEST_MARK = 10
 _NUMBER_SIDE = 24
 
 
-class Layer(NamedTuple):
-    """A map to draw. The patches with the highest `ranking` are marked on it, and cut out."""
+class RankedLayer(NamedTuple):
+    """A value for each patch, to draw over the slide. Those with the highest `ranking` are marked, and cut out."""
 
     scale: scales.ColourScale
     values: np.ndarray
@@ -42,7 +42,7 @@ class Patch(NamedTuple):
 
 
 class Panel(NamedTuple):
-    layer: Layer
+    layer: RankedLayer
     picture: Image.Image
     patches: list[Patch]  # none if the slide cannot be read
 
@@ -87,12 +87,14 @@ def _linear_evidence(study: Study, model: ModelPredictions, case: int, slide_id:
     return {"evidence": np.concatenate(blocks)}
 
 
-def attention_layer(arrays: Attention) -> Layer:
+def attention_layer(arrays: Attention) -> RankedLayer:
     title = "The patches with the most attention"
-    return Layer(scales.ATTENTION, scales.doublings(arrays), title, arrays["attention"], "{:.1%} of the attention")
+    return RankedLayer(
+        scales.ATTENTION, scales.doublings(arrays), title, arrays["attention"], "{:.1%} of the attention"
+    )
 
 
-def evidence_layer(study: Study, arrays: Attention, column: int) -> Layer:
+def evidence_layer(study: Study, arrays: Attention, column: int) -> RankedLayer:
     """Rank the patches by their evidence for a class, or for a higher number.
 
     Of two classes the map is always that of the positive one, so that a colour means the same on every slide.
@@ -104,7 +106,7 @@ def evidence_layer(study: Study, arrays: Attention, column: int) -> Layer:
         scale = scales.evidence(target.classes[drawn], is_class=True)
     else:
         scale = scales.evidence(f"a higher {amount_of(study)}", is_class=False)
-    return Layer(scale, evidence[:, drawn], "", evidence[:, column], "evidence {:+.1f}")
+    return RankedLayer(scale, evidence[:, drawn], "", evidence[:, column], "evidence {:+.1f}")
 
 
 def amount_of(study: Study) -> str:
@@ -112,7 +114,7 @@ def amount_of(study: Study) -> str:
     return "risk" if study.target.task == "survival" else study.question.name
 
 
-def explain(model: ModelPredictions, slide_id: str, layers: Sequence[Layer]) -> Explanation | None:
+def explain(model: ModelPredictions, slide_id: str, layers: Sequence[RankedLayer]) -> Explanation | None:
     """Draw a slide's maps, and cut out their best patches. Return None if neither can be had."""
     assert model.bags
     slide = CohortSlide(model.bags.features, slide_id, model.bags.files[slide_id])
@@ -151,7 +153,7 @@ def _read_pictures(slide: CohortSlide, rows: list[int]) -> tuple[Image.Image | N
     return thumbnail, pictures
 
 
-def _draw_map(slide: CohortSlide, thumbnail: Image.Image | None, layer: Layer, marked: list[int]) -> Image.Image:
+def _draw_map(slide: CohortSlide, thumbnail: Image.Image | None, layer: RankedLayer, marked: list[int]) -> Image.Image:
     if not slide.placed:
         notice = Image.new("RGB", (MAP_SIDE, 2 * _NUMBER_SIDE), "white")
         drawing.write(notice, (0, _NUMBER_SIDE // 2), "There is no map: the tiles' names give no positions.")
@@ -162,7 +164,7 @@ def _draw_map(slide: CohortSlide, thumbnail: Image.Image | None, layer: Layer, m
     return picture
 
 
-def _best_rows(layer: Layer) -> list[int]:
+def _best_rows(layer: RankedLayer) -> list[int]:
     if layer.ranking is None:
         return []
     return np.argsort(-layer.ranking, kind="stable")[:TOP_PATCHES].tolist()

@@ -14,7 +14,8 @@ from wsi_features.evaluation import curves
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.evaluation.statistics.metrics import CHANCE, TITLES
-from wsi_features.pages.results.effect_figures import effect_figures
+from wsi_features.pages.results.confusion_figure import confusion_figure
+from wsi_features.pages.results.effect_figures import effects_figure
 from wsi_features.pages.results.figure_files import CREATOR, figure_name
 from wsi_features.pages.results.flow_figure import flow_figure
 from wsi_features.pages.results.forest import forest
@@ -94,7 +95,10 @@ def _figures(result: Evaluation) -> Iterator[tuple[ModelResult | None, str, Figu
             if result.horizon and model in result.horizon.calibration:
                 yield model, "Calibration", calibration_at_horizon(result, model)
     for model in judged:
-        yield from effect_figures(result, model)
+        if any(effect.ratio for effect in result.effects.get(model, ())):
+            yield model, "Effects", effects_figure(result, model)
+        if result.target.classes:
+            yield model, "Confusion", confusion_figure(result, model)
 
 
 def _comparison(result: Evaluation, models: list[ModelResult]) -> Figure:

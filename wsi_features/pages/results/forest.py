@@ -1,4 +1,4 @@
-"""The forest plot: a model's main metric in each subgroup, with the patients and the events."""
+"""The forest plot of the subgroups: a model's main metric in each, with the patients and the events."""
 
 import textwrap
 from typing import Any, NamedTuple

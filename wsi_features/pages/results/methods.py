@@ -1,4 +1,7 @@
-"""How a study was done, in words that can be pasted into a paper. A column's title is always named as one."""
+"""How a study was trained and tested, in words that can be pasted into a paper.
+
+The paragraph on the features comes from `pages.methods`. A title is always introduced, as in: the column "age".
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -163,7 +166,7 @@ def _design(result: Evaluation, study: Study) -> list[str]:
     sentences.append(_tuning(result, study))
     if study.held_out_site:
         sentences.append(_site_test(study))
-    return sentences + _both_figures(result)
+    return sentences + _at_same_and_new_sites(result)
 
 
 def _how_tested(study: Study) -> str:
@@ -220,10 +223,10 @@ def _given_design(result: Evaluation) -> list[str]:
         sentences.append("The predictions came from cross-validation, and the table gave the folds.")
     if result.new_site_metrics:
         sentences.append("The table also held predictions that were made with the sites held out.")
-    return sentences + _both_figures(result)
+    return sentences + _at_same_and_new_sites(result)
 
 
-def _both_figures(result: Evaluation) -> list[str]:
+def _at_same_and_new_sites(result: Evaluation) -> list[str]:
     """Give each model's main metric at the same sites and with the sites held out."""
     main = result.main
     sentences = [
@@ -264,6 +267,7 @@ def _models(study: Study, models: list[ModelPredictions]) -> list[str]:
 
 
 def _rule_for_many(model: ModelPredictions) -> str:
+    """Say how one of more than two classes was called."""
     if model.priors is None or (model.is_older and (model.priors == model.priors[..., :1]).all()):
         return "The class with the highest probability was called."
     return "The class called was that with the highest ratio of its probability to its share of the training patients."

@@ -12,7 +12,7 @@ from wsi_features.features.feature_file import NO_PLACE
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.pages.rendering import data_address, scale_for_page
 from wsi_features.pages.results import explaining
-from wsi_features.pages.results.explaining import Layer, Panel
+from wsi_features.pages.results.explaining import Panel, RankedLayer
 from wsi_features.pages.results.paths import way_to_features
 from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.study import Study
@@ -96,7 +96,7 @@ def _roles(result: Evaluation, model: ModelResult, miss: Miss) -> dict[str, str]
     return {target.classes[truth]: "the true class", target.classes[called]: "the wrong answer"}
 
 
-def _evidence_layers(study: Study, arrays: Attention, roles: dict[str, str]) -> list[Layer]:
+def _evidence_layers(study: Study, arrays: Attention, roles: dict[str, str]) -> list[RankedLayer]:
     classes = study.target.classes
     if not classes:
         layer = explaining.evidence_layer(study, arrays, 0)

@@ -24,7 +24,7 @@ def at_new_sites(result: Evaluation, model: ModelResult, metric: str) -> str:
 
 
 def expectation(result: Evaluation, model: ModelResult) -> Remark | None:
-    """Say which figure to expect at a new hospital, wherever the site may have made the usual one."""
+    """Say what the main metric will be at a new hospital, if the site may explain some of the usual one."""
     main = TITLES[result.main]
     if result.main not in result.metrics[model]:
         return None

@@ -12,7 +12,7 @@ _REDONE = "The slide was redone after the model saw it."
 
 
 def why_absent(layers: SlideLayers) -> dict[str, str]:
-    """Give the reasons, by how a layer's title begins. The longest beginning that fits counts."""
+    """Say why each layer may be absent. A key is the start of a layer's title, and the longest that fits counts."""
     slide = layers.slide
     reasons = {"Annotations": "This slide has no annotations."}
     if slide.entry.annotations:

@@ -29,7 +29,7 @@ from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.regions import Region
 from wsi_features.vectors.attention import Attention, attention_of
 
-Layer = dict[str, Any]
+LayerJson = dict[str, Any]  # a layer as the page's script gets it
 _TISSUE = "#00803c"
 _TILED = "#00be5a"
 _LOST = "#e5484d"
@@ -53,11 +53,11 @@ class SlideLayers:
     palette: Palette
 
     @cached_property
-    def offered(self) -> dict[str, Callable[[], Layer]]:
+    def offered(self) -> dict[str, Callable[[], LayerJson]]:
         """Return the layers by title, each with the way to make it."""
         slide = self.slide
         measures = slide.measures
-        layers: dict[str, Callable[[], Layer]] = {}
+        layers: dict[str, Callable[[], LayerJson]] = {}
         if self.info and (self._mask or self._contours.exists()):
             layers["Tissue"] = self._tissue
         elif measures:
@@ -141,13 +141,13 @@ class SlideLayers:
         assert self.slide.file
         return self.cohort.map_set.scores(self._maps[name], self.slide.id, self.slide.file)
 
-    def _stored_map(self, name: str) -> Layer:
+    def _stored_map(self, name: str) -> LayerJson:
         bound = self._maps[name]
         scores = self._scores(name)
         layer = self._measured(scores, self.palette.of_map(bound.map))
         return layer | {"naming": {"command": bound.command, "classes": scores.classes}}
 
-    def _measured(self, scores: Scores, colours: list[str]) -> Layer:
+    def _measured(self, scores: Scores, colours: list[str]) -> LayerJson:
         """Draw each patch's class, with the areas that areas.csv has."""
         layer = self._map(_rgb(colours)[scores.labels])
         try:
@@ -166,12 +166,12 @@ class SlideLayers:
         # An array's file outlines all of its cores, and not this one's tissue.
         return None if self.slide.entry.core else self.slide.entry.mask
 
-    def _tissue(self) -> Layer:
+    def _tissue(self) -> LayerJson:
         assert self.info
         region = read_mask(self._mask or self._contours, self.info)
         return {"outlines": [[_TISSUE, _rings(region)]], "legend": [["the tissue's outline", _TISSUE]]}
 
-    def _annotations(self) -> Layer:
+    def _annotations(self) -> LayerJson:
         assert self.info
         assert self.slide.entry.annotations
         drawn = read_annotations(self.slide.entry.annotations, self.info, lambda _: None, self.slide.entry.core)
@@ -182,14 +182,14 @@ class SlideLayers:
             "filled": True,
         }
 
-    def _classes(self, shares: dict[str, np.ndarray]) -> Layer:
+    def _classes(self, shares: dict[str, np.ndarray]) -> LayerJson:
         table = np.column_stack(list(shares.values()))
         class_colours = _rgb(self.palette.of_drawn(shares))
         opacity = 255 * table.max(axis=1)
         colours = np.column_stack([class_colours[table.argmax(axis=1)], opacity])
         return self._map(colours) | {"legend": self._drawn_legend(list(shares))}
 
-    def _squares(self, coords: np.ndarray, words: str, colour: str) -> Layer:
+    def _squares(self, coords: np.ndarray, words: str, colour: str) -> LayerJson:
         placed = self._placed._replace(coords=coords)
         squares = {
             "corners": coords.ravel().tolist(),
@@ -199,15 +199,15 @@ class SlideLayers:
         }
         return map_layer(placed, np.tile(ImageColor.getrgb(colour), (len(coords), 1))) | squares
 
-    def _heat(self, scale: scales.ColourScale, values: np.ndarray) -> Layer:
+    def _heat(self, scale: scales.ColourScale, values: np.ndarray) -> LayerJson:
         return self._map(scale.colours(values)) | scale_for_page(scale) | {"note": scale.title}
 
-    def _features(self) -> Layer:
+    def _features(self) -> LayerJson:
         note = "Patches of one colour have similar features."
         assert self.space
         return self._map(self.space.colours(self._points)) | {"note": note}
 
-    def _clusters(self) -> Layer:
+    def _clusters(self) -> LayerJson:
         assert self.space
         clusters = self.space.clusters(self._points) - 1
         note = "A cluster is the same on every slide. `map --clusters` stores clusters that you can name."
@@ -221,7 +221,7 @@ class SlideLayers:
         assert self.slide.file
         return self.space.project(self.slide.file)[0]
 
-    def _map(self, colours: np.ndarray) -> Layer:
+    def _map(self, colours: np.ndarray) -> LayerJson:
         return map_layer(self._placed, colours)
 
     @property

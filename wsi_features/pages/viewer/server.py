@@ -127,7 +127,7 @@ class Viewer:
         return {"id": slide_id, "columns": self._shown.cells(slide_id), "errors": errors, "is_missed": is_missed}
 
     def _states(self) -> dict[str, str]:
-        patch_set = self._subject()
+        patch_set = self._asked_set()
         slide_ids = [*patch_set.slide_ids, *self._shown.predicted]
         return {name: self._shown.set_of(name, patch_set).outcome(name).state for name in slide_ids}
 
@@ -220,7 +220,7 @@ class Viewer:
 
     def _layers(self, number: int, *, reload: bool = False) -> SlideLayers:
         slide_id = self._id(number)
-        patch_set = self._shown.set_of(slide_id, self._subject())
+        patch_set = self._shown.set_of(slide_id, self._asked_set())
         return self._shown.layers(patch_set, slide_id, reload=reload)
 
     def _readable(self, number: int) -> Pyramid:
@@ -234,7 +234,7 @@ class Viewer:
             abort(404, "There is no such slide.")
         return self._ids[number]
 
-    def _subject(self) -> PatchSet:
+    def _asked_set(self) -> PatchSet:
         """Return the features, or the bare patches, that the request asks about."""
         self._shown.refresh()
         patch_set = self._shown.sets.get(request.args.get("of", ""))

@@ -70,9 +70,9 @@ class Shown:
         row = self.cohort.table.columns.get(slide_id, {})
         return {title: row[title] for title in self.columns.shown if title in row}
 
-    def set_of(self, slide_id: str, subject: PatchSet) -> PatchSet:
-        """Return the set that holds a slide's patches: `subject`, unless only a prediction's folder has the slide."""
-        return self.predicted[slide_id][1] if slide_id in self.predicted else subject
+    def set_of(self, slide_id: str, usual: PatchSet) -> PatchSet:
+        """Return the set that holds a slide's patches: the `usual` one, unless only a prediction's folder has it."""
+        return self.predicted[slide_id][1] if slide_id in self.predicted else usual
 
     def refresh(self) -> None:
         """Read the folder's table again if a run has changed it."""
