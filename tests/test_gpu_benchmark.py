@@ -36,6 +36,7 @@ def test_every_part_runs_without_a_card_and_prints_its_results(tmp_path, monkeyp
     distances = re.findall(r"on cpu:0 in (\w+): ([\d.]+)% from", printed["agreement"])
     assert len(distances) == 8
     assert all(0 < float(percent) < 2 for precision, percent in distances if precision in ("fp16", "bf16"))
+
     for race in ("resnet50", "vit_l", "jpeg_40x", "jpeg_2000", "compiled"):
         assert re.search(r"wsi-features: [1-9][\d,]* patches/s with 1 worker", printed[race])
         assert re.search(r"tuned loop: [1-9][\d,]* patches/s", printed[race])
@@ -43,6 +44,7 @@ def test_every_part_runs_without_a_card_and_prints_its_results(tmp_path, monkeyp
     assert "worker(s), 97.0% busy\n- target of 95% busy: met" in result.stdout
     assert "patches/s, 97.0% busy" in result.stdout
     assert re.search("target of twice the tuned loop: (met|missed)", printed["resnet50"])
+
     assert len(re.findall(r"patches/s, [\d.]+ times the first line; 0\.\d+% from", printed["settings"])) == 8
     assert "identical models" in printed["training"]
     assert "titan chose tf32, and is 0.0000% from" in printed["slide_encoders"]
@@ -60,6 +62,7 @@ def test_a_part_that_hangs_or_fails_leaves_the_others_running(tmp_path, monkeypa
     }
     monkeypatch.setattr(benchmarks.gpu, "PARTS", faulty)
     monkeypatch.setattr(benchmarks.gpu, "find_setup", setup.without_card)
+
     with pytest.raises(SystemExit, match=r"--parts hangs crashes raises$"):
         benchmarks.gpu.gpu(tmp_path, SimpleNamespace(parts=None))
     printed = capsys.readouterr().out
@@ -88,6 +91,7 @@ def test_the_setup_for_a_card_names_models_that_exist(tmp_path, monkeypatch):
 def test_random_weights_are_the_same_each_time_and_give_finite_values():
     first = random_models.tiny_vit().state_dict()
     torch.testing.assert_close(first, random_models.tiny_vit().state_dict(), rtol=0, atol=0)
+
     with torch.no_grad():
         features = random_models.resnet50()(torch.randn(1, 3, 64, 64))
     assert 0 < features.abs().max() < 1000  # far within fp16's range

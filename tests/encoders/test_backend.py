@@ -1,3 +1,5 @@
+"""The choice of OpenVINO or PyTorch, precision, and the checks that a device must pass."""
+
 import inspect
 import logging
 import os
@@ -34,28 +36,36 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def plain(module):
+    """Return the module's features for PATCHES, computed without our code."""
     images = torch.from_numpy(np.stack(PATCHES)).permute(0, 3, 1, 2).contiguous() / 255
+    mean = torch.tensor(RECIPE.mean).view(3, 1, 1)
+    std = torch.tensor(RECIPE.std).view(3, 1, 1)
     with torch.no_grad():
-        return module.eval()(
-            (images - torch.tensor(RECIPE.mean).view(3, 1, 1)) / torch.tensor(RECIPE.std).view(3, 1, 1)
-        ).numpy()
+        return module.eval()((images - mean) / std).numpy()
 
 
 def embed(build, devices=("cpu",), precision="fp32", openvino=True):
+    """Return the features of PATCHES, and the backend's last message."""
     said = []
-    item = EncoderSpec(name="m", preprocessing=RECIPE, pooling="model", identity={}, build=build)
-    return Backend(item, precision, Hardware(devices, 2, 8, openvino), said.append).submit(PATCHES)(), said[-1]
+    spec = EncoderSpec(name="m", preprocessing=RECIPE, pooling="model", identity={}, build=build)
+    backend = Backend(spec, precision, Hardware(devices, 2, 8, openvino), said.append)
+    features = backend.submit(PATCHES)()
+    return features, said[-1]
 
 
 def test_a_converted_model_is_true_fp32_and_is_cached_and_a_damaged_cache_is_rebuilt(tmp_path):
     expected = plain(convolution())
     for build in (convolution, lambda: pytest.fail("built again")):
         features, said = embed(build)
-        assert "OpenVINO" in said and relative_distance(features, expected) < 1e-5
+        assert "OpenVINO" in said
+        assert relative_distance(features, expected) < 1e-5
+
     (weights,) = tmp_path.glob("openvino/*/model.bin")
     weights.write_bytes(bytes(weights.stat().st_size))
     features, said = embed(convolution)
-    assert "OpenVINO" in said and relative_distance(features, expected) < 1e-5 and any(weights.read_bytes())
+    assert "OpenVINO" in said
+    assert relative_distance(features, expected) < 1e-5
+    assert any(weights.read_bytes())
 
 
 class Branching(nn.Module):
@@ -76,7 +86,8 @@ class Viewing(nn.Module):
 @pytest.mark.parametrize(("kind", "openvino"), [(Branching, True), (Disagreeing, True), (Viewing, False)])
 def test_pytorch_runs_what_cannot_be_sped_up_safely(kind, openvino, capfd):
     features, said = embed(kind, openvino=openvino)
-    assert "PyTorch" in said and relative_distance(features, plain(kind())) < 1e-5
+    assert "PyTorch" in said
+    assert relative_distance(features, plain(kind())) < 1e-5
     assert capfd.readouterr() == ("", "")
 
 
@@ -90,7 +101,8 @@ class Eigenvalues(nn.Module):
 def test_a_failed_conversion_leaves_the_programs_logging_as_it_was(caplog):
     caplog.set_level(logging.INFO)
     before = (logging.root.level, list(logging.root.filters), list(logging.root.handlers))
-    assert "PyTorch" in embed(Eigenvalues)[1]
+    _, said = embed(Eigenvalues)
+    assert "PyTorch" in said
     assert (logging.root.level, logging.root.filters, logging.root.handlers) == before
 
 
@@ -101,10 +113,13 @@ def test_openvino_has_only_its_silent_telemetry_stub():
 
 
 def test_bf16_is_close_to_fp32_and_is_not_fp32():
-    assert 1e-4 < relative_distance(embed(convolution, precision="bf16")[0], plain(convolution())) < 3e-2
+    features, _ = embed(convolution, precision="bf16")
+    assert 1e-4 < relative_distance(features, plain(convolution())) < 3e-2
 
 
 class Cramped(nn.Module):
+    """Runs out of memory on a batch of more than `room` patches."""
+
     def __init__(self, room):
         super().__init__()
         self.room = room
@@ -117,14 +132,18 @@ class Cramped(nn.Module):
 
 def test_the_batch_shrinks_with_a_warning_after_running_out_of_memory_and_grows_again(monkeypatch):
     monkeypatch.setattr(pytorch_runner, "_REGROW_SECONDS", 0)
-    module, warnings = Cramped(1), []
+    module = Cramped(1)
+    warnings = []
     runner = PyTorchRunner(Network(module, RECIPE), ["cpu"], "fp32", 4, warnings.append)
     assert relative_distance(runner.submit(PATCHES)(), plain(Cramped(9))) < 1e-5
     assert "ran out of memory, so batches of 1 take the place of 4" in warnings[-1]
-    module.room, sizes = 9, []
+
+    module.room = 9
+    sizes = []
     module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     runner.submit(PATCHES)()
     assert sizes == [4, 3]
+
     module.room = 0
     with pytest.raises(RunError, match="even for one patch"):
         runner.submit(PATCHES)
@@ -149,16 +168,21 @@ def test_threads_follow_the_affinity_mask_and_the_cgroup(tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("setting", ["ieee", "tf32"])
 def test_fp32_holds_whatever_the_calling_program_has_set(request, setting):
-    for item in (torch.backends.cudnn.conv, torch.backends.cuda.matmul):
-        request.addfinalizer(partial(setattr, item, "fp32_precision", item.fp32_precision))
-        item.fp32_precision = setting
+    convolutions = torch.backends.cudnn.conv
+    products = torch.backends.cuda.matmul
+    for switch in (convolutions, products):
+        request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+        switch.fp32_precision = setting
+
     with float32_arithmetic("fp32"):
-        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert convolutions.fp32_precision == products.fp32_precision == "ieee"
     with float32_arithmetic("tf32"):
-        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "tf32"
-    assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == setting
+        assert convolutions.fp32_precision == products.fp32_precision == "tf32"
+    assert convolutions.fp32_precision == products.fp32_precision == setting
+
     for openvino in (False, True):
-        assert relative_distance(embed(convolution, openvino=openvino)[0], plain(convolution())) < 1e-5
+        features, _ = embed(convolution, openvino=openvino)
+        assert relative_distance(features, plain(convolution())) < 1e-5
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
@@ -186,7 +210,8 @@ def test_a_model_may_read_the_older_tf32_switches_and_they_are_put_back(precisio
         before = switches()
         with float32_arithmetic(precision, time_kernels=True):
             allowed = precision == "tf32"
-            assert torch.backends.cudnn.allow_tf32 is torch.backends.cuda.matmul.allow_tf32 is allowed
+            assert torch.backends.cudnn.allow_tf32 is allowed
+            assert torch.backends.cuda.matmul.allow_tf32 is allowed
             assert torch.get_float32_matmul_precision() == ("high" if allowed else "highest")
             with torch.backends.cudnn.flags(enabled=False):
                 pass
@@ -201,14 +226,18 @@ class Faulty(nn.Module):
 
     def __init__(self, fault):
         super().__init__()
-        self.fault, self.is_moved = fault, False
+        self.fault = fault
+        self.is_moved = False
 
     def _apply(self, function, *more):
-        self.is_moved |= inspect.getclosurevars(function).nonlocals.get("device") is not None
+        # `Module.to` passes a closure, whose `device` is None if only the layout changes.
+        if inspect.getclosurevars(function).nonlocals.get("device") is not None:
+            self.is_moved = True
         return super()._apply(function, *more)
 
     def forward(self, images):
-        return self.fault(images.mean((2, 3))) if self.is_moved else images.mean((2, 3))
+        means = images.mean((2, 3))
+        return self.fault(means) if self.is_moved else means
 
 
 def test_a_card_proves_itself_and_tf32_on_a_cpu_is_fp32():
@@ -217,7 +246,9 @@ def test_a_card_proves_itself_and_tf32_on_a_cpu_is_fp32():
         r"cpu:0, bf16, channels (first|last)(, batch norm folded)?, batches of 4; 0.\d\d% from the CPU's fp32", said
     )
     assert relative_distance(features, plain(convolution())) < 3e-2
-    assert embed(convolution, precision="tf32")[1] == "m: OpenVINO on cpu, fp32"
+
+    _, said = embed(convolution, precision="tf32")
+    assert said == "m: OpenVINO on cpu, fp32"
 
 
 @pytest.mark.parametrize(
@@ -239,13 +270,17 @@ def test_a_card_that_fails_is_not_used(fault, precision, words):
 
 
 class Picky(nn.Module):
+    """Is slow on images in one memory layout."""
+
     def __init__(self, slow_layout):
         super().__init__()
-        self.slow_layout, self.last_was_slow = slow_layout, None
+        self.slow_layout = slow_layout
+        self.last_was_slow = None
 
     def forward(self, images):
         self.last_was_slow = images.is_contiguous(memory_format=self.slow_layout)
-        time.sleep(0.05 * self.last_was_slow)
+        if self.last_was_slow:
+            time.sleep(0.05)
         return images.mean((2, 3))
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import timm
@@ -26,20 +27,22 @@ def embed(tmp_path, monkeypatch):
     """Saves a checkpoint and runs the preset on it, cut down to two blocks."""
     torch.manual_seed(0)
 
-    def embed(name, state, pooling=None, shallow=SHALLOW, compiled=False):
+    def embed(name, state, pooling=None, shallow=SHALLOW, openvino=False):
         shortened = replace(presets()[name], arguments=presets()[name].arguments | shallow)
         monkeypatch.setattr(preset_module, "presets", lambda: {name: shortened})
-        torch.save(state, tmp_path / (shortened.files or ["pytorch_model.bin"])[0].rpartition("/")[2])
-        (item,) = resolve(Models((name,), (str(tmp_path),), pooling=pooling))
-        backend = Backend(item, "fp32", Hardware(["cpu"], 2, 8, compiled), lambda _: None)
-        return backend.submit([item.preprocessing.prepare(Picture(patch, (300, 300))) for patch in PATCHES])()
+        published_name = shortened.files[0] if shortened.files else "pytorch_model.bin"
+        torch.save(state, tmp_path / Path(published_name).name)
+        (spec,) = resolve(Models((name,), (str(tmp_path),), pooling=pooling))
+        backend = Backend(spec, "fp32", Hardware(["cpu"], 2, 8, openvino), lambda _: None)
+        prepared = [spec.preprocessing.prepare(Picture(patch, (300, 300))) for patch in PATCHES]
+        return backend.submit(prepared)()
 
     with torch.no_grad():
         yield embed
 
 
 def shaken(model):
-    """Fresh LayerScales and norms would hide a mistake in loading them."""
+    """Add noise to every parameter, since fresh LayerScales and norms would hide a mistake in loading them."""
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * (0.2 if parameter.ndim == 1 else 0.02)
     return model.eval()
@@ -63,14 +66,16 @@ def test_virchow2_in_every_pooling(embed, pooling):
     tokens = model(reference_inputs("virchow2"))
     expected = {"cls": tokens[:, 0], "mean": tokens[:, 5:].mean(1), "tokens": tokens[:, 5:]}
     expected[None] = torch.cat([expected["cls"], expected["mean"]], 1)
-    assert_close(
-        embed("virchow2", model.state_dict(), pooling, {"depth": 1}, compiled=pooling == "tokens"), expected[pooling]
-    )
+
+    ours = embed("virchow2", model.state_dict(), pooling, {"depth": 1}, openvino=pooling == "tokens")
+    assert_close(ours, expected[pooling])
 
 
 def attend(query, keys, values):
     """One query and eight heads, written out."""
-    query, keys, values = (part.unflatten(-1, (8, -1)) for part in (query, keys, values))
+    query = query.unflatten(-1, (8, -1))
+    keys = keys.unflatten(-1, (8, -1))
+    values = values.unflatten(-1, (8, -1))
     shares = (torch.einsum("hd,nthd->nht", query[0], keys) / query.shape[-1] ** 0.5).softmax(-1)
     return torch.einsum("nht,nthd->nhd", shares, values).flatten(1)
 
@@ -84,19 +89,21 @@ def pooler_parts(size, width, **layers):
 def test_conch(embed):
     trunk = shaken(timm.create_model("vit_base_patch16_224", img_size=448, num_classes=0, **SHALLOW))
     pooler, norm = pooler_parts(512, 768, attn=nn.MultiheadAttention(512, 8, kdim=768, vdim=768))
-    context, attention = pooler.ln_k(trunk.forward_features(reference_inputs("conch_v1"))), pooler.attn
-    inputs = (pooler.ln_q(pooler.query), context, context)
-    matrices = (attention.q_proj_weight, attention.k_proj_weight, attention.v_proj_weight)
-    expected = norm(
-        attention.out_proj(attend(*map(functional.linear, inputs, matrices, attention.in_proj_bias.chunk(3))))
-    )
+    context = pooler.ln_k(trunk.forward_features(reference_inputs("conch_v1")))
+    attention = pooler.attn
+    query_bias, key_bias, value_bias = attention.in_proj_bias.chunk(3)
+    query = functional.linear(pooler.ln_q(pooler.query), attention.q_proj_weight, query_bias)
+    keys = functional.linear(context, attention.k_proj_weight, key_bias)
+    values = functional.linear(context, attention.v_proj_weight, value_bias)
+    expected = norm(attention.out_proj(attend(query, keys, values)))
+
     state = (
         prefixed("visual.trunk.", trunk)
         | prefixed("visual.attn_pool_contrast.", pooler)
         | prefixed("visual.ln_contrast.", norm)
     )
     others = dict.fromkeys(["visual.proj_contrast", "visual.attn_pool_caption.query", "text.cls_emb"], torch.ones(3))
-    assert_close(embed("conch_v1", state | others, compiled=True), expected)
+    assert_close(embed("conch_v1", state | others, openvino=True), expected)
 
 
 def test_conch_v15(embed):
@@ -104,12 +111,16 @@ def test_conch_v15(embed):
     trunk.pos_embed.normal_()
     sizes = {"to_q": (768, 768), "to_kv": (1024, 1536), "to_out": (768, 768)}
     pooler, norm = pooler_parts(768, 1024, **{name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
+
     table = trunk.pos_embed[0, 1:].T.reshape(1, 1024, 14, 14)
     table = functional.interpolate(table, scale_factor=(28.1 / 14,) * 2, mode="bicubic")
     patches = (trunk.patch_embed.proj(reference_inputs("conch_v15")) + table).flatten(2).transpose(1, 2)
-    tokens = torch.cat([(trunk.cls_token + trunk.pos_embed[:, :1]).expand(2, 1, -1), patches], 1)
-    pairs = pooler.to_kv(pooler.ln_k(trunk.norm(trunk.blocks(tokens))))
-    expected = norm(pooler.to_out(attend(pooler.to_q(pooler.ln_q(pooler.query)), pairs[..., :768], pairs[..., 768:])))
+    class_tokens = (trunk.cls_token + trunk.pos_embed[:, :1]).expand(2, 1, -1)
+    tokens = trunk.norm(trunk.blocks(torch.cat([class_tokens, patches], 1)))
+    pairs = pooler.to_kv(pooler.ln_k(tokens))
+    query = pooler.to_q(pooler.ln_q(pooler.query))
+    expected = norm(pooler.to_out(attend(query, pairs[..., :768], pairs[..., 768:])))
+
     state = prefixed("trunk.", trunk) | prefixed("attn_pool_contrast.", pooler) | prefixed("ln_contrast.", norm)
     assert_close(embed("conch_v15", state), expected)
 
@@ -155,7 +166,7 @@ def test_plip(embed):
 
 
 def published_state(model, folder):
-    """As transformers saves it, which is not always as it names it in memory."""
+    """Return the state as transformers saves it, which is not always as it names it in memory."""
     from safetensors.torch import load_file
 
     model.save_pretrained(folder / "published")
@@ -213,9 +224,9 @@ def test_openmidnight_in_metas_layout_equals_transformers(embed, tmp_path, size)
     for kind in ("weight", "bias"):
         parts = [state.pop(f"blocks.0.attention.attention.{part}.{kind}") for part in ("query", "key", "value")]
         state[f"blocks.0.attn.qkv.{kind}"] = torch.cat(parts)
-    assert_close(
-        embed("openmidnight", state, shallow={"depth": 1}), model(reference_inputs("openmidnight")).pooler_output
-    )
+
+    ours = embed("openmidnight", state, shallow={"depth": 1})
+    assert_close(ours, model(reference_inputs("openmidnight")).pooler_output)
 
 
 def test_dinov2_at_336_resamples_the_stored_position_table(embed):
@@ -225,17 +236,20 @@ def test_dinov2_at_336_resamples_the_stored_position_table(embed):
 
 def test_ctranspath_in_the_old_swin_layout(embed):
     swin = shaken(timm.create_model("swin_tiny_patch4_window7_224", num_classes=0))
-    stages = [
-        layer
-        for a, b in ((3, 12), (12, 24))
-        for layer in (nn.Conv2d(a, b, 3, 2, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU())
-    ]
-    swin.patch_embed.proj = shaken(nn.Sequential(*stages, nn.Conv2d(24, 96, 1)))
+    stem = []
+    for inputs, outputs in ((3, 12), (12, 24)):
+        stem += [nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+    swin.patch_embed.proj = shaken(nn.Sequential(*stem, nn.Conv2d(24, 96, 1)))
+
     state = dict.fromkeys(
         ["layers.0.blocks.1.attn_mask", "layers.0.blocks.0.attn.relative_position_index"], torch.ones(3)
     )
     for name, value in swin.state_dict().items():
-        state[f"layers.{int(name[7]) - 1}{name[8:]}" if "downsample" in name else name] = value
+        if "downsample" in name:  # it ended the stage before
+            _, stage, rest = name.split(".", 2)
+            state[f"layers.{int(stage) - 1}.{rest}"] = value
+        else:
+            state[name] = value
     assert_close(embed("ctranspath", {"model": state}, shallow={}), swin(reference_inputs("ctranspath")))
 
 

@@ -35,8 +35,15 @@ def test_it_gives_the_cpus_pixels(side, resize, margin, rounds_down, interpolati
 
 def test_a_device_that_gives_other_pixels_leaves_the_resize_to_the_cpu(monkeypatch):
     real = device_resize.exact_resize
-    monkeypatch.setattr(device_resize, "exact_resize", lambda *given: lambda patches: real(*given)(patches) | 1)
-    steps, warnings = Preprocessing(resize=32), []
-    resized = device_resize.DeviceResize(steps, DEVICE, warnings.append)(torch.from_numpy(noise(64))[None].to(DEVICE))
+
+    def slightly_wrong(*arguments):
+        return lambda patches: real(*arguments)(patches) | 1
+
+    monkeypatch.setattr(device_resize, "exact_resize", slightly_wrong)
+    steps = Preprocessing(resize=32)
+    warnings = []
+    batch = torch.from_numpy(noise(64))[None].to(DEVICE)
+
+    resized = device_resize.DeviceResize(steps, DEVICE, warnings.append)(batch)
     np.testing.assert_array_equal(resized[0].cpu().numpy(), steps.prepare(Picture(noise(64), (64, 64))))
     assert "the CPU resizes" in warnings[0]

@@ -8,12 +8,15 @@ import torch
 from wsi_features.base.errors import RunError, WorkerError
 from wsi_features.encoders.backends import devices
 
-V100, A100, B200 = ("Tesla V100", 7, 0), ("NVIDIA A100", 8, 0), ("NVIDIA B200", 10, 0)
+# A card's name, and the two parts of its compute capability.
+V100 = ("Tesla V100", 7, 0)
+A100 = ("NVIDIA A100", 8, 0)
+B200 = ("NVIDIA B200", 10, 0)
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Returns the devices chosen and the warnings."""
+    """Give a function that makes up a machine, and returns the devices chosen on it and the warnings."""
     for name in devices._GRANTS:
         monkeypatch.delenv(name, raising=False)
 
@@ -22,6 +25,7 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + lines)
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
         is_available = bool(cards and cuda and driver >= 580 and os.environ.get("CUDA_VISIBLE_DEVICES") != "")
         monkeypatch.setattr(devices, "_may_have_gpu", lambda: bool(cards))
         monkeypatch.setattr(torch.version, "cuda", cuda)
@@ -97,14 +101,20 @@ def test_cards_are_counted_once_cuda_has_started_as_a_mig_slice_needs(machine):
 
 def test_one_old_card_among_others_is_left_out(machine):
     chosen, warned = machine([V100, A100])
-    assert chosen == ["cuda:1"] and "cuda:0 is not used" in warned
+    assert chosen == ["cuda:1"]
+    assert "cuda:0 is not used" in warned
 
 
 def test_a_job_with_a_gpu_says_so_if_it_runs_on_the_cpu(machine, monkeypatch):
     assert machine([]) == (["cpu"], "")
+
     chosen, warned = machine([A100], cuda=None)
-    assert chosen == ["cpu"] and "built without CUDA" in warned and "whl/cu130" in warned
+    assert chosen == ["cpu"]
+    assert "built without CUDA" in warned
+    assert "whl/cu130" in warned
+
     monkeypatch.setenv("SLURM_JOB_GPUS", "2")
-    assert "was given a GPU (SLURM_JOB_GPUS=2)" in machine([])[1]
+    _, warned = machine([])
+    assert "was given a GPU (SLURM_JOB_GPUS=2)" in warned
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert machine([A100]) == (["cpu"], "")

@@ -50,7 +50,8 @@ def test_batches_of_any_size_get_the_cpus_values_while_others_are_queued(count, 
         pytest.skip("too few GPUs")
     runner = backend(convolution, [f"cuda:{index}" for index in range(count)], precision)
     queued = [runner.submit(PATCHES[start:stop]) for start, stop in [(0, 1), (1, 100), (100, 117), (117, 150)]]
-    assert relative_distance(np.concatenate([collect() for collect in queued]), on_cpu(convolution)) < tolerance
+    features = np.concatenate([collect() for collect in queued])
+    assert relative_distance(features, on_cpu(convolution)) < tolerance
 
 
 def test_two_encoders_with_cuda_graphs_keep_their_rows_while_other_batches_are_queued():
@@ -58,20 +59,14 @@ def test_two_encoders_with_cuda_graphs_keep_their_rows_while_other_batches_are_q
     builds = [convolution, lambda: nn.Sequential(convolution(), nn.Tanh())]
     runners = [backend(build, say=said.append, torch_compile=True, folds_batch_norm=True) for build in builds]
     assert all("batch norm folded, compiled with CUDA graphs" in line for line in said)
-    spans = [(0, 64), (64, 127), (127, 128), (128, 150)]
-    queued = [[runner.submit(PATCHES[start:stop]) for runner in runners] for start, stop in spans]
-    for build, collects in zip(builds, zip(*queued, strict=True), strict=True):
-        assert relative_distance(np.concatenate([collect() for collect in collects]), on_cpu(build)) < 1e-4
 
-
-class Branching(nn.Module):
-    def forward(self, images):
-        return torch.stack([image.mean((1, 2)) if image[0, 0, 0] > 1.2 else image[:, 0, 0] + 9 for image in images])
-
-
-class Uploading(nn.Module):
-    def forward(self, images):
-        return images.mean((2, 3)) * torch.tensor([1.0, 2.0, 3.0]).to(images.device)
+    queued = {runner: [] for runner in runners}
+    for start, stop in [(0, 64), (64, 127), (127, 128), (128, 150)]:
+        for runner in runners:
+            queued[runner].append(runner.submit(PATCHES[start:stop]))
+    for build, runner in zip(builds, runners, strict=True):
+        features = np.concatenate([collect() for collect in queued[runner]])
+        assert relative_distance(features, on_cpu(build)) < 1e-4
 
 
 class Greedy(nn.Module):
@@ -93,18 +88,18 @@ def test_the_batch_shrinks_on_a_card_that_is_nearly_full():
 def test_a_full_card_blames_no_slide_and_names_the_remedy(cohort):
     with card_filled(leaving_megabytes=20):
         result = run("extract", *extract_arguments(cohort, "convolution", device="cuda:0"), fresh=True)
-    assert result.returncode == 2 and "cuda:0 is full" in result.stderr and "nvidia-smi" in result.stderr
+    assert result.returncode == 2
+    assert "cuda:0 is full" in result.stderr
+    assert "nvidia-smi" in result.stderr
 
 
 def test_a_run_gives_the_cpus_features_and_a_new_folder_gets_tf32(cohort):
+    runs = {"cpu": {}, "fp32": {"device": "cuda", "precision": "fp32"}, "auto": {"device": "cuda"}}
     features = {}
-    for name, options in {
-        "cpu": {},
-        "fp32": {"device": "cuda", "precision": "fp32"},
-        "auto": {"device": "cuda"},
-    }.items():
+    for name, options in runs.items():
         extract("convolution", **cohort | options | {"out": cohort["out"] / name})
         features[name] = wsi_features.load_features(cohort["out"] / name, "s0").features
+
     assert relative_distance(features["fp32"], features["cpu"]) < 1e-5
     assert relative_distance(features["auto"], features["cpu"]) < 5e-3
     assert '"precision": "tf32"' in (cohort["out"] / "auto" / "convolution" / "recipe.json").read_text()
@@ -123,12 +118,15 @@ def test_a_tissue_model_in_batches_finds_what_it_finds_on_the_cpu(tmp_path):
     with torch.no_grad():  # so that both classes occur
         scores = network(torch.from_numpy(section(512, 512)).permute(2, 0, 1)[None] / 58 - 2)["out"]
         network.classifier[-1].bias -= scores.flatten(2).median(dim=2).values[0]
-    torch.save(network.state_dict(), weights := tmp_path / "hest.pt")
+    weights = tmp_path / "hest.pt"
+    torch.save(network.state_dict(), weights)
+
     shares = {}
     with open_slide(write_slide(tmp_path / "s.svs", section(2560, 1024), mpp=1)) as slide:
         for device in ("cpu", "cuda"):
             model = load("tissue", "hest", weights, [weights], Runtime(device=device))
             region = Search(tissue=model, threads=2).run(slide, 1).region
             shares[device] = np.array([region.coverage(np.arange(0, 2560, 128), y, 128) for y in range(0, 1024, 128)])
+
     assert np.ptp(shares["cpu"]) > 0.5
     np.testing.assert_allclose(shares["cuda"], shares["cpu"], atol=0.05)

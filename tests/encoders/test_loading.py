@@ -1,3 +1,5 @@
+"""Models by name from timm, transformers and a user's file, against those libraries' own pipelines."""
+
 import http.server
 import threading
 
@@ -25,13 +27,15 @@ IMAGES = [Image.fromarray(patch) for patch in PATCHES]
 
 
 def spec(typed, weights=None):
-    return resolve(Models((typed,), (str(weights),) if weights else ()))[0]
+    checkpoints = (str(weights),) if weights else ()
+    return resolve(Models((typed,), checkpoints))[0]
 
 
-def embed(typed, weights=None, compiled=False):
-    item = spec(typed, weights)
-    backend = Backend(item, "fp32", Hardware(["cpu"], 2, 8, compiled), lambda _: None)
-    return backend.submit([item.preprocessing.prepare(Picture(patch, patch.shape[:2])) for patch in PATCHES])()
+def embed(typed, weights=None, openvino=False):
+    encoder = spec(typed, weights)
+    backend = Backend(encoder, "fp32", Hardware(["cpu"], 2, 8, openvino), lambda _: None)
+    prepared = [encoder.preprocessing.prepare(Picture(patch, patch.shape[:2])) for patch in PATCHES]
+    return backend.submit(prepared)()
 
 
 @given(
@@ -47,7 +51,8 @@ def test_preprocessing_equals_torchvisions_on_a_pillow_image(height, width, size
     steps = [transforms.Resize(size, transforms.InterpolationMode(interpolation)), transforms.CenterCrop(size - margin)]
     ours = recipe.prepare(Picture(pixels, (height, width)))
     assert ours.shape[:2] == recipe.prepared_shape((height, width))
-    assert np.abs(ours.astype(int) - transforms.Compose(steps)(Image.fromarray(pixels))).max() <= 2
+    expected = transforms.Compose(steps)(Image.fromarray(pixels))
+    assert np.abs(ours.astype(int) - expected).max() <= 2
 
 
 @pytest.mark.parametrize("typed", ["timm:resnet18.a1_in1k", "hf:timm/resnet18.a1_in1k"])
@@ -61,7 +66,7 @@ def test_timm_models_equal_timms_own_pipeline(typed):
 
 
 @pytest.mark.parametrize(
-    ("typed", "repo", "compiled"),
+    ("typed", "repo", "openvino"),
     [
         ("dinov2_small", "facebook/dinov2-small", True),
         ("hf:facebook/dinov2-small", "facebook/dinov2-small", False),
@@ -69,24 +74,24 @@ def test_timm_models_equal_timms_own_pipeline(typed):
         ("hf:microsoft/resnet-50", "microsoft/resnet-50", False),
     ],
 )
-def test_transformers_models_equal_transformers_own_pipeline(typed, repo, compiled):
+def test_transformers_models_equal_transformers_own_pipeline(typed, repo, openvino):
     hub_file(repo)
     inputs = transformers.AutoImageProcessor.from_pretrained(repo)(IMAGES, return_tensors="pt")
     with torch.no_grad():
         output = transformers.AutoModel.from_pretrained(repo).eval()(**inputs)
     expected = output.pooler_output.flatten(1) if "resnet" in repo else output.last_hidden_state[:, 0]
-    assert relative_distance(embed(typed, compiled=compiled), expected.numpy()) < 3e-3
+    assert relative_distance(embed(typed, openvino=openvino), expected.numpy()) < 3e-3
 
 
 def test_a_local_sharded_clip_gives_its_projected_features(tmp_path):
     tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.CLIPModel(
-        transformers.CLIPConfig(text_config=tower, vision_config=tower, projection_dim=8)
-    ).eval()
+    config = transformers.CLIPConfig(text_config=tower, vision_config=tower, projection_dim=8)
+    model = transformers.CLIPModel(config).eval()
     processor = transformers.CLIPImageProcessor()
     model.save_pretrained(tmp_path, max_shard_size="1MB")
     processor.save_pretrained(tmp_path)
     assert (tmp_path / "model.safetensors.index.json").exists()
+
     with torch.no_grad():
         expected = model.get_image_features(**processor(IMAGES, return_tensors="pt")).pooler_output
     assert relative_distance(embed(f"hf:{tmp_path}"), expected.numpy()) < 3e-3
@@ -103,10 +108,11 @@ def test_a_full_torchvision_checkpoint_fits_the_truncated_resnet(tmp_path):
         transforms.ToTensor(),
         transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
+    images = torch.stack([transforms.Compose(steps)(image) for image in IMAGES])
+    up_to_layer3 = torch.nn.Sequential(*list(model.children())[:7])
     with torch.no_grad():
-        maps = torch.nn.Sequential(*list(model.children())[:7])(
-            torch.stack([transforms.Compose(steps)(image) for image in IMAGES])
-        )
+        maps = up_to_layer3(images)
+
     assert relative_distance(embed("resnet50_trunc", tmp_path), maps.mean((2, 3)).numpy()) < 3e-3
 
 
@@ -116,12 +122,15 @@ def test_a_full_torchvision_checkpoint_fits_the_truncated_resnet(tmp_path):
 @pytest.mark.parametrize("fault", ["missing", "unexpected", "misshapen"])
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, typed, repo, fault):
     state = load_file(hub_file(repo))
-    name = next(name for name in sorted(state) if name.endswith("weight"))
+    name = min(name for name in state if name.endswith("weight"))
     if fault == "missing":
         del state[name]
+    elif fault == "misshapen":
+        state[name] = torch.zeros(3)
     else:
-        state[name if fault == "misshapen" else "extra.weight"] = torch.zeros(3)
+        state["extra.weight"] = torch.zeros(3)
     save_file(state, tmp_path / "w.safetensors")
+
     with pytest.raises(RunError, match=f"does not fit {typed}.* 1 {fault}"):
         spec(typed, tmp_path / "w.safetensors").build()
 
@@ -216,6 +225,10 @@ def test_each_failure_to_download_has_its_remedy_and_nothing_is_started(cohort, 
         "HF_HUB_DISABLE_TELEMETRY": "0",
     }
     result = run("extract", "--csv", cohort["csv"], "--out", cohort["out"], "--debug", env=environment)
-    assert result.returncode == 2 and words in result.stderr and "--weights" in result.stderr
-    assert "hf_secret" not in result.stdout + result.stderr and not cohort["out"].exists()
+
+    assert result.returncode == 2
+    assert words in result.stderr
+    assert "--weights" in result.stderr
+    assert "hf_secret" not in result.stdout + result.stderr
+    assert not cohort["out"].exists()
     assert not any("torch" in agent for agent in refusing_hub.agents)

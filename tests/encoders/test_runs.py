@@ -24,8 +24,10 @@ def test_float16_halves_the_values_and_overflow_is_never_done(cohort, tmp_path):
     tensor = torch.load(cohort["out"] / "means/pt_files/s0.pt")
     assert tensor.dtype == torch.float16
     np.testing.assert_array_equal(tensor, load_features(tmp_path / "full", "s0").features.astype(np.float16))
+
     outcome = extract("huge", **cohort, store_dtype="float16")["s0"]
-    assert outcome.state == "failed" and "--store-dtype float32" in outcome.remedy
+    assert outcome.state == "failed"
+    assert "--store-dtype float32" in outcome.remedy
     assert extract("huge", **cohort)["s0"].state == "done"
 
 
@@ -35,6 +37,7 @@ def test_a_users_tokens_are_pooled_or_stored_whole(cohort, tmp_path):
     tokens = torch.load(cohort["out"] / "quarters/pt_files/s0.pt")
     assert tokens.shape == (36, 4, 3)
     np.testing.assert_allclose(tokens.mean(1), load_features(tmp_path / "mean", "s0").features, atol=1e-6)
+
     with pytest.raises(WsiFeaturesError, match="pooling was tokens and is now mean"):
         extract("quarters", **cohort)
     for name in ("quarters", "means"):
@@ -60,7 +63,8 @@ def test_a_resolution_far_from_the_models_own_is_warned_of(tmp_path, caplog, mpp
 
 
 def test_remote_code_runs_only_when_trusted(cohort, tmp_path):
-    repository, marker = tmp_path / "repository", tmp_path / "ran"
+    repository = tmp_path / "repository"
+    marker = tmp_path / "ran"
     config = transformers.ViTConfig(hidden_size=12, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
     transformers.ViTModel(config).save_pretrained(repository, save_original_format=False)
     transformers.ViTImageProcessor().save_pretrained(repository)
@@ -69,11 +73,16 @@ def test_remote_code_runs_only_when_trusted(cohort, tmp_path):
     (repository / "own.py").write_text(
         f"import transformers\nopen({str(marker)!r}, 'w')\nclass Own(transformers.ViTModel): pass\n"
     )
+
     arguments = ["extract", *as_arguments(cohort), "--encoder", f"hf:{repository}", "--backend", "eager"]
     result = run(*arguments)
-    assert result.returncode == 2 and "--trust-remote-code" in result.stderr and not marker.exists()
+    assert result.returncode == 2
+    assert "--trust-remote-code" in result.stderr
+    assert not marker.exists()
+
     result = run(*arguments, "--trust-remote-code", env={"HF_MODULES_CACHE": str(tmp_path / "modules")})
-    assert result.returncode == 0 and marker.exists(), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert marker.exists(), result.stderr
     assert load_features(cohort["out"], "s0").features.shape == (36, 12)
 
 
@@ -82,6 +91,7 @@ def test_after_fetch_a_run_opens_no_connection(cohort, tmp_path):
     hub_file("facebook/dinov2-small")
     names = ["resnet18", "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"]
     assert run("fetch", *names).stdout.count("ready for offline runs") == 3
+
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\n"
         "def watch(event, arguments):\n"
@@ -99,10 +109,11 @@ def test_after_fetch_a_run_opens_no_connection(cohort, tmp_path):
         "HF_HUB_DISABLE_TELEMETRY": "",
     }
     cohort["csv"].write_text("slide_id\ns1\n")
-    result = run(
-        "extract", *as_arguments(cohort), *(f"--encoder={name}" for name in names), "--device=cpu", env=environment
-    )
-    assert result.returncode == 0 and result.stderr.count("OpenVINO on cpu") == 3, result.stderr
+    encoders = [f"--encoder={name}" for name in names]
+    result = run("extract", *as_arguments(cohort), *encoders, "--device=cpu", env=environment)
+
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("OpenVINO on cpu") == 3, result.stderr
     assert (tmp_path / "attempts").read_text() == ""
 
 
@@ -120,10 +131,15 @@ def test_int8_is_calibrated_once_reported_and_kept_with_the_output(varied_cohort
         extract("convolution", **cohort, precision="int8", limit=1)
         (stored,) = cohort["out"].glob("convolution/int8-*.npz")
         extract("convolution", **cohort)
-    assert caplog.text.count("calibrating") == 1 and caplog.text.count("held-out patches") == 2
+    assert caplog.text.count("calibrating") == 1
+    assert caplog.text.count("held-out patches") == 2
+
     extract("convolution", **cohort | {"out": tmp_path / "exact"})
-    ours, exact = (load_features(out, "s1") for out in (cohort["out"], tmp_path / "exact"))
-    assert ours.recipe["int8_sha256"] and 1e-4 < relative_distance(ours.features, exact.features) < 0.05
+    ours = load_features(cohort["out"], "s1")
+    exact = load_features(tmp_path / "exact", "s1")
+    assert ours.recipe["int8_sha256"]
+    assert 1e-4 < relative_distance(ours.features, exact.features) < 0.05
+
     stored.unlink()
     with pytest.raises(WsiFeaturesError, match="int8_sha256 was"):
         extract("convolution", **cohort)
@@ -133,6 +149,7 @@ def test_int8_is_refused_below_the_floor_or_without_its_extra(varied_cohort, mon
     with pytest.raises(WsiFeaturesError, match=r"strays too far.*floor is 0\.95"):
         extract("lopsided", **varied_cohort, precision="int8")
     assert not (varied_cohort["out"] / "lopsided").exists()
+
     monkeypatch.setitem(sys.modules, "nncf", None)
     with pytest.raises(WsiFeaturesError, match=r"\[int8\]"):
         extract("convolution", **varied_cohort, precision="int8")
@@ -147,7 +164,10 @@ def test_a_checkpoint_whose_keys_share_a_prefix_is_the_same_model(tmp_path, enco
     write_slide(tmp_path / "a.svs", tissue(256, 256))
     for out, weights in (("prefixed", tmp_path / "w.ckpt"), ("plain", None)):
         wsi_features.extract(slides=tmp_path, out=tmp_path / out, encoder=encoder, weights=weights, backend="eager")
-    np.testing.assert_array_equal(*(load_features(tmp_path / out, "a").features for out in ("prefixed", "plain")))
+
+    prefixed = load_features(tmp_path / "prefixed", "a")
+    plain = load_features(tmp_path / "plain", "a")
+    np.testing.assert_array_equal(prefixed.features, plain.features)
 
 
 FOR_TRANSFORMERS_4 = """
@@ -172,12 +192,14 @@ class Older(transformers.PreTrainedModel):  # it never calls post_init, and comp
 def test_code_for_transformers_4_is_loaded_or_its_fault_is_named(cohort, tmp_path, monkeypatch, first_line):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
-    transformers.ViTImageProcessor().save_pretrained(repository := tmp_path / f"older{len(first_line)}")
+    repository = tmp_path / f"older{len(first_line)}"  # each case needs its own name as a module
+    transformers.ViTImageProcessor().save_pretrained(repository)
     (repository / "older.py").write_text(first_line + FOR_TRANSFORMERS_4)
     classes = {"AutoConfig": "older.Settings", "AutoModel": "older.Older"}
     settings = {"model_type": "older", "auto_map": classes, "transformers_version": "4.40.1"}
     (repository / "config.json").write_text(json.dumps(settings))
     torch.save({"layer.weight": torch.zeros(3, 3)}, repository / "pytorch_model.bin")
+
     options = cohort | {"encoder": f"hf:{repository}", "backend": "eager", "trust_remote_code": True}
     if first_line:
         with pytest.raises(WsiFeaturesError, match=r"fails under transformers 5.*find_pruneable.*saved with 4\.40\.1"):
@@ -194,10 +216,13 @@ def test_the_default_weights_give_what_a_clam_style_loop_gives(tmp_path, encoder
     network.load_state_dict(load_file(hub_file("timm/resnet50.tv_in1k")))
     slide = write_slide(tmp_path / "a.svs", section())
     wsi_features.extract(slide, out=tmp_path / "out", encoder=encoder)
-    found, steps = load_features(tmp_path / "out", "a"), torchvision.transforms
+    ours = load_features(tmp_path / "out", "a")
+
+    steps = torchvision.transforms
     normalise = steps.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     prepare = steps.Compose([steps.Resize(side), steps.ToTensor(), normalise])
+    up_to_layer3 = torch.nn.Sequential(*list(network.children())[:7])
     with openslide.OpenSlide(slide) as opened, torch.no_grad():
-        patches = [prepare(opened.read_region(xy, 0, (256, 256)).convert("RGB")) for xy in found.coords.tolist()]
-        wanted = torch.nn.Sequential(*list(network.children())[:7])(torch.stack(patches)).mean((2, 3))
-    assert relative_distance(found.features, wanted.numpy()) < 3e-3
+        patches = [prepare(opened.read_region(xy, 0, (256, 256)).convert("RGB")) for xy in ours.coords.tolist()]
+        expected = up_to_layer3(torch.stack(patches)).mean((2, 3))
+    assert relative_distance(ours.features, expected.numpy()) < 3e-3

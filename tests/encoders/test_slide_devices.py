@@ -10,7 +10,7 @@ from torch import nn
 from wsi_features.base.errors import ModelError, WorkerError
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.slide import whole_bag
-from wsi_features.encoders.slide.whole_bag import LargeModel, own_model
+from wsi_features.encoders.slide.whole_bag import LargeModel, user_model
 
 
 class Mean(nn.Module):
@@ -43,13 +43,17 @@ def raising(error, least_patches=0):
     ("device", "error", "used"), [("cpu:0", 1e-4, "tf32"), ("cpu:0", 0.02, "fp32"), ("cpu", 1e-4, "fp32")]
 )
 def test_tensor_cores_are_kept_only_where_they_give_the_cpus_values(device, error, used):
-    model = LargeModel("mean", Mean(lambda _: 1 + error * torch.backends.cuda.matmul.allow_tf32), device)
+    def off_in_tf32(_):
+        return 1 + error if torch.backends.cuda.matmul.allow_tf32 else 1
+
+    model = LargeModel("mean", Mean(off_in_tf32), device)
     assert model.precision == used
-    np.testing.assert_allclose(model(bag(3)).vector, 1 + error * (used == "tf32"), rtol=1e-6)
+    expected = 1 + error if used == "tf32" else 1
+    np.testing.assert_allclose(model(bag(3)).vector, expected, rtol=1e-6)
 
 
 def test_a_card_that_gives_other_values_stops_its_worker():
-    factors = iter([1, 2, 2])
+    factors = iter([1, 2, 2])  # on the CPU, and then on the card in tf32 and in fp32
     with pytest.raises(WorkerError, match="does not give the CPU's answer"):
         LargeModel("mean", Mean(lambda _: next(factors)), "cpu:0")
 
@@ -90,4 +94,4 @@ def test_a_users_module_on_a_broken_card_stops_the_worker(tmp_path):
         "    return Broken()\n"
     )
     with pytest.raises(WorkerError, match="ECC"):
-        own_model(UserFunction(tmp_path / "model.py", "broken"), [], 4, "cpu:0")
+        user_model(UserFunction(tmp_path / "model.py", "broken"), [], 4, "cpu:0")

@@ -135,7 +135,8 @@ def test_the_parts_of_a_model_that_cannot_be_traced_are_folded():
 )
 def test_folding_is_chosen_by_timing_unless_it_is_set(slow_layer, setting, is_folded):
     def wiring(block, images):
-        time.sleep(0.03 * isinstance(block.norm, slow_layer))
+        if isinstance(block.norm, slow_layer):  # folding puts an Identity in the batch norm's place
+            time.sleep(0.03)
         return in_order(block, images)
 
     _, said = start(Block(wiring), folds_batch_norm=setting, channels_last=True, torch_compile=False)
@@ -180,7 +181,7 @@ def test_the_cards_work_on_their_shares_at_the_same_time():
     module = noting(note)
     backend, _ = start(module, TWO_CARDS)
     assert_plain_values(backend, module)
-    assert sorted(sizes[-4:]) == [1, 2, 4, 4]
+    assert sorted(sizes[-4:]) == [1, 2, 4, 4]  # 11 patches are batches of 8 and 3, each shared by two cards
 
 
 def test_a_model_that_cannot_be_copied_is_refused_for_several_cards():
@@ -218,6 +219,7 @@ class SlowUncompiled(nn.Module):
 
 
 def uncompiled_batches(backend, module, patches):
+    """Embed the patches, check their values, and return the sizes of the batches that ran uncompiled."""
     module.uncompiled.clear()
     assert_plain_values(backend, module, patches)
     return module.uncompiled[:-1]  # the last is the reference's
@@ -234,6 +236,7 @@ def test_inductor_makes_one_graph_for_full_partial_and_single_batches(capfd, mon
     module = SlowUncompiled(trained(convolution()), seconds_each=0.03)
     backend, said = start(module, torch_compile=True, folds_batch_norm=False, channels_last=True)
     assert "compiled, batches of 4" in said[-1]
+
     for count in (8, 11, 2, 1):
         assert uncompiled_batches(backend, module, PATCHES[:count]) == []
     for side in (40, 48):
@@ -273,7 +276,11 @@ def soon_repaid(monkeypatch):
 
 
 def taking(seconds):
-    return lambda rows: time.sleep(seconds) or rows
+    def delay(rows):
+        time.sleep(seconds)
+        return rows
+
+    return delay
 
 
 def raising(error):

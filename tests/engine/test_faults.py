@@ -27,13 +27,16 @@ def pictures(tmp_path):
 def test_an_image_that_the_model_cannot_take_is_the_only_loss(tmp_path, pictures, encoder, colour, words):
     (outcome,), _ = embed("images", model(encoder), root=pictures(colour), out=tmp_path)
     ((name, reason),) = outcome.losses
-    assert (name, outcome.embedded) == ("05.png", 11) and words in reason
+    assert name == "05.png"
+    assert words in reason
+    assert outcome.embedded == 11
 
 
 def test_an_image_that_crashes_the_worker_is_the_only_loss(tmp_path, pictures):
     options = {"root": pictures("red"), "out": tmp_path, "encoder": model("touchy"), "backend": "eager"}
     result = run("images", *as_arguments(options))
-    assert result.returncode == 1 and "05.png: The worker crashed (Aborted) on it" in result.stdout
+    assert result.returncode == 1
+    assert "05.png: The worker crashed (Aborted) on it" in result.stdout
     assert len(list(tmp_path.glob("touchy/*.pt"))) == 11
 
 
@@ -50,7 +53,8 @@ def test_the_healthy_worker_finishes_the_sick_ones_slides(tmp_path):
     cohort = make_cohort(tmp_path, [400] * 6)
     environment = {"TEST_FAULT": CUBLAS, "TEST_FAULT_MARK": str(tmp_path / "mark"), "TEST_ROW_SECONDS": "0.005"}
     result = run("extract", *extract_arguments(cohort, "sick", workers=2), env=environment)
-    assert result.returncode == 0 and "has stopped, and the others go on" in result.stderr, result.stderr
+    assert result.returncode == 0, result.stderr
+    assert "has stopped, and the others go on" in result.stderr, result.stderr
     assert_clean_result(cohort, "sick")
 
 
@@ -58,7 +62,8 @@ def test_the_healthy_worker_finishes_the_sick_ones_slides(tmp_path):
 def test_another_workers_failure_stands_unless_it_was_in_the_model(cohort, monkeypatch, by_model, state):
     from wsi_features.store.claims import Claims
 
-    take, note = Claims.take, {"id": "s1", "encoder": "means", "state": "failed", "by_model": by_model}
+    take = Claims.take
+    note = {"id": "s1", "encoder": "means", "state": "failed", "by_model": by_model}
 
     def after_another_worker(claims, unit_id):
         if unit_id == "s1":

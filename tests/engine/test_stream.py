@@ -1,3 +1,5 @@
+"""The prefetcher, which runs one stage ahead of the next."""
+
 import time
 
 import pytest
@@ -7,7 +9,13 @@ from wsi_features.engine.prefetch import Prefetcher
 
 def test_it_keeps_order_and_runs_ahead_only_by_its_budget():
     drawn = []
-    stream = iter(Prefetcher((drawn.append(number) or number for number in range(100)), budget=50, cost=lambda _: 10))
+
+    def source():
+        for number in range(100):
+            drawn.append(number)
+            yield number
+
+    stream = iter(Prefetcher(source(), budget=50, cost=lambda _: 10))
     time.sleep(0.2)
     assert len(drawn) == 5
     assert list(stream) == list(range(100))

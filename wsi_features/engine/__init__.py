@@ -1,1 +1,1 @@
-"""The one worker loop. It runs units, and knows nothing of what they are."""
+"""The worker's loop, which claims and runs units of work of any kind, and the events that it reports."""

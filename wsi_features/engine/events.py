@@ -61,7 +61,10 @@ class Receipt(Outcome):
 
 @dataclass(frozen=True)
 class Words:
-    """What users call a unit and an item. Without a word for it, the unit is only our grouping, weighed in items."""
+    """What users call a unit and an item.
+
+    `unit` is None where a unit is only our grouping of items. Its weight is then the number of its items.
+    """
 
     unit: str | None = "slide"
     item: str = "patch"

@@ -1,4 +1,4 @@
-"""The small files that say why a unit has no result."""
+"""The small files in `outcomes/` that say why a unit has no result. A message to the user is an `events.Note`."""
 
 from dataclasses import asdict
 

@@ -134,6 +134,7 @@ class Task(Generic[UnitT, OutputT]):
         return not exists(self._redo_mark(output))  # marked work belongs to an --overwrite run
 
     def _finished_meanwhile(self, output: OutputT) -> Outcome | None:
+        # A worker has died on this unit, perhaps while it asked this very question.
         may_crash = self.lost_items is not None and output not in self._started
         if may_crash:
             return None

@@ -1,1 +1,1 @@
-"""One vector for each slide or patient: making them, and reading them back."""
+"""Making and reading one vector for each slide or patient, and the attention that each patch was given."""

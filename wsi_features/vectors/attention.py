@@ -141,7 +141,7 @@ def _of_twin(path: Path, model: Path, slide_id: str, file: FeatureFile) -> Atten
 
 
 def _further_models(folder: Path) -> list[str]:
-    """Name the models of a prediction, which may each have a folder below their encoder's."""
+    """Name a prediction's models. Any but the one that gives the answer has a folder below its encoder's."""
     stored = read_json(folder / "prediction.json")
     models = stored.get("arms", []) if isinstance(stored, dict) else []
     return list(dict.fromkeys(model["model"] for model in models))
@@ -171,5 +171,6 @@ def _of_methods(cohort: Cohort, features: FeatureSet, slide_id: str) -> Iterator
         if arrays and "attention" in arrays:
             slides = [name.decode(errors="surrogateescape") for name in arrays["slides"]]
             rows = arrays["slide"] == slides.index(slide_id)
-            of_slide = {key: arrays[key][rows] for key in ("attention", "scores", "coords") if key in arrays}
+            keys: tuple[str, ...] = ("attention", "scores", "coords")
+            of_slide: Attention = {key: arrays[key][rows] for key in keys if key in arrays}
             yield vectors.root.name, of_slide

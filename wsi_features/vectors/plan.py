@@ -53,7 +53,7 @@ class VectorPlan:
     def encoder(self, spec: str, method: Method) -> SlideEncoder:
         """Fetch and identify the weights of a method, which the user gave as `spec`."""
         encoder = SlideEncoder(method, spec, self._checkpoints.get(spec))
-        _ = encoder.identity
+        _ = encoder.identity  # computed now, so that missing weights stop the run before any work
         return encoder
 
     def outputs(self, out: Path, reading: Reading, overwrite: bool) -> list[VectorOutput]:
@@ -69,6 +69,7 @@ class VectorPlan:
         return outputs
 
     def record(self, outputs: list[VectorOutput]) -> None:
+        """Write each output's recipe to its folder."""
         for output in outputs:
             update_json(output.folder.recipe_path, output.recipe, output.folder.work)
 

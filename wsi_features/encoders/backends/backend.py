@@ -28,7 +28,7 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.store.identity import digest
 
 _CACHE_EDITION = 1  # raise it when a change here or in a loader alters a built model
-_COMPILED_SHAPES = 3  # with more, converting for each costs more than it saves
+_MOST_OPENVINO_SHAPES = 3  # with more, converting for each costs more than it saves
 _BUILDERS = ("openvino", "torch", "timm", "transformers")
 
 
@@ -62,7 +62,7 @@ class Hardware:
 
 
 class Backend:
-    """An encoder, ready to run. A compiled model takes one input shape, so each shape gets its own runner."""
+    """An encoder, ready to run. An OpenVINO model takes one input shape, so each shape gets its own runner."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Backend:
             self._hardware.openvino
             and self._hardware.devices[0] == "cpu"
             and isinstance(self._spec.preprocessing, Preprocessing)  # a copy of T5-XXL would take 19 GB
-            and len(self._runners) < _COMPILED_SHAPES
+            and len(self._runners) < _MOST_OPENVINO_SHAPES
         )
         if tries_openvino:
             runner = self._openvino_runner(shape)

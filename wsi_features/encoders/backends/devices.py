@@ -11,6 +11,7 @@ from pathlib import Path
 from wsi_features.base.errors import RunError, WorkerError, brief
 from wsi_features.encoders.backends import cuda_install
 
+# The variables by which a job is given GPUs, and their values when it is given none.
 _GRANTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 _NO_GRANT = ("", "-1", "NoDevFiles")
 # PyTorch raises most of its libraries' faults as a plain RuntimeError.

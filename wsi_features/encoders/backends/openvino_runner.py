@@ -42,6 +42,7 @@ def supports(precision: str) -> bool:
 
 
 def compile_file(path: Path, threads: int) -> Any:
+    """Compile a model file for the CPU, in fp32."""
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     return openvino.Core().compile_model(str(path), "CPU", settings)
 

@@ -13,7 +13,7 @@ from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.store.recipe import Recipe
 
-_SAME_SCALE = 1.1
+_SAME_SCALE = 1.1  # resolutions within this factor count as the same
 
 
 @dataclass(frozen=True)

@@ -53,10 +53,10 @@ class SlideEncoder:
         if method.is_pooling:
             return rows.mean if method.kind == "mean" else rows.maximum
         if not method.streams:
-            from wsi_features.encoders.slide.whole_bag import large_model, own_model
+            from wsi_features.encoders.slide.whole_bag import large_model, user_model
 
             if method.kind == "own":
-                return own_model(self._user_function(), self.files, width, device)
+                return user_model(self._user_function(), self.files, width, device)
             return large_model(method, self.files, width, device)
         network = weights.load(self.files, lambda state: NETWORKS[method.kind](method, state), as_arrays=True)
         require_width(method, network.width, width)

@@ -24,7 +24,7 @@ from wsi_features.encoders.slide.networks.prism import Prism
 from wsi_features.encoders.slide.networks.titan import Titan
 from wsi_features.encoders.slide.rows import PatchRows, Summarise, Summary, whole
 
-_SAMPLE = "Use a machine with more memory, or sample each bag with --max-patches"
+_MORE_MEMORY = "Use a machine with more memory, or sample each bag with --max-patches N."
 _OTHER_DEVICE = "No slide is to blame. Run again on another GPU, or with --device cpu."
 _TOLERANCES = {"tf32": 5e-3, "fp32": 1e-3}  # from the CPU's vector, with the faster precision first
 _TEST_PATCHES = 256
@@ -86,7 +86,7 @@ def large_model(method: Method, files: list[Path], width: int, device: str) -> L
     return LargeModel(method.name, network, device)
 
 
-def own_model(user_function: UserFunction, checkpoint: list[Path], width: int, device: str) -> Summarise:
+def user_model(user_function: UserFunction, checkpoint: list[Path], width: int, device: str) -> Summarise:
     """Load a user's function or module, and try it on test bags of two sizes."""
     name = user_function.name
     function = user_function.load_model(checkpoint, takes="features")
@@ -174,7 +174,7 @@ def _answer(name: str, call: Callable[[], Any], count: int, device: str) -> Summ
         except (torch.OutOfMemoryError, MemoryError) as error:
             if isinstance(error, torch.OutOfMemoryError) and is_mostly_taken(device):
                 raise  # `using_device` stops the worker
-            raise ModelError(f"{name} ran out of memory on {count:,} patches.", f"{_SAMPLE} N.") from error
+            raise ModelError(f"{name} ran out of memory on {count:,} patches.", _MORE_MEMORY) from error
         except Exception as error:
             if is_device_fault(error, device):
                 raise

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from wsi_features.encoders.backends.backend import Runner
 
 _ITEMS_PER_LOAD = 32
-_QUICK_SECONDS = 0.1
+_QUICK_SECONDS = 0.1  # batches that pass in less time than this may grow
 _UNITS_OPEN = 4
 _LARGEST_WINDOW_BYTES = 768 << 20
 _UNSAVED_BYTES = 256 << 20

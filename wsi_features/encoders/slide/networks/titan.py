@@ -54,6 +54,7 @@ class _Block(nn.Module):
 
 def _attend_by_distance(projected: Tensor, cells: Tensor) -> Tensor:
     """Attend for a block of queries and one head at a time. The class token comes first, and is near to all."""
+    # Each is (heads, 1, 1, tokens, channels), so that one head is a batch of one.
     queries, keys, values = (split_heads(part, len(_SLOPES))[:, None, None] for part in projected.chunk(3, dim=1))
     places = torch.cat([cells.new_zeros(1, 2), cells])
     result = projected.new_empty(len(places), len(_SLOPES), queries.shape[-1])
