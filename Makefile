@@ -18,7 +18,7 @@ test-all: .venv/installed
 
 # Lists, pixels, tissue, storage, the engine and the rules for what is done: no download, browser or cluster.
 test-quick: .venv/installed
-	$(BIN)/python -m pytest $(PARALLEL) tests/slides tests/store tests/engine/test_loop.py tests/engine/test_stream.py \
+	$(BIN)/python -m pytest $(PARALLEL) tests/slides tests/store tests/engine/test_loop.py tests/engine/test_prefetch.py \
 		tests/extraction/test_status.py tests/tables/test_table.py tests/features/test_dataset.py
 
 # With every dependency at the lowest version that setup.cfg allows.
