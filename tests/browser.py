@@ -1,6 +1,7 @@
 """A real browser, which may reach only files and the loopback address."""
 
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 import psutil
@@ -19,7 +20,7 @@ OFFLINE = [
 ]
 _FIREFOX_OFFLINE = {"network.dns.disabled": True, "network.proxy.type": 0, "toolkit.telemetry.enabled": False}
 BROWSERS = ("chromium", pytest.param("firefox-esr", marks=pytest.mark.slow))
-_OWN = ("file:", "data:", "blob:", "http://127.0.0.1:")
+_ALLOWED_URLS = ("file:", "data:", "blob:", "http://127.0.0.1:")
 
 
 def _launch(playwright, name):
@@ -32,16 +33,27 @@ def _launch(playwright, name):
 
 @contextmanager
 def browser_page(name="chromium", *, requests_may_fail=False):
+    """Open a page. The test fails on a script's error, a dialog, or a request that fails or leaves this machine."""
     if not shutil.which(name) and not IN_CI:
         pytest.skip(f"no {name}")
+    problems = []
+
+    def note_failure(request):
+        if "ABORTED" not in request.failure:
+            problems.append(request)
+
+    def note_outside_request(request):
+        if not request.url.startswith(_ALLOWED_URLS):
+            problems.append(request)
+
     with sync_playwright() as playwright:
         browser = _launch(playwright, name)
-        page, problems = browser.new_page(viewport={"width": 1400, "height": 900}), []
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
         for event in ("pageerror", "dialog"):
-            page.on(event, lambda what: problems.append(what))
+            page.on(event, lambda problem: problems.append(problem))
         if not requests_may_fail:
-            page.on("requestfailed", lambda request: "ABORTED" in request.failure or problems.append(request))
-        page.on("request", lambda request: request.url.startswith(_OWN) or problems.append(request))
+            page.on("requestfailed", note_failure)
+        page.on("request", note_outside_request)
         yield page
         assert problems == []
 
@@ -53,7 +65,8 @@ def fits_a_narrow_window(page):
 
 @contextmanager
 def viewing(*arguments):
-    process = psutil.Popen(command("view", *arguments, "--no-browser"), stdout=-1, text=True)
+    """Start the viewer, and give its address and its process."""
+    process = psutil.Popen(command("view", *arguments, "--no-browser"), stdout=subprocess.PIPE, text=True)
     try:
         yield process.stdout.readline().strip(), process
     finally:

@@ -17,7 +17,9 @@ settings.load_profile("quick")
 def private_cache(tmp_path_factory):
     """One for all of xdist's processes, so that each model is converted once."""
     base = tmp_path_factory.getbasetemp()
-    os.environ["WSI_FEATURES_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        base = base.parent
+    os.environ["WSI_FEATURES_CACHE"] = str(base / "cache")
     gc.freeze()  # or each collection walks through all that PyTorch and transformers have imported
 
 

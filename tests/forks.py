@@ -14,26 +14,37 @@ import tempfile
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+# The fork server passes over a name that it cannot import, so a module that has moved only makes the tests slower.
+_PRELOADED = [
+    "wsi_features.jobs.worker",
+    "wsi_features.cli.runs",
+    "wsi_features.encoders.dual",
+    "wsi_features.encoders.text.models",
+    "wsi_features.encoders.vision.timm_models",
+    "wsi_features.encoders.vision.transformers_models",
+    "wsi_features.cli.training",
+    "wsi_features.pages.results.figures",
+    "matplotlib.backends.backend_pdf",
+    "sklearn.linear_model",
+    "transformers.modeling_utils",
+]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *(f"wsi_features.{name}" for name in ("launch.worker", "cli.runs", "encoders.dual", "encoders.text.models")),
-        *(f"wsi_features.encoders.vision.{name}_models" for name in ("timm", "transformers")),
-        *(f"wsi_features.{name}" for name in ("cli.training", "pages.results.figures")),
-        *("matplotlib.backends.backend_pdf", "sklearn.linear_model", "transformers.modeling_utils"),
-    ]
-)
+_CONTEXT.set_forkserver_preload(_PRELOADED)
 
 
 class Command:
     """Like Popen, in a session of its own."""
 
     def __init__(self, arguments, environment, cwd=None, merge_output=False):
-        self.stdout, self.stderr = (tempfile.NamedTemporaryFile("w+") for _ in range(2))  # noqa: SIM115
-        outputs = [self.stdout.name, (self.stdout if merge_output else self.stderr).name]
+        self.stdout = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        self.stderr = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        errors = self.stdout if merge_output else self.stderr
+        outputs = [self.stdout.name, errors.name]
         self._process = _CONTEXT.Process(target=_main, args=(arguments, environment, cwd, outputs))
         self._process.start()
-        self.pid, self.kill, self.terminate = self._process.pid, self._process.kill, self._process.terminate
+        self.pid = self._process.pid
+        self.kill = self._process.kill
+        self.terminate = self._process.terminate
 
     @property
     def returncode(self):
@@ -53,9 +64,12 @@ class Command:
         return self.stdout.read(), self.stderr.read()
 
     def close(self):
-        for kill in (os.killpg, os.kill) if self.returncode is None else (os.killpg,):
+        is_running = self.returncode is None
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        if is_running:  # it may not lead a group yet
             with suppress(ProcessLookupError):
-                kill(self.pid, signal.SIGKILL)
+                os.kill(self.pid, signal.SIGKILL)
         self.wait()
         self.stdout.close()
         self.stderr.close()
@@ -70,13 +84,15 @@ def _main(arguments, environment, cwd, outputs):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd or ".")
-    for number, path in enumerate(outputs, 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     worker_process.start = _Worker.start
     sys.exit(main(arguments))
 
 
 class _Worker:
+    """A forked worker, with as much of Popen as the supervisor uses."""
+
     returncode = None
 
     def __init__(self, pid):
@@ -88,7 +104,8 @@ class _Worker:
 
         ours, theirs = socket.socketpair()
         sys.stdout.flush()
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
             ours.close()
@@ -100,7 +117,8 @@ class _Worker:
 
     def wait(self):
         if self.returncode is None:
-            self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            _, status = os.waitpid(self.pid, 0)
+            self.returncode = os.waitstatus_to_exitcode(status)
 
     def send_signal(self, number):
         if self.returncode is None:

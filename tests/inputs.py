@@ -28,8 +28,10 @@ WORDS = [
 
 
 def encoded(pixels, kind="PNG", **options):
+    """Return the bytes of a picture's file, from an array or an Image."""
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
     file = io.BytesIO()
-    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(file, kind, **options)
+    image.save(file, kind, **options)
     return file.getvalue()
 
 
@@ -45,7 +47,9 @@ def write_tar(path, members, mode="w"):
     with tarfile.open(path, mode) as archive:
         for name, data in members.items():
             header = tarfile.TarInfo(name)
-            header.size, header.mtime, header.uname = len(data), 1_700_000_000.5, "lab"
+            header.size = len(data)
+            header.mtime = 1_700_000_000.5
+            header.uname = "lab"
             archive.addfile(header, io.BytesIO(data))
     return path
 
@@ -56,11 +60,12 @@ def read_tar(path):
 
 
 def samples(count, seed=0):
-    return {
-        f"s{seed}_{number}.{ending}": data
-        for number in range(count)
-        for ending, data in (("png", encoded(tissue(30, 24, 1000 * seed + number))), ("cls", b"%d" % number))
-    }
+    """Make a shard's members: a picture and a class for each sample."""
+    members = {}
+    for number in range(count):
+        members[f"s{seed}_{number}.png"] = encoded(tissue(30, 24, 1000 * seed + number))
+        members[f"s{seed}_{number}.cls"] = b"%d" % number
+    return members
 
 
 def write_jsonl(path, records):
@@ -69,11 +74,11 @@ def write_jsonl(path, records):
 
 
 def read_jsonl(path):
-    return list(map(json.loads, path.read_text().splitlines()))
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def embed(command, encoder=None, **options):
-    """In this process. Returns the outcomes, and the notes as one text."""
+    """Run a command in this process. Return its outcomes, and its notes as one text."""
     events = []
     encoders = encoder if isinstance(encoder, list) else [str(encoder or model("means"))]
     job = Job.from_options(command, **{"encoders": encoders, "backend": "eager", "device": "cpu"} | options)

@@ -16,12 +16,14 @@ PIXELS[200:330, 300:500] = 255
 
 
 def tiles_of(pixels, encode, side=96):
-    padded = np.pad(pixels, ((0, -len(pixels) % side), (0, -pixels.shape[1] % side), (0, 0)))
-    return {
-        (x // side, y // side): encode(padded[y : y + side, x : x + side].copy())
-        for y in range(0, len(pixels), side)
-        for x in range(0, pixels.shape[1], side)
-    }
+    """Encode each tile, and return them by (column, row), one row after another."""
+    height, width, _ = pixels.shape
+    padded = np.pad(pixels, ((0, -height % side), (0, -width % side), (0, 0)))
+    tiles = {}
+    for y in range(0, height, side):
+        for x in range(0, width, side):
+            tiles[x // side, y // side] = encode(padded[y : y + side, x : x + side].copy())
+    return tiles
 
 
 def pyramid(pixels=PIXELS):
@@ -34,26 +36,38 @@ def jpeg(tile):
 
 def dicom(folder, encode=jpeg, arrange=lambda frames: frames, **options):
     for number, pixels in enumerate(pyramid()):
-        write_dicom(
-            folder / f"{number}.dcm", arrange(tiles_of(pixels, encode)), pixels.shape[1::-1], 96, 0.5, **options
-        )
+        height, width, _ = pixels.shape
+        frames = arrange(tiles_of(pixels, encode))
+        write_dicom(folder / f"{number}.dcm", frames, (width, height), 96, 0.5, **options)
     return folder / "0.dcm"
 
 
+def reversed_without_first(frames):
+    return dict(list(frames.items())[:0:-1])
+
+
 def concatenation(folder):
+    """One level in two files, whose names sort the other way round."""
     frames = list(tiles_of(PIXELS, jpeg).items())
-    for number, (name, start, stop) in enumerate((("b", 0, 20), ("a", 20, None))):
-        more = {"ConcatenationUID": "1.9", "InConcatenationNumber": number + 1, "InConcatenationTotalNumber": 2}
-        more |= {"ConcatenationFrameOffsetNumber": start, "SOPInstanceUIDOfConcatenationSource": "1.8"}
-        write_dicom(folder / f"{name}.dcm", dict(frames[start:stop]), (768, 616), 96, 0.5, **more)
+    for number, (name, start, stop) in enumerate((("b", 0, 20), ("a", 20, None)), 1):
+        attributes = {
+            "ConcatenationUID": "1.9",
+            "InConcatenationNumber": number,
+            "InConcatenationTotalNumber": 2,
+            "ConcatenationFrameOffsetNumber": start,
+            "SOPInstanceUIDOfConcatenationSource": "1.8",
+        }
+        write_dicom(folder / f"{name}.dcm", dict(frames[start:stop]), (768, 616), 96, 0.5, **attributes)
     return folder / "a.dcm"
 
 
 def ndpi(folder):
     folder.mkdir()
-    levels = np.tile(PIXELS[:608], (2, 2, 1)), PIXELS[:304, :384]
-    stored = [(*pixels.shape[1::-1], *restart_stretches(pixels, 384)) for pixels in levels]
-    return write_ndpi(folder / "a.ndpi", stored, 0.5)
+    levels = []
+    for pixels in (np.tile(PIXELS[:608], (2, 2, 1)), PIXELS[:304, :384]):
+        height, width, _ = pixels.shape
+        levels.append((width, height, *restart_stretches(pixels, 384)))
+    return write_ndpi(folder / "a.ndpi", levels, 0.5)
 
 
 def aperio_ycbcr(folder):
@@ -76,11 +90,8 @@ def philips(folder):
         return attribute("DICOM_PIXEL_SPACING", f"&quot;{microns / 1000}&quot; &quot;{microns / 1000}&quot;")
 
     def objects(kind, contents):
-        return (
-            "<Array>"
-            + "".join(f'<DataObject ObjectType="{kind}">{text}</DataObject>' for text in contents)
-            + "</Array>"
-        )
+        members = "".join(f'<DataObject ObjectType="{kind}">{text}</DataObject>' for text in contents)
+        return f"<Array>{members}</Array>"
 
     levels = objects("PixelDataRepresentation", [spacing(0.5 * shrink) for shrink in (1, 2, 4)])
     image = attribute("PIM_DP_IMAGE_TYPE", "WSI") + spacing(0.5)
@@ -90,10 +101,18 @@ def philips(folder):
     with tifffile.TiffWriter(folder / "a.tiff") as tiff:
         for shrink in (1, 2, 4):
             tiles = tiles_of(PIXELS[::shrink, ::shrink], jpeg, 80) | {(0, 0): b""}
-            columns, rows = (80 * (last + 1) for last in max(tiles))
-            options = {"description": description if shrink == 1 else "", "subfiletype": int(shrink > 1)}
-            options |= {"software": "Philips DP v1.0", "tile": (80, 80), "compression": "jpeg", "metadata": None}
-            tiff.write(iter(tiles.values()), shape=(rows, columns, 3), dtype="u1", **options)
+            last_column, last_row = max(tiles)
+            tiff.write(
+                iter(tiles.values()),
+                shape=(80 * (last_row + 1), 80 * (last_column + 1), 3),
+                dtype="u1",
+                description=description if shrink == 1 else "",
+                subfiletype=0 if shrink == 1 else 1,
+                software="Philips DP v1.0",
+                tile=(80, 80),
+                compression="jpeg",
+                metadata=None,
+            )
     return folder / "a.tiff"
 
 
@@ -104,7 +123,8 @@ def ventana(folder):
 
     def area(left):
         joint = '<TileJointInfo Confidence="99" Direction="{}" Tile1="{}" Tile2="{}" OverlapX="0" OverlapY="0"/>'
-        joints = "".join(joint.format(*item) for item in (("RIGHT", 1, 2), ("UP", 2, 3), ("RIGHT", 4, 3), ("UP", 1, 4)))
+        seams = (("RIGHT", 1, 2), ("UP", 2, 3), ("RIGHT", 4, 3), ("UP", 1, 4))
+        joints = "".join(joint.format(*seam) for seam in seams)
         size = 'Width="128" Height="128" NumRows="2" NumCols="2"'
         return f'<ImageInfo AOIScanned="1" {size} Pos-X="{left}" Pos-Y="0">{joints}</ImageInfo>'
 
@@ -128,22 +148,33 @@ def scn(folder):
 def write_zarr(
     path, pixels, version="0.5", labels=("Red", "Green", "Blue"), axes="cyx", group="", name="scan", **options
 ):
-    """`pixels` has those axes. It gets two levels."""
+    """Write an OME-Zarr image of two levels. `axes` names the axes of `pixels`."""
     import zarr
 
     root = zarr.open_group(path, mode="a", zarr_format=3 if version == "0.5" else 2)
     image = root.create_group(group) if group else root
     datasets = []
     for shrink in (1, 2):
-        level = pixels[tuple(slice(None, None, shrink if axis in "xy" else 1) for axis in axes)]
+        steps = [shrink if axis in "xy" else 1 for axis in axes]
+        level = pixels[tuple(slice(None, None, step) for step in steps)]
         chunks = [128 if axis in "xy" else 1 for axis in axes]
         image.create_array(str(shrink), data=level, **{"chunks": chunks} | options)
         scale = [500 * shrink if axis in "xy" else 1 for axis in axes]
         datasets.append({"path": str(shrink), "coordinateTransformations": [{"type": "scale", "scale": scale}]})
-    named = [{"name": axis} | ({"type": "space", "unit": "nanometer"} if axis in "xy" else {}) for axis in axes]
-    described = {"multiscales": [{"name": name, "axes": named, "datasets": datasets}]}
-    described["omero"] = {"channels": [{"label": label} for label in labels]}
-    image.attrs.update({"ome": described | {"version": version}} if version == "0.5" else described)
+
+    named_axes = []
+    for axis in axes:
+        if axis in "xy":
+            named_axes.append({"name": axis, "type": "space", "unit": "nanometer"})
+        else:
+            named_axes.append({"name": axis})
+    metadata = {
+        "multiscales": [{"name": name, "axes": named_axes, "datasets": datasets}],
+        "omero": {"channels": [{"label": label} for label in labels]},
+    }
+    if version == "0.5":
+        metadata = {"ome": metadata | {"version": version}}
+    image.attrs.update(metadata)
     return path
 
 
@@ -153,11 +184,12 @@ def without_t_and_z(path):
     (directory,) = struct.unpack_from("<q", data, 84)
     position = directory + 160
     entries = b""
-    for _ in range(struct.unpack_from("<i", data, directory + 32)[0]):
+    (entry_count,) = struct.unpack_from("<i", data, directory + 32)
+    for _ in range(entry_count):
         block, count = struct.unpack_from("<q14xi", data, position + 6)
         size = 32 + 20 * count
         dimensions = [data[start : start + 20] for start in range(position + 32, position + size, 20)]
-        kept = [item for item in dimensions if item[0] not in b"TZ"]
+        kept = [dimension for dimension in dimensions if dimension[0] not in b"TZ"]
         entry = data[position : position + 28] + struct.pack("<i", len(kept)) + b"".join(kept)
         data[block + 48 : block + 48 + size] = entry.ljust(size, b"\0")
         entries += entry
@@ -178,8 +210,10 @@ def mirax(folder, pixels, preview):
     tiles = list(tiles_of(pixels, imagecodecs.png_encode, 128).values())
     (folder / "a/Data0000.dat").write_bytes(b"".join(tiles))
     index = b"01.02" + b"1" * 31 + struct.pack("<7i", 44, 0, 48, 0, 56, len(tiles), 0)
+    offset = 0
     for number, tile in enumerate(tiles):
-        index += struct.pack("<4i", number, sum(map(len, tiles[:number])), len(tile), 0)
+        index += struct.pack("<4i", number, offset, len(tile), 0)
+        offset += len(tile)
     (folder / "a/Index.dat").write_bytes(index)
     settings = f"""[GENERAL] SLIDE_VERSION=01.03 SLIDE_ID={"1" * 31} OBJECTIVE_MAGNIFICATION=20
         IMAGENUMBER_X={pixels.shape[1] // 128} IMAGENUMBER_Y={len(pixels) // 128}
@@ -192,7 +226,7 @@ def mirax(folder, pixels, preview):
 
 
 def write_czi(path, scenes, jpeg_xr=False):
-    """With Zeiss's own writer. Each scene is a list of (RGB pixels, corner, focal plane)."""
+    """Write a CZI with Zeiss's own writer. Each scene is a list of (RGB pixels, corner, focal plane)."""
     from pylibCZIrw import czi
 
     with czi.create_czi(str(path)) as file:
@@ -200,17 +234,25 @@ def write_czi(path, scenes, jpeg_xr=False):
             for pixels, corner, depth in parts:
                 file.write(pixels[..., ::-1].copy(), corner, {"C": 0, "T": 0, "Z": depth}, scene=number)
         file.write_metadata(scale_x=0.5e-6, scale_y=0.5e-6)
-    if jpeg_xr:  # which that writer lacks, so the first block is replaced in place
-        data, pixels = bytearray(path.read_bytes()), scenes[0][0][0]
-        block, stream = data.index(b"ZISRAWSUBBLOCK") + 32, imagecodecs.jpegxr_encode(pixels)
-        stream = stream.replace(b"\x76\x8d\xc9\x0d", b"\x76\x8d\xc9\x0c")  # the pixel format's id: BGR, as Zeiss has it
-        start = data.index(pixels[..., ::-1].tobytes())
-        data[start : start + len(stream)] = stream
-        struct.pack_into("<q", data, block + 8, len(stream))
-        for entry in (block + 16, data.index(b"DV", data.index(b"ZISRAWDIRECTORY") + 160)):
-            struct.pack_into("<i", data, entry + 18, 4)
-        path.write_bytes(data)
+    if jpeg_xr:
+        first_pixels, _, _ = scenes[0][0]
+        _compress_first_block(path, first_pixels)
     return path
+
+
+def _compress_first_block(path, pixels):
+    """Replace a CZI's first block in place by JPEG XR, which Zeiss's writer lacks."""
+    data = bytearray(path.read_bytes())
+    block = data.index(b"ZISRAWSUBBLOCK") + 32
+    stream = imagecodecs.jpegxr_encode(pixels)
+    stream = stream.replace(b"\x76\x8d\xc9\x0d", b"\x76\x8d\xc9\x0c")  # the pixel format's id: BGR, as Zeiss has it
+    start = data.index(pixels[..., ::-1].tobytes())
+    data[start : start + len(stream)] = stream
+    struct.pack_into("<q", data, block + 8, len(stream))
+    directory_entry = data.index(b"DV", data.index(b"ZISRAWDIRECTORY") + 160)
+    for entry in (block + 16, directory_entry):
+        struct.pack_into("<i", data, entry + 18, 4)  # the code of that compression
+    path.write_bytes(data)
 
 
 MAKERS = {
@@ -223,7 +265,7 @@ MAKERS = {
     "no table": lambda folder: dicom(folder, table=None),
     "extended table": lambda folder: dicom(folder, table="extended"),
     "fragments": lambda folder: dicom(folder, fragments=3),
-    "sparse": lambda folder: dicom(folder, arrange=lambda all_: dict(list(all_.items())[:0:-1]), sparse=True),
+    "sparse": lambda folder: dicom(folder, arrange=reversed_without_first, sparse=True),
     "raw": lambda folder: dicom(
         folder, np.ndarray.tobytes, syntax=uid.ExplicitVRLittleEndian, PhotometricInterpretation="RGB"
     ),

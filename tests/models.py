@@ -12,12 +12,18 @@ from torch import nn
 from wsi_features import DualEncoder, Encoder, Preprocessing
 
 
+def is_probe(images):
+    """Whether a batch is the one of two pictures with which the product tries a model out."""
+    return len(images) == 2
+
+
 class Means(nn.Module):
-    """The mean colour of each quarter of the patch. Variables make it slow, and have it count its rows."""
+    """The mean colour of each quarter of the patch. TEST_ROW_SECONDS slows it, and TEST_ROW_LOG counts its rows."""
 
     def forward(self, images):
         time.sleep(float(os.environ.get("TEST_ROW_SECONDS", 0)) * len(images))
-        if (log := os.environ.get("TEST_ROW_LOG")) and len(images) != 2:  # the probe has two
+        log = os.environ.get("TEST_ROW_LOG")
+        if log and not is_probe(images):
             with Path(log).open("a") as file:
                 file.write("x" * len(images))
         return nn.functional.adaptive_avg_pool2d(images, 2).flatten(1)
@@ -30,7 +36,8 @@ class Pixels(nn.Module):
 
 class NanForDark(Means):
     def forward(self, images):
-        return super().forward(images) * torch.where(images.mean((1, 2, 3)) < -1.9, torch.nan, 1)[:, None]
+        is_dark = images.mean((1, 2, 3)) < -1.9
+        return super().forward(images) * torch.where(is_dark, torch.nan, 1)[:, None]
 
 
 def means():
@@ -103,8 +110,11 @@ def colours():
         time.sleep(float(os.environ.get("TEST_ROW_SECONDS", 0)) * len(images))
         return torch.tensor(np.array([np.mean(image, (0, 1)) for image in images]))
 
+    def colour_of(text):
+        return [float(word) if word.isdigit() else 1 for word in text.split()[:3]]
+
     def embed_texts(texts):
-        return torch.tensor([[float(word) if word.isdigit() else 1 for word in text.split()[:3]] for text in texts])
+        return torch.tensor([colour_of(text) for text in texts])
 
     return DualEncoder(module=nn.Identity(), embed_images=embed_images, embed_texts=embed_texts)
 
@@ -143,12 +153,14 @@ def touchy():
 
 
 class Sick(Means):
-    """In the first process to get to a real batch, it breaks for good, in the way that TEST_FAULT names."""
+    """In the first process to get to its second real batch, it breaks for good, in the way that TEST_FAULT names."""
 
-    is_sick, batches = False, 0
+    is_sick = False
+    batches = 0
 
     def forward(self, images):
-        self.batches += len(images) != 2
+        if not is_probe(images):
+            self.batches += 1
         if self.batches == 2 and "TEST_FAULT" in os.environ:
             with contextlib.suppress(FileExistsError):
                 Path(os.environ["TEST_FAULT_MARK"]).touch(exist_ok=False)

@@ -27,6 +27,7 @@ needs_data = pytest.mark.skipif(not DATA.is_dir() and not IN_CI, reason="the rea
 
 
 def model(function):
+    """Name one of the test encoders, as --encoder takes it."""
     return f"{ROOT / 'tests' / 'models.py'}:{function}"
 
 
@@ -41,10 +42,11 @@ def glass(width, height):
 
 
 def section(width=1024, height=768):
+    """Draw glass with a rectangle of tissue in its middle."""
+    top = height // 3
+    bottom = 2 * height // 3
     pixels = glass(width, height)
-    pixels[height // 3 : 2 * height // 3, width // 4 : 3 * width // 4] = tissue(
-        width // 2, 2 * height // 3 - height // 3
-    )
+    pixels[top:bottom, width // 4 : 3 * width // 4] = tissue(width // 2, bottom - top)
     return pixels
 
 
@@ -57,7 +59,8 @@ def position_coded(width, height):
 def write_slide(path, pixels, mpp=0.5, downsamples=(1,), tile=128, compression="jpeg", **options):
     """An Aperio slide if the name ends in .svs, else a generic tiled TIFF."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix.lower() == ".svs":
+    is_aperio = path.suffix.lower() == ".svs"
+    if is_aperio:
         options["description"] = "Aperio test" + (f"|MPP = {mpp}" if mpp else "|x = 1")
     elif mpp:
         options = {"resolution": (1e4 / mpp, 1e4 / mpp), "resolutionunit": "CENTIMETER"} | options
@@ -65,12 +68,12 @@ def write_slide(path, pixels, mpp=0.5, downsamples=(1,), tile=128, compression="
     with tifffile.TiffWriter(path) as tiff:
         for downsample in downsamples:
             level = image.resize((round(image.width / downsample), round(image.height / downsample)), Image.BOX)
-            reduced = int(downsample > 1 and path.suffix.lower() != ".svs")
+            is_marked_reduced = downsample > 1 and not is_aperio
             tiff.write(
                 np.asarray(level),
                 tile=(tile, tile),
                 compression=compression,
-                subfiletype=reduced,
+                subfiletype=1 if is_marked_reduced else 0,
                 metadata=None,
                 **options,
             )
@@ -113,12 +116,12 @@ def write_bag(path, coords, size=64, level=0, **attributes):
 
 
 def columns(width, height, step=64, start=5):
-    """In CLAM's order, and off the tile grid."""
+    """List patch corners column by column, which is CLAM's order, and off the tile grid."""
     return [(x, y) for x in range(start, width - step, step) for y in range(start, height - step, step)]
 
 
 def make_cohort(folder, sides):
-    """Slides s0, s1... with bags, and their list."""
+    """Write square slides s0, s1... with their bags and their list, and return extract's options for them."""
     for number, side in enumerate(sides):
         write_slide(folder / f"s{number}.svs", tissue(side, side, number))
         write_bag(folder / "bags" / f"s{number}.h5", columns(side, side))
@@ -129,7 +132,8 @@ def make_cohort(folder, sides):
 def damage_tile(path, index, page=0, filler=b"\0"):
     """Overwrite the second half of a tile, which lenient JPEG decoders pass over."""
     with tifffile.TiffFile(path) as tiff:
-        offset, count = tiff.pages[page].dataoffsets[index], tiff.pages[page].databytecounts[index]
+        offset = tiff.pages[page].dataoffsets[index]
+        count = tiff.pages[page].databytecounts[index]
     with path.open("r+b") as file:
         file.seek(offset + count // 2)
         file.write((filler * count)[: count - count // 2])
@@ -137,21 +141,29 @@ def damage_tile(path, index, page=0, filler=b"\0"):
 
 def read_region(path, xy, level, size):
     with openslide.OpenSlide(path) as slide:
-        return slide.read_region(tuple(map(int, xy)), level, (size, size))
+        x, y = xy
+        return slide.read_region((int(x), int(y)), level, (size, size))
 
 
 def extract(encoder="means", **options):
-    """In this process. Returns the outcomes by slide."""
+    """Extract in this process, and return the outcomes by slide."""
     outcomes = wsi_features.extract(**{"encoder": model(encoder), "backend": "eager", "device": "cpu"} | options)
     return {outcome.id: outcome for outcome in outcomes}
 
 
 def as_arguments(options):
-    return [text for name, value in options.items() for text in (f"--{name.replace('_', '-')}", str(value))]
+    arguments = []
+    for name, value in options.items():
+        arguments += [f"--{name.replace('_', '-')}", str(value)]
+    return arguments
+
+
+def _as_texts(arguments):
+    return [str(argument) for argument in arguments]
 
 
 def command(*arguments):
-    return [sys.executable, "-m", "wsi_features", *map(str, arguments)]
+    return [sys.executable, "-m", "wsi_features", *_as_texts(arguments)]
 
 
 def extract_arguments(options, encoder="means", **more):
@@ -159,21 +171,26 @@ def extract_arguments(options, encoder="means", **more):
 
 
 def run(*arguments, env=None, timeout=240, cwd=None, fresh=False):
-    """`fresh` starts a new interpreter, as does a variable other than the test encoders' own."""
-    environment = os.environ | (env or {})
-    if fresh or not all(name.startswith("TEST_") for name in env or ()):
+    """Run a command to its end, in a forked process.
+
+    `fresh` starts a new interpreter instead, as does a variable that is not for the test encoders.
+    """
+    variables = env or {}
+    environment = os.environ | variables
+    if fresh or any(not name.startswith("TEST_") for name in variables):
         options = {"env": environment, "cwd": cwd, "timeout": timeout}
         return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
-    with contextlib.closing(Command(list(map(str, arguments)), environment, cwd)) as process:
+    with contextlib.closing(Command(_as_texts(arguments), environment, cwd)) as process:
         stdout, stderr = process.communicate(timeout)
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
 
 @contextlib.contextmanager
 def running(*arguments, env=None, fresh=False):
+    """Start a command with its stderr joined to its stdout, and kill all its processes at the end of the block."""
     environment = os.environ | (env or {})
     if not fresh:
-        with contextlib.closing(Command(list(map(str, arguments)), environment, merge_output=True)) as process:
+        with contextlib.closing(Command(_as_texts(arguments), environment, merge_output=True)) as process:
             yield process
         return
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
@@ -187,10 +204,12 @@ def running(*arguments, env=None, fresh=False):
 
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
-    return result
 
 
 def alive(process):
@@ -201,25 +220,28 @@ def alive(process):
 
 
 def work_files(out, suffix=""):
-    return [
-        Path(folder, name) for folder, _, names in os.walk(out / ".work") for name in names if name.endswith(suffix)
-    ]
+    # os.walk passes over a folder that a running command removes meanwhile.
+    paths = []
+    for folder, _, names in os.walk(out / ".work"):
+        paths += [Path(folder, name) for name in names if name.endswith(suffix)]
+    return paths
 
 
 def assert_same_outputs(folder, reference):
     names = sorted(path.name for path in (reference / "h5_files").iterdir())
-    assert names and sorted(path.name for path in (folder / "h5_files").iterdir()) == names
+    assert names
+    assert sorted(path.name for path in (folder / "h5_files").iterdir()) == names
     assert len(list((folder / "pt_files").iterdir())) == len(names)
     for name in names:
         with h5py.File(folder / "h5_files" / name) as got, h5py.File(reference / "h5_files" / name) as wanted:
             for dataset in ("features", "coords", "failed_coords"):
                 np.testing.assert_array_equal(got[dataset][:], wanted[dataset][:])
-            tensor = torch.load(folder / "pt_files" / f"{name[:-3]}.pt", weights_only=True)
+            tensor = torch.load(folder / "pt_files" / f"{Path(name).stem}.pt", weights_only=True)
             np.testing.assert_array_equal(tensor.numpy(), wanted["features"][:])
 
 
 def assert_clean_result(cohort, encoder="means"):
-    """Equal to an undisturbed run's, with nothing left over."""
+    """Check that the cohort's features are those of an undisturbed run, with nothing left over."""
     reference = cohort["out"].with_name("reference")
     extract(**cohort | {"out": reference})
     assert_same_outputs(cohort["out"] / encoder, reference / "means")
@@ -256,7 +278,11 @@ def peak_megabytes(*arguments, cap_gigabytes=8, timeout=200):
 
 
 def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float32", pooling=None, slide=None, **grid):
-    """An output folder as that preset would leave it, with these values, and no .pt files. All rows share `slide`."""
+    """Write an output folder as the preset `encoder` would leave it, without .pt files.
+
+    `bags` has each slide's features by its id, and `scan_mpp` its scanner's scale if that is not 0.5. `columns` has the
+    table's cells by title, in the slides' order. If there is a `slide`, it is the file of them all.
+    """
     from wsi_features.encoders.catalogue.presets import preset_of
     from wsi_features.extraction.status import SlideInputs
     from wsi_features.slides.lists.entries import Entry
@@ -267,27 +293,37 @@ def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float
     from wsi_features.store.parts import Rows
     from wsi_features.store.recipe import Recipe
 
-    preset, folder, weights = preset_of(encoder), OutputFolder(out).encoder(encoder), grid.pop("weights", "0" * 64)
+    preset = preset_of(encoder)
+    folder = OutputFolder(out).encoder(encoder)
+    weights = grid.pop("weights", "0" * 64)
     tiling = Tiling(**{"mpp": preset.mpp or 0.5, "patch_size": preset.patch_size or 256} | grid)
-    steps, patches = preset.preprocessing.settings(), {"grid": tiling.settings(), "transparent": "background"}
+    steps = preset.preprocessing.settings()
+    patches = {"grid": tiling.settings(), "transparent": "background"}
     recipe = Recipe(encoder, {"weights_sha256": weights}, steps, pooling or preset.pooling, "fp32", patches, dtype)
     folder.record(recipe, {})
     folder.record_pt(wanted=False)
     folder.h5("").parent.mkdir(exist_ok=True)
+
     made_from = {}
     if slide:
         inputs = SlideInputs(OutputFolder(out), Entry("", slide=slide), tiling)
         made_from = {"slide": inputs.fingerprint, "bag_origin": inputs.bag_origin(inputs.fingerprint)}
     for name, values in bags.items():
-        mpp, positions = (scan_mpp or {}).get(name, 0.5), np.arange(len(values))
-        side, across = round(tiling.patch_size * tiling.mpp / mpp), int(np.ceil(len(values) ** 0.5))
+        mpp = (scan_mpp or {}).get(name, 0.5)
+        positions = np.arange(len(values))
+        side = round(tiling.patch_size * tiling.mpp / mpp)
+        across = int(np.ceil(len(values) ** 0.5))  # the patches fill a square
         coords = np.column_stack([positions % across, positions // across]) * side
         attributes = {"patch_size": tiling.patch_size, "patch_size_level0": side, "mpp": tiling.mpp, "level0_mpp": mpp}
         with folder.h5(name).open("w+b") as file:
             placement = Placement(positions, coords, coords[:0], attributes)
             source = {"bag": name, "bag_origin": name, "slide": name} | made_from
             write_h5(file, Rows([(positions, values.astype(dtype, copy=False))]), placement, recipe, source, "")
+
+    rows = []
+    for number, name in enumerate(bags):
+        cells = {title: str(values[number]) for title, values in (columns or {}).items()}
+        rows.append(Row(name, str(slide) if slide else None, columns=cells))
     table = CohortTable(OutputFolder(out))
-    cells = [{title: str(values[n]) for title, values in (columns or {}).items()} for n in range(len(bags))]
-    table.update(out, [Row(name, slide and str(slide), columns=own) for name, own in zip(bags, cells, strict=True)])
+    table.update(out, rows)
     table.save()

@@ -28,37 +28,43 @@ SETTING_UP = ("make", "source", "pip", "hf")
 
 
 def examples(name, language):
-    page = next(page for page in PAGES if page.name == name)
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    """List a page's blocks of code in one language."""
+    pages = {page.name: page for page in PAGES}
+    return re.findall(rf"```{language}\n(.*?)```", pages[name].read_text(), re.DOTALL)
 
 
 def runnable(words):
-    """With stand-ins for a cluster and for weights that need a token, or are too large for a test."""
+    """Give a command stand-ins for a cluster, and for weights that need a token or are too large for a test."""
     stand_ins = {"uni_v2": "resnet18", "virchow2": "dinov2_small", "plip": "hf:clip", "HEAD:6379": "local"}
     words = [stand_ins.get(word, word) for word in words]
     arguments = parse(words)
     if arguments.command == "extract":
         words += ["--backend", "eager"]
         hub_file("timm/resnet50.tv_in1k")
-    return [words[0], "--dry-run", *words[1:]] if arguments.command == "submit" else words
+    if arguments.command == "submit":
+        words.insert(1, "--dry-run")
+    return words
 
 
 def run_commands(name):
-    """Returns what they print."""
-    said = ""
-    script = "".join(examples(name, "sh")).replace("\\\n", "").replace("python run_extract.py", "wsi-features extract")
+    """Run a page's shell examples, and return what our commands print."""
+    printed = ""
+    script = "".join(examples(name, "sh")).replace("\\\n", "")
+    script = script.replace("python run_extract.py", "wsi-features extract")
+    # A step is a whole loop, or one command of a line.
     for step in re.findall(r"for .*?\ndone[^\n]*|[^\n&]+", script, re.DOTALL):
         words = shlex.split(step, comments=True)
         if words[:2] == ["wsi-features", "view"]:
+            without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with viewing(*words[2:]) as (address, _):
-                said += urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address).read().decode()[:300]
+                printed += without_proxy.open(address).read().decode()[:300]
         elif words[0] == "wsi-features":
             result = run(*runnable(words[1:]))
             assert result.returncode == 0, (step, result.stderr)
-            said += result.stdout
+            printed += result.stdout
         elif words[0] not in SETTING_UP:
             subprocess.run(["bash", "-c", step], check=True)
-    return said
+    return printed
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +89,8 @@ def folder(demo, small, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / "demo")
     for name in ("slides", "SLIDES", "RESULTS/patches", "JOB/20x_256px_0px_overlap/patches"):
         (tmp_path / name).mkdir(parents=True, exist_ok=True)
-        shutil.copy(small / ("out/patches/small.h5" if "patches" in name else "small.svs"), name)
+        file = "out/patches/small.h5" if "patches" in name else "small.svs"
+        shutil.copy(small / file, name)
     for name in ("slides.csv", "RESULTS/process_list_autogen.csv"):
         (tmp_path / name).write_text("slide_id\nsmall.svs\n")
     return tmp_path
@@ -96,7 +103,8 @@ def test_links_lead_somewhere():
             assert target.exists(), (page, file)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [title.lower().replace("`", "").replace(" ", "-") for title in titles], (page, anchor)
+                anchors = [title.lower().replace("`", "").replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page, anchor)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +142,9 @@ def test_migrating(folder):
     pd.read_csv("stamp/dataset.csv")[["PATIENT", "FILENAME"]].to_csv("slide_table.csv", index=False)
     patients = pd.read_csv("demo/slides/patients.csv")
     patients.rename(columns={"case_id": "PATIENT"}).to_csv("clini_table.csv", index=False)
+
     run_commands("migrating.md")
+
     assert len(pd.read_csv("model/predictions.csv")) == 6
     assert (folder / "FEATURES/pt_files/small.pt").is_file()
 
@@ -151,9 +161,11 @@ def test_the_snakemake_workflow_passes_over_a_slide_without_tissue(folder):
     Path("slides.csv").write_text(Path("slides/slides.csv").read_text() + "glass,case_1,normal\n")
     shutil.copy("slides/patients.csv", folder)
     Path("Snakefile").write_text(*examples("clusters.md", "snakemake"))
+
     tools = Path(sys.executable).parent
     environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}", "XDG_CACHE_HOME": str(folder)}
     result = subprocess.run([tools / "snakemake", "--cores", "2"], env=environment, capture_output=True, text=True)
+
     assert result.returncode == 0, result.stderr
     assert len(pd.read_csv("model/predictions.csv")) == 6
     assert pd.read_csv("model/left_out.csv").slide_id.tolist() == ["glass"]
@@ -165,15 +177,18 @@ def test_the_kidney_study_gives_the_pages_numbers(folder):
     write_bags(folder / "features", np.load(DATA / "tcga/kidney.npz"))
     shutil.copy(DATA / "tcga/kidney_patients.csv", folder)
     Path("kidney.toml").write_text(*examples("kidney.md", "toml"))
+
     result = run("run", "kidney.toml")
     assert result.returncode == 0, result.stderr
+
     estimate = r"(\d\.\d+) \((-?\d\.\d+) to (\d\.\d+)\)"
     pages = Path("paper/results.html").read_text() + Path("external/results.html").read_text()
-    found = np.array(re.findall(estimate, pages), float)
+    computed = np.array(re.findall(estimate, pages), float)
     quoted = np.array(re.findall(estimate, (ROOT / "docs/kidney.md").read_text()), float)
     assert len(quoted) == 10
     for numbers in quoted:
-        assert np.abs(found - numbers).max(axis=1).min() < 0.0015, numbers
+        distances = np.abs(computed - numbers).max(axis=1)
+        assert distances.min() < 0.0015, numbers
 
 
 def test_other_inputs(folder):
@@ -183,27 +198,35 @@ def test_other_inputs(folder):
         assert (folder / result).is_file()
     for code in examples("other-inputs.md", "python"):
         exec(code, {})
-    assert [len(read_jsonl(folder / name)) for name in ("mined.jsonl", "mined/mined.jsonl")] == [6, 3]
+    assert len(read_jsonl(folder / "mined.jsonl")) == 6
+    assert len(read_jsonl(folder / "mined/mined.jsonl")) == 3
 
 
 def test_the_demos_model_is_right_and_looks_at_the_tumour():
-    metrics = {item["metric"]: item["value"] for item in json.loads(Path("demo/model/metrics.json").read_text())}
-    assert metrics.pop("brier") < 0.05 and set(metrics.values()) == {1}
+    metrics = {row["metric"]: row["value"] for row in json.loads(Path("demo/model/metrics.json").read_text())}
+    brier = metrics.pop("brier")
+    assert brier < 0.05
+    assert set(metrics.values()) == {1}
     assert pd.read_csv("demo/new/answer/predictions.csv").prediction.tolist() == ["tumour"]
-    bag = wsi_features.load_features("demo", "demo_06")
+
+    features = wsi_features.load_features("demo", "demo_06")
     with h5py.File("demo/model/attention/resnet18/demo_06.h5") as h5:
         top = h5["attention"][:].argmax()
     # The drawn tumour is the darkest part of the slide.
-    brightness = [np.mean(bag.picture(row)) for row in range(len(bag.coords))]
-    assert brightness[top] < np.percentile(brightness, 25) and len(wsi_features.load_vectors("demo")) == 6
+    brightness = [np.mean(features.picture(row)) for row in range(len(features.coords))]
+    assert brightness[top] < np.percentile(brightness, 25)
+    assert len(wsi_features.load_vectors("demo")) == 6
 
 
 def test_python_api(folder, capsys):
     text = (ROOT / "docs" / "python.md").read_text()
-    assert [name for name in wsi_features.__all__ if f"`{name}" not in text] == []
-    usage, own_model = examples("python.md", "python")
+    undocumented = [name for name in wsi_features.__all__ if f"`{name}" not in text]
+    assert undocumented == []
+
+    usage, custom_encoder = examples("python.md", "python")
     exec(usage, {})
     assert re.match(r"\[\]\n\(\d+, 512\) .* 0.5\n", capsys.readouterr().out)
-    (folder / "own.py").write_text(own_model)
+
+    (folder / "own.py").write_text(custom_encoder)
     words = ["--csv", "demo/slides/slides.csv", "--out", "own", "--limit", 1, "--backend", "eager"]
     assert "my_model: 1 done" in run("extract", *words, "--encoder", "own.py:my_model").stdout

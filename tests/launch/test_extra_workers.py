@@ -32,7 +32,9 @@ def test_the_workers_of_a_gpu_follow_from_its_cores_and_memory(monkeypatch, card
     properties = SimpleNamespace(name=card, total_memory=gigabytes * 10**9)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     job = Job.from_options(**options)
+
     first, extra = plan_workers(job, ["cuda:0"], cores)
+
     assert [runtime.threads for runtime in first + extra] == threads
     assert len(first) == 1
     assert sum(runtime.scratch_gb for runtime in first + extra) == pytest.approx(job.runtime.scratch_gb)
@@ -56,7 +58,8 @@ def supervise(monkeypatch, first_worker, extra_worker):
 
         thread = threading.Thread(target=work, args=[next(scripts)], daemon=True)
         thread.start()
-        return SimpleNamespace(wait=thread.join, send_signal=lambda _: stop.set(), kill=stop.set, returncode=1), ours
+        process = SimpleNamespace(wait=thread.join, send_signal=lambda _: stop.set(), kill=stop.set, returncode=1)
+        return process, ours
 
     monkeypatch.setattr(worker_process, "start", start)
     monkeypatch.setattr(local, "plan_workers", lambda job, *_: Shares([job.runtime], [job.runtime]))
@@ -66,6 +69,8 @@ def supervise(monkeypatch, first_worker, extra_worker):
 
 
 def embedding(slide_ids):
+    """Script a worker that plans these slides, embeds one batch of the first, and completes a second later."""
+
     def script(send, stop):
         send(Planned(dict.fromkeys(slide_ids, 1), ("encoder",)))
         send(Holding(slide_ids[0], True))

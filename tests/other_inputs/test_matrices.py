@@ -35,53 +35,72 @@ def in_memory(values):
     return Matrix("", *values.shape, lambda start, stop: values[start:stop])
 
 
-def mine(tmp_path, **options):
+def nearest(queries, documents, k, device):
+    return list(search.nearest(in_memory(queries), in_memory(documents), k, device, lambda *_: None))
+
+
+def file_arguments(tmp_path, **options):
     names = {"queries": "q.npy", "documents": "d.npy", "positives": "p.txt", "out": "mined.jsonl"} | options
-    return main(["mine", *as_arguments({name: tmp_path / path for name, path in names.items()}), "--top-k", "5"])
+    return as_arguments({option: tmp_path / name for option, name in names.items()})
+
+
+def mine(tmp_path, **options):
+    return main(["mine", *file_arguments(tmp_path, **options), "--top-k", "5"])
 
 
 @pytest.fixture
 def vectors(tmp_path):
     random = np.random.default_rng(0)
     documents = random.integers(-40, 40, (300, 8)).astype(np.float32)
+    queries = documents[:20] + 3
     np.save(tmp_path / "d.npy", documents)
-    np.save(tmp_path / "q.npy", queries := documents[:20] + 3)
+    np.save(tmp_path / "q.npy", queries)
     (tmp_path / "p.txt").write_text("".join(f"{number}\n" for number in range(20)))
     return queries, documents
 
 
 @given(st.integers(1, 30), st.integers(1, 700), st.integers(1, 150), st.sampled_from([1, 3, 100]), st.booleans())
-def test_any_blocking_equals_brute_force_with_its_ties(queries, documents, k, spread, ascending):
-    random = np.random.default_rng(documents)
-    values = [random.integers(-spread, spread + 1, (count, 4)).astype(np.float32) for count in (queries, documents)]
-    values[1] = np.sort(values[1], axis=0) if ascending else values[1]
+def test_any_blocking_equals_brute_force_with_its_ties(query_count, document_count, k, spread, ascending):
+    random = np.random.default_rng(document_count)
+    queries = random.integers(-spread, spread + 1, (query_count, 4)).astype(np.float32)
+    documents = random.integers(-spread, spread + 1, (document_count, 4)).astype(np.float32)
+    if ascending:
+        documents = np.sort(documents, axis=0)
+
     with mock.patch.multiple(search, _SCORES={"cpu": (7, 128)}, _QUERY_BYTES=9000):
-        got = list(search.nearest(*map(in_memory, values), k, "cpu", lambda *_: None))
-    np.testing.assert_array_equal(got, brute_force(*values, k))
+        got = nearest(queries, documents, k, "cpu")
+
+    np.testing.assert_array_equal(got, brute_force(queries, documents, k))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
-    values = [np.random.default_rng(count).integers(-9, 9, (count, 16)).astype("f4") for count in (50, 200_001)]
-    got = list(search.nearest(*map(in_memory, values), 100, "cuda:0", lambda *_: None))
-    np.testing.assert_array_equal(got, brute_force(*values, 100))
+    queries = np.random.default_rng(50).integers(-9, 9, (50, 16)).astype("f4")
+    documents = np.random.default_rng(200_001).integers(-9, 9, (200_001, 16)).astype("f4")
+    got = nearest(queries, documents, 100, "cuda:0")
+    np.testing.assert_array_equal(got, brute_force(queries, documents, 100))
 
 
 def test_every_form_of_input_gives_the_same_lines(tmp_path, vectors):
     queries, documents = vectors
     wanted = expected(queries, documents, range(20), 5)
     assert {line["gold_in_top_5"] for line in wanted} == {True, False}
+
     torch.save(torch.tensor(queries).bfloat16(), tmp_path / "q.pt")
     np.save(tmp_path / "d16.npy", np.asfortranarray(documents, ">f2"))
     np.save(tmp_path / "p.npy", np.arange(20))
     np.savetxt(tmp_path / "p.csv", np.arange(20), header="positive")
     (tmp_path / "p.json").write_text(str(list(range(20))))
+
     for options in (
         {},
         {"queries": "q.pt", "documents": "d16.npy"},
-        *({"positives": f"p.{end}"} for end in ("npy", "csv", "json")),
+        {"positives": "p.npy"},
+        {"positives": "p.csv"},
+        {"positives": "p.json"},
     ):
-        assert mine(tmp_path, **options) == 0 and read_jsonl(tmp_path / "mined.jsonl") == wanted
+        assert mine(tmp_path, **options) == 0
+        assert read_jsonl(tmp_path / "mined.jsonl") == wanted
 
 
 def test_our_own_outputs_as_input(tmp_path, cohort, capsys):
@@ -93,10 +112,13 @@ def test_our_own_outputs_as_input(tmp_path, cohort, capsys):
     documents = torch.stack([torch.load(tmp_path / "cache" / "means" / f"{name}.pt") for name in names])
     (tmp_path / "p.txt").write_text("3.png\n" * len(queries))
     options = {"queries": "out/means/h5_files/s1.h5", "documents": "cache"}
+
     assert mine(tmp_path, **options) == 0
     assert read_jsonl(tmp_path / "mined.jsonl") == expected(queries, documents, [3] * len(queries), 5)
+
     (tmp_path / "cache" / "means" / "1.png.pt").unlink()
-    assert mine(tmp_path, **options) == 2 and "no embedding of '1.png'" in capsys.readouterr().err
+    assert mine(tmp_path, **options) == 2
+    assert "no embedding of '1.png'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -112,21 +134,20 @@ def test_our_own_outputs_as_input(tmp_path, cohort, capsys):
 )
 def test_wrong_input_is_named_and_leaves_no_file(tmp_path, vectors, capsys, name, content, message):
     np.save(tmp_path / name, content)
-    assert mine(tmp_path) == 2 and message in capsys.readouterr().err
+    assert mine(tmp_path) == 2
+    assert message in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["d.npy", "p.txt", "q.npy"]
 
 
 def test_memory_does_not_grow_with_the_documents(tmp_path):
     np.save(tmp_path / "q.npy", np.ones((1, 256), np.float32))
     (tmp_path / "p.txt").write_text("0")
-    options = {
-        name: tmp_path / f"{name[0]}.{end}"
-        for name, end in (("queries", "npy"), ("documents", "npy"), ("positives", "txt"), ("out", "jsonl"))
-    }
+
     peaks = []
     for count in (20_000, 400_000):
         np.save(tmp_path / "d.npy", np.ones((count, 256), np.float32))
-        status, _, peak = peak_megabytes("mine", *as_arguments(options))
+        status, _, peak = peak_megabytes("mine", *file_arguments(tmp_path))
         assert status == 0
         peaks.append(peak)
+
     assert peaks[1] < peaks[0] + 60

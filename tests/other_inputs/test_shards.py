@@ -14,7 +14,10 @@ from wsi_features.base.errors import RunError
 
 
 def copy(tmp_path, encoder=None, **options):
-    return embed("shards", encoder, **{"src": tmp_path / "src", "dest": tmp_path / "dest"} | options)[0]
+    """Copy the shards of `src` to `dest` with their embeddings, and return the outcomes."""
+    folders = {"src": tmp_path / "src", "dest": tmp_path / "dest"}
+    outcomes, _ = embed("shards", encoder, **folders | options)
+    return outcomes
 
 
 def test_webdataset_reads_the_embeddings_of_transformers(tmp_path):
@@ -25,7 +28,9 @@ def test_webdataset_reads_the_embeddings_of_transformers(tmp_path):
     with webdataset.TarWriter(str(tmp_path / "src" / "0.tar")) as writer:
         for number, size in enumerate([(400, 260), (230, 517)]):
             writer.write({"__key__": f"x.y/{number}", "jpg": encoded(tissue(*size), "JPEG"), "json": {"n": number}})
+
     copy(tmp_path, "dinov2_small")
+
     processor = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")
     network = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     read = list(webdataset.WebDataset(str(tmp_path / "dest" / "0.tar"), shardshuffle=False).decode("pil"))
@@ -38,32 +43,51 @@ def test_webdataset_reads_the_embeddings_of_transformers(tmp_path):
 
 
 def test_all_else_is_kept_byte_for_byte_and_bad_samples_are_reported(tmp_path):
-    picture, long = encoded(tissue(40, 30)), "é" * 120
-    members = {"README": b"r", "a.mask.png": b"m", "a.png": picture, "a.txt": b"", "b.png": b"junk", "c.txt": b"t"}
-    source = write_tar(tmp_path / "src" / "0.tar", members | {f"{long}.PNG": picture, "__meta__/x.json": b"{}"})
+    picture = encoded(tissue(40, 30))
+    long_key = "é" * 120
+    members = {
+        "README": b"r",
+        "a.mask.png": b"m",
+        "a.png": picture,
+        "a.txt": b"",
+        "b.png": b"junk",
+        "c.txt": b"t",
+        f"{long_key}.PNG": picture,
+        "__meta__/x.json": b"{}",
+    }
+    source = write_tar(tmp_path / "src" / "0.tar", members)
     options = {"src": source.parent, "dest": tmp_path / "dest", "encoder": model("means"), "key": "emb"}
-    for _ in range(2):
+
+    for _ in range(2):  # a run that skips the shard reports them too
         result = run("shards", *as_arguments(options), "--backend", "eager")
-        assert result.returncode == 0 and "0.tar: b: It is not an image" in result.stdout
-        assert "0.tar: c: It has no image" in result.stdout and "2 samples" in result.stdout
+        assert result.returncode == 0
+        assert "0.tar: b: It is not an image" in result.stdout
+        assert "0.tar: c: It has no image" in result.stdout
+        assert "2 samples" in result.stdout
+
     data = bytearray((tmp_path / "dest" / "0.tar").read_bytes())
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         names = archive.getnames()
         for member in reversed(archive.getmembers()):
             if member.name.endswith(".emb.npy"):
-                del data[member.offset : member.offset_data + 512]
-    assert names[3:5] == ["a.txt", "a.emb.npy"] and names[-2] == f"{long}.emb.npy"
+                del data[member.offset : member.offset_data + 512]  # its header, and its one block
+    assert names[3:5] == ["a.txt", "a.emb.npy"]
+    assert names[-2] == f"{long_key}.emb.npy"
     assert data.rstrip(b"\0") == source.read_bytes().rstrip(b"\0")
 
 
 def test_two_encoders_gzip_scratch_and_a_choice_of_image(tmp_path):
-    dark, light = (encoded(Image.new("RGB", (9, 9), (level,) * 3)) for level in (0, 255))
+    dark = encoded(Image.new("RGB", (9, 9), (0, 0, 0)))
+    light = encoded(Image.new("RGB", (9, 9), (255, 255, 255)))
     write_tar(tmp_path / "src" / "0.tar.gz", {"a.left.png": dark, "a.right.png": light}, "w:gz")
+
     (outcome,) = copy(tmp_path)
-    assert outcome.state == "failed" and "--image-key" in outcome.reason
+    assert outcome.state == "failed"
+    assert "--image-key" in outcome.reason
+
     outcomes = copy(tmp_path, [model("unresized"), model("small")], image_key="right.png", scratch=tmp_path / "fast")
     assert [outcome.state for outcome in outcomes] == ["done", "done"]
-    assert (tmp_path / "dest" / "0.tar.gz").read_bytes()[:2] == b"\x1f\x8b"
+    assert (tmp_path / "dest" / "0.tar.gz").read_bytes()[:2] == b"\x1f\x8b"  # gzip's mark
     members = read_tar(tmp_path / "dest" / "0.tar.gz")
     assert list(members)[2:] == ["a.unresized.npy", "a.small.npy"]
     assert np.load(io.BytesIO(members["a.unresized.npy"])).tolist() == [1, 1, 1]
@@ -72,7 +96,8 @@ def test_two_encoders_gzip_scratch_and_a_choice_of_image(tmp_path):
 def test_no_copy_appears_if_one_of_its_encoders_fails(tmp_path):
     write_tar(tmp_path / "src" / "0.tar", {"a.png": encoded(Image.new("RGB", (9, 9)))})
     outcomes = copy(tmp_path, [model("means"), model("nan_for_dark")])
-    assert [outcome.state for outcome in outcomes] == ["failed"] * 2 and not (tmp_path / "dest" / "0.tar").exists()
+    assert [outcome.state for outcome in outcomes] == ["failed"] * 2
+    assert not (tmp_path / "dest" / "0.tar").exists()
 
 
 @pytest.mark.parametrize("damage", ["cut in a member", "cut between members", "header", "empty"])
@@ -80,30 +105,37 @@ def test_a_damaged_shard_fails_alone(tmp_path, damage):
     write_tar(tmp_path / "src" / "good.tar", samples(2))
     path = write_tar(tmp_path / "src" / "bad.tar", samples(6))
     with tarfile.open(path) as archive:
-        member, data = archive.getmembers()[4], path.read_bytes()
-    path.write_bytes(
-        {
-            "cut in a member": data[: member.offset_data + 9],
-            "cut between members": data[: member.offset],
-            "header": data[: member.offset] + b"junk" + data[member.offset + 4 :],
-            "empty": b"",
-        }[damage]
-    )
+        member = archive.getmembers()[4]
+    data = path.read_bytes()
+    damaged = {
+        "cut in a member": data[: member.offset_data + 9],
+        "cut between members": data[: member.offset],
+        "header": data[: member.offset] + b"junk" + data[member.offset + 4 :],
+        "empty": b"",
+    }
+    path.write_bytes(damaged[damage])
+
     outcomes = {outcome.id: outcome for outcome in copy(tmp_path)}
-    assert outcomes["good.tar"].state == "done" and "is damaged" in outcomes["bad.tar"].reason
+
+    assert outcomes["good.tar"].state == "done"
+    assert "is damaged" in outcomes["bad.tar"].reason
     assert not (tmp_path / "dest" / "bad.tar").exists()
 
 
 def test_no_copy_that_holds_something_else_is_replaced_unasked(tmp_path):
     write_tar(tmp_path / "src" / "0.tar", samples(2))
     path = write_tar(tmp_path / "dest" / "0.tar", {"mine.txt": b"precious"})
-    assert "was not made with means" in copy(tmp_path)[0].reason and list(read_tar(path)) == ["mine.txt"]
+    assert "was not made with means" in copy(tmp_path)[0].reason
+    assert list(read_tar(path)) == ["mine.txt"]
+
     assert copy(tmp_path, overwrite=True)[0].state == "done"
     assert copy(tmp_path, model("small"), overwrite=True)[0].state == "done"
     assert "was not made with means" in copy(tmp_path)[0].reason
+
     write_tar(tmp_path / "src" / "0.tar", samples(3))
     assert "another shard" in copy(tmp_path, model("small"))[0].reason
     assert "already" in copy(tmp_path, model("small"), src=path, dest=tmp_path / "again")[0].reason
+
     with pytest.raises(RunError, match="would replace the originals"):
         copy(tmp_path, dest=tmp_path / "src", overwrite=True)
 
@@ -128,4 +160,5 @@ def test_memory_does_not_grow_with_the_shard(tmp_path):
         status, _, peak = peak_megabytes("shards", *as_arguments(options), "--overwrite")
         assert status == 0
         peaks.append(peak)
+
     assert peaks[1] < peaks[0] + 60
