@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from wsi_features.api.prediction import quick
-from wsi_features.api.prediction.keeping import keep_answers, write_left_out
 from wsi_features.api.prediction.planning import PredictionPlan
+from wsi_features.api.prediction.saving import keep_answers, write_left_out
 from wsi_features.api.progress import Logged
 from wsi_features.api.results import (
     Findings,
