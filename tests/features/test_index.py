@@ -20,11 +20,12 @@ def tiled(tmp_path):
     for number in range(3):
         write_slide(tmp_path / f"slide{number}.svs", section(1024 + 64 * number))
     (tmp_path / "list.csv").write_text("slide_id\nslide0\nslide1\nslide2\n")
-    extract(**(options := {"csv": tmp_path / "list.csv", "out": tmp_path / "out", "patch_size": 64}))
+    options = {"csv": tmp_path / "list.csv", "out": tmp_path / "out", "patch_size": 64}
+    extract(**options)
     return options
 
 
-def opened(log, *arguments):
+def count_opens(log, *arguments):
     """Count how often the kernel opened each file of slide1."""
     trace = ["strace", "-f", "--seccomp-bpf", "-z", "-e", "trace=openat,open", "-o", log]
     subprocess.run([*trace, *command(*arguments)], check=True, capture_output=True)
@@ -38,11 +39,15 @@ def states(out, capsys):
 
 @needs_strace
 def test_a_finished_slide_costs_no_open_and_work_on_it_few(tiled, tmp_path):
-    log, out = tmp_path / "trace", tiled["out"]
-    assert opened(log, "status", out) == opened(log, "extract", *extract_arguments(tiled)) == {}
+    log = tmp_path / "trace"
+    out = tiled["out"]
+    assert count_opens(log, "status", out) == {}
+    assert count_opens(log, "extract", *extract_arguments(tiled)) == {}
+
     for arguments in (["report", out], ["export", out, "--format=qupath", "--to", tmp_path / "q"]):
-        counts = opened(log, *arguments)
-        assert "h5_files/slide1.h5" in counts and max(counts.values()) <= 3, counts
+        counts = count_opens(log, *arguments)
+        assert "h5_files/slide1.h5" in counts
+        assert max(counts.values()) <= 3, counts
 
 
 @pytest.mark.parametrize(
@@ -54,7 +59,8 @@ def test_a_finished_slide_costs_no_open_and_work_on_it_few(tiled, tmp_path):
     ],
 )
 def test_a_change_is_noticed_though_the_size_and_time_are_kept(tiled, tmp_path, capsys, name, state):
-    before = (path := tmp_path / name).stat()
+    path = tmp_path / name
+    before = path.stat()
     path.write_bytes(bytes(before.st_size))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert states(tiled["out"], capsys) == ["done", state, "done"]
@@ -66,11 +72,18 @@ def test_a_spoilt_index_costs_only_time(tiled, tmp_path, capsys, harm):
     content = bytearray(index.read_bytes())
     write_slide(tmp_path / "slide2.svs", tissue(512, 512))
     patches = extract(**tiled, redo_changed=True)["slide2"].patches
+
     index.unlink()
-    content[len(content) // 2] ^= harm == "flip"
-    if harm == "folder":
+    if harm == "cut":
+        index.write_bytes(content[:50])
+    elif harm == "flip":
+        content[len(content) // 2] ^= 1
+        index.write_bytes(content)
+    elif harm == "folder":
         index.mkdir()
-    elif harm != "remove":
-        index.write_bytes(content[:50] if harm == "cut" else content)
+    elif harm == "stale":  # it describes slide2 as it was before
+        index.write_bytes(content)
+
     assert states(tiled["out"], capsys) == ["done"] * 3
-    assert extract(**tiled)["slide2"].patches == patches == 64
+    assert patches == 64
+    assert extract(**tiled)["slide2"].patches == patches

@@ -19,13 +19,22 @@ from wsi_features.store.presence import Presence
 HOUR = 3600
 
 
+def shift_time(path, seconds):
+    """Stamp the file as a clock would that is so many seconds ahead."""
+    moment = time.time() + seconds
+    os.utime(path, (moment, moment))
+
+
 def test_a_living_holder_keeps_its_claim_beyond_the_lease(tmp_path):
-    holder, other = Claims(tmp_path, 1), Claims(tmp_path, 1)
+    holder = Claims(tmp_path, 1)
+    other = Claims(tmp_path, 1)
     assert holder.take("a")
     for _ in range(8):
         assert not other.take("a")
         time.sleep(0.2)
-    assert is_claimed("a", live_claims(tmp_path)) and not is_claimed("b", live_claims(tmp_path))
+    assert is_claimed("a", live_claims(tmp_path))
+    assert not is_claimed("b", live_claims(tmp_path))
+
     holder.close()
     assert other.take("a")
     other.close()
@@ -34,24 +43,31 @@ def test_a_living_holder_keeps_its_claim_beyond_the_lease(tmp_path):
 
 def test_another_worker_may_remove_the_folder_at_any_moment(tmp_path):
     script = "import shutil, sys; print(flush=True)\nwhile True: shutil.rmtree(sys.argv[1], ignore_errors=True)"
-    claims, taken = Claims(tmp_path / "work" / "claims", 90), 0
+    claims = Claims(tmp_path / "work" / "claims", 90)
+    was_ever_taken = False
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "work"], stdout=subprocess.PIPE) as tidier:
         try:
             tidier.stdout.readline()
             deadline = time.monotonic() + 1
             while time.monotonic() < deadline:
-                taken += claims.take("a")
+                if claims.take("a"):
+                    was_ever_taken = True
                 claims.release("a")
         finally:
             tidier.kill()
-    assert taken and claims.take("a")
+
+    assert was_ever_taken
+    assert claims.take("a")
     claims.close()
 
 
 def test_a_killed_holder_is_replaced_at_once_even_before_it_is_reaped(tmp_path):
     script = (
-        "import pathlib, sys, time; from wsi_features.store.claims import Claims;"
-        "claims = Claims(pathlib.Path(sys.argv[1]), 90); print(claims.take('a'), flush=True); time.sleep(60)"
+        "import pathlib, sys, time\n"
+        "from wsi_features.store.claims import Claims\n"
+        "claims = Claims(pathlib.Path(sys.argv[1]), 90)\n"
+        "print(claims.take('a'), flush=True)\n"
+        "time.sleep(60)\n"
     )
     claims = Claims(tmp_path, 90)
     with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdout=subprocess.PIPE) as holder:
@@ -69,7 +85,8 @@ def test_a_lease_that_its_maker_never_signed_is_taken_over(tmp_path):
     (path,) = tmp_path.iterdir()
     claims.release("a")
     path.touch()
-    os.utime(path, (time.time() - 3 * HOUR,) * 2)
+    shift_time(path, -3 * HOUR)
+
     assert not claims.take("a")  # a host whose clock is behind may be signing it
     assert wait_until(lambda: claims.take("a"), 5)
     claims.close()
@@ -92,8 +109,11 @@ def lease_of_another_host(folder, seconds):
 
 def test_a_silent_hosts_claim_lapses_after_its_own_lease(tmp_path):
     lease_of_another_host(tmp_path, 0.5)
-    claims, began = Claims(tmp_path, 90), time.monotonic()
-    assert not claims.take("a") and "process 1 on node7" in long_wait("a", claims.holder("a"))
+    claims = Claims(tmp_path, 90)
+    began = time.monotonic()
+    assert not claims.take("a")
+    assert "process 1 on node7" in long_wait("a", claims.holder("a"))
+
     wait_until(lambda: claims.take("a"), 5)
     assert time.monotonic() - began >= 0.5
     claims.close()
@@ -111,8 +131,10 @@ def test_a_holder_that_was_replaced_leaves_the_new_lease_alone(tmp_path):
     sleeper = Claims(tmp_path, 1)
     sleeper.take("a")
     (path,) = tmp_path.iterdir()
-    path.write_bytes(new := Holder("node7", 1, "elsewhere", 90, "token").encoded())
-    time.sleep(0.4)
+    new = Holder("node7", 1, "elsewhere", 90, "token").encoded()
+    path.write_bytes(new)
+
+    time.sleep(0.4)  # long enough for a heartbeat
     sleeper.close()
     assert path.read_bytes() == new
 
@@ -121,8 +143,10 @@ def test_a_folder_that_an_earlier_release_left_stuck_finishes(cohort):
     work = cohort["out"] / ".work"
     for folder, unit_id in [("claims", "s0"), ("claims", "s1"), ("turn", "settings"), ("runs", "0123")]:
         (work / folder).mkdir(parents=True, exist_ok=True)
-        (path := work / folder / f"{digest(unit_id)[:20]}.90.lease").write_text("pid=1\nhost=node7\n")
-        os.utime(path, (time.time() - 600,) * 2)
+        path = work / folder / f"{digest(unit_id)[:20]}.90.lease"
+        path.write_text("pid=1\nhost=node7\n")
+        shift_time(path, -600)
+
     extract(**cohort)
     assert_clean_result(cohort)
 
@@ -141,7 +165,7 @@ def lustre_host(folder, hours, *unit_ids):
             path = self._path(unit_id)
             new = path.parent.with_name("renewed")  # so that no reader sees it with this host's time
             new.write_bytes(self._me.encoded())
-            os.utime(new, (time.time() + hours * HOUR,) * 2)
+            shift_time(new, hours * HOUR)
             new.replace(path)
 
     host = Skewed(folder, 90)
@@ -160,11 +184,12 @@ def test_a_host_whose_clock_is_hours_off_is_live_until_it_dies(tmp_path, quick_p
     ours = Claims(folder, 90)
     assert not ours.take("b")
     for live in (live_claims(folder), ours.live()):
-        assert is_claimed("a", live) and is_claimed("b", live)
+        assert is_claimed("a", live)
+        assert is_claimed("b", live)
     ours.close()
     assert len(list(folder.iterdir())) == 2
 
-    host._closed.set()
+    host._closed.set()  # it dies, without releasing anything
     host._heartbeat.join()
     assert live_claims(folder) == set()
     began = time.monotonic()

@@ -33,11 +33,13 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 
 
 def test_a_writer_whose_folder_is_tidied_away_writes_again(tmp_path):
-    tidied = []
+    is_first_try = True
 
     def write(file):
-        if not tidied:
-            tidied.append(shutil.rmtree(tmp_path / "staging"))
+        nonlocal is_first_try
+        if is_first_try:
+            is_first_try = False
+            shutil.rmtree(tmp_path / "staging")
         file.write(b"whole")
 
     publish(tmp_path / "a", write, tmp_path / "staging")
@@ -52,6 +54,7 @@ def test_published_files_follow_the_umask(tmp_path):
 
 def test_a_large_files_fingerprint_covers_both_ends(tmp_path):
     body = bytes(3 << 20)
-    for name, data in {"a": b"0" + body + b"0", "b": b"1" + body + b"0", "c": b"0" + body + b"1"}.items():
-        (tmp_path / name).write_bytes(data)
+    (tmp_path / "a").write_bytes(b"0" + body + b"0")
+    (tmp_path / "b").write_bytes(b"1" + body + b"0")
+    (tmp_path / "c").write_bytes(b"0" + body + b"1")
     assert len({fingerprint(tmp_path / name) for name in "abc"}) == 3

@@ -25,7 +25,7 @@ def stale(path=None):
 
 
 class Nfs:
-    """It counts the operations under a folder, and makes the one with that number fail."""
+    """A mock file system that records the operations under `folder`, and fails the one whose index is `number`."""
 
     def __init__(self, folder, number=None):
         self.folder = str(folder)
@@ -68,12 +68,16 @@ class Nfs:
     def opener(self, real):
         def open_file(path, mode="r", *arguments, **keywords):
             file = real(path, mode, *arguments, **keywords)
-            return StaleFile(file, self) if "b" in mode and str(path).startswith(self.folder) else file
+            if "b" in mode and str(path).startswith(self.folder):
+                return StaleFile(file, self)
+            return file
 
         return open_file
 
 
 class StaleFile:
+    """An open file whose reads and writes count as operations of the `Nfs`."""
+
     def __init__(self, file, nfs):
         self._file = file
         self._nfs = nfs
@@ -99,7 +103,7 @@ class StaleFile:
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    """The options of a small run that tiles and saves parts, and that run's operations when nothing goes wrong."""
+    """The options of a small run that tiles and saves parts, and its output and operations when nothing goes wrong."""
     cohort = make_cohort(tmp_path_factory.mktemp("stale"), [256])
     options = {"csv": cohort["csv"], "patch_size": 64, "mpp": 0.5, "batch_size": 8, "checkpoint_seconds": 0}
     with Nfs(cohort["out"]).mounted() as nfs:
@@ -119,17 +123,21 @@ def assert_survives(study, out, numbers):
 
 
 def test_each_kind_of_operation_may_go_stale(study, tmp_path):
+    _, _, operations = study
     numbers = {}
-    for number, (name, _) in enumerate(study[2]):
+    for number, (name, _) in enumerate(operations):
         numbers.setdefault(name, []).append(number)
     assert {"stat", "open", "read", "write", "fsync", "close", "replace", "link", "scandir", "h5py"} <= set(numbers)
-    choose = random.Random(0).choice
-    assert_survives(study, tmp_path / "out", [choose(found) for found in numbers.values()])
+
+    generator = random.Random(0)
+    one_of_each_kind = [generator.choice(of_one_kind) for of_one_kind in numbers.values()]
+    assert_survives(study, tmp_path / "out", one_of_each_kind)
 
 
 @pytest.mark.slow
 def test_every_operation_may_go_stale(study, tmp_path):
-    assert_survives(study, tmp_path / "out", range(len(study[2])))
+    _, _, operations = study
+    assert_survives(study, tmp_path / "out", range(len(operations)))
 
 
 def test_a_slide_whose_parts_are_swept_away_is_done_again(study, tmp_path, monkeypatch):
@@ -145,7 +153,8 @@ def test_a_slide_whose_parts_are_swept_away_is_done_again(study, tmp_path, monke
 
     monkeypatch.setattr(Parts, "segments", segments_after_sweep)
     assert extract(**options, out=tmp_path)["s0"].state == "done"
-    assert swept and work_files(tmp_path) == []
+    assert swept
+    assert work_files(tmp_path) == []
     assert_same_outputs(tmp_path / "means", reference / "means")
 
 

@@ -21,7 +21,11 @@ OLDER_MODELS = ["study_0_3/model", "study_0_4/model", "study_0_5/model"]
 
 
 def snapshot(folder):
-    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+    states = {}
+    for path in folder.rglob("*"):
+        content = path.read_bytes() if path.is_file() else None
+        states[path] = (path.stat().st_mtime_ns, content)
+    return states
 
 
 @pytest.mark.parametrize("sample", OLDER_MODELS)
@@ -63,8 +67,10 @@ def test_a_lone_table_of_answers_belongs_only_to_the_model_that_made_it(tmp_path
     before = snapshot(tmp_path)
     log = AnswerLog.read(ModelFolder(folder), read_trained(SAMPLES / "study_0_5/model"))
     assert sorted(answer.name for answer in log.answers) == ["p0", "p1", "p2", "p3"]
-    assert all(answer.rows[0]["encoder"] == "tiny" for answer in log.answers)
-    assert all(row["label"] is None for answer in log.answers for row in answer.rows)
+    for answer in log.answers:
+        assert answer.rows[0]["encoder"] == "tiny"
+        assert all(row["label"] is None for row in answer.rows)
+
     with pytest.raises(RunError, match="answers of another model"):
         AnswerLog.read(ModelFolder(folder), read_trained(TODAY))
     assert snapshot(tmp_path) == before
@@ -81,7 +87,7 @@ def test_a_covariate_without_a_range_gets_one_from_the_folds():
         {"mean": np.array([0.5, 0.5, 64, 2]), "deviation": np.array([0.5, 0.5, 10, 1])},
     ]
     _, age, size = migration.covariates_with_ranges(covariates, folds)
-    assert (age["low"], age["high"]) == (35, 89)
+    assert (age["low"], age["high"]) == (35, 89)  # 2.5 deviations below the lower mean, and above the higher
     assert (size["low"], size["high"]) == (1, 3)
 
 

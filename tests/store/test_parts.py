@@ -13,10 +13,10 @@ ROWS = np.arange(COUNT * 3, dtype=np.float32).reshape(COUNT, 3)
 
 
 def advance(parts, stop, lost=()):
+    """Add the rows up to `stop`, but for the `lost` ones."""
     positions = np.array([position for position in range(parts.covered, stop) if position not in lost], np.int64)
-    parts.append(
-        stop, positions, ROWS[positions], {position: f"lost {position}" for position in lost if position < stop}
-    )
+    losses = {position: f"lost {position}" for position in lost if position < stop}
+    parts.append(stop, positions, ROWS[positions], losses)
 
 
 @given(
@@ -34,6 +34,7 @@ def test_two_writers_killed_at_any_time_leave_every_row_once(lost, steps):
                 writers[who].seal()
             elif action == "kill":
                 writers[who] = Parts(Path(name), "key")
+
         last = Parts(Path(name), "key")
         advance(last, COUNT, lost)
         kept = np.array(sorted(set(range(COUNT)) - lost))
@@ -48,6 +49,7 @@ def test_a_damaged_part_is_computed_again(tmp_path, harm):
     for stop in (10, 20, 30):
         advance(parts, stop)
         parts.seal()
+
     path = tmp_path / "key.10-20.part"
     path.write_bytes(harm(path.read_bytes()))
     assert Parts(tmp_path, "key").covered == 10
@@ -57,4 +59,5 @@ def test_parts_for_other_inputs_are_not_used(tmp_path):
     parts = Parts(tmp_path, "key")
     advance(parts, 10)
     parts.seal()
-    assert (Parts(tmp_path, "key").covered, Parts(tmp_path, "other").covered) == (10, 0)
+    assert Parts(tmp_path, "key").covered == 10
+    assert Parts(tmp_path, "other").covered == 0

@@ -11,15 +11,18 @@ def test_a_copy_waits_for_room_and_keeps_its_companions(tmp_path):
     files = [tmp_path / "a.mrxs", tmp_path / "a" / "Data0.dat"]
     for file in files:
         file.write_bytes(b"x" * 30)
-    scratch = Scratch(tmp_path / "scratch", 100)
+    scratch = Scratch(tmp_path / "scratch", capacity=100)  # room for one copy of the 60 bytes
     first = scratch.copy("one", files)
     assert (first.parent / "a" / "Data0.dat").read_bytes() == b"x" * 30
+
     with ThreadPoolExecutor(1) as pool:
         second = pool.submit(scratch.copy, "two", files)
         with pytest.raises(TimeoutError):
             second.result(0.3)
         scratch.release("one")
-        assert second.result(5).exists() and not first.exists()
+        assert second.result(5).exists()
+        assert not first.exists()
+
     scratch.close()
     assert list((tmp_path / "scratch").iterdir()) == []
 

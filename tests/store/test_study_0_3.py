@@ -29,18 +29,20 @@ def study(tmp_path, monkeypatch):
 
 
 def test_it_opens():
-    found = load_features(GRID, "s0")
-    np.testing.assert_allclose(found.class_shares["Tumor"], found.coords[:, 0] < 128)
-    assert found.tissue_share.shape == found.sharpness.shape == (len(found.features),)
-    np.testing.assert_allclose(
-        load_vectors(GRID, "mean", by="case_id").loc["p0"], found.features.mean(axis=0), atol=1e-5
-    )
-    assert (
-        main(["report", "out"]) == main(["export", "out", "--format", "qupath", "--model", "model", "--to", "e"]) == 0
-    )
+    slide = load_features(GRID, "s0")
+    np.testing.assert_allclose(slide.class_shares["Tumor"], slide.coords[:, 0] < 128)
+    assert slide.tissue_share.shape == (len(slide.features),)
+    assert slide.sharpness.shape == (len(slide.features),)
+
+    vectors = load_vectors(GRID, "mean", by="case_id")
+    np.testing.assert_allclose(vectors.loc["p0"], slide.features.mean(axis=0), atol=1e-5)
+
+    assert main(["report", "out"]) == 0
     assert "tiny.py:tiny" in Path(GRID, "report.html").read_text()
-    measured = json.loads(Path("e/32px_1mpp/s0.geojson").read_text())["features"][0]["properties"]["measurements"]
-    assert {"attention_model", "attention_clam"} <= measured.keys()
+
+    assert main(["export", "out", "--format", "qupath", "--model", "model", "--to", "e"]) == 0
+    tiles = json.loads(Path("e/32px_1mpp/s0.geojson").read_text())["features"]
+    assert {"attention_model", "attention_clam"} <= tiles[0]["properties"]["measurements"].keys()
 
 
 def test_everything_counts_as_done(caplog):
@@ -49,15 +51,17 @@ def test_everything_counts_as_done(caplog):
         *aggregate("out", by="case_id"),
         *aggregate("out", "clam", weights="clam.safetensors"),
     ]
-    assert len(outcomes) == 24 and all(outcome.skipped for outcome in outcomes)
+    assert len(outcomes) == 24
+    assert all(outcome.skipped for outcome in outcomes)
     assert main(["verify", "out", "--recompute", "4"]) == 0
+
     before = pd.read_csv("model/predictions.csv")
     with caplog.at_level("INFO"):
-        np.testing.assert_allclose(train(GRID, "label", "model", **TRAIN).predictions.p_b, before.p_b)
+        after = train(GRID, "label", "model", **TRAIN).predictions
+    np.testing.assert_allclose(after.p_b, before.p_b)
     assert caplog.text.count("is done already") == 4
 
 
 def test_its_models_predict_as_they_did():
-    np.testing.assert_allclose(
-        predict("model", "out", "new").predictions.p_b, pd.read_csv("predicted.csv").p_b, atol=1e-4
-    )
+    predictions = predict("model", "out", "new").predictions
+    np.testing.assert_allclose(predictions.p_b, pd.read_csv("predicted.csv").p_b, atol=1e-4)

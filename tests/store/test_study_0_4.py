@@ -34,21 +34,25 @@ def test_everything_counts_as_done(caplog):
         *extract(csv="slides.csv", annotations="drawn", out="out", mpp=0.5, no_pt=True, **ENCODER),
         *aggregate("out", inside="drawn:Background"),
     ]
-    assert len(outcomes) == 8 and all(outcome.skipped for outcome in outcomes)
+    assert len(outcomes) == 8
+    assert all(outcome.skipped for outcome in outcomes)
+
     before = pd.read_csv("model/predictions.csv")
     with caplog.at_level("INFO"):
-        np.testing.assert_allclose(train("out", "label", "model", **TRAIN).predictions.p_tumour, before.p_tumour)
+        after = train("out", "label", "model", **TRAIN).predictions
+    np.testing.assert_allclose(after.p_tumour, before.p_tumour)
     assert caplog.text.count("is done already") == 6
 
 
 def test_its_models_predict_as_they_did():
-    found = predict("model/model.safetensors", "out", "new", clinical="patients.csv").predictions
-    found = found.sort_values(["encoder", "model", "case_id"])
-    assert list(found.prediction) == list(pd.read_csv("predicted.csv").prediction)
+    expected = pd.read_csv("predicted.csv")
+    predictions = predict("model/model.safetensors", "out", "new", clinical="patients.csv").predictions
+    predictions = predictions.sort_values(["encoder", "model", "case_id"])
+    assert list(predictions.prediction) == list(expected.prediction)
     columns = ["p_tumour", "distance"]
-    np.testing.assert_allclose(found[columns].astype(float), pd.read_csv("predicted.csv")[columns], atol=1e-3)
+    np.testing.assert_allclose(predictions[columns].astype(float), expected[columns], atol=1e-3)
 
 
 def test_a_models_file_still_leads_from_a_slide_to_its_answer():
-    found = predict("survival.safetensors", "s3.svs", "new", **ENCODER).predictions
-    assert found.prediction.item() == pytest.approx(pd.read_csv("risks.csv").prediction[3], rel=1e-3)
+    predictions = predict("survival.safetensors", "s3.svs", "new", **ENCODER).predictions
+    assert predictions.prediction.item() == pytest.approx(pd.read_csv("risks.csv").prediction[3], rel=1e-3)

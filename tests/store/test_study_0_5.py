@@ -22,12 +22,14 @@ def study(tmp_path, monkeypatch):
 
 
 def answers(folder, column):
-    return pd.read_csv(Path(folder, "predictions.csv")).set_index(["encoder", "model", "case_id"])[column].sort_index()
+    table = pd.read_csv(Path(folder, "predictions.csv"))
+    return table.set_index(["encoder", "model", "case_id"])[column].sort_index()
 
 
 def test_its_slides_count_as_done():
     outcomes = extract(csv="slides.csv", annotations="drawn", out="out", mpp=0.5, no_pt=True, **ENCODER)
-    assert len(outcomes) == 4 and all(outcome.skipped for outcome in outcomes)
+    assert len(outcomes) == 4
+    assert all(outcome.skipped for outcome in outcomes)
     assert main(["verify", "out"]) == 0
 
 
@@ -60,6 +62,7 @@ def test_its_answers_stay_when_one_is_asked_for_again(model, stored, column):
 def test_its_study_files_run_without_fitting_again(model, column):
     before = answers(model, column)
     folds = {path: load_file(path) for path in Path(model).glob("models/**/fold_*")}
+
     assert main(["run", f"{model}/study.toml"]) == 0
     np.testing.assert_allclose(answers(model, column), before, atol=1e-6)
     assert len(folds) == 6

@@ -45,24 +45,32 @@ def export(out, name, *options):
     return out.parent / name
 
 
+def bounds_of_each(geojson):
+    return shapely.bounds(shapely.get_parts(shapely.from_geojson(geojson)))
+
+
 def test_parquet_and_anndata(out):
-    found, table = load_features(out, "a.1"), pd.read_parquet(path := export(out, "parquet") / "a.1.parquet")
-    np.testing.assert_array_equal(np.stack(table.features), found.features)
-    np.testing.assert_array_equal(
-        table[["x", "y", "share_In/situ"]], np.column_stack([found.coords, found.class_shares["In/situ"]])
-    )
+    stored = load_features(out, "a.1")
+    path = export(out, "parquet") / "a.1.parquet"
+    table = pd.read_parquet(path)
+    np.testing.assert_array_equal(np.stack(table.features), stored.features)
+    np.testing.assert_array_equal(table[["x", "y"]], stored.coords)
+    np.testing.assert_array_equal(table["share_In/situ"], stored.class_shares["In/situ"])
     assert set(table.slide_id) == {"a.1"}
+
     written = path.stat().st_mtime_ns
     path.with_name("b.parquet").write_bytes(b"")
-    assert len(pd.read_parquet(export(out, "parquet") / "b.parquet")) == 32 and path.stat().st_mtime_ns == written
+    assert len(pd.read_parquet(export(out, "parquet") / "b.parquet")) == 32
+    assert path.stat().st_mtime_ns == written
 
     table = anndata.read_h5ad(export(out, "anndata") / "a.1.h5ad")
-    np.testing.assert_array_equal(table.X, found.features)
-    np.testing.assert_array_equal(table.obsm["spatial"], found.coords + 64)
-    np.testing.assert_array_equal(table.obs.sharpness, found.sharpness)
+    np.testing.assert_array_equal(table.X, stored.features)
+    np.testing.assert_array_equal(table.obsm["spatial"], stored.coords + 64)  # the centres
+    np.testing.assert_array_equal(table.obs.sharpness, stored.sharpness)
     tiles = (out.parent / "anndata/tiles/a.1.geojson").read_text()
-    np.testing.assert_array_equal(shapely.bounds(shapely.get_parts(shapely.from_geojson(tiles)))[:, :2], found.coords)
-    assert table.uns["spatialdata_attrs"]["instance_key"] == "tile_id" and "share_In\uff0fsitu" in table.obs
+    np.testing.assert_array_equal(bounds_of_each(tiles)[:, :2], stored.coords)
+    assert table.uns["spatialdata_attrs"]["instance_key"] == "tile_id"
+    assert "share_In\N{FULLWIDTH SOLIDUS}situ" in table.obs
 
 
 def test_each_scene_gets_a_file_of_its_own_for_qupath(tmp_path):
@@ -78,89 +86,98 @@ def test_each_scene_gets_a_file_of_its_own_for_qupath(tmp_path):
 def test_qupath(out, tmp_path):
     (tmp_path / "own.py").write_text(USER_METHODS)
     aggregate(out, f"{tmp_path}/own.py:leftmost")
-    found, text = load_features(out, "a.1"), (export(out, "qupath") / "a.1.geojson").read_text()
-    np.testing.assert_array_equal(
-        shapely.bounds(shapely.get_parts(shapely.from_geojson(text))), np.hstack([found.coords, found.coords + 128])
-    )
-    table = pd.DataFrame(item["properties"]["measurements"] for item in json.loads(text)["features"])
-    assert table.attention_leftmost.tolist() == list(range(31)) and table.cluster.between(1, 8).all()
-    np.testing.assert_allclose(table["share_In/situ"], found.class_shares["In/situ"])
+    stored = load_features(out, "a.1")
+    text = (export(out, "qupath") / "a.1.geojson").read_text()
+    np.testing.assert_array_equal(bounds_of_each(text), np.hstack([stored.coords, stored.coords + 128]))
+
+    table = pd.DataFrame(tile["properties"]["measurements"] for tile in json.loads(text)["features"])
+    assert table.attention_leftmost.tolist() == list(range(31))  # of 32 patches, one is damaged
+    assert table.cluster.between(1, 8).all()
+    np.testing.assert_allclose(table["share_In/situ"], stored.class_shares["In/situ"])
 
 
 def test_qupaths_patches_count_from_the_scan(tmp_path):
-    extract(csv=(slide := write_scn(tmp_path / "a.scn", tissue(512, 512), (1024, 2048))), out=tmp_path / "out")
-    assert shapely.from_geojson((export(tmp_path / "out", "qupath") / "a.geojson").read_text()).bounds == (
-        0,
-        0,
-        512,
-        512,
-    )
+    slide = write_scn(tmp_path / "a.scn", tissue(512, 512), (1024, 2048))
+    extract(csv=slide, out=tmp_path / "out")
+    text = (export(tmp_path / "out", "qupath") / "a.geojson").read_text()
+    assert shapely.from_geojson(text).bounds == (0, 0, 512, 512)
+
     slide.unlink()
-    assert (
-        "where QuPath counts from"
-        in run("export", tmp_path / "out", "--format", "qupath", "--to", tmp_path / "e").stdout
-    )
+    result = run("export", tmp_path / "out", "--format", "qupath", "--to", tmp_path / "e")
+    assert "where QuPath counts from" in result.stdout
 
 
 def test_pictures_as_files_and_as_shards(out, tmp_path):
-    found, slide = load_features(out, "a.1"), tmp_path / "slides/a.1.svs"
+    stored = load_features(out, "a.1")
+    slide = tmp_path / "slides/a.1.svs"
     files = {path.stem: Image.open(path) for path in (export(out, "patches") / "a.1").iterdir()}
-    assert set(files) == {f"{x}_{y}" for x, y in found.coords}
+    assert set(files) == {f"{x}_{y}" for x, y in stored.coords}
     np.testing.assert_array_equal(files["640_768"], read_region(slide, (640, 768), 0, 128).convert("RGB"))
+
     run("export", out, "--format", "patches", "--shards", "--to", tmp_path / "shards")
     samples = list(webdataset.WebDataset(str(tmp_path / "shards/a.1.tar"), shardshuffle=False))
     assert len(samples) == 31
     for sample in samples:
-        np.testing.assert_array_equal(
-            Image.open(io.BytesIO(sample["png"])), files["{x}_{y}".format(**json.loads(sample["json"]))]
-        )
+        place = json.loads(sample["json"])
+        picture = Image.open(io.BytesIO(sample["png"]))
+        np.testing.assert_array_equal(picture, files[f"{place['x']}_{place['y']}"])
+
     run("tile", tmp_path / "slides/b.svs", "--out", tmp_path / "tiled" / "out")
-    assert len(list(export(tmp_path / "tiled/out", "patches", "--image-format", "jpg").glob("b/*.jpg"))) == 8
+    pictures = export(tmp_path / "tiled/out", "patches", "--image-format", "jpg")
+    assert len(list(pictures.glob("b/*.jpg"))) == 8
 
 
 def test_a_notebook_gets_pictures_heatmaps_and_tables(out, tmp_path):
-    found = load_features(out, "a.1")
-    np.testing.assert_array_equal(
-        found.picture(-1), read_region(tmp_path / "slides/a.1.svs", found.coords[-1], 0, 128).convert("RGB")
-    )
-    picture = found.heatmap(np.where(found.coords[:, 0] == 640, np.nan, found.coords[:, 0]), opacity=1)
-    assert [picture.getpixel((x // 2, 280)) for x in (570, 1470)] == [(68, 1, 84), (253, 231, 37)]
+    stored = load_features(out, "a.1")
+    expected = read_region(tmp_path / "slides/a.1.svs", stored.coords[-1], 0, 128).convert("RGB")
+    np.testing.assert_array_equal(stored.picture(-1), expected)
+
+    xs = stored.coords[:, 0]
+    picture = stored.heatmap(np.where(xs == 640, np.nan, xs), opacity=1)  # at half the slide's size
+    assert picture.getpixel((570 // 2, 280)) == (68, 1, 84)  # viridis begins with violet
+    assert picture.getpixel((1470 // 2, 280)) == (253, 231, 37)  # and ends with yellow
     assert len(set(picture.getpixel((350, 280)))) == 1  # the slide, in grey
     with pytest.raises(wsi_features.WsiFeaturesError, match="2 values for 31 patches"):
-        found.heatmap([1, 2])
+        stored.heatmap([1, 2])
+
     outcomes = aggregate(out)
-    assert (
-        re.search(r"id +encoder +state +patches\n *a.1 +means/mean +done +31", repr(outcomes))
-        and "<table" in outcomes._repr_html_()
-    )
+    assert re.search(r"id +encoder +state +patches\n *a.1 +means/mean +done +31", repr(outcomes))
+    assert "<table" in outcomes._repr_html_()
 
 
 def test_extract_takes_a_table_some_paths_or_one_slide(out, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = pd.DataFrame({"path": ["slides/b.svs"], "label": ["Zürich, 1"]}, pd.Index(["007"], name="slide_id"))
-    ways = {"007": {"csv": table}, "a.1 b": {"csv": sorted(tmp_path.glob("slides/*"))}, "b": {"slides": "slides/b.svs"}}
-    for number, (ids, given) in enumerate(ways.items()):
-        outcomes = extract(**given, out=f"out{number}", patch_size=128)
-        assert {name: item.state for name, item in outcomes.items()} == dict.fromkeys(ids.split(), "done")
+    ways = [
+        ({"csv": table}, ["007"]),
+        ({"csv": sorted(tmp_path.glob("slides/*"))}, ["a.1", "b"]),
+        ({"slides": "slides/b.svs"}, ["b"]),
+    ]
+    for number, (options, slide_ids) in enumerate(ways):
+        outcomes = extract(**options, out=f"out{number}", patch_size=128)
+        assert {name: outcome.state for name, outcome in outcomes.items()} == dict.fromkeys(slide_ids, "done")
     assert wsi_features.BagDataset("out0", label="label").classes == ["Zürich, 1"]
+
+    arguments = extract_arguments({"out": "each", "patch_size": 128})
     for name in ("a.1", "b"):  # as a workflow manager would
-        assert (
-            run("extract", f"slides/{name}.svs", *extract_arguments({"out": "each", "patch_size": 128})).returncode == 0
-        )
+        assert run("extract", f"slides/{name}.svs", *arguments).returncode == 0
     assert "2 done" in run("status", "each").stdout
 
 
 def test_a_run_is_recorded_once_and_only_if_it_did_something(tmp_path):
     cohort = make_cohort(tmp_path, [200] * 6)
-    assert (
-        run("extract", *extract_arguments(cohort, workers=2)).returncode
-        == run("extract", *extract_arguments(cohort)).returncode
-        == 0
-    )
-    (record,) = (json.loads(path.read_text()) for path in cohort["out"].glob("means/runs/*"))
-    assert record["command"].endswith("--workers 2") and record["libraries"]["numpy"] == np.__version__
-    assert record["wsi_features"] == wsi_features.__version__ and "CPU" in record["device"].upper()
+    assert run("extract", *extract_arguments(cohort, workers=2)).returncode == 0
+    assert run("extract", *extract_arguments(cohort)).returncode == 0
+
+    (record_path,) = cohort["out"].glob("means/runs/*")
+    record = json.loads(record_path.read_text())
+    assert record["command"].endswith("--workers 2")
+    assert record["libraries"]["numpy"] == np.__version__
+    assert record["wsi_features"] == wsi_features.__version__
+    assert "CPU" in record["device"].upper()
+
     for path in tmp_path.glob("*.svs"):
         path.unlink()
-    said = run("verify", cohort["out"]).stdout
-    assert said.count("Its slide is not there") == 1 and "s0, s1, s2, s3, s4, s5" in said
+    output = run("verify", cohort["out"]).stdout
+    assert output.count("Its slide is not there") == 1
+    assert "s0, s1, s2, s3, s4, s5" in output

@@ -14,14 +14,15 @@ from wsi_features.store.exclusions import add_exclusions, read_exclusions
 
 
 def cli(*words):
-    return main(list(map(str, words)))
+    return main([str(word) for word in words])
 
 
 @pytest.fixture
 def out(tmp_path):
     """Eight slides of four patients. s0 and s7 have too little tissue."""
     random = np.random.default_rng(0)
-    bags = {f"s{number}": random.normal(size=(2 if number in (0, 7) else 30, 8)) for number in range(8)}
+    patch_counts = [2, 30, 30, 30, 30, 30, 30, 2]
+    bags = {f"s{number}": random.normal(size=(count, 8)) for number, count in enumerate(patch_counts)}
     forge_features(tmp_path / "out", "resnet18", bags, {"case_id": [f"p{number // 2}" for number in range(8)]})
     return tmp_path / "out"
 
@@ -29,10 +30,12 @@ def out(tmp_path):
 def test_a_slide_is_left_out_shown_and_taken_back(out, capsys):
     assert cli("exclude", out / "resnet18", "s1", "s2.svs", "--reason", "folded") == 0
     assert Cohort(out).slide_ids == ["s0", "s3", "s4", "s5", "s6", "s7"]
+
     capsys.readouterr()
     assert cli("status", out, "--json") == 0
     rows = json.loads(capsys.readouterr().out)
     assert {row["slide_id"] for row in rows if row["excluded"] == "folded"} == {"s1", "s2"}
+
     assert wsi_features.exclude(out, "s1", undo=True) == {"s1": "folded"}
     assert read_exclusions(out) == {"s2": "folded"}
 
@@ -60,9 +63,11 @@ def test_another_tools_folder_counts_at_each_level(tmp_path):
         with h5py.File(inner / f"{name}.h5", "w") as file:
             file["features"] = np.ones((4, 8), np.float32)
             file["coords"] = np.arange(8).reshape(4, 2) * 256
+
     wsi_features.exclude(tmp_path / "job", "a", reason="ink")
     wsi_features.exclude(inner, pd.DataFrame({"slide_id": ["b"], "reason": ["folds"]}))
-    assert Cohort(inner).slide_ids == Cohort(tmp_path / "job").slide_ids == ["c"]
+    assert Cohort(inner).slide_ids == ["c"]
+    assert Cohort(tmp_path / "job").slide_ids == ["c"]
 
 
 def test_the_flags_go_to_exclude_and_edits_are_kept(out):
@@ -70,10 +75,12 @@ def test_the_flags_go_to_exclude_and_edits_are_kept(out):
     assert cli("exclude", out, out / "flags.csv") == 0
     assert read_exclusions(out) == {"s0": "little tissue", "s7": "little tissue"}
     assert cli("exclude", out, out / "flags.csv", "--undo") == 0
+
     edited = "\ufeffslide_id;reason;details\r\ns0;ink, mostly;\r\ns3;;\r\n;;\r\n".encode()
     (out / "flags.csv").write_bytes(edited)
     assert cli("exclude", out, out / "flags.csv", "--reason", "by eye") == 0
     assert read_exclusions(out) == {"s0": "ink, mostly", "s3": "by eye"}
+
     assert cli("report", out) == 0
     assert (out / "flags.csv").read_bytes() == edited
     assert pd.read_csv(out / "flags-2.csv").slide_id.tolist() == ["s7"]

@@ -23,17 +23,18 @@ LINEAR = ["--label=label", "--model=linear", "--folds=2"]
 
 
 def cli(*words):
-    return main(list(map(str, words)))
+    return main([str(word) for word in words])
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def finished_study(tmp_path_factory):
     root = tmp_path_factory.mktemp("forget")
     slides = SLIDES | {"eve_1": "P-eve"}
     for seed, name in enumerate(slides):
         write_slide(root / f"{name}.svs", tissue(512, 512, seed))
     columns = {"slide_id": list(slides), "case_id": list(slides.values()), "label": list("xxxxyyy")}
     pd.DataFrame(columns | {"surname": "Quimby"}).to_csv(root / "list.csv", index=False)
+
     out = root / "out"
     extract(csv=root / "list.csv", out=out, grid=["128@0.5"])
     aggregate(out)
@@ -49,32 +50,39 @@ def made(tmp_path_factory):
 
 
 @pytest.fixture
-def out(made, tmp_path):
-    return shutil.copytree(made, tmp_path / "out", symlinks=True)
+def out(finished_study, tmp_path):
+    return shutil.copytree(finished_study, tmp_path / "out", symlinks=True)
 
 
 def holding(root, word):
-    found = []
+    """List the paths under `root` that have the word in their name or their content."""
+    paths = []
     for path in root.rglob("*"):
         content = path.read_bytes() if path.is_file() else b""
-        if word in path.name or word.encode() in (gzip.decompress(content) if path.suffix == ".gz" else content):
-            found.append(str(path.relative_to(root)))
-    return found
+        if path.suffix == ".gz":
+            content = gzip.decompress(content)
+        if word in path.name or word.encode() in content:
+            paths.append(str(path.relative_to(root)))
+    return paths
 
 
 def test_no_byte_is_left_and_the_model_is_out_of_date(out, capsys):
     (out / "answers/.0123456789abcdef.tmp").write_text("anna_1")
     encoder = next(out.glob("*/*/recipe.json")).parent
     others = [name for name in holding(out, "bob_1") if "bob_1" in name]
+
     assert cli("forget", encoder, "P-anna") == 0
-    assert holding(out, "anna_") == holding(out, "P-anna") == []
+    assert holding(out, "anna_") == []
+    assert holding(out, "P-anna") == []
     assert all((out / name).exists() for name in others)
+
     model = out / "models/first"
     assert len(pd.read_csv(model / "predictions.csv")) == 5
     cli("status", model / "study.toml")
     assert "has been withdrawn" in capsys.readouterr().out
     assert cli("predict", model / "model.safetensors", out, "--to", out / "new") == 2
     assert "withdrawn" in capsys.readouterr().err
+
     assert cli("train", out, *LINEAR, "--to", model) == 0
     assert cli("predict", model, out, "--to", out / "new") == 0
 
@@ -102,6 +110,7 @@ def test_what_is_not_theirs_stays(out):
     log.parent.mkdir()
     kept = "[2/7] 55 done: 5 patches in 0.5 s\n[3/7] bob_1_b done: 7 patches\n"
     log.write_text(f"[1/7] 5 done: 9 patches\n{kept}[4/7] bob_1 done: 3 patches\n")
+
     assert cli("forget", out, "7", "P-bob") == 0
     assert log.read_text() == kept
     assert json.loads(run.read_text())["command"] == "extract (forgotten) --mpp 0.5 --limit 5"
@@ -115,6 +124,7 @@ def test_a_silent_run_is_not_taken_for_dead_and_her_own_file_is_listed(out, caps
     os.utime(next(out.glob(".work/claims/*.lease")), (0, 0))
     assert cli("forget", out, "P-anna") == 2
     claims.close()
+
     (out / "notes.txt").write_text("Ask about anna_2.")
     assert cli("forget", out, "P-anna") == 1
     assert "notes.txt" in capsys.readouterr().out
@@ -133,12 +143,15 @@ def test_another_tools_features_and_their_model_are_named(tmp_path, monkeypatch,
     table = tmp_path / "list.csv"
     pd.DataFrame({"slide_id": SLIDES.keys(), "case_id": SLIDES.values(), "label": list("xxxyyy")}).to_csv(table)
     assert cli("train", tmp_path / "theirs", "--csv", table, *LINEAR, "--to", tmp_path / "fitted") == 0
-    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "cache").rglob("*"))
+    assert not any(path.stat().st_mode & 0o077 for path in (tmp_path / "cache").rglob("*"))  # only for its owner
+
     capsys.readouterr()
     assert cli("forget", tmp_path / "theirs", "P-anna", "--csv", table) == 1
-    said = capsys.readouterr().out
-    assert str(tmp_path / "fitted") in said and "anna_1.h5" in said
+    output = capsys.readouterr().out
+    assert str(tmp_path / "fitted") in output
+    assert "anna_1.h5" in output
     assert holding(tmp_path / "cache", "anna_") == ["indexes/earlier.json.gz"]
+
     assert cli("forget", tmp_path / "fitted", "P-anna") == 0
     assert holding(tmp_path / "fitted", "anna_") == []
 
@@ -150,10 +163,13 @@ def test_a_name_leaves_only_when_it_is_asked_for(out, tmp_path):
 
 
 def test_a_patients_number_may_be_another_patients_slide():
-    names = Names({"5"}, {"12"}, [], other_patients={"12"}, other_slides={"5"})
-    assert not names.are_in("[1/2] 5 done: 12 patches") and not names.are_in("h5_files/5.h5")
+    names = Names(patients={"5"}, slides={"12"}, files=[], other_patients={"12"}, other_slides={"5"})
+    assert not names.are_in("[1/2] 5 done: 12 patches")
+    assert not names.are_in("h5_files/5.h5")
     assert names.are_in("[2/2] 12 done: 5 patches")
-    assert names.is_theirs("5", "12") and not names.is_theirs("12", "5") and not names.is_theirs("12", "")
+    assert names.is_theirs(patient="5", slide_id="12")
+    assert not names.is_theirs(patient="12", slide_id="5")
+    assert not names.is_theirs(patient="12", slide_id="")
 
 
 def test_the_vector_of_a_patient_with_their_slides_number_is_not_called_theirs(tmp_path):
@@ -194,7 +210,10 @@ def test_the_rule_for_columns():
         "batch_id": ["1", "2", "3", "3"],
         "os_days": ["1200", "35", "4100", "800"],
     }
-    rows = {f"s{row}": {title: cells[row] for title, cells in (private | plain).items()} for row in range(4)}
+    rows = {}
+    for row in range(4):
+        rows[f"s{row}"] = {title: cells[row] for title, cells in (private | plain).items()}
+
     table = SlideTable(rows, "case_id")
     assert disclosure(table).shown == list(plain)
     assert disclosure(table, ["dob"]).shown == ["DOB", *plain]

@@ -14,7 +14,13 @@ from wsi_features.cli.main import main
 
 @pytest.fixture
 def verify(capsys):
-    return lambda *words: (main(["verify", *map(str, words)]), capsys.readouterr().out)
+    """A function that runs the command, and returns its exit code and its output."""
+
+    def run(*words):
+        code = main(["verify", *(str(word) for word in words)])
+        return code, capsys.readouterr().out
+
+    return run
 
 
 def edit(folder, name, index, value):
@@ -33,8 +39,10 @@ def cut(path):
 
 
 def swap(folder, *patterns):
+    """Exchange the files of s0 and s1."""
     for pattern in patterns:
-        first, second = (folder / pattern.format(name) for name in ("s0", "s1"))
+        first = folder / pattern.format("s0")
+        second = folder / pattern.format("s1")
         first.rename(folder / "aside")
         second.rename(first)
         (folder / "aside").rename(second)
@@ -64,12 +72,15 @@ def change_recipe(folder):
 def test_each_fault_is_named_and_the_next_run_repairs_it(cohort, verify, harm, words):
     extract(**cohort)
     harm(cohort["out"] / "means")
-    for _ in range(2):
+
+    for _ in range(2):  # the first one marks the slide, and the second must say the same
         code, text = verify(cohort["out"])
-        assert code == 1 and words in text.partition("s0: ")[2]
+        assert code == 1
+        assert words in text.partition("s0: ")[2]
     assert "s0" in wsi_features.BagDataset(cohort["out"]).left_out
     with pytest.raises(wsi_features.WsiFeaturesError, match="s0"):
         wsi_features.load_features(cohort["out"], "s0")
+
     assert not extract(**cohort)["s0"].skipped
     assert verify(cohort["out"]) == (0, "means: 2 slides, 0 faults\n")
     assert_clean_result(cohort)
@@ -80,22 +91,34 @@ def test_swapped_bags_of_our_own_are_made_again(cohort, verify):
     extract(**options)
     before = (cohort["out"] / "patches/s0.h5").read_bytes()
     swap(cohort["out"], "patches/{}.h5")
-    assert "2 faults" in verify(cohort["out"])[1]
+    _, text = verify(cohort["out"])
+    assert "2 faults" in text
+
     extract(**options)
-    assert verify(cohort["out"])[0] == 0 and (cohort["out"] / "patches/s0.h5").read_bytes() == before
+    code, _ = verify(cohort["out"])
+    assert code == 0
+    assert (cohort["out"] / "patches/s0.h5").read_bytes() == before
 
 
 def test_only_recomputing_finds_wrong_values_in_whole_files(cohort, tmp_path, verify):
     damage_tile(tmp_path / "s0.svs", 0)
     extract(**cohort, max_bad_patches=0.2, store_dtype="float16")
-    assert verify(cohort["out"], "--recompute", 99)[0] == 0
+    code, _ = verify(cohort["out"], "--recompute", 99)
+    assert code == 0
+
+    # Reverse the rows, and make the checksum and the .pt agree with that.
     with h5py.File(cohort["out"] / "means/h5_files/s0.h5", "r+") as h5:
-        h5["features"][:] = values = h5["features"][:][::-1].copy()
+        values = h5["features"][:][::-1].copy()
+        h5["features"][:] = values
         h5["features"].attrs["crc32"] = zlib.crc32(values.data)
     torch.save(torch.from_numpy(values), cohort["out"] / "means/pt_files/s0.pt")
-    assert verify(cohort["out"])[0] == 0
-    assert "s0: Patches that were embedded again differ" in verify(cohort["out"], "--recompute", 5)[1]
-    assert verify(cohort["out"])[0] == 1
+    code, _ = verify(cohort["out"])
+    assert code == 0
+
+    _, text = verify(cohort["out"], "--recompute", 5)
+    assert "s0: Patches that were embedded again differ" in text
+    code, _ = verify(cohort["out"])
+    assert code == 1  # the mark stays
 
 
 def test_slides_that_have_moved(cohort, tmp_path, verify):
@@ -103,9 +126,14 @@ def test_slides_that_have_moved(cohort, tmp_path, verify):
     (tmp_path / "new/deep").mkdir(parents=True)
     for name in ("s0.svs", "s1.svs"):
         shutil.move(tmp_path / name, tmp_path / "new/deep")
+
     code, text = verify(cohort["out"], "--recompute", 2)
-    assert code == 1 and "no slide at all" in text and "--slides" in text
-    assert verify(cohort["out"], "--recompute", 2, "--slides", tmp_path / "new")[0] == 0
+    assert code == 1
+    assert "no slide at all" in text
+    assert "--slides" in text
+
+    code, _ = verify(cohort["out"], "--recompute", 2, "--slides", tmp_path / "new")
+    assert code == 0
 
 
 @needs_data
@@ -116,11 +144,14 @@ def test_against_clam_and_trident(tmp_path, verify):
     wsi_features.extract(tmp_path / "list.csv", out=tmp_path / "out", weights=weights, **options)
     for tool in ("clam", "trident_10x"):  # the same patches; another grid
         code, text = verify(tmp_path / "out", "--against", DATA / "matched" / tool)
-        assert code == 0 and "1 slide; the worst row differs by 0." in text, text
+        assert code == 0, text
+        assert "1 slide; the worst row differs by 0." in text
+
     (tmp_path / "theirs").mkdir()
-    with h5py.File(
-        shutil.copyfile(DATA / "matched/clam/features/1065626.h5", tmp_path / "theirs/1065626.h5"), "r+"
-    ) as h5:
+    copy = shutil.copyfile(DATA / "matched/clam/features/1065626.h5", tmp_path / "theirs/1065626.h5")
+    with h5py.File(copy, "r+") as h5:
         h5["features"][2] = h5["features"][3]
     code, text = verify(tmp_path / "out", "--against", tmp_path / "theirs")
-    assert code == 1 and "differ from those in" in text and not (tmp_path / "out/resnet50_trunc/faults").exists()
+    assert code == 1
+    assert "differ from those in" in text
+    assert not (tmp_path / "out/resnet50_trunc/faults").exists()
