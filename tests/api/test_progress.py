@@ -1,6 +1,6 @@
 import pytest
 
-from wsi_features.api.progress import Logged
+from wsi_features.api.progress import ProgressLog
 from wsi_features.engine.events import Advanced, Note, Outcome, Planned, Step
 
 EVENTS = [
@@ -24,7 +24,7 @@ def plain_environment(monkeypatch):
 
 
 def follow(events):
-    with Logged() as log:
+    with ProgressLog() as log:
         for event in events:
             log(event)
     return log

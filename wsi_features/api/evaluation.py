@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_features.api.progress import Logged
+from wsi_features.api.progress import ProgressLog
 from wsi_features.api.results import Findings, Results, WarningRecorder, results_of
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build, home_expanded, table_source, takes
@@ -39,7 +39,7 @@ def evaluate(tables: Table | Sequence[Table], to: str | os.PathLike[str] = "eval
     `tables` is a file, a DataFrame, or a list of them, whose models are then compared on the same patients.
     """
     table_list = [tables] if isinstance(tables, str | os.PathLike | pd.DataFrame) else list(tables)
-    with Logged() as log:
+    with ProgressLog() as log:
         findings = run_evaluation(table_list, home_expanded(to), options, log, "wsi_features.evaluate")
     return results_of(findings, log.warnings)
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from wsi_features.api.progress import Logged
+from wsi_features.api.progress import ProgressLog
 from wsi_features.base.errors import RunError, printable
+from wsi_features.base.memory_table import MemoryTable
 from wsi_features.base.options.declaring import build, home_expanded, takes
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.steps import AGGREGATE_GROUPS, EXTRACT_GROUPS
@@ -56,9 +57,7 @@ def _inputs(first: object, slides: object, temporary: Path) -> dict[str, object]
         first = slides
         slides = None
     if isinstance(first, pd.DataFrame):
-        index_names = first.index.names
-        keeps_index = any(index_names) and set(index_names).isdisjoint(first.columns)
-        text = first.to_csv(index=keeps_index)
+        text = MemoryTable.of(first).text
         path = temporary / "table.csv"
         path.write_text(text, "utf-8")
         return {"csv": path, "table_name": Path(digest(text)), "slides": slides}
@@ -105,7 +104,7 @@ def exclude(out: StrPath, slides: StrPath | Iterable[StrPath] | pd.DataFrame, **
     `slides` is one id or several, or a table with the columns slide_id and perhaps reason, as a file or from pandas.
     It returns the reason for each slide whose state has changed.
     """
-    with TemporaryDirectory(prefix="wsi-features-") as folder, Logged() as log:
+    with TemporaryDirectory(prefix="wsi-features-") as folder, ProgressLog() as log:
         if isinstance(slides, pd.DataFrame):
             path = Path(folder) / "table.csv"
             slides.to_csv(path, index=any(slides.index.names))
@@ -129,7 +128,7 @@ def _run(function: str, /, **options: object) -> list[Outcome]:
     command = f"wsi_features.{function}({arguments[:_LONGEST_COMMAND]})"
     job = Job.from_options(function, **options, command=command)
     outcomes = OutcomeList()
-    with Logged() as log:
+    with ProgressLog() as log:
 
         def collect(event: Event) -> None:
             log(event)

@@ -12,7 +12,7 @@ from wsi_features.engine.events import Advanced, Event, Note, Outcome, Planned, 
 _NOTEBOOK_WIDTH = 100
 
 
-class Logged:
+class ProgressLog:
     """Log a run's notes and draw its bars. Call it with each event."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""How a training or a prediction ends: its tables, its page, and what a Python program gets back."""
+"""How train, predict and evaluate end: their tables, their page, and what a Python program gets back."""
 
 import hashlib
 import os
@@ -93,7 +93,7 @@ class WarningRecorder:
 
     def __init__(self, emit: Emit, warnings: Mapping[str, None] | None = None) -> None:
         self._emit = emit
-        self.warnings = dict(warnings or {})
+        self.warnings = dict(warnings or {})  # in order, and each once
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Note) and event.warning:
@@ -136,11 +136,4 @@ def results_of(findings: Findings, warnings: list[str]) -> Results:
     for evaluation in evaluations.values():
         for case_id, slide_id, reason in tables.left_out_rows(evaluation):
             left_out[slide_id or case_id] = reason
-    return Results(
-        metrics,
-        predictions,
-        warnings,
-        findings.page,
-        left_out,
-        findings.heatmaps,
-    )
+    return Results(metrics, predictions, warnings, findings.page, left_out, findings.heatmaps)

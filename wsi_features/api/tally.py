@@ -144,4 +144,4 @@ class Tally:
         return self._finished_work + sum(self._open_work.values())
 
     def _weight(self, unit_id: str) -> int:
-        return self.plan.weights[unit_id] + 1
+        return self.plan.weights[unit_id] + 1  # so that an empty unit is some work too

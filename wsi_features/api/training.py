@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from wsi_features.api.progress import Logged
+from wsi_features.api.progress import ProgressLog
 from wsi_features.api.results import (
     Findings,
     Results,
@@ -49,7 +49,7 @@ def train(features: StrPath, label: str | list[str] | None = None, to: StrPath =
 
     `features` is our output folder or another tool's. `label` names the column to predict, or several.
     """
-    with Logged() as log:
+    with ProgressLog() as log:
         findings = run_training(
             home_expanded(features), home_expanded(to), options | {"label": label}, log, "wsi_features.train"
         )

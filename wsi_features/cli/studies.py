@@ -14,7 +14,7 @@ from wsi_features.api.studies.performing import Performer
 from wsi_features.api.studies.running import run_study, study_status
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag, home_expanded
-from wsi_features.base.options.study_file import Step
+from wsi_features.base.options.study_file import StudyStep
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import Stopped, run_part
@@ -32,7 +32,7 @@ _WORDS = {
 
 
 class _ShownPerformer(Performer):
-    def announce(self, step: Step, reason: str | None) -> None:
+    def announce(self, step: StudyStep, reason: str | None) -> None:
         _print_step(step.title, "outdated" if reason else "current", reason or "")
 
     @contextmanager

@@ -20,7 +20,7 @@ from wsi_features.launch.shares import plan_workers
 from wsi_features.launch.worker_process import Complete, Pulse
 
 _TICK_SECONDS = 0.2
-_PARTING_SECONDS = 8
+_GRACE_SECONDS = 8  # for a worker to save its rows and stop, before it is killed
 _LOADING_SECONDS = 1800
 
 
@@ -222,7 +222,7 @@ class Supervisor:
         self._reserve.clear()
         for child in self._children:
             child.process.send_signal(signal.SIGTERM)
-        deadline = time.monotonic() + _PARTING_SECONDS
+        deadline = time.monotonic() + _GRACE_SECONDS
         try:
             while self._children and time.monotonic() < deadline:
                 self._listen(raising=False)

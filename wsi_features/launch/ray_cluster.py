@@ -20,10 +20,12 @@ from wsi_features.jobs.job import Job
 from wsi_features.launch.local import Supervisor
 
 _POLL_SECONDS = 0.25
-_PARTING_SECONDS = 10
+_GRACE_SECONDS = 10  # for the actors to stop; longer than they give their own workers
 
 
 class Place(NamedTuple):
+    """The node that an actor runs on, and its share of that node."""
+
     node: str
     cpus: float
     gpus: int
@@ -178,7 +180,7 @@ def _follow(ray: Any, actors: list[Any], emit: Emit, stop: threading.Event) -> N
             elif actor not in broken:
                 ending = True
         if ending and deadline is None:
-            deadline = time.monotonic() + _PARTING_SECONDS
+            deadline = time.monotonic() + _GRACE_SECONDS
     if errors:
         raise errors[0]
     if len(broken) == len(actors):

@@ -27,7 +27,7 @@ _WRITERS = 8  # their waits for the disk overlap
 Origin = dict[str, str]
 
 
-class Collection(Protocol):
+class ItemCollection(Protocol):
     """Items, each known by a name."""
 
     words: Words
@@ -51,8 +51,10 @@ class Collection(Protocol):
         """Return what the file holds, given the item's tensor."""
 
 
-def groups_of(collection: Collection, names: Sequence[str]) -> list[Group]:
-    return [Group(collection, start, names[start : start + _GROUP_SIZE]) for start in range(0, len(names), _GROUP_SIZE)]
+def groups_of(collection: ItemCollection, names: Sequence[str]) -> list[ItemGroup]:
+    return [
+        ItemGroup(collection, start, names[start : start + _GROUP_SIZE]) for start in range(0, len(names), _GROUP_SIZE)
+    ]
 
 
 def group_ids(item: str, count: int) -> list[str]:
@@ -93,7 +95,7 @@ def recorded_losses(folder: EncoderFolder) -> dict[str, str]:
     return losses
 
 
-def record_index(folder: EncoderFolder, collection: Collection, names: Iterable[str]) -> None:
+def record_index(folder: EncoderFolder, collection: ItemCollection, names: Iterable[str]) -> None:
     """Record this list's items in its order, finished or not, and then what earlier lists have left in the folder."""
     stored = read_json(folder.index_path) or {}
     if not _is_index(stored):
@@ -111,10 +113,10 @@ def _is_index(stored: object) -> bool:
     return all(file is None or str(file).endswith(_ENDINGS) for file in stored.values())
 
 
-class Group(UnitOfItems):
+class ItemGroup(UnitOfItems):
     """A unit of several items. Done is judged item by item, so a changed list costs only its new items."""
 
-    def __init__(self, collection: Collection, start: int, names: Sequence[str]) -> None:
+    def __init__(self, collection: ItemCollection, start: int, names: Sequence[str]) -> None:
         self.id = _group_id(collection.words.item, start, len(names))
         self.weight = len(names)
         self.collection = collection
@@ -147,7 +149,7 @@ class Group(UnitOfItems):
 class _Members(Items):
     unrelated = True
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ItemGroup) -> None:
         self.group = group
         self.count = len(group.names)
         self.read_shape = group.collection.shape

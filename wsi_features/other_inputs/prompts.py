@@ -10,7 +10,7 @@ from wsi_features.base.options.extracting import Models, Prompts
 from wsi_features.encoders.text.tokens import Tokenising
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Note, Words
-from wsi_features.other_inputs.groups import Group, Origin, groups_of, record_index
+from wsi_features.other_inputs.groups import ItemGroup, Origin, groups_of, record_index
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.identity import digest
 from wsi_features.store.prompt_files import SPECIAL_PROMPTS, prompt_name
@@ -48,7 +48,7 @@ class PromptSource:
     def record(self, outputs: Sequence[EncoderOutput]) -> None:
         record_index(outputs[0].folder, self, self._texts)
 
-    def units(self) -> list[Group]:
+    def units(self) -> list[ItemGroup]:
         return groups_of(self, self._texts)
 
     def file(self, name: str) -> str:

@@ -29,8 +29,8 @@ from wsi_features.store.folder import EncoderFolder, OutputFolder
 def open_stored(out: OutputFolder, folder: EncoderFolder) -> StoredOutput:
     """Open what one encoder has made of images, prompts or shards."""
     if folder.stored_input() == "shards":
-        return _Shards(out, folder)
-    return _Items(out, folder)
+        return _StoredShards(out, folder)
+    return _StoredItems(out, folder)
 
 
 def _input_path(folder: EncoderFolder) -> Path | None:
@@ -54,7 +54,7 @@ def _require_finite(values: Any) -> None:
         raise UnitError("It holds NaN or infinite values.")
 
 
-class _Items(StoredOutput):
+class _StoredItems(StoredOutput):
     """The files of images or of prompts."""
 
     def __init__(self, out: OutputFolder, folder: EncoderFolder) -> None:
@@ -105,7 +105,7 @@ class _Items(StoredOutput):
         self._folder.mark_faulty(item_key(item), reason)
 
 
-class _Shards(StoredOutput):
+class _StoredShards(StoredOutput):
     words = Words("shard", "sample")
 
     def __init__(self, out: OutputFolder, folder: EncoderFolder) -> None:

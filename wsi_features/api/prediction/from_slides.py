@@ -1,4 +1,4 @@
-"""From a model's recipe and some slides to the jobs that extract their features."""
+"""Predicting from slides: telling them from features, and making the jobs that extract them by a model's recipe."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -168,11 +168,11 @@ def _extracted_from(root: Path, slide_id: str) -> set[str]:
     return digests
 
 
-def with_image_model(trained: Trained, whole: Trained) -> Trained:
+def with_image_model(trained: Trained, all_trained: Trained) -> Trained:
     """Add the file's first model of the image if none is chosen, since slides become a cohort by being extracted."""
     if trained.feature_records:
         return trained
-    return replace(trained, models=[*trained.models, in_answering_order(whole.models)[0]])
+    return replace(trained, models=[*trained.models, in_answering_order(all_trained.models)[0]])
 
 
 def with_encoders(trained: Trained, named: Sequence[str]) -> Trained:

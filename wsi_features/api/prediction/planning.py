@@ -30,12 +30,12 @@ from wsi_features.training.trained import Trained
 class PredictionPlan:
     """The models, features and extraction jobs of one prediction.
 
-    The options are checked when it is made. Only `extract` writes anything. `whole` has all models of the file, and
-    `trained` those that are applied.
+    The options are checked when it is made. Only `extract` writes anything. `all_trained` has every model of the
+    file, and `trained` those that are applied.
     """
 
     def __init__(
-        self, whole: Trained, inputs: Sequence[str], log: AnswerLog, options: Mapping[str, Any], command: str = ""
+        self, all_trained: Trained, inputs: Sequence[str], log: AnswerLog, options: Mapping[str, Any], command: str = ""
     ) -> None:
         self._log = log
         self._to = log.folder.root
@@ -43,28 +43,28 @@ class PredictionPlan:
         self._predicting = build(Predicting, options)
         self._reading = build(Reading, options)
         selection = build(Selection, options)
-        trained, encoders = with_named_ensemble_first(whole, selection.encoder, from_slides.names_encoder)
+        trained, encoders = with_named_ensemble_first(all_trained, selection.encoder, from_slides.names_encoder)
         self.trained = trained.only(self._predicting.model)
         self._selection = replace(selection, encoder=encoders)
-        self._shown = shown_models(whole)
+        self._shown = shown_models(all_trained)
         self.may_stop = False  # at a sample
         self._jobs: list[Job] = []  # there are none for a folder of features
-        slides = from_slides.slide_inputs(inputs, whole)
+        slides = from_slides.slide_inputs(inputs, all_trained)
         if slides:
             self._root = self._to / from_slides.FEATURES
-            self._plan_extraction(whole, slides, options, command)
+            self._plan_extraction(all_trained, slides, options, command)
         elif self._predicting.mpp:
             raise RunError("--mpp is for slides or tiles, and these are features.", "Leave it out.")
         else:
             self._root = home_expanded(inputs[0])
 
     def _plan_extraction(
-        self, whole: Trained, slides: from_slides.Options, options: Mapping[str, Any], command: str
+        self, all_trained: Trained, slides: from_slides.Options, options: Mapping[str, Any], command: str
     ) -> None:
         if "csv" in slides and self._reading.csv:
             raise RunError("Two lists are given.", "Leave out --csv; a table of patients goes to --clinical.")
         encoders = self._selection.encoder
-        extracted = from_slides.with_image_model(self.trained, from_slides.with_encoders(whole, encoders))
+        extracted = from_slides.with_image_model(self.trained, from_slides.with_encoders(all_trained, encoders))
         extracted = from_slides.with_encoders(extracted, encoders)
         self._extracted = extracted  # the models whose features are made
         models = [model for model in self.trained.models if model in extracted.models]

@@ -12,7 +12,7 @@ import pandas as pd
 from wsi_features.api.prediction import quick
 from wsi_features.api.prediction.planning import PredictionPlan
 from wsi_features.api.prediction.saving import keep_answers, write_left_out
-from wsi_features.api.progress import Logged
+from wsi_features.api.progress import ProgressLog
 from wsi_features.api.results import (
     Findings,
     Results,
@@ -63,7 +63,7 @@ def predict(
     folder, a list's file or an address. `models` chooses among the models that the file holds.
     """
     inputs = [features] if isinstance(features, str | os.PathLike) else features
-    with Logged() as log:
+    with ProgressLog() as log:
 
         def run_job(job: Job) -> None:
             from wsi_features.jobs.worker import Worker
@@ -86,14 +86,14 @@ def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, option
     """Say why `to` does not hold this prediction's results, or return None if it does. Nothing is extracted."""
     if not ModelFolder(to).stamp.exists():
         return "It has not been run to its end."
-    whole = read_trained(model)
-    if whole.about.get(WITHDRAWN):
+    all_trained = read_trained(model)
+    if all_trained.about.get(WITHDRAWN):
         return "Its model was trained with a patient who has been withdrawn."
     try:
-        log = AnswerLog.read(ModelFolder(to), whole, renews=True)
+        log = AnswerLog.read(ModelFolder(to), all_trained, renews=True)
     except RunError as error:
         return error.cause
-    plan = PredictionPlan(whole, inputs, log, options)
+    plan = PredictionPlan(all_trained, inputs, log, options)
     study = plan.resolve().study
     return study.folder.why_outdated(_prediction_stamp(study, plan.trained, options))
 
@@ -131,16 +131,16 @@ def run_prediction(
     recorder = WarningRecorder(emit)
     folder = ModelFolder(to)
     folder.require_free(folder.prediction)
-    whole = read_trained(model)
-    if whole.about.get(WITHDRAWN):
+    all_trained = read_trained(model)
+    if all_trained.about.get(WITHDRAWN):
         raise RunError(
             f"{model} is out of date: it was trained with a patient who has been withdrawn.",
             "Run its train command again.",
         )
-    horizon = horizon_to_predict(whole, build(Selection, options).horizon)
+    horizon = horizon_to_predict(all_trained, build(Selection, options).horizon)
     with sole_writer(to):
-        log = AnswerLog.read(folder, whole, renews=renews)
-        plan = PredictionPlan(whole, inputs, log, options, command)
+        log = AnswerLog.read(folder, all_trained, renews=renews)
+        plan = PredictionPlan(all_trained, inputs, log, options, command)
         unfinished = plan.extract(run_job, recorder)
         prediction = plan.resolve(recorder)
         stamp = _prediction_stamp(prediction.study, plan.trained, options)
@@ -154,7 +154,7 @@ def run_prediction(
                 recorder(note)
         folder.remove([folder.stamp])
         heatmaps = keep_answers(log, prediction, predictions, fingerprints, recorder)
-        evaluation, page = conclude(predictions, recorder, command, _answers_table(log, whole, horizon))
+        evaluation, page = conclude(predictions, recorder, command, _answers_table(log, all_trained, horizon))
         write_left_out(log)
         write_json(folder.stamp, stamp, folder.work)
     return Findings({prediction.study.question.name: evaluation}, page, heatmaps=heatmaps)
@@ -169,12 +169,12 @@ def _require_whole_patients(log: AnswerLog, prediction: Prediction) -> None:
     log.require_whole(dict(zip(cases.ids, cases.slides, strict=True)), given_up)
 
 
-def _answers_table(log: AnswerLog, whole: Trained, horizon: float | None) -> pd.DataFrame:
+def _answers_table(log: AnswerLog, all_trained: Trained, horizon: float | None) -> pd.DataFrame:
     """Make predictions.csv's table from the answers of this run and of the earlier ones."""
-    names = [name_of(model) for model in whole.models]
+    names = [name_of(model) for model in all_trained.models]
     names.sort(key=lambda name: "+" in name[1])  # models with covariates go last
     table = with_split_subgroups(pd.DataFrame(log.rows(names)))
     table = without_idle_sites(table)
-    table = with_event_chances(table, whole, horizon)
-    table = with_current_limits(table, [model.record for model in whole.models], whole.target.classes)
+    table = with_event_chances(table, all_trained, horizon)
+    table = with_current_limits(table, [model.record for model in all_trained.models], all_trained.target.classes)
     return table.astype({title: "Int64" for title in ("patches", "all_patches") if title in table})

@@ -14,7 +14,7 @@ from wsi_features.base.errors import UnitError
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.reading import Reading
-from wsi_features.base.options.study_file import Step
+from wsi_features.base.options.study_file import StudyStep
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.reasons import some_of
 from wsi_features.engine.units import Empty
@@ -35,7 +35,7 @@ from wsi_features.vectors.plan import VectorPlan
 from wsi_features.vectors.unit import VectorOutput
 
 
-def why_outdated(step: Step) -> str | None:
+def why_outdated(step: StudyStep) -> str | None:
     """Say why a step is out of date, or return None if it is current.
 
     Raises RunError if it could not be run as things stand.
@@ -58,7 +58,7 @@ def why_outdated(step: Step) -> str | None:
     return receipt_of(step, cohort).why_outdated()
 
 
-def job_of(step: Step, **changes: object) -> Job:
+def job_of(step: StudyStep, **changes: object) -> Job:
     """Make the job of an extract, a tile or an aggregate. A slide whose inputs have changed is out of date."""
     if step.command == "aggregate":
         options = {"methods": "mean", **step.options, **changes}

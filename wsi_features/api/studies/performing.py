@@ -18,7 +18,7 @@ from wsi_features.base.options.declaring import build
 from wsi_features.base.options.excluding import Excluding
 from wsi_features.base.options.extracting import Sharing
 from wsi_features.base.options.reading import Exporting, Reading, Showing
-from wsi_features.base.options.study_file import Step
+from wsi_features.base.options.study_file import StudyStep
 from wsi_features.base.options.training import MapMaking
 from wsi_features.engine.events import Emit, Event, Note, Outcome
 from wsi_features.features.cohort import Cohort
@@ -37,7 +37,7 @@ class Performer:
         self._command = command
         self._emit = emit
 
-    def announce(self, step: Step, reason: str | None) -> None:
+    def announce(self, step: StudyStep, reason: str | None) -> None:
         self._emit(Note(f"{step.title}: {reason or 'It is up to date.'}"))
 
     @contextmanager
@@ -59,7 +59,7 @@ class Performer:
         Worker(job, emit).run(threading.Event())
         return bool(failed)
 
-    def perform(self, step: Step) -> bool:
+    def perform(self, step: StudyStep) -> bool:
         """Do a step, and say whether some slide or label failed."""
         if step.command in ("extract", "tile", "aggregate"):
             job = job_of(step, command=self._command)
@@ -85,7 +85,7 @@ class Performer:
             receipt.save()
         return has_failures
 
-    def _train(self, step: Step) -> bool:
+    def _train(self, step: StudyStep) -> bool:
         options: dict[str, Any] = {**step.options, "overwrite": None}
         features = Path(options["features"])
         with self.progress() as emit:
@@ -93,14 +93,14 @@ class Performer:
         self.show(findings)
         return bool(findings.failures)
 
-    def _evaluate(self, step: Step) -> bool:
+    def _evaluate(self, step: StudyStep) -> bool:
         options = step.options
         with self.progress() as emit:
             findings = run_evaluation(options["tables"], Path(options["to"]), options, emit, self._command)
         self.show(findings)
         return False
 
-    def _predict(self, step: Step) -> bool:
+    def _predict(self, step: StudyStep) -> bool:
         options = step.options
         job_failures = []
         findings = run_prediction(
@@ -117,7 +117,7 @@ class Performer:
         return any(job_failures) or findings.has_faulty_slides
 
 
-def _map(step: Step, cohort: Cohort, emit: Emit) -> bool:
+def _map(step: StudyStep, cohort: Cohort, emit: Emit) -> bool:
     # A map that was asked for in the same way stays, so that its clusters keep their numbers and their names.
     options = build(MapMaking, step.options)
     try:
@@ -128,14 +128,14 @@ def _map(step: Step, cohort: Cohort, emit: Emit) -> bool:
     return any(slide.is_fault for slide in result.left_out)
 
 
-def _report(step: Step, cohort: Cohort, emit: Emit) -> bool:
+def _report(step: StudyStep, cohort: Cohort, emit: Emit) -> bool:
     showing = build(Showing, step.options)
     for path, about in write_reports(cohort, showing.encoder, emit, showing.column):
         emit(Note(f"Wrote {path}, {about}."))
     return False
 
 
-def _export(step: Step, cohort: Cohort, emit: Emit) -> bool:
+def _export(step: StudyStep, cohort: Cohort, emit: Emit) -> bool:
     options = build(Exporting, step.options)
     results = list(export(cohort, options, build(Showing, step.options), Sharing().lease_seconds, emit))
     for result in results:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.reading import Exporting, Showing
-from wsi_features.base.options.study_file import Step
+from wsi_features.base.options.study_file import StudyStep
 from wsi_features.base.options.training import MapMaking
 from wsi_features.encoders.catalogue.names import folder_name
 from wsi_features.features.cohort import Cohort
@@ -30,7 +30,7 @@ _CHANGES = {
 
 
 @dataclass(frozen=True)
-class Receipt:
+class StepReceipt:
     """Digests of all that decides a step's results. It names no patient and no path, so the study may move."""
 
     path: Path
@@ -66,13 +66,13 @@ class Receipt:
         return sorted(names)
 
 
-def receipt_of(step: Step, cohort: Cohort) -> Receipt:
+def receipt_of(step: StudyStep, cohort: Cohort) -> StepReceipt:
     """Work out the receipt that a map, a report or an export would get if it were made now."""
     make_receipt = {"map": _of_map, "report": _of_report, "export": _of_export}[step.command]
     return make_receipt(step, cohort)
 
 
-def _of_map(step: Step, cohort: Cohort) -> Receipt:
+def _of_map(step: StudyStep, cohort: Cohort) -> StepReceipt:
     options = build(MapMaking, step.options)
     features = cohort.feature_set(options.encoder)
     folder = maps_folder(features) / options.name
@@ -86,10 +86,10 @@ def _of_map(step: Step, cohort: Cohort) -> Receipt:
         patients = {slide_id: cohort.table.patient_of.get(slide_id) for slide_id in features.slide_ids}
     inputs = [path for path in inputs if path.parent != folder]
     made_from = _made_from(step, [features], patients, inputs)
-    return Receipt(folder / _FILE, made_from, [folder / MAP_FILE, folder / AREAS_FILE])
+    return StepReceipt(folder / _FILE, made_from, [folder / MAP_FILE, folder / AREAS_FILE])
 
 
-def _of_report(step: Step, cohort: Cohort) -> Receipt:
+def _of_report(step: StudyStep, cohort: Cohort) -> StepReceipt:
     encoder = build(Showing, step.options).encoder
     sets = cohort.patch_sets(encoder)
     pages = []
@@ -98,19 +98,19 @@ def _of_report(step: Step, cohort: Cohort) -> Receipt:
         name = f"report-{folder_name(patch_set.name)}.html" if has_siblings else "report.html"
         pages.append(patch_set.out.root / name)
     made_from = _made_from(step, sets, _columns(cohort), _maps_that_choose(cohort))
-    return Receipt(cohort.root / f".report{folder_name(encoder or '')}{_FILE}", made_from, pages)
+    return StepReceipt(cohort.root / f".report{folder_name(encoder or '')}{_FILE}", made_from, pages)
 
 
-def _of_export(step: Step, cohort: Cohort) -> Receipt:
+def _of_export(step: StudyStep, cohort: Cohort) -> StepReceipt:
     to = build(Exporting, step.options).to
     showing = build(Showing, step.options)
     inputs = [folder / "predictions.csv" for folder in model_folders(cohort.root, showing.model).values()]
     made_from = _made_from(step, cohort.patch_sets(showing.encoder), _columns(cohort), [*inputs, *_maps(cohort)])
-    return Receipt(to / _FILE, made_from, [to / grid / "dataset.csv" for grid in cohort.outs], listed=to)
+    return StepReceipt(to / _FILE, made_from, [to / grid / "dataset.csv" for grid in cohort.outs], listed=to)
 
 
 def _made_from(
-    step: Step, sets: list[PatchSet] | list[FeatureSet], columns: object, inputs: list[Path]
+    step: StudyStep, sets: list[PatchSet] | list[FeatureSet], columns: object, inputs: list[Path]
 ) -> dict[str, str]:
     return {
         "options": digest({key: value for key, value in step.written.items() if key != "overwrite"}),

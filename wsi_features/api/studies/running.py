@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from wsi_features.api.progress import Logged
+from wsi_features.api.progress import ProgressLog
 from wsi_features.api.studies.outdated import job_of, why_outdated
 from wsi_features.api.studies.performing import Performer
 from wsi_features.base.errors import RunError, WsiFeaturesError
 from wsi_features.base.options.declaring import build, home_expanded
-from wsi_features.base.options.study_file import Step, read_study
+from wsi_features.base.options.study_file import StudyStep, read_study
 from wsi_features.base.options.training import Question
 from wsi_features.store.index import read_only
 
@@ -41,7 +41,7 @@ def run(study: str | os.PathLike[str], *, dry_run: bool = False) -> list[StepSta
     """
     if dry_run:
         return study_status(home_expanded(study))
-    with Logged() as log:
+    with ProgressLog() as log:
         return run_study(home_expanded(study), Performer(f"wsi_features.run({os.fspath(study)!r})", log))
 
 
@@ -68,7 +68,7 @@ def run_study(path: Path, performer: Performer) -> list[StepStatus]:
 def study_status(path: Path) -> list[StepStatus]:
     """Say of each step what `run` would do, and why. It writes nothing."""
     statuses = []
-    to_run: list[Step] = []
+    to_run: list[StudyStep] = []
     with read_only():
         for step in _checked_steps(path):
             awaited = [earlier.title for earlier in to_run if _feeds(earlier, step)]
@@ -79,7 +79,7 @@ def study_status(path: Path) -> list[StepStatus]:
     return statuses
 
 
-def _status(step: Step, awaited: list[str]) -> StepStatus:
+def _status(step: StudyStep, awaited: list[str]) -> StepStatus:
     after = f"It comes after {', '.join(awaited)}"
     try:
         reason = why_outdated(step)
@@ -94,7 +94,7 @@ def _status(step: Step, awaited: list[str]) -> StepStatus:
     return StepStatus(step.title, step.command, "current")
 
 
-def _feeds(earlier: Step, later: Step) -> bool:
+def _feeds(earlier: StudyStep, later: StudyStep) -> bool:
     """Whether the later step may read what the earlier one writes."""
     users = _USED_BY.get(earlier.command)
     if users and users.isdisjoint([later.command, *later.options]):
@@ -109,11 +109,11 @@ def _feeds(earlier: Step, later: Step) -> bool:
     return any(path.is_relative_to(written) or written.is_relative_to(path) for path in _sources(later))
 
 
-def _destination(step: Step) -> Path:
+def _destination(step: StudyStep) -> Path:
     return Path(step.options.get("to") or step.options["out"])
 
 
-def _sources(step: Step) -> Iterator[Path]:
+def _sources(step: StudyStep) -> Iterator[Path]:
     for name in ("out", "features", "trained", "model", "source", "csv", "clinical", "bags", "tiles", "tables"):
         value = step.options.get(name, [])
         if isinstance(value, list):
@@ -122,7 +122,7 @@ def _sources(step: Step) -> Iterator[Path]:
             yield Path(value)
 
 
-def _checked_steps(path: Path) -> list[Step]:
+def _checked_steps(path: Path) -> list[StudyStep]:
     """Read the file, and refuse now what would stop a later step whatever the earlier ones do."""
     steps = read_study(path)
     for number, step in enumerate(steps):
@@ -133,7 +133,7 @@ def _checked_steps(path: Path) -> list[Step]:
     return steps
 
 
-def _require_sound(step: Step, earlier: list[Step]) -> None:
+def _require_sound(step: StudyStep, earlier: list[StudyStep]) -> None:
     if step.command in ("extract", "tile", "aggregate"):
         job_of(step)
     if step.command == "train":

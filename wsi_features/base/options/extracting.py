@@ -1,4 +1,4 @@
-"""The options of the commands that the engine runs."""
+"""The options of extract, tile and aggregate, and of the commands for other inputs than slides."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ def _shard(value: object) -> tuple[int, int]:
         raise RunError(f"--shard cannot be {value!r}.", "Write I/N, with I from 0 to N-1, or from 1 to N.")
     number = int(match[1])
     count = int(match[2])
-    return number % count, count
+    return number % count, count  # N/N is 0/N, so that a user may count from 0 or from 1
 
 
 def _grid(text: object) -> str:

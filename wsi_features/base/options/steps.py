@@ -6,8 +6,7 @@ from dataclasses import MISSING, replace
 from functools import cache
 from pathlib import Path
 
-from wsi_features.base.options import extracting, reading
-from wsi_features.base.options import training as learning
+from wsi_features.base.options import extracting, reading, training
 from wsi_features.base.options.declaring import Option, options_of
 from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.base.options.excluding import Excluding
@@ -42,11 +41,11 @@ def step_options() -> dict[str, Options]:
             "slides": Option(help="slides", name="slides", is_repeatable=True),
             **options_of(Excluding),
         },
-        "map": cohort | options_of(learning.MapMaking),
+        "map": cohort | options_of(training.MapMaking),
         "aggregate": cohort | _aggregate_options(),
         "train": {
             "features": _positional("features"),
-            **options_of(learning.Question, reading.Reading, learning.Design, learning.Selection),
+            **options_of(training.Question, reading.Reading, training.Design, training.Selection),
             "to": _positional("to", Path("model")),
         },
         "predict": _predict_options(),
@@ -80,8 +79,8 @@ def _predict_options() -> Options:
         "features": replace(_positional("features", is_repeatable=True), parse=extracting.location),
         "to": _positional("to", Path("predictions")),
     }
-    options |= {name: option for name, option in _extract_options().items() if name in learning.FOR_EXTRACTING}
-    options |= _renamed(options_of(reading.Reading, learning.Selection, learning.Predicting), model="models")
+    options |= {name: option for name, option in _extract_options().items() if name in training.FOR_EXTRACTING}
+    options |= _renamed(options_of(reading.Reading, training.Selection, training.Predicting), model="models")
     return options
 
 

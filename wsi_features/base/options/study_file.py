@@ -28,7 +28,7 @@ _TABLE_HEADER = re.compile(r"""^[ \t]*\[\[?[ \t]*["']?(\w+)["']?[ \t]*\]\]?[ \t]
 
 
 @dataclass(frozen=True)
-class Step:
+class StudyStep:
     """One table of a study file. `options` has whole paths, and the names that the command uses."""
 
     command: str
@@ -38,7 +38,7 @@ class Step:
     file: Path
 
 
-def read_study(path: Path) -> list[Step]:
+def read_study(path: Path) -> list[StudyStep]:
     """Read and check every step, in the file's order."""
     text = _text_of(path)
     try:
@@ -58,7 +58,7 @@ def read_study(path: Path) -> list[Step]:
     for number, command in enumerate(order, 1):
         table = waiting[command].pop(0)
         try:
-            steps.append(Step(command, f"{number}. {command}", _options(command, table, folder), table, path))
+            steps.append(StudyStep(command, f"{number}. {command}", _options(command, table, folder), table, path))
         except RunError as error:
             raise RunError(f"{path}, step {number} ({command}): {error.cause}", error.remedy) from error
     return steps

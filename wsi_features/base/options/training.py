@@ -1,4 +1,4 @@
-"""The options of train and predict."""
+"""The options of train, predict and map."""
 
 from dataclasses import MISSING, dataclass
 from pathlib import Path

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @cache
-def requests() -> ThreadPoolExecutor:
+def request_threads() -> ThreadPoolExecutor:
     """Return the threads that all requests share. A task in them must not wait for another."""
     return ThreadPoolExecutor(REQUESTS_AT_ONCE, "request")
 
@@ -233,7 +233,7 @@ class Address:
     def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
         """Read each (offset, count): all at once, or in one pass through the object if the server ignores ranges."""
         if self.serves_ranges:
-            return list(requests().map(lambda span: self.read(*span), ranges))
+            return list(request_threads().map(lambda span: self.read(*span), ranges))
         wanted = [(offset, offset + count, bytearray()) for offset, count in ranges]
         for start, block in self._streamed():
             for begin, end, data in wanted:

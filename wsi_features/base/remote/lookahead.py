@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-from wsi_features.base.remote.address import requests
+from wsi_features.base.remote.address import request_threads
 
 _AHEAD_BYTES = 32 << 20
 _BEHIND_BYTES = 128 << 20  # a row of patches spans several rows of tiles, which it reads side by side
@@ -47,7 +47,7 @@ class Lookahead(Generic[T]):
         self._forget_before(bisect_right(self._starts, position - _BEHIND_BYTES) - 1)
         end = bisect_right(self._starts, position + _AHEAD_BYTES)
         for number in range(max(self._next, self._oldest), end):
-            self._fetched[number] = requests().submit(self._fetch, number)
+            self._fetched[number] = request_threads().submit(self._fetch, number)
         self._next = max(self._next, end)
 
     def _forget_before(self, stop: int) -> None:

@@ -14,7 +14,7 @@ from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Note, Words
 from wsi_features.extraction.pictures import MAX_BYTES, USUAL_SHAPE, decode_picture, with_centre_crop
-from wsi_features.other_inputs.groups import Group, Origin, groups_of, record_index
+from wsi_features.other_inputs.groups import ItemGroup, Origin, groups_of, record_index
 from wsi_features.other_inputs.images.manifests import images_under, read_manifest
 from wsi_features.store.folder import EncoderFolder, OutputFolder
 from wsi_features.store.identity import content_digest, last_seen
@@ -59,7 +59,7 @@ class ImageSource:
         for output in outputs:
             record_index(output.folder, self, self._names)
 
-    def units(self) -> list[Group]:
+    def units(self) -> list[ItemGroup]:
         return groups_of(self, self._names)
 
     def file(self, name: str) -> str | None:

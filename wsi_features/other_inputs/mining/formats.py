@@ -59,10 +59,10 @@ def open_dataset(path: Path, split: str | None) -> Dataset:
         raise RunError(f"{path} has no splits.", "Leave out --split.")
     if path.is_dir():
         return _OnDisk(path)
-    return _Parquet(path.parent, [path]) if path.suffix == ".parquet" else _Lines(path)
+    return _Parquet(path.parent, [path]) if path.suffix == ".parquet" else _JsonLines(path)
 
 
-class _Lines:
+class _JsonLines:
     suffix = ".jsonl"
     columns_of = staticmethod(first_columns)
 
@@ -70,7 +70,7 @@ class _Lines:
         self.base = path.parent
         self._records = []
         for where, record in read_records(path, COLUMNS):
-            _require_columns(where, [*record, "query"])
+            _require_columns(where, [*record, "query"])  # a row may lack its query
             self._records.append(record)
 
     def rows(self) -> Iterator[Record]:

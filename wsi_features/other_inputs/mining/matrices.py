@@ -19,6 +19,8 @@ _ACCEPTED = "Give a .npy or .pt matrix, a slide's .h5, or the folder of an encod
 
 @dataclass(frozen=True)
 class Matrix:
+    """Vectors on disk. `read` takes a start and a stop, and `names` has each row's item, where that is known."""
+
     origin: Path
     count: int
     width: int

@@ -44,8 +44,8 @@ class MinedFiles:
         self.mined = out / f"mined{suffix}"
         self._receipts = out / ".wsi-features"
         # An early release noted nothing, so its results are known by their columns and the cache beside them.
-        early = self._receipts / f"adopted{suffix}"
-        if not early.exists() and (out / "embeddings").is_dir():
+        adopted_mark = self._receipts / f"adopted{suffix}"
+        if not adopted_mark.exists() and (out / "embeddings").is_dir():
             with if_readable():  # absent, or no dataset at all
                 if is_mined(columns_of(self.mined)):
                     self.note(self.mined)
@@ -53,7 +53,7 @@ class MinedFiles:
                         self.note(self.documents)
         for path in (self.documents, self.mined):
             self.require_replaceable(path)
-        self._touch(early)
+        self._touch(adopted_mark)
 
     def require_replaceable(self, path: Path) -> None:
         with suppress(FileNotFoundError):  # another run is replacing it
@@ -62,7 +62,7 @@ class MinedFiles:
 
     def note(self, path: Path) -> None:
         """Record a result as ours, unless it is a folder that holds other files too."""
-        if not path.is_dir() or all(_DATASET_FILE.fullmatch(file.name) for file in _own_files(path)):
+        if not path.is_dir() or all(_DATASET_FILE.fullmatch(file.name) for file in _dataset_files(path)):
             self._touch(self._receipts / _digest(path))
 
     def put(self, new: Path, path: Path) -> Path:
@@ -87,12 +87,12 @@ class MinedFiles:
             path.touch()
 
 
-def _own_files(folder: Path) -> list[Path]:
-    """List our files, without the caches that `datasets` leaves beside a dataset that it has loaded."""
+def _dataset_files(folder: Path) -> list[Path]:
+    """List a folder's files, without the caches that `datasets` leaves beside a dataset that it has loaded."""
     return sorted(path for path in folder.iterdir() if not re.fullmatch(r"cache-\w+\.arrow", path.name))
 
 
 def _digest(path: Path) -> str:
     if not path.is_dir():
         return whole_digest(path)
-    return digest([(file.name, file.is_file() and whole_digest(file)) for file in _own_files(path)])
+    return digest([(file.name, file.is_file() and whole_digest(file)) for file in _dataset_files(path)])

@@ -19,15 +19,7 @@ _LOW = 2**32 - 1  # a key has a score in its high 32 bits, and in its low ones t
 _NOTHING = torch.iinfo(torch.int64).min
 
 
-def nearest(
-    queries: Matrix,
-    documents: Matrix,
-    k: int,
-    device: str,
-    emit: Emit,
-    *,
-    cosine: bool = False,
-) -> Iterator[np.ndarray]:
+def nearest(queries: Matrix, documents: Matrix, k: int, device: str, emit: Emit) -> Iterator[np.ndarray]:
     """Yield, for each query in turn, the indices of its k best documents, best first."""
     if queries.width != documents.width:
         raise RunError(
@@ -40,7 +32,7 @@ def nearest(
     for first in range(0, queries.count, held):
         with using_device(device):
             chunk = queries.rows(first, first + held).to(device)
-            batches = [_TopK(rows, k, cosine) for rows in chunk.split(height)]
+            batches = [_TopK(rows, k) for rows in chunk.split(height)]
             for start in range(0, documents.count, width):
                 block = documents.rows(start, start + width).to(device)
                 for batch in batches:
@@ -56,10 +48,9 @@ def nearest(
 class _TopK:
     """Some queries' best documents so far. Sorting costs more than multiplying, so few scores ever get to it."""
 
-    def __init__(self, queries: Tensor, k: int, cosine: bool) -> None:
+    def __init__(self, queries: Tensor, k: int) -> None:
         self._queries = queries
         self._k = k
-        self._cosine = cosine
         self._keys = torch.full((len(queries), k), _NOTHING, device=queries.device)
         self._cutoffs = torch.full((len(queries), 1), -torch.inf, device=queries.device)  # to beat, for a place
         self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and keys that have beaten the cutoff
@@ -68,8 +59,6 @@ class _TopK:
     def offer(self, documents: Tensor, start: int) -> None:
         """Score a block of documents, whose first has the index `start`."""
         scores = _products(self._queries, documents)
-        if self._cosine:  # a query's own length changes no rank
-            scores = scores / torch.linalg.vector_norm(documents, dim=1).clamp_min(1e-30)
         # A bundle is every n-th column, so that its maximum is taken along whole rows of memory.
         bundles = scores.view(len(scores), 1 if len(documents) % _BUNDLE else _BUNDLE, -1)
         maxima = bundles.amax(1)

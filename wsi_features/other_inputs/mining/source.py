@@ -9,7 +9,7 @@ from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.events import Emit, Words
 from wsi_features.extraction.pictures import USUAL_SHAPE, decode_picture, with_centre_crop
-from wsi_features.other_inputs.groups import Group, Origin, groups_of
+from wsi_features.other_inputs.groups import ItemGroup, Origin, groups_of
 from wsi_features.other_inputs.images.source import read_image
 from wsi_features.other_inputs.prompts import checked_text, shortened
 from wsi_features.store.files import read_json
@@ -50,7 +50,7 @@ class RetrievalSource:
     def record(self, outputs: Sequence[EncoderOutput]) -> None:
         pass
 
-    def units(self) -> list[Group]:
+    def units(self) -> list[ItemGroup]:
         return groups_of(self, list(self._listing))
 
     def file(self, name: str) -> str:

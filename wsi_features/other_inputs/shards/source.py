@@ -18,6 +18,8 @@ _SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
 class ShardSource:
+    """The shards of a folder, each copied with its samples' embeddings added."""
+
     words = Words("shard", "sample")
 
     def __init__(

@@ -22,6 +22,8 @@ _COPY_AGAIN = "Copy it again."
 
 @dataclass(frozen=True, slots=True)
 class Member:
+    """One file of a tar. Members that follow each other with the same key are a sample."""
+
     key: str
     extension: str
     offset: int

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from wsi_features.base.errors import RemoteError, RunError, UnitError
 from wsi_features.base.options.declaring import home_expanded
-from wsi_features.base.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, requests
+from wsi_features.base.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, request_threads
 from wsi_features.base.remote.stores import Unreachable
 from wsi_features.slides.lists.columns import DRAWING_SUFFIXES
 from wsi_features.slides.readers.storage import dicom
@@ -244,7 +244,7 @@ def _walk_address(root: Address) -> Iterator[tuple[Location, list[str], list[str
         if count > _MOST_FOLDERS:
             raise RunError(f"{root} has over {_MOST_FOLDERS:,} folders to search.", "Give each row of the list a path.")
         deeper = []
-        listings = requests().map(Address.listing, folders)
+        listings = request_threads().map(Address.listing, folders)
         for folder, (subfolders, files) in zip(folders, listings, strict=True):
             names = [subfolder.name for subfolder in subfolders]
             yield folder, names, [file.name for file in files]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.base.errors import UnitError
-from wsi_features.base.remote.address import Address, Location, requests
+from wsi_features.base.remote.address import Address, Location, request_threads
 from wsi_features.base.remote.lookahead import Lookahead
 from wsi_features.base.remote.stores import asking
 from wsi_features.slides.readers.base import (
@@ -152,7 +152,7 @@ def sampled_files(path: Location) -> list[Location]:
                 names.append(f"{array.path}/{array.metadata.encode_chunk_key(place)}")
     files = [path / name.removeprefix(prefix).lstrip("/") for name in dict.fromkeys(names)]
     is_file = methodcaller("is_file")
-    exists = requests().map(is_file, files) if isinstance(path, Address) else map(is_file, files)
+    exists = request_threads().map(is_file, files) if isinstance(path, Address) else map(is_file, files)
     return list(compress(files, exists))
 
 

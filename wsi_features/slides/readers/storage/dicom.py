@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from wsi_features.base.errors import if_readable
-from wsi_features.base.remote.address import Address, Location, requests
+from wsi_features.base.remote.address import Address, Location, request_threads
 
 _SETTLED_SECONDS = 0.05  # a folder's time is coarser than the clock, so it can hide a change this recent
 _FOLDERS_KEPT = 64
@@ -90,7 +90,7 @@ def _read_series(folder: Location) -> Sequence[Sequence[Location]]:
     series = defaultdict(list)
     listed: list[Any] = sorted(folder.iterdir())
     paths = [path for path in listed if _may_be_dicom(path) and path.is_file()]
-    uids = map(_series_uid, paths) if isinstance(folder, Path) else requests().map(_series_uid, paths)
+    uids = map(_series_uid, paths) if isinstance(folder, Path) else request_threads().map(_series_uid, paths)
     for path, uid in zip(paths, uids, strict=True):
         if uid:
             series[uid].append(path)
