@@ -68,10 +68,10 @@ class Cohort:
         self._access = Access(options.anonymous)
         self.root, only_encoder = _output_folder(root)
         grids = {grid.root.name: grid for grid in OutputFolder(self.root).grids()}
-        self.outs = grids or {"": OutputFolder(self.root)}
+        self.outs = grids or {"": OutputFolder(self.root)}  # by grid, which without --grid has no name
         self._state = self._settings_state()
         self.tables = {grid: CohortTable(out) for grid, out in self.outs.items()}
-        self.results: list[PatchSet] = []
+        self.results: list[PatchSet] = []  # each encoder's features, and each grid that is only tiled
         self.other_inputs: list[tuple[OutputFolder, EncoderFolder]] = []  # of images, prompts or shards
         self._find_results(only_encoder)
         self.entry = cache(self._entry)
@@ -191,11 +191,11 @@ class Cohort:
         sets = self.results
         if self.options.csv and not sets:
             raise RunError(f"--csv chooses among slides, and {self.root} holds none.", "Leave it out.")
-        table, *others = self.tables.values()
+        table, *other_tables = self.tables.values()  # the first grid's table takes in the rows of the others
         for patches in sets:
             listed = [row.slide_id for row in self.tables[patches.grid].rows.values() if row.lists]
             patches.all_ids = list(dict.fromkeys([*listed, *patches.stored_ids()]))
-        for other in others:
+        for other in other_tables:
             table.rows = other.rows | table.rows
         self._rows = table.rows
         self.all_ids = list(dict.fromkeys(slide_id for patches in sets for slide_id in patches.all_ids))
@@ -203,7 +203,7 @@ class Cohort:
         self._listed_files: dict[str, str] = {}
         self._listed_mpps: dict[str, float] = {}
         self.chosen = self._read_list(table, self.options.csv) if self.options.csv else self._only
-        self.listed_ids = self.all_ids if self.chosen is None else self.chosen
+        self.listed_ids = self.all_ids if self.chosen is None else self.chosen  # None chooses all
         self.slide_ids = self.listed_ids
         self.left_out: dict[str, list[LeftOut]] = {}
         self.criteria: dict[str, Criterion] = {}  # by the same steps as `left_out`
@@ -272,8 +272,8 @@ class Cohort:
             microns = {name: round(file.field_of_view) for name, file in files.items() if file.field_of_view}
             if microns:
                 sizes.append(microns)
-        widest = max(sizes, key=_spread, default={})
-        return columns | {"field_of_view": {slide_id: str(size) for slide_id, size in widest.items()}}
+        most_varied = max(sizes, key=_largest_to_smallest, default={})
+        return columns | {"field_of_view": {slide_id: str(size) for slide_id, size in most_varied.items()}}
 
     def _read_list(self, table: CohortTable, csv: Source) -> list[str]:
         """Lay a list's columns over the table's, in memory, and return its slides."""
@@ -342,7 +342,7 @@ class Cohort:
         return state_of([*sorted(stored), *user_tables, *exclusion_files(self.root)])
 
 
-def _spread(sizes: dict[str, int]) -> float:
+def _largest_to_smallest(sizes: dict[str, int]) -> float:
     return max(sizes.values()) / max(1, min(sizes.values()))
 
 
@@ -351,7 +351,7 @@ def _output_folder(root: Path) -> tuple[Path, str | None]:
     if any((root / SHARD_RECORDS).glob("*/recipe.json")):  # beside the copies
         return root / SHARD_RECORDS, None
     if (root / "recipe.json").exists() and not OutputFolder(root).lists.is_dir():
-        whole = root.resolve()
-        if OutputFolder(whole.parent).lists.is_dir():
-            return whole.parent, whole.name
+        encoder_folder = root.resolve()
+        if OutputFolder(encoder_folder.parent).lists.is_dir():
+            return encoder_folder.parent, encoder_folder.name
     return root, None

@@ -1,4 +1,4 @@
-"""The one stamp of everything that is made from features, and whether it is still current."""
+"""What is made from features, such as vectors, models and exports: whether it is still current, and where it lies."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence

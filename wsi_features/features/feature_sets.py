@@ -1,4 +1,4 @@
-"""The patches of one grid, and one encoder's features of them."""
+"""One encoder's features of all the slides of a grid, and which of those slides can be used."""
 
 from __future__ import annotations
 
@@ -216,6 +216,8 @@ def stored_recipe(folder: EncoderFolder) -> Recipe:
 
 @dataclass(frozen=True)
 class Usable:
+    """The groups of slides that `usable` has kept, with their files in each set, and the slides that it has not."""
+
     groups: dict[str, list[str]]  # without the slides that have no tissue
     files: dict[FeatureSet, dict[str, FeatureFile]]
     left_out: list[LeftOut]

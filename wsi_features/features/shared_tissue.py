@@ -1,4 +1,4 @@
-"""Whether rows that come from one file share tissue, as the cores of a microarray do not."""
+"""Whether two rows of a slide list that name the same scan share tissue. The cores of a microarray do not."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping

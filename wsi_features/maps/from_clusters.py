@@ -4,13 +4,13 @@ import numpy as np
 
 from wsi_features.base.errors import RunError
 from wsi_features.features.feature_sets import FeatureSet
-from wsi_features.features.pictures.feature_space import fit_clusters, sample_of
+from wsi_features.features.pictures.feature_space import fit_clusters, spaced_rows
 from wsi_features.maps.layer import Layer
 
 
 def cluster(features: FeatureSet, count: int) -> Layer:
     """Cluster a sample of the patches, and return the layer whose highest score is the nearest centre's."""
-    fit = fit_clusters(sample_of(features, features.slide_ids), count)
+    fit = fit_clusters(spaced_rows(features, features.slide_ids), count)
     if len(fit.centres) < count:
         raise RunError(f"There are only {len(fit.centres)} different patches.", "Give fewer --clusters.")
     weights = fit.centres @ fit.components.axes.T

@@ -11,7 +11,7 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image
 
-from wsi_features.features.pictures.drawing import Placed, patch_map
+from wsi_features.features.pictures.drawing import Placed, patch_raster
 from wsi_features.features.pictures.scales import ColourScale
 
 COLOURS = [
@@ -59,5 +59,5 @@ def _environment() -> jinja2.Environment:
 
 def map_layer(placed: Placed, colours: np.ndarray) -> dict[str, Any]:
     """Draw a pixel for each patch, and say where that picture lies on the slide, in level-0 pixels."""
-    image, (x, y, width) = patch_map(placed, colours)
+    image, (x, y, width) = patch_raster(placed, colours)
     return {"image": data_address(image, "png"), "box": [x, y, width, width * image.height / image.width]}

@@ -1,1 +1,1 @@
-"""What is kept on disk: recipes, unfinished parts and feature files."""
+"""What we keep on disk: an output folder's layout and files, and the claims by which workers share it."""

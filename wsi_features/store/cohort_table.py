@@ -212,6 +212,7 @@ def _rows_in(content: dict[str, Any]) -> list[Row]:
 
 
 def _row(stored: dict[str, Any]) -> Row:
+    """Make a row, without any field that this release does not know."""
     if stored.keys() <= _ROW_FIELDS:
         return Row(**stored)
     return Row(**{name: stored[name] for name in _ROW_FIELDS & stored.keys()})

@@ -279,6 +279,7 @@ class OutputFolder:
 
     @property
     def tiles(self) -> WorkFolder:
+        """Return where tiling keeps its notes and its unfinished work."""
         return WorkFolder("tiling", self.lists, self.work / "tiling")
 
     def encoder(self, name: str, *, flat: bool = False) -> EncoderFolder:

@@ -1,7 +1,8 @@
 """What a lease says, and whether its holder lives.
 
 A file's time is the server's on NFS and the writer's on Lustre, so it may be hours from ours. A lease whose time is
-recent passes for live, which is wrong for no longer than a lease lasts. Any other is watched for its holder's pulse.
+recent passes for live, which is wrong for no longer than a lease lasts. Any other is watched briefly, since a living
+holder rewrites one of its leases every PULSE_SECONDS.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Runs that share an output folder agree on its settings one at a time."""
+"""How runs that share an output folder see each other, and take turns to record its settings."""
 
 import secrets
 import threading

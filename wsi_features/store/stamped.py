@@ -38,7 +38,7 @@ def read_stamp(path: Path) -> dict[str, Any] | None:
     return None
 
 
-def _start(path: Path) -> bytes:
+def _first_bytes(path: Path) -> bytes:
     with path.open("rb", buffering=0) as file:
         return file.read(2)
 
@@ -52,11 +52,11 @@ def _tail(path: Path) -> bytes:
 def is_foreign(path: Path) -> bool:
     """Whether a file lies there that we did not write. One of ours that is cut short still begins as a zip archive."""
     try:
-        start = retry_if_stale(_start, path)
+        start = retry_if_stale(_first_bytes, path)
         has_mark = _MARK in retry_if_stale(_tail, path)
     except (FileNotFoundError, NotADirectoryError):
         return False
     if has_mark:
         return False
-    could_be_ours = not start.strip(b"PK\0")
+    could_be_ours = not start.strip(b"PK\0")  # a zip archive's first letters, or zeros, or nothing
     return not could_be_ours or zipfile.is_zipfile(path)

@@ -16,7 +16,7 @@ from wsi_features.store.hdf5 import attributes_of, open_h5
 SUFFIXES = (".h5", ".hdf5", ".pt", ".pth", ".npz", ".npy")  # in order of preference
 _FEATURE_KEYS = ("features", "feats", "patch_embeddings", "embeddings", "feature", "embedding", "feat", "tile_embeds")
 _COORDS_KEYS = ("coords", "coordinates", "coord", "locations", "positions", "xy")
-_OURS = ("ids", "attention", "scores")  # in files that are made from features
+_DERIVED_KEYS = ("ids", "attention", "scores")  # in files that are made from features
 
 
 @contextmanager
@@ -69,7 +69,7 @@ def _tensors(path: Path) -> dict[str, np.ndarray]:
 
 def features_key(arrays: Mapping[str, Any]) -> str | None:
     """Find the features by their name, or else as the only table of fractions."""
-    if any(name in arrays for name in _OURS):
+    if any(name in arrays for name in _DERIVED_KEYS):
         return None
     tables = [name for name, array in arrays.items() if array.dtype.kind == "f" and array.ndim >= 2]
     tables = [name for name in tables if name != coords_key(arrays) and name != "class_shares"]
@@ -90,7 +90,7 @@ def _first_key(arrays: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
     return None
 
 
-def stated(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+def stated_attributes(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     """Gather those attributes from an HDF5 file's root and datasets, as plain values."""
     datasets = [array for array in arrays.values() if isinstance(array, h5py.Dataset)]
     if not datasets:
@@ -104,7 +104,7 @@ def stated(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     }
 
 
-class Rows:
+class RowView:
     """An array of features as (N, D), though it may be stored with further axes of 1, or as (D, N)."""
 
     def __init__(self, array: Any, is_transposed: bool) -> None:

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from wsi_features.base.errors import RunError, UnitError, WsiFeaturesError, parsing
 from wsi_features.encoders.catalogue.cache import cache_folder
@@ -36,8 +36,18 @@ from wsi_features.store.index import Index, state_of
 from wsi_features.store.recipe import Recipe
 
 UNKNOWN = "unknown"
-_SAMPLED_FILES = 10
+_INDEX_VERSION = "2"  # an index of another version counts as empty
+_DESCRIBED_FILES = 10  # the first so many of a folder tell what kind of features it holds
 _FEWEST_PATCH_FOLDERS = 3  # fewer may be encoders, with a vector for each of some numbered slides
+
+
+class _SlideFile(NamedTuple):
+    """The file that holds a slide's features."""
+
+    path: Path
+    bag: Path | None  # a file beside it that may have the coordinates
+    description: Description
+    modified: tuple[int, int]  # its size and time
 
 
 def index_path(root: Path) -> Path:
@@ -46,14 +56,14 @@ def index_path(root: Path) -> Path:
 
 def foreign_sets(root: Path, warn: Callable[[str], None]) -> list["ForeignFeatures"]:
     """Find each set of features under `root`. Folders that hold other slides of one kind, as LUAD and LUSC, are one."""
-    index = Index(index_path(root), "2", private=True)
+    index = Index(index_path(root), _INDEX_VERSION, private=True)
     sets: list[ForeignFeatures] = []
     folders = [
         ForeignFeatures(root, parts, candidates, index) for parts, candidates in candidates_by_folder(root).items()
     ]
     _refuse_single_patches(root, folders)
     for folder in folders:
-        if not folder.sample:
+        if not folder.descriptions:
             continue
         same_kind = [features for features in sets if features.continues_in(folder)]
         if same_kind:
@@ -73,13 +83,15 @@ def foreign_sets(root: Path, warn: Callable[[str], None]) -> list["ForeignFeatur
 
 def _refuse_single_patches(root: Path, folders: list["ForeignFeatures"]) -> None:
     """Refuse a file for each patch. Such files would pass for slides, and their folders for encoders."""
-    single = []
+    of_patches = []
     for folder in folders:
-        has_one_row_each = bool(folder.sample) and all(description.shape[0] == 1 for description in folder.sample)
-        if has_one_row_each and folder.recipe.encoder == UNKNOWN and are_patch_names(folder.stored_ids()):
-            single.append(folder)
-    if len(single) >= _FEWEST_PATCH_FOLDERS and len({folder.sample[0].shape[1] for folder in single}) == 1:
-        example = single[0].paths(single[0].stored_ids()[0])[0]
+        row_counts = {description.shape[0] for description in folder.descriptions}
+        if row_counts == {1} and folder.recipe.encoder == UNKNOWN and are_patch_names(folder.stored_ids()):
+            of_patches.append(folder)
+    widths = {folder.descriptions[0].shape[1] for folder in of_patches}
+    if len(of_patches) >= _FEWEST_PATCH_FOLDERS and len(widths) == 1:
+        first = of_patches[0]
+        example = first.paths(first.stored_ids()[0])[0]
         raise RunError(f"{root} holds a file for each patch, such as {example}.", f"Stack them. {AS_ARRAYS}")
 
 
@@ -90,23 +102,24 @@ class ForeignFeatures(FeatureSet):
 
     def __init__(self, root: Path, parts: tuple[str, ...], candidates: Candidates, index: Index) -> None:
         self.out = OutputFolder(root)
-        self._places = [parts]
+        self._folder_parts = [parts]  # each of its folders, as the parts of its path under `root`
         self._candidates = candidates
         self._index = index
-        self._twice: dict[str, Path] = {}
+        self._second_files: dict[str, Path] = {}  # of the slides that have two, and so cannot be used
         self._set_name(parts)
-        self.sample: list[Description] = []
-        self.errors: list[UnitError] = []
+        self.descriptions: list[Description] = []  # of its first few files that have any rows
+        self.errors: list[UnitError] = []  # of those among the first few that cannot be read
         for slide_id, files in candidates.items():
             if len(files) > 1 and files[0].path.suffix == files[1].path.suffix:
-                self._twice[slide_id] = files[1].path
-        for slide_id in islice(candidates, _SAMPLED_FILES):
+                self._second_files[slide_id] = files[1].path
+        for slide_id in islice(candidates, _DESCRIBED_FILES):
             try:
-                _, _, description, _ = self._described(slide_id)
-                self.sample.append(description)
+                description = self._slide_file(slide_id).description
             except UnitError as error:  # a damaged one is named later
                 self.errors.append(error)
-        self.sample = [description for description in self.sample if all(description.shape)]
+                continue
+            if all(description.shape):
+                self.descriptions.append(description)
 
     def continues_in(self, other: "ForeignFeatures") -> bool:
         """Whether the other folder holds the same kind of features, mostly of other slides."""
@@ -114,16 +127,16 @@ class ForeignFeatures(FeatureSet):
         return self._kind == other._kind and shared < min(len(self._candidates), len(other._candidates)) / 4
 
     def merge(self, other: "ForeignFeatures") -> None:
-        self._places += other._places
+        self._folder_parts += other._folder_parts
         for slide_id, paths in other._candidates.items():
             if slide_id in self._candidates:
-                self._twice[slide_id] = paths[0].path
+                self._second_files[slide_id] = paths[0].path
             else:
                 self._candidates[slide_id] = paths
 
     def shorten_name(self, taken: set[str]) -> None:
         """Name the set by the parts of the path that all of its folders share, unless that name is taken."""
-        shared = tuple(part for part in self._places[0] if all(part in place for place in self._places))
+        shared = tuple(part for part in self._folder_parts[0] if all(part in parts for parts in self._folder_parts))
         if self._name_of(shared) not in taken:
             self._set_name(shared)
 
@@ -144,7 +157,7 @@ class ForeignFeatures(FeatureSet):
     @cached_property
     def recipe(self) -> Recipe:  # type: ignore[override]
         """Return as much as its files, or else its folders' names, tell."""
-        first = self.sample[0]
+        first = self.descriptions[0]
         preset, pooling = self._preset
         attributes = placing(first.stated, first.spacing, None).attributes
         mpp = attributes.get("mpp")
@@ -167,7 +180,7 @@ class ForeignFeatures(FeatureSet):
 
     @property
     def notes(self) -> list[str]:  # type: ignore[override]
-        first = self.sample[0]
+        first = self.descriptions[0]
         has_scale = bool(self.recipe.patches["grid"])
         has_other_unit = first.stated.get("counts") in ("scaled", "tiles")
         unknown = []
@@ -186,20 +199,21 @@ class ForeignFeatures(FeatureSet):
                 f"The coordinates of {self.name} become a slide's pixels only where --slides or an mpp column "
                 "gives its scale."
             )
-        if len(self._places) > 1:
-            folders = ", ".join("/".join(place) or "." for place in self._places[:3])
-            more = f" and {len(self._places) - 3:,} more" if len(self._places) > 3 else ""
+        if len(self._folder_parts) > 1:
+            folders = ", ".join("/".join(parts) or "." for parts in self._folder_parts[:3])
+            more = f" and {len(self._folder_parts) - 3:,} more" if len(self._folder_parts) > 3 else ""
             notes.append(f"The folders {folders}{more} hold other slides of one kind, and are taken as one cohort.")
         return notes
 
     def file(self, slide_id: str) -> ForeignFile:
         if slide_id not in self._candidates:
             raise UnitError(f"It has no file among the {self.name} features.", "Check its id, or make that file.")
-        if slide_id in self._twice:
-            raise UnitError(
-                f"It has two files, {self._candidates[slide_id][0].path} and {self._twice[slide_id]}.", "Move one away."
-            )
-        path, bag, description, status = self._described(slide_id)
+        if slide_id in self._second_files:
+            first = self._candidates[slide_id][0].path
+            raise UnitError(f"It has two files, {first} and {self._second_files[slide_id]}.", "Move one away.")
+        slide_file = self._slide_file(slide_id)
+        path = slide_file.path
+        description = slide_file.description
         count, width = description.shape[::-1] if self._is_transposed else description.shape
         if count == 0 or width == 0:
             raise Empty("It has no patches.")
@@ -216,18 +230,18 @@ class ForeignFeatures(FeatureSet):
         placed = self._placing(slide_id, description)
         return ForeignFile(
             path=path,
-            modified=status,
+            modified=slide_file.modified,
             count=count,
             row_shape=(width,),
             dtype=description.dtype,
             offset=None if self._is_transposed else description.offset,
             attributes=placed.attributes | sample_attributes(description.stated),
-            identity=[count, width, *status, *self._companions(slide_id, bag, description, status)],
+            identity=[count, width, *slide_file.modified, *self._companions_state(slide_id, slide_file)],
             has_coords=description.coords_count is not None,
             remedy=LEAVE_OUT,
             key=description.key,
             is_transposed=self._is_transposed,
-            bag=bag,
+            bag=slide_file.bag,
             placing=placed,
             has_tile_columns="has_tile_columns" in description.stated,
         )
@@ -267,15 +281,19 @@ class ForeignFeatures(FeatureSet):
     def index(self) -> Index:
         return self._index
 
-    def _companions(
-        self, slide_id: str, bag: Path | None, description: Description, status: tuple[int, int]
-    ) -> list[Any]:
-        """Return what changes with a slide's record or positions. The bag that features were cut by is older."""
-        states: list[Any] = [description.record] if description.record else []
+    def _companions_state(self, slide_id: str, slide_file: _SlideFile) -> list[Any]:
+        """Return what changes with a slide's record or positions.
+
+        A bag counts only if it is newer than the features, since the one that they were made from is older.
+        """
+        record = slide_file.description.record
+        states: list[Any] = [record] if record else []
+        bag = slide_file.bag
         if bag:
             with parsing(UnitError, f"Cannot read {bag}", LEAVE_OUT):
                 size, time = modified(bag.stat())
-            if time > status[1] or bag == self._candidates[slide_id][0].positions:
+            _, features_time = slide_file.modified
+            if time > features_time or bag == self._candidates[slide_id][0].positions:
                 states += [size, time]
         return states
 
@@ -289,25 +307,23 @@ class ForeignFeatures(FeatureSet):
         root = self.out.root.resolve()
         return root.parent.name if root.name in ("h5_files", "pt_files") else root.name
 
-    def _described(self, slide_id: str) -> tuple[Path, Path | None, Description, tuple[int, int]]:
+    def _slide_file(self, slide_id: str) -> _SlideFile:
         """Describe the first of the slide's files that holds features. An .h5 may hold only coordinates."""
         *others, last = self._candidates[slide_id]
         for candidate in others:
             with suppress(NoFeatures):
-                return self._description_of(candidate, slide_id)
-        return self._description_of(last, slide_id)
+                return self._described(candidate, slide_id)
+        return self._described(last, slide_id)
 
-    def _description_of(
-        self, candidate: Candidate, slide_id: str
-    ) -> tuple[Path, Path | None, Description, tuple[int, int]]:
+    def _described(self, candidate: Candidate, slide_id: str) -> _SlideFile:
         path, positions, records = candidate
         with parsing(UnitError, f"Cannot read {path}", LEAVE_OUT):
-            status = modified(path.stat())
+            size_and_time = modified(path.stat())
             bag = positions or bag_beside(path, slide_id)
         name = str(path.relative_to(self.out.root))
         state = state_of(file for file in (path, bag, *records) if file)
         values = self._index.remembered(name, state, lambda: describe(path, bag, records))
-        return path, bag, Description(*values), status
+        return _SlideFile(path, bag, Description(*values), size_and_time)
 
     def _level0_mpp(self, slide_id: str) -> float | None:
         entry = self.entry(slide_id)
@@ -325,28 +341,28 @@ class ForeignFeatures(FeatureSet):
     @cached_property
     def _is_transposed(self) -> bool:
         """Whether the patches run along the second axis, as the coordinates or the files' differing lengths show."""
-        with_coords = [description for description in self.sample if description.coords_count is not None]
+        with_coords = [description for description in self.descriptions if description.coords_count is not None]
         along_rows = sum(description.shape[0] == description.coords_count for description in with_coords)
         along_columns = sum(description.shape[1] == description.coords_count for description in with_coords)
         if along_rows or along_columns:
             return along_columns > along_rows
-        row_counts = {description.shape[0] for description in self.sample}
-        column_counts = {description.shape[1] for description in self.sample}
+        row_counts = {description.shape[0] for description in self.descriptions}
+        column_counts = {description.shape[1] for description in self.descriptions}
         return len(row_counts) == 1 and len(column_counts) > 2
 
     @cached_property
     def _width(self) -> int:
         axis = 0 if self._is_transposed else 1
-        return Counter(description.shape[axis] for description in self.sample).most_common(1)[0][0]
+        return Counter(description.shape[axis] for description in self.descriptions).most_common(1)[0][0]
 
     @cached_property
     def _extractor(self) -> str | None:
-        return Counter(description.extractor for description in self.sample).most_common(1)[0][0]
+        return Counter(description.extractor for description in self.descriptions).most_common(1)[0][0]
 
     @cached_property
     def _preset(self) -> tuple[Preset | None, str | None]:
-        names = [self._extractor] if self._extractor else [*self._places[0][::-1], self._name_of(())]
-        return preset_called(self.sample[0].tool, names, self._width)
+        names = [self._extractor] if self._extractor else [*self._folder_parts[0][::-1], self._name_of(())]
+        return preset_called(self.descriptions[0].tool, names, self._width)
 
     @property
     def _kind(self) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from wsi_features.base.errors import UnitError, if_readable, parsing
 from wsi_features.features.feature_file import NO_PLACE, FeatureFile
-from wsi_features.features.foreign.arrays import Rows, features_key, open_arrays, stated
+from wsi_features.features.foreign.arrays import RowView, features_key, open_arrays, stated_attributes
 from wsi_features.features.foreign.positions import (
     TILE_COLUMNS,
     Placing,
@@ -50,8 +50,8 @@ class Description(NamedTuple):
     offset: int | None
     coords_count: int | None
     spacing: float | None  # the usual step between neighbouring coordinates
-    stated: dict[str, Any]  # by its attributes, its record and its layout, in the words of `placing`
-    record: dict[str, Any]
+    stated: dict[str, Any]  # by its attributes, its record and its layout, under the keys that `placing` reads
+    record: dict[str, Any]  # what the JSON files beside it say
 
     @property
     def extractor(self) -> str | None:
@@ -84,25 +84,25 @@ def describe(path: Path, bag: Path | None, records: Sequence[Path]) -> Descripti
         is_plain = isinstance(array, h5py.Dataset) and dtype.kind != "V" and dtype.isnative
         offset = array.id.get_offset() if is_plain else None
         positions = positions_in(arrays)
-        said = record | stated(arrays, _ATTRIBUTES)
+        stated = record | stated_attributes(arrays, _ATTRIBUTES)
         if positions is None and starts_with_tiles(array):
             positions = Positions(np.array(array[:, 1:TILE_COLUMNS]))
             shape[1] -= TILE_COLUMNS
-            said |= {"counts": "tiles", "side": 1, "has_tile_columns": True}
+            stated |= {"counts": "tiles", "side": 1, "has_tile_columns": True}
         spacing = spacing_of(positions.coords) if positions else None
-        said |= _unit_of(arrays, key, said, spacing)
+        stated |= _unit_of(arrays, key, stated, spacing)
     if bag and positions is None:
         with parsing(UnitError, f"{bag} is damaged", LEAVE_OUT), open_arrays(bag) as arrays:
             positions = positions_beside(bag)
-            said = stated(arrays, _ATTRIBUTES) | said | _unit_beside(bag, positions, record)
+            stated = stated_attributes(arrays, _ATTRIBUTES) | stated | _unit_beside(bag, positions, record)
             spacing = spacing_of(positions.coords) if positions else None
-    elif bag and positions and "patch_size" not in said:  # CLAM says how large the patches are only in their bag
+    elif bag and positions and "patch_size" not in stated:  # CLAM says how large the patches are only in their bag
         with if_readable(), open_arrays(bag) as arrays:
             in_bag = positions_in(arrays)
             if in_bag and np.array_equal(in_bag.coords, positions.coords):
-                said = stated(arrays, _ATTRIBUTES) | said
+                stated = stated_attributes(arrays, _ATTRIBUTES) | stated
     if positions and positions.side:
-        said = {"side": positions.side} | said
+        stated = {"side": positions.side} | stated
     if len(shape) == 1:  # TRIDENT keeps a slide's one vector beside the coordinates of all its patches
         shape = [1, shape[0]] if shape[0] else [0, 0]
         positions = None
@@ -114,7 +114,7 @@ def describe(path: Path, bag: Path | None, records: Sequence[Path]) -> Descripti
         offset=offset,
         coords_count=None if positions is None else len(positions.coords),
         spacing=spacing,
-        stated=said,
+        stated=stated,
         record=record,
     )
 
@@ -135,16 +135,16 @@ def _shape_of(array: Any, path: Path) -> list[int]:
     return shape
 
 
-def _unit_of(arrays: Mapping[str, Any], key: str, said: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
+def _unit_of(arrays: Mapping[str, Any], key: str, stated: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
     """Say what a file's own coordinates count, unless that is level-0 pixels."""
-    microns = said.get("tile_size_um")
-    if not microns and said.get("unit") == "um":
-        microns = said.get("tile_size")
+    microns = stated.get("tile_size_um")
+    if not microns and stated.get("unit") == "um":
+        microns = stated.get("tile_size")
     if microns:
-        size = said.get("tile_size_px", _STAMP_PIXELS)
+        size = stated.get("tile_size_px", _STAMP_PIXELS)
         return {"counts": "scaled", "side": microns, "tile_um": microns, "tile_px": size}
-    may_be_stamps = key == "feats" and isinstance(arrays[key], h5py.Dataset) and "coords_level" not in said
-    return stamp_unit(arrays, said, spacing) if may_be_stamps else {}
+    may_be_from_stamp = key == "feats" and isinstance(arrays[key], h5py.Dataset) and "coords_level" not in stated
+    return stamp_unit(arrays, stated, spacing) if may_be_from_stamp else {}
 
 
 def _unit_beside(bag: Path, positions: Positions | None, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -186,11 +186,11 @@ class ForeignFile(FeatureFile):
             return positions_beside(self.bag) if self.bag and not positions else positions
 
     @contextmanager
-    def _array(self) -> Iterator[Rows]:
+    def _array(self) -> Iterator[RowView]:
         with parsing(UnitError, f"{self.path} is damaged", LEAVE_OUT), open_arrays(self.path) as arrays:
             self._require_same(self.path.stat())
             array = arrays[self.key]
-            yield Rows(array[:, TILE_COLUMNS:] if self.has_tile_columns else array, self.is_transposed)
+            yield RowView(array[:, TILE_COLUMNS:] if self.has_tile_columns else array, self.is_transposed)
 
     def _checked(self, blocks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         for block in blocks:

@@ -38,6 +38,9 @@ class Candidate(NamedTuple):
 Candidates = dict[str, list[Candidate]]  # by slide, the best first
 
 
+_Owners = dict[str, tuple[str, tuple[str, ...]]]  # by a file's stem: its slide, and the folder that it counts under
+
+
 class _Folder(NamedTuple):
     path: Path
     names: set[str]
@@ -47,49 +50,61 @@ class _Folder(NamedTuple):
 
 def candidates_by_folder(root: Path) -> dict[tuple[str, ...], Candidates]:
     """Gather the files by their folder under `root`. CLAM's two folders, or a slide's, count as the one above."""
-    folders = {path: _sorted_out(path, names) for path, names in walk(root)}
-    lone = Counter((path.parent, *folder.features) for path, folder in folders.items() if len(folder.features) == 1)
+    folders = {path: _classify_files(path, names) for path, names in walk(root)}
+    # By a parent folder and a stem: how many of its subfolders hold features under that stem alone.
+    namesakes = Counter(
+        (path.parent, *folder.features) for path, folder in folders.items() if len(folder.features) == 1
+    )
     by_folder: dict[tuple[str, ...], Candidates] = {}
     for path, folder in folders.items():
         if path != root and path.name in _POSITION_FOLDERS:
             continue
         parts = tuple(part for part in path.relative_to(root).parts if part not in _CLAM_FOLDERS)
-        nearby = [folder]
-        kinds = _kinds_of_one_slide(folder, lone[(path.parent, *folder.features)], is_root=path == root)
-        if kinds:
+        shared_records = _records_in(folder)
+        kinds = _kinds_of_one_slide(folder, namesakes[(path.parent, *folder.features)], is_root=path == root)
+        if kinds:  # the folder is one slide's, and is named after it
             slide_id = without_suffix(root.resolve().name if path == root else path.name)
-            named = {stem: (slide_id, (*parts[:-1], *kind)) for stem, kind in kinds.items()}
+            owners: _Owners = {stem: (slide_id, (*parts[:-1], *kind)) for stem, kind in kinds.items()}
             if path != root:
-                nearby.append(folders[path.parent])
+                shared_records += _records_in(folders[path.parent])
         else:
-            named = _slides_in(folder, parts)
-        records = [above.path / name for above in nearby for name in RECORD_NAMES if name in above.names]
-        apart = [folders[path.parent / name] for name in _POSITION_FOLDERS if path.parent / name in folders]
-        is_one_slide = len({slide_id for slide_id, _ in named.values()}) == 1
-        for stem, (slide_id, place) in named.items():
-            keys = [stem, _bare(stem), slide_id]
-            positions = _positions(folder, [*keys, ""] if is_one_slide else keys, apart)
-            names = dict.fromkeys(f"{key}{ending}" for key in keys for ending in (".json", ".meta.json"))
-            beside = [path / name for name in names if name in folder.names]
+            owners = _slides_in(folder, parts)
+        position_folders = [folders[path.parent / name] for name in _POSITION_FOLDERS if path.parent / name in folders]
+        is_one_slide = len({slide_id for slide_id, _ in owners.values()}) == 1
+        for stem, (slide_id, place) in owners.items():
+            keys = [stem, _bare(stem), slide_id]  # what its companions may be named after
+            positions = _positions(folder, [*keys, ""] if is_one_slide else keys, position_folders)
+            records = (*_records_named(folder, keys), *shared_records)
             candidates = by_folder.setdefault(place, {}).setdefault(slide_id, [])
-            candidates += [Candidate(path / name, positions, (*beside, *records)) for name in folder.features[stem]]
+            candidates += [Candidate(path / name, positions, records) for name in folder.features[stem]]
     for by_slide in by_folder.values():
         for candidates in by_slide.values():
             candidates.sort(key=lambda candidate: SUFFIXES.index(candidate.path.suffix))
     return dict(sorted(by_folder.items()))
 
 
-def _sorted_out(path: Path, names: list[str]) -> _Folder:
+def _records_in(folder: _Folder) -> list[Path]:
+    """List the records that are about all the files of a folder."""
+    return [folder.path / name for name in RECORD_NAMES if name in folder.names]
+
+
+def _records_named(folder: _Folder, keys: list[str]) -> list[Path]:
+    """List the records that are named after one file or its slide."""
+    names = dict.fromkeys(f"{key}{ending}" for key in keys for ending in (".json", ".meta.json"))
+    return [folder.path / name for name in names if name in folder.names]
+
+
+def _classify_files(path: Path, names: list[str]) -> _Folder:
     """Tell features from positions. A slide may be called `A_index`, so one of the latter must have a partner."""
     folder = _Folder(path, set(names), {}, {})
     stems = {name: name.rpartition(".")[0] for name in names if name.endswith((*SUFFIXES, ".csv")) and name[0] != "."}
     matches = {name: _POSITIONS.fullmatch(stem) for name, stem in stems.items()}
-    owners = {name: match[1] or "" for name, match in matches.items() if match}
-    partners = {"", *stems.values(), *map(_bare, stems.values())}
-    has_companions = path.name in _POSITION_FOLDERS or not partners.isdisjoint(owners.values())
+    partner_of = {name: match[1] or "" for name, match in matches.items() if match}  # "a" for a_coords.npy
+    partners = {"", *stems.values(), *(_bare(stem) for stem in stems.values())}
+    has_companions = path.name in _POSITION_FOLDERS or not partners.isdisjoint(partner_of.values())
     for name, stem in stems.items():
-        if has_companions and name in owners:
-            folder.positions[owners[name]] = name
+        if has_companions and name in partner_of:
+            folder.positions[partner_of[name]] = name
         elif not name.endswith(".csv"):
             folder.features.setdefault(stem, []).append(name)
     return folder
@@ -112,7 +127,11 @@ def _common_ending(stems: Collection[str]) -> str:
 
 
 def _kinds_of_one_slide(folder: _Folder, namesakes: int, is_root: bool) -> dict[str, tuple[str, ...]]:
-    """Find the files whose names say what they hold, and not whose it is. Each encoder among them is a kind."""
+    """If the folder is one slide's, give the set that each of its stems belongs to. Otherwise the result is empty.
+
+    There the files' names say what they hold, and not whose it is: `features.npy`, or an encoder's name, which then
+    names the set.
+    """
     if FILE_MAP in folder.names:
         return {}
     kinds: dict[str, tuple[str, ...]] = {}
@@ -137,26 +156,26 @@ def _is_encoder(name: str) -> bool:
     return canonical_name(name) in presets()
 
 
-def _slides_in(folder: _Folder, parts: tuple[str, ...]) -> dict[str, tuple[str, tuple[str, ...]]]:
-    """Give each stem's slide, and the set that it belongs to."""
+def _slides_in(folder: _Folder, parts: tuple[str, ...]) -> _Owners:
+    """Give each stem's slide and set, in a folder whose files are named after their slides."""
     has_map = folder.features and FILE_MAP in folder.names
     slides = read_file_map(folder.path / FILE_MAP) if has_map else {}
     ending = _common_ending(folder.features)
-    named = {}
+    owners: _Owners = {}
     for stem in folder.features:
         output = _OUTPUT.fullmatch(stem)
         if output:
             place = (*parts, f"output_{output[2]}") if int(output[2]) else parts
-            named[stem] = (slides.get(output[1], without_suffix(output[1])), place)
+            owners[stem] = (slides.get(output[1], without_suffix(output[1])), place)
         else:
-            named[stem] = (without_suffix(stem.removesuffix(ending)), parts)
-    return named
+            owners[stem] = (without_suffix(stem.removesuffix(ending)), parts)
+    return owners
 
 
-def _positions(folder: _Folder, keys: list[str], apart: list[_Folder]) -> Path | None:
+def _positions(folder: _Folder, keys: list[str], position_folders: list[_Folder]) -> Path | None:
     """Look beside the features, and then in the folders that hold only positions."""
     for key in keys:
-        for place in (folder, *apart):
+        for place in (folder, *position_folders):
             if key in place.positions:
                 return place.path / place.positions[key]
             if place is not folder and key in place.features:

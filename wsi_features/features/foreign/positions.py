@@ -82,79 +82,80 @@ def spacing_of(coords: np.ndarray) -> float | None:
     return float(values[is_step][counts[is_step].argmax()])
 
 
-def stamp_unit(arrays: Mapping[str, Any], said: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
-    """Say what the coordinates of an HDF5 file with `feats` count, in the words of `placing`.
+def stamp_unit(arrays: Mapping[str, Any], stated: Mapping[str, Any], spacing: float | None) -> dict[str, Any]:
+    """Say what the coordinates of an HDF5 file with `feats` count, under the keys that `placing` reads.
 
     STAMP 1 tiled a picture of the slide in which 224 pixels are 256 µm. STAMP takes any step of 224 for that, but a
     script that steps 224 pixels at level 0 gives the same, so we want one of its marks as well.
     """
-    if said.keys() & {"patch_size", "patch_size_level0"}:
+    if stated.keys() & {"patch_size", "patch_size_level0"}:
         return {}
-    has_its_step = round(said.get("tile_size") or spacing or 0) == _USUAL_PIXELS
-    has_its_marks = "augmented" in arrays or said.keys() & {"extractor", "tile_size"}
-    if str(said.get("extractor")).startswith("STAMP-extract") or (has_its_step and has_its_marks):
-        side = said.get("tile_px", _USUAL_PIXELS)
-        return {"counts": "scaled", "side": side, "tile_um": said.get("tile_um", _STAMP_MICRONS)}
+    has_its_step = round(stated.get("tile_size") or spacing or 0) == _USUAL_PIXELS
+    has_its_marks = "augmented" in arrays or stated.keys() & {"extractor", "tile_size"}
+    if str(stated.get("extractor")).startswith("STAMP-extract") or (has_its_step and has_its_marks):
+        side = stated.get("tile_px", _USUAL_PIXELS)
+        return {"counts": "scaled", "side": side, "tile_um": stated.get("tile_um", _STAMP_MICRONS)}
     return {"counts": "scaled", "side": _USUAL_PIXELS} if has_its_step else {}
 
 
-def placing(said: Mapping[str, Any], spacing: float | None, level0_mpp: float | None) -> Placing:
-    """Translate what a slide's files state. `level0_mpp` is the slide's own, where that is known.
+def placing(stated: Mapping[str, Any], spacing: float | None, level0_mpp: float | None) -> Placing:
+    """Work out how a file's coordinates become level-0 corners. `level0_mpp` is the slide's, where that is known.
 
-    `said["counts"]` is "scaled" or "tiles" for other units than level-0 pixels, of which a patch has `said["side"]`.
-    It is "centres" for the patches' centres at level 0.
+    `stated["counts"]` is "scaled" or "tiles" for another unit than level-0 pixels, and then `stated["side"]` is a
+    patch's side in that unit. It is "centres" for the patches' centres at level 0.
     """
-    extent = {name: said[name] for name in ("level0_width", "level0_height") if name in said}
-    if said.get("counts") in ("scaled", "tiles"):
-        placed = _from_other_unit(said, level0_mpp)
+    extent = {name: stated[name] for name in ("level0_width", "level0_height") if name in stated}
+    if stated.get("counts") in ("scaled", "tiles"):
+        placed = _from_other_unit(stated, level0_mpp)
     else:
-        attributes = _at_level0(said, spacing, level0_mpp)
-        shift = attributes["patch_size_level0"] // 2 if said.get("counts") == "centres" else 0
+        attributes = _at_level0(stated, spacing, level0_mpp)
+        shift = attributes["patch_size_level0"] // 2 if stated.get("counts") == "centres" else 0
         placed = Placing(attributes, shift=shift)
     return placed._replace(attributes=extent | placed.attributes)
 
 
-def _microns(said: Mapping[str, Any], size: float | None) -> float | None:
+def _microns(stated: Mapping[str, Any], size: float | None) -> float | None:
     """Return the side in µm of a patch of `size` pixels, if the files tell it."""
-    if said.get("tile_um"):
-        return said["tile_um"]
-    if size and said.get("tile_mpp"):
-        return said["tile_mpp"] * size
+    if stated.get("tile_um"):
+        return stated["tile_um"]
+    if size and stated.get("tile_mpp"):
+        return stated["tile_mpp"] * size
     return None
 
 
-def _from_other_unit(said: Mapping[str, Any], level0_mpp: float | None) -> Placing:
+def _from_other_unit(stated: Mapping[str, Any], level0_mpp: float | None) -> Placing:
     """Place coordinates that are not level-0 pixels. Without both scales, the patches' pixels stand in for those."""
-    default_size = _USUAL_PIXELS if said["counts"] == "tiles" else said["side"]
-    size = int(said.get("tile_px") or default_size)
+    default_size = _USUAL_PIXELS if stated["counts"] == "tiles" else stated["side"]
+    size = int(stated.get("tile_px") or default_size)
     attributes: dict[str, Any] = {"patch_size": size, "patch_size_level0": size}
     side: float = size
-    microns = _microns(said, size)
+    microns = _microns(stated, size)
     if microns:
         scale = level0_mpp or microns / size
         side = microns / scale
         attributes |= {"patch_size_level0": round(side), "mpp": microns / size, "level0_mpp": scale}
     if not (microns and level0_mpp):
         attributes["level0_is_assumed"] = True
-    return Placing(attributes, side / said["side"])
+    return Placing(attributes, side / stated["side"])
 
 
-def _at_level0(said: Mapping[str, Any], spacing: float | None, level0_mpp: float | None) -> dict[str, Any]:
-    side = said.get("patch_size_level0") or said.get("side")
-    if side is None and "patch_size" in said:
-        side = said["patch_size"] * np.mean(said.get("downsample", 1))
-    microns = _microns(said, said.get("tile_px"))
+def _at_level0(stated: Mapping[str, Any], spacing: float | None, level0_mpp: float | None) -> dict[str, Any]:
+    side = stated.get("patch_size_level0") or stated.get("side")
+    if side is None and "patch_size" in stated:
+        side = stated["patch_size"] * np.mean(stated.get("downsample", 1))
+    microns = _microns(stated, stated.get("tile_px"))
     if side is None and microns and level0_mpp:
         side = microns / level0_mpp
         if spacing and abs(spacing / side - 1) < _SIDE_TOLERANCE:  # the tool rounded, or took the nearest level
             side = spacing
     slide_mpp = level0_mpp if side else None  # the patches' spacing does not tell their side, if they overlap
     side = round(side or spacing or 1)
-    size = int(said.get("patch_size_to_resize_to_for_desired_mpp", said.get("patch_size", said.get("tile_px", side))))
+    read_size = stated.get("patch_size", stated.get("tile_px", side))
+    size = int(stated.get("patch_size_to_resize_to_for_desired_mpp", read_size))
     attributes: dict[str, Any] = {"patch_size": size, "patch_size_level0": side}
-    magnification = said.get("level0_magnification")
+    magnification = stated.get("level0_magnification")
     nominal_mpp = 10 / magnification if magnification else None
-    mpp = said.get("level0_mpp") or said.get("native_mpp") or nominal_mpp or slide_mpp
+    mpp = stated.get("level0_mpp") or stated.get("native_mpp") or nominal_mpp or slide_mpp
     if microns:
         attributes |= {"level0_mpp": mpp or microns / side, "mpp": microns / size}
     elif mpp:

@@ -84,6 +84,7 @@ class ChosenFeatures(FeatureSet):
         self.choice = {key: sorted(names) for key, names in (("inside", inside), ("outside", outside)) if names}
         self._inside = inside
         self._outside = outside
+        # Each class's map and its number there, or None for a drawn class.
         self._in_maps = {text: map_set.find(whole, text) for text in (*inside, *outside)}
         self._files: dict[str, ChosenRows] = {}
         self._require_drawn([text for text, map_class in self._in_maps.items() if map_class is None])

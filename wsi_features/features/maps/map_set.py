@@ -34,7 +34,7 @@ class MapSet:
     def __init__(self, sets: Sequence[FeatureSet], patient_of: Callable[[str], str]) -> None:
         self._sets = sets
         self._patient_of = patient_of
-        self._suited: set[BoundMap] = set()
+        self._checked: set[BoundMap] = set()  # those that are known to suit their features
 
     @cached_property
     def maps(self) -> list[BoundMap]:
@@ -81,9 +81,9 @@ class MapSet:
         return Scores(scores.classes, scores.probabilities[rows], scores.labels[rows])
 
     def _require_same_features(self, bound: BoundMap) -> None:
-        if bound in self._suited:
+        if bound in self._checked:
             return
         changes, _ = differences(bound.map.about["features"], bound.features)
         if changes:
             raise RunError(f"The map {bound.map.name} was made for other features: {changes[0]}.", "Make it again.")
-        self._suited.add(bound)
+        self._checked.add(bound)

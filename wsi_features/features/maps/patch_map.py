@@ -21,7 +21,7 @@ MAP_FILE = "map.safetensors"
 HELD_OUT_FILE = "held_out.json"
 AREAS_FILE = "areas.csv"
 LEFT_OUT_FILE = "left_out.csv"
-_STACK = 32
+_STACK = 32  # rows in each of the small products of `logits`
 _WITHDRAWN = "withdrawn"
 
 

@@ -75,7 +75,7 @@ def heat_colours(values: np.ndarray, limits: tuple[float, float] | None = None, 
     return np.column_stack([ramp[levels], alpha]).astype(np.uint8)
 
 
-def patch_map(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[float, float, float]]:
+def patch_raster(placed: Placed, colours: np.ndarray) -> tuple[Image.Image, tuple[float, float, float]]:
     """Return RGBA with a pixel for each step of the grid; with that picture's x, y and width at level 0."""
     coords, side, extent = placed
     origin = coords.min(axis=0) if len(coords) else np.zeros(2, int)
@@ -100,7 +100,7 @@ def painted(
     canvas = Image.new("RGB", fitted(placed.extent, side), "white")
     if background:
         canvas = background.convert("L").convert("RGB")
-    cells, (x, y, width) = patch_map(placed, colours)
+    cells, (x, y, width) = patch_raster(placed, colours)
     step = placed.extent[0] / canvas.width
     cell = width / cells.width
     layer = cells.transform(canvas.size, Image.Transform.AFFINE, (step / cell, 0, -x / cell, 0, step / cell, -y / cell))

@@ -82,11 +82,11 @@ class FeatureSpace:
     def _fit(self) -> Clusters:
         with self._fitting:
             if self._fitted is None:
-                self._fitted = fit_clusters(sample_of(self._features.whole), CLUSTERS)
+                self._fitted = fit_clusters(spaced_rows(self._features.whole), CLUSTERS)
             return self._fitted
 
 
-def sample_of(features: FeatureSet, slide_ids: list[str] | None = None) -> np.ndarray:
+def spaced_rows(features: FeatureSet, slide_ids: list[str] | None = None) -> np.ndarray:
     """Read evenly spaced rows of evenly spaced slides: of those given, or else of all that the folder has."""
     ids = slide_ids or features.stored_ids()
     samples = []

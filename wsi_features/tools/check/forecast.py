@@ -26,10 +26,10 @@ from wsi_features.jobs.job import Job
 from wsi_features.store.folder import OutputFolder
 from wsi_features.tools.check.preflight import COORDS_BYTES, Finding, Preflight
 
-_SLIDES = 6
+_TIMED_SLIDES = 6
 _READING_SECONDS = 2
 _MODEL_SECONDS = 3
-_STEP = 16
+_PATCHES_AT_A_TIME = 16
 _SPARE = 1.25  # cores beyond those for reading: to launch the GPU's work, and to write
 
 
@@ -44,6 +44,16 @@ class Forecast:
     hours: float
     disk_bytes: int
     cores_per_gpu: int | None
+
+
+@dataclass(frozen=True)
+class _Timing:
+    """How long one slide took to open and to read."""
+
+    count: int  # of its patches
+    opening_seconds: float
+    seconds_each: float
+    sample: dict[EncoderOutput, np.ndarray]  # one of its patches, prepared for each encoder
 
 
 def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
@@ -70,12 +80,19 @@ def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
         if not timings:
             raise RunError("No slide has patches that could be timed.", "Run check without --measure to see why.")
         models = [_time_model(stage, output, [timing.sample[output] for timing in timings]) for output in outputs]
+    return _extrapolate(job, preflight, devices, timings, models)
+
+
+def _extrapolate(
+    job: Job, preflight: Preflight, devices: list[str], timings: list[_Timing], models: list[tuple[float, int]]
+) -> Forecast:
+    """Scale the timings up to the cohort. `models` has each encoder's seconds and stored bytes for a patch."""
     patches = preflight.patches
     slides = sum(finding.ok for finding in preflight.slides)
-    opening = float(np.mean([timing.opening_seconds for timing in timings]))
+    opening = float(np.mean([timing.opening_seconds for timing in timings]))  # seconds for a slide
     counts = [timing.count for timing in timings]
-    reading = float(np.average([timing.seconds_each for timing in timings], weights=counts))
-    model = sum(seconds for seconds, _ in models)
+    reading = float(np.average([timing.seconds_each for timing in timings], weights=counts))  # seconds for a patch
+    model = sum(seconds for seconds, _ in models)  # seconds for a patch, in all the encoders
     cores = job.runtime.threads or usable_cores()
     core_seconds = patches * reading + slides * opening
     copies = 1 if job.no_pt else 2  # the .h5, and the .pt
@@ -99,14 +116,6 @@ def forecast(job: Job, preflight: Preflight, emit: Emit) -> Forecast:
     )
 
 
-@dataclass(frozen=True)
-class _Timing:
-    count: int
-    opening_seconds: float
-    seconds_each: float
-    sample: dict[EncoderOutput, np.ndarray]
-
-
 def _as_recorded(job: Job) -> Models:
     """Give the job the precision that `auto` would take from the output folder."""
     recipes = [folder.stored_recipe() for folder in OutputFolder(job.out).encoders()]
@@ -121,7 +130,7 @@ def _varied(findings: list[Finding]) -> set[str]:
     if not findings:
         return set()
     ranked = sorted(findings, key=lambda finding: (finding.scanner or "", finding.mpp or 0, finding.patches))
-    return {ranked[int((number + 0.5) * len(ranked) / _SLIDES)].slide_id for number in range(_SLIDES)}
+    return {ranked[int((number + 0.5) * len(ranked) / _TIMED_SLIDES)].slide_id for number in range(_TIMED_SLIDES)}
 
 
 def _time_reading(unit: Any, outputs: Sequence[EncoderOutput]) -> _Timing | None:
@@ -136,7 +145,7 @@ def _time_reading(unit: Any, outputs: Sequence[EncoderOutput]) -> _Timing | None
         position = start
         sample = None
         while position < items.count and time.perf_counter() - opened < _READING_SECONDS:
-            positions = list(range(position, min(position + _STEP, items.count)))
+            positions = list(range(position, min(position + _PATCHES_AT_A_TIME, items.count)))
             loaded = load_items(items, positions, kinds, {})
             readable = [patch for patch in loaded.values() if not isinstance(patch, str)]
             if readable:

@@ -49,6 +49,8 @@ COORDS_BYTES = 16  # a patch's x and y
 
 @dataclass(slots=True)
 class Finding:
+    """What the preflight has found of one slide."""
+
     slide_id: str
     ok: bool = True
     path: str | None = None
@@ -70,6 +72,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Preflight:
+    """What the preflight has found of one grid."""
+
     slides: list[Finding]
     warnings: list[str]
     tiling: Tiling | None
@@ -162,6 +166,7 @@ def _examine(entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> 
 
 
 def _fill(finding: Finding, entry: Entry, out: OutputFolder, tiling: Tiling, segment: bool) -> None:
+    """Fill in the finding step by step, so that it keeps what was learned before an error."""
     entry.require_valid()
     bag = given_bag(entry) if entry.bag else None
     if bag:
@@ -243,6 +248,7 @@ def _shows_glass(slide: Slide) -> bool:
 
 
 def _estimate_patches(findings: list[Finding]) -> None:
+    """Give the slides whose tissue was not searched the same share of tissue as the others have."""
     tiled = [finding for finding in findings if finding.ok and finding.places]
     counted = [finding for finding in tiled if finding.patches is not None]
     share = _USUAL_TISSUE_SHARE

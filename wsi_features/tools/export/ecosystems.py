@@ -1,4 +1,4 @@
-"""One slide for data tools and for QuPath: Parquet, AnnData and GeoJSON."""
+"""The formats that belong to no MIL tool: Parquet, AnnData, and GeoJSON for QuPath."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,13 +11,13 @@ import pandas as pd
 from wsi_features.features.maps.areas import outlines
 from wsi_features.slides.tissue.regions import polygons_of
 from wsi_features.store.files import publish, write_text
-from wsi_features.tools.export.formats import Exported, Format, usual_keys
+from wsi_features.tools.export.formats import Format, SlideToWrite, usual_keys
 
 _SHAPES = "tiles"
 _LINK_TO_SHAPES = {"region": _SHAPES, "region_key": "library_id", "instance_key": "tile_id"}
 
 
-def _columns(slide: Exported) -> dict[str, np.ndarray]:
+def _columns(slide: SlideToWrite) -> dict[str, np.ndarray]:
     """Gather each patch's numbers. A map's name has no colon, so no two of the titles are alike."""
     columns: dict[str, np.ndarray] = {}
     measures = slide.measures
@@ -30,15 +30,15 @@ def _columns(slide: Exported) -> dict[str, np.ndarray]:
     return columns
 
 
-def _classes(slide: Exported) -> dict[str, np.ndarray]:
+def _classes(slide: SlideToWrite) -> dict[str, np.ndarray]:
     return {f"map_{name}": np.array(scores.classes, object)[scores.labels] for name, scores in slide.maps.items()}
 
 
-def _about(slide: Exported) -> dict[str, Any]:
+def _about(slide: SlideToWrite) -> dict[str, Any]:
     return {"encoder": slide.encoder, **slide.attributes}
 
 
-def _parquet(slide: Exported, paths: list[Path]) -> None:
+def _parquet(slide: SlideToWrite, paths: list[Path]) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -60,7 +60,7 @@ def _parquet(slide: Exported, paths: list[Path]) -> None:
     publish(paths[0], write, slide.staging)
 
 
-def _anndata(slide: Exported, paths: list[Path]) -> None:
+def _anndata(slide: SlideToWrite, paths: list[Path]) -> None:
     import anndata
     import h5py
 
@@ -94,7 +94,7 @@ def _anndata(slide: Exported, paths: list[Path]) -> None:
     publish(paths[0], write, slide.staging)
 
 
-def _qupath(slide: Exported, paths: list[Path]) -> None:
+def _qupath(slide: SlideToWrite, paths: list[Path]) -> None:
     # QuPath opens each scene of a file alone, so each gets a file that counts from its own corner.
     origins = np.array(slide.origins())
     values = slide.values()
@@ -130,7 +130,7 @@ def _as_annotations(shapes: Iterable[tuple[str, Any]]) -> str:
     return json.dumps({"type": "FeatureCollection", "features": features})
 
 
-def _write_tiles(path: Path, slide: Exported, corners: np.ndarray, properties: Iterable[dict[str, Any]]) -> None:
+def _write_tiles(path: Path, slide: SlideToWrite, corners: np.ndarray, properties: Iterable[dict[str, Any]]) -> None:
     """Write a square for each patch as GeoJSON, one at a time."""
     side = int(slide.attributes["patch_size_level0"])
 
@@ -152,12 +152,17 @@ def _measurements(columns: Mapping[str, np.ndarray], row: int) -> dict[str, floa
     return {name: float(f"{values[row]:.6g}") for name, values in columns.items() if np.isfinite(values[row])}
 
 
-ECOSYSTEMS = {
+OPEN_FORMATS = {
     "parquet": Format(lambda name, _: [f"{name}.parquet"], _parquet, usual_keys, library="pyarrow"),
     "anndata": Format(
         lambda name, _: [f"{name}.h5ad", f"{_SHAPES}/{name}.geojson"], _anndata, usual_keys, library="anndata"
     ),
     "qupath": Format(
-        lambda name, _: [f"{name}.geojson"], _qupath, usual_keys, needs_places=True, needs_pixels=True, lasts=False
+        lambda name, _: [f"{name}.geojson"],
+        _qupath,
+        usual_keys,
+        needs_coords=True,
+        needs_level0=True,
+        is_reusable=False,
     ),
 }

@@ -1,4 +1,4 @@
-"""One slide's features as another tool stores them."""
+"""What an export's format must provide, and the formats of CLAM, TRIDENT and STAMP."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _MAGNIFICATIONS = ((0.16, 80), (0.2, 60), (0.3, 40), (0.6, 20), (1.2, 10), (2.4,
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exported:
+class SlideToWrite:
     """One slide, as a format's writer gets it."""
 
     name: str
@@ -58,13 +58,13 @@ class Exported:
 @dataclass(frozen=True)
 class Format:
     files: Callable[[str, str], list[str]]  # for a slide's name and the encoder's; the first has the features
-    write: Callable[[Exported, list[Path]], None]
+    write: Callable[[SlideToWrite, list[Path]], None]
     key_columns: Callable[[str, str], dict[str, str]]  # for a slide's name and its patient
     library: str | None = None  # which the extra of the format's name installs
     patient_table: str | None = None  # the file for a table with a row for each patient, if the tool wants one
-    needs_places: bool = False  # it cannot do without coordinates
-    needs_pixels: bool = False  # nor with coordinates in µm
-    lasts: bool = True  # its files depend on nothing but the slide's own features and bag
+    needs_coords: bool = False
+    needs_level0: bool = False  # they must count level-0 pixels, and not µm
+    is_reusable: bool = True  # its files depend on nothing but the slide's own features and bag
 
 
 def usual_keys(name: str, patient: str) -> dict[str, str]:
@@ -73,7 +73,7 @@ def usual_keys(name: str, patient: str) -> dict[str, str]:
 
 def _write_h5(
     path: Path,
-    slide: Exported,
+    slide: SlideToWrite,
     coords: np.ndarray,
     attributes: Mapping[str, Mapping[str, Any]],
     features: tuple[str, type] | None = ("features", np.float32),  # CLAM's trainer does not cast
@@ -105,7 +105,7 @@ def _cast(block: np.ndarray, dtype: type) -> np.ndarray:
         raise UnitError("Its values overflow STAMP's float16.", "Use another format.") from error
 
 
-def _clam(slide: Exported, paths: list[Path]) -> None:
+def _clam(slide: SlideToWrite, paths: list[Path]) -> None:
     remove(paths[1])  # never an old .pt beside a new .h5
     sample = sample_attributes(slide.attributes)
     if slide.file.is_at_level0:
@@ -116,7 +116,7 @@ def _clam(slide: Exported, paths: list[Path]) -> None:
     publish(paths[1], lambda file: write_pt(file, paths[0]), slide.staging)
 
 
-def _trident(slide: Exported, paths: list[Path]) -> None:
+def _trident(slide: SlideToWrite, paths: list[Path]) -> None:
     # The bag holds only the rows that have features, since torchmil takes its coordinates from there.
     stored = slide.attributes
     features, bag = paths
@@ -147,7 +147,7 @@ def _magnification(mpp: float | None) -> int | None:
     return None
 
 
-def _stamp(slide: Exported, paths: list[Path]) -> None:
+def _stamp(slide: SlideToWrite, paths: list[Path]) -> None:
     stored = slide.attributes
     mpp = stored.get("level0_mpp")
     if mpp is None:
@@ -183,14 +183,14 @@ FORMATS = {
         lambda name, encoder: [f"features_{encoder}/{name}.h5", f"patches/{name}_patches.h5"],
         _trident,
         usual_keys,
-        needs_places=True,
-        needs_pixels=True,
+        needs_coords=True,
+        needs_level0=True,
     ),
     "stamp": Format(
         lambda name, encoder: [f"{encoder}/{name}.h5"],
         _stamp,
         lambda name, patient: {"PATIENT": patient, "FILENAME": f"{name}.h5"},
         patient_table="clini_table.csv",
-        needs_places=True,
+        needs_coords=True,
     ),
 }

@@ -32,11 +32,11 @@ from wsi_features.store.files import make_folder, publish, read_json, storing, w
 from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
-from wsi_features.tools.export.formats import Exported, Format
+from wsi_features.tools.export.formats import Format, SlideToWrite
 from wsi_features.tools.export.names import distinct
 from wsi_features.vectors.attention import attention_of, ranking
 
-_EDITION = 3  # of the formats; files of an earlier one are written again
+_FORMATS_VERSION = 3  # files of an earlier one are written again
 _START_AT_ZERO = ("aperio", "hamamatsu", "generic-tiff")
 _MAY_START_ANYWHERE = ("mirax", "leica", "ventana", "philips", "zeiss", "dicom")  # vendors whose scans can have bounds
 
@@ -47,7 +47,7 @@ class Layout:
 
     cohort: Cohort
     features: FeatureSet
-    style: Format
+    file_format: Format
     to: Path
     root: Path  # of the files, inside `to`
     encoder: str  # as the other tool calls it
@@ -117,7 +117,9 @@ class SlideExport(OneStepUnit):
         return [stamp_of({self.id: [slide.file]}), slide.file.attributes, state_of([bag, slide.file.path])]
 
     def _as_written(self, sources: list[object]) -> str:
-        return digest([_EDITION, sources, [path.stat().st_size for path in self.paths if path.exists()]])
+        """Make the receipt for the files as they are now."""
+        sizes = [path.stat().st_size for path in self.paths if path.exists()]
+        return digest([_FORMATS_VERSION, sources, sizes])
 
 
 class FeaturesExport(SlideExport):
@@ -128,17 +130,18 @@ class FeaturesExport(SlideExport):
 
     @property
     def paths(self) -> list[Path]:
-        return [self._layout.root / file for file in self._layout.style.files(self._name, self._layout.encoder)]
+        layout = self._layout
+        return [layout.root / file for file in layout.file_format.files(self._name, layout.encoder)]
 
     def _write(self, slide: CohortSlide, staging: Path) -> bool:
         layout = self._layout
         file = slide.file
         assert file
-        if layout.style.needs_places and not file.has_coords:
+        if layout.file_format.needs_coords and not file.has_coords:
             raise UnitError("Its file does not say where its patches lie.", "Use a format that needs no coordinates.")
-        if layout.style.needs_pixels:
+        if layout.file_format.needs_level0:
             file.require_level0()
-        exported = Exported(
+        exported = SlideToWrite(
             name=self._name,
             encoder=layout.encoder,
             file=file,
@@ -150,8 +153,8 @@ class FeaturesExport(SlideExport):
             overlap=(layout.features.recipe.patches.get("grid") or {}).get("overlap", 0),
             staging=staging,
         )
-        layout.style.write(exported, self.paths)
-        return layout.style.lasts
+        layout.file_format.write(exported, self.paths)
+        return layout.file_format.is_reusable
 
     def _sources(self, slide: CohortSlide) -> list[object]:
         return [*super()._sources(slide), {name: bound.map.identity for name, bound in self._layout.maps.items()}]

@@ -1,7 +1,7 @@
 """A cohort rewritten for another tool, with a table to train from."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,7 +29,7 @@ from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import folded, is_blank
 from wsi_features.tables.disclosure import Disclosure, disclosure
 from wsi_features.tables.patients import patient_warnings, titles_of
-from wsi_features.tools.export.ecosystems import ECOSYSTEMS
+from wsi_features.tools.export.ecosystems import OPEN_FORMATS
 from wsi_features.tools.export.formats import FORMATS, Format
 from wsi_features.tools.export.names import RESERVED_NAMES, distinct, file_names
 from wsi_features.tools.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
@@ -42,9 +42,11 @@ _MAX_THREADS = 4
 
 @dataclass(frozen=True)
 class Export:
+    """The result of exporting one grid."""
+
     to: Path
-    features: Path
-    exported: int
+    features: Path  # the folder that the other tool is to be given
+    exported: int  # how many slides
     left_out: list[LeftOut]
 
 
@@ -56,9 +58,11 @@ def export(cohort: Cohort, options: Exporting, showing: Showing, lease_seconds: 
         raise RunError("In export, --pool takes only the word sample.", "Leave it out, or give --pool sample.")
     encoder = showing.encoder
     models = model_folders(cohort.root, showing.model)
-    sets = (
-        cohort.patch_sets(encoder) if options.format == "patches" else cohort.feature_sets([encoder] if encoder else [])
-    )
+    sets: Sequence[PatchSet]
+    if options.format == "patches":
+        sets = cohort.patch_sets(encoder)
+    else:
+        sets = cohort.feature_sets([encoder] if encoder else [])
     columns = disclosure(cohort.table, showing.column, keeps_list=True)
     patch_sets = list(cohort.one_for_each_grid(sets))
     for patch_set in patch_sets:
@@ -83,25 +87,23 @@ def _export(
         _require_patients(cohort, patch_set.slide_ids, warn)
     names = file_names(cohort.table.columns, RESERVED_NAMES if options.format == "patches" else ())
     features = patch_set if isinstance(patch_set, FeatureSet) else None
-    label: dict[str, object] = {"format": options.format}
-    if features:
-        label |= {"encoder": features.name, "recipe": features.recipe.to_json(), **features.choice}
+    description = _description(features, options)
     units: dict[str, SlideExport]
     if options.format == "patches":
-        label |= {"shards": options.shards, "image_format": options.image_format}
         units = {
             slide_id: PicturesExport(patch_set, slide_id, to / name, options.shards, options.image_format)
             for slide_id, name in names.items()
         }
         root = to
-        style = FORMATS["clam"]  # for its table
+        file_format = FORMATS["clam"]  # for its table
     else:
         assert features
         layout = _layout(cohort, features, options.format, to, models, emit)
         units = {slide_id: FeaturesExport(layout, slide_id, name) for slide_id, name in names.items()}
         root = layout.root
-        style = layout.style
-    _mark_folder(to, label)
+        file_format = layout.file_format
+
+    _mark_folder(to, description)
     record_use([patch_set], to)
     outcomes = _run([units[slide_id] for slide_id in patch_set.slide_ids], to / ".work", lease_seconds, emit)
     patch_set.save_index()
@@ -111,38 +113,55 @@ def _export(
             units[slide_id].remove()
     if features and options.format == "clam":
         _warn_of_unknown_pixels(features, exported, warn)
-    unplaced = _without_patient(cohort, exported) if options.format in FORMATS else {}
-    in_table = {slide_id: name for slide_id, name in exported.items() if slide_id not in unplaced}
+
+    without_patient = _without_patient(cohort, exported) if options.format in FORMATS else {}
+    in_table = {slide_id: name for slide_id, name in exported.items() if slide_id not in without_patient}
     files = {name: file for name, file in features.whole.files().items() if name in in_table} if features else {}
     sampled_from = {slide_id: file.sampled_from for slide_id, file in files.items() if file.sampled_from}
-    _write_dataset(cohort, style, in_table, columns.shown, sampled_from, to / "dataset.csv", emit)
+    _write_dataset(cohort, file_format, in_table, columns.shown, sampled_from, to / "dataset.csv", emit)
     if sampled_from:
         emit(Note(describe_samples(files.values())))
     emit(Note(f"Wrote {to / 'dataset.csv'}. {columns}"))
-    if unplaced:
-        warn(describe_left_out(unplaced.values(), listed_in=str(to / "left_out.csv")))
+    if without_patient:
+        warn(describe_left_out(without_patient.values(), listed_in=str(to / "left_out.csv")))
+
     left_out = [
         LeftOut(slide_id, outcomes[slide_id].reason, outcomes[slide_id].remedy)
         for slide_id in patch_set.slide_ids
         if slide_id not in exported
     ]
-    listed = [*left_out, *unplaced.values()]
-    for slides in cohort.left_out.values():
-        listed += slides
-    rows = [(slide.slide_id, slide.reason, slide.remedy) for slide in listed]
-    write_table(to / "left_out.csv", ["slide_id", "reason", "remedy"], rows)
+    _write_left_out(cohort, [*left_out, *without_patient.values()], to / "left_out.csv")
     if features and options.format not in ("patches", "qupath"):
         for text in export_vectors(cohort, features, exported, columns.withheld, to):
             warn(text)
     return Export(to, root, len(exported), left_out)
 
 
-def _mark_folder(to: Path, label: dict[str, object]) -> None:
+def _description(features: FeatureSet | None, options: Exporting) -> dict[str, object]:
+    """Make the content of export.json, which says what kind of export a folder holds."""
+    description: dict[str, object] = {"format": options.format}
+    if features:
+        description |= {"encoder": features.name, "recipe": features.recipe.to_json(), **features.choice}
+    if options.format == "patches":
+        description |= {"shards": options.shards, "image_format": options.image_format}
+    return description
+
+
+def _write_left_out(cohort: Cohort, left_out: list[LeftOut], path: Path) -> None:
+    """List these slides, and then those that the exclusions and conditions left out."""
+    listed = list(left_out)
+    for slides in cohort.left_out.values():
+        listed += slides
+    rows = [(slide.slide_id, slide.reason, slide.remedy) for slide in listed]
+    write_table(path, ["slide_id", "reason", "remedy"], rows)
+
+
+def _mark_folder(to: Path, description: dict[str, object]) -> None:
     """Record what the folder is for. Refuse one that holds anything but an earlier export of the same kind."""
     with storing(to):
-        if any(path.name != ".work" for path in to.glob("*")) and read_json(to / "export.json") != label:
+        if any(path.name != ".work" for path in to.glob("*")) and read_json(to / "export.json") != description:
             raise RunError(f"{to} holds other files, which this export could overwrite.", "Give --to a new folder.")
-    write_json(to / "export.json", label, to / ".work")
+    write_json(to / "export.json", description, to / ".work")
 
 
 def _warn_of_unknown_pixels(features: FeatureSet, slides: Collection[str], warn: Callable[[str], None]) -> None:
@@ -176,7 +195,7 @@ def _without_patient(cohort: Cohort, slides: Collection[str]) -> dict[str, LeftO
 
 def _write_dataset(
     cohort: Cohort,
-    style: Format,
+    file_format: Format,
     names: Mapping[str, str],
     shown: list[str],
     sampled_from: Mapping[str, int],
@@ -188,8 +207,8 @@ def _write_dataset(
     keys = {}
     for slide_id, name in names.items():
         patient = cohort.table.patient_of[slide_id]
-        keys[slide_id] = style.key_columns(name, name if patient == slide_id else patient)
-    key_titles = list(style.key_columns("", ""))
+        keys[slide_id] = file_format.key_columns(name, name if patient == slide_id else patient)
+    key_titles = list(file_format.key_columns("", ""))
     user_titles = titles_of(table)
     renamed = {}
     for title in user_titles:
@@ -204,8 +223,8 @@ def _write_dataset(
         user_cells = [cells.get(title, "") for title in renamed]
         rows.append([*keys[slide_id].values(), *user_cells])
     titles = [*key_titles, *renamed.values()]
-    if style.patient_table:
-        _write_patients(path.with_name(style.patient_table), titles, rows)
+    if file_format.patient_table:
+        _write_patients(path.with_name(file_format.patient_table), titles, rows)
     if sampled_from:
         titles.append(distinct("sample_of", titles))
         for slide_id, row in zip(table, rows, strict=True):
@@ -217,6 +236,7 @@ def _write_dataset(
 
 def _write_patients(path: Path, titles: list[str], rows: list[list[str]]) -> None:
     """Write a row for each patient, whom the first column names, with the columns that have one value each."""
+    # By patient and column: the values that occur, each with its first spelling.
     cells: dict[str, list[dict[str, str]]] = {row[0]: [{} for _ in titles] for row in rows}
     for row in rows:
         for spellings, cell in zip(cells[row[0]], row, strict=True):
@@ -236,9 +256,9 @@ def _write_patients(path: Path, titles: list[str], rows: list[list[str]]) -> Non
 def _layout(
     cohort: Cohort, features: FeatureSet, tool: str, to: Path, models: Mapping[str, Path], emit: Emit
 ) -> Layout:
-    style = (FORMATS | ECOSYSTEMS)[tool]
+    file_format = (FORMATS | OPEN_FORMATS)[tool]
     features.require_pooled()
-    if style.library and not find_spec(style.library):
+    if file_format.library and not find_spec(file_format.library):
         raise missing_extra(tool, f"--format {tool}")
     name = features.name.rpartition("/")[2].removeprefix("features_")
     encoder = name_in(tool, name, features.recipe) if tool in FORMATS else name
@@ -248,7 +268,7 @@ def _layout(
     return Layout(
         cohort=cohort,
         features=features,
-        style=style,
+        file_format=file_format,
         to=to,
         root=to / _trident_folder(features) if tool == "trident" else to,
         encoder=encoder,

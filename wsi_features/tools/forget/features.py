@@ -38,7 +38,8 @@ def forget_features(cohort: Cohort, slides: Collection[str], names: Names, withd
     for features in cohort.whole_sets:
         # A killed run leaves a method without its table.
         methods = [path.parent.name for path in features.folder.root.glob("vectors/*/method.json")]
-        for vectors in {*features.folder.all_vectors(), *map(features.folder.vectors, methods)}:
+        begun = [features.folder.vectors(method) for method in methods]
+        for vectors in {*features.folder.all_vectors(), *begun}:
             _forget_vectors(vectors, slides, withdrawal)
         for folder in maps_folder(features).glob("*/"):
             withdrawal.remove_work(folder / ".work" / "new")

@@ -38,17 +38,18 @@ def forget(folder_given: Path, patients: Sequence[str], options: Reading, emit: 
     root = home_of(folder_given)
     files = list(_files_under(root))
     _require_no_run(root, files)
-    folders = sorted({path.parent for path in files if path.name in results.MARKS and results.mark_of(path.parent)})
+    folders = _result_folders(files)
     cohorts = _cohorts(root, files, options, emit)
     withdrawal = Withdrawal(_patients_called(patients, cohorts, folders, root), root)
     names = _names(withdrawal.patients, cohorts, folders)
     slides = {cohort: _slides_in(cohort, names) for cohort in cohorts}
-    sharers: set[str] = set()
+    on_their_scans: set[str] = set()
     uses: set[Path] = set()
     for cohort in cohorts:
-        sharers |= _sharing_a_scan(cohort, slides[cohort])
+        on_their_scans |= _sharing_a_scan(cohort, slides[cohort])
         if slides[cohort]:
             uses.update(recorded_uses(cohort.patch_sets()))
+
     with storing(root):
         traces.forget_in_notes(files, names, withdrawal)
         for cohort in cohorts:
@@ -65,15 +66,25 @@ def forget(folder_given: Path, patients: Sequence[str], options: Reading, emit: 
             else:
                 results.forget_in_results(folder, names, theirs, withdrawal)
         for cohort in reversed(cohorts):
-            for out in cohort.outs.values():
-                table = CohortTable(out)
-                if not table.rows.keys().isdisjoint(slides[cohort]):
-                    table.forget(slides[cohort])
+            _forget_rows(cohort, slides[cohort])
+
     for place in sorted(uses):
         if not place.is_relative_to(root) and results.holds(place, names, names.slides):
             withdrawal.elsewhere[place] = _ELSEWHERE
-    _search(root, names, sharers, withdrawal)
+    _search(root, names, on_their_scans, withdrawal)
     return withdrawal
+
+
+def _result_folders(files: Sequence[Path]) -> list[Path]:
+    """Find the folders of our trainings, predictions, evaluations and exports."""
+    return sorted({path.parent for path in files if path.name in results.MARKS and results.mark_of(path.parent)})
+
+
+def _forget_rows(cohort: Cohort, slides: Sequence[str]) -> None:
+    for out in cohort.outs.values():
+        table = CohortTable(out)
+        if not table.rows.keys().isdisjoint(slides):
+            table.forget(slides)
 
 
 def _files_under(root: Path) -> Iterator[Path]:
@@ -106,8 +117,7 @@ def _cohorts(root: Path, files: Sequence[Path], options: Reading, emit: Emit) ->
     if not results.mark_of(root):
         cohorts.append(Cohort(root, options, emit, keep_excluded=True))
         cohorts[0].patch_sets()  # it refuses other inputs than slides
-    inner = Reading()
-    cohorts += [Cohort(place, inner, keep_excluded=True) for place in sorted(ours - {root})]
+    cohorts += [Cohort(place, Reading(), keep_excluded=True) for place in sorted(ours - {root})]
     return [cohort for cohort in cohorts if cohort.results]
 
 
@@ -126,17 +136,17 @@ def _patients_called(
     """Find the patient whom each name means, with their slides. An unknown or ambiguous name is refused."""
     members = list(_members(cohorts, folders))
     owners = {slide_id: patient for patient, slide_id, _ in members if patient != slide_id}
-    everyone: dict[str, dict[str, None]] = {}
-    called: dict[str, set[str]] = {}
+    everyone: dict[str, dict[str, None]] = {}  # each patient's slides, in order and each once
+    by_alias: dict[str, set[str]] = {}
     for patient, slide_id, aliases in members:
         if patient == slide_id and slide_id in owners and not aliases:  # this folder only did not know whose it is
             continue
         everyone.setdefault(patient, {})[slide_id] = None
         for alias in (patient, *aliases):
-            called.setdefault(folded(alias), set()).add(patient)
+            by_alias.setdefault(folded(alias), set()).add(patient)
     slides_of: dict[str, list[str]] = {}
     for name in names:
-        patients = {name} if name in everyone else called.get(folded(name), set())
+        patients = {name} if name in everyone else by_alias.get(folded(name), set())
         if len(patients) > 1:
             choices = " or ".join(sorted(patients))
             raise RunError(f"{name} could be {choices}. Nothing was removed.", "Give one of those.")
@@ -150,14 +160,17 @@ def _patients_called(
 
 
 def _names(patients: Mapping[str, list[str]], cohorts: Sequence[Cohort], folders: Sequence[Path]) -> Names:
+    """Gather all that these patients, their slides and their files are called, and what everyone else is."""
     slides = {slide_id for slide_ids in patients.values() for slide_id in slide_ids}
     theirs = set(patients)
     other_patients = set()
     other_slides = set()
     for patient, slide_id, aliases in _members(cohorts, folders):
+        # A folder that did not know whose a slide is has put the slide's id for its patient.
+        is_their_slide = patient in slides and not aliases and slide_id in ("", patient)
         if patient in patients:
             theirs.update(aliases)
-        elif patient not in slides or aliases or slide_id not in ("", patient):
+        elif not is_their_slide:
             other_patients.update([patient, *aliases])
             other_slides.add(slide_id)
     entries = [cohort.entry(slide_id) for cohort in cohorts for slide_id in slides]
@@ -183,7 +196,7 @@ def _sharing_a_scan(cohort: Cohort, slides: Sequence[str]) -> set[str]:
     return {row.slide_id for row in rows if (row.path, row.scene) in scans} - set(slides)
 
 
-def _search(root: Path, names: Names, sharers: set[str], withdrawal: Withdrawal) -> None:
+def _search(root: Path, names: Names, on_their_scans: set[str], withdrawal: Withdrawal) -> None:
     """List all that is still theirs, whoever wrote it."""
     withdrawal.left = {path: reason for path, reason in withdrawal.left.items() if path.exists()}
     for path in _files_under(root):
@@ -192,5 +205,5 @@ def _search(root: Path, names: Names, sharers: set[str], withdrawal: Withdrawal)
         reason = traces.why_still_theirs(path, root, names)
         if reason:
             withdrawal.left[path] = reason
-        elif path.stem in sharers and not {"overlays", "heatmaps"}.isdisjoint(path.relative_to(root).parts):
+        elif path.stem in on_their_scans and not {"overlays", "heatmaps"}.isdisjoint(path.relative_to(root).parts):
             withdrawal.left[path] = _SAME_SCAN

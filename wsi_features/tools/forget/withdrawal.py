@@ -17,7 +17,7 @@ _AMBIGUOUS = re.compile(r"\d{1,4}([.,]\d+)?|[^\W\d]{1,3}")  # such an id could a
 _BEFORE_AN_ID = re.compile(r"(_id!?=|[Ss]lide |[Pp]atient |such as |duplicate of |same as |slides? \()([\w.-]+, ?)*$")
 _PROGRESS = re.compile(r"\[[\d,]+/[\d,]+\] ")  # before the slide that a log's line is about
 _LINE_START = re.compile(r"\s*(Warning: )?")
-_REACH = 200
+_CONTEXT_LETTERS = 200  # before an ambiguous id, in which to look for what marks it as one
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Withdrawal:
     edited: list[Path] = field(default_factory=list)
     outdated: dict[Path, str] = field(default_factory=dict)  # what no longer names them, but was made with them
     left: dict[Path, str] = field(default_factory=dict)  # what still holds their data, under the folder
-    elsewhere: dict[Path, str] = field(default_factory=dict)
+    elsewhere: dict[Path, str] = field(default_factory=dict)  # and outside it
     of_others: set[Path] = field(default_factory=set)  # known to be another's, though named like one of their slides
 
     def remove(self, paths: Iterable[Path]) -> None:
@@ -66,6 +66,7 @@ class Names:
         self._others = (other_patients | other_slides) - {""}
         self._other_slides = other_slides - slides
         lowered = [word.lower() for word in self._words]
+        # Another's id that holds one of theirs, as bob_1_b holds bob_1, is matched first, so that it can be spared.
         longer = [other for other in self._others - self._words if any(word in other.lower() for word in lowered)]
         longest_first = sorted([*self._words, *longer], key=len, reverse=True)
         alternatives = "|".join(re.escape(word) for word in longest_first)
@@ -86,9 +87,11 @@ class Names:
         return any(self._is_mention(match) for match in self._pattern.finditer(text))
 
     def blotted(self, text: str) -> str:
+        """Replace each mention of them with "(forgotten)"."""
         return self._pattern.sub(lambda match: _BLOT if self._is_mention(match) else match[0], text)
 
     def names_others(self, text: str) -> bool:
+        """Whether a log's line also names another patient or their slide."""
         words = {word.strip(".") for word in re.findall(r"[\w.-]+", text)}
         words |= {word.rpartition(".")[0] for word in words}
         subject = re.match(rf"{_PROGRESS.pattern}([^\s:]+)", text)
@@ -97,12 +100,13 @@ class Names:
         return any(word in self._others and not _AMBIGUOUS.fullmatch(word) for word in words - self._words)
 
     def _is_mention(self, match: re.Match[str]) -> bool:
+        """Whether a match is one of their ids. A short one, such as 5, counts only where an id is expected."""
         is_anothers = match[0] in self._others and match[0] not in self._words
         if is_anothers or match[0] in self._other_slides or match[0].lower() in self._longer:
             return False
         if not _AMBIGUOUS.fullmatch(match[0]):
             return True
-        before = match.string[max(0, match.start() - _REACH) : match.start()].rpartition("\n")[2]
+        before = match.string[max(0, match.start() - _CONTEXT_LETTERS) : match.start()].rpartition("\n")[2]
         after = match.string[match.end() : match.end() + 2]
         if match[0] not in self._words or before.endswith(("_", "-", ".")) or after.startswith(("_", "-")):
             return False

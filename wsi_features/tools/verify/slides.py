@@ -40,16 +40,16 @@ from wsi_features.tools.verify.recompute import Recomputer
 _log = logging.getLogger(__name__)
 # The largest relative distance of a row from plain fp32, by precision.
 TOLERANCES = {"fp32": 0.003, "tf32": 0.03, "fp16": 0.03, "bf16": 0.1, "int8": 0.35}
-OTHER_TOOLS = 0.01
-_FOREIGN_SAMPLE = 8
-_REPAIR = "Run the same extract command again, which redoes it."
+_OTHER_TOOLS_TOLERANCE = 0.01
+_FOREIGN_SAMPLE = 8  # how many of another tool's patches that we lack are embedded for --against
+_EXTRACT_AGAIN = "Run the same extract command again, which redoes it."
 
 
 class _Fault(Exception):
     """Something in a slide's files is wrong, and embedding it again repairs that."""
 
 
-class _Misvalued(_Fault):
+class _WrongValues(_Fault):
     """Whole files with wrong values, which only recomputing shows."""
 
 
@@ -87,7 +87,7 @@ class Verifier:
                 self._compare(inputs, bag, self._theirs, verdict)
         except _Fault as fault:
             verdict.fault = str(fault)
-            verdict.remedy = _REPAIR
+            verdict.remedy = _EXTRACT_AGAIN
         except RunError:
             raise
         except Exception as error:  # noqa: BLE001  one slide never stops the rest
@@ -116,7 +116,7 @@ class Verifier:
             if is_claimed(slide_id, live_claims(self._features.out.claims)) or self._file_times(slide_id) != before:
                 raise UnitError("A run is working on it.", "Verify it again when that has ended.") from fault
             with suppress(RunError):  # a read-only folder can still be verified
-                self._folder.mark_faulty(slide_id, str(fault), recomputed=isinstance(fault, _Misvalued))
+                self._folder.mark_faulty(slide_id, str(fault), recomputed=isinstance(fault, _WrongValues))
             raise
         if status.mark and status.mark.recomputed and not self._options.recompute:
             raise _Fault(status.mark.reason)
@@ -127,7 +127,7 @@ class Verifier:
     def _check_absent(self, status: SlideStatus, inputs: SlideInputs, verdict: Verdict) -> None:
         outcome = status.outcome
         if outcome.state != "empty":
-            raise UnitError(f"It has no features. {outcome.reason}".strip(), outcome.remedy or _REPAIR)
+            raise UnitError(f"It has no features. {outcome.reason}".strip(), outcome.remedy or _EXTRACT_AGAIN)
         if self._options.recompute and inputs.has_slide and inputs.own_bag:
             with open_slide(inputs.entry.required_slide(), scene=inputs.entry.scene) as slide:
                 verdict.warnings = list(doubts_about(inputs.entry, slide, None))
@@ -147,7 +147,7 @@ class Verifier:
         if self._folder.keeps_pt or self._folder.pt(slide_id).exists():
             tensor, tensor_fault = _read_pt(self._folder.pt(slide_id))
         checksum = 0
-        with _as_fault(), opened(self._folder, slide_id) as h5:
+        with _as_fault(), _open_features(self._folder, slide_id) as h5:
             if tensor is not None and (tensor.shape, tensor.dtype) != (h5["features"].shape, h5["features"].dtype):
                 tensor = None
                 tensor_fault = "Its .pt file has another shape or type than its .h5."
@@ -164,8 +164,9 @@ class Verifier:
         return header
 
     def _check_inputs(self, inputs: SlideInputs, header: Header, verdict: Verdict) -> Bag | None:
+        """Compare the rows with the bag, and with --recompute with the slide. Return the bag, if it is there."""
         entry = inputs.entry
-        with _as_fault(), opened(self._folder, entry.id) as h5:
+        with _as_fault(), _open_features(self._folder, entry.id) as h5:
             coords = h5["coords"][:]
             failed = h5["failed_coords"][:]
         path = entry.bag or self._features.out.bag(entry.id)
@@ -195,7 +196,7 @@ class Verifier:
             try:
                 self._recompute(inputs, header, bag, rows, verdict)
             except NotBrightfield as error:
-                raise _Misvalued(error.cause) from error
+                raise _WrongValues(error.cause) from error
             except _Fault:
                 raise
             except UnitError:
@@ -208,20 +209,20 @@ class Verifier:
         with self._recomputer.open(inputs.entry, bag) as items:
             verdict.warnings = items.warnings
             if items.grave_doubt:
-                raise _Misvalued(items.grave_doubt.cause)
+                raise _WrongValues(items.grave_doubt.cause)
             if items.recoloured and "colours" not in header.source:
-                raise _Misvalued("It was embedded with the wrong colours: its tiles are not stored as its tags say.")
+                raise _WrongValues("It was embedded with the wrong colours: its tiles are not stored as its tags say.")
             if items.attributes["patch_size_level0"] != header.attributes["patch_size_level0"]:
-                raise _Misvalued("The patch_size_level0 in its .h5 file is not its bag's.")
+                raise _WrongValues("The patch_size_level0 in its .h5 file is not its bag's.")
             _check_placement(inputs)
             fresh = self._recomputer.embed(items, rows[chosen])
-        with opened(self._folder, inputs.entry.id) as h5:
+        with _open_features(self._folder, inputs.entry.id) as h5:
             verdict.recomputed = float(relative_distances(h5["features"][chosen], fresh).max())
-        if not verdict.recomputed <= TOLERANCES[self._recipe.precision]:
-            raise _Misvalued(f"Patches that were embedded again differ by up to {verdict.recomputed:.2%}.")
+        if not verdict.recomputed <= TOLERANCES[self._recipe.precision]:  # written so that NaN fails too
+            raise _WrongValues(f"Patches that were embedded again differ by up to {verdict.recomputed:.2%}.")
 
     def _compare(self, inputs: SlideInputs, bag: Bag, folder: Path, verdict: Verdict) -> None:
-        # Rows that both tools made are compared as stored. Of theirs that we lack, a sample is embedded.
+        """Compare with another tool's features. Of the patches that only it has, a few are embedded now."""
         entry = inputs.entry
         path = folder / f"{entry.id}.h5"
         if not path.exists():
@@ -232,7 +233,7 @@ class Verifier:
             theirs = h5["features"][:]
             coords = h5["coords"][:].astype(np.int64)
             attributes = attributes_of(h5["coords"], ("patch_size_level0", "target_magnification"))
-        with opened(self._folder, entry.id) as h5:
+        with _open_features(self._folder, entry.id) as h5:
             ours = h5["features"][:]
             side = h5["coords"].attrs["patch_size_level0"]
             our_coords = h5["coords"][:].tolist()
@@ -255,12 +256,12 @@ class Verifier:
             verdict.unchecked = f"It shares no patch with {path}."
             return
         verdict.against = float(np.concatenate(distances).max())
-        if not verdict.against <= max(OTHER_TOOLS, TOLERANCES[self._recipe.precision]):
+        if not verdict.against <= max(_OTHER_TOOLS_TOLERANCE, TOLERANCES[self._recipe.precision]):
             raise UnitError(f"Its rows differ from those in {path} by up to {verdict.against:.2%}.", remedy)
 
 
 @contextmanager
-def opened(folder: EncoderFolder, slide_id: str) -> Iterator[Any]:
+def _open_features(folder: EncoderFolder, slide_id: str) -> Iterator[Any]:
     with parsing(UnitError, f"{folder.h5(slide_id)} is damaged", REPAIR), open_h5(folder.h5(slide_id)) as h5:
         yield h5
 
@@ -280,11 +281,14 @@ def _check_placement(inputs: SlideInputs) -> None:
         return
     tiled = bag_file.make(TissueFinder(Patches(), Runtime()))
     if tiled.bag.digest != bag_file.stored.digest:
-        raise _Misvalued("Its patches lie in the wrong places: its mask or its pixels were misread in tiling.")
+        raise _WrongValues("Its patches lie in the wrong places: its mask or its pixels were misread in tiling.")
 
 
 def _read_pt(path: Path) -> tuple[np.ndarray | None, str]:
-    # A missing one is no fault of the slide's: it is written just after the .h5, and any run derives it.
+    """Return the values, or else the fault.
+
+    A missing file is no fault of the slide's: it is written just after the .h5, and any run derives it.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
