@@ -18,7 +18,7 @@ from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.gone import remove
 from wsi_features.store.identity import digest
 from wsi_features.store.recipe import Recipe
-from wsi_features.store.stamped import is_foreign, read_stamp, save_stamped
+from wsi_features.store.stamped_pt import is_foreign, read_stamp, save_stamped
 
 _GROUP_SIZE = 256
 _ENDINGS = (".pt", ".pth")

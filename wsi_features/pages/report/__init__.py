@@ -27,9 +27,9 @@ from wsi_features.pages.report.flags import find_flags
 from wsi_features.pages.report.rows import Described, describe
 from wsi_features.pages.report.scope import choice_of, scope_of
 from wsi_features.store.files import write_text
-from wsi_features.store.flags import write_flags
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.gone import remove
+from wsi_features.store.report_flags import write_flags
 from wsi_features.tables.disclosure import Disclosure, disclosure
 from wsi_features.tools.status import status
 

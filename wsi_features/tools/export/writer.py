@@ -29,9 +29,9 @@ from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import folded, is_blank
 from wsi_features.tables.disclosure import Disclosure, disclosure
 from wsi_features.tables.patients import patient_warnings, titles_of
-from wsi_features.tools.export.ecosystems import OPEN_FORMATS
 from wsi_features.tools.export.formats import FORMATS, Format
 from wsi_features.tools.export.names import RESERVED_NAMES, distinct, file_names
+from wsi_features.tools.export.open_formats import OPEN_FORMATS
 from wsi_features.tools.export.units import FeaturesExport, Layout, PicturesExport, SlideExport
 from wsi_features.tools.export.vectors import export_vectors
 from wsi_features.vectors.attention import model_folders

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from wsi_features.features.foreign.feature_set import index_path
-from wsi_features.store import flags
+from wsi_features.store import report_flags
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.tables.decoding import decoded
@@ -26,8 +26,8 @@ def forget_in_reports(out: OutputFolder, names: Names, slides: Iterable[str], wi
     pages = [path for path in out.root.glob("report*.html") if b"<title>wsi-features report<" in _start_of(path)]
     withdrawal.remove([*pages, *out.root.glob(f"report_files/{'[0-9a-f]' * 16}.*g")])
     gone = set(slides)
-    for path in flags.flag_tables(out.root):
-        if not flags.is_untouched(path):
+    for path in report_flags.flag_tables(out.root):
+        if not report_flags.is_untouched(path):
             continue
         rows = [list(row.values()) for row in read_rows(path)]
         kept = []
@@ -35,7 +35,7 @@ def forget_in_reports(out: OutputFolder, names: Names, slides: Iterable[str], wi
             if slide_id not in gone:
                 kept.append([slide_id, *(names.blotted(cell) for cell in cells)])
         if kept != rows:
-            flags.rewrite(path, kept)
+            report_flags.rewrite(path, kept)
             withdrawal.edited.append(path)
 
 
