@@ -23,9 +23,13 @@ def classes_of(rows):
 
 
 def weighted(rows, value_and_weight):
-    found = [value_and_weight(fold) for _, fold in rows.groupby(["repeat", "fold"])]
-    found = [pair for pair in found if pair]
-    return np.average([value for value, _ in found], weights=[weight for _, weight in found]) if found else None
+    """Average a value over the folds that have one."""
+    by_fold = [value_and_weight(fold) for _, fold in rows.groupby(["repeat", "fold"])]
+    scored = [pair for pair in by_fold if pair]
+    if not scored:
+        return None
+    values, weights = zip(*scored, strict=True)
+    return np.average(values, weights=weights)
 
 
 def ranking(rows, score, weight):
@@ -38,7 +42,8 @@ def ranking(rows, score, weight):
 
         return weighted(rows, of_fold)
 
-    values = [of_class(name) for name in ([rows.positive.iloc[0]] if "positive" in rows else classes_of(rows))]
+    classes = [rows.positive.iloc[0]] if "positive" in rows else classes_of(rows)
+    values = [of_class(name) for name in classes]
     values = [value for value in values if value is not None]
     return np.mean(values) if values else None
 
@@ -68,7 +73,7 @@ def all_metrics(rows):
         error = metrics.mean_absolute_error(rows.label, rows.prediction)
         return {"r2": main_metric(rows), "correlation": weighted(rows, correlation), "mae": error}
     judged = [rows.positive.iloc[0]] if len(classes) == 2 else classes
-    found = {
+    values = {
         "auroc": main_metric(rows),
         "average_precision": ranking(rows, metrics.average_precision_score, lambda members, _: members),
         "balanced_accuracy": metrics.balanced_accuracy_score(rows.label, rows.prediction),
@@ -78,13 +83,13 @@ def all_metrics(rows):
     if len(classes) == 2:
         is_called = rows.prediction == judged[0]
         assert is_called.equals(rows[f"p_{judged[0]}"] >= rows.threshold)
-        found["sensitivity"] = metrics.recall_score(rows.label == judged[0], is_called)
-        found["specificity"] = metrics.recall_score(rows.label != judged[0], ~is_called)
+        values["sensitivity"] = metrics.recall_score(rows.label == judged[0], is_called)
+        values["specificity"] = metrics.recall_score(rows.label != judged[0], ~is_called)
     elif rows.ordered.all():
-        found["weighted_kappa"] = metrics.cohen_kappa_score(
+        values["weighted_kappa"] = metrics.cohen_kappa_score(
             rows.label, rows.prediction, labels=classes, weights="quadratic"
         )
-    return found
+    return values
 
 
 def at_new_sites(rows):
@@ -97,21 +102,24 @@ def assert_recomputed(folder):
     checks = json.loads((folder / "checks.json").read_text())
     stored = json.loads((folder / "metrics.json").read_text())
     models = dict(list(table.groupby(["encoder", "model"])))
-    mains = {}
+    main_values = {}
     wanted = {}
     for (encoder, model), rows in models.items():
-        found = all_metrics(rows)
+        values = all_metrics(rows)
         if "new_sites_fold" in rows:
-            found |= {f"{name}_new_sites": value for name, value in all_metrics(at_new_sites(rows)).items()}
-        wanted |= {(encoder, model, name): value for name, value in found.items() if value is not None}
-        mains[model] = mains[f"{encoder}, {model}"] = main_metric(rows)
+            values |= {f"{name}_new_sites": value for name, value in all_metrics(at_new_sites(rows)).items()}
+        wanted |= {(encoder, model, name): value for name, value in values.items() if value is not None}
+        main_values[model] = main_metric(rows)
+        main_values[f"{encoder}, {model}"] = main_values[model]
+
     assert {(row["encoder"], row["model"], row["metric"]): row["value"] for row in stored} == close(wanted)
     assert all(row["low"] <= row["value"] <= row["high"] for row in stored)
     assert checks["flow"]["scored"] == table.case_id.nunique()
     assert len(checks["differences"]) == len(models) * (len(models) - 1) // 2
     for row in checks["differences"]:
-        assert row["value"] == close(mains[row["first"]] - mains[row["second"]])
-    assert len(checks["fall_at_new_sites"]) == len(models) * ("new_sites_fold" in table)
+        assert row["value"] == close(main_values[row["first"]] - main_values[row["second"]])
+    assert len(checks["fall_at_new_sites"]) == (len(models) if "new_sites_fold" in table else 0)
+
     assertions = {"fall_at_new_sites": _fall, "subgroups": _subgroup, "confusion": _confusion, "risk_groups": _risks}
     for part, assertion in assertions.items():
         for row in checks[part]:
@@ -128,7 +136,9 @@ def _fall(row, rows):
 
 
 def _subgroup(row, rows):
-    title = next(title for title in (f"subgroup:{row['column']}", f"site:{row['column']}") if title in rows)
+    title = f"subgroup:{row['column']}"
+    if title not in rows:
+        title = f"site:{row['column']}"
     rows = rows[rows[title] == row["group"]]
     assert row["patients_in_group"] == rows.case_id.nunique()
     if row["value"] is None:
@@ -152,11 +162,15 @@ def _risks(row, rows):
     patients = rows.assign(excess=rows.prediction - rows.threshold).groupby("case_id")[["label", "event", "excess"]]
     patients = patients.agg({"label": "first", "event": "first", "excess": "mean"})
     patients["excess"] = patients.excess > 0
-    high, low = (patients[patients.excess == side] for side in (True, False))
-    factor = 1.8 if rows.fold.nunique() > 1 else 1
+    high = patients[patients.excess]
+    low = patients[~patients.excess]
+    factor = 1.8 if rows.fold.nunique() > 1 else 1  # by which a cross-validation's variance is widened
     assert row["is_widened"] == (factor > 1)
+
     statistic = logrank_test(high.label, low.label, high.event, low.event).test_statistic
     assert row["log_rank_p"] == pytest.approx(chi2.sf(statistic / factor, 1))
+
     cox = CoxPHFitter().fit(patients, "label", "event", fit_options={"precision": 1e-10, "r_precision": 1e-13})
-    ratios = np.exp(cox.params_.iloc[0] + 1.96 * factor**0.5 * cox.standard_errors_.iloc[0] * np.array([0, -1, 1]))
+    half_width = 1.96 * factor**0.5 * cox.standard_errors_.iloc[0]
+    ratios = np.exp(cox.params_.iloc[0] + half_width * np.array([0, -1, 1]))
     assert list(row["hazard_ratio"].values()) == close(ratios.tolist(), 1e-3)

@@ -8,17 +8,11 @@ import pytest
 
 from benchmarks.real_cohorts import write_bags
 from wsi_features import predict, train
-from wsi_features.api.prediction import keeping
 from wsi_features.evaluation.statistics.ratios import Coefficient, Ratio, coefficients
-from wsi_features.pages.results import figures
 from wsi_features.tables.groups import without_halves
 from wsi_features.training.targets import Target
 
-
-@pytest.fixture(autouse=True)
-def without_pictures(monkeypatch):
-    monkeypatch.setattr(figures, "_figures", lambda *_: iter(()))
-    monkeypatch.setattr(keeping, "write_heatmaps", lambda *_: {})
+pytestmark = pytest.mark.usefixtures("without_figures", "without_heatmaps")
 
 
 def test_predict_in_batches_gives_a_fixed_splits_positive_class_and_subgroups(tmp_path):
@@ -31,10 +25,12 @@ def test_predict_in_batches_gives_a_fixed_splits_positive_class_and_subgroups(tm
     shifts = dict(zip(names, listed.kind == "luminal", strict=True))
     features = {name: random.standard_normal((3, 4), np.float32) + shift for name, shift in shifts.items()}
     bags = write_bags(tmp_path / "bags", features)
+
     train(bags, "kind", tmp_path / "fixed", csv=listed, model="linear", test_on="batch!=old", subgroup="age")
     train(bags, "kind", tmp_path / "model", csv=listed, model="linear", where="batch=old")
     for batch in ("first", "second"):
         predict(tmp_path / "model", bags, tmp_path / "later", csv=listed, where=f"batch={batch}", subgroup="age")
+
     ages = listed.set_index("case_id").age[30:]
     halves = np.where(ages > ages.median(), f"over {ages.median():g}", f"up to {ages.median():g}")
     expected = pd.Series(halves, ages.index).mask(ages.isna(), "unknown")
@@ -55,6 +51,7 @@ def test_almost_separated_outcomes_get_no_ratio_that_calls_them_unrelated():
     labels = (scores[:, 0] > 0).astype(int)
     labels[[29, 30]] = [1, 0]
     assert "almost separated" in coefficients(Target("classification", labels, ["no", "yes"]), scores)[0]
+
     labels[[20, 39]] = [1, 0]
     assert isinstance(coefficients(Target("classification", labels, ["no", "yes"]), scores)[0], Coefficient)
     assert str(Ratio(1203.4, 9.3, 155_012, 0.01)) == "1,200 (9.3 to 155,000)"

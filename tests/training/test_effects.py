@@ -11,7 +11,7 @@ from scipy.stats import norm
 
 import wsi_features
 from benchmarks import effects as simulation
-from tests.training.test_evaluate import judged
+from tests.training.cohorts import judged
 from wsi_features.base.errors import RunError
 from wsi_features.evaluation import curves
 from wsi_features.evaluation.tables import write_tables
@@ -41,7 +41,7 @@ def made_up(kind="survival", count=120, folds=4, repeats=1):
     return pd.concat(parts, ignore_index=True)
 
 
-def written(table, root, **options):
+def written_effects(table, root, **options):
     write_tables(judged(table, root=root, **options), [])
     return pd.read_csv(root / "effects.csv").set_index(["term", "adjusted"])
 
@@ -53,7 +53,8 @@ def by_patient(table):
     return table.groupby("case_id").first().assign(image=image / image.std())
 
 
-def assert_as_refitted(found, patients, terms, *, adjusted, factor=1.8):
+def assert_as_refitted(effects, patients, terms, *, adjusted, factor=1.8):
+    """Fit the terms with another library, and compare. The image's variance is widened by `factor`."""
     patients = patients.dropna(subset=terms)
     columns = pd.get_dummies(patients[terms], prefix_sep="=", drop_first=True, dtype=float)
     if "event" in patients:
@@ -64,12 +65,14 @@ def assert_as_refitted(found, patients, terms, *, adjusted, factor=1.8):
         fit = sm.GLM(patients["label"] == "mutant", sm.add_constant(columns), sm.families.Binomial()).fit()
         values = fit.params
         errors = fit.bse
+
     for term in columns:
         error = errors[term] * np.sqrt(factor if term == "image" else 1)
-        expected = [*np.exp(values[term] + np.array([0, -1.96, 1.96]) * error), 2 * norm.sf(abs(values[term]) / error)]
-        row = found.loc[term, adjusted]
-        assert row[["ratio", "low", "high"]].tolist() == pytest.approx(expected[:3], rel=1e-3)
-        assert row["p"] == pytest.approx(expected[3], rel=1e-2)
+        ratios = np.exp(values[term] + np.array([0, -1.96, 1.96]) * error)
+        p_value = 2 * norm.sf(abs(values[term]) / error)
+        row = effects.loc[term, adjusted]
+        assert row[["ratio", "low", "high"]].tolist() == pytest.approx(ratios.tolist(), rel=1e-3)
+        assert row["p"] == pytest.approx(p_value, rel=1e-2)
 
 
 @pytest.mark.parametrize("kind", ["survival", "two classes"])
@@ -78,25 +81,30 @@ def test_the_ratios_follow_from_the_table(tmp_path, kind, folds, repeats):
     table = made_up(kind, folds=folds, repeats=repeats)
     table.loc[table["case_id"] < "P007", "age"] = np.nan
     table.loc[table["case_id"] > "P116", "stage"] = None
-    found = written(table, tmp_path, covariate=("age", "stage"))
+
+    effects = written_effects(table, tmp_path, covariate=("age", "stage"))
+
     patients = by_patient(table)
     factor = 1.8 if folds > 1 else 1
     for term in ("image", "age", "stage"):
-        assert_as_refitted(found, patients, [term], adjusted=False, factor=factor)
-    assert_as_refitted(found, patients, ["image", "age", "stage"], adjusted=True, factor=factor)
-    assert found.loc["image", "patients"].tolist() == [120, 110]
-    assert set(found.loc["stage=III", "unit"]) == {"against I"}
+        assert_as_refitted(effects, patients, [term], adjusted=False, factor=factor)
+    assert_as_refitted(effects, patients, ["image", "age", "stage"], adjusted=True, factor=factor)
+    assert effects.loc["image", "patients"].tolist() == [120, 110]  # seven lack an age, and three a stage
+    assert set(effects.loc["stage=III", "unit"]) == {"against I"}
 
 
 @pytest.mark.parametrize("kind", ["survival", "two classes"])
 def test_a_class_without_events_has_no_ratio_and_spoils_no_other(tmp_path, kind):
     table = made_up(kind)
-    rare = table.index[table["event"] == 0 if kind == "survival" else table["label"] == "wild"][:4]
+    has_no_event = table["event"] == 0 if kind == "survival" else table["label"] == "wild"
+    rare = table.index[has_no_event][:4]
     table.loc[rare, "stage"] = "Benign"  # the first in the alphabet, but no fit reference
-    found = written(table, tmp_path, covariate=("stage",))
-    assert found.loc["stage=Benign", "ratio"].isna().all()
-    assert found.loc["stage=Benign", "note"].str.contains("no finite ratio").all()
-    assert_as_refitted(found, by_patient(table).query("stage != 'Benign'"), ["image", "stage"], adjusted=True)
+
+    effects = written_effects(table, tmp_path, covariate=("stage",))
+
+    assert effects.loc["stage=Benign", "ratio"].isna().all()
+    assert effects.loc["stage=Benign", "note"].str.contains("no finite ratio").all()
+    assert_as_refitted(effects, by_patient(table).query("stage != 'Benign'"), ["image", "stage"], adjusted=True)
 
 
 @pytest.mark.parametrize("kind", ["survival", "two classes"])
@@ -106,13 +114,16 @@ def test_a_perfect_score_has_no_ratio(tmp_path, kind):
         table = table.assign(label=np.arange(120), prediction=-np.arange(120))
     else:
         table["p_mutant"] = table["p_mutant"] / 10 + 0.8 * (table["label"] == "mutant")
-    assert written(table, tmp_path, covariate=("age",)).loc["image", "ratio"].isna().all()
+
+    assert written_effects(table, tmp_path, covariate=("age",)).loc["image", "ratio"].isna().all()
 
 
 def test_covariates_that_repeat_each_other_or_do_not_vary(tmp_path):
     table = made_up().assign(months=lambda table: 12 * table["age"], sex="female")
-    found = written(table, tmp_path, covariate=("age", "months", "sex"))
-    notes = found.xs(True, level="adjusted")["note"].dropna().to_dict()
+
+    effects = written_effects(table, tmp_path, covariate=("age", "months", "sex"))
+
+    notes = effects.xs(True, level="adjusted")["note"].dropna().to_dict()
     assert notes == {
         "age": "other terms repeat it",
         "months": "other terms repeat it",
@@ -120,27 +131,30 @@ def test_covariates_that_repeat_each_other_or_do_not_vary(tmp_path):
     }
     patients = by_patient(table)
     expected = lifelines.CoxPHFitter().fit(patients[["image", "age", "label", "event"]], "label", "event")
-    assert found.loc["image", True]["ratio"] == pytest.approx(expected.hazard_ratios_["image"], rel=1e-3)
+    assert effects.loc["image", True]["ratio"] == pytest.approx(expected.hazard_ratios_["image"], rel=1e-3)
 
 
 def test_a_skewed_covariate_in_a_small_unit(tmp_path):
     table = made_up()
     table["psa"] = np.round(1e3 * np.exp(table["age"] / 5 - 12))
-    found = written(table, tmp_path, covariate=("psa",))
-    assert_as_refitted(found, by_patient(table), ["image", "psa"], adjusted=True)
+    effects = written_effects(table, tmp_path, covariate=("psa",))
+    assert_as_refitted(effects, by_patient(table), ["image", "psa"], adjusted=True)
 
 
 def test_too_few_events_give_no_ratio(tmp_path):
     table = made_up().assign(event=(np.arange(120) < 8).astype(int))
-    found = written(table, tmp_path, covariate=("age", "stage"))
-    assert found.loc["image", "note"].fillna("").tolist() == ["", "too few events for 4 terms"]
+    effects = written_effects(table, tmp_path, covariate=("age", "stage"))
+    assert effects.loc["image", "note"].fillna("").tolist() == ["", "too few events for 4 terms"]
 
 
 def test_a_patient_counts_once_however_many_slides(tmp_path):
     table = made_up()
     slides = pd.concat([table.assign(slide_id=table["case_id"] + letter) for letter in "abc"])
-    once = written(table, tmp_path, covariate=("age", "stage"))
-    pd.testing.assert_frame_equal(written(slides, tmp_path, covariate=("age", "stage")), once, rtol=1e-4)
+
+    once = written_effects(table, tmp_path, covariate=("age", "stage"))
+    thrice = written_effects(slides, tmp_path, covariate=("age", "stage"))
+    pd.testing.assert_frame_equal(thrice, once, rtol=1e-4)
+
     result = judged(slides)
     assert sum(len(group.times) for group in curves.risk_curves(result.scored, result.models[0]).values()) == 120
 
@@ -148,16 +162,20 @@ def test_a_patient_counts_once_however_many_slides(tmp_path):
 def test_a_model_with_covariates_is_no_image_and_new_sites_have_their_own_term(tmp_path):
     table = made_up()
     table = table.assign(new_sites_fold=table["fold"], new_sites_prediction=-table["prediction"])
-    found = written(pd.concat([table.assign(model=name) for name in ("m", "clinical", "m+clinical")]), tmp_path)
-    assert set(found["model"]) == {"m"}
-    assert found["ratio"].tolist() == pytest.approx(found["ratio"].iloc[0] ** np.array([1, -1]))
-    assert [term for term, _ in found.index] == ["image", "image_new_sites"]
+    models = pd.concat([table.assign(model=name) for name in ("m", "clinical", "m+clinical")])
+
+    effects = written_effects(models, tmp_path)
+
+    assert set(effects["model"]) == {"m"}
+    assert effects["ratio"].tolist() == pytest.approx(effects["ratio"].iloc[0] ** np.array([1, -1]))
+    assert [term for term, _ in effects.index] == ["image", "image_new_sites"]
 
 
 def test_only_our_own_file_is_replaced_or_removed(tmp_path):
-    written(made_up(), tmp_path)
+    written_effects(made_up(), tmp_path)
     write_tables(judged(made_up().drop(columns="event"), root=tmp_path), [])
     assert not (tmp_path / "effects.csv").exists()
+
     (tmp_path / "effects.csv").write_text("covariate,HR\n")
     warnings = []
     write_tables(judged(made_up(), root=tmp_path, warnings=warnings), [])
@@ -211,20 +229,25 @@ def test_train_evaluate_and_predict_give_the_effects(tmp_path):
     cases["cohort"] = np.where(cases.index < 50, "old", "new")
     clinical = cases.rename(columns={"label": "months"})[["case_id", "months", "event", "age", "stage", "cohort"]]
     clinical.to_csv(tmp_path / "clinical.csv", index=False)
-    given = {"clinical": tmp_path / "clinical.csv", "time": "months", "event": "event"}
+    outcome = {"clinical": tmp_path / "clinical.csv", "time": "months", "event": "event"}
     model = tmp_path / "model"
+
     wsi_features.train(
-        tmp_path / "features", to=model, covariate=["age", "stage"], model="linear", where="cohort=old", **given
+        tmp_path / "features", to=model, covariate=["age", "stage"], model="linear", where="cohort=old", **outcome
     )
-    wsi_features.predict(model, tmp_path / "features", tmp_path / "new", where="cohort=new", clinical=given["clinical"])
+    wsi_features.predict(
+        model, tmp_path / "features", tmp_path / "new", where="cohort=new", clinical=outcome["clinical"]
+    )
+
     for root, factor in ((model, 1.8), (tmp_path / "new", 1)):
         table = pd.read_csv(root / "predictions.csv").query("model == 'linear'").fillna({"fold": 0})
         table.columns = table.columns.str.removeprefix("covariate:")
-        found = pd.read_csv(root / "effects.csv").set_index(["term", "adjusted"])
-        assert_as_refitted(found, by_patient(table), ["image", "age", "stage"], adjusted=True, factor=factor)
+        effects = pd.read_csv(root / "effects.csv").set_index(["term", "adjusted"])
+        assert_as_refitted(effects, by_patient(table), ["image", "age", "stage"], adjusted=True, factor=factor)
         expected = clinical.set_index("case_id").loc[table["case_id"]]
         np.testing.assert_array_equal(table["age"], expected["age"])
         assert table["stage"].tolist() == expected["stage"].tolist()
         assert list(root.glob("figures/*-linear-effects.svg"))
-    written(pd.read_csv(model / "predictions.csv", dtype=str), tmp_path)
+
+    written_effects(pd.read_csv(model / "predictions.csv", dtype=str), tmp_path)
     assert (tmp_path / "effects.csv").read_text() == (model / "effects.csv").read_text()

@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from tests.maps.test_maps import write_study
+from tests.maps.drawn_slides import write_study
 from tests.support import extract, model
-from tests.training.test_training import study
+from tests.training.cohorts import study
 from wsi_features import WsiFeaturesError, predict, train
-from wsi_features.api.prediction import keeping
 from wsi_features.api.training import resolve_training, why_training_outdated
-from wsi_features.pages.results import figures
+
+pytestmark = pytest.mark.usefixtures("without_figures")
 
 BOTH = "resnet18+phikon"
 QUICK = {"model": "linear", "folds": 2}
@@ -31,18 +31,13 @@ def out(tmp_path_factory):
     return study(folder, encoder="resnet50", signal=1, seed=2, **COLUMNS)
 
 
-@pytest.fixture(autouse=True)
-def without_figures(monkeypatch):
-    monkeypatch.setattr(figures, "_figures", lambda *_: iter(()))
-
-
 def assert_is_mean(folder, name, columns):
     table = pd.read_csv(folder / "predictions.csv")
     keys = [title for title in ("model", "case_id", "slide_id", "repeat") if title in table]
     expected = table[table.encoder.isin(name.split("+"))].groupby(keys)[columns].mean()
-    found = table[table.encoder == name].set_index(keys)[columns].sort_index()
-    assert len(found)
-    pd.testing.assert_frame_equal(found, expected, rtol=0, atol=1e-12)
+    of_ensemble = table[table.encoder == name].set_index(keys)[columns].sort_index()
+    assert len(of_ensemble)
+    pd.testing.assert_frame_equal(of_ensemble, expected, rtol=0, atol=1e-12)
     return table
 
 
@@ -55,11 +50,11 @@ def assert_is_mean(folder, name, columns):
         pytest.param({"time": "days", "event": "status", "folds": 2}, ["prediction"], marks=pytest.mark.slow),
     ],
 )
-def test_its_rows_are_the_mean_of_its_encoders_rows(out, tmp_path, monkeypatch, options, columns):
-    monkeypatch.setattr(keeping, "write_heatmaps", lambda *_: {})
+def test_its_rows_are_the_mean_of_its_encoders_rows(out, tmp_path, without_heatmaps, options, columns):
     name = "phikon+resnet50+resnet18"
     train(out, to=tmp_path / "model", encoder=name, model="linear", **options)
     assert_is_mean(tmp_path / "model", name, columns)
+
     predict(tmp_path / "model/model.safetensors", out, tmp_path / "p")
     table = assert_is_mean(tmp_path / "p", name, columns)
     furthest = table[table.encoder != name].groupby("case_id").distance.max()
@@ -69,6 +64,7 @@ def test_its_rows_are_the_mean_of_its_encoders_rows(out, tmp_path, monkeypatch, 
 
 def test_high_risk_begins_at_its_own_median_of_the_training_patients(out, tmp_path):
     table = train(out, to=tmp_path, time="days", event="status", encoder=BOTH, **QUICK).predictions
+
     medians = []
     for fold in range(2):
         states = [load_file(tmp_path / f"models/{name}/linear/fold_{fold}.safetensors") for name in BOTH.split("+")]
@@ -82,29 +78,31 @@ def test_it_is_added_to_a_finished_training_and_stays_there(out, tmp_path):
     fold = tmp_path / "models/phikon/linear/fold_0.safetensors"
     made = fold.stat().st_mtime_ns
     assert why_training_outdated(out, tmp_path, alone | {"encoder": BOTH})
+
     for encoder in (BOTH, "phikon+resnet18", "phikon", ()):
-        found = train(out, "label", tmp_path, encoder=encoder, **QUICK)
-        assert {name for name in found.predictions.encoder if "+" in name} == {BOTH}
+        result = train(out, "label", tmp_path, encoder=encoder, **QUICK)
+        assert {name for name in result.predictions.encoder if "+" in name} == {BOTH}
         written = tomllib.loads((tmp_path / "study.toml").read_text())["train"]
         assert why_training_outdated(out, tmp_path, written) is None
+
     assert fold.stat().st_mtime_ns == made
     assert why_training_outdated(out, tmp_path, alone | {"encoder": ()})
     differences = json.loads((tmp_path / "checks.json").read_text())["differences"]
-    assert sum(BOTH in json.dumps(item) for item in differences) == 3
-    assert "unweighted mean of the predictions" in found.page.read_text()
+    assert sum(BOTH in json.dumps(difference) for difference in differences) == 3
+    assert "unweighted mean of the predictions" in result.page.read_text()
 
 
-def test_a_patient_whom_one_encoder_lacks_is_left_out_of_all(out, tmp_path, monkeypatch):
-    monkeypatch.setattr(keeping, "write_heatmaps", lambda *_: {})
+def test_a_patient_whom_one_encoder_lacks_is_left_out_of_all(out, tmp_path, without_heatmaps):
     out = shutil.copytree(out, tmp_path / "out")
     (out / "phikon/h5_files/s000.h5").unlink()
-    found = train(out, "label", tmp_path / "model", encoder=BOTH, **QUICK)
-    assert "s000" in found.left_out and set(found.predictions.groupby("encoder").size()) == {39}
+    result = train(out, "label", tmp_path / "model", encoder=BOTH, **QUICK)
+    assert "s000" in result.left_out
+    assert set(result.predictions.groupby("encoder").size()) == {39}
 
     shutil.rmtree(out / "phikon")
-    found = predict(tmp_path / "model", out, tmp_path / "p")
-    assert set(found.predictions.encoder) == {"resnet18"}
-    assert any(f"{BOTH} needs the features of phikon" in text for text in found.warnings)
+    result = predict(tmp_path / "model", out, tmp_path / "p")
+    assert set(result.predictions.encoder) == {"resnet18"}
+    assert any(f"{BOTH} needs the features of phikon" in text for text in result.warnings)
     with pytest.raises(WsiFeaturesError, match="phikon"):
         predict(tmp_path / "model", out, tmp_path / "q", encoder=BOTH)
 
@@ -122,7 +120,8 @@ def test_names_that_hold_a_plus(tmp_path):
         options = {"csv": tmp_path / "list.csv", "label": "label", "encoder": name, **QUICK}
         return resolve_training(tmp_path / "features", tmp_path / "model", options)[0].ensembles
 
-    assert ensembles("cls+mean") == ensembles("a+b") == {}
+    assert ensembles("cls+mean") == {}
+    assert ensembles("a+b") == {}
     assert ensembles("cls+mean+uni") == {"cls+mean+uni": ["cls+mean", "uni"]}
     refusals = {"a+b+c": "could mean", "uni+uni": "twice", "uni+": "lacks a name", "cls+mean+unj": "called unj"}
     for name, words in refusals.items():
@@ -138,9 +137,11 @@ def test_it_gives_the_answer_from_slides_when_it_is_named(tmp_path):
         extract(encoder=name, out=tmp_path / "out", **slides)
     train(tmp_path / "out", "label", tmp_path / "model", encoder="means+quarters", folds=2, epochs=2)
     write_study(tmp_path / "new", [20])
-    found = predict(tmp_path / "model", tmp_path / "new", tmp_path / "p", encoder="+".join(encoders), backend="eager")
-    table = assert_is_mean(tmp_path / "p", "means+quarters", ["p_b"])
-    assert list(table.query("answer").encoder) == ["means+quarters"] and found.heatmaps["s20"].exists()
 
-    found = predict(tmp_path / "model", tmp_path / "new", tmp_path / "q", encoder=encoders[1], backend="eager")
-    assert set(found.predictions.encoder) == {"quarters"}
+    result = predict(tmp_path / "model", tmp_path / "new", tmp_path / "p", encoder="+".join(encoders), backend="eager")
+    table = assert_is_mean(tmp_path / "p", "means+quarters", ["p_b"])
+    assert list(table.query("answer").encoder) == ["means+quarters"]
+    assert result.heatmaps["s20"].exists()
+
+    result = predict(tmp_path / "model", tmp_path / "new", tmp_path / "q", encoder=encoders[1], backend="eager")
+    assert set(result.predictions.encoder) == {"quarters"}

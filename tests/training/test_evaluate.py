@@ -9,26 +9,16 @@ from sklearn.metrics import auc
 
 import wsi_features
 from benchmarks.real_cohorts import write_bags
+from tests.training.cohorts import judged
 from tests.training.recomputing import assert_recomputed
 from wsi_features.base.errors import RunError
-from wsi_features.base.memory_table import MemoryTable
-from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.cli.main import main
 from wsi_features.evaluation import curves
-from wsi_features.evaluation.joining import joined_table
-from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.tables import metric_rows, write_tables
 
-CLASSES = {"two": ["normal", "tumour"], "three": ["CIN", "GS", "MSI"], "grades": ["G1", "G2", "G3"]}
 pytestmark = pytest.mark.filterwarnings("ignore:Starting with pandas version")  # inside lifelines
+CLASSES = {"two": ["normal", "tumour"], "three": ["CIN", "GS", "MSI"], "grades": ["G1", "G2", "G3"]}
 KINDS = [*CLASSES, "number", "survival"]
-
-
-def judged(*tables, root=None, warnings=None, **options):
-    """Evaluate without the page, whose figures take most of the time."""
-    warn = ([] if warnings is None else warnings).append
-    sources = [MemoryTable.of(table) if isinstance(table, pd.DataFrame) else table for table in tables]
-    return Evaluation(joined_table(sources, Evaluating(**options), warn), root, warn)
 
 
 def made_up(kind, random, count=70):
@@ -36,7 +26,8 @@ def made_up(kind, random, count=70):
     hidden = random.standard_normal(count)
     cases = pd.DataFrame({"case_id": [f"{number:03}" for number in range(count)]})
     if kind in CLASSES:
-        cases["label"] = np.array(CLASSES[kind])[np.digitize(hidden, [0.3, 0.9][: len(CLASSES[kind]) - 1])]
+        cuts = [0.3, 0.9][: len(CLASSES[kind]) - 1]
+        cases["label"] = np.array(CLASSES[kind])[np.digitize(hidden, cuts)]
     elif kind == "number":
         cases["label"] = hidden
     else:
@@ -44,9 +35,11 @@ def made_up(kind, random, count=70):
         cases["event"] = (random.random(count) < 0.7).astype(int)
     cases["site:centre"] = random.choice(list("ABC"), count, p=[0.6, 0.33, 0.07])
     cases["subgroup:sex"] = random.choice(["f", "m"], count, p=[0.8, 0.2])
+
     shares = [[1], [0.25] * 4, [0.6, 0.02, 0.3, 0.08]][random.integers(3)]
     has_new_sites, has_slides = random.random(2) < [0.5, 0.25]
-    slides = np.append(np.arange(count), np.arange(10 * has_slides))
+    second_slides = 10 if has_slides else 0
+    slides = np.append(np.arange(count), np.arange(second_slides))
     parts = []
     for model in ["a", "b"][: random.integers(1, 3)]:
         for repeat in range(random.integers(1, 3)):
@@ -64,11 +57,15 @@ def made_up(kind, random, count=70):
 
 def _answers(kind, hidden, folds, random):
     scores = (hidden + random.standard_normal(len(hidden))).round(1)  # with ties
-    if kind not in CLASSES:
-        return {"prediction": scores} | ({"threshold": folds / 10 + 0.013} if kind == "survival" else {})
+    if kind == "number":
+        return {"prediction": scores}
+    if kind == "survival":
+        return {"prediction": scores, "threshold": folds / 10 + 0.013}
     odds = np.exp(scores[:, None] * np.arange(len(CLASSES[kind])))
-    chances = {f"p_{name}": column for name, column in zip(CLASSES[kind], odds.T / odds.sum(axis=1), strict=True)}
-    return chances | ({"threshold": 0.4 + folds / 20} if kind == "two" else {})
+    answers = {f"p_{name}": column for name, column in zip(CLASSES[kind], odds.T / odds.sum(axis=1), strict=True)}
+    if kind == "two":
+        answers["threshold"] = 0.4 + folds / 20
+    return answers
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -76,11 +73,14 @@ def test_every_number_is_recomputed_from_a_made_up_table(seed, tmp_path):
     result = judged(made_up(KINDS[seed % len(KINDS)], np.random.default_rng(seed)), root=tmp_path)
     write_tables(result, [])
     assert assert_recomputed(tmp_path)["subgroups"]
+
     shuffled = result.table.sample(frac=1, random_state=0).sort_values("model", kind="stable")
     assert metric_rows(judged(shuffled)) == metric_rows(result)
-    for model in result.models if result.target.classes else ():
-        areas = [auc(*roc.mean) for roc in curves.roc_curves(result.target, model).values()]
-        assert np.mean(areas) == pytest.approx(result.metrics[model]["auroc"].value, abs=1e-6)
+
+    if result.target.classes:
+        for model in result.models:
+            areas = [auc(*roc.mean) for roc in curves.roc_curves(result.target, model).values()]
+            assert np.mean(areas) == pytest.approx(result.metrics[model]["auroc"].value, abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,12 @@ def test_evaluating_our_own_table_gives_the_trainings_numbers(options, tmp_path)
     listed["dead"] = (random.random(60) < 0.7).astype(int)
     listed["sex"] = random.choice(["f", "m"], 60)
     listed["site"] = np.where(hidden + random.standard_normal(60) / 2 > 0, "A", "B") + random.choice(["1", "2"], 60)
+
     ours = tmp_path / "model"
     wsi_features.train(write_bags(tmp_path / "bags", bags), to=ours, csv=listed, model="linear", folds=3, **options)
     checks = assert_recomputed(ours)
     assert checks["fall_at_new_sites" if "label" in options else "risk_groups"]
+
     result = judged(ours / "predictions.csv", root=tmp_path / "again")
     write_tables(result, [])
     assert (tmp_path / "again/metrics.json").read_text() == (ours / "metrics.json").read_text()
@@ -113,7 +115,8 @@ def test_evaluating_our_own_table_gives_the_trainings_numbers(options, tmp_path)
 
 
 @pytest.fixture
-def hers():
+def minimal():
+    """A user's table with the fewest columns that can be evaluated."""
     random = np.random.default_rng(0)
     is_tumour = np.arange(40) % 2 == 0
     chances = (0.3 * is_tumour + 0.7 * random.random(40)).round(3)
@@ -121,33 +124,39 @@ def hers():
     return pd.DataFrame({"case_id": ids, "label": np.where(is_tumour, "tumour", "normal"), "p_tumour": chances})
 
 
-def test_a_minimal_table_is_a_command_and_a_step_of_a_study(hers, tmp_path, capsys):
-    hers.to_csv(tmp_path / "net.csv", sep=";", decimal=",", index=False)
+def test_a_minimal_table_is_a_command_and_a_step_of_a_study(minimal, tmp_path, capsys):
+    minimal.to_csv(tmp_path / "net.csv", sep=";", decimal=",", index=False)
     assert main(["evaluate", str(tmp_path / "net.csv"), "--to", str(tmp_path / "scores")]) == 0
     assert "40 scored" in capsys.readouterr().out
     assert_recomputed(tmp_path / "scores")
     assert (tmp_path / "scores/results.html").exists()
-    (study := tmp_path / "study.toml").write_text('[evaluate]\ntables = ["net.csv"]\nto = "scores"\n')
+
+    study = tmp_path / "study.toml"
+    study.write_text('[evaluate]\ntables = ["net.csv"]\nto = "scores"\n')
     assert wsi_features.run(study)[0].state == "current"
-    hers[2:].to_csv(tmp_path / "net.csv", index=False)
+
+    minimal[2:].to_csv(tmp_path / "net.csv", index=False)
     assert wsi_features.run(study)[0].state == "done"
     assert assert_recomputed(tmp_path / "scores")["flow"]["scored"] == 38
-    for table, to in ((hers, tmp_path), (tmp_path / "scores", tmp_path / "scores")):
+
+    for table, to in ((minimal, tmp_path), (tmp_path / "scores", tmp_path / "scores")):
         with pytest.raises(RunError, match="holds"):
             wsi_features.evaluate(table, to)
 
 
-def test_tables_are_paired_by_patient_and_what_differs_is_said(hers):
-    other = hers[3:].assign(case_id=range(3, 40), label=hers.label.str.upper(), fold=np.arange(37) // 10)[::-1]
+def test_tables_are_paired_by_patient_and_what_differs_is_said(minimal):
+    other = minimal[3:].assign(case_id=range(3, 40), label=minimal.label.str.upper(), fold=np.arange(37) // 10)[::-1]
     warnings = []
-    result = judged(hers, other, warnings=warnings)
-    assert [item.case_id for item in result.scored.unscored] == ["000", "001", "002"]
-    assert "3 case(s) are left out" in warnings[0] and "folds of table 1 are not" in warnings[1]
-    assert judged(hers, hers[::-1]).differences[0][2] == (0, 0, 0)
+    result = judged(minimal, other, warnings=warnings)
+    assert [case.case_id for case in result.scored.unscored] == ["000", "001", "002"]
+    assert "3 case(s) are left out" in warnings[0]
+    assert "folds of table 1 are not" in warnings[1]
+
+    assert judged(minimal, minimal[::-1]).differences[0][2] == (0, 0, 0)
     with pytest.raises(RunError, match="disagree on the label of 1 patient"):
-        judged(hers, hers.assign(label=["normal", *hers.label[1:]]))
+        judged(minimal, minimal.assign(label=["normal", *minimal.label[1:]]))
     with pytest.raises(RunError, match="no patient in common"):
-        judged(hers, hers.assign(case_id="x" + hers.case_id))
+        judged(minimal, minimal.assign(case_id="x" + minimal.case_id))
 
 
 @pytest.mark.parametrize(
@@ -164,31 +173,38 @@ def test_tables_are_paired_by_patient_and_what_differs_is_said(hers):
         (lambda table: table.drop(columns="case_id"), "no column case_id"),
     ],
 )
-def test_a_table_that_could_be_misread_is_refused(hers, change, message):
+def test_a_table_that_could_be_misread_is_refused(minimal, change, message):
     with pytest.raises(RunError, match=message):
-        judged(change(hers))
+        judged(change(minimal))
 
 
-def test_patients_who_were_fitted_to_are_never_scored(hers):
-    for more in ({"fitted": np.arange(40) < 10}, {"split": ["train"] * 6 + ["val"] * 4 + ["test"] * 30}):
-        result = judged(hers.assign(**more))
-        assert result.scored.case_ids.tolist() == list(hers.case_id[10:]) and not result.is_cross_validated
+def test_patients_who_were_fitted_to_are_never_scored(minimal):
+    for columns in ({"fitted": np.arange(40) < 10}, {"split": ["train"] * 6 + ["val"] * 4 + ["test"] * 30}):
+        result = judged(minimal.assign(**columns))
+        assert result.scored.case_ids.tolist() == list(minimal.case_id[10:])
+        assert not result.is_cross_validated
 
 
-def test_the_other_positive_class_swaps_sensitivity_and_specificity(hers):
-    first, second = (
-        {row["metric"]: row["value"] for row in metric_rows(judged(hers.assign(threshold=0.4), positive=name))}
-        for name in (None, "normal")
-    )
-    assert (first["sensitivity"], first["auroc"]) == pytest.approx((second["specificity"], second["auroc"]))
+def test_the_other_positive_class_swaps_sensitivity_and_specificity(minimal):
+    def metrics_with(positive):
+        result = judged(minimal.assign(threshold=0.4), positive=positive)
+        return {row["metric"]: row["value"] for row in metric_rows(result)}
+
+    usual = metrics_with(None)
+    swapped = metrics_with("normal")
+
+    assert usual["sensitivity"] == pytest.approx(swapped["specificity"])
+    assert usual["auroc"] == pytest.approx(swapped["auroc"])
 
 
-def test_a_subgroup_says_why_it_has_no_value(hers):
-    hers["fold"] = np.arange(40) // 8
-    hers["kind"] = "rest"
-    hers.loc[[0, 9, 16, 25, 32, 33], "kind"] = "scattered"
-    hers.loc[[2, 4, 10], "kind"] = "tumours"
-    (groups,) = judged(hers, subgroup=("kind",)).subgroups.values()
+def test_a_subgroup_says_why_it_has_no_value(minimal):
+    minimal["fold"] = np.arange(40) // 8
+    minimal["kind"] = "rest"
+    minimal.loc[[0, 9, 16, 25, 32, 33], "kind"] = "scattered"
+    minimal.loc[[2, 4, 10], "kind"] = "tumours"
+
+    (groups,) = judged(minimal, subgroup=("kind",)).subgroups.values()
+
     assert [(group.patients, group.reason) for group in groups] == [
         (31, ""),
         (6, "too few patients"),
@@ -200,7 +216,8 @@ def test_a_tiny_fold_does_not_blow_r2_up():
     labels = np.append(np.arange(30.0), [5, 5 + 1e-9])
     table = pd.DataFrame({"case_id": range(32), "label": labels, "prediction": labels + 2, "fold": [0] * 30 + [1] * 2})
     row = metric_rows(judged(table))[0]
-    assert 0.8 < row["low"] < row["value"] < 1 and min(row["folds"]) > 0.8
+    assert 0.8 < row["low"] < row["value"] < 1
+    assert min(row["folds"]) > 0.8
 
 
 def test_balanced_accuracy_needs_two_classes_in_the_cohort_but_not_in_each_fold(tmp_path):
@@ -208,6 +225,7 @@ def test_balanced_accuracy_needs_two_classes_in_the_cohort_but_not_in_each_fold(
     table["p_tumour"] = [0.9, 0.2, 0.8, 0.7, 0.1, 0.3]
     table["p_normal"] = 1 - table.p_tumour
     table["label"] = ["tumour"] * 4 + ["normal"] * 2
+
     metrics = wsi_features.evaluate(table, to=tmp_path / "both").metrics.set_index("metric").value
     assert metrics["balanced_accuracy"] == pytest.approx((3 / 4 + 1) / 2)
     assert "balanced_accuracy" not in set(wsi_features.evaluate(table[:4], to=tmp_path / "one").metrics.metric)

@@ -7,22 +7,14 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from tests.support import forge_features
-from tests.training.test_designs import checks, patients
+from tests.training.cohorts import patients, read_checks
 from wsi_features import WsiFeaturesError, predict, train
-from wsi_features.api.prediction import keeping
-from wsi_features.pages.results import figures
 from wsi_features.training.folds import Folds, stratified
 from wsi_features.training.learning_curve import smaller_folds
 from wsi_features.training.targets import Target
 
 NUMBERS = np.arange(72)
-COHORT = np.where(NUMBERS % 7 < 2, "new", "old")  # mixed, so that the bags have other numbers in the two routes
-
-
-@pytest.fixture
-def without_pictures(monkeypatch):
-    monkeypatch.setattr(figures, "_figures", lambda *_: iter(()))
-    monkeypatch.setattr(keeping, "write_heatmaps", lambda *_: {})
+COHORT = np.where(NUMBERS % 7 < 2, "new", "old")  # mixed, so that the cases have other numbers in the two routes
 
 
 def cohort(out):
@@ -66,21 +58,24 @@ def assert_agree(fixed, predicted):
         pytest.param({"label": "size", "per_slide": True}, marks=pytest.mark.slow),
     ],
 )
-def test_a_fixed_split_gives_what_predict_gives(tmp_path, without_pictures, options):
+def test_a_fixed_split_gives_what_predict_gives(tmp_path, without_figures, without_heatmaps, options):
     out = cohort(tmp_path)
     assert_agree(*both_routes(out, model="linear", **options))
     if "covariate" in options:
-        assert checks(out / "fixed")["flow"]["not scored, without a usable value of a covariate"] == 2
-        assert checks(out / "fixed")["risk_groups"] == checks(out / "predicted")["risk_groups"]
+        checks = read_checks(out / "fixed")
+        assert checks["flow"]["not scored, without a usable value of a covariate"] == 2
+        assert checks["risk_groups"] == read_checks(out / "predicted")["risk_groups"]
 
 
 @pytest.mark.slow
-def test_the_networks_and_their_attention_agree_too_even_after_a_kill(tmp_path, without_pictures):
+def test_the_networks_and_their_attention_agree_too_even_after_a_kill(tmp_path, without_figures, without_heatmaps):
     out = cohort(tmp_path)
     fixed, predicted = both_routes(out, label="y", epochs=2)
     assert_agree(fixed, predicted)
+
     next(out.glob("fixed/models/*/attention/fold_3.safetensors")).unlink()
     assert_agree(train(out, "y", out / "fixed", test_on="batch=new", epochs=2), predicted)
+
     paths = [next(out.glob(f"{folder}/attention/**/s007.h5")) for folder in ("fixed", "predicted")]
     with h5py.File(paths[0]) as one, h5py.File(paths[1]) as other:
         for name in ("attention", "evidence"):
@@ -88,7 +83,9 @@ def test_the_networks_and_their_attention_agree_too_even_after_a_kill(tmp_path, 
 
 
 def test_test_patients_with_a_covariate_in_another_unit_are_refused(tmp_path):
-    out = patients(tmp_path, 72, y=NUMBERS % 2, batch=COHORT, age=np.where(COHORT == "new", 365, 1) * (40 + NUMBERS))
+    ages = np.where(COHORT == "new", 365, 1) * (40 + NUMBERS)  # the test patients' are in days
+    out = patients(tmp_path, 72, y=NUMBERS % 2, batch=COHORT, age=ages)
+
     with pytest.raises(WsiFeaturesError, match=r"(?s)age is unlike the training's.*leave that --covariate out"):
         train(out, "y", out / "model", model="linear", test_on="batch=new", covariate="age")
     assert not (out / "model/training.json").exists()
@@ -98,7 +95,9 @@ def test_the_parts_of_a_learning_curve_are_nested_whole_patients_of_each_outcome
     people = np.repeat(np.arange(100), 2)
     target = Target("classification", (people < 20).astype(int), ["a", "b"])
     folds = Folds(stratified(target, 5, 0, people)[None].astype(str), False, people)
+
     curve = [*smaller_folds(folds, target, people, 0, pytest.fail), folds]
+
     for number, whole in enumerate(folds.parts):
         earlier = set()
         for point in curve:
@@ -119,13 +118,15 @@ def test_a_learning_curve_is_added_to_a_finished_training_and_changes_nothing_of
     model = tmp_path / "model"
     plain = train(tmp_path, "y", model, model="linear", folds=2)
     saved = (model / "model.safetensors").read_bytes()
+
     result = train(tmp_path, "y", model, model="linear", folds=2, learning_curve=True)
     pd.testing.assert_frame_equal(result.predictions, plain.predictions)
     assert (model / "model.safetensors").read_bytes() == saved
 
-    curve = pd.DataFrame(checks(model)["learning_curve"])
+    curve = pd.DataFrame(read_checks(model)["learning_curve"])
     assert curve.training_patients.tolist() == [20, 40, 60, 80]
-    assert curve.value[0] < curve.value[3] - 0.03 and curve.value[3] == result.metrics.value[0]
+    assert curve.value[0] < curve.value[3] - 0.03
+    assert curve.value[3] == result.metrics.value[0]
     folds = result.predictions.groupby("fold")
     assert curve.value[3] == pytest.approx(np.mean([roc_auc_score(rows.label, rows.p_1) for _, rows in folds]))
     assert curve.gain_with_all[1]["value"] == pytest.approx(curve.value[3] - curve.value[1])
@@ -133,17 +134,21 @@ def test_a_learning_curve_is_added_to_a_finished_training_and_changes_nothing_of
     assert (model / "figures/learning-curve.svg").exists()
 
 
-def test_a_learning_curve_stays_until_the_training_is_replaced(tmp_path, without_pictures):
+def test_a_learning_curve_stays_until_the_training_is_replaced(tmp_path, without_figures, without_heatmaps):
     out = patients(tmp_path, 72, NUMBERS % 2, y=NUMBERS % 2, part=np.repeat(["train", "val", "test"], [40, 12, 20]))
     model = out / "model"
     options = {"model": "linear", "fold_column": "part"}
     train(out, "y", model, learning_curve=True, **options)
     saved = {path: path.stat().st_mtime_ns for path in model.glob("models/**/*_percent.safetensors")}
+
     train(out, "y", model, **options)
-    assert len(saved) == 3 and all(path.stat().st_mtime_ns == time for path, time in saved.items())
-    assert [point["training_patients"] for point in checks(model)["learning_curve"]] == [10, 20, 30, 40]
+    assert len(saved) == 3
+    assert all(path.stat().st_mtime_ns == time for path, time in saved.items())
+    assert [point["training_patients"] for point in read_checks(model)["learning_curve"]] == [10, 20, 30, 40]
+
     train(out, "y", model, overwrite=True, **options)
-    assert "learning_curve" not in checks(model) and not any(path.exists() for path in saved)
+    assert "learning_curve" not in read_checks(model)
+    assert not any(path.exists() for path in saved)
 
 
 def test_a_learning_curve_of_too_few_patients_is_refused_before_any_work(tmp_path):

@@ -11,14 +11,14 @@ import safetensors
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from tests.maps.test_maps import write_study
+from tests.maps.drawn_slides import write_study
 from tests.support import extract, forge_features, model, run
 from wsi_features import WsiFeaturesError, aggregate, predict, train
 from wsi_features.api.prediction.from_slides import slide_inputs
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 from wsi_features.training.trained import read_trained
 
-OWN = {"encoder": model("means"), "backend": "eager"}
+ENCODING = {"encoder": model("means"), "backend": "eager"}
 
 
 @pytest.fixture(scope="module")
@@ -35,28 +35,34 @@ def test_the_file_alone_takes_slides_to_the_answers_that_their_features_get(stud
     with safetensors.safe_open(file, "np") as opened:
         described = json.dumps(opened.metadata()) + " ".join(opened.keys())
     assert not any(word in described for word in ("secret", '"p1', '"s1', "/held_out", "/tested", ".py"))
+
     slides = [study / "new/s20.svs", study / "s3.svs"]
-    result = run("predict", file, *slides, "--to", tmp_path / "p", "--encoder", OWN["encoder"], "--backend", "eager")
-    assert result.returncode == 0 and "a (the probability of b" in result.stdout, result.stderr
-    assert "no medical device" in result.stdout and "trained on, such as s3" in result.stderr
+    options = ["--to", tmp_path / "p", "--encoder", ENCODING["encoder"], "--backend", "eager"]
+    result = run("predict", file, *slides, *options)
+    assert result.returncode == 0, result.stderr
+    assert "a (the probability of b" in result.stdout, result.stderr
+    assert "no medical device" in result.stdout
+    assert "trained on, such as s3" in result.stderr
     assert Image.open(tmp_path / "p/heatmaps/s20.png").width > 1000
+
     from_slide = pd.read_csv(tmp_path / "p/predictions.csv").query("case_id == 's3'")
     from_features = predict(study / "model", study / "out", tmp_path / "f").predictions.query("case_id == 'p3'")
     np.testing.assert_allclose(from_slide.p_b, from_features.p_b, atol=1e-6)
 
     made = (tmp_path / "p/features/means/h5_files/s20.h5").stat().st_mtime_ns
-    for given, names in ((study / "new", ["s20", "s21", "s3"]), (study / "new/list.csv", ["p20", "p21", "s3"])):
-        found = predict(file, given, tmp_path / "p", models="linear", **OWN)
-        assert sorted(found.predictions.query("answer").case_id) == names and list(found.heatmaps) == ["s20", "s21"]
+    for source, names in ((study / "new", ["s20", "s21", "s3"]), (study / "new/list.csv", ["p20", "p21", "s3"])):
+        result = predict(file, source, tmp_path / "p", models="linear", **ENCODING)
+        assert sorted(result.predictions.query("answer").case_id) == names
+        assert list(result.heatmaps) == ["s20", "s21"]
     assert (tmp_path / "p/features/means/h5_files/s20.h5").stat().st_mtime_ns == made
     pictures = {str(path.relative_to(tmp_path / "p/heatmaps")) for path in tmp_path.glob("p/heatmaps/**/*.png")}
     assert pictures == {"s3.png", "means/linear/s3.png", "s20.png", "s21.png"}
 
 
 def test_further_changed_and_damaged_slides(study, tmp_path):
-    def answers(given, **options):
-        found = predict(study / "model", given, tmp_path / "p", models="linear", **OWN, **options)
-        return found.predictions.set_index("case_id")
+    def answers(source, **options):
+        result = predict(study / "model", source, tmp_path / "p", models="linear", **ENCODING, **options)
+        return result.predictions.set_index("case_id")
 
     for name in ("s20", "s21"):
         shutil.copy(study / f"new/{name}.svs", tmp_path)
@@ -86,8 +92,10 @@ def test_a_file_never_causes_code_to_run(study, tmp_path):
     about, arrays = read_sealed(study / "model/model.safetensors", "model")
     (tmp_path / "bad.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     for record in about["arms"]:
-        record["named"] = record["recipe"]["encoder"] = f"{tmp_path}/bad.py:means"
+        record["named"] = f"{tmp_path}/bad.py:means"
+        record["recipe"]["encoder"] = record["named"]
     write_sealed(tmp_path / "bad.safetensors", "model", about, arrays)
+
     for file in (study / "model", tmp_path / "bad.safetensors"):
         with pytest.raises(WsiFeaturesError, match=r"--encoder FILE\.py"):
             predict(file, study / "s0.svs", tmp_path / "p")
@@ -95,11 +103,12 @@ def test_a_file_never_causes_code_to_run(study, tmp_path):
 
 
 def test_other_code_is_refused_before_any_work(study, tmp_path):
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "other.py").write_text(
         "import torch\ndef means(): return torch.nn.Sequential(torch.nn.AdaptiveMaxPool2d(1), torch.nn.Flatten())"
     )
+
     with pytest.raises(WsiFeaturesError, match="would not give the features that the model was trained on"):
-        predict(study / "model", study / "s0.svs", tmp_path / "p", encoder=f"{tmp_path}/own.py:means")
+        predict(study / "model", study / "s0.svs", tmp_path / "p", encoder=f"{tmp_path}/other.py:means")
     assert not list(tmp_path.rglob("*.h5"))
 
 
@@ -107,7 +116,9 @@ def test_other_code_is_refused_before_any_work(study, tmp_path):
 def test_a_damaged_or_edited_model_is_refused(study, tmp_path, harm):
     path = shutil.copytree(study / "model", tmp_path / "model") / "model.safetensors"
     with safetensors.safe_open(path, "np") as opened:
-        metadata, arrays = opened.metadata(), load_file(path)
+        metadata = opened.metadata()
+    arrays = load_file(path)
+
     if harm == "weight":
         arrays["arms/0/0/head.bias"] = arrays["arms/0/0/head.bias"] + 1
     if harm == "classes":
@@ -115,12 +126,15 @@ def test_a_damaged_or_edited_model_is_refused(study, tmp_path, harm):
     save_file(arrays, path, metadata)
     if harm == "cut":
         path.write_bytes(path.read_bytes()[:-10])
+
     with pytest.raises(WsiFeaturesError, match=r"Cannot read the model|damaged, or has been edited"):
         predict(path.parent, study / "out", tmp_path / "p")
 
 
 def cohort(out, seed, shift=0, **options):
-    rows = np.random.default_rng(seed).standard_normal((80, 10, 16)) + shift * (np.arange(80) < 10)[:, None, None]
+    """Write the features of 80 patients, of whom the first ten are shifted."""
+    rows = np.random.default_rng(seed).standard_normal((80, 10, 16))
+    rows[:10] += shift
     columns = {"case_id": [f"{seed}-{number:02}" for number in range(80)], "y": np.arange(80) % 2}
     forge_features(out, "resnet18", dict(zip(columns["case_id"], rows, strict=True)), columns, **options)
     return out
@@ -128,15 +142,19 @@ def cohort(out, seed, shift=0, **options):
 
 def test_slides_unlike_the_training_set_are_flagged_and_a_lower_precision_is_noted(tmp_path):
     train(cohort(tmp_path / "a", 0), "y", tmp_path / "model", model="linear")
+
     result = predict(tmp_path / "model", cohort(tmp_path / "b", 1, shift=1, dtype="float16"), tmp_path / "p")
-    assert result.predictions.unlike_training[:10].all() and result.predictions.unlike_training[10:].mean() < 0.1
+
+    assert result.predictions.unlike_training[:10].all()
+    assert result.predictions.unlike_training[10:].mean() < 0.1
     assert any("stored_dtype was float32 and is now float16" in text for text in result.warnings)
 
 
 def test_vectors_of_other_weights_are_refused(tmp_path):
-    for name, seed in (("a", 0), ("b", 1)):
-        (tmp_path / "own.py").write_text(f"def pool(features): return features.mean(0) * {1 - 2 * seed}")
-        aggregate(cohort(tmp_path / name, seed), f"{tmp_path}/own.py:pool")
+    for name, seed, sign in (("a", 0, 1), ("b", 1, -1)):
+        (tmp_path / "pooling.py").write_text(f"def pool(features): return features.mean(0) * {sign}")
+        aggregate(cohort(tmp_path / name, seed), f"{tmp_path}/pooling.py:pool")
     train(tmp_path / "a", "y", tmp_path / "model", model="linear", vectors="pool")
+
     with pytest.raises(WsiFeaturesError, match="vectors of pool are not made as the model's were: their code"):
         predict(tmp_path / "model", tmp_path / "b", tmp_path / "p")

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import wsi_features
 from benchmarks.horizon import baseline_errors, made_up, model_of, trials, true_chances
 from benchmarks.real_cohorts import write_bags
-from tests.training.test_evaluate import judged
+from tests.training.cohorts import judged
 from wsi_features.api.training import why_training_outdated
 from wsi_features.base.errors import RunError
 from wsi_features.evaluation.horizon import AUC, BRIER, Horizon
@@ -41,6 +41,7 @@ def test_the_baseline_is_that_of_lifelines_and_holds_no_patients_time():
     cox = CoxPHFitter().fit(table, "time", "event")
     fitted = risks * cox.params_["risk"]
     state = {BASELINE: fit_baseline(target, fitted, np.arange(200))}
+
     curves = cox.predict_survival_function(table)
     for time in (12, 60):
         ours = [event_chance(risk, hazard_by([state], time)) for risk in fitted]
@@ -53,6 +54,7 @@ def test_times_in_whole_years_give_the_true_probability():
     years = np.ceil(times / 12)
     target = Target("survival", np.minimum(years, 15), events=years <= 15)
     state = {BASELINE: fit_baseline(target, risks, np.arange(20_000))}
+
     assert event_chance(0, hazard_by([state], 5)) == pytest.approx(true_chances(0), abs=0.01)
     assert hazard_by([state], 5.5) == hazard_by([state], 5)
 
@@ -63,9 +65,10 @@ def test_with_tied_times_the_observed_shares_are_those_of_lifelines():
     horizon = Horizon(target, np.arange(400), 5)
     model = model_of(risks, true_chances(risks))
     horizon.scores(model)
-    groups = [np.arange(400), *np.argsort(risks).reshape(5, -1)]
-    found = [horizon.observed, *(group.observed for group in horizon.calibration[model].groups)]
-    for rows, observed in zip(groups, found, strict=True):
+
+    groups = [np.arange(400), *np.argsort(risks).reshape(5, -1)]  # everyone, and then each fifth by risk
+    shares = [horizon.observed, *(group.observed for group in horizon.calibration[model].groups)]
+    for rows, observed in zip(groups, shares, strict=True):
         curve = KaplanMeierFitter().fit(target.values[rows], target.events[rows])
         assert observed.value == pytest.approx(1 - curve.predict(5), abs=1e-5)
 
@@ -74,9 +77,12 @@ def test_the_scores_are_scikit_learns_with_lifelines_weights():
     risks, _, target = made_up(300, np.random.default_rng(0))
     followed = KaplanMeierFitter().fit(target.values, ~target.events).survival_function_at_times
     has_event = target.events & (target.values <= 60)
-    weights = (has_event | (target.values > 60)) / followed(np.minimum(target.values, 60)).to_numpy()
+    is_known = has_event | (target.values > 60)
+    weights = is_known / followed(np.minimum(target.values, 60)).to_numpy()
     chances = true_chances(risks)
+
     scores = Horizon(target, np.arange(300), 60).scores(model_of(risks, chances))
+
     assert scores[AUC].value == pytest.approx(roc_auc_score(has_event, risks, sample_weight=weights), abs=1e-5)
     assert scores[BRIER].value == pytest.approx(np.mean(weights * (chances - has_event) ** 2), abs=1e-5)
 
@@ -94,11 +100,11 @@ def metrics_of(table, **options):
 
 
 def test_a_users_table_is_judged_at_a_horizon(table):
-    found = metrics_of(table, horizon=60)
-    assert list(found) == ["c_index", AUC, BRIER]
-    assert metrics_of(table.assign(horizon=60)) == found
-    assert metrics_of(table.drop(columns="risk"), horizon=60) == found
-    assert metrics_of(table.drop(columns="p_event"), horizon=60) == {name: found[name] for name in ("c_index", AUC)}
+    metrics = metrics_of(table, horizon=60)
+    assert list(metrics) == ["c_index", AUC, BRIER]
+    assert metrics_of(table.assign(horizon=60)) == metrics
+    assert metrics_of(table.drop(columns="risk"), horizon=60) == metrics
+    assert metrics_of(table.drop(columns="p_event"), horizon=60) == {name: metrics[name] for name in ("c_index", AUC)}
 
 
 def test_more_slides_of_the_same_patients_do_not_narrow_an_interval(table):
@@ -160,16 +166,20 @@ def test_a_finished_training_gains_a_horizon_without_training_again(root):
     options = {"csv": root / "list.csv", "where": "arm=a", **SURVIVAL}
     model = root / "model"
     saved = {path: path.stat().st_mtime_ns for path in model.glob("**/fold*") if path.is_file()}
-    found = wsi_features.train(root / "features", to=model, horizon=60, **options)
-    assert saved and saved == {path: path.stat().st_mtime_ns for path in saved}
-    truth = pd.read_csv(root / "list.csv").set_index("case_id")["truth"][found.predictions["case_id"]]
-    assert np.abs(found.predictions["p_event"].to_numpy() - truth).mean() < 0.08
+
+    result = wsi_features.train(root / "features", to=model, horizon=60, **options)
+
+    assert saved
+    assert saved == {path: path.stat().st_mtime_ns for path in saved}
+    truth = pd.read_csv(root / "list.csv").set_index("case_id")["truth"][result.predictions["case_id"]]
+    assert np.abs(result.predictions["p_event"].to_numpy() - truth).mean() < 0.08
     assert metric_rows(judged(model / "predictions.csv")) == json.loads((model / "metrics.json").read_text())
-    assert list(found.metrics["metric"]) == ["c_index", AUC, BRIER]
+    assert list(result.metrics["metric"]) == ["c_index", AUC, BRIER]
     assert list(model.glob("figures/*-calibration.svg"))
-    assert "The event by 60 months" in found.page.read_text()
-    assert "inverse probability of censoring" in found.page.read_text()
+    assert "The event by 60 months" in result.page.read_text()
+    assert "inverse probability of censoring" in result.page.read_text()
     assert read_trained(model).about["horizon"] == 60
+
     assert why_training_outdated(root / "features", model, options | {"horizon": 60}) is None
     for other in (None, 36):
         assert why_training_outdated(root / "features", model, options | {"horizon": other})
@@ -178,6 +188,7 @@ def test_a_finished_training_gains_a_horizon_without_training_again(root):
 def test_predict_gives_earlier_answers_the_new_horizon_too(root, tmp_path):
     first = predicted(root, tmp_path, horizon=60, where="case_id=p200").predictions
     both = predicted(root, tmp_path, horizon=24, where="case_id=p201")
+
     assert list(both.predictions["horizon"]) == [24, 24]
     assert 0 < both.predictions["p_event"][0] < first["p_event"][0]
     assert any("no AUC or calibration" in text for text in both.warnings)
@@ -188,9 +199,11 @@ def test_a_fixed_split_agrees_with_predict_whatever_the_test_patients_outcomes(r
     listed = pd.read_csv(root / "list.csv")
     listed.loc[listed["arm"] == "b", "months"] /= 2
     options = {"time": "months", "event": "dead", "model": "linear", "horizon": 24, "csv": listed}
+
     split = wsi_features.train(root / "features", to=tmp_path / "split", test_on="arm=b", **options)
     wsi_features.train(root / "features", to=tmp_path / "model", where="arm=a", **options)
     later = predicted(root, tmp_path / "later", tmp_path / "model" / "model.safetensors")
+
     assert list(later.predictions["p_event"]) == pytest.approx(list(split.predictions["p_event"]))
 
 
@@ -212,6 +225,7 @@ def test_a_model_without_a_baseline_is_the_same_model_but_has_no_horizon(root, t
     for state in trained.models[0].folds:
         del state[BASELINE]
     trained.save(tmp_path / "older.safetensors")
+
     assert weights_digests(trained) == digests
     with pytest.raises(RunError, match="Run its train command again, with --horizon 60"):
         predicted(root, tmp_path / "out", tmp_path / "older.safetensors", horizon=60)

@@ -35,6 +35,7 @@ def test_a_placeholder_is_no_date(out, placeholder):
     table = listed(surgery="13.03.2015", last_seen="13.03.2016", dead=ODD)
     table.loc[0, "surgery"] = placeholder
     table.loc[1, "last_seen"] = placeholder
+
     study = resolved(out, table, time="last_seen", event="dead", since="surgery")
     assert list(study.cases.ids) == SLIDES[2:]
     np.testing.assert_allclose(study.target.values, 366 / 30.4375)
@@ -60,9 +61,11 @@ def test_relabel_may_be_a_dict_and_the_study_file_repeats_it(out, tmp_path):
     table = listed(grade=NUMBERS % 4)
     table.to_csv(csv, index=False)
     relabel = {0: None, 1: "low", 2: "low", 3: "high"}
+
     results = train(out, "grade", tmp_path / "model", csv=csv, relabel=relabel, model="linear", folds=2)
     assert results.predictions["label"].value_counts().to_dict() == {"low": 20, "high": 10}
     assert [step.state for step in run(tmp_path / "model/study.toml", dry_run=True)] == ["current"]
+
     table.loc[0, "grade"] = 3
     table.to_csv(csv, index=False)
     (step,) = run(tmp_path / "model/study.toml", dry_run=True)

@@ -23,61 +23,71 @@ from wsi_features.training.targets import Target
 
 def main_score(target, predictions, folds=None):
     count = len(target.values)
-    return Scorer(target, np.arange(count)).main(
-        predictions[None], np.zeros((1, count), int) if folds is None else folds[None]
-    )
+    if folds is None:
+        folds = np.zeros(count, int)
+    return Scorer(target, np.arange(count)).main(predictions[None], folds[None])
 
 
 @given(st.integers(0, 10**6))
 def test_the_c_index_and_the_curves_equal_lifelines_with_ties(seed):
     times, risks, events = np.random.default_rng(seed).integers(0, [[6], [4], [2]], (3, 30))
-    found = main_score(Target("survival", times, events=events > 0), risks[:, None])
-    assert found.value == pytest.approx(concordance_index(times, -risks, events))
+
+    score = main_score(Target("survival", times, events=events > 0), risks[:, None])
+    assert score.value == pytest.approx(concordance_index(times, -risks, events))
+
     curve = kaplan_meier(times, events)
     np.testing.assert_allclose(curve.shares, KaplanMeierFitter().fit(times, events).predict(curve.times), atol=1e-9)
 
 
 def test_an_offset_in_each_fold_changes_nothing_and_a_fold_of_one_class_is_skipped():
-    truth, folds = np.array([0, 1, 0, 1, 1, 1]), np.repeat([0, 1, 2], 2)
+    truth = np.array([0, 1, 0, 1, 1, 1])
+    folds = np.repeat([0, 1, 2], 2)
     scores = np.array([0.1, 0.2, 0.8, 0.9, 0.0, 0.0])
+
     score = main_score(Target("classification", truth, ["a", "b"]), np.column_stack([1 - scores, scores]), folds)
-    assert (score.value, score.folds) == (1, [1, 1, None]) and score.estimate("auroc").low < 0.5
+
+    assert score.value == 1
+    assert score.folds == [1, 1, None]
+    assert score.estimate("auroc").low < 0.5
 
 
 @pytest.mark.parametrize(("kind", "trials"), [("two classes", 60), ("regression", 120)])
 def test_intervals_miss_the_truth_about_once_in_twenty_times(kind, trials):
     with threadpool_limits(1):  # as in training, where BLAS's threads would only spin
         misses = np.array([ridge_trial(seed, kind, 0) for seed in range(trials)])
-    assert np.nanmean(misses) < 0.1 and misses.any()
+    assert np.nanmean(misses) < 0.1
+    assert misses.any()
 
 
 def test_the_linear_models_equal_lifelines_and_scikit_learn():
     random = np.random.default_rng(0)
-    rows, events = random.standard_normal((80, 3)), random.random(80) < 0.7
-    times, padded = random.exponential(np.exp(-rows[:, 0])), np.column_stack([rows, np.ones(80)])
+    rows = random.standard_normal((80, 3))
+    events = random.random(80) < 0.7
+    times = random.exponential(np.exp(-rows[:, 0]))
+    with_intercept = np.column_stack([rows, np.ones(80)])
+
     wanted = CoxPHFitter().fit(pd.DataFrame(rows).assign(t=times, e=events), "t", "e").params_
-    np.testing.assert_allclose(
-        ridge_path(padded, Target("survival", times, events=events), [0])[0, :3, 0], wanted, atol=2e-3
-    )
+    path = ridge_path(with_intercept, Target("survival", times, events=events), [0])
+    np.testing.assert_allclose(path[0, :3, 0], wanted, atol=2e-3)
+
     classes = np.digitize(times, [0.3, 1])
-    wanted = LogisticRegression(C=1 / 8, tol=1e-8).fit(rows, classes).coef_
-    np.testing.assert_allclose(
-        ridge_path(padded, Target("classification", classes, list("abc")), [0.1])[0, :3].T, wanted, atol=2e-3
-    )
+    wanted = LogisticRegression(C=1 / 8, tol=1e-8).fit(rows, classes).coef_  # a penalty of 0.1 for each of 80 rows
+    path = ridge_path(with_intercept, Target("classification", classes, list("abc")), [0.1])
+    np.testing.assert_allclose(path[0, :3].T, wanted, atol=2e-3)
 
 
 def test_risk_groups_are_compared_as_lifelines_does():
     random = np.random.default_rng(0)
     is_high, events = random.random((2, 90)) < 0.6
     times = np.ceil(3 * random.exponential(np.exp(-1.0 * is_high)))  # whole years, so that many are tied
-    found = compare_groups(Target("survival", times, events=events), is_high)
-    assert found.log_rank_p == pytest.approx(
-        logrank_test(times[is_high], times[~is_high], events[is_high], events[~is_high]).p_value
-    )
+
+    comparison = compare_groups(Target("survival", times, events=events), is_high)
+
+    log_rank = logrank_test(times[is_high], times[~is_high], events[is_high], events[~is_high])
+    assert comparison.log_rank_p == pytest.approx(log_rank.p_value)
     cox = CoxPHFitter().fit(pd.DataFrame({"t": times, "e": events, "high": is_high}), "t", "e")
-    np.testing.assert_allclose(
-        found.hazard_ratio, np.exp([*cox.params_, *cox.confidence_intervals_.iloc[0]]), rtol=1e-3
-    )
+    wanted = np.exp([*cox.params_, *cox.confidence_intervals_.iloc[0]])
+    np.testing.assert_allclose(comparison.hazard_ratio, wanted, rtol=1e-3)
 
 
 @pytest.mark.parametrize("sites", [2, 10, 50])
@@ -98,6 +108,7 @@ def test_the_robustness_index_equals_cromas(by_site):
     wanted = RI.compute(
         vectors, table.astype(str), confounder_column="site", k_candidates=[1, 3, 5, 7, 9, 11, 15, 21, 31, 51]
     )
+
     assert robustness_index(vectors, classes, sites) == pytest.approx(wanted.value)
     assert robustness_index(vectors, classes, 2 * classes + sites) is None
 
@@ -106,12 +117,16 @@ def test_the_robustness_index_equals_cromas(by_site):
 def test_folds_share_each_class_evenly(count, sizes, seed):
     truth = np.repeat(np.arange(len(sizes)), sizes)
     table = pd.crosstab(truth, stratified(Target("classification", truth), count, seed))
-    assert table.shape == (len(sizes), count) and (table.max(axis=1) - table.min(axis=1) <= 1).all()
+    assert table.shape == (len(sizes), count)
+    assert (table.max(axis=1) - table.min(axis=1) <= 1).all()
 
 
 def test_a_differences_interval_is_possible_and_claims_no_certainty():
     truth = np.array([0, 1, 0, 1])
     target = Target("classification", truth, ["a", "b"])
-    perfect, fair = (main_score(target, np.column_stack([1 - p, p])) for p in (truth, np.array([0.6, 0.5, 0.1, 0.9])))
+    chances = np.array([0.6, 0.5, 0.1, 0.9])
+    perfect = main_score(target, np.column_stack([1 - truth, truth]))
+    fair = main_score(target, np.column_stack([1 - chances, chances]))
+
     assert perfect.minus(fair, "auroc").high == 1
     assert perfect.minus(perfect, "auroc").low < -0.5

@@ -28,11 +28,12 @@ def test_a_step_uses_no_operation_whose_order_varies_on_a_gpu():
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             used.add(function.__name__)
-            return function(*args, **kwargs or {})
+            return function(*args, **(kwargs or {}))
 
     network = Network(6, 2, seed=0, device="cpu")
     with Recorder():
         network(rows(), 0, SIZES)[0].sum().backward()
+
     assert "_softmax_backward_data.default" in used
     # The families that `torch.use_deterministic_algorithms` lists, and that a network like this might use.
     risky = ("index", "scatter", "gather", "put", "cumsum", "repeat_interleave", "embedding")

@@ -16,7 +16,7 @@ from wsi_features.training import stopping
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import read_trained
 
-OWN = {"encoder": model("small"), "backend": "eager"}
+ENCODING = {"encoder": model("small"), "backend": "eager"}
 SIDE = 16
 
 
@@ -31,14 +31,16 @@ def write(path, blue, rows=24, columns=24, seed=0, mpp=0.5):
     "sign, pooling", [(simulated.everywhere, simulated.mean), (simulated.in_a_part, simulated.attention)]
 )
 def test_a_widespread_sign_takes_an_eighth_of_the_patches_and_keeps_its_calls(sign, pooling):
-    found = simulated.simulate(sign, pooling, patients=60, patches=1000, trials=5, slides=400)
-    assert found.changed <= 0.01 and found.used <= 1 / 8
+    result = simulated.simulate(sign, pooling, patients=60, patches=1000, trials=5, slides=400)
+    assert result.changed <= 0.01
+    assert result.used <= 1 / 8
 
 
 @pytest.mark.parametrize("pooling", [simulated.attention, simulated.largest])
 def test_small_lesions_are_found_as_by_the_whole_run(pooling):
-    found = simulated.simulate(simulated.small_lesions, pooling, patients=60, patches=1000, trials=10, slides=300)
-    assert found.missed == 0 and 0.4 < found.used < 0.8
+    result = simulated.simulate(simulated.small_lesions, pooling, patients=60, patches=1000, trials=10, slides=300)
+    assert result.missed == 0
+    assert 0.4 < result.used < 0.8
 
 
 @pytest.mark.parametrize("patients, patches", [(49, 1000), (100, 500)])
@@ -53,10 +55,12 @@ def test_the_leading_margin_is_the_call():
     priors = np.array([0.6, 0.3, 0.1])
     three = Target("classification", np.empty(0), ["a", "b", "c"])
     assert (stopping.margins(three, chances, 0, priors).argmax(axis=1) == three.calls(chances / priors, 0)).all()
+
     chances = np.column_stack([chances[:, 0], 1 - chances[:, 0]])
     for positive in (0, 1):
         two = Target("classification", np.empty(0), ["a", "b"], positive=positive)
         assert (stopping.margins(two, chances, 0.2, None).argmax(axis=1) == two.calls(chances, 0.2)).all()
+
     risks = np.array([[-1.0], [2.0]])
     assert stopping.margins(Target("survival", np.empty(0)), risks, 0, None).tolist() == [[1, -1], [-2, 2]]
 
@@ -78,16 +82,22 @@ def test_a_sample_answers_and_is_later_filled_with_no_patch_embedded_twice(study
     slides = [write(tmp_path / f"{name}.svs", blue, 40, 40, 60) for name, blue in [("clear", 8), ("odd", 70)]]
     log = tmp_path / "rows"
     arguments = ["predict", study / "model/model.safetensors", *slides, "--to", tmp_path / "p", "--backend", "eager"]
-    arguments += ["--encoder", OWN["encoder"]]
+    arguments += ["--encoder", ENCODING["encoder"]]
+
     result = run(*arguments, "--quick", env={"TEST_ROW_LOG": str(log)})
     said = " ".join((result.stdout + result.stderr).split())
-    assert result.returncode == 0 and "from 256 of 1,600 patches" in said, said
-    assert "of 50 held-out cases, and changed 0" in said and "since they are unlike" in said
+    assert result.returncode == 0, said
+    assert "from 256 of 1,600 patches" in said, said
+    assert "of 50 held-out cases, and changed 0" in said
+    assert "since they are unlike" in said
     quick = pd.read_csv(tmp_path / "p/predictions.csv")
-    assert quick.patches.tolist() == [256, 1600] and log.stat().st_size <= 256 + 1600 + 8
+    assert quick.patches.tolist() == [256, 1600]
+    assert log.stat().st_size <= 256 + 1600 + 8  # the encoder logs a byte for each patch
+
     assert run(*arguments, env={"TEST_ROW_LOG": str(log)}).returncode == 0
     whole = pd.read_csv(tmp_path / "p/predictions.csv")
-    assert whole.patches.tolist() == [1600, 1600] and log.stat().st_size <= 3200 + 16
+    assert whole.patches.tolist() == [1600, 1600]
+    assert log.stat().st_size <= 3200 + 16
     assert whole.prediction.tolist() == quick.prediction.tolist() == ["b", "b"]
 
 
@@ -95,7 +105,7 @@ def test_a_patients_slides_are_sampled_alike_and_filled_together(study, tmp_path
     def answer(name, rows, **options):
         write(tmp_path / f"{name}.svs", -8, rows, 30, rows)
         (tmp_path / "list.csv").write_text(f"slide_id,case_id\n{name},new\n")
-        return predict(study / "model", tmp_path / "list.csv", tmp_path / "p", **OWN, **options).predictions
+        return predict(study / "model", tmp_path / "list.csv", tmp_path / "p", **ENCODING, **options).predictions
 
     assert answer("large", 60, quick=True).patches.tolist() == [256]
     assert answer("small", 30, quick=True).patches.tolist() == [256 + 512]
@@ -109,29 +119,41 @@ def test_a_sample_that_could_not_be_filled_gives_no_answer(study, tmp_path):
         if job.patches.sample == stopping.LADDER[0]:
             Worker(job, ignore).run(threading.Event())
 
-    options = {"quick": True, "encoder": [OWN["encoder"]], "backend": "eager"}
-    run_prediction(study / "model", list(map(str, slides)), tmp_path / "p", options, only_first_sample, ignore, "")
+    options = {"quick": True, "encoder": [ENCODING["encoder"]], "backend": "eager"}
+    paths = [str(slide) for slide in slides]
+    run_prediction(study / "model", paths, tmp_path / "p", options, only_first_sample, ignore, "")
     assert pd.read_csv(tmp_path / "p/predictions.csv").case_id.tolist() == ["clear"]
     assert "needs more patches" in (tmp_path / "p/left_out.csv").read_text()
-    found = predict(study / "model", slides, tmp_path / "p", quick=True, **OWN)
-    assert found.predictions.patches.tolist() == [256, 576] and not found.left_out
+
+    result = predict(study / "model", slides, tmp_path / "p", quick=True, **ENCODING)
+    assert result.predictions.patches.tolist() == [256, 576]
+    assert not result.left_out
 
 
 def test_every_patch_is_used_where_no_rule_holds(study, tmp_path):
     train(study / "out", "size", tmp_path / "number", folds=2, model="linear")
     assert "why_not" in read_trained(tmp_path / "number").models[0].record["quick"]
-    found = predict(tmp_path / "number", write(tmp_path / "a.svs", 8, seed=70), tmp_path / "p", quick=True, **OWN)
-    assert found.predictions.patches.tolist() == [576] and "no call to settle" in " ".join(found.warnings)
-    found = predict(study / "model", study / "out", tmp_path / "f", quick=True, where="slide_id=s1")
-    assert found.predictions.patches.tolist() == [576] and "embedded already" in " ".join(found.warnings)
+
+    slide = write(tmp_path / "a.svs", 8, seed=70)
+    result = predict(tmp_path / "number", slide, tmp_path / "p", quick=True, **ENCODING)
+    assert result.predictions.patches.tolist() == [576]
+    assert "no call to settle" in " ".join(result.warnings)
+
+    result = predict(study / "model", study / "out", tmp_path / "f", quick=True, where="slide_id=s1")
+    assert result.predictions.patches.tolist() == [576]
+    assert "embedded already" in " ".join(result.warnings)
 
 
 def test_mpp_serves_only_a_slide_that_states_none(study, tmp_path):
     bare = write(tmp_path / "bare.svs", 8, seed=80, mpp=None)
     stated = write(tmp_path / "stated.svs", 8, seed=80)
     with pytest.raises(WsiFeaturesError, match=r"stated states 0\.5"):
-        predict(study / "model", stated, tmp_path / "refused", mpp=0.25, **OWN)
-    found = predict(study / "model", [bare, stated], tmp_path / "p", mpp=0.5, **OWN).predictions
-    assert found.patches.tolist() == [576, 576] and found.p_b[0] == pytest.approx(found.p_b[1])
-    mixed = predict(study / "model", [bare, stated], tmp_path / "mixed", mpp=0.25, **OWN)
-    assert mixed.predictions.patches.tolist() == [144, 576] and "keep their own scale" in " ".join(mixed.warnings)
+        predict(study / "model", stated, tmp_path / "refused", mpp=0.25, **ENCODING)
+
+    table = predict(study / "model", [bare, stated], tmp_path / "p", mpp=0.5, **ENCODING).predictions
+    assert table.patches.tolist() == [576, 576]
+    assert table.p_b[0] == pytest.approx(table.p_b[1])
+
+    mixed = predict(study / "model", [bare, stated], tmp_path / "mixed", mpp=0.25, **ENCODING)
+    assert mixed.predictions.patches.tolist() == [144, 576]
+    assert "keep their own scale" in " ".join(mixed.warnings)

@@ -26,8 +26,14 @@ def correlated(count, random, focus=0):
 
 
 def cohort(root, changed=()):
-    bags = {f"s{n}": correlated(1100, np.random.default_rng(n), 9 * (n in changed)) for n in range(COUNT)}
-    lines = "".join(f"s{n},p{n},{n % 2},{n // 2 % 2},{'test' if n < 12 else 'train'}\n" for n in range(COUNT))
+    """Write features and a list, and return the options that train on them. The `changed` slides are all focus."""
+    bags = {}
+    lines = ""
+    for number in range(COUNT):
+        focus = 9 if number in changed else 0
+        bags[f"s{number}"] = correlated(1100, np.random.default_rng(number), focus)
+        part = "test" if number < 12 else "train"
+        lines += f"s{number},p{number},{number % 2},{number // 2 % 2},{part}\n"
     write_bags(root / "features", bags)
     (root / "list.csv").write_text("slide_id,case_id,label,other,part\n" + lines)
     return {"features": root / "features", "csv": root / "list.csv", "to": root / "model", "epochs": 1}
@@ -48,12 +54,18 @@ def test_extremes_do_not_grow_beyond_the_sizes_that_were_trained_on(tmp_path, sp
     def slide(count):
         return np.float32(spread * random.standard_normal((count, 32)) + random.standard_normal(32))
 
-    options = cohort(tmp_path) | {"features": write_bags(tmp_path / "b", {f"s{n}": slide(500) for n in range(COUNT)})}
+    options = cohort(tmp_path)
+    options["features"] = write_bags(tmp_path / "b", {f"s{number}": slide(500) for number in range(COUNT)})
     train(**options, label="label", fold_column="part")
-    state = under("extremes.", safetensors.numpy.load_file(next(tmp_path.glob("model/**/fold_0.safetensors"))))
-    small, usual, large = (
-        np.mean([extremes.measure(state, [slide(count)]) for _ in range(20)]) for count in (5, 500, 10_000)
-    )
+    fold = safetensors.numpy.load_file(next(tmp_path.glob("model/**/fold_0.safetensors")))
+    state = under("extremes.", fold)
+
+    def mean_extreme(count):
+        return np.mean([extremes.measure(state, [slide(count)]) for _ in range(20)])
+
+    small = mean_extreme(5)
+    usual = mean_extreme(500)
+    large = mean_extreme(10_000)
     assert small == pytest.approx(usual, abs=0.15 * usual)  # uncorrected, it is 0.6 of it smaller
     assert large == pytest.approx(usual, abs=0.05 * usual)  # and this 0.27 of it larger
 
@@ -77,6 +89,7 @@ def test_a_fold_depends_on_no_test_patient_no_thread_count_and_no_room_in_memory
     train(**cohort(tmp_path / "a"), **options, threads=1)
     monkeypatch.setattr(pools, "_KEPT_BYTES", 0)
     train(**cohort(tmp_path / "b", changed=range(0, 12, 2)), **options, threads=3)
+
     first, second = (safetensors.numpy.load_file(path) for path in tmp_path.glob("?/**/fold_0.safetensors"))
     assert "extremes.axes" in first
     assert [name for name in first if not np.array_equal(first[name], second[name])] == ["tested"]
@@ -88,10 +101,12 @@ def test_a_fold_that_was_fitted_before_a_kill_is_only_tested(tmp_path, monkeypat
     with monkeypatch.context() as patch, pytest.raises(AttributeError):
         patch.delattr("wsi_features.training.model_folder.ModelFolder.save_attention")
         train(**options)
+
     with monkeypatch.context() as patch:
         patch.delattr("wsi_features.training.models.attention.Attention.fit")
         resumed = train(**options)
     assert resumed.predictions.equals(train(**options | {"to": tmp_path / "whole"}).predictions)
+
     predict(tmp_path / "model", options["features"], tmp_path / "new", csv=options["csv"])
     with h5py.File(next(tmp_path.glob("new/attention/**/s0.h5"))) as h5:
         assert h5["attention"][:].sum() == pytest.approx(1, abs=1e-4)
@@ -102,9 +117,11 @@ def test_a_pool_has_the_unusual_rows_of_every_part_of_a_long_slide():
     rows = correlated(20_000, random)
     rare = [3, 9000, 19_999]
     rows[rare] = correlated(3, random, focus=12)
-    gathering = pools.PoolBuilder(len(rows))
+
+    builder = pools.PoolBuilder(len(rows))
     for block in np.array_split(rows, 37):
-        gathering.add(block)
-    kept, unusual = gathering.gathered()
+        builder.add(block)
+    kept, unusual = builder.gathered()
+
     assert len(kept) <= 1024
     assert {row.tobytes() for row in rows[rare]} <= {row.tobytes() for row in kept[unusual]}

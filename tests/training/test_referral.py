@@ -40,10 +40,13 @@ def test_too_few_patients_give_no_call(max_error, fewest):
 @pytest.mark.slow
 @pytest.mark.parametrize("counts", [(100, 100), (270, 30)])
 def test_the_bound_holds_in_cross_validation_and_for_the_mean_of_the_folds(counts):
-    found = simulated.simulate(counts, 1.8, trials=12)
-    errors = found[..., 1:]
-    assert (errors.mean(axis=0) - 2 * errors.std(axis=0) / np.sqrt(len(found)) <= 0.05).all()
-    assert (found[..., 0].mean(axis=0) > 0.3).all()
+    trials = simulated.simulate(counts, 1.8, trials=12)
+
+    answered = trials[..., 0]
+    errors = trials[..., 1:]
+    standard_errors = errors.std(axis=0) / np.sqrt(len(trials))
+    assert (errors.mean(axis=0) - 2 * standard_errors <= 0.05).all()
+    assert (answered.mean(axis=0) > 0.3).all()
 
 
 @pytest.fixture(scope="module")
@@ -57,55 +60,58 @@ def study(tmp_path_factory):
         file["features"][:, :4] = -9
     table = pd.concat([old.assign(part="old"), new.assign(part="new")])
     table.to_csv(root / "list.csv", index=False)
-    given = {"csv": root / "list.csv", "label": "label", "model": "linear"}
-    found = train(root / "features", to=root / "model", where="part=old", max_error=0.1, **given)
-    return SimpleNamespace(root=root, features=root / "features", table=table, given=given, found=found)
+    options = {"csv": root / "list.csv", "label": "label", "model": "linear"}
+    result = train(root / "features", to=root / "model", where="part=old", max_error=0.1, **options)
+    return SimpleNamespace(root=root, features=root / "features", table=table, options=options, result=result)
 
 
 def new_answers(study, to, model=None, table=None):
-    (study.table if table is None else table).to_csv(to.with_suffix(".csv"), index=False)
+    if table is None:
+        table = study.table
+    table.to_csv(to.with_suffix(".csv"), index=False)
     model = model or study.root / "model/model.safetensors"
     return predict(model, study.features, to, csv=to.with_suffix(".csv"), where="part=new")
 
 
-def of_calls(found):
-    return found.metrics.dropna(subset="max_error").set_index("metric")[["value", "low", "high"]]
+def call_metrics(result):
+    return result.metrics.dropna(subset="max_error").set_index("metric")[["value", "low", "high"]]
 
 
 def test_the_calls_follow_from_the_table_and_evaluate_repeats_their_numbers(study, tmp_path):
-    table = study.found.predictions
+    table = study.result.predictions
     is_clear = (table["p_mutant"] > table["limit_mutant"]) | (table["p_wild"] > table["limit_wild"])
     is_called = is_clear & ~table["unlike_training"]
     assert table["call"].equals(table["prediction"].where(is_called, "refer"))
     assert 0.5 < is_called.mean() < 1
-    assert of_calls(study.found).loc["answered", "value"] == is_called.mean()
+    assert call_metrics(study.result).loc["answered", "value"] == is_called.mean()
+
     again = evaluate(study.root / "model/predictions.csv", to=tmp_path)
-    pd.testing.assert_frame_equal(of_calls(again), of_calls(study.found))
-    assert "conformal" in study.found.page.read_text()
+    pd.testing.assert_frame_equal(call_metrics(again), call_metrics(study.result))
+    assert "conformal" in study.result.page.read_text()
 
 
 def test_predict_and_a_fixed_split_give_the_same_calls_and_refer_an_unlike_slide(study, tmp_path):
-    found = new_answers(study, tmp_path / "answers")
-    table = found.predictions.set_index("case_id")
+    predicted = new_answers(study, tmp_path / "answers")
+    table = predicted.predictions.set_index("case_id")
     assert table.loc["new0", "p_wild"] > table.loc["new0", "limit_wild"]
     assert table.loc["new0", "call"] == "refer"
     mutants = table.loc[table["label"] == "mutant", "call"]
     exact = binomtest(int((mutants == "wild").sum()), len(mutants))
-    assert of_calls(found).loc["error_of_positives"].tolist() == pytest.approx(
-        [exact.statistic, *exact.proportion_ci()]
-    )
+    error = call_metrics(predicted).loc["error_of_positives"]
+    assert error.tolist() == pytest.approx([exact.statistic, *exact.proportion_ci()])
 
     # With the tested patients' labels swapped, no limit may move, and the bound must be seen to fail.
-    swapped = study.table["label"].map({"wild": "mutant", "mutant": "wild"})
-    swapped = study.table.assign(label=swapped.where(study.table["part"] == "new", study.table["label"]))
+    opposite = study.table["label"].map({"wild": "mutant", "mutant": "wild"})
+    swapped = study.table.assign(label=opposite.where(study.table["part"] == "new", study.table["label"]))
     swapped.to_csv(tmp_path / "swapped.csv", index=False)
-    given = study.given | {"csv": tmp_path / "swapped.csv"}
-    fixed = train(study.features, to=tmp_path / "fixed", test_on="part=new", max_error=0.1, **given)
+    options = study.options | {"csv": tmp_path / "swapped.csv"}
+    fixed = train(study.features, to=tmp_path / "fixed", test_on="part=new", max_error=0.1, **options)
     columns = ["call", "unlike_training", *LIMITS]
     pd.testing.assert_frame_equal(fixed.predictions.set_index("case_id")[columns], table[columns], check_like=True)
     for result in (fixed, new_answers(study, tmp_path / "swapped_answers", table=swapped)):
         assert any("the bound of 10% does not hold" in text for text in result.warnings)
-    assert not any("does not hold" in text for text in found.warnings)
+    assert not any("does not hold" in text for text in predicted.warnings)
+
     unlabelled = new_answers(study, tmp_path / "unlabelled", tmp_path / "fixed", study.table.drop(columns="label"))
     assert "did not hold in testing" in unlabelled.page.read_text()
 
@@ -115,12 +121,12 @@ def test_another_bound_trains_nothing_and_reaches_earlier_answers(study, tmp_pat
     unlabelled = study.table.drop(columns="label")
     first = new_answers(study, tmp_path / "answers", model, unlabelled[:-1])
     assert set(first.predictions["call"]) == {"mutant", "wild", "refer"}
-    options = study.given | {"where": "part=old"}
+    options = study.options | {"where": "part=old"}
     assert why_training_outdated(study.features, model, options | {"max_error": 0.1}) is None
     assert why_training_outdated(study.features, model, options)
 
     strict = train(study.features, to=model, max_error=0.01, **options)
-    assert strict.predictions["p_mutant"].equals(study.found.predictions["p_mutant"])
+    assert strict.predictions["p_mutant"].equals(study.result.predictions["p_mutant"])
     assert any("at least 99 held-out training patients" in text for text in strict.warnings)
     later = new_answers(study, tmp_path / "answers", model, unlabelled[-1:])
     assert later.predictions["call"].tolist() == ["refer"] * 60
@@ -138,7 +144,7 @@ def test_an_unfit_outcome_is_refused_before_any_work(study, tmp_path, labels, wo
     "column, cell, words", [("call", "maybe", "is no call"), ("call", "", "same rows"), ("max_error", 5, "a share")]
 )
 def test_a_table_with_unclear_calls_is_refused(study, tmp_path, column, cell, words):
-    table = study.found.predictions.copy()
+    table = study.result.predictions.copy()
     table.loc[0, column] = cell
     table.to_csv(tmp_path / "table.csv", index=False)
     with pytest.raises(WsiFeaturesError, match=words):
@@ -151,7 +157,9 @@ def test_a_patient_with_many_slides_counts_once():
     )
     table = table.assign(encoder="e", model="m", fold="", slide_id=list("stuvwxy"), prediction="a", max_error=0.05)
     table = table.assign(p_a=0.5, p_b=0.5)
+
     (calls,) = judge_calls(table, scored_cases(table))
+
     assert list(calls.errors["a"]) == pytest.approx([0.5, *binomtest(1, 2).proportion_ci()])
     assert calls.counts.tolist() == [[3, 2, 0], [0, 1, 1]]
 

@@ -5,19 +5,16 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.training.test_designs import patients
+from tests.training.cohorts import patients
 from wsi_features import train
 from wsi_features.cli.main import main
-from wsi_features.pages.results import figures
+
+pytestmark = pytest.mark.usefixtures("without_figures")
 
 COUNT = 72
 SITES = np.array(["AA", "BB", "CC"])[np.arange(COUNT) % 3]
+# Of each site's 24 patients, 3, 12 and 21 are positive.
 LABELS = (np.arange(COUNT) // 3 < np.tile([3, 12, 21], COUNT // 3)).astype(int)
-
-
-@pytest.fixture(autouse=True)
-def without_figures(monkeypatch):
-    monkeypatch.setattr(figures, "_figures", lambda *_: iter(()))
 
 
 def trained(out, **options):
@@ -39,6 +36,7 @@ def test_the_barcodes_site_is_checked_only_if_no_column_repeats_it(tmp_path, nam
     for name, rows in zip(ids, np.random.default_rng(0).standard_normal((COUNT, 6, 8)), strict=True):
         with h5py.File(out / f"{name}-01Z-00-DX1.h5", "w") as h5:
             h5["features"] = rows
+
     result = trained(out, clinical=pd.DataFrame({"case_id": ids, "site": named, "y": LABELS}))
     assert [title for title in result.predictions if title.startswith("site:")] == checked
 
@@ -63,7 +61,9 @@ def test_the_terminal_details_only_the_leading_model(tmp_path, capsys):
     signal = np.random.default_rng(0).standard_normal(COUNT)
     out = patients(tmp_path / "out", COUNT, signal, months=np.exp(-signal), dead=LABELS, age=40 + np.arange(COUNT) % 30)
     options = ["--time=months", "--event=dead", "--model=linear", "--covariate=age", "--folds=2", "--learning-curve"]
+
     assert main(["train", str(out), "--to", str(tmp_path / "model"), *options]) == 0
+
     said = capsys.readouterr()
     assert said.out.count("High against low risk") == 1
     assert said.out.count("Learning curve of") == 1

@@ -55,7 +55,7 @@ def cells_of(patient, random):
     return {"Grade": grade, "age": age, "centre": patient.centre}
 
 
-def write(path, rows, random):
+def write_table(path, rows, random):
     titles = list(rows[0])
     with path.open("w", newline="", encoding=random.choice(["utf-8", "utf-8-sig"])) as file:
         writer = csv.DictWriter(file, random.sample(titles, len(titles)), delimiter=random.choice(",;\t"))
@@ -64,49 +64,66 @@ def write(path, rows, random):
     return path
 
 
+def slide_rows(patients, title, random, layout):
+    rows = []
+    for patient in patients:
+        for slide in patient.slides:
+            row = {"slide_id": slide, title: random.choice(ID_FORMS).format(patient.number)}
+            if layout != "clinical":
+                row |= cells_of(patient, random)
+            rows.append(row)
+    random.shuffle(rows)
+    return rows
+
+
+def store_two_lists(rows, title, out, folder, random):
+    """Store the rows as two runs of extract leave them, each with its own title for the patient."""
+    other_title = random.choice(PATIENT_TITLES)
+    table = CohortTable(OutputFolder(out))
+    for part, patient_title in ((rows[::2], title), (rows[1::2], other_title)):
+        stored = []
+        for row in part:
+            columns = {patient_title if key == title else key: cell.strip() for key, cell in row.items()}
+            slide_id = columns.pop("slide_id")
+            stored.append(Row(slide_id, None, columns=columns))
+        table.update(folder / f"{len(table.rows)}.csv", stored)
+    table.save()
+
+
+def clinical_rows(patients, random):
+    counter = random.choice(["id", "ID", "No.", "index"])
+    title = random.choice(PATIENT_TITLES)
+    form = random.choice(ID_FORMS)
+    known = [patient for patient in random.sample(patients, len(patients)) if patient.has_row]
+    return [
+        {counter: place, title: form.format(patient.number), **cells_of(patient, random)}
+        for place, patient in enumerate(known, 1)
+    ]
+
+
 def spell(patients, out, folder, random, layout):
     """Write the cohort's tables, and return the options that read them."""
     title = random.choice(PATIENT_TITLES)
-    rows = [
-        {"slide_id": slide, title: random.choice(ID_FORMS).format(patient.number)}
-        | ({} if layout == "clinical" else cells_of(patient, random))
-        for patient in patients
-        for slide in patient.slides
-    ]
-    random.shuffle(rows)
-    if layout == "two lists":  # as two runs of extract leave them, each with its own title for the patient
-        other = random.choice(PATIENT_TITLES)
-        table = CohortTable(OutputFolder(out))
-        for part, name in ((rows[::2], title), (rows[1::2], other)):
-            columns = [{name if key == title else key: cell.strip() for key, cell in row.items()} for row in part]
-            table.update(
-                folder / f"{len(table.rows)}.csv", [Row(row.pop("slide_id"), None, columns=row) for row in columns]
-            )
-        table.save()
-        return {"csv": write(folder / "chosen.csv", [{"slide_id": row["slide_id"]} for row in rows], random)}
-    options = {"csv": write(folder / "slides.csv", rows, random)}
+    rows = slide_rows(patients, title, random, layout)
+    if layout == "two lists":
+        store_two_lists(rows, title, out, folder, random)
+        return {"csv": write_table(folder / "chosen.csv", [{"slide_id": row["slide_id"]} for row in rows], random)}
+    options = {"csv": write_table(folder / "slides.csv", rows, random)}
     if layout == "clinical":
-        counter = random.choice(["id", "ID", "No.", "index"])
-        theirs = random.choice(PATIENT_TITLES)
-        form = random.choice(ID_FORMS)
-        known = [patient for patient in random.sample(patients, len(patients)) if patient.has_row]
-        records = [
-            {counter: place, theirs: form.format(patient.number), **cells_of(patient, random)}
-            for place, patient in enumerate(known, 1)
-        ]
-        options["clinical"] = write(folder / "clinical.csv", records, random)
+        options["clinical"] = write_table(folder / "clinical.csv", clinical_rows(patients, random), random)
     return options
 
 
 def true_labels(patients, layout, options):
     renamed = dict(text.split("=") for text in options["relabel"])
-    return {
-        tuple(patient.slides): renamed.get(patient.grade, patient.grade)
-        for patient in patients
-        if renamed.get(patient.grade, patient.grade)
-        and (patient.has_row or layout != "clinical")
-        and (not options["where"] or (patient.age or 0) > 40)
-    }
+    labels = {}
+    for patient in patients:
+        label = renamed.get(patient.grade, patient.grade)
+        is_listed = patient.has_row or layout != "clinical"
+        meets_condition = not options["where"] or (patient.age or 0) > 40
+        if label and is_listed and meets_condition:
+            labels[tuple(patient.slides)] = label
+    return labels
 
 
 def test_a_study_has_the_true_patients_and_labels_or_is_refused(tmp_path):
@@ -131,6 +148,7 @@ def test_a_study_has_the_true_patients_and_labels_or_is_refused(tmp_path):
         (out / "resnet18").symlink_to(template / "resnet18")
         patients = true_cohort(random)
         options = {"label": "grade", "where": where, "relabel": relabel, "per_slide": per_slide, **split}
+
         try:
             (study,) = resolve_training(out, folder / "model", options | spell(patients, out, folder, random, layout))
         except WsiFeaturesError as error:
@@ -138,22 +156,25 @@ def test_a_study_has_the_true_patients_and_labels_or_is_refused(tmp_path):
             refusals.append(str(error))
             return
         ends["resolved"] += 1
+
         slides = defaultdict(list)
         labels = defaultdict(set)
         folds = defaultdict(set)
-        for bag, name in enumerate(study.cases.patients):
-            slides[name] += study.cases.slides[bag]
-            labels[name].add(study.target.classes[study.target.values[bag]].lower())
-            folds[name].add(tuple(study.folds.assigned[:, bag]))
+        for case, name in enumerate(study.cases.patients):
+            slides[name] += study.cases.slides[case]
+            labels[name].add(study.target.classes[study.target.values[case]].lower())
+            folds[name].add(tuple(study.folds.assigned[:, case]))
+
         wanted = true_labels(patients, layout, options)
-        assert {tuple(sorted(slides[name])): labels[name] for name in slides} == {
-            key: {label} for key, label in wanted.items()
-        }
-        assert all(len(found) == 1 for found in folds.values())
-        assert study.cases.listed == len(patients) == len(wanted) + sum(study.cases.flow().values())
-        assert len(study.cases.all_left_out) + len(study.cases.slide_ids) == sum(len(item.slides) for item in patients)
+        labels_by_slides = {tuple(sorted(slides[name])): labels[name] for name in slides}
+        assert labels_by_slides == {key: {label} for key, label in wanted.items()}
+        assert all(len(patient_folds) == 1 for patient_folds in folds.values())
+        assert study.cases.listed == len(patients)
+        assert len(wanted) + sum(study.cases.flow().values()) == len(patients)
+        slide_count = sum(len(patient.slides) for patient in patients)
+        assert len(study.cases.all_left_out) + len(study.cases.slide_ids) == slide_count
         if "test_on" in split:
-            tested = {slide for bag in study.folds.with_role("test") for slide in study.cases.slides[bag]}
+            tested = {slide for case in study.folds.with_role("test") for slide in study.cases.slides[case]}
             in_b = {slide for patient in patients for slide in patient.slides if patient.centre == "B"}
             assert tested == in_b.intersection(study.cases.slide_ids)
 

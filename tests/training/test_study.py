@@ -46,6 +46,7 @@ def test_unknown_patients_are_refused_in_training_and_in_scoring(out, tmp_path):
     with pytest.raises(WsiFeaturesError, match="--patient-column slide_id"):
         train(out, "y", tmp_path / "model", csv=csv)
     assert len(resolved(out, csv, label="y", patient_column="slide_id").cases) == COUNT
+
     train(out, "y", tmp_path / "model", csv=listed(tmp_path, n=NUMBERS), where="n<12", model="linear", folds=2)
     with pytest.raises(WsiFeaturesError, match="--patient-column slide_id"):
         predict(tmp_path / "model", out, tmp_path / "p", csv=listed(tmp_path, case_id=None))
@@ -57,7 +58,9 @@ def test_the_methods_quote_conditions_and_leave_a_users_reason_as_typed(out, tmp
     exclude(features, ["s00"], reason="a section with an unknown stain")
     ages = ["50", "9", "", *["50"] * (COUNT - 3)]
     csv = listed(tmp_path, age=ages, stage=np.where(NUMBERS == 3, "", "II"))
+
     result = train(features, "y", tmp_path / "model", csv=csv, where=["age>17", "stage!="], model="linear", folds=2)
+
     page = html.unescape(result.page.read_text())
     assert "1 was left out, excluded (a section with an unknown stain);" in page
     assert '1 was left out, with no value in the column "age";' in page
@@ -70,15 +73,17 @@ def test_each_criterion_is_a_step_and_predict_remembers_the_relabelling(out, tmp
     clinical = pd.DataFrame({"case_id": [f"p{number:02}" for number in NUMBERS], "grade": grades}).drop(index=2)
     clinical.to_csv(tmp_path / "clinical.csv", index=False)
     centres = np.where(NUMBERS == 5, "", np.where(NUMBERS < 16, "A", "B"))
-    tables = {"csv": listed(tmp_path, age=np.where(NUMBERS == 3, 9, 50), centre=centres)}
-    tables["clinical"] = tmp_path / "clinical.csv"
+    csv = listed(tmp_path, age=np.where(NUMBERS == 3, 9, 50), centre=centres)
+    tables = {"csv": csv, "clinical": tmp_path / "clinical.csv"}
     options = {"where": "age>17", "relabel": ["G0=", "G1=low", "G2=low", "G3=high"], "test_on": "centre=B", **tables}
+
     result = train(out, "grade", tmp_path / "model", model="linear", **options)
     flow = json.loads((tmp_path / "model/checks.json").read_text())["flow"]
-    assert list(flow.values()) == [24, 1, 1, 1, 1, 1, 11, 8]
+    assert list(flow.values()) == [24, 1, 1, 1, 1, 1, 11, 8]  # listed, five steps, training, scored
     for step, words in zip(list(flow)[1:], ("age", "class G0", "clinical table", "grade", "centre=B"), strict=False):
         assert words in step
-    assert len(set(result.left_out.values())) == 5 and "no row" in result.left_out["s02"]
+    assert len(set(result.left_out.values())) == 5
+    assert "no row" in result.left_out["s02"]
     assert "1 was left out, not in the clinical table" in result.page.read_text()
     assert result.predictions.case_id.tolist() == [f"p{number}" for number in range(16, 24)]
     assert set(result.metrics.positive) == {"high"}
@@ -91,6 +96,7 @@ def test_each_criterion_is_a_step_and_predict_remembers_the_relabelling(out, tmp
     options |= {"label": "grade", "model": "linear"}
     assert why_training_outdated(out, tmp_path / "model", options) is None
     assert why_prediction_outdated(tmp_path / "model", [str(out)], tmp_path / "p", tables) is None
+
     clinical.loc[17, "grade"] = "G3"
     clinical.to_csv(tmp_path / "clinical.csv", index=False)
     assert why_training_outdated(out, tmp_path / "model", options) == "Its labels have changed."
@@ -104,6 +110,7 @@ def test_unlike_slides_are_pooled_only_when_asked(out, tmp_path):
     assert f"--where {shlex.quote('stain=H&E')} or --where stain=IHC" in str(refusal.value)
     assert len(resolved(out, csv, label="y", pool="stain").cases) == COUNT
     assert len(resolved(out, csv, label="stain", per_slide=True).cases) == COUNT
+
     train(out, "y", tmp_path / "model", csv=csv, where="stain=H&E", model="linear", folds=2)
     for where in ((), "stain=IHC"):
         with pytest.raises(WsiFeaturesError, match="trained on slides whose stain is H&E"):
@@ -184,6 +191,7 @@ def test_dates_count_in_months_since_another(out, tmp_path):
     for form in ("%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y", "%d %b %Y"):
         csv = listed(tmp_path, surgery=starts.strftime(form), last_seen=ends.strftime(form), dead=ODD)
         np.testing.assert_allclose(resolved(out, csv, **question).target.values, (100 + 31 * NUMBERS) / 30.4375)
+
     with pytest.raises(WsiFeaturesError, match="--since"):
         resolved(out, csv, time="last_seen", event="dead")
     with pytest.raises(WsiFeaturesError, match="03/04/2019"):
@@ -192,7 +200,8 @@ def test_dates_count_in_months_since_another(out, tmp_path):
 
 def test_a_step_that_takes_most_of_one_class_is_refused(tmp_path):
     rows = np.random.default_rng(0).standard_normal((COUNT, 4, 8))
-    kept = {name: bag for number, (name, bag) in enumerate(zip(SLIDES, rows, strict=True)) if number % 2 or number > 18}
+    # Of the class a, which has the even numbers, only the last two have features.
+    kept = {SLIDES[number]: rows[number] for number in range(COUNT) if number % 2 or number > 18}
     forge_features(tmp_path / "out", "resnet18", kept)
     with pytest.raises(WsiFeaturesError, match="10 of 12 patients of the class a are left out, and 0 of the 12"):
         resolved(tmp_path / "out", listed(tmp_path), label="y", folds=2)

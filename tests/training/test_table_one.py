@@ -15,7 +15,6 @@ from wsi_features.api.training import why_training_outdated
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.reading import Reading
 from wsi_features.evaluation.judging import Evaluation
-from wsi_features.pages.results import figures
 from wsi_features.pages.results.flow_figure import flow_figure
 from wsi_features.pages.results.forest import forest
 from wsi_features.tables.groups import in_order, require_describable
@@ -49,11 +48,6 @@ def bags(tmp_path_factory, listed):
     return write_bags(tmp_path_factory.mktemp("table_one") / "bags", features)
 
 
-@pytest.fixture
-def without_figures(monkeypatch):
-    monkeypatch.setattr(figures, "_figures", lambda *_: iter(()))
-
-
 def table_in(folder):
     table = pd.read_csv(folder / "table1.csv", dtype=str, keep_default_na=False)
     return table.set_index(["characteristic", "level"]).sort_index()
@@ -71,6 +65,7 @@ def texts(figure):
 def test_a_fixed_split_is_described_by_training_and_test(bags, listed, tmp_path):
     options = {"time": "months", "event": "dead", "test_on": "cohort=new", "where": "age>42", "model": "linear"}
     train(bags, to=tmp_path / "m", csv=listed, covariate="age", describe="therapy", subgroup="age >= 65", **options)
+
     table = table_in(tmp_path / "m")
     kept = listed[listed.age > 42]
     parts = {"all": kept, "training": kept[kept.cohort == "old"], "test": kept[kept.cohort == "new"]}
@@ -87,6 +82,7 @@ def test_a_fixed_split_is_described_by_training_and_test(bags, listed, tmp_path)
         assert cells["therapy", "None"] == f"{(known == 'None').sum()} ({(known == 'None').mean():.1%})"
         assert cells["therapy", "missing"] == str(len(part) - len(known))
         assert numbers(cells["age>=65", "age<65"])[0] == (part.age < 65).sum()
+
     flow = (tmp_path / "m/figures/flow.svg").read_text()
     counts = {"out": COUNT - len(kept), "Training": len(parts["training"]), "Test": len(parts["test"])}
     assert all(f"{words} (n = {count})" in flow for words, count in counts.items())
@@ -98,6 +94,7 @@ def test_subgroups_are_counted_and_kept_by_later_commands(bags, listed, tmp_path
     to = tmp_path / "m"
     train(bags, "y", to, csv=listed, subgroup=["age>=65", "er"], **QUICK)
     folds = {path: path.stat().st_mtime_ns for path in to.glob("models/**/fold_*")}
+
     train(bags, "y", to, csv=listed, subgroup="Age >= 65", describe="age", **QUICK)
     assert folds == {path: path.stat().st_mtime_ns for path in folds}
     options = {"label": "y", "csv": listed, "subgroup": ["age>=65", "er"], **QUICK}
@@ -121,9 +118,12 @@ def test_a_prediction_describes_its_earlier_answers_too(bags, listed, tmp_path, 
     train(bags, "y", tmp_path / "m", csv=listed[:40], **QUICK)
     for part in (listed[35:50], listed[50:]):
         predict(tmp_path / "m", bags, tmp_path / "p", csv=part, describe="age")
+
     cells = table_in(tmp_path / "p")["all"]
-    assert (cells["Patients", "n"], cells["age", "missing"]) == ("20", "1")
+    assert cells["Patients", "n"] == "20"  # the first five were trained on
+    assert cells["age", "missing"] == "1"
     assert numbers(cells["age", "median (quartiles)"])[0] == listed.age[40:].median()
+
     predict(tmp_path / "m", bags, tmp_path / "q", csv=listed[40:].drop(columns="y"), describe="age")
     assert table_in(tmp_path / "q").to_dict()["all"].items() <= cells.to_dict().items()
 
@@ -134,11 +134,13 @@ def test_her_own_table_is_never_replaced_and_ours_is_forgotten(bags, listed, tmp
     options = {"csv": tmp_path / "list.csv", **QUICK}
     train(bags, "y", to, describe="age", **options)
     assert tomllib.loads((to / "study.toml").read_text())["train"]["describe"] == "age"
+
     ours = (to / "table1.csv").read_text()
     (to / "table1.csv").write_text("mine\n")
     with pytest.raises(WsiFeaturesError, match=r"table1\.csv is not as"):
         train(bags, "y", to, overwrite=True, **options)
     assert (to / "table1.csv").read_text() == "mine\n"
+
     (to / "table1.csv").write_text(ours)
     forget(to, ["p07"], Reading(), lambda _: None)
     assert not (to / "table1.csv").exists()
@@ -163,31 +165,37 @@ def test_a_wrong_column_is_refused_before_any_work(bags, listed, tmp_path, optio
 
 
 def test_evaluate_splits_many_numbers_at_the_median(listed, tmp_path, without_figures):
-    found = evaluate(listed.assign(label=listed.y, p_yes=0.5), tmp_path, subgroup="age").predictions["subgroup:age"]
+    table = evaluate(listed.assign(label=listed.y, p_yes=0.5), tmp_path, subgroup="age").predictions
+
     middle = listed.age.median()
     expected = {f"up to {middle:g}": (listed.age <= middle).sum(), f"over {middle:g}": (listed.age > middle).sum()}
-    assert found.value_counts().to_dict() == expected
+    assert table["subgroup:age"].value_counts().to_dict() == expected
 
 
 def test_a_patient_with_several_slides_counts_once(tmp_path, without_figures):
-    hers = pd.DataFrame({"case_id": list("aaabcd"), "slide_id": list("123456"), "label": list("xxxxyy")})
-    hers = hers.assign(p_y=[0.1, 0.2, 0.3, 0.6, 0.5, 0.9], age=[90, 90, 90, 50, 60, 71])
-    evaluate(hers, tmp_path / "same", describe="age")
+    table = pd.DataFrame({"case_id": list("aaabcd"), "slide_id": list("123456"), "label": list("xxxxyy")})
+    table = table.assign(p_y=[0.1, 0.2, 0.3, 0.6, 0.5, 0.9], age=[90, 90, 90, 50, 60, 71])
+    evaluate(table, tmp_path / "same", describe="age")
     assert numbers(table_in(tmp_path / "same")["all"]["age", "median (quartiles)"])[0] == 65.5
-    evaluate(hers.assign(label=list("xyxxyy")), tmp_path / "differing")
+
+    evaluate(table.assign(label=list("xyxxyy")), tmp_path / "differing")
     cells = table_in(tmp_path / "differing")["label: y"]
-    assert (cells["Patients", "n"], cells["Slides, which are counted below", "n"]) == ("3", "3")
+    assert cells["Patients", "n"] == "3"
+    assert cells["Slides, which are counted below", "n"] == "3"
 
 
 def test_the_figures_show_the_counts(listed, tmp_path, without_figures):
-    hers = listed.assign(label=listed.y.mask(listed.index < 4), p_yes=np.linspace(0, 1, COUNT))
-    table = evaluate(hers, tmp_path, subgroup=["cohort", "surname"]).predictions
+    answers = listed.assign(label=listed.y.mask(listed.index < 4), p_yes=np.linspace(0, 1, COUNT))
+    table = evaluate(answers, tmp_path, subgroup=["cohort", "surname"]).predictions
     result = Evaluation(table.assign(fold=""), tmp_path, print)
+
     shown = texts(flow_figure(result))
     assert {"Left out (n = 4)", "4 without a label", "Scored (n = 56)", "yes: 28"} <= set(shown)
+
     shown = texts(forest(result, result.models[0]))
     for name, counts in {"All patients": ["56", "28"], "old": ["36", "18"], "56 other groups": ["56", "28"]}.items():
-        assert shown[shown.index(name) + 1 :][:2] == counts
+        start = shown.index(name) + 1
+        assert shown[start : start + 2] == counts
 
 
 def test_groups_are_in_a_readers_order():

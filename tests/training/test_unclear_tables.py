@@ -45,13 +45,15 @@ def test_a_patient_in_another_spelling_keeps_one_answer_and_its_label(tmp_path):
     bags = {f"s{time}": random.standard_normal((4, 8)) for time in TIMES}
     forge_features(tmp_path / "old", "resnet18", bags, {"case_id": list(TABLE.case_id), "y": TIMES % 2})
     train(tmp_path / "old", "y", tmp_path / "model", model="linear", folds=2)
+
     first = {"first": random.standard_normal((4, 8))}
     forge_features(tmp_path / "a", "resnet18", first, {"case_id": ["q1"], "y": [1]})
     forge_features(tmp_path / "b", "resnet18", first, {"case_id": ["Q1"]})
     forge_features(tmp_path / "c", "resnet18", {"second": random.standard_normal((4, 8))}, {"case_id": ["q1"]})
+
     predict(tmp_path / "model", tmp_path / "a", tmp_path / "answers")
-    assert predict(tmp_path / "model", tmp_path / "b", tmp_path / "answers").predictions.label.notna().tolist() == [
-        True
-    ]
+    table = predict(tmp_path / "model", tmp_path / "b", tmp_path / "answers").predictions
+    assert table.label.notna().tolist() == [True]
+
     with pytest.raises(WsiFeaturesError, match="rests on first, which this run lacks"):
         predict(tmp_path / "model", tmp_path / "c", tmp_path / "answers")
