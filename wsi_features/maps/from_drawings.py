@@ -266,15 +266,15 @@ def _fit(sample: _Sample, is_used: np.ndarray, class_count: int) -> tuple[np.nda
     return weights, bias
 
 
-def _tested(name: str, is_drawn: np.ndarray, is_called: np.ndarray, sample: _Sample) -> dict[str, Any]:
+def _tested(name: str, has_class: np.ndarray, is_called: np.ndarray, sample: _Sample) -> dict[str, Any]:
     """Say how well one class was found in the held-out patients."""
-    drawn = sample.weights[is_drawn].sum()
+    drawn = sample.weights[has_class].sum()
     called = sample.weights[is_called].sum()
-    correct = sample.weights[is_drawn & is_called].sum()
+    correct = sample.weights[has_class & is_called].sum()
     return {
         "class": name,
         "patches": round(drawn),
-        "patients": len(set(sample.patients[is_drawn])),
+        "patients": len(set(sample.patients[has_class])),
         "accuracy": correct / drawn,
         "precision": correct / called if called else None,
     }

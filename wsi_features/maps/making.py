@@ -93,6 +93,7 @@ def make_map(cohort: Cohort, options: MapMaking, emit: Emit) -> Mapped:
 
 
 def _write(cohort: Cohort, features: FeatureSet, result: Mapped, staging: Path, emit: Emit) -> None:
+    """Measure the slides, which fills `result`, and write all of the map's files into `staging`."""
     result.map.save(staging)
     rows = list(_measured(cohort, features, result, emit))
     titles = ["slide_id", "class", "patches", "mm2", "share"]

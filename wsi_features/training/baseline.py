@@ -87,14 +87,14 @@ def require_followed(horizon: float, baselines: Iterable[np.ndarray]) -> None:
 
 
 def checked_horizon(
-    horizon: float | None, target: Target, patients: np.ndarray, designs: Iterable[Folds | None]
+    horizon: float | None, target: Target, patients: np.ndarray, fold_sets: Iterable[Folds | None]
 ) -> float | None:
     """Refuse, before any training, a horizon that the baseline of some fold would not reach."""
     if horizon is None:
         return None
     require_survival(target.task)
     baselines = []
-    for folds in designs:
+    for folds in fold_sets:
         if folds is None:
             continue
         validation = folds.with_role("val") if folds.is_fixed else np.empty(0, int)

@@ -22,7 +22,7 @@ from wsi_features.training.models.calibration import TargetScale, class_shares, 
 from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.models.extremes import are_large
 from wsi_features.training.models.protocol import FittingTask, ModelInputs, State
-from wsi_features.training.passes import Answers, Fold
+from wsi_features.training.passes import Fold, PendingAttention
 from wsi_features.training.predictions import ModelPredictions
 from wsi_features.training.sample_testing import SAMPLED
 from wsi_features.training.trained import NO_ENCODER
@@ -71,13 +71,16 @@ class CrossValidation:
     def plan(
         self, record: Mapping[str, Any], inputs: ModelInputs, bags: FeatureBags | None, needs_held_out: bool
     ) -> list[Fold]:
-        """List a model's folds, with what is saved of them. `needs_held_out` says that another model builds on it."""
+        """List a model's folds, with what is saved of them.
+
+        With `needs_held_out`, a fold that was saved without its held-out outputs is trained again.
+        """
         folds = [self._fold(record, inputs, bags, needs_held_out, number) for number in range(self.count)]
         for group in self._answering_together(folds):
             is_tested = all("tested" in fold.state for fold in group)
-            answers = Answers(len(group))
+            pending = PendingAttention(len(group))
             for fold in group:
-                fold.answers = answers
+                fold.pending = pending
                 if not is_tested:  # the attention that is saved is their mean, so it takes all of them
                     fold.state.pop("tested", None)
         return folds
@@ -98,7 +101,7 @@ class CrossValidation:
                 workers.shutdown(cancel_futures=True)
                 raise
 
-    def model(self, folds: Sequence[Fold], horizon: float | None = None) -> ModelPredictions:
+    def predictions(self, folds: Sequence[Fold], horizon: float | None = None) -> ModelPredictions:
         """Gather the predictions of a model whose folds have been tested."""
         target = self._task.target
         predictions = np.full((*self._numbers.shape, target.width), np.nan)

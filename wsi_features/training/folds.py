@@ -221,6 +221,7 @@ def is_fitted_to(assigned: list[str]) -> list[bool]:
 
 
 def _role(name: str) -> str | None:
+    """Read a fold's name as train, val or test, if it is one of those."""
     return _ROLES.get(folded(name))
 
 
@@ -297,7 +298,7 @@ def _require_enough(target: Target, patients: np.ndarray, folds: int) -> None:
 
 
 class Scarcest(NamedTuple):
-    words: str
+    words: str  # such as "with an event"
     patients: int
     folds: int  # the most that they allow
 

@@ -8,7 +8,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import folded
 
 _FLAGS = {True: r"1([.,]0*)?|true|yes|y", False: r"0([.,]0*)?|false|no|n"}
-_FATES = {True: r"dead|died|deceased|death|event", False: r"alive|living|censored|no event"}
+_EVENT_WORDS = {True: r"dead|died|deceased|death|event", False: r"alive|living|censored|no event"}
 _NEGATION = r"no|not|non\w*|never|without|w/o|free|\w+free"
 # Titles under which 1 is the event, and words that leave that open. Registries code the living as 1 in vital status.
 _EVENT_TITLE = (
@@ -60,9 +60,9 @@ def events_of(title: str, cells: Collection[str]) -> dict[str, bool]:
 
 def _is_event(title: str, cell: str, cells: Collection[str]) -> bool:
     code, colon, word = folded(cell).rpartition(":")  # as in cBioPortal's 1:DECEASED
-    fate = _meaning_among(_FATES, word.strip())
-    if fate is not None:
-        return fate
+    said_in_words = _meaning_among(_EVENT_WORDS, word.strip())
+    if said_in_words is not None:
+        return said_in_words
     flag = flag_of(code if colon else cell)
     if flag is None:
         raise RunError(

@@ -23,8 +23,8 @@ from wsi_features.training.sample_testing import SAMPLED, samples_to_test
 
 
 @dataclass(eq=False)
-class Answers:
-    """What the folds that answer together have said of a case, until the last of them has."""
+class PendingAttention:
+    """Each case's outputs from the `count` folds that answer together. Their mean is saved once all are in."""
 
     count: int = 1
     by_case: dict[int, list[tuple[ModelOutput, State]]] = field(default_factory=dict)
@@ -32,12 +32,15 @@ class Answers:
 
 @dataclass(kw_only=True, eq=False)
 class Fold:
-    """One fold of one model. Its state is empty until it is fitted, and has `tested` once it has been tested."""
+    """One model's work on one of the study's folds.
+
+    Its state is empty until it is fitted, and has `tested` once it has been tested.
+    """
 
     record: Mapping[str, Any]
     model: Model
-    title: str
-    name: str
+    title: str  # in messages
+    name: str  # of the fold, as in predictions.csv
     repeat: int
     is_first: bool  # it is of the first repeat, and neither holds sites out a second time nor is of a learning curve
     is_sampled: bool  # it is tested on samples too, which one fold does for each case
@@ -47,9 +50,9 @@ class Fold:
     task: FittingTask
     inputs: ModelInputs
     bags: FeatureBags | None
-    tested: np.ndarray
+    tested: np.ndarray  # the cases
     state: State
-    answers: Answers = field(default_factory=Answers)
+    pending: PendingAttention = field(default_factory=PendingAttention)
 
     @property
     def is_shown(self) -> bool:
@@ -121,10 +124,10 @@ def _answer(fold: Fold, case: int, held: Held | None) -> None:
         fold.sampled[case] = answer.sampled
     fold.outputs[case] = answer.outputs
     if fold.bags and fold.is_shown and answer.evidence is not None:
-        answers = fold.answers.by_case.setdefault(case, [])
+        answers = fold.pending.by_case.setdefault(case, [])
         answers.append((answer, fold.state))
-        if len(answers) == fold.answers.count:
-            mean = mean_answer(fold.answers.by_case.pop(case), fold.task.target)
+        if len(answers) == fold.pending.count:
+            mean = mean_answer(fold.pending.by_case.pop(case), fold.task.target)
             fold.folder.save_attention(fold.bags, case, mean, fold.name)
 
 

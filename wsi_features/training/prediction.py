@@ -157,7 +157,7 @@ class Prediction:
             cases = stepping(self._emit, f"Predicting with {encoder}, {name}", range(count), count)
             subfolder = "" if (encoder, name) in self._shown else name
             of_encoder[name] = _apply(
-                model, inputs, parts, cases, members=members, study=self.study, kept_in=subfolder if saves else None
+                model, inputs, parts, cases, members=members, study=self.study, subfolder=subfolder if saves else None
             )
         return outputs
 
@@ -334,12 +334,11 @@ def _apply(
     *,
     members: Sequence[np.ndarray],
     study: Study,
-    kept_in: str | None,
+    subfolder: str | None,
 ) -> np.ndarray:
     """Compute the outputs by fold and case. `parts` and `members` have those of the models that this one builds on.
 
-    The patches' values are saved in the encoder's folder of attention, or in its subfolder `kept_in`. With None they
-    are not saved.
+    The patches' values are saved in that `subfolder` of the encoder's attention, which may be "". None saves nothing.
     """
     model = model_of(trained.record)
     outputs = []
@@ -353,13 +352,13 @@ def _apply(
     ]
     for case in cases:
         bags = inputs.bags.holding({}) if isinstance(inputs.bags, FeatureBags) else None  # one reading for all folds
-        explains = bags is not None and kept_in is not None
+        explains = bags is not None and subfolder is not None
         answers = [
             model.apply(state, replace(fold_inputs, bags=bags), case, explains=explains)
             for state, fold_inputs in zip(trained.folds, by_fold, strict=True)
         ]
         outputs.append([answer.outputs for answer in answers])
-        if kept_in is not None and isinstance(inputs.bags, FeatureBags) and answers[0].evidence is not None:
+        if subfolder is not None and isinstance(inputs.bags, FeatureBags) and answers[0].evidence is not None:
             mean = mean_answer(list(zip(answers, trained.folds, strict=True)), study.target)
-            study.folder.save_attention(inputs.bags, case, mean, "all", kept_in)
+            study.folder.save_attention(inputs.bags, case, mean, "all", subfolder)
     return np.swapaxes(outputs, 0, 1)

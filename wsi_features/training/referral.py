@@ -125,10 +125,10 @@ class Referrer:
         limits = mean_limits(validations[0], self._patients, self._max_error)
         return {"max_error": self._max_error, "limits": limits.tolist()}
 
-    def _referral(self, design: Folds, folds: Sequence[Fold], bag_sets: Sequence[FeatureBags]) -> Referral:
-        limits = np.full((*design.assigned.shape, 2), np.nan)
-        is_unlike = np.zeros(design.assigned.shape, bool)
-        groups = [folds] if design.is_fixed else [[fold] for fold in folds]
+    def _referral(self, fold_set: Folds, folds: Sequence[Fold], bag_sets: Sequence[FeatureBags]) -> Referral:
+        limits = np.full((*fold_set.assigned.shape, 2), np.nan)
+        is_unlike = np.zeros(fold_set.assigned.shape, bool)
+        groups = [folds] if fold_set.is_fixed else [[fold] for fold in folds]
         for group in groups:
             tested = (group[0].repeat, group[0].tested)
             limits[tested] = mean_limits(group, self._patients, self._max_error)

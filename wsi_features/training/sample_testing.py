@@ -8,6 +8,7 @@ import numpy as np
 from wsi_features.features.feature_file import FeatureFile
 from wsi_features.training import stopping
 from wsi_features.training.bags import FeatureBags
+from wsi_features.training.folds import NOT_TESTED
 from wsi_features.training.models.calibration import priors_of, threshold_of
 from wsi_features.training.models.protocol import State
 from wsi_features.training.study import Study
@@ -38,7 +39,7 @@ def rule_from_folds(study: Study, bags: FeatureBags, states: Sequence[State], *,
         return {"why_not": "it takes a slide encoder's vectors, which need every patch"}
     if any(file.sample for file in bags.files.values()):
         return {"why_not": "it was trained on samples, and takes a sample of the same size"}
-    is_large = (study.folds.numbers[0] >= 0) & (bags.counts >= stopping.LEAST_PATCHES)
+    is_large = (study.folds.numbers[0] != NOT_TESTED) & (bags.counts >= stopping.LEAST_PATCHES)
     patients = len(set(study.cases.patients[is_large]))
     if patients < stopping.LEAST_PATIENTS:
         return {"why_not": stopping.too_few(patients)}

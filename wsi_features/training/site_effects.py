@@ -12,10 +12,10 @@ from wsi_features.training.folds import NOT_TESTED
 from wsi_features.training.targets import Target
 
 UNKNOWN = "unknown"
-_SURELY = 0.01
+_STRICT_P = 0.01
 # A small cohort cannot reach the p-value above, so a weaker one counts where the site explains much of the outcome.
-_PROBABLY = 0.05
-_MUCH = 0.1
+_LENIENT_P = 0.05
+_MUCH_EXPLAINED = 0.1
 
 
 def predicting_sites(sites: Mapping[str, np.ndarray], target: Target, patients: np.ndarray) -> list[str]:
@@ -23,7 +23,7 @@ def predicting_sites(sites: Mapping[str, np.ndarray], target: Target, patients: 
     p_values = {}
     for title, values in sites.items():
         p_value, explained = association(values, target, patients)
-        if p_value < _SURELY or (p_value < _PROBABLY and explained > _MUCH):
+        if p_value < _STRICT_P or (p_value < _LENIENT_P and explained > _MUCH_EXPLAINED):
             p_values[title] = p_value
     return sorted(p_values, key=lambda title: (_is_scanner(title), p_values[title]))
 

@@ -117,7 +117,7 @@ class Trained:
         return np.tile(mean_priors(states, target), (1, case_count, 1))
 
     def only(self, models: Sequence[str]) -> "Trained":
-        """Keep those models, and the ones that they build on."""
+        """Keep those models and the ones that they build on, or all if none is named."""
         known = list(dict.fromkeys(model.record["model"] for model in self.models))
         unknown = [name for name in models if name not in known]
         if unknown:
@@ -157,7 +157,7 @@ def read_trained(path: Path) -> Trained:
 
 def _with_patients(trained: Trained, folder: ModelFolder) -> Trained:
     """Name the model's patients, if it still lies in the folder of its training."""
-    with suppress(RunError, OSError, ValueError, KeyError, TypeError):  # she may have taken them out
+    with suppress(RunError, OSError, ValueError, KeyError, TypeError):  # the user may have taken the ids out
         training = folder.read_training()
         if {model.record["stamp"] for model in trained.models} <= {record["stamp"] for record in training["arms"]}:
             return replace(trained, patients=_fitted_patients(training))

@@ -33,7 +33,7 @@ from wsi_features.training.extending import (
     key_of,
     why_another_study,
 )
-from wsi_features.training.folds import Folds
+from wsi_features.training.folds import NOT_TESTED, Folds
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.linear import Linear
@@ -75,7 +75,7 @@ class Training:
 
     def resolve(self, question: Question, to: Path, emit: Emit) -> Study:
         """Resolve the study from the tables and the files' headers. This reads no features, and trains nothing."""
-        resolver = Resolver(self._cohort, self._pooled_sets(emit), self._selection, to, warner(emit))
+        resolver = Resolver(self._cohort, self._trainable_sets(emit), self._selection, to, warner(emit))
         study = resolver.training(question, self._design)
         if self._design.max_error:
             require_two_classes(study.target)
@@ -100,6 +100,7 @@ class Training:
         return Plan(resolved, study, bag_sets, models, training, self._replaces(study.folder, training))
 
     def _replaces(self, folder: ModelFolder, training: Record) -> bool:
+        """Say whether the folder's models must go. Refuse to drop another study that the user has not given up."""
         if folder.holds_models and folder.is_withdrawn:
             return True
         if self._design.overwrite or self._renews:
@@ -232,24 +233,25 @@ class Training:
             maps.append(replace(patch_map, about={**patch_map.about, "features": about_features, "drawn": {}}))
         return maps
 
-    def _pooled_sets(self, emit: Emit) -> list[FeatureSet]:
+    def _trainable_sets(self, emit: Emit) -> list[FeatureSet]:
+        """List the named sets of features that have one vector for each patch, and warn of the others."""
         sets = named_features(self._cohort, self._selection.encoder)
-        pooled = [features for features in sets if features.recipe.pooling != "tokens"]
-        if not pooled:
+        trainable = [features for features in sets if features.recipe.pooling != "tokens"]
+        if not trainable:
             sets[0].require_pooled()
         for features in sets:
-            if features not in pooled:
+            if features not in trainable:
                 emit(Note(f"{features.label} holds token grids, and is left out.", warning=True))
-        return pooled
+        return trainable
 
 
 def _gathered(study: Study, runs: Sequence[_ModelFolds]) -> ModelPredictions:
     """Gather one model's predictions from all of its cross-validations."""
-    whole = [validation.model(folds, study.horizon) for validation, folds in runs if validation.is_whole]
+    whole = [validation.predictions(folds, study.horizon) for validation, folds in runs if validation.is_whole]
     model = whole[0]
     if len(whole) > 1:
         model.new_sites = whole[1]
-    model.smaller = [validation.model(folds, None) for validation, folds in runs if not validation.is_whole]
+    model.smaller = [validation.predictions(folds) for validation, folds in runs if not validation.is_whole]
     if model.record["settings"].get("covariates") and study.is_fixed_split:
         model.predictions[:, study.lacks_covariate] = np.nan  # as in `predict`
     return model
@@ -267,7 +269,10 @@ def _checkpoints(folder: ModelFolder, records: Sequence[Record]) -> set[Path]:
 
 
 def _training_set(bags: FeatureBags, cases: Cases, folds: Folds) -> State:
-    trained_on = np.flatnonzero(folds.numbers[0] < 0).tolist() if folds.is_fixed else list(range(len(cases)))
+    """Describe the slides that are trained on, so that a prediction can flag one that is unlike them."""
+    trained_on = list(range(len(cases)))
+    if folds.is_fixed:
+        trained_on = np.flatnonzero(folds.numbers[0] == NOT_TESTED).tolist()
     patients = np.repeat(cases.patients[trained_on], [len(cases.slides[case]) for case in trained_on])
     return describe_training_set(np.concatenate([bags.slide_means(case) for case in trained_on]), patients)
 

@@ -105,7 +105,7 @@ class Fit(NamedTuple):
 
 class ModelOutput(NamedTuple):
     outputs: np.ndarray
-    scores: np.ndarray | None = None  # each patch's attention, before the softmax
+    scores: np.ndarray | None = None  # the log of each patch's attention
     evidence: np.ndarray | None = None  # (N, K): the outputs that a bag of each patch alone would get
     sampled: np.ndarray | None = None  # (S, K): the outputs that each of the samples alone would get
 
