@@ -14,7 +14,7 @@ from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.training import Design, Predicting, Question, Selection
 from wsi_features.evaluation.prediction_table import prediction_table
 from wsi_features.features.cohort import Cohort
-from wsi_features.training.prediction import Prediction
+from wsi_features.training.predicting import Prediction
 from wsi_features.training.trained import read_trained
 from wsi_features.training.training import Training
 

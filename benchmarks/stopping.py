@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training import stopping
+from wsi_features.training import quick_rule
 
 SLIDE_PATCHES = 10_000
 # The area of CAMELYON16's tumours in patches. The two ends are assumed.
@@ -53,15 +53,15 @@ def largest(scores: np.ndarray) -> float:
     return scores.max()
 
 
-def tested(rng: np.random.Generator, sign: Scores, pooling: Pooling, counts: np.ndarray) -> stopping.Tested:
+def tested(rng: np.random.Generator, sign: Scores, pooling: Pooling, counts: np.ndarray) -> quick_rule.Tested:
     """Answer bags of which every other one is positive. Their patches are in a random order."""
     outputs = []
     for number, count in enumerate(counts):
         scores = sign(rng, bool(number % 2), count)
-        probes = np.split(scores[: stopping.LEAST_PATCHES], len(stopping.SIZES) - len(stopping.LADDER))
-        outputs.append([pooling(part) for part in [scores, *probes, *(scores[:size] for size in stopping.LADDER)]])
+        probes = np.split(scores[: quick_rule.LEAST_PATCHES], len(quick_rule.SIZES) - len(quick_rule.LADDER))
+        outputs.append([pooling(part) for part in [scores, *probes, *(scores[:size] for size in quick_rule.LADDER)]])
     margins = np.array(outputs)[..., None] * [-1, 1]
-    return stopping.Tested(margins[:, 0], margins[:, 1:], counts, np.arange(len(counts)))
+    return quick_rule.Tested(margins[:, 0], margins[:, 1:], counts, np.arange(len(counts)))
 
 
 class Outcome(NamedTuple):
@@ -77,9 +77,9 @@ def simulate(sign: Scores, pooling: Pooling, patients: int, patches: int, trials
     is_positive = new.whole.argmax(axis=1) == 1
     outcomes = []
     for _ in range(trials):
-        rule = stopping.stopping_rule(tested(rng, sign, pooling, np.full(patients, patches)))
+        rule = quick_rule.stopping_rule(tested(rng, sign, pooling, np.full(patients, patches)))
         limits = rule.get("limits", [None, None])
-        changed, used = np.array([stopping.replay(limits, new, bag) for bag in range(slides)]).T
+        changed, used = np.array([quick_rule.replay(limits, new, bag) for bag in range(slides)]).T
         reported = rule.get("changed", 0) / patients
         outcomes.append([changed.mean(), changed[is_positive].mean(), used.mean(), reported])
     return Outcome(*np.mean(outcomes, axis=0))

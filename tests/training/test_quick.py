@@ -12,7 +12,7 @@ from wsi_features import WsiFeaturesError, predict, train
 from wsi_features.api.prediction.running import run_prediction
 from wsi_features.api.results import ignore
 from wsi_features.jobs.worker import Worker
-from wsi_features.training import stopping
+from wsi_features.training import quick_rule
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import read_trained
 
@@ -47,22 +47,22 @@ def test_small_lesions_are_found_as_by_the_whole_run(pooling):
 def test_few_or_small_bags_give_no_rule(patients, patches):
     rng = np.random.default_rng(0)
     tested = simulated.tested(rng, simulated.in_a_part, simulated.mean, np.full(patients, patches))
-    assert "it takes 50" in stopping.stopping_rule(tested)["why_not"]
+    assert "it takes 50" in quick_rule.stopping_rule(tested)["why_not"]
 
 
 def test_the_leading_margin_is_the_call():
     chances = np.random.default_rng(0).dirichlet([1, 1, 1], 200)
     priors = np.array([0.6, 0.3, 0.1])
     three = Target("classification", np.empty(0), ["a", "b", "c"])
-    assert (stopping.margins(three, chances, 0, priors).argmax(axis=1) == three.calls(chances / priors, 0)).all()
+    assert (quick_rule.margins(three, chances, 0, priors).argmax(axis=1) == three.calls(chances / priors, 0)).all()
 
     chances = np.column_stack([chances[:, 0], 1 - chances[:, 0]])
     for positive in (0, 1):
         two = Target("classification", np.empty(0), ["a", "b"], positive=positive)
-        assert (stopping.margins(two, chances, 0.2, None).argmax(axis=1) == two.calls(chances, 0.2)).all()
+        assert (quick_rule.margins(two, chances, 0.2, None).argmax(axis=1) == two.calls(chances, 0.2)).all()
 
     risks = np.array([[-1.0], [2.0]])
-    assert stopping.margins(Target("survival", np.empty(0)), risks, 0, None).tolist() == [[1, -1], [-2, 2]]
+    assert quick_rule.margins(Target("survival", np.empty(0)), risks, 0, None).tolist() == [[1, -1], [-2, 2]]
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,7 @@ def test_a_sample_that_could_not_be_filled_gives_no_answer(study, tmp_path):
     slides = [write(tmp_path / f"{name}.svs", blue, seed=90) for name, blue in [("clear", 8), ("doubtful", 0)]]
 
     def only_first_sample(job):
-        if job.patches.sample == stopping.LADDER[0]:
+        if job.patches.sample == quick_rule.LADDER[0]:
             Worker(job, ignore).run(threading.Event())
 
     options = {"quick": True, "encoder": [ENCODING["encoder"]], "backend": "eager"}

@@ -14,8 +14,8 @@ from wsi_features.tables.cells import folded, is_blank, is_missing, same_value
 from wsi_features.tables.dates import read_dates
 from wsi_features.tables.labels import Labels, numbers_as_classes, read_column
 from wsi_features.tables.slides import SlideTable
+from wsi_features.training.attrition import unfair_loss
 from wsi_features.training.cases import Candidates
-from wsi_features.training.losses import unfair_loss
 from wsi_features.training.meanings import events_of, finding_of
 from wsi_features.training.targets import Target
 

@@ -24,6 +24,7 @@ from wsi_features.features.samples import (
 from wsi_features.tables.patients import is_site
 from wsi_features.training.announcing import fold_line, new_sites_lines, sample_lines, site_line
 from wsi_features.training.area_columns import add_area_columns
+from wsi_features.training.attrition import outcome_groups, unfair_loss
 from wsi_features.training.baseline import checked_horizon
 from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import describe_covariates, read_covariates
@@ -32,7 +33,6 @@ from wsi_features.training.ensembles import named_ensembles
 from wsi_features.training.folds import NOT_TESTED, Folds, make_folds, without_fold
 from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
 from wsi_features.training.learning_curve import smaller_folds
-from wsi_features.training.losses import outcome_groups, unfair_loss
 from wsi_features.training.model_folder import ModelFolder
 from wsi_features.training.new_covariates import read_new_covariates, read_split_covariates
 from wsi_features.training.new_sites import plan_new_sites

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from wsi_features.features.feature_file import FeatureFile
-from wsi_features.training import stopping
+from wsi_features.training import quick_rule
 from wsi_features.training.bags import FeatureBags
 from wsi_features.training.folds import NOT_TESTED
 from wsi_features.training.models.calibration import priors_of, threshold_of
@@ -23,10 +23,10 @@ def whole_count(file: FeatureFile) -> int:
 
 def samples_to_test(bags: FeatureBags | None, case: int) -> list[np.ndarray]:
     """Choose the samples of a held-out bag. There are none if too few bags are large enough to give a rule."""
-    if bags is None or (bags.counts >= stopping.LEAST_PATCHES).sum() < stopping.LEAST_PATIENTS:
+    if bags is None or (bags.counts >= quick_rule.LEAST_PATCHES).sum() < quick_rule.LEAST_PATIENTS:
         return []
     files = [bags.files[slide_id] for slide_id in bags.slides[case]]
-    return stopping.samples_of([file.coords() for file in files])
+    return quick_rule.samples_of([file.coords() for file in files])
 
 
 def rule_from_folds(study: Study, bags: FeatureBags, states: Sequence[State], *, takes_vectors: bool) -> dict[str, Any]:
@@ -39,10 +39,10 @@ def rule_from_folds(study: Study, bags: FeatureBags, states: Sequence[State], *,
         return {"why_not": "it takes a slide encoder's vectors, which need every patch"}
     if any(file.sample for file in bags.files.values()):
         return {"why_not": "it was trained on samples, and takes a sample of the same size"}
-    is_large = (study.folds.numbers[0] != NOT_TESTED) & (bags.counts >= stopping.LEAST_PATCHES)
+    is_large = (study.folds.numbers[0] != NOT_TESTED) & (bags.counts >= quick_rule.LEAST_PATCHES)
     patients = len(set(study.cases.patients[is_large]))
-    if patients < stopping.LEAST_PATIENTS:
-        return {"why_not": stopping.too_few(patients)}
+    if patients < quick_rule.LEAST_PATIENTS:
+        return {"why_not": quick_rule.too_few(patients)}
     parts = []
     for fold, state in enumerate(states[: len(study.folds.names)]):
         if SAMPLED not in state:
@@ -52,9 +52,11 @@ def rule_from_folds(study: Study, bags: FeatureBags, states: Sequence[State], *,
         sampled = np.stack([_margins(study, state, outputs) for outputs in state[SAMPLED]])
         parts.append((whole, sampled, bags.counts[cases], study.cases.patients[cases]))
     columns = [np.concatenate(by_fold) for by_fold in zip(*parts, strict=True)]
-    return stopping.stopping_rule(stopping.Tested(*columns))
+    return quick_rule.stopping_rule(quick_rule.Tested(*columns))
 
 
 def _margins(study: Study, state: State, outputs: np.ndarray) -> np.ndarray:
     target = study.target
-    return stopping.margins(target, target.predictions(outputs), threshold_of(state, target), priors_of(state, target))
+    return quick_rule.margins(
+        target, target.predictions(outputs), threshold_of(state, target), priors_of(state, target)
+    )

@@ -20,7 +20,7 @@ from wsi_features.features.cohort import Cohort
 from wsi_features.features.samples import SAMPLE
 from wsi_features.jobs.job import Job
 from wsi_features.slides.lists.entries import find_entries
-from wsi_features.training import prediction
+from wsi_features.training import predicting
 from wsi_features.training.answer_log import AnswerLog, is_older
 from wsi_features.training.answering import shown_models
 from wsi_features.training.ensembles import with_named_ensemble_first
@@ -82,13 +82,13 @@ class PredictionPlan:
         if self._takes_whole_bags:  # `quick` sees to it that a sample is answered only where it has settled the call
             self._selection = replace(self._selection, pool=(*self._selection.pool, SAMPLE))
 
-    def resolve(self, emit: Emit = ignore) -> prediction.Prediction:
+    def resolve(self, emit: Emit = ignore) -> predicting.Prediction:
         """Set up the prediction for the features that are stored now."""
         if self._jobs:
             cohort = Cohort(self._root, self._reading, emit, only=self._with_earlier_slides())
         else:
             cohort = Cohort(self._root, self._reading, emit)
-        return prediction.Prediction(
+        return predicting.Prediction(
             self.trained, cohort, self._to, self._selection, options=self._predicting, shown=self._shown, emit=emit
         )
 
@@ -101,7 +101,7 @@ class PredictionPlan:
         warnings: list[str] = []  # they wait, since an extraction has a display of its own
         jobs = self._jobs_with_given_mpp(warnings.append)
         from_slides.require_same_files(self._root, self._listed, self._log, replaces=self._replaces_answers)
-        prediction.begin(self._to)
+        predicting.begin(self._to)
         from_slides.mark_damaged(self._root, self._slide_ids)
         why_not = quick.why_every_patch(self._extracted)
         self.may_stop = self._predicting.quick and not why_not
@@ -131,7 +131,7 @@ class PredictionPlan:
         if self.trained.about["per_slide"] or not self._log.answers:
             return self._slide_ids
         cohort = Cohort(self._root, replace(self._reading, where=()), keep_excluded=True)
-        prediction.recall_patients(self.trained, cohort)
+        predicting.recall_patients(self.trained, cohort)
         patient_of = cohort.table.patient_of
         listed = set(self._slide_ids)
         patients = {patient_of.get(slide_id) for slide_id in listed}

@@ -12,15 +12,15 @@ from wsi_features.features.feature_file import FeatureFile
 from wsi_features.jobs.job import Job
 from wsi_features.pages.results.answers import stopping_in_words
 from wsi_features.store import migration
-from wsi_features.training import stopping
+from wsi_features.training import quick_rule
 from wsi_features.training.answering import name_of
-from wsi_features.training.prediction import Prediction
+from wsi_features.training.predicting import Prediction
 from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER, Trained
 
-_ROUNDS = len(stopping.LADDER) + 1  # one more brings a patient's slides to the same share
+_ROUNDS = len(quick_rule.LADDER) + 1  # one more brings a patient's slides to the same share
 _STEPS_PER_DOUBLING = 8  # the slides of a patient get sizes from a short list, since each size is a job
 _EVEN_SHARES = 1.1
 _WHOLE = math.inf
@@ -53,7 +53,7 @@ def embed_enough(
         for job in jobs:
             extract(_sampling(job, size, slide_ids))
 
-    embed(stopping.LADDER[0] if may_stop else _WHOLE)
+    embed(quick_rule.LADDER[0] if may_stop else _WHOLE)
     for round_number in range(_ROUNDS + 1):
         wanted = _wanted_sizes(resolve(), may_stop=may_stop)
         if not wanted:
@@ -120,9 +120,9 @@ def _is_settled(target: Target, model: ModelPredictions, case: int, files: Seque
             return False
         limit = model.referral.limits[0, case, call]
         threshold = limit if call == target.positive else 1 - limit
-    margin = stopping.margins(target, prediction, threshold, priors)
+    margin = quick_rule.margins(target, prediction, threshold, priors)
     count = sum(whole_count(file) for file in files)
-    return stopping.is_settled(model.record["quick"]["limits"], margin, round(count * min(shares)), count)
+    return quick_rule.is_settled(model.record["quick"]["limits"], margin, round(count * min(shares)), count)
 
 
 def _next_sizes(files: Mapping[str, FeatureFile]) -> dict[str, float]:
@@ -132,7 +132,7 @@ def _next_sizes(files: Mapping[str, FeatureFile]) -> dict[str, float]:
     if share <= _EVEN_SHARES * min(shares):
         count = sum(whole_count(file) for file in files.values())
         # A sample may lack a few patches that could not be read.
-        larger = [step for step in stopping.LADDER if step > _EVEN_SHARES * share * count]
+        larger = [step for step in quick_rule.LADDER if step > _EVEN_SHARES * share * count]
         share = min(larger, default=_WHOLE) / count
     sizes: dict[str, float] = {}
     for slide_id, file in files.items():

@@ -40,7 +40,7 @@ from wsi_features.training.answer_log import AnswerLog
 from wsi_features.training.answering import name_of, weights_digests
 from wsi_features.training.ensembles import is_ensemble_asked_for
 from wsi_features.training.model_folder import WITHDRAWN, ModelFolder
-from wsi_features.training.prediction import Prediction
+from wsi_features.training.predicting import Prediction
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Trained, read_trained
 

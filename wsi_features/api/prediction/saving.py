@@ -15,7 +15,7 @@ from wsi_features.store.spreadsheet import write_table
 from wsi_features.tables.cells import some
 from wsi_features.training.answer_log import AnswerLog, CaseAnswer, Row, is_older
 from wsi_features.training.model_folder import FORMAT_VERSION
-from wsi_features.training.prediction import Prediction
+from wsi_features.training.predicting import Prediction
 from wsi_features.training.predictions import Predictions
 
 
