@@ -1,6 +1,6 @@
 import pytest
 
-from wsi_features.api.prediction import keeping
+from wsi_features.api.prediction import saving
 from wsi_features.pages.results import figures
 
 
@@ -12,4 +12,4 @@ def without_figures(monkeypatch):
 
 @pytest.fixture
 def without_heatmaps(monkeypatch):
-    monkeypatch.setattr(keeping, "write_heatmaps", lambda *_: {})
+    monkeypatch.setattr(saving, "write_heatmaps", lambda *_: {})
