@@ -66,7 +66,9 @@ def test_a_workbook_is_read_as_excel_shows_it(tmp_path):
     assert summary(read_list(tmp_path / "list.xlsx")) == EXPECTED
 
 
-NAMES = st.text("ab7é .,;\t\"'-", min_size=1, max_size=8).map(lambda text: f"s{text}1")
+# The accent stands in a word: a lone byte among digits is as good a letter in Windows-1251, and cannot be told.
+PIECES = st.sampled_from([*"ab7 .,;\t\"'-", "café"])
+NAMES = st.lists(PIECES, min_size=1, max_size=8).map(lambda pieces: f"s{''.join(pieces)}1")
 
 
 @given(
