@@ -291,3 +291,9 @@ def test_two_classes_that_fill_every_row_are_read_in_their_code_page(tmp_path, e
     column = {row.name: row.columns["y"] for row in read_list(path)}
 
     assert read_column("y", column).classes == words
+
+
+def test_a_condition_on_a_blank_column_says_that_it_is_blank():
+    table = table_of(kind=["", ""])
+    with refused("That column is blank"):
+        table.holds("kind=E", ["s0", "s1"])

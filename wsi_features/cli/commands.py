@@ -77,7 +77,7 @@ def build_parser() -> tuple[Parser, dict[str, Parser]]:
     """Return the program's parser, and that of each command by its name."""
     parser = Parser(
         prog="wsi-features",
-        description="Patch features from whole-slide images, for multiple-instance learning.",
+        description="From whole-slide images to patch features, and to a multiple-instance model tested by patient.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -202,7 +202,7 @@ def _add_learning(commands: _Commands) -> None:
     Section(predict, "the cohort").add(Reading)
     for parser in (train, predict):
         parser.add_argument("--to", metavar="DIR", type=Path, required=True, help="a new folder for the results")
-        Section(parser, "features and machine").add(Selection)
+        Section(parser, "machine, features and further results").add(Selection)
     extracting = Section(predict, "models, and extracting slides for them").add(Predicting).add(Sharing, "workers")
     for group in (Inputs, Models, Writing, Runtime):
         names = [name for name in FOR_EXTRACTING if name in options_of(group)]

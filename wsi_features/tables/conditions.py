@@ -76,7 +76,8 @@ class Condition(NamedTuple):
         if not occurs(self.value):
             if absent:
                 values = some([repr(cell) for cell in sorted(column) if cell], _LISTED_VALUES)
-                raise RunError(f"No slide has {absent[0]!r} as its {self.name}.", f"The values are: {values}.")
+                remedy = f"The values are: {values}." if any(column) else "That column is blank. Fill it in."
+                raise RunError(f"No slide has {absent[0]!r} as its {self.name}.", remedy)
             return parts
         if len(parts) > 1 and not absent:
             raise RunError(
