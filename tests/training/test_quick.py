@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks import stopping as simulated
+from benchmarks import quick as simulated
 from tests.support import extract, model, run, write_slide
 from wsi_features import WsiFeaturesError, predict, train
 from wsi_features.api.prediction.running import run_prediction
