@@ -28,6 +28,9 @@ SUITES = {
     "intervals": "simulations",
     "learning_curve": "learning_curve",
     "horizon": "horizon",
+    "effects": "effects",
+    "referral": "referral",
+    "quick": "quick",
     "tcga": "real_cohorts",
     "classic_mil": "real_cohorts",
     "maps": "using",
@@ -64,7 +67,10 @@ def main():
     parser.add_argument("--pen", type=Path, help="thumbnails with pen outlines, for `tissue`")
     parser.add_argument("--mil", type=Path, help="musk1, musk2 and elephant as .npz, for `classic_mil`")
     parser.add_argument("--tcga", type=Path, help="HIPT's features and tables for lung and kidney, for `tcga`")
-    parser.add_argument("--trials", type=int, default=400, help="for `intervals`")
+    parser.add_argument(
+        "--trials", type=int, help="for `intervals` (default: 400), `effects` (200), `quick` (40) and `referral` (20)"
+    )
+    parser.add_argument("--referral-model", default="linear", help="the model that `referral` trains")
     parser.add_argument("--with-attention", action="store_true", help="for `intervals`; it takes ten times as long")
     parser.add_argument("--kinds", nargs="*", help="for `reading`, such as jpeg, fractional or ndpi (default: all)")
     parser.add_argument("--device-rate", type=int, default=1000, help="patches/s of the stand-in for a GPU")
@@ -76,10 +82,12 @@ def main():
     parser.add_argument("--finished-slides", type=int, default=30_000, help="for the suite `finished`")
     parser.add_argument("--beside", type=Path, help="a checkout of another version, to compare with")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - SUITES.keys():
+    unknown = set(arguments.suites) - SUITES.keys()
+    if unknown:
         parser.error(f"there is no suite {min(unknown)}")
     for suite in arguments.suites or SUITES:
-        getattr(import_module(f"benchmarks.{SUITES[suite]}"), suite)(arguments.folder.absolute(), arguments)
+        module = import_module(f"benchmarks.{SUITES[suite]}")
+        getattr(module, suite)(arguments.folder.absolute(), arguments)
 
 
 if __name__ == "__main__":

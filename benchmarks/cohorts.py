@@ -66,13 +66,15 @@ def encode(pixels, codec):
             np.ascontiguousarray(pixels), 36, codecformat="j2k", reversible=False, mct=True
         )
     options = {"subsampling": "420" if codec == "YCbCr JPEG" else "444"}
-    options |= {"outcolorspace": "rgb"} if codec == "RGB JPEG" else {}
+    if codec == "RGB JPEG":
+        options["outcolorspace"] = "rgb"
     return imagecodecs.jpeg8_encode(np.ascontiguousarray(pixels), 70, colorspace="rgb", **options)
 
 
 @cache
 def encoded_tiles(codec, tile):
-    pixels, starts = texture(tile * _TEXTURE_TILES), range(0, tile * _TEXTURE_TILES, tile)
+    pixels = texture(tile * _TEXTURE_TILES)
+    starts = range(0, tile * _TEXTURE_TILES, tile)
     return [[encode(pixels[y : y + tile, x : x + tile], codec) for x in starts] for y in starts]
 
 
@@ -80,11 +82,13 @@ def write_slide(folder, kind, side, number):
     if kind.container == "SVS":
         _write_svs(folder / f"s{number}.svs", kind, side, number)
     elif kind.container == "NDPI":
-        width, height = math.ceil(side / kind.tile) * kind.tile, math.ceil(side / 8) * 8
+        width = math.ceil(side / kind.tile) * kind.tile
+        height = math.ceil(side / 8) * 8
         level = (width, height, *restart_stretches(texture(kind.tile), kind.tile, 70))
         write_ndpi(folder / f"s{number}.ndpi", [level], kind.mpp)
     else:
-        tiles, count = encoded_tiles(kind.codec, kind.tile), range(math.ceil(side / kind.tile))
+        tiles = encoded_tiles(kind.codec, kind.tile)
+        count = range(math.ceil(side / kind.tile))
         frames = {(x, y): tiles[(y + number) % _TEXTURE_TILES][x % _TEXTURE_TILES] for y in count for x in count}
         sparse = kind.container != "DICOM"
         write_dicom(folder / f"s{number}.dcm", frames, (side, side), kind.tile, kind.mpp, f"1.2.{number + 1}", sparse)
@@ -118,7 +122,8 @@ def make_cohort(root: Path, kind: Kind, slides: int, patches: int) -> Path:
         return folder
     for name in ("slides", "patches"):
         (folder / name).mkdir(parents=True, exist_ok=True)
-    across, step = math.ceil(math.sqrt(patches)), kind.patch << kind.level
+    across = math.ceil(math.sqrt(patches))
+    step = kind.patch << kind.level
     coords = [(37 + column * step, 91 + row * step) for column in range(across) for row in range(across)][:patches]
     for number in range(slides):
         write_slide(folder / "slides", kind, across * step + 129, number)

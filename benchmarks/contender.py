@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torchvision import transforms
 
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 
 
 class ClassToken(nn.Module):
@@ -52,7 +53,11 @@ def to_tensor(steps):
 
 class Patches(torch.utils.data.Dataset):
     def __init__(self, path, coords, level, size, transform):
-        self.path, self.coords, self.level, self.size, self.transform = path, coords, level, size, transform
+        self.path = path
+        self.coords = coords
+        self.level = level
+        self.size = size
+        self.transform = transform
         self.slide = None
 
     def __len__(self):
@@ -97,7 +102,8 @@ def slide2vec(model, steps, path, coords, level, size, batch, workers, out):
     class Resized(nn.Module):  # slide2vec feeds the patches as they are cut
         def __init__(self):
             super().__init__()
-            self.steps, self.model = transforms.Compose(steps), model
+            self.steps = transforms.Compose(steps)
+            self.model = model
 
         def forward(self, images):
             return self.model(self.steps(images))
@@ -148,7 +154,8 @@ def main(contender, name, cohort, out, batch, workers):
     Path(out).mkdir(parents=True)
     for bag_path in Path(cohort, "patches").iterdir():
         with h5py.File(bag_path) as bag:
-            coords, attributes = bag["coords"][:], dict(bag["coords"].attrs)
+            coords = bag["coords"][:]
+            attributes = dict(bag["coords"].attrs)
         geometry = coords, int(attributes["patch_level"]), int(attributes["patch_size"])
         (path,) = Path(cohort, "slides").glob(f"{bag_path.stem}.*")
         features = globals()[contender](model, steps, path, *geometry, int(batch), int(workers), Path(out))

@@ -1,7 +1,5 @@
 """How often the interval of the image's ratio misses the truth, on made-up cohorts. The tests run a smaller version."""
 
-import sys
-
 import numpy as np
 import pandas as pd
 from scipy.special import expit
@@ -30,7 +28,9 @@ def made_up(kind, count, signal, random):
 
 
 def _slopes(features, target):
-    outcome = has_event(target) - (target.values / target.values.mean() / 2 if target.task == "survival" else 0)
+    outcome = has_event(target)
+    if target.task == "survival":
+        outcome = outcome - target.values / target.values.mean() / 2
     return np.linalg.solve(features.T @ features + 100 * np.eye(_WIDTH), features.T @ (outcome - outcome.mean()))
 
 
@@ -55,11 +55,11 @@ def trial(seed, kind, signal, repeats=1, count=200):
         about = {"encoder": "e", "model": "m", "case_id": np.arange(count).astype(str), "covariate:age": age}
         parts.append(pd.DataFrame(about | {"fold": folds.astype(str), "repeat": repeat} | _rows(target, scores)))
     table = pd.concat(parts, ignore_index=True)
-    (effects,) = effects_of(scored_cases(table), table, print).values()
-    found = next(effect for effect in effects if effect.term == IMAGE and effect.adjusted)
+    (estimates,) = effects_of(scored_cases(table), table, print).values()
+    image = next(effect for effect in estimates if effect.term == IMAGE and effect.adjusted)
     truth = _true_coefficient(kind, signal, models, random) if signal else 0
-    distance = abs(np.log(found.ratio.value) - truth) / np.log(found.ratio.high / found.ratio.value)
-    return distance > 1, distance * np.sqrt(found.variance_factor) > 1
+    distance = abs(np.log(image.ratio.value) - truth) / np.log(image.ratio.high / image.ratio.value)
+    return distance > 1, distance * np.sqrt(image.variance_factor) > 1
 
 
 def _true_coefficient(kind, signal, models, random):
@@ -69,14 +69,11 @@ def _true_coefficient(kind, signal, models, random):
     return coefficients(target, np.column_stack([scores / scores.std(), age]))[0].value
 
 
-def main(trials):
+def effects(root, arguments):
+    trials = arguments.trials or 200
     rows = []
     for kind in ("survival", "two classes"):
         for signal, repeats in ((0, 1), (0, 3), (0.7, 1)):
             missed = np.mean([trial(seed, kind, signal, repeats) for seed in range(trials)], axis=0)
             rows.append([kind, signal, repeats, *(f"{1 - share:.1%}" for share in missed)])
     print_table("The image's ratio", ["Outcome", "Signal", "Repeats", "Covered", "Without widening"], rows)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 200)

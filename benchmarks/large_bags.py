@@ -54,7 +54,8 @@ def large_bags(root, arguments):
     size = sum(path.stat().st_size for path in folder.glob("*.h5"))
     options = ["--csv", _write_list(root / "large-bags.csv", 120), "--label", "label", "--threads", "1"]
     rows = []
-    for checkout in [*filter(None, [arguments.beside]), ""]:
+    checkouts = [arguments.beside, ""] if arguments.beside else [""]
+    for checkout in checkouts:
         shutil.rmtree(root / "run-model", ignore_errors=True)
         command = [sys.executable, "-c", _COUNTING, "train", folder, *options, "--to", root / "run-model"]
         environment = os.environ | {"PYTHONPATH": str(checkout)}

@@ -23,7 +23,8 @@ class Measurement:
 
 def measure(command) -> Measurement:
     """Wall time of the whole command, and the peaks of its processes' summed memory (PSS) and open files."""
-    megabytes = files = 0
+    megabytes = 0
+    files = 0
     with tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)

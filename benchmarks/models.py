@@ -38,7 +38,8 @@ def peer_python(root, name):
 
 def best_batch(name):
     """The batch size at which eager PyTorch runs the model fastest on this CPU."""
-    model, seconds = load_model(name)[0], {size: [] for size in (1, 2, 4, 8, 16, 32)}
+    model, _ = load_model(name)
+    seconds = {size: [] for size in (1, 2, 4, 8, 16, 32)}
     with torch.inference_mode():
         for size in [*seconds] * 3:
             began = time.perf_counter()
@@ -48,32 +49,43 @@ def best_batch(name):
     return min(seconds, key=lambda size: min(seconds[size]))
 
 
+def _precision_options(on_gpu):
+    if on_gpu:
+        return [["fp32"], ["fp16"], ["fp16", "--compile"]]
+    return [[name] for name in ("fp32", "bf16", "int8") if openvino_runner.supports(name)]
+
+
 def compare(root, arguments, model):
-    cohort, options = make_cohort(root, JPEG_20X, 1, arguments.patches), encoder_options(model)
+    cohort = make_cohort(root, JPEG_20X, 1, arguments.patches)
+    options = encoder_options(model)
     on_gpu = torch.cuda.is_available()
-    workers, batch = 8 if on_gpu else usable_cores(), arguments.batch or (128 if on_gpu else best_batch(model))
-    commands, outs = {}, {}
+    workers = 8 if on_gpu else usable_cores()
+    batch = arguments.batch
+    if not batch:
+        batch = 128 if on_gpu else best_batch(model)
+    commands = {}
+    outs = {}
 
     def out(name):
         return outs.setdefault(name, root / "runs" / f"{model}-{len(outs)}")
 
-    others = [("plain", 256)] * (model == "resnet50") + [("plain", batch)] + [(name, batch) for name in arguments.peers]
+    others = [(tool, batch) for tool in ("plain", *arguments.peers)]
+    if model == "resnet50":
+        others.insert(0, ("plain", 256))
     for tool, size in others:
-        name, python = f"{tool}, batch {size}", peer_python(root, tool) if tool in PEERS else sys.executable
+        name = f"{tool}, batch {size}"
+        python = peer_python(root, tool) if tool in PEERS else sys.executable
         commands[name] = [python, CONTENDER, tool, model, cohort, out(name), size, workers]
-    variants = (
-        [["fp32"], ["fp16"], ["fp16", "--compile"]]
-        if on_gpu
-        else [[name] for name in ("fp32", "bf16", "int8") if openvino_runner.supports(name)]
-    )
-    for variant in variants:
+    for variant in _precision_options(on_gpu):
         if variant[0] not in arguments.without:
             name = f"wsi-features, {' '.join(variant)}"
             commands[name] = ours(cohort, out(name), *options, "--precision", *variant)
     emptied = dict(outs)
-    if first_run := commands.get("wsi-features, int8"):  # which spends most of its time on calibration
+    first_run = commands.get("wsi-features, int8")  # which spends most of its time on calibration
+    if first_run:
         name = "wsi-features, int8, once calibrated"
-        commands[name], outs[name] = [*first_run, "--overwrite"], outs["wsi-features, int8"]
+        commands[name] = [*first_run, "--overwrite"]
+        outs[name] = outs["wsi-features, int8"]
     measure(ours(make_cohort(root, JPEG_20X, 1, 4), out("warm"), *options, "--overwrite"))  # converts the model, once
     os.environ["HF_HUB_OFFLINE"] = "1"  # nobody is timed asking the hub for news
     results = interleave(commands, emptied, arguments.rounds)
@@ -82,7 +94,8 @@ def compare(root, arguments, model):
     def features(name):
         return torch.load(outs[name] / "s0.pt" if "batch" in name else next(outs[name].glob("*/pt_files/s0.pt")))
 
-    first, rows = next(iter(commands)), []
+    first = next(iter(commands))
+    rows = []
     best = [
         min(results[name][turn].seconds for name in commands if "batch" in name) for turn in range(arguments.rounds)
     ]

@@ -1,7 +1,6 @@
 """How often `predict --quick`'s rule changes a call, on simulated bags whose every patch has a known score.
 
 Each trial makes a rule from one small training, and applies it to new slides of 10,000 patches.
-Run it with `python -m benchmarks.stopping`.
 """
 
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.measure import print_table
 from wsi_features.training import quick_rule
 
 SLIDE_PATCHES = 10_000
@@ -85,14 +85,20 @@ def simulate(sign: Scores, pooling: Pooling, patients: int, patches: int, trials
     return Outcome(*np.mean(outcomes, axis=0))
 
 
-def main() -> None:
-    print("sign, pooling, patients, patches: changed, positives missed, patches used, changed as reported")
-    signs = [(everywhere, mean), (in_a_part, attention), (in_a_part, largest)]
-    for sign, pooling in [*signs, (small_lesions, attention), (small_lesions, largest)]:
+def quick(root, arguments) -> None:
+    trials = arguments.trials or 40
+    designs = [
+        (everywhere, mean),
+        (in_a_part, attention),
+        (in_a_part, largest),
+        (small_lesions, attention),
+        (small_lesions, largest),
+    ]
+    rows = []
+    for sign, pooling in designs:
         for patients, patches in [(60, 1000), (120, 1000), (60, 4000)]:
-            shares = ", ".join(f"{share:.2%}" for share in simulate(sign, pooling, patients, patches, 40, 1000))
-            print(f"{sign.__name__}, {pooling.__name__}, {patients}, {patches}: {shares}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            outcome = simulate(sign, pooling, patients, patches, trials, slides=1000)
+            rows.append([sign.__name__, pooling.__name__, patients, patches, *(f"{share:.2%}" for share in outcome)])
+    header = ["Sign", "Pooling", "Patients", "Patches"]
+    header += ["Calls changed", "Positive calls lost", "Patches used", "Calls changed, as reported"]
+    print_table(f"--quick, {trials} trainings", header, rows)

@@ -57,7 +57,8 @@ def limit(kind, patches, *, half_size=False, resizes=True):
     """Patches/s of decoding each needed tile once and resizing each patch, on all cores."""
     side = min(kind.tile, 256)  # NDPI has no tiles of its own
     tiles = [tile for row in encoded_tiles(kind.codec, side) for tile in row]
-    decode, needed = decoder(kind, half_size), math.ceil(patches * (kind.patch / side) ** 2)
+    decode = decoder(kind, half_size)
+    needed = math.ceil(patches * (kind.patch / side) ** 2)
     decoded_side = kind.patch // 2 if half_size else kind.patch
     patch = np.zeros((decoded_side, decoded_side, 3), np.uint8)
 
@@ -81,14 +82,12 @@ def added_rates(root, cases, rounds):
         commands[name, "few"] = command(make_cohort(root, kind, 1, _FEW), root / "run")
         commands[name, "all"] = command(make_cohort(root, kind, slides, patches), root / "run")
     results = interleave(commands, dict.fromkeys(commands, root / "run"), rounds)
-    rates = {
-        name: [
-            (slides * patches - _FEW) / (a.seconds - b.seconds)
-            for a, b in zip(results[name, "all"], results[name, "few"], strict=True)
-        ]
-        for name, (_, slides, patches, _) in cases.items()
-    }
-    return {name: np.array(values) for name, values in rates.items()}, results
+    rates = {}
+    for name, (_, slides, patches, _) in cases.items():
+        pairs = zip(results[name, "all"], results[name, "few"], strict=True)
+        added_seconds = np.array([whole.seconds - few.seconds for whole, few in pairs])
+        rates[name] = (slides * patches - _FEW) / added_seconds
+    return rates, results
 
 
 def with_options(*options):
@@ -107,16 +106,23 @@ def reading(root, arguments):
         best = partial(limit, kind, patches // 4, half_size="--half-size" in options)
         for _ in range(arguments.rounds):
             before = best()
-            own = added_rates(root, {"ours": (kind, 1, patches, command)}, 1)[0]["ours"][0]
+            rates, _ = added_rates(root, {"ours": (kind, 1, patches, command)}, 1)
             most = (before + best()) / 2
             feeding = last_line(on_stand_in(fresh(command, make_cohort(root, kind, 1, patches), root), 0, 48))
             read = feeding["patches"] - feeding["first_batch"]  # which was read before the clock started
-            turns.append([own, most, read / feeding["seconds"], best(resizes=False)])
-        own, limits, fed, decoding = np.array(turns).T
-        plains = added_rates(root, {"plain": (kind, 1, plain_patches, plain)}, 1)[0]["plain"]
-        ratios = spread(own / plains), spread(100 * own / limits, 0), spread(100 * fed / decoding, 0)
+            turns.append([rates["ours"][0], most, read / feeding["seconds"], best(resizes=False)])
+        our_rates, limits, fed, decoding = np.array(turns).T
+        plain_rates, _ = added_rates(root, {"plain": (kind, 1, plain_patches, plain)}, 1)
         rows.append(
-            [" ".join([str(kind), *options]), *(spread(values, 0) for values in (plains, own, limits)), *ratios]
+            [
+                " ".join([str(kind), *options]),
+                spread(plain_rates["plain"], 0),
+                spread(our_rates, 0),
+                spread(limits, 0),
+                spread(our_rates / plain_rates["plain"]),
+                spread(100 * our_rates / limits, 0),
+                spread(100 * fed / decoding, 0),
+            ]
         )
         print(rows[-1], file=sys.stderr)
     header = [
@@ -137,7 +143,8 @@ def fresh(command, cohort, root):
 
 
 def scaling(root, arguments):
-    one, three = with_options(*free("free")), with_options(*free("free", "second", "third"))
+    one = with_options(*free("free"))
+    three = with_options(*free("free", "second", "third"))
     cases = {
         "1 slide of 10,000 patches": (JPEG_20X, 1, 10_000, one),
         "the same, three encoders": (JPEG_20X, 1, 10_000, three),

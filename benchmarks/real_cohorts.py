@@ -36,7 +36,9 @@ def write_bags(folder, bags):
 def as_folder(source, folder):
     """Store a classic MIL set as CLAM would."""
     with np.load(source) as arrays:
-        rows, bags, labels = arrays["features"], arrays["bag"], arrays["label"]
+        rows = arrays["features"]
+        bags = arrays["bag"]
+        labels = arrays["label"]
     write_bags(folder, {f"b{number}": rows[bags == bag] for number, bag in enumerate(np.unique(bags))})
     lines = "".join(f"b{number},b{number},{label}\n" for number, label in enumerate(labels))
     (folder / "list.csv").write_text("slide_id,case_id,label\n" + lines)
@@ -58,28 +60,25 @@ def tcga(root, arguments):
     if not arguments.tcga:
         print("The suite `tcga` needs --tcga.", file=sys.stderr)
         return
-    seeds, data = range(arguments.rounds), arguments.tcga
+    seeds = range(arguments.rounds)
+    data = arguments.tcga
     folders = {name: write_bags(root / f"tcga-{name}", np.load(data / f"{name}.npz")) for name in ("lung", "kidney")}
     # The paper split by slide, so some patients lie on both sides. To compare with it, each slide counts as a patient.
     slides = pd.read_csv(data / "lung_slides.csv").merge(pd.read_csv(data / "lung_patients.csv"))
-    slides.assign(own=slides.slide_id).drop(columns="site").to_csv(listed := root / "lung-by-slide.csv", index=False)
-    options = {"label": "subtype", "csv": listed, "patient_column": "own"} | _ALL_SAMPLES
-    found = [
-        np.mean(
-            [_main_metric(root, folders["lung"], **options, fold_column=f"split{n}", seed=seed) for n in range(10)], 0
-        )
-        for seed in seeds
-    ]
-    rows = [_row("Lung subtype, the paper's ten splits", 0.952, found)]
+    slide_list = root / "lung-by-slide.csv"
+    slides.assign(as_patient=slides.slide_id).drop(columns="site").to_csv(slide_list, index=False)
+    options = {"label": "subtype", "csv": slide_list, "patient_column": "as_patient"} | _ALL_SAMPLES
+    scores = []
+    for seed in seeds:
+        by_split = [
+            _main_metric(root, folders["lung"], **options, fold_column=f"split{n}", seed=seed) for n in range(10)
+        ]
+        scores.append(np.mean(by_split, 0))
+    rows = [_row("Lung subtype, the paper's ten splits", 0.952, scores)]
     for name, (cohort, options, published) in _TASKS.items():
         tables = {"clinical": data / f"{cohort}_patients.csv"} | _ALL_SAMPLES
-        rows.append(
-            _row(
-                name,
-                published,
-                [_main_metric(root, folders[cohort], **options, **tables, seed=seed) for seed in seeds],
-            )
-        )
+        scores = [_main_metric(root, folders[cohort], **options, **tables, seed=seed) for seed in seeds]
+        rows.append(_row(name, published, scores))
     print_table("AUROC or C-index, over seeds", ["", "Published", *_MODELS], rows)
 
 

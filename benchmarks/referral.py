@@ -1,6 +1,5 @@
 """The bound of --max-error on made-up cohorts, through the code of `train` and `predict`. No page is drawn."""
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -83,12 +82,13 @@ def simulate(counts, separation, trials, model="linear"):
     return np.array([trial(counts, separation, seed, model) for seed in range(trials)])
 
 
-def main(trials="20", model="linear"):
+def referral(root, arguments):
+    model = arguments.referral_model
     rows = []
     for name, (counts, separation) in COHORTS.items():
-        found = simulate(counts, separation, int(trials), model)
-        means = found.mean(axis=0)
-        errors = found.std(axis=0, ddof=1) / np.sqrt(len(found))
+        trials = simulate(counts, separation, arguments.trials or 20, model)
+        means = trials.mean(axis=0)
+        errors = trials.std(axis=0, ddof=1) / np.sqrt(len(trials))
         for number, route in enumerate(("cross-validation", "predict")):
             cells = [f"{mean:.1%} ± {error:.1%}" for mean, error in zip(means[number], errors[number], strict=True)]
             rows.append([name, route, *cells])
@@ -97,7 +97,3 @@ def main(trials="20", model="linear"):
         ["Cohort", "Route", "Answered", "Wrong, first class", "Wrong, second class"],
         rows,
     )
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

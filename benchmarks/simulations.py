@@ -30,8 +30,8 @@ class MemoryBags:
     rows: list
 
     def __post_init__(self):
-        self.counts = np.array([len(own) for own in self.rows])
-        self.means = np.stack([own.mean(axis=0) for own in self.rows])
+        self.counts = np.array([len(bag) for bag in self.rows])
+        self.means = np.stack([bag.mean(axis=0) for bag in self.rows])
 
     def scaling(self, bags):
         rows = np.concatenate([self.rows[bag] for bag in bags])
@@ -50,7 +50,8 @@ def made_up(kind, count, signal, random, width=_WIDTH):
     if kind == "regression":
         target = Target(kind, hidden)
     elif kind == "survival":
-        times, censored = random.exponential(np.exp(-hidden)), random.exponential(2, count)
+        times = random.exponential(np.exp(-hidden))
+        censored = random.exponential(2, count)
         target = Target(kind, np.minimum(times, censored), events=times < censored)
     else:
         cuts = {"two classes": [0.5], "a rare class": [0.85], "three classes": [1 / 3, 2 / 3]}[kind]
@@ -62,8 +63,11 @@ def made_up(kind, count, signal, random, width=_WIDTH):
 
 def cross_validate(name, bags, target, folds, seed):
     """Return the predictions by repeat and bag, and each fold's model."""
-    model, inputs, patients = model_called(name), ModelInputs(bags=bags), np.arange(len(target.values))
-    predictions, states = np.empty((*folds.assigned.shape, target.width)), []
+    model = model_called(name)
+    inputs = ModelInputs(bags=bags)
+    patients = np.arange(len(target.values))
+    predictions = np.empty((*folds.assigned.shape, target.width))
+    states = []
     for repeat, numbers in enumerate(folds.numbers):
         for fold in range(len(folds.names)):
             splits = folds.inner_splits(np.flatnonzero(numbers != fold), target, patients, seed + len(states))
@@ -179,13 +183,14 @@ def _one_thread():
 
 
 def intervals(root, arguments):
+    trials = arguments.trials or 400
     cases = [(kind, signal, {}) for kind in TASKS for signal in (0, 0.5)]
     cases += [("two classes", 1.5, {}), ("two classes", 0, {"repeats": 3}), ("two classes", 0, {"fixed": True})]
     cases += [("two classes", signal, {"name": "attention"}) for signal in (0, 0.5) if arguments.with_attention]
     rows = []
     with get_context("spawn").Pool(usable_cores(), _one_thread) as pool:
         for kind, signal, options in cases:
-            misses = np.mean(pool.map(partial(trial, kind=kind, signal=signal, **options), range(arguments.trials)), 0)
+            misses = np.mean(pool.map(partial(trial, kind=kind, signal=signal, **options), range(trials)), 0)
             design = ", ".join(f"{name}={value}" for name, value in options.items())
             rows.append(
                 [kind, signal or "none", design, *("" if np.isnan(share) else f"{share:.1%}" for share in misses)]
@@ -193,11 +198,11 @@ def intervals(root, arguments):
             print(rows[-1], file=sys.stderr, flush=True)
         for kind in TASKS:
             for signal in (0, 2):
-                misses = np.mean(pool.map(partial(ridge_trial, kind=kind, signal=signal), range(arguments.trials)), 0)
+                misses = np.mean(pool.map(partial(ridge_trial, kind=kind, signal=signal), range(trials)), 0)
                 shares = ("" if np.isnan(share) else f"{share:.1%}" for share in misses)
                 rows.append([kind, signal or "none", "ridge, wide features, unequal folds", *shares])
     header = ["Task", "Signal", "Design", "The interval misses the truth", "That of a difference misses 0"]
-    print_table(f"100 patients, {arguments.trials} trials", header, rows)
+    print_table(f"100 patients, {trials} trials", header, rows)
     _time_intervals()
 
 
@@ -217,10 +222,11 @@ def _time_intervals():
             for metric in (roc_auc_score, average_precision_score):
                 metric(target.values, shares[:, 1], sample_weight=weights)
 
-    own, theirs = min(timeit(ours, number=1) for _ in range(3)), timeit(with_scikit_learn, number=1)
+    our_seconds = min(timeit(ours, number=1) for _ in range(3))
+    their_seconds = timeit(with_scikit_learn, number=1)
     header = ["All metrics, ms", "Two metrics by scikit-learn, ms", "Ratio"]
     print_table(
         "1,000 resamples of 1,000 patients",
         header,
-        [[f"{1000 * own:.0f}", f"{1000 * theirs:,.0f}", f"{theirs / own:.0f}"]],
+        [[f"{1000 * our_seconds:.0f}", f"{1000 * their_seconds:,.0f}", f"{their_seconds / our_seconds:.0f}"]],
     )

@@ -21,17 +21,21 @@ from wsi_features.base.options.training import MapMaking
 from wsi_features.features.cohort import Cohort
 from wsi_features.maps.making import make_map
 
-_SIDE, _ACROSS, _DOWN = 128, 5, 4
+_SIDE = 128
+_ACROSS = 5
+_DOWN = 4
 
 
 def tiled_slides(folder, tiles, count=40):
     """Lay real tiles side by side, each used once, and outline them by their classes."""
     paths = np.random.default_rng(0).permutation(sorted(tiles.glob("*/*/*")))
     (folder / "drawn").mkdir(parents=True, exist_ok=True)
-    for number, own in enumerate(np.split(paths[: count * _ACROSS * _DOWN], count)):
-        pixels, features = np.full(((_DOWN + 2) * _SIDE, (_ACROSS + 2) * _SIDE, 3), 243, np.uint8), []
-        for index, path in enumerate(sorted(own, key=lambda path: path.parent.name)):
-            x, y = (1 + index % _ACROSS) * _SIDE, (1 + index // _ACROSS) * _SIDE
+    for number, slide_tiles in enumerate(np.split(paths[: count * _ACROSS * _DOWN], count)):
+        pixels = np.full(((_DOWN + 2) * _SIDE, (_ACROSS + 2) * _SIDE, 3), 243, np.uint8)
+        features = []
+        for index, path in enumerate(sorted(slide_tiles, key=lambda path: path.parent.name)):
+            x = (1 + index % _ACROSS) * _SIDE
+            y = (1 + index // _ACROSS) * _SIDE
             pixels[y : y + _SIDE, x : x + _SIDE] = cv2.resize(np.array(Image.open(path).convert("RGB")), (_SIDE, _SIDE))
             geometry = shapely.box(x, y, x + _SIDE, y + _SIDE).__geo_interface__
             features.append({"type": "Feature", "geometry": geometry, "properties": {"name": path.parent.name}})
@@ -47,16 +51,19 @@ def maps(root, arguments):
 
 
 def _map_speed(root, rounds):
-    rows, bag = [], np.random.default_rng(0).standard_normal((10_000, 1024), np.float32)
+    bag = np.random.default_rng(0).standard_normal((10_000, 1024), np.float32)
+    out = root / "run-map"
+    rows = []
     for count in (20, 80):
-        shutil.rmtree(out := root / "run-map", ignore_errors=True)
+        shutil.rmtree(out, ignore_errors=True)
         forge_features(out, "uni_v1", {f"s{number}": bag for number in range(count)})
         make_map(Cohort(out), MapMaking(name="c", clusters=8), lambda _: None)
 
         def read(out=out):
             for path in out.glob("*/h5_files/*.h5"):
                 with h5py.File(path) as h5:
-                    h5["features"][:], h5["coords"][:]
+                    h5["features"][:]
+                    h5["coords"][:]
 
         def apply(out=out):
             make_map(Cohort(out), MapMaking(name="c"), lambda _: None)
@@ -71,20 +78,25 @@ def _map_accuracy(root, tiles):
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    slides, out = tiled_slides(root / "tiled-slides", tiles), root / "tiled-slides-out"
+    slides = tiled_slides(root / "tiled-slides", tiles)
+    out = root / "tiled-slides-out"
     wsi_features.extract(slides, annotations=slides / "drawn", out=out, encoder="resnet18", patch_size=_SIDE)
     held_out = make_map(Cohort(out), MapMaking(name="m", learn=True), lambda _: None).map.held_out["slides"]
     tables = []
     for name, fold in held_out.items():
         bag = wsi_features.load_features(out, name)
-        drawn, ours = pd.DataFrame(bag.class_shares), pd.DataFrame(bag.maps["m"])
+        drawn = pd.DataFrame(bag.class_shares)
+        ours = pd.DataFrame(bag.maps["m"])
         columns = {"rows": list(bag.features), "drawn": drawn.idxmax(axis=1), "ours": ours.idxmax(axis=1), "fold": fold}
         tables.append(pd.DataFrame(columns)[drawn.max(axis=1) > 0.5])
     table = pd.concat(tables, ignore_index=True)
-    rows, accuracies = np.stack(table.rows), [(table.ours == table.drawn).mean()]
+    rows = np.stack(table.rows)
+    accuracies = [(table.ours == table.drawn).mean()]
     for steps in ([], [StandardScaler()]):
-        model, hits = make_pipeline(*steps, LogisticRegression(max_iter=5000)), 0
-        for is_tested in (table.fold == fold for fold in set(table.fold)):
+        model = make_pipeline(*steps, LogisticRegression(max_iter=5000))
+        hits = 0
+        for fold in set(table.fold):
+            is_tested = table.fold == fold
             calls = model.fit(rows[~is_tested], table.drawn[~is_tested]).predict(rows[is_tested])
             hits += (calls == table.drawn[is_tested]).sum()
         accuracies.append(hits / len(table))
@@ -94,11 +106,14 @@ def _map_accuracy(root, tiles):
 
 def predicting(root, arguments):
     """One slide with the default encoder and model, against extracting it alone."""
-    slide, out, model = next(make_cohort(root, JPEG_20X, 1, 1000).glob("slides/*")), root / "run", root / "run-model"
+    slide = next(make_cohort(root, JPEG_20X, 1, 1000).glob("slides/*"))
+    out = root / "run"
+    model = root / "run-model"
+    forged = root / "run-forged"
     shutil.rmtree(out, ignore_errors=True)
     wsi_features.extract(slide, out=out)
     real = wsi_features.load_features(out, slide.stem)
-    shutil.rmtree(forged := root / "run-forged", ignore_errors=True)
+    shutil.rmtree(forged, ignore_errors=True)
     bags = {f"s{number}": real.features[number::20] for number in range(20)}
     forge_features(forged, "resnet50_trunc", bags, {"label": "ab" * 10}, weights=real.recipe["model"]["weights_sha256"])
     wsi_features.train(forged, "label", model, overwrite=True, epochs=1, patient_column="slide_id")
@@ -117,14 +132,17 @@ def novelty(root, arguments):
     if not arguments.tcga:
         print("The suite `novelty` needs --tcga.", file=sys.stderr)
         return
-    data, rows = arguments.tcga, []
+    data = arguments.tcga
+    trained = root / "trained.csv"
+    tested = root / "tested.csv"
+    rows = []
     lung, kidney = (write_bags(root / f"tcga-{name}", np.load(data / f"{name}.npz")) for name in ("lung", "kidney"))
     table = pd.read_csv(data / "lung_slides.csv").merge(pd.read_csv(data / "lung_patients.csv"))
     pool = {"pool": "sample_type"}  # a few of the slides are of normal tissue
     for title, column in (("other patients", "case_id"), ("other sites", "site")):
         is_held_out = pd.factorize(table[column])[0] % 4 == 0
-        table[~is_held_out].to_csv(trained := root / "trained.csv", index=False)
-        table[is_held_out].to_csv(tested := root / "tested.csv", index=False)
+        table[~is_held_out].to_csv(trained, index=False)
+        table[is_held_out].to_csv(tested, index=False)
         wsi_features.train(lung, "subtype", root / "run-model", csv=trained, model="linear", overwrite=True, **pool)
         found = []
         for folder, csv in ((lung, tested), (kidney, None)):
