@@ -44,7 +44,9 @@ def feeding(root, arguments):
 
 def core_seconds(root, arguments):
     """The CPU time of an added patch while feeding a device, here and in the checkout that --beside names."""
-    checkouts = [Path(__file__).parents[1], *filter(None, [arguments.beside])]
+    checkouts = [Path(__file__).parents[1]]
+    if arguments.beside:
+        checkouts.append(arguments.beside)
 
     def cpu_seconds(checkout, kind, patches):
         command = fresh(with_options(*free("free")), make_cohort(root, kind, 1, patches), root)

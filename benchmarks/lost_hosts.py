@@ -27,26 +27,34 @@ _OPTIONS = [
 def lost_hosts(root, arguments):
     if not has_sshfs():
         sys.exit("This suite needs root and sshfs.")
-    cohort, reference = make_cohort(root, TINY, 40, 900), root / "unbroken"
+    cohort = make_cohort(root, TINY, 40, 900)
+    reference = root / "unbroken"
     shutil.rmtree(reference, ignore_errors=True)
     subprocess.run(ours(cohort, reference, *_OPTIONS), check=True, capture_output=True)
-    servers = {"sshfs": sshfs} | ({"MooseFS": moosefs} if shutil.which("mfsmaster") else {})
-    table, faults = [], []
+    servers = {"sshfs": sshfs}
+    if shutil.which("mfsmaster"):
+        servers["MooseFS"] = moosefs
+    table = []
+    all_faults = []
     for name, serve in servers.items():
         shutil.rmtree(root / name, ignore_errors=True)
-        killed, cohorts, rows, found = 0, 0, 0, []
+        killed = 0
+        cohorts = 0
+        rows = 0
+        faults = []
         with serve(root / name) as storage:
             while killed < arguments.host_kills:
-                out, copy = storage.path / f"out{cohorts}", root / name / f"copy{cohorts}"
-                killed += _kill_until_done(storage, ours(cohort, out, *_OPTIONS), random.Random(cohorts), found)
+                out = storage.path / f"out{cohorts}"
+                copy = root / name / f"copy{cohorts}"
+                killed += _kill_until_done(storage, ours(cohort, out, *_OPTIONS), random.Random(cohorts), faults)
                 storage.run("reader", ["cp", "-r", out, copy]).check_returncode()
                 # A host that is killed just before the end still seems alive. The next run clears its lease away.
                 for lease in copy.glob(".work/runs/*.lease"):
                     lease.unlink()
-                rows += compare(copy, reference, found)
+                rows += compare(copy, reference, faults)
                 cohorts += 1
-        table.append([name, killed, cohorts, f"{rows:,}", len(found)])
-        faults += found
+        table.append([name, killed, cohorts, f"{rows:,}", len(faults)])
+        all_faults += faults
     header = [
         "",
         "Hosts killed",
@@ -55,8 +63,8 @@ def lost_hosts(root, arguments):
         "Wrong or lost rows, failures and files left over",
     ]
     print_table("Lost hosts", header, table)
-    if faults:
-        sys.exit("\n".join(faults))
+    if all_faults:
+        sys.exit("\n".join(all_faults))
 
 
 def _kill_until_done(storage, command, dice, faults):

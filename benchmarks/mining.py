@@ -20,7 +20,9 @@ with open(sys.argv[4], "w") as file:
 
 
 def mining(root, arguments):
-    folder, random, rows = root / "mining", np.random.default_rng(0), []
+    folder = root / "mining"
+    random = np.random.default_rng(0)
+    rows = []
     folder.mkdir(parents=True, exist_ok=True)
     files = {name: folder / f"{name}.npy" for name in ("queries", "documents", "positives")}
     outs = {"FAISS": folder / "faiss.jsonl", "wsi-features": folder / "ours.jsonl"}

@@ -14,6 +14,13 @@ from benchmarks.models import encoder_options
 from wsi_features.encoders.backends.agreement import cosines
 
 
+def _encoder_arguments(model):
+    """Give the options of `encoder_options` as keyword arguments."""
+    options = encoder_options(model)
+    weights = options[3] if "--weights" in options else None
+    return {"encoder": options[1], "weights": weights}
+
+
 def precision(root, arguments):
     """`--tiles` holds train/CLASS/* and test/CLASS/* pictures of one size."""
     from sklearn.linear_model import LogisticRegression
@@ -23,7 +30,8 @@ def precision(root, arguments):
     if not arguments.tiles:
         print("The suite `precision` needs --tiles.", file=sys.stderr)
         return
-    shutil.rmtree(bags := root / "tiles", ignore_errors=True)
+    bags = root / "tiles"
+    shutil.rmtree(bags, ignore_errors=True)
     bags.mkdir(parents=True)
     labels = {}
     for split in ("train", "test"):
@@ -33,15 +41,14 @@ def precision(root, arguments):
             bag["imgs"] = np.stack([Image.open(path).convert("RGB") for path in paths])
     rows = []
     for model in arguments.models:
-        options, exact = encoder_options(model), None
+        encoder = _encoder_arguments(model)
+        exact = None
         for name in ("fp32", "bf16", "int8"):
             if name in arguments.without:
                 continue
             out = bags / f"{model}-{name}"
             try:
-                wsi_features.extract(
-                    bags=bags, out=out, encoder=options[1], weights=next(iter(options[3:]), None), precision=name
-                )
+                wsi_features.extract(bags=bags, out=out, precision=name, **encoder)
             except wsi_features.WsiFeaturesError as error:
                 rows.append([model, name, f"refused: {error.cause}", "", ""])
                 continue
@@ -59,14 +66,15 @@ def half_size(root, arguments):
     if not arguments.real_slides:
         print("The suite `half_size` needs --real-slides.", file=sys.stderr)
         return
-    shutil.rmtree(folder := root / "half-size", ignore_errors=True)
+    folder = root / "half-size"
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     rows = []
     for model, path in product(arguments.models, arguments.real_slides):
-        options, features = encoder_options(model), []
+        features = []
         (folder / "list.csv").write_text(f"slide_id,path,mpp\ns,{path.absolute()},0.25\n")
         # An mpp a little finer than 20x keeps a level of exactly half the size from being chosen.
-        settings = {"encoder": options[1], "weights": next(iter(options[3:]), None), "mpp": 0.47, "patch_size": 272}
+        settings = _encoder_arguments(model) | {"mpp": 0.47, "patch_size": 272}
         for is_half in (False, True):
             out = folder / f"{model}-{path.stem}-{is_half}"
             wsi_features.extract(folder / "list.csv", out=out, half_size=is_half, overlap=136, **settings)

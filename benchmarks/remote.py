@@ -18,7 +18,9 @@ from benchmarks.reading import free
 from benchmarks.servers import KEY, SECRET, WEED, Front, client_settings, seaweedfs
 from wsi_features.base.pixels import resample
 
-_SLIDES, _PLACES, _DELAY = 3, 10_000, 0.03
+_SLIDES = 3
+_PLACES = 10_000
+_DELAY = 0.03
 
 
 def remote(root, arguments):
@@ -27,11 +29,13 @@ def remote(root, arguments):
         return
     import s3fs
 
-    whole, cohort = make_cohort(root, JPEG_20X, _SLIDES, _PLACES), root / "remote"
+    whole = make_cohort(root, JPEG_20X, _SLIDES, _PLACES)
+    cohort = root / "remote"
     shutil.rmtree(cohort, ignore_errors=True)
     coords = _write_round_bags(whole, cohort)
     slides = sorted((whole / "slides").iterdir())
-    patches, needed = _SLIDES * len(coords), sum(_needed_bytes(path, coords) for path in slides)
+    patches = _SLIDES * len(coords)
+    needed = sum(_needed_bytes(path, coords) for path in slides)
     with seaweedfs(cohort / "store") as (port, files), Front(port, _DELAY) as front:
         files.put(str(whole / "slides"), "private/slides", recursive=True)
         os.environ.update(client_settings(front.url))
@@ -52,7 +56,8 @@ def remote(root, arguments):
             "Downloaded first": download_and_run,
         }
         devices = {"no cost": 0, f"{arguments.device_rate:,}/s": 1 / arguments.device_rate}
-        rates, fetched = {(way, device): [] for device in devices for way in ways}, {}
+        rates = {(way, device): [] for device in devices for way in ways}
+        fetched = {}
         for _ in range(arguments.rounds):
             for (way, device), measured in rates.items():
                 seconds, fetched[way] = _timed(front, ways[way], devices[device])
@@ -86,7 +91,8 @@ def _timed(front, function, *given):
 def _write_round_bags(whole, cohort):
     """Tissue on half of each slide."""
     with h5py.File(whole / "patches" / "s0.h5") as bag:
-        coords, attributes = bag["coords"][:], dict(bag["coords"].attrs)
+        coords = bag["coords"][:]
+        attributes = dict(bag["coords"].attrs)
     distances = np.linalg.norm(coords - coords.mean(axis=0), axis=1)
     coords = coords[distances <= np.median(distances)]
     (cohort / "patches").mkdir(parents=True)
@@ -98,7 +104,8 @@ def _write_round_bags(whole, cohort):
 
 
 def _tiles_under(page, x, y):
-    side, columns = page.tilewidth, math.ceil(page.imagewidth / page.tilewidth)
+    side = page.tilewidth
+    columns = math.ceil(page.imagewidth / side)
     rows, across = (range(start // side, (start + JPEG_20X.patch - 1) // side + 1) for start in (y, x))
     return [[row * columns + column for column in across] for row in rows]
 
@@ -106,7 +113,10 @@ def _tiles_under(page, x, y):
 def _needed_bytes(path, coords):
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages[0]
-        indices = {index for x, y in coords.tolist() for row in _tiles_under(page, x, y) for index in row}
+        indices = set()
+        for x, y in coords.tolist():
+            for row in _tiles_under(page, x, y):
+                indices.update(row)
         return sum(page.databytecounts[index] for index in indices)
 
 
@@ -114,7 +124,9 @@ def _tifffile_loop(files, coords):
     """Row by row on 16 threads, with a request for each tile and a cache of decoded ones. It has no start-up."""
     with files.open("private/slides/s0.svs", block_size=1 << 16) as file, tifffile.TiffFile(file) as tiff:
         page = tiff.pages[0]
-        decode, offsets, counts = page.decode, page.dataoffsets, page.databytecounts
+        decode = page.decode
+        offsets = page.dataoffsets
+        counts = page.databytecounts
 
     @lru_cache(1000)
     def tile(index):

@@ -38,7 +38,8 @@ def compare(out, reference, faults):
         with h5py.File(path) as wanted, h5py.File(out / path.relative_to(reference)) as got:
             tensor = torch.load(out / "tiny" / "pt_files" / f"{path.stem}.pt").numpy()
             pairs = [(got[name][:], wanted[name][:]) for name in wanted] + [(tensor, wanted["features"][:])]
-            faults += [] if all(np.array_equal(*pair) for pair in pairs) else [f"{path.name} differs"]
+            if not all(np.array_equal(*pair) for pair in pairs):
+                faults.append(f"{path.name} differs")
             rows += len(tensor)
     faults += [f"left over: {path}" for path in (out / ".work").rglob("*") if path.is_file()]
     faults += [f"noted as failed: {path.read_text()}" for path in out.glob("tiny/outcomes/*")]
@@ -51,10 +52,16 @@ def kills(root, arguments):
     context.set_forkserver_preload(
         [__name__, "wsi_features.encoders.backends.backend", "wsi_features.encoders.vision.custom"]
     )
-    cohort, out, reference = make_cohort(root, TINY, 24, 400), root / "killed", root / "unbroken"
+    cohort = make_cohort(root, TINY, 24, 400)
+    out = root / "killed"
+    reference = root / "unbroken"
     shutil.rmtree(reference, ignore_errors=True)
     _work(cohort, reference, threading.Event())
-    dice, killed, cohorts, rows, faults = random.Random(0), 0, 0, 0, []
+    dice = random.Random(0)
+    killed = 0
+    cohorts = 0
+    rows = 0
+    faults = []
 
     def start():
         started = context.Event()
@@ -67,14 +74,18 @@ def kills(root, arguments):
         workers = [start() for _ in range(_WORKERS)]
         while all(process.is_alive() for process, _ in workers):
             time.sleep(dice.uniform(0, 0.3))
-            if (victim := workers[index := dice.randrange(_WORKERS)])[1].wait(30) and victim[0].is_alive():
-                victim[0].kill()
-                victim[0].join()
-                killed += victim[0].exitcode < 0
+            index = dice.randrange(_WORKERS)
+            victim, has_started = workers[index]
+            if has_started.wait(30) and victim.is_alive():
+                victim.kill()
+                victim.join()
+                if victim.exitcode < 0:
+                    killed += 1
                 workers[index] = start()
         for process, _ in workers:
             process.join()
-            faults += [f"exit status {process.exitcode}"] if process.exitcode else []
+            if process.exitcode:
+                faults.append(f"exit status {process.exitcode}")
         rows += compare(out, reference, faults)
         cohorts += 1
     header = ["Kills", "Cohorts finished", "Rows compared", "Wrong or lost rows, failures and files left over"]
@@ -86,7 +97,8 @@ def kills(root, arguments):
 def many(root, arguments):
     rows = []
     for slides in (arguments.slides // 10, arguments.slides):
-        cohort, out = make_cohort(root, TINY, slides, 4), root / "many"
+        cohort = make_cohort(root, TINY, slides, 4)
+        out = root / "many"
         shutil.rmtree(out, ignore_errors=True)
         command = ours(cohort, out, "--encoder", TINY_ENCODER, "--backend", "eager")
         check = [*command[:3], "check", "--csv", cohort / "list.csv"]
@@ -98,15 +110,16 @@ def many(root, arguments):
 
 def finished(root, arguments):
     """Time `status` and a rerun on a finished cohort, beside a checkout of another version if one is given."""
-    count, weights = arguments.finished_slides, root / "resnet18.safetensors"
+    count = arguments.finished_slides
+    weights = root / "resnet18.safetensors"
     folder = root / f"finished-{count}"
     extract = ["extract", "--csv", folder / "list.csv", "--out", folder / "out", "--patch-size=32", "--mpp=0.5"]
     extract += ["--encoder=resnet18", "--weights", weights]
     if not (folder / "list.csv").exists():
         _make_finished(folder, count, weights, extract)
-    versions = {"this version": Path(__file__).parents[1]} | (
-        {"the other": arguments.beside} if arguments.beside else {}
-    )
+    versions = {"this version": Path(__file__).parents[1]}
+    if arguments.beside:
+        versions["the other"] = arguments.beside
     commands = {
         (name, version): ["env", "-C", checkout, sys.executable, "-m", "wsi_features", *words]
         for name, words in {"status": ["status", folder / "out"], "extract again": extract}.items()
@@ -116,7 +129,7 @@ def finished(root, arguments):
     results = interleave(commands, {}, arguments.rounds)
     rows = []
     for (name, version), runs in results.items():
-        ratios = [run.seconds / own.seconds for run, own in zip(runs, results[name, "this version"], strict=True)]
+        ratios = [run.seconds / base.seconds for run, base in zip(runs, results[name, "this version"], strict=True)]
         rows.append([name, version, spread(run.seconds for run in runs), spread(ratios)])
     print_table(f"{count:,} finished slides", ["Command", "Version", "Seconds", "Times as long"], rows)
 

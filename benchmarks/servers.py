@@ -18,7 +18,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 WEED = shutil.which("weed", path=f"{Path(sys.prefix, 'seaweedfs', 'bin')}{os.pathsep}{os.environ.get('PATH', '')}")
-KEY, SECRET = "made-up-key", "made-up-secret"
+KEY = "made-up-key"
+SECRET = "made-up-secret"
 
 
 def client_settings(endpoint):
@@ -94,8 +95,12 @@ class Front(ThreadingHTTPServer):
 
     def __init__(self, behind, delay=0.0):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.behind, self.delay, self.fault = behind, delay, lambda request: None
-        self.url, self.sent, self.paths = f"http://127.0.0.1:{self.server_port}", [], []
+        self.behind = behind
+        self.delay = delay
+        self.fault = lambda request: None
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.sent = []
+        self.paths = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -118,16 +123,22 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "no ranges":
             del self.headers["Range"]
         if isinstance(fault, tuple):
-            status, headers, body = fault[0], {}, fault[1].encode()
+            status = fault[0]
+            headers = {}
+            body = fault[1].encode()
+        elif isinstance(self.server.behind, Path):
+            status, headers, body = self._file()
         else:
-            status, headers, body = self._file() if isinstance(self.server.behind, Path) else self._passed_on()
+            status, headers, body = self._passed_on()
         self.send_response_only(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.close_connection |= fault == "cut"
-            self.server.sent.append(self.wfile.write(body[: len(body) // 2] if fault == "cut" else body))
+            if fault == "cut":
+                self.close_connection = True
+                body = body[: len(body) // 2]
+            self.server.sent.append(self.wfile.write(body))
 
     do_HEAD = do_GET
 
@@ -135,11 +146,13 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.server.behind / unquote(urlsplit(self.path).path).lstrip("/")
         if not path.is_file():
             return 404, {}, b""
-        status, span = path.stat(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        status = path.stat()
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         headers = {"ETag": f'"{status.st_mtime_ns}"', "Last-Modified": formatdate(status.st_mtime, usegmt=True)}
         if not span:
             return 200, headers, path.read_bytes()
-        start, last = int(span[1]), min(int(span[2]), status.st_size - 1)
+        start = int(span[1])
+        last = min(int(span[2]), status.st_size - 1)
         if start > last:
             return 416, {}, b""
         with path.open("rb") as file:

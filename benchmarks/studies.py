@@ -50,7 +50,8 @@ def vectors(root, arguments):
     row = [spread(read), spread(mean), spread(100 * mean / read, 0)]
     print_table("The mean of 60 bags of 12,000 × 1,536, in GB/s", ["Reading with h5py", "aggregate", "%"], [row])
 
-    huge, rows = features(root, "uni_v2", 1, 200_000, 1536), []
+    huge = features(root, "uni_v2", 1, 200_000, 1536)
+    rows = []
     layers = {"patch_embed.0": (512, 1536), "global_attn.attention_c": (1, 384)}
     layers |= {f"global_attn.attention_{name}.0": (384, 512) for name in "ab"}
     state = {f"{name}.weight": 0.02 * torch.randn(shape) for name, shape in layers.items()}
@@ -64,7 +65,10 @@ def vectors(root, arguments):
 
 def _clam_style_epoch(paths):
     """CLAM-SB's network without its instance loss, on one whole bag at a time."""
-    embed, gate, score, head = nn.Linear(1024, 512), nn.Linear(512, 512), nn.Linear(256, 1), nn.Linear(512, 2)
+    embed = nn.Linear(1024, 512)
+    gate = nn.Linear(512, 512)
+    score = nn.Linear(256, 1)
+    head = nn.Linear(512, 2)
     optimiser = torch.optim.Adam(nn.ModuleList([embed, gate, score, head]).parameters(), 1e-4)
     for number, path in enumerate(paths):
         with h5py.File(path) as h5:
@@ -78,14 +82,16 @@ def _clam_style_epoch(paths):
 
 def training(root, arguments):
     """A whole run of five folds, against 20 epochs of each fold in the CLAM-style loop, of which one is timed."""
-    random, out = np.random.default_rng(0), root / "features-weak-signal"
+    random = np.random.default_rng(0)
+    out = root / "features-weak-signal"
     if not (out / "lists").exists():
         bags = {f"s{number:05}": random.standard_normal((5000, 1024), np.float32) for number in range(50)}
         for number, bag in enumerate(bags.values()):
             bag += 0.3 * random.standard_normal(1024, np.float32)
             bag[:500, :64] += 0.7 * (number % 2)
         forge_features(out, "uni_v1", bags, {"label": "ab" * 25})
-    paths, rows = sorted(out.glob("*/h5_files/*"))[:40], []
+    paths = sorted(out.glob("*/h5_files/*"))[:40]
+    rows = []
     _clam_style_epoch(paths)  # so that it pays for no import, and finds the files in the page cache
     for _ in range(arguments.rounds):
         theirs = 5 * 20 * timeit(lambda: _clam_style_epoch(paths), number=1)
@@ -100,11 +106,13 @@ def slide_encoders(root, arguments):
     """The three large networks on one bag, with random weights. Each runs as a command of its own."""
     rows = []
     for name, network in {"titan": Titan, "prism": Prism, "gigapath": GigaPath}.items():
-        shutil.rmtree(out := root / "run-vectors", ignore_errors=True)
+        out = root / "run-vectors"
+        shutil.rmtree(out, ignore_errors=True)
         bag = np.random.default_rng(0).standard_normal((20_000, network.width), np.float32)
         forge_features(out, methods()[name][0].needs.encoders[0], {"a": bag})
         state = {network.prefix + key: torch.randn_like(values) / 30 for key, values in network().state_dict().items()}
-        torch.save(state, weights := out / "weights.pth")
+        weights = out / "weights.pth"
+        torch.save(state, weights)
         began = time.perf_counter()
         code, said, megabytes = peak_megabytes("aggregate", out, "--with", name, "--weights", weights, timeout=3000)
         assert code == 0, said

@@ -15,7 +15,8 @@ from wsi_features.slides.tissue.overview import Overview
 from wsi_features.slides.tissue.rules import find_tissue
 
 _MPP = 25
-_HAEMATOXYLIN, _EOSIN = (0.65, 0.70, 0.29), (0.16, 0.87, 0.46)
+_HAEMATOXYLIN = (0.65, 0.70, 0.29)
+_EOSIN = (0.16, 0.87, 0.46)
 _PENS = {"red": (225, 45, 60), "pale red": (240, 110, 120), "orange": (245, 130, 40), "green": (40, 150, 90)}
 _PENS |= {"blue": (40, 90, 210), "violet": (110, 40, 170)}
 # The optical densities that take the place of haematoxylin's and eosin's.
@@ -45,8 +46,10 @@ def _opened(mask):
 
 def _with_pen(pixels, colour, seed):
     """An ellipse 0.4 to 0.9 mm wide, out of focus and uneven. Returns the picture and the stroke."""
-    random, (height, width) = np.random.default_rng(seed), pixels.shape[:2]
-    stroke, axes = np.zeros((height, width), np.float32), (int(width * random.uniform(0.2, 0.45)), height // 3)
+    random = np.random.default_rng(seed)
+    height, width = pixels.shape[:2]
+    stroke = np.zeros((height, width), np.float32)
+    axes = (int(width * random.uniform(0.2, 0.45)), height // 3)
     cv2.ellipse(stroke, (width // 2, height // 2), axes, random.uniform(0, 40), 0, 330, 1, int(random.integers(16, 36)))
     amount = cv2.GaussianBlur(stroke, (0, 0), 2) * cv2.resize(random.uniform(0.8, 1.1, (12, 12)), (width, height))
     return (pixels * (np.array(colour) / 255) ** amount[..., None]).astype(np.uint8), stroke > 0
@@ -65,10 +68,13 @@ def cases(folder, every=1):
         label = Image.open(folder / f"labels_rs_{path.stem[-5:]}.png").convert("RGB").resize(pixels.shape[1::-1])
         outlined = np.array(label)[..., 0].astype(int) - np.array(label)[..., 1] > 128
         red, green, blue = pixels.transpose(2, 0, 1).astype(int)
-        black, cool = _opened(pixels.max(axis=2) < 100), _opened((blue - red > 70) | (green - red > 25))
-        is_cool = cool.sum() > 500
-        yield "real blue or green pen" if is_cool else "real black pen", pixels, cool if is_cool else black, outlined
-        if is_cool or number % 2:
+        black = _opened(pixels.max(axis=2) < 100)
+        cool = _opened((blue - red > 70) | (green - red > 25))
+        if cool.sum() > 500:
+            yield "real blue or green pen", pixels, cool, outlined
+            continue
+        yield "real black pen", pixels, black, outlined
+        if number % 2:
             continue
         clean = cv2.dilate(black.view(np.uint8), np.ones((21, 21), np.uint8)) == 0
         for name, colour in _PENS.items():
@@ -95,8 +101,9 @@ def scores(folder, ways, every=1):
     for kind, pixels, unwanted, outlined in cases(folder, every):
         for name, way in ways.items():
             kept = way(pixels)
-            shares = kept[unwanted].mean() if unwanted is not None else np.nan, kept[outlined].mean()
-            results.setdefault(kind, {}).setdefault(name, []).append(shares)
+            ink_kept = np.nan if unwanted is None else kept[unwanted].mean()
+            tissue_kept = kept[outlined].mean()
+            results.setdefault(kind, {}).setdefault(name, []).append((ink_kept, tissue_kept))
     return results
 
 
@@ -104,7 +111,8 @@ def tissue(root, arguments):
     if not arguments.pen:
         print("The suite `tissue` needs --pen.", file=sys.stderr)
         return
-    ways, rows = {"ours": by_rules, "Otsu": by_otsu}, []
+    ways = {"ours": by_rules, "Otsu": by_otsu}
+    rows = []
     for kind, by_way in scores(arguments.pen, ways).items():
         rows.append([kind, len(by_way["ours"])])
         for unwanted, wanted in (np.transpose(shares) for shares in by_way.values()):

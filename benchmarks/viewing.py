@@ -38,7 +38,8 @@ def _large_slide(root):
     """Aperio's usual pyramid under 100,000 patches, from a few tiles that repeat."""
     import tifffile
 
-    if not (path := root / "large.svs").exists():
+    path = root / "large.svs"
+    if not path.exists():
         tiles = [tile for row in cohorts.encoded_tiles(cohorts.JPEG_20X.codec, 256) for tile in row]
         with tifffile.TiffWriter(path, bigtiff=True) as tiff:
             for side in (81_152 // shrink for shrink in (1, 4, 16, 32)):
@@ -57,7 +58,8 @@ def _large_slide(root):
 
 def _tile_ratio(path, shrink):
     places = list(product(range(2, 10), repeat=2))
-    theirs, ours = DeepZoomGenerator(openslide.OpenSlide(path), TILE, 0), Pyramid(open_slide(path))
+    theirs = DeepZoomGenerator(openslide.OpenSlide(path), TILE, 0)
+    ours = Pyramid(open_slide(path))
     ours.jpeg(shrink, 0, 0)
     level = theirs.level_count - shrink.bit_length()
     plain = timeit(
@@ -67,28 +69,25 @@ def _tile_ratio(path, shrink):
 
 
 def viewer(root, arguments):
-    slide, rounds = _large_slide(root), range(arguments.rounds)
+    slide = _large_slide(root)
+    rounds = range(arguments.rounds)
     rows = [
         [f"Tiles at 1:{n}, times DeepZoomGenerator", spread(_tile_ratio(slide, n) for _ in rounds)] for n in (1, 2, 4)
     ]
 
-    found = Cohort(out := features(root, "uni_v1", 200, 5000, 1024)).feature_set()
+    out = features(root, "uni_v1", 200, 5000, 1024)
+    feature_set = Cohort(out).feature_set()
 
     def read():
         for path in out.glob("*/h5_files/*"):
             with h5py.File(path) as h5:
                 h5["features"][:]
 
+    def search():
+        neighbours(feature_set, "s00000", (0, 0), 18, other_slides=False)
+
     read()
-    turns = np.array(
-        [
-            [
-                timeit(way, number=1)
-                for way in (read, lambda: neighbours(found, "s00000", (0, 0), 18, other_slides=False))
-            ]
-            for _ in rounds
-        ]
-    )
+    turns = np.array([(timeit(read, number=1), timeit(search, number=1)) for _ in rounds])
     rows += [
         ["Search of 1,000,000 × 1,024, seconds", spread(turns[:, 1], 2)],
         ["The same, % of h5py's reading speed", spread(100 * turns[:, 0] / turns[:, 1], 0)],
@@ -97,10 +96,12 @@ def viewer(root, arguments):
         print("The rest of the suite `viewer` needs Chromium.", file=sys.stderr)
         return print_table("The viewer", ["", ""], rows)
     with sync_playwright() as playwright:
-        browser, firsts = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE), []
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        firsts = []
         for _ in rounds:
             with viewing(features(root, "resnet18", 1, 100_000, 512, slide)) as (address, _):
-                page, began = browser.new_page(viewport={"width": 1440, "height": 900}), time.perf_counter()
+                page = browser.new_page(viewport={"width": 1440, "height": 900})
+                began = time.perf_counter()
                 page.goto(address)
                 page.wait_for_function(f"() => {_IS_LOADED}")
                 firsts.append(time.perf_counter() - began)
@@ -113,7 +114,8 @@ def viewer(root, arguments):
         rows.append(["Frames while panning, ms: median and longest", f"{np.median(gaps):.0f} and {max(gaps):.0f}"])
         for count in (100, arguments.slides):
             with viewing(features(root, "resnet18", count, 4, 512, slide)) as (address, process):
-                (page := browser.new_page()).goto(address)
+                page = browser.new_page()
+                page.goto(address)
                 for _ in range(20):
                     page.wait_for_function(f"() => {_IS_LOADED}")
                     page.click("#after")

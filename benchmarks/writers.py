@@ -13,7 +13,11 @@ from PIL import Image, ImageCms
 from pydicom import Dataset, dcmwrite, encaps, uid
 from pydicom.dataset import FileMetaDataset
 
-_SHORT, _LONG, _RATIONAL, _SIGNED, _FLOAT = 3, 4, 5, 9, 11
+_SHORT = 3
+_LONG = 4
+_RATIONAL = 5
+_SIGNED = 9
+_FLOAT = 11
 _FORMATS = {_SHORT: "H", _LONG: "I", _RATIONAL: "I", _SIGNED: "i", _FLOAT: "f"}
 
 
@@ -81,7 +85,8 @@ def restart_stretches(pixels, width, quality=80):
         cv2.IMWRITE_JPEG_SAMPLING_FACTOR: cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
     }
     stream = cv2.imencode(".jpg", pixels[..., ::-1], np.ravel(list(settings.items())).tolist())[1].tobytes()
-    start, columns = stream.index(b"\xff\xda\x00\x0c") + 14, pixels.shape[1] // width
+    start = stream.index(b"\xff\xda\x00\x0c") + 14
+    columns = pixels.shape[1] // width
     stretches = re.split(rb"\xff[\xd0-\xd7]", stream[start:-2])
     return stream[:start], [stretches[first : first + columns] for first in range(0, len(stretches), columns)]
 
@@ -92,11 +97,13 @@ def write_ndpi(path, levels, mpp):
         file.write(b"II*\0" + bytes(8))
         link = 4
         for width, height, header, rows in levels:
-            frame, interval = header.index(b"\xff\xc0\x00\x11") + 5, header.index(b"\xff\xdd\x00\x04") + 4
+            frame = header.index(b"\xff\xc0\x00\x11") + 5
+            interval = header.index(b"\xff\xdd\x00\x04") + 4
             columns = math.ceil(width / 8 / int.from_bytes(header[interval : interval + 2]))
             stretches = [rows[y % len(rows)][x % len(rows[0])] for y in range(height // 8) for x in range(columns)]
             *starts, size = accumulate((len(stretch) + 2 for stretch in stretches), initial=len(header))
-            offset, shrink = file.tell(), levels[0][0] / width
+            offset = file.tell()
+            shrink = levels[0][0] / width
             file.write(header[:frame] + struct.pack(">HH", height, width) + header[frame + 4 :])
             for stretch, marker in zip(stretches[:-1], cycle(range(0xD0, 0xD8))):
                 file.write(stretch + bytes([0xFF, marker]))
@@ -120,7 +127,9 @@ def _write_directory(file, tags, link):
         data = values if isinstance(values, bytes) else struct.pack(f"<{len(values)}{_FORMATS[kind]}", *values)
         if len(data) > 4:
             file.write(bytes(file.tell() % 2))
-            data, _ = struct.pack("<I", file.tell()), file.write(data)
+            offset = file.tell()
+            file.write(data)
+            data = struct.pack("<I", offset)
         entries += struct.pack("<HHI4s", code, kind, len(values) // (2 if kind == _RATIONAL else 1), data)
     file.write(bytes(file.tell() % 2))
     start = file.tell()
@@ -147,7 +156,8 @@ def aperio_ycbcr_tile(pixels, decibels=40):
 def _packets(plane, decibels):
     """The main header of a grey JPEG 2000, and a packet for each resolution."""
     options = {"quality_mode": "dB", "quality_layers": [decibels], "num_resolutions": 5, "irreversible": True}
-    Image.fromarray(plane).save(file := io.BytesIO(), "JPEG2000", no_jp2=True, plt=True, **options)
+    file = io.BytesIO()
+    Image.fromarray(plane).save(file, "JPEG2000", no_jp2=True, plt=True, **options)
     stream = file.getvalue()
     tile_part = stream.index(b"\xff\x90\x00\x0a")
     end = tile_part + 14 + int.from_bytes(stream[tile_part + 14 : tile_part + 16])

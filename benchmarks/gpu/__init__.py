@@ -35,7 +35,8 @@ _ONLY_IF_NAMED = ("vit_settings",)  # it would not fit into the ten minutes
 
 def gpu(root, arguments):
     names = arguments.parts or [name for name in PARTS if name not in _ONLY_IF_NAMED]
-    if unknown := set(names) - PARTS.keys():
+    unknown = set(names) - PARTS.keys()
+    if unknown:
         sys.exit(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
     root.mkdir(parents=True, exist_ok=True)
     preload_imports()
