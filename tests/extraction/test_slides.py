@@ -121,9 +121,11 @@ def test_nan_never_counts_as_done_and_spares_the_other_encoder(cohort):
 )
 def test_pixels_over_the_edge(cohort, monkeypatch, option, colour, expected):
     if colour:  # only formats that we cannot write, such as MIRAX, state one
-        info = openslide_slide._info
+        info = openslide_slide.slide_info
         stated = {"openslide.background-color": f"{colour:02X}" * 3}
-        monkeypatch.setattr(openslide_slide, "_info", lambda properties, levels: info({**properties, **stated}, levels))
+        monkeypatch.setattr(
+            openslide_slide, "slide_info", lambda properties, levels: info({**properties, **stated}, levels)
+        )
     write_bag(cohort["bags"] / "s0.h5", [(370, 0)])
     extract("pixels", **cohort, transparent=option)
     (patch,) = patches_of(cohort["out"], "s0")

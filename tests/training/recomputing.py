@@ -13,7 +13,7 @@ from sklearn import metrics
 
 
 def read(folder):
-    table = pd.read_csv(folder / "predictions.csv", dtype={"case_id": str})
+    table = pd.read_csv(folder / "predictions.csv", dtype={"case_id": str}, float_precision="round_trip")
     table = table.replace(r"^'(?=[-+])", "", regex=True)  # the apostrophe keeps a spreadsheet from running a cell
     return table.assign(fold=table.fold.fillna(0), repeat=table.get("repeat", 0))
 

@@ -30,6 +30,7 @@ def _days(title: str, cells: Mapping[str, str]) -> dict[str, pd.Timestamp]:
     typed = pd.Series([cells[slide_id] for slide_id in slides], slides, dtype=object)
     days = typed.str.replace(r"[ T]\d+:\d\d.*", "", regex=True)
     days = days.str.replace(r"[./]", "-", regex=True)
+    days = days.str.replace("9999", "2099")  # both are placeholders, and pandas 2 reads no date after 2262
     attempts = [pd.to_datetime(days, format=style, errors="coerce") for style in _FORMATS]
     whole = [dates for dates in attempts if dates.notna().all()]
     if not whole:
