@@ -66,7 +66,8 @@ def tcga(root, arguments):
     # The paper split by slide, so some patients lie on both sides. To compare with it, each slide counts as a patient.
     slides = pd.read_csv(data / "lung_slides.csv").merge(pd.read_csv(data / "lung_patients.csv"))
     slide_list = root / "lung-by-slide.csv"
-    slides.assign(as_patient=slides.slide_id).drop(columns="site").to_csv(slide_list, index=False)
+    numbered = [f"slide {number}" for number in slides.index]  # a barcode would give its patient away
+    slides.assign(as_patient=numbered).drop(columns="site").to_csv(slide_list, index=False)
     options = {"label": "subtype", "csv": slide_list, "patient_column": "as_patient"} | _ALL_SAMPLES
     scores = []
     for seed in seeds:
