@@ -18,7 +18,7 @@ from wsi_features.evaluation.judging import Evaluation
 from wsi_features.pages.results.flow_figure import flow_figure
 from wsi_features.pages.results.forest import forest
 from wsi_features.tables.groups import in_order, require_describable
-from wsi_features.tools.forget.forgetting import forget
+from wsi_features.tools.forget.running import forget
 
 COUNT = 60
 QUICK = {"model": "linear", "folds": 2}

@@ -137,7 +137,7 @@ def _add_extracting(commands: _Commands) -> None:
 
 def _add_reading(commands: _Commands) -> None:
     about = "Say how each slide of a folder stands, or, given a STUDY.toml, what is out of date."
-    status = commands.add_reader("status", "readers.status", about)
+    status = commands.add_reader("status", "feature_folders.status", about)
     status.add_argument("--json", action="store_true", help="print a row for each slide and encoder as JSON")
 
     about = "Make one vector for each slide or patient from its patches' features."
@@ -155,19 +155,19 @@ def _add_reading(commands: _Commands) -> None:
     Section(verify, "checks").add(Showing, "encoder").add(Verifying)
 
     about = "Write OUT/report.html, with pictures, batch effects and outliers."
-    report = commands.add_reader("report", "readers.report", about)
+    report = commands.add_reader("report", "feature_folders.report", about)
     Section(report, "the page").add(Showing, "encoder", "column")
 
     about = "Look at the slides, down to their cells, with maps over them, in a browser."
-    view = commands.add_reader("view", "readers.view", about)
+    view = commands.add_reader("view", "feature_folders.view", about)
     Section(view, "the viewer").add(Showing).add(Serving)
 
     about = "Rewrite the features for another tool, with a table to train from."
-    export = commands.add_reader("export", "readers.export", about, "OUT --format F --to DIR [options]")
+    export = commands.add_reader("export", "feature_folders.export", about, "OUT --format F --to DIR [options]")
     Section(export, "the export").add(Exporting).add(Showing).add(Sharing, "lease_seconds")
 
     about = "Leave slides out of every later result, with a reason for the methods."
-    exclude = commands.add("exclude", "readers.exclude", about, "OUT SLIDE... (--reason TEXT | --undo)")
+    exclude = commands.add("exclude", "feature_folders.exclude", about, "OUT SLIDE... (--reason TEXT | --undo)")
     exclude.add_argument("out", metavar="OUT", help=_FEATURES)
     about = "a slide's id, or a table of them such as the report's flags.csv"
     exclude.add_argument("names", metavar="SLIDE", nargs="+", help=about)
@@ -178,7 +178,7 @@ def _add_reading(commands: _Commands) -> None:
     run.add_argument("study", metavar="STUDY.toml", help="a table for each step, with its Python arguments as keys")
 
     about = "Remove all that a folder holds of some patients."
-    forget = commands.add_reader("forget", "readers.forget", about, "OUT PATIENT... [options]")
+    forget = commands.add_reader("forget", "feature_folders.forget", about, "OUT PATIENT... [options]")
     forget.add_argument("patients", metavar="PATIENT", nargs="+", help="as the list names them, or a TCGA barcode")
 
 

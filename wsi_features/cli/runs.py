@@ -13,7 +13,7 @@ from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.summary import print_summary
 from wsi_features.cli.text import console
-from wsi_features.encoders.kept import kept_models
+from wsi_features.encoders.model_cache import kept_models
 from wsi_features.engine.events import Emit
 from wsi_features.jobs.job import Job
 from wsi_features.launch.local import Supervisor

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build
 from wsi_features.base.options.reading import Verifying
+from wsi_features.cli.feature_folders import open_cohort, stored_outputs
 from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
-from wsi_features.cli.readers import open_cohort, stored_outputs
 from wsi_features.cli.text import console, counted, print_group
 from wsi_features.engine.events import label_of, stepping
 from wsi_features.features.cohort import Cohort

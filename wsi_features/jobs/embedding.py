@@ -15,7 +15,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.encoders.backends.devices import automatic_precision, choose_devices
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.encoder import EncoderSpec
-from wsi_features.encoders.kept import kept, kept_models
+from wsi_features.encoders.model_cache import kept, kept_models
 from wsi_features.encoders.preprocessing import Unresized
 from wsi_features.engine.batches.items import EncoderOutput
 from wsi_features.engine.batches.pipeline import BatchSettings, Pipeline

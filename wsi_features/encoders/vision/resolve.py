@@ -18,7 +18,7 @@ from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, i
 from wsi_features.encoders.catalogue.presets import Preset, preset_of, recommended_grids
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
-from wsi_features.encoders.kept import kept, kept_models
+from wsi_features.encoders.model_cache import kept, kept_models
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import RESERVED_NAMES

@@ -141,7 +141,7 @@ def export(arguments: argparse.Namespace) -> int:
 
 
 def forget(arguments: argparse.Namespace) -> int:
-    from wsi_features.tools.forget.forgetting import forget
+    from wsi_features.tools.forget.running import forget
 
     reading = build(Reading, given_options(arguments))
     result = forget(home_expanded(arguments.out), arguments.patients, reading, Display())
