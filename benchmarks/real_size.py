@@ -29,7 +29,7 @@ from tests.support import command, forge_features
 from wsi_features.cli.main import main
 from wsi_features.extraction.status import SlideInputs, tiling_of
 from wsi_features.slides.bags.dialects import read_bag
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.store.feature_files import Placement, write_h5, write_pt
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.parts import Rows

@@ -285,7 +285,7 @@ def forge_features(out, encoder, bags, columns=None, scan_mpp=None, dtype="float
     """
     from wsi_features.encoders.catalogue.presets import preset_of
     from wsi_features.extraction.status import SlideInputs
-    from wsi_features.slides.lists.entries import Entry
+    from wsi_features.slides.lists.entry import Entry
     from wsi_features.slides.tissue.tiling import Tiling
     from wsi_features.store.cohort_table import CohortTable, Row
     from wsi_features.store.feature_files import Placement, write_h5

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 from tests.maps.drawn_slides import write_study
 from tests.support import extract, forge_features, model, run
 from wsi_features import WsiFeaturesError, aggregate, predict, train
-from wsi_features.api.prediction.from_slides import slide_inputs
+from wsi_features.api.prediction.inputs import slide_inputs
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 from wsi_features.training.trained import read_trained
 

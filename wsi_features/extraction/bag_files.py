@@ -17,7 +17,7 @@ from wsi_features.extraction.microarrays import whole_array_doubt
 from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.slides.bags.dialects import Bag, read_bag, write_bag
 from wsi_features.slides.doubts import doubts_about, scale_doubt
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.readers.resolution import resolution_of

@@ -15,7 +15,7 @@ from wsi_features.extraction.precut_tiles import TilePatches
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.bags.patches import PatchSource, SlidePatches, StoredPatches
 from wsi_features.slides.doubts import InDoubt, doubts_about
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.profiles import profile_name

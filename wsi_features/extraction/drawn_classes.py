@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from wsi_features.base.errors import RunError, UnitError
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.tissue.annotations import class_key, classes_in
 from wsi_features.slides.tissue.tiling import Tiling
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from wsi_features.base.errors import UnitError, parsing
 from wsi_features.slides.doubts import VOUCHED_FOR, InDoubt
 from wsi_features.slides.lists.columns import CORE_TITLE
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.lists.vouching import VOUCHED, is_vouched
 from wsi_features.slides.readers.storage.names import without_suffix
 from wsi_features.slides.tissue.drawings import SUFFIXES, Core, Drawing, read_drawing

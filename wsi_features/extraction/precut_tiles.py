@@ -18,7 +18,7 @@ from wsi_features.base.pixels import Picture, Shape, resample
 from wsi_features.extraction.pictures import decode_picture
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.limits import MAX_READ_SIZE
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers.storage.tile_folders import TileFolder
 from wsi_features.slides.readers.storage.tile_names import positions_of
 from wsi_features.store.identity import InputWatch, digest

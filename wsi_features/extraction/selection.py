@@ -24,7 +24,8 @@ from wsi_features.extraction.grid_choice import (
 from wsi_features.extraction.microarrays import with_cores
 from wsi_features.extraction.segmenters import NamedModel, TissueFinder
 from wsi_features.extraction.slide_bag import BagRules
-from wsi_features.slides.lists.entries import Entry, find_entries
+from wsi_features.slides.lists.entries import find_entries
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.lists.finding import annotation_files
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.cohort_table import CohortTable, Row

@@ -21,7 +21,7 @@ from wsi_features.extraction.portions import SinkOfSome
 from wsi_features.extraction.slide_bag import SlideBag
 from wsi_features.extraction.unit import SlideItems, SlideUnit
 from wsi_features.slides.bags.dialects import Bag
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers.shared_slide import SharedSlide
 
 UnitT = TypeVar("UnitT", bound=Unit)  # type: ignore[type-arg]

@@ -17,7 +17,7 @@ from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.extraction.status import REDO_CHANGED, SlideInputs
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import scale_doubt
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.slides.readers.storage.files import is_read_by_ranges, slide_files

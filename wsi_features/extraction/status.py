@@ -17,7 +17,7 @@ from wsi_features.extraction.damage import any_reads
 from wsi_features.extraction.precut_tiles import tiles_digest
 from wsi_features.slides.bags.dialects import Bag, bag_files, read_bag
 from wsi_features.slides.doubts import VOUCHED_FOR
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.lists.vouching import VOUCHED, is_unvouched
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import PLAUSIBLE_MPP

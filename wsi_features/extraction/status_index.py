@@ -9,7 +9,7 @@ from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
 from wsi_features.extraction.status import FileState, SlideInputs, SlideStatus, slide_status, tiling_of
 from wsi_features.slides.bags.dialects import bag_files
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.lists.vouching import is_unvouched
 from wsi_features.slides.readers.storage.files import companion_folder, identifying_files
 from wsi_features.store.feature_files import Header

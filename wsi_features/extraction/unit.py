@@ -24,7 +24,7 @@ from wsi_features.extraction.slide_bag import NO_TISSUE, SlideBag
 from wsi_features.extraction.status import FileState, SlideInputs, SlideStatus
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.doubts import doubts_about
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.store.feature_files import Header, Placement, pt_matches, read_header, write_h5, write_pt
 from wsi_features.store.files import publish, refresh, storing, write_text

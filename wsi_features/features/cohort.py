@@ -19,7 +19,8 @@ from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.features.maps.choosing import ChosenFeatures
 from wsi_features.features.maps.map_set import MapSet
 from wsi_features.features.tiled_slides import TiledSlides
-from wsi_features.slides.lists.entries import Entry, read_labels
+from wsi_features.slides.lists.entries import read_labels
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.files import is_present
 from wsi_features.store.cohort_table import CohortTable

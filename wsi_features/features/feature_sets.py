@@ -19,7 +19,7 @@ from wsi_features.engine.units import Empty
 from wsi_features.extraction.status import SlideStatus
 from wsi_features.extraction.status_index import StatusIndex
 from wsi_features.features.feature_file import FeatureFile, OwnFile
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
 from wsi_features.store.index import Index
 from wsi_features.store.recipe import Recipe

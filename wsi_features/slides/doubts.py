@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from wsi_features.base.errors import UnitError
 from wsi_features.slides.grid import PatchGrid
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.lists.vouching import VOUCHED, how_to_give, is_vouched
 from wsi_features.slides.readers.base import Slide, SlideInfo
 from wsi_features.slides.readers.resolution import resolution_of

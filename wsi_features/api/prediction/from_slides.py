@@ -1,34 +1,24 @@
-"""Predicting from slides: telling them from features, and making the jobs that extract them by a model's recipe."""
+"""Making the jobs that extract new slides by a model's recipe."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from wsi_features.base.errors import RunError, UnitError
+from wsi_features.api.prediction.inputs import Options
+from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag
-from wsi_features.base.options.extracting import SEGMENTERS, SHARD_RECORDS, location
-from wsi_features.base.remote.address import Access, Address, Location
+from wsi_features.base.options.extracting import SEGMENTERS, location
+from wsi_features.base.remote.address import Access, Location
 from wsi_features.encoders.catalogue.names import folder_name, is_own_code
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.slide.methods import methods
-from wsi_features.features.cohort import Cohort
 from wsi_features.features.compatibility import is_public, last_name
-from wsi_features.features.feature_sets import files_of
-from wsi_features.features.foreign.arrays import SUFFIXES as FEATURE_SUFFIXES
-from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.jobs.from_recipes import WantedFeatures, jobs_for
 from wsi_features.jobs.job import Job
-from wsi_features.slides.lists.entries import Entry
-from wsi_features.slides.lists.finding import SlideFinder, is_one_slide
-from wsi_features.slides.readers.storage.files import slide_fingerprint
+from wsi_features.slides.lists.finding import SlideFinder
 from wsi_features.slides.readers.storage.names import PICTURE_SUFFIXES, suffix_of
-from wsi_features.store.cohort_table import CohortTable
-from wsi_features.store.feature_files import read_header
-from wsi_features.store.folder import OutputFolder
 from wsi_features.store.recipe import Recipe
-from wsi_features.training.answer_log import AnswerLog
 from wsi_features.training.answering import in_answering_order
 from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.trained import NO_ENCODER, Trained
@@ -52,120 +42,6 @@ _PASSED_ON = (
     "tile_pattern",
 )
 _LARGEST_TILE_BYTES = 16 << 20
-Options = dict[str, Any]
-
-
-def slide_inputs(inputs: Sequence[str], trained: Trained) -> Options | None:
-    """Return extract's options for these inputs, or None if they are one folder of features."""
-    can_extract = all("recipe" in record for record in trained.feature_records)
-    if not inputs:
-        raise RunError("Nothing is named to predict for.", "Give slides, a folder, a list or a folder of features.")
-    places = [location(text) for text in inputs]
-    missing = [place for place in places if isinstance(place, Path) and not place.exists()]
-    if missing:
-        raise RunError(f"{missing[0]} does not exist.", "Give slides, a folder, a list or a folder of features.")
-    for place in places:
-        if isinstance(place, Path) and place.is_file() and place.suffix.lower() in FEATURE_SUFFIXES:
-            choice = shlex.quote(f"slide_id={place.stem}")
-            raise RunError(
-                f"{place} is one file of features, and predict takes their whole folder.",
-                f"Give that folder, and choose the slide with --where {choice}.",
-            )
-    first = places[0]
-    if len(places) == 1 and not is_one_slide(first):
-        if isinstance(first, Path) and first.is_file():
-            return {"csv": first}
-        if isinstance(first, Path) and _means_features(first, can_extract):
-            return None
-        return {"slides": inputs[0]}
-    files = []
-    for text, place in zip(inputs, places, strict=True):
-        if isinstance(place, Address) or is_one_slide(place):
-            files.append(text)
-        elif place.is_dir() and not _means_features(place, can_extract):
-            files += [str(path) for _, path in SlideFinder([place], Access()).everything()]
-        else:
-            raise RunError(f"{place} is no slide, and no folder of slides.", "Give a list or features alone.")
-    return {"files": tuple(files)}
-
-
-def _means_features(root: Path, can_extract: bool) -> bool:
-    """Whether a folder is given for its features.
-
-    A folder of slides stays one, whatever features lie below it, since those may lack some of the slides.
-    """
-    out = OutputFolder(root)
-    if out.grids() or any(out.encoders()) or (root / "recipe.json").exists() or (root / SHARD_RECORDS).exists():
-        return True
-    if can_extract and _holds_slides(root):
-        return False
-    try:
-        return bool(foreign_sets(root, lambda _: None))
-    except RunError:
-        return False
-
-
-def _holds_slides(root: Path) -> bool:
-    """Whether a folder holds slides. Masks and thumbnails, which other tools keep in subfolders, do not count."""
-    slides = (path for _, path in SlideFinder([root], Access()).everything())
-    return any(path.parent == root or not suffix_of(path.name, PICTURE_SUFFIXES) for path in slides)
-
-
-def require_same_files(root: Path, listed: Sequence[Entry], log: AnswerLog, *, replaces: bool) -> None:
-    """Keep a new slide under an old file's name from taking that slide's answer, or its patient's name and columns."""
-    answered = log.by_slide
-    tables = [CohortTable(out) for out in _grids(root)]
-    changed = []
-    for entry in listed:
-        rows = [table.rows[entry.id] for table in tables if entry.id in table.rows]
-        if not entry.slide or not (rows or entry.id in answered):
-            continue
-        stored_scene = rows[0].scene if rows else None
-        try:
-            fingerprint = slide_fingerprint(entry.slide, entry.scene or stored_scene)[:16]
-        except (UnitError, OSError):  # extracting it will say what is wrong
-            continue
-        earlier = _extracted_from(root, entry.id)
-        if not replaces:
-            log.require_same_slides({entry.id: [fingerprint]})
-        if entry.id in answered:
-            earlier.update(answered[entry.id].slides[entry.id])
-        if fingerprint not in earlier:
-            changed.append(entry.id)
-    for table in tables:
-        if not table.rows.keys().isdisjoint(changed):
-            table.forget(changed)
-
-
-def mark_damaged(root: Path, slide_ids: Sequence[str]) -> None:
-    """Have the extraction make again those features whose values are damaged, which only reading them shows."""
-    if not any(any(out.encoders()) for out in _grids(root)):
-        return
-    for features in Cohort(root, keep_excluded=True).whole_sets:
-        files, _ = files_of([features], slide_ids)
-        for slide_id, (file,) in files.items():
-            try:
-                file.check()
-                file.places()
-            except UnitError as error:
-                features.folder.mark_faulty(slide_id, error.cause)
-
-
-def _grids(root: Path) -> list[OutputFolder]:
-    out = OutputFolder(root)
-    return out.grids() or [out]
-
-
-def _extracted_from(root: Path, slide_id: str) -> set[str]:
-    """Collect the short digests of the files that the slide's stored features were made from."""
-    digests = set()
-    for out in _grids(root):
-        for folder in out.encoders():
-            path = folder.h5(slide_id)
-            header = read_header(path) if path.exists() else None
-            if header:
-                digests.add(header.source.get("slide", "")[:16])
-    return digests
 
 
 def with_image_model(trained: Trained, all_trained: Trained) -> Trained:

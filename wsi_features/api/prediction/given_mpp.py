@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from wsi_features.base.errors import RunError, UnitError
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.resolution import resolution_of
 from wsi_features.tables.cells import some

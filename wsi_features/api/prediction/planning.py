@@ -5,8 +5,9 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from wsi_features.api.prediction import from_slides, quick
+from wsi_features.api.prediction import earlier_features, from_slides, quick
 from wsi_features.api.prediction.given_mpp import slides_without_mpp
+from wsi_features.api.prediction.inputs import Options, slide_inputs
 from wsi_features.api.results import ignore
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import build, home_expanded
@@ -49,7 +50,7 @@ class PredictionPlan:
         self._shown = shown_models(all_trained)
         self.may_stop = False  # at a sample
         self._jobs: list[Job] = []  # there are none for a folder of features
-        slides = from_slides.slide_inputs(inputs, all_trained)
+        slides = slide_inputs(inputs, all_trained)
         if slides:
             self._root = self._to / from_slides.FEATURES
             self._plan_extraction(all_trained, slides, options, command)
@@ -58,9 +59,7 @@ class PredictionPlan:
         else:
             self._root = home_expanded(inputs[0])
 
-    def _plan_extraction(
-        self, all_trained: Trained, slides: from_slides.Options, options: Mapping[str, Any], command: str
-    ) -> None:
+    def _plan_extraction(self, all_trained: Trained, slides: Options, options: Mapping[str, Any], command: str) -> None:
         if "csv" in slides and self._reading.csv:
             raise RunError("Two lists are given.", "Leave out --csv; a table of patients goes to --clinical.")
         encoders = self._selection.encoder
@@ -100,9 +99,9 @@ class PredictionPlan:
             return set()
         warnings: list[str] = []  # they wait, since an extraction has a display of its own
         jobs = self._jobs_with_given_mpp(warnings.append)
-        from_slides.require_same_files(self._root, self._listed, self._log, replaces=self._replaces_answers)
+        earlier_features.require_same_files(self._root, self._listed, self._log, replaces=self._replaces_answers)
         predicting.begin(self._to)
-        from_slides.mark_damaged(self._root, self._slide_ids)
+        earlier_features.mark_damaged(self._root, self._slide_ids)
         why_not = quick.why_every_patch(self._extracted)
         self.may_stop = self._predicting.quick and not why_not
         if self._predicting.quick and why_not:

@@ -16,7 +16,7 @@ from wsi_features.features.pictures.drawing import Placed
 from wsi_features.features.pictures.feature_space import FeatureSpace
 from wsi_features.features.slide import CohortSlide, rows_at
 from wsi_features.pages.rendering import data_address, map_layer
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.tissue.rules import is_about_tissue
 from wsi_features.store.files import publish
 from wsi_features.store.identity import digest

@@ -24,7 +24,7 @@ from wsi_features.extraction.scales import MIXED_FIELD_OF_VIEW
 from wsi_features.extraction.selection import SlideSelection
 from wsi_features.slides.doubts import doubts_about, scale_doubt
 from wsi_features.slides.grid import PatchGrid
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers import open_slide
 from wsi_features.slides.readers.base import Slide
 from wsi_features.slides.readers.resolution import resolution_of

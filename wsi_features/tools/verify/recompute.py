@@ -16,7 +16,7 @@ from wsi_features.encoders.vision.resolve import resolve
 from wsi_features.extraction.bag_pixels import BagPixels
 from wsi_features.features.pictures.patches import pixel_options
 from wsi_features.slides.bags.dialects import Bag
-from wsi_features.slides.lists.entries import Entry
+from wsi_features.slides.lists.entry import Entry
 from wsi_features.store.files import read_json
 from wsi_features.store.folder import EncoderFolder
 from wsi_features.store.recipe import Recipe
