@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from wsi_features.api.paths import StrPath
 from wsi_features.api.progress import ProgressLog
 from wsi_features.base.errors import RunError, printable
 from wsi_features.base.memory_table import MemoryTable
@@ -23,7 +24,6 @@ from wsi_features.slides.lists.finding import is_one_slide
 from wsi_features.store.identity import digest
 from wsi_features.tools.exclude import exclude as exclude_slides
 
-StrPath = str | os.PathLike[str]
 Weights = StrPath | Mapping[str, StrPath] | None
 _LONGEST_COMMAND = 4000
 

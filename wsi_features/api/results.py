@@ -1,7 +1,6 @@
 """How train, predict and evaluate end: their tables, their page, and what a Python program gets back."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +18,6 @@ from wsi_features.store.runs import record_run
 from wsi_features.training.predictions import Predictions
 from wsi_features.training.study import Study
 
-StrPath = str | os.PathLike[str]
 _METRIC_COLUMNS = ["encoder", "model", "metric", "value", "low", "high"]
 
 

@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from wsi_features.api.paths import StrPath
 from wsi_features.api.progress import ProgressLog
 from wsi_features.api.results import (
     Findings,
     Results,
-    StrPath,
     WarningRecorder,
     conclude,
     ignore,
@@ -33,11 +33,12 @@ from wsi_features.store.files import read_json, write_json
 from wsi_features.store.identity import digest
 from wsi_features.store.sole_writer import sole_writer
 from wsi_features.tables.cells import title_key
-from wsi_features.training.extending import AnotherStudy, Record, inherited_options
+from wsi_features.training.extending import AnotherStudy, inherited_options
 from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
 from wsi_features.training.outcomes import require_relabelled_classes
 from wsi_features.training.planning import Plan
 from wsi_features.training.study import Study
+from wsi_features.training.trained import Record
 from wsi_features.training.training import Training
 
 _LABELS = "labels.json"  # the mark of a folder that has a training for each of several labels

@@ -8,6 +8,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 _ADDRESS = re.compile(r"\b((?:https?|s3|gs|az):/+)(?:[^/\s@]*@)?([^\s?'\"]*)(\?[^\s'\"]*[^\s'\".,])?", re.IGNORECASE)
 HIDDEN = "..."
 
+Warn = Callable[[str], None]  # tells the user of something that does not stop the work
+
 
 class WsiFeaturesError(Exception):
     """Every error that a user can act on has a `cause` and a `remedy`."""

@@ -1,12 +1,13 @@
 """The image's hazard ratio or odds ratio, alone and adjusted for the covariates, with theirs beside it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from wsi_features.base.errors import Warn
 from wsi_features.evaluation.covariate_columns import COVARIATE
 from wsi_features.evaluation.scored import ModelResult, Scored
 from wsi_features.evaluation.statistics.intervals import CROSS_VALIDATION_FACTORS
@@ -15,7 +16,6 @@ from wsi_features.store.spreadsheet import write_table
 from wsi_features.training.model_folder import EFFECTS_HEADER, ModelFolder
 from wsi_features.training.targets import Target
 
-Warn = Callable[[str], None]
 IMAGE = "image"
 IMAGE_AT_NEW_SITES = "image_new_sites"
 _PER_DEVIATION = "per standard deviation"

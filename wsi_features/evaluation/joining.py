@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import RunError, Warn
 from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.evaluation.covariate_columns import COVARIATE, with_covariates
 from wsi_features.evaluation.horizon_columns import with_one_horizon
 from wsi_features.evaluation.named_columns import settle_named
-from wsi_features.evaluation.reading import Warn, class_called, read_predictions
+from wsi_features.evaluation.reading import class_called, read_predictions
 from wsi_features.evaluation.referral import require_sound_calls
 from wsi_features.evaluation.scored import NEW_SITES, classes_in, model_name
 from wsi_features.tables.cells import matching_title, some, value_key

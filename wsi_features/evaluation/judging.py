@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from wsi_features.base.errors import Warn
 from wsi_features.evaluation.effects import Effect, effects_of
 from wsi_features.evaluation.flow import Flow
 from wsi_features.evaluation.horizon import horizon_of
@@ -35,7 +35,6 @@ from wsi_features.training.predictions import ModelPredictions, Predictions
 from wsi_features.training.site_effects import UNKNOWN, are_held_out, predicting_sites, still_mixed
 from wsi_features.training.targets import Target
 
-Warn = Callable[[str], None]
 _FEWEST_OF_AN_OUTCOME = 3
 _FEWEST_NUMBERS = 10
 _UNPAIRED = {

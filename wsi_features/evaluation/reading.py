@@ -1,12 +1,12 @@
 """Reading one table of predictions, ours or another program's, and refusing what could be misread."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import RunError, Warn
 from wsi_features.base.options.evaluating import Evaluating
 from wsi_features.evaluation.named_columns import mark_named
 from wsi_features.evaluation.scored import NEW_SITES, classes_in
@@ -25,7 +25,6 @@ from wsi_features.tables.reading import PREAMBLE_ROWS, Source, padded, read_tabl
 from wsi_features.training.meanings import events_of, flag_of
 from wsi_features.training.referral import REFER
 
-Warn = Callable[[str], None]
 _SAME_NAME = ("encoder", "model", "fold", "repeat", "slide_id", "event", "risk_group", "threshold", "horizon")
 _SYNONYMS = {
     "case_id": ("case_id", "patient_id", "patient", "case"),

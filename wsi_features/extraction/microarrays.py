@@ -11,8 +11,8 @@ from wsi_features.slides.doubts import VOUCHED_FOR, InDoubt
 from wsi_features.slides.lists.columns import CORE_TITLE
 from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.lists.vouching import VOUCHED, is_vouched
-from wsi_features.slides.readers.storage.names import without_suffix
-from wsi_features.slides.tissue.drawings import SUFFIXES, Core, Drawing, read_drawing
+from wsi_features.slides.readers.storage.names import DRAWING_SUFFIXES, without_suffix
+from wsi_features.slides.tissue.drawings import Core, Drawing, read_drawing
 from wsi_features.slides.tissue.microarrays import cores_called, count_cores
 from wsi_features.store.cohort_table import Row
 from wsi_features.tables.cells import is_blank, some, title_key
@@ -120,7 +120,7 @@ def _cores_in_file(
 ) -> Iterator[tuple[Row, str | UnitError]]:
     """Tell the cores of the rows that have one slide and one file of shapes."""
     drawing = Drawing({}, None, None)
-    if file and Path(file).suffix.lower() in SUFFIXES:
+    if file and Path(file).suffix.lower() in DRAWING_SUFFIXES:
         try:
             with parsing(UnitError, "", ""):
                 drawing = read_drawing(Path(file))

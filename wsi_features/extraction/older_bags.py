@@ -10,7 +10,7 @@ from wsi_features.base.errors import UnitError
 from wsi_features.slides.bags.dialects import Bag
 from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers import open_slide
-from wsi_features.slides.tissue.drawings import SUFFIXES as DRAWING_SUFFIXES
+from wsi_features.slides.readers.storage.names import DRAWING_SUFFIXES
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store import migration
 from wsi_features.store.feature_files import Header

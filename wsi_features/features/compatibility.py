@@ -15,7 +15,7 @@ from wsi_features.features.samples import sample_of
 from wsi_features.store.files import read_json
 from wsi_features.store.recipe import Recipe
 
-Record = Mapping[str, Any]
+FeatureRecord = Mapping[str, Any]
 _SCALE_TOLERANCE = 1.25  # scanners of one magnification differ by less, and the next magnification by 2
 
 
@@ -50,7 +50,7 @@ def is_public(named: str) -> bool:
 
 
 def match_features(
-    records: Sequence[Record], sets: Sequence[FeatureSet], warn: Callable[[str], None], whose: str = "model"
+    records: Sequence[FeatureRecord], sets: Sequence[FeatureSet], warn: Callable[[str], None], whose: str = "model"
 ) -> dict[str, FeatureSet]:
     """For each recorded encoder, find the set of features that was made in the same way."""
     by_name = {record["encoder"]: record for record in records}
@@ -92,7 +92,7 @@ def last_name(label: str) -> str:
     return canonical_name(label.rpartition("/")[2].removeprefix("features_"))
 
 
-def differences(record: Record, features: FeatureSet) -> tuple[list[str], list[str]]:
+def differences(record: FeatureRecord, features: FeatureSet) -> tuple[list[str], list[str]]:
     """List the differences that matter, and those that do not. All that both sides state is compared."""
     if "recipe" in record and features.is_ours:
         changes, slight = features.recipe.compared_with(Recipe.from_json(record["recipe"], "the model"))
@@ -110,7 +110,7 @@ def differences(record: Record, features: FeatureSet) -> tuple[list[str], list[s
     return [*changes, *_scale_changes(record, features)], []
 
 
-def unstated(record: Record, features: FeatureSet) -> str:
+def unstated(record: FeatureRecord, features: FeatureSet) -> str:
     """Name what cannot be compared, since one side does not state it. The text is empty if nothing is lacking."""
     lacking = []
     if "encoder" not in _stated(record) or "encoder" not in _stated_by(features, record["width"]):
@@ -121,7 +121,7 @@ def unstated(record: Record, features: FeatureSet) -> str:
     return " and ".join(lacking)
 
 
-def _has_our_grid(record: Record) -> bool:
+def _has_our_grid(record: FeatureRecord) -> bool:
     return "recipe" in record and bool(record["recipe"]["patches"].get("grid"))
 
 
@@ -130,7 +130,7 @@ def _stated_by(features: FeatureSet, width: int) -> dict[str, str]:
     return _stated({"encoder": features.label, "width": width, "stated": stated})
 
 
-def _stated(record: Record) -> dict[str, str]:
+def _stated(record: FeatureRecord) -> dict[str, str]:
     """Read the encoder and the pooling, as far as the recipe, the files or TRIDENT's name of the folder tell them."""
     folder = record["encoder"].rpartition("/")[2]
     encoder, pooling = record.get("stated") or (UNKNOWN, UNKNOWN)
@@ -158,7 +158,7 @@ def _sides(features: FeatureSet) -> dict[str, float]:
     return {name: file.field_of_view for name, file in features.whole.files().items() if file.field_of_view}
 
 
-def _recorded_sides(record: Record) -> Sequence[float]:
+def _recorded_sides(record: FeatureRecord) -> Sequence[float]:
     if "patch_microns" in record:
         return record["patch_microns"]
     grid = record["recipe"]["patches"].get("grid") if "recipe" in record else record.get("grid")
@@ -167,7 +167,7 @@ def _recorded_sides(record: Record) -> Sequence[float]:
     return []
 
 
-def _scale_changes(record: Record, features: FeatureSet) -> Iterator[str]:
+def _scale_changes(record: FeatureRecord, features: FeatureSet) -> Iterator[str]:
     trained = _recorded_sides(record)
     if not trained:
         return

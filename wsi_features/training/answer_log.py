@@ -138,11 +138,11 @@ class AnswerLog:
                 if row["fitted"]:
                     row |= {title: None for title in _OUTCOME if title in row}
                 if is_older(answer):
-                    row |= rules.get(_name(row), {})
+                    row |= rules.get(name_of(row), {})
                 rows.append(row)
-        names = dict.fromkeys([*order, *map(_name, rows)])
+        names = dict.fromkeys([*order, *map(name_of, rows)])
         places = {name: place for place, name in enumerate(names)}
-        return sorted(rows, key=lambda row: places[_name(row)])
+        return sorted(rows, key=lambda row: places[name_of(row)])
 
     def _calling_rules(self) -> dict[Name, Row]:
         """Collect each model's threshold or priors. They hold for all cases, and an earlier release left them out."""
@@ -151,7 +151,9 @@ class AnswerLog:
             if is_older(answer):
                 continue
             for row in answer.rows:
-                rules[_name(row)] = {title: row[title] for title in row if title in _RULE or title.startswith("prior_")}
+                rules[name_of(row)] = {
+                    title: row[title] for title in row if title in _RULE or title.startswith("prior_")
+                }
         return rules
 
     def save(self) -> None:
@@ -182,10 +184,6 @@ class AnswerLog:
 def _key(name: str, slide_ids: Collection[str]) -> str:
     """A patient is the same in any letter case, and as 17 or 017. A slide's name counts as it is written."""
     return name if name in slide_ids else value_key(name)
-
-
-def _name(row: Row) -> Name:
-    return row["encoder"], row["model"]
 
 
 def is_older(answer: CaseAnswer) -> bool:
@@ -220,13 +218,13 @@ def _carry_over(before: CaseAnswer, now: CaseAnswer, applied: Collection[Name], 
         or title.startswith(("site:", "covariate:", "subgroup:", "describe:"))
     ]
     case_cells = {title: first[title] for title in case_titles}
-    now.rows += [row | case_cells for row in before.rows if _name(row) not in applied]
+    now.rows += [row | case_cells for row in before.rows if name_of(row) not in applied]
 
 
 def _stored_answers(path: Path, trained: Trained, weights: Mapping[str, str]) -> dict[str, Any]:
     """Read answers.json, or what takes its place in a folder that has none."""
     if not path.exists():
-        stamps = {", ".join(name_of(model)): model.record["stamp"] for model in trained.models}
+        stamps = {", ".join(name_of(model.record)): model.record["stamp"] for model in trained.models}
         return migration.upgraded_answers(path.parent, stamps, weights, has_classes=bool(trained.target.classes))
     stored: dict[str, Any] = read_json(path)
     if stored["format_version"] > _FORMAT_VERSION:

@@ -1,6 +1,7 @@
 """Which of a file's models gives the answer, and how a model is known again."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from wsi_features.store.identity import digest
 from wsi_features.store.vector_files import arrays_checksum
@@ -11,8 +12,9 @@ from wsi_features.training.trained import NO_ENCODER, OF_PATIENTS, Trained, Trai
 Name = tuple[str, str]  # an encoder and a model
 
 
-def name_of(model: TrainedModel) -> Name:
-    return model.record["encoder"], model.record["model"]
+def name_of(record: Mapping[str, Any]) -> Name:
+    """Return the name of the model that a record describes, or that gave a row of predictions."""
+    return record["encoder"], record["model"]
 
 
 def in_answering_order(models: Sequence[TrainedModel], asked: Sequence[str] = ()) -> list[TrainedModel]:
@@ -22,7 +24,7 @@ def in_answering_order(models: Sequence[TrainedModel], asked: Sequence[str] = ()
     """
 
     def rank(model: TrainedModel) -> tuple[int, bool, bool]:
-        encoder, name = name_of(model)
+        encoder, name = name_of(model.record)
         place = asked.index(name) if name in asked else len(asked)
         return place, encoder == NO_ENCODER, "+" in name
 
@@ -32,7 +34,8 @@ def in_answering_order(models: Sequence[TrainedModel], asked: Sequence[str] = ()
 def shown_models(trained: Trained) -> set[Name]:
     """Choose for each encoder the model whose patches' values lie where the exports look: attention if there is one."""
     chosen: dict[str, str] = {}
-    for encoder, model in map(name_of, trained.models):
+    for trained_model in trained.models:
+        encoder, model = name_of(trained_model.record)
         if encoder == NO_ENCODER or "+" in model:
             continue
         earlier = chosen.setdefault(encoder, model)
@@ -50,5 +53,5 @@ def weights_digests(trained: Trained) -> dict[str, str]:
         for fold in model.folds:
             weights = {name: fold[name] for name in sorted(fold) if name not in left_out}
             checksums.append(arrays_checksum(weights))
-        digests[", ".join(name_of(model))] = digest(checksums)
+        digests[", ".join(name_of(model.record))] = digest(checksums)
     return digests

@@ -1,18 +1,17 @@
 """The clinical columns that a model takes beside the image."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import RunError, Warn
 from wsi_features.base.options.training import Question
 from wsi_features.tables.cells import value_key
 from wsi_features.training.cases import Candidates
 from wsi_features.training.outcomes import outcome_columns, read_labels
 from wsi_features.training.targets import Target
 
-Warn = Callable[[str], None]
 _MOST_CLASSES = 30
 _FEWEST_FOR_A_COPY = 10  # patients; among fewer, two columns may well agree by chance
 _CORRELATION_OF_A_COPY = 0.995  # months that were rounded from days reach it

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,8 @@ from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.store.identity import digest
 from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.predictions import ModelPredictions
-from wsi_features.training.trained import Trained
+from wsi_features.training.trained import Record, Trained
 
-Record = dict[str, Any]
 _NO_QUICK_RULE = {"why_not": "it is the mean of several encoders, and was not tested on samples"}
 
 

@@ -7,14 +7,14 @@ from typing import Any
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.training import Design, Selection
 from wsi_features.features.cohort import Cohort
+from wsi_features.training.answering import name_of
 from wsi_features.training.described import column_in, subgroup_title
 from wsi_features.training.ensembles import named_features
 from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.ensemble import MEAN_OF
-from wsi_features.training.trained import NO_ENCODER, read_trained
+from wsi_features.training.trained import NO_ENCODER, Record, read_trained
 
-Record = dict[str, Any]  # what training.json says of one model on one set of features
 OVERWRITE = "Give --to a new folder, or replace it with --overwrite."
 _OF_THE_STUDY = {"positive": "positive class", "is_ordered": "order of classes", "per_slide": "bags"}
 
@@ -92,12 +92,12 @@ def why_another_study(folder: ModelFolder, training: Mapping[str, Any]) -> str |
             changed.append(words)
     if changed:
         return f"{folder.root} holds another training, which differs in its {', '.join(changed)}."
-    planned = {key_of(record): record for record in training["arms"]}
+    planned = {name_of(record): record for record in training["arms"]}
     for old in _finished(folder, stored["arms"]):
         holds = f"{folder.root} holds {old['encoder']}, {old['model']}"
-        if key_of(old) not in planned:
+        if name_of(old) not in planned:
             return f"{holds}, which this training would drop."
-        new = planned[key_of(old)]
+        new = planned[name_of(old)]
         if old.get("sample") != new.get("sample"):
             return f"{holds}, which was trained on {_bags_of(old)}. These features are {_bags_of(new)}."
         differences = _differences(old, new)
@@ -119,10 +119,6 @@ def without_ranges(covariates: Iterable[Mapping[str, Any]]) -> list[Record]:
     return [{"column": covariate["column"], "classes": covariate["classes"]} for covariate in covariates]
 
 
-def key_of(record: Mapping[str, Any]) -> tuple[str, str]:
-    return record["encoder"], record["model"]
-
-
 def _with_earlier(earlier: Collection[str], asked: Sequence[str], cohort: Cohort) -> list[str]:
     """Join the columns that the folder has results by with those that are asked for now, each once."""
     columns = [column_in(name, cohort.table) for name in earlier]
@@ -140,12 +136,12 @@ def _finished(folder: ModelFolder, records: Sequence[Record]) -> list[Record]:
     """List the models that are in the model's file, or have all their folds."""
     saved = set()
     with suppress(RunError):
-        saved = {key_of(model.record) for model in read_trained(folder.root / MODEL_FILE).models}
-    return [record for record in records if key_of(record) in saved or _has_all_folds(folder, record)]
+        saved = {name_of(model.record) for model in read_trained(folder.root / MODEL_FILE).models}
+    return [record for record in records if name_of(record) in saved or _has_all_folds(folder, record)]
 
 
 def _has_all_folds(folder: ModelFolder, record: Record) -> bool:
-    encoder, model = key_of(record)
+    encoder, model = name_of(record)
     return all(folder.fold(encoder, model, number).exists() for number in range(record["fold_count"]))
 
 

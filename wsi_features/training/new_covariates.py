@@ -1,11 +1,11 @@
 """A new cohort's covariates, checked against those that the model was trained on."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import RunError, Warn
 from wsi_features.tables.cells import is_blank, is_missing, readings, some
 from wsi_features.tables.labels import BOUND
 from wsi_features.training.cases import Candidates
@@ -13,7 +13,6 @@ from wsi_features.training.covariates import as_columns, class_numbers, read_cov
 from wsi_features.training.outcomes import read_labels
 
 Covariate = Mapping[str, Any]
-Warn = Callable[[str], None]
 _MOST_ODD = 0.2  # of the patients; more are no slips, but another unit or spelling
 _FEWEST_FOR_A_MEDIAN = 5
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.base.errors import RunError
+from wsi_features.base.errors import RunError, Warn
 from wsi_features.base.options.training import Question
 from wsi_features.engine.events import LeftOut
 from wsi_features.tables.cells import folded, is_blank, is_missing, same_value
@@ -19,7 +19,6 @@ from wsi_features.training.cases import Candidates
 from wsi_features.training.meanings import events_of, finding_of
 from wsi_features.training.targets import Target
 
-Warn = Callable[[str], None]
 _MOST_NUMBERED_CLASSES = 10
 _LISTED_VALUES = 10
 _DAYS_IN_A_MONTH = 365.25 / 12

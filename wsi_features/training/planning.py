@@ -10,7 +10,7 @@ from wsi_features.features.compatibility import record_of
 from wsi_features.store.identity import digest
 from wsi_features.training.bags import FeatureBags, slide_vectors
 from wsi_features.training.ensembles import ensemble_records
-from wsi_features.training.extending import Record, without_ranges
+from wsi_features.training.extending import without_ranges
 from wsi_features.training.fitted import fitted_outlines
 from wsi_features.training.folds import is_fitted_to
 from wsi_features.training.model_folder import FORMAT_VERSION
@@ -18,7 +18,7 @@ from wsi_features.training.models import model_called
 from wsi_features.training.models.clinical import Clinical, WithClinical
 from wsi_features.training.models.protocol import ModelInputs
 from wsi_features.training.study import Study
-from wsi_features.training.trained import NO_ENCODER
+from wsi_features.training.trained import NO_ENCODER, Record
 
 
 class PlannedModel(NamedTuple):

@@ -139,7 +139,7 @@ class Prediction:
         outputs = self._outputs(planned, saves=saves)
         results = []
         for model in ordered:
-            encoder, name = name_of(model)
+            encoder, name = name_of(model.record)
             results.append(self._result(model, outputs[encoder][name], bags_by_encoder.get(encoder), distances[model]))
         _warn_of_unlike(results, study.cases, self._emit)
         link_members(results)
@@ -150,7 +150,7 @@ class Prediction:
         count = len(self.study.cases)
         outputs: dict[str, dict[str, np.ndarray]] = {}
         for model, inputs in planned.items():
-            encoder, name = name_of(model)
+            encoder, name = name_of(model.record)
             of_encoder = outputs.setdefault(encoder, {})
             parts = outputs.get(NO_ENCODER, {}) | of_encoder
             members = [outputs[member][name] for member in model.record.get(MEAN_OF, ())]

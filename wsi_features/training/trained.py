@@ -20,6 +20,7 @@ from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.models.protocol import State
 from wsi_features.training.targets import Target
 
+Record = dict[str, Any]  # what training.json says of one model on one set of features
 NO_ENCODER = "none"  # of a model that looks at no image
 OF_PATIENTS = ("tested", "held_out", "sampled")  # a fold's outputs for its own patients
 _ABOUT = (

@@ -20,6 +20,7 @@ from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.features.maps.patch_map import PatchMap
 from wsi_features.store.files import update_json
 from wsi_features.training.announcing import announce
+from wsi_features.training.answering import name_of
 from wsi_features.training.area_columns import map_of_column
 from wsi_features.training.bags import FeatureBags, SlideMoments, duplicates, one_core_each, read_through
 from wsi_features.training.cases import Cases
@@ -28,9 +29,7 @@ from wsi_features.training.ensembles import link_members, named_features
 from wsi_features.training.extending import (
     OVERWRITE,
     AnotherStudy,
-    Record,
     current_models,
-    key_of,
     why_another_study,
 )
 from wsi_features.training.folds import NOT_TESTED, Folds
@@ -47,7 +46,7 @@ from wsi_features.training.referral import Referrer, require_two_classes
 from wsi_features.training.resolving import NO_FEATURES, Resolver
 from wsi_features.training.sample_testing import rule_from_folds
 from wsi_features.training.study import Study
-from wsi_features.training.trained import read_folds
+from wsi_features.training.trained import Record, read_folds
 
 
 class _ModelFolds(NamedTuple):
@@ -205,7 +204,7 @@ class Training:
     def write_model(self, plan: Plan, tested: Mapping[tuple[str, str], Record]) -> None:
         """Write the model's file, with how each model was `tested`, and the maps that chose or measured its patches."""
         folder = plan.study.folder
-        records = [record | {"tested": tested.get(key_of(record))} for record in plan.training["arms"]]
+        records = [record | {"tested": tested.get(name_of(record))} for record in plan.training["arms"]]
         for record, referral in zip(records, self._referrals.pop(plan, []), strict=False):
             record["referral"] = referral
         trained = read_folds(folder, records)
@@ -262,7 +261,7 @@ def _checkpoints(folder: ModelFolder, records: Sequence[Record]) -> set[Path]:
     paths = set()
     for record in records:
         for number in range(record["fold_count"]):
-            paths.add(folder.fold(*key_of(record), number))
+            paths.add(folder.fold(*name_of(record), number))
         if model_called(record["model"]).uses_patches:
             paths.update(folder.attention(record["encoder"], "any").parent.glob("**/*.h5"))
     return paths

@@ -31,7 +31,7 @@ def why_every_patch(trained: Trained) -> str | None:
     if trained.maps or trained.about.get("inside") or trained.about.get("outside"):
         return "the model chooses or measures regions, which a sample does not show"
     models = [model for model in trained.models if model.record["encoder"] != NO_ENCODER]
-    rules = {", ".join(name_of(model)): migration.quick_rule(model.record) for model in models}
+    rules = {", ".join(name_of(model.record)): migration.quick_rule(model.record) for model in models}
     lacking = [name for name, rule in rules.items() if "why_not" in rule]
     if not lacking:
         return None

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from wsi_features.api.paths import StrPath
 from wsi_features.api.prediction import quick
 from wsi_features.api.prediction.planning import PredictionPlan
 from wsi_features.api.prediction.saving import keep_answers, write_left_out
@@ -16,7 +17,6 @@ from wsi_features.api.progress import ProgressLog
 from wsi_features.api.results import (
     Findings,
     Results,
-    StrPath,
     WarningRecorder,
     conclude,
     results_of,
@@ -101,7 +101,7 @@ def why_prediction_outdated(model: Path, inputs: Sequence[str], to: Path, option
 def _prediction_stamp(study: Study, trained: Trained, options: Mapping[str, Any]) -> dict[str, str]:
     asked = asdict(study.question) | {name: options[name] for name in ("quick", "mpp") if options.get(name)}
     if is_ensemble_asked_for(trained):
-        asked["answer"] = name_of(trained.models[0])
+        asked["answer"] = name_of(trained.models[0].record)
     horizon = horizon_to_predict(trained, build(Selection, options).horizon)
     if horizon:
         asked["horizon"] = horizon
@@ -171,7 +171,7 @@ def _require_whole_patients(log: AnswerLog, prediction: Prediction) -> None:
 
 def _answers_table(log: AnswerLog, all_trained: Trained, horizon: float | None) -> pd.DataFrame:
     """Make predictions.csv's table from the answers of this run and of the earlier ones."""
-    names = [name_of(model) for model in all_trained.models]
+    names = [name_of(model.record) for model in all_trained.models]
     names.sort(key=lambda name: "+" in name[1])  # models with covariates go last
     table = with_split_subgroups(pd.DataFrame(log.rows(names)))
     table = without_idle_sites(table)

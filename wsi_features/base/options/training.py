@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import option
+from wsi_features.base.options.evaluating import DESCRIBE_HELP, SITE_HELP, SUBGROUP_HELP
 from wsi_features.base.options.extracting import Machine
 
 # Those of extract's options that predict takes too. The model's recipe decides the rest.
@@ -66,11 +67,9 @@ class Selection(Machine):
     """Which features are used, and which groups of patients are looked at."""
 
     encoder: tuple[str, ...] = option((), "whose features (default: all); A+B adds the mean of their models", "NAME")
-    site: tuple[str, ...] = option((), "a column to check as a site is", "COLUMN")
-    subgroup: tuple[str, ...] = option(
-        (), "also give the result for each value of a column, or each side of a condition such as 'age>=65'", "COLUMN"
-    )
-    describe: tuple[str, ...] = option((), "a further column for table1.csv", "COLUMN")
+    site: tuple[str, ...] = option((), SITE_HELP, "COLUMN")
+    subgroup: tuple[str, ...] = option((), SUBGROUP_HELP, "COLUMN")
+    describe: tuple[str, ...] = option((), DESCRIBE_HELP, "COLUMN")
     horizon: float | None = option(None, "for survival: also give and judge the probability of the event by then", "T")
     pool: tuple[str, ...] = option((), "use slides of unlike kinds together, such as this column's stains", "COLUMN")
 

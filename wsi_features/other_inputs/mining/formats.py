@@ -15,7 +15,7 @@ from wsi_features.tables.records import read_records
 
 COLUMNS = ("query", "image", "image_filename")
 _DOCUMENT_COLUMNS = ("image", "image_filename")
-Record = dict[str, Any]
+CorpusRow = dict[str, Any]
 _ROWS_AT_ONCE = 64
 _ACCEPTED = "Give a .jsonl or .parquet file, a folder of Parquet files, or a folder made by save_to_disk."
 
@@ -27,13 +27,13 @@ class Dataset(Protocol):
     def columns_of(self, path: Path) -> list[str]:
         """List the columns of another dataset in this format."""
 
-    def rows(self) -> Iterator[Record]:
+    def rows(self) -> Iterator[CorpusRow]:
         """Yield the rows, each with at least the three COLUMNS."""
 
     def save_documents(self, path: Path, rows: Sequence[int]) -> None:
         """Save the image and image_filename of these rows, which ascend."""
 
-    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
+    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[CorpusRow]) -> None:
         """Save these rows without their images, each joined with its record."""
 
 
@@ -73,14 +73,14 @@ class _JsonLines:
             _require_columns(where, [*record, "query"])  # a row may lack its query
             self._records.append(record)
 
-    def rows(self) -> Iterator[Record]:
+    def rows(self) -> Iterator[CorpusRow]:
         return ({"query": None} | record for record in self._records)
 
     def save_documents(self, path: Path, rows: Sequence[int]) -> None:
         records = ({name: self._records[row][name] for name in _DOCUMENT_COLUMNS} for row in rows)
         write_lines(path, (_anchored(record, self.base) for record in records))
 
-    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
+    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[CorpusRow]) -> None:
         kept = (_without_image(self._records[row]) for row in rows)
         write_lines(path, (old | new for old, new in zip(kept, mined, strict=True)))
 
@@ -98,17 +98,17 @@ class _Arrow:
     def _batches(self, columns: Sequence[str]) -> Iterator[Any]:
         raise NotImplementedError
 
-    def _write(self, path: Path, schema: Any, records: Iterator[Record]) -> None:
+    def _write(self, path: Path, schema: Any, records: Iterator[CorpusRow]) -> None:
         raise NotImplementedError
 
-    def rows(self) -> Iterator[Record]:
+    def rows(self) -> Iterator[CorpusRow]:
         return self._records(COLUMNS)
 
     def save_documents(self, path: Path, rows: Sequence[int]) -> None:
         records = (_anchored(record, self.base) for record in self._chosen(_DOCUMENT_COLUMNS, rows))
         self._write(path, self._schema_of(_DOCUMENT_COLUMNS, []), records)
 
-    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[Record]) -> None:
+    def save_mined(self, path: Path, rows: Sequence[int], mined: Iterable[CorpusRow]) -> None:
         arrow = self._arrow
         records = iter(mined)
         first = next(records)
@@ -120,11 +120,11 @@ class _Arrow:
         joined = (old | new for old, new in zip(self._chosen(columns, rows), chain([first], records), strict=True))
         self._write(path, self._schema_of(columns, added), joined)
 
-    def _records(self, columns: Sequence[str]) -> Iterator[Record]:
+    def _records(self, columns: Sequence[str]) -> Iterator[CorpusRow]:
         for batch in self._batches(columns):
             yield from batch.to_pylist()
 
-    def _chosen(self, columns: Sequence[str], rows: Sequence[int]) -> Iterator[Record]:
+    def _chosen(self, columns: Sequence[str], rows: Sequence[int]) -> Iterator[CorpusRow]:
         wanted = set(rows)
         return (record for number, record in enumerate(self._records(columns)) if number in wanted)
 
@@ -134,7 +134,7 @@ class _Arrow:
         fields = [self._schema.field(name) for name in columns]
         return self._arrow.schema([*fields, *added], metadata)
 
-    def _fill(self, writer: Any, schema: Any, records: Iterator[Record]) -> None:
+    def _fill(self, writer: Any, schema: Any, records: Iterator[CorpusRow]) -> None:
         batch_size = _ROWS_AT_ONCE if "image" in schema.names else _ROWS_AT_ONCE**2
         with writer:
             while batch := list(islice(records, batch_size)):
@@ -162,7 +162,7 @@ class _Parquet(_Arrow):
     def columns_of(self, path: Path) -> list[str]:
         return self._parquet.read_schema(path).names
 
-    def _write(self, path: Path, schema: Any, records: Iterator[Record]) -> None:
+    def _write(self, path: Path, schema: Any, records: Iterator[CorpusRow]) -> None:
         def write(file: BinaryIO) -> None:
             self._fill(self._parquet.ParquetWriter(file, schema), schema, records)
 
@@ -188,7 +188,7 @@ class _OnDisk(_Arrow):
     def columns_of(self, path: Path) -> list[str]:
         return self._datasets.load_from_disk(str(path.absolute())).column_names
 
-    def _write(self, path: Path, schema: Any, records: Iterator[Record]) -> None:
+    def _write(self, path: Path, schema: Any, records: Iterator[CorpusRow]) -> None:
         stream = str(path.absolute().with_suffix(".arrow"))
         with storing(path):
             self._fill(self._arrow.ipc.new_stream(stream, schema), schema, records)
@@ -208,11 +208,11 @@ def _require_columns(where: str, names: Sequence[str]) -> None:
         raise RunError(f"{where} has no {missing[0]}.", "Each row needs query, image and image_filename.")
 
 
-def _without_image(record: Record) -> Record:
+def _without_image(record: CorpusRow) -> CorpusRow:
     return {name: value for name, value in record.items() if name != "image"}
 
 
-def _anchored(record: Record, base: Path) -> Record:
+def _anchored(record: CorpusRow, base: Path) -> CorpusRow:
     """Give a record a path to its image that holds from the output folder too."""
     image = record["image"]
     if isinstance(image, str):

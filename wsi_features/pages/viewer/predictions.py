@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from wsi_features.store import migration
 from wsi_features.store.files import read_json
+from wsi_features.training.referral import REFER
 
 
 class ShownPrediction(NamedTuple):
@@ -64,7 +65,7 @@ def _prediction(folder: str, title: str, row: Mapping[str, str], positive: str |
     shares = {name.removeprefix("p_"): float(cell) for name, cell in row.items() if name.startswith("p_") and cell}
     if "event" in row:  # p_event is no class
         shares = {}
-    is_referred = bool(row.get("max_error")) and row.get("call") == "refer"
+    is_referred = bool(row.get("max_error")) and row.get("call") == REFER
     error = None
     is_wrong = bool(shares and label and label != call and not is_referred)
     if is_referred:

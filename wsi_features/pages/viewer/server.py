@@ -30,6 +30,7 @@ from wsi_features.pages.viewer.layers import SlideLayers
 from wsi_features.pages.viewer.shown import Shown
 from wsi_features.pages.viewer.tiles import TILE, Pyramid
 from wsi_features.slides.limits import MAX_READ_SIZE
+from wsi_features.training.trained import NO_ENCODER
 
 _HOSTS = ("127.0.0.1", "localhost", "::1")  # on any port, since a tunnel may change it
 _NEIGHBOURS = 18
@@ -123,7 +124,7 @@ class Viewer:
         predictions = self._shown.predictions.get(slide_id, [])
         errors = {prediction.title: prediction.error for prediction in predictions if prediction.error is not None}
         # A model of the covariates alone never saw the slide, so it cannot have missed anything on it.
-        is_missed = any(prediction.is_wrong for prediction in predictions if prediction.model[0] != "none")
+        is_missed = any(prediction.is_wrong for prediction in predictions if prediction.model[0] != NO_ENCODER)
         return {"id": slide_id, "columns": self._shown.cells(slide_id), "errors": errors, "is_missed": is_missed}
 
     def _states(self) -> dict[str, str]:

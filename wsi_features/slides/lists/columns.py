@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from wsi_features.base.errors import RunError, without_secrets
-from wsi_features.slides.readers.storage.names import suffix_of
+from wsi_features.slides.readers.storage.names import DRAWING_SUFFIXES, suffix_of
 from wsi_features.tables.cells import is_blank, title_key, unwrapped
 from wsi_features.tables.reading import PREAMBLE_ROWS, Row, Source, padded, read_table
 
@@ -23,7 +23,6 @@ _OTHERS = {
 }
 # Such a column may as well hold labels, so it counts only if it names files, and it stays among the labels.
 _ANNOTATIONS = re.compile(r"annotations?(path|file)?|labelimage")
-DRAWING_SUFFIXES = (".geojson", ".json", ".xml", ".annotations")
 ANNOTATION_SUFFIXES = (*DRAWING_SUFFIXES, ".png", ".tif", ".tiff")
 CORE_TITLE = re.compile(r"(tma|array)?(core|spot)(id|name|label|position|pos|location|no|number)?")  # also a label
 _NAMING = [*_IDS, *_PATHS, *_LAST_RESORT_IDS]

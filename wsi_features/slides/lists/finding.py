@@ -15,10 +15,10 @@ from wsi_features.base.errors import RemoteError, RunError, UnitError
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.remote.address import REQUESTS_AT_ONCE, Access, Address, Location, request_threads
 from wsi_features.base.remote.stores import Unreachable
-from wsi_features.slides.lists.columns import DRAWING_SUFFIXES
 from wsi_features.slides.readers.storage import dicom
 from wsi_features.slides.readers.storage.files import companion_folder, is_present, slide_fingerprint
 from wsi_features.slides.readers.storage.names import (
+    DRAWING_SUFFIXES,
     PICTURE_SUFFIXES,
     base_name,
     caseless,

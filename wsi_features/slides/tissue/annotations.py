@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import shapely
 
-from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, Warn, parsing
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.drawings import SUFFIXES, Warn, read_drawing
+from wsi_features.slides.readers.storage.names import DRAWING_SUFFIXES
+from wsi_features.slides.tissue.drawings import read_drawing
 from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture
 from wsi_features.slides.tissue.regions import PolygonRegion, Region, joined
 from wsi_features.slides.tissue.unread import require_readable_suffix
@@ -49,7 +50,7 @@ def class_key(name: str) -> str:
 def read_annotations(path: Path, info: SlideInfo, warn: Warn, core: str | None = None) -> Annotations:
     """Read drawn shapes or a label image. `core` names the row's core, if the slide is a microarray."""
     with _reading(path):
-        if path.suffix.lower() in SUFFIXES:
+        if path.suffix.lower() in DRAWING_SUFFIXES:
             return _from_drawing(path, info, warn, core)
         return _from_label_image(path, info)
 
@@ -85,7 +86,7 @@ def _from_label_image(path: Path, info: SlideInfo) -> Annotations:
 
 def classes_in(path: Path) -> list[str]:
     with _reading(path):
-        if path.suffix.lower() in SUFFIXES:
+        if path.suffix.lower() in DRAWING_SUFFIXES:
             return [name for name, polygons in read_drawing(path).polygons.items() if polygons]
         _, values = _read_labels(path)
         return list(values)

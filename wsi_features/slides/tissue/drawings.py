@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +12,12 @@ import numpy as np
 import shapely
 
 from wsi_features.base import liveness
-from wsi_features.base.errors import UnitError
+from wsi_features.base.errors import UnitError, Warn
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.regions import joined, polygons_of, within
 from wsi_features.slides.tissue.unread import unread_json, unread_xml
 from wsi_features.store.migration import are_unsealed_contours
 
-SUFFIXES = (".geojson", ".json", ".xml", ".annotations")
 UNCLASSIFIED = "Unclassified"
 _QUPATH_KEYS = {"objectType", "object_type", "classification", "isLocked"}
 _CAMELYON_GROUPS = {"_0": "Tumor", "_1": "Tumor", "_2": "Exclusion", "None": UNCLASSIFIED}
@@ -33,8 +32,6 @@ _CORES = ("tmacore", "tma_core", "tmacoreobject")
 _PARENTS = (*_CORES, "root", "pathrootobject")
 _GEOMETRIES = ("point", "multipoint", "linestring", "multilinestring", "linearring", "polygon", "multipolygon")
 _CLEARLY_LESS = 0.9
-
-Warn = Callable[[str], None]
 
 
 class Core(NamedTuple):

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, Warn, parsing
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.drawings import SUFFIXES, UNCLASSIFIED, Warn, read_drawing
+from wsi_features.slides.readers.storage.names import DRAWING_SUFFIXES
+from wsi_features.slides.tissue.drawings import UNCLASSIFIED, read_drawing
 from wsi_features.slides.tissue.pictures import extent_of, is_jpeg, laid_on, read_picture
 from wsi_features.slides.tissue.regions import PolygonRegion, Region, joined
 from wsi_features.slides.tissue.unread import require_readable_suffix
@@ -18,7 +19,7 @@ _MOST_LABELS = 16  # more values than these are soft edges
 
 def read_mask(path: Path, info: SlideInfo, warn: Warn = lambda _: None) -> Region:
     with parsing(UnitError, f"Cannot read the mask {path}", _MASK_KINDS):
-        if path.suffix.lower() in SUFFIXES:
+        if path.suffix.lower() in DRAWING_SUFFIXES:
             return _drawn_mask(path, info, warn)
         return _painted_mask(path, info, warn)
 

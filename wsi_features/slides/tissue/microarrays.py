@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from wsi_features.base.errors import UnitError, parsing
+from wsi_features.base.errors import UnitError, Warn, parsing
 from wsi_features.slides.readers.base import SlideInfo
-from wsi_features.slides.tissue.drawings import Warn, read_drawing
+from wsi_features.slides.tissue.drawings import read_drawing
 from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
 from wsi_features.slides.tissue.search import Tissue
 

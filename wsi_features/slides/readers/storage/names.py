@@ -14,6 +14,7 @@ SLIDE_SUFFIXES = (
     *(".scn", ".bif", ".czi", ".dcm", ".vms", ".vmu", ".svslide", ".avs", *PICTURE_SUFFIXES),
     *(".isyntax", ".i2syntax", ".vsi", ".ome.zarr", ".zarr"),
 )
+DRAWING_SUFFIXES = (".geojson", ".json", ".xml", ".annotations")
 _FEATURE_SUFFIXES = (".h5", ".pt")  # other tools' lists name the feature files
 
 

@@ -1,0 +1,5 @@
+"""How a Python program may give a path."""
+
+import os
+
+StrPath = str | os.PathLike[str]
