@@ -16,7 +16,8 @@ from wsi_features.cli.main import main
 from wsi_features.store.claims import Claims
 from wsi_features.tables.disclosure import disclosure
 from wsi_features.tables.slides import SlideTable
-from wsi_features.tools.forget.withdrawal import Names, Withdrawal
+from wsi_features.tools.forget.names import Names
+from wsi_features.tools.forget.withdrawal import Withdrawal
 
 SLIDES = {"anna_1": "P-anna", "anna_2": "P-anna", "5": "7", "55": "77", "bob_1": "P-bob", "bob_1_b": "P-bob-2"}
 LINEAR = ["--label=label", "--model=linear", "--folds=2"]

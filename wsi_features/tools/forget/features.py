@@ -22,7 +22,9 @@ from wsi_features.store.feature_files import is_another_tools_pt, read_header
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import VectorFolder
 from wsi_features.store.vector_files import read_table, write_table
-from wsi_features.tools.forget.withdrawal import NOT_OURS, Names, Withdrawal, read_rows, remove_rows
+from wsi_features.tools.forget.names import Names
+from wsi_features.tools.forget.tables import read_rows, remove_rows
+from wsi_features.tools.forget.withdrawal import NOT_OURS, Withdrawal
 
 
 def forget_features(cohort: Cohort, slides: Collection[str], names: Names, withdrawal: Withdrawal) -> None:

@@ -12,7 +12,9 @@ from wsi_features.store.files import read_json, write_json
 from wsi_features.store.sealed_arrays import read_sealed, write_sealed
 from wsi_features.tools.export.names import file_names
 from wsi_features.tools.forget.features import forget_in_table
-from wsi_features.tools.forget.withdrawal import Names, Withdrawal, ids_in, read_rows, remove_rows
+from wsi_features.tools.forget.names import Names
+from wsi_features.tools.forget.tables import ids_in, read_rows, remove_rows
+from wsi_features.tools.forget.withdrawal import Withdrawal
 from wsi_features.training.model_folder import MODEL_FILE, WITHDRAWN, ModelFolder
 
 MARKS = ("training.json", "prediction.json", "evaluation.json", "export.json")

@@ -18,7 +18,8 @@ from wsi_features.store.gone import is_gone
 from wsi_features.tables.cells import folded
 from wsi_features.tools.forget import results, traces
 from wsi_features.tools.forget.features import forget_features
-from wsi_features.tools.forget.withdrawal import Names, Withdrawal
+from wsi_features.tools.forget.names import Names
+from wsi_features.tools.forget.withdrawal import Withdrawal
 
 _ELSEWHERE = "It was made from this folder, and has them. Run forget on it too, or remove it."
 _SAME_SCAN = "It is another row's picture of the same scan, and may show their tissue. You can delete it."

@@ -12,7 +12,9 @@ from wsi_features.store import report_flags
 from wsi_features.store.files import publish, read_json, write_json
 from wsi_features.store.folder import OutputFolder
 from wsi_features.tables.decoding import decoded
-from wsi_features.tools.forget.withdrawal import Names, Withdrawal, read_rows
+from wsi_features.tools.forget.names import Names
+from wsi_features.tools.forget.tables import read_rows
+from wsi_features.tools.forget.withdrawal import Withdrawal
 
 _UNFINISHED = re.compile(r"\.([0-9a-f]{16}|study\.toml\.\d+)\.tmp")
 _NOTES = {"runs": ("command",), "outcomes": ("reason", "remedy"), "faults": ("reason",)}  # their texts, by folder
