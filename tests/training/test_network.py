@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from wsi_features.training.models.network import Network
+from wsi_features.training.models.network import AttentionNetwork
 
 SIZES = [5, 1, 9]
 
@@ -13,7 +13,7 @@ def rows():
 
 
 def test_bags_that_lie_end_to_end_give_what_each_gives_alone():
-    network = Network(6, 2, seed=0, device="cpu").eval()
+    network = AttentionNetwork(6, 2, seed=0, device="cpu").eval()
     log_weights = torch.linspace(-200, 200, sum(SIZES))
     alone = [
         network(bag, weights, [len(bag)])[0]
@@ -30,7 +30,7 @@ def test_a_step_uses_no_operation_whose_order_varies_on_a_gpu():
             used.add(function.__name__)
             return function(*args, **(kwargs or {}))
 
-    network = Network(6, 2, seed=0, device="cpu")
+    network = AttentionNetwork(6, 2, seed=0, device="cpu")
     with Recorder():
         network(rows(), 0, SIZES)[0].sum().backward()
 

@@ -13,7 +13,7 @@ from wsi_features.cli.options import given_options
 from wsi_features.cli.progress import Display
 from wsi_features.cli.runs import run_job
 from wsi_features.cli.text import console, counted, print_group, print_warnings
-from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.names import is_user_code
 from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.jobs.job import Job
 from wsi_features.other_inputs.mining.corpus import Corpus
@@ -85,7 +85,7 @@ def _from_dataset(dataset: Path, mining: Mining, job: Job, ray: str | None) -> i
             out.print()
         with Display() as display:
             miner = Miner(mining.top_k, job.runtime, display)
-            is_clip = not is_own_code(job.models.encoders[0])
+            is_clip = not is_user_code(job.models.encoders[0])
             documents, mined = corpus.mine(tally.plan.encoders[0], miner, cosines=is_clip)
     if worst_status:
         out.print(f"Left out: what failed above, and so {counted(corpus.left_out, 'query')}.", style="yellow")

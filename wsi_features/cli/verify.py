@@ -12,7 +12,7 @@ from wsi_features.cli.progress import Display
 from wsi_features.cli.text import console, counted, print_group
 from wsi_features.engine.events import label_of, stepping
 from wsi_features.features.cohort import Cohort
-from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, StoredOutput
+from wsi_features.features.feature_sets import FeatureSet, NativeFeatures, StoredOutput
 from wsi_features.store.verdict import Verdict
 from wsi_features.tools.verify.others import verify_results
 from wsi_features.tools.verify.slides import Verifier
@@ -23,7 +23,7 @@ def verify(arguments: argparse.Namespace) -> int:
     options = build(Verifying, given_options(arguments))
     cohort = open_cohort(arguments)
     chosen = cohort.called(stored_outputs(cohort), [arguments.encoder] if arguments.encoder else [])
-    if (options.recompute or options.against) and not all(isinstance(results, OwnFeatures) for results in chosen):
+    if (options.recompute or options.against) and not all(isinstance(results, NativeFeatures) for results in chosen):
         raise RunError("--recompute and --against are for our own features of slides.", "Leave them out.")
     if options.against:
         cohort.feature_set(arguments.encoder)
@@ -37,7 +37,7 @@ def verify(arguments: argparse.Namespace) -> int:
 
 def _verify_output(cohort: Cohort, results: StoredOutput, options: Verifying) -> bool:
     """Verify one encoder's output and its vectors, print the findings, and say whether all passed."""
-    checks = Verifier(results, options) if isinstance(results, OwnFeatures) else verify_results(results)
+    checks = Verifier(results, options) if isinstance(results, NativeFeatures) else verify_results(results)
     verdicts = _gather(results.label, results.words.unit or results.words.item, checks, len(results.units))
     passed = []
     if options.recompute:

@@ -15,7 +15,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.extracting import Models
 from wsi_features.base.pixels import Picture, Shape
 from wsi_features.encoders.backends.network import testing
-from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
+from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_user_code
 from wsi_features.encoders.catalogue.presets import preset_of
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.encoder import DualEncoder, EncoderSpec
@@ -52,7 +52,7 @@ def side_of(models: Models, texts: bool) -> EncoderSpec[Any]:
         raise RunError("Mining takes one encoder.", "Give --encoder once.")
     (spec,) = models.encoders
     checkpoint = checkpoints_of([spec], models.weights).get(spec)
-    if is_own_code(spec):
+    if is_user_code(spec):
         if models.precision == "int8":
             raise RunError("We cannot quantise a pair of functions.", "Use --precision fp32, bf16 or fp16.")
         return _user_side(spec, checkpoint, texts)

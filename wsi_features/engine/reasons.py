@@ -13,7 +13,7 @@ _PARTICULAR = re.compile(
 _SAME_BAG = re.compile(r"^.*(?=, which is in the same bag)")
 
 
-class Group(NamedTuple):
+class ReasonGroup(NamedTuple):
     """The slides or patients that share a kind of reason, each with its own wording of it."""
 
     names: list[str]
@@ -33,7 +33,7 @@ class Group(NamedTuple):
         return f"As for {self.names[0]}: {self.reason}" if self.varies else self.reason
 
 
-def by_reason(pairs: Iterable[tuple[str, str]]) -> list[Group]:
+def by_reason(pairs: Iterable[tuple[str, str]]) -> list[ReasonGroup]:
     """Group names by their reasons, the commonest first. Reasons that differ only in a path or a name are one."""
     kinds: dict[str, list[tuple[str, str]]] = {}
     for name, reason in pairs:
@@ -41,7 +41,7 @@ def by_reason(pairs: Iterable[tuple[str, str]]) -> list[Group]:
     groups = []
     for members in kinds.values():
         names, reasons = zip(*members, strict=True)
-        groups.append(Group(list(names), list(reasons)))
+        groups.append(ReasonGroup(list(names), list(reasons)))
     return sorted(groups, key=lambda group: -len(group.names))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 
-class Shares(NamedTuple):
+class EvidenceShares(NamedTuple):
     """The share of the patches, and of the evidence for each answer, that lies in each class of a map."""
 
     patients: int
@@ -32,11 +32,11 @@ def sums_by_class(labels: np.ndarray, evidence: np.ndarray, classes: int) -> np.
     return np.column_stack([np.bincount(labels, column, classes) for column in weights])
 
 
-def evidence_shares(sums: Mapping[str, Sequence[np.ndarray]]) -> Shares:
+def evidence_shares(sums: Mapping[str, Sequence[np.ndarray]]) -> EvidenceShares:
     """Combine the `sums_by_class` of each patient's slides. A patient with more tissue does not count for more."""
     by_patient = np.array([np.sum(slides, axis=0) for slides in sums.values()])
     patch_counts = by_patient[..., 0].sum(axis=1)
     totals = (by_patient / patch_counts[:, None, None]).sum(axis=0)
     with np.errstate(invalid="ignore"):
         shares = totals / totals.sum(axis=0)
-    return Shares(len(sums), shares[:, 0], shares[:, 1:])
+    return EvidenceShares(len(sums), shares[:, 0], shares[:, 1:])

@@ -32,7 +32,7 @@ _MOST_GROUPS = 5
 _KNOWN_IN_A_GROUP = 20
 
 
-class Group(NamedTuple):
+class CalibrationGroup(NamedTuple):
     """Patients with a similar probability of the event."""
 
     patients: int
@@ -42,7 +42,7 @@ class Group(NamedTuple):
 
 class Calibration(NamedTuple):
     predicted: float  # the mean over all patients
-    groups: list[Group]
+    groups: list[CalibrationGroup]
 
 
 class Horizon:
@@ -135,7 +135,7 @@ class Horizon:
             factor=CROSS_VALIDATION_FACTORS["survival"] if model.is_cross_validated else 1,
         )
 
-    def _groups(self, chances: np.ndarray) -> list[Group]:
+    def _groups(self, chances: np.ndarray) -> list[CalibrationGroup]:
         """Split the cases of all repeats into groups of similar size. Equal probabilities stay together."""
         count = int(np.clip((self.events + self.event_free) // _KNOWN_IN_A_GROUP, 1, _MOST_GROUPS))
         edges = np.quantile(chances, np.arange(1, count) / count)
@@ -145,7 +145,7 @@ class Horizon:
             in_group = group_numbers == number
             _, cases = np.nonzero(in_group)
             predicted = float(chances[in_group].mean())
-            groups.append(Group(self._count(cases), predicted, self._observed(cases)))
+            groups.append(CalibrationGroup(self._count(cases), predicted, self._observed(cases)))
         return groups
 
     def _observed(self, cases: np.ndarray) -> Estimate | None:
@@ -230,7 +230,7 @@ def _calibration_row(model: ModelResult, calibration: Calibration, *, at_new_sit
     }
 
 
-def _group_row(group: Group) -> dict[str, Any]:
+def _group_row(group: CalibrationGroup) -> dict[str, Any]:
     observed = group.observed._asdict() if group.observed else None
     return group._asdict() | {"observed": observed}
 

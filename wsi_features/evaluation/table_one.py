@@ -21,7 +21,7 @@ _LISTED_SITES = 10
 Groups = Mapping[str, np.ndarray]  # by a column's title, which cases it holds
 
 
-class Row(NamedTuple):
+class CharacteristicRow(NamedTuple):
     characteristic: str
     level: str  # a class, or what the cells hold
     cells: list[str]
@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
 class TableOne(NamedTuple):
     columns: list[str]
-    rows: list[Row]
+    rows: list[CharacteristicRow]
 
 
 def table_one(table: pd.DataFrame, scored: Scored, study: Study | None, name: str) -> TableOne:
@@ -47,10 +47,10 @@ def table_one(table: pd.DataFrame, scored: Scored, study: Study | None, name: st
     target = scored.target
     groups = _groups(cases, target, name)
     patient_counts = [str(cases["case_id"][in_group].nunique()) for in_group in groups.values()]
-    rows = [Row("Patients", "n", patient_counts)]
+    rows = [CharacteristicRow("Patients", "n", patient_counts)]
     if not counts_patients:
         slide_counts = [str(in_group.sum()) for in_group in groups.values()]
-        rows.append(Row("Slides, which are counted below", "n", slide_counts))
+        rows.append(CharacteristicRow("Slides, which are counted below", "n", slide_counts))
     if len(scored.case_ids):
         unit = time_unit(study.question) if study else None
         rows += _outcome_rows(cases, target, name, groups, unit)
@@ -100,7 +100,9 @@ def _groups(cases: pd.DataFrame, target: Target, name: str) -> Groups:
     return {title: in_group.to_numpy(bool) for title, in_group in groups.items() if in_group.any()}
 
 
-def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups, unit: str | None) -> Iterator[Row]:
+def _outcome_rows(
+    cases: pd.DataFrame, target: Target, name: str, groups: Groups, unit: str | None
+) -> Iterator[CharacteristicRow]:
     labels = cases["label"]
     if target.classes:
         yield from _class_rows(name, labels, {label: [label] for label in target.classes}, groups)
@@ -117,7 +119,7 @@ def _outcome_rows(cases: pd.DataFrame, target: Target, name: str, groups: Groups
             "" if title in ("event", "censored") else _follow_up(times[in_group], events.to_numpy()[in_group])
             for title, in_group in groups.items()
         ]
-        yield Row(f"Follow-up{in_unit}", "median (reverse Kaplan-Meier)", cells)
+        yield CharacteristicRow(f"Follow-up{in_unit}", "median (reverse Kaplan-Meier)", cells)
     if labels.isna().any():
         yield _missing_row(name, labels, groups)
 
@@ -132,7 +134,7 @@ def _follow_up(times: np.ndarray, events: np.ndarray) -> str:
     return _number(reached[0]) if len(reached) else "not reached"
 
 
-def _column_rows(title: str, column: pd.Series, groups: Groups, *, is_site: bool) -> Iterator[Row]:
+def _column_rows(title: str, column: pd.Series, groups: Groups, *, is_site: bool) -> Iterator[CharacteristicRow]:
     cells = {str(row): "" if pd.isna(cell) else str(cell) for row, cell in enumerate(column)}
     labels = numbers_or_classes(title, cells)
     values: pd.Series = pd.Series([labels.values.get(row) for row in cells], dtype=float)
@@ -163,22 +165,24 @@ def _levels(values: pd.Series, *, is_site: bool) -> dict[str, list[object]]:
     return levels | {f"{len(others)} others": list(others)}
 
 
-def _class_rows(title: str, values: pd.Series, levels: Mapping[str, list[object]], groups: Groups) -> Iterator[Row]:
+def _class_rows(
+    title: str, values: pd.Series, levels: Mapping[str, list[object]], groups: Groups
+) -> Iterator[CharacteristicRow]:
     is_known = values.notna().to_numpy()
     for level, members in levels.items():
         is_member = values.isin(members).to_numpy()
         cells = [_share(is_member[in_group & is_known]) for in_group in groups.values()]
-        yield Row(title, level, cells)
+        yield CharacteristicRow(title, level, cells)
 
 
 def _share(is_member: np.ndarray) -> str:
     return f"{is_member.sum()} ({is_member.mean():.1%})" if len(is_member) else ""
 
 
-def _number_row(title: str, values: np.ndarray, groups: Groups) -> Row:
+def _number_row(title: str, values: np.ndarray, groups: Groups) -> CharacteristicRow:
     is_known = np.isfinite(values)
     cells = [_quartiles(values[in_group & is_known]) for in_group in groups.values()]
-    return Row(title, "median (quartiles)", cells)
+    return CharacteristicRow(title, "median (quartiles)", cells)
 
 
 def _quartiles(values: np.ndarray) -> str:
@@ -193,5 +197,5 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _missing_row(title: str, values: pd.Series, groups: Groups) -> Row:
-    return Row(title, MISSING, [str(values[in_group].isna().sum()) for in_group in groups.values()])
+def _missing_row(title: str, values: pd.Series, groups: Groups) -> CharacteristicRow:
+    return CharacteristicRow(title, MISSING, [str(values[in_group].isna().sum()) for in_group in groups.values()])

@@ -28,7 +28,7 @@ from wsi_features.slides.tissue.drawings import is_halo
 from wsi_features.slides.tissue.masks import read_mask
 from wsi_features.slides.tissue.microarrays import within_core
 from wsi_features.slides.tissue.overlay import draw_overlay
-from wsi_features.slides.tissue.search import Search, Tissue
+from wsi_features.slides.tissue.search import FoundTissue, Search
 from wsi_features.slides.tissue.tiling import Tiled, Tiling, plan_scale, tile
 from wsi_features.store import migration
 from wsi_features.store.files import publish, storing, write_text
@@ -185,7 +185,7 @@ class OwnBag:
             if entry.annotations:
                 drawn = read_annotations(entry.annotations, slide.info, warn, entry.core)
 
-            def find() -> Tissue:
+            def find() -> FoundTissue:
                 if self.mask and not self.array:
                     return Search().run(slide, slide_mpp, read_mask(self.mask, slide.info, warn))
                 return finder.search(self._tiling).run(slide, slide_mpp)

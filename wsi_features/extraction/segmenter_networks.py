@@ -21,7 +21,7 @@ from wsi_features.base.options.extracting import Runtime
 from wsi_features.encoders.backends.arithmetic import float32_arithmetic
 from wsi_features.encoders.backends.devices import choose_devices, using_device
 from wsi_features.encoders.catalogue import weights
-from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.names import is_user_code
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.slides.tissue.blocks import SIDE
@@ -43,7 +43,7 @@ def load(role: str, given: str, file: Path, checkpoint: list[Path], runtime: Run
     if given.lower().endswith(".onnx"):
         return Segmenter(_guarded(_onnx(file, threads), name))
     device = choose_devices(runtime.device, lambda _: None)[0]
-    if is_own_code(given):
+    if is_user_code(given):
         mark, mpp = _user_model(UserFunction.parse(given), checkpoint, device)
         return Segmenter(_guarded(mark, name), mpp)  # a user's model may be written for one picture
     mark, mpp = _hest(checkpoint, device) if given == "hest" else _grandqc(role, checkpoint, device)

@@ -13,7 +13,7 @@ from wsi_features.base.options.declaring import flag, home_expanded
 from wsi_features.base.options.extracting import SEGMENTERS, Patches, Runtime
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.catalogue.hub import DownloadError
-from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.names import is_user_code
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.extraction.grid_choice import SWITCHED_OFF
 from wsi_features.slides.tissue.search import Search, Segmenter, Tissue
@@ -39,7 +39,7 @@ class NamedModel:
     checkpoint: Path | None = None
 
     def __post_init__(self) -> None:
-        if not self.is_preset and not is_own_code(self.given) and not self.given.lower().endswith(".onnx"):
+        if not self.is_preset and not is_user_code(self.given) and not self.given.lower().endswith(".onnx"):
             known = ", ".join([str(SWITCHED_OFF[self.role]), *SEGMENTERS[self.role]])
             raise RunError(
                 f"{flag(self.role)} cannot be {self.given!r}.", f"Give {known}, FILE.onnx or FILE.py:FUNCTION."
@@ -53,7 +53,7 @@ class NamedModel:
 
     @property
     def file(self) -> Path:
-        if is_own_code(self.given):
+        if is_user_code(self.given):
             return UserFunction.parse(self.given).file
         return home_expanded(self.given)
 

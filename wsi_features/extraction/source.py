@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from wsi_features.base.options.extracting import ClamStyle, Models
-from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.names import is_user_code
 from wsi_features.encoders.catalogue.presets import recommended_grids
 from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
@@ -90,7 +90,7 @@ def slide_sources(plan: GridPlan, models: Models, emit: Emit) -> dict[str, Slide
 
 
 def _has_user_code(selection: SlideSelection) -> bool:
-    return any(is_own_code(name) for name in selection.encoders)
+    return any(is_user_code(name) for name in selection.encoders)
 
 
 def slide_units(sources: Mapping[str, SlideSource]) -> Sequence[UnitOfItems]:

@@ -14,7 +14,7 @@ from wsi_features.base.options.reading import Reading
 from wsi_features.base.remote.address import Access, Location
 from wsi_features.engine.events import Emit, LeftOut, Note, warner
 from wsi_features.features.criteria import Criterion, unknown_value, unmet, worded_alike
-from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet, StoredOutput
+from wsi_features.features.feature_sets import FeatureSet, NativeFeatures, PatchSet, StoredOutput
 from wsi_features.features.foreign.feature_set import foreign_sets
 from wsi_features.features.maps.choosing import ChosenFeatures
 from wsi_features.features.maps.map_set import MapSet
@@ -79,7 +79,7 @@ class Cohort:
         self._narrowed = cache(self._narrow)
         self._read_slides()
         for features in self.whole_sets:
-            if isinstance(features, OwnFeatures) and features.sample:
+            if isinstance(features, NativeFeatures) and features.sample:
                 emit(Note(f"{features.label} is a sample: it was extracted with --sample {features.sample}."))
 
     @cached_property
@@ -178,7 +178,7 @@ class Cohort:
             folders = list(out.encoders())
             of_slides = [folder for folder in folders if folder.stored_input() is None]
             if of_slides:
-                self.results += [OwnFeatures(out, folder, grid) for folder in of_slides]
+                self.results += [NativeFeatures(out, folder, grid) for folder in of_slides]
             elif folders:
                 self.other_inputs += [(out, folder) for folder in folders if only_encoder in (None, folder.name)]
             elif out.tiling_path.exists():
@@ -210,7 +210,7 @@ class Cohort:
         self.criteria: dict[str, Criterion] = {}  # by the same steps as `left_out`
         for text in table.warnings(self.chosen):
             self._emit(Note(text, warning=True))
-        if any(isinstance(patches, OwnFeatures) for patches in sets):
+        if any(isinstance(patches, NativeFeatures) for patches in sets):
             self._warn_of_unlisted()
         self._choose_slides_in(sets)  # a condition may ask for what their files say
         self._apply_criteria()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from wsi_features.base.errors import RunError
-from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.names import is_user_code
 from wsi_features.encoders.catalogue.presets import canonical_name
 from wsi_features.features.feature_file import FeatureFile
 from wsi_features.features.feature_sets import FeatureSet
@@ -46,7 +46,7 @@ def record_of(features: FeatureSet, width: int, bags: Sequence[FeatureFile] = ()
 
 def is_public(named: str) -> bool:
     """Whether an encoder's name means the same on every machine, and so is neither a path nor the user's code."""
-    return not is_own_code(named) and not named.removeprefix("hf:").startswith(("/", ".", "~"))
+    return not is_user_code(named) and not named.removeprefix("hf:").startswith(("/", ".", "~"))
 
 
 def match_features(

@@ -179,13 +179,13 @@ class FeatureFile(ABC):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class OwnFile(FeatureFile):
+class NativeFile(FeatureFile):
     """One of our `.h5` files, which has checksums."""
 
     header: Header
 
     @classmethod
-    def of(cls, path: Path, status: os.stat_result, header: Header) -> "OwnFile":
+    def of(cls, path: Path, status: os.stat_result, header: Header) -> "NativeFile":
         assert header.recipe
         bag = header.source["bag"]
         slide = header.source.get("slide")

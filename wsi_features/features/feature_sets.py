@@ -18,7 +18,7 @@ from wsi_features.engine.reasons import EXAMPLES, by_reason, some_of
 from wsi_features.engine.units import Empty
 from wsi_features.extraction.status import SlideStatus
 from wsi_features.extraction.status_index import StatusIndex
-from wsi_features.features.feature_file import FeatureFile, OwnFile
+from wsi_features.features.feature_file import FeatureFile, NativeFile
 from wsi_features.slides.lists.entry import Entry
 from wsi_features.store.folder import EncoderFolder, OutputFolder, VectorFolder
 from wsi_features.store.index import Index
@@ -149,7 +149,7 @@ class FeatureSet(PatchSet):
             raise RunError(f"{self.label} holds token grids.", "Extract pooled features.")
 
 
-class OwnFeatures(FeatureSet):
+class NativeFeatures(FeatureSet):
     """One encoder's features in an output folder that we wrote."""
 
     def __init__(self, out: OutputFolder, folder: EncoderFolder, grid: str) -> None:
@@ -181,7 +181,7 @@ class OwnFeatures(FeatureSet):
     def outcome(self, item: str) -> Outcome:
         return self.slide_status(item).outcome
 
-    def file(self, slide_id: str) -> OwnFile:
+    def file(self, slide_id: str) -> NativeFile:
         path = self.folder.h5(slide_id)
         try:
             stat = path.stat()  # before the header is read, so that a newer file does not pass for it
@@ -189,7 +189,7 @@ class OwnFeatures(FeatureSet):
             stat = None
         status = self.slide_status(slide_id)
         if stat and status.header and status.is_usable:
-            return OwnFile.of(path, stat, status.header)
+            return NativeFile.of(path, stat, status.header)
         outcome = status.outcome
         if outcome.state == "empty":
             raise Empty(outcome.reason)

@@ -23,7 +23,7 @@ from wsi_features.jobs.tiling import TilingStage
 from wsi_features.store.claims import Claims
 from wsi_features.store.folder import OutputFolder
 from wsi_features.store.gone import retry_if_stale
-from wsi_features.store.presence import Presence, Stopped
+from wsi_features.store.presence import Presence, StoppedWaiting
 from wsi_features.store.runs import record_run
 from wsi_features.store.scratch import Scratch
 
@@ -45,7 +45,7 @@ class Worker:
 
     def run(self, stop: threading.Event, history: History | None = None) -> None:
         presence = Presence(self._out, self._runtime.lease_seconds, warner(self._emit))
-        with closing(presence), suppress(Stopped):
+        with closing(presence), suppress(StoppedWaiting):
             ids = set(self._job.inputs.only) or None
             for stage in self._stages:
                 with presence.settings_lock(stop) as in_use:

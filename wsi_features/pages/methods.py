@@ -10,7 +10,7 @@ from wsi_features.encoders.catalogue.presets import Preset, canonical_name, pres
 from wsi_features.encoders.slide.methods import Method, methods
 from wsi_features.extraction.grid_choice import stored_tiling
 from wsi_features.extraction.status import tiling_of
-from wsi_features.features.feature_sets import FeatureSet, OwnFeatures, PatchSet
+from wsi_features.features.feature_sets import FeatureSet, NativeFeatures, PatchSet
 from wsi_features.features.samples import describe_samples
 from wsi_features.pages.rendering import asset
 from wsi_features.slides.tissue.tiling import Tiling
@@ -39,7 +39,7 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
         facts["Patches"] = "pre-cut tiles"
     if tiling:
         facts["Tissue"] = _tissue(tiling)
-    if isinstance(patch_set, OwnFeatures):
+    if isinstance(patch_set, NativeFeatures):
         facts |= _encoder_facts(patch_set, runs)
     libraries = []
     for run in runs:
@@ -54,7 +54,7 @@ def facts_of(patch_set: PatchSet) -> dict[str, str]:
     }
 
 
-def _encoder_facts(features: OwnFeatures, runs: list[dict[str, Any]]) -> dict[str, str]:
+def _encoder_facts(features: NativeFeatures, runs: list[dict[str, Any]]) -> dict[str, str]:
     folder = features.folder
     recipe = features.recipe
     facts = {}
@@ -95,7 +95,7 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
         sentences[0] = f"Pre-cut tiles were processed with wsi-features {versions}."
     else:
         sentences.append("The patches were those of existing coordinate files.")
-    if isinstance(patch_set, OwnFeatures):
+    if isinstance(patch_set, NativeFeatures):
         recipe = patch_set.recipe
         encoder = _encoder_in_words(patch_set, runs)
         sentences += _sample_sentences(patch_set)
@@ -105,7 +105,7 @@ def features_paragraph(patch_set: PatchSet, vectors: Collection[str] | None = No
     return " ".join(sentences)
 
 
-def _encoder_in_words(features: OwnFeatures, runs: list[dict[str, Any]]) -> str:
+def _encoder_in_words(features: NativeFeatures, runs: list[dict[str, Any]]) -> str:
     """Name the encoder, and credit it if it is a preset."""
     name = canonical_name(features.name)
     preset = presets().get(name)

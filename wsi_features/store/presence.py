@@ -15,7 +15,7 @@ _POLL_SECONDS = 0.05
 _SETTINGS = "settings"
 
 
-class Stopped(Exception):
+class StoppedWaiting(Exception):
     """A signal came while waiting for the settings lock."""
 
 
@@ -52,7 +52,7 @@ class Presence:
         has_warned = False
         while not lock.take(_SETTINGS):
             if stop.wait(_POLL_SECONDS):
-                raise Stopped
+                raise StoppedWaiting
             if not has_warned and lock.has_outlasted_lease(began):
                 self._warn(long_wait(f"the settings of {self._out.root}", lock.holder(_SETTINGS)))
                 has_warned = True

@@ -11,7 +11,7 @@ import pandas as pd
 from wsi_features.base.errors import RunError
 from wsi_features.tables.cells import is_blank, is_missing, matching_title, same_value, title_key
 from wsi_features.tables.patients import Columns, looks_like_an_id, numberings, patient_key, patient_titles, titles_of
-from wsi_features.tables.reading import PREAMBLE_ROWS, Row, Source, padded, read_tables
+from wsi_features.tables.reading import PREAMBLE_ROWS, Source, TableRow, padded, read_tables
 
 # These serve only where no usual title does.
 _OTHER_ID_TITLES = ("submitterid", "patientidentifier", "barcode", "recordid", "slideid", "sampleid", "sample", "id")
@@ -80,7 +80,7 @@ def join_clinical(
     return joined
 
 
-def _likely_id_title(tables: Iterable[list[Row]]) -> str:
+def _likely_id_title(tables: Iterable[list[TableRow]]) -> str:
     """Suggest a value for --patient-column, from the tables' first rows."""
     first_rows = [rows[0] for rows in tables if rows]
     for row in first_rows:
@@ -110,7 +110,7 @@ def _id_titles(titles: list[str], column: str | None) -> list[list[str]]:
     ]
 
 
-def _frame(source: Source, rows: list[Row], rank: Callable[[list[str]], int]) -> pd.DataFrame:
+def _frame(source: Source, rows: list[TableRow], rank: Callable[[list[str]], int]) -> pd.DataFrame:
     """Make a frame of the rows below the header, indexed by their lines."""
     headers = [row for row in rows[:PREAMBLE_ROWS] if rank(row.cells)]
     if not headers:
@@ -119,7 +119,7 @@ def _frame(source: Source, rows: list[Row], rank: Callable[[list[str]], int]) ->
     header = max(headers, key=lambda row: (not row.cells[0].startswith("#"), len(row.cells) > 1))
     rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
     if str(source).lower().endswith(".xlsx"):  # a note beside the table shifts no cell
-        rows = [Row(row.line, row.cells[: len(header.cells)]) for row in rows]
+        rows = [TableRow(row.line, row.cells[: len(header.cells)]) for row in rows]
     titles = _numbered_if_repeated(header.cells)
     cells = [padded(source, row, len(titles)) for row in rows]
     frame = pd.DataFrame(cells, index=[row.line for row in rows], columns=titles, dtype=object)

@@ -27,12 +27,12 @@ Source = Path | MemoryTable
 HeaderRank = Callable[[list[str]], int]  # above 0 for a header; it picks the delimiter and the sheets
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
 
 
-def read_table(path: Source, header_rank: HeaderRank, warn: Callable[[str], None] = lambda _: None) -> list[Row]:
+def read_table(path: Source, header_rank: HeaderRank, warn: Callable[[str], None] = lambda _: None) -> list[TableRow]:
     """Read the rows that are not blank, from a file that holds one table."""
     tables = read_tables(path, header_rank, warn)
     if len(tables) > 1:
@@ -42,7 +42,7 @@ def read_table(path: Source, header_rank: HeaderRank, warn: Callable[[str], None
     return next(iter(tables.values()), [])
 
 
-def read_tables(path: Source, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
+def read_tables(path: Source, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[TableRow]]:
     """Read each sheet of a workbook, or each table of an archive. If some have a header, the others are left out."""
     if isinstance(path, MemoryTable):
         return {"": _limited(path, _parse(path.text, ","))}
@@ -62,11 +62,11 @@ def read_tables(path: Source, header_rank: HeaderRank, warn: Callable[[str], Non
     return headed or filled
 
 
-def _has_header(rows: list[Row], header_rank: HeaderRank) -> bool:
+def _has_header(rows: list[TableRow], header_rank: HeaderRank) -> bool:
     return any(header_rank(row.cells) for row in rows[:PREAMBLE_ROWS])
 
 
-def _read_archive(path: Path, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
+def _read_archive(path: Path, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[TableRow]]:
     tables = {}
     bytes_left = MAX_LIST_BYTES
     with parsing(RunError, f"{path} is damaged, or is not an archive", "Unpack it, and give the table itself."):
@@ -80,7 +80,7 @@ def _read_archive(path: Path, header_rank: HeaderRank, warn: Callable[[str], Non
     return tables
 
 
-def padded(path: Source, row: Row, width: int) -> list[str]:
+def padded(path: Source, row: TableRow, width: int) -> list[str]:
     """Return a cell for each of the header's columns."""
     if len(row.cells) > width:
         raise RunError(
@@ -90,7 +90,9 @@ def padded(path: Source, row: Row, width: int) -> list[str]:
     return row.cells + [""] * (width - len(row.cells))
 
 
-def _tables_in(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[[str], None]) -> dict[str, list[Row]]:
+def _tables_in(
+    path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[[str], None]
+) -> dict[str, list[TableRow]]:
     if len(data) > MAX_LIST_BYTES:
         raise _too_large(path)
     if data.startswith(b"PK\x03\x04"):
@@ -98,7 +100,7 @@ def _tables_in(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[
     return {"": _read_text(path, data, header_rank, warn)}
 
 
-def _read_text(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[[str], None]) -> list[Row]:
+def _read_text(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[[str], None]) -> list[TableRow]:
     text = decoded(data, lambda problem: warn(f"{path} {problem}"))
     if re.search(r"[\x00-\x08]", text[:4096]):
         raise RunError(f"{path} is not a text file or an .xlsx workbook.", f"Check that it is the list. {_SAVE_AS}")
@@ -119,7 +121,7 @@ def _read_text(path: Path, data: bytes, header_rank: HeaderRank, warn: Callable[
     return rows[:-1]
 
 
-def _parse(text: str, delimiter: str) -> Iterator[Row]:
+def _parse(text: str, delimiter: str) -> Iterator[TableRow]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
     for cells in reader:
@@ -129,12 +131,12 @@ def _parse(text: str, delimiter: str) -> Iterator[Row]:
         line = reader.line_num + 1
 
 
-def _tidy(line: int, cells: list[str]) -> Row | None:
+def _tidy(line: int, cells: list[str]) -> TableRow | None:
     """Strip the cells, and drop the empty ones at the end. A blank row is None."""
     cells = [cell.strip(_PADDING) for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
-    return Row(line, cells) if cells else None
+    return TableRow(line, cells) if cells else None
 
 
 def _fitness(text: str, delimiter: str, header_rank: HeaderRank) -> tuple[int, bool, bool]:
@@ -150,7 +152,7 @@ def _fitness(text: str, delimiter: str, header_rank: HeaderRank) -> tuple[int, b
     return rank, is_used, delimiter == "\t"
 
 
-def _limited(path: Source, rows: Iterator[Row]) -> list[Row]:
+def _limited(path: Source, rows: Iterator[TableRow]) -> list[TableRow]:
     most = MAX_LIST_ROWS + 2  # with the header, and the row `_END`
     result = list(islice(rows, most + 1))
     if len(result) > most:
@@ -165,7 +167,7 @@ def _too_large(path: Source) -> RunError:
     )
 
 
-def _read_workbook(path: Path, data: bytes, header_rank: HeaderRank) -> dict[str, list[Row]]:
+def _read_workbook(path: Path, data: bytes, header_rank: HeaderRank) -> dict[str, list[TableRow]]:
     with (
         parsing(RunError, f"{path} is damaged, or is not an .xlsx workbook", _SAVE_AS),
         zipfile.ZipFile(io.BytesIO(data)) as archive,
@@ -176,7 +178,7 @@ def _read_workbook(path: Path, data: bytes, header_rank: HeaderRank) -> dict[str
     return {name: _limited(path, _sheet_rows(sheet)) for name, sheet in sheets.items()}
 
 
-def _sheet_rows(sheet: Sheet) -> Iterator[Row]:
+def _sheet_rows(sheet: Sheet) -> Iterator[TableRow]:
     for line, cells in sheet.items():
         row = _tidy(line, cells)
         if row:

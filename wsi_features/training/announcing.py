@@ -7,7 +7,7 @@ import numpy as np
 
 from wsi_features.base.options.training import Design
 from wsi_features.engine.events import Emit, Note
-from wsi_features.features.feature_file import OwnFile
+from wsi_features.features.feature_file import NativeFile
 from wsi_features.features.feature_sets import describe_left_out
 from wsi_features.features.samples import describe_samples
 from wsi_features.tables.cells import some
@@ -52,7 +52,7 @@ def _slides_by_doubt(cases: Cases) -> dict[str, set[str]]:
     for files in cases.files.values():
         for slide_id in cases.slide_ids:
             file = files[slide_id].source
-            if not isinstance(file, OwnFile):
+            if not isinstance(file, NativeFile):
                 continue
             for text in file.header.doubts:
                 doubted[text].add(slide_id)

@@ -10,7 +10,7 @@ from wsi_features.store.identity import digest
 _LONGEST_NAME = 40
 
 
-def has_own_table(cohort: Cohort) -> bool:
+def has_user_table(cohort: Cohort) -> bool:
     """Whether the options may group the slides otherwise than the folder's table does."""
     options = cohort.options
     return bool(options.csv or options.clinical or options.patient_column or options.patient_pattern)

@@ -27,7 +27,7 @@ from wsi_features.store.exclusions import read_exclusions
 from wsi_features.store.files import read_json, update_json
 from wsi_features.store.identity import digest
 from wsi_features.store.vector_files import is_another_tools
-from wsi_features.vectors.groups import groups_of, has_own_table, splitting_conditions, where_in_name
+from wsi_features.vectors.groups import groups_of, has_user_table, splitting_conditions, where_in_name
 from wsi_features.vectors.reading import has_same_choice
 from wsi_features.vectors.unit import VectorOutput
 
@@ -132,8 +132,8 @@ class VectorPlan:
             recipe=recipe,
             published=hub.origin_of(encoder.files[0]) if encoder.files else {},
             groups=self._groups(cohort, last.slide_ids, by),
-            has_own_table=has_own_table(cohort),
-            is_narrowed=has_own_table(cohort) or bool(cohort.options.where),
+            has_user_table=has_user_table(cohort),
+            is_narrowed=has_user_table(cohort) or bool(cohort.options.where),
             excluded=read_exclusions(cohort.root).keys(),
             model=lambda width: self.model(encoder, width),
         )

@@ -21,7 +21,7 @@ from wsi_features.store.folder import VectorFolder
 from wsi_features.store.vector_files import AGGREGATE_AGAIN, VectorTable, read_table, read_vector, seal_of
 from wsi_features.store.verdict import Verdict
 from wsi_features.tables.cells import title_key
-from wsi_features.vectors.groups import groups_of, has_own_table, splitting_conditions, where_in_name
+from wsi_features.vectors.groups import groups_of, has_user_table, splitting_conditions, where_in_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -190,7 +190,7 @@ def _outdated(cohort: Cohort, features: FeatureSet, table: VectorTable) -> dict[
     groups: dict[str, list[str]] | None = None
     try:
         inputs = _inputs(cohort, features, table.recipe)
-        if by and not table.recipe.get("own_list") and not has_own_table(cohort):
+        if by and not table.recipe.get("own_list") and not has_user_table(cohort):
             groups = groups_of(cohort, by, features.all_ids, table.recipe.get("where", ()))
     except RunError as error:  # its other encoder, its map or its column has gone
         return dict.fromkeys(table.ids, error.cause)

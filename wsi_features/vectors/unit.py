@@ -35,7 +35,7 @@ class VectorOutput(Output):
     recipe: dict[str, Any]
     published: dict[str, str]  # where the weights are from
     groups: dict[str, list[str]]
-    has_own_table: bool  # a list or a clinical table chose the slides or their groups
+    has_user_table: bool  # a list or a clinical table chose the slides or their groups
     is_narrowed: bool  # the folder may have other slides, whose vectors must stay
     excluded: Collection[str]
     model: Callable[[int], Summarise]  # for the width of the features
@@ -82,7 +82,7 @@ class VectorOutput(Output):
         old = None
         with suppress(UnitError):
             old = read_table(self.folder.table)
-        has_own_list = self.has_own_table
+        has_own_list = self.has_user_table
         if old and self.is_narrowed:
             rows = self._rows_of_others(old) | self._chosen_rows()
             in_old_order = {name: rows[name] for name in old.ids if name in rows}

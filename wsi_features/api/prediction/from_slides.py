@@ -10,7 +10,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import flag
 from wsi_features.base.options.extracting import SEGMENTERS, location
 from wsi_features.base.remote.address import Access, Location
-from wsi_features.encoders.catalogue.names import folder_name, is_own_code
+from wsi_features.encoders.catalogue.names import folder_name, is_user_code
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.slide.methods import methods
 from wsi_features.features.compatibility import is_public, last_name
@@ -110,9 +110,9 @@ def _is_small(path: Location) -> bool:
 
 def names_encoder(text: str, label: str) -> bool:
     """Whether an --encoder means the model's features of that name."""
-    if "+" in text and is_own_code(text) and not Path(text.rpartition(":")[0]).expanduser().exists():
+    if "+" in text and is_user_code(text) and not Path(text.rpartition(":")[0]).expanduser().exists():
         return False  # it joins several encoders, of which this may be the last
-    plain = text.rpartition(":")[2] if is_own_code(text) else text
+    plain = text.rpartition(":")[2] if is_user_code(text) else text
     if text.startswith("hf:") and Path(text[3:]).expanduser().is_dir():
         plain = f"hf_{Path(text[3:]).resolve().name}"
     return text == label or last_name(folder_name(plain)) == last_name(label)

@@ -22,7 +22,7 @@ from wsi_features.extraction.grid_plan import GridPlan
 from wsi_features.extraction.selection import SlideSelection
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import stamp_of
-from wsi_features.features.feature_sets import OwnFeatures, PatchSet
+from wsi_features.features.feature_sets import NativeFeatures, PatchSet
 from wsi_features.features.tiled_slides import TiledSlides
 from wsi_features.jobs.embedding import Embedding
 from wsi_features.jobs.job import Job
@@ -94,7 +94,7 @@ def _why_slides_outdated(job: Job) -> str | None:
                 return "no_pt has changed."
             if sample_to_record(output.sample, output.folder, in_use=False) != output.folder.stored_sample():
                 return "sample has changed."
-            features = OwnFeatures(selections[output.grid].out, output.folder, output.grid)
+            features = NativeFeatures(selections[output.grid].out, output.folder, output.grid)
             features.sample = output.sample
             sets.append(features)
     reasons = []
@@ -148,7 +148,7 @@ def _why_vectors_outdated(job: Job) -> str | None:
         for name in output.groups:
             with suppress(UnitError, Empty):  # it cannot have a vector
                 wanted[name] = stamp_of(output.files(name))
-        names = output.groups if output.has_own_table else dict.fromkeys([*output.groups, *stored])
+        names = output.groups if output.has_user_table else dict.fromkeys([*output.groups, *stored])
         changed = [name for name in names if stored.get(name) != wanted.get(name)]
         if changed:
             return f"The slides or features of {some_of(changed)} are new or have changed."

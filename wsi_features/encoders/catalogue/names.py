@@ -7,7 +7,7 @@ from wsi_features.base.errors import RunError
 from wsi_features.base.options.declaring import home_expanded
 
 
-def is_own_code(spec: str) -> bool:
+def is_user_code(spec: str) -> bool:
     """Whether an encoder is given as FILE.py:FUNCTION."""
     return ".py:" in spec and not spec.startswith(("timm:", "hf:"))
 

@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from wsi_features.base.errors import RunError
-from wsi_features.encoders.catalogue.names import is_own_code
+from wsi_features.encoders.catalogue.names import is_user_code
 from wsi_features.encoders.catalogue.presets import presets
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.store.recipe import Recipe
@@ -100,7 +100,7 @@ def methods() -> dict[str, list[Method]]:
 
 def variants_of(spec: str) -> list[Method]:
     """Look up what the user typed: a method's name, or FILE.py:FUNCTION."""
-    if is_own_code(spec):
+    if is_user_code(spec):
         return [Method(name=UserFunction.parse(spec).name, kind="own")]
     if spec.lower() not in methods():
         raise RunError(f"There is no slide encoder {spec!r}.", f"Give {', '.join(methods())}, or FILE.py:FUNCTION.")

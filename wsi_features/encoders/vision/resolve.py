@@ -14,7 +14,7 @@ from wsi_features.base.errors import RunError, parsing
 from wsi_features.base.options.declaring import home_expanded
 from wsi_features.base.options.extracting import Models
 from wsi_features.encoders.catalogue import hub, weights
-from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_own_code
+from wsi_features.encoders.catalogue.names import checkpoints_of, folder_name, is_user_code
 from wsi_features.encoders.catalogue.presets import Preset, preset_of, recommended_grids
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.encoders.encoder import Encoder, EncoderSpec
@@ -54,7 +54,7 @@ def own_grids(names: tuple[str, ...]) -> dict[str, tuple[float | None, int | Non
     """
     grids = recommended_grids(names)
     for typed in names:
-        if not is_own_code(typed):
+        if not is_user_code(typed):
             continue
         function = UserFunction.parse(typed)
         encoder = function.call()

@@ -11,7 +11,7 @@ from PIL import Image
 
 from wsi_features.base.errors import RunError, UnitError, WsiFeaturesError
 from wsi_features.engine.units import Empty
-from wsi_features.evaluation.evidence import Shares, evidence_shares, highest_first, sums_by_class
+from wsi_features.evaluation.evidence import EvidenceShares, evidence_shares, highest_first, sums_by_class
 from wsi_features.evaluation.judging import Evaluation
 from wsi_features.evaluation.scored import ModelResult
 from wsi_features.features.maps.map_set import BoundMap, MapSet
@@ -222,7 +222,7 @@ class _Gallery:
         shuffled = np.random.default_rng(0).permutation(patients)
         return set(shuffled[:count].tolist())
 
-    def _shares(self, bound: BoundMap, chosen: set[str]) -> Shares:
+    def _shares(self, bound: BoundMap, chosen: set[str]) -> EvidenceShares:
         sums = defaultdict(list)
         for case in self._cases.tolist():
             patient = self._patients[case]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from wsi_features.base.errors import RunError, without_secrets
 from wsi_features.slides.readers.storage.names import DRAWING_SUFFIXES, suffix_of
 from wsi_features.tables.cells import is_blank, title_key, unwrapped
-from wsi_features.tables.reading import PREAMBLE_ROWS, Row, Source, padded, read_table
+from wsi_features.tables.reading import PREAMBLE_ROWS, Source, TableRow, padded, read_table
 
 # Each in order of preference, and as `_key` writes them.
 _IDS = "slideid slide slidename wsiid wsiname imageid imagename sampleid".split()  # noqa: SIM905
@@ -68,7 +68,7 @@ def read_list(
     def names_a_slide(cell: str) -> bool:
         return bool(cell) and (bool(suffix_of(cell)) or exists(cell))
 
-    def is_comment(row: Row) -> bool:
+    def is_comment(row: TableRow) -> bool:
         return row.cells[0].startswith(("# ", "```")) and not rank(row.cells)
 
     rows = [row for row in read_table(path, rank, warn) if not is_comment(row)]
@@ -100,7 +100,9 @@ def _with_annotations(rows: list[Listed]) -> list[Listed]:
     return rows
 
 
-def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide: Callable[[str], bool]) -> Row | None:
+def _header_row(
+    rows: list[TableRow], rank: Callable[[list[str]], int], names_a_slide: Callable[[str], bool]
+) -> TableRow | None:
     """Return the row with the best title, of those that are not rows of values."""
     header = None
     for row in rows:
@@ -111,16 +113,16 @@ def _header_row(rows: list[Row], rank: Callable[[list[str]], int], names_a_slide
     return header
 
 
-def _fitness(row: Row, rank: Callable[[list[str]], int]) -> tuple[bool, int, bool]:
+def _fitness(row: TableRow, rank: Callable[[list[str]], int]) -> tuple[bool, int, bool]:
     # A lone word such as `Slide` above a wider header is a heading.
     is_lone_word = len(row.cells) == 1 and _key(row.cells[0]) in _ALSO_VALUES
     return not is_lone_word, rank(row.cells), len(row.cells) > 1
 
 
 def _holds_values(
-    row: Row,
-    header: Row | None,
-    rows: list[Row],
+    row: TableRow,
+    header: TableRow | None,
+    rows: list[TableRow],
     rank: Callable[[list[str]], int],
     names_a_slide: Callable[[str], bool],
 ) -> bool:
@@ -141,11 +143,11 @@ def _holds_values(
     return is_repeated or any(map(names_a_slide, others))
 
 
-def _cell(row: Row, place: int) -> str:
+def _cell(row: TableRow, place: int) -> str:
     return row.cells[place] if place < len(row.cells) else ""
 
 
-def _is_total(rows: list[Row], roles: dict[str, int], names_a_slide: Callable[[str], bool]) -> bool:
+def _is_total(rows: list[TableRow], roles: dict[str, int], names_a_slide: Callable[[str], bool]) -> bool:
     """Whether the last row sums the others up. `Total` may also be a value, as it is of a resection."""
     *others, last = rows
     word = next(cell for cell in last.cells if cell)
@@ -204,7 +206,9 @@ def _chosen_column(path: Source, header: list[str], id_column: str) -> int:
     raise RunError(f"{path} has no column {id_column!r}.", f"Give --id-column one of: {', '.join(header)}.")
 
 
-def _id_position(path: Source, rows: list[Row], id_column: str | None, names_a_slide: Callable[[str], bool]) -> int:
+def _id_position(
+    path: Source, rows: list[TableRow], id_column: str | None, names_a_slide: Callable[[str], bool]
+) -> int:
     """Find the column of the slides' ids in a list that has no header that we know."""
     first = rows[0].cells
     if id_column:
@@ -241,7 +245,7 @@ def _pattern(text: str) -> str:
     return re.sub(r"\d+", "0", without_words)
 
 
-def _listed(path: Source, row: Row, header: list[str], roles: dict[str, int]) -> Listed:
+def _listed(path: Source, row: TableRow, header: list[str], roles: dict[str, int]) -> Listed:
     where = f"{path}, line {row.line}"
     cells = padded(path, row, len(header))
     values = {}

@@ -10,7 +10,7 @@ from wsi_features.base.errors import UnitError, Warn, parsing
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.drawings import read_drawing
 from wsi_features.slides.tissue.regions import Overlap, PolygonRegion, joined
-from wsi_features.slides.tissue.search import Tissue
+from wsi_features.slides.tissue.search import FoundTissue
 
 _MENTIONS_CORES = re.compile(rb"isMissing|tmaCore|tma_core|TMACore")
 
@@ -37,7 +37,7 @@ def count_cores(path: Path) -> int:
     return 0
 
 
-def within_core(tissue: Tissue, path: Path, name: str, info: SlideInfo, warn: Warn) -> Tissue:
+def within_core(tissue: FoundTissue, path: Path, name: str, info: SlideInfo, warn: Warn) -> FoundTissue:
     """Keep the part of a slide's tissue that lies in one core."""
     with parsing(UnitError, f"Cannot read the core {name} from {path}", "Correct it, and run extract with the list."):
         drawing = read_drawing(path)

@@ -33,7 +33,7 @@ class Segmenter:
 
 
 @dataclass(frozen=True)
-class Tissue:
+class FoundTissue:
     """Where a slide's tissue lies, and the overview in which it was looked for."""
 
     region: Region
@@ -53,12 +53,12 @@ class Search:
     artefacts: Segmenter | None = None
     threads: int = 1
 
-    def run(self, slide: Slide, slide_mpp: float, mask: Region | None = None) -> Tissue:
+    def run(self, slide: Slide, slide_mpp: float, mask: Region | None = None) -> FoundTissue:
         width, height, _ = slide.info.levels[0]
         side = max(width, height)
         overview = read_overview(slide, min(WORKING_MPP / slide_mpp, side / _LEAST_OVERVIEW_SIDE))
         if mask:
-            return Tissue(mask, overview, is_mask=True)
+            return FoundTissue(mask, overview, is_mask=True)
         require_brightfield(overview)
         working, scale = _at_working_scale(overview, slide_mpp)
         if self.tissue:
@@ -69,7 +69,7 @@ class Search:
         doubt = doubt_about(working, tissue_area / (width * height))
         if self.artefacts:
             region = region.without(self._marked(self.artefacts, slide, slide_mpp, overview, region))
-        return Tissue(region, overview, doubt=doubt)
+        return FoundTissue(region, overview, doubt=doubt)
 
     def _marked(
         self, model: Segmenter, slide: Slide, slide_mpp: float, overview: Overview, within: Region | None

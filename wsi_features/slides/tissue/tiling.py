@@ -15,7 +15,7 @@ from wsi_features.slides.readers.base import Slide, SlideInfo
 from wsi_features.slides.tissue.annotations import NO_ANNOTATIONS, Annotations, class_key
 from wsi_features.slides.tissue.regions import Overlap, Region, shares_of
 from wsi_features.slides.tissue.rules import RULES
-from wsi_features.slides.tissue.search import Tissue
+from wsi_features.slides.tissue.search import FoundTissue
 from wsi_features.slides.tissue.sharpness import FINEST_MPP, Sharpness
 
 _MAX_ENLARGEMENT = 4.2
@@ -71,7 +71,7 @@ class Tiled:
     """A slide's grid, with the tissue that it was laid on and the measures of its patches."""
 
     grid: PatchGrid
-    tissue: Tissue
+    tissue: FoundTissue
     chosen: Region  # the part of the tissue that the annotations allow
     measures: PatchMeasures
     why_empty: str = ""
@@ -105,7 +105,7 @@ def plan_scale(info: SlideInfo, slide_mpp: float, tiling: Tiling) -> tuple[Level
     return scale, step
 
 
-def grid_of(slide: Slide, slide_mpp: float, tiling: Tiling, tissue: Tissue, drawn: Annotations) -> PatchGrid:
+def grid_of(slide: Slide, slide_mpp: float, tiling: Tiling, tissue: FoundTissue, drawn: Annotations) -> PatchGrid:
     """Return the grid that `tile` gives. Measuring the patches is most of its work, and is done only if it decides."""
     if tiling.min_sharpness:
         return tile(slide, slide_mpp, tiling, tissue, drawn).grid
@@ -114,7 +114,7 @@ def grid_of(slide: Slide, slide_mpp: float, tiling: Tiling, tissue: Tissue, draw
 
 
 def _on_tissue(
-    info: SlideInfo, slide_mpp: float, tiling: Tiling, tissue: Tissue, drawn: Annotations
+    info: SlideInfo, slide_mpp: float, tiling: Tiling, tissue: FoundTissue, drawn: Annotations
 ) -> tuple[PatchGrid, Region]:
     """Lay patches, sharp or not, on the part of the tissue that the annotations allow. Return that part too."""
     scale, step = plan_scale(info, slide_mpp, tiling)
@@ -143,7 +143,7 @@ def tile(
     slide: Slide,
     slide_mpp: float,
     tiling: Tiling,
-    tissue: Tissue,
+    tissue: FoundTissue,
     drawn: Annotations = NO_ANNOTATIONS,
     threads: int = 1,
 ) -> Tiled:

@@ -22,7 +22,7 @@ from wsi_features.engine.task import outcome_of
 from wsi_features.extraction.precut_tiles import given_bag
 from wsi_features.extraction.segmenters import TissueFinder
 from wsi_features.extraction.status import FileState, SlideInputs, SlideStatus, slide_status, tiling_of
-from wsi_features.features.feature_sets import OwnFeatures
+from wsi_features.features.feature_sets import NativeFeatures
 from wsi_features.slides.bags.dialects import Bag, read_bag
 from wsi_features.slides.doubts import doubts_about
 from wsi_features.slides.readers import open_slide
@@ -56,7 +56,7 @@ class _WrongValues(_Fault):
 class Verifier:
     """Yields a verdict for each slide. It reads every file, and never asks the index."""
 
-    def __init__(self, features: OwnFeatures, options: Verifying) -> None:
+    def __init__(self, features: NativeFeatures, options: Verifying) -> None:
         self._features = features
         self._folder = features.folder
         self._options = options

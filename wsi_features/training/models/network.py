@@ -18,7 +18,7 @@ _LEAST_STEPS = 8  # in an epoch, so that a small cohort gets enough of them
 _LEAST_BATCH = {"classification": 1, "regression": 1, "survival": 16}  # Cox's loss compares the bags of a step
 
 
-class Network(nn.Module):
+class AttentionNetwork(nn.Module):
     """A network that pools a bag's patches by gated attention.
 
     It draws only from its own generator, so that several can be trained side by side.
@@ -83,7 +83,7 @@ class Sampler:
         self._std = torch.from_numpy(std)
         self._attended: dict[int, np.ndarray] = {}
 
-    def run(self, network: Network, batch: np.ndarray) -> Tensor:
+    def run(self, network: AttentionNetwork, batch: np.ndarray) -> Tensor:
         """Return the outputs for these cases, and remember which of their patches had the most attention."""
         cases = batch.tolist()
         drawn = []
@@ -129,7 +129,7 @@ def _train(bags: Bags, task: FittingTask, mean: np.ndarray, std: np.ndarray, num
     random = np.random.default_rng([task.seed, number])
     is_large = are_large(bags, task)
     width = settings.NARROW_WIDTH if is_large else settings.WIDTH
-    network = Network(len(mean), target.width, int(random.integers(2**31)), task.device, width)
+    network = AttentionNetwork(len(mean), target.width, int(random.integers(2**31)), task.device, width)
     optimiser = torch.optim.AdamW(
         network.parameters(), settings.LEARNING_RATE, weight_decay=settings.WEIGHT_DECAY, fused=True
     )

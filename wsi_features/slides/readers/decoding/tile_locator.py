@@ -43,7 +43,7 @@ _SHRINKS = (1, 2, 4, 8)
 _SPARE_BYTES = 16 << 10
 
 
-class Candidate(NamedTuple):
+class DecodingCandidate(NamedTuple):
     """A way to decode a level. It is used once a sample of its tiles is within `tolerance` of OpenSlide's pixels."""
 
     tiles: StoredTiles
@@ -64,13 +64,13 @@ class TileLocator:
         self._layouts: dict[int, list[TiledLevel]] = {}
         self._lock = threading.RLock()  # the parsers share a file's position
 
-    def candidates(self, level: int, width: int, height: int) -> list[Candidate]:
+    def candidates(self, level: int, width: int, height: int) -> list[DecodingCandidate]:
         with self._lock, if_readable():  # tifffile and pydicom are stricter than OpenSlide
             if self._vendor == "hamamatsu":
                 return list(self._of_ndpi(width, height))
             if self._vendor == "dicom":
                 tiles = dicom_tiles(self._instances_of_level(width, height))
-                return [Candidate(tiles, Painting(tiles.tile_width, tiles.tile_height))]
+                return [DecodingCandidate(tiles, Painting(tiles.tile_width, tiles.tile_height))]
             return list(self._of_tiff(level, width, height))
         return []
 
@@ -165,7 +165,7 @@ class TileLocator:
         matches = [page for page in self._pages if (page.imagewidth, page.imagelength) == (width, height)]
         return matches[0] if len(matches) == 1 else None
 
-    def _of_tiff(self, level: int, width: int, height: int) -> Iterator[Candidate]:
+    def _of_tiff(self, level: int, width: int, height: int) -> Iterator[DecodingCandidate]:
         page = self._page_of(level, width, height)
         if not page or page.shape[2:] != (3,) or page.dtype != np.uint8 or page.compression not in _CODECS:
             return
@@ -173,20 +173,20 @@ class TileLocator:
         painting = Painting(page.tilewidth, page.tilelength)
         if page.compression != COMPRESSION.APERIO_JP2000_YCBC:
             is_raw = page.compression == COMPRESSION.NONE
-            yield Candidate(tiles, painting, is_raw=is_raw, inside_only=self._vendor == "philips")
+            yield DecodingCandidate(tiles, painting, is_raw=is_raw, inside_only=self._vendor == "philips")
         elif self._fast_pixels:
-            yield Candidate(tiles, painting, tolerance=1)
+            yield DecodingCandidate(tiles, painting, tolerance=1)
         else:
 
             def decode(data: bytes, _: int) -> np.ndarray:
                 return jpeg_2000.decode_as_openslide(data, page.tilewidth * page.tilelength)
 
             halving = of_one_piece(jpeg_2000.halving(decode))
-            yield Candidate(replace(tiles, decode=of_one_piece(decode), decode_half=halving), painting)
+            yield DecodingCandidate(replace(tiles, decode=of_one_piece(decode), decode_half=halving), painting)
 
-    def _of_ndpi(self, width: int, height: int) -> Iterator[Candidate]:
+    def _of_ndpi(self, width: int, height: int) -> Iterator[DecodingCandidate]:
         for shrink, page in product(_SHRINKS, self._pages):
             is_level = (page.imagewidth // shrink, page.imagelength // shrink) == (width, height)
             if is_level and page.jpegheader and not page.tags.valueof(_NDPI_FOCAL_OFFSET, 0):
                 painting = Painting(page.tilewidth // shrink, page.tilelength // shrink, has_alpha=False)
-                yield Candidate(ndpi_tiles(self._file, page, shrink), painting)
+                yield DecodingCandidate(ndpi_tiles(self._file, page, shrink), painting)

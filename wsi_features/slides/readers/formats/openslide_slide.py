@@ -26,7 +26,7 @@ from wsi_features.slides.readers.decoding.between_pixels import (
     interpolate_roughly,
     is_nearly_whole,
 )
-from wsi_features.slides.readers.decoding.tile_locator import Candidate, TileLocator
+from wsi_features.slides.readers.decoding.tile_locator import DecodingCandidate, TileLocator
 from wsi_features.slides.readers.decoding.tiled_slide import TiledSlide, halved, whole_strip
 from wsi_features.slides.readers.decoding.tiles import DECODING_ERRORS, CorruptTile, TiledLevel, require_side
 from wsi_features.slides.readers.formats.canvas_region import Box
@@ -259,7 +259,7 @@ class OpenSlideSlide(Slide):
                 self._levels[level] = direct
             return self._levels[level]
 
-    def _verified(self, level: int, candidate: Candidate) -> _DirectLevel | None:
+    def _verified(self, level: int, candidate: DecodingCandidate) -> _DirectLevel | None:
         """Compare one sample with OpenSlide's pixels: from the fullest tile, if a whole-pixel position can reach it."""
         width, height, downsample = self.info.levels[level]
         direct = _DirectLevel(TiledLevel(candidate.tiles, (width, height)), candidate.painting, candidate.inside_only)

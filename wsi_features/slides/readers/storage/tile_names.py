@@ -30,7 +30,7 @@ _UNLABELLED = ("only numbers", "last numbers")
 _LARGEST = 2**31
 
 
-class Positions(NamedTuple):
+class TilePositions(NamedTuple):
     """The tiles' corners, and the side of one in the same unit.
 
     `kind` is `pixels` where the names give them, `grid` where they count columns and rows, and else `unknown`.
@@ -41,31 +41,31 @@ class Positions(NamedTuple):
     side: int
 
 
-def positions_of(names: Sequence[str], size: int) -> Positions:
+def positions_of(names: Sequence[str], size: int) -> TilePositions:
     """Read the positions of tiles that are `size` pixels wide. Unless all names agree on them, each is (-1, -1)."""
-    unknown = Positions("unknown", np.full((len(names), 2), -1, np.int64), size)
+    unknown = TilePositions("unknown", np.full((len(names), 2), -1, np.int64), size)
     form, matches = _matches(names)
     pairs = [(int(match["x"]), int(match["y"])) for match in matches]
     if not pairs or len(set(pairs)) < len(pairs) or max(max(pair) for pair in pairs) >= _LARGEST:
         return unknown
     coords = np.array(pairs, np.int64)
     if form in _COUNTED:
-        return Positions("grid", coords * size, size)
+        return TilePositions("grid", coords * size, size)
     stated_side = max(_stated_side(match) for match in matches)
     if stated_side:
-        return Positions("pixels", coords, stated_side)
+        return TilePositions("pixels", coords, stated_side)
     gaps = _gaps(coords)
     gap = np.median(gaps)
     is_line = not np.ptp(coords, axis=0).all()
     if form in _UNLABELLED and is_line and (coords % size).any():  # as a slide's number and a counter are
         return unknown
     if gap == 1 and form != "last numbers":  # those may as well number a section and its tiles
-        return Positions("grid", coords * size, size)
+        return TilePositions("grid", coords * size, size)
     if gap < size / 4:
         return unknown
     # Neighbours that touch are further apart than their size if the names count the pixels of a finer level.
     is_finer = len(coords) > 3 and gap == gaps.min() and size < gap <= 16 * size
-    return Positions("pixels", coords, int(gap) if is_finer else size)
+    return TilePositions("pixels", coords, int(gap) if is_finer else size)
 
 
 def are_of_one_slide(names: Sequence[str]) -> bool:
