@@ -16,7 +16,7 @@ from wsi_features.encoders.catalogue.hub import DownloadError
 from wsi_features.encoders.catalogue.names import is_user_code
 from wsi_features.encoders.catalogue.user_function import UserFunction
 from wsi_features.extraction.grid_choice import SWITCHED_OFF
-from wsi_features.slides.tissue.search import Search, Segmenter, Tissue
+from wsi_features.slides.tissue.search import FoundTissue, Search, Segmenter
 from wsi_features.slides.tissue.tiling import Tiling
 from wsi_features.store.identity import digest
 
@@ -107,7 +107,7 @@ class TissueFinder:
         self.threads = min(runtime.threads or usable_cores(), _MAX_THREADS)
         self._runtime = runtime
         self._remembers = remembers
-        self._recent: OrderedDict[str, Tissue] = OrderedDict()
+        self._recent: OrderedDict[str, FoundTissue] = OrderedDict()
         self._loaded: dict[str, Segmenter] = {}
         self._lock = threading.Lock()
 
@@ -116,7 +116,7 @@ class TissueFinder:
         artefacts = self._segmenter("artefacts", tiling.artefacts)
         return Search(tiling.rules, tissue, artefacts, self.threads)
 
-    def once(self, key: str, find: Callable[[], Tissue], *, is_array: bool = False) -> Tissue:
+    def once(self, key: str, find: Callable[[], FoundTissue], *, is_array: bool = False) -> FoundTissue:
         """Return the tissue that was recently found under this key, or else call `find`."""
         tissue = self._recent.get(key) or find()
         capacity = max(self._remembers, _REMEMBERED_ARRAYS) if is_array else self._remembers

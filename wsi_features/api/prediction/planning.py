@@ -15,7 +15,7 @@ from wsi_features.base.options.extracting import Models
 from wsi_features.base.options.reading import Reading
 from wsi_features.base.options.training import Predicting, Selection
 from wsi_features.base.remote.address import Access
-from wsi_features.encoders.kept import keeping_models
+from wsi_features.encoders.model_cache import keeping_models
 from wsi_features.engine.events import Emit, Note
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.samples import SAMPLE
