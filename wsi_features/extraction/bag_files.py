@@ -54,7 +54,7 @@ class NewBag:
     watch: InputWatch
 
 
-class OwnBag:
+class NativeBag:
     """The bag that we tile for one slide. Its files are read once, so make a new one to see changes.
 
     Only `save` writes.

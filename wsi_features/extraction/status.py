@@ -12,7 +12,7 @@ from wsi_features.base.errors import UnitError
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.notes import read_note
 from wsi_features.extraction import older_bags
-from wsi_features.extraction.bag_files import WHOLE_FILE_BYTES, OwnBag
+from wsi_features.extraction.bag_files import WHOLE_FILE_BYTES, NativeBag
 from wsi_features.extraction.damage import any_reads
 from wsi_features.extraction.precut_tiles import tiles_digest
 from wsi_features.slides.bags.dialects import Bag, bag_files, read_bag
@@ -130,7 +130,7 @@ class SlideInputs:
     def __init__(self, out: OutputFolder, entry: Entry, tiling: Tiling | None, *, thorough: bool = False) -> None:
         self.thorough = thorough
         self.entry = entry
-        self.own_bag = OwnBag(out, entry, tiling) if tiling and not entry.bag else None
+        self.own_bag = NativeBag(out, entry, tiling) if tiling and not entry.bag else None
 
     @cached_property
     def has_slide(self) -> bool:

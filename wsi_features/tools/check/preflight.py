@@ -17,7 +17,7 @@ from wsi_features.encoders.catalogue.presets import Preset, canonical_name, pres
 from wsi_features.encoders.vision.resolve import own_grids
 from wsi_features.engine.events import Emit, Event, Note, Step
 from wsi_features.engine.task import outcome_of
-from wsi_features.extraction.bag_files import OwnBag
+from wsi_features.extraction.bag_files import NativeBag
 from wsi_features.extraction.grid_plan import GridPlan
 from wsi_features.extraction.precut_tiles import given_bag
 from wsi_features.extraction.scales import MIXED_FIELD_OF_VIEW
@@ -215,7 +215,7 @@ def _examine_tissue(
     """Read the slide's mask and annotations. With `segment`, also tile it if that is quick, and return the grid."""
     info = slide.info
     warn = finding.warnings.append
-    bag_file = OwnBag(out, entry, tiling)
+    bag_file = NativeBag(out, entry, tiling)
     finding.warnings += bag_file.array_doubts()
     mask = read_mask(bag_file.mask, info, warn) if bag_file.mask and not bag_file.array else None
     drawn = read_annotations(entry.annotations, info, warn, entry.core) if entry.annotations else None
