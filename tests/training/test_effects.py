@@ -176,11 +176,11 @@ def test_only_our_own_file_is_replaced_or_removed(tmp_path):
     write_tables(judged(made_up().drop(columns="event"), root=tmp_path), [])
     assert not (tmp_path / "effects.csv").exists()
 
+    (tmp_path / "evaluation.json").write_text('{"format_version": 1}')
     (tmp_path / "effects.csv").write_text("covariate,HR\n")
-    warnings = []
-    write_tables(judged(made_up(), root=tmp_path, warnings=warnings), [])
+    with pytest.raises(RunError, match=r"effects\.csv is not as wsi-features wrote it"):
+        wsi_features.evaluate(made_up(), to=tmp_path)
     assert (tmp_path / "effects.csv").read_text() == "covariate,HR\n"
-    assert any("effects.csv is not as we wrote it" in text for text in warnings)
 
 
 @pytest.mark.parametrize(("name", "words"), [("time", "cannot be a covariate"), ("grade", "No table has a column")])

@@ -103,8 +103,6 @@ class Evaluation:
 
         self._score()
         self.effects = effects_of(self.scored, table, warn)
-        if self.effects and root and self.folder.has_other_effects:
-            warn(f"{self.folder.effects} is not as we wrote it, so it stays. Move it, and run this again for ours.")
         self.predicting_sites = self._predicting_sites()
         for title, sites in self.scored.sites.items():
             self._judge_site(title, sites)

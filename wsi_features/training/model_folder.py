@@ -120,11 +120,13 @@ class ModelFolder:
             is_taken = self.root.exists() and not spared.issuperset(self.root.iterdir())
         if is_taken and not _is_our_record(read_json(mark)):
             raise RunError(f"{self.root} holds other files, which this could replace.", "Give --to a new folder.")
-        with storing(self.root):  # an earlier release wrote no flow figure or Table 1, so these may be the user's
+        with storing(self.root):  # an earlier release wrote none of these, so they may be the user's
             foreign = set(self.root.glob("figures/flow.???")) - set(self.drawn_figures())
             foreign = {path for path in foreign if path.suffix in (".svg", ".pdf")}
             if self.table_one.exists() and not self.has_our_table_one:
                 foreign.add(self.table_one)
+            if self.has_other_effects:
+                foreign.add(self.effects)
         if foreign:
             raise RunError(f"{min(foreign)} is not as wsi-features wrote it, and would be replaced.", "Rename it.")
 
