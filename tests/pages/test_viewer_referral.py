@@ -1,6 +1,6 @@
 """The viewer says what the results page says of a patient who is referred."""
 
-from wsi_features.pages.viewer.predictions import read_predictions
+from wsi_features.evaluation.slide_answers import read_predictions
 
 
 def test_a_referred_patient_gets_no_class_and_is_no_miss(tmp_path):

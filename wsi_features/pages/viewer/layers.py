@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ImageColor
 
 from wsi_features.base.errors import UnitError
+from wsi_features.evaluation.slide_answers import ShownPrediction
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.features.maps.areas import areas_of
@@ -22,7 +23,6 @@ from wsi_features.features.pictures.drawing import Placed
 from wsi_features.features.pictures.feature_space import CLUSTERS, FeatureSpace
 from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.rendering import map_layer, scale_for_page
-from wsi_features.pages.viewer.predictions import ShownPrediction
 from wsi_features.slides.readers.base import SlideInfo
 from wsi_features.slides.tissue.annotations import read_annotations
 from wsi_features.slides.tissue.masks import read_mask

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from wsi_features.base.errors import WsiFeaturesError, as_reportable
 from wsi_features.base.options.reading import Showing
+from wsi_features.evaluation.slide_answers import read_predictions
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_file import modified
 from wsi_features.features.feature_sets import FeatureSet, PatchSet
@@ -15,7 +16,6 @@ from wsi_features.features.slide import CohortSlide
 from wsi_features.launch.crashes import stopped_a_worker
 from wsi_features.pages.rendering import COLOURS
 from wsi_features.pages.viewer.layers import SlideLayers
-from wsi_features.pages.viewer.predictions import read_predictions
 from wsi_features.pages.viewer.tiles import Pyramid
 from wsi_features.store.index import state_of
 from wsi_features.tables.disclosure import disclosure
