@@ -261,6 +261,12 @@ def test_an_export_marks_samples_and_mixes_them_only_if_asked(tmp_path):
         assert "--pool sample" in run("export", out, "--format", kind, "--to", tmp_path / kind).stderr
         assert not (tmp_path / kind).exists()
     assert not run("export", out, "--format", "qupath", "--to", tmp_path / "qupath").returncode
+    for name, sample_of in (("s0", None), ("s1", 16)):
+        tiles = json.loads((tmp_path / "qupath" / f"{name}.geojson").read_text())["features"]
+        assert {tile["properties"]["measurements"].get("sample_of") for tile in tiles} == {sample_of}
+    for command in ("verify", "report"):
+        result = run(command, out)
+        assert "Of 1 of the 2 slides, only a sample of 5" in result.stdout + result.stderr
     assert marks("--pool", "sample") == ["", "16"]
 
     extract("small", **options, sample="all")

@@ -25,6 +25,7 @@ from tests.support import (
     write_scn,
     write_slide,
 )
+from tests.training.cohorts import patients
 from tests.vectors.user_methods import USER_METHODS
 from wsi_features import aggregate, load_features
 
@@ -94,6 +95,22 @@ def test_qupath(out, tmp_path):
     assert table.attention_leftmost.tolist() == list(range(31))  # of 32 patches, one is damaged
     assert table.cluster.between(1, 8).all()
     np.testing.assert_allclose(table["share_In/situ"], stored.class_shares["In/situ"])
+
+
+def test_qupath_gets_a_linear_models_evidence(tmp_path):
+    labels = np.arange(16) % 2
+    out = patients(tmp_path / "out", 16, 3 * labels, y=labels)
+    wsi_features.train(out, "y", tmp_path / "model", model="linear", folds=2)
+    answers = wsi_features.predict(tmp_path / "model", out, tmp_path / "answers").predictions
+
+    to = export(out, "qupath", "--model", tmp_path / "answers")
+
+    means = []
+    for slide_id in answers.slides:
+        tiles = json.loads((to / f"{slide_id}.geojson").read_text())["features"]
+        means.append(np.mean([tile["properties"]["measurements"]["evidence_answers:1"] for tile in tiles]))
+    # Not exactly, since the folds' probabilities are averaged, and not their logits.
+    assert np.corrcoef(means, np.log(answers.p_1 / answers.p_0))[0, 1] > 0.95
 
 
 def test_qupaths_patches_count_from_the_scan(tmp_path):

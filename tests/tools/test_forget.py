@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 
 from tests.support import extract, tissue, write_slide
-from wsi_features import aggregate
+from tests.training.cohorts import patients
+from wsi_features import aggregate, train
 from wsi_features.cli.main import main
 from wsi_features.store.claims import Claims
 from wsi_features.tables.disclosure import disclosure
@@ -65,6 +66,18 @@ def holding(root, word):
         if word in path.name or word.encode() in content:
             paths.append(str(path.relative_to(root)))
     return paths
+
+
+def test_the_summary_of_several_labels_goes_with_their_pages(tmp_path):
+    numbers = np.arange(12)
+    out = patients(tmp_path, 12, y=numbers % 2, z=numbers // 6)
+    train(out, ["y", "z"], out / "models", model="linear", folds=2)
+    summaries = [out / "models/results.html", out / "models/metrics.json"]
+    assert all(path.exists() for path in summaries)
+
+    cli("forget", out, "11")
+
+    assert not any(path.exists() for path in summaries)
 
 
 def test_no_byte_is_left_and_the_model_is_out_of_date(out, capsys):

@@ -82,6 +82,19 @@ def test_the_networks_and_their_attention_agree_too_even_after_a_kill(tmp_path, 
             np.testing.assert_allclose(one[name][:], other[name][:], rtol=1e-5)
 
 
+def test_a_fixed_split_flags_a_test_patient_who_is_unlike_the_training(tmp_path, without_figures):
+    signal = NUMBERS % 2 + 50 * (NUMBERS == 7)
+    out = patients(tmp_path, 72, signal, y=NUMBERS % 2, batch=COHORT)
+
+    result = train(out, "y", out / "model", model="linear", test_on="batch=new")
+
+    table = result.predictions.set_index("case_id")
+    assert table.distance.idxmax() == "7"
+    assert table.unlike_training["7"]
+    assert table.unlike_training.sum() <= 3
+    assert any("of 22 patient(s) are unlike the training slides" in text for text in result.warnings)
+
+
 def test_test_patients_with_a_covariate_in_another_unit_are_refused(tmp_path):
     ages = np.where(COHORT == "new", 365, 1) * (40 + NUMBERS)  # the test patients' are in days
     out = patients(tmp_path, 72, y=NUMBERS % 2, batch=COHORT, age=ages)

@@ -185,6 +185,13 @@ def test_a_finished_training_gains_a_horizon_without_training_again(root):
         assert why_training_outdated(root / "features", model, options | {"horizon": other})
 
 
+def test_evaluate_keeps_the_unit_of_the_times(root, tmp_path):
+    result = wsi_features.evaluate(root / "model", tmp_path, horizon=60)
+
+    assert "60 months" in result.page.read_text()
+    assert any("Time in months" in path.read_text() for path in tmp_path.glob("figures/*.svg"))
+
+
 def test_predict_gives_earlier_answers_the_new_horizon_too(root, tmp_path):
     first = predicted(root, tmp_path, horizon=60, where="case_id=p200").predictions
     both = predicted(root, tmp_path, horizon=24, where="case_id=p201")

@@ -34,14 +34,12 @@ from wsi_features.store.identity import digest
 from wsi_features.store.sole_writer import sole_writer
 from wsi_features.tables.cells import title_key
 from wsi_features.training.extending import AnotherStudy, inherited_options
-from wsi_features.training.model_folder import FORMAT_VERSION, MODEL_FILE, ModelFolder
+from wsi_features.training.model_folder import FORMAT_VERSION, LABELS_FILE, MODEL_FILE, ModelFolder
 from wsi_features.training.outcomes import require_relabelled_classes
 from wsi_features.training.planning import Plan
 from wsi_features.training.study import Study
 from wsi_features.training.trained import Record
 from wsi_features.training.training import Training
-
-_LABELS = "labels.json"  # the mark of a folder that has a training for each of several labels
 
 
 @takes(Question, Reading, Design, Selection)
@@ -73,7 +71,7 @@ def run_training(
         has_several = to not in questions
         dropped = []
         if has_several:
-            ModelFolder(to).require_free(to / _LABELS)
+            ModelFolder(to).require_free(to / LABELS_FILE)
             dropped = [folder for folder in _label_folders(to).values() if folder not in questions]
             for folder in [*questions, *dropped]:
                 claims.enter_context(sole_writer(folder))
@@ -134,7 +132,7 @@ def _prepare_folders(
         training.make_room(plan)
     if has_several:
         labels = [question.name for question in questions.values()]
-        write_json(to / _LABELS, {"format_version": FORMAT_VERSION, "labels": labels})
+        write_json(to / LABELS_FILE, {"format_version": FORMAT_VERSION, "labels": labels})
     for plan in plans.values():
         training.begin(plan)
 
@@ -180,7 +178,7 @@ def _test_results(evaluation: Evaluation, study: Study) -> dict[tuple[str, str],
 
 def _label_folders(to: Path) -> dict[str, Path]:
     """Find the folder of each label that an earlier training of several had."""
-    stored = read_json(to / _LABELS)
+    stored = read_json(to / LABELS_FILE)
     labels = stored.get("labels", []) if isinstance(stored, dict) else []
     # Each is named after its column's title, which the label may spell in another way.
     present = {title_key(path.parent.name): path.parent for path in to.glob("*/training.json")}

@@ -13,6 +13,7 @@ from wsi_features.cli.text import console, counted, print_group
 from wsi_features.engine.events import label_of, stepping
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_sets import FeatureSet, NativeFeatures, StoredOutput
+from wsi_features.features.samples import describe_samples
 from wsi_features.store.verdict import Verdict
 from wsi_features.tools.verify.others import verify_results
 from wsi_features.tools.verify.slides import Verifier
@@ -48,6 +49,9 @@ def _verify_output(cohort: Cohort, results: StoredOutput, options: Verifying) ->
         passed.append(_print_distances(f"Compared with {options.against}", distances))
     passed.append(_print_faults(verdicts))
     if isinstance(results, FeatureSet):
+        sample = describe_samples(results.files().values())
+        if sample:
+            console().print(sample)
         for vectors in results.folder.all_vectors():
             checks = verify_vectors(cohort, results, vectors)
             vector_verdicts = _gather(label_of(results.grid, vectors.name), "vector", checks, len(verdicts))

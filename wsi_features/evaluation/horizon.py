@@ -6,13 +6,11 @@ chance to have been followed for so long. That takes censoring to be unrelated t
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from wsi_features.base.options.training import Question
 from wsi_features.evaluation.scored import ModelResult, Scored
 from wsi_features.evaluation.statistics.intervals import (
     CROSS_VALIDATION_FACTORS,
@@ -27,7 +25,6 @@ from wsi_features.training.targets import Target
 
 AUC = "auc_at_horizon"
 BRIER = "brier_at_horizon"
-_UNITS = r"(?<![a-z])(day|week|month|year)s?(?![a-z])"
 _MOST_GROUPS = 5
 _KNOWN_IN_A_GROUP = 20
 
@@ -48,9 +45,9 @@ class Calibration(NamedTuple):
 class Horizon:
     """The scored cases' outcomes at a time, and the calibration of each model that gives probabilities."""
 
-    def __init__(self, target: Target, patients: np.ndarray, time: float, question: Question | None = None) -> None:
+    def __init__(self, target: Target, patients: np.ndarray, time: float, unit: str | None = None) -> None:
         self.time = time
-        self.words = time_in_words(time, question)
+        self.words = time_in_words(time, unit)
         self.calibration: dict[ModelResult, Calibration] = {}
         self._target = target
         self._patients = patients
@@ -170,30 +167,18 @@ class Horizon:
         return len(np.unique(self._patients[cases]))
 
 
-def horizon_of(scored: Scored, question: Question | None, warn: Callable[[str], None]) -> Horizon | None:
+def horizon_of(scored: Scored, warn: Callable[[str], None]) -> Horizon | None:
     """Find the outcomes at the table's horizon, if it has one at which they can be judged."""
     if scored.horizon is None or not len(scored.case_ids):
         return None
-    horizon = Horizon(scored.target, scored.patients, scored.horizon, question)
+    horizon = Horizon(scored.target, scored.patients, scored.horizon, scored.time_unit)
     if horizon.shortfall:
         warn(f"{horizon.shortfall}, so there is no AUC or calibration at that horizon.")
         return None
     return horizon
 
 
-def time_unit(question: Question | None) -> str | None:
-    """Give the unit in the singular, where it is known from --since or from the title of the times' column."""
-    if not question:
-        return None
-    if question.since:
-        return "month"
-    titles = " ".join(question.time).lower()
-    units = set(re.findall(_UNITS, titles))
-    return units.pop() if len(units) == 1 else None
-
-
-def time_in_words(time: float, question: Question | None) -> str:
-    unit = time_unit(question)
+def time_in_words(time: float, unit: str | None) -> str:
     if not unit:
         return f"time {time:g}"
     plural = "" if time == 1 else "s"

@@ -91,8 +91,7 @@ class Evaluation:
         self.learning_curves: dict[ModelResult, LearningCurve] = {}
         self._warn = warn
         self._patients = self.scored.patients
-        question = self.study.question if self.study else None
-        self.horizon = horizon_of(self.scored, question, warn)
+        self.horizon = horizon_of(self.scored, warn)
         self._warn_of_unpaired()
         self.calls = judge_calls(table, self.scored)  # under --max-error
         held_out_site = self.study.held_out_site if self.study else None

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.evaluation.covariate_columns import covariate_cells
-from wsi_features.evaluation.scored import NEW_SITES
+from wsi_features.evaluation.scored import NEW_SITES, unit_named_in
 from wsi_features.tables.groups import UNKNOWN
 from wsi_features.training.baseline import event_chance
 from wsi_features.training.folds import NOT_TESTED, Folds
@@ -166,6 +166,10 @@ def _description(study: Study, case: int) -> Row:
         row["positive"] = target.classes[target.positive]
     elif target.classes:
         row["ordered"] = target.is_ordered
+    elif target.task == "survival":
+        unit = "month" if study.question.since else unit_named_in(study.question.time)
+        if unit:
+            row["time_unit"] = f"{unit}s"
     for title, cells in study.described.items():
         row[f"describe:{title}"] = str(cells[case]) or None
     row |= covariate_cells(study, case)

@@ -33,7 +33,7 @@ _SYNONYMS = {
     "fold": ("fold", "split"),
 }
 _FLAGS = ("fitted", "ordered", "unlike_training", "answer")
-_TITLES = {name: (name,) for name in (*_SAME_NAME, *_FLAGS, "positive")} | _SYNONYMS
+_TITLES = {name: (name,) for name in (*_SAME_NAME, *_FLAGS, "positive", "time_unit")} | _SYNONYMS
 _LIKE_AN_EVENT = r"(is|os|vital)?(cens|censor|censored|censoring|censorship|status|dead|death|died|events?)"
 _ROUNDING = 0.02  # by which rounded probabilities may miss a sum of 1
 _FORMAT = (

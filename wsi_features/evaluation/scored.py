@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ NEW_SITES = "new_sites_"  # before the titles of the columns that were predicted
 NO_LABEL = "without a label"
 NOT_IN_ALL = "not predicted by every model"
 NO_COVARIATE = "without a usable value of a covariate"
+_UNITS = r"(?<![a-z])(day|week|month|year)s?(?![a-z])"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -77,6 +79,7 @@ class Scored:
     subgroups: dict[str, np.ndarray]
     unscored: list[Unscored] = field(default_factory=list)
     horizon: float | None = None  # in survival, the time by which the event is judged
+    time_unit: str | None = None  # in the singular
 
     @property
     def ids(self) -> np.ndarray:
@@ -89,6 +92,12 @@ class Scored:
 
 def model_name(encoder: str, model: str) -> str:
     return model if encoder in (NO_ENCODER, "") else f"{encoder}, {model}"
+
+
+def unit_named_in(texts: Iterable[str]) -> str | None:
+    """Give, in the singular, the unit of time that the texts name, if they name exactly one."""
+    units = set(re.findall(_UNITS, " ".join(texts).lower()))
+    return units.pop() if len(units) == 1 else None
 
 
 def classes_in(table: pd.DataFrame) -> list[str]:
@@ -131,6 +140,7 @@ def scored_cases(table: pd.DataFrame) -> Scored:
         subgroups=_groups(rows, keys, "subgroup:"),
         unscored=unscored,
         horizon=float(table["horizon"].iloc[0]) if has_horizon else None,
+        time_unit=unit_named_in(table["time_unit"].dropna().unique()) if "time_unit" in table else None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import csv
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from wsi_features.training.referral import REFER
 
 
 class ShownPrediction(NamedTuple):
-    """One model's answer for one slide, as the page gets it."""
+    """One model's answer for one slide, as the viewer and the exports get it."""
 
     folder: str  # the model's, by name
     title: str
@@ -23,6 +23,28 @@ class ShownPrediction(NamedTuple):
     classes: list[str]
     model: tuple[str, str]  # its encoder and its name
     positive: str | None  # of two classes
+
+    @property
+    def evidence_columns(self) -> dict[str | None, int]:
+        """Choose the columns of the patches' evidence to show, by class. None stands for a higher value or risk.
+
+        Of two classes it is always the positive one, so that a number means the same on every slide.
+        """
+        if not self.classes:
+            return {None: 0}
+        shown = [self.positive] if self.positive else self.classes
+        return {name: self.classes.index(name) for name in shown}
+
+
+def prediction_behind(name: str, predictions: Sequence[ShownPrediction]) -> ShownPrediction | None:
+    """Find the prediction behind attention that is named after a model's folder, or after a model in it."""
+    for prediction in predictions:
+        if prediction.folder == name.removesuffix(" (model)"):
+            return prediction
+    for prediction in predictions:
+        if name == f"{prediction.folder} ({prediction.model[1]})":
+            return prediction
+    return None
 
 
 def read_predictions(models: Mapping[str, Path], patient_of: Mapping[str, str]) -> dict[str, list[ShownPrediction]]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from wsi_features.evaluation.horizon import time_unit
 from wsi_features.evaluation.prediction_table import case_rows
 from wsi_features.evaluation.scored import Scored
 from wsi_features.evaluation.statistics.survival import kaplan_meier
@@ -52,8 +51,7 @@ def table_one(table: pd.DataFrame, scored: Scored, study: Study | None, name: st
         slide_counts = [str(in_group.sum()) for in_group in groups.values()]
         rows.append(CharacteristicRow("Slides, which are counted below", "n", slide_counts))
     if len(scored.case_ids):
-        unit = time_unit(study.question) if study else None
-        rows += _outcome_rows(cases, target, name, groups, unit)
+        rows += _outcome_rows(cases, target, name, groups, scored.time_unit)
     shown: dict[str, pd.Series] = {}
     for title in titles:
         prefix, _, plain = title.partition(":")

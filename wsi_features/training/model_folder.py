@@ -22,6 +22,7 @@ from wsi_features.training.models.protocol import ModelOutput, State
 from wsi_features.vectors.attention import save_attention
 
 FORMAT_VERSION = 4
+LABELS_FILE = "labels.json"  # the mark of a folder that has a training for each of several labels
 MODEL_FILE = "model.safetensors"
 TABLE_ONE_TITLES = ("characteristic", "level")  # its first columns, by which it is known to be ours
 WITHDRAWN = "withdrawn"  # the key by which `forget` marks a model, a training and a stamp

@@ -19,7 +19,6 @@ from wsi_features.tables.cells import title_key
 from wsi_features.training.announcing import announce
 from wsi_features.training.answering import Name, in_answering_order, name_of
 from wsi_features.training.bags import FeatureBags, SlideMoments, read_through, slide_vectors
-from wsi_features.training.cases import Cases
 from wsi_features.training.ensembles import link_members, require_members
 from wsi_features.training.fitted import fitted_by_content, fitted_by_id, fitted_warnings
 from wsi_features.training.model_folder import FORMAT_VERSION, ModelFolder
@@ -29,7 +28,7 @@ from wsi_features.training.models.ensemble import MEAN_OF
 from wsi_features.training.models.protocol import ModelInputs
 from wsi_features.training.novelty import relative_distances, sample_distance
 from wsi_features.training.outcomes import outcome_columns
-from wsi_features.training.predictions import ModelPredictions, Predictions
+from wsi_features.training.predictions import ModelPredictions, Predictions, warn_of_unlike
 from wsi_features.training.referral import Referral
 from wsi_features.training.resolving import NO_FEATURES, Resolver
 from wsi_features.training.sample_testing import whole_count
@@ -141,7 +140,7 @@ class Prediction:
         for model in ordered:
             encoder, name = name_of(model.record)
             results.append(self._result(model, outputs[encoder][name], bags_by_encoder.get(encoder), distances[model]))
-        _warn_of_unlike(results, study.cases, self._emit)
+        warn_of_unlike(results, study.cases, len(study.cases), warner(self._emit))
         link_members(results)
         return Predictions(study, results)
 
@@ -201,17 +200,6 @@ class Prediction:
                 f"The values of {features.label} are far from those that the model was trained on, and nothing shows "
                 f"that they have the same {unknown}.",
                 "Make the features as in training. If they are made so, add --same-features.",
-            )
-
-
-def _warn_of_unlike(models: Sequence[ModelPredictions], cases: Cases, emit: Emit) -> None:
-    one_per_encoder = {model.encoder: model for model in models}
-    for encoder, model in one_per_encoder.items():
-        unlike = [name for case, name in enumerate(cases.ids) if model.is_unlike(case)]
-        if unlike:
-            warner(emit)(
-                f"By {encoder}, {len(unlike):,} of {len(cases):,} {cases.noun}(s) are unlike the training slides, such "
-                f"as {unlike[0]}. Check their organ, stain and scale; predictions.csv flags each."
             )
 
 

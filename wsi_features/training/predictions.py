@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from wsi_features.base.errors import Warn
 from wsi_features.training.bags import FeatureBags
+from wsi_features.training.cases import Cases
 from wsi_features.training.referral import Referral
 from wsi_features.training.sample_testing import whole_count
 from wsi_features.training.study import Study
@@ -84,3 +86,15 @@ class Predictions:
     study: Study
     models: list[ModelPredictions]
     device: str = "cpu"
+
+
+def warn_of_unlike(models: Sequence[ModelPredictions], cases: Cases, answered: int, warn: Warn) -> None:
+    """Say how many of the `answered` cases are unlike the training slides."""
+    one_per_encoder = {model.encoder: model for model in models}
+    for encoder, model in one_per_encoder.items():
+        unlike = [name for case, name in enumerate(cases.ids) if model.is_unlike(case)]
+        if unlike:
+            warn(
+                f"By {encoder}, {len(unlike):,} of {answered:,} {cases.noun}(s) are unlike the training slides, such "
+                f"as {unlike[0]}. Check their organ, stain and scale; predictions.csv flags each."
+            )

@@ -37,11 +37,11 @@ from wsi_features.training.model_folder import MODEL_FILE, ModelFolder
 from wsi_features.training.models import model_called
 from wsi_features.training.models.linear import Linear
 from wsi_features.training.models.protocol import FittingTask, State
-from wsi_features.training.novelty import describe_training_set
+from wsi_features.training.novelty import describe_training_set, relative_distances
 from wsi_features.training.passes import Fold, answer_tested, measure_extremes
 from wsi_features.training.planning import Plan, planned_models, shared_record, training_record
 from wsi_features.training.pools import Pools
-from wsi_features.training.predictions import ModelPredictions, Predictions
+from wsi_features.training.predictions import ModelPredictions, Predictions, warn_of_unlike
 from wsi_features.training.referral import Referrer, require_two_classes
 from wsi_features.training.resolving import NO_FEATURES, Resolver
 from wsi_features.training.sample_testing import rule_from_folds
@@ -148,6 +148,8 @@ class Training:
         answer_tested(every_fold, threads, emit)
         for plan, by_model in planned.items():
             results = [_gathered(plan.study, model_runs) for model_runs in by_model]
+            if plan.study.is_fixed_split:
+                _flag_unlike(plan, results, plans[plan])
             link_members(results)
             if self._design.max_error:
                 referrer = Referrer(self._design.max_error, plan.study)
@@ -254,6 +256,22 @@ def _gathered(study: Study, runs: Sequence[_ModelFolds]) -> ModelPredictions:
     if model.record["settings"].get("covariates") and study.is_fixed_split:
         model.predictions[:, study.lacks_covariate] = np.nan  # as in `predict`
     return model
+
+
+def _flag_unlike(plan: Plan, models: Sequence[ModelPredictions], emit: Emit) -> None:
+    """Measure how far a fixed split's test cases lie from the training slides, as `predict` would."""
+    study = plan.study
+    assert study.folds
+    tested = np.flatnonzero(study.folds.numbers[0] != NOT_TESTED).tolist()
+    for bags in plan.bag_sets:
+        training_set = _training_set(bags, study.cases, study.folds)
+        distances = np.full(len(study.cases), np.nan)
+        for case in tested:
+            distances[case] = relative_distances(training_set, bags.slide_means(case)).max()
+        for model in models:
+            if model.bags is bags:
+                model.distances = distances
+    warn_of_unlike(models, study.cases, len(tested), warner(emit))
 
 
 def _checkpoints(folder: ModelFolder, records: Sequence[Record]) -> set[Path]:

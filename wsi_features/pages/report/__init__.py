@@ -18,6 +18,7 @@ from wsi_features.evaluation.statistics.recognition import Neighbourhood
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_sets import FeatureSet, PatchSet
 from wsi_features.features.pictures.feature_space import Components, FeatureSpace
+from wsi_features.features.samples import describe_samples
 from wsi_features.features.shared_tissue import Outline, sharing_tissue
 from wsi_features.features.slide import CohortSlide
 from wsi_features.pages.methods import facts_of, features_paragraph
@@ -98,6 +99,9 @@ def write_report(
         write_text(path, text)
     if is_main:
         _write_flags(out, slides, emit)
+    sample = describe_samples(patch_set.files().values()) if isinstance(patch_set, FeatureSet) else ""
+    if sample:
+        emit(Note(f"{patch_set.label}: {sample}"))
     _remove_unused_pictures(out)
     return paths[0]
 

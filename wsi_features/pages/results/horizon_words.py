@@ -20,7 +20,7 @@ def horizon_methods(result: Evaluation) -> list[str]:
     sentences = []
     time = result.scored.horizon
     if result.study and time is not None:
-        when = time_in_words(time, result.study.question)
+        when = time_in_words(time, result.scored.time_unit)
         sentences.append(
             f"The probability of the event by {when} came from each fold's baseline hazard (Breslow's "
             "estimate, with Efron's ties), which was fitted to held-out training patients alone."

@@ -88,7 +88,8 @@ def _round_step(longest: float, horizon: float | None, year: int | None) -> floa
 
 def time_title(result: Evaluation) -> str:
     if not result.study:
-        return "Time"
+        unit = result.scored.time_unit
+        return f"Time in {unit}s" if unit else "Time"
     question = result.study.question
     title = f"Months since {question.since}" if question.since else " or ".join(question.time)
     return textwrap.fill(title, _TITLE_LETTERS, max_lines=1)

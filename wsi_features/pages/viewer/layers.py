@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ImageColor
 
 from wsi_features.base.errors import UnitError
-from wsi_features.evaluation.slide_answers import ShownPrediction
+from wsi_features.evaluation.slide_answers import ShownPrediction, prediction_behind
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_sets import FeatureSet
 from wsi_features.features.maps.areas import areas_of
@@ -123,19 +123,9 @@ class SlideLayers:
         for name, arrays in self.attention.items():
             if "attention" in arrays:
                 yield f"Attention of {name}", scales.ATTENTION, scales.doublings(arrays)
-            prediction = self._prediction_of(name)
+            prediction = prediction_behind(name, self.predictions)
             if prediction and "evidence" in arrays:
                 yield from _evidence(f"Evidence of {name}", prediction, arrays["evidence"])
-
-    def _prediction_of(self, name: str) -> ShownPrediction | None:
-        """Find the prediction behind attention that is named after a model's folder, or after a model in it."""
-        for prediction in self.predictions:
-            if prediction.folder == name.removesuffix(" (model)"):
-                return prediction
-        for prediction in self.predictions:
-            if name == f"{prediction.folder} ({prediction.model[1]})":
-                return prediction
-        return None
 
     def _scores(self, name: str) -> Scores:
         assert self.slide.file
@@ -234,14 +224,10 @@ def _evidence(
     title: str, prediction: ShownPrediction, values: np.ndarray
 ) -> Iterator[tuple[str, scales.ColourScale, np.ndarray]]:
     """Yield layers in which red means the same on every slide, whatever the model called it."""
-    if not prediction.classes:
-        yield title, scales.evidence("a higher value", is_class=False), values[:, 0]
-    elif prediction.positive:
-        column = prediction.classes.index(prediction.positive)
-        yield title, scales.evidence(prediction.positive, is_class=True), values[:, column]
-    else:
-        for column, name in enumerate(prediction.classes):
-            yield f"{title} for {name}", scales.evidence(name, is_class=True), values[:, column]
+    columns = prediction.evidence_columns
+    for name, column in columns.items():
+        scale = scales.evidence(name or "a higher value", is_class=name is not None)
+        yield (f"{title} for {name}" if len(columns) > 1 else title), scale, values[:, column]
 
 
 def _rgb(colours: list[str]) -> np.ndarray:

@@ -36,7 +36,7 @@ class SlideToWrite:
     measures: PatchMeasures | None
     maps: Mapping[str, Scores]
     origins: Callable[[], list[tuple[int, int]]]  # where QuPath counts from, in each of its scenes
-    values: Callable[[], dict[str, np.ndarray]]  # each patch's cluster and attention
+    values: Callable[[], dict[str, np.ndarray]]  # each patch's cluster, attention and evidence
 
     @property
     def attributes(self) -> Mapping[str, Any]:

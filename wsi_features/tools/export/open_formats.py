@@ -99,6 +99,8 @@ def _qupath(slide: SlideToWrite, paths: list[Path]) -> None:
     origins = np.array(slide.origins())
     values = slide.values()
     columns = values | _columns(slide)
+    if slide.file.sampled_from:  # QuPath keeps nothing that a file says beside its objects
+        columns["sample_of"] = np.full(len(slide.coords), slide.file.sampled_from)
     map_classes = list(_classes(slide).values())
     scenes = np.searchsorted(origins[1:, 1], slide.coords[:, 1] + slide.attributes["patch_size_level0"])
 

@@ -20,6 +20,7 @@ from wsi_features.base.errors import ItemError, UnitError
 from wsi_features.engine.events import Outcome
 from wsi_features.engine.pool import OneStepUnit
 from wsi_features.engine.units import Output
+from wsi_features.evaluation.slide_answers import ShownPrediction, prediction_behind, read_predictions
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.derived import stamp_of
 from wsi_features.features.feature_sets import FeatureSet, PatchSet
@@ -57,6 +58,10 @@ class Layout:
     @cached_property
     def maps(self) -> dict[str, BoundMap]:
         return self.cohort.map_set.of(self.features)
+
+    @cached_property
+    def predictions(self) -> dict[str, list[ShownPrediction]]:
+        return read_predictions(self.models, self.cohort.table.patient_of)
 
     @cached_property
     def more_folders(self) -> list[Path]:
@@ -185,7 +190,7 @@ class FeaturesExport(SlideExport):
         return 0, 0
 
     def _patch_values(self, slide: CohortSlide) -> dict[str, np.ndarray]:
-        """Return each patch's cluster, and each model's attention to it."""
+        """Return each patch's cluster, and each model's attention to it and evidence from it."""
         layout = self._layout
         assert slide.file
         points, _ = layout.space.project(slide.file)
@@ -194,6 +199,11 @@ class FeaturesExport(SlideExport):
             if "attention" in arrays:
                 values[distinct(f"attention_{name}", values)] = arrays["attention"]
                 values[distinct(f"attention_rank_{name}", values)] = ranks(ranking(arrays))
+            prediction = prediction_behind(name, layout.predictions.get(self.id, []))
+            if prediction and "evidence" in arrays:
+                for class_name, column in prediction.evidence_columns.items():
+                    title = f"evidence_{name}:{class_name}" if class_name else f"evidence_{name}"
+                    values[distinct(title, values)] = arrays["evidence"][:, column]
         return values
 
 

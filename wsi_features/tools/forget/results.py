@@ -15,7 +15,7 @@ from wsi_features.tools.forget.features import forget_in_table
 from wsi_features.tools.forget.names import Names
 from wsi_features.tools.forget.tables import ids_in, read_rows, remove_rows
 from wsi_features.tools.forget.withdrawal import Withdrawal
-from wsi_features.training.model_folder import MODEL_FILE, WITHDRAWN, ModelFolder
+from wsi_features.training.model_folder import LABELS_FILE, MODEL_FILE, WITHDRAWN, ModelFolder
 
 MARKS = ("training.json", "prediction.json", "evaluation.json", "export.json")
 _TABLES = ("predictions.csv", "dataset.csv", "clini_table.csv", "left_out.csv")
@@ -97,6 +97,8 @@ def forget_in_results(root: Path, names: Names, slides: Collection[str], withdra
     if holds(root, names, slides) or (checks.exists() and names.are_in(checks.read_text(errors="replace"))):
         write_json(folder.stamp, {WITHDRAWN: True})
         withdrawal.remove([root / "results.html", checks, *folder.drawn_figures()])
+        if "labels" in _record(root.parent / LABELS_FILE):  # the summary of several labels repeats this one's figures
+            withdrawal.remove([root.parent / "results.html", root.parent / "metrics.json"])
         if folder.has_our_table_one:
             withdrawal.remove([folder.table_one])
         withdrawal.outdated[root] = "Its page named them, and is removed. Run its command again."
