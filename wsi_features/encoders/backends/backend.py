@@ -27,7 +27,7 @@ from wsi_features.encoders.encoder import EncoderSpec
 from wsi_features.encoders.preprocessing import Preprocessing
 from wsi_features.store.identity import digest
 
-_CACHE_EDITION = 1  # raise it when a change here or in a loader alters a built model
+_CACHE_EDITION = 2  # raise it when a change here or in a loader alters a built model
 _MOST_OPENVINO_SHAPES = 3  # with more, converting for each costs more than it saves
 _BUILDERS = ("openvino", "torch", "timm", "transformers")
 

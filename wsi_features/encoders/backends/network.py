@@ -25,8 +25,8 @@ class Network(nn.Module):
         self.module = module
         self.takes_pictures = isinstance(preprocessor, Preprocessing)
         if isinstance(preprocessor, Preprocessing):
-            self.register_buffer("mean", torch.tensor(preprocessor.mean).view(1, 3, 1, 1))
-            self.register_buffer("std", torch.tensor(preprocessor.std).view(1, 3, 1, 1))
+            self.register_buffer("mean", torch.tensor(preprocessor.mean))
+            self.register_buffer("std", torch.tensor(preprocessor.std))
         self.channels_last = False
         self.eval()
 
@@ -43,10 +43,12 @@ class Network(nn.Module):
         return features.float()
 
     def _normalised(self, patches: Tensor) -> Tensor:
-        images = patches.permute(0, 3, 1, 2)
-        if not self.channels_last:
-            images = images.contiguous()
-        return (images.float() / 255 - self.mean) / self.std
+        # By whole lines of pixels, as they lie in memory. OpenVINO then vectorises it, and turns no axes.
+        count, height, width, channels = patches.shape
+        lines = patches.reshape(count, height, width * channels).float()
+        lines = (lines / 255 - self.mean.repeat(width)) / self.std.repeat(width)
+        images = lines.view(patches.shape).permute(0, 3, 1, 2)
+        return images if self.channels_last else images.contiguous()
 
 
 def testing(what: str, remedy: str) -> AbstractContextManager[None]:
