@@ -13,8 +13,11 @@ import wsi_features
 from tests.support import extract, extract_arguments, model, running, wait_until, work_files
 from wsi_features.base.errors import RunError
 from wsi_features.cli.main import main
+from wsi_features.extraction import precut_tiles
+from wsi_features.slides.readers.storage import tile_folders
 from wsi_features.slides.readers.storage.tile_folders import find_tile_folders
 from wsi_features.slides.readers.storage.tile_names import positions_of
+from wsi_features.store.identity import last_seen
 
 PLACES = [(0, 0), (1, 0), (2, 0), (0, 1), (1, 1), (2, 1)]
 
@@ -192,3 +195,26 @@ def test_a_killed_run_of_tiles_resumes(tmp_path):
     clean = stored(tmp_path / "clean", "a", "means")
     assert np.array_equal(resumed["tiles"], clean["tiles"])
     assert np.allclose(resumed["features"], clean["features"], atol=1e-6)
+
+
+def test_tiles_that_are_resized_together_get_the_pixels_of_tiles_resized_alone(tmp_path, monkeypatch):
+    write_bag(tmp_path / "tiles" / "a", shape=(20, 18, 3))
+    extract("small", tiles=tmp_path / "tiles", out=tmp_path / "together")
+    monkeypatch.setattr(precut_tiles, "_LARGEST_IN_STRIPS", 0)
+    extract("small", tiles=tmp_path / "tiles", out=tmp_path / "alone")
+
+    together, alone = (stored(tmp_path / name, "a", "small")["features"] for name in ("together", "alone"))
+    np.testing.assert_array_equal(together, alone)
+
+
+def test_a_run_looks_at_a_tiles_times_twice_and_a_later_change_is_still_noticed(tmp_path, monkeypatch):
+    write_bag(tmp_path / "tiles" / "a")
+    options = {"tiles": tmp_path / "tiles", "out": tmp_path / "out"}
+    looks = []
+    monkeypatch.setattr(tile_folders, "last_seen", lambda status: looks.append(status) or last_seen(status))
+
+    assert extract(**options)["a"].state == "done"
+    assert len(looks) == 2 * len(PLACES)
+
+    write_tile(tmp_path / "tiles" / "a" / "0_0.png", seed=99)
+    assert extract(**options)["a"].state == "failed"

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from statistics import mode
 
+import cv2
 import imagecodecs
 import numpy as np
 
@@ -17,6 +18,7 @@ from wsi_features.base.jpeg import decode_jpeg
 from wsi_features.base.pixels import Picture, Shape, resample
 from wsi_features.extraction.pictures import decode_picture
 from wsi_features.slides.bags.dialects import Bag, read_bag
+from wsi_features.slides.bags.patches import STRIP_PIXELS
 from wsi_features.slides.limits import MAX_READ_SIZE
 from wsi_features.slides.lists.entry import Entry
 from wsi_features.slides.readers.storage.tile_folders import TileFolder
@@ -28,6 +30,7 @@ _LARGEST_FILE = 1 << 28
 _CHECKED_TOGETHER = 2048
 _CHECKING_THREADS = 8  # for storage that answers slowly
 _TOLERANCE = 1.15  # between a tile's shape and the bag's
+_LARGEST_IN_STRIPS = 128  # pixels a side; joining larger tiles costs more than it saves
 _PLAIN_PNG = b"\x08\x02"  # eight bits of RGB
 
 
@@ -172,7 +175,18 @@ class TilePatches:
         return Picture(pixels[top : top + side, left : left + side], self.shape)
 
     def strips(self, rows: np.ndarray) -> Iterator[tuple[slice, Picture]]:
-        return iter(())
+        """Yield runs of small tiles side by side, which are quicker to resize. A run with a bad tile is skipped."""
+        side = self._bag.size
+        if side > _LARGEST_IN_STRIPS:
+            return
+        longest = STRIP_PIXELS // side**2
+        for start in range(0, len(rows), longest):
+            run = slice(start, start + longest)
+            try:
+                tiles = [self.read(row).pixels for row in rows[run].tolist()]
+            except ItemError:
+                continue
+            yield run, Picture(cv2.hconcat(tiles).reshape(side, len(tiles), side, 3), self.shape)
 
     def close(self) -> None:
         pass

@@ -67,7 +67,9 @@ class StatusIndex:
             return status
         # The states are taken first, so that a change during the look outdates its record.
         companions = _companions(entry)
-        state = self._state(entry, companions)
+        # Only a slide with features or a note can be settled, and the state of a bag of tiles costs a look at each.
+        has_result = any(os.path.exists(path(entry.id)) for path in (self._folder.h5, self._folder.note))  # noqa: PTH110
+        state = self._state(entry, companions) if has_result else None
         h5_state = state_of([self._folder.h5(entry.id)])
         record = self.index.get(entry.id)
         header = None

@@ -68,6 +68,16 @@ class SlideUnit(UnitOfItems):
     def finished(self, output: EncoderOutput) -> Outcome | None:
         return self._outcome(self._status(output), output)
 
+    def finished_as_seen(self, output: EncoderOutput, seen: str) -> Outcome | None:
+        """Do as `finished` does, straight after a watch has found the inputs to be as they were `seen`."""
+        return self._outcome(self.status_as_seen(output, seen), output)
+
+    def status_as_seen(self, output: EncoderOutput, seen: str) -> SlideStatus:
+        entry = self.entry
+        if entry.tiles:  # a later change is noticed by the next run, since the features record what was seen
+            entry = replace(entry, tiles=replace(entry.tiles, just_seen=seen))
+        return self.source.status_index(output).of(entry)
+
     def _status(self, output: EncoderOutput) -> SlideStatus:
         return self.source.status_index(output).of(self.entry)
 
@@ -277,7 +287,7 @@ class SlideItems(BagPixels):
         outcome = self.unit.finished(output) if existed else None
         if outcome is None:
             self._write_files(output, portion, embedded, existed)
-            outcome = self.unit.finished(output)
+            outcome = self.unit.finished_as_seen(output, self.watch.seen)
         if outcome is None:
             raise UnitError(f"{path} does not read back as it was written, or an input has changed.", "Run again.")
         return replace(outcome, skipped=False)
@@ -299,7 +309,7 @@ class SlideItems(BagPixels):
 
         publish(path, write, folder.unfinished(unit.id), replace=existed)
         folder.fault(unit.id).unlink(missing_ok=True)
-        header = unit.source.status_index(output).of(unit.entry).header
+        header = unit.status_as_seen(output, self.watch.seen).header
         if header and header.recipe and folder.keeps_pt:
             _derive_pt(folder, unit.id, header)
 

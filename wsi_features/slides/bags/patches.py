@@ -17,7 +17,7 @@ from wsi_features.slides.grid import PatchGrid, reading_order
 from wsi_features.slides.readers.base import Slide
 from wsi_features.store.hdf5 import open_h5
 
-_STRIP_PIXELS = 1 << 21  # each strip holds the GIL for a while, whatever its size
+STRIP_PIXELS = 1 << 21  # each strip holds the GIL for a while, whatever its size
 
 
 class PatchSource(Protocol):
@@ -74,7 +74,7 @@ class SlidePatches:
             return
         slide, grid = self._readings[0]
         xs, ys = grid.coords[rows].T.tolist()
-        longest = max(2, _STRIP_PIXELS // grid.read_size**2)
+        longest = max(2, STRIP_PIXELS // grid.read_size**2)
         for run in _runs(xs, ys, grid.footprint + 1, longest):
             strip = None
             with suppress(ItemError):

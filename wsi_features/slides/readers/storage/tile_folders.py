@@ -36,6 +36,7 @@ class TileFolder:
     path: Path
     id: str
     pattern: str = ""
+    just_seen: str = ""  # what `seen` has returned a moment ago, which spares another look at every tile
 
     def names(self) -> list[str]:
         """List the tiles as they are now, by their paths from the folder."""
@@ -60,6 +61,8 @@ class TileFolder:
 
     def seen(self) -> str | None:
         """Digest the tiles' names, sizes and times. Return None if the folder has gone."""
+        if self.just_seen:
+            return self.just_seen
         if not self.path.is_dir():
             return None
         states = []
