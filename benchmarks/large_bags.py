@@ -52,19 +52,27 @@ def large_bags(root, arguments):
     if not folder.exists():
         _write_large_bags(folder)
     size = sum(path.stat().st_size for path in folder.glob("*.h5"))
-    options = ["--csv", _write_list(root / "large-bags.csv", 120), "--label", "label", "--threads", "1"]
+    options = ["--csv", _write_list(root / "large-bags.csv", 120), "--label", "label"]
+    runs = {checkout: [] for checkout in ([arguments.beside, ""] if arguments.beside else [""])}
+    for _ in range(arguments.rounds):
+        for checkout, measured in runs.items():
+            measured.append(_train_on_one_thread(root, [folder, *options], checkout))
     rows = []
-    checkouts = [arguments.beside, ""] if arguments.beside else [""]
-    for checkout in checkouts:
-        shutil.rmtree(root / "run-model", ignore_errors=True)
-        command = [sys.executable, "-c", _COUNTING, "train", folder, *options, "--to", root / "run-model"]
-        environment = os.environ | {"PYTHONPATH": str(checkout)}
-        with subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True) as process:
-            read = int(process.stdout.read().split()[-1])
-            usage = os.wait4(process.pid, 0)[2]
-        seconds = usage.ru_utime + usage.ru_stime
-        rows.append([str(checkout or "this"), f"{seconds:.0f}", f"{read / size:.1f}", f"{usage.ru_maxrss >> 10:,}"])
+    for checkout, measured in runs.items():
+        seconds, read, mebibytes = np.transpose(measured)
+        rows.append([str(checkout or "this"), spread(seconds, 0), spread(read / size), spread(mebibytes, 0)])
     print_table("120 bags of 3,000 to 9,000 × 1,024", ["", "CPU s", "Readings, without maps", "Peak MiB"], rows)
+
+
+def _train_on_one_thread(root, options, checkout):
+    """Return the command's CPU seconds, the bytes that it read, and its peak memory in MiB."""
+    shutil.rmtree(root / "run-model", ignore_errors=True)
+    command = [sys.executable, "-c", _COUNTING, "train", *options, "--threads", "1", "--to", root / "run-model"]
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    with subprocess.Popen(command, cwd=root, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        read = int(process.stdout.read().split()[-1])
+        usage = os.wait4(process.pid, 0)[2]
+    return usage.ru_utime + usage.ru_stime, read, usage.ru_maxrss >> 10
 
 
 def tissue_patches(tiles, count, random):
