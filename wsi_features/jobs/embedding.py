@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from wsi_features.base.cores import usable_cores
 from wsi_features.base.errors import RunError
-from wsi_features.base.importing import import_torch
 from wsi_features.encoders.backends.devices import automatic_precision, choose_devices
 from wsi_features.encoders.catalogue import weights
 from wsi_features.encoders.encoder import EncoderSpec
@@ -213,7 +214,7 @@ class Embedding(Stage):
         return self._runners[key]
 
     def _runner(self, output: EncoderOutput) -> Runner:
-        import_torch()
+        _import_torch()
         from wsi_features.encoders.backends.backend import Backend, Hardware, quantised_runner
 
         def say(text: str) -> None:
@@ -238,3 +239,15 @@ class Embedding(Stage):
 
             return FunctionRunner(spec, self.devices[0], output.recipe.precision, self._threads)
         return Backend(spec, output.recipe.precision, hardware, say, warner(self._emit))
+
+
+def _import_torch() -> None:
+    """Import PyTorch with the garbage collector paused, which would spend a fifth of that time and find nothing."""
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()

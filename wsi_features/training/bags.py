@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wsi_features.base.errors import RunError, UnitError
-from wsi_features.base.importing import import_torch
 from wsi_features.engine.events import Emit, LeftOut, stepping
 from wsi_features.features.cohort import Cohort
 from wsi_features.features.feature_file import FeatureFile
@@ -43,7 +42,6 @@ def one_core_each(*, with_torch: bool = False) -> Iterator[None]:
 
     with ExitStack() as restoring:
         if with_torch:
-            import_torch()
             import torch
 
             restoring.callback(torch.set_num_threads, torch.get_num_threads())
