@@ -157,3 +157,21 @@ def test_mpp_serves_only_a_slide_that_states_none(study, tmp_path):
     mixed = predict(study / "model", [bare, stated], tmp_path / "mixed", mpp=0.25, **ENCODING)
     assert mixed.predictions.patches.tolist() == [144, 576]
     assert "keep their own scale" in " ".join(mixed.warnings)
+
+
+@pytest.mark.slow
+def test_each_of_several_grids_is_sampled_and_later_filled(tmp_path):
+    for number in range(50):
+        write(tmp_path / f"slides/s{number}.svs", 8 if number % 2 else -8, 48, 48, number)
+    listed = pd.DataFrame({"slide_id": [f"s{n}" for n in range(50)], "case_id": range(50), "label": list("ab") * 25})
+    listed.to_csv(tmp_path / "slides/list.csv", index=False)
+    extract("small", csv=tmp_path / "slides/list.csv", out=tmp_path / "out", grid=[f"{SIDE}@0.5", f"{SIDE}@1"])
+    train(tmp_path / "out", "label", tmp_path / "model", folds=2, model="linear")
+    slide = write(tmp_path / "new.svs", 8, 48, 48, 60)
+
+    quick = predict(tmp_path / "model", slide, tmp_path / "p", quick=True, **ENCODING).predictions
+    whole = predict(tmp_path / "model", slide, tmp_path / "p", **ENCODING).predictions
+
+    assert quick.patches.tolist() == [256, 256]
+    assert sorted(whole.patches) == sorted(quick.all_patches) == [24 * 24, 48 * 48]
+    assert whole.prediction.tolist() == quick.prediction.tolist() == ["b", "b"]
