@@ -18,6 +18,7 @@ from wsi_features.evaluation.referral import require_sound_calls
 from wsi_features.evaluation.scored import NEW_SITES, classes_in, model_name
 from wsi_features.tables.cells import matching_title, some, value_key
 from wsi_features.tables.reading import Source
+from wsi_features.tables.time_units import differing_units
 from wsi_features.training.baseline import require_survival
 from wsi_features.training.outcomes import are_grades, positive_class
 from wsi_features.training.trained import NO_ENCODER
@@ -45,6 +46,7 @@ def joined_table(sources: Sequence[Source], options: Evaluating, warn: Warn) -> 
     elif options.positive:
         raise RunError("--positive is for two classes.", "Leave it out.")
     elif "event" in tables[0]:
+        _require_one_time_unit(tables)
         tables = [_with_risk_groups(table) for table in tables]
         tables = with_one_horizon(tables, options.horizon)
     table = pd.concat(tables, ignore_index=True)
@@ -261,6 +263,16 @@ def _with_likeliest(table: pd.DataFrame, classes: list[str]) -> pd.DataFrame:
         likeliest = pd.Series(np.array(classes)[class_numbers], table.index)
         table[f"{prefix}prediction"] = table.get(f"{prefix}prediction", likeliest).fillna(likeliest)
     return table
+
+
+def _require_one_time_unit(tables: list[pd.DataFrame]) -> None:
+    cells: set[str] = set()
+    for table in tables:
+        if "time_unit" in table:
+            cells.update(table["time_unit"].dropna())
+    units = differing_units(cells)
+    if units:
+        raise RunError(f"The column time_unit has {units}.", "Convert all the times to one unit, and write that there.")
 
 
 def _with_risk_groups(table: pd.DataFrame) -> pd.DataFrame:

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.evaluation.covariate_columns import covariate_cells
-from wsi_features.evaluation.scored import NEW_SITES, unit_named_in
+from wsi_features.evaluation.scored import NEW_SITES
 from wsi_features.tables.groups import UNKNOWN
+from wsi_features.tables.time_units import unit_named_in
 from wsi_features.training.baseline import event_chance
 from wsi_features.training.folds import NOT_TESTED, Folds
 from wsi_features.training.predictions import ModelPredictions, Predictions

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from wsi_features.base.errors import RunError
+from wsi_features.tables.time_units import unit_named_in
 from wsi_features.training.site_effects import UNKNOWN
 from wsi_features.training.targets import Target
 from wsi_features.training.trained import NO_ENCODER
@@ -19,7 +19,6 @@ NEW_SITES = "new_sites_"  # before the titles of the columns that were predicted
 NO_LABEL = "without a label"
 NOT_IN_ALL = "not predicted by every model"
 NO_COVARIATE = "without a usable value of a covariate"
-_UNITS = r"(?<![a-z])(day|week|month|year)s?(?![a-z])"
 
 
 @dataclass(eq=False, kw_only=True)
@@ -92,12 +91,6 @@ class Scored:
 
 def model_name(encoder: str, model: str) -> str:
     return model if encoder in (NO_ENCODER, "") else f"{encoder}, {model}"
-
-
-def unit_named_in(texts: Iterable[str]) -> str | None:
-    """Give, in the singular, the unit of time that the texts name, if they name exactly one."""
-    units = set(re.findall(_UNITS, " ".join(texts).lower()))
-    return units.pop() if len(units) == 1 else None
 
 
 def classes_in(table: pd.DataFrame) -> list[str]:

@@ -14,6 +14,7 @@ from wsi_features.tables.cells import folded, is_blank, is_missing, same_value
 from wsi_features.tables.dates import read_dates
 from wsi_features.tables.labels import Labels, numbers_as_classes, read_column
 from wsi_features.tables.slides import SlideTable
+from wsi_features.tables.time_units import differing_units
 from wsi_features.training.attrition import unfair_loss
 from wsi_features.training.cases import Candidates
 from wsi_features.training.meanings import events_of, finding_of
@@ -215,6 +216,12 @@ def _survival(cases: Candidates, question: Question) -> Outcomes:
     event_title, events, meaning = _events(cases, question.event or "")
     since = cases.table.title(question.since) if question.since else None
     titles = [cases.table.title(name) for name in _time_columns(cases.table, question)]
+    units = differing_units(titles)
+    if units and not since:
+        raise RunError(
+            f"By their titles, {' and '.join(titles)} count in {units}.",
+            "Convert the times to one unit, and title the columns so.",
+        )
     columns = {title: _times(cases, title, since) for title in titles}
     happened = {case for case in events if events[case]}
     censored = events.keys() - happened
