@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.support import forge_features, run
-from tests.training.cohorts import metric_value, patients, read_checks, study
+from tests.training.cohorts import judged, metric_value, patients, read_checks, study
 from wsi_features import WsiFeaturesError, predict, train
 from wsi_features.cli.main import main
 
@@ -31,6 +31,38 @@ def test_a_fixed_split_scores_only_its_test_patients_and_never_trains_on_them(tm
     page = result.page.read_text()
     assert "stratified" not in page
     assert "on the validation patients" in page
+
+
+def test_the_test_patients_of_a_fixed_split_train_no_model_with_the_sites_held_out(tmp_path):
+    numbers = np.arange(120)
+    sites = np.array(["A", "B", "C"])[numbers % 3]
+    labels = (numbers // 3 % 10 < np.array([2, 5, 8])[numbers % 3]).astype(int)
+    is_tested = numbers >= 90
+    sites[-1] = "D"
+    columns = {"site": sites, "split": np.where(is_tested, "test", "train")}
+    relabelled = np.where(is_tested & (sites == "B"), 1 - labels, labels)
+    tables = []
+    for name, listed_labels in (("a", labels), ("b", relabelled)):
+        out = patients(tmp_path / name, 120, 2 * labels, y=listed_labels, **columns)
+        result = train(out, "y", out / "model", fold_column="split", model="linear", max_error=0.2)
+        tables.append(result.predictions.filter(like="new_sites_"))
+
+    assert len(tables[0].new_sites_p_1.dropna()) == 30
+    pd.testing.assert_frame_equal(*tables)
+    assert "fitted to training patients of other sites alone" in result.page.read_text()
+
+
+def test_times_in_two_units_are_refused(tmp_path):
+    times = np.arange(24) + 1
+    events = times % 2
+    out = patients(tmp_path / "out", 24, days_to_death=times, fu_months=times, dead=events)
+    table = pd.DataFrame({"case_id": times, "time": times, "event": events, "risk": -times})
+
+    with pytest.raises(WsiFeaturesError, match="count in days and months"):
+        train(out, time=["days_to_death", "fu_months"], event="dead", to=tmp_path / "model")
+    with pytest.raises(WsiFeaturesError, match="time_unit has days and months"):
+        judged(table.assign(time_unit=["Months", "day"] * 12))
+    assert judged(table.assign(time_unit=["Months", "month"] * 12)).scored.time_unit == "month"
 
 
 def test_gdcs_two_time_columns(tmp_path):

@@ -136,12 +136,15 @@ class CrossValidation:
         return f"{title}, with sites held out" if self._new_sites else title
 
     def _stamp(self, record: Mapping[str, Any], repeat: int) -> str:
+        known = [part.known.tolist() for part in self._folds.parts if part.repeat == repeat]
         if not self.is_whole:
-            known = [part.known.tolist() for part in self._folds.parts if part.repeat == repeat]
             return digest([record["stamp"], known])
         if not self._new_sites:
             return record["stamp"]
-        return digest([record["stamp"], self._folds.assigned[repeat].tolist(), self._folds.groups.tolist()])
+        design = [record["stamp"], self._folds.assigned[repeat].tolist(), self._folds.groups.tolist()]
+        if self._folds.trained_on:
+            design.append(known)
+        return digest(design)
 
     def _answering_together(self, folds: Sequence[Fold]) -> list[Sequence[Fold]]:
         """Group the folds that give one answer. In a fixed split that is all of them, as in `predict`."""

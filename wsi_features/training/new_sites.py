@@ -1,11 +1,12 @@
 """Where the site predicts the outcome, the folds that test each patient as at a new hospital."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training.folds import USUAL_FOLDS, Folds, lacking_patients, stratified
+from wsi_features.training.folds import NOT_TESTED, USUAL_FOLDS, Folds, lacking_patients, stratified
 from wsi_features.training.site_effects import UNKNOWN, are_held_out, predicting_sites, still_mixed
 from wsi_features.training.targets import Target
 
@@ -21,16 +22,23 @@ class NewSites(NamedTuple):
 def plan_new_sites(
     sites: Mapping[str, np.ndarray], target: Target, patients: np.ndarray, folds: Folds, seed: int
 ) -> NewSites:
-    """Plan a second cross-validation, if a site predicts the outcome and `folds` have it on both sides."""
+    """Plan a second cross-validation, if a site predicts the outcome and `folds` have it on both sides.
+
+    The test patients of a fixed split are only tested: they decide neither these folds nor their models.
+    """
     held_out = [title for title in sites if are_held_out(sites[title], folds.numbers)]
     mixed = still_mixed(predicting_sites(sites, target, patients), held_out)
     if not mixed:
         return NewSites()
     title = mixed[0]
     groups = _linked(sites[title], patients)
+    trainable = np.arange(len(groups))
+    if folds.is_fixed:
+        trainable = np.flatnonzero(folds.numbers[0] == NOT_TESTED)
     assigned = []
-    if len(set(groups[sites[title] != UNKNOWN])) > 1:
-        assigned = [_assign(groups, target, seed + repeat) for repeat in range(len(folds.assigned))]
+    if len(set(groups[trainable][sites[title][trainable] != UNKNOWN])) > 1:
+        seeds = range(seed, seed + len(folds.assigned))
+        assigned = [_assign(groups[trainable], target.of(trainable), repeat_seed) for repeat_seed in seeds]
     usable = [numbers for numbers in assigned if numbers is not None]
     if not usable:
         return NewSites(
@@ -41,7 +49,17 @@ def plan_new_sites(
         )
     alike = [numbers for numbers in usable if numbers.max() == usable[0].max()]
     repeats = [alike[repeat % len(alike)] for repeat in range(len(assigned))]
+    if folds.is_fixed:
+        return NewSites(title, _with_test_cases(repeats[0], groups, trainable))
     return NewSites(title, Folds(np.stack(repeats).astype(str), False, groups))
+
+
+def _with_test_cases(numbers: np.ndarray, groups: np.ndarray, trainable: np.ndarray) -> Folds:
+    """Add a fixed split's test cases to the folds of its trainable ones, each where its site is held out."""
+    fold_of = dict(zip(groups[trainable], numbers, strict=True))
+    assigned = [fold_of.get(group, 0) for group in groups]  # any fold will do for a site that none has learned from
+    folds = Folds(np.array([assigned]).astype(str), False, groups)
+    return replace(folds, trained_on=tuple(np.intersect1d(part.known, trainable) for part in folds.parts))
 
 
 def _linked(sites: np.ndarray, patients: np.ndarray) -> np.ndarray:

@@ -110,7 +110,7 @@ class Referrer:
         self._max_error = max_error
         self._study = study
         self._patients = study.cases.patients
-        self._unlike: dict[tuple[str, bytes], np.ndarray] = {}  # by encoder and tested cases; its models share them
+        self._unlike: dict[tuple[str, bytes, bytes], np.ndarray] = {}  # by encoder and cases; its models share them
 
     def set_limits(self, model: ModelPredictions, validations: Sequence[Sequence[Fold]]) -> dict[str, Any]:
         """Give a model its `referral`, and return what its file holds of that.
@@ -132,15 +132,16 @@ class Referrer:
         for group in groups:
             tested = (group[0].repeat, group[0].tested)
             limits[tested] = mean_limits(group, self._patients, self._max_error)
+            learned_from = [np.union1d(fold.task.fitted, fold.task.held_out) for fold in group]
+            known = np.unique(np.concatenate(learned_from))
             for bags in bag_sets:
-                is_unlike[tested] |= self._are_unlike(bags, group[0].tested)
+                is_unlike[tested] |= self._are_unlike(bags, known, group[0].tested)
         return Referral(self._max_error, limits, is_unlike)
 
-    def _are_unlike(self, bags: FeatureBags, tested: np.ndarray) -> np.ndarray:
-        key = (bags.features.label, tested.tobytes())
+    def _are_unlike(self, bags: FeatureBags, known: np.ndarray, tested: np.ndarray) -> np.ndarray:
+        key = (bags.features.label, known.tobytes(), tested.tobytes())
         if key not in self._unlike:
-            known = np.setdiff1d(np.arange(len(self._patients)), tested).tolist()
-            means = [bags.slide_means(case) for case in known]
+            means = [bags.slide_means(case) for case in known.tolist()]
             patients = np.repeat(self._patients[known], [len(rows) for rows in means])
             state = describe_training_set(np.concatenate(means), patients)
             distances = [relative_distances(state, bags.slide_means(case)).max() for case in tested.tolist()]

@@ -210,6 +210,11 @@ def _site_test(study: Study) -> str:
     cause = f'The site (the column "{study.held_out_site}") predicted the outcome by itself'
     if not study.new_sites:
         return f"{cause}, but the sites could not be held out, so the result may not hold at new sites."
+    if study.is_fixed_split:
+        return (
+            f"{cause}, so each test patient was also answered by one of {len(study.new_sites.names)} further models, "
+            "which was fitted to training patients of other sites alone."
+        )
     return (
         f"{cause}, so the models were also tested by {len(study.new_sites.names)}-fold cross-validation with "
         "all patients of a site in the same fold."
