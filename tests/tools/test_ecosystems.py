@@ -113,6 +113,19 @@ def test_qupath_gets_a_linear_models_evidence(tmp_path):
     assert np.corrcoef(means, np.log(answers.p_1 / answers.p_0))[0, 1] > 0.95
 
 
+def test_qupath_names_each_labels_model_that_has_no_values_for_the_patches(tmp_path):
+    numbers = np.arange(16)
+    out = patients(tmp_path / "out", 16, y=numbers % 2, z=numbers // 8)
+    wsi_features.train(out, ["y", "z"], tmp_path / "models", model="linear", folds=2)
+    wsi_features.predict(tmp_path / "models/y", out, tmp_path / "answers")
+    models = ["--model", tmp_path / "models", "--model", tmp_path / "answers"]
+
+    result = run("export", out, "--format", "qupath", "--to", tmp_path / "qupath", *models)
+
+    warned = re.findall(r"(\d+) slide.*without the values of (\w+)", result.stderr)
+    assert warned == [("16", "y"), ("16", "z")]
+
+
 def test_qupaths_patches_count_from_the_scan(tmp_path):
     slide = write_scn(tmp_path / "a.scn", tissue(512, 512), (1024, 2048))
     extract(csv=slide, out=tmp_path / "out")

@@ -80,6 +80,22 @@ def test_the_summary_of_several_labels_goes_with_their_pages(tmp_path):
     assert not any(path.exists() for path in summaries)
 
 
+def test_the_folder_of_several_labels_is_taken_and_her_files_in_it_stay(tmp_path):
+    numbers = np.arange(12)
+    out = patients(tmp_path / "out", 12, y=numbers % 2, z=numbers // 6)
+    models = tmp_path / "models"
+    train(out, ["y", "z"], models, model="linear", folds=2)
+    (models / "results.html").write_text("my page")
+    (models / "metrics.json").write_text('[{"mine": true}]')
+
+    cli("forget", models, "11")
+
+    for label in "yz":
+        assert sorted(pd.read_csv(models / label / "predictions.csv").case_id) == list(range(11))
+    assert (models / "results.html").read_text() == "my page"
+    assert (models / "metrics.json").read_text() == '[{"mine": true}]'
+
+
 def test_no_byte_is_left_and_the_model_is_out_of_date(out, capsys):
     (out / "answers/.0123456789abcdef.tmp").write_text("anna_1")
     encoder = next(out.glob("*/*/recipe.json")).parent

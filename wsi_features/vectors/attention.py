@@ -25,16 +25,24 @@ Attention = dict[str, np.ndarray]  # `attention` and `coords`, and `scores` wher
 
 def model_folders(root: Path, asked: Sequence[Path]) -> dict[str, Path]:
     """Find the folders of models and predictions, by name: those asked for, and any that lie directly in `root`."""
-    for path in asked:
-        if not any((path / name).exists() for name in ("attention", "predictions.csv")):
-            raise RunError(f"{path} holds no attention and no predictions.", "Give the folder of train or predict.")
+    given = [folder for path in asked for folder in _models_in(path)]
     records = [*root.glob("*/training.json"), *root.glob("*/prediction.json")]
     nearby = sorted(record.parent for record in records)
     parent = root.resolve().parent
     if (parent / "prediction.json").exists():  # `root` holds the features that `predict` made of slides
         nearby.append(parent)
-    paths = list(dict.fromkeys(path.resolve() for path in [*asked, *nearby]))
+    paths = list(dict.fromkeys(path.resolve() for path in [*given, *nearby]))
     return {_shortest_name(path, paths): path for path in paths}
+
+
+def _models_in(path: Path) -> list[Path]:
+    """List the folder itself, or the folder of each label if `train` was given several."""
+    if any((path / name).exists() for name in ("attention", "predictions.csv")):
+        return [path]
+    of_labels = sorted(record.parent for record in path.glob("*/training.json"))
+    if not of_labels:
+        raise RunError(f"{path} holds no attention and no predictions.", "Give the folder of train or predict.")
+    return of_labels
 
 
 def _shortest_name(path: Path, paths: Sequence[Path]) -> str:
@@ -88,10 +96,14 @@ def attention_of(cohort: Cohort, slide: CohortSlide, models: Mapping[str, Path])
     return {name: _spread(arrays, slide.places[0]) for name, arrays in attention.items() if "coords" in arrays}
 
 
+def labels_in_models(features: PatchSet) -> tuple[str, ...]:
+    """List what a model may call these features. It may be trained on the folder of all grids, or on that of one."""
+    return features.label, features.name, f"{features.out.root.name}/{features.name}"
+
+
 def attention_files(model: Path, features: PatchSet, slide_id: str) -> dict[str, Path]:
     """Find a slide's files in a model's folder. The key is blank for the model that gives the answer."""
-    # The model may have been trained on the folder of all grids, or on that of one.
-    for label in (features.label, features.name, f"{features.out.root.name}/{features.name}"):
+    for label in labels_in_models(features):
         folder = model / "attention" / label
         if folder.is_dir():
             paths = {part: folder / part / f"{slide_id}.h5" for part in ("", *_further_models(model))}

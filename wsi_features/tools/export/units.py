@@ -35,7 +35,7 @@ from wsi_features.store.identity import digest
 from wsi_features.store.index import state_of
 from wsi_features.tools.export.formats import Format, SlideToWrite
 from wsi_features.tools.export.names import distinct
-from wsi_features.vectors.attention import attention_of, ranking
+from wsi_features.vectors.attention import attention_of, labels_in_models, ranking
 
 _FORMATS_VERSION = 3  # files of an earlier one are written again
 _START_AT_ZERO = ("aperio", "hamamatsu", "generic-tiff")
@@ -132,6 +132,7 @@ class FeaturesExport(SlideExport):
         super().__init__(layout.features, slide_id, layout.to / ".exported" / f"{name}.json")
         self._layout = layout
         self._name = name
+        self.unshown_models: set[str] = set()  # those that answered for the slide, but have no values for its patches
 
     @property
     def paths(self) -> list[Path]:
@@ -195,11 +196,16 @@ class FeaturesExport(SlideExport):
         assert slide.file
         points, _ = layout.space.project(slide.file)
         values = {"cluster": layout.space.clusters(points)}
+        predictions = layout.predictions.get(self.id, [])
+        encoders = labels_in_models(layout.features)
+        self.unshown_models = {prediction.folder for prediction in predictions if prediction.model[0] in encoders}
         for name, arrays in attention_of(layout.cohort, slide, layout.models).items():
             if "attention" in arrays:
                 values[distinct(f"attention_{name}", values)] = arrays["attention"]
                 values[distinct(f"attention_rank_{name}", values)] = ranks(ranking(arrays))
-            prediction = prediction_behind(name, layout.predictions.get(self.id, []))
+            prediction = prediction_behind(name, predictions)
+            if prediction:
+                self.unshown_models.discard(prediction.folder)
             if prediction and "evidence" in arrays:
                 for class_name, column in prediction.evidence_columns.items():
                     title = f"evidence_{name}:{class_name}" if class_name else f"evidence_{name}"

@@ -1,7 +1,8 @@
 """A cohort rewritten for another tool, with a table to train from."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -113,6 +114,7 @@ def _export(
             units[slide_id].remove()
     if features and options.format == "clam":
         _warn_of_unknown_pixels(features, exported, warn)
+    _warn_of_unshown_models(units.values(), warn)
 
     without_patient = _without_patient(cohort, exported) if options.format in FORMATS else {}
     in_table = {slide_id: name for slide_id, name in exported.items() if slide_id not in without_patient}
@@ -173,6 +175,19 @@ def _warn_of_unknown_pixels(features: FeatureSet, slides: Collection[str], warn:
             reasons.append(f"{slide_id}: {error}")
     if reasons:
         warn(f"{len(reasons):,} slide(s) are exported with the coordinates (-1, -1), such as {reasons[0]}")
+
+
+def _warn_of_unshown_models(units: Iterable[SlideExport], warn: Callable[[str], None]) -> None:
+    slides = defaultdict(list)
+    for unit in units:
+        if isinstance(unit, FeaturesExport):
+            for model in unit.unshown_models:
+                slides[model].append(unit.id)
+    for model, slide_ids in sorted(slides.items()):
+        warn(
+            f"{len(slide_ids):,} slide(s), such as {slide_ids[0]}, are exported without the values of {model}, which "
+            "has none for their present features. Run predict on these features, and give its folder to --model."
+        )
 
 
 def _require_patients(cohort: Cohort, slides: Collection[str], warn: Callable[[str], None]) -> None:

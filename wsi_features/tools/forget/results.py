@@ -26,6 +26,7 @@ _SUFFIXES = {  # of a slide's files, by format
     "qupath": (".geojson",),
     "patches": (".tar",),
 }
+_OF_A_METRIC = {"encoder", "model", "metric", "value"}  # keys of each row of our metrics.json
 _WITHOUT_SLIDES = {WITHDRAWN: True, "fingerprints": [], "outlines": {}}
 
 
@@ -37,6 +38,22 @@ def mark_of(folder: Path) -> str | None:
         if isinstance(stored, dict) and key in stored:
             return name
     return None
+
+
+def has_several_labels(folder: Path) -> bool:
+    """Whether `train` has written a folder for each of several labels here."""
+    return "labels" in _record(folder / LABELS_FILE)
+
+
+def _summary_files(folder: Path) -> Iterator[Path]:
+    """Yield the page and the metrics of several labels, unless the user has put her own in their place."""
+    page = folder / "results.html"
+    if page.is_file() and re.search(rb"<title>Results for \d+ labels</title>", page.read_bytes()):
+        yield page
+    metrics = folder / "metrics.json"
+    rows = read_json(metrics)
+    if isinstance(rows, list) and all(isinstance(row, dict) and row.keys() >= _OF_A_METRIC for row in rows):
+        yield metrics
 
 
 def members_of(folder: Path) -> Iterator[tuple[str, str]]:
@@ -97,8 +114,8 @@ def forget_in_results(root: Path, names: Names, slides: Collection[str], withdra
     if holds(root, names, slides) or (checks.exists() and names.are_in(checks.read_text(errors="replace"))):
         write_json(folder.stamp, {WITHDRAWN: True})
         withdrawal.remove([root / "results.html", checks, *folder.drawn_figures()])
-        if "labels" in _record(root.parent / LABELS_FILE):  # the summary of several labels repeats this one's figures
-            withdrawal.remove([root.parent / "results.html", root.parent / "metrics.json"])
+        if has_several_labels(root.parent):  # their summary repeats this one's figures
+            withdrawal.remove(_summary_files(root.parent))
         if folder.has_our_table_one:
             withdrawal.remove([folder.table_one])
         withdrawal.outdated[root] = "Its page named them, and is removed. Run its command again."

@@ -115,7 +115,7 @@ def _cohorts(root: Path, files: Sequence[Path], options: Reading, emit: Emit) ->
     """Open the folder's features, and then each output folder inside it, such as that of a prediction on slides."""
     ours = {home_of(path.parents[1]) for path in files if path.parts[-2:] == ("lists", "cohort.json")}
     cohorts = []
-    if not results.mark_of(root):
+    if not results.mark_of(root) and not results.has_several_labels(root):
         cohorts.append(Cohort(root, options, emit, keep_excluded=True))
         cohorts[0].patch_sets()  # it refuses other inputs than slides
     cohorts += [Cohort(place, Reading(), keep_excluded=True) for place in sorted(ours - {root})]
