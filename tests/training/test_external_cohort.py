@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from tests.support import forge_features
 from tests.training.cohorts import patients, read_checks
 from wsi_features import WsiFeaturesError, predict, train
+from wsi_features.store.sealed_arrays import read_sealed
 from wsi_features.training.folds import Folds, stratified
 from wsi_features.training.learning_curve import smaller_folds
 from wsi_features.training.targets import Target
@@ -130,11 +131,11 @@ def test_a_learning_curve_is_added_to_a_finished_training_and_changes_nothing_of
     forge_features(tmp_path, "resnet18", bags, {"case_id": range(160), "y": labels})
     model = tmp_path / "model"
     plain = train(tmp_path, "y", model, model="linear", folds=2)
-    saved = (model / "model.safetensors").read_bytes()
+    saved, _ = read_sealed(model / "model.safetensors", "model")  # its seal covers the weights
 
     result = train(tmp_path, "y", model, model="linear", folds=2, learning_curve=True)
     pd.testing.assert_frame_equal(result.predictions, plain.predictions)
-    assert (model / "model.safetensors").read_bytes() == saved
+    assert read_sealed(model / "model.safetensors", "model")[0] == saved
 
     curve = pd.DataFrame(read_checks(model)["learning_curve"])
     assert curve.training_patients.tolist() == [20, 40, 60, 80]
