@@ -136,11 +136,11 @@ class CrossValidation:
         return f"{title}, with sites held out" if self._new_sites else title
 
     def _stamp(self, record: Mapping[str, Any], repeat: int) -> str:
+        if self.is_whole and not self._new_sites:
+            return record["stamp"]
         known = [part.known.tolist() for part in self._folds.parts if part.repeat == repeat]
         if not self.is_whole:
             return digest([record["stamp"], known])
-        if not self._new_sites:
-            return record["stamp"]
         design = [record["stamp"], self._folds.assigned[repeat].tolist(), self._folds.groups.tolist()]
         if self._folds.trained_on:
             design.append(known)

@@ -79,6 +79,13 @@ class Folds:
         numbers = {name: number for number, name in enumerate(self.names)}
         return np.array([[numbers.get(name, NOT_TESTED) for name in repeat] for repeat in self.assigned.tolist()])
 
+    @property
+    def is_trainable(self) -> np.ndarray:
+        """Whether models may learn from each case, which holds for all but the test cases of a fixed split."""
+        if self.is_fixed:
+            return np.asarray(self.numbers[0] == NOT_TESTED)
+        return np.ones(self.assigned.shape[1], bool)
+
     def with_role(self, role: str) -> np.ndarray:
         return np.flatnonzero([_role(name) == role for name in self.assigned[0].tolist()])
 
@@ -202,7 +209,7 @@ def _trained_on(split: Folds, target: Target, design: Design) -> tuple[np.ndarra
 
     With a val set, or with too few patients for two folds, each repeat has one model of them all.
     """
-    known = np.flatnonzero(split.numbers[0] == NOT_TESTED)
+    known = np.flatnonzero(split.is_trainable)
     patients = split.groups[known]
     count = min(USUAL_FOLDS, scarcest(target.of(known), patients).folds)
     if count > 1 and not len(split.with_role("val")):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wsi_features.training.folds import NOT_TESTED, USUAL_FOLDS, Folds, lacking_patients, stratified
+from wsi_features.training.folds import USUAL_FOLDS, Folds, lacking_patients, stratified
 from wsi_features.training.site_effects import UNKNOWN, are_held_out, predicting_sites, still_mixed
 from wsi_features.training.targets import Target
 
@@ -32,11 +32,9 @@ def plan_new_sites(
         return NewSites()
     title = mixed[0]
     groups = _linked(sites[title], patients)
-    trainable = np.arange(len(groups))
-    if folds.is_fixed:
-        trainable = np.flatnonzero(folds.numbers[0] == NOT_TESTED)
+    trainable = np.flatnonzero(folds.is_trainable)
     assigned = []
-    if len(set(groups[trainable][sites[title][trainable] != UNKNOWN])) > 1:
+    if len(set(groups[folds.is_trainable & (sites[title] != UNKNOWN)])) > 1:
         seeds = range(seed, seed + len(folds.assigned))
         assigned = [_assign(groups[trainable], target.of(trainable), repeat_seed) for repeat_seed in seeds]
     usable = [numbers for numbers in assigned if numbers is not None]

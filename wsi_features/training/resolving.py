@@ -30,7 +30,7 @@ from wsi_features.training.cases import Candidates
 from wsi_features.training.covariates import describe_covariates, read_covariates
 from wsi_features.training.described import column_in, read_described, read_subgroups
 from wsi_features.training.ensembles import named_ensembles
-from wsi_features.training.folds import NOT_TESTED, Folds, make_folds, without_fold
+from wsi_features.training.folds import Folds, make_folds, without_fold
 from wsi_features.training.kinds import kinds_to_remember, require_trained_kinds
 from wsi_features.training.learning_curve import smaller_folds
 from wsi_features.training.model_folder import ModelFolder
@@ -191,7 +191,7 @@ class Resolver:
         measured: Collection[str],
     ) -> tuple[list[dict[str, Any]], np.ndarray | None]:
         """Describe and read a training's covariates. A fixed split's test patients are to them a new cohort."""
-        is_known = folds.numbers[0] == NOT_TESTED if folds.is_fixed else np.ones(len(cases), bool)
+        is_known = folds.is_trainable
         known = cases.only(is_known)
         described = describe_covariates(known, names, question, target.of(is_known), measured=measured, warn=self.warn)
         if described and folds.is_fixed:
@@ -326,7 +326,7 @@ def _folds(cases: Candidates, target: Target, design: Design) -> Folds:
 
 def _with_trained_positive(cases: Candidates, question: Question, folds: Folds) -> Outcomes:
     """Read a fixed split's outcomes so that its test patients have no say in which class is the rarer."""
-    training_cases = cases.only(folds.numbers[0] == NOT_TESTED)
+    training_cases = cases.only(folds.is_trainable)
     trained = read_outcomes(training_cases, question, _no_warning).target
     return read_outcomes(cases, replace(question, positive=trained.classes[trained.positive]), _no_warning)
 

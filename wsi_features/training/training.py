@@ -287,9 +287,7 @@ def _checkpoints(folder: ModelFolder, records: Sequence[Record]) -> set[Path]:
 
 def _training_set(bags: FeatureBags, cases: Cases, folds: Folds) -> State:
     """Describe the slides that are trained on, so that a prediction can flag one that is unlike them."""
-    trained_on = list(range(len(cases)))
-    if folds.is_fixed:
-        trained_on = np.flatnonzero(folds.numbers[0] == NOT_TESTED).tolist()
+    trained_on = np.flatnonzero(folds.is_trainable).tolist()
     patients = np.repeat(cases.patients[trained_on], [len(cases.slides[case]) for case in trained_on])
     return describe_training_set(np.concatenate([bags.slide_means(case) for case in trained_on]), patients)
 
